@@ -1,0 +1,1 @@
+"""rlrun: RL post-training of language models from one TOML file."""

@@ -1,0 +1,1 @@
+"""The schemas of a config file, and how one is read and written."""

@@ -1,0 +1,1 @@
+"""Tasks, and the episodes that are played on them."""

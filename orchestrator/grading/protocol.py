@@ -1,0 +1,15 @@
+from orchestrator.records import Attempt, Grade, Task
+
+
+class Grader:
+    """Scores attempts. `grade` is called concurrently, from one event loop at a time."""
+
+    def check(self, task: Task) -> None:
+        """Raise `GraderError` if no attempt at this task could be graded."""
+
+    async def grade(self, task: Task, attempt: Attempt) -> Grade:
+        """Any exception means no reward; all but `GraderError` are retried first."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Release what the grader holds."""

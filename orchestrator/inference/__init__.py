@@ -1,0 +1,1 @@
+"""Engines, which turn prompt ids into sampled ids."""

@@ -1,0 +1,122 @@
+"""The vocabulary that every package shares. A `Rollout` is saved field for field."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+Message = dict[str, Any]
+FinishReason = Literal["stop", "length"]
+StopReason = Literal["done", "length", "max_turns", "timeout", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    id: str
+    row: dict[str, Any]
+    origin: str = ""
+    """Where a message should send the user to find this task, such as `train.jsonl:12`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """What a grader sees of an episode."""
+
+    completion: str
+    """The last reply, with its thinking."""
+    messages: list[Message] = field(default_factory=list)
+    token_count: int | None = None
+    """Tokens sampled in the whole episode; unknown where no model was involved."""
+    group_seed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Grade:
+    reward: float | None
+    """None where grading failed: a broken grader is not a wrong answer."""
+    status: Literal["ok", "error"] = "ok"
+    detail: str = ""
+    components: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def error(cls, cause: str) -> Self:
+        return cls(None, "error", cause)
+
+    def plus(self, component: str, amount: float) -> "Grade":
+        if self.reward is None:
+            return self
+        components = {**self.components, component: amount}
+        return Grade(self.reward + amount, self.status, self.detail, components)
+
+
+@dataclass(slots=True)
+class Segment:
+    """One unbroken context. The last three lists are equally long."""
+
+    prompt_token_ids: list[int]
+    response_token_ids: list[int] = field(default_factory=list)
+    loss_mask: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.prompt_token_ids + self.response_token_ids
+
+
+@dataclass(slots=True)
+class Turn:
+    """One reply of the model."""
+
+    text: str
+    token_count: int
+    finish_reason: FinishReason
+    weights_version: int
+    reward: float = 0.0
+
+
+@dataclass(slots=True)
+class Rollout:
+    task_id: str
+    environment: str
+    sample: int
+    seed: int
+    messages: list[Message]
+    segments: list[Segment]
+    turns: list[Turn]
+    grade: Grade
+    stop_reason: StopReason
+    weights_version: int
+    advantage: float | None = None
+    """None where the rollout was not trained on."""
+
+    @property
+    def token_count(self) -> int:
+        return sum(turn.token_count for turn in self.turns)
+
+    @property
+    def truncated(self) -> bool:
+        return self.stop_reason == "length" or any(
+            turn.finish_reason == "length" for turn in self.turns
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Rollouts of one task, which are each other's baseline."""
+
+    rollouts: list[Rollout]
+
+    @property
+    def scored(self) -> list[Rollout]:
+        return [rollout for rollout in self.rollouts if rollout.grade.reward is not None]
+
+    @property
+    def rewards(self) -> list[float]:
+        return [r.grade.reward for r in self.rollouts if r.grade.reward is not None]
+
+    @property
+    def has_signal(self) -> bool:
+        return rewards_differ(self.rewards)
+
+
+def rewards_differ(rewards: list[float]) -> bool:
+    """Whether they differ by more than rounding, as 0.1 + 0.2 and 0.3 do not."""
+    return bool(rewards) and max(rewards) - min(rewards) > 1e-12 * max(map(abs, rewards))

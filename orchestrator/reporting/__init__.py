@@ -1,0 +1,1 @@
+"""Turns a run folder into statistics, a summary and a report."""

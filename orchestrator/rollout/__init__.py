@@ -1,0 +1,1 @@
+"""Plays episodes and records their tokens."""

@@ -1,0 +1,1 @@
+"""The parts that an algorithm preset chooses among."""
