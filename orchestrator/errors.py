@@ -19,7 +19,8 @@ class GraderError(Exception):
 def describe(error: BaseException) -> str:
     if isinstance(error, InputError | RunError | GraderError):
         return str(error)
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    notes = "".join(f" ({note})" for note in getattr(error, "__notes__", []))
+    return f"{type(error).__name__}: {error}".removesuffix(": ") + notes
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

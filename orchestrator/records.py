@@ -1,5 +1,6 @@
 """The vocabulary that every package shares. A `Rollout` is saved field for field."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -40,11 +41,16 @@ class Grade:
     def error(cls, cause: str) -> Self:
         return cls(None, "error", cause)
 
+    def if_finite(self) -> "Grade":
+        if self.reward is None or math.isfinite(self.reward):
+            return self
+        return Grade.error(f"the reward is {self.reward}")
+
     def plus(self, component: str, amount: float) -> "Grade":
         if self.reward is None:
             return self
         components = {**self.components, component: amount}
-        return Grade(self.reward + amount, self.status, self.detail, components)
+        return Grade(self.reward + amount, self.status, self.detail, components).if_finite()
 
 
 @dataclass(slots=True)

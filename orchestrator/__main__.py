@@ -1,0 +1,3 @@
+from orchestrator.cli.app import app
+
+app(prog_name="rlrun")

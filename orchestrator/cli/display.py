@@ -1,0 +1,70 @@
+"""Progress on stderr: log lines, and in a terminal a live status line under them."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.progress import Progress
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Messages quote users' and models' text, which must not steer the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class LineHandler(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = Text(printable(record.getMessage()))
+        if record.levelno >= logging.WARNING:
+            line = Text.assemble(("warning: ", "yellow"), line)
+        self._console.print(line, soft_wrap=True)
+
+
+class StatusLine:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._spinner = Spinner("dots")
+
+    def __rich__(self) -> Table:
+        progress = self._progress
+        done, total = progress.step, progress.steps
+        if not total:
+            done, total = progress.rollouts_done, progress.rollouts
+        line = Table.grid(padding=(0, 1))
+        bar = ProgressBar(total=total or 1, completed=done, width=12)
+        line.add_row(self._spinner, bar, Text(str(progress), style="bold"))
+        return line
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    """Meanwhile, what users' code prints goes to stderr too: stdout is for results."""
+    progress = Progress()
+    is_terminal = sys.stderr.isatty()
+    console = Console(file=sys.stderr, force_terminal=is_terminal)
+    handler = LineHandler(console)
+    package = logging.getLogger("orchestrator")
+    package.addHandler(handler)
+    package.propagate = False  # or a user's logging.basicConfig() would repeat every line
+    live = Live(StatusLine(progress), console=console, transient=True)
+    try:
+        with redirect_stdout(sys.stderr), live if is_terminal else nullcontext():
+            yield progress
+    finally:
+        package.removeHandler(handler)
+        package.propagate = True

@@ -1,0 +1,33 @@
+"""How a command ends."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import typer
+
+from orchestrator.cli.display import printable
+from orchestrator.errors import InputError, RunError
+from orchestrator.execution.signals import Interrupted, interruptible
+
+RUN_FAILED = 1
+BAD_INPUT = 2
+GATE_FAILED = 3
+
+
+@contextmanager
+def exit_codes() -> Iterator[None]:
+    try:
+        with interruptible():
+            yield
+    except InputError as error:
+        _fail(error, BAD_INPUT)
+    except RunError as error:
+        _fail(error, RUN_FAILED)
+    except Interrupted as stop:
+        _fail(stop, stop.exit_code)
+
+
+def _fail(reason: BaseException, code: int) -> NoReturn:
+    typer.echo(f"error: {printable(str(reason))}", err=True)
+    raise typer.Exit(code)

@@ -1,0 +1,32 @@
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, model_validator
+
+from orchestrator.config.section import ModelSource, Section, Text
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat | None = None
+    """Left out: twice the rank."""
+    target_modules: Annotated[list[Text], Field(min_length=1)] | None = None
+    """Left out: every linear layer but the output head."""
+
+    @model_validator(mode="after")
+    def _default_alpha(self) -> Self:
+        self.alpha = self.alpha or 2.0 * self.rank
+        return self
+
+
+class ModelConfig(Section):
+    base: ModelSource
+    """A hub id or a folder."""
+    revision: Text | None = None
+    """A branch, tag or commit on the hub."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is float32 on CPU and bfloat16 on GPU."""
+    lora: LoraConfig | None = None
+    """Left out: all weights are trained."""
+    chat_template: Text | None = None
+    """Jinja source that replaces the tokenizer's template."""
+    chat_template_kwargs: dict[str, JsonValue] = {}

@@ -1,0 +1,71 @@
+"""What all sections share: strictness, and paths that are relative to the file naming them."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Sourced(str):
+    """A string of a config that remembers the folder it was written in."""
+
+    folder: Path
+
+    def __new__(cls, text: str, folder: Path = Path()) -> Self:
+        sourced = super().__new__(cls, text)
+        sourced.folder = folder
+        return sourced
+
+
+def _absolute(path: str, written_as: object) -> str:
+    folder = written_as.folder if isinstance(written_as, Sourced) else Path()
+    return os.path.realpath(folder / os.path.expanduser(path))  # noqa: PTH111 (never raises)
+
+
+def _file_path(value: object) -> object:
+    return _absolute(value, value) if isinstance(value, str) and value else value
+
+
+def _folder_or_hub_id(value: object) -> object:
+    if not isinstance(value, str) or not value:
+        return value
+    folder = _absolute(value, value)
+    is_folder = value.startswith((".", "/", "~")) or os.path.isdir(folder)  # noqa: PTH112 (as above)
+    return folder if is_folder else value
+
+
+def _import_path(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    module, _, name = value.rpartition(":")
+    if not module or not name.isidentifier():
+        raise ValueError('must look like "./file.py:name" or "package.module:name"')
+    return f"{_absolute(module, value)}:{name}" if module.endswith(".py") else value
+
+
+def _preset_or_import_path(value: object) -> object:
+    return _import_path(value) if isinstance(value, str) and ":" in value else value
+
+
+Text = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=60)]
+"""Becomes part of a file name."""
+FilePath = Annotated[Text, BeforeValidator(_file_path)]
+ModelSource = Annotated[Text, BeforeValidator(_folder_or_hub_id)]
+ImportPath = Annotated[str, BeforeValidator(_import_path)]
+NameOrImportPath = Annotated[str, BeforeValidator(_preset_or_import_path)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+
+
+def require_distinct(names: list[str], what: str) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"two {what} are named `{name}`; give each its own `name`")

@@ -1,0 +1,49 @@
+"""Makes the environments and evaluation sets that a config describes."""
+
+from dataclasses import dataclass
+from collections.abc import Sequence
+
+from orchestrator.config.environment import DatasetConfig, EnvironmentConfig
+from orchestrator.config.evaluation import EvaluationSet, Measurement
+from orchestrator.environments.arithmetic import arithmetic_tasks
+from orchestrator.environments.dataset import dataset_tasks
+from orchestrator.environments.prompts import Prompter
+from orchestrator.environments.protocol import Environment
+from orchestrator.environments.single_turn import SingleTurnEnvironment
+from orchestrator.grading.rubric import Rubric
+from orchestrator.records import Task
+
+
+@dataclass(frozen=True)
+class HeldOutSet:
+    environment: Environment
+    measurement: Measurement
+
+    @property
+    def name(self) -> str:
+        return self.environment.name
+
+    @property
+    def tasks(self) -> Sequence[Task]:
+        return self.environment.eval_tasks[: self.measurement.instances]
+
+
+def build_environment(config: EnvironmentConfig) -> Environment:
+    prompter = Prompter(config.prompt, config.system)
+    if isinstance(config, DatasetConfig):
+        train, held_out = dataset_tasks(config, prompter)
+    else:
+        train, held_out = arithmetic_tasks(config)
+    return SingleTurnEnvironment(config.label, train, held_out, prompter, Rubric(config.graders))
+
+
+def build_named_set(config: EvaluationSet, defaults: EnvironmentConfig) -> HeldOutSet:
+    dataset = DatasetConfig(
+        kind="dataset",
+        name=config.name,
+        eval=config.data,
+        prompt=config.prompt or defaults.prompt,
+        system=config.system or defaults.system,
+        graders=config.graders or defaults.graders,
+    )
+    return HeldOutSet(build_environment(dataset), config)

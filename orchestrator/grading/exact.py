@@ -1,0 +1,22 @@
+from orchestrator.config.graders import ExactGraderConfig
+from orchestrator.grading.gold import gold_text
+from orchestrator.grading.protocol import Grader
+from orchestrator.grading.thinking import after_thinking
+from orchestrator.records import Attempt, Grade, Task
+
+
+class ExactGrader(Grader):
+    """The reply is the gold answer, apart from the white space around it."""
+
+    def __init__(self, config: ExactGraderConfig) -> None:
+        self._config = config
+
+    def check(self, task: Task) -> None:
+        gold_text(task, self._config.answer)
+
+    async def grade(self, task: Task, attempt: Attempt) -> Grade:
+        gold = gold_text(task, self._config.answer).strip()
+        reply = after_thinking(attempt.completion).strip()
+        if self._config.ignore_case:
+            gold, reply = gold.casefold(), reply.casefold()
+        return Grade(1.0) if reply == gold else Grade(0.0, detail="differs from the gold answer")

@@ -1,0 +1,87 @@
+import asyncio
+import copy
+import inspect
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, SupportsFloat
+
+from orchestrator.config.graders import PythonGraderConfig
+from orchestrator.errors import GraderError, InputError, did_you_mean
+from orchestrator.grading.protocol import Grader
+from orchestrator.plugins import load_function
+from orchestrator.records import Attempt, Grade, Task
+
+KEYWORDS = ("completion", "task", "messages")
+
+
+class PythonGrader(Grader):
+    """A user's function, plain or async, called with the keywords that it names."""
+
+    def __init__(self, config: PythonGraderConfig) -> None:
+        self._function = load_function(config.function)
+        self._keywords = _keywords_of(self._function, config.function)
+        self._timeout_s = config.timeout_s
+        self._is_async = inspect.iscoroutinefunction(self._function)
+        # A plain function may not be safe to call from two threads.
+        self._slots = asyncio.Semaphore(config.concurrency or (sys.maxsize if self._is_async else 1))
+
+    async def grade(self, task: Task, attempt: Attempt) -> Grade:
+        offered = {"completion": attempt.completion, "task": task.row, "messages": attempt.messages}
+        # Copies, so that one call can't change what the next one sees.
+        arguments = {keyword: copy.deepcopy(offered[keyword]) for keyword in self._keywords}
+        async with self._slots:
+            try:
+                async with asyncio.timeout(self._timeout_s) as deadline:
+                    reward = await self._call(arguments)
+            except SystemExit as stop:
+                raise GraderError(f"called exit({stop.code!r})") from None
+            except Exception as error:
+                if deadline.expired():
+                    raise GraderError(f"no result within timeout_s ({self._timeout_s:g})") from None
+                raised_at = traceback.extract_tb(error.__traceback__)[-1]
+                error.add_note(f"{raised_at.filename}:{raised_at.lineno}")
+                raise
+        if isinstance(reward, str) or not isinstance(reward, SupportsFloat):
+            raise GraderError(f"returned {reward!r:.80} instead of a number")
+        return Grade(float(reward))
+
+    async def _call(self, arguments: dict[str, Any]) -> object:
+        if self._is_async:
+            return await self._function(**arguments)
+        result = await _in_daemon_thread(lambda: self._function(**arguments))
+        return await result if inspect.isawaitable(result) else result
+
+
+def _keywords_of(function: Callable[..., Any], import_path: str) -> list[str]:
+    keywords = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            return list(KEYWORDS)
+        if name in KEYWORDS and parameter.kind is not parameter.POSITIONAL_ONLY:
+            keywords.append(name)
+        elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
+            raise InputError(
+                f"{import_path} needs `{name}`, which is no keyword that a grader is given"
+                + did_you_mean(name, KEYWORDS)
+            )
+    return keywords
+
+
+async def _in_daemon_thread(call: Callable[[], object]) -> object:
+    """Unlike `asyncio.to_thread`, a call that never returns can't keep the process alive."""
+    outcome: Future[object] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except StopIteration:  # asyncio can't carry this one
+            outcome.set_exception(RuntimeError("raised StopIteration"))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -1,0 +1,41 @@
+import regex
+
+from orchestrator.config.graders import RegexGraderConfig
+from orchestrator.errors import GraderError, InputError
+from orchestrator.grading.gold import gold_text
+from orchestrator.grading.protocol import Grader
+from orchestrator.grading.thinking import after_thinking
+from orchestrator.records import Attempt, Grade, Task
+
+DEADLINE_S = 1.0
+
+
+class RegexGrader(Grader):
+    """The pattern occurs or, given a gold column, its last match is the gold answer."""
+
+    def __init__(self, config: RegexGraderConfig) -> None:
+        self._answer = config.answer
+        try:
+            self._pattern = regex.compile(config.pattern)
+        except regex.error as error:
+            raise InputError(f"the pattern {config.pattern!r} is not valid: {error}") from None
+
+    def check(self, task: Task) -> None:
+        if self._answer:
+            gold_text(task, self._answer)
+
+    async def grade(self, task: Task, attempt: Attempt) -> Grade:
+        # A format may be about the thinking, but an answer can't be in it.
+        text = after_thinking(attempt.completion) if self._answer else attempt.completion
+        gold = self._answer and gold_text(task, self._answer).strip()
+        try:
+            matches = list(self._pattern.finditer(text, timeout=DEADLINE_S))
+        except TimeoutError:
+            raise GraderError(f"the pattern took more than {DEADLINE_S:g} s") from None
+        if not matches:
+            return Grade(0.0, detail="no match")
+        if not gold:
+            return Grade(1.0)
+        groups = (group for group in matches[-1].groups() if group is not None)
+        found = next(groups, matches[-1].group()).strip()
+        return Grade(float(found == gold), detail=f"read {found!r:.80}")

@@ -1,0 +1,78 @@
+"""The weighted sum of an environment's graders."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import assert_never
+
+from orchestrator.config import graders as kinds
+from orchestrator.errors import GraderError, InputError, describe
+from orchestrator.grading.exact import ExactGrader
+from orchestrator.grading.json import JsonGrader
+from orchestrator.grading.length import LengthGrader
+from orchestrator.grading.math.grader import MathGrader
+from orchestrator.grading.protocol import Grader
+from orchestrator.grading.python import PythonGrader
+from orchestrator.grading.regex import RegexGrader
+from orchestrator.records import Attempt, Grade, Task
+
+RETRY_DELAYS_S = (0.02, 0.2)
+
+
+class Rubric:
+    def __init__(self, configs: Sequence[kinds.GraderConfig]) -> None:
+        self._weights = {config.name or config.kind: config.weight for config in configs}
+        self._graders = {config.name or config.kind: build_grader(config) for config in configs}
+
+    def check(self, task: Task) -> None:
+        for name, grader in self._graders.items():
+            try:
+                grader.check(task)
+            except GraderError as error:
+                raise InputError(f"{task.origin}: grader `{name}`: {error}") from None
+
+    async def grade(self, task: Task, attempt: Attempt) -> Grade:
+        """Never raises. If any grader fails there is no reward, since a part would mislead."""
+        grades = {
+            name: await _grade_with_retries(grader, task, attempt)
+            for name, grader in self._graders.items()
+        }
+        components = {name: g.reward for name, g in grades.items() if g.reward is not None}
+        failures = {name: grade for name, grade in grades.items() if grade.reward is None}
+        detail = "; ".join(f"{name}: {g.detail}" for name, g in (failures or grades).items() if g.detail)
+        if failures:
+            return Grade(None, "error", detail, components)
+        reward = sum(self._weights[name] * value for name, value in components.items())
+        return Grade(reward, "ok", detail, components).if_finite()
+
+    def close(self) -> None:
+        for grader in self._graders.values():
+            grader.close()
+
+
+def build_grader(config: kinds.GraderConfig) -> Grader:
+    match config:
+        case kinds.MathGraderConfig():
+            return MathGrader(config.answer)
+        case kinds.ExactGraderConfig():
+            return ExactGrader(config)
+        case kinds.RegexGraderConfig():
+            return RegexGrader(config)
+        case kinds.JsonGraderConfig():
+            return JsonGrader(config)
+        case kinds.LengthGraderConfig():
+            return LengthGrader(config)
+        case kinds.PythonGraderConfig():
+            return PythonGrader(config)
+        case _:
+            assert_never(config)
+
+
+async def _grade_with_retries(grader: Grader, task: Task, attempt: Attempt) -> Grade:
+    delays = list(RETRY_DELAYS_S)
+    while True:
+        try:
+            return (await grader.grade(task, attempt)).if_finite()
+        except Exception as error:
+            if isinstance(error, GraderError) or not delays:
+                return Grade.error(describe(error))
+        await asyncio.sleep(delays.pop(0))

@@ -1,0 +1,43 @@
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from orchestrator.records import FinishReason
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """Every setting is explicit: the defaults that a model ships with never apply."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    seed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    token_ids: list[int]
+    """With the token that stopped the reply."""
+    logprobs: list[float]
+    """Over the whole vocabulary: after temperature (1 if greedy), before top-p."""
+    finish_reason: FinishReason
+    weights_version: int
+
+
+class Engine(Protocol):
+    async def sample(
+        self, prompt_ids: Sequence[int], params: SamplingParams, affinity: str = ""
+    ) -> Sample:
+        """Requests with the same `affinity` are likely to share a prefix."""
+
+    async def publish(self, weights: Mapping[str, Any], version: int) -> None:
+        """From now on, sample from these tensors, keyed by parameter name."""
+
+    async def sleep(self) -> None:
+        """Give memory back to a trainer on the same device. Requests wait until `wake`."""
+
+    async def wake(self) -> None: ...

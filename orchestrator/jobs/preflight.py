@@ -1,0 +1,94 @@
+"""Finds what is wrong before any weights load."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from orchestrator.environments.protocol import Environment
+from orchestrator.errors import InputError, describe
+from orchestrator.jobs.workspace import Workspace
+from orchestrator.models.loading import add_lora, skeleton
+from orchestrator.planning.plan import Job
+from orchestrator.records import Task
+from orchestrator.rollout.episode import Rules
+from orchestrator.training.algorithms.advantages import advantage_estimator
+from orchestrator.training.algorithms.surrogates import surrogate
+from orchestrator.training.recompute import recompute_activations
+
+log = logging.getLogger(__name__)
+
+
+async def run(job: Job, workspace: Workspace) -> None:
+    device, sets = workspace.device, workspace.held_out_sets
+    if workspace.plan.trains:
+        _check_trainable(workspace)
+        rules = workspace.rules(workspace.config.rollout)
+        for environment in workspace.environments:
+            _check_tasks(workspace, environment, environment.train_tasks, rules)
+            log.info("%s: %d tasks to train on", environment.name, len(environment.train_tasks))
+    for held_out in sets:
+        rules = workspace.rules(held_out.measurement)
+        _check_tasks(workspace, held_out.environment, held_out.tasks, rules)
+        wanted, found = held_out.measurement.instances, len(held_out.tasks)
+        if wanted and wanted > found:
+            log.warning("%s has %d held-out tasks, not the %d asked for", held_out.name, found, wanted)
+    if not workspace.chat.tokenizer.chat_template:
+        log.warning("the model has no chat template, so it continues the prompts as plain text")
+    workspace.folder.update_run(
+        model=workspace.base.location,
+        model_revision=workspace.base.commit(),
+        device=device.type,
+        dtype=str(workspace.dtype).removeprefix("torch."),
+    )
+
+
+def _check_trainable(workspace: Workspace) -> None:
+    config = workspace.config
+    if workspace.base.is_adapter:
+        raise InputError(
+            f"model.base: {config.model.base} is a LoRA adapter; to train on from it, merge it "
+            "into its base model first (peft's merge_and_unload)"
+        )
+    advantage_estimator(config.algorithm.advantage)
+    surrogate(config.algorithm.loss)
+    model = skeleton(workspace.base)
+    if config.model.lora:
+        with torch.device("meta"):
+            add_lora(model, config.model.lora, config.model.revision, seed=0)
+    if config.training.gradient_checkpointing:
+        recompute_activations(model)
+
+
+def _check_tasks(
+    workspace: Workspace, environment: Environment, tasks: Sequence[Task], rules: Rules
+) -> None:
+    limit, why = _prompt_limit(workspace, rules)
+    chat = workspace.chat
+    for task in tasks:
+        opening = environment.check(task)
+        try:
+            length = len(chat.encode_prompt(chat.render(opening.messages, opening.tools)))
+        except Exception as error:
+            raise InputError(
+                f"{task.origin}: the chat template or the tokenizer fails: {describe(error)}"
+            ) from error
+        if length == 0:
+            raise InputError(f"{task.origin}: the chat template gives an empty prompt")
+        if length > limit:
+            raise InputError(f"{task.origin}: the prompt has {length} tokens, but {why}")
+
+
+def _prompt_limit(workspace: Workspace, rules: Rules) -> tuple[int, str]:
+    """The most tokens that a prompt may have, and why."""
+    rollout, total, reply = workspace.config.rollout, rules.max_total_tokens, rules.sampling.max_new_tokens
+    context = f"the model's context ({workspace.context_length})"
+    if total > workspace.context_length:
+        raise InputError(f"rollout.max_total_tokens: {total} is more than {context}")
+    budget = f"rollout.max_total_tokens ({total})" if rollout.max_total_tokens else context
+    if rollout.max_prompt_tokens is None:
+        return total - reply, f"max_new_tokens ({reply}) must fit beside it in {budget}"
+    prompt_limit = f"rollout.max_prompt_tokens ({rollout.max_prompt_tokens})"
+    if rollout.max_prompt_tokens + reply > total:
+        raise InputError(f"{prompt_limit} plus max_new_tokens ({reply}) is more than {budget}")
+    return rollout.max_prompt_tokens, f"the limit is {prompt_limit}"

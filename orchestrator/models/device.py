@@ -1,0 +1,28 @@
+import torch
+
+from orchestrator.config.model import ModelConfig
+from orchestrator.config.placement import ComputeConfig
+from orchestrator.errors import InputError
+
+
+def choose_device(compute: ComputeConfig) -> torch.device:
+    if compute.gpu_count == 0:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if compute.gpu_count or compute.gpu_type:
+            raise InputError(
+                "[compute] asks for a GPU, and torch sees none here; "
+                "to run on the CPU, add --set compute.gpu_count=0"
+            )
+        return torch.device("cpu")
+    name = torch.cuda.get_device_name()
+    if compute.gpu_type and compute.gpu_type.casefold() not in name.casefold():
+        raise InputError(f"compute.gpu_type: asks for {compute.gpu_type}, but this GPU is {name}")
+    return torch.device("cuda")
+
+
+def choose_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
+    if model.dtype == "auto":
+        on_modern_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        return torch.bfloat16 if on_modern_gpu else torch.float32
+    return torch.bfloat16 if model.dtype == "bfloat16" else torch.float32

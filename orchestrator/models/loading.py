@@ -1,0 +1,76 @@
+"""Loads and saves models. A source is a hub id, a model's folder or a LoRA adapter's folder."""
+
+import warnings
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from peft import LoraConfig as PeftLoraConfig
+from peft import PeftModel, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+
+from orchestrator.config.model import LoraConfig
+from orchestrator.errors import InputError
+from orchestrator.models.source import ModelSource, explained
+
+Model: TypeAlias = PreTrainedModel | PeftModel
+
+
+def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Model:
+    """The model stays in eval mode for good, training included: dropout would make the
+    trainer disagree with the sampler."""
+    base = source.base
+    with explained(source):
+        model: Any
+        model, found = AutoModelForCausalLM.from_pretrained(
+            base.location, revision=base.revision, dtype=dtype, output_loading_info=True
+        )
+        if missing := sorted(found["missing_keys"]):
+            raise ValueError(f"it has no weights for {len(missing)} tensors, such as {missing[0]}")
+        if source.is_adapter:
+            model = PeftModel.from_pretrained(model, source.location)
+    loaded: Model = model.to(device).eval()
+    return loaded
+
+
+def skeleton(source: ModelSource) -> Model:
+    """The model's layers without their weights, which costs no download and no memory."""
+    with explained(source), torch.device("meta"):
+        config = AutoConfig.from_pretrained(source.location, revision=source.revision)
+        model: Model = AutoModelForCausalLM.from_config(config)
+    return model
+
+
+def add_lora(model: Model, config: LoraConfig, revision: str | None, seed: int) -> Model:
+    settings: dict[str, Any] = {
+        "r": config.rank,
+        "lora_alpha": config.alpha,
+        "target_modules": config.target_modules or "all-linear",
+        "task_type": "CAUSAL_LM",
+    }
+    torch.manual_seed(seed)
+    assert isinstance(model, PreTrainedModel)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it by itself
+            adapted = get_peft_model(model, PeftLoraConfig(**settings), revision=revision)
+    except ValueError as error:
+        raise InputError(f"model.lora: {error}") from None
+    assert isinstance(adapted, PeftModel)
+    return adapted.eval()
+
+
+def save_model(model: Model, folder: Path) -> None:
+    """With LoRA, only the adapter."""
+    if isinstance(model, PeftModel):
+        # Left to itself, peft asks the hub whether the embeddings were resized.
+        model.save_pretrained(str(folder), save_embedding_layers=False)
+        return
+    # transformers loads sampling defaults that contradict each other, but won't save them.
+    shipped = model.generation_config
+    model.generation_config = GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = shipped
+    shipped.to_json_file(folder / "generation_config.json")

@@ -1,0 +1,84 @@
+"""What can be known of a model without its weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers.utils import cached_file
+
+from orchestrator.errors import InputError, describe
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    location: str
+    """A hub id, or the absolute path of a folder."""
+    revision: str | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.location).is_absolute()
+
+    @property
+    def is_adapter(self) -> bool:
+        return self._holds("adapter_config.json")
+
+    @property
+    def base(self) -> "ModelSource":
+        """The model under an adapter; otherwise this one."""
+        if not self.is_adapter:
+            return self
+        adapter = json.loads(Path(self.location, "adapter_config.json").read_bytes())
+        return ModelSource(adapter["base_model_name_or_path"], adapter.get("revision"))
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        owner = self if self._holds("tokenizer_config.json") else self.base
+        with explained(self):
+            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+                owner.location, revision=owner.revision
+            )
+            # Given no tokenizer files, transformers builds one that knows no words.
+            if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):
+                raise ValueError("it has no tokenizer files")
+        return tokenizer
+
+    def text_config(self) -> Any:
+        with explained(self):
+            config = AutoConfig.from_pretrained(self.base.location, revision=self.base.revision)
+        return config.get_text_config(decoder=True)
+
+    def declared_eos_ids(self) -> set[int]:
+        configs = [self.text_config()]
+        with suppress(OSError):  # the file is optional
+            base = self.base
+            configs.append(GenerationConfig.from_pretrained(base.location, revision=base.revision or "main"))
+        declared = [getattr(config, "eos_token_id", None) for config in configs]
+        return {i for ids in declared for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
+
+    def commit(self) -> str | None:
+        """The hub commit that the revision stands for."""
+        if self.base.is_folder:
+            return None
+        file = cached_file(self.base.location, "config.json", revision=self.base.revision)
+        return Path(file).parent.name if file else None
+
+    def _holds(self, name: str) -> bool:
+        return self.is_folder and Path(self.location, name).is_file()
+
+
+@contextmanager
+def explained(source: ModelSource) -> Iterator[None]:
+    """Turns the many ways in which a model fails to load into one message."""
+    if source.is_folder and not Path(source.location).is_dir():
+        raise InputError(f"can't load the model {source.location}: no such folder")
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        reason = describe(error).strip().partition("\n")[0]
+        raise InputError(f"can't load the model {source.location}: {reason}") from error

@@ -1,0 +1,61 @@
+"""Where a run stands. Jobs write it, and the terminal display reads it."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+log = logging.getLogger(__name__)
+
+LONGEST_SILENCE_S = 60.0
+
+
+@dataclass
+class Progress:
+    stage: str = "starting"
+    activity: str = ""
+    steps: int = 0
+    step: int = 0
+    reward: float | None = None
+    tokens_per_second: float | None = None
+    seconds_left: float | None = None
+    rollouts: int = 0
+    rollouts_done: int = 0
+    _started: float = field(default_factory=time.monotonic)
+    _last_heard: float = field(default_factory=time.monotonic)
+
+    def begin_stage(self, stage: str, steps: int = 0) -> None:
+        self.stage, self.steps, self.step = stage, steps, 0
+        self.reward = self.tokens_per_second = self.seconds_left = None
+        self._started = time.monotonic()
+        self.begin_activity("")
+
+    def begin_activity(self, activity: str, rollouts: int = 0) -> None:
+        self.activity, self.rollouts, self.rollouts_done = activity, rollouts, 0
+        self._last_heard = time.monotonic()
+
+    def finish_rollout(self) -> None:
+        self.rollouts_done += 1
+        if time.monotonic() - self._last_heard > LONGEST_SILENCE_S:
+            self._last_heard = time.monotonic()
+            log.info("%s", self)
+
+    def finish_step(self, step: int, reward: float | None, tokens_per_second: float) -> None:
+        self.step, self.reward, self.tokens_per_second = step, reward, tokens_per_second
+        self.seconds_left = (time.monotonic() - self._started) / step * (self.steps - step)
+        self.begin_activity("")
+
+    def __str__(self) -> str:
+        parts = [self.stage]
+        if self.steps:
+            parts.append(f"step {self.step}/{self.steps}")
+        if self.reward is not None:
+            parts.append(f"reward {self.reward:.3f}")
+        if self.tokens_per_second is not None:
+            parts.append(f"{self.tokens_per_second:,.0f} tokens/s")
+        if self.seconds_left is not None:
+            parts.append(f"{timedelta(seconds=round(self.seconds_left))} left")
+        if self.activity:
+            count = f" {self.rollouts_done}/{self.rollouts}" if self.rollouts else ""
+            parts.append(self.activity + count)
+        return "  ".join(parts)

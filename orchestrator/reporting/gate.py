@@ -1,0 +1,22 @@
+from typing import Any
+
+from orchestrator.config.evaluation import Gate
+from orchestrator.reporting.scores import Evaluation, improvement, reaches, score
+
+
+def judge_gate(gate: Gate, history: list[Evaluation]) -> dict[str, Any]:
+    """Judges one set's last evaluation. What could not be measured does not pass."""
+    failures = []
+    mean = score(history[-1])["mean_reward"]
+    if gate.min_reward is not None and not reaches(mean, gate.min_reward):
+        failures.append(f"mean reward {mean:.4g} is below min_reward {gate.min_reward:g}")
+    if gate.min_improvement is not None:
+        interval = (improvement(history[0], history[-1]) or {}).get("ci95")
+        if not interval:
+            failures.append("min_improvement needs tasks that were scored before and after training")
+        elif not reaches(interval[0], gate.min_improvement):
+            failures.append(
+                f"the improvement's interval starts at {interval[0]:+.4g}, "
+                f"below min_improvement {gate.min_improvement:g}"
+            )
+    return {"set": history[-1]["set"], "passed": not failures, "failures": failures}

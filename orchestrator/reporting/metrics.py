@@ -1,0 +1,51 @@
+"""What a batch of rollouts amounts to."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from statistics import fmean
+from typing import Any
+
+from orchestrator.records import Group
+
+
+def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    scored = [rollout for group in groups for rollout in group.scored]
+    components = defaultdict(list)
+    for rollout in scored:
+        for name, value in rollout.grade.components.items():
+            components[name].append(value)
+    return {
+        "reward_mean": _mean(reward for group in groups for reward in group.rewards),
+        "components": {name: fmean(values) for name, values in components.items()},
+        "rollouts": len(rollouts),
+        "completion_tokens": sum(rollout.token_count for rollout in rollouts),
+        "errors": len(rollouts) - len(scored),
+        "error_rate": 1 - len(scored) / len(rollouts),
+        "truncated_rate": fmean(rollout.truncated for rollout in rollouts),
+    }
+
+
+def training_metrics(groups: Sequence[Group], weights_version: int) -> dict[str, Any]:
+    played = [rollout for group in groups for rollout in group.rollouts if rollout.turns]
+    return rollout_metrics(groups) | {
+        "no_signal_rate": fmean(not group.has_signal for group in groups),
+        "staleness_max": max((weights_version - r.weights_version for r in played), default=0),
+        "entropy": _mean(
+            -logprob
+            for rollout in played
+            for segment in rollout.segments
+            for logprob in compress(segment.logprobs, segment.loss_mask)
+        ),
+    }
+
+
+def commonest_error(groups: Sequence[Group]) -> str:
+    causes = Counter(r.grade.detail for g in groups for r in g.rollouts if r.grade.reward is None)
+    return causes.most_common(1)[0][0]
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return fmean(values) if values else None

@@ -1,0 +1,44 @@
+"""Results in words, alike in the terminal and in the report."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def number(value: float | None, spec: str = ".3f") -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def interval(ci95: Sequence[float] | None, spec: str = ".3f") -> str:
+    return f"{ci95[0]:{spec}} to {ci95[1]:{spec}}" if ci95 else "unknown"
+
+
+def score_line(score: dict[str, Any]) -> str:
+    line = (
+        f"{score['set']} at step {score['step']}: mean reward {number(score['mean_reward'])} "
+        f"(95% interval {interval(score['ci95'])}, {score['n']} tasks)"
+    )
+    if rates := score.get("pass_at_k"):
+        k = max(rates, key=int)
+        line += f", avg@{score['samples']} {number(score['avg_at_k'])}, pass@{k} {rates[k]:.3f}"
+    if score["errors"]:
+        line += f"; {score['errors']} rollouts got no reward and are left out"
+    return line
+
+
+def improvement_line(change: dict[str, Any]) -> str:
+    low, high = change["ci95"] or (0, 0)
+    verdict = "Better" if low > 0 else "Worse" if high < 0 else "No clear change"
+    return (
+        f"{verdict} on {change['set']}: {change['before']:.3f} at step {change['from_step']}, "
+        f"{change['after']:.3f} at step {change['to_step']}, a change of {change['delta']:+.3f} "
+        f"(95% interval {interval(change['ci95'], '+.3f')}, {change['n']} held-out tasks)"
+    )
+
+
+def result_lines(summary: dict[str, Any]) -> list[str]:
+    lines = [improvement_line(change) for change in summary["improvements"]]
+    lines = lines or [score_line(score) for score in summary["evaluations"]]
+    if gate := summary["gate"]:
+        outcome = "passed" if gate["passed"] else f"failed: {'; '.join(gate['failures'])}"
+        lines.append(f"The gate on {gate['set']} {outcome}")
+    return lines

@@ -1,0 +1,75 @@
+"""The loss of a micro-batch, as its share of the whole update's."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from orchestrator.config.algorithm import AlgorithmConfig
+from orchestrator.training.algorithms.surrogates import surrogate
+
+# exp(80) is near the top of float32. Beyond it a clipped ratio's zero gradient turns NaN.
+MAX_LOG_RATIO = 80.0
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Counted over a whole update, so that the micro-batch split can't change the gradient."""
+
+    rollouts: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """A row per rollout and a column per sampled token; `mask` is false on the padding."""
+
+    logprobs: Tensor
+    old_logprobs: Tensor
+    reference_logprobs: Tensor | None
+    mask: Tensor
+    advantages: Tensor
+    """One per row."""
+
+
+class Objective:
+    def __init__(self, config: AlgorithmConfig, max_rollout_tokens: int) -> None:
+        self._config = config
+        self._surrogate = surrogate(config.loss)
+        self._max_rollout_tokens = max_rollout_tokens
+        self.has_kl_term = config.kl_coef > 0 and config.kl_in == "loss"
+
+    def __call__(self, inputs: LossInputs, totals: Totals) -> tuple[Tensor, int]:
+        """The loss, and how many tokens were clipped."""
+        mask = inputs.mask
+        log_ratio = (inputs.logprobs - inputs.old_logprobs) * mask
+        ratio = self._pool(log_ratio, mask).clamp(max=MAX_LOG_RATIO).exp()
+        advantages = inputs.advantages[:, None]
+        losses, clipped = self._surrogate(inputs.logprobs, ratio, advantages, self._config)
+        if self.has_kl_term:
+            assert inputs.reference_logprobs is not None
+            # Without the ratio, the estimate's gradient would not be the KL's.
+            kl = kl_estimate(inputs.logprobs, inputs.reference_logprobs) * log_ratio.exp()
+            losses = losses + self._config.kl_coef * kl
+        return self._aggregate(losses * mask, mask, totals), int((clipped & mask).sum())
+
+    def _pool(self, log_ratio: Tensor, mask: Tensor) -> Tensor:
+        if self._config.ratio == "token":
+            return log_ratio
+        total = log_ratio.sum(-1, keepdim=True)
+        return total if self._config.ratio == "sequence" else total / mask.sum(-1, keepdim=True)
+
+    def _aggregate(self, losses: Tensor, mask: Tensor, totals: Totals) -> Tensor:
+        match self._config.aggregation:
+            case "sequence_mean":
+                return (losses.sum(-1) / mask.sum(-1)).sum() / totals.rollouts
+            case "token_mean":
+                return losses.sum() / totals.tokens
+            case "fixed":
+                return losses.sum() / (totals.rollouts * self._max_rollout_tokens)
+
+
+def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """Never negative, and unbiased for KL(policy || reference) on the policy's samples."""
+    difference = reference_logprobs - logprobs
+    return torch.expm1(difference) - difference

@@ -1,0 +1,64 @@
+"""AdamW with its schedule and clipping."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from orchestrator.config.training import TrainingConfig
+
+
+def learning_rate(config: TrainingConfig, step: int) -> float:
+    """Steps count from 1. A decay would reach 0 one step after the last, so none is wasted."""
+    if step <= config.warmup_steps:
+        return config.learning_rate * step / config.warmup_steps
+    progress = (step - config.warmup_steps - 1) / (config.steps - config.warmup_steps)
+    factor = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return config.learning_rate * factor[config.schedule]
+
+
+class Optimizer:
+    """Updates and gradients are kept in float32 whatever the model's type, because an RL
+    update is smaller than bfloat16's rounding."""
+
+    def __init__(self, parameters: Iterable[Tensor], config: TrainingConfig) -> None:
+        self._config = config
+        self._masters = {p: p if p.dtype == torch.float32 else _master_of(p) for p in parameters}
+        matrices = [master for master in self._masters.values() if master.ndim > 1]
+        others = [master for master in self._masters.values() if master.ndim <= 1]
+        self._adamw = torch.optim.AdamW(
+            [{"params": matrices}, {"params": others, "weight_decay": 0.0}],
+            betas=(config.adam_beta1, config.adam_beta2),
+            weight_decay=config.weight_decay,
+            fused=True,
+        )
+
+    def update(self, step: int) -> float:
+        """Applies the accumulated gradient unless it is not finite. Returns its norm."""
+        masters = list(self._masters.values())
+        norm = torch.nn.utils.get_total_norm([m.grad for m in masters if m.grad is not None])
+        if norm.isfinite():
+            if 0 < self._config.max_grad_norm < norm:
+                torch.nn.utils.clip_grads_with_norm_(masters, self._config.max_grad_norm, norm)
+            for group in self._adamw.param_groups:
+                group["lr"] = learning_rate(self._config, step)
+            self._adamw.step()
+            for parameter, master in self._masters.items():
+                if master is not parameter:
+                    parameter.detach().copy_(master)
+        self._adamw.zero_grad()
+        return float(norm)
+
+
+def _master_of(parameter: Tensor) -> Tensor:
+    master = parameter.detach().float()
+    parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+    return master
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None

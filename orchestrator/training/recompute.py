@@ -1,0 +1,25 @@
+"""Gradient checkpointing. transformers' own works only in train mode, with dropout on."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer
+
+from orchestrator.errors import InputError
+
+
+def recompute_activations(model: torch.nn.Module) -> None:
+    layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    if not layers:
+        raise InputError("training.gradient_checkpointing: this architecture does not support it")
+    for layer in layers:
+        vars(layer)["forward"] = partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
