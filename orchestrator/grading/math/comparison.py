@@ -1,0 +1,158 @@
+"""Decides whether two answers are the same, leaving only algebra to the caller."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+
+from orchestrator.grading.math.numbers import plain_number, ungroup
+from orchestrator.grading.math.structure import Structure, split, structure_of, without_grouping
+from orchestrator.grading.math.units import PERCENT, split_unit
+
+_NAME = r"(?:[a-zA-Z]+|\\[a-zA-Z]+)(?:_\{?\w+\}?)?"
+_VARIABLE = re.compile(rf"{_NAME}(?:\^\{{-1\}})?(?:\([\w, ]+\))?|\({_NAME}(?:, ?{_NAME})+\)")
+_MEMBERSHIP = re.compile(rf"^{_NAME} ?\\in(?![a-z]) ?")
+_CHOICE = re.compile(r"(?i:option |choice )?(?:\(([A-J])\)|([A-J])(?:\)|[.:] |$))[^()]*")
+_WORDS = re.compile(r"(?i)no|(?=.*[aeiou])[^\W\d_]{3}[^\W\d_]*|[^\W\d_]{2,}(?:[ '-][^\W\d_]+)+")
+_INEQUALITY = re.compile(r"[<>]|\\[lgn]eq?(?![a-z])")
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    same_expression: Callable[[str, str], bool]
+    """Asked about the gold and the answer where neither text nor exact arithmetic decides."""
+
+    def accepts(self, gold: str, answers: list[str]) -> bool:
+        """Several answers must each be the gold, or together be its several solutions."""
+        structure = structure_of(gold)
+        if len(answers) > 1 and structure and self.same(gold, ", ".join(answers)):
+            return True
+        return all(self.same(gold, answer) for answer in answers)
+
+    def same(self, gold: str, answer: str) -> bool:
+        gold, answer = without_grouping(gold), without_grouping(answer)
+        if _unspaced(gold) == _unspaced(answer):
+            return True
+        if letter := _choice(gold):
+            return letter == _choice(answer.upper() if len(answer) == 1 else answer)
+        structures = structure_of(gold), structure_of(answer)
+        if any(structure and structure.kind == "set" for structure in structures):
+            return self._same_structure(gold, answer)
+        gold_name, gold_value = _assignment(gold)
+        name, value = _assignment(answer)
+        if gold_name and not _VARIABLE.fullmatch(gold_name):
+            return bool(name) and self.same_expression(gold, answer)
+        has_letters = re.search("[a-zA-Z]", re.sub(r"\\[a-z]+", "", name))
+        if gold_name and has_letters and _unspaced(gold_name) != _unspaced(name):
+            return self.same_expression(gold, answer)
+        if (gold_value, value) != (gold, answer):
+            return self.same(gold_value, value)
+        return self._same_quantity(gold, answer)
+
+    def _same_quantity(self, gold: str, answer: str) -> bool:
+        (gold, gold_unit), (answer, unit) = split_unit(gold), split_unit(answer)
+        if gold_unit and unit and not _compatible(gold_unit, unit):
+            return False
+        gold_number, number = plain_number(gold), plain_number(answer)
+        if gold_number is not None and number is not None:
+            if gold_unit == PERCENT != unit:
+                return _same_as_percent(number, gold_number)
+            if unit == PERCENT != gold_unit:
+                return _same_as_percent(gold_number, number)
+            return gold_number == number
+        if structure_of(gold) or structure_of(answer):
+            return self._same_structure(gold, answer)
+        if _WORDS.fullmatch(gold) or _WORDS.fullmatch(answer):
+            return gold.casefold() == answer.casefold()
+        if _unspaced(gold) == _unspaced(answer):
+            return True
+        return bool(answer) and self.same_expression(ungroup(gold), ungroup(answer))
+
+    def _same_structure(self, gold: str, answer: str) -> bool:
+        expected = structure_of(gold) or Structure("value", [gold])
+        given = structure_of(answer) or Structure("value", [answer])
+        kinds = {expected.kind, given.kind}
+        if kinds == {"ratio", "value"}:
+            return len(expected.parts + given.parts) == 3 and self.same(
+                *(_quotient(each.parts) for each in (expected, given))
+            )
+        if "value" in kinds and "set" not in kinds:
+            # An inequality may describe an interval, and a product may give a matrix.
+            algebraic = _INEQUALITY.search(gold + answer) or "matrix" in kinds
+            return bool(algebraic) and self.same_expression(gold, answer)
+        if kinds == {"set", "value"} and len(expected.parts) != len(given.parts):
+            # `x = \{1, 2\}` names its set.
+            values = _assignment(gold)[1], _assignment(answer)[1]
+            if expected.kind == "value" and values[0] != gold:
+                return self.same(values[0], answer)
+            return given.kind == "value" and values[1] != answer and self.same(gold, values[1])
+        if len(expected.parts) != len(given.parts):
+            return False
+        if kinds <= {"set", "value"}:
+            return self._same_members(expected.parts, given.parts)
+        coordinates = (expected.kind, given.kind) == ("()", "set") and "{" not in answer[:2]
+        if len(kinds) > 1 and not coordinates:
+            return False
+        return all(map(self.same, expected.parts, given.parts))
+
+    def _same_members(self, expected: list[str], given: list[str]) -> bool:
+        unmatched = list(given)
+        for member in expected:
+            match = next((other for other in unmatched if self.same(member, other)), None)
+            if match is None:
+                return False
+            unmatched.remove(match)
+        return True
+
+
+def expressions_in(gold: str) -> list[str]:
+    """The parts of a gold that only the LaTeX parser can vouch for."""
+    gold = without_grouping(gold)
+    if _choice(gold):
+        return []
+    if structure := structure_of(gold):
+        return [found for part in structure.parts for found in expressions_in(part)]
+    name, value = _assignment(gold)
+    if name and not _VARIABLE.fullmatch(name):
+        return [gold]
+    if (value := split_unit(value)[0]) != gold:
+        return expressions_in(value)
+    known = plain_number(gold) is not None or re.fullmatch(r"[-+]? ?\\infty", gold)
+    return [] if known or _WORDS.fullmatch(gold) else [ungroup(gold)]
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    """The first and last side of a chain of equalities; the first is empty where there is none."""
+    exact, *rounded = split(_MEMBERSHIP.sub("", text), r"\\approx")
+    first, *others = split(exact, "=")
+    value = others[-1] if others else first
+    # After `x` or `100 / 3` the rounded number is the result; after `\sqrt{2}` it is a remark.
+    if rounded and re.fullmatch(r"[a-zA-Z]*|[\d., ]+(?:[-+*/]|\\times)[\d., ]+", value):
+        value = rounded[-1]
+    return (first if others else ""), value
+
+
+def _same_as_percent(bare: Fraction, percentage: Fraction) -> bool:
+    """45% is 0.45, and 45 with its sign left out. Below 1 the second reading is too doubtful."""
+    return bare == percentage / 100 or (bare == percentage and abs(bare) >= 1)
+
+
+def _compatible(gold_unit: str, unit: str) -> bool:
+    """Whether they are one unit, or one only says less, as `°` does beside `°C`."""
+    shorter, longer = sorted((gold_unit, unit), key=len)
+    return shorter in (longer, longer.partition("/")[0], longer[0] == "°" and "°")
+
+
+def _choice(text: str) -> str | None:
+    match = _CHOICE.fullmatch(text)
+    hedged = re.search(r"\b(?:or|and)\b|, ?[A-J]\b", text)
+    return (match[1] or match[2]) if match and not hedged else None
+
+
+def _quotient(parts: list[str]) -> str:
+    return parts[0] if len(parts) == 1 else rf"\frac{{{parts[0]}}}{{{parts[1]}}}"
+
+
+def _unspaced(text: str) -> str:
+    # A space between digits counts: `1 1/2` is not `11/2`. So does one after a comma there.
+    return re.sub(r"(?<![\d,]) | (?!\d)|(?<=,) (?!\d{3})", "", text)

@@ -1,0 +1,88 @@
+"""Rewrites the many ways to typeset mathematics into one, dropping what is only formatting."""
+
+import re
+
+_CHARACTERS = str.maketrans(
+    {
+        **dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}", "-"),
+        **dict.fromkeys("\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}\N{DOT OPERATOR}", r"\times "),
+        **dict.fromkeys("“”", " "),
+        "\N{RIGHT SINGLE QUOTATION MARK}": "'",
+        "\N{UNION}": r"\cup ",
+        "\N{EM DASH}": "; ",
+        "÷": "/",
+        "π": r"\pi ",
+        "∞": r"\infty ",
+        "√": r"\sqrt",
+        "±": r"\pm ",
+        "≤": r"\le ",
+        "≥": r"\ge ",
+        "≠": r"\ne ",
+        "≈": r"\approx ",
+        "∈": r"\in ",
+        "∅": r"\{\}",
+        "…": "...",
+        "。": ". ",
+        "½": r"\frac{1}{2}",
+        "⅓": r"\frac{1}{3}",
+        "⅔": r"\frac{2}{3}",
+        "¼": r"\frac{1}{4}",
+        "¾": r"\frac{3}{4}",
+    }
+)
+_SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻"
+_LOWERED = str.maketrans(_SUPERSCRIPTS, "0123456789-")
+_SUPERSCRIPT = re.compile(f"[{_SUPERSCRIPTS}]+")
+
+_STYLE = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boldsymbol|bm|underline)"
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r'[^\S\n]+|[`"~]', " "),
+        (r"\\\\", r"\\\\ "),  # so that a row break is never read as the start of a command
+        (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))", ""),
+        (r"\{,\}", ","),
+        (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|rm|bf)(?![a-zA-Z])|\\!", ""),
+        (r"(?<!\\)\\[,;: ]|\\q?quad|\\[()]", " "),
+        (r"\$\$|\\[\[\]]", " "),
+        (r"\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}|&(?= ?=)", " "),
+        (r"(?<!\\)\$(?!\s)([^$\n]{0,300}(?:\\\$[^$\n]{0,300})?)(?<![\s\\])\$(?!\d)", r"\1"),
+        (r"\\\$", "$"),
+        (r"\$(?! ?-?\.?\d)", ""),
+        (r"(?<=[\w)])\*\*(?=\d{1,9}(?![\d.,]{0,20}\*\*))", "^"),
+        (r"\*\*|__", ""),
+        (r"(?<![\w)*])\*(\S[^*\n]{0,80})(?<! )\*(?![\w(])", r"\1"),
+        (_STYLE + r" ?\{([^{}]{0,300})\}", r" \1 "),
+        (_STYLE + r"(?= ?\{)", ""),
+        (r"\\[dtc]frac", r"\\frac"),
+        (r"\\frac ?(\w)", r"\\frac{\1}"),
+        (r"(\\frac\{[^{}]{1,80}\}) ?(\w)", r"\1{\2}"),
+        (r"\\?sqrt ?\(([^()]{1,80})\)", r"\\sqrt{\1}"),
+        (r"\\sqrt ?(\d+|[a-z])", r"\\sqrt{\1}"),
+        (r"\^ ?\(([^()]{1,80})\)", r"^{\1}"),
+        (r"\^ ?(-?\d+)", r"^{\1}"),
+        (r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln)(?![a-zA-Z])", r"\\\1"),
+        (r"(?i)\b(?:infinity|inf)\b", r"\\infty "),
+        (r"\\(?:emptyset|varnothing)", r"\\{\\}"),
+        (r"\\lbrace", r"\\{"),
+        (r"\\rbrace", r"\\}"),
+        (r"\\cdot(?!s)", r"\\times "),
+        (r"\\div\b", "/"),
+        (r"<=", r"\\le "),
+        (r">=", r"\\ge "),
+        (r"\\%", "%"),
+        (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree", "°"),
+        (r"(?i)(?<![a-z])([ap])\.m\b\.?", r"\1m"),
+        (r"(?i)\b(?:negative|minus(?<!\d minus)) (?=\d)", "-"),
+        (r" +", " "),
+    ]
+]
+
+
+def standardize(text: str) -> str:
+    if not text.isascii():
+        text = _SUPERSCRIPT.sub(lambda power: f"^{{{power[0].translate(_LOWERED)}}}", text)
+        text = text.translate(_CHARACTERS)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text.strip()

@@ -1,0 +1,92 @@
+"""Algebraic equivalence. Only the worker imports this, since any call here may never return."""
+
+import re
+from typing import Any
+
+import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from math_verify import verify
+from sympy.parsing import sympy_parser
+
+_MAX_EXPONENT = 100_000
+_CONVERSION = ConversionConfig(lowercase_symbols=False)
+
+
+def forbid_evaluation() -> None:
+    """sympy reads strings through `eval`; let it read only names and numerals.
+
+    This also keeps decimals exact, which math-verify would round to six places.
+    """
+
+    def literal(text: str, *_: Any, **__: Any) -> Any:
+        if text.isidentifier():
+            return sympy.Symbol(text)
+        if not re.fullmatch(r"-?[\d.]+(?:[eE][-+]?\d+)?", text):
+            raise ValueError("neither a name nor a numeral")
+        return sympy.Rational(text)
+
+    sympy_parser.parse_expr = literal
+
+
+def parses(latex: str) -> bool:
+    return _parse(latex) is not None
+
+
+def same_expression(gold_latex: str, answer_latex: str) -> bool:
+    gold, answer = _parse(gold_latex), _parse(answer_latex)
+    if gold is None or answer is None:
+        return False
+    if _is_astronomical(gold) or _is_astronomical(answer):
+        return bool(gold == answer)
+    if _is_scalar(gold) and _is_scalar(answer):
+        gold, answer = gold.doit(), answer.doit()
+        if gold.has(sympy.nan, sympy.zoo) or answer.has(sympy.nan, sympy.zoo):
+            return False
+        if gold == answer or _differ_numerically(gold, answer):
+            return bool(gold == answer)
+        # math-verify compares a lone symbol by name.
+        gold, answer = gold + sympy.pi, answer + sympy.pi
+    return bool(verify(gold, answer, allow_set_relation_comp=True, timeout_seconds=None))
+
+
+def _parse(latex: str) -> Any:
+    # The parser would add or multiply numbers that only stand side by side.
+    if re.search(r"(?<![_^])\d \d|^\{[^{}]*\}[ ,]*\{", latex):
+        return None
+    latex = latex.replace("°", r"^\circ").replace("%", r"\%")
+    try:
+        parsed = latex2sympy(latex, normalization_config=None, conversion_config=_CONVERSION)
+        if not parsed.has(sympy.Symbol("i")):
+            return parsed
+        with sympy.evaluate(False):
+            return parsed.xreplace({sympy.Symbol("i"): sympy.I})
+    except MemoryError:
+        raise
+    except Exception:  # the parser raises the bare class
+        return None
+
+
+def _is_scalar(parsed: Any) -> bool:
+    return isinstance(parsed, sympy.Expr) and not parsed.is_Matrix
+
+
+def _is_astronomical(parsed: Any) -> bool:
+    """Spots towers from the inside out, so that they need not wait for the deadline."""
+    for node in sympy.postorder_traversal(parsed):
+        if isinstance(node, sympy.Pow | sympy.factorial) and node.args[-1].is_number:
+            size = abs(node.args[-1].doit().evalf())
+            if size.is_comparable and size > _MAX_EXPONENT:
+                return True
+    return False
+
+
+def _differ_numerically(gold: Any, answer: Any) -> bool:
+    """math-verify takes any difference below about 1e-15 for zero, and is slow to say no."""
+    symbols = sorted(gold.free_symbols | answer.free_symbols, key=str)
+    point = {symbol: sympy.Rational(13 + 6 * n, 17) for n, symbol in enumerate(symbols)}
+    difference = (gold - answer).subs(point)
+    coarse, fine = difference.evalf(30), difference.evalf(60, maxn=300)
+    if not (fine.is_number and fine.is_finite) or fine.is_zero:
+        return False
+    # A true difference keeps its digits as precision grows; rounding noise shrinks.
+    return bool(abs(coarse - fine) < abs(fine) / 10**10)
