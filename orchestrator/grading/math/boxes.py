@@ -21,6 +21,7 @@ def lift_boxes(text: str) -> tuple[str, dict[str, str]] | None:
         if end is None:
             return None
         content = " ".join(_OPENING.sub("{", text[opening.end() : end]).split())
+        content = re.sub(r"(?i)^(?:the )?(?:final )?answer(?: is|:) ?", "", content)
         placeholder = chr(_FIRST_PLACEHOLDER + len(contents))
         contents[placeholder] = content.removesuffix(".").strip()
         outside += text[position : opening.start()] + placeholder

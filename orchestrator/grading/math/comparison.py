@@ -14,6 +14,7 @@ _VARIABLE = re.compile(rf"{_NAME}(?:\^\{{-1\}})?(?:\([\w, ]+\))?|\({_NAME}(?:, ?
 _MEMBERSHIP = re.compile(rf"^{_NAME} ?\\in(?![a-z]) ?")
 _CHOICE = re.compile(r"(?i:option |choice )?(?:\(([A-J])\)|([A-J])(?:\)|[.:] |$))[^()]*")
 _WORDS = re.compile(r"(?i)no|(?=.*[aeiou])[^\W\d_]{3}[^\W\d_]*|[^\W\d_]{2,}(?:[ '-][^\W\d_]+)+")
+_PROSE = re.compile(r"^[^\d\\]{12,}$|(?<![\\a-z])[a-z]{3,} [a-z]{3,}")
 _INEQUALITY = re.compile(r"[<>]|\\[lgn]eq?(?![a-z])")
 
 
@@ -24,12 +25,16 @@ class Comparison:
 
     def accepts(self, gold: str, answers: list[str]) -> bool:
         """Several answers must each be the gold, or together be its several solutions."""
-        structure = structure_of(gold)
-        if len(answers) > 1 and structure and self.same(gold, ", ".join(answers)):
+        if len(answers) > 1 and structure_of(gold) and self.same(gold, ", ".join(answers)):
             return True
         return all(self.same(gold, answer) for answer in answers)
 
     def same(self, gold: str, answer: str) -> bool:
+        if (gold_number := plain_number(gold)) is not None:
+            if (number := plain_number(answer)) is not None:
+                return gold_number == number
+            if _PROSE.search(split_unit(_assignment(answer)[1])[0]):
+                return False
         gold, answer = without_grouping(gold), without_grouping(answer)
         if _unspaced(gold) == _unspaced(answer):
             return True
@@ -108,7 +113,7 @@ class Comparison:
 def expressions_in(gold: str) -> list[str]:
     """The parts of a gold that only the LaTeX parser can vouch for."""
     gold = without_grouping(gold)
-    if _choice(gold):
+    if plain_number(gold) is not None or _choice(gold):
         return []
     if structure := structure_of(gold):
         return [found for part in structure.parts for found in expressions_in(part)]
@@ -117,8 +122,8 @@ def expressions_in(gold: str) -> list[str]:
         return [gold]
     if (value := split_unit(value)[0]) != gold:
         return expressions_in(value)
-    known = plain_number(gold) is not None or re.fullmatch(r"[-+]? ?\\infty", gold)
-    return [] if known or _WORDS.fullmatch(gold) else [ungroup(gold)]
+    infinite = re.fullmatch(r"[-+]? ?\\infty", gold)
+    return [] if infinite or _WORDS.fullmatch(gold) else [ungroup(gold)]
 
 
 def _assignment(text: str) -> tuple[str, str]:

@@ -5,6 +5,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from orchestrator.grading.math.boxes import PLACEHOLDER, lift_boxes
+from orchestrator.grading.math.limits import (
+    MAX_ANSWER_CHARACTERS,
+    MAX_ANSWER_DEPTH,
+    MAX_ANSWERS,
+    WINDOW_CHARACTERS,
+)
 from orchestrator.grading.math.mentions import (
     ANSWER,
     FINAL_ANSWER,
@@ -16,11 +22,6 @@ from orchestrator.grading.math.mentions import (
 from orchestrator.grading.math.notation import standardize
 from orchestrator.grading.math.prose import NoAnswerError, concluding_answers, hedges, offered_with
 from orchestrator.grading.math.structure import depths
-
-MAX_ANSWER_CHARACTERS = 1_000
-MAX_ANSWER_DEPTH = 20
-MAX_ANSWERS = 12
-WINDOW_CHARACTERS = 8_000
 
 _STATEMENT = re.compile(f"{PLACEHOLDER}|[{ANSWER}{FINAL_ANSWER}]")
 _CONCLUSION = re.compile(rf"(?i){ANSWER}|\b(?:so|therefore|thus|hence|finally|in total)\b")
@@ -58,7 +59,8 @@ class _Standing:
         replaces = firmness > self.firmness or _SECOND_THOUGHT.search(self.since)
         if replaces and not (self.answers and hedges(lead_in)):
             self.answers, self.firmness = [], firmness
-        self.answers += answers
+        # An empty box that is followed by an answer only quoted the instructions.
+        self.answers = [*filter(None, self.answers), *answers]
         self.since = ""
 
 

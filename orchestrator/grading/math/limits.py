@@ -1,7 +1,13 @@
-"""What one symbolic question may use, and the ways it can end."""
+"""What a verdict may cost, and the ways a comparison can end."""
 
 from enum import StrEnum
 
+WINDOW_CHARACTERS = 8_000
+MAX_ANSWER_CHARACTERS = 1_000
+MAX_ANSWER_DEPTH = 20
+MAX_ANSWERS = 12
+
+# For each question to the worker. With the worker's start, this stays within two seconds.
 CPU_SECONDS = 0.7
 MEMORY_BYTES = 512 * 2**20
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from orchestrator.grading.math.boxes import PLACEHOLDER
-from orchestrator.grading.math.numbers import NUMBER_WORDS
+from orchestrator.grading.math.numbers import SCALES
 from orchestrator.grading.math.units import is_unit
 
 # What announces an answer is rewritten to one of these, with the answer right behind it.
@@ -18,11 +18,17 @@ _ANNOUNCEMENT = re.compile(
 )
 # `#### 2. Add the parts` is a Markdown heading.
 _TAG = re.compile(r"#### ?(?![ a-zA-Z#]|\d+[.)] [a-zA-Z])|<answer>\s*")
-_SENTENCE_END = re.compile(r"(?<=[.?])(?<!\bsq\.) |(?<=[a-z]!) |(?<=\d!) (?=[A-Z])|\n")
+# These lead into working, not to a result.
+_PREAMBLE = re.compile(r"(?i)^answer:(?=\s*(?:1[.)] |[^\n.]{0,80}=))|(?:find|get) the answer\b")
+_ITEM_NUMBER = re.compile(r"(?m)^ ?\d{1,2}[.)] ")
+_SENTENCE_END = re.compile(r"(?<=[.?]) |(?<=[a-z]!) |(?<=\d!) (?=[A-Z])|\n")
 _BULLET = re.compile(r"^(?:[#>*•]+ |- (?=\D|.*=)|(?i:step) \d+[:.]?)")
 _MATRIX = re.compile(r"\\begin\{[pb]?matrix\}[^.]{0,500}?\\end")
 
 _ASIDE = re.compile(r"(?<=[\w%]) \((?!or\b|maybe|perhaps|possibly)([^()]{1,200})\)(?! ?[-+*/=^\\])")
+_OPENING_CLAUSE = re.compile(
+    r"^((?:If|After|When|With|On|In|By) [^,]*\d), (?=\$?\d\S* (?!or)[a-z])"
+)
 _OPERATOR_WORDS = {"plus": "+", "minus": "-", "times": r"\times", "divided by": "/", "equals": "="}
 _OPERATOR_WORD = re.compile(rf"(?<=\d) ({'|'.join(_OPERATOR_WORDS)}) (?=\$?\d)")
 _SHORT_WORD = "(?i:an|as|at|be|by|do|go|he|if|in|is|it|me|mr|ms|my|no|of|oh|ok|on|or|so|to|up|we)"
@@ -30,9 +36,11 @@ _WORD = (
     rf"(?<![\\\w{{^])(?:[^\W\d_]{{3,}}|{_SHORT_WORD}|[aI](?= [\w$]|'))"
     r"(?:['-][a-z]+)*(?![\w{])(?: ?\^\{[23]\})?(?:/[a-z]+)?"
 )
-_BREAK = r"[:;](?= |$)|, (?=[$\d][^,=]{0,80}=)|\\(?:Rightarrow|implies|therefore)|=>|->|\\\\$"
+_BREAK = (
+    r"(?:;|(?<!\d ):)(?= |$)|, (?=[$\d][^,=]{0,80}=)|\\(?:Rightarrow|implies|therefore)|=>|->|\\\\$"
+)
 _NOT_MATH = re.compile(rf"{_WORD}|{_BREAK}|[{ANSWER}{FINAL_ANSWER}]|(?P<box>{PLACEHOLDER})")
-_CONTINUATION = re.compile(r"=|[-+*/x] |\\times")
+_CONTINUATION = re.compile(r"=|[-+*/] |x \$?\d|\\times")
 _LABEL = re.compile(r"(?: (?!(?:and|or|so|but|because|since|which|as|if|not)\b)[a-zA-Z][^ ,;:]*)*")
 
 
@@ -51,7 +59,7 @@ class Mention:
         label = _LABEL.match(self.after)
         for word in (label[0] if label else "").rstrip(".!?)").split()[:4]:
             stem = re.split(r"[/^]", word)[0]
-            scales = stem in NUMBER_WORDS or stem in ("squared", "cubed", "factorial")
+            scales = stem in SCALES or stem in ("squared", "cubed", "factorial")
             unit = (is_unit(stem) and stem != "in") or word in ("per", "^{2}", "^{3}")
             if not (unit or (scales and not self.boxed)):
                 break
@@ -64,6 +72,9 @@ class Mention:
 def sentences(text: str) -> list[str]:
     text = re.sub(f"[{ANSWER}{FINAL_ANSWER}]|</answer>", " ", text)
     text = _MATRIX.sub(lambda matrix: matrix[0].replace("\n", " "), text)
+    text = _PREAMBLE.sub("", text)
+    if re.search(r"(?m)^ ?1[.)] ", text):
+        text = _ITEM_NUMBER.sub("", text)
     text = _ANNOUNCEMENT.sub(lambda said: FINAL_ANSWER if said["final"] else ANSWER, text)
     text = _TAG.sub(f"\n{FINAL_ANSWER}", text)
     found = (_BULLET.sub("", sentence.strip()).strip() for sentence in _SENTENCE_END.split(text))
@@ -72,6 +83,7 @@ def sentences(text: str) -> list[str]:
 
 def mentions(sentence: str, boxes: dict[str, str]) -> list[Mention]:
     sentence = _ASIDE.sub(_without_remark, sentence)
+    sentence = _OPENING_CLAUSE.sub(r"\1, then ", sentence)
     sentence = _OPERATOR_WORD.sub(lambda word: f" {_OPERATOR_WORDS[word[1]]} ", sentence)
     sentence = re.sub(r"(?<=\d)-(?=[a-z]{3})|(?<=\d)(?=[mgL](?:[.,]|$| [a-z]{2}))", " ", sentence)
     spans = _spans(sentence)
@@ -104,10 +116,13 @@ def _spans(sentence: str) -> list[tuple[int, int]]:
         piece = sentence[position : stop.start() if stop else None]
         start = position + len(piece) - len(re.sub(r"^(?:[ ,)?!]|\.(?!\d))+", "", piece))
         text = _trimmed(sentence[start : position + len(piece)])
-        announced = is_announcement(sentence[max(0, start - 2) : start])
+        lead_in = sentence[max(0, start - 4) : start]
+        announced = is_announcement(lead_in) or (spans and lead_in == " or ")
         if spans and open_ended and _CONTINUATION.match(text):
             spans[-1] = spans[-1][0], start + len(text)
-        elif re.search(r"\d|\\[a-z{]", text) or (announced and re.search(r"\w", text)):
+        elif re.search(r"(?<![a-zA-Z]{2})\d|\\[a-z{]", text) or (
+            announced and re.search(r"\w", text)
+        ):
             spans.append((start, start + len(text)))
             open_ended = True
         if stop and stop["box"]:

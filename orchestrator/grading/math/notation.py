@@ -42,6 +42,7 @@ _REWRITES = [
         (r"\\\\", r"\\\\ "),  # so that a row break is never read as the start of a command
         (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))", ""),
         (r"\{,\}", ","),
+        (r"<<[^<>]{0,200}>>", ""),  # GSM8K's calculator notes
         (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|rm|bf)(?![a-zA-Z])|\\!", ""),
         (r"(?<!\\)\\[,;: ]|\\q?quad|\\[()]", " "),
         (r"\$\$|\\[\[\]]", " "),
@@ -61,7 +62,7 @@ _REWRITES = [
         (r"\\sqrt ?(\d+|[a-z])", r"\\sqrt{\1}"),
         (r"\^ ?\(([^()]{1,80})\)", r"^{\1}"),
         (r"\^ ?(-?\d+)", r"^{\1}"),
-        (r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln)(?![a-zA-Z])", r"\\\1"),
+        (r"(?<![\\a-zA-Z])((?<!of )pi\b|(?:sin|cos|tan|log|ln)(?=[(_^]| ?\d| [x\\]))", r"\\\1"),
         (r"(?i)\b(?:infinity|inf)\b", r"\\infty "),
         (r"\\(?:emptyset|varnothing)", r"\\{\\}"),
         (r"\\lbrace", r"\\{"),
@@ -71,6 +72,8 @@ _REWRITES = [
         (r"<=", r"\\le "),
         (r">=", r"\\ge "),
         (r"\\%", "%"),
+        (r"(?<=\d)/(?=[a-z]{3})", " per "),
+        (r"\bsq\.", "sq "),
         (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree", "°"),
         (r"(?i)(?<![a-z])([ap])\.m\b\.?", r"\1m"),
         (r"(?i)\b(?:negative|minus(?<!\d minus)) (?=\d)", "-"),

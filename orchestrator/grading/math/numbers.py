@@ -17,8 +17,8 @@ _POWER = re.compile(r"(\d+)\^\{(-?\d+)\}")
 _FRACTION = re.compile(r"(\d+)? ?\\frac ?\{([^{}]+)\} ?\{([^{}]+)\}")
 _SLASHED = re.compile(rf"(?:(\d+) (?:and )?)?({_DECIMAL}) ?/ ?(-?{_DECIMAL})")
 _REPEATING = re.compile(r"(\d*\.(\d*))\\(?:overline|bar)\{(\d+)\}")
-_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_SCALES["trillion"] = 10**12
+SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+SCALES["trillion"] = 10**12
 _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
     "fifteen sixteen seventeen eighteen nineteen"
@@ -29,7 +29,7 @@ for _tens, _word in enumerate(_TENS.split(), start=2):
     _SPELT[_word] = 10 * _tens
     _SPELT |= {f"{_word}-{_SMALL.split()[ones]}": 10 * _tens + ones for ones in range(1, 10)}
 
-NUMBER_WORDS = frozenset(_SPELT) | frozenset(_SCALES)
+NUMBER_WORDS = frozenset(_SPELT) | frozenset(SCALES)
 
 
 def ungroup(text: str) -> str:
@@ -42,7 +42,7 @@ def plain_number(text: str) -> Fraction | None:
     sign = -1 if text.startswith("-") else 1
     text = text[1:].lstrip() if text.startswith(("-", "+")) else text
     rest, _, last_word = text.rpartition(" ")
-    scale = _SCALES.get(last_word.lower(), 1)
+    scale = SCALES.get(last_word.lower(), 1)
     try:
         magnitude = _magnitude(rest if scale > 1 else text)
     except ZeroDivisionError:

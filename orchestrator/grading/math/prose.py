@@ -2,6 +2,7 @@
 
 import re
 
+from orchestrator.grading.math.limits import MAX_ANSWERS
 from orchestrator.grading.math.mentions import ANSWER, FINAL_ANSWER, Mention, mentions
 
 _MAX_CLOSING_SENTENCES = 20
@@ -15,21 +16,29 @@ _HEDGE = re.compile(rf"(?i)\b(?:or|{_DOUBT})\b")
 _CLOSE_HEDGE = re.compile(
     rf"(?i)(?:^\W*or|\b(?:{_DOUBT}))\b(?:\W+(?:it|it's|is|the|answer|even))*[\W]*$"
 )
-_JOINER = re.compile(rf"(?i)(?:[\w ]{{0,30}}?\W{{0,3}}\b(?:or|{_DOUBT})\b.{{0,20}}|,? and |,? ?)")
+_JOINER = re.compile(
+    rf"(?i)(?:[\w ]{{0,30}}?\W{{0,3}}\b(?:or|{_DOUBT})\b.{{0,20}}|,? and |[,;]? ?)"
+)
 # A number after one of these usually gives circumstances: `48 pens after 3 days`.
 _CIRCUMSTANCE = re.compile(
     r"(?i)(?:\b(?:in|after|for|over|on|per|during|from|among|across|within|into|than|every|all"
     r"|each of|out of|not|the|those|these|(?:after|by|from) \w+ing) |\w's )$"
 )
 _REASON = re.compile(r"(?i)\b(?:because|since)\b")
-_DENIAL = re.compile(r"(?i)(?:\bnot|n't(?: \w+)?|cannot be|plus|minus|times|(?:ied|ded) by) $")
+_DENIAL = re.compile(
+    r"(?i)(?:\bnot|n't(?: \w+)?|cannot be|(?:less|more|greater|fewer) than"
+    r"|plus|minus|times|(?:multiplied|divided) by) $"
+)
 _OPEN_OPERATOR = re.compile(r"(?:[-+*/=^(\[{,\\]|\\times|\\frac|\\sqrt|\d x)$")
-_BARE_ARITHMETIC = re.compile(r"[$\d., ()]+(?:(?:[-+*x]|\\times| / )[$\d., ()]+)+")
+_BARE_ARITHMETIC = re.compile(
+    r"(?:[($]*\d(?:[\d.]|,\d)*\)* ?(?:[-+*x]|\\times|/(?= )) ?)+[($]*[\d.,]+\)*"
+)
 _NEW_CLAUSE = re.compile(r"(?i)[,;:(]|\b(?:so|then|and|but|we|I|which|because|since|if|let)\b")
 _OPEN_WORD = re.compile(
     r"(?i)(?:\b(?:a|an|the|of|to|by|in|for|with|from|at|on|or|is|are|was|has|have|his|their|per"
     r"|than|plus|minus|equals|divided|multiplied|that|gives)|[-+*/=])$"
 )
+_ANNOUNCED_WORDS = rf"[{ANSWER}{FINAL_ANSWER}](?!correct|right)[a-zA-Z-]+(?: [a-zA-Z]+)?[.!]?$"
 _MORE_TO_DO = re.compile(r"(?i)\b(?:next|now we|then we|let's|let us|we (?:need|must|still))\b")
 
 
@@ -40,6 +49,9 @@ class NoAnswerError(Exception):
 def concluding_answers(said: list[str], boxes: dict[str, str]) -> list[str]:
     if not said:
         raise NoAnswerError("the reply is empty, or its thinking never ends")
+    said = _up_to_announcement(said)
+    if re.search(_ANNOUNCED_WORDS, said[-1]):
+        return [_concluding_words(said)]
     for number in reversed(range(len(said))[-_MAX_CLOSING_SENTENCES:]):
         if found := mentions(said[number], boxes):
             break
@@ -66,6 +78,8 @@ def offered_with(found: list[Mention], index: int) -> list[str]:
         first -= 1
     while last + 1 < len(found) and _are_joined(found[last], found[last + 1]):
         last += 1
+    if last - first >= MAX_ANSWERS:
+        raise NoAnswerError("too many answers are offered")
     if _OPEN_OPERATOR.search(found[last].value) or re.fullmatch(r",? or\W*", found[last].after):
         raise NoAnswerError("the answer breaks off")
     if re.match(r",? or (?:more|less|fewer|so)\b", found[last].after):
@@ -78,23 +92,34 @@ def hedges(words: str, closely: bool = False) -> bool:
     return bool(_CLOSE_HEDGE.search(words[-60:]) if closely else _HEDGE.search(words))
 
 
+def _up_to_announcement(said: list[str]) -> list[str]:
+    """Without the remarks after `Final answer: Tom has 48 pens.` or `The answer is Ann.`"""
+    for number, sentence in reversed(list(enumerate(said))):
+        if re.search(rf"{FINAL_ANSWER}.*\d|{_ANNOUNCED_WORDS}", sentence[-500:]):
+            return said[: number + 1]
+    return said
+
+
 def _are_joined(left: Mention, right: Mention) -> bool:
     if left.boxed != right.boxed and not hedges(right.before):
         return False
     if right.before == " to ":
         return not left.before.endswith("from ")
-    working = re.match(r"[$\d][^=]*=", left.value) and not hedges(right.before)
-    return not working and bool(_JOINER.fullmatch(right.before))
+    working = any(re.match(r"[$\d][^=]*=", mention.value) for mention in (left, right))
+    return bool(_JOINER.fullmatch(right.before)) and (hedges(right.before) or not working)
 
 
 def _main_mention(found: list[Mention]) -> int:
-    main = None
+    main, since = None, ""
     for index, mention in enumerate(found):
-        if main is not None and _REASON.search(mention.before):
+        since += mention.before
+        if main is not None and _REASON.search(since):
             break
-        is_result = "=" in mention.value or mention.value.startswith("$")
-        if is_result or not _CIRCUMSTANCE.search(mention.before):
-            main = index
+        # In `240 / 6 = 40 minutes to fill 240 packets` the rest only describes the result.
+        describes = main is not None and "=" in found[main].value and not _NEW_CLAUSE.search(since)
+        circumstance = _CIRCUMSTANCE.search(mention.before) and not mention.value.startswith("$")
+        if "=" in mention.value or not (describes or circumstance):
+            main, since = index, ""
     return len(found) - 1 if main is None else main
 
 

@@ -1,6 +1,7 @@
 """Reads the answer out of a gold, which may be bare or a whole worked solution."""
 
 import re
+from functools import lru_cache
 
 from orchestrator.grading.math.extraction import final_answers, require_readable
 from orchestrator.grading.math.notation import standardize
@@ -9,6 +10,7 @@ from orchestrator.grading.math.prose import NoAnswerError
 _MAX_WORDS = 6
 
 
+@lru_cache(maxsize=1024)
 def reference_answer(gold: str) -> str:
     """Raises `NoAnswerError`."""
     if r"\boxed" in gold or r"\fbox" in gold or ("####" not in gold and "nswer" in gold):

@@ -29,7 +29,8 @@ def forbid_evaluation() -> None:
 
 
 def parses(latex: str) -> bool:
-    return _parse(latex) is not None
+    parsed = _parse(latex)
+    return parsed is not None and not parsed.has(sympy.nan, sympy.zoo)
 
 
 def same_expression(gold_latex: str, answer_latex: str) -> bool:
@@ -46,6 +47,8 @@ def same_expression(gold_latex: str, answer_latex: str) -> bool:
             return bool(gold == answer)
         # math-verify compares a lone symbol by name.
         gold, answer = gold + sympy.pi, answer + sympy.pi
+    elif _is_range(gold) and _is_range(answer) and gold.free_symbols == answer.free_symbols:
+        gold, answer = gold.as_set(), answer.as_set()
     return bool(verify(gold, answer, allow_set_relation_comp=True, timeout_seconds=None))
 
 
@@ -68,6 +71,13 @@ def _parse(latex: str) -> Any:
 
 def _is_scalar(parsed: Any) -> bool:
     return isinstance(parsed, sympy.Expr) and not parsed.is_Matrix
+
+
+def _is_range(parsed: Any) -> bool:
+    """A chain such as `1 < x < 2`, which math-verify compares link by link."""
+    return (
+        isinstance(parsed, sympy.And) and not parsed.has(sympy.Eq) and len(parsed.free_symbols) == 1
+    )
 
 
 def _is_astronomical(parsed: Any) -> bool:

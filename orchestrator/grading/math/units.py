@@ -12,7 +12,7 @@ _SPELLINGS = """
     mm millimeter millimetre; cm centimeter centimetre; m meter metre; km kilometer kilometre;
     inch inches in; ft foot feet; yd yard; mi mile; unit;
     mg milligram; g gram; kg kilogram kilo; lb pound; oz ounce; ton tonne;
-    ml milliliter millilitre; l liter litre; gal gallon;
+    ml milliliter millilitre; l liter litre; gal gallon; kb kilobyte; mb megabyte; gb gigabyte;
     s sec second; min minute; h hr hour; day; week; month; yr year; am; pm;
     mi/h mph; km/h kph kmh; square sq; cubic cu
 """
