@@ -4,7 +4,6 @@ Run from the repository root: python -m tests.benchmarks.math_deadline
 """
 
 import asyncio
-import resource
 import statistics
 import sys
 import time
@@ -86,7 +85,6 @@ def main():
         median = statistics.median(timed(grader, reply, gold) for _ in range(repeats))
         print(f"{reply}: median of {repeats}, {median * 1000:.2f} ms")
     grader.close()
-    print(f"largest worker: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024} MiB")
     return int(worst > LIMIT_SECONDS)
 
 

@@ -76,6 +76,8 @@ class Comparison:
     def _same_structure(self, gold: str, answer: str) -> bool:
         expected = structure_of(gold) or Structure("value", [gold])
         given = structure_of(answer) or Structure("value", [answer])
+        if bool(_coordinates(expected)) != bool(_coordinates(given)):
+            expected, given = _coordinates(expected) or expected, _coordinates(given) or given
         kinds = {expected.kind, given.kind}
         if kinds == {"ratio", "value"}:
             return len(expected.parts + given.parts) == 3 and self.same(
@@ -95,8 +97,8 @@ class Comparison:
             return False
         if kinds <= {"set", "value"}:
             return self._same_members(expected.parts, given.parts)
-        coordinates = (expected.kind, given.kind) == ("()", "set") and "{" not in answer[:2]
-        if len(kinds) > 1 and not coordinates:
+        unbracketed = (expected.kind, given.kind) == ("()", "set") and "{" not in answer[:2]
+        if len(kinds) > 1 and not unbracketed:
             return False
         return all(map(self.same, expected.parts, given.parts))
 
@@ -135,6 +137,14 @@ def _assignment(text: str) -> tuple[str, str]:
     if rounded and re.fullmatch(r"[a-zA-Z]*|[\d., ]+(?:[-+*/]|\\times)[\d., ]+", value):
         value = rounded[-1]
     return (first if others else ""), value
+
+
+def _coordinates(structure: Structure) -> Structure | None:
+    """`y = 2, x = 1` as the point `(1, 2)`."""
+    values = dict(map(_assignment, structure.parts))
+    if structure.kind != "set" or "" in values or not 1 < len(values) == len(structure.parts):
+        return None
+    return Structure("()", [values[name] for name in sorted(values)])
 
 
 def _same_as_percent(bare: Fraction, percentage: Fraction) -> bool:

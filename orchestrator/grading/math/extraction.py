@@ -71,7 +71,8 @@ def final_answers(reply: str) -> list[str]:
         raise NoAnswerError("a box is never closed")
     text, boxes = lifted
     said = sentences(text)
-    answers = list(dict.fromkeys(_stated_answers(said, boxes) or concluding_answers(said, boxes)))
+    stated = [answer for each in _stated_answers(said, boxes) for answer in _unworded(each)]
+    answers = list(dict.fromkeys(stated or concluding_answers(said, boxes)))
     if len(answers) > MAX_ANSWERS:
         raise NoAnswerError("too many answers are offered")
     require_readable(", ".join(answers))
@@ -116,6 +117,13 @@ def _stated_answers(said: list[str], boxes: dict[str, str]) -> list[str]:
     if standing.answers and _WITHDRAWAL.search(standing.since):
         return _answers_after_withdrawal(said[last:], boxes)
     return standing.answers
+
+
+def _unworded(answer: str) -> list[str]:
+    """A box may hold a sentence, such as `Tom has 5 pens`."""
+    if re.match(r"(?=.*\d)[A-Z][a-z]+(?: [a-z]{2,}| ?:)", answer):
+        return concluding_answers(sentences(f"{answer}."), {})
+    return [answer]
 
 
 def _is_stated(found: list[Mention], index: int) -> bool:

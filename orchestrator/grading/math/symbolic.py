@@ -43,8 +43,12 @@ def same_expression(gold_latex: str, answer_latex: str) -> bool:
         gold, answer = gold.doit(), answer.doit()
         if gold.has(sympy.nan, sympy.zoo) or answer.has(sympy.nan, sympy.zoo):
             return False
-        if gold == answer or _differ_numerically(gold, answer):
-            return bool(gold == answer)
+        if gold == answer:
+            return True
+        if _differ_numerically(gold, answer):
+            return False
+        if (gold - answer).expand() == 0:  # far cheaper than math-verify's `simplify`
+            return True
         # math-verify compares a lone symbol by name.
         gold, answer = gold + sympy.pi, answer + sympy.pi
     elif _is_range(gold) and _is_range(answer) and gold.free_symbols == answer.free_symbols:
@@ -58,7 +62,9 @@ def _parse(latex: str) -> Any:
         return None
     latex = latex.replace("°", r"^\circ").replace("%", r"\%")
     try:
-        parsed = latex2sympy(latex, normalization_config=None, conversion_config=_CONVERSION)
+        parsed = latex2sympy(
+            latex, convert_degrees=True, normalization_config=None, conversion_config=_CONVERSION
+        )
         if not parsed.has(sympy.Symbol("i")):
             return parsed
         with sympy.evaluate(False):

@@ -22,7 +22,7 @@ _SHORT_WORDS = {"a", "an", "at", "by", "of", "on", "to", "up"}
 _QUALIFIERS = NUMBER_WORDS | {
     *("and", "not", "maybe", "perhaps", "possibly", "least", "most", "than", "plus", "minus"),
     *("half", "halves", "third", "thirds", "fourths", "fifths", "tenths", "hundredths"),
-    *("squared", "cubed", "factorial", "root", "sqrt", "mod"),
+    *("squared", "cubed", "factorial", "root", "sqrt", "mod", "abc", "xyz"),
 }
 
 _CURRENCY = re.compile(r"([-+]?) ?([$€£¥₹]) ?(.+)")
@@ -30,6 +30,7 @@ _BASE = re.compile(r"(\d[\dA-F.]*)_\{?(\d+)\}?")
 _ORDINAL = re.compile(r"(\d+)\^?\{? ?(?:st|nd|rd|th) ?\}?")
 _TOKEN = r"(?:[%°¢€$]|(?<![\\a-zA-Z])[a-zA-Z]+(?:['-][a-z]+)*(?![a-zA-Z]))(?: ?\^\{[23]\})?"
 _LAST_TOKEN = re.compile(rf"(?:/ ?)?{_TOKEN} ?$")
+_ALGEBRA = re.compile(r"(?<![\\a-zA-Z])(?!e-?\d|x ?10)[a-zA-Z]|\\(?:sin|cos|tan)")
 _MAX_LABEL_WORDS = 8
 
 
@@ -62,7 +63,10 @@ def _split_label(text: str) -> tuple[str, str]:
             break
         value = value[: token.start()].rstrip()
     ends_a_value = re.search(r"(?:[\d})\]]|\\pi)$", value) or plain_number(value) is not None
-    return (value, text[len(value) :]) if ends_a_value else (text, "")
+    label = text[len(value) :]
+    # The `h` of `\pi r^2 h` and the `°` of `\sin 30°` belong to the expression.
+    is_factor = re.match(r" ?(?:°|[a-z]\b)", label) and _ALGEBRA.search(value)
+    return (value, label) if ends_a_value and not is_factor else (text, "")
 
 
 def _is_label(token: str, before: str) -> bool:

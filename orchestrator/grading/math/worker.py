@@ -49,7 +49,7 @@ def _load() -> Decide:
 
     symbolic.forbid_evaluation()
     # Fills the parser's caches and sympy's lazy imports, which every fork would pay for again.
-    if not symbolic.same_expression(r"\frac{(x+1)^{2}}{\sqrt{4}}", r"0.5x^{2}+x+\frac{1}{2}"):
+    if not symbolic.same_expression(r"\frac{x^{2}-1}{\sqrt{4}(x-1)}", r"0.5x+\frac{1}{2}"):
         raise RuntimeError("math-verify fails on a known identity")
     gc.freeze()
     gc.enable()

@@ -119,3 +119,13 @@ def test_the_worker_ends_silently_with_its_parent(ending, pytestconfig):
         os.close(worker)
         assert ended
         assert parent.stderr.read() == b""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")
+def test_a_comparison_that_wants_too_much_memory_is_stopped(pytestconfig):
+    program = (
+        "from orchestrator.grading.math import worker;"
+        "print(worker._outcome_in_fork(lambda: bytes(worker.MEMORY_BYTES), '[]'))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=pytestconfig.rootpath)
+    assert printed.strip() == b"ran out of memory"
