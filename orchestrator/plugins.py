@@ -17,7 +17,9 @@ def load_function(import_path: str) -> Callable[..., Any]:
     """The function that `/path/file.py:name` or `package.module:name` names."""
     source, _, name = import_path.rpartition(":")
     try:
-        module = _run_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+        module = (
+            _run_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+        )
     except (Exception, SystemExit) as error:
         raise InputError(f"can't load {source}: {describe(error)}") from error
     function: object = getattr(module, name, None)

@@ -4,14 +4,12 @@ import asyncio
 import json
 import shlex
 import sys
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
-import tomli_w
 import typer
 
 from orchestrator.cli.display import printable, showing_progress
@@ -26,7 +24,10 @@ from orchestrator.records import Grade
 from orchestrator.reporting.wording import result_lines
 
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")]
@@ -79,7 +80,8 @@ def plan(
 @exit_codes()
 def launch(config: ConfigPath, overrides: Overrides = None, run_dir: RunDir = None) -> None:
     """Train a model and report whether it got better."""
-    _run(config, overrides or [], plan_training, run_dir)
+    loaded = load_config(config, overrides or ())
+    _run(loaded, config, plan_training(loaded), run_dir)
 
 
 @app.command("eval")
@@ -93,8 +95,10 @@ def evaluate(
     run_dir: RunDir = None,
 ) -> None:
     """Evaluate a model on the config's held-out sets, without training."""
-    replacement = [f"model.{tomli_w.dumps({'base': model})}"] if model is not None else []
-    _run(config, [*(overrides or []), *replacement], plan_evaluation, run_dir)
+    loaded = load_config(config, overrides or ())
+    if model is not None:
+        loaded.model = loaded.model.with_base(model)
+    _run(loaded, config, plan_evaluation(loaded), run_dir)
 
 
 @app.command()
@@ -114,14 +118,12 @@ def grade(
         print(json.dumps(asdict(result)), file=results, flush=True)
 
     with redirect_stdout(sys.stderr):  # a grader's prints are no results
-        asyncio.run(grade_rows(load_as(GradingConfig, config, overrides or ()), rows, environment, emit))
+        asyncio.run(
+            grade_rows(load_as(GradingConfig, config, overrides or ()), rows, environment, emit)
+        )
 
 
-def _run(
-    path: Path, overrides: list[str], planner: Callable[[Config], Plan], run_dir: Path | None
-) -> None:
-    config = load_config(path, overrides)
-    planned = planner(config)
+def _run(config: Config, path: Path, planned: Plan, run_dir: Path | None) -> None:
     with showing_progress() as progress:
         folder, summary = launch_plan(config, path, planned, run_dir, progress)
     for line in (*result_lines(summary), f"Report: {folder.report}"):

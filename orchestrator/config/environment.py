@@ -1,6 +1,13 @@
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from orchestrator.config.graders import Graders, MathGraderConfig
 from orchestrator.config.section import FilePath, Name, Section, Text, require_distinct
@@ -70,5 +77,8 @@ def _distinct(environments: list[Any]) -> list[Any]:
 
 
 Environments = Annotated[
-    list[EnvironmentConfig], Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_distinct)
+    list[EnvironmentConfig],
+    Field(min_length=1),
+    BeforeValidator(_as_list),
+    AfterValidator(_distinct),
 ]

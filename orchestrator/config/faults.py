@@ -1,9 +1,9 @@
 """Puts Pydantic's errors in the words and keys of the config file."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, get_args
 
-import re
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
@@ -59,7 +59,9 @@ def _unknown_key(location: tuple[int | str, ...], schema: type[BaseModel]) -> st
     candidates = [schema]
     for part in path:
         if len(candidates) > 1:
-            candidates = [c for c in candidates if part in get_args(c.model_fields["kind"].annotation)]
+            candidates = [
+                c for c in candidates if part in get_args(c.model_fields["kind"].annotation)
+            ]
         else:
             candidates = list(_sections(candidates[0].model_fields[part].annotation))
     homes = [

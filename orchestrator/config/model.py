@@ -3,6 +3,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, model_validator
 
 from orchestrator.config.section import ModelSource, Section, Text
+from orchestrator.errors import InputError
 
 
 class LoraConfig(Section):
@@ -30,3 +31,9 @@ class ModelConfig(Section):
     chat_template: Text | None = None
     """Jinja source that replaces the tokenizer's template."""
     chat_template_kwargs: dict[str, JsonValue] = {}
+
+    def with_base(self, base: str) -> Self:
+        """The same settings for another model, to which this one's revision means nothing."""
+        if not base:
+            raise InputError("the model's name is empty")
+        return self.model_validate(self.model_dump() | {"base": base, "revision": None})

@@ -27,10 +27,12 @@ def assign(document: dict[str, Any], parts: list[str], value: Any) -> None:
     node: Any = document
     for depth, part in enumerate(parts):
         where = f"--set {'.'.join(parts)}: `{'.'.join(parts[:depth])}`"
-        key: str | int = part
+        key: Any = part
         if isinstance(node, list):
             if not part.isdecimal() or int(part) >= len(node):
-                raise InputError(f"{where} is a list of {len(node)}; pick an item by number, from 0")
+                raise InputError(
+                    f"{where} is a list of {len(node)}; pick an item by number, from 0"
+                )
             key = int(part)
         elif not isinstance(node, dict):
             raise InputError(f"{where} is a value, not a table")

@@ -48,7 +48,10 @@ class Config(GradingConfig):
     @model_validator(mode="after")
     def _fill_in_defaults(self) -> Self:
         evaluation = self.evaluation
-        if self.algorithm.name == "gspo" and "updates_per_step" not in self.training.model_fields_set:
+        if (
+            self.algorithm.name == "gspo"
+            and "updates_per_step" not in self.training.model_fields_set
+        ):
             self.training.updates_per_step = GSPO_UPDATES_PER_STEP
         if evaluation.max_new_tokens is None:
             evaluation.max_new_tokens = self.rollout.max_new_tokens
@@ -70,9 +73,10 @@ class Config(GradingConfig):
         if size % updates:
             nearby = range(max(1, updates - 64), updates + 64)
             fits = sorted((n for n in nearby if size % n == 0), key=lambda n: abs(n - updates))
+            suggestion = " or ".join(map(str, fits[:2] or [1]))
             raise ValueError(
                 f"training.updates_per_step: {updates} does not divide the {size} rollouts of a "
-                f"step (prompts_per_step x group_size); {' or '.join(map(str, fits[:2] or [1]))} would"
+                f"step (prompts_per_step x group_size); {suggestion} would"
             )
         return self
 

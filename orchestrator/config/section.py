@@ -1,10 +1,13 @@
 """What all sections share: strictness, and paths that are relative to the file naming them."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class Section(BaseModel):
@@ -37,8 +40,8 @@ def _folder_or_hub_id(value: object) -> object:
     if not isinstance(value, str) or not value:
         return value
     folder = _absolute(value, value)
-    is_folder = value.startswith((".", "/", "~")) or os.path.isdir(folder)  # noqa: PTH112 (as above)
-    return folder if is_folder else value
+    is_hub_id = HUB_ID.fullmatch(value) and not os.path.isdir(folder)  # noqa: PTH112 (as above)
+    return value if is_hub_id else folder
 
 
 def _import_path(value: object) -> object:

@@ -15,8 +15,9 @@ class TrainingConfig(Section):
     """How the learning rate falls after the warm-up."""
     updates_per_step: PositiveInt = 1
     """Minibatches per rollout batch. Left out: 1, and 4 for gspo."""
-    micro_batch_tokens: PositiveInt = 1024
-    """Tokens in one forward pass. It changes memory and speed, never the gradient."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in one forward pass. It changes memory and speed, never the gradient.
+    Left out: chosen from the device and the length of the rollouts."""
     gradient_checkpointing: bool = False
     max_grad_norm: NonNegativeFloat = 1.0
     """0 turns clipping off."""

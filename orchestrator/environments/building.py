@@ -1,7 +1,7 @@
 """Makes the environments and evaluation sets that a config describes."""
 
-from dataclasses import dataclass
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from orchestrator.config.environment import DatasetConfig, EnvironmentConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement

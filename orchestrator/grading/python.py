@@ -26,7 +26,9 @@ class PythonGrader(Grader):
         self._timeout_s = config.timeout_s
         self._is_async = inspect.iscoroutinefunction(self._function)
         # A plain function may not be safe to call from two threads.
-        self._slots = asyncio.Semaphore(config.concurrency or (sys.maxsize if self._is_async else 1))
+        self._slots = asyncio.Semaphore(
+            config.concurrency or (sys.maxsize if self._is_async else 1)
+        )
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         offered = {"completion": attempt.completion, "task": task.row, "messages": attempt.messages}
@@ -62,7 +64,9 @@ def _keywords_of(function: Callable[..., Any], import_path: str) -> list[str]:
             return list(KEYWORDS)
         if name in KEYWORDS and parameter.kind is not parameter.POSITIONAL_ONLY:
             keywords.append(name)
-        elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
+        elif (
+            parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL
+        ):
             raise InputError(
                 f"{import_path} needs `{name}`, which is no keyword that a grader is given"
                 + did_you_mean(name, KEYWORDS)

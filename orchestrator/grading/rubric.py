@@ -38,7 +38,9 @@ class Rubric:
         }
         components = {name: g.reward for name, g in grades.items() if g.reward is not None}
         failures = {name: grade for name, grade in grades.items() if grade.reward is None}
-        detail = "; ".join(f"{name}: {g.detail}" for name, g in (failures or grades).items() if g.detail)
+        detail = "; ".join(
+            f"{name}: {g.detail}" for name, g in (failures or grades).items() if g.detail
+        )
         if failures:
             return Grade(None, "error", detail, components)
         reward = sum(self._weights[name] * value for name, value in components.items())

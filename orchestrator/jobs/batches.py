@@ -48,7 +48,8 @@ class Batches:
                 len(kept),
                 wanted,
             )
-        return Batch(sampled, kept)
+        # A batch without any signal still lets the trainer measure its gap to the sampler.
+        return Batch(sampled, kept or sampled[:1])
 
     async def _round(self, step: int, seen: Counter[tuple[str, str]]) -> list[Group]:
         rollout, penalty = self._config.rollout, self._config.algorithm.overlong_penalty

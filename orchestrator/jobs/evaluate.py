@@ -24,7 +24,11 @@ async def evaluate(workspace: Workspace, player: Player, step: int) -> None:
         # No step in the seed: the same luck before and after narrows the paired interval, and
         # evaluating a saved model again gives the same score.
         draws = [
-            Draw(held_out.environment, task, derive_seed(workspace.config.seed, "eval", name, task.id))
+            Draw(
+                held_out.environment,
+                task,
+                derive_seed(workspace.config.seed, "eval", name, task.id),
+            )
             for task in held_out.tasks
         ]
         workspace.progress.begin_activity(f"evaluating {name}", len(draws) * measurement.samples)
@@ -33,7 +37,9 @@ async def evaluate(workspace: Workspace, player: Player, step: int) -> None:
         record = evaluation_record(name, step, groups, measurement.pass_reward)
         workspace.folder.add_evaluation(record, groups)
         if record["error_rate"] == 1:
-            raise RunError(f"no rollout on `{name}` got a reward. The cause: {commonest_error(groups)}")
+            raise RunError(
+                f"no rollout on `{name}` got a reward. The cause: {commonest_error(groups)}"
+            )
         log.info("%s", score_line(score(record)))
         if record["errors"]:
             log.warning("the commonest error on %s: %s", name, commonest_error(groups))

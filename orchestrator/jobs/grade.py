@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.run import GradingConfig
@@ -39,7 +38,9 @@ def _choose(config: GradingConfig, name: str | None) -> EnvironmentConfig:
     if name is None and len(by_name) == 1:
         return config.environment[0]
     if name not in by_name:
-        raise InputError(f"--environment must name an environment{did_you_mean(name or '', by_name)}")
+        raise InputError(
+            f"--environment must name an environment{did_you_mean(name or '', by_name)}"
+        )
     return by_name[name]
 
 

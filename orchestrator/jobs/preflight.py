@@ -32,7 +32,9 @@ async def run(job: Job, workspace: Workspace) -> None:
         _check_tasks(workspace, held_out.environment, held_out.tasks, rules)
         wanted, found = held_out.measurement.instances, len(held_out.tasks)
         if wanted and wanted > found:
-            log.warning("%s has %d held-out tasks, not the %d asked for", held_out.name, found, wanted)
+            log.warning(
+                "%s has %d held-out tasks, not the %d asked for", held_out.name, found, wanted
+            )
     if not workspace.chat.tokenizer.chat_template:
         log.warning("the model has no chat template, so it continues the prompts as plain text")
     workspace.folder.update_run(
@@ -81,7 +83,11 @@ def _check_tasks(
 
 def _prompt_limit(workspace: Workspace, rules: Rules) -> tuple[int, str]:
     """The most tokens that a prompt may have, and why."""
-    rollout, total, reply = workspace.config.rollout, rules.max_total_tokens, rules.sampling.max_new_tokens
+    rollout, total, reply = (
+        workspace.config.rollout,
+        rules.max_total_tokens,
+        rules.sampling.max_new_tokens,
+    )
     context = f"the model's context ({workspace.context_length})"
     if total > workspace.context_length:
         raise InputError(f"rollout.max_total_tokens: {total} is more than {context}")

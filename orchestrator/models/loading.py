@@ -21,10 +21,10 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
     trainer disagree with the sampler."""
     base = source.base
     with explained(source):
-        model: Any
-        model, found = AutoModelForCausalLM.from_pretrained(
+        result: Any = AutoModelForCausalLM.from_pretrained(
             base.location, revision=base.revision, dtype=dtype, output_loading_info=True
         )
+        model, found = result
         if missing := sorted(found["missing_keys"]):
             raise ValueError(f"it has no weights for {len(missing)} tensors, such as {missing[0]}")
         if source.is_adapter:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from orchestrator.errors import InputError, describe
 
@@ -55,9 +55,16 @@ class ModelSource:
         configs = [self.text_config()]
         with suppress(OSError):  # the file is optional
             base = self.base
-            configs.append(GenerationConfig.from_pretrained(base.location, revision=base.revision or "main"))
+            configs.append(
+                GenerationConfig.from_pretrained(base.location, revision=base.revision or "main")
+            )
         declared = [getattr(config, "eos_token_id", None) for config in configs]
-        return {i for ids in declared for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
+        return {
+            i
+            for ids in declared
+            for i in (ids if isinstance(ids, list) else [ids])
+            if i is not None
+        }
 
     def commit(self) -> str | None:
         """The hub commit that the revision stands for."""

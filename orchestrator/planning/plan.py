@@ -43,7 +43,8 @@ class Plan:
             after = f" (after {', '.join(job.depends_on)})" if job.depends_on else ""
             lines.append(f"  {number}. {job.name:{width}}  {job.description}{after}")
         lines.append(
-            f"Training: {self.training_rollouts:,} rollouts, at most "
-            f"{self.max_completion_tokens:,} sampled tokens, {self.optimizer_steps:,} optimiser steps"
+            f"Training: {self.training_rollouts:,} rollouts, "
+            f"at most {self.max_completion_tokens:,} sampled tokens, "
+            f"{self.optimizer_steps:,} optimiser steps"
         )
         return "\n".join(lines)

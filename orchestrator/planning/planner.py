@@ -8,7 +8,9 @@ from orchestrator.errors import InputError
 from orchestrator.planning.plan import Job, Plan
 from orchestrator.planning.support import unsupported_settings
 
-PREFLIGHT = Job("preflight", "preflight", "check the data, graders and tokenizer before weights load")
+PREFLIGHT = Job(
+    "preflight", "preflight", "check the data, graders and tokenizer before weights load"
+)
 
 
 def plan_training(config: Config) -> Plan:

@@ -8,7 +8,7 @@ from orchestrator.config.run import Config
 def unsupported_settings(config: Config) -> Iterator[str]:
     compute, topology = config.compute, config.topology
     if compute.gpu_count and compute.gpu_count > 1:
-        yield f"compute.gpu_count: {compute.gpu_count} is not supported yet; a run uses one GPU at most"
+        yield f"compute.gpu_count: {compute.gpu_count} is not supported yet; a run uses one GPU"
     settings = {
         "rollout": config.rollout.model_dump(include={"max_staleness"}, exclude_defaults=True),
         "compute": compute.model_dump(exclude={"gpu_type", "gpu_count"}, exclude_defaults=True),

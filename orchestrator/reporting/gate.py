@@ -13,7 +13,9 @@ def judge_gate(gate: Gate, history: list[Evaluation]) -> dict[str, Any]:
     if gate.min_improvement is not None:
         interval = (improvement(history[0], history[-1]) or {}).get("ci95")
         if not interval:
-            failures.append("min_improvement needs tasks that were scored before and after training")
+            failures.append(
+                "min_improvement needs tasks that were scored before and after training"
+            )
         elif not reaches(interval[0], gate.min_improvement):
             failures.append(
                 f"the improvement's interval starts at {interval[0]:+.4g}, "

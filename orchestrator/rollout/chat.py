@@ -40,11 +40,11 @@ class Chat:
         """A template writes its own BOS. Without one, the tokenizer adds it."""
         if self.tokenizer.chat_template:
             return self.encode(text)
-        ids = self.tokenizer.encode(text, verbose=False)
+        ids: list[int] = self.tokenizer.encode(text, verbose=False)
         return ids[:-1] if len(ids) > 1 and ids[-1] in self.eos_ids else ids
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens stay, since some models mark thinking and tool calls with them."""

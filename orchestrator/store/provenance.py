@@ -51,7 +51,9 @@ def _input_files(config: Config) -> Iterator[str | None]:
     """Data, and the user's code that decides rewards and losses."""
     import_paths = [config.algorithm.advantage, config.algorithm.loss]
     for owner in (*config.environment, *config.evaluation.sets):
-        import_paths += [g.function for g in owner.graders or [] if isinstance(g, PythonGraderConfig)]
+        import_paths += [
+            g.function for g in owner.graders or [] if isinstance(g, PythonGraderConfig)
+        ]
         if isinstance(owner, DatasetConfig):
             yield from (owner.train, owner.eval)
     yield from (each.data for each in config.evaluation.sets)

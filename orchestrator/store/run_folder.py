@@ -44,7 +44,9 @@ class RunFolder:
             folder = cls((path or _new_folder(name)).absolute())
             folder._claim()
         except OSError as error:
-            raise InputError(f"can't make the run folder {path or RUNS}: {error.strerror}") from None
+            raise InputError(
+                f"can't make the run folder {path or RUNS}: {error.strerror}"
+            ) from None
         folder.update_run(format=FORMAT, name=name, status="running", started_at=_now())
         return folder
 
@@ -52,7 +54,9 @@ class RunFolder:
         if self._run.exists():
             raise InputError(f"{self.path} already holds a run; choose another --run-dir")
         if taken := [name for name in CONTENTS if (self.path / name).exists()]:
-            raise InputError(f"a run would overwrite {self.path / taken[0]}; choose another --run-dir")
+            raise InputError(
+                f"a run would overwrite {self.path / taken[0]}; choose another --run-dir"
+            )
         self.path.mkdir(parents=True, exist_ok=True)
         with self._run.open("x") as file:  # of two launches at once, only one gets past this
             file.write("{}")

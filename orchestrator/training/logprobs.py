@@ -24,12 +24,14 @@ def layout_logprobs(
     ]
     logits, rows = layout.logits(model)
     tokens = rows.new_tensor([token for own in targets for token in own])
-    logprobs = _PickedLogSoftmax.apply(logits, rows, tokens, temperature)
+    logprobs = _PickedLogSoftmax.apply(logits, rows, tokens, temperature)  # type: ignore[no-untyped-call]
     return list(logprobs.split([len(own) for own in targets]))
 
 
 @torch.no_grad()
-def score(model: Model, rollouts: Sequence[Rollout], temperature: float, budget: int) -> list[Tensor]:
+def score(
+    model: Model, rollouts: Sequence[Rollout], temperature: float, budget: int | None
+) -> list[Tensor]:
     return [
         logprobs
         for layout, part in micro_batches(rollouts, model, budget)
@@ -46,7 +48,9 @@ class _PickedLogSoftmax(torch.autograd.Function):
     Autograd's own version would keep several more copies of the logits."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    def forward(
+        ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float
+    ) -> Tensor:
         normalizers = torch.cat(
             [(logits[chunk].float() / temperature).logsumexp(-1) for chunk in _chunks(logits)]
         )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,11 @@ def learning_rate(config: TrainingConfig, step: int) -> float:
     if step <= config.warmup_steps:
         return config.learning_rate * step / config.warmup_steps
     progress = (step - config.warmup_steps - 1) / (config.steps - config.warmup_steps)
-    factor = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    factor = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }
     return config.learning_rate * factor[config.schedule]
 
 
@@ -28,8 +33,9 @@ class Optimizer:
         self._masters = {p: p if p.dtype == torch.float32 else _master_of(p) for p in parameters}
         matrices = [master for master in self._masters.values() if master.ndim > 1]
         others = [master for master in self._masters.values() if master.ndim <= 1]
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "weight_decay": 0}]
         self._adamw = torch.optim.AdamW(
-            [{"params": matrices}, {"params": others, "weight_decay": 0.0}],
+            groups,
             betas=(config.adam_beta1, config.adam_beta2),
             weight_decay=config.weight_decay,
             fused=True,
@@ -60,5 +66,7 @@ def _master_of(parameter: Tensor) -> Tensor:
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    master.grad = (
+        parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    )
     parameter.grad = None

@@ -11,6 +11,8 @@ from orchestrator.models.architecture import can_select_logits, longest_packable
 from orchestrator.models.loading import Model
 from orchestrator.records import Rollout, Segment
 
+DEFAULT_BUDGETS = {"cpu": 512, "cuda": 2048}
+
 
 class Layout(Protocol):
     def size_with(self, rollout: Rollout) -> int:
@@ -55,7 +57,9 @@ class Tree:
         visible = visible.to(model.device)
         dtype: Any = model.dtype
         mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
-        needed, rows = visible.new_tensor(self._predictors, dtype=torch.long).unique(return_inverse=True)
+        needed, rows = visible.new_tensor(self._predictors, dtype=torch.long).unique(
+            return_inverse=True
+        )
         logits = model(
             input_ids=needed.new_tensor([[token for _, token in self._nodes]]),
             position_ids=visible.sum(-1)[None] - 1,
@@ -99,11 +103,13 @@ class Rows:
 
 
 def micro_batches(
-    rollouts: Sequence[Rollout], model: Model, budget: int
+    rollouts: Sequence[Rollout], model: Model, budget: int | None
 ) -> Iterator[tuple[Layout, slice]]:
     """Layouts, each with the rollouts that it holds. A rollout is never divided, since some
     losses need all of it at once; one that exceeds the budget goes alone."""
     longest = max((len(_inputs(s)) for rollout in rollouts for s in rollout.segments), default=0)
+    # Beyond the longest rollout, so that even a long prompt is shared by several replies.
+    budget = budget or max(DEFAULT_BUDGETS[model.device.type], longest * 3 // 2)
     new_layout = Tree if longest <= longest_packable(model) else Rows
     layout, start = new_layout(), 0
     for index, rollout in enumerate(rollouts):

@@ -73,7 +73,9 @@ class Trainer:
             for example, advantage in zip(group, advantages, strict=True):
                 example.rollout.advantage = advantage
 
-        trained = [e for e in examples if not (self._algorithm.mask_truncated and e.rollout.truncated)]
+        trained = [
+            e for e in examples if not (self._algorithm.mask_truncated and e.rollout.truncated)
+        ]
         minibatches = _split(trained, self._training.updates_per_step)
         # The first update's own forward pass gives its old logprobs.
         self._score_old([e for later in minibatches[1:] for e in later if self._has_gradient(e)])

@@ -12,7 +12,9 @@ SPARE_TOKENS = 32
 class RoomyLayer(DynamicLayer):
     """`keys` and `values` are views of buffers that have room for the next few tokens."""
 
-    _buffers: tuple[Tensor, ...] = ()
+    def __init__(self) -> None:
+        super().__init__()
+        self._buffers: tuple[Tensor, ...] = ()
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
@@ -49,5 +51,7 @@ def _grown(buffer: Tensor, capacity: int) -> Tensor:
 
 def roomy_cache(config: Any) -> Cache:
     cache = DynamicCache(config=config)
-    cache.layers = [RoomyLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    cache.layers = [
+        RoomyLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers
+    ]
     return cache

@@ -103,7 +103,9 @@ class BuiltinEngine:
             yield PlainDecoder(self._model), [r for r in requests if len(r.prompt) == length]
 
     async def _generate(self, decoder: Decoder, running: list[Request]) -> None:
-        prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(r.prompt for r in running))}
+        prompts = {
+            prompt: row for row, prompt in enumerate(dict.fromkeys(r.prompt for r in running))
+        }
         with torch.no_grad():
             rows = self._tensor([prompts[request.prompt] for request in running])
             logits = decoder.prefill(list(prompts))[rows]
@@ -127,7 +129,9 @@ class BuiltinEngine:
             top_ps=self._tensor([float(r.params.top_p) for r in running]),
             uniforms=self._tensor([r.rng.random() for r in running]),
         )
-        for request, token, logprob in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):
+        for request, token, logprob in zip(
+            running, tokens.tolist(), logprobs.tolist(), strict=True
+        ):
             request.token_ids.append(token)
             request.logprobs.append(logprob)
             reason = request.finish_reason(self._detokenize)

@@ -1,0 +1,126 @@
+import contextlib
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator.cli.display import printable
+from orchestrator.config.starters import starters
+from tests.project import Run, rlrun, write_lines
+
+
+def command(project, *arguments):
+    run_dir = project.folder / "run"
+    return [
+        sys.executable,
+        "-m",
+        "orchestrator",
+        "launch",
+        project.config,
+        "--run-dir",
+        run_dir,
+        *arguments,
+    ]
+
+
+def test_plan_lists_jobs_with_their_dependencies(project):
+    plan = json.loads(rlrun("plan", project.config, "--json", "--set", "training.steps=5").stdout)
+    assert [(job["kind"], job["depends_on"]) for job in plan["jobs"]] == [
+        ("preflight", []),
+        ("evaluate", ["preflight"]),
+        ("rl", ["evaluate-before"]),
+        ("evaluate", ["rl"]),
+    ]
+    assert "40 rollouts" in rlrun("plan", project.config, "--set", "training.steps=5").stdout
+
+
+def test_the_commands_start_without_torch():
+    code = "import sys, orchestrator.cli.app, orchestrator.jobs.grade; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("template", starters())
+def test_init_writes_a_config_that_plans_and_never_overwrites(template, tmp_path):
+    assert rlrun("init", template, "--dir", tmp_path).exit_code == 0
+    assert rlrun("plan", tmp_path / "config.toml").exit_code == 0
+    (tmp_path / "config.toml").write_text("mine")
+    assert rlrun("init", template, "--dir", tmp_path).exit_code == 2
+    assert (tmp_path / "config.toml").read_text() == "mine"
+
+
+def test_grade_prints_a_line_per_row_in_order_and_needs_no_model(tmp_path):
+    (tmp_path / "r.py").write_text(
+        "def f(completion):\n print('noise')\n return 1 / len(completion)"
+    )
+    config = tmp_path / "config.toml"
+    config.write_text(
+        '[environment]\nkind = "dataset"\n'
+        'graders = [{kind = "math"}, {kind = "python", function = "r.py:f", weight = 0.5}]'
+    )
+    rows = [{"answer": 7, "completion": text} for text in ("7", "", "12")] + [{"completion": "7"}]
+    result = rlrun("grade", config, write_lines(tmp_path / "rows.jsonl", rows))
+    grades = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [(grade["reward"], grade["status"]) for grade in grades] == [
+        (1.5, "ok"), (None, "error"), (0.25, "ok"), (None, "error"),
+    ]  # fmt: skip
+    assert "ZeroDivisionError" in grades[1]["detail"]
+
+    result = rlrun("grade", config, write_lines(tmp_path / "rows.jsonl", [rows[0], {"answer": 7}]))
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "rows.jsonl:2: needs the reply" in result.stderr
+
+
+def test_a_run_or_a_users_file_is_never_overwritten(project):
+    run = project.run(command=("eval",))
+    before = run.summary
+    for folder, message in ((run.path, "already holds a run"), (project.folder, "would overwrite")):
+        result = rlrun("launch", project.config, "--run-dir", folder)
+        assert result.exit_code == 2
+        assert message in result.stderr
+    assert run.summary == before
+    assert project.config.exists()
+
+
+def test_each_launch_gets_a_new_folder_under_runs(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    for _ in range(2):
+        assert rlrun("eval", project.config, "--set", "name=../a b").exit_code == 0
+    assert len(list(project.folder.glob("runs/a-b-*/summary.json"))) == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_run_as_interrupted(project, number):
+    run = Run(project.folder / "run")
+    arguments = command(project, "--set", "training.steps=100000")
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        assert any("step 2/" in line for line in process.stderr)
+        process.send_signal(number)
+        _, rest = process.communicate(timeout=60)
+    assert process.returncode == 128 + number
+    assert "Traceback" not in rest
+    assert run.summary["status"] == "interrupted"
+    assert run.summary["steps"] == len(run.metrics) >= 2
+
+
+def test_a_terminal_gets_a_live_display(project):
+    project.reward("time.sleep(0.05); return 1")
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen(command(project), stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        screen = b""
+        with contextlib.suppress(OSError):  # how a closed terminal reads
+            while chunk := os.read(ours, 4096):
+                screen += chunk
+    os.close(ours)
+    assert process.returncode == 0
+    assert re.search(rb"\x1b\[1mrl  step 1/2  reward 1.000  \d+ tokens/s  \S+ left", screen)
+
+
+def test_control_characters_are_shown_and_not_obeyed():
+    assert printable("a\x1b[2J\rb\nc") == "a\\x1b[2J\\rb\nc"

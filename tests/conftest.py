@@ -1,0 +1,15 @@
+import pytest
+
+from tests.project import Project
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests import tiny  # only tests that need torch pay for importing it
+
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def project(tmp_path, tiny_model):
+    return Project(tmp_path, tiny_model)

@@ -1,0 +1,148 @@
+import asyncio
+
+import pytest
+from pydantic import TypeAdapter
+
+from orchestrator.config.graders import Graders
+from orchestrator.errors import InputError
+from orchestrator.grading.rubric import Rubric
+from orchestrator.records import Attempt, Task
+
+SCHEMA = {"type": "object", "required": ["a"], "properties": {"a": {"type": "integer"}}}
+EXACT = {"kind": "exact"}
+TAGGED = {"kind": "regex", "pattern": "<a>(.*?)</a>", "answer": "answer"}
+
+
+def rubric(*graders):
+    return Rubric(TypeAdapter(Graders).validate_python(list(graders)))
+
+
+def grade(graders, completion, gold="x"):
+    messages = [{"role": "assistant", "content": completion}]
+    attempt = Attempt(completion, messages, token_count=10)
+    return asyncio.run(graders.grade(Task("t", {"answer": gold}), attempt))
+
+
+@pytest.fixture
+def python(tmp_path):
+    def config(source, **settings):
+        (tmp_path / "rewards.py").write_text(source)
+        return {"kind": "python", "function": f"{tmp_path}/rewards.py:score", **settings}
+
+    return config
+
+
+@pytest.mark.parametrize(
+    ("grader", "gold", "completion", "reward"),
+    [
+        (EXACT, "Paris", " Paris\n", 1),
+        (EXACT, "Paris", "paris", 0),
+        (EXACT | {"ignore_case": True}, "Paris", "paris", 1),
+        (EXACT, "007", "7", 0),
+        (EXACT, 0, "0", 1),
+        (EXACT, "Paris", "<think>Rome?</think>Paris", 1),
+        (EXACT, "Paris", "<think>Paris", 0),
+        (EXACT, "", "", None),
+        ({"kind": "regex", "pattern": "^<think>.+</think>"}, "x", "<think>a</think>b", 1),
+        ({"kind": "regex", "pattern": r"\d"}, "x", "none", 0),
+        ({"kind": "regex", "pattern": r"^(a|aa)+$"}, "x", "a" * 80 + "!", None),
+        (TAGGED, "4", "<a>3</a> no, <a> 4 </a>", 1),
+        (TAGGED, "3", "<a>3</a> no, <a>4</a>", 0),
+        (TAGGED, "4", "<think><a>4</a></think>", 0),
+        ({"kind": "json"}, "x", '```json\n{"a": 1}\n```', 1),
+        ({"kind": "json"}, "x", '{"a": 1} and more', 0),
+        ({"kind": "json"}, "x", "NaN", 0),
+        ({"kind": "json"}, "x", "", 0),
+        ({"kind": "json"}, "x", "[" * 5000, 0),
+        ({"kind": "json", "json_schema": SCHEMA}, "x", '{"a": 1}', 1),
+        ({"kind": "json", "json_schema": SCHEMA}, "x", '{"a": "1"}', 0),
+        ({"kind": "json", "answer": "answer"}, {"a": 1, "b": 2}, '{"b": 2.0, "a": 1}', 1),
+        ({"kind": "json", "answer": "answer"}, '{"a": 1}', '{"a":1}', 1),
+        ({"kind": "json", "answer": "answer"}, {"a": 1}, '{"a": true}', 0),
+        ({"kind": "length", "max": 10}, "x", "", 1),
+        ({"kind": "length", "max": 5}, "x", "", 0.5),
+        ({"kind": "length", "unit": "words", "min": 4}, "x", "one  two\nthree", 0.75),
+        ({"kind": "length", "unit": "characters", "min": 1, "max": 2}, "x", "abcd", 0.5),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_rewards(grader, gold, completion, reward):
+    result = grade(rubric(grader), completion, gold)
+    assert result.reward == reward
+    assert result.status == ("error" if reward is None else "ok")
+
+
+def test_the_reward_is_the_weighted_sum_and_each_part_is_kept():
+    graders = rubric(EXACT | {"weight": 2}, {"kind": "length", "max": 5, "weight": -0.5}, EXACT)
+    result = grade(graders, "x")
+    assert result.reward == 2.75
+    assert result.components == {"exact": 1, "length": 0.5, "exact_2": 1}
+
+
+def test_a_gold_column_may_be_nested_and_a_missing_one_lists_those_present():
+    task = Task("t", {"meta": {"gold": "x"}}, "data.jsonl:3")
+    rubric(EXACT | {"answer": "meta.gold"}).check(task)
+    with pytest.raises(InputError, match=r"data.jsonl:3: .*no column `answer`.*`meta.gold`"):
+        rubric(EXACT).check(task)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def score(completion): return completion == 'hi'",
+        "def score(*, messages, task, extra=1): return len(messages) * (task['answer'] == 'x')",
+        "def score(**given): return sorted(given) == ['completion', 'messages', 'task']",
+        "async def score(task): return 1",
+        "import numpy\ndef score(): return numpy.float32(1)",
+        "class Score:\n  async def __call__(self, completion): return 1\nscore = Score()",
+        "calls = []\ndef score(task):\n  calls.append(task.pop('answer'))\n  return 1 / (len(calls) > 2)",
+    ],
+)
+def test_a_function_gets_the_keywords_it_names(python, source):
+    assert grade(rubric(python(source)), "hi").reward == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("def score():\n  raise KeyError('gone')", "rewards.py:2"),
+        ("async def score(): raise TimeoutError('upstream')", "TimeoutError: upstream"),
+        ("def score(): return next(iter([]))", "StopIteration"),
+        ("import sys\ndef score(): sys.exit(0)", "called exit(0)"),
+        ("import sys\nasync def score(): sys.exit(0)", "called exit(0)"),
+        ("def score(): return float('nan')", "the reward is nan"),
+        ("def score(): return -float('inf')", "the reward is -inf"),
+        ("def score(): pass", "returned None"),
+        ("def score(): return '1'", "returned '1'"),
+        ("import time\ndef score(): time.sleep(60)", "timeout_s"),
+        ("import asyncio\nasync def score(): await asyncio.sleep(60)", "timeout_s"),
+    ],
+)
+def test_a_broken_function_gives_no_reward_even_beside_a_working_grader(python, source, cause):
+    result = grade(rubric(EXACT, python(source, timeout_s=0.5)), "x")
+    assert (result.reward, result.status) == (None, "error")
+    assert cause in result.detail
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def score(completions): pass", "needs `completions`.*did you mean `completion`"),
+        ("def scores(): pass", "no function `score`; did you mean `scores`"),
+        ("def score(:", "SyntaxError"),
+        ("import not_installed", "not_installed"),
+    ],
+)
+def test_a_function_that_cannot_be_called_is_refused_at_once(python, source, message):
+    with pytest.raises(InputError, match=message):
+        rubric(python(source))
+
+
+def test_a_plain_function_is_never_called_from_two_threads_at_once(python):
+    source = "import time\nn = []\ndef score():\n  n.append(1); time.sleep(0.01); return len(n) * n.pop()"
+    graders = rubric(python(source))
+
+    async def grade_many():
+        return await asyncio.gather(*(graders.grade(Task("t", {}), Attempt("")) for _ in range(8)))
+
+    assert {result.reward for result in asyncio.run(grade_many())} == {1}

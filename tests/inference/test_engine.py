@@ -1,0 +1,136 @@
+"""What every engine must do, then what is special to the built-in one."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+import torch
+
+from orchestrator.errors import RunError
+from orchestrator.inference.builtin.engine import BuiltinEngine
+from orchestrator.inference.builtin.sampling import pick_tokens
+from orchestrator.inference.protocol import SamplingParams
+from tests import tiny
+
+PROMPT = tiny.PROMPTS[0]
+
+
+@pytest.fixture(params=["llama", "opt"], ids=["padded", "plain"])
+def model(request):
+    return tiny.model(request.param)
+
+
+@pytest.fixture
+def engine(model):
+    return BuiltinEngine(model, tiny.detokenize)
+
+
+def sample(engine, **params):
+    return tiny.sample_together(engine, [(PROMPT, SamplingParams(**params))])[0]
+
+
+def test_greedy_replies_equal_those_of_generate(engine, model):
+    model.generation_config.eos_token_id = None
+    expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=50, do_sample=False)
+    reply = sample(engine, max_new_tokens=50, temperature=0)
+    assert reply.token_ids == expected[0, len(PROMPT) :].tolist()
+    assert reply.finish_reason == "length"
+
+
+def test_a_reply_depends_on_its_seed_and_not_on_its_neighbours(engine):
+    own = (PROMPT, SamplingParams(12, seed=5))
+    others = [
+        (p, SamplingParams(9, temperature=i / 2, top_p=0.5)) for i, p in enumerate(tiny.PROMPTS)
+    ]
+    alone = tiny.sample_together(engine, [own])[0]
+    assert tiny.sample_together(engine, [*others, own])[-1].token_ids == alone.token_ids
+    assert sample(engine, max_new_tokens=12, seed=6).token_ids != alone.token_ids
+
+
+def test_the_sampling_defaults_of_a_model_are_not_used(engine, model):
+    before = sample(engine, max_new_tokens=12)
+    model.generation_config.update(do_sample=True, top_k=1, temperature=0.1, repetition_penalty=9.0)
+    assert sample(engine, max_new_tokens=12) == before
+
+
+def test_any_stop_token_ends_a_reply_and_is_kept_even_at_the_limit(engine):
+    free = sample(engine, max_new_tokens=12).token_ids
+    for token in free[3:6]:
+        end = free.index(token) + 1
+        reply = sample(engine, max_new_tokens=end, stop_token_ids=frozenset({999, token}))
+        assert (reply.token_ids, reply.finish_reason) == (free[:end], "stop")
+
+
+def test_a_stop_string_may_span_tokens(engine):
+    free = sample(engine, max_new_tokens=12).token_ids
+    reply = sample(engine, max_new_tokens=12, stop=("never", tiny.detokenize(free[4:7])))
+    assert (reply.token_ids, reply.finish_reason) == (free[:7], "stop")
+
+
+def test_published_weights_are_sampled_from_after_sleep_and_wake(engine, model):
+    weights = {name: p.detach() * 0.5 for name, p in model.named_parameters()}
+    params = SamplingParams(6)
+
+    async def scenario():
+        before = await engine.sample(PROMPT, params)
+        await engine.sleep()
+        waiting = asyncio.ensure_future(engine.sample(PROMPT, params))
+        for _ in range(20):
+            await asyncio.sleep(0)
+        assert not waiting.done()
+        await engine.publish(weights, version=1)
+        await engine.wake()
+        return before, await waiting
+
+    before, after = asyncio.run(scenario())
+    assert (before.weights_version, after.weights_version) == (0, 1)
+    assert all(torch.equal(p, weights[name]) for name, p in model.named_parameters())
+    fresh = tiny.plain_logprobs(model, PROMPT, after.token_ids)
+    assert after.logprobs == pytest.approx(fresh.tolist(), abs=1e-4)
+
+
+def test_a_cancelled_request_leaves_the_others_alone(engine):
+    async def scenario():
+        doomed = asyncio.ensure_future(engine.sample(PROMPT, SamplingParams(200)))
+        other = asyncio.ensure_future(engine.sample(PROMPT, SamplingParams(12)))
+        for _ in range(4):
+            await asyncio.sleep(0)
+        doomed.cancel()
+        return await other
+
+    assert asyncio.run(scenario()).token_ids == sample(engine, max_new_tokens=12).token_ids
+
+
+def test_broken_weights_raise_instead_of_hanging(engine, model):
+    model.lm_head.weight.data[5] = torch.nan
+    with pytest.raises(RunError, match="not finite"):
+        sample(engine, max_new_tokens=4)
+
+
+def test_a_prompt_is_prefilled_once_and_finished_rows_are_dropped(engine, model):
+    shapes = []
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: shapes.append(tuple(kwargs["input_ids"].shape)), with_kwargs=True
+    )
+    tiny.sample_together(engine, [(PROMPT, SamplingParams(n, seed=n)) for n in (1, 2, 3, 3)])
+    assert shapes == [(1, len(PROMPT)), (3, 1), (2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "expected"),
+    [
+        (1.0, 1.0, [0.2, 0.0, 0.5, 0.3, 0.0]),
+        (0.5, 1.0, [4 / 38, 0.0, 25 / 38, 9 / 38, 0.0]),
+        (1.0, 0.6, [0.0, 0.0, 5 / 8, 3 / 8, 0.0]),
+        (0.0, 1.0, [0.0, 0.0, 1.0, 0.0, 0.0]),
+    ],
+)
+def test_tokens_are_drawn_in_proportion(temperature, top_p, expected):
+    logits = torch.tensor([0.2, 0.0, 0.5, 0.3, 0.0]).log().expand(1001, -1)
+    uniforms = torch.linspace(0, 1, 1001)  # with 1.0, which a draw can round up to
+    ones = torch.ones(1001)
+    tokens, logprobs = pick_tokens(logits, ones * temperature, ones * top_p, uniforms)
+    counts = Counter(tokens.tolist())
+    assert [counts[token] / 1001 for token in range(5)] == pytest.approx(expected, abs=2e-3)
+    assert all(expected[token] > 0 for token in counts)
+    assert torch.allclose(logprobs, (logits[0] / (temperature or 1)).log_softmax(-1)[tokens])

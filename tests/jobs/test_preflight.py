@@ -1,0 +1,52 @@
+import pytest
+
+from orchestrator.jobs import workspace
+from tests import tiny
+
+
+@pytest.fixture
+def refusal(project, monkeypatch):
+    monkeypatch.setattr(workspace, "load_model", lambda *_: pytest.fail("weights were loaded"))
+
+    def launch(*overrides):
+        run = project.run(*overrides, expect=2)
+        assert not run.path.exists()
+        return run.result.stderr
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("environment.train=gone.jsonl", "gone.jsonl: No such file"),
+        ("environment.prompt={{ question }}", "train.jsonl:1: can't fill in `prompt`"),
+        ("environment.prompt={{ question", "not valid Jinja"),
+        ("environment.graders=[{kind='exact', answer='gold'}]", "no column `gold`"),
+        ("environment.graders=[{kind='regex', pattern='('}]", "is not valid"),
+        ("environment.graders.0.function=gone.py:f", "gone.py: no such file"),
+        ("algorithm.loss=gone.py:f", "gone.py: no such file"),
+        ("model.base=./gone", "no such folder"),
+        ("model.base=.", "can't load the model"),
+        ("model.lora.target_modules=['nope']", "model.lora"),
+        ("model.chat_template={{ raise_exception('no system role') }}", "no system role"),
+        ("rollout.max_prompt_tokens=253", "(253) plus max_new_tokens (4) is more than the model's context (256)"),
+        ("rollout.max_prompt_tokens=3", "the limit is rollout.max_prompt_tokens (3)"),
+        ("rollout.max_total_tokens=999", "more than the model's context"),
+        ("evaluation.max_new_tokens=255", "must fit beside it"),
+        ("compute.gpu_type=none-such", "GPU"),
+    ],
+)  # fmt: skip
+def test_a_fault_is_found_before_weights_load(refusal, override, message):
+    assert message in refusal(override)
+
+
+def test_an_overlong_prompt_in_the_last_row_is_found(project, refusal):
+    with (project.folder / "train.jsonl").open("a") as file:
+        file.write('{"prompt": "%s"}' % ("z" * 300))
+    assert "train.jsonl:201: the prompt has 304 tokens" in refusal()
+
+
+def test_a_model_without_a_tokenizer_is_refused(project, refusal):
+    tiny.model("gpt2").save_pretrained(project.folder / "bare")
+    assert "can't load the model" in refusal(f"model.base={project.folder / 'bare'}")

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from orchestrator.models.architecture import MASKABLE
+from orchestrator.training.logprobs import sampler_logprobs, score
+from orchestrator.training.packing import Rows, Tree, micro_batches
+from tests import tiny
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_sampler_and_trainer_agree_with_a_plain_forward_pass(architecture, temperature):
+    model = tiny.model(architecture)
+    rollouts = tiny.sampled_rollouts(model, temperature)
+    for rollout, trained in zip(rollouts, score(model, rollouts, temperature, 64), strict=True):
+        (segment,) = rollout.segments
+        with torch.no_grad():
+            plain = tiny.plain_logprobs(
+                model, segment.prompt_token_ids, segment.response_token_ids, temperature
+            )
+        assert (sampler_logprobs(rollout) - plain).abs().max() < 2e-4
+        assert (trained - plain).abs().max() < 2e-4
+
+
+def test_every_architecture_with_a_fast_path_is_tested():
+    assert {model_type for model_type, _ in tiny.ARCHITECTURES.values()} >= MASKABLE
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layout"),
+    [
+        ("llama", Tree),
+        ("gemma3-wide-window", Tree),
+        ("gemma3", Rows),
+        ("llama-dynamic-rope", Rows),
+        ("mamba", Rows),
+    ],
+)
+def test_packing_is_used_only_where_it_suits(architecture, layout):
+    rollouts = [tiny.rollout(tiny.PROMPTS[0], [7, 8, 9])]
+    ((chosen, _),) = micro_batches(rollouts, tiny.model(architecture), 64)
+    assert type(chosen) is layout

@@ -1,0 +1,166 @@
+import asyncio
+import random
+
+import pytest
+import torch
+
+from orchestrator.environments.protocol import Opening, Outcome
+from orchestrator.inference.builtin.engine import BuiltinEngine
+from orchestrator.inference.protocol import Sample, SamplingParams
+from orchestrator.records import Grade, Task
+from orchestrator.rollout.chat import Chat
+from orchestrator.rollout.episode import Rules
+from orchestrator.rollout.player import Draw, Player
+from tests import tiny
+
+A, B, AB = (tiny.VOCABULARY.index(token) for token in ("a", "b", "ab"))
+FORGETFUL = tiny.TEMPLATE.replace("m.content", "m.content if m.role != 'assistant' else 'x'")
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+class Conversation:
+    """An environment that is its own session: it answers each turn and pays a little for it."""
+
+    name = "conversation"
+
+    def __init__(self, turns=3, observation="go on", delay=lambda: 0, broken=None):
+        self.turns, self.observation, self.delay, self.broken = turns, observation, delay, broken
+        self.opened = self.closed = 0
+
+    def open(self, task, group_seed):
+        self.opened += 1
+        return ConversationSession(self)
+
+
+class ConversationSession:
+    def __init__(self, environment):
+        self.environment, self.turn = environment, 0
+
+    async def wait(self, operation):
+        await asyncio.sleep(self.environment.delay())
+        if self.environment.broken == operation:
+            raise ConnectionError("gone")
+
+    async def prepare(self):
+        await self.wait("prepare")
+        return Opening(HELLO)
+
+    async def advance(self, turn):
+        await self.wait("advance")
+        self.turn += 1
+        observation = {"role": "user", "content": self.environment.observation}
+        return Outcome([observation], reward=0.25, done=self.turn == self.environment.turns)
+
+    async def grade(self, messages):
+        await self.wait("grade")
+        return Grade(1.0)
+
+    async def close(self):
+        self.environment.closed += 1
+
+
+class Scripted:
+    async def sample(self, prompt_ids, params, affinity=""):
+        return Sample([A, B, tiny.EOS], [-1.0, -2.0, -3.0], "stop", weights_version=4)
+
+
+def play(environment, engine=None, template=tiny.TEMPLATE, player=None, size=1, **changes):
+    rules = {"max_turns": 5, "max_total_tokens": 200, "timeout_s": 60} | changes
+    rules = Rules(SamplingParams(6, 0.8, stop_token_ids=frozenset({tiny.EOS})), **rules)
+    chat = Chat(tiny.tokenizer(template), {})
+    player = Player(engine or Scripted(), chat, **({"concurrency": 64} | (player or {})))
+    draws = [Draw(environment, Task(f"t{n}", {}), seed=n) for n in range(size)]
+    return [r for group in asyncio.run(player.play(draws, size, rules)) for r in group.rollouts]
+
+
+def test_sampled_ids_are_kept_and_observations_are_masked():
+    (rollout,) = play(Conversation(turns=2))
+    (segment,) = rollout.segments
+    observation = tiny.tokenizer().encode("<user>go on</s><assistant>", add_special_tokens=False)
+    assert tiny.tokenizer().encode("ab", add_special_tokens=False) == [AB]
+    assert segment.response_token_ids == [A, B, tiny.EOS, *observation, A, B, tiny.EOS]
+    assert segment.loss_mask == [1] * 3 + [0] * len(observation) + [1] * 3
+    assert rollout.messages[1] == {"role": "assistant", "content": "ab"}
+    assert (rollout.grade.reward, rollout.stop_reason, rollout.weights_version) == (1.5, "done", 4)
+
+
+@pytest.mark.parametrize(("template", "segments"), [(tiny.TEMPLATE, 1), (FORGETFUL, 3)])
+def test_each_turn_is_recorded_in_the_context_it_saw(template, segments):
+    model = tiny.model()
+    rollouts = play(Conversation(), BuiltinEngine(model, tiny.detokenize), template, size=2)
+    for rollout in rollouts:
+        assert len(rollout.segments) == segments
+        for s in rollout.segments:
+            fresh = tiny.plain_logprobs(model, s.prompt_token_ids, s.response_token_ids, 0.8)
+            assert (
+                (fresh - torch.tensor(s.logprobs)) * torch.tensor(s.loss_mask)
+            ).abs().max() < 1e-4
+
+
+def test_timing_does_not_change_a_bit():
+    def run(delay, **player):
+        engine = BuiltinEngine(tiny.model(), tiny.detokenize)
+        return play(Conversation(delay=delay), engine, player=player, size=3)
+
+    def jitter():
+        return random.random() / 50
+
+    steady = run(lambda: 0)
+    assert run(jitter) == steady
+    assert len({str(rollout.messages) for rollout in steady}) == 9
+    for placement in ({"deterministic": False}, {"concurrency": 2}):
+        assert [r.messages for r in run(jitter, **placement)] == [r.messages for r in steady]
+
+
+def test_the_turn_limit_and_the_context_end_an_episode_with_their_reasons():
+    (limited,) = play(Conversation(), max_turns=2)
+    assert (limited.stop_reason, len(limited.turns), limited.truncated) == ("max_turns", 2, False)
+    (flooded,) = play(Conversation(observation="z" * 500))
+    assert (flooded.stop_reason, len(flooded.turns), flooded.truncated) == ("length", 1, True)
+    assert flooded.segments[0].loss_mask == [1, 1, 1]
+
+
+@pytest.mark.parametrize("operation", ["prepare", "advance", "grade"])
+def test_a_failing_session_gives_no_reward_and_is_closed(operation):
+    environment = Conversation(broken=operation)
+    for rollout in play(environment, size=2):
+        assert rollout.grade == Grade.error(f"{operation}: ConnectionError: gone")
+    assert environment.closed == 4
+
+
+def test_a_stalled_session_times_out():
+    (rollout,) = play(Conversation(delay=lambda: 60), timeout_s=0.05)
+    assert (rollout.stop_reason, rollout.grade.reward) == ("timeout", None)
+
+
+def test_a_failing_engine_ends_the_batch_and_closes_every_session():
+    class Broken:
+        async def sample(self, *_):
+            raise MemoryError
+
+    environment = Conversation()
+    with pytest.raises(MemoryError):
+        play(environment, Broken(), size=2)
+    assert environment.closed == environment.opened == 4
+
+
+@pytest.mark.parametrize("template", [tiny.TEMPLATE, None])
+def test_a_prompt_has_exactly_one_bos(template):
+    chat = Chat(tiny.tokenizer(template), {})
+    ids = chat.encode_prompt(chat.render(HELLO, []))
+    assert (ids[0], ids.count(tiny.BOS)) == (tiny.BOS, 1)
+
+
+def test_thinking_that_the_template_opened_shows_in_the_reply():
+    template = tiny.TEMPLATE + "{% if thinking %}<think>\n{% endif %}"
+    for thinking, expected in ((True, "<think>\nab"), (False, "ab")):
+        chat = Chat(tiny.tokenizer(template), {"thinking": thinking})
+        assert chat.reply_text([A, B], chat.render(HELLO, []), stop=()) == expected
+
+
+def test_a_reply_ends_before_its_stop_string_or_any_declared_eos():
+    chat = Chat(tiny.tokenizer(), {}, declared_eos_ids=[2])
+    assert chat.reply_text([A, A, B, A], "", stop=("ba", "z")) == "aa"
+    assert (
+        chat.reply_text([A, 2], "", stop=()) == chat.reply_text([A, tiny.EOS], "", stop=()) == "a"
+    )

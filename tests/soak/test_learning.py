@@ -1,0 +1,91 @@
+"""A real model learns, through the real command. Each test prints the figures in the docs."""
+
+import json
+import os
+import random
+import sys
+import time
+from statistics import fmean
+
+import pytest
+
+from orchestrator.bundled import CONFIGS
+from tests.project import Run, rlrun, write_lines
+
+pytestmark = pytest.mark.soak
+
+SEEDS = (0, 1, 2)
+LAST_NUMBER = """
+import re
+
+def score(completion, task):
+    numbers = re.findall(r"\\d+", completion)
+    return bool(numbers) and int(numbers[-1]) == task["total"]
+"""
+
+
+def launch_and_expect_a_gain(config, run_dir, *arguments):
+    command = [sys.executable, "-m", "orchestrator", "launch", config, "--run-dir", run_dir]
+    started = time.monotonic()
+    _, status, usage = os.wait4(
+        os.posix_spawn(sys.executable, [*command, *arguments], os.environ), 0
+    )
+    print(f"{time.monotonic() - started:.0f} s, peak memory {usage.ru_maxrss * 1024 / 1e9:.2f} GB")
+    assert os.waitstatus_to_exitcode(status) == 0
+    run = Run(run_dir)
+    assert run.summary["improvement"]["delta"] >= 0.2
+    assert run.summary["improvement"]["ci95"][0] > 0
+    assert max(line["logprob_gap_max"] for line in run.metrics) < 1e-3
+    return run
+
+
+def plain_replies(folder, conversations):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+    inputs = tokenizer.apply_chat_template(
+        conversations, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    ids = model.generate(**inputs, max_new_tokens=32, do_sample=False)
+    return tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_quickstart_learns(seed, tmp_path):
+    launch_and_expect_a_gain(CONFIGS / "quickstart.toml", tmp_path / "run", "--set", f"seed={seed}")
+
+
+def test_the_quickstart_recipe_learns_on_a_users_file_and_reward_and_the_model_holds_up(tmp_path):
+    rng, rows = random.Random(0), {}
+    while len(rows) < 600:
+        b, a = sorted(rng.sample(range(2, 60), 2))
+        change, total = rng.choice([("get on", a + b), ("get off", a - b)])
+        text = f"A bus carries {a} people. At the next stop {b} {change}. How many are on the bus?"
+        rows[text] = {"text": text, "total": total}
+    write_lines(tmp_path / "bus.jsonl", rows.values())
+    (tmp_path / "rewards.py").write_text(LAST_NUMBER)
+    config = tmp_path / "config.toml"
+    config.write_text(f"""
+        extends = '{CONFIGS / "quickstart.toml"}'
+        [environment]
+        kind = "dataset"
+        train = "bus.jsonl"
+        prompt = "{{{{ text }}}}"
+        graders = [{{ kind = "python", function = "./rewards.py:score" }}]
+    """)
+    run = launch_and_expect_a_gain(config, tmp_path / "run")
+
+    questions = [r["messages"][:1] for r in run.rollouts("eval") if r["step"] > 0]
+    replies = plain_replies(run.path / "model", questions)
+    answered = [
+        rows[q[0]["content"]] | {"completion": r} for q, r in zip(questions, replies, strict=True)
+    ]
+    grades = rlrun("grade", config, write_lines(tmp_path / "replies.jsonl", answered)).stdout
+    score = fmean(json.loads(line)["reward"] for line in grades.splitlines())
+    print(f"loaded with from_pretrained, the model scores {score:.3f}")
+    assert score == run.summary["evaluations"][-1]["mean_reward"]
+
+
+def test_the_own_data_example_learns(tmp_path):
+    launch_and_expect_a_gain(CONFIGS / "own-data" / "config.toml", tmp_path / "run")
