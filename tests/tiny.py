@@ -60,6 +60,7 @@ ARCHITECTURES = {
     "opt": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32}),
     "mamba": ("mamba", {"state_size": 4}),
     "lfm2": ("lfm2", LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]}),
+    "minimax": ("minimax", LLAMA_LIKE | {"num_local_experts": 4}),
     "rwkv": ("rwkv", {}),
 }  # fmt: skip
 

@@ -2,9 +2,6 @@ import re
 
 
 def score(completion: str, task: dict[str, str]) -> float:
-    """1 for the city alone, and less for each further word.
-
-    The part credit matters: a model learns only where its tries at a task score differently.
-    """
+    """1 if the reply ends with the right city. Merely naming it would reward naming them all."""
     words = re.findall(r"\w+", completion.casefold())
-    return 1 / len(words) if task["city"].casefold() in words else 0.0
+    return float(words[-1:] == [task["city"].casefold()])

@@ -1,9 +1,22 @@
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt, model_validator
 
-from orchestrator.config.section import ModelSource, Section, Text
+from orchestrator.config.section import ModelSource, Section, Text, absolute
 from orchestrator.errors import InputError
+from orchestrator.text_files import open_text
+
+
+def _template_source(value: object) -> object:
+    """A file is read now, so that the resolved config holds the template itself."""
+    if not isinstance(value, str) or "{" in value:
+        return value
+    try:
+        with open_text(Path(absolute(value, value))) as file:
+            return file.read()
+    except InputError as error:
+        raise ValueError(f"is neither Jinja source nor a readable file ({error})") from None
 
 
 class LoraConfig(Section):
@@ -28,8 +41,8 @@ class ModelConfig(Section):
     """`auto` is float32 on CPU and bfloat16 on GPU."""
     lora: LoraConfig | None = None
     """Left out: all weights are trained."""
-    chat_template: Text | None = None
-    """Jinja source that replaces the tokenizer's template."""
+    chat_template: Annotated[Text, BeforeValidator(_template_source)] | None = None
+    """Jinja source, or a file of it, that replaces the tokenizer's template."""
     chat_template_kwargs: dict[str, JsonValue] = {}
 
     def with_base(self, base: str) -> Self:

@@ -34,6 +34,8 @@ class RolloutConfig(Section):
     """Left out: whatever leaves room for a reply."""
     max_total_tokens: PositiveInt | None = None
     """Left out: the model's context."""
+    max_observation_tokens: PositiveInt | None = None
+    """An environment's longer message is cut to this."""
     timeout_s: PositiveFloat = 600.0
     """How long one episode may wait for its environment and graders."""
     concurrency: PositiveInt = 64

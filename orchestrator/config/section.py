@@ -27,19 +27,19 @@ class Sourced(str):
         return sourced
 
 
-def _absolute(path: str, written_as: object) -> str:
+def absolute(path: str, written_as: object) -> str:
     folder = written_as.folder if isinstance(written_as, Sourced) else Path()
     return os.path.realpath(folder / os.path.expanduser(path))  # noqa: PTH111 (never raises)
 
 
 def _file_path(value: object) -> object:
-    return _absolute(value, value) if isinstance(value, str) and value else value
+    return absolute(value, value) if isinstance(value, str) and value else value
 
 
 def _folder_or_hub_id(value: object) -> object:
     if not isinstance(value, str) or not value:
         return value
-    folder = _absolute(value, value)
+    folder = absolute(value, value)
     is_hub_id = HUB_ID.fullmatch(value) and not os.path.isdir(folder)  # noqa: PTH112 (as above)
     return value if is_hub_id else folder
 
@@ -50,7 +50,7 @@ def _import_path(value: object) -> object:
     module, _, name = value.rpartition(":")
     if not module or not name.isidentifier():
         raise ValueError('must look like "./file.py:name" or "package.module:name"')
-    return f"{_absolute(module, value)}:{name}" if module.endswith(".py") else value
+    return f"{absolute(module, value)}:{name}" if module.endswith(".py") else value
 
 
 def _preset_or_import_path(value: object) -> object:

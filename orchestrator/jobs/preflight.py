@@ -35,14 +35,22 @@ async def run(job: Job, workspace: Workspace) -> None:
             log.warning(
                 "%s has %d held-out tasks, not the %d asked for", held_out.name, found, wanted
             )
-    if not workspace.chat.tokenizer.chat_template:
-        log.warning("the model has no chat template, so it continues the prompts as plain text")
+    _check_template(workspace)
     workspace.folder.update_run(
         model=workspace.base.location,
         model_revision=workspace.base.commit(),
         device=device.type,
         dtype=str(workspace.dtype).removeprefix("torch."),
     )
+
+
+def _check_template(workspace: Workspace) -> None:
+    template = workspace.chat.tokenizer.chat_template
+    if not template:
+        log.warning("the model has no chat template, so it continues the prompts as plain text")
+    for name in workspace.config.model.chat_template_kwargs:
+        if name not in str(template):
+            log.warning("model.chat_template_kwargs: the chat template never uses `%s`", name)
 
 
 def _check_trainable(workspace: Workspace) -> None:

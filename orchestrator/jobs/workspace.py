@@ -79,7 +79,13 @@ class Workspace(ExitStack):
             stop_token_ids=self.chat.eos_ids,
         )
         max_total_tokens = rollout.max_total_tokens or self.context_length
-        return Rules(params, rollout.max_turns, max_total_tokens, rollout.timeout_s)
+        return Rules(
+            params,
+            rollout.max_turns,
+            max_total_tokens,
+            rollout.timeout_s,
+            rollout.max_observation_tokens,
+        )
 
     def load_weights(self, job: Job) -> Model:
         self.progress.begin_activity("loading weights")

@@ -14,6 +14,8 @@ def unsupported_settings(config: Config) -> Iterator[str]:
         "compute": compute.model_dump(exclude={"gpu_type", "gpu_count"}, exclude_defaults=True),
         "topology": topology.model_dump(exclude_defaults=True),
     }
+    if config.sandbox.model_dump(exclude_defaults=True):
+        yield "sandbox.backend: choosing one is not supported yet; no grader runs a model's code"
     for section, changed in settings.items():
         for key, value in changed.items():
             yield (

@@ -4,9 +4,11 @@ from orchestrator.config.evaluation import Gate
 from orchestrator.reporting.scores import Evaluation, improvement, reaches, score
 
 
-def judge_gate(gate: Gate, history: list[Evaluation]) -> dict[str, Any]:
+def judge_gate(gate: Gate, history: list[Evaluation], max_error_rate: float) -> dict[str, Any]:
     """Judges one set's last evaluation. What could not be measured does not pass."""
     failures = []
+    if (error_rate := history[-1]["error_rate"]) > max_error_rate:
+        failures.append(f"{error_rate:.0%} of the rollouts got no reward")
     mean = score(history[-1])["mean_reward"]
     if gate.min_reward is not None and not reaches(mean, gate.min_reward):
         failures.append(f"mean reward {mean:.4g} is below min_reward {gate.min_reward:g}")

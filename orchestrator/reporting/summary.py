@@ -21,7 +21,8 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
     verdict = None
     if "gate" in settings["evaluation"] and run["status"] == "succeeded":
         gate = Gate(**settings["evaluation"]["gate"])
-        verdict = judge_gate(gate, histories[gate.set or evaluations[0]["set"]])
+        history = histories[gate.set or evaluations[0]["set"]]
+        verdict = judge_gate(gate, history, settings["rollout"]["max_error_rate"])
 
     return {
         "name": run["name"],

@@ -50,6 +50,11 @@ class Chat:
         """Special tokens stay, since some models mark thinking and tool calls with them."""
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
+    def shorten(self, message: Message, max_tokens: int | None) -> Message:
+        if max_tokens is None or len(ids := self.encode(message["content"])) <= max_tokens:
+            return message
+        return message | {"content": self.decode(ids[:max_tokens])}
+
     def reply_text(self, ids: Sequence[int], prompt: str, stop: Sequence[str]) -> str:
         text = self.decode(ids[:-1] if ids[-1] in self.eos_ids else ids)
         text = text[: min((text.find(string) for string in stop if string in text), default=None)]

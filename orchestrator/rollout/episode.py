@@ -30,6 +30,7 @@ class Rules:
     max_turns: int
     max_total_tokens: int
     timeout_s: float
+    max_observation_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +115,8 @@ class Episode:
             if not math.isfinite(outcome.reward):
                 raise SessionError("error", f"advance: the reward is {outcome.reward}")
             turn.reward = outcome.reward
-            self._messages += outcome.observations
+            limit = self._rules.max_observation_tokens
+            self._messages += [self._chat.shorten(each, limit) for each in outcome.observations]
             if outcome.done:
                 return "length" if sample.finish_reason == "length" else "done"
         return "max_turns"

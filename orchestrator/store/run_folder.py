@@ -33,6 +33,7 @@ class RunFolder:
         self.report = path / "report.md"
         self.model = path / "model"
         self.log = path / "logs" / "run.log"
+        self._was_made_here = False
         self._run = path / "run.json"
         self._metrics = path / "metrics.jsonl"
         self._evaluations = path / "evaluations.jsonl"
@@ -42,6 +43,7 @@ class RunFolder:
         """Claims `path`, or a new folder under `runs/`. It never takes over another's files."""
         try:
             folder = cls((path or _new_folder(name)).absolute())
+            folder._was_made_here = path is None or not path.exists()
             folder._claim()
         except OSError as error:
             raise InputError(
@@ -66,8 +68,9 @@ class RunFolder:
         """Undoes `create`."""
         for name in CONTENTS:
             files.remove(self.path / name)
-        with suppress(OSError):  # it holds files of the user's
-            self.path.rmdir()
+        if self._was_made_here:
+            with suppress(OSError):  # something else has been put in it
+                self.path.rmdir()
 
     def run(self) -> dict[str, Any]:
         return dict(json.loads(self._run.read_bytes()))

@@ -164,7 +164,7 @@ def _metrics(examples: list[Example], tally: Tally) -> dict[str, float | None]:
             gaps.append(float((example.old.cpu() - sampler_logprobs(example.rollout)).abs().max()))
             if example.reference is not None:
                 kls.append(kl_estimate(example.old, example.reference))
-    return {
+    metrics = {
         "loss": statistics.fmean(tally.losses or [0.0]),
         "grad_norm": statistics.fmean(tally.norms or [0.0]),
         "clip_fraction": tally.clipped_tokens / max(1, tally.tokens),
@@ -172,3 +172,4 @@ def _metrics(examples: list[Example], tally: Tally) -> dict[str, float | None]:
         "kl": float(torch.cat(kls).mean()) if kls else None,
         "skipped_updates": tally.skipped_updates,
     }
+    return {key: v if v is not None and math.isfinite(v) else None for key, v in metrics.items()}

@@ -63,6 +63,7 @@ def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp
         ("environment.graders.0.function=score", "must look like"),
         ("environment.graders.1.weight=1", "is a list of 1"),
         ("model.base.x=1", "is a value, not a table"),
+        ("model.chat_template=chatml", "neither Jinja source nor a readable file"),
         ("steps", "write it as section.key=value"),
         ("a." * 40 + "a=1", "at most 32 levels"),
     ],
@@ -94,6 +95,12 @@ def test_paths_are_relative_to_whatever_names_them(path, tmp_path, monkeypatch):
     assert environment.eval == str(tmp_path / "sub" / "e.jsonl")
     assert environment.graders[0].function == f"{tmp_path}/rewards.py:score"
     assert config.evaluation.sets[0].data == str(tmp_path / "elsewhere" / "s.jsonl")
+
+
+def test_a_chat_template_may_be_a_file(path):
+    path.with_name("chat.jinja").write_text("{{ messages }}")
+    path.write_text(BASE.replace("[model]", '[model]\nchat_template = "chat.jinja"'))
+    assert load_config(path).model.chat_template == "{{ messages }}"
 
 
 def test_a_table_of_another_kind_replaces_the_one_extended(path):
@@ -165,6 +172,7 @@ def test_a_set_takes_what_it_leaves_out_from_the_evaluation_and_the_rollout(path
         "topology.type=single_node_split",
         "topology.engine=vllm",
         "topology.tensor_parallel=2",
+        "sandbox.backend=container",
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(path, override):

@@ -208,6 +208,14 @@ def test_the_gate_decides_the_exit_code(project, command, gate, code):
     assert (run.summary["status"], run.summary["gate"]["passed"]) == ("succeeded", code == 0)
 
 
+def test_a_gate_does_not_pass_on_the_few_tasks_that_could_be_graded(project):
+    project.reward(
+        "score.calls = getattr(score, 'calls', 0) + 1; return 1 if score.calls == 1 else None"
+    )
+    run = project.run("evaluation.gate.min_reward=0.5", command=("eval",), expect=3)
+    assert "88% of the rollouts got no reward" in run.result.stdout
+
+
 def test_what_a_model_ships_with_is_honoured_and_kept(project):
     """Several EOS ids, sampling defaults that transformers refuses to save, and no template."""
     folder = tiny.save(project.folder / "base", "gpt2", template=None)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from orchestrator.inference.builtin.decoders import cache_can_be_shared
 from orchestrator.models.architecture import MASKABLE
 from orchestrator.training.logprobs import sampler_logprobs, score
 from orchestrator.training.packing import Rows, Tree, micro_batches
@@ -40,3 +41,11 @@ def test_packing_is_used_only_where_it_suits(architecture, layout):
     rollouts = [tiny.rollout(tiny.PROMPTS[0], [7, 8, 9])]
     ((chosen, _),) = micro_batches(rollouts, tiny.model(architecture), 64)
     assert type(chosen) is layout
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("architecture", "shared"), [("opt", True), ("lfm2", True), ("minimax", False), ("rwkv", False)]
+)
+def test_the_plain_path_uses_a_cache_wherever_that_works(architecture, shared, dtype):
+    assert cache_can_be_shared(tiny.model(architecture).to(dtype)) == shared

@@ -120,6 +120,11 @@ def test_the_turn_limit_and_the_context_end_an_episode_with_their_reasons():
     assert flooded.segments[0].loss_mask == [1, 1, 1]
 
 
+def test_a_long_observation_is_cut():
+    (rollout,) = play(Conversation(observation="z" * 500), max_observation_tokens=3)
+    assert (rollout.stop_reason, rollout.messages[2]["content"]) == ("done", "zzz")
+
+
 @pytest.mark.parametrize("operation", ["prepare", "advance", "grade"])
 def test_a_failing_session_gives_no_reward_and_is_closed(operation):
     environment = Conversation(broken=operation)

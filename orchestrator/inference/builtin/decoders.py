@@ -5,7 +5,6 @@ from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
-from transformers import Cache
 
 from orchestrator.inference.builtin.cache import roomy_cache
 from orchestrator.models.architecture import can_select_logits
@@ -60,34 +59,53 @@ class PaddedDecoder:
 
 
 class PlainDecoder:
-    """Prompts of one length, so no padding and no positions. It assumes nothing of the model:
-    without a cache that is known to hold the whole state, it reads each sequence anew."""
+    """Prompts of one length, so no padding and no positions. Without a cache it reads each
+    sequence anew for every token, which assumes nothing of the model."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, use_cache: bool) -> None:
         self._model = model
-        self._options: dict[str, Any] = {"logits_to_keep": 1} if can_select_logits(model) else {}
-        self._cache: Cache | None = None
+        self._use_cache = use_cache
+        self._options: dict[str, Any] = {"use_cache": use_cache}
+        if can_select_logits(model):
+            self._options["logits_to_keep"] = 1
 
     def prefill(self, prompts: Prompts) -> Tensor:
         self._ids = torch.tensor(prompts, device=self._model.device)
-        output = self._model(input_ids=self._ids, use_cache=True, **self._options)
-        cache = getattr(output, "cache", None)
-        keeps_state_elsewhere = getattr(self._model, "_is_stateful", False)
-        if isinstance(cache, Cache) and (any(cache.is_linear) or not keeps_state_elsewhere):
-            self._cache = cache
-        logits: Tensor = output.logits
-        return logits[:, -1]
+        return self._forward(self._ids)
 
     def select(self, rows: Tensor) -> None:
         self._ids = self._ids[rows]
-        if self._cache is not None:
-            self._cache.reorder_cache(cast(torch.LongTensor, rows))
+        if self._use_cache:
+            self._options["cache"].reorder_cache(rows)
 
     def advance(self, tokens: Tensor) -> Tensor:
         self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
-        if self._cache is None:
-            inputs = {"input_ids": self._ids, "use_cache": False}
-        else:
-            inputs = {"input_ids": tokens[:, None], "use_cache": True, "cache": self._cache}
-        logits: Tensor = self._model(**inputs, **self._options).logits
+        return self._forward(tokens[:, None] if self._use_cache else self._ids)
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        output = self._model(input_ids=ids, **self._options)
+        if self._use_cache:
+            self._options["cache"] = output.cache
+        logits: Tensor = output.logits
         return logits[:, -1]
+
+
+@torch.no_grad()
+def cache_can_be_shared(model: Model) -> bool:
+    """Tries it, because some models keep state that selecting rows of the cache leaves behind."""
+
+    def decode(use_cache: bool) -> Tensor:
+        decoder = PlainDecoder(model, use_cache)
+        decoder.prefill([range(3, 13), range(13, 23)])
+        for rows in ([1, 0, 0], [2, 0]):
+            indices = torch.tensor(rows, device=model.device)
+            decoder.select(indices)
+            logits = decoder.advance(indices + 5)
+        return logits.float()
+
+    expected = decode(use_cache=False)
+    try:
+        error = (decode(use_cache=True) - expected).std() / expected.std()
+    except Exception:
+        return False
+    return bool(error < (1e-4 if model.dtype == torch.float32 else 0.05))

@@ -6,7 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from orchestrator.inference.builtin.decoders import Decoder, PaddedDecoder, PlainDecoder
+from orchestrator.inference.builtin.decoders import (
+    Decoder,
+    PaddedDecoder,
+    PlainDecoder,
+    cache_can_be_shared,
+)
 from orchestrator.inference.builtin.linear import suited_layers, weights_first
 from orchestrator.inference.builtin.sampling import pick_tokens
 from orchestrator.inference.protocol import Sample, SamplingParams
@@ -48,6 +53,7 @@ class BuiltinEngine:
         self._model = model
         self._detokenize = detokenize
         self._version = version
+        self._use_cache = is_maskable(model) or cache_can_be_shared(model)
         self._linear_layers = suited_layers(model)
         self._waiting: list[Request] = []
         self._servers: set[asyncio.Task[None]] = set()
@@ -100,7 +106,8 @@ class BuiltinEngine:
             yield PaddedDecoder(self._model), requests
             return
         for length in sorted({len(request.prompt) for request in requests}):
-            yield PlainDecoder(self._model), [r for r in requests if len(r.prompt) == length]
+            batch = [request for request in requests if len(request.prompt) == length]
+            yield PlainDecoder(self._model, self._use_cache), batch
 
     async def _generate(self, decoder: Decoder, running: list[Request]) -> None:
         prompts = {
