@@ -26,7 +26,7 @@ def describe(error: BaseException) -> str:
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A suffix for a message: the nearest choice, or else all of them."""
     choices = sorted(choices)
-    if nearest := get_close_matches(word, choices, n=1):
+    if nearest := get_close_matches(word.casefold(), choices, n=1):
         return f"; did you mean `{nearest[0]}`?"
     return f"; choose from {', '.join(choices)}" if choices else ""
 

@@ -24,9 +24,7 @@ def dataset_tasks(config: DatasetConfig, prompter: Prompter) -> tuple[list[Task]
 
 
 def _read_tasks(file: str, split: str) -> list[Task]:
-    placed = list(read_rows(Path(file)))
-    if not placed:
-        raise InputError(f"{file}: the file has no rows")
+    placed = read_rows(Path(file))
     ids = [f"{split}-{index}" for index in range(len(placed))]
     for column in ID_COLUMNS:
         own = [str(row[column]) for _, row in placed if isinstance(row.get(column), str | int)]

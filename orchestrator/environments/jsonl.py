@@ -1,7 +1,6 @@
 """Reads rows from JSON Lines."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,20 @@ OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".gz", ".xlsx")
 ONE_PER_LINE = "write one JSON object per line"
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
     """Each row with its place, as `file:line`. Blank lines are skipped."""
     if path.suffix.lower() in OTHER_FORMATS:
         raise InputError(f"{path}: only JSON Lines can be read; {ONE_PER_LINE}")
+    rows = []
     with open_text(path) as file:
         lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
         for number, line in enumerate(lines, start=1):
             if line.strip():
                 origin = f"{path}:{number}"
-                yield origin, _parse(line, origin)
+                rows.append((origin, _parse(line, origin)))
+    if not rows:
+        raise InputError(f"{path}: the file has no rows")
+    return rows
 
 
 def _parse(line: str, origin: str) -> dict[str, Any]:

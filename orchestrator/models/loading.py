@@ -22,7 +22,7 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
     base = source.base
     with explained(source):
         result: Any = AutoModelForCausalLM.from_pretrained(
-            base.location, revision=base.revision, dtype=dtype, output_loading_info=True
+            base.location, dtype=dtype, output_loading_info=True, **base.options
         )
         model, found = result
         if missing := sorted(found["missing_keys"]):
@@ -36,8 +36,8 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
 def skeleton(source: ModelSource) -> Model:
     """The model's layers without their weights, which costs no download and no memory."""
     with explained(source), torch.device("meta"):
-        config = AutoConfig.from_pretrained(source.location, revision=source.revision)
-        model: Model = AutoModelForCausalLM.from_config(config)
+        config = AutoConfig.from_pretrained(source.location, **source.options)
+        model: Model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     return model
 
 

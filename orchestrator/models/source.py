@@ -20,6 +20,11 @@ class ModelSource:
     revision: str | None = None
 
     @property
+    def options(self) -> dict[str, Any]:
+        """For `from_pretrained`, which would otherwise stop to ask about running remote code."""
+        return {"revision": self.revision, "trust_remote_code": False}
+
+    @property
     def is_folder(self) -> bool:
         return Path(self.location).is_absolute()
 
@@ -39,7 +44,7 @@ class ModelSource:
         owner = self if self._holds("tokenizer_config.json") else self.base
         with explained(self):
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                owner.location, revision=owner.revision
+                owner.location, **owner.options
             )
             # Given no tokenizer files, transformers builds one that knows no words.
             if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):
@@ -48,7 +53,7 @@ class ModelSource:
 
     def text_config(self) -> Any:
         with explained(self):
-            config = AutoConfig.from_pretrained(self.base.location, revision=self.base.revision)
+            config = AutoConfig.from_pretrained(self.base.location, **self.base.options)
         return config.get_text_config(decoder=True)
 
     def declared_eos_ids(self) -> set[int]:

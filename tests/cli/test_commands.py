@@ -73,6 +73,7 @@ def test_grade_prints_a_line_per_row_in_order_and_needs_no_model(tmp_path):
     result = rlrun("grade", config, write_lines(tmp_path / "rows.jsonl", [rows[0], {"answer": 7}]))
     assert (result.exit_code, result.stdout) == (2, "")
     assert "rows.jsonl:2: needs the reply" in result.stderr
+    assert "has no rows" in rlrun("grade", config, write_lines(tmp_path / "rows.jsonl", [])).stderr
 
 
 def test_a_run_or_a_users_file_is_never_overwritten(project):
