@@ -1,10 +1,7 @@
 """The commands. Results go to stdout, progress to stderr."""
 
-import asyncio
 import json
 import shlex
-import sys
-from contextlib import redirect_stdout
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -20,7 +17,8 @@ from orchestrator.config.starters import CONFIG_NAME, write_starter
 from orchestrator.execution.launch import launch as launch_plan
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.planner import plan_evaluation, plan_training
-from orchestrator.records import Grade
+from orchestrator.processes.signals import run_async
+from orchestrator.processes.streams import stdout_reserved
 from orchestrator.reporting.wording import result_lines
 
 app = typer.Typer(
@@ -112,15 +110,11 @@ def grade(
     """Grade given completions with the config's graders, without a model."""
     from orchestrator.jobs.grade import grade_rows  # keeps the other commands' start-up short
 
-    results = sys.stdout
-
-    def emit(result: Grade) -> None:
-        print(json.dumps(asdict(result)), file=results, flush=True)
-
-    with redirect_stdout(sys.stderr):  # a grader's prints are no results
-        asyncio.run(
-            grade_rows(load_as(GradingConfig, config, overrides or ()), rows, environment, emit)
-        )
+    loaded = load_as(GradingConfig, config, overrides or ())
+    with stdout_reserved():
+        grades = run_async(grade_rows(loaded, rows, environment))
+    for result in grades:
+        typer.echo(json.dumps(asdict(result)))
 
 
 def _run(config: Config, path: Path, planned: Plan, run_dir: Path | None) -> None:

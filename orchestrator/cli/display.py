@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.live import Live
@@ -13,6 +13,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from orchestrator.processes.streams import abandon_stderr, stdout_reserved
 from orchestrator.progress import Progress
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -21,6 +22,11 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Messages quote users' and models' text, which must not steer the terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class StderrConsole(Console):
+    def on_broken_pipe(self) -> None:
+        abandon_stderr()  # rich would exit
 
 
 class LineHandler(logging.Handler):
@@ -32,7 +38,10 @@ class LineHandler(logging.Handler):
         line = Text(printable(record.getMessage()))
         if record.levelno >= logging.WARNING:
             line = Text.assemble(("warning: ", "yellow"), line)
-        self._console.print(line, soft_wrap=True)
+        try:
+            self._console.print(line, soft_wrap=True)
+        except OSError:
+            abandon_stderr()
 
 
 class StatusLine:
@@ -53,18 +62,23 @@ class StatusLine:
 
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
-    """Meanwhile, what users' code prints goes to stderr too: stdout is for results."""
     progress = Progress()
     is_terminal = sys.stderr.isatty()
-    console = Console(file=sys.stderr, force_terminal=is_terminal)
+    console = StderrConsole(file=sys.stderr, force_terminal=is_terminal)
     handler = LineHandler(console)
     package = logging.getLogger("orchestrator")
     package.addHandler(handler)
     package.propagate = False  # or a user's logging.basicConfig() would repeat every line
     live = Live(StatusLine(progress), console=console, transient=True)
     try:
-        with redirect_stdout(sys.stderr), live if is_terminal else nullcontext():
-            yield progress
+        with stdout_reserved():
+            if is_terminal:
+                live.start()
+            try:
+                yield progress
+            finally:
+                with suppress(OSError):  # the terminal was closed
+                    live.stop()
     finally:
         package.removeHandler(handler)
         package.propagate = True

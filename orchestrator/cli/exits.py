@@ -8,7 +8,8 @@ import typer
 
 from orchestrator.cli.display import printable
 from orchestrator.errors import InputError, RunError
-from orchestrator.execution.signals import Interrupted, interruptible
+from orchestrator.processes.signals import Interrupted, interruptible
+from orchestrator.processes.streams import abandon_stderr
 
 RUN_FAILED = 1
 BAD_INPUT = 2
@@ -29,5 +30,8 @@ def exit_codes() -> Iterator[None]:
 
 
 def _fail(reason: BaseException, code: int) -> NoReturn:
-    typer.echo(f"error: {printable(str(reason))}", err=True)
+    try:
+        typer.echo(f"error: {printable(str(reason))}", err=True)
+    except OSError:
+        abandon_stderr()
     raise typer.Exit(code)

@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from orchestrator.config.graders import Graders
 from orchestrator.config.rollout import StopStrings
-from orchestrator.config.section import FilePath, Name, Section, Text, TopP
+from orchestrator.config.section import FilePath, Fraction, Name, Section, Text, TopP
 
 
 class Measurement(Section):
@@ -46,6 +46,8 @@ class Gate(Section):
     min_reward: float | None = None
     min_improvement: float | None = None
     """The least that the low end of the improvement's 95% interval may be."""
+    max_error_rate: Fraction = 0.05
+    """Graders tend to fail on bad replies, so a mean that leaves many out flatters."""
 
     @model_validator(mode="after")
     def _has_a_condition(self) -> Self:

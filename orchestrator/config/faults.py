@@ -9,6 +9,15 @@ from pydantic_core import ErrorDetails
 
 from orchestrator.errors import did_you_mean
 
+# Names that are reserved for features to come, and so are no typos.
+RESERVED = frozenset(
+    {
+        "stages", "sweep", "tools", "judge", "unit_tests", "io_tests", "property", "script",
+        "python", "wordle", "sokoban", "shell", "synth_env", "synth_task_app", "verifiers",
+        "openenv",
+    }
+)  # fmt: skip
+
 
 def explain(error: ValidationError, document: dict[str, Any], schema: type[BaseModel]) -> list[str]:
     faults: dict[str, str] = {}
@@ -45,6 +54,8 @@ def _reason(detail: ErrorDetails, schema: type[BaseModel]) -> str:
             return str(context["error"])
         case "literal_error" | "union_tag_invalid":
             given = str(context.get("tag", detail["input"]))
+            if given in RESERVED:
+                return f"`{given}` is not supported yet"
             choices = re.findall(r"'(\w+)'", context.get("expected") or context["expected_tags"])
             return f"`{given}` is not known{did_you_mean(given, choices)}"
         case "model_type" | "model_attributes_type" | "dict_type":
@@ -56,6 +67,8 @@ def _reason(detail: ErrorDetails, schema: type[BaseModel]) -> str:
 
 def _unknown_key(location: tuple[int | str, ...], schema: type[BaseModel]) -> str:
     *path, key = (part for part in location if isinstance(part, str))
+    if key in RESERVED:
+        return "is not supported yet"
     candidates = [schema]
     for part in path:
         if len(candidates) > 1:

@@ -27,9 +27,11 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 def load_as(schema: type[Schema], path: Path, overrides: Sequence[str] = ()) -> Schema:
     document = {"name": path.stem, **_read_with_bases(path, ())}
+    inherited = _spelled_out_preset(document)
     for override in overrides:
         parts, value = parse_override(override)
         assign(document, parts, _sourced(value, Path.cwd(), "--set", len(parts)))
+    _refuse_relabelling(inherited, document, path)
     try:
         return schema.model_validate(document)
     except ValidationError as error:
@@ -51,7 +53,32 @@ def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any
         raise InputError(f"{path}: extends: must be the path of one file")
     if not (path.parent / base).is_file():
         raise InputError(f"{path}: extends: there is no file {path.parent / base}")
-    return dict(_merge(_read_with_bases(path.parent / base, chain), document))
+    extended = _read_with_bases(path.parent / base, chain)
+    merged = dict(_merge(extended, document))
+    _refuse_relabelling(_spelled_out_preset(extended), merged, path)
+    return merged
+
+
+def _spelled_out_preset(document: dict[str, Any]) -> tuple[Any, ...] | None:
+    """The algorithm's name and parts, if all are given, as in a run's own config."""
+    algorithm, keys = (
+        document.get("algorithm"),
+        ("name", "advantage", "loss", "ratio", "aggregation"),
+    )
+    if isinstance(algorithm, dict) and all(key in algorithm for key in keys):
+        return tuple(algorithm[key] for key in keys)
+    return None
+
+
+def _refuse_relabelling(
+    before: tuple[Any, ...] | None, document: dict[str, Any], path: Path
+) -> None:
+    after = _spelled_out_preset(document)
+    if before and after and before[0] != after[0] and before[1:] == after[1:]:
+        raise InputError(
+            f"{path}: algorithm.name: every setting of {before[0]} is spelled out here, so "
+            f"`{after[0]}` would change only the label; start from a config that leaves them out"
+        )
 
 
 def _read(path: Path) -> dict[str, Any]:

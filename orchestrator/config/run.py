@@ -61,8 +61,6 @@ class Config(GradingConfig):
             each.model_copy(update=dict(evaluation.measurement(each))) for each in evaluation.sets
         ]
         for environment in self.environment:
-            # Written into the resolved config, so that evaluating more instances later
-            # can't reach rows that were trained on.
             if isinstance(environment, DatasetConfig) and not environment.eval:
                 environment.held_out = environment.held_out or evaluation.instances
         return self

@@ -37,13 +37,15 @@ def launch(
         folder.update_run(**provenance(config, config_path))
         with _logging_to(folder.log):
             log.info("run folder: %s", folder.path)
+            for notice in plan.notices:
+                log.warning("%s", notice)
             from orchestrator.execution.local import execute  # imports torch, which takes seconds
 
             execute(config, plan, folder, progress)
     except KeyboardInterrupt as stop:
         _conclude(folder, "interrupted", str(stop))
         raise
-    except Exception as error:
+    except BaseException as error:  # a user's code may raise SystemExit
         if isinstance(error, InputError) and not folder.evaluations():
             folder.discard()  # nothing was spent, and the corrected command needs the name
             raise

@@ -1,6 +1,5 @@
 """Runs a plan's jobs one after another in this process."""
 
-import asyncio
 import gc
 import logging
 
@@ -12,6 +11,7 @@ from orchestrator.errors import RunError
 from orchestrator.jobs import evaluate, preflight, rl
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Plan
+from orchestrator.processes.signals import run_async
 from orchestrator.progress import Progress
 from orchestrator.store.run_folder import RunFolder
 
@@ -30,7 +30,7 @@ def execute(config: Config, plan: Plan, folder: RunFolder, progress: Progress) -
     transformers.logging.disable_progress_bar()
     with Workspace(config, plan, folder, progress) as workspace:
         try:
-            asyncio.run(_run_jobs(workspace))
+            run_async(_run_jobs(workspace))
         except (RuntimeError, MemoryError) as error:
             if not _is_out_of_memory(error):
                 raise

@@ -40,6 +40,10 @@ class PythonGrader(Grader):
                     reward = await self._call(arguments)
             except SystemExit as stop:
                 raise GraderError(f"called exit({stop.code!r})") from None
+            except asyncio.CancelledError:
+                if (current := asyncio.current_task()) and current.cancelling():
+                    raise
+                raise GraderError("raised CancelledError") from None
             except Exception as error:
                 if deadline.expired():
                     raise GraderError(f"no result within timeout_s ({self._timeout_s:g})") from None

@@ -31,6 +31,15 @@ class Batches:
         self._tasks = task_stream(workspace.environments, weights, derive_seed(config.seed, stage))
 
     async def collect(self, step: int) -> Batch:
+        # The penalty comes last: a difference in length alone must not keep a group in.
+        batch = await self._sample(step)
+        if penalty := self._config.algorithm.overlong_penalty:
+            for group in batch.sampled:
+                for rollout in group.rollouts:
+                    penalize_overlong(rollout, penalty, self._config.rollout.max_new_tokens)
+        return batch
+
+    async def _sample(self, step: int) -> Batch:
         algorithm, wanted = self._config.algorithm, self._config.rollout.prompts_per_step
         seen: Counter[tuple[str, str]] = Counter()
         sampled = await self._round(step, seen)
@@ -48,11 +57,10 @@ class Batches:
                 len(kept),
                 wanted,
             )
-        # A batch without any signal still lets the trainer measure its gap to the sampler.
-        return Batch(sampled, kept or sampled[:1])
+        return Batch(sampled, kept)
 
     async def _round(self, step: int, seen: Counter[tuple[str, str]]) -> list[Group]:
-        rollout, penalty = self._config.rollout, self._config.algorithm.overlong_penalty
+        rollout = self._config.rollout
         draws = []
         for environment, task in islice(self._tasks, rollout.prompts_per_step):
             key = (environment.name, task.id)
@@ -60,9 +68,4 @@ class Batches:
             seed = derive_seed(self._config.seed, self._stage, step, *key, seen[key])
             draws.append(Draw(environment, task, seed))
         self._workspace.progress.begin_activity("sampling", rollout.batch_size)
-        groups = await self._player.play(draws, rollout.group_size, self._workspace.rules(rollout))
-        if penalty:
-            for group in groups:
-                for member in group.rollouts:
-                    penalize_overlong(member, penalty, rollout.max_new_tokens)
-        return groups
+        return await self._player.play(draws, rollout.group_size, self._workspace.rules(rollout))

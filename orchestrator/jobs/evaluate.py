@@ -18,7 +18,9 @@ async def run(job: Job, workspace: Workspace) -> None:
     await evaluate(workspace, workspace.player(workspace.load_weights(job), job.step), job.step)
 
 
-async def evaluate(workspace: Workspace, player: Player, step: int) -> None:
+async def evaluate(
+    workspace: Workspace, player: Player, step: int, must_score: bool = True
+) -> None:
     for held_out in workspace.held_out_sets:
         name, measurement = held_out.name, held_out.measurement
         # No step in the seed: the same luck before and after narrows the paired interval, and
@@ -36,7 +38,7 @@ async def evaluate(workspace: Workspace, player: Player, step: int) -> None:
 
         record = evaluation_record(name, step, groups, measurement.pass_reward)
         workspace.folder.add_evaluation(record, groups)
-        if record["error_rate"] == 1:
+        if must_score and record["error_rate"] == 1:
             raise RunError(
                 f"no rollout on `{name}` got a reward. The cause: {commonest_error(groups)}"
             )

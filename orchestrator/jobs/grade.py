@@ -1,7 +1,6 @@
 """Grades given completions, with no model."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -16,21 +15,22 @@ from orchestrator.records import Attempt, Grade, Task
 
 
 async def grade_rows(
-    config: GradingConfig, rows: Path, environment_name: str | None, emit: Callable[[Grade], None]
-) -> None:
-    """Emits a grade per row, in order. A malformed file is refused before any is graded."""
+    config: GradingConfig, rows: Path, environment_name: str | None
+) -> list[Grade]:
+    """A grade per row, in order. A malformed file is refused before any is graded."""
     environment = _choose(config, environment_name)
     prompter = Prompter(environment.prompt, environment.system)
     attempts = [
         _attempt(Task(str(index), row, origin), prompter)
         for index, (origin, row) in enumerate(read_rows(rows))
     ]
+    grades: list[Grade] = []
     width = config.rollout.concurrency
     with closing(Rubric(environment.graders)) as rubric:
         for start in range(0, len(attempts), width):
             pending = (rubric.grade(*pair) for pair in attempts[start : start + width])
-            for grade in await asyncio.gather(*pending):
-                emit(grade)
+            grades += await asyncio.gather(*pending)
+    return grades
 
 
 def _choose(config: GradingConfig, name: str | None) -> EnvironmentConfig:

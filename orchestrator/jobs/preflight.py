@@ -1,10 +1,13 @@
 """Finds what is wrong before any weights load."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 import torch
 
+from orchestrator.config.environment import DatasetConfig
+from orchestrator.config.writing import to_toml
 from orchestrator.environments.protocol import Environment
 from orchestrator.errors import InputError, describe
 from orchestrator.jobs.workspace import Workspace
@@ -12,6 +15,7 @@ from orchestrator.models.loading import add_lora, skeleton
 from orchestrator.planning.plan import Job
 from orchestrator.records import Task
 from orchestrator.rollout.episode import Rules
+from orchestrator.store.files import write_text
 from orchestrator.training.algorithms.advantages import advantage_estimator
 from orchestrator.training.algorithms.surrogates import surrogate
 from orchestrator.training.recompute import recompute_activations
@@ -20,26 +24,45 @@ log = logging.getLogger(__name__)
 
 
 async def run(job: Job, workspace: Workspace) -> None:
-    device, sets = workspace.device, workspace.held_out_sets
+    log.info("running on %s", workspace.device)
+    sets = workspace.held_out_sets
+    trained_on: set[int] = set()
     if workspace.plan.trains:
         _check_trainable(workspace)
         rules = workspace.rules(workspace.config.rollout)
         for environment in workspace.environments:
-            _check_tasks(workspace, environment, environment.train_tasks, rules)
+            trained_on.update(_check_tasks(workspace, environment, environment.train_tasks, rules))
             log.info("%s: %d tasks to train on", environment.name, len(environment.train_tasks))
     for held_out in sets:
         rules = workspace.rules(held_out.measurement)
-        _check_tasks(workspace, held_out.environment, held_out.tasks, rules)
+        prompts = _check_tasks(workspace, held_out.environment, held_out.tasks, rules)
+        if leaked := sum(prompt in trained_on for prompt in prompts):
+            log.warning(
+                "%d prompts of %s are also trained on, so not held out", leaked, held_out.name
+            )
         wanted, found = held_out.measurement.instances, len(held_out.tasks)
         if wanted and wanted > found:
             log.warning(
                 "%s has %d held-out tasks, not the %d asked for", held_out.name, found, wanted
             )
     _check_template(workspace)
+    _record(workspace)
+
+
+def _record(workspace: Workspace) -> None:
+    """Pins what the config left to the data and the hub. A later launch then gets the same
+    model, and a later evaluation, however large, can't reach rows that were trained on."""
+    config, commit = workspace.config, workspace.base.commit()
+    if commit and not workspace.base.is_folder:
+        config.model.revision = commit
+    for settings, environment in zip(config.environment, workspace.environments, strict=True):
+        if isinstance(settings, DatasetConfig) and settings.train and not settings.eval:
+            settings.held_out = len(environment.eval_tasks)
+    write_text(workspace.folder.config, to_toml(config))
     workspace.folder.update_run(
         model=workspace.base.location,
-        model_revision=workspace.base.commit(),
-        device=device.type,
+        model_revision=commit,
+        device=workspace.device.type,
         dtype=str(workspace.dtype).removeprefix("torch."),
     )
 
@@ -61,7 +84,7 @@ def _check_trainable(workspace: Workspace) -> None:
             "into its base model first (peft's merge_and_unload)"
         )
     advantage_estimator(config.algorithm.advantage)
-    surrogate(config.algorithm.loss)
+    surrogate(config.algorithm)
     model = skeleton(workspace.base)
     if config.model.lora:
         with torch.device("meta"):
@@ -72,21 +95,29 @@ def _check_trainable(workspace: Workspace) -> None:
 
 def _check_tasks(
     workspace: Workspace, environment: Environment, tasks: Sequence[Task], rules: Rules
-) -> None:
+) -> list[int]:
+    """Returns a hash of each prompt."""
     limit, why = _prompt_limit(workspace, rules)
-    chat = workspace.chat
+    vocabulary = getattr(workspace.base.text_config(), "vocab_size", None) or math.inf
+    chat, prompts = workspace.chat, []
     for task in tasks:
         opening = environment.check(task)
         try:
-            length = len(chat.encode_prompt(chat.render(opening.messages, opening.tools)))
+            ids = chat.encode_prompt(chat.render(opening.messages, opening.tools))
         except Exception as error:
             raise InputError(
                 f"{task.origin}: the chat template or the tokenizer fails: {describe(error)}"
             ) from error
-        if length == 0:
+        if not ids:
             raise InputError(f"{task.origin}: the chat template gives an empty prompt")
-        if length > limit:
-            raise InputError(f"{task.origin}: the prompt has {length} tokens, but {why}")
+        if max(ids) >= vocabulary:
+            raise InputError(
+                f"{task.origin}: the tokenizer gives id {max(ids)}, which the model lacks"
+            )
+        if len(ids) > limit:
+            raise InputError(f"{task.origin}: the prompt has {len(ids)} tokens, but {why}")
+        prompts.append(hash(tuple(ids)))
+    return prompts
 
 
 def _prompt_limit(workspace: Workspace, rules: Rules) -> tuple[int, str]:

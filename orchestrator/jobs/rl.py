@@ -2,19 +2,20 @@
 
 import logging
 import time
-from pathlib import Path
 from typing import Any
 
 from orchestrator.jobs.batches import Batches
 from orchestrator.jobs.evaluate import evaluate
 from orchestrator.jobs.health import Health
+from orchestrator.jobs.keeper import Keeper
 from orchestrator.jobs.workspace import Workspace
-from orchestrator.models.loading import Model, add_lora, save_model
+from orchestrator.models.loading import add_lora
 from orchestrator.planning.plan import Job
+from orchestrator.processes.signals import uninterrupted
 from orchestrator.progress import Progress
 from orchestrator.reporting.metrics import training_metrics
+from orchestrator.reporting.wording import number
 from orchestrator.seeding import derive_seed
-from orchestrator.store.files import atomically
 from orchestrator.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -32,56 +33,52 @@ async def run(job: Job, workspace: Workspace) -> None:
     player = workspace.player(model, weights_version=0)
     batches = Batches(workspace, player, stage)
     health = Health(config)
+    keeper = Keeper(workspace, model, stage)
 
     progress.begin_stage(stage, training.steps)
-    for step in range(1, training.steps + 1):
-        started = time.perf_counter()
-        batch = await batches.collect(step)
+    with keeper.rescuing():
+        for step in range(1, training.steps + 1):
+            started = time.perf_counter()
+            batch = await batches.collect(step)
 
-        progress.begin_activity("training")
-        await player.engine.sleep()
-        update = trainer.step(batch.kept, step)
-        await player.engine.publish(trainer.weights(), version=step)
-        await player.engine.wake()
+            with uninterrupted():
+                progress.begin_activity("training")
+                await player.engine.sleep()
+                update = trainer.step(batch.kept, step)
+                if update["logprob_gap_max"] is None:
+                    update["logprob_gap_max"] = trainer.logprob_gap(batch.sampled[0].rollouts)
+                await player.engine.publish(trainer.weights(), version=step)
+                await player.engine.wake()
 
-        metrics = {
-            "stage": stage,
-            "step": step,
-            **training_metrics(batch.sampled, weights_version=step - 1),
-            **update,
-            "step_seconds": time.perf_counter() - started,
-        }
-        folder.add_training_rollouts(stage, step, batch.sampled)
-        folder.add_metrics(metrics)
-        _announce(progress, metrics)
-        health.check(metrics, batch.sampled)
+                metrics = {
+                    "stage": stage,
+                    "step": step,
+                    **training_metrics(batch.sampled, weights_version=step - 1),
+                    **update,
+                    "step_seconds": time.perf_counter() - started,
+                }
+                folder.add_training_rollouts(stage, step, batch.sampled)
+                folder.add_metrics(metrics)
+                _announce(progress, metrics)
+            health.check(metrics, batch.sampled)
 
-        if _is_due(step, training.checkpoint_every):
-            with folder.new_checkpoint(stage, step, training.keep_checkpoints) as draft:
-                _save(workspace, model, draft)
-        if _is_due(step, config.evaluation.every) and step < training.steps:
-            await evaluate(workspace, player, step)
-
-    with atomically(folder.model) as draft:
-        _save(workspace, model, draft)
+            if _is_due(step, training.checkpoint_every):
+                keeper.save_checkpoint(step)
+            if _is_due(step, config.evaluation.every) and step < training.steps:
+                await evaluate(workspace, player, step, must_score=False)
+        keeper.save_final()
 
 
 def _is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _save(workspace: Workspace, model: Model, folder: Path) -> None:
-    workspace.progress.begin_activity("saving")
-    save_model(model, folder)
-    workspace.chat.tokenizer.save_pretrained(folder)
-
-
 def _announce(progress: Progress, metrics: dict[str, Any]) -> None:
     tokens_per_second = metrics["completion_tokens"] / metrics["step_seconds"]
     progress.finish_step(metrics["step"], metrics["reward_mean"], tokens_per_second)
     log.info(
-        "%s  grad norm %.2f  no signal %.0f%%  truncated %.0f%%  errors %.0f%%",
+        "%s  grad norm %s  no signal %.0f%%  truncated %.0f%%  errors %.0f%%",
         progress,
-        metrics["grad_norm"],
+        number(metrics["grad_norm"], ".2f"),
         *(100 * metrics[key] for key in ("no_signal_rate", "truncated_rate", "error_rate")),
     )

@@ -10,7 +10,7 @@ from peft import PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from orchestrator.config.model import LoraConfig
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, did_you_mean
 from orchestrator.models.source import ModelSource, explained
 
 Model: TypeAlias = PreTrainedModel | PeftModel
@@ -48,6 +48,11 @@ def add_lora(model: Model, config: LoraConfig, revision: str | None, seed: int) 
         "target_modules": config.target_modules or "all-linear",
         "task_type": "CAUSAL_LM",
     }
+    names = [name for name, _ in model.named_modules()]
+    for target in config.target_modules or []:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            hint = did_you_mean(target, {name.rpartition(".")[2] for name in names})
+            raise InputError(f"model.lora.target_modules: no layer is named `{target}`{hint}")
     torch.manual_seed(seed)
     assert isinstance(model, PreTrainedModel)
     try:

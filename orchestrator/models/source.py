@@ -87,10 +87,13 @@ def explained(source: ModelSource) -> Iterator[None]:
     """Turns the many ways in which a model fails to load into one message."""
     if source.is_folder and not Path(source.location).is_dir():
         raise InputError(f"can't load the model {source.location}: no such folder")
+    if source.is_folder and Path(source.location, "run.json").is_file():
+        raise InputError(f"{source.location} is a run folder; its weights are in model/")
     try:
         yield
     except MemoryError:
         raise
     except Exception as error:
         reason = describe(error).strip().partition("\n")[0]
-        raise InputError(f"can't load the model {source.location}: {reason}") from error
+        where = "" if source.is_folder else " from the hub (no folder has that name)"
+        raise InputError(f"can't load the model {source.location}{where}: {reason}") from error

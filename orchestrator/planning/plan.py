@@ -23,6 +23,7 @@ class Plan:
     """Without those that dynamic sampling adds."""
     max_completion_tokens: int = 0
     optimizer_steps: int = 0
+    notices: tuple[str, ...] = ()
 
     @property
     def trains(self) -> bool:
@@ -47,4 +48,4 @@ class Plan:
             f"at most {self.max_completion_tokens:,} sampled tokens, "
             f"{self.optimizer_steps:,} optimiser steps"
         )
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"warning: {notice}" for notice in self.notices)])

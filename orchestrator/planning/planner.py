@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from orchestrator.config.environment import DatasetConfig
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
+from orchestrator.planning.notices import idle_settings
 from orchestrator.planning.plan import Job, Plan
 from orchestrator.planning.support import unsupported_settings
 
@@ -44,13 +45,18 @@ def plan_training(config: Config) -> Plan:
         training_rollouts=rollouts,
         max_completion_tokens=rollouts * rollout.max_turns * rollout.max_new_tokens,
         optimizer_steps=training.steps * training.updates_per_step,
+        notices=idle_settings(config, trains=True),
     )
 
 
 def plan_evaluation(config: Config) -> Plan:
     nothing = "nothing to evaluate on; set `environment.eval` or add [[evaluation.sets]]"
     _refuse(config, [] if config.set_names else [nothing])
-    return Plan(config.name, (PREFLIGHT, _evaluate("evaluate", config)))
+    return Plan(
+        config.name,
+        (PREFLIGHT, _evaluate("evaluate", config)),
+        notices=idle_settings(config, trains=False),
+    )
 
 
 def _evaluate(name: str, config: Config) -> Job:

@@ -4,20 +4,18 @@ from orchestrator.config.evaluation import Gate
 from orchestrator.reporting.scores import Evaluation, improvement, reaches, score
 
 
-def judge_gate(gate: Gate, history: list[Evaluation], max_error_rate: float) -> dict[str, Any]:
+def judge_gate(gate: Gate, history: list[Evaluation]) -> dict[str, Any]:
     """Judges one set's last evaluation. What could not be measured does not pass."""
     failures = []
-    if (error_rate := history[-1]["error_rate"]) > max_error_rate:
-        failures.append(f"{error_rate:.0%} of the rollouts got no reward")
+    if (error_rate := history[-1]["error_rate"]) > gate.max_error_rate:
+        failures.append(f"{error_rate:.0%} of the rollouts got no reward, past max_error_rate")
     mean = score(history[-1])["mean_reward"]
     if gate.min_reward is not None and not reaches(mean, gate.min_reward):
         failures.append(f"mean reward {mean:.4g} is below min_reward {gate.min_reward:g}")
-    if gate.min_improvement is not None:
+    if gate.min_improvement is not None and len(history) > 1:
         interval = (improvement(history[0], history[-1]) or {}).get("ci95")
         if not interval:
-            failures.append(
-                "min_improvement needs tasks that were scored before and after training"
-            )
+            failures.append("min_improvement needs more tasks that were scored both times")
         elif not reaches(interval[0], gate.min_improvement):
             failures.append(
                 f"the improvement's interval starts at {interval[0]:+.4g}, "

@@ -7,28 +7,31 @@ from statistics import NormalDist, fmean, stdev
 Interval = tuple[float, float]
 CONFIDENCE = 0.95
 Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+# Fewer tasks than this all move the same way by chance more than 5 times in 100.
+FEWEST_UNANIMOUS = 6
 
 
 def mean_interval(scores: Sequence[float]) -> Interval | None:
-    """Wilson's interval for scores of 0 or 1, and otherwise Student's."""
-    if not _binary(scores):
+    """Wilson's interval for all-or-nothing scores, and otherwise Student's."""
+    if not (full := _full_score(scores)):
         return _student(scores)
-    n, mean = len(scores), fmean(scores)
-    center = (mean + Z**2 / (2 * n)) / (1 + Z**2 / n)
-    margin = Z * math.sqrt(mean * (1 - mean) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
-    return max(0.0, min(mean, center - margin)), min(1.0, max(mean, center + margin))
+    n, rate = len(scores), scores.count(full) / len(scores)
+    center = (rate + Z**2 / (2 * n)) / (1 + Z**2 / n)
+    margin = Z * math.sqrt(rate * (1 - rate) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
+    return full * max(0, min(rate, center - margin)), full * min(1, max(rate, center + margin))
 
 
 def paired_interval(before: Sequence[float], after: Sequence[float]) -> Interval | None:
-    """For the mean of after minus before. Scores of 0 or 1 get Bonett and Price's interval,
+    """For the mean of after minus before. All-or-nothing scores get Bonett and Price's interval,
     which unlike Student's doesn't claim certainty when a few tasks all move the same way."""
     differences = [late - early for early, late in zip(before, after, strict=True)]
-    if not _binary([*before, *after]):
-        return _student(differences)
+    if not (full := _full_score([*before, *after])):
+        is_uniform = math.isclose(min(differences), max(differences))
+        return None if is_uniform and len(differences) < FEWEST_UNANIMOUS else _student(differences)
     n = len(differences) + 2
-    gained, lost = (differences.count(1) + 1) / n, (differences.count(-1) + 1) / n
+    gained, lost = (differences.count(full) + 1) / n, (differences.count(-full) + 1) / n
     margin = Z * math.sqrt((gained + lost - (gained - lost) ** 2) / n)
-    return max(-1.0, gained - lost - margin), min(1.0, gained - lost + margin)
+    return full * max(-1, gained - lost - margin), full * min(1, gained - lost + margin)
 
 
 def pass_at(k: int, samples: int, passes: int) -> float:
@@ -36,8 +39,12 @@ def pass_at(k: int, samples: int, passes: int) -> float:
     return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
 
 
-def _binary(scores: Sequence[float]) -> bool:
-    return bool(scores) and set(scores) <= {0, 1}
+def _full_score(scores: Sequence[float]) -> float | None:
+    """The one positive value, such as a grader's weight, where every other score is 0."""
+    values = set(scores)
+    if values in ({0}, {1}):
+        return 1.0
+    return max(values) if len(values) == 2 and min(values) == 0 else None
 
 
 def _student(values: Sequence[float]) -> Interval | None:

@@ -22,7 +22,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
     if "gate" in settings["evaluation"] and run["status"] == "succeeded":
         gate = Gate(**settings["evaluation"]["gate"])
         history = histories[gate.set or evaluations[0]["set"]]
-        verdict = judge_gate(gate, history, settings["rollout"]["max_error_rate"])
+        verdict = judge_gate(gate, history)
 
     return {
         "name": run["name"],

@@ -137,6 +137,8 @@ class Episode:
         except Exception as error:
             if deadline.expired():
                 cause = f"{operation}: over rollout.timeout_s ({self._rules.timeout_s:g})"
+                if operation == "grade":
+                    cause += "; waiting in line counts, so raise it or the grader's `concurrency`"
                 raise SessionError("timeout", cause) from None
             raise SessionError("error", f"{operation}: {describe(error)}") from error
         finally:

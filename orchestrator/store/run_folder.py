@@ -105,16 +105,20 @@ class RunFolder:
         file = self.path / "rollouts" / "train" / stage / f"{_step_name(step)}.jsonl"
         _write_rollouts(file, step, groups)
 
+    def checkpoint(self, stage: str, step: int) -> Path:
+        return self.path / "checkpoints" / stage / _step_name(step)
+
     @contextmanager
-    def new_checkpoint(self, stage: str, step: int, keep: int) -> Iterator[Path]:
-        """A folder to fill. Older checkpoints go only once this one is whole."""
-        checkpoints = self.path / "checkpoints" / stage
-        with files.atomically(checkpoints / _step_name(step)) as draft:
+    def new_checkpoint(self, stage: str, step: int) -> Iterator[Path]:
+        """A folder to fill."""
+        with files.atomically(self.checkpoint(stage, step)) as draft:
             yield draft
             weights = sorted(file.name for file in draft.glob("*.safetensors"))
             index = {"format": FORMAT, "stage": stage, "step": step, "weights": weights}
             files.write_json(draft / "index.json", index)
-        for old in sorted(checkpoints.glob("step-*"))[:-keep]:
+
+    def prune_checkpoints(self, stage: str, keep: int) -> None:
+        for old in sorted(self.checkpoint(stage, 0).parent.glob("step-*"))[:-keep]:
             files.remove(old)
 
 

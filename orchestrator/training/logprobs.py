@@ -67,9 +67,10 @@ class _PickedLogSoftmax(torch.autograd.Function):
         for chunk in _chunks(logits):
             part = (logits[chunk].float() / ctx.temperature).softmax(-1)
             part *= -row_weights[chunk, None]
+            # Tokens of other chunks add 0 somewhere, which spares a GPU from counting them.
             inside = (rows >= chunk.start) & (rows < chunk.stop)
-            places = (rows[inside] - chunk.start) * part.shape[1] + tokens[inside]
-            part.view(-1).index_add_(0, places, weights[inside])
+            places = ((rows - chunk.start) * part.shape[1] + tokens) * inside
+            part.view(-1).index_add_(0, places, weights * inside)
             gradient[chunk] = part
         return gradient, None, None, None
 

@@ -12,6 +12,8 @@ from orchestrator.models.loading import Model
 from orchestrator.records import Rollout, Segment
 
 DEFAULT_BUDGETS = {"cpu": 512, "cuda": 2048}
+# A tree's mask and attention grow with the square of its size. Rows have no such limit.
+MAX_TREE_TOKENS = 4096
 
 
 class Layout(Protocol):
@@ -87,13 +89,10 @@ class Rows:
     def logits(self, model: Model) -> tuple[Tensor, Tensor]:
         inputs = [torch.tensor(_inputs(segment)) for segment in self._segments]
         ids = pad_sequence(inputs, batch_first=True).to(model.device)
-        mask = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
         width = ids.shape[1]
         keep = width - min(len(segment.prompt_token_ids) - 1 for segment in self._segments)
         options = {"logits_to_keep": keep} if can_select_logits(model) else {}
-        logits = model(
-            input_ids=ids, attention_mask=mask.to(ids.device), use_cache=False, **options
-        ).logits[:, -keep:]
+        logits = model(input_ids=ids, use_cache=False, **options).logits[:, -keep:]
         rows = [
             row * keep + position - (width - keep)
             for row, segment in enumerate(self._segments)
@@ -110,7 +109,9 @@ def micro_batches(
     longest = max((len(_inputs(s)) for rollout in rollouts for s in rollout.segments), default=0)
     # Beyond the longest rollout, so that even a long prompt is shared by several replies.
     budget = budget or max(DEFAULT_BUDGETS[model.device.type], longest * 3 // 2)
-    new_layout = Tree if longest <= longest_packable(model) else Rows
+    new_layout: type[Layout] = Rows
+    if longest <= min(longest_packable(model), MAX_TREE_TOKENS // 2):
+        new_layout, budget = Tree, min(budget, MAX_TREE_TOKENS)
     layout, start = new_layout(), 0
     for index, rollout in enumerate(rollouts):
         if index > start and layout.size_with(rollout) > budget:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -63,59 +62,65 @@ class Trainer:
 
     def step(self, groups: Sequence[Group], step: int) -> dict[str, float | None]:
         """Sets each rollout's advantage, updates the weights and returns the step's metrics."""
-        comparable = [[Example(r) for r in g.scored] for g in groups if len(g.scored) > 1]
-        examples = [example for group in comparable for example in group]
-        self._score_reference(examples)
-        if self._reference and self._algorithm.kl_in == "reward":
-            self._score_old(examples)
-        for group in comparable:
-            advantages = self._advantages([self._reward(example) for example in group])
-            for example, advantage in zip(group, advantages, strict=True):
-                example.rollout.advantage = advantage
+        comparable = [group for group in groups if len(group.scored) > 1]
+        kls = [kl for group in comparable for kl in self._assign_advantages(group)]
+        scored = [rollout for group in comparable for rollout in group.scored]
+        trained = [r for r in scored if not (self._algorithm.mask_truncated and r.truncated)]
+        if scored and not trained:
+            log.warning("step %d: every rollout is truncated, and so masked out of the loss", step)
 
-        trained = [
-            e for e in examples if not (self._algorithm.mask_truncated and e.rollout.truncated)
-        ]
         minibatches = _split(trained, self._training.updates_per_step)
         # The first update's own forward pass gives its old logprobs.
-        self._score_old([e for later in minibatches[1:] for e in later if self._has_gradient(e)])
+        examples = [self._examples(each, needs_old=n > 0) for n, each in enumerate(minibatches)]
         tally = Tally()
-        for minibatch in minibatches:
-            self._update(minibatch, step, tally)
-        if all(example.old is None for example in examples):
-            self._score_old(examples[: len(groups[0].rollouts)] if examples else [])
-        return _metrics(examples, tally) | {"learning_rate": learning_rate(self._training, step)}
+        for minibatch, own in zip(minibatches, examples, strict=True):
+            # Rollouts without a gradient are not computed, but they still count in the mean.
+            totals = Totals(len(minibatch), sum(rollout.token_count for rollout in minibatch))
+            self._update(own, totals, step, tally)
+        metrics = _metrics([example for own in examples for example in own], tally, kls)
+        return metrics | {"learning_rate": learning_rate(self._training, step)}
 
-    def _reward(self, example: Example) -> float:
-        reward = example.rollout.grade.reward
-        assert reward is not None
-        if example.old is None or example.reference is None:
-            return reward
-        return reward - self._algorithm.kl_coef * float((example.old - example.reference).sum())
+    def logprob_gap(self, rollouts: Sequence[Rollout]) -> float | None:
+        """For a step that trained on nothing, and so measured no gap on the way."""
+        played = [rollout for rollout in rollouts if rollout.turns]
+        return _finite(max(map(_gap, played, self._score(played)), default=None))
 
-    def _has_gradient(self, example: Example) -> bool:
-        return bool(example.rollout.advantage) or self._objective.has_kl_term
+    def _assign_advantages(self, group: Group) -> list[Tensor]:
+        """Returns each rollout's KL per token, if the rewards pay for it."""
+        rewards, kls = group.rewards, []
+        if self._reference and self._algorithm.kl_in == "reward":
+            pairs = list(
+                zip(self._score(group.scored), self._score_reference(group.scored), strict=True)
+            )
+            kls = [kl_estimate(old, reference) for old, reference in pairs]
+            for index, (old, reference) in enumerate(pairs):
+                rewards[index] -= self._algorithm.kl_coef * float((old - reference).sum())
+        for rollout, advantage in zip(group.scored, self._advantages(rewards), strict=True):
+            rollout.advantage = advantage
+        return kls
 
-    def _score(self, model: Model, examples: list[Example]) -> list[Tensor]:
-        rollouts = [example.rollout for example in examples]
-        return score(model, rollouts, self._temperature, self._training.micro_batch_tokens)
+    def _examples(self, minibatch: list[Rollout], needs_old: bool) -> list[Example]:
+        """Scores exactly the rollouts of an update, so that they are packed and rounded as the
+        update will pack and round them: in bfloat16, any other way differs by more than GSPO's
+        clip."""
+        has_kl_term = self._objective.has_kl_term
+        rollouts = [rollout for rollout in minibatch if rollout.advantage or has_kl_term]
+        unknown = [None] * len(rollouts)
+        olds = self._score(rollouts) if needs_old else unknown
+        references = self._score_reference(rollouts) if has_kl_term else unknown
+        return [Example(*parts) for parts in zip(rollouts, olds, references, strict=True)]
 
-    def _score_reference(self, examples: list[Example]) -> None:
-        if self._reference:
-            with self._reference.model() as model:
-                for example, logprobs in zip(examples, self._score(model, examples), strict=True):
-                    example.reference = logprobs
+    def _score(self, rollouts: list[Rollout], model: Model | None = None) -> list[Tensor]:
+        budget = self._training.micro_batch_tokens
+        return score(model or self._model, rollouts, self._temperature, budget)
 
-    def _score_old(self, examples: list[Example]) -> None:
-        unscored = [example for example in examples if example.old is None]
-        for example, logprobs in zip(unscored, self._score(self._model, unscored), strict=True):
-            example.old = logprobs
+    def _score_reference(self, rollouts: list[Rollout]) -> list[Tensor]:
+        assert self._reference
+        with self._reference.model() as model:
+            return self._score(rollouts, model)
 
-    def _update(self, minibatch: list[Example], step: int, tally: Tally) -> None:
-        # Rollouts without a gradient are not computed, but they still count in the mean.
-        totals = Totals(len(minibatch), sum(example.rollout.token_count for example in minibatch))
+    def _update(self, examples: list[Example], totals: Totals, step: int, tally: Tally) -> None:
         tally.tokens += totals.tokens
-        examples = [example for example in minibatch if self._has_gradient(example)]
         if not examples:
             tally.skipped_updates += 1
             return
@@ -128,18 +133,17 @@ class Trainer:
             loss += share.item()
             tally.clipped_tokens += clipped
         norm = self._optimizer.update(step)
-        if math.isfinite(norm):
-            tally.losses.append(loss)
-            tally.norms.append(norm)
-        else:
+        tally.losses.append(loss)
+        tally.norms.append(norm)
+        if not math.isfinite(norm):
             tally.skipped_updates += 1
             log.warning("step %d: the gradient is not finite, so an update was skipped", step)
 
 
-def _split(examples: list[Example], parts: int) -> list[list[Example]]:
+def _split(rollouts: list[Rollout], parts: int) -> list[list[Rollout]]:
     """Even parts, in order, so that a group's prompt is computed in as few as possible."""
-    edges = [len(examples) * part // parts for part in range(parts + 1)]
-    return [examples[start:end] for start, end in pairwise(edges)]
+    edges = [len(rollouts) * part // parts for part in range(parts + 1)]
+    return [rollouts[start:end] for start, end in pairwise(edges)]
 
 
 def _loss_inputs(examples: list[Example], logprobs: list[Tensor]) -> LossInputs:
@@ -157,19 +161,27 @@ def _loss_inputs(examples: list[Example], logprobs: list[Tensor]) -> LossInputs:
     )
 
 
-def _metrics(examples: list[Example], tally: Tally) -> dict[str, float | None]:
-    gaps, kls = [], []
+def _metrics(examples: list[Example], tally: Tally, kls: list[Tensor]) -> dict[str, float | None]:
+    gaps, kls = [], list(kls)
     for example in examples:
-        if example.old is not None:
-            gaps.append(float((example.old.cpu() - sampler_logprobs(example.rollout)).abs().max()))
-            if example.reference is not None:
-                kls.append(kl_estimate(example.old, example.reference))
-    metrics = {
-        "loss": statistics.fmean(tally.losses or [0.0]),
-        "grad_norm": statistics.fmean(tally.norms or [0.0]),
+        assert example.old is not None
+        gaps.append(_gap(example.rollout, example.old))
+        if example.reference is not None:
+            kls.append(kl_estimate(example.old, example.reference))
+    updates = max(1, len(tally.norms))
+    return {
+        "loss": _finite(sum(tally.losses) / updates),
+        "grad_norm": _finite(sum(tally.norms) / updates),
         "clip_fraction": tally.clipped_tokens / max(1, tally.tokens),
-        "logprob_gap_max": max(gaps, default=None),
-        "kl": float(torch.cat(kls).mean()) if kls else None,
+        "logprob_gap_max": _finite(max(gaps, default=None)),
+        "kl": _finite(float(torch.cat(kls).mean())) if kls else None,
         "skipped_updates": tally.skipped_updates,
     }
-    return {key: v if v is not None and math.isfinite(v) else None for key, v in metrics.items()}
+
+
+def _gap(rollout: Rollout, logprobs: Tensor) -> float:
+    return float((logprobs.cpu() - sampler_logprobs(rollout)).abs().max())
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -94,10 +94,12 @@ def test_each_launch_gets_a_new_folder_under_runs(project, monkeypatch):
     assert len(list(project.folder.glob("runs/a-b-*/summary.json"))) == 2
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_ends_the_run_as_interrupted(project, number):
     run = Run(project.folder / "run")
-    arguments = command(project, "--set", "training.steps=100000")
+    arguments = command(
+        project, "--set", "training.steps=100000", "--set", "rollout.max_new_tokens=99"
+    )
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         assert any("step 2/" in line for line in process.stderr)
         process.send_signal(number)
@@ -106,6 +108,17 @@ def test_a_signal_ends_the_run_as_interrupted(project, number):
     assert "Traceback" not in rest
     assert run.summary["status"] == "interrupted"
     assert run.summary["steps"] == len(run.metrics) >= 2
+    assert (run.path / f"checkpoints/rl/step-{len(run.metrics):06}/model.safetensors").exists()
+
+
+def test_a_run_outlives_the_reader_of_its_progress_and_stdout_holds_only_results(project):
+    project.reward("import os; os.system('echo noise'); return 1")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command(project), text=True, **pipes) as process:
+        process.stderr.close()
+        results = process.stdout.read()
+    assert process.returncode == 0
+    assert [line.split()[0] for line in results.splitlines()] == ["No", "Report:"]
 
 
 def test_a_terminal_gets_a_live_display(project):

@@ -64,6 +64,8 @@ def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp
         ("environment.graders.1.weight=1", "is a list of 1"),
         ("model.base.x=1", "is a value, not a table"),
         ("model.chat_template=chatml", "neither Jinja source nor a readable file"),
+        ("stages=[]", "stages: is not supported yet"),
+        ("environment.kind=wordle", "`wordle` is not supported yet"),
         ("steps", "write it as section.key=value"),
         ("a." * 40 + "a=1", "at most 32 levels"),
     ],
@@ -147,6 +149,15 @@ def test_a_preset_fills_in_only_what_is_left_out(path):
     assert gspo.training.updates_per_step == 4
     once = load_config(path, ["algorithm.name=gspo", "training.updates_per_step=1"])
     assert once.training.updates_per_step == 1
+
+
+def test_a_resolved_config_cannot_be_relabelled_as_another_algorithm(path):
+    path.write_text(to_toml(load_config(path)))
+    child = path.with_name("child.toml")
+    child.write_text('extends = "base.toml"\nalgorithm.name = "gspo"')
+    for arguments in ((path, ["algorithm.name=gspo"]), (child,)):
+        with pytest.raises(InputError, match="would change only the label"):
+            load_config(*arguments)
 
 
 def test_a_set_takes_what_it_leaves_out_from_the_evaluation_and_the_rollout(path):

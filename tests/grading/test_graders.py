@@ -112,6 +112,7 @@ def test_a_function_gets_the_keywords_it_names(python, source):
         ("import sys\nasync def score(): sys.exit(0)", "called exit(0)"),
         ("def score(): return float('nan')", "the reward is nan"),
         ("def score(): return -float('inf')", "the reward is -inf"),
+        ("import asyncio\nasync def score(): raise asyncio.CancelledError", "CancelledError"),
         ("def score(): pass", "returned None"),
         ("def score(): return '1'", "returned '1'"),
         ("import time\ndef score(): time.sleep(60)", "timeout_s"),

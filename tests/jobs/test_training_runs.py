@@ -126,6 +126,37 @@ def test_persistent_errors_stop_the_run_with_the_cause(project, healthy_calls, s
     assert "the judge is down" in run.result.stderr
     assert "the judge is down" in (run.path / "report.md").read_text()
     assert not (run.path / "model").exists()
+    assert (run.path / f"checkpoints/rl/step-{steps:06}/model.safetensors").exists() == bool(steps)
+
+
+def test_a_failed_evaluation_midway_does_not_end_the_run(project):
+    project.reward(
+        "score.calls = getattr(score, 'calls', 0) + 1; return None if 16 < score.calls <= 24 else 1"
+    )
+    run = project.run("evaluation.every=1")
+    assert [e["mean_reward"] for e in run.summary["evaluations"]] == [1, None, 1]
+
+
+def test_a_gradient_that_stays_not_finite_fails_the_run(project):
+    (project.folder / "mine.py").write_text("def f(lp, ratio, *_): return lp / 0, ratio > 9")
+    run = project.run(f"algorithm.loss={project.folder}/mine.py:f", expect=1)
+    assert "not finite for 2 steps" in run.summary["error"]
+    assert [line["grad_norm"] for line in run.metrics] == [None, None]
+
+
+def test_evaluating_more_instances_later_cannot_reach_rows_that_were_trained_on(project):
+    first = project.run("evaluation={}")
+    project.config = first.path / "config.toml"
+    later = project.run("evaluation.instances=90", command=("eval",))
+    assert {r["task_id"] for r in later.rollouts("eval")} == {
+        r["task_id"] for r in first.rollouts("eval")
+    }
+
+
+def test_evaluating_on_training_prompts_and_idle_settings_get_warnings(project):
+    run = project.run(f"environment.eval={project.folder}/train.jsonl", "algorithm.kl_in=reward")
+    assert "8 prompts of dataset are also trained on" in run.result.stderr
+    assert "kl_in has no effect" in run.result.stderr
 
 
 def test_dynamic_sampling_fills_the_batch_with_groups_that_have_signal(project):
@@ -141,6 +172,7 @@ def test_dynamic_sampling_fills_the_batch_with_groups_that_have_signal(project):
 def test_without_signal_resampling_is_capped_and_the_run_says_so(project):
     project.reward("return 1")
     run = project.run("algorithm.dynamic_sampling=true")
+    assert {r["advantage"] for r in run.rollouts("train")} == {None}
     assert [(line["rollouts"], line["no_signal_rate"]) for line in run.metrics] == [(32, 1)] * 2
     assert all(line["logprob_gap_max"] < 1e-3 for line in run.metrics)
     assert "no signal for 2 steps" in run.result.stderr
@@ -155,6 +187,16 @@ def test_the_overlong_penalty_applies_in_training_only(project):
             rollout["turns"][0]["token_count"], 1
         )
     assert {r["grade"]["reward"] for r in run.rollouts("eval")} == {1}
+
+
+def test_the_overlong_penalty_alone_keeps_no_group_in_dynamic_sampling(project):
+    project.reward("return 0")
+    settings = "dynamic_sampling=true, overlong_penalty={buffer_tokens=20}"
+    rollouts = project.run(f"algorithm={{{settings}}}", "rollout.max_new_tokens=20").rollouts(
+        "train"
+    )
+    assert len({r["grade"]["reward"] for r in rollouts}) > 1
+    assert {r["advantage"] for r in rollouts} == {None}
 
 
 def test_a_task_drawn_twice_in_a_step_gets_new_samples(project):

@@ -43,14 +43,16 @@ def test_the_paired_interval_covers_the_truth_95_times_in_100(binary):
 
 def test_three_tasks_that_all_improve_prove_nothing():
     assert paired_interval([0, 0, 0], [1, 1, 1])[0] < 0
+    assert paired_interval([0, 0, 0], [0.5, 0.5, 0.5])[0] < 0
+    assert paired_interval([0.25, 0.5, 0.25], [0.5, 0.75, 0.5]) is None
 
 
 def test_improvement_pairs_by_task_and_leaves_out_the_unscored():
     first = evaluation(a=[0.1], b=[5.0], c=[], d=[9.0])
-    last = evaluation(step=3, d=[], c=[7.0], b=[5.5], a=[0.6])
+    last = evaluation(step=3, d=[], c=[7.0], b=[5.5], a=[0.8])
     change = improvement(first, last)
-    assert (change["n"], change["delta"]) == (2, pytest.approx(0.5))
-    assert change["ci95"] == pytest.approx((0.5, 0.5))
+    assert (change["n"], change["delta"]) == (2, pytest.approx(0.6))
+    assert change["ci95"] == pytest.approx((-0.671, 1.871), abs=1e-3)
 
 
 def test_avg_and_pass_at_k():

@@ -183,7 +183,7 @@ def test_an_update_is_skipped_and_counted(groups, cause):
     config = tiny.config(algorithm={"mask_truncated": cause == "all masked"})
     metrics = Trainer(model, config).step(groups, 1)
     assert metrics["skipped_updates"] == 1
-    assert metrics["logprob_gap_max"] < 1e-4
+    assert metrics["grad_norm"] == (None if cause == "not finite" else 0)
     assert torch.equal(flat(model.parameters()), flat(tiny.model().parameters()))
 
 
@@ -224,3 +224,19 @@ def test_the_overlong_penalty(length, reward):
     rollout = tiny.rollout([0], [7] * length, reward=1.0)
     penalize_overlong(rollout, OverlongPenalty(buffer_tokens=20), max_new_tokens=100)
     assert rollout.grade.reward == reward
+
+
+def test_rounding_alone_neither_clips_nor_moves_the_kl_in_bfloat16():
+    model = tiny.model(hidden_size=256).bfloat16()
+    groups = in_groups(tiny.sampled_rollouts(model))
+    algorithm = {"name": "gspo", "kl_coef": 0.1}
+    config = tiny.config(algorithm=algorithm, training={"learning_rate": 0.0})
+    metrics = Trainer(model, config).step(groups, 1)
+    assert (metrics["clip_fraction"], metrics["kl"]) == (0, 0)
+
+
+def test_a_packed_sequence_stays_small_whatever_the_budget():
+    rollouts = [tiny.rollout([0, n], [7] * 200) for n in range(40)]
+    assert len(list(packing.micro_batches(rollouts, tiny.model(), budget=10**6))) == 2
+    ((layout, _),) = packing.micro_batches([tiny.rollout([0], [7] * 3000)], tiny.model(), 10**6)
+    assert type(layout) is packing.Rows

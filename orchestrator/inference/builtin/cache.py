@@ -13,7 +13,7 @@ class RoomyLayer(DynamicLayer):
     """`keys` and `values` are views of buffers that have room for the next few tokens."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._buffers: tuple[Tensor, ...] = ()
 
     def update(

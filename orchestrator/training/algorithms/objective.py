@@ -35,7 +35,7 @@ class LossInputs:
 class Objective:
     def __init__(self, config: AlgorithmConfig, max_rollout_tokens: int) -> None:
         self._config = config
-        self._surrogate = surrogate(config.loss)
+        self._surrogate = surrogate(config)
         self._max_rollout_tokens = max_rollout_tokens
         self.has_kl_term = config.kl_coef > 0 and config.kl_in == "loss"
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.config.algorithm import AlgorithmConfig
+from orchestrator.errors import InputError, describe
 from orchestrator.plugins import load_function
 
 Surrogate = Callable[[Tensor, Tensor, Tensor, AlgorithmConfig], tuple[Tensor, Tensor]]
@@ -29,5 +30,18 @@ def cispo(
 BUILT_IN = {"ppo": ppo, "cispo": cispo}
 
 
-def surrogate(name: str) -> Surrogate:
-    return BUILT_IN.get(name) or load_function(name)
+def surrogate(config: AlgorithmConfig) -> Surrogate:
+    if config.loss in BUILT_IN:
+        return BUILT_IN[config.loss]
+    function = load_function(config.loss)
+    logprobs = torch.full((2, 3), -1.0, requires_grad=True)
+    try:
+        losses, clipped = function(logprobs, (logprobs + 1).exp(), torch.ones(2, 1), config)
+        losses.expand_as(logprobs).sum().backward()
+        torch.ones(2, 3, dtype=torch.bool).bitwise_and_(clipped)
+    except Exception as error:
+        raise InputError(
+            f"{config.loss} must take (logprobs, ratio, advantages, config) and return the loss "
+            f"per token and which tokens it clipped; on a trial it gave {describe(error)}"
+        ) from error
+    return function
