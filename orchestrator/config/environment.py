@@ -4,13 +4,16 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    JsonValue,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
 )
 
+from orchestrator.config.data import DataSource
 from orchestrator.config.graders import Graders, MathGraderConfig
-from orchestrator.config.section import FilePath, Name, Section, Text, require_distinct
+from orchestrator.config.section import Name, Section, Text, Url, VariableName, require_distinct
 
 
 class EnvironmentSection(Section):
@@ -19,8 +22,6 @@ class EnvironmentSection(Section):
     """Left out: the kind."""
     weight: PositiveFloat = 1.0
     """Its share of the training prompts, among several environments."""
-    system: Text | None = None
-    """A system message; Jinja over the row."""
 
     @property
     def label(self) -> str:
@@ -30,21 +31,35 @@ class EnvironmentSection(Section):
     def has_tasks(self) -> bool:
         return True
 
+    @property
+    def has_training_tasks(self) -> bool:
+        return True
+
 
 class DatasetConfig(EnvironmentSection):
+    """Your own rows, each asked once."""
+
     kind: Literal["dataset"]
-    train: FilePath | None = None
-    eval: FilePath | None = None
-    """Left out: rows held out of `train`."""
+    train: DataSource | None = None
+    """The rows to train on. `rlrun eval` and `rlrun grade` don't need them."""
+    eval: DataSource | None = None
+    """The rows to evaluate on. Left out: rows held out of `train`."""
     held_out: PositiveInt | None = None
     """How many prompts to hold out, up to half. Left out: `evaluation.instances`, or a tenth."""
     prompt: Text | None = None
     """Jinja over the row. Left out: the row's `messages` or `prompt`."""
+    system: Text | None = None
+    """Jinja over the row, for a system message."""
     graders: Graders
+    """The reward is their weighted sum."""
 
     @property
     def has_tasks(self) -> bool:
         return bool(self.train or self.eval)
+
+    @property
+    def has_training_tasks(self) -> bool:
+        return bool(self.train)
 
     @model_validator(mode="after")
     def _one_source_of_eval_tasks(self) -> Self:
@@ -54,17 +69,66 @@ class DatasetConfig(EnvironmentSection):
 
 
 class ArithmeticConfig(EnvironmentSection):
+    """Generated word problems, with the columns `question` and `answer`."""
+
     kind: Literal["arithmetic"]
     operations: Annotated[list[Literal["add", "subtract", "multiply"]], Field(min_length=1)] = [
         "add",
         "subtract",
     ]
+    """Each problem has one of these."""
     max_operand: Annotated[int, Field(ge=5, le=10**9)] = 50
+    """The largest number in a problem."""
     prompt: Text = "{{ question }}"
+    """Jinja over the row, for the user's message."""
+    system: Text | None = None
+    """Jinja over the row, for a system message."""
     graders: Graders = [MathGraderConfig(kind="math", name="math")]
+    """The reward is their weighted sum."""
 
 
-EnvironmentConfig = Annotated[DatasetConfig | ArithmeticConfig, Field(discriminator="kind")]
+class SeededTasks(Section):
+    """Tasks of a task app, which names each by a split and a seed."""
+
+    split: Text | None = None
+    """Left out: the app's default."""
+    seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    """Exactly these. Left out: `count` seeds from `first_seed` on."""
+    first_seed: NonNegativeInt = 0
+    """Where the seeds start."""
+    count: PositiveInt | None = None
+    """Left out: as many as the run asks for."""
+
+
+class SynthTaskAppConfig(EnvironmentSection):
+    """A synth-ai task app, which plays and grades its own episodes."""
+
+    kind: Literal["synth_task_app"]
+    url: Url | None = None
+    """Where it listens. A launch needs it."""
+    api_key_env: VariableName = "ENVIRONMENT_API_KEY"
+    """The environment variable that holds its key."""
+    env_name: Text | None = None
+    """Which of the app's environments."""
+    policy_name: Text | None = None
+    """Which of the app's ways to prompt the model."""
+    env_config: dict[str, JsonValue] = {}
+    """Passed to the app's environment."""
+    policy_config: dict[str, JsonValue] = {}
+    """Passed to the app's policy. Sampling is set in `[rollout]` and `[evaluation]`."""
+    train: SeededTasks | None = None
+    """The tasks to train on. Left out: it is only evaluated."""
+    eval: SeededTasks = Field(default_factory=SeededTasks)
+    """The tasks to evaluate on."""
+
+    @property
+    def has_training_tasks(self) -> bool:
+        return self.train is not None
+
+
+PromptedConfig = DatasetConfig | ArithmeticConfig
+"""The environments whose prompts and graders are in the config."""
+EnvironmentConfig = Annotated[PromptedConfig | SynthTaskAppConfig, Field(discriminator="kind")]
 
 
 def _as_list(value: Any) -> Any:
@@ -78,7 +142,6 @@ def _distinct(environments: list[Any]) -> list[Any]:
 
 Environments = Annotated[
     list[EnvironmentConfig],
-    Field(min_length=1),
     BeforeValidator(_as_list),
     AfterValidator(_distinct),
 ]

@@ -2,9 +2,10 @@ from typing import Self
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
+from orchestrator.config.data import DataSource
 from orchestrator.config.graders import Graders
 from orchestrator.config.rollout import StopStrings
-from orchestrator.config.section import FilePath, Fraction, Name, Section, Text, TopP
+from orchestrator.config.section import Fraction, Name, Section, Text, TopP
 
 
 class Measurement(Section):
@@ -33,7 +34,7 @@ class Measurement(Section):
 
 class EvaluationSet(Measurement):
     name: Name
-    data: FilePath
+    data: DataSource
     prompt: Text | None = None
     """`prompt`, `system` and `graders`, if left out, are the first environment's."""
     system: Text | None = None

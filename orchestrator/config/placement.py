@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import JsonValue, NonNegativeInt, PositiveInt
 
-from orchestrator.config.section import Section, Text
+from orchestrator.config.section import Section, Text, Url, VariableName
 
 
 class SlurmConfig(Section):
@@ -33,6 +33,10 @@ class ComputeConfig(Section):
 class TopologyConfig(Section):
     type: Literal["colocated", "single_node_split", "multi_node"] = "colocated"
     engine: Literal["builtin", "vllm", "openai"] = "builtin"
+    url: Url | None = None
+    """The endpoint of `openai`, up to and with `/v1`; or a `vllm` server that is already running."""
+    api_key_env: VariableName | None = None
+    """The environment variable that holds that server's key."""
     gpus_for_inference: NonNegativeInt | None = None
     gpus_for_training: NonNegativeInt | None = None
     gpus_for_reference: NonNegativeInt = 0

@@ -11,6 +11,7 @@ from orchestrator.config.model import ModelConfig
 from orchestrator.config.placement import ComputeConfig, SandboxConfig, TopologyConfig
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.config.section import Section, Text, require_distinct
+from orchestrator.config.stages import SftStage
 from orchestrator.config.training import TrainingConfig
 from orchestrator.errors import did_you_mean
 
@@ -25,7 +26,8 @@ class GradingConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     model: ModelConfig | None = None
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
-    environment: Environments
+    environment: Environments = []
+    stages: list[SftStage] = []
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     training: TrainingConfig = Field(default_factory=TrainingConfig)
     evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)

@@ -4,10 +4,13 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# An endpoint's names for its models may hold a colon, as in `llama3:8b`.
+MODEL_NAME = re.compile(rf"{HUB_ID.pattern}(:[\w.:/-]+)?")
 
 
 class Section(BaseModel):
@@ -40,8 +43,8 @@ def _folder_or_hub_id(value: object) -> object:
     if not isinstance(value, str) or not value:
         return value
     folder = absolute(value, value)
-    is_hub_id = HUB_ID.fullmatch(value) and not os.path.isdir(folder)  # noqa: PTH112 (as above)
-    return value if is_hub_id else folder
+    is_name = MODEL_NAME.fullmatch(value) and not os.path.isdir(folder)  # noqa: PTH112 (as above)
+    return value if is_name else folder
 
 
 def _import_path(value: object) -> object:
@@ -57,6 +60,25 @@ def _preset_or_import_path(value: object) -> object:
     return _import_path(value) if isinstance(value, str) and ":" in value else value
 
 
+def _url(value: str) -> str:
+    try:
+        parts = urlsplit(value)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise ValueError("is not a URL; write it like http://localhost:8000")
+    if parts.password:
+        raise ValueError("holds a password, which the run folder would keep; use `api_key_env`")
+    return value
+
+
+def _variable_name(value: str) -> str:
+    if not (value.isascii() and value.isidentifier()):
+        raise ValueError("is not a variable's name; give the name, such as API_KEY, not the secret")
+    return value
+
+
 Text = Annotated[str, Field(min_length=1)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=60)]
 """Becomes part of a file name."""
@@ -64,6 +86,8 @@ FilePath = Annotated[Text, BeforeValidator(_file_path)]
 ModelSource = Annotated[Text, BeforeValidator(_folder_or_hub_id)]
 ImportPath = Annotated[str, BeforeValidator(_import_path)]
 NameOrImportPath = Annotated[str, BeforeValidator(_preset_or_import_path)]
+Url = Annotated[str, AfterValidator(_url)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 

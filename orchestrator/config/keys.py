@@ -1,0 +1,50 @@
+"""The dotted keys that name a place in a config, such as `environment.graders.0.kind`."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+Parts = tuple[str, ...]
+
+BARE = re.compile(r"[\w-]+")
+PART = re.compile(r'"((?:[^"\\]|\\.)*)"|([^.\[\]"]+)', re.DOTALL)
+
+
+def join_key(parts: Iterable[str | int]) -> str:
+    return ".".join(
+        part if BARE.fullmatch(part) else json.dumps(part, ensure_ascii=False)
+        for part in map(str, parts)
+    )
+
+
+def split_key(key: str) -> Parts:
+    return tuple(bare.strip() if bare else _unescape(quoted) for quoted, bare in PART.findall(key))
+
+
+def _unescape(quoted: str) -> str:
+    try:
+        return str(json.loads(f'"{quoted}"', strict=False))
+    except ValueError:
+        return quoted
+
+
+def is_within(parts: Parts, outer: Parts) -> bool:
+    return parts[: len(outer)] == outer
+
+
+def descend(node: Any, part: str) -> Any:
+    """The entry of a table or item of a list, or None, which no TOML value is."""
+    if isinstance(node, dict):
+        return node.get(part)
+    if isinstance(node, list) and part.isdecimal() and len(part) < 10 and int(part) < len(node):
+        return node[int(part)]
+    return None
+
+
+def present_part(document: Any, parts: Parts) -> Parts:
+    """As much of the key as the document has."""
+    for depth, part in enumerate(parts):
+        if (document := descend(document, part)) is None:
+            return parts[:depth]
+    return parts
