@@ -23,7 +23,7 @@ def test_init_then_launch_trains_the_real_model(source, tmp_path):
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         url = next(tmp_path.glob("*.whl")).as_uri()
     else:
-        url = f"git+{ROOT.as_uri()}"
+        url = "git+" + ROOT.as_uri().replace("://", "://localhost")  # an old pip insists on a host
     run(sys.executable, "-m", "venv", "venv")
     pip, rlrun = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/rlrun"
 
