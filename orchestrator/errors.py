@@ -1,7 +1,9 @@
 """Failures that are explained to the user in words, without a traceback."""
 
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class InputError(Exception):
@@ -23,16 +25,32 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ") + notes
 
 
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_folded = {choice.casefold(): choice for choice in choices}
+    matches = get_close_matches(word[:200].casefold(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[matches[0]] if matches else None
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A suffix for a message: the nearest choice, or else all of them."""
-    choices = sorted(choices)
-    if nearest := get_close_matches(word.casefold(), choices, n=1):
-        return f"; did you mean `{nearest[0]}`?"
+    choices = sorted(set(choices))
+    if meant := nearest(word, choices):
+        return f"; did you mean `{meant}`?"
     return f"; choose from {', '.join(choices)}" if choices else ""
 
 
-def missing_extra(module: str) -> InputError:
+def did_you_mean_file(path: Path) -> str:
+    """The same for a file that is missing, if one beside it has a similar name."""
+    try:
+        names = os.listdir(path.parent)  # noqa: PTH208
+    except (OSError, ValueError):
+        return ""
+    meant = None if path.name in names else nearest(path.name, names, cutoff=0.8)
+    return f"; did you mean `{meant}`?" if meant else ""
+
+
+def missing_extra(module: str, extra: str = "train") -> InputError:
     return InputError(
-        f"`{module}` is not installed. Install rlrun with its `train` extra: in a clone, "
-        "`pip install '.[train]'`"
+        f"`{module}` is not installed. Install rlrun with its `{extra}` extra: in a clone, "
+        f"`pip install '.[{extra}]'`"
     )

@@ -3,6 +3,12 @@ import pytest
 from tests.project import Project
 
 
+@pytest.fixture(autouse=True)
+def _quick_tests_stay_off_the_hub(request, monkeypatch):
+    if not any(map(request.node.get_closest_marker, ("slow", "soak"))):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tests import tiny  # only tests that need torch pay for importing it

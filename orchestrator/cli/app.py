@@ -1,32 +1,22 @@
-"""The commands. Results go to stdout, progress to stderr."""
+"""The commands. Results go to stdout, progress to stderr.
+
+Each imports what it needs when it is called, so that `validate` starts quickly.
+"""
 
 import json
 import shlex
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from orchestrator.cli.display import printable, showing_progress
-from orchestrator.cli.exits import GATE_FAILED, exit_codes
-from orchestrator.config.loading import load_as, load_config
-from orchestrator.config.run import Config, GradingConfig
-from orchestrator.config.starters import CONFIG_NAME, write_starter
-from orchestrator.execution.launch import launch as launch_plan
-from orchestrator.planning.plan import Plan
-from orchestrator.planning.planner import plan_evaluation, plan_training
-from orchestrator.processes.signals import run_async
-from orchestrator.processes.streams import stdout_reserved
-from orchestrator.reporting.wording import result_lines
+from orchestrator.cli.diagnostics import Format, show, show_validation
+from orchestrator.cli.exits import BAD_INPUT, GATE_FAILED, RUN_FAILED, exit_codes
+from orchestrator.cli.terminal import say
+from orchestrator.config.starters import starters, write_starter
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")]
 Overrides = Annotated[
@@ -37,7 +27,9 @@ RunDir = Annotated[Path | None, typer.Option(help="The run folder. Default: a ne
 
 def _show_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"rlrun {metadata.version('rlrun')}")
+        from importlib import metadata
+
+        say(f"rlrun {metadata.version('rlrun')}")
         raise typer.Exit
 
 
@@ -53,13 +45,38 @@ def main(
 @app.command()
 @exit_codes()
 def init(
-    template: Annotated[str, typer.Argument(help="quickstart, own-data or gsm8k.")] = "quickstart",
+    template: Annotated[
+        str,
+        typer.Argument(
+            help="quickstart, own-data, gsm8k, eight-gpus or config-repo.",
+            autocompletion=lambda: sorted(starters()),
+        ),
+    ] = "quickstart",
     folder: Annotated[Path, typer.Option("--dir", help="Where to write it.")] = Path(),
 ) -> None:
-    """Write a config.toml to start from."""
-    for path in write_starter(template, folder):
-        typer.echo(path)
-    typer.echo(f"Next: rlrun launch {shlex.quote(str(folder / CONFIG_NAME))}", err=True)
+    """Write a config, or a repository of them, to start from."""
+    written = write_starter(template, folder)
+    for path in written:
+        say(path)
+    config = [path for path in written if path.suffix == ".toml"][-1]
+    say(f"Next: rlrun plan {shlex.quote(str(config))}, then rlrun launch with it", err=True)
+
+
+@app.command()
+@exit_codes()
+def validate(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Configs or folders.")],
+    form: Annotated[Format, typer.Option("--format", help="How to print faults.")] = Format.TEXT,
+    strict: Annotated[bool, typer.Option("--strict", help="Make warnings errors.")] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Report every fault of configs and their data, without a GPU or the network."""
+    from orchestrator.checks import collection
+
+    result = collection.validate(paths, overrides or (), strict)
+    show_validation(result.diagnostics, result.configs, form)
+    if any(each.severity == "error" for each in result.diagnostics):
+        raise typer.Exit(BAD_INPUT)
 
 
 @app.command()
@@ -69,17 +86,24 @@ def plan(
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
-    """Check a config and print the jobs that a launch would run."""
-    planned = plan_training(load_config(config, overrides or ()))
-    typer.echo(json.dumps(planned.to_json(), indent=2) if as_json else printable(str(planned)))
+    """Check a config, and print its jobs and what they will cost."""
+    from orchestrator.checks.verdict import judge
+    from orchestrator.cli.plans import plan_lines
+
+    verdict = judge(config, overrides or (), "plan")
+    _, planned = verdict.accepted()
+    if as_json:
+        typer.echo(json.dumps(planned.to_json(), indent=2))
+    else:
+        say("\n".join(plan_lines(planned)) + "\n" * bool(verdict.diagnostics))
+    show(verdict.diagnostics, err=as_json)
 
 
 @app.command()
 @exit_codes()
 def launch(config: ConfigPath, overrides: Overrides = None, run_dir: RunDir = None) -> None:
     """Train a model and report whether it got better."""
-    loaded = load_config(config, overrides or ())
-    _run(loaded, config, plan_training(loaded), run_dir)
+    _run("launch", config, overrides or [], run_dir)
 
 
 @app.command("eval")
@@ -93,22 +117,24 @@ def evaluate(
     run_dir: RunDir = None,
 ) -> None:
     """Evaluate a model on the config's held-out sets, without training."""
-    loaded = load_config(config, overrides or ())
-    if model is not None:
-        loaded.model = loaded.model.with_base(model)
-    _run(loaded, config, plan_evaluation(loaded), run_dir)
+    other = [f"model.base={json.dumps(model, ensure_ascii=False)}", "model.revision="]
+    _run("eval", config, [*(overrides or ()), *(other if model is not None else ())], run_dir)
 
 
 @app.command()
 @exit_codes()
 def grade(
     config: ConfigPath,
-    rows: Annotated[Path, typer.Argument(help="JSON Lines: a task's columns and `completion`.")],
+    rows: Annotated[Path, typer.Argument(help="Rows with a task's columns and `completion`.")],
     overrides: Overrides = None,
     environment: Annotated[str | None, typer.Option(help="Whose graders, if several.")] = None,
 ) -> None:
     """Grade given completions with the config's graders, without a model."""
-    from orchestrator.jobs.grade import grade_rows  # keeps the other commands' start-up short
+    from orchestrator.config.loading import load_as
+    from orchestrator.config.run import GradingConfig
+    from orchestrator.jobs.grade import grade_rows
+    from orchestrator.processes.signals import run_async
+    from orchestrator.processes.streams import stdout_reserved
 
     loaded = load_as(GradingConfig, config, overrides or ())
     with stdout_reserved():
@@ -117,10 +143,66 @@ def grade(
         typer.echo(json.dumps(asdict(result)))
 
 
-def _run(config: Config, path: Path, planned: Plan, run_dir: Path | None) -> None:
+@app.command("import")
+@exit_codes()
+def import_(
+    source: Annotated[Path, typer.Argument(metavar="FILE", help="A synth-ai config.")],
+    out: Annotated[Path | None, typer.Option("-o", "--out", help="Default: stdout.")] = None,
+) -> None:
+    """Write a synth-ai config as a native one, and account for each of its keys."""
+    from orchestrator.checks.verdict import judge
+    from orchestrator.config.importing import import_file, write_new
+
+    text, account = import_file(source, out.parent if out else Path())
+    if out:
+        write_new(out, text)
+    else:
+        typer.echo(text, nl=False)
+    say("\n".join(account), err=not out)
+    diagnostics = judge(source, (), "validate").diagnostics
+    show([each for each in diagnostics if each.severity != "note"], err=True)
+
+
+@app.command()
+@exit_codes()
+def schema(
+    markdown: Annotated[bool, typer.Option("--markdown", help="As a page of tables.")] = False,
+) -> None:
+    """Print the JSON Schema of a config, for editors."""
+    from orchestrator.config.json_schema import json_schema
+    from orchestrator.config.reference import reference_page
+
+    typer.echo(reference_page() if markdown else json.dumps(json_schema(), indent=2))
+
+
+@app.command()
+@exit_codes()
+def doctor(
+    config: Annotated[
+        Path | None, typer.Argument(metavar="[CONFIG]", help="Also ask the servers that it names.")
+    ] = None,
+) -> None:
+    """Check this machine: packages, devices, memory and disk."""
+    from orchestrator.checks.doctor import examine_machine
+    from orchestrator.config.loading import load_config
+
+    results = list(examine_machine(load_config(config) if config else None))
+    for result in results:
+        say(f"{result.status:8}{result.subject:12}{result.detail}")
+    if any(result.status == "problem" for result in results):
+        raise typer.Exit(RUN_FAILED)
+
+
+def _run(command: str, path: Path, overrides: list[str], run_dir: Path | None) -> None:
+    from orchestrator.checks.verdict import judge
+    from orchestrator.cli.display import showing_progress
+    from orchestrator.execution import launch as execution
+    from orchestrator.reporting.wording import result_lines
+
+    config, planned = judge(path, overrides, command).accepted()
     with showing_progress() as progress:
-        folder, summary = launch_plan(config, path, planned, run_dir, progress)
+        folder, summary = execution.launch(config, path, planned, run_dir, progress)
     for line in (*result_lines(summary), f"Report: {folder.report}"):
-        typer.echo(printable(line))
+        say(line)
     if summary["gate"] and not summary["gate"]["passed"]:
         raise typer.Exit(GATE_FAILED)

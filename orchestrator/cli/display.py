@@ -1,7 +1,6 @@
 """Progress on stderr: log lines, and in a terminal a live status line under them."""
 
 import logging
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,15 +12,9 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from orchestrator.cli.terminal import printable
 from orchestrator.processes.streams import abandon_stderr, stdout_reserved
 from orchestrator.progress import Progress
-
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Messages quote users' and models' text, which must not steer the terminal."""
-    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 class StderrConsole(Console):

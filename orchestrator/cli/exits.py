@@ -6,7 +6,9 @@ from typing import NoReturn
 
 import typer
 
-from orchestrator.cli.display import printable
+from orchestrator.cli.diagnostics import show
+from orchestrator.cli.terminal import say
+from orchestrator.config.diagnostics import ConfigError
 from orchestrator.errors import InputError, RunError
 from orchestrator.processes.signals import Interrupted, interruptible
 from orchestrator.processes.streams import abandon_stderr
@@ -31,7 +33,10 @@ def exit_codes() -> Iterator[None]:
 
 def _fail(reason: BaseException, code: int) -> NoReturn:
     try:
-        typer.echo(f"error: {printable(str(reason))}", err=True)
+        if isinstance(reason, ConfigError):
+            show(reason.diagnostics, err=True)
+        else:
+            say(f"error: {reason}", err=True)
     except OSError:
         abandon_stderr()
     raise typer.Exit(code)

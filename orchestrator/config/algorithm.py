@@ -29,6 +29,8 @@ BUILT_IN = {
 
 
 class OverlongPenalty(Section):
+    """A penalty for replies that near the token limit. Evaluation never has it."""
+
     buffer_tokens: PositiveInt
     """The penalty grows from nothing over this many tokens before `rollout.max_new_tokens`."""
     factor: PositiveFloat = 1.0
@@ -36,17 +38,28 @@ class OverlongPenalty(Section):
 
 
 class AlgorithmConfig(Section):
+    """A preset, any of whose settings can be overridden. The defaults shown are `grpo`'s."""
+
     name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"] = "grpo"
+    """The preset."""
     advantage: NameOrImportPath = "standardized"
+    """`standardized`, `centered`, `leave_one_out`, or the import path of your own."""
     loss: NameOrImportPath = "ppo"
+    """`ppo`, `cispo`, or the import path of your own."""
     ratio: Literal["token", "sequence_mean", "sequence"] = "token"
     """One probability ratio per token, or per rollout with or without length normalisation."""
     aggregation: Literal["sequence_mean", "token_mean", "fixed"] = "sequence_mean"
+    """How the tokens' losses are averaged."""
     clip_low: Fraction | None = None
+    """How far below 1 the ratio of `ppo` is clipped. Left out: the preset's."""
     clip_high: NonNegativeFloat | None = None
+    """How far above 1. Left out: the preset's."""
     ratio_cap: PositiveFloat | None = None
+    """The largest ratio of `cispo`. Left out: 5."""
     kl_coef: NonNegativeFloat = 0.0
+    """The weight of the KL to the base model. Without LoRA it takes a second copy of the model."""
     kl_in: Literal["loss", "reward"] = "loss"
+    """Whether the KL is added to the loss or taken from the reward."""
     dynamic_sampling: bool = False
     """Replace the groups whose rewards are all equal."""
     max_sampling_rounds: PositiveInt = 4
@@ -54,6 +67,10 @@ class AlgorithmConfig(Section):
     overlong_penalty: OverlongPenalty | None = None
     mask_truncated: bool = False
     """Keep rollouts that hit a token limit out of the loss (they stay in the baseline)."""
+
+    @property
+    def preset(self) -> dict[str, Any]:
+        return PRESETS[self.name]
 
     @model_validator(mode="before")
     @classmethod
@@ -63,9 +80,7 @@ class AlgorithmConfig(Section):
         settings = {**PRESETS.get(str(given.get("name")), {}), **given}
         clip, cap = {"clip_low": 0.2, "clip_high": 0.2}, {"ratio_cap": 5.0}
         used, unused = (cap, clip) if settings.get("loss") == "cispo" else (clip, cap)
-        if idle := sorted(unused.keys() & given.keys()):
-            raise ValueError(f"`{idle[0]}` has no effect on this loss; set `{'` or `'.join(used)}`")
-        return used | {key: value for key, value in settings.items() if key not in unused}
+        return used | {k: v for k, v in settings.items() if k in given or k not in unused}
 
     @field_validator("advantage", "loss")
     @classmethod

@@ -1,25 +1,23 @@
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     JsonValue,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    model_validator,
 )
 
 from orchestrator.config.data import DataSource
 from orchestrator.config.graders import Graders, MathGraderConfig
-from orchestrator.config.section import Name, Section, Text, Url, VariableName, require_distinct
+from orchestrator.config.section import Name, Section, Text, Url, VariableName
 
 
 class EnvironmentSection(Section):
     kind: str
     name: Name | None = None
-    """Left out: the kind."""
+    """Names its evaluation set. Left out: the kind."""
     weight: PositiveFloat = 1.0
     """Its share of the training prompts, among several environments."""
 
@@ -60,12 +58,6 @@ class DatasetConfig(EnvironmentSection):
     @property
     def has_training_tasks(self) -> bool:
         return bool(self.train)
-
-    @model_validator(mode="after")
-    def _one_source_of_eval_tasks(self) -> Self:
-        if self.eval and self.held_out:
-            raise ValueError("`held_out` has no effect where `eval` names a file; remove one")
-        return self
 
 
 class ArithmeticConfig(EnvironmentSection):
@@ -135,13 +127,7 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, dict) else value
 
 
-def _distinct(environments: list[Any]) -> list[Any]:
-    require_distinct([environment.label for environment in environments], "environments")
-    return environments
-
-
 Environments = Annotated[
     list[EnvironmentConfig],
     BeforeValidator(_as_list),
-    AfterValidator(_distinct),
 ]

@@ -1,6 +1,4 @@
-from typing import Self
-
-from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveInt
 
 from orchestrator.config.data import DataSource
 from orchestrator.config.graders import Graders
@@ -14,8 +12,11 @@ class Measurement(Section):
     instances: PositiveInt | None = None
     """The first so many tasks. Left out: all."""
     samples: PositiveInt = 1
+    """Rollouts of each task. More than one needs a temperature above 0."""
     temperature: NonNegativeFloat = 0.0
+    """0 takes the likeliest token."""
     top_p: TopP = 1.0
+    """Needs a temperature above 0."""
     max_new_tokens: PositiveInt | None = None
     """Left out: the rollout's."""
     stop: StopStrings | None = None
@@ -23,49 +24,53 @@ class Measurement(Section):
     pass_reward: float = 1.0
     """The reward that counts as a pass, for pass@k."""
 
-    def refuse_idle_sampling(self, where: str) -> None:
-        if self.temperature == 0 and (self.samples > 1 or self.top_p < 1):
-            key = "samples" if self.samples > 1 else "top_p"
-            raise ValueError(
-                f"{where}: `{key}` has no effect at temperature 0, which always gives the same "
-                "reply; set its `temperature` above 0"
-            )
-
 
 class EvaluationSet(Measurement):
+    """A further set to evaluate on. It takes what it leaves out from `[evaluation]`."""
+
     name: Name
+    """Names it in the results."""
     data: DataSource
+    """Its rows."""
     prompt: Text | None = None
-    """`prompt`, `system` and `graders`, if left out, are the first environment's."""
+    """Left out: the first environment's."""
     system: Text | None = None
+    """Left out: the first environment's."""
     graders: Graders | None = None
+    """Left out: the first environment's."""
 
 
 class Gate(Section):
+    """Conditions that the result must meet, or the command exits with 3."""
+
     set: Name | None = None
-    """Left out: the first."""
+    """The set that is judged. Left out: the first."""
     min_reward: float | None = None
+    """The least that the last evaluation's mean may be."""
     min_improvement: float | None = None
     """The least that the low end of the improvement's 95% interval may be."""
     max_error_rate: Fraction = 0.05
-    """Graders tend to fail on bad replies, so a mean that leaves many out flatters."""
-
-    @model_validator(mode="after")
-    def _has_a_condition(self) -> Self:
-        if self.min_reward is None and self.min_improvement is None:
-            raise ValueError("set `min_reward`, `min_improvement` or both")
-        return self
+    """The share of its rollouts that may lack a reward. Graders tend to fail on bad replies,
+    so a mean that leaves many out flatters."""
 
 
 class EvaluationConfig(Measurement):
+    """How the model is measured on held-out tasks."""
+
     every: PositiveInt | None = None
     """Steps between evaluations, besides before the first step and after the last."""
     gate: Gate | None = None
     sets: list[EvaluationSet] = []
+    """Named benchmarks, besides each environment's held-out tasks."""
+
+    def measurements(self) -> list[tuple[str, Measurement]]:
+        """This one and each set's, with their keys."""
+        sets = [(f"evaluation.sets.{number}", each) for number, each in enumerate(self.sets)]
+        return [("evaluation", self), *sets]
 
     def measurement(self, evaluation_set: EvaluationSet) -> Measurement:
         own = evaluation_set.model_fields_set
-        return Measurement(
+        return Measurement.model_construct(
             **{
                 key: getattr(evaluation_set if key in own else self, key)
                 for key in Measurement.model_fields

@@ -1,94 +1,170 @@
 """Puts Pydantic's errors in the words and keys of the config file."""
 
+import json
 import re
-from collections.abc import Iterator
-from typing import Any, get_args
+from dataclasses import dataclass
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.errors import did_you_mean
+from orchestrator.config.fields import all_keys, kind_of, sections_at
+from orchestrator.config.keys import Parts, descend, join_key
+from orchestrator.errors import did_you_mean, nearest
 
 # Names that are reserved for features to come, and so are no typos.
-RESERVED = frozenset(
+RESERVED_KEYS = frozenset({"sweep", "tools"})
+RESERVED_KINDS = frozenset(
     {
-        "stages", "sweep", "tools", "judge", "unit_tests", "io_tests", "property", "script",
-        "python", "wordle", "sokoban", "shell", "synth_env", "synth_task_app", "verifiers",
-        "openenv",
+        "judge", "unit_tests", "io_tests", "property", "script", "python", "wordle", "sokoban",
+        "shell", "synth_env", "verifiers", "openenv", "rl", "evaluate", "export",
     }
 )  # fmt: skip
+# What other tools call the same thing.
+SYNONYMS = {
+    "lr": "learning_rate", "max_steps": "steps", "num_steps": "steps",
+    "save_steps": "checkpoint_every", "eval_steps": "every", "beta": "kl_coef",
+    "r": "rank", "lora_alpha": "alpha",
+    "num_generations": "group_size", "rollouts_per_example": "group_size",
+    "batch_size": "prompts_per_step", "max_tokens": "max_new_tokens",
+    "max_completion_length": "max_new_tokens", "max_prompt_length": "max_prompt_tokens",
+    "model_name": "base", "model_name_or_path": "base", "gpus_for_vllm": "gpus_for_inference",
+    "gpus_for_ref": "gpus_for_reference", "api_key": "api_key_env",
+}  # fmt: skip
+ABSENT_ON_PURPOSE = {
+    "top_k": "the sampler has no such cut; use `top_p` or a lower `temperature`",
+    "min_p": "the sampler has no such cut; use `top_p` or a lower `temperature`",
+    "dropout": "dropout is always off, so that sampler and trainer agree; remove it",
+}
+EXAMPLES = {
+    "model": 'add a [model] table with base = "HuggingFaceTB/SmolLM2-135M-Instruct"',
+    "base": 'name a hub id or a folder, as in base = "HuggingFaceTB/SmolLM2-135M-Instruct"',
+    "graders": 'add [[environment.graders]], for example with kind = "math"',
+}
 
 
-def explain(error: ValidationError, document: dict[str, Any], schema: type[BaseModel]) -> list[str]:
-    faults: dict[str, str] = {}
+@dataclass(frozen=True)
+class Fault:
+    parts: Parts
+    message: str
+    is_missing: bool = False
+    meant_key: Parts | None = None
+    meant_kind: str | None = None
+
+
+def explain(error: ValidationError, document: dict[str, Any]) -> list[Fault]:
+    faults: dict[Parts, Fault] = {}
     for detail in error.errors():
-        # A union reports once per member, and the first says enough.
-        faults.setdefault(_key(detail, document), _reason(detail, schema))
-    return [f"{key}: {reason}" if key else reason for key, reason in faults.items()]
+        fault = _fault(detail, _parts(detail, document))
+        faults.setdefault(fault.parts, fault)  # a union reports once per member
+    return list(faults.values())
 
 
-def _key(detail: ErrorDetails, document: dict[str, Any]) -> str:
-    """The location without the parts that Pydantic adds, such as a union's tag."""
-    parts = []
+def _parts(detail: ErrorDetails, document: dict[str, Any]) -> Parts:
+    """The location without what Pydantic adds, such as a union's tag."""
+    parts: list[str] = []
     node: Any = document
-    for part in detail["loc"]:
-        in_table = isinstance(node, dict) and part in node
-        if in_table or (isinstance(node, list) and isinstance(part, int)):
+    location = detail["loc"]
+    for index, part in enumerate(location):
+        follows_item = index > 0 and isinstance(location[index - 1], int)
+        is_tag = follows_item and isinstance(node, dict) and node.get("kind") == part
+        is_implied = isinstance(part, int) and not isinstance(node, list)
+        if not is_tag and not is_implied and (inner := descend(node, str(part))) is not None:
             parts.append(str(part))
-            node = node[part]
+            node = inner
     if detail["type"] == "missing":
-        parts.append(str(detail["loc"][-1]))
-    elif detail["type"].startswith("union_tag"):
+        parts.append(str(location[-1]))
+    elif detail["type"].startswith("union_tag") and isinstance(node, dict):
         parts.append("kind")
-    return ".".join(parts)
+    return tuple(parts)
 
 
-def _reason(detail: ErrorDetails, schema: type[BaseModel]) -> str:
+def _fault(detail: ErrorDetails, parts: Parts) -> Fault:
     context = detail.get("ctx", {})
     match detail["type"]:
         case "extra_forbidden":
-            return _unknown_key(detail["loc"], schema)
+            return _unknown_key(detail["loc"], parts)
         case "missing" | "union_tag_not_found":
-            return "is required"
-        case "value_error":
-            return str(context["error"])
+            fix = EXAMPLES.get(parts[-1], "add it")
+            if parts[-1] == "kind":
+                kinds = sorted(filter(None, map(kind_of, sections_at(parts[:-1]))))
+                fix = f"choose from {', '.join(kinds)}"
+            return Fault(parts, f"is required; {fix}", is_missing=True)
         case "literal_error" | "union_tag_invalid":
             given = str(context.get("tag", detail["input"]))
-            if given in RESERVED:
-                return f"`{given}` is not supported yet"
             choices = re.findall(r"'(\w+)'", context.get("expected") or context["expected_tags"])
-            return f"`{given}` is not known{did_you_mean(given, choices)}"
+            if parts[-1] == "kind" and given in RESERVED_KINDS:
+                return Fault(
+                    parts, f"`{given}` is not supported yet; choose from {', '.join(choices)}"
+                )
+            meant = nearest(given, choices, cutoff=0.8) if parts[-1] == "kind" else None
+            message = f"`{given:.80}` is not known{did_you_mean(given, choices)}"
+            return Fault(parts, message, meant_kind=meant)
+        case "value_error":
+            return Fault(parts, str(context["error"]))
+    return Fault(parts, _bad_value(detail, parts))
+
+
+def _bad_value(detail: ErrorDetails, parts: Parts) -> str:
+    given, context = detail["input"], detail.get("ctx", {})
+    table = join_key(part for part in parts if not part.isdecimal())
+    match detail["type"]:
         case "model_type" | "model_attributes_type" | "dict_type":
-            return "should be a table"
+            if parts == ("model",):
+                return f"should be a table; write [model] with base = {_shown(given)} under it"
+            return f"should be a table, not {_shown(given)}; write [{table}] with keys under it"
+        case "list_type" if isinstance(given, dict):
+            return f"should be a list, not one table; write [[{table}]], with double brackets"
+        case "list_type":
+            return f"should be a list; write [{_shown(given)}]"
         case "string_pattern_mismatch":
             return "may hold only letters, digits and _ . + -"
-    return f"{detail['msg'].removeprefix('Input ')}, not {detail['input']!r:.80}"
+        case "too_short" | "string_too_short":
+            return "is empty; fill it in or leave it out"
+    reason = f"{re.sub('^(Input|String) ', '', detail['msg'])}, not {_shown(given)}"
+    if bound := next((context[key] for key in ("ge", "le") if key in context), None):
+        return f"{reason}; the nearest that works is {bound:g}"
+    return reason + _retyping(detail["type"], given)
 
 
-def _unknown_key(location: tuple[int | str, ...], schema: type[BaseModel]) -> str:
-    *path, key = (part for part in location if isinstance(part, str))
-    if key in RESERVED:
-        return "is not supported yet"
-    candidates = [schema]
-    for part in path:
-        if len(candidates) > 1:
-            candidates = [
-                c for c in candidates if part in get_args(c.model_fields["kind"].annotation)
-            ]
-        else:
-            candidates = list(_sections(candidates[0].model_fields[part].annotation))
-    homes = [
-        name
-        for name, field in schema.model_fields.items()
-        if [name] != path[:1] and any(key in s.model_fields for s in _sections(field.annotation))
-    ]
-    if len(homes) == 1:
-        return f"unknown key here; did you mean `{homes[0]}.{key}`?"
-    return f"unknown key{did_you_mean(key, candidates[0].model_fields)}"
+def _retyping(error_type: str, given: Any) -> str:
+    if error_type == "string_type" and isinstance(given, int | float):
+        return "; put it in quotes"
+    if error_type == "int_type" and isinstance(given, float) and given.is_integer():
+        return f"; write {given:.0f}"
+    if error_type == "bool_type":
+        return "; write true or false, without quotes"
+    is_number = isinstance(given, str) and re.fullmatch(r"-?\d[\d_]*(\.\d+)?([eE][+-]?\d+)?", given)
+    return "; remove the quotes" if is_number and error_type in ("int_type", "float_type") else ""
 
 
-def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from _sections(argument)
+def _shown(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return "a table" if isinstance(value, dict) else "a list"
+    return (
+        f"{json.dumps(value, ensure_ascii=False) if isinstance(value, str | bool) else value!s:.80}"
+    )
+
+
+def _unknown_key(location: tuple[int | str, ...], parts: Parts) -> Fault:
+    *outer, key = parts
+    if key in RESERVED_KEYS:
+        return Fault(parts, "is not supported yet; remove it")
+    if key in ABSENT_ON_PURPOSE:
+        return Fault(parts, f"unknown key: {ABSENT_ON_PURPOSE[key]}")
+    own = [name for section in sections_at(location[:-1]) for name in section.model_fields]
+    if not outer:
+        own.append("extends")
+    name = SYNONYMS.get(key, key)
+    meant = name if name in own else nearest(name, own, cutoff=0.8)
+    table = tuple(part for part in outer if not part.isdecimal())
+    homes = [home for home in all_keys() if home[-1] == name and home[:-1] != table]
+    if homes and not meant:
+        # A key written under a table's header belongs to that table, which surprises people.
+        home = min(homes, key=lambda home: (len(home), home[0] != "rollout"))
+        where = " (above the first table)" if len(home) == 1 else ""
+        message = f"unknown key here; did you mean `{join_key(home)}`{where}?"
+        return Fault(parts, message, meant_key=home)
+    if not meant:
+        return Fault(parts, f"unknown key{did_you_mean(key, own)}")
+    return Fault(parts, f"unknown key; did you mean `{meant}`?", meant_key=(*outer, meant))

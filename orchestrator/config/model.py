@@ -7,6 +7,8 @@ from orchestrator.config.section import ModelSource, Section, Text, absolute
 from orchestrator.errors import InputError
 from orchestrator.text_files import open_text
 
+MAX_TEMPLATE_CHARACTERS = 500_000
+
 
 def _template_source(value: object) -> object:
     """A file is read now, so that the resolved config holds the template itself."""
@@ -14,15 +16,23 @@ def _template_source(value: object) -> object:
         return value
     try:
         with open_text(Path(absolute(value, value))) as file:
-            return file.read()
+            source = file.read(MAX_TEMPLATE_CHARACTERS + 1)
     except InputError as error:
         raise ValueError(f"is neither Jinja source nor a readable file ({error})") from None
+    if "{" not in source or len(source) > MAX_TEMPLATE_CHARACTERS:
+        raise ValueError(
+            f"names a file that is no Jinja, or has over {MAX_TEMPLATE_CHARACTERS:,} characters"
+        )
+    return source
 
 
 class LoraConfig(Section):
+    """Trains an adapter in place of all weights."""
+
     rank: PositiveInt = 16
+    """The adapter's rank."""
     alpha: PositiveFloat | None = None
-    """Left out: twice the rank."""
+    """Its update is scaled by alpha / rank. Left out: twice the rank."""
     target_modules: Annotated[list[Text], Field(min_length=1)] | None = None
     """Left out: every linear layer but the output head."""
 
@@ -33,20 +43,18 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
+    """The model to start from."""
+
     base: ModelSource
-    """A hub id or a folder."""
+    """A hub id or a folder: any causal model that `transformers` loads without remote code."""
     revision: Text | None = None
-    """A branch, tag or commit on the hub."""
+    """A branch, tag or commit on the hub. A run's own config pins the commit that it used."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is float32 on CPU and bfloat16 on GPU."""
+    """`auto` is bfloat16 on a GPU that has it, and otherwise float32."""
     lora: LoraConfig | None = None
     """Left out: all weights are trained."""
     chat_template: Annotated[Text, BeforeValidator(_template_source)] | None = None
-    """Jinja source, or a file of it, that replaces the tokenizer's template."""
+    """Jinja source, or a file of it, that replaces the tokenizer's template and is saved with the
+    model. A model without any continues the messages' text, joined by blank lines."""
     chat_template_kwargs: dict[str, JsonValue] = {}
-
-    def with_base(self, base: str) -> Self:
-        """The same settings for another model, to which this one's revision means nothing."""
-        if not base:
-            raise InputError("the model's name is empty")
-        return self.model_validate(self.model_dump() | {"base": base, "revision": None})
+    """Variables for the template, such as `{ enable_thinking = false }`."""

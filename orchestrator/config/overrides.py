@@ -1,42 +1,75 @@
 """`--set a.b=value`."""
 
-import re
-import tomllib
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, Self
 
-from orchestrator.errors import InputError
-
-KEY_PART = re.compile(r'"([^"]*)"|([^.\[\]"]+)')
-
-
-def parse_override(override: str) -> tuple[list[str], Any]:
-    """The key's parts and the value, which is TOML if it reads as TOML and otherwise text."""
-    key, equals, text = override.partition("=")
-    parts = [quoted or bare.strip() for quoted, bare in KEY_PART.findall(key)]
-    if not equals or not parts:
-        raise InputError(f"--set {override}: write it as section.key=value")
-    try:
-        document = tomllib.loads(f"value = {text}")
-    except (ValueError, RecursionError):
-        return parts, text
-    return parts, document["value"] if len(document) == 1 else text
+from orchestrator.config.diagnostics import COMMAND_LINE, ConfigError, Diagnostic, Place
+from orchestrator.config.files import LimitError, sourced
+from orchestrator.config.keys import Parts, descend, join_key, split_key
+from orchestrator.config.syntax import parse
 
 
-def assign(document: dict[str, Any], parts: list[str], value: Any) -> None:
-    """Set one value, making tables on the way. A number picks an item of a list."""
-    node: Any = document
-    for depth, part in enumerate(parts):
-        where = f"--set {'.'.join(parts)}: `{'.'.join(parts[:depth])}`"
-        key: Any = part
-        if isinstance(node, list):
-            if not part.isdecimal() or int(part) >= len(node):
-                raise InputError(
-                    f"{where} is a list of {len(node)}; pick an item by number, from 0"
-                )
-            key = int(part)
-        elif not isinstance(node, dict):
-            raise InputError(f"{where} is a value, not a table")
-        if depth == len(parts) - 1:
-            node[key] = value
-        else:
-            node = node[key] if isinstance(node, list) else node.setdefault(key, {})
+@dataclass(frozen=True)
+class Override:
+    text: str
+    parts: Parts
+    value: Any
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        """The value is TOML if it reads as TOML, and otherwise text. None removes the key."""
+        key, equals, written = text.partition("=")
+        override = cls(text, split_key(key), written)
+        if not equals or not override.parts:
+            override._refuse("write it as section.key=value")
+        try:
+            text.encode()
+        except UnicodeError:
+            override._refuse("is not valid text in this terminal's encoding")
+        if not written:
+            return cls(text, override.parts, None)
+        parsed = parse(f"value = {written}")
+        is_toml = parsed.document and not parsed.faults and len(parsed.document) == 1
+        value = parsed.document["value"] if parsed.document and is_toml else written
+        try:
+            return cls(text, override.parts, sourced(value, Path.cwd(), override.parts))
+        except LimitError as error:
+            override._refuse(str(error))
+
+    @property
+    def place(self) -> Place:
+        return Place(COMMAND_LINE, None, self.text)
+
+    def apply(self, document: dict[str, Any]) -> "Override":
+        """Makes tables on the way; a number picks an item of a list. The result has the key as
+        the document spells it."""
+        parts = self.parts
+        if parts[:2] == ("environment", "0") and isinstance(document.get("environment"), dict):
+            parts = parts[:1] + parts[2:]
+        node: Any = document
+        spelled: list[str] = []
+        for depth, part in enumerate(parts):
+            key: Any = part
+            if isinstance(node, list):
+                if descend(node, part) is None:
+                    self._refuse(
+                        f"`{join_key(spelled)}` is a list of {len(node)}; "
+                        "pick an item by number, from 0"
+                    )
+                key = int(part)
+            elif not isinstance(node, dict):
+                self._refuse(f"`{join_key(spelled)}` is a value, not a table")
+            spelled.append(str(key))
+            if self.value is None and descend(node, part) is None:
+                break
+            if depth == len(parts) - 1 and self.value is None:
+                del node[key]
+            elif depth == len(parts) - 1:
+                node[key] = self.value
+            else:
+                node = node[key] if isinstance(node, list) else node.setdefault(key, {})
+        return Override(self.text, (*spelled, *parts[len(spelled) :]), self.value)
+
+    def _refuse(self, message: str) -> NoReturn:
+        raise ConfigError([Diagnostic(self.place, join_key(self.parts), message)])

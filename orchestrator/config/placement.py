@@ -1,49 +1,84 @@
 """Where a run's work happens."""
 
-from typing import Literal
+import re
+from typing import Annotated, Literal
 
-from pydantic import JsonValue, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, JsonValue, NonNegativeInt, PositiveInt
 
 from orchestrator.config.section import Section, Text, Url, VariableName
 
 
+def _slurm_time(value: str) -> str:
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}|UNLIMITED|INFINITE", value):
+        raise ValueError('is no time that SLURM reads; write it like "12:00:00" or "2-00:00:00"')
+    return value
+
+
 class SlurmConfig(Section):
+    """How jobs are submitted with `executor = "slurm"`."""
+
     partition: Text | None = None
+    """Left out: the cluster's default."""
     account: Text | None = None
-    time: Text | None = None
+    """The account that is charged."""
+    time: Annotated[str, AfterValidator(_slurm_time)] | None = None
+    """A job's time limit, such as `12:00:00`."""
     setup: Text | None = None
+    """Shell lines that run before a job."""
     directives: list[Text] = []
+    """Further options for `sbatch`."""
 
 
 class RayConfig(Section):
+    """The cluster of `executor = "ray"`."""
+
     address: Text | None = None
+    """Left out: a local cluster is started."""
 
 
 class ComputeConfig(Section):
+    """The hardware, and what starts jobs on it."""
+
     executor: Literal["local", "ray", "slurm"] = "local"
+    """What starts the jobs."""
     gpu_type: Text | None = None
-    """Part of the GPU's name, such as H100. The run is refused on another."""
+    """Part of the GPU's name, such as H100. Plans are made for it, and a run on another is
+    refused."""
     gpu_count: NonNegativeInt | None = None
     """Per node; 0 forces the CPU. Left out: a GPU if there is one."""
     nodes: PositiveInt = 1
+    """More than one needs `topology.type = "multi_node"`."""
     slurm: SlurmConfig | None = None
     ray: RayConfig | None = None
 
 
 class TopologyConfig(Section):
+    """How sampling and training share the hardware."""
+
     type: Literal["colocated", "single_node_split", "multi_node"] = "colocated"
+    """`colocated` samples and trains in turn on the same devices. The others divide them."""
     engine: Literal["builtin", "vllm", "openai"] = "builtin"
+    """What samples. `openai` is any such endpoint, and can only be evaluated."""
     url: Url | None = None
-    """The endpoint of `openai`, up to and with `/v1`; or a `vllm` server that is already running."""
+    """The endpoint of `openai`, ending in `/v1`; or a `vllm` server that is already running."""
     api_key_env: VariableName | None = None
     """The environment variable that holds that server's key."""
     gpus_for_inference: NonNegativeInt | None = None
+    """In a split, over all nodes. The three roles must add up to `gpu_count` x `nodes`."""
     gpus_for_training: NonNegativeInt | None = None
+    """In a split, over all nodes."""
     gpus_for_reference: NonNegativeInt = 0
+    """For the KL's reference model. With 0 it is on the training GPUs."""
     tensor_parallel: PositiveInt = 1
+    """GPUs that one copy of the sampler's model is spread over."""
     cpu_trainers: PositiveInt = 1
+    """Trainer processes of a split without GPUs."""
     vllm: dict[str, JsonValue] | None = None
+    """Further options for the vLLM server."""
 
 
 class SandboxConfig(Section):
+    """Where a model's code runs."""
+
     backend: Literal["local", "container", "collimate", "subprocess"] = "local"
+    """`subprocess` does not isolate."""

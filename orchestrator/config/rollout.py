@@ -5,10 +5,13 @@ from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveFl
 from orchestrator.config.section import Fraction, Section, Text, TopP
 
 
-def _gives_signal(fix: str, floor: float) -> AfterValidator:
+def _gives_signal(bound: str, floor: float, usual: float) -> AfterValidator:
     def check(value: float) -> float:
         if value <= floor:
-            raise ValueError(f"must be {fix}, or a group's rollouts can't differ and teach nothing")
+            raise ValueError(
+                f"must be {bound}, or a group's rollouts can't differ and teach nothing; "
+                f"{usual} is usual"
+            )
         return value
 
     return AfterValidator(check)
@@ -22,27 +25,40 @@ StopStrings = Annotated[list[Text], BeforeValidator(_as_list)]
 
 
 class RolloutConfig(Section):
+    """How training episodes are sampled."""
+
     prompts_per_step: PositiveInt = 4
-    group_size: Annotated[int, _gives_signal("2 or more", floor=1)] = 8
+    """Tasks in a step."""
+    group_size: Annotated[int, _gives_signal("2 or more", floor=1, usual=8)] = 8
+    """Rollouts of each task; at least 2."""
     max_new_tokens: PositiveInt = 256
-    """Per turn."""
+    """Per turn. A reply that is cut off is still graded, and is recorded as truncated."""
     max_turns: PositiveInt = 1
-    temperature: Annotated[float, _gives_signal("above 0", floor=0)] = 1.0
+    """Replies in an episode. `dataset` and `arithmetic` end after one."""
+    temperature: Annotated[float, _gives_signal("above 0", floor=0, usual=1.0)] = 1.0
+    """Above 0. The sampling defaults that a model ships with never apply."""
     top_p: TopP = 1.0
+    """Sampler and trainer both take logprobs before this cut, so below 1 the gradient is
+    slightly biased."""
     stop: StopStrings = []
+    """Strings that end a reply, as any EOS id of the model or tokenizer does. Their tokens are
+    trained on; graders see the text before them."""
     max_prompt_tokens: PositiveInt | None = None
-    """Left out: whatever leaves room for a reply."""
+    """A longer prompt is refused at preflight. Left out: whatever leaves room for a reply."""
     max_total_tokens: PositiveInt | None = None
-    """Left out: the model's context."""
+    """An episode that reaches it ends as truncated. Left out: the model's context."""
     max_observation_tokens: PositiveInt | None = None
-    """An environment's longer message is cut to this."""
+    """What an environment says between turns is cut to this."""
     timeout_s: PositiveFloat = 600.0
-    """How long one episode may wait for its environment and graders."""
+    """How long an episode may wait for its environment and graders, in all. Past it there is no
+    reward."""
     concurrency: PositiveInt = 64
-    """Episodes in flight, and so the built-in engine's largest batch."""
+    """Episodes in flight, and so the built-in engine's largest batch. Lower it to save memory;
+    raise it on a GPU."""
     deterministic: bool = True
     """Sample in waves, so that timing can't change what is batched with what."""
     max_staleness: NonNegativeInt = 0
+    """How many steps sampling may run ahead of training, in a split topology."""
     max_error_rate: Fraction = 0.75
     """The run stops when more rollouts than this get no reward, three steps in a row."""
 

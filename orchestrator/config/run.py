@@ -1,19 +1,20 @@
-"""The whole config: defaults that cross sections, and the rules that do."""
+"""The whole config, and the defaults that cross sections."""
 
+from collections.abc import Iterator
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from orchestrator.config.algorithm import AlgorithmConfig
-from orchestrator.config.environment import DatasetConfig, Environments
+from orchestrator.config.environment import DatasetConfig, Environments, PromptedConfig
 from orchestrator.config.evaluation import EvaluationConfig
+from orchestrator.config.graders import GraderConfig
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.placement import ComputeConfig, SandboxConfig, TopologyConfig
 from orchestrator.config.rollout import RolloutConfig
-from orchestrator.config.section import Section, Text, require_distinct
+from orchestrator.config.section import Section, Text
 from orchestrator.config.stages import SftStage
 from orchestrator.config.training import TrainingConfig
-from orchestrator.errors import did_you_mean
 
 GSPO_UPDATES_PER_STEP = 4
 
@@ -22,12 +23,15 @@ class GradingConfig(Section):
     """A config that may lack a model, which is enough to grade given completions."""
 
     name: Annotated[Text, Field(max_length=200)] = "run"
-    """Left out: the config file's name."""
+    """Names the run and its folder. Left out: the config file's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """With the config and the machine, it fixes the run bit for bit on a CPU."""
     model: ModelConfig | None = None
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     environment: Environments = []
+    """The tasks: one `[environment]`, or several `[[environment]]`."""
     stages: list[SftStage] = []
+    """What runs, in order. Left out: one stage of RL."""
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     training: TrainingConfig = Field(default_factory=TrainingConfig)
     evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)
@@ -35,10 +39,7 @@ class GradingConfig(Section):
     compute: ComputeConfig = Field(default_factory=ComputeConfig)
     topology: TopologyConfig = Field(default_factory=TopologyConfig)
     tags: dict[str, str | bool | int | float] = {}
-
-
-class Config(GradingConfig):
-    model: ModelConfig
+    """Your own labels, which are copied into the summary."""
 
     @property
     def set_names(self) -> list[str]:
@@ -46,6 +47,36 @@ class Config(GradingConfig):
         return [env.label for env in self.environment if env.has_tasks] + [
             evaluation_set.name for evaluation_set in self.evaluation.sets
         ]
+
+    @property
+    def runs_rl(self) -> bool:
+        has_tasks = any(environment.has_training_tasks for environment in self.environment)
+        return has_tasks and not self.stages and self.topology.engine != "openai"
+
+    @property
+    def max_turns(self) -> int:
+        """The most that an episode can really have."""
+        is_single_turn = all(isinstance(each, PromptedConfig) for each in self.environment)
+        return 1 if is_single_turn else self.rollout.max_turns
+
+    @property
+    def training_gpus(self) -> int:
+        is_split = self.topology.type != "colocated"
+        return (self.topology.gpus_for_training if is_split else self.compute.gpu_count) or 0
+
+    @property
+    def inference_gpus(self) -> int:
+        is_split = self.topology.type != "colocated"
+        return (self.topology.gpus_for_inference if is_split else self.compute.gpu_count) or 0
+
+    def grader_lists(self) -> Iterator[tuple[str, list[GraderConfig]]]:
+        """Each with its key."""
+        for number, environment in enumerate(self.environment):
+            if isinstance(environment, PromptedConfig):
+                yield f"environment.{number}.graders", environment.graders
+        for number, each in enumerate(self.evaluation.sets):
+            if each.graders:
+                yield f"evaluation.sets.{number}.graders", each.graders
 
     @model_validator(mode="after")
     def _fill_in_defaults(self) -> Self:
@@ -67,37 +98,8 @@ class Config(GradingConfig):
                 environment.held_out = environment.held_out or evaluation.instances
         return self
 
-    @model_validator(mode="after")
-    def _batch_divides(self) -> Self:
-        size, updates = self.rollout.batch_size, self.training.updates_per_step
-        if size % updates:
-            nearby = range(max(1, updates - 64), updates + 64)
-            fits = sorted((n for n in nearby if size % n == 0), key=lambda n: abs(n - updates))
-            suggestion = " or ".join(map(str, fits[:2] or [1]))
-            raise ValueError(
-                f"training.updates_per_step: {updates} does not divide the {size} rollouts of a "
-                f"step (prompts_per_step x group_size); {suggestion} would"
-            )
-        return self
 
-    @model_validator(mode="after")
-    def _penalty_fits(self) -> Self:
-        penalty, limit = self.algorithm.overlong_penalty, self.rollout.max_new_tokens
-        if penalty and penalty.buffer_tokens > limit:
-            raise ValueError(
-                f"algorithm.overlong_penalty.buffer_tokens: {penalty.buffer_tokens} is more than "
-                f"rollout.max_new_tokens ({limit})"
-            )
-        return self
+class Config(GradingConfig):
+    """One run of rlrun."""
 
-    @model_validator(mode="after")
-    def _evaluation_is_coherent(self) -> Self:
-        require_distinct(self.set_names, "evaluation sets or environments")
-        self.evaluation.refuse_idle_sampling("evaluation")
-        for each in self.evaluation.sets:
-            each.refuse_idle_sampling(f"evaluation set `{each.name}`")
-        gate = self.evaluation.gate
-        if gate and gate.set and gate.set not in self.set_names:
-            hint = did_you_mean(gate.set, self.set_names)
-            raise ValueError(f"evaluation.gate.set: no set is named `{gate.set}`{hint}")
-        return self
+    model: ModelConfig

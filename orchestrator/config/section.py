@@ -15,7 +15,11 @@ MODEL_NAME = re.compile(rf"{HUB_ID.pattern}(:[\w.:/-]+)?")
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,  # most sections are only ever validated as part of the whole
     )
 
 
@@ -90,9 +94,3 @@ Url = Annotated[str, AfterValidator(_url)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
-
-
-def require_distinct(names: list[str], what: str) -> None:
-    for name in names:
-        if names.count(name) > 1:
-            raise ValueError(f"two {what} are named `{name}`; give each its own `name`")

@@ -2,17 +2,19 @@
 
 from pathlib import Path
 
-from orchestrator.bundled import CONFIGS
+from orchestrator.bundled import CONFIGS, TEMPLATES
 from orchestrator.errors import InputError, did_you_mean
 
 CONFIG_NAME = "config.toml"
 
 
-def starters() -> dict[str, dict[str, Path]]:
-    """Each example in `configs/`, a file or a folder, as the files to write by name."""
-    found = {file.stem: {CONFIG_NAME: file} for file in CONFIGS.glob("*.toml")}
-    for config in CONFIGS.glob(f"*/{CONFIG_NAME}"):
-        found[config.parent.name] = {f.name: f for f in config.parent.iterdir() if f.is_file()}
+def starters() -> dict[str, dict[Path, Path]]:
+    """Each example, a file or a folder, as the files to write and where they come from."""
+    found = {file.stem: {Path(CONFIG_NAME): file} for file in CONFIGS.glob("*.toml")}
+    folders = [config.parent for config in CONFIGS.glob(f"*/{CONFIG_NAME}")]
+    for folder in (*folders, TEMPLATES / "config-repo"):
+        files = (f for f in folder.rglob("*") if f.is_file() and "__pycache__" not in f.parts)
+        found[folder.name] = {file.relative_to(folder): file for file in files}
     return found
 
 
@@ -20,13 +22,13 @@ def write_starter(name: str, folder: Path) -> list[Path]:
     available = starters()
     if name not in available:
         raise InputError(f"there is no template `{name}`{did_you_mean(name, available)}")
-    sources = {folder / file_name: source for file_name, source in sorted(available[name].items())}
-    for target in sources:
-        if target.exists():
-            raise InputError(f"{target} already exists; move it, or choose another --dir")
+    sources = {folder / path: source for path, source in sorted(available[name].items())}
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        for target in sources:
+            if target.exists():
+                raise InputError(f"{target} already exists; move it, or choose another --dir")
         for target, source in sources.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(source.read_bytes())
     except OSError as error:
         raise InputError(f"can't write in {folder}: {error.strerror}") from None

@@ -1,36 +1,42 @@
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from orchestrator.config.section import Section
+
+DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 2048}
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TrainingConfig(Section):
+    """The optimiser and its schedule."""
+
     steps: PositiveInt = 20
+    """Batches of rollouts."""
     learning_rate: NonNegativeFloat = 1e-5
+    """For AdamW. Large models want less, and LoRA several times more."""
     warmup_steps: NonNegativeInt = 0
+    """The rate rises linearly over these."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
     updates_per_step: PositiveInt = 1
-    """Minibatches per rollout batch. Left out: 1, and 4 for gspo."""
+    """Minibatches in a batch, each with an update. It must divide the batch. Left out: 1, and 4
+    for `gspo`."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one forward pass. It changes memory and speed, never the gradient.
-    Left out: chosen from the device and the length of the rollouts."""
+    """Tokens in a forward pass; a longer rollout goes alone. It changes memory and speed, never
+    the gradient. Left out: 512 on a CPU and 2,048 on a GPU, or 1.5 times the longest rollout."""
     gradient_checkpointing: bool = False
+    """Saves memory by running each layer twice."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """0 turns clipping off."""
+    """A longer gradient is scaled down to this. 0 turns clipping off."""
     weight_decay: NonNegativeFloat = 0.0
+    """On matrices only."""
     adam_beta1: Beta = 0.9
+    """The decay of AdamW's mean gradient."""
     adam_beta2: Beta = 0.99
+    """The decay of AdamW's mean squared gradient."""
     checkpoint_every: PositiveInt | None = None
+    """Steps between checkpoints of the weights. Left out: none are saved."""
     keep_checkpoints: PositiveInt = 2
-
-    @model_validator(mode="after")
-    def _warmup_ends(self) -> Self:
-        if self.warmup_steps > self.steps:
-            raise ValueError(
-                f"`warmup_steps` ({self.warmup_steps}) is more than `steps` ({self.steps})"
-            )
-        return self
+    """How many of the newest are kept."""

@@ -37,7 +37,7 @@ class Environment(Protocol):
     train_tasks: Sequence[Task]
     eval_tasks: Sequence[Task]
 
-    def check(self, task: Task) -> Opening:
+    async def check(self, task: Task) -> Opening:
         """How the task opens. Raises `InputError` if it can't be played or graded."""
 
     def open(self, task: Task, group_seed: int) -> Session: ...

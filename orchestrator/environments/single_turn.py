@@ -17,9 +17,9 @@ class SingleTurnEnvironment:
     prompter: Prompter
     rubric: Rubric
 
-    def check(self, task: Task) -> Opening:
+    async def check(self, task: Task) -> Opening:
         opening = Opening(self.prompter.messages(task))
-        self.rubric.check(task)
+        await self.rubric.check(task)
         return opening
 
     def open(self, task: Task, group_seed: int) -> Session:

@@ -8,13 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, SupportsFloat
 
-from orchestrator.config.graders import PythonGraderConfig
+from orchestrator.config.graders import GRADER_KEYWORDS, PythonGraderConfig
 from orchestrator.errors import GraderError, InputError, did_you_mean
 from orchestrator.grading.protocol import Grader
 from orchestrator.plugins import load_function
 from orchestrator.records import Attempt, Grade, Task
-
-KEYWORDS = ("completion", "task", "messages")
 
 
 class PythonGrader(Grader):
@@ -65,15 +63,15 @@ def _keywords_of(function: Callable[..., Any], import_path: str) -> list[str]:
     keywords = []
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
-            return list(KEYWORDS)
-        if name in KEYWORDS and parameter.kind is not parameter.POSITIONAL_ONLY:
+            return list(GRADER_KEYWORDS)
+        if name in GRADER_KEYWORDS and parameter.kind is not parameter.POSITIONAL_ONLY:
             keywords.append(name)
         elif (
             parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL
         ):
             raise InputError(
                 f"{import_path} needs `{name}`, which is no keyword that a grader is given"
-                + did_you_mean(name, KEYWORDS)
+                + did_you_mean(name, GRADER_KEYWORDS)
             )
     return keywords
 

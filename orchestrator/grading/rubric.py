@@ -13,6 +13,7 @@ from orchestrator.grading.math.grader import MathGrader
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.python import PythonGrader
 from orchestrator.grading.regex import RegexGrader
+from orchestrator.grading.sanity import gold_fault
 from orchestrator.records import Attempt, Grade, Task
 
 RETRY_DELAYS_S = (0.02, 0.2)
@@ -20,13 +21,15 @@ RETRY_DELAYS_S = (0.02, 0.2)
 
 class Rubric:
     def __init__(self, configs: Sequence[kinds.GraderConfig]) -> None:
-        self._weights = {config.name or config.kind: config.weight for config in configs}
-        self._graders = {config.name or config.kind: build_grader(config) for config in configs}
+        self._configs = {config.name or config.kind: config for config in configs}
+        self._graders = {name: build_grader(config) for name, config in self._configs.items()}
 
-    def check(self, task: Task) -> None:
+    async def check(self, task: Task) -> None:
         for name, grader in self._graders.items():
             try:
                 grader.check(task)
+                if fault := await gold_fault(self._configs[name], grader, task):
+                    raise GraderError(fault)
             except GraderError as error:
                 raise InputError(f"{task.origin}: grader `{name}`: {error}") from None
 
@@ -43,7 +46,7 @@ class Rubric:
         )
         if failures:
             return Grade(None, "error", detail, components)
-        reward = sum(self._weights[name] * value for name, value in components.items())
+        reward = sum(self._configs[name].weight * value for name, value in components.items())
         return Grade(reward, "ok", detail, components).if_finite()
 
     def close(self) -> None:

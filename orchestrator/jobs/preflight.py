@@ -2,51 +2,78 @@
 
 import logging
 import math
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterable, Sequence
 
 import torch
 
+from orchestrator.checks.model import context_faults
+from orchestrator.checks.services import service_faults
 from orchestrator.config.environment import DatasetConfig
 from orchestrator.config.writing import to_toml
-from orchestrator.environments.protocol import Environment
+from orchestrator.environments.protocol import Environment, Opening
 from orchestrator.errors import InputError, describe
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.loading import add_lora, skeleton
 from orchestrator.planning.plan import Job
 from orchestrator.records import Task
+from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.episode import Rules
 from orchestrator.store.files import write_text
 from orchestrator.training.algorithms.advantages import advantage_estimator
 from orchestrator.training.algorithms.surrogates import surrogate
 from orchestrator.training.recompute import recompute_activations
+from orchestrator.wording import counted, size
 
 log = logging.getLogger(__name__)
 
+MAX_ROW_FAULTS = 10
+
 
 async def run(job: Job, workspace: Workspace) -> None:
+    """What `validate` could not check: it has no tokenizer, network or user's code."""
+    config, trains = workspace.config, workspace.plan.trains
     log.info("running on %s", workspace.device)
-    sets = workspace.held_out_sets
-    trained_on: set[int] = set()
-    if workspace.plan.trains:
+    _refuse(service_faults(config))
+    too_long = context_faults(config, workspace.context_length, trains)
+    _refuse(f"{each.key}: {each.message}" for each in too_long)
+    _check_disk(workspace)
+    if trains:
         _check_trainable(workspace)
-        rules = workspace.rules(workspace.config.rollout)
-        for environment in workspace.environments:
-            trained_on.update(_check_tasks(workspace, environment, environment.train_tasks, rules))
-            log.info("%s: %d tasks to train on", environment.name, len(environment.train_tasks))
-    for held_out in sets:
-        rules = workspace.rules(held_out.measurement)
-        prompts = _check_tasks(workspace, held_out.environment, held_out.tasks, rules)
-        if leaked := sum(prompt in trained_on for prompt in prompts):
-            log.warning(
-                "%d prompts of %s are also trained on, so not held out", leaked, held_out.name
-            )
-        wanted, found = held_out.measurement.instances, len(held_out.tasks)
-        if wanted and wanted > found:
-            log.warning(
-                "%s has %d held-out tasks, not the %d asked for", held_out.name, found, wanted
-            )
+    await _check_all_tasks(workspace)
     _check_template(workspace)
     _record(workspace)
+
+
+def _refuse(faults: Iterable[str]) -> None:
+    if every_fault := "\n".join(dict.fromkeys(faults)):
+        raise InputError(every_fault)
+
+
+def _check_disk(workspace: Workspace) -> None:
+    disk, free = workspace.plan.disk, shutil.disk_usage(workspace.folder.path).free
+    if disk and (needed := disk.model_bytes + disk.checkpoint_bytes) > free:
+        raise InputError(
+            f"the model and its checkpoints take about {size(needed)}, and {size(free)} is free "
+            f"in {workspace.folder.path.parent}; choose another --run-dir, or lower "
+            "training.keep_checkpoints"
+        )
+
+
+async def _check_all_tasks(workspace: Workspace) -> None:
+    faults: list[str] = []
+    trained_on: set[int] = set()
+    for environment in workspace.environments if workspace.plan.trains else ():
+        rules, tasks = workspace.rules(workspace.config.rollout), environment.train_tasks
+        trained_on.update(await _check_tasks(workspace, environment, tasks, rules, faults))
+        log.info("%s: %s to train on", environment.name, counted(len(tasks), "task"))
+    for held_out in workspace.held_out_sets:
+        rules, name = workspace.rules(held_out.measurement), held_out.name
+        prompts = await _check_tasks(workspace, held_out.environment, held_out.tasks, rules, faults)
+        log.info("%s: %s to evaluate on", name, counted(len(held_out.tasks), "task"))
+        if leaked := sum(prompt in trained_on for prompt in prompts):
+            log.warning("%d prompts of %s are also trained on, so not held out", leaked, name)
+    _refuse(faults)
 
 
 def _record(workspace: Workspace) -> None:
@@ -78,11 +105,6 @@ def _check_template(workspace: Workspace) -> None:
 
 def _check_trainable(workspace: Workspace) -> None:
     config = workspace.config
-    if workspace.base.is_adapter:
-        raise InputError(
-            f"model.base: {config.model.base} is a LoRA adapter; to train on from it, merge it "
-            "into its base model first (peft's merge_and_unload)"
-        )
     advantage_estimator(config.algorithm.advantage)
     surrogate(config.algorithm)
     model = skeleton(workspace.base)
@@ -93,47 +115,51 @@ def _check_trainable(workspace: Workspace) -> None:
         recompute_activations(model)
 
 
-def _check_tasks(
-    workspace: Workspace, environment: Environment, tasks: Sequence[Task], rules: Rules
+async def _check_tasks(
+    workspace: Workspace,
+    environment: Environment,
+    tasks: Sequence[Task],
+    rules: Rules,
+    faults: list[str],
 ) -> list[int]:
-    """Returns a hash of each prompt."""
+    """Adds to `faults`, and returns a hash of each prompt."""
     limit, why = _prompt_limit(workspace, rules)
     vocabulary = getattr(workspace.base.text_config(), "vocab_size", None) or math.inf
-    chat, prompts = workspace.chat, []
+    prompts = []
     for task in tasks:
-        opening = environment.check(task)
         try:
-            ids = chat.encode_prompt(chat.render(opening.messages, opening.tools))
-        except Exception as error:
-            raise InputError(
-                f"{task.origin}: the chat template or the tokenizer fails: {describe(error)}"
-            ) from error
-        if not ids:
-            raise InputError(f"{task.origin}: the chat template gives an empty prompt")
-        if max(ids) >= vocabulary:
-            raise InputError(
-                f"{task.origin}: the tokenizer gives id {max(ids)}, which the model lacks"
-            )
-        if len(ids) > limit:
-            raise InputError(f"{task.origin}: the prompt has {len(ids)} tokens, but {why}")
-        prompts.append(hash(tuple(ids)))
+            ids = _encode(workspace.chat, await environment.check(task), task)
+        except InputError as error:
+            faults.append(str(error))
+        else:
+            prompts.append(hash(tuple(ids)))
+            if max(ids) >= vocabulary:
+                reason = f"the tokenizer gives id {max(ids)}, which the model lacks"
+                faults.append(f"{task.origin}: {reason}")
+            elif len(ids) > limit:
+                faults.append(f"{task.origin}: the prompt has {len(ids)} tokens, but {why}")
+        if len(faults) >= MAX_ROW_FAULTS:
+            _refuse([*faults, "(the rows after these were not checked)"])
     return prompts
+
+
+def _encode(chat: Chat, opening: Opening, task: Task) -> list[int]:
+    try:
+        ids = chat.encode_prompt(chat.render(opening.messages, opening.tools))
+    except Exception as error:
+        raise InputError(
+            f"{task.origin}: the chat template or the tokenizer fails: {describe(error)}"
+        ) from error
+    if not ids:
+        raise InputError(f"{task.origin}: the chat template gives an empty prompt")
+    return ids
 
 
 def _prompt_limit(workspace: Workspace, rules: Rules) -> tuple[int, str]:
     """The most tokens that a prompt may have, and why."""
-    rollout, total, reply = (
-        workspace.config.rollout,
-        rules.max_total_tokens,
-        rules.sampling.max_new_tokens,
-    )
-    context = f"the model's context ({workspace.context_length})"
-    if total > workspace.context_length:
-        raise InputError(f"rollout.max_total_tokens: {total} is more than {context}")
-    budget = f"rollout.max_total_tokens ({total})" if rollout.max_total_tokens else context
-    if rollout.max_prompt_tokens is None:
-        return total - reply, f"max_new_tokens ({reply}) must fit beside it in {budget}"
-    prompt_limit = f"rollout.max_prompt_tokens ({rollout.max_prompt_tokens})"
-    if rollout.max_prompt_tokens + reply > total:
-        raise InputError(f"{prompt_limit} plus max_new_tokens ({reply}) is more than {budget}")
-    return rollout.max_prompt_tokens, f"the limit is {prompt_limit}"
+    rollout, total = workspace.config.rollout, rules.max_total_tokens
+    if limit := rollout.max_prompt_tokens:
+        return limit, f"the limit is rollout.max_prompt_tokens ({limit})"
+    reply = rules.sampling.max_new_tokens
+    budget = "rollout.max_total_tokens" if rollout.max_total_tokens else "the model's context"
+    return total - reply, f"max_new_tokens ({reply}) must fit beside it in {budget} ({total})"

@@ -1,12 +1,14 @@
 """Ctrl-C, SIGTERM and SIGHUP end a command with `Interrupted`, at a moment that suits it."""
 
-import asyncio
 import signal
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    import asyncio
 
 Result = TypeVar("Result")
 
@@ -22,7 +24,7 @@ class Interrupted(KeyboardInterrupt):
 @dataclass
 class _State:
     received: Interrupted | None = None
-    main_task: asyncio.Task[Any] | None = None
+    main_task: "asyncio.Task[Any] | None" = None
     is_deferring: bool = False
 
 
@@ -57,6 +59,7 @@ def uninterrupted() -> Iterator[None]:
 
 def run_async(work: Coroutine[Any, Any, Result]) -> Result:
     """`asyncio.run`, where a signal cancels the work and then raises `Interrupted`."""
+    import asyncio  # slow to import, and `validate` has no use for it
 
     async def main() -> Result:
         _state.main_task = asyncio.current_task()
@@ -80,7 +83,10 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     if is_first and _state.is_deferring:
         return
     # Raising inside another task would hit some episode or grader, which might swallow it.
-    if is_first and task and asyncio.current_task(task.get_loop()) is not task:
-        task.get_loop().call_soon_threadsafe(task.cancel)
-        return
+    if is_first and task:
+        import asyncio
+
+        if asyncio.current_task(task.get_loop()) is not task:
+            task.get_loop().call_soon_threadsafe(task.cancel)
+            return
     raise _state.received

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from orchestrator.models.architecture import can_select_logits, longest_packable
 from orchestrator.models.loading import Model
 from orchestrator.records import Rollout, Segment
 
-DEFAULT_BUDGETS = {"cpu": 512, "cuda": 2048}
 # A tree's mask and attention grow with the square of its size. Rows have no such limit.
 MAX_TREE_TOKENS = 4096
 
@@ -108,7 +108,7 @@ def micro_batches(
     losses need all of it at once; one that exceeds the budget goes alone."""
     longest = max((len(_inputs(s)) for rollout in rollouts for s in rollout.segments), default=0)
     # Beyond the longest rollout, so that even a long prompt is shared by several replies.
-    budget = budget or max(DEFAULT_BUDGETS[model.device.type], longest * 3 // 2)
+    budget = budget or max(DEFAULT_MICRO_BATCH_TOKENS[model.device.type], longest * 3 // 2)
     new_layout: type[Layout] = Rows
     if longest <= min(longest_packable(model), MAX_TREE_TOKENS // 2):
         new_layout, budget = Tree, min(budget, MAX_TREE_TOKENS)

@@ -1,16 +1,14 @@
 """A real model learns, through the real command. Each test prints the figures in the docs."""
 
 import json
-import os
 import random
-import sys
-import time
 from statistics import fmean
 
 import pytest
 
 from orchestrator.bundled import CONFIGS
-from tests.project import Run, rlrun, write_lines
+from tests.project import rlrun, write_lines
+from tests.soak.launching import measured_launch
 
 pytestmark = pytest.mark.soak
 
@@ -25,14 +23,7 @@ def score(completion, task):
 
 
 def launch_and_expect_a_gain(config, run_dir, *arguments):
-    command = [sys.executable, "-m", "orchestrator", "launch", config, "--run-dir", run_dir]
-    started = time.monotonic()
-    _, status, usage = os.wait4(
-        os.posix_spawn(sys.executable, [*command, *arguments], os.environ), 0
-    )
-    print(f"{time.monotonic() - started:.0f} s, peak memory {usage.ru_maxrss * 1024 / 1e9:.2f} GB")
-    assert os.waitstatus_to_exitcode(status) == 0
-    run = Run(run_dir)
+    run, _ = measured_launch(config, run_dir, *arguments)
     assert run.summary["improvement"]["delta"] >= 0.2
     assert run.summary["improvement"]["ci95"][0] > 0
     assert max(line["logprob_gap_max"] for line in run.metrics) < 1e-3

@@ -1,0 +1,82 @@
+"""Validates files and folders together."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from orchestrator.checks.verdict import Verdict, judge
+from orchestrator.config.diagnostics import Diagnostic, Place
+from orchestrator.config.run import Config
+
+OTHER_TOOLS = frozenset({"pyproject.toml", "Cargo.toml", "ruff.toml", "uv.toml", "taplo.toml"})
+# A run folder's config is a record, and a virtual environment's files are not the user's.
+FOREIGN_FOLDER_MARKS = frozenset({"run.json", "pyvenv.cfg"})
+
+
+@dataclass(frozen=True)
+class Validation:
+    configs: int
+    diagnostics: list[Diagnostic]
+
+
+def validate(paths: Sequence[Path], overrides: Sequence[str], strict: bool) -> Validation:
+    """A fault that several configs share, such as one in their base, is reported once."""
+    diagnostics: list[Diagnostic] = []
+    verdicts: dict[str, Verdict] = {}
+    for path in paths:
+        is_folder = os.path.isdir(path)  # noqa: PTH112 (never raises)
+        configs = 0
+        for file in _toml_files(path) if is_folder else [path]:
+            identity = os.path.realpath(file)
+            verdict = verdicts.get(identity) or judge(file, overrides, "validate")
+            if is_folder and _is_another_tools(verdict):
+                diagnostics.append(_skipped(file, "it has no key that a config has"))
+            else:
+                verdicts[identity] = verdict
+                configs += 1
+        if not configs:
+            message = "there is no config in this folder; name one that holds *.toml files"
+            diagnostics.append(Diagnostic(Place(str(path)), "", message))
+    drafts = (verdict.draft for verdict in verdicts.values() if verdict.draft)
+    bases = {os.path.realpath(file.path) for draft in drafts for file in draft.document.files[1:]}
+    for identity, verdict in verdicts.items():
+        if identity in bases and verdict.draft and _is_incomplete(verdict):
+            file = verdict.draft.document.files[0].path
+            diagnostics.append(_skipped(file, "it is checked in the configs that extend it"))
+        else:
+            diagnostics += verdict.diagnostics
+    if strict:
+        diagnostics = [
+            replace(each, severity="error") if each.severity == "warning" else each
+            for each in diagnostics
+        ]
+    return Validation(len(verdicts), list(dict.fromkeys(diagnostics)))
+
+
+def _toml_files(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        if parent != str(folder) and FOREIGN_FOLDER_MARKS.intersection(names):
+            folders.clear()
+            continue
+        for name in sorted(names):
+            if name.lower().endswith(".toml") and name[0] != "." and name not in OTHER_TOOLS:
+                yield Path(parent, name)
+
+
+def _is_another_tools(verdict: Verdict) -> bool:
+    """A misspelt table doesn't make it so: that leaves nothing missing."""
+    if not verdict.draft or verdict.draft.document.dialect or verdict.draft.document.is_damaged:
+        return False
+    keys = verdict.draft.document.files[0].data.keys()
+    lacks_model = any(finding.key == "model" for finding in verdict.draft.salvage.missing)
+    return bool(keys) and lacks_model and keys.isdisjoint({*Config.model_fields, "extends"})
+
+
+def _is_incomplete(verdict: Verdict) -> bool:
+    return any(each.message.startswith("is required") for each in verdict.diagnostics)
+
+
+def _skipped(file: Path, reason: str) -> Diagnostic:
+    return Diagnostic(Place(str(file)), "", f"skipped: {reason}", "note")

@@ -1,0 +1,95 @@
+"""Finds a model's `config.json` in its folder, in the hub's cache, or on the hub."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.model import ModelConfig
+from orchestrator.config.section import HUB_ID
+
+MAX_BYTES = 10_000_000
+HUB_DEADLINE_S = 5
+
+
+class UnknownModelError(Exception):
+    """The file is not at hand, though the model may be fine."""
+
+
+class BrokenModelError(Exception):
+    """The model can't be loaded."""
+
+
+def model_json(model: ModelConfig, may_download: bool) -> dict[str, Any]:
+    location, revision = model.base, model.revision
+    if Path(location).is_absolute() and is_adapter(location):
+        adapter = _read(Path(location, "adapter_config.json"))
+        location, revision = str(adapter.get("base_model_name_or_path")), adapter.get("revision")
+    if Path(location).is_absolute():
+        return _read(_in_folder(Path(location)))
+    if not HUB_ID.fullmatch(location):
+        raise BrokenModelError(f"`{location}` is neither a folder nor a hub id such as org/name")
+    file = _in_cache(location, str(revision or "main"))
+    if file is None and may_download:
+        file = _download(location, revision)
+    if file is None:
+        raise UnknownModelError(f"{location} is not in the local cache (`rlrun plan` fetches it)")
+    return _read(file)
+
+
+def is_adapter(folder: str) -> bool:
+    return os.path.isfile(Path(folder, "adapter_config.json"))  # noqa: PTH113 (never raises)
+
+
+def _in_folder(folder: Path) -> Path:
+    if not os.path.isdir(folder):  # noqa: PTH112 (never raises)
+        raise BrokenModelError(f"no such folder: {folder}; name a folder or a hub id")
+    if os.path.isfile(folder / "run.json"):  # noqa: PTH113
+        raise BrokenModelError(f"{folder} is a run folder; its weights are in model/")
+    return folder / "config.json"
+
+
+def _in_cache(hub_id: str, revision: str) -> Path | None:
+    """Follows the cache's documented layout, since importing huggingface_hub takes longer than
+    all the rest of a validation."""
+    get = os.environ.get
+    home = get("HF_HOME") or f"{get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    cache = get("HF_HUB_CACHE") or get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    try:
+        repository = Path(cache).expanduser() / f"models--{hub_id.replace('/', '--')}"
+        if (reference := repository / "refs" / revision).is_file():
+            revision = reference.read_text().strip()
+        file = repository / "snapshots" / revision / "config.json"
+        return file if file.is_file() else None
+    except (OSError, ValueError, RuntimeError):
+        return None
+
+
+def _download(hub_id: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return Path(
+            hf_hub_download(hub_id, "config.json", revision=revision, etag_timeout=HUB_DEADLINE_S)
+        )
+    except Exception as error:
+        raise UnknownModelError(
+            f"the hub did not give the config.json of {hub_id} ({type(error).__name__})"
+        ) from None
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as content:
+            config = json.loads(content.read(MAX_BYTES))
+    except OSError as error:
+        raise BrokenModelError(f"can't load the model: {file}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        config = None
+    if not isinstance(config, dict):
+        raise BrokenModelError(f"can't load the model: {file} is not a JSON object")
+    return config

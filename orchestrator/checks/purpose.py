@@ -1,0 +1,37 @@
+"""Whether a config has what training, or evaluation alone, needs."""
+
+from collections.abc import Iterator
+
+from orchestrator.config.findings import Finding
+from orchestrator.config.run import Config
+
+ENGINE = "topology.engine"
+
+
+def is_for_training(config: Config) -> bool:
+    """What a config is taken for when no command says."""
+    if config.topology.engine == "openai":
+        return bool(config.stages) or _sets_training(config)
+    return bool(config.stages) or config.runs_rl or not config.set_names
+
+
+def purpose_faults(config: Config, trains: bool) -> Iterator[Finding]:
+    if not trains:
+        if not config.set_names:
+            message = "there is nothing to evaluate on; set it, or add [[evaluation.sets]]"
+            yield Finding("environment.0.eval", message, related=("environment.0.train",))
+        return
+    if config.topology.engine == "openai":
+        yield Finding(
+            ENGINE,
+            "an `openai` endpoint can be evaluated but not trained; choose `builtin` or `vllm`, "
+            "or remove [training] and [algorithm] and use `rlrun eval`",
+        )
+    for number, environment in enumerate(config.environment):
+        if not environment.has_training_tasks and not config.stages:
+            message = f"is required to train on `{environment.label}`; set it, or use `rlrun eval`"
+            yield Finding(f"environment.{number}.train", message)
+
+
+def _sets_training(config: Config) -> bool:
+    return any(section != type(section)() for section in (config.algorithm, config.training))

@@ -1,0 +1,43 @@
+"""What a config may ask for, and be checked and planned with, though this version can't run it."""
+
+from collections.abc import Iterator
+
+from orchestrator.config.environment import SynthTaskAppConfig
+from orchestrator.config.findings import Finding
+from orchestrator.config.run import Config
+
+ONE_PROCESS = "a launch is one process with the built-in engine, on the CPU or one GPU"
+
+
+def launch_blockers(config: Config) -> Iterator[Finding]:
+    compute, topology = config.compute, config.topology
+    settings = (
+        ("compute.executor", compute.executor, "local", ONE_PROCESS),
+        ("compute.gpu_count", max(1, compute.gpu_count or 0), 1, ONE_PROCESS),
+        ("topology.type", topology.type, "colocated", ONE_PROCESS),
+        ("topology.engine", topology.engine, "builtin", ONE_PROCESS),
+        ("sandbox.backend", config.sandbox.backend, "local", "no grader runs a model's code"),
+    )
+    for key, value, supported, reason in settings:
+        if value != supported:
+            yield _not_yet(key, value, reason)
+    for number, environment in enumerate(config.environment):
+        if isinstance(environment, SynthTaskAppConfig):
+            key = f"environment.{number}"
+            yield _not_yet(f"{key}.kind", environment.kind, "use `dataset` or `arithmetic`")
+            if not environment.url:
+                yield _left_open(f"{key}.url", "environment.url=URL")
+    for number, stage in enumerate(config.stages):
+        yield _not_yet(f"stages.{number}.kind", stage.kind, "a launch is one stage of RL")
+        if not stage.data:
+            yield _left_open(f"stages.{number}.data", f"stages.{number}.data=FILE")
+
+
+def _not_yet(key: str, value: object, reason: str) -> Finding:
+    message = f"launching with `{value}` is not supported yet; {reason}"
+    return Finding(key, message, "note", blocks_launch=True)
+
+
+def _left_open(key: str, override: str) -> Finding:
+    message = f"a launch needs it; set it, or pass --set {override}"
+    return Finding(key, message, "warning", blocks_launch=True)

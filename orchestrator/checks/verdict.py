@@ -1,0 +1,80 @@
+"""Every check of one config, for `validate`, `plan` and a launch alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from orchestrator.checks.data import survey_data
+from orchestrator.checks.fit import fit_findings
+from orchestrator.checks.idle import idle_settings
+from orchestrator.checks.languages import language_faults
+from orchestrator.checks.model import inspect_model, parallel_sizes
+from orchestrator.checks.plugins import plugin_faults
+from orchestrator.checks.purpose import is_for_training, purpose_faults
+from orchestrator.checks.support import launch_blockers
+from orchestrator.config.diagnostics import ConfigError, Diagnostic
+from orchestrator.config.findings import Finding
+from orchestrator.config.loading import Draft, read_draft
+from orchestrator.config.run import Config
+from orchestrator.planning.facts import Facts
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.planner import make_plan
+
+
+@dataclass(frozen=True)
+class Verdict:
+    diagnostics: list[Diagnostic]
+    draft: Draft[Config] | None = None
+    facts: Facts = field(default_factory=Facts)
+    trains: bool = True
+
+    def accepted(self) -> tuple[Config, Plan]:
+        """Raises `ConfigError`, with the warnings too, if there is any error."""
+        faults = [each for each in self.diagnostics if each.severity != "note"]
+        if any(each.severity == "error" for each in faults):
+            raise ConfigError(faults)
+        assert self.draft
+        assert self.draft.config
+        plan = make_plan(self.draft.config, self.facts, self.trains)
+        return self.draft.config, replace(plan, notices=tuple(each.statement for each in faults))
+
+
+def judge(path: Path, overrides: Sequence[str], command: str) -> Verdict:
+    """`validate` asks nothing of the network or of this machine; the other commands do."""
+    try:
+        draft = read_draft(Config, path, overrides)
+    except ConfigError as error:
+        return Verdict(list(error.diagnostics))
+    config = draft.config
+    if config is None:
+        return Verdict(draft.diagnostics(), draft)
+    trains = is_for_training(config)
+    if command in ("launch", "eval"):
+        trains = command == "launch" and draft.document.dialect != "eval"
+    is_sound = not any(each.severity == "error" for each in draft.diagnostics())
+    facts, findings = _examine(config, trains, looks_around=command != "validate" and is_sound)
+    if command in ("launch", "eval"):
+        findings = [replace(f, severity="error") if f.blocks_launch else f for f in findings]
+    return Verdict(draft.diagnostics(findings), draft, facts, trains)
+
+
+def _examine(config: Config, trains: bool, looks_around: bool) -> tuple[Facts, list[Finding]]:
+    architecture, findings = inspect_model(config, trains, may_download=looks_around)
+    survey = survey_data(config)
+    facts = Facts(
+        architecture.shape, architecture.context, survey.rows, survey.longest_prompt_characters
+    )
+    if looks_around:
+        from orchestrator.checks.machine import this_machine
+
+        facts = replace(facts, machine=this_machine(config.compute))
+    return facts, [
+        *findings,
+        *survey.findings,
+        *purpose_faults(config, trains),
+        *plugin_faults(config),
+        *language_faults(config),
+        *idle_settings(config, trains),
+        *fit_findings(config, facts, trains, parallel_sizes(config, architecture)),
+        *launch_blockers(config),
+    ]

@@ -1,0 +1,71 @@
+"""A plan as text."""
+
+from collections.abc import Iterator
+
+from orchestrator.planning.memory import Memory
+from orchestrator.planning.plan import Plan
+from orchestrator.wording import counted, size
+
+LABELS = {"optimizer": "optimiser", "kv_cache": "KV cache"}
+
+
+def plan_lines(plan: Plan) -> Iterator[str]:
+    parameters = f" ({plan.parameters / 1e6:,.0f}M parameters)" if plan.parameters else ""
+    yield f"Plan for {plan.name}{parameters}"
+    width = max(len(job.name) for job in plan.jobs)
+    for number, job in enumerate(plan.in_order(), start=1):
+        yield f"  {number}. {job.name:{width}}  {job.description}"
+        yield f"     {'':{width}}  where: {job.placement}"
+    yield ""
+    yield from _budget(plan)
+    for memory in plan.memory:
+        yield ""
+        yield from _memory(memory, plan.prompt_tokens)
+    if not plan.memory:
+        yield "Disk and memory: not estimated, since the model's sizes are not known"
+
+
+def _budget(plan: Plan) -> Iterator[str]:
+    if plan.trains:
+        steps = _figure(plan.optimizer_steps, "optimiser step")
+        sampled = _sampled(plan.training_rollouts, plan.max_completion_tokens)
+        yield f"Training: {sampled}, {steps}" if plan.training_rollouts else f"Training: {steps}"
+    if plan.evaluations:
+        sampled = _sampled(plan.evaluation_rollouts, plan.max_evaluation_tokens)
+        yield f"Evaluation: {counted(plan.evaluations, 'round')}, {sampled}"
+    if plan.trains:
+        kept = f", {plan.checkpoints_kept} kept" if plan.checkpoints else ""
+        yield f"Checkpoints: {_figure(plan.checkpoints, 'save')}{kept}"
+    if disk := plan.disk:
+        parts = {
+            "model": disk.model_bytes,
+            "checkpoints": disk.checkpoint_bytes,
+            "rollouts": disk.rollout_bytes,
+        }
+        listed = ", ".join(f"{name} {size(value)}" for name, value in parts.items() if value)
+        yield f"Disk: about {size(disk.total_bytes)} ({listed or 'rollouts not counted'})"
+
+
+def _sampled(rollouts: int | None, tokens: int | None) -> str:
+    most = "" if tokens is None else f", at most {counted(tokens, 'sampled token')}"
+    return _figure(rollouts, "rollout") + most
+
+
+def _figure(number: int | None, noun: str) -> str:
+    return f"an unknown number of {noun}s" if number is None else counted(number, noun)
+
+
+def _memory(memory: Memory, prompt_tokens: int) -> Iterator[str]:
+    role = "" if memory.role == "all" else f" for {memory.role}"
+    each = f"each of {memory.devices} x " if memory.devices > 1 else ""
+    verdict = ""
+    if memory.capacity_bytes:
+        verdict = f" of {size(memory.capacity_bytes)}: {'fits' if memory.fits else 'DOES NOT FIT'}"
+    yield f"Peak memory{role} on {each}{memory.device}: about {size(memory.peak_bytes)}{verdict}"
+    for part, value in memory.parts.items():
+        if value:
+            yield f"  {LABELS.get(part, part):12}{size(value):>10}"
+    basis = "An estimate" if memory.measured else "An estimate, never measured on such a set-up,"
+    yield f"  {basis} for prompts of {prompt_tokens:,} tokens and replies that run to their limit."
+    if sum(memory.parts.values()) > memory.peak_bytes:
+        yield "  Sampling and training take turns, so the peak is less than the sum."

@@ -1,0 +1,49 @@
+"""A fault at a file and line, as a compiler would put it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from orchestrator.config.findings import Severity
+from orchestrator.errors import InputError
+
+COMMAND_LINE = "--set"
+MAX_SHOWN_CHARACTERS = 160
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str
+    line: int | None = None
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    place: Place
+    key: str
+    message: str
+    severity: Severity = "error"
+    related: tuple[Place, ...] = field(default=(), compare=False)
+
+    @property
+    def statement(self) -> str:
+        return f"{self.key}: {self.message}" if self.key else self.message
+
+    def __str__(self) -> str:
+        lines = [f"{self.place}: {self.severity}: {self.statement}"]
+        for place in dict.fromkeys((self.place, *self.related)):
+            if source := place.source.strip():
+                if len(source) > MAX_SHOWN_CHARACTERS:
+                    source = source[:MAX_SHOWN_CHARACTERS] + "..."
+                elsewhere = f"    (in {place.file})" if place.file != self.place.file else ""
+                lines.append(f"{place.line or '':>5} | {source}{elsewhere}")
+        return "\n".join(lines)
+
+
+class ConfigError(InputError):
+    def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
+        self.diagnostics = tuple(diagnostics)
+        super().__init__("\n".join(map(str, self.diagnostics)))

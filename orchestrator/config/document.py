@@ -1,0 +1,156 @@
+"""A config's values before validation: a file over its bases, and `--set` on top.
+It can say where each value was written."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+from orchestrator.config.diagnostics import ConfigError, Diagnostic, Place
+from orchestrator.config.fields import is_native_key
+from orchestrator.config.files import ConfigFile, read_chain
+from orchestrator.config.findings import Finding
+from orchestrator.config.keys import Parts, is_within, join_key, present_part, split_key
+from orchestrator.config.overrides import Override
+from orchestrator.config.synth.recognition import Kind, recognise
+from orchestrator.errors import InputError
+from orchestrator.text_files import open_text
+
+PRESET_PARTS = ("advantage", "loss", "ratio", "aggregation")
+
+
+@dataclass
+class Document:
+    files: list[ConfigFile]
+    data: dict[str, Any] = field(default_factory=dict)
+    dialect: Kind | None = None
+    sources: dict[Parts, Parts] = field(default_factory=dict)
+    """In a translated document, the key of the file that each value came from."""
+    overrides: list[Override] = field(default_factory=list)
+    source_overrides: list[Override] = field(default_factory=list)
+    faults: list[Diagnostic] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, path: Path, overrides: Sequence[str] = ()) -> Self:
+        """Raises `ConfigError` only where there is nothing to go on with."""
+        document = cls(read_chain(path))
+        document.faults += [fault for file in document.files for fault in file.syntax_faults()]
+        for file in reversed(document.files):
+            document.data = _merge(document.data, file.data)
+        document.data.pop("extends", None)
+        pending = []
+        for text in overrides:
+            try:
+                pending.append(Override.read(text))
+            except ConfigError as error:
+                document.faults += error.diagnostics
+        if dialect := recognise(document.data):
+            pending = document._translate(dialect, pending)
+        document.data.setdefault("name", path.stem[:200] or "run")
+        document.overrides = document._apply(pending)
+        return document
+
+    @property
+    def is_damaged(self) -> bool:
+        """Whether lines had to be left out."""
+        return any(file.parsed.faults for file in self.files)
+
+    def diagnose(self, finding: Finding) -> Diagnostic:
+        """Points at the finding's key or, where that is left to its default, at a related one."""
+        located = [self._locate(split_key(key)) for key in (finding.key, *finding.related)]
+        written = [place for place, _, is_written in located if is_written]
+        nearest, key, _ = located[0]
+        if finding.file:
+            place, written = _data_place(finding.file, finding.line), []
+        elif finding.severity == "note":
+            place, written = Place(str(self.files[0].path)), []
+        else:
+            place = written[0] if written else nearest
+        return Diagnostic(place, key, finding.message, finding.severity, tuple(written))
+
+    def relabelled_preset(self) -> str | None:
+        """The preset whose every part is spelled out, as in a run's own config, where a later
+        file or `--set` changes nothing but the name."""
+        final = self.data.get("algorithm")
+        for file in self.files:
+            own = file.data.get("algorithm")
+            if isinstance(own, dict) and isinstance(final, dict) and "name" in own:
+                is_same = all(key in own and own[key] == final.get(key) for key in PRESET_PARTS)
+                if is_same and own["name"] != final.get("name"):
+                    return str(own["name"])
+        return None
+
+    def _translate(self, dialect: Kind, overrides: list[Override]) -> list[Override]:
+        """Returns the overrides that are for the result."""
+        from orchestrator.config.synth.translation import translate  # seldom needed
+
+        native = [each for each in overrides if is_native_key(each.parts)]
+        self.overrides = self._apply([each for each in overrides if each not in native])
+        translation = translate(self.data, dialect, [join_key(each.parts) for each in native])
+        self.faults += map(self.diagnose, translation.findings)
+        self.source_overrides, self.overrides = self.overrides, []
+        self.data, self.dialect = translation.native, dialect
+        self.sources = {split_key(k): split_key(v) for k, v in translation.sources.items()}
+        return native
+
+    def _apply(self, overrides: list[Override]) -> list[Override]:
+        applied = []
+        for override in overrides:
+            try:
+                applied.append(override.apply(self.data))
+            except ConfigError as error:
+                self.faults += error.diagnostics
+        return applied
+
+    def _locate(self, parts: Parts) -> tuple[Place, str, bool]:
+        """The nearest place, the key as the user would spell it, and whether it is written."""
+        if parts[:2] == ("environment", "0") and not isinstance(self.data.get(parts[0]), list):
+            parts = parts[:1] + parts[2:]
+        present = present_part(self.data, parts)
+        if place := _overridden_at(self.overrides, present):
+            return place, join_key(parts), present == parts
+        if self.dialect:
+            return self._locate_source(parts)
+        # The merged value is that of the first file that has the key at all.
+        if file := next((file for file in self.files if file.has(present)), None):
+            return file.place(present), join_key(parts), present == parts
+        creator = next((o for o in self.overrides if is_within(o.parts, present)), None)
+        return creator.place if creator else self.files[0].place(()), join_key(parts), False
+
+    def _locate_source(self, parts: Parts) -> tuple[Place, str, bool]:
+        outers = (parts[:length] for length in range(len(parts), 0, -1))
+        mapped = next((outer for outer in outers if outer in self.sources), ())
+        source = self.sources.get(mapped, ())
+        key = join_key(source if mapped == parts else parts)
+        if place := _overridden_at(self.source_overrides, source):
+            return place, key, True
+        present = present_part(self.files[0].data, source)
+        return self.files[0].place(present), key, bool(source) and present == source
+
+
+def _overridden_at(overrides: list[Override], parts: Parts) -> Place | None:
+    return next((o.place for o in reversed(overrides) if is_within(parts, o.parts)), None)
+
+
+def _data_place(file: str, line: int | None) -> Place:
+    source = ""
+    with suppress(InputError, ValueError), open_text(Path(file)) as text:  # it may be binary
+        source = next(islice(text, line - 1, None), "") if line else ""
+    return Place(file.removeprefix(f"{Path.cwd()}{os.sep}"), line, source)
+
+
+def _merge(base: Any, child: Any) -> Any:
+    """Tables merge key by key, unless their kinds differ. Anything else is replaced.
+    The result shares nothing with `child`."""
+    if isinstance(child, list):
+        return [_merge(None, item) for item in child]
+    if not isinstance(child, dict):
+        return child
+    if not isinstance(base, dict) or (
+        "kind" in base and child.get("kind", base["kind"]) != base["kind"]
+    ):
+        base = {}
+    return base | {key: _merge(base.get(key), value) for key, value in child.items()}

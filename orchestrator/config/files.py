@@ -1,0 +1,115 @@
+"""One config file, and the chain of those that it extends."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+from orchestrator.config.diagnostics import ConfigError, Diagnostic, Place
+from orchestrator.config.keys import Parts, join_key, present_part
+from orchestrator.config.positions import key_lines
+from orchestrator.config.section import Sourced
+from orchestrator.config.syntax import MAX_NESTING, TOO_DEEP, Parsed, parse
+from orchestrator.errors import InputError, did_you_mean_file
+from orchestrator.text_files import open_text
+
+MAX_CHARACTERS = 1_000_000
+MAX_EXTENDS = 16
+
+
+class LimitError(ValueError):
+    def __init__(self, parts: Parts, message: str) -> None:
+        super().__init__(message)
+        self.parts = parts
+
+
+@dataclass
+class ConfigFile:
+    path: Path
+    text: str
+    parsed: Parsed
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        if self.parsed.document is None:
+            raise ConfigError(self.syntax_faults())
+        try:
+            return dict(sourced(self.parsed.document, self.path.absolute().parent))
+        except LimitError as error:
+            self.refuse(error.parts, str(error))
+
+    def has(self, parts: Parts) -> bool:
+        return present_part(self.data, parts) == parts
+
+    def place(self, parts: Parts) -> Place:
+        return self._at(self._key_lines[parts]) if parts else Place(str(self.path), 1)
+
+    def syntax_faults(self) -> list[Diagnostic]:
+        return [Diagnostic(self._at(f.line), f.key, f.message) for f in self.parsed.faults]
+
+    def refuse(self, parts: Parts, message: str) -> NoReturn:
+        fault = Diagnostic(self.place(parts), join_key(parts), message)
+        raise ConfigError([*self.syntax_faults(), fault])
+
+    @cached_property
+    def _key_lines(self) -> dict[Parts, int]:
+        return key_lines(self.parsed.valid_text)
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    def _at(self, line: int) -> Place:
+        return Place(str(self.path), line, self._lines[line - 1])
+
+
+def read_file(path: Path) -> ConfigFile:
+    try:
+        with open_text(path) as file:
+            text = file.read(MAX_CHARACTERS + 1)
+        if len(text) > MAX_CHARACTERS:
+            raise InputError(f"a config may have at most {MAX_CHARACTERS:,} characters")
+    except InputError as error:
+        reason = str(error).removeprefix(f"{path}: ") + did_you_mean_file(path)
+        raise ConfigError([Diagnostic(Place(str(path)), "", reason)]) from None
+    return ConfigFile(path, text, parse(text))
+
+
+def read_chain(path: Path) -> list[ConfigFile]:
+    """The file, then the one that it extends, and so on."""
+    chain = [read_file(path)]
+    while "extends" in (child := chain[-1]).data:
+        if not isinstance(name := child.data["extends"], str):
+            child.refuse(("extends",), 'must be the path of one file, such as "base.toml"')
+        base = _tidy(child.path.parent / name)
+        if not os.path.isfile(base):  # noqa: PTH113 (never raises)
+            child.refuse(("extends",), f"there is no file {base}{did_you_mean_file(base)}")
+        if any(base.samefile(file.path) for file in chain):
+            circle = " -> ".join(str(path) for path in (*(file.path for file in chain), base))
+            child.refuse(("extends",), f"goes in a circle (a cycle: {circle}); remove one link")
+        if len(chain) == MAX_EXTENDS:
+            child.refuse(("extends",), f"a chain may have at most {MAX_EXTENDS} files")
+        chain.append(read_file(base))
+    return chain
+
+
+def _tidy(path: Path) -> Path:
+    """Without `..`, unless a symbolic link makes that another file."""
+    tidy = Path(os.path.normpath(path))
+    if tidy == path or "\0" in str(path):
+        return path
+    return tidy if os.path.realpath(tidy) == os.path.realpath(path) else path
+
+
+def sourced(value: Any, folder: Path, parts: Parts = ()) -> Any:
+    """A copy whose strings know their folder. Raises `LimitError`."""
+    if len(parts) > MAX_NESTING:
+        raise LimitError(parts[:1], TOO_DEEP)
+    if isinstance(value, dict):
+        return {key: sourced(item, folder, (*parts, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [sourced(item, folder, (*parts, str(n))) for n, item in enumerate(value)]
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise LimitError(parts, "is too large; a whole number in TOML has at most 64 bits")
+    return Sourced(value, folder) if isinstance(value, str) else value

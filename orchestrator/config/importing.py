@@ -1,0 +1,41 @@
+"""`rlrun import`: a synth-ai file as a native one."""
+
+import os
+from pathlib import Path
+
+from orchestrator.config.diagnostics import ConfigError
+from orchestrator.config.files import read_file
+from orchestrator.config.synth.importing import account_lines, native_text
+from orchestrator.config.synth.recognition import recognise
+from orchestrator.config.synth.translation import translate
+from orchestrator.errors import InputError
+
+
+def import_file(source: Path, folder: Path) -> tuple[str, list[str]]:
+    """The text of a native file for `folder`, and what became of each key."""
+    file = read_file(source)
+    kind = recognise(file.data)
+    if faults := file.syntax_faults():  # a line that was left out could not be accounted for
+        raise ConfigError(faults)
+    if kind is None:
+        raise InputError(
+            f"{source} is no RL, SFT or eval file of synth-ai; a native config needs no import"
+        )
+
+    def rebase(path: str) -> str:
+        is_anchored = path.startswith("~") or Path(path).is_absolute()
+        return path if is_anchored else os.path.relpath(source.parent / path, folder)
+
+    translation = translate(file.data, kind)
+    return native_text(translation, rebase), account_lines(translation)
+
+
+def write_new(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError as error:
+        raise InputError(f"{error.filename} already exists; move it, or choose another") from None
+    except OSError as error:
+        raise InputError(f"can't write {path}: {error.strerror}") from None

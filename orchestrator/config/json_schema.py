@@ -1,0 +1,43 @@
+"""The schemas as one JSON Schema, which describes a TOML file rather than a loaded config."""
+
+from typing import Any
+
+from orchestrator.config.run import Config
+
+DRAFT = "https://json-schema.org/draft/2020-12/schema"
+
+
+def json_schema() -> dict[str, Any]:
+    schema = _for_toml(Config.model_json_schema())
+    definitions, properties = schema["$defs"], schema["properties"]
+    for section in (schema, *definitions.values()):
+        for name, field in section.get("properties", {}).items():
+            inner = definitions.get(field.get("$ref", "").rpartition("/")[2], {})
+            usual = section["description"] if name == "kind" else inner.get("description")
+            field["description"] = " ".join((field.get("description") or usual).split())
+            if name in ("environment", "stop"):  # one may stand for a list of one
+                listed = {key: field.pop(key) for key in ("type", "items")}
+                field["anyOf"] = [listed["items"], listed]
+    properties["extends"] = {
+        "type": "string",
+        "description": "A config to start from. Tables merge key by key; lists, and tables of "
+        "another `kind`, are replaced.",
+    }
+    return {"$schema": DRAFT, **schema, "title": "rlrun config"}
+
+
+def _for_toml(node: Any) -> Any:
+    """TOML has no null. And no key is required, since the file may extend one that has it;
+    without `kind` several members of a union may then match."""
+    if isinstance(node, list):
+        return [_for_toml(item) for item in node if item != {"type": "null"}]
+    if not isinstance(node, dict):
+        return node
+    node = {
+        "anyOf" if key == "oneOf" else key: _for_toml(value)
+        for key, value in node.items()
+        if value is not None and key not in ("required", "discriminator", "title")
+    }
+    if len(node.get("anyOf", ())) == 1:
+        node = node.pop("anyOf")[0] | node
+    return node

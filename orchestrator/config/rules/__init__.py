@@ -1,0 +1,14 @@
+"""Rules over several keys. They are not Pydantic validators, because those stop at their first
+fault, don't run beside a faulty key, and can't point at a line."""
+
+from collections.abc import Iterator
+
+from orchestrator.config.findings import Finding
+from orchestrator.config.rules import evaluation, placement, tasks, training
+from orchestrator.config.run import GradingConfig
+
+
+def broken_rules(config: GradingConfig) -> Iterator[Finding]:
+    for topic in (tasks, training, evaluation, placement):
+        for rule in topic.RULES:
+            yield from rule(config)

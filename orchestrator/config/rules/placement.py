@@ -1,0 +1,136 @@
+"""Rules for hardware, topology, engine and executor."""
+
+from collections.abc import Iterator
+
+from orchestrator.config.findings import Finding
+from orchestrator.config.rules.numbers import nearby
+from orchestrator.config.run import GradingConfig
+from orchestrator.wording import either
+
+TYPE, ENGINE, EXECUTOR = "topology.type", "topology.engine", "compute.executor"
+GPU_COUNT, NODES = "compute.gpu_count", "compute.nodes"
+INFERENCE, TRAINING, REFERENCE = SPLIT = (
+    "topology.gpus_for_inference",
+    "topology.gpus_for_training",
+    "topology.gpus_for_reference",
+)
+
+
+def _keys_are_honoured(config: GradingConfig) -> Iterator[Finding]:
+    compute, topology = config.compute, config.topology
+    is_split, is_vllm = topology.type != "colocated", topology.engine == "vllm"
+    split = '"single_node_split" or "multi_node"'
+    # A key, its value if it asks for something, whether that can be given, and by what.
+    demands = (
+        (INFERENCE, topology.gpus_for_inference, is_split, TYPE, split),
+        (TRAINING, topology.gpus_for_training, is_split, TYPE, split),
+        (REFERENCE, topology.gpus_for_reference, is_split, TYPE, split),
+        ("topology.cpu_trainers", topology.cpu_trainers > 1, is_split, TYPE, split),
+        ("topology.cpu_trainers", topology.cpu_trainers > 1, not compute.gpu_count, GPU_COUNT, "0"),
+        ("rollout.max_staleness", config.rollout.max_staleness, is_split, TYPE, split),
+        (NODES, compute.nodes > 1, topology.type == "multi_node", TYPE, '"multi_node"'),
+        ("topology.tensor_parallel", topology.tensor_parallel > 1, is_vllm, ENGINE, '"vllm"'),
+        ("topology.vllm", topology.vllm, is_vllm, ENGINE, '"vllm"'),
+        ("topology.url", topology.url, topology.engine != "builtin", ENGINE, '"vllm" or "openai"'),
+        ("topology.api_key_env", topology.api_key_env, topology.url, "topology.url", "a URL"),
+        (TYPE, is_split, topology.engine != "openai", ENGINE, '"builtin" or "vllm"'),
+        ("compute.slurm", compute.slurm, compute.executor == "slurm", EXECUTOR, '"slurm"'),
+        ("compute.ray", compute.ray, compute.executor == "ray", EXECUTOR, '"ray"'),
+    )
+    for key, is_asked, can_be_given, decider, needed in demands:
+        if is_asked and not can_be_given:
+            message = f"can't be honoured unless {decider} is {needed}; set that, or remove this"
+            yield Finding(key, message, related=(decider,))
+
+
+def _nodes_can_be_reached(config: GradingConfig) -> Iterator[Finding]:
+    if config.topology.type != "multi_node":
+        return
+    if config.compute.nodes < 2:
+        message = 'multi_node needs 2 or more; for one node, use type = "single_node_split"'
+        yield Finding(NODES, message, related=(TYPE,))
+    if config.compute.executor == "local":
+        message = 'the local executor has one node, and multi_node needs more; use "ray" or "slurm"'
+        yield Finding(EXECUTOR, message, related=(TYPE,))
+
+
+def _split_adds_up(config: GradingConfig) -> Iterator[Finding]:
+    compute, topology = config.compute, config.topology
+    inference, training = topology.gpus_for_inference, topology.gpus_for_training
+    reference = topology.gpus_for_reference
+    used = (inference or 0) + (training or 0) + reference
+    if topology.type == "colocated" or not (used or compute.gpu_count):
+        return
+    total = (compute.gpu_count or 0) * compute.nodes
+    grounds = (*SPLIT, GPU_COUNT, NODES, TYPE)
+    free = total - reference
+    example = f", such as {free // 2} and {free - free // 2}" if free > 1 else ""
+    if not training or not (inference or topology.url):
+        yield Finding(
+            INFERENCE if training else TRAINING,
+            f"{topology.type} needs a GPU for each role; set gpus_for_inference and "
+            f"gpus_for_training to 1 or more{example}",
+            related=grounds,
+        )
+    elif used != total:
+        each = f"{compute.nodes} nodes x {compute.gpu_count} = " if compute.nodes > 1 else ""
+        there = f"is {each}{total}" if compute.gpu_count is not None else "is not set"
+        fixes = [f"set gpu_count = {used // compute.nodes}"] if used % compute.nodes == 0 else []
+        if (rest := total - (inference or 0) - reference) > 0:
+            fixes.append(f"set gpus_for_training = {rest}")
+        elif example:
+            fixes.append(f"lower gpus_for_inference and gpus_for_training{example}")
+        yield Finding(
+            INFERENCE,
+            f"the split takes {used} GPUs ({inference or 0} for inference + {training} for "
+            f"training + {reference} for the reference), but compute.gpu_count {there}; "
+            f"{', or '.join(fixes) or 'make them agree'}",
+            related=grounds,
+        )
+
+
+def _reference_is_used(config: GradingConfig) -> Iterator[Finding]:
+    if config.topology.gpus_for_reference and not config.algorithm.kl_coef:
+        yield Finding(
+            REFERENCE,
+            "the reference model is needed only for KL, and algorithm.kl_coef is 0, so these "
+            "GPUs would idle; give them to training, or set kl_coef",
+            "warning",
+            related=("algorithm.kl_coef",),
+        )
+
+
+def _replicas_are_whole(config: GradingConfig) -> Iterator[Finding]:
+    size, gpus = config.topology.tensor_parallel, config.inference_gpus
+    if size == 1 or config.topology.url or (not gpus and config.topology.type != "colocated"):
+        return
+    per_node = config.compute.gpu_count or gpus or 1
+
+    def fits(size: int) -> bool:
+        return size <= per_node and (gpus or 1) % size == 0
+
+    if not fits(size):
+        reason = f"does not divide the {gpus} inference GPUs"
+        if size > per_node:
+            reason = f"is more than the GPUs of one node ({config.compute.gpu_count or gpus})"
+        yield Finding(
+            "topology.tensor_parallel",
+            f"{size} {reason}; {either(sorted(nearby(size, fits, count=4)) or [1])} would fit",
+            related=(INFERENCE, GPU_COUNT, TYPE),
+        )
+
+
+def _endpoint_is_named(config: GradingConfig) -> Iterator[Finding]:
+    if config.topology.engine == "openai" and not config.topology.url:
+        message = 'is required by engine = "openai"; set it, as in "http://localhost:8000/v1"'
+        yield Finding("topology.url", message, related=(ENGINE,))
+
+
+RULES = (
+    _keys_are_honoured,
+    _nodes_can_be_reached,
+    _split_adds_up,
+    _reference_is_used,
+    _replicas_are_whole,
+    _endpoint_is_named,
+)

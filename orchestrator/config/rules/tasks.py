@@ -1,0 +1,62 @@
+"""Rules for environments, graders and stages."""
+
+from collections.abc import Iterable, Iterator
+
+from orchestrator.config.environment import DatasetConfig, SynthTaskAppConfig
+from orchestrator.config.findings import Finding
+from orchestrator.config.graders import LengthGraderConfig
+from orchestrator.config.run import GradingConfig
+
+
+def repeated(names: Iterable[tuple[str, str | None]], what: str) -> Iterator[Finding]:
+    first: dict[str | None, str] = {}
+    for key, name in names:
+        if first.setdefault(name, key) != key:
+            message = f"two {what} are named `{name}`; give each its own `name`"
+            yield Finding(key, message, related=(first[name],))
+
+
+def _something_to_do(config: GradingConfig) -> Iterator[Finding]:
+    if not config.environment and not config.stages:
+        message = 'is required; add an [environment] table, for example with kind = "arithmetic"'
+        yield Finding("environment", message, related=("stages",))
+
+
+def _names_differ(config: GradingConfig) -> Iterator[Finding]:
+    names = [(f"environment.{n}.name", each.label) for n, each in enumerate(config.environment)]
+    names += [(f"evaluation.sets.{n}.name", s.name) for n, s in enumerate(config.evaluation.sets)]
+    yield from repeated(names, "environments or evaluation sets")
+    for key, graders in config.grader_lists():
+        yield from repeated(((f"{key}.{n}.name", g.name) for n, g in enumerate(graders)), "graders")
+
+
+def _one_source_of_tasks(config: GradingConfig) -> Iterator[Finding]:
+    for number, environment in enumerate(config.environment):
+        key = f"environment.{number}"
+        if isinstance(environment, DatasetConfig) and environment.eval and environment.held_out:
+            message = "has no effect where `eval` names the rows; remove one"
+            yield Finding(f"{key}.held_out", message, related=(f"{key}.eval",))
+        if isinstance(environment, SynthTaskAppConfig):
+            for side, tasks in (("train", environment.train), ("eval", environment.eval)):
+                if tasks and tasks.seeds and (tasks.count or tasks.first_seed):
+                    message = "leaves `first_seed` and `count` without effect; remove it or them"
+                    yield Finding(f"{key}.{side}.seeds", message)
+
+
+def _graders_can_reward(config: GradingConfig) -> Iterator[Finding]:
+    for key, graders in config.grader_lists():
+        if not any(grader.weight for grader in graders):
+            message = "every grader has weight 0, so every reward is 0; give one a weight"
+            yield Finding(f"{key}.0.weight", message, "warning", related=(key,))
+        for number, grader in enumerate(graders):
+            if not isinstance(grader, LengthGraderConfig):
+                continue
+            low, high = f"{key}.{number}.min", f"{key}.{number}.max"
+            if grader.max is None and not grader.min:
+                yield Finding(high, "any length would do; set `min`, `max` or both", related=(low,))
+            if grader.max is not None and grader.min > grader.max:
+                message = f"`min` ({grader.min}) is above `max` ({grader.max}); swap them"
+                yield Finding(low, message, related=(high,))
+
+
+RULES = (_something_to_do, _names_differ, _one_source_of_tasks, _graders_can_reward)

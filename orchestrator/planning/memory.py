@@ -1,0 +1,144 @@
+"""Peak memory on each kind of device. docs/planning.md derives the formula."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from orchestrator.planning.workload import Workload
+
+PARTS = ("runtime", "weights", "gradients", "optimizer", "activations", "logits", "kv_cache")
+# Python, torch and transformers on a CPU; the CUDA context and its workspaces on a GPU.
+RUNTIME_BYTES = {"cpu": 600_000_000, "gpu": 1_000_000_000}
+SPARE_CACHE_TOKENS = 32
+SAMPLER_LOGIT_COPIES = 4
+
+Bytes = Counter[str]
+
+
+@dataclass(frozen=True)
+class Memory:
+    role: str
+    device: str
+    devices: int
+    parts: dict[str, int]
+    peak_bytes: int
+    capacity_bytes: int | None
+    fits: bool | None
+    measured: bool
+    """Whether the formula has been compared with real runs on this kind of device."""
+
+
+def estimate(work: Workload) -> tuple[Memory, ...]:
+    if not work.trains:
+        return (_memory("sampling", work, work.inference_gpus, _sampler(work)),)
+    if work.is_split and work.device.is_gpu:
+        roles = [
+            ("training", work.training_gpus, _state(work) + _backward(work)),
+            ("sampling", work.inference_gpus, _sampler(work)),
+            ("reference", work.reference_gpus, _reference(work)),
+        ]
+        return tuple(_memory(role, work, gpus, parts) for role, gpus, parts in roles if gpus)
+    own_weights = work.uses_vllm or work.is_split or work.training_gpus > 1
+    sampling = _sampler(work) if own_weights else _decoding(work)
+    phases = (_backward(work), sampling)
+    if work.device.is_gpu:  # they take turns, and each frees its memory for the other
+        passing = max(phases, key=Bytes.total)
+        return (_memory("all", work, work.training_gpus, _state(work) + passing, phases),)
+    return (_memory("all", work, 1, _state(work) + phases[0] + phases[1]),)
+
+
+def _memory(
+    role: str, work: Workload, devices: int, peak: Bytes, phases: tuple[Bytes, ...] = ()
+) -> Memory:
+    device = work.device
+    peak = peak + Bytes(runtime=RUNTIME_BYTES["gpu" if device.is_gpu else "cpu"])
+    return Memory(
+        role=role,
+        device=device.name,
+        devices=max(1, devices),
+        parts={part: max(each[part] for each in (peak, *phases)) for part in PARTS},
+        peak_bytes=peak.total(),
+        capacity_bytes=device.capacity,
+        fits=peak.total() <= device.capacity if device.capacity else None,
+        measured=not device.is_gpu and not work.is_split and not work.uses_vllm,
+    )
+
+
+def _state(work: Workload) -> Bytes:
+    """What the trainer holds for the whole run, sharded over its GPUs."""
+    shape, shards = work.shape, max(1, work.training_gpus)
+    has_reference = work.has_kl and not work.lora_rank and not work.reference_gpus
+    weights = (work.model_bytes * (1 + has_reference) + 4 * work.adapter_parameters) // shards
+    if shards > 1:  # the layer at work and the next are gathered whole
+        weights += (2 * shape.layer_parameters + shape.embedding_parameters) * work.number_bytes
+    has_master_copy = work.dtype == "bfloat16" and not work.lora_rank
+    return Bytes(weights=weights, optimizer=_trained(work) * (8 + 4 * has_master_copy) // shards)
+
+
+def _backward(work: Workload) -> Bytes:
+    shape, shards = work.shape, max(1, work.training_gpus)
+    tokens = _pass_tokens(work)
+    per_layer = _layer_activations(work)
+    kept = shape.layers * per_layer
+    if work.gradient_checkpointing:
+        kept = shape.layers * shape.hidden * work.number_bytes + per_layer
+    predicted = max(work.reply_tokens, tokens - work.prompt_tokens)
+    return Bytes(
+        gradients=4 * _trained(work) // shards,
+        activations=tokens * kept,
+        logits=2 * predicted * shape.vocabulary * work.number_bytes,  # with their gradient
+    )
+
+
+def _reference(work: Workload) -> Bytes:
+    tokens = _pass_tokens(work)
+    return Bytes(
+        weights=work.model_bytes // max(1, work.reference_gpus),
+        activations=tokens * _layer_activations(work),
+        logits=tokens * work.shape.vocabulary * work.number_bytes,
+    )
+
+
+def _sampler(work: Workload) -> Bytes:
+    parts = _decoding(work) + Bytes(weights=work.model_bytes)
+    return Bytes({part: size // work.tensor_parallel for part, size in parts.items()})
+
+
+def _decoding(work: Workload) -> Bytes:
+    """The costliest of training's batches and the evaluation sets'."""
+    shape, replicas = work.shape, max(1, work.inference_gpus // work.tensor_parallel)
+    per_token = 2 * shape.layers * shape.kv_width * work.number_bytes
+    batches = [Bytes()]
+    for episodes, group_size, length in work.sampling:
+        rows = math.ceil(min(episodes, work.concurrency) / replicas)
+        prompts, cached = math.ceil(rows / group_size), rows
+        if work.uses_vllm:  # it queues what its cache can't hold, so one episode is enough
+            prompts = cached = 1
+        batches.append(
+            Bytes(
+                kv_cache=cached * (length + SPARE_CACHE_TOKENS) * per_token,
+                activations=prompts * work.prompt_tokens * _layer_activations(work),
+                logits=rows * shape.vocabulary * 4 * SAMPLER_LOGIT_COPIES,
+            )
+        )
+    return max(batches, key=Bytes.total)
+
+
+def _trained(work: Workload) -> int:
+    return work.adapter_parameters or work.shape.parameters
+
+
+def _pass_tokens(work: Workload) -> int:
+    share = work.update_tokens // max(1, work.training_gpus)
+    return max(work.prompt_tokens + work.reply_tokens, min(work.micro_batch_tokens, share))
+
+
+def _layer_activations(work: Workload) -> int:
+    """Bytes that one layer keeps of one token for the backward pass."""
+    shape = work.shape
+    mlp = shape.mlp_width * shape.active_experts
+    numbers = 6 * shape.hidden + 5 * shape.query_width + 4 * mlp
+    # A bfloat16 layer's input is copied to float32 for each adapter on it.
+    copies = 5 * shape.hidden + shape.query_width + mlp
+    is_copied = bool(work.lora_rank) and work.dtype == "bfloat16"
+    return numbers * work.number_bytes + 4 * copies * is_copied

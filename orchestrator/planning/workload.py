@@ -1,0 +1,106 @@
+"""The settings of a run that decide its memory."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from orchestrator.config.run import Config
+from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
+from orchestrator.planning.facts import Facts
+from orchestrator.planning.hardware import Device
+from orchestrator.planning.shape import Shape
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: Shape
+    device: Device
+    trains: bool
+    is_split: bool
+    uses_vllm: bool
+    training_gpus: int
+    inference_gpus: int
+    reference_gpus: int
+    tensor_parallel: int
+    dtype: str
+    lora_rank: int | None
+    lora_targets: tuple[str, ...] | None
+    has_kl: bool
+    gradient_checkpointing: bool
+    micro_batch_tokens: int
+    concurrency: int
+    prompt_tokens: int
+    reply_tokens: int
+    """In an episode of training."""
+    update_tokens: int
+    """Distinct tokens in one update."""
+    sampling: tuple[tuple[int, int, int], ...]
+    """For training and each evaluation set: episodes, how many share a prompt, and their length."""
+
+    @classmethod
+    def of(cls, config: Config, facts: Facts, trains: bool) -> Self | None:
+        if facts.shape is None or config.topology.engine == "openai":
+            return None
+        rollout, training, topology = config.rollout, config.training, config.topology
+        device, lora = facts.device(config), config.model.lora
+        limit = rollout.max_total_tokens or facts.context or math.inf
+        prompt = int(min(facts.prompt_tokens(config), limit))
+
+        def episode(max_new_tokens: int) -> int:
+            observed = (config.max_turns - 1) * (rollout.max_observation_tokens or 0)
+            return int(min(prompt + config.max_turns * max_new_tokens + observed, limit))
+
+        reply = episode(rollout.max_new_tokens) - prompt
+        replies = max(1, rollout.batch_size // training.updates_per_step)
+        update = math.ceil(replies / rollout.group_size) * prompt + replies * reply
+        sampling = [
+            ((tasks or rollout.concurrency) * samples, samples, episode(max_new_tokens))
+            for tasks, samples, max_new_tokens in facts.set_sizes(config)
+        ]
+        if trains and config.stages:
+            prompt, reply = 0, max(stage.max_tokens for stage in config.stages)
+            update = max(stage.batch_size for stage in config.stages) * reply
+        elif trains:
+            sampling.append((rollout.batch_size, rollout.group_size, prompt + reply))
+        automatic = DEFAULT_MICRO_BATCH_TOKENS["cuda" if device.is_gpu else "cpu"]
+        usual_dtype = "bfloat16" if device.is_gpu else "float32"
+        return cls(
+            shape=facts.shape,
+            device=device,
+            trains=trains,
+            is_split=topology.type != "colocated",
+            uses_vllm=topology.engine == "vllm",
+            training_gpus=config.training_gpus,
+            inference_gpus=config.inference_gpus,
+            reference_gpus=topology.gpus_for_reference,
+            tensor_parallel=topology.tensor_parallel,
+            dtype=usual_dtype if config.model.dtype == "auto" else config.model.dtype,
+            lora_rank=lora.rank if lora else None,
+            lora_targets=tuple(lora.target_modules) if lora and lora.target_modules else None,
+            has_kl=bool(config.algorithm.kl_coef) and not config.stages,
+            gradient_checkpointing=training.gradient_checkpointing,
+            micro_batch_tokens=training.micro_batch_tokens
+            or max(automatic, (prompt + reply) * 3 // 2),
+            concurrency=rollout.concurrency,
+            prompt_tokens=prompt,
+            reply_tokens=reply,
+            update_tokens=update,
+            sampling=tuple(sampling),
+        )
+
+    @property
+    def number_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def model_bytes(self) -> int:
+        return self.shape.parameters * self.number_bytes
+
+    @property
+    def adapter_parameters(self) -> int:
+        return self.shape.lora_parameters(self.lora_rank or 0, self.lora_targets)
+
+    @property
+    def saved_bytes(self) -> int:
+        """Of `model/` or a checkpoint. An adapter is always float32."""
+        return 4 * self.adapter_parameters or self.model_bytes

@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+from tests.configs import MINIMAL, SEVEN_B, faults, model_folder, only_fault, write
+from tests.project import rlrun
+
+
+@pytest.fixture
+def path(tmp_path):
+    model_folder(tmp_path / "model", max_position_embeddings=1000)
+    return write(tmp_path / "c.toml", MINIMAL.replace("org/model", "./model"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["rollout.max_prompt_tokens=900"], "max_prompt_tokens (900) plus max_new_tokens (256) is more than the model's context (1000); max_new_tokens = 100 or max_prompt_tokens = 744 would fit"),
+        (["rollout.max_new_tokens=1000"], "rollout.max_new_tokens: 1000 leaves no room"),
+        (["evaluation.max_new_tokens=1000"], "evaluation.max_new_tokens: 1000 leaves no room"),
+        (["rollout.max_total_tokens=1001"], "1001 is more than the model's context (1000)"),
+        (["model.base=org/model", "rollout.max_total_tokens=300", "rollout.max_prompt_tokens=45"], "more than rollout.max_total_tokens (300)"),
+        (["model.base=/no/such/folder"], "no such folder"),
+        (["model.base=ft:job-1"], "neither a folder nor a hub id"),
+    ],
+)  # fmt: skip
+def test_a_fault_is_found_from_config_json(path, overrides, message):
+    assert message in only_fault(path, *overrides)
+
+
+def test_a_budget_that_just_fits_passes_and_nothing_is_skipped(path):
+    result = rlrun("validate", path, "--set", "rollout.max_prompt_tokens=744")
+    assert result.stdout == "Checked 1 config: no faults.\n"
+
+
+@pytest.mark.parametrize("content", ["", "[]", "{", "[" * 100_000], ids=range(4))
+def test_a_broken_config_json_is_named(path, content):
+    write(path.parent / "model" / "config.json", content)
+    assert "config.json is not a JSON object" in only_fault(path)
+
+
+def test_a_cached_model_is_used_and_for_another_the_skipped_checks_are_named(tmp_path, monkeypatch):
+    from huggingface_hub import try_to_load_from_cache
+
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    path = write(tmp_path / "c.toml", MINIMAL, "[rollout]\nmax_total_tokens = 40000")
+    assert faults(path) == []
+    assert (
+        "skipped the checks of context length, heads and memory" in rlrun("validate", path).stdout
+    )
+
+    repository = tmp_path / "hub" / "models--org--model"
+    write(repository / "refs" / "main", "a" * 40)
+    write(
+        repository / "snapshots" / ("a" * 40) / "config.json", json.dumps({"text_config": SEVEN_B})
+    )
+    assert try_to_load_from_cache("org/model", "config.json", tmp_path / "hub")
+    assert "(32768)" in only_fault(path)
+    assert "(32768)" in only_fault(path, f"model.revision={'a' * 40}")
+    assert faults(path, "model.revision=other") == []

@@ -1,0 +1,144 @@
+import json
+import re
+
+import pytest
+
+from orchestrator.planning.hardware import named_gpu
+from orchestrator.planning.shape import Architecture
+from tests.configs import MINIMAL, SEVEN_B, faults, flags, model_folder, plan, write
+from tests.project import rlrun
+
+SPLIT = (
+    "compute.gpu_count=8",
+    "topology={type='single_node_split', engine='vllm', gpus_for_inference=4, gpus_for_training=4}",
+)
+
+
+@pytest.fixture
+def path(tmp_path):
+    model_folder(tmp_path / "model")
+    config = MINIMAL.replace("org/model", "./model")
+    return write(tmp_path / "c.toml", config, "[compute]\ngpu_type = 'H100'\ngpu_count = 1")
+
+
+def test_the_counts_are_those_of_the_real_run(project):
+    overrides = (
+        "training={steps=7, updates_per_step=2, checkpoint_every=2}",
+        "evaluation={every=3, instances=5, samples=2, temperature=1, max_new_tokens=3}",
+    )
+    planned, run = plan(project.config, *overrides), project.run(*overrides)
+    assert planned == json.loads((run.path / "plan.json").read_text())
+    assert planned["training_rollouts"] == len(run.rollouts("train")) == 56
+    assert planned["evaluation_rollouts"] == len(run.rollouts("eval")) == 40
+    assert planned["evaluations"] == len(run.summary["evaluations"])
+    assert (planned["max_completion_tokens"], planned["max_evaluation_tokens"]) == (224, 120)
+    assert (planned["optimizer_steps"], planned["checkpoints"]) == (14, 3)
+    assert planned["checkpoints_kept"] == len(list(run.path.glob("checkpoints/rl/*")))
+    weights = (run.path / "model" / "model.safetensors").stat().st_size
+    assert planned["disk"]["model_bytes"] == pytest.approx(weights, rel=0.05)
+    rollouts = sum(file.stat().st_size for file in run.path.glob("rollouts/**/*.jsonl"))
+    assert rollouts < planned["disk"]["rollout_bytes"] < 2 * rollouts
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Llama",
+        "Qwen2",
+        "Qwen3",
+        "Mistral",
+        "Gemma2",
+        "GPT2",
+        "GPTNeoX",
+        "Phi3",
+        "Mixtral",
+        "Qwen3Moe",
+    ],
+)
+def test_parameters_are_counted_from_config_json_alone(name):
+    import torch
+    import transformers
+
+    config = getattr(transformers, f"{name}Config")()
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    shape = Architecture(json.loads(config.to_json_string())).shape
+    assert shape.parameters == pytest.approx(model.num_parameters(), rel=0.01)
+
+
+def test_each_part_of_the_memory_is_what_arithmetic_says(path):
+    count = Architecture(SEVEN_B).shape.parameters
+    full = plan(path, "rollout.max_prompt_tokens=32", "rollout.max_new_tokens=448")["memory"][0]
+    parts = full["parts"]
+    assert (parts["weights"], parts["gradients"], parts["optimizer"]) == (
+        2 * count,
+        4 * count,
+        12 * count,
+    )
+    assert parts["kv_cache"] == 64 * 512 * (2 * 28 * 512 * 2)
+    assert parts["logits"] == 2 * (2048 - 32) * 152064 * 2
+    assert (full["fits"], full["measured"]) == (False, False)
+    assert plan(path, "algorithm.kl_coef=0.1")["memory"][0]["parts"]["weights"] == 4 * count
+
+    adapter = 28 * 8 * (3584 + 512)
+    lora = plan(path, "model.lora={rank=8, target_modules=['v_proj']}", "algorithm.kl_coef=0.1")
+    parts = lora["memory"][0]["parts"]
+    assert (parts["weights"], parts["optimizer"]) == (2 * count + 4 * adapter, 8 * adapter)
+    assert lora["disk"]["model_bytes"] == 4 * adapter
+
+
+def test_a_split_is_placed_and_estimated_by_role(path):
+    count = Architecture(SEVEN_B).shape.parameters
+    planned = plan(path, *SPLIT, "topology.tensor_parallel=2")
+    training, sampling = planned["memory"]
+    assert (training["parts"]["optimizer"], sampling["parts"]["weights"]) == (3 * count, count)
+    assert planned["jobs"][2]["placement"] == (
+        "vllm engine on 4 x H100 (2 x tensor parallel 2); trainer on 4 x H100"
+    )
+    assert "never measured" in rlrun("plan", path, *flags(SPLIT)).stdout
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        (),
+        ("compute.gpu_type=A10G",),
+        ("compute.gpu_type=A100-40GB", "model.dtype=float32", "rollout.max_new_tokens=4000"),
+        ("model.lora={}", "rollout={max_new_tokens=8000, concurrency=512, prompts_per_step=64}"),
+        (*SPLIT, "compute.gpu_type=T4", "model.lora={}"),
+    ],
+)
+def test_every_remedy_that_is_offered_fits_and_needs_all_its_settings(path, overrides):
+    (warning,) = faults(path, *overrides)
+    remedies = warning["message"].partition("it would fit with ")[2].split(", or with ")
+    for settings in (re.findall(r"--set (\S+)", remedy) for remedy in remedies):
+        assert settings
+        assert faults(path, *overrides, *settings) == []
+        for dropped in settings:
+            assert faults(path, *overrides, *(each for each in settings if each != dropped))
+
+
+def test_where_no_setting_helps_it_says_so(path):
+    assert "no setting makes up for that" in faults(path, "compute.gpu_type=T4")[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("name", "gib"),
+    [("h100", 79), ("NVIDIA A10G", 22), ("A100-SXM4-40GB", 39.4), ("RTX4090", 23.6), ("L40S", 44.3), ("Z9 48 GB", 47.28)],
+)  # fmt: skip
+def test_a_gpu_is_known_by_its_name(name, gib):
+    assert named_gpu(name).capacity == pytest.approx(gib * 2**30)
+
+
+def test_what_is_not_known_is_not_guessed(path):
+    assert "this GPU is not known" in rlrun("plan", path, "--set", "compute.gpu_type=Z9").stdout
+    planned = plan(path, "model.base=org/model")
+    assert (planned["memory"], planned["disk"], planned["parameters"]) == ([], None, None)
+
+
+def test_a_config_that_only_evaluates_plans_that(path):
+    write(path.with_name("e.jsonl"), '{"prompt": "a", "answer": 1}')
+    environment = "environment={kind='dataset', eval='%s', graders=[{kind='exact'}]}"
+    environment %= path.with_name("e.jsonl")
+    assert [job["kind"] for job in plan(path, environment)["jobs"]] == ["preflight", "evaluate"]
+    assert "is required to train" in rlrun("launch", path, "--set", environment).stderr
