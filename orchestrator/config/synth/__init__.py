@@ -1,0 +1,1 @@
+"""The TOML dialect of synth-ai: how its files are told from native ones, and what they mean."""
