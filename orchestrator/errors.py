@@ -31,8 +31,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f"; choose from {', '.join(choices)}" if choices else ""
 
 
-def missing_extra(module: str) -> InputError:
+def missing_extra(module: str, extra: str = "train") -> InputError:
     return InputError(
-        f"`{module}` is not installed. Install rlrun with its `train` extra: in a clone, "
-        "`pip install '.[train]'`"
+        f"`{module}` is not installed. Install rlrun with its `{extra}` extra: in a clone, "
+        f"`pip install '.[{extra}]'`"
     )
