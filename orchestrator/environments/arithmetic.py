@@ -23,16 +23,17 @@ def arithmetic_tasks(config: ArithmeticConfig) -> tuple[list[Task], list[Task]]:
     They are the same for every seed."""
     rng = random.Random(0)
     tasks: dict[str, Task] = {}
+    operands = range(2, config.max_operand + 1)
     for _ in range(DRAWS):
         operation = rng.choice(config.operations)
-        b, a = sorted(rng.randint(2, config.max_operand) for _ in range(2))
-        calculate, story = OPERATIONS[operation]
-        question = (story + QUESTION).format(
-            a=a, b=b, name=rng.choice(NAMES), things=rng.choice(THINGS)
-        )
+        b, a = sorted((rng.choice(operands), rng.choice(operands)))
+        name, things = rng.choice(NAMES), rng.choice(THINGS)
         task_id = f"{operation}-{a}-{b}"
-        row = {"question": question, "answer": str(calculate(a, b))}
-        tasks.setdefault(task_id, Task(task_id, row, origin=f"arithmetic task {task_id}"))
+        if task_id not in tasks:
+            calculate, story = OPERATIONS[operation]
+            question = (story + QUESTION).format(a=a, b=b, name=name, things=things)
+            row = {"question": question, "answer": str(calculate(a, b))}
+            tasks[task_id] = Task(task_id, row, origin=f"arithmetic task {task_id}")
     distinct = list(tasks.values())
     held_out = min(MAX_EVAL_TASKS, len(distinct) // 4)
     return distinct[held_out:], distinct[:held_out]

@@ -7,9 +7,11 @@ from orchestrator.config.environment import DatasetConfig, EnvironmentConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.environments.arithmetic import arithmetic_tasks
 from orchestrator.environments.dataset import dataset_tasks
+from orchestrator.environments.inheritance import NO_GRADERS, owner, require_prompted
 from orchestrator.environments.prompts import Prompter
 from orchestrator.environments.protocol import Environment
 from orchestrator.environments.single_turn import SingleTurnEnvironment
+from orchestrator.errors import InputError
 from orchestrator.grading.rubric import Rubric
 from orchestrator.records import Task
 
@@ -29,6 +31,7 @@ class HeldOutSet:
 
 
 def build_environment(config: EnvironmentConfig) -> Environment:
+    config = require_prompted(config)
     prompter = Prompter(config.prompt, config.system)
     if isinstance(config, DatasetConfig):
         train, held_out = dataset_tasks(config, prompter)
@@ -37,13 +40,16 @@ def build_environment(config: EnvironmentConfig) -> Environment:
     return SingleTurnEnvironment(config.label, train, held_out, prompter, Rubric(config.graders))
 
 
-def build_named_set(config: EvaluationSet, defaults: EnvironmentConfig) -> HeldOutSet:
+def build_named_set(config: EvaluationSet, defaults: EnvironmentConfig | None) -> HeldOutSet:
+    graders = owner("graders", config, defaults).graders
+    if not graders:
+        raise InputError(f"evaluation set `{config.name}`: {NO_GRADERS}")
     dataset = DatasetConfig(
         kind="dataset",
         name=config.name,
         eval=config.data,
-        prompt=config.prompt or defaults.prompt,
-        system=config.system or defaults.system,
-        graders=config.graders or defaults.graders,
+        prompt=owner("prompt", config, defaults).prompt,
+        system=owner("system", config, defaults).system,
+        graders=graders,
     )
     return HeldOutSet(build_environment(dataset), config)

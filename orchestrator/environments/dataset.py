@@ -1,55 +1,52 @@
-"""Tasks from a user's files."""
+"""Tasks from a user's files and data sets."""
 
-import json
-import random
-from pathlib import Path
+from array import array
+from collections.abc import Sequence
 
 from orchestrator.config.environment import DatasetConfig
-from orchestrator.environments.jsonl import read_rows
-from orchestrator.environments.prompts import Prompter
+from orchestrator.environments.prompts import Prompter, fingerprint
+from orchestrator.environments.split import NOTHING_TO_HOLD_OUT, hold_out
+from orchestrator.environments.task_list import RowStore, TaskList
 from orchestrator.errors import InputError
+from orchestrator.grading.gold import gold_columns
 from orchestrator.records import Task
-from orchestrator.seeding import derive_seed
+from orchestrator.tables.reader import Table
 
 ID_COLUMNS = ("task_id", "id")
-SPLIT_SEED = 0
 
 
-def dataset_tasks(config: DatasetConfig, prompter: Prompter) -> tuple[list[Task], list[Task]]:
+def dataset_tasks(
+    config: DatasetConfig, prompter: Prompter
+) -> tuple[Sequence[Task], Sequence[Task]]:
     """The tasks to train on and those to evaluate on."""
-    train = _read_tasks(config.train, "train") if config.train else []
+    columns = [*prompter.columns, *gold_columns(config.graders)]
     if config.eval:
-        return train, _read_tasks(config.eval, "eval")
-    return _hold_out(train, config, prompter) if train else ([], [])
+        train = _read(Table(config.train, columns), "train")[0] if config.train else ()
+        return train, _read(Table(config.eval, columns), "eval")[0]
+    if not config.train:
+        return (), ()
+    tasks, prompts = _read(Table(config.train, columns), "train", prompter)
+    kept, held_out = hold_out(prompts, config.held_out)
+    if not held_out:
+        raise InputError(f"{config.train}: {NOTHING_TO_HOLD_OUT}")
+    return TaskList(tasks.store, kept), TaskList(tasks.store, held_out)
 
 
-def _read_tasks(file: str, split: str) -> list[Task]:
-    placed = read_rows(Path(file))
-    ids = [f"{split}-{index}" for index in range(len(placed))]
-    for column in ID_COLUMNS:
-        own = [str(row[column]) for _, row in placed if isinstance(row.get(column), str | int)]
-        if len(set(own)) == len(placed):
-            ids = own
-            break
-    return [Task(id_, row, origin) for id_, (origin, row) in zip(ids, placed, strict=True)]
-
-
-def _hold_out(
-    tasks: list[Task], config: DatasetConfig, prompter: Prompter
-) -> tuple[list[Task], list[Task]]:
-    """Rows with the same prompt stay on one side. The split has a seed of its own, so that
-    runs of different seeds are measured on the same tasks."""
-    prompts = [derive_seed(json.dumps(prompter.messages(task))) for task in tasks]
-    distinct = list(dict.fromkeys(prompts))
-    if len(distinct) < 2:
-        raise InputError(
-            f"{config.train}: every row gives the same prompt, so none can be held out; "
-            "add rows, check `prompt`, or name an `eval` file"
-        )
-    random.Random(SPLIT_SEED).shuffle(distinct)
-    count = min(config.held_out or max(1, len(distinct) // 10), len(distinct) // 2)
-    held_out: dict[int, list[Task]] = {prompt: [] for prompt in distinct[:count]}
-    train: list[Task] = []
-    for prompt, task in zip(prompts, tasks, strict=True):
-        held_out.get(prompt, train).append(task)
-    return train, [repeats[0] for repeats in held_out.values()]
+def _read(
+    table: Table, split: str, prompter: Prompter | None = None
+) -> tuple[TaskList, Sequence[int]]:
+    """The tasks and, given a prompter, the fingerprints of their prompts."""
+    store, prompts = RowStore(table, split), array("q")
+    ids = {column: array("q") for column in ID_COLUMNS}
+    for record in table:
+        store.add(record)
+        for column in tuple(ids):
+            if isinstance(own := record.row.get(column), str | int):
+                ids[column].append(hash(str(own)))
+            else:
+                del ids[column]
+        if prompter:
+            task = Task("", record.row, table.origin(record.number))
+            prompts.append(fingerprint(prompter.messages(task)))
+    store.id_column = next((name for name in ids if len(set(ids[name])) == len(store)), None)
+    return TaskList(store, range(len(store))), prompts

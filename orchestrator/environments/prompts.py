@@ -1,91 +1,123 @@
-"""Turns a row into the messages that open its episode."""
+"""Turns a row into the messages that open its episode, or that demonstrate one."""
 
 from typing import Any
+from unicodedata import normalize
 
-from jinja2 import StrictUndefined, Template, TemplateSyntaxError, UndefinedError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import UndefinedError
 
+from orchestrator.environments.templates import NullError, RowTemplate, compile_template
 from orchestrator.errors import InputError, describe
-from orchestrator.grading.gold import list_columns
 from orchestrator.records import Message, Task
+from orchestrator.tables.columns import ABSENT, list_columns, look_up
+from orchestrator.tables.values import MalformedError, decode_messages
+
+OWN_PROMPT_COLUMNS = ("messages", "prompt")
+NAME_YOURS = 'name yours in the config, as in prompt = "{{ column }}"'
 
 
-def _refuse_null(value: Any) -> Any:
-    if value is None:
-        raise InputError("a column that it uses is null")
-    return value
+class RowError(InputError):
+    def __init__(self, task: Task, reason: str) -> None:
+        super().__init__(f"{task.origin}: {reason}")
+        self.reason = reason
 
 
-class _RowJinja(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """`order.items` means the column, not the method that every dict has."""
-        if isinstance(obj, dict) and attribute in obj:
-            return obj[attribute]
-        return super().getattr(obj, attribute)
-
-
-JINJA = _RowJinja(undefined=StrictUndefined, finalize=_refuse_null, keep_trailing_newline=True)
+class MissingColumnError(RowError):
+    pass
 
 
 class Prompter:
     def __init__(self, prompt: str | None, system: str | None) -> None:
-        self._prompt = _compile(prompt, "prompt")
-        self._system = _compile(system, "system")
+        self.prompt = None if prompt is None else compile_template(prompt, "prompt")
+        self.system = None if system is None else compile_template(system, "system")
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        own = self.prompt.columns if self.prompt else OWN_PROMPT_COLUMNS
+        return own + (self.system.columns if self.system else ())
 
     def messages(self, task: Task) -> list[Message]:
-        prompt = _render(self._prompt, task) if self._prompt else _own_prompt(task)
+        prompt = _render(self.prompt, "prompt", task) if self.prompt else _own_prompt(task)
         messages = _as_messages(prompt, task)
-        if self._system is None:
+        if self.system is None:
             return messages
         if messages[0]["role"] == "system":
-            raise InputError(f"{task.origin}: the row has a system message, and so has the config")
-        return [{"role": "system", "content": _render(self._system, task)}, *messages]
+            raise RowError(task, "the row has a system message, and so has the config; remove one")
+        return [{"role": "system", "content": _render(self.system, "system", task)}, *messages]
 
 
-def _compile(source: str | None, key: str) -> Template | None:
-    if source is None:
-        return None
-    try:
-        template = JINJA.from_string(source)
-    except TemplateSyntaxError as error:
-        raise InputError(f"`{key}` is not valid Jinja: {error.message}") from None
-    template.name = key
-    return template
+def fingerprint(messages: list[Message]) -> int:
+    """Equal, within one process, for prompts that read the same however they were saved."""
+    return hash(tuple([(m["role"], _as_read(m["content"])) for m in messages]))
 
 
-def _render(template: Template, task: Task) -> str:
+def _as_read(text: str) -> str:
+    return normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").strip()
+
+
+def demonstration(task: Task) -> list[Message]:
+    """The messages of a row for supervised fine-tuning."""
+    messages = _decoded(look_up(task.row, "messages"), task)
+    if messages is ABSENT:
+        raise MissingColumnError(
+            task, f"no column `messages`; the row has {list_columns(task.row)}"
+        )
+    if not isinstance(messages, list) or not all(_is_message(m) or _is_call(m) for m in messages):
+        raise RowError(
+            task, "`messages` is not a list of messages; give each `role` and `content` as text"
+        )
+    replies = [message for message in messages if message["role"] == "assistant"]
+    if not any(_is_call(reply) or reply["content"].strip() for reply in replies):
+        raise RowError(task, "`messages` has no reply of the assistant to learn from; add one")
+    return messages
+
+
+def _render(template: RowTemplate, key: str, task: Task) -> str:
+    failure = f"can't fill in `{key}`"
     try:
         return template.render(task.row)
+    except NullError as error:
+        raise RowError(task, f"{failure}: {error.message}") from None
     except UndefinedError as error:
         reason = f"{error.message}; the row has {list_columns(task.row)}"
+        raise MissingColumnError(task, f"{failure}: {reason}") from None
     except Exception as error:
-        reason = describe(error)
-    raise InputError(f"{task.origin}: can't fill in `{template.name}`: {reason}")
+        raise RowError(task, f"{failure}: {describe(error)}") from None
 
 
 def _own_prompt(task: Task) -> Any:
-    if "messages" not in task.row and "prompt" not in task.row:
-        raise InputError(
-            f"{task.origin}: no column `messages` or `prompt`; the row has "
-            f'{list_columns(task.row)}. Name yours in the config: prompt = "{{{{ column }}}}"'
+    given = [v for name in OWN_PROMPT_COLUMNS if (v := look_up(task.row, name)) is not ABSENT]
+    if not given:
+        raise MissingColumnError(
+            task,
+            f"no column `messages` or `prompt`, and the row has {list_columns(task.row)}; "
+            + NAME_YOURS,
         )
-    return task.row.get("messages") or task.row.get("prompt")
+    return _decoded(given[0] or given[-1], task)
+
+
+def _decoded(value: Any, task: Task) -> Any:
+    try:
+        return decode_messages(value)
+    except MalformedError as error:
+        raise RowError(task, str(error)) from None
 
 
 def _as_messages(prompt: Any, task: Task) -> list[Message]:
-    if not prompt or (isinstance(prompt, str) and not prompt.strip()):
-        raise InputError(f"{task.origin}: the prompt is empty")
+    if not prompt or (isinstance(prompt, str) and prompt.isspace()):
+        raise RowError(task, "the prompt is empty; fill it in, or remove the row")
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list) or not all(map(_is_message, prompt)):
-        raise InputError(
-            f"{task.origin}: a prompt must be text, or a list of messages that each have "
-            "`role` and `content` as text"
+        raise RowError(
+            task,
+            "a prompt must be text or a list of messages; give each message `role` and "
+            "`content` as text",
         )
     if prompt[-1]["role"] == "assistant":
-        raise InputError(
-            f"{task.origin}: the messages end with the assistant's, which gives the answer away; "
-            "move it to a column of its own"
+        raise RowError(
+            task,
+            "the messages end with the assistant's, which gives the answer away; "
+            "move it to a column of its own",
         )
     return list(prompt)
 
@@ -94,3 +126,9 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and all(
         isinstance(value.get(key), str) for key in ("role", "content")
     )
+
+
+def _is_call(value: Any) -> bool:
+    """A reply that calls tools needs no text."""
+    is_reply = isinstance(value, dict) and value.get("role") == "assistant"
+    return is_reply and bool(value.get("tool_calls"))

@@ -26,4 +26,5 @@ def _epochs(environment: Environment, seed: int) -> Iterator[Task]:
     tasks = environment.train_tasks
     for epoch in count():
         rng = random.Random(derive_seed(seed, environment.name, epoch))
-        yield from rng.sample(tasks, len(tasks))
+        for index in rng.sample(range(len(tasks)), len(tasks)):
+            yield tasks[index]

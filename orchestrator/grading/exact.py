@@ -1,3 +1,5 @@
+from unicodedata import normalize
+
 from orchestrator.config.graders import ExactGraderConfig
 from orchestrator.grading.gold import gold_text
 from orchestrator.grading.protocol import Grader
@@ -15,8 +17,9 @@ class ExactGrader(Grader):
         gold_text(task, self._config.answer)
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        gold = gold_text(task, self._config.answer).strip()
-        reply = after_thinking(attempt.completion).strip()
+        # Some systems save an accent apart from its letter.
+        gold = normalize("NFC", gold_text(task, self._config.answer).strip())
+        reply = normalize("NFC", after_thinking(attempt.completion).strip())
         if self._config.ignore_case:
             gold, reply = gold.casefold(), reply.casefold()
         return Grade(1.0) if reply == gold else Grade(0.0, detail="differs from the gold answer")

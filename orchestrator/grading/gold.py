@@ -1,37 +1,44 @@
 """Finds a task's gold answer."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from orchestrator.config.graders import GraderConfig, JsonGraderConfig
 from orchestrator.errors import GraderError
 from orchestrator.records import Task
+from orchestrator.tables.columns import ABSENT, list_columns, look_up
+from orchestrator.tables.values import SpelledFloat
 
 
 def gold_value(task: Task, column: str) -> Any:
     """The value in `column`, where `a.b` reaches into a nested object."""
-    columns = {column: task.row[column]} if column in task.row else dict(_flatten(task.row))
-    if column not in columns:
+    value = look_up(task.row, column)
+    if value is ABSENT:
         raise GraderError(f"no column `{column}`; the row has {list_columns(task.row)}")
-    value = columns[column]
     if value is None or (isinstance(value, str) and not value.strip()):
-        raise GraderError(f"the gold answer in `{column}` is empty")
+        raise GraderError(f"the gold answer in `{column}` is empty; fill it in, or remove the row")
     return value
 
 
 def gold_text(task: Task, column: str) -> str:
     value = gold_value(task, column)
     if isinstance(value, dict | list):
-        raise GraderError(f"the gold answer in `{column}` must be text or a number")
-    return value if isinstance(value, str) else json.dumps(value)
+        raise GraderError(
+            f"the gold answer in `{column}` must be text or a number; name a column that is, "
+            "or use the `json` grader"
+        )
+    return str(value) if isinstance(value, str | SpelledFloat) else json.dumps(value)
 
 
-def list_columns(row: Mapping[str, Any]) -> str:
-    return ", ".join(f"`{name}`" for name, _ in _flatten(row)) or "no columns"
+def gold_column(grader: GraderConfig) -> str | None:
+    return getattr(grader, "answer", None)
 
 
-def _flatten(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in row.items():
-        yield prefix + name, value
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
+def gold_columns(graders: Sequence[GraderConfig]) -> list[str]:
+    return [column for column in map(gold_column, graders) if column]
+
+
+def gold_reader(grader: GraderConfig) -> Callable[[Task, str], Any]:
+    """How that grader reads its gold, for those who must not build it."""
+    return gold_value if isinstance(grader, JsonGraderConfig) else gold_text

@@ -1,3 +1,5 @@
+from unicodedata import normalize
+
 import regex
 
 from orchestrator.config.graders import RegexGraderConfig
@@ -38,4 +40,5 @@ class RegexGrader(Grader):
             return Grade(1.0)
         groups = (group for group in matches[-1].groups() if group is not None)
         found = next(groups, matches[-1].group()).strip()
-        return Grade(float(found == gold), detail=f"read {found!r:.80}")
+        is_gold = normalize("NFC", found) == normalize("NFC", gold)
+        return Grade(float(is_gold), detail=f"read {found!r:.80}")

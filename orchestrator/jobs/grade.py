@@ -1,28 +1,32 @@
 """Grades given completions, with no model."""
 
 import asyncio
+import re
 from contextlib import closing
 from pathlib import Path
 
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.run import GradingConfig
-from orchestrator.environments.jsonl import read_rows
+from orchestrator.environments.inheritance import require_prompted
 from orchestrator.environments.prompts import Prompter
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.grading.gold import list_columns
+from orchestrator.grading.gold import gold_columns
 from orchestrator.grading.rubric import Rubric
 from orchestrator.records import Attempt, Grade, Task
+from orchestrator.tables.columns import ABSENT, Row, list_columns
+from orchestrator.tables.reader import Table
 
 
 async def grade_rows(
     config: GradingConfig, rows: Path, environment_name: str | None
 ) -> list[Grade]:
     """A grade per row, in order. A malformed file is refused before any is graded."""
-    environment = _choose(config, environment_name)
+    environment = require_prompted(_choose(config, environment_name))
     prompter = Prompter(environment.prompt, environment.system)
+    table = Table(rows, ["completion", *prompter.columns, *gold_columns(environment.graders)])
     attempts = [
-        _attempt(Task(str(index), row, origin), prompter)
-        for index, (origin, row) in enumerate(read_rows(rows))
+        _attempt(Task(str(index), row, table.origin(number)), prompter, table.format == "csv")
+        for index, (number, _, row) in enumerate(table)
     ]
     grades: list[Grade] = []
     width = config.rollout.concurrency
@@ -35,6 +39,8 @@ async def grade_rows(
 
 def _choose(config: GradingConfig, name: str | None) -> EnvironmentConfig:
     by_name = {environment.label: environment for environment in config.environment}
+    if not by_name:
+        raise InputError("the config has no environment, so no graders; add an `[environment]`")
     if name is None and len(by_name) == 1:
         return config.environment[0]
     if name not in by_name:
@@ -44,9 +50,13 @@ def _choose(config: GradingConfig, name: str | None) -> EnvironmentConfig:
     return by_name[name]
 
 
-def _attempt(given: Task, prompter: Prompter) -> tuple[Task, Attempt]:
-    row = dict(given.row)
-    completion, tokens = row.pop("completion", None), row.pop("completion_tokens", None)
+def _attempt(given: Task, prompter: Prompter, is_csv: bool) -> tuple[Task, Attempt]:
+    row = Row(given.row)
+    completion, tokens = row.pop("completion", ABSENT), row.pop("completion_tokens", None)
+    if completion is None and is_csv:  # which has no other way to write an empty reply
+        completion = ""
+    if isinstance(tokens, str) and re.fullmatch(r"\s*\d{1,18}\s*", tokens):
+        tokens = int(tokens)
     if not isinstance(completion, str):
         raise InputError(
             f"{given.origin}: needs the reply as text in `completion`; "

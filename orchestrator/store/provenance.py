@@ -9,20 +9,33 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.environment import DatasetConfig
+from orchestrator.config.data import HubData
+from orchestrator.config.environment import DatasetConfig, PromptedConfig
 from orchestrator.config.graders import PythonGraderConfig
 from orchestrator.config.run import Config
 
-PACKAGES = ("rlrun", "torch", "transformers", "tokenizers", "peft", "math-verify")
+PACKAGES = (
+    "rlrun",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "peft",
+    "math-verify",
+    "datasets",
+    "pyarrow",
+)
 GIT_DEADLINE_S = 10
 
 
 def provenance(config: Config, config_path: Path) -> dict[str, Any]:
-    files = sorted({Path(name) for name in _input_files(config) if name})
+    sources = [*_data_sources(config), *_code_files(config)]
+    files = sorted({Path(source) for source in sources if source and isinstance(source, str)})
+    on_hub = {repr(s): s.model_dump() for s in sources if isinstance(s, HubData)}
     return {
         "versions": _versions(),
         "git_commit": _git_commit(config_path.absolute().parent),
         "data_hashes": {str(file): _sha256(file) for file in files if file.is_file()},
+        "hub_data": list(on_hub.values()),
     }
 
 
@@ -47,17 +60,23 @@ def _git_commit(folder: Path) -> str | None:
         return None
 
 
-def _input_files(config: Config) -> Iterator[str | None]:
-    """Data, and the user's code that decides rewards and losses."""
-    import_paths = [config.algorithm.advantage, config.algorithm.loss]
-    for owner in (*config.environment, *config.evaluation.sets):
-        import_paths += [
-            g.function for g in owner.graders or [] if isinstance(g, PythonGraderConfig)
-        ]
-        if isinstance(owner, DatasetConfig):
-            yield from (owner.train, owner.eval)
+def _data_sources(config: Config) -> Iterator[str | HubData | None]:
+    for environment in config.environment:
+        if isinstance(environment, DatasetConfig):
+            yield from (environment.train, environment.eval)
     yield from (each.data for each in config.evaluation.sets)
-    yield from (path.rpartition(":")[0] for path in import_paths)
+    for stage in config.stages:
+        yield from (stage.data, stage.validation_data)
+
+
+def _code_files(config: Config) -> list[str]:
+    """The user's code that decides rewards and losses."""
+    prompted = [each for each in config.environment if isinstance(each, PromptedConfig)]
+    graders = [each.graders for each in prompted] + [s.graders for s in config.evaluation.sets]
+    import_paths = [config.algorithm.advantage, config.algorithm.loss] + [
+        g.function for group in graders for g in group or [] if isinstance(g, PythonGraderConfig)
+    ]
+    return [path.rpartition(":")[0] for path in import_paths]
 
 
 def _sha256(file: Path) -> str | None:
