@@ -1,0 +1,218 @@
+"""What can be known of a config's data without a model, the network or the user's code."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.checks.data_cache import Cache, file_identity
+from orchestrator.checks.data_findings import (
+    Source,
+    Usage,
+    absent_columns,
+    no_such_file,
+    row_findings,
+)
+from orchestrator.checks.data_scan import Demands, Scan, scan_file, scan_tasks
+from orchestrator.checks.data_sets import Selection, overlaps, too_few
+from orchestrator.config.data import HubData
+from orchestrator.config.environment import ArithmeticConfig, DatasetConfig, PromptedConfig
+from orchestrator.config.evaluation import EvaluationSet
+from orchestrator.config.findings import Finding
+from orchestrator.config.run import Config
+from orchestrator.environments.arithmetic import arithmetic_tasks
+from orchestrator.environments.inheritance import NO_GRADERS, owner
+from orchestrator.environments.split import NOTHING_TO_HOLD_OUT, hold_out
+from orchestrator.environments.templates import compile_template
+from orchestrator.errors import InputError, describe
+from orchestrator.grading.gold import gold_column, gold_reader
+
+SETTINGS = ("prompt", "system", "graders")
+CACHE = Cache()
+
+
+@dataclass(frozen=True)
+class Survey:
+    findings: tuple[Finding, ...]
+    rows: Mapping[str, int]
+    """Tasks by config key where known, after the held-out split and before `instances`."""
+    longest_prompt_characters: int | None
+    """Over all messages of a rendered prompt."""
+
+
+def survey_data(config: Config) -> Survey:
+    """Never raises."""
+    surveyor = _Surveyor(config)
+    for index, environment in enumerate(config.environment):
+        if isinstance(environment, PromptedConfig):
+            surveyor.environment(f"environment.{index}", environment)
+    for index, each in enumerate(config.evaluation.sets):
+        surveyor.named_set(f"evaluation.sets.{index}", each)
+    for index, stage in enumerate(config.stages):
+        for name in ("data", "validation_data"):
+            usage = Usage(Demands(is_demonstration=True))
+            surveyor.read(f"stages.{index}.{name}", getattr(stage, name), usage)
+    return surveyor.finish()
+
+
+class _Surveyor:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._findings: dict[Hashable, Finding] = {}
+        """By what makes two the same, since a file or a prompt may be used twice."""
+        self._rows: dict[str, int] = {}
+        self._longest = 0
+        self._trained: list[Selection] = []
+        self._evaluated: list[tuple[Selection, int | None]] = []
+
+    def environment(self, key: str, config: PromptedConfig) -> None:
+        usage = self._usage(key, dict.fromkeys(SETTINGS, config), config)
+        if isinstance(config, ArithmeticConfig):
+            train, held_out = self._arithmetic(key, config, usage)
+        elif config.eval:
+            train = self.read(f"{key}.train", config.train, usage)
+            held_out = self.read(f"{key}.eval", config.eval, usage)
+        else:
+            train, held_out = self._split(key, config, usage)
+        if train:
+            self._trained.append(train)
+        if held_out:
+            instances = self._config.evaluation.instances
+            self._evaluate(held_out, config.label, "evaluation.instances", instances)
+
+    def named_set(self, key: str, config: EvaluationSet) -> None:
+        first = next(iter(self._config.environment), None)
+        owners = {setting: owner(setting, config, first) for setting in SETTINGS}
+        if not owners["graders"].graders:
+            self._add(Finding(key, NO_GRADERS, related=(f"{key}.graders", "environment.0")))
+        if tasks := self.read(f"{key}.data", config.data, self._usage(key, owners, config)):
+            is_own = config.instances != self._config.evaluation.instances
+            instances_key = f"{key if is_own else 'evaluation'}.instances"
+            self._evaluate(tasks, config.name, instances_key, config.instances)
+
+    def read(self, key: str, data: str | HubData | None, usage: Usage) -> Selection | None:
+        if data is None:
+            return None
+        if isinstance(data, HubData):
+            message = f"skipped the rows of {data}: they are on the hub; a launch checks them"
+            self._add(Finding(key, message, "note"))
+            return None
+        path = Path(data)
+        try:
+            if not path.is_file():
+                self._add(no_such_file(key, path))
+                return None
+            identity = file_identity(path), usage.demands
+            scan = CACHE.get(identity, lambda: scan_file(data, usage.demands), _weight)
+        except InputError as missing_library:
+            self._add(Finding(key, f"skipped the rows of {path.name}: {missing_library}", "note"))
+            return None
+        except Exception as error:
+            reason = getattr(error, "strerror", None) or describe(error)
+            self._add(Finding(key, f"can't read {path} ({reason}); name a file that can be read"))
+            return None
+        if scan.is_whole:
+            self._rows[key] = scan.rows
+        source = self._report(Source(key, data, usage, scan))
+        related = (key, *usage.rests_on("prompt" if usage.keys else None))
+        return Selection(key, source, range(len(scan.prompts)), identity, related)
+
+    def finish(self) -> Survey:
+        for held_out, instances in self._evaluated:
+            for finding in overlaps(held_out, instances, self._trained, CACHE):
+                self._add(finding)
+        return Survey(tuple(self._findings.values()), self._rows, self._longest or None)
+
+    def _usage(
+        self, key: str, owners: Mapping[str, PromptedConfig | EvaluationSet], config: object
+    ) -> Usage:
+        keys = {
+            setting: (f"environment.0.{setting}",) * (owners[setting] is not config)
+            + (f"{key}.{setting}",)
+            for setting in SETTINGS
+        }
+        templates, are_valid = (owners["prompt"].prompt, owners["system"].system), True
+        for setting, template in zip(("prompt", "system"), templates, strict=True):
+            try:
+                if template is not None:
+                    compile_template(template, setting)
+            except InputError as error:
+                are_valid = False
+                self._add(Finding(keys[setting][0], str(error)))
+        golds = tuple(
+            (index, column, gold_reader(grader))
+            for index, grader in enumerate(owners["graders"].graders or ())
+            if (column := gold_column(grader))
+        )
+        return Usage(Demands(templates if are_valid else None, golds), keys)
+
+    def _arithmetic(
+        self, key: str, config: ArithmeticConfig, usage: Usage
+    ) -> tuple[Selection | None, Selection | None]:
+        def generate() -> tuple[Scan, int]:
+            train, held_out = arithmetic_tasks(config)
+            return scan_tasks([*train, *held_out], usage.demands), len(train)
+
+        identity = (tuple(config.operations), config.max_operand, usage.demands)
+        scan, count = CACHE.get(identity, generate, lambda result: _weight(result[0]))
+        source = self._report(Source(key, None, usage, scan))
+        related = (f"{key}.operations", f"{key}.max_operand", *usage.prompt_keys)
+        sides = range(count), range(count, scan.rows)
+        self._rows |= {f"{key}.train": len(sides[0]), f"{key}.eval": len(sides[1])}
+        if len(scan.prompts) < scan.rows:
+            return None, None
+        return _sides(key, source, sides, identity, related)
+
+    def _split(
+        self, key: str, config: DatasetConfig, usage: Usage
+    ) -> tuple[Selection | None, Selection | None]:
+        whole = self.read(f"{key}.train", config.train, usage)
+        if whole is None or self._rows.pop(whole.key, None) != len(whole.indices):
+            return None, None  # the split depends on every row's prompt
+        identity, prompts = (whole.identity, config.held_out), whole.source.scan.prompts
+        sides = CACHE.get(
+            identity, lambda: hold_out(prompts, config.held_out), lambda _: len(prompts) // 2
+        )
+        related = (*whole.related, f"{key}.eval")
+        if not (count := len(sides[1])):
+            self._add(Finding(whole.key, NOTHING_TO_HOLD_OUT, related=related[1:]))
+            return None, None
+        self._rows |= {f"{key}.train": len(sides[0]), f"{key}.eval": count}
+        wanted = config.held_out
+        if wanted and wanted > count and wanted != self._config.evaluation.instances:
+            self._add(too_few(f"{key}.held_out", wanted, config.label, count, related))
+        return _sides(key, whole.source, sides, identity, (*related, f"{key}.held_out"))
+
+    def _evaluate(self, tasks: Selection, name: str, key: str, instances: int | None) -> None:
+        self._evaluated.append((tasks, instances))
+        count = self._rows.get(tasks.key)
+        if instances and count and instances > count:
+            self._add(too_few(key, instances, name, count, tasks.related))
+
+    def _report(self, source: Source) -> Source:
+        self._longest = max(self._longest, source.scan.longest_prompt)
+        for cause, finding in absent_columns(source):
+            self._findings.setdefault((finding.key, cause.columns), finding)
+        for finding in row_findings(source):
+            self._add(finding)
+        return source
+
+    def _add(self, finding: Finding) -> None:
+        place = (finding.file, finding.line) if finding.file else finding.key
+        self._findings.setdefault((place, finding.message), finding)
+
+
+def _sides(
+    key: str,
+    source: Source,
+    sides: tuple[Sequence[int], Sequence[int]],
+    identity: Hashable,
+    related: tuple[str, ...],
+) -> tuple[Selection, Selection]:
+    return (
+        Selection(f"{key}.train", source, sides[0], (identity, "train"), related),
+        Selection(f"{key}.eval", source, sides[1], (identity, "eval"), related),
+    )
+
+
+def _weight(scan: Scan) -> int:
+    return len(scan.prompts)

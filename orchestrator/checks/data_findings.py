@@ -1,0 +1,131 @@
+"""Words what a scan found, at the config's keys."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+
+from orchestrator.checks.data_scan import SHOWN_FAULTS, Cause, Demands, Scan
+from orchestrator.config.findings import Finding, Severity
+from orchestrator.environments.prompts import NAME_YOURS, OWN_PROMPT_COLUMNS
+from orchestrator.tables.columns import fold, list_names
+from orchestrator.tables.entries import Remark
+from orchestrator.tables.reader import SUFFIXES
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What is asked of some rows, and by which keys."""
+
+    demands: Demands
+    keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For `prompt`, `system` and `graders`: the key that sets it, then any that could have."""
+
+    @property
+    def prompt_keys(self) -> tuple[str, ...]:
+        return self.keys["prompt"] + self.keys["system"]
+
+    def key(self, setting: str | int) -> str:
+        if isinstance(setting, str):
+            return self.keys[setting][0]
+        return f"{self.keys['graders'][0]}.{setting}.answer"
+
+    def rests_on(self, setting: str | int | None) -> tuple[str, ...]:
+        if not isinstance(setting, int):
+            return self.prompt_keys if setting else ()
+        graders, *others = self.keys["graders"]
+        return (f"{graders}.{setting}", *others)
+
+
+@dataclass(frozen=True)
+class Source:
+    key: str
+    file: str | None
+    """None for generated tasks."""
+    usage: Usage
+    scan: Scan
+
+    @property
+    def name(self) -> str:
+        return Path(self.file).name if self.file else "the arithmetic tasks"
+
+    def place(self, number: int) -> str:
+        return f"{self.name}{':' if self.scan.has_lines else ', row '}{number}"
+
+
+def absent_columns(source: Source) -> Iterator[tuple[Cause, Finding]]:
+    """A finding for each column that is needed and that no row has."""
+    scan, usage = source.scan, source.usage
+    present = list(scan.columns)
+    for cause in scan.unseen:
+        if cause not in scan.counts:  # there are no rows, or none takes that branch of the prompt
+            continue
+        if cause.columns == OWN_PROMPT_COLUMNS:
+            fix = NAME_YOURS
+        elif nearest := _nearest(cause.columns[0], present):
+            fix = f"did you mean `{nearest}`?"
+        else:
+            fix = "rename one" if cause.setting is None else "name one of those"
+        names = " or ".join(f"`{column}`" for column in cause.columns)
+        message = f"no row of {source.name} has a column {names}, only {list_names(present)}; {fix}"
+        key = source.key if cause.setting is None else usage.key(cause.setting)
+        related = tuple(k for k in (source.key, *usage.rests_on(cause.setting)) if k != key)
+        yield cause, Finding(key, message, related=related)
+
+
+def row_findings(source: Source) -> Iterator[Finding]:
+    scan, usage = source.scan, source.usage
+    for note in scan.notes:
+        yield _at_row(source, note, "note", ())
+    causes = [cause for cause in scan.counts if cause not in scan.unseen]
+    faults = sorted(
+        ((remark, cause) for cause in causes for remark in scan.faults[cause]),
+        key=lambda fault: fault[0].number or 0,
+    )
+    for remark, cause in faults[:SHOWN_FAULTS]:
+        yield _at_row(source, remark, "error", usage.rests_on(cause.setting))
+    if (rest := sum(scan.counts[cause] for cause in causes) - SHOWN_FAULTS) > 0:
+        related = {key: None for cause in causes for key in usage.rests_on(cause.setting)}
+        yield Finding(
+            source.key,
+            f"{rest:,} more fault{'s' * (rest > 1)} in {source.name}; mend the first "
+            f"{SHOWN_FAULTS} to see the next",
+            related=tuple(related),
+        )
+
+
+def no_such_file(key: str, path: Path) -> Finding:
+    if path.is_dir():
+        problem, folder = f"{path} is a folder", path
+    elif path.exists():
+        return Finding(key, f"{path} is not a regular file; save the rows in one")
+    else:
+        problem, folder = f"there is no file {path}", path.parent
+    names = []
+    with suppress(OSError):
+        names = sorted(p.name for p in folder.iterdir() if p.suffix.lower() in SUFFIXES)
+    same_stem = (name for name in names if name.split(".")[0] == path.name.split(".")[0])
+    if nearest := next(same_stem, None) or _nearest(path.name, names):
+        return Finding(key, f"{problem}; did you mean `{nearest}`?")
+    if names:
+        return Finding(key, f"{problem}; the folder has {list_names(names)}")
+    return Finding(key, f"{problem}; give a file's path, from the folder of the config")
+
+
+def _at_row(
+    source: Source, remark: Remark, severity: Severity, related: tuple[str, ...]
+) -> Finding:
+    if remark.number is None:
+        return Finding(source.key, f"{source.name}: {remark.message}", severity, related)
+    if source.scan.has_lines:
+        return Finding(source.key, remark.message, severity, related, source.file, remark.number)
+    message = f"row {remark.number}: {remark.message}"
+    return Finding(source.key, message, severity, related, source.file)
+
+
+def _nearest(word: str, names: list[str]) -> str | None:
+    """A nested column is also known by its last part."""
+    known = {fold(name.rpartition(".")[2]): name for name in names}
+    known |= {fold(name): name for name in names}
+    return next((known[match] for match in get_close_matches(fold(word), known, n=1)), None)

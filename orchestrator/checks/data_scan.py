@@ -1,0 +1,156 @@
+"""Puts every row of one source through the checks that a launch makes, and keeps no row."""
+
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from orchestrator.environments.prompts import (
+    OWN_PROMPT_COLUMNS,
+    MissingColumnError,
+    Prompter,
+    RowError,
+    demonstration,
+    fingerprint,
+)
+from orchestrator.errors import GraderError
+from orchestrator.records import Task
+from orchestrator.tables.columns import ABSENT, Row, column_names, list_columns, look_up
+from orchestrator.tables.entries import Remark
+from orchestrator.tables.reader import Record, Table
+
+SHOWN_FAULTS = 5
+ROWS_FOR_COLUMNS = 100
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What a config asks of each row."""
+
+    templates: tuple[str | None, str | None] | None = None
+    """`prompt` and `system`. None where no prompt is to be made."""
+    golds: tuple[tuple[int, str, Callable[[Task, str], Any]], ...] = ()
+    """For each grader that has a gold: its index, the column, and how it reads it."""
+    is_demonstration: bool = False
+
+
+class Cause(NamedTuple):
+    setting: str | int | None = None
+    """`prompt`, `system`, or a grader's index. None where the file alone is at fault."""
+    columns: tuple[str, ...] = ()
+    """Where a column is missing: the names that would have done."""
+
+
+@dataclass
+class Scan:
+    rows: int = 0
+    is_whole: bool = True
+    """Whether every row could be read."""
+    has_lines: bool = True
+    columns: dict[str, None] = field(default_factory=dict)
+    """Those of the first rows."""
+    notes: list[Remark] = field(default_factory=list)
+    counts: Counter[Cause] = field(default_factory=Counter)
+    faults: dict[Cause, list[Remark]] = field(default_factory=lambda: defaultdict(list))
+    """The first few of each cause."""
+    unseen: list[Cause] = field(default_factory=list)
+    """The columns that are asked for, and that no row has."""
+    prompts: "array[int]" = field(default_factory=lambda: array("q"))
+    """The fingerprints of the prompts that could be made."""
+    numbers: "array[int]" = field(default_factory=lambda: array("q"))
+    """The line or row of each of those."""
+    longest_prompt: int = 0
+
+
+def scan_file(path: str, demands: Demands) -> Scan:
+    scanner = _Scanner(demands)
+    table = Table(path, scanner.expected)
+    scan = scanner.run(table.scan())
+    scan.has_lines = table.format != "arrow"
+    return scan
+
+
+def scan_tasks(tasks: Sequence[Task], demands: Demands) -> Scan:
+    records = (Record(number, "", Row(task.row)) for number, task in enumerate(tasks, start=1))
+    scan = _Scanner(demands).run(records)
+    scan.has_lines = False
+    return scan
+
+
+class _Scanner:
+    def __init__(self, demands: Demands) -> None:
+        self._demands = demands
+        self._prompter = Prompter(*demands.templates) if demands.templates else None
+        self._for_messages = _columns_for_messages(self._prompter, demands)
+        needs = self._for_messages + [Cause(i, (column,)) for i, column, _ in demands.golds]
+        self.expected = [column for need in needs for column in need.columns]
+        self._scan = Scan(unseen=needs)
+
+    def run(self, items: Iterable[Record | Remark]) -> Scan:
+        for item in items:
+            if isinstance(item, Record):
+                self._check(item.number, Task("", item.row))
+            elif item.is_fault:
+                self._scan.is_whole = False
+                self._fault(Cause(), item.number, item.message)
+            else:
+                self._scan.notes.append(item)
+        return self._scan
+
+    def _check(self, number: int, task: Task) -> None:
+        scan = self._scan
+        scan.rows += 1
+        if scan.unseen:
+            scan.unseen = [need for need in scan.unseen if _lacks(task, need)]
+            if scan.rows <= ROWS_FOR_COLUMNS:
+                scan.columns.update(dict.fromkeys(column_names(task.row)))
+        try:
+            self._check_messages(number, task)
+        except RowError as error:
+            self._blame(number, task, error)
+        for index, column, read in self._demands.golds:
+            try:
+                read(task, column)
+            except GraderError as error:
+                need = Cause(index, (column,))
+                self._fault(need if _lacks(task, need) else Cause(index), number, str(error))
+
+    def _check_messages(self, number: int, task: Task) -> None:
+        if self._demands.is_demonstration:
+            demonstration(task)
+        elif self._prompter:
+            scan, messages = self._scan, self._prompter.messages(task)
+            scan.prompts.append(fingerprint(messages))
+            scan.numbers.append(number)
+            length = sum([len(message["content"]) for message in messages])
+            scan.longest_prompt = max(scan.longest_prompt, length)
+
+    def _blame(self, number: int, task: Task, error: RowError) -> None:
+        """Rendering stops at its first fault, but the row may lack several columns."""
+        suspects = self._for_messages if isinstance(error, MissingColumnError) else []
+        missing = [need for need in suspects if _lacks(task, need)]
+        for need in missing:
+            names = " or ".join(f"`{column}`" for column in need.columns)
+            self._fault(need, number, f"no column {names}; the row has {list_columns(task.row)}")
+        if not missing:
+            self._fault(Cause("prompt" if self._prompter else None), number, error.reason)
+
+    def _fault(self, cause: Cause, number: int | None, message: str) -> None:
+        shown, remark = self._scan.faults[cause], Remark(number, message)
+        self._scan.counts[cause] += 1
+        if len(shown) < SHOWN_FAULTS:
+            shown.append(remark)
+
+
+def _columns_for_messages(prompter: Prompter | None, demands: Demands) -> list[Cause]:
+    if prompter is None:
+        return [Cause(None, ("messages",))] if demands.is_demonstration else []
+    needs = [] if prompter.prompt else [Cause("prompt", OWN_PROMPT_COLUMNS)]
+    for setting, template in (("prompt", prompter.prompt), ("system", prompter.system)):
+        needs += [Cause(setting, (column,)) for column in (template.columns if template else ())]
+    return needs
+
+
+def _lacks(task: Task, need: Cause) -> bool:
+    return all(look_up(task.row, column) is ABSENT for column in need.columns)
