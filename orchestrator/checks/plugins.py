@@ -50,8 +50,8 @@ def _faults(key: str, import_path: str, is_grader: bool) -> Iterator[Finding]:
     except (ValueError, RecursionError, MemoryError) as error:
         yield Finding(key, f"{file} is not valid Python: {error}")
     else:
-        if message := _definition_fault(tree, name, is_grader):
-            yield Finding(key, f"{module} {message}")
+        if fault := _definition_fault(tree, name, is_grader):
+            yield Finding(key, f"{module} {fault}")
 
 
 def _find_module(module: str) -> str | None:

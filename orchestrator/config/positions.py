@@ -23,7 +23,7 @@ def key_lines(valid_toml: str) -> dict[Parts, int]:
 
 class _Scanner:
     def __init__(self, text: str) -> None:
-        self._tokens = deque(t for t in TOKEN.findall(text + "\n") if not t.startswith("#"))
+        self._tokens = deque[str](t for t in TOKEN.findall(text + "\n") if not t.startswith("#"))
         self._line = 1
         self._lines: dict[Parts, int] = {}
         self._lengths: dict[Parts, int] = {}

@@ -53,8 +53,9 @@ class Workspace(ExitStack):
     def held_out_sets(self) -> list[HeldOutSet]:
         evaluation = self.config.evaluation
         sets = [HeldOutSet(each, evaluation) for each in self.environments if each.eval_tasks]
+        first = next(iter(self.config.environment), None)
         for config in evaluation.sets:
-            sets.append(build_named_set(config, defaults=self.config.environment[0]))
+            sets.append(build_named_set(config, defaults=first))
             self.callback(sets[-1].environment.close)
         return sets
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from orchestrator.cli.display import printable
+from orchestrator.cli.terminal import printable
 from orchestrator.config.starters import starters
 from tests.project import Run, rlrun, write_lines
 

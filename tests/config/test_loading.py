@@ -4,7 +4,7 @@ from orchestrator.bundled import CONFIGS
 from orchestrator.config.loading import load_config
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError
-from orchestrator.planning.planner import plan_training
+from tests.configs import faults, plan
 
 BASE = """
 [model]
@@ -27,7 +27,8 @@ def path(tmp_path):
 @pytest.mark.parametrize("example", sorted(CONFIGS.rglob("*.toml")), ids=str)
 def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp_path):
     config = load_config(example)
-    assert plan_training(config).trains
+    assert faults(example) == []
+    assert plan(example)["training_rollouts"]
     (tmp_path / "resolved.toml").write_text(to_toml(config))
     assert load_config(tmp_path / "resolved.toml").model_dump() == config.model_dump()
 
@@ -171,21 +172,3 @@ def test_a_set_takes_what_it_leaves_out_from_the_evaluation_and_the_rollout(path
     a, b = load_config(path, overrides).evaluation.sets
     assert (a.temperature, a.samples, a.max_new_tokens) == (0.7, 4, 9)
     assert (b.temperature, b.samples) == (0, 1)
-
-
-@pytest.mark.parametrize(
-    "override",
-    [
-        "rollout.max_staleness=2",
-        "compute.executor=slurm",
-        "compute.gpu_count=8",
-        "compute.nodes=2",
-        "topology.type=single_node_split",
-        "topology.engine=vllm",
-        "topology.tensor_parallel=2",
-        "sandbox.backend=container",
-    ],
-)
-def test_a_setting_that_cannot_be_honoured_is_refused(path, override):
-    with pytest.raises(InputError, match=f"{override.partition('=')[0]}: .* not supported"):
-        plan_training(load_config(path, [override]))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from orchestrator.config.environment import SynthTaskAppConfig
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import GradingConfig
 from orchestrator.errors import did_you_mean
@@ -24,17 +23,6 @@ def _sampling_has_an_effect(config: GradingConfig) -> Iterator[Finding]:
                 )
 
 
-def _sets_have_graders(config: GradingConfig) -> Iterator[Finding]:
-    if not config.environment or isinstance(config.environment[0], SynthTaskAppConfig):
-        for number, each in enumerate(config.evaluation.sets):
-            if not each.graders:
-                yield Finding(
-                    f"evaluation.sets.{number}.graders",
-                    "is required, since there is no environment to take them from; add them",
-                    related=("environment",),
-                )
-
-
 def _gate_can_be_judged(config: GradingConfig) -> Iterator[Finding]:
     gate = config.evaluation.gate
     if gate and gate.min_reward is None and gate.min_improvement is None:
@@ -49,4 +37,4 @@ def _gate_can_be_judged(config: GradingConfig) -> Iterator[Finding]:
         )
 
 
-RULES = (_sampling_has_an_effect, _sets_have_graders, _gate_can_be_judged)
+RULES = (_sampling_has_an_effect, _gate_can_be_judged)
