@@ -33,7 +33,8 @@ class Diagnostic:
         return f"{self.key}: {self.message}" if self.key else self.message
 
     def __str__(self) -> str:
-        lines = [f"{self.place}: {self.severity}: {self.statement}"]
+        # One line, whatever text it quotes, so that no tool takes part of it for something else.
+        lines = [f"{self.place}: {self.severity}: {self.statement}".replace("\n", "\\n")]
         for place in dict.fromkeys((self.place, *self.related)):
             if source := place.source.strip():
                 if len(source) > MAX_SHOWN_CHARACTERS:

@@ -1,6 +1,13 @@
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from orchestrator.config.section import Fraction, Section, Text, TopP
 
@@ -21,6 +28,14 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+GroupSize = Annotated[
+    int, _gives_signal("2 or more", floor=1, usual=8), Field(json_schema_extra={"minimum": 2})
+]
+Temperature = Annotated[
+    float,
+    _gives_signal("above 0", floor=0, usual=1.0),
+    Field(json_schema_extra={"exclusiveMinimum": 0}),
+]
 StopStrings = Annotated[list[Text], BeforeValidator(_as_list)]
 
 
@@ -29,13 +44,13 @@ class RolloutConfig(Section):
 
     prompts_per_step: PositiveInt = 4
     """Tasks in a step."""
-    group_size: Annotated[int, _gives_signal("2 or more", floor=1, usual=8)] = 8
+    group_size: GroupSize = 8
     """Rollouts of each task; at least 2."""
     max_new_tokens: PositiveInt = 256
     """Per turn. A reply that is cut off is still graded, and is recorded as truncated."""
     max_turns: PositiveInt = 1
     """Replies in an episode. `dataset` and `arithmetic` end after one."""
-    temperature: Annotated[float, _gives_signal("above 0", floor=0, usual=1.0)] = 1.0
+    temperature: Temperature = 1.0
     """Above 0. The sampling defaults that a model ships with never apply."""
     top_p: TopP = 1.0
     """Sampler and trainer both take logprobs before this cut, so below 1 the gradient is

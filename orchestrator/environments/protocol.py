@@ -37,8 +37,11 @@ class Environment(Protocol):
     train_tasks: Sequence[Task]
     eval_tasks: Sequence[Task]
 
-    async def check(self, task: Task) -> Opening:
+    def check(self, task: Task) -> Opening:
         """How the task opens. Raises `InputError` if it can't be played or graded."""
+
+    async def rehearse(self, task: Task) -> None:
+        """Raises `InputError` unless the task's gold earns the reward, and no answer doesn't."""
 
     def open(self, task: Task, group_seed: int) -> Session: ...
 

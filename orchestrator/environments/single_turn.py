@@ -17,10 +17,13 @@ class SingleTurnEnvironment:
     prompter: Prompter
     rubric: Rubric
 
-    async def check(self, task: Task) -> Opening:
+    def check(self, task: Task) -> Opening:
         opening = Opening(self.prompter.messages(task))
-        await self.rubric.check(task)
+        self.rubric.check(task)
         return opening
+
+    async def rehearse(self, task: Task) -> None:
+        await self.rubric.rehearse(task)
 
     def open(self, task: Task, group_seed: int) -> Session:
         return SingleTurnSession(self, task, group_seed)

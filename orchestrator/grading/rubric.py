@@ -1,7 +1,8 @@
 """The weighted sum of an environment's graders."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import assert_never
 
 from orchestrator.config import graders as kinds
@@ -13,7 +14,7 @@ from orchestrator.grading.math.grader import MathGrader
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.python import PythonGrader
 from orchestrator.grading.regex import RegexGrader
-from orchestrator.grading.sanity import gold_fault
+from orchestrator.grading.sanity import try_gold
 from orchestrator.records import Attempt, Grade, Task
 
 RETRY_DELAYS_S = (0.02, 0.2)
@@ -24,14 +25,15 @@ class Rubric:
         self._configs = {config.name or config.kind: config for config in configs}
         self._graders = {name: build_grader(config) for name, config in self._configs.items()}
 
-    async def check(self, task: Task) -> None:
+    def check(self, task: Task) -> None:
         for name, grader in self._graders.items():
-            try:
+            with _blaming(name, task):
                 grader.check(task)
-                if fault := await gold_fault(self._configs[name], grader, task):
-                    raise GraderError(fault)
-            except GraderError as error:
-                raise InputError(f"{task.origin}: grader `{name}`: {error}") from None
+
+    async def rehearse(self, task: Task) -> None:
+        for name, grader in self._graders.items():
+            with _blaming(name, task):
+                await try_gold(self._configs[name], grader, task)
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         """Never raises. If any grader fails there is no reward, since a part would mislead."""
@@ -52,6 +54,14 @@ class Rubric:
     def close(self) -> None:
         for grader in self._graders.values():
             grader.close()
+
+
+@contextmanager
+def _blaming(name: str, task: Task) -> Iterator[None]:
+    try:
+        yield
+    except GraderError as error:
+        raise InputError(f"{task.origin}: grader `{name}`: {error}") from None
 
 
 def build_grader(config: kinds.GraderConfig) -> Grader:

@@ -6,7 +6,8 @@ from contextlib import suppress
 import regex
 
 from orchestrator.config import graders as kinds
-from orchestrator.grading.gold import gold_text, gold_value
+from orchestrator.errors import GraderError
+from orchestrator.grading.gold import gold_column, gold_text, gold_value
 from orchestrator.grading.math.reference import reference_answer
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.regex import DEADLINE_S
@@ -16,21 +17,20 @@ from orchestrator.records import Attempt, Task
 LOOKS_AROUND = regex.compile(r"\(\?<?[=!]|\(\?P=|\(\?\(|\\[1-9gkKBG]")
 
 
-async def gold_fault(config: kinds.GraderConfig, grader: Grader, task: Task) -> str | None:
-    """Why the task can't teach anything under this grader, if that is so."""
-    if (column := getattr(config, "answer", None)) is None:
-        return None
+async def try_gold(config: kinds.GraderConfig, grader: Grader, task: Task) -> None:
+    """Raises `GraderError` if the task can't teach anything under this grader."""
+    if (column := gold_column(config)) is None:
+        return
     gold = f"the gold answer {gold_value(task, column)!r:.80} in `{column}`"
     if isinstance(config, kinds.RegexGraderConfig):
         if not _can_capture(config.pattern, gold_text(task, column).strip()):
-            return f"{gold} can't earn the reward: the pattern never reads it; change either"
+            raise GraderError(f"{gold} is nothing that the pattern can read; change either")
     else:
         grade = await grader.grade(task, Attempt(_model_reply(config, task, column)))
         if grade.reward != 1:
-            return f"{gold} does not itself earn full reward ({grade.detail}); correct it"
+            raise GraderError(f"{gold} does not earn full reward ({grade.detail}); correct it")
     if (await grader.grade(task, Attempt(""))).reward:
-        return f"an empty reply earns a reward against {gold}; correct the row or the grader"
-    return None
+        raise GraderError(f"an empty reply earns a reward against {gold}; correct the row")
 
 
 def _model_reply(config: kinds.GraderConfig, task: Task, column: str) -> str:

@@ -128,7 +128,8 @@ async def _check_tasks(
     prompts = []
     for task in tasks:
         try:
-            ids = _encode(workspace.chat, await environment.check(task), task)
+            ids = _encode(workspace.chat, environment.check(task), task)
+            await environment.rehearse(task)
         except InputError as error:
             faults.append(str(error))
         else:

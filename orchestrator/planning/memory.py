@@ -33,7 +33,7 @@ def estimate(work: Workload) -> tuple[Memory, ...]:
         return (_memory("sampling", work, work.inference_gpus, _sampler(work)),)
     if work.is_split and work.device.is_gpu:
         roles = [
-            ("training", work.training_gpus, _state(work) + _backward(work)),
+            ("training", work.training_gpus or 1, _state(work) + _backward(work)),
             ("sampling", work.inference_gpus, _sampler(work)),
             ("reference", work.reference_gpus, _reference(work)),
         ]

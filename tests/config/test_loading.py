@@ -45,9 +45,9 @@ def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp
         ("environment.kind=datset", "environment.kind: `datset` is not known; did you mean `dataset`"),
         ("algorithm.name=gpso", "algorithm.name: `gpso` is not known; did you mean"),
         ("algorithm.advantage=centred", "did you mean `centered`"),
-        ("algorithm={name='cispo', clip_high=0.3}", "`clip_high` has no effect on this loss; set `ratio_cap`"),
+        ("algorithm={name='cispo', clip_high=0.3}", "clip_high: has no effect on this loss; set `ratio_cap`"),
         ("algorithm.overlong_penalty.buffer_tokens=999", "more than rollout.max_new_tokens"),
-        ("training.steps='20'", "training.steps: should be a valid integer, not '20'"),
+        ("training.steps='20'", "training.steps: should be a valid integer, not \"20\""),
         ("training.steps=true", "training.steps: should be a valid integer"),
         ("training.learning_rate=nan", "training.learning_rate: should be a finite number"),
         ("training.warmup_steps=99", "is more than `steps`"),
@@ -56,7 +56,7 @@ def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp
         ("rollout.group_size=1", "rollout.group_size: must be 2 or more"),
         ("rollout.temperature=0", "rollout.temperature: must be above 0"),
         ("evaluation.instances=0", "evaluation.instances: should be greater than 0"),
-        ("evaluation.samples=4", "`samples` has no effect at temperature 0"),
+        ("evaluation.samples=4", "samples: has no effect at temperature 0"),
         ("evaluation.gate={}", "set `min_reward`"),
         ("evaluation.gate={set='datset', min_reward=1}", "did you mean `dataset`"),
         ("evaluation.sets=[{name='../x', data='d'}]", "sets.0.name: may hold only"),
@@ -65,7 +65,7 @@ def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp
         ("environment.graders.1.weight=1", "is a list of 1"),
         ("model.base.x=1", "is a value, not a table"),
         ("model.chat_template=chatml", "neither Jinja source nor a readable file"),
-        ("stages=[]", "stages: is not supported yet"),
+        ("sweep={}", "sweep: is not supported yet"),
         ("environment.kind=wordle", "`wordle` is not supported yet"),
         ("steps", "write it as section.key=value"),
         ("a." * 40 + "a=1", "at most 32 levels"),
@@ -79,7 +79,11 @@ def test_a_fault_is_named(path, override, message):
 def test_several_faults_are_reported_together(path):
     with pytest.raises(InputError) as raised:
         load_config(path, ["rollout.group_size=1", "training.stps=1", "seed=x"])
-    assert len(str(raised.value).splitlines()) == 3
+    assert [each.key for each in raised.value.diagnostics] == [
+        "seed",
+        "rollout.group_size",
+        "training.stps",
+    ]
 
 
 def test_paths_are_relative_to_whatever_names_them(path, tmp_path, monkeypatch):
@@ -142,6 +146,11 @@ def test_an_override_is_toml_or_else_text(path):
     overrides = ["tags.a=1e-5", "tags.b=x=y z", 'tags."c.d"=true', "tags.e=1\nseed=5"]
     config = load_config(path, overrides)
     assert config.tags == {"a": 1e-5, "b": "x=y z", "c.d": True, "e": "1\nseed=5"}
+
+
+def test_an_override_without_a_value_removes_the_key(path):
+    overrides = ["model.lora.rank=4", "tags.a=1", "model.lora=", "tags.a=", "evaluation.gate.set="]
+    assert load_config(path, overrides) == load_config(path)
 
 
 def test_a_preset_fills_in_only_what_is_left_out(path):

@@ -16,7 +16,7 @@ def check(grader, gold):
     with closing(
         Rubric(TypeAdapter(Graders).validate_python([grader | {"answer": "a"}]))
     ) as rubric:
-        asyncio.run(rubric.check(Task("1", {"a": gold}, "rows.jsonl:3")))
+        asyncio.run(rubric.rehearse(Task("1", {"a": gold}, "rows.jsonl:3")))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from orchestrator.jobs import workspace
@@ -19,10 +22,10 @@ def refusal(project, monkeypatch):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("environment.train=gone.jsonl", "gone.jsonl: No such file"),
-        ("environment.prompt={{ question }}", "train.jsonl:1: can't fill in `prompt`"),
+        ("environment.train=gone.jsonl", "there is no file"),
+        ("environment.prompt={{ question }}", "no row of train.jsonl has a column `question`"),
         ("environment.prompt={{ question", "not valid Jinja"),
-        ("environment.graders=[{kind='exact', answer='gold'}]", "no column `gold`"),
+        ("environment.graders=[{kind='exact', answer='gold'}]", "has a column `gold`"),
         ("environment.graders=[{kind='regex', pattern='('}]", "is not valid"),
         ("environment.graders.0.function=gone.py:f", "gone.py: no such file"),
         ("algorithm.loss=gone.py:f", "gone.py: no such file"),
@@ -35,6 +38,7 @@ def refusal(project, monkeypatch):
         ("rollout.max_prompt_tokens=3", "the limit is rollout.max_prompt_tokens (3)"),
         ("rollout.max_total_tokens=999", "more than the model's context"),
         ("evaluation.max_new_tokens=255", "must fit beside it"),
+        ("environment.graders=[{kind='regex', pattern='(x)', answer='answer'}]", "the gold answer 'y' in `answer` is nothing that the pattern can read"),
         ("compute.gpu_type=none-such", "GPU"),
     ],
 )  # fmt: skip
@@ -46,6 +50,22 @@ def test_an_overlong_prompt_in_the_last_row_is_found(project, refusal):
     with (project.folder / "train.jsonl").open("a") as file:
         file.write('{"prompt": "%s"}' % ("z" * 300))
     assert "train.jsonl:201: the prompt has 304 tokens" in refusal()
+
+
+def test_several_faulty_rows_are_reported_together(project, refusal):
+    with (project.folder / "train.jsonl").open("a") as file:
+        file.writelines('{"prompt": "%s"}\n' % (letter * 300) for letter in "abc")
+    assert refusal().count("the prompt has 304 tokens") == 3
+
+
+def test_a_disk_too_small_for_the_weights_is_refused(refusal, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert "1 kB is free" in refusal()
+
+
+def test_a_missing_extra_is_named(project, refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    assert "[data]" in refusal("environment.train={hub='org/rows', split='train'}")
 
 
 def test_a_model_without_a_tokenizer_is_refused(project, refusal):

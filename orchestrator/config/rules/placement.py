@@ -59,7 +59,8 @@ def _split_adds_up(config: GradingConfig) -> Iterator[Finding]:
     inference, training = topology.gpus_for_inference, topology.gpus_for_training
     reference = topology.gpus_for_reference
     used = (inference or 0) + (training or 0) + reference
-    if topology.type == "colocated" or not (used or compute.gpu_count):
+    wants_gpus = used or compute.gpu_count or (compute.gpu_type and compute.gpu_count is None)
+    if topology.type == "colocated" or not wants_gpus:
         return
     total = (compute.gpu_count or 0) * compute.nodes
     grounds = (*SPLIT, GPU_COUNT, NODES, TYPE)
