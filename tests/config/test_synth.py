@@ -32,14 +32,14 @@ SOURCES = {
         [rollout]
         env_name = "crafter"
         max_turns = 2
-        episodes_per_batch = 15
+        episodes_per_batch = 30
         ops = ["agent", "env"]
         env_config = { difficulty = "easy", step_rewards = { weights = { eat_cow = 1.0 } } }
         policy_config = { temperature = 0.9, use_tools = true }
         [training]
         num_epochs = 2
         iterations_per_epoch = 10
-        batch_size = 3
+        batch_size = 6
         group_size = 5
         max_turns = 2
         learning_rate = 5e-6
@@ -194,8 +194,9 @@ def test_mapping(kind, edits, key, value):
         ("rl", "vllm.tensor_parallel_size = 1", "error", "topology.tensor_parallel", "`vllm.tensor_parallel_size` is 1"),
         ("rl", "compute.topology.gpus_for_vllm = 3", "error", "topology.gpus_for_vllm", "is 3"),
         ("rl", "rollout.episodes_per_batch = 2", "error", "rollout.episodes_per_batch", "less than one group"),
-        ("rl", "rollout.episodes_per_batch = 3", "warning", "rollout.episodes_per_batch", "3 x 5 = 15"),
-        ("rl", "rollout.episodes_per_batch = 999", "warning", "rollout.episodes_per_batch", "3 x 5 = 15"),
+        ("rl", "rollout.episodes_per_batch = 6", "warning", "rollout.episodes_per_batch", "6 x 5 = 30"),
+        ("rl", "training.batch_size = 2\nrollout.episodes_per_batch = 2", "warning", "rollout.episodes_per_batch", "2 x 5 = 10"),
+        ("rl", "rollout.episodes_per_batch = 999", "warning", "rollout.episodes_per_batch", "6 x 5 = 30"),
         ("rl", "data.episodes_per_iteration = 14", "error", "data.episodes_per_iteration", "less than"),
         ("rl", "topology.gpus_for_ref = 1", "error", "topology.gpus_for_ref", '"none"'),
         ("rl", 'reference.placement = "dedicated"', "error", "reference.placement", "`gpus_for_ref` of 1"),

@@ -1,15 +1,15 @@
 """The example configs of synth-ai 0.2.17, which are read from outside the repository."""
 
 import tomllib
-from pathlib import Path
 
 import pytest
 
 from orchestrator.config.synth.importing import native_text
 from orchestrator.config.synth.recognition import recognise
 from orchestrator.config.synth.translation import translate
+from tests.configs import faults, plan
+from tests.project import ROOT, rlrun
 
-ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT.parent / "shared/data/synth-toml"
 NAMES = sorted(path.stem for path in SAMPLES.glob("*.toml"))
 
@@ -60,3 +60,29 @@ def test_sample(name):
     written = tomllib.loads(native_text(translation))
     assert written == translation.native
     assert recognise(written) is None
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.mark.usefixtures("offline")
+@pytest.mark.parametrize("name", NAMES)
+def test_sample_ends_in_a_plan_or_in_diagnostics(name, tmp_path):
+    path, native = SAMPLES / f"{name}.toml", tmp_path / "native.toml"
+    found = faults(path)
+    assert all(fault["line"] for fault in found)
+    errors = {fault["key"] for fault in found if fault["severity"] == "error"}
+    assert errors >= set(ERRORS.get(name, "").split())
+    assert ("policy.temperature" in errors) == (name in ("rl_from_base_qwen", "rl_from_ft_qwen"))
+    assert rlrun("import", path, "-o", native).exit_code == 0
+    for config in (path, native):
+        assert rlrun("plan", config).exit_code in ((0, 2) if errors else (0,))
+
+
+@pytest.mark.usefixtures("offline")
+def test_the_small_math_example_plans_with_warnings():
+    path = SAMPLES / "rl_from_base_qwen17.toml"
+    assert {fault["severity"] for fault in faults(path)} == {"warning"}
+    assert plan(path)["jobs"]

@@ -1,0 +1,69 @@
+"""synth-ai files through `validate`, `plan` and `import`."""
+
+import tomllib
+
+import pytest
+import tomli_w
+
+from orchestrator.config.loading import load_config
+from tests.config.test_synth import SOURCES, edited
+from tests.configs import faults, only_fault, plan, write
+from tests.project import rlrun, write_lines
+
+
+@pytest.fixture
+def source(tmp_path):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    write_lines(tmp_path / "rows.jsonl", [{"messages": chat}] * 16)
+    write_lines(tmp_path / "held.jsonl", [{"messages": chat[:1] * 2 + chat[1:]}])
+
+    def written(kind, edits=""):
+        return write(tmp_path / "job.toml", tomli_w.dumps(edited(kind, edits)))
+
+    return written
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_source_and_its_import_are_the_same_config(source, tmp_path, kind):
+    path, native = source(kind), tmp_path / "elsewhere/job.toml"
+    assert faults(path) == []
+    assert rlrun("import", path, "-o", native).exit_code == 0
+    assert load_config(native) == load_config(path)
+    assert plan(native)["jobs"] == plan(path)["jobs"]
+
+
+@pytest.mark.parametrize(
+    ("edits", "line"),
+    [
+        ("training.group_size = -1", "group_size = -1"),
+        ("training.batch_size = 0", "batch_size = 0"),
+        ("training.learning_rate = -0.5", "learning_rate = -0.5"),
+        ("rollout.policy_config.temperature = 0.0", "temperature = 0.0"),
+        ("topology.gpus_for_vllm = 64", "gpu"),
+        ("vllm.tensor_parallel_size = 1", "tensor_parallel = 2"),
+        ("training.max_turns = 9", "max_turns = 2"),
+        ('model.trainer_mode = "other"', 'trainer_mode = "other"'),
+        ("rollout.episodes_per_batch = 1000", "episodes_per_batch = 1000"),
+        ("training.log_intervl = 1", "log_intervl = 1"),
+        ("zebra.a = 1", "[zebra]"),
+    ],
+)
+def test_what_synth_ai_accepts_is_reported_at_its_line(source, edits, line):
+    path = source("rl", edits)
+    lines = path.read_text().splitlines()
+    assert any(lines[fault["line"] - 1].startswith(line) for fault in faults(path))
+
+
+def test_set_takes_native_keys_and_those_of_the_source(source):
+    path = source("rl", "training.max_turns = 9")
+    assert "`training.max_turns` is 9" in only_fault(path)
+    assert faults(path, "rollout.max_turns=3") == faults(path, "training.max_turns=2") == []
+    config = load_config(path, ["rollout.max_turns=3", "services.task_url=http://localhost:1"])
+    assert (config.rollout.max_turns, config.environment[0].url) == (3, "http://localhost:1")
+
+
+def test_a_faulty_source_is_imported_without_its_secret(source):
+    result = rlrun("import", source("rl", 'training.max_turns = 9\npolicy.headers.Key = "hunter2"'))
+    assert tomllib.loads(result.stdout)["rollout"]["max_turns"] == 2
+    assert "`training.max_turns` is 9" in result.stderr
+    assert "hunter2" not in result.output
