@@ -49,6 +49,7 @@ class Project:
 
     def __init__(self, folder, model):
         self.folder = folder
+        self.model = model
         self.config = folder / "config.toml"
         self._runs = 0
         rows = [{"prompt": f"{n} {'xy'[n % 2]}", "answer": "xy"[n % 2]} for n in range(100, 300)]

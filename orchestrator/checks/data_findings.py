@@ -110,7 +110,7 @@ def no_such_file(key: str, path: Path) -> Finding:
         return Finding(key, f"{problem}; did you mean `{nearest}`?")
     if names:
         return Finding(key, f"{problem}; the folder has {list_names(names)}")
-    return Finding(key, f"{problem}; give a file's path, from the folder of the config")
+    return Finding(key, f"{problem}; name a file of rows")
 
 
 def _at_row(

@@ -53,9 +53,10 @@ def judge(path: Path, overrides: Sequence[str], command: str) -> Verdict:
         trains = command == "launch" and draft.document.dialect != "eval"
     is_sound = not any(each.severity == "error" for each in draft.diagnostics())
     facts, findings = _examine(config, trains, looks_around=command != "validate" and is_sound)
+    diagnostics = draft.diagnostics(findings)
     if command in ("launch", "eval"):
-        findings = [replace(f, severity="error") if f.blocks_launch else f for f in findings]
-    return Verdict(draft.diagnostics(findings), draft, facts, trains)
+        diagnostics = [replace(d, severity="error") if d.blocks_launch else d for d in diagnostics]
+    return Verdict(diagnostics, draft, facts, trains)
 
 
 def _examine(config: Config, trains: bool, looks_around: bool) -> tuple[Facts, list[Finding]]:

@@ -1,5 +1,6 @@
 """A fault at a file and line, as a compiler would put it."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -8,6 +9,11 @@ from orchestrator.errors import InputError
 
 COMMAND_LINE = "--set"
 MAX_SHOWN_CHARACTERS = 160
+# A line that is faulted for holding a secret must not copy it into a log.
+SECRET = re.compile(
+    r"""(?i)((?:api[_-]?key\w*|token|secret|password|authorization)["']?\s*=\s*["']?)[^"']+"""
+    r"|(://[^/:@\s]*:)[^/\s]+(?=@)"
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,12 @@ class Place:
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.line else self.file
 
+    @property
+    def excerpt(self) -> str:
+        source = self.source.strip()
+        shown = SECRET.sub(r"\1\2***", source[: 2 * MAX_SHOWN_CHARACTERS])
+        return shown[:MAX_SHOWN_CHARACTERS] + "..." * (len(source) > MAX_SHOWN_CHARACTERS)
+
 
 @dataclass(frozen=True)
 class Diagnostic:
@@ -27,6 +39,7 @@ class Diagnostic:
     message: str
     severity: Severity = "error"
     related: tuple[Place, ...] = field(default=(), compare=False)
+    blocks_launch: bool = False
 
     @property
     def statement(self) -> str:
@@ -36,9 +49,7 @@ class Diagnostic:
         # One line, whatever text it quotes, so that no tool takes part of it for something else.
         lines = [f"{self.place}: {self.severity}: {self.statement}".replace("\n", "\\n")]
         for place in dict.fromkeys((self.place, *self.related)):
-            if source := place.source.strip():
-                if len(source) > MAX_SHOWN_CHARACTERS:
-                    source = source[:MAX_SHOWN_CHARACTERS] + "..."
+            if self.severity != "note" and (source := place.excerpt):
                 elsewhere = f"    (in {place.file})" if place.file != self.place.file else ""
                 lines.append(f"{place.line or '':>5} | {source}{elsewhere}")
         return "\n".join(lines)

@@ -19,6 +19,7 @@ from orchestrator.config.synth.recognition import Kind, recognise
 from orchestrator.errors import InputError
 from orchestrator.text_files import open_text
 
+KIND_KEYS = (("environment", "kind"), ("environment", "0", "kind"))
 PRESET_PARTS = ("advantage", "loss", "ratio", "aggregation")
 
 
@@ -32,6 +33,8 @@ class Document:
     overrides: list[Override] = field(default_factory=list)
     source_overrides: list[Override] = field(default_factory=list)
     faults: list[Diagnostic] = field(default_factory=list)
+    doubtful: frozenset[str] = frozenset()
+    """The keys that those faults already cover."""
 
     @classmethod
     def read(cls, path: Path, overrides: Sequence[str] = ()) -> Self:
@@ -65,11 +68,13 @@ class Document:
         nearest, key, _ = located[0]
         if finding.file:
             place, written = _data_place(finding.file, finding.line), []
-        elif finding.severity == "note":
+        elif finding.severity == "note" and not finding.blocks_launch:
             place, written = Place(str(self.files[0].path)), []
         else:
             place = written[0] if written else nearest
-        return Diagnostic(place, key, finding.message, finding.severity, tuple(written))
+        return Diagnostic(
+            place, key, finding.message, finding.severity, tuple(written), finding.blocks_launch
+        )
 
     def relabelled_preset(self) -> str | None:
         """The preset whose every part is spelled out, as in a run's own config, where a later
@@ -92,7 +97,10 @@ class Document:
         translation = translate(self.data, dialect, [join_key(each.parts) for each in native])
         self.faults += map(self.diagnose, translation.findings)
         self.source_overrides, self.overrides = self.overrides, []
-        self.data, self.dialect = translation.native, dialect
+        self.data, self.dialect = {"model": {}} | translation.native, dialect
+        self.doubtful = translation.doubtful
+        if any(each.parts in KIND_KEYS for each in native):  # the task app's keys go with it
+            self.data.pop("environment", None)
         self.sources = {split_key(k): split_key(v) for k, v in translation.sources.items()}
         return native
 

@@ -84,6 +84,8 @@ def _fault(detail: ErrorDetails, parts: Parts) -> Fault:
     match detail["type"]:
         case "extra_forbidden":
             return _unknown_key(detail["loc"], parts)
+        case "union_tag_not_found" if not isinstance(detail["input"], dict):
+            return Fault(parts, _not_a_table(detail["input"], parts))
         case "missing" | "union_tag_not_found":
             fix = EXAMPLES.get(parts[-1], "add it")
             if parts[-1] == "kind":
@@ -107,14 +109,13 @@ def _fault(detail: ErrorDetails, parts: Parts) -> Fault:
 
 def _bad_value(detail: ErrorDetails, parts: Parts) -> str:
     given, context = detail["input"], detail.get("ctx", {})
-    table = join_key(part for part in parts if not part.isdecimal())
     match detail["type"]:
         case "model_type" | "model_attributes_type" | "dict_type":
-            if parts == ("model",):
-                return f"should be a table; write [model] with base = {_shown(given)} under it"
-            return f"should be a table, not {_shown(given)}; write [{table}] with keys under it"
+            return _not_a_table(given, parts)
         case "list_type" if isinstance(given, dict):
-            return f"should be a list, not one table; write [[{table}]], with double brackets"
+            return (
+                f"should be a list, not one table; write [[{_header(parts)}]], with double brackets"
+            )
         case "list_type":
             return f"should be a list; write [{_shown(given)}]"
         case "string_pattern_mismatch":
@@ -125,6 +126,17 @@ def _bad_value(detail: ErrorDetails, parts: Parts) -> str:
     if bound := next((context[key] for key in ("ge", "le") if key in context), None):
         return f"{reason}; the nearest that works is {bound:g}"
     return reason + _retyping(detail["type"], given)
+
+
+def _not_a_table(given: Any, parts: Parts) -> str:
+    if parts == ("model",) and isinstance(given, str):
+        return f"should be a table; write [model] with base = {_shown(given)} under it"
+    header = f"[{_header(parts)}]" if parts[-1].isdecimal() else _header(parts)
+    return f"should be a table, not {_shown(given)}; write [{header}] with keys under it"
+
+
+def _header(parts: Parts) -> str:
+    return join_key(part for part in parts if not part.isdecimal())
 
 
 def _retyping(error_type: str, given: Any) -> str:

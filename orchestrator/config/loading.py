@@ -8,6 +8,7 @@ from typing import Generic
 from orchestrator.config.diagnostics import ConfigError, Diagnostic
 from orchestrator.config.document import Document
 from orchestrator.config.findings import Finding
+from orchestrator.config.keys import split_key
 from orchestrator.config.rules import broken_rules
 from orchestrator.config.run import Config
 from orchestrator.config.salvage import Salvage, Schema
@@ -49,6 +50,8 @@ def read_draft(schema: type[Schema], path: Path, overrides: Sequence[str] = ()) 
     """Raises `ConfigError` if the file can't be read at all."""
     document = Document.read(path, overrides)
     salvage = Salvage[Schema]()
+    for key in document.doubtful:
+        salvage.doubt(split_key(key))
     salvage.validate(schema, document.data)
     return Draft(document, salvage)
 

@@ -79,18 +79,18 @@ class Salvage(Generic[Schema]):
         elif key == "kind" and owner in STAND_IN_KINDS:
             table.clear()
             table[key] = STAND_IN_KINDS[owner]
-            self._doubt(parts[:-1])
+            self.doubt(parts[:-1])
         elif fault.is_missing:
             table[key] = deepcopy(STAND_INS[key])
-            self._doubt(parts)
+            self.doubt(parts)
         elif _is_misspelt_table(table, parts, meant) and meant:
             table[meant[-1]] = table.pop(key)
             self._renamed[meant] = parts
         else:
             table.pop(key, None)
-            self._doubt(meant or parts)
+            self.doubt(meant or parts)
 
-    def _doubt(self, parts: Parts) -> None:
+    def doubt(self, parts: Parts) -> None:
         parts = _numbered(parts)
         self._doubtful.add(parts)
         self._holds_doubt.update(parts[:length] for length in range(1, len(parts)))

@@ -1,6 +1,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from orchestrator.config.environment import EnvironmentConfig, SynthTaskAppConfig
 from orchestrator.config.run import Config
 from orchestrator.planning.hardware import Device, named_gpu
 from orchestrator.planning.shape import Shape
@@ -42,16 +43,23 @@ class Facts:
         """For each evaluation set: its tasks, its samples of each, and its reply limit."""
         evaluation = config.evaluation
         sets = [
-            (f"environment.{number}.eval", evaluation)
+            (self._held_out(number, environment), evaluation)
             for number, environment in enumerate(config.environment)
             if environment.has_tasks
         ]
-        named = [(f"{key}.data", each) for key, each in evaluation.measurements()[1:]]
+        named = [
+            (self.rows.get(f"{key}.data"), each) for key, each in evaluation.measurements()[1:]
+        ]
         return [
             (
-                min(filter(None, (self.rows.get(key), each.instances)), default=None),
+                min(filter(None, (tasks, each.instances)), default=None),
                 each.samples,
                 each.max_new_tokens or config.rollout.max_new_tokens,
             )
-            for key, each in (*sets, *named)
+            for tasks, each in (*sets, *named)
         ]
+
+    def _held_out(self, number: int, environment: EnvironmentConfig) -> int | None:
+        if isinstance(environment, SynthTaskAppConfig):
+            return len(environment.eval.seeds or ()) or environment.eval.count
+        return self.rows.get(f"environment.{number}.eval")

@@ -6,9 +6,11 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from orchestrator.bundled import CONFIGS
 from orchestrator.cli.terminal import printable
 from orchestrator.config.starters import starters
 from tests.project import Run, rlrun, write_lines
@@ -39,18 +41,51 @@ def test_plan_lists_jobs_with_their_dependencies(project):
     assert "40 rollouts" in rlrun("plan", project.config, "--set", "training.steps=5").stdout
 
 
-def test_the_commands_start_without_torch():
+def test_validate_imports_nothing_heavy_and_opens_no_socket(project):
+    code = """
+import sys
+from orchestrator.cli.app import app
+sys.addaudithook(lambda event, _: event.startswith(("socket.", "subprocess.")) and sys.exit(event))
+app(["validate", *sys.argv[1:]], standalone_mode=False)
+heavy = {"torch", "transformers", "huggingface_hub", "httpx", "rich", "asyncio", "jsonschema"}
+sys.exit(" ".join(heavy & sys.modules.keys()) or 0)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code, project.config, CONFIGS], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "no faults" in done.stdout
+
+
+def test_grade_starts_without_torch():
     code = "import sys, orchestrator.cli.app, orchestrator.jobs.grade; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.parametrize("template", starters())
 def test_init_writes_a_config_that_plans_and_never_overwrites(template, tmp_path):
-    assert rlrun("init", template, "--dir", tmp_path).exit_code == 0
-    assert rlrun("plan", tmp_path / "config.toml").exit_code == 0
-    (tmp_path / "config.toml").write_text("mine")
+    config = Path(rlrun("init", template, "--dir", tmp_path).stderr.split()[3].rstrip(","))
+    assert rlrun("validate", tmp_path, "--strict").exit_code == 0
+    assert rlrun("plan", config).exit_code == 0
+    assert template in " ".join(rlrun("init", "--help").stdout.split())
+    config.write_text("mine")
     assert rlrun("init", template, "--dir", tmp_path).exit_code == 2
-    assert (tmp_path / "config.toml").read_text() == "mine"
+    assert config.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("words", "completed"), [("rlrun val", "validate"), ("rlrun init own", "own-data")]
+)
+def test_bash_completes_commands_and_templates(words, completed):
+    request = {
+        "_RLRUN_COMPLETE": "complete_bash",
+        "COMP_WORDS": words,
+        "COMP_CWORD": str(words.count(" ")),
+    }
+    program = Path(sys.executable).with_name("rlrun")
+    assert subprocess.check_output([program], env=os.environ | request, text=True).split() == [
+        completed
+    ]
 
 
 def test_grade_prints_a_line_per_row_in_order_and_needs_no_model(tmp_path):

@@ -178,6 +178,15 @@ def test_a_line_of_a_config_cannot_steer_the_terminal_or_forge_a_line(path):
     assert not any(line.startswith("::") for line in output.splitlines())
 
 
+@pytest.mark.parametrize(
+    "line", ['api_key = "hunter-2"', "api_key_env = 'hunter-2'", 'url = "http://me:hunter-2@host"']
+)
+def test_a_secret_is_not_copied_into_the_log(path, line):
+    result = rlrun("validate", write(path, MINIMAL, f"[topology]\n{line}"))
+    assert f"6 | {line.replace('hunter-2', '***')}" in result.stdout
+    assert "hunter" not in result.output
+
+
 def test_a_folder_is_searched_and_a_shared_fault_reported_once(path):
     folder = path.parent / "configs"
     write(folder / "base.toml", "[rollout]\ngroup_size = 1\n")

@@ -62,6 +62,24 @@ def test_set_takes_native_keys_and_those_of_the_source(source):
     assert (config.rollout.max_turns, config.environment[0].url) == (3, "http://localhost:1")
 
 
+def test_a_fault_of_the_source_is_not_repeated_for_the_translation(source):
+    assert "only a hosted service holds" in only_fault(source("rl", 'model.base = "ft:job-1"'))
+
+
+def test_a_source_launches_once_overrides_bring_it_to_this_machine(source, project):
+    project.config = source("rl")
+    assert "`synth_task_app` is not supported yet" in project.run(expect=2).result.stderr
+    run = project.run(
+        f"model={{base='{project.model}'}}",
+        "environment.kind=arithmetic",
+        "compute={}",
+        "topology={}",
+        "rollout={prompts_per_step=2, max_new_tokens=4}",
+        "training.steps=2",
+    )
+    assert (run.summary["status"], len(run.metrics)) == ("succeeded", 2)
+
+
 def test_a_faulty_source_is_imported_without_its_secret(source):
     result = rlrun("import", source("rl", 'training.max_turns = 9\npolicy.headers.Key = "hunter2"'))
     assert tomllib.loads(result.stdout)["rollout"]["max_turns"] == 2

@@ -156,7 +156,7 @@ def test_evaluating_more_instances_later_cannot_reach_rows_that_were_trained_on(
 def test_evaluating_on_training_prompts_and_idle_settings_get_warnings(project):
     run = project.run(f"environment.eval={project.folder}/train.jsonl", "algorithm.kl_in=reward")
     assert "8 prompts of dataset are also trained on" in run.result.stderr
-    assert "kl_in has no effect" in run.result.stderr
+    assert "kl_in: has no effect" in run.result.stderr
 
 
 def test_dynamic_sampling_fills_the_batch_with_groups_that_have_signal(project):
@@ -203,7 +203,7 @@ def test_a_task_drawn_twice_in_a_step_gets_new_samples(project):
     write_lines(project.folder / "train.jsonl", [{"prompt": "a"}, {"prompt": "b"}])
     run = project.run()
     assert len({r["seed"] for r in run.rollouts("train")}) == 16
-    assert "1 held-out tasks, not the 8 asked for" in run.result.stderr
+    assert "warning: evaluation.instances: 8 tasks" in run.result.stderr
 
 
 def test_a_users_own_advantage_and_loss_are_used(project):

@@ -95,3 +95,5 @@ def _check_loadable(ledger: Ledger, name: Any, providers: dict[str, Any]) -> Non
         settled_by=["model.base", "topology.url"],
         blocks_launch=True,
     )
+    if not ledger.is_overridden("topology.url"):
+        ledger.doubt("model.base")

@@ -33,6 +33,7 @@ class Ledger:
         self.native: dict[str, Any] = {}
         self.sources: dict[str, str] = {}
         self.findings: list[Finding] = []
+        self.doubtful: set[str] = set()
         self.known: set[Parts] = set()
         self.tables: set[Parts] = set()
         self._accounts: dict[Parts, Account] = {}
@@ -170,6 +171,12 @@ class Ledger:
 
     def report_missing(self, key: str, native: str, fix: str, severity: Severity = "error") -> None:
         self.report(key, f"`{key}` is missing; {fix}", severity, settled_by=[native])
+        self.doubt(native)
+
+    def doubt(self, native: str) -> None:
+        """Its fault is reported here, so native checks need not repeat or build on it."""
+        if not self.is_overridden(native):
+            self.doubtful.add(native)
 
     def account(self, leaf: Parts) -> Account | None:
         """What was decided about this key, or about the nearest table around it."""

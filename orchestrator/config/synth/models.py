@@ -33,6 +33,7 @@ def trained_model(ledger: Ledger, *keys: str) -> None:
         if matches(pattern, name):
             message = f"{show(name)} is {what}, so it can't be trained; name a hub id or a folder"
             ledger.report(ledger.sources["model.base"], message, settled_by=["model.base"])
+            ledger.doubt("model.base")
 
 
 def adapter(ledger: Ledger, modes: Modes) -> None:

@@ -31,6 +31,8 @@ class Translation:
     """Each leaf of the source once, in order. An array is one leaf, and so is an empty table."""
     findings: tuple[Finding, ...]
     """By source key. That of a missing setting is absent from the source."""
+    doubtful: frozenset[str]
+    """The native keys that those findings already cover."""
 
 
 def translate(
@@ -48,7 +50,10 @@ def translate(
         else ledger.account(leaf) or strays.account(leaf, isinstance(value, dict))
         for leaf, value in leaves(document)
     )
-    return Translation(ledger.native, ledger.sources, accounts, (*objections, *ledger.findings))
+    findings = (*objections, *ledger.findings)
+    return Translation(
+        ledger.native, ledger.sources, accounts, findings, frozenset(ledger.doubtful)
+    )
 
 
 def _labels(ledger: Ledger, kind: Kind) -> None:
