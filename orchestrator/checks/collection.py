@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.checks.verdict import Verdict, judge
 from orchestrator.config.diagnostics import Diagnostic, Place
@@ -14,8 +15,7 @@ OTHER_TOOLS = frozenset({"pyproject.toml", "Cargo.toml", "ruff.toml", "uv.toml",
 FOREIGN_FOLDER_MARKS = frozenset({"run.json", "pyvenv.cfg"})
 
 
-@dataclass(frozen=True)
-class Validation:
+class Validation(NamedTuple):
     configs: int
     diagnostics: list[Diagnostic]
 

@@ -1,8 +1,9 @@
 """What can be known of a config's data without a model, the network or the user's code."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.checks.data_cache import Cache, file_identity
 from orchestrator.checks.data_findings import (
@@ -19,7 +20,7 @@ from orchestrator.config.environment import ArithmeticConfig, DatasetConfig, Pro
 from orchestrator.config.evaluation import EvaluationSet
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
-from orchestrator.environments.arithmetic import arithmetic_tasks
+from orchestrator.environments.arithmetic import generate, split_sizes
 from orchestrator.environments.inheritance import NO_GRADERS, owner
 from orchestrator.environments.split import NOTHING_TO_HOLD_OUT, hold_out
 from orchestrator.environments.templates import compile_template
@@ -27,11 +28,11 @@ from orchestrator.errors import InputError, describe
 from orchestrator.grading.gold import gold_column, gold_reader
 
 SETTINGS = ("prompt", "system", "graders")
+ARITHMETIC_SAMPLE = 64
 CACHE = Cache()
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(NamedTuple):
     findings: tuple[Finding, ...]
     rows: Mapping[str, int]
     """Tasks by config key where known, after the held-out split and before `instances`."""
@@ -148,16 +149,16 @@ class _Surveyor:
     def _arithmetic(
         self, key: str, config: ArithmeticConfig, usage: Usage
     ) -> tuple[Selection | None, Selection | None]:
-        def generate() -> tuple[Scan, int]:
-            train, held_out = arithmetic_tasks(config)
-            return scan_tasks([*train, *held_out], usage.demands), len(train)
-
+        """Its tasks are all alike, so a few stand for the rest."""
         identity = (tuple(config.operations), config.max_operand, usage.demands)
-        scan, count = CACHE.get(identity, generate, lambda result: _weight(result[0]))
+        sample = islice(generate(config), ARITHMETIC_SAMPLE)
+        scan = CACHE.get(identity, lambda: scan_tasks(list(sample), usage.demands), _weight)
         source = self._report(Source(key, None, usage, scan))
         related = (f"{key}.operations", f"{key}.max_operand", *usage.prompt_keys)
-        sides = range(count), range(count, scan.rows)
-        self._rows |= {f"{key}.train": len(sides[0]), f"{key}.eval": len(sides[1])}
+        train, held_out = split_sizes(config)
+        self._rows |= {f"{key}.train": train, f"{key}.eval": held_out}
+        edge = min(held_out, scan.rows // 2)
+        sides = range(edge, scan.rows), range(edge)
         if len(scan.prompts) < scan.rows:
             return None, None
         return _sides(key, source, sides, identity, related)

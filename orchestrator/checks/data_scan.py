@@ -24,8 +24,7 @@ SHOWN_FAULTS = 5
 ROWS_FOR_COLUMNS = 100
 
 
-@dataclass(frozen=True)
-class Demands:
+class Demands(NamedTuple):
     """What a config asks of each row."""
 
     templates: tuple[str | None, str | None] | None = None

@@ -1,7 +1,6 @@
 """Finds a model's `config.json` in its folder, in the hub's cache, or on the hub."""
 
 import json
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -68,10 +67,11 @@ def _in_cache(hub_id: str, revision: str) -> Path | None:
 
 def _download(hub_id: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.logging import set_verbosity_error
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    set_verbosity_error()
     try:
         return Path(
             hf_hub_download(hub_id, "config.json", revision=revision, etag_timeout=HUB_DEADLINE_S)

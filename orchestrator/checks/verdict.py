@@ -1,11 +1,13 @@
-"""Every check of one config, for `validate`, `plan` and a launch alike."""
+"""Every check of one config, for `validate`, `plan` and a launch alike.
+
+What only some configs need is imported late, since imports are most of the time that this takes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.checks.data import survey_data
-from orchestrator.checks.fit import fit_findings
 from orchestrator.checks.idle import idle_settings
 from orchestrator.checks.languages import language_faults
 from orchestrator.checks.model import inspect_model, parallel_sizes
@@ -17,8 +19,6 @@ from orchestrator.config.findings import Finding
 from orchestrator.config.loading import Draft, read_draft
 from orchestrator.config.run import Config
 from orchestrator.planning.facts import Facts
-from orchestrator.planning.plan import Plan
-from orchestrator.planning.planner import make_plan
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,6 @@ class Verdict:
     draft: Draft[Config] | None = None
     facts: Facts = field(default_factory=Facts)
     trains: bool = True
-
-    def accepted(self) -> tuple[Config, Plan]:
-        """Raises `ConfigError`, with the warnings too, if there is any error."""
-        faults = [each for each in self.diagnostics if each.severity != "note"]
-        if any(each.severity == "error" for each in faults):
-            raise ConfigError(faults)
-        assert self.draft
-        assert self.draft.config
-        plan = make_plan(self.draft.config, self.facts, self.trains)
-        return self.draft.config, replace(plan, notices=tuple(each.statement for each in faults))
 
 
 def judge(path: Path, overrides: Sequence[str], command: str) -> Verdict:
@@ -51,8 +41,8 @@ def judge(path: Path, overrides: Sequence[str], command: str) -> Verdict:
     trains = is_for_training(config)
     if command in ("launch", "eval"):
         trains = command == "launch" and draft.document.dialect != "eval"
-    is_sound = not any(each.severity == "error" for each in draft.diagnostics())
-    facts, findings = _examine(config, trains, looks_around=command != "validate" and is_sound)
+    looks_around = command != "validate" and all(d.severity != "error" for d in draft.diagnostics())
+    facts, findings = _examine(config, trains, looks_around)
     diagnostics = draft.diagnostics(findings)
     if command in ("launch", "eval"):
         diagnostics = [replace(d, severity="error") if d.blocks_launch else d for d in diagnostics]
@@ -69,6 +59,10 @@ def _examine(config: Config, trains: bool, looks_around: bool) -> tuple[Facts, l
         from orchestrator.checks.machine import this_machine
 
         facts = replace(facts, machine=this_machine(config.compute))
+    if facts.shape and (looks_around or config.compute.gpu_type):
+        from orchestrator.checks.fit import fit_findings
+
+        findings += fit_findings(config, facts, trains, parallel_sizes(config, architecture))
     return facts, [
         *findings,
         *survey.findings,
@@ -76,6 +70,5 @@ def _examine(config: Config, trains: bool, looks_around: bool) -> tuple[Facts, l
         *plugin_faults(config),
         *language_faults(config),
         *idle_settings(config, trains),
-        *fit_findings(config, facts, trains, parallel_sizes(config, architecture)),
         *launch_blockers(config),
     ]

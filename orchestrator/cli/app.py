@@ -87,11 +87,12 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
     """Check a config, and print its jobs and what they will cost."""
+    from orchestrator.checks.acceptance import accept
     from orchestrator.checks.verdict import judge
     from orchestrator.cli.plans import plan_lines
 
     verdict = judge(config, overrides or (), "plan")
-    _, planned = verdict.accepted()
+    _, planned = accept(verdict)
     if as_json:
         typer.echo(json.dumps(planned.to_json(), indent=2))
     else:
@@ -194,12 +195,13 @@ def doctor(
 
 
 def _run(command: str, path: Path, overrides: list[str], run_dir: Path | None) -> None:
+    from orchestrator.checks.acceptance import accept
     from orchestrator.checks.verdict import judge
     from orchestrator.cli.display import showing_progress
     from orchestrator.execution import launch as execution
     from orchestrator.reporting.wording import result_lines
 
-    config, planned = judge(path, overrides, command).accepted()
+    config, planned = accept(judge(path, overrides, command))
     with showing_progress() as progress:
         folder, summary = execution.launch(config, path, planned, run_dir, progress)
     for line in (*result_lines(summary), f"Report: {folder.report}"):

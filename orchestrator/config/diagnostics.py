@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from orchestrator.config.findings import Severity
 from orchestrator.errors import InputError
@@ -16,8 +17,7 @@ SECRET = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     file: str
     line: int | None = None
     source: str = ""

@@ -10,8 +10,8 @@ from pydantic import (
 )
 
 from orchestrator.config.data import DataSource
-from orchestrator.config.graders import Graders, MathGraderConfig
-from orchestrator.config.section import Name, Section, Text, Url, VariableName
+from orchestrator.config.graders import Graders
+from orchestrator.config.section import Name, Section, Text, Url, VariableName, left_out
 
 
 class EnvironmentSection(Section):
@@ -75,7 +75,7 @@ class ArithmeticConfig(EnvironmentSection):
     """Jinja over the row, for the user's message."""
     system: Text | None = None
     """Jinja over the row, for a system message."""
-    graders: Graders = [MathGraderConfig(kind="math", name="math")]
+    graders: Graders = Field(default=[{"kind": "math"}], validate_default=True)
     """The reward is their weighted sum."""
 
 
@@ -110,7 +110,7 @@ class SynthTaskAppConfig(EnvironmentSection):
     """Passed to the app's policy. Sampling is set in `[rollout]` and `[evaluation]`."""
     train: SeededTasks | None = None
     """The tasks to train on. Left out: it is only evaluated."""
-    eval: SeededTasks = Field(default_factory=SeededTasks)
+    eval: SeededTasks = left_out()
     """The tasks to evaluate on."""
 
     @property

@@ -1,8 +1,13 @@
 """The schemas as one JSON Schema, which describes a TOML file rather than a loaded config."""
 
+import ast
+import inspect
+from itertools import pairwise
 from typing import Any
 
+from orchestrator.config.fields import Schema, all_keys, sections_at
 from orchestrator.config.run import Config
+from orchestrator.config.section import Section
 
 DRAFT = "https://json-schema.org/draft/2020-12/schema"
 
@@ -10,11 +15,12 @@ DRAFT = "https://json-schema.org/draft/2020-12/schema"
 def json_schema() -> dict[str, Any]:
     schema = _for_toml(Config.model_json_schema())
     definitions, properties = schema["$defs"], schema["properties"]
-    for section in (schema, *definitions.values()):
-        for name, field in section.get("properties", {}).items():
+    for section in {inner for parts in ((), *all_keys()) for inner in sections_at(parts)}:
+        described, docstrings = definitions.get(section.__name__, schema), _docstrings(section)
+        for name, field in described["properties"].items():
             inner = definitions.get(field.get("$ref", "").rpartition("/")[2], {})
-            usual = section["description"] if name == "kind" else inner.get("description")
-            field["description"] = " ".join((field.get("description") or usual).split())
+            usual = described["description"] if name == "kind" else inner.get("description")
+            field["description"] = " ".join((docstrings.get(name) or usual).split())
             if name in ("environment", "stop"):  # one may stand for a list of one
                 listed = {key: field.pop(key) for key in ("type", "items")}
                 field["anyOf"] = [listed["items"], listed]
@@ -24,6 +30,19 @@ def json_schema() -> dict[str, Any]:
         "another `kind`, are replaced.",
     }
     return {"$schema": DRAFT, **schema, "title": "rlrun config"}
+
+
+def _docstrings(section: Schema) -> dict[str, str]:
+    """The string under each field. Pydantic can read these, but would at every start."""
+    found = {}
+    for owner in reversed(section.__mro__):
+        if issubclass(owner, Section):
+            (definition,) = ast.parse(inspect.getsource(owner)).body
+            for pair in pairwise(ast.iter_child_nodes(definition)):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        found[name] = text
+    return found
 
 
 def _for_toml(node: Any) -> Any:

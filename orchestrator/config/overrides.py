@@ -1,8 +1,7 @@
 """`--set a.b=value`."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from orchestrator.config.diagnostics import COMMAND_LINE, ConfigError, Diagnostic, Place
 from orchestrator.config.files import LimitError, sourced
@@ -10,8 +9,7 @@ from orchestrator.config.keys import Parts, descend, join_key, split_key
 from orchestrator.config.syntax import parse
 
 
-@dataclass(frozen=True)
-class Override:
+class Override(NamedTuple):
     text: str
     parts: Parts
     value: Any

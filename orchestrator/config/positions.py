@@ -13,7 +13,7 @@ STRING = (
     r"|'[^'\n]*+'?"
 )
 COMMENT = r"#[^\n]*"
-TOKEN = re.compile(rf"""{STRING}|{COMMENT}|[\n\[\]{{}}=,.]|[^\s\[\]{{}}=,.#"']+""", re.DOTALL)
+TOKEN = rf"""(?s){STRING}|{COMMENT}|[\n\[\]{{}}=,.]|[^\s\[\]{{}}=,.#"']+"""
 
 
 def key_lines(valid_toml: str) -> dict[Parts, int]:
@@ -23,7 +23,7 @@ def key_lines(valid_toml: str) -> dict[Parts, int]:
 
 class _Scanner:
     def __init__(self, text: str) -> None:
-        self._tokens = deque[str](t for t in TOKEN.findall(text + "\n") if not t.startswith("#"))
+        self._tokens = deque[str](t for t in re.findall(TOKEN, text + "\n") if t[0] != "#")
         self._line = 1
         self._lines: dict[Parts, int] = {}
         self._lengths: dict[Parts, int] = {}

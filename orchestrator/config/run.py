@@ -12,7 +12,7 @@ from orchestrator.config.graders import GraderConfig
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.placement import ComputeConfig, SandboxConfig, TopologyConfig
 from orchestrator.config.rollout import RolloutConfig
-from orchestrator.config.section import Section, Text
+from orchestrator.config.section import Section, Text, left_out
 from orchestrator.config.stages import SftStage
 from orchestrator.config.training import TrainingConfig
 
@@ -27,17 +27,17 @@ class GradingConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """With the config and the machine, it fixes the run bit for bit on a CPU."""
     model: ModelConfig | None = None
-    algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
+    algorithm: AlgorithmConfig = left_out()
     environment: Environments = []
     """The tasks: one `[environment]`, or several `[[environment]]`."""
     stages: list[SftStage] = []
     """What runs, in order. Left out: one stage of RL."""
-    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
-    training: TrainingConfig = Field(default_factory=TrainingConfig)
-    evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)
-    sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
-    compute: ComputeConfig = Field(default_factory=ComputeConfig)
-    topology: TopologyConfig = Field(default_factory=TopologyConfig)
+    rollout: RolloutConfig = left_out()
+    training: TrainingConfig = left_out()
+    evaluation: EvaluationConfig = left_out()
+    sandbox: SandboxConfig = left_out()
+    compute: ComputeConfig = left_out()
+    topology: TopologyConfig = left_out()
     tags: dict[str, str | bool | int | float] = {}
     """Your own labels, which are copied into the summary."""
 

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -14,13 +14,20 @@ MODEL_NAME = re.compile(rf"{HUB_ID.pattern}(:[\w.:/-]+)?")
 
 
 class Section(BaseModel):
+    """A table. The string under each field describes it in the JSON Schema and the reference."""
+
     model_config = ConfigDict(
         extra="forbid",
         strict=True,
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
         defer_build=True,  # most sections are only ever validated as part of the whole
     )
+
+
+def left_out() -> Any:
+    """The default of a table: as if it were there and empty. Calling its class would build
+    that schema a second time."""
+    return Field(default_factory=dict, validate_default=True)
 
 
 class Sourced(str):

@@ -2,8 +2,7 @@
 
 import re
 import tomllib
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.config.positions import COMMENT, STRING
 
@@ -30,15 +29,13 @@ FIXES = {
 }
 
 
-@dataclass(frozen=True)
-class SyntaxFault:
+class SyntaxFault(NamedTuple):
     line: int
     message: str
     key: str = ""
 
 
-@dataclass(frozen=True)
-class Parsed:
+class Parsed(NamedTuple):
     document: dict[str, Any] | None
     """Without the faulty lines. None if it can't be read even so."""
     valid_text: str

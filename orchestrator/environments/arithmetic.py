@@ -1,12 +1,14 @@
 """Generated word problems with one operation each."""
 
+import math
 import operator
 import random
+from collections.abc import Iterator
 
 from orchestrator.config.environment import ArithmeticConfig
 from orchestrator.records import Task
 
-DRAWS = 10_000
+MAX_TASKS = 10_000
 MAX_EVAL_TASKS = 512
 NAMES = ("Tom", "Mia", "Sam", "Ana", "Leo", "Zoe", "Ben", "Eva", "Max", "Amy", "Omar", "Lily")
 THINGS = ("pens", "apples", "coins", "books", "cards", "shells", "stamps", "marbles", "eggs")
@@ -19,21 +21,32 @@ QUESTION = " How many {things} does {name} have now?"
 
 
 def arithmetic_tasks(config: ArithmeticConfig) -> tuple[list[Task], list[Task]]:
-    """Training and evaluation tasks that share no calculation, in any wording or order.
-    They are the same for every seed."""
-    rng = random.Random(0)
-    tasks: dict[str, Task] = {}
-    operands = range(2, config.max_operand + 1)
-    for _ in range(DRAWS):
-        operation = rng.choice(config.operations)
-        b, a = sorted((rng.choice(operands), rng.choice(operands)))
-        name, things = rng.choice(NAMES), rng.choice(THINGS)
-        task_id = f"{operation}-{a}-{b}"
-        if task_id not in tasks:
-            calculate, story = OPERATIONS[operation]
-            question = (story + QUESTION).format(a=a, b=b, name=name, things=things)
-            row = {"question": question, "answer": str(calculate(a, b))}
-            tasks[task_id] = Task(task_id, row, origin=f"arithmetic task {task_id}")
-    distinct = list(tasks.values())
-    held_out = min(MAX_EVAL_TASKS, len(distinct) // 4)
-    return distinct[held_out:], distinct[:held_out]
+    """Training and evaluation tasks."""
+    tasks, (_, held_out) = list(generate(config)), split_sizes(config)
+    return tasks[held_out:], tasks[:held_out]
+
+
+def split_sizes(config: ArithmeticConfig) -> tuple[int, int]:
+    count = min(MAX_TASKS, _calculations(config))
+    held_out = min(MAX_EVAL_TASKS, count // 4)
+    return count - held_out, held_out
+
+
+def generate(config: ArithmeticConfig) -> Iterator[Task]:
+    """No two share a calculation, in any wording or order. They are the same for every seed."""
+    rng, operations = random.Random(0), sorted(set(config.operations))
+    for number in rng.sample(range(_calculations(config)), sum(split_sizes(config))):
+        pair, index = divmod(number, len(operations))
+        # Pairs are numbered row by row through the triangle in which b is at most a.
+        row = (math.isqrt(8 * pair + 1) - 1) // 2
+        a, b = 2 + row, 2 + pair - math.comb(row + 1, 2)
+        calculate, story = OPERATIONS[operations[index]]
+        words = {"name": rng.choice(NAMES), "things": rng.choice(THINGS)}
+        question = (story + QUESTION).format(a=a, b=b, **words)
+        task_id = f"{operations[index]}-{a}-{b}"
+        columns = {"question": question, "answer": str(calculate(a, b))}
+        yield Task(task_id, columns, origin=f"arithmetic task {task_id}")
+
+
+def _calculations(config: ArithmeticConfig) -> int:
+    return len(set(config.operations)) * math.comb(config.max_operand, 2)

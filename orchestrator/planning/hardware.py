@@ -1,7 +1,7 @@
 """The devices that a plan is made for."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 GIB = 2**30
 # Roughly what a process can use of each: less than the label, where ECC or the driver takes some.
@@ -14,8 +14,7 @@ GPU_GIB = {
 USABLE_SHARE = 0.985
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     name: str
     is_gpu: bool
     capacity: int | None = None

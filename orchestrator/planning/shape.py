@@ -1,8 +1,7 @@
 """A model's sizes, from its `config.json`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 UNGATED = frozenset(
     {"gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "phi", "opt", "bloom", "falcon",
@@ -11,8 +10,7 @@ UNGATED = frozenset(
 TIED_BY_DEFAULT = ("gpt2", "gpt_bigcode", "gemma", "opt", "bloom", "starcoder", "cohere", "smollm")
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     layers: int
     hidden: int
     query_width: int

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from orchestrator.wording import counted
+
 
 def number(value: float | None, spec: str = ".3f") -> str:
     return "-" if value is None else format(value, spec)
@@ -15,7 +17,7 @@ def interval(ci95: Sequence[float] | None, spec: str = ".3f") -> str:
 def score_line(score: dict[str, Any]) -> str:
     line = (
         f"{score['set']} at step {score['step']}: mean reward {number(score['mean_reward'])} "
-        f"(95% interval {interval(score['ci95'])}, {score['n']} tasks)"
+        f"(95% interval {interval(score['ci95'])}, {counted(score['n'], 'task')})"
     )
     if rates := score.get("pass_at_k"):
         k = max(rates, key=int)

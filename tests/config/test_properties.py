@@ -10,6 +10,7 @@ import tomli_w
 from jsonschema import Draft202012Validator
 
 from orchestrator.bundled import CONFIGS
+from orchestrator.checks.acceptance import accept
 from orchestrator.checks.verdict import judge
 from orchestrator.cli.plans import plan_lines
 from orchestrator.config.diagnostics import ConfigError
@@ -127,8 +128,9 @@ def test_a_mutated_config_ends_in_a_plan_or_in_diagnostics_at_real_lines(folder,
             if each.severity != "note" and each.place.file == str(path):
                 assert each.place.source in ("", text.split("\n")[each.place.line - 1])
         try:
-            outcomes.add(next(iter([*plan_lines(verdict.accepted()[1])]))[:4])
+            outcomes.add("\n".join(plan_lines(accept(verdict)[1]))[:4])
         except ConfigError:
+            assert any(each.severity == "error" for each in verdict.diagnostics)
             outcomes.add("refused")
     assert outcomes == {"Plan", "refused"}
 
