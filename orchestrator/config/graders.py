@@ -11,8 +11,9 @@ from pydantic import (
     PositiveInt,
 )
 
-from orchestrator.config.section import ImportPath, Name, Section, Text
+from orchestrator.config.section import FilePath, ImportPath, Name, Section, Text, Url, VariableName
 
+Seconds = Annotated[float, Field(gt=0, le=86_400)]
 GRADER_KEYWORDS = ("completion", "task", "messages")
 
 
@@ -86,13 +87,110 @@ class PythonGraderConfig(GraderSection):
     """Calls at once. Left out: one for a plain function, no limit for an async one."""
 
 
+class CodeGraderSection(GraderSection):
+    timeout_s: Seconds = 10.0
+    """For all of a reply's tests. Past it the reply has failed."""
+    partial_credit: bool = False
+    """Score the share of tests that pass, in place of all or nothing."""
+
+
+class UnitTestsGraderConfig(CodeGraderSection):
+    """1 if the reply's Python code passes the row's tests."""
+
+    kind: Literal["unit_tests"]
+    tests: Text | None = None
+    """The column with the tests, as source or as a list of asserts. Left out: `test`, or else
+    `test_list`."""
+    setup: Text | None = None
+    """The column with code that runs before them. Left out: `test_imports` and
+    `test_setup_code`, where the row has them."""
+    entry_point: Text = "entry_point"
+    """The column that names the function under test."""
+    starter: Text = "prompt"
+    """The column with the code that a reply may continue, if that is Python."""
+    solution: Text | None = None
+    """The column with a reference solution, which preflight tries. Left out:
+    `canonical_solution` or `code`, where the row has one."""
+
+
+class IoTestsGraderConfig(CodeGraderSection):
+    """1 if the reply's Python program prints the expected output for each input."""
+
+    kind: Literal["io_tests"]
+    timeout_s: Seconds = 10.0
+    """For one case. Past it the reply has failed that case and those after it."""
+    tests: Text = "tests"
+    """The column with the cases: a list of `input` and `output`, or the lists `inputs` and
+    `outputs`."""
+    solution: Text | None = None
+    """The column with a reference program, which preflight tries. Left out: `solution`, where
+    the row has one."""
+
+
+class PropertyGraderConfig(CodeGraderSection):
+    """1 if the reply's function agrees with the row's reference on random inputs."""
+
+    kind: Literal["property"]
+    generator: Text = "generator"
+    """The column with the source of `generate(rng)`, which returns one call's arguments."""
+    solution: Text | None = None
+    """The column with the reference. Left out: `canonical_solution` or `code`."""
+    entry_point: Text = "entry_point"
+    """The column that names the function under test."""
+    starter: Text = "prompt"
+    """The column with the code that a reply may continue, if that is Python."""
+    cases: Annotated[int, Field(ge=1, le=10_000)] = 16
+    """Inputs for each reply."""
+    seeding: Literal["group", "independent", "fixed"] = "group"
+    """Whether the inputs are the same within a group, new for each reply, or always the same."""
+
+
+class ScriptGraderConfig(GraderSection):
+    """Your own program, in a sandbox of its own. Its last line of output is the score."""
+
+    kind: Literal["script"]
+    script: FilePath
+    """A Python file, or a file that starts with `#!`. It reads the attempt as JSON from stdin."""
+    files: list[FilePath] = []
+    """Copied beside it."""
+    timeout_s: Seconds = 60.0
+    """Past it there is no reward."""
+
+
+class JudgeGraderConfig(GraderSection):
+    """A model behind an OpenAI-compatible endpoint scores the reply by your rubric."""
+
+    kind: Literal["judge"]
+    url: Url
+    """The endpoint, ending in `/v1`."""
+    model: Text
+    """The judge's name there."""
+    rubric: Text
+    """What earns a high score. Jinja over the row, so that it can hold a reference answer."""
+    api_key_env: VariableName | None = None
+    """The environment variable that holds the endpoint's key."""
+    scale: PositiveInt = 10
+    """The judge gives 0 to this, and the score is its share of that."""
+    max_tokens: PositiveInt = 512
+    """For the judge's reply."""
+    timeout_s: Seconds = 120.0
+    """For one request."""
+    concurrency: PositiveInt = 16
+    """Requests at once."""
+
+
 GraderConfig = Annotated[
     MathGraderConfig
     | ExactGraderConfig
     | RegexGraderConfig
     | JsonGraderConfig
     | LengthGraderConfig
-    | PythonGraderConfig,
+    | PythonGraderConfig
+    | UnitTestsGraderConfig
+    | IoTestsGraderConfig
+    | PropertyGraderConfig
+    | ScriptGraderConfig
+    | JudgeGraderConfig,
     Field(discriminator="kind"),
 ]
 

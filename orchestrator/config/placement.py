@@ -75,10 +75,3 @@ class TopologyConfig(Section):
     """Trainer processes of a split without GPUs."""
     vllm: dict[str, JsonValue] | None = None
     """Further options for the vLLM server."""
-
-
-class SandboxConfig(Section):
-    """Where a model's code runs."""
-
-    backend: Literal["local", "container", "collimate", "subprocess"] = "local"
-    """`subprocess` does not isolate."""

@@ -10,8 +10,9 @@ from orchestrator.config.environment import DatasetConfig, Environments, Prompte
 from orchestrator.config.evaluation import EvaluationConfig
 from orchestrator.config.graders import GraderConfig
 from orchestrator.config.model import ModelConfig
-from orchestrator.config.placement import ComputeConfig, SandboxConfig, TopologyConfig
+from orchestrator.config.placement import ComputeConfig, TopologyConfig
 from orchestrator.config.rollout import RolloutConfig
+from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.config.section import Section, Text, left_out
 from orchestrator.config.stages import SftStage
 from orchestrator.config.training import TrainingConfig

@@ -11,5 +11,8 @@ class Grader:
         """Any exception means no reward; all but `GraderError` are retried first."""
         raise NotImplementedError
 
-    def close(self) -> None:
+    async def start(self) -> None:
+        """Raise `InputError` if what it needs, such as a server, is not there."""
+
+    async def close(self) -> None:
         """Release what the grader holds."""

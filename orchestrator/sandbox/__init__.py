@@ -1,0 +1,1 @@
+"""Places where code that can't be trusted runs. One file or folder per back end."""

@@ -1,0 +1,117 @@
+"""Hands out sandboxes, and sees to it that each one is closed."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.errors import describe
+from orchestrator.sandbox.protocol import Backend, Sandbox, SandboxError
+
+log = logging.getLogger(__name__)
+
+OPEN_DEADLINE_S = 120.0
+CLEANUP_DEADLINE_S = 30.0
+REMOTE_CONCURRENCY = 24
+
+
+class Sandboxes:
+    """The back end starts when it is first needed."""
+
+    def __init__(self, config: SandboxConfig, hidden: Sequence[Path] = ()) -> None:
+        self._backend = build_backend(config, hidden)
+        usual = REMOTE_CONCURRENCY if config.backend == "collimate" else cores()
+        self.concurrency = config.concurrency or usual
+        self._slots = asyncio.Semaphore(self.concurrency)
+        self._starting: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Raises `InputError` if the back end can't work here."""
+        self._starting = self._starting or asyncio.create_task(self._start())
+        await asyncio.shield(self._starting)
+
+    @asynccontextmanager
+    async def fresh(self) -> AsyncIterator[Sandbox]:
+        await self.start()
+        async with self._slots:
+            opening = asyncio.create_task(self._open())
+            try:
+                yield await asyncio.shield(opening)
+            finally:
+                await clean_up(_close_once_open(opening))
+
+    async def close(self) -> None:
+        if self._starting:
+            self._starting.cancel()
+            await clean_up(self._close_backend(self._starting))
+
+    async def _start(self) -> None:
+        await self._backend.start()
+        for caveat in self._backend.caveats:
+            log.warning("sandbox: %s", caveat)
+
+    async def _open(self) -> Sandbox:
+        try:
+            async with asyncio.timeout(OPEN_DEADLINE_S):
+                return await self._backend.open()
+        except TimeoutError:
+            raise SandboxError("open", f"no sandbox within {OPEN_DEADLINE_S:g} s") from None
+
+    async def _close_backend(self, starting: asyncio.Task[None]) -> None:
+        await asyncio.gather(starting, return_exceptions=True)
+        await self._backend.close()
+
+
+async def _close_once_open(opening: asyncio.Task[Sandbox]) -> None:
+    """One that arrives after its caller was cancelled is closed too."""
+    try:
+        sandbox = await opening
+    except Exception:
+        return  # the caller was told
+    await sandbox.close()
+
+
+async def clean_up(work: Awaitable[None]) -> None:
+    """Runs to its end or its deadline, however often the caller is cancelled meanwhile.
+    A failure is logged, since it must not change a reward."""
+    loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
+    deadline, cancellation = loop.time() + CLEANUP_DEADLINE_S, None
+    while not task.done() and (left := deadline - loop.time()) > 0:
+        try:
+            await asyncio.wait([task], timeout=left)
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if task.cancel():
+        log.warning("a sandbox was not cleaned up within %g s", CLEANUP_DEADLINE_S)
+    elif not task.cancelled() and (failure := task.exception()):
+        log.warning("a sandbox was not cleaned up: %s", describe(failure))
+    if cancellation:
+        raise cancellation
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def build_backend(config: SandboxConfig, hidden: Sequence[Path]) -> Backend:
+    """Only the chosen one is imported."""
+    match config.backend:
+        case "local":
+            from orchestrator.sandbox.local.backend import LocalBackend
+
+            return LocalBackend(config, hidden)
+        case "container":
+            from orchestrator.sandbox.container import ContainerBackend
+
+            return ContainerBackend(config)
+        case "collimate":
+            from orchestrator.sandbox.collimate.backend import CollimateBackend
+
+            return CollimateBackend(config)
+        case "subprocess":
+            from orchestrator.sandbox.subprocess import SubprocessBackend
+
+            return SubprocessBackend(config)

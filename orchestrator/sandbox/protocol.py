@@ -1,0 +1,83 @@
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+MAX_OUTPUT_BYTES = 10 * 2**20
+FILE_DEADLINE_S = 30.0
+PYTHON = "python"
+"""As the first word of a command, this stands for the back end's interpreter."""
+
+Limit = Literal["time", "memory", "processes"]
+
+
+class SandboxError(Exception):
+    """The sandbox failed, which says nothing about the code in it."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+        """A word to count failures by."""
+
+
+class SandboxFileError(Exception):
+    """A file can't be written or read, though the sandbox is well."""
+
+
+@dataclass(frozen=True, slots=True)
+class Execution:
+    exit_code: int
+    """As a shell gives it: 128 and the number for a signal, 127 for no such program."""
+    stdout: bytes = b""
+    stderr: bytes = b""
+    is_truncated: bool = False
+    """Whether a stream was longer than `MAX_OUTPUT_BYTES`, and so lost its beginning."""
+    exceeded: Limit | None = None
+    """The limit for which it was killed. One that only makes a call fail is not named here."""
+
+
+class Sandbox(ABC):
+    """Files last as long as it does, and processes as long as their command. It runs one
+    command at a time, in its scratch folder."""
+
+    @abstractmethod
+    async def exec(self, command: Sequence[str], timeout_s: float, stdin: bytes = b"") -> Execution:
+        """The command reads `stdin` and then its end. No other process in the sandbox is left
+        with a copy. Whatever the command does, this returns; `SandboxError` is for the rest."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Ends every process and drops every file. It may be called twice."""
+
+    # Through commands, so that a link that the code left behind can't lead outside.
+
+    async def write_file(self, path: str, content: bytes) -> None:
+        script = 'case "$1" in */*) mkdir -p -- "${1%/*}/";; esac && exec cat > "$1"'
+        await self._file_command(script, path, content)
+
+    async def read_file(self, path: str) -> bytes:
+        script = '[ -f "$1" ] || { echo "no such file" >&2; exit 1; }; exec cat < "$1"'
+        return await self._file_command(script, path)
+
+    async def _file_command(self, script: str, path: str, stdin: bytes = b"") -> bytes:
+        result = await self.exec(["sh", "-c", script, "sh", path], FILE_DEADLINE_S, stdin)
+        if result.is_truncated:
+            raise SandboxFileError(f"{path}: is larger than {MAX_OUTPUT_BYTES // 2**20} MiB")
+        if result.exit_code:
+            reason = result.stderr.decode(errors="replace").strip()[-200:]
+            raise SandboxFileError(f"{path}: {reason or f'exit code {result.exit_code}'}")
+        return result.stdout
+
+
+class Backend(Protocol):
+    async def start(self) -> None:
+        """Raises `InputError`, with the remedy, if it can't work here."""
+
+    async def open(self) -> Sandbox: ...
+
+    async def close(self) -> None:
+        """Also ends the sandboxes that are still open."""
+
+    @property
+    def caveats(self) -> Sequence[str]:
+        """After `start`: what it can't enforce here, as sentences."""
