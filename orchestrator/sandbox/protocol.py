@@ -11,6 +11,10 @@ PYTHON = "python"
 Limit = Literal["time", "memory", "processes"]
 
 
+class Program(str):
+    """Python source of rlrun's own, for `-c`, which a back end may therefore compile outside."""
+
+
 class SandboxError(Exception):
     """The sandbox failed, which says nothing about the code in it."""
 
@@ -81,3 +85,7 @@ class Backend(Protocol):
     @property
     def caveats(self) -> Sequence[str]:
         """After `start`: what it can't enforce here, as sentences."""
+
+
+def last_line(output: bytes) -> str:
+    return output[-2000:].decode(errors="replace").strip().rpartition("\n")[2]

@@ -1,0 +1,1 @@
+"""The default back end: a warm Python inside bubblewrap, which forks each sandbox."""

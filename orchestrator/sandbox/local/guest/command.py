@@ -1,0 +1,75 @@
+"""Becomes the command. Python code runs in this process, which is already warm."""
+
+import atexit
+import builtins
+import marshal
+import os
+import signal
+import sys
+import traceback
+from types import CodeType, ModuleType
+from typing import NoReturn
+
+from orchestrator.sandbox.local.guest import kernel
+
+
+def run(request: int, *streams: int) -> NoReturn:
+    words, compiled = marshal.loads(os.read(request, os.fstat(request).st_size))
+    for target, descriptor in enumerate(streams):
+        os.dup2(descriptor, target)
+    os.closerange(3, max(request, *streams) + 1)
+    os.setsid()  # or signalling its own group would reach the other sandboxes
+    kernel.set_inspectable(True)
+    match words:
+        case ["python", "-c", source, *arguments]:
+            _interpret(compiled or source, ["-c", *arguments], "")
+        case ["python", file, *_] if not file.startswith("-") and os.path.isfile(file):
+            with open(file, "rb") as script:
+                source = script.read()
+            _interpret(source, words[1:], os.path.dirname(os.path.abspath(file)))
+        case ["python", *arguments]:
+            _execute([sys.executable, *arguments])
+    _execute(words)
+
+
+def _execute(words: list[str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(words[0], words)
+    except (OSError, ValueError) as error:
+        os.write(2, os.fsencode(f"{words[0]}: {error}\n"))
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def _interpret(source: str | bytes | CodeType, argv: list[str], folder: str) -> NoReturn:
+    """As `python` would, from its start to its end."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update({"__builtins__": builtins} | ({"__file__": argv[0]} if folder else {}))
+    sys.argv, sys.path[0] = argv, folder
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if numpy_random := sys.modules.get("numpy.random"):  # `random` reseeds by itself
+        numpy_random.seed()
+    code = 0
+    try:
+        if not isinstance(source, CodeType):
+            source = compile(source, argv[0] if folder else "<string>", "exec")
+        exec(source, vars(main))
+    except SystemExit as stop:
+        code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        if not isinstance(stop.code, int | None):
+            print(stop.code, file=sys.stderr)
+    except BaseException as error:
+        own = error.__traceback__ and error.__traceback__.tb_next
+        traceback.print_exception(type(error), error, own)
+        code = 1
+    try:
+        if threading := sys.modules.get("threading"):
+            threading._shutdown()
+        atexit._run_exitfuncs()
+        vars(main).clear()  # closes, and so flushes, the files that it left open
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__):
+            if stream and not getattr(stream, "closed", False):
+                stream.flush()
+    finally:
+        os._exit(code & 0xFF)

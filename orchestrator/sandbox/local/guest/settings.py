@@ -1,0 +1,20 @@
+"""What the host and the server agree on."""
+
+from typing import NamedTuple
+
+SCRATCH = "/tmp/work"
+READY, RUN, KILL = b"ready", b"run", b"kill"
+MAX_MESSAGE_BYTES = 4096
+# Waiting for a core is not held against a command, up to this many times its time.
+MAX_STRETCH = 4
+
+
+class Settings(NamedTuple):
+    control_fd: int
+    clone_number: int
+    preload: list[str]
+    memory_bytes: int
+    processes: int
+    disk_bytes: int
+    under_tmp: list[str]
+    """Folders of the interpreter that a sandbox's own /tmp would cover."""
