@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from orchestrator.checks.verdict import Verdict, judge
 from orchestrator.config.diagnostics import Diagnostic, Place
-from orchestrator.config.run import Config
+from orchestrator.config.fields import all_keys
+from orchestrator.errors import nearest
 
 OTHER_TOOLS = frozenset({"pyproject.toml", "Cargo.toml", "ruff.toml", "uv.toml", "taplo.toml"})
 # A run folder's config is a record, and a virtual environment's files are not the user's.
@@ -66,17 +67,15 @@ def _toml_files(folder: Path) -> Iterator[Path]:
 
 
 def _is_another_tools(verdict: Verdict) -> bool:
-    """A misspelt table doesn't make it so: that leaves nothing missing."""
     if not verdict.draft or verdict.draft.document.dialect or verdict.draft.document.is_damaged:
         return False
-    keys = verdict.draft.document.files[0].data.keys()
-    lacks_model = any(finding.key == "model" for finding in verdict.draft.salvage.missing)
-    return bool(keys) and lacks_model and keys.isdisjoint({*Config.model_fields, "extends"})
+    keys, known = verdict.draft.document.files[0].data, {part for key in all_keys() for part in key}
+    return bool(keys) and not any(nearest(key, {*known, "extends"}, cutoff=0.75) for key in keys)
 
 
 def _is_incomplete(verdict: Verdict) -> bool:
-    return any(each.message.startswith("is required") for each in verdict.diagnostics)
+    return any(each.is_left_out and each.severity == "error" for each in verdict.diagnostics)
 
 
 def _skipped(file: Path, reason: str) -> Diagnostic:
-    return Diagnostic(Place(str(file)), "", f"skipped: {reason}", "note")
+    return Diagnostic(Place(str(file)), "", f"skipped {file.name}: {reason}", "note")

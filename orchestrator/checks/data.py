@@ -12,6 +12,7 @@ from orchestrator.checks.data_findings import (
     absent_columns,
     no_such_file,
     row_findings,
+    template_findings,
 )
 from orchestrator.checks.data_scan import Demands, Scan, scan_file, scan_tasks
 from orchestrator.checks.data_sets import Selection, overlaps, too_few
@@ -193,7 +194,7 @@ class _Surveyor:
         self._longest = max(self._longest, source.scan.longest_prompt)
         for cause, finding in absent_columns(source):
             self._findings.setdefault((finding.key, cause.columns), finding)
-        for finding in row_findings(source):
+        for finding in (*row_findings(source), *template_findings(source)):
             self._add(finding)
         return source
 

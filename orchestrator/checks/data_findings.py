@@ -1,5 +1,6 @@
 """Words what a scan found, at the config's keys."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -35,7 +36,7 @@ class Usage:
         if not isinstance(setting, int):
             return self.prompt_keys if setting else ()
         graders, *others = self.keys["graders"]
-        return (f"{graders}.{setting}", *others)
+        return (f"{graders}.{setting}.answer", f"{graders}.{setting}.kind", *others)
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,28 @@ def absent_columns(source: Source) -> Iterator[tuple[Cause, Finding]]:
         names = " or ".join(f"`{column}`" for column in cause.columns)
         message = f"no row of {source.name} has a column {names}, only {list_names(present)}; {fix}"
         key = source.key if cause.setting is None else usage.key(cause.setting)
-        related = tuple(k for k in (source.key, *usage.rests_on(cause.setting)) if k != key)
+        grounds = (source.key if source.file else key, *usage.rests_on(cause.setting))
+        related = tuple(each for each in grounds if each != key)
         yield cause, Finding(key, message, related=related)
+
+
+def template_findings(source: Source) -> Iterator[Finding]:
+    """Templates that are valid Jinja, but don't take from the row what they were meant to."""
+    scan, usage = source.scan, source.usage
+    slips = [
+        (setting, column)
+        for setting, text in zip(("prompt", "system"), usage.demands.templates or (), strict=False)
+        if text and not re.search(r"\{[{%]", text)
+        for column in re.findall(r"(?<!boxed)\{(\w+)\}", text)
+        if fold(column) in map(fold, scan.columns)
+    ]
+    is_constant = len(scan.prompts) > 1 and all(p == scan.prompts[0] for p in scan.prompts)
+    for setting, column in slips:
+        message = f"`{{{column}}}` stays as it is; to fill in the column, write {{{{ {column} }}}}"
+        yield Finding(usage.key(setting), message, "error" if is_constant else "warning")
+    if is_constant and not slips:
+        message = f"every row of {source.name} gives the same prompt; use a column in it"
+        yield Finding(usage.key("prompt"), message, "warning", usage.prompt_keys)
 
 
 def row_findings(source: Source) -> Iterator[Finding]:
@@ -102,6 +123,8 @@ def no_such_file(key: str, path: Path) -> Finding:
         return Finding(key, f"{path} is not a regular file; save the rows in one")
     else:
         problem, folder = f"there is no file {path}", path.parent
+    if not str(path).isprintable():
+        return Finding(key, f"{problem}; put a path with backslashes in 'single quotes'")
     names = []
     with suppress(OSError):
         names = sorted(p.name for p in folder.iterdir() if p.suffix.lower() in SUFFIXES)

@@ -38,8 +38,9 @@ def fit_findings(
     fix = f"it would fit with {', or with '.join(options)}"
     if not options:
         larger = (name for name, gib in GPU_GIB.items() if gib * GIB >= worst.peak_bytes)
-        enough = next((f", a GPU such as {name}" for name in larger), "")
-        fix = f"no setting makes up for that, so it takes more GPUs{enough} or a smaller model"
+        more = "more GPUs" + next((f", a GPU such as {name}" for name in larger), "")
+        needed = more if device.is_gpu else "more memory"
+        fix = f"no setting makes up for that, so it takes {needed} or a smaller model"
     yield Finding(
         GPU_TYPE if config.compute.gpu_type and device.is_gpu else "model.base",
         f"{'the run' if worst.role == 'all' else worst.role} needs an estimated "

@@ -6,8 +6,10 @@ from pathlib import Path
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
+from orchestrator.config.training import TrainingConfig
 
 USUAL_ROUNDS = AlgorithmConfig.model_fields["max_sampling_rounds"].default
+USUAL_KEPT = TrainingConfig.model_fields["keep_checkpoints"].default
 
 
 def idle_settings(config: Config, trains: bool) -> Iterator[Finding]:
@@ -33,6 +35,24 @@ def idle_settings(config: Config, trains: bool) -> Iterator[Finding]:
             config.rollout.max_turns > config.max_turns,
             "is above 1, but these environments end after one turn; remove it",
             "environment",
+        ),
+        (
+            "rollout.max_observation_tokens",
+            config.rollout.max_observation_tokens and config.max_turns == 1,
+            "has no effect on episodes of one turn; remove it",
+            "environment",
+        ),
+        (
+            "algorithm",
+            config.stages and algorithm.is_changed,
+            "has no effect, since no stage is one of RL; remove it",
+            "stages",
+        ),
+        (
+            "training.keep_checkpoints",
+            training.keep_checkpoints != USUAL_KEPT and not training.checkpoint_every,
+            "has no effect without checkpoint_every; set that, or remove this",
+            "training.checkpoint_every",
         ),
         (
             "algorithm.kl_in",

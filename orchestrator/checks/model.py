@@ -1,6 +1,7 @@
 """The config against the model's `config.json`."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from orchestrator.checks.model_files import (
     BrokenModelError,
@@ -8,14 +9,13 @@ from orchestrator.checks.model_files import (
     is_adapter,
     model_json,
 )
-from orchestrator.config.findings import Finding
+from orchestrator.config.findings import Finding, Severity
 from orchestrator.config.run import Config
 from orchestrator.planning.shape import Architecture
 from orchestrator.wording import either
 
 BASE = "model.base"
 PROMPT, TOTAL = "rollout.max_prompt_tokens", "rollout.max_total_tokens"
-MAX_TENSOR_PARALLEL = 64
 
 
 def inspect_model(
@@ -31,7 +31,10 @@ def inspect_model(
     except UnknownModelError as reason:
         findings.append(_skipped("the checks of context length, heads and memory", reason))
     except BrokenModelError as reason:
-        findings.append(Finding(BASE, str(reason)))
+        # An endpoint's name for a model lacks only the endpoint.
+        is_served = not trains and not Path(config.model.base).is_absolute()
+        severity: Severity = "warning" if is_served else "error"
+        findings.append(Finding(BASE, str(reason), severity, blocks_launch=True))
     if trains and is_adapter(config.model.base):
         message = (
             "is a LoRA adapter; to train on from it, merge it into its base model first "
@@ -39,7 +42,6 @@ def inspect_model(
         )
         findings.append(Finding(BASE, message))
     findings += context_faults(config, architecture.context, trains)
-    findings += _head_faults(config, architecture)
     return architecture, findings
 
 
@@ -81,28 +83,3 @@ def _reply_limits(config: Config, trains: bool) -> dict[str, int]:
     for key, each in config.evaluation.measurements() if config.set_names else ():
         keys.setdefault(each.max_new_tokens or config.rollout.max_new_tokens, key)
     return {f"{key}.max_new_tokens": limit for limit, key in keys.items()}
-
-
-def parallel_sizes(config: Config, architecture: Architecture) -> tuple[int, ...]:
-    """Those that suit the model's heads and, where their number is given, the GPUs."""
-    gpus, per_node = config.inference_gpus, config.compute.gpu_count or MAX_TENSOR_PARALLEL
-    sizes = range(1, min(per_node, MAX_TENSOR_PARALLEL) + 1)
-    return tuple(size for size in sizes if gpus % size == 0 and _suits(size, architecture))
-
-
-def _suits(size: int, architecture: Architecture) -> bool:
-    """Key/value heads are either divided among the GPUs or copied evenly to them."""
-    heads, kv_heads = architecture.heads or size, architecture.kv_heads or size
-    return heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
-
-
-def _head_faults(config: Config, architecture: Architecture) -> Iterator[Finding]:
-    size = config.topology.tensor_parallel
-    if not _suits(size, architecture):
-        yield Finding(
-            "topology.tensor_parallel",
-            f"{size} can't split the model's {architecture.heads} attention heads and "
-            f"{architecture.kv_heads} key/value heads; "
-            f"{either(parallel_sizes(config, architecture))} would suit both, and the GPUs",
-            related=(BASE,),
-        )

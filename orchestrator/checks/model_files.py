@@ -67,11 +67,11 @@ def _in_cache(hub_id: str, revision: str) -> Path | None:
 
 def _download(hub_id: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils.logging import set_verbosity_error
+    from huggingface_hub.utils.logging import ERROR, set_verbosity
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
-    set_verbosity_error()
+    set_verbosity(ERROR)
     try:
         return Path(
             hf_hub_download(hub_id, "config.json", revision=revision, etag_timeout=HUB_DEADLINE_S)

@@ -20,6 +20,14 @@ def purpose_faults(config: Config, trains: bool) -> Iterator[Finding]:
         if not config.set_names:
             message = "there is nothing to evaluate on; set it, or add [[evaluation.sets]]"
             yield Finding("environment.0.eval", message, related=("environment.0.train",))
+        elif not is_for_training(config) and _sets_training(config):
+            yield Finding(
+                "environment.0.train",
+                "is not set, so this config can only be evaluated, and [training] and [algorithm] "
+                "have no effect; set it, or remove those",
+                "warning",
+                related=(ENGINE,),
+            )
         return
     if config.topology.engine == "openai":
         yield Finding(
@@ -34,4 +42,4 @@ def purpose_faults(config: Config, trains: bool) -> Iterator[Finding]:
 
 
 def _sets_training(config: Config) -> bool:
-    return any(section != type(section)() for section in (config.algorithm, config.training))
+    return config.algorithm.is_changed or config.training.is_changed

@@ -10,7 +10,8 @@ from pathlib import Path
 from orchestrator.checks.data import survey_data
 from orchestrator.checks.idle import idle_settings
 from orchestrator.checks.languages import language_faults
-from orchestrator.checks.model import inspect_model, parallel_sizes
+from orchestrator.checks.model import inspect_model
+from orchestrator.checks.parallel import parallel_faults, parallel_sizes
 from orchestrator.checks.plugins import plugin_faults
 from orchestrator.checks.purpose import is_for_training, purpose_faults
 from orchestrator.checks.support import launch_blockers
@@ -66,6 +67,7 @@ def _examine(config: Config, trains: bool, looks_around: bool) -> tuple[Facts, l
     return facts, [
         *findings,
         *survey.findings,
+        *parallel_faults(config, architecture),
         *purpose_faults(config, trains),
         *plugin_faults(config),
         *language_faults(config),

@@ -154,14 +154,15 @@ def import_(
     from orchestrator.checks.verdict import judge
     from orchestrator.config.importing import import_file, write_new
 
-    text, account = import_file(source, out.parent if out else Path())
+    faults = [each for each in judge(source, (), "validate").diagnostics if each.severity != "note"]
+    errors = [each.statement for each in faults if each.severity == "error"]
+    text, account = import_file(source, out.parent if out else Path(), errors)
     if out:
         write_new(out, text)
     else:
         typer.echo(text, nl=False)
     say("\n".join(account), err=not out)
-    diagnostics = judge(source, (), "validate").diagnostics
-    show([each for each in diagnostics if each.severity != "note"], err=True)
+    show(faults, err=True)
 
 
 @app.command()

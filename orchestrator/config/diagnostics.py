@@ -9,10 +9,11 @@ from orchestrator.config.findings import Severity
 from orchestrator.errors import InputError
 
 COMMAND_LINE = "--set"
+ESCAPES = str.maketrans({"\n": "\\n", "\t": "\\t"})
 MAX_SHOWN_CHARACTERS = 160
 # A line that is faulted for holding a secret must not copy it into a log.
 SECRET = re.compile(
-    r"""(?i)((?:api[_-]?key\w*|token|secret|password|authorization)["']?\s*=\s*["']?)[^"']+"""
+    r"""(?i)((?:api[_-]?key\w*|(?:\b|hf_|auth_|access_)token|secret|password|authorization)["']?\s*=\s*["']?)[^"']+"""
     r"|(://[^/:@\s]*:)[^/\s]+(?=@)"
 )
 
@@ -40,6 +41,8 @@ class Diagnostic:
     severity: Severity = "error"
     related: tuple[Place, ...] = field(default=(), compare=False)
     blocks_launch: bool = False
+    is_left_out: bool = field(default=False, compare=False)
+    """Whether the key is not written, so that a file that extends this one might supply it."""
 
     @property
     def statement(self) -> str:
@@ -47,7 +50,7 @@ class Diagnostic:
 
     def __str__(self) -> str:
         # One line, whatever text it quotes, so that no tool takes part of it for something else.
-        lines = [f"{self.place}: {self.severity}: {self.statement}".replace("\n", "\\n")]
+        lines = [f"{self.place}: {self.severity}: {self.statement}".translate(ESCAPES)]
         for place in dict.fromkeys((self.place, *self.related)):
             if self.severity != "note" and (source := place.excerpt):
                 elsewhere = f"    (in {place.file})" if place.file != self.place.file else ""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,6 +41,11 @@ class Document:
         """Raises `ConfigError` only where there is nothing to go on with."""
         document = cls(read_chain(path))
         document.faults += [fault for file in document.files for fault in file.syntax_faults()]
+        for child, base in pairwise(document.files):
+            if recognise(base.data):
+                child.refuse(
+                    ("extends",), f"names a synth-ai file; first `rlrun import {base.path}`"
+                )
         for file in reversed(document.files):
             document.data = _merge(document.data, file.data)
         document.data.pop("extends", None)
@@ -50,7 +55,7 @@ class Document:
                 pending.append(Override.read(text))
             except ConfigError as error:
                 document.faults += error.diagnostics
-        if dialect := recognise(document.data):
+        if dialect := recognise(document.files[0].data):
             pending = document._translate(dialect, pending)
         document.data.setdefault("name", path.stem[:200] or "run")
         document.overrides = document._apply(pending)
@@ -64,16 +69,25 @@ class Document:
     def diagnose(self, finding: Finding) -> Diagnostic:
         """Points at the finding's key or, where that is left to its default, at a related one."""
         located = [self._locate(split_key(key)) for key in (finding.key, *finding.related)]
-        written = [place for place, _, is_written in located if is_written]
-        nearest, key, _ = located[0]
+        nearest, key, is_written = located[0]
+        # A related table stands for any of its keys, and its header shows nothing.
+        shown = [nearest] * is_written + [
+            place for place, related, is_there in located[1:] if is_there and "." in related
+        ]
         if finding.file:
-            place, written = _data_place(finding.file, finding.line), []
+            place, shown = _data_place(finding.file, finding.line), []
         elif finding.severity == "note" and not finding.blocks_launch:
-            place, written = Place(str(self.files[0].path)), []
+            place = Place(str(self.files[0].path))
         else:
-            place = written[0] if written else nearest
+            place = shown[0] if shown else nearest
         return Diagnostic(
-            place, key, finding.message, finding.severity, tuple(written), finding.blocks_launch
+            place,
+            key,
+            finding.message,
+            finding.severity,
+            related=tuple(shown),
+            blocks_launch=finding.blocks_launch,
+            is_left_out=not is_written,
         )
 
     def relabelled_preset(self) -> str | None:

@@ -21,6 +21,8 @@ RESERVED_KINDS = frozenset(
 )  # fmt: skip
 # What other tools call the same thing.
 SYNONYMS = {
+    "eval": "evaluation", "train": "training", "env": "environment", "kl": "kl_coef",
+    "stop_token": "stop", "stop_strings": "stop",
     "lr": "learning_rate", "max_steps": "steps", "num_steps": "steps",
     "save_steps": "checkpoint_every", "eval_steps": "every", "beta": "kl_coef",
     "r": "rank", "lora_alpha": "alpha",
@@ -166,6 +168,8 @@ def _unknown_key(location: tuple[int | str, ...], parts: Parts) -> Fault:
     if not outer:
         own.append("extends")
     name = SYNONYMS.get(key, key)
+    if name not in own and any(home[-1] == key for home in all_keys()):
+        name = key
     meant = name if name in own else nearest(name, own, cutoff=0.8)
     table = tuple(part for part in outer if not part.isdecimal())
     homes = [home for home in all_keys() if home[-1] == name and home[:-1] != table]

@@ -42,8 +42,8 @@ class ComputeConfig(Section):
     executor: Literal["local", "ray", "slurm"] = "local"
     """What starts the jobs."""
     gpu_type: Text | None = None
-    """Part of the GPU's name, such as H100. Plans are made for it, and a run on another is
-    refused."""
+    """Words of the GPU's name, and perhaps its size: `H100`, `A100 40GB`. Plans are made for it,
+    and a run on another is refused."""
     gpu_count: NonNegativeInt | None = None
     """Per node; 0 forces the CPU. Left out: a GPU if there is one."""
     nodes: PositiveInt = 1

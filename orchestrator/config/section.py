@@ -23,6 +23,11 @@ class Section(BaseModel):
         defer_build=True,  # most sections are only ever validated as part of the whole
     )
 
+    @property
+    def is_changed(self) -> bool:
+        """Whether any value differs from its default."""
+        return bool(self.model_fields_set) and self.model_dump() != type(self)().model_dump()
+
 
 def left_out() -> Any:
     """The default of a table: as if it were there and empty. Calling its class would build

@@ -81,7 +81,9 @@ def _render(template: RowTemplate, key: str, task: Task) -> str:
         reason = f"{error.message}; the row has {list_columns(task.row)}"
         raise MissingColumnError(task, f"{failure}: {reason}") from None
     except Exception as error:
-        raise RowError(task, f"{failure}: {describe(error)}") from None
+        is_text = isinstance(error, TypeError) and "str" in str(error)
+        fix = "; to calculate with a column of text, write `column | int`" * is_text
+        raise RowError(task, f"{failure}: {describe(error)}{fix}") from None
 
 
 def _own_prompt(task: Task) -> Any:

@@ -69,6 +69,7 @@ class _RowJinja(ImmutableSandboxedEnvironment):
 
 
 JINJA = _RowJinja(undefined=StrictUndefined, finalize=_refuse_null, keep_trailing_newline=True)
+del JINJA.filters["random"], JINJA.globals["lipsum"]  # no seed would fix what they give
 JINJA.tests["none"] = lambda value: value is None or isinstance(value, _Null)
 
 

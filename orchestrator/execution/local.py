@@ -1,6 +1,5 @@
 """Runs a plan's jobs one after another in this process."""
 
-import gc
 import logging
 
 import torch
@@ -11,6 +10,7 @@ from orchestrator.errors import RunError
 from orchestrator.jobs import evaluate, preflight, rl
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Plan
+from orchestrator.processes.memory import release_memory
 from orchestrator.processes.signals import run_async
 from orchestrator.progress import Progress
 from orchestrator.store.run_folder import RunFolder
@@ -45,7 +45,7 @@ async def _run_jobs(workspace: Workspace) -> None:
         log.info("%s: %s", job.name, job.description)
         workspace.progress.begin_stage(job.name)
         await JOBS[job.kind](job, workspace)
-        gc.collect()  # the next job loads weights of its own
+        release_memory()
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -63,6 +63,7 @@ def _check_disk(workspace: Workspace) -> None:
 async def _check_all_tasks(workspace: Workspace) -> None:
     faults: list[str] = []
     trained_on: set[int] = set()
+    was_warned = any("also trained on" in notice for notice in workspace.plan.notices)
     for environment in workspace.environments if workspace.plan.trains else ():
         rules, tasks = workspace.rules(workspace.config.rollout), environment.train_tasks
         trained_on.update(await _check_tasks(workspace, environment, tasks, rules, faults))
@@ -71,7 +72,7 @@ async def _check_all_tasks(workspace: Workspace) -> None:
         rules, name = workspace.rules(held_out.measurement), held_out.name
         prompts = await _check_tasks(workspace, held_out.environment, held_out.tasks, rules, faults)
         log.info("%s: %s to evaluate on", name, counted(len(held_out.tasks), "task"))
-        if leaked := sum(prompt in trained_on for prompt in prompts):
+        if not was_warned and (leaked := sum(prompt in trained_on for prompt in prompts)):
             log.warning("%d prompts of %s are also trained on, so not held out", leaked, name)
     _refuse(faults)
 

@@ -1,5 +1,6 @@
 import torch
 
+from orchestrator.config.gpu_type import GpuType
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.placement import ComputeConfig
 from orchestrator.errors import InputError
@@ -15,9 +16,12 @@ def choose_device(compute: ComputeConfig) -> torch.device:
                 "to run on the CPU, add --set compute.gpu_count=0"
             )
         return torch.device("cpu")
-    name = torch.cuda.get_device_name()
-    if compute.gpu_type and compute.gpu_type.casefold() not in name.casefold():
-        raise InputError(f"compute.gpu_type: asks for {compute.gpu_type}, but this GPU is {name}")
+    name, total = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[1]
+    if compute.gpu_type and not GpuType.read(compute.gpu_type).describes(name, total):
+        raise InputError(
+            f"compute.gpu_type: asks for {compute.gpu_type}, but this GPU is {name}, "
+            f"with {total / 2**30:.0f} GB"
+        )
     return torch.device("cuda")
 
 

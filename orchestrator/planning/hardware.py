@@ -1,7 +1,8 @@
 """The devices that a plan is made for."""
 
-import re
 from typing import NamedTuple
+
+from orchestrator.config.gpu_type import GpuType
 
 GIB = 2**30
 # Roughly what a process can use of each: less than the label, where ECC or the driver takes some.
@@ -11,6 +12,7 @@ GPU_GIB = {
     "A100": 79, "H100": 79, "H800": 79, "H20": 95, "GH200": 94.5, "H200": 139, "B200": 178,
     "MI300X": 191,
 }  # fmt: skip
+WITHOUT_BFLOAT16 = frozenset({"T4", "V100", "V100S", "P100", "P40", "1080", "2080"})
 USABLE_SHARE = 0.985
 
 
@@ -20,11 +22,14 @@ class Device(NamedTuple):
     capacity: int | None = None
     """In bytes."""
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.is_gpu and WITHOUT_BFLOAT16.isdisjoint(GpuType.read(self.name).words)
+
 
 def named_gpu(name: str) -> Device:
     """A size in the name wins, as in A100-SXM4-40GB."""
-    words = re.split(r"[^A-Z0-9]+", name.upper().replace("RTX", " "))
-    size = next((GPU_GIB[word] for word in words if word in GPU_GIB), None)
-    if stated := re.search(r"(?<![A-Z\d])(\d{1,4}) ?GI?B", name.upper()):
-        size = int(stated[1]) * USABLE_SHARE
-    return Device(name, is_gpu=True, capacity=int(size * GIB) if size else None)
+    words, stated = GpuType.read(name)
+    known = next((GPU_GIB[word] for word in words if word in GPU_GIB), 0)
+    size = stated * USABLE_SHARE if stated else known
+    return Device(name, is_gpu=True, capacity=int(size * GIB) or None)

@@ -41,6 +41,7 @@ def remedies(work: Workload, parallel_sizes: tuple[int, ...]) -> tuple[dict[str,
 
 def _options(work: Workload, parallel_sizes: tuple[int, ...]) -> Iterator[tuple[str, list[Any]]]:
     """The values to try for each setting, from mild to strong."""
+    device = work.device
     if work.trains:
         longest = work.prompt_tokens + work.reply_tokens
         yield "micro_batch_tokens", _halvings(work.micro_batch_tokens, max(1, longest // 2))
@@ -48,7 +49,10 @@ def _options(work: Workload, parallel_sizes: tuple[int, ...]) -> Iterator[tuple[
     yield "concurrency", _halvings(work.concurrency, 1)
     if work.uses_vllm:
         yield "tensor_parallel", [size for size in parallel_sizes if size > work.tensor_parallel]
-    yield "dtype", ["bfloat16"] * (work.dtype == "float32")
+    yield (
+        "dtype",
+        ["bfloat16"] * (work.dtype == "float32" and (device.has_bfloat16 or not device.is_gpu)),
+    )
     if work.trains:
         yield "lora_rank", [LORA_RANK] * (not work.lora_rank or work.lora_rank > LORA_RANK)
 

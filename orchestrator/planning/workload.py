@@ -63,7 +63,7 @@ class Workload:
         elif trains:
             sampling.append((rollout.batch_size, rollout.group_size, prompt + reply))
         automatic = DEFAULT_MICRO_BATCH_TOKENS["cuda" if device.is_gpu else "cpu"]
-        usual_dtype = "bfloat16" if device.is_gpu else "float32"
+        usual_dtype = "bfloat16" if device.has_bfloat16 else "float32"
         return cls(
             shape=facts.shape,
             device=device,

@@ -18,6 +18,10 @@ MARKS = {  # UTF-32 first, as its mark begins with that of UTF-16
 # Bytes that Windows-1252 lacks or hardly uses, and whole words outside ASCII, as in Cyrillic.
 NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d\xff]|[\xc0-\xff]{4}|(?:[\x82\x83].){3}")
 NOT_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
+# Western text that is UTF-8 by chance, as an accented letter before a quote or a no-break space.
+LETTER_THEN_PUNCTUATION = re.compile(
+    rb"[\xc4\xc7-\xdf\xe0\xe1\xe3-\xef][\x85\x91-\x94\x96\x97\xa0\xab\xbb]+"
+)
 
 
 def as_text(file: BinaryIO) -> tuple[TextIO, Remark | None]:
@@ -85,4 +89,5 @@ def _is_windows_1252(file: BinaryIO) -> bool:
     if any(map(NOT_WESTERN.search, _chunks(file))):
         return False
     as_utf8 = codecs.iterdecode(_chunks(file), "utf-8", "surrogateescape")
-    return not any(map(NOT_ASCII.search, as_utf8))
+    characters = (match[0] for text in as_utf8 for match in NOT_ASCII.finditer(text))
+    return all(LETTER_THEN_PUNCTUATION.fullmatch(each.encode()) for each in characters)

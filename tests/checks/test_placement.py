@@ -48,7 +48,7 @@ def test_a_sound_gpu_config_validates_without_a_gpu(cluster, overrides):
         (["topology.type=multi_node", "compute.executor=ray"], "compute.nodes: multi_node needs 2 or more"),
         ([*TWO_NODES, "compute.gpu_count=4", "compute.executor=local"], "the local executor has one node"),
         (["compute.gpu_count=4", "compute.nodes=2"], 'unless topology.type is "multi_node"'),
-        (["topology.gpus_for_inference=6", "topology.gpus_for_training=2", "topology.tensor_parallel=4"], "4 does not divide the 6 inference GPUs"),
+        (["topology.gpus_for_inference=6", "topology.gpus_for_training=2", "topology.tensor_parallel=4"], "4 does not divide the 6 inference GPUs; 1 or 2 would do"),
         (["compute.gpu_count=12", "topology.gpus_for_inference=8", "topology.tensor_parallel=8"], "28 attention heads and 4 key/value heads; 1, 2 or 4 would"),
         (["compute.gpu_count=11", "topology.gpus_for_inference=7", "topology.tensor_parallel=7"], "key/value heads; 1 would"),
         ([*TWO_NODES, "compute.nodes=4", "compute.gpu_count=2", "topology.tensor_parallel=4"], "more than the GPUs of one node (2)"),
@@ -67,7 +67,9 @@ def test_a_sound_gpu_config_validates_without_a_gpu(cluster, overrides):
         (["topology={engine='openai'}"], "topology.url: is required"),
         (["topology={engine='openai', url='http://localhost:1'}", "training.steps=3"], "can be evaluated but not trained"),
         (["topology.url=http://me:secret@localhost"], "holds a password"),
-        (["topology.url=http://localhost", "topology.api_key_env=sk-123"], "not the secret"),
+        (["topology.url=http://localhost"], "gpus_for_inference: can't be honoured unless topology.url is left out"),
+        (["topology.vllm={max-model-len=9}"], "set rollout.max_total_tokens"),
+        (["topology={engine='vllm', url='http://localhost'}", "topology.api_key_env=sk-123"], "not the secret"),
     ],
 )  # fmt: skip
 def test_a_contradiction_is_reported_once_with_values_that_would_work(cluster, overrides, message):

@@ -101,6 +101,7 @@ def test_a_fault_in_a_default_points_at_the_line_that_brought_it_about(path):
         ("[[environment.graders]]\nkind = 'exactt'\nignore_case = 1", [(6, "environment.graders.0.kind"), (7, "environment.graders.0.ignore_case")]),
         ("[[environment.graders]]\nkind = 'other'\nown_key = 1", [(6, "environment.graders.0.kind")]),
         ("[[environment.graders]]\nkind = 'python'\nfuncton = 'a:b'", [(7, "environment.graders.0.functon")]),
+        ("[[environment.graders]]\nkind = 'exact'\nweight = 'x'\nanswer = 'gone'", [(7, "environment.graders.0.weight"), (8, "environment.graders.0.answer")]),
         ("[[environment.graders]]\nkind = 'python'", [(5, "environment.graders.0.function")]),
     ],
 )  # fmt: skip
@@ -144,10 +145,15 @@ def test_the_pass_goes_on_after_bad_syntax(path):
         ("operations = 'add'", 'write ["add"]'),
         ("seed = 1", "`seed` (above the first table)"),
         ("[environment.graders]\nkind = 'math'", "[[environment.graders]], with double brackets"),
+        ("[eval]\nevery = 5", "did you mean `evaluation`"),
+        ("[algorithm]\nkl = 0.1", "did you mean `kl_coef`"),
+        ("prompt = 'Solve: {question}'", "`{question}` stays as it is"),
+        ("prompt = '{{ range(9) | random }}'", "No filter named 'random'"),
+        ("[training]\nkeep_checkpoints = 5", "no effect without checkpoint_every"),
         ("[rollout]\ntop_k = 20", "use `top_p`"),
         ("[training]\nnum_generations = 4", "`rollout.group_size`"),
     ],
-    ids=range(15),
+    ids=range(20),
 )
 def test_a_common_slip_gets_its_fix(path, text, message):
     assert message in only_fault(write(path, MINIMAL, text))
@@ -201,3 +207,15 @@ def test_a_folder_is_searched_and_a_shared_fault_reported_once(path):
     assert "Checked 3 configs: 1 error." in rlrun("validate", folder).stdout
     (path.parent / "empty").mkdir()
     assert "no config in this folder" in only_fault(path.parent / "empty")
+
+
+def test_a_file_of_misspelt_keys_is_a_config_and_a_base_may_leave_things_to_its_children(path):
+    write(
+        path.with_name("base.toml"),
+        MINIMAL,
+        "[compute]\ngpu_count = 2\n[topology]\ntype = 'single_node_split'",
+    )
+    write(path, "extends = 'base.toml'\n[topology]\ngpus_for_inference = 1\ngpus_for_training = 1")
+    assert faults(path.parent) == []
+    write(path.with_name("other.toml"), "extend = 'base.toml'")
+    assert "did you mean `extends`" in str(faults(path.parent))

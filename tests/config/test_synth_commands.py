@@ -7,7 +7,7 @@ import tomli_w
 
 from orchestrator.config.loading import load_config
 from tests.config.test_synth import SOURCES, edited
-from tests.configs import faults, only_fault, plan, write
+from tests.configs import faults, model_folder, only_fault, plan, write
 from tests.project import rlrun, write_lines
 
 
@@ -84,4 +84,16 @@ def test_a_faulty_source_is_imported_without_its_secret(source):
     result = rlrun("import", source("rl", 'training.max_turns = 9\npolicy.headers.Key = "hunter2"'))
     assert tomllib.loads(result.stdout)["rollout"]["max_turns"] == 2
     assert "`training.max_turns` is 9" in result.stderr
+    assert "`training.max_turns` is 9" in result.stdout.splitlines()[1]
     assert "hunter2" not in result.output
+
+
+def test_a_models_folder_is_still_found_from_the_imported_file(source, tmp_path):
+    model = model_folder(tmp_path / "weights")
+    rlrun("import", source("rl", 'model.base = "weights"'), "-o", tmp_path / "out/job.toml")
+    assert load_config(tmp_path / "out/job.toml").model.base == str(model)
+
+
+def test_a_source_must_be_imported_before_it_is_extended(source, tmp_path):
+    child = write(tmp_path / "child.toml", f"extends = '{source('rl')}'")
+    assert "first `rlrun import" in only_fault(child)

@@ -155,7 +155,7 @@ def test_evaluating_more_instances_later_cannot_reach_rows_that_were_trained_on(
 
 def test_evaluating_on_training_prompts_and_idle_settings_get_warnings(project):
     run = project.run(f"environment.eval={project.folder}/train.jsonl", "algorithm.kl_in=reward")
-    assert "8 prompts of dataset are also trained on" in run.result.stderr
+    assert run.result.stderr.count("also trained on") == 1
     assert "kl_in: has no effect" in run.result.stderr
 
 

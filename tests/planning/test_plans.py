@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from orchestrator.config.gpu_type import GpuType
 from orchestrator.planning.hardware import named_gpu
 from orchestrator.planning.shape import Architecture
 from tests.configs import MINIMAL, SEVEN_B, faults, flags, model_folder, plan, write
@@ -105,7 +106,7 @@ def test_a_split_is_placed_and_estimated_by_role(path):
         ("compute.gpu_type=A10G",),
         ("compute.gpu_type=A100-40GB", "model.dtype=float32", "rollout.max_new_tokens=4000"),
         ("model.lora={}", "rollout={max_new_tokens=8000, concurrency=512, prompts_per_step=64}"),
-        (*SPLIT, "compute.gpu_type=T4", "model.lora={}"),
+        (*SPLIT, "compute.gpu_type=A10 16GB", "model.lora={}"),
     ],
 )
 def test_every_remedy_that_is_offered_fits_and_needs_all_its_settings(path, overrides):
@@ -124,10 +125,32 @@ def test_where_no_setting_helps_it_says_so(path):
 
 @pytest.mark.parametrize(
     ("name", "gib"),
-    [("h100", 79), ("NVIDIA A10G", 22), ("A100-SXM4-40GB", 39.4), ("RTX4090", 23.6), ("L40S", 44.3), ("Z9 48 GB", 47.28)],
+    [("h100", 79), ("NVIDIA A10G", 22), ("A100-SXM4-40GB", 39.4), ("RTX4090", 23.6), ("L40S", 44.3), ("Z9 48 GB", 47.28), ("A100-40", 39.4), ("a100 40g", 39.4)],
 )  # fmt: skip
 def test_a_gpu_is_known_by_its_name(name, gib):
     assert named_gpu(name).capacity == pytest.approx(gib * 2**30)
+
+
+@pytest.mark.parametrize(
+    ("asked", "name", "gib", "is_accepted"),
+    [
+        ("RTX 6000 Ada 48GB", "NVIDIA RTX 6000 Ada Generation", 47, True),
+        ("A100 40GB", "NVIDIA A100-SXM4-40GB", 39, True),
+        ("rtx4090", "NVIDIA GeForce RTX 4090", 24, True),
+        ("A100 80GB", "NVIDIA A100-SXM4-40GB", 39, False),
+        ("A10", "NVIDIA A100-SXM4-40GB", 39, False),
+    ],
+)
+def test_a_launch_reads_the_name_as_the_plan_does(asked, name, gib, is_accepted):
+    assert GpuType.read(asked).describes(name, gib * 2**30) == is_accepted
+
+
+def test_a_gpu_without_bfloat16_is_planned_in_float32(path):
+    weights = [
+        plan(path, f"compute.gpu_type={name}")["memory"][0]["parts"]["weights"]
+        for name in ("T4", "L4")
+    ]
+    assert weights[0] == 2 * weights[1]
 
 
 def test_what_is_not_known_is_not_guessed(path):
@@ -141,4 +164,5 @@ def test_a_config_that_only_evaluates_plans_that(path):
     environment = "environment={kind='dataset', eval='%s', graders=[{kind='exact'}]}"
     environment %= path.with_name("e.jsonl")
     assert [job["kind"] for job in plan(path, environment)["jobs"]] == ["preflight", "evaluate"]
+    assert "can only be evaluated" in faults(path, environment, "training.steps=500")[0]["message"]
     assert "is required to train" in rlrun("launch", path, "--set", environment).stderr

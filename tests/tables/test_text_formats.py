@@ -274,3 +274,9 @@ def test_a_mutated_file_gives_rows_or_remarks_and_never_raises(table, name):
             at = rng.randrange(len(content))
             content[at : at + rng.randrange(3)] = [rng.choice(b'"\\,;\n\r{}[]:\0\xe9 ')]
         assert list(table(name, bytes(content)).scan())
+
+
+@pytest.mark.parametrize("text", ["Was heißt „Fuß“?", "»Er weiß«", "NÃO É…", "«\xa0café\xa0»"])
+def test_windows_1252_that_is_partly_valid_utf8_by_chance_is_read(tmp_path, text):
+    (tmp_path / "a.csv").write_bytes(f"question,answer\n{text},1\n".encode("cp1252"))
+    assert [record.row["question"] for record in Table(tmp_path / "a.csv", [])] == [text]

@@ -3,17 +3,25 @@
 from collections.abc import Iterator
 
 from orchestrator.config.findings import Finding
-from orchestrator.config.rules.numbers import nearby
+from orchestrator.config.keys import join_key
 from orchestrator.config.run import GradingConfig
-from orchestrator.wording import either
 
 TYPE, ENGINE, EXECUTOR = "topology.type", "topology.engine", "compute.executor"
-GPU_COUNT, NODES = "compute.gpu_count", "compute.nodes"
+GPU_COUNT, NODES, PARALLEL = "compute.gpu_count", "compute.nodes", "topology.tensor_parallel"
 INFERENCE, TRAINING, REFERENCE = SPLIT = (
     "topology.gpus_for_inference",
     "topology.gpus_for_training",
     "topology.gpus_for_reference",
 )
+OWNED_OPTIONS = {
+    "model": "model.base",
+    "revision": "model.revision",
+    "dtype": "model.dtype",
+    "max_model_len": "rollout.max_total_tokens",
+    "tensor_parallel_size": "topology.tensor_parallel",
+    "data_parallel_size": INFERENCE,
+    "api_key": "topology.api_key_env",
+}
 
 
 def _keys_are_honoured(config: GradingConfig) -> Iterator[Finding]:
@@ -29,9 +37,12 @@ def _keys_are_honoured(config: GradingConfig) -> Iterator[Finding]:
         ("topology.cpu_trainers", topology.cpu_trainers > 1, not compute.gpu_count, GPU_COUNT, "0"),
         ("rollout.max_staleness", config.rollout.max_staleness, is_split, TYPE, split),
         (NODES, compute.nodes > 1, topology.type == "multi_node", TYPE, '"multi_node"'),
-        ("topology.tensor_parallel", topology.tensor_parallel > 1, is_vllm, ENGINE, '"vllm"'),
+        (PARALLEL, topology.tensor_parallel > 1, is_vllm, ENGINE, '"vllm"'),
         ("topology.vllm", topology.vllm, is_vllm, ENGINE, '"vllm"'),
         ("topology.url", topology.url, topology.engine != "builtin", ENGINE, '"vllm" or "openai"'),
+        (INFERENCE, topology.gpus_for_inference, not topology.url, "topology.url", "left out"),
+        (PARALLEL, topology.tensor_parallel > 1, not topology.url, "topology.url", "left out"),
+        ("topology.vllm", topology.vllm, not topology.url, "topology.url", "left out"),
         ("topology.api_key_env", topology.api_key_env, topology.url, "topology.url", "a URL"),
         (TYPE, is_split, topology.engine != "openai", ENGINE, '"builtin" or "vllm"'),
         ("compute.slurm", compute.slurm, compute.executor == "slurm", EXECUTOR, '"slurm"'),
@@ -101,24 +112,11 @@ def _reference_is_used(config: GradingConfig) -> Iterator[Finding]:
         )
 
 
-def _replicas_are_whole(config: GradingConfig) -> Iterator[Finding]:
-    size, gpus = config.topology.tensor_parallel, config.inference_gpus
-    if size == 1 or config.topology.url or (not gpus and config.topology.type != "colocated"):
-        return
-    per_node = config.compute.gpu_count or gpus or 1
-
-    def fits(size: int) -> bool:
-        return size <= per_node and (gpus or 1) % size == 0
-
-    if not fits(size):
-        reason = f"does not divide the {gpus} inference GPUs"
-        if size > per_node:
-            reason = f"is more than the GPUs of one node ({config.compute.gpu_count or gpus})"
-        yield Finding(
-            "topology.tensor_parallel",
-            f"{size} {reason}; {either(sorted(nearby(size, fits, count=4)) or [1])} would fit",
-            related=(INFERENCE, GPU_COUNT, TYPE),
-        )
+def _server_options_are_free(config: GradingConfig) -> Iterator[Finding]:
+    for option in config.topology.vllm or ():
+        if own := OWNED_OPTIONS.get(option.strip("-").replace("-", "_")):
+            key = join_key(("topology", "vllm", option))
+            yield Finding(key, f"is for rlrun to pass, so that it can be checked; set {own}")
 
 
 def _endpoint_is_named(config: GradingConfig) -> Iterator[Finding]:
@@ -132,6 +130,6 @@ RULES = (
     _nodes_can_be_reached,
     _split_adds_up,
     _reference_is_used,
-    _replicas_are_whole,
+    _server_options_are_free,
     _endpoint_is_named,
 )

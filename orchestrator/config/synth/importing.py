@@ -1,6 +1,6 @@
 """The native file that `rlrun import` writes, and its account of the source's keys."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tomli_w
@@ -11,14 +11,19 @@ from orchestrator.config.synth.translation import Translation
 DATA_KEYS = ("data", "validation_data")
 
 
-def native_text(translation: Translation, rebase: Callable[[str], str] = str) -> str:
+def native_text(
+    translation: Translation, rebase: Callable[[str], str] = str, faults: Sequence[str] = ()
+) -> str:
     """`rebase` is given each data path as the source has it, and returns the one to write."""
     native = translation.native
     document = {key: native[key] for key in Config.model_fields if key in native}
     if "stages" in document:
         document["stages"] = [_rebased(stage, rebase) for stage in document["stages"]]
     comments = ["What became of each key of the synth-ai file:", *account_lines(translation)]
-    return "\n".join([tomli_w.dumps(document), *(f"# {line}" for line in comments), ""])
+    # The file may be valid where the source was not, since a contradiction has to be settled.
+    heading = ["Errors of the synth-ai file; check what was written for them:", *faults, ""]
+    preamble = [f"# {_printable(line)}".rstrip() for line in heading if faults]
+    return "\n".join([*preamble, tomli_w.dumps(document), *(f"# {line}" for line in comments), ""])
 
 
 def account_lines(translation: Translation) -> list[str]:
