@@ -1,0 +1,97 @@
+"""Runs tests against a reply's code in a sandbox, and reads the checker's verdict."""
+
+import json
+import re
+import secrets
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from typing import Literal
+
+from orchestrator.errors import GraderError
+from orchestrator.grading.code import harness
+from orchestrator.records import Grade
+from orchestrator.sandbox.pool import Sandboxes
+from orchestrator.sandbox.protocol import PYTHON, Execution, Program, SandboxError, last_line
+
+Step = tuple[str, Literal["given", "setup", "test"]]
+"""Source, and whether it comes with the problem, prepares the tests, or is one."""
+
+HARNESS_FILES = ("wire.py", "candidate.py", "solution.py", "checker.py")
+
+
+@dataclass(frozen=True)
+class Suite:
+    steps: tuple[Step, ...]
+    own: tuple[str, ...] = ()
+    """Names that are the reply's to define, whatever else has them."""
+
+    @property
+    def size(self) -> int:
+        return sum(role == "test" for _, role in self.steps)
+
+
+async def run_suite(
+    sandboxes: Sandboxes,
+    suite: Suite,
+    code: list[str],
+    seed: int,
+    timeout_s: float,
+    partial_credit: bool,
+) -> Grade:
+    # Only the checker learns this, so no other process can write a line that counts.
+    secret = secrets.token_hex(16)
+    job = {
+        "secret": secret,
+        "code": code,
+        "steps": suite.steps,
+        "own": suite.own,
+        "seed": seed,
+        "goes_on": partial_credit,
+    }
+    async with sandboxes.fresh() as sandbox:
+        run = await sandbox.exec([PYTHON, "-c", _program()], timeout_s, json.dumps(job).encode())
+    events = [json.loads(line) for line in re.findall(f"{secret} (.*)\n".encode(), run.stdout)]
+    failure = next((detail for event, detail in events if event == "failed"), "")
+    # Once the reply's code has started, whatever goes wrong may be its doing. An error then
+    # would let it escape the zero.
+    was_silenced = run.is_truncated or (run.exit_code > 128 and not run.exceeded)
+    if ["started", ""] not in events and not was_silenced:
+        _blame_the_tests(run, failure)
+    passed = sum(event == "passed" for event, _ in events)
+    if run.exceeded and run.exceeded != "time":
+        passed = 0
+    return scored(passed, suite.size, failure or ending(run, timeout_s), partial_credit)
+
+
+def scored(passed: int, size: int, failure: str, partial_credit: bool) -> Grade:
+    if passed == size:
+        return Grade(1.0, detail="passed")
+    if partial_credit:
+        return Grade(passed / size, detail=f"passed {passed} of {size}; {failure}")
+    return Grade(0.0, detail=failure)
+
+
+def ending(run: Execution, timeout_s: float) -> str:
+    if run.exceeded == "time":
+        return f"not done within timeout_s ({timeout_s:g})"
+    if run.exceeded:
+        return f"killed at the sandbox's limit on {run.exceeded}"
+    return f"ended with exit code {run.exit_code}: {last_line(run.stderr):.200}".removesuffix(": ")
+
+
+def _blame_the_tests(run: Execution, failure: str) -> None:
+    if failure:
+        raise GraderError(f"the tests fail before they use the reply: {failure}")
+    if run.exceeded:
+        raise GraderError(f"the tests reach the limit on {run.exceeded} before they use the reply")
+    if run.exit_code:
+        raise SandboxError("checker", f"the checker did not start: {last_line(run.stderr)}")
+    raise GraderError("the tests never use the reply's code")
+
+
+@cache
+def _program() -> Program:
+    sources = (resources.files(harness).joinpath(name).read_text("utf-8") for name in HARNESS_FILES)
+    joined = re.sub(r"(?m)^from orchestrator\..*$", "", "\n".join(sources))
+    return Program(f"{joined}\ncheck()\n")

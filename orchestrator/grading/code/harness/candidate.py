@@ -1,0 +1,84 @@
+"""The process that runs the model's code. Nothing here is trusted: the code can change all of it."""
+
+import os
+import random
+import sys
+from functools import partial
+from types import ModuleType
+from typing import Any, NoReturn
+
+from orchestrator.grading.code.harness.wire import Wire
+
+NOBODY = 65534
+
+
+class Candidate:
+    def __init__(self, reader: int, writer: int) -> None:
+        self._wire = Wire(reader, writer, lambda number: self._callback())
+        self._module = sys.modules["solution"] = ModuleType("solution")
+
+    def serve(self) -> NoReturn:
+        while True:
+            self._answer(*self._wire.receive())
+
+    def _answer(self, operation: str, target: Any, *operands: Any) -> None:
+        try:
+            result = self._perform(operation, target, *operands)
+            # One that returns nothing was called for what it does to its arguments.
+            changed = operands[0] if operation == "call" and result is None else None
+            reply = self._wire.encode("returned", result, changed)
+        except Exception as error:
+            kinds = [kind.__name__ for kind in type(error).__mro__]
+            reply = self._wire.encode("raised", kinds, str(error)[:200])
+        self._wire.send(reply)
+
+    def _perform(self, operation: str, target: Any, *operands: Any) -> Any:
+        match operation:
+            case "load":
+                random.seed(0)  # so that a verdict can be repeated
+                for source in target:
+                    exec(compile(source, "solution.py", "exec"), vars(self._module))
+                return None
+            case "name":
+                if target not in vars(self._module):
+                    raise NameError(f"the reply does not define `{target}`")
+                return vars(self._module)[target]
+            case "call":
+                return target(*operands[0], **operands[1])
+            case "next":
+                return next(([item] for item in target), [])
+        functions: dict[str, Any] = {
+            "getattr": getattr, "setattr": setattr, "bool": bool, "len": len, "iter": iter,
+            "str": str, "getitem": lambda container, key: container[key],
+        }  # fmt: skip
+        return functions[operation](target, *operands)
+
+    def _callback(self) -> Any:
+        """A function of the tests, which runs on their side."""
+
+        def callback(*arguments: Any, **keywords: Any) -> Any:
+            self._wire.send(self._wire.encode("callback", callback, [arguments, keywords]))
+            while (message := self._wire.receive())[0] != "returned":
+                self._answer(*message)
+            return message[1]
+
+        return callback
+
+
+def become_candidate(reader: int, writer: int) -> NoReturn:
+    try:
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for stream in (0, 1, 2):
+            os.dup2(nothing, stream)
+        if os.getuid() == 0 and _anyone_can_read(os.__file__):  # root could read the checker
+            os.setgroups([])
+            os.setgid(NOBODY)
+            os.setuid(NOBODY)
+        Candidate(reader, writer).serve()
+    finally:
+        os._exit(1)
+
+
+def _anyone_can_read(path: str) -> bool:
+    parent = os.path.dirname(path)
+    return parent == path or (bool(os.stat(parent).st_mode & 1) and _anyone_can_read(parent))

@@ -1,0 +1,124 @@
+"""The model's code as the tests see it: at the far end of a wire."""
+
+import builtins
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from orchestrator.grading.code.harness.wire import Wire
+
+
+class Broken(BaseException):
+    """The candidate ended or spoke out of turn. No `except Exception` of a test may hide that."""
+
+
+class Solution:
+    def __init__(self, reader: int, writer: int, sources: list[str], on_start: Callable[[], None]):
+        self._wire = Wire(reader, writer, lambda _: Remote(self))
+        self._sources = sources
+        self._on_start = on_start
+        self.has_started = False
+        self.failure = ""
+
+    def named(self, name: str) -> Any:
+        """The code is run only now, so that whatever fails earlier is the tests' own fault."""
+        if not self.has_started:
+            self.has_started = True
+            self._on_start()
+            try:
+                self.ask("load", self._sources)
+            except Exception as error:
+                self.failure = f"the code does not load: {type(error).__name__}: {error}"
+        return self.ask("name", name)
+
+    def ask(self, *request: Any) -> Any:
+        line = self._wire.encode(*request)
+        while True:
+            kind, value, more = self._exchange(line)
+            if kind == "raised":
+                raise _like(value, more)
+            if kind == "returned":
+                if request[0] == "call" and value is None:
+                    _update(request[2], more)
+                return value
+            if type(value) not in (FunctionType, BuiltinFunctionType, type):
+                raise TypeError(f"the tests can't hand over a {type(value).__name__}")
+            line = self._wire.encode("returned", value(*more[0], **more[1]))
+
+    def _exchange(self, line: bytes) -> tuple[str, Any, Any]:
+        if not self.failure:
+            try:
+                self._wire.send(line)
+                kind, value, more = self._wire.receive()
+                if kind in ("returned", "raised", "callback"):
+                    return kind, value, more
+                raise ValueError(kind)
+            except (EOFError, BrokenPipeError):
+                self.failure = "the code ended its process"
+            except Exception:
+                self.failure = "the code sent something that is not plain data"
+        raise Broken(self.failure)
+
+
+class Remote:
+    """An object of the candidate's. It has no comparison or arithmetic: those would show the
+    candidate what is expected, and let it give the verdict."""
+
+    __slots__ = ("__ask",)
+
+    def __init__(self, solution: Solution) -> None:
+        object.__setattr__(self, "_Remote__ask", solution.ask)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.__ask("call", self, arguments, keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # libraries ask for these to learn how to compare
+            raise AttributeError(name)
+        return self.__ask("getattr", self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.__ask("setattr", self, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__ask("getitem", self, key)
+
+    def __bool__(self) -> bool:
+        return bool(self.__ask("bool", self))
+
+    def __len__(self) -> int:
+        return int(self.__ask("len", self))
+
+    def __str__(self) -> str:
+        return str(self.__ask("str", self))
+
+    def __repr__(self) -> str:
+        return "<an object that is not plain data>"
+
+    def __next__(self) -> Any:
+        return next(iter(self.__ask("next", self)))
+
+    def __iter__(self) -> Iterator[Any]:
+        iterator = self.__ask("iter", self)
+        while items := self.__ask("next", iterator):
+            yield items[0]
+
+
+def _like(kinds: list[str], message: str) -> Exception:
+    """The nearest built-in exception, so that a test can expect one."""
+    for name in kinds:
+        kind = getattr(builtins, name, None)
+        # StopIteration would end a test's loop early and unnoticed.
+        if isinstance(kind, type) and issubclass(kind, Exception) and "Stop" not in name:
+            try:
+                return kind(str(message))
+            except TypeError:  # it takes other arguments
+                continue
+    return Exception(str(message))
+
+
+def _update(arguments: Any, changed: Any) -> None:
+    for own, theirs in zip(arguments, changed or (), strict=False):
+        if type(own) is type(theirs) and isinstance(own, (list, dict, set)):
+            own.clear()
+            (own.extend if isinstance(own, list) else own.update)(theirs)

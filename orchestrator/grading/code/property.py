@@ -1,0 +1,79 @@
+from orchestrator.config.graders import PropertyGraderConfig
+from orchestrator.errors import GraderError
+from orchestrator.grading.code.base import SandboxedGrader
+from orchestrator.grading.code.checking import Step, Suite, run_suite
+from orchestrator.grading.code.extraction import defines
+from orchestrator.grading.code.rows import Problem, parse
+from orchestrator.grading.gold import gold_text, present
+from orchestrator.records import Attempt, Grade, Task
+from orchestrator.sandbox.pool import Sandboxes
+from orchestrator.seeding import derive_seed
+
+# All inputs are drawn in the checker before the reply's code starts, so it can't affect them.
+PREPARATION = """
+import copy as __copy, math as __math, random as __random
+
+def __agree(got, wanted):
+    if isinstance(wanted, float) and type(got) in (int, float):
+        return __math.isclose(got, wanted, rel_tol=1e-6, abs_tol=1e-9) or (got != got and wanted != wanted)
+    if isinstance(wanted, (list, tuple)):
+        alike = isinstance(got, list if isinstance(wanted, list) else tuple)
+        return alike and len(got) == len(wanted) and all(map(__agree, got, wanted))
+    if isinstance(wanted, dict):
+        alike = isinstance(got, dict) and got.keys() == wanted.keys()
+        return alike and all(__agree(got[key], wanted[key]) for key in wanted)
+    return got == wanted
+
+def __outcome(function, arguments):
+    arguments = __copy.deepcopy(arguments)
+    result = function(*arguments)
+    return result, arguments if result is None else None
+
+def __try(number):
+    got = __outcome(__solution__({name!r}), __inputs[number])
+    assert __agree(got, __wanted[number]), f"{{__inputs[number]!r:.80}} gives {{got[0]!r:.60}}"
+
+__rng = __random.Random({seed})
+__inputs = [generate(__rng) for _ in range({cases})]
+__inputs = [each if isinstance(each, tuple) else (each,) for each in __inputs]
+__wanted = [__outcome({name}, arguments) for arguments in __inputs]
+"""
+
+
+class PropertyGrader(SandboxedGrader):
+    def __init__(self, config: PropertyGraderConfig, sandboxes: Sandboxes) -> None:
+        super().__init__(sandboxes)
+        self._config = config
+
+    def check(self, task: Task) -> None:
+        problem, sources = self._read(task)
+        for source in sources:
+            parse(source, f"{self._config.generator}` or the reference of `{problem.entry_point}")
+
+    async def rehearse(self, task: Task) -> None:
+        await self._try_reference(task, Problem.of(task, self._config).reference)
+
+    async def grade(self, task: Task, attempt: Attempt) -> Grade:
+        config, (problem, sources) = self._config, self._read(task)
+        seeds = {"group": attempt.group_seed, "independent": attempt.seed, "fixed": 0}
+        seed = derive_seed(config.seeding, seeds[config.seeding])
+        preparation = PREPARATION.format(name=problem.entry_point, seed=seed, cases=config.cases)
+        steps: list[Step] = [(source, "setup") for source in (*sources, preparation)]
+        steps += [(f"__try({number})", "test") for number in range(config.cases)]
+        code = problem.sources(attempt.completion)
+        return await run_suite(self._sandboxes, config, Suite(tuple(steps)), code, seed)
+
+    def _read(self, task: Task) -> tuple[Problem, list[str]]:
+        """With the sources of the reference and the generator."""
+        config = self._config
+        gold_text(task, config.entry_point)
+        reference = gold_text(task, present(task, config.columns["solution"]))
+        problem, generator = Problem.of(task, config), gold_text(task, config.generator)
+        sources = problem.completed(reference)
+        for column, source, name in (
+            (config.generator, generator, "generate"),
+            ("the reference", sources[-1], str(problem.entry_point)),
+        ):
+            if not defines(source, [name]):
+                raise GraderError(f"{column} does not define `{name}`; add that function")
+        return problem, [*sources, generator]

@@ -1,0 +1,85 @@
+"""Reads a programming problem from a row. The row is the user's, so its code may be parsed."""
+
+import ast
+import json
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from orchestrator.config.graders import FunctionGraderSection
+from orchestrator.errors import GraderError
+from orchestrator.grading.code.extraction import continued, defines, extract_code
+from orchestrator.grading.gold import gold_text
+from orchestrator.records import Task
+from orchestrator.tables.columns import ABSENT, look_up
+
+SOLUTION_COLUMNS = ("canonical_solution", "code")
+
+
+@dataclass(frozen=True)
+class Problem:
+    entry_point: str | None
+    starter: str
+    """Python that ends in the function's head, if the row has that."""
+    reference: str | None
+
+    @classmethod
+    def of(cls, task: Task, config: FunctionGraderSection) -> "Problem":
+        entry_point = (first_text(task, [config.entry_point]) or "").strip() or None
+        if entry_point and not entry_point.isidentifier():
+            raise GraderError(f"`{config.entry_point}` is {entry_point!r:.80}, which is no name")
+        starter = first_text(task, [config.starter]) or ""
+        is_python = entry_point and defines(starter, [entry_point]) and _with_body(starter)
+        reference = first_text(task, SOLUTION_COLUMNS)
+        if config.solution:
+            reference = gold_text(task, config.solution)
+        return cls(entry_point, starter if is_python else "", reference)
+
+    @property
+    def given(self) -> str:
+        """The starter's imports and helpers, with a stub of the function."""
+        return _with_body(self.starter)
+
+    def sources(self, completion: str, names: Sequence[str] = ()) -> list[str]:
+        """What to run for a reply, in order."""
+        return self.completed(extract_code(completion, [self.entry_point] if self.entry_point else names))
+
+    def completed(self, code: str) -> list[str]:
+        if self.starter and self.entry_point and not defines(code, [self.entry_point]):
+            return [continued(self.starter, code)]
+        return [self.given, code]
+
+
+def first_text(task: Task, columns: Sequence[str]) -> str | None:
+    values = (look_up(task.row, column) for column in columns)
+    return next((value for value in values if isinstance(value, str) and value.strip()), None)
+
+
+def structured(task: Task, column: str) -> Any:
+    """A list or an object, also where a CSV cell holds it as JSON or as Python wrote it."""
+    value = look_up(task.row, column)
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return read(value)
+    return None if value is ABSENT else value
+
+
+def parse(source: str, column: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise GraderError(f"`{column}` is not valid Python: {error}") from None
+
+
+@lru_cache(maxsize=1024)
+def _with_body(starter: str) -> str:
+    for source in (starter, continued(starter, "pass")):
+        with suppress(GraderError):
+            parse(source, "")
+            return source
+    return ""
