@@ -1,0 +1,1 @@
+"""Sandboxes on a Collimate service: its daemons, or its gateway."""
