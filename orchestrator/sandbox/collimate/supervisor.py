@@ -14,6 +14,7 @@ import select
 import signal
 import sys
 import time
+import warnings  # noqa: F401 (execvpe imports it late, when the new user may not be able to)
 
 STARTED, ENDED, SPILLED = "rlrun-started", "rlrun-ended", "spilled"
 # The service passes on 16 MiB, and base64 adds a third.
