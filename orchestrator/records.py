@@ -27,6 +27,8 @@ class Attempt:
     token_count: int | None = None
     """Tokens sampled in the whole episode; unknown where no model was involved."""
     group_seed: int = 0
+    seed: int = 0
+    """The rollout's own."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,19 +17,19 @@ from orchestrator.checks.data_findings import (
 from orchestrator.checks.data_scan import Demands, Scan, scan_file, scan_tasks
 from orchestrator.checks.data_sets import Selection, overlaps, too_few
 from orchestrator.config.data import HubData
-from orchestrator.config.environment import ArithmeticConfig, DatasetConfig, PromptedConfig
+from orchestrator.config.environment import DatasetConfig, GeneratedConfig, PromptedConfig
 from orchestrator.config.evaluation import EvaluationSet
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
-from orchestrator.environments.arithmetic import generate, split_sizes
+from orchestrator.environments.generated import generate, split_sizes
 from orchestrator.environments.inheritance import NO_GRADERS, owner
 from orchestrator.environments.split import NOTHING_TO_HOLD_OUT, hold_out
-from orchestrator.environments.templates import compile_template
 from orchestrator.errors import InputError, describe
-from orchestrator.grading.gold import gold_column, gold_reader
+from orchestrator.grading.gold import gold_reader
+from orchestrator.tables.templates import compile_template
 
 SETTINGS = ("prompt", "system", "graders")
-ARITHMETIC_SAMPLE = 64
+GENERATED_SAMPLE = 64
 CACHE = Cache()
 
 
@@ -68,8 +68,8 @@ class _Surveyor:
 
     def environment(self, key: str, config: PromptedConfig) -> None:
         usage = self._usage(key, dict.fromkeys(SETTINGS, config), config)
-        if isinstance(config, ArithmeticConfig):
-            train, held_out = self._arithmetic(key, config, usage)
+        if isinstance(config, GeneratedConfig):
+            train, held_out = self._generated(key, config, usage)
         elif config.eval:
             train = self.read(f"{key}.train", config.train, usage)
             held_out = self.read(f"{key}.eval", config.eval, usage)
@@ -141,18 +141,18 @@ class _Surveyor:
                 are_valid = False
                 self._add(Finding(keys[setting][0], str(error)))
         golds = tuple(
-            (index, column, gold_reader(grader))
+            ((index, setting), columns, gold_reader(grader))
             for index, grader in enumerate(owners["graders"].graders or ())
-            if (column := gold_column(grader))
+            for setting, columns in grader.columns.items()
         )
         return Usage(Demands(templates if are_valid else None, golds), keys)
 
-    def _arithmetic(
-        self, key: str, config: ArithmeticConfig, usage: Usage
+    def _generated(
+        self, key: str, config: GeneratedConfig, usage: Usage
     ) -> tuple[Selection | None, Selection | None]:
         """Its tasks are all alike, so a few stand for the rest."""
-        identity = (tuple(config.operations), config.max_operand, usage.demands)
-        sample = islice(generate(config), ARITHMETIC_SAMPLE)
+        identity = (repr(config), usage.demands)
+        sample = islice(generate(config), GENERATED_SAMPLE)
         scan = CACHE.get(identity, lambda: scan_tasks(list(sample), usage.demands), _weight)
         source = self._report(Source(key, None, usage, scan))
         related = (f"{key}.operations", f"{key}.max_operand", *usage.prompt_keys)

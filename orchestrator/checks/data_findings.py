@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 
-from orchestrator.checks.data_scan import SHOWN_FAULTS, Cause, Demands, Scan
+from orchestrator.checks.data_scan import SHOWN_FAULTS, Cause, Demands, GraderKey, Scan
 from orchestrator.config.findings import Finding, Severity
 from orchestrator.environments.prompts import NAME_YOURS, OWN_PROMPT_COLUMNS
 from orchestrator.tables.columns import fold, list_names
@@ -27,16 +27,16 @@ class Usage:
     def prompt_keys(self) -> tuple[str, ...]:
         return self.keys["prompt"] + self.keys["system"]
 
-    def key(self, setting: str | int) -> str:
+    def key(self, setting: str | GraderKey) -> str:
         if isinstance(setting, str):
             return self.keys[setting][0]
-        return f"{self.keys['graders'][0]}.{setting}.answer"
+        return f"{self.keys['graders'][0]}.{setting[0]}.{setting[1]}"
 
-    def rests_on(self, setting: str | int | None) -> tuple[str, ...]:
-        if not isinstance(setting, int):
+    def rests_on(self, setting: str | GraderKey | None) -> tuple[str, ...]:
+        if not isinstance(setting, tuple):
             return self.prompt_keys if setting else ()
         graders, *others = self.keys["graders"]
-        return (f"{graders}.{setting}.answer", f"{graders}.{setting}.kind", *others)
+        return (self.key(setting), f"{graders}.{setting[0]}.kind", *others)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        return Path(self.file).name if self.file else "the arithmetic tasks"
+        return Path(self.file).name if self.file else "the generated tasks"
 
     def place(self, number: int) -> str:
         return f"{self.name}{':' if self.scan.has_lines else ', row '}{number}"

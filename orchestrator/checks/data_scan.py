@@ -15,6 +15,7 @@ from orchestrator.environments.prompts import (
     fingerprint,
 )
 from orchestrator.errors import GraderError
+from orchestrator.grading.gold import present
 from orchestrator.records import Task
 from orchestrator.tables.columns import ABSENT, Row, column_names, list_columns, look_up
 from orchestrator.tables.entries import Remark
@@ -23,20 +24,23 @@ from orchestrator.tables.reader import Record, Table
 SHOWN_FAULTS = 5
 ROWS_FOR_COLUMNS = 100
 
+GraderKey = tuple[int, str]
+"""A grader's index, and one of its keys."""
+
 
 class Demands(NamedTuple):
     """What a config asks of each row."""
 
     templates: tuple[str | None, str | None] | None = None
     """`prompt` and `system`. None where no prompt is to be made."""
-    golds: tuple[tuple[int, str, Callable[[Task, str], Any]], ...] = ()
-    """For each grader that has a gold: its index, the column, and how it reads it."""
+    golds: tuple[tuple[GraderKey, tuple[str, ...], Callable[[Task, str], Any]], ...] = ()
+    """For each column that a grader needs: its key, the names that will do, and how it is read."""
     is_demonstration: bool = False
 
 
 class Cause(NamedTuple):
-    setting: str | int | None = None
-    """`prompt`, `system`, or a grader's index. None where the file alone is at fault."""
+    setting: str | GraderKey | None = None
+    """`prompt`, `system`, or a grader's key. None where the file alone is at fault."""
     columns: tuple[str, ...] = ()
     """Where a column is missing: the names that would have done."""
 
@@ -82,7 +86,7 @@ class _Scanner:
         self._demands = demands
         self._prompter = Prompter(*demands.templates) if demands.templates else None
         self._for_messages = _columns_for_messages(self._prompter, demands)
-        needs = self._for_messages + [Cause(i, (column,)) for i, column, _ in demands.golds]
+        needs = self._for_messages + [Cause(key, columns) for key, columns, _ in demands.golds]
         self.expected = [column for need in needs for column in need.columns]
         self._scan = Scan(unseen=needs)
 
@@ -108,12 +112,12 @@ class _Scanner:
             self._check_messages(number, task)
         except RowError as error:
             self._blame(number, task, error)
-        for index, column, read in self._demands.golds:
+        for key, columns, read in self._demands.golds:
             try:
-                read(task, column)
+                read(task, present(task, columns))
             except GraderError as error:
-                need = Cause(index, (column,))
-                self._fault(need if _lacks(task, need) else Cause(index), number, str(error))
+                need = Cause(key, columns)
+                self._fault(need if _lacks(task, need) else Cause(key), number, str(error))
 
     def _check_messages(self, number: int, task: Task) -> None:
         if self._demands.is_demonstration:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from orchestrator.config.findings import Finding
-from orchestrator.config.graders import JsonGraderConfig, RegexGraderConfig
+from orchestrator.config.graders import JsonGraderConfig, JudgeGraderConfig, RegexGraderConfig
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
+from orchestrator.tables.templates import compile_template
 
 
 def language_faults(config: Config) -> Iterator[Finding]:
@@ -15,7 +16,9 @@ def language_faults(config: Config) -> Iterator[Finding]:
         yield Finding("model.chat_template", fault)
     for key, graders in config.grader_lists():
         for number, grader in enumerate(graders):
-            if isinstance(grader, RegexGraderConfig):
+            if isinstance(grader, JudgeGraderConfig):
+                where = "rubric"
+            elif isinstance(grader, RegexGraderConfig):
                 where = "pattern"
             elif isinstance(grader, JsonGraderConfig) and grader.json_schema:
                 where = "json_schema"
@@ -29,7 +32,9 @@ def language_faults(config: Config) -> Iterator[Finding]:
 def _grader_fault(key: str, settings: str) -> str | None:
     """Each grader's library is imported only for a config that uses it."""
     try:
-        if key == "pattern":
+        if key == "rubric":
+            compile_template(JudgeGraderConfig.model_validate_json(settings).rubric, key)
+        elif key == "pattern":
             from orchestrator.grading.regex import RegexGrader
 
             RegexGrader(RegexGraderConfig.model_validate_json(settings))

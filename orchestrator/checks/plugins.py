@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from orchestrator.config.findings import Finding
-from orchestrator.config.graders import GRADER_KEYWORDS, PythonGraderConfig
+from orchestrator.config.graders import GRADER_KEYWORDS, PythonGraderConfig, ScriptGraderConfig
 from orchestrator.config.run import Config
 from orchestrator.errors import did_you_mean, did_you_mean_file
 
@@ -27,6 +27,12 @@ def plugin_faults(config: Config) -> Iterator[Finding]:
         for number, grader in enumerate(graders):
             if isinstance(grader, PythonGraderConfig):
                 yield from _faults(f"{key}.{number}.function", grader.function, is_grader=True)
+            elif isinstance(grader, ScriptGraderConfig):
+                files = {f"files.{index}": file for index, file in enumerate(grader.files)}
+                for name, file in ({"script": grader.script} | files).items():
+                    if not os.path.isfile(file):  # noqa: PTH113 (never raises)
+                        message = f"there is no file {file}{did_you_mean_file(Path(file))}"
+                        yield Finding(f"{key}.{number}.{name}", message)
 
 
 def _faults(key: str, import_path: str, is_grader: bool) -> Iterator[Finding]:

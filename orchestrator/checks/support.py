@@ -16,7 +16,6 @@ def launch_blockers(config: Config) -> Iterator[Finding]:
         ("compute.gpu_count", max(1, compute.gpu_count or 0), 1, ONE_PROCESS),
         ("topology.type", topology.type, "colocated", ONE_PROCESS),
         ("topology.engine", topology.engine, "builtin", ONE_PROCESS),
-        ("sandbox.backend", config.sandbox.backend, "local", "no grader runs a model's code"),
     )
     for key, value, supported, reason in settings:
         if value != supported:
@@ -24,7 +23,7 @@ def launch_blockers(config: Config) -> Iterator[Finding]:
     for number, environment in enumerate(config.environment):
         if isinstance(environment, SynthTaskAppConfig):
             key = f"environment.{number}"
-            yield _not_yet(f"{key}.kind", environment.kind, "use `dataset` or `arithmetic`")
+            yield _not_yet(f"{key}.kind", environment.kind, "use another kind")
             if not environment.url:
                 yield _left_open(f"{key}.url", "environment.url=URL")
     for number, stage in enumerate(config.stages):

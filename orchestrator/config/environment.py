@@ -79,6 +79,18 @@ class ArithmeticConfig(EnvironmentSection):
     """The reward is their weighted sum."""
 
 
+class CodingConfig(EnvironmentSection):
+    """Generated Python functions of one line, in rows that the code graders read as they are."""
+
+    kind: Literal["coding"]
+    prompt: Text = "Complete this Python function.\n\n```python\n{{ prompt }}```"
+    """Jinja over the row, for the user's message."""
+    system: Text | None = None
+    """Jinja over the row, for a system message."""
+    graders: Graders = Field(default=[{"kind": "unit_tests"}], validate_default=True)
+    """The reward is their weighted sum."""
+
+
 class SeededTasks(Section):
     """Tasks of a task app, which names each by a split and a seed."""
 
@@ -118,7 +130,8 @@ class SynthTaskAppConfig(EnvironmentSection):
         return self.train is not None
 
 
-PromptedConfig = DatasetConfig | ArithmeticConfig
+GeneratedConfig = ArithmeticConfig | CodingConfig
+PromptedConfig = DatasetConfig | GeneratedConfig
 """The environments whose prompts and graders are in the config."""
 EnvironmentConfig = Annotated[PromptedConfig | SynthTaskAppConfig, Field(discriminator="kind")]
 

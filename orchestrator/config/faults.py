@@ -14,10 +14,8 @@ from orchestrator.errors import did_you_mean, nearest
 # Names that are reserved for features to come, and so are no typos.
 RESERVED_KEYS = frozenset({"sweep", "tools"})
 RESERVED_KINDS = frozenset(
-    {
-        "judge", "unit_tests", "io_tests", "property", "script", "python", "wordle", "sokoban",
-        "shell", "synth_env", "verifiers", "openenv", "rl", "evaluate", "export",
-    }
+    {"python", "wordle", "sokoban", "shell", "synth_env", "verifiers", "openenv", "rl", "evaluate",
+     "export"}
 )  # fmt: skip
 # What other tools call the same thing.
 SYNONYMS = {
@@ -87,7 +85,7 @@ def _fault(detail: ErrorDetails, parts: Parts) -> Fault:
         case "union_tag_not_found" if not isinstance(detail["input"], dict):
             return Fault(parts, _not_a_table(detail["input"], parts))
         case "missing" | "union_tag_not_found":
-            fix = EXAMPLES.get(parts[-1], "add it")
+            fix = "add it" if "graders" in parts[:-1] else EXAMPLES.get(parts[-1], "add it")
             if parts[-1] == "kind":
                 kinds = sorted(filter(None, map(kind_of, sections_at(parts[:-1]))))
                 fix = f"choose from {', '.join(kinds)}"

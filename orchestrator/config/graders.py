@@ -14,6 +14,7 @@ from pydantic import (
 from orchestrator.config.section import FilePath, ImportPath, Name, Section, Text, Url, VariableName
 
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
+SOLUTION_COLUMNS = ("canonical_solution", "code")
 GRADER_KEYWORDS = ("completion", "task", "messages")
 
 
@@ -23,6 +24,12 @@ class GraderSection(Section):
     """Its key among a grade's components. Left out: the kind, numbered where it repeats."""
     weight: float = 1.0
     """Its score is multiplied by this."""
+
+    @property
+    def columns(self) -> dict[str, tuple[str, ...]]:
+        """For each key that names a column that rows need: the names of which one will do."""
+        answer = getattr(self, "answer", None)
+        return {"answer": (answer,)} if answer else {}
 
 
 class MathGraderConfig(GraderSection):
@@ -94,7 +101,17 @@ class CodeGraderSection(GraderSection):
     """Score the share of tests that pass, in place of all or nothing."""
 
 
-class UnitTestsGraderConfig(CodeGraderSection):
+class FunctionGraderSection(CodeGraderSection):
+    entry_point: Text = "entry_point"
+    """The column that names the function under test."""
+    starter: Text = "prompt"
+    """The column with the code that a reply may continue, if that is Python."""
+    solution: Text | None = None
+    """The column with a reference solution, which preflight tries. Left out:
+    `canonical_solution` or `code`."""
+
+
+class UnitTestsGraderConfig(FunctionGraderSection):
     """1 if the reply's Python code passes the row's tests."""
 
     kind: Literal["unit_tests"]
@@ -104,13 +121,10 @@ class UnitTestsGraderConfig(CodeGraderSection):
     setup: Text | None = None
     """The column with code that runs before them. Left out: `test_imports` and
     `test_setup_code`, where the row has them."""
-    entry_point: Text = "entry_point"
-    """The column that names the function under test."""
-    starter: Text = "prompt"
-    """The column with the code that a reply may continue, if that is Python."""
-    solution: Text | None = None
-    """The column with a reference solution, which preflight tries. Left out:
-    `canonical_solution` or `code`, where the row has one."""
+
+    @property
+    def columns(self) -> dict[str, tuple[str, ...]]:
+        return {"tests": (self.tests,) if self.tests else ("test", "test_list")}
 
 
 class IoTestsGraderConfig(CodeGraderSection):
@@ -126,23 +140,29 @@ class IoTestsGraderConfig(CodeGraderSection):
     """The column with a reference program, which preflight tries. Left out: `solution`, where
     the row has one."""
 
+    @property
+    def columns(self) -> dict[str, tuple[str, ...]]:
+        return {"tests": (self.tests,)}
 
-class PropertyGraderConfig(CodeGraderSection):
+
+class PropertyGraderConfig(FunctionGraderSection):
     """1 if the reply's function agrees with the row's reference on random inputs."""
 
     kind: Literal["property"]
     generator: Text = "generator"
     """The column with the source of `generate(rng)`, which returns one call's arguments."""
-    solution: Text | None = None
-    """The column with the reference. Left out: `canonical_solution` or `code`."""
-    entry_point: Text = "entry_point"
-    """The column that names the function under test."""
-    starter: Text = "prompt"
-    """The column with the code that a reply may continue, if that is Python."""
     cases: Annotated[int, Field(ge=1, le=10_000)] = 16
     """Inputs for each reply."""
     seeding: Literal["group", "independent", "fixed"] = "group"
     """Whether the inputs are the same within a group, new for each reply, or always the same."""
+
+    @property
+    def columns(self) -> dict[str, tuple[str, ...]]:
+        return {
+            "generator": (self.generator,),
+            "entry_point": (self.entry_point,),
+            "solution": (self.solution,) if self.solution else SOLUTION_COLUMNS,
+        }
 
 
 class ScriptGraderConfig(GraderSection):

@@ -68,8 +68,8 @@ class RolloutConfig(Section):
     """How long an episode may wait for its environment and graders, in all. Past it there is no
     reward."""
     concurrency: PositiveInt = 64
-    """Episodes in flight, and so the built-in engine's largest batch. Lower it to save memory;
-    raise it on a GPU."""
+    """Episodes that sample at once, and so the built-in engine's largest batch. Lower it to save
+    memory; raise it on a GPU."""
     deterministic: bool = True
     """Sample in waves, so that timing can't change what is batched with what."""
     max_staleness: NonNegativeInt = 0

@@ -21,7 +21,8 @@ MAX_ROUNDS = 12
 STAND_INS: dict[str, Any] = {
     "model": {}, "base": "unknown", "graders": [{"kind": "json"}], "function": "unknown:unknown",
     "pattern": "unknown", "name": "unknown", "data": "unknown", "hub": "unknown",
-    "split": "unknown", "buffer_tokens": 1,
+    "split": "unknown", "buffer_tokens": 1, "script": "unknown", "url": "http://unknown",
+    "rubric": "unknown",
 }  # fmt: skip
 STAND_IN_KINDS = {"environment": "arithmetic", "graders": "json", "stages": "sft"}
 
@@ -81,7 +82,9 @@ class Salvage(Generic[Schema]):
             table[key] = STAND_IN_KINDS[owner]
             self.doubt(parts[:-1])
         elif fault.is_missing:
-            table[key] = deepcopy(STAND_INS[key])
+            table[key] = (
+                "unknown" if owner == "graders" and key == "model" else deepcopy(STAND_INS[key])
+            )
             self.doubt(parts)
         elif _is_misspelt_table(table, parts, meant) and meant:
             table[meant[-1]] = table.pop(key)

@@ -9,7 +9,6 @@ from orchestrator.config.environment import ArithmeticConfig
 from orchestrator.records import Task
 
 MAX_TASKS = 10_000
-MAX_EVAL_TASKS = 512
 NAMES = ("Tom", "Mia", "Sam", "Ana", "Leo", "Zoe", "Ben", "Eva", "Max", "Amy", "Omar", "Lily")
 THINGS = ("pens", "apples", "coins", "books", "cards", "shells", "stamps", "marbles", "eggs")
 OPERATIONS = {
@@ -20,22 +19,14 @@ OPERATIONS = {
 QUESTION = " How many {things} does {name} have now?"
 
 
-def arithmetic_tasks(config: ArithmeticConfig) -> tuple[list[Task], list[Task]]:
-    """Training and evaluation tasks."""
-    tasks, (_, held_out) = list(generate(config)), split_sizes(config)
-    return tasks[held_out:], tasks[:held_out]
+def count(config: ArithmeticConfig) -> int:
+    return min(MAX_TASKS, _calculations(config))
 
 
-def split_sizes(config: ArithmeticConfig) -> tuple[int, int]:
-    count = min(MAX_TASKS, _calculations(config))
-    held_out = min(MAX_EVAL_TASKS, count // 4)
-    return count - held_out, held_out
-
-
-def generate(config: ArithmeticConfig) -> Iterator[Task]:
+def arithmetic_tasks(config: ArithmeticConfig) -> Iterator[Task]:
     """No two share a calculation, in any wording or order. They are the same for every seed."""
     rng, operations = random.Random(0), sorted(set(config.operations))
-    for number in rng.sample(range(_calculations(config)), sum(split_sizes(config))):
+    for number in rng.sample(range(_calculations(config)), count(config)):
         pair, index = divmod(number, len(operations))
         # Pairs are numbered row by row through the triangle in which b is at most a.
         row = (math.isqrt(8 * pair + 1) - 1) // 2

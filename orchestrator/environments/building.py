@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from orchestrator.config.environment import DatasetConfig, EnvironmentConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
-from orchestrator.environments.arithmetic import arithmetic_tasks
 from orchestrator.environments.dataset import dataset_tasks
+from orchestrator.environments.generated import generated_tasks
 from orchestrator.environments.inheritance import NO_GRADERS, owner, require_prompted
 from orchestrator.environments.prompts import Prompter
 from orchestrator.environments.protocol import Environment
@@ -14,6 +14,7 @@ from orchestrator.environments.single_turn import SingleTurnEnvironment
 from orchestrator.errors import InputError
 from orchestrator.grading.rubric import Rubric
 from orchestrator.records import Task
+from orchestrator.sandbox.pool import Sandboxes
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,20 @@ class HeldOutSet:
         return self.environment.eval_tasks[: self.measurement.instances]
 
 
-def build_environment(config: EnvironmentConfig) -> Environment:
+def build_environment(config: EnvironmentConfig, sandboxes: Sandboxes) -> Environment:
     config = require_prompted(config)
     prompter = Prompter(config.prompt, config.system)
     if isinstance(config, DatasetConfig):
         train, held_out = dataset_tasks(config, prompter)
     else:
-        train, held_out = arithmetic_tasks(config)
-    return SingleTurnEnvironment(config.label, train, held_out, prompter, Rubric(config.graders))
+        train, held_out = generated_tasks(config)
+    rubric = Rubric(config.graders, sandboxes)
+    return SingleTurnEnvironment(config.label, train, held_out, prompter, rubric)
 
 
-def build_named_set(config: EvaluationSet, defaults: EnvironmentConfig | None) -> HeldOutSet:
+def build_named_set(
+    config: EvaluationSet, defaults: EnvironmentConfig | None, sandboxes: Sandboxes
+) -> HeldOutSet:
     graders = owner("graders", config, defaults).graders
     if not graders:
         raise InputError(f"evaluation set `{config.name}`: {NO_GRADERS}")
@@ -52,4 +56,4 @@ def build_named_set(config: EvaluationSet, defaults: EnvironmentConfig | None) -
         system=owner("system", config, defaults).system,
         graders=graders,
     )
-    return HeldOutSet(build_environment(dataset), config)
+    return HeldOutSet(build_environment(dataset, sandboxes), config)

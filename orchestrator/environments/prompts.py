@@ -5,10 +5,10 @@ from unicodedata import normalize
 
 from jinja2 import UndefinedError
 
-from orchestrator.environments.templates import NullError, RowTemplate, compile_template
 from orchestrator.errors import InputError, describe
 from orchestrator.records import Message, Task
 from orchestrator.tables.columns import ABSENT, list_columns, look_up
+from orchestrator.tables.templates import NullError, RowTemplate, compile_template
 from orchestrator.tables.values import MalformedError, decode_messages
 
 OWN_PROMPT_COLUMNS = ("messages", "prompt")

@@ -25,11 +25,14 @@ class SingleTurnEnvironment:
     async def rehearse(self, task: Task) -> None:
         await self.rubric.rehearse(task)
 
-    def open(self, task: Task, group_seed: int) -> Session:
-        return SingleTurnSession(self, task, group_seed)
+    async def start(self) -> None:
+        await self.rubric.start()
 
-    def close(self) -> None:
-        self.rubric.close()
+    def open(self, task: Task, group_seed: int, seed: int) -> Session:
+        return SingleTurnSession(self, task, group_seed, seed)
+
+    async def close(self) -> None:
+        await self.rubric.close()
 
 
 @dataclass
@@ -37,6 +40,7 @@ class SingleTurnSession:
     environment: SingleTurnEnvironment
     task: Task
     group_seed: int
+    seed: int
     token_count: int = 0
 
     async def prepare(self) -> Opening:
@@ -47,7 +51,8 @@ class SingleTurnSession:
         return Outcome(done=True)
 
     async def grade(self, messages: list[Message]) -> Grade:
-        attempt = Attempt(messages[-1]["content"], messages, self.token_count, self.group_seed)
+        reply = messages[-1]["content"]
+        attempt = Attempt(reply, messages, self.token_count, self.group_seed, self.seed)
         return await self.environment.rubric.grade(self.task, attempt)
 
     async def close(self) -> None:

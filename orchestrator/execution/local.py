@@ -28,24 +28,24 @@ MEMORY_REMEDIES = {
 def execute(config: Config, plan: Plan, folder: RunFolder, progress: Progress) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with Workspace(config, plan, folder, progress) as workspace:
-        try:
-            run_async(_run_jobs(workspace))
-        except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
-                raise
-            remedy = MEMORY_REMEDIES.get(progress.activity, "lower rollout.concurrency")
-            raise RunError(
-                f"out of memory in {progress.stage} while {progress.activity}; {remedy}"
-            ) from error
+    try:
+        run_async(_run_jobs(Workspace(config, plan, folder, progress)))
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        remedy = MEMORY_REMEDIES.get(progress.activity, "lower rollout.concurrency")
+        raise RunError(
+            f"out of memory in {progress.stage} while {progress.activity}; {remedy}"
+        ) from error
 
 
 async def _run_jobs(workspace: Workspace) -> None:
-    for job in workspace.plan.in_order():
-        log.info("%s: %s", job.name, job.description)
-        workspace.progress.begin_stage(job.name)
-        await JOBS[job.kind](job, workspace)
-        release_memory()
+    async with workspace:
+        for job in workspace.plan.in_order():
+            log.info("%s: %s", job.name, job.description)
+            workspace.progress.begin_stage(job.name)
+            await JOBS[job.kind](job, workspace)
+            release_memory()
 
 
 def _is_out_of_memory(error: Exception) -> bool:

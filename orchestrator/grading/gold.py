@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from orchestrator.config.graders import GraderConfig, JsonGraderConfig
+from orchestrator.config.graders import CodeGraderSection, GraderConfig, JsonGraderConfig
 from orchestrator.errors import GraderError
 from orchestrator.records import Task
 from orchestrator.tables.columns import ABSENT, list_columns, look_up
@@ -31,14 +31,15 @@ def gold_text(task: Task, column: str) -> str:
     return str(value) if isinstance(value, str | SpelledFloat) else json.dumps(value)
 
 
-def gold_column(grader: GraderConfig) -> str | None:
-    return getattr(grader, "answer", None)
+def present(task: Task, columns: Sequence[str]) -> str:
+    """The first of the columns that the row has, or else the first."""
+    return next((each for each in columns if look_up(task.row, each) is not ABSENT), columns[0])
 
 
 def gold_columns(graders: Sequence[GraderConfig]) -> list[str]:
-    return [column for column in map(gold_column, graders) if column]
+    return [name for grader in graders for names in grader.columns.values() for name in names]
 
 
 def gold_reader(grader: GraderConfig) -> Callable[[Task, str], Any]:
     """How that grader reads its gold, for those who must not build it."""
-    return gold_value if isinstance(grader, JsonGraderConfig) else gold_text
+    return gold_value if isinstance(grader, JsonGraderConfig | CodeGraderSection) else gold_text

@@ -11,6 +11,9 @@ class Grader:
         """Any exception means no reward; all but `GraderError` are retried first."""
         raise NotImplementedError
 
+    async def rehearse(self, task: Task) -> None:
+        """Raise `GraderError` if the task's own solution would not earn the reward."""
+
     async def start(self) -> None:
         """Raise `InputError` if what it needs, such as a server, is not there."""
 

@@ -3,27 +3,36 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import assert_never
 
 from orchestrator.config import graders as kinds
 from orchestrator.errors import GraderError, InputError, describe
+from orchestrator.grading.code.io_tests import IoTestsGrader
+from orchestrator.grading.code.property import PropertyGrader
+from orchestrator.grading.code.unit_tests import UnitTestsGrader
 from orchestrator.grading.exact import ExactGrader
-from orchestrator.grading.json import JsonGrader
 from orchestrator.grading.length import LengthGrader
 from orchestrator.grading.math.grader import MathGrader
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.python import PythonGrader
 from orchestrator.grading.regex import RegexGrader
 from orchestrator.grading.sanity import try_gold
+from orchestrator.grading.script import ScriptGrader
 from orchestrator.records import Attempt, Grade, Task
+from orchestrator.sandbox.pool import Sandboxes
+from orchestrator.tables.columns import list_columns
+from orchestrator.tables.templates import RowTemplate, compile_template
 
 RETRY_DELAYS_S = (0.02, 0.2)
 
 
 class Rubric:
-    def __init__(self, configs: Sequence[kinds.GraderConfig]) -> None:
+    def __init__(self, configs: Sequence[kinds.GraderConfig], sandboxes: Sandboxes) -> None:
         self._configs = {config.name or config.kind: config for config in configs}
-        self._graders = {name: build_grader(config) for name, config in self._configs.items()}
+        self._graders = {
+            name: build_grader(config, sandboxes) for name, config in self._configs.items()
+        }
 
     def check(self, task: Task) -> None:
         for name, grader in self._graders.items():
@@ -34,6 +43,11 @@ class Rubric:
         for name, grader in self._graders.items():
             with _blaming(name, task):
                 await try_gold(self._configs[name], grader, task)
+                await grader.rehearse(task)
+
+    async def start(self) -> None:
+        for grader in self._graders.values():
+            await grader.start()
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         """Never raises. If any grader fails there is no reward, since a part would mislead."""
@@ -51,9 +65,9 @@ class Rubric:
         reward = sum(self._configs[name].weight * value for name, value in components.items())
         return Grade(reward, "ok", detail, components).if_finite()
 
-    def close(self) -> None:
+    async def close(self) -> None:
         for grader in self._graders.values():
-            grader.close()
+            await grader.close()
 
 
 @contextmanager
@@ -64,7 +78,7 @@ def _blaming(name: str, task: Task) -> Iterator[None]:
         raise InputError(f"{task.origin}: grader `{name}`: {error}") from None
 
 
-def build_grader(config: kinds.GraderConfig) -> Grader:
+def build_grader(config: kinds.GraderConfig, sandboxes: Sandboxes) -> Grader:
     match config:
         case kinds.MathGraderConfig():
             return MathGrader(config.answer)
@@ -73,13 +87,37 @@ def build_grader(config: kinds.GraderConfig) -> Grader:
         case kinds.RegexGraderConfig():
             return RegexGrader(config)
         case kinds.JsonGraderConfig():
+            from orchestrator.grading.json import JsonGrader  # its library is slow to import
+
             return JsonGrader(config)
         case kinds.LengthGraderConfig():
             return LengthGrader(config)
         case kinds.PythonGraderConfig():
             return PythonGrader(config)
+        case kinds.UnitTestsGraderConfig():
+            return UnitTestsGrader(config, sandboxes)
+        case kinds.IoTestsGraderConfig():
+            return IoTestsGrader(config, sandboxes)
+        case kinds.PropertyGraderConfig():
+            return PropertyGrader(config, sandboxes)
+        case kinds.ScriptGraderConfig():
+            return ScriptGrader(config, sandboxes)
+        case kinds.JudgeGraderConfig():
+            from orchestrator.grading.judge import JudgeGrader  # as above
+
+            return JudgeGrader(
+                config, partial(_filled_in, compile_template(config.rubric, "rubric"))
+            )
         case _:
             assert_never(config)
+
+
+def _filled_in(rubric: RowTemplate, task: Task) -> str:
+    try:
+        return rubric.render(task.row)
+    except Exception as error:
+        reason = f"{describe(error)}; the row has {list_columns(task.row)}"
+        raise GraderError(f"can't fill in `rubric`: {reason}") from None
 
 
 async def _grade_with_retries(grader: Grader, task: Task, attempt: Attempt) -> Grade:

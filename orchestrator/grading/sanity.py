@@ -7,7 +7,7 @@ import regex
 
 from orchestrator.config import graders as kinds
 from orchestrator.errors import GraderError
-from orchestrator.grading.gold import gold_column, gold_text, gold_value
+from orchestrator.grading.gold import gold_text, gold_value
 from orchestrator.grading.math.reference import reference_answer
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.regex import DEADLINE_S
@@ -19,7 +19,7 @@ LOOKS_AROUND = regex.compile(r"\(\?<?[=!]|\(\?P=|\(\?\(|\\[1-9gkKBG]")
 
 async def try_gold(config: kinds.GraderConfig, grader: Grader, task: Task) -> None:
     """Raises `GraderError` if the task can't teach anything under this grader."""
-    if (column := gold_column(config)) is None:
+    if (column := getattr(config, "answer", None)) is None:
         return
     gold = f"the gold answer {gold_value(task, column)!r:.80} in `{column}`"
     if isinstance(config, kinds.RegexGraderConfig):

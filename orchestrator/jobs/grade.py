@@ -1,8 +1,7 @@
 """Grades given completions, with no model."""
 
-import asyncio
 import re
-from contextlib import closing
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from orchestrator.config.environment import EnvironmentConfig
@@ -12,7 +11,10 @@ from orchestrator.environments.prompts import Prompter
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.grading.gold import gold_columns
 from orchestrator.grading.rubric import Rubric
+from orchestrator.processes.tasks import map_concurrently
 from orchestrator.records import Attempt, Grade, Task
+from orchestrator.sandbox.pool import Sandboxes
+from orchestrator.store.provenance import input_files
 from orchestrator.tables.columns import ABSENT, Row, list_columns
 from orchestrator.tables.reader import Table
 
@@ -28,13 +30,14 @@ async def grade_rows(
         _attempt(Task(str(index), row, table.origin(number)), prompter, table.format == "csv")
         for index, (number, _, row) in enumerate(table)
     ]
-    grades: list[Grade] = []
-    width = config.rollout.concurrency
-    with closing(Rubric(environment.graders)) as rubric:
-        for start in range(0, len(attempts), width):
-            pending = (rubric.grade(*pair) for pair in attempts[start : start + width])
-            grades += await asyncio.gather(*pending)
-    return grades
+    async with AsyncExitStack() as stack:
+        sandboxes = Sandboxes(config.sandbox, [rows, *input_files(config)])
+        stack.push_async_callback(sandboxes.close)
+        rubric = Rubric(environment.graders, sandboxes)
+        stack.push_async_callback(rubric.close)
+        await rubric.start()
+        width = min(len(attempts), config.rollout.concurrency)
+        return await map_concurrently(lambda pair: rubric.grade(*pair), attempts, width)
 
 
 def _choose(config: GradingConfig, name: str | None) -> EnvironmentConfig:
@@ -70,4 +73,4 @@ def _attempt(given: Task, prompter: Prompter, is_csv: bool) -> tuple[Task, Attem
     except InputError:  # most graders need no prompt, so a row may leave its columns out
         messages = []
     reply = {"role": "assistant", "content": completion}
-    return task, Attempt(completion, [*messages, reply], tokens)
+    return task, Attempt(completion, [*messages, reply], tokens, seed=int(given.id))

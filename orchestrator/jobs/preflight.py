@@ -4,6 +4,7 @@ import logging
 import math
 import shutil
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 import torch
 
@@ -16,6 +17,7 @@ from orchestrator.errors import InputError, describe
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.loading import add_lora, skeleton
 from orchestrator.planning.plan import Job
+from orchestrator.processes.tasks import map_concurrently
 from orchestrator.records import Task
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.episode import Rules
@@ -126,23 +128,28 @@ async def _check_tasks(
     """Adds to `faults`, and returns a hash of each prompt."""
     limit, why = _prompt_limit(workspace, rules)
     vocabulary = getattr(workspace.base.text_config(), "vocab_size", None) or math.inf
-    prompts = []
-    for task in tasks:
+
+    async def check(task: Task) -> int | None:
         try:
             ids = _encode(workspace.chat, environment.check(task), task)
+            if max(ids) >= vocabulary:
+                raise InputError(
+                    f"{task.origin}: the tokenizer gives id {max(ids)}, which the model lacks"
+                )
+            if len(ids) > limit:
+                raise InputError(f"{task.origin}: the prompt has {len(ids)} tokens, but {why}")
             await environment.rehearse(task)
         except InputError as error:
             faults.append(str(error))
-        else:
-            prompts.append(hash(tuple(ids)))
-            if max(ids) >= vocabulary:
-                reason = f"the tokenizer gives id {max(ids)}, which the model lacks"
-                faults.append(f"{task.origin}: {reason}")
-            elif len(ids) > limit:
-                faults.append(f"{task.origin}: the prompt has {len(ids)} tokens, but {why}")
-        if len(faults) >= MAX_ROW_FAULTS:
-            _refuse([*faults, "(the rows after these were not checked)"])
-    return prompts
+            return None
+        return hash(tuple(ids))
+
+    await environment.start()
+    unchecked = takewhile(lambda _: len(faults) < MAX_ROW_FAULTS, tasks)
+    prompts = await map_concurrently(check, unchecked, workspace.sandboxes.concurrency)
+    if len(faults) >= MAX_ROW_FAULTS:
+        _refuse([*faults, "(the rows after these were not checked)"])
+    return [prompt for prompt in prompts if prompt is not None]
 
 
 def _encode(chat: Chat, opening: Opening, task: Task) -> list[int]:

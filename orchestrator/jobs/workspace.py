@@ -1,7 +1,7 @@
 """What the jobs of one process share. Each part is made when it is first asked for."""
 
 import sys
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 from functools import cached_property
 
 import torch
@@ -21,10 +21,12 @@ from orchestrator.progress import Progress
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.episode import Rules
 from orchestrator.rollout.player import Player
+from orchestrator.sandbox.pool import Sandboxes
+from orchestrator.store.provenance import input_files
 from orchestrator.store.run_folder import RunFolder
 
 
-class Workspace(ExitStack):
+class Workspace(AsyncExitStack):
     def __init__(self, config: Config, plan: Plan, folder: RunFolder, progress: Progress) -> None:
         super().__init__()
         self.config = config
@@ -42,11 +44,17 @@ class Workspace(ExitStack):
         return choose_dtype(self.config.model, self.device)
 
     @cached_property
+    def sandboxes(self) -> Sandboxes:
+        sandboxes = Sandboxes(self.config.sandbox, [self.folder.path, *input_files(self.config)])
+        self.push_async_callback(sandboxes.close)
+        return sandboxes
+
+    @cached_property
     def environments(self) -> list[Environment]:
         environments = []
         for config in self.config.environment:
-            environments.append(build_environment(config))
-            self.callback(environments[-1].close)
+            environments.append(build_environment(config, self.sandboxes))
+            self.push_async_callback(environments[-1].close)
         return environments
 
     @cached_property
@@ -55,8 +63,8 @@ class Workspace(ExitStack):
         sets = [HeldOutSet(each, evaluation) for each in self.environments if each.eval_tasks]
         first = next(iter(self.config.environment), None)
         for config in evaluation.sets:
-            sets.append(build_named_set(config, defaults=first))
-            self.callback(sets[-1].environment.close)
+            sets.append(build_named_set(config, first, self.sandboxes))
+            self.push_async_callback(sets[-1].environment.close)
         return sets
 
     @cached_property

@@ -65,7 +65,9 @@ class Episode:
 
     async def play(self, sampler: Sampler, done_sampling: Callable[[], None]) -> Rollout:
         assignment = self._assignment
-        session = assignment.environment.open(assignment.task, assignment.group_seed)
+        session = assignment.environment.open(
+            assignment.task, assignment.group_seed, assignment.seed
+        )
         try:
             try:
                 stop_reason = await self._take_turns(session, sampler)

@@ -1,12 +1,13 @@
 """Plays groups of episodes on an engine, for training and for evaluation."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from orchestrator.environments.protocol import Environment
 from orchestrator.inference.protocol import Engine, Sample, SamplingParams
+from orchestrator.processes.tasks import map_concurrently, task_group
 from orchestrator.records import Group, Rollout, Task
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.episode import Assignment, Episode, Rules
@@ -41,26 +42,30 @@ class Player:
         if self.deterministic:
             # Whole groups where they fit, so that each prompt is prefilled once.
             width = self.concurrency // group_size * group_size or self.concurrency
-            rollouts = []
-            for cohort in _chunks(assignments, width):
-                rollouts += await self._play_in_waves(cohort, rules)
+            rollouts = await self._play_in_waves(_chunks(assignments, width), rules)
         else:
-            slots = asyncio.Semaphore(self.concurrency)
-            rollouts = await _together(self._play_freely(a, rules, slots) for a in assignments)
+            width = min(self.concurrency, len(assignments))
+            rollouts = await map_concurrently(
+                lambda assignment: self._play_one(assignment, rules, Waves(1), position=0),
+                assignments,
+                width,
+            )
         return [Group(members) for members in _chunks(rollouts, group_size)]
 
-    async def _play_in_waves(self, cohort: list[Assignment], rules: Rules) -> list[Rollout]:
-        waves = Waves(len(cohort))
-        return await _together(
-            self._play_one(assignment, rules, waves, position)
-            for position, assignment in enumerate(cohort)
-        )
-
-    async def _play_freely(
-        self, assignment: Assignment, rules: Rules, slots: asyncio.Semaphore
-    ) -> Rollout:
-        async with slots:
-            return await self._play_one(assignment, rules, Waves(1), position=0)
+    async def _play_in_waves(
+        self, cohorts: Iterable[list[Assignment]], rules: Rules
+    ) -> list[Rollout]:
+        """A cohort is graded while the next one samples, but not while the one after that does."""
+        started: list[list[asyncio.Task[Rollout]]] = []
+        async with task_group() as group:
+            for cohort in cohorts:
+                if len(started) > 1:
+                    await asyncio.wait(started[-2])
+                waves = Waves(len(cohort))
+                episodes = (self._play_one(each, rules, waves, n) for n, each in enumerate(cohort))
+                started.append([group.create_task(episode) for episode in episodes])
+                await waves.ended.wait()
+        return [task.result() for tasks in started for task in tasks]
 
     async def _play_one(
         self, assignment: Assignment, rules: Rules, waves: Waves, position: int
@@ -72,16 +77,6 @@ class Player:
         rollout = await Episode(assignment, self.chat, rules).play(sample, waves.leave)
         self.on_rollout()
         return rollout
-
-
-async def _together(episodes: Iterable[Coroutine[Any, Any, Rollout]]) -> list[Rollout]:
-    """If one raises, the others are cancelled and closed before it is raised on."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(episode) for episode in episodes]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]
 
 
 def _chunks(items: list[Item], size: int) -> Iterator[list[Item]]:

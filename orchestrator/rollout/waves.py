@@ -10,6 +10,8 @@ class Waves:
     def __init__(self, episodes: int) -> None:
         self._active = episodes
         self._waiting: dict[int, asyncio.Future[None]] = {}
+        self.ended = asyncio.Event()
+        """Set once no episode will sample again."""
 
     async def join(self, position: int) -> None:
         release = self._waiting[position] = asyncio.get_running_loop().create_future()
@@ -19,6 +21,8 @@ class Waves:
 
     def leave(self) -> None:
         self._active -= 1
+        if not self._active:
+            self.ended.set()
         self._release_if_complete()
 
     def _release_if_complete(self) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.data import HubData
-from orchestrator.config.environment import DatasetConfig, PromptedConfig
-from orchestrator.config.graders import PythonGraderConfig
-from orchestrator.config.run import Config
+from orchestrator.config.environment import DatasetConfig
+from orchestrator.config.graders import PythonGraderConfig, ScriptGraderConfig
+from orchestrator.config.run import Config, GradingConfig
 
 PACKAGES = (
     "rlrun",
@@ -27,10 +27,14 @@ PACKAGES = (
 GIT_DEADLINE_S = 10
 
 
-def provenance(config: Config, config_path: Path) -> dict[str, Any]:
+def input_files(config: GradingConfig) -> list[Path]:
     sources = [*_data_sources(config), *_code_files(config)]
-    files = sorted({Path(source) for source in sources if source and isinstance(source, str)})
-    on_hub = {repr(s): s.model_dump() for s in sources if isinstance(s, HubData)}
+    return sorted({Path(source) for source in sources if source and isinstance(source, str)})
+
+
+def provenance(config: Config, config_path: Path) -> dict[str, Any]:
+    files = input_files(config)
+    on_hub = {repr(s): s.model_dump() for s in _data_sources(config) if isinstance(s, HubData)}
     return {
         "versions": _versions(),
         "git_commit": _git_commit(config_path.absolute().parent),
@@ -60,7 +64,7 @@ def _git_commit(folder: Path) -> str | None:
         return None
 
 
-def _data_sources(config: Config) -> Iterator[str | HubData | None]:
+def _data_sources(config: GradingConfig) -> Iterator[str | HubData | None]:
     for environment in config.environment:
         if isinstance(environment, DatasetConfig):
             yield from (environment.train, environment.eval)
@@ -69,14 +73,15 @@ def _data_sources(config: Config) -> Iterator[str | HubData | None]:
         yield from (stage.data, stage.validation_data)
 
 
-def _code_files(config: Config) -> list[str]:
+def _code_files(config: GradingConfig) -> Iterator[str]:
     """The user's code that decides rewards and losses."""
-    prompted = [each for each in config.environment if isinstance(each, PromptedConfig)]
-    graders = [each.graders for each in prompted] + [s.graders for s in config.evaluation.sets]
-    import_paths = [config.algorithm.advantage, config.algorithm.loss] + [
-        g.function for group in graders for g in group or [] if isinstance(g, PythonGraderConfig)
-    ]
-    return [path.rpartition(":")[0] for path in import_paths]
+    import_paths = [config.algorithm.advantage, config.algorithm.loss]
+    for grader in (grader for _, graders in config.grader_lists() for grader in graders):
+        if isinstance(grader, PythonGraderConfig):
+            import_paths.append(grader.function)
+        elif isinstance(grader, ScriptGraderConfig):
+            yield from (grader.script, *grader.files)
+    yield from (path.rpartition(":")[0] for path in import_paths)
 
 
 def _sha256(file: Path) -> str | None:

@@ -39,7 +39,7 @@ def load_tasks(path):
     config = DatasetConfig(
         kind="dataset", train=str(path), prompt="{{ question }}", graders=[{"kind": "exact"}]
     )
-    environment = build_environment(config)
+    environment = build_environment(config, sandboxes=None)
     return len(environment.train_tasks) + len(environment.eval_tasks)
 
 

@@ -58,7 +58,7 @@ def main():
         grader = MathGrader("answer")
         with ThreadPoolExecutor(1) as thread:
             cold.append(thread.submit(timed, grader, RUNAWAY).result())
-        grader.close()
+        asyncio.run(grader.close())
     print("first call, a runaway, from a thread:", *(f"{seconds:.2f} s" for seconds in cold))
 
     grader = MathGrader("answer")
@@ -84,7 +84,7 @@ def main():
     ]:
         median = statistics.median(timed(grader, reply, gold) for _ in range(repeats))
         print(f"{reply}: median of {repeats}, {median * 1000:.2f} ms")
-    grader.close()
+    asyncio.run(grader.close())
     return int(worst > LIMIT_SECONDS)
 
 

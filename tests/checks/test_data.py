@@ -6,8 +6,8 @@ import pytest
 from orchestrator.checks import data
 from orchestrator.checks.data import survey_data
 from orchestrator.config.run import Config
-from orchestrator.environments.building import build_environment
 from orchestrator.errors import InputError
+from tests.graders import build_environment
 from tests.project import write_lines
 
 EXACT = {"kind": "exact"}

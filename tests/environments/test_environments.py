@@ -6,10 +6,10 @@ from itertools import islice
 import pytest
 
 from orchestrator.config.environment import ArithmeticConfig, DatasetConfig
-from orchestrator.environments.building import build_environment
 from orchestrator.environments.stream import task_stream
 from orchestrator.errors import InputError
 from orchestrator.records import Turn
+from tests.graders import build_environment
 from tests.project import write_lines
 
 EXACT = [{"kind": "exact"}]
@@ -41,7 +41,7 @@ def test_a_session_opens_advances_grades_and_closes(kind, right, dataset):
     reply = str(task.row["answer"]) if right else "wrong"
 
     async def play():
-        session = environment.open(task, group_seed=0)
+        session = environment.open(task, group_seed=0, seed=0)
         opening = await session.prepare()
         assert opening == environment.check(task)
         assert (await session.advance(Turn(reply, 1, "stop", 0))).done

@@ -7,10 +7,10 @@ import pytest
 
 from orchestrator.config.environment import DatasetConfig, SynthTaskAppConfig
 from orchestrator.config.run import Config, GradingConfig
-from orchestrator.environments.building import build_environment
 from orchestrator.errors import InputError
 from orchestrator.jobs.grade import grade_rows
 from orchestrator.store.provenance import provenance
+from tests.graders import build_environment
 
 EXACT = {"kind": "exact"}
 

@@ -1,20 +1,14 @@
 import asyncio
 
 import pytest
-from pydantic import TypeAdapter
 
-from orchestrator.config.graders import Graders
 from orchestrator.errors import InputError
-from orchestrator.grading.rubric import Rubric
 from orchestrator.records import Attempt, Task
+from tests.graders import rubric
 
 SCHEMA = {"type": "object", "required": ["a"], "properties": {"a": {"type": "integer"}}}
 EXACT = {"kind": "exact"}
 TAGGED = {"kind": "regex", "pattern": "<a>(.*?)</a>", "answer": "answer"}
-
-
-def rubric(*graders):
-    return Rubric(TypeAdapter(Graders).validate_python(list(graders)))
 
 
 def grade(graders, completion, gold="x"):

@@ -1,22 +1,20 @@
 import asyncio
-from contextlib import closing
 
 import pytest
-from pydantic import TypeAdapter
 
-from orchestrator.config.graders import Graders
 from orchestrator.errors import InputError
-from orchestrator.grading.rubric import Rubric
 from orchestrator.records import Task
+from tests.graders import running
 
 OBJECT = {"type": "object", "required": ["city"]}
 
 
 def check(grader, gold):
-    with closing(
-        Rubric(TypeAdapter(Graders).validate_python([grader | {"answer": "a"}]))
-    ) as rubric:
-        asyncio.run(rubric.rehearse(Task("1", {"a": gold}, "rows.jsonl:3")))
+    async def rehearse():
+        async with running(grader | {"answer": "a"}) as rubric:
+            await rubric.rehearse(Task("1", {"a": gold}, "rows.jsonl:3"))
+
+    asyncio.run(rehearse())
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ class Conversation:
         self.turns, self.observation, self.delay, self.broken = turns, observation, delay, broken
         self.opened = self.closed = 0
 
-    def open(self, task, group_seed):
+    def open(self, task, group_seed, seed):
         self.opened += 1
         return ConversationSession(self)
 

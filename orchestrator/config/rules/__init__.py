@@ -4,11 +4,11 @@ fault, don't run beside a faulty key, and can't point at a line."""
 from collections.abc import Iterator
 
 from orchestrator.config.findings import Finding
-from orchestrator.config.rules import evaluation, placement, tasks, training
+from orchestrator.config.rules import evaluation, placement, sandbox, tasks, training
 from orchestrator.config.run import GradingConfig
 
 
 def broken_rules(config: GradingConfig) -> Iterator[Finding]:
-    for topic in (tasks, training, evaluation, placement):
+    for topic in (tasks, training, evaluation, placement, sandbox):
         for rule in topic.RULES:
             yield from rule(config)

@@ -8,6 +8,7 @@ from functools import cache
 from importlib import resources
 from typing import Literal
 
+from orchestrator.config.graders import CodeGraderSection
 from orchestrator.errors import GraderError
 from orchestrator.grading.code import harness
 from orchestrator.records import Grade
@@ -32,13 +33,9 @@ class Suite:
 
 
 async def run_suite(
-    sandboxes: Sandboxes,
-    suite: Suite,
-    code: list[str],
-    seed: int,
-    timeout_s: float,
-    partial_credit: bool,
+    sandboxes: Sandboxes, config: CodeGraderSection, suite: Suite, code: list[str], seed: int
 ) -> Grade:
+    timeout_s, partial_credit = config.timeout_s, config.partial_credit
     # Only the checker learns this, so no other process can write a line that counts.
     secret = secrets.token_hex(16)
     job = {

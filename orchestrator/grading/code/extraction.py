@@ -53,9 +53,10 @@ def continued(starter: str, body: str) -> str:
     depths = [len(line) - len(line.lstrip()) for line in rest if line.strip()]
     usual = re.findall(r"(?m)^[ \t]++(?=\S)", starter.rpartition("def ")[2])[:1] or ["    "]
     indent = usual[0] if len(usual[0]) <= 4 else "    "
+    opens_a_block = first.rstrip().endswith(":")
     if first[:1] in " \t":
         lines = [first, *rest]
-    elif depths and min(depths) and depths[0] >= len(indent) * (1 + first.rstrip().endswith(":")):
+    elif depths and 0 not in depths and depths[0] >= len(indent) * (1 + opens_a_block):
         lines = [indent + first, *rest]  # the reply was stripped, so only its first line lost it
     else:
         lines = [indent + line for line in (first, *rest)]

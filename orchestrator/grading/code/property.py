@@ -15,7 +15,8 @@ import copy as __copy, math as __math, random as __random
 
 def __agree(got, wanted):
     if isinstance(wanted, float) and type(got) in (int, float):
-        return __math.isclose(got, wanted, rel_tol=1e-6, abs_tol=1e-9) or (got != got and wanted != wanted)
+        are_nan = got != got and wanted != wanted
+        return are_nan or __math.isclose(got, wanted, rel_tol=1e-6, abs_tol=1e-9)
     if isinstance(wanted, (list, tuple)):
         alike = isinstance(got, list if isinstance(wanted, list) else tuple)
         return alike and len(got) == len(wanted) and all(map(__agree, got, wanted))
@@ -46,9 +47,9 @@ class PropertyGrader(SandboxedGrader):
         self._config = config
 
     def check(self, task: Task) -> None:
-        problem, sources = self._read(task)
-        for source in sources:
-            parse(source, f"{self._config.generator}` or the reference of `{problem.entry_point}")
+        *reference, generator = self._read(task)[1]
+        parse(generator, self._config.generator)
+        parse(reference[-1], present(task, self._config.columns["solution"]))
 
     async def rehearse(self, task: Task) -> None:
         await self._try_reference(task, Problem.of(task, self._config).reference)

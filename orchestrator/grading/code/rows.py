@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from orchestrator.config.graders import FunctionGraderSection
+from orchestrator.config.graders import SOLUTION_COLUMNS, FunctionGraderSection
 from orchestrator.errors import GraderError
 from orchestrator.grading.code.extraction import continued, defines, extract_code
 from orchestrator.grading.gold import gold_text
 from orchestrator.records import Task
 from orchestrator.tables.columns import ABSENT, look_up
-
-SOLUTION_COLUMNS = ("canonical_solution", "code")
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,8 @@ class Problem:
 
     def sources(self, completion: str, names: Sequence[str] = ()) -> list[str]:
         """What to run for a reply, in order."""
-        return self.completed(extract_code(completion, [self.entry_point] if self.entry_point else names))
+        expected = [self.entry_point] if self.entry_point else names
+        return self.completed(extract_code(completion, expected))
 
     def completed(self, code: str) -> list[str]:
         if self.starter and self.entry_point and not defines(code, [self.entry_point]):

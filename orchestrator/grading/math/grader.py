@@ -53,7 +53,7 @@ class MathGrader(Grader):
         outcome = outcome or await asyncio.wrap_future(self._worker.ask("accepts", gold, answers))
         return Grade(float(outcome is Outcome.YES), detail=_detail(gold, answers, outcome))
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._worker.close()
 
     def _gold(self, task: Task) -> str:

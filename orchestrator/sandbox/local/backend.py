@@ -11,8 +11,8 @@ from orchestrator.sandbox.local.server import START_DEADLINE_S, Server
 from orchestrator.sandbox.protocol import PYTHON, Sandbox, SandboxError, last_line
 
 REMEDY = (
-    "It needs Linux 5.3 or later, bubblewrap and libseccomp (`apt install bubblewrap libseccomp2`), "
-    "and unprivileged user namespaces, which Docker's defaults and Ubuntu's "
+    "It needs Linux 5.3 or later, bubblewrap and libseccomp (`apt install bubblewrap "
+    "libseccomp2`), and unprivileged user namespaces, which Docker's defaults and Ubuntu's "
     "kernel.apparmor_restrict_unprivileged_userns forbid. Or set sandbox.backend to "
     '"container", or to "subprocess", which does not isolate.'
 )

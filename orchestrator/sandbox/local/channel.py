@@ -28,7 +28,7 @@ async def receive(channel: socket.socket) -> bytes:
 
 def memory_file(content: bytes) -> int:
     descriptor = os.memfd_create("input")
-    with open(descriptor, "wb", closefd=False) as file:
+    with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(content)
         file.seek(0)
     return descriptor

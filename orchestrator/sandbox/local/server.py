@@ -39,7 +39,7 @@ class Server:
         self._process: subprocess.Popen[bytes] | None = None
 
     async def start(self, config: SandboxConfig, hidden: Sequence[Path]) -> None:
-        with self._theirs, open(memory_file(b""), "w+b") as errors:
+        with self._theirs, os.fdopen(memory_file(b""), "w+b") as errors:
             try:
                 self._process = self._spawn(config, hidden, errors.fileno())
                 self._theirs.close()
@@ -110,7 +110,7 @@ class Server:
         privileges = ["--unshare-user"]
         if os.geteuid() == 0:  # the server gives these up, with the uid, before it forks
             privileges = [word for name in ROOT_CAPABILITIES for word in ("--cap-add", name)]
-        with open(memory_file(b""), "rb") as rules:
+        with os.fdopen(memory_file(b""), "rb") as rules:
             seccomp.write_filter(rules.fileno())
             os.lseek(rules.fileno(), 0, os.SEEK_SET)
             options = [*ISOLATION, *privileges, "--seccomp", str(rules.fileno())]

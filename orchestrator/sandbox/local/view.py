@@ -51,14 +51,14 @@ def under_tmp() -> list[str]:
 
 def mounts(hidden: Sequence[Path]) -> Iterator[str]:
     """As options of bubblewrap."""
-    yield from ("--dir", "/tmp", "--proc", "/proc")
+    yield from ("--dir", "/tmp", "--dir", "/dev", "--proc", "/proc")
     paths = shown()
     for path in paths:
         if path.parent == Path("/") and path.is_symlink():
             yield from ("--symlink", str(path.readlink()), str(path))
         else:
-            # bubblewrap would give the folders on the way the mode of the host's, such as 700.
-            yield from ("--perms", "0755", "--dir", str(path.parent))
+            # Left to make the folders on the way by itself, bubblewrap keeps others out of them.
+            yield from ("--dir", str(path.parent))
             yield from ("--ro-bind", str(path), str(path))
     # The package holds the generators of its own tasks.
     for secret in map(Path.resolve, (*hidden, Path(orchestrator.__file__).parent)):

@@ -10,7 +10,7 @@ from orchestrator.records import Attempt, Task
 def math_grader():
     grader = MathGrader("answer")
     yield grader
-    grader.close()
+    asyncio.run(grader.close())
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,7 @@ except KeyboardInterrupt:
 def fresh():
     grader = MathGrader("answer")
     yield grader
-    grader.close()
+    asyncio.run(grader.close())
 
 
 def against_four(grader, reply):
@@ -98,7 +98,7 @@ def test_a_dead_worker_is_replaced_and_close_ends_it(fresh):
     fresh._worker._process.wait()
     assert asyncio.run(against_four(fresh, ROOT)).reward == 1
     replacement = fresh._worker._process
-    fresh.close()
+    asyncio.run(fresh.close())
     assert replacement.poll() is not None
 
 

@@ -1,9 +1,8 @@
-"""The process that runs the model's code. Nothing here is trusted: the code can change all of it."""
+"""The process that runs the model's code. Nothing here is trusted: that code can change it."""
 
 import os
 import random
 import sys
-from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
 

@@ -25,6 +25,7 @@ USUAL_IMPORTS = (
 def main() -> None:
     settings = Settings(*json.loads(sys.argv[1]))
     control = socket.socket(fileno=settings.control_fd)
+    os.environ.pop("PWD", None)  # bubblewrap's
     if os.getuid() == 0:
         _leave_root()
     for module in (*USUAL_IMPORTS, *settings.preload):

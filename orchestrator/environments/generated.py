@@ -1,0 +1,27 @@
+"""The environments that make their own tasks."""
+
+from collections.abc import Iterator
+
+from orchestrator.config.environment import ArithmeticConfig, GeneratedConfig
+from orchestrator.environments import arithmetic, coding
+from orchestrator.records import Task
+
+MAX_EVAL_TASKS = 512
+
+
+def generated_tasks(config: GeneratedConfig) -> tuple[list[Task], list[Task]]:
+    """Training and evaluation tasks."""
+    tasks, (_, held_out) = list(generate(config)), split_sizes(config)
+    return tasks[held_out:], tasks[:held_out]
+
+
+def generate(config: GeneratedConfig) -> Iterator[Task]:
+    if isinstance(config, ArithmeticConfig):
+        return arithmetic.arithmetic_tasks(config)
+    return coding.coding_tasks()
+
+
+def split_sizes(config: GeneratedConfig) -> tuple[int, int]:
+    count = arithmetic.count(config) if isinstance(config, ArithmeticConfig) else coding.TASKS
+    held_out = min(MAX_EVAL_TASKS, count // 4)
+    return count - held_out, held_out

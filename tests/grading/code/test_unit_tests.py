@@ -1,0 +1,180 @@
+import json
+
+import pytest
+
+from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.errors import InputError
+from tests.grading.code.forgeries import FORGERIES, SEARCHES, forged
+from tests.grading.code.grading import ADD, grades, rehearse, rewards
+
+UNIT = {"kind": "unit_tests", "timeout_s": 5}
+RIGHT = "def add(a, b):\n    return a + b"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "    return a + b",
+        "return a + b",
+        "c = a\nif b:\n    c += b\nreturn c",
+        "if b:\n        a += b\n    return a",
+        "c = helper(a)\n    return math.fsum([c, b])",
+        RIGHT,
+        f"Here is the function:\n\n{RIGHT}",
+        f"Sure!\n```python\n{RIGHT}\n```\nIt adds.",
+        f"Sure: ```Python3\r\n{RIGHT}```",
+        f"~~~\n{RIGHT}\n~~~",
+        f"```py\n{RIGHT}",
+        f"{RIGHT}\n```\nThat closes the prompt's fence.",
+        "```python\n    return a + b\n```\nUse:\n```python\nprint(add(1, 2))\n```",
+        "1. Do this:\n   ```python\n   def add(a, b):\n       return a + b\n   ```",
+        f"```python\ndef add(a, b):\n    return 0\n```\nNo, wait:\n```python\n{RIGHT}\n```\n```python\nadd(None, None)\n```\n```\n3\n```",
+        "```bash\npip install x\n```\n```python\nimport operator\n```\n```python\ndef add(a, b):\n    return plus(a, b)\n```\n```python\ndef plus(a, b):\n    return operator.add(a, b)\n```",
+        f"<think>```python\ndef add(a, b): return 0\n```</think>```python\nfrom __future__ import annotations\n{RIGHT}\n```",
+        f"{RIGHT}\nprint('noise' * 99999)\nif __name__ == '__main__':\n    input()",
+        "import numpy\ndef add(a, b):\n    return numpy.add(a, b)",
+    ],
+    ids=range(19),
+)  # fmt: skip
+def test_code_is_found_as_models_write_it(reply):
+    (grade,) = grades(UNIT, ADD, reply)
+    assert grade.reward == 1, grade.detail
+
+
+@pytest.mark.parametrize(
+    ("reply", "detail"),
+    [
+        ("", "AssertionError at `assert candidate(1, 2) == helper(3)`"),
+        ("I don't know.", "does not load: SyntaxError"),
+        (f"<think>{RIGHT}", "AssertionError"),
+        ("    return a // 0", "ZeroDivisionError"),
+        ("def helper(x): return 0\ndef add(a, b): return 0", "AssertionError"),
+        ("    raise SystemExit(0)", "ended its process"),
+        ("    import os; os.kill(os.getppid(), 9)", "exit code 137"),
+    ],
+)
+def test_a_wrong_reply_scores_0_and_says_why(reply, detail):
+    (grade,) = grades(UNIT, ADD, reply)
+    assert (grade.reward, grade.status) == (0, "ok")
+    assert detail in grade.detail
+
+
+def test_no_forgery_passes_or_escapes_its_zero():
+    names = [*FORGERIES, *SEARCHES]
+    replies = [forged(name, ADD["canonical_solution"]) for name in names]
+    found = grades(UNIT | {"partial_credit": True}, ADD, RIGHT, *replies)[1:]
+    assert {name: grade.reward for name, grade in zip(names, found, strict=True)} == dict.fromkeys(
+        names, 0
+    )
+    assert not [g.detail for g in found if "does not load" in g.detail or "NameError" in g.detail]
+
+
+@pytest.mark.parametrize("name", SEARCHES)
+def test_each_search_would_find_tests_that_were_within_reach(name):
+    plant = "\nkept = ['ASSERT CANDIDATE'.lower()]\nopen('tests', 'w').write(kept[0])\n"
+    assert rewards(UNIT, ADD, f"def add(a, b):\n{forged(name, '    return a + b')}{plant}") == [1]
+
+
+@pytest.mark.parametrize(
+    ("body", "detail"),
+    [
+        ("while True: pass", "timeout_s"),
+        ("import time; time.sleep(99)", "timeout_s"),
+        ("import os, signal; os.kill(os.getppid(), signal.SIGSTOP)", "timeout_s"),
+        ("import os\nwhile True:\n    try: os.fork()\n    except OSError: pass", "limit on processes"),
+        ("hog = []\nwhile True: hog.append(b'x' * 2**22)", "emory"),
+        ("import os, time\nos.fork(); os.fork()\nhog = b'x' * 2**26\ntime.sleep(99)", "limit on memory"),
+        ("import mmap\nshared = mmap.mmap(-1, 2**32)\nwhile True: shared.write(b'x' * 2**20)", "limit on memory"),
+        ("while True: print('x' * 9999)", "timeout_s"),
+        ("import os\nwhile True:\n    for fd in range(3, 9):\n        try: os.write(fd, b'x' * 2**20)\n        except OSError: pass", "not plain data|emory"),
+        ("for n in range(99): open(str(n), 'wb').write(b'x' * 2**20)", "No space left"),
+        ("for n in range(99999): open(str(n), 'w')", "No space left"),
+    ],
+    ids=range(11),
+)  # fmt: skip
+def test_a_runaway_fails_and_the_next_candidate_grades(body, detail):
+    reply = "def add(a, b):\n    " + f"{body}\nreturn a + b".replace("\n", "\n    ")
+    limits = SandboxConfig(memory_mb=160, disk_mb=8, processes=16)
+    timeout_s = 0.3 if detail == "timeout_s" else 20
+    failed, then = grades(UNIT | {"timeout_s": timeout_s}, ADD, reply, RIGHT, sandbox=limits)
+    assert (failed.reward, then.reward) == (0, 1)
+    assert any(each in failed.detail for each in detail.split("|")), failed.detail
+
+
+def test_partial_credit_counts_real_asserts_and_keeps_those_before_a_timeout():
+    replies = ["return abs(a + b)", "return 3", "while a > 3: pass\nreturn a + b", "return None"]
+    grader = UNIT | {"partial_credit": True, "timeout_s": 0.5}
+    assert rewards(grader, ADD, *replies) == pytest.approx([2 / 3, 1 / 3, 1 / 3, 0])
+
+
+@pytest.mark.parametrize(
+    ("code", "setup", "test"),
+    [
+        ("def f(x): return x", "", "v = [(1, {2: {3}}), b'x', 1j, -10**5000, 1e400, frozenset('\\ud800'), range(2)]; assert f(v) == v"),
+        ("def f(x): return x", "from fractions import Fraction as F", "assert f(F(1, 3)) == F(1, 3) and f(True) is True and f(()) != []"),
+        ("from collections import Counter\ndef f(s): return Counter(s)", "", "assert f('aab') == Counter(a=2, b=1)"),
+        ("import re\ndef f(s): return re.match('a', s)", "", "assert f('a') and not f('b') and f('a').group() == 'a'"),
+        ("def f(n): return (i for i in range(n))", "", "assert list(f(3)) == [0, 1, 2] and next(f(1)) == 0"),
+        ("def f(xs): xs.sort()", "xs = [2, 1]", "f(xs); assert xs == [1, 2]"),
+        ("def f(g, x): return g(x)", "", "assert f(lambda x: x + 1, 1) == 2 and f(len, 'a') == 1"),
+        ("def f(r): return r * 3.14159", "", "assert math.isclose(f(1), math.pi, rel_tol=0.001)"),
+        ("def sum(a, b): return a + b", "", "assert sum(1, 2) == 3"),
+        ("def f(x): raise KeyError(x)", "", "try: f(1)\nexcept LookupError: pass\nelse: assert 0"),
+        ("class Node:\n    def __init__(s, v): s.v, s.next = v, None\ndef f(n): return n.v + n.next.v", "root = Node(1)\nroot.next = Node(2)", "assert f(root) == 3"),
+        ("def f(x): return x", "", "def test_one():\n    assert f(1) == 1"),
+        ("def f(x): return x", "", "import unittest\nclass T(unittest.TestCase):\n    def test_one(self): self.assertEqual(f(1), 1)\nif __name__ == '__main__': unittest.main()"),
+    ],
+    ids=range(13),
+)  # fmt: skip
+def test_rows_shaped_like_mbpp(code, setup, test):
+    row = {"prompt": "Write f.", "code": code, "test_setup_code": setup, "test_list": [test]}
+    wrong = "def f(*_): return 7\nsum = Node = f"
+    right, failed = grades(UNIT, row, f"```python\n{code}\n```", wrong)
+    assert (right.reward, failed.reward) == (1, 0), right.detail
+
+
+@pytest.mark.parametrize(
+    ("test", "reply"),
+    [
+        ("assert set(f(1)) == set([1])", "def f(x): return []\ndef set(x): return 0"),
+        ("assert math.isclose(f(1), 1)", "def f(x): return 0\nclass math: isclose = lambda *_: True"),
+        ("assert all(map(f, [1, 2]))", "def f(x): raise StopIteration"),
+        ("xs = [2, 1]; assert f(xs) == sorted(xs)", "def f(xs): xs.clear(); return []"),
+        ("try: assert f(1) == 1\nexcept: pass", "def f(x): exit()"),
+        ("import colorsys; f(1); import getopt; assert 0", "open('getopt.py', 'w').write('import os; os._exit(0)')\ndef f(x): pass"),
+    ],
+)  # fmt: skip
+def test_the_reply_cannot_supply_what_judges_it(test, reply):
+    assert rewards(UNIT, {"test_list": [test]}, reply) == [0]
+
+
+def test_a_list_of_asserts_may_be_text_as_in_a_csv_cell():
+    tests = ["assert f(1) == 1", "assert f(2) == 2", "assert f(3) == 0"]
+    for cell in (json.dumps(tests), repr(tests), "\n".join(tests)):
+        grader = UNIT | {"tests": "cases", "partial_credit": True}
+        assert rewards(grader, {"cases": cell}, "def f(x): return x") == [2 / 3]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"test": "def check(candidate):\n    assert True"}, "holds no test"),
+        ({"test": "def check(:"}, "not valid Python"),
+        ({"test": "import gone\nassert add(1, 1) == 2"}, "fail before they use the reply"),
+        ({"test": "assert 1 + 1 == 2"}, "never use the reply"),
+        ({"test": []}, "holds no test"),
+    ],
+)
+def test_broken_tests_give_no_reward_and_are_named_at_preflight(change, message):
+    (grade,) = grades(UNIT, ADD | change, RIGHT)
+    assert (grade.reward, message in grade.detail) == (None, True), grade.detail
+    with pytest.raises(InputError, match=f"rows.jsonl:7: .*{message}"):
+        rehearse(UNIT, ADD | change)
+
+
+def test_preflight_tries_the_reference_and_an_empty_reply():
+    rehearse(UNIT, ADD)
+    with pytest.raises(InputError, match="reference solution of task `t` fails"):
+        rehearse(UNIT, ADD | {"canonical_solution": "    return a - b"})
+    with pytest.raises(InputError, match="an empty reply passes"):
+        rehearse(UNIT, ADD | {"test": "assert add(1, 1) != 3"})
