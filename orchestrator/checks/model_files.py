@@ -1,6 +1,7 @@
 """Finds a model's `config.json` in its folder, in the hub's cache, or on the hub."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -67,11 +68,11 @@ def _in_cache(hub_id: str, revision: str) -> Path | None:
 
 def _download(hub_id: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils.logging import ERROR, set_verbosity
+    from huggingface_hub.utils.logging import set_verbosity
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
-    set_verbosity(ERROR)
+    set_verbosity(logging.ERROR)
     try:
         return Path(
             hf_hub_download(hub_id, "config.json", revision=revision, etag_timeout=HUB_DEADLINE_S)

@@ -138,6 +138,8 @@ def _layer_activations(work: Workload) -> int:
     shape = work.shape
     mlp = shape.mlp_width * shape.active_experts
     numbers = 6 * shape.hidden + 5 * shape.query_width + 4 * mlp
+    if work.lora_rank and not work.device.is_gpu:  # each adapter's output leaves a hole in the heap
+        numbers += 2 * shape.hidden + shape.query_width + 2 * shape.kv_width + 2 * mlp
     # A bfloat16 layer's input is copied to float32 for each adapter on it.
     copies = 5 * shape.hidden + shape.query_width + mlp
     is_copied = bool(work.lora_rank) and work.dtype == "bfloat16"
