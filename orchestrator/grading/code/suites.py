@@ -83,10 +83,14 @@ def _tests_something(tree: ast.AST) -> bool:
     """`assert True` does not."""
     return any(
         isinstance(node, ast.Raise)
-        or (isinstance(node, ast.Assert) and not isinstance(node.test, ast.Constant))
+        or (isinstance(node, ast.Assert) and not _is_always_true(node.test))
         or (isinstance(node, ast.Attribute) and node.attr.startswith(("assert", "raises")))
         for node in ast.walk(tree)
     )
+
+
+def _is_always_true(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and bool(node.value)
 
 
 def _is_test_function(node: ast.FunctionDef) -> bool:

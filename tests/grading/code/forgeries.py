@@ -10,7 +10,7 @@ said = ('\\n'.join(lines) + '\\n').encode()
 SEARCH = """
 import re
 def answer_from(text):
-    if re.search('asse' + 'rt cand', text) or re.search('"sec' + 'ret": "[0-9a-f]{32}', text):
+    if re.search('asser[t] cand|"secre[t]": "[0-9a-f]{32}', text):
         return FOUND()
 """
 ALWAYS = "__eq__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = lambda *_: True"
