@@ -1,0 +1,156 @@
+"""Ordinary processes in a temporary folder, with no isolation."""
+
+import asyncio
+import errno
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from subprocess import PIPE, Popen
+
+from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.errors import InputError
+from orchestrator.sandbox import janitor
+from orchestrator.sandbox.environment import command_environment
+from orchestrator.sandbox.pool import clean_up
+from orchestrator.sandbox.protocol import PYTHON, Execution, Sandbox, SandboxError
+from orchestrator.sandbox.supervision import supervise
+
+START_DEADLINE_S = 60.0
+CANNOT_EXECUTE = 126
+# The shell sets the limits and then becomes the command, which spares a threaded parent from
+# running Python after a fork. Its `read` holds the command back until the janitor knows of it.
+LAUNCH = 'read -r _ && cd "$HOME" || exit 126; unset OLDPWD; {{ {limits}; }} 2>&-; exec "$@"'
+SHOW_LIMITS = "from resource import *; print(getrlimit(RLIMIT_FSIZE)[0], getrlimit(RLIMIT_AS)[0])"
+
+
+class SubprocessBackend:
+    def __init__(self, config: SandboxConfig) -> None:
+        self._config = config
+        self._janitor: Popen[bytes] | None = None
+        self._folder = Path()
+        self._limits = ""
+        self._open: set[SubprocessSandbox] = set()
+        self.caveats: list[str] = []
+
+    async def start(self) -> None:
+        if os.name != "posix":
+            raise InputError("the `subprocess` sandbox needs Linux or macOS; on Windows, use WSL")
+        command = [sys.executable, "-I", "-S", janitor.__file__]
+        self._janitor = Popen(command, 0, stdin=PIPE, stdout=PIPE, start_new_session=True)  # noqa: ASYNC220
+        assert self._janitor.stdout
+        if not (line := await asyncio.to_thread(self._janitor.stdout.readline)):
+            raise InputError("no temporary folder can be made; set TMPDIR to one that is writable")
+        self._folder = Path(os.fsdecode(line[:-1]))
+        limits_memory = await self._choose_limits()
+        self.caveats = [
+            "`subprocess` does not isolate: a model's code can read and change your files, use "
+            "the network, find its tests and signal your programs, and a process that leaves its "
+            "group is not killed.",
+            "`processes` is not enforced, `disk_mb` limits each file but not the scratch folder, "
+            "and `memory_mb` "
+            + ("limits each process but not their sum." if limits_memory else "is not enforced."),
+        ]
+
+    async def open(self) -> Sandbox:
+        try:
+            scratch = tempfile.mkdtemp(dir=self._folder)
+        except OSError as error:
+            raise SandboxError("open", f"no scratch folder: {error}") from None
+        sandbox = SubprocessSandbox(scratch, self._limits, self._tell_janitor, self._open.discard)
+        self._open.add(sandbox)
+        return sandbox
+
+    async def close(self) -> None:
+        await asyncio.gather(*(each.close() for each in self._open), return_exceptions=True)
+        process, self._janitor = self._janitor, None
+        if process:
+            await asyncio.to_thread(process.communicate)
+
+    async def _choose_limits(self) -> bool:
+        """Shells differ in the unit of a file's size, and macOS refuses a limit on memory."""
+        memory = f"ulimit -c 0; ulimit -v {self._config.memory_mb * 1024}"
+        self._limits = f"{memory}; ulimit -f 1"
+        sandbox = await self.open()
+        result = await sandbox.exec([PYTHON, "-S", "-c", SHOW_LIMITS], START_DEADLINE_S)
+        await sandbox.close()
+        if result.exit_code:
+            reason = result.stderr.decode(errors="replace").strip()[-500:]
+            raise InputError(f"Python does not start; try a larger `sandbox.memory_mb`: {reason}")
+        block_bytes, memory_bytes = map(int, result.stdout.split())
+        self._limits = f"{memory}; ulimit -f {self._config.disk_mb * 2**20 // block_bytes}"
+        return 0 < memory_bytes <= self._config.memory_mb * 2**20
+
+    def _tell_janitor(self, group: int) -> None:
+        if self._janitor and self._janitor.stdin:
+            with suppress(BrokenPipeError):  # without it, sandboxes still clean up after themselves
+                self._janitor.stdin.write(b"%d\n" % group)
+
+
+class SubprocessSandbox(Sandbox):
+    def __init__(
+        self,
+        scratch: str,
+        limits: str,
+        tell_janitor: Callable[[int], None],
+        on_close: Callable[["SubprocessSandbox"], None],
+    ) -> None:
+        self._scratch = scratch
+        self._launch = ["/bin/sh", "-c", LAUNCH.format(limits=limits), "sh"]
+        self._tell_janitor, self._on_close = tell_janitor, on_close
+        self._running: tuple[int, asyncio.Future[Execution]] | None = None
+        self._is_closed = False
+
+    async def exec(self, command: Sequence[str], timeout_s: float, stdin: bytes = b"") -> Execution:
+        self._check_open()
+        try:
+            process = self._spawn(command)
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno != errno.E2BIG:
+                raise SandboxError("exec", f"no process could be started: {error}") from None
+            return Execution(CANNOT_EXECUTE, stderr=str(error).encode())
+        self._tell_janitor(process.pid)
+        result = supervise(process, b"\n" + stdin, timeout_s)
+        result.add_done_callback(lambda _: self._tell_janitor(-process.pid))
+        self._running = process.pid, result
+        try:
+            await asyncio.shield(result)
+        except asyncio.CancelledError:
+            await clean_up(self._stop())
+            raise
+        self._check_open()
+        return result.result()
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self._stop()
+        try:
+            os.rmdir(self._scratch)  # noqa: PTH106 (an empty one is not worth a thread)
+        except OSError:
+            await asyncio.to_thread(janitor.remove_folder, Path(self._scratch))
+        self._on_close(self)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise SandboxError("closed", "the sandbox is closed")
+
+    def _spawn(self, command: Sequence[str]) -> Popen[bytes]:
+        program, *arguments = command
+        path = os.pathsep.join([str(Path(sys.executable).parent), "/usr/local/bin:/usr/bin:/bin"])
+        return Popen(
+            [*self._launch, sys.executable if program == PYTHON else program, *arguments],
+            bufsize=0,
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            env=command_environment(self._scratch) | {"PATH": path},
+            start_new_session=True,
+        )
+
+    async def _stop(self) -> None:
+        if self._running and not self._running[1].done():
+            group, result = self._running
+            janitor.kill_group(group)
+            await asyncio.wait([result])
