@@ -144,6 +144,43 @@ def grade(
         typer.echo(json.dumps(asdict(result)))
 
 
+@app.command()
+@exit_codes()
+def burst(
+    config: Annotated[
+        Path | None, typer.Argument(metavar="[CONFIG]", help="Only its [sandbox] is read.")
+    ] = None,
+    n: Annotated[int, typer.Option("-n", min=1, help="How many lifecycles.")] = 100,
+    concurrency: Annotated[
+        int | None, typer.Option("-c", min=1, help="How many at once: sandbox.concurrency.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    overrides: Overrides = None,
+    backend: Annotated[
+        str | None, typer.Option(help="local, container, collimate or subprocess.")
+    ] = None,
+    preload: Annotated[
+        list[str] | None, typer.Option(metavar="MODULE", help="For `local`. Repeatable.")
+    ] = None,
+    code: Annotated[
+        str | None, typer.Option(metavar="PYTHON", help="What each runs. Default: print(1).")
+    ] = None,
+) -> None:
+    """Time many sandboxes: each is created, runs some Python and is closed."""
+    from orchestrator.cli import bursts
+
+    sandbox = bursts.load_sandbox(
+        config, overrides or (), backend=backend, concurrency=concurrency, preload=preload or None
+    )
+    result = bursts.run_with_progress(sandbox, n, code)
+    if as_json:
+        typer.echo(json.dumps(bursts.to_json(result), indent=2))
+    else:
+        say("\n".join(bursts.burst_lines(result)))
+    if result.errors:
+        raise typer.Exit(RUN_FAILED)
+
+
 @app.command("import")
 @exit_codes()
 def import_(

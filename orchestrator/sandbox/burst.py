@@ -1,0 +1,125 @@
+"""Measures a back end: many sandboxes are each created, given one command and closed."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.errors import describe
+from orchestrator.sandbox.pool import Sandboxes
+from orchestrator.sandbox.protocol import PYTHON, Execution, SandboxError
+
+DEFAULT_CODE, DEFAULT_OUTPUT = "print(1)", b"1\n"
+TIMEOUT_S = 30.0
+EXAMPLE_LENGTH = 300
+
+
+class Lifecycle(NamedTuple):
+    """Seconds in each phase."""
+
+    create: float
+    exec: float
+    close: float
+
+
+@dataclass
+class Failures:
+    example: str
+    count: int = 0
+
+
+@dataclass
+class Burst:
+    backend: str
+    n: int
+    concurrency: int
+    startup_s: float = 0.0
+    elapsed_s: float = 0.0
+    successes: list[Lifecycle] = field(default_factory=list)
+    errors: dict[str, Failures] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> int:
+        return sum(each.count for each in self.errors.values())
+
+    @property
+    def lifecycles_per_s(self) -> float:
+        """Of successes, since failing is often quicker."""
+        return len(self.successes) / self.elapsed_s
+
+    def count_failure(self, kind: str, example: str) -> None:
+        self.errors.setdefault(kind, Failures(example[:EXAMPLE_LENGTH])).count += 1
+
+
+async def run_burst(
+    config: SandboxConfig, n: int, code: str | None, on_progress: Callable[[Burst], None]
+) -> Burst:
+    """Raises `InputError` if the back end can't work here."""
+    began, sandboxes = time.perf_counter(), Sandboxes(config)
+    burst, turns = Burst(config.backend, n, min(n, sandboxes.concurrency)), iter(range(n))
+
+    async def work() -> None:
+        for _ in turns:
+            await _live_once(sandboxes, code, burst)
+            on_progress(burst)
+            await asyncio.sleep(0)  # a back end that fails at once must not shut out Ctrl-C
+
+    try:
+        await sandboxes.start()
+        started = time.perf_counter()
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(burst.concurrency):
+                workers.create_task(work())
+        burst.startup_s, burst.elapsed_s = started - began, time.perf_counter() - started
+    finally:
+        await sandboxes.close()
+    return burst
+
+
+async def _live_once(sandboxes: Sandboxes, code: str | None, burst: Burst) -> None:
+    command = [PYTHON, "-c", DEFAULT_CODE if code is None else code]
+    began = time.perf_counter()
+    try:
+        async with sandboxes.fresh() as sandbox:
+            created = time.perf_counter()
+            result = await sandbox.exec(command, TIMEOUT_S)
+            ran = time.perf_counter()
+    except SandboxError as error:
+        burst.count_failure(error.kind, str(error))
+    except Exception as error:
+        burst.count_failure("internal", describe(error))
+    else:
+        if fault := _fault(result, DEFAULT_OUTPUT if code is None else None):
+            burst.count_failure(*fault)
+        else:
+            closed = time.perf_counter()
+            burst.successes.append(Lifecycle(created - began, ran - created, closed - ran))
+
+
+def _fault(result: Execution, expected: bytes | None) -> tuple[str, str] | None:
+    if result.exceeded:
+        return f"{result.exceeded}_limit", f"killed at the limit on {result.exceeded}"
+    if result.exit_code:
+        last_line = result.stderr.strip().rpartition(b"\n")[2].decode(errors="replace")
+        return "exit_code", f"exit code {result.exit_code}: {last_line}".removesuffix(": ")
+    if expected is not None and result.stdout != expected:
+        return "wrong_output", f"printed {result.stdout[:EXAMPLE_LENGTH]!r}, not {expected!r}"
+    return None
+
+
+def percentile(ordered: Sequence[float], percent: int) -> float:
+    """By nearest rank, so it is always a value that was measured."""
+    return ordered[max(0, -(-len(ordered) * percent // 100) - 1)]
+
+
+def histogram(ordered: Sequence[float], buckets: int) -> list[tuple[float, float, int]]:
+    """Each bucket's bounds and count. They are equally wide, from the least to the most."""
+    least, width = ordered[0], (ordered[-1] - ordered[0]) / buckets
+    if not width:
+        return [(least, least, len(ordered))]
+    counts = [0] * buckets
+    for value in ordered:
+        counts[min(int((value - least) / width), buckets - 1)] += 1
+    return [(least + i * width, least + (i + 1) * width, count) for i, count in enumerate(counts)]
