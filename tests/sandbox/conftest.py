@@ -1,0 +1,33 @@
+"""Tests in other folders get these fixtures with
+
+from tests.sandbox.conftest import backend, image  # noqa: F401
+"""
+
+import pytest
+
+from orchestrator.config.sandbox import SandboxConfig
+from tests.sandbox.image import imported_image
+
+CONTAINER = pytest.param("container", marks=pytest.mark.slow)
+
+
+@pytest.fixture(scope="session")
+def image(tmp_path_factory):
+    with imported_image(tmp_path_factory.mktemp("image")) as name:
+        yield name
+
+
+@pytest.fixture(params=["local", "subprocess", CONTAINER, "collimate-daemon", "collimate-gateway"])
+def backend(request):
+    """The `SandboxConfig` of each back end in turn."""
+    if request.param.startswith("collimate"):
+        from tests.sandbox.collimate_server import serving
+
+        with serving(gateway=request.param == "collimate-gateway") as config:
+            yield config
+    elif request.param == "container":
+        yield SandboxConfig(
+            backend="container", runtime="podman", image=request.getfixturevalue("image")
+        )
+    else:
+        yield SandboxConfig(backend=request.param)
