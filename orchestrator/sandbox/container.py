@@ -9,6 +9,7 @@ import json
 import resource
 import shutil
 import signal
+import sys
 import uuid
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,8 @@ from orchestrator.sandbox.protocol import MAX_OUTPUT_BYTES, PYTHON, Execution, S
 
 RUNTIMES = ("podman", "docker")
 SCRATCH = "/scratch"
+# When memory runs out, podman's monitor leaves a file `oom` in its folder, if it can write there.
+CLIENT_FOLDER = "/proc" if sys.platform == "linux" else None
 START_DEADLINE_S = 60.0
 GRACE_S = 20.0
 RUNTIME_FAILED = 125
@@ -255,7 +258,12 @@ async def _spawn(command: Sequence[str], streams: int) -> Process:
     """In a session of its own, where Ctrl-C can't interrupt it halfway."""
     try:
         return await asyncio.create_subprocess_exec(
-            *command, stdin=streams, stdout=streams, stderr=PIPE, start_new_session=True
+            *command,
+            stdin=streams,
+            stdout=streams,
+            stderr=PIPE,
+            cwd=CLIENT_FOLDER,
+            start_new_session=True,
         )
     except (OSError, ValueError) as error:
         raise SandboxError("runtime", f"{command[0]} could not be started: {error}") from None

@@ -153,7 +153,8 @@ def test_a_process_that_left_its_session_still_ends(config):
 
 
 @slow
-def test_hogs_fail_and_the_next_command_runs(config, caplog):
+def test_hogs_fail_and_the_next_command_runs(config, caplog, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     bomb = "import os, time\nwhile True:\n try: os.fork()\n except OSError: time.sleep(0.05)"
 
     async def scenario(sandbox):
@@ -164,6 +165,7 @@ def test_hogs_fail_and_the_next_command_runs(config, caplog):
         assert await shell(sandbox, "echo next") == Execution(0, b"next\n")
 
     with_sandbox(config, scenario, processes=16, memory_mb=128)
+    assert not list(tmp_path.iterdir())
 
 
 @slow
