@@ -6,9 +6,9 @@ import os
 import socket
 from contextlib import suppress
 
-from orchestrator.sandbox.local.guest.settings import MAX_MESSAGE_BYTES
 from orchestrator.sandbox.tail import Tail
 
+MAX_MESSAGE_BYTES = 4096
 USUAL_PIPE_BYTES, LARGE_PIPE_BYTES = 2**16, 2**20
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import orchestrator
+from orchestrator.sandbox.environment import command_environment
 from orchestrator.sandbox.local import guest
 from orchestrator.sandbox.local.guest.settings import SCRATCH
 
@@ -25,12 +26,9 @@ LINKS = {
 
 
 def environment() -> dict[str, str]:
-    threads = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-    return dict.fromkeys(threads, "1") | {
+    return command_environment(SCRATCH) | {
         "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
-        "HOME": SCRATCH,
         "LANG": "C.UTF-8",
-        "PYTHONHASHSEED": "0",
     }
 
 
@@ -46,7 +44,7 @@ def shown() -> list[Path]:
 
 
 def under_tmp() -> list[str]:
-    return sorted({f"/tmp/{path.parts[2]}" for path in shown() if path.is_relative_to("/tmp")})
+    return sorted({path.parts[2] for path in shown() if path.is_relative_to("/tmp")})
 
 
 def mounts(hidden: Sequence[Path]) -> Iterator[str]:

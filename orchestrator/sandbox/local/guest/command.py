@@ -1,5 +1,6 @@
 """Becomes the command. Python code runs in this process, which is already warm."""
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import builtins
 import marshal
@@ -12,12 +13,14 @@ from typing import NoReturn
 
 from orchestrator.sandbox.local.guest import kernel
 
+MAX_DESCRIPTOR = 256
+
 
 def run(request: int, *streams: int) -> NoReturn:
-    words, compiled = marshal.loads(os.read(request, os.fstat(request).st_size))
+    words, compiled = marshal.loads(os.pread(request, os.lseek(request, 0, os.SEEK_END), 0))
     for target, descriptor in enumerate(streams):
         os.dup2(descriptor, target)
-    os.closerange(3, max(request, *streams) + 1)
+    os.closerange(3, MAX_DESCRIPTOR)
     os.setsid()  # or signalling its own group would reach the other sandboxes
     kernel.set_inspectable(True)
     match words:
@@ -47,7 +50,7 @@ def _interpret(source: str | bytes | CodeType, argv: list[str], folder: str) -> 
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update({"__builtins__": builtins} | ({"__file__": argv[0]} if folder else {}))
     sys.argv, sys.path[0] = argv, folder
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    _signal.signal(_signal.SIGINT, _signal.default_int_handler)
     if numpy_random := sys.modules.get("numpy.random"):  # `random` reseeds by itself
         numpy_random.seed()
     code = 0

@@ -2,46 +2,60 @@
 
 import ctypes
 import os
+import resource
 import signal
+import socket
+import struct
 
 # PyDLL keeps the GIL, as a fork must.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _syscall, _mount, _prctl, _capset = _libc.syscall, _libc.mount, _libc.prctl, _libc.capset
-_CapabilityHeader, _CapabilitySets = ctypes.c_uint32 * 2, ctypes.c_uint32 * 6
+_mount.argtypes = (*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p)
+_prctl.argtypes = (ctypes.c_int, ctypes.c_ulong)
 
 # Mount, UTS, IPC, user, pid and network.
 NEW_NAMESPACES = 0x20000 | 0x4000000 | 0x8000000 | 0x10000000 | 0x20000000 | 0x40000000
 NO_SUID_OR_DEVICES, NO_EXEC, BIND_TREE = 0x2 | 0x4, 0x8, 0x1000 | 0x4000
 PR_SET_DUMPABLE = 4
-CAPABILITIES_VERSION = 0x20080522
+_CLONE_FLAGS = ctypes.c_ulong(NEW_NAMESPACES | signal.SIGCHLD)
+_CAPABILITIES_HEADER, _NO_CAPABILITIES = struct.pack("Ii", 0x20080522, 0), bytes(24)
 
 
 def fork_into_namespaces(clone_number: int) -> int:
     """The child is the first process of its namespaces, which `unshare` takes two forks for."""
-    arguments = (clone_number, NEW_NAMESPACES | signal.SIGCHLD, 0, 0, 0, 0)
-    return _checked("new namespaces", _syscall(*map(ctypes.c_long, arguments)))
+    return _checked("new namespaces", _syscall(clone_number, _CLONE_FLAGS, None, None, None, None))
 
 
-def mount(source: str, target: str, kind: str, flags: int, options: str = "") -> None:
-    names = map(os.fsencode, (source, target, kind))
-    _checked(f"mounting {target}", _mount(*names, ctypes.c_ulong(flags), options.encode()))
+def mount(source: bytes, target: bytes, kind: bytes, flags: int, options: bytes = b"") -> None:
+    _checked("mount", _mount(source, target, kind, flags, options))
 
 
 def set_inspectable(is_inspectable: bool) -> None:
     """Whether others of the same uid may read this process's memory and descriptors."""
-    _checked("prctl", _prctl(PR_SET_DUMPABLE, ctypes.c_ulong(is_inspectable), 0, 0, 0))
+    _checked("prctl", _prctl(PR_SET_DUMPABLE, is_inspectable))
 
 
 def drop_capabilities() -> None:
-    _checked("capset", _capset(_CapabilityHeader(CAPABILITIES_VERSION, 0), _CapabilitySets()))
+    _checked("capset", _capset(_CAPABILITIES_HEADER, _NO_CAPABILITIES))
 
 
-def write(path: str, text: str) -> None:
+def write(path: str, content: bytes) -> None:
     descriptor = os.open(path, os.O_WRONLY)
-    try:
-        os.write(descriptor, text.encode())
-    finally:
-        os.close(descriptor)
+    os.write(descriptor, content)
+    os.close(descriptor)
+
+
+def receive(channel: socket.socket) -> tuple[bytes, list[int]]:
+    """A message, and the descriptors that came with it."""
+    message, extras, _, _ = channel.recvmsg(64, 64)
+    return message, memoryview(extras[0][2]).cast("i").tolist() if extras else []
+
+
+def allowed(name: int, value: int) -> tuple[int, int]:
+    """An rlimit of that value, or as near as this process may set."""
+    ceiling = resource.getrlimit(name)[1]
+    limit = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
+    return limit, limit
 
 
 def _checked(what: str, result: int) -> int:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from orchestrator.sandbox.local.guest.settings import MAX_STRETCH, Settings
 
-TICK_S = 0.02
+TICK_MS = 20
 PAGE_BYTES, TICKS_PER_S = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_CLK_TCK")
 # Places in /proc/PID/stat, after the name.
 STATE, TIMES, THREADS, RESIDENT_PAGES = 0, slice(11, 15), 17, 21
@@ -17,10 +17,10 @@ class Meter:
     """Time is spent by computing or by sleeping, but not by waiting for a core, so that a
     reward doesn't depend on how busy the machine is."""
 
-    def __init__(self, timeout_s: float, settings: Settings) -> None:
+    def __init__(self, started: float, timeout_s: float, settings: Settings) -> None:
         self._timeout_s = timeout_s
         self._settings = settings
-        self._started = self._read_at = time.monotonic()
+        self._started = self._read_at = started
         self._spent_s = self._computed_s = 0.0
 
     def exceeded(self) -> str:

@@ -7,15 +7,18 @@ import gc
 import importlib
 import json
 import os
+import resource
 import signal
 import socket
 import sys
 from contextlib import suppress
 
-from orchestrator.sandbox.local.guest import kernel, supervisor
+from orchestrator.sandbox.local.guest import kernel
 from orchestrator.sandbox.local.guest.settings import READY, Settings
+from orchestrator.sandbox.local.guest.supervisor import Supervisor
 
 NOBODY = 65534
+MAX_OPEN_FILES = 256
 USUAL_IMPORTS = (
     "bisect", "collections", "copy", "functools", "heapq", "itertools", "math", "random", "re",
     "string", "typing",
@@ -30,22 +33,37 @@ def main() -> None:
         _leave_root()
     for module in (*USUAL_IMPORTS, *settings.preload):
         importlib.import_module(module)
+    compile("", "", "exec")  # the first call builds a hundred classes
+    _limit(settings)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a first process gets only those it handles
-    gc.freeze()  # or a collection in a child would copy every page
-    owner = os.getuid(), os.getgid()
     _reopen_streams()
+    supervisor = Supervisor(settings)
+    gc.freeze()  # or a collection in a child would copy every page
     control.send(READY)
     # When rlrun ends, however it does, so does this process, and with it every sandbox.
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as channel:
-            try:
-                if kernel.fork_into_namespaces(settings.clone_number) == 0:
-                    control.close()
-                    supervisor.serve(channel, settings, owner)
-            except OSError as error:
-                with suppress(OSError):
-                    channel.send(str(error).encode())
+    while descriptors := kernel.receive(control)[1]:
+        try:
+            if kernel.fork_into_namespaces(settings.clone_number) == 0:
+                os.dup2(descriptors[0], settings.control_fd)  # `control` is now the sandbox's own
+                os.close(descriptors[0])
+                supervisor.serve(control)
+        except OSError as error:
+            with suppress(OSError):
+                os.write(descriptors[0], str(error).encode())
+        os.close(descriptors[0])
+
+
+def _limit(settings: Settings) -> None:
+    """All that a sandbox can inherit."""
+    kernel.write("/proc/self/oom_score_adj", b"1000")
+    for name, value in (
+        (resource.RLIMIT_DATA, settings.memory_bytes),
+        (resource.RLIMIT_FSIZE, settings.disk_bytes),
+        (resource.RLIMIT_NOFILE, MAX_OPEN_FILES),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        resource.setrlimit(name, kernel.allowed(name, value))
 
 
 def _reopen_streams() -> None:
@@ -66,7 +84,7 @@ def _reopen_streams() -> None:
 def _leave_root() -> None:
     """The kernel doesn't limit root's processes."""
     # For root, bubblewrap covers parts of /proc, and then a sandbox may not mount its own.
-    kernel.mount("proc", "/proc", "proc", kernel.NO_SUID_OR_DEVICES | kernel.NO_EXEC)
+    kernel.mount(b"proc", b"/proc", b"proc", kernel.NO_SUID_OR_DEVICES | kernel.NO_EXEC)
     os.setgroups([])
     os.setgid(NOBODY)
     os.setuid(NOBODY)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 SCRATCH = "/tmp/work"
 READY, RUN, KILL = b"ready", b"run", b"kill"
-MAX_MESSAGE_BYTES = 4096
 # Waiting for a core is not held against a command, up to this many times its time.
 MAX_STRETCH = 4
 
@@ -17,4 +16,4 @@ class Settings(NamedTuple):
     processes: int
     disk_bytes: int
     under_tmp: list[str]
-    """Folders of the interpreter that a sandbox's own /tmp would cover."""
+    """Names of the interpreter's folders that a sandbox's own /tmp would cover."""
