@@ -2,12 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test lint test-slow soak
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: quickstart test lint test-slow soak sandbox-tools container-tools
 
 quickstart: $(VENV)/.has-train
 	$(BIN)/rlrun launch configs/quickstart.toml
 
-test: $(VENV)/.has-train $(VENV)/.has-dev
+test: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools
 	$(BIN)/pytest -q
 
 lint: $(VENV)/.has-train $(VENV)/.has-dev
@@ -16,11 +18,20 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers
+test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers sandbox-tools container-tools
 	$(BIN)/pytest -q -m slow
 
-soak: $(VENV)/.has-train $(VENV)/.has-dev
+soak: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools
 	$(BIN)/pytest -s -v -m soak
+
+# On a system without apt, install these yourself.
+apt_install = $(AS_ROOT) apt-get update -qq && $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq
+
+sandbox-tools:
+	@command -v bwrap >/dev/null && command -v ps >/dev/null || { $(apt_install) bubblewrap libseccomp2 procps; }
+
+container-tools:
+	@command -v podman >/dev/null && command -v runc >/dev/null && /usr/bin/python3 -c 'import ctypes' || { $(apt_install) podman runc python3; }
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -13,7 +13,18 @@ from typing import Literal
 
 from orchestrator.checks.machine import gpus, memory_bytes
 from orchestrator.checks.services import service_faults
+from orchestrator.config.graders import (
+    CodeGraderSection,
+    GraderConfig,
+    JudgeGraderConfig,
+    ScriptGraderConfig,
+)
 from orchestrator.config.run import Config
+from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.errors import InputError
+from orchestrator.grading.judge import JudgeGrader
+from orchestrator.processes.signals import run_async
+from orchestrator.sandbox.pool import Sandboxes, cores
 from orchestrator.wording import counted, size
 
 EXTRAS = {
@@ -37,9 +48,8 @@ def examine_machine(config: Config | None) -> Iterator[Result]:
     yield Result("ok", "python", f"{platform.python_version()} on {platform.platform()}")
     extras = {name: _extra(name) for name in EXTRAS}
     yield from extras.values()
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     memory = f", {size(total)} of memory" if (total := memory_bytes()) else ""
-    yield Result("ok", "cpu", counted(cores, "core") + memory)
+    yield Result("ok", "cpu", counted(cores(), "core") + memory)
     found = gpus()
     for gpu in found:
         yield Result("ok", "gpu", f"{gpu.name}, {size(gpu.capacity or 0)}")
@@ -48,9 +58,44 @@ def examine_machine(config: Config | None) -> Iterator[Result]:
     if extras["train"].status == "ok":
         yield _torch(expects_gpu=bool(found))
     yield _disk(Path.cwd())
+    yield run_async(_sandbox(config))
     if config:
-        faults = [Result("problem", "services", fault) for fault in service_faults(config)]
+        faults = [
+            Result("problem", "services", each) for each in run_async(_service_faults(config))
+        ]
         yield from faults or [Result("ok", "services", "none that the config names is silent")]
+
+
+async def _sandbox(config: Config | None) -> Result:
+    settings = config.sandbox if config else SandboxConfig()
+    sandboxes = Sandboxes(settings)
+    try:
+        await sandboxes.start()
+    except InputError as error:
+        is_needed = any(
+            isinstance(g, CodeGraderSection | ScriptGraderConfig) for g in _graders(config)
+        )
+        return Result("problem" if is_needed else "absent", "sandbox", str(error))
+    finally:
+        await sandboxes.close()
+    return Result("ok", "sandbox", f"`{settings.backend}` starts")
+
+
+async def _service_faults(config: Config) -> list[str]:
+    faults = await service_faults(config)
+    for settings in _graders(config):
+        if isinstance(settings, JudgeGraderConfig):
+            judge = JudgeGrader(settings, render_rubric=str)
+            try:
+                await judge.start()
+            except InputError as error:
+                faults.append(str(error))
+            await judge.close()
+    return faults
+
+
+def _graders(config: Config | None) -> list[GraderConfig]:
+    return [each for _, graders in config.grader_lists() for each in graders] if config else []
 
 
 def _extra(name: str) -> Result:

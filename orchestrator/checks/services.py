@@ -1,43 +1,43 @@
 """Whether the servers that a config names answer."""
 
-import os
 from collections.abc import Iterator
-
-import httpx
 
 from orchestrator.config.environment import SynthTaskAppConfig
 from orchestrator.config.run import Config
+from orchestrator.errors import InputError
+from orchestrator.http import HttpClient, HttpError, read_key
 
 DEADLINE_S = 10.0
 
 
-def service_faults(config: Config) -> Iterator[str]:
+async def service_faults(config: Config) -> list[str]:
+    """For engines and task apps. A grader or a sandbox asks its own server when it starts."""
+    faults = [await _fault(*service) for service in _services(config)]
+    return [fault for fault in faults if fault]
+
+
+def _services(config: Config) -> Iterator[tuple[str, str, str | None]]:
     topology = config.topology
     if topology.url:
-        route = "models" if topology.engine == "openai" else "health"
-        yield from _probe(topology.url, route, topology.api_key_env)
+        route = "/models" if topology.engine == "openai" else "/health"
+        yield topology.url, route, topology.api_key_env
     for environment in config.environment:
         if isinstance(environment, SynthTaskAppConfig) and environment.url:
-            yield from _probe(environment.url, "health", environment.api_key_env)
+            yield environment.url, "/health", environment.api_key_env
 
 
-def _probe(base: str, route: str, api_key_env: str | None) -> Iterator[str]:
-    """Neither the body nor the library's message is shown: either may hold the key."""
-    url, headers = f"{base.rstrip('/')}/{route}", {}
-    if api_key_env:
-        if not (key := os.environ.get(api_key_env, "").strip()):
-            yield f"{base} needs a key, and the variable {api_key_env} is not set"
-            return
-        headers["Authorization"] = f"Bearer {key}"
+async def _fault(url: str, route: str, api_key_env: str | None) -> str | None:
     try:
-        with httpx.stream("GET", url, headers=headers, timeout=DEADLINE_S) as response:
-            status = response.status_code
-    except httpx.TimeoutException:
-        yield f"{url} gave no answer within {DEADLINE_S:g} s"
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        yield f"{url} does not answer ({type(error).__name__}); start it, or correct the URL"
-    else:
-        if status in (400, 401, 403):
-            yield f"{url} answers {status}; check the key in {api_key_env or '`api_key_env`'}"
-        elif not httpx.codes.is_success(status):
-            yield f"{url} answers {status}; check the URL and the server's log"
+        client = HttpClient(url, 1, read_key(api_key_env))
+    except InputError as error:
+        return f"{url} needs a key, and {error}"
+    try:
+        await client.request("GET", route, timeout_s=DEADLINE_S)
+    except HttpError as error:
+        if error.status in (400, 401, 403):
+            return f"{error}; check the key in {api_key_env or '`api_key_env`'}"
+        if error.kind != "malformed":  # it need not answer in JSON
+            return f"{error}; check the URL, and that the server is up"
+    finally:
+        await client.close()
+    return None

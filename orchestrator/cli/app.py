@@ -48,7 +48,7 @@ def init(
     template: Annotated[
         str,
         typer.Argument(
-            help="quickstart, own-data, gsm8k, eight-gpus or config-repo.",
+            help="quickstart, own-data, code, gsm8k, eight-gpus or config-repo.",
             autocompletion=lambda: sorted(starters()),
         ),
     ] = "quickstart",
@@ -221,7 +221,7 @@ def doctor(
         Path | None, typer.Argument(metavar="[CONFIG]", help="Also ask the servers that it names.")
     ] = None,
 ) -> None:
-    """Check this machine: packages, devices, memory and disk."""
+    """Check this machine: packages, devices, memory, disk and sandbox."""
     from orchestrator.checks.doctor import examine_machine
     from orchestrator.config.loading import load_config
 

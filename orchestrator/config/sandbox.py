@@ -13,7 +13,8 @@ class SandboxConfig(Section):
     backend: Literal["local", "container", "collimate", "subprocess"] = "local"
     """`local` isolates with bubblewrap. `subprocess` does not isolate at all."""
     concurrency: PositiveInt | None = None
-    """Sandboxes at once; the rest wait. Left out: one for each core, or 24 with `collimate`."""
+    """Sandboxes at once; the rest wait. Left out: one for each core, two more with `local`,
+    and 24 with `collimate`."""
     memory_mb: Annotated[int, Field(ge=64, le=2**30)] = 1024
     """For one sandbox."""
     processes: Annotated[int, Field(ge=8, le=2**20)] = 64

@@ -36,7 +36,7 @@ async def run(job: Job, workspace: Workspace) -> None:
     """What `validate` could not check: it has no tokenizer, network or user's code."""
     config, trains = workspace.config, workspace.plan.trains
     log.info("running on %s", workspace.device)
-    _refuse(service_faults(config))
+    _refuse(await service_faults(config))
     too_long = context_faults(config, workspace.context_length, trains)
     _refuse(f"{each.key}: {each.message}" for each in too_long)
     _check_disk(workspace)

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
+from functools import cached_property
 from pathlib import Path
 
 from orchestrator.config.sandbox import SandboxConfig
@@ -22,11 +23,20 @@ class Sandboxes:
     """The back end starts when it is first needed."""
 
     def __init__(self, config: SandboxConfig, hidden: Sequence[Path] = ()) -> None:
-        self._backend = build_backend(config, hidden)
-        usual = REMOTE_CONCURRENCY if config.backend == "collimate" else cores()
-        self.concurrency = config.concurrency or usual
+        self._config, self._hidden = config.model_copy(deep=True), hidden
+        # Local sandboxes don't count time spent waiting for a core, so a few more do no harm.
+        usual = {"collimate": REMOTE_CONCURRENCY, "local": cores() + 2}
+        self.concurrency = config.concurrency or usual.get(config.backend) or cores()
         self._slots = asyncio.Semaphore(self.concurrency)
         self._starting: asyncio.Task[None] | None = None
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return build_backend(self._config, self._hidden)
+
+    def expect_imports(self, modules: Sequence[str]) -> None:
+        """Before the start: a back end that can will import them once, for all sandboxes."""
+        self._config.preload += modules
 
     async def start(self) -> None:
         """Raises `InputError` if the back end can't work here."""

@@ -169,3 +169,27 @@ def test_a_reply_ends_before_its_stop_string_or_any_declared_eos():
     assert (
         chat.reply_text([A, 2], "", stop=()) == chat.reply_text([A, tiny.EOS], "", stop=()) == "a"
     )
+
+
+def test_a_cohort_is_graded_while_the_next_one_samples():
+    samples, seen_by_graders = [], []
+
+    class Counting(Scripted):
+        async def sample(self, *request):
+            samples.append(request)
+            return await super().sample(*request)
+
+    class Environment(Conversation):
+        def open(self, *arguments):
+            session = super().open(*arguments)
+            session.grade = grade
+            return session
+
+    async def grade(messages):
+        for _ in range(99):
+            await asyncio.sleep(0)
+        seen_by_graders.append(len(samples))
+        return Grade(1.0)
+
+    play(Environment(turns=1), Counting(), player={"concurrency": 3}, size=3)
+    assert seen_by_graders[:3] == [6, 6, 6]

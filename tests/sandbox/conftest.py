@@ -8,7 +8,10 @@ import pytest
 from orchestrator.config.sandbox import SandboxConfig
 from tests.sandbox.image import imported_image
 
-CONTAINER = pytest.param("container", marks=pytest.mark.slow)
+SLOW = [
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in ("container", "collimate-daemon", "collimate-gateway")
+]
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +20,7 @@ def image(tmp_path_factory):
         yield name
 
 
-@pytest.fixture(params=["local", "subprocess", CONTAINER, "collimate-daemon", "collimate-gateway"])
+@pytest.fixture(params=["local", "subprocess", *SLOW])
 def backend(request):
     """The `SandboxConfig` of each back end in turn."""
     if request.param.startswith("collimate"):

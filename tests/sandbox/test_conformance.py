@@ -62,8 +62,9 @@ def test_unread_stdin_blocks_nothing_and_reaches_no_later_command(backend):
 def test_stdin_is_gone_once_it_has_been_read(backend):
     code = """
 import os, stat, sys
-kind = os.fstat(0).st_mode
-print(len(sys.stdin.buffer.read()), stat.S_ISREG(kind), os.read(0, 99), os.listdir())
+status = os.fstat(0)
+has_a_name = stat.S_ISREG(status.st_mode) and status.st_nlink > 0
+print(len(sys.stdin.buffer.read()), has_a_name, os.read(0, 99), os.listdir())
 """
     result = with_sandbox(backend, lambda sandbox: python(sandbox, code, stdin=b"the tests"))
     assert result == Execution(0, b"9 False b'' []\n")
@@ -181,6 +182,7 @@ def test_closing_its_streams_does_not_end_a_command(backend):
     with_sandbox(backend, scenario)
 
 
+@pytest.mark.slow
 def test_a_stalled_event_loop_is_not_the_commands_fault(backend):
     async def scenario(sandbox):
         asyncio.get_running_loop().call_later(0.3, time.sleep, 4)

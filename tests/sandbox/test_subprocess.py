@@ -68,6 +68,7 @@ def test_memory_is_limited_for_each_process():
     assert result.stderr.endswith(b"MemoryError\n")
 
 
+@pytest.mark.slow
 def test_a_stalled_event_loop_holds_up_neither_input_nor_output():
     async def scenario(sandbox):
         asyncio.get_running_loop().call_soon(time.sleep, 4)

@@ -80,3 +80,9 @@ def test_the_quickstart_recipe_learns_on_a_users_file_and_reward_and_the_model_h
 
 def test_the_own_data_example_learns(tmp_path):
     launch_and_expect_a_gain(CONFIGS / "own-data" / "config.toml", tmp_path / "run")
+
+
+def test_the_code_example_learns_against_unit_tests_in_the_sandbox(tmp_path):
+    run, _ = measured_launch(CONFIGS / "code.toml", tmp_path / "run")
+    assert run.summary["improvement"]["ci95"][0] > 0
+    assert max(line["error_rate"] for line in run.metrics) == 0

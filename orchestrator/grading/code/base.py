@@ -3,10 +3,23 @@ from orchestrator.grading.protocol import Grader
 from orchestrator.records import Attempt, Task
 from orchestrator.sandbox.pool import Sandboxes
 
+# The checker's own, and those of most solutions.
+USUAL_IMPORTS = (
+    "collections.abc",
+    "contextlib",
+    "copy",
+    "json",
+    "math",
+    "random",
+    "string",
+    "typing",
+)
+
 
 class SandboxedGrader(Grader):
     def __init__(self, sandboxes: Sandboxes) -> None:
         self._sandboxes = sandboxes
+        sandboxes.expect_imports(USUAL_IMPORTS)
 
     async def start(self) -> None:
         await self._sandboxes.start()

@@ -1,7 +1,6 @@
 """Starts the fork server inside bubblewrap, and asks it for sandboxes."""
 
 import asyncio
-import json
 import os
 import select
 import shutil
@@ -29,7 +28,7 @@ ISOLATION = (
 ROOT_CAPABILITIES = ("CAP_SYS_ADMIN", "CAP_SETUID", "CAP_SETGID", "CAP_DAC_READ_SEARCH")
 BOOT = (
     f"import sys; sys.path[0] = {view.GUEST_ROOT!r}; "
-    "from orchestrator.sandbox.local.guest.server import main; main()"
+    "from orchestrator.sandbox.local.guest.server import main; main(**eval(sys.argv[1]))"
 )
 
 
@@ -53,7 +52,7 @@ class Server:
             self.stop()
             errors.seek(0)
             said = errors.read()
-        kind = "preload" if config.preload and b"import_module" in said else "start"
+        kind = "preload" if config.preload and b"__import__" in said else "start"
         raise SandboxError(kind, last_line(said) or "its server stopped")
 
     def is_well(self) -> bool:
@@ -114,7 +113,7 @@ class Server:
             seccomp.write_filter(rules.fileno())
             os.lseek(rules.fileno(), 0, os.SEEK_SET)
             options = [*ISOLATION, *privileges, "--seccomp", str(rules.fileno())]
-            python = [sys.executable, "-s", "-c", BOOT, json.dumps(settings)]
+            python = [sys.executable, "-s", "-c", BOOT, repr(vars(settings))]
             return subprocess.Popen(
                 [bubblewrap, *options, *view.mounts(hidden), *python],
                 stdin=subprocess.DEVNULL,

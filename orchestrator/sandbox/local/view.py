@@ -28,6 +28,7 @@ LINKS = {
 def environment() -> dict[str, str]:
     return command_environment(SCRATCH) | {
         "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
+        "LD_BIND_NOW": "1",  # or each sandbox would look the same C functions up again
         "LANG": "C.UTF-8",
     }
 

@@ -5,18 +5,15 @@ import atexit
 import builtins
 import marshal
 import os
-import signal
 import sys
-import traceback
 from types import CodeType, ModuleType
-from typing import NoReturn
 
 from orchestrator.sandbox.local.guest import kernel
 
 MAX_DESCRIPTOR = 256
 
 
-def run(request: int, *streams: int) -> NoReturn:
+def run(request: int, *streams: int) -> None:
     words, compiled = marshal.loads(os.pread(request, os.lseek(request, 0, os.SEEK_END), 0))
     for target, descriptor in enumerate(streams):
         os.dup2(descriptor, target)
@@ -35,9 +32,9 @@ def run(request: int, *streams: int) -> NoReturn:
     _execute(words)
 
 
-def _execute(words: list[str]) -> NoReturn:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
-        signal.signal(number, signal.SIG_DFL)
+def _execute(words: list[str]) -> None:
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # which Python ignores
+        _signal.signal(number, _signal.SIG_DFL)
     try:
         os.execvp(words[0], words)
     except (OSError, ValueError) as error:
@@ -45,7 +42,7 @@ def _execute(words: list[str]) -> NoReturn:
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _interpret(source: str | bytes | CodeType, argv: list[str], folder: str) -> NoReturn:
+def _interpret(source: str | bytes | CodeType, argv: list[str], folder: str) -> None:
     """As `python` would, from its start to its end."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update({"__builtins__": builtins} | ({"__file__": argv[0]} if folder else {}))
@@ -64,7 +61,7 @@ def _interpret(source: str | bytes | CodeType, argv: list[str], folder: str) -> 
             print(stop.code, file=sys.stderr)
     except BaseException as error:
         own = error.__traceback__ and error.__traceback__.tb_next
-        traceback.print_exception(type(error), error, own)
+        sys.excepthook(type(error), error.with_traceback(own), own)
         code = 1
     try:
         if threading := sys.modules.get("threading"):

@@ -1,10 +1,10 @@
 """The system calls that Python's `os` lacks."""
 
+import _signal  # type: ignore[import-not-found]
+import _socket
 import ctypes
 import os
 import resource
-import signal
-import socket
 import struct
 
 # PyDLL keeps the GIL, as a fork must.
@@ -17,7 +17,7 @@ _prctl.argtypes = (ctypes.c_int, ctypes.c_ulong)
 NEW_NAMESPACES = 0x20000 | 0x4000000 | 0x8000000 | 0x10000000 | 0x20000000 | 0x40000000
 NO_SUID_OR_DEVICES, NO_EXEC, BIND_TREE = 0x2 | 0x4, 0x8, 0x1000 | 0x4000
 PR_SET_DUMPABLE = 4
-_CLONE_FLAGS = ctypes.c_ulong(NEW_NAMESPACES | signal.SIGCHLD)
+_CLONE_FLAGS = ctypes.c_ulong(NEW_NAMESPACES | _signal.SIGCHLD)
 _CAPABILITIES_HEADER, _NO_CAPABILITIES = struct.pack("Ii", 0x20080522, 0), bytes(24)
 
 
@@ -45,7 +45,7 @@ def write(path: str, content: bytes) -> None:
     os.close(descriptor)
 
 
-def receive(channel: socket.socket) -> tuple[bytes, list[int]]:
+def receive(channel: _socket.socket) -> tuple[bytes, list[int]]:
     """A message, and the descriptors that came with it."""
     message, extras, _, _ = channel.recvmsg(64, 64)
     return message, memoryview(extras[0][2]).cast("i").tolist() if extras else []

@@ -2,8 +2,6 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import suppress
 
 from orchestrator.sandbox.local.guest.settings import MAX_STRETCH, Settings
 
@@ -24,7 +22,7 @@ class Meter:
         self._spent_s = self._computed_s = 0.0
 
     def exceeded(self) -> str:
-        processes, now = list(_processes()), time.monotonic()
+        processes, now = _processes(), time.monotonic()
         computed_s = sum(int(ticks) for each in processes for ticks in each[TIMES]) / TICKS_PER_S
         is_asleep = all(each[STATE] != b"R" for each in processes)
         self._spent_s += max(computed_s - self._computed_s, is_asleep * (now - self._read_at))
@@ -38,9 +36,14 @@ class Meter:
         return "time" if spent_s >= self._timeout_s else ""
 
 
-def _processes() -> Iterator[list[bytes]]:
-    for pid in os.listdir("/proc"):
-        if pid.isdecimal() and pid != "1":
-            with suppress(OSError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-                if fields := file.read(2048).rpartition(b")")[2].split():
-                    yield fields
+def _processes() -> list[list[bytes]]:
+    found = (_status(pid) for pid in os.listdir("/proc") if pid.isdecimal() and pid != "1")
+    return [fields for fields in found if fields]
+
+
+def _status(pid: str) -> list[bytes]:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return file.read(2048).rpartition(b")")[2].split()
+    except OSError:  # it has ended
+        return []

@@ -3,15 +3,12 @@
 No command or input passes through here, so no sandbox inherits another's in its memory.
 """
 
+import _signal  # type: ignore[import-not-found]
+import _socket
 import gc
-import importlib
-import json
 import os
 import resource
-import signal
-import socket
 import sys
-from contextlib import suppress
 
 from orchestrator.sandbox.local.guest import kernel
 from orchestrator.sandbox.local.guest.settings import READY, Settings
@@ -19,24 +16,20 @@ from orchestrator.sandbox.local.guest.supervisor import Supervisor
 
 NOBODY = 65534
 MAX_OPEN_FILES = 256
-USUAL_IMPORTS = (
-    "bisect", "collections", "copy", "functools", "heapq", "itertools", "math", "random", "re",
-    "string", "typing",
-)  # fmt: skip
 
 
-def main() -> None:
-    settings = Settings(*json.loads(sys.argv[1]))
-    control = socket.socket(fileno=settings.control_fd)
-    os.environ.pop("PWD", None)  # bubblewrap's
+def main(**given: object) -> None:
+    settings = Settings(**given)
+    control = _socket.socket(fileno=settings.control_fd)
+    del os.environ["PWD"], os.environ["LD_BIND_NOW"]
     if os.getuid() == 0:
         _leave_root()
-    for module in (*USUAL_IMPORTS, *settings.preload):
-        importlib.import_module(module)
+    for module in settings.preload:
+        __import__(module)
     compile("", "", "exec")  # the first call builds a hundred classes
     _limit(settings)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a first process gets only those it handles
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel then reaps
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # a first process gets only those it handles
     _reopen_streams()
     supervisor = Supervisor(settings)
     gc.freeze()  # or a collection in a child would copy every page
@@ -49,9 +42,15 @@ def main() -> None:
                 os.close(descriptors[0])
                 supervisor.serve(control)
         except OSError as error:
-            with suppress(OSError):
-                os.write(descriptors[0], str(error).encode())
+            _tell(descriptors[0], error)
         os.close(descriptors[0])
+
+
+def _tell(channel: int, error: OSError) -> None:
+    try:
+        os.write(channel, str(error).encode())
+    except OSError:  # whoever asked has gone
+        return
 
 
 def _limit(settings: Settings) -> None:

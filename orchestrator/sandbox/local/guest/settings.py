@@ -1,14 +1,12 @@
 """What the host and the server agree on."""
 
-from typing import NamedTuple
-
 SCRATCH = "/tmp/work"
 READY, RUN, KILL = b"ready", b"run", b"kill"
 # Waiting for a core is not held against a command, up to this many times its time.
 MAX_STRETCH = 4
 
 
-class Settings(NamedTuple):
+class Settings:
     control_fd: int
     clone_number: int
     preload: list[str]
@@ -17,3 +15,6 @@ class Settings(NamedTuple):
     disk_bytes: int
     under_tmp: list[str]
     """Names of the interpreter's folders that a sandbox's own /tmp would cover."""
+
+    def __init__(self, **settings: object) -> None:
+        vars(self).update(settings)

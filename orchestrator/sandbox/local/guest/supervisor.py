@@ -1,12 +1,11 @@
 """The first process of a sandbox. It sets the sandbox up, then runs its commands in turn."""
 
 import _signal  # type: ignore[import-not-found]
+import _socket
 import os
 import resource
 import select
-import socket
 import time
-from typing import NoReturn
 
 from orchestrator.sandbox.local.guest import command, kernel
 from orchestrator.sandbox.local.guest.meter import TICK_MS, Meter
@@ -25,7 +24,7 @@ class Supervisor:
         self._under_tmp = [os.fsencode(folder) for folder in settings.under_tmp]
         self._processes = kernel.allowed(resource.RLIMIT_NPROC, settings.processes + 1)
 
-    def serve(self, channel: socket.socket) -> NoReturn:
+    def serve(self, channel: _socket.socket) -> None:
         try:
             self._isolate()
             channel.send(READY)
@@ -57,7 +56,7 @@ class Supervisor:
         resource.setrlimit(resource.RLIMIT_NPROC, self._processes)
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
 
-    def _run(self, channel: socket.socket, descriptors: list[int], timeout_s: float) -> bytes:
+    def _run(self, channel: _socket.socket, descriptors: list[int], timeout_s: float) -> bytes:
         """The exit code, and the limit that was exceeded if any."""
         events, started = select.poll(), time.monotonic()
         events.register(channel, select.POLLIN)
