@@ -109,6 +109,9 @@ class FunctionGraderSection(CodeGraderSection):
     solution: Text | None = None
     """The column with a reference solution, which preflight tries. Left out:
     `canonical_solution` or `code`."""
+    in_place: bool = False
+    """Whether tests see changes to the arguments of a call that also returns something. With it,
+    a reply can empty a list from which a test then works out what to expect."""
 
 
 class UnitTestsGraderConfig(FunctionGraderSection):
@@ -139,6 +142,9 @@ class IoTestsGraderConfig(CodeGraderSection):
     solution: Text | None = None
     """The column with a reference program, which preflight tries. Left out: `solution`, where
     the row has one."""
+    tolerance: PositiveFloat | None = None
+    """How far a printed number may be off, absolutely or relatively. Left out: it must be spelled
+    as expected."""
 
     @property
     def columns(self) -> dict[str, tuple[str, ...]]:

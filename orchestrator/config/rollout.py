@@ -65,8 +65,8 @@ class RolloutConfig(Section):
     max_observation_tokens: PositiveInt | None = None
     """What an environment says between turns is cut to this."""
     timeout_s: PositiveFloat = 600.0
-    """How long an episode may wait for its environment and graders, in all. Past it there is no
-    reward."""
+    """How long an episode may wait for its environment and graders, in all, not counting the line
+    for a sandbox or a function. Past it there is no reward."""
     concurrency: PositiveInt = 64
     """Episodes that sample at once, and so the built-in engine's largest batch. Lower it to save
     memory; raise it on a GPU."""

@@ -12,6 +12,7 @@ from orchestrator.config.graders import GRADER_KEYWORDS, PythonGraderConfig
 from orchestrator.errors import GraderError, InputError, did_you_mean
 from orchestrator.grading.protocol import Grader
 from orchestrator.plugins import load_function
+from orchestrator.processes.clock import turn
 from orchestrator.records import Attempt, Grade, Task
 
 
@@ -32,7 +33,7 @@ class PythonGrader(Grader):
         offered = {"completion": attempt.completion, "task": task.row, "messages": attempt.messages}
         # Copies, so that one call can't change what the next one sees.
         arguments = {keyword: copy.deepcopy(offered[keyword]) for keyword in self._keywords}
-        async with self._slots:
+        async with turn(self._slots):
             try:
                 async with asyncio.timeout(self._timeout_s) as deadline:
                     reward = await self._call(arguments)

@@ -5,7 +5,7 @@ from orchestrator.config.graders import ScriptGraderConfig
 from orchestrator.errors import GraderError, InputError
 from orchestrator.grading.code.base import SandboxedGrader
 from orchestrator.grading.code.checking import ending
-from orchestrator.grading.code.extraction import extract_code
+from orchestrator.grading.code.extraction import extract_program
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.sandbox.protocol import PYTHON, SandboxFileError, last_line
@@ -37,7 +37,7 @@ class ScriptGrader(SandboxedGrader):
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         given = {
             "completion": attempt.completion,
-            "code": extract_code(attempt.completion),
+            "code": extract_program(attempt.completion),
             "task": task.row,
             "messages": attempt.messages,
             "group_seed": attempt.group_seed,

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -11,6 +10,7 @@ from typing import TypeVar
 from orchestrator.environments.protocol import Environment, Session
 from orchestrator.errors import describe
 from orchestrator.inference.protocol import Sample, SamplingParams
+from orchestrator.processes.clock import Allowance
 from orchestrator.records import Grade, Message, Rollout, StopReason, Task, Turn
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.tape import Tape
@@ -61,7 +61,7 @@ class Episode:
         self._tape = Tape(chat)
         self._messages: list[Message] = []
         self._turns: list[Turn] = []
-        self._seconds_left = rules.timeout_s
+        self._allowance = Allowance(rules.timeout_s)
 
     async def play(self, sampler: Sampler, done_sampling: Callable[[], None]) -> Rollout:
         assignment = self._assignment
@@ -132,19 +132,14 @@ class Episode:
 
     async def _await(self, operation: str, call: Awaitable[Result]) -> Result:
         """Only the session's time is on the clock: sampling takes as long as the batch does."""
-        started = time.monotonic()
         try:
-            async with asyncio.timeout(self._seconds_left) as deadline:
+            async with self._allowance.running():
                 return await call
         except Exception as error:
-            if deadline.expired():
+            if self._allowance.has_run_out:
                 cause = f"{operation}: over rollout.timeout_s ({self._rules.timeout_s:g})"
-                if operation == "grade":
-                    cause += "; waiting in line counts, so raise it or the grader's `concurrency`"
                 raise SessionError("timeout", cause) from None
             raise SessionError("error", f"{operation}: {describe(error)}") from error
-        finally:
-            self._seconds_left -= time.monotonic() - started
 
 
 async def _close(session: Session) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import describe
+from orchestrator.processes.clock import turn
 from orchestrator.sandbox.protocol import Backend, Sandbox, SandboxError
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Sandboxes:
     @asynccontextmanager
     async def fresh(self) -> AsyncIterator[Sandbox]:
         await self.start()
-        async with self._slots:
+        async with turn(self._slots):
             opening = asyncio.create_task(self._open())
             try:
                 yield await asyncio.shield(opening)

@@ -7,6 +7,7 @@ import torch
 from orchestrator.environments.protocol import Opening, Outcome
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.protocol import Sample, SamplingParams
+from orchestrator.processes.clock import turn
 from orchestrator.records import Grade, Task
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.episode import Rules
@@ -193,3 +194,21 @@ def test_a_cohort_is_graded_while_the_next_one_samples():
 
     play(Environment(turns=1), Counting(), player={"concurrency": 3}, size=3)
     assert seen_by_graders[:3] == [6, 6, 6]
+
+
+def test_waiting_in_line_is_not_on_an_episodes_clock():
+    slots = asyncio.Semaphore(1)
+
+    class Environment(Conversation):
+        def open(self, *arguments):
+            session = super().open(*arguments)
+            session.grade = grade
+            return session
+
+    async def grade(messages):
+        async with turn(slots):
+            await asyncio.sleep(0.05)
+        return Grade(1.0)
+
+    rollouts = play(Environment(turns=1), size=5, timeout_s=0.7)
+    assert [rollout.stop_reason for rollout in rollouts] == ["done"] * 25

@@ -26,12 +26,16 @@ class SandboxedGrader(Grader):
 
     async def _try_reference(self, task: Task, reference: str | None) -> None:
         if reference:
-            fence = "`" * 10
-            grade = await self.grade(task, Attempt(f"{fence}python\n{reference}\n{fence}"))
+            grade = await self.grade(task, Attempt(fenced(reference)))
             if grade.reward != 1:
                 raise GraderError(
                     f"the reference solution of task `{task.id}` fails ({grade.detail}); "
                     "mend the row, or remove it"
                 )
-        if (await self.grade(task, Attempt(""))).reward == 1:
-            raise GraderError(f"an empty reply passes task `{task.id}`; give it a real test")
+        if (await self.grade(task, Attempt("pass"))).reward == 1:
+            raise GraderError(f"code that does nothing passes task `{task.id}`; add a test")
+
+
+def fenced(code: str) -> str:
+    fence = "`" * 10
+    return f"{fence}python\n{code}\n{fence}"

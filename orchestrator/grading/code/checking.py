@@ -8,9 +8,10 @@ from functools import cache
 from importlib import resources
 from typing import Literal
 
-from orchestrator.config.graders import CodeGraderSection
+from orchestrator.config.graders import FunctionGraderSection
 from orchestrator.errors import GraderError
 from orchestrator.grading.code import harness
+from orchestrator.grading.code.extraction import Code
 from orchestrator.records import Grade
 from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.sandbox.protocol import PYTHON, Execution, Program, SandboxError, last_line
@@ -26,6 +27,10 @@ class Suite:
     steps: tuple[Step, ...]
     own: tuple[str, ...] = ()
     """Names that are the reply's to define, whatever else has them."""
+    classes: tuple[str, ...] = ()
+    """The source of those that the tests define for the reply to use."""
+    refused: tuple[str, ...] = ()
+    """Attributes that the tests may not take from an object of the reply's."""
 
     @property
     def size(self) -> int:
@@ -33,14 +38,18 @@ class Suite:
 
 
 async def run_suite(
-    sandboxes: Sandboxes, config: CodeGraderSection, suite: Suite, code: list[str], seed: int
+    sandboxes: Sandboxes, config: FunctionGraderSection, suite: Suite, code: Code, seed: int
 ) -> Grade:
     timeout_s, partial_credit = config.timeout_s, config.partial_credit
+    if not code.answers:
+        return Grade(0.0, detail="the reply has no code")
     # Only the checker learns this, so no other process can write a line that counts.
     secret = secrets.token_hex(16)
     job = {
         "secret": secret,
-        "code": code,
+        "code": [[*suite.classes, *code.given], code.helpers, code.answers],
+        "refused": suite.refused,
+        "in_place": config.in_place,
         "steps": suite.steps,
         "own": suite.own,
         "seed": seed,
@@ -53,12 +62,15 @@ async def run_suite(
     # Once the reply's code has started, whatever goes wrong may be its doing. An error then
     # would let it escape the zero.
     was_silenced = run.is_truncated or (run.exit_code > 128 and not run.exceeded)
-    if ["started", ""] not in events and not was_silenced:
+    kinds = [event for event, _ in events]
+    before = kinds[: kinds.index("started")] if "started" in kinds else kinds
+    if "failed" in before or not ("started" in kinds or was_silenced):
         _blame_the_tests(run, failure)
-    passed = sum(event == "passed" for event, _ in events)
-    if run.exceeded and run.exceeded != "time":
-        passed = 0
-    return scored(passed, suite.size, failure or ending(run, timeout_s), partial_credit)
+    # Tests that pass without the reply earn it nothing.
+    passed, size = kinds.count("passed") - len(before), suite.size - len(before)
+    if run.exceeded not in (None, "time") or not size:
+        passed, size = 0, size or 1
+    return scored(passed, size, failure or ending(run, timeout_s), partial_credit)
 
 
 def scored(passed: int, size: int, failure: str, partial_credit: bool) -> Grade:

@@ -2,111 +2,84 @@
 
 import re
 import textwrap
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection
+from typing import NamedTuple
 
-from orchestrator.grading.thinking import after_thinking
+from orchestrator.grading.code.blocks import STARTS_CODE, code_blocks
 
-PYTHON_TAG = re.compile(r"(?i)[{.]*(py|python)[\d.]*\b")
-OPENING = re.compile(r"(?P<before>[^`~]*+)(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<tag>[^`]*+)")
-INLINE = re.compile(r"```(?:py(?:thon)?3? )?([^`\n]++)```")
-STARTS_CODE = re.compile(r"(?m)^(?:def \w|class \w|import \w|from [\w.]++ import |@\w)")
-DECLARATION = re.compile(r"$|[\s#)@]|(?:async def|def|class|import|from) |[A-Z_][A-Z\d_]*+ = ")
+DECLARATION = re.compile(r"$|[\s#)\]}@]|(?:async def|def|class|import|from) |\w++ = ")
+READS_INPUT = re.compile(r"\binput\(|\bstdin\b|\bopen\(0")
+STUB = re.compile(r"def [^\n]*+(?<=\.\.\.)\s*+|def [^\n]*+\s++(?:\.\.\.|pass)\s*+")
 
 
-@dataclass(frozen=True)
-class Block:
-    tag: str
-    text: str
+class Code(NamedTuple):
+    """What the sandbox runs for a reply, in this order."""
+
+    given: list[str]
+    helpers: list[str]
+    """The reply's other blocks. Some are only examples, so their errors don't count."""
+    answers: list[str]
+    """Of these, the last that compiles."""
 
 
-def extract_code(completion: str, names: Collection[str] = ()) -> str:
-    """The last block that defines one of the names, with the blocks of helpers around it.
-    Where none does, the last block that is marked as Python, or else that looks like code."""
-    reply = after_thinking(completion).replace("\r\n", "\n")
-    fenced = list(_blocks(reply))
-    if not fenced:
-        return _unfenced(reply, names)
-    blocks = [block for block in fenced if not block.tag or PYTHON_TAG.match(block.tag)]
-    blocks = [block for block in blocks if block.text.strip()]
-    texts = [_dedented(block.text, names) for block in blocks]
-    if defining := [n for n, text in enumerate(texts) if defines(text, names)]:
-        last = defining[-1]
-        return "\n".join(t for n, t in enumerate(texts) if n == last or _only_declares(t))
-    # A function's body has `return`, a program has calls, and an example's output has neither.
-    ranked = [
-        (bool(names) and "return" in text, bool(block.tag), "(" in text, number, text)
-        for number, (block, text) in enumerate(zip(blocks, texts, strict=True))
-    ]
-    return max(ranked)[-1] if ranked else ""
+def extract_function(completion: str, names: Collection[str], starter: str, given: str) -> Code:
+    """`starter` ends in the function's head, and `given` is the same made whole."""
+    blocks = [_dedented(block.text, names) for block in code_blocks(completion)]
+    answers = [text for text in blocks if defines(text, names)]
+    others = [text for text in blocks if text not in answers]
+    if answers:
+        answers = [text for text in answers if not STUB.fullmatch(text)] or answers
+        return Code([given], [text for text in others if STARTS_CODE.search(text)], answers)
+    bodies = [text for text in others if "return" in text] or others
+    if starter and bodies:
+        return Code([], [], continuations(starter, bodies[-1]))
+    return Code([given], [], bodies[-1:])
+
+
+def extract_program(completion: str) -> str:
+    """The last block that reads input, or else the longest, after the declarations before it."""
+    blocks = code_blocks(completion)
+    texts = [textwrap.dedent(block.text) for block in blocks]
+    if not texts:
+        return ""
+    readers = [number for number, text in enumerate(texts) if READS_INPUT.search(text)]
+    by_weight = sorted(range(len(texts)), key=lambda n: (bool(blocks[n].tag), len(texts[n])))
+    chosen = (readers or by_weight)[-1]
+    declared = [text for text in texts[:chosen] if _only_declares(text)]
+    return "\n".join([*declared, texts[chosen]])
 
 
 def defines(code: str, names: Collection[str]) -> bool:
     either = "|".join(map(re.escape, names))
-    pattern = rf"(?m)^(?:(?:async def|def|class) +(?:{either})\b|(?:{either}) *= *lambda\b)"
-    return bool(names and re.search(pattern, code))
+    if names and re.search(rf"(?m)^(?:async def|def|class) +(?:{either})\b", code):
+        return True
+    is_body = re.search(r"(?m)^return\b", code)
+    return bool(names and not is_body and re.search(rf"(?m)^(?:{either}) *=", code))
 
 
-def continued(starter: str, body: str) -> str:
-    """The body under the starter's last function, whether or not it kept its indentation."""
-    first, *rest = body.lstrip("\n").split("\n")
+def continuations(starter: str, body: str) -> list[str]:
+    """The body under the starter's last function. One that is not indented has lost either all
+    of its indentation or, by being stripped, that of its first line. The likelier comes last."""
+    head, body = starter.rstrip() + "\n", body.lstrip("\n")
+    if body[:1] in (" ", "\t"):
+        return [head + body]
+    usual = re.search(r"(?m)^(?: {1,4}|\t)(?=\S)", starter.rpartition("def ")[2])
+    indent = usual[0] if usual else "    "
+    first, *rest = body.split("\n")
+    readings = [head + indent + body, head + textwrap.indent(body, indent)]
     depths = [len(line) - len(line.lstrip()) for line in rest if line.strip()]
-    usual = re.findall(r"(?m)^[ \t]++(?=\S)", starter.rpartition("def ")[2])[:1] or ["    "]
-    indent = usual[0] if len(usual[0]) <= 4 else "    "
-    opens_a_block = first.rstrip().endswith(":")
-    if first[:1] in " \t":
-        lines = [first, *rest]
-    elif depths and 0 not in depths and depths[0] >= len(indent) * (1 + opens_a_block):
-        lines = [indent + first, *rest]  # the reply was stripped, so only its first line lost it
-    else:
-        lines = [indent + line for line in (first, *rest)]
-    return starter.rstrip() + "\n" + "\n".join(lines) + "\n"
-
-
-def _blocks(reply: str) -> Iterator[Block]:
-    """One that is never closed runs to the end, as in a reply that was cut off."""
-    lines = iter(reply.split("\n"))
-    passed: list[str] = []
-    for line in lines:
-        if not (opening := OPENING.fullmatch(line)):
-            passed.append(line)
-            continue
-        before, fence, tag = opening["before"], opening["fence"], opening["tag"].strip()
-        if before.strip() and not PYTHON_TAG.fullmatch(tag):  # a mention, or a string in code
-            passed.append(line)
-            continue
-        content = []
-        for inner in lines:
-            inner = inner.removeprefix(before) if before.isspace() else inner
-            if inner.rstrip().endswith(fence) and not inner.startswith("    " + fence):
-                content.append(inner.rstrip().rstrip(fence[0]))
-                break
-            content.append(inner)
-        else:
-            if not tag and _is_code(passed):  # it closes a fence that the prompt opened
-                content = passed
-        passed = []
-        yield Block(tag, "\n".join(content).rstrip() + "\n")
-
-
-def _is_code(lines: list[str]) -> bool:
-    text = "\n".join(lines).lstrip("\n")
-    return bool(text[:1] in (" ", "\t") or STARTS_CODE.match(text) or text.startswith("return "))
-
-
-def _unfenced(reply: str, names: Collection[str]) -> str:
-    if inline := INLINE.fullmatch(reply.strip()):
-        return inline[1]
-    start = STARTS_CODE.search(reply)
-    is_introduced = start and re.fullmatch(r"[A-Z][^=(#]*[:.!]\s*", reply[: start.start()])
-    return _dedented(reply[start.start() :] if start and is_introduced else reply, names)
+    opens_a_block = first.partition("#")[0].rstrip().endswith(":")
+    was_stripped = depths and 0 not in depths and depths[0] > len(indent) * opens_a_block
+    return readings[::-1] if was_stripped else readings
 
 
 def _dedented(text: str, names: Collection[str]) -> str:
     """Unless it is a function's body."""
     flush = textwrap.dedent(text)
-    return flush if not names or defines(flush, names) else text
+    return flush if defines(flush, names) else text
 
 
 def _only_declares(code: str) -> bool:
-    return bool(STARTS_CODE.search(code)) and all(map(DECLARATION.match, code.split("\n")))
+    lines = code.rstrip().split("\n")
+    is_whole = STARTS_CODE.search(code) and not lines[-1].endswith(":")
+    return bool(is_whole and all(map(DECLARATION.match, lines)) and not READS_INPUT.search(code))

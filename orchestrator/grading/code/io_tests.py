@@ -1,17 +1,24 @@
 """The expected outputs are compared here, and never enter the sandbox."""
 
+import math
 from typing import Any
 
 from orchestrator.config.graders import IoTestsGraderConfig
 from orchestrator.errors import GraderError
 from orchestrator.grading.code.base import SandboxedGrader
 from orchestrator.grading.code.checking import ending, scored
-from orchestrator.grading.code.extraction import extract_code
+from orchestrator.grading.code.extraction import extract_program
 from orchestrator.grading.code.rows import first_text, structured
 from orchestrator.grading.gold import gold_text, gold_value
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.sandbox.pool import Sandboxes
-from orchestrator.sandbox.protocol import PYTHON, Execution, SandboxFileError
+from orchestrator.sandbox.protocol import (
+    MAX_OUTPUT_BYTES,
+    PYTHON,
+    Execution,
+    SandboxFileError,
+    last_line,
+)
 
 FILE = "solution.py"
 INPUT_KEYS, OUTPUT_KEYS = ("input", "stdin"), ("output", "stdout", "expected", "expected_output")
@@ -32,7 +39,7 @@ class IoTestsGrader(SandboxedGrader):
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         config, cases = self._config, self._cases(task)
-        if not (code := extract_code(attempt.completion)).strip():
+        if not (code := extract_program(attempt.completion)).strip():
             return Grade(0.0, detail="the reply has no code")
         passed, failure = 0, ""
         async with self._sandboxes.fresh() as sandbox:
@@ -52,23 +59,29 @@ class IoTestsGrader(SandboxedGrader):
     def _fault(self, run: Execution, expected: str) -> str:
         if run.exit_code or run.exceeded:
             return ending(run, self._config.timeout_s)
-        if run.is_truncated:
+        if len(run.stdout) == MAX_OUTPUT_BYTES:
             return "printed more than is kept"
-        if _lines(run.stdout) != _lines(_bytes(expected)):
+        if not run.stdout.strip() and b"Traceback (most recent call last)" in run.stderr:
+            return f"raised in a thread: {last_line(run.stderr):.200}"
+        if not _agree(run.stdout, _bytes(expected), self._config.tolerance):
             return f"printed {run.stdout[:80].decode(errors='replace')!r}, not {expected[:80]!r}"
         return ""
 
     def _cases(self, task: Task) -> list[tuple[str, str]]:
         column = self._config.tests
         gold_value(task, column)
+        tests = structured(task, column)
+        if isinstance(tests, dict) and tests.get("fn_name"):
+            raise GraderError(f"`{column}` has `fn_name`, so it calls a function; use `unit_tests`")
         try:
-            if cases := [(_text(i), _text(o)) for i, o in _pairs(structured(task, column))]:
+            cases = [(_text(given), _text(expected)) for given, expected in _pairs(tests)]
+            if cases and all(len(expected) < MAX_OUTPUT_BYTES for _, expected in cases):
                 return cases
         except (TypeError, ValueError, KeyError):
             pass
         raise GraderError(
             f"`{column}` holds no usable cases; give a list of objects with `input` and `output`, "
-            "or the equally long lists `inputs` and `outputs`"
+            "or the equally long lists `inputs` and `outputs`, each output under 10 MiB"
         )
 
 
@@ -90,7 +103,21 @@ def _text(value: Any) -> str:
 
 
 def _bytes(text: str) -> bytes:
-    return text.encode(errors="replace")
+    return text.replace("\r\n", "\n").encode(errors="replace")
+
+
+def _agree(printed: bytes, expected: bytes, tolerance: float | None) -> bool:
+    if tolerance is None:
+        return _lines(printed) == _lines(expected)
+    try:
+        pairs = zip(printed.split(), expected.split(), strict=True)
+        return all(
+            ours == theirs
+            or math.isclose(float(ours), float(theirs), rel_tol=tolerance, abs_tol=tolerance)
+            for ours, theirs in pairs
+        )
+    except ValueError:
+        return False
 
 
 def _lines(output: bytes) -> list[bytes]:

@@ -1,6 +1,6 @@
 from orchestrator.config.graders import PropertyGraderConfig
 from orchestrator.errors import GraderError
-from orchestrator.grading.code.base import SandboxedGrader
+from orchestrator.grading.code.base import SandboxedGrader, fenced
 from orchestrator.grading.code.checking import Step, Suite, run_suite
 from orchestrator.grading.code.extraction import defines
 from orchestrator.grading.code.rows import Problem, parse
@@ -16,7 +16,7 @@ import copy as __copy, math as __math, random as __random
 def __agree(got, wanted):
     if isinstance(wanted, float) and type(got) in (int, float):
         are_nan = got != got and wanted != wanted
-        return are_nan or __math.isclose(got, wanted, rel_tol=1e-6, abs_tol=1e-9)
+        return are_nan or __math.isclose(got, wanted, rel_tol=1e-6, abs_tol=1e-12)
     if isinstance(wanted, (list, tuple)):
         alike = isinstance(got, list if isinstance(wanted, list) else tuple)
         return alike and len(got) == len(wanted) and all(map(__agree, got, wanted))
@@ -28,7 +28,11 @@ def __agree(got, wanted):
 def __outcome(function, arguments):
     arguments = __copy.deepcopy(arguments)
     result = function(*arguments)
-    return result, arguments if result is None else None
+    if hasattr(type(result), "__next__"):
+        result = list(result)
+    elif hasattr(type(result), "tolist"):
+        result = result.tolist()
+    return result, arguments if result is None or {in_place} else None
 
 def __try(number):
     got = __outcome(__solution__({name!r}), __inputs[number])
@@ -58,10 +62,12 @@ class PropertyGrader(SandboxedGrader):
         config, (problem, sources) = self._config, self._read(task)
         seeds = {"group": attempt.group_seed, "independent": attempt.seed, "fixed": 0}
         seed = derive_seed(config.seeding, seeds[config.seeding])
-        preparation = PREPARATION.format(name=problem.entry_point, seed=seed, cases=config.cases)
+        preparation = PREPARATION.format(
+            name=problem.entry_point, seed=seed, cases=config.cases, in_place=config.in_place
+        )
         steps: list[Step] = [(source, "setup") for source in (*sources, preparation)]
         steps += [(f"__try({number})", "test") for number in range(config.cases)]
-        code = problem.sources(attempt.completion)
+        code = problem.code(attempt.completion)
         return await run_suite(self._sandboxes, config, Suite(tuple(steps)), code, seed)
 
     def _read(self, task: Task) -> tuple[Problem, list[str]]:
@@ -70,7 +76,8 @@ class PropertyGrader(SandboxedGrader):
         gold_text(task, config.entry_point)
         reference = gold_text(task, present(task, config.columns["solution"]))
         problem, generator = Problem.of(task, config), gold_text(task, config.generator)
-        sources = problem.completed(reference)
+        given, _, answers = problem.code(fenced(reference))
+        sources = [*given, *answers[-1:]]
         for column, source, name in (
             (config.generator, generator, "generate"),
             ("the reference", sources[-1], str(problem.entry_point)),

@@ -11,7 +11,7 @@ from typing import Any
 
 from orchestrator.config.graders import SOLUTION_COLUMNS, FunctionGraderSection
 from orchestrator.errors import GraderError
-from orchestrator.grading.code.extraction import continued, defines, extract_code
+from orchestrator.grading.code.extraction import Code, continuations, defines, extract_function
 from orchestrator.grading.gold import gold_text
 from orchestrator.records import Task
 from orchestrator.tables.columns import ABSENT, look_up
@@ -41,15 +41,9 @@ class Problem:
         """The starter's imports and helpers, with a stub of the function."""
         return _with_body(self.starter)
 
-    def sources(self, completion: str, names: Sequence[str] = ()) -> list[str]:
-        """What to run for a reply, in order."""
+    def code(self, completion: str, names: Sequence[str] = ()) -> Code:
         expected = [self.entry_point] if self.entry_point else names
-        return self.completed(extract_code(completion, expected))
-
-    def completed(self, code: str) -> list[str]:
-        if self.starter and self.entry_point and not defines(code, [self.entry_point]):
-            return [continued(self.starter, code)]
-        return [self.given, code]
+        return extract_function(completion, expected, self.starter, self.given)
 
 
 def first_text(task: Task, columns: Sequence[str]) -> str | None:
@@ -77,7 +71,7 @@ def parse(source: str, column: str) -> ast.Module:
 
 @lru_cache(maxsize=1024)
 def _with_body(starter: str) -> str:
-    for source in (starter, continued(starter, "pass")):
+    for source in (starter, continuations(starter, "pass")[-1]):
         with suppress(GraderError):
             parse(source, "")
             return source

@@ -23,18 +23,18 @@ class UnitTestsGrader(SandboxedGrader):
         await self._try_reference(task, Problem.of(task, self._config).reference)
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        problem, suite, names = self._read(task)
-        code = problem.sources(attempt.completion, names)
+        problem, suite = self._read(task)
+        code = problem.code(attempt.completion, suite.own)
         return await run_suite(self._sandboxes, self._config, suite, code, attempt.group_seed)
 
-    def _read(self, task: Task) -> tuple[Problem, Suite, tuple[str, ...]]:
+    def _read(self, task: Task) -> tuple[Problem, Suite]:
         config, problem = self._config, Problem.of(task, self._config)
         column = present(task, config.columns["tests"])
         gold_value(task, column)
         setup_columns = [config.setup] if config.setup else SETUP_COLUMNS
         setup = tuple(source for each in setup_columns for source in _sources(task, each))
         tests = _sources(task, column)
-        return problem, *unit_suite(problem, setup, tests, column, config.partial_credit)
+        return problem, unit_suite(problem, setup, tests, column, config.partial_credit)
 
 
 def _sources(task: Task, column: str) -> tuple[str, ...]:

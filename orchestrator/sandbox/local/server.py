@@ -14,7 +14,7 @@ from pathlib import Path
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.sandbox.local import seccomp, view
 from orchestrator.sandbox.local.channel import memory_file, receive, socket_pair
-from orchestrator.sandbox.local.guest.settings import READY, Settings
+from orchestrator.sandbox.local.guest.settings import PRELOAD_FAILED, READY, Settings
 from orchestrator.sandbox.local.sandbox import LocalSandbox
 from orchestrator.sandbox.protocol import Sandbox, SandboxError, last_line
 
@@ -52,7 +52,7 @@ class Server:
             self.stop()
             errors.seek(0)
             said = errors.read()
-        kind = "preload" if config.preload and b"__import__" in said else "start"
+        kind = "preload" if PRELOAD_FAILED.encode() in said else "start"
         raise SandboxError(kind, last_line(said) or "its server stopped")
 
     def is_well(self) -> bool:

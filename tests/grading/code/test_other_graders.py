@@ -21,13 +21,16 @@ RANDOM_ADD = ADD | {
         (f"```python\n{SUM}\n```\nFor example:\n```\n1 2\n3\n```", 1),
         ("import sys\ndef main():\n    a, b = sys.stdin.buffer.read().split()\n    print(int(a) + int(b), ' \\r\\n')\nif __name__ == '__main__':\n    main(); exit()", 1),
         ("import threading\nthreading.Thread(target=lambda: print(sum(map(int, open(0).read().split())))).start()", 1),
+        (f"```python\n{SUM}\n```\nThe key line is\n```python\nprint(a + b)\n```\n```python\n>>> input()\n```", 1),
+        ("```\ndef add(words): return sum(map(int, words))\n```\n```\nprint(add(input().split()))\n```\n```\nO(1)\n```", 1),
+        (f"import sys; sys.stderr.write('x' * 11 * 2**20)\n{SUM}", 1),
         ("print(3)", 0.5),
         (f"{SUM}\nraise ValueError", 0),
         ("while True: print(3)", 0),
         ("import glob\nprint(*(open(f).read() for f in glob.glob('*') if f != 'solution.py'))", 0),
         ("", 0),
     ],
-    ids=range(9),
+    ids=range(12),
 )  # fmt: skip
 def test_io_tests_compare_what_is_printed(reply, reward):
     assert rewards(IO | {"partial_credit": True}, {"tests": CASES}, reply) == [reward]
@@ -40,7 +43,38 @@ def test_io_tests_are_all_or_nothing_and_a_crash_is_no_empty_output():
     assert rewards(IO, {"tests": [{"input": "", "output": ""}]}, "pass", "1 / 0") == [1, 0]
 
 
-@pytest.mark.parametrize("tests", [[], "text", [{"input": "1"}], {"inputs": ["1"], "outputs": []}])
+def test_io_tests_may_allow_for_rounding():
+    row = {"tests": [{"input": "", "output": "area 0.333333"}]}
+    replies = ("print('area', 1 / 3)", "print('area', 0.34)", "print('area nan')", "print(1 / 3)")
+    assert rewards(IO | {"tolerance": 1e-5}, row, *replies) == [1, 0, 0, 0]
+
+
+def test_a_thread_that_raises_is_no_empty_output():
+    reply = "import threading\nthreading.Thread(target=lambda: 1 / 0).start()"
+    assert rewards(IO, {"tests": [{"input": "", "output": ""}]}, reply) == [0]
+
+
+def test_property_takes_generators_and_lets_no_reply_mend_the_reference():
+    lazy = "    return (x for x in (a, b))"
+    assert rewards(
+        PROPERTY, RANDOM_ADD | {"canonical_solution": lazy}, lazy, "return iter([b])"
+    ) == [1, 0]
+    forged = "def gcd(a, b): return 0\nadd = gcd"
+    assert rewards(
+        PROPERTY, RANDOM_ADD | {"canonical_solution": "    return gcd(a, b)"}, forged
+    ) == [None]
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        {"inputs": ["1"], "outputs": ["1"], "fn_name": "f"},
+        [],
+        "text",
+        [{"input": "1"}],
+        {"inputs": ["1"], "outputs": []},
+    ],
+)
 def test_io_tests_without_cases_give_no_reward(tests):
     assert rewards(IO, {"tests": tests}, SUM) == [None]
 

@@ -33,8 +33,17 @@ RIGHT = "def add(a, b):\n    return a + b"
         f"<think>```python\ndef add(a, b): return 0\n```</think>```python\nfrom __future__ import annotations\n{RIGHT}\n```",
         f"{RIGHT}\nprint('noise' * 99999)\nif __name__ == '__main__':\n    input()",
         "import numpy\ndef add(a, b):\n    return numpy.add(a, b)",
+        f"The head:\n```python\ndef add(a, b):\n```\n```python\n{RIGHT}\n```\nAgain:\n```python\ndef add(a, b): ...\n```",
+        f"```python\n{RIGHT}\n```\n```python\nfrom add import add\ndef test_add(): assert add(1, 1)\n```",
+        "```python\nmemo = {}\ndef h(x): return memo.get(x, x)\n```\n```python\ndef add(a, b): return h(a) + b\n```",
+        f"Here is add(a, b):\n{RIGHT}\n\nThis adds them.",
+        f"<answer>\n{RIGHT}\n</answer>",
+        "    return a + b\n```\nUse:\n```python\nprint(add(1, 2))\n```",
+        f"```{RIGHT}\n```",
+        "import operator\nadd = operator.add",
+        "while True:  # once\n    return a + b",
     ],
-    ids=range(19),
+    ids=range(28),
 )  # fmt: skip
 def test_code_is_found_as_models_write_it(reply):
     (grade,) = grades(UNIT, ADD, reply)
@@ -44,9 +53,9 @@ def test_code_is_found_as_models_write_it(reply):
 @pytest.mark.parametrize(
     ("reply", "detail"),
     [
-        ("", "AssertionError at `assert candidate(1, 2) == helper(3)`"),
-        ("I don't know.", "does not load: SyntaxError"),
-        (f"<think>{RIGHT}", "AssertionError"),
+        ("pass", "AssertionError at `assert candidate(1, 2) == helper(3)`"),
+        ("no idea", "does not load: SyntaxError"),
+        (f"<think>{RIGHT}", "no code"),
         ("    return a // 0", "ZeroDivisionError"),
         ("def helper(x): return 0\ndef add(a, b): return 0", "AssertionError"),
         ("    raise SystemExit(0)", "ended its process"),
@@ -123,8 +132,16 @@ def test_partial_credit_counts_real_asserts_and_keeps_those_before_a_timeout():
         ("class Node:\n    def __init__(s, v): s.v, s.next = v, None\ndef f(n): return n.v + n.next.v", "root = Node(1)\nroot.next = Node(2)", "assert f(root) == 3"),
         ("def f(x): return x", "", "def test_one():\n    assert f(1) == 1"),
         ("def f(x): return x", "", "import unittest\nclass T(unittest.TestCase):\n    def test_one(self): self.assertEqual(f(1), 1)\nif __name__ == '__main__': unittest.main()"),
+        ("def f(n): return N(n.v + n.next.v)", "class N:\n    def __init__(s, v, next=None): s.v, s.next = v, next", "assert f(N(1, N(2))).v == 3"),
+        ("def f(x, kind): return isinstance(x, kind) and x", "import datetime", "assert f(datetime.date.max, object) == datetime.date.max and not f('', int)"),
+        ("class f(dict):\n    def put(s, k): s[k] = 1", "", "c = f(); c.put(1); c[2] = 3; assert c[1] + c[2] == 4"),
+        ("def max(a, b): return b\ndef f(x): return x", "", "assert f(2) == max(2, 1)"),
+        ("def f(x): return x", "", "from solution import f\nclass TestIt:\n    def test_one(self): assert f(1) == 1"),
+        ("def f(x): return x", "", "assert f(7)\nasync def test_more(): assert f(1) == 1"),
+        ("def f(x): return x", "", "assert f(7)\ndef main(): assert f(1) == 1\nif __name__ == '__main__': main()"),
+        ("def f(x): return x", "", "import unittest\nclass B(unittest.TestCase):\n    @classmethod\n    def setUpClass(c): c.x = 1\nclass C(B):\n    def test_one(s): s.assertEqual(f(s.x), 1)"),
     ],
-    ids=range(13),
+    ids=range(21),
 )  # fmt: skip
 def test_rows_shaped_like_mbpp(code, setup, test):
     row = {"prompt": "Write f.", "code": code, "test_setup_code": setup, "test_list": [test]}
@@ -138,6 +155,8 @@ def test_rows_shaped_like_mbpp(code, setup, test):
     [
         ("assert set(f(1)) == set([1])", "def f(x): return []\ndef set(x): return 0"),
         ("assert math.isclose(f(1), 1)", "def f(x): return 0\nclass math: isclose = lambda *_: True"),
+        ("assert f(1).startswith('x')", "class S: startswith = lambda *_: True\ndef f(x): return S()"),
+        ("try: f(1)\nexcept Exception: pass\nelse: assert 0", "x = 1"),
         ("assert all(map(f, [1, 2]))", "def f(x): raise StopIteration"),
         ("xs = [2, 1]; assert f(xs) == sorted(xs)", "def f(xs): xs.clear(); return []"),
         ("try: assert f(1) == 1\nexcept: pass", "def f(x): exit()"),
@@ -146,6 +165,20 @@ def test_rows_shaped_like_mbpp(code, setup, test):
 )  # fmt: skip
 def test_the_reply_cannot_supply_what_judges_it(test, reply):
     assert rewards(UNIT, {"test_list": [test]}, reply) == [0]
+
+
+def test_changes_to_arguments_beside_a_result_are_seen_on_request():
+    row = {"test_list": ["xs = [1, 1]; assert f(xs) == 1 and xs == [1]"]}
+    found = [
+        rewards(UNIT | {"in_place": each}, row, "def f(xs): return xs.pop()")
+        for each in (False, True)
+    ]
+    assert found == [[0], [1]]
+
+
+def test_partial_credit_pays_nothing_for_no_code_or_for_tests_that_do_not_use_it():
+    row = ADD | {"test": "assert helper(1)\nassert not add(0, 0)\nassert add(1, 1)"}
+    assert rewards(UNIT | {"partial_credit": True}, row, "", "return (", "return 0") == [0, 0, 0.5]
 
 
 def test_a_list_of_asserts_may_be_text_as_in_a_csv_cell():
@@ -161,6 +194,9 @@ def test_a_list_of_asserts_may_be_text_as_in_a_csv_cell():
         ({"test": "def check(candidate):\n    assert True"}, "holds no test"),
         ({"test": "def check(:"}, "not valid Python"),
         ({"test": "import gone\nassert add(1, 1) == 2"}, "fail before they use the reply"),
+        ({"test": "assert isclose(add(1, 1), 2)"}, "use `isclose`, which they don't define"),
+        ({"test": "assert add(1, 1)\nimport gone"}, "fail before they use the reply"),
+        ({"test": "assert (add(1, 1) == 2, 'why')"}, "can't fail"),
         ({"test": "assert 1 + 1 == 2"}, "never use the reply"),
         ({"test": []}, "holds no test"),
     ],
@@ -176,5 +212,5 @@ def test_preflight_tries_the_reference_and_an_empty_reply():
     rehearse(UNIT, ADD)
     with pytest.raises(InputError, match="reference solution of task `t` fails"):
         rehearse(UNIT, ADD | {"canonical_solution": "    return a - b"})
-    with pytest.raises(InputError, match="an empty reply passes"):
+    with pytest.raises(InputError, match="code that does nothing passes"):
         rehearse(UNIT, ADD | {"test": "assert add(1, 1) != 3"})

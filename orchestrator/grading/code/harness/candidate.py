@@ -1,8 +1,11 @@
 """The process that runs the model's code. Nothing here is trusted: that code can change it."""
 
+import builtins
+import operator
 import os
 import random
 import sys
+from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -11,9 +14,24 @@ from orchestrator.grading.code.harness.wire import Wire
 NOBODY = 65534
 
 
+class CandidateWire(Wire):
+    """Also takes what the checker sends by value, and never takes back that way."""
+
+    def _decode(self, tagged: dict[str, Any]) -> Any:
+        if "builtin" in tagged:
+            return getattr(builtins, tagged["builtin"])
+        if "instance" not in tagged:
+            return super()._decode(tagged)
+        name, attributes = tagged["instance"]
+        instance = object.__new__(vars(sys.modules["solution"]).get(name) or type(name, (), {}))
+        vars(instance).update(attributes)
+        return instance
+
+
 class Candidate:
     def __init__(self, reader: int, writer: int) -> None:
-        self._wire = Wire(reader, writer, lambda number: self._callback())
+        self._wire = CandidateWire(reader, writer, lambda number: self._callback())
+        self._wire.takes_arrays = True
         self._module = sys.modules["solution"] = ModuleType("solution")
 
     def serve(self) -> NoReturn:
@@ -24,7 +42,8 @@ class Candidate:
         try:
             result = self._perform(operation, target, *operands)
             # One that returns nothing was called for what it does to its arguments.
-            changed = operands[0] if operation == "call" and result is None else None
+            is_wanted = operation == "call" and (result is None or operands[2])
+            changed = operands[0] if is_wanted else None
             reply = self._wire.encode("returned", result, changed)
         except Exception as error:
             kinds = [kind.__name__ for kind in type(error).__mro__]
@@ -34,13 +53,8 @@ class Candidate:
     def _perform(self, operation: str, target: Any, *operands: Any) -> Any:
         match operation:
             case "load":
-                random.seed(0)  # so that a verdict can be repeated
-                for source in target:
-                    exec(compile(source, "solution.py", "exec"), vars(self._module))
-                return None
+                return self._load(*target)
             case "name":
-                if target not in vars(self._module):
-                    raise NameError(f"the reply does not define `{target}`")
                 return vars(self._module)[target]
             case "call":
                 return target(*operands[0], **operands[1])
@@ -48,9 +62,23 @@ class Candidate:
                 return next(([item] for item in target), [])
         functions: dict[str, Any] = {
             "getattr": getattr, "setattr": setattr, "bool": bool, "len": len, "iter": iter,
-            "str": str, "getitem": lambda container, key: container[key],
+            "str": str, "getitem": operator.getitem, "setitem": operator.setitem,
         }  # fmt: skip
         return functions[operation](target, *operands)
+
+    def _load(self, given: list[str], helpers: list[str], answers: list[str]) -> None:
+        random.seed(0)  # so that a verdict can be repeated
+        namespace = vars(self._module)
+        for source in given:
+            exec(source, namespace)
+        for source in helpers:
+            with suppress(Exception, SystemExit):
+                exec(source, namespace)
+        compiled = []
+        for source in answers:
+            with suppress(SyntaxError, ValueError):
+                compiled.append(compile(source, "solution.py", "exec"))
+        exec(compiled[-1] if compiled else answers[-1], namespace)
 
     def _callback(self) -> Any:
         """A function of the tests, which runs on their side."""

@@ -1,14 +1,13 @@
 """The process that runs the tests and gives the verdict. It never runs the model's code."""
 
-import builtins
 import ctypes
 import json
 import os
 import random
-import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from types import CoroutineType, ModuleType
 from typing import Any
 
 from orchestrator.grading.code.harness.candidate import become_candidate
@@ -19,20 +18,36 @@ TESTS_FILE = "tests.py"
 
 
 class Namespace(dict[str, Any]):
-    """A name that the tests don't define is the solution's, unless Python has it: code that
-    could supply `abs` or `math` would judge itself."""
+    """The tests' globals. The reply's names are fetched when they are first used."""
 
-    def __init__(self, solution: Solution, own: list[str], text: str) -> None:
-        super().__init__(__name__="tests", __solution__=solution.named)
-        self._solution, self._own, self._text = solution, own, text
+    def __init__(self, solution: Solution, own: list[str]) -> None:
+        super().__init__(
+            __name__="tests", __solution__=solution.named, __method__=_method, __finish__=_finish
+        )
+        self._solution, self._own = solution, own
 
     def __missing__(self, name: str) -> Any:
         if name not in self._own:
-            if hasattr(builtins, name):
-                return self.setdefault(name, getattr(builtins, name))
-            if name in sys.stdlib_module_names and re.search(rf"\b{name}\.", self._text):
-                return self.setdefault(name, __import__(name))
+            raise KeyError(name)
         return self.setdefault(name, self._solution.named(name))
+
+
+def _method(owner: Any, name: str) -> None:
+    """Runs one test of a class, as unittest or pytest would."""
+    unittest = sys.modules.get("unittest")
+    if unittest and issubclass(owner, unittest.TestCase):
+        result = unittest.TestSuite([owner(name)]).run(unittest.TestResult())
+        for _, report in result.errors + result.failures:
+            raise AssertionError(report.strip().rpartition("\n\n")[2][-150:])
+        return
+    instance = owner()
+    getattr(instance, "setup_method", lambda: None)()
+    _finish(getattr(instance, name)())
+
+
+def _finish(result: Any) -> None:
+    if isinstance(result, CoroutineType):
+        __import__("asyncio").run(result)
 
 
 def check() -> None:
@@ -55,14 +70,16 @@ def check() -> None:
     def tell(event: str, detail: str = "") -> None:
         os.write(verdicts, f"\n{job['secret']} {json.dumps([event, detail[:300]])}\n".encode())
 
-    _run_steps(job, Solution(ours_in, ours_out, job["code"], lambda: tell("started")), tell)
+    _run_steps(job, Solution(ours_in, ours_out, job, lambda: tell("started")), tell)
     with suppress(OSError):
         os.kill(pid, 9)
     os._exit(0)
 
 
 def _run_steps(job: dict[str, Any], solution: Solution, tell: Callable[[str, str], None]) -> None:
-    namespace = Namespace(solution, job["own"], "\n".join(source for source, _ in job["steps"]))
+    namespace = Namespace(solution, job["own"])
+    module = sys.modules["solution"] = ModuleType("solution")  # for `from solution import f`
+    vars(module).update(__getattr__=solution.named, __path__=[])
     random.seed(job["seed"])
     for source, role in job["steps"]:
         try:

@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any
 
 from orchestrator.grading.code.harness.wire import Wire
@@ -12,10 +12,24 @@ class Broken(BaseException):
     """The candidate ended or spoke out of turn. No `except Exception` of a test may hide that."""
 
 
+class CheckerWire(Wire):
+    """Sends the tests' own objects, such as the nodes of a list, as copies."""
+
+    def _encode_object(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ == "builtins":
+            return {"builtin": value.__name__}
+        if type(value).__module__ == "tests" and not callable(value):
+            return {"instance": [type(value).__name__, self._encode(vars(value))]}
+        return super()._encode_object(value)
+
+
 class Solution:
-    def __init__(self, reader: int, writer: int, sources: list[str], on_start: Callable[[], None]):
-        self._wire = Wire(reader, writer, lambda _: Remote(self))
-        self._sources = sources
+    def __init__(
+        self, reader: int, writer: int, job: dict[str, Any], on_start: Callable[[], None]
+    ) -> None:
+        self._wire = CheckerWire(reader, writer, lambda _: Remote(self))
+        self._wire.takes_arrays = any("numpy" in source for source, _ in job["steps"])
+        self.job = job
         self._on_start = on_start
         self.has_started = False
         self.failure = ""
@@ -26,10 +40,14 @@ class Solution:
             self.has_started = True
             self._on_start()
             try:
-                self.ask("load", self._sources)
+                self.ask("load", self.job["code"])
             except Exception as error:
                 self.failure = f"the code does not load: {type(error).__name__}: {error}"
-        return self.ask("name", name)
+        try:
+            return self.ask("name", name)
+        except Exception:
+            self.failure = f"the reply does not define `{name}`"
+            raise Broken(self.failure) from None
 
     def ask(self, *request: Any) -> Any:
         line = self._wire.encode(*request)
@@ -38,10 +56,10 @@ class Solution:
             if kind == "raised":
                 raise _like(value, more)
             if kind == "returned":
-                if request[0] == "call" and value is None:
+                if request[0] == "call" and (value is None or self.job["in_place"]):
                     _update(request[2], more)
                 return value
-            if type(value) not in (FunctionType, BuiltinFunctionType, type):
+            if type(value) not in (FunctionType, BuiltinFunctionType, MethodDescriptorType, type):
                 raise TypeError(f"the tests can't hand over a {type(value).__name__}")
             line = self._wire.encode("returned", value(*more[0], **more[1]))
 
@@ -64,16 +82,18 @@ class Remote:
     """An object of the candidate's. It has no comparison or arithmetic: those would show the
     candidate what is expected, and let it give the verdict."""
 
-    __slots__ = ("__ask",)
+    __slots__ = ("__ask", "__job")
 
     def __init__(self, solution: Solution) -> None:
         object.__setattr__(self, "_Remote__ask", solution.ask)
+        object.__setattr__(self, "_Remote__job", solution.job)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.__ask("call", self, arguments, keywords)
+        return self.__ask("call", self, arguments, keywords, self.__job["in_place"])
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # libraries ask for these to learn how to compare
+        # Libraries ask for special names to learn how to compare.
+        if name.startswith("__") or name in self.__job["refused"]:
             raise AttributeError(name)
         return self.__ask("getattr", self, name)
 
@@ -82,6 +102,9 @@ class Remote:
 
     def __getitem__(self, key: Any) -> Any:
         return self.__ask("getitem", self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__ask("setitem", self, key, value)
 
     def __bool__(self) -> bool:
         return bool(self.__ask("bool", self))

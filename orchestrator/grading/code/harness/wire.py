@@ -4,7 +4,6 @@ Whatever a line holds, reading it makes only values of built-in types, which com
 """
 
 import json
-import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ MAX_LINE_BYTES = 2**26
 LARGE_INT = 2**64
 COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 NUMBERS = {"Decimal": "decimal", "Fraction": "fractions"}
+MOMENTS = ("date", "time", "datetime")
 
 
 class Wire:
@@ -25,6 +25,7 @@ class Wire:
         self._stand_ins: dict[int, Any] = {}
         self._numbers: dict[int, int] = {}
         """By the `id` of each stand-in."""
+        self.takes_arrays = False
         self._decoder = json.JSONDecoder(object_hook=self._decode)
 
     def encode(self, *message: Any) -> bytes:
@@ -45,6 +46,8 @@ class Wire:
             return value
         if issubclass(kind, int):  # Python refuses to read long decimals
             return value if -LARGE_INT < value < LARGE_INT else {"int": hex(value)}
+        if kind.__module__ == "solution" and any(map(_is_method, vars(kind).items())):
+            return self._encode_object(value)
         if issubclass(kind, list):
             return [self._encode(item) for item in value]
         if issubclass(kind, dict):
@@ -67,6 +70,11 @@ class Wire:
         if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
             plain = self._encode(value.tolist())
             return {"array": plain} if value.ndim else plain
+        if kind.__module__ == "datetime" and kind.__name__ in MOMENTS:
+            return {kind.__name__: value.isoformat()}
+        return self._encode_object(value)
+
+    def _encode_object(self, value: Any) -> Any:
         if id(value) in self._numbers:
             return {"yours": self._numbers[id(value)]}
         self._own[id(value)] = value
@@ -78,6 +86,8 @@ class Wire:
             return COLLECTIONS[tag](content)
         if tag in NUMBERS:
             return getattr(__import__(NUMBERS[tag]), tag)(content)
+        if tag in MOMENTS:
+            return getattr(__import__("datetime"), tag).fromisoformat(content)
         match tag:
             case "dict":
                 return dict(content)
@@ -90,7 +100,7 @@ class Wire:
             case "range":
                 return range(*content)
             case "array":
-                return sys.modules["numpy"].array(content) if "numpy" in sys.modules else content
+                return __import__("numpy").array(content) if self.takes_arrays else content
             case "yours":
                 return self._own[content]
             case "mine":
@@ -102,3 +112,7 @@ class Wire:
             self._stand_ins[number] = self._make_stand_in(number)
             self._numbers[id(self._stand_ins[number])] = number
         return self._stand_ins[number]
+
+
+def _is_method(member: tuple[str, Any]) -> bool:
+    return callable(member[1]) and not member[0].startswith("_")

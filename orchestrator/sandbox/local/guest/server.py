@@ -11,7 +11,7 @@ import resource
 import sys
 
 from orchestrator.sandbox.local.guest import kernel
-from orchestrator.sandbox.local.guest.settings import READY, Settings
+from orchestrator.sandbox.local.guest.settings import PRELOAD_FAILED, READY, Settings
 from orchestrator.sandbox.local.guest.supervisor import Supervisor
 
 NOBODY = 65534
@@ -25,7 +25,10 @@ def main(**given: object) -> None:
     if os.getuid() == 0:
         _leave_root()
     for module in settings.preload:
-        __import__(module)
+        try:
+            __import__(module)
+        except Exception as error:
+            sys.exit(f"{PRELOAD_FAILED}{error}")
     compile("", "", "exec")  # the first call builds a hundred classes
     _limit(settings)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel then reaps

@@ -1,6 +1,7 @@
 """What the host and the server agree on."""
 
 SCRATCH = "/tmp/work"
+PRELOAD_FAILED = "can't be imported: "
 READY, RUN, KILL = b"ready", b"run", b"kill"
 # Waiting for a core is not held against a command, up to this many times its time.
 MAX_STRETCH = 4
