@@ -13,11 +13,8 @@ from orchestrator.grading.code.property import PropertyGrader
 from orchestrator.grading.code.unit_tests import UnitTestsGrader
 from orchestrator.grading.exact import ExactGrader
 from orchestrator.grading.length import LengthGrader
-from orchestrator.grading.math.grader import MathGrader
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.python import PythonGrader
-from orchestrator.grading.regex import RegexGrader
-from orchestrator.grading.sanity import try_gold
 from orchestrator.grading.script import ScriptGrader
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.sandbox.pool import Sandboxes
@@ -40,6 +37,8 @@ class Rubric:
                 grader.check(task)
 
     async def rehearse(self, task: Task) -> None:
+        from orchestrator.grading.sanity import try_gold  # imports two of the slow graders
+
         for name, grader in self._graders.items():
             with _blaming(name, task):
                 await try_gold(self._configs[name], grader, task)
@@ -79,15 +78,20 @@ def _blaming(name: str, task: Task) -> Iterator[None]:
 
 
 def build_grader(config: kinds.GraderConfig, sandboxes: Sandboxes) -> Grader:
+    """Those that are slow to import are imported only when they are used."""
     match config:
         case kinds.MathGraderConfig():
+            from orchestrator.grading.math.grader import MathGrader
+
             return MathGrader(config.answer)
         case kinds.ExactGraderConfig():
             return ExactGrader(config)
         case kinds.RegexGraderConfig():
+            from orchestrator.grading.regex import RegexGrader
+
             return RegexGrader(config)
         case kinds.JsonGraderConfig():
-            from orchestrator.grading.json import JsonGrader  # its library is slow to import
+            from orchestrator.grading.json import JsonGrader
 
             return JsonGrader(config)
         case kinds.LengthGraderConfig():
@@ -103,7 +107,7 @@ def build_grader(config: kinds.GraderConfig, sandboxes: Sandboxes) -> Grader:
         case kinds.ScriptGraderConfig():
             return ScriptGrader(config, sandboxes)
         case kinds.JudgeGraderConfig():
-            from orchestrator.grading.judge import JudgeGrader  # as above
+            from orchestrator.grading.judge import JudgeGrader
 
             return JudgeGrader(
                 config, partial(_filled_in, compile_template(config.rubric, "rubric"))

@@ -6,6 +6,7 @@ python -m tests.benchmarks.sandbox_speed [HumanEval.jsonl.gz]
 import asyncio
 import gzip
 import json
+import logging
 import statistics
 import subprocess
 import sys
@@ -22,13 +23,9 @@ from orchestrator.sandbox.pool import cores
 ROUNDS = 7
 CONFIG = "[environment]\nkind = 'dataset'\ngraders = [{ kind = 'unit_tests' }]"
 HUMAN_EVAL = """
-import json, sys
-from concurrent.futures import ThreadPoolExecutor
-from human_eval.execution import check_correctness
-rows = [json.loads(line) for line in open(sys.argv[1])]
-with ThreadPoolExecutor(4) as pool:  # as its evaluate_functional_correctness does
-    for result in pool.map(lambda row: check_correctness(row, row["completion"], 3.0), rows):
-        print(json.dumps({"reward": float(result["passed"])}))
+import sys
+from human_eval.evaluation import evaluate_functional_correctness
+assert evaluate_functional_correctness(sys.argv[1], [1], problem_file=sys.argv[2])["pass@1"] == 1
 """
 
 
@@ -47,10 +44,10 @@ def bare_processes_per_s(code, n):
     return n / (time.perf_counter() - started)
 
 
-def seconds_to_pass_all(*command):
+def seconds(*command, passes=0):
     started = time.perf_counter()
-    lines = subprocess.check_output([sys.executable, *command]).splitlines()
-    assert [json.loads(line)["reward"] for line in lines] == [1] * 164
+    output = subprocess.run([sys.executable, *command], capture_output=True, check=True).stdout
+    assert output.count(b'"reward": 1.0') == passes
     return time.perf_counter() - started
 
 
@@ -87,12 +84,13 @@ def compare_grading(data, folder):
     compare(
         "rlrun grade on HumanEval",
         "s",
-        lambda: seconds_to_pass_all("-m", "orchestrator", "grade", config, answered),
-        {"human-eval": lambda: seconds_to_pass_all("-c", HUMAN_EVAL, answered)},
+        lambda: seconds("-m", "orchestrator", "grade", config, answered, passes=164),
+        {"human-eval": lambda: seconds("-c", HUMAN_EVAL, answered, data)},
     )
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     compare_lifecycles("print(1)", 200, [])
     compare_lifecycles("import numpy; print(1)", 30, ["numpy"])
     if sys.argv[1:]:

@@ -5,6 +5,7 @@ from orchestrator.sandbox.pool import Sandboxes
 
 # The checker's own, and those of most solutions.
 USUAL_IMPORTS = (
+    "__future__",
     "collections.abc",
     "contextlib",
     "copy",

@@ -103,4 +103,4 @@ def _blame_the_tests(run: Execution, failure: str) -> None:
 def _program() -> Program:
     sources = (resources.files(harness).joinpath(name).read_text("utf-8") for name in HARNESS_FILES)
     joined = re.sub(r"(?m)^from orchestrator\..*$", "", "\n".join(sources))
-    return Program(f"{joined}\ncheck()\n")
+    return Program(f"from __future__ import annotations\n{joined}\ncheck()\n")

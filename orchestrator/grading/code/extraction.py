@@ -50,11 +50,10 @@ def extract_program(completion: str) -> str:
 
 
 def defines(code: str, names: Collection[str]) -> bool:
-    either = "|".join(map(re.escape, names))
-    if names and re.search(rf"(?m)^(?:async def|def|class) +(?:{either})\b", code):
-        return True
     is_body = re.search(r"(?m)^return\b", code)
-    return bool(names and not is_body and re.search(rf"(?m)^(?:{either}) *=", code))
+    assigned = [] if is_body else re.findall(r"(?m)^(\w++) *=", code)
+    declared = re.findall(r"(?m)^(?:async def|def|class) +(\w+)", code)
+    return any(name in names for name in (*declared, *assigned))
 
 
 def continuations(starter: str, body: str) -> list[str]:

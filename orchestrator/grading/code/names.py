@@ -3,30 +3,34 @@
 
 import ast
 import builtins
+import re
+import symtable
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from orchestrator.errors import GraderError
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+HOLDER = re.compile(r"\b([^\W\d]\w*+)\.[^\W\d]")
+STAR_IMPORT = re.compile(r"\bimport +\*")
 
 
 class Names(NamedTuple):
     own: tuple[str, ...]
     """The reply's."""
     modules: tuple[str, ...]
-    """To import before the reply starts, so that a missing one is the tests' fault."""
+    """Standard ones that the tests use without importing them."""
 
 
-def resolve(trees: Sequence[ast.Module], entry_point: str | None, reference: ast.Module) -> Names:
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    used = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
-    bound = {name for node in nodes for name in _bound_by(node)}
+def resolve(sources: Sequence[str], entry_point: str | None, reference: ast.Module) -> Names:
+    used, bound = set[str](), set[str]()
+    for source in filter(None, sources):
+        _collect(_symbols(source), used, bound)
     free = {name for name in used - bound if not name.startswith("__")}
-    holders = {
-        n.value.id for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.value, ast.Name)
-    }
+    text = "\n".join(sources)
+    holders = set(HOLDER.findall(text))
     defined = {node.name: node for node in reference.body if isinstance(node, Definition)}
     modules = (free & holders & sys.stdlib_module_names) - defined.keys() - {entry_point}
     unknown = free - modules - vars(builtins).keys()
@@ -36,18 +40,26 @@ def resolve(trees: Sequence[ast.Module], entry_point: str | None, reference: ast
         own = unknown & defined.keys() or free & defined.keys()
     else:
         own = unknown - holders  # `np.allclose` lacks an import
-    if (undefined := sorted(unknown - own)) and "*" not in bound:
+    if (undefined := sorted(unknown - own)) and not STAR_IMPORT.search(text):
         raise GraderError(f"the tests use `{undefined[0]}`, which they don't define or import")
-    if not any(isinstance(node, ast.Try) for node in nodes):  # which may allow for a missing one
-        modules |= {a.name for n in nodes if isinstance(n, ast.Import) for a in n.names}
     return Names(tuple(sorted(own)), tuple(sorted(modules)))
 
 
-def _bound_by(node: ast.AST) -> list[str]:
-    match node:
-        case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
-            return [name]
-        case ast.alias(name=name, asname=other):
-            return [other or name.partition(".")[0]]
-    own = getattr(node, "name", None)  # a definition, an `except ... as` or a pattern
-    return [own] if isinstance(own, str) else []
+def _symbols(source: str) -> symtable.SymbolTable:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return symtable.symtable(source, "tests.py", "exec")
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise GraderError(f"the tests are not valid Python: {error}") from None
+
+
+def _collect(table: symtable.SymbolTable, used: set[str], bound: set[str]) -> None:
+    """The globals that are read, and those that are set."""
+    for symbol in table.get_symbols():
+        is_global = table.get_type() == "module" or symbol.is_global()
+        if is_global and (symbol.is_assigned() or symbol.is_imported()):
+            bound.add(symbol.get_name())
+        elif is_global and symbol.is_referenced():
+            used.add(symbol.get_name())
+    for inner in table.get_children():
+        _collect(inner, used, bound)

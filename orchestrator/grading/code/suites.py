@@ -31,8 +31,9 @@ def unit_suite(
     given = [problem.given, *map(ast.unparse, imports)]
     prepared = [parse(source, column) for source in setup]
     trees = [parse(source, column) for source in tests]
-    around = [parse(source, column) for source in given]
-    own, modules = resolve([*around, *prepared, *trees], problem.entry_point, reference)
+    own, modules = resolve([*given, *setup, *tests], problem.entry_point, reference)
+    # Imported before the reply starts, so that a missing one is the tests' fault.
+    modules += tuple(name for tree in trees for name in _imported(tree.body))
     steps: list[Step] = [(source, "given") for source in given]
     steps += [(f"import {module}", "given") for module in modules]
     steps += [(source, "setup") for source in setup]
@@ -53,10 +54,15 @@ def unit_suite(
 def _steps(source: str, tree: ast.Module, entry_point: str | None, split: bool) -> Iterator[Step]:
     body = [inner for node in tree.body for inner in _unguarded(node)]
     check = next((n for n in body if isinstance(n, Function) and n.name == "check"), None)
-    if check and entry_point and check.args.args and _tests_something(tree):
+    if (
+        check
+        and entry_point
+        and check.args.args
+        and any(map(_tests_something, [*check.body, tree]))
+    ):
         candidate = f"__solution__({entry_point!r})"
-        returns = any(isinstance(node, ast.Return) for node in ast.walk(check))
-        statements = list(_statements(check.body)) if split and not returns else []
+        can_split = split and not any(isinstance(node, ast.Return) for node in ast.walk(check))
+        statements = list(_statements(check.body)) if can_split else []
         if any(role == "test" for _, role in statements):
             yield f"{source}\n{check.args.args[0].arg} = {candidate}", "setup"
             yield from statements
@@ -107,6 +113,14 @@ def _is_test(node: ast.stmt, free_parameters: int) -> TypeGuard[Function]:
 
 def _is_called(name: str, body: list[ast.stmt]) -> bool:
     return any(ast.unparse(node) == f"{name}()" for node in body if isinstance(node, ast.Expr))
+
+
+def _imported(body: list[ast.stmt]) -> Iterator[str]:
+    for node in body:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, Function):
+            yield from _imported(node.body)
 
 
 def _unguarded(node: ast.stmt) -> list[ast.stmt]:

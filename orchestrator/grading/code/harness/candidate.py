@@ -6,7 +6,7 @@ import os
 import random
 import sys
 from contextlib import suppress
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 from orchestrator.grading.code.harness.wire import Wire
@@ -70,15 +70,15 @@ class Candidate:
         random.seed(0)  # so that a verdict can be repeated
         namespace = vars(self._module)
         for source in given:
-            exec(source, namespace)
+            exec(_compiled(source), namespace)
         for source in helpers:
             with suppress(Exception, SystemExit):
-                exec(source, namespace)
+                exec(_compiled(source), namespace)
         compiled = []
         for source in answers:
             with suppress(SyntaxError, ValueError):
-                compiled.append(compile(source, "solution.py", "exec"))
-        exec(compiled[-1] if compiled else answers[-1], namespace)
+                compiled.append(_compiled(source))
+        exec(compiled[-1] if compiled else _compiled(answers[-1]), namespace)
 
     def _callback(self) -> Any:
         """A function of the tests, which runs on their side."""
@@ -90,6 +90,10 @@ class Candidate:
             return message[1]
 
         return callback
+
+
+def _compiled(source: str) -> CodeType:
+    return compile(source, "solution.py", "exec", dont_inherit=True)
 
 
 def become_candidate(reader: int, writer: int) -> NoReturn:

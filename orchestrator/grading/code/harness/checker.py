@@ -83,7 +83,7 @@ def _run_steps(job: dict[str, Any], solution: Solution, tell: Callable[[str, str
     random.seed(job["seed"])
     for source, role in job["steps"]:
         try:
-            exec(compile(source, TESTS_FILE, "exec"), namespace)
+            exec(compile(source, TESTS_FILE, "exec", dont_inherit=True), namespace)
             failure = solution.failure
         except BaseException as error:
             failure = solution.failure or _describe(error, source)
