@@ -21,11 +21,13 @@ class Progress:
     seconds_left: float | None = None
     rollouts: int = 0
     rollouts_done: int = 0
+    _first_step: int = 0
     _started: float = field(default_factory=time.monotonic)
     _last_heard: float = field(default_factory=time.monotonic)
 
-    def begin_stage(self, stage: str, steps: int = 0) -> None:
-        self.stage, self.steps, self.step = stage, steps, 0
+    def begin_stage(self, stage: str, steps: int = 0, steps_done: int = 0) -> None:
+        self.stage, self.steps = stage, steps
+        self.step = self._first_step = steps_done
         self.reward = self.tokens_per_second = self.seconds_left = None
         self._started = time.monotonic()
         self.begin_activity("")
@@ -42,7 +44,8 @@ class Progress:
 
     def finish_step(self, step: int, reward: float | None, tokens_per_second: float) -> None:
         self.step, self.reward, self.tokens_per_second = step, reward, tokens_per_second
-        self.seconds_left = (time.monotonic() - self._started) / step * (self.steps - step)
+        pace = (time.monotonic() - self._started) / (step - self._first_step)
+        self.seconds_left = pace * (self.steps - step)
         self.begin_activity("")
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
@@ -67,6 +67,13 @@ class Segment:
     @property
     def token_ids(self) -> list[int]:
         return self.prompt_token_ids + self.response_token_ids
+
+
+class Transcript(Protocol):
+    """What a trainer reads of a rollout or a demonstration."""
+
+    @property
+    def segments(self) -> list[Segment]: ...
 
 
 @dataclass(slots=True)

@@ -39,6 +39,15 @@ class Run:
     def metrics(self):
         return read_lines(self.path / "metrics.jsonl")
 
+    @property
+    def record(self):
+        return json.loads((self.path / "run.json").read_text())
+
+    def resume(self, *arguments, expect=0):
+        result = rlrun("resume", self.path, *arguments)
+        assert result.exit_code == expect, result.output
+        return result
+
     def rollouts(self, split):
         files = sorted((self.path / "rollouts" / split).rglob("*.jsonl"))
         return [line for file in files for line in read_lines(file)]

@@ -21,9 +21,10 @@ from orchestrator.config.environment import DatasetConfig, GeneratedConfig, Prom
 from orchestrator.config.evaluation import EvaluationSet
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
+from orchestrator.config.stages import SftStage
 from orchestrator.environments.generated import generate, split_sizes
 from orchestrator.environments.inheritance import NO_GRADERS, owner
-from orchestrator.environments.split import NOTHING_TO_HOLD_OUT, hold_out
+from orchestrator.environments.split import NOTHING_TO_HOLD_OUT, hold_out, hold_out_demonstrations
 from orchestrator.errors import InputError, describe
 from orchestrator.grading.gold import gold_reader
 from orchestrator.tables.templates import compile_template
@@ -39,6 +40,7 @@ class Survey(NamedTuple):
     """Tasks by config key where known, after the held-out split and before `instances`."""
     longest_prompt_characters: int | None
     """Over all messages of a rendered prompt."""
+    longest_demonstration_characters: int | None
 
 
 def survey_data(config: Config) -> Survey:
@@ -49,10 +51,8 @@ def survey_data(config: Config) -> Survey:
             surveyor.environment(f"environment.{index}", environment)
     for index, each in enumerate(config.evaluation.sets):
         surveyor.named_set(f"evaluation.sets.{index}", each)
-    for index, stage in enumerate(config.stages):
-        for name in ("data", "validation_data"):
-            usage = Usage(Demands(is_demonstration=True))
-            surveyor.read(f"stages.{index}.{name}", getattr(stage, name), usage)
+    for key, stage in config.sft_stages:
+        surveyor.demonstrations(key, stage)
     return surveyor.finish()
 
 
@@ -62,7 +62,7 @@ class _Surveyor:
         self._findings: dict[Hashable, Finding] = {}
         """By what makes two the same, since a file or a prompt may be used twice."""
         self._rows: dict[str, int] = {}
-        self._longest = 0
+        self._longest = self._longest_demonstration = 0
         self._trained: list[Selection] = []
         self._evaluated: list[tuple[Selection, int | None]] = []
 
@@ -90,6 +90,15 @@ class _Surveyor:
             is_own = config.instances != self._config.evaluation.instances
             instances_key = f"{key if is_own else 'evaluation'}.instances"
             self._evaluate(tasks, config.name, instances_key, config.instances)
+
+    def demonstrations(self, key: str, stage: SftStage) -> None:
+        usage = Usage(Demands(is_demonstration=True))
+        if rows := self.read(f"{key}.data", stage.data, usage):
+            self._trained.append(rows)
+            if self._rows.get(rows.key) == len(rows.indices):
+                kept, _ = hold_out_demonstrations(rows.source.scan.prompts, stage)
+                self._rows[rows.key] = len(kept)
+        self.read(f"{key}.validation_data", stage.validation_data, usage)
 
     def read(self, key: str, data: str | HubData | None, usage: Usage) -> Selection | None:
         if data is None:
@@ -122,7 +131,8 @@ class _Surveyor:
         for held_out, instances in self._evaluated:
             for finding in overlaps(held_out, instances, self._trained, CACHE):
                 self._add(finding)
-        return Survey(tuple(self._findings.values()), self._rows, self._longest or None)
+        lengths = self._longest or None, self._longest_demonstration or None
+        return Survey(tuple(self._findings.values()), self._rows, *lengths)
 
     def _usage(
         self, key: str, owners: Mapping[str, PromptedConfig | EvaluationSet], config: object
@@ -191,7 +201,10 @@ class _Surveyor:
             self._add(too_few(key, instances, name, count, tasks.related))
 
     def _report(self, source: Source) -> Source:
-        self._longest = max(self._longest, source.scan.longest_prompt)
+        if source.usage.demands.is_demonstration:
+            self._longest_demonstration = max(self._longest_demonstration, source.scan.longest)
+        else:
+            self._longest = max(self._longest, source.scan.longest)
         for cause, finding in absent_columns(source):
             self._findings.setdefault((finding.key, cause.columns), finding)
         for finding in (*row_findings(source), *template_findings(source)):

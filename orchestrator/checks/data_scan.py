@@ -13,6 +13,7 @@ from orchestrator.environments.prompts import (
     RowError,
     demonstration,
     fingerprint,
+    opening_of,
 )
 from orchestrator.errors import GraderError
 from orchestrator.grading.gold import present
@@ -63,7 +64,8 @@ class Scan:
     """The fingerprints of the prompts that could be made."""
     numbers: "array[int]" = field(default_factory=lambda: array("q"))
     """The line or row of each of those."""
-    longest_prompt: int = 0
+    longest: int = 0
+    """In characters, of a prompt or a whole demonstration."""
 
 
 def scan_file(path: str, demands: Demands) -> Scan:
@@ -121,13 +123,17 @@ class _Scanner:
 
     def _check_messages(self, number: int, task: Task) -> None:
         if self._demands.is_demonstration:
-            demonstration(task)
+            messages = demonstration(task)
+            prompt = opening_of(messages)
         elif self._prompter:
-            scan, messages = self._scan, self._prompter.messages(task)
-            scan.prompts.append(fingerprint(messages))
-            scan.numbers.append(number)
-            length = sum([len(message["content"]) for message in messages])
-            scan.longest_prompt = max(scan.longest_prompt, length)
+            prompt = messages = self._prompter.messages(task)
+        else:
+            return
+        scan = self._scan
+        scan.prompts.append(fingerprint(prompt))
+        scan.numbers.append(number)
+        length = sum([len(message.get("content") or "") for message in messages])
+        scan.longest = max(scan.longest, length)
 
     def _blame(self, number: int, task: Task, error: RowError) -> None:
         """Rendering stops at its first fault, but the row may lack several columns."""

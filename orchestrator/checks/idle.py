@@ -1,20 +1,32 @@
 """Settings that are valid, but that the rest of the config leaves without effect."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
-from orchestrator.config.training import TrainingConfig
+from orchestrator.config.staged import Staged
 
 USUAL_ROUNDS = AlgorithmConfig.model_fields["max_sampling_rounds"].default
-USUAL_KEPT = TrainingConfig.model_fields["keep_checkpoints"].default
 
 
-def idle_settings(config: Config, trains: bool) -> Iterator[Finding]:
+def idle_gates(config: Config, trains: bool) -> Iterator[Finding]:
+    for view in config.views:
+        gate, judged = view.config.evaluation.gate, [view] if view.name else config.staged
+        is_trained = trains and any(each.trains for each in judged)
+        if gate and gate.min_improvement is not None and not is_trained:
+            message = "is not judged, since nothing is trained; use `min_reward`"
+            key = "evaluation.gate.min_improvement"
+            yield view.located(Finding(key, message, "warning", related=("environment",)))
+
+
+def idle_settings(view: Staged[Config], trains: bool) -> Iterator[Finding]:
+    config = view.config
     algorithm, training, evaluation = config.algorithm, config.training, config.evaluation
-    runs_rl = trains and config.runs_rl
+    counts_steps = config.runs_rl or any(not stage.epochs for _, stage in config.sft_stages)
+    steps = training.steps if trains and counts_steps else math.inf
     never_due = "is more than training.steps, so none comes due; lower it"
     # A key, whether it is idle, why, and what makes it so.
     rules = (
@@ -43,38 +55,30 @@ def idle_settings(config: Config, trains: bool) -> Iterator[Finding]:
             "environment",
         ),
         (
-            "algorithm",
-            config.stages and algorithm.is_changed,
-            "has no effect, since no stage is one of RL; remove it",
-            "stages",
-        ),
-        (
-            "training.keep_checkpoints",
-            training.keep_checkpoints != USUAL_KEPT and not training.checkpoint_every,
-            "has no effect without checkpoint_every; set that, or remove this",
-            "training.checkpoint_every",
-        ),
-        (
             "algorithm.kl_in",
-            not algorithm.kl_coef and algorithm.kl_in != algorithm.preset.get("kl_in", "loss"),
+            config.has_rl_stage
+            and not algorithm.kl_coef
+            and algorithm.kl_in != algorithm.preset.get("kl_in", "loss"),
             "has no effect with kl_coef = 0; set that, or remove this",
             "algorithm.kl_coef",
         ),
         (
             "algorithm.max_sampling_rounds",
-            algorithm.max_sampling_rounds != USUAL_ROUNDS and not algorithm.dynamic_sampling,
+            config.has_rl_stage
+            and algorithm.max_sampling_rounds != USUAL_ROUNDS
+            and not algorithm.dynamic_sampling,
             "has no effect without dynamic_sampling; set that, or remove this",
             "algorithm.dynamic_sampling",
         ),
         (
             "training.checkpoint_every",
-            runs_rl and (training.checkpoint_every or 0) > training.steps,
+            view.owns("training.checkpoint_every") and (training.checkpoint_every or 0) > steps,
             never_due,
             "training.steps",
         ),
         (
             "evaluation.every",
-            runs_rl and (evaluation.every or 0) > training.steps,
+            view.owns("evaluation.every") and (evaluation.every or 0) > steps,
             never_due,
             "training.steps",
         ),
@@ -83,12 +87,6 @@ def idle_settings(config: Config, trains: bool) -> Iterator[Finding]:
             trains and not training.learning_rate,
             "is 0, so nothing will be learned; 1e-5 is a usual start",
             "training.learning_rate",
-        ),
-        (
-            "evaluation.gate.min_improvement",
-            not trains and evaluation.gate and evaluation.gate.min_improvement is not None,
-            "is not judged, since nothing is trained; use `min_reward`",
-            "environment",
         ),
     )
     for key, is_idle, message, cause in rules:

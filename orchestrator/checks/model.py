@@ -37,8 +37,8 @@ def inspect_model(
         findings.append(Finding(BASE, str(reason), severity, blocks_launch=True))
     if trains and is_adapter(config.model.base):
         message = (
-            "is a LoRA adapter; to train on from it, merge it into its base model first "
-            "(peft's merge_and_unload)"
+            "is a LoRA adapter; to train on from it, merge it into its base model first, "
+            "with a stage of kind `export`"
         )
         findings.append(Finding(BASE, message))
     findings += context_faults(config, architecture.context, trains)
@@ -53,8 +53,7 @@ def context_faults(config: Config, context: int | None, trains: bool) -> Iterato
     prompt, total = config.rollout.max_prompt_tokens, config.rollout.max_total_tokens
     whole = f"the model's context ({context})"
     lengths = {TOTAL: total} | {
-        f"stages.{number}.max_tokens": stage.max_tokens
-        for number, stage in enumerate(config.stages)
+        f"{key}.max_tokens": sft.max_tokens for key, sft in config.sft_stages
     }
     for key, length in lengths.items():
         if length and context and length > context:

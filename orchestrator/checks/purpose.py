@@ -6,6 +6,11 @@ from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
 
 ENGINE = "topology.engine"
+NOTHING_TO_EVALUATE = Finding(
+    "environment.0.eval",
+    "there is nothing to evaluate on; set it, or add [[evaluation.sets]]",
+    related=("environment.0.train",),
+)
 
 
 def is_for_training(config: Config) -> bool:
@@ -17,9 +22,8 @@ def is_for_training(config: Config) -> bool:
 
 def purpose_faults(config: Config, trains: bool) -> Iterator[Finding]:
     if not trains:
-        if not config.set_names:
-            message = "there is nothing to evaluate on; set it, or add [[evaluation.sets]]"
-            yield Finding("environment.0.eval", message, related=("environment.0.train",))
+        if not any(view.config.set_names for view in config.views):
+            yield NOTHING_TO_EVALUATE
         elif not is_for_training(config) and _sets_training(config):
             yield Finding(
                 "environment.0.train",
@@ -29,6 +33,17 @@ def purpose_faults(config: Config, trains: bool) -> Iterator[Finding]:
                 related=(ENGINE,),
             )
         return
+    for each in config.staged:
+        if each.trains:
+            yield from map(each.located, _training_faults(each.config))
+        elif each.stage.kind == "evaluate" and not each.config.set_names:
+            yield each.located(NOTHING_TO_EVALUATE)
+
+
+def _training_faults(config: Config) -> Iterator[Finding]:
+    if config.stages and config.has_rl_stage and not config.environment:
+        message = "a stage of RL needs tasks; add an [environment], to the run or to this stage"
+        yield Finding("stages.0.kind", message, related=("environment",))
     if config.topology.engine == "openai":
         yield Finding(
             ENGINE,
@@ -36,7 +51,7 @@ def purpose_faults(config: Config, trains: bool) -> Iterator[Finding]:
             "or remove [training] and [algorithm] and use `rlrun eval`",
         )
     for number, environment in enumerate(config.environment):
-        if not environment.has_training_tasks and not config.stages:
+        if not environment.has_training_tasks and config.has_rl_stage:
             message = f"is required to train on `{environment.label}`; set it, or use `rlrun eval`"
             yield Finding(f"environment.{number}.train", message)
 

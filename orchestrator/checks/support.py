@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from orchestrator.config.environment import SynthTaskAppConfig
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
+from orchestrator.config.staged import Staged
 
 ONE_PROCESS = "a launch is one process with the built-in engine, on the CPU or one GPU"
 
 
-def launch_blockers(config: Config) -> Iterator[Finding]:
+def launch_blockers(view: Staged[Config]) -> Iterator[Finding]:
+    config = view.config
     compute, topology = config.compute, config.topology
     settings = (
         ("compute.executor", compute.executor, "local", ONE_PROCESS),
@@ -26,10 +28,9 @@ def launch_blockers(config: Config) -> Iterator[Finding]:
             yield _not_yet(f"{key}.kind", environment.kind, "use another kind")
             if not environment.url:
                 yield _left_open(f"{key}.url", "environment.url=URL")
-    for number, stage in enumerate(config.stages):
-        yield _not_yet(f"stages.{number}.kind", stage.kind, "a launch is one stage of RL")
+    for key, stage in config.sft_stages:
         if not stage.data:
-            yield _left_open(f"stages.{number}.data", f"stages.{number}.data=FILE")
+            yield _left_open(f"{key}.data", f"stages.{view.number}.data=FILE")
 
 
 def _not_yet(key: str, value: object, reason: str) -> Finding:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.checks.data import survey_data
-from orchestrator.checks.idle import idle_settings
+from orchestrator.checks.idle import idle_gates, idle_settings
 from orchestrator.checks.languages import language_faults
 from orchestrator.checks.model import inspect_model
 from orchestrator.checks.parallel import parallel_faults, parallel_sizes
@@ -19,6 +19,7 @@ from orchestrator.config.diagnostics import ConfigError, Diagnostic
 from orchestrator.config.findings import Finding
 from orchestrator.config.loading import Draft, read_draft
 from orchestrator.config.run import Config
+from orchestrator.config.staged import Staged
 from orchestrator.planning.facts import Facts
 
 
@@ -28,6 +29,7 @@ class Verdict:
     draft: Draft[Config] | None = None
     facts: Facts = field(default_factory=Facts)
     trains: bool = True
+    """Whether the stages are to run, rather than an evaluation alone."""
 
 
 def judge(path: Path, overrides: Sequence[str], command: str) -> Verdict:
@@ -51,16 +53,31 @@ def judge(path: Path, overrides: Sequence[str], command: str) -> Verdict:
 
 
 def _examine(config: Config, trains: bool, looks_around: bool) -> tuple[Facts, list[Finding]]:
+    facts, findings = {}, [*purpose_faults(config, trains), *idle_gates(config, trains)]
+    for view in config.views:
+        facts[view.name], found = _examine_view(view, trains and view.trains, looks_around)
+        findings += map(view.located, found)
+    return replace(next(iter(facts.values())), stages=facts), findings
+
+
+def _examine_view(
+    view: Staged[Config], trains: bool, looks_around: bool
+) -> tuple[Facts, list[Finding]]:
+    config = view.config
     architecture, findings = inspect_model(config, trains, may_download=looks_around)
     survey = survey_data(config)
     facts = Facts(
-        architecture.shape, architecture.context, survey.rows, survey.longest_prompt_characters
+        architecture.shape,
+        architecture.context,
+        survey.rows,
+        survey.longest_prompt_characters,
+        survey.longest_demonstration_characters,
     )
     if looks_around:
         from orchestrator.checks.machine import this_machine
 
         facts = replace(facts, machine=this_machine(config.compute))
-    if facts.shape and (looks_around or config.compute.gpu_type):
+    if facts.shape and (looks_around or config.compute.gpu_type) and (trains or config.set_names):
         from orchestrator.checks.fit import fit_findings
 
         findings += fit_findings(config, facts, trains, parallel_sizes(config, architecture))
@@ -68,9 +85,8 @@ def _examine(config: Config, trains: bool, looks_around: bool) -> tuple[Facts, l
         *findings,
         *survey.findings,
         *parallel_faults(config, architecture),
-        *purpose_faults(config, trains),
         *plugin_faults(config),
         *language_faults(config),
-        *idle_settings(config, trains),
-        *launch_blockers(config),
+        *idle_settings(view, trains),
+        *launch_blockers(view),
     ]

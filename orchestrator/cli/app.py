@@ -11,18 +11,16 @@ from typing import Annotated
 
 import typer
 
+from orchestrator.cli import operating, running
 from orchestrator.cli.diagnostics import Format, show, show_validation
-from orchestrator.cli.exits import BAD_INPUT, GATE_FAILED, RUN_FAILED, exit_codes
+from orchestrator.cli.exits import BAD_INPUT, RUN_FAILED, exit_codes
+from orchestrator.cli.options import ConfigPath, Overrides
 from orchestrator.cli.terminal import say
 from orchestrator.config.starters import starters, write_starter
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")]
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key. Repeatable.")
-]
-RunDir = Annotated[Path | None, typer.Option(help="The run folder. Default: a new one in runs/.")]
+app.add_typer(running.commands)
+app.add_typer(operating.commands)
 
 
 def _show_version(asked: bool) -> None:
@@ -48,7 +46,7 @@ def init(
     template: Annotated[
         str,
         typer.Argument(
-            help="quickstart, own-data, code, gsm8k, eight-gpus or config-repo.",
+            help="quickstart, own-data, code, sft-then-rl, gsm8k, eight-gpus or config-repo.",
             autocompletion=lambda: sorted(starters()),
         ),
     ] = "quickstart",
@@ -98,28 +96,6 @@ def plan(
     else:
         say("\n".join(plan_lines(planned)) + "\n" * bool(verdict.diagnostics))
     show(verdict.diagnostics, err=as_json)
-
-
-@app.command()
-@exit_codes()
-def launch(config: ConfigPath, overrides: Overrides = None, run_dir: RunDir = None) -> None:
-    """Train a model and report whether it got better."""
-    _run("launch", config, overrides or [], run_dir)
-
-
-@app.command("eval")
-@exit_codes()
-def evaluate(
-    config: ConfigPath,
-    model: Annotated[
-        str | None, typer.Option(help="A hub id, or a model's or adapter's folder.")
-    ] = None,
-    overrides: Overrides = None,
-    run_dir: RunDir = None,
-) -> None:
-    """Evaluate a model on the config's held-out sets, without training."""
-    other = [f"model.base={json.dumps(model, ensure_ascii=False)}", "model.revision="]
-    _run("eval", config, [*(overrides or ()), *(other if model is not None else ())], run_dir)
 
 
 @app.command()
@@ -230,19 +206,3 @@ def doctor(
         say(f"{result.status:8}{result.subject:12}{result.detail}")
     if any(result.status == "problem" for result in results):
         raise typer.Exit(RUN_FAILED)
-
-
-def _run(command: str, path: Path, overrides: list[str], run_dir: Path | None) -> None:
-    from orchestrator.checks.acceptance import accept
-    from orchestrator.checks.verdict import judge
-    from orchestrator.cli.display import showing_progress
-    from orchestrator.execution import launch as execution
-    from orchestrator.reporting.wording import result_lines
-
-    config, planned = accept(judge(path, overrides, command))
-    with showing_progress() as progress:
-        folder, summary = execution.launch(config, path, planned, run_dir, progress)
-    for line in (*result_lines(summary), f"Report: {folder.report}"):
-        say(line)
-    if summary["gate"] and not summary["gate"]["passed"]:
-        raise typer.Exit(GATE_FAILED)

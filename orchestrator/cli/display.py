@@ -60,6 +60,7 @@ def showing_progress() -> Iterator[Progress]:
     console = StderrConsole(file=sys.stderr, force_terminal=is_terminal)
     handler = LineHandler(console)
     package = logging.getLogger("orchestrator")
+    package.setLevel(logging.INFO)
     package.addHandler(handler)
     package.propagate = False  # or a user's logging.basicConfig() would repeat every line
     live = Live(StatusLine(progress), console=console, transient=True)

@@ -22,6 +22,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cispo": {"loss": "cispo", "aggregation": "token_mean"},
     "rloo": {"advantage": "leave_one_out", "ratio": "sequence", "kl_in": "reward"},
 }
+LIMIT_KEYS = ("clip_low", "clip_high", "ratio_cap")
+PRESET_KEYS = ("advantage", "loss", "ratio", "aggregation", "kl_in", *LIMIT_KEYS)
 BUILT_IN = {
     "advantage": ("standardized", "centered", "leave_one_out"),
     "loss": ("ppo", "cispo"),
@@ -57,7 +59,7 @@ class AlgorithmConfig(Section):
     ratio_cap: PositiveFloat | None = None
     """The largest ratio of `cispo`. Left out: 5."""
     kl_coef: NonNegativeFloat = 0.0
-    """The weight of the KL to the base model. Without LoRA it takes a second copy of the model."""
+    """The weight of the KL to the stage's first weights. Without LoRA it takes a second copy."""
     kl_in: Literal["loss", "reward"] = "loss"
     """Whether the KL is added to the loss or taken from the reward."""
     dynamic_sampling: bool = False

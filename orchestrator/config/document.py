@@ -14,6 +14,7 @@ from orchestrator.config.fields import is_native_key
 from orchestrator.config.files import ConfigFile, read_chain
 from orchestrator.config.findings import Finding
 from orchestrator.config.keys import Parts, is_within, join_key, present_part, split_key
+from orchestrator.config.merging import merge
 from orchestrator.config.overrides import Override
 from orchestrator.config.synth.recognition import Kind, recognise
 from orchestrator.errors import InputError
@@ -47,7 +48,7 @@ class Document:
                     ("extends",), f"names a synth-ai file; first `rlrun import {base.path}`"
                 )
         for file in reversed(document.files):
-            document.data = _merge(document.data, file.data)
+            document.data = merge(document.data, file.data)
         document.data.pop("extends", None)
         pending = []
         for text in overrides:
@@ -162,17 +163,3 @@ def _data_place(file: str, line: int | None) -> Place:
     with suppress(InputError, ValueError), open_text(Path(file)) as text:  # it may be binary
         source = next(islice(text, line - 1, None), "") if line else ""
     return Place(file.removeprefix(f"{Path.cwd()}{os.sep}"), line, source)
-
-
-def _merge(base: Any, child: Any) -> Any:
-    """Tables merge key by key, unless their kinds differ. Anything else is replaced.
-    The result shares nothing with `child`."""
-    if isinstance(child, list):
-        return [_merge(None, item) for item in child]
-    if not isinstance(child, dict):
-        return child
-    if not isinstance(base, dict) or (
-        "kind" in base and child.get("kind", base["kind"]) != base["kind"]
-    ):
-        base = {}
-    return base | {key: _merge(base.get(key), value) for key, value in child.items()}

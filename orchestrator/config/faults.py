@@ -14,8 +14,7 @@ from orchestrator.errors import did_you_mean, nearest
 # Names that are reserved for features to come, and so are no typos.
 RESERVED_KEYS = frozenset({"sweep", "tools"})
 RESERVED_KINDS = frozenset(
-    {"python", "wordle", "sokoban", "shell", "synth_env", "verifiers", "openenv", "rl", "evaluate",
-     "export"}
+    {"python", "wordle", "sokoban", "shell", "synth_env", "verifiers", "openenv"}
 )  # fmt: skip
 # What other tools call the same thing.
 SYNONYMS = {
@@ -52,10 +51,21 @@ class Fault(NamedTuple):
 
 def explain(error: ValidationError, document: dict[str, Any]) -> list[Fault]:
     faults: dict[Parts, Fault] = {}
-    for detail in error.errors():
+    details = error.errors()
+    for detail in (each for each in details if not _is_inherited(each, details)):
         fault = _fault(detail, _parts(detail, document))
         faults.setdefault(fault.parts, fault)  # a union reports once per member
     return list(faults.values())
+
+
+def _is_inherited(detail: ErrorDetails, details: list[ErrorDetails]) -> bool:
+    """Whether a stage has the fault only because the run has it."""
+    return detail["loc"][:1] == ("stages",) and any(
+        other["loc"] == detail["loc"][3:]
+        and other["type"] == detail["type"]
+        and (other["input"] == detail["input"] or detail["type"] == "missing")
+        for other in details
+    )
 
 
 def _parts(detail: ErrorDetails, document: dict[str, Any]) -> Parts:
@@ -118,6 +128,8 @@ def _bad_value(detail: ErrorDetails, parts: Parts) -> str:
             return f"should be a list; write [{_shown(given)}]"
         case "string_pattern_mismatch":
             return "may hold only letters, digits and _ . + -"
+        case "too_long":
+            return f"has {context['actual_length']} items; the limit is {context['max_length']}"
         case "too_short" | "string_too_short":
             return "is empty; fill it in or leave it out"
     reason = f"{re.sub('^(Input|String) ', '', detail['msg'])}, not {_shown(given)}"

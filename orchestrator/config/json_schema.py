@@ -24,6 +24,8 @@ def json_schema() -> dict[str, Any]:
             if name in ("environment", "stop"):  # one may stand for a list of one
                 listed = {key: field.pop(key) for key in ("type", "items")}
                 field["anyOf"] = [listed["items"], listed]
+            if name == "lora":
+                field["anyOf"] = [{"$ref": field.pop("$ref")}, {"const": False}]
     properties["extends"] = {
         "type": "string",
         "description": "A config to start from. Tables merge key by key; lists, and tables of "

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 Parts = tuple[str, ...]
@@ -48,3 +48,12 @@ def present_part(document: Any, parts: Parts) -> Parts:
         if (document := descend(document, part)) is None:
             return parts[:depth]
     return parts
+
+
+def leaves(node: Any, parts: Parts = ()) -> Iterator[tuple[Parts, Any]]:
+    """Every value that is no table or list, with its key."""
+    if isinstance(node, dict | list):
+        for key, inner in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from leaves(inner, (*parts, str(key)))
+    else:
+        yield parts, node

@@ -26,6 +26,10 @@ def _template_source(value: object) -> object:
     return source
 
 
+def _false_as_none(value: object) -> object:
+    return None if value is False else value
+
+
 class LoraConfig(Section):
     """Trains an adapter in place of all weights."""
 
@@ -51,8 +55,8 @@ class ModelConfig(Section):
     """A branch, tag or commit on the hub. A run's own config pins the commit that it used."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU that has it, and otherwise float32."""
-    lora: LoraConfig | None = None
-    """Left out: all weights are trained."""
+    lora: Annotated[LoraConfig | None, BeforeValidator(_false_as_none)] = None
+    """Left out or `false`: all weights are trained."""
     chat_template: Annotated[Text, BeforeValidator(_template_source)] | None = None
     """Jinja source, or a file of it, that replaces the tokenizer's template and is saved with the
     model. A model without any continues the messages' text, joined by blank lines."""

@@ -57,6 +57,8 @@ def _rows(section: Schema, described: dict[str, Any]) -> Iterator[str]:
 def _takes(field: dict[str, Any]) -> str:
     if "enum" in field:
         return ", ".join(f"`{choice}`" for choice in field["enum"])
+    if "const" in field:
+        return f"`{json.dumps(field['const'])}`"
     if "anyOf" in field:
         return " or ".join(dict.fromkeys(map(_takes, field["anyOf"])))
     if field.get("type") == "array":

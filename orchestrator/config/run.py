@@ -1,23 +1,27 @@
 """The whole config, and the defaults that cross sections."""
 
 from collections.abc import Iterator
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.environment import DatasetConfig, Environments, PromptedConfig
 from orchestrator.config.evaluation import EvaluationConfig
 from orchestrator.config.graders import GraderConfig
+from orchestrator.config.merging import overrides_of, stage_document
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.placement import ComputeConfig, TopologyConfig
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.config.section import Section, Text, left_out
-from orchestrator.config.stages import SftStage
+from orchestrator.config.staged import Staged
+from orchestrator.config.stages import EvaluateStage, RlStage, SftStage, Stage
 from orchestrator.config.training import TrainingConfig
 
 GSPO_UPDATES_PER_STEP = 4
+MAX_STAGES = 100
+RL, EVALUATE = RlStage.model_construct(kind="rl"), EvaluateStage.model_construct(kind="evaluate")
 
 
 class GradingConfig(Section):
@@ -31,16 +35,39 @@ class GradingConfig(Section):
     algorithm: AlgorithmConfig = left_out()
     environment: Environments = []
     """The tasks: one `[environment]`, or several `[[environment]]`."""
-    stages: list[SftStage] = []
-    """What runs, in order. Left out: one stage of RL."""
     rollout: RolloutConfig = left_out()
     training: TrainingConfig = left_out()
     evaluation: EvaluationConfig = left_out()
     sandbox: SandboxConfig = left_out()
     compute: ComputeConfig = left_out()
     topology: TopologyConfig = left_out()
+    stages: Annotated[list[Stage], Field(max_length=MAX_STAGES)] = []
+    """What runs, in order, each from the weights of the one before. Left out: one stage of RL."""
     tags: dict[str, str | bool | int | float] = {}
     """Your own labels, which are copied into the summary."""
+    _staged: list[Staged[Self]] | None = None
+
+    @property
+    def staged(self) -> list[Staged[Self]]:
+        return self._staged or [Staged("rl", RL, self)]
+
+    @property
+    def views(self) -> list[Staged[Self]]:
+        """Every set of settings that some job runs under: first the one that measures the run's
+        own sets."""
+        if not self.stages:
+            return self.staged
+        return [Staged("", EVALUATE, self.model_copy(update={"stages": [EVALUATE]})), *self.staged]
+
+    @property
+    def has_rl_stage(self) -> bool:
+        return not self.stages or any(stage.kind == "rl" for stage in self.stages)
+
+    @property
+    def sft_stages(self) -> list[tuple[str, SftStage]]:
+        """Each with its key."""
+        stages = enumerate(self.stages)
+        return [(f"stages.{n}", stage) for n, stage in stages if isinstance(stage, SftStage)]
 
     @property
     def set_names(self) -> list[str]:
@@ -52,7 +79,7 @@ class GradingConfig(Section):
     @property
     def runs_rl(self) -> bool:
         has_tasks = any(environment.has_training_tasks for environment in self.environment)
-        return has_tasks and not self.stages and self.topology.engine != "openai"
+        return has_tasks and self.has_rl_stage and self.topology.engine != "openai"
 
     @property
     def max_turns(self) -> int:
@@ -98,6 +125,38 @@ class GradingConfig(Section):
             if isinstance(environment, DatasetConfig) and not environment.eval:
                 environment.held_out = environment.held_out or evaluation.instances
         return self
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _apply_overrides(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """A stage's tables are validated merged, since alone they may lack a required key."""
+        if not isinstance(given, dict) or not isinstance(given.get("stages"), list):
+            return handler(given)
+        written = [overrides_of(stage) for stage in given["stages"]]
+        documents = [stage_document(given, overrides) for overrides in written]
+        stages = [
+            stage | {key: document[key] for key in overrides} if overrides else stage
+            for stage, overrides, document in zip(given["stages"], written, documents, strict=True)
+        ]
+        run = handler(given | {"stages": stages})
+        run._staged = [
+            run._stage(number, cls.model_validate(document), written[number])
+            for number, document in enumerate(documents)
+        ]
+        return run
+
+    def _stage(self, number: int, config: Self, overrides: dict[str, Any]) -> Staged[Self]:
+        stage = self.stages[number]
+        config.stages = [stage]
+        # One split for the whole run, or a stage could train on what another holds out.
+        for own, given in zip(
+            config.environment, stage.environment or self.environment, strict=False
+        ):
+            if isinstance(own, DatasetConfig) and isinstance(given, DatasetConfig) and not own.eval:
+                own.held_out = given.held_out or self.evaluation.instances
+        count = sum(each.kind == stage.kind for each in self.stages[: number + 1])
+        name = stage.name or (f"{stage.kind}-{count}" if count > 1 else stage.kind)
+        return Staged(name, stage, config, number, overrides)
 
 
 class Config(GradingConfig):

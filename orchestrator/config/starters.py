@@ -11,6 +11,8 @@ CONFIG_NAME = "config.toml"
 def starters() -> dict[str, dict[Path, Path]]:
     """Each example, a file or a folder, as the files to write and where they come from."""
     found = {file.stem: {Path(CONFIG_NAME): file} for file in CONFIGS.glob("*.toml")}
+    for name, files_to_write in found.items():  # a file's data is named after it
+        files_to_write |= {Path(data.name): data for data in CONFIGS.glob(f"{name}.*.jsonl")}
     folders = [config.parent for config in CONFIGS.glob(f"*/{CONFIG_NAME}")]
     for folder in (*folders, TEMPLATES / "config-repo"):
         files = (f for f in folder.rglob("*") if f.is_file() and "__pycache__" not in f.parts)

@@ -13,7 +13,7 @@ class TrainingConfig(Section):
     """The optimiser and its schedule."""
 
     steps: PositiveInt = 20
-    """Batches of rollouts."""
+    """Batches of rollouts, or of rows in an `sft` stage."""
     learning_rate: NonNegativeFloat = 1e-5
     """For AdamW. Large models want less, and LoRA several times more."""
     warmup_steps: NonNegativeInt = 0
@@ -37,6 +37,7 @@ class TrainingConfig(Section):
     adam_beta2: Beta = 0.99
     """The decay of AdamW's mean squared gradient."""
     checkpoint_every: PositiveInt | None = None
-    """Steps between checkpoints of the weights. Left out: none are saved."""
+    """Steps between checkpoints. Left out: one every 10 minutes. There is also one at a stage's
+    end, and when it is stopped."""
     keep_checkpoints: PositiveInt = 2
-    """How many of the newest are kept."""
+    """How many of a stage's newest are kept, besides its best."""

@@ -42,13 +42,11 @@ def build_environment(config: EnvironmentConfig, sandboxes: Sandboxes) -> Enviro
     return SingleTurnEnvironment(config.label, train, held_out, prompter, rubric)
 
 
-def build_named_set(
-    config: EvaluationSet, defaults: EnvironmentConfig | None, sandboxes: Sandboxes
-) -> HeldOutSet:
+def as_dataset(config: EvaluationSet, defaults: EnvironmentConfig | None) -> DatasetConfig:
     graders = owner("graders", config, defaults).graders
     if not graders:
         raise InputError(f"evaluation set `{config.name}`: {NO_GRADERS}")
-    dataset = DatasetConfig(
+    return DatasetConfig(
         kind="dataset",
         name=config.name,
         eval=config.data,
@@ -56,4 +54,3 @@ def build_named_set(
         system=owner("system", config, defaults).system,
         graders=graders,
     )
-    return HeldOutSet(build_environment(dataset, sandboxes), config)

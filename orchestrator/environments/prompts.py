@@ -1,5 +1,6 @@
 """Turns a row into the messages that open its episode, or that demonstrate one."""
 
+from itertools import takewhile
 from typing import Any
 from unicodedata import normalize
 
@@ -65,10 +66,20 @@ def demonstration(task: Task) -> list[Message]:
         raise RowError(
             task, "`messages` is not a list of messages; give each `role` and `content` as text"
         )
-    replies = [message for message in messages if message["role"] == "assistant"]
+    replies = [message for message in messages if is_learned(message)]
     if not any(_is_call(reply) or reply["content"].strip() for reply in replies):
         raise RowError(task, "`messages` has no reply of the assistant to learn from; add one")
+    if not opening_of(messages):
+        raise RowError(task, "`messages` starts with the assistant's; put a prompt before it")
     return messages
+
+
+def is_learned(message: Message) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight") != 0)
+
+
+def opening_of(messages: list[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message["role"] != "assistant", messages))
 
 
 def _render(template: RowTemplate, key: str, task: Task) -> str:
@@ -133,4 +144,6 @@ def _is_message(value: Any) -> bool:
 def _is_call(value: Any) -> bool:
     """A reply that calls tools needs no text."""
     is_reply = isinstance(value, dict) and value.get("role") == "assistant"
-    return is_reply and bool(value.get("tool_calls"))
+    return (
+        is_reply and bool(value.get("tool_calls")) and isinstance(value.get("content") or "", str)
+    )

@@ -4,6 +4,8 @@ import random
 from array import array
 from collections.abc import Sequence
 
+from orchestrator.config.stages import SftStage
+
 SPLIT_SEED = 0
 NOTHING_TO_HOLD_OUT = (
     "every row gives the same prompt, so none can be held out; "
@@ -27,3 +29,10 @@ def hold_out(prompts: Sequence[int], wanted: int | None) -> tuple[Sequence[int],
         elif first_rows[prompt] < 0:
             first_rows[prompt] = index
     return train, array("q", first_rows.values())
+
+
+def hold_out_demonstrations(
+    prompts: Sequence[int], stage: SftStage
+) -> tuple[Sequence[int], Sequence[int]]:
+    wanted = stage.held_out(len(set(prompts)))
+    return hold_out(prompts, wanted) if wanted else (range(len(prompts)), ())

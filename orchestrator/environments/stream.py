@@ -10,7 +10,7 @@ from orchestrator.seeding import derive_seed
 
 
 def task_stream(
-    environments: Sequence[Environment], weights: Sequence[float], seed: int
+    environments: Sequence[Environment], weights: Sequence[float], seed: int, skip: int = 0
 ) -> Iterator[tuple[Environment, Task]]:
     """Endless. Each environment goes through its tasks in a new order every epoch, and the
     next task comes from the environment that is furthest behind its share."""
@@ -19,12 +19,13 @@ def task_stream(
     while True:
         index = min(range(len(drawn)), key=lambda i: (drawn[i] + 0.5) / weights[i])
         drawn[index] += 1
-        yield environments[index], next(epochs[index])
+        row = next(epochs[index])
+        if sum(drawn) > skip:
+            yield environments[index], environments[index].train_tasks[row]
 
 
-def _epochs(environment: Environment, seed: int) -> Iterator[Task]:
-    tasks = environment.train_tasks
+def _epochs(environment: Environment, seed: int) -> Iterator[int]:
+    rows = len(environment.train_tasks)
     for epoch in count():
         rng = random.Random(derive_seed(seed, environment.name, epoch))
-        for index in rng.sample(range(len(tasks)), len(tasks)):
-            yield tasks[index]
+        yield from rng.sample(range(rows), rows)

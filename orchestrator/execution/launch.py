@@ -1,9 +1,11 @@
 """A run from start to finish. However it ends, its folder says so."""
 
 import logging
+import shlex
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,68 +13,148 @@ from typing import Any
 from orchestrator.config.run import Config
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError, RunError, describe, missing_extra
+from orchestrator.execution.failures import explain, writing_to
 from orchestrator.planning.plan import Plan
 from orchestrator.progress import Progress
 from orchestrator.reporting.markdown import render_report
 from orchestrator.reporting.summary import summarize
 from orchestrator.store import files
-from orchestrator.store.provenance import provenance
-from orchestrator.store.run_folder import RunFolder, Status
+from orchestrator.store.inputs import record_inputs
+from orchestrator.store.provenance import git_commit, versions
+from orchestrator.store.run_folder import RunFolder, now
 
 log = logging.getLogger(__name__)
 
 
-def launch(
-    config: Config, config_path: Path, plan: Plan, run_dir: Path | None, progress: Progress
-) -> tuple[RunFolder, dict[str, Any]]:
-    """The folder and the summary of a run that finished."""
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    plan: Plan
+    folder: RunFolder
+    is_new: bool = False
+    is_done: bool = False
+
+
+def require_training_libraries() -> None:
     for module in ("torch", "transformers", "peft"):
         if find_spec(module) is None:
             raise missing_extra(module)
-    resolved = to_toml(config)
-    folder = RunFolder.create(config.name, run_dir)
+
+
+@contextmanager
+def new_run(config: Config, config_path: Path, plan: Plan, run_dir: Path | None) -> Iterator[Run]:
+    """Holds the lock of a folder from which the run can be carried out, here or by a resume."""
+    require_training_libraries()
+    folder = RunFolder.claim(config.name, run_dir)
     try:
-        files.write_text(folder.config, resolved)
-        files.write_json(folder.plan, plan.to_json())
-        folder.update_run(**provenance(config, config_path))
+        try:
+            with writing_to(folder.path):
+                _set_up(folder, config, config_path, plan)
+        except BaseException:
+            folder.discard()
+            raise
+        yield Run(config, plan, folder, is_new=True)
+    finally:
+        folder.lock.release()
+
+
+def _set_up(folder: RunFolder, config: Config, config_path: Path, plan: Plan) -> None:
+    is_file = config_path.is_file()
+    folder.save_config(
+        to_toml(config),
+        name=config.name,
+        command="launch" if plan.stages else "eval",
+        status="running",
+        started_at=now(),
+        job=None,
+        finished_jobs={},
+        resumes=[],
+        versions=versions(),
+        git_commit=git_commit(config_path.absolute().parent),
+        config_file=str(config_path.absolute()),
+        config_file_hash=files.sha256(config_path) if is_file else None,
+        **record_inputs(config, folder, earlier={}),
+    )
+    files.write_json(folder.plan, plan.to_json())
+    folder.log.parent.mkdir()
+
+
+def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
+    """The summary of a run that finished."""
+    folder = run.folder
+    if run.is_done:
+        log.info("the run has already finished; to extend it, raise training.steps with --set")
+        return summarize(folder)
+    try:
         with _logging_to(folder.log):
             log.info("run folder: %s", folder.path)
-            for notice in plan.notices:
+            for notice in run.plan.notices:
                 log.warning("%s", notice)
             from orchestrator.execution.local import execute  # imports torch, which takes seconds
 
-            execute(config, plan, folder, progress)
+            execute(run.config, run.plan, folder, progress)
+            return _conclude(folder, None)
     except KeyboardInterrupt as stop:
-        _conclude(folder, "interrupted", str(stop))
+        _record_failure(folder, stop)
+        log.info("to go on: %s", _resume_command(folder))
         raise
     except BaseException as error:  # a user's code may raise SystemExit
-        if isinstance(error, InputError) and not folder.evaluations():
+        has_results = folder.results.evaluations() or folder.results.metrics()
+        if isinstance(error, InputError) and run.is_new and not has_results:
             folder.discard()  # nothing was spent, and the corrected command needs the name
             raise
-        with folder.log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        with suppress(OSError), folder.log.open("a", errors="backslashreplace") as file:
             traceback.print_exc(file=file)
-        _conclude(folder, "failed", describe(error))
-        raise RunError(f"{describe(error)}\nThe run failed; see {folder.log}") from error
-    return folder, _conclude(folder, "succeeded")
+        reason = explain(error, progress, folder.path)
+        _record_failure(folder, RunError(reason))
+        if isinstance(error, InputError) and progress.stage == "preflight":
+            raise
+        advice = f"see {folder.log}. Once that is mended: {_resume_command(folder)}"
+        raise RunError(f"{reason}\nThe run failed; {advice}") from error
 
 
-def _conclude(folder: RunFolder, status: Status, error: str | None = None) -> dict[str, Any]:
-    folder.finish(status, error)
+def _record_failure(folder: RunFolder, cause: BaseException) -> None:
+    try:
+        _conclude(folder, cause)
+    except (OSError, InputError) as error:  # it must not hide the cause
+        log.warning("the summary could not be written: %s", describe(error))
+
+
+def _conclude(folder: RunFolder, cause: BaseException | None) -> dict[str, Any]:
+    if cause is None:
+        folder.finish("succeeded")
+    else:
+        folder.finish(
+            "interrupted" if isinstance(cause, KeyboardInterrupt) else "failed", str(cause)
+        )
     summary = summarize(folder)
     files.write_json(folder.summary, summary)
     files.write_text(folder.report, render_report(folder, summary))
     return summary
 
 
+def _resume_command(folder: RunFolder) -> str:
+    return f"rlrun resume {shlex.quote(str(folder.path))}"
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        """A full disk is reported once, by whatever can't do without it."""
+
+
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    path.parent.mkdir(exist_ok=True)
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     package = logging.getLogger("orchestrator")
-    package.setLevel(logging.INFO)
     package.addHandler(handler)
     try:
         yield
+    except KeyboardInterrupt as stop:
+        handler.handle(logging.makeLogRecord({"levelname": "INFO", "msg": str(stop)}))
+        raise
     finally:
         package.removeHandler(handler)
-        handler.close()
+        with suppress(OSError):
+            handler.close()

@@ -22,13 +22,15 @@ class Batch:
 
 
 class Batches:
-    def __init__(self, workspace: Workspace, player: Player, stage: str) -> None:
+    def __init__(self, workspace: Workspace, player: Player, stage: str, tasks_drawn: int) -> None:
+        self.tasks_drawn = tasks_drawn
         self._workspace = workspace
         self._config = config = workspace.config
         self._player = player
         self._stage = stage
         weights = [environment.weight for environment in config.environment]
-        self._tasks = task_stream(workspace.environments, weights, derive_seed(config.seed, stage))
+        seed = derive_seed(config.seed, stage)
+        self._tasks = task_stream(workspace.environments, weights, seed, skip=tasks_drawn)
 
     async def collect(self, step: int) -> Batch:
         # The penalty comes last: a difference in length alone must not keep a group in.
@@ -67,5 +69,6 @@ class Batches:
             seen[key] += 1  # a task that comes twice in a step must not repeat its samples
             seed = derive_seed(self._config.seed, self._stage, step, *key, seen[key])
             draws.append(Draw(environment, task, seed))
+        self.tasks_drawn += len(draws)
         self._workspace.progress.begin_activity("sampling", rollout.batch_size)
         return await self._player.play(draws, rollout.group_size, self._workspace.rules(rollout))

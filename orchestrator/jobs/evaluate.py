@@ -1,8 +1,10 @@
-"""Measures a model on every held-out set."""
+"""Measures a model on held-out sets."""
 
 import logging
 
+from orchestrator.config.run import Config
 from orchestrator.errors import RunError
+from orchestrator.jobs.randomness import seed_global_generators
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
 from orchestrator.reporting.metrics import commonest_error
@@ -15,30 +17,40 @@ log = logging.getLogger(__name__)
 
 
 async def run(job: Job, workspace: Workspace) -> None:
-    await evaluate(workspace, workspace.player(workspace.load_weights(job), job.step), job.step)
+    version = len(workspace.folder.results.metrics(job.weights)) if job.weights else 0
+    await evaluate(job, workspace, workspace.player(workspace.load_weights(job), version))
 
 
-async def evaluate(
-    workspace: Workspace, player: Player, step: int, must_score: bool = True
-) -> None:
+def is_due(step: int, config: Config) -> bool:
+    every = config.evaluation.every
+    return every is not None and step > 0 and step % every == 0
+
+
+async def evaluate(job: Job, workspace: Workspace, player: Player, own_steps: int = 0) -> None:
+    """The job's sets, but for those that these weights already have a score on. Training goes on
+    past an evaluation in which every rollout fails."""
+    results, seed = workspace.folder.results, workspace.config.seed
+    earlier = {each.name for each in workspace.plan.jobs if job in workspace.plan.after(each)}
+    step = own_steps + sum(line["stage"] in earlier for line in results.metrics())
+    done = {e["set"] for e in results.evaluations() if e["step"] == step and e["error_rate"] < 1}
     for held_out in workspace.held_out_sets:
-        name, measurement = held_out.name, held_out.measurement
+        label, measurement = held_out.name, held_out.measurement
+        if (name := job.sets.get(label)) is None or name in done:
+            continue
         # No step in the seed: the same luck before and after narrows the paired interval, and
         # evaluating a saved model again gives the same score.
+        seed_global_generators(seed, "eval", label)
         draws = [
-            Draw(
-                held_out.environment,
-                task,
-                derive_seed(workspace.config.seed, "eval", name, task.id),
-            )
+            Draw(held_out.environment, task, derive_seed(seed, "eval", label, task.id))
             for task in held_out.tasks
         ]
         workspace.progress.begin_activity(f"evaluating {name}", len(draws) * measurement.samples)
         groups = await player.play(draws, measurement.samples, workspace.rules(measurement))
 
         record = evaluation_record(name, step, groups, measurement.pass_reward)
-        workspace.folder.add_evaluation(record, groups)
-        if must_score and record["error_rate"] == 1:
+        record["stage"] = job.name if job.trains else job.weights
+        results.add_evaluation(record, groups)
+        if record["error_rate"] == 1 and not job.trains:
             raise RunError(
                 f"no rollout on `{name}` got a reward. The cause: {commonest_error(groups)}"
             )

@@ -14,7 +14,7 @@ from orchestrator.grading.rubric import Rubric
 from orchestrator.processes.tasks import map_concurrently
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.sandbox.pool import Sandboxes
-from orchestrator.store.provenance import input_files
+from orchestrator.store.inputs import input_files
 from orchestrator.tables.columns import ABSENT, Row, list_columns
 from orchestrator.tables.reader import Table
 

@@ -2,10 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from orchestrator.config.run import Config
 from orchestrator.errors import RunError
 from orchestrator.records import Group
 from orchestrator.reporting.metrics import commonest_error
@@ -16,27 +15,39 @@ PATIENCE_STEPS = 3
 # Well above bfloat16's rounding, which can reach a few tenths on an unlikely token.
 ALARMING_LOGPROB_GAP = 1.0
 
+Metrics = dict[str, Any]
+
+
+def is_wasted(metrics: Metrics) -> bool:
+    return metrics["error_rate"] == 1 or metrics["grad_norm"] is None
+
 
 class Health:
-    def __init__(self, config: Config) -> None:
-        self._max_error_rate = config.rollout.max_error_rate
-        self._patience = min(PATIENCE_STEPS, config.training.steps)
+    def __init__(self, max_error_rate: float, steps: int, history: Iterable[Metrics]) -> None:
+        self._max_error_rate = max_error_rate
+        self._patience = min(PATIENCE_STEPS, steps)
         self._streaks: Counter[str] = Counter()
+        for metrics in history:
+            self._persisting(metrics)
 
-    def check(self, metrics: dict[str, Any], groups: Sequence[Group]) -> None:
-        step, error_rate = metrics["step"], metrics["error_rate"]
-        if self._persists("errors", error_rate > self._max_error_rate or error_rate == 1):
+    def check(self, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
+        step, error_rate, symptoms = (
+            metrics["step"],
+            metrics["error_rate"],
+            self._persisting(metrics),
+        )
+        if "errors" in symptoms:
             raise RunError(
                 f"errors persist: {error_rate:.0%} of step {step}'s rollouts got no reward, and "
                 f"{self._patience} steps in a row were past rollout.max_error_rate. "
                 f"The commonest cause: {commonest_error(groups)}"
             )
-        if self._persists("not finite", metrics["grad_norm"] is None):
+        if "not finite" in symptoms:
             raise RunError(f"the gradient was not finite for {self._patience} steps in a row")
         if error_rate:
             cause = commonest_error(groups)
             log.warning("step %d: %d rollouts got no reward: %s", step, metrics["errors"], cause)
-        if self._persists("no signal", metrics["no_signal_rate"] == 1):
+        if "no signal" in symptoms:
             log.warning(
                 "no signal for %d steps: within each group all rewards were equal, so they teach "
                 "nothing. The tasks may be too hard or too easy, or the replies cut short.",
@@ -45,7 +56,15 @@ class Health:
         if (gap := metrics["logprob_gap_max"] or 0) > ALARMING_LOGPROB_GAP:
             log.warning("step %d: sampler and trainer disagree on a logprob by %.2f", step, gap)
 
-    def _persists(self, symptom: str, is_present: bool) -> bool:
-        """True each time that it has lasted another `patience` steps."""
-        self._streaks[symptom] = self._streaks[symptom] + 1 if is_present else 0
-        return is_present and self._streaks[symptom] % self._patience == 0
+    def _persisting(self, metrics: Metrics) -> set[str]:
+        """The symptoms that have now lasted another `patience` steps."""
+        error_rate = metrics["error_rate"] or 0
+        present = {
+            "errors": error_rate > self._max_error_rate or error_rate == 1,
+            "not finite": metrics["grad_norm"] is None,
+            "no signal": metrics["no_signal_rate"] == 1,
+        }
+        self._streaks = Counter(
+            {name: self._streaks[name] + 1 for name in present if present[name]}
+        )
+        return {name for name, steps in self._streaks.items() if steps % self._patience == 0}

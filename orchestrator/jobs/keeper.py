@@ -1,55 +1,131 @@
-"""Gets the weights that are being trained onto disk."""
+"""Gets a stage's training onto disk, and back from it."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from orchestrator.errors import describe
+from orchestrator.errors import InputError, describe
+from orchestrator.jobs.outputs import output_folder
 from orchestrator.jobs.workspace import Workspace
-from orchestrator.models.loading import Model, save_model
+from orchestrator.models.loading import Model, merged, restore_weights, save_model
+from orchestrator.planning.plan import Job
+from orchestrator.processes.signals import uninterrupted
+from orchestrator.reporting.stages import stage_histories
+from orchestrator.store.checkpoints import Position
 from orchestrator.store.files import atomically
+from orchestrator.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)
 
+USUAL_INTERVAL_S = 600.0
+OPTIMIZER = "optimizer/state.safetensors"
+
 
 class Keeper:
-    def __init__(self, workspace: Workspace, model: Model, stage: str) -> None:
+    def __init__(self, workspace: Workspace, job: Job, model: Model, optimizer: Optimizer) -> None:
         self._workspace = workspace
+        self._job = job
         self._model = model
-        self._stage = stage
-        self._saved_step = 0
+        self._optimizer = optimizer
+        self._training = workspace.config.training
+        self._checkpoints = workspace.folder.checkpoints(job.name)
+        self._reached = self._saved = Position()
+        self._updates_when_reached = 0
+        self._saved_at = time.monotonic()
 
-    def save_checkpoint(self, step: int) -> None:
-        self._checkpoint(step)
-        keep = self._workspace.config.training.keep_checkpoints
-        self._workspace.folder.prune_checkpoints(self._stage, keep)
+    def restore(self, steps: int) -> Position:
+        """Takes the model, the optimiser and the folder back to the newest whole checkpoint."""
+        results, progress = self._workspace.folder.results, self._workspace.progress
+        progress.begin_activity("loading weights")
+        recorded = [line["step"] for line in results.metrics(self._job.name)]
+        unbroken = sum(step == number for number, step in enumerate(recorded, start=1))
+        start = self._reached = self._saved = self._checkpoints.newest_whole(min(steps, unbroken))
+        if start.step:
+            checkpoint = self._checkpoints.path(start.step)
+            log.info("going on from %s", checkpoint)
+            restore_weights(self._model, checkpoint)
+            self._optimizer.load(checkpoint / OPTIMIZER)
+        elif recorded:
+            log.info("%s has no whole checkpoint, so it starts again", self._job.name)
+        if start.step < steps:
+            self._rewind(start.step)
+        progress.begin_stage(self._job.name, steps, start.step)
+        return start
 
-    def save_final(self) -> None:
-        with atomically(self._workspace.folder.model) as draft:
-            self._write(draft)
+    def reach(self, position: Position, was_wasted: bool) -> None:
+        """A step is done and recorded. One that an outage wasted, a resume tries again."""
+        if not was_wasted or self._optimizer.updates != self._updates_when_reached:
+            self._reached, self._updates_when_reached = position, self._optimizer.updates
+
+    def save_if_due(self, step: int) -> None:
+        every = self._training.checkpoint_every
+        is_late = time.monotonic() - self._saved_at > USUAL_INTERVAL_S
+        if step % every == 0 if every else is_late:
+            self._save_and_prune()
+
+    def save_if_best(self, step: int) -> None:
+        if self._best_step() == step:
+            self._save_and_prune()
 
     @contextmanager
-    def rescuing(self) -> Iterator[None]:
-        """However training ends, what it learned is kept. No older checkpoint is dropped for
-        this one, whose weights may be what went wrong."""
+    def keeping(self) -> Iterator[None]:
+        """However training ends, what it learned is kept."""
         try:
             yield
         except BaseException:
-            if (step := self._workspace.progress.step) > self._saved_step:
-                try:
-                    log.info("the weights so far are in %s", self._checkpoint(step))
-                except Exception as error:
-                    log.warning("the weights so far could not be saved: %s", describe(error))
+            self._rescue()
             raise
+        self._save_and_prune()  # so that the stage can be extended
+        self._workspace.progress.begin_activity("saving the weights")
+        output = output_folder(self._job, self._workspace.plan, self._workspace.folder)
+        with atomically(output) as draft:
+            self._write(self._model if self._job.saves_adapter else merged(self._model), draft)
 
-    def _checkpoint(self, step: int) -> Path:
-        folder = self._workspace.folder
-        with folder.new_checkpoint(self._stage, step) as draft:
-            self._write(draft)
-        self._saved_step = step
-        return folder.checkpoint(self._stage, step)
+    def _rewind(self, step: int) -> None:
+        folder, later = self._workspace.folder, self._workspace.plan.after(self._job)
+        if begun := [job.name for job in later if folder.checkpoints(job.name).steps()]:
+            raise InputError(
+                f"the last weights of `{self._job.name}` and their checkpoint are lost, and "
+                f"`{begun[0]}` builds on them. Put them back, or to train both again, remove "
+                f"{folder.checkpoints(begun[0]).folder}"
+            )
+        folder.forget_jobs(job.name for job in (self._job, *later))
+        self._checkpoints.drop_after(step)
+        folder.results.rewind(self._job.name, step, [job.name for job in later])
 
-    def _write(self, folder: Path) -> None:
-        save_model(self._model, folder)
+    def _rescue(self) -> None:
+        """No older checkpoint is dropped for this one, whose weights may be what went wrong."""
+        if self._optimizer.updates != self._updates_when_reached:
+            return  # the weights hold part of a step
+        progress = self._workspace.progress
+        activity = progress.activity
+        try:
+            self._save()
+            if self._saved.step:
+                log.info("the run so far is in %s", self._checkpoints.path(self._saved.step))
+        except Exception as error:
+            log.warning("the run so far could not be saved: %s", describe(error))
+        progress.begin_activity(activity)  # what failed is told by it
+
+    def _save_and_prune(self) -> None:
+        with uninterrupted():
+            self._save()
+            self._checkpoints.prune(self._training.keep_checkpoints, self._best_step())
+
+    def _save(self) -> None:
+        if self._reached == self._saved:
+            return
+        self._workspace.progress.begin_activity("saving a checkpoint")
+        with self._checkpoints.new(self._reached, self._workspace.config.seed) as draft:
+            self._write(self._model, draft)
+            self._optimizer.save(draft / OPTIMIZER)
+        self._saved, self._saved_at = self._reached, time.monotonic()
+
+    def _write(self, model: Model, folder: Path) -> None:
+        save_model(model, folder)
         self._workspace.chat.tokenizer.save_pretrained(folder)
+
+    def _best_step(self) -> int | None:
+        return stage_histories(self._workspace.folder)[self._job.name].best_step

@@ -5,40 +5,42 @@ import time
 from typing import Any
 
 from orchestrator.jobs.batches import Batches
-from orchestrator.jobs.evaluate import evaluate
-from orchestrator.jobs.health import Health
+from orchestrator.jobs.evaluate import evaluate, is_due
+from orchestrator.jobs.health import Health, is_wasted
 from orchestrator.jobs.keeper import Keeper
+from orchestrator.jobs.randomness import seed_global_generators
 from orchestrator.jobs.workspace import Workspace
-from orchestrator.models.loading import add_lora
 from orchestrator.planning.plan import Job
 from orchestrator.processes.signals import uninterrupted
 from orchestrator.progress import Progress
 from orchestrator.reporting.metrics import training_metrics
 from orchestrator.reporting.wording import number
-from orchestrator.seeding import derive_seed
+from orchestrator.store.checkpoints import Position
 from orchestrator.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
 async def run(job: Job, workspace: Workspace) -> None:
-    config, folder, progress = workspace.config, workspace.folder, workspace.progress
-    training, stage = config.training, job.name
+    config, results, progress = workspace.config, workspace.folder.results, workspace.progress
+    steps, stage = config.training.steps, job.name
 
-    model = workspace.load_weights(job)
-    if config.model.lora:
-        seed = derive_seed(config.seed, stage, "lora")
-        model = add_lora(model, config.model.lora, config.model.revision, seed)
-    trainer = Trainer(model, config)
-    player = workspace.player(model, weights_version=0)
-    batches = Batches(workspace, player, stage)
-    health = Health(config)
-    keeper = Keeper(workspace, model, stage)
+    model = workspace.load_trainable(job)
+    trainer = Trainer(model, config)  # before the restore: its reference is the first weights
+    keeper = Keeper(workspace, job, model, trainer.optimizer)
+    start = keeper.restore(steps)
+    player = workspace.player(model, weights_version=start.step)
+    batches = Batches(workspace, player, stage, start.tasks_drawn)
+    health = Health(config.rollout.max_error_rate, steps, results.metrics(stage))
 
-    progress.begin_stage(stage, training.steps)
-    with keeper.rescuing():
-        for step in range(1, training.steps + 1):
+    with keeper.keeping():
+        for step in range(start.step + 1, steps + 1):
+            if is_due(step - 1, config):
+                await evaluate(job, workspace, player, step - 1)
+                keeper.save_if_best(step - 1)
+
             started = time.perf_counter()
+            seed_global_generators(config.seed, stage, step)
             batch = await batches.collect(step)
 
             with uninterrupted():
@@ -57,20 +59,11 @@ async def run(job: Job, workspace: Workspace) -> None:
                     **update,
                     "step_seconds": time.perf_counter() - started,
                 }
-                folder.add_training_rollouts(stage, step, batch.sampled)
-                folder.add_metrics(metrics)
+                results.add_step(metrics, batch.sampled)
+                keeper.reach(Position(step, batches.tasks_drawn), is_wasted(metrics))
                 _announce(progress, metrics)
             health.check(metrics, batch.sampled)
-
-            if _is_due(step, training.checkpoint_every):
-                keeper.save_checkpoint(step)
-            if _is_due(step, config.evaluation.every) and step < training.steps:
-                await evaluate(workspace, player, step, must_score=False)
-        keeper.save_final()
-
-
-def _is_due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
+            keeper.save_if_due(step)
 
 
 def _announce(progress: Progress, metrics: dict[str, Any]) -> None:

@@ -1,20 +1,25 @@
-"""What the jobs of one process share. Each part is made when it is first asked for."""
+"""What the jobs of one stage work with. Each part is made when it is first asked for."""
 
 import sys
-from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
+from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.config.run import Config
-from orchestrator.environments.building import HeldOutSet, build_environment, build_named_set
+from orchestrator.environments.building import HeldOutSet, as_dataset, build_environment
+from orchestrator.environments.demonstrations import Demonstrations
 from orchestrator.environments.protocol import Environment
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.protocol import SamplingParams
+from orchestrator.jobs.outputs import output_folder
+from orchestrator.jobs.shared import Shared
 from orchestrator.models.device import choose_device, choose_dtype
-from orchestrator.models.loading import Model, load_model
+from orchestrator.models.loading import Model, add_lora, load_model, restore_weights
 from orchestrator.models.source import ModelSource
 from orchestrator.planning.plan import Job, Plan
 from orchestrator.progress import Progress
@@ -22,18 +27,32 @@ from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.episode import Rules
 from orchestrator.rollout.player import Player
 from orchestrator.sandbox.pool import Sandboxes
-from orchestrator.store.provenance import input_files
+from orchestrator.seeding import derive_seed
+from orchestrator.store.inputs import input_files
 from orchestrator.store.run_folder import RunFolder
 
 
-class Workspace(AsyncExitStack):
-    def __init__(self, config: Config, plan: Plan, folder: RunFolder, progress: Progress) -> None:
-        super().__init__()
-        self.config = config
-        self.plan = plan
-        self.folder = folder
-        self.progress = progress
-        self.base = ModelSource(config.model.base, config.model.revision)
+@dataclass
+class Workspace:
+    run_config: Config
+    plan: Plan
+    folder: RunFolder
+    progress: Progress
+    stage: str = ""
+    shared: Shared = field(default_factory=Shared)
+
+    def of_stage(self, stage: str) -> "Workspace":
+        return self.shared.get(lambda: replace(self, stage=stage), "workspace", stage)
+
+    @cached_property
+    def config(self) -> Config:
+        """The stage's settings."""
+        views = self.run_config.views
+        return next((view for view in views if view.name == self.stage), views[0]).config
+
+    @property
+    def base(self) -> ModelSource:
+        return ModelSource(self.config.model.base, self.config.model.revision)
 
     @cached_property
     def device(self) -> torch.device:
@@ -45,34 +64,44 @@ class Workspace(AsyncExitStack):
 
     @cached_property
     def sandboxes(self) -> Sandboxes:
-        sandboxes = Sandboxes(self.config.sandbox, [self.folder.path, *input_files(self.config)])
-        self.push_async_callback(sandboxes.close)
-        return sandboxes
+        settings, hidden = self.config.sandbox, [self.folder.path, *input_files(self.run_config)]
+        return self.shared.get(lambda: Sandboxes(settings, hidden), settings)
 
     @cached_property
     def environments(self) -> list[Environment]:
-        environments = []
-        for config in self.config.environment:
-            environments.append(build_environment(config, self.sandboxes))
-            self.push_async_callback(environments[-1].close)
-        return environments
+        return [self._environment(config) for config in self.config.environment]
 
     @cached_property
     def held_out_sets(self) -> list[HeldOutSet]:
-        evaluation = self.config.evaluation
-        sets = [HeldOutSet(each, evaluation) for each in self.environments if each.eval_tasks]
-        first = next(iter(self.config.environment), None)
-        for config in evaluation.sets:
-            sets.append(build_named_set(config, first, self.sandboxes))
-            self.push_async_callback(sets[-1].environment.close)
-        return sets
+        evaluation, first = self.config.evaluation, next(iter(self.config.environment), None)
+        own = [HeldOutSet(each, evaluation) for each in self.environments if each.eval_tasks]
+        named = (HeldOutSet(self._environment(as_dataset(s, first)), s) for s in evaluation.sets)
+        return [*own, *named]
+
+    def _environment(self, config: EnvironmentConfig) -> Environment:
+        sandboxes = self.sandboxes
+        return self.shared.get(
+            lambda: build_environment(config, sandboxes), config, self.config.sandbox
+        )
+
+    @cached_property
+    def demonstrations(self) -> Demonstrations:
+        ((_, stage),) = self.config.sft_stages
+        return Demonstrations(stage)
 
     @cached_property
     def chat(self) -> Chat:
-        tokenizer = self.base.tokenizer()
-        if self.config.model.chat_template:
-            tokenizer.chat_template = self.config.model.chat_template
-        return Chat(tokenizer, self.config.model.chat_template_kwargs, self.base.declared_eos_ids())
+        template, variables = (
+            self.config.model.chat_template,
+            self.config.model.chat_template_kwargs,
+        )
+
+        def make() -> Chat:
+            tokenizer = self.base.tokenizer()
+            tokenizer.chat_template = template or tokenizer.chat_template
+            return Chat(tokenizer, variables, self.base.declared_eos_ids())
+
+        return self.shared.get(make, "chat", template, variables)
 
     @cached_property
     def context_length(self) -> int:
@@ -96,10 +125,31 @@ class Workspace(AsyncExitStack):
             rollout.max_observation_tokens,
         )
 
-    def load_weights(self, job: Job) -> Model:
+    def weights_of(self, job: Job) -> ModelSource:
+        """Those that it starts from."""
+        maker = next((each for each in self.plan.jobs if each.name == job.weights), None)
+        if maker is None:
+            return self.base
+        return ModelSource(str(output_folder(maker, self.plan, self.folder)), adapted=self.base)
+
+    def load_weights(
+        self, job: Job, device: torch.device | None = None, dtype: torch.dtype | None = None
+    ) -> Model:
         self.progress.begin_activity("loading weights")
-        source = self.base if job.weights == "base" else ModelSource(str(self.folder.model))
-        return load_model(source, self.device, self.dtype)
+        return load_model(self.weights_of(job), device or self.device, dtype or self.dtype)
+
+    def load_trainable(self, job: Job) -> Model:
+        """With LoRA, a new adapter, or the one that the stage before has left."""
+        self.progress.begin_activity("loading weights")
+        source, lora = self.weights_of(job), self.config.model.lora
+        model = load_model(source.base, self.device, self.dtype)
+        if not lora:
+            return model
+        seed = derive_seed(self.config.seed, job.name, "lora")
+        model = add_lora(model, lora, source.base.revision, seed)
+        if source.is_adapter:
+            restore_weights(model, Path(source.location))
+        return model
 
     def player(self, model: Model, weights_version: int) -> Player:
         return Player(

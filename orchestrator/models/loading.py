@@ -6,7 +6,9 @@ from typing import Any, TypeAlias
 
 import torch
 from peft import LoraConfig as PeftLoraConfig
-from peft import PeftModel, get_peft_model
+from peft import PeftModel, get_peft_model, set_peft_model_state_dict
+from safetensors.torch import load_file
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from orchestrator.config.model import LoraConfig
@@ -63,6 +65,26 @@ def add_lora(model: Model, config: LoraConfig, revision: str | None, seed: int) 
         raise InputError(f"model.lora: {error}") from None
     assert isinstance(adapted, PeftModel)
     return adapted.eval()
+
+
+def trained_weights(model: Model) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def restore_weights(model: Model, folder: Path) -> None:
+    """Undoes `save_model`. The values are copied into the model's own memory, since a matrix
+    product can round differently at another address."""
+    if isinstance(model, PeftModel):
+        set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
+        return
+    saved = load_model(ModelSource(str(folder)), torch.device("cpu"), model.dtype)
+    model.load_state_dict(saved.state_dict())
+
+
+def merged(model: Model) -> Model:
+    """With its adapter, if any, added into the weights. That uses the model up."""
+    result: Model = model.merge_and_unload() if isinstance(model, PeftModel) else model
+    return result
 
 
 def save_model(model: Model, folder: Path) -> None:

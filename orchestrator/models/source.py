@@ -18,6 +18,8 @@ class ModelSource:
     location: str
     """A hub id, or the absolute path of a folder."""
     revision: str | None = None
+    adapted: "ModelSource | None" = None
+    """The model under an adapter, where that may have moved since the adapter was saved."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -37,6 +39,8 @@ class ModelSource:
         """The model under an adapter; otherwise this one."""
         if not self.is_adapter:
             return self
+        if self.adapted:
+            return self.adapted
         adapter = json.loads(Path(self.location, "adapter_config.json").read_bytes())
         return ModelSource(adapter["base_model_name_or_path"], adapter.get("revision"))
 

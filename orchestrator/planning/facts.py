@@ -3,12 +3,15 @@ from dataclasses import dataclass, field
 
 from orchestrator.config.environment import EnvironmentConfig, SynthTaskAppConfig
 from orchestrator.config.run import Config
+from orchestrator.config.staged import Staged
+from orchestrator.config.stages import SftStage
 from orchestrator.planning.hardware import Device, named_gpu
 from orchestrator.planning.shape import Shape
 
 CHARACTERS_PER_TOKEN = 3.5
 TEMPLATE_TOKENS = 32
 UNSEEN_PROMPT_TOKENS = 512
+UNSEEN_ROW_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,19 @@ class Facts:
     rows: Mapping[str, int] = field(default_factory=dict)
     """By the key that names them."""
     longest_prompt_characters: int | None = None
+    longest_demonstration_characters: int | None = None
     machine: Device | None = None
+    stages: Mapping[str, "Facts"] = field(default_factory=dict)
+    """Those of each stage, whose data may differ."""
+
+    def of_stage(self, name: str) -> "Facts":
+        return self.stages.get(name, self)
+
+    def steps(self, staged: Staged[Config]) -> int | None:
+        stage, rows = staged.stage, self.of_stage(staged.name).rows.get("stages.0.data")
+        if isinstance(stage, SftStage) and stage.epochs:
+            return rows and stage.epochs * stage.steps_per_epoch(rows)
+        return staged.config.training.steps
 
     def device(self, config: Config) -> Device:
         compute, machine = config.compute, self.machine
@@ -36,8 +51,13 @@ class Facts:
         limit = config.rollout.max_prompt_tokens
         if self.longest_prompt_characters is None:
             return limit or UNSEEN_PROMPT_TOKENS
-        guess = round(self.longest_prompt_characters / CHARACTERS_PER_TOKEN) + TEMPLATE_TOKENS
-        return min(guess, limit or guess)
+        return _guess_tokens(self.longest_prompt_characters, limit)
+
+    def demonstration_tokens(self, stage: SftStage) -> int:
+        limit = stage.max_tokens or self.context
+        if self.longest_demonstration_characters is None:
+            return stage.max_tokens or min(limit or UNSEEN_ROW_TOKENS, UNSEEN_ROW_TOKENS)
+        return _guess_tokens(self.longest_demonstration_characters, limit)
 
     def set_sizes(self, config: Config) -> list[tuple[int | None, int, int]]:
         """For each evaluation set: its tasks, its samples of each, and its reply limit."""
@@ -63,3 +83,8 @@ class Facts:
         if isinstance(environment, SynthTaskAppConfig):
             return len(environment.eval.seeds or ()) or environment.eval.count
         return self.rows.get(f"environment.{number}.eval")
+
+
+def _guess_tokens(characters: int, limit: int | None) -> int:
+    guess = round(characters / CHARACTERS_PER_TOKEN) + TEMPLATE_TOKENS
+    return min(guess, limit or guess)

@@ -71,8 +71,7 @@ def _state(work: Workload) -> Bytes:
     weights = (work.model_bytes * (1 + has_reference) + 4 * work.adapter_parameters) // shards
     if shards > 1:  # the layer at work and the next are gathered whole
         weights += (2 * shape.layer_parameters + shape.embedding_parameters) * work.number_bytes
-    has_master_copy = work.dtype == "bfloat16" and not work.lora_rank
-    return Bytes(weights=weights, optimizer=_trained(work) * (8 + 4 * has_master_copy) // shards)
+    return Bytes(weights=weights, optimizer=work.optimizer_bytes // shards)
 
 
 def _backward(work: Workload) -> Bytes:

@@ -1,4 +1,4 @@
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from graphlib import TopologicalSorter
 from typing import Any, Literal
 
@@ -8,22 +8,40 @@ from orchestrator.planning.memory import Memory
 @dataclass(frozen=True)
 class Job:
     name: str
-    kind: Literal["preflight", "evaluate", "rl", "sft"]
+    kind: Literal["preflight", "evaluate", "rl", "sft", "export"]
     description: str
     placement: str
     depends_on: tuple[str, ...] = ()
-    weights: Literal["base", "trained"] = "base"
-    """What it starts from: `model.base`, or the run's `model/`."""
-    step: int = 0
-    """How many training steps those weights have had."""
+    stage: str = ""
+    """Whose settings it runs under. Empty: the run's own."""
+    weights: str | None = None
+    """The job whose weights it starts from. None: `model.base`."""
+    sets: dict[str, str] = field(default_factory=dict)
+    """What it measures, from each set's name in the config to that in the results."""
+    steps: int | None = 0
+    saves_adapter: bool = False
+
+    @property
+    def trains(self) -> bool:
+        return self.kind in ("rl", "sft")
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a report needs to know of a stage."""
+
+    name: str
+    kind: str
+    sets: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Disk:
-    model_bytes: int
-    checkpoint_bytes: int
+    model_bytes: int = 0
+    """With each stage's weights and each export."""
+    checkpoint_bytes: int = 0
     """While a new checkpoint is written, the oldest is still there."""
-    rollout_bytes: int
+    rollout_bytes: int = 0
     """If every reply runs to its limit."""
 
     @property
@@ -37,6 +55,7 @@ class Plan:
 
     name: str
     jobs: tuple[Job, ...]
+    stages: tuple[Outline, ...] = ()
     training_rollouts: int = 0
     """Without those that dynamic sampling adds."""
     max_completion_tokens: int = 0
@@ -55,7 +74,15 @@ class Plan:
 
     @property
     def trains(self) -> bool:
-        return any(job.kind in ("rl", "sft") for job in self.jobs)
+        return bool(self.training_jobs)
+
+    @property
+    def training_jobs(self) -> list[Job]:
+        return [job for job in self.in_order() if job.trains]
+
+    def after(self, job: Job) -> list[Job]:
+        jobs = self.in_order()
+        return jobs[jobs.index(job) + 1 :]
 
     def in_order(self) -> list[Job]:
         by_name = {job.name: job for job in self.jobs}

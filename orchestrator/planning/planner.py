@@ -1,129 +1,104 @@
 """Config to plan. It reads no files and needs no torch."""
 
-import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from orchestrator.config.run import Config
 from orchestrator.planning.facts import Facts
 from orchestrator.planning.memory import estimate
-from orchestrator.planning.placement import rl_place, sampling_place, training_place
-from orchestrator.planning.plan import Disk, Job, Plan
+from orchestrator.planning.plan import Disk, Job, Outline, Plan
+from orchestrator.planning.sequence import evaluation_jobs, stage_jobs
 from orchestrator.planning.workload import Workload
-from orchestrator.wording import counted
+from orchestrator.planning.yardsticks import name_sets
 
-PREFLIGHT = Job(
-    "preflight", "preflight", "check the data, graders and tokenizer before weights load", "the CPU"
-)
 # A saved rollout: its fields, then ids and text; a reply also has a mask, logprobs and its turn.
 ROLLOUT_BYTES, PROMPT_TOKEN_BYTES, REPLY_TOKEN_BYTES = 600, 9, 38
 
 
 def make_plan(config: Config, facts: Facts, trains: bool) -> Plan:
-    if not trains:
-        jobs = (PREFLIGHT, _evaluate("evaluate", config, facts))
-        plan = Plan(config.name, jobs, evaluations=1)
-    else:
-        plan = _fine_tuning(config, facts) if config.stages else _reinforcement(config, facts)
-    plan = _with_evaluation_budget(plan, config, facts)
-    if work := Workload.of(config, facts, trains):
-        plan = replace(
-            plan, parameters=work.shape.parameters, memory=estimate(work), disk=_disk(plan, work)
-        )
+    jobs = stage_jobs(config, facts) if trains else evaluation_jobs(config, facts)
+    names, views = name_sets(config), {view.name: view.config for view in config.views}
+    outlines = (Outline(each.name, each.stage.kind, names[each.name]) for each in config.staged)
+    plan = Plan(config.name, jobs, tuple(outlines) if trains else ())
+    for job in jobs[1:]:
+        settings, own_facts = views[job.stage], facts.of_stage(job.stage)
+        plan = _with_evaluations(_with_training(plan, job, settings), job, settings, own_facts)
+        if work := Workload.of(settings, own_facts, job.trains):
+            plan = _with_resources(plan, job, settings, work)
+    if plan.disk:
+        plan = replace(plan, disk=replace(plan.disk, rollout_bytes=_rollout_bytes(plan)))
     return plan
 
 
-def _reinforcement(config: Config, facts: Facts) -> Plan:
-    rollout, steps, every = config.rollout, config.training.steps, config.evaluation.every
-    description = (
-        f"{counted(steps, 'step')} of {config.algorithm.name} on {_trained(config)}, "
-        f"{counted(rollout.prompts_per_step, 'prompt')} x {rollout.group_size} samples"
-    )
-    if every:
-        description += f", evaluating every {every}"
-    before = _evaluate("evaluate-before", config, facts)
-    rl = Job("rl", "rl", description, rl_place(config, facts.device(config)), (before.name,))
-    rollouts = steps * rollout.batch_size
-    plan = Plan(
-        config.name,
-        (PREFLIGHT, before, rl, _evaluate_again(before, rl, steps)),
-        training_rollouts=rollouts,
-        max_completion_tokens=rollouts * config.max_turns * rollout.max_new_tokens,
-        optimizer_steps=steps * config.training.updates_per_step,
-        evaluations=2 + ((steps - 1) // every if every else 0),
-    )
-    return _with_checkpoints(plan, config, steps)
-
-
-def _fine_tuning(config: Config, facts: Facts) -> Plan:
-    before = [_evaluate("evaluate-before", config, facts)] if config.set_names else []
-    jobs, place = [PREFLIGHT, *before], training_place(config, facts.device(config))
-    total: int | None = 0
-    for number, stage in enumerate(config.stages):
-        rows = facts.rows.get(f"stages.{number}.data")
-        steps: int | None = config.training.steps
-        length = counted(config.training.steps, "step")
-        if stage.epochs:
-            steps = stage.epochs * math.ceil(rows / stage.batch_size) if rows else None
-            length = counted(stage.epochs, "epoch")
-        description = f"{length} on {_trained(config)}, {counted(stage.batch_size, 'row')} a step"
-        name = f"sft-{number + 1}" if number else "sft"
-        jobs.append(Job(name, "sft", description, place, (jobs[-1].name,)))
-        total = None if total is None or steps is None else total + steps
-    jobs += [_evaluate_again(first, jobs[-1], total or 0) for first in before]
-    plan = Plan(config.name, tuple(jobs), optimizer_steps=total, evaluations=2 * len(before))
-    return _with_checkpoints(plan, config, total)
-
-
-def _trained(config: Config) -> str:
-    return "a LoRA adapter" if config.model.lora else "all weights"
-
-
-def _evaluate(name: str, config: Config, facts: Facts) -> Job:
-    description = f"{config.model.base} on {', '.join(config.set_names)}"
-    place = sampling_place(config, facts.device(config))
-    return Job(name, "evaluate", description, place, (PREFLIGHT.name,))
-
-
-def _evaluate_again(before: Job, training: Job, step: int) -> Job:
-    description = "the saved model on the same tasks"
-    return Job(
-        "evaluate-after",
-        "evaluate",
-        description,
-        before.placement,
-        (training.name,),
-        "trained",
-        step,
-    )
-
-
-def _with_checkpoints(plan: Plan, config: Config, steps: int | None) -> Plan:
-    if not (every := config.training.checkpoint_every):
+def _with_training(plan: Plan, job: Job, config: Config) -> Plan:
+    if not job.trains:
         return plan
-    if steps is None:
-        return replace(plan, checkpoints=None, checkpoints_kept=None)
-    kept = min(steps // every, config.training.keep_checkpoints)
-    return replace(plan, checkpoints=steps // every, checkpoints_kept=kept)
+    rollouts = (job.steps or 0) * config.rollout.batch_size * (job.kind == "rl")
+    updates = config.training.updates_per_step if job.kind == "rl" else 1
+    saves = _saves(job, config)
+    return replace(
+        plan,
+        training_rollouts=plan.training_rollouts + rollouts,
+        max_completion_tokens=plan.max_completion_tokens
+        + rollouts * config.max_turns * config.rollout.max_new_tokens,
+        optimizer_steps=_total([plan.optimizer_steps, job.steps and job.steps * updates]),
+        checkpoints=_total([plan.checkpoints, saves]),
+        checkpoints_kept=_total(
+            [plan.checkpoints_kept, saves and min(saves, config.training.keep_checkpoints)]
+        ),
+    )
 
 
-def _with_evaluation_budget(plan: Plan, config: Config, facts: Facts) -> Plan:
-    plan = replace(plan, prompt_tokens=facts.prompt_tokens(config))
-    rollouts = tokens = 0
-    for tasks, samples, max_new_tokens in facts.set_sizes(config):
-        if tasks is None:
-            return replace(plan, evaluation_rollouts=None, max_evaluation_tokens=None)
-        rollouts += plan.evaluations * tasks * samples
-        tokens += plan.evaluations * tasks * samples * config.max_turns * max_new_tokens
-    return replace(plan, evaluation_rollouts=rollouts, max_evaluation_tokens=tokens)
+def _saves(job: Job, config: Config) -> int | None:
+    """Without those that the clock or a best score brings."""
+    every = config.training.checkpoint_every
+    return job.steps and -(-job.steps // every) if every else 1
 
 
-def _disk(plan: Plan, work: Workload) -> Disk:
+def _with_evaluations(plan: Plan, job: Job, config: Config, facts: Facts) -> Plan:
+    plan = replace(plan, prompt_tokens=max(plan.prompt_tokens, facts.prompt_tokens(config)))
+    rounds = _rounds(job, config) if job.sets else 0
+    rollouts, tokens = [plan.evaluation_rollouts], [plan.max_evaluation_tokens]
+    sizes = dict(zip(config.set_names, facts.set_sizes(config), strict=True))
+    for tasks, samples, max_new_tokens in (sizes[label] for label in job.sets if rounds):
+        rollouts.append(tasks and rounds * tasks * samples)
+        tokens.append(tasks and rounds * tasks * samples * config.max_turns * max_new_tokens)
+    return replace(
+        plan,
+        evaluations=plan.evaluations + rounds,
+        evaluation_rollouts=_total(rollouts),
+        max_evaluation_tokens=_total(tokens),
+    )
+
+
+def _rounds(job: Job, config: Config) -> int:
+    every = config.evaluation.every
+    return 1 if not job.trains else (job.steps - 1) // every if every and job.steps else 0
+
+
+def _with_resources(plan: Plan, job: Job, config: Config, work: Workload) -> Plan:
+    disk = plan.disk or Disk()
+    if job.trains or job.kind == "export":
+        saved = work.trained_bytes if job.saves_adapter else work.model_bytes
+        disk = replace(disk, model_bytes=disk.model_bytes + saved)
+    if job.trains:
+        has_best = config.evaluation.every is not None
+        kept = config.training.keep_checkpoints + 1
+        at_once = min((_saves(job, config) or kept) + _rounds(job, config), kept + has_best)
+        disk = replace(disk, checkpoint_bytes=disk.checkpoint_bytes + at_once * work.state_bytes)
+    # An evaluation needs less than the training beside it, and that is what a user should see.
+    options = [plan.memory, estimate(work) if job.trains or not plan.trains else ()]
+    memory = max(options, key=lambda roles: max((each.peak_bytes for each in roles), default=0))
+    return replace(plan, parameters=work.shape.parameters, memory=memory, disk=disk)
+
+
+def _rollout_bytes(plan: Plan) -> int:
     rollouts = plan.training_rollouts + (plan.evaluation_rollouts or 0)
     replies = plan.max_completion_tokens + (plan.max_evaluation_tokens or 0)
-    at_once = min(plan.checkpoints or 0, (plan.checkpoints_kept or 0) + 1)
-    return Disk(
-        model_bytes=work.saved_bytes if plan.trains else 0,
-        checkpoint_bytes=work.saved_bytes * at_once,
-        rollout_bytes=rollouts * (ROLLOUT_BYTES + plan.prompt_tokens * PROMPT_TOKEN_BYTES)
-        + replies * REPLY_TOKEN_BYTES,
-    )
+    prompt_bytes = ROLLOUT_BYTES + plan.prompt_tokens * PROMPT_TOKEN_BYTES
+    return rollouts * prompt_bytes + replies * REPLY_TOKEN_BYTES
+
+
+def _total(counts: Iterable[int | None]) -> int | None:
+    known = list(counts)
+    return None if None in known else sum(filter(None, known))

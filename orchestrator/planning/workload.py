@@ -57,9 +57,10 @@ class Workload:
             ((tasks or rollout.concurrency) * samples, samples, episode(max_new_tokens))
             for tasks, samples, max_new_tokens in facts.set_sizes(config)
         ]
-        if trains and config.stages:
-            prompt, reply = 0, max(stage.max_tokens for stage in config.stages)
-            update = max(stage.batch_size for stage in config.stages) * reply
+        if trains and config.sft_stages:
+            ((_, stage),) = config.sft_stages
+            prompt, reply = 0, facts.demonstration_tokens(stage)
+            update = stage.batch_size * reply
         elif trains:
             sampling.append((rollout.batch_size, rollout.group_size, prompt + reply))
         automatic = DEFAULT_MICRO_BATCH_TOKENS["cuda" if device.is_gpu else "cpu"]
@@ -77,7 +78,7 @@ class Workload:
             dtype=usual_dtype if config.model.dtype == "auto" else config.model.dtype,
             lora_rank=lora.rank if lora else None,
             lora_targets=tuple(lora.target_modules) if lora and lora.target_modules else None,
-            has_kl=bool(config.algorithm.kl_coef) and not config.stages,
+            has_kl=bool(config.algorithm.kl_coef) and config.has_rl_stage,
             gradient_checkpointing=training.gradient_checkpointing,
             micro_batch_tokens=training.micro_batch_tokens
             or max(automatic, (prompt + reply) * 3 // 2),
@@ -101,6 +102,16 @@ class Workload:
         return self.shape.lora_parameters(self.lora_rank or 0, self.lora_targets)
 
     @property
-    def saved_bytes(self) -> int:
-        """Of `model/` or a checkpoint. An adapter is always float32."""
+    def trained_bytes(self) -> int:
+        """An adapter is always float32."""
         return 4 * self.adapter_parameters or self.model_bytes
+
+    @property
+    def optimizer_bytes(self) -> int:
+        has_master_copy = self.dtype == "bfloat16" and not self.lora_rank
+        return (self.adapter_parameters or self.shape.parameters) * (8 + 4 * has_master_copy)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of a checkpoint."""
+        return self.trained_bytes + self.optimizer_bytes

@@ -1,7 +1,26 @@
 from typing import Any
 
 from orchestrator.config.evaluation import Gate
-from orchestrator.reporting.scores import Evaluation, improvement, reaches, score
+from orchestrator.reporting.scores import Evaluation, by_set, improvement, reaches, score
+from orchestrator.reporting.stages import StageHistory
+
+
+def judge_gates(
+    settings: dict[str, Any], evaluations: list[Evaluation], stages: dict[str, StageHistory]
+) -> list[dict[str, Any]]:
+    """The run's gate, and those of the stages that ran."""
+    verdicts = []
+    if written := settings["evaluation"].get("gate"):
+        gate, histories = Gate(**written), by_set(evaluations)
+        verdicts.append(judge_gate(gate, histories[gate.set or next(iter(histories))]))
+    for stage in settings["stages"] if stages else ():
+        history, written = stages[stage["name"]], stage.get("evaluation", {}).get("gate")
+        if written and history.evaluations:
+            gate = Gate(**written)
+            name = history.sets[gate.set or next(iter(history.sets))]
+            verdict = judge_gate(gate, by_set(history.evaluations)[name])
+            verdicts.append(verdict | {"stage": history.name})
+    return verdicts
 
 
 def judge_gate(gate: Gate, history: list[Evaluation]) -> dict[str, Any]:

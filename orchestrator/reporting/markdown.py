@@ -1,14 +1,18 @@
-"""`report.md`."""
+"""`report.md`, and an exported model's card."""
 
 import math
 import re
-from itertools import islice
+from itertools import islice, takewhile
+from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from orchestrator.bundled import TEMPLATES
+from orchestrator.config.run import Config
 from orchestrator.reporting import wording
+from orchestrator.reporting.scores import Evaluation, by_set, improvement, score
+from orchestrator.reporting.stages import stage_histories
 from orchestrator.store.run_folder import RunFolder
 
 MAX_STEP_ROWS = 40
@@ -17,6 +21,38 @@ MAX_EXAMPLE_CHARACTERS = 2000
 
 
 def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
+    return _template("report.md.j2").render(
+        summary=summary,
+        results=wording.result_lines(summary),
+        run=folder.run(),
+        stages=[stage for stage in stage_histories(folder).values() if stage.metrics],
+        examples=_examples(folder, summary["improvement"]),
+    )
+
+
+def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
+    """It tells only of the stages before the export, and names no path of this machine."""
+    histories, base = stage_histories(folder), Path(config.model.base)
+    earlier = takewhile(lambda staged: staged.name != export, config.staged)
+    step = histories[export].first_step
+    measured = by_set(each for each in folder.results.evaluations() if each["step"] <= step)
+    current = [history for history in measured.values() if history[-1]["step"] == step]
+    return _template("model-card.md.j2").render(
+        config=config,
+        is_on_hub=not base.is_absolute(),
+        base=base.name if base.is_absolute() else config.model.base,
+        version=folder.run()["versions"].get("rlrun", ""),
+        stages=[(staged, histories[staged.name]) for staged in earlier if staged.trains],
+        results=list(map(_outcome, current)),
+    )
+
+
+def _outcome(history: list[Evaluation]) -> str:
+    change = improvement(history[0], history[-1])
+    return wording.improvement_line(change) if change else wording.score_line(score(history[-1]))
+
+
+def _template(name: str) -> Template:
     jinja = Environment(
         loader=FileSystemLoader(TEMPLATES),
         undefined=StrictUndefined,
@@ -28,17 +64,14 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
         "fenced": fenced,
         "number": wording.number,
         "interval": wording.interval,
+        "thinned": _thinned,
     }
-    metrics = folder.metrics()
-    stride = max(1, math.ceil(len(metrics) / MAX_STEP_ROWS))
-    return jinja.get_template("report.md.j2").render(
-        summary=summary,
-        results=wording.result_lines(summary),
-        run=folder.run(),
-        metrics=metrics,
-        shown_metrics=metrics[::-stride][::-1],
-        examples=_examples(folder, summary["improvement"]),
-    )
+    return jinja.get_template(name)
+
+
+def _thinned(metrics: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    stride = math.ceil(len(metrics) / MAX_STEP_ROWS)
+    return metrics[::-stride][::-1]
 
 
 def inline_text(value: object) -> str:
@@ -58,10 +91,9 @@ def _examples(folder: RunFolder, change: dict[str, Any] | None) -> list[tuple[An
     """The first tasks of the set, whatever became of them: nothing is picked."""
     if not change:
         return []
-    pairs = zip(
-        folder.evaluation_rollouts(change["set"], change["from_step"]),
-        folder.evaluation_rollouts(change["set"], change["to_step"]),
-        strict=True,
+    before, after = (
+        (r for r in folder.results.evaluation_rollouts(change["set"], step) if r["sample"] == 0)
+        for step in (change["from_step"], change["to_step"])
     )
-    answered = ((a, b) for a, b in pairs if a["sample"] == 0 and a["turns"] and b["turns"])
-    return list(islice(answered, EXAMPLES))
+    pairs = (pair for pair in zip(before, after, strict=False) if all(r["turns"] for r in pair))
+    return list(islice(((a, b) for a, b in pairs if a["task_id"] == b["task_id"]), EXAMPLES))

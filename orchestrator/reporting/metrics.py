@@ -8,6 +8,12 @@ from typing import Any
 
 from orchestrator.records import Group
 
+NO_ROLLOUTS = dict.fromkeys(
+    ("reward_mean", "clip_fraction", "logprob_gap_max", "error_rate", "truncated_rate",
+     "no_signal_rate", "staleness_max")
+)  # fmt: skip
+"""So that a supervised step's line has the keys that every line has."""
+
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     rollouts = [rollout for group in groups for rollout in group.rollouts]

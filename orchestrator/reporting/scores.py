@@ -1,7 +1,7 @@
 """Scores from the lines of `evaluations.jsonl`, which hold each task's rewards."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -40,6 +40,13 @@ def score(evaluation: Evaluation) -> dict[str, Any]:
     if evaluation["samples"] > 1:
         scored |= {"avg_at_k": mean, "pass_at_k": _pass_rates(evaluation)}
     return scored | {key: value for key, value in evaluation.items() if key != "rewards"}
+
+
+def by_set(evaluations: Iterable[Evaluation]) -> dict[str, list[Evaluation]]:
+    histories: dict[str, list[Evaluation]] = {}
+    for evaluation in sorted(evaluations, key=lambda each: each["step"]):
+        histories.setdefault(evaluation["set"], []).append(evaluation)
+    return histories
 
 
 def improvement(first: Evaluation, last: Evaluation) -> dict[str, Any] | None:

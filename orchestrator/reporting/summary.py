@@ -1,37 +1,30 @@
 """`summary.json`, from nothing but the run folder."""
 
 import tomllib
-from collections import defaultdict
 from typing import Any
 
-from orchestrator.config.evaluation import Gate
-from orchestrator.reporting.gate import judge_gate
-from orchestrator.reporting.scores import improvement, score
+from orchestrator.reporting.gate import judge_gates
+from orchestrator.reporting.scores import by_set, improvement, score
+from orchestrator.reporting.stages import stage_histories
 from orchestrator.store.run_folder import RunFolder
 
 
 def summarize(folder: RunFolder) -> dict[str, Any]:
-    run, evaluations = folder.run(), folder.evaluations()
-    histories = defaultdict(list)
-    for evaluation in evaluations:
-        histories[evaluation["set"]].append(evaluation)
-    improvements = [improvement(history[0], history[-1]) for history in histories.values()]
-
-    settings = tomllib.loads(folder.config.read_text(encoding="utf-8"))
-    verdict = None
-    if "gate" in settings["evaluation"] and run["status"] == "succeeded":
-        gate = Gate(**settings["evaluation"]["gate"])
-        history = histories[gate.set or evaluations[0]["set"]]
-        verdict = judge_gate(gate, history)
-
+    run, evaluations = folder.run(), folder.results.evaluations()
+    settings, stages = tomllib.loads(folder.saved_config()), stage_histories(folder)
+    improvements = [improvement(each[0], each[-1]) for each in by_set(evaluations).values()]
+    gates = judge_gates(settings, evaluations, stages) if run["status"] == "succeeded" else []
     return {
         "name": run["name"],
         "status": run["status"],
         "error": run.get("error"),
-        "steps": len(folder.metrics()),
+        "steps": len(folder.results.metrics()),
         "evaluations": [score(evaluation) for evaluation in evaluations],
         "improvement": improvements[0] if improvements else None,
         "improvements": [each for each in improvements if each],
-        "gate": verdict,
+        "stages": [stage.summary() for stage in stages.values()],
+        "gate": min(gates, key=lambda gate: gate["passed"], default=None),
+        "gates": gates,
+        "changes": [line for resume in run["resumes"] for line in resume["changes"]],
         "tags": settings["tags"],
     }

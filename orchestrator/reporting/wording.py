@@ -37,10 +37,22 @@ def improvement_line(change: dict[str, Any]) -> str:
     )
 
 
+def stage_lines(stage: dict[str, Any]) -> list[str]:
+    lines = [improvement_line(change) for change in stage["improvements"]]
+    if loss := stage["validation_loss"]:
+        lines.append(f"Validation loss {loss['before']:.3f} before, {loss['after']:.3f} after")
+    return [f"Stage {stage['name']}: {line}" for line in lines]
+
+
 def result_lines(summary: dict[str, Any]) -> list[str]:
+    changed = {change["set"] for change in summary["improvements"]}
     lines = [improvement_line(change) for change in summary["improvements"]]
-    lines = lines or [score_line(score) for score in summary["evaluations"]]
-    if gate := summary["gate"]:
+    lines += [score_line(each) for each in summary["evaluations"] if each["set"] not in changed]
+    trained = [stage for stage in summary["stages"] if stage["steps"]]
+    for stage in trained:
+        lines += stage_lines(stage if len(trained) > 1 else stage | {"improvements": []})
+    for gate in summary["gates"]:
         outcome = "passed" if gate["passed"] else f"failed: {'; '.join(gate['failures'])}"
-        lines.append(f"The gate on {gate['set']} {outcome}")
+        owner = f" of stage {gate['stage']}" if "stage" in gate else ""
+        lines.append(f"The gate{owner} on {gate['set']} {outcome}")
     return lines

@@ -21,16 +21,18 @@ class Chat:
         self._template_kwargs = template_kwargs
         own_eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.eos_ids = frozenset([*declared_eos_ids, *own_eos])
+        self.ending = own_eos or sorted(self.eos_ids)[:1]
+        """What ends a reply where the template doesn't say."""
 
-    def render(self, messages: list[Message], tools: list[Any]) -> str:
-        """The text that the model's next reply continues."""
+    def render(self, messages: list[Message], tools: list[Any], is_open: bool = True) -> str:
+        """If open, the text that the model's next reply continues."""
         if not self.tokenizer.chat_template:
             return "\n\n".join(message["content"] for message in messages)
         return str(
             self.tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
-                add_generation_prompt=True,
+                add_generation_prompt=is_open,
                 tokenize=False,
                 **self._template_kwargs,
             )

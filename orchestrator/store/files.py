@@ -1,31 +1,44 @@
-"""Writes that a reader never sees half done."""
+"""Writes that a reader never sees half done, even after a power cut."""
 
+import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from orchestrator.errors import InputError
+
+DRAFTS = ".*.partial"
 
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """A place to write a file or a folder, which becomes `path` only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.partial")
+    draft = _draft(path.name, path.parent)
+    _delete(draft)
     try:
         yield draft
+        for part in (*draft.rglob("*"), draft):
+            _sync(part)
+        if path.is_dir() and draft.is_dir():
+            remove(path)
         draft.replace(path)
+        _sync(path.parent)
     finally:
-        remove(draft)
+        _delete(draft)
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    """A folder is first moved aside, so that it is never found half gone."""
+    if path.is_dir() and not path.is_symlink():
+        aside = _draft(f"{path.name}.old", path.parent)
+        _delete(aside)
+        path = path.rename(aside)
+    _delete(path)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -43,17 +56,69 @@ def write_lines(path: Path, values: Iterable[Any]) -> None:
 
 
 def append_line(path: Path, value: Any) -> None:
-    with path.open("a") as file:
-        file.write(_line(value))
+    with path.open("ab") as file:
+        drop_torn_line(path)
+        file.write(_line(value).encode())
         file.flush()
         os.fsync(file.fileno())
 
 
+def drop_torn_line(path: Path) -> None:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        if file.seek(0, os.SEEK_END) and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+            os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+
+
 def read_lines(path: Path) -> Iterator[Any]:
     """Skips a last line that a killed writer left unfinished."""
-    if path.exists():
-        with path.open() as file:
-            yield from (json.loads(line) for line in file if line.endswith("\n"))
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                if line.endswith(b"\n"):
+                    yield json.loads(line)
+            except ValueError:
+                raise InputError(f"{path}:{number}: this line is damaged; remove it") from None
+
+
+def sha256(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    found = sorted(file for file in folder.rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): sha256(file) for file in found}
+
+
+def damage(folder: Path, expected: dict[str, str]) -> str | None:
+    for name, checksum in expected.items():
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if sha256(folder / name) != checksum:
+            return f"{name} does not match its checksum"
+    return None
+
+
+def _draft(name: str, folder: Path) -> Path:
+    return folder / DRAFTS.replace("*", name)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some file systems can't sync a folder
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _line(value: Any) -> str:

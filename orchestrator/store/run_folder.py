@@ -1,27 +1,31 @@
-"""The one place that knows what is where in a run folder."""
+"""A run folder: what is where in it, who may write to it, and how the run stands."""
 
 import json
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
+import os
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from orchestrator.errors import InputError
-from orchestrator.records import Group
 from orchestrator.store import files
+from orchestrator.store.checkpoints import Checkpoints
+from orchestrator.store.layout import (
+    CONTENTS,
+    FOLDERS,
+    FORMAT,
+    LOCK_FILE,
+    RUN_FILE,
+    RUNS,
+    new_folder,
+    require_known_format,
+)
+from orchestrator.store.lock import Lock
+from orchestrator.store.results import Results
+from orchestrator.store.snapshots import Snapshots
 
-FORMAT = 1
-RUNS = Path("runs")
-CONTENTS = (
-    "run.json", "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",
-    "report.md", "rollouts", "checkpoints", "model", "logs",
-)  # fmt: skip
-
-Status = Literal["running", "succeeded", "failed", "interrupted"]
+Status = Literal["running", "succeeded", "failed", "interrupted", "killed"]
 
 
 class RunFolder:
@@ -32,45 +36,85 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.report = path / "report.md"
         self.model = path / "model"
+        self.stages = path / "stages"
+        self.exports = path / "exports"
+        self.inputs = path / "inputs"
         self.log = path / "logs" / "run.log"
+        self.console = path / "logs" / "console.log"
+        self.lock = Lock(path / LOCK_FILE)
+        self.results = Results(path)
+        self.snapshots = Snapshots(path / "snapshots")
         self._was_made_here = False
-        self._run = path / "run.json"
-        self._metrics = path / "metrics.jsonl"
-        self._evaluations = path / "evaluations.jsonl"
+        self._run = path / RUN_FILE
 
     @classmethod
-    def create(cls, name: str, path: Path | None = None) -> Self:
-        """Claims `path`, or a new folder under `runs/`. It never takes over another's files."""
+    def claim(cls, name: str, path: Path | None = None) -> Self:
+        """Locks `path`, or a new folder under `runs/`. It never takes over another's files.
+        The folder holds a run, and can be resumed, from the first `save_config` on."""
         try:
-            folder = cls((path or _new_folder(name)).absolute())
+            folder = cls((path or new_folder(name)).absolute())
             folder._was_made_here = path is None or not path.exists()
-            folder._claim()
+            folder._require_free()
+            folder.path.mkdir(parents=True, exist_ok=True)
+            folder.lock.acquire()
         except OSError as error:
             raise InputError(
                 f"can't make the run folder {path or RUNS}: {error.strerror}"
             ) from None
-        folder.update_run(format=FORMAT, name=name, status="running", started_at=_now())
+        try:
+            folder._require_free()  # another launch may have come and gone meanwhile
+        except InputError:
+            folder.lock.release()
+            raise
         return folder
 
-    def _claim(self) -> None:
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """A bare name may also be that of a folder under `runs/`."""
+        is_name = not os.path.exists(path) and os.path.exists(RUNS / path)  # noqa: PTH110
+        folder = cls((RUNS / path if is_name else path).absolute())
+        try:
+            require_known_format(folder.run().get("format"), folder.path)
+        except (FileNotFoundError, NotADirectoryError):
+            reason = f"it has no {RUN_FILE}" if folder.path.exists() else "there is no such folder"
+            raise InputError(f"{path} is not a run folder: {reason}") from None
+        except OSError as error:
+            raise InputError(f"can't read {folder._run}: {error.strerror}") from None
+        except (ValueError, TypeError, RecursionError):
+            raise InputError(f"{folder._run} is damaged: it is not a JSON object") from None
+        return folder
+
+    def _require_free(self) -> None:
         if self._run.exists():
-            raise InputError(f"{self.path} already holds a run; choose another --run-dir")
-        if taken := [name for name in CONTENTS if (self.path / name).exists()]:
+            raise InputError(
+                f"{self.path} already holds a run; choose another --run-dir, or go on with "
+                "`rlrun resume`"
+            )
+        # What a launch leaves if it is killed before it has begun.
+        own = (LOCK_FILE, "snapshots") if self.lock.file.exists() else ()
+        if taken := [name for name in CONTENTS if name not in own and (self.path / name).exists()]:
             raise InputError(
                 f"a run would overwrite {self.path / taken[0]}; choose another --run-dir"
             )
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self._run.open("x") as file:  # of two launches at once, only one gets past this
-            file.write("{}")
-        self.log.parent.mkdir()
 
     def discard(self) -> None:
-        """Undoes `create`."""
+        """Undoes `claim`."""
         for name in CONTENTS:
             files.remove(self.path / name)
         if self._was_made_here:
             with suppress(OSError):  # something else has been put in it
                 self.path.rmdir()
+
+    def tidy(self) -> None:
+        """Clears away what a killed run had half done."""
+        drafts = [draft for name in FOLDERS for draft in (self.path / name).rglob(files.DRAFTS)]
+        for name in CONTENTS:
+            drafts += self.path.glob(f".{name}{files.DRAFTS[1:]}")
+        for draft in drafts:
+            files.remove(draft)
+        self.results.drop_torn_lines()
+        if self.run()["config_is_pending"] or not self.config.exists():
+            self._write_config()
 
     def run(self) -> dict[str, Any]:
         return dict(json.loads(self._run.read_bytes()))
@@ -78,79 +122,44 @@ class RunFolder:
     def update_run(self, **fields: Any) -> None:
         files.write_json(self._run, self.run() | fields)
 
+    def status(self) -> Status:
+        was_held = self.lock.owner() is not None
+        status: Status = self.run()["status"]
+        return status if status != "running" or was_held or self.lock.owner() else "killed"
+
     def finish(self, status: Status, error: str | None = None) -> None:
-        self.update_run(status=status, error=error, finished_at=_now())
+        self.update_run(status=status, error=error, finished_at=now())
 
-    def metrics(self) -> list[dict[str, Any]]:
-        return list(files.read_lines(self._metrics))
+    def saved_config(self) -> str:
+        """What the run went by, whatever has been done to `config.toml` since."""
+        return self.snapshots.get(self.run()["config_snapshot"]).decode()
 
-    def add_metrics(self, metrics: dict[str, Any]) -> None:
-        files.append_line(self._metrics, metrics)
+    def save_config(self, text: str, **fields: Any) -> None:
+        """With `fields` of `run.json` in one step, so that no kill can leave them at odds."""
+        run: dict[str, Any] = self.run() if self._run.exists() else {"format": FORMAT}
+        snapshot = self.snapshots.put(text.encode(), self.config.name, run.get("config_snapshot"))
+        own = {"config_snapshot": snapshot, "config_is_pending": True}
+        files.write_json(self._run, run | fields | own)
+        self._write_config()
 
-    def evaluations(self) -> list[dict[str, Any]]:
-        return list(files.read_lines(self._evaluations))
+    def _write_config(self) -> None:
+        files.write_text(self.config, self.saved_config())
+        self.update_run(config_is_pending=False)
 
-    def add_evaluation(self, evaluation: dict[str, Any], groups: Iterable[Group]) -> None:
-        step = evaluation["step"]
-        _write_rollouts(self._evaluation_file(evaluation["set"], step), step, groups)
-        files.append_line(self._evaluations, evaluation)
+    def finished_jobs(self) -> dict[str, dict[str, Any]]:
+        return dict(self.run()["finished_jobs"])
 
-    def evaluation_rollouts(self, set_name: str, step: int) -> Iterator[dict[str, Any]]:
-        return files.read_lines(self._evaluation_file(set_name, step))
+    def finish_job(self, name: str, **record: Any) -> None:
+        self.update_run(finished_jobs=self.finished_jobs() | {name: record})
 
-    def _evaluation_file(self, set_name: str, step: int) -> Path:
-        return self.path / "rollouts" / "eval" / set_name / f"{_step_name(step)}.jsonl"
+    def forget_jobs(self, names: Iterable[str]) -> None:
+        jobs, forgotten = self.finished_jobs(), set(names)
+        if forgotten & jobs.keys():
+            self.update_run(finished_jobs={k: v for k, v in jobs.items() if k not in forgotten})
 
-    def add_training_rollouts(self, stage: str, step: int, groups: Iterable[Group]) -> None:
-        file = self.path / "rollouts" / "train" / stage / f"{_step_name(step)}.jsonl"
-        _write_rollouts(file, step, groups)
-
-    def checkpoint(self, stage: str, step: int) -> Path:
-        return self.path / "checkpoints" / stage / _step_name(step)
-
-    @contextmanager
-    def new_checkpoint(self, stage: str, step: int) -> Iterator[Path]:
-        """A folder to fill."""
-        with files.atomically(self.checkpoint(stage, step)) as draft:
-            yield draft
-            weights = sorted(file.name for file in draft.glob("*.safetensors"))
-            index = {"format": FORMAT, "stage": stage, "step": step, "weights": weights}
-            files.write_json(draft / "index.json", index)
-
-    def prune_checkpoints(self, stage: str, keep: int) -> None:
-        for old in sorted(self.checkpoint(stage, 0).parent.glob("step-*"))[:-keep]:
-            files.remove(old)
+    def checkpoints(self, stage: str) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints" / stage)
 
 
-def _write_rollouts(file: Path, step: int, groups: Iterable[Group]) -> None:
-    files.write_lines(
-        file,
-        (
-            {"step": step, "group": number, **asdict(rollout)}
-            for number, group in enumerate(groups)
-            for rollout in group.rollouts
-        ),
-    )
-
-
-def _new_folder(name: str) -> Path:
-    slug = re.sub(r"[^\w.]+", "-", name).strip("-.")[:40] or "run"
-    stem = f"{slug}-{datetime.now():%Y%m%d-%H%M%S}"
-    RUNS.mkdir(exist_ok=True)
-    numbers = count(2)
-    path = RUNS / stem
-    while True:
-        try:
-            path.mkdir()
-        except FileExistsError:
-            path = RUNS / f"{stem}-{next(numbers)}"
-        else:
-            return path
-
-
-def _step_name(step: int) -> str:
-    return f"step-{step:06d}"
-
-
-def _now() -> str:
+def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from orchestrator.models.loading import Model
-from orchestrator.records import Rollout
+from orchestrator.records import Rollout, Transcript
 from orchestrator.training.packing import Layout, micro_batches
 
 CHUNK_ELEMENTS = 2**22
 
 
 def layout_logprobs(
-    model: Model, layout: Layout, rollouts: Sequence[Rollout], temperature: float
+    model: Model, layout: Layout, rollouts: Sequence[Transcript], temperature: float
 ) -> list[Tensor]:
     """One tensor per rollout, with a value for each token under its loss mask."""
     targets = [
@@ -30,7 +30,7 @@ def layout_logprobs(
 
 @torch.no_grad()
 def score(
-    model: Model, rollouts: Sequence[Rollout], temperature: float, budget: int | None
+    model: Model, rollouts: Sequence[Transcript], temperature: float, budget: int | None
 ) -> list[Tensor]:
     return [
         logprobs

@@ -1,14 +1,19 @@
 """AdamW with its schedule and clipping."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from orchestrator.config.training import TrainingConfig
+
+MASTER = "master"
 
 
 def learning_rate(config: TrainingConfig, step: int) -> float:
@@ -28,9 +33,14 @@ class Optimizer:
     """Updates and gradients are kept in float32 whatever the model's type, because an RL
     update is smaller than bfloat16's rounding."""
 
-    def __init__(self, parameters: Iterable[Tensor], config: TrainingConfig) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], config: TrainingConfig) -> None:
+        self.updates = 0
+        """Those that this object has begun, each of which changes the weights."""
         self._config = config
-        self._masters = {p: p if p.dtype == torch.float32 else _master_of(p) for p in parameters}
+        self._parameters = parameters
+        self._masters = {
+            p: p if p.dtype == torch.float32 else _master_of(p) for p in parameters.values()
+        }
         matrices = [master for master in self._masters.values() if master.ndim > 1]
         others = [master for master in self._masters.values() if master.ndim <= 1]
         groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "weight_decay": 0}]
@@ -50,12 +60,41 @@ class Optimizer:
                 torch.nn.utils.clip_grads_with_norm_(masters, self._config.max_grad_norm, norm)
             for group in self._adamw.param_groups:
                 group["lr"] = learning_rate(self._config, step)
+            self.updates += 1
             self._adamw.step()
             for parameter, master in self._masters.items():
                 if master is not parameter:
                     parameter.detach().copy_(master)
         self._adamw.zero_grad()
         return float(norm)
+
+    def save(self, file: Path) -> None:
+        """Keyed by a parameter's name and a part, such as `exp_avg`."""
+        tensors: dict[str, Tensor] = {}
+        for name, parameter in self._parameters.items():
+            master = self._masters[parameter]
+            parts = self._adamw.state.get(master, {})
+            own = parts if master is parameter else parts | {MASTER: master}
+            tensors |= {f"{name}.{part}": value.contiguous() for part, value in own.items()}
+        file.parent.mkdir(exist_ok=True)
+        save_file(tensors, file)
+
+    def load(self, file: Path) -> None:
+        """After the weights are loaded."""
+        for parameter, master in self._masters.items():
+            master.detach().copy_(parameter.detach())
+        with safe_open(file, framework="pt") as tensors:
+            for key in tensors.keys():  # noqa: SIM118 (it is no dict)
+                name, _, part = key.rpartition(".")
+                master, value = self._masters[self._parameters[name]], tensors.get_tensor(key)
+                if part == MASTER:
+                    master.detach().copy_(value)
+                else:
+                    self._adamw.state[master][part] = value.to(master.device, copy=True)
+
+
+def finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
 
 
 def _master_of(parameter: Tensor) -> Tensor:

@@ -10,17 +10,17 @@ from torch.nn.utils.rnn import pad_sequence
 from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from orchestrator.models.architecture import can_select_logits, longest_packable
 from orchestrator.models.loading import Model
-from orchestrator.records import Rollout, Segment
+from orchestrator.records import Segment, Transcript
 
 # A tree's mask and attention grow with the square of its size. Rows have no such limit.
 MAX_TREE_TOKENS = 4096
 
 
 class Layout(Protocol):
-    def size_with(self, rollout: Rollout) -> int:
+    def size_with(self, rollout: Transcript) -> int:
         """Tokens in the forward pass if the rollout were added."""
 
-    def add(self, rollout: Rollout) -> None: ...
+    def add(self, rollout: Transcript) -> None: ...
 
     def logits(self, model: Model) -> tuple[Tensor, Tensor]:
         """Rows of logits, and the row that predicts each sampled token, in the order added."""
@@ -35,7 +35,7 @@ class Tree:
         """(parent, token) to its place in the sequence. Parents come first; the root is -1."""
         self._predictors: list[int] = []
 
-    def size_with(self, rollout: Rollout) -> int:
+    def size_with(self, rollout: Transcript) -> int:
         size = len(self._nodes)
         for segment in rollout.segments:
             node: int | None = -1
@@ -44,7 +44,7 @@ class Tree:
                 size += node is None
         return size
 
-    def add(self, rollout: Rollout) -> None:
+    def add(self, rollout: Transcript) -> None:
         for segment in rollout.segments:
             path = [-1]
             for token in _inputs(segment):
@@ -79,11 +79,11 @@ class Rows:
     def __init__(self) -> None:
         self._segments: list[Segment] = []
 
-    def size_with(self, rollout: Rollout) -> int:
+    def size_with(self, rollout: Transcript) -> int:
         segments = self._segments + rollout.segments
         return len(segments) * max(len(_inputs(segment)) for segment in segments)
 
-    def add(self, rollout: Rollout) -> None:
+    def add(self, rollout: Transcript) -> None:
         self._segments += rollout.segments
 
     def logits(self, model: Model) -> tuple[Tensor, Tensor]:
@@ -102,7 +102,7 @@ class Rows:
 
 
 def micro_batches(
-    rollouts: Sequence[Rollout], model: Model, budget: int | None
+    rollouts: Sequence[Transcript], model: Model, budget: int | None
 ) -> Iterator[tuple[Layout, slice]]:
     """Layouts, each with the rollouts that it holds. A rollout is never divided, since some
     losses need all of it at once; one that exceeds the budget goes alone."""

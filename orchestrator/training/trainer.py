@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from orchestrator.config.run import Config
-from orchestrator.models.loading import Model
+from orchestrator.models.loading import Model, trained_weights
 from orchestrator.records import Group, Rollout
 from orchestrator.training.algorithms.advantages import advantage_estimator
 from orchestrator.training.algorithms.objective import LossInputs, Objective, Totals, kl_estimate
 from orchestrator.training.logprobs import layout_logprobs, sampler_logprobs, score
-from orchestrator.training.optimizer import Optimizer, learning_rate
+from orchestrator.training.optimizer import Optimizer, finite, learning_rate
 from orchestrator.training.packing import micro_batches
 from orchestrator.training.recompute import recompute_activations
 from orchestrator.training.reference import Reference
@@ -53,12 +53,12 @@ class Trainer:
             config.algorithm, config.rollout.max_new_tokens * config.rollout.max_turns
         )
         self._reference = Reference(model) if config.algorithm.kl_coef else None
-        self._optimizer = Optimizer(self.weights().values(), config.training)
+        self.optimizer = Optimizer(self.weights(), config.training)
         if config.training.gradient_checkpointing:
             recompute_activations(model)
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: p for name, p in self._model.named_parameters() if p.requires_grad}
+        return trained_weights(self._model)
 
     def step(self, groups: Sequence[Group], step: int) -> dict[str, float | None]:
         """Sets each rollout's advantage, updates the weights and returns the step's metrics."""
@@ -83,7 +83,7 @@ class Trainer:
     def logprob_gap(self, rollouts: Sequence[Rollout]) -> float | None:
         """For a step that trained on nothing, and so measured no gap on the way."""
         played = [rollout for rollout in rollouts if rollout.turns]
-        return _finite(max(map(_gap, played, self._score(played)), default=None))
+        return finite(max(map(_gap, played, self._score(played)), default=None))
 
     def _assign_advantages(self, group: Group) -> list[Tensor]:
         """Returns each rollout's KL per token, if the rewards pay for it."""
@@ -132,7 +132,7 @@ class Trainer:
             share.backward()
             loss += share.item()
             tally.clipped_tokens += clipped
-        norm = self._optimizer.update(step)
+        norm = self.optimizer.update(step)
         tally.losses.append(loss)
         tally.norms.append(norm)
         if not math.isfinite(norm):
@@ -170,18 +170,14 @@ def _metrics(examples: list[Example], tally: Tally, kls: list[Tensor]) -> dict[s
             kls.append(kl_estimate(example.old, example.reference))
     updates = max(1, len(tally.norms))
     return {
-        "loss": _finite(sum(tally.losses) / updates),
-        "grad_norm": _finite(sum(tally.norms) / updates),
+        "loss": finite(sum(tally.losses) / updates),
+        "grad_norm": finite(sum(tally.norms) / updates),
         "clip_fraction": tally.clipped_tokens / max(1, tally.tokens),
-        "logprob_gap_max": _finite(max(gaps, default=None)),
-        "kl": _finite(float(torch.cat(kls).mean())) if kls else None,
+        "logprob_gap_max": finite(max(gaps, default=None)),
+        "kl": finite(float(torch.cat(kls).mean())) if kls else None,
         "skipped_updates": tally.skipped_updates,
     }
 
 
 def _gap(rollout: Rollout, logprobs: Tensor) -> float:
     return float((logprobs.cpu() - sampler_logprobs(rollout)).abs().max())
-
-
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -135,7 +136,10 @@ def test_a_signal_ends_the_run_as_interrupted(project, number):
     arguments = command(
         project, "--set", "training.steps=100000", "--set", "rollout.max_new_tokens=99"
     )
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+    heeded = partial(signal.signal, number, signal.SIG_DFL)  # the tests may run under nohup
+    with subprocess.Popen(
+        arguments, stderr=subprocess.PIPE, text=True, preexec_fn=heeded
+    ) as process:
         assert any("step 2/" in line for line in process.stderr)
         process.send_signal(number)
         _, rest = process.communicate(timeout=60)

@@ -9,7 +9,8 @@ from orchestrator.config.environment import DatasetConfig, SynthTaskAppConfig
 from orchestrator.config.run import Config, GradingConfig
 from orchestrator.errors import InputError
 from orchestrator.jobs.grade import grade_rows
-from orchestrator.store.provenance import provenance
+from orchestrator.store.inputs import record_inputs
+from orchestrator.store.run_folder import RunFolder
 from tests.graders import build_environment
 
 EXACT = {"kind": "exact"}
@@ -138,7 +139,7 @@ def test_provenance_holds_hub_data_and_stage_files(tmp_path):
         ],
         stages=[{"kind": "sft", "data": str(demos)}],
     )
-    record = provenance(config, tmp_path / "config.toml")
+    record = record_inputs(config, RunFolder(tmp_path / "run"), earlier={})
     assert record["hub_data"] == [hub]
     assert {file: sha[:8] for file, sha in record["data_hashes"].items()} == {
         str(demos): "e3b0c442"

@@ -126,7 +126,7 @@ def test_persistent_errors_stop_the_run_with_the_cause(project, healthy_calls, s
     assert "the judge is down" in run.result.stderr
     assert "the judge is down" in (run.path / "report.md").read_text()
     assert not (run.path / "model").exists()
-    assert (run.path / f"checkpoints/rl/step-{steps:06}/model.safetensors").exists() == bool(steps)
+    assert (run.path / "checkpoints/rl/step-000001/model.safetensors").exists() == bool(steps)
 
 
 def test_a_failed_evaluation_midway_does_not_end_the_run(project):

@@ -102,7 +102,7 @@ def _split_adds_up(config: GradingConfig) -> Iterator[Finding]:
 
 
 def _reference_is_used(config: GradingConfig) -> Iterator[Finding]:
-    if config.topology.gpus_for_reference and not config.algorithm.kl_coef:
+    if config.topology.gpus_for_reference and config.has_rl_stage and not config.algorithm.kl_coef:
         yield Finding(
             REFERENCE,
             "the reference model is needed only for KL, and algorithm.kl_coef is 0, so these "

@@ -1,4 +1,4 @@
-"""Rules for environments, graders and stages."""
+"""Rules for environments and graders."""
 
 from collections.abc import Iterable, Iterator
 

@@ -26,7 +26,7 @@ def _limits_suit_the_loss(config: GradingConfig) -> Iterator[Finding]:
 
 def _batch_divides_into_updates(config: GradingConfig) -> Iterator[Finding]:
     size, updates = config.rollout.batch_size, config.training.updates_per_step
-    if size % updates:
+    if size % updates and config.has_rl_stage:
         fits = nearby(updates, lambda count: size % count == 0) or [1]
         yield Finding(
             UPDATES,
@@ -57,7 +57,7 @@ def _update_divides_among_gpus(config: GradingConfig) -> Iterator[Finding]:
 
 def _penalty_fits(config: GradingConfig) -> Iterator[Finding]:
     penalty, limit = config.algorithm.overlong_penalty, config.rollout.max_new_tokens
-    if penalty and penalty.buffer_tokens > limit:
+    if config.has_rl_stage and penalty and penalty.buffer_tokens > limit:
         yield Finding(
             "algorithm.overlong_penalty.buffer_tokens",
             f"{penalty.buffer_tokens} is more than rollout.max_new_tokens; use {limit} or less",
@@ -67,7 +67,8 @@ def _penalty_fits(config: GradingConfig) -> Iterator[Finding]:
 
 def _warmup_ends(config: GradingConfig) -> Iterator[Finding]:
     training = config.training
-    if training.warmup_steps > training.steps and config.runs_rl:
+    is_sft = any(not sft.epochs and sft.warmup_ratio is None for _, sft in config.sft_stages)
+    if training.warmup_steps > training.steps and (config.runs_rl or is_sft):
         yield Finding(
             "training.warmup_steps",
             f"{training.warmup_steps} is more than `steps`; {training.steps} or less would do",

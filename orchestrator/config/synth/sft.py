@@ -130,3 +130,6 @@ def _validation(ledger: Ledger) -> None:
         kept = "the last weights are kept, not the best"
         ledger.forgo(best, kept, "set it to false", idle=[False])
         ledger.dismiss(ranking, kept)
+        return
+    if not ledger.is_overridden(native):
+        ledger.put(f"{STAGE}.validation_rows", 0)

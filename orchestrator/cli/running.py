@@ -1,0 +1,93 @@
+"""The commands that carry out a run."""
+
+import json
+import shlex
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator.cli.exits import GATE_FAILED, exit_codes
+from orchestrator.cli.options import ConfigPath, Detach, Overrides, RunDir, RunPath
+from orchestrator.cli.terminal import say
+
+if TYPE_CHECKING:
+    from orchestrator.execution.launch import Run
+
+commands = typer.Typer()
+
+
+@commands.command()
+@exit_codes()
+def launch(
+    config: ConfigPath, overrides: Overrides = None, run_dir: RunDir = None, detach: Detach = False
+) -> None:
+    """Train a model and report whether it got better."""
+    _carry_out(_new_run("launch", config, overrides or [], run_dir), detach)
+
+
+@commands.command()
+@exit_codes()
+def resume(
+    run: RunPath,
+    overrides: Overrides = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Go on although the config or the data has changed.")
+    ] = False,
+    detach: Detach = False,
+    lock_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Go on with a run from its newest checkpoint, or extend it with --set training.steps=N."""
+    from orchestrator.execution.resume import reopened
+
+    _carry_out(reopened(run, overrides or (), force, lock_fd), detach)
+
+
+@commands.command("eval")
+@exit_codes()
+def evaluate(
+    config: ConfigPath,
+    model: Annotated[
+        str | None, typer.Option(help="A hub id, or a model's or adapter's folder.")
+    ] = None,
+    overrides: Overrides = None,
+    run_dir: RunDir = None,
+) -> None:
+    """Evaluate a model on the config's held-out sets, without training."""
+    other = [f"model.base={json.dumps(model, ensure_ascii=False)}", "model.revision="]
+    overrides = [*(overrides or ()), *(other if model is not None else ())]
+    _carry_out(_new_run("eval", config, overrides, run_dir), in_background=False)
+
+
+def _new_run(
+    command: str, path: Path, overrides: list[str], run_dir: Path | None
+) -> AbstractContextManager["Run"]:
+    from orchestrator.checks.acceptance import accept
+    from orchestrator.checks.verdict import judge
+    from orchestrator.execution.launch import new_run
+
+    config, plan = accept(judge(path, overrides, command))
+    return new_run(config, path, plan, run_dir)
+
+
+def _carry_out(opening: AbstractContextManager["Run"], in_background: bool) -> None:
+    from orchestrator.cli.display import showing_progress
+    from orchestrator.execution.control import detach
+    from orchestrator.execution.launch import carry_out
+    from orchestrator.reporting.wording import result_lines
+
+    summary = None
+    with showing_progress() as progress, opening as run:
+        if in_background and not run.is_done:
+            detach(run.folder)
+        else:
+            summary = carry_out(run, progress)
+    if summary is None:
+        say(run.folder.path)
+        say(f"Next: rlrun logs --follow {shlex.quote(str(run.folder.path))}", err=True)
+        return
+    for line in (*result_lines(summary), f"Report: {run.folder.report}"):
+        say(line)
+    if summary["gate"] and not summary["gate"]["passed"]:
+        raise typer.Exit(GATE_FAILED)

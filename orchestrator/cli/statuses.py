@@ -1,0 +1,57 @@
+"""The state of runs as text."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.reporting.wording import improvement_line, number, score_line
+
+KILLED = (
+    "its process ended without a word, as after kill -9, a reboot or the kernel running out of "
+    "memory (for that, lower training.micro_batch_tokens or rollout.concurrency)"
+)
+Status = dict[str, Any]
+
+
+def detail_lines(run: Status) -> Iterator[str]:
+    job = f" in {run['job']}" if run["job"] else ""
+    yield f"{run['name']}: {run['status']}{job}"
+    can_resume = run["status"] not in ("running", "succeeded")
+    facts = {
+        "folder": run["path"],
+        "process": run["pid"] and f"{run['pid']} on {run['host']}",
+        "started": run["started_at"],
+        "ended": run["finished_at"],
+        "steps": _steps(run),
+        "reward": run["reward_mean"] is not None and f"{run['reward_mean']:.3f} in the last step",
+        "evaluation": run["evaluation"] and score_line(run["evaluation"]),
+        "result": run["improvement"] and improvement_line(run["improvement"]),
+        "checkpoint": run["checkpoint"],
+        "cause": KILLED if run["status"] == "killed" else run["error"],
+        "to go on": can_resume and f"rlrun resume {shlex.quote(run['path'])}",
+    }
+    yield from (f"  {label:12}{value}" for label, value in facts.items() if value)
+
+
+def table_lines(runs: list[Status]) -> Iterator[str]:
+    rows = [("RUN", "STATUS", "JOB", "STEPS", "REWARD", "CHANGE", "STARTED"), *map(_cells, runs)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _cells(run: Status) -> tuple[str, ...]:
+    return (
+        " ".join(os.path.relpath(run["path"]).split()),
+        run["status"],
+        run.get("job") or "-",
+        _steps(run) or "-",
+        number(run.get("reward_mean")),
+        number((run.get("improvement") or {}).get("delta"), "+.3f"),
+        run.get("started_at", "-"),
+    )
+
+
+def _steps(run: Status) -> str:
+    return "" if run.get("steps", 0) == 0 else f"{run['step']}/{run['steps'] or '?'}"

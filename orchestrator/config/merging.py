@@ -1,0 +1,44 @@
+"""Lays one document over another: a file over its base, or a stage over the run."""
+
+from typing import Any
+
+from orchestrator.config.algorithm import LIMIT_KEYS, PRESET_KEYS
+from orchestrator.config.stages import SECTIONS
+
+
+def merge(base: Any, child: Any) -> Any:
+    """Tables merge key by key, unless their kinds differ. Anything else is replaced.
+    The result shares nothing with `child`."""
+    if isinstance(child, list):
+        return [merge(None, item) for item in child]
+    if not isinstance(child, dict):
+        return child
+    if not isinstance(base, dict) or (
+        "kind" in base and child.get("kind", base["kind"]) != base["kind"]
+    ):
+        base = {}
+    return base | {key: merge(base.get(key), value) for key, value in child.items()}
+
+
+def overrides_of(stage: Any) -> dict[str, Any]:
+    return {key: stage[key] for key in SECTIONS if key in stage} if isinstance(stage, dict) else {}
+
+
+def stage_document(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The run as one stage sees it."""
+    base = _without(run, "stages")
+    if "evaluation" in base:
+        base["evaluation"] = _without(base["evaluation"], "gate")
+    if isinstance(base.get("environment"), list) and len(base["environment"]) == 1:
+        (base["environment"],) = base["environment"]
+    theirs, own = base.get("algorithm"), overrides.get("algorithm")
+    if isinstance(theirs, dict) and isinstance(own, dict):
+        if own.get("name", theirs.get("name")) != theirs.get("name"):
+            base["algorithm"] = _without(theirs, *PRESET_KEYS)
+        elif "loss" in own and own["loss"] != theirs.get("loss"):
+            base["algorithm"] = _without(theirs, *LIMIT_KEYS)
+    return dict(merge(base, overrides))
+
+
+def _without(table: Any, *keys: str) -> Any:
+    return {k: v for k, v in table.items() if k not in keys} if isinstance(table, dict) else table

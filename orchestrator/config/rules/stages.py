@@ -1,0 +1,78 @@
+"""Rules for the list of stages, and for what each may override."""
+
+import re
+from collections.abc import Iterator
+
+from orchestrator.config.findings import Finding
+from orchestrator.config.rules.tasks import repeated
+from orchestrator.config.run import GradingConfig
+from orchestrator.config.stages import SftStage
+
+JOB_NAME = re.compile(r"preflight|evaluate-after-.*|.*-(before|after)")
+UNUSED_BY = {
+    "sft": ("algorithm",),
+    "evaluate": ("algorithm", "training"),
+    "export": ("algorithm", "environment", "rollout", "training", "evaluation", "sandbox"),
+}
+
+
+def _names_are_free(config: GradingConfig) -> Iterator[Finding]:
+    names = [(f"stages.{each.number}.name", each.name) for each in config.staged]
+    yield from repeated(names, "stages")
+    for key, name in names:
+        if JOB_NAME.fullmatch(name):
+            yield Finding(key, f"`{name}` is how rlrun names its own jobs; choose another")
+
+
+def _overrides_have_an_effect(config: GradingConfig) -> Iterator[Finding]:
+    for each in config.staged:
+        key, kind, model = f"stages.{each.number}", each.stage.kind, each.overrides.get("model", {})
+        for section in UNUSED_BY.get(kind, ()):
+            if section in each.overrides:
+                message = f"has no effect on a stage of kind `{kind}`; remove it"
+                yield Finding(f"{key}.{section}", message, "warning", related=(f"{key}.kind",))
+        for name in ("base", "revision"):
+            if name in model and getattr(each.config.model, name) != getattr(config.model, name, 0):
+                message = "a stage starts from the weights of the one before; set it in [model]"
+                yield Finding(f"{key}.model.{name}", message)
+
+
+def _something_uses_the_algorithm(config: GradingConfig) -> Iterator[Finding]:
+    if not config.has_rl_stage and config.algorithm.is_changed:
+        message = "has no effect, since no stage is one of RL; remove it"
+        yield Finding("algorithm", message, "warning", related=("stages",))
+
+
+def _one_source_of_each_setting(config: GradingConfig) -> Iterator[Finding]:
+    for each in config.staged:
+        stage, key, training = each.stage, f"stages.{each.number}", each.overrides.get("training")
+        if not isinstance(stage, SftStage):
+            continue
+        rivals = (
+            ("validation_rows", stage.validation_rows is not None, "validation_data"),
+            ("training.steps", "steps" in (training or ()), "epochs"),
+            ("training.warmup_steps", "warmup_steps" in (training or ()), "warmup_ratio"),
+        )
+        for name, is_set, rival in rivals:
+            if is_set and getattr(stage, rival) is not None:
+                message = f"has no effect beside `{rival}`; remove one"
+                yield Finding(f"{key}.{name}", message, related=(f"{key}.{rival}",))
+
+
+def _gates_have_a_set(config: GradingConfig) -> Iterator[Finding]:
+    message = "there is no set to judge; add an [environment] or [[evaluation.sets]]"
+    is_measured = any(each.config.set_names for each in config.staged)
+    if config.stages and config.evaluation.gate and not (is_measured or config.set_names):
+        yield Finding("evaluation.gate", message, related=("environment", "stages"))
+    for each in config.staged if config.stages else ():
+        if each.config.evaluation.gate and not each.config.set_names:
+            yield each.located(Finding("evaluation.gate", message, related=("environment",)))
+
+
+RULES = (
+    _names_are_free,
+    _overrides_have_an_effect,
+    _something_uses_the_algorithm,
+    _one_source_of_each_setting,
+    _gates_have_a_set,
+)

@@ -1,0 +1,54 @@
+"""Starts a run in the background, and stops one that another process is running."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+from orchestrator.errors import InputError, RunError
+from orchestrator.store.run_folder import RunFolder
+
+POLL_S = 0.05
+
+
+def detach(folder: RunFolder) -> None:
+    """The new process inherits the lock, so the run is never without an owner."""
+    lock = folder.lock.descriptor
+    assert lock
+    command = [sys.executable, "-P", "-m", "orchestrator", "resume", str(folder.path)]
+    folder.console.parent.mkdir(exist_ok=True)
+    with folder.console.open("ab") as console:
+        process = subprocess.Popen(
+            [*command, f"--lock-fd={lock}"],
+            stdin=subprocess.DEVNULL,
+            stdout=console,
+            stderr=console,
+            pass_fds=[lock],
+            start_new_session=True,
+        )
+    folder.lock.name_owner(process.pid)
+
+
+def stop(folder: RunFolder, timeout_s: float, at_once: bool) -> bool:
+    """Waits until the run has ended. False if it was not running."""
+    if (owner := folder.lock.owner()) is None:
+        return False
+    if owner.pid is None or owner.host != socket.gethostname():
+        raise InputError(f"{folder.path} is run by {owner}; stop it on that machine")
+    try:
+        with suppress(ProcessLookupError):
+            os.kill(owner.pid, signal.SIGKILL if at_once else signal.SIGTERM)
+    except PermissionError:
+        raise InputError(f"{folder.path} is run by {owner}, which is another user's") from None
+    deadline = time.monotonic() + timeout_s
+    while folder.lock.owner() == owner:
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"{owner} has not ended within {timeout_s:g} s, and may still be saving; "
+                "`rlrun stop --now` ends it without a checkpoint"
+            )
+        time.sleep(POLL_S)
+    return True

@@ -1,0 +1,52 @@
+"""Puts a lack of memory or disk in words that name the job and the remedy."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from orchestrator.errors import InputError, describe
+from orchestrator.progress import Progress
+
+MEMORY_REMEDIES = {
+    "training": "lower training.micro_batch_tokens, or turn on training.gradient_checkpointing "
+    "or model.lora",
+    "validating": "lower training.micro_batch_tokens",
+    "loading weights": "choose a smaller model, model.lora or bfloat16",
+}
+# Libraries in Rust and C++ pass on only the words.
+NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
+NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", os.strerror(errno.ENOMEM))
+
+
+def explain(error: BaseException, progress: Progress, folder: Path) -> str:
+    where = f"in {progress.stage}" + f" while {progress.activity}" * bool(progress.activity)
+    causes = list(_causes(error))
+    if lack := next((words for words in NO_ROOM for e in causes if words in str(e)), None):
+        return (
+            f"the disk is full {where} ({lack}); what was saved before is whole. Free some space "
+            f"or move {folder} to a larger disk"
+        )
+    if any(isinstance(e, MemoryError) or any(w in str(e) for w in NO_MEMORY) for e in causes):
+        remedy = MEMORY_REMEDIES.get(progress.activity, "lower rollout.concurrency")
+        return f"out of memory {where}; {remedy}"
+    return describe(error)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """For what is written before any job begins."""
+    try:
+        yield
+    except OSError as error:
+        remedy = "; the disk is full, so free some space" * (error.strerror in NO_ROOM)
+        raise InputError(f"can't write in {folder}: {error.strerror}{remedy}") from None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Not rlrun's own errors, which may quote a grader's."""
+    while error:
+        if not type(error).__module__.startswith("orchestrator."):
+            yield error
+        error = error.__cause__

@@ -1,0 +1,94 @@
+"""Takes up a run from its folder."""
+
+import logging
+import os
+import tomllib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from orchestrator.checks.acceptance import accept
+from orchestrator.checks.verdict import judge
+from orchestrator.config.files import read_file
+from orchestrator.config.run import Config
+from orchestrator.config.writing import to_toml
+from orchestrator.errors import InputError
+from orchestrator.execution.changes import review_changes
+from orchestrator.execution.failures import writing_to
+from orchestrator.execution.launch import Run, require_training_libraries
+from orchestrator.execution.moves import follow_moves, overrides_for_moves
+from orchestrator.jobs.outputs import is_finished
+from orchestrator.store import files
+from orchestrator.store.inputs import find_moved, record_inputs
+from orchestrator.store.provenance import versions
+from orchestrator.store.run_folder import RunFolder, now
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def reopened(
+    path: Path, overrides: Sequence[str], force: bool, inherited_lock: int | None = None
+) -> Iterator[Run]:
+    """Holds the folder's lock. A refusal leaves the run as it was."""
+    folder = RunFolder.open(path)
+    try:
+        with writing_to(folder.path):
+            folder.lock.acquire(inherited_lock)
+            folder.tidy()
+            run = _take_up(folder, overrides, force, is_handed_over=bool(inherited_lock))
+        yield run
+    finally:
+        folder.lock.release()
+
+
+def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed_over: bool) -> Run:
+    record, moves = folder.run(), find_moved(folder)
+    moved = overrides_for_moves(read_file(folder.config).data, moves)
+    config, plan = accept(judge(folder.config, [*moved, *overrides], record["command"]))
+    if is_handed_over:  # by the process that has just done all that follows
+        return Run(config, plan, folder)
+
+    _warn_of_differences(folder)
+    before = Config.model_validate(follow_moves(tomllib.loads(folder.saved_config()), moves))
+    hashes = {moves.get(path, path): checksum for path, checksum in record["data_hashes"].items()}
+    changes = review_changes(before, config, hashes, folder, force)
+    is_concluded = record["status"] == "succeeded" and folder.report.exists() and not changes.lines
+    if is_concluded and all(is_finished(job, plan, folder) for job in plan.jobs):
+        return Run(config, plan, folder, is_done=True)
+
+    require_training_libraries()
+    for line in changes.lines:
+        log.info("changed: %s", line)
+    finished = folder.finished_jobs().items()
+    folder.save_config(
+        to_toml(config),
+        name=config.name,
+        status="running",
+        error=None,
+        finished_at=None,
+        finished_jobs={name: job for name, job in finished if name not in changes.extended},
+        resumes=[*record["resumes"], {"at": now(), "changes": changes.lines}],
+        hub_hashes={} if force else record.get("hub_hashes", {}),
+        **record_inputs(config, folder, earlier=hashes),
+    )
+    # They tell of an end that is no longer the run's.
+    files.remove(folder.report)
+    files.remove(folder.summary)
+    files.write_json(folder.plan, plan.to_json())
+    return Run(config, plan, folder)
+
+
+def _warn_of_differences(folder: RunFolder) -> None:
+    record = folder.run()
+    source = Path(record["config_file"])
+    with suppress(OSError, InputError):
+        if os.path.isfile(source) and files.sha256(source) != record["config_file_hash"]:  # noqa: PTH113
+            log.warning(
+                "%s has changed since the launch, but a resume goes by %s; edit that, or use --set",
+                source,
+                folder.config,
+            )
+    for package, version in versions().items():
+        if (was := record["versions"].get(package, version)) != version:
+            log.warning("the run began with %s %s, and this is %s", package, was, version)

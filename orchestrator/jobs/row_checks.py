@@ -1,0 +1,146 @@
+"""Puts every row of a run through the tokenizer and the graders."""
+
+import logging
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import takewhile
+
+from orchestrator.environments.protocol import Environment, Opening
+from orchestrator.errors import InputError, describe
+from orchestrator.jobs.workspace import Workspace
+from orchestrator.planning.plan import Job
+from orchestrator.processes.tasks import map_concurrently
+from orchestrator.records import Task
+from orchestrator.rollout.chat import Chat
+from orchestrator.rollout.demonstration import encode_demonstration
+from orchestrator.rollout.episode import Rules
+from orchestrator.wording import counted
+
+log = logging.getLogger(__name__)
+
+MAX_FAULTS = 10
+
+Prompts = list[int]
+"""A hash of each prompt's ids."""
+
+
+class RowChecks:
+    def __init__(self) -> None:
+        self.faults: list[str] = []
+        self._trained_on: set[int] = set()
+        self._evaluated: dict[str, Prompts] = {}
+        self._checked: dict[object, Prompts] = {}
+
+    async def check(self, job: Job, workspace: Workspace) -> None:
+        for environment in workspace.environments if job.kind == "rl" else ():
+            rules, tasks = workspace.rules(workspace.config.rollout), environment.train_tasks
+            self._trained_on.update(await self._tasks(workspace, environment, tasks, rules))
+            log.info("%s: %s to train on", environment.name, counted(len(tasks), "task"))
+        if job.kind == "sft":
+            data = workspace.demonstrations
+            self._trained_on.update(await self._demonstrations(workspace, data.train))
+            await self._demonstrations(workspace, data.validation)
+            rows = counted(len(data.train), "row")
+            log.info("%s: %s to train on, %d to validate on", job.name, rows, len(data.validation))
+        for held_out in workspace.held_out_sets if job.sets else ():
+            if (name := job.sets.get(held_out.name)) and name not in self._evaluated:
+                rules, tasks = workspace.rules(held_out.measurement), held_out.tasks
+                prompts = await self._tasks(workspace, held_out.environment, tasks, rules)
+                self._evaluated[name] = prompts
+                log.info("%s: %s to evaluate on", name, counted(len(tasks), "task"))
+
+    def warn_of_leaks(self) -> None:
+        for name, prompts in self._evaluated.items():
+            if leaked := sum(prompt in self._trained_on for prompt in prompts):
+                log.warning("%d prompts of %s are also trained on, so not held out", leaked, name)
+
+    async def _tasks(
+        self, workspace: Workspace, environment: Environment, tasks: Sequence[Task], rules: Rules
+    ) -> Prompts:
+        limit, why = _prompt_limit(workspace, rules)
+        vocabulary = _vocabulary(workspace)
+
+        async def check(task: Task) -> list[int]:
+            ids = _encode(workspace.chat, environment.check(task), task)
+            _require_known(ids, vocabulary, task)
+            if len(ids) > limit:
+                raise InputError(f"{task.origin}: the prompt has {len(ids)} tokens, but {why}")
+            await environment.rehearse(task)
+            return ids
+
+        key = (
+            id(environment),
+            tasks is environment.train_tasks,
+            len(tasks),
+            id(workspace.chat),
+            why,
+        )
+        if key not in self._checked:  # stages often share their tasks
+            await environment.start()
+            self._checked[key] = await self._each(check, tasks, workspace.sandboxes.concurrency)
+        return self._checked[key]
+
+    async def _demonstrations(self, workspace: Workspace, rows: Sequence[Task]) -> Prompts:
+        ((_, stage),), vocabulary = workspace.config.sft_stages, _vocabulary(workspace)
+        limit = min(stage.max_tokens or math.inf, workspace.context_length)
+        what = "the stage's max_tokens" if limit == stage.max_tokens else "the model's context"
+
+        async def check(row: Task) -> list[int]:
+            segments = encode_demonstration(workspace.chat, row).segments
+            for ids in (segment.token_ids for segment in segments):
+                _require_known(ids, vocabulary, row)
+                if len(ids) > limit:
+                    raise InputError(
+                        f"{row.origin}: the row has {len(ids)} tokens, more than {what} ({limit})"
+                    )
+            return segments[0].prompt_token_ids
+
+        return await self._each(check, rows, width=1)
+
+    async def _each(
+        self, check: Callable[[Task], Awaitable[list[int]]], tasks: Sequence[Task], width: int
+    ) -> Prompts:
+        async def noting_faults(task: Task) -> int | None:
+            try:
+                return hash(tuple(await check(task)))
+            except InputError as error:
+                self.faults.append(str(error))
+                return None
+
+        unchecked = takewhile(lambda _: len(self.faults) < MAX_FAULTS, tasks)
+        prompts = await map_concurrently(noting_faults, unchecked, width)
+        if len(self.faults) >= MAX_FAULTS:
+            lines = [*dict.fromkeys(self.faults), "(the rows after these were not checked)"]
+            raise InputError("\n".join(lines))
+        return [prompt for prompt in prompts if prompt is not None]
+
+
+def _vocabulary(workspace: Workspace) -> float:
+    return getattr(workspace.base.text_config(), "vocab_size", None) or math.inf
+
+
+def _require_known(ids: list[int], vocabulary: float, task: Task) -> None:
+    if max(ids) >= vocabulary:
+        raise InputError(f"{task.origin}: the tokenizer gives id {max(ids)}, which the model lacks")
+
+
+def _encode(chat: Chat, opening: Opening, task: Task) -> list[int]:
+    try:
+        ids = chat.encode_prompt(chat.render(opening.messages, opening.tools))
+    except Exception as error:
+        raise InputError(
+            f"{task.origin}: the chat template or the tokenizer fails: {describe(error)}"
+        ) from error
+    if not ids:
+        raise InputError(f"{task.origin}: the chat template gives an empty prompt")
+    return ids
+
+
+def _prompt_limit(workspace: Workspace, rules: Rules) -> tuple[int, str]:
+    """The most tokens that a prompt may have, and why."""
+    rollout, total = workspace.config.rollout, rules.max_total_tokens
+    if limit := rollout.max_prompt_tokens:
+        return limit, f"the limit is rollout.max_prompt_tokens ({limit})"
+    reply = rules.sampling.max_new_tokens
+    budget = "rollout.max_total_tokens" if rollout.max_total_tokens else "the model's context"
+    return total - reply, f"max_new_tokens ({reply}) must fit beside it in {budget} ({total})"

@@ -1,0 +1,90 @@
+"""Supervised fine-tuning on the assistant's replies."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from orchestrator.config.stages import SftStage
+from orchestrator.config.training import TrainingConfig
+from orchestrator.environments.demonstrations import Demonstrations
+from orchestrator.jobs.evaluate import evaluate, is_due
+from orchestrator.jobs.health import Health, is_wasted
+from orchestrator.jobs.keeper import Keeper
+from orchestrator.jobs.workspace import Workspace
+from orchestrator.planning.plan import Job
+from orchestrator.processes.signals import uninterrupted
+from orchestrator.progress import Progress
+from orchestrator.records import Task
+from orchestrator.reporting.metrics import NO_ROLLOUTS
+from orchestrator.reporting.wording import number
+from orchestrator.rollout.demonstration import Demonstration, encode_demonstration
+from orchestrator.seeding import derive_seed
+from orchestrator.store.checkpoints import Position
+from orchestrator.training.supervised import SupervisedTrainer
+
+log = logging.getLogger(__name__)
+
+
+async def run(job: Job, workspace: Workspace) -> None:
+    config, results, progress = workspace.config, workspace.folder.results, workspace.progress
+    data, ((_, stage),) = workspace.demonstrations, config.sft_stages
+    training, seed = _schedule(config.training, stage, data), derive_seed(config.seed, job.name)
+
+    model = workspace.load_trainable(job)
+    trainer = SupervisedTrainer(model, training)
+    keeper = Keeper(workspace, job, model, trainer.optimizer)
+    start = keeper.restore(training.steps)
+    health = Health(1, training.steps, results.metrics(job.name))
+
+    def encoded(rows: Iterable[Task]) -> Iterator[Demonstration]:
+        return (encode_demonstration(workspace.chat, row) for row in rows)
+
+    def validation_loss() -> float | None:
+        progress.begin_activity("validating")
+        return trainer.loss(encoded(data.validation))
+
+    with keeper.keeping():
+        for step in range(start.step + 1, training.steps + 1):
+            if is_due(step - 1, config):
+                await evaluate(job, workspace, workspace.player(model, step - 1), step - 1)
+                keeper.save_if_best(step - 1)
+            before = {"validation_loss_before": validation_loss()} if step == 1 else {}
+
+            with uninterrupted():
+                started = time.perf_counter()
+                progress.begin_activity("training")
+                update = trainer.step(list(encoded(data.batch(step, seed))), step)
+                seconds = time.perf_counter() - started
+                validates = is_due(step, config) or step == training.steps
+                metrics = {
+                    "stage": job.name,
+                    "step": step,
+                    **NO_ROLLOUTS,
+                    **update,
+                    **before,
+                    "validation_loss": validation_loss() if validates else None,
+                    "step_seconds": seconds,
+                }
+                results.add_step(metrics)
+                keeper.reach(Position(step), is_wasted(metrics))
+                _announce(progress, metrics)
+            health.check(metrics)
+            keeper.save_if_due(step)
+
+
+def _schedule(training: TrainingConfig, stage: SftStage, data: Demonstrations) -> TrainingConfig:
+    steps = stage.epochs * data.steps_per_epoch if stage.epochs else training.steps
+    ratio = stage.warmup_ratio
+    warmup = training.warmup_steps if ratio is None else math.ceil(round(ratio * steps, 6))
+    return training.model_copy(update={"steps": steps, "warmup_steps": warmup})
+
+
+def _announce(progress: Progress, metrics: dict[str, Any]) -> None:
+    tokens_per_second = metrics["completion_tokens"] / metrics["step_seconds"]
+    progress.finish_step(metrics["step"], None, tokens_per_second)
+    line = f"loss {number(metrics['loss'])}  grad norm {number(metrics['grad_norm'], '.2f')}"
+    if metrics["validation_loss"] is not None:
+        line += f"  validation loss {metrics['validation_loss']:.3f}"
+    log.info("%s  %s", progress, line)

@@ -1,0 +1,45 @@
+"""Which evaluation sets of different stages are the same, and so can be compared."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.config.environment import DatasetConfig
+from orchestrator.config.evaluation import Measurement
+from orchestrator.config.run import Config
+from orchestrator.environments.inheritance import owner
+
+SetNames = dict[str, str]
+"""From a set's name in a config to its name in the results."""
+
+
+def name_sets(config: Config) -> dict[str, SetNames]:
+    """For each view of the config. A set that a stage changes is named `SET@STAGE`."""
+    taken: dict[str, Any] = {}
+    names: dict[str, SetNames] = {}
+    for view in config.views:
+        names[view.name] = {}
+        for label, definition in _definitions(view.config):
+            known = (name for name, other in taken.items() if other == (label, definition))
+            name = next(known, f"{label}@{view.name}" if label in taken else label)
+            taken[name] = label, definition
+            names[view.name][label] = name
+    return names
+
+
+def _definitions(config: Config) -> Iterator[tuple[str, Any]]:
+    """Each set, with all that decides what a given model scores on it."""
+    rollout, first = config.rollout, next(iter(config.environment), None)
+    shared = (
+        config.model.chat_template,
+        config.model.chat_template_kwargs,
+        (config.max_turns, rollout.max_total_tokens, rollout.max_observation_tokens),
+    )
+    measurement = config.evaluation.model_dump(include=set(Measurement.model_fields))
+    for environment in config.environment:
+        has_own_rows = isinstance(environment, DatasetConfig) and environment.eval
+        tasks = environment.model_dump(exclude={"weight", "train"} if has_own_rows else {"weight"})
+        if environment.has_tasks:
+            yield environment.label, (shared, measurement, tasks)
+    for each in config.evaluation.sets:
+        used = [getattr(owner(key, each, first), key) for key in ("prompt", "system", "graders")]
+        yield each.name, (shared, each.model_dump(), used)

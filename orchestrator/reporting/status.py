@@ -1,0 +1,61 @@
+"""How runs stand."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import InputError, describe
+from orchestrator.reporting.scores import by_set, improvement, score
+from orchestrator.store.layout import RUN_FILE
+from orchestrator.store.run_folder import RunFolder
+
+MAX_DEPTH = 3
+
+
+def run_status(folder: RunFolder) -> dict[str, Any]:
+    status, run, metrics = folder.status(), folder.run(), folder.results.metrics()
+    jobs = json.loads(folder.plan.read_bytes())["jobs"] if folder.plan.exists() else []
+    planned = [job["steps"] for job in jobs]
+    history = next(iter(by_set(folder.results.evaluations()).values()), None)
+    owner = folder.lock.owner() if status == "running" else None
+    saved = [folder.checkpoints(job["name"]) for job in jobs]
+    checkpoints = [each.path(step) for each in saved for step in each.steps()]
+    return {
+        "name": run["name"],
+        "path": str(folder.path),
+        "status": status,
+        "job": None if status == "succeeded" else run["job"],
+        "step": len(metrics),
+        "steps": sum(planned) if jobs and None not in planned else None,
+        "reward_mean": metrics[-1]["reward_mean"] if metrics else None,
+        "evaluation": history and score(history[-1]),
+        "improvement": history and improvement(history[0], history[-1]),
+        "checkpoint": str(checkpoints[-1]) if checkpoints else None,
+        "error": run.get("error"),
+        "started_at": run["started_at"],
+        "finished_at": run.get("finished_at"),
+        "pid": owner and owner.pid,
+        "host": owner and owner.host,
+    }
+
+
+def statuses_under(parent: Path) -> list[dict[str, Any]]:
+    """Oldest first. A run that can't be read is listed with the reason."""
+    found = []
+    for path in _run_folders(parent, MAX_DEPTH):
+        try:
+            found.append(run_status(RunFolder.open(path)))
+        except (InputError, OSError, ValueError, KeyError) as error:
+            row = {"name": path.name, "path": str(path.absolute()), "status": "unreadable"}
+            found.append(row | {"error": describe(error)})
+    return sorted(found, key=lambda row: row.get("started_at", ""))
+
+
+def _run_folders(parent: Path, depth: int) -> Iterator[Path]:
+    for path in sorted(parent.glob("[!.]*/")) if depth else ():
+        if os.path.exists(path / RUN_FILE):  # noqa: PTH110 (never raises)
+            yield path
+        else:
+            yield from _run_folders(path, depth - 1)

@@ -1,0 +1,62 @@
+"""A written conversation as tokens, laid out as if the model had sampled each reply."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.environments.prompts import RowError, demonstration, is_learned
+from orchestrator.errors import describe
+from orchestrator.grading.thinking import OPEN
+from orchestrator.inference.protocol import Sample
+from orchestrator.records import Message, Segment, Task
+from orchestrator.rollout.chat import Chat
+from orchestrator.rollout.tape import Tape
+
+
+@dataclass(frozen=True, slots=True)
+class Demonstration:
+    segments: list[Segment]
+
+    @property
+    def token_count(self) -> int:
+        """Of those that are learned."""
+        return sum(sum(segment.loss_mask) for segment in self.segments)
+
+
+def encode_demonstration(chat: Chat, row: Task) -> Demonstration:
+    """Each reply is learned from the prompt that it would be sampled from, up to its EOS."""
+    messages, tape = demonstration(row), Tape(chat)
+    tools = row.row["tools"] if isinstance(row.row.get("tools"), list) else []
+    try:
+        for index in (index for index, message in enumerate(messages) if is_learned(message)):
+            prompt = chat.render(messages[:index], tools)
+            ids = _reply_ids(chat, prompt, messages[: index + 1], tools)
+            if not (context := tape.context_for(prompt)) or not ids:
+                raise ValueError("a prompt or a reply comes out empty")
+            tape.record(prompt, context, Sample(ids, [0.0] * len(ids), "stop", 0))
+    except Exception as error:
+        reason = f"the chat template or the tokenizer fails: {describe(error)}"
+        raise RowError(row, reason) from error
+    return Demonstration(tape.segments)
+
+
+def _reply_ids(chat: Chat, prompt: str, messages: list[Message], tools: list[Any]) -> list[int]:
+    closed = chat.render(messages, tools, is_open=False)
+    content = messages[-1].get("content") or ""
+    if not chat.tokenizer.chat_template:
+        return _continuation(chat, prompt, content) + chat.ending
+    if not closed.startswith(prompt):  # as where only a live reply opens with its thinking
+        if messages[-1].get("tool_calls"):
+            raise ValueError("it writes a past tool call otherwise than it asks for one")
+        if prompt.rstrip().endswith(OPEN):
+            content = content.lstrip().removeprefix(OPEN).lstrip()
+        written = [token for token in chat.encode(closed) if token in chat.eos_ids]
+        return _continuation(chat, prompt, content) + (written[-1:] or chat.ending)
+    ids = _continuation(chat, prompt, closed[len(prompt) :])
+    ends = [index for index, token in enumerate(ids) if token in chat.eos_ids]
+    return ids[: ends[-1] + 1] if ends else ids + chat.ending
+
+
+def _continuation(chat: Chat, prompt: str, text: str) -> list[int]:
+    """Encoded alone, a text gets a leading space from some tokenizers."""
+    before, whole = chat.encode(prompt), chat.encode(prompt + text)
+    return whole[len(before) :] if whole[: len(before)] == before else chat.encode(text)

@@ -1,0 +1,52 @@
+"""The format of a run folder, and how things in it are named."""
+
+import re
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from orchestrator.errors import InputError
+
+FORMAT = 1
+RUNS = Path("runs")
+RUN_FILE, LOCK_FILE = "run.json", "run.lock"
+FOLDERS = ("rollouts", "checkpoints", "stages", "model", "exports", "inputs", "snapshots", "logs")
+CONTENTS = (
+    RUN_FILE, "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",
+    "report.md", *FOLDERS, LOCK_FILE,
+)  # fmt: skip
+
+
+def require_known_format(number: object, path: Path) -> None:
+    if not isinstance(number, int) or number < 1:
+        raise InputError(f"{path} is not rlrun's, or is damaged: it states no `format`")
+    if number > FORMAT:
+        raise InputError(
+            f"{path} has format {number}, which a newer rlrun wrote; this one reads up to "
+            f"format {FORMAT}, so upgrade it"
+        )
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def steps_in(folder: Path) -> dict[int, Path]:
+    """In order."""
+    matches = ((re.fullmatch(r"step-(\d+)(\.jsonl)?", p.name), p) for p in folder.glob("step-*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def new_folder(name: str) -> Path:
+    slug = re.sub(r"[^\w.]+", "-", name).strip("-.")[:40] or "run"
+    stem = f"{slug}-{datetime.now():%Y%m%d-%H%M%S}"
+    RUNS.mkdir(exist_ok=True)
+    numbers = count(2)
+    path = RUNS / stem
+    while True:
+        try:
+            path.mkdir()
+        except FileExistsError:
+            path = RUNS / f"{stem}-{next(numbers)}"
+        else:
+            return path

@@ -1,0 +1,83 @@
+"""What a run has measured: metrics, evaluations and rollouts."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from orchestrator.records import Group
+from orchestrator.store import files
+from orchestrator.store.layout import step_name, steps_in
+
+Line = dict[str, Any]
+
+
+class Results:
+    """Rollouts are written before the line that sums them up, so that line vouches for them."""
+
+    def __init__(self, run: Path) -> None:
+        self._metrics = run / "metrics.jsonl"
+        self._evaluations = run / "evaluations.jsonl"
+        self._train = run / "rollouts" / "train"
+        self._eval = run / "rollouts" / "eval"
+
+    def metrics(self, stage: str | None = None) -> list[Line]:
+        return [line for line in files.read_lines(self._metrics) if stage in (None, line["stage"])]
+
+    def add_step(self, metrics: Line, groups: Iterable[Group] | None = None) -> None:
+        if groups is not None:
+            _write_rollouts(self._train / metrics["stage"], metrics, groups)
+        files.append_line(self._metrics, metrics)
+
+    def training_rollouts(self, stage: str, step: int) -> Iterator[Line]:
+        return files.read_lines(_file(self._train / stage, step))
+
+    def evaluations(self) -> list[Line]:
+        return list(files.read_lines(self._evaluations))
+
+    def add_evaluation(self, evaluation: Line, groups: Iterable[Group]) -> None:
+        """It replaces an earlier attempt at the same set and step."""
+        key, earlier = (evaluation["set"], evaluation["step"]), self.evaluations()
+        _keep(self._evaluations, earlier, [e for e in earlier if (e["set"], e["step"]) != key])
+        _write_rollouts(self._eval / evaluation["set"], evaluation, groups)
+        files.append_line(self._evaluations, evaluation)
+
+    def evaluation_rollouts(self, set_name: str, step: int) -> Iterator[Line]:
+        return files.read_lines(_file(self._eval / set_name, step))
+
+    def rewind(self, stage: str, step: int, later_stages: Collection[str]) -> None:
+        """Drops all that came after the stage's step."""
+        last = dict.fromkeys(later_stages, 0) | {stage: step}
+        lines, evaluations = self.metrics(), self.evaluations()
+        kept = [line for line in lines if line["step"] <= last.get(line["stage"], line["step"])]
+        _keep(self._evaluations, evaluations, [e for e in evaluations if e["step"] <= len(kept)])
+        _keep(self._metrics, lines, kept)
+        limits = {self._train / name: limit for name, limit in last.items()}
+        for folder, limit in (limits | dict.fromkeys(self._eval.glob("*"), len(kept))).items():
+            for number, file in steps_in(folder).items():
+                if number > limit:
+                    file.unlink()
+
+    def drop_torn_lines(self) -> None:
+        files.drop_torn_line(self._metrics)
+        files.drop_torn_line(self._evaluations)
+
+
+def _file(folder: Path, step: int) -> Path:
+    return folder / f"{step_name(step)}.jsonl"
+
+
+def _keep(file: Path, lines: list[Line], kept: list[Line]) -> None:
+    if len(kept) < len(lines):
+        files.write_lines(file, kept)
+
+
+def _write_rollouts(folder: Path, line: Line, groups: Iterable[Group]) -> None:
+    files.write_lines(
+        _file(folder, line["step"]),
+        (
+            {"stage": line["stage"], "step": line["step"], "group": number, **asdict(rollout)}
+            for number, group in enumerate(groups)
+            for rollout in group.rollouts
+        ),
+    )

@@ -1,0 +1,62 @@
+"""Bytes, stored under their own SHA-256."""
+
+import hashlib
+import re
+import shutil
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import InputError
+from orchestrator.store import files
+
+
+class Snapshots:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._index = folder / "index.jsonl"
+
+    def put(self, content: bytes, name: str, parent: str | None = None) -> str:
+        """`name` says what it is a state of, and `parent` is the id of the state before."""
+        snapshot = hashlib.sha256(content).hexdigest()
+        if not self.has(snapshot):
+            with files.atomically(self.path(snapshot)) as draft:
+                draft.write_bytes(content)
+        return self._list(snapshot, name, parent)
+
+    def put_file(self, file: Path, name: str, parent: str | None = None) -> str:
+        snapshot = files.sha256(file)
+        if not self.has(snapshot):
+            with files.atomically(self.path(snapshot)) as draft:
+                if files.sha256(shutil.copyfile(file, draft)) != snapshot:
+                    raise InputError(f"{file} is being written to; wait until that is done")
+        return self._list(snapshot, name, parent)
+
+    def has(self, snapshot: str) -> bool:
+        """A damaged one doesn't count."""
+        return self.path(snapshot).is_file() and files.sha256(self.path(snapshot)) == snapshot
+
+    def get(self, snapshot: str) -> bytes:
+        if not self.has(snapshot):
+            raise InputError(f"the snapshot {self.path(snapshot)} is missing or damaged")
+        return self.path(snapshot).read_bytes()
+
+    def path(self, snapshot: str) -> Path:
+        if not re.fullmatch("[0-9a-f]{64}", snapshot):
+            raise InputError(f"`{snapshot:.80}` is not the id of a snapshot")
+        return self._folder / snapshot[:2] / snapshot
+
+    def entries(self) -> list[dict[str, Any]]:
+        return list(files.read_lines(self._index))
+
+    @cached_property
+    def _listed(self) -> set[tuple[str, str, str | None]]:
+        return {(entry["id"], entry["name"], entry["parent"]) for entry in self.entries()}
+
+    def _list(self, snapshot: str, name: str, parent: str | None) -> str:
+        if snapshot != parent and (snapshot, name, parent) not in self._listed:
+            size = self.path(snapshot).stat().st_size
+            entry = {"id": snapshot, "name": name, "parent": parent, "bytes": size}
+            files.append_line(self._index, entry)
+            self._listed.add((snapshot, name, parent))
+        return snapshot

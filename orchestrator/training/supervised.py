@@ -1,0 +1,52 @@
+"""Raises the likelihood of given replies."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+import torch
+
+from orchestrator.config.training import TrainingConfig
+from orchestrator.models.loading import Model, trained_weights
+from orchestrator.rollout.demonstration import Demonstration
+from orchestrator.training.logprobs import layout_logprobs, score
+from orchestrator.training.optimizer import Optimizer, finite, learning_rate
+from orchestrator.training.packing import micro_batches
+from orchestrator.training.recompute import recompute_activations
+
+SCORED_AT_ONCE = 256
+
+
+class SupervisedTrainer:
+    """The loss is the mean over all learned tokens, however the rows are split into passes."""
+
+    def __init__(self, model: Model, config: TrainingConfig) -> None:
+        self._model = model
+        self._config = config
+        self.optimizer = Optimizer(trained_weights(model), config)
+        if config.gradient_checkpointing:
+            recompute_activations(model)
+
+    def step(self, rows: Sequence[Demonstration], step: int) -> dict[str, float | None]:
+        tokens, loss = sum(row.token_count for row in rows), 0.0
+        for layout, part in micro_batches(rows, self._model, self._config.micro_batch_tokens):
+            logprobs = layout_logprobs(self._model, layout, rows[part], temperature=1.0)
+            share = -torch.cat(logprobs).sum() / tokens
+            share.backward()
+            loss += share.item()
+        norm = self.optimizer.update(step)
+        return {
+            "loss": finite(loss),
+            "grad_norm": finite(norm),
+            "learning_rate": learning_rate(self._config, step),
+            "skipped_updates": int(not math.isfinite(norm)),
+            "rows": len(rows),
+            "completion_tokens": tokens,
+        }
+
+    def loss(self, rows: Iterable[Demonstration]) -> float | None:
+        total, tokens, pending = 0.0, 0, iter(rows)
+        while chunk := list(islice(pending, SCORED_AT_ONCE)):
+            logprobs = torch.cat(score(self._model, chunk, 1.0, self._config.micro_batch_tokens))
+            total, tokens = total - float(logprobs.sum()), tokens + len(logprobs)
+        return finite(total / tokens) if tokens else None

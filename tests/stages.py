@@ -1,0 +1,50 @@
+"""A run of two stages, and what must be equal between two copies of it."""
+
+import json
+
+from tests.project import write_lines
+
+LORA = ("model.lora.rank=4",)
+
+
+def demonstrations(project, rows=60):
+    def row(number):
+        letter = "xy"[number % 2]
+        turns = (("user", f"{number} {letter}"), ("assistant", letter))
+        return {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+    return write_lines(project.folder / "demos.jsonl", map(row, range(400, 400 + rows)))
+
+
+def staged(project, *stages):
+    """An override for stages given as inline tables, in which DEMOS stands for SFT's data."""
+    data = f"data='{demonstrations(project)}'"
+    return f"stages=[{', '.join(f'{{{stage}}}'.replace('DEMOS', data) for stage in stages)}]"
+
+
+def two_stages(project):
+    """With all that a checkpoint has to cover: both stages cross an epoch, a step draws a varying
+    number of tasks, the reward uses the global generators, and the KL needs the first weights."""
+    rows = [{"prompt": f"{n} {'xy'[n % 2]}", "answer": "xy"[n % 2]} for n in range(100, 111)]
+    write_lines(project.folder / "train.jsonl", rows)
+    project.reward("""
+        import numpy, torch
+        noise = random.random() + numpy.random.rand() + float(torch.rand(()))
+        return sum(map(ord, completion)) % 7 + noise if task["answer"] == "x" else 0
+    """)
+    return (
+        staged(project, "kind='sft', DEMOS, batch_size=24", "kind='rl'", "kind='export'"),
+        "algorithm={kl_coef=0.1, dynamic_sampling=true}",
+        "training={steps=5, learning_rate=3e-3, checkpoint_every=2, warmup_steps=2}",
+        "evaluation={instances=4, every=3}",
+    )
+
+
+def outcome(run):
+    """Everything but times."""
+    names = ("model/*.safetensors", "exports/*/*.safetensors", "rollouts/**/*.*", "evaluations.*")
+    files = {str(f.relative_to(run.path)): f.read_bytes() for n in names for f in run.path.glob(n)}
+    assert any(name.startswith("model") for name in files)
+    metrics = [line | {"step_seconds": None} for line in run.metrics]
+    summary = {key: value for key, value in run.summary.items() if key != "changes"}
+    return files | {"metrics": metrics, "summary": json.dumps(summary)}
