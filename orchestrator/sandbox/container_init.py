@@ -42,7 +42,8 @@ def send(content: bytes | bytearray) -> None:
 def read(count: int) -> bytearray:
     data = bytearray()
     while len(data) < count:
-        data += os.read(0, min(count - len(data), CHUNK_BYTES)) or sys.exit()
+        # At the end of the input, unwinding would wait for the running command.
+        data += os.read(0, min(count - len(data), CHUNK_BYTES)) or os._exit(0)
     return data
 
 

@@ -216,9 +216,10 @@ def test_a_container_that_never_starts_is_removed(config, monkeypatch):
 
 
 @slow
-def test_nothing_is_left_after_kill_9(config):
+@pytest.mark.parametrize("foreground", ["yes", "wait"])
+def test_nothing_is_left_after_kill_9(config, foreground):
     sleeper = Sleeper()
-    code = f"import os; os.system('{sleeper.command} & yes')"
+    code = f"import os; os.system('{sleeper.command} & {foreground}')"
     with bursting(
         "--backend",
         "container",
