@@ -22,6 +22,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from orchestrator.errors import InputError
+from orchestrator.heartbeat import expected
 
 MAX_REPLY_BYTES = 32 * 2**20
 # Servers commonly hang up after 5 s, and a request that crosses the hang-up is lost.
@@ -104,14 +105,16 @@ class HttpClient:
             tries, slept_s = 0, 0.0
             while True:
                 try:
-                    return await self._try(client, method, path, content, timeout_s)
+                    with expected(timeout_s):
+                        return await self._try(client, method, path, content, timeout_s)
                 except HttpError as error:
                     left_s = retries.max_sleep_s - slept_s
                     if tries == retries.times or error.wait_s > left_s or not retries.allows(error):
                         raise
                     jitter_s = random.uniform(0, retries.first_delay_s * 2**tries)
                     pause_s = min(error.wait_s + jitter_s, left_s)
-                await asyncio.sleep(pause_s)
+                with expected(pause_s):
+                    await asyncio.sleep(pause_s)
                 tries, slept_s = tries + 1, slept_s + pause_s
 
     def redact(self, text: str) -> str:

@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+from orchestrator.heartbeat import beat
+
 log = logging.getLogger(__name__)
 
 LONGEST_SILENCE_S = 60.0
@@ -31,10 +33,12 @@ class Progress:
         self.begin_activity("")
 
     def begin_activity(self, activity: str, rollouts: int = 0) -> None:
+        beat()
         self.activity, self.rollouts, self.rollouts_done = activity, rollouts, 0
         self._last_heard = time.monotonic()
 
     def finish_rollout(self) -> None:
+        beat()
         self.rollouts_done += 1
         if time.monotonic() - self._last_heard > LONGEST_SILENCE_S:
             self._last_heard = time.monotonic()

@@ -11,6 +11,7 @@ from typing import Any, SupportsFloat
 from orchestrator.config.graders import GRADER_KEYWORDS, PythonGraderConfig
 from orchestrator.errors import GraderError, InputError, did_you_mean
 from orchestrator.grading.protocol import Grader
+from orchestrator.heartbeat import expected
 from orchestrator.plugins import load_function
 from orchestrator.processes.clock import turn
 from orchestrator.records import Attempt, Grade, Task
@@ -36,7 +37,8 @@ class PythonGrader(Grader):
         async with turn(self._slots):
             try:
                 async with asyncio.timeout(self._timeout_s) as deadline:
-                    reward = await self._call(arguments)
+                    with expected(self._timeout_s):
+                        reward = await self._call(arguments)
             except SystemExit as stop:
                 raise GraderError(f"called exit({stop.code!r})") from None
             except asyncio.CancelledError:

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 
 from orchestrator.config.model import LoraConfig
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.models.source import ModelSource, explained
+from orchestrator.models.source import ModelSource, downloading, explained
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -20,7 +20,7 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
     """The model stays in eval mode for good, training included: dropout would make the
     trainer disagree with the sampler."""
     base = source.base
-    with explained(source):
+    with explained(source), downloading(base):
         result: Any = AutoModelForCausalLM.from_pretrained(
             base.location, dtype=dtype, output_loading_info=True, **base.options
         )

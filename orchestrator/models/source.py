@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 from transformers.utils.hub import cached_file
 
 from orchestrator.errors import InputError, describe
+from orchestrator.heartbeat import writing_to
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,11 @@ class ModelSource:
 
     def _holds(self, name: str) -> bool:
         return self.is_folder and Path(self.location, name).is_file()
+
+
+def downloading(source: ModelSource) -> AbstractContextManager[None]:
+    """However slow, a download that goes on is no stall."""
+    return writing_to(Path(constants.HF_HUB_CACHE, f"models--{source.location.replace('/', '--')}"))
 
 
 @contextmanager

@@ -4,6 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from typing import Any
+
+from orchestrator.heartbeat import expected
 
 _running: ContextVar[asyncio.Timeout | None] = ContextVar("running", default=None)
 
@@ -20,7 +23,8 @@ class Allowance:
         async with asyncio.timeout(self._seconds_left) as timeout:
             token = _running.set(timeout)
             try:
-                yield
+                with expected(self._seconds_left):
+                    yield
             finally:
                 _running.reset(token)
                 self._seconds_left = _seconds_left(timeout)
@@ -44,6 +48,15 @@ async def turn(slots: asyncio.Semaphore) -> AsyncIterator[None]:
         yield
     finally:
         slots.release()
+
+
+async def finishes(work: asyncio.Future[Any], seconds: float) -> bool:
+    """Waits a second at a time, so that a long stall of the event loop counts as one."""
+    with expected(seconds):
+        while seconds > 0 and not work.done():
+            await asyncio.wait([work], timeout=min(seconds, 1))
+            seconds -= 1
+    return work.done()
 
 
 def _seconds_left(timeout: asyncio.Timeout) -> float:

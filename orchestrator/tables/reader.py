@@ -8,6 +8,7 @@ from typing import BinaryIO, Literal, NamedTuple
 
 from orchestrator.config.data import HubData
 from orchestrator.errors import InputError
+from orchestrator.heartbeat import beat
 from orchestrator.tables import parquet
 from orchestrator.tables.columns import Row, fold
 from orchestrator.tables.csv import read_csv
@@ -62,6 +63,7 @@ class Table:
         is_empty = True
         try:
             for entry in self._entries():
+                beat()
                 item = entry if isinstance(entry, Remark) else _parsed(*entry)
                 is_empty = is_empty and isinstance(item, Remark) and not item.is_fault
                 yield item

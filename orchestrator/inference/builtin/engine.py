@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from orchestrator.heartbeat import beat
 from orchestrator.inference.builtin.decoders import (
     Decoder,
     PaddedDecoder,
@@ -119,6 +120,7 @@ class BuiltinEngine:
             decoder.select(rows)
         while True:
             self._extend(running, logits)
+            beat()
             await asyncio.sleep(0)
             unfinished = [row for row, request in enumerate(running) if not request.result.done()]
             if not unfinished:

@@ -9,6 +9,7 @@ from functools import cache
 from types import CodeType
 from typing import cast
 
+from orchestrator.heartbeat import expected
 from orchestrator.sandbox.local.channel import Output, memory_file, receive
 from orchestrator.sandbox.local.guest.settings import KILL, MAX_STRETCH, RUN
 from orchestrator.sandbox.pool import clean_up
@@ -64,9 +65,11 @@ class LocalSandbox(Sandbox):
                 os.close(descriptor)
 
     async def _outcome(self, timeout_s: float) -> tuple[int, Limit | None]:
+        longest_s = MAX_STRETCH * timeout_s + GRACE_S
         try:
-            async with asyncio.timeout(MAX_STRETCH * timeout_s + GRACE_S):
-                reply = await receive(self._channel)
+            async with asyncio.timeout(longest_s):
+                with expected(longest_s):
+                    reply = await receive(self._channel)
         except TimeoutError:
             self._channel.close()
             return KILLED, "time"
