@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, JsonValue, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt
 
 from orchestrator.config.section import Section, Text, Url, VariableName
 
@@ -48,6 +48,12 @@ class ComputeConfig(Section):
     """Per node; 0 forces the CPU. Left out: a GPU if there is one."""
     nodes: PositiveInt = 1
     """More than one needs `topology.type = "multi_node"`."""
+    stall_timeout_s: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1800.0
+    """The run fails when nothing has shown progress for this long. A wait that is within a
+    deadline of its own does not count."""
+    max_restarts: NonNegativeInt = 3
+    """How often each of rlrun's long-lived children is replaced if it dies or stalls. Once more
+    fails the run."""
     slurm: SlurmConfig | None = None
     ray: RayConfig | None = None
 

@@ -1,16 +1,21 @@
 """Ctrl-C, SIGTERM and SIGHUP end a command with `Interrupted`, at a moment that suits it."""
 
 import signal
-from collections.abc import Coroutine, Iterator
+import sys
+import time
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 if TYPE_CHECKING:
     import asyncio
 
 Result = TypeVar("Result")
+Turn = Literal["first", "second"]
+
+ECHO_S = 0.05
 
 
 class Interrupted(KeyboardInterrupt):
@@ -21,11 +26,29 @@ class Interrupted(KeyboardInterrupt):
         self.exit_code = 128 + number
 
 
+class Tally:
+    """Tells a second request to stop from an echo of the first: `timeout` signals both a command
+    and its group, and a closed terminal is nobody's impatience."""
+
+    def __init__(self) -> None:
+        self._first: tuple[int, float] | None = None
+
+    def count(self, number: int) -> Turn | None:
+        if self._first is None:
+            self._first = number, time.monotonic()
+            return "first"
+        is_echo = number == self._first[0] and time.monotonic() - self._first[1] < ECHO_S
+        return "second" if number in (signal.SIGINT, signal.SIGTERM) and not is_echo else None
+
+
 @dataclass
 class _State:
-    received: Interrupted | None = None
+    tally: Tally = field(default_factory=Tally)
+    reason: BaseException | None = None
     main_task: "asyncio.Task[Any] | None" = None
-    is_deferring: bool = False
+    deferrals: int = 0
+    is_deferred: bool = False
+    listener: Callable[[Turn, int], None] | None = None
 
 
 _state = _State()
@@ -33,6 +56,7 @@ _state = _State()
 
 @contextmanager
 def interruptible() -> Iterator[None]:
+    global _state
     numbers = [signal.SIGINT, signal.SIGTERM]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         numbers.append(signal.SIGHUP)
@@ -40,28 +64,44 @@ def interruptible() -> Iterator[None]:
     try:
         yield
     finally:
-        _state.received = None
+        _state = _State()
         for number, handler in before.items():
             signal.signal(number, handler)
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A first signal waits until this block is done. A second does not."""
-    _state.is_deferring = True
+    """A first signal or a stall waits until the outermost of these blocks is done. One that is
+    already being handled is not raised again, so clean-up can use this too."""
+    is_cleaning_up = sys.exception() is not None
+    _state.deferrals += 1
     try:
         yield
     finally:
-        _state.is_deferring = False
-    if _state.received:
-        raise _state.received
+        _state.deferrals -= 1
+    if _state.reason and not _state.deferrals and (_state.is_deferred or not is_cleaning_up):
+        _state.is_deferred = False
+        raise _state.reason
+
+
+@contextmanager
+def listening(listener: Callable[[Turn, int], None]) -> Iterator[None]:
+    """It is called inside the signal handler, before that acts."""
+    before, _state.listener = _state.listener, listener
+    try:
+        yield
+    finally:
+        _state.listener = before
 
 
 def run_async(work: Coroutine[Any, Any, Result]) -> Result:
-    """`asyncio.run`, where a signal cancels the work and then raises `Interrupted`."""
+    """`asyncio.run`, where a signal or `fail` cancels the work and then raises its reason."""
     import asyncio  # slow to import, and `validate` has no use for it
 
+    from orchestrator.processes.threads import AbandonedAtExit
+
     async def main() -> Result:
+        asyncio.get_running_loop().set_default_executor(AbandonedAtExit())
         _state.main_task = asyncio.current_task()
         try:
             return await work
@@ -73,20 +113,63 @@ def run_async(work: Coroutine[Any, Any, Result]) -> Result:
     try:
         return asyncio.run(main())
     finally:
-        if _state.received:
-            raise _state.received
+        if _state.reason:
+            raise _state.reason
+
+
+def main_task() -> "asyncio.Task[Any] | None":
+    return _state.main_task
+
+
+def fail(error: Exception) -> None:
+    """From a signal handler: like a first signal, but it also breaks into a blocked task."""
+    if not _accept(error):
+        return
+    if (main := _state.main_task) is None:
+        raise error
+    import asyncio
+
+    loop = main.get_loop()
+    if asyncio.current_task(loop) is None:
+        loop.call_soon_threadsafe(_cancel, main)
+        return
+    # All at once, or the next in line would block the loop before the cancellation reached it.
+    for task in asyncio.all_tasks(loop):
+        if task is not main or task is not asyncio.current_task(loop):
+            task.cancel()
+    raise asyncio.CancelledError  # which no `except Exception` takes for a grader's failure
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
-    is_first, task = _state.received is None, _state.main_task
-    _state.received = Interrupted(number)
-    if is_first and _state.is_deferring:
+    if (turn := _state.tally.count(number)) is None:
         return
-    # Raising inside another task would hit some episode or grader, which might swallow it.
-    if is_first and task:
+    if _state.listener:
+        _state.listener(turn, number)
+    stop, task = Interrupted(number), _state.main_task
+    if turn == "second":
+        _state.reason = stop
+    elif not _accept(stop):
+        return
+    elif task:
         import asyncio
 
+        # Raising inside another task would hit some episode or grader, which might swallow it.
         if asyncio.current_task(task.get_loop()) is not task:
-            task.get_loop().call_soon_threadsafe(task.cancel)
+            task.get_loop().call_soon_threadsafe(_cancel, task)
             return
-    raise _state.received
+    raise stop
+
+
+def _accept(reason: BaseException) -> bool:
+    """Whether to act on it now. A run that is already stopping keeps its first reason."""
+    if _state.reason:
+        return False
+    _state.reason, _state.is_deferred = reason, _state.deferrals > 0
+    return not _state.is_deferred
+
+
+def _cancel(task: "asyncio.Task[Any]") -> None:
+    if _state.deferrals:  # a block began since the signal came
+        _state.is_deferred = True
+    else:
+        task.cancel()

@@ -18,6 +18,8 @@ from typing import Any
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
+from orchestrator.processes.clock import finishes
+from orchestrator.processes.descendants import spare
 from orchestrator.sandbox import container_init
 from orchestrator.sandbox.container_init import KILL, LENGTH_BYTES, RUN, frame
 from orchestrator.sandbox.environment import command_environment
@@ -28,6 +30,7 @@ RUNTIMES = ("podman", "docker")
 SCRATCH = "/scratch"
 # When memory runs out, podman's monitor leaves a file `oom` in its folder, if it can write there.
 CLIENT_FOLDER = "/proc" if sys.platform == "linux" else None
+ONCE_TOLD = ("/bin/sh", "-c", 'read -r _ && exec "$@"', "sh")
 START_DEADLINE_S = 60.0
 GRACE_S = 20.0
 RUNTIME_FAILED = 125
@@ -148,7 +151,7 @@ class ContainerSandbox(Sandbox):
 
     async def await_start(self) -> None:
         self._reading = greeting = asyncio.create_task(self._receive())
-        if not await _finishes(greeting, START_DEADLINE_S):
+        if not await finishes(greeting, START_DEADLINE_S):
             raise SandboxError("open", f"no container within {START_DEADLINE_S:g} s")
         self._check_open()
         if (enforced := greeting.result()) is None:
@@ -166,7 +169,7 @@ class ContainerSandbox(Sandbox):
         self._has_begun = False
         self._reading = reply = asyncio.create_task(self._reply())
         try:
-            is_answered = await _finishes(reply, timeout_s + GRACE_S)
+            is_answered = await finishes(reply, timeout_s + GRACE_S)
         except asyncio.CancelledError:
             self._send(KILL)
             await clean_up(self._discard(reply))
@@ -217,7 +220,7 @@ class ContainerSandbox(Sandbox):
 
     async def _discard(self, reply: asyncio.Task[Execution]) -> None:
         """Or the next command would take it for its own."""
-        if not await _finishes(reply, GRACE_S):
+        if not await finishes(reply, GRACE_S):
             await self.close()
         elif not reply.cancelled():
             reply.exception()
@@ -232,7 +235,7 @@ class ContainerSandbox(Sandbox):
             await asyncio.gather(self._reading, return_exceptions=True)
         self._input.close()  # which ends the first process, and `--rm` does the rest
         drained = asyncio.gather(self._output.read(), self._complaints, self._client.wait())
-        if not await _finishes(drained, GRACE_S / 2) or self._client.returncode:
+        if not await finishes(drained, GRACE_S / 2) or self._client.returncode:
             if self._client.returncode is None:
                 self._client.kill()
             await _fault_of(self._removal)
@@ -246,27 +249,25 @@ def _modest_ulimits() -> Iterator[str]:
         yield f"--ulimit={name}={most if 0 < most < LARGEST_ULIMIT else LARGEST_ULIMIT}"
 
 
-async def _finishes(work: asyncio.Future[Any], seconds: float) -> bool:
-    """Waits a second at a time, so that a long stall of the event loop counts as one."""
-    while seconds > 0 and not work.done():
-        await asyncio.wait([work], timeout=min(seconds, 1))
-        seconds -= 1
-    return work.done()
-
-
-async def _spawn(command: Sequence[str], streams: int) -> Process:
-    """In a session of its own, where Ctrl-C can't interrupt it halfway."""
+async def _spawn(command: Sequence[str], stdout: int) -> Process:
+    """In a session of its own, where Ctrl-C can't interrupt it halfway. It is spared when rlrun
+    ends, since it and the runtime's helpers are what removes a container then."""
     try:
-        return await asyncio.create_subprocess_exec(
+        process = await asyncio.create_subprocess_exec(
+            *ONCE_TOLD,
             *command,
-            stdin=streams,
-            stdout=streams,
+            stdin=PIPE,
+            stdout=stdout,
             stderr=PIPE,
             cwd=CLIENT_FOLDER,
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
         raise SandboxError("runtime", f"{command[0]} could not be started: {error}") from None
+    spare(process.pid)
+    assert process.stdin
+    process.stdin.write(b"\n")
+    return process
 
 
 async def _fault_of(command: Sequence[str]) -> str | None:
@@ -276,7 +277,7 @@ async def _fault_of(command: Sequence[str]) -> str | None:
         return str(error)
     ended = asyncio.create_task(process.communicate())
     try:
-        if not await _finishes(ended, START_DEADLINE_S):
+        if not await finishes(ended, START_DEADLINE_S):
             return f"no answer within {START_DEADLINE_S:g} s"
     finally:
         if process.returncode is None:

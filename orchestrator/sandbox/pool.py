@@ -9,12 +9,14 @@ from functools import cached_property
 from pathlib import Path
 
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.errors import describe
+from orchestrator.errors import InputError, describe
+from orchestrator.heartbeat import expected
 from orchestrator.processes.clock import turn
 from orchestrator.sandbox.protocol import Backend, Sandbox, SandboxError
 
 log = logging.getLogger(__name__)
 
+START_DEADLINE_S = 600.0
 OPEN_DEADLINE_S = 120.0
 CLEANUP_DEADLINE_S = 30.0
 REMOTE_CONCURRENCY = 24
@@ -60,14 +62,21 @@ class Sandboxes:
             await clean_up(self._close_backend(self._starting))
 
     async def _start(self) -> None:
-        await self._backend.start()
+        try:
+            async with asyncio.timeout(START_DEADLINE_S):
+                await self._backend.start()
+        except TimeoutError:
+            raise InputError(
+                f"the `{self._config.backend}` sandbox did not start within {START_DEADLINE_S:g} s"
+            ) from None
         for caveat in self._backend.caveats:
             log.warning("sandbox: %s", caveat)
 
     async def _open(self) -> Sandbox:
         try:
             async with asyncio.timeout(OPEN_DEADLINE_S):
-                return await self._backend.open()
+                with expected(OPEN_DEADLINE_S):
+                    return await self._backend.open()
         except TimeoutError:
             raise SandboxError("open", f"no sandbox within {OPEN_DEADLINE_S:g} s") from None
 
@@ -92,7 +101,8 @@ async def clean_up(work: Awaitable[None]) -> None:
     deadline, cancellation = loop.time() + CLEANUP_DEADLINE_S, None
     while not task.done() and (left := deadline - loop.time()) > 0:
         try:
-            await asyncio.wait([task], timeout=left)
+            with expected(left):
+                await asyncio.wait([task], timeout=left)
         except asyncio.CancelledError as error:
             cancellation = error
     if task.cancel():

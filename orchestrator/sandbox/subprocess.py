@@ -12,6 +12,8 @@ from subprocess import PIPE, Popen
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
+from orchestrator.processes.clock import finishes
+from orchestrator.processes.descendants import spare
 from orchestrator.sandbox import janitor
 from orchestrator.sandbox.environment import command_environment
 from orchestrator.sandbox.pool import clean_up
@@ -19,7 +21,8 @@ from orchestrator.sandbox.protocol import PYTHON, Execution, Sandbox, SandboxErr
 from orchestrator.sandbox.supervision import supervise
 
 START_DEADLINE_S = 60.0
-CANNOT_EXECUTE = 126
+KILL_DEADLINE_S = 60.0
+CANNOT_EXECUTE, KILLED = 126, 137
 # The shell sets the limits and then becomes the command, which spares a threaded parent from
 # running Python after a fork. Its `read` holds the command back until the janitor knows of it.
 LAUNCH = 'read -r _ && cd "$HOME" || exit 126; unset OLDPWD; {{ {limits}; }} 2>&-; exec "$@"'
@@ -40,8 +43,13 @@ class SubprocessBackend:
             raise InputError("the `subprocess` sandbox needs Linux or macOS; on Windows, use WSL")
         command = [sys.executable, "-I", "-S", janitor.__file__]
         self._janitor = Popen(command, 0, stdin=PIPE, stdout=PIPE, start_new_session=True)  # noqa: ASYNC220
+        spare(self._janitor.pid)
         assert self._janitor.stdout
-        if not (line := await asyncio.to_thread(self._janitor.stdout.readline)):
+        greeting = asyncio.create_task(asyncio.to_thread(self._janitor.stdout.readline))
+        if not await finishes(greeting, START_DEADLINE_S):
+            self._janitor.kill()
+            raise InputError(f"no temporary folder within {START_DEADLINE_S:g} s; check TMPDIR")
+        if not (line := greeting.result()):
             raise InputError("no temporary folder can be made; set TMPDIR to one that is writable")
         self._folder = Path(os.fsdecode(line[:-1]))
         limits_memory = await self._choose_limits()
@@ -65,6 +73,7 @@ class SubprocessBackend:
 
     async def close(self) -> None:
         await asyncio.gather(*(each.close() for each in self._open), return_exceptions=True)
+        self._tell_janitor(0)
         process, self._janitor = self._janitor, None
         if process:
             await asyncio.to_thread(process.communicate)
@@ -116,7 +125,9 @@ class SubprocessSandbox(Sandbox):
         result.add_done_callback(lambda _: self._tell_janitor(-process.pid))
         self._running = process.pid, result
         try:
-            await asyncio.shield(result)
+            if not await finishes(result, timeout_s + KILL_DEADLINE_S):
+                # Not an error, by which code could escape its zero.
+                return Execution(KILLED, stderr=b"it could not be killed", exceeded="time")
         except asyncio.CancelledError:
             await clean_up(self._stop())
             raise

@@ -1,0 +1,83 @@
+"""Finds and ends all that a run has started, by a mark that each of them inherits.
+
+The mark is a huge random value of the soft limit on file locks, which Linux hands down and shows
+but has not enforced since 2.4. Unlike a parent, a session or a variable in the environment, it
+survives whatever a daemon does to detach, and nothing has to keep track while the run goes on.
+"""
+
+import os
+import re
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from orchestrator.processes import table
+
+RLIMIT_LOCKS = 10  # which `resource` has no name for
+SOFT_LIMIT = re.compile(rb"^Max file locks +(\d+)", re.MULTILINE)
+MARKS = range(2**61, 2**62)
+PIDS = 2**22
+TERM_GRACE_S = 0.5
+KILL_DEADLINE_S = 1.0
+
+
+def new_marks() -> range:
+    """A run bears the first. The others are for runs that it starts, which thus remain its own."""
+    if (inherited := _mark_of(os.getpid())) in MARKS:
+        own = inherited - inherited % PIDS + os.getpid()
+        return range(own, own + 1)
+    own = MARKS.start + int.from_bytes(os.urandom(8)) % (len(MARKS) // PIDS) * PIDS
+    return range(own, own + PIDS)
+
+
+def mark(marks: range) -> Callable[[], object]:
+    """Marks the processes that are started from now on, if the system allows. Returns the undo."""
+    before = _set_limit(os.getpid(), marks.start)
+    return lambda: before is None or _set_limit(os.getpid(), before)
+
+
+def spare(pid: int) -> None:
+    """For a child that cleans up after rlrun and then ends by itself, before it starts others."""
+    if _mark_of(pid) in MARKS:
+        _set_limit(pid, resource.RLIM_INFINITY)
+
+
+def end_marked(marks: range, grace_s: float = TERM_GRACE_S) -> None:
+    """All but the caller: SIGTERM, and after the grace SIGKILL."""
+    kill_at, warned = time.monotonic() + grace_s, set()
+    # One look misses a process that forks and exits in the course of it.
+    while left := _marked(marks) or _marked(marks):
+        if (now := time.monotonic()) > kill_at + KILL_DEADLINE_S:
+            return
+        for process in left:
+            if now >= kill_at:
+                process.send(signal.SIGKILL)
+            elif process.pid not in warned:
+                warned.add(process.pid)
+                process.send(signal.SIGTERM)
+        time.sleep(0.01)
+
+
+def _marked(marks: range) -> list[table.Process]:
+    found = (table.look_up(pid) for pid in table.pids() if _mark_of(pid) in marks)
+    # Read again, in case the pid changed hands before its start time was known.
+    return [
+        each for each in found if each and each.pid != os.getpid() and _mark_of(each.pid) in marks
+    ]
+
+
+def _mark_of(pid: int) -> int:
+    found = SOFT_LIMIT.search(table.read(pid, "limits"))
+    return int(found[1]) if found else 0
+
+
+def _set_limit(pid: int, soft: int) -> int | None:
+    """Returns what it was, or None if it can't be set."""
+    if sys.platform == "linux":
+        with suppress(OSError, ValueError):
+            hard = resource.prlimit(pid, RLIMIT_LOCKS)[1]
+            return resource.prlimit(pid, RLIMIT_LOCKS, (soft, hard))[0]
+    return None

@@ -1,0 +1,89 @@
+"""Starts the guard, and holds rlrun's ends of its pipes."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import orchestrator
+from orchestrator.processes import ending
+from orchestrator.processes.descendants import end_marked, mark, new_marks
+from orchestrator.processes.guard import STAND_DOWN
+from orchestrator.processes.signals import uninterrupted
+
+BOOT = (
+    "import sys; sys.path.append({root!r}); from orchestrator.processes.guard import main; "
+    "main({parent}, {marks!r}, {stall_timeout_s})"
+)
+STOP_DEADLINE_S = 5.0
+
+
+class Pipe:
+    """Neither end ever blocks for long, so a signal handler may write to it."""
+
+    def __init__(self) -> None:
+        self.reader, self.writer = os.pipe()
+        os.set_blocking(self.writer, False)
+
+    def write(self, data: bytes) -> None:
+        with suppress(BlockingIOError):  # nobody is reading
+            os.write(self.writer, data)
+
+    def read(self, seconds: float) -> bytes:
+        events = select.poll()
+        events.register(self.reader, select.POLLIN)
+        return os.read(self.reader, 4096) if events.poll(1000 * seconds) else b""
+
+    def close(self) -> None:
+        os.close(self.reader)
+        os.close(self.writer)
+
+
+class GuardClient:
+    def __init__(self, stall_timeout_s: float) -> None:
+        self.news, self.notices, self.marks = Pipe(), Pipe(), new_marks()
+        root = str(Path(orchestrator.__file__).parent.parent)
+        boot = BOOT.format(
+            root=root, parent=os.getpid(), marks=self.marks, stall_timeout_s=stall_timeout_s
+        )
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", boot],
+            stdin=self.news.reader,
+            stdout=self.notices.writer,
+            start_new_session=True,  # out of reach of what is sent to rlrun's group
+        )
+        self._unmark = mark(self.marks)
+
+    def close(self) -> None:
+        with uninterrupted():
+            end_marked(self.marks)
+            self._unmark()
+            self._process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(STOP_DEADLINE_S)
+            self.news.close()
+            self.notices.close()
+
+
+@contextmanager
+def guarded(stall_timeout_s: float) -> Iterator[GuardClient]:
+    """What is started meanwhile ends afterwards, or with this process if that comes first."""
+    guard, owner = GuardClient(stall_timeout_s), os.getpid()
+    before = signal.set_wakeup_fd(guard.news.writer, warn_on_full_buffer=False)
+    try:
+        yield guard
+    finally:
+        if os.getpid() != owner:  # a user's fork that ran on into our code would end the run
+            os._exit(0)
+        signal.set_wakeup_fd(before)
+        guard.news.write(STAND_DOWN)
+        if ending.is_near():
+            # Users' exit handlers come first: a `multiprocessing.Pool` hangs if its workers are
+            # killed. The guard stays, for whatever is started after even that.
+            ending.do_last(lambda: end_marked(guard.marks))
+        else:
+            guard.close()
