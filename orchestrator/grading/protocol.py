@@ -8,7 +8,8 @@ class Grader:
         """Raise `GraderError` if no attempt at this task could be graded."""
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        """Any exception means no reward; all but `GraderError` are retried first."""
+        """`RunError` ends the run. Any other exception means no reward, and all but
+        `GraderError` are retried first."""
         raise NotImplementedError
 
     async def rehearse(self, task: Task) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import assert_never
 
 from orchestrator.config import graders as kinds
-from orchestrator.errors import GraderError, InputError, describe
+from orchestrator.errors import GraderError, InputError, RunError, describe
 from orchestrator.grading.code.io_tests import IoTestsGrader
 from orchestrator.grading.code.property import PropertyGrader
 from orchestrator.grading.code.unit_tests import UnitTestsGrader
@@ -16,6 +16,7 @@ from orchestrator.grading.length import LengthGrader
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.python import PythonGrader
 from orchestrator.grading.script import ScriptGrader
+from orchestrator.heartbeat import beat
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.tables.columns import list_columns
@@ -49,11 +50,13 @@ class Rubric:
             await grader.start()
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        """Never raises. If any grader fails there is no reward, since a part would mislead."""
+        """If any grader fails there is no reward, since a part would mislead. Only a `RunError`
+        is raised."""
         grades = {
             name: await _grade_with_retries(grader, task, attempt)
             for name, grader in self._graders.items()
         }
+        beat()
         components = {name: g.reward for name, g in grades.items() if g.reward is not None}
         failures = {name: grade for name, grade in grades.items() if grade.reward is None}
         detail = "; ".join(
@@ -129,6 +132,8 @@ async def _grade_with_retries(grader: Grader, task: Task, attempt: Attempt) -> G
     while True:
         try:
             return (await grader.grade(task, attempt)).if_finite()
+        except RunError:
+            raise
         except Exception as error:
             if isinstance(error, GraderError) or not delays:
                 return Grade.error(describe(error))

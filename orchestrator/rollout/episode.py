@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from orchestrator.environments.protocol import Environment, Session
-from orchestrator.errors import describe
+from orchestrator.errors import RunError, describe
 from orchestrator.inference.protocol import Sample, SamplingParams
 from orchestrator.processes.clock import Allowance
 from orchestrator.records import Grade, Message, Rollout, StopReason, Task, Turn
@@ -135,6 +135,8 @@ class Episode:
         try:
             async with self._allowance.running():
                 return await call
+        except RunError:
+            raise
         except Exception as error:
             if self._allowance.has_run_out:
                 cause = f"{operation}: over rollout.timeout_s ({self._rules.timeout_s:g})"
@@ -145,5 +147,7 @@ class Episode:
 async def _close(session: Session) -> None:
     try:
         await asyncio.wait_for(session.close(), CLOSE_DEADLINE_S)
+    except TimeoutError:
+        log.warning("a session did not close within %g s", CLOSE_DEADLINE_S)
     except Exception as error:
         log.warning("a session failed to close: %s", describe(error))

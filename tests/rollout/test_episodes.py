@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from orchestrator.environments.protocol import Opening, Outcome
+from orchestrator.errors import RunError
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.protocol import Sample, SamplingParams
 from orchestrator.processes.clock import turn
@@ -132,6 +133,14 @@ def test_a_failing_session_gives_no_reward_and_is_closed(operation):
     for rollout in play(environment, size=2):
         assert rollout.grade == Grade.error(f"{operation}: ConnectionError: gone")
     assert environment.closed == 4
+
+
+def test_a_run_error_in_a_session_ends_the_batch():
+    def give_up():
+        raise RunError("no more restarts")
+
+    with pytest.raises(RunError, match="no more restarts"):
+        play(Conversation(delay=give_up))
 
 
 def test_a_stalled_session_times_out():

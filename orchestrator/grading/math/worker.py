@@ -62,6 +62,7 @@ def _outcome_in_fork(decide: Decide, question: str) -> Outcome:
         return _OUTCOMES.get(exit_code, Outcome.CRASHED)
     outcome = Outcome.NO  # what sympy cannot work with is not shown to be equal
     try:
+        os.dup2(2, 1)  # nothing that an answer makes it print may pass for the worker's reply
         _limit_resources()
         outcome = Outcome.YES if decide(*json.loads(question)) else Outcome.NO
     except MemoryError:

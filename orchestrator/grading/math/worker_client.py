@@ -3,8 +3,8 @@
 import contextlib
 import json
 import os
-import select
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -12,9 +12,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal
 
 from orchestrator.grading.math.limits import Outcome
+from orchestrator.heartbeat import beat
+from orchestrator.processes.restarts import ChildLog, Restarts, how_it_ended
 
 # Far beyond any start or question: only a stopped or starved worker takes this long.
 _PATIENCE_SECONDS = 60
+_EXIT_SECONDS = 5
 
 
 class WorkerError(Exception):
@@ -23,7 +26,8 @@ class WorkerError(Exception):
 
 class WorkerClient:
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+        self._worker: _Worker | None = None
+        self._restarts = Restarts("the math worker")
         self._closed = False
         self._lifecycle = threading.Lock()
         # Waiting questions queue here, and leave the event loop's own threads free.
@@ -37,71 +41,80 @@ class WorkerClient:
     def close(self) -> None:
         with self._lifecycle:
             self._closed = True
-            if self._process:
-                _kill(self._process)
+            if self._worker:
+                self._worker.kill()
         self._queue.shutdown()
-        self._discard()
+        if self._worker:
+            self._discard(self._worker)
 
     def _exchange(self, line: str) -> Outcome:
-        process = self._running()
-        assert process.stdin
-        assert process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(f"{line}\n".encode())
-        if not select.select([process.stdout], [], [], _PATIENCE_SECONDS)[0]:
-            self._discard()
-            raise WorkerError(f"the math worker gave no reply in {_PATIENCE_SECONDS} s")
-        reply = process.stdout.readline().decode(errors="replace")
+        worker = self._running()
         try:
-            outcome = Outcome(reply.strip())
-        except ValueError:
-            last_words = (reply + self._discard()).strip().rpartition("\n")[2]
-            raise WorkerError(f"the math worker stopped: {last_words or 'no message'}") from None
-        if outcome is Outcome.CRASHED:
+            outcome = Outcome(worker.reply_to(line))
+        except TimeoutError:
+            raise self._discard(worker, f"gave no reply in {_PATIENCE_SECONDS} s") from None
+        except (OSError, ValueError):
+            raise self._discard(worker) from None
+        beat()
+        if outcome is Outcome.CRASHED:  # only its fork, which an answer can cause: no restart
             raise WorkerError("the math worker's comparison was killed")
         return outcome
 
-    def _running(self) -> subprocess.Popen[bytes]:
-        if self._process and self._process.poll() is not None:
-            self._discard()
+    def _running(self) -> "_Worker":
+        if self._worker and self._worker.process.poll() is not None:
+            self._discard(self._worker)
         with self._lifecycle:
             if self._closed:
                 raise WorkerError("the math grader is closed")
-            self._process = self._process or _start()
-            return self._process
+            self._restarts.check()
+            self._worker = self._worker or _Worker()
+            return self._worker
 
-    def _discard(self) -> str:
-        """Ends the worker, and returns what it had still to say."""
+    def _discard(self, worker: "_Worker", fate: str = "") -> WorkerError:
         with self._lifecycle:
-            process, self._process = self._process, None
-        if process is None:
-            return ""
+            self._worker = None
+        fate = fate or how_it_ended(worker.wait(0.5))  # time to finish its traceback
+        said = worker.close()
+        if not self._closed:
+            self._restarts.record(fate, said)
+        last_line = said.rpartition("\n")[2]
+        return WorkerError(f"the math worker {fate}: {last_line}".removesuffix(": "))
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._log = ChildLog()
+        self._channel, theirs = socket.socketpair()  # unlike a pipe, it takes a deadline
+        self._channel.settimeout(_PATIENCE_SECONDS)
+        self._replies = self._channel.makefile("rb")
+        module = "orchestrator.grading.math.worker"
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-Wignore", "-m", module, f"{os.getpid()}"],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=self._log.fileno(),
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0"},
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+
+    def reply_to(self, line: str) -> str:
+        self._channel.sendall(f"{line}\n".encode())
+        return self._replies.readline().decode(errors="replace").strip()
+
+    def wait(self, seconds: float) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(0.5)  # time for a failing worker to finish its traceback
-        _kill(process)
-        return process.communicate()[0].decode(errors="replace")
+            self.process.wait(seconds)
+        return self.process.returncode
 
+    def kill(self) -> None:
+        if self.process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
 
-def _start() -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [
-            sys.executable,
-            "-P",
-            "-Wignore",
-            "-m",
-            "orchestrator.grading.math.worker",
-            f"{os.getpid()}",
-        ],
-        bufsize=0,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0"},
-        start_new_session=True,  # out of reach of the terminal's Ctrl-C
-    )
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    if process.poll() is None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+    def close(self) -> str:
+        """Returns its last lines."""
+        self.kill()
+        self.wait(_EXIT_SECONDS)
+        with self._channel, self._replies, contextlib.closing(self._log):
+            return self._log.last_lines()

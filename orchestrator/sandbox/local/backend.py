@@ -7,6 +7,7 @@ from pathlib import Path
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
+from orchestrator.processes.restarts import Restarts
 from orchestrator.sandbox.local.server import START_DEADLINE_S, Server
 from orchestrator.sandbox.protocol import PYTHON, Sandbox, SandboxError, last_line
 
@@ -24,6 +25,7 @@ class LocalBackend:
         self._hidden = hidden
         self._server: Server | None = None
         self._restarting = asyncio.Lock()
+        self._restarts = Restarts("the sandbox's fork server")
 
     @property
     def caveats(self) -> Sequence[str]:
@@ -49,12 +51,16 @@ class LocalBackend:
 
     async def open(self) -> Sandbox:
         async with self._restarting:
-            if self._server is None or not self._server.is_well():
+            if (lost := self._server) and not lost.is_well():
                 await self.close()
+                self._restarts.record(lost.fate, lost.last_lines)
+            if self._server is None:
+                self._restarts.check()
                 self._server = Server()
                 await self._server.start(self._config, self._hidden)
         return await self._server.fork()
 
     async def close(self) -> None:
-        if self._server:
-            self._server.stop()
+        server, self._server = self._server, None
+        if server:
+            server.stop()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +13,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.heartbeat import expected
+from orchestrator.processes.clock import finishes
+from orchestrator.processes.restarts import ChildLog, how_it_ended
+from orchestrator.processes.table import children_of
 from orchestrator.sandbox.local import seccomp, view
 from orchestrator.sandbox.local.channel import memory_file, receive, socket_pair
 from orchestrator.sandbox.local.guest.settings import PRELOAD_FAILED, READY, Settings
@@ -19,6 +24,7 @@ from orchestrator.sandbox.local.sandbox import LocalSandbox
 from orchestrator.sandbox.protocol import Sandbox, SandboxError, last_line
 
 START_DEADLINE_S = 100.0
+FORK_DEADLINE_S = 60.0
 STOP_DEADLINE_S = 10.0
 BUSY_PAUSE_S = 0.002
 ISOLATION = (
@@ -36,34 +42,74 @@ class Server:
     def __init__(self) -> None:
         self._control, self._theirs = socket_pair()
         self._process: subprocess.Popen[bytes] | None = None
+        self._log = ChildLog()
+        self.fate = self.last_lines = ""
+        """Known once it has stopped."""
 
     async def start(self, config: SandboxConfig, hidden: Sequence[Path]) -> None:
-        with self._theirs, os.fdopen(memory_file(b""), "w+b") as errors:
-            try:
-                self._process = self._spawn(config, hidden, errors.fileno())
-                self._theirs.close()
-                async with asyncio.timeout(START_DEADLINE_S):
+        try:
+            with self._theirs:
+                self._process = self._spawn(config, hidden, self._log.fileno())
+            async with asyncio.timeout(START_DEADLINE_S):
+                with expected(START_DEADLINE_S):
                     if await receive(self._control) == READY:
                         return
-            except TimeoutError:
-                errors.write(f"no start within {START_DEADLINE_S:g} s".encode())
-            except OSError as error:
-                errors.write(str(error).encode())
-            self.stop()
-            errors.seek(0)
-            said = errors.read()
-        kind = "preload" if PRELOAD_FAILED.encode() in said else "start"
-        raise SandboxError(kind, last_line(said) or "its server stopped")
+        except TimeoutError:
+            self._kill(f"did not start within {START_DEADLINE_S:g} s")
+        except OSError as error:
+            self.fate = f"could not be started: {error}"
+        fault = self.fate
+        self.stop()
+        kind = "preload" if PRELOAD_FAILED in self.last_lines else "start"
+        said = "" if fault else last_line(self.last_lines.encode())
+        raise SandboxError(kind, said or f"its server {self.fate}")
 
     def is_well(self) -> bool:
         """It sends nothing once it is ready, so anything to read is its end."""
-        if self._control.fileno() < 0:
+        if self.fate:
             return False
         events = select.poll()
         events.register(self._control, select.POLLIN)
         return not events.poll(0)
 
     async def fork(self) -> Sandbox:
+        forking = asyncio.create_task(self._fork())
+        try:
+            if await finishes(forking, FORK_DEADLINE_S):
+                return forking.result()
+        finally:
+            forking.cancel()
+        self._kill(f"gave no sandbox within {FORK_DEADLINE_S:g} s")
+        raise SandboxError("open", f"the sandbox's server {self.fate}")
+
+    def stop(self) -> None:
+        if self._control.fileno() < 0:
+            return
+        with self._control, suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)  # a fork of rlrun may hold a copy
+        if not self._has_ended():
+            self._kill(f"did not end within {STOP_DEADLINE_S:g} s")
+        self.fate = self.fate or how_it_ended(self._process.poll() if self._process else None)
+        self.last_lines = self._log.last_lines()
+        self._log.close()
+
+    def _has_ended(self) -> bool:
+        try:
+            if self._process:
+                self._process.wait(STOP_DEADLINE_S)
+        except subprocess.TimeoutExpired:
+            return False
+        return True
+
+    def _kill(self, fate: str) -> None:
+        self.fate = self.fate or fate
+        if self._process and self._process.poll() is None:
+            for server in children_of(self._process.pid):  # it would outlive bubblewrap
+                server.send(signal.SIGKILL)
+            self._process.kill()
+            self._has_ended()
+
+    async def _fork(self) -> Sandbox:
         with ExitStack() as on_failure:
             try:
                 ours, theirs = socket_pair()
@@ -76,14 +122,6 @@ class Server:
                 raise SandboxError("open", reply.decode() or "the sandbox's server stopped")
             on_failure.pop_all()
         return LocalSandbox(ours, self.is_well)
-
-    def stop(self) -> None:
-        self._control.close()
-        if self._process:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(STOP_DEADLINE_S)
-            self._process.kill()
-            self._process.wait()
 
     async def _hand_over(self, channel: socket.socket) -> None:
         while True:

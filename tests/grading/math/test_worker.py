@@ -20,7 +20,7 @@ from orchestrator.grading.math.grader import MathGrader, Task
 grader = MathGrader("answer")
 grader.check(Task("t", {"answer": "x + 1"}))
 try:
-    print(grader._worker._process.pid, flush=True)
+    print(grader._worker._worker.process.pid, flush=True)
     time.sleep(60)
 except KeyboardInterrupt:
     pass
@@ -94,10 +94,10 @@ def test_a_worker_that_cannot_start_is_an_exception_and_plain_answers_need_none(
 
 def test_a_dead_worker_is_replaced_and_close_ends_it(fresh):
     asyncio.run(against_four(fresh, ROOT))
-    fresh._worker._process.kill()
-    fresh._worker._process.wait()
+    fresh._worker._worker.process.kill()
+    fresh._worker._worker.process.wait()
     assert asyncio.run(against_four(fresh, ROOT)).reward == 1
-    replacement = fresh._worker._process
+    replacement = fresh._worker._worker.process
     asyncio.run(fresh.close())
     assert replacement.poll() is not None
 
