@@ -136,9 +136,11 @@ def grade(
     from orchestrator.jobs.grade import grade_rows
     from orchestrator.processes.signals import run_async
     from orchestrator.processes.streams import stdout_reserved
+    from orchestrator.processes.supervision import supervised
+    from orchestrator.progress import Progress
 
     loaded = load_as(GradingConfig, config, overrides or ())
-    with stdout_reserved():
+    with stdout_reserved(), supervised(loaded.compute, Progress("grade")):
         grades = run_async(grade_rows(loaded, rows, environment))
     for result in grades:
         typer.echo(json.dumps(asdict(result)))

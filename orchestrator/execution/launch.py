@@ -4,6 +4,7 @@ import logging
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from orchestrator.config.run import Config
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError, RunError, describe, missing_extra
 from orchestrator.planning.plan import Plan
+from orchestrator.processes.supervision import supervised
 from orchestrator.progress import Progress
 from orchestrator.reporting.markdown import render_report
 from orchestrator.reporting.summary import summarize
@@ -39,9 +41,10 @@ def launch(
             log.info("run folder: %s", folder.path)
             for notice in plan.notices:
                 log.warning("%s", notice)
-            from orchestrator.execution.local import execute  # imports torch, which takes seconds
+            with supervised(config.compute, progress, partial(_last_words, folder)):
+                from orchestrator.execution.local import execute  # imports torch, which is slow
 
-            execute(config, plan, folder, progress)
+                execute(config, plan, folder, progress)
     except KeyboardInterrupt as stop:
         _conclude(folder, "interrupted", str(stop))
         raise
@@ -54,6 +57,10 @@ def launch(
         _conclude(folder, "failed", describe(error))
         raise RunError(f"{describe(error)}\nThe run failed; see {folder.log}") from error
     return folder, _conclude(folder, "succeeded")
+
+
+def _last_words(folder: RunFolder, reason: BaseException) -> None:
+    _conclude(folder, "failed" if isinstance(reason, RunError) else "interrupted", str(reason))
 
 
 def _conclude(folder: RunFolder, status: Status, error: str | None = None) -> dict[str, Any]:
