@@ -60,3 +60,8 @@ def plan(path, *overrides):
     result = rlrun("plan", path, "--json", *flags(overrides))
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)
+
+
+def settings(config):
+    """What each stage runs under."""
+    return [view.config.model_dump(exclude={"stages"}) for view in config.views]

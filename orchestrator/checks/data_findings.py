@@ -25,7 +25,7 @@ class Usage:
 
     @property
     def prompt_keys(self) -> tuple[str, ...]:
-        return self.keys["prompt"] + self.keys["system"]
+        return self.keys.get("prompt", ()) + self.keys.get("system", ())
 
     def key(self, setting: str | GraderKey) -> str:
         if isinstance(setting, str):
@@ -90,7 +90,7 @@ def template_findings(source: Source) -> Iterator[Finding]:
     for setting, column in slips:
         message = f"`{{{column}}}` stays as it is; to fill in the column, write {{{{ {column} }}}}"
         yield Finding(usage.key(setting), message, "error" if is_constant else "warning")
-    if is_constant and not slips:
+    if is_constant and not slips and not usage.demands.is_demonstration:
         message = f"every row of {source.name} gives the same prompt; use a column in it"
         yield Finding(usage.key("prompt"), message, "warning", usage.prompt_keys)
 

@@ -6,11 +6,6 @@ from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
 
 ENGINE = "topology.engine"
-NOTHING_TO_EVALUATE = Finding(
-    "environment.0.eval",
-    "there is nothing to evaluate on; set it, or add [[evaluation.sets]]",
-    related=("environment.0.train",),
-)
 
 
 def is_for_training(config: Config) -> bool:
@@ -23,7 +18,8 @@ def is_for_training(config: Config) -> bool:
 def purpose_faults(config: Config, trains: bool) -> Iterator[Finding]:
     if not trains:
         if not any(view.config.set_names for view in config.views):
-            yield NOTHING_TO_EVALUATE
+            message = "there is nothing to evaluate on; set it, or add [[evaluation.sets]]"
+            yield Finding("environment.0.eval", message, related=("environment.0.train",))
         elif not is_for_training(config) and _sets_training(config):
             yield Finding(
                 "environment.0.train",
@@ -37,7 +33,8 @@ def purpose_faults(config: Config, trains: bool) -> Iterator[Finding]:
         if each.trains:
             yield from map(each.located, _training_faults(each.config))
         elif each.stage.kind == "evaluate" and not each.config.set_names:
-            yield each.located(NOTHING_TO_EVALUATE)
+            message = "there is nothing to evaluate on; add an [environment] or [[evaluation.sets]]"
+            yield each.located(Finding("stages.0.kind", message, related=("environment",)))
 
 
 def _training_faults(config: Config) -> Iterator[Finding]:

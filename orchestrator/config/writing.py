@@ -27,7 +27,7 @@ def _stage(staged: Staged[Config], run: dict[str, Any]) -> dict[str, Any]:
     if "lora" in run["model"] and not staged.config.model.lora:
         overrides.setdefault("model", {})["lora"] = False
     settings = staged.stage.model_dump(exclude_none=True, exclude=set(SECTIONS))
-    return settings | {"name": staged.name} | overrides
+    return {"name": staged.name} | settings | overrides
 
 
 def _differences(own: dict[str, Any], run: dict[str, Any], written: Any) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def explain(error: BaseException, progress: Progress, folder: Path) -> str:
 
 
 @contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
+def explaining_writes(folder: Path) -> Iterator[None]:
     """For what is written before any job begins."""
     try:
         yield

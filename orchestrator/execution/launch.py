@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from typing import Any
 from orchestrator.config.run import Config
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError, RunError, describe, missing_extra
-from orchestrator.execution.failures import explain, writing_to
+from orchestrator.execution.failures import explain, explaining_writes
 from orchestrator.planning.plan import Plan
+from orchestrator.processes.supervision import supervised
 from orchestrator.progress import Progress
 from orchestrator.reporting.markdown import render_report
 from orchestrator.reporting.summary import summarize
@@ -48,7 +50,7 @@ def new_run(config: Config, config_path: Path, plan: Plan, run_dir: Path | None)
     folder = RunFolder.claim(config.name, run_dir)
     try:
         try:
-            with writing_to(folder.path):
+            with explaining_writes(folder.path):
                 _set_up(folder, config, config_path, plan)
         except BaseException:
             folder.discard()
@@ -90,10 +92,12 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
             log.info("run folder: %s", folder.path)
             for notice in run.plan.notices:
                 log.warning("%s", notice)
-            from orchestrator.execution.local import execute  # imports torch, which takes seconds
+            with supervised(run.config.compute, progress, partial(_record_failure, folder)):
+                from orchestrator.execution.local import execute  # imports torch, which is slow
 
-            execute(run.config, run.plan, folder, progress)
-            return _conclude(folder, None)
+                execute(run.config, run.plan, folder, progress)
+                progress.begin_stage("the report")
+                return _conclude(folder, None)
     except KeyboardInterrupt as stop:
         _record_failure(folder, stop)
         log.info("to go on: %s", _resume_command(folder))
@@ -103,8 +107,8 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
         if isinstance(error, InputError) and run.is_new and not has_results:
             folder.discard()  # nothing was spent, and the corrected command needs the name
             raise
-        with suppress(OSError), folder.log.open("a", errors="backslashreplace") as file:
-            traceback.print_exc(file=file)
+        with suppress(OSError), folder.log.open("ab") as file:
+            file.write(traceback.format_exc().encode(errors="backslashreplace"))
         reason = explain(error, progress, folder.path)
         _record_failure(folder, RunError(reason))
         if isinstance(error, InputError) and progress.stage == "preflight":

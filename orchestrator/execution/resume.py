@@ -14,7 +14,7 @@ from orchestrator.config.run import Config
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError
 from orchestrator.execution.changes import review_changes
-from orchestrator.execution.failures import writing_to
+from orchestrator.execution.failures import explaining_writes
 from orchestrator.execution.launch import Run, require_training_libraries
 from orchestrator.execution.moves import follow_moves, overrides_for_moves
 from orchestrator.jobs.outputs import is_finished
@@ -33,7 +33,7 @@ def reopened(
     """Holds the folder's lock. A refusal leaves the run as it was."""
     folder = RunFolder.open(path)
     try:
-        with writing_to(folder.path):
+        with explaining_writes(folder.path):
             folder.lock.acquire(inherited_lock)
             folder.tidy()
             run = _take_up(folder, overrides, force, is_handed_over=bool(inherited_lock))

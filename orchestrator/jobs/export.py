@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from orchestrator.heartbeat import writing_to
 from orchestrator.jobs.outputs import output_folder
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.loading import merged, save_model
@@ -20,7 +21,7 @@ async def run(job: Job, workspace: Workspace) -> None:
     model = merged(workspace.load_weights(job, torch.device("cpu"), exact))
     workspace.progress.begin_activity("saving the weights")
     output = output_folder(job, workspace.plan, workspace.folder)
-    with atomically(output) as draft:
+    with atomically(output) as draft, writing_to(draft):
         save_model(model.to(workspace.dtype), draft)
         workspace.chat.tokenizer.save_pretrained(draft)
         card = render_model_card(workspace.folder, workspace.run_config, job.name)

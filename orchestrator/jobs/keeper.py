@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.errors import InputError, describe
+from orchestrator.heartbeat import writing_to
 from orchestrator.jobs.outputs import output_folder
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.loading import Model, merged, restore_weights, save_model
@@ -80,7 +81,7 @@ class Keeper:
         self._save_and_prune()  # so that the stage can be extended
         self._workspace.progress.begin_activity("saving the weights")
         output = output_folder(self._job, self._workspace.plan, self._workspace.folder)
-        with atomically(output) as draft:
+        with atomically(output) as draft, writing_to(draft):
             self._write(self._model if self._job.saves_adapter else merged(self._model), draft)
 
     def _rewind(self, step: int) -> None:
@@ -102,7 +103,8 @@ class Keeper:
         progress = self._workspace.progress
         activity = progress.activity
         try:
-            self._save()
+            with uninterrupted():
+                self._save()
             if self._saved.step:
                 log.info("the run so far is in %s", self._checkpoints.path(self._saved.step))
         except Exception as error:
@@ -118,7 +120,8 @@ class Keeper:
         if self._reached == self._saved:
             return
         self._workspace.progress.begin_activity("saving a checkpoint")
-        with self._checkpoints.new(self._reached, self._workspace.config.seed) as draft:
+        seed = self._workspace.config.seed
+        with self._checkpoints.new(self._reached, seed) as draft, writing_to(draft):
             self._write(self._model, draft)
             self._optimizer.save(draft / OPTIMIZER)
         self._saved, self._saved_at = self._reached, time.monotonic()

@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from orchestrator.environments.protocol import Environment, Opening
 from orchestrator.errors import InputError, describe
+from orchestrator.heartbeat import beat
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
 from orchestrator.processes.tasks import map_concurrently
@@ -101,6 +102,7 @@ class RowChecks:
         self, check: Callable[[Task], Awaitable[list[int]]], tasks: Sequence[Task], width: int
     ) -> Prompts:
         async def noting_faults(task: Task) -> int | None:
+            beat()
             try:
                 return hash(tuple(await check(task)))
             except InputError as error:

@@ -7,13 +7,14 @@ from typing import Any, TypeAlias
 import torch
 from peft import LoraConfig as PeftLoraConfig
 from peft import PeftModel, get_peft_model, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from orchestrator.config.model import LoraConfig
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.models.source import ModelSource, explained
+from orchestrator.models.source import ModelSource, downloading, explained
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -22,7 +23,7 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
     """The model stays in eval mode for good, training included: dropout would make the
     trainer disagree with the sampler."""
     base = source.base
-    with explained(source):
+    with explained(source), downloading(base):
         result: Any = AutoModelForCausalLM.from_pretrained(
             base.location, dtype=dtype, output_loading_info=True, **base.options
         )
@@ -83,7 +84,16 @@ def restore_weights(model: Model, folder: Path) -> None:
 
 def merged(model: Model) -> Model:
     """With its adapter, if any, added into the weights. That uses the model up."""
-    result: Model = model.merge_and_unload() if isinstance(model, PeftModel) else model
+    if not isinstance(model, PeftModel):
+        return model
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(isinstance(layer, BaseTunerLayer) for layer in layers):
+        # Where they share their weights, one's update must not reach the other.
+        head = getattr(layers[1], "base_layer", layers[1])
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        base: Any = model.get_base_model()
+        base.config.tie_word_embeddings = False
+    result: Model = model.merge_and_unload()
     return result
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError
+from orchestrator.heartbeat import beat
 
 DRAFTS = ".*.partial"
 
@@ -81,8 +82,12 @@ def read_lines(path: Path) -> Iterator[Any]:
 
 
 def sha256(file: Path) -> str:
+    digest = hashlib.sha256()
     with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
+        while chunk := content.read(2**22):
+            digest.update(chunk)
+            beat()
+    return digest.hexdigest()
 
 
 def checksums(folder: Path) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.heartbeat import beat
 from orchestrator.models.loading import Model
 from orchestrator.records import Rollout, Transcript
 from orchestrator.training.packing import Layout, micro_batches
@@ -22,6 +23,7 @@ def layout_logprobs(
         [token for s in rollout.segments for token in compress(s.response_token_ids, s.loss_mask)]
         for rollout in rollouts
     ]
+    beat()
     logits, rows = layout.logits(model)
     tokens = rows.new_tensor([token for own in targets for token in own])
     logprobs = _PickedLogSoftmax.apply(logits, rows, tokens, temperature)  # type: ignore[no-untyped-call]

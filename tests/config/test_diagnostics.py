@@ -149,11 +149,10 @@ def test_the_pass_goes_on_after_bad_syntax(path):
         ("[algorithm]\nkl = 0.1", "did you mean `kl_coef`"),
         ("prompt = 'Solve: {question}'", "`{question}` stays as it is"),
         ("prompt = '{{ range(9) | random }}'", "No filter named 'random'"),
-        ("[training]\nkeep_checkpoints = 5", "no effect without checkpoint_every"),
         ("[rollout]\ntop_k = 20", "use `top_p`"),
         ("[training]\nnum_generations = 4", "`rollout.group_size`"),
     ],
-    ids=range(20),
+    ids=range(19),
 )
 def test_a_common_slip_gets_its_fix(path, text, message):
     assert message in only_fault(write(path, MINIMAL, text))

@@ -17,7 +17,7 @@ from orchestrator.config.diagnostics import ConfigError
 from orchestrator.config.json_schema import json_schema
 from orchestrator.config.loading import load_config
 from orchestrator.config.writing import to_toml
-from tests.configs import MINIMAL, model_folder, only_fault, write
+from tests.configs import MINIMAL, model_folder, only_fault, settings, write
 from tests.project import write_lines
 
 SCHEMA = json_schema()
@@ -40,7 +40,7 @@ def sample(rng, node, name=""):
     if "anyOf" in node:
         return sample(rng, rng.choice(node["anyOf"]), name)
     if "const" in node or "enum" in node:
-        return node.get("const") or rng.choice(node["enum"])
+        return node["const"] if "const" in node else rng.choice(node["enum"])
     match node.get("type"):
         case "object" if "properties" in node:
             usual = {"kind", "model", "base", "environment", "graders", "train", "hub", "split"}
@@ -81,7 +81,7 @@ def test_resolve_write_load_is_the_identity_and_the_schema_accepts_what_loads(fo
         loaded += 1
         resolved = to_toml(config)
         again = load_config(write(folder / "elsewhere" / "resolved.toml", resolved))
-        assert again.model_dump() == config.model_dump()
+        assert settings(again) == settings(config)
         assert to_toml(again) == resolved
         validator.validate(document)
         validator.validate(tomllib.loads(resolved))

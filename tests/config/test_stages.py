@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.config.loading import load_config
 from orchestrator.config.writing import to_toml
-from tests.configs import MINIMAL, faults, model_folder, plan, write
+from tests.configs import MINIMAL, faults, model_folder, plan, settings, write
 from tests.project import write_lines
 
 ROWS = [{"prompt": str(n), "answer": "1"} for n in range(40)]
@@ -22,10 +22,6 @@ def config(tmp_path):
         return write(tmp_path / "c.toml", MINIMAL.replace("org/model", "./model"), run, "\n" * bool(run), tables)  # fmt: skip
 
     return make
-
-
-def settings(config):
-    return [each.config.model_dump(exclude={"stages"}) for each in config.views]
 
 
 def test_a_stage_inherits_what_it_does_not_override_and_the_resolved_file_repeats_it(config):
@@ -92,7 +88,7 @@ def test_a_value_that_every_stage_overrides_is_no_fault(config):
 
 def test_stages_without_tasks_are_told_so(config):
     path = config('kind = "rl"', 'kind = "evaluate"')
-    assert [f["line"] for f in faults(path, "environment=")] == [6, 7]
+    assert [f["line"] for f in faults(path, "environment=")] == [6, 8]
 
 
 def test_jobs_hand_weights_on_and_only_like_is_compared_with_like(config):

@@ -7,7 +7,6 @@ import signal
 import pytest
 
 from orchestrator.jobs import keeper
-from orchestrator.processes.signals import Interrupted
 from orchestrator.store.results import Results
 from tests import tiny
 from tests.project import Project, Run, rlrun, write_lines
@@ -16,18 +15,19 @@ from tests.stages import LORA, outcome, staged, two_stages
 SIX_STEPS = ("training.steps=6", "training.checkpoint_every=2")
 
 
-def stopped(project, stage, step, *overrides, command=("launch",)):
-    """A run that Ctrl-C hits in the middle of that step's record."""
+def stopped(project, stage, step, *overrides):
+    """A run that ends after that step and, as if it were killed, saves nothing more."""
     add_step = Results.add_step
 
     def add_or_stop(self, metrics, groups=None):
         add_step(self, metrics, groups)
         if (metrics["stage"], metrics["step"]) == (stage, step):
-            raise Interrupted(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Results, "add_step", add_or_stop)
-        return project.run(*overrides, command=command, expect=130)
+        patch.setattr(keeper.Keeper, "_rescue", lambda _: None)
+        return project.run(*overrides, expect=130)
 
 
 def copy_of(run, name):

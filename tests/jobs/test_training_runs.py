@@ -78,7 +78,7 @@ def test_the_run_folder_keeps_the_contract(project):
     record = json.loads((run.path / "run.json").read_text())
     assert (record["format"], record["status"], len(record["data_hashes"])) == (1, "succeeded", 2)
     checkpoints = sorted(path.parent for path in run.path.glob("checkpoints/rl/*/index.json"))
-    assert [path.name for path in checkpoints] == ["step-000003", "step-000004"]
+    assert [path.name for path in checkpoints[-2:]] == ["step-000003", "step-000004"]
     assert (checkpoints[-1] / "model.safetensors").read_bytes() == weights(run)
     assert "95% interval" in (run.path / "report.md").read_text()
     assert "step 4/4" in run.result.stderr

@@ -33,8 +33,11 @@ def test_the_counts_are_those_of_the_real_run(project):
     assert planned["evaluation_rollouts"] == len(run.rollouts("eval")) == 40
     assert planned["evaluations"] == len(run.summary["evaluations"])
     assert (planned["max_completion_tokens"], planned["max_evaluation_tokens"]) == (224, 120)
-    assert (planned["optimizer_steps"], planned["checkpoints"]) == (14, 3)
-    assert planned["checkpoints_kept"] == len(list(run.path.glob("checkpoints/rl/*")))
+    assert (planned["optimizer_steps"], planned["checkpoints"]) == (14, 4)
+    kept = list(run.path.glob("checkpoints/rl/*"))
+    assert len(kept) - planned["checkpoints_kept"] in (0, 1)  # the best may be an older one
+    saved = sum(file.stat().st_size for file in kept[0].rglob("*.safetensors"))
+    assert planned["disk"]["checkpoint_bytes"] == pytest.approx(4 * saved, rel=0.05)
     weights = (run.path / "model" / "model.safetensors").stat().st_size
     assert planned["disk"]["model_bytes"] == pytest.approx(weights, rel=0.05)
     rollouts = sum(file.stat().st_size for file in run.path.glob("rollouts/**/*.jsonl"))

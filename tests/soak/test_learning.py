@@ -86,3 +86,12 @@ def test_the_code_example_learns_against_unit_tests_in_the_sandbox(tmp_path):
     run, _ = measured_launch(CONFIGS / "code.toml", tmp_path / "run")
     assert run.summary["improvement"]["ci95"][0] > 0
     assert max(line["error_rate"] for line in run.metrics) == 0
+
+
+def test_sft_and_then_rl_each_gain(tmp_path):
+    run, _ = measured_launch(CONFIGS / "sft-then-rl.toml", tmp_path / "run")
+    report = (run.path / "report.md").read_text()
+    for stage in run.summary["stages"][:2]:
+        assert stage["improvement"]["ci95"][0] > 0
+        assert f"| {stage['improvement']['delta']:+.3f} |" in report
+    assert (run.path / "exports/export/README.md").exists()

@@ -93,4 +93,6 @@ def test_loss_and_gradient_are_those_of_transformers_on_masked_labels(architectu
     trainer = SupervisedTrainer(tiny.model(architecture), TrainingConfig(micro_batch_tokens=budget))
     assert trainer.loss(rows) == pytest.approx(loss.item(), rel=1e-5)
     metrics = trainer.step(rows, 1)
-    assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx((loss.item(), norm), rel=1e-4)
+    assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx(
+        (loss.item(), norm.item()), rel=1e-4
+    )

@@ -43,7 +43,7 @@ def gradients(groups, architecture="llama", drift=True, algorithm=None, **traini
         return 1.0
 
     move()
-    trainer._optimizer.update = update
+    trainer.optimizer.update = update
     metrics = trainer.step(copy.deepcopy(groups), step=1)
     return torch.stack(seen), metrics
 
@@ -189,7 +189,7 @@ def test_an_update_is_skipped_and_counted(groups, cause):
 
 def test_updates_smaller_than_the_rounding_of_bfloat16_add_up():
     weight = torch.ones(4, 4, dtype=torch.bfloat16, requires_grad=True)
-    optimizer = Optimizer([weight], TrainingConfig(learning_rate=1e-3, schedule="constant"))
+    optimizer = Optimizer({"w": weight}, TrainingConfig(learning_rate=1e-3, schedule="constant"))
     for _ in range(100):
         weight.sum().backward()
         optimizer.update(step=1)
@@ -199,7 +199,7 @@ def test_updates_smaller_than_the_rounding_of_bfloat16_add_up():
 @pytest.mark.parametrize(("limit", "applied"), [(1.0, 1.0), (0.0, 50.0), (80.0, 50.0)])
 def test_the_norm_is_reported_before_clipping(limit, applied):
     weight = torch.zeros(2, requires_grad=True)
-    optimizer, norms = Optimizer([weight], TrainingConfig(max_grad_norm=limit)), []
+    optimizer, norms = Optimizer({"w": weight}, TrainingConfig(max_grad_norm=limit)), []
     optimizer._adamw.register_step_pre_hook(lambda *_: norms.append(weight.grad.norm().item()))
     weight.grad = torch.tensor([30.0, 40.0])
     assert optimizer.update(step=1) == pytest.approx(50)
