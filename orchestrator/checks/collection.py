@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.checks.verdict import Verdict, judge
-from orchestrator.config.diagnostics import Diagnostic, Place
+from orchestrator.config.diagnostics import ConfigError, Diagnostic, Place
 from orchestrator.config.fields import all_keys
 from orchestrator.errors import nearest
 
 OTHER_TOOLS = frozenset({"pyproject.toml", "Cargo.toml", "ruff.toml", "uv.toml", "taplo.toml"})
 # A run folder's config is a record, and a virtual environment's files are not the user's.
-FOREIGN_FOLDER_MARKS = frozenset({"run.json", "pyvenv.cfg"})
+FOREIGN_FOLDER_MARKS = frozenset({"run.json", "sweep.json", "pyvenv.cfg"})
 
 
 class Validation(NamedTuple):
@@ -30,7 +30,7 @@ def validate(paths: Sequence[Path], overrides: Sequence[str], strict: bool) -> V
         configs = 0
         for file in _toml_files(path) if is_folder else [path]:
             identity = os.path.realpath(file)
-            verdict = verdicts.get(identity) or judge(file, overrides, "validate")
+            verdict = verdicts.get(identity) or _judge(file, overrides)
             if is_folder and _is_another_tools(verdict):
                 diagnostics.append(_skipped(file, "it has no key that a config has"))
             else:
@@ -53,6 +53,19 @@ def validate(paths: Sequence[Path], overrides: Sequence[str], strict: bool) -> V
             for each in diagnostics
         ]
     return Validation(len(verdicts), list(dict.fromkeys(diagnostics)))
+
+
+def _judge(file: Path, overrides: Sequence[str]) -> Verdict:
+    verdict = judge(file, overrides, "validate")
+    if not verdict.draft or not verdict.is_sweep:
+        return verdict
+    from orchestrator.checks.sweeps import judge_trials, read_sweep
+
+    try:
+        _, diagnostics = judge_trials(read_sweep(verdict.draft.document, overrides), "validate")
+    except ConfigError as error:
+        diagnostics = list(error.diagnostics)
+    return replace(verdict, diagnostics=diagnostics)
 
 
 def _toml_files(folder: Path) -> Iterator[Path]:

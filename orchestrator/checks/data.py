@@ -1,6 +1,7 @@
 """What can be known of a config's data without a model, the network or the user's code."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from orchestrator.checks.data_scan import Demands, Scan, scan_file, scan_tasks
 from orchestrator.checks.data_sets import Selection, overlaps, too_few
 from orchestrator.config.data import HubData
 from orchestrator.config.environment import DatasetConfig, GeneratedConfig, PromptedConfig
-from orchestrator.config.evaluation import EvaluationSet
+from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
 from orchestrator.config.stages import SftStage
@@ -78,8 +79,7 @@ class _Surveyor:
         if train:
             self._trained.append(train)
         if held_out:
-            instances = self._config.evaluation.instances
-            self._evaluate(held_out, config.label, "evaluation.instances", instances)
+            self._evaluate(held_out, config.label, "evaluation", self._config.evaluation)
 
     def named_set(self, key: str, config: EvaluationSet) -> None:
         first = next(iter(self._config.environment), None)
@@ -87,9 +87,7 @@ class _Surveyor:
         if not owners["graders"].graders:
             self._add(Finding(key, NO_GRADERS, related=(f"{key}.graders", "environment.0")))
         if tasks := self.read(f"{key}.data", config.data, self._usage(key, owners, config)):
-            is_own = config.instances != self._config.evaluation.instances
-            instances_key = f"{key if is_own else 'evaluation'}.instances"
-            self._evaluate(tasks, config.name, instances_key, config.instances)
+            self._evaluate(tasks, config.name, key, config)
 
     def demonstrations(self, key: str, stage: SftStage) -> None:
         usage = Usage(Demands(is_demonstration=True))
@@ -194,11 +192,19 @@ class _Surveyor:
             self._add(too_few(f"{key}.held_out", wanted, config.label, count, related))
         return _sides(key, whole.source, sides, identity, (*related, f"{key}.held_out"))
 
-    def _evaluate(self, tasks: Selection, name: str, key: str, instances: int | None) -> None:
-        self._evaluated.append((tasks, instances))
-        count = self._rows.get(tasks.key)
-        if instances and count and instances > count:
-            self._add(too_few(key, instances, name, count, tasks.related))
+    def _evaluate(self, tasks: Selection, name: str, key: str, measurement: Measurement) -> None:
+        def key_of(setting: str) -> str:
+            is_own = getattr(measurement, setting) != getattr(self._config.evaluation, setting)
+            return f"{key if is_own else 'evaluation'}.{setting}"
+
+        skip, instances, count = measurement.skip, measurement.instances, self._rows.get(tasks.key)
+        rest = replace(tasks, indices=tasks.indices[skip:], identity=(tasks.identity, skip))
+        self._evaluated.append((rest, instances))
+        if count and skip >= count:
+            message = f"leaves none of the {count:,} tasks of `{name}`; lower it"
+            self._add(Finding(key_of("skip"), message, related=tasks.related))
+        elif instances and count and instances > count - skip:
+            self._add(too_few(key_of("instances"), instances, name, count - skip, tasks.related))
 
     def _report(self, source: Source) -> Source:
         if source.usage.demands.is_demonstration:

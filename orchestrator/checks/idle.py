@@ -8,18 +8,29 @@ from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
 from orchestrator.config.staged import Staged
+from orchestrator.planning.yardsticks import name_sets
 
 USUAL_ROUNDS = AlgorithmConfig.model_fields["max_sampling_rounds"].default
 
 
 def idle_gates(config: Config, trains: bool) -> Iterator[Finding]:
+    key = "evaluation.gate.min_improvement"
     for view in config.views:
-        gate, judged = view.config.evaluation.gate, [view] if view.name else config.staged
-        is_trained = trains and any(each.trains for each in judged)
-        if gate and gate.min_improvement is not None and not is_trained:
+        gate = view.config.evaluation.gate
+        if not gate or gate.min_improvement is None or (trains and view.trains):
+            continue
+        trained = [each for each in config.staged[: view.number] if each.trains and trains]
+        if not trained:
             message = "is not judged, since nothing is trained; use `min_reward`"
-            key = "evaluation.gate.min_improvement"
             yield view.located(Finding(key, message, "warning", related=("environment",)))
+        elif view.name:
+            names = name_sets(config)
+            own = names[view.name].get(gate.set or next(iter(names[view.name]), ""))
+            if not any(own in names[name].values() for name in ("", *(t.name for t in trained))):
+                message = (
+                    "needs an earlier score, and only this stage has its set; use `min_reward`"
+                )
+                yield view.located(Finding(key, message, related=("environment",)))
 
 
 def idle_settings(view: Staged[Config], trains: bool) -> Iterator[Finding]:

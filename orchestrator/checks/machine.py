@@ -3,6 +3,7 @@
 import os
 import subprocess
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from orchestrator.config.placement import ComputeConfig
@@ -30,8 +31,30 @@ def memory_bytes() -> int | None:
 
 
 def gpus() -> list[Device]:
+    return list(_visible_gpus().values())
+
+
+def gpu_ids() -> list[str]:
+    """As `CUDA_VISIBLE_DEVICES` takes them."""
+    return list(_visible_gpus())
+
+
+def _visible_gpus() -> dict[str, Device]:
     """The NVIDIA GPUs that `CUDA_VISIBLE_DEVICES` leaves, in its order."""
-    found: dict[tuple[str, str], Device] = {}
+    found, visible = _all_gpus(os.environ.get("PATH")), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return {uuid: device for (_, uuid), device in found.items()}
+    return {
+        wanted: device
+        for wanted in map(str.strip, visible.split(","))
+        for (index, uuid), device in found.items()
+        if wanted == index or (wanted.startswith("GPU-") and uuid.startswith(wanted))
+    }
+
+
+@cache
+def _all_gpus(search_path: str | None) -> dict[tuple[str, str], Device]:
+    found = {}
     with suppress(OSError, subprocess.SubprocessError):
         listing = subprocess.check_output(
             QUERY, text=True, stderr=subprocess.DEVNULL, timeout=QUERY_DEADLINE_S
@@ -40,12 +63,4 @@ def gpus() -> list[Device]:
             with suppress(ValueError):
                 index, uuid, mib, name = (part.strip() for part in line.split(",", 3))
                 found[index, uuid] = Device(name, True, int(mib) * 2**20 if mib.isdigit() else None)
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return list(found.values())
-    return [
-        device
-        for wanted in map(str.strip, visible.split(","))
-        for (index, uuid), device in found.items()
-        if wanted == index or (wanted.startswith("GPU-") and uuid.startswith(wanted))
-    ]
+    return found

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,9 @@ def model_json(model: ModelConfig, may_download: bool) -> dict[str, Any]:
         raise BrokenModelError(f"`{location}` is neither a folder nor a hub id such as org/name")
     file = _in_cache(location, str(revision or "main"))
     if file is None and may_download:
-        file = _download(location, revision)
+        if isinstance(fetched := _download(location, revision), UnknownModelError):
+            raise fetched
+        file = fetched
     if file is None:
         raise UnknownModelError(f"{location} is not in the local cache (`rlrun plan` fetches it)")
     return _read(file)
@@ -66,7 +69,9 @@ def _in_cache(hub_id: str, revision: str) -> Path | None:
         return None
 
 
-def _download(hub_id: str, revision: str | None) -> Path:
+@cache
+def _download(hub_id: str, revision: str | None) -> Path | UnknownModelError:
+    """A failure is remembered too, or each trial of a sweep would wait for it."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils.logging import set_verbosity
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -78,9 +83,9 @@ def _download(hub_id: str, revision: str | None) -> Path:
             hf_hub_download(hub_id, "config.json", revision=revision, etag_timeout=HUB_DEADLINE_S)
         )
     except Exception as error:
-        raise UnknownModelError(
+        return UnknownModelError(
             f"the hub did not give the config.json of {hub_id} ({type(error).__name__})"
-        ) from None
+        )
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -31,6 +31,10 @@ class Verdict:
     trains: bool = True
     """Whether the stages are to run, rather than an evaluation alone."""
 
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.draft and "sweep" in self.draft.document.data)
+
 
 def judge(path: Path, overrides: Sequence[str], command: str) -> Verdict:
     """`validate` asks nothing of the network or of this machine; the other commands do."""
@@ -39,6 +43,9 @@ def judge(path: Path, overrides: Sequence[str], command: str) -> Verdict:
     except ConfigError as error:
         return Verdict(list(error.diagnostics))
     config = draft.config
+    if command == "launch" and "sweep" in draft.document.data:
+        message = "makes many runs; use `rlrun sweep`, or launch one with --set sweep="
+        return Verdict([draft.document.diagnose(Finding("sweep", message))], draft)
     if config is None:
         return Verdict(draft.diagnostics(), draft)
     trains = is_for_training(config)

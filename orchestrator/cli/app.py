@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import operating, running
+from orchestrator.cli import operating, running, sweeping
 from orchestrator.cli.diagnostics import Format, show, show_validation
 from orchestrator.cli.exits import BAD_INPUT, RUN_FAILED, exit_codes
 from orchestrator.cli.options import ConfigPath, Overrides
@@ -20,6 +20,7 @@ from orchestrator.config.starters import starters, write_starter
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(running.commands)
+app.add_typer(sweeping.commands)
 app.add_typer(operating.commands)
 
 
@@ -90,6 +91,9 @@ def plan(
     from orchestrator.cli.plans import plan_lines
 
     verdict = judge(config, overrides or (), "plan")
+    if verdict.is_sweep:
+        sweeping.show_sweep_plan(config, list(overrides or ()), as_json)
+        return
     _, planned = accept(verdict)
     if as_json:
         typer.echo(json.dumps(planned.to_json(), indent=2))

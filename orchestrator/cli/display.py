@@ -54,25 +54,29 @@ class StatusLine:
 
 
 @contextmanager
-def showing_progress() -> Iterator[Progress]:
-    progress = Progress()
-    is_terminal = sys.stderr.isatty()
-    console = StderrConsole(file=sys.stderr, force_terminal=is_terminal)
+def showing_log() -> Iterator[Console]:
+    console = StderrConsole(file=sys.stderr, force_terminal=sys.stderr.isatty())
     handler = LineHandler(console)
     package = logging.getLogger("orchestrator")
     package.setLevel(logging.INFO)
     package.addHandler(handler)
     package.propagate = False  # or a user's logging.basicConfig() would repeat every line
-    live = Live(StatusLine(progress), console=console, transient=True)
     try:
-        with stdout_reserved():
-            if is_terminal:
-                live.start()
-            try:
-                yield progress
-            finally:
-                with suppress(OSError):  # the terminal was closed
-                    live.stop()
+        yield console
     finally:
         package.removeHandler(handler)
         package.propagate = True
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    progress = Progress()
+    with showing_log() as console, stdout_reserved():
+        live = Live(StatusLine(progress), console=console, transient=True)
+        if console.is_terminal:
+            live.start()
+        try:
+            yield progress
+        finally:
+            with suppress(OSError):  # the terminal was closed
+                live.stop()

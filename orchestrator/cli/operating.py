@@ -1,7 +1,6 @@
 """The commands that look at a run, or stop it."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -30,14 +29,15 @@ def status(
     from orchestrator.store.layout import RUN_FILE, RUNS
     from orchestrator.store.run_folder import RunFolder
 
-    rows = [] if run and os.path.exists(run / RUN_FILE) else statuses_under(run or RUNS)  # noqa: PTH110
-    found = run_status(RunFolder.open(run)) if run and not rows else None
+    is_parent = run is None or (run.is_dir() and not (run / RUN_FILE).exists())
+    rows = statuses_under(run or RUNS) if is_parent else []
+    found = run_status(RunFolder.open(run)) if run and not is_parent else None
     if as_json:
         typer.echo(json.dumps(found or rows, indent=2))
     elif found or rows:
         say("\n".join(detail_lines(found) if found else table_lines(rows)))
     else:
-        say(f"There are no runs in {RUNS}/", err=True)
+        say(f"There are no runs in {run or RUNS}/", err=True)
 
 
 @commands.command()
@@ -66,8 +66,9 @@ def stop(
     """Make a run save a checkpoint and end. It can be resumed."""
     from orchestrator.execution import control
     from orchestrator.store.run_folder import RunFolder
+    from orchestrator.store.sweep_folder import SweepFolder
 
-    folder = RunFolder.open(run)
+    folder = SweepFolder.find(run) or RunFolder.open(run)
     outcome = "has ended" if control.stop(folder, timeout, now) else "was not running"
     say(f"{folder.path} {outcome}; its status is {folder.status()}")
 

@@ -37,10 +37,14 @@ def resume(
     ] = False,
     detach: Detach = False,
     lock_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+    parent: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Go on with a run from its newest checkpoint, or extend it with --set training.steps=N."""
     from orchestrator.execution.resume import reopened
+    from orchestrator.processes.parent import end_with_parent
 
+    if parent:
+        end_with_parent(parent)
     _carry_out(reopened(run, overrides or (), force, lock_fd), detach)
 
 
@@ -73,14 +77,14 @@ def _new_run(
 
 def _carry_out(opening: AbstractContextManager["Run"], in_background: bool) -> None:
     from orchestrator.cli.display import showing_progress
-    from orchestrator.execution.control import detach
+    from orchestrator.execution.control import hand_over
     from orchestrator.execution.launch import carry_out
     from orchestrator.reporting.wording import result_lines
 
     summary = None
     with showing_progress() as progress, opening as run:
         if in_background and not run.is_done:
-            detach(run.folder)
+            hand_over(run.folder)
         else:
             summary = carry_out(run, progress)
     if summary is None:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from orchestrator.cli.terminal import columns
 from orchestrator.reporting.wording import improvement_line, number, score_line
 
 KILLED = (
@@ -27,6 +28,7 @@ def detail_lines(run: Status) -> Iterator[str]:
         "reward": run["reward_mean"] is not None and f"{run['reward_mean']:.3f} in the last step",
         "evaluation": run["evaluation"] and score_line(run["evaluation"]),
         "result": run["improvement"] and improvement_line(run["improvement"]),
+        "gate": run["gate"] and ("; ".join(run["gate"]["failures"]) or "passed"),
         "checkpoint": run["checkpoint"],
         "cause": KILLED if run["status"] == "killed" else run["error"],
         "to go on": can_resume and f"rlrun resume {shlex.quote(run['path'])}",
@@ -34,17 +36,15 @@ def detail_lines(run: Status) -> Iterator[str]:
     yield from (f"  {label:12}{value}" for label, value in facts.items() if value)
 
 
-def table_lines(runs: list[Status]) -> Iterator[str]:
-    rows = [("RUN", "STATUS", "JOB", "STEPS", "REWARD", "CHANGE", "STARTED"), *map(_cells, runs)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+def table_lines(runs: list[Status]) -> list[str]:
+    heading = ("RUN", "STATUS", "JOB", "STEPS", "REWARD", "CHANGE", "STARTED")
+    return columns([heading, *map(_cells, runs)])
 
 
 def _cells(run: Status) -> tuple[str, ...]:
     return (
-        " ".join(os.path.relpath(run["path"]).split()),
-        run["status"],
+        os.path.relpath(run["path"]),
+        "failed its gate" if run.get("gate") and not run["gate"]["passed"] else run["status"],
         run.get("job") or "-",
         _steps(run) or "-",
         number(run.get("reward_mean")),

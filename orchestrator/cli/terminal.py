@@ -1,6 +1,7 @@
 """Prints results and messages."""
 
 import re
+from collections.abc import Sequence
 
 import typer
 
@@ -14,3 +15,10 @@ def printable(text: str) -> str:
 
 def say(text: object, err: bool = False) -> None:
     typer.echo(printable(str(text)), err=err)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Each cell is kept to one line."""
+    cells = [[printable(" ".join(cell.split())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -91,6 +91,9 @@ class Document:
             is_left_out=not is_written,
         )
 
+    def place(self, parts: Parts) -> Place:
+        return self._locate(parts)[0]
+
     def relabelled_preset(self) -> str | None:
         """The preset whose every part is spelled out, as in a run's own config, where a later
         file or `--set` changes nothing but the name."""

@@ -1,4 +1,4 @@
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from orchestrator.config.data import DataSource
 from orchestrator.config.graders import Graders
@@ -11,6 +11,8 @@ class Measurement(Section):
 
     instances: PositiveInt | None = None
     """The first so many tasks. Left out: all."""
+    skip: NonNegativeInt = 0
+    """Tasks to pass over before those."""
     samples: PositiveInt = 1
     """Rollouts of each task. More than one needs a temperature above 0."""
     temperature: NonNegativeFloat = 0.0

@@ -12,7 +12,7 @@ from orchestrator.config.keys import Parts, descend, join_key
 from orchestrator.errors import did_you_mean, nearest
 
 # Names that are reserved for features to come, and so are no typos.
-RESERVED_KEYS = frozenset({"sweep", "tools"})
+RESERVED_KEYS = frozenset({"tools"})
 RESERVED_KINDS = frozenset(
     {"python", "wordle", "sokoban", "shell", "synth_env", "verifiers", "openenv"}
 )  # fmt: skip

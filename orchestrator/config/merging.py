@@ -26,7 +26,7 @@ def overrides_of(stage: Any) -> dict[str, Any]:
 
 def stage_document(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """The run as one stage sees it."""
-    base = _without(run, "stages")
+    base = _without(run, "stages", "sweep")
     if "evaluation" in base:
         base["evaluation"] = _without(base["evaluation"], "gate")
     if isinstance(base.get("environment"), list) and len(base["environment"]) == 1:

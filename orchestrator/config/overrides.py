@@ -3,20 +3,47 @@
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
+import tomli_w
+
 from orchestrator.config.diagnostics import COMMAND_LINE, ConfigError, Diagnostic, Place
 from orchestrator.config.files import LimitError, sourced
 from orchestrator.config.keys import Parts, descend, join_key, split_key
+from orchestrator.config.merging import merge
 from orchestrator.config.syntax import parse
+
+
+class Given(str):
+    """An override from a file. Its value needs no parsing, and its paths know their folder."""
+
+    key: str
+    value: Any
+    place: Place
+
+    def __new__(cls, key: str, value: Any, place: Place) -> Self:
+        given = super().__new__(cls, f"{key}={_inline(value)}")
+        given.key, given.value, given.place = key, value, place
+        return given
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_inline(k)} = {_inline(v)}' for k, v in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    return tomli_w.dumps({"v": value}).removeprefix("v = ").removesuffix("\n")
 
 
 class Override(NamedTuple):
     text: str
     parts: Parts
     value: Any
+    written_at: Place | None = None
 
     @classmethod
     def read(cls, text: str) -> Self:
         """The value is TOML if it reads as TOML, and otherwise text. None removes the key."""
+        if isinstance(text, Given):
+            return cls(text, split_key(text.key), merge(None, text.value), text.place)
         key, equals, written = text.partition("=")
         override = cls(text, split_key(key), written)
         if not equals or not override.parts:
@@ -37,7 +64,7 @@ class Override(NamedTuple):
 
     @property
     def place(self) -> Place:
-        return Place(COMMAND_LINE, None, self.text)
+        return self.written_at or Place(COMMAND_LINE, None, self.text)
 
     def apply(self, document: dict[str, Any]) -> "Override":
         """Makes tables on the way; a number picks an item of a list. The result has the key as
@@ -67,7 +94,7 @@ class Override(NamedTuple):
                 node[key] = self.value
             else:
                 node = node[key] if isinstance(node, list) else node.setdefault(key, {})
-        return Override(self.text, (*spelled, *parts[len(spelled) :]), self.value)
+        return self._replace(parts=(*spelled, *parts[len(spelled) :]))
 
     def _refuse(self, message: str) -> NoReturn:
         raise ConfigError([Diagnostic(self.place, join_key(self.parts), message)])

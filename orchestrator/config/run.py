@@ -17,6 +17,7 @@ from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.config.section import Section, Text, left_out
 from orchestrator.config.staged import Staged
 from orchestrator.config.stages import EvaluateStage, RlStage, SftStage, Stage
+from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.training import TrainingConfig
 
 GSPO_UPDATES_PER_STEP = 4
@@ -43,6 +44,7 @@ class GradingConfig(Section):
     topology: TopologyConfig = left_out()
     stages: Annotated[list[Stage], Field(max_length=MAX_STAGES)] = []
     """What runs, in order, each from the weights of the one before. Left out: one stage of RL."""
+    sweep: SweepConfig | None = None
     tags: dict[str, str | bool | int | float] = {}
     """Your own labels, which are copied into the summary."""
     _staged: list[Staged[Self]] | None = None

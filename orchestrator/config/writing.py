@@ -13,7 +13,7 @@ def to_toml(config: Config) -> str:
 
 def to_document(config: Config) -> dict[str, Any]:
     """The config with every default and path resolved. It loads back to the same settings."""
-    document = config.model_dump(exclude_none=True, exclude={"stages"})
+    document = config.model_dump(exclude_none=True, exclude={"stages", "sweep"})
     stages = [_stage(each, document) for each in config.staged if config.stages]
     if len(document["environment"]) == 1:
         (document["environment"],) = document["environment"]

@@ -28,7 +28,7 @@ class HeldOutSet:
 
     @property
     def tasks(self) -> Sequence[Task]:
-        return self.environment.eval_tasks[: self.measurement.instances]
+        return self.environment.eval_tasks[self.measurement.skip :][: self.measurement.instances]
 
 
 def build_environment(config: EnvironmentConfig, sandboxes: Sandboxes) -> Environment:

@@ -66,8 +66,14 @@ def demonstration(task: Task) -> list[Message]:
         raise RowError(
             task, "`messages` is not a list of messages; give each `role` and `content` as text"
         )
-    replies = [message for message in messages if is_learned(message)]
-    if not any(_is_call(reply) or reply["content"].strip() for reply in replies):
+    for message in messages:
+        if message["role"] != "assistant" == message["role"].strip().lower():
+            raise RowError(
+                task, f"the role `{message['role']}` would not be learned; write `assistant`"
+            )
+        if message.get("weight") not in (None, 0, 1):
+            raise RowError(task, f"a message's `weight` is 0 or 1, not {message['weight']!r:.40}")
+    if not any(map(is_learned, messages)):
         raise RowError(task, "`messages` has no reply of the assistant to learn from; add one")
     if not opening_of(messages):
         raise RowError(task, "`messages` starts with the assistant's; put a prompt before it")
@@ -75,7 +81,9 @@ def demonstration(task: Task) -> list[Message]:
 
 
 def is_learned(message: Message) -> bool:
-    return bool(message["role"] == "assistant" and message.get("weight") != 0)
+    """An empty reply would teach the model to say nothing."""
+    is_reply = message["role"] == "assistant" and (_is_call(message) or message["content"].strip())
+    return bool(is_reply) and message.get("weight") != 0
 
 
 def opening_of(messages: list[Message]) -> list[Message]:

@@ -1,7 +1,6 @@
 """What differs from when a run last ran, and whether it may go on all the same."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
@@ -9,16 +8,17 @@ from typing import Any, NamedTuple
 
 from orchestrator.config.keys import join_key, leaves
 from orchestrator.config.run import Config
-from orchestrator.config.staged import Staged
-from orchestrator.config.stages import SftStage
 from orchestrator.config.writing import to_document
 from orchestrator.errors import InputError
+from orchestrator.execution.obstacles import broken_stages, length, moved_splits
+from orchestrator.planning.yardsticks import definitions, name_sets
 from orchestrator.store import files
 from orchestrator.store.inputs import input_files, model_hash
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.wording import counted
 
 MAX_SHOWN = 30
+# These change no result.
+FREE_KEYS = ("stall_timeout_s", "max_restarts", "checkpoint_every", "keep_checkpoints")
 FORCE = "Undo that, launch a new run, or pass --force to go on with it"
 
 
@@ -26,6 +26,8 @@ class Changes(NamedTuple):
     lines: list[str]
     extended: list[str]
     """The stages that are now longer."""
+    alters_sets: bool
+    """Whether scores from before can no longer be compared with those to come."""
 
 
 def review_changes(
@@ -35,60 +37,41 @@ def review_changes(
     old, new = dict(leaves(to_document(before))), dict(leaves(to_document(after)))
     keys = [key for key in old | new if old.get(key) != new.get(key)]
     settings = [f"{join_key(k)}: {_shown(old.get(k))} -> {_shown(new.get(k))}" for k in keys]
-    inputs = list(_changed_files(after, hashes, folder))
+    inputs = dict(_changed_files(after, hashes, folder))
     pairs = list(zip(before.staged, after.staged, strict=False))
-    growth = {late.name: _length(late) - _length(early) for early, late in pairs if late.trains}
-    lines = settings + inputs
+    growth = {late.name: length(late) - length(early) for early, late in pairs if late.trains}
+    lines = settings + [f"{path}: {how}" for path, how in inputs.items()]
 
-    if obstacle := next(_obstacles(before, after, growth, folder), None):
-        raise _refusal(lines, obstacle)
+    obstacles = (
+        *broken_stages(before, after, growth, folder),
+        *moved_splits(pairs, hashes, folder),
+    )
+    if obstacles:
+        raise _refusal(lines, obstacles[0])
     lengths = [key for key in keys if key[-2:] == ("training", "steps") or key[2:] == ("epochs",)]
-    is_extension = lengths == keys and not inputs and min(growth.values(), default=0) >= 0
-    if not is_extension and not force:
+    others = [k for k in keys if k not in lengths and k[-1] not in FREE_KEYS and k[0] != "tracking"]
+    if lengths and not others and not any(growth.values()):
+        raise _refusal(lines, "That makes no stage longer: each has its own `steps` or `epochs`")
+    if (others or inputs or min(growth.values(), default=0) < 0) and not force:
         raise _refusal(lines, FORCE)
-    return Changes(lines, [name for name, more in growth.items() if more > 0])
+    old_sets, new_sets = _sets(before), _sets(after)
+    alters_sets = any(
+        new_sets.get(name) != definition
+        or any(repr(path)[1:-1] in repr(definition) for path in inputs)
+        for name, definition in old_sets.items()
+    )
+    return Changes(lines, [name for name, more in growth.items() if more > 0], alters_sets)
 
 
-def _obstacles(
-    before: Config, after: Config, growth: dict[str, int], folder: RunFolder
-) -> Iterator[str]:
-    """The changes that what has been trained so far could not survive."""
-    steps = Counter(line["stage"] for line in folder.results.metrics())
-    if not steps and not folder.results.evaluations():
-        return
-    is_same_folder = model_hash(after.model.base) == folder.run()["model_hash"]
-    is_same_name = after.model.base == before.model.base or folder.run()["model_hash"]
-    if not (is_same_folder and is_same_name) or after.model.revision != before.model.revision:
-        yield "A run can't go on from another model; launch a new one"
-    last = max((n for n, each in enumerate(before.staged) if steps[each.name]), default=-1)
-    for number, (early, late) in enumerate(zip_longest(before.staged[: last + 1], after.staged)):
-        if early is None or not (early.trains or (late and late.trains)):
-            continue
-        name = early.name
-        if late is None or (late.name, late.stage.kind) != (name, early.stage.kind):
-            yield f"The stages up to `{before.staged[last].name}` have run, so they must stay"
-        elif late.config.model.lora != early.config.model.lora:
-            yield f"`{name}` has begun, so its model.lora can't change"
-        elif late.config.model.dtype != early.config.model.dtype:
-            yield f"`{name}` has begun, so its model.dtype can't change"
-        elif growth[name] > 0 and number < last:
-            yield (
-                f"`{name}` can't be extended, since a later stage has trained on from its weights. "
-                f"To extend that one alone, use --set stages.{last}.training.steps=N"
-            )
-        elif growth[name] < 0 and (_counts_epochs(late) or _length(late) < steps[name]):
-            yield f"`{name}` can't be cut short: it has done {counted(steps[name], 'step')}"
+def _sets(config: Config) -> dict[str, Any]:
+    names = name_sets(config)
+    views = ((names[view.name], definitions(view.config)) for view in config.views)
+    return {own[label]: definition for own, found in views for label, definition in found}
 
 
-def _counts_epochs(staged: Staged[Config]) -> bool:
-    return isinstance(staged.stage, SftStage) and staged.stage.epochs is not None
-
-
-def _length(staged: Staged[Config]) -> int:
-    return getattr(staged.stage, "epochs", None) or staged.config.training.steps
-
-
-def _changed_files(config: Config, hashes: dict[str, str], folder: RunFolder) -> Iterator[str]:
+def _changed_files(
+    config: Config, hashes: dict[str, str], folder: RunFolder
+) -> Iterator[tuple[str, str]]:
     for file in input_files(config):
         was = hashes.get(str(file))
         if was and file.is_file() and (checksum := files.sha256(file)) != was:
@@ -96,9 +79,9 @@ def _changed_files(config: Config, hashes: dict[str, str], folder: RunFolder) ->
             if folder.snapshots.has(was):
                 copy = folder.snapshots.path(was)
                 detail = f"{_first_difference(copy, file)}; the old file is {copy}"
-            yield f"{file}: {detail}"
+            yield str(file), detail
     if model_hash(config.model.base) != folder.run()["model_hash"]:
-        yield f"{config.model.base}: these are not the model's files that the run began with"
+        yield config.model.base, "these are not the model's files that the run began with"
 
 
 def _first_difference(old: Path, new: Path) -> str:

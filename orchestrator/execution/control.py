@@ -6,23 +6,29 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.sweep_folder import SweepFolder
 
 POLL_S = 0.05
 
 
-def detach(folder: RunFolder) -> None:
-    """The new process inherits the lock, so the run is never without an owner."""
+def hand_over(
+    folder: RunFolder, options: Sequence[str] = (), environment: dict[str, str] | None = None
+) -> subprocess.Popen[bytes]:
+    """Carries the run out in the background. That process inherits the lock, so the run is
+    never without an owner."""
     lock = folder.lock.descriptor
     assert lock
     command = [sys.executable, "-P", "-m", "orchestrator", "resume", str(folder.path)]
     folder.console.parent.mkdir(exist_ok=True)
     with folder.console.open("ab") as console:
         process = subprocess.Popen(
-            [*command, f"--lock-fd={lock}"],
+            [*command, f"--lock-fd={lock}", *options],
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=console,
             stderr=console,
@@ -30,11 +36,12 @@ def detach(folder: RunFolder) -> None:
             start_new_session=True,
         )
     folder.lock.name_owner(process.pid)
+    return process
 
 
-def stop(folder: RunFolder, timeout_s: float, at_once: bool) -> bool:
+def stop(folder: RunFolder | SweepFolder, timeout_s: float, at_once: bool) -> bool:
     """Waits until the run has ended. False if it was not running."""
-    if (owner := folder.lock.owner()) is None:
+    if folder.status() != "running" or (owner := folder.lock.owner()) is None:
         return False
     if owner.pid is None or owner.host != socket.gethostname():
         raise InputError(f"{folder.path} is run by {owner}; stop it on that machine")
@@ -44,11 +51,23 @@ def stop(folder: RunFolder, timeout_s: float, at_once: bool) -> bool:
     except PermissionError:
         raise InputError(f"{folder.path} is run by {owner}, which is another user's") from None
     deadline = time.monotonic() + timeout_s
-    while folder.lock.owner() == owner:
+    while folder.lock.owner() == owner and _is_alive(owner.pid):
         if time.monotonic() > deadline:
             raise RunError(
                 f"{owner} has not ended within {timeout_s:g} s, and may still be saving; "
                 "`rlrun stop --now` ends it without a checkpoint"
             )
         time.sleep(POLL_S)
+    if isinstance(folder, RunFolder) and not at_once and folder.lock.try_acquire():
+        if folder.run()["status"] == "running":  # it had not got far enough to say so itself
+            folder.finish("interrupted", "stopped by SIGTERM")
+        folder.lock.release()
+    return True
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
     return True

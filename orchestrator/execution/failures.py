@@ -10,8 +10,8 @@ from orchestrator.errors import InputError, describe
 from orchestrator.progress import Progress
 
 MEMORY_REMEDIES = {
-    "training": "lower training.micro_batch_tokens, or turn on training.gradient_checkpointing "
-    "or model.lora",
+    "training": "lower training.micro_batch_tokens or turn on training.gradient_checkpointing "
+    "(a resume needs --force for that), or launch again with model.lora",
     "validating": "lower training.micro_batch_tokens",
     "loading weights": "choose a smaller model, model.lora or bfloat16",
 }

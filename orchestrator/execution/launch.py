@@ -44,14 +44,16 @@ def require_training_libraries() -> None:
 
 
 @contextmanager
-def new_run(config: Config, config_path: Path, plan: Plan, run_dir: Path | None) -> Iterator[Run]:
+def new_run(
+    config: Config, config_path: Path, plan: Plan, run_dir: Path | None, **fields: Any
+) -> Iterator[Run]:
     """Holds the lock of a folder from which the run can be carried out, here or by a resume."""
     require_training_libraries()
     folder = RunFolder.claim(config.name, run_dir)
     try:
         try:
             with explaining_writes(folder.path):
-                _set_up(folder, config, config_path, plan)
+                _set_up(folder, config, config_path, plan, fields)
         except BaseException:
             folder.discard()
             raise
@@ -60,8 +62,10 @@ def new_run(config: Config, config_path: Path, plan: Plan, run_dir: Path | None)
         folder.lock.release()
 
 
-def _set_up(folder: RunFolder, config: Config, config_path: Path, plan: Plan) -> None:
-    is_file = config_path.is_file()
+def _set_up(
+    folder: RunFolder, config: Config, config_path: Path, plan: Plan, fields: dict[str, Any]
+) -> None:
+    source = {"config_file_hash": files.sha256(config_path) if config_path.is_file() else None}
     folder.save_config(
         to_toml(config),
         name=config.name,
@@ -74,7 +78,7 @@ def _set_up(folder: RunFolder, config: Config, config_path: Path, plan: Plan) ->
         versions=versions(),
         git_commit=git_commit(config_path.absolute().parent),
         config_file=str(config_path.absolute()),
-        config_file_hash=files.sha256(config_path) if is_file else None,
+        **source | fields,
         **record_inputs(config, folder, earlier={}),
     )
     files.write_json(folder.plan, plan.to_json())
@@ -85,7 +89,7 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
     """The summary of a run that finished."""
     folder = run.folder
     if run.is_done:
-        log.info("the run has already finished; to extend it, raise training.steps with --set")
+        log.info("the run has already finished; to extend it, raise its steps or epochs with --set")
         return summarize(folder)
     try:
         with _logging_to(folder.log):
@@ -108,7 +112,8 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
             folder.discard()  # nothing was spent, and the corrected command needs the name
             raise
         with suppress(OSError), folder.log.open("ab") as file:
-            file.write(traceback.format_exc().encode(errors="backslashreplace"))
+            said = f"error: {error}\n" if isinstance(error, InputError) else traceback.format_exc()
+            file.write(said.encode(errors="backslashreplace"))
         reason = explain(error, progress, folder.path)
         _record_failure(folder, RunError(reason))
         if isinstance(error, InputError) and progress.stage == "preflight":

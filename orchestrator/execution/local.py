@@ -5,6 +5,7 @@ import logging
 import transformers
 
 from orchestrator.config.run import Config
+from orchestrator.execution.sharing import sharing
 from orchestrator.jobs import evaluate, export, preflight, rl, sft
 from orchestrator.jobs.outputs import is_finished, record_finished
 from orchestrator.jobs.workspace import Workspace
@@ -42,6 +43,8 @@ async def _run_jobs(workspace: Workspace) -> None:
                 continue
             log.info("%s: %s", job.name, job.description)
             folder.update_run(job=job.name)
-            await JOBS[job.kind](job, workspace.of_stage(job.stage))
-            record_finished(job, plan, folder)
+            async with sharing(job, plan, folder) as is_copied:
+                if not is_copied:
+                    await JOBS[job.kind](job, workspace.of_stage(job.stage))
+                    record_finished(job, plan, folder)
             release_memory()

@@ -1,8 +1,6 @@
 """Takes up a run from its folder."""
 
 import logging
-import os
-import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,7 +17,7 @@ from orchestrator.execution.launch import Run, require_training_libraries
 from orchestrator.execution.moves import follow_moves, overrides_for_moves
 from orchestrator.jobs.outputs import is_finished
 from orchestrator.store import files
-from orchestrator.store.inputs import find_moved, record_inputs
+from orchestrator.store.inputs import find_moved, record_inputs, restored_inputs
 from orchestrator.store.provenance import versions
 from orchestrator.store.run_folder import RunFolder, now
 
@@ -30,13 +28,18 @@ log = logging.getLogger(__name__)
 def reopened(
     path: Path, overrides: Sequence[str], force: bool, inherited_lock: int | None = None
 ) -> Iterator[Run]:
-    """Holds the folder's lock. A refusal leaves the run as it was."""
+    """Holds the folder's lock. If this refuses, the run is as it was."""
     folder = RunFolder.open(path)
     try:
         with explaining_writes(folder.path):
             folder.lock.acquire(inherited_lock)
             folder.tidy()
-            run = _take_up(folder, overrides, force, is_handed_over=bool(inherited_lock))
+            try:
+                run = _take_up(folder, overrides, force, is_handed_over=bool(inherited_lock))
+            except InputError as error:
+                if inherited_lock:  # nobody is watching
+                    folder.finish("failed", str(error))
+                raise
         yield run
     finally:
         folder.lock.release()
@@ -50,16 +53,37 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
         return Run(config, plan, folder)
 
     _warn_of_differences(folder)
-    before = Config.model_validate(follow_moves(tomllib.loads(folder.saved_config()), moves))
+    before = Config.model_validate(follow_moves(folder.settings(), moves))
     hashes = {moves.get(path, path): checksum for path, checksum in record["data_hashes"].items()}
     changes = review_changes(before, config, hashes, folder, force)
+    jobs = [job for job in plan.jobs if job.name in record["finished_jobs"]]
+    reopened_jobs = [
+        j for j in jobs if j.name in changes.extended or not is_finished(j, plan, folder)
+    ]
+    for job in reopened_jobs:
+        if job.trains and not folder.checkpoints(job.name).steps():
+            raise InputError(
+                f"`{job.name}` has finished, but to go on from it or to save its weights again "
+                f"takes its checkpoint, and {folder.checkpoints(job.name).folder} has none; "
+                "put that back, or launch a new run"
+            )
     is_concluded = record["status"] == "succeeded" and folder.report.exists() and not changes.lines
-    if is_concluded and all(is_finished(job, plan, folder) for job in plan.jobs):
+    if is_concluded and not reopened_jobs:
+        if not _is_readable(folder):
+            files.write_json(folder.plan, plan.to_json())
         return Run(config, plan, folder, is_done=True)
 
     require_training_libraries()
     for line in changes.lines:
         log.info("changed: %s", line)
+    if force and changes.lines:  # they may have more to measure, or to tell
+        folder.forget_jobs(job.name for job in plan.jobs if job.kind in ("evaluate", "export"))
+    if changes.alters_sets and folder.results.evaluations():
+        aside = folder.superseded / str(len(record["resumes"]) + 1)
+        log.warning(
+            "an evaluation set has changed, so all is measured anew; the old is in %s", aside
+        )
+        folder.results.set_evaluations_aside(aside)
     finished = folder.finished_jobs().items()
     folder.save_config(
         to_toml(config),
@@ -70,6 +94,7 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
         finished_jobs={name: job for name, job in finished if name not in changes.extended},
         resumes=[*record["resumes"], {"at": now(), "changes": changes.lines}],
         hub_hashes={} if force else record.get("hub_hashes", {}),
+        restored=restored_inputs(folder, moves),
         **record_inputs(config, folder, earlier=hashes),
     )
     # They tell of an end that is no longer the run's.
@@ -79,11 +104,17 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
     return Run(config, plan, folder)
 
 
+def _is_readable(folder: RunFolder) -> bool:
+    with suppress(InputError):
+        return bool(folder.planned()["jobs"])
+    return False
+
+
 def _warn_of_differences(folder: RunFolder) -> None:
     record = folder.run()
     source = Path(record["config_file"])
     with suppress(OSError, InputError):
-        if os.path.isfile(source) and files.sha256(source) != record["config_file_hash"]:  # noqa: PTH113
+        if (was := record["config_file_hash"]) and source.is_file() and files.sha256(source) != was:
             log.warning(
                 "%s has changed since the launch, but a resume goes by %s; edit that, or use --set",
                 source,

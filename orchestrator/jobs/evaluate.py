@@ -30,7 +30,7 @@ async def evaluate(job: Job, workspace: Workspace, player: Player, own_steps: in
     """The job's sets, but for those that these weights already have a score on. Training goes on
     past an evaluation in which every rollout fails."""
     results, seed = workspace.folder.results, workspace.config.seed
-    earlier = {each.name for each in workspace.plan.jobs if job in workspace.plan.after(each)}
+    earlier = workspace.plan.before(job)
     step = own_steps + sum(line["stage"] in earlier for line in results.metrics())
     done = {e["set"] for e in results.evaluations() if e["step"] == step and e["error_rate"] < 1}
     for held_out in workspace.held_out_sets:

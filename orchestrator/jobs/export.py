@@ -4,13 +4,11 @@ import logging
 
 import torch
 
-from orchestrator.heartbeat import writing_to
-from orchestrator.jobs.outputs import output_folder
+from orchestrator.jobs.outputs import new_output, output_folder
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.loading import merged, save_model
 from orchestrator.planning.plan import Job
 from orchestrator.reporting.markdown import render_model_card
-from orchestrator.store.files import atomically
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +18,9 @@ async def run(job: Job, workspace: Workspace) -> None:
     exact = torch.float32 if workspace.weights_of(job).is_adapter else workspace.dtype
     model = merged(workspace.load_weights(job, torch.device("cpu"), exact))
     workspace.progress.begin_activity("saving the weights")
-    output = output_folder(job, workspace.plan, workspace.folder)
-    with atomically(output) as draft, writing_to(draft):
+    with new_output(job, workspace.plan, workspace.folder) as draft:
         save_model(model.to(workspace.dtype), draft)
         workspace.chat.tokenizer.save_pretrained(draft)
         card = render_model_card(workspace.folder, workspace.run_config, job.name)
         (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
-    log.info("exported to %s", output)
+    log.info("exported to %s", output_folder(job, workspace.plan, workspace.folder))

@@ -1,5 +1,6 @@
 """Gets a stage's training onto disk, and back from it."""
 
+import json
 import logging
 import time
 from collections.abc import Iterator
@@ -8,20 +9,20 @@ from pathlib import Path
 
 from orchestrator.errors import InputError, describe
 from orchestrator.heartbeat import writing_to
-from orchestrator.jobs.outputs import output_folder
+from orchestrator.jobs.outputs import new_output
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.loading import Model, merged, restore_weights, save_model
 from orchestrator.planning.plan import Job
 from orchestrator.processes.signals import uninterrupted
 from orchestrator.reporting.stages import stage_histories
+from orchestrator.store import files
 from orchestrator.store.checkpoints import Position
-from orchestrator.store.files import atomically
 from orchestrator.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)
 
 USUAL_INTERVAL_S = 600.0
-OPTIMIZER = "optimizer/state.safetensors"
+OPTIMIZER, METRICS = "optimizer/state.safetensors", "history.json"
 
 
 class Keeper:
@@ -40,14 +41,19 @@ class Keeper:
         """Takes the model, the optimiser and the folder back to the newest whole checkpoint."""
         results, progress = self._workspace.folder.results, self._workspace.progress
         progress.begin_activity("loading weights")
-        recorded = [line["step"] for line in results.metrics(self._job.name)]
-        unbroken = sum(step == number for number, step in enumerate(recorded, start=1))
-        start = self._reached = self._saved = self._checkpoints.newest_whole(min(steps, unbroken))
+        recorded = results.metrics(self._job.name)
+        if recorded and (done := recorded[-1]["step"]) > steps:
+            raise InputError(
+                f"`{self._job.name}` has done {done} steps, and would now have {steps}"
+            )
+        start = self._reached = self._saved = self._checkpoints.newest_whole()
         if start.step:
             checkpoint = self._checkpoints.path(start.step)
             log.info("going on from %s", checkpoint)
             restore_weights(self._model, checkpoint)
             self._optimizer.load(checkpoint / OPTIMIZER)
+            lines = json.loads((checkpoint / METRICS).read_bytes())
+            results.replace_stage(self._job.name, lines, self._workspace.plan.before(self._job))
         elif recorded:
             log.info("%s has no whole checkpoint, so it starts again", self._job.name)
         if start.step < steps:
@@ -80,8 +86,7 @@ class Keeper:
             raise
         self._save_and_prune()  # so that the stage can be extended
         self._workspace.progress.begin_activity("saving the weights")
-        output = output_folder(self._job, self._workspace.plan, self._workspace.folder)
-        with atomically(output) as draft, writing_to(draft):
+        with new_output(self._job, self._workspace.plan, self._workspace.folder) as draft:
             self._write(self._model if self._job.saves_adapter else merged(self._model), draft)
 
     def _rewind(self, step: int) -> None:
@@ -124,6 +129,8 @@ class Keeper:
         with self._checkpoints.new(self._reached, seed) as draft, writing_to(draft):
             self._write(self._model, draft)
             self._optimizer.save(draft / OPTIMIZER)
+            lines = self._workspace.folder.results.metrics(self._job.name)
+            files.write_json(draft / METRICS, lines[: self._reached.step])
         self._saved, self._saved_at = self._reached, time.monotonic()
 
     def _write(self, model: Model, folder: Path) -> None:

@@ -1,8 +1,13 @@
 """What a job leaves in the run folder, and whether it is still there."""
 
 import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from orchestrator.heartbeat import writing_to
 from orchestrator.planning.plan import Job, Plan
 from orchestrator.store import files
 from orchestrator.store.run_folder import RunFolder, now
@@ -16,23 +21,48 @@ def output_folder(job: Job, plan: Plan, folder: RunFolder) -> Path:
     return folder.model if job == plan.training_jobs[-1] else folder.stages / job.name
 
 
-def record_finished(job: Job, plan: Plan, folder: RunFolder) -> None:
-    has_output = job.trains or job.kind == "export"
-    checksums = files.checksums(output_folder(job, plan, folder)) if has_output else {}
-    checksums.pop("README.md", None)  # a model card is there to be edited
-    folder.finish_job(job.name, finished_at=now(), files=checksums)
+@contextmanager
+def new_output(job: Job, plan: Plan, folder: RunFolder) -> Iterator[Path]:
+    """A folder to fill. What a user has added to the one that it replaces is kept."""
+    output = output_folder(job, plan, folder)
+    with files.atomically(output) as draft, writing_to(draft):
+        yield draft
+        for old in output.glob("*"):
+            is_ours = ".safetensors" in old.name or old.name == "adapter_config.json"
+            if not is_ours and not (draft / old.name).exists():
+                (shutil.copytree if old.is_dir() else shutil.copyfile)(old, draft / old.name)
+
+
+def record_finished(job: Job, plan: Plan, folder: RunFolder, **notes: str) -> None:
+    record: dict[str, Any] = {"finished_at": now(), "files": {}, **notes}
+    if job.trains or job.kind == "export":
+        output = output_folder(job, plan, folder)
+        # Of what is handed to the user, all but the weights are there to be edited.
+        record["files"] = files.checksums(
+            output, "*" if _is_interim(output, folder) else "*.safetensors"
+        )
+    if job.trains:
+        record["steps"] = len(folder.results.metrics(job.name))
+    folder.finish_job(job.name, **record)
 
 
 def is_finished(job: Job, plan: Plan, folder: RunFolder) -> bool:
     finished = folder.finished_jobs()
-    if job.name not in finished:
-        return False
-    if not (checksums := finished[job.name]["files"]):
-        return True
+    if (record := finished.get(job.name)) is None or not record["files"]:
+        return record is not None
+    if job.trains:
+        was_adapter = any(name.startswith("adapter_") for name in record["files"])
+        steps = len(folder.results.metrics(job.name))
+        if (was_adapter, record["steps"]) != (job.saves_adapter, steps):
+            return False
     output = output_folder(job, plan, folder)
     users = [each.name for each in plan.jobs if each.weights == job.name]
-    if output.parent == folder.stages and all(name in finished for name in users):
+    if _is_interim(output, folder) and all(name in finished for name in users):
         return True
-    if damage := files.damage(output, checksums):
-        log.warning("%s is not as it was saved (%s), so it is made again", output, damage)
+    if damage := files.damage(output, record["files"]):
+        log.warning("%s is not as it was saved: %s", output, damage)
     return not damage
+
+
+def _is_interim(output: Path, folder: RunFolder) -> bool:
+    return output.parent == folder.stages

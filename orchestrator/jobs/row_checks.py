@@ -46,6 +46,8 @@ class RowChecks:
         for held_out in workspace.held_out_sets if job.sets else ():
             if (name := job.sets.get(held_out.name)) and name not in self._evaluated:
                 rules, tasks = workspace.rules(held_out.measurement), held_out.tasks
+                if not tasks:
+                    raise InputError(f"`skip` leaves no task of `{name}` to evaluate on; lower it")
                 prompts = await self._tasks(workspace, held_out.environment, tasks, rules)
                 self._evaluated[name] = prompts
                 log.info("%s: %s to evaluate on", name, counted(len(tasks), "task"))
@@ -71,7 +73,7 @@ class RowChecks:
 
         key = (
             id(environment),
-            tasks is environment.train_tasks,
+            tasks[0].id,
             len(tasks),
             id(workspace.chat),
             why,

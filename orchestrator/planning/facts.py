@@ -72,7 +72,7 @@ class Facts:
         ]
         return [
             (
-                min(filter(None, (tasks, each.instances)), default=None),
+                min(filter(None, (tasks and tasks - each.skip, each.instances)), default=None),
                 each.samples,
                 each.max_new_tokens or config.rollout.max_new_tokens,
             )

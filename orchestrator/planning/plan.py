@@ -1,5 +1,6 @@
 from dataclasses import asdict, dataclass, field
 from graphlib import TopologicalSorter
+from itertools import takewhile
 from typing import Any, Literal
 
 from orchestrator.planning.memory import Memory
@@ -79,6 +80,9 @@ class Plan:
     @property
     def training_jobs(self) -> list[Job]:
         return [job for job in self.in_order() if job.trains]
+
+    def before(self, job: Job) -> list[str]:
+        return [each.name for each in takewhile(lambda each: each != job, self.in_order())]
 
     def after(self, job: Job) -> list[Job]:
         jobs = self.in_order()

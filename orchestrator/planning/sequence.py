@@ -45,6 +45,8 @@ def stage_jobs(config: Config, facts: Facts) -> tuple[Job, ...]:
             sequence.measure(staged.name, staged)
         else:
             sequence.export(staged)
+    if config.evaluation.gate:  # where nothing is trained, its set may not have been measured
+        sequence.measure("evaluate-after", run)
     return tuple(sequence.jobs)
 
 

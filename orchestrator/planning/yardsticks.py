@@ -5,6 +5,7 @@ from typing import Any
 
 from orchestrator.config.environment import DatasetConfig
 from orchestrator.config.evaluation import Measurement
+from orchestrator.config.keys import leaves
 from orchestrator.config.run import Config
 from orchestrator.environments.inheritance import owner
 
@@ -18,7 +19,7 @@ def name_sets(config: Config) -> dict[str, SetNames]:
     names: dict[str, SetNames] = {}
     for view in config.views:
         names[view.name] = {}
-        for label, definition in _definitions(view.config):
+        for label, definition in definitions(view.config):
             known = (name for name, other in taken.items() if other == (label, definition))
             name = next(known, f"{label}@{view.name}" if label in taken else label)
             taken[name] = label, definition
@@ -26,7 +27,7 @@ def name_sets(config: Config) -> dict[str, SetNames]:
     return names
 
 
-def _definitions(config: Config) -> Iterator[tuple[str, Any]]:
+def definitions(config: Config) -> Iterator[tuple[str, Any]]:
     """Each set, with all that decides what a given model scores on it."""
     rollout, first = config.rollout, next(iter(config.environment), None)
     shared = (
@@ -43,3 +44,31 @@ def _definitions(config: Config) -> Iterator[tuple[str, Any]]:
     for each in config.evaluation.sets:
         used = [getattr(owner(key, each, first), key) for key in ("prompt", "system", "graders")]
         yield each.name, (shared, each.model_dump(), used)
+
+
+def tasks_and_graders(
+    config: Config, name: str | None, hashes: dict[str, str]
+) -> tuple[object, object]:
+    """For comparing runs: what decides the ids of a set's tasks, and what decides their rewards.
+    A file counts by its hash."""
+
+    def content(value: Any) -> object:
+        file, _, function = str(value).rpartition(":")
+        return (hashes[file], function) if file in hashes else hashes.get(value, value)
+
+    def contents(settings: Any) -> list[object]:
+        return [content(value) for _, value in leaves(settings)]
+
+    for view, names in zip(config.views, name_sets(config).values(), strict=True):
+        label = next((label for label, own in names.items() if own == name), None)
+        first = next(iter(view.config.environment), None)
+        for each in view.config.evaluation.sets:
+            if each.name == label:
+                graders = [g.model_dump() for g in owner("graders", each, first).graders or ()]
+                return contents(each.model_dump(include={"data"})), contents(graders)
+        for environment in view.config.environment:
+            if environment.label == label:
+                own = environment.model_dump(exclude={"weight", "prompt", "system", "held_out"})
+                graders = own.pop("graders", [])
+                return contents(own.get("eval") or own), contents(graders)
+    return None, None

@@ -18,7 +18,11 @@ def judge_gates(
         if written and history.evaluations:
             gate = Gate(**written)
             name = history.sets[gate.set or next(iter(history.sets))]
-            verdict = judge_gate(gate, by_set(history.evaluations)[name])
+            # A stage that only evaluates has gained nothing itself, so it judges the run so far.
+            so_far = [each for each in evaluations if each["step"] <= history.first_step]
+            verdict = judge_gate(
+                gate, by_set(history.evaluations if history.metrics else so_far)[name]
+            )
             verdicts.append(verdict | {"stage": history.name})
     return verdicts
 

@@ -28,7 +28,7 @@ def evaluation_record(
 
 
 def score(evaluation: Evaluation) -> dict[str, Any]:
-    means = list(_task_means(evaluation).values())
+    means = list(task_means(evaluation).values())
     mean = fmean(means) if means else None
     scored = {
         "set": evaluation["set"],
@@ -51,7 +51,7 @@ def by_set(evaluations: Iterable[Evaluation]) -> dict[str, list[Evaluation]]:
 
 def improvement(first: Evaluation, last: Evaluation) -> dict[str, Any] | None:
     """Over the tasks that have a score both times."""
-    early, late = _task_means(first), _task_means(last)
+    early, late = task_means(first), task_means(last)
     shared = [task for task in early if task in late]
     if first is last or not shared:
         return None
@@ -73,7 +73,7 @@ def reaches(value: float, threshold: float) -> bool:
     return value >= threshold or math.isclose(value, threshold)
 
 
-def _task_means(evaluation: Evaluation) -> dict[str, float]:
+def task_means(evaluation: Evaluation) -> dict[str, float]:
     return {task: fmean(rewards) for task, rewards in evaluation["rewards"].items() if rewards}
 
 

@@ -1,6 +1,5 @@
 """What each stage did, and what it gained."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +58,7 @@ class StageHistory:
 def stage_histories(folder: RunFolder) -> dict[str, StageHistory]:
     metrics, evaluations = folder.results.metrics(), folder.results.evaluations()
     histories, first = {}, 0
-    for stage in json.loads(folder.plan.read_bytes())["stages"]:
+    for stage in folder.planned()["stages"]:
         name = stage["name"]
         own = [line for line in metrics if line["stage"] == name]
         measured = [each for each in evaluations if first <= each["step"] <= first + len(own)]

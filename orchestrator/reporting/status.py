@@ -1,6 +1,5 @@
 """How runs stand."""
 
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from orchestrator.errors import InputError, describe
 from orchestrator.reporting.scores import by_set, improvement, score
+from orchestrator.reporting.summary import summarize
 from orchestrator.store.layout import RUN_FILE
 from orchestrator.store.run_folder import RunFolder
 
@@ -16,7 +16,7 @@ MAX_DEPTH = 3
 
 def run_status(folder: RunFolder) -> dict[str, Any]:
     status, run, metrics = folder.status(), folder.run(), folder.results.metrics()
-    jobs = json.loads(folder.plan.read_bytes())["jobs"] if folder.plan.exists() else []
+    jobs = folder.planned()["jobs"]
     planned = [job["steps"] for job in jobs]
     history = next(iter(by_set(folder.results.evaluations()).values()), None)
     owner = folder.lock.owner() if status == "running" else None
@@ -32,6 +32,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "reward_mean": metrics[-1]["reward_mean"] if metrics else None,
         "evaluation": history and score(history[-1]),
         "improvement": history and improvement(history[0], history[-1]),
+        "gate": summarize(folder)["gate"] if status == "succeeded" else None,
         "checkpoint": str(checkpoints[-1]) if checkpoints else None,
         "error": run.get("error"),
         "started_at": run["started_at"],

@@ -42,6 +42,10 @@ def encode_demonstration(chat: Chat, row: Task) -> Demonstration:
 def _reply_ids(chat: Chat, prompt: str, messages: list[Message], tools: list[Any]) -> list[int]:
     closed = chat.render(messages, tools, is_open=False)
     content = messages[-1].get("content") or ""
+    if messages[-1].get("tool_calls"):
+        plain = [*messages[:-1], {"role": "assistant", "content": content}]
+        if closed == chat.render(plain, tools, is_open=False):
+            raise ValueError("it leaves out `tool_calls`; write the call in `content`")
     if not chat.tokenizer.chat_template:
         return _continuation(chat, prompt, content) + chat.ending
     if not closed.startswith(prompt):  # as where only a live reply opens with its thinking

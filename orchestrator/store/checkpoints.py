@@ -49,8 +49,8 @@ class Checkpoints:
             }
             files.write_json(draft / INDEX, index | {"checksum": _checksum(index)})
 
-    def newest_whole(self, up_to: int) -> Position:
-        for step in reversed([step for step in self.steps() if step <= up_to]):
+    def newest_whole(self) -> Position:
+        for step in reversed(self.steps()):
             index = self._index(step)
             damage = files.damage(self.path(step), index["files"]) if index else f"{INDEX} is lost"
             if index and not damage:

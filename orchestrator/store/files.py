@@ -47,6 +47,11 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
+def copy(source: Path, target: Path) -> None:
+    with atomically(target) as draft:
+        shutil.copyfile(source, draft)
+
+
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
@@ -90,8 +95,8 @@ def sha256(file: Path) -> str:
     return digest.hexdigest()
 
 
-def checksums(folder: Path) -> dict[str, str]:
-    found = sorted(file for file in folder.rglob("*") if file.is_file())
+def checksums(folder: Path, pattern: str = "*") -> dict[str, str]:
+    found = sorted(file for file in folder.rglob(pattern) if file.is_file())
     return {file.relative_to(folder).as_posix(): sha256(file) for file in found}
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -71,20 +70,29 @@ def model_hash(base: str) -> str | None:
 def find_moved(folder: RunFolder) -> dict[str, str]:
     """For each input that is gone from its place, where it is now: beside the run folder as it
     was before, or else brought back from its snapshot."""
-    run, moves = folder.run(), {}
+    run, moves = folder.run(), dict[str, str]()
     model = {run["model"]: None} if run["model_hash"] else {}
     for path, snapshot in (run["data_hashes"] | model).items():
+        if os.path.exists(original := run.get("restored", {}).get(path, path)):  # noqa: PTH110
+            moves |= {path: original} if original != path else {}
+            continue
         if os.path.exists(path):  # noqa: PTH110 (never raises)
             continue
         new = (folder.path / os.path.relpath(path, run["folder"])).resolve()
         if not new.exists() and snapshot and folder.snapshots.has(snapshot):
             new = (folder.inputs / snapshot[:12] / Path(path).name).resolve()
-            with files.atomically(new) as draft:
-                shutil.copyfile(folder.snapshots.path(snapshot), draft)
+            files.copy(folder.snapshots.path(snapshot), new)
         if new.exists():
             log.info("%s is gone; using %s", path, new)
             moves[path] = str(new)
     return moves
+
+
+def restored_inputs(folder: RunFolder, moves: dict[str, str]) -> dict[str, str]:
+    """Where each file in `inputs/` came from, so that the original is used once it is back."""
+    earlier, inputs = folder.run().get("restored", {}), folder.inputs.resolve()
+    sources = earlier | {new: earlier.get(old, old) for old, new in moves.items()}
+    return {path: source for path, source in sources.items() if Path(path).is_relative_to(inputs)}
 
 
 def _data_sources(config: GradingConfig) -> Iterator[str | HubData | None]:

@@ -10,7 +10,17 @@ from orchestrator.errors import InputError
 FORMAT = 1
 RUNS = Path("runs")
 RUN_FILE, LOCK_FILE = "run.json", "run.lock"
-FOLDERS = ("rollouts", "checkpoints", "stages", "model", "exports", "inputs", "snapshots", "logs")
+FOLDERS = (
+    "rollouts",
+    "checkpoints",
+    "stages",
+    "model",
+    "exports",
+    "inputs",
+    "snapshots",
+    "logs",
+    "superseded",
+)
 CONTENTS = (
     RUN_FILE, "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",
     "report.md", *FOLDERS, LOCK_FILE,

@@ -35,22 +35,27 @@ class Lock:
 
     def acquire(self, inherited: int | None = None) -> None:
         """`inherited` is a descriptor that the parent process has locked."""
+        deadline = time.monotonic() + PATIENCE_S
+        while not self.try_acquire(inherited):
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"{self.file.parent} is in use by {self.owner() or Owner()}; "
+                    "wait for it, or end it with `rlrun stop`"
+                )
+            time.sleep(0.02)
+
+    def try_acquire(self, inherited: int | None = None) -> bool:
         self.descriptor = inherited or os.open(self.file, os.O_RDWR | os.O_CREAT, 0o666)
         os.set_inheritable(self.descriptor, False)
         _held.add(self)
-        deadline = time.monotonic() + PATIENCE_S
         try:
-            while not _try(self.descriptor, fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    self.release()
-                    raise InputError(
-                        f"{self.file.parent} is in use by {self.owner() or Owner()}; "
-                        "wait for it, or end it with `rlrun stop`"
-                    )
-                time.sleep(0.02)
+            if not _try(self.descriptor, fcntl.LOCK_EX):
+                self.release()
+                return False
         except OSError as error:
             log.warning("%s can't be locked (%s), so never resume it twice", self.file, error)
         self.name_owner(os.getpid())
+        return True
 
     def name_owner(self, pid: int) -> None:
         assert self.descriptor

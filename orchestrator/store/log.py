@@ -12,7 +12,7 @@ POLL_S = 0.2
 def log_lines(folder: RunFolder, follow: bool) -> Iterator[str]:
     offset, is_last_look = 0, False
     while not is_last_look:
-        is_last_look = not follow or folder.lock.owner() is None
+        is_last_look = not follow or folder.status() != "running"
         with suppress(FileNotFoundError), folder.log.open("rb") as file:
             file.seek(offset)
             for line in file:

@@ -45,6 +45,37 @@ class Results:
     def evaluation_rollouts(self, set_name: str, step: int) -> Iterator[Line]:
         return files.read_lines(_file(self._eval / set_name, step))
 
+    def replace_stage(self, stage: str, lines: list[Line], earlier: Collection[str]) -> None:
+        others = [line for line in self.metrics() if line["stage"] != stage]
+        start = sum(line["stage"] in earlier for line in others)
+        files.write_lines(self._metrics, [*others[:start], *lines, *others[start:]])
+
+    def copy_stage(self, donor: "Results", stage: str, earlier: Collection[str]) -> int:
+        """Returns its steps."""
+        lines = donor.metrics(stage)
+        for line in lines:
+            if (file := _file(donor._train / stage, line["step"])).exists():
+                files.copy(file, _file(self._train / stage, line["step"]))
+        self.replace_stage(stage, lines, earlier)
+        return len(lines)
+
+    def set_evaluations_aside(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in (self._evaluations, self._eval):
+            if path.exists():
+                path.replace(folder / path.name)
+
+    def copy_evaluations(self, donor: "Results", sets: Collection[str], steps: range) -> None:
+        def is_wanted(line: Line) -> bool:
+            return line["set"] in sets and line["step"] in steps
+
+        lines = list(filter(is_wanted, donor.evaluations()))
+        for line in lines:
+            source, target = (_file(r._eval / line["set"], line["step"]) for r in (donor, self))
+            files.copy(source, target)
+        others = [line for line in self.evaluations() if not is_wanted(line)]
+        files.write_lines(self._evaluations, others + lines)
+
     def rewind(self, stage: str, step: int, later_stages: Collection[str]) -> None:
         """Drops all that came after the stage's step."""
         last = dict.fromkeys(later_stages, 0) | {stage: step}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tomllib
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -26,6 +27,7 @@ from orchestrator.store.results import Results
 from orchestrator.store.snapshots import Snapshots
 
 Status = Literal["running", "succeeded", "failed", "interrupted", "killed"]
+ESSENTIALS = ("name", "status", "config_snapshot", "finished_jobs", "resumes")
 
 
 class RunFolder:
@@ -39,6 +41,7 @@ class RunFolder:
         self.stages = path / "stages"
         self.exports = path / "exports"
         self.inputs = path / "inputs"
+        self.superseded = path / "superseded"
         self.log = path / "logs" / "run.log"
         self.console = path / "logs" / "console.log"
         self.lock = Lock(path / LOCK_FILE)
@@ -82,6 +85,8 @@ class RunFolder:
             raise InputError(f"can't read {folder._run}: {error.strerror}") from None
         except (ValueError, TypeError, RecursionError):
             raise InputError(f"{folder._run} is damaged: it is not a JSON object") from None
+        if missing := [key for key in ESSENTIALS if key not in folder.run()]:
+            raise InputError(f"{folder._run} is damaged: it has no `{missing[0]}`")
         return folder
 
     def _require_free(self) -> None:
@@ -116,6 +121,9 @@ class RunFolder:
         if self.run()["config_is_pending"] or not self.config.exists():
             self._write_config()
 
+    def exists(self) -> bool:
+        return self._run.exists()
+
     def run(self) -> dict[str, Any]:
         return dict(json.loads(self._run.read_bytes()))
 
@@ -132,7 +140,22 @@ class RunFolder:
 
     def saved_config(self) -> str:
         """What the run went by, whatever has been done to `config.toml` since."""
-        return self.snapshots.get(self.run()["config_snapshot"]).decode()
+        snapshot = self.run()["config_snapshot"]
+        if self.config.is_file() and files.sha256(self.config) == snapshot:
+            return self.config.read_bytes().decode()  # `snapshots/` may have been left behind
+        return self.snapshots.get(snapshot).decode()
+
+    def settings(self) -> dict[str, Any]:
+        return tomllib.loads(self.saved_config())
+
+    def planned(self) -> dict[str, Any]:
+        """A run that was killed at its very start has no plan yet."""
+        try:
+            return dict(json.loads(self.plan.read_bytes()))
+        except FileNotFoundError:
+            return {"jobs": [], "stages": []}
+        except (ValueError, TypeError):
+            raise InputError(f"{self.plan} is damaged; `rlrun resume` writes it anew") from None
 
     def save_config(self, text: str, **fields: Any) -> None:
         """With `fields` of `run.json` in one step, so that no kill can leave them at odds."""

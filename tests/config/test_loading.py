@@ -65,7 +65,7 @@ def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp
         ("environment.graders.1.weight=1", "is a list of 1"),
         ("model.base.x=1", "is a value, not a table"),
         ("model.chat_template=chatml", "neither Jinja source nor a readable file"),
-        ("sweep={}", "sweep: is not supported yet"),
+        ("environment.tools=[]", "tools: is not supported yet"),
         ("environment.kind=wordle", "`wordle` is not supported yet"),
         ("steps", "write it as section.key=value"),
         ("a." * 40 + "a=1", "at most 32 levels"),

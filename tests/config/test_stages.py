@@ -63,6 +63,8 @@ def test_a_stage_inherits_what_it_does_not_override_and_the_resolved_file_repeat
         ('kind = "rl"\nmodel.base = "other/model"', 9, "stages.1.model.base", "weights of the one before"),
         ('kind = "rl"\nname = "rl"', 9, "stages.1.name", "two stages"),
         ('kind = "rl"\nname = "evaluate-after"', 9, "stages.1.name", "its own jobs"),
+        ('kind = "rl"\nname = "evaluate"', 9, "stages.1.name", "its own jobs"),
+        ('kind = "rl"\ncompute.max_restarts = 9', 9, "stages.1.compute.max_restarts", "whole run"),
         ('kind = "exprot"', 8, "stages.1.kind", "did you mean `export`"),
         ('kind = "export"\ntraining.steps = 3', 9, "stages.1.training", "no effect"),
         ('kind = "sft"', 7, "stages.1.data", "--set stages.1.data=FILE"),

@@ -98,7 +98,7 @@ def test_damaged_weights_of_a_finished_stage_are_saved_again_and_later_work_is_k
 
     shutil.rmtree(lost.path / "stages")
     shutil.rmtree(lost.path / "checkpoints/sft")
-    assert "`rl` builds on them" in lost.resume(expect=1).stderr
+    assert "checkpoints/sft has none" in lost.resume(expect=2).stderr
     assert len(lost.metrics) == 8
 
 
@@ -130,6 +130,8 @@ def test_what_training_could_not_survive_is_refused_even_by_force(project):
     run = stopped(project, "rl", 3, *two_stages(project), f"model.base={base}")
     refusals = {
         "model.lora.rank=4": "its model.lora can't change",
+        "stages.0.batch_size=2": "batch_size and validation rows can't change",
+        "environment.held_out=5": "would hold out other rows",
         "stages.0.name=other": "they must stay",
         "stages.1.training.steps=2": "it has done 3 steps",
         "training.steps=9": "--set stages.1.training.steps=N",
@@ -252,11 +254,14 @@ def test_changed_rows_on_the_hub_are_refused(project, monkeypatch):
 @pytest.mark.parametrize("command", ["resume", "status", "logs", "stop", "export-rollouts"])
 def test_what_is_no_run_folder_of_a_known_format_is_refused_untouched(tmp_path, command):
     assert "no such folder" in rlrun(command, tmp_path / "absent").stderr
-    assert "it has no run.json" in rlrun(command, tmp_path).stderr
+    assert ("no runs" if command == "status" else "it has no run.json") in rlrun(
+        command, tmp_path
+    ).stderr
     for text, message in (
         ('{"format": 2}', "a newer rlrun"),
         ("{", "is damaged"),
         ("{}", "no `format`"),
+        ('{"format": 1}', "no `name`"),
     ):
         (tmp_path / "run.json").write_text(text)
         result = rlrun(command, tmp_path)
@@ -271,3 +276,59 @@ def test_the_table_lists_a_run_that_cannot_be_read(project):
     rows = json.loads(rlrun("status", project.folder, "--json").stdout)
     assert [(row["status"], row.get("step")) for row in rows] == [("unreadable", None), ("succeeded", 2)]  # fmt: skip
     assert "unreadable" in rlrun("status", project.folder).stdout
+
+
+def test_an_adapter_is_merged_after_all_if_the_next_stage_no_longer_takes_it(project):
+    stages = staged(project, "kind='sft', DEMOS", "kind='rl'")
+    run = stopped(project, "sft", 2, stages, *LORA)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("orchestrator.jobs.rl.Trainer", None)
+        run.resume(expect=1)
+    run.resume("--force", "--set", "stages.1.model.lora=false")
+    unbroken, weights = project.run(stages, *LORA, "stages.1.model.lora=false"), "model/model.safetensors"
+    assert outcome(run)[weights] == outcome(unbroken)[weights]
+
+
+def test_lost_metrics_come_back_from_the_checkpoint_and_snapshots_are_not_needed(project):
+    overrides = two_stages(project)
+    run = stopped(project, "rl", 3, *overrides)
+    write_lines(run.path / "metrics.jsonl", run.metrics[:1] + run.metrics[2:6])
+    shutil.rmtree(run.path / "snapshots")
+    assert "checkpoints/rl/step-000002" in run.resume().stderr
+    assert outcome(run) == outcome(project.run(*overrides))
+
+
+def test_what_a_user_did_to_a_finished_run_is_not_undone(project):
+    run = project.run()
+    (run.path / "model/generation_config.json").write_text("{}")
+    (run.path / "model/notes.txt").write_text("mine")
+    (run.path / "plan.json").write_text("")
+    assert "already finished" in run.resume().stderr
+    run.resume("--set", "training.steps=3", "--set", "training.checkpoint_every=1")
+    assert (run.path / "model/notes.txt").read_text() == "mine"
+    shutil.rmtree(run.path / "checkpoints")
+    assert "has none" in run.resume("--set", "training.steps=4", expect=2).stderr
+    assert (len(run.metrics), run.summary["status"]) == (3, "succeeded")
+
+
+def test_scores_under_a_changed_grader_are_never_compared_with_the_old(project):
+    project.reward("return 1")
+    run = stopped(project, "rl", 1, "evaluation.gate.min_improvement=0.1")
+    project.reward("return 2")
+    assert "measured anew" in run.resume("--force", expect=3).stderr
+    assert run.summary["improvement"]["delta"] == 0
+    assert (run.path / "superseded/1/evaluations.jsonl").exists()
+    assert "failed its gate" in rlrun("status", project.folder).stdout
+
+    other = f"evaluation.sets=[{{name='other', data='{project.folder}/train.jsonl', instances=2}}]"
+    run.resume("--force", "--set", other, expect=3)
+    assert [each["set"] for each in run.summary["improvements"]] == ["dataset", "other"]
+
+
+def test_a_file_that_is_back_is_used_in_place_of_its_snapshot(project):
+    run, data = project.run(), project.folder / "train.jsonl"
+    away = data.rename(project.folder / "away")
+    run.resume("--set", "training.steps=3")
+    away.rename(data)
+    run.resume("--set", "training.steps=4")
+    assert str(data) in run.record["data_hashes"]

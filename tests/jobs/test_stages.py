@@ -144,3 +144,16 @@ def test_the_best_rollouts_become_data_for_sft(project):
     assert "already exists" in rlrun("export-rollouts", run.path, "-o", out).stderr
     assert "the best has 1" in rlrun("export-rollouts", run.path, "--min-reward", 2).stderr
     assert "no stage named" in rlrun("export-rollouts", run.path, "--stage", "sft").stderr
+
+
+def test_a_gate_is_judged_whichever_stage_has_it(project):
+    gated = "kind='evaluate', evaluation.gate.min_improvement=0.9"
+    assert (
+        "below min_improvement"
+        in project.run(staged(project, "kind='rl'", gated), expect=3).result.stdout
+    )
+    unmeasured = project.run(
+        staged(project, "kind='rl'", f"{gated}, evaluation.instances=3"), expect=2
+    )
+    assert "needs an earlier score" in unmeasured.result.stderr
+    project.run("stages=[{kind='export'}]", "evaluation.gate.min_reward=9.0", expect=3)

@@ -61,7 +61,7 @@ def test_a_kill_between_the_record_and_the_config_file_is_no_change(tmp_path, mo
         patch.setattr(RunFolder, "_write_config", lambda _: None)
         folder.save_config("seed = 2\n")
     folder.lock.release()
-    RunFolder.open(tmp_path).tidy()
+    folder.tidy()
     assert folder.config.read_text() == "seed = 2\n"
 
 

@@ -70,6 +70,14 @@ def test_a_rows_tools_reach_the_template():
 def test_a_row_that_cannot_be_learned_names_its_line():
     with pytest.raises(InputError, match=r"demos.jsonl:4: .* starts with the assistant"):
         encode(row(TURNS[2:]))
+    with pytest.raises(InputError, match="write `assistant`"):
+        encode(row([*TURNS, ("Assistant", "a3")]))
+    with pytest.raises(InputError, match="is 0 or 1"):
+        encode(row([TURNS[1], ("assistant", "a", 0.1)]))
+    calling = row()
+    calling.row["messages"][-1] |= {"content": "", "tool_calls": [{"name": "f"}]}
+    with pytest.raises(InputError, match="leaves out `tool_calls`"):
+        encode(calling)
     with pytest.raises(InputError, match=r"demos.jsonl:4: .* no system"):
         encode(row(), "{{ raise_exception('no system') }}")
 

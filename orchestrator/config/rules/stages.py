@@ -19,8 +19,8 @@ UNUSED_BY = {
 def _names_are_free(config: GradingConfig) -> Iterator[Finding]:
     names = [(f"stages.{each.number}.name", each.name) for each in config.staged]
     yield from repeated(names, "stages")
-    for key, name in names:
-        if JOB_NAME.fullmatch(name):
+    for (key, name), each in zip(names, config.staged, strict=True):
+        if JOB_NAME.fullmatch(name) or (name == "evaluate" and each.stage.kind != name):
             yield Finding(key, f"`{name}` is how rlrun names its own jobs; choose another")
 
 
@@ -35,6 +35,11 @@ def _overrides_have_an_effect(config: GradingConfig) -> Iterator[Finding]:
             if name in model and getattr(each.config.model, name) != getattr(config.model, name, 0):
                 message = "a stage starts from the weights of the one before; set it in [model]"
                 yield Finding(f"{key}.model.{name}", message)
+        for name in ("stall_timeout_s", "max_restarts"):
+            if getattr(each.config.compute, name) != getattr(config.compute, name):
+                yield Finding(
+                    f"{key}.compute.{name}", "is one for the whole run; set it in [compute]"
+                )
 
 
 def _something_uses_the_algorithm(config: GradingConfig) -> Iterator[Finding]:

@@ -1,0 +1,119 @@
+"""Checks a sweep: its own table, and then each trial as the config that it is."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from orchestrator.checks.verdict import Verdict, judge
+from orchestrator.config.diagnostics import ConfigError, Diagnostic
+from orchestrator.config.document import Document
+from orchestrator.config.findings import Finding
+from orchestrator.config.keys import is_within, split_key
+from orchestrator.config.overrides import Given
+from orchestrator.config.run import Config, GradingConfig
+from orchestrator.config.salvage import Salvage
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.errors import did_you_mean
+from orchestrator.planning.axes import Space, read_space, space_faults
+from orchestrator.planning.trials import Trial, edge_settings, grid_settings, trials_of
+from orchestrator.planning.yardsticks import name_sets
+
+MAX_VARIANTS = 5
+
+
+@dataclass(frozen=True)
+class Sweep:
+    path: Path
+    overrides: Sequence[str]
+    document: Document
+    config: SweepConfig
+    space: Space
+
+    @property
+    def name(self) -> str:
+        return str(self.document.data["name"])
+
+    def first_trials(self) -> list[Trial]:
+        """A grid's trials, or those at the edges of a search."""
+        settings = edge_settings(self.space) if self.config.search else grid_settings(self.space)
+        return trials_of(settings, self.space)
+
+    def judge(self, trial: Trial, command: str) -> Verdict:
+        """A fault of a swept value points at that value's line."""
+        axes, given = {axis.key: axis for axis in self.space.axes}, []
+        for key, value in trial.overrides.items():
+            at, values = axes[key].written_at, axes[key].values
+            item = (str(n) for n, v in enumerate(values) if v is value and isinstance(values, list))
+            place = self.document.place((*at, *list(item)[:1]))
+            given.append(Given(key, value, place))
+        return judge(self.path, [*self.overrides, "sweep=", *given], command)
+
+
+def read_sweep(document: Document, overrides: Sequence[str]) -> Sweep:
+    """Raises `ConfigError` if `[sweep]` is absent or faulty."""
+    salvage, written = Salvage[GradingConfig](), document.data.get("sweep")
+    salvage.validate(GradingConfig, {} if written is None else {"sweep": written})
+    findings, config = salvage.findings, salvage.config and salvage.config.sweep
+    if not findings and not document.faults and config and written is not None:
+        space = read_space(config, written)
+        findings = space_faults(space, config) or list(_overridden_axes(space, overrides))
+        sweep = Sweep(document.files[0].path, overrides, document, config, space)
+        if not findings and sweep.first_trials():
+            return sweep
+        findings = findings or [Finding("sweep.exclude", "leaves no trial; exclude less")]
+    if written is None and not document.faults:
+        findings = [Finding("sweep", "is required; add [sweep.grid], or use `rlrun launch`")]
+    raise ConfigError([*document.faults, *map(document.diagnose, findings)])
+
+
+def _overridden_axes(space: Space, overrides: Sequence[str]) -> Iterator[Finding]:
+    for key in (split_key(override.partition("=")[0]) for override in overrides):
+        for axis in space.axes:
+            if is_within(key, split_key(axis.key)):
+                yield axis.fault("is swept, so the value on the command line would have no effect")
+
+
+def judge_trials(sweep: Sweep, command: str) -> tuple[dict[str, Verdict], list[Diagnostic]]:
+    """By trial. A fault that several share is reported once."""
+    verdicts = {trial.name: sweep.judge(trial, command) for trial in sweep.first_trials()}
+    owners: dict[Diagnostic, list[str]] = defaultdict(list)
+    for name, verdict in verdicts.items():
+        own = [
+            *verdict.diagnostics,
+            *map(sweep.document.diagnose, objective_faults(sweep, verdict)),
+        ]
+        for diagnostic in dict.fromkeys(own):
+            owners[diagnostic].append(name)
+    return verdicts, list(_once_each(owners, len(verdicts)))
+
+
+def _once_each(owners: dict[Diagnostic, list[str]], trials: int) -> Iterator[Diagnostic]:
+    variants: Counter[object] = Counter()
+    for each, names in sorted(owners.items(), key=lambda item: item[0].place.line or 0):
+        variants[kind := (each.place, each.key, each.severity)] += 1
+        more = f" and {len(names) - 1:,} more" * (len(names) > 1)
+        where = f" (in trial {names[0]}{more})" * (len(names) < trials and each.severity != "note")
+        if variants[kind] <= MAX_VARIANTS:
+            yield replace(each, message=each.message + where)
+
+
+def objective_faults(sweep: Sweep, verdict: Verdict) -> Iterable[Finding]:
+    config = verdict.draft and verdict.draft.config
+    if config and all(each.severity != "error" for each in verdict.diagnostics):
+        yield from _objective_faults(sweep.config, config)
+
+
+def _objective_faults(sweep: SweepConfig, config: Config) -> Iterator[Finding]:
+    objective, key = sweep.objective, "sweep.objective"
+    sets = [name for names in name_sets(config).values() for name in names.values()]
+    if objective.metric == "validation_loss":
+        if not config.sft_stages:
+            yield Finding(f"{key}.metric", "needs a stage of kind `sft`; choose another metric")
+    elif not sets:
+        yield Finding(key, 'there is no set to rank by; add one, or set metric = "validation_loss"')
+    elif objective.set and objective.set not in sets:
+        message = f"no set is named `{objective.set}`{did_you_mean(objective.set, sets)}"
+        yield Finding(f"{key}.set", message)
+    if sweep.early_stopping and not any(each.config.evaluation.every for each in config.staged):
+        yield Finding("sweep.early_stopping", "has no scores to go by; set evaluation.every")

@@ -1,0 +1,146 @@
+"""The commands that deal with many runs."""
+
+import json
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from orchestrator.cli.diagnostics import show
+from orchestrator.cli.exits import GATE_FAILED, RUN_FAILED, exit_codes
+from orchestrator.cli.options import ConfigPath, Overrides
+from orchestrator.cli.terminal import columns, say
+from orchestrator.config.sweep import Metric
+from orchestrator.wording import counted, size
+
+commands = typer.Typer()
+
+MAX_ROWS = 20
+
+
+class Form(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    CSV = "csv"
+    HTML = "html"
+
+
+@commands.command()
+@exit_codes()
+def sweep(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    run_dir: Annotated[
+        Path | None, typer.Option(help="Default: a new folder in runs/. An old one is resumed.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the trials.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Run every trial of a config's [sweep], and rank the settings."""
+    if dry_run:
+        show_sweep_plan(config, overrides or [], as_json)
+    else:
+        _run_sweep(config, overrides or [], run_dir, as_json)
+
+
+def show_sweep_plan(config: Path, overrides: list[str], as_json: bool) -> None:
+    from orchestrator.sweeps.preparation import prepare
+
+    prepared = prepare(config, overrides, "plan")
+    trials, budget = prepared.known_trials(), prepared.budget()
+    if as_json:
+        listed = [{"name": trial.name, "overrides": trial.overrides} for trial in trials]
+        typer.echo(json.dumps({"trials": listed, "budget": budget}, indent=2))
+    else:
+        say("\n".join(f"  {trial.name}" for trial in trials))
+        if rest := budget["trials"] - len(trials):
+            say(f"  and up to {rest:,} more, which depend on the results")
+        say("\n".join(_budget_lines(budget)))
+    show(prepared.diagnostics, err=as_json)
+
+
+def _run_sweep(config: Path, overrides: list[str], run_dir: Path | None, as_json: bool) -> None:
+    from orchestrator.cli.display import showing_log
+    from orchestrator.sweeps.conductor import run_sweep
+    from orchestrator.sweeps.preparation import prepare
+
+    prepared = prepare(config, overrides, "launch")
+    show([each for each in prepared.diagnostics if each.severity != "note"], err=True)
+    say("\n".join(_budget_lines(prepared.budget())), err=True)
+    with showing_log():
+        folder, summary = run_sweep(prepared, run_dir)
+    if as_json:
+        typer.echo(json.dumps(summary, indent=2))
+    else:
+        show_sweep(summary, folder.page)
+    if summary["status"] != "succeeded" or not summary["best"]:
+        raise typer.Exit(RUN_FAILED)
+    if not summary["best"]["gate_passed"]:
+        raise typer.Exit(GATE_FAILED)
+
+
+def show_sweep(summary: dict[str, Any], page: Path) -> None:
+    from orchestrator.reporting.comparison_text import sweep_lines, table
+
+    ranking = [*columns(table(summary["ranking"][:MAX_ROWS])), ""] if summary["ranking"] else []
+    say("\n".join([*ranking, *sweep_lines(summary), f"Report: {page}"]))
+
+
+def _budget_lines(budget: dict[str, Any]) -> Iterator[str]:
+    def figure(key: str, noun: str) -> str:
+        return (
+            f"an unknown number of {noun}s" if budget[key] is None else counted(budget[key], noun)
+        )
+
+    threads = counted(budget["threads_each"], "thread")
+    yield f"{counted(budget['trials'], 'trial')}, {budget['at_once']} at once with {threads} each"
+    yield (
+        f"Training: {figure('training_rollouts', 'rollout')}, at most "
+        f"{figure('max_completion_tokens', 'sampled token')}, "
+        f"{figure('optimizer_steps', 'optimiser step')}"
+    )
+    yield f"Evaluation: {figure('evaluation_rollouts', 'rollout')}"
+    if budget["shared_jobs"]:
+        yield f"Shared: {counted(budget['shared_jobs'], 'job')} of those will be copied, not run"
+    if budget["disk_bytes"] and budget["peak_memory_bytes"]:
+        peak = size(budget["peak_memory_bytes"])
+        yield f"Disk: about {size(budget['disk_bytes'])}. Memory: up to about {peak} for each trial"
+
+
+@commands.command()
+@exit_codes()
+def compare(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Runs or sweeps, the baseline first.")
+    ],
+    set_name: Annotated[
+        str | None, typer.Option("--on", metavar="SET", help="Default: the baseline's first.")
+    ] = None,
+    metric: Annotated[Metric, typer.Option(help="What to compare.")] = "mean_reward",
+    form: Annotated[Form, typer.Option("--format", help="How to print it.")] = Form.TEXT,
+    as_json: Annotated[bool, typer.Option("--json", help="Short for --format json.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Short for --format csv.")] = False,
+) -> None:
+    """Say which runs are better than the first, and which can't be told from it."""
+    from orchestrator.config.sweep import Objective
+    from orchestrator.reporting import comparison_text as text
+    from orchestrator.reporting.run_comparison import compare_runs
+
+    comparison, settings = compare_runs(runs, Objective(set=set_name or None, metric=metric))
+    rows, form = comparison["settings"], Form.JSON if as_json else Form.CSV if as_csv else form
+    if form is Form.JSON:
+        typer.echo(json.dumps(comparison, indent=2))
+    elif form is Form.CSV:
+        typer.echo(text.to_csv(rows), nl=False)
+    elif form is Form.HTML:
+        pass
+    else:
+        keys = [
+            (key, *(text.shown(row["overrides"][key]) for row in rows))
+            for key in rows[0]["overrides"]
+        ]
+        differing = [*columns([("DIFFERS IN", *(row["name"] for row in rows)), *keys]), ""]
+        lines = [*columns(text.table(rows)), "", *differing * bool(keys)]
+        say("\n".join([*lines, *text.comparison_lines(comparison)]))

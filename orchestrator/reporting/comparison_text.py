@@ -1,0 +1,118 @@
+"""A comparison or a sweep's ranking in words, as a table and as CSV."""
+
+import csv
+import io
+import json
+from collections import Counter
+from typing import Any
+
+from orchestrator.reporting.wording import interval, number
+from orchestrator.wording import counted
+
+MAX_NAMED = 3
+CSV_COLUMNS = (
+    "name", "seeds", "tasks", "step", "mean", "low", "high", "difference", "difference_low",
+    "difference_high", "verdict", "caveats",
+)  # fmt: skip
+
+Row = dict[str, Any]
+
+
+def measure(objective: dict[str, Any]) -> str:
+    metric = str(objective["metric"]).replace("_at_", "@").replace("_", " ")
+    return f"{metric} on {objective['set']}" if objective["set"] else metric
+
+
+def sweep_lines(summary: dict[str, Any]) -> list[str]:
+    counts = Counter(trial["status"] for trial in summary["trials"])
+    tally = "Trials: " + ", ".join(f"{count:,} {status}" for status, count in counts.items())
+    if not (best := summary["best"]):
+        return ["No trial has finished with a score", tally]
+    lines = [
+        f"Best: {best['name']}, with {measure(summary['objective'])} {_estimate(best)} over "
+        f"{counted(len(best['trials']), 'seed')}"
+    ]
+    if tied := best["tied_with"]:
+        more = f" and {len(tied) - MAX_NAMED:,} more" * (len(tied) > MAX_NAMED)
+        lines.append(f"It is not distinguishable from {'; '.join(tied[:MAX_NAMED])}{more}")
+    elif len(summary["ranking"]) > 1:
+        lines.append("Every other setting is distinguishable from it")
+    if confirmation := best["confirmation"]:
+        lines.append(f"On held-out tasks that did not pick it, it has {_estimate(confirmation)}")
+    if best["optimistic"]:
+        lines.append("That score is optimistic, since the same tasks picked the winner")
+    if not best["gate_passed"]:
+        lines.append("It failed the gate")
+    return [*lines, *caveat_lines(summary["ranking"]), tally]
+
+
+def comparison_lines(comparison: dict[str, Any]) -> list[str]:
+    lines = []
+    for row in comparison["settings"][1:]:
+        change = row["difference"]
+        relation = (
+            f"{change['verdict']} {'than' if change['verdict'] in ('better', 'worse') else 'from'}"
+        )
+        lines.append(
+            f"{row['name']} is {relation} {change['against']}: {change['delta']:+.3f} in "
+            f"{measure(comparison['objective'])} (95% interval {interval(change['ci95'], '+.3f')})"
+        )
+    return [*lines, *caveat_lines(comparison["settings"])]
+
+
+def caveat_lines(rows: list[Row]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for row in (row for row in rows if row["difference"]):
+        for caveat in row["difference"]["caveats"]:
+            names.setdefault(caveat, []).append(row["name"])
+    return [
+        f"Note, for {own[0] if len(own) == 1 else counted(len(own), 'setting')}: {caveat}"
+        for caveat, own in names.items()
+    ]
+
+
+def _estimate(row: Row) -> str:
+    return f"{number(row['mean'])} (95% interval {interval(row['ci95'])})"
+
+
+def table(rows: list[Row]) -> list[tuple[str, ...]]:
+    cells = [("SETTING", "SEEDS", "MEAN", "95% INTERVAL", "DIFFERENCE", "95% INTERVAL", "VERDICT")]
+    for row in rows:
+        own = (row["name"], str(len(row["seeds"])), number(row["mean"]), interval(row["ci95"]))
+        change, against = row["difference"], ("-", "-", "-")
+        if change:
+            against = f"{change['delta']:+.3f}", interval(change["ci95"], "+.3f"), change["verdict"]
+        cells.append((*own, *against))
+    return list(cells)
+
+
+def shown(value: Any) -> str:
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def to_csv(rows: list[Row]) -> str:
+    keys, text = list(dict.fromkeys(key for row in rows for key in row["overrides"])), io.StringIO()
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_cell, (*CSV_COLUMNS, *keys)))
+    for row in rows:
+        change = row["difference"] or {}
+        cells = (
+            *(row["name"], len(row["seeds"]), row["tasks"], row["step"], row["mean"]),
+            *(row["ci95"] or (None, None)),
+            change.get("delta"),
+            *(change.get("ci95") or (None, None)),
+            *(change.get("verdict"), "; ".join(change.get("caveats", ()))),
+            *map(row["overrides"].get, keys),
+        )
+        writer.writerow(map(_cell, cells))
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, and a terminal obeys escapes."""
+    if value is None or type(value) in (int, float):
+        return value
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in shown(value))
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

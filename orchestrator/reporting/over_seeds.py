@@ -1,0 +1,75 @@
+"""Intervals that allow for the choice of tasks and, given several runs, for the luck of a seed."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, variance
+
+from orchestrator.reporting.objective import Reading
+from orchestrator.reporting.statistics import (
+    Interval,
+    mean_interval,
+    paired_interval,
+    student_quantile,
+)
+
+
+def mean_over_seeds(runs: Sequence[Reading]) -> tuple[float, Interval | None]:
+    mean, tasks = fmean(run.value for run in runs), shared_tasks(runs)
+    if not tasks:
+        return mean, _widen(mean, (mean, mean) if len(runs) > 1 else None, _seed_margin([runs], []))
+    scores = _task_means(runs, tasks)
+    return mean, _widen(fmean(scores), mean_interval(scores), _seed_margin([runs], tasks))
+
+
+def difference_over_seeds(
+    first: Sequence[Reading], second: Sequence[Reading], may_pair: bool = True
+) -> tuple[float, Interval | None]:
+    """The second minus the first, paired by task where they have tasks in common."""
+    tasks = shared_tasks([*first, *second]) if may_pair else []
+    if tasks:
+        before, after = _task_means(first, tasks), _task_means(second, tasks)
+        delta, margin = fmean(after) - fmean(before), _seed_margin([first, second], tasks)
+        return delta, _widen(delta, paired_interval(before, after), margin)
+    (a, around_a), (b, around_b) = mean_over_seeds(first), mean_over_seeds(second)
+    if not around_a or not around_b:
+        return b - a, None
+    below = math.hypot(b - around_b[0], around_a[1] - a)
+    return b - a, (b - a - below, b - a + math.hypot(around_b[1] - b, a - around_a[0]))
+
+
+def shared_tasks(runs: Sequence[Reading]) -> list[str]:
+    return [task for task in runs[0].by_task if all(task in run.by_task for run in runs)]
+
+
+def _task_means(runs: Sequence[Reading], tasks: list[str]) -> list[float]:
+    return [fmean(run.by_task[task] for run in runs) for task in tasks]
+
+
+def _seed_margin(groups: Sequence[Sequence[Reading]], tasks: list[str]) -> float:
+    """From the spread of the runs' scores, pooled over the groups, less the part of that spread
+    which the tasks' interval already holds."""
+    freedom = sum(len(runs) - 1 for runs in groups)
+    if not freedom:
+        return 0.0
+    spread = noise = 0.0
+    for runs in (runs for runs in groups if len(runs) > 1):
+        weight = (len(runs) - 1) / freedom
+        means = [fmean(run.by_task[t] for t in tasks) if tasks else run.value for run in runs]
+        spread += weight * variance(means)
+        if len(tasks) > 1:
+            usual, overall = _task_means(runs, tasks), fmean(means)
+            residuals = (
+                run.by_task[task] - mean - usual[index] + overall
+                for run, mean in zip(runs, means, strict=True)
+                for index, task in enumerate(tasks)
+            )
+            noise += sum(r * r for r in residuals) / (len(tasks) - 1) / len(tasks) / freedom
+    share = sum(1 / len(runs) for runs in groups)
+    return student_quantile(freedom) * math.sqrt(max(0.0, spread - noise) * share)
+
+
+def _widen(center: float, interval: Interval | None, margin: float) -> Interval | None:
+    if interval is None:
+        return None
+    low, high = interval
+    return center - math.hypot(center - low, margin), center + math.hypot(high - center, margin)

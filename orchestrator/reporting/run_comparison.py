@@ -1,0 +1,82 @@
+"""`rlrun compare`: any runs against the first."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.sweep import Objective
+from orchestrator.errors import InputError, did_you_mean
+from orchestrator.reporting.comparison import Contender, Setting, compare, differing_settings
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.sweep_folder import SweepFolder
+
+
+def compare_runs(
+    paths: Sequence[Path], objective: Objective
+) -> tuple[dict[str, Any], list[Setting]]:
+    """Runs that differ only in their seed count as one setting, unless all do."""
+    folders = list({os.path.realpath(each.path): each for each in _folders(paths)}.values())
+    if len(folders) < 2:
+        raise InputError("there is only one run; name another to compare it with, or a sweep")
+    if objective.metric != "validation_loss" and not objective.set:
+        first = next(iter(folders[0].results.evaluations()), {})
+        objective = objective.model_copy(update={"set": first.get("set")})
+    counts = Counter(folder.path.name for folder in folders)
+    runs = [
+        Contender(
+            f.path.name if counts[f.path.name] == 1 else os.path.relpath(f.path), f, objective
+        )
+        for f in folders
+    ]
+    for run in runs:
+        _require_reading(run)
+    settings = [
+        Setting(_name(group), group, all(run.is_finished for run in group))
+        for group in _group(runs)
+    ]
+    rows = compare(settings, settings[0], objective.sign)
+    for row, own in zip(rows, differing_settings([each.runs[0] for each in settings]), strict=True):
+        row["overrides"] = own
+    return {"name": "comparison", "objective": described(objective), "settings": rows}, settings
+
+
+def described(objective: Objective, set_name: str | None = None) -> dict[str, Any]:
+    direction = "maximize" if objective.sign > 0 else "minimize"
+    return {"set": objective.set or set_name, "metric": objective.metric, "direction": direction}
+
+
+def _folders(paths: Sequence[Path]) -> Iterator[RunFolder]:
+    for path in paths:
+        if sweep := SweepFolder.find(path):
+            trials = (sweep.trial(trial["name"]) for trial in sweep.record()["trials"])
+            yield from (each for each in trials if each.exists() and each.status() == "succeeded")
+        else:
+            yield RunFolder.open(path)
+
+
+def _require_reading(run: Contender) -> None:
+    if not run.readings:
+        name, sets = run.objective.set, {each["set"] for each in run.folder.results.evaluations()}
+        hint = f" on `{name}`{did_you_mean(name, sets)}" if name and name not in sets else ""
+        raise InputError(f"{run.folder.path} has no {run.objective.metric}{hint}")
+
+
+def _group(runs: list[Contender]) -> list[list[Contender]]:
+    """A seed that comes again is no further evidence, and an unfinished run is of another kind."""
+    groups: dict[str, list[Contender]] = {}
+    for run in runs:
+        key = json.dumps(run.settings, sort_keys=True)
+        seeds = [other.document["seed"] for other in groups.get(key, [])]
+        is_alone = run.document["seed"] in seeds or not run.is_finished
+        groups.setdefault(run.name if is_alone else key, []).append(run)
+    return list(groups.values()) if len(groups) > 1 else [[run] for run in runs]
+
+
+def _name(group: list[Contender]) -> str:
+    stems = {run.name.removesuffix(f",seed={run.document['seed']}") for run in group}
+    if len(group) == 1:
+        return group[0].name
+    return stems.pop() if len(stems) == 1 else f"{group[0].name} and {len(group) - 1} more"

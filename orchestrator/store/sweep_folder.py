@@ -1,0 +1,82 @@
+"""A sweep's folder, which holds a run folder for each trial."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from orchestrator.errors import InputError
+from orchestrator.store import files
+from orchestrator.store.layout import FORMAT, RUN_FILE, RUNS, new_folder, require_known_format
+from orchestrator.store.lock import Lock
+from orchestrator.store.run_folder import RunFolder, Status
+
+SWEEP_FILE = "sweep.json"
+CONTENTS = (
+    RUN_FILE,
+    "trials",
+    "shared",
+    "confirmation",
+    "summary.json",
+    "report.html",
+    "best.toml",
+)
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.summary = path / "summary.json"
+        self.page = path / "report.html"
+        self.best = path / "best.toml"
+        self.shared = path / "shared"
+        self.lock = Lock(path / "sweep.lock")
+        self._record = path / SWEEP_FILE
+
+    @classmethod
+    def claim(cls, name: str, path: Path | None) -> Self:
+        """Locks a new folder, or one that a sweep has used."""
+        try:
+            folder = cls((path or new_folder(name)).absolute())
+            if folder._record.exists():
+                folder.record()
+            elif taken := [each for each in CONTENTS if (folder.path / each).exists()]:
+                raise InputError(
+                    f"{folder.path} holds no sweep, and one would overwrite its {taken[0]}; "
+                    "choose another --run-dir"
+                )
+            folder.path.mkdir(parents=True, exist_ok=True)
+            folder.lock.acquire()
+        except OSError as error:
+            raise InputError(f"can't make the folder {path or RUNS}: {error.strerror}") from None
+        return folder
+
+    @classmethod
+    def find(cls, path: Path) -> Self | None:
+        """A bare name may also be that of a folder under `runs/`."""
+        place = path if os.path.exists(path) else RUNS / path  # noqa: PTH110 (never raises)
+        return cls(place.absolute()) if os.path.isfile(place / SWEEP_FILE) else None  # noqa: PTH113
+
+    def record(self) -> dict[str, Any]:
+        try:
+            record = dict(json.loads(self._record.read_bytes()))
+        except FileNotFoundError:
+            return {"format": FORMAT, "trials": [], "proposals": []}
+        except (ValueError, TypeError):
+            raise InputError(f"{self._record} is damaged: it is not a JSON object") from None
+        require_known_format(record.get("format"), self.path)
+        return record
+
+    def update(self, **fields: Any) -> None:
+        files.write_json(self._record, self.record() | fields)
+
+    def status(self) -> Status:
+        is_held = self.lock.owner() is not None
+        status: Status = self.record()["status"]
+        return status if status != "running" or is_held else "killed"
+
+    def trial(self, name: str) -> RunFolder:
+        return RunFolder(self.path / "trials" / name)
+
+    def confirmation(self, name: str) -> RunFolder:
+        return RunFolder(self.path / "confirmation" / name)

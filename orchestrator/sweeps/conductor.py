@@ -1,0 +1,228 @@
+"""A sweep from start to finish. Run again on its folder, it does only what is left."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from orchestrator.config.run import Config
+from orchestrator.errors import InputError, describe
+from orchestrator.execution.failures import explaining_writes
+from orchestrator.execution.launch import require_training_libraries
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.trials import Setting, Trial, trials_of
+from orchestrator.progress import LONGEST_SILENCE_S
+from orchestrator.reporting.objective import objective_curve
+from orchestrator.reporting.status import run_status
+from orchestrator.reporting.sweeps import conclude_sweep, summarize_sweep
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.sweep_folder import SweepFolder
+from orchestrator.sweeps.confirmation import confirmation_of
+from orchestrator.sweeps.pool import Pool
+from orchestrator.sweeps.preparation import Prepared
+from orchestrator.sweeps.search import is_within_ranges, learns_by, own_values, propose
+from orchestrator.sweeps.stopping import Curve, losing_step
+from orchestrator.sweeps.trial_folders import open_run, require_unchanged
+
+log = logging.getLogger(__name__)
+
+POLL_S = 0.1
+
+
+def run_sweep(prepared: Prepared, run_dir: Path | None) -> tuple[SweepFolder, dict[str, Any]]:
+    require_training_libraries()
+    folder = SweepFolder.claim(prepared.sweep.name, run_dir)
+    try:
+        with explaining_writes(folder.path):
+            conductor = Conductor(prepared, folder)
+            log.info("sweep folder: %s", folder.path)
+            try:
+                conductor.run()
+            except KeyboardInterrupt:
+                conclude_sweep(folder, "interrupted")
+                log.info("to go on, run the same command with --run-dir %s", folder.path)
+                raise
+            return folder, conclude_sweep(folder, "finished")
+    finally:
+        folder.lock.release()
+
+
+class Conductor:
+    def __init__(self, prepared: Prepared, folder: SweepFolder) -> None:
+        self._prepared, self._folder = prepared, folder
+        self._config, self._space = prepared.sweep.config, prepared.sweep.space
+        self._pool = Pool(prepared.slots)
+        self._trials: dict[str, Trial] = {}
+        self._queue = deque[Trial]()
+        self._curves: dict[str, Curve] = {}
+        self._refusals: dict[str, str] = {}
+        record = folder.record()
+        self._stopped = {t["name"]: t["stopped_at"] for t in record["trials"] if t["stopped_at"]}
+        ranges = self._space.ranges
+        self._proposals = [
+            own_values(each, ranges)
+            for each in record["proposals"]
+            if is_within_ranges(each, ranges)
+        ]
+        is_search = self._config.search is not None
+        self._add(trials_of(self._proposals, self._space) if is_search else prepared.known_trials())
+        self._save()
+        folder.shared.mkdir(exist_ok=True)
+
+    def run(self) -> None:
+        with self._pool:
+            self._run_trials()
+            self._confirm()
+
+    def _run_trials(self) -> None:
+        last_heard = time.monotonic()
+        while self._queue or self._pool.workers or self._may_propose():
+            for name in self._pool.reap():
+                self._note_end(name)
+            if self._pool.free and not self._queue and self._may_propose():
+                self._propose()
+            elif self._pool.free and self._queue:
+                self._start(self._queue.popleft())
+            else:
+                self._stop_losers()
+                time.sleep(POLL_S)
+            if time.monotonic() - last_heard > LONGEST_SILENCE_S:
+                last_heard = time.monotonic()
+                for name, worker in self._pool.workers.items():
+                    log.info(
+                        "{}: {job}, step {step}/{steps}".format(name, **run_status(worker.folder))
+                    )
+
+    def _add(self, trials: Iterable[Trial]) -> None:
+        """A setting that is proposed again is not run again."""
+        for trial in (each for each in trials if each.name not in self._trials):
+            self._trials[trial.name] = trial
+            try:
+                config, _ = self._prepared.plan(trial)
+            except InputError as error:
+                self._refuse(trial.name, error)
+                continue
+            require_unchanged(self._folder.trial(trial.name), config)
+            self._queue.append(trial)
+
+    def _start(self, trial: Trial) -> None:
+        folder = self._folder.trial(trial.name)
+        if folder.lock.owner():  # an earlier sweep's process is still saving, or a user resumed it
+            self._queue.append(trial)
+            time.sleep(POLL_S)
+        elif folder.exists() and (folder.status() == "succeeded" or trial.name in self._stopped):
+            self._curves[trial.name] = self._curve(folder)
+            log.info("%s: already done", trial.name)
+        else:
+            self._launch(trial.name, folder, *self._prepared.plan(trial))
+
+    def _launch(self, name: str, folder: RunFolder, config: Config, plan: Plan) -> None:
+        verb = "resumed" if folder.exists() else "started"
+        try:
+            with open_run(folder, self._folder, self._prepared.sweep.path, config, plan) as run:
+                self._pool.start(name, run.folder)
+            log.info("%s: %s", name, verb)
+        except InputError as error:
+            self._refuse(name, error)
+            self._save()
+
+    def _refuse(self, name: str, error: InputError) -> None:
+        self._refusals[name] = describe(error)
+        log.warning("%s can't be run: %s", name, error)
+
+    def _note_end(self, name: str) -> None:
+        folder = self._folder.trial(name)
+        curve = self._curves[name] = self._curve(folder)
+        status, objective = folder.status(), self._config.objective
+        done = f"{len(self._curves) + len(self._refusals)}/{self._prepared.count}"
+        if status == "succeeded":
+            value = (
+                f", {objective.metric} {objective.sign * curve[max(curve)]:.4g}" if curve else ""
+            )
+            log.info("%s: succeeded%s (%s)", name, value, done)
+        elif name in self._stopped:
+            log.info("%s: stopped early, behind at step %d (%s)", name, self._stopped[name], done)
+        else:
+            cause = folder.run().get("error") or f"see {folder.console}"
+            log.warning("%s: %s: %s (%s)", name, status, cause, done)
+
+    def _stop_losers(self) -> None:
+        if not (rule := self._config.early_stopping):
+            return
+        workers = self._pool.workers
+        curves = self._curves | {name: self._curve(each.folder) for name, each in workers.items()}
+        for name, worker in workers.items():
+            setting = self._trials[name].setting
+            rivals = (c for other, c in curves.items() if self._trials[other].setting != setting)
+            if not worker.is_stopping and (step := losing_step(curves[name], rivals, rule)):
+                status = run_status(worker.folder)
+                if status["step"] != status["steps"]:  # or there is nothing left to save
+                    self._stopped[name] = step
+                    self._save()
+                    worker.stop()
+
+    def _may_propose(self) -> bool:
+        search = self._config.search
+        return search is not None and len(self._proposals) < search.trials
+
+    def _propose(self) -> None:
+        search, number = self._config.search, len(self._proposals)
+        assert search
+        merits = self._merits() if learns_by(search, number) else []
+        self._proposals.append(propose(search, self._space.ranges, number, merits))
+        self._add(trials_of(self._proposals[-1:], self._space))
+        self._save()
+
+    def _merits(self) -> list[tuple[Setting, float]]:
+        """A trial that failed or was stopped counts as the worst so far."""
+        finished = {
+            name: curve[max(curve)]
+            for name, curve in self._curves.items()
+            if curve and self._folder.trial(name).status() == "succeeded"
+        }
+        worst, ended = min(finished.values(), default=0.0), self._curves.keys() | self._refusals
+        merits = []
+        for setting in self._proposals:
+            if names := [t.name for t in trials_of([setting], self._space) if t.name in ended]:
+                merits.append((setting, fmean(finished.get(name, worst) for name in names)))
+        return merits
+
+    def _confirm(self) -> None:
+        summary = summarize_sweep(self._folder)
+        if not summary["best"] or len(summary["ranking"]) < 2:
+            return
+        used = max(each["tasks"] or 0 for each in summary["ranking"])
+        for name in summary["best"]["trials"]:
+            folder = self._folder.confirmation(name)
+            planned = confirmation_of(self._folder.trial(name), self._config.objective, used)
+            if planned and not (folder.exists() and folder.status() == "succeeded"):
+                self._wait(until=lambda folder=folder: self._pool.free and not folder.lock.owner())
+                self._launch(f"confirming {name}", folder, *planned)
+        self._wait(until=lambda: not self._pool.workers)
+
+    def _wait(self, until: Any) -> None:
+        while not until():
+            time.sleep(POLL_S)
+            list(self._pool.reap())
+
+    def _curve(self, folder: RunFolder) -> Curve:
+        objective = self._config.objective
+        return {s: objective.sign * v for s, v in objective_curve(folder, objective).items()}
+
+    def _save(self) -> None:
+        trials = [
+            asdict(trial)
+            | {"stopped_at": self._stopped.get(name), "refusal": self._refusals.get(name)}
+            for name, trial in self._trials.items()
+        ]
+        self._folder.update(
+            name=self._prepared.sweep.name,
+            status="running",
+            objective=self._config.objective.model_dump(),
+            trials=trials,
+            proposals=self._proposals,
+        )

@@ -1,0 +1,100 @@
+"""Everything about a sweep that is settled before a trial starts."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.checks.acceptance import accept
+from orchestrator.checks.sweeps import Sweep, judge_trials, objective_faults, read_sweep
+from orchestrator.checks.verdict import Verdict
+from orchestrator.config.diagnostics import ConfigError, Diagnostic
+from orchestrator.config.document import Document
+from orchestrator.config.run import Config
+from orchestrator.planning.identity import job_keys
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.trials import Trial, trials_of
+from orchestrator.sweeps.search import learns_by, propose, require_optuna
+from orchestrator.sweeps.slots import Slot, slots_for
+
+TOTALS = (
+    "training_rollouts", "max_completion_tokens", "optimizer_steps", "evaluation_rollouts",
+    "max_evaluation_tokens",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Prepared:
+    sweep: Sweep
+    planned: dict[str, tuple[Config, Plan]]
+    """Of each of `sweep.first_trials()`."""
+    diagnostics: list[Diagnostic]
+
+    @property
+    def count(self) -> int:
+        search, seeds = self.sweep.config.search, self.sweep.space.seeds
+        return search.trials * len(seeds.values if seeds else [0]) if search else len(self.planned)
+
+    @property
+    def slots(self) -> list[Slot]:
+        return slots_for(list(self.planned.values()), self.count, self.sweep.config.parallel)
+
+    def plan(self, trial: Trial) -> tuple[Config, Plan]:
+        """Raises `ConfigError` for a proposal that is faulty."""
+        if trial.name in self.planned:
+            return self.planned[trial.name]
+        verdict = self.sweep.judge(trial, "launch")
+        if faults := list(objective_faults(self.sweep, verdict)):
+            raise ConfigError(map(self.sweep.document.diagnose, faults))
+        return _accept(verdict, trial)
+
+    def known_trials(self) -> list[Trial]:
+        """Without the proposals that depend on results."""
+        search, space = self.sweep.config.search, self.sweep.space
+        if not search:
+            return self.sweep.first_trials()
+        numbers = (number for number in range(search.trials) if not learns_by(search, number))
+        trials = trials_of((propose(search, space.ranges, n, []) for n in numbers), space)
+        return list({trial.name: trial for trial in trials}.values())
+
+    def budget(self) -> dict[str, Any]:
+        """Before any work is shared. A search is taken to be all of its costliest edge."""
+        plans = [plan for _, plan in self.planned.values()]
+        is_search = self.sweep.config.search is not None
+
+        def total(values: Iterable[int | None]) -> int | None:
+            known = [value for value in values if value is not None]
+            if len(known) < len(plans):
+                return None
+            return max(known) * self.count if is_search else sum(known)
+
+        jobs = Counter(key for each in self.planned.values() for key in job_keys(*each).values())
+        peaks = [each.peak_bytes for plan in plans for each in plan.memory]
+        return {
+            "trials": self.count,
+            "at_once": len(slots := self.slots),
+            "threads_each": slots[0].threads,
+            **{name: total(getattr(plan, name) for plan in plans) for name in TOTALS},
+            "disk_bytes": total(plan.disk.total_bytes if plan.disk else None for plan in plans),
+            "peak_memory_bytes": max(peaks, default=None),
+            "shared_jobs": None if is_search else jobs.total() - len(jobs),
+        }
+
+
+def prepare(path: Path, overrides: Sequence[str], command: str) -> Prepared:
+    """Raises `ConfigError` if any trial has an error."""
+    sweep = read_sweep(Document.read(path, overrides), overrides)
+    verdicts, diagnostics = judge_trials(sweep, command)
+    if any(each.severity == "error" for each in diagnostics):
+        raise ConfigError(each for each in diagnostics if each.severity != "note")
+    if sweep.config.search:
+        require_optuna()
+    planned = {trial.name: _accept(verdicts[trial.name], trial) for trial in sweep.first_trials()}
+    return Prepared(sweep, planned, diagnostics)
+
+
+def _accept(verdict: Verdict, trial: Trial) -> tuple[Config, Plan]:
+    if (config := verdict.draft and verdict.draft.config) and "name" not in trial.overrides:
+        config.name = f"{config.name[:50]}/{trial.name}"
+    return accept(verdict)

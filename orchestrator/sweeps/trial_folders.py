@@ -1,0 +1,72 @@
+"""Makes a trial's run folder, or takes up the one that an earlier sweep left."""
+
+import json
+import os
+from contextlib import AbstractContextManager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from orchestrator.checks.data_cache import file_identity
+from orchestrator.config.keys import join_key, leaves
+from orchestrator.config.run import Config
+from orchestrator.errors import InputError
+from orchestrator.execution.launch import Run, new_run
+from orchestrator.execution.moves import follow_moves
+from orchestrator.execution.resume import reopened
+from orchestrator.planning.identity import job_keys
+from orchestrator.planning.plan import Plan
+from orchestrator.store import files
+from orchestrator.store.inputs import input_files, model_hash
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.sweep_folder import SweepFolder
+
+MAX_SHOWN = 10
+
+
+def open_run(
+    folder: RunFolder, sweep: SweepFolder, source: Path, config: Config, plan: Plan
+) -> AbstractContextManager[Run]:
+    if folder.exists():
+        return reopened(folder.path, (), force=False)
+    membership = {
+        "shared": os.path.relpath(sweep.shared, folder.path),
+        "jobs": job_keys(config, plan),
+        "settings": _settings(config),
+    }
+    # Without a hash, a resume won't mind that the file has gained a value or a seed.
+    return new_run(config, source, plan, folder.path, sweep=membership, config_file_hash=None)
+
+
+def require_unchanged(folder: RunFolder, config: Config) -> None:
+    """Results of different configs or data must not be ranked as one sweep's."""
+    if not folder.exists():
+        return
+    old = RunFolder.open(folder.path).run().get("sweep", {}).get("settings", {})
+    new = _settings(config)
+    lines = [
+        f"\n  {key}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    ]
+    if lines:
+        raise InputError(
+            f"the config or the data has changed since trial {folder.path.name} was run:"
+            f"{''.join(lines[:MAX_SHOWN])}\nUndo that, or choose another --run-dir. A sweep can "
+            "only gain values and seeds"
+        )
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """A file stands for what it holds, so that a project may move. Defaults are left out, so
+    that a later rlrun may have more keys."""
+    contents = {str(file): _content(file_identity(file), file) for file in input_files(config)}
+    if checksum := model_hash(config.model.base):
+        contents[config.model.base] = f"{Path(config.model.base).name} (hash {checksum[:12]})"
+    document = follow_moves(config.model_dump(exclude_defaults=True), contents)
+    return {join_key(parts): value for parts, value in leaves(document) if parts != ("name",)}
+
+
+@lru_cache(maxsize=256)
+def _content(identity: object, file: Path) -> str:
+    return f"{file.name} (SHA-256 {files.sha256(file)[:12]})"
