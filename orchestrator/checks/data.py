@@ -24,10 +24,10 @@ from orchestrator.config.run import Config
 from orchestrator.config.stages import SftStage
 from orchestrator.environments.generated import generate, split_sizes
 from orchestrator.environments.inheritance import NO_GRADERS, owner
+from orchestrator.environments.prompts import row_template
 from orchestrator.environments.split import NOTHING_TO_HOLD_OUT, hold_out, hold_out_demonstrations
 from orchestrator.errors import InputError, describe
 from orchestrator.grading.gold import gold_reader
-from orchestrator.tables.templates import compile_template
 
 SETTINGS = ("prompt", "system", "graders")
 GENERATED_SAMPLE = 64
@@ -146,7 +146,7 @@ class _Surveyor:
         for setting, template in zip(("prompt", "system"), templates, strict=True):
             try:
                 if template is not None:
-                    compile_template(template, setting)
+                    row_template(template, setting)
             except InputError as error:
                 are_valid = False
                 self._add(Finding(keys[setting][0], str(error)))

@@ -7,8 +7,8 @@ from functools import lru_cache
 from orchestrator.config.findings import Finding
 from orchestrator.config.graders import JsonGraderConfig, JudgeGraderConfig, RegexGraderConfig
 from orchestrator.config.run import Config
+from orchestrator.environments.prompts import row_template
 from orchestrator.errors import InputError
-from orchestrator.tables.templates import compile_template
 
 
 def language_faults(config: Config) -> Iterator[Finding]:
@@ -33,7 +33,7 @@ def _grader_fault(key: str, settings: str) -> str | None:
     """Each grader's library is imported only for a config that uses it."""
     try:
         if key == "rubric":
-            compile_template(JudgeGraderConfig.model_validate_json(settings).rubric, key)
+            row_template(JudgeGraderConfig.model_validate_json(settings).rubric, key)
         elif key == "pattern":
             from orchestrator.grading.regex import RegexGrader
 

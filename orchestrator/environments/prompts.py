@@ -1,16 +1,16 @@
 """Turns a row into the messages that open its episode, or that demonstrate one."""
 
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unicodedata import normalize
-
-from jinja2 import UndefinedError
 
 from orchestrator.errors import InputError, describe
 from orchestrator.records import Message, Task
 from orchestrator.tables.columns import ABSENT, list_columns, look_up
-from orchestrator.tables.templates import NullError, RowTemplate, compile_template
 from orchestrator.tables.values import MalformedError, decode_messages
+
+if TYPE_CHECKING:
+    from orchestrator.tables.templates import RowTemplate
 
 OWN_PROMPT_COLUMNS = ("messages", "prompt")
 NAME_YOURS = 'name yours in the config, as in prompt = "{{ column }}"'
@@ -26,10 +26,17 @@ class MissingColumnError(RowError):
     pass
 
 
+def row_template(source: str, key: str) -> "RowTemplate":
+    """Jinja is imported late, so that a config with no template starts without it."""
+    from orchestrator.tables.templates import compile_template
+
+    return compile_template(source, key)
+
+
 class Prompter:
     def __init__(self, prompt: str | None, system: str | None) -> None:
-        self.prompt = None if prompt is None else compile_template(prompt, "prompt")
-        self.system = None if system is None else compile_template(system, "system")
+        self.prompt = None if prompt is None else row_template(prompt, "prompt")
+        self.system = None if system is None else row_template(system, "system")
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -82,19 +89,26 @@ def opening_of(messages: list[Message]) -> list[Message]:
     return list(takewhile(lambda message: message["role"] != "assistant", messages))
 
 
-def _render(template: RowTemplate, key: str, task: Task) -> str:
-    failure = f"can't fill in `{key}`"
+def _render(template: "RowTemplate", key: str, task: Task) -> str:
     try:
         return template.render(task.row)
-    except NullError as error:
-        raise RowError(task, f"{failure}: {error.message}") from None
-    except UndefinedError as error:
-        reason = f"{error.message}; the row has {list_columns(task.row)}"
-        raise MissingColumnError(task, f"{failure}: {reason}") from None
     except Exception as error:
-        is_text = isinstance(error, TypeError) and "str" in str(error)
-        fix = "; to calculate with a column of text, write `column | int`" * is_text
-        raise RowError(task, f"{failure}: {describe(error)}{fix}") from None
+        raise _explained(error, f"can't fill in `{key}`", task) from None
+
+
+def _explained(error: Exception, failure: str, task: Task) -> RowError:
+    from jinja2 import UndefinedError
+
+    from orchestrator.tables.templates import NullError
+
+    if isinstance(error, NullError):
+        return RowError(task, f"{failure}: {error.message}")
+    if isinstance(error, UndefinedError):
+        reason = f"{error.message}; the row has {list_columns(task.row)}"
+        return MissingColumnError(task, f"{failure}: {reason}")
+    is_text = isinstance(error, TypeError) and "str" in str(error)
+    fix = "; to calculate with a column of text, write `column | int`" * is_text
+    return RowError(task, f"{failure}: {describe(error)}{fix}")
 
 
 def _own_prompt(task: Task) -> Any:
