@@ -16,6 +16,8 @@ LONG_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_NESTING}}}")
 PAIR = re.compile(r"\s*+([\w.-]++)\s*+[=:](.*)")
 FIXES = {
     r"[\u2018\u2019\u201c\u201d]": 'use straight quotes (") in place of the curly ones',
+    r"\xa0=|= ?\xa0": "use a plain space in place of the no-break one",
+    r"^Invalid statement\s*```": "remove the lines with ```, which are Markdown",
     r"^Cannot overwrite": "the key is set twice, so remove one",
     r"^Cannot declare": "the table is opened twice; join the two, or write [[name]] for a list",
     r"^(Unescaped|Invalid hex|Escaped char)": "put text with backslashes in 'single quotes'",
