@@ -9,6 +9,7 @@ from orchestrator.config.findings import Severity
 from orchestrator.errors import InputError
 
 COMMAND_LINE = "--set"
+VAR_OPTION = "--var"
 ESCAPES = str.maketrans({"\n": "\\n", "\t": "\\t"})
 MAX_SHOWN_CHARACTERS = 160
 # A line that is faulted for holding a secret must not copy it into a log.

@@ -5,18 +5,19 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice, pairwise
+from itertools import filterfalse, islice, pairwise
 from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.config.diagnostics import ConfigError, Diagnostic, Place
 from orchestrator.config.fields import is_native_key
-from orchestrator.config.files import ConfigFile, read_chain
+from orchestrator.config.files import ConfigFile, plain_name, read_chain
 from orchestrator.config.findings import Finding
 from orchestrator.config.keys import Parts, is_within, join_key, present_part, split_key
 from orchestrator.config.merging import merge
 from orchestrator.config.overrides import Override
 from orchestrator.config.synth.recognition import Kind, recognise
+from orchestrator.config.variables import Variables, is_variable
 from orchestrator.errors import InputError
 from orchestrator.text_files import open_text
 
@@ -40,7 +41,9 @@ class Document:
     @classmethod
     def read(cls, path: Path, overrides: Sequence[str] = ()) -> Self:
         """Raises `ConfigError` only where there is nothing to go on with."""
-        document = cls(read_chain(path))
+        variables = Variables.among(overrides)
+        document = cls(read_chain(path, variables.values))
+        document.faults += variables.unused(document.files)
         document.faults += [fault for file in document.files for fault in file.syntax_faults()]
         for child, base in pairwise(document.files):
             if recognise(base.data):
@@ -51,14 +54,14 @@ class Document:
             document.data = merge(document.data, file.data)
         document.data.pop("extends", None)
         pending = []
-        for text in overrides:
+        for text in filterfalse(is_variable, overrides):
             try:
                 pending.append(Override.read(text))
             except ConfigError as error:
                 document.faults += error.diagnostics
         if dialect := recognise(document.files[0].data):
             pending = document._translate(dialect, pending)
-        document.data.setdefault("name", path.stem[:200] or "run")
+        document.data.setdefault("name", plain_name(path).stem[:200] or "run")
         document.overrides = document._apply(pending)
         return document
 

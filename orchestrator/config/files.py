@@ -1,6 +1,7 @@
 """One config file, and the chain of those that it extends."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,7 @@ from orchestrator.text_files import open_text
 
 MAX_CHARACTERS = 1_000_000
 MAX_EXTENDS = 16
+TEMPLATE_SUFFIX = ".j2"
 
 
 class LimitError(ValueError):
@@ -38,6 +40,14 @@ class ConfigFile:
             return dict(sourced(self.parsed.document, self.path.absolute().parent))
         except LimitError as error:
             self.refuse(error.parts, str(error))
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """Those that a template reads."""
+        return frozenset()
+
+    def folder_of(self, parts: Parts) -> Path:
+        return self.path.parent
 
     def has(self, parts: Parts) -> bool:
         return present_part(self.data, parts) == parts
@@ -64,7 +74,25 @@ class ConfigFile:
         return Place(str(self.path), line, self._lines[line - 1])
 
 
-def read_file(path: Path) -> ConfigFile:
+def is_template(path: Path) -> bool:
+    return path.suffix.lower() == TEMPLATE_SUFFIX
+
+
+def plain_name(path: Path) -> Path:
+    """The file's name, for a template without its last suffix."""
+    return Path(path.stem if is_template(path) else path.name)
+
+
+def read_file(path: Path, variables: Mapping[str, Any] | None = None) -> ConfigFile:
+    if is_template(path):
+        from orchestrator.config.templating.reading import read_template  # imports Jinja
+
+        return read_template(path, variables or {})
+    text = read_text(path)
+    return ConfigFile(path, text, parse(text))
+
+
+def read_text(path: Path) -> str:
     try:
         with open_text(path) as file:
             text = file.read(MAX_CHARACTERS + 1)
@@ -73,16 +101,16 @@ def read_file(path: Path) -> ConfigFile:
     except InputError as error:
         reason = str(error).removeprefix(f"{path}: ") + did_you_mean_file(path)
         raise ConfigError([Diagnostic(Place(str(path)), "", reason)]) from None
-    return ConfigFile(path, text, parse(text))
+    return text
 
 
-def read_chain(path: Path) -> list[ConfigFile]:
+def read_chain(path: Path, variables: Mapping[str, Any] | None = None) -> list[ConfigFile]:
     """The file, then the one that it extends, and so on."""
-    chain = [read_file(path)]
+    chain = [read_file(path, variables)]
     while "extends" in (child := chain[-1]).data:
         if not isinstance(name := child.data["extends"], str):
             child.refuse(("extends",), 'must be the path of one file, such as "base.toml"')
-        base = _tidy(child.path.parent / name)
+        base = tidy(child.folder_of(("extends",)) / name)
         if not os.path.isfile(base):  # noqa: PTH113 (never raises)
             child.refuse(("extends",), f"there is no file {base}{did_you_mean_file(base)}")
         if any(base.samefile(file.path) for file in chain):
@@ -90,16 +118,16 @@ def read_chain(path: Path) -> list[ConfigFile]:
             child.refuse(("extends",), f"goes in a circle (a cycle: {circle}); remove one link")
         if len(chain) == MAX_EXTENDS:
             child.refuse(("extends",), f"a chain may have at most {MAX_EXTENDS} files")
-        chain.append(read_file(base))
+        chain.append(read_file(base, variables))
     return chain
 
 
-def _tidy(path: Path) -> Path:
+def tidy(path: Path) -> Path:
     """Without `..`, unless a symbolic link makes that another file."""
-    tidy = Path(os.path.normpath(path))
-    if tidy == path or "\0" in str(path):
+    short = Path(os.path.normpath(path))
+    if short == path or "\0" in str(path):
         return path
-    return tidy if os.path.realpath(tidy) == os.path.realpath(path) else path
+    return short if os.path.realpath(short) == os.path.realpath(path) else path
 
 
 def sourced(value: Any, folder: Path, parts: Parts = ()) -> Any:

@@ -7,6 +7,8 @@ from typing import Any
 
 Parts = tuple[str, ...]
 
+VAR_PREFIX = "var."
+"""Of an override that sets a template's variable."""
 BARE = re.compile(r"[\w-]+")
 PART = re.compile(r'"((?:[^"\\]|\\.)*)"|([^.\[\]"]+)', re.DOTALL)
 

@@ -1,0 +1,1 @@
+"""Configs written as Jinja templates."""
