@@ -1,6 +1,6 @@
 - id: rlrun-validate
   name: rlrun validate
-  description: Check rlrun configs, with the files that they extend and their data.
+  description: Check rlrun configs and templates, with the files that they extend and their data.
   language: python
   entry: rlrun validate
   args: ["."]

@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from orchestrator.checks.templates import partials, without_shared_variables
 from orchestrator.checks.verdict import Verdict, judge
 from orchestrator.config.diagnostics import Diagnostic, Place
 from orchestrator.config.fields import all_keys
+from orchestrator.config.files import is_template, plain_name
 from orchestrator.errors import nearest
 
 OTHER_TOOLS = frozenset({"pyproject.toml", "Cargo.toml", "ruff.toml", "uv.toml", "taplo.toml"})
@@ -25,6 +27,7 @@ def validate(paths: Sequence[Path], overrides: Sequence[str], strict: bool) -> V
     """A fault that several configs share, such as one in their base, is reported once."""
     diagnostics: list[Diagnostic] = []
     verdicts: dict[str, Verdict] = {}
+    files: dict[str, Path] = {}
     for path in paths:
         is_folder = os.path.isdir(path)  # noqa: PTH112 (never raises)
         configs = 0
@@ -34,11 +37,14 @@ def validate(paths: Sequence[Path], overrides: Sequence[str], strict: bool) -> V
             if is_folder and _is_another_tools(verdict):
                 diagnostics.append(_skipped(file, "it has no key that a config has"))
             else:
-                verdicts[identity] = verdict
+                verdicts[identity], files[identity] = verdict, file
                 configs += 1
         if not configs:
             message = "there is no config in this folder; name one that holds *.toml files"
             diagnostics.append(Diagnostic(Place(str(path)), "", message))
+    for identity in sorted(partials(verdicts, files, overrides)):
+        del verdicts[identity]
+        diagnostics.append(_skipped(files[identity], "it is checked where it is included"))
     drafts = (verdict.draft for verdict in verdicts.values() if verdict.draft)
     bases = {os.path.realpath(file.path) for draft in drafts for file in draft.document.files[1:]}
     for identity, verdict in verdicts.items():
@@ -47,6 +53,7 @@ def validate(paths: Sequence[Path], overrides: Sequence[str], strict: bool) -> V
             diagnostics.append(_skipped(file, "it is checked in the configs that extend it"))
         else:
             diagnostics += verdict.diagnostics
+    diagnostics = without_shared_variables(diagnostics, verdicts.values())
     if strict:
         diagnostics = [
             replace(each, severity="error") if each.severity == "warning" else each
@@ -62,8 +69,11 @@ def _toml_files(folder: Path) -> Iterator[Path]:
             folders.clear()
             continue
         for name in sorted(names):
-            if name.lower().endswith(".toml") and name[0] != "." and name not in OTHER_TOOLS:
-                yield Path(parent, name)
+            file = Path(parent, name)
+            plain = plain_name(file).name
+            is_hidden = name[0] == "." or (name[0] == "_" and is_template(file))
+            if plain.lower().endswith(".toml") and not is_hidden and plain not in OTHER_TOOLS:
+                yield file
 
 
 def _is_another_tools(verdict: Verdict) -> bool:

@@ -14,9 +14,10 @@ import typer
 from orchestrator.cli import operating, running
 from orchestrator.cli.diagnostics import Format, show, show_validation
 from orchestrator.cli.exits import BAD_INPUT, RUN_FAILED, exit_codes
-from orchestrator.cli.options import ConfigPath, Overrides
+from orchestrator.cli.options import ConfigPath, Overrides, Vars, with_vars
 from orchestrator.cli.terminal import say
-from orchestrator.config.starters import starters, write_starter
+from orchestrator.config.starters import SWEEP_PREFIX, starters, write_starter
+from orchestrator.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(running.commands)
@@ -46,18 +47,24 @@ def init(
     template: Annotated[
         str,
         typer.Argument(
-            help="quickstart, own-data, code, sft-then-rl, gsm8k, eight-gpus or config-repo.",
+            help="quickstart, own-data, code, sft-then-rl, gsm8k, eight-gpus, config-repo, "
+            "or a sweep.",
             autocompletion=lambda: sorted(starters()),
         ),
     ] = "quickstart",
     folder: Annotated[Path, typer.Option("--dir", help="Where to write it.")] = Path(),
 ) -> None:
-    """Write a config, or a repository of them, to start from."""
+    """Write a config, or a repository of them, to start from.
+
+    \b
+    Sweeps: sweep-learning-rate, sweep-algorithm, sweep-model-size, sweep-topology.
+    """
     written = write_starter(template, folder)
     for path in written:
         say(path)
-    config = [path for path in written if path.suffix == ".toml"][-1]
-    say(f"Next: rlrun plan {shlex.quote(str(config))}, then rlrun launch with it", err=True)
+    config = [path for path in written if ".toml" in path.suffixes][-1]
+    command = "sweep" if template.startswith(SWEEP_PREFIX) else "launch"
+    say(f"Next: rlrun plan {shlex.quote(str(config))}, then rlrun {command} with it", err=True)
 
 
 @app.command()
@@ -67,11 +74,12 @@ def validate(
     form: Annotated[Format, typer.Option("--format", help="How to print faults.")] = Format.TEXT,
     strict: Annotated[bool, typer.Option("--strict", help="Make warnings errors.")] = False,
     overrides: Overrides = None,
+    variables: Vars = None,
 ) -> None:
     """Report every fault of configs and their data, without a GPU or the network."""
     from orchestrator.checks import collection
 
-    result = collection.validate(paths, overrides or (), strict)
+    result = collection.validate(paths, with_vars(overrides, variables), strict)
     show_validation(result.diagnostics, result.configs, form)
     if any(each.severity == "error" for each in result.diagnostics):
         raise typer.Exit(BAD_INPUT)
@@ -82,6 +90,7 @@ def validate(
 def plan(
     config: ConfigPath,
     overrides: Overrides = None,
+    variables: Vars = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
     """Check a config, and print its jobs and what they will cost."""
@@ -89,7 +98,7 @@ def plan(
     from orchestrator.checks.verdict import judge
     from orchestrator.cli.plans import plan_lines
 
-    verdict = judge(config, overrides or (), "plan")
+    verdict = judge(config, with_vars(overrides, variables), "plan")
     _, planned = accept(verdict)
     if as_json:
         typer.echo(json.dumps(planned.to_json(), indent=2))
@@ -104,6 +113,7 @@ def grade(
     config: ConfigPath,
     rows: Annotated[Path, typer.Argument(help="Rows with a task's columns and `completion`.")],
     overrides: Overrides = None,
+    variables: Vars = None,
     environment: Annotated[str | None, typer.Option(help="Whose graders, if several.")] = None,
 ) -> None:
     """Grade given completions with the config's graders, without a model."""
@@ -115,7 +125,7 @@ def grade(
     from orchestrator.processes.supervision import supervised
     from orchestrator.progress import Progress
 
-    loaded = load_as(GradingConfig, config, overrides or ())
+    loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
     with stdout_reserved(), supervised(loaded.compute, Progress("grade")):
         grades = run_async(grade_rows(loaded, rows, environment))
     for result in grades:
@@ -134,6 +144,7 @@ def burst(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     overrides: Overrides = None,
+    variables: Vars = None,
     backend: Annotated[
         str | None, typer.Option(help="local, container, collimate or subprocess.")
     ] = None,
@@ -148,7 +159,11 @@ def burst(
     from orchestrator.cli import bursts
 
     sandbox = bursts.load_sandbox(
-        config, overrides or (), backend=backend, concurrency=concurrency, preload=preload or None
+        config,
+        with_vars(overrides, variables),
+        backend=backend,
+        concurrency=concurrency,
+        preload=preload or None,
     )
     result = bursts.run_with_progress(sandbox, n, code)
     if as_json:
@@ -198,12 +213,16 @@ def doctor(
     config: Annotated[
         Path | None, typer.Argument(metavar="[CONFIG]", help="Also ask the servers that it names.")
     ] = None,
+    variables: Vars = None,
 ) -> None:
     """Check this machine: packages, devices, memory, disk and sandbox."""
     from orchestrator.checks.doctor import examine_machine
     from orchestrator.config.loading import load_config
 
-    results = list(examine_machine(load_config(config) if config else None))
+    if variables and not config:
+        raise InputError("--var needs a template; name one")
+    loaded = load_config(config, with_vars(None, variables)) if config else None
+    results = list(examine_machine(loaded))
     for result in results:
         say(f"{result.status:8}{result.subject:12}{result.detail}")
     if any(result.status == "problem" for result in results):

@@ -18,6 +18,7 @@ from orchestrator.config.run import GradingConfig
 from orchestrator.config.salvage import Salvage
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.config.syntax import parse
+from orchestrator.config.variables import is_variable
 from orchestrator.errors import InputError
 from orchestrator.processes.signals import run_async
 from orchestrator.sandbox.burst import Burst, Lifecycle, histogram, percentile, run_burst
@@ -40,11 +41,14 @@ def load_sandbox(path: Path | None, overrides: Sequence[str], **options: object)
         for key, value in options.items()
         if value is not None
     ]
-    changes = [Override.read(text) for text in (*overrides, *given)]
+    variables = [text for text in overrides if is_variable(text)]
+    if variables and not path:
+        raise InputError("--var needs a template; name one")
+    changes = [Override.read(text) for text in (*overrides, *given) if not is_variable(text)]
     if other := next((each for each in changes if each.parts[0] != "sandbox"), None):
         raise InputError(f"--set {other.text}: a burst reads only keys that begin with `sandbox.`")
     blank = ConfigFile(Path(COMMAND_LINE), "", parse(""))
-    document = Document.read(path) if path else Document([blank])
+    document = Document.read(path, variables) if path else Document([blank])
     # Unknown sections stay, so that a misspelt [sandbox] is reported.
     unread = GradingConfig.model_fields.keys() - {"sandbox"}
     document.data = {key: value for key, value in document.data.items() if key not in unread}

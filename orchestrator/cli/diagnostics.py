@@ -8,7 +8,7 @@ from enum import StrEnum
 import typer
 
 from orchestrator.cli.terminal import printable, say
-from orchestrator.config.diagnostics import COMMAND_LINE, Diagnostic
+from orchestrator.config.diagnostics import COMMAND_LINE, VAR_OPTION, Diagnostic
 from orchestrator.wording import counted
 
 COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
@@ -62,7 +62,8 @@ def _record(diagnostic: Diagnostic) -> dict[str, object]:
 
 def _annotation(diagnostic: Diagnostic) -> str:
     place = diagnostic.place
-    properties = {} if place.file == COMMAND_LINE else {"file": place.file, "line": place.line}
+    is_option = place.file in (COMMAND_LINE, VAR_OPTION)
+    properties = {} if is_option else {"file": place.file, "line": place.line}
     listed = ",".join(
         f"{name}={_escaped(str(value)).replace(':', '%3A').replace(',', '%2C')}"
         for name, value in (properties | {"title": "rlrun"}).items()

@@ -5,12 +5,25 @@ from typing import Annotated
 
 import typer
 
-ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")]
+from orchestrator.config.keys import VAR_PREFIX
+
+ConfigPath = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="A TOML file, or a *.toml.j2 template.")
+]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key. Repeatable.")
+]
+Vars = Annotated[
+    list[str] | None,
+    typer.Option("--var", metavar="NAME=VALUE", help="Set a template's variable. Repeatable."),
 ]
 RunDir = Annotated[Path | None, typer.Option(help="The run folder. Default: a new one in runs/.")]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its name in runs/.")]
 Detach = Annotated[
     bool, typer.Option("--detach", help="Run in the background, and print the run folder.")
 ]
+
+
+def with_vars(overrides: list[str] | None, variables: list[str] | None) -> list[str]:
+    """The values of `--var` and `--set` as one list of overrides."""
+    return [*(VAR_PREFIX + each for each in variables or ()), *(overrides or ())]

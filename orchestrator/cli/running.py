@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator.cli.exits import GATE_FAILED, exit_codes
-from orchestrator.cli.options import ConfigPath, Detach, Overrides, RunDir, RunPath
+from orchestrator.cli.options import ConfigPath, Detach, Overrides, RunDir, RunPath, Vars, with_vars
 from orchestrator.cli.terminal import say
 
 if TYPE_CHECKING:
@@ -21,10 +21,14 @@ commands = typer.Typer()
 @commands.command()
 @exit_codes()
 def launch(
-    config: ConfigPath, overrides: Overrides = None, run_dir: RunDir = None, detach: Detach = False
+    config: ConfigPath,
+    overrides: Overrides = None,
+    variables: Vars = None,
+    run_dir: RunDir = None,
+    detach: Detach = False,
 ) -> None:
     """Train a model and report whether it got better."""
-    _carry_out(_new_run("launch", config, overrides or [], run_dir), detach)
+    _carry_out(_new_run("launch", config, with_vars(overrides, variables), run_dir), detach)
 
 
 @commands.command()
@@ -52,11 +56,12 @@ def evaluate(
         str | None, typer.Option(help="A hub id, or a model's or adapter's folder.")
     ] = None,
     overrides: Overrides = None,
+    variables: Vars = None,
     run_dir: RunDir = None,
 ) -> None:
     """Evaluate a model on the config's held-out sets, without training."""
     other = [f"model.base={json.dumps(model, ensure_ascii=False)}", "model.revision="]
-    overrides = [*(overrides or ()), *(other if model is not None else ())]
+    overrides = [*with_vars(overrides, variables), *(other if model is not None else ())]
     _carry_out(_new_run("eval", config, overrides, run_dir), in_background=False)
 
 

@@ -6,6 +6,7 @@ from orchestrator.bundled import CONFIGS, TEMPLATES
 from orchestrator.errors import InputError, did_you_mean
 
 CONFIG_NAME = "config.toml"
+SWEEP_PREFIX = "sweep-"
 
 
 def starters() -> dict[str, dict[Path, Path]]:
@@ -17,6 +18,8 @@ def starters() -> dict[str, dict[Path, Path]]:
     for folder in (*folders, TEMPLATES / "config-repo"):
         files = (f for f in folder.rglob("*") if f.is_file() and "__pycache__" not in f.parts)
         found[folder.name] = {file.relative_to(folder): file for file in files}
+    for file in (TEMPLATES / "sweeps").glob("*.toml.j2"):
+        found[SWEEP_PREFIX + file.name.removesuffix(".toml.j2")] = {Path(file.name): file}
     return found
 
 
