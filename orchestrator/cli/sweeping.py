@@ -10,7 +10,7 @@ import typer
 
 from orchestrator.cli.diagnostics import show
 from orchestrator.cli.exits import GATE_FAILED, RUN_FAILED, exit_codes
-from orchestrator.cli.options import ConfigPath, Overrides
+from orchestrator.cli.options import ConfigPath, Overrides, Vars, with_vars
 from orchestrator.cli.terminal import columns, say
 from orchestrator.config.sweep import Metric
 from orchestrator.wording import counted, size
@@ -32,6 +32,7 @@ class Form(StrEnum):
 def sweep(
     config: ConfigPath,
     overrides: Overrides = None,
+    variables: Vars = None,
     run_dir: Annotated[
         Path | None, typer.Option(help="Default: a new folder in runs/. An old one is resumed.")
     ] = None,
@@ -40,9 +41,9 @@ def sweep(
 ) -> None:
     """Run every trial of a config's [sweep], and rank the settings."""
     if dry_run:
-        show_sweep_plan(config, overrides or [], as_json)
+        show_sweep_plan(config, with_vars(overrides, variables), as_json)
     else:
-        _run_sweep(config, overrides or [], run_dir, as_json)
+        _run_sweep(config, with_vars(overrides, variables), run_dir, as_json)
 
 
 def show_sweep_plan(config: Path, overrides: list[str], as_json: bool) -> None:

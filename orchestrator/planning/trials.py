@@ -12,6 +12,7 @@ from orchestrator.config.keys import split_key
 from orchestrator.planning.axes import SEED, Space, identity
 
 MAX_NAME = 120
+PLAIN_WORD = re.compile(r"(?!true$|false$)[a-z][a-z0-9_.-]*")
 VAGUE_NAMES = ("name", "kind", "type", "base", "weight")
 
 Setting = dict[str, Any]
@@ -73,7 +74,7 @@ def _name(setting: Setting, labels: dict[str, str]) -> str:
     name = ",".join(f"{_safe(labels[key])}={_safe(text)}" for key, text in texts.items())
     # "8" and 8 read alike, and some file systems take "A" for "a".
     is_exact = all(
-        re.fullmatch(r"[a-z][a-z0-9_.-]*" if isinstance(setting[key], str) else r"[\w.+-]+", text)
+        _safe(text) == text and (not isinstance(setting[key], str) or PLAIN_WORD.fullmatch(text))
         for key, text in texts.items()
     )
     if is_exact and len(name) <= MAX_NAME:

@@ -4,7 +4,7 @@ from orchestrator.bundled import CONFIGS
 from orchestrator.config.loading import load_config
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError
-from tests.configs import faults, plan
+from tests.configs import faults, plan, settings
 
 BASE = """
 [model]
@@ -30,7 +30,7 @@ def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp
     assert faults(example) == []
     assert plan(example)["training_rollouts"]
     (tmp_path / "resolved.toml").write_text(to_toml(config))
-    assert load_config(tmp_path / "resolved.toml").model_dump() == config.model_dump()
+    assert settings(load_config(tmp_path / "resolved.toml")) == settings(config)
 
 
 @pytest.mark.parametrize(

@@ -285,7 +285,10 @@ def test_an_adapter_is_merged_after_all_if_the_next_stage_no_longer_takes_it(pro
         patch.setattr("orchestrator.jobs.rl.Trainer", None)
         run.resume(expect=1)
     run.resume("--force", "--set", "stages.1.model.lora=false")
-    unbroken, weights = project.run(stages, *LORA, "stages.1.model.lora=false"), "model/model.safetensors"
+    unbroken, weights = (
+        project.run(stages, *LORA, "stages.1.model.lora=false"),
+        "model/model.safetensors",
+    )
     assert outcome(run)[weights] == outcome(unbroken)[weights]
 
 

@@ -1,0 +1,81 @@
+import csv
+import io
+import json
+
+import pytest
+
+from tests.project import Project, rlrun, write_lines
+
+HOSTILE = "=1+1 </script><script>alert(1)</script> \x1b[2J [bold]*x*"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, tiny_model):
+    """Evaluations whose reward is set by the grader's weight."""
+    project = Project(tmp_path_factory.mktemp("runs"), tiny_model)
+    project.reward(
+        "return float(int(task['prompt'][:3]) % 10 < int(__import__('os').environ['SOLVED']))"
+    )
+    other = write_lines(
+        project.folder / "other.jsonl", [{"prompt": f"{n}"} for n in range(500, 540)]
+    )
+
+    def run(solved, *overrides):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("SOLVED", str(solved))
+            return project.run("evaluation.instances=80", *overrides, command=("eval",)).path
+
+    rate, system = "training.learning_rate=0.5", f"environment.system={json.dumps(HOSTILE)}"
+    return {
+        "base": run(2),
+        "base-1": run(2, "seed=1"),
+        "good": run(8, rate),
+        "good-1": run(8, rate, "seed=1"),
+        "same": run(2, system),
+        "elsewhere": run(2, f"environment.eval={other}"),
+    }
+
+
+def compared(runs, *names):
+    return json.loads(rlrun("compare", *(runs[name] for name in names), "--json").stdout)[
+        "settings"
+    ]
+
+
+def test_seeds_of_one_setting_count_together_against_the_first(runs):
+    base, good, same = compared(runs, "base", "good", "base-1", "good-1", "same")
+    assert (base["seeds"], good["seeds"], base["difference"]) == ([0, 1], [0, 1], None)
+    assert good["difference"]["delta"] == pytest.approx(good["mean"] - base["mean"])
+    assert (good["difference"]["verdict"], good["difference"]["caveats"]) == ("better", [])
+    assert same["difference"]["verdict"] == "not distinguishable"
+    assert good["overrides"] == {"environment.system": None, "training.learning_rate": 0.5}
+    assert compared(runs, "good", "base")[1]["difference"]["verdict"] == "worse"
+
+
+def test_runs_that_differ_only_in_seed_are_compared_one_by_one(runs):
+    text = rlrun("compare", runs["base"], runs["base-1"]).stdout
+    assert "run-2 is not distinguishable from run-1" in text
+    assert "one seed each" in text
+
+
+def test_other_tasks_are_not_paired(runs):
+    difference = compared(runs, "base", "elsewhere")[1]["difference"]
+    assert (difference["paired"], difference["caveats"][0]) == (False, "on other tasks")
+    assert difference["ci95"][0] < -0.1 < 0.1 < difference["ci95"][1]
+
+
+def test_text_stays_text_in_the_terminal_and_in_csv(runs):
+    assert "\\x1b[2J [bold]*x*" in rlrun("compare", runs["base"], runs["same"]).stdout
+    text = rlrun("compare", runs["good"], runs["same"], "--csv").stdout
+    _, row = csv.DictReader(io.StringIO(text))
+    assert row["environment.system"].startswith("'=1+1 </script>")
+    assert float(row["difference"]) < 0
+    assert "\x1b" not in text
+
+
+def test_what_cannot_be_compared_is_refused(runs):
+    assert "only one run" in rlrun("compare", runs["base"], runs["base"]).stderr
+    assert (
+        "did you mean `dataset`"
+        in rlrun("compare", runs["base"], runs["good"], "--on", "datset").stderr
+    )
