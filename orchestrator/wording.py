@@ -1,6 +1,21 @@
-"""Numbers and lists in sentences."""
+"""Numbers, lists and quoted text in sentences."""
 
+import re
 from collections.abc import Iterable
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Messages quote users' and models' text, which must not steer the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def clipped(text: str, most: int) -> str:
+    """Without its middle, since a reply's answer comes last."""
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} [{len(text) - most:,} characters left out] {text[-most // 2 :]}"
 
 
 def counted(number: int, noun: str) -> str:

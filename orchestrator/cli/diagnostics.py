@@ -7,9 +7,9 @@ from enum import StrEnum
 
 import typer
 
-from orchestrator.cli.terminal import printable, say
+from orchestrator.cli.terminal import say
 from orchestrator.config.diagnostics import COMMAND_LINE, Diagnostic
-from orchestrator.wording import counted
+from orchestrator.wording import counted, printable
 
 COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 

@@ -12,9 +12,9 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.cli.terminal import printable
 from orchestrator.processes.streams import abandon_stderr, stdout_reserved
 from orchestrator.progress import Progress
+from orchestrator.wording import printable
 
 
 class StderrConsole(Console):

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.bundled import CONFIGS
-from orchestrator.cli.terminal import printable
 from orchestrator.config.starters import starters
+from orchestrator.wording import printable
 from tests.project import Run, rlrun, write_lines
 
 
