@@ -45,6 +45,6 @@ def outcome(run):
     names = ("model/*.safetensors", "exports/*/*.safetensors", "rollouts/**/*.*", "evaluations.*")
     files = {str(f.relative_to(run.path)): f.read_bytes() for n in names for f in run.path.glob(n)}
     assert any(name.startswith("model") for name in files)
-    metrics = [line | {"step_seconds": None} for line in run.metrics]
+    metrics = [{k: v for k, v in m.items() if not k.endswith("_seconds")} for m in run.metrics]
     summary = {key: value for key, value in run.summary.items() if key != "changes"}
     return files | {"metrics": metrics, "summary": json.dumps(summary)}

@@ -87,7 +87,8 @@ def _carry_out(opening: AbstractContextManager["Run"], in_background: bool) -> N
         say(run.folder.path)
         say(f"Next: rlrun logs --follow {shlex.quote(str(run.folder.path))}", err=True)
         return
-    for line in (*result_lines(summary), f"Report: {run.folder.report}"):
+    report = run.folder.page if run.folder.page.exists() else run.folder.report
+    for line in (*result_lines(summary), f"Report: {report}"):
         say(line)
     if summary["gate"] and not summary["gate"]["passed"]:
         raise typer.Exit(GATE_FAILED)

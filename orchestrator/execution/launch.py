@@ -18,8 +18,9 @@ from orchestrator.execution.failures import explain, explaining_writes
 from orchestrator.planning.plan import Plan
 from orchestrator.processes.supervision import supervised
 from orchestrator.progress import Progress
-from orchestrator.reporting.markdown import render_report
 from orchestrator.reporting.summary import summarize
+from orchestrator.reporting.wording import finding_line
+from orchestrator.reporting.writing import write_reports
 from orchestrator.store import files
 from orchestrator.store.inputs import record_inputs
 from orchestrator.store.provenance import git_commit, versions
@@ -97,7 +98,10 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
 
                 execute(run.config, run.plan, folder, progress)
                 progress.begin_stage("the report")
-                return _conclude(folder, None)
+                summary = _conclude(folder, None)
+                for finding in summary["findings"]:
+                    log.warning("%s", finding_line(finding))
+                return summary
     except KeyboardInterrupt as stop:
         _record_failure(folder, stop)
         log.info("to go on: %s", _resume_command(folder))
@@ -125,16 +129,14 @@ def _record_failure(folder: RunFolder, cause: BaseException) -> None:
 
 
 def _conclude(folder: RunFolder, cause: BaseException | None) -> dict[str, Any]:
+    folder.remove_reports()  # or after a kill, those of `rlrun report` would pass for the last
     if cause is None:
         folder.finish("succeeded")
     else:
         folder.finish(
             "interrupted" if isinstance(cause, KeyboardInterrupt) else "failed", str(cause)
         )
-    summary = summarize(folder)
-    files.write_json(folder.summary, summary)
-    files.write_text(folder.report, render_report(folder, summary))
-    return summary
+    return write_reports(folder)
 
 
 def _resume_command(folder: RunFolder) -> str:

@@ -1,6 +1,7 @@
 """Runs a plan's jobs one after another in this process."""
 
 import logging
+import time
 
 import transformers
 
@@ -42,6 +43,7 @@ async def _run_jobs(workspace: Workspace) -> None:
                 continue
             log.info("%s: %s", job.name, job.description)
             folder.update_run(job=job.name)
+            started = time.perf_counter()
             await JOBS[job.kind](job, workspace.of_stage(job.stage))
-            record_finished(job, plan, folder)
+            record_finished(job, plan, folder, time.perf_counter() - started)
             release_memory()

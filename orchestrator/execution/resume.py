@@ -72,9 +72,7 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
         hub_hashes={} if force else record.get("hub_hashes", {}),
         **record_inputs(config, folder, earlier=hashes),
     )
-    # They tell of an end that is no longer the run's.
-    files.remove(folder.report)
-    files.remove(folder.summary)
+    folder.remove_reports()  # they tell of an end that is no longer the run's
     files.write_json(folder.plan, plan.to_json())
     return Run(config, plan, folder)
 

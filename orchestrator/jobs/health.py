@@ -1,6 +1,5 @@
-"""Says what is going wrong in training, and stops a run that can't recover."""
+"""Stops a run that can't recover."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,11 +8,7 @@ from orchestrator.errors import RunError
 from orchestrator.records import Group
 from orchestrator.reporting.metrics import commonest_error
 
-log = logging.getLogger(__name__)
-
 PATIENCE_STEPS = 3
-# Well above bfloat16's rounding, which can reach a few tenths on an unlikely token.
-ALARMING_LOGPROB_GAP = 1.0
 
 Metrics = dict[str, Any]
 
@@ -44,17 +39,6 @@ class Health:
             )
         if "not finite" in symptoms:
             raise RunError(f"the gradient was not finite for {self._patience} steps in a row")
-        if error_rate:
-            cause = commonest_error(groups)
-            log.warning("step %d: %d rollouts got no reward: %s", step, metrics["errors"], cause)
-        if "no signal" in symptoms:
-            log.warning(
-                "no signal for %d steps: within each group all rewards were equal, so they teach "
-                "nothing. The tasks may be too hard or too easy, or the replies cut short.",
-                self._streaks["no signal"],
-            )
-        if (gap := metrics["logprob_gap_max"] or 0) > ALARMING_LOGPROB_GAP:
-            log.warning("step %d: sampler and trainer disagree on a logprob by %.2f", step, gap)
 
     def _persisting(self, metrics: Metrics) -> set[str]:
         """The symptoms that have now lasted another `patience` steps."""
@@ -62,7 +46,6 @@ class Health:
         present = {
             "errors": error_rate > self._max_error_rate or error_rate == 1,
             "not finite": metrics["grad_norm"] is None,
-            "no signal": metrics["no_signal_rate"] == 1,
         }
         self._streaks = Counter(
             {name: self._streaks[name] + 1 for name in present if present[name]}

@@ -16,11 +16,11 @@ def output_folder(job: Job, plan: Plan, folder: RunFolder) -> Path:
     return folder.model if job == plan.training_jobs[-1] else folder.stages / job.name
 
 
-def record_finished(job: Job, plan: Plan, folder: RunFolder) -> None:
+def record_finished(job: Job, plan: Plan, folder: RunFolder, seconds: float) -> None:
     has_output = job.trains or job.kind == "export"
     checksums = files.checksums(output_folder(job, plan, folder)) if has_output else {}
     checksums.pop("README.md", None)  # a model card is there to be edited
-    folder.finish_job(job.name, finished_at=now(), files=checksums)
+    folder.finish_job(job.name, finished_at=now(), job_seconds=seconds, files=checksums)
 
 
 def is_finished(job: Job, plan: Plan, folder: RunFolder) -> bool:

@@ -13,6 +13,7 @@ from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
 from orchestrator.processes.signals import uninterrupted
 from orchestrator.progress import Progress
+from orchestrator.reporting.lookout import Lookout
 from orchestrator.reporting.metrics import training_metrics
 from orchestrator.reporting.wording import number
 from orchestrator.store.checkpoints import Position
@@ -32,16 +33,19 @@ async def run(job: Job, workspace: Workspace) -> None:
     player = workspace.player(model, weights_version=start.step)
     batches = Batches(workspace, player, stage, start.tasks_drawn)
     health = Health(config.rollout.max_error_rate, steps, results.metrics(stage))
+    lookout = Lookout(workspace.folder, stage)
 
     with keeper.keeping():
         for step in range(start.step + 1, steps + 1):
             if is_due(step - 1, config):
                 await evaluate(job, workspace, player, step - 1)
                 keeper.save_if_best(step - 1)
+                lookout.after_evaluation()
 
             started = time.perf_counter()
             seed_global_generators(config.seed, stage, step)
             batch = await batches.collect(step)
+            sampled = time.perf_counter()
 
             with uninterrupted():
                 progress.begin_activity("training")
@@ -57,11 +61,14 @@ async def run(job: Job, workspace: Workspace) -> None:
                     "step": step,
                     **training_metrics(batch.sampled, weights_version=step - 1),
                     **update,
+                    "sampling_seconds": sampled - started,
+                    "training_seconds": time.perf_counter() - sampled,
                     "step_seconds": time.perf_counter() - started,
                 }
                 results.add_step(metrics, batch.sampled)
                 keeper.reach(Position(step, batches.tasks_drawn), is_wasted(metrics))
                 _announce(progress, metrics)
+            lookout.after_step(metrics)
             health.check(metrics, batch.sampled)
             keeper.save_if_due(step)
 

@@ -14,6 +14,7 @@ from orchestrator.reporting import wording
 from orchestrator.reporting.scores import Evaluation, by_set, improvement, score
 from orchestrator.reporting.stages import stage_histories
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.wording import printable
 
 MAX_STEP_ROWS = 40
 EXAMPLES = 3
@@ -24,6 +25,7 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
     return _template("report.md.j2").render(
         summary=summary,
         results=wording.result_lines(summary),
+        status=wording.status_line(summary),
         run=folder.run(),
         stages=[stage for stage in stage_histories(folder).values() if stage.metrics],
         examples=_examples(folder, summary["improvement"]),
@@ -76,7 +78,7 @@ def _thinned(metrics: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def inline_text(value: object) -> str:
     """Text that can't become markup, a link or a table's next cell."""
-    one_line = " ".join(str(value).split())
+    one_line = printable(" ".join(str(value).split()))
     return re.sub(r"[\\`*_\[\]<>|#&~$]|:(?=//)", r"\\\g<0>", one_line)
 
 
@@ -84,7 +86,7 @@ def fenced(text: str) -> str:
     if len(text) > MAX_EXAMPLE_CHARACTERS:
         text = text[:MAX_EXAMPLE_CHARACTERS] + " [...]"
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
-    return f"{fence}text\n{text}\n{fence}"
+    return f"{fence}text\n{printable(text)}\n{fence}"
 
 
 def _examples(folder: RunFolder, change: dict[str, Any] | None) -> list[tuple[Any, Any]]:

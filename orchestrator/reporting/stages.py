@@ -59,7 +59,8 @@ class StageHistory:
 def stage_histories(folder: RunFolder) -> dict[str, StageHistory]:
     metrics, evaluations = folder.results.metrics(), folder.results.evaluations()
     histories, first = {}, 0
-    for stage in json.loads(folder.plan.read_bytes())["stages"]:
+    # A launch that is killed in its first instant has no plan yet.
+    for stage in json.loads(folder.plan.read_bytes())["stages"] if folder.plan.exists() else ():
         name = stage["name"]
         own = [line for line in metrics if line["stage"] == name]
         measured = [each for each in evaluations if first <= each["step"] <= first + len(own)]

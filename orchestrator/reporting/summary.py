@@ -1,8 +1,10 @@
 """`summary.json`, from nothing but the run folder."""
 
 import tomllib
+from dataclasses import asdict
 from typing import Any
 
+from orchestrator.reporting.findings import stage_findings
 from orchestrator.reporting.gate import judge_gates
 from orchestrator.reporting.scores import by_set, improvement, score
 from orchestrator.reporting.stages import stage_histories
@@ -14,15 +16,17 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
     settings, stages = tomllib.loads(folder.saved_config()), stage_histories(folder)
     improvements = [improvement(each[0], each[-1]) for each in by_set(evaluations).values()]
     gates = judge_gates(settings, evaluations, stages) if run["status"] == "succeeded" else []
+    findings = [each for stage in stages.values() for each in stage_findings(stage, folder.results)]
     return {
         "name": run["name"],
-        "status": run["status"],
+        "status": folder.status(),
         "error": run.get("error"),
         "steps": len(folder.results.metrics()),
         "evaluations": [score(evaluation) for evaluation in evaluations],
         "improvement": improvements[0] if improvements else None,
         "improvements": [each for each in improvements if each],
         "stages": [stage.summary() for stage in stages.values()],
+        "findings": [asdict(finding) for finding in findings],
         "gate": min(gates, key=lambda gate: gate["passed"], default=None),
         "gates": gates,
         "changes": [line for resume in run["resumes"] for line in resume["changes"]],

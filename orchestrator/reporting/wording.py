@@ -14,6 +14,27 @@ def interval(ci95: Sequence[float] | None, spec: str = ".3f") -> str:
     return f"{ci95[0]:{spec}} to {ci95[1]:{spec}}" if ci95 else "unknown"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def status_line(summary: dict[str, Any]) -> str:
+    state = {
+        "succeeded": "finished",
+        "failed": "failed",
+        "interrupted": "was interrupted",
+        "killed": "was killed",
+        "running": "is still going,",
+    }[summary["status"]]
+    return f"The run {state} after {counted(summary['steps'], 'training step')}"
+
+
+def finding_line(finding: dict[str, Any]) -> str:
+    return f"{finding['title']}. {finding['evidence']} {finding['advice']}"
+
+
 def score_line(score: dict[str, Any]) -> str:
     line = (
         f"{score['set']} at step {score['step']}: mean reward {number(score['mean_reward'])} "
@@ -27,11 +48,15 @@ def score_line(score: dict[str, Any]) -> str:
     return line
 
 
+def verdict(ci95: Sequence[float] | None) -> str:
+    low, high = ci95 or (0, 0)
+    return "Better" if low > 0 else "Worse" if high < 0 else "No clear change"
+
+
 def improvement_line(change: dict[str, Any]) -> str:
-    low, high = change["ci95"] or (0, 0)
-    verdict = "Better" if low > 0 else "Worse" if high < 0 else "No clear change"
     return (
-        f"{verdict} on {change['set']}: {change['before']:.3f} at step {change['from_step']}, "
+        f"{verdict(change['ci95'])} on {change['set']}: "
+        f"{change['before']:.3f} at step {change['from_step']}, "
         f"{change['after']:.3f} at step {change['to_step']}, a change of {change['delta']:+.3f} "
         f"(95% interval {interval(change['ci95'], '+.3f')}, {change['n']} held-out tasks)"
     )

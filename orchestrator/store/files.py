@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,10 +17,11 @@ DRAFTS = ".*.partial"
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """A place to write a file or a folder, which becomes `path` only once it is whole."""
+def atomically(path: Path, is_shared: bool = False) -> Iterator[Path]:
+    """A place to write a file or a folder, which becomes `path` only once it is whole.
+    Where another process may be writing the same `path`, say that it `is_shared`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft(path.name, path.parent)
+    draft = _draft(f"{path.name}.{secrets.token_hex(4)}" if is_shared else path.name, path.parent)
     _delete(draft)
     try:
         yield draft
@@ -42,13 +44,17 @@ def remove(path: Path) -> None:
     _delete(path)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomically(path) as draft:
+def write_text(path: Path, text: str, is_shared: bool = False) -> None:
+    with atomically(path, is_shared) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+    write_text(path, json_text(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=2, allow_nan=False) + "\n"
 
 
 def write_lines(path: Path, values: Iterable[Any]) -> None:

@@ -13,7 +13,7 @@ RUN_FILE, LOCK_FILE = "run.json", "run.lock"
 FOLDERS = ("rollouts", "checkpoints", "stages", "model", "exports", "inputs", "snapshots", "logs")
 CONTENTS = (
     RUN_FILE, "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",
-    "report.md", *FOLDERS, LOCK_FILE,
+    "report.md", "report.html", *FOLDERS, LOCK_FILE,
 )  # fmt: skip
 
 

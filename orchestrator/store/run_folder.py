@@ -35,6 +35,7 @@ class RunFolder:
         self.plan = path / "plan.json"
         self.summary = path / "summary.json"
         self.report = path / "report.md"
+        self.page = path / "report.html"
         self.model = path / "model"
         self.stages = path / "stages"
         self.exports = path / "exports"
@@ -129,6 +130,10 @@ class RunFolder:
 
     def finish(self, status: Status, error: str | None = None) -> None:
         self.update_run(status=status, error=error, finished_at=now())
+
+    def remove_reports(self) -> None:
+        for file in (self.report, self.page, self.summary):
+            files.remove(file)
 
     def saved_config(self) -> str:
         """What the run went by, whatever has been done to `config.toml` since."""

@@ -109,7 +109,7 @@ def test_failed_grades_are_counted_and_left_out(project):
         scored = [r for r in own if r not in failed and r["group"] == 0]
         baseline = fmean(r["grade"]["reward"] for r in scored)
         assert all(r["advantage"] == pytest.approx(r["grade"]["reward"] - baseline) for r in scored)
-    assert "got no reward" in run.result.stderr
+    assert "warning: Grader errors. In step 1 of rl" in run.result.stderr
 
 
 @pytest.mark.parametrize(("healthy_calls", "steps"), [(0, 0), (16, 4)])
@@ -125,6 +125,7 @@ def test_persistent_errors_stop_the_run_with_the_cause(project, healthy_calls, s
     assert "the judge is down" in run.summary["error"]
     assert "the judge is down" in run.result.stderr
     assert "the judge is down" in (run.path / "report.md").read_text()
+    assert "the judge is down" in (run.path / "report.html").read_text()
     assert not (run.path / "model").exists()
     assert (run.path / "checkpoints/rl/step-000001/model.safetensors").exists() == bool(steps)
 
@@ -175,7 +176,7 @@ def test_without_signal_resampling_is_capped_and_the_run_says_so(project):
     assert {r["advantage"] for r in run.rollouts("train")} == {None}
     assert [(line["rollouts"], line["no_signal_rate"]) for line in run.metrics] == [(32, 1)] * 2
     assert all(line["logprob_gap_max"] < 1e-3 for line in run.metrics)
-    assert "no signal for 2 steps" in run.result.stderr
+    assert "In steps 1 to 2 of rl, 100% of the groups gave no signal" in run.result.stderr
     assert "no signal" in (run.path / "report.md").read_text()
 
 

@@ -32,3 +32,5 @@ def test_it_can_be_extended_with_its_optimiser(run):
     assert run.summary["evaluations"][:-1] == evaluations
     state = load_file(run.path / "checkpoints/rl/step-000003/optimizer/state.safetensors")
     assert state["lm_head.weight.step"] == 3
+    assert "rl: sampling and grading" in (run.path / "report.html").read_text()
+    assert run.record["finished_jobs"]["rl"]["job_seconds"] > run.metrics[-1]["step_seconds"]

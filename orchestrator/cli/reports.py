@@ -1,0 +1,26 @@
+"""The commands that turn run folders into reports."""
+
+import typer
+
+from orchestrator.cli.exits import exit_codes
+from orchestrator.cli.options import RunPath
+from orchestrator.cli.terminal import say
+
+commands = typer.Typer()
+
+
+@commands.command()
+@exit_codes()
+def report(run: RunPath) -> None:
+    """Write a run's summary and reports anew, also while it runs or after it was killed."""
+    from orchestrator.reporting.wording import finding_line, result_lines, status_line
+    from orchestrator.reporting.writing import rebuild_reports
+    from orchestrator.store.run_folder import RunFolder
+
+    folder = RunFolder.open(run)
+    summary = rebuild_reports(folder)
+    if summary["status"] != "succeeded":
+        say(f"{status_line(summary)}. {summary['error'] or ''}".rstrip())
+    for line in (*result_lines(summary), *map(finding_line, summary["findings"])):
+        say(line)
+    say(f"Report: {folder.page}")

@@ -1,0 +1,181 @@
+"""What went wrong in a stage of RL, in plain words, each with a setting to try."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, variance
+
+from orchestrator.reporting.stages import StageHistory
+from orchestrator.reporting.wording import interval
+from orchestrator.store.results import Line, Results
+from orchestrator.wording import clipped, counted
+
+WINDOW = 5
+"""Steps that a symptom must last to be told from chance."""
+NO_SIGNAL_RATE = 0.9
+TRUNCATED_RATE = 0.5
+# A short task that is learned well loses nine tenths of its entropy, so a fall alone says little.
+COLLAPSED_ENTROPY, COLLAPSED_SHARE = 0.05, 0.2
+# Well above bfloat16's rounding, which can reach a few tenths on an unlikely token.
+ALARMING_LOGPROB_GAP = 1.0
+FEWEST_STEPS_PER_THIRD, STANDARD_ERRORS = 3, 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    stage: str
+    title: str
+    evidence: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some consecutive steps of one stage."""
+
+    steps: Sequence[Line]
+    opening: Sequence[Line]
+    """The stage's first steps."""
+    results: Results
+
+    def mean(self, key: str) -> float:
+        return _mean(self.steps, key)
+
+    def finding(self, kind: str, title: str, evidence: str, advice: str) -> Finding:
+        first, last = self.steps[0], self.steps[-1]
+        span = (
+            f"step {last['step']}" if first is last else f"steps {first['step']} to {last['step']}"
+        )
+        where = f"In {span} of {last['stage']}"
+        return Finding(kind, last["stage"], title, f"{where}, {evidence}", advice)
+
+
+def no_signal(stretch: Stretch) -> Finding | None:
+    rate, reward = stretch.mean("no_signal_rate"), stretch.mean("reward_mean")
+    # A group whose rollouts failed has no signal either, but that is another finding.
+    if not rate >= NO_SIGNAL_RATE or stretch.mean("error_rate") > 0.5:
+        return None
+    return stretch.finding(
+        "no_signal",
+        "No learning signal",
+        f"{rate:.0%} of the groups gave no signal: all their rollouts got the same reward, which "
+        f"teaches nothing. The mean reward was {reward:.3f}.",
+        "If that is low, raise rollout.group_size, or begin with easier tasks or an sft stage. "
+        "If it is high, use harder tasks, or set algorithm.dynamic_sampling.",
+    )
+
+
+def entropy_collapse(stretch: Stretch) -> Finding | None:
+    entropy, at_first = stretch.mean("entropy"), _mean(stretch.opening, "entropy")
+    if not (entropy < COLLAPSED_ENTROPY and entropy < COLLAPSED_SHARE * at_first):
+        return None
+    return stretch.finding(
+        "entropy_collapse",
+        "Entropy collapse",
+        f"entropy was {entropy:.3f} a token, down from {at_first:.3f} at the start: the model "
+        "gives nearly the same reply each time, and has stopped exploring.",
+        "Unless the task is solved, lower training.learning_rate, or raise algorithm.kl_coef.",
+    )
+
+
+def mostly_truncated(stretch: Stretch) -> Finding | None:
+    if not (rate := stretch.mean("truncated_rate")) > TRUNCATED_RATE:
+        return None
+    return stretch.finding(
+        "mostly_truncated",
+        "Mostly truncated",
+        f"{rate:.0%} of the replies were cut off by a token limit, so the graders saw them "
+        "unfinished.",
+        "Raise rollout.max_new_tokens, or teach brevity with algorithm.overlong_penalty.",
+    )
+
+
+def logprob_drift(stretch: Stretch) -> Finding | None:
+    apart = [s for s in stretch.steps if (s.get("logprob_gap_max") or 0) > ALARMING_LOGPROB_GAP]
+    if not apart:
+        return None
+    worst = max(apart, key=lambda line: line["logprob_gap_max"])
+    return stretch.finding(
+        "logprob_drift",
+        "Sampler and trainer drifting apart",
+        f"they disagreed on a token's logprob by more than {ALARMING_LOGPROB_GAP:g} in "
+        f"{counted(len(apart), 'step')}, and by {worst['logprob_gap_max']:.2f} in step "
+        f"{worst['step']}. The model is then trained on replies that it would not have given.",
+        "Lower rollout.max_staleness."
+        if worst.get("staleness_max")
+        else 'Set model.dtype to "float32", to see whether rounding is the cause.',
+    )
+
+
+def grader_errors(stretch: Stretch) -> Finding | None:
+    if not (failing := [line for line in stretch.steps if line.get("errors")]):
+        return None
+    worst = max(failing, key=lambda line: line["errors"])
+    grades = (r["grade"] for r in stretch.results.training_rollouts(worst["stage"], worst["step"]))
+    causes = Counter(grade["detail"] for grade in grades if grade["reward"] is None)
+    cause = clipped(max(causes, key=causes.__getitem__, default="not recorded"), 300)
+    errors, rollouts = (sum(line[key] for line in stretch.steps) for key in ("errors", "rollouts"))
+    return stretch.finding(
+        "grader_errors",
+        "Grader errors",
+        f"{errors:,} of {rollouts:,} rollouts got no reward, and were left out of training. "
+        f"The commonest cause in step {worst['step']}: {cause.rstrip('.')}.",
+        "Mend that cause; for a timeout, raise the grader's timeout_s or rollout.timeout_s. "
+        "The run stops if errors stay past rollout.max_error_rate.",
+    )
+
+
+def held_out_flat(stage: StageHistory, results: Results) -> Finding | None:
+    """Only where the held-out interval rules out the gain that training saw: a set too small to
+    show that gain is no evidence against it."""
+    changes = [change for change in stage.improvements if change["ci95"]]
+    if not changes or any(change["ci95"][0] > 0 for change in changes):
+        return None
+    change = changes[0]
+    steps = stage.metrics[: change["to_step"] - stage.first_step]
+    rewards = _values(steps, "reward_mean")
+    if (third := len(rewards) // 3) < FEWEST_STEPS_PER_THIRD:
+        return None
+    early, late = rewards[:third], rewards[-third:]
+    noise = STANDARD_ERRORS * math.sqrt((variance(early) + variance(late)) / third)
+    if fmean(late) - fmean(early) <= max(noise, change["ci95"][1]):
+        return None
+    return Stretch(steps, steps, results).finding(
+        "held_out_flat",
+        "Training reward rises, held-out reward doesn't",
+        f"training reward rose from {fmean(early):.3f} to {fmean(late):.3f}, but {change['set']} "
+        f"changed by {change['delta']:+.3f} (95% interval {interval(change['ci95'], '+.3f')}). "
+        "The model may be memorising its tasks, gaming a grader, or only learning to sample what "
+        "it already found likeliest.",
+        "Read the best rollouts. Then add training tasks or raise algorithm.kl_coef; to test the "
+        "last, set evaluation.temperature to the rollouts'.",
+    )
+
+
+Rule = Callable[[Stretch], Finding | None]
+SUDDEN: tuple[Rule, ...] = (grader_errors, logprob_drift)
+"""One step is enough for these."""
+LASTING: tuple[Rule, ...] = (no_signal, entropy_collapse, mostly_truncated)
+
+
+def stage_findings(stage: StageHistory, results: Results) -> list[Finding]:
+    """What holds of the stage as a whole, or else of its last steps. A bad start that training
+    overcame is no finding."""
+    if stage.kind != "rl" or not stage.metrics:
+        return []
+    opening = stage.metrics[:WINDOW]
+    whole = Stretch(stage.metrics, opening, results)
+    end = Stretch(stage.metrics[-WINDOW:], opening, results)
+    found = [rule(whole) or rule(end) for rule in (*SUDDEN, *LASTING)]
+    return [finding for finding in (*found, held_out_flat(stage, results)) if finding]
+
+
+def _values(steps: Sequence[Line], key: str) -> list[float]:
+    return [line[key] for line in steps if line.get(key) is not None]
+
+
+def _mean(steps: Sequence[Line], key: str) -> float:
+    """NaN, which passes no threshold, where nothing was measured."""
+    return fmean(_values(steps, key) or [math.nan])

@@ -1,0 +1,139 @@
+"""The rollouts that fit on a page. They are chosen by position, never by what they hold."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeVar
+
+from markupsafe import escape
+
+from orchestrator.store.results import Line, Results
+from orchestrator.wording import clipped, printable
+
+T = TypeVar("T")
+
+MOST_CHARACTERS, MOST_MESSAGES = 6000, 30
+"""Of one conversation."""
+MARKUP_BYTES = 500
+"""About what the page adds around a rollout."""
+
+
+@dataclass(frozen=True)
+class Room:
+    rollouts: int
+    size: int
+    """In bytes."""
+    steps: int = 1
+    """Where steps must be left out, at least this many stay."""
+
+
+TRAINING = Room(rollouts=1500, size=3_000_000, steps=40)
+EVALUATION = Room(rollouts=800, size=1_500_000, steps=10)
+ANSWERS = Room(rollouts=600, size=1_500_000)
+
+
+@dataclass(frozen=True)
+class Sample:
+    rollouts: list[Line]
+    total: int
+    steps: int
+    total_steps: int
+
+
+def training_sample(results: Results, metrics: Sequence[Line]) -> Sample:
+    return _sample(
+        [(line, line["rollouts"]) for line in metrics if line.get("rollouts")],
+        lambda line: results.training_rollouts(line["stage"], line["step"]),
+        lambda line: f"training: {line['stage']}",
+        TRAINING,
+    )
+
+
+def evaluation_sample(results: Results) -> Sample:
+    return _sample(
+        [(line, len(line["rewards"]) * line["samples"]) for line in results.evaluations()],
+        lambda line: results.evaluation_rollouts(line["set"], line["step"]),
+        lambda line: f"held-out: {line['set']}",
+        EVALUATION,
+    )
+
+
+def answer_pairs(results: Results, change: dict[str, Any]) -> list[tuple[Line, Line]]:
+    """The first sample of each of the set's first tasks, before and after."""
+
+    def first_samples(step: int) -> list[Line]:
+        rollouts = results.evaluation_rollouts(change["set"], step)
+        views = (_view(each, change["set"]) for each in rollouts if each["sample"] == 0)
+        return list(_fitting(views, ANSWERS.rollouts // 2, ANSWERS.size // 2))
+
+    after = {each["task"]: each for each in first_samples(change["to_step"])}
+    before = first_samples(change["from_step"])
+    return [(each, after[each["task"]]) for each in before if each["task"] in after]
+
+
+def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
+    """The first and the last are among them."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(number * (len(items) - 1) / (most - 1))] for number in range(most)]
+
+
+def _sample(
+    steps: Sequence[tuple[Line, int]],
+    read: Callable[[Line], Iterator[Line]],
+    source: Callable[[Line], str],
+    room: Room,
+) -> Sample:
+    """The first rollouts of evenly spaced steps: that keeps groups together, and reads little."""
+    total = sum(count for _, count in steps)
+    chosen = evenly_spaced(steps, max(room.steps, len(steps) * room.rollouts // max(1, total)))
+    rollouts: list[Line] = []
+    for line, count in chosen:
+        most = count if total <= room.rollouts else room.rollouts // len(chosen)
+        views = (_view(each, source(line)) for each in read(line))
+        rollouts += _fitting(views, most, room.size // len(chosen))
+    return Sample(rollouts, total, len(chosen), len(steps))
+
+
+def _fitting(views: Iterable[Line], most: int, size: int) -> Iterator[Line]:
+    for view in islice(views, most):
+        yield view
+        texts = [text for _, text in view["messages"]] + [view["detail"], view["task"]]
+        size -= MARKUP_BYTES + sum(len(escape(printable(text)).encode()) + 60 for text in texts)
+        if size <= 0:
+            return
+
+
+def _view(rollout: Line, source: str) -> Line:
+    messages, turns, grade = rollout["messages"], rollout["turns"], rollout["grade"]
+    if (extra := len(messages) - MOST_MESSAGES) > 0:
+        gap = {"role": "...", "content": f"[{extra} messages left out]"}
+        messages = [*messages[: MOST_MESSAGES // 2], gap, *messages[-MOST_MESSAGES // 2 :]]
+    each = MOST_CHARACTERS // max(1, len(messages))
+    shown = [(str(message["role"]), clipped(_text(message), each)) for message in messages]
+    is_cut = rollout["stop_reason"] == "length" or any(t["finish_reason"] != "stop" for t in turns)
+    return {
+        "source": source,
+        "step": rollout["step"],
+        "task": clipped(rollout["task_id"], 200),
+        "messages": shown,
+        "prompt": next((text for role, text in shown if role == "user"), ""),
+        "reply": shown[-1][1] if turns and shown else "",
+        "reward": grade["reward"],
+        "components": grade["components"],
+        "detail": clipped(grade["detail"], 600),
+        "advantage": rollout["advantage"],
+        "tokens": sum(turn["token_count"] for turn in turns),
+        "ending": "error" if grade["reward"] is None else "truncated" if is_cut else "finished",
+    }
+
+
+def _text(message: Line) -> str:
+    """What is not plain text, such as a tool call, is shown as JSON."""
+    parts = (message.get(key) for key in ("content", "tool_calls"))
+    return "\n".join(
+        part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
+        for part in parts
+        if part
+    )

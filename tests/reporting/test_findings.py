@@ -1,0 +1,133 @@
+import logging
+import re
+
+import pytest
+
+from orchestrator.config.run import Config
+from orchestrator.reporting import lookout
+from orchestrator.reporting.lookout import REMINDER_STEPS, Lookout
+from orchestrator.reporting.summary import summarize
+from orchestrator.reporting.wording import finding_line
+from tests.project import Run, rlrun
+from tests.reporting.synthetic import SyntheticRun
+
+SYMPTOMS = {
+    "no_signal": ({"no_signal_rate": 1.0}, "rollout.group_size"),
+    "entropy_collapse": ({"entropy": 0.01}, "training.learning_rate"),
+    "mostly_truncated": ({"truncated_rate": 0.75}, "rollout.max_new_tokens"),
+    "logprob_drift": ({"logprob_gap_max": 2.5}, "model.dtype"),
+    "grader_errors": ({"errors": 1, "error_rate": 0.25}, "rollout.timeout_s"),
+}
+# SmolLM2-135M-Instruct on arithmetic after SFT, going from 45 to 72 of 128 held-out tasks.
+REAL_RUN = {
+    "reward_mean": [.06, .13, .25, .16, .23, .31, .20, .41, .31, .34, .44, .38, .45, .59, .48],
+    "entropy": [1.57, 1.0, .82, .73, .73, .63, .31, .42, .28, .34, .28, .19, .17, .14, .09],
+    "no_signal_rate": [.5, .5, .5, .5, .38, .25, .63, .38, .88, .38, .5, .63, .38, .25, .38],
+    "truncated_rate": [.14, .36, .19, .16, .14, .09, 0, .05, .02, .02, .02, .02, 0, 0, 0],
+}  # fmt: skip
+
+
+@pytest.fixture
+def run(tmp_path):
+    run = SyntheticRun(tmp_path / "run")
+    yield run
+    run.folder.lock.release()
+
+
+@pytest.fixture
+def warnings(caplog):
+    caplog.set_level(logging.WARNING, lookout.__name__)
+    return lambda: [record.getMessage() for record in caplog.records]
+
+
+def kinds(run):
+    return [finding["kind"] for finding in summarize(run.folder)["findings"]]
+
+
+def watch(run, steps):
+    watcher = Lookout(run.folder, "rl")
+    for changes in steps:
+        watcher.after_step(run.train(**changes).folder.results.metrics()[-1])
+    return watcher
+
+
+def real_steps():
+    return [dict(zip(REAL_RUN, step, strict=True)) for step in zip(*REAL_RUN.values(), strict=True)]
+
+
+def assert_names_real_settings(advice):
+    keys = re.findall(r"\b([a-z]+)\.([a-z_]+)", advice)
+    assert keys
+    for section, key in keys:
+        assert key in Config.model_fields[section].annotation.model_fields
+
+
+@pytest.mark.parametrize("kind", SYMPTOMS)
+def test_a_symptom_is_told_live_in_the_summary_and_in_both_reports(run, warnings, kind):
+    symptom, setting = SYMPTOMS[kind]
+    watch(run, [{}] * 10 + [symptom] * 5)
+    printed = rlrun("report", run.end().path).stdout
+    (finding,), (warning,) = Run(run.path).summary["findings"], warnings()
+    assert (finding["kind"], finding["stage"]) == (kind, "rl")
+    assert setting in finding["advice"]
+    assert_names_real_settings(finding["advice"])
+    assert warning.startswith(finding["title"])
+    assert finding_line(finding) in printed
+    assert finding["title"] in run.folder.report.read_text()
+    assert setting in run.folder.page.read_text()
+
+
+def test_a_healthy_run_has_no_finding_at_any_step(run, warnings):
+    watcher = watch(run.evaluate(45, tasks=128), real_steps())
+    run.evaluate(72, tasks=128)
+    watcher.after_evaluation()
+    assert (kinds(run), warnings()) == ([], [])
+
+
+def test_training_reward_that_rises_alone_is_a_finding(run, warnings):
+    watcher = watch(run.evaluate(45, tasks=128), real_steps())
+    run.evaluate(46, tasks=128)
+    watcher.after_evaluation()
+    (finding,) = summarize(run.folder)["findings"]
+    assert finding["kind"] == "held_out_flat"
+    assert "rose from 0.166 to 0.468" in finding["evidence"]
+    assert_names_real_settings(finding["advice"])
+    assert warnings() == [finding_line(finding)]
+
+
+def test_a_set_too_small_to_show_the_gain_is_no_evidence(run):
+    watch(run.evaluate(1, tasks=4), real_steps())
+    assert kinds(run.evaluate(1, tasks=4)) == []
+
+
+def test_noise_in_the_training_reward_is_no_rise(run):
+    watch(run.evaluate(45, tasks=128), [{"reward_mean": r} for r in (0, 0.8, 0.1, 0.5, 0.5, 0.5, 0.9, 0.1, 0.8)])  # fmt: skip
+    assert kinds(run.evaluate(45, tasks=128)) == []
+
+
+def test_a_bad_start_that_was_overcome_is_told_only_while_it_lasts(run, warnings):
+    watch(run, [{"truncated_rate": 0.9}] * 5 + [{}] * 10)
+    assert [line.split(".")[0] for line in warnings()] == ["Mostly truncated"]
+    assert kinds(run) == []
+
+
+def test_entropy_that_was_always_low_has_not_collapsed(run):
+    assert kinds(run.train(12, entropy=0.01)) == []
+
+
+def test_errors_name_their_cause_and_are_not_taken_for_missing_signal(run):
+    run.train(5, errors=4, error_rate=1.0, no_signal_rate=1.0, reward_mean=None, entropy=None)
+    (finding,) = summarize(run.folder)["findings"]
+    assert "20 of 20 rollouts" in finding["evidence"]
+    assert "the judge is down" in finding["evidence"]
+
+
+def test_drift_of_stale_rollouts_points_at_staleness(run):
+    (finding,) = summarize(run.train(logprob_gap_max=3, staleness_max=2).folder)["findings"]
+    assert "rollout.max_staleness" in finding["advice"]
+
+
+@pytest.mark.parametrize("kind", ["no_signal", "grader_errors"])
+def test_a_lasting_symptom_is_repeated_only_now_and_then(run, warnings, kind):
+    watch(run, [SYMPTOMS[kind][0]] * (2 * REMINDER_STEPS))
+    assert len(warnings()) == 2
