@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: quickstart test lint test-slow soak sandbox-tools container-tools
+.PHONY: quickstart test lint test-slow soak sandbox-tools container-tools browser-tools
 
 quickstart: $(VENV)/.has-train
 	$(BIN)/rlrun launch configs/quickstart.toml
@@ -18,7 +18,7 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers sandbox-tools container-tools
+test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser sandbox-tools container-tools browser-tools
 	$(BIN)/pytest -q -m slow
 
 soak: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools
@@ -32,6 +32,9 @@ sandbox-tools:
 
 container-tools:
 	@command -v podman >/dev/null && command -v runc >/dev/null && /usr/bin/python3 -c 'import ctypes' || { $(apt_install) podman runc python3; }
+
+browser-tools:
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || { $(apt_install) --no-install-recommends chromium fonts-dejavu-core; }
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
