@@ -85,4 +85,5 @@ class Project:
         flags = [part for override in overrides for part in ("--set", override)]
         result = rlrun(*command, self.config, "--run-dir", path, *flags)
         assert result.exit_code == expect, result.output
+        assert "report.html could not be written" not in result.output  # it only warns
         return Run(path, result)

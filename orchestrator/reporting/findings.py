@@ -147,10 +147,10 @@ def held_out_flat(stage: StageHistory, results: Results) -> Finding | None:
         "Training reward rises, held-out reward doesn't",
         f"training reward rose from {fmean(early):.3f} to {fmean(late):.3f}, but {change['set']} "
         f"changed by {change['delta']:+.3f} (95% interval {interval(change['ci95'], '+.3f')}). "
-        "The model may be memorising its tasks, gaming a grader, or only learning to sample what "
-        "it already found likeliest.",
-        "Read the best rollouts. Then add training tasks or raise algorithm.kl_coef; to test the "
-        "last, set evaluation.temperature to the rollouts'.",
+        "The model may be memorising its tasks, gaming a grader, or improving only in ways that "
+        "greedy decoding doesn't show.",
+        "Read the best rollouts, then add training tasks or raise algorithm.kl_coef. To rule out "
+        "decoding, set evaluation.temperature to rollout.temperature.",
     )
 
 

@@ -76,8 +76,10 @@ def result_lines(summary: dict[str, Any]) -> list[str]:
     trained = [stage for stage in summary["stages"] if stage["steps"]]
     for stage in trained:
         lines += stage_lines(stage if len(trained) > 1 else stage | {"improvements": []})
-    for gate in summary["gates"]:
-        outcome = "passed" if gate["passed"] else f"failed: {'; '.join(gate['failures'])}"
-        owner = f" of stage {gate['stage']}" if "stage" in gate else ""
-        lines.append(f"The gate{owner} on {gate['set']} {outcome}")
-    return lines
+    return lines + [gate_line(gate) for gate in summary["gates"]]
+
+
+def gate_line(gate: dict[str, Any]) -> str:
+    outcome = "passed" if gate["passed"] else f"failed: {'; '.join(gate['failures'])}"
+    owner = f" of stage {gate['stage']}" if "stage" in gate else ""
+    return f"The gate{owner} on {gate['set']} {outcome}"

@@ -56,9 +56,9 @@ def _reinforced(metrics: list[Line]) -> list[LineChart]:
     }
     rates = [Series(label, metric_points(metrics, key)) for label, key in shares.items()]
     return [
-        _plain(metrics, "reward_mean", "Training reward", "The mean of each step's rollouts."),
+        _plain(metrics, "reward_mean", "Training reward", "Mean per rollout."),
         LineChart("Reward components", _components(metrics), "Before weighting.", includes=[0]),
-        LineChart("Length", [Series("Length", lengths)], "Mean tokens of a rollout.", includes=[0]),
+        LineChart("Length", [Series("Length", lengths)], "Tokens per rollout.", includes=[0]),
         _plain(metrics, "entropy", "Entropy", "Of the sampled tokens, in nats."),
         _plain(metrics, "kl", "KL", "Per token, to the stage's first weights."),
         _plain(metrics, "grad_norm", "Gradient norm", "Before clipping."),

@@ -26,6 +26,7 @@ def render_run_page(folder: RunFolder, summary: dict[str, Any]) -> str:
         status=wording.status_line(summary),
         gains=_gains(summary, trained),
         remarks=_remarks(summary),
+        gates=[(gate["passed"], wording.gate_line(gate)) for gate in summary["gates"]],
         evaluation_chart=curves.evaluation_chart(scores, trained),
         scores=samples.evenly_spaced(scores, MOST_SCORE_ROWS),
         stages=[(stage, curves.stage_charts(stage)) for stage in trained],
@@ -47,10 +48,10 @@ def _gains(summary: dict[str, Any], trained: Sequence[StageHistory]) -> Interval
 
 
 def _remarks(summary: dict[str, Any]) -> list[str]:
-    """The lines of the result that the plot of gains doesn't show."""
+    """The lines of the result that are neither a gain nor a gate."""
     stages = [stage | {"improvements": []} for stage in summary["stages"]]
     changed = {change["set"] for change in summary["improvements"]}
     scores = [each for each in summary["evaluations"] if each["set"] not in changed]
-    rest = summary | {"improvements": [], "stages": stages, "evaluations": scores}
+    rest = summary | {"improvements": [], "stages": stages, "evaluations": scores, "gates": []}
     resumes = [f"Changed at a resume: {line}" for line in summary["changes"]]
     return wording.result_lines(rest) + resumes
