@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import operating, running, sweeping
+from orchestrator.cli import operating, reports, running, sweeping
 from orchestrator.cli.diagnostics import Format, show, show_validation
 from orchestrator.cli.exits import BAD_INPUT, RUN_FAILED, exit_codes
 from orchestrator.cli.options import ConfigPath, Overrides, Vars, with_vars
@@ -23,6 +23,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.add_typer(running.commands)
 app.add_typer(sweeping.commands)
 app.add_typer(operating.commands)
+app.add_typer(reports.commands)
 
 
 def _show_version(asked: bool) -> None:

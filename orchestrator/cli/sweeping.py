@@ -136,7 +136,9 @@ def compare(
     elif form is Form.CSV:
         typer.echo(text.to_csv(rows), nl=False)
     elif form is Form.HTML:
-        pass
+        from orchestrator.reporting.pages.comparison import render_comparison_page
+
+        typer.echo(render_comparison_page(comparison, settings))
     else:
         keys = [
             (key, *(text.shown(row["overrides"][key]) for row in rows))

@@ -1,6 +1,7 @@
 """Runs a plan's jobs one after another in this process."""
 
 import logging
+import time
 
 import transformers
 
@@ -45,6 +46,7 @@ async def _run_jobs(workspace: Workspace) -> None:
             folder.update_run(job=job.name)
             async with sharing(job, plan, folder) as is_copied:
                 if not is_copied:
+                    started = time.perf_counter()
                     await JOBS[job.kind](job, workspace.of_stage(job.stage))
-                    record_finished(job, plan, folder)
+                    record_finished(job, plan, folder, job_seconds=time.perf_counter() - started)
             release_memory()

@@ -76,7 +76,7 @@ def _copy(offer: Path, job: Job, plan: Plan, folder: RunFolder) -> bool:
         _link(donor.checkpoints(job.name).folder, folder.checkpoints(job.name).folder)
         _link(output, output_folder(job, plan, folder))
     folder.results.copy_evaluations(donor.results, job.sets.values(), steps)
-    record_finished(job, plan, folder, copied_from=donor.path.name)
+    record_finished(job, plan, folder, job_seconds=0.0, copied_from=donor.path.name)
     return True
 
 

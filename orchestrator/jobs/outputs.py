@@ -33,7 +33,7 @@ def new_output(job: Job, plan: Plan, folder: RunFolder) -> Iterator[Path]:
                 (shutil.copytree if old.is_dir() else shutil.copyfile)(old, draft / old.name)
 
 
-def record_finished(job: Job, plan: Plan, folder: RunFolder, **notes: str) -> None:
+def record_finished(job: Job, plan: Plan, folder: RunFolder, **notes: object) -> None:
     record: dict[str, Any] = {"finished_at": now(), "files": {}, **notes}
     if job.trains or job.kind == "export":
         output = output_folder(job, plan, folder)

@@ -1,4 +1,4 @@
-"""A sweep's `summary.json` and `best.toml`, from nothing but its folder."""
+"""A sweep's `summary.json`, `best.toml` and page, from nothing but its folder."""
 
 from collections import defaultdict
 from typing import Any, Literal
@@ -8,6 +8,7 @@ import tomli_w
 from orchestrator.config.sweep import Objective
 from orchestrator.reporting.comparison import UNCLEAR, Contender, Setting, compare
 from orchestrator.reporting.over_seeds import shared_tasks
+from orchestrator.reporting.pages.comparison import render_sweep_page
 from orchestrator.reporting.run_comparison import described
 from orchestrator.reporting.summary import summarize
 from orchestrator.store import files
@@ -25,12 +26,13 @@ def conclude_sweep(folder: SweepFolder, end: Literal["finished", "interrupted"])
 
 def write_sweep_reports(folder: SweepFolder) -> dict[str, Any]:
     summary, settings = _summarize(folder)
-    files.write_json(folder.summary, summary)
+    files.write_text(folder.summary, files.json_text(summary), is_shared=True)
     if summary["best"]:
         best = settings[0].runs[0].document | {"name": f"{summary['name'][:190]}-best"}
-        files.write_text(folder.best, tomli_w.dumps(best))
+        files.write_text(folder.best, tomli_w.dumps(best), is_shared=True)
     else:
         files.remove(folder.best)
+    files.write_text(folder.page, render_sweep_page(summary, settings), is_shared=True)
     return summary
 
 
@@ -40,23 +42,12 @@ def summarize_sweep(folder: SweepFolder) -> dict[str, Any]:
 
 def _summarize(folder: SweepFolder) -> tuple[dict[str, Any], list[Setting]]:
     record = folder.record()
-    objective, trials = Objective(**record["objective"]), list[dict[str, Any]]()
+    objective, trials = Objective(**record["objective"]), []
     members: dict[str, list[Contender]] = defaultdict(list)
     for trial in record["trials"]:
-        run, status = (
-            Contender(trial["name"], folder.trial(trial["name"]), objective),
-            _status(folder, trial),
-        )
+        run = Contender(trial["name"], folder.trial(trial["name"]), objective)
         members[trial["setting"]].append(run)
-        has_run = run.folder.exists()
-        trials.append(
-            {key: trial[key] for key in ("name", "setting", "overrides")}
-            | {"status": status, "value": run.last.value if has_run and run.readings else None}
-            | {
-                "error": trial["refusal"]
-                or (run.folder.run().get("error") if status == "failed" else None)
-            }
-        )
+        trials.append(_trial(trial, run, _status(folder, trial)))
     settings = _ranked(members, objective)
     ranking = compare(settings, settings[0], objective.sign) if settings else []
     overrides = {trial["setting"]: trial["overrides"] for trial in trials}
@@ -74,6 +65,17 @@ def _summarize(folder: SweepFolder) -> tuple[dict[str, Any], list[Setting]]:
         "trials": trials,
     }
     return summary, settings
+
+
+def _trial(trial: dict[str, Any], run: Contender, status: str) -> dict[str, Any]:
+    summary = summarize(run.folder) if run.folder.exists() else {}
+    return {key: trial[key] for key in ("name", "setting", "overrides")} | {
+        "status": status,
+        "value": run.last.value if summary and run.readings else None,
+        "error": trial["refusal"] or (summary["error"] if status == "failed" else None),
+        "findings": sorted({finding["kind"] for finding in summary.get("findings", ())}),
+        "has_report": run.folder.page.exists(),
+    }
 
 
 def _status(folder: SweepFolder, trial: dict[str, Any]) -> str:

@@ -18,7 +18,9 @@ from orchestrator.planning.trials import Setting, Trial, trials_of
 from orchestrator.progress import LONGEST_SILENCE_S
 from orchestrator.reporting.objective import objective_curve
 from orchestrator.reporting.status import run_status
+from orchestrator.reporting.summary import summarize
 from orchestrator.reporting.sweeps import conclude_sweep, summarize_sweep
+from orchestrator.reporting.wording import finding_line
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 from orchestrator.sweeps.confirmation import confirmation_of
@@ -71,6 +73,8 @@ class Conductor:
         is_search = self._config.search is not None
         self._add(trials_of(self._proposals, self._space) if is_search else prepared.known_trials())
         self._save()
+        for report in (folder.summary, folder.page, folder.best):  # of an end that is past
+            report.unlink(missing_ok=True)
         folder.shared.mkdir(exist_ok=True)
 
     def run(self) -> None:
@@ -144,6 +148,8 @@ class Conductor:
                 f", {objective.metric} {objective.sign * curve[max(curve)]:.4g}" if curve else ""
             )
             log.info("%s: succeeded%s (%s)", name, value, done)
+            for finding in summarize(folder)["findings"]:
+                log.warning("%s: %s", name, finding_line(finding))
         elif name in self._stopped:
             log.info("%s: stopped early, behind at step %d (%s)", name, self._stopped[name], done)
         else:
@@ -200,14 +206,15 @@ class Conductor:
             folder = self._folder.confirmation(name)
             planned = confirmation_of(self._folder.trial(name), self._config.objective, used)
             if planned and not (folder.exists() and folder.status() == "succeeded"):
-                self._wait(until=lambda folder=folder: self._pool.free and not folder.lock.owner())
+                while not self._pool.free or folder.lock.owner():
+                    self._pause()
                 self._launch(f"confirming {name}", folder, *planned)
-        self._wait(until=lambda: not self._pool.workers)
+        while self._pool.workers:
+            self._pause()
 
-    def _wait(self, until: Any) -> None:
-        while not until():
-            time.sleep(POLL_S)
-            list(self._pool.reap())
+    def _pause(self) -> None:
+        time.sleep(POLL_S)
+        list(self._pool.reap())
 
     def _curve(self, folder: RunFolder) -> Curve:
         objective = self._config.objective
