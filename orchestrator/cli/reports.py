@@ -13,7 +13,7 @@ commands = typer.Typer()
 @commands.command()
 @exit_codes()
 def report(run: RunPath) -> None:
-    """Write a run's or sweep's summary and reports anew, also while it runs or after it was killed."""
+    """Write the summary and reports of a run or sweep anew, even of a live or killed one."""
     from orchestrator.execution.failures import explaining_writes
     from orchestrator.reporting.sweeps import write_sweep_reports
     from orchestrator.reporting.wording import finding_line, result_lines, status_line
