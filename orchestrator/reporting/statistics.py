@@ -2,36 +2,47 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, stdev
+from functools import cache
+from statistics import NormalDist, fmean
 
 Interval = tuple[float, float]
 CONFIDENCE = 0.95
 Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
-# Fewer tasks than this all move the same way by chance more than 5 times in 100.
-FEWEST_UNANIMOUS = 6
+ROUNDING = 1e-12
+# Among fewer tasks, the added ones would narrow the interval.
+FEWEST_PADDED = 10
 
 
 def mean_interval(scores: Sequence[float]) -> Interval | None:
-    """Wilson's interval for all-or-nothing scores, and otherwise Student's."""
-    if not (full := _full_score(scores)):
-        return _student(scores)
-    n, rate = len(scores), scores.count(full) / len(scores)
-    center = (rate + Z**2 / (2 * n)) / (1 + Z**2 / n)
-    margin = Z * math.sqrt(rate * (1 - rate) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
-    return full * max(0, min(rate, center - margin)), full * min(1, max(rate, center + margin))
+    """Wilson's interval for all-or-nothing scores. For others, Student's falls short where few
+    tasks score at all, so tasks are added at both extremes, after Agresti and Coull."""
+    if full := _full_score(scores):
+        return _wilson(scores.count(full) / len(scores), len(scores), full)
+    if len(scores) < 2:
+        return None
+    least, most = min(scores), max(scores)
+    if math.isclose(least, most, rel_tol=ROUNDING):
+        return _unanimous(fmean(scores), len(scores), (min(0, least), max(1, most)))
+    is_few = len(scores) < FEWEST_PADDED
+    interval = _student(scores) if is_few else _padded(scores, (least, most), 1.5)
+    return _within(interval, _limits(least, most))
 
 
 def paired_interval(before: Sequence[float], after: Sequence[float]) -> Interval | None:
-    """For the mean of after minus before. All-or-nothing scores get Bonett and Price's interval,
-    which unlike Student's doesn't claim certainty when a few tasks all move the same way."""
+    """For the mean of after minus before. Where some tasks are tied, the changes may be too few
+    for Student's interval, so Agresti and Min's half a task each way is added."""
     differences = [late - early for early, late in zip(before, after, strict=True)]
-    if not (full := _full_score([*before, *after])):
-        is_uniform = math.isclose(min(differences), max(differences))
-        return None if is_uniform and len(differences) < FEWEST_UNANIMOUS else _student(differences)
-    n = len(differences) + 2
-    gained, lost = (differences.count(full) + 1) / n, (differences.count(-full) + 1) / n
-    margin = Z * math.sqrt((gained + lost - (gained - lost) ** 2) / n)
-    return full * max(-1, gained - lost - margin), full * min(1, gained - lost + margin)
+    if len(differences) < 2:
+        return None
+    scores = [*before, *after]
+    span = max(0, *scores) - min(0, *scores) or 1.0
+    largest, noise = max(map(abs, differences)), ROUNDING * span
+    if max(differences) - min(differences) <= noise:
+        reach = largest if largest > noise else max(1.0, span)
+        return _unanimous(fmean(differences), len(differences), (-reach, reach))
+    if min(map(abs, differences)) > noise and not _full_score(scores):
+        return _student(differences)
+    return _within(_padded(differences, (-largest, largest), 0.5), (-span, span))
 
 
 def pass_at(k: int, samples: int, passes: int) -> float:
@@ -47,13 +58,43 @@ def _full_score(scores: Sequence[float]) -> float | None:
     return max(values) if len(values) == 2 and min(values) == 0 else None
 
 
-def _student(values: Sequence[float]) -> Interval | None:
-    if len(values) < 2:
-        return None
-    margin = student_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values))
-    return fmean(values) - margin, fmean(values) + margin
+def _wilson(rate: float, n: int, full: float) -> Interval:
+    center = (rate + Z**2 / (2 * n)) / (1 + Z**2 / n)
+    margin = Z * math.sqrt(rate * (1 - rate) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
+    return full * max(0, min(rate, center - margin)), full * min(1, max(rate, center + margin))
 
 
+def _student(values: Sequence[float]) -> Interval:
+    mean, freedom = fmean(values), len(values) - 1
+    margin = student_quantile(freedom) * math.sqrt(fmean((v - mean) ** 2 for v in values) / freedom)
+    return mean - margin, mean + margin
+
+
+def _padded(values: Sequence[float], ends: Interval, weight: float) -> Interval:
+    """As if `weight` more tasks had been seen at each end."""
+    padded, weights = [*values, *ends], [1.0] * len(values) + [weight, weight]
+    mean = fmean(padded, weights)
+    variance = fmean([(value - mean) ** 2 for value in padded], weights)
+    margin = student_quantile(len(values) - 1) * math.sqrt(variance / sum(weights))
+    return mean - margin, mean + margin
+
+
+def _unanimous(value: float, n: int, ends: Interval) -> Interval:
+    """No spread was seen, yet n draws can miss a share of tasks that lie at either end."""
+    unseen = 1 - math.pow((1 - CONFIDENCE) / 2, 1 / n)
+    return value + unseen * (ends[0] - value), value + unseen * (ends[1] - value)
+
+
+def _limits(least: float, most: float) -> Interval:
+    """Scores that stop at exactly 0 or 1 are taken to go no further."""
+    return 0.0 if least == 0 else -math.inf, 1.0 if most == 1 else math.inf
+
+
+def _within(interval: Interval, limits: Interval) -> Interval:
+    return max(interval[0], limits[0]), min(interval[1], limits[1])
+
+
+@cache
 def student_quantile(freedom: int) -> float:
     """By bisection, since SciPy is too heavy a dependency for one number."""
     low, high = 0.0, math.pi / 2

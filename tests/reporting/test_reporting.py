@@ -44,7 +44,7 @@ def test_the_paired_interval_covers_the_truth_95_times_in_100(binary):
 def test_three_tasks_that_all_improve_prove_nothing():
     assert paired_interval([0, 0, 0], [1, 1, 1])[0] < 0
     assert paired_interval([0, 0, 0], [0.5, 0.5, 0.5])[0] < 0
-    assert paired_interval([0.25, 0.5, 0.25], [0.5, 0.75, 0.5]) is None
+    assert paired_interval([0.25, 0.5, 0.25], [0.5, 0.75, 0.5])[0] < 0
 
 
 def test_improvement_pairs_by_task_and_leaves_out_the_unscored():
