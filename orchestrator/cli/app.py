@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import operating, running
+from orchestrator.cli import operating, rollouts, running
 from orchestrator.cli.diagnostics import Format, show, show_validation
 from orchestrator.cli.exits import BAD_INPUT, RUN_FAILED, exit_codes
 from orchestrator.cli.options import ConfigPath, Overrides
@@ -21,6 +21,7 @@ from orchestrator.config.starters import starters, write_starter
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(running.commands)
 app.add_typer(operating.commands)
+app.add_typer(rollouts.commands)
 
 
 def _show_version(asked: bool) -> None:

@@ -68,7 +68,7 @@ def model_hash(base: str) -> str | None:
     return digest.hexdigest()
 
 
-def find_moved(folder: RunFolder) -> dict[str, str]:
+def find_moved(folder: RunFolder, restore_to: Path | None = None) -> dict[str, str]:
     """For each input that is gone from its place, where it is now: beside the run folder as it
     was before, or else brought back from its snapshot."""
     run, moves = folder.run(), {}
@@ -78,7 +78,7 @@ def find_moved(folder: RunFolder) -> dict[str, str]:
             continue
         new = (folder.path / os.path.relpath(path, run["folder"])).resolve()
         if not new.exists() and snapshot and folder.snapshots.has(snapshot):
-            new = (folder.inputs / snapshot[:12] / Path(path).name).resolve()
+            new = ((restore_to or folder.inputs) / snapshot[:12] / Path(path).name).resolve()
             with files.atomically(new) as draft:
                 shutil.copyfile(folder.snapshots.path(snapshot), draft)
         if new.exists():

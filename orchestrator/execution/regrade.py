@@ -1,0 +1,135 @@
+"""Pairs a run's own tasks with other graders. Nothing here writes to the run folder."""
+
+import logging
+import shutil
+import sys
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from orchestrator.config.environment import DatasetConfig, PromptedConfig
+from orchestrator.config.files import read_file
+from orchestrator.config.loading import load_as
+from orchestrator.config.overrides import Override
+from orchestrator.config.run import Config, GradingConfig
+from orchestrator.environments.building import as_dataset
+from orchestrator.environments.inheritance import require_prompted
+from orchestrator.errors import InputError, did_you_mean
+from orchestrator.execution.moves import overrides_for_moves
+from orchestrator.jobs.regrade import Terms, regrade
+from orchestrator.planning.yardsticks import name_sets
+from orchestrator.processes.signals import run_async
+from orchestrator.processes.supervision import supervised
+from orchestrator.progress import Progress
+from orchestrator.reporting.regrading import Regraded
+from orchestrator.reporting.selection import Line, Selection, select
+from orchestrator.store import files
+from orchestrator.store.inputs import find_moved, input_files
+from orchestrator.store.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+GRADING_KEYS = {"graders", "overlong_penalty", "sandbox", "timeout_s", "concurrency", "compute"}
+
+
+def regrade_run(
+    folder: RunFolder,
+    config: Path | None,
+    overrides: Sequence[str],
+    selection: Selection,
+    progress: Progress,
+    report: Callable[[Regraded], None],
+) -> None:
+    for override in map(Override.read, overrides):
+        if not GRADING_KEYS & {*override.parts}:
+            raise InputError(
+                f"--set {override.text}: the tasks and replies are the run's, so this has no "
+                "effect; set `graders`, `algorithm.overlong_penalty` or `sandbox`"
+            )
+    rollouts = select(folder, selection)
+    with TemporaryDirectory(prefix="rlrun-regrade-") as scratch, _without_bytecode():
+        moves = find_moved(folder, restore_to=Path(scratch))
+        moved = [] if config else overrides_for_moves(read_file(folder.config).data, moves)
+        new = load_as(GradingConfig, config or folder.config, [*moved, *overrides])
+        pairing = _Pairing(folder, new, moves, Path(scratch))
+        hidden = [folder.path, Path(scratch), *input_files(pairing.old), *input_files(new)]
+        with supervised(new.compute, progress):
+            run_async(regrade(rollouts, pairing.terms, hidden, report))
+
+
+@contextmanager
+def _without_bytecode() -> Iterator[None]:
+    """A reward file may lie in the run folder."""
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
+
+
+class _Pairing:
+    def __init__(
+        self, folder: RunFolder, new: GradingConfig, moves: dict[str, str], scratch: Path
+    ) -> None:
+        self.old = Config.model_validate(tomllib.loads(folder.saved_config()))
+        self._folder, self._new, self._moves, self._scratch = folder, new, moves, scratch
+
+    def terms(self, rollout: Line) -> Terms:
+        view, label, is_training = rollout["stage"], rollout["environment"], not rollout["set"]
+        if not is_training:
+            named = name_sets(self.old).items()
+            view = next((name for name, sets in named if rollout["set"] in sets.values()), "")
+        old, new = _view(self.old, view), _view(self._new, view)
+        tasks, grading = _environment(old, label), _environment(new, label)
+        own_rows = self._own_rows(tasks, grading) if isinstance(tasks, DatasetConfig) else {}
+        environment = tasks.model_copy(update={"graders": grading.graders, **own_rows})
+        # A config of graders alone says nothing about the penalty.
+        algorithm = (new if "algorithm" in new.model_fields_set else old).algorithm
+        penalty = algorithm.overlong_penalty if is_training else None
+        return Terms(environment, is_training, old, new, penalty)
+
+    def _own_rows(self, tasks: DatasetConfig, grading: PromptedConfig) -> dict[str, str]:
+        rows = {}
+        for key in ("train", "eval"):
+            path, other = getattr(tasks, key), getattr(grading, key, None)
+            if isinstance(path, str):
+                rows[key] = self._as_it_was(path)
+                if other and other not in (path, self._moves.get(path)):
+                    log.warning("the rows are the run's own, from %s, and not %s", path, other)
+        return rows
+
+    def _as_it_was(self, path: str) -> str:
+        checksum = self._folder.run()["data_hashes"].get(path)
+        file, snapshots = Path(self._moves.get(path, path)), self._folder.snapshots
+        if checksum is None or (file.is_file() and files.sha256(file) == checksum):
+            return str(file)
+        if not snapshots.has(checksum):
+            raise InputError(
+                f"{path} has changed or gone since the run, which has no snapshot of it; put "
+                "back the rows that the rollouts were sampled from"
+            )
+        if not (copy := self._scratch / checksum / file.name).exists():
+            log.warning("%s has changed since the run, so its snapshot is used", path)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(snapshots.path(checksum), copy)
+        return str(copy)
+
+
+def _view(config: GradingConfig, name: str) -> GradingConfig:
+    return next((view for view in config.views if view.name == name), config.views[0]).config
+
+
+def _environment(config: GradingConfig, label: str) -> PromptedConfig:
+    first = next(iter(config.environment), None)
+    for each in config.evaluation.sets:
+        if each.name == label:
+            return as_dataset(each, first)
+    by_label = {each.label: each for each in config.environment}
+    if label not in by_label:
+        raise InputError(
+            f"the config has no environment or evaluation set named `{label}`, which these "
+            f"rollouts are of{did_you_mean(label, by_label)}"
+        )
+    return require_prompted(by_label[label])

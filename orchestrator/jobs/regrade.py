@@ -1,0 +1,148 @@
+"""Grades saved rollouts again, with no model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.algorithm import OverlongPenalty
+from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.run import GradingConfig
+from orchestrator.environments.building import build_environment
+from orchestrator.environments.protocol import Environment
+from orchestrator.errors import RunError, describe
+from orchestrator.heartbeat import beat
+from orchestrator.jobs.shared import Shared
+from orchestrator.processes.clock import Allowance
+from orchestrator.processes.tasks import map_concurrently
+from orchestrator.records import Grade, Rollout, Task, Turn
+from orchestrator.reporting.regrading import Regraded
+from orchestrator.sandbox.pool import Sandboxes
+from orchestrator.seeding import derive_seed
+from orchestrator.training.algorithms.overlong import penalize_overlong
+
+Line = dict[str, Any]
+CHUNK = 1024
+ORIGIN = ("set", "stage", "step", "group", "sample", "environment", "task_id")
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the rollouts of one environment, in one stage or set, are graded under."""
+
+    environment: EnvironmentConfig
+    """The run's tasks with the new graders."""
+    is_training: bool
+    sampled_under: GradingConfig
+    graded_under: GradingConfig
+    penalty: OverlongPenalty | None
+
+
+async def regrade(
+    rollouts: Iterator[Line],
+    terms_of: Callable[[Line], Terms],
+    hidden: Sequence[Path],
+    report: Callable[[Regraded], None],
+) -> None:
+    """Reports each rollout, in order. `hidden` is what sandboxes must not see."""
+    markers: dict[tuple[str | None, ...], _Marker] = {}
+    async with Shared() as shared:
+        while chunk := list(islice(rollouts, CHUNK)):
+            for saved in chunk:
+                if (source := _source(saved)) not in markers:
+                    markers[source] = await _marker(terms_of(saved), shared, hidden)
+            width = min(each.terms.graded_under.rollout.concurrency for each in markers.values())
+            for result in await map_concurrently(
+                lambda s: markers[_source(s)].mark(s), chunk, width
+            ):
+                report(result)
+
+
+def _source(saved: Line) -> tuple[str | None, ...]:
+    return saved["set"], None if saved["set"] else saved["stage"], saved["environment"]
+
+
+async def _marker(terms: Terms, shared: Shared, hidden: Sequence[Path]) -> "_Marker":
+    settings = terms.graded_under.sandbox
+    sandboxes = shared.get(lambda: Sandboxes(settings, hidden), settings)
+    environment = shared.get(
+        lambda: build_environment(terms.environment, sandboxes), terms.environment, settings
+    )
+    await environment.start()
+    return _Marker(terms, environment)
+
+
+class _Marker:
+    def __init__(self, terms: Terms, environment: Environment) -> None:
+        self.terms = terms
+        self._environment = environment
+        self._tasks = environment.train_tasks if terms.is_training else environment.eval_tasks
+        self._positions = {task.id: position for position, task in enumerate(self._tasks)}
+
+    async def mark(self, saved: Line) -> Regraded:
+        beat()
+        outcome, origin = await self._grade(saved), {key: saved[key] for key in ORIGIN}
+        if isinstance(outcome, str):
+            return Regraded(**origin, old=Grade(**saved["grade"]), new=None, skipped=outcome)
+        return Regraded(**origin, old=Grade(**saved["grade"]), new=outcome)
+
+    async def _grade(self, saved: Line) -> Grade | str:
+        """Or why it can't be graded."""
+        if not saved["turns"]:
+            return "there is no reply"
+        if saved["task_id"] not in self._positions:
+            return "the task is no longer in the data"
+        task = self._tasks[self._positions[saved["task_id"]]]
+        opening = self._environment.check(task).messages
+        if saved["messages"][: len(opening)] != opening:
+            return "the task's row no longer gives the same prompt"
+        if (group_seed := self._group_seed(saved)) is None:
+            return "the run had another seed at the time"
+        rollout = _rollout(saved)
+        rollout.grade = await self._replay(rollout, task, group_seed)
+        if penalty := self.terms.penalty:
+            penalize_overlong(rollout, penalty, self.terms.sampled_under.rollout.max_new_tokens)
+        return rollout.grade
+
+    def _group_seed(self, saved: Line) -> int | None:
+        """It isn't saved, but the rollout's own seed derives from it, and so vouches for it."""
+        seed, task = self.terms.sampled_under.seed, (saved["environment"], saved["task_id"])
+        names: list[tuple[int | str, ...]]
+        if self.terms.is_training:
+            repeats = range(1, saved["group"] + 2)  # a task may come several times in a step
+            names = [(saved["stage"], saved["step"], *task, n) for n in repeats]
+        else:
+            names = [("eval", *task)]
+        seeds = (derive_seed(seed, *each) for each in names)
+        return next((s for s in seeds if derive_seed(s, saved["sample"]) == saved["seed"]), None)
+
+    async def _replay(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:
+        timeout_s = self.terms.graded_under.rollout.timeout_s
+        session = self._environment.open(task, group_seed, rollout.seed)
+        allowance = Allowance(timeout_s)
+        try:
+            async with allowance.running():
+                await session.prepare()
+                earned = sum([(await session.advance(turn)).reward for turn in rollout.turns])
+                grade = (await session.grade(rollout.messages)).if_finite()
+        except RunError:
+            raise
+        except Exception as error:
+            late = f"over rollout.timeout_s ({timeout_s:g})"
+            return Grade.error(late if allowance.has_run_out else describe(error))
+        finally:
+            await session.close()
+        return grade.plus("turns", earned) if earned else grade
+
+
+def _rollout(saved: Line) -> Rollout:
+    """Without its tokens, which no grader sees."""
+    plain = ("task_id", "environment", "sample", "seed", "messages", "stop_reason")
+    return Rollout(
+        **{key: saved[key] for key in plain},
+        segments=[],
+        turns=[Turn(**turn) for turn in saved["turns"]],
+        grade=Grade(**saved["grade"]),
+        weights_version=saved["weights_version"],
+    )
