@@ -18,7 +18,7 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers sandbox-tools container-tools
+test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-tensorboard $(VENV)/.has-wandb sandbox-tools container-tools
 	$(BIN)/pytest -q -m slow
 
 soak: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools

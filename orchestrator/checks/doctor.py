@@ -30,6 +30,8 @@ from orchestrator.wording import counted, size
 EXTRAS = {
     "train": (("torch", "transformers", "peft", "math-verify"), "`launch` and `eval`"),
     "data": (("datasets", "pyarrow"), "Parquet and hub data sets"),
+    "tensorboard": (("tensorboard",), "`tracking.tensorboard`"),
+    "wandb": (("wandb",), "`tracking.wandb`"),
 }
 # In a process of its own: a torch that doesn't suit its driver can crash or hang on import.
 TORCH_PROBE = "import torch, transformers, peft; print(torch.cuda.device_count())"

@@ -17,6 +17,7 @@ from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.config.section import Section, Text, left_out
 from orchestrator.config.staged import Staged
 from orchestrator.config.stages import EvaluateStage, RlStage, SftStage, Stage
+from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.training import TrainingConfig
 
 GSPO_UPDATES_PER_STEP = 4
@@ -41,6 +42,7 @@ class GradingConfig(Section):
     sandbox: SandboxConfig = left_out()
     compute: ComputeConfig = left_out()
     topology: TopologyConfig = left_out()
+    tracking: TrackingConfig = left_out()
     stages: Annotated[list[Stage], Field(max_length=MAX_STAGES)] = []
     """What runs, in order, each from the weights of the one before. Left out: one stage of RL."""
     tags: dict[str, str | bool | int | float] = {}

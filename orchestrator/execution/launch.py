@@ -24,6 +24,7 @@ from orchestrator.store import files
 from orchestrator.store.inputs import record_inputs
 from orchestrator.store.provenance import git_commit, versions
 from orchestrator.store.run_folder import RunFolder, now
+from orchestrator.tracking.followers import tracked
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,10 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
             log.info("run folder: %s", folder.path)
             for notice in run.plan.notices:
                 log.warning("%s", notice)
-            with supervised(run.config.compute, progress, partial(_record_failure, folder)):
+            with (
+                supervised(run.config.compute, progress, partial(_record_failure, folder)),
+                tracked(run.config.tracking, folder),
+            ):
                 from orchestrator.execution.local import execute  # imports torch, which is slow
 
                 execute(run.config, run.plan, folder, progress)

@@ -19,6 +19,7 @@ from orchestrator.models.loading import add_lora, skeleton
 from orchestrator.planning.plan import Job
 from orchestrator.store.inputs import hub_sources
 from orchestrator.tables.reader import Table
+from orchestrator.tracking.requirements import tracking_faults
 from orchestrator.training.algorithms.advantages import advantage_estimator
 from orchestrator.training.algorithms.surrogates import surrogate
 from orchestrator.training.recompute import recompute_activations
@@ -33,6 +34,7 @@ async def run(job: Job, workspace: Workspace) -> None:
     pending = [each for each in plan.after(job) if each.name not in finished]
     jobs = [(each, workspace.of_stage(each.stage)) for each in pending]
     log.info("running on %s", workspace.device)
+    _refuse(tracking_faults(workspace.run_config.tracking))
     for each, own in jobs:
         await _check_settings(each, own)
     if job.name not in finished:  # a run that has begun may need only a little more room

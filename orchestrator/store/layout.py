@@ -14,6 +14,7 @@ FOLDERS = ("rollouts", "checkpoints", "stages", "model", "exports", "inputs", "s
 CONTENTS = (
     RUN_FILE, "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",
     "report.md", *FOLDERS, LOCK_FILE,
+    "tensorboard", "wandb",
 )  # fmt: skip
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from orchestrator.records import Group
 from orchestrator.store import files
 from orchestrator.store.layout import step_name, steps_in
+from orchestrator.store.tail import Tail
 
 Line = dict[str, Any]
 
@@ -57,6 +58,10 @@ class Results:
             for number, file in steps_in(folder).items():
                 if number > limit:
                     file.unlink()
+
+    def tails(self) -> tuple[Tail, Tail]:
+        """Of the metrics and of the evaluations."""
+        return Tail(self._metrics), Tail(self._evaluations)
 
     def drop_torn_lines(self) -> None:
         files.drop_torn_line(self._metrics)

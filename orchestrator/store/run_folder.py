@@ -39,6 +39,8 @@ class RunFolder:
         self.stages = path / "stages"
         self.exports = path / "exports"
         self.inputs = path / "inputs"
+        self.tensorboard = path / "tensorboard"
+        self.wandb = path / "wandb"
         self.log = path / "logs" / "run.log"
         self.console = path / "logs" / "console.log"
         self.lock = Lock(path / LOCK_FILE)

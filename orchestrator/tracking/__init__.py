@@ -1,0 +1,1 @@
+"""Copies a run folder's results to TensorBoard and Weights & Biases."""

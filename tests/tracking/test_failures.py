@@ -1,0 +1,113 @@
+"""With a stand-in for the wandb library, which can fail, hang or play a server."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from orchestrator.config.tracking import TrackingConfig, WandbConfig
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.tracking.followers import tracked
+from tests.project import ROOT, read_lines, rlrun
+
+LIBRARY = """
+import json, os, time
+from pathlib import Path
+from unittest.mock import Mock
+
+SERVER = Path(__file__).with_name("server.jsonl")
+Settings = dict
+
+def reach(moment):
+    if moment == MOMENT:
+        FAULT
+
+def log(row):
+    if row["global_step"] == 2:
+        reach("log")
+    with SERVER.open("a") as file:
+        print(json.dumps(row), file=file)
+
+def init(**options):
+    reach("init")
+    rows = map(json.loads, SERVER.read_text().splitlines() if SERVER.exists() else ())
+    seen = {"id": options["id"], "resume": options["resume"], "key": os.getenv("WANDB_API_KEY")}
+    Path(__file__).with_name("init.json").write_text(json.dumps(seen))
+    summary = {key: value for row in rows for key, value in row.items()}
+    return Mock(summary=summary, log=log, finish=lambda exit_code: reach("finish"))
+"""
+RAISE, HANG = "raise ConnectionError('it is down')", "time.sleep(600)"
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    def install(moment=None, fault="pass"):
+        folder = tmp_path / "library"
+        folder.mkdir()
+        source = LIBRARY.replace("MOMENT", repr(moment)).replace("FAULT", fault)
+        (folder / "wandb.py").write_text(source)
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.setenv("PYTHONPATH", f"{folder}{os.pathsep}{ROOT}")
+        return folder
+
+    return install
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = RunFolder(shutil.copytree(ROOT / "tests/fixtures/format-1/run", tmp_path / "run"))
+    folder.save_config(folder.saved_config() + "\n[tracking.wandb]\napi_key_env = 'MY_KEY'\n")
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["init", "log", "finish"])
+@pytest.mark.parametrize(("fault", "cause"), [(RAISE, "it is down"), (HANG, "tracking.timeout_s"), ("os.abort()", "code -6")])  # fmt: skip
+def test_a_run_outlives_its_tracker(project, library, moment, fault, cause):
+    library(moment, f"import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); {fault}")
+    run = project.run(f"tracking={{wandb={{}}, timeout_s={8 if fault == HANG else 60}}}")
+    assert (run.summary["status"], run.summary["steps"]) == ("succeeded", 2)
+    (warning,) = [line for line in run.result.stderr.splitlines() if "given up" in line]
+    assert cause in warning
+
+
+@pytest.mark.parametrize(("fault", "timeout_s", "cause"), [(RAISE, 60, "it is down"), (HANG, 1, "tracking.timeout_s")])  # fmt: skip
+def test_a_failure_or_a_hang_is_one_warning(folder, library, caplog, fault, timeout_s, cause):
+    library("log", fault)
+    with tracked(TrackingConfig(wandb=WandbConfig(), timeout_s=timeout_s), folder):
+        pass
+    (warning,) = caplog.messages
+    assert cause in warning
+
+
+def test_a_server_gets_only_what_it_lacks(folder, library, monkeypatch):
+    server = library()
+    monkeypatch.setenv("WANDB_MODE", "online")
+    monkeypatch.setenv("MY_KEY", "secret")
+    config, opened = TrackingConfig(wandb=WandbConfig(api_key_env="MY_KEY")), []
+    evaluations = folder.path / "evaluations.jsonl"
+    whole = evaluations.read_text()
+    for text in (whole[:-10], whole):  # at first, the last line is still being written
+        evaluations.write_text(text)
+        with tracked(config, folder):
+            pass
+        opened.append(json.loads((server / "init.json").read_text()))
+
+    rows = read_lines(server / "server.jsonl")
+    assert [(row["global_step"], "train/loss" in row) for row in rows] == [(0, False), (1, True), (1, False), (2, True), (3, True), (3, False)]  # fmt: skip
+    assert opened == [{"id": (folder.wandb / "run-id").read_text(), "resume": "allow", "key": "secret"}] * 2  # fmt: skip
+
+
+def test_preflight_names_a_missing_library_and_a_missing_key(project, monkeypatch):
+    monkeypatch.setattr("orchestrator.tracking.requirements.find_spec", lambda name: None)
+    run = project.run("tracking={tensorboard=true, wandb={mode='online'}}", expect=2)
+    for words in ("pip install '.[tensorboard]'", "pip install '.[wandb]'", "WANDB_API_KEY is not set"):  # fmt: skip
+        assert words in run.result.stderr
+    assert not run.path.exists()
+
+
+def test_a_stage_has_no_tracking_of_its_own(project):
+    stages = "stages=[{kind='rl', tracking={tensorboard=true}}]"
+    result = rlrun("validate", project.config, "--set", stages)
+    assert (result.exit_code, "stages.0.tracking" in result.stdout) == (2, True)
