@@ -18,7 +18,7 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser sandbox-tools container-tools browser-tools
+test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb sandbox-tools container-tools browser-tools
 	$(BIN)/pytest -q -m slow
 
 soak: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools

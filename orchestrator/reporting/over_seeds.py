@@ -7,6 +7,7 @@ from statistics import fmean, variance
 from orchestrator.reporting.objective import Reading
 from orchestrator.reporting.statistics import (
     Interval,
+    Z,
     mean_interval,
     paired_interval,
     student_quantile,
@@ -18,7 +19,10 @@ def mean_over_seeds(runs: Sequence[Reading]) -> tuple[float, Interval | None]:
     if not tasks:
         return mean, _widen(mean, (mean, mean) if len(runs) > 1 else None, _seed_margin([runs], []))
     scores = _task_means(runs, tasks)
-    return mean, _widen(fmean(scores), mean_interval(scores), _seed_margin([runs], tasks))
+    interval = _widen(fmean(scores), mean_interval(scores), _seed_margin([runs], tasks))
+    if interval and min(scores) >= 0 and max(scores) <= 1:
+        return mean, (max(0, interval[0]), min(1, interval[1]))
+    return mean, interval
 
 
 def difference_over_seeds(
@@ -65,7 +69,7 @@ def _seed_margin(groups: Sequence[Sequence[Reading]], tasks: list[str]) -> float
             )
             noise += sum(r * r for r in residuals) / (len(tasks) - 1) / len(tasks) / freedom
     share = sum(1 / len(runs) for runs in groups)
-    return student_quantile(freedom) * math.sqrt(max(0.0, spread - noise) * share)
+    return math.sqrt(max(0.0, student_quantile(freedom) ** 2 * spread - Z**2 * noise) * share)
 
 
 def _widen(center: float, interval: Interval | None, margin: float) -> Interval | None:

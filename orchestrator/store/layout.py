@@ -23,7 +23,7 @@ FOLDERS = (
 )
 CONTENTS = (
     RUN_FILE, "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",
-    "report.md", "report.html", *FOLDERS, LOCK_FILE,
+    "report.md", "report.html", *FOLDERS, "tensorboard", "wandb", LOCK_FILE,
 )  # fmt: skip
 
 

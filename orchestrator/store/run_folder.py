@@ -43,6 +43,8 @@ class RunFolder:
         self.exports = path / "exports"
         self.inputs = path / "inputs"
         self.superseded = path / "superseded"
+        self.tensorboard = path / "tensorboard"
+        self.wandb = path / "wandb"
         self.log = path / "logs" / "run.log"
         self.console = path / "logs" / "console.log"
         self.lock = Lock(path / LOCK_FILE)
