@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.browser import DESKTOP, PHONE, chromium, opened
 from tests.project import Project, rlrun, write_lines
 
 HOSTILE = "=1+1 </script><script>alert(1)</script> \x1b[2J [bold]*x*"
@@ -79,3 +80,19 @@ def test_what_cannot_be_compared_is_refused(runs):
         "did you mean `dataset`"
         in rlrun("compare", runs["base"], runs["good"], "--on", "datset").stderr
     )
+
+
+@pytest.mark.slow
+def test_the_page_overlays_the_runs_and_keeps_text_as_text(runs, tmp_path):
+    names = ("base", "good", "good-1", "same")
+    (file := tmp_path / "page.html").write_text(
+        rlrun("compare", *map(runs.get, names), "--format", "html").stdout
+    )
+    with chromium() as browser:
+        for size in (DESKTOP, PHONE):
+            with opened(browser, file, size) as page:
+                assert "=1+1 </script><script>alert(1)</script> \\x1b[2J" in page.inner_text(
+                    "table"
+                )
+                assert "not distinguishable" in page.inner_text("main")
+                assert (page.locator(".trace").count(), page.locator(".key").count()) == (4, 3)

@@ -5,10 +5,13 @@ import signal
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
+from urllib.parse import unquote, urlparse
 
 import pytest
 
 from orchestrator.store.run_folder import RunFolder
+from tests.browser import PHONE, chromium, opened
 from tests.configs import flags
 from tests.killing import wait_until
 from tests.project import Run, rlrun
@@ -109,6 +112,12 @@ def test_a_killed_sweep_finishes_ranks_over_seeds_and_confirms_its_winner(projec
     assert (
         tomllib.loads((sweep.path / "best.toml").read_text())["training"]["learning_rate"] == 3e-3
     )
+
+    with chromium() as browser, opened(browser, sweep.path / "report.html", PHONE, "dark") as page:
+        assert "Best: learning_rate=0.003" in page.inner_text(".verdict")
+        links = page.eval_on_selector_all("#trials a", "all => all.map(a => a.href)")
+    assert [Path(unquote(urlparse(link).path)).is_file() for link in links] == [True] * 4
+    assert rlrun("report", sweep.path).stdout == result.stdout
 
     again = sweep.run()
     assert again.stdout == result.stdout
