@@ -20,6 +20,7 @@ from orchestrator.planning.trials import Trial, edge_settings, grid_settings, tr
 from orchestrator.planning.yardsticks import name_sets
 
 MAX_VARIANTS = 5
+USED_BY = {"training": ("sft", "rl"), "algorithm": ("rl",), "rollout": ("rl",)}
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def judge_trials(sweep: Sweep, command: str) -> tuple[dict[str, Verdict], list[D
     for name, verdict in verdicts.items():
         own = [
             *verdict.diagnostics,
-            *map(sweep.document.diagnose, objective_faults(sweep, verdict)),
+            *map(sweep.document.diagnose, trial_faults(sweep, verdict)),
         ]
         for diagnostic in dict.fromkeys(own):
             owners[diagnostic].append(name)
@@ -98,10 +99,20 @@ def _once_each(owners: dict[Diagnostic, list[str]], trials: int) -> Iterator[Dia
             yield replace(each, message=each.message + where)
 
 
-def objective_faults(sweep: Sweep, verdict: Verdict) -> Iterable[Finding]:
+def trial_faults(sweep: Sweep, verdict: Verdict) -> Iterable[Finding]:
     config = verdict.draft and verdict.draft.config
     if config and all(each.severity != "error" for each in verdict.diagnostics):
         yield from _objective_faults(sweep.config, config)
+        yield from _idle_axes(sweep.space, config)
+
+
+def _idle_axes(space: Space, config: Config) -> Iterator[Finding]:
+    for axis in space.axes if config.stages else ():
+        kinds = USED_BY.get(split_key(axis.key)[0], ())
+        users = [each for each in config.staged if each.stage.kind in kinds]
+        if users and all(each.owns(axis.key) for each in users):
+            own = f"stages.{users[-1].number}.{axis.key}"
+            yield axis.fault(f"has no effect on training, as each stage has its own; sweep `{own}`")
 
 
 def _objective_faults(sweep: SweepConfig, config: Config) -> Iterator[Finding]:

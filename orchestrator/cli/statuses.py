@@ -1,8 +1,8 @@
 """The state of runs as text."""
 
-import os
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from orchestrator.cli.terminal import columns
@@ -43,7 +43,7 @@ def table_lines(runs: list[Status]) -> list[str]:
 
 def _cells(run: Status) -> tuple[str, ...]:
     return (
-        os.path.relpath(run["path"]),
+        run["path"].removeprefix(f"{Path.cwd()}/"),
         "failed its gate" if run.get("gate") and not run["gate"]["passed"] else run["status"],
         run.get("job") or "-",
         _steps(run) or "-",

@@ -56,8 +56,9 @@ def show_sweep_plan(config: Path, overrides: list[str], as_json: bool) -> None:
         typer.echo(json.dumps({"trials": listed, "budget": budget}, indent=2))
     else:
         say("\n".join(f"  {trial.name}" for trial in trials))
-        if rest := budget["trials"] - len(trials):
-            say(f"  and up to {rest:,} more, which depend on the results")
+        search = prepared.sweep.config.search
+        if search and search.method == "tpe" and (rest := search.trials - search.random_trials) > 0:
+            say(f"  and {counted(rest, 'more setting')}, which depend on the results")
         say("\n".join(_budget_lines(budget)))
     show(prepared.diagnostics, err=as_json)
 

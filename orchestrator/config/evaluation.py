@@ -26,6 +26,10 @@ class Measurement(Section):
     pass_reward: float = 1.0
     """The reward that counts as a pass, for pass@k."""
 
+    def seed(self, run_seed: int) -> int:
+        """Greedy replies need none, and then graders have the same luck in every run."""
+        return run_seed if self.temperature else 0
+
 
 class EvaluationSet(Measurement):
     """A further set to evaluate on. It takes what it leaves out from `[evaluation]`."""

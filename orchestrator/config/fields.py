@@ -49,6 +49,14 @@ def all_keys() -> tuple[Parts, ...]:
     return tuple(dict.fromkeys(within(Config, ())))
 
 
+def takes_fractions(parts: Parts) -> bool:
+    def mentions_float(annotation: Any) -> bool:
+        return annotation is float or any(map(mentions_float, get_args(annotation)))
+
+    fields = (section.model_fields.get(parts[-1]) for section in sections_at(parts[:-1]))
+    return any(field and mentions_float(field.annotation) for field in fields)
+
+
 def is_native_key(parts: Parts) -> bool:
     """Judged by its first two names, since a table such as `tags` takes any key below that."""
     names = tuple(part for part in parts if not part.isdecimal())

@@ -59,3 +59,10 @@ def leaves(node: Any, parts: Parts = ()) -> Iterator[tuple[Parts, Any]]:
             yield from leaves(inner, (*parts, str(key)))
     else:
         yield parts, node
+
+
+def numbered(parts: Parts) -> Parts:
+    """A lone [environment] is the first of a list."""
+    if parts[:1] == ("environment",) and parts[1:] and not parts[1].isdecimal():
+        return ("environment", "0", *parts[1:])
+    return parts

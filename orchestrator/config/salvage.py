@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from orchestrator.config.faults import Fault, explain
 from orchestrator.config.findings import Finding
-from orchestrator.config.keys import Parts, descend, join_key, present_part, split_key
+from orchestrator.config.keys import Parts, descend, join_key, numbered, present_part, split_key
 from orchestrator.config.run import GradingConfig
 
 Schema = TypeVar("Schema", bound=GradingConfig)
@@ -56,7 +56,7 @@ class Salvage(Generic[Schema]):
     def trusted(self, finding: Finding) -> Finding | None:
         """The finding with its keys as they are written, unless it rests on a faulty one."""
         keys = [split_key(key) for key in (finding.key, *finding.related)]
-        if any(self._is_doubtful(k) or _numbered(k) in self._holds_doubt for k in keys):
+        if any(self._is_doubtful(k) or numbered(k) in self._holds_doubt for k in keys):
             return None
         key, *related = map(self._as_written, keys)
         return replace(finding, key=key, related=tuple(related))
@@ -94,17 +94,17 @@ class Salvage(Generic[Schema]):
             self.doubt(meant or parts)
 
     def doubt(self, parts: Parts) -> None:
-        parts = _numbered(parts)
+        parts = numbered(parts)
         self._doubtful.add(parts)
         self._holds_doubt.update(parts[:length] for length in range(1, len(parts)))
 
     def _is_doubtful(self, parts: Parts) -> bool:
-        parts = _numbered(parts)
+        parts = numbered(parts)
         return any(parts[:length] in self._doubtful for length in range(1, len(parts) + 1))
 
     def _as_written(self, parts: Parts) -> str:
         for meant, written in reversed(self._renamed.items()):
-            for spelling in (meant, _numbered(meant)):
+            for spelling in (meant, numbered(meant)):
                 if parts[: len(spelling)] == spelling:
                     parts = written + parts[len(spelling) :]
         return join_key(parts)
@@ -122,10 +122,3 @@ def _get(document: Any, parts: Parts) -> Any:
     for part in parts:
         document = descend(document, part)
     return document
-
-
-def _numbered(parts: Parts) -> Parts:
-    """A lone [environment] is the first of a list."""
-    if parts[:1] == ("environment",) and parts[1:] and not parts[1].isdecimal():
-        return ("environment", "0", *parts[1:])
-    return parts

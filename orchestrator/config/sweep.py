@@ -34,6 +34,10 @@ class Objective(Section):
     """Measure the winner again on the held-out tasks past `evaluation.instances`, if any."""
 
     @property
+    def can_confirm(self) -> bool:
+        return self.confirm and self.metric not in ("improvement", "validation_loss")
+
+    @property
     def sign(self) -> int:
         if self.direction:
             return 1 if self.direction == "maximize" else -1

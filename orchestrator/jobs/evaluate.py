@@ -29,7 +29,7 @@ def is_due(step: int, config: Config) -> bool:
 async def evaluate(job: Job, workspace: Workspace, player: Player, own_steps: int = 0) -> None:
     """The job's sets, but for those that these weights already have a score on. Training goes on
     past an evaluation in which every rollout fails."""
-    results, seed = workspace.folder.results, workspace.config.seed
+    results = workspace.folder.results
     earlier = workspace.plan.before(job)
     step = own_steps + sum(line["stage"] in earlier for line in results.metrics())
     done = {e["set"] for e in results.evaluations() if e["step"] == step and e["error_rate"] < 1}
@@ -39,6 +39,7 @@ async def evaluate(job: Job, workspace: Workspace, player: Player, own_steps: in
             continue
         # No step in the seed: the same luck before and after narrows the paired interval, and
         # evaluating a saved model again gives the same score.
+        seed = measurement.seed(workspace.config.seed)
         seed_global_generators(seed, "eval", label)
         draws = [
             Draw(held_out.environment, task, derive_seed(seed, "eval", label, task.id))

@@ -114,7 +114,7 @@ class _Marker:
             names = [(saved["stage"], saved["step"], *task, n) for n in repeats]
         else:
             names = [("eval", *task)]
-        seeds = (derive_seed(seed, *each) for each in names)
+        seeds = (derive_seed(own, *each) for each in names for own in (seed, 0))  # 0 if greedy
         return next((s for s in seeds if derive_seed(s, saved["sample"]) == saved["seed"]), None)
 
     async def _replay(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.config.findings import Finding
-from orchestrator.config.keys import Parts, is_within, join_key, split_key
+from orchestrator.config.keys import Parts, is_within, join_key, numbered, split_key
 from orchestrator.config.sweep import MAX_TRIALS, SweepConfig
 from orchestrator.errors import did_you_mean
 
@@ -89,7 +89,7 @@ def _axis_fault(axis: Axis, space: Space) -> str | None:
     if parts[:1] in ((), ("sweep",), ("extends",)):
         return "is no key that can be swept; name a setting, or a template's variable as `var.NAME`"
     for other in space.axes[: space.axes.index(axis)]:
-        if is_within(split_key(other.key), parts):
+        if is_within(numbered(split_key(other.key)), numbered(parts)):
             return f"would replace the values of `{join_key(other.written_at)}`; keep one of them"
     if axis in space.ranges and isinstance(values, dict):
         return _range_fault(values)

@@ -10,7 +10,8 @@ from orchestrator.planning.yardsticks import definitions
 
 
 def job_keys(config: Config, plan: Plan) -> dict[str, str]:
-    """For the jobs that evaluate or train. Input files are taken to be the same."""
+    """For the jobs that evaluate or train. A file counts by its path: a sweep sees to it that
+    its files don't change."""
     views, keys = {view.name: view.config for view in config.views}, dict[str, str]()
     for job in plan.jobs:
         if job.trains or job.kind == "evaluate":
@@ -35,10 +36,6 @@ def _training(job: Job, config: Config) -> tuple[Any, ...]:
 
 
 def _evaluation(job: Job, config: Config) -> tuple[Any, ...]:
-    """Greedy replies are the same for every seed, so then only a grader's inputs can differ."""
     sets = [(job.sets[label], each) for label, each in definitions(config) if label in job.sets]
-    is_sampled = any(each.temperature for _, each in config.evaluation.measurements())
-    kinds = {grader.kind for _, graders in config.grader_lists() for grader in graders}
-    uses_seed = is_sampled or bool(kinds & {"property", "script"})
-    limits = config.rollout.concurrency, config.rollout.timeout_s
-    return sets, config.sandbox, limits, config.seed if uses_seed else None
+    seeds = [each.seed(config.seed) for _, each in config.evaluation.measurements()]
+    return sets, seeds, config.sandbox, config.rollout.concurrency, config.rollout.timeout_s

@@ -10,9 +10,14 @@ from orchestrator.config.run import Config
 from orchestrator.config.sweep import Objective
 from orchestrator.planning.yardsticks import tasks_and_graders
 from orchestrator.reporting.objective import Reading, readings
-from orchestrator.reporting.over_seeds import difference_over_seeds, mean_over_seeds, shared_tasks
+from orchestrator.reporting.over_seeds import (
+    difference_over_seeds,
+    mean_over_seeds,
+    shared_tasks,
+)
 from orchestrator.store.run_folder import RunFolder
 
+MAX_ERROR_RATE = 0.05
 UNCLEAR = "not distinguishable"
 LABELS = ("name", "seed", "tags", "tracking")
 """The parts of a config that make no other setting."""
@@ -32,7 +37,7 @@ class Contender:
 
     @cached_property
     def is_finished(self) -> bool:
-        return self.folder.status() == "succeeded"
+        return self.folder.has_succeeded()
 
     @property
     def last(self) -> Reading:
@@ -67,14 +72,32 @@ class Setting:
     name: str
     runs: list[Contender]
     """Each has a reading."""
-    is_complete: bool = True
+    lost_seeds: int = 0
+
+    @cached_property
+    def flaws(self) -> list[str]:
+        """Why its score can't be taken at face value."""
+        errors = max(run.last.error_rate for run in self.runs)
+        changes = (resume["changes"] for run in self.runs for resume in run.folder.run()["resumes"])
+        is_trial = "sweep" in self.runs[0].folder.run()
+        flaws = {
+            f"lost {self.lost_seeds} of {self.lost_seeds + len(self.runs)} seeds": self.lost_seeds,
+            "not finished": not all(run.is_finished for run in self.runs),
+            f"{errors:.0%} of its rollouts got no reward": errors > MAX_ERROR_RATE,
+            "changed by a resume, so not what its name says": is_trial and any(changes),
+        }
+        return [flaw for flaw, applies in flaws.items() if applies]
 
     @cached_property
     def estimate(self) -> tuple[float, tuple[float, float] | None]:
         return mean_over_seeds([run.last for run in self.runs])
 
 
-def compare(settings: Sequence[Setting], baseline: Setting, sign: int) -> list[dict[str, Any]]:
+def compare(
+    settings: Sequence[Setting], sign: int, is_ranking: bool = False
+) -> list[dict[str, Any]]:
+    """Each against the first, which in a ranking was picked for its score."""
+    rivals = len(settings) if is_ranking else 2
     return [
         {
             "name": setting.name,
@@ -85,27 +108,28 @@ def compare(settings: Sequence[Setting], baseline: Setting, sign: int) -> list[d
             "ci95": setting.estimate[1],
             "tasks": len(shared_tasks([run.last for run in setting.runs])) or None,
             "step": min(max(run.readings) for run in setting.runs),
-            "complete": setting.is_complete,
-            "difference": None if setting is baseline else _difference(baseline, setting, sign),
+            "flaws": setting.flaws,
+            "difference": None
+            if setting is settings[0]
+            else _difference(settings[0], setting, sign, rivals),
         }
         for setting in settings
     ]
 
 
-def _difference(baseline: Setting, other: Setting, sign: int) -> dict[str, Any]:
+def _difference(baseline: Setting, other: Setting, sign: int, rivals: int) -> dict[str, Any]:
     (tasks, graders), (other_tasks, other_graders) = (
         baseline.runs[0].yardstick,
         other.runs[0].yardstick,
     )
     first, second = ([run.last for run in each.runs] for each in (baseline, other))
     is_paired = tasks == other_tasks and bool(shared_tasks([*first, *second]))
-    delta, ci95 = difference_over_seeds(first, second, is_paired)
+    delta, ci95 = difference_over_seeds(first, second, is_paired, rivals)
     low, high = sorted(sign * end for end in ci95 or (0, 0))
     caveats = {
         "on other tasks": tasks != other_tasks,
         "under other graders": graders != other_graders,
         "one seed each, so luck in training is not allowed for": len(first) + len(second) == 2,
-        "not finished": not (baseline.is_complete and other.is_complete),
     }
     return {
         "against": baseline.name,

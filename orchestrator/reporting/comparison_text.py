@@ -35,10 +35,15 @@ def sweep_lines(summary: dict[str, Any]) -> list[str]:
     if tied := best["tied_with"]:
         more = f" and {len(tied) - MAX_NAMED:,} more" * (len(tied) > MAX_NAMED)
         lines.append(f"It is not distinguishable from {'; '.join(tied[:MAX_NAMED])}{more}")
-    elif len(summary["ranking"]) > 1:
-        lines.append("Every other setting is distinguishable from it")
+    verdicts = {row["name"]: row["difference"]["verdict"] for row in summary["ranking"][1:]}
+    if set(verdicts.values()) == {"worse"}:
+        lines.append("Every other ranked setting is worse")
+    for name in [name for name in verdicts if verdicts[name] == "better"][:MAX_NAMED]:
+        lines.append(f"{name} scored better, but ranks lower for the reason noted below")
     if confirmation := best["confirmation"]:
-        lines.append(f"On held-out tasks that did not pick it, it has {_estimate(confirmation)}")
+        lines.append(
+            f"On held-out tasks that did not pick it, its models have {_estimate(confirmation)}"
+        )
     if best["optimistic"]:
         lines.append("That score is optimistic, since the same tasks picked the winner")
     if not best["gate_passed"]:
@@ -62,13 +67,17 @@ def comparison_lines(comparison: dict[str, Any]) -> list[str]:
 
 def caveat_lines(rows: list[Row]) -> list[str]:
     names: dict[str, list[str]] = {}
-    for row in (row for row in rows if row["difference"]):
-        for caveat in row["difference"]["caveats"]:
+    for row in rows:
+        for caveat in _caveats(row):
             names.setdefault(caveat, []).append(row["name"])
     return [
         f"Note, for {own[0] if len(own) == 1 else counted(len(own), 'setting')}: {caveat}"
         for caveat, own in names.items()
     ]
+
+
+def _caveats(row: Row) -> list[str]:
+    return [*row["flaws"], *(row["difference"] or {}).get("caveats", ())]
 
 
 def _estimate(row: Row) -> str:
@@ -103,7 +112,7 @@ def to_csv(rows: list[Row]) -> str:
             *(row["ci95"] or (None, None)),
             change.get("delta"),
             *(change.get("ci95") or (None, None)),
-            *(change.get("verdict"), "; ".join(change.get("caveats", ()))),
+            *(change.get("verdict"), "; ".join(_caveats(row))),
             *map(row["overrides"].get, keys),
         )
         writer.writerow(map(_cell, cells))

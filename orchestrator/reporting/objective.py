@@ -14,6 +14,9 @@ class Reading(NamedTuple):
     by_task: dict[str, float]
     """Empty for a metric that is not kept for each task."""
     set: str | None = None
+    attempted: tuple[str, ...] = ()
+    error_rate: float = 0.0
+    is_change: bool = False
 
 
 def readings(folder: RunFolder, objective: Objective) -> dict[int, Reading]:
@@ -40,6 +43,8 @@ def _reading(evaluation: Evaluation, first: Evaluation, objective: Objective) ->
     elif objective.metric == "pass_at_k":
         bar, rewards = evaluation["pass_reward"], evaluation["rewards"]
         scores = {task: float(any(reaches(r, bar) for r in rewards[task])) for task in scores}
-    elif objective.metric != "mean_reward":
-        return Reading(evaluation[objective.metric], {}, evaluation["set"])
-    return Reading(fmean(scores.values()), scores, evaluation["set"]) if scores else None
+    about = evaluation["set"], tuple(evaluation["rewards"]), evaluation["error_rate"]
+    if objective.metric in ("mean_tokens", "truncated_rate"):
+        return Reading(evaluation[objective.metric], {}, *about)
+    is_change = objective.metric == "improvement"
+    return Reading(fmean(scores.values()), scores, *about, is_change) if scores else None

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, variance
+from statistics import NormalDist, fmean, variance
 
 from orchestrator.reporting.objective import Reading
 from orchestrator.reporting.statistics import (
+    CONFIDENCE,
     Interval,
     Z,
     mean_interval,
@@ -16,29 +17,44 @@ from orchestrator.reporting.statistics import (
 
 def mean_over_seeds(runs: Sequence[Reading]) -> tuple[float, Interval | None]:
     mean, tasks = fmean(run.value for run in runs), shared_tasks(runs)
+    margin = _seed_margin([runs], tasks)
     if not tasks:
-        return mean, _widen(mean, (mean, mean) if len(runs) > 1 else None, _seed_margin([runs], []))
+        return mean, (mean - margin, mean + margin) if margin else None
     scores = _task_means(runs, tasks)
-    interval = _widen(fmean(scores), mean_interval(scores), _seed_margin([runs], tasks))
+    if runs[0].is_change:
+        return mean, _widen(fmean(scores), paired_interval([0.0] * len(scores), scores), margin)
+    interval = _widen(fmean(scores), mean_interval(scores), margin)
     if interval and min(scores) >= 0 and max(scores) <= 1:
         return mean, (max(0, interval[0]), min(1, interval[1]))
     return mean, interval
 
 
+def mean_of_models(runs: Sequence[Reading]) -> tuple[float, Interval | None]:
+    """Of these very models, and so with no allowance for seeds."""
+    tasks = shared_tasks(runs)
+    return fmean(run.value for run in runs), mean_interval(
+        _task_means(runs, tasks)
+    ) if tasks else None
+
+
 def difference_over_seeds(
-    first: Sequence[Reading], second: Sequence[Reading], may_pair: bool = True
+    first: Sequence[Reading], second: Sequence[Reading], may_pair: bool = True, among: int = 2
 ) -> tuple[float, Interval | None]:
-    """The second minus the first, paired by task where they have tasks in common."""
+    """The second minus the first, paired by task where they have tasks in common. If the two were
+    picked `among` more settings, the interval holds for every pair at once, after Bonferroni."""
+    confidence = 1 - (1 - CONFIDENCE) / math.comb(among, 2)
     tasks = shared_tasks([*first, *second]) if may_pair else []
     if tasks:
         before, after = _task_means(first, tasks), _task_means(second, tasks)
-        delta, margin = fmean(after) - fmean(before), _seed_margin([first, second], tasks)
-        return delta, _widen(delta, paired_interval(before, after), margin)
+        delta = fmean(after) - fmean(before)
+        interval = _stretch(delta, paired_interval(before, after), confidence)
+        return delta, _widen(delta, interval, _seed_margin([first, second], tasks, confidence))
     (a, around_a), (b, around_b) = mean_over_seeds(first), mean_over_seeds(second)
     if not around_a or not around_b:
         return b - a, None
     below = math.hypot(b - around_b[0], around_a[1] - a)
-    return b - a, (b - a - below, b - a + math.hypot(around_b[1] - b, a - around_a[0]))
+    above = math.hypot(around_b[1] - b, a - around_a[0])
+    return b - a, _stretch(b - a, (b - a - below, b - a + above), confidence)
 
 
 def shared_tasks(runs: Sequence[Reading]) -> list[str]:
@@ -49,7 +65,9 @@ def _task_means(runs: Sequence[Reading], tasks: list[str]) -> list[float]:
     return [fmean(run.by_task[task] for run in runs) for task in tasks]
 
 
-def _seed_margin(groups: Sequence[Sequence[Reading]], tasks: list[str]) -> float:
+def _seed_margin(
+    groups: Sequence[Sequence[Reading]], tasks: list[str], confidence: float = CONFIDENCE
+) -> float:
     """From the spread of the runs' scores, pooled over the groups, less the part of that spread
     which the tasks' interval already holds."""
     freedom = sum(len(runs) - 1 for runs in groups)
@@ -69,7 +87,19 @@ def _seed_margin(groups: Sequence[Sequence[Reading]], tasks: list[str]) -> float
             )
             noise += sum(r * r for r in residuals) / (len(tasks) - 1) / len(tasks) / freedom
     share = sum(1 / len(runs) for runs in groups)
-    return math.sqrt(max(0.0, student_quantile(freedom) ** 2 * spread - Z**2 * noise) * share)
+    t, z = student_quantile(freedom, confidence), _normal_quantile(confidence)
+    return math.sqrt(max(0.0, t**2 * spread - z**2 * noise) * share)
+
+
+def _normal_quantile(confidence: float) -> float:
+    return NormalDist().inv_cdf((1 + confidence) / 2)
+
+
+def _stretch(center: float, interval: Interval | None, confidence: float) -> Interval | None:
+    if interval is None:
+        return None
+    factor = _normal_quantile(confidence) / Z
+    return center + factor * (interval[0] - center), center + factor * (interval[1] - center)
 
 
 def _widen(center: float, interval: Interval | None, margin: float) -> Interval | None:

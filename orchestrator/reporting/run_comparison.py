@@ -33,11 +33,9 @@ def compare_runs(
     ]
     for run in runs:
         _require_reading(run)
-    settings = [
-        Setting(_name(group), group, all(run.is_finished for run in group))
-        for group in _group(runs)
-    ]
-    rows = compare(settings, settings[0], objective.sign)
+    lost = _lost_seeds(paths)
+    settings = [Setting(_name(group), group, lost[group[0].folder.path]) for group in _group(runs)]
+    rows = compare(settings, objective.sign)
     for row, own in zip(rows, differing_settings([each.runs[0] for each in settings]), strict=True):
         row["overrides"] = own
     return {"name": "comparison", "objective": described(objective), "settings": rows}, settings
@@ -52,9 +50,19 @@ def _folders(paths: Sequence[Path]) -> Iterator[RunFolder]:
     for path in paths:
         if sweep := SweepFolder.find(path):
             trials = (sweep.trial(trial["name"]) for trial in sweep.record()["trials"])
-            yield from (each for each in trials if each.exists() and each.status() == "succeeded")
+            yield from (each for each in trials if each.has_succeeded())
         else:
             yield RunFolder.open(path)
+
+
+def _lost_seeds(paths: Sequence[Path]) -> Counter[Path]:
+    """For each trial of a sweep, how many of its setting's did not finish."""
+    lost: Counter[Path] = Counter()
+    for sweep in filter(None, map(SweepFolder.find, paths)):
+        trials = [(each["setting"], sweep.trial(each["name"])) for each in sweep.record()["trials"]]
+        counts = Counter(name for name, folder in trials if not folder.has_succeeded())
+        lost.update({folder.path: counts[name] for name, folder in trials})
+    return lost
 
 
 def _require_reading(run: Contender) -> None:

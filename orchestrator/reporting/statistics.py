@@ -95,12 +95,12 @@ def _within(interval: Interval, limits: Interval) -> Interval:
 
 
 @cache
-def student_quantile(freedom: int) -> float:
+def student_quantile(freedom: int, confidence: float = CONFIDENCE) -> float:
     """By bisection, since SciPy is too heavy a dependency for one number."""
     low, high = 0.0, math.pi / 2
     for _ in range(45):
         angle = (low + high) / 2
-        low, high = (angle, high) if _central_mass(angle, freedom) < CONFIDENCE else (low, angle)
+        low, high = (angle, high) if _central_mass(angle, freedom) < confidence else (low, angle)
     return math.sqrt(freedom) * math.tan(low)
 
 

@@ -7,11 +7,13 @@ import tomli_w
 
 from orchestrator.config.sweep import Objective
 from orchestrator.reporting.comparison import UNCLEAR, Contender, Setting, compare
-from orchestrator.reporting.over_seeds import shared_tasks
+from orchestrator.reporting.objective import Reading
+from orchestrator.reporting.over_seeds import mean_of_models
 from orchestrator.reporting.pages.comparison import render_sweep_page
 from orchestrator.reporting.run_comparison import described
 from orchestrator.reporting.summary import summarize
 from orchestrator.store import files
+from orchestrator.store.inputs import model_hash
 from orchestrator.store.sweep_folder import SweepFolder
 
 SOUND = ("succeeded", "stopped early")
@@ -19,7 +21,9 @@ SOUND = ("succeeded", "stopped early")
 
 def conclude_sweep(folder: SweepFolder, end: Literal["finished", "interrupted"]) -> dict[str, Any]:
     statuses = {_status(folder, trial) for trial in folder.record()["trials"]}
-    is_sound = "succeeded" in statuses and statuses <= {*SOUND, "refused"}
+    # A search is bound to propose some settings that can't be run.
+    expected = {*SOUND, "refused"} if folder.record()["proposals"] else set(SOUND)
+    is_sound = "succeeded" in statuses and statuses <= expected
     folder.update(status=end if end == "interrupted" else "succeeded" if is_sound else "failed")
     return write_sweep_reports(folder)
 
@@ -36,38 +40,54 @@ def write_sweep_reports(folder: SweepFolder) -> dict[str, Any]:
     return summary
 
 
-def summarize_sweep(folder: SweepFolder) -> dict[str, Any]:
-    return _summarize(folder)[0]
+def ranked_settings(folder: SweepFolder) -> list[Setting]:
+    """One with a flaw comes after those without: what is left of it may flatter it."""
+    record, settings = folder.record(), []
+    objective = Objective(**record["objective"])
+    members: dict[str, list[Contender]] = defaultdict(list)
+    for trial in record["trials"]:
+        name = trial["name"]
+        members[trial["setting"]].append(Contender(name, folder.trial(name), objective))
+    for name, runs in members.items():
+        if done := [run for run in runs if run.is_finished and run.readings]:
+            settings.append(Setting(name, done, lost_seeds=len(runs) - len(done)))
+    return sorted(settings, key=lambda each: (bool(each.flaws), -objective.sign * each.estimate[0]))
+
+
+def confirming(folder: SweepFolder, run: Contender) -> Reading | None:
+    """The score of the run's present model on tasks that it was not ranked by."""
+    objective = run.objective.model_copy(update={"set": run.last.set})
+    again = Contender(run.name, folder.confirmation(run.name), objective)
+    if not objective.can_confirm or not again.is_finished or not again.readings:
+        return None
+    is_same_model = again.folder.run()["model_hash"] == model_hash(str(run.folder.model))
+    is_fresh = set(again.last.attempted).isdisjoint(run.last.attempted)
+    return again.last if is_same_model and is_fresh else None
 
 
 def _summarize(folder: SweepFolder) -> tuple[dict[str, Any], list[Setting]]:
-    record = folder.record()
-    objective, trials = Objective(**record["objective"]), []
-    members: dict[str, list[Contender]] = defaultdict(list)
-    for trial in record["trials"]:
-        run = Contender(trial["name"], folder.trial(trial["name"]), objective)
-        members[trial["setting"]].append(run)
-        trials.append(_trial(trial, run, _status(folder, trial)))
-    settings = _ranked(members, objective)
-    ranking = compare(settings, settings[0], objective.sign) if settings else []
+    record, settings = folder.record(), ranked_settings(folder)
+    objective = Objective(**record["objective"])
+    trials = [_trial(folder, trial, objective) for trial in record["trials"]]
     overrides = {trial["setting"]: trial["overrides"] for trial in trials}
+    ranking = compare(settings, objective.sign, is_ranking=True)
     for rank, row in enumerate(ranking, start=1):
-        row |= {
-            "rank": rank,
-            "overrides": {k: v for k, v in overrides[row["name"]].items() if k != "seed"},
-        }
+        own = {key: value for key, value in overrides[row["name"]].items() if key != "seed"}
+        row |= {"rank": rank, "overrides": own}
     summary = {
         "name": record["name"],
         "status": folder.status(),
         "objective": described(objective, settings[0].runs[0].last.set if settings else None),
-        "best": _best(folder, settings[0], ranking, len(members)) if settings else None,
+        "best": _best(folder, settings[0], ranking, len(overrides)) if settings else None,
         "ranking": ranking,
         "trials": trials,
     }
     return summary, settings
 
 
-def _trial(trial: dict[str, Any], run: Contender, status: str) -> dict[str, Any]:
+def _trial(folder: SweepFolder, trial: dict[str, Any], objective: Objective) -> dict[str, Any]:
+    run = Contender(trial["name"], folder.trial(trial["name"]), objective)
+    status = _status(folder, trial)
     summary = summarize(run.folder) if run.folder.exists() else {}
     return {key: trial[key] for key in ("name", "setting", "overrides")} | {
         "status": status,
@@ -86,21 +106,10 @@ def _status(folder: SweepFolder, trial: dict[str, Any]) -> str:
     return "stopped early" if trial["stopped_at"] and status != "succeeded" else status
 
 
-def _ranked(members: dict[str, list[Contender]], objective: Objective) -> list[Setting]:
-    """A setting that lost a seed comes after those that didn't: its survivors flatter it."""
-    settings = []
-    for name, runs in members.items():
-        if done := [
-            run for run in runs if run.folder.exists() and run.is_finished and run.readings
-        ]:
-            settings.append(Setting(name, done, is_complete=len(done) == len(runs)))
-    return sorted(settings, key=lambda s: (not s.is_complete, -objective.sign * s.estimate[0]))
-
-
 def _best(
     folder: SweepFolder, winner: Setting, ranking: list[dict[str, Any]], candidates: int
 ) -> dict[str, Any]:
-    confirmation = _confirmation(folder, winner, ranking)
+    confirmation = _confirmation(folder, winner)
     gates = (summarize(run.folder)["gate"] for run in winner.runs)
     return {key: ranking[0][key] for key in ("name", "overrides", "trials", "mean", "ci95")} | {
         "tied_with": [
@@ -112,12 +121,9 @@ def _best(
     }
 
 
-def _confirmation(
-    folder: SweepFolder, winner: Setting, ranking: list[dict[str, Any]]
-) -> dict[str, Any] | None:
-    objective = winner.runs[0].objective.model_copy(update={"set": winner.runs[0].last.set})
-    runs = [Contender(run.name, folder.confirmation(run.name), objective) for run in winner.runs]
-    if not all(run.folder.exists() and run.is_finished and run.readings for run in runs):
+def _confirmation(folder: SweepFolder, winner: Setting) -> dict[str, Any] | None:
+    found = [reading for run in winner.runs if (reading := confirming(folder, run))]
+    if len(found) < len(winner.runs):
         return None
-    mean, ci95 = Setting(winner.name, runs).estimate
-    return {"mean": mean, "ci95": ci95, "tasks": len(shared_tasks([r.last for r in runs])) or None}
+    mean, ci95 = mean_of_models(found)
+    return {"mean": mean, "ci95": ci95, "tasks": len(found[0].attempted)}

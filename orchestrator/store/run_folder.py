@@ -83,6 +83,8 @@ class RunFolder:
             require_known_format(folder.run().get("format"), folder.path)
         except (FileNotFoundError, NotADirectoryError):
             reason = f"it has no {RUN_FILE}" if folder.path.exists() else "there is no such folder"
+            if (folder.path / "trials").is_dir():
+                reason = "it is a sweep's; name one of its trials/, or use `rlrun sweep --run-dir`"
             raise InputError(f"{path} is not a run folder: {reason}") from None
         except OSError as error:
             raise InputError(f"can't read {folder._run}: {error.strerror}") from None
@@ -137,6 +139,9 @@ class RunFolder:
         was_held = self.lock.owner() is not None
         status: Status = self.run()["status"]
         return status if status != "running" or was_held or self.lock.owner() else "killed"
+
+    def has_succeeded(self) -> bool:
+        return self.exists() and self.run()["status"] == "succeeded"
 
     def finish(self, status: Status, error: str | None = None) -> None:
         self.update_run(status=status, error=error, finished_at=now())

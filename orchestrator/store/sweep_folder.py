@@ -61,7 +61,7 @@ class SweepFolder:
         try:
             record = dict(json.loads(self._record.read_bytes()))
         except FileNotFoundError:
-            return {"format": FORMAT, "trials": [], "proposals": []}
+            return {"format": FORMAT, "trials": [], "proposals": [], "inputs": {}}
         except (ValueError, TypeError):
             raise InputError(f"{self._record} is damaged: it is not a JSON object") from None
         require_known_format(record.get("format"), self.path)

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from orchestrator.config.run import Config
@@ -14,21 +13,23 @@ from orchestrator.errors import InputError, describe
 from orchestrator.execution.failures import explaining_writes
 from orchestrator.execution.launch import require_training_libraries
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.trials import Setting, Trial, trials_of
+from orchestrator.planning.trials import Trial
 from orchestrator.progress import LONGEST_SILENCE_S
 from orchestrator.reporting.objective import objective_curve
 from orchestrator.reporting.status import run_status
 from orchestrator.reporting.summary import summarize
-from orchestrator.reporting.sweeps import conclude_sweep, summarize_sweep
+from orchestrator.reporting.sweeps import conclude_sweep, confirming, ranked_settings
 from orchestrator.reporting.wording import finding_line
+from orchestrator.store import files
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 from orchestrator.sweeps.confirmation import confirmation_of
 from orchestrator.sweeps.pool import Pool
 from orchestrator.sweeps.preparation import Prepared
-from orchestrator.sweeps.search import is_within_ranges, learns_by, own_values, propose
+from orchestrator.sweeps.proposals import Proposals
 from orchestrator.sweeps.stopping import Curve, losing_step
-from orchestrator.sweeps.trial_folders import open_run, require_unchanged
+from orchestrator.sweeps.trial_folders import note_inputs, open_run, require_unchanged
+from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def run_sweep(prepared: Prepared, run_dir: Path | None) -> tuple[SweepFolder, di
             log.info("sweep folder: %s", folder.path)
             try:
                 conductor.run()
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, InputError):
                 conclude_sweep(folder, "interrupted")
                 log.info("to go on, run the same command with --run-dir %s", folder.path)
                 raise
@@ -56,7 +57,7 @@ def run_sweep(prepared: Prepared, run_dir: Path | None) -> tuple[SweepFolder, di
 class Conductor:
     def __init__(self, prepared: Prepared, folder: SweepFolder) -> None:
         self._prepared, self._folder = prepared, folder
-        self._config, self._space = prepared.sweep.config, prepared.sweep.space
+        self._config = prepared.sweep.config
         self._pool = Pool(prepared.slots)
         self._trials: dict[str, Trial] = {}
         self._queue = deque[Trial]()
@@ -64,14 +65,12 @@ class Conductor:
         self._refusals: dict[str, str] = {}
         record = folder.record()
         self._stopped = {t["name"]: t["stopped_at"] for t in record["trials"] if t["stopped_at"]}
-        ranges = self._space.ranges
-        self._proposals = [
-            own_values(each, ranges)
-            for each in record["proposals"]
-            if is_within_ranges(each, ranges)
-        ]
-        is_search = self._config.search is not None
-        self._add(trials_of(self._proposals, self._space) if is_search else prepared.known_trials())
+        self._inputs = dict(record["inputs"])
+        self._proposals = Proposals(self._config.search, prepared.sweep.space, record["proposals"])
+        self._add(self._proposals.trials() if self._config.search else prepared.known_trials())
+        if dropped := [t["name"] for t in record["trials"] if t["name"] not in self._trials]:
+            count = counted(len(dropped), "trial")
+            log.warning("%s, such as %s, are no longer in the sweep, nor ranked", count, dropped[0])
         self._save()
         for report in (folder.summary, folder.page, folder.best):  # of an end that is past
             report.unlink(missing_ok=True)
@@ -84,11 +83,12 @@ class Conductor:
 
     def _run_trials(self) -> None:
         last_heard = time.monotonic()
-        while self._queue or self._pool.workers or self._may_propose():
+        while self._queue or self._pool.workers or self._proposals.has_more:
             for name in self._pool.reap():
                 self._note_end(name)
-            if self._pool.free and not self._queue and self._may_propose():
-                self._propose()
+            if self._pool.free and not self._queue and self._proposals.has_more:
+                self._add(self._proposals.next(self._merits()))
+                self._save()
             elif self._pool.free and self._queue:
                 self._start(self._queue.popleft())
             else:
@@ -97,8 +97,10 @@ class Conductor:
             if time.monotonic() - last_heard > LONGEST_SILENCE_S:
                 last_heard = time.monotonic()
                 for name, worker in self._pool.workers.items():
+                    status = run_status(worker.folder)
+                    job = status["job"] or "starting"
                     log.info(
-                        "{}: {job}, step {step}/{steps}".format(name, **run_status(worker.folder))
+                        "%s: %s, step %s/%s", name, job, status["step"], status["steps"] or "?"
                     )
 
     def _add(self, trials: Iterable[Trial]) -> None:
@@ -111,6 +113,7 @@ class Conductor:
                 self._refuse(trial.name, error)
                 continue
             require_unchanged(self._folder.trial(trial.name), config)
+            note_inputs(config, self._inputs)
             self._queue.append(trial)
 
     def _start(self, trial: Trial) -> None:
@@ -122,7 +125,9 @@ class Conductor:
             self._curves[trial.name] = self._curve(folder)
             log.info("%s: already done", trial.name)
         else:
-            self._launch(trial.name, folder, *self._prepared.plan(trial))
+            config, plan = self._prepared.plan(trial)
+            note_inputs(config, self._inputs)
+            self._launch(trial.name, folder, config, plan)
 
     def _launch(self, name: str, folder: RunFolder, config: Config, plan: Plan) -> None:
         verb = "resumed" if folder.exists() else "started"
@@ -171,44 +176,25 @@ class Conductor:
                     self._save()
                     worker.stop()
 
-    def _may_propose(self) -> bool:
-        search = self._config.search
-        return search is not None and len(self._proposals) < search.trials
-
-    def _propose(self) -> None:
-        search, number = self._config.search, len(self._proposals)
-        assert search
-        merits = self._merits() if learns_by(search, number) else []
-        self._proposals.append(propose(search, self._space.ranges, number, merits))
-        self._add(trials_of(self._proposals[-1:], self._space))
-        self._save()
-
-    def _merits(self) -> list[tuple[Setting, float]]:
-        """A trial that failed or was stopped counts as the worst so far."""
+    def _merits(self) -> dict[str, float | None]:
         finished = {
             name: curve[max(curve)]
             for name, curve in self._curves.items()
-            if curve and self._folder.trial(name).status() == "succeeded"
+            if curve and self._folder.trial(name).has_succeeded()
         }
-        worst, ended = min(finished.values(), default=0.0), self._curves.keys() | self._refusals
-        merits = []
-        for setting in self._proposals:
-            if names := [t.name for t in trials_of([setting], self._space) if t.name in ended]:
-                merits.append((setting, fmean(finished.get(name, worst) for name in names)))
-        return merits
+        return {name: finished.get(name) for name in (*self._curves, *self._refusals)}
 
     def _confirm(self) -> None:
-        summary = summarize_sweep(self._folder)
-        if not summary["best"] or len(summary["ranking"]) < 2:
-            return
-        used = max(each["tasks"] or 0 for each in summary["ranking"])
-        for name in summary["best"]["trials"]:
-            folder = self._folder.confirmation(name)
-            planned = confirmation_of(self._folder.trial(name), self._config.objective, used)
-            if planned and not (folder.exists() and folder.status() == "succeeded"):
-                while not self._pool.free or folder.lock.owner():
-                    self._pause()
-                self._launch(f"confirming {name}", folder, *planned)
+        settings = ranked_settings(self._folder)
+        used = max((len(run.last.attempted) for each in settings for run in each.runs), default=0)
+        was_picked = settings and len({trial.setting for trial in self._trials.values()}) > 1
+        for run in settings[0].runs if was_picked else ():
+            folder = self._folder.confirmation(run.name)
+            while not self._pool.free or folder.lock.owner():
+                self._pause()
+            if confirming(self._folder, run) is None and (planned := confirmation_of(run, used)):
+                files.remove(folder.path)
+                self._launch(f"confirming {run.name}", folder, *planned)
         while self._pool.workers:
             self._pause()
 
@@ -231,5 +217,6 @@ class Conductor:
             status="running",
             objective=self._config.objective.model_dump(),
             trials=trials,
-            proposals=self._proposals,
+            proposals=self._proposals.settings,
+            inputs=self._inputs,
         )

@@ -6,20 +6,16 @@ from typing import Any
 from orchestrator.checks.acceptance import accept
 from orchestrator.checks.verdict import judge
 from orchestrator.config.run import Config
-from orchestrator.config.sweep import Objective
 from orchestrator.errors import InputError
 from orchestrator.planning.plan import Plan
-from orchestrator.store.run_folder import RunFolder
+from orchestrator.reporting.comparison import Contender
 
 
-def confirmation_of(
-    trial: RunFolder, objective: Objective, used: int
-) -> tuple[Config, Plan] | None:
+def confirmation_of(run: Contender, used: int) -> tuple[Config, Plan] | None:
     """An evaluation past the first `used` tasks of the objective's set, if it has any."""
-    if not objective.confirm or objective.metric in ("improvement", "validation_loss"):
+    if not run.objective.can_confirm:
         return None
-    config = Config.model_validate(trial.settings())
-    label = objective.set or next(iter(config.set_names), None)
+    trial, label, config = run.folder, run.last.set, Config.model_validate(run.document)
     if label not in config.set_names or not trial.model.is_dir():
         return None
     named = [each.name for each in config.evaluation.sets]

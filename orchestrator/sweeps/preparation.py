@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.checks.acceptance import accept
-from orchestrator.checks.sweeps import Sweep, judge_trials, objective_faults, read_sweep
+from orchestrator.checks.sweeps import Sweep, judge_trials, read_sweep, trial_faults
 from orchestrator.checks.verdict import Verdict
 from orchestrator.config.diagnostics import ConfigError, Diagnostic
 from orchestrator.config.document import Document
@@ -45,7 +45,7 @@ class Prepared:
         if trial.name in self.planned:
             return self.planned[trial.name]
         verdict = self.sweep.judge(trial, "launch")
-        if faults := list(objective_faults(self.sweep, verdict)):
+        if faults := list(trial_faults(self.sweep, verdict)):
             raise ConfigError(map(self.sweep.document.diagnose, faults))
         return _accept(verdict, trial)
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
+from orchestrator.config.fields import takes_fractions
+from orchestrator.config.keys import split_key
 from orchestrator.config.sweep import Search
 from orchestrator.errors import missing_extra
 from orchestrator.planning.axes import Axis, identity
@@ -59,7 +61,9 @@ def own_values(setting: Setting, ranges: list[Axis]) -> Setting:
 
 
 def _is_whole(axis: Axis) -> bool:
-    return all(isinstance(end, int) for end in axis.ends)
+    return all(isinstance(end, int) for end in axis.ends) and not takes_fractions(
+        split_key(axis.key)
+    )
 
 
 def _distribution(axis: Axis) -> Any:

@@ -38,6 +38,16 @@ def open_run(
     return new_run(config, source, plan, folder.path, sweep=membership, config_file_hash=None)
 
 
+def note_inputs(config: Config, known: dict[str, str]) -> None:
+    """Adds to `known` what each file holds, and refuses one that has changed."""
+    for path, content in _contents(config).items():
+        if (was := known.setdefault(path, content)) != content:
+            raise InputError(
+                f"{path} has changed since the sweep began, from {was} to {content}, so its trials "
+                "could not be compared. Undo that, or choose another --run-dir"
+            )
+
+
 def require_unchanged(folder: RunFolder, config: Config) -> None:
     """Results of different configs or data must not be ranked as one sweep's."""
     if not folder.exists():
@@ -60,11 +70,22 @@ def require_unchanged(folder: RunFolder, config: Config) -> None:
 def _settings(config: Config) -> dict[str, Any]:
     """A file stands for what it holds, so that a project may move. Defaults are left out, so
     that a later rlrun may have more keys."""
-    contents = {str(file): _content(file_identity(file), file) for file in input_files(config)}
-    if checksum := model_hash(config.model.base):
-        contents[config.model.base] = f"{Path(config.model.base).name} (hash {checksum[:12]})"
-    document = follow_moves(config.model_dump(exclude_defaults=True), contents)
+    document = follow_moves(config.model_dump(exclude_defaults=True), _contents(config))
     return {join_key(parts): value for parts, value in leaves(document) if parts != ("name",)}
+
+
+def _contents(config: Config) -> dict[str, str]:
+    present = (file for file in input_files(config) if file.is_file())
+    contents = {str(file): _content(file_identity(file), file) for file in present}
+    if (base := Path(config.model.base)).is_absolute():
+        identities = tuple(file_identity(file) for file in sorted(base.glob("*")) if file.is_file())
+        contents[str(base)] = _model_content(identities, base)
+    return contents
+
+
+@lru_cache(maxsize=16)
+def _model_content(identities: object, folder: Path) -> str:
+    return f"{folder.name} (hash {str(model_hash(str(folder)))[:12]})"
 
 
 @lru_cache(maxsize=256)

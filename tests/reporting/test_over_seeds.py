@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 
 from orchestrator.reporting.objective import Reading
-from orchestrator.reporting.over_seeds import difference_over_seeds, mean_over_seeds
+from orchestrator.reporting.over_seeds import among_many, difference_over_seeds, mean_over_seeds
 
 TASKS, ROUNDS = 100, 1000
 
@@ -43,3 +43,20 @@ def test_a_metric_without_tasks_needs_several_seeds():
     assert mean_over_seeds(one) == (3.0, None)
     assert mean_over_seeds(two)[1] == pytest.approx((1.5 - 6.353, 1.5 + 6.353), abs=1e-3)
     assert difference_over_seeds(one, two) == (-1.5, None)
+
+
+def test_a_gain_has_the_paired_interval_and_equal_values_claim_no_certainty():
+    changes = dict.fromkeys(range(100), 0.0) | {0: 1.0, 1: 1.0}
+    assert mean_over_seeds([Reading(0.02, changes, is_change=True)])[1][0] < 0
+    assert mean_over_seeds([Reading(4.0, {})] * 2) == (4.0, None)
+
+
+def test_among_many_equal_settings_one_is_seldom_called_worse_than_the_best():
+    rng, false_alarms = random.Random(0), 0
+    for _ in range(100):
+        difficulties = [rng.uniform(-0.2, 0.2) for _ in range(TASKS)]
+        settings = [list(runs(rng, difficulties, 0.5, 3, 0.05)) for _ in range(8)]
+        best = max(settings, key=lambda each: fmean(run.value for run in each))
+        intervals = (among_many(*difference_over_seeds(best, each), 8) for each in settings)
+        false_alarms += any(high < 0 for _, high in intervals)
+    assert false_alarms <= 5

@@ -107,6 +107,7 @@ def test_a_swept_variable_renders_the_template_anew(config):
         (f'{RATES}"training.steps" = []', 7, "should be a list"),
         (f'{RATES}"training.steps" = [1, 1.0]', 7, "repeats a value"),
         (f'{RATES}"training" = [{{ steps = 1 }}]', 7, "would replace"),
+        (f'{RATES}[[stages]]\nkind = "rl"\ntraining.learning_rate = 1.0', 6, "`stages.0.training.learning_rate`"),
         (f'{RATES}"sweep.seeds" = [[1]]', 7, "can be swept"),
         ("[sweep]\nseeds = [1, 1]", 6, "repeats a value"),
         ("[sweep]\nseed = [1]", 6, "did you mean `seeds`"),
@@ -192,3 +193,10 @@ def test_trials_share_the_machine(config, monkeypatch, gpus, memory, parallel, e
     assert found == expected
     assert found[-1].environment["OMP_NUM_THREADS"] == str(expected[-1][0])
     assert not gpus or found[-1].environment["CUDA_VISIBLE_DEVICES"] == "7"
+
+
+def test_a_range_with_whole_ends_gives_fractions_if_its_key_takes_them(config):
+    ranges = '"algorithm.kl_coef" = { low = 0, high = 1 }\n"training.steps" = { low = 1, high = 9 }'
+    for trial in dry_run(config(f"[sweep.search.ranges]\n{ranges}"))["trials"]:
+        assert 0 < trial["overrides"]["algorithm.kl_coef"] < 1
+        assert isinstance(trial["overrides"]["training.steps"], int)
