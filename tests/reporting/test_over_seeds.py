@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 
 from orchestrator.reporting.objective import Reading
-from orchestrator.reporting.over_seeds import among_many, difference_over_seeds, mean_over_seeds
+from orchestrator.reporting.over_seeds import difference_over_seeds, mean_over_seeds
 
 TASKS, ROUNDS = 100, 1000
 
@@ -57,6 +57,6 @@ def test_among_many_equal_settings_one_is_seldom_called_worse_than_the_best():
         difficulties = [rng.uniform(-0.2, 0.2) for _ in range(TASKS)]
         settings = [list(runs(rng, difficulties, 0.5, 3, 0.05)) for _ in range(8)]
         best = max(settings, key=lambda each: fmean(run.value for run in each))
-        intervals = (among_many(*difference_over_seeds(best, each), 8) for each in settings)
+        intervals = (difference_over_seeds(best, each, among=8)[1] for each in settings)
         false_alarms += any(high < 0 for _, high in intervals)
     assert false_alarms <= 5
