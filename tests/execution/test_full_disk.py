@@ -13,8 +13,8 @@ from tests.stages import outcome, two_stages
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("calls", [10, 40])
-def test_a_disk_that_another_program_fills_loses_nothing(project, calls):
+@pytest.mark.parametrize(("calls", "kept"), [(10, "sft: already done"), (75, "going on from")])
+def test_a_disk_that_another_program_fills_loses_nothing(project, calls, kept):
     """Not even the summary or the log can be written. The run is then moved off that disk."""
     overrides, disk, run = (
         two_stages(project),
@@ -38,5 +38,5 @@ def score(completion, task):
     assert result.returncode == 1, result.stderr
     assert "the disk is full in" in result.stderr
     assert "Traceback" not in result.stderr
-    assert "going on from" in run.resume().stderr
+    assert kept in run.resume().stderr
     assert outcome(run) == outcome(project.run(*overrides))

@@ -33,7 +33,7 @@ def test_a_folder_of_the_first_format_renders_and_keeps_its_summary(tmp_path):
     assert run.summary["improvement"]["delta"] == before["improvement"]["delta"]
     assert run.summary.keys() >= before.keys()
     page = (run.path / "report.html").read_text()
-    assert "rl: sampling and training" in page
+    assert "rl: sampling and grading" in page
     assert "Training: sft" in page
 
 

@@ -1,6 +1,5 @@
 """Where a run's time went."""
 
-from datetime import datetime
 from typing import Any
 
 from orchestrator.reporting.stages import StageHistory
@@ -9,7 +8,7 @@ from orchestrator.reporting.stages import StageHistory
 def time_spent(run: dict[str, Any], stages: dict[str, StageHistory]) -> dict[str, float]:
     """Seconds by activity, in the order of the jobs. Outside its steps, a job counts only once it
     has finished, and only its last attempt."""
-    jobs = _job_seconds(run)
+    jobs = {name: job["job_seconds"] for name, job in run["finished_jobs"].items()}
     spent: dict[str, float] = {}
     for name in dict.fromkeys([*jobs, *stages]):
         if name in stages and stages[name].metrics:
@@ -22,25 +21,7 @@ def time_spent(run: dict[str, Any], stages: dict[str, StageHistory]) -> dict[str
 
 
 def _step_seconds(stage: StageHistory) -> dict[str, float]:
-    parts: dict[str, float] = {}
-    for line in stage.metrics:
-        if "sampling_seconds" in line:
-            own = {"sampling and grading": "sampling_seconds", "training": "training_seconds"}
-        else:
-            own = {"training" if stage.kind == "sft" else "sampling and training": "step_seconds"}
-        for part, key in own.items():
-            parts[part] = parts.get(part, 0) + line[key]
-    return parts
-
-
-def _job_seconds(run: dict[str, Any]) -> dict[str, float]:
-    """An older folder has only the time at which each job finished."""
-    marks = [run["started_at"], *(resume["at"] for resume in run["resumes"])]
-    seconds = {}
-    for name, job in run["finished_jobs"].items():
-        end = job["finished_at"]
-        start = max((mark for mark in marks if mark <= end), default=end)
-        between = datetime.fromisoformat(end) - datetime.fromisoformat(start)
-        seconds[name] = job.get("job_seconds", between.total_seconds())
-        marks.append(end)
-    return seconds
+    keys = {"sampling and grading": "sampling_seconds", "training": "training_seconds"}
+    if stage.kind == "sft":
+        keys = {"training": "step_seconds"}
+    return {part: sum(line[key] for line in stage.metrics) for part, key in keys.items()}
