@@ -6,6 +6,7 @@ import os
 import random
 import time
 from collections import Counter
+from itertools import takewhile
 
 from tests.configs import flags
 from tests.project import Run
@@ -62,8 +63,8 @@ def survive_kills(project, overrides, kills):
     process, started = go(unbroken.path), time.monotonic()
     assert finish(process) == 0, (project.folder / "output.txt").read_text()
     seconds, rng, hits = time.monotonic() - started, random.Random(0), Counter()
-    while hits.total() < kills:
-        run = Run(project.folder / f"broken-{hits.total()}")
+    for number in takewhile(lambda _: hits.total() < kills, range(4 * kills)):
+        run = Run(project.folder / f"broken-{number}")
         while True:
             process = go(run.path)
             if hits.total() < kills:

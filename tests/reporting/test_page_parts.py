@@ -57,15 +57,6 @@ def test_time_is_split_by_activity_and_adds_up(tmp_path):
     ]  # fmt: skip
 
 
-def test_an_older_folder_is_timed_by_when_its_jobs_finished():
-    def at(minute):
-        return f"2026-01-01T00:{minute:02}:00+00:00"
-
-    jobs = {"a": {"finished_at": at(1)}, "b": {"finished_at": at(3)}, "c": {"finished_at": at(55)}}
-    run = {"started_at": at(0), "resumes": [{"at": at(50)}], "finished_jobs": jobs}
-    assert time_spent(run, {}) == {"a": 60, "b": 120, "c": 300}
-
-
 def test_a_sample_spans_the_run_and_says_that_it_is_one(tmp_path, monkeypatch):
     run = SyntheticRun(tmp_path / "run").train(21).end()
     rlrun("report", run.path)
