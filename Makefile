@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A thread each, since two torch processes that both take every core slow each other tenfold.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
@@ -10,7 +12,7 @@ quickstart: $(VENV)/.has-train
 	$(BIN)/rlrun launch configs/quickstart.toml
 
 test: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools
-	$(BIN)/pytest -q
+	$(PYTEST)
 
 lint: $(VENV)/.has-train $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -19,7 +21,7 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 	$(BIN)/lint-imports
 
 test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb sandbox-tools container-tools browser-tools
-	$(BIN)/pytest -q -m slow
+	$(PYTEST) -m slow
 
 soak: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools
 	$(BIN)/pytest -s -v -m soak

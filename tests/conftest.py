@@ -2,6 +2,23 @@ import pytest
 
 from tests.project import Project
 
+# Their tests look for leftover sandboxes and containers, so they must not run side by side.
+SANDBOXED = (
+    "tests/sandbox/",
+    "tests/grading/code/",
+    "tests/jobs/test_code_runs",
+    "tests/processes/",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        file = item.nodeid.partition("::")[0]
+        item.add_marker(
+            pytest.mark.xdist_group("sandboxed" if file.startswith(SANDBOXED) else file)
+        )
+
 
 @pytest.fixture(autouse=True)
 def _quick_tests_stay_off_the_hub(request, monkeypatch):
