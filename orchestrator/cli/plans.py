@@ -27,7 +27,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
 
 def _budget(plan: Plan) -> Iterator[str]:
     if plan.trains:
-        steps = _figure(plan.optimizer_steps, "optimiser step")
+        steps = figure(plan.optimizer_steps, "optimiser step")
         sampled = _sampled(plan.training_rollouts, plan.max_completion_tokens)
         yield f"Training: {sampled}, {steps}" if plan.training_rollouts else f"Training: {steps}"
     if plan.evaluations:
@@ -35,7 +35,7 @@ def _budget(plan: Plan) -> Iterator[str]:
         yield f"Evaluation: {counted(plan.evaluations, 'round')}, {sampled}"
     if plan.trains:
         kept = f", {plan.checkpoints_kept} kept" if plan.checkpoints else ""
-        yield f"Checkpoints: {_figure(plan.checkpoints, 'save')}{kept}"
+        yield f"Checkpoints: {figure(plan.checkpoints, 'save')}{kept}"
     if disk := plan.disk:
         parts = {
             "model": disk.model_bytes,
@@ -48,10 +48,10 @@ def _budget(plan: Plan) -> Iterator[str]:
 
 def _sampled(rollouts: int | None, tokens: int | None) -> str:
     most = "" if tokens is None else f", at most {counted(tokens, 'sampled token')}"
-    return _figure(rollouts, "rollout") + most
+    return figure(rollouts, "rollout") + most
 
 
-def _figure(number: int | None, noun: str) -> str:
+def figure(number: int | None, noun: str) -> str:
     return f"an unknown number of {noun}s" if number is None else counted(number, noun)
 
 

@@ -91,19 +91,16 @@ def show_sweep(summary: dict[str, Any], page: Path) -> None:
 
 
 def _budget_lines(budget: dict[str, Any]) -> Iterator[str]:
-    def figure(key: str, noun: str) -> str:
-        return (
-            f"an unknown number of {noun}s" if budget[key] is None else counted(budget[key], noun)
-        )
+    from orchestrator.cli.plans import figure
 
     threads = counted(budget["threads_each"], "thread")
     yield f"{counted(budget['trials'], 'trial')}, {budget['at_once']} at once with {threads} each"
     yield (
-        f"Training: {figure('training_rollouts', 'rollout')}, at most "
-        f"{figure('max_completion_tokens', 'sampled token')}, "
-        f"{figure('optimizer_steps', 'optimiser step')}"
+        f"Training: {figure(budget['training_rollouts'], 'rollout')}, at most "
+        f"{figure(budget['max_completion_tokens'], 'sampled token')}, "
+        f"{figure(budget['optimizer_steps'], 'optimiser step')}"
     )
-    yield f"Evaluation: {figure('evaluation_rollouts', 'rollout')}"
+    yield f"Evaluation: {figure(budget['evaluation_rollouts'], 'rollout')}"
     if budget["shared_jobs"]:
         yield f"Shared: {counted(budget['shared_jobs'], 'job')} of those will be copied, not run"
     if budget["disk_bytes"] and budget["peak_memory_bytes"]:

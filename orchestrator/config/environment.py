@@ -1,4 +1,4 @@
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -11,7 +11,15 @@ from pydantic import (
 
 from orchestrator.config.data import DataSource
 from orchestrator.config.graders import Graders
-from orchestrator.config.section import Name, Section, Text, Url, VariableName, left_out
+from orchestrator.config.section import (
+    Name,
+    Section,
+    Text,
+    Url,
+    VariableName,
+    left_out,
+    lone_table_as_list,
+)
 
 
 class EnvironmentSection(Section):
@@ -136,11 +144,7 @@ PromptedConfig = DatasetConfig | GeneratedConfig
 EnvironmentConfig = Annotated[PromptedConfig | SynthTaskAppConfig, Field(discriminator="kind")]
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, dict) else value
-
-
 Environments = Annotated[
     list[EnvironmentConfig],
-    BeforeValidator(_as_list),
+    BeforeValidator(lone_table_as_list),
 ]

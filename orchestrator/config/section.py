@@ -35,6 +35,10 @@ def left_out() -> Any:
     return Field(default_factory=dict, validate_default=True)
 
 
+def lone_table_as_list(value: Any) -> Any:
+    return [value] if isinstance(value, dict) else value
+
+
 class Sourced(str):
     """A string of a config that remembers the folder it was written in."""
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from orchestrator.config.section import Section, Text, left_out
+from orchestrator.config.section import Section, Text, left_out, lone_table_as_list
 
 MAX_TRIALS = 10_000
 
@@ -15,10 +15,6 @@ LOWER_IS_BETTER = ("mean_tokens", "truncated_rate", "validation_loss")
 
 Axes = dict[str, Any]
 """From a key to its values. Not typed further, since TOML nests a key that has dots."""
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, dict) else value
 
 
 class Objective(Section):
@@ -74,9 +70,9 @@ class SweepConfig(Section):
 
     grid: Axes = {}
     """For each key a list of values. Every combination is tried."""
-    zip: Annotated[list[Axes], BeforeValidator(_as_list)] = []
+    zip: Annotated[list[Axes], BeforeValidator(lone_table_as_list)] = []
     """Like `grid`, but the keys of one table take their values in step."""
-    exclude: Annotated[list[Axes], BeforeValidator(_as_list)] = []
+    exclude: Annotated[list[Axes], BeforeValidator(lone_table_as_list)] = []
     """A combination that has all the values of one of these is left out."""
     seeds: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | None = None
     """Each setting is run with each. Left out: the config's `seed`."""

@@ -3,7 +3,6 @@
 import logging
 import shutil
 import sys
-import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -73,7 +72,7 @@ class _Pairing:
     def __init__(
         self, folder: RunFolder, new: GradingConfig, moves: dict[str, str], scratch: Path
     ) -> None:
-        self.old = Config.model_validate(tomllib.loads(folder.saved_config()))
+        self.old = Config.model_validate(folder.settings())
         self._folder, self._new, self._moves, self._scratch = folder, new, moves, scratch
 
     def terms(self, rollout: Line) -> Terms:

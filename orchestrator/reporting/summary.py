@@ -1,6 +1,5 @@
 """`summary.json`, from nothing but the run folder."""
 
-import tomllib
 from dataclasses import asdict
 from typing import Any
 
@@ -13,7 +12,7 @@ from orchestrator.store.run_folder import RunFolder
 
 def summarize(folder: RunFolder) -> dict[str, Any]:
     run, evaluations = folder.run(), folder.results.evaluations()
-    settings, stages = tomllib.loads(folder.saved_config()), stage_histories(folder)
+    settings, stages = folder.settings(), stage_histories(folder)
     improvements = [improvement(each[0], each[-1]) for each in by_set(evaluations).values()]
     gates = judge_gates(settings, evaluations, stages) if run["status"] == "succeeded" else []
     findings = [each for stage in stages.values() for each in stage_findings(stage, folder.results)]

@@ -1,6 +1,5 @@
 import os
 import secrets
-import tomllib
 
 import wandb
 
@@ -20,7 +19,7 @@ class Wandb:
     that its summary already has are left out."""
 
     def __init__(self, folder: RunFolder) -> None:
-        config = tomllib.loads(folder.saved_config())
+        config = folder.settings()
         settings = WandbConfig(**config["tracking"]["wandb"])
         run_id = _run_id(folder)
         os.environ["WANDB_MODE"] = mode = wandb_mode(settings)
