@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -28,9 +28,21 @@ class Sample:
     weights_version: int
 
 
+@dataclass(slots=True)
+class EpisodeCache:
+    """What an engine keeps of one episode between its turns. It goes when the episode does."""
+
+    state: Any = None
+
+
 class Engine(Protocol):
     async def sample(
-        self, prompt_ids: Sequence[int], params: SamplingParams, affinity: str = ""
+        self,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        affinity: str = "",
+        cache: EpisodeCache | None = None,
+        on_token: Callable[[int], None] | None = None,
     ) -> Sample:
         """Requests with the same `affinity` are likely to share a prefix."""
 

@@ -15,7 +15,7 @@ from orchestrator.inference.builtin.decoders import (
 )
 from orchestrator.inference.builtin.linear import suited_layers, weights_first
 from orchestrator.inference.builtin.sampling import pick_tokens
-from orchestrator.inference.protocol import Sample, SamplingParams
+from orchestrator.inference.protocol import EpisodeCache, Sample, SamplingParams
 from orchestrator.models.architecture import is_maskable
 from orchestrator.models.loading import Model
 from orchestrator.records import FinishReason
@@ -63,7 +63,12 @@ class BuiltinEngine:
         self._awake.set()
 
     async def sample(
-        self, prompt_ids: Sequence[int], params: SamplingParams, affinity: str = ""
+        self,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        affinity: str = "",
+        cache: EpisodeCache | None = None,
+        on_token: Callable[[int], None] | None = None,
     ) -> Sample:
         result = asyncio.get_running_loop().create_future()
         if not self._waiting:
