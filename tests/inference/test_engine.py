@@ -101,6 +101,13 @@ def test_a_cancelled_request_leaves_the_others_alone(engine):
     assert asyncio.run(scenario()).token_ids == sample(engine, max_new_tokens=12).token_ids
 
 
+def test_a_listener_hears_each_token_before_the_next_is_computed(engine, model):
+    events = []
+    model.register_forward_pre_hook(lambda *_: events.append("forward"))
+    reply = asyncio.run(engine.sample(PROMPT, SamplingParams(5), on_token=events.append))
+    assert events == [event for token in reply.token_ids for event in ("forward", token)]
+
+
 def test_broken_weights_raise_instead_of_hanging(engine, model):
     model.lm_head.weight.data[5] = torch.nan
     with pytest.raises(RunError, match="not finite"):

@@ -29,6 +29,7 @@ class Request:
     params: SamplingParams
     rng: random.Random
     result: asyncio.Future[Sample]
+    on_token: Callable[[int], None] | None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -75,7 +76,8 @@ class BuiltinEngine:
             server = asyncio.create_task(self._serve_waiting())
             self._servers.add(server)
             server.add_done_callback(self._servers.discard)
-        self._waiting.append(Request(tuple(prompt_ids), params, random.Random(params.seed), result))
+        rng = random.Random(params.seed)
+        self._waiting.append(Request(tuple(prompt_ids), params, rng, result, on_token))
         sample: Sample = await result
         return sample
 
@@ -148,6 +150,8 @@ class BuiltinEngine:
         ):
             request.token_ids.append(token)
             request.logprobs.append(logprob)
+            if request.on_token and not request.result.cancelled():
+                request.on_token(token)
             reason = request.finish_reason(self._detokenize)
             if reason and not request.result.cancelled():
                 sample = Sample(request.token_ids, request.logprobs, reason, self._version)
