@@ -1,12 +1,12 @@
 """Two ways to get a batch's next-token logits from a `transformers` model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
-from orchestrator.inference.builtin.cache import roomy_cache
+from orchestrator.inference.builtin.cache import RoomyCache, States, sliced
 from orchestrator.models.architecture import can_select_logits
 from orchestrator.models.loading import Model
 
@@ -14,8 +14,6 @@ Prompts = Sequence[Sequence[int]]
 
 
 class Decoder(Protocol):
-    def prefill(self, prompts: Prompts) -> Tensor: ...
-
     def select(self, rows: Tensor) -> None:
         """Go on with these rows, in this order. A row may repeat."""
 
@@ -23,19 +21,45 @@ class Decoder(Protocol):
 
 
 class PaddedDecoder:
-    """Prompts of any lengths, padded on the left."""
+    """Prompts of any lengths, padded on the left and nowhere else: a sliding window counts
+    columns, so a gap inside a row would shorten it."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._cache = roomy_cache(model.config)
+        self._cache = RoomyCache(model.config)
 
-    def prefill(self, prompts: Prompts) -> Tensor:
+    def prefill(self, prompts: Prompts, known: Mapping[int, States], new_tokens: int) -> Tensor:
+        """Computes the last `new_tokens` of each row. What comes before them must be `known`."""
         width, device = max(map(len, prompts)), self._model.device
         padding = [[0] * (width - len(prompt)) for prompt in prompts]
         ids = [[*pad, *prompt] for pad, prompt in zip(padding, prompts, strict=True)]
         mask = [pad + [1] * (width - len(pad)) for pad in padding]
         self._mask = torch.tensor(mask, device=device)
-        return self._forward(torch.tensor(ids, device=device))
+        if width > new_tokens:
+            earlier = {
+                row: sliced(states, slice(max(len(prompts[row]) - new_tokens, 0)))
+                for row, states in known.items()
+            }
+            self._cache.fill(earlier, len(prompts), width - new_tokens)
+        return self._forward(torch.tensor(ids, device=device)[:, -new_tokens:])
+
+    def absorb(self, others: Sequence["PaddedDecoder"]) -> None:
+        """Appends their rows, and drops the padding that no row needs."""
+        decoders = [self, *others]
+        lengths = torch.cat([decoder._mask.sum(-1) for decoder in decoders])
+        width = int(lengths.max())
+        blocks, row = {}, 0
+        for decoder in decoders:
+            blocks[row] = sliced(decoder._cache.states(), slice(-width, None))
+            row += len(decoder._mask)
+        self._cache.fill(blocks, len(lengths), width)
+        self._mask = (torch.arange(width, 0, -1, device=lengths.device) <= lengths[:, None]).long()
+
+    def copy_of(self, row: int) -> States:
+        """Not a view, which would keep the whole batch's buffers alive."""
+        tokens = slice(-int(self._mask[row].sum()), None)
+        states = sliced(self._cache.states(), tokens, slice(row, row + 1))
+        return [(keys.clone(), values.clone()) for keys, values in states]
 
     def select(self, rows: Tensor) -> None:
         self._cache.reorder_cache(cast(torch.LongTensor, rows))

@@ -1,65 +1,45 @@
 import asyncio
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from orchestrator.heartbeat import beat
-from orchestrator.inference.builtin.decoders import (
-    Decoder,
-    PaddedDecoder,
-    PlainDecoder,
-    cache_can_be_shared,
-)
-from orchestrator.inference.builtin.linear import suited_layers, weights_first
-from orchestrator.inference.builtin.sampling import pick_tokens
+from orchestrator.inference.builtin.batches import Policy
+from orchestrator.inference.builtin.decoders import cache_can_be_shared
+from orchestrator.inference.builtin.linear import suited_layers
+from orchestrator.inference.builtin.prefixes import Weights
+from orchestrator.inference.builtin.request import Detokenize, Request, failing
+from orchestrator.inference.builtin.running import OneBatch, SeparateBatches
 from orchestrator.inference.protocol import EpisodeCache, Sample, SamplingParams
 from orchestrator.models.architecture import is_maskable
 from orchestrator.models.loading import Model
-from orchestrator.records import FinishReason
-
-Detokenize = Callable[[Sequence[int]], str]
-
-
-@dataclass
-class Request:
-    prompt: tuple[int, ...]
-    params: SamplingParams
-    rng: random.Random
-    result: asyncio.Future[Sample]
-    on_token: Callable[[int], None] | None
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-
-    def finish_reason(self, detokenize: Detokenize) -> FinishReason | None:
-        if self.token_ids[-1] in self.params.stop_token_ids:
-            return "stop"
-        for stop in self.params.stop:
-            # A token is at least a byte; one more keeps the space that starts a word.
-            if stop in detokenize(self.token_ids[-len(stop.encode()) - 1 :]):
-                return "stop"
-        return "length" if len(self.token_ids) >= self.params.max_new_tokens else None
 
 
 class BuiltinEngine:
-    """Decodes together the requests that arrive in one turn of the event loop.
+    """Decodes up to `max_batch` requests together. A newcomer joins at the next token.
 
     It computes on the loop's own thread and yields between tokens, because a second thread
-    would bring a second pool of math threads to compete for the cores. No cache outlives its
-    batch, so none can be stale.
+    would bring a second pool of math threads to compete for the cores. Requests that reach an
+    idle engine in one turn of the event loop start together, so timing can't change their bits.
     """
 
-    def __init__(self, model: Model, detokenize: Detokenize, version: int = 0) -> None:
-        self._model = model
-        self._detokenize = detokenize
-        self._version = version
-        self._use_cache = is_maskable(model) or cache_can_be_shared(model)
-        self._linear_layers = suited_layers(model)
-        self._waiting: list[Request] = []
-        self._servers: set[asyncio.Task[None]] = set()
+    def __init__(
+        self, model: Model, detokenize: Detokenize, version: int = 0, max_batch: int | None = None
+    ) -> None:
+        if max_batch is not None and max_batch < 1:
+            raise ValueError(f"max_batch must be at least 1, not {max_batch}")
+        self._policy = Policy(model, Weights(version), detokenize, suited_layers(model))
+        self._max_batch = max_batch or float("inf")
+        self._is_maskable = is_maskable(model)
+        self._use_cache = self._is_maskable or cache_can_be_shared(model)
+        self._waiting: deque[Request] = deque()
+        self._server: asyncio.Task[None] | None = None
         self._busy = asyncio.Lock()
+        self._pauses = 0
         self._awake = asyncio.Event()
         self._awake.set()
 
@@ -71,91 +51,67 @@ class BuiltinEngine:
         cache: EpisodeCache | None = None,
         on_token: Callable[[int], None] | None = None,
     ) -> Sample:
-        result = asyncio.get_running_loop().create_future()
-        if not self._waiting:
-            server = asyncio.create_task(self._serve_waiting())
-            self._servers.add(server)
-            server.add_done_callback(self._servers.discard)
+        result: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
         rng = random.Random(params.seed)
-        self._waiting.append(Request(tuple(prompt_ids), params, rng, result, on_token))
-        sample: Sample = await result
-        return sample
+        self._waiting.append(Request(tuple(prompt_ids), params, rng, result, cache, on_token))
+        if self._server is None or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        return await result
 
     async def publish(self, weights: Mapping[str, Tensor], version: int) -> None:
-        async with self._busy:
-            parameters = dict(self._model.named_parameters())
+        async with self._paused():
+            # First, since a copy that fails halfway also leaves the caches stale.
+            self._policy = replace(self._policy, weights=Weights(version))
+            parameters = dict(self._policy.model.named_parameters())
             for name, weight in weights.items():
                 if weight is not parameters[name]:  # a colocated trainer shares the model
                     parameters[name].detach().copy_(weight.detach())
-            self._version = version
 
     async def sleep(self) -> None:
         self._awake.clear()
-        async with self._busy:
+        async with self._paused():
             torch.cuda.empty_cache()
 
     async def wake(self) -> None:
         self._awake.set()
 
-    async def _serve_waiting(self) -> None:
-        await self._awake.wait()
-        async with self._busy:
-            requests, self._waiting = self._waiting, []
-            try:
-                for decoder, batch in self._batches(requests):
-                    await self._generate(decoder, batch)
-            except Exception as error:
-                for request in requests:
-                    if not request.result.done():
-                        request.result.set_exception(error)
+    @asynccontextmanager
+    async def _paused(self) -> AsyncIterator[None]:
+        """Admits no more requests, and waits for the running ones to finish."""
+        self._pauses += 1
+        try:
+            async with self._busy:
+                yield
+        finally:
+            self._pauses -= 1
 
-    def _batches(self, requests: list[Request]) -> Iterator[tuple[Decoder, list[Request]]]:
-        if is_maskable(self._model):
-            yield PaddedDecoder(self._model), requests
-            return
-        for length in sorted({len(request.prompt) for request in requests}):
-            batch = [request for request in requests if len(request.prompt) == length]
-            yield PlainDecoder(self._model, self._use_cache), batch
+    async def _serve(self) -> None:
+        while self._waiting:
+            await asyncio.sleep(0)  # for the rest of this turn's requests
+            await self._awake.wait()
+            async with self._busy:
+                await self._decode_until_idle()
 
-    async def _generate(self, decoder: Decoder, running: list[Request]) -> None:
-        prompts = {
-            prompt: row for row, prompt in enumerate(dict.fromkeys(r.prompt for r in running))
-        }
-        with torch.no_grad():
-            rows = self._tensor([prompts[request.prompt] for request in running])
-            logits = decoder.prefill(list(prompts))[rows]
-            decoder.select(rows)
-        while True:
-            self._extend(running, logits)
-            beat()
-            await asyncio.sleep(0)
-            unfinished = [row for row, request in enumerate(running) if not request.result.done()]
-            if not unfinished:
-                return
-            with torch.no_grad(), weights_first(self._linear_layers, len(unfinished)):
-                if len(unfinished) < len(running):
-                    decoder.select(self._tensor(unfinished))
-                    running = [running[row] for row in unfinished]
-                logits = decoder.advance(self._tensor([r.token_ids[-1] for r in running]))
-
-    def _extend(self, running: list[Request], logits: Tensor) -> None:
-        tokens, logprobs = pick_tokens(
-            logits,
-            temperatures=self._tensor([float(r.params.temperature) for r in running]),
-            top_ps=self._tensor([float(r.params.top_p) for r in running]),
-            uniforms=self._tensor([r.rng.random() for r in running]),
+    async def _decode_until_idle(self) -> None:
+        running = (
+            OneBatch(self._policy)
+            if self._is_maskable
+            else SeparateBatches(self._policy, self._use_cache)
         )
-        for request, token, logprob in zip(
-            running, tokens.tolist(), logprobs.tolist(), strict=True
-        ):
-            request.token_ids.append(token)
-            request.logprobs.append(logprob)
-            if request.on_token and not request.result.cancelled():
-                request.on_token(token)
-            reason = request.finish_reason(self._detokenize)
-            if reason and not request.result.cancelled():
-                sample = Sample(request.token_ids, request.logprobs, reason, self._version)
-                request.result.set_result(sample)
+        while True:
+            if newcomers := self._take_waiting(self._max_batch - len(running)):
+                with failing(newcomers):
+                    running.admit(newcomers)
+            if running:
+                await asyncio.sleep(0)
+                running.advance()
+            if not running:
+                return
 
-    def _tensor(self, values: Sequence[float]) -> Tensor:
-        return torch.tensor(values, device=self._model.device)
+    def _take_waiting(self, room: float) -> list[Request]:
+        taken: list[Request] = []
+        if self._awake.is_set() and not self._pauses:
+            while self._waiting and len(taken) < room:
+                if (request := self._waiting.popleft()).is_open:
+                    taken.append(request)
+        return taken

@@ -1,0 +1,32 @@
+"""Ways to see what an engine computed, and whether it was right."""
+
+import random
+
+import pytest
+import torch
+
+from orchestrator.inference.protocol import SamplingParams
+from tests import tiny
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(len(tiny.SPECIAL), len(tiny.VOCABULARY)), k=count)
+
+
+def greedy(max_new_tokens):
+    return SamplingParams(max_new_tokens, temperature=0)
+
+
+def passes_of(model, argument="input_ids"):
+    """A list that gains the shape of this argument at each forward pass."""
+    shapes = []
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: shapes.append(tuple(kwargs[argument].shape)), with_kwargs=True
+    )
+    return shapes
+
+
+@torch.no_grad()
+def assert_exact(model, prompt, reply):
+    plain = tiny.plain_logprobs(model, prompt, reply.token_ids)
+    assert reply.logprobs == pytest.approx(plain.tolist(), abs=1e-4)
