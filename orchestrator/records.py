@@ -76,15 +76,35 @@ class Transcript(Protocol):
     def segments(self) -> list[Segment]: ...
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    id: str = ""
+    fault: str = ""
+    """Why the call can't be read, in words for the model."""
+
+    def result(self, content: str) -> Message:
+        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
+
+
 @dataclass(slots=True)
 class Turn:
     """One reply of the model."""
 
     text: str
+    """As it was sampled, with its thinking and its calls."""
     token_count: int
     finish_reason: FinishReason
     weights_version: int
     reward: float = 0.0
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    context_start: int = 0
+    """The first of the rollout's messages that it saw, which is 0 until a conversation is reset."""
+    info: dict[str, Any] = field(default_factory=dict)
+    """What the environment noted, as plain data."""
+    snapshot: str | None = None
+    """The id of the environment's state after it."""
 
 
 @dataclass(slots=True)
@@ -101,6 +121,8 @@ class Rollout:
     weights_version: int
     advantage: float | None = None
     """None where the rollout was not trained on."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    failed_operation: str | None = None
 
     @property
     def token_count(self) -> int:

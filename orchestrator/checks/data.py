@@ -18,7 +18,8 @@ from orchestrator.checks.data_findings import (
 from orchestrator.checks.data_scan import Demands, Scan, scan_file, scan_tasks
 from orchestrator.checks.data_sets import Selection, overlaps, too_few
 from orchestrator.config.data import HubData
-from orchestrator.config.environment import DatasetConfig, GeneratedConfig, PromptedConfig
+from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environments.prompted import GeneratedConfig, PromptedConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
@@ -48,7 +49,7 @@ def survey_data(config: Config) -> Survey:
     """Never raises."""
     surveyor = _Surveyor(config)
     for index, environment in enumerate(config.environment):
-        if isinstance(environment, PromptedConfig):
+        if isinstance(environment, PromptedConfig | RowsConfig):
             surveyor.environment(f"environment.{index}", environment)
     for index, each in enumerate(config.evaluation.sets):
         surveyor.named_set(f"evaluation.sets.{index}", each)
@@ -67,8 +68,10 @@ class _Surveyor:
         self._trained: list[Selection] = []
         self._evaluated: list[tuple[Selection, int | None]] = []
 
-    def environment(self, key: str, config: PromptedConfig) -> None:
-        usage = self._usage(key, dict.fromkeys(SETTINGS, config), config)
+    def environment(self, key: str, config: PromptedConfig | RowsConfig) -> None:
+        usage = Usage(Demands(has_hidden_state=True))
+        if isinstance(config, PromptedConfig):
+            usage = self._usage(key, dict.fromkeys(SETTINGS, config), config)
         if isinstance(config, GeneratedConfig):
             train, held_out = self._generated(key, config, usage)
         elif config.eval:
@@ -173,7 +176,7 @@ class _Surveyor:
         return _sides(key, source, sides, identity, related)
 
     def _split(
-        self, key: str, config: DatasetConfig, usage: Usage
+        self, key: str, config: RowsConfig, usage: Usage
     ) -> tuple[Selection | None, Selection | None]:
         whole = self.read(f"{key}.train", config.train, usage)
         if whole is None or self._rows.pop(whole.key, None) != len(whole.indices):

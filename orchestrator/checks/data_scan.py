@@ -14,6 +14,7 @@ from orchestrator.environments.prompts import (
     demonstration,
     fingerprint,
     opening_of,
+    row_fingerprint,
 )
 from orchestrator.errors import GraderError
 from orchestrator.grading.gold import present
@@ -37,6 +38,8 @@ class Demands(NamedTuple):
     golds: tuple[tuple[GraderKey, tuple[str, ...], Callable[[Task, str], Any]], ...] = ()
     """For each column that a grader needs: its key, the names that will do, and how it is read."""
     is_demonstration: bool = False
+    has_hidden_state: bool = False
+    """Whether tasks are told apart by their rows, and not by their prompts."""
 
 
 class Cause(NamedTuple):
@@ -127,10 +130,12 @@ class _Scanner:
             prompt = opening_of(messages)
         elif self._prompter:
             prompt = messages = self._prompter.messages(task)
+        elif self._demands.has_hidden_state:
+            prompt = messages = []
         else:
             return
-        scan = self._scan
-        scan.prompts.append(fingerprint(prompt))
+        scan, by_row = self._scan, self._demands.has_hidden_state
+        scan.prompts.append(row_fingerprint(task.row) if by_row else fingerprint(prompt))
         scan.numbers.append(number)
         length = sum([len(message.get("content") or "") for message in messages])
         scan.longest = max(scan.longest, length)

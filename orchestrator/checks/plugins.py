@@ -23,16 +23,27 @@ def plugin_faults(config: Config) -> Iterator[Finding]:
     for name in ("advantage", "loss"):
         if ":" in (import_path := getattr(config.algorithm, name)):
             yield from _faults(f"algorithm.{name}", import_path, is_grader=False)
+    for number, environment in enumerate(config.environment):
+        for name, import_path in environment.import_paths.items():
+            yield from _faults(f"environment.{number}.{name}", import_path, is_grader=False)
+        yield from _missing(f"environment.{number}", environment.files)
+    for number, each in enumerate(config.evaluation.sets):
+        for index, path in enumerate(each.tools or ()):
+            yield from _faults(f"evaluation.sets.{number}.tools.{index}", path, is_grader=False)
     for key, graders in config.grader_lists():
         for number, grader in enumerate(graders):
             if isinstance(grader, PythonGraderConfig):
                 yield from _faults(f"{key}.{number}.function", grader.function, is_grader=True)
             elif isinstance(grader, ScriptGraderConfig):
                 files = {f"files.{index}": file for index, file in enumerate(grader.files)}
-                for name, file in ({"script": grader.script} | files).items():
-                    if not os.path.isfile(file):  # noqa: PTH113 (never raises)
-                        message = f"there is no file {file}{did_you_mean_file(Path(file))}"
-                        yield Finding(f"{key}.{number}.{name}", message)
+                yield from _missing(f"{key}.{number}", {"script": grader.script} | files)
+
+
+def _missing(key: str, files: dict[str, str]) -> Iterator[Finding]:
+    for name, file in files.items():
+        if not os.path.isfile(file):  # noqa: PTH113 (never raises)
+            message = f"there is no file {file}{did_you_mean_file(Path(file))}"
+            yield Finding(f"{key}.{name}", message)
 
 
 def _faults(key: str, import_path: str, is_grader: bool) -> Iterator[Finding]:
@@ -95,7 +106,9 @@ def _definition_fault(tree: ast.Module, name: str, is_grader: bool) -> str | Non
     if not own:
         if any(bound in ("*", "__getattr__") for bound, _ in bindings):
             return None
-        functions = (bound for bound, node in bindings if isinstance(node, Definition))
+        functions = (
+            bound for bound, node in bindings if isinstance(node, Definition | ast.ClassDef)
+        )
         return f"has no function `{name}`{did_you_mean(name, functions)}"
     function = own[0]
     # A decorator or a second binding may change what the name takes.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from orchestrator.config.environment import SynthTaskAppConfig
+from orchestrator.config.environments.synth import SynthTaskAppConfig
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
 from orchestrator.http import HttpClient, HttpError, read_key

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from orchestrator.config.environment import SynthTaskAppConfig
+from orchestrator.config.environments.synth import SynthTaskAppConfig
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
 from orchestrator.config.staged import Staged
@@ -23,11 +23,8 @@ def launch_blockers(view: Staged[Config]) -> Iterator[Finding]:
         if value != supported:
             yield _not_yet(key, value, reason)
     for number, environment in enumerate(config.environment):
-        if isinstance(environment, SynthTaskAppConfig):
-            key = f"environment.{number}"
-            yield _not_yet(f"{key}.kind", environment.kind, "use another kind")
-            if not environment.url:
-                yield _left_open(f"{key}.url", "environment.url=URL")
+        if isinstance(environment, SynthTaskAppConfig) and not environment.url:
+            yield _left_open(f"environment.{number}.url", "environment.url=URL")
     for key, stage in config.sft_stages:
         if not stage.data:
             yield _left_open(f"{key}.data", f"stages.{view.number}.data=FILE")

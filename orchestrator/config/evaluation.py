@@ -3,7 +3,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from orchestrator.config.data import DataSource
 from orchestrator.config.graders import Graders
 from orchestrator.config.rollout import StopStrings
-from orchestrator.config.section import Fraction, Name, Section, Text, TopP
+from orchestrator.config.section import Fraction, ImportPath, Name, Section, Text, TopP
 
 
 class Measurement(Section):
@@ -43,6 +43,8 @@ class EvaluationSet(Measurement):
     system: Text | None = None
     """Left out: the first environment's."""
     graders: Graders | None = None
+    """Left out: the first environment's."""
+    tools: list[ImportPath] | None = None
     """Left out: the first environment's."""
 
 

@@ -11,11 +11,6 @@ from orchestrator.config.fields import all_keys, kind_of, sections_at
 from orchestrator.config.keys import Parts, descend, join_key
 from orchestrator.errors import did_you_mean, nearest
 
-# Names that are reserved for features to come, and so are no typos.
-RESERVED_KEYS = frozenset({"tools"})
-RESERVED_KINDS = frozenset(
-    {"python", "wordle", "sokoban", "shell", "synth_env", "verifiers", "openenv"}
-)  # fmt: skip
 # What other tools call the same thing.
 SYNONYMS = {
     "eval": "evaluation", "train": "training", "env": "environment", "kl": "kl_coef",
@@ -103,10 +98,6 @@ def _fault(detail: ErrorDetails, parts: Parts) -> Fault:
         case "literal_error" | "union_tag_invalid":
             given = str(context.get("tag", detail["input"]))
             choices = re.findall(r"'(\w+)'", context.get("expected") or context["expected_tags"])
-            if parts[-1] == "kind" and given in RESERVED_KINDS:
-                return Fault(
-                    parts, f"`{given}` is not supported yet; choose from {', '.join(choices)}"
-                )
             meant = nearest(given, choices, cutoff=0.8) if parts[-1] == "kind" else None
             message = f"`{given:.80}` is not known{did_you_mean(given, choices)}"
             return Fault(parts, message, meant_kind=meant)
@@ -170,8 +161,6 @@ def _shown(value: Any) -> str:
 
 def _unknown_key(location: tuple[int | str, ...], parts: Parts) -> Fault:
     *outer, key = parts
-    if key in RESERVED_KEYS:
-        return Fault(parts, "is not supported yet; remove it")
     if key in ABSENT_ON_PURPOSE:
         return Fault(parts, f"unknown key: {ABSENT_ON_PURPOSE[key]}")
     own = [name for section in sections_at(location[:-1]) for name in section.model_fields]

@@ -9,7 +9,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from orchestrator.config.section import Fraction, Section, Text, TopP
+from orchestrator.config.section import Fraction, Section, Text, TopP, Url, left_out
 
 
 def _gives_signal(bound: str, floor: float, usual: float) -> AfterValidator:
@@ -39,6 +39,17 @@ Temperature = Annotated[
 StopStrings = Annotated[list[Text], BeforeValidator(_as_list)]
 
 
+class EndpointConfig(Section):
+    """Where outside harnesses reach the model that is being trained."""
+
+    host: Text = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 0
+    """0 takes a free one."""
+    url: Url | None = None
+    """How a harness on another machine reaches that port. Left out: `http://HOST:PORT`."""
+
+
 class RolloutConfig(Section):
     """How training episodes are sampled."""
 
@@ -49,7 +60,7 @@ class RolloutConfig(Section):
     max_new_tokens: PositiveInt = 256
     """Per turn. A reply that is cut off is still graded, and is recorded as truncated."""
     max_turns: PositiveInt = 1
-    """Replies in an episode. `dataset` and `arithmetic` end after one."""
+    """Replies in an episode. Left out: what is usual for the environment, which is 8 with tools."""
     temperature: Temperature = 1.0
     """Above 0. The sampling defaults that a model ships with never apply."""
     top_p: TopP = 1.0
@@ -71,7 +82,11 @@ class RolloutConfig(Section):
     """Episodes that sample at once, and so the built-in engine's largest batch. Lower it to save
     memory; raise it on a GPU."""
     deterministic: bool = True
-    """Sample in waves, so that timing can't change what is batched with what."""
+    """Sample in waves, so that timing can't change what is batched with what. With `false` each
+    episode goes at its own pace, and a slow tool holds up no other."""
+    snapshots: bool = False
+    """Save an environment's state after every turn, in the run's `snapshots/`."""
+    endpoint: EndpointConfig = left_out()
     max_staleness: NonNegativeInt = 0
     """How many steps sampling may run ahead of training, in a split topology."""
     max_error_rate: Fraction = 0.75

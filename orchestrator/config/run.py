@@ -6,7 +6,9 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from orchestrator.config.algorithm import AlgorithmConfig
-from orchestrator.config.environment import DatasetConfig, Environments, PromptedConfig
+from orchestrator.config.environment import Environments
+from orchestrator.config.environments.base import USUAL_TURNS, RowsConfig
+from orchestrator.config.environments.prompted import PromptedConfig
 from orchestrator.config.evaluation import EvaluationConfig
 from orchestrator.config.graders import GraderConfig
 from orchestrator.config.merging import overrides_of, stage_document
@@ -88,7 +90,9 @@ class GradingConfig(Section):
     @property
     def max_turns(self) -> int:
         """The most that an episode can really have."""
-        is_single_turn = all(isinstance(each, PromptedConfig) for each in self.environment)
+        is_single_turn = all(each.is_single_turn for each in self.environment) and not any(
+            each.tools for each in self.evaluation.sets
+        )
         return 1 if is_single_turn else self.rollout.max_turns
 
     @property
@@ -118,6 +122,9 @@ class GradingConfig(Section):
             and "updates_per_step" not in self.training.model_fields_set
         ):
             self.training.updates_per_step = GSPO_UPDATES_PER_STEP
+        if "max_turns" not in self.rollout.model_fields_set:
+            usual = [USUAL_TURNS for each in evaluation.sets if each.tools]
+            self.rollout.max_turns = max([1, *usual, *(e.usual_turns for e in self.environment)])
         if evaluation.max_new_tokens is None:
             evaluation.max_new_tokens = self.rollout.max_new_tokens
         if evaluation.stop is None:
@@ -126,7 +133,7 @@ class GradingConfig(Section):
             each.model_copy(update=dict(evaluation.measurement(each))) for each in evaluation.sets
         ]
         for environment in self.environment:
-            if isinstance(environment, DatasetConfig) and not environment.eval:
+            if isinstance(environment, RowsConfig) and not environment.eval:
                 environment.held_out = environment.held_out or evaluation.instances
         return self
 
@@ -156,7 +163,7 @@ class GradingConfig(Section):
         for own, given in zip(
             config.environment, stage.environment or self.environment, strict=False
         ):
-            if isinstance(own, DatasetConfig) and isinstance(given, DatasetConfig) and not own.eval:
+            if isinstance(own, RowsConfig) and isinstance(given, RowsConfig) and not own.eval:
                 own.held_out = given.held_out or self.evaluation.instances
         count = sum(each.kind == stage.kind for each in self.stages[: number + 1])
         name = stage.name or (f"{stage.kind}-{count}" if count > 1 else stage.kind)

@@ -18,11 +18,10 @@ from orchestrator.config.run import GradingConfig
 Schema = TypeVar("Schema", bound=GradingConfig)
 
 MAX_ROUNDS = 12
+# For required keys that the word "unknown" doesn't suit.
 STAND_INS: dict[str, Any] = {
-    "model": {}, "base": "unknown", "graders": [{"kind": "json"}], "function": "unknown:unknown",
-    "pattern": "unknown", "name": "unknown", "data": "unknown", "hub": "unknown",
-    "split": "unknown", "buffer_tokens": 1, "script": "unknown", "url": "http://unknown",
-    "rubric": "unknown",
+    "model": {}, "graders": [{"kind": "json"}], "function": "unknown:unknown",
+    "factory": "unknown:unknown", "buffer_tokens": 1, "url": "http://unknown",
 }  # fmt: skip
 STAND_IN_KINDS = {"environment": "arithmetic", "graders": "json", "stages": "sft"}
 
@@ -83,7 +82,9 @@ class Salvage(Generic[Schema]):
             self.doubt(parts[:-1])
         elif fault.is_missing:
             table[key] = (
-                "unknown" if owner == "graders" and key == "model" else deepcopy(STAND_INS[key])
+                "unknown"
+                if owner == "graders" and key == "model"
+                else deepcopy(STAND_INS.get(key, "unknown"))
             )
             self.doubt(parts)
         elif _is_misspelt_table(table, parts, meant) and meant:

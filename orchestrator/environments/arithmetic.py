@@ -5,7 +5,7 @@ import operator
 import random
 from collections.abc import Iterator
 
-from orchestrator.config.environment import ArithmeticConfig
+from orchestrator.config.environments.prompted import ArithmeticConfig
 from orchestrator.records import Task
 
 MAX_TASKS = 10_000

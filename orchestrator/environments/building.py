@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.config.environment import DatasetConfig, EnvironmentConfig
+from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.environments.prompted import DatasetConfig, PromptedConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.environments.dataset import dataset_tasks
 from orchestrator.environments.generated import generated_tasks
-from orchestrator.environments.inheritance import NO_GRADERS, owner, require_prompted
+from orchestrator.environments.inheritance import NO_GRADERS, owner
+from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.environments.prompts import Prompter
 from orchestrator.environments.protocol import Environment
-from orchestrator.environments.single_turn import SingleTurnEnvironment
+from orchestrator.environments.tools import Toolbox
 from orchestrator.errors import InputError
 from orchestrator.grading.rubric import Rubric
+from orchestrator.plugins import load_function
 from orchestrator.records import Task
 from orchestrator.sandbox.pool import Sandboxes
 
@@ -32,14 +35,52 @@ class HeldOutSet:
 
 
 def build_environment(config: EnvironmentConfig, sandboxes: Sandboxes) -> Environment:
-    config = require_prompted(config)
+    """Only the chosen kind is imported."""
+    match config.kind:
+        case "dataset" | "arithmetic" | "coding":
+            return _prompted(config, sandboxes)
+        case "wordle":
+            from orchestrator.environments.games.wordle import WordleEnvironment
+
+            return WordleEnvironment(config)
+        case "sokoban":
+            from orchestrator.environments.games.sokoban import SokobanEnvironment
+
+            return SokobanEnvironment(config)
+        case "shell":
+            from orchestrator.environments.shell import ShellEnvironment
+
+            return ShellEnvironment(config, sandboxes)
+        case "python":
+            from orchestrator.environments.python import PythonEnvironment
+
+            return PythonEnvironment(config)
+        case "synth_env":
+            from orchestrator.environments.outside.synth_env import SynthEnvironment
+
+            return SynthEnvironment(config)
+        case "synth_task_app":
+            from orchestrator.environments.outside.task_app import TaskAppEnvironment
+
+            return TaskAppEnvironment(config)
+        case "verifiers":
+            from orchestrator.environments.outside.verifiers import VerifiersEnvironment
+
+            return VerifiersEnvironment(config)
+        case "openenv":
+            from orchestrator.environments.outside.openenv import OpenEnvEnvironment
+
+            return OpenEnvEnvironment(config)
+
+
+def _prompted(config: PromptedConfig, sandboxes: Sandboxes) -> Environment:
     prompter = Prompter(config.prompt, config.system)
     if isinstance(config, DatasetConfig):
         train, held_out = dataset_tasks(config, prompter)
     else:
         train, held_out = generated_tasks(config)
-    rubric = Rubric(config.graders, sandboxes)
-    return SingleTurnEnvironment(config.label, train, held_out, prompter, rubric)
+    rubric, toolbox = Rubric(config.graders, sandboxes), Toolbox(map(load_function, config.tools))
+    return PromptedEnvironment(config.label, train, held_out, prompter, rubric, toolbox)
 
 
 def as_dataset(config: EvaluationSet, defaults: EnvironmentConfig | None) -> DatasetConfig:
@@ -53,4 +94,5 @@ def as_dataset(config: EvaluationSet, defaults: EnvironmentConfig | None) -> Dat
         prompt=owner("prompt", config, defaults).prompt,
         system=owner("system", config, defaults).system,
         graders=graders,
+        tools=owner("tools", config, defaults).tools or [],
     )

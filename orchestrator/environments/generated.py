@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from orchestrator.config.environment import ArithmeticConfig, GeneratedConfig
+from orchestrator.config.environments.prompted import ArithmeticConfig, GeneratedConfig
 from orchestrator.environments import arithmetic, coding
 from orchestrator.records import Task
 

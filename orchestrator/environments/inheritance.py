@@ -1,6 +1,7 @@
 """Where the prompt and the graders of a set of tasks come from."""
 
-from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
+from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.environments.prompted import PromptedConfig
 from orchestrator.config.evaluation import EvaluationSet
 from orchestrator.errors import InputError
 
@@ -10,8 +11,8 @@ NO_GRADERS = "the set has no graders, and no first environment has any to lend; 
 def require_prompted(config: EnvironmentConfig) -> PromptedConfig:
     if not isinstance(config, PromptedConfig):
         raise InputError(
-            f"environment `{config.label}`: a `{config.kind}` plays and grades its own episodes, "
-            'which this version can\'t run; use kind = "dataset"'
+            f"environment `{config.label}`: a `{config.kind}` grades its episodes as it plays "
+            "them, so replies can't be graded on their own"
         )
     return config
 
@@ -19,5 +20,5 @@ def require_prompted(config: EnvironmentConfig) -> PromptedConfig:
 def owner(
     key: str, config: EvaluationSet, first: EnvironmentConfig | None
 ) -> EvaluationSet | PromptedConfig:
-    """Whose `prompt`, `system` or `graders` a named set uses."""
-    return first if isinstance(first, PromptedConfig) and not getattr(config, key) else config
+    """Whose `prompt`, `system`, `graders` or `tools` a named set uses."""
+    return first if isinstance(first, PromptedConfig) and getattr(config, key) is None else config

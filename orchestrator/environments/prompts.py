@@ -12,6 +12,7 @@ from orchestrator.tables.values import MalformedError, decode_messages
 if TYPE_CHECKING:
     from orchestrator.tables.templates import RowTemplate
 
+ID_COLUMNS = ("task_id", "id")
 OWN_PROMPT_COLUMNS = ("messages", "prompt")
 NAME_YOURS = 'name yours in the config, as in prompt = "{{ column }}"'
 
@@ -56,6 +57,11 @@ class Prompter:
 def fingerprint(messages: list[Message]) -> int:
     """Equal, within one process, for prompts that read the same however they were saved."""
     return hash(tuple([(m["role"], _as_read(m["content"])) for m in messages]))
+
+
+def row_fingerprint(row: dict[str, Any]) -> int:
+    """For tasks that hold more than their prompt shows. An id alone doesn't make two differ."""
+    return hash(repr(sorted((key, repr(row[key])) for key in row if key not in ID_COLUMNS)))
 
 
 def _as_read(text: str) -> str:

@@ -1,6 +1,7 @@
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from orchestrator.records import Grade, Message, Task, Turn
 
@@ -9,6 +10,7 @@ from orchestrator.records import Grade, Message, Task, Turn
 class Opening:
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
+    """As OpenAI writes them: `{"type": "function", "function": {...}}`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,34 +20,90 @@ class Outcome:
     observations: list[Message] = field(default_factory=list)
     reward: float = 0.0
     done: bool = True
+    resets: bool = False
+    """Whether the observations are a new conversation, in place of the one so far."""
+    info: dict[str, Any] = field(default_factory=dict)
+    """Saved with the turn, and not shown to the model."""
 
 
-class Session(Protocol):
-    """One episode. It sees messages, never tokens."""
+class Session(ABC):
+    """One episode. It sees messages, never tokens.
 
+    A `RunError` from it ends the run. Any other exception costs the rollout its reward."""
+
+    @abstractmethod
     async def prepare(self) -> Opening: ...
 
-    async def advance(self, turn: Turn) -> Outcome: ...
+    @abstractmethod
+    async def advance(self, turn: Turn) -> Outcome:
+        """A malformed call or an invalid move gets an observation, and raises nothing."""
 
-    async def grade(self, messages: list[Message]) -> Grade: ...
+    async def grade(self, messages: list[Message]) -> Grade:
+        """Added to the turns' rewards. It is also asked where a limit ended the episode."""
+        return Grade(0.0)
 
-    async def close(self) -> None: ...
+    async def snapshot(self) -> bytes | None:
+        """The state, if it can be saved. Equal states give equal bytes."""
+        return None
+
+    async def restore(self, snapshot: bytes) -> None:
+        """After `prepare`: go on from a state of the same task."""
+        raise NotImplementedError
+
+    async def close(self) -> None:  # noqa: B027 (most hold nothing)
+        """Always called, also where `prepare` failed or was cancelled."""
 
 
-class Environment(Protocol):
+@dataclass(frozen=True, slots=True)
+class ChatAccess:
+    """What a harness is told of the model. The endpoint holds it to these settings."""
+
+    url: str
+    """Of this rollout alone, with `/v1/chat/completions` beneath it."""
+    model: str
+    temperature: float
+    top_p: float
+    max_new_tokens: int
+    max_turns: int
+
+
+class Harness(ABC):
+    """One episode that drives its own loop, by calling a chat endpoint that records it."""
+
+    @abstractmethod
+    async def run(self, chat: ChatAccess) -> Grade: ...
+
+    async def close(self) -> None:  # noqa: B027 (as above)
+        """Always called, also where `run` was cancelled."""
+
+
+class Environment(ABC):
     name: str
     train_tasks: Sequence[Task]
     eval_tasks: Sequence[Task]
+    """Both may be empty until `start`."""
+    has_hidden_state = True
+    """Whether two tasks with the same prompt may differ."""
+    tasks_to_check: int | None = None
+    """Where tasks are all alike, how many stand for the rest before a run."""
+    capacity: int | None = None
+    """The most episodes that may be open at once."""
 
-    def check(self, task: Task) -> Opening:
-        """How the task opens. Raises `InputError` if it can't be played or graded."""
+    async def start(self) -> None:  # noqa: B027 (most need nothing)
+        """Raises `InputError` if a sandbox or a server that it needs is not there. It may be
+        called again."""
 
-    async def rehearse(self, task: Task) -> None:
+    def check(self, task: Task) -> Opening | None:
+        """How the task opens, if that is known before it is played. Raises `InputError` if it
+        can't be played or graded."""
+        return None
+
+    async def rehearse(self, task: Task) -> None:  # noqa: B027
         """Raises `InputError` unless the task's gold earns the reward, and no answer doesn't."""
 
-    async def start(self) -> None:
-        """Raises `InputError` if a sandbox or a server that it needs is not there."""
+    @abstractmethod
+    def open(self, task: Task, group_seed: int, seed: int) -> Session | Harness:
+        """Does no work, and can't fail. A group's rollouts share `group_seed`."""
 
-    def open(self, task: Task, group_seed: int, seed: int) -> Session: ...
-
-    async def close(self) -> None: ...
+    async def close(self) -> None:  # noqa: B027
+        pass

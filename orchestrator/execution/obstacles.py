@@ -7,7 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.environment import DatasetConfig
+from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.run import Config
 from orchestrator.config.staged import Staged
 from orchestrator.config.stages import SftStage
@@ -25,7 +25,7 @@ def moved_splits(
         if early.stage.kind != "rl" or not folder.results.metrics(early.name):
             continue
         for old, new in zip(early.config.environment, late.config.environment, strict=False):
-            if isinstance(old, DatasetConfig) and isinstance(new, DatasetConfig) and not new.eval:
+            if isinstance(old, RowsConfig) and isinstance(new, RowsConfig) and not new.eval:
                 is_larger = (new.held_out or math.inf) > (old.held_out or 0)
                 if is_larger or not _has_as_many_lines(
                     hashes.get(str(old.train)), new.train, folder

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from orchestrator.config.environment import DatasetConfig, PromptedConfig
+from orchestrator.config.environments.prompted import DatasetConfig, PromptedConfig
 from orchestrator.config.files import read_file
 from orchestrator.config.loading import load_as
 from orchestrator.config.overrides import Override

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 async def run(job: Job, workspace: Workspace) -> None:
     version = len(workspace.folder.results.metrics(job.weights)) if job.weights else 0
-    await evaluate(job, workspace, workspace.player(workspace.load_weights(job), version))
+    engine = workspace.engine(workspace.load_weights(job), version)
+    await evaluate(job, workspace, workspace.player(engine))
 
 
 def is_due(step: int, config: Config) -> bool:

@@ -10,7 +10,7 @@ import torch
 from orchestrator.checks.model import context_faults
 from orchestrator.checks.services import service_faults
 from orchestrator.config.data import HubData
-from orchestrator.config.environment import DatasetConfig
+from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError
 from orchestrator.jobs.row_checks import RowChecks
@@ -37,6 +37,9 @@ async def run(job: Job, workspace: Workspace) -> None:
     _refuse(tracking_faults(workspace.run_config.tracking))
     for each, own in jobs:
         await _check_settings(each, own)
+    for each, own in jobs:  # some know their tasks only once they have started
+        for environment in own.environments if each.kind == "rl" or each.sets else ():
+            await environment.start()
     if job.name not in finished:  # a run that has begun may need only a little more room
         _check_disk(workspace)
     rows = RowChecks()
@@ -101,7 +104,7 @@ def _record(workspace: Workspace) -> None:
         if commit and not workspace.base.is_folder:
             stage.config.model.revision = commit
         for settings, tasks in zip(stage.config.environment, held_out, strict=True):
-            if isinstance(settings, DatasetConfig) and settings.train and not settings.eval:
+            if isinstance(settings, RowsConfig) and settings.train and not settings.eval:
                 settings.held_out = tasks
     workspace.folder.save_config(
         to_toml(config),

@@ -10,7 +10,7 @@ from orchestrator.config.algorithm import OverlongPenalty
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.run import GradingConfig
 from orchestrator.environments.building import build_environment
-from orchestrator.environments.protocol import Environment
+from orchestrator.environments.protocol import Environment, Session
 from orchestrator.errors import RunError, describe
 from orchestrator.heartbeat import beat
 from orchestrator.jobs.shared import Shared
@@ -94,8 +94,8 @@ class _Marker:
         if saved["task_id"] not in self._positions:
             return "the task is no longer in the data"
         task = self._tasks[self._positions[saved["task_id"]]]
-        opening = self._environment.check(task).messages
-        if saved["messages"][: len(opening)] != opening:
+        opening = self._environment.check(task)
+        if opening and saved["messages"][: len(opening.messages)] != opening.messages:
             return "the task's row no longer gives the same prompt"
         if (group_seed := self._group_seed(saved)) is None:
             return "the run had another seed at the time"
@@ -120,11 +120,13 @@ class _Marker:
     async def _replay(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:
         timeout_s = self.terms.graded_under.rollout.timeout_s
         session = self._environment.open(task, group_seed, rollout.seed)
+        assert isinstance(session, Session)
         allowance = Allowance(timeout_s)
         try:
             async with allowance.running():
                 await session.prepare()
-                earned = sum([(await session.advance(turn)).reward for turn in rollout.turns])
+                for turn in rollout.turns:
+                    await session.advance(turn)
                 grade = (await session.grade(rollout.messages)).if_finite()
         except RunError:
             raise
@@ -133,16 +135,16 @@ class _Marker:
             return Grade.error(late if allowance.has_run_out else describe(error))
         finally:
             await session.close()
-        return grade.plus("turns", earned) if earned else grade
+        return grade
 
 
 def _rollout(saved: Line) -> Rollout:
-    """Without its tokens, which no grader sees."""
+    """Without its tokens, which no grader sees, and its calls, which must not run again."""
     plain = ("task_id", "environment", "sample", "seed", "messages", "stop_reason")
     return Rollout(
         **{key: saved[key] for key in plain},
         segments=[],
-        turns=[Turn(**turn) for turn in saved["turns"]],
+        turns=[Turn(**turn | {"tool_calls": []}) for turn in saved["turns"]],
         grade=Grade(**saved["grade"]),
         weights_version=saved["weights_version"],
     )

@@ -30,7 +30,8 @@ async def run(job: Job, workspace: Workspace) -> None:
     trainer = Trainer(model, config)  # before the restore: its reference is the first weights
     keeper = Keeper(workspace, job, model, trainer.optimizer)
     start = keeper.restore(steps)
-    player = workspace.player(model, weights_version=start.step)
+    engine = workspace.engine(model, weights_version=start.step)
+    player = workspace.player(engine)
     batches = Batches(workspace, player, stage, start.tasks_drawn)
     health = Health(config.rollout.max_error_rate, steps, results.metrics(stage))
     lookout = Lookout(workspace.folder, stage)
@@ -49,12 +50,12 @@ async def run(job: Job, workspace: Workspace) -> None:
 
             with uninterrupted():
                 progress.begin_activity("training")
-                await player.engine.sleep()
+                await engine.sleep()
                 update = trainer.step(batch.kept, step)
                 if update["logprob_gap_max"] is None:
                     update["logprob_gap_max"] = trainer.logprob_gap(batch.sampled[0].rollouts)
-                await player.engine.publish(trainer.weights(), version=step)
-                await player.engine.wake()
+                await engine.publish(trainer.weights(), version=step)
+                await engine.wake()
 
                 metrics = {
                     "stage": stage,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
 
+from orchestrator.environments.prompts import row_fingerprint
 from orchestrator.environments.protocol import Environment, Opening
 from orchestrator.errors import InputError, describe
 from orchestrator.heartbeat import beat
@@ -63,12 +64,21 @@ class RowChecks:
         limit, why = _prompt_limit(workspace, rules)
         vocabulary = _vocabulary(workspace)
 
-        async def check(task: Task) -> list[int]:
-            ids = _encode(workspace.chat, environment.check(task), task)
+        async def check(task: Task) -> int:
+            if not (opening := environment.check(task)):
+                await environment.rehearse(task)
+                opening = environment.check(task)  # which a rehearsal may have shown
+                ids = fitting(opening, task) if opening else []
+            else:
+                ids = fitting(opening, task)
+                await environment.rehearse(task)
+            return row_fingerprint(task.row) if environment.has_hidden_state else hash(tuple(ids))
+
+        def fitting(opening: Opening, task: Task) -> list[int]:
+            ids = _encode(workspace.chat, opening, task)
             _require_known(ids, vocabulary, task)
             if len(ids) > limit:
                 raise InputError(f"{task.origin}: the prompt has {len(ids)} tokens, but {why}")
-            await environment.rehearse(task)
             return ids
 
         key = (
@@ -80,7 +90,9 @@ class RowChecks:
         )
         if key not in self._checked:  # stages often share their tasks
             await environment.start()
-            self._checked[key] = await self._each(check, tasks, workspace.sandboxes.concurrency)
+            self._checked[key] = await self._each(
+                check, tasks[: environment.tasks_to_check], workspace.sandboxes.concurrency
+            )
         return self._checked[key]
 
     async def _demonstrations(self, workspace: Workspace, rows: Sequence[Task]) -> Prompts:
@@ -88,7 +100,7 @@ class RowChecks:
         limit = min(stage.max_tokens or math.inf, workspace.context_length)
         what = "the stage's max_tokens" if limit == stage.max_tokens else "the model's context"
 
-        async def check(row: Task) -> list[int]:
+        async def check(row: Task) -> int:
             segments = encode_demonstration(workspace.chat, row).segments
             for ids in (segment.token_ids for segment in segments):
                 _require_known(ids, vocabulary, row)
@@ -96,17 +108,17 @@ class RowChecks:
                     raise InputError(
                         f"{row.origin}: the row has {len(ids)} tokens, more than {what} ({limit})"
                     )
-            return segments[0].prompt_token_ids
+            return hash(tuple(segments[0].prompt_token_ids))
 
         return await self._each(check, rows, width=1)
 
     async def _each(
-        self, check: Callable[[Task], Awaitable[list[int]]], tasks: Sequence[Task], width: int
+        self, check: Callable[[Task], Awaitable[int]], tasks: Sequence[Task], width: int
     ) -> Prompts:
         async def noting_faults(task: Task) -> int | None:
             beat()
             try:
-                return hash(tuple(await check(task)))
+                return await check(task)
             except InputError as error:
                 self.faults.append(str(error))
                 return None

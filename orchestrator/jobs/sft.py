@@ -48,7 +48,8 @@ async def run(job: Job, workspace: Workspace) -> None:
     with keeper.keeping():
         for step in range(start.step + 1, training.steps + 1):
             if is_due(step - 1, config):
-                await evaluate(job, workspace, workspace.player(model, step - 1), step - 1)
+                player = workspace.player(workspace.engine(model, step - 1))
+                await evaluate(job, workspace, player, step - 1)
                 keeper.save_if_best(step - 1)
             before = {"validation_loss_before": validation_loss()} if step == 1 else {}
 

@@ -15,7 +15,7 @@ from orchestrator.environments.building import HeldOutSet, as_dataset, build_env
 from orchestrator.environments.demonstrations import Demonstrations
 from orchestrator.environments.protocol import Environment
 from orchestrator.inference.builtin.engine import BuiltinEngine
-from orchestrator.inference.protocol import SamplingParams
+from orchestrator.inference.protocol import Engine, SamplingParams
 from orchestrator.jobs.outputs import output_folder
 from orchestrator.jobs.shared import Shared
 from orchestrator.models.device import choose_device, choose_dtype
@@ -26,6 +26,7 @@ from orchestrator.progress import Progress
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.episode import Rules
 from orchestrator.rollout.player import Player
+from orchestrator.rollout.token_policy import TokenPolicy
 from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.seeding import derive_seed
 from orchestrator.store.inputs import input_files
@@ -114,7 +115,6 @@ class Workspace:
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             stop=tuple(sampling.stop or ()),
-            stop_token_ids=self.chat.eos_ids,
         )
         max_total_tokens = rollout.max_total_tokens or self.context_length
         return Rules(
@@ -123,6 +123,7 @@ class Workspace:
             max_total_tokens,
             rollout.timeout_s,
             rollout.max_observation_tokens,
+            self.folder.snapshots.put if rollout.snapshots else None,
         )
 
     def weights_of(self, job: Job) -> ModelSource:
@@ -151,11 +152,14 @@ class Workspace:
             restore_weights(model, Path(source.location))
         return model
 
-    def player(self, model: Model, weights_version: int) -> Player:
+    def engine(self, model: Model, weights_version: int) -> Engine:
+        return BuiltinEngine(model, self.chat.decode, weights_version)
+
+    def player(self, engine: Engine) -> Player:
+        rollout = self.config.rollout
         return Player(
-            BuiltinEngine(model, self.chat.decode, weights_version),
-            self.chat,
-            self.config.rollout.concurrency,
-            self.config.rollout.deterministic,
+            TokenPolicy(engine, self.chat, self.config.model.base),
+            rollout.concurrency,
+            rollout.deterministic,
             on_rollout=self.progress.finish_rollout,
         )

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from orchestrator.config.environment import EnvironmentConfig, SynthTaskAppConfig
+from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.run import Config
 from orchestrator.config.staged import Staged
 from orchestrator.config.stages import SftStage
@@ -80,9 +80,7 @@ class Facts:
         ]
 
     def _held_out(self, number: int, environment: EnvironmentConfig) -> int | None:
-        if isinstance(environment, SynthTaskAppConfig):
-            return len(environment.eval.seeds or ()) or environment.eval.count
-        return self.rows.get(f"environment.{number}.eval")
+        return environment.held_out_count or self.rows.get(f"environment.{number}.eval")
 
 
 def _guess_tokens(characters: int, limit: int | None) -> int:

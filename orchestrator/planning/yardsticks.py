@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.config.environment import DatasetConfig
+from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.keys import leaves
 from orchestrator.config.run import Config
 from orchestrator.environments.inheritance import owner
+
+INHERITED = ("prompt", "system", "graders", "tools")
 
 SetNames = dict[str, str]
 """From a set's name in a config to its name in the results."""
@@ -37,12 +39,12 @@ def definitions(config: Config) -> Iterator[tuple[str, Any]]:
     )
     measurement = config.evaluation.model_dump(include=set(Measurement.model_fields))
     for environment in config.environment:
-        has_own_rows = isinstance(environment, DatasetConfig) and environment.eval
+        has_own_rows = isinstance(environment, RowsConfig) and environment.eval
         tasks = environment.model_dump(exclude={"weight", "train"} if has_own_rows else {"weight"})
         if environment.has_tasks:
             yield environment.label, (shared, measurement, tasks)
     for each in config.evaluation.sets:
-        used = [getattr(owner(key, each, first), key) for key in ("prompt", "system", "graders")]
+        used = [getattr(owner(key, each, first), key) for key in INHERITED]
         yield each.name, (shared, each.model_dump(), used)
 
 

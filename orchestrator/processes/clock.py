@@ -1,14 +1,14 @@
 """A time limit that stands still while its work waits in line."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 from orchestrator.heartbeat import expected
 
-_running: ContextVar[asyncio.Timeout | None] = ContextVar("running", default=None)
+_running: ContextVar["Allowance | None"] = ContextVar("running", default=None)
 
 
 class Allowance:
@@ -16,33 +16,49 @@ class Allowance:
 
     def __init__(self, seconds: float) -> None:
         self._seconds_left = seconds
+        self._timeout: asyncio.Timeout | None = None
+        self._pauses = 0
         self.has_run_out = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with asyncio.timeout(self._seconds_left) as timeout:
-            token = _running.set(timeout)
+        async with asyncio.timeout(None) as timeout:
+            self._timeout, token = timeout, _running.set(self)
+            self._resume()
             try:
                 with expected(self._seconds_left):
                     yield
             finally:
                 _running.reset(token)
-                self._seconds_left = _seconds_left(timeout)
-                self.has_run_out = timeout.expired()
+                self._stop()
+                self._timeout, self.has_run_out = None, timeout.expired()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """From any task."""
+        self._stop()
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            self._resume()
+
+    def _stop(self) -> None:
+        if self._timeout and (deadline := self._timeout.when()) is not None:
+            self._seconds_left = deadline - asyncio.get_running_loop().time()
+            if not self._timeout.expired():
+                self._timeout.reschedule(None)
+
+    def _resume(self) -> None:
+        if self._timeout and not self._pauses and not self._timeout.expired():
+            self._timeout.reschedule(asyncio.get_running_loop().time() + self._seconds_left)
 
 
 @asynccontextmanager
 async def turn(slots: asyncio.Semaphore) -> AsyncIterator[None]:
     """Holds a slot. Others' slowness must not cost this caller its reward."""
-    timeout = _running.get()
-    if timeout and timeout.when() and not timeout.expired():
-        left = _seconds_left(timeout)
-        timeout.reschedule(None)
-        try:
-            await slots.acquire()
-        finally:
-            timeout.reschedule(asyncio.get_running_loop().time() + left)
-    else:
+    with allowance.paused() if (allowance := _running.get()) else nullcontext():
         await slots.acquire()
     try:
         yield
@@ -57,7 +73,3 @@ async def finishes(work: asyncio.Future[Any], seconds: float) -> bool:
             await asyncio.wait([work], timeout=min(seconds, 1))
             seconds -= 1
     return work.done()
-
-
-def _seconds_left(timeout: asyncio.Timeout) -> float:
-    return (timeout.when() or 0) - asyncio.get_running_loop().time()

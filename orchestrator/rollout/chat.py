@@ -1,13 +1,20 @@
 """Messages to tokens and back. Training, evaluation and preflight all go through here."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.grading.thinking import OPEN
 from orchestrator.records import Message
+from orchestrator.rollout.tool_formats import HERMES, ToolFormat
+from orchestrator.rollout.tool_support import ToolSupport, probe, without_tools
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+MAX_TOKEN_CHARACTERS = 64
+"""Spares encoding all of a flood that is to be cut."""
 
 
 class Chat:
@@ -24,8 +31,22 @@ class Chat:
         self.ending = own_eos or sorted(self.eos_ids)[:1]
         """What ends a reply where the template doesn't say."""
 
+    @cached_property
+    def tool_support(self) -> ToolSupport:
+        return probe(self.render_as_given, [self.decode([token]) for token in self.eos_ids])
+
+    @property
+    def tool_format(self) -> ToolFormat:
+        return self.tool_support.own_format or HERMES
+
     def render(self, messages: list[Message], tools: list[Any], is_open: bool = True) -> str:
         """If open, the text that the model's next reply continues."""
+        has_tools = tools or any(message.get("tool_calls") for message in messages)
+        if has_tools and not self.tool_support.own_format:
+            messages, tools = without_tools(messages, tools, self.tool_support.takes_system), []
+        return self.render_as_given(messages, tools, is_open)
+
+    def render_as_given(self, messages: list[Message], tools: list[Any], is_open: bool) -> str:
         if not self.tokenizer.chat_template:
             return "\n\n".join(message["content"] for message in messages)
         return str(
@@ -52,10 +73,22 @@ class Chat:
         """Special tokens stay, since some models mark thinking and tool calls with them."""
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def shorten(self, message: Message, max_tokens: int | None) -> Message:
-        if max_tokens is None or len(ids := self.encode(message["content"])) <= max_tokens:
-            return message
-        return message | {"content": self.decode(ids[:max_tokens])}
+    def observed(self, message: Message, max_tokens: int | None) -> Message:
+        """Cut to the limit, and with no special token: its text must not end a message."""
+        content = message["content"]
+        if max_tokens is not None:
+            content = content[: MAX_TOKEN_CHARACTERS * max_tokens]
+        content = self._special_tokens.sub("\\g<0>\N{ZERO WIDTH SPACE}", content)
+        if max_tokens is not None and len(ids := self.encode(content)) > max_tokens:
+            content = self.decode(ids[:max_tokens])
+        return message | {"content": content}
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        """Matches the first character of any."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        texts = [each.content for each in added if each.special and len(each.content) > 1]
+        return re.compile(f"(?={'|'.join(map(re.escape, texts)) or '(?!)'}).", re.DOTALL)
 
     def reply_text(self, ids: Sequence[int], prompt: str, stop: Sequence[str]) -> str:
         text = self.decode(ids[:-1] if ids[-1] in self.eos_ids else ids)

@@ -28,7 +28,7 @@ def encode_demonstration(chat: Chat, row: Task) -> Demonstration:
     tools = row.row["tools"] if isinstance(row.row.get("tools"), list) else []
     try:
         for index in (index for index, message in enumerate(messages) if is_learned(message)):
-            prompt = chat.render(messages[:index], tools)
+            prompt = _render(chat, messages[:index], tools, is_open=True)
             ids = _reply_ids(chat, prompt, messages[: index + 1], tools)
             if not (context := tape.context_for(prompt)) or not ids:
                 raise ValueError("a prompt or a reply comes out empty")
@@ -39,15 +39,18 @@ def encode_demonstration(chat: Chat, row: Task) -> Demonstration:
     return Demonstration(tape.segments)
 
 
+def _render(chat: Chat, messages: list[Message], tools: list[Any], is_open: bool) -> str:
+    """Nothing is parsed here, so any format of the template's own will do."""
+    has_tools = tools or any(message.get("tool_calls") for message in messages)
+    is_own = has_tools and chat.tool_support.writes_calls
+    return (chat.render_as_given if is_own else chat.render)(messages, tools, is_open)
+
+
 def _reply_ids(chat: Chat, prompt: str, messages: list[Message], tools: list[Any]) -> list[int]:
-    closed = chat.render(messages, tools, is_open=False)
+    closed = _render(chat, messages, tools, is_open=False)
     content = messages[-1].get("content") or ""
-    if messages[-1].get("tool_calls"):
-        plain = [*messages[:-1], {"role": "assistant", "content": content}]
-        if closed == chat.render(plain, tools, is_open=False):
-            raise ValueError("it leaves out `tool_calls`; write the call in `content`")
     if not chat.tokenizer.chat_template:
-        return _continuation(chat, prompt, content) + chat.ending
+        return _continuation(chat, prompt, closed[len(prompt) :].removeprefix("\n\n")) + chat.ending
     if not closed.startswith(prompt):  # as where only a live reply opens with its thinking
         if messages[-1].get("tool_calls"):
             raise ValueError("it writes a past tool call otherwise than it asks for one")

@@ -1,26 +1,22 @@
 """The episode loop. A single turn is its shortest case."""
 
-import asyncio
-import logging
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from orchestrator.environments.protocol import Environment, Session
 from orchestrator.errors import RunError, describe
-from orchestrator.inference.protocol import Sample, SamplingParams
+from orchestrator.inference.protocol import SamplingParams
+from orchestrator.plain_data import plain
 from orchestrator.processes.clock import Allowance
 from orchestrator.records import Grade, Message, Rollout, StopReason, Task, Turn
-from orchestrator.rollout.chat import Chat
-from orchestrator.rollout.tape import Tape
+from orchestrator.rollout.policy import ChatRequest, NoRoomError, OnText, Policy, Reply, ReplyError
+from orchestrator.rollout.waves import Waves
 from orchestrator.seeding import derive_seed
 
-log = logging.getLogger(__name__)
-
-CLOSE_DEADLINE_S = 10.0
-
-Sampler = Callable[[Sequence[int], SamplingParams], Awaitable[Sample]]
+SaveState = Callable[[bytes, str, str | None], str]
+"""Takes the state, what it is a state of, and the id of the state before. Gives its id."""
 Result = TypeVar("Result")
 
 
@@ -31,6 +27,7 @@ class Rules:
     max_total_tokens: int
     timeout_s: float
     max_observation_tokens: int | None = None
+    save_state: SaveState | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,106 +45,127 @@ class Assignment:
 class SessionError(Exception):
     """Costs one rollout its reward. An engine's failure, by contrast, ends the run."""
 
-    def __init__(self, stop_reason: StopReason, cause: str) -> None:
-        super().__init__(cause)
-        self.stop_reason = stop_reason
+    def __init__(self, operation: str, cause: str, stop_reason: StopReason = "error") -> None:
+        super().__init__(f"{operation}: {cause}")
+        self.operation, self.stop_reason = operation, stop_reason
 
 
 class Episode:
-    def __init__(self, assignment: Assignment, chat: Chat, rules: Rules) -> None:
-        self._assignment = assignment
-        self._chat = chat
-        self._rules = rules
-        self._tape = Tape(chat)
-        self._messages: list[Message] = []
-        self._turns: list[Turn] = []
-        self._allowance = Allowance(rules.timeout_s)
+    """What has been said and sampled so far, whoever drives the loop."""
 
-    async def play(self, sampler: Sampler, done_sampling: Callable[[], None]) -> Rollout:
-        assignment = self._assignment
-        session = assignment.environment.open(
-            assignment.task, assignment.group_seed, assignment.seed
-        )
-        try:
-            try:
-                stop_reason = await self._take_turns(session, sampler)
-            finally:
-                done_sampling()
-            grade = await self._final_grade(session)
-        except SessionError as error:
-            stop_reason, grade = error.stop_reason, Grade.error(str(error))
-        finally:
-            await _close(session)
-        return Rollout(
-            task_id=assignment.task.id,
-            environment=assignment.environment.name,
-            sample=assignment.sample,
-            seed=assignment.seed,
-            messages=self._messages,
-            segments=self._tape.segments,
-            turns=self._turns,
-            grade=grade,
-            stop_reason=stop_reason,
-            weights_version=min((turn.weights_version for turn in self._turns), default=0),
+    def __init__(
+        self, assignment: Assignment, policy: Policy, rules: Rules, waves: Waves, position: int
+    ) -> None:
+        self.assignment, self.rules, self.seed = assignment, rules, assignment.seed
+        self.messages: list[Message] = []
+        self.context_start = 0
+        self.tools: list[dict[str, Any]] = []
+        self.turns: list[Turn] = []
+        self.allowance = Allowance(rules.timeout_s)
+        self.done_sampling = waves.leave
+        self._waves, self._position = waves, position
+        self._conversation = policy.converse(
+            rules.max_total_tokens, str(assignment.group_seed), has_turns=rules.max_turns > 1
         )
 
-    async def _take_turns(self, session: Session, sampler: Sampler) -> StopReason:
-        opening = await self._await("prepare", session.prepare())
-        self._messages += opening.messages
-        for number in range(self._rules.max_turns):
-            prompt = self._chat.render(self._messages, opening.tools)
-            context = self._tape.context_for(prompt)
-            room = self._rules.max_total_tokens - len(context)
-            if room <= 0:
-                return "length"
-            params = replace(
-                self._rules.sampling,
-                max_new_tokens=min(room, self._rules.sampling.max_new_tokens),
-                seed=derive_seed(self._assignment.seed, number),
-            )
-            sample = await sampler(context, params)
-            self._tape.record(prompt, context, sample)
+    @property
+    def context(self) -> list[Message]:
+        return self.messages[self.context_start :]
 
-            text = self._chat.reply_text(sample.token_ids, prompt, params.stop)
-            turn = Turn(text, len(sample.token_ids), sample.finish_reason, sample.weights_version)
-            self._turns.append(turn)
-            self._messages.append({"role": "assistant", "content": text})
+    def observed(self, message: Message) -> Message:
+        return self._conversation.observed(message, self.rules.max_observation_tokens)
 
-            outcome = await self._await("advance", session.advance(turn))
-            if not math.isfinite(outcome.reward):
-                raise SessionError("error", f"advance: the reward is {outcome.reward}")
-            turn.reward = outcome.reward
-            limit = self._rules.max_observation_tokens
-            self._messages += [self._chat.shorten(each, limit) for each in outcome.observations]
-            if outcome.done:
-                return "length" if sample.finish_reason == "length" else "done"
-        return "max_turns"
+    async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
+        sampling = replace(request.sampling, seed=derive_seed(self.seed, len(self.turns)))
+        async with self._waves.turn(self._position):
+            return await self._conversation.reply(replace(request, sampling=sampling), on_text)
 
-    async def _final_grade(self, session: Session) -> Grade:
-        if not self._turns:
-            return Grade.error("the prompt leaves no room for a reply")
-        grade = (await self._await("grade", session.grade(self._messages))).if_finite()
-        turn_rewards = sum(turn.reward for turn in self._turns)
-        return grade.plus("turns", turn_rewards) if turn_rewards else grade
+    def add(self, reply: Reply) -> Turn:
+        reply.turn.context_start = self.context_start
+        self.turns.append(reply.turn)
+        self.messages.append(reply.message)
+        return reply.turn
 
-    async def _await(self, operation: str, call: Awaitable[Result]) -> Result:
+    async def wait_for(self, operation: str, call: Awaitable[Result]) -> Result:
         """Only the session's time is on the clock: sampling takes as long as the batch does."""
         try:
-            async with self._allowance.running():
+            async with self.allowance.running():
                 return await call
         except RunError:
             raise
         except Exception as error:
-            if self._allowance.has_run_out:
-                cause = f"{operation}: over rollout.timeout_s ({self._rules.timeout_s:g})"
-                raise SessionError("timeout", cause) from None
-            raise SessionError("error", f"{operation}: {describe(error)}") from error
+            if self.allowance.has_run_out:
+                cause = f"over rollout.timeout_s ({self.rules.timeout_s:g})"
+                raise SessionError(operation, cause, "timeout") from None
+            raise SessionError(operation, describe(error)) from error
+
+    async def record(self, playing: Awaitable[tuple[StopReason, Grade]]) -> Rollout:
+        failed_operation = None
+        try:
+            stop_reason, grade = await playing
+        except SessionError as error:
+            stop_reason, failed_operation = error.stop_reason, error.operation
+            grade = Grade.error(str(error))
+        return Rollout(
+            task_id=self.assignment.task.id,
+            environment=self.assignment.environment.name,
+            sample=self.assignment.sample,
+            seed=self.seed,
+            messages=self.messages,
+            segments=self._conversation.segments,
+            turns=self.turns,
+            grade=grade,
+            stop_reason=stop_reason,
+            weights_version=min((turn.weights_version for turn in self.turns), default=0),
+            tools=self.tools,
+            failed_operation=failed_operation,
+        )
 
 
-async def _close(session: Session) -> None:
+async def play_session(episode: Episode, session: Session) -> tuple[StopReason, Grade]:
     try:
-        await asyncio.wait_for(session.close(), CLOSE_DEADLINE_S)
-    except TimeoutError:
-        log.warning("a session did not close within %g s", CLOSE_DEADLINE_S)
-    except Exception as error:
-        log.warning("a session failed to close: %s", describe(error))
+        stop_reason = await _take_turns(episode, session)
+    finally:
+        episode.done_sampling()
+    if not episode.turns:
+        return stop_reason, Grade.error("the prompt leaves no room for a reply")
+    grade = (await episode.wait_for("grade", session.grade(episode.messages))).if_finite()
+    earned = sum(turn.reward for turn in episode.turns)
+    return stop_reason, grade.plus("turns", earned) if earned else grade
+
+
+async def _take_turns(episode: Episode, session: Session) -> StopReason:
+    opening = await episode.wait_for("prepare", session.prepare())
+    episode.messages += opening.messages
+    episode.tools = opening.tools
+    for _ in range(episode.rules.max_turns):
+        request = ChatRequest(episode.context, episode.rules.sampling, episode.tools)
+        try:
+            turn = episode.add(await episode.reply(request))
+        except NoRoomError:
+            return "length"
+        except ReplyError as error:
+            raise SessionError("model", str(error)) from error
+        is_done = await episode.wait_for("advance", _advance(episode, session, turn))
+        await _save_state(episode, session, turn)
+        if is_done:
+            return "length" if turn.finish_reason == "length" else "done"
+    return "max_turns"
+
+
+async def _advance(episode: Episode, session: Session, turn: Turn) -> bool:
+    outcome = await session.advance(turn)
+    if not math.isfinite(outcome.reward):
+        raise ValueError(f"the reward is {outcome.reward}")
+    turn.reward, turn.info = float(outcome.reward), plain(outcome.info)
+    if outcome.resets:
+        episode.context_start = len(episode.messages)
+    episode.messages += [episode.observed(plain(each)) for each in outcome.observations]
+    return outcome.done
+
+
+async def _save_state(episode: Episode, session: Session, turn: Turn) -> None:
+    save, name = episode.rules.save_state, episode.assignment.environment.name
+    if save and (state := await episode.wait_for("snapshot", session.snapshot())) is not None:
+        before = episode.turns[-2].snapshot if len(episode.turns) > 1 else None
+        turn.snapshot = save(state, f"{name}/{episode.assignment.task.id}", before)

@@ -1,16 +1,18 @@
-"""Plays groups of episodes on an engine, for training and for evaluation."""
+"""Plays groups of episodes on a policy, for training and for evaluation."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import TypeVar
 
-from orchestrator.environments.protocol import Environment
-from orchestrator.inference.protocol import Engine, Sample, SamplingParams
+from orchestrator.environments.protocol import Environment, Harness
+from orchestrator.processes.cleanup import clean_up
 from orchestrator.processes.tasks import map_concurrently, task_group
 from orchestrator.records import Group, Rollout, Task
-from orchestrator.rollout.chat import Chat
-from orchestrator.rollout.episode import Assignment, Episode, Rules
+from orchestrator.rollout.episode import Assignment, Episode, Rules, play_session
+from orchestrator.rollout.harnessed import HarnessedEpisode, Recorder
+from orchestrator.rollout.policy import Policy
 from orchestrator.rollout.waves import Waves
 
 Item = TypeVar("Item")
@@ -25,13 +27,15 @@ class Draw:
     seed: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Player:
-    engine: Engine
-    chat: Chat
+    policy: Policy
     concurrency: int
     deterministic: bool = True
     on_rollout: Callable[[], None] = lambda: None
+    recorder: Recorder | None = None
+    _places: dict[str, asyncio.Semaphore] = field(default_factory=dict)
+    """For the environments that have a capacity."""
 
     async def play(self, draws: Sequence[Draw], group_size: int, rules: Rules) -> list[Group]:
         assignments = [
@@ -39,16 +43,19 @@ class Player:
             for draw in draws
             for sample in range(group_size)
         ]
+        capacities = {d.environment.name: d.environment.capacity or 0 for d in draws}
+        self._places = {name: asyncio.Semaphore(n) for name, n in capacities.items() if n}
         if self.deterministic:
+            # A wave waits for all its episodes, so all must be open at once.
+            width = min([self.concurrency, *filter(None, capacities.values())])
             # Whole groups where they fit, so that each prompt is prefilled once.
-            width = self.concurrency // group_size * group_size or self.concurrency
+            width = width // group_size * group_size or width
             rollouts = await self._play_in_waves(_chunks(assignments, width), rules)
         else:
-            width = min(self.concurrency, len(assignments))
             rollouts = await map_concurrently(
                 lambda assignment: self._play_one(assignment, rules, Waves(1), position=0),
                 assignments,
-                width,
+                min(self.concurrency, len(assignments)),
             )
         return [Group(members) for members in _chunks(rollouts, group_size)]
 
@@ -62,19 +69,33 @@ class Player:
                 if len(started) > 1:
                     await asyncio.wait(started[-2])
                 waves = Waves(len(cohort))
+                waves.is_broken = not self.deterministic
                 episodes = (self._play_one(each, rules, waves, n) for n, each in enumerate(cohort))
                 started.append([group.create_task(episode) for episode in episodes])
                 await waves.ended.wait()
+                self.deterministic = not waves.is_broken  # or every batch would wait in vain
         return [task.result() for tasks in started for task in tasks]
 
     async def _play_one(
         self, assignment: Assignment, rules: Rules, waves: Waves, position: int
     ) -> Rollout:
-        async def sample(prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
-            await waves.join(position)
-            return await self.engine.sample(prompt_ids, params, str(assignment.group_seed))
-
-        rollout = await Episode(assignment, self.chat, rules).play(sample, waves.leave)
+        episode = Episode(assignment, self.policy, rules, waves, position)
+        async with self._places.get(assignment.environment.name) or nullcontext():
+            session = assignment.environment.open(
+                assignment.task, assignment.group_seed, episode.seed
+            )
+            try:
+                if isinstance(session, Harness):
+                    assert self.recorder
+                    waves.has_harness = True
+                    playing = HarnessedEpisode(episode).play(
+                        session, self.recorder, self.policy.name
+                    )
+                else:
+                    playing = play_session(episode, session)
+                rollout = await episode.record(playing)
+            finally:
+                await clean_up(session.close(), "a session")
         self.on_rollout()
         return rollout
 

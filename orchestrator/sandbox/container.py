@@ -18,12 +18,12 @@ from typing import Any
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
+from orchestrator.processes.cleanup import clean_up
 from orchestrator.processes.clock import finishes
 from orchestrator.processes.descendants import spare
 from orchestrator.sandbox import container_init
 from orchestrator.sandbox.container_init import KILL, LENGTH_BYTES, RUN, frame
 from orchestrator.sandbox.environment import command_environment
-from orchestrator.sandbox.pool import clean_up
 from orchestrator.sandbox.protocol import MAX_OUTPUT_BYTES, PYTHON, Execution, Sandbox, SandboxError
 
 RUNTIMES = ("podman", "docker")
@@ -88,7 +88,7 @@ class ContainerBackend:
         try:
             await sandbox.await_start()
         except BaseException:
-            await clean_up(sandbox.close())
+            await clean_up(sandbox.close(), "a sandbox")
             raise
         return sandbox
 
@@ -172,12 +172,12 @@ class ContainerSandbox(Sandbox):
             is_answered = await finishes(reply, timeout_s + GRACE_S)
         except asyncio.CancelledError:
             self._send(KILL)
-            await clean_up(self._discard(reply))
+            await clean_up(self._discard(reply), "a sandbox")
             raise
         self._check_open()
         if is_answered:
             return reply.result()
-        await clean_up(self.close())
+        await clean_up(self.close(), "a sandbox")
         if not self._has_begun:
             raise SandboxError("exec", "the container does not answer")
         self._wreck = Execution(KILLED, exceeded="time")  # it starved the first process

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property
 from pathlib import Path
 
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.errors import InputError, describe
+from orchestrator.errors import InputError
 from orchestrator.heartbeat import expected
+from orchestrator.processes.cleanup import clean_up
 from orchestrator.processes.clock import turn
 from orchestrator.sandbox.protocol import Backend, Sandbox, SandboxError
 
@@ -18,7 +19,6 @@ log = logging.getLogger(__name__)
 
 START_DEADLINE_S = 600.0
 OPEN_DEADLINE_S = 120.0
-CLEANUP_DEADLINE_S = 30.0
 REMOTE_CONCURRENCY = 24
 
 
@@ -54,12 +54,12 @@ class Sandboxes:
             try:
                 yield await asyncio.shield(opening)
             finally:
-                await clean_up(_close_once_open(opening))
+                await clean_up(_close_once_open(opening), "a sandbox")
 
     async def close(self) -> None:
         if self._starting:
             self._starting.cancel()
-            await clean_up(self._close_backend(self._starting))
+            await clean_up(self._close_backend(self._starting), "a sandbox")
 
     async def _start(self) -> None:
         try:
@@ -92,25 +92,6 @@ async def _close_once_open(opening: asyncio.Task[Sandbox]) -> None:
     except Exception:
         return  # the caller was told
     await sandbox.close()
-
-
-async def clean_up(work: Awaitable[None]) -> None:
-    """Runs to its end or its deadline, however often the caller is cancelled meanwhile.
-    A failure is logged, since it must not change a reward."""
-    loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
-    deadline, cancellation = loop.time() + CLEANUP_DEADLINE_S, None
-    while not task.done() and (left := deadline - loop.time()) > 0:
-        try:
-            with expected(left):
-                await asyncio.wait([task], timeout=left)
-        except asyncio.CancelledError as error:
-            cancellation = error
-    if task.cancel():
-        log.warning("a sandbox was not cleaned up within %g s", CLEANUP_DEADLINE_S)
-    elif not task.cancelled() and (failure := task.exception()):
-        log.warning("a sandbox was not cleaned up: %s", describe(failure))
-    if cancellation:
-        raise cancellation
 
 
 def cores() -> int:

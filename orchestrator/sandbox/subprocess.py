@@ -12,11 +12,11 @@ from subprocess import PIPE, Popen
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
+from orchestrator.processes.cleanup import clean_up
 from orchestrator.processes.clock import finishes
 from orchestrator.processes.descendants import spare
 from orchestrator.sandbox import janitor
 from orchestrator.sandbox.environment import command_environment
-from orchestrator.sandbox.pool import clean_up
 from orchestrator.sandbox.protocol import PYTHON, Execution, Sandbox, SandboxError
 from orchestrator.sandbox.supervision import supervise
 
@@ -129,7 +129,7 @@ class SubprocessSandbox(Sandbox):
                 # Not an error, by which code could escape its zero.
                 return Execution(KILLED, stderr=b"it could not be killed", exceeded="time")
         except asyncio.CancelledError:
-            await clean_up(self._stop())
+            await clean_up(self._stop(), "a sandbox")
             raise
         self._check_open()
         return result.result()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.data import HubData
-from orchestrator.config.environment import DatasetConfig
+from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.graders import PythonGraderConfig, ScriptGraderConfig
 from orchestrator.config.run import Config, GradingConfig
 from orchestrator.store import files
@@ -97,7 +97,7 @@ def restored_inputs(folder: RunFolder, moves: dict[str, str]) -> dict[str, str]:
 
 def _data_sources(config: GradingConfig) -> Iterator[str | HubData | None]:
     for environment in config.environment:
-        if isinstance(environment, DatasetConfig):
+        if isinstance(environment, RowsConfig):
             yield from (environment.train, environment.eval)
     yield from (each.data for each in config.evaluation.sets)
     for _, stage in config.sft_stages:
@@ -105,8 +105,12 @@ def _data_sources(config: GradingConfig) -> Iterator[str | HubData | None]:
 
 
 def _code_files(config: GradingConfig) -> Iterator[str]:
-    """The user's code that decides rewards and losses."""
+    """The user's code that decides episodes, rewards and losses, with the files that it reads."""
     import_paths = [config.algorithm.advantage, config.algorithm.loss]
+    for environment in config.environment:
+        import_paths += environment.import_paths.values()
+        yield from environment.files.values()
+    import_paths += [path for each in config.evaluation.sets for path in each.tools or ()]
     for grader in (grader for _, graders in config.grader_lists() for grader in graders):
         if isinstance(grader, PythonGraderConfig):
             import_paths.append(grader.function)

@@ -33,7 +33,7 @@ def bare_loop(path):
 
 
 def load_tasks(path):
-    from orchestrator.config.environment import DatasetConfig
+    from orchestrator.config.environments.prompted import DatasetConfig
     from orchestrator.environments.building import build_environment
 
     config = DatasetConfig(

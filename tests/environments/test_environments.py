@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 
-from orchestrator.config.environment import ArithmeticConfig, DatasetConfig
+from orchestrator.config.environments.prompted import ArithmeticConfig, DatasetConfig
 from orchestrator.environments.stream import task_stream
 from orchestrator.errors import InputError
 from orchestrator.records import Turn

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from orchestrator.config.environment import DatasetConfig, SynthTaskAppConfig
+from orchestrator.config.environments.prompted import DatasetConfig
+from orchestrator.config.environments.synth import SynthTaskAppConfig
 from orchestrator.config.run import Config, GradingConfig
 from orchestrator.errors import InputError
 from orchestrator.jobs.grade import grade_rows

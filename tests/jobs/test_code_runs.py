@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator.config.environment import CodingConfig
+from orchestrator.config.environments.prompted import CodingConfig
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.environments.building import build_environment
 from orchestrator.inference.protocol import Sample, SamplingParams

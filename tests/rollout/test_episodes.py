@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from orchestrator.environments.protocol import Opening, Outcome
+from orchestrator.environments.protocol import Environment, Opening, Outcome, Session
 from orchestrator.errors import RunError
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.protocol import Sample, SamplingParams
@@ -13,6 +13,7 @@ from orchestrator.records import Grade, Task
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.episode import Rules
 from orchestrator.rollout.player import Draw, Player
+from orchestrator.rollout.token_policy import TokenPolicy
 from tests import tiny
 
 A, B, AB = (tiny.VOCABULARY.index(token) for token in ("a", "b", "ab"))
@@ -20,7 +21,7 @@ FORGETFUL = tiny.TEMPLATE.replace("m.content", "m.content if m.role != 'assistan
 HELLO = [{"role": "user", "content": "hi"}]
 
 
-class Conversation:
+class Conversation(Environment):
     """An environment that is its own session: it answers each turn and pays a little for it."""
 
     name = "conversation"
@@ -34,7 +35,7 @@ class Conversation:
         return ConversationSession(self)
 
 
-class ConversationSession:
+class ConversationSession(Session):
     def __init__(self, environment):
         self.environment, self.turn = environment, 0
 
@@ -62,7 +63,7 @@ class ConversationSession:
 
 
 class Scripted:
-    async def sample(self, prompt_ids, params, affinity=""):
+    async def sample(self, prompt_ids, params, *_):
         return Sample([A, B, tiny.EOS], [-1.0, -2.0, -3.0], "stop", weights_version=4)
 
 
@@ -70,7 +71,9 @@ def play(environment, engine=None, template=tiny.TEMPLATE, player=None, size=1, 
     rules = {"max_turns": 5, "max_total_tokens": 200, "timeout_s": 60} | changes
     rules = Rules(SamplingParams(6, 0.8, stop_token_ids=frozenset({tiny.EOS})), **rules)
     chat = Chat(tiny.tokenizer(template), {})
-    player = Player(engine or Scripted(), chat, **({"concurrency": 64} | (player or {})))
+    player = Player(
+        TokenPolicy(engine or Scripted(), chat), **({"concurrency": 64} | (player or {}))
+    )
     draws = [Draw(environment, Task(f"t{n}", {}), seed=n) for n in range(size)]
     return [r for group in asyncio.run(player.play(draws, size, rules)) for r in group.rollouts]
 
@@ -189,7 +192,7 @@ def test_a_cohort_is_graded_while_the_next_one_samples():
             samples.append(request)
             return await super().sample(*request)
 
-    class Environment(Conversation):
+    class Graded(Conversation):
         def open(self, *arguments):
             session = super().open(*arguments)
             session.grade = grade
@@ -201,14 +204,14 @@ def test_a_cohort_is_graded_while_the_next_one_samples():
         seen_by_graders.append(len(samples))
         return Grade(1.0)
 
-    play(Environment(turns=1), Counting(), player={"concurrency": 3}, size=3)
+    play(Graded(turns=1), Counting(), player={"concurrency": 3}, size=3)
     assert seen_by_graders[:3] == [6, 6, 6]
 
 
 def test_waiting_in_line_is_not_on_an_episodes_clock():
     slots = asyncio.Semaphore(1)
 
-    class Environment(Conversation):
+    class Graded(Conversation):
         def open(self, *arguments):
             session = super().open(*arguments)
             session.grade = grade
@@ -219,5 +222,5 @@ def test_waiting_in_line_is_not_on_an_episodes_clock():
             await asyncio.sleep(0.05)
         return Grade(1.0)
 
-    rollouts = play(Environment(turns=1), size=5, timeout_s=0.7)
+    rollouts = play(Graded(turns=1), size=5, timeout_s=0.7)
     assert [rollout.stop_reason for rollout in rollouts] == ["done"] * 25

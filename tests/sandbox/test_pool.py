@@ -155,7 +155,7 @@ def test_repeated_cancellation_skips_no_cleanup(fake, step, steps):
 
 
 def test_repeated_cancellation_does_not_extend_cleanup(fake, monkeypatch, caplog):
-    monkeypatch.setattr(pool_module, "CLEANUP_DEADLINE_S", 0.2)
+    monkeypatch.setattr("orchestrator.processes.cleanup.CLEANUP_DEADLINE_S", 0.2)
 
     async def scenario(pool):
         task = await fake.hold("close", use(pool))

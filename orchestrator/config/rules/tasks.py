@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from orchestrator.config.environment import DatasetConfig, SynthTaskAppConfig
+from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environments.synth import SynthTaskAppConfig
 from orchestrator.config.findings import Finding
 from orchestrator.config.graders import LengthGraderConfig
 from orchestrator.config.run import GradingConfig
@@ -33,7 +34,7 @@ def _names_differ(config: GradingConfig) -> Iterator[Finding]:
 def _one_source_of_tasks(config: GradingConfig) -> Iterator[Finding]:
     for number, environment in enumerate(config.environment):
         key = f"environment.{number}"
-        if isinstance(environment, DatasetConfig) and environment.eval and environment.held_out:
+        if isinstance(environment, RowsConfig) and environment.eval and environment.held_out:
             message = "has no effect where `eval` names the rows; remove one"
             yield Finding(f"{key}.held_out", message, related=(f"{key}.eval",))
         if isinstance(environment, SynthTaskAppConfig):

@@ -10,9 +10,9 @@ from types import CodeType
 from typing import cast
 
 from orchestrator.heartbeat import expected
+from orchestrator.processes.cleanup import clean_up
 from orchestrator.sandbox.local.channel import Output, memory_file, receive
 from orchestrator.sandbox.local.guest.settings import KILL, MAX_STRETCH, RUN
-from orchestrator.sandbox.pool import clean_up
 from orchestrator.sandbox.protocol import Execution, Limit, Program, Sandbox, SandboxError
 
 # The sandbox keeps the time itself. This is for one whose first process no longer answers.
@@ -76,7 +76,7 @@ class LocalSandbox(Sandbox):
         except asyncio.CancelledError:
             with suppress(OSError):
                 self._channel.send(KILL)
-            await clean_up(self._discard_reply())
+            await clean_up(self._discard_reply(), "a sandbox")
             raise
         if outcome := OUTCOME.fullmatch(reply):
             return int(outcome[1]), cast(Limit, outcome[2].decode()) or None

@@ -1,0 +1,39 @@
+from typing import Literal
+
+from pydantic import JsonValue
+
+from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.section import ImportPath
+
+TRAINING_SEEDS = 100_000
+HELD_OUT_SEEDS = 128
+
+
+class PythonEnvironmentConfig(RowsConfig):
+    """An environment of your own. Without `train` and `eval`, its tasks are seeds."""
+
+    kind: Literal["python"]
+    factory: ImportPath
+    """A class or function that makes one episode."""
+    options: dict[str, JsonValue] = {}
+    """Keywords for the factory, besides `task` and `seed`."""
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self.train or self.eval)
+
+    @property
+    def has_tasks(self) -> bool:
+        return True
+
+    @property
+    def has_training_tasks(self) -> bool:
+        return bool(self.train) or not self.has_rows
+
+    @property
+    def held_out_count(self) -> int | None:
+        return None if self.has_rows else self.held_out or HELD_OUT_SEEDS
+
+    @property
+    def import_paths(self) -> dict[str, str]:
+        return {"factory": self.factory}

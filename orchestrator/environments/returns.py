@@ -1,0 +1,51 @@
+"""Reads what the methods of a user's environment return."""
+
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
+
+from orchestrator.environments.protocol import Outcome
+from orchestrator.errors import InputError, did_you_mean
+from orchestrator.plain_data import as_text, plain
+from orchestrator.records import Grade, Message
+
+KEYS = ("observation", "reward", "done", "info", "reset")
+
+
+def as_messages(value: Any) -> list[Message]:
+    """Anything but messages is shown as the user's, in JSON unless it is text."""
+    if value is None or (isinstance(value, list) and not value):
+        return []
+    listed = value if isinstance(value, list) else [value]
+    if all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in listed):
+        return [plain(each) | {"content": as_text(each["content"])} for each in listed]
+    return [{"role": "user", "content": as_text(value)}]
+
+
+def as_outcome(value: Any) -> Outcome:
+    if isinstance(value, tuple) and len(value) in (3, 4):
+        value = dict(zip(KEYS, value, strict=False))
+    if not isinstance(value, Mapping):
+        raise InputError(f"returned {value!r:.80} instead of `observation, reward, done`")
+    if unknown := [str(key) for key in value if key not in KEYS]:
+        raise InputError(f"returned the key `{unknown[0]:.80}`{did_you_mean(unknown[0], KEYS)}")
+    done, info = plain(value.get("done", False)), value.get("info", {})
+    if not isinstance(done, bool):
+        raise InputError(f"returned {done!r:.80} as `done`, instead of True or False")
+    if not isinstance(info, Mapping):
+        raise InputError(f"returned {info!r:.80} as `info`, instead of a dict")
+    observations, reward = as_messages(value.get("observation")), _number(value.get("reward", 0))
+    return Outcome(observations, reward, done, bool(value.get("reset")), dict(info))
+
+
+def as_grade(value: Any) -> Grade:
+    """A dict names the parts of the reward."""
+    if not isinstance(value, Mapping):
+        return Grade(_number(value))
+    components = {as_text(name): _number(part) for name, part in value.items()}
+    return Grade(sum(components.values()), components=components)
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str) or not isinstance(value, SupportsFloat):
+        raise InputError(f"returned {value!r:.80} as a reward, instead of a number")
+    return float(value)

@@ -1,0 +1,52 @@
+"""Whatever users' code and servers hand over, as data that JSON holds and a tokenizer takes."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from typing import Any
+
+MAX_DEPTH = 32
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A number that is not finite becomes null, and an unknown object its `str`."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"the data is nested more than {MAX_DEPTH} deep, or holds itself")
+    match value:
+        case Enum():
+            return plain(value.value, depth + 1)
+        case None | bool():
+            return value
+        case int():
+            return int(value)
+        case float():
+            return float(value) if math.isfinite(value) else None
+        case str():
+            return value.encode(errors="replace").decode()  # a lone surrogate is no text
+        case bytes() | bytearray():
+            return value.decode(errors="replace")
+        case Mapping():
+            return {as_text(key, depth + 1): plain(each, depth + 1) for key, each in value.items()}
+        case list() | tuple():
+            return [plain(each, depth + 1) for each in value]
+        case set() | frozenset():
+            return sorted((plain(each, depth + 1) for each in value), key=repr)
+    return plain(_opened(value), depth + 1)
+
+
+def as_text(value: Any, depth: int = 0) -> str:
+    data = plain(value, depth)
+    return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+
+
+def _opened(value: Any) -> Any:
+    if isinstance(value, type):
+        return str(value)
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    for method in ("tolist", "model_dump"):  # of numpy and torch; of Pydantic
+        if callable(convert := getattr(value, method, None)):
+            return convert()
+    return str(value)

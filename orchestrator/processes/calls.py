@@ -1,0 +1,63 @@
+"""Calls a user's function, plain or async, without holding up the event loop."""
+
+import asyncio
+import inspect
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+Call = tuple[Callable[[], object], Future[object]]
+
+
+class Caller:
+    """Plain functions all run on one thread, since some objects work only where they were made.
+    It is a daemon, so a call that never returns can't keep the process alive."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Call | None] | None = None
+
+    async def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """An exception gets a note of where it was raised."""
+        call = partial(function, *arguments, **keywords)
+        try:
+            result = call() if inspect.iscoroutinefunction(call) else await self._in_thread(call)
+            return await result if inspect.isawaitable(result) else result
+        except SystemExit as stop:
+            raise RuntimeError(f"called exit({stop.code!r})") from None
+        except asyncio.CancelledError:
+            if (current := asyncio.current_task()) and current.cancelling():
+                raise
+            raise RuntimeError("raised CancelledError") from None
+        except Exception as error:
+            raised_at = traceback.extract_tb(error.__traceback__)[-1]
+            if raised_at.filename != __file__:
+                error.add_note(f"{raised_at.filename}:{raised_at.lineno}")
+            raise
+
+    def close(self) -> None:
+        calls, self._calls = self._calls, None
+        if calls:
+            calls.put(None)
+
+    async def _in_thread(self, call: Callable[[], object]) -> object:
+        if self._calls is None:
+            self._calls = SimpleQueue()
+            threading.Thread(target=_serve, args=[self._calls], daemon=True).start()
+        outcome: Future[object] = Future()
+        outcome.set_running_or_notify_cancel()
+        self._calls.put((call, outcome))
+        return await asyncio.wrap_future(outcome)
+
+
+def _serve(calls: SimpleQueue[Call | None]) -> None:
+    for call, outcome in iter(calls.get, None):
+        try:
+            outcome.set_result(call())
+        except StopIteration:  # asyncio can't carry this one
+            outcome.set_exception(RuntimeError("raised StopIteration"))
+        except BaseException as error:
+            outcome.set_exception(error)

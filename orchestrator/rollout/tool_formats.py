@@ -1,0 +1,162 @@
+"""How models write tool calls."""
+
+import json
+import math
+from dataclasses import replace
+from typing import Any, Protocol
+
+from orchestrator.grading.thinking import after_thinking
+from orchestrator.plain_data import plain
+from orchestrator.records import ToolCall
+
+
+class ToolFormat(Protocol):
+    name: str
+
+    def opening(self, tool: str | None) -> str:
+        """The start of a call, to any tool or to this one."""
+
+    def parse(self, answer: str) -> tuple[str, list[ToolCall]]:
+        """The calls, and the text that is left. A call that can't be read stays in the text."""
+
+    def before_calls(self, answer: str) -> str:
+        """As much of an unfinished reply as can't turn out to be a call."""
+
+
+class Hermes:
+    """Also Qwen's."""
+
+    name = "hermes"
+    OPEN, CLOSE = "<tool_call>", "</tool_call>"
+    SHAPE = '{"name": "TOOL", "arguments": {...}}'
+
+    def opening(self, tool: str | None) -> str:
+        return f"{self.OPEN}\n{_start(tool, 'arguments')}"
+
+    def write(self, name: str, arguments: Any) -> str:
+        body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+        return f"{self.OPEN}\n{body}\n{self.CLOSE}"
+
+    def parse(self, answer: str) -> tuple[str, list[ToolCall]]:
+        text, calls = "", []
+        while self.OPEN in answer:
+            before, _, body = answer.partition(self.OPEN)
+            # The JSON says where it ends, since an argument may hold either tag.
+            call, rest = _read_call(body.lstrip(), self.SHAPE)
+            rest = rest.lstrip()
+            if not call.fault and rest and not rest.startswith((self.CLOSE, self.OPEN)):
+                call = _malformed(f"{self.CLOSE} must follow the JSON", self.SHAPE)
+            calls.append(call)
+            text += before + self.OPEN * bool(call.fault)
+            answer = body if call.fault else rest.removeprefix(self.CLOSE)
+        return text + answer, calls
+
+    def before_calls(self, answer: str) -> str:
+        text = answer.partition(self.OPEN)[0]
+        begun = (n for n in range(len(self.OPEN), 0, -1) if text.endswith(self.OPEN[:n]))
+        return text[: len(text) - next(begun, 0)]
+
+
+class LlamaJson:
+    """A reply that calls tools is nothing else."""
+
+    name = "llama"
+    MARK = "<|python_tag|>"
+    SHAPE = '{"name": "TOOL", "parameters": {...}}'
+
+    def opening(self, tool: str | None) -> str:
+        return _start(tool, "parameters")
+
+    def parse(self, answer: str) -> tuple[str, list[ToolCall]]:
+        is_marked = answer.lstrip().startswith(self.MARK)
+        rest, calls = answer.lstrip().removeprefix(self.MARK).lstrip(), list[ToolCall]()
+        if not is_marked and not self._is_meant_as_call(rest):
+            return answer, []
+        while not calls or rest.startswith("{"):
+            call, after = _read_call(rest, self.SHAPE)
+            calls.append(call)
+            if call.fault:
+                return rest, calls
+            rest = after.lstrip("; \n\t\r")
+        return rest, calls
+
+    def before_calls(self, answer: str) -> str:
+        start = answer.lstrip()[: len(self.MARK)]
+        return "" if start.startswith("{") or self.MARK.startswith(start) else answer
+
+    def _is_meant_as_call(self, text: str) -> bool:
+        """An answer may be JSON too."""
+        keys = ('"parameters"', '"arguments"')
+        return text.startswith("{") and '"name"' in text and any(key in text for key in keys)
+
+
+HERMES, LLAMA = Hermes(), LlamaJson()
+
+
+def split_calls(form: ToolFormat, text: str, opening: str = "") -> tuple[str, list[ToolCall]]:
+    """A call within the thinking is none. `opening` is what the reply was made to start with."""
+    answer = after_thinking(text)
+    rest, calls = form.parse(answer)
+    if opening and calls and calls[0].fault and (closed := _closed(text, opening)):
+        rest, calls = form.parse(closed)
+        answer = text
+    if all(call.fault for call in calls):
+        return text, calls
+    return (text[: len(text) - len(answer)] + rest).rstrip(), calls
+
+
+def _closed(text: str, opening: str) -> str | None:
+    """A model that was handed the start of a call need only give whole arguments."""
+    try:
+        arguments, _ = _DECODER.raw_decode(text[len(opening) :].lstrip())
+    except (ValueError, RecursionError):
+        return None
+    return f"{opening} {json.dumps(arguments)}}}"
+
+
+def _start(tool: str | None, key: str) -> str:
+    """Without a last space, which would belong to the model's next token."""
+    return f'{{"name": {json.dumps(tool)}, "{key}":' if tool else '{"name":'
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.20} is not a finite number")
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=False)
+
+
+def _read_call(text: str, shape: str) -> tuple[ToolCall, str]:
+    """The call that the text starts with, and what follows it."""
+    try:
+        value, end = _DECODER.raw_decode(text)
+    except (ValueError, RecursionError) as error:
+        return _malformed(_not_json(error), shape), ""
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        return _malformed("it has no name", shape), ""
+    call = read_call(value["name"], value.get("arguments", value.get("parameters", {})))
+    return replace(call, fault=f"{call.fault}. Write {shape}") if call.fault else call, text[end:]
+
+
+def read_call(name: str, arguments: Any) -> ToolCall:
+    """The arguments may be JSON text."""
+    try:
+        if isinstance(arguments, str):
+            arguments = _DECODER.decode(arguments.strip() or "{}")
+        arguments = plain(arguments)
+    except (ValueError, RecursionError) as error:
+        return ToolCall(plain(name), fault=f"the call can't be read: {_not_json(error)}")
+    if not isinstance(arguments, dict):
+        return ToolCall(plain(name), fault="the call's arguments are not a JSON object")
+    return ToolCall(plain(name), arguments)
+
+
+def _not_json(error: Exception) -> str:
+    reason = "nested too deeply" if isinstance(error, RecursionError) else str(error)
+    return f"it is not valid JSON ({getattr(error, 'msg', reason):.80})"
+
+
+def _malformed(reason: str, shape: str) -> ToolCall:
+    return ToolCall("", fault=f"the call can't be read: {reason}. Write {shape}")
