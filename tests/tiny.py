@@ -146,3 +146,19 @@ def plain_logprobs(policy, prompt, response, temperature=1.0):
     ids = torch.tensor([[*prompt, *response]])
     logits = policy(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1].float()
     return (logits / temperature).log_softmax(-1)[range(len(response)), response]
+
+
+def assert_logprobs_reproduce(model_folder, rollouts, temperature=1.0):
+    """For saved rollouts that were sampled from the weights in that folder."""
+    policy = AutoModelForCausalLM.from_pretrained(model_folder).eval()
+    segments = [segment for rollout in rollouts for segment in rollout["segments"]]
+    assert segments
+    for segment in segments:
+        prompt, response = segment["prompt_token_ids"], segment["response_token_ids"]
+        with torch.no_grad():
+            fresh = plain_logprobs(policy, prompt, response, temperature)
+        sampled = torch.tensor(segment["loss_mask"]).bool()
+        assert (fresh - torch.tensor(segment["logprobs"]))[sampled].abs().max() < 1e-3
+    for rollout in rollouts:
+        trained = sum(sum(segment["loss_mask"]) for segment in rollout["segments"])
+        assert trained == sum(turn["token_count"] for turn in rollout["turns"])
