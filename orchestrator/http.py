@@ -27,6 +27,8 @@ from orchestrator.heartbeat import expected
 MAX_REPLY_BYTES = 32 * 2**20
 # Servers commonly hang up after 5 s, and a request that crosses the hang-up is lost.
 KEEP_ALIVE_S = 4.0
+# So many characters from the start of a key, or from within it, are taken to be part of it.
+KEY_PREFIX, KEY_PIECE = 6, 8
 
 Failure = Literal["unreachable", "timeout", "broken", "malformed", "too_large", "status"]
 
@@ -76,16 +78,26 @@ class HttpClient:
     """
 
     def __init__(
-        self, url: str, connections: int, key: str = "", max_reply_bytes: int = MAX_REPLY_BYTES
+        self,
+        url: str,
+        connections: int,
+        key: str = "",
+        max_reply_bytes: int = MAX_REPLY_BYTES,
+        key_header: str = "",
     ) -> None:
+        """The key is sent as a bearer token, and also in `key_header`."""
         self._parts = urlsplit(url)
         self._base = self._parts.path.rstrip("/")
         self.url = f"{self._parts.scheme}://{self._parts.netloc.rpartition('@')[2]}{self._base}"
         """Safe to show: a user name or a query may be a secret."""
-        self._size, self._key, self._max_reply_bytes = connections, key, max_reply_bytes
+        self._size, self._max_reply_bytes = connections, max_reply_bytes
+        starts = range(len(key) - KEY_PIECE + 1)
+        self._key_pieces = {key[:KEY_PREFIX], *(key[n : n + KEY_PIECE] for n in starts)} - {""}
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if key:
             self._headers["Authorization"] = f"Bearer {key}"
+        if key and key_header:
+            self._headers[key_header] = key
         self._pool: _Connections | None = None
 
     async def request(
@@ -118,8 +130,14 @@ class HttpClient:
                 tries, slept_s = tries + 1, slept_s + pause_s
 
     def redact(self, text: str) -> str:
-        """For a part of a reply that is to be shown."""
-        return text.replace(self._key, "[key]") if self._key else text
+        """For a part of a reply that is to be shown. Some servers quote a part of the key."""
+        found = (re.finditer(re.escape(piece), text) for piece in self._key_pieces if piece in text)
+        shown, hidden_to = [], 0
+        for start, end in sorted(match.span() for matches in found for match in matches):
+            if start >= hidden_to:
+                shown += [text[hidden_to:start], "[key]"]
+            hidden_to = max(hidden_to, end)
+        return "".join(shown) + text[hidden_to:]
 
     async def close(self) -> None:
         """A connection in use is closed when its request ends."""

@@ -1,0 +1,1 @@
+"""Environments that other people's packages and servers provide."""
