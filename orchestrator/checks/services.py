@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from orchestrator.config.environments.synth import SynthTaskAppConfig
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
 from orchestrator.http import HttpClient, HttpError, read_key
@@ -11,7 +10,7 @@ DEADLINE_S = 10.0
 
 
 async def service_faults(config: Config) -> list[str]:
-    """For engines and task apps. A grader or a sandbox asks its own server when it starts."""
+    """For engines. An environment, a grader or a sandbox asks its own server."""
     faults = [await _fault(*service) for service in _services(config)]
     return [fault for fault in faults if fault]
 
@@ -21,9 +20,6 @@ def _services(config: Config) -> Iterator[tuple[str, str, str | None]]:
     if topology.url:
         route = "/models" if topology.engine == "openai" else "/health"
         yield topology.url, route, topology.api_key_env
-    for environment in config.environment:
-        if isinstance(environment, SynthTaskAppConfig) and environment.url:
-            yield environment.url, "/health", environment.api_key_env
 
 
 async def _fault(url: str, route: str, api_key_env: str | None) -> str | None:

@@ -11,6 +11,7 @@ from orchestrator.checks.model import context_faults
 from orchestrator.checks.services import service_faults
 from orchestrator.config.data import HubData
 from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.rollout import EndpointConfig
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError
 from orchestrator.jobs.row_checks import RowChecks
@@ -61,6 +62,8 @@ def _refuse(faults: Iterable[str]) -> None:
 async def _check_settings(job: Job, workspace: Workspace) -> None:
     config, _ = workspace.config, workspace.device
     _refuse(await service_faults(config))
+    if config.rollout.endpoint != EndpointConfig():
+        await workspace.endpoint.start()
     too_long = context_faults(config, workspace.context_length, job.trains)
     _refuse(f"{each.key}: {each.message}" for each in too_long)
     if job.kind == "rl":

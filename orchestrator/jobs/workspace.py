@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -31,6 +32,9 @@ from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.seeding import derive_seed
 from orchestrator.store.inputs import input_files
 from orchestrator.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from orchestrator.rollout.endpoint.recording import RecordingEndpoint
 
 
 @dataclass
@@ -153,7 +157,17 @@ class Workspace:
         return model
 
     def engine(self, model: Model, weights_version: int) -> Engine:
-        return BuiltinEngine(model, self.chat.decode, weights_version)
+        max_batch = self.config.rollout.concurrency
+        return BuiltinEngine(model, self.chat.decode, weights_version, max_batch)
+
+    @cached_property
+    def endpoint(self) -> "RecordingEndpoint":
+        from orchestrator.rollout.endpoint.recording import RecordingEndpoint  # slow to import
+
+        settings, model = self.config.rollout.endpoint, self.config.model.base
+        return self.shared.get(
+            lambda: RecordingEndpoint(settings, model), "endpoint", settings.host, settings.port
+        )
 
     def player(self, engine: Engine) -> Player:
         rollout = self.config.rollout
@@ -162,4 +176,5 @@ class Workspace:
             rollout.concurrency,
             rollout.deterministic,
             on_rollout=self.progress.finish_rollout,
+            recorder=lambda answer: self.endpoint.record(answer),
         )

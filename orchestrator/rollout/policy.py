@@ -39,6 +39,11 @@ class Reply:
 class ReplyError(Exception):
     """This conversation gets no reply, though others may."""
 
+    def __init__(self, message: str, is_transient: bool = False) -> None:
+        super().__init__(message)
+        self.is_transient = is_transient
+        """Whether the same request might get one later."""
+
 
 class NoRoomError(ReplyError):
     """The conversation has reached its limit."""

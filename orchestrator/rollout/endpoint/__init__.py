@@ -1,0 +1,1 @@
+"""OpenAI's chat API over HTTP, for `rlrun serve` and for the harnesses of a run."""

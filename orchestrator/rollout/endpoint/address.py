@@ -1,0 +1,44 @@
+"""The socket that a server listens on."""
+
+import errno
+import ipaddress
+import os
+import socket
+
+from orchestrator.errors import InputError
+
+BACKLOG = 4096
+
+
+def listen(host: str, port: int, host_setting: str, port_setting: str) -> socket.socket:
+    """Clients may connect from now on. They wait until a server takes the socket."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except (socket.gaierror, UnicodeError):
+        raise InputError(f"{host_setting}: `{host}` is not a known host or address") from None
+    except OSError as error:
+        is_port = error.errno in (errno.EADDRINUSE, errno.EACCES)
+        fix = f"{port_setting} (0 takes a free one)" if is_port else host_setting
+        reason = os.strerror(error.errno or 0).lower()
+        raise InputError(
+            f"can't listen on {host}, port {port}: {reason}; choose another {fix}"
+        ) from None
+    # Connections inherit it. Without it, a reply's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    """As this machine reaches it."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,43 @@
+from typing import Any
+
+from orchestrator.errors import describe
+from orchestrator.rollout.policy import NoRoomError, ReplyError
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(f"{param}: {message}" if param else message)
+        self.status, self.code, self.param = status, code, param
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": fields}
+
+
+def invalid(param: str, message: str) -> ApiError:
+    return ApiError(400, message, "invalid_value", param)
+
+
+def unsupported(param: str, message: str = "is not supported; leave it out") -> ApiError:
+    return ApiError(400, message, "unsupported_parameter", param)
+
+
+def unknown_url() -> ApiError:
+    return ApiError(404, "nothing is served at this URL", "unknown_url")
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case NoRoomError():
+            return ApiError(400, str(error), "context_length_exceeded", "messages")
+        case ReplyError(is_transient=True):
+            return ApiError(502, str(error), "no_reply")
+        case ReplyError():
+            return ApiError(400, str(error), "no_reply")
+    return ApiError(500, describe(error))

@@ -1,0 +1,87 @@
+"""The endpoint inside a run: each rollout that a harness plays has a secret URL of its own."""
+
+import asyncio
+import logging
+import re
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Send
+
+from orchestrator.config.rollout import EndpointConfig
+from orchestrator.rollout.endpoint.address import listen, url_of
+from orchestrator.rollout.endpoint.api import ChatApi, OnChoiceText
+from orchestrator.rollout.endpoint.errors import unknown_url, unsupported
+from orchestrator.rollout.endpoint.requests import Asked
+from orchestrator.rollout.endpoint.server import Server
+from orchestrator.rollout.episode import SessionError
+from orchestrator.rollout.harnessed import Answer
+from orchestrator.rollout.policy import Reply
+
+log = logging.getLogger(__name__)
+
+_PATH = re.compile(r"/r/([^/]+)(/.*)")
+
+
+class RecordingEndpoint:
+    def __init__(self, config: EndpointConfig, model: str) -> None:
+        self._config, self._model = config, model
+        self._rollouts: dict[str, ChatApi] = {}
+        self._server: Server | None = None
+        self._starting = asyncio.Lock()
+        self._url = ""
+        self._passed_over: set[str] = set()
+
+    async def start(self) -> None:
+        """Raises `InputError` if it can't listen. It may be called again."""
+        async with self._starting:
+            if not self._server:
+                settings = "rollout.endpoint.host", "rollout.endpoint.port"
+                listener = listen(self._config.host, self._config.port, *settings)
+                self._url = (self._config.url or url_of(listener)).rstrip("/")
+                self._server = Server(listener, self._handle)
+                await self._server.start()
+
+    @asynccontextmanager
+    async def record(self, answer: Answer) -> AsyncIterator[str]:
+        """A `Recorder`."""
+        await self.start()
+        name = secrets.token_hex(16)
+        api = self._rollouts[name] = ChatApi(self._model, partial(self._complete, name, answer))
+        try:
+            yield f"{self._url}/r/{name}"
+        except SessionError:
+            if not api.refusal:
+                raise
+        finally:
+            del self._rollouts[name]
+            await api.close(unknown_url())
+        if api.refusal:  # which the harness may have scored as a wrong answer
+            raise SessionError("run", f"the harness's chat request was refused: {api.refusal}")
+
+    async def close(self) -> None:
+        if server := self._server:
+            self._server = None
+            await server.close()
+
+    async def _handle(self, request: Request, send: Send) -> Response | None:
+        found = _PATH.fullmatch(request.scope["path"])
+        if not found or not (api := self._rollouts.get(found[1])):
+            raise unknown_url()
+        return await api.handle(found[2], request, send)
+
+    async def _complete(
+        self, name: str, answer: Answer, asked: Asked, on_text: OnChoiceText | None
+    ) -> list[Reply]:
+        if asked.choices > 1:
+            refusal = unsupported("n", "a rollout has one reply a turn; raise rollout.group_size")
+            self._rollouts[name].refusal = refusal
+            raise refusal
+        for parameter in sorted(set(asked.unsupported) - self._passed_over):
+            self._passed_over.add(parameter)
+            log.warning("a harness asks for `%s`, but the run's own sampling applies", parameter)
+        return [await answer(asked.chat, partial(on_text, 0) if on_text else None)]
