@@ -1,6 +1,7 @@
 """Tiny models and tokenizers, built on the spot."""
 
 import asyncio
+import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
@@ -162,3 +163,21 @@ def assert_logprobs_reproduce(model_folder, rollouts, temperature=1.0):
     for rollout in rollouts:
         trained = sum(sum(segment["loss_mask"]) for segment in rollout["segments"])
         assert trained == sum(turn["token_count"] for turn in rollout["turns"])
+
+
+def agent_tokenizer(template=TEMPLATE, words=()):
+    """It knows every printable character, and each of `words` as one token."""
+    result = tokenizer(template)
+    result.add_tokens([*(c for c in string.printable if c not in VOCABULARY), *words])
+    return result
+
+
+def save_agent(folder, template=TEMPLATE, words=()):
+    """A model that often samples the `words`, such as whole tool calls, and ends its replies."""
+    own = agent_tokenizer(template, words)
+    policy = model("phi", vocab_size=len(own), max_position_embeddings=4096)
+    with torch.no_grad():
+        policy.lm_head.bias[[EOS, *own.convert_tokens_to_ids(list(words))]] = 4.0
+    policy.save_pretrained(folder)
+    own.save_pretrained(folder)
+    return folder

@@ -60,6 +60,12 @@ def idle_settings(view: Staged[Config], trains: bool) -> Iterator[Finding]:
             "environment",
         ),
         (
+            "rollout.max_turns",
+            config.max_turns == 1 and any(getattr(e, "tools", None) for e in config.environment),
+            "is 1, so the model would never see what a tool returns; raise it, or remove it",
+            "environment",
+        ),
+        (
             "rollout.max_observation_tokens",
             config.rollout.max_observation_tokens and config.max_turns == 1,
             "has no effect on episodes of one turn; remove it",

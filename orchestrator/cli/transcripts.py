@@ -1,6 +1,5 @@
 """Rollouts as text. What a model wrote is always behind a bar, so it can't pass for a header."""
 
-import json
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -9,6 +8,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from orchestrator.reporting.regrading import Tally
+from orchestrator.reporting.transcripts import text_of
 from orchestrator.reporting.wording import number
 from orchestrator.wording import counted
 
@@ -24,14 +24,17 @@ def rollout_lines(rollout: dict[str, Any], width: int) -> Iterator[str]:
         facts[0] += f" ({', '.join(f'{k} {v:.3f}' for k, v in grade['components'].items())})"
     if rollout["advantage"] is not None:
         facts.append(f"advantage {rollout['advantage']:+.3f}")
+    if len(rollout["turns"]) > 1:
+        facts.append(counted(len(rollout["turns"]), "turn"))
     facts += [counted(tokens, "token"), f"ended: {rollout['stop_reason']}"]
     yield _visible(f"== {_place(rollout)}")
     yield _visible(", ".join(facts))
-    for message in rollout["messages"]:
+    resets = {turn.get("context_start") for turn in rollout["turns"]} - {0}
+    for position, message in enumerate(rollout["messages"]):
+        if position in resets:
+            yield "-- a new conversation"
         yield _visible(f"{message['role']}:")
-        yield from _quoted(message.get("content") or "", width)
-        if calls := message.get("tool_calls"):
-            yield from _quoted(json.dumps(calls, ensure_ascii=False), width)
+        yield from _quoted(text_of(message), width)
     if grade["detail"]:  # which may quote the reply
         yield "grader:"
         yield from _quoted(grade["detail"], width)

@@ -29,7 +29,7 @@ GIVEN = ("task", "seed")
 
 
 class PythonEnvironment(Environment):
-    tasks_to_check = 1
+    tasks_to_check = 4
 
     def __init__(self, config: PythonEnvironmentConfig) -> None:
         self.name, self._config = config.label, config

@@ -25,7 +25,12 @@ def moved_splits(
         if early.stage.kind != "rl" or not folder.results.metrics(early.name):
             continue
         for old, new in zip(early.config.environment, late.config.environment, strict=False):
-            if isinstance(old, RowsConfig) and isinstance(new, RowsConfig) and not new.eval:
+            if (
+                isinstance(old, RowsConfig)
+                and isinstance(new, RowsConfig)
+                and new.train
+                and not new.eval
+            ):
                 is_larger = (new.held_out or math.inf) > (old.held_out or 0)
                 if is_larger or not _has_as_many_lines(
                     hashes.get(str(old.train)), new.train, folder

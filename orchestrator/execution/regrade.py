@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.environments.prompted import DatasetConfig, PromptedConfig
 from orchestrator.config.files import read_file
 from orchestrator.config.loading import load_as
@@ -75,15 +76,18 @@ class _Pairing:
         self.old = Config.model_validate(folder.settings())
         self._folder, self._new, self._moves, self._scratch = folder, new, moves, scratch
 
-    def terms(self, rollout: Line) -> Terms:
+    def terms(self, rollout: Line) -> Terms | None:
         view, label, is_training = rollout["stage"], rollout["environment"], not rollout["set"]
         if not is_training:
             named = name_sets(self.old).items()
             view = next((name for name, sets in named if rollout["set"] in sets.values()), "")
         old, new = _view(self.old, view), _view(self._new, view)
         tasks, grading = _environment(old, label), _environment(new, label)
+        if not isinstance(tasks, PromptedConfig):
+            return None
+        grading = require_prompted(grading)
         own_rows = self._own_rows(tasks, grading) if isinstance(tasks, DatasetConfig) else {}
-        environment = tasks.model_copy(update={"graders": grading.graders, **own_rows})
+        environment = tasks.model_copy(update={"graders": grading.graders, "tools": [], **own_rows})
         # A config of graders alone says nothing about the penalty.
         algorithm = (new if "algorithm" in new.model_fields_set else old).algorithm
         penalty = algorithm.overlong_penalty if is_training else None
@@ -120,7 +124,7 @@ def _view(config: GradingConfig, name: str) -> GradingConfig:
     return next((view for view in config.views if view.name == name), config.views[0]).config
 
 
-def _environment(config: GradingConfig, label: str) -> PromptedConfig:
+def _environment(config: GradingConfig, label: str) -> EnvironmentConfig:
     first = next(iter(config.environment), None)
     for each in config.evaluation.sets:
         if each.name == label:
@@ -131,4 +135,4 @@ def _environment(config: GradingConfig, label: str) -> PromptedConfig:
             f"the config has no environment or evaluation set named `{label}`, which these "
             f"rollouts are of{did_you_mean(label, by_label)}"
         )
-    return require_prompted(by_label[label])
+    return by_label[label]

@@ -2,10 +2,8 @@ import asyncio
 import copy
 import inspect
 import sys
-import threading
-import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
+from contextlib import closing
 from typing import Any, SupportsFloat
 
 from orchestrator.config.graders import GRADER_KEYWORDS, PythonGraderConfig
@@ -13,6 +11,7 @@ from orchestrator.errors import GraderError, InputError, did_you_mean
 from orchestrator.grading.protocol import Grader
 from orchestrator.heartbeat import expected
 from orchestrator.plugins import load_function
+from orchestrator.processes.calls import AbortedCallError, Caller
 from orchestrator.processes.clock import turn
 from orchestrator.records import Attempt, Grade, Task
 
@@ -24,11 +23,9 @@ class PythonGrader(Grader):
         self._function = load_function(config.function)
         self._keywords = _keywords_of(self._function, config.function)
         self._timeout_s = config.timeout_s
-        self._is_async = inspect.iscoroutinefunction(self._function)
+        is_async = inspect.iscoroutinefunction(self._function)
         # A plain function may not be safe to call from two threads.
-        self._slots = asyncio.Semaphore(
-            config.concurrency or (sys.maxsize if self._is_async else 1)
-        )
+        self._slots = asyncio.Semaphore(config.concurrency or (sys.maxsize if is_async else 1))
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         offered = {"completion": attempt.completion, "task": task.row, "messages": attempt.messages}
@@ -37,29 +34,17 @@ class PythonGrader(Grader):
         async with turn(self._slots):
             try:
                 async with asyncio.timeout(self._timeout_s) as deadline:
-                    with expected(self._timeout_s):
-                        reward = await self._call(arguments)
-            except SystemExit as stop:
-                raise GraderError(f"called exit({stop.code!r})") from None
-            except asyncio.CancelledError:
-                if (current := asyncio.current_task()) and current.cancelling():
-                    raise
-                raise GraderError("raised CancelledError") from None
-            except Exception as error:
+                    with expected(self._timeout_s), closing(Caller()) as caller:
+                        reward = await caller.call(self._function, **arguments)
+            except AbortedCallError as error:
+                raise GraderError(str(error)) from None
+            except Exception:
                 if deadline.expired():
                     raise GraderError(f"no result within timeout_s ({self._timeout_s:g})") from None
-                raised_at = traceback.extract_tb(error.__traceback__)[-1]
-                error.add_note(f"{raised_at.filename}:{raised_at.lineno}")
                 raise
         if isinstance(reward, str) or not isinstance(reward, SupportsFloat):
             raise GraderError(f"returned {reward!r:.80} instead of a number")
         return Grade(float(reward))
-
-    async def _call(self, arguments: dict[str, Any]) -> object:
-        if self._is_async:
-            return await self._function(**arguments)
-        result = await _in_daemon_thread(lambda: self._function(**arguments))
-        return await result if inspect.isawaitable(result) else result
 
 
 def _keywords_of(function: Callable[..., Any], import_path: str) -> list[str]:
@@ -77,20 +62,3 @@ def _keywords_of(function: Callable[..., Any], import_path: str) -> list[str]:
                 + did_you_mean(name, GRADER_KEYWORDS)
             )
     return keywords
-
-
-async def _in_daemon_thread(call: Callable[[], object]) -> object:
-    """Unlike `asyncio.to_thread`, a call that never returns can't keep the process alive."""
-    outcome: Future[object] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except StopIteration:  # asyncio can't carry this one
-            outcome.set_exception(RuntimeError("raised StopIteration"))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)

@@ -24,6 +24,7 @@ from orchestrator.training.algorithms.overlong import penalize_overlong
 
 Line = dict[str, Any]
 CHUNK = 1024
+PLAYED = "the environment grades its episodes as it plays them"
 ORIGIN = ("set", "stage", "step", "group", "sample", "environment", "task_id")
 
 
@@ -41,21 +42,29 @@ class Terms:
 
 async def regrade(
     rollouts: Iterator[Line],
-    terms_of: Callable[[Line], Terms],
+    terms_of: Callable[[Line], Terms | None],
     hidden: Sequence[Path],
     report: Callable[[Regraded], None],
 ) -> None:
     """Reports each rollout, in order. `hidden` is what sandboxes must not see."""
-    markers: dict[tuple[str | None, ...], _Marker] = {}
+    markers: dict[tuple[str | None, ...], _Marker | None] = {}
+
+    async def mark(saved: Line) -> Regraded:
+        beat()
+        marker, origin = markers[_source(saved)], {key: saved[key] for key in ORIGIN}
+        outcome = await marker.grade(saved) if marker else PLAYED
+        if isinstance(outcome, str):
+            return Regraded(**origin, old=Grade(**saved["grade"]), new=None, skipped=outcome)
+        return Regraded(**origin, old=Grade(**saved["grade"]), new=outcome)
+
     async with Shared() as shared:
         while chunk := list(islice(rollouts, CHUNK)):
             for saved in chunk:
                 if (source := _source(saved)) not in markers:
-                    markers[source] = await _marker(terms_of(saved), shared, hidden)
-            width = min(each.terms.graded_under.rollout.concurrency for each in markers.values())
-            for result in await map_concurrently(
-                lambda s: markers[_source(s)].mark(s), chunk, width
-            ):
+                    terms = terms_of(saved)
+                    markers[source] = await _marker(terms, shared, hidden) if terms else None
+            widths = (m.terms.graded_under.rollout.concurrency for m in markers.values() if m)
+            for result in await map_concurrently(mark, chunk, min(widths, default=1)):
                 report(result)
 
 
@@ -80,17 +89,12 @@ class _Marker:
         self._tasks = environment.train_tasks if terms.is_training else environment.eval_tasks
         self._positions = {task.id: position for position, task in enumerate(self._tasks)}
 
-    async def mark(self, saved: Line) -> Regraded:
-        beat()
-        outcome, origin = await self._grade(saved), {key: saved[key] for key in ORIGIN}
-        if isinstance(outcome, str):
-            return Regraded(**origin, old=Grade(**saved["grade"]), new=None, skipped=outcome)
-        return Regraded(**origin, old=Grade(**saved["grade"]), new=outcome)
-
-    async def _grade(self, saved: Line) -> Grade | str:
+    async def grade(self, saved: Line) -> Grade | str:
         """Or why it can't be graded."""
         if not saved["turns"]:
             return "there is no reply"
+        if saved.get("failed_operation") not in (None, "grade"):
+            return "the episode was interrupted"
         if saved["task_id"] not in self._positions:
             return "the task is no longer in the data"
         task = self._tasks[self._positions[saved["task_id"]]]

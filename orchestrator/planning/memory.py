@@ -111,6 +111,8 @@ def _decoding(work: Workload) -> Bytes:
     for episodes, group_size, length in work.sampling:
         rows = math.ceil(min(episodes, work.concurrency) / replicas)
         prompts, cached = math.ceil(rows / group_size), rows
+        if work.has_turns:  # each turn copies the episodes' caches into a new batch
+            cached *= 2
         if work.uses_vllm:  # it queues what its cache can't hold, so one episode is enough
             prompts = cached = 1
         batches.append(

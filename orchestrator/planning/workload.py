@@ -10,6 +10,8 @@ from orchestrator.planning.facts import Facts
 from orchestrator.planning.hardware import Device
 from orchestrator.planning.shape import Shape
 
+UNSEEN_OBSERVATION_TOKENS = 64
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -29,6 +31,7 @@ class Workload:
     gradient_checkpointing: bool
     micro_batch_tokens: int
     concurrency: int
+    has_turns: bool
     prompt_tokens: int
     reply_tokens: int
     """In an episode of training."""
@@ -47,7 +50,8 @@ class Workload:
         prompt = int(min(facts.prompt_tokens(config), limit))
 
         def episode(max_new_tokens: int) -> int:
-            observed = (config.max_turns - 1) * (rollout.max_observation_tokens or 0)
+            each = rollout.max_observation_tokens or UNSEEN_OBSERVATION_TOKENS
+            observed = (config.max_turns - 1) * each
             return int(min(prompt + config.max_turns * max_new_tokens + observed, limit))
 
         reply = episode(rollout.max_new_tokens) - prompt
@@ -83,6 +87,7 @@ class Workload:
             micro_batch_tokens=training.micro_batch_tokens
             or max(automatic, (prompt + reply) * 3 // 2),
             concurrency=rollout.concurrency,
+            has_turns=config.max_turns > 1,
             prompt_tokens=prompt,
             reply_tokens=reply,
             update_tokens=update,

@@ -13,6 +13,10 @@ from typing import Any
 Call = tuple[Callable[[], object], Future[object]]
 
 
+class AbortedCallError(Exception):
+    """The function raised what would have ended more than itself."""
+
+
 class Caller:
     """Plain functions all run on one thread, since some objects work only where they were made.
     It is a daemon, so a call that never returns can't keep the process alive."""
@@ -27,11 +31,11 @@ class Caller:
             result = call() if inspect.iscoroutinefunction(call) else await self._in_thread(call)
             return await result if inspect.isawaitable(result) else result
         except SystemExit as stop:
-            raise RuntimeError(f"called exit({stop.code!r})") from None
+            raise AbortedCallError(f"called exit({stop.code!r})") from None
         except asyncio.CancelledError:
             if (current := asyncio.current_task()) and current.cancelling():
                 raise
-            raise RuntimeError("raised CancelledError") from None
+            raise AbortedCallError("raised CancelledError") from None
         except Exception as error:
             raised_at = traceback.extract_tb(error.__traceback__)[-1]
             if raised_at.filename != __file__:

@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.reporting.scores import reaches
+from orchestrator.reporting.transcripts import conversations, is_cut
 from orchestrator.store.run_folder import RunFolder
 
 Row = dict[str, Any]
@@ -17,20 +18,20 @@ def best_rollouts(
 ) -> list[Row]:
     """Best first. Without `min_reward`, those with the best reward of all.
     Held-out tasks are never among them, since training on those would spoil the evaluation."""
-    by_task: dict[str, dict[str, Row]] = defaultdict(dict)
-    for rollout in _scored(folder, stage):
-        if _is_whole(rollout):
-            task = by_task[json.dumps([rollout["environment"], rollout["messages"][:-1]])]
-            task[json.dumps(rollout["messages"])] = _row(rollout)
-            if len(task) > per_task:
-                del task[min(task, key=lambda text: _merit(task[text]))]
-    if not (rows := [row for task in by_task.values() for row in task.values()]):
+    by_task: dict[tuple[str, str], dict[str, Row]] = defaultdict(dict)
+    for rollout in filter(_is_whole, _scored(folder, stage)):
+        task = by_task[rollout["environment"], rollout["task_id"]]
+        task[json.dumps([turn["text"] for turn in rollout["turns"]])] = _without_tokens(rollout)
+        if len(task) > per_task:
+            del task[min(task, key=lambda text: _merit(task[text]))]
+    if not (rollouts := [rollout for task in by_task.values() for rollout in task.values()]):
         raise InputError(f"{folder.path} has no training rollout that was finished and graded")
-    best = max(row["reward"] for row in rows)
+    rows = [row for each in sorted(rollouts, key=_merit, reverse=True) for row in _rows(each)]
+    best = rows[0]["reward"]
     floor = best if min_reward is None else min_reward
     if not (kept := [row for row in rows if reaches(row["reward"], floor)]):
         raise InputError(f"no finished rollout has a reward of {floor:g}; the best has {best:g}")
-    return sorted(kept, key=_merit, reverse=True)
+    return kept
 
 
 def _scored(folder: RunFolder, stage: str | None) -> Iterator[Row]:
@@ -44,15 +45,19 @@ def _scored(folder: RunFolder, stage: str | None) -> Iterator[Row]:
 
 def _is_whole(rollout: Row) -> bool:
     """A reply that was cut off would teach the model to stop in mid-sentence."""
-    turns = rollout["turns"]
-    is_cut = rollout["stop_reason"] == "length" or any(t["finish_reason"] != "stop" for t in turns)
-    return not is_cut and any(turn["text"].strip() for turn in turns)
+    return not is_cut(rollout) and any(turn["text"].strip() for turn in rollout["turns"])
 
 
-def _row(rollout: Row) -> Row:
+def _without_tokens(rollout: Row) -> Row:
+    return {key: value for key, value in rollout.items() if key != "segments"}
+
+
+def _rows(rollout: Row) -> Iterator[Row]:
     origin = {key: rollout[key] for key in ("environment", "task_id", "stage", "step")}
-    return {"messages": rollout["messages"], "reward": rollout["grade"]["reward"], **origin}
+    tools = {"tools": rollout["tools"]} if rollout.get("tools") else {}
+    for messages in conversations(rollout):
+        yield {"messages": messages, **tools, "reward": rollout["grade"]["reward"], **origin}
 
 
-def _merit(row: Row) -> tuple[float, int]:
-    return row["reward"], row["step"]
+def _merit(rollout: Row) -> tuple[float, int]:
+    return rollout["grade"]["reward"], rollout["step"]

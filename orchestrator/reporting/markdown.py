@@ -11,8 +11,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from orchestrator.bundled import TEMPLATES
 from orchestrator.config.run import Config
 from orchestrator.reporting import wording
+from orchestrator.reporting.metrics import by_environment
 from orchestrator.reporting.scores import Evaluation, by_set, improvement, score
 from orchestrator.reporting.stages import stage_histories
+from orchestrator.reporting.transcripts import replies
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import printable
 
@@ -67,6 +69,8 @@ def _template(name: str) -> Template:
         "number": wording.number,
         "interval": wording.interval,
         "thinned": _thinned,
+        "by_environment": by_environment,
+        "replies": replies,
     }
     return jinja.get_template(name)
 

@@ -6,13 +6,15 @@ from itertools import compress
 from statistics import fmean
 from typing import Any
 
-from orchestrator.records import Group
+from orchestrator.records import Group, Rollout
 
 NO_ROLLOUTS = dict.fromkeys(
     ("reward_mean", "clip_fraction", "logprob_gap_max", "error_rate", "truncated_rate",
      "no_signal_rate", "staleness_max")
 )  # fmt: skip
 """So that a supervised step's line has the keys that every line has."""
+APART = ("reward_mean", "components", "rollouts", "error_rate", "truncated_rate", "turns_mean")
+"""What is also given for each environment."""
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
@@ -32,12 +34,31 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
         "errors": len(rollouts) - len(scored),
         "error_rate": 1 - len(scored) / len(rollouts),
         "truncated_rate": fmean(rollout.truncated for rollout in rollouts),
+        **episode_metrics(rollouts),
+    }
+
+
+def episode_metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
+    turns = [turn for rollout in rollouts for turn in rollout.turns]
+    calls = sum(len(turn.tool_calls) for turn in turns)
+    failed = sum(
+        errors
+        if isinstance(errors := turn.info.get("tool_errors"), int)
+        else sum(bool(call.fault) for call in turn.tool_calls)
+        for turn in turns
+    )
+    return {
+        "turns_mean": len(turns) / len(rollouts),
+        "tool_calls_mean": calls / len(rollouts),
+        "tool_error_rate": failed / calls if calls else None,
+        "stop_reasons": dict(sorted(Counter(r.stop_reason for r in rollouts).items())),
     }
 
 
 def training_metrics(groups: Sequence[Group], weights_version: int) -> dict[str, Any]:
     played = [rollout for group in groups for rollout in group.rollouts if rollout.turns]
     return rollout_metrics(groups) | {
+        "environments": _apart(groups),
         "no_signal_rate": fmean(not group.has_signal for group in groups),
         "staleness_max": max((weights_version - r.weights_version for r in played), default=0),
         "entropy": _mean(
@@ -47,6 +68,23 @@ def training_metrics(groups: Sequence[Group], weights_version: int) -> dict[str,
             for logprob in compress(segment.logprobs, segment.loss_mask)
         ),
     }
+
+
+def by_environment(metrics: Iterable[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    """Each one's share of the steps that drew from it. Empty unless there are several."""
+    own = defaultdict(list)
+    for line in metrics:
+        for name, share in line.get("environments", {}).items():
+            own[name].append(share | {"step": line["step"]})
+    return dict(sorted(own.items())) if len(own) > 1 else {}
+
+
+def _apart(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
+    own = defaultdict(list)
+    for group in groups:
+        own[group.rollouts[0].environment].append(group)
+    metrics = {name: rollout_metrics(own[name]) for name in sorted(own)}
+    return {name: {key: each[key] for key in APART} for name, each in metrics.items()}
 
 
 def commonest_error(groups: Sequence[Group]) -> str:

@@ -23,6 +23,7 @@ def evaluation_record(
         "pass_reward": pass_reward,
         **{key: metrics[key] for key in ("errors", "error_rate", "truncated_rate", "components")},
         "mean_tokens": metrics["completion_tokens"] / metrics["rollouts"],
+        **{key: metrics[key] for key in ("turns_mean", "tool_calls_mean", "stop_reasons")},
         "rewards": {group.rollouts[0].task_id: group.rewards for group in groups},
     }
 

@@ -62,7 +62,7 @@ class TokenConversation:
         text = content = opening + self._chat.reply_text(sample.token_ids, prompt, params.stop)
         turn = Turn(text, len(sample.token_ids), sample.finish_reason, sample.weights_version)
         if _may_call(request):
-            content, calls = split_calls(self._chat.tool_format, text, opening)
+            content, calls = split_calls(self._chat.tool_format, text, request.tools, opening)
             ids = (f"call_{derive_seed(params.seed, n):014x}" for n in range(len(calls)))
             turn.tool_calls = [replace(c, id=name) for c, name in zip(calls, ids, strict=True)]
         reply = Reply(turn, content, len(context))

@@ -2,12 +2,15 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from orchestrator.grading.thinking import after_thinking
 from orchestrator.plain_data import plain
 from orchestrator.records import ToolCall
+
+Tools = Sequence[dict[str, Any]]
 
 
 class ToolFormat(Protocol):
@@ -16,7 +19,7 @@ class ToolFormat(Protocol):
     def opening(self, tool: str | None) -> str:
         """The start of a call, to any tool or to this one."""
 
-    def parse(self, answer: str) -> tuple[str, list[ToolCall]]:
+    def parse(self, answer: str, tools: Tools) -> tuple[str, list[ToolCall]]:
         """The calls, and the text that is left. A call that can't be read stays in the text."""
 
     def before_calls(self, answer: str) -> str:
@@ -26,7 +29,7 @@ class ToolFormat(Protocol):
 class Hermes:
     """Also Qwen's."""
 
-    name = "hermes"
+    name = "Hermes"
     OPEN, CLOSE = "<tool_call>", "</tool_call>"
     SHAPE = '{"name": "TOOL", "arguments": {...}}'
 
@@ -37,7 +40,7 @@ class Hermes:
         body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
         return f"{self.OPEN}\n{body}\n{self.CLOSE}"
 
-    def parse(self, answer: str) -> tuple[str, list[ToolCall]]:
+    def parse(self, answer: str, tools: Tools) -> tuple[str, list[ToolCall]]:
         text, calls = "", []
         while self.OPEN in answer:
             before, _, body = answer.partition(self.OPEN)
@@ -45,7 +48,7 @@ class Hermes:
             call, rest = _read_call(body.lstrip(), self.SHAPE)
             rest = rest.lstrip()
             if not call.fault and rest and not rest.startswith((self.CLOSE, self.OPEN)):
-                call = _malformed(f"{self.CLOSE} must follow the JSON", self.SHAPE)
+                call = malformed(f"{self.CLOSE} must follow the JSON", self.SHAPE)
             calls.append(call)
             text += before + self.OPEN * bool(call.fault)
             answer = body if call.fault else rest.removeprefix(self.CLOSE)
@@ -60,14 +63,14 @@ class Hermes:
 class LlamaJson:
     """A reply that calls tools is nothing else."""
 
-    name = "llama"
+    name = "Llama JSON"
     MARK = "<|python_tag|>"
     SHAPE = '{"name": "TOOL", "parameters": {...}}'
 
     def opening(self, tool: str | None) -> str:
         return _start(tool, "parameters")
 
-    def parse(self, answer: str) -> tuple[str, list[ToolCall]]:
+    def parse(self, answer: str, tools: Tools) -> tuple[str, list[ToolCall]]:
         is_marked = answer.lstrip().startswith(self.MARK)
         rest, calls = answer.lstrip().removeprefix(self.MARK).lstrip(), list[ToolCall]()
         if not is_marked and not self._is_meant_as_call(rest):
@@ -93,13 +96,14 @@ class LlamaJson:
 HERMES, LLAMA = Hermes(), LlamaJson()
 
 
-def split_calls(form: ToolFormat, text: str, opening: str = "") -> tuple[str, list[ToolCall]]:
+def split_calls(
+    form: ToolFormat, text: str, tools: Tools, opening: str = ""
+) -> tuple[str, list[ToolCall]]:
     """A call within the thinking is none. `opening` is what the reply was made to start with."""
     answer = after_thinking(text)
-    rest, calls = form.parse(answer)
-    if opening and calls and calls[0].fault and (closed := _closed(text, opening)):
-        rest, calls = form.parse(closed)
-        answer = text
+    rest, calls = form.parse(answer, tools)
+    if calls and calls[0].fault and (closed := _closed(text, opening)):
+        answer, (rest, calls) = text, form.parse(closed, tools)
     if all(call.fault for call in calls):
         return text, calls
     return (text[: len(text) - len(answer)] + rest).rstrip(), calls
@@ -107,6 +111,8 @@ def split_calls(form: ToolFormat, text: str, opening: str = "") -> tuple[str, li
 
 def _closed(text: str, opening: str) -> str | None:
     """A model that was handed the start of a call need only give whole arguments."""
+    if not opening.endswith(('"arguments":', '"parameters":')):
+        return None
     try:
         arguments, _ = _DECODER.raw_decode(text[len(opening) :].lstrip())
     except (ValueError, RecursionError):
@@ -133,9 +139,9 @@ def _read_call(text: str, shape: str) -> tuple[ToolCall, str]:
     try:
         value, end = _DECODER.raw_decode(text)
     except (ValueError, RecursionError) as error:
-        return _malformed(_not_json(error), shape), ""
+        return malformed(_not_json(error), shape), ""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        return _malformed("it has no name", shape), ""
+        return malformed("it has no name", shape), ""
     call = read_call(value["name"], value.get("arguments", value.get("parameters", {})))
     return replace(call, fault=f"{call.fault}. Write {shape}") if call.fault else call, text[end:]
 
@@ -158,5 +164,5 @@ def _not_json(error: Exception) -> str:
     return f"it is not valid JSON ({getattr(error, 'msg', reason):.80})"
 
 
-def _malformed(reason: str, shape: str) -> ToolCall:
+def malformed(reason: str, shape: str) -> ToolCall:
     return ToolCall("", fault=f"the call can't be read: {reason}. Write {shape}")

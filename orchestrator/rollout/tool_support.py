@@ -7,10 +7,12 @@ from os.path import commonprefix
 from typing import Any
 
 from orchestrator.records import Message, ToolCall
+from orchestrator.rollout.qwen_xml import QWEN_XML
 from orchestrator.rollout.tool_formats import HERMES, LLAMA, ToolFormat, split_calls
 
 Render = Callable[[list[Message], list[Any], bool], str]
 
+FORMATS: tuple[ToolFormat, ...] = (HERMES, QWEN_XML, LLAMA)
 INSTRUCTIONS = """You can call these tools:
 {tools}
 
@@ -62,7 +64,7 @@ def probe(render: Render, endings: Iterable[str]) -> ToolSupport:
     answered = [_QUESTION, {"role": "assistant", "content": "Wait."}, _CALL.result("Nineteen")]
     is_whole = _CALL.name in prompt and "Nineteen" in attempt(answered, [_TOOL])
     expected = [ToolCall(_CALL.name, _CALL.arguments)]
-    formats = (form for form in (HERMES, LLAMA) if split_calls(form, written)[1] == expected)
+    formats = (form for form in FORMATS if split_calls(form, written, [_TOOL])[1] == expected)
     system = attempt([{"role": "system", "content": "Mind the weir."}, _QUESTION], [])
     own_format = next(formats, None) if is_whole else None
     return ToolSupport(own_format, _CALL.name in written, "weir" in system)

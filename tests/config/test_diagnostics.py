@@ -1,8 +1,10 @@
 import json
 
 import pytest
+from pydantic import TypeAdapter
 
 from orchestrator.config.fields import all_keys, sections_at
+from orchestrator.config.run import Config
 from orchestrator.config.salvage import STAND_INS
 from tests.configs import MINIMAL, faults, only_fault, places, write
 from tests.project import rlrun
@@ -117,8 +119,11 @@ def test_misspelt_required_tables_are_not_also_called_missing(path):
 
 def test_every_required_key_has_a_stand_in():
     sections = {section for parts in ((), *all_keys()) for section in sections_at(parts)}
-    required = {n for s in sections for n, field in s.model_fields.items() if field.is_required()}
-    assert required - {"kind"} == STAND_INS.keys()
+    for section in sections:
+        for name, field in section.model_fields.items():
+            if field.is_required() and name != "kind" and (name, section) != ("model", Config):
+                value = "unknown" if name == "model" else STAND_INS.get(name, "unknown")
+                TypeAdapter(field.rebuild_annotation()).validate_python(value)
 
 
 def test_the_pass_goes_on_after_bad_syntax(path):

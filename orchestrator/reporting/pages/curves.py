@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from orchestrator.reporting.metrics import by_environment
 from orchestrator.reporting.pages.charts import LineChart, Point, Series
 from orchestrator.reporting.stages import StageHistory
 from orchestrator.store.results import Line
@@ -52,12 +53,15 @@ def _reinforced(metrics: list[Line]) -> list[LineChart]:
         "groups without signal": "no_signal_rate",
         "truncated": "truncated_rate",
         "errors": "error_rate",
+        "failed tool calls": "tool_error_rate",
         "clipped tokens": "clip_fraction",
     }
     rates = [Series(label, metric_points(metrics, key)) for label, key in shares.items()]
     return [
         _plain(metrics, "reward_mean", "Training reward", "Mean per rollout."),
+        LineChart("Reward by environment", _by_environment(metrics), includes=[0]),
         LineChart("Reward components", _components(metrics), "Before weighting.", includes=[0]),
+        LineChart("Turns", _turns(metrics), "Per rollout.", includes=[0]),
         LineChart("Length", [Series("Length", lengths)], "Tokens per rollout.", includes=[0]),
         _plain(metrics, "entropy", "Entropy", "Of the sampled tokens, in nats."),
         _plain(metrics, "kl", "KL", "Per token, to the stage's first weights."),
@@ -79,3 +83,15 @@ def _components(metrics: list[Line]) -> list[Series]:
         for name, value in line["components"].items():
             points.setdefault(name, []).append(Point(line["step"], value))
     return [Series(name, each) for name, each in points.items()]
+
+
+def _by_environment(metrics: list[Line]) -> list[Series]:
+    series = by_environment(metrics).items()
+    return [Series(name, metric_points(lines, "reward_mean")) for name, lines in series]
+
+
+def _turns(metrics: list[Line]) -> list[Series]:
+    counts = {"replies": "turns_mean", "tool calls": "tool_calls_mean"}
+    if not any(line.get("turns_mean", 0) > 1 or line.get("tool_calls_mean") for line in metrics):
+        return []
+    return [Series(label, metric_points(metrics, key)) for label, key in counts.items()]

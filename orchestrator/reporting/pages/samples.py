@@ -1,6 +1,5 @@
 """The rollouts that fit on a page. They are chosen by position, never by what they hold."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 
 from markupsafe import escape
 
+from orchestrator.reporting.transcripts import is_cut, replies, text_of
 from orchestrator.store.results import Line, Results
 from orchestrator.wording import clipped, printable
 
@@ -111,29 +111,22 @@ def _view(rollout: Line, source: str) -> Line:
         gap = {"role": "...", "content": f"[{extra} messages left out]"}
         messages = [*messages[: MOST_MESSAGES // 2], gap, *messages[-MOST_MESSAGES // 2 :]]
     each = MOST_CHARACTERS // max(1, len(messages))
-    shown = [(str(message["role"]), clipped(_text(message), each)) for message in messages]
-    is_cut = rollout["stop_reason"] == "length" or any(t["finish_reason"] != "stop" for t in turns)
+    shown = [(str(message["role"]), clipped(text_of(message), each)) for message in messages]
     return {
         "source": source,
         "step": rollout["step"],
         "task": clipped(rollout["task_id"], 200),
         "messages": shown,
         "prompt": next((text for role, text in shown if role == "user"), ""),
-        "reply": shown[-1][1] if turns and shown else "",
+        "reply": clipped(replies(rollout), each * min(2, len(turns))) if turns else "",
         "reward": grade["reward"],
         "components": grade["components"],
         "detail": clipped(grade["detail"], 600),
         "advantage": rollout["advantage"],
         "tokens": sum(turn["token_count"] for turn in turns),
-        "ending": "error" if grade["reward"] is None else "truncated" if is_cut else "finished",
+        "ending": "error"
+        if grade["reward"] is None
+        else "truncated"
+        if is_cut(rollout)
+        else "finished",
     }
-
-
-def _text(message: Line) -> str:
-    """What is not plain text, such as a tool call, is shown as JSON."""
-    parts = (message.get(key) for key in ("content", "tool_calls"))
-    return "\n".join(
-        part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
-        for part in parts
-        if part
-    )

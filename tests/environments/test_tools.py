@@ -1,0 +1,163 @@
+import asyncio
+import sqlite3
+import sys
+from contextlib import closing
+from dataclasses import dataclass
+from enum import Enum
+from typing import Annotated, Literal
+
+import httpx
+import numpy as np
+import pytest
+import torch
+from pydantic import Field
+
+from orchestrator.environments.tools import MAX_CALLS, Toolbox
+from orchestrator.errors import InputError
+from orchestrator.plain_data import plain
+from orchestrator.processes.calls import Caller
+from orchestrator.records import Task, ToolCall
+
+
+class Unit(Enum):
+    METRE = "m"
+
+
+@dataclass
+class Spot:
+    x: int
+
+
+def search(query: str, limit: Annotated[int, Field(ge=1)] = 3, order: Literal["new", "old"] = "new", *, task):  # fmt: skip
+    """Finds notes.
+
+    Args:
+        query: The words to look for.
+    """
+    task["used"] = True
+    return {"query": query, "limit": limit, "topic": task["topic"]}
+
+
+async def measure(spot: Spot, unit: Unit, json: bool = False, _schema: int | None = None):
+    return np.array([spot.x, unit is Unit.METRE])
+
+
+def divide(a: float, b: float) -> float:
+    return a / b
+
+
+def answer(functions, *calls, task=None):
+    async def run():
+        with closing(Caller()) as caller:
+            return await Toolbox(functions).answer(
+                calls, task or Task("t", {"topic": "otters"}), caller
+            )
+
+    return asyncio.run(run())
+
+
+def said(functions, *calls):
+    return [message["content"] for message in answer(functions, *calls).observations]
+
+
+def test_a_function_becomes_a_schema():
+    properties = {
+        "query": {"description": "The words to look for.", "type": "string"},
+        "limit": {"default": 3, "minimum": 1, "type": "integer"},
+        "order": {"default": "new", "enum": ["new", "old"], "type": "string"},
+    }
+    parameters = {"properties": properties, "required": ["query"], "type": "object"}
+    function = {"name": "search", "description": "Finds notes.", "parameters": parameters}
+    assert Toolbox([search]).schemas == [{"type": "function", "function": function}]
+
+
+def test_arguments_arrive_in_their_types_and_results_leave_as_text():
+    task = Task("t", {"topic": "otters"})
+    calls = ToolCall("search", {"query": "é", "limit": "2"}, "one"), ToolCall("measure", {"spot": {"x": 4}, "unit": "m", "json": True, "_schema": 1})  # fmt: skip
+    outcome = answer([search, measure], *calls, task=task)
+    found = '{"query": "é", "limit": 2, "topic": "otters"}'
+    assert outcome.observations[0] == {"role": "tool", "tool_call_id": "one", "name": "search", "content": found}  # fmt: skip
+    assert (outcome.observations[1]["content"], outcome.done) == ("[4, 1]", False)
+    assert task.row == {"topic": "otters"}
+    assert answer([search]).done
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (ToolCall("", fault="no JSON"), "no JSON"),
+        (ToolCall("divid"), "did you mean `divide`"),
+        (ToolCall("divide", {"a": 1}), "`b`: Field required"),
+        (ToolCall("divide", {"a": 1, "b": "x"}), "`b`: Input should be a valid number"),
+        (ToolCall("divide", {"a": 1, "b": 1, "c": 1}), "`c`: Extra inputs"),
+        (ToolCall("divide", {"a": 1, "b": 0}), "ZeroDivisionError: float division by zero"),
+        (ToolCall("search", {"query": "", "task": {}}), "`task`: Extra inputs"),
+        (ToolCall("leave"), "called exit(3)"),
+    ],
+)
+def test_a_bad_call_is_answered_and_the_next_still_runs(call, message):
+    def leave():
+        sys.exit(3)
+
+    outcome = answer([divide, search, leave], call, ToolCall("divide", {"a": 1, "b": 2}))
+    first, second = (each["content"] for each in outcome.observations)
+    assert first.startswith("Error: ")
+    assert message in first
+    assert __file__ not in first
+    assert (second, outcome.done, outcome.info) == ("0.5", False, {"tool_errors": 1})
+
+
+@pytest.mark.parametrize("error", [ConnectionResetError(), TimeoutError(), httpx.ConnectError("")])
+def test_an_outage_in_a_tool_is_no_observation(error):
+    def fetch():
+        raise error
+
+    with pytest.raises(type(error)):
+        answer([fetch], ToolCall("fetch"))
+
+
+def test_a_reply_makes_only_so_many_calls():
+    results = said([divide], *[ToolCall("divide", {"a": 1, "b": 1})] * (MAX_CALLS + 1))
+    assert results == ["1.0"] * MAX_CALLS + [f"Error: a reply may make at most {MAX_CALLS} calls"]
+
+
+def test_an_episodes_tools_share_one_thread():
+    held = []
+
+    def connect():
+        held.append(sqlite3.connect(":memory:"))
+
+    def query():
+        with closing(held[0]):
+            return held[0].execute("select 7").fetchone()
+
+    assert said([connect, query], ToolCall("connect"), ToolCall("query")) == ["null", "[7]"]
+
+
+def untyped(a): ...
+def spread(*numbers: int): ...
+def opaque(connection: sqlite3.Connection): ...
+
+
+@pytest.mark.parametrize(
+    ("functions", "message"),
+    [
+        ([untyped], "`a` has no type"),
+        ([spread], "`numbers` can't be passed by name"),
+        ([opaque], "`opaque` has no schema"),
+        ([lambda: 1], "a function with a name"),
+        ([divide, divide], "two tools are named `divide`"),
+    ],
+)
+def test_a_function_that_is_no_tool_is_refused(functions, message):
+    with pytest.raises(InputError, match=message):
+        Toolbox(functions)
+
+
+def test_anything_becomes_plain_data():
+    given = {np.int64(1): (np.float32(0.5), np.bool_(True), np.float64("nan"), np.str_("a")), "b": [np.eye(2, dtype=np.uint8), torch.tensor(3), {2, 1}, b"\xff", Unit.METRE, Spot(1), float("inf")]}  # fmt: skip
+    expected = {"1": [0.5, True, None, "a"], "b": [[[1, 0], [0, 1]], 3, [1, 2], "\ufffd", "m", {"x": 1}, None]}  # fmt: skip
+    assert repr(plain(given)) == repr(expected)
+    given["b"].append(given)
+    with pytest.raises(ValueError, match="holds itself"):
+        plain(given)
