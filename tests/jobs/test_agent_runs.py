@@ -56,7 +56,7 @@ def test_a_run_with_tools_trains_on_the_tokens_that_it_sampled(tmp_path, templat
     metrics = run.metrics[0]
     assert metrics["logprob_gap_max"] < 1e-3
     assert metrics["turns_mean"] == sum(len(r["turns"]) for r in rollouts) / 32 > 1
-    assert metrics["tool_error_rate"] == 1 - results.count("42") / len(results)
+    assert metrics["tool_error_rate"] == pytest.approx(1 - results.count("42") / len(results))
     assert tokenizer.decode(rollouts[0]["segments"][0]["prompt_token_ids"]).count("double") == 1
 
 
