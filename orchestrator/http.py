@@ -207,6 +207,8 @@ class HttpClient:
             reply = json.loads(body)
         except (ValueError, RecursionError):
             return ""
+        if isinstance(reply, dict) and isinstance(reply.get("detail"), dict):  # as FastAPI wraps it
+            reply = reply["detail"]
         match reply:
             case {"error_code": str(code)} | {"code": str(code)} | {"error": {"code": str(code)}}:
                 return code if re.fullmatch(r"[a-z_]{1,40}", self.redact(code)) else ""

@@ -121,11 +121,9 @@ def test_an_accent_saved_apart_from_its_letter_is_the_same_gold(rewards):
     assert rewards("a.jsonl", text, EXACT, pattern) == [2]
 
 
-def test_a_task_app_is_refused(tmp_path):
+def test_replies_to_a_task_app_are_not_graded_on_their_own(tmp_path):
     app = SynthTaskAppConfig(kind="synth_task_app")
-    with pytest.raises(InputError, match="grades its own episodes"):
-        build_environment(app)
-    with pytest.raises(InputError, match="grades its own episodes"):
+    with pytest.raises(InputError, match="grades its episodes as it plays"):
         asyncio.run(grade_rows(GradingConfig(environment=[app]), tmp_path / "a.jsonl", None))
 
 

@@ -1,40 +1,71 @@
 """synth-ai's services."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from orchestrator.config.environments.base import EnvironmentSection
-from orchestrator.config.section import Section, Text, Url, VariableName, left_out
+from orchestrator.config.environments.remote import RemoteConfig
+from orchestrator.config.section import Name, Section, Text, VariableName, left_out
 
 
-class SeededTasks(Section):
-    """Tasks of a task app, which names each by a split and a seed."""
+class Seeds(Section):
+    """Tasks that seeds stand for."""
 
-    split: Text | None = None
-    """Left out: the app's default."""
     seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
     """Exactly these. Left out: `count` seeds from `first_seed` on."""
     first_seed: NonNegativeInt = 0
     """Where the seeds start."""
     count: PositiveInt | None = None
-    """Left out: as many as the run asks for."""
+    """Left out: in evaluation `evaluation.instances` or 128, and in training all that are not
+    evaluated on."""
 
 
-class SynthTaskAppConfig(EnvironmentSection):
+class SeededTasks(Seeds):
+    """Tasks of a task app, which names each by a split and a seed."""
+
+    split: Text | None = None
+    """Left out: the app's default."""
+
+
+class SynthConfig(RemoteConfig):
+    api_key_env: VariableName = "ENVIRONMENT_API_KEY"
+    """The environment variable that holds its key."""
+    env_config: dict[str, JsonValue] = {}
+    """Passed to its environment."""
+    train: Seeds | None = left_out()
+    """The tasks to train on."""
+    eval: Seeds = left_out()
+    """The tasks to evaluate on."""
+
+    @property
+    def has_training_tasks(self) -> bool:
+        return self.train is not None
+
+    @property
+    def held_out_count(self) -> int | None:
+        return len(self.eval.seeds or ()) or self.eval.count
+
+
+class SynthTaskAppConfig(SynthConfig):
     """A synth-ai task app, which plays and grades its own episodes."""
 
     kind: Literal["synth_task_app"]
-    url: Url | None = None
-    """Where it listens. A launch needs it."""
-    api_key_env: VariableName = "ENVIRONMENT_API_KEY"
-    """The environment variable that holds its key."""
+    request_timeout_s: PositiveFloat = 3600.0
+    """For a whole episode, with its sampling. `rollout.timeout_s` limits the app's own share."""
+    connections: PositiveInt = 256
+    """Each open episode holds one."""
     env_name: Text | None = None
     """Which of the app's environments."""
     policy_name: Text | None = None
     """Which of the app's ways to prompt the model."""
-    env_config: dict[str, JsonValue] = {}
-    """Passed to the app's environment."""
     policy_config: dict[str, JsonValue] = {}
     """Passed to the app's policy. Sampling is set in `[rollout]` and `[evaluation]`."""
     train: SeededTasks | None = None
@@ -43,19 +74,65 @@ class SynthTaskAppConfig(EnvironmentSection):
     """The tasks to evaluate on."""
 
     @property
-    def has_training_tasks(self) -> bool:
-        return self.train is not None
-
-    @property
     def usual_turns(self) -> int:
         return 1
 
-    @property
-    def held_out_count(self) -> int | None:
-        return len(self.eval.seeds or ()) or self.eval.count
+
+def _schema(value: dict[str, Any]) -> dict[str, Any]:
+    from jsonschema import Draft202012Validator, SchemaError  # slow to import
+
+    try:
+        Draft202012Validator.check_schema(value)
+    except SchemaError as error:
+        raise ValueError(f"is not a JSON Schema: {error.message:.200}") from None
+    return value
 
 
-class SynthEnvConfig(EnvironmentSection):
+def _template(source: str) -> str:
+    from jinja2 import Environment, TemplateSyntaxError  # as above
+
+    try:
+        Environment().parse(source)
+    except (TemplateSyntaxError, RecursionError) as error:
+        raise ValueError(f"is not valid Jinja: {error}") from None
+    return source
+
+
+class RemoteTool(Section):
+    """A call that the service takes."""
+
+    name: Name
+    """As the service knows it."""
+    description: str = ""
+    """For the model."""
+    parameters: Annotated[dict[str, JsonValue], AfterValidator(_schema)] = {"type": "object"}
+    """A JSON Schema. A call that breaks it is answered with the fault, and is not sent."""
+
+
+class SynthEnvConfig(SynthConfig):
     """An environment of synth-ai's hosted service."""
 
     kind: Literal["synth_env"]
+    env_name: Text = "crafter"
+    """Which of the service's environments."""
+    system: Text | None = None
+    """The system message. Left out: Crafter's rules, or none."""
+    observation: Annotated[Text, AfterValidator(_template)] | None = None
+    """Jinja over the fields of an observation. Left out: a compact text of them."""
+    tools: list[RemoteTool] = []
+    """What the model may call. Left out: Crafter's `interact` and `interact_many`."""
+
+    @property
+    def is_crafter(self) -> bool:
+        return self.env_name.lower() == "crafter"
+
+    @model_validator(mode="after")
+    def _has_tools(self) -> Self:
+        if not self.tools and not self.is_crafter:
+            raise ValueError(
+                f"only Crafter's tools are built in; describe those of `{self.env_name}` in "
+                "[[environment.tools]]"
+            )
+        if len({tool.name for tool in self.tools}) < len(self.tools):
+            raise ValueError("two tools have the same name; remove or rename one")
+        return self

@@ -13,7 +13,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from orchestrator.config.environments.remote import RemoteConfig
 from orchestrator.environments.outside.health import Health
 from orchestrator.errors import InputError, RunError
-from orchestrator.http import HttpClient, HttpError, Retries, read_key
+from orchestrator.heartbeat import expected
+from orchestrator.http import HttpClient, HttpError, read_key
 from orchestrator.processes.cleanup import clean_up
 from orchestrator.processes.clock import finishes, turn
 from orchestrator.wording import counted
@@ -27,7 +28,7 @@ WATCH_S = 3.0
 """While a reply is awaited, the service's health is asked this often."""
 LATE_S = 20.0
 """How much longer a reply is awaited if only it can say what must be closed."""
-RELEASE_S = 5.0
+RELEASE_S, CLOSE_S = 5.0, 10.0
 
 
 class Shape(BaseModel):
@@ -37,6 +38,8 @@ class Shape(BaseModel):
 
 
 Reply = TypeVar("Reply", bound=BaseModel)
+Result = TypeVar("Result")
+Retry = Callable[[HttpError], bool]
 Undo = Callable[[Any], Awaitable[None]]
 
 
@@ -70,24 +73,12 @@ class Service:
         path: str,
         body: object,
         shape: type[Reply],
-        retry: Callable[[HttpError], bool] = never_ran,
+        retry: Retry = never_ran,
         undo: Undo | None = None,
     ) -> Reply:
         """A POST, or without a body a GET. Raises `HttpError`, or `RunError` if the service stays
         away. `undo` gets any reply that the caller doesn't: a late one, or one of another shape."""
-        tries = 0
-        while True:
-            try:
-                return await self._try(path, body, shape, undo)
-            except HttpError as error:
-                if error.status in (401, 403) or error.code == "unauthorised":
-                    raise RunError(self.health.key_fault()) from None
-                if may_pass(error):
-                    await self.health.ride_out()
-                if tries == RETRIES or error.wait_s > MAX_PAUSE_S or not retry(error):
-                    raise
-                await asyncio.sleep(error.wait_s + random.uniform(0, FIRST_DELAY_S * 2**tries))
-                tries += 1
+        return await self._retrying(lambda: self._try(path, body, shape, undo), retry)
 
     def release(self, path: str, body: object) -> asyncio.Future[None]:
         """Closes something there, also if nobody waits for it. 404 means that it is closed."""
@@ -100,6 +91,23 @@ class Service:
         await self.health.close()
         await self._http.close()
 
+    async def _retrying(self, attempt: Callable[[], Awaitable[Result]], retry: Retry) -> Result:
+        tries = 0
+        while True:
+            try:
+                return await attempt()
+            except HttpError as error:
+                if error.status in (401, 403) or error.code == "unauthorised":
+                    raise RunError(self.health.key_fault()) from None
+                if may_pass(error):
+                    await self.health.ride_out()
+                if tries == RETRIES or error.wait_s > MAX_PAUSE_S or not retry(error):
+                    raise
+                pause_s = error.wait_s + random.uniform(0, FIRST_DELAY_S * 2**tries)
+            with expected(pause_s):
+                await asyncio.sleep(pause_s)
+            tries += 1
+
     async def _try(self, path: str, body: object, shape: type[Reply], undo: Undo | None) -> Reply:
         method, timeout_s = "GET" if body is None else "POST", self._config.request_timeout_s
         async with turn(self._slots):
@@ -107,6 +115,7 @@ class Service:
             sending = asyncio.create_task(
                 self._http.request(method, path, body, timeout_s=timeout_s + LATE_S)
             )
+            sending.add_done_callback(self._note)
             try:
                 await self._await(sending, path)
                 return self._read(sending.result(), shape, path)
@@ -123,8 +132,11 @@ class Service:
                 raise late
             await self.health.ride_out()
 
+    def _note(self, sending: asyncio.Task[Any]) -> None:
+        if not sending.cancelled() and not sending.exception():
+            self.health.note_answer()
+
     def _read(self, reply: Any, shape: type[Reply], path: str) -> Reply:
-        self.health.note_answer()
         try:
             return shape.model_validate(reply)
         except ValidationError as error:
@@ -133,15 +145,18 @@ class Service:
             raise HttpError("malformed", f"{self.url}{path} sent a reply {fault}") from None
 
     async def _release(self, path: str, body: object) -> None:
-        retries = Retries(lambda e: may_pass(e) and not self.health.verdict, RETRIES, FIRST_DELAY_S)
-        timeout_s = min(self._config.request_timeout_s, RELEASE_S)
         self._left_open += 1
+        with suppress(HttpError, RunError):
+            await self._retrying(lambda: self._try_release(path, body), may_pass)
+            self._left_open -= 1
+
+    async def _try_release(self, path: str, body: object) -> None:
+        timeout_s = min(self._config.request_timeout_s, RELEASE_S)
         try:
-            await self._http.request("POST", path, body, timeout_s=timeout_s, retries=retries)
+            await self._http.request("POST", path, body, timeout_s=timeout_s)
         except HttpError as error:
             if error.status != 404:
-                return
-        self._left_open -= 1
+                raise
 
     def _chore(self, work: Awaitable[None]) -> asyncio.Future[None]:
         chore = asyncio.ensure_future(work)
@@ -151,7 +166,7 @@ class Service:
 
     async def _finish_chores(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(1 if self.health.verdict else LATE_S):
+            async with asyncio.timeout(1 if self.health.verdict else CLOSE_S):
                 while pending := [chore for chore in self._chores if not chore.done()]:
                     await asyncio.gather(*pending)
 
