@@ -25,7 +25,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def launch(tmp_path, model, monkeypatch):
-    def as_call(_, text, __):
+    def as_call(_, text, *__):
         """A tiny model writes no JSON."""
         return text, [ToolCall("add", {"n": worth(text)})]
 

@@ -1,0 +1,165 @@
+"""What episodes cost when the engine costs nothing:
+
+python -m tests.benchmarks.episode_load [--episodes 3000] [--turns 4] [--connections 32]
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import multiprocessing
+import os
+import re
+import socket
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+
+from orchestrator.config.environments.synth import SynthEnvConfig
+from orchestrator.environments.outside.synth_env import SynthEnvironment
+from orchestrator.environments.protocol import Environment, Opening, Outcome, Session
+from orchestrator.environments.seeds import SeedList
+from orchestrator.inference.protocol import Sample, SamplingParams
+from orchestrator.models.source import ModelSource
+from orchestrator.rollout.chat import Chat
+from orchestrator.rollout.episode import Rules
+from orchestrator.rollout.player import Draw, Player
+from orchestrator.rollout.token_policy import TokenPolicy
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOOL = {"name": "walk", "parameters": {"type": "object", "properties": {"to": {"type": "string"}}}}
+REPLY = '<tool_call>\n{"name": "walk", "arguments": {"to": "north"}}\n</tool_call>'
+SCENE = "You are in room {} of a long corridor. Doors lead north and south, and a lamp is lit."
+GROUP_SIZE = 4
+
+
+def serve(listener):
+    """A hosted service that does next to nothing, so that the client is what is measured."""
+    ids, worlds, counts = itertools.count(), set(), {"requests": 0, "most_open": 0}
+
+    def answer(path, body):
+        counts["requests"] += 1
+        if path == b"/env/create":
+            worlds.add(env_id := str(next(ids)))
+            counts["most_open"] = max(counts["most_open"], len(worlds))
+            return {"env_id": env_id, "observation": {"text": SCENE.format(env_id)}, "step_idx": 0}
+        if path == b"/env/step":
+            observation = {"text": SCENE.format(counts["requests"])}
+            return {"observation": observation, "step_idx": 1, "reward": 1.0, "done": False}
+        worlds.discard(body.get("env_id"))
+        return counts | {"open": len(worlds)}
+
+    async def talk(reader, writer):
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while head := await reader.readuntil(b"\r\n\r\n"):
+                length = re.search(rb"content-length: (\d+)", head.lower())
+                body = json.loads(await reader.readexactly(int(length[1]))) if length else {}
+                reply = json.dumps(answer(head.split()[1], body)).encode()
+                writer.write(
+                    b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(reply), reply)
+                )
+        writer.close()
+
+    async def run():
+        await (await asyncio.start_server(talk, sock=listener, backlog=1024)).serve_forever()
+
+    asyncio.run(run())
+
+
+@contextmanager
+def service():
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        process = multiprocessing.get_context("fork").Process(target=serve, args=[listener])
+        process.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            process.kill()
+            process.join()
+
+
+class InstantEngine:
+    def __init__(self, chat):
+        self._ids = chat.encode(REPLY) + chat.ending
+
+    async def sample(self, *_):
+        return Sample(list(self._ids), [-0.5] * len(self._ids), "stop", 0)
+
+
+class Corridor(Environment, Session):
+    name, train_tasks, rooms = "corridor", SeedList(range(10**6)), itertools.count()
+
+    def open(self, *_):
+        return self
+
+    async def prepare(self):
+        messages = [{"role": "user", "content": SCENE.format(next(self.rooms))}]
+        return Opening(messages, [{"type": "function", "function": TOOL}])
+
+    async def advance(self, turn):
+        return Outcome([turn.tool_calls[0].result(SCENE.format(next(self.rooms)))], 1.0, done=False)
+
+
+async def play(chat, environment, episodes, turns, concurrency, deterministic=False):
+    """How many episodes earned what they should."""
+    player = Player(TokenPolicy(InstantEngine(chat), chat), concurrency, deterministic)
+    tasks = environment.train_tasks[: episodes // GROUP_SIZE]
+    draws = [Draw(environment, task, seed) for seed, task in enumerate(tasks)]
+    await environment.start()
+    groups = await player.play(draws, GROUP_SIZE, Rules(SamplingParams(64), turns, 8192, 600))
+    await environment.close()
+    return sum(reward == turns for group in groups for reward in group.rewards)
+
+
+async def bare_client(url, requests, connections):
+    pending, tls = iter(range(requests)), httpx.create_ssl_context()
+
+    async def ask():
+        async with httpx.AsyncClient(verify=tls, timeout=60) as client:
+            for _ in pending:
+                (await client.post(f"{url}/env/step", json={"env_id": "0"})).json()
+
+    await asyncio.gather(*(ask() for _ in range(connections)))
+
+
+def timed(work):
+    wall, cpu = time.perf_counter(), time.process_time()
+    return asyncio.run(work), time.perf_counter() - wall, time.process_time() - cpu
+
+
+def remote(chat, url, episodes, turns, connections):
+    os.environ["BENCHMARK_KEY"] = "not-a-secret"
+    keys = {"url": url, "api_key_env": "BENCHMARK_KEY", "connections": connections}
+    config = SynthEnvConfig(kind="synth_env", env_name="corridor", tools=[TOOL], **keys)
+    whole, wall, cpu = timed(play(chat, SynthEnvironment(config), episodes, turns, episodes))
+    counts, requests = httpx.get(f"{url}/counts").json(), episodes * (turns + 2)
+    _, bare_wall, bare_cpu = timed(bare_client(url, requests, connections))
+    print(
+        f"{episodes} episodes of {turns} turns: {counts['most_open']} open at once, "
+        f"{episodes - whole} lost, {counts['open']} left open"
+    )
+    for clock, ours, bare in (("wall", wall, bare_wall), ("CPU", cpu, bare_cpu)):
+        print(
+            f"{clock}: {requests / ours:.0f} requests/s, {bare / ours:.2f}x a bare httpx client's "
+            f"{requests / bare:.0f}"
+        )
+
+
+def main(episodes, turns, connections):
+    episodes -= episodes % GROUP_SIZE
+    with service() as url:
+        chat = Chat(ModelSource(MODEL).tokenizer(), {})
+        asyncio.run(play(chat, Corridor(), GROUP_SIZE, turns, GROUP_SIZE))  # compiles the template
+        remote(chat, url, episodes, turns, connections)
+    for deterministic in (True, False):
+        whole, _, cpu = timed(play(chat, Corridor(), episodes, turns, 64, deterministic))
+        assert whole == episodes
+        print(f"in process, {deterministic=}: {1000 * cpu / episodes / turns:.2f} ms of CPU a turn")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    for option, default in (("--episodes", 3000), ("--turns", 4), ("--connections", 32)):
+        parser.add_argument(option, type=int, default=default)
+    main(**vars(parser.parse_args()))
