@@ -99,6 +99,8 @@ class _Surveyor:
             if self._rows.get(rows.key) == len(rows.indices):
                 kept, _ = hold_out_demonstrations(rows.source.scan.prompts, stage)
                 self._rows[rows.key] = len(kept)
+        if games := stage.demonstrations:
+            self._rows[f"{key}.data"] = games - stage.held_out(games)
         self.read(f"{key}.validation_data", stage.validation_data, usage)
 
     def read(self, key: str, data: str | HubData | None, usage: Usage) -> Selection | None:

@@ -26,7 +26,7 @@ def launch_blockers(view: Staged[Config]) -> Iterator[Finding]:
         if isinstance(environment, SynthTaskAppConfig) and not environment.url:
             yield _left_open(f"environment.{number}.url", "environment.url=URL")
     for key, stage in config.sft_stages:
-        if not stage.data:
+        if not stage.data and not stage.demonstrations:
             yield _left_open(f"{key}.data", f"stages.{view.number}.data=FILE")
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.checks.data import survey_data
+from orchestrator.checks.games import game_faults
 from orchestrator.checks.idle import idle_gates, idle_settings
 from orchestrator.checks.languages import language_faults
 from orchestrator.checks.model import inspect_model
@@ -94,6 +95,7 @@ def _examine_view(
         *parallel_faults(config, architecture),
         *plugin_faults(config),
         *language_faults(config),
+        *game_faults(config),
         *idle_settings(view, trains),
         *launch_blockers(view),
     ]

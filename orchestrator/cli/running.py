@@ -69,6 +69,28 @@ def evaluate(
     _carry_out(_new_run("eval", config, overrides, run_dir), in_background=False)
 
 
+@commands.command()
+@exit_codes()
+def demos(
+    config: ConfigPath,
+    out: Annotated[Path, typer.Option("-o", "--out", help="A new JSON Lines file.")],
+    count: Annotated[int, typer.Option("-n", min=1, help="How many games.")] = 200,
+    environment: Annotated[
+        str | None, typer.Option(help="Whose games. Default: all, mixed by weight.")
+    ] = None,
+    overrides: Overrides = None,
+    variables: Vars = None,
+) -> None:
+    """Write games won by the solver of `wordle` or `sokoban`, as rows for an SFT stage."""
+    from orchestrator.config.loading import load_as
+    from orchestrator.config.run import GradingConfig
+    from orchestrator.jobs.demos import write_demos
+
+    loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
+    write_demos(loaded, out, count, environment)
+    say(out)
+
+
 def _new_run(
     command: str, path: Path, overrides: list[str], run_dir: Path | None
 ) -> AbstractContextManager["Run"]:

@@ -15,6 +15,7 @@ from orchestrator.config.training import TrainingConfig
 
 USUAL_VALIDATION_SHARE = 20
 MAX_USUAL_VALIDATION_ROWS = 200
+MAX_DEMONSTRATIONS = 100_000
 
 
 class StageSection(Section):
@@ -46,7 +47,9 @@ class SftStage(StageSection):
 
     kind: Literal["sft"]
     data: DataSource | None = None
-    """Rows of `messages`. A launch needs it."""
+    """Rows of `messages`. A launch needs it, or `demonstrations`."""
+    demonstrations: Annotated[int, Field(ge=1, le=MAX_DEMONSTRATIONS)] | None = None
+    """In place of `data`: how many games the solver of `wordle` or `sokoban` plays for it."""
     validation_data: DataSource | None = None
     """Rows for the validation loss. Left out: rows held out of `data`."""
     validation_rows: NonNegativeInt | None = None

@@ -4,9 +4,12 @@ import random
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import islice
 
 from orchestrator.config.data import HubData
+from orchestrator.config.run import Config
 from orchestrator.config.stages import SftStage
+from orchestrator.environments.games.solving import won_games
 from orchestrator.environments.prompts import demonstration, fingerprint, opening_of
 from orchestrator.environments.split import hold_out_demonstrations
 from orchestrator.environments.task_list import RowStore, TaskList
@@ -16,11 +19,8 @@ from orchestrator.tables.reader import Table
 
 
 class Demonstrations:
-    def __init__(self, stage: SftStage) -> None:
-        assert stage.data
-        store, prompts = _read(stage.data)
-        kept, held_out = hold_out_demonstrations(prompts, stage)
-        self.train, self.validation = TaskList(store, kept), TaskList(store, held_out)
+    def __init__(self, stage: SftStage, config: Config) -> None:
+        self.train, self.validation = _written(stage) if stage.data else _played(stage, config)
         if stage.validation_data:
             store, _ = _read(stage.validation_data)
             self.validation = TaskList(store, range(len(store)))
@@ -32,6 +32,21 @@ class Demonstrations:
         epoch, number = divmod(step - 1, self.steps_per_epoch)
         order, start = _order(len(self.train), derive_seed(seed, epoch)), number * self._batch_size
         return [self.train[index] for index in order[start : start + self._batch_size]]
+
+
+def _written(stage: SftStage) -> tuple[Sequence[Task], Sequence[Task]]:
+    assert stage.data
+    store, prompts = _read(stage.data)
+    kept, held_out = hold_out_demonstrations(prompts, stage)
+    return TaskList(store, kept), TaskList(store, held_out)
+
+
+def _played(stage: SftStage, config: Config) -> tuple[Sequence[Task], Sequence[Task]]:
+    """Split by game and not by prompt, since all of Wordle's open alike."""
+    assert stage.demonstrations
+    games = list(islice(won_games(config.environment, config.seed), stage.demonstrations))
+    held_out = stage.held_out(len(games))
+    return games[held_out:], games[:held_out]
 
 
 @lru_cache(maxsize=1)

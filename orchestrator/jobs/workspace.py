@@ -92,7 +92,7 @@ class Workspace:
     @cached_property
     def demonstrations(self) -> Demonstrations:
         ((_, stage),) = self.config.sft_stages
-        return Demonstrations(stage)
+        return Demonstrations(stage, self.config)
 
     @cached_property
     def chat(self) -> Chat:

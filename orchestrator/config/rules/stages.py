@@ -54,6 +54,7 @@ def _one_source_of_each_setting(config: GradingConfig) -> Iterator[Finding]:
         if not isinstance(stage, SftStage):
             continue
         rivals = (
+            ("demonstrations", stage.demonstrations is not None, "data"),
             ("validation_rows", stage.validation_rows is not None, "validation_data"),
             ("training.steps", "steps" in (training or ()), "epochs"),
             ("training.warmup_steps", "warmup_steps" in (training or ()), "warmup_ratio"),

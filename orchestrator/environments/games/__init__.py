@@ -1,0 +1,1 @@
+"""Games in plain text, each with a scripted solver."""
