@@ -15,11 +15,12 @@ from orchestrator.checks.data_findings import (
     row_findings,
     template_findings,
 )
-from orchestrator.checks.data_scan import Demands, Scan, scan_file, scan_tasks
+from orchestrator.checks.data_scan import Demands, Scan, Templates, scan_file, scan_tasks
 from orchestrator.checks.data_sets import Selection, overlaps, too_few
 from orchestrator.config.data import HubData
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.environments.prompted import GeneratedConfig, PromptedConfig
+from orchestrator.config.environments.shell import ShellConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
@@ -72,6 +73,8 @@ class _Surveyor:
         usage = Usage(Demands(has_hidden_state=True))
         if isinstance(config, PromptedConfig):
             usage = self._usage(key, dict.fromkeys(SETTINGS, config), config)
+        elif isinstance(config, ShellConfig):
+            usage = self._shell_usage(key, config)
         if isinstance(config, GeneratedConfig):
             train, held_out = self._generated(key, config, usage)
         elif config.eval:
@@ -145,7 +148,26 @@ class _Surveyor:
             + (f"{key}.{setting}",)
             for setting in SETTINGS
         }
-        templates, are_valid = (owners["prompt"].prompt, owners["system"].system), True
+        templates = self._if_valid((owners["prompt"].prompt, owners["system"].system), keys)
+        golds = tuple(
+            ((index, setting), columns, gold_reader(grader))
+            for index, grader in enumerate(owners["graders"].graders or ())
+            for setting, columns in grader.columns.items()
+        )
+        return Usage(Demands(templates, golds), keys)
+
+    def _shell_usage(self, key: str, config: ShellConfig) -> Usage:
+        from orchestrator.environments.shell.rows import RowReader  # its package is slow to import
+
+        keys = {setting: (f"{key}.{setting}",) for setting in ("prompt", "system")}
+        templates = self._if_valid((config.prompt, config.system), keys)
+        reader = RowReader.of(config, self._config.sandbox.backend)
+        return Usage(Demands(templates, has_hidden_state=True, read_row=reader), keys)
+
+    def _if_valid(
+        self, templates: Templates, keys: Mapping[str, tuple[str, ...]]
+    ) -> Templates | None:
+        are_valid = True
         for setting, template in zip(("prompt", "system"), templates, strict=True):
             try:
                 if template is not None:
@@ -153,12 +175,7 @@ class _Surveyor:
             except InputError as error:
                 are_valid = False
                 self._add(Finding(keys[setting][0], str(error)))
-        golds = tuple(
-            ((index, setting), columns, gold_reader(grader))
-            for index, grader in enumerate(owners["graders"].graders or ())
-            for setting, columns in grader.columns.items()
-        )
-        return Usage(Demands(templates if are_valid else None, golds), keys)
+        return templates if are_valid else None
 
     def _generated(
         self, key: str, config: GeneratedConfig, usage: Usage

@@ -26,6 +26,7 @@ from orchestrator.tables.reader import Record, Table
 SHOWN_FAULTS = 5
 ROWS_FOR_COLUMNS = 100
 
+Templates = tuple[str | None, str | None]
 GraderKey = tuple[int, str]
 """A grader's index, and one of its keys."""
 
@@ -33,13 +34,15 @@ GraderKey = tuple[int, str]
 class Demands(NamedTuple):
     """What a config asks of each row."""
 
-    templates: tuple[str | None, str | None] | None = None
+    templates: Templates | None = None
     """`prompt` and `system`. None where no prompt is to be made."""
     golds: tuple[tuple[GraderKey, tuple[str, ...], Callable[[Task, str], Any]], ...] = ()
     """For each column that a grader needs: its key, the names that will do, and how it is read."""
     is_demonstration: bool = False
     has_hidden_state: bool = False
     """Whether tasks are told apart by their rows, and not by their prompts."""
+    read_row: Callable[[Task], object] | None = None
+    """An environment's own reading of a row, which may raise `RowError`."""
 
 
 class Cause(NamedTuple):
@@ -117,6 +120,11 @@ class _Scanner:
             self._check_messages(number, task)
         except RowError as error:
             self._blame(number, task, error)
+        try:
+            if self._demands.read_row:
+                self._demands.read_row(task)
+        except RowError as error:
+            self._fault(Cause(), number, error.reason)
         for key, columns, read in self._demands.golds:
             try:
                 read(task, present(task, columns))

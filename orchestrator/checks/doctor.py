@@ -13,6 +13,7 @@ from typing import Literal
 
 from orchestrator.checks.machine import gpus, memory_bytes
 from orchestrator.checks.services import service_faults
+from orchestrator.config.environments.shell import ShellConfig
 from orchestrator.config.graders import (
     CodeGraderSection,
     GraderConfig,
@@ -75,7 +76,8 @@ async def _sandbox(config: Config | None) -> Result:
         await sandboxes.start()
     except InputError as error:
         is_needed = any(
-            isinstance(g, CodeGraderSection | ScriptGraderConfig) for g in _graders(config)
+            isinstance(each, CodeGraderSection | ScriptGraderConfig | ShellConfig)
+            for each in (*_graders(config), *(config.environment if config else ()))
         )
         return Result("problem" if is_needed else "absent", "sandbox", str(error))
     finally:

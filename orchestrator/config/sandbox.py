@@ -5,6 +5,9 @@ from pydantic import Field, PositiveInt
 from orchestrator.config.section import Section, Text, Url, VariableName
 
 ModuleName = Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]
+IMAGE_KEYS = {"container": "image", "collimate": "template"}
+"""For the back ends that have images: the key that names one."""
+NEEDS_IMAGES = "can't be honoured unless sandbox.backend is `container` or `collimate`; remove it"
 
 
 class SandboxConfig(Section):
@@ -13,8 +16,8 @@ class SandboxConfig(Section):
     backend: Literal["local", "container", "collimate", "subprocess"] = "local"
     """`local` isolates with bubblewrap. `subprocess` does not isolate at all."""
     concurrency: PositiveInt | None = None
-    """Sandboxes at once; the rest wait. Left out: one for each core, two more with `local`,
-    and 24 with `collimate`."""
+    """Sandboxes at work at once; the rest wait. Left out: one for each core, two more with
+    `local`, and 24 with `collimate`."""
     memory_mb: Annotated[int, Field(ge=64, le=2**30)] = 1024
     """For one sandbox."""
     processes: Annotated[int, Field(ge=8, le=2**20)] = 64

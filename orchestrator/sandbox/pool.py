@@ -4,16 +4,15 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from functools import cached_property
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.config.sandbox import IMAGE_KEYS, SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import expected
 from orchestrator.processes.cleanup import clean_up
 from orchestrator.processes.clock import turn
-from orchestrator.sandbox.protocol import Backend, Sandbox, SandboxError
+from orchestrator.sandbox.protocol import Backend, Execution, Sandbox, SandboxError
 
 log = logging.getLogger(__name__)
 
@@ -23,66 +22,102 @@ REMOTE_CONCURRENCY = 24
 
 
 class Sandboxes:
-    """The back end starts when it is first needed."""
+    """Each image has a back end of its own, which starts when it is first needed. Without an
+    image, the config's is meant."""
 
     def __init__(self, config: SandboxConfig, hidden: Sequence[Path] = ()) -> None:
         self._config, self._hidden = config.model_copy(deep=True), hidden
+        self.backend = config.backend
         # Local sandboxes don't count time spent waiting for a core, so a few more do no harm.
         usual = {"collimate": REMOTE_CONCURRENCY, "local": cores() + 2}
         self.concurrency = config.concurrency or usual.get(config.backend) or cores()
         self._slots = asyncio.Semaphore(self.concurrency)
-        self._starting: asyncio.Task[None] | None = None
-
-    @cached_property
-    def _backend(self) -> Backend:
-        return build_backend(self._config, self._hidden)
+        self._backends: dict[str | None, Backend] = {}
+        self._starting: dict[str | None, asyncio.Task[None]] = {}
+        self._caveats: set[str] = set()
 
     def expect_imports(self, modules: Sequence[str]) -> None:
         """Before the start: a back end that can will import them once, for all sandboxes."""
         self._config.preload += modules
 
-    async def start(self) -> None:
-        """Raises `InputError` if the back end can't work here."""
-        self._starting = self._starting or asyncio.create_task(self._start())
-        await asyncio.shield(self._starting)
+    async def start(self, image: str | None = None) -> None:
+        """Raises `InputError` if the back end can't work here, or lacks the image."""
+        if image not in self._starting:
+            own = {IMAGE_KEYS[self.backend]: image} if image else {}
+            backend = build_backend(self._config.model_copy(update=own), self._hidden)
+            self._backends[image] = backend
+            self._starting[image] = asyncio.create_task(self._start(backend))
+        await asyncio.shield(self._starting[image])
 
     @asynccontextmanager
-    async def fresh(self) -> AsyncIterator[Sandbox]:
-        await self.start()
-        async with turn(self._slots):
-            opening = asyncio.create_task(self._open())
-            try:
-                yield await asyncio.shield(opening)
-            finally:
-                await clean_up(_close_once_open(opening), "a sandbox")
+    async def fresh(self, image: str | None = None) -> AsyncIterator[Sandbox]:
+        """It holds a slot from start to end."""
+        await self.start(image)
+        async with turn(self._slots), _opened(self._backends[image]) as sandbox:
+            yield sandbox
+
+    @asynccontextmanager
+    async def lasting(self, image: str | None = None) -> AsyncIterator[Sandbox]:
+        """It holds a slot only while it opens or runs a command, so its user may wait for others
+        who need one, as the episodes of a wave do."""
+        await self.start(image)
+        async with AsyncExitStack() as stack:
+            async with turn(self._slots):
+                sandbox = await stack.enter_async_context(_opened(self._backends[image]))
+            yield _TakingTurns(sandbox, self._slots)
 
     async def close(self) -> None:
+        for starting in self._starting.values():
+            starting.cancel()
         if self._starting:
-            self._starting.cancel()
-            await clean_up(self._close_backend(self._starting), "a sandbox")
+            await clean_up(self._close_backends(), "a sandbox")
 
-    async def _start(self) -> None:
+    async def _start(self, backend: Backend) -> None:
         try:
             async with asyncio.timeout(START_DEADLINE_S):
-                await self._backend.start()
+                await backend.start()
         except TimeoutError:
             raise InputError(
-                f"the `{self._config.backend}` sandbox did not start within {START_DEADLINE_S:g} s"
+                f"the `{self.backend}` sandbox did not start within {START_DEADLINE_S:g} s"
             ) from None
-        for caveat in self._backend.caveats:
-            log.warning("sandbox: %s", caveat)
+        for caveat in backend.caveats:
+            if caveat not in self._caveats:
+                self._caveats.add(caveat)
+                log.warning("sandbox: %s", caveat)
 
-    async def _open(self) -> Sandbox:
-        try:
-            async with asyncio.timeout(OPEN_DEADLINE_S):
-                with expected(OPEN_DEADLINE_S):
-                    return await self._backend.open()
-        except TimeoutError:
-            raise SandboxError("open", f"no sandbox within {OPEN_DEADLINE_S:g} s") from None
+    async def _close_backends(self) -> None:
+        await asyncio.gather(*self._starting.values(), return_exceptions=True)
+        await asyncio.gather(*(backend.close() for backend in self._backends.values()))
 
-    async def _close_backend(self, starting: asyncio.Task[None]) -> None:
-        await asyncio.gather(starting, return_exceptions=True)
-        await self._backend.close()
+
+class _TakingTurns(Sandbox):
+    def __init__(self, sandbox: Sandbox, slots: asyncio.Semaphore) -> None:
+        self._sandbox, self._slots = sandbox, slots
+
+    async def exec(self, command: Sequence[str], timeout_s: float, stdin: bytes = b"") -> Execution:
+        async with turn(self._slots):
+            return await self._sandbox.exec(command, timeout_s, stdin)
+
+    async def close(self) -> None:
+        await self._sandbox.close()
+
+
+@asynccontextmanager
+async def _opened(backend: Backend) -> AsyncIterator[Sandbox]:
+    opening = asyncio.create_task(_open(backend))
+    try:
+        yield await asyncio.shield(opening)
+    finally:
+        await clean_up(_close_once_open(opening), "a sandbox")
+
+
+async def _open(backend: Backend) -> Sandbox:
+    try:
+        async with asyncio.timeout(OPEN_DEADLINE_S):
+            with expected(OPEN_DEADLINE_S):
+                return await backend.open()
+    except TimeoutError:
+        raise SandboxError("open", f"no sandbox within {OPEN_DEADLINE_S:g} s") from None
 
 
 async def _close_once_open(opening: asyncio.Task[Sandbox]) -> None:

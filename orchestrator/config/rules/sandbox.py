@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from orchestrator.config.environments.shell import ShellConfig
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import GradingConfig
-from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.config.sandbox import IMAGE_KEYS, NEEDS_IMAGES, SandboxConfig
 from orchestrator.wording import either
 
 BACKEND = "sandbox.backend"
@@ -34,6 +35,14 @@ def _keys_suit_the_backend(config: GradingConfig) -> Iterator[Finding]:
             yield Finding(f"sandbox.{key}", message, related=(BACKEND,))
 
 
+def _images_suit_the_backend(config: GradingConfig) -> Iterator[Finding]:
+    for number, environment in enumerate(config.environment):
+        if isinstance(environment, ShellConfig) and config.sandbox.backend not in IMAGE_KEYS:
+            for key in ("image", "verifier_image"):
+                if getattr(environment, key):
+                    yield Finding(f"environment.{number}.{key}", NEEDS_IMAGES, related=(BACKEND,))
+
+
 def _code_is_isolated(config: GradingConfig) -> Iterator[Finding]:
     if config.sandbox.backend == "subprocess":
         message = (
@@ -43,4 +52,4 @@ def _code_is_isolated(config: GradingConfig) -> Iterator[Finding]:
         yield Finding(BACKEND, message, "warning")
 
 
-RULES = (_keys_suit_the_backend, _code_is_isolated)
+RULES = (_keys_suit_the_backend, _images_suit_the_backend, _code_is_isolated)

@@ -26,9 +26,13 @@ class LocalSandbox(Sandbox):
         self._channel = channel
         self._server_is_well = server_is_well
         self._turn = asyncio.Lock()
+        self._wreck: tuple[int, Limit | None] | None = None
+        """Set when a command has brought the sandbox down. Later ones fail the same way."""
 
     async def exec(self, command: Sequence[str], timeout_s: float, stdin: bytes = b"") -> Execution:
         async with self._turn:
+            if self._wreck:
+                return Execution(self._wreck[0], exceeded=self._wreck[1])
             with ExitStack() as reading:
                 stdout, stderr = Output(), Output()
                 reading.callback(stdout.finish)
@@ -72,7 +76,8 @@ class LocalSandbox(Sandbox):
                     reply = await receive(self._channel)
         except TimeoutError:
             self._channel.close()
-            return KILLED, "time"
+            self._wreck = KILLED, "time"
+            return self._wreck
         except asyncio.CancelledError:
             with suppress(OSError):
                 self._channel.send(KILL)
@@ -86,7 +91,8 @@ class LocalSandbox(Sandbox):
             )
         # Only this one died, as when the kernel is out of memory. Code that could turn its
         # failure into an error would escape the zero.
-        return KILLED, None
+        self._wreck = KILLED, None
+        return self._wreck
 
     async def _discard_reply(self) -> None:
         await receive(self._channel)

@@ -1,0 +1,137 @@
+import logging
+from contextlib import AsyncExitStack
+
+from orchestrator.config.environments.shell import Command, ShellConfig
+from orchestrator.environments.dataset import row_tasks
+from orchestrator.environments.prompts import Prompter, RowError
+from orchestrator.environments.protocol import Environment, Opening, Outcome, Session
+from orchestrator.environments.shell import commands, files
+from orchestrator.environments.shell.rows import COLUMNS, RowReader, ShellTask
+from orchestrator.environments.shell.verifier import Verifier
+from orchestrator.environments.tools import Toolbox
+from orchestrator.errors import GraderError, InputError, describe
+from orchestrator.processes.calls import Caller
+from orchestrator.records import Grade, Message, Task, ToolCall, Turn
+from orchestrator.sandbox.pool import REMOTE_CONCURRENCY, Sandboxes
+from orchestrator.sandbox.protocol import Execution, Sandbox, SandboxError, SandboxFileError
+
+log = logging.getLogger(__name__)
+
+# A container comes with the runtime's processes, and a remote session counts against a quota.
+USUAL_CAPACITY = {"local": 256, "subprocess": 256, "container": 32, "collimate": REMOTE_CONCURRENCY}
+
+
+class LostSandboxError(ConnectionError):
+    """An outage to a `Toolbox`, which tells the model of any other exception."""
+
+
+class ShellEnvironment(Environment):
+    def __init__(self, config: ShellConfig, sandboxes: Sandboxes) -> None:
+        self.name, self.config, self.sandboxes = config.label, config, sandboxes
+        usual = max(USUAL_CAPACITY[sandboxes.backend], sandboxes.concurrency)
+        self.capacity = config.capacity or usual
+        self.prompter = Prompter(config.prompt, config.system)
+        self.read = RowReader.of(config, sandboxes.backend)
+        self.shared_files = files.load(config.task_files)
+        self.verifier = Verifier(sandboxes, files.load(config.verifier_files))
+        self.train_tasks, self.eval_tasks = row_tasks(config, [*self.prompter.columns, *COLUMNS])
+        self._has_warned = False
+
+    async def start(self) -> None:
+        for image in (None, self.config.image, self.config.verifier_image):
+            await self.sandboxes.start(image)
+
+    def check(self, task: Task) -> Opening:
+        self.read(task)
+        return ShellSession(self, task).opening()
+
+    async def rehearse(self, task: Task) -> None:
+        read = self.read(task)
+        try:
+            for image in (read.image, read.verifier_image):
+                await self.sandboxes.start(image)
+            idle = await self._attempt(task, None)
+            solved = await self._attempt(task, read.solution) if read.solution else None
+        except (InputError, GraderError, SandboxError) as error:
+            raise RowError(task, str(error)) from None
+        if solved and solved.reward != 1:
+            raise RowError(task, f"`solution` fails ({solved.detail}); mend the row, or remove it")
+        if solved and idle.reward == 1:
+            raise RowError(task, "doing nothing passes `verify`; make it check the task")
+        if idle.reward == 1 and not self._has_warned:  # the task may be to leave something alone
+            self._has_warned = True
+            log.warning("%s: doing nothing passes `verify`, as it may in other rows", task.origin)
+
+    def open(self, task: Task, group_seed: int, seed: int) -> Session:
+        return ShellSession(self, task)
+
+    async def _attempt(self, task: Task, command: str | None) -> Grade:
+        """As a model that runs the command, if any, and replies with what it printed."""
+        session, reply, trouble = ShellSession(self, task), "", ""
+        try:
+            messages = (await session.prepare()).messages
+            if command:
+                result = await session.run(command)
+                call = {"name": "shell", "arguments": {"command": command}}
+                calls = [{"id": "solution", "type": "function", "function": call}]
+                shown = commands.as_observation(result, self.config.max_output_bytes)
+                messages.append({"role": "assistant", "content": "", "tool_calls": calls})
+                messages.append(ToolCall("shell", id="solution").result(shown))
+                reply = result.stdout.decode(errors="replace").strip()
+                trouble = f"it {commands.how_it_ended(result)}; " * commands.has_failed(result)
+            grade = await session.grade([*messages, {"role": "assistant", "content": reply}])
+        finally:
+            await session.close()
+        return Grade(grade.reward, detail=trouble + grade.detail)
+
+
+class ShellSession(Session):
+    _read: ShellTask
+    _sandbox: Sandbox
+
+    def __init__(self, environment: ShellEnvironment, task: Task) -> None:
+        self._environment, self._task = environment, task
+        self._toolbox, self._held = Toolbox([self.shell]), AsyncExitStack()
+
+    def opening(self) -> Opening:
+        return Opening(self._environment.prompter.messages(self._task), self._toolbox.schemas)
+
+    async def prepare(self) -> Opening:
+        environment = self._environment
+        self._read = read = environment.read(self._task)
+        lasting = environment.sandboxes.lasting(read.image)
+        self._sandbox = await self._held.enter_async_context(lasting)
+        await files.put_given(self._sandbox, environment.shared_files, read.task_files)
+        if read.setup:
+            result = await commands.run(self._sandbox, read.setup, read.setup_timeout_s)
+            if commands.has_failed(result):
+                raise GraderError(f"`setup` {commands.how_it_ended(result)}")
+        return self.opening()
+
+    async def shell(self, command: Command) -> str:
+        """Run a command with `sh -c`. Files persist between commands; variables, the working
+        folder and processes do not."""
+        try:
+            result = await self.run(command)
+        except Exception as error:
+            raise LostSandboxError(describe(error)) from error
+        return commands.as_observation(result, self._environment.config.max_output_bytes)
+
+    async def run(self, command: str) -> Execution:
+        with commands.off_the_clock():
+            return await commands.run(self._sandbox, command, self._read.timeout_s)
+
+    async def advance(self, turn: Turn) -> Outcome:
+        return await self._toolbox.answer(turn.tool_calls, self._task, Caller())
+
+    async def grade(self, messages: list[Message]) -> Grade:
+        with commands.off_the_clock():
+            try:
+                outputs = await files.take_outputs(self._sandbox, self._read.outputs)
+            except SandboxFileError as error:
+                return Grade(0.0, detail=str(error))
+            await self.close()
+            return await self._environment.verifier.grade(self._read, outputs, messages)
+
+    async def close(self) -> None:
+        await self._held.aclose()
