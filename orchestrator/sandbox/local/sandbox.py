@@ -26,13 +26,13 @@ class LocalSandbox(Sandbox):
         self._channel = channel
         self._server_is_well = server_is_well
         self._turn = asyncio.Lock()
-        self._wreck: tuple[int, Limit | None] | None = None
+        self._wreck: Execution | None = None
         """Set when a command has brought the sandbox down. Later ones fail the same way."""
 
     async def exec(self, command: Sequence[str], timeout_s: float, stdin: bytes = b"") -> Execution:
         async with self._turn:
             if self._wreck:
-                return Execution(self._wreck[0], exceeded=self._wreck[1])
+                return self._wreck
             with ExitStack() as reading:
                 stdout, stderr = Output(), Output()
                 reading.callback(stdout.finish)
@@ -76,8 +76,8 @@ class LocalSandbox(Sandbox):
                     reply = await receive(self._channel)
         except TimeoutError:
             self._channel.close()
-            self._wreck = KILLED, "time"
-            return self._wreck
+            self._wreck = Execution(KILLED, exceeded="time")
+            return KILLED, "time"
         except asyncio.CancelledError:
             with suppress(OSError):
                 self._channel.send(KILL)
@@ -91,8 +91,8 @@ class LocalSandbox(Sandbox):
             )
         # Only this one died, as when the kernel is out of memory. Code that could turn its
         # failure into an error would escape the zero.
-        self._wreck = KILLED, None
-        return self._wreck
+        self._wreck = Execution(KILLED)
+        return KILLED, None
 
     async def _discard_reply(self) -> None:
         await receive(self._channel)
