@@ -1,0 +1,127 @@
+"""How a model's reply becomes an OpenEnv action."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.config.environments.openenv import OpenEnvConfig
+from orchestrator.environments.outside.openenv_socket import Refusal
+from orchestrator.environments.tools import BadCallError
+from orchestrator.errors import InputError, did_you_mean
+from orchestrator.grading.thinking import after_thinking
+from orchestrator.records import ToolCall
+
+ACT = "act"
+MCP_TITLES = ("Action", "CallToolAction", "ListToolsAction")
+MCP_FIELDS = frozenset({"metadata", "type", "tool_name", "arguments"})
+SCALARS = ("integer", "number", "boolean")
+SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,18})?")
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TextActions:
+    """The reply is one field of the action."""
+
+    field: str
+    is_scalar: bool
+    fixed: Json
+
+    def of(self, reply: str) -> Json:
+        value: Any = after_thinking(reply).strip()
+        if self.is_scalar and SCALAR.fullmatch(value):
+            value = json.loads(value)
+        return self.fixed | {self.field: value}
+
+
+@dataclass(frozen=True)
+class ToolActions:
+    """Each call is an action: of the one tool `act`, or of a server's own MCP tools."""
+
+    tools: list[Json]
+    fixed: Json
+    is_mcp: bool = False
+
+    def of(self, call: ToolCall) -> Json:
+        names = [tool["function"]["name"] for tool in self.tools]
+        if call.fault:
+            raise BadCallError(call.fault)
+        if call.name not in names:
+            raise BadCallError(
+                f"there is no tool `{call.name:.80}`{did_you_mean(call.name, names)}"
+            )
+        if self.is_mcp:
+            return {"type": "call_tool", "tool_name": call.name, "arguments": call.arguments}
+        if "metadata" in call.arguments:  # some servers take settings from it
+            raise BadCallError("`metadata`: Extra inputs are not permitted")
+        return call.arguments | self.fixed
+
+
+def is_mcp(schema: Json) -> bool:
+    return schema.get("title") in MCP_TITLES and MCP_FIELDS.issuperset(schema["properties"])
+
+
+def mcp_actions(listed: list[Json], config: OpenEnvConfig) -> ToolActions:
+    if config.actions == "text" or config.text_field or config.fixed_action:
+        raise InputError("it has MCP tools; remove `actions`, `text_field` and `fixed_action`")
+    tools = [_tool(t["name"], t.get("description") or "", t["input_schema"]) for t in listed]
+    if not tools:
+        raise InputError("it lists no tools, and its actions have no fields")
+    return ToolActions(tools, {}, is_mcp=True)
+
+
+def schema_actions(schema: Json, config: OpenEnvConfig) -> TextActions | ToolActions:
+    known, fixed, field = schema.get("properties", {}), config.fixed_action, config.text_field
+    for name in filter(None, [*fixed, field]):
+        if name not in known:
+            raise InputError(f"its actions have no field `{name}`{did_you_mean(name, known)}")
+    free = {name: each for name, each in known.items() if name not in (*fixed, "metadata")}
+    needed = [name for name in schema.get("required", ()) if name in free]
+    candidates = [field] if field else needed or list(free)
+    is_plain = len(candidates) == 1 and _type(known[candidates[0]], schema) in ("string", *SCALARS)
+    if config.actions == "tools" and field:
+        raise InputError('`text_field` has no effect with actions = "tools"; remove one')
+    if config.actions == "tools" or not (config.actions or field or is_plain):
+        parameters = {"type": "object", "properties": free, "required": needed}
+        parameters |= {"$defs": schema["$defs"]} if "$defs" in schema else {}
+        description = schema.get("description") or "Takes an action."
+        return ToolActions([_tool(ACT, description, parameters)], fixed)
+    if len(candidates) != 1 or set(needed) - set(candidates):
+        raise InputError(
+            f"its actions have the fields {', '.join(free)}; name one as `text_field` and set "
+            'the others that it needs in `fixed_action`, or set actions = "tools"'
+        )
+    return TextActions(candidates[0], _type(known[candidates[0]], schema) in SCALARS, fixed)
+
+
+def objection(refusal: Refusal, action: Json, phrases: list[str]) -> str:
+    """What the server has against the action. Empty if the fault is its own: an observation that
+    it fails to build gets the same code, but with an input that the action does not hold."""
+    if refusal.code == "EXECUTION_ERROR" and any(each in refusal.message for each in phrases):
+        return f"{refusal.message:.300}"
+    if refusal.code != "VALIDATION_ERROR":
+        return ""
+    if not all(_holds(action, error.get("input", action)) for error in refusal.errors):
+        return ""
+    places = (
+        (".".join(map(str, e.get("loc") or ["action"])), e.get("msg")) for e in refusal.errors
+    )
+    return "; ".join([f"`{at:.80}`: {why}" for at, why in places][:5]) or "the action is invalid"
+
+
+def _holds(value: Any, part: Any) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return value == part or any(_holds(each, part) for each in inner)
+
+
+def _type(field: Json, schema: Json) -> object:
+    """An enumeration is defined apart, and an optional field is a union with null."""
+    field = next(iter(field.get("anyOf", ())), field)
+    return schema.get("$defs", {}).get(field.get("$ref", "").rpartition("/")[2], field).get("type")
+
+
+def _tool(name: str, description: str, parameters: Json) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}

@@ -1,0 +1,91 @@
+"""A package with a `load_environment` function, for verifiers 0.1."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import openai
+import verifiers
+
+from orchestrator.environments.outside.verifiers_worker.package import Order, Package
+from orchestrator.environments.protocol import ChatAccess
+from orchestrator.errors import InputError, describe
+from orchestrator.records import Grade
+
+_failures: ContextVar[list[str]] = ContextVar("failures")
+
+
+class LegacyPackage(Package):
+    def __init__(self, order: Order) -> None:
+        if not hasattr(verifiers, "OpenAIChatCompletionsClient"):
+            raise InputError(f"verifiers {verifiers.__version__} is too old; install 0.1.14")
+        if order.env or order.eval_arguments:
+            key = "env" if order.env else "eval_arguments"
+            raise InputError(f"`{key}` is only for a package with a `Taskset`; use `arguments`")
+        self._env = env = verifiers.load_environment(order.module, **order.arguments)
+        self.tasks = {
+            "train": order.take(env.build_dataset() or ()),
+            "eval": order.take(env.build_eval_dataset() or ()),
+        }
+        functions, weights = env.rubric._get_reward_funcs(), env.rubric._get_reward_weights()
+        if any(map(env.rubric._is_group_func, functions)):
+            raise InputError(
+                "it has a reward for whole groups, and rlrun grades each rollout apart"
+            )
+        self._rewards = [f.__name__ for f, weight in zip(functions, weights, strict=True) if weight]
+        self._openai = openai.AsyncOpenAI(api_key="none", max_retries=0, timeout=None)
+        _note_failing_rewards()
+
+    def content(self, task: Any) -> dict[str, Any]:
+        return dict(task)
+
+    async def play(self, task: Any, chat: ChatAccess) -> Grade:
+        failures: list[str] = []
+        _failures.set(failures)
+        client = verifiers.OpenAIChatCompletionsClient(self._openai.copy(base_url=f"{chat.url}/v1"))
+        client.get_native_response = _ending_at_limits(client.get_native_response)
+        output = await self._env.run_rollout(task, client, chat.model, {})
+        if error := output.get("error"):
+            return Grade.error(str(error.get("error_chain_repr") or error))
+        if output.get("stop_condition") == "timeout_reached":
+            return Grade.error("it ran past the package's own time limit")
+        if failures:
+            return Grade.error(failures[0])
+        metrics = output["metrics"]
+        components = {name: float(metrics[name]) for name in self._rewards if name in metrics}
+        return Grade(float(output["reward"]), components=components)
+
+
+def _ending_at_limits(ask: Callable[..., Any]) -> Callable[..., Any]:
+    """An episode that has used up its turns or its tokens is graded as it stands."""
+
+    async def asking(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return await ask(*arguments, **keywords)
+        except openai.BadRequestError as error:
+            if error.code == "context_length_exceeded":
+                raise verifiers.OverlongPromptError from error
+            raise
+
+    return asking
+
+
+def _note_failing_rewards() -> None:
+    """verifiers scores a reward function that raises as 0, and only logs it."""
+    call = verifiers.Rubric._call_individual_reward_func
+
+    async def calling(rubric: Any, func: Callable[..., Any], state: Any) -> Any:
+        @functools.wraps(func)
+        async def watched(**keywords: Any) -> float:
+            try:
+                result = func(**keywords)
+                return float(await result if inspect.isawaitable(result) else result)
+            except Exception as error:
+                _failures.get().append(f"{func.__name__}: {describe(error)}")
+                raise
+
+        return await call(rubric, watched, state)
+
+    verifiers.Rubric._call_individual_reward_func = calling

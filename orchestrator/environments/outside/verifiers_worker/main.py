@@ -1,0 +1,145 @@
+"""Loads a package and plays its episodes, many at once.
+
+Each line on the channel is JSON. The first is an `Order`, answered with the `tasks` or a `fault`.
+Then `id`, `task` and `chat` start an episode, and `id` alone cancels it. Each episode is answered
+once, with its `id` and `grade`.
+"""
+
+import asyncio
+import importlib
+import json
+import os
+import random
+import shutil
+import signal
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from orchestrator.environments.outside.verifiers_worker.package import Order, Package
+from orchestrator.environments.protocol import ChatAccess
+from orchestrator.errors import InputError, describe
+from orchestrator.processes.parent import end_with_parent
+from orchestrator.records import Grade
+
+MAX_OUTPUT_BYTES = 16 * 2**20
+
+
+def main(descriptor: int, parent: int) -> None:
+    channel, scratch = socket.socket(fileno=descriptor), Path.cwd()
+    channel.set_inheritable(False)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    end_with_parent(parent)
+    try:
+        # Before there is a loop, since a package may start one of its own while it loads.
+        package = _load(Order(**json.loads(channel.makefile("rb").readline())))
+        asyncio.run(_serve(package, channel.dup()))
+    except Exception as error:
+        channel.sendall(_line(fault=_explain(error)))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)  # rlrun may be past doing it
+
+
+def _load(order: Order) -> Package:
+    _require("verifiers", "verifiers")
+    _seed_generators()
+    if hasattr(importlib.import_module("verifiers"), "load_environment"):
+        _require(order.module, order.package)
+        if hasattr(importlib.import_module(order.module), "load_environment"):
+            from orchestrator.environments.outside.verifiers_worker.legacy import LegacyPackage
+
+            return LegacyPackage(order)
+    if not _is_installed("verifiers.v1.configs.env"):
+        raise InputError(f"it has no `load_environment`; for a `Taskset`, {_pip('-U verifiers')}")
+    if not _is_installed(f"verifiers.v1.tasksets.{order.module}"):
+        _require(order.module, order.package)
+        _refuse_if_legacy(order.module)
+    from orchestrator.environments.outside.verifiers_worker.taskset import TasksetPackage
+
+    return TasksetPackage(order)
+
+
+def _refuse_if_legacy(module: str) -> None:
+    """Read and not imported, which would fail on the first name that verifiers has dropped."""
+    spec = find_spec(module)
+    source = Path(spec.origin).read_bytes() if spec and spec.origin else b""
+    if b"load_environment" in source and b"Taskset" not in source:
+        fix = _pip("verifiers==0.1.14")
+        raise InputError(f"its `load_environment` is for an older verifiers; {fix}")
+
+
+def _is_installed(module: str) -> bool:
+    with suppress(ModuleNotFoundError):
+        return find_spec(module) is not None
+    return False
+
+
+def _require(module: str, package: str) -> None:
+    if not _is_installed(module):
+        fix = f"run `prime env install {package}` there" if "/" in package else _pip(package)
+        raise InputError(f"{sys.executable} has no module `{module}`; {fix}")
+
+
+def _pip(requirement: str) -> str:
+    return f"run `{sys.executable} -m pip install {requirement}`"
+
+
+def _seed_generators() -> None:
+    """A package that draws or shuffles its tasks then gives the same ones in every run."""
+    random.seed(0)
+    if _is_installed("numpy"):
+        importlib.import_module("numpy").random.seed(0)
+
+
+def _explain(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    if type(error).__name__ == "ValidationError" and hasattr(error, "errors"):
+        return "; ".join(f"`{'.'.join(map(str, e['loc']))}`: {e['msg']}" for e in error.errors())
+    return describe(error)
+
+
+async def _serve(package: Package, channel: socket.socket) -> None:
+    reader, writer = await asyncio.open_connection(sock=channel)
+    episodes: dict[int, asyncio.Task[Grade]] = {}
+
+    def answer(number: int, episode: asyncio.Task[Grade]) -> None:
+        grade = Grade.error("it was cancelled") if episode.cancelled() else episode.result()
+        writer.write(_line(id=number, grade=asdict(grade)))
+        del episodes[number]
+        _drop_old_output()
+
+    async with package.serving():
+        digests = {side: list(map(package.digest, tasks)) for side, tasks in package.tasks.items()}
+        writer.write(_line(tasks=digests))
+        while line := await reader.readline():
+            match json.loads(line):
+                case {"id": number, "task": [side, index], "chat": chat}:
+                    playing = _play(package, package.tasks[side][index], ChatAccess(**chat))
+                    episodes[number] = asyncio.create_task(playing)
+                    episodes[number].add_done_callback(partial(answer, number))
+                case {"id": number} if number in episodes:
+                    episodes[number].cancel()
+
+
+async def _play(package: Package, task: Any, chat: ChatAccess) -> Grade:
+    try:
+        return (await package.play(task, chat)).if_finite()
+    except Exception as error:
+        return Grade.error(describe(error))
+
+
+def _drop_old_output() -> None:
+    """It is kept in memory, and only its last lines are ever read."""
+    if os.fstat(2).st_size > MAX_OUTPUT_BYTES:
+        os.ftruncate(2, 0)
+        os.lseek(2, 0, os.SEEK_SET)
+
+
+def _line(**message: object) -> bytes:
+    return f"{json.dumps(message)}\n".encode()
