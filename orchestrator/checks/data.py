@@ -28,6 +28,7 @@ from orchestrator.config.stages import SftStage
 from orchestrator.environments.generated import generate, split_sizes
 from orchestrator.environments.inheritance import NO_GRADERS, owner
 from orchestrator.environments.prompts import row_template
+from orchestrator.environments.shell_rows import RowReader
 from orchestrator.environments.split import NOTHING_TO_HOLD_OUT, hold_out, hold_out_demonstrations
 from orchestrator.errors import InputError, describe
 from orchestrator.grading.gold import gold_reader
@@ -157,8 +158,6 @@ class _Surveyor:
         return Usage(Demands(templates, golds), keys)
 
     def _shell_usage(self, key: str, config: ShellConfig) -> Usage:
-        from orchestrator.environments.shell.rows import RowReader  # its package is slow to import
-
         keys = {setting: (f"{key}.{setting}",) for setting in ("prompt", "system")}
         templates = self._if_valid((config.prompt, config.system), keys)
         reader = RowReader.of(config, self._config.sandbox.backend)

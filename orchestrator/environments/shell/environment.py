@@ -6,8 +6,8 @@ from orchestrator.environments.dataset import row_tasks
 from orchestrator.environments.prompts import Prompter, RowError
 from orchestrator.environments.protocol import Environment, Opening, Outcome, Session
 from orchestrator.environments.shell import commands, files
-from orchestrator.environments.shell.rows import COLUMNS, RowReader, ShellTask
 from orchestrator.environments.shell.verifier import Verifier
+from orchestrator.environments.shell_rows import COLUMNS, RowReader, ShellTask
 from orchestrator.environments.tools import Toolbox
 from orchestrator.errors import GraderError, InputError, describe
 from orchestrator.processes.calls import Caller

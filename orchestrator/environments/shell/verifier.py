@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from orchestrator.environments.shell.commands import has_failed, how_it_ended, run
 from orchestrator.environments.shell.files import Files, put, put_given
-from orchestrator.environments.shell.rows import ShellTask
+from orchestrator.environments.shell_rows import ShellTask
 from orchestrator.grading.rubric import RETRY_DELAYS_S
 from orchestrator.records import Grade, Message
 from orchestrator.sandbox.pool import Sandboxes

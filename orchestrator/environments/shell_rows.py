@@ -1,4 +1,4 @@
-"""Reads a row as a task for a shell, over the config's defaults."""
+"""Reads a row as a shell task. It is apart from `shell`, whose imports would slow `validate`."""
 
 import json
 from collections.abc import Iterable
