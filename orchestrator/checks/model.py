@@ -23,7 +23,7 @@ def inspect_model(
 ) -> tuple[Architecture, list[Finding]]:
     architecture, findings = Architecture({}), []
     try:
-        if config.topology.engine == "openai":
+        if config.topology.is_remote:
             raise UnknownModelError("the model is behind an endpoint")
         architecture = Architecture(model_json(config.model, may_download))
         if architecture.shape is None:

@@ -17,11 +17,12 @@ def launch_blockers(view: Staged[Config]) -> Iterator[Finding]:
         ("compute.executor", compute.executor, "local", ONE_PROCESS),
         ("compute.gpu_count", max(1, compute.gpu_count or 0), 1, ONE_PROCESS),
         ("topology.type", topology.type, "colocated", ONE_PROCESS),
-        ("topology.engine", topology.engine, "builtin", ONE_PROCESS),
     )
     for key, value, supported, reason in settings:
         if value != supported:
             yield _not_yet(key, value, reason)
+    if topology.engine == "vllm":
+        yield _not_yet("topology.engine", topology.engine, ONE_PROCESS)
     for number, environment in enumerate(config.environment):
         if isinstance(environment, SynthTaskAppConfig) and not environment.url:
             yield _left_open(f"environment.{number}.url", "environment.url=URL")

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import operating, reports, rollouts, running, sweeping
+from orchestrator.cli import operating, reports, rollouts, running, serving, sweeping
 from orchestrator.cli.diagnostics import Format, show, show_validation
 from orchestrator.cli.exits import BAD_INPUT, RUN_FAILED, exit_codes
 from orchestrator.cli.options import ConfigPath, Overrides, Vars, with_vars
@@ -22,6 +22,7 @@ from orchestrator.errors import InputError
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(running.commands)
 app.add_typer(sweeping.commands)
+app.add_typer(serving.commands)
 app.add_typer(operating.commands)
 app.add_typer(reports.commands)
 app.add_typer(rollouts.commands)

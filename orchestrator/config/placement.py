@@ -81,3 +81,8 @@ class TopologyConfig(Section):
     """Trainer processes of a split without GPUs."""
     vllm: dict[str, JsonValue] | None = None
     """Further options for the vLLM server."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether there is no model here, and no tokenizer."""
+        return self.engine == "openai"

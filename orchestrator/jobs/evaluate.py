@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 
 
 async def run(job: Job, workspace: Workspace) -> None:
+    if workspace.config.topology.is_remote:
+        await evaluate(job, workspace, workspace.remote_player())
+        return
     version = len(workspace.folder.results.metrics(job.weights)) if job.weights else 0
     engine = workspace.engine(workspace.load_weights(job), version)
     await evaluate(job, workspace, workspace.player(engine))

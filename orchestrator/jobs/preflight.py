@@ -8,7 +8,6 @@ from collections.abc import Iterable
 import torch
 
 from orchestrator.checks.model import context_faults
-from orchestrator.checks.services import service_faults
 from orchestrator.config.data import HubData
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.rollout import EndpointConfig
@@ -34,7 +33,14 @@ async def run(job: Job, workspace: Workspace) -> None:
     plan, finished = workspace.plan, workspace.folder.finished_jobs()
     pending = [each for each in plan.after(job) if each.name not in finished]
     jobs = [(each, workspace.of_stage(each.stage)) for each in pending]
-    log.info("running on %s", workspace.device)
+    is_remote = workspace.config.topology.is_remote
+    if any(own.config.topology.is_remote != is_remote for _, own in jobs):
+        raise InputError(
+            "topology.engine: must be `openai` in every stage or in none, since an endpoint "
+            "doesn't have the run's weights; measure it in a run of its own, with `rlrun eval`"
+        )
+    if not is_remote:
+        log.info("running on %s", workspace.device)
     _refuse(tracking_faults(workspace.run_config.tracking))
     for each, own in jobs:
         await _check_settings(each, own)
@@ -49,7 +55,7 @@ async def run(job: Job, workspace: Workspace) -> None:
     _refuse(rows.faults)
     if not any("also trained on" in notice for notice in plan.notices):
         rows.warn_of_leaks()
-    for own in {id(own.chat): own for _, own in jobs}.values():
+    for own in () if is_remote else {id(own.chat): own for _, own in jobs}.values():
         _check_template(own)
     _record(workspace)
 
@@ -60,8 +66,11 @@ def _refuse(faults: Iterable[str]) -> None:
 
 
 async def _check_settings(job: Job, workspace: Workspace) -> None:
-    config, _ = workspace.config, workspace.device
-    _refuse(await service_faults(config))
+    config = workspace.config
+    if config.topology.is_remote:
+        await workspace.remote_policy.client.start()
+    else:
+        _ = workspace.device
     if config.rollout.endpoint != EndpointConfig():
         await workspace.endpoint.start()
     too_long = context_faults(config, workspace.context_length, job.trains)
@@ -100,7 +109,8 @@ def _check_template(workspace: Workspace) -> None:
 def _record(workspace: Workspace) -> None:
     """Pins what the config left to the data and the hub. A later launch then gets the same
     model, and a later evaluation, however large, can't reach rows that were trained on."""
-    config, commit = workspace.run_config, workspace.base.commit()
+    config, is_remote = workspace.run_config, workspace.config.topology.is_remote
+    commit = None if is_remote else workspace.base.commit()
     stages = [workspace.of_stage(view.name) for view in config.views]
     sizes = [[len(each.eval_tasks) for each in stage.environments] for stage in stages]
     for stage, held_out in zip(stages, sizes, strict=True):
@@ -113,8 +123,8 @@ def _record(workspace: Workspace) -> None:
         to_toml(config),
         model_revision=commit,
         hub_hashes=_hub_hashes(workspace),
-        device=workspace.device.type,
-        dtype=str(workspace.dtype).removeprefix("torch."),
+        device=None if is_remote else workspace.device.type,
+        dtype=None if is_remote else str(workspace.dtype).removeprefix("torch."),
     )
 
 

@@ -62,7 +62,7 @@ class RowChecks:
         self, workspace: Workspace, environment: Environment, tasks: Sequence[Task], rules: Rules
     ) -> Prompts:
         limit, why = _prompt_limit(workspace, rules)
-        vocabulary = _vocabulary(workspace)
+        chat = None if workspace.config.topology.is_remote else workspace.chat
 
         async def check(task: Task) -> int:
             if not (opening := environment.check(task)):
@@ -75,19 +75,15 @@ class RowChecks:
             return row_fingerprint(task.row) if environment.has_hidden_state else hash(tuple(ids))
 
         def fitting(opening: Opening, task: Task) -> list[int]:
-            ids = _encode(workspace.chat, opening, task)
-            _require_known(ids, vocabulary, task)
+            if not chat:  # nothing is trained on, so nothing can leak
+                return []
+            ids = _encode(chat, opening, task)
+            _require_known(ids, workspace.vocabulary_size, task)
             if len(ids) > limit:
                 raise InputError(f"{task.origin}: the prompt has {len(ids)} tokens, but {why}")
             return ids
 
-        key = (
-            id(environment),
-            tasks[0].id,
-            len(tasks),
-            id(workspace.chat),
-            why,
-        )
+        key = id(environment), tasks[0].id, len(tasks), id(chat), why
         if key not in self._checked:  # stages often share their tasks
             await environment.start()
             self._checked[key] = await self._each(
@@ -96,14 +92,14 @@ class RowChecks:
         return self._checked[key]
 
     async def _demonstrations(self, workspace: Workspace, rows: Sequence[Task]) -> Prompts:
-        ((_, stage),), vocabulary = workspace.config.sft_stages, _vocabulary(workspace)
+        ((_, stage),) = workspace.config.sft_stages
         limit = min(stage.max_tokens or math.inf, workspace.context_length)
         what = "the stage's max_tokens" if limit == stage.max_tokens else "the model's context"
 
         async def check(row: Task) -> int:
             segments = encode_demonstration(workspace.chat, row).segments
             for ids in (segment.token_ids for segment in segments):
-                _require_known(ids, vocabulary, row)
+                _require_known(ids, workspace.vocabulary_size, row)
                 if len(ids) > limit:
                     raise InputError(
                         f"{row.origin}: the row has {len(ids)} tokens, more than {what} ({limit})"
@@ -131,11 +127,7 @@ class RowChecks:
         return [prompt for prompt in prompts if prompt is not None]
 
 
-def _vocabulary(workspace: Workspace) -> float:
-    return getattr(workspace.base.text_config(), "vocab_size", None) or math.inf
-
-
-def _require_known(ids: list[int], vocabulary: float, task: Task) -> None:
+def _require_known(ids: list[int], vocabulary: int, task: Task) -> None:
     if max(ids) >= vocabulary:
         raise InputError(f"{task.origin}: the tokenizer gives id {max(ids)}, which the model lacks")
 

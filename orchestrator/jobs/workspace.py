@@ -18,6 +18,7 @@ from orchestrator.environments.protocol import Environment
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.protocol import Engine, SamplingParams
 from orchestrator.jobs.outputs import output_folder
+from orchestrator.jobs.policies import context_length, load_chat, remote_policy, vocabulary_size
 from orchestrator.jobs.shared import Shared
 from orchestrator.models.device import choose_device, choose_dtype
 from orchestrator.models.loading import Model, add_lora, load_model, restore_weights
@@ -26,7 +27,9 @@ from orchestrator.planning.plan import Job, Plan
 from orchestrator.progress import Progress
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.episode import Rules
+from orchestrator.rollout.openai_policy import OpenAIPolicy
 from orchestrator.rollout.player import Player
+from orchestrator.rollout.policy import Policy
 from orchestrator.rollout.token_policy import TokenPolicy
 from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.seeding import derive_seed
@@ -96,21 +99,21 @@ class Workspace:
 
     @cached_property
     def chat(self) -> Chat:
-        template, variables = (
-            self.config.model.chat_template,
-            self.config.model.chat_template_kwargs,
-        )
-
-        def make() -> Chat:
-            tokenizer = self.base.tokenizer()
-            tokenizer.chat_template = template or tokenizer.chat_template
-            return Chat(tokenizer, variables, self.base.declared_eos_ids())
-
-        return self.shared.get(make, "chat", template, variables)
+        model = self.config.model
+        settings = model.chat_template, model.chat_template_kwargs
+        return self.shared.get(lambda: load_chat(self.base, model), "chat", *settings)
 
     @cached_property
     def context_length(self) -> int:
-        return getattr(self.base.text_config(), "max_position_embeddings", None) or sys.maxsize
+        return sys.maxsize if self.config.topology.is_remote else context_length(self.base)
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        return vocabulary_size(self.base)
+
+    @cached_property
+    def remote_policy(self) -> OpenAIPolicy:
+        return self.shared.get(lambda: remote_policy(self.config), "remote", self.stage)
 
     def rules(self, sampling: RolloutConfig | Measurement) -> Rules:
         rollout = self.config.rollout
@@ -170,11 +173,18 @@ class Workspace:
         )
 
     def player(self, engine: Engine) -> Player:
-        rollout = self.config.rollout
+        policy = TokenPolicy(engine, self.chat, self.config.model.base, self.vocabulary_size)
+        return self._player(policy, self.config.rollout.deterministic)
+
+    def remote_player(self) -> Player:
+        """Without waves, since an endpoint batches as it likes."""
+        return self._player(self.remote_policy, deterministic=False)
+
+    def _player(self, policy: Policy, deterministic: bool) -> Player:
         return Player(
-            TokenPolicy(engine, self.chat, self.config.model.base),
-            rollout.concurrency,
-            rollout.deterministic,
+            policy,
+            self.config.rollout.concurrency,
+            deterministic,
             on_rollout=self.progress.finish_rollout,
             recorder=lambda answer: self.endpoint.record(answer),
         )

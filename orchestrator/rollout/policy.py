@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 from orchestrator.inference.protocol import SamplingParams
 from orchestrator.records import Message, Segment, ToolCall, Turn
@@ -47,6 +47,13 @@ class ReplyError(Exception):
 
 class NoRoomError(ReplyError):
     """The conversation has reached its limit."""
+
+    @classmethod
+    def within(cls, max_tokens: int, prompt_tokens: int) -> Self:
+        return cls(
+            f"the prompt has {prompt_tokens:,} tokens, which leaves no room for a reply within "
+            f"{max_tokens:,}"
+        )
 
 
 class Conversation(Protocol):

@@ -1,11 +1,12 @@
 """A policy whose engine takes and gives token ids, which is what training needs."""
 
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from orchestrator.errors import describe
-from orchestrator.grading.thinking import CLOSE, OPEN
+from orchestrator.grading.thinking import CLOSE, OPEN, after_thinking
 from orchestrator.inference.protocol import Engine, EpisodeCache
 from orchestrator.records import Message, Segment, Turn
 from orchestrator.rollout.chat import Chat
@@ -20,6 +21,7 @@ class TokenPolicy:
     engine: Engine
     chat: Chat
     name: str = "policy"
+    vocabulary_size: int = sys.maxsize
 
     def converse(
         self, max_tokens: int, affinity: str = "", has_turns: bool = False
@@ -32,6 +34,7 @@ class TokenConversation:
         self, policy: TokenPolicy, max_tokens: int, affinity: str, cache: EpisodeCache | None
     ) -> None:
         self._engine, self._chat = policy.engine, policy.chat
+        self._vocabulary_size = policy.vocabulary_size
         self._max_tokens, self._affinity, self._cache = max_tokens, affinity, cache
         self._tape = Tape(policy.chat)
         self._sampled_as: dict[str, str] = {}
@@ -46,10 +49,9 @@ class TokenConversation:
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
         prompt, opening, context = self._prompt(request)
         if (room := self._max_tokens - len(context)) <= 0:
-            raise NoRoomError(
-                f"the prompt has {len(context):,} tokens, which leaves no room for a reply within "
-                f"{self._max_tokens:,}"
-            )
+            raise NoRoomError.within(self._max_tokens, len(context))
+        if (highest := max(context)) >= self._vocabulary_size:  # it would fail the whole batch
+            raise ReplyError(f"the tokenizer gives id {highest}, which the model lacks")
         params = replace(
             request.sampling,
             max_new_tokens=min(room, request.sampling.max_new_tokens),
@@ -108,7 +110,9 @@ class TokenConversation:
             begun = (n for each in stop for n in range(1, len(each)) if text.endswith(each[:n]))
             text = text[: len(text) - max(begun, default=0)]
             if _may_call(request):
-                text = self._chat.tool_format.before_calls(text).rstrip()
+                answer = after_thinking(text)
+                thinking = text[: len(text) - len(answer)]
+                text = (thinking + self._chat.tool_format.before_calls(answer)).rstrip()
             if len(text) > sent:
                 on_text(text[sent:])
                 sent = len(text)

@@ -125,6 +125,20 @@ def _endpoint_is_named(config: GradingConfig) -> Iterator[Finding]:
         yield Finding("topology.url", message, related=(ENGINE,))
 
 
+def _endpoint_can_honour(config: GradingConfig) -> Iterator[Finding]:
+    if not config.topology.is_remote or not (model := config.model):
+        return
+    settings = {
+        "model.revision": model.revision,
+        "model.dtype": model.dtype != "auto",
+        "model.chat_template": model.chat_template,
+        "rollout.max_prompt_tokens": config.rollout.max_prompt_tokens,
+    }
+    for key in (key for key, is_set in settings.items() if is_set):
+        message = "has no effect on an endpoint, which has its own model and tokenizer; remove it"
+        yield Finding(key, message, "warning", related=(ENGINE,))
+
+
 RULES = (
     _keys_are_honoured,
     _nodes_can_be_reached,
@@ -132,4 +146,5 @@ RULES = (
     _reference_is_used,
     _server_options_are_free,
     _endpoint_is_named,
+    _endpoint_can_honour,
 )

@@ -35,6 +35,9 @@ def _text_of(part: Any) -> str:
     raise ValueError('each part must be {"type": "text", "text": "..."}')
 
 
+Content = Annotated[str, BeforeValidator(_joined)]
+
+
 class _Function(Wire):
     name: str
     arguments: dict[str, Any] = {}
@@ -55,7 +58,7 @@ class _Call(Wire):
 
 class WireMessage(Wire):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_joined)] = ""
+    content: Content = ""
     name: str = ""
     reasoning_content: str = ""
     tool_calls: list[_Call] = Field(default_factory=list)

@@ -1,9 +1,10 @@
 """The body of a chat request."""
 
 import json
+import math
 import sys
 from dataclasses import dataclass
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
 
@@ -102,7 +103,7 @@ def read_request(content: bytes) -> Asked:
 
 def _read_json(content: bytes) -> Any:
     try:
-        value = json.loads(content, parse_constant=_refuse_constant)
+        value = json.loads(content, parse_float=_finite, parse_constant=_finite)
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}", "invalid_json") from None
     except RecursionError:
@@ -113,8 +114,10 @@ def _read_json(content: bytes) -> Any:
         raise _too_deep() from None
 
 
-def _refuse_constant(word: str) -> NoReturn:
-    raise ValueError(f"{word} is not a number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.20} is not a finite number")
+    return number
 
 
 def _too_deep() -> ApiError:

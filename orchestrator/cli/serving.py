@@ -1,0 +1,36 @@
+"""The command that serves a model."""
+
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli.exits import exit_codes
+from orchestrator.cli.options import Overrides, Vars, with_vars
+from orchestrator.cli.terminal import say
+
+commands = typer.Typer()
+
+
+@commands.command()
+@exit_codes()
+def serve(
+    source: Annotated[
+        str, typer.Argument(help="A config, a run folder, a model's folder or a hub id.")
+    ],
+    host: Annotated[str, typer.Option(help="Any but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key_env: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The variable that holds the token.")
+    ] = None,
+    overrides: Overrides = None,
+    variables: Vars = None,
+) -> None:
+    """Serve a model over OpenAI's chat API, and print the base URL once it is ready."""
+    from orchestrator.cli.display import showing_log
+    from orchestrator.jobs import serve as job
+    from orchestrator.jobs.serve_source import read_source
+    from orchestrator.processes.signals import run_async
+
+    served = read_source(source, with_vars(overrides, variables))
+    with showing_log():
+        run_async(job.serve(served, host, port, api_key_env, on_ready=say))
