@@ -324,7 +324,7 @@ def test_a_run_trains_on_the_tokens_that_it_sampled(project, tmp_path, monkeypat
     from orchestrator.rollout import token_policy
     from tests import tiny
 
-    def split_calls(form, text, opening):
+    def split_calls(form, text, *_):
         """A random model writes no call, so every other reply is taken for one."""
         return text, [ToolCall("shell", {"command": SOLVE})] * (len(text) % 2)
 

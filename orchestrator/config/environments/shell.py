@@ -49,6 +49,7 @@ def _as_list(value: Any) -> Any:
 
 Command = Annotated[str, AfterValidator(_command)]
 InnerPath = Annotated[str, AfterValidator(_inner_path)]
+Checks = Annotated[list[Command], Field(max_length=MAX_CHECKS)]
 Image = Annotated[str, Field(pattern=r"^\w[\w.:/@+-]*$", max_length=255)]
 TimeLimit = Annotated[float, Field(gt=0, le=3600)]
 
@@ -60,7 +61,7 @@ class ShellSettings(Section):
     """Runs in the task's sandbox before the first turn, and must exit with 0."""
     outputs: Annotated[list[InnerPath], Field(max_length=MAX_FILES)] = []
     """The files that are copied from the task's sandbox to the verifier's."""
-    verify: Annotated[list[Command], Field(max_length=MAX_CHECKS), BeforeValidator(_as_list)] = []
+    verify: Annotated[Checks, BeforeValidator(_as_list, json_schema_input_type=str | Checks)] = []
     """A command, or several. Each runs in a fresh sandbox and reads the conversation as JSON from
     stdin. The reward is the share of them that exit with 0."""
     solution: Command | None = None
