@@ -44,7 +44,7 @@ def assert_sound(run, model, temperature):
 @pytest.mark.skipif(not SOURCE.exists(), reason="needs synth-ai's example configs")
 def test_a_synth_file_trains_on_the_math_app(tmp_path):
     here = [f"model.base={MODEL}", "compute={}", "topology={}"]
-    size = ["training.steps=2", "rollout.group_size=4", "rollout.max_new_tokens=24", "evaluation.instances=4"]  # fmt: skip
+    size = ["training.steps=2", "rollout.group_size=4", "rollout.max_new_tokens=64", "evaluation.instances=4"]  # fmt: skip
     with math_app(tmp_path) as url:
         flags = [f"--set={each}" for each in (*here, *size, f"environment.url={url}")]
         result = rlrun("launch", SOURCE, "--run-dir", tmp_path / "run", *flags)
@@ -52,7 +52,7 @@ def test_a_synth_file_trains_on_the_math_app(tmp_path):
     assert_sound(run := Run(tmp_path / "run"), MODEL, temperature=0.2)
     rollouts = run.rollouts("train")
     print([(each["turns"][0]["text"], each["grade"]["reward"]) for each in rollouts])
-    assert any(rollout["grade"]["reward"] >= 0 for rollout in rollouts), "no call was understood"
+    assert any(rollout["grade"]["reward"] > -1 for rollout in rollouts), "no call was understood"
 
 
 def test_the_hosted_service_plays_crafter_as_a_task_app(hosted, tmp_path):

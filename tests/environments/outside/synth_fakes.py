@@ -11,7 +11,6 @@ from tests.loopback import HANG_UP, Loopback, Reply
 
 KEY = "sk_env_quartz0badger1willow2"
 LEAK = {"detail": {"error": {"code": KEY[:13], "prefixes": [KEY[:15]]}}}
-FAST = {"request_timeout_s": 2.0, "outage_timeout_s": 0.6, "health_timeout_s": 0.6}
 TOOL = {
     "name": "add",
     "parameters": {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]},

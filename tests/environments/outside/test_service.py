@@ -9,7 +9,7 @@ from orchestrator.environments.outside.service import Service, Shape, may_pass
 from orchestrator.errors import InputError, RunError
 from orchestrator.http import HttpClient, HttpError
 from orchestrator.processes.clock import Allowance
-from tests.environments.outside.synth_fakes import FAST, KEY, LEAK, Fake
+from tests.environments.outside.synth_fakes import KEY, LEAK, Fake
 from tests.loopback import HANG_UP, Loopback, Reply, in_turn
 
 FINE = Reply(body={"n": 1})
@@ -28,9 +28,7 @@ def _key_and_short_pauses(monkeypatch):
 
 def using(server, work, **settings):
     async def run():
-        config = RemoteConfig(
-            kind="x", url=server.url, api_key_env="SERVICE_KEY", **FAST | settings
-        )
+        config = RemoteConfig(kind="x", url=server.url, api_key_env="SERVICE_KEY", **settings)
         service = Service(config)
         try:
             return await work(service)
@@ -51,21 +49,21 @@ def ask(service, *retry):
 
 def test_the_start_waits_for_health():
     with Loopback(in_turn(Reply(503), Reply(body={"healthy": False}), Reply())) as server:
-        using(server, Service.start, health_timeout_s=30.0)
+        using(server, Service.start)
     assert len(server.requests) == 3
 
 
 def test_a_service_that_never_comes_up_is_named():
     server = Loopback(None)
     with pytest.raises(InputError, match=f"{server.url}/health can't be reached.*health_timeout_s"):
-        using(server, Service.start)
+        using(server, Service.start, health_timeout_s=0.5)
     server.close()
 
 
 @pytest.mark.parametrize("reply", [Reply(400, LEAK), Reply(401, LEAK), Reply(body={"authorized": False, "prefix": KEY[:14]})])  # fmt: skip
 def test_a_wrong_key_is_named_at_once(reply):
     with Loopback(in_turn(reply)) as server, pytest.raises(InputError) as caught:
-        using(server, Service.start, health_timeout_s=30.0)
+        using(server, Service.start)
     assert str(caught.value) == f"{server.url} refuses the key; check the key in SERVICE_KEY"
     assert len(server.requests) == 1
 
@@ -101,11 +99,10 @@ def test_episodes_wait_out_an_outage_together_and_off_their_clocks():
             return await ask(service)
 
     async def work(service):
-        await asyncio.to_thread(HttpClient(server.url, 1)._new_client)  # loads the certificates
         asyncio.get_running_loop().call_later(1.5, server.listen)
         return await asyncio.gather(*(episode(service) for _ in range(8)))
 
-    assert len(using(server, work, outage_timeout_s=30.0)) == 8
+    assert len(using(server, work)) == 8
     server.close()
     assert sum(request.path == "/health" for request in server.requests) == 1
 
@@ -126,7 +123,7 @@ def test_a_service_that_hangs_stops_the_run_before_a_long_request_would_end():
     with Fake() as server:
         server.spoil = server.hang
         with pytest.raises(RunError, match=f"{server.url}.*outage_timeout_s"):
-            using(server, ask, request_timeout_s=3600.0)
+            using(server, ask, outage_timeout_s=0.5)
 
 
 def test_so_does_one_that_answers_only_its_health_check():
@@ -138,7 +135,7 @@ def test_so_does_one_that_answers_only_its_health_check():
     with Fake() as server:
         server.spoil = lambda request, serve: serve() if request.body is None else server.hang()
         with pytest.raises(RunError, match=f"{server.url}.*no request has been answered"):
-            using(server, work, request_timeout_s=0.05)
+            using(server, work, request_timeout_s=0.05, outage_timeout_s=0.6)
 
 
 def test_a_release_outlasts_an_outage():
@@ -148,7 +145,7 @@ def test_a_release_outlasts_an_outage():
         service.release("/end", {})
         asyncio.get_running_loop().call_later(0.4, server.listen)
 
-    using(server, work, outage_timeout_s=30.0)
+    using(server, work)
     server.close()
     assert server.requests[-1].path == "/end"
 

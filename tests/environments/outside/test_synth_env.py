@@ -11,7 +11,7 @@ from orchestrator.environments.outside.synth_env import SynthEnvironment
 from orchestrator.environments.outside.synth_world import ReplayError
 from orchestrator.errors import InputError
 from orchestrator.records import ToolCall, Turn
-from tests.environments.outside.synth_fakes import FAST, KEY, TOOL, Hosted, first
+from tests.environments.outside.synth_fakes import KEY, TOOL, Hosted, first
 from tests.loopback import HANG_UP, Reply
 
 
@@ -30,7 +30,7 @@ def play(server, work, **settings):
     """`work` gets the environment and a session of seed 7. Nothing may be left open."""
 
     async def run():
-        keys = FAST | {"env_name": "sums", "tools": [TOOL], "eval": {"seeds": [7]}} | settings
+        keys = {"env_name": "sums", "tools": [TOOL], "eval": {"seeds": [7]}} | settings
         environment = SynthEnvironment(SynthEnvConfig(kind="synth_env", url=server.url, **keys))
         session = environment.open(environment.eval_tasks[0], 0, 0)
         try:

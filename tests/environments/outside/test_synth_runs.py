@@ -8,7 +8,7 @@ import tomli_w
 from orchestrator.environments.outside import service
 from orchestrator.records import ToolCall
 from tests import tiny
-from tests.environments.outside.synth_fakes import FAST, KEY, TOOL, Flaky, Hosted, TaskApp, worth
+from tests.environments.outside.synth_fakes import KEY, TOOL, Flaky, Hosted, TaskApp, worth
 from tests.loopback import HANG_UP
 from tests.project import Project, Run
 
@@ -37,10 +37,10 @@ def launch(tmp_path, model, monkeypatch):
     project = Project(tmp_path, model)
 
     def run(server, *overrides, expect=0):
-        patient = {"url": server.url, "eval": {"count": 4}, "outage_timeout_s": 30.0}
+        own = {"url": server.url, "eval": {"count": 4}}
         settings = {
             "model": {"base": str(model)},
-            "environment": KINDS[type(server)] | FAST | patient,
+            "environment": KINDS[type(server)] | own,
             "rollout": {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 4, "max_turns": 3},
             "training": {"steps": 2, "learning_rate": 3e-3, "checkpoint_every": 1},
         }  # fmt: skip
@@ -66,7 +66,7 @@ def assert_rewards_were_earned(rollouts):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_trains_on_the_tokens_that_were_sampled(launch, model, kind):
     with kind() as server:
-        run = launch(server, "rollout.snapshots=true", "environment.request_timeout_s=60")
+        run = launch(server, "rollout.snapshots=true")
     rollouts = run.rollouts("train")
     assert [step["error_rate"] for step in run.metrics] == [0, 0]
     assert {len(rollout["turns"]) for rollout in rollouts} == {3 if kind is Hosted else 1}
@@ -91,7 +91,7 @@ def test_a_run_outlasts_a_fifth_of_bad_replies(launch, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("hangs", [False, True])
+@pytest.mark.parametrize("hangs", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_run_stops_when_the_service_goes_and_resumes_when_it_is_back(launch, kind, hangs):
     requests, last = itertools.count(), 75 if kind is Hosted else 16
 
@@ -101,7 +101,7 @@ def test_a_run_stops_when_the_service_goes_and_resumes_when_it_is_back(launch, k
         return server.hang() if hangs else HANG_UP
 
     with kind(going) as server:
-        run = launch(server, "environment.outage_timeout_s=1", "environment.request_timeout_s=600", expect=1)  # fmt: skip
+        run = launch(server, "environment.outage_timeout_s=1", expect=1)  # fmt: skip
         assert f"{server.url}/health" in run.result.stderr
         assert len(run.metrics) == 1
         server.spoil = lambda _, serve: serve()

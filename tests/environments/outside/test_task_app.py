@@ -6,7 +6,7 @@ from orchestrator.config.environments.synth import SynthTaskAppConfig
 from orchestrator.environments.outside.task_app import TaskAppEnvironment
 from orchestrator.environments.protocol import ChatAccess
 from orchestrator.errors import InputError
-from tests.environments.outside.synth_fakes import FAST, KEY, TaskApp, played
+from tests.environments.outside.synth_fakes import KEY, TaskApp, played
 
 CHAT = ChatAccess("http://127.0.0.1/r/unused", "policy", 0.7, 0.9, 32, 2)
 SIZED = {"default_split": "train", "sizes": {"train": 10, "test": 4}}
@@ -30,7 +30,7 @@ def started(taskset=None, reply=None, **keys):
 
     with TaskApp() as app:
         app.taskset, app.rollout = taskset, lambda **_: reply
-        config = SynthTaskAppConfig(kind="synth_task_app", url=app.url, **FAST, **keys)
+        config = SynthTaskAppConfig(kind="synth_task_app", url=app.url, **keys)
         environment = TaskAppEnvironment(config)
         return environment, app, asyncio.run(run())
 
