@@ -18,4 +18,5 @@ QWEN_XML = _template(
     "<parameter={{ k }}>\n{{ v }}\n</parameter>{% endfor %}</function>\n</tool_call>"
 )
 UNKNOWN_FORMAT = _template("[CALLS]{{ c.function.name }}({{ c.function.arguments }})")
+ASKS_FOR_CALLS = "{% if tools %}Use <tool_call>.{% endif %}" + _template("")
 STRIPS_THINKING = _template(_HERMES_CALL, "{{ m.content.split('</think>')[-1] }}")

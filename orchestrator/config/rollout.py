@@ -77,7 +77,7 @@ class RolloutConfig(Section):
     """What an environment says between turns is cut to this."""
     timeout_s: PositiveFloat = 600.0
     """How long an episode may wait for its environment and graders, in all, not counting the line
-    for a sandbox or a function. Past it there is no reward."""
+    for a sandbox or a function, or a shell's commands. Past it there is no reward."""
     concurrency: PositiveInt = 64
     """Episodes that sample at once, and so the built-in engine's largest batch. Lower it to save
     memory; raise it on a GPU."""

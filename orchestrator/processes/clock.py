@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -55,10 +55,15 @@ class Allowance:
             self._timeout.reschedule(asyncio.get_running_loop().time() + self._seconds_left)
 
 
+def off_the_clock() -> AbstractContextManager[None]:
+    """Also for what a model can drag out: with no reward past the limit, it could escape a zero."""
+    return allowance.paused() if (allowance := _running.get()) else nullcontext()
+
+
 @asynccontextmanager
 async def turn(slots: asyncio.Semaphore) -> AsyncIterator[None]:
     """Holds a slot. Others' slowness must not cost this caller its reward."""
-    with allowance.paused() if (allowance := _running.get()) else nullcontext():
+    with off_the_clock():
         await slots.acquire()
     try:
         yield

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.grading.thinking import OPEN
 from orchestrator.records import Message
 from orchestrator.rollout.tool_formats import HERMES, ToolFormat
-from orchestrator.rollout.tool_support import ToolSupport, probe, without_tools
+from orchestrator.rollout.tool_support import ToolSupport, calls_in_words, probe, without_tools
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -44,6 +44,8 @@ class Chat:
         has_tools = tools or any(message.get("tool_calls") for message in messages)
         if has_tools and not self.tool_support.own_format:
             messages, tools = without_tools(messages, tools, self.tool_support.takes_system), []
+        elif has_tools and not self.tool_support.writes_calls:
+            messages = [calls_in_words(m) if m.get("tool_calls") else m for m in messages]
         return self.render_as_given(messages, tools, is_open)
 
     def render_as_given(self, messages: list[Message], tools: list[Any], is_open: bool) -> str:

@@ -10,6 +10,7 @@ from orchestrator.inference.protocol import Sample
 from orchestrator.records import Message, Segment, Task
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.tape import Tape
+from orchestrator.rollout.tool_support import calls_in_words
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +42,13 @@ def encode_demonstration(chat: Chat, row: Task) -> Demonstration:
 
 def _render(chat: Chat, messages: list[Message], tools: list[Any], is_open: bool) -> str:
     """Nothing is parsed here, so any format of the template's own will do."""
-    has_tools = tools or any(message.get("tool_calls") for message in messages)
-    is_own = has_tools and chat.tool_support.writes_calls
-    return (chat.render_as_given if is_own else chat.render)(messages, tools, is_open)
+    has_calls = any(message.get("tool_calls") for message in messages)
+    if (has_calls or tools) and chat.tool_support.writes_calls:
+        return chat.render_as_given(messages, tools, is_open)
+    if tools and chat.tool_support.shows_tools:
+        worded = [calls_in_words(each) if each.get("tool_calls") else each for each in messages]
+        return chat.render_as_given(worded, tools, is_open)
+    return chat.render(messages, tools, is_open)
 
 
 def _reply_ids(chat: Chat, prompt: str, messages: list[Message], tools: list[Any]) -> list[int]:

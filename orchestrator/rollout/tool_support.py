@@ -44,6 +44,7 @@ _REPLY = {
 class ToolSupport:
     own_format: ToolFormat | None
     """None where the template has none that can be read here."""
+    shows_tools: bool
     writes_calls: bool
     takes_system: bool
 
@@ -66,20 +67,26 @@ def probe(render: Render, endings: Iterable[str]) -> ToolSupport:
     expected = [ToolCall(_CALL.name, _CALL.arguments)]
     formats = (form for form in FORMATS if split_calls(form, written, [_TOOL])[1] == expected)
     system = attempt([{"role": "system", "content": "Mind the weir."}, _QUESTION], [])
-    own_format = next(formats, None) if is_whole else None
-    return ToolSupport(own_format, _CALL.name in written, "weir" in system)
+    # Some ask for calls, and leave it to the messages' text to hold them.
+    asked_for = HERMES if HERMES.OPEN in prompt and _CALL.name not in written else None
+    own_format = next(formats, asked_for) if is_whole else None
+    return ToolSupport(own_format, _CALL.name in prompt, _CALL.name in written, "weir" in system)
+
+
+def calls_in_words(message: Message) -> Message:
+    calls = (each.get("function", each) for each in message.get("tool_calls") or ())
+    written = [HERMES.write(call["name"], _arguments(call)) for call in calls]
+    content = "\n".join(filter(None, [message.get("content"), *written]))
+    return {"role": message["role"], "content": content}
 
 
 def without_tools(messages: list[Message], tools: list[Any], takes_system: bool) -> list[Message]:
     """The same conversation in words alone."""
     plain: list[Message] = []
     for number, message in enumerate(messages):
-        role, content = message["role"], message.get("content") or ""
+        role, content = message["role"], calls_in_words(message)["content"]
         if role == "tool":
             role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-        calls = (each.get("function", each) for each in message.get("tool_calls") or ())
-        written = [HERMES.write(call["name"], _arguments(call)) for call in calls]
-        content = "\n".join(filter(None, [content, *written]))
         # Some templates insist that the roles alternate.
         if number and role == "user" and messages[number - 1]["role"] == "tool":
             plain[-1]["content"] += f"\n{content}"

@@ -75,7 +75,7 @@ def test_init_writes_a_config_that_plans_and_never_overwrites(template, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("words", "completed"), [("rlrun val", "validate"), ("rlrun init own", "own-data")]
+    ("words", "completed"), [("rlrun val", "validate"), ("rlrun init own-d", "own-data")]
 )
 def test_bash_completes_commands_and_templates(words, completed):
     request = {

@@ -85,10 +85,15 @@ def test_no_text_breaks_a_parser_and_what_was_streamed_stands(form):
 
 @pytest.mark.parametrize(
     ("template", "form"),
-    [(templates.HERMES, HERMES), (templates.LLAMA, LLAMA), (templates.QWEN_XML, QWEN_XML), (templates.UNKNOWN_FORMAT, None), (tiny.TEMPLATE, None), (None, None)],
+    [(templates.HERMES, HERMES), (templates.LLAMA, LLAMA), (templates.ASKS_FOR_CALLS, HERMES), (templates.QWEN_XML, QWEN_XML), (templates.UNKNOWN_FORMAT, None), (tiny.TEMPLATE, None), (None, None)],
 )  # fmt: skip
 def test_the_format_is_found_by_trying_the_template(template, form):
-    assert Chat(tiny.tokenizer(template), {}).tool_support.own_format is form
+    chat = Chat(tiny.tokenizer(template), {})
+    assert chat.tool_support.own_format is form
+    assert (
+        chat.tool_format.opening("f")[:8]
+        in chat.render(conversation(), TOOLS).partition("question")[2]
+    )
 
 
 def conversation():

@@ -62,9 +62,19 @@ def test_thinking_that_the_template_opens_is_not_opened_twice():
 
 
 def test_a_rows_tools_reach_the_template():
-    template = "{% for tool in tools or [] %}{{ tool.name }}{% endfor %}" + tiny.TEMPLATE
-    (segment,) = encode(row(tools=[{"name": "search"}]), template).segments
+    template = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + tiny.TEMPLATE
+    (segment,) = encode(row(tools=[{"function": {"name": "search"}}]), template).segments
     assert tiny.detokenize(segment.prompt_token_ids).startswith("search<s>")
+
+
+def test_a_call_is_learned_in_words_where_the_template_writes_none():
+    calling = row(TURNS[:3], tools=[{"name": "f"}])
+    calling.row["messages"][-1] |= {"content": "", "tool_calls": [{"name": "f", "arguments": '{"a": 1}'}]}  # fmt: skip
+    chat = Chat(tiny.agent_tokenizer(), {})
+    (segment,) = encode_demonstration(chat, calling).segments
+    assert "You can call these tools" in chat.decode(segment.prompt_token_ids)
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call></s>'
+    assert chat.decode(segment.response_token_ids) == call
 
 
 def test_a_row_that_cannot_be_learned_names_its_line():
@@ -74,10 +84,6 @@ def test_a_row_that_cannot_be_learned_names_its_line():
         encode(row([*TURNS, ("Assistant", "a3")]))
     with pytest.raises(InputError, match="is 0 or 1"):
         encode(row([TURNS[1], ("assistant", "a", 0.1)]))
-    calling = row()
-    calling.row["messages"][-1] |= {"content": "", "tool_calls": [{"name": "f"}]}
-    with pytest.raises(InputError, match="leaves out `tool_calls`"):
-        encode(calling)
     with pytest.raises(InputError, match=r"demos.jsonl:4: .* no system"):
         encode(row(), "{{ raise_exception('no system') }}")
 

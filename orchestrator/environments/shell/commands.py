@@ -1,16 +1,8 @@
 """Runs a command, and tells how it went."""
 
 import json
-from contextlib import AbstractContextManager, nullcontext
 
-from orchestrator.processes.clock import _running
 from orchestrator.sandbox.protocol import Execution, Sandbox, last_line
-
-
-def off_the_clock() -> AbstractContextManager[None]:
-    """For what the model can drag out, and has a limit of its own. Past `rollout.timeout_s` there
-    is no reward, so a few `sleep`s would otherwise escape a zero."""
-    return allowance.paused() if (allowance := _running.get()) else nullcontext()
 
 
 async def run(sandbox: Sandbox, command: str, timeout_s: float, stdin: bytes = b"") -> Execution:
