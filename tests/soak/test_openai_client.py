@@ -31,7 +31,15 @@ whole = ask(question)
 parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 tool = {"type": "function", "function": {"name": "get_weather", "parameters": parameters}}
 forced = {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "get_weather"}}}
-weather = user("What is the weather in Paris?")
+# A model this small needs an example.
+example = {"name": "get_weather", "arguments": '{"city": "Oslo"}'}
+weather = [
+    *user("What is the weather in Oslo?"),
+    {"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": example}]},
+    {"role": "tool", "tool_call_id": "a", "content": "Rain, 9 degrees"},
+    {"role": "assistant", "content": "It is raining in Oslo, at 9 degrees."},
+    *user("What is the weather in Paris?"),
+]
 calling = ask(weather, **forced).choices[0]
 deltas = [chunk.choices[0].delta for chunk in ask(weather, stream=True, **forced)]
 call = calling.message.tool_calls[0]
@@ -78,7 +86,7 @@ def test_the_official_client_streams_and_calls_tools():
     assert seen["tokens"][0] == seen["tokens"][1]
     finish_reason, name, arguments = seen["call"]
     assert (finish_reason, name) == ("tool_calls", "get_weather")
-    assert isinstance(json.loads(arguments), dict)
+    assert json.loads(arguments) == {"city": "Paris"}
     assert seen["streamed_arguments"][0] == arguments
     assert seen["after"]
     assert seen["together"] == [seen["whole"]] * 8

@@ -32,6 +32,8 @@ class ChatApi:
         self._closed: ApiError | None = None
         self.refusal: ApiError | None = None
         """Of the last chat request that could not be read."""
+        self.was_abandoned = False
+        """Whether a client has hung up before its reply, and no reply has been made since."""
 
     async def handle(self, path: str, request: Request, send: Send) -> Response | None:
         """None where the response has been streamed. Raises `ApiError`."""
@@ -69,7 +71,7 @@ class ChatApi:
         work.add_done_callback(lambda _: pieces.put_nowait(None))
         # After the body, all that a client can do is hang up.
         hang_up = asyncio.ensure_future(request.receive())
-        hang_up.add_done_callback(lambda _: work.cancel())
+        hang_up.add_done_callback(lambda _: self._abandon(work))
         completion, events = Completion(self._model), _Events(send)
         try:
             while piece := await pieces.get():
@@ -86,11 +88,15 @@ class ChatApi:
             hang_up.cancel()
         return None
 
+    def _abandon(self, work: asyncio.Task[list[Reply]]) -> None:
+        self.was_abandoned |= work.cancel() and not self._closed
+
     def _replies(self, work: asyncio.Task[list[Reply]]) -> list[Reply]:
         if work.cancelled():
             raise self._closed or ApiError(503, "the request was cancelled")
         if error := work.exception():
             raise as_api_error(error)
+        self.was_abandoned = False
         return work.result()
 
 

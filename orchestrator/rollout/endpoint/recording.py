@@ -60,8 +60,11 @@ class RecordingEndpoint:
         finally:
             del self._rollouts[name]
             await api.close(unknown_url())
-        if api.refusal:  # which the harness may have scored as a wrong answer
+        # The harness may have scored either as a wrong answer.
+        if api.refusal:
             raise SessionError("run", f"the harness's chat request was refused: {api.refusal}")
+        if api.was_abandoned:
+            raise SessionError("run", "the harness hung up before a reply; raise its timeout")
 
     async def close(self) -> None:
         if server := self._server:

@@ -17,7 +17,7 @@ from orchestrator.inference.protocol import SamplingParams
 from orchestrator.records import Grade, Task, Turn
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.endpoint.recording import RecordingEndpoint
-from orchestrator.rollout.episode import Rules
+from orchestrator.rollout.episode import Rules, SessionError
 from orchestrator.rollout.player import Draw, Player
 from orchestrator.rollout.policy import Reply
 from orchestrator.rollout.token_policy import TokenPolicy
@@ -89,7 +89,7 @@ def test_the_configured_url_is_handed_out():
     assert asyncio.run(main()).startswith("https://trainer.test/rl/r/")
 
 
-def test_the_end_of_a_rollout_and_a_hang_up_cancel_a_request():
+def test_the_end_of_a_rollout_cancels_a_request():
     async def main():
         async with endpoint_and_client() as (endpoint, client):
             async with endpoint.record(stuck := Stuck()) as url:
@@ -97,13 +97,28 @@ def test_the_end_of_a_rollout_and_a_hang_up_cancel_a_request():
                 await stuck.begun.wait()
             assert stuck.ended.is_set()
             assert (await request).status_code == 404
-            async with endpoint.record(stuck := Stuck()) as url:
-                request = asyncio.create_task(client.post(url + ROUTE, json=BODY))
-                await stuck.begun.wait()
-                request.cancel()
-                await stuck.ended.wait()
 
     asyncio.run(main())
+
+
+def test_a_hang_up_cancels_a_request_and_costs_the_reward_unless_it_is_repeated():
+    async def main(asks_again):
+        stuck = Stuck()
+        answers = [saying("a"), stuck]
+        async with (
+            endpoint_and_client() as (endpoint, client),
+            endpoint.record(lambda *asked: answers.pop()(*asked)) as url,
+        ):
+            request = asyncio.create_task(client.post(url + ROUTE, json=BODY))
+            await stuck.begun.wait()
+            request.cancel()
+            await stuck.ended.wait()
+            if asks_again:
+                await client.post(url + ROUTE, json=BODY)
+
+    asyncio.run(main(asks_again=True))
+    with pytest.raises(SessionError, match="hung up"):
+        asyncio.run(main(asks_again=False))
 
 
 def test_thousands_of_requests_wait_at_once():
