@@ -48,29 +48,31 @@ def main(descriptor: int, parent: int) -> None:
 def _load(order: Order) -> Package:
     _require("verifiers", "verifiers")
     _seed_generators()
-    if hasattr(importlib.import_module("verifiers"), "load_environment"):
-        _require(order.module, order.package)
-        if hasattr(importlib.import_module(order.module), "load_environment"):
-            from orchestrator.environments.outside.verifiers_worker.legacy import LegacyPackage
-
-            return LegacyPackage(order)
-    if not _is_installed("verifiers.v1.configs.env"):
-        raise InputError(f"it has no `load_environment`; for a `Taskset`, {_pip('-U verifiers')}")
+    takes_function = hasattr(importlib.import_module("verifiers"), "load_environment")
+    takes_taskset = _is_installed("verifiers.v1.configs.env")
+    source = b""
     if not _is_installed(f"verifiers.v1.tasksets.{order.module}"):
         _require(order.module, order.package)
-        _refuse_if_legacy(order.module)
+        source = _source(order.module)
+    has_function, has_taskset = b"load_environment" in source, b"Taskset" in source
+    if has_function and not has_taskset and not takes_function:
+        fix = _pip("verifiers==0.1.14")
+        raise InputError(f"its `load_environment` is for an older verifiers; {fix}")
+    if has_taskset and not has_function and not takes_taskset:
+        raise InputError(f"its `Taskset` is for a newer verifiers; {_pip('-U verifiers')}")
+    if takes_function and (has_function or not takes_taskset):
+        from orchestrator.environments.outside.verifiers_worker.legacy import LegacyPackage
+
+        return LegacyPackage(order)
     from orchestrator.environments.outside.verifiers_worker.taskset import TasksetPackage
 
     return TasksetPackage(order)
 
 
-def _refuse_if_legacy(module: str) -> None:
-    """Read and not imported, which would fail on the first name that verifiers has dropped."""
+def _source(module: str) -> bytes:
+    """Read, since with the wrong verifiers an import fails on some name, and doesn't say why."""
     spec = find_spec(module)
-    source = Path(spec.origin).read_bytes() if spec and spec.origin else b""
-    if b"load_environment" in source and b"Taskset" not in source:
-        fix = _pip("verifiers==0.1.14")
-        raise InputError(f"its `load_environment` is for an older verifiers; {fix}")
+    return Path(spec.origin).read_bytes() if spec and spec.has_location and spec.origin else b""
 
 
 def _is_installed(module: str) -> bool:
