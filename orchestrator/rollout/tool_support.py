@@ -16,10 +16,15 @@ FORMATS: tuple[ToolFormat, ...] = (HERMES, QWEN_XML, LLAMA)
 INSTRUCTIONS = """You can call these tools:
 {tools}
 
-To call one, write:
-<tool_call>
-{{"name": "TOOL", "arguments": {{"PARAMETER": VALUE}}}}
-</tool_call>"""
+To call one, reply like this, with your own values:
+{example}"""
+EXAMPLE_VALUES: dict[str, Any] = {
+    "integer": 1,
+    "number": 1,
+    "boolean": True,
+    "array": [],
+    "object": {},
+}
 
 _CALL = ToolCall("look_up_otters", {"river": "Wye"}, id="call00001")
 _FUNCTION = {"name": _CALL.name, "arguments": _CALL.arguments}
@@ -94,8 +99,9 @@ def without_tools(messages: list[Message], tools: list[Any], takes_system: bool)
             plain.append({"role": role, "content": content})
     if not tools:
         return plain
-    listed = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    instructions = INSTRUCTIONS.format(tools="\n".join(listed))
+    functions = [tool.get("function", tool) for tool in tools]
+    listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
+    instructions = INSTRUCTIONS.format(tools=listed, example=_example(functions[0]))
     if plain[0]["role"] == "system":
         plain[0]["content"] += f"\n\n{instructions}"
     elif takes_system:
@@ -112,3 +118,22 @@ def _arguments(call: dict[str, Any]) -> Any:
         return json.loads(arguments) if isinstance(arguments, str) else arguments
     except ValueError:
         return arguments
+
+
+def _example(function: dict[str, Any]) -> str:
+    """A valid call, since a small model copies whatever it is shown."""
+    match function:
+        case {"parameters": {"properties": dict(properties), "required": list(required)}}:
+            arguments = {key: _value(each) for key, each in properties.items() if key in required}
+        case _:
+            arguments = {}
+    return HERMES.write(str(function.get("name")), arguments)
+
+
+def _value(schema: Any) -> Any:
+    match schema:
+        case {"enum": [first, *_]}:
+            return first
+        case {"type": str(kind)} if kind in EXAMPLE_VALUES:
+            return EXAMPLE_VALUES[kind]
+    return "..."

@@ -11,6 +11,7 @@ from orchestrator.environments.shell_rows import COLUMNS, RowReader, ShellTask
 from orchestrator.environments.tools import Toolbox
 from orchestrator.errors import GraderError, InputError, describe
 from orchestrator.processes.calls import Caller
+from orchestrator.processes.clock import off_the_clock
 from orchestrator.records import Grade, Message, Task, ToolCall, Turn
 from orchestrator.sandbox.pool import REMOTE_CONCURRENCY, Sandboxes
 from orchestrator.sandbox.protocol import Execution, Sandbox, SandboxError, SandboxFileError
@@ -118,14 +119,14 @@ class ShellSession(Session):
         return commands.as_observation(result, self._environment.config.max_output_bytes)
 
     async def run(self, command: str) -> Execution:
-        with commands.off_the_clock():
+        with off_the_clock():
             return await commands.run(self._sandbox, command, self._read.timeout_s)
 
     async def advance(self, turn: Turn) -> Outcome:
         return await self._toolbox.answer(turn.tool_calls, self._task, Caller())
 
     async def grade(self, messages: list[Message]) -> Grade:
-        with commands.off_the_clock():
+        with off_the_clock():
             try:
                 outputs = await files.take_outputs(self._sandbox, self._read.outputs)
             except SandboxFileError as error:
