@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import site
 import socket
 import subprocess
 import sys
@@ -17,7 +16,8 @@ from typing import Any
 
 import orchestrator
 from orchestrator.config.environments.verifiers import MAX_TASKS, VerifiersConfig, module_of
-from orchestrator.environments.outside.verifiers_worker.package import NOWHERE, Order
+from orchestrator.environments.outside.verifiers_variables import worker_variables
+from orchestrator.environments.outside.verifiers_worker.package import Order
 from orchestrator.environments.protocol import ChatAccess
 from orchestrator.errors import InputError
 from orchestrator.processes.clock import finishes
@@ -26,12 +26,6 @@ from orchestrator.processes.restarts import ChildLog, how_it_ended
 EXIT_S = 5.0
 MAX_LINE_BYTES = 64 * 2**20
 MIN_SECRET_CHARACTERS = 8
-INHERITED = (
-    *("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "OMP_NUM_THREADS"),
-    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NLTK_DATA"),
-    *("HF_HOME", "HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"),
-    *("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"),
-)
 # With rlrun's folder on its path, the package would get rlrun's libraries in place of its own.
 BOOTSTRAP = """
 import sys
@@ -41,7 +35,7 @@ if sys.version_info < (3, 11):
 from importlib.util import module_from_spec, spec_from_file_location
 sys.modules["orchestrator"] = module_from_spec(spec_from_file_location("orchestrator", sys.argv[1]))
 from orchestrator.environments.outside.verifiers_worker.main import main
-main(int(sys.argv[2]), int(sys.argv[3]))
+main(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
 """
 
 Answer = asyncio.Future[dict[str, Any] | None]
@@ -50,7 +44,7 @@ Answer = asyncio.Future[dict[str, Any] | None]
 
 class Worker:
     def __init__(self, config: VerifiersConfig) -> None:
-        python, variables = config.python or sys.executable, _variables(config)
+        python, variables = config.python or sys.executable, worker_variables(config)
         if not shutil.which(python):
             raise InputError(
                 f"`python`: there is no interpreter {python}; make one with `python3 -m venv venv "
@@ -63,7 +57,7 @@ class Worker:
         command = [python, "-c", BOOTSTRAP, orchestrator.__file__, theirs.fileno(), os.getpid()]
         with theirs:
             self._process = subprocess.Popen(
-                list(map(str, command)),
+                [*map(str, command), self._scratch],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log.fileno(),
                 stderr=self._log.fileno(),
@@ -158,25 +152,3 @@ class Worker:
                 break
             await asyncio.sleep(0.01)
         return self._process.returncode
-
-
-def _variables(config: VerifiersConfig) -> dict[str, str]:
-    """Keys stay behind, and verifiers' and OpenAI's default endpoints lead nowhere."""
-    for name in config.pass_env:
-        if name not in os.environ:
-            raise InputError(f"`pass_env`: the variable {name} is not set; export it")
-    folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    direct = ",".join(filter(None, ["127.0.0.1,localhost", os.environ.get("NO_PROXY")]))
-    variables = {name: os.environ[name] for name in INHERITED if name in os.environ} | {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders)),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "PYTHONHASHSEED": "0",
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "PYTHONUNBUFFERED": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "PRIME_INFERENCE_URL": NOWHERE,
-        "OPENAI_BASE_URL": NOWHERE,
-        "NO_PROXY": direct,
-        "no_proxy": direct,
-    }
-    return variables | {name: os.environ[name] for name in config.pass_env}

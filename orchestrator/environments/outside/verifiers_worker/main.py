@@ -30,8 +30,8 @@ from orchestrator.records import Grade
 MAX_OUTPUT_BYTES = 16 * 2**20
 
 
-def main(descriptor: int, parent: int) -> None:
-    channel, scratch = socket.socket(fileno=descriptor), Path.cwd()
+def main(descriptor: int, parent: int, scratch: str) -> None:
+    channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     end_with_parent(parent)
