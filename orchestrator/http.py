@@ -15,7 +15,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -180,7 +180,7 @@ class HttpClient:
         try:
             async with (
                 asyncio.timeout(timeout_s),
-                client.stream(method, url, content=content) as response,
+                client.stream(method, _parsed(url), content=content) as response,
             ):
                 async for chunk in response.aiter_bytes():
                     received += chunk
@@ -224,6 +224,12 @@ def read_key(variable: str | None) -> str:
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"the variable {variable} holds characters that no key has; set it anew")
     return key
+
+
+@lru_cache(maxsize=256)
+def _parsed(url: str) -> httpx.URL:
+    """httpx would parse it again for each request."""
+    return httpx.URL(url)
 
 
 @cache
