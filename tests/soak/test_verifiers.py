@@ -12,6 +12,8 @@ from tests.soak.peers import peer_python
 
 pytestmark = pytest.mark.soak
 
+PUBLISHED = "stardata.envs.constraint_gym"
+
 
 @pytest.fixture(autouse=True)
 def _packages(monkeypatch):
@@ -19,8 +21,9 @@ def _packages(monkeypatch):
 
 
 def of(package, version=None, **settings):
-    version = version or ("0.1.14" if package == "old_style" else "0.4.0")
-    python = peer_python(f"verifiers-{version}", ["install", f"verifiers=={version}"])
+    version = version or ("0.1.14" if package in ("old_style", PUBLISHED) else "0.4.0")
+    published = [["install", "staros-stardata==0.1.1"]] * (version == "0.1.14")
+    python = peer_python(f"verifiers-{version}", ["install", f"verifiers=={version}"], *published)
     return {"kind": "verifiers", "package": package, "python": str(python), **settings}
 
 
@@ -85,6 +88,20 @@ def test_episodes_with_urls_of_their_own_leave_no_connection_open():
     with chat_server("0") as chat:
         files = [grade.components["open_files"] for grade in asyncio.run(playing(chat.url))]
     assert files[-1] < files[0] + 5
+
+
+@pytest.mark.parametrize("version", ["0.1.10", "0.1.14"])
+def test_an_episode_at_its_limit_is_graded(version):
+    _, (grade,), requests = play(of("old_style", version), "6", "7")
+    assert len(requests) == 3
+    assert (grade.reward, grade.components) == (2.25, {"correct": 1, "brevity": 0.5})
+
+
+def test_a_published_environment_whose_unweighted_metric_fails():
+    _, (grade,), requests = play(of(PUBLISHED, arguments={"forms": ["haiku"]}), "An old pond")
+    assert requests[0]["messages"][0]["content"].startswith("Write a haiku")
+    assert grade.components == {"prosody_reward": grade.reward}
+    assert grade.reward > 0
 
 
 def test_tasks():

@@ -23,7 +23,7 @@ def letters(reply):
 
 
 def length(reply):
-    return len(reply)
+    return {"it has no weight": "so it may fail"}
 
 
 def load_environment(count=40, own_eval=0, report=None):

@@ -1,33 +1,15 @@
 """As much of verifiers 0.1 as the worker uses. It starts in no time, unlike the real one."""
 
-import asyncio
 import importlib
-import json
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
+from types import SimpleNamespace
 
 import openai
 
-
-class OverlongPromptError(Exception):
-    pass
+types = SimpleNamespace(RolloutOutput=dict)
 
 
 def load_environment(module, **arguments):
     return importlib.import_module(module).load_environment(**arguments)
-
-
-class OpenAIChatCompletionsClient:
-    def __init__(self, client):
-        self._url = f"{client.base_url}/chat/completions"
-
-    async def get_native_response(self, model, messages):
-        body = json.dumps({"model": model, "messages": messages}).encode()
-        request = Request(self._url, body, {"Content-Type": "application/json"})
-        try:
-            return await asyncio.to_thread(lambda: json.load(urlopen(request)))
-        except HTTPError as error:
-            raise openai.BadRequestError(json.load(error)["error"]["code"]) from None
 
 
 class Rubric:
@@ -61,12 +43,13 @@ class Environment:
         messages = [{"role": "user", "content": task["question"]}]
         try:
             while True:
-                response = await client.get_native_response(model, messages)
+                response = await client.chat.completions.create(model=model, messages=messages)
                 messages += [
                     response["choices"][0]["message"],
                     {"role": "user", "content": "again"},
                 ]
-        except OverlongPromptError:
+        except openai.BadRequestError as error:
+            assert "maximum context length is" in error.response.text
             state = {"reply": messages[-2]["content"] or ""}
         except OSError as error:
             return {"error": {"error_chain_repr": repr(error)}, "reward": 0.0}

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any
 
 import openai
@@ -19,8 +20,8 @@ _failures: ContextVar[list[str]] = ContextVar("failures")
 
 class LegacyPackage(Package):
     def __init__(self, order: Order) -> None:
-        if not hasattr(verifiers, "OpenAIChatCompletionsClient"):
-            raise InputError(f"verifiers {verifiers.__version__} is too old; install 0.1.14")
+        if not hasattr(verifiers.types, "RolloutOutput"):
+            raise InputError(f"verifiers {verifiers.__version__} is too old; install 0.1.10")
         if order.env or order.eval_arguments:
             key = "env" if order.env else "eval_arguments"
             raise InputError(f"`{key}` is only for a package with a `Taskset`; use `arguments`")
@@ -36,7 +37,7 @@ class LegacyPackage(Package):
             )
         self._rewards = [f.__name__ for f, weight in zip(functions, weights, strict=True) if weight]
         self._openai = openai.AsyncOpenAI(api_key="none", max_retries=0, timeout=None)
-        _note_failing_rewards()
+        _note_failing_rewards({f.__name__ for f in functions} - set(self._rewards))
 
     def content(self, task: Any) -> dict[str, Any]:
         return dict(task)
@@ -44,8 +45,10 @@ class LegacyPackage(Package):
     async def play(self, task: Any, chat: ChatAccess) -> Grade:
         failures: list[str] = []
         _failures.set(failures)
-        client = verifiers.OpenAIChatCompletionsClient(self._openai.copy(base_url=f"{chat.url}/v1"))
-        client.get_native_response = _ending_at_limits(client.get_native_response)
+        client = self._openai.copy(base_url=f"{chat.url}/v1")
+        client.chat.completions.create = _ending_at_limits(client.chat.completions.create)
+        if hasattr(verifiers, "OpenAIChatCompletionsClient"):  # after 0.1.10
+            client = verifiers.OpenAIChatCompletionsClient(client)
         output = await self._env.run_rollout(task, client, chat.model, {})
         if error := output.get("error"):
             return Grade.error(str(error.get("error_chain_repr") or error))
@@ -66,13 +69,14 @@ def _ending_at_limits(ask: Callable[..., Any]) -> Callable[..., Any]:
             return await ask(*arguments, **keywords)
         except openai.BadRequestError as error:
             if error.code == "context_length_exceeded":
-                raise verifiers.OverlongPromptError from error
+                # verifiers goes by the wording alone.
+                error.response = SimpleNamespace(text="This model's maximum context length is")
             raise
 
     return asking
 
 
-def _note_failing_rewards() -> None:
+def _note_failing_rewards(unweighted: set[str]) -> None:
     """verifiers scores a reward function that raises as 0, and only logs it."""
     call = verifiers.Rubric._call_individual_reward_func
 
@@ -86,6 +90,6 @@ def _note_failing_rewards() -> None:
                 _failures.get().append(f"{func.__name__}: {describe(error)}")
                 raise
 
-        return await call(rubric, watched, state)
+        return await call(rubric, func if func.__name__ in unweighted else watched, state)
 
     verifiers.Rubric._call_individual_reward_func = calling
