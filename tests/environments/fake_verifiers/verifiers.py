@@ -49,7 +49,8 @@ class Environment:
                     {"role": "user", "content": "again"},
                 ]
         except openai.BadRequestError as error:
-            assert "maximum context length is" in error.response.text
+            if "maximum context length is" not in error.response.text:
+                raise
             state = {"reply": messages[-2]["content"] or ""}
         except OSError as error:
             return {"error": {"error_chain_repr": repr(error)}, "reward": 0.0}
