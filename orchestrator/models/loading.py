@@ -3,6 +3,7 @@
 import warnings
 from pathlib import Path
 from typing import Any, TypeAlias
+from unittest.mock import patch
 
 import torch
 from peft import LoraConfig as PeftLoraConfig
@@ -15,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 from orchestrator.config.model import LoraConfig
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.models.source import ModelSource, downloading, explained
+from orchestrator.models.tensor_files import read_tensors, tensor_shapes, write_tensors
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -78,8 +80,22 @@ def restore_weights(model: Model, folder: Path) -> None:
     if isinstance(model, PeftModel):
         set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
         return
-    saved = load_model(ModelSource(str(folder)), torch.device("cpu"), model.dtype)
-    model.load_state_dict(saved.state_dict())
+    own, files = model.state_dict(), sorted(folder.glob("*.safetensors"))
+    if _are_laid_out_as(files, own):
+        for file in files:
+            for name, value in read_tensors(file):
+                own[name].copy_(value)
+    else:  # transformers renames or splits some tensors as it saves them, such as experts
+        saved = load_model(ModelSource(str(folder)), torch.device("cpu"), model.dtype)
+        model.load_state_dict(saved.state_dict())
+
+
+def _are_laid_out_as(files: list[Path], own: dict[str, Tensor]) -> bool:
+    """Tied tensors are saved under one of their names."""
+    shapes = {name: shape for file in files for name, shape in tensor_shapes(file).items()}
+    if any(name not in own or own[name].shape != shape for name, shape in shapes.items()):
+        return False
+    return {own[name].data_ptr() for name in shapes} == {each.data_ptr() for each in own.values()}
 
 
 def merged(model: Model) -> Model:
@@ -107,7 +123,9 @@ def save_model(model: Model, folder: Path) -> None:
     shipped = model.generation_config
     model.generation_config = GenerationConfig()
     try:
-        model.save_pretrained(folder)
+        # It takes no other writer, and its own copies all of a GPU's weights to the host at once.
+        with patch("transformers.modeling_utils.safe_save_file", write_tensors, create=True):
+            model.save_pretrained(folder)
     finally:
         model.generation_config = shipped
     shipped.to_json_file(folder / "generation_config.json")

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from orchestrator.config.training import TrainingConfig
+from orchestrator.models.tensor_files import read_tensors, write_tensors
 
 MASTER = "master"
 
@@ -75,22 +74,21 @@ class Optimizer:
             master = self._masters[parameter]
             parts = self._adamw.state.get(master, {})
             own = parts if master is parameter else parts | {MASTER: master}
-            tensors |= {f"{name}.{part}": value.contiguous() for part, value in own.items()}
+            tensors |= {f"{name}.{part}": value for part, value in own.items()}
         file.parent.mkdir(exist_ok=True)
-        save_file(tensors, file)
+        write_tensors(tensors, file)
 
     def load(self, file: Path) -> None:
         """After the weights are loaded."""
         for parameter, master in self._masters.items():
             master.detach().copy_(parameter.detach())
-        with safe_open(file, framework="pt") as tensors:
-            for key in tensors.keys():  # noqa: SIM118 (it is no dict)
-                name, _, part = key.rpartition(".")
-                master, value = self._masters[self._parameters[name]], tensors.get_tensor(key)
-                if part == MASTER:
-                    master.detach().copy_(value)
-                else:
-                    self._adamw.state[master][part] = value.to(master.device, copy=True)
+        for key, value in read_tensors(file):
+            name, _, part = key.rpartition(".")
+            master = self._masters[self._parameters[name]]
+            if part == MASTER:
+                master.detach().copy_(value)
+            else:
+                self._adamw.state[master][part] = value.to(master.device, copy=True)
 
 
 def finite(value: float | None) -> float | None:
