@@ -10,11 +10,13 @@ from orchestrator.execution.sharing import sharing
 from orchestrator.jobs import evaluate, export, preflight, rl, sft
 from orchestrator.jobs.outputs import is_finished, record_finished
 from orchestrator.jobs.workspace import Workspace
+from orchestrator.models.device import limit_threads
 from orchestrator.planning.plan import Plan
 from orchestrator.processes.memory import release_memory
 from orchestrator.processes.signals import run_async
 from orchestrator.progress import Progress
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,9 @@ JOBS = {
 def execute(config: Config, plan: Plan, folder: RunFolder, progress: Progress) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    threads = limit_threads()
+    log.info("torch computes on %s", counted(threads, "CPU thread"))
+    folder.update_run(threads=threads)
     run_async(_run_jobs(Workspace(config, plan, folder, progress)))
 
 

@@ -4,6 +4,7 @@ from orchestrator.config.gpu_type import GpuType
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.placement import ComputeConfig
 from orchestrator.errors import InputError
+from orchestrator.processes.cores import cores, requested_threads
 
 
 def choose_device(compute: ComputeConfig) -> torch.device:
@@ -23,6 +24,13 @@ def choose_device(compute: ComputeConfig) -> torch.device:
             f"with {total / 2**30:.0f} GB"
         )
     return torch.device("cuda")
+
+
+def limit_threads() -> int:
+    """torch counts the host's cores, even in a container that may use two of them."""
+    if not requested_threads() and torch.get_num_threads() > cores():
+        torch.set_num_threads(cores())
+    return torch.get_num_threads()
 
 
 def choose_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from orchestrator.checks.machine import gpu_ids, memory_bytes
 from orchestrator.config.run import Config
 from orchestrator.planning.plan import Plan
-from orchestrator.sandbox.pool import cores
+from orchestrator.processes.cores import cores, requested_threads
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -32,8 +32,7 @@ def slots_for(
     trials: Sequence[tuple[Config, Plan]], count: int, parallel: int | None
 ) -> list[Slot]:
     """A GPU each; without GPUs, a core each as far as memory lasts, unless `parallel` says."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    threads = min(cores(), int(asked)) if asked.isdecimal() and int(asked) else cores()
+    threads = min(cores(), requested_threads() or cores())
     wants_gpu = any(v.config.compute.gpu_count != 0 for config, _ in trials for v in config.views)
     gpus: list[str | None] = [*gpu_ids()] if wants_gpu else []
     if gpus:

@@ -1,0 +1,55 @@
+"""How many cores this process may keep busy."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+
+def cores(root: Path = Path("/")) -> int:
+    """Those that it may run on, or its container's CPU limit, rounded up, if that is lower."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    limits = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
+    with suppress(OSError, ValueError):
+        limits += filter(None, map(_quota, _control_groups(root)))
+    return min(limits)
+
+
+def requested_threads() -> int | None:
+    """What the user's environment asks of the math libraries. torch puts MKL's variable first."""
+    for variable in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
+        outermost = os.environ.get(variable, "").partition(",")[0].strip()
+        if outermost.isdecimal() and int(outermost):
+            return int(outermost)
+    return None
+
+
+def _control_groups(root: Path) -> Iterator[Path]:
+    """The folders of the process's own groups, in either version, and of their ancestors."""
+    own = {}
+    for line in _lines(root / "proc/self/cgroup"):
+        _, controllers, path = line.split(":", 2)
+        own |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
+    for line in _lines(root / "proc/self/mountinfo"):
+        mount, _, system = line.partition(" - ")
+        kind, *_, options = system.split(" ")
+        if kind == "cgroup2" or (kind == "cgroup" and "cpu" in options.split(",")):
+            top, folder = mount.split(" ")[3:5]
+            group = own.get("" if kind == "cgroup2" else "cpu", PurePosixPath(top))
+            # A container's mount starts at its own group, whatever the host calls that.
+            inner = group.relative_to(top) if group.is_relative_to(top) else PurePosixPath()
+            yield from (root / folder.lstrip("/") / each for each in (inner, *inner.parents))
+
+
+def _lines(file: Path) -> list[str]:
+    return os.fsdecode(file.read_bytes()).rstrip("\n").split("\n")
+
+
+def _quota(group: Path) -> int | None:
+    for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # no limit reads "max" in version 2, and -1 in 1
+            quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
+            if quota > 0 and period > 0:
+                return math.ceil(quota / period)
+    return None
