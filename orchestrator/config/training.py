@@ -41,3 +41,6 @@ class TrainingConfig(Section):
     end, and when it is stopped."""
     keep_checkpoints: PositiveInt = 2
     """How many of a stage's newest are kept, besides its best."""
+    profile_step: PositiveInt | None = None
+    """Writes a trace of this step and a table of its costliest operators to the run's `logs/`.
+    It slows that step down, and changes no result."""

@@ -18,7 +18,13 @@ from orchestrator.store.run_folder import RunFolder
 
 MAX_SHOWN = 30
 # These change no result.
-FREE_KEYS = ("stall_timeout_s", "max_restarts", "checkpoint_every", "keep_checkpoints")
+FREE_KEYS = (
+    "stall_timeout_s",
+    "max_restarts",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "profile_step",
+)
 FORCE = "Undo that, launch a new run, or pass --force to go on with it"
 
 

@@ -1,14 +1,15 @@
 """Reinforcement learning: sample, grade, update, publish."""
 
 import logging
-import time
 from typing import Any
 
-from orchestrator.jobs.batches import Batches
+from orchestrator.jobs.batches import Batch, Batches
 from orchestrator.jobs.evaluate import evaluate, is_due
 from orchestrator.jobs.health import Health, is_wasted
 from orchestrator.jobs.keeper import Keeper
+from orchestrator.jobs.profiling import profiled_if_due
 from orchestrator.jobs.randomness import seed_global_generators
+from orchestrator.jobs.timed_engine import TimedEngine
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
 from orchestrator.processes.signals import uninterrupted
@@ -21,6 +22,9 @@ from orchestrator.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+SAMPLING_PHASES = ("sampling", "generating")
+TRAINING_PHASES = ("training", "scoring", "forward", "backward", "optimizer", "publishing")
+
 
 async def run(job: Job, workspace: Workspace) -> None:
     config, results, progress = workspace.config, workspace.folder.results, workspace.progress
@@ -30,7 +34,8 @@ async def run(job: Job, workspace: Workspace) -> None:
     trainer = Trainer(model, config)  # before the restore: its reference is the first weights
     keeper = Keeper(workspace, job, model, trainer.optimizer)
     start = keeper.restore(steps)
-    engine = workspace.engine(model, weights_version=start.step)
+    stopwatch = trainer.stopwatch
+    engine = TimedEngine(workspace.engine(model, weights_version=start.step), stopwatch)
     player = workspace.player(engine)
     batches = Batches(workspace, player, stage, start.tasks_drawn)
     health = Health(config.rollout.max_error_rate, steps, results.metrics(stage))
@@ -43,35 +48,40 @@ async def run(job: Job, workspace: Workspace) -> None:
                 keeper.save_if_best(step - 1)
                 lookout.after_evaluation()
 
-            started = time.perf_counter()
-            seed_global_generators(config.seed, stage, step)
-            batch = await batches.collect(step)
-            sampled = time.perf_counter()
+            with profiled_if_due(workspace, stage, step):
+                stopwatch.reset()
+                with stopwatch.phase("sampling"):
+                    seed_global_generators(config.seed, stage, step)
+                    batch = await batches.collect(step)
 
-            with uninterrupted():
-                progress.begin_activity("training")
-                await engine.sleep()
-                update = trainer.step(batch.kept, step)
-                if update["logprob_gap_max"] is None:
-                    update["logprob_gap_max"] = trainer.logprob_gap(batch.sampled[0].rollouts)
-                await engine.publish(trainer.weights(), version=step)
-                await engine.wake()
+                with uninterrupted():
+                    with stopwatch.phase("training"):
+                        progress.begin_activity("training")
+                        await engine.sleep()
+                        update = _learn(trainer, batch, step)
+                        await engine.publish(trainer.weights(), version=step)
+                        await engine.wake()
 
-                metrics = {
-                    "stage": stage,
-                    "step": step,
-                    **training_metrics(batch.sampled, weights_version=step - 1),
-                    **update,
-                    "sampling_seconds": sampled - started,
-                    "training_seconds": time.perf_counter() - sampled,
-                    "step_seconds": time.perf_counter() - started,
-                }
-                results.add_step(metrics, batch.sampled)
-                keeper.reach(Position(step, batches.tasks_drawn), is_wasted(metrics))
-                _announce(progress, metrics)
+                    metrics = {
+                        "stage": stage,
+                        "step": step,
+                        **training_metrics(batch.sampled, weights_version=step - 1),
+                        **update,
+                        **stopwatch.metrics(*SAMPLING_PHASES, *TRAINING_PHASES),
+                    }
+                    results.add_step(metrics, batch.sampled)
+                    keeper.reach(Position(step, batches.tasks_drawn), is_wasted(metrics))
+                    _announce(progress, metrics)
             lookout.after_step(metrics)
             health.check(metrics, batch.sampled)
             keeper.save_if_due(step)
+
+
+def _learn(trainer: Trainer, batch: Batch, step: int) -> dict[str, float | None]:
+    update = trainer.step(batch.kept, step)
+    if update["logprob_gap_max"] is None:
+        update["logprob_gap_max"] = trainer.logprob_gap(batch.sampled[0].rollouts)
+    return update
 
 
 def _announce(progress: Progress, metrics: dict[str, Any]) -> None:

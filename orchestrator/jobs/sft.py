@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from orchestrator.environments.demonstrations import Demonstrations
 from orchestrator.jobs.evaluate import evaluate, is_due
 from orchestrator.jobs.health import Health, is_wasted
 from orchestrator.jobs.keeper import Keeper
+from orchestrator.jobs.profiling import profiled_if_due
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
 from orchestrator.processes.signals import uninterrupted
@@ -53,11 +53,11 @@ async def run(job: Job, workspace: Workspace) -> None:
                 keeper.save_if_best(step - 1)
             before = {"validation_loss_before": validation_loss()} if step == 1 else {}
 
-            with uninterrupted():
-                started = time.perf_counter()
+            with profiled_if_due(workspace, job.name, step), uninterrupted():
+                trainer.stopwatch.reset()
                 progress.begin_activity("training")
                 update = trainer.step(list(encoded(data.batch(step, seed))), step)
-                seconds = time.perf_counter() - started
+                seconds = trainer.stopwatch.metrics("forward", "backward", "optimizer")
                 validates = is_due(step, config) or step == training.steps
                 metrics = {
                     "stage": job.name,
@@ -66,7 +66,7 @@ async def run(job: Job, workspace: Workspace) -> None:
                     **update,
                     **before,
                     "validation_loss": validation_loss() if validates else None,
-                    "step_seconds": seconds,
+                    **seconds,
                 }
                 results.add_step(metrics)
                 keeper.reach(Position(step), is_wasted(metrics))

@@ -13,6 +13,7 @@ from orchestrator.training.logprobs import layout_logprobs, score
 from orchestrator.training.optimizer import Optimizer, finite, learning_rate
 from orchestrator.training.packing import micro_batches
 from orchestrator.training.recompute import recompute_activations
+from orchestrator.training.stopwatch import Stopwatch
 
 SCORED_AT_ONCE = 256
 
@@ -24,17 +25,21 @@ class SupervisedTrainer:
         self._model = model
         self._config = config
         self.optimizer = Optimizer(trained_weights(model), config)
+        self.stopwatch = Stopwatch(model.device)
         if config.gradient_checkpointing:
             recompute_activations(model)
 
     def step(self, rows: Sequence[Demonstration], step: int) -> dict[str, float | None]:
         tokens, loss = sum(row.token_count for row in rows), 0.0
         for layout, part in micro_batches(rows, self._model, self._config.micro_batch_tokens):
-            logprobs = layout_logprobs(self._model, layout, rows[part], temperature=1.0)
-            share = -torch.cat(logprobs).sum() / tokens
-            share.backward()
+            with self.stopwatch.phase("forward"):
+                logprobs = layout_logprobs(self._model, layout, rows[part], temperature=1.0)
+                share = -torch.cat(logprobs).sum() / tokens
+            with self.stopwatch.phase("backward"):
+                share.backward()
             loss += share.item()
-        norm = self.optimizer.update(step)
+        with self.stopwatch.phase("optimizer"):
+            norm = self.optimizer.update(step)
         return {
             "loss": finite(loss),
             "grad_norm": finite(norm),

@@ -21,6 +21,7 @@ from orchestrator.training.optimizer import Optimizer, finite, learning_rate
 from orchestrator.training.packing import micro_batches
 from orchestrator.training.recompute import recompute_activations
 from orchestrator.training.reference import Reference
+from orchestrator.training.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ class Trainer:
         )
         self._reference = Reference(model) if config.algorithm.kl_coef else None
         self.optimizer = Optimizer(self.weights(), config.training)
+        self.stopwatch = Stopwatch(model.device)
         if config.training.gradient_checkpointing:
             recompute_activations(model)
 
@@ -112,7 +114,8 @@ class Trainer:
 
     def _score(self, rollouts: list[Rollout], model: Model | None = None) -> list[Tensor]:
         budget = self._training.micro_batch_tokens
-        return score(model or self._model, rollouts, self._temperature, budget)
+        with self.stopwatch.phase("scoring"):
+            return score(model or self._model, rollouts, self._temperature, budget)
 
     def _score_reference(self, rollouts: list[Rollout]) -> list[Tensor]:
         assert self._reference
@@ -127,12 +130,15 @@ class Trainer:
         rollouts = [example.rollout for example in examples]
         loss = 0.0
         for layout, part in micro_batches(rollouts, self._model, self._training.micro_batch_tokens):
-            logprobs = layout_logprobs(self._model, layout, rollouts[part], self._temperature)
-            share, clipped = self._objective(_loss_inputs(examples[part], logprobs), totals)
-            share.backward()
+            with self.stopwatch.phase("forward"):
+                logprobs = layout_logprobs(self._model, layout, rollouts[part], self._temperature)
+                share, clipped = self._objective(_loss_inputs(examples[part], logprobs), totals)
+            with self.stopwatch.phase("backward"):
+                share.backward()
             loss += share.item()
             tally.clipped_tokens += clipped
-        norm = self.optimizer.update(step)
+        with self.stopwatch.phase("optimizer"):
+            norm = self.optimizer.update(step)
         tally.losses.append(loss)
         tally.norms.append(norm)
         if not math.isfinite(norm):

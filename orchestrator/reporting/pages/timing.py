@@ -4,6 +4,14 @@ from typing import Any
 
 from orchestrator.reporting.stages import StageHistory
 
+TRAINING_PHASES = {
+    "scoring without gradients": "scoring",
+    "forward": "forward",
+    "backward": "backward",
+    "optimiser": "optimizer",
+    "publishing": "publishing",
+}
+
 
 def time_spent(run: dict[str, Any], stages: dict[str, StageHistory]) -> dict[str, float]:
     """Seconds by activity, in the order of the jobs. Outside its steps, a job counts only once it
@@ -21,7 +29,16 @@ def time_spent(run: dict[str, Any], stages: dict[str, StageHistory]) -> dict[str
 
 
 def _step_seconds(stage: StageHistory) -> dict[str, float]:
-    keys = {"sampling and grading": "sampling_seconds", "training": "training_seconds"}
-    if stage.kind == "sft":
-        keys = {"training": "step_seconds"}
-    return {part: sum(line[key] for line in stage.metrics) for part, key in keys.items()}
+    def total(phase: str) -> float:
+        return sum(line.get(f"{phase}_seconds", 0.0) for line in stage.metrics)
+
+    training = total("step" if stage.kind == "sft" else "training")
+    if not all("forward_seconds" in line for line in stage.metrics):  # an older rlrun's steps
+        return {"sampling and grading": total("sampling"), "training": training}
+    parts = {label: total(phase) for label, phase in TRAINING_PHASES.items()}
+    return {
+        "generating": total("generating"),
+        "environments and graders": total("sampling") - total("generating"),
+        **parts,
+        "rest of training": training - sum(parts.values()),
+    }
