@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loa
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: quickstart test lint test-slow soak sandbox-tools container-tools browser-tools
+.PHONY: quickstart test lint test-slow soak bench sandbox-tools container-tools browser-tools
 
 quickstart: $(VENV)/.has-train
 	$(BIN)/rlrun launch configs/quickstart.toml
@@ -25,6 +25,10 @@ test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-b
 
 soak: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools
 	$(BIN)/pytest -s -v -m soak
+
+# For its options: make bench BENCH=--help
+bench: $(VENV)/.has-train $(VENV)/.has-peers
+	$(BIN)/python -m tests.benchmarks.speed $(BENCH)
 
 # On a system without apt, install these yourself.
 apt_install = $(AS_ROOT) apt-get update -qq && $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq

@@ -1,0 +1,51 @@
+"""Sampling 6-turn episodes with their caches, against prefilling every turn again."""
+
+import asyncio
+import random
+import time
+
+from tests.benchmarks.speed.sampling import load
+
+TURNS, PROMPT_TOKENS, REPLY_TOKENS, OBSERVATION_TOKENS = 6, 150, 24, range(20, 61)
+GROUPS_AND_SIZE = {"cpu": (2, 4), "cuda": (16, 8)}
+
+
+def episodes(workload):
+    """The seconds with the caches and without, in each round after a short one to warm up."""
+    from orchestrator.inference.builtin.engine import BuiltinEngine
+
+    model, tokenizer = load(workload)
+    # Replies have a fixed length, so which words go in makes no difference to the time.
+    words, (groups, size) = range(len(tokenizer)), GROUPS_AND_SIZE[workload.device]
+
+    async def rounds():
+        engine = BuiltinEngine(model, tokenizer.decode, max_batch=groups * size)
+        await _play(engine, words, groups, size, cached=True, turns=2)
+        # Each round runs both sides, since a shared machine's speed drifts.
+        return [
+            [await _play(engine, words, groups, size, cached) for cached in (True, False)]
+            for _ in range(workload.steps - 1)
+        ]
+
+    return asyncio.run(rounds())
+
+
+async def _play(engine, words, groups, group_size, cached, turns=TURNS):
+    """Takes a turn of every episode at a time."""
+    from orchestrator.inference.protocol import EpisodeCache, SamplingParams
+
+    rng = random.Random(0)
+    tasks = [rng.choices(words, k=PROMPT_TOKENS) for _ in range(groups)]
+    prompts = [task for task in tasks for _ in range(group_size)]
+    caches = [EpisodeCache() if cached else None for _ in prompts]
+    started = time.perf_counter()
+    for _ in range(turns):
+        requests = [
+            engine.sample(prompt, SamplingParams(REPLY_TOKENS, seed=rng.getrandbits(32)), "", cache)
+            for prompt, cache in zip(prompts, caches, strict=True)
+        ]
+        prompts = [
+            prompt + reply.token_ids + rng.choices(words, k=rng.choice(OBSERVATION_TOKENS))
+            for prompt, reply in zip(prompts, await asyncio.gather(*requests), strict=True)
+        ]
+    return time.perf_counter() - started
