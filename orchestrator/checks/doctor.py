@@ -24,8 +24,9 @@ from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.grading.judge import JudgeGrader
+from orchestrator.processes.cores import cores
 from orchestrator.processes.signals import run_async
-from orchestrator.sandbox.pool import Sandboxes, cores
+from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.wording import counted, size
 
 EXTRAS = {

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from orchestrator.errors import InputError
 from orchestrator.heartbeat import expected
 from orchestrator.processes.cleanup import clean_up
 from orchestrator.processes.clock import turn
+from orchestrator.processes.cores import cores
 from orchestrator.sandbox.protocol import Backend, Execution, Sandbox, SandboxError
 
 log = logging.getLogger(__name__)
@@ -127,10 +127,6 @@ async def _close_once_open(opening: asyncio.Task[Sandbox]) -> None:
     except Exception:
         return  # the caller was told
     await sandbox.close()
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def build_backend(config: SandboxConfig, hidden: Sequence[Path]) -> Backend:

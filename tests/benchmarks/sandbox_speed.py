@@ -16,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.processes.cores import cores
 from orchestrator.sandbox.burst import run_burst
 from orchestrator.sandbox.environment import command_environment
-from orchestrator.sandbox.pool import cores
 
 ROUNDS = 7
 CONFIG = "[environment]\nkind = 'dataset'\ngraders = [{ kind = 'unit_tests' }]"
