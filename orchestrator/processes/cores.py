@@ -27,7 +27,7 @@ def requested_threads() -> int | None:
 
 def _control_groups(root: Path) -> Iterator[Path]:
     """The folders of the process's own groups, in either version, and of their ancestors."""
-    own = {}
+    own: dict[str, PurePosixPath] = {}
     for line in _lines(root / "proc/self/cgroup"):
         _, controllers, path = line.split(":", 2)
         own |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
