@@ -5,10 +5,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 PULSE_S = 0.2
 
 _beats = 0
+_deadlines: "WeakKeyDictionary[AbstractEventLoop, dict[object, float]]" = WeakKeyDictionary()
 
 
 def beat() -> None:
@@ -30,20 +36,25 @@ def expected(seconds: float) -> Iterator[None]:
     import asyncio  # slow to import, and `validate` has no use for it
 
     loop = asyncio.get_running_loop()
-    deadline = loop.time() + seconds
-    timer: asyncio.TimerHandle
-
-    def pulse() -> None:
-        nonlocal timer
-        beat()
-        if loop.time() < deadline:
-            timer = loop.call_later(PULSE_S, pulse)
-
-    timer = loop.call_later(PULSE_S, pulse)
+    if loop not in _deadlines:  # one timer for all, since thousands may be waiting
+        _deadlines[loop] = {}
+        loop.call_later(PULSE_S, _pulse, loop)
+    deadlines, wait = _deadlines[loop], object()
+    deadlines[wait] = loop.time() + seconds
     try:
         yield
     finally:
-        timer.cancel()
+        del deadlines[wait]
+
+
+def _pulse(loop: "AbstractEventLoop") -> None:
+    before = loop.time() - PULSE_S
+    if any(deadline > before for deadline in _deadlines[loop].values()):
+        beat()
+    if _deadlines[loop]:
+        loop.call_later(PULSE_S, _pulse, loop)
+    else:
+        del _deadlines[loop]
 
 
 @contextmanager

@@ -194,7 +194,7 @@ class HttpClient:
         except (httpx.HTTPError, OSError) as error:
             raise HttpError("broken", f"{shown} broke off ({type(error).__name__})") from None
         if not response.is_success:
-            status, code = response.status_code, self._error_code(received)
+            status, code = response.status_code, self.error_code(received)
             message = f"{shown} answers {status}" + (f" ({code})" if code else "")
             raise HttpError("status", message, status, code, _retry_after(response))
         try:
@@ -202,7 +202,7 @@ class HttpClient:
         except (ValueError, RecursionError):
             raise HttpError("malformed", f"{shown} sent a reply that is not JSON") from None
 
-    def _error_code(self, body: bytearray) -> str:
+    def error_code(self, body: bytearray) -> str:
         try:
             reply = json.loads(body)
         except (ValueError, RecursionError):

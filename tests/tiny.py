@@ -151,7 +151,7 @@ def plain_logprobs(policy, prompt, response, temperature=1.0):
 
 def assert_logprobs_reproduce(model_folder, rollouts, temperature=1.0):
     """For saved rollouts that were sampled from the weights in that folder."""
-    policy = AutoModelForCausalLM.from_pretrained(model_folder).eval()
+    policy = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32).eval()
     segments = [segment for rollout in rollouts for segment in rollout["segments"]]
     assert segments
     for segment in segments:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from orchestrator.checks.machine import gpus, memory_bytes
 from orchestrator.checks.services import service_faults
+from orchestrator.config.environments.remote import RemoteConfig
 from orchestrator.config.environments.shell import ShellConfig
 from orchestrator.config.graders import (
     CodeGraderSection,
@@ -22,6 +23,7 @@ from orchestrator.config.graders import (
 )
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.environments.building import build_environment
 from orchestrator.errors import InputError
 from orchestrator.grading.judge import JudgeGrader
 from orchestrator.processes.cores import cores
@@ -86,8 +88,23 @@ async def _sandbox(config: Config | None) -> Result:
     return Result("ok", "sandbox", f"`{settings.backend}` starts")
 
 
+async def _environment_faults(config: RemoteConfig) -> list[str]:
+    impatient: Any = config.model_copy(update={"health_timeout_s": min(config.health_timeout_s, 3)})
+    try:
+        environment = build_environment(impatient, Sandboxes(SandboxConfig()))
+        try:
+            await environment.start()
+        finally:
+            await environment.close()
+    except InputError as error:
+        return [str(error)]
+    return []
+
+
 async def _service_faults(config: Config) -> list[str]:
     faults = await service_faults(config)
+    for remote in (each for each in config.environment if isinstance(each, RemoteConfig)):
+        faults += await _environment_faults(remote)
     for settings in _graders(config):
         if isinstance(settings, JudgeGraderConfig):
             judge = JudgeGrader(settings, render_rubric=str)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from orchestrator.config.environments.synth import SynthTaskAppConfig
+from orchestrator.config.environments.remote import RemoteConfig
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
 from orchestrator.config.staged import Staged
@@ -24,7 +24,7 @@ def launch_blockers(view: Staged[Config]) -> Iterator[Finding]:
     if topology.engine == "vllm":
         yield _not_yet("topology.engine", topology.engine, ONE_PROCESS)
     for number, environment in enumerate(config.environment):
-        if isinstance(environment, SynthTaskAppConfig) and not environment.url:
+        if isinstance(environment, RemoteConfig) and not environment.url:
             yield _left_open(f"environment.{number}.url", "environment.url=URL")
     for key, stage in config.sft_stages:
         if not stage.data and not stage.demonstrations:

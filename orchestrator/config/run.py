@@ -9,6 +9,7 @@ from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.environment import Environments
 from orchestrator.config.environments.base import USUAL_TURNS, RowsConfig
 from orchestrator.config.environments.prompted import PromptedConfig
+from orchestrator.config.environments.synth import SynthConfig
 from orchestrator.config.evaluation import EvaluationConfig
 from orchestrator.config.graders import GraderConfig
 from orchestrator.config.merging import overrides_of, stage_document
@@ -135,7 +136,20 @@ class GradingConfig(Section):
         for environment in self.environment:
             if isinstance(environment, RowsConfig) and not environment.eval:
                 environment.held_out = environment.held_out or evaluation.instances
+            if isinstance(environment, SynthConfig) and not environment.held_out_count:
+                wanted = evaluation.instances
+                environment.eval.count = wanted and evaluation.skip + wanted
         return self
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_served_name(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """An endpoint's name for its model is no path, whatever it looks like."""
+        run = handler(given)
+        match given:
+            case {"model": {"base": str(name)}} if run.model and run.topology.is_remote:
+                run.model.base = str(name)
+        return run
 
     @model_validator(mode="wrap")
     @classmethod

@@ -1,5 +1,6 @@
 """Messages to tokens and back. Training, evaluation and preflight all go through here."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -12,6 +13,8 @@ from orchestrator.rollout.tool_support import ToolSupport, calls_in_words, probe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
 
 MAX_TOKEN_CHARACTERS = 64
 """Spares encoding all of a flood that is to be cut."""
@@ -33,7 +36,14 @@ class Chat:
 
     @cached_property
     def tool_support(self) -> ToolSupport:
-        return probe(self.render_as_given, [self.decode([token]) for token in self.eos_ids])
+        support = probe(self.render_as_given, [self.decode([token]) for token in self.eos_ids])
+        if support.own_format:
+            log.info("tool calls are read in the %s format", support.own_format.name)
+        else:
+            log.info(
+                "the chat template has no tool calls that can be read, so the fallback is used"
+            )
+        return support
 
     @property
     def tool_format(self) -> ToolFormat:

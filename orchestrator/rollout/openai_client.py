@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 
 
 class _Http(HttpClient):
-    def _error_code(self, body: bytearray) -> str:
+    def error_code(self, body: bytearray) -> str:
         """Most servers say these things only in prose, which is read but never shown."""
         text = body[:4096].decode(errors="replace").lower()
         if _NO_ROOM.search(text):
@@ -39,7 +39,7 @@ class _Http(HttpClient):
             return "unsupported_max_tokens"
         if _REFUSAL.search(text) and (parameter := _PARAMETER.search(text)):
             return f"unsupported_{parameter[0]}"
-        return super()._error_code(body)
+        return super().error_code(body)
 
 
 class OpenAIClient:

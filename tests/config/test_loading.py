@@ -2,6 +2,7 @@ import pytest
 
 from orchestrator.bundled import CONFIGS
 from orchestrator.config.loading import load_config
+from orchestrator.config.run import Config
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError
 from tests.configs import faults, plan, settings
@@ -181,3 +182,9 @@ def test_a_set_takes_what_it_leaves_out_from_the_evaluation_and_the_rollout(path
     a, b = load_config(path, overrides).evaluation.sets
     assert (a.temperature, a.samples, a.max_new_tokens) == (0.7, 4, 9)
     assert (b.temperature, b.samples) == (0, 1)
+
+
+@pytest.mark.parametrize("name", ["accounts/acme/models/small", "tests"])
+def test_an_endpoints_model_keeps_its_name(name):
+    topology = {"engine": "openai", "url": "http://localhost:1/v1"}
+    assert Config(model={"base": name}, topology=topology).model.base == name

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from orchestrator.config.environments.base import RowsConfig
-from orchestrator.config.environments.synth import SynthTaskAppConfig
+from orchestrator.config.environments.synth import SynthConfig
 from orchestrator.config.findings import Finding
 from orchestrator.config.graders import LengthGraderConfig
 from orchestrator.config.run import GradingConfig
@@ -37,7 +37,7 @@ def _one_source_of_tasks(config: GradingConfig) -> Iterator[Finding]:
         if isinstance(environment, RowsConfig) and environment.eval and environment.held_out:
             message = "has no effect where `eval` names the rows; remove one"
             yield Finding(f"{key}.held_out", message, related=(f"{key}.eval",))
-        if isinstance(environment, SynthTaskAppConfig):
+        if isinstance(environment, SynthConfig):
             for side, tasks in (("train", environment.train), ("eval", environment.eval)):
                 if tasks and tasks.seeds and (tasks.count or tasks.first_seed):
                     message = "leaves `first_seed` and `count` without effect; remove it or them"

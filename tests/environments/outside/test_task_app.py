@@ -1,12 +1,16 @@
 import asyncio
+from contextlib import closing
 
 import pytest
 
 from orchestrator.config.environments.synth import SynthTaskAppConfig
+from orchestrator.config.run import Config
 from orchestrator.environments.outside.task_app import TaskAppEnvironment
 from orchestrator.environments.protocol import ChatAccess
 from orchestrator.errors import InputError
 from tests.environments.outside.synth_fakes import KEY, TaskApp, played
+from tests.loopback import Loopback
+from tests.project import rlrun
 
 CHAT = ChatAccess("http://127.0.0.1/r/unused", "policy", 0.7, 0.9, 32, 2)
 SIZED = {"default_split": "train", "sizes": {"train": 10, "test": 4}}
@@ -112,3 +116,16 @@ def test_an_outage_is_no_reward_and_is_not_played_again(reply):
     assert (grade.reward, len(app.bodies("/rollout"))) == (None, 1)
     assert app.url in grade.detail
     assert KEY[:6] not in grade.detail
+
+
+def test_an_evaluation_without_a_count_has_as_many_seeds_as_it_asks_for():
+    keys = {"environment": {"kind": "synth_task_app"}, "evaluation": {"instances": 300, "skip": 5}}
+    assert Config(model={"base": "m"}, **keys).environment[0].held_out_count == 305
+
+
+def test_the_doctor_names_a_task_app_that_is_gone(project, monkeypatch):
+    monkeypatch.setenv("ENVIRONMENT_API_KEY", KEY)
+    with closing(Loopback(None)) as gone:
+        app = f"environment={{kind='synth_task_app', url='{gone.url}', health_timeout_s=0.1, train={{}}}}"
+        project.config.write_text(f"model.base='{project.model}'\n{app}\n")
+        assert gone.url in rlrun("doctor", project.config).stdout
