@@ -1,30 +1,40 @@
-"""Which fast paths suit which model. Whatever is not known to suit takes the plain path."""
+"""Which fast paths suit a model that is loaded."""
 
 import inspect
 import math
 from typing import Any
 
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import nn
 
+from orchestrator.families import path_of
 from orchestrator.models.loading import Model
+from orchestrator.models.tuned.projections import projection_of
 
-# In these, tokens meet only in attention, which obeys the mask and the positions it is given.
-# Each is tested against the plain path.
-MASKABLE = frozenset(
-    {
-        "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral",
-        "mixtral", "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
-    }
-)  # fmt: skip
-# These stretch their rotary positions to the longest sequence in the batch.
-BATCH_DEPENDENT_ROPE = ("dynamic", "longrope")
+
+def bare(model: Model) -> Any:
+    """Without peft's wrapper. The adapters stay in its layers."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def is_maskable(model: Model) -> bool:
     """Whether padding and packing leave each sequence's result as it would be alone."""
-    config: Any = model.config
-    rope = str(getattr(config, "rope_parameters", None))
-    return config.model_type in MASKABLE and not any(kind in rope for kind in BATCH_DEPENDENT_ROPE)
+    return path_of(vars(model.config)) != "plain"
+
+
+def is_tuned(model: Model) -> bool:
+    if path_of(vars(model.config)) != "tuned":
+        return False
+    if not isinstance(model, PeftModel):
+        return True
+    # An adapter that was made elsewhere may hold anything.
+    adapted = (
+        m for m in model.modules() if isinstance(m, BaseTunerLayer | AuxiliaryTrainingWrapper)
+    )
+    head, is_lora = bare(model).lm_head, model.active_peft_config.peft_type == "LORA"
+    return is_lora and type(head) is nn.Linear and all(map(projection_of, adapted))
 
 
 def longest_packable(model: Model) -> float:
@@ -35,5 +45,4 @@ def longest_packable(model: Model) -> float:
 
 
 def can_select_logits(model: Model) -> bool:
-    inner = model.get_base_model() if isinstance(model, PeftModel) else model
-    return "logits_to_keep" in inspect.signature(inner.forward).parameters
+    return "logits_to_keep" in inspect.signature(bare(model).forward).parameters

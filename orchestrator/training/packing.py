@@ -1,6 +1,7 @@
 """Lays rollouts out for one forward pass, and splits them into passes by a token budget."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any, Protocol
 
 import torch
@@ -8,22 +9,28 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
-from orchestrator.models.architecture import can_select_logits, longest_packable
+from orchestrator.models.architecture import can_select_logits, is_tuned, longest_packable
 from orchestrator.models.loading import Model
+from orchestrator.models.token_tree import TokenTree
+from orchestrator.models.tuned.attention import attention, blocks_of
+from orchestrator.models.tuned.stack import Stack
 from orchestrator.records import Segment, Transcript
+from orchestrator.training.head import head_logprobs
+from orchestrator.training.recompute import is_recomputed
+from orchestrator.training.softmax import picked_logprobs
 
-# A tree's mask and attention grow with the square of its size. Rows have no such limit.
+# Off the tuned path, a tree's mask and attention grow with the square of its size.
 MAX_TREE_TOKENS = 4096
 
 
 class Layout(Protocol):
-    def size_with(self, rollout: Transcript) -> int:
-        """Tokens in the forward pass if the rollout were added."""
+    def size_with(self, rollouts: Sequence[Transcript]) -> int:
+        """Tokens in the forward pass if these were added."""
 
     def add(self, rollout: Transcript) -> None: ...
 
-    def logits(self, model: Model) -> tuple[Tensor, Tensor]:
-        """Rows of logits, and the row that predicts each sampled token, in the order added."""
+    def logprobs(self, model: Model, tokens: Tensor, temperature: float) -> Tensor:
+        """Of the sampled tokens, in the order added."""
 
 
 class Tree:
@@ -31,45 +38,47 @@ class Tree:
     the words that two replies start with. Each token attends to its ancestors alone."""
 
     def __init__(self) -> None:
-        self._nodes: dict[tuple[int, int], int] = {}
-        """(parent, token) to its place in the sequence. Parents come first; the root is -1."""
+        self._tree = TokenTree()
         self._predictors: list[int] = []
 
-    def size_with(self, rollout: Transcript) -> int:
-        size = len(self._nodes)
-        for segment in rollout.segments:
-            node: int | None = -1
-            for token in _inputs(segment):
-                node = None if node is None else self._nodes.get((node, token))
-                size += node is None
-        return size
+    def size_with(self, rollouts: Sequence[Transcript]) -> int:
+        own, shared = TokenTree(), set[int]()
+        for segment in (segment for rollout in rollouts for segment in rollout.segments):
+            own.add(inputs := _inputs(segment))
+            shared.update(self._tree.known_path(inputs))
+        return len(self._tree) + len(own) - len(shared)
 
     def add(self, rollout: Transcript) -> None:
         for segment in rollout.segments:
-            path = [-1]
-            for token in _inputs(segment):
-                path.append(self._nodes.setdefault((path[-1], token), len(self._nodes)))
-            self._predictors += [path[1 + position] for position in _predicting(segment)]
+            path = self._tree.add(_inputs(segment))
+            self._predictors += [path[position] for position in _predicting(segment)]
 
-    def logits(self, model: Model) -> tuple[Tensor, Tensor]:
-        visible = torch.eye(len(self._nodes), dtype=torch.bool)
-        for node, (parent, _) in enumerate(self._nodes):
-            if parent >= 0:
-                visible[node, :node] = visible[parent, :node]
-        visible = visible.to(model.device)
-        dtype: Any = model.dtype
-        mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
-        needed, rows = visible.new_tensor(self._predictors, dtype=torch.long).unique(
-            return_inverse=True
-        )
+    def logprobs(self, model: Model, tokens: Tensor, temperature: float) -> Tensor:
+        ids, positions = map(tokens.new_tensor, (self._tree.tokens, self._tree.positions))
+        needed, rows = tokens.new_tensor(self._predictors).unique(return_inverse=True)
+        if is_tuned(model):
+            stack = Stack(model)
+            blocks = list(blocks_of(self._tree.branches, stack.head.weight))
+            hidden = stack(
+                ids, positions, lambda _, *qkv: attention(*qkv, blocks), is_recomputed(model)
+            )
+            return head_logprobs(hidden[needed], stack.head.weight, rows, tokens, temperature)
         logits = model(
-            input_ids=needed.new_tensor([[token for _, token in self._nodes]]),
-            position_ids=visible.sum(-1)[None] - 1,
-            attention_mask=mask[None, None],
+            input_ids=ids[None],
+            position_ids=positions[None],
+            attention_mask=self._mask(model)[None, None],
             logits_to_keep=needed,
             use_cache=False,
         ).logits
-        return logits[0], rows
+        return picked_logprobs(logits[0], rows, tokens, temperature)
+
+    def _mask(self, model: Model) -> Tensor:
+        visible = torch.zeros(len(self._tree), len(self._tree), dtype=torch.bool)
+        for path, start in self._tree.branches:
+            visible[path[start] : path[-1] + 1, path] = True
+        visible = visible.tril_().to(model.device)
+        dtype: Any = model.dtype
+        return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
 
 
 class Rows:
@@ -79,14 +88,14 @@ class Rows:
     def __init__(self) -> None:
         self._segments: list[Segment] = []
 
-    def size_with(self, rollout: Transcript) -> int:
-        segments = self._segments + rollout.segments
+    def size_with(self, rollouts: Sequence[Transcript]) -> int:
+        segments = self._segments + [each for rollout in rollouts for each in rollout.segments]
         return len(segments) * max(len(_inputs(segment)) for segment in segments)
 
     def add(self, rollout: Transcript) -> None:
         self._segments += rollout.segments
 
-    def logits(self, model: Model) -> tuple[Tensor, Tensor]:
+    def logprobs(self, model: Model, tokens: Tensor, temperature: float) -> Tensor:
         inputs = [torch.tensor(_inputs(segment)) for segment in self._segments]
         ids = pad_sequence(inputs, batch_first=True).to(model.device)
         width = ids.shape[1]
@@ -98,7 +107,7 @@ class Rows:
             for row, segment in enumerate(self._segments)
             for position in _predicting(segment)
         ]
-        return logits.flatten(0, 1), ids.new_tensor(rows)
+        return picked_logprobs(logits.flatten(0, 1), ids.new_tensor(rows), tokens, temperature)
 
 
 def micro_batches(
@@ -109,15 +118,21 @@ def micro_batches(
     longest = max((len(_inputs(s)) for rollout in rollouts for s in rollout.segments), default=0)
     # Beyond the longest rollout, so that even a long prompt is shared by several replies.
     budget = budget or max(DEFAULT_MICRO_BATCH_TOKENS[model.device.type], longest * 3 // 2)
-    new_layout: type[Layout] = Rows
-    if longest <= min(longest_packable(model), MAX_TREE_TOKENS // 2):
+    new_layout: type[Layout] = Tree if is_tuned(model) else Rows
+    if new_layout is Rows and longest <= min(longest_packable(model), MAX_TREE_TOKENS // 2):
         new_layout, budget = Tree, min(budget, MAX_TREE_TOKENS)
-    layout, start = new_layout(), 0
-    for index, rollout in enumerate(rollouts):
-        if index > start and layout.size_with(rollout) > budget:
-            yield layout, slice(start, index)
-            layout, start = new_layout(), index
-        layout.add(rollout)
+    layout, start, index = new_layout(), 0, 0
+    for _, members in groupby(rollouts, lambda rollout: rollout.segments[0].prompt_token_ids):
+        # A group that fits in a pass is not divided, since each part would compute its prompt.
+        group = list(members)
+        is_whole = new_layout is Tree and new_layout().size_with(group) <= budget
+        for unit in [group] if is_whole else ([rollout] for rollout in group):
+            if index > start and layout.size_with(unit) > budget:
+                yield layout, slice(start, index)
+                layout, start = new_layout(), index
+            for rollout in unit:
+                layout.add(rollout)
+            index += len(unit)
     if rollouts:
         yield layout, slice(start, None)
 

@@ -23,3 +23,8 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def is_recomputed(model: torch.nn.Module) -> bool:
+    layer = next(each for each in model.modules() if isinstance(each, GradientCheckpointingLayer))
+    return getattr(layer.forward, "func", None) is _checkpointed

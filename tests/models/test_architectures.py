@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from orchestrator.families import MASKABLE
 from orchestrator.inference.builtin.decoders import cache_can_be_shared
-from orchestrator.models.architecture import MASKABLE
 from orchestrator.training.logprobs import sampler_logprobs, score
 from orchestrator.training.packing import Rows, Tree, micro_batches
 from tests import tiny

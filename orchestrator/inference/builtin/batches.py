@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import torch
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 from orchestrator.heartbeat import beat
 from orchestrator.inference.builtin.decoders import Decoder, PaddedDecoder, PlainDecoder
 from orchestrator.inference.builtin.linear import weights_first
-from orchestrator.inference.builtin.prefixes import Prefill, Prefix, Weights
+from orchestrator.inference.builtin.prefixes import Prefill, Prefix, Weights, take_prefix
 from orchestrator.inference.builtin.request import Detokenize, Request, Tokens
 from orchestrator.inference.builtin.sampling import pick_tokens
+from orchestrator.inference.builtin.tuned.decoder import TunedDecoder
+from orchestrator.inference.builtin.tuned.kernels import Kernels
+from orchestrator.inference.builtin.tuned.shelf import closing_gaps
 from orchestrator.inference.protocol import Sample
 from orchestrator.models.loading import Model
 
@@ -27,6 +31,10 @@ class Policy:
     weights: Weights
     detokenize: Detokenize
     linear_layers: Sequence[nn.Linear]
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return Kernels(self.model)
 
 
 class Batch(Generic[AnyDecoder]):
@@ -57,8 +65,11 @@ class Batch(Generic[AnyDecoder]):
         self._decoder.select(rows)
         self._sample(logits[rows])
 
+    def _open_rows(self) -> list[int]:
+        return [row for row, request in enumerate(self.requests) if request.is_open]
+
     def _drop_closed(self) -> None:
-        rows = [row for row, request in enumerate(self.requests) if request.is_open]
+        rows = self._open_rows()
         if len(rows) < len(self.requests):
             self._decoder.select(self._tensor(rows))
             self.requests = [self.requests[row] for row in rows]
@@ -83,7 +94,10 @@ class Batch(Generic[AnyDecoder]):
         beat()
 
     def _remember(self, row: int) -> None:
-        """Leaves what the episode's next turn can use, if anything, in this row's cache."""
+        request = self.requests[row]
+        if request.cache is not None and (states := self._decoder.copy_of(row)):
+            tokens = (*request.prompt, *request.token_ids[:-1])
+            request.cache.state = Prefix(self._policy.weights, tokens, states)
 
     def _tensor(self, values: Sequence[float]) -> Tensor:
         return torch.tensor(values, device=self._policy.model.device)
@@ -108,8 +122,24 @@ class PaddedBatch(Batch[PaddedDecoder]):
         self._decoder.absorb([batch._decoder for batch in others])
         self.requests = [request for batch in (self, *others) for request in batch.requests]
 
-    def _remember(self, row: int) -> None:
-        request = self.requests[row]
-        if request.cache is not None:
-            tokens = (*request.prompt, *request.token_ids[:-1])
-            request.cache.state = Prefix(self._policy.weights, tokens, self._decoder.copy_of(row))
+
+class TunedBatch(Batch[TunedDecoder]):
+    def __init__(self, policy: Policy, requests: list[Request]) -> None:
+        super().__init__(policy, TunedDecoder(policy.kernels), requests)
+        known = [
+            (request.prompt[: prefix.reusable(request.prompt)], prefix.states)
+            for request in requests
+            if (prefix := take_prefix(request, policy.weights))
+        ]
+        new = max(request.params.max_new_tokens for request in requests)
+        self._sample(self._decoder.prefill([request.prompt for request in requests], known, new))
+
+    def absorb(self, others: Sequence["TunedBatch"]) -> None:
+        self._drop_closed()
+        for batch in others:
+            batch._drop_closed()
+            self._decoder.absorb(batch._decoder)
+            self.requests = self.requests + batch.requests
+
+    def _open_rows(self) -> list[int]:
+        return closing_gaps(super()._open_rows())

@@ -15,7 +15,10 @@ Prompts = Sequence[Sequence[int]]
 
 class Decoder(Protocol):
     def select(self, rows: Tensor) -> None:
-        """Go on with these rows, in this order. A row may repeat."""
+        """Go on with these rows, in this order."""
+
+    def copy_of(self, row: int) -> Any:
+        """What the episode's next turn can use, if anything."""
 
     def advance(self, tokens: Tensor) -> Tensor: ...
 
@@ -96,6 +99,9 @@ class PlainDecoder:
     def prefill(self, prompts: Prompts) -> Tensor:
         self._ids = torch.tensor(prompts, device=self._model.device)
         return self._forward(self._ids)
+
+    def copy_of(self, row: int) -> None:
+        return None
 
     def select(self, rows: Tensor) -> None:
         self._ids = self._ids[rows]

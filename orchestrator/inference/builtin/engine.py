@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +14,14 @@ from orchestrator.inference.builtin.decoders import cache_can_be_shared
 from orchestrator.inference.builtin.linear import suited_layers
 from orchestrator.inference.builtin.prefixes import Weights
 from orchestrator.inference.builtin.request import Detokenize, Request, failing
-from orchestrator.inference.builtin.running import OneBatch, SeparateBatches
+from orchestrator.inference.builtin.running import (
+    OnePaddedBatch,
+    OneTunedBatch,
+    Running,
+    SeparateBatches,
+)
 from orchestrator.inference.protocol import EpisodeCache, Sample, SamplingParams
-from orchestrator.models.architecture import is_maskable
+from orchestrator.models.architecture import is_maskable, is_tuned
 from orchestrator.models.loading import Model
 
 
@@ -32,7 +38,9 @@ class BuiltinEngine:
     ) -> None:
         if max_batch is not None and max_batch < 1:
             raise ValueError(f"max_batch must be at least 1, not {max_batch}")
-        self._policy = Policy(model, Weights(version), detokenize, suited_layers(model))
+        self._is_tuned = is_tuned(model)
+        layers = [] if self._is_tuned else suited_layers(model)
+        self._policy = Policy(model, Weights(version), detokenize, layers)
         self._max_batch = max_batch or float("inf")
         self._is_maskable = is_maskable(model)
         self._use_cache = self._is_maskable or cache_can_be_shared(model)
@@ -70,6 +78,7 @@ class BuiltinEngine:
     async def sleep(self) -> None:
         self._awake.clear()
         async with self._paused():
+            self._policy = replace(self._policy)  # without its packed copy of the weights
             torch.cuda.empty_cache()
 
     async def wake(self) -> None:
@@ -92,12 +101,15 @@ class BuiltinEngine:
             async with self._busy:
                 await self._decode_until_idle()
 
+    def _nothing_running(self) -> Running[Any]:
+        if self._is_tuned:
+            return OneTunedBatch(self._policy)
+        if self._is_maskable:
+            return OnePaddedBatch(self._policy)
+        return SeparateBatches(self._policy, self._use_cache)
+
     async def _decode_until_idle(self) -> None:
-        running = (
-            OneBatch(self._policy)
-            if self._is_maskable
-            else SeparateBatches(self._policy, self._use_cache)
-        )
+        running = self._nothing_running()
         while True:
             if newcomers := self._take_waiting(self._max_batch - len(running)):
                 with failing(newcomers):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from orchestrator.inference.builtin.cache import States
 from orchestrator.inference.builtin.request import Request, Tokens
@@ -25,13 +26,19 @@ class Prefix:
 
     weights: Weights
     tokens: Tokens
-    states: States
+    states: Any
+    """In the form that its decoder keeps."""
 
     def reusable(self, prompt: Tokens) -> int:
         """Never the prompt's last token, whose logits are needed."""
-        pairs = zip(self.tokens, prompt[:-1], strict=False)
-        differences = (index for index, (old, new) in enumerate(pairs) if old != new)
-        return next(differences, min(len(self.tokens), len(prompt) - 1))
+        return common_length(self.tokens, prompt[:-1])
+
+
+def common_length(one: Tokens, other: Tokens) -> int:
+    shorter = min(len(one), len(other))
+    if one[:shorter] == other[:shorter]:
+        return shorter
+    return next(index for index in range(shorter) if one[index] != other[index])
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ def plan_prefills(requests: Sequence[Request], weights: Weights) -> Iterator[Pre
     new_tokens = {r.prompt: len(r.prompt) for r in requests if r.cache is not None}
     known: dict[Tokens, States] = {}
     for request in requests:
-        if prefix := _take_prefix(request, weights):
+        if prefix := take_prefix(request, weights):
             remaining = len(request.prompt) - prefix.reusable(request.prompt)
             if remaining < new_tokens[request.prompt]:
                 new_tokens[request.prompt], known[request.prompt] = remaining, prefix.states
@@ -63,7 +70,7 @@ def plan_prefills(requests: Sequence[Request], weights: Weights) -> Iterator[Pre
         )
 
 
-def _take_prefix(request: Request, weights: Weights) -> Prefix | None:
+def take_prefix(request: Request, weights: Weights) -> Prefix | None:
     if request.cache is None:
         return None
     state, request.cache.state = request.cache.state, None

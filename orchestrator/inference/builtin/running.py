@@ -5,11 +5,12 @@ from typing import Generic, TypeVar
 
 import torch
 
-from orchestrator.inference.builtin.batches import PaddedBatch, PlainBatch, Policy
+from orchestrator.inference.builtin.batches import PaddedBatch, PlainBatch, Policy, TunedBatch
 from orchestrator.inference.builtin.prefixes import plan_prefills
 from orchestrator.inference.builtin.request import Request, failing
 
-AnyBatch = TypeVar("AnyBatch", PaddedBatch, PlainBatch)
+AnyBatch = TypeVar("AnyBatch", PaddedBatch, PlainBatch, TunedBatch)
+Mergeable = TypeVar("Mergeable", PaddedBatch, TunedBatch)
 
 
 class Running(ABC, Generic[AnyBatch]):
@@ -36,18 +37,31 @@ class Running(ABC, Generic[AnyBatch]):
         self._batches = [batch for batch in self._batches if batch.open_requests]
 
 
-class OneBatch(Running[PaddedBatch]):
+class OneBatch(Running[Mergeable]):
+    @abstractmethod
+    def _start(self, requests: list[Request]) -> None: ...
+
     @torch.no_grad()
     def admit(self, requests: list[Request]) -> None:
         self._drop_ended()
-        for prefill in plan_prefills(requests, self._policy.weights):
-            with failing(prefill.requests):
-                self._batches.append(PaddedBatch(self._policy, prefill))
+        self._start(requests)
         self._drop_ended()
         if len(self._batches) > 1:
             with failing([request for batch in self._batches for request in batch.requests]):
                 self._batches[0].absorb(self._batches[1:])
             del self._batches[1:]
+
+
+class OnePaddedBatch(OneBatch[PaddedBatch]):
+    def _start(self, requests: list[Request]) -> None:
+        for prefill in plan_prefills(requests, self._policy.weights):
+            with failing(prefill.requests):
+                self._batches.append(PaddedBatch(self._policy, prefill))
+
+
+class OneTunedBatch(OneBatch[TunedBatch]):
+    def _start(self, requests: list[Request]) -> None:
+        self._batches.append(TunedBatch(self._policy, requests))
 
 
 class SeparateBatches(Running[PlainBatch]):

@@ -1,0 +1,27 @@
+"""Which path suits which model, by its `config.json`. What is not known to suit is plain."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+Path = Literal["tuned", "padded", "plain"]
+
+TUNED = frozenset({"llama", "qwen2", "qwen3"})
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+# In these, tokens meet only in attention, which obeys the mask and the positions it is given.
+# Each is tested against the plain path.
+MASKABLE = TUNED | {
+    "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "mistral", "mixtral",
+    "olmo2", "phi", "phi3", "qwen3_moe", "smollm3",
+}  # fmt: skip
+# These stretch their rotary positions to the longest sequence in the batch.
+BATCH_DEPENDENT_ROPE = ("dynamic", "longrope")
+
+
+def path_of(config: Mapping[str, Any], lora_targets: Sequence[str] = ()) -> Path:
+    family, rope = str(config.get("model_type")), f"{config.get('rope_parameters')}"
+    rope += f"{config.get('rope_scaling')}"
+    if family not in MASKABLE or any(kind in rope for kind in BATCH_DEPENDENT_ROPE):
+        return "plain"
+    is_usual = config.get("hidden_act", "silu") == "silu" and not config.get("use_sliding_window")
+    adapts_projections = all(each.rpartition(".")[2] in PROJECTIONS for each in lora_targets)
+    return "tuned" if family in TUNED and is_usual and adapts_projections else "padded"

@@ -1,0 +1,1 @@
+"""Decoding for the Llama and Qwen families."""

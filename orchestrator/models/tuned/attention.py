@@ -1,0 +1,106 @@
+"""Attention over a tree of tokens, in which each sees its ancestors alone.
+
+One mask over the whole tree would cost the square of its size. So the queries go in blocks, each
+against only those keys that one of them can see.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from orchestrator.models.token_tree import Branch
+
+# What a block costs beyond its pairs of a query and a key, in such pairs.
+CALL_COST = {"cpu": 4_000, "cuda": 1_000_000}
+COST_PER_KEY = 16
+PIECE_TOKENS = {"cpu": 256, "cuda": 1024}
+
+
+class Piece(NamedTuple):
+    """The queries `path[start:end]`."""
+
+    path: list[int]
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Block:
+    size: int
+    keys: Tensor | slice
+    mask: Tensor | None
+    """None where the keys are the queries' own, in a line."""
+
+
+def blocks_of(
+    branches: Iterable[Branch], like: Tensor, longest: float = math.inf
+) -> Iterator[Block]:
+    """In the order of the nodes. `like` gives the masks their type and device."""
+    pieces: list[Piece] = []
+    size, keys = 0, set[int]()
+    call = CALL_COST[like.device.type]
+
+    def cost(queries: int, seen: int) -> int:
+        return (queries + COST_PER_KEY) * seen + call
+
+    for piece in _pieces(branches, PIECE_TOKENS[like.device.type], longest):
+        own, more = set(piece.path[: piece.end]), piece.end - piece.start
+        apart = cost(size, len(keys)) + cost(more, len(own))
+        if pieces and (cost(size + more, len(keys | own)) > apart or size + more > longest):
+            yield _block(pieces, sorted(keys), like)
+            pieces, size, keys = [], 0, set()
+        pieces.append(piece)
+        size, keys = size + more, keys | own
+    if pieces:
+        yield _block(pieces, sorted(keys), like)
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, blocks: Sequence[Block]) -> Tensor:
+    """All as (tokens, heads, width). The keys may reach further back than the queries."""
+    results = []
+    for block, own in zip(blocks, queries.split([block.size for block in blocks]), strict=True):
+        seen = [_taken(each, block.keys) for each in (keys, values)]
+        if not own.is_cpu:  # a GPU's kernel for masks takes no shared heads
+            seen = [each.repeat_interleave(own.shape[1] // each.shape[1], 1) for each in seen]
+        q, k, v = (each.transpose(0, 1)[None] for each in (own, *seen))
+        result = functional.scaled_dot_product_attention(
+            q, k, v, block.mask, is_causal=block.mask is None, enable_gqa=own.is_cpu
+        )
+        results.append(result[0].transpose(0, 1))
+    return torch.cat(results) if len(results) > 1 else results[0]
+
+
+def _taken(states: Tensor, places: Tensor | slice) -> Tensor:
+    return states[places] if isinstance(places, slice) else states.index_select(0, places)
+
+
+def _pieces(branches: Iterable[Branch], usual: int, longest: float) -> Iterator[Piece]:
+    """Half of a masked piece's own square is wasted, so a piece is short beside its past."""
+    for path, start in branches:
+        while start < len(path):
+            size = min(max(usual, start // 4) if start else math.inf, longest)
+            end = int(min(start + size, len(path)))
+            yield Piece(path, start, end)
+            start = end
+
+
+def _block(pieces: list[Piece], keys: list[int], like: Tensor) -> Block:
+    size = sum(piece.end - piece.start for piece in pieces)
+    nodes, is_consecutive = torch.tensor(keys), keys[-1] - keys[0] == len(keys) - 1
+    places = slice(keys[0], keys[-1] + 1) if is_consecutive else nodes.to(like.device)
+    if len(pieces) == 1 and size == len(keys):
+        return Block(size, places, None)
+    hidden = []
+    for path, start, end in pieces:
+        depths = torch.full_like(nodes, end)
+        depths[torch.searchsorted(nodes, torch.tensor(path[:end]))] = torch.arange(end)
+        hidden.append(depths > torch.arange(start, end)[:, None])
+    mask = like.new_zeros(size, len(keys)).masked_fill_(
+        torch.cat(hidden).to(like.device), -math.inf
+    )
+    return Block(size, places, mask)

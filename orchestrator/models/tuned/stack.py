@@ -1,0 +1,113 @@
+"""The model's layers over a flat run of tokens. Who sees whom is up to the caller."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from orchestrator.models.architecture import bare
+from orchestrator.models.loading import Model
+from orchestrator.models.tuned.pointwise import gated, normalized
+from orchestrator.models.tuned.projections import Live, Projection, Projections, projection_of
+
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+"""From a layer's number, queries, keys and values, each as (tokens, heads, width)."""
+Combine = Callable[[Sequence[Projection]], Projections]
+Rotation = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    query_key_value: Projections
+    head_norms: tuple[Tensor, Tensor] | None
+    output: Projections
+    mlp_norm: Tensor
+    gate_up: Projections
+    down: Projections
+    epsilon: float
+
+    def before_attention(self, hidden: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        projected = self.query_key_value(normalized(hidden, self.attention_norm, self.epsilon))
+        width = rotation[0].shape[-1]
+        queries, keys, values = (each.unflatten(-1, (-1, width)) for each in projected)
+        if self.head_norms:
+            queries = normalized(queries, self.head_norms[0], self.epsilon)
+            keys = normalized(keys, self.head_norms[1], self.epsilon)
+        return _rotated(queries, rotation), _rotated(keys, rotation), values
+
+    def after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        hidden = hidden + self.output(attended.flatten(1))[0]
+        gate, up = self.gate_up(normalized(hidden, self.mlp_norm, self.epsilon))
+        return hidden + self.down(gated(gate, up))[0]
+
+
+class Stack:
+    def __init__(self, model: Model, combine: Combine = Live) -> None:
+        causal = bare(model)
+        self._body, self.head = causal.model, causal.lm_head
+        self.layers = [_layer(each, combine) for each in self._body.layers]
+        self.kv_heads: int = causal.config.num_key_value_heads
+        self.head_width: int = self._body.layers[0].self_attn.head_dim
+        self.before_attention, self.after_attention = Layer.before_attention, Layer.after_attention
+        """Which a caller may replace by their compiled forms."""
+
+    def __call__(
+        self, ids: Tensor, positions: Tensor, attend: Attend, recompute: bool = False
+    ) -> Tensor:
+        """What the head reads of each token."""
+        table, norm = self._body.embed_tokens.weight, self._body.norm
+        hidden = functional.embedding(
+            ids, table, self._body.embed_tokens.padding_idx, sparse=self._has_sparse_gradient
+        )
+        cosines, sines = (
+            each[0, :, None] for each in self._body.rotary_emb(hidden, positions[None])
+        )
+        sines = torch.cat(
+            [-sines[..., : self.head_width // 2], sines[..., self.head_width // 2 :]], -1
+        )
+
+        def through(number: int, hidden: Tensor) -> Tensor:
+            layer = self.layers[number]
+            attended = attend(number, *self.before_attention(layer, hidden, (cosines, sines)))
+            return self.after_attention(layer, hidden, attended)
+
+        for number in range(len(self.layers)):
+            if recompute and torch.is_grad_enabled():
+                hidden = checkpoint(through, number, hidden, use_reentrant=False)
+            else:
+                hidden = through(number, hidden)
+        return normalized(hidden, norm.weight, norm.variance_epsilon)
+
+    @property
+    def _has_sparse_gradient(self) -> bool:
+        """Where it is added to the head's, it need not be written out in full."""
+        table: Tensor = self._body.embed_tokens.weight
+        return table is self.head.weight and table.is_cpu and table.dtype == torch.float32
+
+
+def _layer(module: Any, combine: Combine) -> Layer:
+    def together(*linears: Any) -> Projections:
+        return combine([part for each in linears if (part := projection_of(each))])
+
+    attention, mlp = module.self_attn, module.mlp
+    has_norms = hasattr(attention, "q_norm")
+    return Layer(
+        attention_norm=module.input_layernorm.weight,
+        query_key_value=together(attention.q_proj, attention.k_proj, attention.v_proj),
+        head_norms=(attention.q_norm.weight, attention.k_norm.weight) if has_norms else None,
+        output=together(attention.o_proj),
+        mlp_norm=module.post_attention_layernorm.weight,
+        gate_up=together(mlp.gate_proj, mlp.up_proj),
+        down=together(mlp.down_proj),
+        epsilon=module.input_layernorm.variance_epsilon,
+    )
+
+
+def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
+    cosines, signed_sines = rotation
+    return torch.addcmul(heads * cosines, heads.roll(heads.shape[-1] // 2, -1), signed_sines)
