@@ -15,13 +15,14 @@ MASKABLE = TUNED | {
 }  # fmt: skip
 # These stretch their rotary positions to the longest sequence in the batch.
 BATCH_DEPENDENT_ROPE = ("dynamic", "longrope")
+ROPE_KEYS = ("rope_parameters", "rope_scaling")
 
 
 def path_of(config: Mapping[str, Any], lora_targets: Sequence[str] = ()) -> Path:
-    family, rope = str(config.get("model_type")), f"{config.get('rope_parameters')}"
-    rope += f"{config.get('rope_scaling')}"
+    family, rope = str(config.get("model_type")), str([config.get(key) for key in ROPE_KEYS])
     if family not in MASKABLE or any(kind in rope for kind in BATCH_DEPENDENT_ROPE):
         return "plain"
-    is_usual = config.get("hidden_act", "silu") == "silu" and not config.get("use_sliding_window")
+    has_window = config.get("use_sliding_window") or "sliding" in str(config.get("layer_types"))
+    is_usual = config.get("hidden_act", "silu") == "silu" and not has_window
     adapts_projections = all(each.rpartition(".")[2] in PROJECTIONS for each in lora_targets)
     return "tuned" if family in TUNED and is_usual and adapts_projections else "padded"

@@ -9,7 +9,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 
-from orchestrator.families import path_of
+from orchestrator.families import Path, path_of
 from orchestrator.models.loading import Model
 from orchestrator.models.tuned.projections import projection_of
 
@@ -21,11 +21,11 @@ def bare(model: Model) -> Any:
 
 def is_maskable(model: Model) -> bool:
     """Whether padding and packing leave each sequence's result as it would be alone."""
-    return path_of(vars(model.config)) != "plain"
+    return _path(model) != "plain"
 
 
 def is_tuned(model: Model) -> bool:
-    if path_of(vars(model.config)) != "tuned":
+    if _path(model) != "tuned":
         return False
     if not isinstance(model, PeftModel):
         return True
@@ -46,3 +46,8 @@ def longest_packable(model: Model) -> float:
 
 def can_select_logits(model: Model) -> bool:
     return "logits_to_keep" in inspect.signature(bare(model).forward).parameters
+
+
+def _path(model: Model) -> Path:
+    config: Any = model.config
+    return path_of(vars(config) | {"model_type": config.model_type})

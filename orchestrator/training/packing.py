@@ -60,7 +60,7 @@ class Tree:
             stack = Stack(model)
             blocks = list(blocks_of(self._tree.branches, stack.head.weight))
             hidden = stack(
-                ids, positions, lambda _, *qkv: attention(*qkv, blocks), is_recomputed(model)
+                ids, positions, lambda _, q, k, v: attention(q, k, v, blocks), is_recomputed(model)
             )
             return head_logprobs(hidden[needed], stack.head.weight, rows, tokens, temperature)
         logits = model(

@@ -13,7 +13,7 @@ from tests.inference.watching import assert_exact, greedy, passes_of, tokens
 PROMPT = tiny.PROMPTS[0]
 
 
-@pytest.fixture(params=["llama", "opt"], ids=["padded", "plain"])
+@pytest.fixture(params=["llama", "granite", "opt"], ids=["tuned", "padded", "plain"])
 def model(request):
     return tiny.model(request.param)
 
@@ -64,7 +64,7 @@ def test_late_joiners_get_what_they_would_alone_without_waiting(architecture):
 
 
 def test_a_joiner_shares_each_pass_until_it_is_cancelled():
-    model = tiny.model()
+    model = tiny.model("granite")
     engine, passes = BuiltinEngine(model, tiny.detokenize), passes_of(model)
 
     async def scenario():
@@ -81,7 +81,7 @@ def test_a_joiner_shares_each_pass_until_it_is_cancelled():
 
 
 def test_a_batch_that_never_empties_does_not_grow():
-    model = tiny.model()
+    model = tiny.model("granite")
     masks = passes_of(model, "attention_mask")
     asyncio.run(stream(BuiltinEngine(model, tiny.detokenize), 30, []))
     assert max(rows for rows, _ in masks) > 1
@@ -165,7 +165,7 @@ def test_a_failing_batch_spares_the_requests_that_wait(model):
         doomed = await started(engine, PROMPT, greedy(20))
         later = asyncio.create_task(engine.sample(PROMPT, greedy(3)))
         await asyncio.sleep(0)
-        hook = model.register_forward_pre_hook(fail_once)
+        hook = model.get_input_embeddings().register_forward_pre_hook(fail_once)
         with pytest.raises(MemoryError):
             await doomed
         return await later

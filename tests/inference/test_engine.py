@@ -11,11 +11,12 @@ from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.builtin.sampling import pick_tokens
 from orchestrator.inference.protocol import SamplingParams
 from tests import tiny
+from tests.inference.watching import passes_of
 
 PROMPT = tiny.PROMPTS[0]
 
 
-@pytest.fixture(params=["llama", "opt"], ids=["padded", "plain"])
+@pytest.fixture(params=["llama", "granite", "opt"], ids=["tuned", "padded", "plain"])
 def model(request):
     return tiny.model(request.param)
 
@@ -103,7 +104,7 @@ def test_a_cancelled_request_leaves_the_others_alone(engine):
 
 def test_a_listener_hears_each_token_before_the_next_is_computed(engine, model):
     events = []
-    model.register_forward_pre_hook(lambda *_: events.append("forward"))
+    model.get_input_embeddings().register_forward_pre_hook(lambda *_: events.append("forward"))
     reply = asyncio.run(engine.sample(PROMPT, SamplingParams(5), on_token=events.append))
     assert events == [event for token in reply.token_ids for event in ("forward", token)]
 
@@ -115,12 +116,9 @@ def test_broken_weights_raise_instead_of_hanging(engine, model):
 
 
 def test_a_prompt_is_prefilled_once_and_finished_rows_are_dropped(engine, model):
-    shapes = []
-    model.register_forward_pre_hook(
-        lambda _, args, kwargs: shapes.append(tuple(kwargs["input_ids"].shape)), with_kwargs=True
-    )
+    shapes = passes_of(model)
     tiny.sample_together(engine, [(PROMPT, SamplingParams(n, seed=n)) for n in (1, 2, 3, 3)])
-    assert shapes == [(1, len(PROMPT)), (3, 1), (2, 1)]
+    assert [rows * width for rows, width in shapes] == [len(PROMPT), 3, 2]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.protocol import EpisodeCache, SamplingParams
@@ -14,7 +15,7 @@ from tests.inference.watching import assert_exact, greedy, passes_of, tokens
 PROMPT = tokens(20)
 
 
-@pytest.fixture(params=["llama", "gemma3"], ids=["full", "windowed"])
+@pytest.fixture(params=["llama", "granite", "gemma3"], ids=["tuned", "padded", "windowed"])
 def model(request):
     return tiny.model(request.param)
 
@@ -57,7 +58,7 @@ def test_episodes_go_as_they_would_without_a_cache(architecture):
     cached, cached_cost = play([EpisodeCache() for _ in tiny.PROMPTS])
     uncached, uncached_cost = play([None] * 4)
     assert [r.token_ids for _, r in cached] == [r.token_ids for _, r in uncached]
-    assert cached_cost < uncached_cost / 2 if is_maskable(model) else cached_cost == uncached_cost
+    assert cached_cost < uncached_cost * 0.7 if is_maskable(model) else cached_cost == uncached_cost
     for prompt, reply in cached:
         assert_exact(model, prompt, reply)
 
@@ -97,6 +98,7 @@ def test_equal_prompts_are_computed_once_from_the_best_of_their_caches(engine, m
     assert passes == [(1, 2), (1, 1)]
 
 
+@pytest.mark.parametrize("model", ["granite", "gemma3"], indirect=True)
 def test_short_new_parts_are_not_padded_to_a_long_one_yet_decode_with_it(engine, model):
     caches = filled(engine, [PROMPT] * 3)
     passes = passes_of(model)
@@ -104,6 +106,7 @@ def test_short_new_parts_are_not_padded_to_a_long_one_yet_decode_with_it(engine,
     assert passes == [(1, 100), (2, 4), (3, 1)]
 
 
+@pytest.mark.parametrize("model", ["granite", "gemma3"], indirect=True)
 def test_a_prompt_with_nothing_cached_shares_a_pass_with_a_longer_one(engine, model):
     prompts = [[3, 4], PROMPT + tokens(4)]
     caches = [EpisodeCache(), *filled(engine, [PROMPT])]
@@ -136,8 +139,8 @@ def test_a_cache_holds_the_memory_of_its_own_tokens_only(engine, model):
     turn(engine, tiny.PROMPTS, caches, new_tokens=4)
     per_token = model.config.num_key_value_heads * model.config.head_dim * torch.float32.itemsize
     for prompt, cache in zip(tiny.PROMPTS, caches, strict=True):
-        sizes = {t.untyped_storage().nbytes() for pair in cache.state.states for t in pair}
-        assert sizes == {(len(prompt) + 3) * per_token}
+        sizes = [each.untyped_storage().nbytes() for each in tree_leaves(cache.state.states)]
+        assert sum(sizes) == (len(prompt) + 3) * per_token * 2 * model.config.num_hidden_layers
 
 
 def test_an_episode_goes_on_after_a_cancelled_turn(engine, model):

@@ -18,8 +18,12 @@ def greedy(max_new_tokens):
 
 
 def passes_of(model, argument="input_ids"):
-    """A list that gains the shape of this argument at each forward pass."""
+    """A list that gains the shape of this argument at each forward pass. The tuned path reads
+    one flat row."""
     shapes = []
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: shapes.append((1, len(args[0]))) if args[0].ndim == 1 else None
+    )
     model.register_forward_pre_hook(
         lambda _, args, kwargs: shapes.append(tuple(kwargs[argument].shape)), with_kwargs=True
     )

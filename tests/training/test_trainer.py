@@ -9,7 +9,7 @@ from orchestrator.config.model import LoraConfig
 from orchestrator.config.training import TrainingConfig
 from orchestrator.models.loading import add_lora
 from orchestrator.records import Grade, Group, Segment
-from orchestrator.training import logprobs, packing
+from orchestrator.training import packing
 from orchestrator.training.algorithms.advantages import advantage_estimator
 from orchestrator.training.algorithms.overlong import penalize_overlong
 from orchestrator.training.optimizer import Optimizer, learning_rate
@@ -62,7 +62,8 @@ def groups():
 def test_the_gradient_does_not_depend_on_the_split_or_on_packing(preset, groups, monkeypatch):
     settings = {"algorithm": {"name": preset, "kl_coef": 0.1}, "updates_per_step": 2}
     whole, metrics = gradients(groups, micro_batch_tokens=4096, **settings)
-    for longest_packable in (math.inf, 0):
+    for is_tuned, longest_packable in ((True, 0), (False, math.inf), (False, 0)):
+        monkeypatch.setattr(packing, "is_tuned", lambda _, answer=is_tuned: answer)
         monkeypatch.setattr(packing, "longest_packable", lambda _, n=longest_packable: n)
         for budget in (1, 45, 4096):
             split, split_metrics = gradients(groups, micro_batch_tokens=budget, **settings)
@@ -70,8 +71,12 @@ def test_the_gradient_does_not_depend_on_the_split_or_on_packing(preset, groups,
             assert split_metrics["loss"] == pytest.approx(metrics["loss"], abs=1e-5)
 
 
-def test_the_gradient_is_the_policy_gradient_over_sampled_tokens_only(groups, monkeypatch):
-    monkeypatch.setattr(logprobs, "CHUNK_ELEMENTS", 200)
+@pytest.mark.parametrize("is_tuned", [True, False])
+def test_the_gradient_is_the_policy_gradient_over_sampled_tokens_only(
+    groups, monkeypatch, is_tuned
+):
+    monkeypatch.setattr(packing, "is_tuned", lambda _: is_tuned)
+    monkeypatch.setattr("orchestrator.training.softmax.CHUNK_ELEMENTS", 200)
     for member in groups[1].rollouts:  # no signal: not computed, but counted
         member.grade = Grade(1.0)
     groups[0].rollouts[0].grade = Grade.error("broken")  # neither computed nor counted
@@ -102,7 +107,7 @@ def test_gradient_checkpointing_recomputes_the_same_gradient_without_dropout(arc
 
 
 def test_gradient_checkpointing_runs_each_layer_twice(groups):
-    model, calls = tiny.model(), []
+    model, calls = tiny.model("granite"), []
     model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     Trainer(model, tiny.config(training={"gradient_checkpointing": True})).step(groups, 1)
     assert len(calls) == 2
@@ -235,8 +240,10 @@ def test_rounding_alone_neither_clips_nor_moves_the_kl_in_bfloat16():
     assert (metrics["clip_fraction"], metrics["kl"]) == (0, 0)
 
 
-def test_a_packed_sequence_stays_small_whatever_the_budget():
+def test_off_the_tuned_path_a_packed_sequence_stays_small_whatever_the_budget():
     rollouts = [tiny.rollout([0, n], [7] * 200) for n in range(40)]
-    assert len(list(packing.micro_batches(rollouts, tiny.model(), budget=10**6))) == 2
-    ((layout, _),) = packing.micro_batches([tiny.rollout([0], [7] * 3000)], tiny.model(), 10**6)
+    assert len(list(packing.micro_batches(rollouts, tiny.model("granite"), budget=10**6))) == 2
+    ((layout, _),) = packing.micro_batches(
+        [tiny.rollout([0], [7] * 3000)], tiny.model("granite"), 10**6
+    )
     assert type(layout) is packing.Rows

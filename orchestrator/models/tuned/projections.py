@@ -1,7 +1,7 @@
 """Linear layers that read the same input, each perhaps with a LoRA adapter."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -46,8 +46,8 @@ def projection_of(module: Any) -> Projection | None:
     if module.lora_variant or module.merged or module.disable_adapters or module.lora_bias[name]:
         return None
     adapter: Any = module.lora_A[name].weight, module.lora_B[name].weight
-    own: Any = base.weight, base.bias
-    return Projection(*own, adapter, module.scaling[name]) if type(base) is nn.Linear else None
+    own = projection_of(base)
+    return own and replace(own, adapter=adapter, scale=module.scaling[name])
 
 
 @dataclass(frozen=True)

@@ -60,10 +60,7 @@ class Stack:
         self, ids: Tensor, positions: Tensor, attend: Attend, recompute: bool = False
     ) -> Tensor:
         """What the head reads of each token."""
-        table, norm = self._body.embed_tokens.weight, self._body.norm
-        hidden = functional.embedding(
-            ids, table, self._body.embed_tokens.padding_idx, sparse=self._has_sparse_gradient
-        )
+        hidden, norm = self._embedded(ids), self._body.norm
         cosines, sines = (
             each[0, :, None] for each in self._body.rotary_emb(hidden, positions[None])
         )
@@ -83,11 +80,14 @@ class Stack:
                 hidden = through(number, hidden)
         return normalized(hidden, norm.weight, norm.variance_epsilon)
 
-    @property
-    def _has_sparse_gradient(self) -> bool:
-        """Where it is added to the head's, it need not be written out in full."""
-        table: Tensor = self._body.embed_tokens.weight
-        return table is self.head.weight and table.is_cpu and table.dtype == torch.float32
+    def _embedded(self, ids: Tensor) -> Tensor:
+        embedding, table = self._body.embed_tokens, self._body.embed_tokens.weight
+        is_tied_on_cpu = table is self.head.weight and table.is_cpu
+        if is_tied_on_cpu and table.dtype == torch.float32 and torch.is_grad_enabled():
+            # Its gradient is added to the head's, and so need not be written out in full.
+            return functional.embedding(ids, table, embedding.padding_idx, sparse=True)
+        hidden: Tensor = embedding(ids)
+        return hidden
 
 
 def _layer(module: Any, combine: Combine) -> Layer:

@@ -1,4 +1,4 @@
-"""Computes what is new in some prompts. What they share, or a cache holds, is not computed twice."""
+"""Computes what is new in some prompts. What they share, or a cache holds, is computed once."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -12,7 +12,7 @@ SPARE_TOKENS = 64
 
 
 class Shelf:
-    """The sequences fill its first slots. The buffer is (layers, 2, slots, heads, tokens, width)."""
+    """Sequences fill the first slots of a buffer of (layers, 2, slots, heads, tokens, width)."""
 
     def __init__(self, like: States) -> None:
         layers, _, _, heads, width = like.shape
