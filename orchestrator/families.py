@@ -18,11 +18,15 @@ BATCH_DEPENDENT_ROPE = ("dynamic", "longrope")
 ROPE_KEYS = ("rope_parameters", "rope_scaling")
 
 
-def path_of(config: Mapping[str, Any], lora_targets: Sequence[str] = ()) -> Path:
+def path_of(config: Mapping[str, Any]) -> Path:
     family, rope = str(config.get("model_type")), str([config.get(key) for key in ROPE_KEYS])
     if family not in MASKABLE or any(kind in rope for kind in BATCH_DEPENDENT_ROPE):
         return "plain"
     has_window = config.get("use_sliding_window") or "sliding" in str(config.get("layer_types"))
     is_usual = config.get("hidden_act", "silu") == "silu" and not has_window
-    adapts_projections = all(each.rpartition(".")[2] in PROJECTIONS for each in lora_targets)
-    return "tuned" if family in TUNED and is_usual and adapts_projections else "padded"
+    return "tuned" if family in TUNED and is_usual else "padded"
+
+
+def with_adapters(path: Path, targets: Sequence[str]) -> Path:
+    are_projections = all(each.rpartition(".")[2] in PROJECTIONS for each in targets)
+    return "padded" if path == "tuned" and not are_projections else path

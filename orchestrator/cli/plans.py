@@ -6,7 +6,12 @@ from orchestrator.planning.memory import Memory
 from orchestrator.planning.plan import Plan
 from orchestrator.wording import counted, size
 
-LABELS = {"optimizer": "optimiser", "kv_cache": "KV cache"}
+LABELS = {"optimizer": "optimiser", "kv_cache": "KV cache", "packed_weights": "packed copy"}
+PATHS = {
+    "tuned": "rlrun's own forward pass, the fastest",
+    "padded": "the model's own layers, with shared prompts computed once",
+    "plain": "the model's own layers, a row for each rollout",
+}
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
@@ -17,6 +22,8 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         yield f"  {number}. {job.name:{width}}  {job.description}"
         yield f"     {'':{width}}  where: {job.placement}"
     yield ""
+    if plan.path:
+        yield f"Path: {plan.path} ({PATHS[plan.path]})"
     yield from _budget(plan)
     for memory in plan.memory:
         yield ""

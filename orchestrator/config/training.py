@@ -4,7 +4,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from orchestrator.config.section import Section
 
-DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 2048}
+DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 768, "cuda": 2048}
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -25,7 +25,7 @@ class TrainingConfig(Section):
     for `gspo`."""
     micro_batch_tokens: PositiveInt | None = None
     """Tokens in a forward pass; a longer rollout goes alone. It changes memory and speed, never
-    the gradient. Left out: 512 on a CPU and 2,048 on a GPU, or 1.5 times the longest rollout."""
+    the gradient. Left out: 768 on a CPU and 2,048 on a GPU, or 1.5 times the longest rollout."""
     gradient_checkpointing: bool = False
     """Saves memory by running each layer twice."""
     max_grad_norm: NonNegativeFloat = 1.0

@@ -6,10 +6,23 @@ from dataclasses import dataclass
 
 from orchestrator.planning.workload import Workload
 
-PARTS = ("runtime", "weights", "gradients", "optimizer", "activations", "logits", "kv_cache")
+PARTS = (
+    "runtime",
+    "weights",
+    "gradients",
+    "optimizer",
+    "activations",
+    "logits",
+    "kv_cache",
+    "packed_weights",
+)
 # Python, torch and transformers on a CPU; the CUDA context and its workspaces on a GPU.
 RUNTIME_BYTES = {"cpu": 600_000_000, "gpu": 1_000_000_000}
 SPARE_CACHE_TOKENS = 32
+PREFILL_TOKENS = {"cpu": 1024, "gpu": 8192}
+LOGIT_CHUNK_BYTES = {"cpu": 16 * 2**20, "gpu": 512 * 2**20}
+# Of what a phase frees, the share that a CPU's allocator keeps in holes.
+HEAP_SLACK = 0.2
 SAMPLER_LOGIT_COPIES = 4
 
 Bytes = Counter[str]
@@ -44,6 +57,10 @@ def estimate(work: Workload) -> tuple[Memory, ...]:
     if work.device.is_gpu:  # they take turns, and each frees its memory for the other
         passing = max(phases, key=Bytes.total)
         return (_memory("all", work, work.training_gpus, _state(work) + passing, phases),)
+    if work.path == "tuned" and not own_weights:
+        passing = max(phases, key=Bytes.total)
+        slack = Bytes(runtime=round(HEAP_SLACK * passing.total()))
+        return (_memory("all", work, 1, _state(work) + passing + slack, phases),)
     return (_memory("all", work, 1, _state(work) + phases[0] + phases[1]),)
 
 
@@ -51,7 +68,7 @@ def _memory(
     role: str, work: Workload, devices: int, peak: Bytes, phases: tuple[Bytes, ...] = ()
 ) -> Memory:
     device = work.device
-    peak = peak + Bytes(runtime=RUNTIME_BYTES["gpu" if device.is_gpu else "cpu"])
+    peak = peak + Bytes(runtime=RUNTIME_BYTES[_kind(work)])
     return Memory(
         role=role,
         device=device.name,
@@ -82,11 +99,12 @@ def _backward(work: Workload) -> Bytes:
     if work.gradient_checkpointing:
         kept = shape.layers * shape.hidden * work.number_bytes + per_layer
     predicted = max(work.reply_tokens, tokens - work.prompt_tokens)
-    return Bytes(
-        gradients=4 * _trained(work) // shards,
-        activations=tokens * kept,
-        logits=2 * predicted * shape.vocabulary * work.number_bytes,  # with their gradient
-    )
+    logits = 2 * predicted * shape.vocabulary * work.number_bytes  # with their gradient
+    gradients = 4 * _trained(work) // shards
+    if work.path == "tuned":
+        logits = LOGIT_CHUNK_BYTES[_kind(work)]
+        gradients += 0 if work.lora_rank else shape.embedding_parameters * work.number_bytes
+    return Bytes(gradients=gradients, activations=tokens * kept, logits=logits)
 
 
 def _reference(work: Workload) -> Bytes:
@@ -110,19 +128,29 @@ def _decoding(work: Workload) -> Bytes:
     batches = [Bytes()]
     for episodes, group_size, length in work.sampling:
         rows = math.ceil(min(episodes, work.concurrency) / replicas)
-        prompts, cached = math.ceil(rows / group_size), rows
-        if work.has_turns:  # each turn copies the episodes' caches into a new batch
-            cached *= 2
+        prompts, prompt = math.ceil(rows / group_size), work.prompt_tokens
+        cached, prefilled = rows * (length + SPARE_CACHE_TOKENS), prompts * prompt
         if work.uses_vllm:  # it queues what its cache can't hold, so one episode is enough
-            prompts = cached = 1
+            cached, prefilled = length + SPARE_CACHE_TOKENS, prompt
+        elif work.path == "tuned":  # a buffer that is filled or grown is there twice
+            cached = 2 * (prefilled + rows * (length - prompt + SPARE_CACHE_TOKENS))
+            prefilled = min(prefilled, PREFILL_TOKENS[_kind(work)])
+        elif work.has_turns:  # each turn copies the episodes' caches into a new batch
+            cached *= 2
         batches.append(
             Bytes(
-                kv_cache=cached * (length + SPARE_CACHE_TOKENS) * per_token,
-                activations=prompts * work.prompt_tokens * _layer_activations(work),
+                kv_cache=cached * per_token,
+                activations=prefilled * _layer_activations(work),
                 logits=rows * shape.vocabulary * 4 * SAMPLER_LOGIT_COPIES,
             )
         )
-    return max(batches, key=Bytes.total)
+    is_packed = work.path == "tuned" and not work.device.is_gpu and work.dtype == "float32"
+    packed = Bytes(packed_weights=work.model_bytes * (is_packed and bool(work.sampling)))
+    return max(batches, key=Bytes.total) + packed
+
+
+def _kind(work: Workload) -> str:
+    return "gpu" if work.device.is_gpu else "cpu"
 
 
 def _trained(work: Workload) -> int:
@@ -139,6 +167,8 @@ def _layer_activations(work: Workload) -> int:
     shape = work.shape
     mlp = shape.mlp_width * shape.active_experts
     numbers = 6 * shape.hidden + 5 * shape.query_width + 4 * mlp
+    if work.path == "tuned":
+        numbers = 4 * shape.hidden + 4 * shape.query_width + 6 * shape.kv_width + 3 * mlp
     if work.lora_rank and not work.device.is_gpu:  # each adapter's output leaves a hole in the heap
         numbers += 2 * shape.hidden + shape.query_width + 2 * shape.kv_width + 2 * mlp
     # A bfloat16 layer's input is copied to float32 for each adapter on it.

@@ -69,6 +69,8 @@ class Plan:
     checkpoints: int | None = 0
     checkpoints_kept: int | None = 0
     parameters: int | None = None
+    path: str | None = None
+    """How the model is run: `tuned`, `padded` or `plain`."""
     disk: Disk | None = None
     memory: tuple[Memory, ...] = ()
     notices: tuple[str, ...] = ()

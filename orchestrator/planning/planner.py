@@ -89,7 +89,8 @@ def _with_resources(plan: Plan, job: Job, config: Config, work: Workload) -> Pla
     # An evaluation needs less than the training beside it, and that is what a user should see.
     options = [plan.memory, estimate(work) if job.trains or not plan.trains else ()]
     memory = max(options, key=lambda roles: max((each.peak_bytes for each in roles), default=0))
-    return replace(plan, parameters=work.shape.parameters, memory=memory, disk=disk)
+    path = work.path if job.trains or not plan.path else plan.path
+    return replace(plan, parameters=work.shape.parameters, path=path, memory=memory, disk=disk)
 
 
 def _rollout_bytes(plan: Plan) -> int:

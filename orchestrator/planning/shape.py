@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from orchestrator.families import Path, path_of
+
 UNGATED = frozenset(
     {"gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "phi", "opt", "bloom", "falcon",
      "starcoder2"}
@@ -22,6 +24,7 @@ class Shape(NamedTuple):
     is_gated: bool
     vocabulary: int
     is_tied: bool
+    path: Path
 
     @property
     def layer_parameters(self) -> int:
@@ -98,6 +101,7 @@ class Architecture:
             is_tied=bool(
                 self._config.get("tie_word_embeddings", family.startswith(TIED_BY_DEFAULT))
             ),
+            path=path_of(self._config),
         )
 
     def _size(self, *names: str) -> int | None:

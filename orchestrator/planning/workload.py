@@ -6,6 +6,7 @@ from typing import Self
 
 from orchestrator.config.run import Config
 from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
+from orchestrator.families import Path, with_adapters
 from orchestrator.planning.facts import Facts
 from orchestrator.planning.hardware import Device
 from orchestrator.planning.shape import Shape
@@ -93,6 +94,10 @@ class Workload:
             update_tokens=update,
             sampling=tuple(sampling),
         )
+
+    @property
+    def path(self) -> Path:
+        return with_adapters(self.shape.path, self.lora_targets or ())
 
     @property
     def number_bytes(self) -> int:

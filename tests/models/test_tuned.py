@@ -9,7 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from orchestrator.families import path_of
+from orchestrator.families import path_of, with_adapters
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.builtin.tuned import attention as decoding
 from orchestrator.inference.builtin.tuned import decoder, kernels, prefill, shelf
@@ -274,4 +274,4 @@ def test_an_unusual_adapter_takes_the_padded_path(settings):
     ],
 )  # fmt: skip
 def test_a_models_config_decides_its_path(config, targets, path):
-    assert path_of(config, targets) == path
+    assert with_adapters(path_of(config), targets) == path
