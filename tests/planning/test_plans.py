@@ -72,14 +72,18 @@ def test_parameters_are_counted_from_config_json_alone(name):
 
 def test_each_part_of_the_memory_is_what_arithmetic_says(path):
     count = Architecture(SEVEN_B).shape.parameters
-    full = plan(path, "rollout.max_prompt_tokens=32", "rollout.max_new_tokens=448")["memory"][0]
+    planned = plan(path, *(sizes := ("rollout.max_prompt_tokens=32", "rollout.max_new_tokens=448")))
+    full = planned["memory"][0]
     parts = full["parts"]
     assert (parts["weights"], parts["gradients"], parts["optimizer"]) == (
         2 * count,
-        4 * count,
+        4 * count + 2 * 152064 * 3584,
         12 * count,
     )
-    assert parts["kv_cache"] == 64 * 512 * (2 * 28 * 512 * 2)
+    assert (planned["path"], parts["kv_cache"]) == ("tuned", 2 * 64 * 512 * (2 * 28 * 512 * 2))
+    padded = plan(path, *sizes, "model.lora.target_modules=['lm_head']")
+    parts = padded["memory"][0]["parts"]
+    assert (padded["path"], parts["kv_cache"]) == ("padded", 64 * 512 * (2 * 28 * 512 * 2))
     assert parts["logits"] == 2 * (2048 - 32) * 152064 * 2
     assert (full["fits"], full["measured"]) == (False, False)
     assert plan(path, "algorithm.kl_coef=0.1")["memory"][0]["parts"]["weights"] == 4 * count
