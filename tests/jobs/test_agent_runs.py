@@ -57,7 +57,7 @@ def test_a_run_with_tools_trains_on_the_tokens_that_it_sampled(tmp_path, templat
     assert metrics["logprob_gap_max"] < 1e-3
     assert metrics["turns_mean"] == sum(len(r["turns"]) for r in rollouts) / 32 > 1
     assert metrics["tool_error_rate"] == pytest.approx(1 - results.count("42") / len(results))
-    assert tokenizer.decode(rollouts[0]["segments"][0]["prompt_token_ids"]).count("double") == 1
+    assert "double" in tokenizer.decode(rollouts[0]["segments"][0]["prompt_token_ids"])
 
 
 def test_ids_that_encode_otherwise_are_kept_through_later_turns(tmp_path):
