@@ -32,7 +32,8 @@ class _WithoutTitles(GenerateJsonSchema):
         return False
 
 
-_known: dict[object, Signature] = {}
+_known: dict[object, tuple[object, Signature]] = {}
+"""By a function's code and name: what it last declared, and the signature of that."""
 
 
 def signature_of(function: Callable[..., Any]) -> Signature:
@@ -40,14 +41,23 @@ def signature_of(function: Callable[..., Any]) -> Signature:
     name = getattr(function, "__name__", "")
     if not inspect.isroutine(function) or not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII):
         raise InputError(f"a tool must be a function with a name, unlike {function!r:.80}")
-    key = getattr(inspect.unwrap(function), "__code__", function), name, function.__doc__
-    if key not in _known:
+    key = getattr(inspect.unwrap(function), "__code__", function), name
+    declared = _declared(function)
+    if key not in _known or _known[key][0] != declared:
         try:
-            _known[key] = _read(function, name)
+            _known[key] = declared, _read(function, name)
         except Exception as error:
             reason = describe(error).partition("\n")[0]
             raise InputError(f"the tool `{name}` has no schema: {reason}") from error
-    return _known[key]
+    return _known[key][1]
+
+
+def _declared(function: Callable[..., Any]) -> object:
+    """What may differ between closures of one code. Defaults, as arrays, may not compare."""
+    inner = inspect.unwrap(function)
+    defaults = [getattr(inner, name, None) for name in ("__defaults__", "__kwdefaults__")]
+    types = getattr(function, "__annotations__", None)
+    return function.__doc__, types, repr([types, defaults])
 
 
 def _read(function: Callable[..., Any], name: str) -> Signature:

@@ -62,22 +62,28 @@ class Toolbox:
             raise BadCallError(f"there is no tool `{call.name:.80}`{hint}")
         function, signature = self._tools[call.name]
         try:
-            keywords = signature.keywords(copy.deepcopy(call.arguments))
-        except ValidationError as error:
-            faults = (
-                f"`{'.'.join(map(str, e['loc'])):.80}`: {e['msg']}" for e in error.errors()[:5]
-            )
-            raise BadCallError("; ".join(faults)) from None
-        if signature.takes_task:
-            keywords["task"] = copy.deepcopy(task.row)
-        try:
+            keywords = _keywords(signature, call)
+            if signature.takes_task:
+                keywords["task"] = copy.deepcopy(task.row)
             result = await caller.call(function, **keywords)
+            if inspect.isgenerator(result):
+                result = await caller.call(list, result)
+            elif inspect.isasyncgen(result):
+                result = [each async for each in result]
+            return as_text(result)
         except Exception as error:
-            if _is_outage(error):
+            if isinstance(error, BadCallError) or _is_outage(error):
                 raise
             _warn_once(call.name, error)
             raise BadCallError(f"{type(error).__name__}: {error}") from None
-        return as_text(list(result) if inspect.isgenerator(result) else result)
+
+
+def _keywords(signature: Signature, call: ToolCall) -> dict[str, Any]:
+    try:
+        return signature.keywords(copy.deepcopy(call.arguments))
+    except ValidationError as error:
+        faults = (f"`{'.'.join(map(str, e['loc'])):.80}`: {e['msg']}" for e in error.errors()[:5])
+        raise BadCallError("; ".join(faults)) from None
 
 
 def _is_outage(error: BaseException) -> bool:

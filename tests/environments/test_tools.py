@@ -1,6 +1,7 @@
 import asyncio
 import sqlite3
 import sys
+import threading
 from contextlib import closing
 from dataclasses import dataclass
 from enum import Enum
@@ -10,7 +11,7 @@ import httpx
 import numpy as np
 import pytest
 import torch
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from orchestrator.environments.tools import MAX_CALLS, Toolbox
 from orchestrator.errors import InputError
@@ -134,6 +135,20 @@ def test_an_episodes_tools_share_one_thread():
     assert said([connect, query], ToolCall("connect"), ToolCall("query")) == ["null", "[7]"]
 
 
+def test_a_closure_has_the_types_and_defaults_of_its_own_episode():
+    def tool(doors, knocks):
+        def enter(door: Literal[doors], knocks: int = knocks):
+            return door
+
+        return enter
+
+    for doors, knocks in [(("a", "b"), 1), (("c", "d"), 1), (("c", "d"), 2)]:
+        (schema,) = Toolbox([tool(doors, knocks)]).schemas
+        shown = schema["function"]["parameters"]["properties"]
+        assert (shown["door"]["enum"], shown["knocks"]["default"]) == (list(doors), knocks)
+        assert said([tool(doors, knocks)], ToolCall("enter", {"door": doors[0]})) == [doors[0]]
+
+
 def untyped(a): ...
 def spread(*numbers: int): ...
 def opaque(connection: sqlite3.Connection): ...
@@ -161,3 +176,29 @@ def test_anything_becomes_plain_data():
     given["b"].append(given)
     with pytest.raises(ValueError, match="holds itself"):
         plain(given)
+
+
+def test_generators_are_run_to_their_end_off_the_event_loop():
+    def plain_lines():
+        yield threading.current_thread() is threading.main_thread()
+
+    async def async_lines():
+        yield "a"
+
+    calls = ToolCall("plain_lines"), ToolCall("async_lines")
+    assert said([plain_lines, async_lines], *calls) == ["[false]", '["a"]']
+
+
+def test_no_argument_can_cost_the_reward_before_or_after_the_function():
+    def power(exponent: int):
+        return 9**exponent
+
+    def lines(name: str):
+        yield {}[name]
+
+    def visit(town: Annotated[str, AfterValidator(lambda town: {}[town])]): ...
+
+    calls = ToolCall("power", {"exponent": 9999}), ToolCall("lines", {"name": "a"}), ToolCall("visit", {"town": "b"})  # fmt: skip
+    results = said([power, lines, visit], *calls)
+    assert results[0].startswith("Error: ValueError")
+    assert results[1:] == ["Error: KeyError: 'a'", "Error: KeyError: 'b'"]
