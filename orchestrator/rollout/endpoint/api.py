@@ -33,7 +33,7 @@ class ChatApi:
         self.refusal: ApiError | None = None
         """Of the last chat request that could not be read."""
         self.was_abandoned = False
-        """Whether a client has hung up before its reply, and no reply has been made since."""
+        """Whether a request was cancelled before its reply, and no reply has been made since."""
 
     async def handle(self, path: str, request: Request, send: Send) -> Response | None:
         """None where the response has been streamed. Raises `ApiError`."""
@@ -56,7 +56,7 @@ class ChatApi:
         """Cancels the requests in flight. They, and later ones, get this error."""
         self._closed = reason
         for task in self._in_flight:
-            task.cancel()
+            self._abandon(task)  # a client that has given up may not have been heard to yet
         if self._in_flight:
             await asyncio.wait(self._in_flight)
 
@@ -89,7 +89,7 @@ class ChatApi:
         return None
 
     def _abandon(self, work: asyncio.Task[list[Reply]]) -> None:
-        self.was_abandoned |= work.cancel() and not self._closed
+        self.was_abandoned |= work.cancel()
 
     def _replies(self, work: asyncio.Task[list[Reply]]) -> list[Reply]:
         if work.cancelled():

@@ -89,12 +89,13 @@ def test_the_configured_url_is_handed_out():
     assert asyncio.run(main()).startswith("https://trainer.test/rl/r/")
 
 
-def test_the_end_of_a_rollout_cancels_a_request():
+def test_the_end_of_a_rollout_cancels_a_request_and_leaves_no_reward():
     async def main():
         async with endpoint_and_client() as (endpoint, client):
-            async with endpoint.record(stuck := Stuck()) as url:
-                request = asyncio.create_task(client.post(url + ROUTE, json=BODY))
-                await stuck.begun.wait()
+            with pytest.raises(SessionError, match="hung up"):  # noqa: PT012
+                async with endpoint.record(stuck := Stuck()) as url:
+                    request = asyncio.create_task(client.post(url + ROUTE, json=BODY))
+                    await stuck.begun.wait()
             assert stuck.ended.is_set()
             assert (await request).status_code == 404
 
