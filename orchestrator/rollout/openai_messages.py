@@ -51,6 +51,8 @@ class _Call(Wire):
 class _Message(Wire):
     content: Content | None = None
     refusal: str | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
     tool_calls: list[_Call] = Field(default_factory=list)
 
 
@@ -74,7 +76,10 @@ def read_reply(body: Any, seed: int) -> Reply:
     completion = _Completion.model_validate(plain(body))
     choice, usage = completion.choices[0], completion.usage
     message, is_cut_off = choice.message, choice.finish_reason == "length"
-    is_blank = message.content is None and not (message.refusal or message.tool_calls or is_cut_off)
+    has_sampled = is_cut_off or message.reasoning or message.reasoning_content
+    is_blank = message.content is None and not (
+        message.refusal or message.tool_calls or has_sampled
+    )
     if is_blank or choice.finish_reason in ("error", "abort", "content_filter"):
         raise ValueError("the model's reply is missing")
     content = text = message.content or message.refusal or ""

@@ -105,6 +105,13 @@ def test_no_failure_is_a_reward(project):
     assert set(rewards(run)) == {None, 1.0}
 
 
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+def test_a_reply_that_only_thinks_is_a_wrong_answer(project, field):
+    with endpoint(lambda _: completion(None, **{field: "Hm."})) as server:
+        run = evaluate(project, server)
+    assert (rewards(run), len(bodies(server))) == ([0.0] * 8, 8)
+
+
 def test_rate_limits_are_waited_out(project):
     script, times = in_turn(error(429, **{"Retry-After": "0.3"}), *[error(429)] * 7, None), []
 
