@@ -8,6 +8,8 @@ from enum import Enum
 from typing import Any
 
 MAX_DEPTH = 32
+MAX_INTEGER_BITS = 14_000
+"""Python neither writes nor reads an integer of over 4,300 digits."""
 
 
 def plain(value: Any, depth: int = 0) -> Any:
@@ -20,7 +22,7 @@ def plain(value: Any, depth: int = 0) -> Any:
         case None | bool():
             return value
         case int():
-            return int(value)
+            return int(value) if value.bit_length() <= MAX_INTEGER_BITS else _rounded(value)
         case float():
             return float(value) if math.isfinite(value) else None
         case str():
@@ -39,6 +41,11 @@ def plain(value: Any, depth: int = 0) -> Any:
 def as_text(value: Any, depth: int = 0) -> str:
     data = plain(value, depth)
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+
+
+def _rounded(value: int) -> str:
+    exponent, fraction = divmod(round(math.log10(abs(value)), 9), 1)
+    return f"{'-' * (value < 0)}{10**fraction:.6g}e+{exponent:.0f}"
 
 
 def _opened(value: Any) -> Any:

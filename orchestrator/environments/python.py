@@ -26,6 +26,8 @@ from orchestrator.records import Grade, Message, Task, Turn
 
 FIRST_HELD_OUT_SEED = 1_000_000
 GIVEN = ("task", "seed")
+LAST_CALL_S = 3.0
+"""How long `close` waits behind a call that has timed out. It may be what ends that call."""
 
 
 class PythonEnvironment(Environment):
@@ -85,6 +87,7 @@ class _UsersObject:
     async def close(self) -> None:
         try:
             if self.has("close"):
+                await self.caller.move_on(LAST_CALL_S)
                 await self.call("close")
         finally:
             self.caller.close()

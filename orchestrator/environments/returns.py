@@ -15,10 +15,25 @@ def as_messages(value: Any) -> list[Message]:
     """Anything but messages is shown as the user's, in JSON unless it is text."""
     if value is None or (isinstance(value, list) and not value):
         return []
-    listed = value if isinstance(value, list) else [value]
+    listed = value if isinstance(value, list | tuple) and value else [value]
     if all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in listed):
-        return [plain(each) | {"content": as_text(each["content"])} for each in listed]
+        return [_message(plain(each)) for each in listed]
     return [{"role": "user", "content": as_text(value)}]
+
+
+def _message(given: Message) -> Message:
+    if not isinstance(given["role"], str):
+        raise InputError(f"returned {given['role']!r:.80} as a message's `role`, instead of text")
+    calls = given.get("tool_calls") or []
+    if not isinstance(calls, list) or not all(map(_is_call, calls)):
+        shape = '[{"function": {"name": "...", "arguments": {...}}}]'
+        raise InputError(f"returned {calls!r:.80} as `tool_calls`, instead of {shape}")
+    return given | {"content": "" if given["content"] is None else as_text(given["content"])}
+
+
+def _is_call(call: Any) -> bool:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
 def as_outcome(value: Any) -> Outcome:

@@ -23,6 +23,7 @@ class Caller:
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[Call | None] | None = None
+        self._last: Future[object] | None = None
 
     async def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """An exception gets a note of where it was raised."""
@@ -42,6 +43,16 @@ class Caller:
                 error.add_note(f"{raised_at.filename}:{raised_at.lineno}")
             raise
 
+    async def move_on(self, patience_s: float) -> None:
+        """If a call that was given up on runs for that much longer, later ones get a new thread."""
+        if self._last and not self._last.done():
+            ending = asyncio.wrap_future(self._last)
+            await asyncio.wait([ending], timeout=patience_s)
+            if ending.cancel():
+                self.close()
+            else:
+                ending.exception()  # or asyncio would log it
+
     def close(self) -> None:
         calls, self._calls = self._calls, None
         if calls:
@@ -54,6 +65,7 @@ class Caller:
         outcome: Future[object] = Future()
         outcome.set_running_or_notify_cancel()
         self._calls.put((call, outcome))
+        self._last = outcome
         return await asyncio.wrap_future(outcome)
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import sqlite3
 import sys
 import threading
@@ -190,15 +191,15 @@ def test_generators_are_run_to_their_end_off_the_event_loop():
 
 
 def test_no_argument_can_cost_the_reward_before_or_after_the_function():
-    def power(exponent: int):
-        return 9**exponent
+    def parse(text: str):
+        return json.loads(text)
 
     def lines(name: str):
         yield {}[name]
 
     def visit(town: Annotated[str, AfterValidator(lambda town: {}[town])]): ...
 
-    calls = ToolCall("power", {"exponent": 9999}), ToolCall("lines", {"name": "a"}), ToolCall("visit", {"town": "b"})  # fmt: skip
-    results = said([power, lines, visit], *calls)
+    calls = ToolCall("parse", {"text": "[" * 40 + "]" * 40}), ToolCall("lines", {"name": "a"}), ToolCall("visit", {"town": "b"})  # fmt: skip
+    results = said([parse, lines, visit], *calls)
     assert results[0].startswith("Error: ValueError")
     assert results[1:] == ["Error: KeyError: 'a'", "Error: KeyError: 'b'"]

@@ -1,0 +1,55 @@
+import asyncio
+import json
+import threading
+
+import pytest
+
+from orchestrator.environments import python
+from orchestrator.environments.returns import as_messages, as_outcome
+from orchestrator.errors import InputError
+from orchestrator.plain_data import plain
+from orchestrator.records import Task, Turn
+
+ASKED = {"role": "user", "content": "Hello"}
+
+
+def test_a_call_that_hangs_does_not_keep_close_from_running(monkeypatch):
+    monkeypatch.setattr(python, "LAST_CALL_S", 0.05)
+    closed = threading.Event()
+
+    class Hanging:
+        def prepare(self):
+            return "Hello"
+
+        def advance(self, turn):
+            closed.wait(30)
+
+        def close(self):
+            closed.set()
+
+    async def main():
+        session = python.PythonSession(python._UsersObject(Hanging), Task("t", {}))
+        await session.prepare()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(session.advance(Turn("", 1, "stop", 0)), 0.05)
+        await asyncio.wait_for(session.close(), 5)
+
+    asyncio.run(main())
+    assert closed.is_set()
+
+
+def test_an_integer_too_long_for_json_is_rounded():
+    outcome = as_outcome((-(10**5000), 0, False, {"value": 25 * 10**5000, "fits": 10**4000}))
+    assert outcome.observations[0]["content"] == "-1e+5000"
+    assert json.loads(json.dumps(plain(outcome.info))) == {"value": "2.5e+5001", "fits": 10**4000}
+
+
+def test_messages_may_be_a_tuple_and_a_call_needs_no_content():
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f"}}]}
+    assert as_messages((ASKED, call)) == [ASKED, call | {"content": ""}]
+
+
+@pytest.mark.parametrize("fields", [{"role": None}, {"tool_calls": ["f"]}, {"tool_calls": 1}, {"tool_calls": [{"function": "f"}]}])  # fmt: skip
+def test_a_message_of_another_shape_is_refused(fields):
+    with pytest.raises(InputError, match=next(iter(fields))):
+        as_messages([ASKED | fields])
