@@ -94,6 +94,12 @@ def idle_settings(view: Staged[Config], trains: bool) -> Iterator[Finding]:
             "training.steps",
         ),
         (
+            "training.profile_step",
+            view.owns("training.profile_step") and (training.profile_step or 0) > steps,
+            never_due,
+            "training.steps",
+        ),
+        (
             "evaluation.every",
             view.owns("evaluation.every") and (evaluation.every or 0) > steps,
             never_due,

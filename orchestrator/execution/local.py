@@ -12,7 +12,7 @@ from orchestrator.jobs.outputs import is_finished, record_finished
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.device import limit_threads
 from orchestrator.planning.plan import Plan
-from orchestrator.processes.memory import release_memory
+from orchestrator.processes.memory import collecting_only_new_objects, release_memory
 from orchestrator.processes.signals import run_async
 from orchestrator.progress import Progress
 from orchestrator.store.run_folder import RunFolder
@@ -35,7 +35,8 @@ def execute(config: Config, plan: Plan, folder: RunFolder, progress: Progress) -
     threads = limit_threads()
     log.info("torch computes on %s", counted(threads, "CPU thread"))
     folder.update_run(threads=threads)
-    run_async(_run_jobs(Workspace(config, plan, folder, progress)))
+    with collecting_only_new_objects():
+        run_async(_run_jobs(Workspace(config, plan, folder, progress)))
 
 
 async def _run_jobs(workspace: Workspace) -> None:

@@ -1,7 +1,6 @@
 """Two training steps of a real model on an outside environment."""
 
 import tomli_w
-from transformers import AutoModelForCausalLM
 
 from tests import tiny
 from tests.soak.launching import measured_launch
@@ -25,6 +24,5 @@ def train_on(environment, folder):
     assert any(len(rollout["turns"]) > 1 for rollout in first)
     assert [metrics["error_rate"] for metrics in run.metrics] == [0, 0]
     assert all(metrics["grad_norm"] > 0 for metrics in run.metrics)
-    AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").save_pretrained(folder / "base")
-    tiny.assert_logprobs_reproduce(folder / "base", first)
+    tiny.assert_logprobs_reproduce(MODEL, first)
     return first

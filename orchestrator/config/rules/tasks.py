@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.environments.synth import SynthConfig
+from orchestrator.config.environments.verifiers import VerifiersConfig
 from orchestrator.config.findings import Finding
 from orchestrator.config.graders import LengthGraderConfig
 from orchestrator.config.run import GradingConfig
@@ -37,6 +38,13 @@ def _one_source_of_tasks(config: GradingConfig) -> Iterator[Finding]:
         if isinstance(environment, RowsConfig) and environment.eval and environment.held_out:
             message = "has no effect where `eval` names the rows; remove one"
             yield Finding(f"{key}.held_out", message, related=(f"{key}.eval",))
+        if (
+            isinstance(environment, VerifiersConfig)
+            and environment.held_out
+            and environment.eval_arguments
+        ):
+            message = "has no effect beside `eval_arguments`; remove one"
+            yield Finding(f"{key}.held_out", message, related=(f"{key}.eval_arguments",))
         if isinstance(environment, SynthConfig):
             for side, tasks in (("train", environment.train), ("eval", environment.eval)):
                 if tasks and tasks.seeds and (tasks.count or tasks.first_seed):

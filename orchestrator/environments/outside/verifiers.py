@@ -20,8 +20,6 @@ MAX_DETAIL_CHARACTERS = 1000
 
 class VerifiersEnvironment(Environment):
     def __init__(self, config: VerifiersConfig) -> None:
-        if config.held_out and config.eval_arguments:
-            raise InputError("`held_out` has no effect beside `eval_arguments`; remove one")
         self.name, self.capacity, self._config = config.label, config.max_episodes, config
         self.train_tasks, self.eval_tasks = [], []
         self._digests: dict[str, list[int]] = {}
