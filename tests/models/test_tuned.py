@@ -15,6 +15,8 @@ from orchestrator.inference.builtin.tuned import attention as decoding
 from orchestrator.inference.builtin.tuned import decoder, kernels, prefill, shelf
 from orchestrator.inference.protocol import EpisodeCache, SamplingParams
 from orchestrator.models.architecture import is_tuned
+from orchestrator.models.loading import load_model
+from orchestrator.models.source import ModelSource
 from orchestrator.models.token_tree import TokenTree
 from orchestrator.models.tuned import attention, products
 from orchestrator.models.tuned.stack import Layer
@@ -165,6 +167,29 @@ def test_the_compiled_decoder_gives_the_same(monkeypatch, caplog):
     model = build("qwen3")
     assert_as_plain(model, play(model, 0))
     assert "without torch.compile" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_real_model_agrees_with_its_own_forward_pass(monkeypatch):
+    monkeypatch.undo()
+    source = ModelSource("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model, tokenizer = load_model(source, torch.device("cpu"), torch.float32), source.tokenizer()
+    reference = copy.deepcopy(model)
+    prompts = [tokenizer.encode(f"An otter is an animal that lives by the river and {end}") for end in ("eats", "likes to play with")]  # fmt: skip
+    requests = [(p, SamplingParams(6 + n, temperature=n, seed=n)) for p in prompts for n in (0, 1)]
+    replies = tiny.sample_together(BuiltinEngine(model, tokenizer.decode), requests)
+    played = [(prompt, reply) for (prompt, _), reply in zip(requests, replies, strict=True)]
+    with torch.no_grad():
+        assert_as_plain(reference, played[::2])
+    rollouts = [tiny.rollout(prompt, reply.token_ids) for prompt, reply in played]
+    ((layout, _),) = micro_batches(rollouts, model, None)
+    results = torch.cat(layout_logprobs(model, layout, rollouts, 1.0))
+    plain = torch.cat([tiny.plain_logprobs(reference, p, reply.token_ids) for p, reply in played])
+    sampled = torch.tensor([each for reply in replies for each in reply.logprobs])
+    assert max((results - plain).abs().max(), (sampled - plain).abs().max()) < 1e-4
+    for logprobs in (results, plain):
+        (logprobs @ torch.linspace(-1, 1, len(logprobs))).backward()
+    assert relative_error(model, reference) < 1e-4
 
 
 def test_decoding_goes_on_where_compiling_fails(monkeypatch, caplog):
