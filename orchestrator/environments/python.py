@@ -34,7 +34,7 @@ class PythonEnvironment(Environment):
     tasks_to_check = 4
 
     def __init__(self, config: PythonEnvironmentConfig) -> None:
-        self.name, self._config = config.label, config
+        self.name, self.capacity, self._config = config.label, config.max_episodes, config
         self._factory = load_function(config.factory)
         self._wanted = _wanted_keywords(self._factory, config)
         self._is_harness = hasattr(self._factory, "run") and not hasattr(self._factory, "prepare")

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 MAX_CALLS = 16
 OUTAGES = (ConnectionError, TimeoutError, URLError, MemoryError, ImportError)
+CAUSED_BY_ARGUMENTS = (400, 404, 410, 413, 414, 422)
 NETWORK_LIBRARIES = frozenset({"aiohttp", "httpx", "openai", "requests", "socket", "urllib3"})
 
 _warned_of: set[tuple[str, type]] = set()
@@ -87,8 +88,15 @@ def _keywords(signature: Signature, call: ToolCall) -> dict[str, Any]:
 
 
 def _is_outage(error: BaseException) -> bool:
+    if _http_status(error) in CAUSED_BY_ARGUMENTS:
+        return False
     libraries = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
     return isinstance(error, OUTAGES) or not NETWORK_LIBRARIES.isdisjoint(libraries)
+
+
+def _http_status(error: BaseException) -> object:
+    own = getattr(error, "status", None)  # of urllib and aiohttp
+    return getattr(getattr(error, "response", None), "status_code", own)
 
 
 def _warn_once(tool: str, error: Exception) -> None:

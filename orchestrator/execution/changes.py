@@ -6,6 +6,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from orchestrator.config.environments.remote import PATIENCE_KEYS
 from orchestrator.config.keys import join_key, leaves
 from orchestrator.config.run import Config
 from orchestrator.config.writing import to_document
@@ -23,6 +24,7 @@ FREE_KEYS = (
     "max_restarts",
     "checkpoint_every",
     "keep_checkpoints",
+    *PATIENCE_KEYS,
     "profile_step",
 )
 FORCE = "Undo that, launch a new run, or pass --force to go on with it"

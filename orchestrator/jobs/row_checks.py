@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
 
@@ -11,6 +12,7 @@ from orchestrator.errors import InputError, describe
 from orchestrator.heartbeat import beat
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
+from orchestrator.processes.clock import Allowance
 from orchestrator.processes.tasks import map_concurrently
 from orchestrator.records import Task
 from orchestrator.rollout.chat import Chat
@@ -66,7 +68,7 @@ class RowChecks:
 
         async def check(task: Task) -> int:
             if not (opening := environment.check(task)):
-                await environment.rehearse(task)
+                await _rehearse_in_time(environment, task, rules.timeout_s)
                 opening = environment.check(task)  # which a rehearsal may have shown
                 ids = fitting(opening, task) if opening else []
             else:
@@ -87,7 +89,9 @@ class RowChecks:
         if key not in self._checked:  # stages often share their tasks
             await environment.start()
             self._checked[key] = await self._each(
-                check, tasks[: environment.tasks_to_check], workspace.sandboxes.concurrency
+                check,
+                tasks[: environment.tasks_to_check],
+                min(workspace.sandboxes.concurrency, environment.capacity or sys.maxsize),
             )
         return self._checked[key]
 
@@ -152,3 +156,14 @@ def _prompt_limit(workspace: Workspace, rules: Rules) -> tuple[int, str]:
     reply = rules.sampling.max_new_tokens
     budget = "rollout.max_total_tokens" if rollout.max_total_tokens else "the model's context"
     return total - reply, f"max_new_tokens ({reply}) must fit beside it in {budget} ({total})"
+
+
+async def _rehearse_in_time(environment: Environment, task: Task, timeout_s: float) -> None:
+    try:
+        async with Allowance(timeout_s).running():
+            await environment.rehearse(task)
+    except TimeoutError:
+        late = f"rollout.timeout_s ({timeout_s:g})"
+        raise InputError(
+            f"{task.origin}: `{environment.name}` did not open within {late}"
+        ) from None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environments.remote import PATIENCE_KEYS
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.keys import leaves
 from orchestrator.config.run import Config
@@ -40,7 +41,8 @@ def definitions(config: Config) -> Iterator[tuple[str, Any]]:
     measurement = config.evaluation.model_dump(include=set(Measurement.model_fields))
     for environment in config.environment:
         has_own_rows = isinstance(environment, RowsConfig) and environment.eval
-        tasks = environment.model_dump(exclude={"weight", "train"} if has_own_rows else {"weight"})
+        idle = {"weight", *PATIENCE_KEYS}
+        tasks = environment.model_dump(exclude=idle | {"train"} if has_own_rows else idle)
         if environment.has_tasks:
             yield environment.label, (shared, measurement, tasks)
     for each in config.evaluation.sets:
@@ -70,7 +72,8 @@ def tasks_and_graders(
                 return contents(each.model_dump(include={"data"})), contents(graders)
         for environment in view.config.environment:
             if environment.label == label:
-                own = environment.model_dump(exclude={"weight", "prompt", "system", "held_out"})
+                idle = {"weight", "prompt", "system", "held_out", *PATIENCE_KEYS}
+                own = environment.model_dump(exclude=idle)
                 graders = own.pop("graders", [])
                 return contents(own.get("eval") or own), contents(graders)
     return None, None

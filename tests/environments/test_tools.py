@@ -118,6 +118,15 @@ def test_an_outage_in_a_tool_is_no_observation(error):
         answer([fetch], ToolCall("fetch"))
 
 
+def test_a_status_that_the_arguments_cause_is_an_observation_and_no_other():
+    def fetch(status: int):
+        httpx.Response(status, request=httpx.Request("GET", "http://notes")).raise_for_status()
+
+    assert "404 Not Found" in said([fetch], ToolCall("fetch", {"status": 404}))[0]
+    with pytest.raises(httpx.HTTPStatusError):
+        said([fetch], ToolCall("fetch", {"status": 429}))
+
+
 def test_a_reply_makes_only_so_many_calls():
     results = said([divide], *[ToolCall("divide", {"a": 1, "b": 1})] * (MAX_CALLS + 1))
     assert results == ["1.0"] * MAX_CALLS + [f"Error: a reply may make at most {MAX_CALLS} calls"]

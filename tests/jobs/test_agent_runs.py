@@ -152,6 +152,26 @@ def test_a_users_harness_is_trained_through_the_chat_endpoint(tmp_path):
     assert {len(rollout["segments"]) for rollout in rollouts} == {1}
 
 
+def test_a_users_environment_may_hold_one_episode_at_a_time(tmp_path):
+    game = """
+    import threading
+    LOCK = threading.Lock()
+
+    class Game:
+        def prepare(self):
+            assert LOCK.acquire(timeout=5)
+            return "go"
+        def advance(self, turn):
+            return "on", len(turn.text), False
+        def close(self):
+            LOCK.release()
+    """
+    run = agent(tmp_path, game=game).run(
+        PYTHON, "environment.max_episodes=1", "rollout.max_turns=2"
+    )
+    assert [metrics["error_rate"] for metrics in run.metrics] == [0, 0]
+
+
 def test_environments_mix_by_weight_and_are_reported_apart(tmp_path):
     mix = "environment=[{kind='python', factory='./game.py:Game', weight=3}, {kind='arithmetic'}]"
     run = agent(tmp_path).run(mix, "rollout.prompts_per_step=4", "rollout.max_turns=2")
@@ -183,8 +203,9 @@ def test_a_resumed_run_of_several_turns_is_the_same_run(tmp_path):
         (GAME.replace('return "go"', "1 / 0"), "seed=0", "game.py:8"),
         (GAME.replace("advance", "step"), "seed=0", "add a method `advance` or `grade`"),
         (GAME.replace('"go"', '"go" * 99'), "rollout.max_prompt_tokens=50", "the prompt has 202 tokens"),
+        (GAME.replace('return "go"', "__import__('time').sleep(3)"), "rollout.timeout_s=0.1", "did not open within"),
     ],
-    ids=range(7),
+    ids=range(8),
 )  # fmt: skip
 def test_a_faulty_environment_is_refused_before_the_run(tmp_path, game, setting, message):
     assert message in agent(tmp_path, game=game).run(PYTHON, setting, expect=2).result.stderr

@@ -1,6 +1,6 @@
 from typing import Literal
 
-from pydantic import JsonValue
+from pydantic import JsonValue, PositiveInt
 
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.section import ImportPath
@@ -17,6 +17,8 @@ class PythonEnvironmentConfig(RowsConfig):
     """A class or function that makes one episode."""
     options: dict[str, JsonValue] = {}
     """Keywords for the factory, besides `task` and `seed`."""
+    max_episodes: PositiveInt | None = None
+    """Episodes open at once. Left out: only `rollout.concurrency` limits them."""
 
     @property
     def has_rows(self) -> bool:

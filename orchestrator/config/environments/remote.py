@@ -3,6 +3,9 @@ from pydantic import PositiveFloat, PositiveInt
 from orchestrator.config.environments.base import EnvironmentSection
 from orchestrator.config.section import Url, VariableName
 
+PATIENCE_KEYS = ("health_timeout_s", "request_timeout_s", "outage_timeout_s", "connections")
+"""They change no reward."""
+
 
 class RemoteConfig(EnvironmentSection):
     """An environment behind a URL."""

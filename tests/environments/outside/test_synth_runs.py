@@ -105,7 +105,7 @@ def test_a_run_stops_when_the_service_goes_and_resumes_when_it_is_back(launch, k
         assert f"{server.url}/health" in run.result.stderr
         assert len(run.metrics) == 1
         server.spoil = lambda _, serve: serve()
-        run.resume()
+        run.resume("--set", "environment.outage_timeout_s=50")
     assert [step["error_rate"] for step in run.metrics] == [0, 0]
 
 

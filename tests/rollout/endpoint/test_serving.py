@@ -230,7 +230,7 @@ def test_odd_requests_share_a_batch_and_break_no_other():
     assert [each.status_code for each in responses] == [200] * 5 + [400]
     assert "which the model lacks" in responses[-1].text
     assert responses[0].json()["choices"] == responses[1].json()["choices"]
-    assert max(widths) == 5
+    assert widths[1] == 5  # the first pass after the prefill
 
 
 class Failing(Reciting):
