@@ -48,8 +48,9 @@ async def run(job: Job, workspace: Workspace) -> None:
     with keeper.keeping():
         for step in range(start.step + 1, training.steps + 1):
             if is_due(step - 1, config):
-                player = workspace.player(workspace.engine(model, step - 1))
-                await evaluate(job, workspace, player, step - 1)
+                engine = workspace.engine(model, step - 1)
+                await evaluate(job, workspace, workspace.player(engine), step - 1)
+                await engine.sleep()
                 keeper.save_if_best(step - 1)
             before = {"validation_loss_before": validation_loss()} if step == 1 else {}
 

@@ -1,11 +1,14 @@
 """Runs of several stages."""
 
 import json
+import weakref
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from orchestrator.inference.builtin.tuned.kernels import Kernels
+from orchestrator.training.supervised import SupervisedTrainer
 from tests import tiny
 from tests.project import read_lines, rlrun, write_lines
 from tests.stages import LORA, demonstrations, outcome, staged
@@ -157,3 +160,21 @@ def test_a_gate_is_judged_whichever_stage_has_it(project):
     )
     assert "needs an earlier score" in unmeasured.result.stderr
     project.run("stages=[{kind='export'}]", "evaluation.gate.min_reward=9.0", expect=3)
+
+
+def test_sft_frees_the_samplers_copy_of_the_weights_before_it_trains(project, monkeypatch):
+    copies, held, make, step = [], [], Kernels.__init__, SupervisedTrainer.step
+
+    def making(self, model):
+        copies.append(weakref.ref(self))
+        make(self, model)
+
+    def stepping(*given):
+        held.append(sum(copy() is not None for copy in copies))
+        return step(*given)
+
+    monkeypatch.setattr(Kernels, "__init__", making)
+    monkeypatch.setattr(SupervisedTrainer, "step", stepping)
+    project.run(staged(project, SFT), "evaluation.every=1")
+    assert copies
+    assert held == [0, 0]
