@@ -82,7 +82,11 @@ class FakeOpenEnv:
             kind, data = message["type"], message.get("data", {})
             if kind == "close" or self._is_gone:
                 return
-            if refusal := REFUSALS.get(data.get("word")):
+            refusal = REFUSALS.get(data.get("word"))
+            if isinstance(data.get("square"), list):  # Pydantic's errors repeat the input
+                error = {"loc": ["game"], "msg": "Field required", "input": data}
+                refusal = {"code": "VALIDATION_ERROR", "errors": [error]}
+            if refusal:
                 connection.send(json.dumps({"type": "error", "data": refusal}))
                 if refusal["code"] == "SESSION_ERROR":
                     return

@@ -1,6 +1,7 @@
 """With a stand-in for the server. `tests/soak/test_openenv.py` has the real one."""
 
 import asyncio
+import json
 
 import pytest
 import tomli_w
@@ -105,6 +106,14 @@ def test_an_action_of_several_fields_is_a_tool():
     assert [text[:6] for text in said(outcomes)] == [*["Error:"] * 3, "step 1", "step 2", "Error:"]
     assert [outcome.reward for outcome in outcomes] == [0, 0, 2]
     assert sent(server, "step") == [move, move]
+
+
+@pytest.mark.parametrize("depth", [1, 23, 28, 31])
+def test_a_deeply_nested_action_is_an_invalid_one_and_no_failure(depth):
+    move = {"square": json.loads("[" * depth + "1" + "]" * depth)}
+    with FakeOpenEnv(schema=MOVE) as server:
+        _, outcomes = play_session([[("act", move)]], **server.settings)
+    assert said(outcomes)[0].startswith("Error: ")
 
 
 def test_fixed_fields_leave_one_for_the_text():

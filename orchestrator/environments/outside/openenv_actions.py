@@ -10,11 +10,14 @@ from orchestrator.environments.outside.openenv_socket import Refusal
 from orchestrator.environments.tools import BadCallError
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.grading.thinking import after_thinking
+from orchestrator.plain_data import plain
 from orchestrator.records import ToolCall
 
 ACT = "act"
 MCP_TITLES = ("Action", "CallToolAction", "ListToolsAction")
 MCP_FIELDS = frozenset({"metadata", "type", "tool_name", "arguments"})
+ECHO_DEPTH = 8
+"""A reply may repeat the action this deep within itself, and must still be readable."""
 SCALARS = ("integer", "number", "boolean")
 SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,18})?")
 
@@ -52,6 +55,10 @@ class ToolActions:
             raise BadCallError(
                 f"there is no tool `{call.name:.80}`{did_you_mean(call.name, names)}"
             )
+        try:
+            plain(call.arguments, ECHO_DEPTH)
+        except ValueError:
+            raise BadCallError("the arguments are nested too deeply") from None
         if self.is_mcp:
             return {"type": "call_tool", "tool_name": call.name, "arguments": call.arguments}
         if "metadata" in call.arguments:  # some servers take settings from it
