@@ -165,7 +165,8 @@ def test_the_compiled_decoder_gives_the_same(monkeypatch, caplog):
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, backend="aot_eager", **options))  # fmt: skip
     model = build("qwen3")
-    assert_as_plain(model, play(model, 0))
+    for seed in range(4):  # enough for more kinds of batch than torch compiles by default
+        assert_as_plain(model, play(model, seed))
     assert "without torch.compile" not in caplog.text
 
 

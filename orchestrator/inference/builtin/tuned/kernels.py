@@ -17,6 +17,8 @@ from orchestrator.models.tuned.stack import Layer, Stack
 log = logging.getLogger(__name__)
 
 COMPILED_ON = ("cuda",)
+MAX_VARIANTS = 64
+"""Of one function. Each size that is 1, and each buffer that is full, makes another."""
 
 
 class Kernels:
@@ -42,7 +44,8 @@ _uncompilable: set[object] = set()
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """All layers share the code, at any size. The functions change nothing, so after a failure,
     such as the lack of a C compiler, the plain one can simply take over."""
-    fast = torch.compile(function, dynamic=True, fullgraph=True)
+    limit: dict[str, Any] = {"recompile_limit": MAX_VARIANTS}  # torch's overloads leave it out
+    fast = torch.compile(function, dynamic=True, fullgraph=True, **limit)
 
     def call(*arguments: Any) -> Any:
         if function not in _uncompilable:
