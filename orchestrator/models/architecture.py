@@ -9,7 +9,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 
-from orchestrator.families import Path, path_of
+from orchestrator.families import PROJECTIONS, Path, path_of
 from orchestrator.models.loading import Model
 from orchestrator.models.tuned.projections import projection_of
 
@@ -27,14 +27,17 @@ def is_maskable(model: Model) -> bool:
 def is_tuned(model: Model) -> bool:
     if _path(model) != "tuned":
         return False
+    # Quantised layers hold their weights in forms of their own.
+    linears = (m for name, m in model.named_modules() if name.rpartition(".")[2] in PROJECTIONS)
+    if type(bare(model).lm_head) is not nn.Linear or not all(map(projection_of, linears)):
+        return False
     if not isinstance(model, PeftModel):
         return True
     # An adapter that was made elsewhere may hold anything.
     adapted = (
         m for m in model.modules() if isinstance(m, BaseTunerLayer | AuxiliaryTrainingWrapper)
     )
-    head, is_lora = bare(model).lm_head, model.active_peft_config.peft_type == "LORA"
-    return is_lora and type(head) is nn.Linear and all(map(projection_of, adapted))
+    return model.active_peft_config.peft_type == "LORA" and all(map(projection_of, adapted))
 
 
 def longest_packable(model: Model) -> float:

@@ -301,3 +301,14 @@ def test_an_unusual_adapter_takes_the_padded_path(settings):
 )  # fmt: skip
 def test_a_models_config_decides_its_path(config, targets, path):
     assert with_adapters(path_of(config), targets) == path
+
+
+def test_a_model_with_other_linear_layers_takes_the_padded_path():
+    class Quantized(torch.nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs.round(decimals=1))
+
+    for name in ("model.layers.1.mlp.up_proj", "lm_head"):
+        model = tiny.model()
+        model.get_submodule(name).__class__ = Quantized
+        assert not is_tuned(model)
