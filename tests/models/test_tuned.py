@@ -3,6 +3,8 @@
 import asyncio
 import copy
 import random
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -312,3 +314,21 @@ def test_a_model_with_other_linear_layers_takes_the_padded_path():
         model = tiny.model()
         model.get_submodule(name).__class__ = Quantized
         assert not is_tuned(model)
+
+
+MANY_SHAPES = """
+import resource, torch
+from orchestrator.models.tuned.products import linear
+weight, peaks = torch.ones(512, 256, requires_grad=True), []
+for rows in range(400, 50, -1):
+    linear(torch.ones(rows, 256, requires_grad=True), weight).sum().backward()
+    peaks.append(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
+print((peaks[-1] - peaks[50]) // 2**20)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_does_not_grow_with_each_new_number_of_tokens():
+    """In a process of its own, since oneDNN reads its settings once."""
+    assert int(subprocess.check_output([sys.executable, "-c", MANY_SHAPES])) < 60

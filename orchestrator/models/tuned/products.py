@@ -1,5 +1,6 @@
 """Matrix products. On a CPU, oneDNN's are up to twice as fast as those that torch picks."""
 
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -11,6 +12,12 @@ from torch.nn import functional
 SMALLEST_WORTHWHILE = 2**16
 """Elements of a weight. Below it, making the kernel takes longer than it saves."""
 USUAL_ROWS = 32
+KEPT_KERNELS = 64
+"""Each new number of tokens makes new kernels, of up to a megabyte each. A pass uses about 20."""
+
+# oneDNN and torch's wrapper of it would each keep 1,024. They read these at their first product.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, str(KEPT_KERNELS))
 
 
 def suits_onednn(weight: Tensor) -> bool:
