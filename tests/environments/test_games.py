@@ -119,6 +119,8 @@ def test_a_move_is_read_only_where_the_reply_names_one(reply, move):
         ("After slate, there are three left. Guess: crane", "crane"),
         ("Since slate fails: \\boxed{\\text{crane}}", "crane"),
         ("<think>slate</think>[crane]", "crane"),
+        ('{"guess": "crane"}', "crane"),
+        ("_crane_", "crane"),
         ("crane or slate", None),
         ("**crane** or **slate**", None),
         ("cranes", None),
@@ -199,6 +201,13 @@ def test_held_out_levels_differ_from_each_other_and_from_all_training_levels():
     assert [board(again, task) for task in again.eval_tasks] == held_out[:5]
     with pytest.raises(InputError, match=r"has only \d+ levels to hold out"):
         asyncio.run(sokoban(**few).start())
+
+
+def test_a_training_seed_that_finds_no_level_borrows_one(monkeypatch):
+    monkeypatch.setattr("orchestrator.environments.games.levels.MAX_ROOMS", 1)
+    environment = sokoban(walls=8)
+    boards = [board(environment, task) for task in environment.train_tasks[:60]]
+    assert 20 < len(set(boards)) < 60
 
 
 @pytest.mark.parametrize("length", [3, 4, 5])

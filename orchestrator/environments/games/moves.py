@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from orchestrator.grading.thinking import after_thinking
 
-WORD = re.compile(r"\w+(?:['\N{RIGHT SINGLE QUOTATION MARK}]\w+)*")
+WORD = re.compile(r"[^\W_]+(?:['\N{RIGHT SINGLE QUOTATION MARK}][^\W_]+)*")
 TAGGED = re.compile(r"<(?:answer|guess|move|action)>([^<]{0,200})</|\\boxed\{([^}]{0,200})\}")
-LABELLED = re.compile(r"\b(?:answer|guess|move|action)(?:\**:| is\b:?)\s{0,9}([^.\n]{0,200})")
+LABELLED = re.compile(r'\b(?:answer|guess|move|action)(?:[*"]*:| is\b:?)\s{0,9}([^.\n]{0,200})')
 STRESSED = re.compile(r'\*\*([^*]{1,200})\*\*|\[([^]]{1,200})\]|"([^"]{1,200})"|`([^`]{1,200})`')
 FILLER = frozenset(
     {"answer", "guess", "think", "maybe", "about", "would", "first", "word", "next", "will"}

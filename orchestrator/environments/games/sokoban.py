@@ -1,6 +1,7 @@
 """Push boxes onto targets, one move a turn."""
 
 import random
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from itertools import count
 
@@ -36,7 +37,7 @@ class SokobanEnvironment(GameEnvironment):
         self.name, self._config = config.label, config
         self.train_tasks = SeedList(range(TRAINING_LEVELS), "level", {"held_out": False})
         self.eval_tasks = SeedList(range(config.held_out), "held-out", {"held_out": True})
-        self._training_level = lru_cache(64)(lambda seed: make_level(config, seed, False))
+        self._training_level: Callable[[int], Level] = lru_cache(64)(self._make_training_level)
 
     async def start(self) -> None:
         _ = self._held_out_levels
@@ -45,6 +46,15 @@ class SokobanEnvironment(GameEnvironment):
         seed, is_held_out = task.row["seed"], task.row["held_out"]
         level = self._held_out_levels[seed] if is_held_out else self._training_level(seed)
         return Sokoban(self._config, level)
+
+    def _make_training_level(self, seed: int) -> Level:
+        """Where levels are scarce, a seed that finds none borrows one, and the run goes on."""
+        try:
+            return make_level(self._config, seed, is_held_out=False)
+        except InputError:
+            if not seed:
+                raise
+            return self._training_level(seed // 2)
 
     @cached_property
     def _held_out_levels(self) -> list[Level]:
