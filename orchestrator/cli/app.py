@@ -51,8 +51,8 @@ def init(
     template: Annotated[
         str,
         typer.Argument(
-            help="quickstart, own-data, code, sft-then-rl, tools, own-environment, shell, gsm8k, "
-            "eight-gpus, config-repo, or a sweep.",
+            help="quickstart, own-data, code, sft-then-rl, tools, own-environment, shell, sokoban, "
+            "gsm8k, eight-gpus, config-repo, or a sweep.",
             autocompletion=lambda: sorted(starters()),
         ),
     ] = "quickstart",

@@ -7,6 +7,7 @@ from statistics import fmean
 import pytest
 
 from orchestrator.bundled import CONFIGS
+from orchestrator.reporting.statistics import paired_interval
 from tests.project import rlrun, write_lines
 from tests.soak.launching import measured_launch
 
@@ -95,3 +96,20 @@ def test_sft_and_then_rl_each_gain(tmp_path):
         assert stage["improvement"]["ci95"][0] > 0
         assert f"| {stage['improvement']['delta']:+.3f} |" in report
     assert (run.path / "exports/export/README.md").exists()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_rl_wins_more_games_of_sokoban_than_its_warm_up(seed, tmp_path):
+    run, _ = measured_launch(CONFIGS / "sokoban.toml", tmp_path / "run", "--set", f"seed={seed}")
+    for part in (run.summary, *run.summary["stages"]):
+        assert part["improvement"]["ci95"][0] > 0
+    assert max(line["logprob_gap_max"] or 0 for line in run.metrics) < 1e-3
+
+    wins, games = {}, sorted(run.rollouts("eval"), key=lambda game: (game["step"], game["task_id"]))
+    for game in games:
+        wins.setdefault(game["step"], []).append(game["grade"]["components"]["solved"])
+    _, before, after = wins.values()
+    low, high = paired_interval(before, after)
+    print(f"RL: solve rate {fmean(before):.3f} to {fmean(after):.3f} ({low:+.3f} to {high:+.3f})")
+    assert low > 0
+    assert min(len(game["turns"]) for game in games) >= 2
