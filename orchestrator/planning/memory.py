@@ -103,6 +103,7 @@ def _backward(work: Workload) -> Bytes:
     gradients = 4 * _trained(work) // shards
     if work.path == "tuned":
         logits = LOGIT_CHUNK_BYTES[_kind(work)]
+        kept += (work.prompt_tokens + work.reply_tokens) * work.number_bytes  # attention's masks
         gradients += 0 if work.lora_rank else shape.embedding_parameters * work.number_bytes
     return Bytes(gradients=gradients, activations=tokens * kept, logits=logits)
 
@@ -168,7 +169,7 @@ def _layer_activations(work: Workload) -> int:
     mlp = shape.mlp_width * shape.active_experts
     numbers = 6 * shape.hidden + 5 * shape.query_width + 4 * mlp
     if work.path == "tuned":
-        numbers = 4 * shape.hidden + 4 * shape.query_width + 6 * shape.kv_width + 3 * mlp
+        numbers = 2 * shape.hidden + 3 * shape.query_width + 3 * shape.kv_width + 2 * mlp
     if work.lora_rank and not work.device.is_gpu:  # each adapter's output leaves a hole in the heap
         numbers += 2 * shape.hidden + shape.query_width + 2 * shape.kv_width + 2 * mlp
     # A bfloat16 layer's input is copied to float32 for each adapter on it.

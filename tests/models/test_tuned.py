@@ -20,7 +20,7 @@ from orchestrator.models.architecture import is_tuned
 from orchestrator.models.loading import load_model
 from orchestrator.models.source import ModelSource
 from orchestrator.models.token_tree import TokenTree
-from orchestrator.models.tuned import attention, products
+from orchestrator.models.tuned import attention, products, remaking
 from orchestrator.models.tuned.stack import Layer
 from orchestrator.records import Segment
 from orchestrator.training import head
@@ -255,6 +255,26 @@ def test_a_group_with_a_long_prompt_is_one_pass_whose_attention_is_near_the_leas
     blocks = list(attention.blocks_of(tree.branches, torch.zeros(1)))
     pairs = sum(b.size**2 / 2 if b.mask is None else b.mask.numel() for b in blocks)
     assert pairs < 1.2 * sum(position + 1 for position in tree.positions)
+
+
+def test_the_backward_pass_keeps_no_more_than_the_plan_counts(monkeypatch):
+    kept, pack = {}, remaking._pack
+
+    def counting(tensor):
+        if isinstance(packed := pack(tensor), torch.Tensor):
+            kept[packed.untyped_storage().data_ptr()] = packed.untyped_storage().nbytes()
+        return packed
+
+    monkeypatch.setattr(remaking, "_pack", counting)
+    model = build("qwen3")
+    rollouts = [tiny.rollout(tokens(60), [n, *tokens(20)]) for n in range(16)]
+    ((layout, _),) = micro_batches(rollouts, model, None)
+    logprobs = layout_logprobs(model, layout, rollouts, 1.0)
+    for parameter in model.parameters():
+        kept.pop(parameter.data_ptr(), None)
+    per_token = 2 * (2 * 32 + 3 * 64 + 3 * 32 + 2 * 64)
+    assert logprobs[0].requires_grad
+    assert sum(kept.values()) < 1.15 * (60 + 16 * 20) * (per_token + 81) * 4
 
 
 def test_a_group_that_fits_in_a_pass_is_not_divided():

@@ -7,6 +7,7 @@ against only those keys that one of them can see.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,10 +15,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from orchestrator.models.token_tree import Branch
+from orchestrator.models.tuned.remaking import remade
 
 # What a block costs beyond its pairs of a query and a key, in such pairs.
 CALL_COST = {"cpu": 4_000, "cuda": 1_000_000}
 COST_PER_KEY = 16
+MASK_ALIGNMENT = 16
 PIECE_TOKENS = {"cpu": 256, "cuda": 1024}
 
 
@@ -61,22 +64,28 @@ def blocks_of(
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, blocks: Sequence[Block]) -> Tensor:
-    """All as (tokens, heads, width). The keys may reach further back than the queries."""
-    results = []
+    """From (tokens, heads, width) to (tokens, all widths). The keys may reach further back."""
+    results, heads = [], queries.shape[1]
     for block, own in zip(blocks, queries.split([block.size for block in blocks]), strict=True):
-        seen = [_taken(each, block.keys) for each in (keys, values)]
-        if not own.is_cpu:  # a GPU's kernel for masks takes no shared heads
-            seen = [each.repeat_interleave(own.shape[1] // each.shape[1], 1) for each in seen]
-        q, k, v = (each.transpose(0, 1)[None] for each in (own, *seen))
-        result = functional.scaled_dot_product_attention(
-            q, k, v, block.mask, is_causal=block.mask is None, enable_gqa=own.is_cpu
+        k, v = (remade(partial(_seen, block.keys, heads), each) for each in (keys, values))
+        q, is_causal = own.transpose(0, 1)[None], block.mask is None
+        results.append(
+            functional.scaled_dot_product_attention(
+                q, k, v, block.mask, is_causal=is_causal, enable_gqa=own.is_cpu
+            )
         )
-        results.append(result[0].transpose(0, 1))
-    return torch.cat(results) if len(results) > 1 else results[0]
+    return remade(_joined, *results)
 
 
-def _taken(states: Tensor, places: Tensor | slice) -> Tensor:
-    return states[places] if isinstance(places, slice) else states.index_select(0, places)
+def _seen(places: Tensor | slice, heads: int, states: Tensor) -> Tensor:
+    seen = states[places] if isinstance(places, slice) else states.index_select(0, places)
+    if not seen.is_cpu:  # a GPU's kernel for masks takes no shared heads
+        seen = seen.repeat_interleave(heads // seen.shape[1], 1)
+    return seen.transpose(0, 1)[None]
+
+
+def _joined(*results: Tensor) -> Tensor:
+    return torch.cat([result[0].transpose(0, 1) for result in results]).flatten(1)
 
 
 def _pieces(branches: Iterable[Branch], usual: int, longest: float) -> Iterator[Piece]:
@@ -100,7 +109,7 @@ def _block(pieces: list[Piece], keys: list[int], like: Tensor) -> Block:
         depths = torch.full_like(nodes, end)
         depths[torch.searchsorted(nodes, torch.tensor(path[:end]))] = torch.arange(end)
         hidden.append(depths > torch.arange(start, end)[:, None])
-    mask = like.new_zeros(size, len(keys)).masked_fill_(
-        torch.cat(hidden).to(like.device), -math.inf
-    )
+    # A GPU's kernel would copy, in every layer, a mask whose rows are not aligned.
+    mask = like.new_zeros(size, -(-len(keys) // MASK_ALIGNMENT) * MASK_ALIGNMENT)[:, : len(keys)]
+    mask.masked_fill_(torch.cat(hidden).to(like.device), -math.inf)
     return Block(size, places, mask)

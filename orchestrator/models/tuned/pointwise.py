@@ -1,25 +1,31 @@
 """The steps between matrix products, in forms that keep little for the backward pass."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from orchestrator.models.tuned.remaking import remade
+
 
 def normalized(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    if not hidden.is_cpu or hidden.dtype != torch.float32:  # a GPU has a kernel for it
-        return functional.rms_norm(hidden, weight.shape, weight, epsilon)
-    if not torch.is_grad_enabled():
-        return (hidden * _scales(hidden, epsilon)).mul_(weight)
-    result: Tensor = _Normalized.apply(hidden, weight, epsilon)  # type: ignore[no-untyped-call]
-    return result
+    return remade(partial(_normalized, epsilon=epsilon), hidden, weight)
 
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
         return functional.silu(gate).mul_(up)
-    result: Tensor = _Gated.apply(gate, up)  # type: ignore[no-untyped-call]
+    return remade(_Gated.apply, gate, up)
+
+
+def _normalized(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    if not hidden.is_cpu or hidden.dtype != torch.float32:  # a GPU has a kernel for it
+        return functional.rms_norm(hidden, weight.shape, weight, epsilon)
+    if not torch.is_grad_enabled():
+        return (hidden * _scales(hidden, epsilon)).mul_(weight)
+    result: Tensor = _Normalized.apply(hidden, weight, epsilon)  # type: ignore[no-untyped-call]
     return result
 
 

@@ -13,6 +13,7 @@ from orchestrator.models.architecture import bare
 from orchestrator.models.loading import Model
 from orchestrator.models.tuned.pointwise import gated, normalized
 from orchestrator.models.tuned.projections import Live, Projection, Projections, projection_of
+from orchestrator.models.tuned.remaking import remaking
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """From a layer's number, queries, keys and values, each as (tokens, heads, width)."""
@@ -73,11 +74,12 @@ class Stack:
             attended = attend(number, *self.before_attention(layer, hidden, (cosines, sines)))
             return self.after_attention(layer, hidden, attended)
 
-        for number in range(len(self.layers)):
-            if recompute and torch.is_grad_enabled():
-                hidden = checkpoint(through, number, hidden, use_reentrant=False)
-            else:
-                hidden = through(number, hidden)
+        with remaking():
+            for number in range(len(self.layers)):
+                if recompute and torch.is_grad_enabled():
+                    hidden = checkpoint(through, number, hidden, use_reentrant=False)
+                else:
+                    hidden = through(number, hidden)
         return normalized(hidden, norm.weight, norm.variance_epsilon)
 
     def _embedded(self, ids: Tensor) -> Tensor:
