@@ -59,7 +59,7 @@ class Reciting:
 def save_tool_user(folder):
     """A model that has learnt by heart to greet, to call `double`, and to tell the result."""
     # The template shows only the end of the last message, so that there is little to learn.
-    tokenizer = byte_tokenizer("<s><user>{{ messages[-1].content[-20:] }}</s><assistant>")
+    tokenizer = byte_tokenizer("<s><user>{{ messages[-1].content[-16:] }}</s><assistant>")
     chat, result = Chat(tokenizer, {}), [*HELLO, {"role": "tool", "content": "42"}]
     lessons = [(HELLO, [], "Grüß dich!"), (HELLO, [DOUBLE], CALL), (result, [DOUBLE], "It is 42.")]
     model = tiny.model(vocab_size=len(tokenizer), hidden_size=64)

@@ -51,8 +51,7 @@ def init(
     template: Annotated[
         str,
         typer.Argument(
-            help="quickstart, own-data, code, sft-then-rl, tools, own-environment, shell, sokoban, "
-            "gsm8k, eight-gpus, config-repo, or a sweep.",
+            help="An example, or a sweep.",
             autocompletion=lambda: sorted(starters()),
         ),
     ] = "quickstart",
@@ -61,6 +60,8 @@ def init(
     """Write a config, or a repository of them, to start from.
 
     \b
+    Examples: quickstart, own-data, code, sft-then-rl, gsm8k, eight-gpus, config-repo.
+    With several turns: tools, own-environment, shell, sokoban.
     Sweeps: sweep-learning-rate, sweep-algorithm, sweep-model-size, sweep-topology.
     """
     written = write_starter(template, folder)

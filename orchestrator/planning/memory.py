@@ -22,7 +22,7 @@ SPARE_CACHE_TOKENS = 32
 PREFILL_TOKENS = {"cpu": 1024, "gpu": 8192}
 LOGIT_CHUNK_BYTES = {"cpu": 16 * 2**20, "gpu": 512 * 2**20}
 # Of what a phase frees, the share that a CPU's allocator keeps in holes.
-HEAP_SLACK = 0.2
+HEAP_SLACK = 0.35
 SAMPLER_LOGIT_COPIES = 4
 
 Bytes = Counter[str]

@@ -13,6 +13,7 @@ from orchestrator.inference.protocol import Sample, SamplingParams
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.episode import Rules
 from orchestrator.rollout.player import Draw, Player
+from orchestrator.rollout.token_policy import TokenPolicy
 from orchestrator.sandbox.pool import Sandboxes
 from tests import tiny
 from tests.configs import MINIMAL, only_fault, write
@@ -80,7 +81,7 @@ def play(tasks, size, concurrency, graders):
     reply = [*chat.encode("return n + 2"), tiny.EOS]
 
     class Engine:
-        async def sample(self, prompt_ids, params, affinity=""):
+        async def sample(self, prompt_ids, params, *_):
             return Sample(reply, [0.0] * len(reply), "stop", 0)
 
     async def run():
@@ -90,7 +91,7 @@ def play(tasks, size, concurrency, graders):
         draws = [Draw(environment, by_id[task], seed=n) for n, task in enumerate(tasks)]
         rules = Rules(SamplingParams(32, 1.0), 1, 999, timeout_s=600)
         try:
-            return await Player(Engine(), chat, concurrency).play(draws, size, rules)
+            return await Player(TokenPolicy(Engine(), chat), concurrency).play(draws, size, rules)
         finally:
             await sandboxes.close()
 

@@ -50,7 +50,7 @@ class Bench:
             self._speedup(f"{length} sampling", seconds["peer"] / seconds["rlrun"], SAMPLING_FLOOR)
 
     def turns(self):
-        groups, size = turns.GROUPS_AND_SIZE[self._workload.device]
+        groups, size = self._workload.prompts, self._workload.group_size
         print(f"\nSampling {groups} x {size} episodes of {turns.TURNS} turns")
         rounds, _ = call(turns.episodes, self._workload)
         cached, again = zip(*rounds, strict=True)

@@ -16,7 +16,7 @@ from tests.benchmarks.speed import workload as work
 from tests.benchmarks.speed.isolation import call, run_module
 
 GENERATIONS = ("dynamic", "static", "continuous")
-TRL_PASS_TOKENS = {"cpu": 3000, "cuda": 20_000}
+TRL_PASS_TOKENS = {"cpu": 700, "cuda": 20_000}
 PAGE_TOKENS = 32
 
 

@@ -7,7 +7,6 @@ import time
 from tests.benchmarks.speed.sampling import load
 
 TURNS, PROMPT_TOKENS, REPLY_TOKENS, OBSERVATION_TOKENS = 6, 150, 24, range(20, 61)
-GROUPS_AND_SIZE = {"cpu": (2, 4), "cuda": (16, 8)}
 
 
 def episodes(workload):
@@ -16,7 +15,7 @@ def episodes(workload):
 
     model, tokenizer = load(workload)
     # Replies have a fixed length, so which words go in makes no difference to the time.
-    words, (groups, size) = range(len(tokenizer)), GROUPS_AND_SIZE[workload.device]
+    words, groups, size = range(len(tokenizer)), workload.prompts, workload.group_size
 
     async def rounds():
         engine = BuiltinEngine(model, tokenizer.decode, max_batch=groups * size)
