@@ -21,8 +21,8 @@ RUNTIME_BYTES = {"cpu": 600_000_000, "gpu": 1_000_000_000}
 SPARE_CACHE_TOKENS = 32
 PREFILL_TOKENS = {"cpu": 1024, "gpu": 8192}
 LOGIT_CHUNK_BYTES = {"cpu": 16 * 2**20, "gpu": 512 * 2**20}
-# Of what a phase frees, the share that a CPU's allocator keeps in holes.
-HEAP_SLACK = 0.35
+# Of what training and sampling free, the shares that a CPU's allocator keeps in holes.
+HEAP_SLACK = (0.35, 0.05)
 SAMPLER_LOGIT_COPIES = 4
 
 Bytes = Counter[str]
@@ -58,9 +58,12 @@ def estimate(work: Workload) -> tuple[Memory, ...]:
         passing = max(phases, key=Bytes.total)
         return (_memory("all", work, work.training_gpus, _state(work) + passing, phases),)
     if work.path == "tuned" and not own_weights:
-        passing = max(phases, key=Bytes.total)
-        slack = Bytes(runtime=round(HEAP_SLACK * passing.total()))
-        return (_memory("all", work, 1, _state(work) + passing + slack, phases),)
+        with_holes = (
+            phase + Bytes(runtime=round(share * phase.total()))
+            for phase, share in zip(phases, HEAP_SLACK, strict=True)
+        )
+        passing = max(with_holes, key=Bytes.total)
+        return (_memory("all", work, 1, _state(work) + passing, phases),)
     return (_memory("all", work, 1, _state(work) + phases[0] + phases[1]),)
 
 
@@ -170,7 +173,9 @@ def _layer_activations(work: Workload) -> int:
     numbers = 6 * shape.hidden + 5 * shape.query_width + 4 * mlp
     if work.path == "tuned":
         numbers = 2 * shape.hidden + 3 * shape.query_width + 3 * shape.kv_width + 2 * mlp
-    if work.lora_rank and not work.device.is_gpu:  # each adapter's output leaves a hole in the heap
+    elif (
+        work.lora_rank and not work.device.is_gpu
+    ):  # each adapter's output leaves a hole in the heap
         numbers += 2 * shape.hidden + shape.query_width + 2 * shape.kv_width + 2 * mlp
     # A bfloat16 layer's input is copied to float32 for each adapter on it.
     copies = 5 * shape.hidden + shape.query_width + mlp
