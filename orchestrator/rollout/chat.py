@@ -55,7 +55,7 @@ class Chat:
         if has_tools and not self.tool_support.own_format:
             messages, tools = without_tools(messages, tools, self.tool_support.takes_system), []
         elif has_tools and not self.tool_support.writes_calls:
-            messages = [calls_in_words(m) if m.get("tool_calls") else m for m in messages]
+            messages = calls_in_words(messages)
         return self.render_as_given(messages, tools, is_open)
 
     def render_as_given(self, messages: list[Message], tools: list[Any], is_open: bool) -> str:

@@ -46,8 +46,7 @@ def _render(chat: Chat, messages: list[Message], tools: list[Any], is_open: bool
     if (has_calls or tools) and chat.tool_support.writes_calls:
         return chat.render_as_given(messages, tools, is_open)
     if tools and chat.tool_support.shows_tools:
-        worded = [calls_in_words(each) if each.get("tool_calls") else each for each in messages]
-        return chat.render_as_given(worded, tools, is_open)
+        return chat.render_as_given(calls_in_words(messages), tools, is_open)
     return chat.render(messages, tools, is_open)
 
 

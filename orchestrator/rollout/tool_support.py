@@ -78,7 +78,11 @@ def probe(render: Render, endings: Iterable[str]) -> ToolSupport:
     return ToolSupport(own_format, _CALL.name in prompt, _CALL.name in written, "weir" in system)
 
 
-def calls_in_words(message: Message) -> Message:
+def calls_in_words(messages: list[Message]) -> list[Message]:
+    return [_in_words(each) if each.get("tool_calls") else each for each in messages]
+
+
+def _in_words(message: Message) -> Message:
     calls = (each.get("function", each) for each in message.get("tool_calls") or ())
     written = [HERMES.write(call["name"], _arguments(call)) for call in calls]
     content = "\n".join(filter(None, [message.get("content"), *written]))
@@ -89,7 +93,7 @@ def without_tools(messages: list[Message], tools: list[Any], takes_system: bool)
     """The same conversation in words alone."""
     plain: list[Message] = []
     for number, message in enumerate(messages):
-        role, content = message["role"], calls_in_words(message)["content"]
+        role, content = message["role"], _in_words(message)["content"]
         if role == "tool":
             role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
         # Some templates insist that the roles alternate.
