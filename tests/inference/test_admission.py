@@ -13,16 +13,6 @@ from tests.inference.watching import assert_exact, greedy, passes_of, tokens
 PROMPT = tiny.PROMPTS[0]
 
 
-@pytest.fixture(params=["llama", "granite", "opt"], ids=["tuned", "padded", "plain"])
-def model(request):
-    return tiny.model(request.param)
-
-
-@pytest.fixture
-def engine(model):
-    return BuiltinEngine(model, tiny.detokenize)
-
-
 async def started(engine, prompt, params, cache=None):
     """A request's task, once it has its first token."""
     heard = asyncio.Event()

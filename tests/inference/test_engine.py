@@ -7,23 +7,12 @@ import pytest
 import torch
 
 from orchestrator.errors import RunError
-from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.builtin.sampling import pick_tokens
 from orchestrator.inference.protocol import SamplingParams
 from tests import tiny
 from tests.inference.watching import passes_of
 
 PROMPT = tiny.PROMPTS[0]
-
-
-@pytest.fixture(params=["llama", "granite", "opt"], ids=["tuned", "padded", "plain"])
-def model(request):
-    return tiny.model(request.param)
-
-
-@pytest.fixture
-def engine(model):
-    return BuiltinEngine(model, tiny.detokenize)
 
 
 def sample(engine, **params):

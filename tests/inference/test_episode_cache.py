@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.protocol import EpisodeCache, SamplingParams
-from orchestrator.models.architecture import is_maskable
+from orchestrator.models.architecture import is_maskable, is_tuned
 from tests import tiny
 from tests.inference.watching import assert_exact, greedy, passes_of, tokens
 
@@ -18,11 +18,6 @@ PROMPT = tokens(20)
 @pytest.fixture(params=["llama", "granite", "gemma3"], ids=["tuned", "padded", "windowed"])
 def model(request):
     return tiny.model(request.param)
-
-
-@pytest.fixture
-def engine(model):
-    return BuiltinEngine(model, tiny.detokenize)
 
 
 def turn(engine, prompts, caches, new_tokens=1):
@@ -57,8 +52,11 @@ def test_episodes_go_as_they_would_without_a_cache(architecture):
 
     cached, cached_cost = play([EpisodeCache() for _ in tiny.PROMPTS])
     uncached, uncached_cost = play([None] * 4)
+    share = 0.7 if is_tuned(model) else 0.5  # tuned, even the uncached side has no padding
     assert [r.token_ids for _, r in cached] == [r.token_ids for _, r in uncached]
-    assert cached_cost < uncached_cost * 0.7 if is_maskable(model) else cached_cost == uncached_cost
+    assert (
+        cached_cost < uncached_cost * share if is_maskable(model) else cached_cost == uncached_cost
+    )
     for prompt, reply in cached:
         assert_exact(model, prompt, reply)
 
