@@ -1,8 +1,9 @@
 """The algorithm is a preset, any of whose settings a config can override."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
+    Field,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
@@ -62,6 +63,9 @@ class AlgorithmConfig(Section):
     """The weight of the KL to the stage's first weights. Without LoRA it takes a second copy."""
     kl_in: Literal["loss", "reward"] = "loss"
     """Whether the KL is added to the loss or taken from the reward."""
+    importance_cap: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
+    """Weights each token by how much likelier the trainer finds it than the sampler did, up to
+    this. Left out: 2 with `rollout.max_staleness` or vLLM, and otherwise no such weights."""
     dynamic_sampling: bool = False
     """Replace the groups whose rewards are all equal."""
     max_sampling_rounds: PositiveInt = 4

@@ -79,6 +79,10 @@ class TopologyConfig(Section):
     """GPUs that one copy of the sampler's model is spread over."""
     cpu_trainers: PositiveInt = 1
     """Trainer processes of a split without GPUs."""
+    cpu_replicas: PositiveInt = 1
+    """Sampling processes of a split without GPUs."""
+    cpu_reference: bool = False
+    """Gives the KL's reference model a process of its own, in a split without GPUs."""
     vllm: dict[str, JsonValue] | None = None
     """Further options for the vLLM server."""
 

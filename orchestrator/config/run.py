@@ -25,6 +25,7 @@ from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.training import TrainingConfig
 
 GSPO_UPDATES_PER_STEP = 4
+USUAL_IMPORTANCE_CAP = 2.0
 MAX_STAGES = 100
 RL, EVALUATE = RlStage.model_construct(kind="rl"), EvaluateStage.model_construct(kind="evaluate")
 
@@ -95,6 +96,11 @@ class GradingConfig(Section):
             each.tools for each in self.evaluation.sets
         )
         return 1 if is_single_turn else self.rollout.max_turns
+
+    @property
+    def importance_cap(self) -> float | None:
+        may_differ = self.rollout.max_staleness or self.topology.engine == "vllm"
+        return self.algorithm.importance_cap or (USUAL_IMPORTANCE_CAP if may_differ else None)
 
     @property
     def training_gpus(self) -> int:

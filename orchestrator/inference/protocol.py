@@ -1,8 +1,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from orchestrator.records import FinishReason
+
+NewWeights = Mapping[str, Any] | Path
+"""The folder of a saved model or adapter; within one process, also tensors by parameter name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +50,8 @@ class Engine(Protocol):
     ) -> Sample:
         """Requests with the same `affinity` are likely to share a prefix."""
 
-    async def publish(self, weights: Mapping[str, Any], version: int) -> None:
-        """From now on, sample from these tensors, keyed by parameter name."""
+    async def publish(self, weights: NewWeights, version: int) -> None:
+        """Samples that begin after this has returned come from these."""
 
     async def sleep(self) -> None:
         """Give memory back to a trainer on the same device. Requests wait until `wake`."""

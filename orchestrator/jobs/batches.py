@@ -1,56 +1,97 @@
 """The groups that each training step learns from."""
 
+import asyncio
 import logging
 from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from orchestrator.environments.stream import task_stream
 from orchestrator.jobs.workspace import Workspace
-from orchestrator.records import Group
+from orchestrator.records import Group, Rollout
 from orchestrator.rollout.player import Draw, Player
 from orchestrator.seeding import derive_seed
+from orchestrator.store.checkpoints import Position
 from orchestrator.training.algorithms.overlong import penalize_overlong
+from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
+
+Seen = Counter[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Batch:
     sampled: list[Group]
     kept: list[Group]
+    stale_dropped: int = 0
+
+
+class Sampling(NamedTuple):
+    tasks_before: int
+    batch: asyncio.Task[Batch]
 
 
 class Batches:
-    def __init__(self, workspace: Workspace, player: Player, stage: str, tasks_drawn: int) -> None:
-        self.tasks_drawn = tasks_drawn
+    """Samples as many steps ahead of training as `rollout.max_staleness` allows."""
+
+    def __init__(self, workspace: Workspace, player: Player, stage: str, start: Position) -> None:
         self._workspace = workspace
         self._config = config = workspace.config
         self._player = player
         self._stage = stage
         weights = [environment.weight for environment in config.environment]
         seed = derive_seed(config.seed, stage)
-        self._tasks = task_stream(workspace.environments, weights, seed, skip=tasks_drawn)
+        self._tasks = task_stream(workspace.environments, weights, seed, skip=start.tasks_drawn)
+        self._drawn = start.tasks_drawn
+        self._ahead: dict[int, Sampling] = {}
 
-    async def collect(self, step: int) -> Batch:
+    @property
+    def tasks_drawn(self) -> int:
+        """Where a resumed run would go on, which samples the batches ahead anew."""
+        return min((each.tasks_before for each in self._ahead.values()), default=self._drawn)
+
+    async def take(self, step: int) -> Batch:
+        """Once the sampler has the weights of the step before."""
+        staleness = self._config.rollout.max_staleness
+        for later in range(step, min(step + staleness, self._config.training.steps) + 1):
+            if later not in self._ahead:
+                self._ahead[later] = self._begin(later)
+        self._workspace.progress.begin_activity("sampling")
+        batch = await self._ahead[step].batch
+        del self._ahead[step]
+        return _without_stale(batch, oldest_version=step - 1 - staleness)
+
+    async def aclose(self) -> None:
+        batches = [each.batch for each in self._ahead.values()]
+        for batch in batches:
+            batch.cancel()
+        await asyncio.gather(*batches, return_exceptions=True)
+
+    def _begin(self, step: int) -> Sampling:
+        tasks_before, seen = self._drawn, Seen()
+        first = self._draw(step, seen)  # here, so that the steps get their tasks in order
+        return Sampling(tasks_before, asyncio.create_task(self._collect(step, first, seen)))
+
+    async def _collect(self, step: int, first: list[Draw], seen: Seen) -> Batch:
         # The penalty comes last: a difference in length alone must not keep a group in.
-        batch = await self._sample(step)
+        batch = await self._sample(step, first, seen)
         if penalty := self._config.algorithm.overlong_penalty:
             for group in batch.sampled:
                 for rollout in group.rollouts:
                     penalize_overlong(rollout, penalty, self._config.rollout.max_new_tokens)
         return batch
 
-    async def _sample(self, step: int) -> Batch:
+    async def _sample(self, step: int, first: list[Draw], seen: Seen) -> Batch:
         algorithm, wanted = self._config.algorithm, self._config.rollout.prompts_per_step
-        seen: Counter[tuple[str, str]] = Counter()
-        sampled = await self._round(step, seen)
+        sampled = await self._play(first)
         if not algorithm.dynamic_sampling:
             return Batch(sampled, sampled)
         for _ in range(algorithm.max_sampling_rounds - 1):
             if sum(group.has_signal for group in sampled) >= wanted:
                 break
-            sampled += await self._round(step, seen)
+            sampled += await self._play(self._draw(step, seen))
         kept = [group for group in sampled if group.has_signal][:wanted]
         if len(kept) < wanted:
             log.warning(
@@ -61,14 +102,29 @@ class Batches:
             )
         return Batch(sampled, kept)
 
-    async def _round(self, step: int, seen: Counter[tuple[str, str]]) -> list[Group]:
-        rollout = self._config.rollout
+    def _draw(self, step: int, seen: Seen) -> list[Draw]:
         draws = []
-        for environment, task in islice(self._tasks, rollout.prompts_per_step):
+        for environment, task in islice(self._tasks, self._config.rollout.prompts_per_step):
             key = (environment.name, task.id)
             seen[key] += 1  # a task that comes twice in a step must not repeat its samples
             seed = derive_seed(self._config.seed, self._stage, step, *key, seen[key])
             draws.append(Draw(environment, task, seed))
-        self.tasks_drawn += len(draws)
-        self._workspace.progress.begin_activity("sampling", rollout.batch_size)
+        self._drawn += len(draws)
+        return draws
+
+    async def _play(self, draws: list[Draw]) -> list[Group]:
+        rollout = self._config.rollout
+        if not rollout.max_staleness:  # or the rollouts of several steps would be counted
+            self._workspace.progress.begin_activity("sampling", rollout.batch_size)
         return await self._player.play(draws, rollout.group_size, self._workspace.rules(rollout))
+
+
+def _without_stale(batch: Batch, oldest_version: int) -> Batch:
+    def is_fresh(rollout: Rollout) -> bool:
+        return not rollout.turns or rollout.weights_version >= oldest_version
+
+    kept = [Group(list(filter(is_fresh, group.rollouts))) for group in batch.kept]
+    dropped = sum(not is_fresh(rollout) for group in batch.kept for rollout in group.rollouts)
+    if dropped:
+        log.warning("%s older than rollout.max_staleness were dropped", counted(dropped, "rollout"))
+    return Batch(batch.sampled, kept, dropped)

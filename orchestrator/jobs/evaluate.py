@@ -7,6 +7,7 @@ from orchestrator.errors import RunError
 from orchestrator.jobs.randomness import seed_global_generators
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
+from orchestrator.planning.seating import samples_in_driver
 from orchestrator.reporting.metrics import commonest_error
 from orchestrator.reporting.scores import evaluation_record, score
 from orchestrator.reporting.wording import score_line
@@ -21,7 +22,11 @@ async def run(job: Job, workspace: Workspace) -> None:
         await evaluate(job, workspace, workspace.remote_player())
         return
     version = len(workspace.folder.results.metrics(job.weights)) if job.weights else 0
-    engine = workspace.engine(workspace.load_weights(job), version)
+    if samples_in_driver(workspace.config):
+        await workspace.samplers.close()
+        engine = workspace.engine(workspace.load_weights(job), version)
+    else:
+        engine = await workspace.samplers.engine(workspace, workspace.weights_of(job), version)
     await evaluate(job, workspace, workspace.player(engine))
 
 

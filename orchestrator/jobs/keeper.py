@@ -3,41 +3,38 @@
 import json
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from orchestrator.errors import InputError, describe
 from orchestrator.heartbeat import writing_to
 from orchestrator.jobs.outputs import new_output
 from orchestrator.jobs.workspace import Workspace
-from orchestrator.models.loading import Model, merged, restore_weights, save_model
 from orchestrator.planning.plan import Job
 from orchestrator.processes.signals import uninterrupted
 from orchestrator.reporting.stages import stage_histories
 from orchestrator.store import files
 from orchestrator.store.checkpoints import Position
-from orchestrator.training.optimizer import Optimizer
+from orchestrator.training.learner import Learner, Learners
 
 log = logging.getLogger(__name__)
 
 USUAL_INTERVAL_S = 600.0
-OPTIMIZER, METRICS = "optimizer/state.safetensors", "history.json"
+METRICS = "history.json"
 
 
 class Keeper:
-    def __init__(self, workspace: Workspace, job: Job, model: Model, optimizer: Optimizer) -> None:
+    def __init__(self, workspace: Workspace, job: Job, learners: Learners) -> None:
         self._workspace = workspace
         self._job = job
-        self._model = model
-        self._optimizer = optimizer
+        self._learners = learners
         self._training = workspace.config.training
         self._checkpoints = workspace.folder.checkpoints(job.name)
         self._reached = self._saved = Position()
         self._updates_when_reached = 0
         self._saved_at = time.monotonic()
 
-    def restore(self, steps: int) -> Position:
+    async def restore(self, steps: int) -> Position:
         """Takes the model, the optimiser and the folder back to the newest whole checkpoint."""
         results, progress = self._workspace.folder.results, self._workspace.progress
         progress.begin_activity("loading weights")
@@ -50,8 +47,7 @@ class Keeper:
         if start.step:
             checkpoint = self._checkpoints.path(start.step)
             log.info("going on from %s", checkpoint)
-            restore_weights(self._model, checkpoint)
-            self._optimizer.load(checkpoint / OPTIMIZER)
+            await self._learners.call(Learner.restore, checkpoint)
             lines = json.loads((checkpoint / METRICS).read_bytes())
             results.replace_stage(self._job.name, lines, self._workspace.plan.before(self._job))
         elif recorded:
@@ -61,33 +57,35 @@ class Keeper:
         progress.begin_stage(self._job.name, steps, start.step)
         return start
 
-    def reach(self, position: Position, was_wasted: bool) -> None:
+    async def reach(self, position: Position, was_wasted: bool) -> None:
         """A step is done and recorded. One that an outage wasted, a resume tries again."""
-        if not was_wasted or self._optimizer.updates != self._updates_when_reached:
-            self._reached, self._updates_when_reached = position, self._optimizer.updates
+        updates = await self._learners.call(Learner.updates)
+        if not was_wasted or updates != self._updates_when_reached:
+            self._reached, self._updates_when_reached = position, updates
 
-    def save_if_due(self, step: int) -> None:
+    async def save_if_due(self, step: int) -> None:
         every = self._training.checkpoint_every
         is_late = time.monotonic() - self._saved_at > USUAL_INTERVAL_S
         if step % every == 0 if every else is_late:
-            self._save_and_prune()
+            await self._save_and_prune()
 
-    def save_if_best(self, step: int) -> None:
+    async def save_if_best(self, step: int) -> None:
         if self._best_step() == step:
-            self._save_and_prune()
+            await self._save_and_prune()
 
-    @contextmanager
-    def keeping(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def keeping(self) -> AsyncIterator[None]:
         """However training ends, what it learned is kept."""
         try:
             yield
         except BaseException:
-            self._rescue()
+            await self._rescue()
             raise
-        self._save_and_prune()  # so that the stage can be extended
+        await self._save_and_prune()  # so that the stage can be extended
         self._workspace.progress.begin_activity("saving the weights")
         with new_output(self._job, self._workspace.plan, self._workspace.folder) as draft:
-            self._write(self._model if self._job.saves_adapter else merged(self._model), draft)
+            await self._learners.call(Learner.save, draft, merge=not self._job.saves_adapter)
+            self._workspace.chat.tokenizer.save_pretrained(draft)
 
     def _rewind(self, step: int) -> None:
         folder, later = self._workspace.folder, self._workspace.plan.after(self._job)
@@ -101,41 +99,37 @@ class Keeper:
         self._checkpoints.drop_after(step)
         folder.results.rewind(self._job.name, step, [job.name for job in later])
 
-    def _rescue(self) -> None:
+    async def _rescue(self) -> None:
         """No older checkpoint is dropped for this one, whose weights may be what went wrong."""
-        if self._optimizer.updates != self._updates_when_reached:
-            return  # the weights hold part of a step
         progress = self._workspace.progress
         activity = progress.activity
         try:
             with uninterrupted():
-                self._save()
+                if await self._learners.call(Learner.updates) != self._updates_when_reached:
+                    return  # the weights hold part of a step
+                await self._save()
             if self._saved.step:
                 log.info("the run so far is in %s", self._checkpoints.path(self._saved.step))
         except Exception as error:
             log.warning("the run so far could not be saved: %s", describe(error))
         progress.begin_activity(activity)  # what failed is told by it
 
-    def _save_and_prune(self) -> None:
+    async def _save_and_prune(self) -> None:
         with uninterrupted():
-            self._save()
+            await self._save()
             self._checkpoints.prune(self._training.keep_checkpoints, self._best_step())
 
-    def _save(self) -> None:
+    async def _save(self) -> None:
         if self._reached == self._saved:
             return
         self._workspace.progress.begin_activity("saving a checkpoint")
         seed = self._workspace.config.seed
         with self._checkpoints.new(self._reached, seed) as draft, writing_to(draft):
-            self._write(self._model, draft)
-            self._optimizer.save(draft / OPTIMIZER)
+            await self._learners.call(Learner.save_checkpoint, draft)
+            self._workspace.chat.tokenizer.save_pretrained(draft)
             lines = self._workspace.folder.results.metrics(self._job.name)
             files.write_json(draft / METRICS, lines[: self._reached.step])
         self._saved, self._saved_at = self._reached, time.monotonic()
-
-    def _write(self, model: Model, folder: Path) -> None:
-        save_model(model, folder)
-        self._workspace.chat.tokenizer.save_pretrained(folder)
 
     def _best_step(self) -> int | None:
         return stage_histories(self._workspace.folder)[self._job.name].best_step

@@ -1,9 +1,11 @@
 """Reinforcement learning: sample, grade, update, publish."""
 
 import logging
+from contextlib import aclosing
 from typing import Any
 
-from orchestrator.jobs.batches import Batch, Batches
+from orchestrator.jobs.batches import Batches
+from orchestrator.jobs.crew import Crew
 from orchestrator.jobs.evaluate import evaluate, is_due
 from orchestrator.jobs.health import Health, is_wasted
 from orchestrator.jobs.keeper import Keeper
@@ -18,70 +20,65 @@ from orchestrator.reporting.lookout import Lookout
 from orchestrator.reporting.metrics import training_metrics
 from orchestrator.reporting.wording import number
 from orchestrator.store.checkpoints import Position
-from orchestrator.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-SAMPLING_PHASES = ("sampling", "generating")
-TRAINING_PHASES = ("training", "scoring", "forward", "backward", "optimizer", "publishing")
+PHASES = ("sampling", "generating", "training", "publishing")
 
 
 async def run(job: Job, workspace: Workspace) -> None:
-    config, results, progress = workspace.config, workspace.folder.results, workspace.progress
-    steps, stage = config.training.steps, job.name
+    async with Crew(workspace, job, workspace.config.training) as crew:
+        keeper = Keeper(workspace, job, crew.learners)
+        start = await keeper.restore(workspace.config.training.steps)
+        async with keeper.keeping():
+            await _train(job, workspace, crew, keeper, start)
 
-    model = workspace.load_trainable(job)
-    trainer = Trainer(model, config)  # before the restore: its reference is the first weights
-    keeper = Keeper(workspace, job, model, trainer.optimizer)
-    start = keeper.restore(steps)
-    stopwatch = trainer.stopwatch
-    engine = TimedEngine(workspace.engine(model, weights_version=start.step), stopwatch)
+
+async def _train(
+    job: Job, workspace: Workspace, crew: Crew, keeper: Keeper, start: Position
+) -> None:
+    config, results, progress = workspace.config, workspace.folder.results, workspace.progress
+    steps, stage, stopwatch = config.training.steps, job.name, crew.stopwatch
+    engine = TimedEngine(await crew.engine(start.step), stopwatch)
     player = workspace.player(engine)
-    batches = Batches(workspace, player, stage, start.tasks_drawn)
     health = Health(config.rollout.max_error_rate, steps, results.metrics(stage))
     lookout = Lookout(workspace.folder, stage)
 
-    with keeper.keeping():
+    async with aclosing(Batches(workspace, player, stage, start)) as batches:
         for step in range(start.step + 1, steps + 1):
             if is_due(step - 1, config):
                 await evaluate(job, workspace, player, step - 1)
-                keeper.save_if_best(step - 1)
+                await keeper.save_if_best(step - 1)
                 lookout.after_evaluation()
 
             with profiled_if_due(workspace, stage, step):
                 stopwatch.reset()
                 with stopwatch.phase("sampling"):
                     seed_global_generators(config.seed, stage, step)
-                    batch = await batches.collect(step)
+                    batch = await batches.take(step)
 
                 with uninterrupted():
                     with stopwatch.phase("training"):
                         progress.begin_activity("training")
                         await engine.sleep()
-                        update = _learn(trainer, batch, step)
-                        await engine.publish(trainer.weights(), version=step)
+                        update = await crew.reinforce(batch, step)
+                        await engine.publish(await crew.weights(step), version=step)
                         await engine.wake()
 
                     metrics = {
                         "stage": stage,
                         "step": step,
                         **training_metrics(batch.sampled, weights_version=step - 1),
+                        "stale_dropped": batch.stale_dropped,
                         **update,
-                        **stopwatch.metrics(*SAMPLING_PHASES, *TRAINING_PHASES),
+                        **stopwatch.metrics(*PHASES),
                     }
                     results.add_step(metrics, batch.sampled)
-                    keeper.reach(Position(step, batches.tasks_drawn), is_wasted(metrics))
+                    await keeper.reach(Position(step, batches.tasks_drawn), is_wasted(metrics))
                     _announce(progress, metrics)
             lookout.after_step(metrics)
             health.check(metrics, batch.sampled)
-            keeper.save_if_due(step)
-
-
-def _learn(trainer: Trainer, batch: Batch, step: int) -> dict[str, float | None]:
-    update = trainer.step(batch.kept, step)
-    if update["logprob_gap_max"] is None:
-        update["logprob_gap_max"] = trainer.logprob_gap(batch.sampled[0].rollouts)
-    return update
+            await keeper.save_if_due(step)
 
 
 def _announce(progress: Progress, metrics: dict[str, Any]) -> None:

@@ -2,12 +2,13 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from orchestrator.config.stages import SftStage
 from orchestrator.config.training import TrainingConfig
 from orchestrator.environments.demonstrations import Demonstrations
+from orchestrator.jobs.crew import Crew
 from orchestrator.jobs.evaluate import evaluate, is_due
 from orchestrator.jobs.health import Health, is_wasted
 from orchestrator.jobs.keeper import Keeper
@@ -22,7 +23,7 @@ from orchestrator.reporting.wording import number
 from orchestrator.rollout.demonstration import Demonstration, encode_demonstration
 from orchestrator.seeding import derive_seed
 from orchestrator.store.checkpoints import Position
-from orchestrator.training.supervised import SupervisedTrainer
+from orchestrator.training.learner import Learner
 
 log = logging.getLogger(__name__)
 
@@ -32,48 +33,48 @@ async def run(job: Job, workspace: Workspace) -> None:
     data, ((_, stage),) = workspace.demonstrations, config.sft_stages
     training, seed = _schedule(config.training, stage, data), derive_seed(config.seed, job.name)
 
-    model = workspace.load_trainable(job)
-    trainer = SupervisedTrainer(model, training)
-    keeper = Keeper(workspace, job, model, trainer.optimizer)
-    start = keeper.restore(training.steps)
-    health = Health(1, training.steps, results.metrics(job.name))
+    def encoded(rows: Iterable[Task]) -> list[Demonstration]:
+        return [encode_demonstration(workspace.chat, row) for row in rows]
 
-    def encoded(rows: Iterable[Task]) -> Iterator[Demonstration]:
-        return (encode_demonstration(workspace.chat, row) for row in rows)
-
-    def validation_loss() -> float | None:
+    async def validation_loss() -> float | None:
         progress.begin_activity("validating")
-        return trainer.loss(encoded(data.validation))
+        return await crew.learners.call(Learner.loss, encoded(data.validation))
 
-    with keeper.keeping():
-        for step in range(start.step + 1, training.steps + 1):
-            if is_due(step - 1, config):
-                engine = workspace.engine(model, step - 1)
-                await evaluate(job, workspace, workspace.player(engine), step - 1)
-                await engine.sleep()
-                keeper.save_if_best(step - 1)
-            before = {"validation_loss_before": validation_loss()} if step == 1 else {}
+    async with Crew(workspace, job, training) as crew:
+        keeper, stopwatch = Keeper(workspace, job, crew.learners), crew.stopwatch
+        start = await keeper.restore(training.steps)
+        health = Health(1, training.steps, results.metrics(job.name))
 
-            with profiled_if_due(workspace, job.name, step), uninterrupted():
-                trainer.stopwatch.reset()
-                progress.begin_activity("training")
-                update = trainer.step(list(encoded(data.batch(step, seed))), step)
-                seconds = trainer.stopwatch.metrics("forward", "backward", "optimizer")
-                validates = is_due(step, config) or step == training.steps
-                metrics = {
-                    "stage": job.name,
-                    "step": step,
-                    **NO_ROLLOUTS,
-                    **update,
-                    **before,
-                    "validation_loss": validation_loss() if validates else None,
-                    **seconds,
-                }
-                results.add_step(metrics)
-                keeper.reach(Position(step), is_wasted(metrics))
-                _announce(progress, metrics)
-            health.check(metrics)
-            keeper.save_if_due(step)
+        async with keeper.keeping():
+            for step in range(start.step + 1, training.steps + 1):
+                if is_due(step - 1, config):
+                    engine = await crew.engine(step - 1)
+                    await evaluate(job, workspace, workspace.player(engine), step - 1)
+                    await engine.sleep()
+                    await keeper.save_if_best(step - 1)
+                before = {"validation_loss_before": await validation_loss()} if step == 1 else {}
+
+                with profiled_if_due(workspace, job.name, step), uninterrupted():
+                    stopwatch.reset()
+                    progress.begin_activity("training")
+                    rows = encoded(data.batch(step, seed))
+                    update = await crew.learners.call(Learner.imitate, rows, step)
+                    seconds = stopwatch.metrics()
+                    validates = is_due(step, config) or step == training.steps
+                    metrics = {
+                        "stage": job.name,
+                        "step": step,
+                        **NO_ROLLOUTS,
+                        **update,
+                        **before,
+                        "validation_loss": await validation_loss() if validates else None,
+                        **seconds,
+                    }
+                    results.add_step(metrics)
+                    await keeper.reach(Position(step), is_wasted(metrics))
+                    _announce(progress, metrics)
+                health.check(metrics)
+                await keeper.save_if_due(step)
 
 
 def _schedule(training: TrainingConfig, stage: SftStage, data: Demonstrations) -> TrainingConfig:

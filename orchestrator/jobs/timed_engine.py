@@ -1,8 +1,7 @@
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from orchestrator.inference.protocol import Engine, EpisodeCache, Sample, SamplingParams
+from orchestrator.inference.protocol import Engine, EpisodeCache, NewWeights, Sample, SamplingParams
 from orchestrator.training.stopwatch import Stopwatch
 
 
@@ -24,7 +23,7 @@ class TimedEngine:
         with self.stopwatch.phase("generating"):
             return await self.engine.sample(prompt_ids, params, affinity, cache, on_token)
 
-    async def publish(self, weights: Mapping[str, Any], version: int) -> None:
+    async def publish(self, weights: NewWeights, version: int) -> None:
         with self.stopwatch.phase("publishing"):
             await self.engine.publish(weights, version)
 

@@ -3,11 +3,11 @@
 import sys
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
+from orchestrator.cluster.protocol import Cluster
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.rollout import RolloutConfig
@@ -19,11 +19,14 @@ from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.protocol import Engine, SamplingParams
 from orchestrator.jobs.outputs import output_folder
 from orchestrator.jobs.policies import context_length, load_chat, remote_policy, vocabulary_size
+from orchestrator.jobs.samplers import Samplers
 from orchestrator.jobs.shared import Shared
+from orchestrator.jobs.stations import open_cluster
 from orchestrator.models.device import choose_device, choose_dtype
-from orchestrator.models.loading import Model, add_lora, load_model, restore_weights
+from orchestrator.models.loading import Model, load_model
 from orchestrator.models.source import ModelSource
 from orchestrator.planning.plan import Job, Plan
+from orchestrator.planning.seating import trains_in_driver
 from orchestrator.progress import Progress
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.episode import Rules
@@ -32,7 +35,6 @@ from orchestrator.rollout.player import Player
 from orchestrator.rollout.policy import Policy
 from orchestrator.rollout.token_policy import TokenPolicy
 from orchestrator.sandbox.pool import Sandboxes
-from orchestrator.seeding import derive_seed
 from orchestrator.store.inputs import input_files
 from orchestrator.store.run_folder import RunFolder
 
@@ -64,11 +66,22 @@ class Workspace:
 
     @cached_property
     def device(self) -> torch.device:
-        return choose_device(self.config.compute)
+        """Of this process."""
+        in_driver = trains_in_driver(self.config)
+        return choose_device(self.config.compute) if in_driver else torch.device("cpu")
 
     @cached_property
     def dtype(self) -> torch.dtype:
         return choose_dtype(self.config.model, self.device)
+
+    @property
+    def cluster(self) -> Cluster:
+        """One for the whole run."""
+        return self.shared.get(lambda: open_cluster(self.run_config), "cluster")
+
+    @property
+    def samplers(self) -> Samplers:
+        return self.shared.get(Samplers, "samplers")
 
     @cached_property
     def sandboxes(self) -> Sandboxes:
@@ -146,19 +159,6 @@ class Workspace:
         self.progress.begin_activity("loading weights")
         return load_model(self.weights_of(job), device or self.device, dtype or self.dtype)
 
-    def load_trainable(self, job: Job) -> Model:
-        """With LoRA, a new adapter, or the one that the stage before has left."""
-        self.progress.begin_activity("loading weights")
-        source, lora = self.weights_of(job), self.config.model.lora
-        model = load_model(source.base, self.device, self.dtype)
-        if not lora:
-            return model
-        seed = derive_seed(self.config.seed, job.name, "lora")
-        model = add_lora(model, lora, source.base.revision, seed)
-        if source.is_adapter:
-            restore_weights(model, Path(source.location))
-        return model
-
     def engine(self, model: Model, weights_version: int) -> Engine:
         max_batch = self.config.rollout.concurrency
         return BuiltinEngine(model, self.chat.decode, weights_version, max_batch)
@@ -174,7 +174,8 @@ class Workspace:
 
     def player(self, engine: Engine) -> Player:
         policy = TokenPolicy(engine, self.chat, self.config.model.base, self.vocabulary_size)
-        return self._player(policy, self.config.rollout.deterministic)
+        rollout = self.config.rollout
+        return self._player(policy, rollout.deterministic and not rollout.max_staleness)
 
     def remote_player(self) -> Player:
         """Without waves, since an endpoint batches as it likes."""

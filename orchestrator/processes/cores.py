@@ -25,6 +25,12 @@ def requested_threads() -> int | None:
     return None
 
 
+def thread_variables(threads: int) -> dict[str, str]:
+    """For a child that is to keep to so many."""
+    libraries = ("OMP", "MKL", "OPENBLAS", "RAYON")
+    return {f"{library}_NUM_THREADS": str(threads) for library in libraries}
+
+
 def _control_groups(root: Path) -> Iterator[Path]:
     """The folders of the process's own groups, in either version, and of their ancestors."""
     own: dict[str, PurePosixPath] = {}

@@ -41,9 +41,7 @@ class ChildLog:
         return self._file.fileno()
 
     def last_lines(self) -> str:
-        start = max(0, os.fstat(self.fileno()).st_size - LAST_BYTES)
-        text = os.pread(self.fileno(), LAST_BYTES, start).decode(errors="replace")
-        return "\n".join(text.strip().splitlines()[-LAST_LINES:])
+        return last_lines(self.fileno())
 
     def close(self) -> None:
         self._file.close()
@@ -61,7 +59,7 @@ class Restarts:
         """For a child that died or stalled. Raises `RunError` if it may not be replaced."""
         self._count += 1
         event = f"{self._name} {what_happened}"
-        said = f"Its last lines:\n{last_lines}" if last_lines else "It had printed nothing."
+        said = quoted_lines(last_lines)
         if self._count > _limit:
             self._failure = f"{event}, and compute.max_restarts ({_limit}) is used up. {said}"
         self.check()
@@ -79,3 +77,13 @@ def how_it_ended(exit_code: int | None) -> str:
     if exit_code < 0:
         return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
     return f"exited with code {exit_code}"
+
+
+def last_lines(descriptor: int) -> str:
+    start = max(0, os.fstat(descriptor).st_size - LAST_BYTES)
+    text = os.pread(descriptor, LAST_BYTES, start).decode(errors="replace")
+    return "\n".join(text.strip().splitlines()[-LAST_LINES:])
+
+
+def quoted_lines(lines: str) -> str:
+    return f"Its last lines:\n{lines}" if lines else "It had printed nothing."

@@ -37,6 +37,9 @@ class Player:
     _places: dict[str, asyncio.Semaphore] = field(default_factory=dict)
     """For the environments that have a capacity."""
 
+    def __post_init__(self) -> None:
+        self._room = asyncio.Semaphore(self.concurrency)
+
     async def play(self, draws: Sequence[Draw], group_size: int, rules: Rules) -> list[Group]:
         assignments = [
             Assignment(draw.environment, draw.task, draw.seed, sample)
@@ -44,7 +47,8 @@ class Player:
             for sample in range(group_size)
         ]
         capacities = {d.environment.name: d.environment.capacity or 0 for d in draws}
-        self._places = {name: asyncio.Semaphore(n) for name, n in capacities.items() if n}
+        for name in filter(capacities.get, capacities):
+            self._places.setdefault(name, asyncio.Semaphore(capacities[name]))
         if self.deterministic:
             # A wave waits for all its episodes, so all must be open at once.
             width = min([self.concurrency, *filter(None, capacities.values())])
@@ -52,12 +56,17 @@ class Player:
             width = width // group_size * group_size or width
             rollouts = await self._play_in_waves(_chunks(assignments, width), rules)
         else:
-            rollouts = await map_concurrently(
-                lambda assignment: self._play_one(assignment, rules, Waves(1), position=0),
-                assignments,
-                min(self.concurrency, len(assignments)),
-            )
+            rollouts = await self._play_freely(assignments, rules)
         return [Group(members) for members in _chunks(rollouts, group_size)]
+
+    async def _play_freely(self, assignments: list[Assignment], rules: Rules) -> list[Rollout]:
+        """Batches that are played at once share the room, and the earlier goes first."""
+
+        async def play(assignment: Assignment) -> Rollout:
+            async with self._room:
+                return await self._play_one(assignment, rules, Waves(1), position=0)
+
+        return await map_concurrently(play, assignments, len(assignments))
 
     async def _play_in_waves(
         self, cohorts: Iterable[list[Assignment]], rules: Rules

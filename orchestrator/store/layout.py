@@ -20,6 +20,7 @@ FOLDERS = (
     "snapshots",
     "logs",
     "superseded",
+    "published",
 )
 CONTENTS = (
     RUN_FILE, "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",

@@ -43,10 +43,12 @@ class RunFolder:
         self.exports = path / "exports"
         self.inputs = path / "inputs"
         self.superseded = path / "superseded"
+        self.published = path / "published"
         self.tensorboard = path / "tensorboard"
         self.wandb = path / "wandb"
-        self.log = path / "logs" / "run.log"
-        self.console = path / "logs" / "console.log"
+        self.logs = path / "logs"
+        self.log = self.logs / "run.log"
+        self.console = self.logs / "console.log"
         self.lock = Lock(path / LOCK_FILE)
         self.results = Results(path)
         self.snapshots = Snapshots(path / "snapshots")
@@ -120,7 +122,7 @@ class RunFolder:
         drafts = [draft for name in FOLDERS for draft in (self.path / name).rglob(files.DRAFTS)]
         for name in CONTENTS:
             drafts += self.path.glob(f".{name}{files.DRAFTS[1:]}")
-        for draft in drafts:
+        for draft in (*drafts, self.published):
             files.remove(draft)
         self.results.drop_torn_lines()
         if self.run()["config_is_pending"] or not self.config.exists():

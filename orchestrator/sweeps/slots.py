@@ -7,14 +7,8 @@ from typing import NamedTuple
 from orchestrator.checks.machine import gpu_ids, memory_bytes
 from orchestrator.config.run import Config
 from orchestrator.planning.plan import Plan
-from orchestrator.processes.cores import cores, requested_threads
+from orchestrator.processes.cores import cores, requested_threads, thread_variables
 
-THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "RAYON_NUM_THREADS",
-)
 USABLE_MEMORY = 0.85
 
 
@@ -25,7 +19,7 @@ class Slot(NamedTuple):
     @property
     def environment(self) -> dict[str, str]:
         gpu = {} if self.gpu is None else {"CUDA_VISIBLE_DEVICES": self.gpu}
-        return os.environ | dict.fromkeys(THREAD_VARIABLES, str(self.threads)) | gpu
+        return os.environ | thread_variables(self.threads) | gpu
 
 
 def slots_for(

@@ -32,13 +32,17 @@ class Stopwatch:
             self._inside[name] -= 1
             if not self._inside[name]:
                 since, label = self._entered.pop(name)
-                self._seconds[name] += self._now() - since
+                self._seconds[name] += self._now() - max(since, self._started)
                 label.__exit__(None, None, None)
 
-    def metrics(self, *phases: str) -> dict[str, float]:
+    def phases(self, *names: str) -> dict[str, float]:
         """Since the reset."""
-        own = {f"{name}_seconds": self._seconds[name] for name in phases}
-        return own | {"step_seconds": self._now() - self._started}
+        now = self._now()
+        running = {name: now - max(at, self._started) for name, (at, _) in self._entered.items()}
+        return {f"{name}_seconds": self._seconds[name] + running.get(name, 0) for name in names}
+
+    def metrics(self, *names: str) -> dict[str, float]:
+        return self.phases(*names) | {"step_seconds": self._now() - self._started}
 
     def _now(self) -> float:
         if self._device.type == "cuda":  # or work that is queued would count for the next phase

@@ -51,7 +51,9 @@ class Trainer:
         self._temperature = config.rollout.temperature
         self._advantages = advantage_estimator(config.algorithm.advantage)
         self._objective = Objective(
-            config.algorithm, config.rollout.max_new_tokens * config.rollout.max_turns
+            config.algorithm,
+            config.rollout.max_new_tokens * config.rollout.max_turns,
+            config.importance_cap,
         )
         self._reference = Reference(model) if config.algorithm.kl_coef else None
         self.optimizer = Optimizer(self.weights(), config.training)
@@ -164,6 +166,7 @@ def _loss_inputs(examples: list[Example], logprobs: list[Tensor]) -> LossInputs:
         reference_logprobs=pad(references) if references else None,
         mask=pad([torch.ones_like(own, dtype=torch.bool) for own in logprobs]),
         advantages=logprobs[0].new_tensor([example.rollout.advantage for example in examples]),
+        sampler_logprobs=pad([sampler_logprobs(e.rollout) for e in examples]).to(logprobs[0]),
     )
 
 

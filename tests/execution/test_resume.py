@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -26,7 +27,7 @@ def stopped(project, stage, step, *overrides):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Results, "add_step", add_or_stop)
-        patch.setattr(keeper.Keeper, "_rescue", lambda _: None)
+        patch.setattr(keeper.Keeper, "_rescue", AsyncMock())
         return project.run(*overrides, expect=130)
 
 
@@ -282,7 +283,7 @@ def test_an_adapter_is_merged_after_all_if_the_next_stage_no_longer_takes_it(pro
     stages = staged(project, "kind='sft', DEMOS", "kind='rl'")
     run = stopped(project, "sft", 2, stages, *LORA)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("orchestrator.jobs.rl.Trainer", None)
+        patch.setattr("orchestrator.training.learner.Trainer", None)
         run.resume(expect=1)
     run.resume("--force", "--set", "stages.1.model.lora=false")
     unbroken, weights = (

@@ -6,7 +6,7 @@ from orchestrator.config.findings import Finding
 from orchestrator.config.keys import join_key
 from orchestrator.config.run import GradingConfig
 
-TYPE, ENGINE, EXECUTOR = "topology.type", "topology.engine", "compute.executor"
+TYPE, ENGINE, URL, EXECUTOR = "topology.type", "topology.engine", "topology.url", "compute.executor"
 GPU_COUNT, NODES, PARALLEL = "compute.gpu_count", "compute.nodes", "topology.tensor_parallel"
 INFERENCE, TRAINING, REFERENCE = SPLIT = (
     "topology.gpus_for_inference",
@@ -28,22 +28,28 @@ def _keys_are_honoured(config: GradingConfig) -> Iterator[Finding]:
     compute, topology = config.compute, config.topology
     is_split, is_vllm = topology.type != "colocated", topology.engine == "vllm"
     split = '"single_node_split" or "multi_node"'
+    on_cpus = {
+        "topology.cpu_trainers": topology.cpu_trainers > 1,
+        "topology.cpu_replicas": topology.cpu_replicas > 1,
+        "topology.cpu_reference": topology.cpu_reference,
+    }
     # A key, its value if it asks for something, whether that can be given, and by what.
     demands = (
         (INFERENCE, topology.gpus_for_inference, is_split, TYPE, split),
         (TRAINING, topology.gpus_for_training, is_split, TYPE, split),
         (REFERENCE, topology.gpus_for_reference, is_split, TYPE, split),
-        ("topology.cpu_trainers", topology.cpu_trainers > 1, is_split, TYPE, split),
-        ("topology.cpu_trainers", topology.cpu_trainers > 1, not compute.gpu_count, GPU_COUNT, "0"),
+        *((key, is_asked, is_split, TYPE, split) for key, is_asked in on_cpus.items()),
+        *((key, asked, not compute.gpu_count, GPU_COUNT, "0") for key, asked in on_cpus.items()),
+        ("topology.cpu_replicas", topology.cpu_replicas > 1, not topology.url, URL, "left out"),
         ("rollout.max_staleness", config.rollout.max_staleness, is_split, TYPE, split),
         (NODES, compute.nodes > 1, topology.type == "multi_node", TYPE, '"multi_node"'),
         (PARALLEL, topology.tensor_parallel > 1, is_vllm, ENGINE, '"vllm"'),
         ("topology.vllm", topology.vllm, is_vllm, ENGINE, '"vllm"'),
-        ("topology.url", topology.url, topology.engine != "builtin", ENGINE, '"vllm" or "openai"'),
-        (INFERENCE, topology.gpus_for_inference, not topology.url, "topology.url", "left out"),
-        (PARALLEL, topology.tensor_parallel > 1, not topology.url, "topology.url", "left out"),
-        ("topology.vllm", topology.vllm, not topology.url, "topology.url", "left out"),
-        ("topology.api_key_env", topology.api_key_env, topology.url, "topology.url", "a URL"),
+        (URL, topology.url, topology.engine != "builtin", ENGINE, '"vllm" or "openai"'),
+        (INFERENCE, topology.gpus_for_inference, not topology.url, URL, "left out"),
+        (PARALLEL, topology.tensor_parallel > 1, not topology.url, URL, "left out"),
+        ("topology.vllm", topology.vllm, not topology.url, URL, "left out"),
+        ("topology.api_key_env", topology.api_key_env, topology.url, URL, "a URL"),
         (TYPE, is_split, topology.engine != "openai", ENGINE, '"builtin" or "vllm"'),
         ("compute.slurm", compute.slurm, compute.executor == "slurm", EXECUTOR, '"slurm"'),
         ("compute.ray", compute.ray, compute.executor == "ray", EXECUTOR, '"ray"'),
@@ -102,7 +108,12 @@ def _split_adds_up(config: GradingConfig) -> Iterator[Finding]:
 
 
 def _reference_is_used(config: GradingConfig) -> Iterator[Finding]:
-    if config.topology.gpus_for_reference and config.has_rl_stage and not config.algorithm.kl_coef:
+    if config.algorithm.kl_coef or not config.has_rl_stage:
+        return
+    if config.topology.cpu_reference:
+        message = "has no effect, since algorithm.kl_coef is 0; remove it, or set kl_coef"
+        yield Finding("topology.cpu_reference", message, "warning", related=("algorithm.kl_coef",))
+    if config.topology.gpus_for_reference:
         yield Finding(
             REFERENCE,
             "the reference model is needed only for KL, and algorithm.kl_coef is 0, so these "
@@ -122,7 +133,7 @@ def _server_options_are_free(config: GradingConfig) -> Iterator[Finding]:
 def _endpoint_is_named(config: GradingConfig) -> Iterator[Finding]:
     if config.topology.engine == "openai" and not config.topology.url:
         message = 'is required by engine = "openai"; set it, as in "http://localhost:8000/v1"'
-        yield Finding("topology.url", message, related=(ENGINE,))
+        yield Finding(URL, message, related=(ENGINE,))
 
 
 def _endpoint_can_honour(config: GradingConfig) -> Iterator[Finding]:

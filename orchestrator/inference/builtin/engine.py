@@ -1,13 +1,13 @@
 import asyncio
 import random
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from orchestrator.inference.builtin.batches import Policy
 from orchestrator.inference.builtin.decoders import cache_can_be_shared
@@ -20,9 +20,9 @@ from orchestrator.inference.builtin.running import (
     Running,
     SeparateBatches,
 )
-from orchestrator.inference.protocol import EpisodeCache, Sample, SamplingParams
+from orchestrator.inference.protocol import EpisodeCache, NewWeights, Sample, SamplingParams
 from orchestrator.models.architecture import is_maskable, is_tuned
-from orchestrator.models.loading import Model
+from orchestrator.models.loading import Model, restore_weights
 
 
 class BuiltinEngine:
@@ -66,10 +66,13 @@ class BuiltinEngine:
             self._server = asyncio.create_task(self._serve())
         return await result
 
-    async def publish(self, weights: Mapping[str, Tensor], version: int) -> None:
+    async def publish(self, weights: NewWeights, version: int) -> None:
         async with self._paused():
             # First, since a copy that fails halfway also leaves the caches stale.
             self._policy = replace(self._policy, weights=Weights(version))
+            if isinstance(weights, Path):
+                restore_weights(self._policy.model, weights)
+                return
             parameters = dict(self._policy.model.named_parameters())
             for name, weight in weights.items():
                 if weight is not parameters[name]:  # a colocated trainer shares the model

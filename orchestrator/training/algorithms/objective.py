@@ -30,11 +30,15 @@ class LossInputs:
     mask: Tensor
     advantages: Tensor
     """One per row."""
+    sampler_logprobs: Tensor | None = None
 
 
 class Objective:
-    def __init__(self, config: AlgorithmConfig, max_rollout_tokens: int) -> None:
+    def __init__(
+        self, config: AlgorithmConfig, max_rollout_tokens: int, importance_cap: float | None = None
+    ) -> None:
         self._config = config
+        self._importance_cap = importance_cap
         self._surrogate = surrogate(config)
         self._max_rollout_tokens = max_rollout_tokens
         self.has_kl_term = config.kl_coef > 0 and config.kl_in == "loss"
@@ -46,6 +50,10 @@ class Objective:
         ratio = self._pool(log_ratio, mask).clamp(max=MAX_LOG_RATIO).exp()
         advantages = inputs.advantages[:, None]
         losses, clipped = self._surrogate(inputs.logprobs, ratio, advantages, self._config)
+        if self._importance_cap:
+            assert inputs.sampler_logprobs is not None
+            importance = (inputs.old_logprobs - inputs.sampler_logprobs).exp()
+            losses = losses * importance.clamp(max=self._importance_cap)
         if self.has_kl_term:
             assert inputs.reference_logprobs is not None
             # Without the ratio, the estimate's gradient would not be the KL's.

@@ -1,0 +1,89 @@
+"""This machine as a cluster of one node."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator.cluster.protocol import Host
+from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.errors import RunError
+from orchestrator.processes.cores import cores, requested_threads
+from orchestrator.processes.restarts import how_it_ended
+from orchestrator.sandbox.pool import build_backend
+from orchestrator.sandbox.protocol import Backend
+
+POLL_S = 0.05
+STOP_GRACE_S = 5.0
+
+
+class LocalChild:
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self._process = process
+        self._is_stopped = False
+
+    async def ended(self) -> str:
+        while self._process.poll() is None:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_S)
+        return how_it_ended(self._process.returncode)
+
+    async def stop(self) -> None:
+        if self._is_stopped:  # its number may be another's by now
+            return
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, number)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.ended(), STOP_GRACE_S)
+        self._is_stopped = True
+
+
+@dataclass
+class LocalHost:
+    gpus: list[str]
+    address: str = "127.0.0.1"
+    name: str = field(default_factory=socket.gethostname)
+    cores: int = field(default_factory=lambda: min(cores(), requested_threads() or cores()))
+
+    async def free_port(self) -> int:
+        with socket.create_server((self.address, 0)) as listener:
+            return int(listener.getsockname()[1])
+
+    async def start(
+        self, command: Sequence[str], variables: Mapping[str, str], log: Path
+    ) -> LocalChild:
+        return LocalChild(_spawn(command, variables, log))
+
+
+class LocalCluster:
+    def __init__(self, gpus: list[str]) -> None:
+        self.hosts: Sequence[Host] = [LocalHost(gpus)]
+
+    def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> Backend:
+        return build_backend(config, hidden)
+
+    async def close(self) -> None:
+        """Whoever starts a child stops it."""
+
+
+def _spawn(
+    command: Sequence[str], variables: Mapping[str, str], log: Path
+) -> subprocess.Popen[bytes]:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as output:
+        try:
+            return subprocess.Popen(
+                command,
+                env={**os.environ, **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # Ctrl-C is for the run, which may yet need it to save
+            )
+        except OSError as error:
+            raise RunError(f"can't start {command[0]}: {error.strerror}") from None

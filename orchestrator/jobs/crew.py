@@ -1,0 +1,83 @@
+"""The trainer and the sampler of one stage, and the way of the weights from one to the other."""
+
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Self
+
+from orchestrator.config.training import TrainingConfig
+from orchestrator.inference.protocol import Engine, NewWeights
+from orchestrator.jobs.batches import Batch
+from orchestrator.jobs.workspace import Workspace
+from orchestrator.models.loading import Model, trained_weights
+from orchestrator.models.source import ModelSource
+from orchestrator.planning.plan import Job
+from orchestrator.planning.seating import samples_in_driver, trains_in_driver
+from orchestrator.seeding import derive_seed
+from orchestrator.store import files
+from orchestrator.store.layout import step_name
+from orchestrator.training.learner import InProcess, Learner, Learners, Metrics, Recipe
+from orchestrator.training.stopwatch import Stopwatch
+
+# A replica that restarts while a version is on its way loads the one before.
+VERSIONS_KEPT = 2
+
+
+class Crew:
+    learners: Learners
+
+    def __init__(self, workspace: Workspace, job: Job, training: TrainingConfig) -> None:
+        self._workspace, self._job = workspace, job
+        config, kind = workspace.config, job.kind
+        assert kind in ("rl", "sft")
+        seed = derive_seed(config.seed, job.name, "lora")
+        self._recipe = Recipe(kind, config, training, workspace.weights_of(job), seed)
+        self._shared_model: Model | None = None
+        self._ending = AsyncExitStack()
+        self.stopwatch = Stopwatch(workspace.device)
+
+    async def __aenter__(self) -> Self:
+        workspace = self._workspace
+        workspace.progress.begin_activity("loading weights")
+        await workspace.samplers.make_room(workspace)
+        if not trains_in_driver(workspace.config):
+            raise NotImplementedError
+        learner = Learner(self._recipe, workspace.device)
+        self.learners = InProcess(learner)
+        self._shared_model = learner.model if samples_in_driver(workspace.config) else None
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._ending.aclose()
+
+    async def engine(self, version: int) -> Engine:
+        """It samples from the trainer's weights as they are now."""
+        if self._shared_model:
+            return self._workspace.engine(self._shared_model, version)
+        weights = ModelSource(str(await self._save(version)), adapted=self._recipe.weights.base)
+        return await self._workspace.samplers.engine(self._workspace, weights, version)
+
+    async def weights(self, version: int) -> NewWeights:
+        if self._shared_model:
+            return trained_weights(self._shared_model)
+        with self.stopwatch.phase("publishing"):
+            return await self._save(version)
+
+    async def reinforce(self, batch: Batch, step: int) -> Metrics:
+        """Sets each rollout's advantage too."""
+        update = await self.learners.call(Learner.reinforce, batch.kept, batch.sampled[0], step)
+        for group, advantages in zip(batch.kept, update.advantages, strict=True):
+            for rollout, advantage in zip(group.rollouts, advantages, strict=True):
+                rollout.advantage = advantage
+        return update.metrics
+
+    async def _save(self, version: int) -> Path:
+        """Neither synced nor checksummed, since no resume reads it."""
+        published = self._workspace.folder.published
+        folder = (
+            published / f"{len(self._workspace.plan.before(self._job)):03d}-{step_name(version)}"
+        )
+        folder.mkdir(parents=True)
+        for old in sorted(published.iterdir())[:-VERSIONS_KEPT]:
+            files.remove(old)
+        await self.learners.call(Learner.save, folder)
+        return folder

@@ -1,0 +1,43 @@
+"""Gives the plan's seats real machines and devices."""
+
+from typing import NamedTuple
+
+from orchestrator.checks.machine import gpu_ids
+from orchestrator.cluster.local import LocalCluster
+from orchestrator.cluster.protocol import Cluster, Station
+from orchestrator.config.run import Config
+from orchestrator.errors import InputError
+from orchestrator.planning.seating import Seat, seating
+from orchestrator.wording import counted
+
+
+class Stations(NamedTuple):
+    replicas: list[Station]
+    trainers: list[Station]
+    reference: list[Station]
+
+
+def open_cluster(config: Config) -> Cluster:
+    return LocalCluster(gpu_ids())
+
+
+def stations(config: Config, cluster: Cluster) -> Stations:
+    """Raises `InputError` if the cluster has too few GPUs."""
+    gpus = config.compute.gpu_count
+    if gpus is None:  # a split would have had to say how to divide them
+        gpus = int(config.topology.type == "colocated" and bool(cluster.hosts[0].gpus))
+    for host in cluster.hosts:
+        if len(host.gpus) < gpus:
+            raise InputError(
+                f"compute.gpu_count: asks for {counted(gpus, 'GPU')}, and {host.name} has "
+                f"{len(host.gpus)} for this run; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+            )
+    seats = seating(config, gpus)
+
+    def station(role: list[Seat], seat: Seat) -> Station:
+        host = cluster.hosts[seat.node]
+        threads = max(1, host.cores // seats.busy_at_once(role, seat.node))
+        return Station(host, tuple(host.gpus[n] for n in seat.gpus), seat.processes, threads)
+
+    roles = seats.replicas, seats.trainers, seats.reference
+    return Stations(*([station(role, seat) for seat in role] for role in roles))
