@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.config.environments.remote import PATIENCE_KEYS
-from orchestrator.config.keys import join_key, leaves
+from orchestrator.config.keys import Parts, join_key, leaves
 from orchestrator.config.run import Config
 from orchestrator.config.writing import to_document
 from orchestrator.errors import InputError
@@ -27,6 +27,14 @@ FREE_KEYS = (
     *PATIENCE_KEYS,
     "profile_step",
 )
+# These only move a run to other hardware.
+PLACING_KEYS = {
+    "compute": ("executor", "gpu_type", "gpu_count", "nodes", "slurm", "ray"),
+    "topology": (
+        "type", "gpus_for_inference", "gpus_for_training", "gpus_for_reference", "tensor_parallel",
+        "cpu_trainers", "cpu_replicas", "cpu_reference",
+    ),
+}  # fmt: skip
 FORCE = "Undo that, launch a new run, or pass --force to go on with it"
 
 
@@ -41,7 +49,7 @@ class Changes(NamedTuple):
 def review_changes(
     before: Config, after: Config, hashes: dict[str, str], folder: RunFolder, force: bool
 ) -> Changes:
-    """Raises `InputError` with the differences, unless they only make the run longer."""
+    """Raises `InputError` with the differences, unless they only extend or move the run."""
     old, new = dict(leaves(to_document(before))), dict(leaves(to_document(after)))
     keys = [key for key in old | new if old.get(key) != new.get(key)]
     settings = [f"{join_key(k)}: {_shown(old.get(k))} -> {_shown(new.get(k))}" for k in keys]
@@ -57,7 +65,7 @@ def review_changes(
     if obstacles:
         raise _refusal(lines, obstacles[0])
     lengths = [key for key in keys if key[-2:] == ("training", "steps") or key[2:] == ("epochs",)]
-    others = [k for k in keys if k not in lengths and k[-1] not in FREE_KEYS and k[0] != "tracking"]
+    others = [k for k in keys if k not in lengths and not _is_free(k)]
     if lengths and not others and not any(growth.values()):
         raise _refusal(lines, "That makes no stage longer: each has its own `steps` or `epochs`")
     if (others or inputs or min(growth.values(), default=0) < 0) and not force:
@@ -69,6 +77,12 @@ def review_changes(
         for name, definition in old_sets.items()
     )
     return Changes(lines, [name for name, more in growth.items() if more > 0], alters_sets)
+
+
+def _is_free(key: Parts) -> bool:
+    section, *inner = key[2:] if key[0] == "stages" and len(key) > 2 else key
+    is_placing = bool(inner) and inner[0] in PLACING_KEYS.get(section, ())
+    return is_placing or key[-1] in FREE_KEYS or section == "tracking"
 
 
 def _sets(config: Config) -> dict[str, Any]:

@@ -98,8 +98,9 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
             log.info("run folder: %s", folder.path)
             for notice in run.plan.notices:
                 log.warning("%s", notice)
+            last_words = partial(_record_failure, folder)
             with (
-                supervised(run.config.compute, progress, partial(_record_failure, folder)),
+                supervised(run.config.compute, progress, last_words, [folder.published]),
                 tracked(run.config.tracking, folder),
             ):
                 from orchestrator.execution.local import execute  # imports torch, which is slow

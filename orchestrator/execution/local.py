@@ -1,6 +1,7 @@
 """Runs a plan's jobs one after another in this process."""
 
 import logging
+import shutil
 import time
 
 import transformers
@@ -35,8 +36,11 @@ def execute(config: Config, plan: Plan, folder: RunFolder, progress: Progress) -
     threads = limit_threads()
     log.info("torch computes on %s", counted(threads, "CPU thread"))
     folder.update_run(threads=threads)
-    with collecting_only_new_objects():
-        run_async(_run_jobs(Workspace(config, plan, folder, progress)))
+    try:
+        with collecting_only_new_objects():
+            run_async(_run_jobs(Workspace(config, plan, folder, progress)))
+    finally:
+        shutil.rmtree(folder.published, ignore_errors=True)  # its readers have been stopped
 
 
 async def _run_jobs(workspace: Workspace) -> None:

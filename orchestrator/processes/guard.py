@@ -10,6 +10,7 @@ Its input is a byte for each signal that rlrun gets, which Python writes without
 import math
 import os
 import select
+import shutil
 import signal
 import time
 from contextlib import suppress
@@ -86,9 +87,11 @@ class Guard:
                 os.kill(self._parent, number)
 
 
-def main(parent: int, marks: range, stall_timeout_s: float) -> None:
+def main(parent: int, marks: range, stall_timeout_s: float, scratch: list[str]) -> None:
     guard = Guard(parent, stall_timeout_s)
     guard.outlast_parent()
     end_marked(marks)
     if guard.is_on_duty:  # so rlrun did not unwind
         attempt(show_cursor, WRITE_DEADLINE_S)
+        for folder in scratch:
+            shutil.rmtree(folder, ignore_errors=True)

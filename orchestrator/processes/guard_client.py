@@ -5,7 +5,7 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from orchestrator.processes.signals import uninterrupted
 
 BOOT = (
     "import sys; sys.path.append({root!r}); from orchestrator.processes.guard import main; "
-    "main({parent}, {marks!r}, {stall_timeout_s})"
+    "main({parent}, {marks!r}, {stall_timeout_s}, sys.argv[1:])"
 )
 STOP_DEADLINE_S = 5.0
 
@@ -44,14 +44,14 @@ class Pipe:
 
 
 class GuardClient:
-    def __init__(self, stall_timeout_s: float) -> None:
+    def __init__(self, stall_timeout_s: float, scratch: Sequence[Path]) -> None:
         self.news, self.notices, self.marks = Pipe(), Pipe(), new_marks()
         root = str(Path(orchestrator.__file__).parent.parent)
         boot = BOOT.format(
             root=root, parent=os.getpid(), marks=self.marks, stall_timeout_s=stall_timeout_s
         )
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", boot],
+            [sys.executable, "-I", "-S", "-c", boot, *scratch],
             stdin=self.news.reader,
             stdout=self.notices.writer,
             start_new_session=True,  # out of reach of what is sent to rlrun's group
@@ -70,9 +70,9 @@ class GuardClient:
 
 
 @contextmanager
-def guarded(stall_timeout_s: float) -> Iterator[GuardClient]:
+def guarded(stall_timeout_s: float, scratch: Sequence[Path] = ()) -> Iterator[GuardClient]:
     """What is started meanwhile ends afterwards, or with this process if that comes first."""
-    guard, owner = GuardClient(stall_timeout_s), os.getpid()
+    guard, owner = GuardClient(stall_timeout_s, scratch), os.getpid()
     before = signal.set_wakeup_fd(guard.news.writer, warn_on_full_buffer=False)
     try:
         yield guard

@@ -2,8 +2,9 @@
 
 import faulthandler
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from orchestrator.config.placement import ComputeConfig
 from orchestrator.errors import RunError
@@ -19,18 +20,22 @@ from orchestrator.progress import Progress
 
 @contextmanager
 def supervised(
-    compute: ComputeConfig, progress: Progress, last_words: LastWords = lambda reason: None
+    compute: ComputeConfig,
+    progress: Progress,
+    last_words: LastWords = lambda reason: None,
+    scratch: Sequence[Path] = (),
 ) -> Iterator[None]:
     """A second signal exits at once, a stall raises `RunError`, restarts are limited, and no
     process that is started meanwhile lives on. For the main thread, inside `interruptible`.
 
     `last_words` gets the `Interrupted` or the `RunError` before an exit that skips unwinding. It
-    runs in another thread and has a second.
+    runs in another thread and has a second. After such an exit or a kill, the `scratch` folders
+    are removed.
     """
     with ExitStack() as stack:
         stack.enter_context(restarts_limited(compute.max_restarts))
         stack.enter_context(forks_detached())
-        guard = stack.enter_context(guarded(compute.stall_timeout_s))
+        guard = stack.enter_context(guarded(compute.stall_timeout_s, scratch))
         watchdog = Watchdog(guard, compute.stall_timeout_s, progress, last_words)
         before = signal.signal(STALL_SIGNAL, watchdog.on_stall_signal)
         stack.callback(signal.signal, STALL_SIGNAL, before)

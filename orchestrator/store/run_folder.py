@@ -123,7 +123,8 @@ class RunFolder:
         for name in CONTENTS:
             drafts += self.path.glob(f".{name}{files.DRAFTS[1:]}")
         for draft in (*drafts, self.published):
-            files.remove(draft)
+            with suppress(FileNotFoundError):  # the killed run's guard is removing it too
+                files.remove(draft)
         self.results.drop_torn_lines()
         if self.run()["config_is_pending"] or not self.config.exists():
             self._write_config()
