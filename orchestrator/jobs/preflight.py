@@ -14,9 +14,11 @@ from orchestrator.config.rollout import EndpointConfig
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError
 from orchestrator.jobs.row_checks import RowChecks
+from orchestrator.jobs.stations import stations
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.loading import add_lora, skeleton
 from orchestrator.planning.plan import Job
+from orchestrator.planning.seating import samples_in_driver
 from orchestrator.store.inputs import hub_sources
 from orchestrator.tables.reader import Table
 from orchestrator.tracking.requirements import tracking_faults
@@ -40,7 +42,7 @@ async def run(job: Job, workspace: Workspace) -> None:
             "doesn't have the run's weights; measure it in a run of its own, with `rlrun eval`"
         )
     if not is_remote:
-        log.info("running on %s", workspace.device)
+        log.info("running on %s", _device_type(workspace))
     _refuse(tracking_faults(workspace.run_config.tracking))
     for each, own in jobs:
         await _check_settings(each, own)
@@ -70,7 +72,7 @@ async def _check_settings(job: Job, workspace: Workspace) -> None:
     if config.topology.is_remote:
         await workspace.remote_policy.client.start()
     else:
-        _ = workspace.device
+        _device_type(workspace)
     if config.rollout.endpoint != EndpointConfig():
         await workspace.endpoint.start()
     too_long = context_faults(config, workspace.context_length, job.trains)
@@ -85,6 +87,14 @@ async def _check_settings(job: Job, workspace: Workspace) -> None:
                 add_lora(model, config.model.lora, config.model.revision, seed=0)
         if config.training.gradient_checkpointing:
             recompute_activations(model)
+
+
+def _device_type(workspace: Workspace) -> str:
+    """Raises `InputError` if the stage's devices are not there."""
+    if samples_in_driver(workspace.config):
+        return workspace.device.type
+    seated = stations(workspace.config, workspace.cluster)
+    return "cuda" if seated.trainers[0].gpus else workspace.device.type
 
 
 def _check_disk(workspace: Workspace) -> None:
@@ -123,7 +133,7 @@ def _record(workspace: Workspace) -> None:
         to_toml(config),
         model_revision=commit,
         hub_hashes=_hub_hashes(workspace),
-        device=None if is_remote else workspace.device.type,
+        device=None if is_remote else _device_type(workspace),
         dtype=None if is_remote else str(workspace.dtype).removeprefix("torch."),
     )
 

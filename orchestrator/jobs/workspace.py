@@ -25,6 +25,7 @@ from orchestrator.jobs.stations import open_cluster
 from orchestrator.models.device import choose_device, choose_dtype
 from orchestrator.models.loading import Model, load_model
 from orchestrator.models.source import ModelSource
+from orchestrator.planning.hardware import named_gpu
 from orchestrator.planning.plan import Job, Plan
 from orchestrator.planning.seating import trains_in_driver
 from orchestrator.progress import Progress
@@ -72,7 +73,12 @@ class Workspace:
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        return choose_dtype(self.config.model, self.device)
+        """Of the model, wherever that is."""
+        config = self.config
+        if config.model.dtype == "auto" and config.training_gpus and not trains_in_driver(config):
+            has_bfloat16 = named_gpu(config.compute.gpu_type or "").has_bfloat16
+            return torch.bfloat16 if has_bfloat16 else torch.float32
+        return choose_dtype(config.model, self.device)
 
     @property
     def cluster(self) -> Cluster:

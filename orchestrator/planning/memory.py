@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.planning.workload import Workload
 
@@ -18,6 +18,7 @@ PARTS = (
 )
 # Python, torch and transformers on a CPU; the CUDA context and its workspaces on a GPU.
 RUNTIME_BYTES = {"cpu": 600_000_000, "gpu": 1_000_000_000}
+CHILD_RUNTIME_BYTES = 500_000_000
 SPARE_CACHE_TOKENS = 32
 PREFILL_TOKENS = {"cpu": 1024, "gpu": 8192}
 LOGIT_CHUNK_BYTES = {"cpu": 16 * 2**20, "gpu": 512 * 2**20}
@@ -42,6 +43,8 @@ class Memory:
 
 
 def estimate(work: Workload) -> tuple[Memory, ...]:
+    if work.other_processes and not work.device.is_gpu:
+        return (_memory("all" if work.trains else "sampling", work, 1, _cpu_processes(work)),)
     if not work.trains:
         return (_memory("sampling", work, work.inference_gpus, _sampler(work)),)
     if work.is_split and work.device.is_gpu:
@@ -51,13 +54,13 @@ def estimate(work: Workload) -> tuple[Memory, ...]:
             ("reference", work.reference_gpus, _reference(work)),
         ]
         return tuple(_memory(role, work, gpus, parts) for role, gpus, parts in roles if gpus)
-    own_weights = work.uses_vllm or work.is_split or work.training_gpus > 1
+    own_weights = bool(work.other_processes) or work.training_gpus > 1
     sampling = _sampler(work) if own_weights else _decoding(work)
     phases = (_backward(work), sampling)
     if work.device.is_gpu:  # they take turns, and each frees its memory for the other
         passing = max(phases, key=Bytes.total)
         return (_memory("all", work, work.training_gpus, _state(work) + passing, phases),)
-    if work.path == "tuned" and not own_weights:
+    if work.path == "tuned":
         with_holes = (
             phase + Bytes(runtime=round(share * phase.total()))
             for phase, share in zip(phases, HEAP_SLACK, strict=True)
@@ -65,6 +68,17 @@ def estimate(work: Workload) -> tuple[Memory, ...]:
         passing = max(with_holes, key=Bytes.total)
         return (_memory("all", work, 1, _state(work) + passing, phases),)
     return (_memory("all", work, 1, _state(work) + phases[0] + phases[1]),)
+
+
+def _cpu_processes(work: Workload) -> Bytes:
+    """They share one memory, and none gives its part back for another."""
+    parts = Bytes(runtime=work.other_processes * CHILD_RUNTIME_BYTES)
+    parts.update({part: size * work.cpu_replicas for part, size in _sampler(work).items()})
+    if work.trains:
+        rank = replace(work, training_gpus=work.cpu_trainers)
+        own = _state(rank) + _backward(rank)
+        parts.update({part: size * work.cpu_trainers for part, size in own.items()})
+    return parts
 
 
 def _memory(
@@ -80,7 +94,7 @@ def _memory(
         peak_bytes=peak.total(),
         capacity_bytes=device.capacity,
         fits=peak.total() <= device.capacity if device.capacity else None,
-        measured=not device.is_gpu and not work.is_split and not work.uses_vllm,
+        measured=not device.is_gpu and not work.other_processes and not work.uses_vllm,
     )
 
 
@@ -127,7 +141,10 @@ def _sampler(work: Workload) -> Bytes:
 
 def _decoding(work: Workload) -> Bytes:
     """The costliest of training's batches and the evaluation sets'."""
-    shape, replicas = work.shape, max(1, work.inference_gpus // work.tensor_parallel)
+    shape, replicas = (
+        work.shape,
+        max(1, work.inference_gpus // work.tensor_parallel, work.cpu_replicas),
+    )
     per_token = 2 * shape.layers * shape.kv_width * work.number_bytes
     batches = [Bytes()]
     for episodes, group_size, length in work.sampling:

@@ -10,6 +10,7 @@ def sampling_place(config: Config, device: Device) -> str:
         return f"{topology.engine} at {topology.url}"
     gpus, size = config.inference_gpus, topology.tensor_parallel
     replicas = f" ({gpus // size} x tensor parallel {size})" if gpus > 1 else ""
+    replicas += f" ({topology.cpu_replicas} processes)" * (topology.cpu_replicas > 1)
     return f"{topology.engine} engine on {_devices(device, gpus)}{replicas}"
 
 
@@ -25,7 +26,7 @@ def rl_place(config: Config, device: Device) -> str:
         place = f"{sampling_place(config, device)}, in turn with the trainer"
     else:
         place = f"{sampling_place(config, device)}; {training_place(config, device)}"
-    if topology.gpus_for_reference:
+    if topology.gpus_for_reference or topology.cpu_reference:
         place += f"; reference on {_devices(device, topology.gpus_for_reference)}"
     nodes = f" over {compute.nodes} nodes" if compute.nodes > 1 else ""
     return place if compute.executor == "local" else f"{place}; by {compute.executor}{nodes}"

@@ -9,6 +9,7 @@ from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from orchestrator.families import Path, with_adapters
 from orchestrator.planning.facts import Facts
 from orchestrator.planning.hardware import Device
+from orchestrator.planning.seating import samples_in_driver, seating, trains_in_driver
 from orchestrator.planning.shape import Shape
 
 UNSEEN_OBSERVATION_TOKENS = 64
@@ -25,6 +26,10 @@ class Workload:
     inference_gpus: int
     reference_gpus: int
     tensor_parallel: int
+    cpu_replicas: int
+    cpu_trainers: int
+    other_processes: int
+    """Beside the run's own: replicas, ranks and their launchers."""
     dtype: str
     lora_rank: int | None
     lora_targets: tuple[str, ...] | None
@@ -80,6 +85,9 @@ class Workload:
             inference_gpus=config.inference_gpus,
             reference_gpus=topology.gpus_for_reference,
             tensor_parallel=topology.tensor_parallel,
+            cpu_replicas=0 if topology.url else topology.cpu_replicas,
+            cpu_trainers=topology.cpu_trainers,
+            other_processes=_other_processes(config, trains),
             dtype=usual_dtype if config.model.dtype == "auto" else config.model.dtype,
             lora_rank=lora.rank if lora else None,
             lora_targets=tuple(lora.target_modules) if lora and lora.target_modules else None,
@@ -125,3 +133,12 @@ class Workload:
     def state_bytes(self) -> int:
         """Of a checkpoint."""
         return self.trained_bytes + self.optimizer_bytes
+
+
+def _other_processes(config: Config, trains: bool) -> int:
+    seats = seating(config, gpus_per_node=0)
+    learners = (
+        [*seats.trainers, *seats.reference] if trains and not trains_in_driver(config) else []
+    )
+    replicas = 0 if samples_in_driver(config) else len(seats.replicas)
+    return replicas + sum(1 + seat.processes for seat in learners)

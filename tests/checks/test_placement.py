@@ -1,7 +1,6 @@
 import pytest
 
 from tests.configs import MINIMAL, faults, model_folder, only_fault, write
-from tests.project import rlrun
 
 EIGHT_GPUS = """
     [compute]
@@ -76,10 +75,13 @@ def test_a_contradiction_is_reported_once_with_values_that_would_work(cluster, o
     assert message in only_fault(cluster, *overrides)
 
 
-def test_what_cannot_be_launched_yet_is_noted_and_then_refused(cluster, tmp_path):
-    checked = rlrun("validate", cluster, "--strict")
-    launched = rlrun("launch", cluster, "--run-dir", tmp_path / "run")
-    assert (checked.exit_code, launched.exit_code) == (0, 2)
-    assert "note: topology.engine: launching with `vllm` is not supported yet" in checked.stdout
-    assert "c.toml:9: error: topology.engine" in launched.stderr
-    assert not (tmp_path / "run").exists()
+def test_more_gpus_than_there_are_validate_anywhere_and_are_refused_before_anything_starts(
+    project, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    split = "topology={type='single_node_split', gpus_for_inference=4, gpus_for_training=4}"
+    sets = ("compute.gpu_count=8", split)
+    assert faults(project.config, *sets) == []
+    run = project.run(*sets, expect=2)
+    assert "compute.gpu_count: asks for 8 GPUs" in run.result.stderr
+    assert not run.path.exists()

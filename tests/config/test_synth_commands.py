@@ -68,7 +68,7 @@ def test_a_fault_of_the_source_is_not_repeated_for_the_translation(source):
 
 def test_a_source_launches_once_overrides_bring_it_to_this_machine(source, project):
     project.config = source("rl")
-    assert "is not supported yet" in project.run(expect=2).result.stderr
+    assert "compute.gpu_count: asks for 4 GPUs" in project.run(expect=2).result.stderr
     run = project.run(
         f"model={{base='{project.model}'}}",
         "environment.kind=arithmetic",

@@ -48,6 +48,16 @@ def test_the_quickstart_learns(seed, tmp_path):
     launch_and_expect_a_gain(CONFIGS / "quickstart.toml", tmp_path / "run", "--set", f"seed={seed}")
 
 
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_the_quickstart_learns_in_a_split(staleness, tmp_path):
+    split = ("--set=topology.type=single_node_split", f"--set=rollout.max_staleness={staleness}")
+    run, _ = measured_launch(CONFIGS / "quickstart.toml", tmp_path / "run", *split)
+    assert run.summary["improvement"]["delta"] >= 0.2
+    assert run.summary["improvement"]["ci95"][0] > 0
+    assert max(line["staleness_max"] for line in run.metrics) == staleness
+    assert max(s["logprob_gap_max"] for s in run.metrics if not s["staleness_max"]) < 1e-3
+
+
 def test_the_quickstart_recipe_learns_on_a_users_file_and_reward_and_the_model_holds_up(tmp_path):
     rng, rows = random.Random(0), {}
     while len(rows) < 600:

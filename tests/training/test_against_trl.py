@@ -56,9 +56,11 @@ def trl_trainer(preset, beta, model_folder, tmp_path):
     return trainer
 
 
-@pytest.mark.parametrize("beta", [0.0, 0.07])
-@pytest.mark.parametrize("preset", PRESETS)
-def test_loss_and_gradient_equal_trls(preset, beta, tiny_model, tmp_path):
+@pytest.mark.parametrize(
+    ("preset", "beta", "cap"),
+    [*((preset, beta, None) for preset in PRESETS for beta in (0.0, 0.07)), ("grpo", 0.07, 2.0), ("gspo", 0.0, 2.0)],
+)  # fmt: skip
+def test_loss_and_gradient_equal_trls(preset, beta, cap, tiny_model, tmp_path):
     trainer = trl_trainer(preset, beta, tiny_model, tmp_path)
     torch.manual_seed(0)
     mask = torch.arange(WIDTH) < torch.randint(1, WIDTH + 1, (ROWS, 1))
@@ -66,9 +68,12 @@ def test_loss_and_gradient_equal_trls(preset, beta, tiny_model, tmp_path):
     old = logprobs.detach() + DRIFT.get(preset, 0.3) * torch.randn(ROWS, WIDTH)
     reference = logprobs.detach() + 0.3 * torch.randn(ROWS, WIDTH)
     advantages = torch.randn(ROWS)
+    sampled = old + torch.randn(ROWS, WIDTH)
+    if cap:
+        trainer.use_vllm = trainer.vllm_importance_sampling_correction = True
 
-    objective = Objective(AlgorithmConfig(name=preset, kl_coef=beta), MAX_TOKENS)
-    inputs = LossInputs(logprobs, old, reference, mask, advantages)
+    objective = Objective(AlgorithmConfig(name=preset, kl_coef=beta), MAX_TOKENS, cap)
+    inputs = LossInputs(logprobs, old, reference, mask, advantages, sampled)
     ours, clipped = objective(inputs, Totals(ROWS, int(mask.sum())))
 
     trainer._get_per_token_logps_and_entropies = lambda *_, **__: (logprobs, old, None)
@@ -84,6 +89,8 @@ def test_loss_and_gradient_equal_trls(preset, beta, tiny_model, tmp_path):
             "old_per_token_logps": old,
             "old_logps": (old * mask).sum(1),
             "ref_per_token_logps": reference,
+            "importance_sampling_ratio": (old - sampled).exp().clamp(max=cap or 1),
+            "sampling_per_token_logps": sampled,
             "num_items_in_batch": mask.sum(),
         },
     )

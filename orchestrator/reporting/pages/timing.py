@@ -36,9 +36,11 @@ def _step_seconds(stage: StageHistory) -> dict[str, float]:
     if not all("forward_seconds" in line for line in stage.metrics):  # an older rlrun's steps
         return {"sampling and grading": total("sampling"), "training": training}
     parts = {label: total(phase) for label, phase in TRAINING_PHASES.items()}
+    # Sampling that runs ahead generates during training too, which costs no time.
+    generating = min(total("generating"), total("sampling"))
     return {
-        "generating": total("generating"),
-        "environments and graders": total("sampling") - total("generating"),
+        "generating": generating,
+        "environments and graders": total("sampling") - generating,
         **parts,
         "rest of training": training - sum(parts.values()),
     }
