@@ -29,6 +29,7 @@ MAX_REPLY_BYTES = 32 * 2**20
 KEEP_ALIVE_S = 4.0
 # So many characters from the start of a key, or from within it, are taken to be part of it.
 KEY_PREFIX, KEY_PIECE = 6, 8
+MAX_SAID = 400
 
 Failure = Literal["unreachable", "timeout", "broken", "malformed", "too_large", "status"]
 
@@ -37,7 +38,13 @@ class HttpError(Exception):
     """Only after `unreachable` is it certain that the server saw nothing."""
 
     def __init__(
-        self, kind: Failure, message: str, status: int = 0, code: str = "", wait_s: float = 0.0
+        self,
+        kind: Failure,
+        message: str,
+        status: int = 0,
+        code: str = "",
+        wait_s: float = 0.0,
+        said: str = "",
     ) -> None:
         super().__init__(message)
         self.kind = kind
@@ -46,6 +53,8 @@ class HttpError(Exception):
         """The server's own word for the error, if it gave one."""
         self.wait_s = wait_s
         """From `Retry-After`."""
+        self.said = said
+        """The server's own message, on one short line and without the key."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,9 +117,11 @@ class HttpClient:
         *,
         timeout_s: float,
         retries: Retries = NO_RETRIES,
+        may_be_text: bool = False,
     ) -> Any:
         """The JSON of a 2xx reply, or else `HttpError`. `timeout_s` covers each try from
-        connecting to the last byte, but not the wait for a turn."""
+        connecting to the last byte, but not the wait for a turn. With `may_be_text`, a reply
+        that is not JSON gives None."""
         content = None if body is None else json.dumps(body).encode()
         # The turn is kept during a pause, so that a server that asks for calm gets it.
         async with self._turn() as client:
@@ -120,6 +131,8 @@ class HttpClient:
                     with expected(timeout_s):
                         return await self._try(client, method, path, content, timeout_s)
                 except HttpError as error:
+                    if may_be_text and error.kind == "malformed":
+                        return None
                     left_s = retries.max_sleep_s - slept_s
                     if tries == retries.times or error.wait_s > left_s or not retries.allows(error):
                         raise
@@ -196,11 +209,23 @@ class HttpClient:
         if not response.is_success:
             status, code = response.status_code, self.error_code(received)
             message = f"{shown} answers {status}" + (f" ({code})" if code else "")
-            raise HttpError("status", message, status, code, _retry_after(response))
+            wait_s, said = _retry_after(response), self._said(received)
+            raise HttpError("status", message, status, code, wait_s, said)
         try:
             return json.loads(received or b"{}")
         except (ValueError, RecursionError):
             raise HttpError("malformed", f"{shown} sent a reply that is not JSON") from None
+
+    def _said(self, body: bytearray) -> str:
+        try:
+            reply = json.loads(body)
+        except (ValueError, RecursionError):
+            return ""
+        match reply:
+            case {"error": {"message": str(said)}} | {"error": str(said)}:
+                start = self.redact(said[: 2 * MAX_SAID])[:MAX_SAID]
+                return " ".join("".join(c if c.isprintable() else " " for c in start).split())
+        return ""
 
     def error_code(self, body: bytearray) -> str:
         try:

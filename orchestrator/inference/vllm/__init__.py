@@ -1,0 +1,1 @@
+"""Sampling from a vLLM server, through its stock endpoints."""
