@@ -4,14 +4,12 @@ import logging
 import shutil
 import time
 
-import transformers
-
 from orchestrator.config.run import Config
 from orchestrator.execution.sharing import sharing
 from orchestrator.jobs import evaluate, export, preflight, rl, sft
 from orchestrator.jobs.outputs import is_finished, record_finished
 from orchestrator.jobs.workspace import Workspace
-from orchestrator.models.device import limit_threads
+from orchestrator.models.device import set_up_libraries
 from orchestrator.planning.plan import Plan
 from orchestrator.processes.memory import collecting_only_new_objects, release_memory
 from orchestrator.processes.signals import run_async
@@ -31,9 +29,7 @@ JOBS = {
 
 
 def execute(config: Config, plan: Plan, folder: RunFolder, progress: Progress) -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    threads = limit_threads()
+    threads = set_up_libraries()
     log.info("torch computes on %s", counted(threads, "CPU thread"))
     folder.update_run(threads=threads)
     try:

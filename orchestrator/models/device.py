@@ -1,4 +1,5 @@
 import torch
+import transformers
 
 from orchestrator.config.gpu_type import GpuType
 from orchestrator.config.model import ModelConfig
@@ -24,6 +25,13 @@ def choose_device(compute: ComputeConfig) -> torch.device:
             f"with {total / 2**30:.0f} GB"
         )
     return torch.device("cuda")
+
+
+def set_up_libraries() -> int:
+    """For each process that computes. Returns its number of CPU threads."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return limit_threads()
 
 
 def limit_threads() -> int:
