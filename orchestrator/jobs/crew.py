@@ -1,21 +1,25 @@
 """The trainer and the sampler of one stage, and the way of the weights from one to the other."""
 
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from orchestrator.config.training import TrainingConfig
 from orchestrator.inference.protocol import Engine, NewWeights
 from orchestrator.jobs.batches import Batch
+from orchestrator.jobs.stations import stations
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.loading import Model, trained_weights
 from orchestrator.models.source import ModelSource
 from orchestrator.planning.plan import Job
 from orchestrator.planning.seating import samples_in_driver, trains_in_driver
+from orchestrator.processes.signals import fail
 from orchestrator.seeding import derive_seed
 from orchestrator.store import files
 from orchestrator.store.layout import step_name
 from orchestrator.training.learner import InProcess, Learner, Learners, Metrics, Recipe
+from orchestrator.training.ranks.group import Ranks
 from orchestrator.training.stopwatch import Stopwatch
 
 # A replica that restarts while a version is on its way loads the one before.
@@ -39,11 +43,18 @@ class Crew:
         workspace = self._workspace
         workspace.progress.begin_activity("loading weights")
         await workspace.samplers.make_room(workspace)
-        if not trains_in_driver(workspace.config):
-            raise NotImplementedError
-        learner = Learner(self._recipe, workspace.device)
-        self.learners = InProcess(learner)
-        self._shared_model = learner.model if samples_in_driver(workspace.config) else None
+        if trains_in_driver(workspace.config):
+            learner = Learner(self._recipe, workspace.device)
+            self.learners = InProcess(learner)
+            self._shared_model = learner.model if samples_in_driver(workspace.config) else None
+            return self
+        async with AsyncExitStack() as ending:
+            places = stations(workspace.config, workspace.cluster)
+            self.learners = ranks = Ranks[Learner]("trainer", workspace.folder.logs, on_loss=fail)
+            ending.push_async_callback(ranks.close)
+            make = partial(Learner, self._recipe)
+            await ranks.start(places.trainers, workspace.config.compute, make)
+            self._ending = ending.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
