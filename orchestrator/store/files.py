@@ -7,6 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,11 @@ def json_text(value: Any) -> str:
 def write_lines(path: Path, values: Iterable[Any]) -> None:
     with atomically(path) as draft, draft.open("w") as file:
         file.writelines(map(_line, values))
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """Unlike `asdict`, it doesn't copy every token of a rollout."""
+    return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
 def append_line(path: Path, value: Any) -> None:
@@ -138,4 +144,4 @@ def _sync(path: Path) -> None:
 
 
 def _line(value: Any) -> str:
-    return json.dumps(value, allow_nan=False) + "\n"
+    return json.dumps(value, allow_nan=False, default=fields_of) + "\n"

@@ -1,7 +1,6 @@
 """What a run has measured: metrics, evaluations and rollouts."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +111,12 @@ def _write_rollouts(folder: Path, line: Line, groups: Iterable[Group]) -> None:
     files.write_lines(
         _file(folder, line["step"]),
         (
-            {"stage": line["stage"], "step": line["step"], "group": number, **asdict(rollout)}
+            {
+                "stage": line["stage"],
+                "step": line["step"],
+                "group": number,
+                **files.fields_of(rollout),
+            }
             for number, group in enumerate(groups)
             for rollout in group.rollouts
         ),

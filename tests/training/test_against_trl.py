@@ -71,6 +71,8 @@ def test_loss_and_gradient_equal_trls(preset, beta, cap, tiny_model, tmp_path):
     sampled = old + torch.randn(ROWS, WIDTH)
     if cap:
         trainer.use_vllm = trainer.vllm_importance_sampling_correction = True
+        trainer.vllm_importance_sampling_mode = "token_truncate"
+        trainer.vllm_importance_sampling_clip_max = cap
 
     objective = Objective(AlgorithmConfig(name=preset, kl_coef=beta), MAX_TOKENS, cap)
     inputs = LossInputs(logprobs, old, reference, mask, advantages, sampled)
@@ -89,7 +91,6 @@ def test_loss_and_gradient_equal_trls(preset, beta, cap, tiny_model, tmp_path):
             "old_per_token_logps": old,
             "old_logps": (old * mask).sum(1),
             "ref_per_token_logps": reference,
-            "importance_sampling_ratio": (old - sampled).exp().clamp(max=cap or 1),
             "sampling_per_token_logps": sampled,
             "num_items_in_batch": mask.sum(),
         },
