@@ -25,6 +25,7 @@ LOGIT_CHUNK_BYTES = {"cpu": 16 * 2**20, "gpu": 512 * 2**20}
 # Of what training and sampling free, the shares that a CPU's allocator keeps in holes.
 HEAP_SLACK = (0.35, 0.05)
 SAMPLER_LOGIT_COPIES = 4
+SAMPLER_HEADROOM = 0.85
 
 Bytes = Counter[str]
 
@@ -40,6 +41,8 @@ class Memory:
     fits: bool | None
     measured: bool
     """Whether the formula has been compared with real runs on this kind of device."""
+    sampler_share: float | None = None
+    """Of a GPU that vLLM shares with the trainer, what it may take while awake."""
 
 
 def estimate(work: Workload) -> tuple[Memory, ...]:
@@ -59,7 +62,8 @@ def estimate(work: Workload) -> tuple[Memory, ...]:
     phases = (_backward(work), sampling)
     if work.device.is_gpu:  # they take turns, and each frees its memory for the other
         passing = max(phases, key=Bytes.total)
-        return (_memory("all", work, work.training_gpus, _state(work) + passing, phases),)
+        shared = _memory("all", work, work.training_gpus, _state(work) + passing, phases)
+        return (replace(shared, sampler_share=_sampler_share(work)),)
     if work.path == "tuned":
         with_holes = (
             phase + Bytes(runtime=round(share * phase.total()))
@@ -68,6 +72,14 @@ def estimate(work: Workload) -> tuple[Memory, ...]:
         passing = max(with_holes, key=Bytes.total)
         return (_memory("all", work, 1, _state(work) + passing, phases),)
     return (_memory("all", work, 1, _state(work) + phases[0] + phases[1]),)
+
+
+def _sampler_share(work: Workload) -> float | None:
+    """Most of what the trainer leaves between its steps, and at least what one episode needs."""
+    if not work.uses_vllm or not (capacity := work.device.capacity):
+        return None
+    left = capacity - _state(work).total() - RUNTIME_BYTES["gpu"]
+    return math.ceil(100 * max(SAMPLER_HEADROOM * left, _sampler(work).total()) / capacity) / 100
 
 
 def _cpu_processes(work: Workload) -> Bytes:

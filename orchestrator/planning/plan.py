@@ -95,6 +95,10 @@ class Plan:
         sorter = TopologicalSorter({job.name: job.depends_on for job in self.jobs})
         return [by_name[name] for name in sorter.static_order()]
 
+    @property
+    def sampler_share(self) -> float | None:
+        return next((each.sampler_share for each in self.memory), None)
+
     def to_json(self) -> dict[str, Any]:
         peak = max((each.peak_bytes for each in self.memory), default=None)
         return asdict(self) | {"peak_memory_bytes": peak}

@@ -4,7 +4,7 @@ fault, don't run beside a faulty key, and can't point at a line."""
 from collections.abc import Iterator
 
 from orchestrator.config.findings import Finding
-from orchestrator.config.rules import evaluation, placement, sandbox, stages, tasks, training
+from orchestrator.config.rules import evaluation, placement, sandbox, stages, tasks, training, vllm
 from orchestrator.config.run import GradingConfig
 
 
@@ -12,6 +12,6 @@ def broken_rules(config: GradingConfig) -> Iterator[Finding]:
     for rule in stages.RULES:
         yield from rule(config)
     for view in config.views:
-        for topic in (tasks, training, evaluation, placement, sandbox):
+        for topic in (tasks, training, evaluation, placement, vllm, sandbox):
             for rule in topic.RULES:
                 yield from map(view.located, rule(view.config))

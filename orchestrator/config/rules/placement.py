@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from orchestrator.config.findings import Finding
-from orchestrator.config.keys import join_key
 from orchestrator.config.run import GradingConfig
 
 TYPE, ENGINE, URL, EXECUTOR = "topology.type", "topology.engine", "topology.url", "compute.executor"
@@ -13,15 +12,6 @@ INFERENCE, TRAINING, REFERENCE = SPLIT = (
     "topology.gpus_for_training",
     "topology.gpus_for_reference",
 )
-OWNED_OPTIONS = {
-    "model": "model.base",
-    "revision": "model.revision",
-    "dtype": "model.dtype",
-    "max_model_len": "rollout.max_total_tokens",
-    "tensor_parallel_size": "topology.tensor_parallel",
-    "data_parallel_size": INFERENCE,
-    "api_key": "topology.api_key_env",
-}
 
 
 def _keys_are_honoured(config: GradingConfig) -> Iterator[Finding]:
@@ -123,13 +113,6 @@ def _reference_is_used(config: GradingConfig) -> Iterator[Finding]:
         )
 
 
-def _server_options_are_free(config: GradingConfig) -> Iterator[Finding]:
-    for option in config.topology.vllm or ():
-        if own := OWNED_OPTIONS.get(option.strip("-").replace("-", "_")):
-            key = join_key(("topology", "vllm", option))
-            yield Finding(key, f"is for rlrun to pass, so that it can be checked; set {own}")
-
-
 def _endpoint_is_named(config: GradingConfig) -> Iterator[Finding]:
     if config.topology.engine == "openai" and not config.topology.url:
         message = 'is required by engine = "openai"; set it, as in "http://localhost:8000/v1"'
@@ -155,7 +138,6 @@ RULES = (
     _nodes_can_be_reached,
     _split_adds_up,
     _reference_is_used,
-    _server_options_are_free,
     _endpoint_is_named,
     _endpoint_can_honour,
 )

@@ -31,7 +31,7 @@ class VllmClient:
         self._server = Server(url, key, connections, timeout_s)
         self.url, self.name, self.max_model_len = self._server.url, "", sys.maxsize
         self.has_known_weights = True
-        """False after another run's update, or one that failed, until full weights are published."""
+        """False after an update that failed or was another run's, until a full one."""
         self._served = Served("", None, version)
         self._adapters: set[str] = set()
         self._deferred: list[tuple[Path, int]] = []
@@ -93,13 +93,14 @@ class VllmClient:
         """While the server sleeps, the folder is read only at `wake`."""
         if not isinstance(weights, Path):
             raise TypeError("a server takes its weights from a folder")
+        folder = weights.absolute()
         async with self._changing:
             if self._is_asleep:  # an adapter leaves the full weights before it in place
                 kept = [each for each in self._deferred if not _is_adapter(each[0])]
-                self._deferred = [*(kept if _is_adapter(weights) else ()), (weights, version)]
+                self._deferred = [*(kept if _is_adapter(folder) else ()), (folder, version)]
                 return
             try:
-                await self._load(weights, version)
+                await self._load(folder, version)
             finally:
                 self._gate.open()
 
@@ -149,13 +150,13 @@ class VllmClient:
     async def _load(self, folder: Path, version: int) -> None:
         name = updates.publication_name(version)
         if _is_adapter(folder):
-            await updates.load_adapter(self._server, folder.absolute(), name)
+            await updates.load_adapter(self._server, folder, name)
             self._adapters.add(name)
             self._served = Served(name, self._served.label, version)
         else:
             await self._gate.shut()
             self.has_known_weights = False
-            await updates.reload_weights(self._server, folder.absolute(), name)
+            await updates.reload_weights(self._server, folder, name)
             self._served, self.has_known_weights = Served(self.name, name, version), True
         await self._unload_unused()
 

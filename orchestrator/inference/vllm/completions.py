@@ -75,6 +75,7 @@ def completion_request(model: str, prompt: Sequence[int], params: SamplingParams
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
+        "watermarking": False,
     }
 
 

@@ -1,0 +1,131 @@
+"""How one replica's `vllm serve` is started."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pydantic import JsonValue
+
+from orchestrator.config.run import Config
+from orchestrator.config.vllm import LORA_RANKS, option_name
+from orchestrator.errors import InputError
+from orchestrator.inference.vllm.installation import find_vllm
+
+SERVED_NAME = "policy"
+# Below vLLM's own 0.92, since a reload needs room for a layer.
+OWN_GPU_SHARE = 0.85
+UNPLANNED_GPU_SHARE = 0.4
+# Left to itself, each replica takes nearly all of the machine's memory.
+CPU_CACHE_BYTES = 2 * 2**30
+MEMORY_OPTIONS = {"gpu_memory_utilization", "device_memory_utilization", "kv_cache_memory_bytes"}
+# These have no `--no-` form.
+PLAIN_SWITCHES = {"disable_log_stats", "aggregate_engine_logging"}
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    model: str
+    """A hub id or a folder; under an adapter, the base model."""
+    revision: str | None
+    host: str
+    port: int
+    key: str = field(repr=False)
+    context_length: int
+    on_gpus: bool
+    shares_gpus: bool = False
+    """With the trainer. Only then may the server be put to sleep."""
+    memory_share: float | None = None
+    """Of a GPU that it shares: the plan's `sampler_share`."""
+    adapter_rank: int | None = None
+    """Of an adapter that it will be given, if that may not be `model.lora`'s."""
+
+
+class Launch(NamedTuple):
+    command: list[str]
+    variables: dict[str, str]
+
+
+def vllm_launch(config: Config, settings: ServerSettings) -> Launch:
+    program = find_vllm()
+    flags = (flag for option in server_options(config, settings).items() for flag in _flag(*option))
+    # Its kernels are built by tools of its own environment, which need not be active.
+    path = os.pathsep.join([str(program.resolve().parent), *os.get_exec_path()])
+    variables = server_variables(settings) | {"PATH": path}
+    return Launch([str(program), "serve", settings.model, *flags], variables)
+
+
+def server_options(config: Config, settings: ServerSettings) -> dict[str, JsonValue]:
+    given = {option_name(name): value for name, value in (config.topology.vllm or {}).items()}
+    usual: dict[str, JsonValue] = {"disable_uvicorn_access_log": True}
+    if MEMORY_OPTIONS.isdisjoint(given):
+        usual |= _memory(settings)
+    dtype, parallel = config.model.dtype, config.topology.tensor_parallel
+    own: dict[str, JsonValue] = {
+        "host": settings.host,
+        "port": settings.port,
+        "served_model_name": SERVED_NAME,
+        "dtype": dtype if dtype != "auto" else "bfloat16" if settings.on_gpus else "float32",
+        "max_model_len": settings.context_length,
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",
+        "tensor_parallel_size": parallel,
+    }
+    if settings.revision:
+        own["revision"] = settings.revision
+    if parallel > 1:  # or within a Ray cluster it would ask for GPUs of its own
+        own["distributed_executor_backend"] = "mp"
+    if settings.on_gpus and settings.shares_gpus:
+        own["enable_sleep_mode"] = True
+    return usual | given | own | _lora(config, settings)
+
+
+def server_variables(settings: ServerSettings) -> dict[str, str]:
+    variables = {
+        "VLLM_API_KEY": settings.key,
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",  # for its own workers, which are all on its node
+    }
+    # Otherwise every replica pins its threads to the same cores.
+    return variables if settings.on_gpus else variables | {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+
+def _memory(settings: ServerSettings) -> dict[str, JsonValue]:
+    if not settings.on_gpus:
+        return {"kv_cache_memory_bytes": CPU_CACHE_BYTES}
+    shared = settings.memory_share or UNPLANNED_GPU_SHARE
+    share = min(shared, OWN_GPU_SHARE) if settings.shares_gpus else OWN_GPU_SHARE
+    return {"gpu_memory_utilization": share}
+
+
+def _lora(config: Config, settings: ServerSettings) -> dict[str, JsonValue]:
+    rank = max(config.model.lora.rank if config.model.lora else 0, settings.adapter_rank or 0)
+    if not rank:
+        return {}
+    if rank > LORA_RANKS[-1]:
+        raise InputError(f"the adapter's rank is {rank}, and vLLM takes at most {LORA_RANKS[-1]}")
+    versions = config.rollout.max_staleness + 1
+    return {
+        "enable_lora": True,
+        "max_lora_rank": min(size for size in LORA_RANKS if size >= rank),
+        "max_loras": versions,
+        # One that is evicted while in use is read again, from a folder that may be gone.
+        "max_cpu_loras": 2 * versions + 1,
+    }
+
+
+def _flag(name: str, value: JsonValue) -> list[str]:
+    head, dot, rest = name.partition(".")
+    dashed = head.replace("_", "-")
+    if isinstance(value, bool) and not dot:
+        return [f"--{dashed}"] if value else [] if name in PLAIN_SWITCHES else [f"--no-{dashed}"]
+    if isinstance(value, list) and not dot:
+        return [f"--{dashed}", *map(_text, value)]
+    return [f"--{dashed}{dot}{rest}={_text(value)}"]
+
+
+def _text(value: JsonValue) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
