@@ -5,6 +5,9 @@ from orchestrator.config.graders import Graders
 from orchestrator.config.rollout import StopStrings
 from orchestrator.config.section import Fraction, ImportPath, Name, Section, Text, TopP
 
+MAX_ERROR_RATE = 0.05
+"""Of an evaluation's rollouts. With more errors, its score is not relied on."""
+
 
 class Measurement(Section):
     """How a set is measured. A set takes what it leaves out from `[evaluation]`."""
@@ -57,7 +60,7 @@ class Gate(Section):
     """The least that the last evaluation's mean may be."""
     min_improvement: float | None = None
     """The least that the low end of the improvement's 95% interval may be."""
-    max_error_rate: Fraction = 0.05
+    max_error_rate: Fraction = MAX_ERROR_RATE
     """The share of its rollouts that may lack a reward. Graders tend to fail on bad replies,
     so a mean that leaves many out flatters."""
 

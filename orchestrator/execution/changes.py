@@ -6,6 +6,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel
+
 from orchestrator.config.environments.remote import PATIENCE_KEYS
 from orchestrator.config.keys import Parts, join_key, leaves
 from orchestrator.config.run import Config
@@ -14,6 +16,7 @@ from orchestrator.errors import InputError
 from orchestrator.execution.obstacles import broken_stages, length, moved_splits
 from orchestrator.planning.yardsticks import definitions, name_sets
 from orchestrator.store import files
+from orchestrator.store.imports import with_local_imports
 from orchestrator.store.inputs import input_files, model_hash
 from orchestrator.store.run_folder import RunFolder
 
@@ -72,8 +75,7 @@ def review_changes(
         raise _refusal(lines, FORCE)
     old_sets, new_sets = _sets(before), _sets(after)
     alters_sets = any(
-        new_sets.get(name) != definition
-        or any(repr(path)[1:-1] in repr(definition) for path in inputs)
+        new_sets.get(name) != definition or not inputs.keys().isdisjoint(_files_in(definition))
         for name, definition in old_sets.items()
     )
     return Changes(lines, [name for name, more in growth.items() if more > 0], alters_sets)
@@ -89,6 +91,19 @@ def _sets(config: Config) -> dict[str, Any]:
     names = name_sets(config)
     views = ((names[view.name], definitions(view.config)) for view in config.views)
     return {own[label]: definition for own, found in views for label, definition in found}
+
+
+def _files_in(value: object) -> Iterator[str]:
+    """All that may be the path of a file which a set's definition depends on."""
+    if isinstance(value, str):
+        yield value
+        if (module := value.rpartition(":")[0]).endswith(".py"):
+            yield from map(str, with_local_imports(Path(module)))
+    elif isinstance(value, BaseModel | dict):
+        yield from _files_in(list(dict(value).values()))
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _files_in(each)
 
 
 def _changed_files(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from orchestrator.config.evaluation import MAX_ERROR_RATE
 from orchestrator.config.keys import join_key, leaves
 from orchestrator.config.run import Config
 from orchestrator.config.sweep import Objective
@@ -17,7 +18,6 @@ from orchestrator.reporting.over_seeds import (
 )
 from orchestrator.store.run_folder import RunFolder
 
-MAX_ERROR_RATE = 0.05
 UNCLEAR = "not distinguishable"
 LABELS = ("name", "seed", "tags", "tracking")
 """The parts of a config that make no other setting."""

@@ -12,6 +12,7 @@ from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.graders import PythonGraderConfig, ScriptGraderConfig
 from orchestrator.config.run import Config, GradingConfig
 from orchestrator.store import files
+from orchestrator.store.imports import with_local_imports
 from orchestrator.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -117,4 +118,5 @@ def _code_files(config: GradingConfig) -> Iterator[str]:
         elif isinstance(grader, ScriptGraderConfig):
             yield from (grader.script, *grader.files)
     modules = (path.rpartition(":")[0] for path in import_paths)
-    yield from (module for module in modules if module.endswith(".py"))
+    for file in {module for module in modules if module.endswith(".py")}:
+        yield from map(str, with_local_imports(Path(file)))

@@ -5,7 +5,7 @@ import pytest
 from orchestrator.config.loading import load_config
 from orchestrator.config.writing import to_toml
 from tests.configs import MINIMAL, faults, model_folder, plan, settings, write
-from tests.project import write_lines
+from tests.project import rlrun, write_lines
 
 ROWS = [{"prompt": str(n), "answer": "1"} for n in range(40)]
 DEMOS = [{"messages": [{"role": "user", "content": f"q{n}"}, {"role": "assistant", "content": "a"}]} for n in range(100)]  # fmt: skip
@@ -116,3 +116,8 @@ def test_jobs_hand_weights_on_and_only_like_is_compared_with_like(config):
         ("export", "rl-2"),
     ]
     assert (planned["optimizer_steps"], planned["evaluations"]) == (2 * 12 + 20 + 3, 6)
+
+
+def test_validating_on_the_training_rows_is_warned_of(config):
+    path = config('kind = "sft"\ndata = "demos.jsonl"\nvalidation_data = "demos.jsonl"')
+    assert "validation_data: is also what is trained on" in rlrun("validate", path).stdout

@@ -329,6 +329,17 @@ def test_scores_under_a_changed_grader_are_never_compared_with_the_old(project):
     assert [each["set"] for each in run.summary["improvements"]] == ["dataset", "other"]
 
 
+def test_a_change_in_a_file_that_the_reward_imports_counts(project):
+    (package := project.folder / "marks_of_test").mkdir()
+    (package / "__init__.py").write_text("from .levels import TOP")
+    (package / "levels.py").write_text("TOP = 1")
+    project.reward("from marks_of_test import TOP\nreturn TOP")
+    run = stopped(project, "rl", 1)
+    (package / "levels.py").write_text("TOP = 2")
+    assert 'levels.py: line 1: "TOP = 1" -> "TOP = 2"' in run.resume(expect=2).stderr
+    assert "measured anew" in run.resume("--force").stderr
+
+
 def test_a_file_that_is_back_is_used_in_place_of_its_snapshot(project):
     run, data = project.run(), project.folder / "train.jsonl"
     away = data.rename(project.folder / "away")

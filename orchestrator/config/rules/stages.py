@@ -65,6 +65,13 @@ def _one_source_of_each_setting(config: GradingConfig) -> Iterator[Finding]:
                 yield Finding(f"{key}.{name}", message, related=(f"{key}.{rival}",))
 
 
+def _validation_is_held_out(config: GradingConfig) -> Iterator[Finding]:
+    for key, stage in config.sft_stages:
+        if stage.data and stage.validation_data == stage.data:
+            message = "is also what is trained on; remove it, and some rows are held out instead"
+            yield Finding(f"{key}.validation_data", message, "warning", related=(f"{key}.data",))
+
+
 def _gates_have_a_set(config: GradingConfig) -> Iterator[Finding]:
     message = "there is no set to judge; add an [environment] or [[evaluation.sets]]"
     is_measured = any(each.config.set_names for each in config.staged)
@@ -80,5 +87,6 @@ RULES = (
     _overrides_have_an_effect,
     _something_uses_the_algorithm,
     _one_source_of_each_setting,
+    _validation_is_held_out,
     _gates_have_a_set,
 )
