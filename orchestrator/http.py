@@ -121,7 +121,7 @@ class HttpClient:
     ) -> Any:
         """The JSON of a 2xx reply, or else `HttpError`. `timeout_s` covers each try from
         connecting to the last byte, but not the wait for a turn. With `may_be_text`, a reply
-        that is not JSON gives None."""
+        that is not JSON gives its text."""
         content = None if body is None else json.dumps(body).encode()
         # The turn is kept during a pause, so that a server that asks for calm gets it.
         async with self._turn() as client:
@@ -129,10 +129,10 @@ class HttpClient:
             while True:
                 try:
                     with expected(timeout_s):
-                        return await self._try(client, method, path, content, timeout_s)
+                        return await self._try(
+                            client, method, path, content, timeout_s, may_be_text
+                        )
                 except HttpError as error:
-                    if may_be_text and error.kind == "malformed":
-                        return None
                     left_s = retries.max_sleep_s - slept_s
                     if tries == retries.times or error.wait_s > left_s or not retries.allows(error):
                         raise
@@ -187,6 +187,7 @@ class HttpClient:
         path: str,
         content: bytes | None,
         timeout_s: float,
+        may_be_text: bool,
     ) -> Any:
         url, shown = self._parts._replace(path=self._base + path).geturl(), self.url + path
         received = bytearray()
@@ -214,6 +215,8 @@ class HttpClient:
         try:
             return json.loads(received or b"{}")
         except (ValueError, RecursionError):
+            if may_be_text:
+                return received.decode(errors="replace")
             raise HttpError("malformed", f"{shown} sent a reply that is not JSON") from None
 
     def _said(self, body: bytearray) -> str:

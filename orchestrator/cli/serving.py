@@ -22,6 +22,10 @@ def serve(
     api_key_env: Annotated[
         str | None, typer.Option(metavar="NAME", help="The variable that holds the token.")
     ] = None,
+    allow_updates: Annotated[
+        bool,
+        typer.Option("--allow-updates", help="Let clients, such as a run, replace the weights."),
+    ] = False,
     overrides: Overrides = None,
     variables: Vars = None,
 ) -> None:
@@ -33,4 +37,4 @@ def serve(
 
     served = read_source(source, with_vars(overrides, variables))
     with showing_log():
-        run_async(job.serve(served, host, port, api_key_env, on_ready=say))
+        run_async(job.serve(served, host, port, api_key_env, allow_updates, on_ready=say))

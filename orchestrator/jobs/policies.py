@@ -12,6 +12,9 @@ from orchestrator.rollout.openai_policy import OpenAIPolicy
 if TYPE_CHECKING:
     from orchestrator.models.source import ModelSource
 
+UNSTATED_CONTEXT = 32_768
+"""For a served model that states none, whose replies might otherwise never end."""
+
 
 def load_chat(source: "ModelSource", config: ModelConfig) -> Chat:
     tokenizer = source.tokenizer()
@@ -21,6 +24,11 @@ def load_chat(source: "ModelSource", config: ModelConfig) -> Chat:
 
 def context_length(source: "ModelSource") -> int:
     return getattr(source.text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
+def served_context(source: "ModelSource") -> int:
+    context = context_length(source)
+    return context if context < sys.maxsize else UNSTATED_CONTEXT
 
 
 def vocabulary_size(source: "ModelSource") -> int:

@@ -109,9 +109,4 @@ def _validated(document: Document) -> Config:
     faults = [each for each in draft.diagnostics() if each.key != "environment"]
     if (errors := [each for each in faults if each.severity == "error"]) or not draft.config:
         raise ConfigError(errors)
-    if (engine := draft.config.topology.engine) == "vllm":
-        raise InputError(
-            f"topology.engine: serving with `{engine}` is not supported yet; "
-            "add --set topology.engine=builtin"
-        )
     return draft.config

@@ -4,15 +4,18 @@ import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 from transformers.utils.hub import cached_file
 
 from orchestrator.errors import InputError, describe
 from orchestrator.heartbeat import writing_to
+
+MODEL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,17 @@ class ModelSource:
             return None
         file = cached_file(self.base.location, "config.json", revision=self.base.revision)
         return Path(file).parent.name if file else None
+
+    def download(self) -> Path:
+        """Its folder. Of a hub model, only what loading it takes is fetched."""
+        if self.is_folder:
+            return Path(self.location)
+        fetch = partial(snapshot_download, self.location, revision=self.revision)
+        with explained(self), downloading(self):
+            folder = Path(fetch(allow_patterns=MODEL_FILES, ignore_patterns="*/*"))
+            if not any(folder.glob("*.safetensors")):
+                fetch(allow_patterns="pytorch_model*.bin")
+        return folder
 
     def _holds(self, name: str) -> bool:
         return self.is_folder and Path(self.location, name).is_file()

@@ -11,6 +11,7 @@ from tests.project import Project, rlrun, write_lines
 from tests.serving import DOUBLE, HELLO, rlrun_serve, save_tool_user
 
 KEY = "a-test-token"
+ENDPOINT = "--set", "topology={engine='openai', url='http://127.0.0.1:1/v1'}"
 ASK = {"model": "any", "messages": HELLO, "temperature": 0}
 
 
@@ -104,7 +105,7 @@ def test_a_config_needs_only_its_model(tmp_path):
         (["a/b", "--api-key-env", "sk-secret"], "not the secret"),
         (["a/b", "--set", "rollout.temperature=0.5"], "a server reads only"),
         (["a/b", "--set", "model.dtyp=float32"], "did you mean `dtype`"),
-        (["a/b", "--set", "topology.engine=vllm"], "not supported yet"),
+        (["a/b", "--allow-updates", *ENDPOINT], "needs weights here"),
         (["a/b", "--set", "topology.engine=openai"], "topology.url"),
         (["missing.toml"], "missing.toml"),
     ],

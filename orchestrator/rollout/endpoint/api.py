@@ -46,7 +46,7 @@ class ChatApi:
             is_list = route == "/models"
             return json_response(model_list(self._model) if is_list else {"status": "ok"})
         try:
-            asked = read_request(await _read_body(request))
+            asked = read_request(await read_body(request))
         except ApiError as error:
             self.refusal = error
             raise
@@ -121,7 +121,7 @@ def json_response(body: Json, status: int = 200) -> Response:
     return Response(json.dumps(body), status, media_type="application/json")
 
 
-async def _read_body(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_DEADLINE_S):

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
 
@@ -38,26 +38,36 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 """Standard parameters, each with the values that ask for nothing."""
 
+Shape = TypeVar("Shape", bound=Wire)
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
 
-class _StreamOptions(Wire):
-    include_usage: bool = False
+class Sampled(Wire):
+    """What a request for a chat and one for tokens have in common."""
 
-
-class _Body(Wire):
-    messages: list[WireMessage] = Field(min_length=1)
-    tools: list[dict[str, Any]] = Field(default_factory=list)
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    max_tokens: PositiveInt = sys.maxsize
-    max_completion_tokens: PositiveInt = sys.maxsize
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
     stop: Annotated[
         list[_Stop], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
     ] = Field(default_factory=list, max_length=MAX_STOPS)
     seed: int | None = None
+
+    def sampling(self, max_tokens: int) -> SamplingParams:
+        temperature = self.temperature if self.temperature >= SMALLEST else 0.0
+        return SamplingParams(max_tokens, temperature, max(self.top_p, SMALLEST), tuple(self.stop))
+
+
+class _StreamOptions(Wire):
+    include_usage: bool = False
+
+
+class _Body(Sampled):
+    messages: list[WireMessage] = Field(min_length=1)
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    max_tokens: PositiveInt = sys.maxsize
+    max_completion_tokens: PositiveInt = sys.maxsize
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -77,19 +87,9 @@ class Asked:
 
 def read_request(content: bytes) -> Asked:
     """Raises `ApiError`."""
-    fields = _read_json(content)
-    try:
-        body = _Body.model_validate(fields)
-    except ValidationError as error:
-        first = error.errors()[0]
-        param = ".".join(map(str, first["loc"])) or "body"
-        raise invalid(param, first["msg"].removeprefix("Value error, ")) from None
-    sampling = SamplingParams(
-        min(body.max_tokens, body.max_completion_tokens),
-        body.temperature if body.temperature >= SMALLEST else 0.0,
-        max(body.top_p, SMALLEST),
-        tuple(body.stop),
-    )
+    fields = read_json(content)
+    body = validated(_Body, fields)
+    sampling = body.sampling(min(body.max_tokens, body.max_completion_tokens))
     return Asked(
         _chat_request(body, sampling),
         body.seed,
@@ -101,7 +101,16 @@ def read_request(content: bytes) -> Asked:
     )
 
 
-def _read_json(content: bytes) -> Any:
+def validated(shape: type[Shape], fields: Any) -> Shape:
+    try:
+        return shape.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        param = ".".join(map(str, first["loc"])) or "body"
+        raise invalid(param, first["msg"].removeprefix("Value error, ")) from None
+
+
+def read_json(content: bytes) -> Any:
     try:
         value = json.loads(content, parse_float=_finite, parse_constant=_finite)
     except ValueError as error:

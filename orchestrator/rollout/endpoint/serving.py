@@ -20,6 +20,7 @@ from orchestrator.rollout.endpoint.api import ChatApi, OnChoiceText
 from orchestrator.rollout.endpoint.errors import ApiError, unsupported
 from orchestrator.rollout.endpoint.requests import Asked
 from orchestrator.rollout.endpoint.server import Server
+from orchestrator.rollout.endpoint.tokens import TokenApi
 from orchestrator.rollout.policy import Policy, Reply, ReplyError
 from orchestrator.seeding import derive_seed
 
@@ -60,7 +61,9 @@ class ServedPolicy:
 
 
 @asynccontextmanager
-async def serving(served: ServedPolicy, listener: socket.socket, key: str) -> AsyncIterator[None]:
+async def serving(
+    served: ServedPolicy, listener: socket.socket, key: str, tokens: TokenApi | None = None
+) -> AsyncIterator[None]:
     """Without a key, it is for this machine's programs only."""
     api = ChatApi(served.policy.name, served.complete)
 
@@ -70,6 +73,8 @@ async def serving(served: ServedPolicy, listener: socket.socket, key: str) -> As
             _refuse_web_pages(request)
         elif path != "/health":
             _require_key(request, key)
+        if tokens and tokens.serves(path):
+            return await tokens.handle(path, request)
         return await api.handle(path, request, send)
 
     server = Server(listener, handle)

@@ -1,0 +1,1 @@
+"""One `Engine` over several sampling servers, which are replaced when they fail."""

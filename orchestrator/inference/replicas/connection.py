@@ -1,0 +1,110 @@
+"""One server, from the moment that it answers until it is lost."""
+
+import asyncio
+import re
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from orchestrator.cluster.service import Service
+from orchestrator.http import HttpClient, HttpError
+from orchestrator.inference.vllm.client import ServerGoneError, VllmClient
+
+Result = TypeVar("Result")
+
+CALL_TIMEOUT_S = 7 * 86_400.0
+"""A call may take as long as the server makes progress."""
+LOOKS = 4
+"""At a busy server, within its patience."""
+
+_TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\b.*$", re.MULTILINE)
+
+
+class Publication(NamedTuple):
+    folder: Path
+    version: int
+
+
+@dataclass(frozen=True)
+class Terms:
+    """On which each of a run's servers is used."""
+
+    connections: int
+    patience_s: float
+    """For a server that has work, and shows no progress."""
+    version: int = 0
+    """Of the weights that it starts with."""
+
+    def client(self, url: str, key: str) -> VllmClient:
+        return VllmClient(url, key, self.connections, self.version, CALL_TIMEOUT_S)
+
+
+class LostError(Exception):
+    """The call was not at fault, and may be made again."""
+
+
+class Connection:
+    def __init__(
+        self, client: VllmClient, key: str, patience_s: float, service: Service | None = None
+    ) -> None:
+        self.client, self.service = client, service
+        self.weights: Publication | None = None
+        self.loss: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """What happened to it."""
+        self._metrics = HttpClient(client.url, 1, key)
+        self._under_way = self._finished = 0
+        self._watch = asyncio.create_task(self._notice_freeze(patience_s))
+        if service:
+            service.ending.add_done_callback(lambda _: self._lose("has ended"))
+
+    async def call(self, work: Awaitable[Result]) -> Result:
+        """Raises `LostError` as soon as the server is."""
+        task = asyncio.ensure_future(work)
+        self._under_way += 1
+        try:
+            await asyncio.wait([task, self.loss], return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                self._finished += 1
+                return task.result()
+        except ServerGoneError as error:
+            self._lose(f"stopped serving ({error})")
+        finally:
+            self._under_way -= 1
+            task.cancel()
+        raise LostError
+
+    async def close(self) -> None:
+        self._lose("was stopped")
+        self._watch.cancel()
+        try:
+            await self._metrics.close()
+            await self.client.close()
+        finally:
+            if self.service:
+                await self.service.stop()
+
+    def _lose(self, what_happened: str) -> None:
+        if not self.loss.done():
+            self.loss.set_result(what_happened)
+
+    async def _notice_freeze(self, patience_s: float) -> None:
+        """By its count of tokens, since vLLM answers `/health` even while its engine hangs. Looks
+        are counted and not seconds, so that a suspended or busy driver blames no server."""
+        pause_s, quiet_s, counts = patience_s / LOOKS, 0.0, ""
+        while quiet_s < patience_s:
+            before = self._finished, counts
+            await asyncio.sleep(pause_s)
+            quiet_s += pause_s
+            if self._under_way:
+                try:
+                    counts = await self._token_counts(2 * pause_s)
+                except HttpError as error:
+                    quiet_s += 2 * pause_s * (error.kind == "timeout")
+            if not self._under_way or (self._finished, counts) != before:
+                quiet_s = 0.0
+        self._lose(f"made no progress for {patience_s:g} s (compute.stall_timeout_s)")
+
+    async def _token_counts(self, timeout_s: float) -> str:
+        text = await self._metrics.request("GET", "/metrics", timeout_s=timeout_s, may_be_text=True)
+        return "\n".join(_TOKEN_COUNTS.findall(str(text)))
