@@ -1,10 +1,11 @@
 """Gets a stage's training onto disk, and back from it."""
 
+import asyncio
 import json
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 from orchestrator.errors import InputError, describe
 from orchestrator.heartbeat import writing_to
@@ -124,11 +125,14 @@ class Keeper:
             return
         self._workspace.progress.begin_activity("saving a checkpoint")
         seed = self._workspace.config.seed
-        with self._checkpoints.new(self._reached, seed) as draft, writing_to(draft):
+        with ExitStack() as sealing:
+            draft = sealing.enter_context(self._checkpoints.new(self._reached, seed))
+            sealing.enter_context(writing_to(draft))
             await self._learners.call(Learner.save_checkpoint, draft)
             self._workspace.chat.tokenizer.save_pretrained(draft)
             lines = self._workspace.folder.results.metrics(self._job.name)
             files.write_json(draft / METRICS, lines[: self._reached.step])
+            await asyncio.to_thread(sealing.close)  # sampling may go on during the checksums
         self._saved, self._saved_at = self._reached, time.monotonic()
 
     def _best_step(self) -> int | None:
