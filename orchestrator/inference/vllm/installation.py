@@ -33,7 +33,7 @@ def find_vllm() -> Path:
 
 def _release(program: Path) -> tuple[int, int] | None:
     """Unknown for a wrapper script. `vllm --version` would import torch, and may need a GPU."""
-    for record in program.resolve().parent.parent.glob("lib/python*/*-packages/vllm*.dist-info"):
-        if match := re.match(r"vllm(?:_cpu)?-(\d+)\.(\d+)", record.name):
+    for record in program.resolve().parent.parent.glob("lib/python*/*-packages/vllm-*.dist-info"):
+        if match := re.match(r"vllm-(\d+)\.(\d+)", record.name):
             return int(match[1]), int(match[2])
     return None

@@ -85,7 +85,7 @@ class Server:
             return ServerGoneError(message)
         if error.status in (401, 403):
             return RunError(f"{message}; name its key's variable in topology.api_key_env")
-        if error.status == 404 and not error.said:
-            fix = _DEV_SETTINGS if not path.startswith("/v1/") else "check topology.url"
+        if error.status == 404 and not (error.said and path == "/v1/completions"):
+            fix = "check topology.url" if path.startswith("/v1/") else _DEV_SETTINGS
             return NoRouteError(f"{message}; {_LORA_SETTINGS if 'lora' in path else fix}")
         return RunError(message)

@@ -43,7 +43,7 @@ async def reload_weights(server: Server, folder: Path, label: str) -> None:
     try:
         await server.post("/pause?mode=wait")
         # First, so that a later run knows even of a reload that broke off.
-        await server.post("/update_weight_version", {"new_version": label})
+        is_labelled = await _label(server, label)
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         await server.post("/collective_rpc", reload)
         await _reset_prefix_cache(server)
@@ -54,8 +54,17 @@ async def reload_weights(server: Server, folder: Path, label: str) -> None:
     await server.post("/resume")
     if await server.is_halted():
         raise RunError(f"{server.url} stays paused after an update of its weights")
-    if await server.get("/weight_info", "weight_version") != label:
+    if is_labelled and await server.get("/weight_info", "weight_version") != label:
         raise RunError(f"{server.url} reports other weights than it was given, from {folder}")
+
+
+async def _label(server: Server, label: str) -> bool:
+    """A server that is attached to may lack this endpoint."""
+    try:
+        await server.post("/update_weight_version", {"new_version": label})
+    except NoRouteError:
+        return False
+    return True
 
 
 async def _reset_prefix_cache(server: Server) -> None:

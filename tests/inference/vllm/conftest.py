@@ -1,0 +1,9 @@
+import pytest
+
+from tests.inference.vllm.mock import MockVllm
+
+
+@pytest.fixture
+def server():
+    with MockVllm() as server:
+        yield server

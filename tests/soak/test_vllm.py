@@ -1,0 +1,190 @@
+"""A real vLLM: the program that `RLRUN_VLLM` names."""
+
+import asyncio
+import os
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+
+from orchestrator.config.model import LoraConfig
+from orchestrator.errors import RunError
+from orchestrator.inference.builtin.engine import BuiltinEngine
+from orchestrator.inference.protocol import SamplingParams
+from orchestrator.inference.vllm.client import VllmClient
+from orchestrator.inference.vllm.command import ServerSettings, vllm_launch
+from orchestrator.models.loading import add_lora, save_model, trained_weights
+from tests import tiny
+from tests.soak.peers import peer_server
+
+PROGRAM = os.environ.get("RLRUN_VLLM")
+pytestmark = [pytest.mark.soak, pytest.mark.skipif(not PROGRAM, reason="RLRUN_VLLM is not set")]
+
+KEY = "a-key-for-this-test"
+# The narrowest heads that its attention takes. Tied, as small models are.
+SHAPE = {"hidden_size": 64, "head_dim": 32, "initializer_range": 0.1, "tie_word_embeddings": True}
+OPTIONS = {"enforce_eager": True, "kv_cache_memory_bytes": 2**26}
+# Longer than a block of the prefix cache, so that stale keys and values would show.
+LONG_PROMPT = [tiny.BOS, *(6 + n * n % 40 for n in range(150))]
+TOLERANCE = 1e-3
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _on_path():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(Path(PROGRAM).parent), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("base"), **SHAPE)
+
+
+def serving(base, folder, *flags, **model):
+    config = tiny.config(
+        model={"base": str(base), **model},
+        topology={"engine": "vllm", "type": "single_node_split", "vllm": OPTIONS},
+        rollout={"max_staleness": 1},
+    )
+    settings = ServerSettings(str(base), None, "127.0.0.1", "{port}", KEY, 256, on_gpus=False)
+    command, variables = vllm_launch(config, settings)
+    return peer_server([*command, *flags], folder, variables | {"OMP_NUM_THREADS": "1"})
+
+
+@pytest.fixture(scope="module")
+def url(base, tmp_path_factory):
+    with serving(base, tmp_path_factory.mktemp("server"), lora={"rank": 4}) as url:
+        yield url
+
+
+def with_client(url, act):
+    async def run():
+        client = VllmClient(url, KEY, connections=16, timeout_s=120)
+        try:
+            await client.start()
+            return await act(client)
+        finally:
+            await client.close()
+
+    return asyncio.run(run())
+
+
+def shaken(model, seed):
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        for weight in trained_weights(model).values():
+            weight += 0.05 * torch.randn_like(weight)
+    return model
+
+
+def gap(model, prompt, sample, temperature):
+    with torch.no_grad():
+        plain = tiny.plain_logprobs(model, prompt, sample.token_ids, temperature or 1.0)
+    return (plain - torch.tensor(sample.logprobs)).abs().max().item()
+
+
+async def assert_samples_from(client, model, version):
+    asked = [
+        (prompt, SamplingParams(12, temperature, stop_token_ids={tiny.EOS}, seed=2**63 + n))
+        for n, prompt in enumerate([*tiny.PROMPTS, LONG_PROMPT])
+        for temperature in (0.6, 0.0)
+    ]
+    samples = await asyncio.gather(*(client.sample(*each) for each in asked))
+    gaps = [gap(model, p, s, how.temperature) for (p, how), s in zip(asked, samples, strict=True)]
+    print(f"version {version}: largest logprob gap {max(gaps):.1e}")
+    assert max(gaps) < TOLERANCE
+    assert {sample.weights_version for sample in samples} == {version}
+    return [sample.token_ids for sample in samples]
+
+
+def test_ids_and_logprobs_are_those_of_a_plain_forward_pass(url):
+    async def act(client):
+        await client.check_logprobs()
+        assert client.max_model_len == 256
+        first = await assert_samples_from(client, tiny.model(**SHAPE), 0)
+        assert first == await assert_samples_from(client, tiny.model(**SHAPE), 0)
+
+    with_client(url, act)
+
+
+def test_replies_end_where_the_built_in_engine_ends_them(url, tmp_path):
+    model = shaken(tiny.model(**SHAPE), 1)
+    model.lm_head.weight.data[: len(tiny.SPECIAL)] *= 2
+    save_model(model, tmp_path)
+
+    async def act(client):
+        await client.publish(tmp_path, 1)
+        engine = BuiltinEngine(model, tiny.detokenize)
+        for prompt in tiny.PROMPTS:
+            ids = (await client.sample(prompt, SamplingParams(20, 0.0))).token_ids
+            endings = [{"stop": (tiny.detokenize(ids[n : n + 2]),)} for n in (0, 5, 18)]
+            for ending in [{}, {"stop_token_ids": {ids[7]}}, *endings]:
+                params = SamplingParams(20, 0.0, **ending)
+                ours, theirs = [await each.sample(prompt, params) for each in (engine, client)]
+                assert theirs.token_ids == ours.token_ids
+                assert theirs.finish_reason == ours.finish_reason
+        params = [SamplingParams(60, 2.0, stop=("<user>",), seed=n) for n in range(8)]
+        samples = await asyncio.gather(*(client.sample([0], each) for each in params))
+        stopped = [each.token_ids for each in samples if each.finish_reason == "stop"]
+        assert {ids[-1] for ids in stopped} == {tiny.VOCABULARY.index("<user>")}
+        assert any(tiny.EOS in each.token_ids[:-1] for each in samples)
+
+    with_client(url, act)
+
+
+def test_updates_change_the_samples_awake_asleep_and_amid_sampling(url, tmp_path):
+    def saved(version):
+        is_adapter = version in (3, 4, 5)
+        model = shaken(tiny.model(**SHAPE), 2 if is_adapter else version)
+        if is_adapter:
+            model = shaken(add_lora(model, LoraConfig(rank=4), None, seed=0), version)
+        save_model(model, tmp_path / str(version))
+        return model
+
+    models = {version: saved(version) for version in range(1, 7)}
+
+    async def act(client):
+        seen = []
+        for version, model in models.items():
+            is_asleep = version in (1, 4)
+            params = [SamplingParams(100, 0.6, seed=n) for n in range(0 if is_asleep else 4)]
+            under_way = asyncio.gather(*(client.sample(LONG_PROMPT, each) for each in params))
+            await (client.sleep() if is_asleep else asyncio.sleep(0.05))
+            await client.publish(tmp_path / str(version), version)
+            assert await client.is_healthy()
+            await client.wake()
+            ids = await assert_samples_from(client, model, version)
+            assert ids not in seen
+            seen.append(ids)
+            for sample in await under_way:
+                assert sample.weights_version == version - 1
+                assert gap(models[version - 1], LONG_PROMPT, sample, 0.6) < TOLERANCE
+
+    with_client(url, act)
+    listed = httpx.get(f"{url}/v1/models", headers={"Authorization": f"Bearer {KEY}"}).json()
+    assert [card["id"] for card in listed["data"]] == ["policy"]
+
+
+def test_a_pause_by_another_is_noticed_and_a_wrong_key_is_named(url):
+    async def act(client):
+        async with httpx.AsyncClient() as other:
+            await other.post(f"{url}/pause")
+            assert (await other.get(f"{url}/health")).status_code == 200
+        assert not await client.is_healthy()
+        await client.start()
+        assert await client.is_healthy()
+        assert not client.has_known_weights
+        with pytest.raises(RunError, match="api_key_env"):
+            await VllmClient(url, "another", 1).start()
+
+    with_client(url, act)
+
+
+def test_a_server_with_raw_logprobs_is_refused(base, tmp_path):
+    with (
+        serving(base, tmp_path, "--logprobs-mode=raw_logprobs") as url,
+        pytest.raises(RunError, match="processed_logprobs"),
+    ):
+        with_client(url, VllmClient.check_logprobs)
