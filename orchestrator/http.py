@@ -93,8 +93,11 @@ class HttpClient:
         key: str = "",
         max_reply_bytes: int = MAX_REPLY_BYTES,
         key_header: str = "",
+        is_direct: bool = False,
     ) -> None:
-        """The key is sent as a bearer token, and also in `key_header`."""
+        """The key is sent as a bearer token, and also in `key_header`. A direct client passes by
+        the proxy that the environment names."""
+        self._is_direct = is_direct
         self._parts = urlsplit(url)
         self._base = self._parts.path.rstrip("/")
         self.url = f"{self._parts.scheme}://{self._parts.netloc.rpartition('@')[2]}{self._base}"
@@ -178,7 +181,13 @@ class HttpClient:
     def _new_client(self) -> httpx.AsyncClient:
         # No cap, or a connection that a cancellation left half closed would block the next.
         limits = httpx.Limits(max_keepalive_connections=1, keepalive_expiry=KEEP_ALIVE_S)
-        return httpx.AsyncClient(headers=self._headers, verify=_tls(), limits=limits, timeout=None)
+        return httpx.AsyncClient(
+            headers=self._headers,
+            verify=_tls(),
+            limits=limits,
+            timeout=None,
+            trust_env=not self._is_direct,
+        )
 
     async def _try(
         self,

@@ -1,6 +1,7 @@
 """The run's sampling servers, which last from job to job."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -47,8 +48,9 @@ class Samplers:
             workspace.progress.begin_activity("starting the samplers")
             if len(origins) > 1 and not model.is_folder:
                 model.download()
-            terms = Terms(terms.connections, terms.patience_s, version)
-            self._replicas = Replicas(origins, terms, _shares_devices(workspace))
+            self._replicas = Replicas(
+                origins, replace(terms, version=version), _shares_devices(workspace)
+            )
             urls = [client.url for client in await self._replicas.clients()]
             log.info("sampling on %s: %s", counted(len(urls), "server"), ", ".join(urls))
             if config.topology.url and (weights.is_adapter or not is_update):

@@ -4,6 +4,7 @@ import copy
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
@@ -68,7 +69,7 @@ class Variants:
             with warnings.catch_warnings(action="ignore"):  # of the base's name, which may differ
                 self.model = get_peft_model(self.base, copy.deepcopy(adapter.config)).eval()
         self.adapter = adapter
-        found = set_peft_model_state_dict(self.model, adapter.tensors)
+        found: Any = set_peft_model_state_dict(self.model, adapter.tensors)
         if odd := [*found.unexpected_keys, *(n for n in found.missing_keys if ".lora_" in n)]:
             raise ValueError(f"only one of them has {odd[0]}")
 

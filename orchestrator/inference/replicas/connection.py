@@ -3,9 +3,10 @@
 import asyncio
 import re
 from collections.abc import Awaitable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.cluster.service import Service
 from orchestrator.http import HttpClient, HttpError
@@ -15,6 +16,7 @@ Result = TypeVar("Result")
 
 CALL_TIMEOUT_S = 7 * 86_400.0
 """A call may take as long as the server makes progress."""
+TIDYING_S = 5.0
 LOOKS = 4
 """At a busy server, within its patience."""
 
@@ -36,8 +38,8 @@ class Terms:
     version: int = 0
     """Of the weights that it starts with."""
 
-    def client(self, url: str, key: str) -> VllmClient:
-        return VllmClient(url, key, self.connections, self.version, CALL_TIMEOUT_S)
+    def client(self, url: str, key: str, is_direct: bool) -> VllmClient:
+        return VllmClient(url, key, self.connections, self.version, CALL_TIMEOUT_S, is_direct)
 
 
 class LostError(Exception):
@@ -52,7 +54,7 @@ class Connection:
         self.weights: Publication | None = None
         self.loss: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """What happened to it."""
-        self._metrics = HttpClient(client.url, 1, key)
+        self._metrics = HttpClient(client.url, 1, key, is_direct=service is not None)
         self._under_way = self._finished = 0
         self._watch = asyncio.create_task(self._notice_freeze(patience_s))
         if service:
@@ -63,7 +65,8 @@ class Connection:
         task = asyncio.ensure_future(work)
         self._under_way += 1
         try:
-            await asyncio.wait([task, self.loss], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [task, self.loss]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if task.done():
                 self._finished += 1
                 return task.result()
@@ -75,9 +78,13 @@ class Connection:
         raise LostError
 
     async def close(self) -> None:
+        goes_on = not self.service and not self.loss.done()
         self._lose("was stopped")
         self._watch.cancel()
         try:
+            if goes_on:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self.client.unload_adapters(), TIDYING_S)
             await self._metrics.close()
             await self.client.close()
         finally:

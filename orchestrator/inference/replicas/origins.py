@@ -32,7 +32,7 @@ class Attached:
     """It may be `rlrun serve`, and vLLM passes over fields that it doesn't know."""
 
     async def connect(self, terms: Terms) -> Connection:
-        client = terms.client(self.url, self.key)
+        client = terms.client(self.url, self.key, is_direct=False)
         try:
             await client.start()
         except BaseException:
@@ -70,7 +70,7 @@ class Launched:
         async with AsyncExitStack() as undoing:
             service = await Service.start(self.name, self.station, command, variables, self.logs)
             undoing.push_async_callback(service.stop)
-            client = terms.client(url, key)
+            client = terms.client(url, key, is_direct=True)
             undoing.push_async_callback(client.close)
             starting = asyncio.ensure_future(service.while_alive(_until_it_answers(client)))
             undoing.callback(starting.cancel)

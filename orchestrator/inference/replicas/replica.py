@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.cluster.service import ServiceEndedError
 from orchestrator.errors import RunError
 from orchestrator.inference.protocol import Sample, SamplingParams
 from orchestrator.inference.replicas.connection import Connection, LostError, Publication, Terms
@@ -135,10 +134,6 @@ class Replica:
     async def _connect_again(self, what_happened: str, last_lines: str) -> Connection:
         try:
             return await self._origin.connect(self._terms)
-        except ServiceEndedError as error:
-            raise RunError(
-                f"{self._name} {what_happened}, and its successor failed: {error}"
-            ) from None
         except RunError as error:
-            message = f"{self._name} {what_happened}, and can't be replaced: {error}"
-            raise RunError(f"{message}. {quoted_lines(last_lines)}") from None
+            event = f"{self._name} {what_happened}. {quoted_lines(last_lines)}"
+            raise RunError(f"{event}\nIt can't be replaced: {error}") from None

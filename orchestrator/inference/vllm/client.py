@@ -29,10 +29,16 @@ PROBE = (7, 3, 9)
 
 class VllmClient:
     def __init__(
-        self, url: str, key: str, connections: int, version: int = 0, timeout_s: float = 1800.0
+        self,
+        url: str,
+        key: str,
+        connections: int,
+        version: int = 0,
+        timeout_s: float = 1800.0,
+        is_direct: bool = False,
     ) -> None:
         """`version` is of the weights that the server started with. `timeout_s` is for a call."""
-        self._server = Server(url, key, connections, timeout_s)
+        self._server = Server(url, key, connections, timeout_s, is_direct)
         self.url, self.name, self.max_model_len = self._server.url, "", sys.maxsize
         self.has_known_weights = True
         """False after an update that failed or was another run's, until a full one."""
@@ -138,6 +144,11 @@ class VllmClient:
                     del self._deferred[0]
                 self._is_asleep = False
                 self._gate.open()
+
+    async def unload_adapters(self) -> None:
+        """Before `close`, for a server that goes on."""
+        while self._adapters:
+            await updates.unload_adapter(self._server, self._adapters.pop())
 
     async def close(self) -> None:
         """Leaves the server running. Samples that are held fail with `ServerGoneError`."""

@@ -22,11 +22,13 @@ class NoRouteError(RunError):
 
 
 class Server:
-    def __init__(self, url: str, key: str, connections: int, timeout_s: float) -> None:
+    def __init__(
+        self, url: str, key: str, connections: int, timeout_s: float, is_direct: bool = False
+    ) -> None:
         root = url.rstrip("/").removesuffix("/v1")
-        self._sampling = HttpClient(root, connections, key)
+        self._sampling = HttpClient(root, connections, key, is_direct=is_direct)
         # Apart, so that neither an update nor a health check queues behind samples.
-        self._control = HttpClient(root, CONTROL_CONNECTIONS, key)
+        self._control = HttpClient(root, CONTROL_CONNECTIONS, key, is_direct=is_direct)
         self._timeout_s = timeout_s
         self.url = self._control.url
 

@@ -41,7 +41,7 @@ class _Weights(Wire):
 
 class _Reload(Wire):
     method: Literal["reload_weights"]
-    kwargs: _Weights
+    weights: _Weights = Field(alias="kwargs")
 
 
 class _Label(Wire):
@@ -87,6 +87,7 @@ class Controls:
             message = "this URL is served only by `rlrun serve --allow-updates`"
             raise ApiError(404, message, "unknown_url")
         fields = read_json(await read_body(request) or b"{}")
+        self._on_change()
         try:
             await change(fields)
         except ApiError:
@@ -96,7 +97,6 @@ class Controls:
             if isinstance(error, InputError):
                 raise ApiError(400, str(error), "invalid_value") from None
             raise as_api_error(error) from None
-        self._on_change()
         return json_response({"success": True})
 
     async def _load_adapter(self, fields: Any) -> None:
@@ -113,7 +113,7 @@ class Controls:
         self._engine.unload_adapter(name)
 
     async def _reload(self, fields: Any) -> None:
-        folder = Path(validated(_Reload, fields).kwargs.weights_path)
+        folder = Path(validated(_Reload, fields).weights.weights_path)
         await self._engine.publish(folder, version=0)
 
     async def _relabel(self, fields: Any) -> None:

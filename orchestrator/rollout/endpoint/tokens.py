@@ -163,7 +163,7 @@ class TokenApi:
         """As many as a batch has rows. Nobody says when an episode ends, so the oldest goes."""
         if episode is None:
             return None
-        cache = self._episodes[episode] = self._episodes.pop(episode, None) or EpisodeCache()
+        cache = self._episodes[episode] = self._episodes.pop(episode, EpisodeCache())
         if len(self._episodes) > self._served.engine.max_batch:
             self._episodes.popitem(last=False)
         return cache
