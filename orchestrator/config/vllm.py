@@ -3,6 +3,8 @@
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # It silently raises a lower temperature, and refuses a higher one.
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0
+# Of a server that rlrun starts. vLLM's own limit is 4.
+MAX_STOPS = 1024
 
 _SET_BY = {
     "model.base": "model",

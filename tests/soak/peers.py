@@ -10,6 +10,8 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from zipfile import ZipFile
 
 PEERS = Path(os.environ.get("RLRUN_PEERS") or Path(__file__).parents[2] / ".peers").absolute()
 INSTALL_S, START_S, STOP_S = 1800, 180, 10
@@ -33,6 +35,23 @@ def peer_python(name, *pip_commands):
                 assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
             made_by.write_text(recipe)
     return python
+
+
+def peer_source(package, release):
+    """The folder with the Python files of its wheel, of which nothing is installed."""
+    folder = PEERS / f"{package}-{release}-source"
+    if not folder.exists():
+        PEERS.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=PEERS) as scratch:
+            pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
+            command = [*pip, "--dest", scratch, f"{package}=={release}"]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=INSTALL_S)
+            assert done.returncode == 0, done.stderr[-2000:]
+            with ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
+                names = [name for name in wheel.namelist() if name.endswith((".py", "METADATA"))]
+                wheel.extractall(Path(scratch, "source"), names)
+            Path(scratch, "source").rename(folder)
+    return folder
 
 
 @contextmanager

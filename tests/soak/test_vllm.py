@@ -22,8 +22,8 @@ PROGRAM = os.environ.get("RLRUN_VLLM")
 pytestmark = [pytest.mark.soak, pytest.mark.skipif(not PROGRAM, reason="RLRUN_VLLM is not set")]
 
 KEY = "a-key-for-this-test"
-# The narrowest heads that its attention takes. Tied, as small models are.
-SHAPE = {"hidden_size": 64, "head_dim": 32, "initializer_range": 0.1, "tie_word_embeddings": True}
+# The narrowest heads that its attention takes.
+SHAPE = {"hidden_size": 64, "head_dim": 32, "initializer_range": 0.1}
 OPTIONS = {"enforce_eager": True, "kv_cache_memory_bytes": 2**26}
 # Longer than a block of the prefix cache, so that stale keys and values would show.
 LONG_PROMPT = [tiny.BOS, *(6 + n * n % 40 for n in range(150))]
@@ -120,7 +120,7 @@ def test_replies_end_where_the_built_in_engine_ends_them(url, tmp_path):
         for prompt in tiny.PROMPTS:
             ids = (await client.sample(prompt, SamplingParams(20, 0.0))).token_ids
             endings = [{"stop": (tiny.detokenize(ids[n : n + 2]),)} for n in (0, 5, 18)]
-            for ending in [{}, {"stop_token_ids": {ids[7]}}, *endings]:
+            for ending in [{}, {"stop_token_ids": {ids[7]}}, {"stop": tuple("012345")}, *endings]:
                 params = SamplingParams(20, 0.0, **ending)
                 ours, theirs = [await each.sample(prompt, params) for each in (engine, client)]
                 assert theirs.token_ids == ours.token_ids

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pydantic import JsonValue
 
 from orchestrator.config.run import Config
-from orchestrator.config.vllm import LORA_RANKS, option_name
+from orchestrator.config.vllm import LORA_RANKS, MAX_STOPS, option_name
 from orchestrator.errors import InputError
 from orchestrator.inference.vllm.installation import find_vllm
 
@@ -86,6 +86,7 @@ def server_variables(settings: ServerSettings) -> dict[str, str]:
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "0",
+        "VLLM_MAX_STOP_STRINGS": str(MAX_STOPS),
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",  # for its own workers, which are all on its node
     }

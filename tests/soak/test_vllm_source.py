@@ -1,0 +1,162 @@
+"""What we send and pass, against the oldest and the newest vLLM that we support."""
+
+import ast
+import re
+import tomllib
+import typing
+from dataclasses import replace
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+from packaging.requirements import Requirement
+
+from orchestrator.config import vllm as limits
+from orchestrator.inference.vllm import command, completions
+from orchestrator.inference.vllm.installation import NEWEST, OLDEST
+from tests import tiny
+from tests.inference.vllm.mock import PARAMS, PROMPT, MockVllm, adapter
+from tests.project import ROOT
+from tests.soak.vllm_source import Source
+
+pytestmark = pytest.mark.soak
+
+BODIES = {
+    "/v1/completions": "CompletionRequest",
+    "/v1/load_lora_adapter": "LoadLoRAAdapterRequest",
+    "/v1/unload_lora_adapter": "UnloadLoRAAdapterRequest",
+}
+# The oldest passes over the one and leaves out the other.
+ONLY_IN_NEWEST = {"return_weight_versions", "weight_versions"}
+
+
+@pytest.fixture(scope="module", params=[f"{major}.{minor}.0" for major, minor in (OLDEST, NEWEST)])
+def source(request):
+    return Source(request.param)
+
+
+@pytest.fixture(scope="module")
+def requests(tmp_path_factory):
+    """All that a client ever sends."""
+    folder = tmp_path_factory.mktemp("weights")
+
+    async def act(client):
+        await client.check_logprobs()
+        await client.sample(PROMPT, replace(PARAMS, seed=2**64 - 1, stop=("a",)))
+        await client.publish(adapter(folder / "adapter"), 1)
+        await client.sleep()
+        await client.publish(folder, 2)
+        await client.wake()
+        await client.is_healthy()
+
+    with MockVllm() as server:
+        server.play(act)
+    return server.requests
+
+
+def expected_of(source, names):
+    return set(names) - (set() if source.release.startswith(f"0.{NEWEST[1]}.") else ONLY_IN_NEWEST)
+
+
+def parameters(handler):
+    return {each.arg: each.annotation for each in handler.args.args}
+
+
+def test_every_route_and_query_parameter_exists(source, requests):
+    assert len({urlsplit(each.path).path for each in requests}) == 14
+    for request in requests:
+        parts = urlsplit(request.path)
+        handler = source.routes[request.method, parts.path]
+        for name, value in parse_qsl(parts.query):
+            assert name in parameters(handler) or f"query_params.get('{name}'" in ast.unparse(
+                handler
+            )
+            if name == "mode":
+                assert re.search(
+                    rf'PauseMode = Literal\[.*"{value}"', source.text("v1/engine/__init__.py")
+                )
+
+
+def test_every_field_of_a_request_exists_and_takes_our_value(source, requests):
+    for request in (each for each in requests if each.body):
+        handler = source.routes[request.method, request.path]
+        if request.path in BODIES:
+            assert ast.unparse(parameters(handler)["request"]) == BODIES[request.path]
+            fields = source.fields(BODIES[request.path])
+            for name in expected_of(source, request.body):
+                source.check(fields[name].annotation, request.body[name], fields[name].value)
+        elif request.path == "/collective_rpc":
+            assert all(f"body.get('{name}'" in ast.unparse(handler) for name in request.body)
+            runner = source.text("v1/worker/gpu/model_runner.py")
+            assert f"def {request.body['method']}(" in source.text("v1/worker/gpu_worker.py")
+            assert all(f"{name}: str | None" in runner for name in request.body["kwargs"])
+        else:
+            for name, value in request.body.items():
+                kind = ast.unparse(parameters(handler)[name])
+                assert kind == f"Annotated[{type(value).__name__}, Body(embed=True)]"
+
+
+def test_every_field_that_we_read_of_a_reply_exists(source):
+    models = {
+        "CompletionResponse": completions._Completion.model_fields,
+        "CompletionResponseChoice": completions._Choice.model_fields,
+        "CompletionLogProbs": completions._Logprobs.model_fields,
+        "ModelCard": {"id", "max_model_len"},
+    }
+    for theirs, ours in models.items():
+        assert expected_of(source, ours) <= set(source.fields(theirs))
+    keys = {
+        ("GET", "/is_sleeping"): "is_sleeping",
+        ("GET", "/weight_info"): "weight_version",
+        ("POST", "/reset_prefix_cache"): "success",
+    }
+    for route, key in keys.items():
+        assert f"{{'{key}':" in ast.unparse(source.routes[route])
+
+
+@pytest.mark.parametrize("on_gpus", [True, False])
+def test_every_flag_and_variable_exists(source, on_gpus):
+    config = tiny.config(
+        model={"base": "org/model", "lora": {"rank": 20}},
+        topology={"engine": "vllm", "tensor_parallel": 2},
+    )
+    settings = command.ServerSettings("org/model", "main", "::1", 1, "key", 9, on_gpus, True)
+    options = command.server_options(config, settings)
+    assert set(options) <= set(source.options)
+    assert set(command.server_variables(settings)) <= set(source.variables)
+    backend = options.pop("distributed_executor_backend")
+    assert backend in typing.get_args(source.constant("DistributedExecutorBackend"))
+    for name, value in options.items():
+        source.check(source.options[name].annotation, value)
+
+
+def test_the_limits_that_validation_holds_to_are_vllms(source):
+    assert typing.get_args(source.constant("MaxLoRARanks")) == limits.LORA_RANKS
+    sampling = source.text("sampling_params.py")
+    assert float(re.search(r"^_MAX_TEMP = (.+)", sampling, re.M)[1]) == limits.MIN_TEMPERATURE
+    assert f"if self.temperature > {limits.MAX_TEMPERATURE}:" in sampling
+    floor = f"max(step_token.logprob, {completions.LOGPROB_FLOOR})"
+    assert floor in source.text("entrypoints/openai/completion/serving.py")
+    pattern = r'"--([a-z-]+)",\s+action="store_true"'
+    plain = {
+        flag.replace("-", "_") for flag in re.findall(pattern, source.text("engine/arg_utils.py"))
+    }
+    assert plain == command.PLAIN_SWITCHES
+
+
+def test_no_option_is_mistaken_for_a_refused_one_cut_short(source):
+    refused = {name for name in source.options if limits.refusal(name)}
+    assert refused <= set(limits.REFUSED_OPTIONS)
+
+
+def test_it_still_needs_an_environment_of_its_own(source):
+    """When this fails, the docs and the install command can be simpler."""
+    metadata = next(source.root.glob("*/METADATA")).read_text()
+    theirs = Requirement(re.search(r"Requires-Dist: (transformers.*)", metadata)[1])
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    (ours,) = (each for each in map(Requirement, extras["train"]) if each.name == "transformers")
+    assert (
+        next(each.version for each in ours.specifier if each.operator == ">=")
+        not in theirs.specifier
+    )
