@@ -23,7 +23,7 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb sandbox-tools container-tools browser-tools
 	$(PYTEST) -m slow
 
-soak: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools
+soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-ray sandbox-tools
 	$(BIN)/pytest -s -v -m soak
 
 # For its options: make bench BENCH=--help

@@ -15,7 +15,7 @@ from orchestrator.checks.model import inspect_model
 from orchestrator.checks.parallel import parallel_faults, parallel_sizes
 from orchestrator.checks.plugins import plugin_faults
 from orchestrator.checks.purpose import is_for_training, purpose_faults
-from orchestrator.checks.support import launch_blockers
+from orchestrator.checks.support import cluster_blockers, launch_blockers
 from orchestrator.config.diagnostics import ConfigError, Diagnostic
 from orchestrator.config.findings import Finding
 from orchestrator.config.loading import Draft, read_draft
@@ -62,6 +62,7 @@ def judge(path: Path, overrides: Sequence[str], command: str) -> Verdict:
 
 def _examine(config: Config, trains: bool, looks_around: bool) -> tuple[Facts, list[Finding]]:
     facts, findings = {}, [*purpose_faults(config, trains), *idle_gates(config, trains)]
+    findings += cluster_blockers(config)
     for view in config.views:
         facts[view.name], found = _examine_view(view, trains and view.trains, looks_around)
         findings += map(view.located, found)

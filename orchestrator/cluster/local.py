@@ -11,12 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.cluster.protocol import Host
-from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import RunError
 from orchestrator.processes.cores import cores, requested_threads
 from orchestrator.processes.restarts import how_it_ended
-from orchestrator.sandbox.pool import build_backend
-from orchestrator.sandbox.protocol import Backend
+from orchestrator.sandbox.pool import ThisMachine
 
 POLL_S = 0.05
 STOP_GRACE_S = 5.0
@@ -60,12 +58,12 @@ class LocalHost:
         return LocalChild(_spawn(command, variables, log))
 
 
-class LocalCluster:
+class LocalCluster(ThisMachine):
     def __init__(self, gpus: list[str]) -> None:
         self.hosts: Sequence[Host] = [LocalHost(gpus)]
 
-    def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> Backend:
-        return build_backend(config, hidden)
+    async def start(self) -> None:
+        """It is there."""
 
     async def close(self) -> None:
         """Whoever starts a child stops it."""

@@ -3,9 +3,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.processes.cores import thread_variables
-from orchestrator.sandbox.protocol import Backend
+from orchestrator.sandbox.pool import Nodes
 
 
 class Child(Protocol):
@@ -32,10 +31,12 @@ class Host(Protocol):
         """Its output is added to `log`. It does not outlive the run, however that ends."""
 
 
-class Cluster(Protocol):
-    hosts: Sequence[Host]
+class Cluster(Nodes, Protocol):
+    @property
+    def hosts(self) -> Sequence[Host]: ...
 
-    def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> Backend: ...
+    async def start(self) -> None:
+        """Once, at preflight. Before that it may have no hosts."""
 
     async def close(self) -> None: ...
 

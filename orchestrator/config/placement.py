@@ -33,7 +33,10 @@ class RayConfig(Section):
     """The cluster of `executor = "ray"`."""
 
     address: Text | None = None
-    """Left out: a local cluster is started."""
+    """The head's `host:port`, or `auto` for the cluster that this machine is a node of. Left out:
+    a private cluster is started on this machine."""
+    wait_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1800.0
+    """How long the run waits for room in a busy cluster."""
 
 
 class ComputeConfig(Section):

@@ -17,7 +17,7 @@ class SandboxConfig(Section):
     """`local` isolates with bubblewrap. `subprocess` does not isolate at all."""
     concurrency: PositiveInt | None = None
     """Sandboxes at work at once; the rest wait. Left out: one for each core, two more with
-    `local`, and 24 with `collimate`."""
+    `local`, on each node; and 24 with `collimate`."""
     memory_mb: Annotated[int, Field(ge=64, le=2**30)] = 1024
     """For one sandbox."""
     processes: Annotated[int, Field(ge=8, le=2**20)] = 64

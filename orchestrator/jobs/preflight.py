@@ -13,6 +13,7 @@ from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.rollout import EndpointConfig
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError
+from orchestrator.jobs.node_checks import start_and_check
 from orchestrator.jobs.row_checks import RowChecks
 from orchestrator.jobs.stations import stations
 from orchestrator.jobs.workspace import Workspace
@@ -41,6 +42,7 @@ async def run(job: Job, workspace: Workspace) -> None:
             "topology.engine: must be `openai` in every stage or in none, since an endpoint "
             "doesn't have the run's weights; measure it in a run of its own, with `rlrun eval`"
         )
+    await start_and_check(workspace.cluster, workspace.run_config, workspace.folder.path)
     if not is_remote:
         log.info("running on %s", _device_type(workspace))
     _refuse(tracking_faults(workspace.run_config.tracking))

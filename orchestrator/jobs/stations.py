@@ -1,12 +1,16 @@
 """Gives the plan's seats real machines and devices."""
 
+import os
 from typing import NamedTuple
 
 from orchestrator.checks.machine import gpu_ids
-from orchestrator.cluster.local import LocalCluster
+from orchestrator.cluster.local import LocalCluster, LocalHost
 from orchestrator.cluster.protocol import Cluster, Station
+from orchestrator.cluster.ray.cluster import RayCluster
+from orchestrator.cluster.ray.fitting import Size
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
+from orchestrator.planning.demand import demand
 from orchestrator.planning.seating import Seat, seating
 from orchestrator.wording import counted
 
@@ -18,6 +22,18 @@ class Stations(NamedTuple):
 
 
 def open_cluster(config: Config) -> Cluster:
+    compute = config.compute
+    if compute.executor == "ray":
+        here = LocalHost(gpu_ids())
+        address = compute.ray and compute.ray.address
+        return RayCluster(address or Size(here.cores, len(here.gpus)), demand(config), compute)
+    if compute.executor == "slurm" and compute.nodes > 1:
+        if not (address := os.environ.get("RAY_ADDRESS")):
+            raise InputError(
+                "compute.nodes: under SLURM the batch script starts Ray on the nodes, and "
+                "RAY_ADDRESS is not set; submit the run with `rlrun launch` or `rlrun resume`"
+            )
+        return RayCluster(address, demand(config), compute)
     return LocalCluster(gpu_ids())
 
 

@@ -92,7 +92,7 @@ class Workspace:
     @cached_property
     def sandboxes(self) -> Sandboxes:
         settings, hidden = self.config.sandbox, [self.folder.path, *input_files(self.run_config)]
-        return self.shared.get(lambda: Sandboxes(settings, hidden), settings)
+        return self.shared.get(lambda: Sandboxes(settings, hidden, self.cluster), settings)
 
     @cached_property
     def environments(self) -> list[Environment]:

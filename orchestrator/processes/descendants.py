@@ -29,14 +29,19 @@ def new_marks() -> range:
     if (inherited := _mark_of(os.getpid())) in MARKS:
         own = inherited - inherited % PIDS + os.getpid()
         return range(own, own + 1)
+    return fresh_marks()
+
+
+def fresh_marks() -> range:
     own = MARKS.start + int.from_bytes(os.urandom(8)) % (len(MARKS) // PIDS) * PIDS
     return range(own, own + PIDS)
 
 
-def mark(marks: range) -> Callable[[], object]:
-    """Marks the processes that are started from now on, if the system allows. Returns the undo."""
-    before = _set_limit(os.getpid(), marks.start)
-    return lambda: before is None or _set_limit(os.getpid(), before)
+def mark(marks: range, pid: int = 0) -> Callable[[], object]:
+    """Marks that process, or this one, and what it starts from now on, if the system allows.
+    Returns the undo."""
+    before = _set_limit(pid, marks.start)
+    return lambda: before is None or _set_limit(pid, before)
 
 
 def spare(pid: int) -> None:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from typing import Protocol
 
 from orchestrator.config.sandbox import IMAGE_KEYS, SandboxConfig
 from orchestrator.errors import InputError
@@ -21,16 +22,38 @@ OPEN_DEADLINE_S = 120.0
 REMOTE_CONCURRENCY = 24
 
 
+class Nodes(Protocol):
+    """Where sandboxes run."""
+
+    @property
+    def sandbox_cores(self) -> Sequence[int]:
+        """Of each node."""
+
+    def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> Backend: ...
+
+
+class ThisMachine:
+    @property
+    def sandbox_cores(self) -> Sequence[int]:
+        return [cores()]
+
+    def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> Backend:
+        return build_backend(config, hidden)
+
+
 class Sandboxes:
     """Each image has a back end of its own, which starts when it is first needed. Without an
     image, the config's is meant."""
 
-    def __init__(self, config: SandboxConfig, hidden: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, config: SandboxConfig, hidden: Sequence[Path] = (), nodes: Nodes | None = None
+    ) -> None:
         self._config, self._hidden = config.model_copy(deep=True), hidden
-        self.backend = config.backend
+        self._nodes = nodes or ThisMachine()
+        self.backend, each = config.backend, self._nodes.sandbox_cores
         # Local sandboxes don't count time spent waiting for a core, so a few more do no harm.
-        usual = {"collimate": REMOTE_CONCURRENCY, "local": cores() + 2}
-        self.concurrency = config.concurrency or usual.get(config.backend) or cores()
+        usual = {"collimate": REMOTE_CONCURRENCY, "local": sum(each) + 2 * len(each)}
+        self.concurrency = config.concurrency or usual.get(config.backend) or sum(each)
         self._slots = asyncio.Semaphore(self.concurrency)
         self._backends: dict[str | None, Backend] = {}
         self._starting: dict[str | None, asyncio.Task[None]] = {}
@@ -44,7 +67,7 @@ class Sandboxes:
         """Raises `InputError` if the back end can't work here, or lacks the image."""
         if image not in self._starting:
             own = {IMAGE_KEYS[self.backend]: image} if image else {}
-            backend = build_backend(self._config.model_copy(update=own), self._hidden)
+            backend = self._nodes.sandbox_backend(self._config.model_copy(update=own), self._hidden)
             self._backends[image] = backend
             self._starting[image] = asyncio.create_task(self._start(backend))
         await asyncio.shield(self._starting[image])
@@ -75,7 +98,8 @@ class Sandboxes:
     async def _start(self, backend: Backend) -> None:
         try:
             async with asyncio.timeout(START_DEADLINE_S):
-                await backend.start()
+                with expected(START_DEADLINE_S):
+                    await backend.start()
         except TimeoutError:
             raise InputError(
                 f"the `{self.backend}` sandbox did not start within {START_DEADLINE_S:g} s"

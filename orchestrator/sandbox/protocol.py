@@ -23,6 +23,9 @@ class SandboxError(Exception):
         self.kind = kind
         """A word to count failures by."""
 
+    def __reduce__(self) -> tuple[type["SandboxError"], tuple[str, str]]:
+        return type(self), (self.kind, str(self))
+
 
 class SandboxFileError(Exception):
     """A file can't be written or read, though the sandbox is well."""

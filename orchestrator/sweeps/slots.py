@@ -1,38 +1,79 @@
-"""Divides this machine among the trials that run at once."""
+"""Divides this machine, or a Ray cluster, among the trials that run at once."""
 
 import os
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from orchestrator.checks.machine import gpu_ids, memory_bytes
+from orchestrator.cluster.ray.fitting import Demand, Size, runs_at_once
+from orchestrator.cluster.ray.variables import SWEEP_VARIABLE
 from orchestrator.config.run import Config
+from orchestrator.planning.demand import demand
 from orchestrator.planning.plan import Plan
 from orchestrator.processes.cores import cores, requested_threads, thread_variables
 
 USABLE_MEMORY = 0.85
+DRIVER_BYTES = 10**9
+THIS_SWEEP = uuid.uuid4().hex
+
+Survey = Callable[[str], Sequence[Size]]
+"""The nodes of the Ray cluster at an address."""
 
 
 class Slot(NamedTuple):
     threads: int
-    gpu: str | None = None
+    gpus: str | None = None
+    """As `CUDA_VISIBLE_DEVICES` takes them. A private Ray cluster has only these."""
 
     @property
     def environment(self) -> dict[str, str]:
-        gpu = {} if self.gpu is None else {"CUDA_VISIBLE_DEVICES": self.gpu}
-        return os.environ | thread_variables(self.threads) | gpu
+        gpus = {} if self.gpus is None else {"CUDA_VISIBLE_DEVICES": self.gpus}
+        return os.environ | thread_variables(self.threads) | gpus | {SWEEP_VARIABLE: THIS_SWEEP}
 
 
 def slots_for(
-    trials: Sequence[tuple[Config, Plan]], count: int, parallel: int | None
+    trials: Sequence[tuple[Config, Plan]],
+    count: int,
+    parallel: int | None,
+    survey: Survey | None = None,
 ) -> list[Slot]:
-    """A GPU each; without GPUs, a core each as far as memory lasts, unless `parallel` says."""
+    """Any trial fits any slot. Without `survey`, a cluster is taken to have room for all."""
     threads = min(cores(), requested_threads() or cores())
-    wants_gpu = any(v.config.compute.gpu_count != 0 for config, _ in trials for v in config.views)
-    gpus: list[str | None] = [*gpu_ids()] if wants_gpu else []
-    if gpus:
-        gpus = gpus[: min(count, parallel or count)]
-    else:
-        peak = max((each.peak_bytes for _, plan in trials for each in plan.memory), default=0)
-        room = int((memory_bytes() or 0) * USABLE_MEMORY // peak) if peak else 1
-        gpus = [None] * max(1, min(count, parallel or min(threads, room)))
-    return [Slot(max(1, threads // len(gpus)), gpu) for gpu in gpus]
+    most = min(count, parallel or count)
+    if elsewhere := [config for config, _ in trials if _address(config)]:
+        most = min(most, parallel or _as_memory_allows(DRIVER_BYTES))
+        most = min(most, _room_in_clusters(elsewhere, survey)) if survey else most
+    shares: Sequence[str | None] = [None] * most
+    if here := [(config, plan) for config, plan in trials if not _address(config)]:
+        demands = [demand(config) for config, _ in here]
+        shares = _gpu_shares(demands) or shares
+        if not shares[0] and not parallel:
+            peak = max((each.peak_bytes for _, plan in here for each in plan.memory), default=0)
+            processes = max(max(each.processes) for each in demands)
+            most = min(most, max(1, threads // processes), _as_memory_allows(peak))
+    shares = shares[:most]
+    return [Slot(max(1, threads // len(shares)), gpus) for gpus in shares]
+
+
+def _address(config: Config) -> str | None:
+    return config.compute.ray and config.compute.ray.address
+
+
+def _room_in_clusters(trials: Sequence[Config], survey: Survey) -> int:
+    """Raises `InputError` if a trial could never be placed."""
+    asked = {(address, demand(config)) for config in trials if (address := _address(config))}
+    nodes = {address: survey(address) for address in {address for address, _ in asked}}
+    return min(runs_at_once(each.bundles(nodes[at]), nodes[at]) for at, each in asked)
+
+
+def _gpu_shares(demands: Sequence[Demand]) -> list[str]:
+    """With too few for one trial, it gets them all, and says what is missing."""
+    size = max(each.gpus or int(each.would_take_a_gpu) for each in demands)
+    if not size or not (ids := gpu_ids()):
+        return []
+    return [",".join(ids[at : at + size]) for at in range(0, max(1, len(ids) - size + 1), size)]
+
+
+def _as_memory_allows(each_bytes: int) -> int:
+    return max(1, int((memory_bytes() or 0) * USABLE_MEMORY // each_bytes)) if each_bytes else 1

@@ -1,0 +1,133 @@
+"""What runs in the actor of a node."""
+
+import asyncio
+import logging
+import os
+import pickle
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from orchestrator.cluster.local import LocalChild, LocalHost
+from orchestrator.cluster.ray.frames import Outcome
+from orchestrator.cluster.ray.variables import adopt
+from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.processes.descendants import mark
+from orchestrator.processes.restarts import restarts_limited
+from orchestrator.processes.undertaker import Undertaker
+from orchestrator.sandbox.pool import build_backend
+from orchestrator.sandbox.protocol import Backend, Execution, Sandbox, SandboxError
+
+
+class Node:
+    """What it makes stays here, under a key of the caller's choosing."""
+
+    def __init__(self) -> None:
+        self._host = LocalHost([])
+        self._children: dict[int, LocalChild] = {}
+        self._backends: dict[int, Backend] = {}
+        self._sandboxes: dict[int, tuple[Sandbox, asyncio.Lock]] = {}
+        self._warnings = _Warnings()
+        self._ending = ExitStack()
+
+    async def set_up(
+        self, address: str, variables: dict[str, str], folder: Path, max_restarts: int
+    ) -> list[str]:
+        """Returns the GPUs that Ray has given it."""
+        import ray
+
+        self._host.address = address
+        adopt(variables)
+        with suppress(OSError):  # a config's paths are absolute
+            os.chdir(folder)
+        logging.getLogger("orchestrator").addHandler(self._warnings)
+        self._ending.enter_context(restarts_limited(max_restarts))
+        undertaker = Undertaker()
+        self._ending.callback(undertaker.finish)
+        self._ending.callback(mark(undertaker.marks))
+        return list(ray.get_runtime_context().get_accelerator_ids()["GPU"])
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self.close_backend, list(self._backends)), return_exceptions=True)
+        self._ending.close()
+
+    async def next_warning(self) -> str:
+        return await self._warnings.messages.get()
+
+    async def free_port(self) -> int:
+        return await self._host.free_port()
+
+    async def start_child(
+        self, key: int, command: Sequence[str], variables: Mapping[str, str], log: Path
+    ) -> None:
+        self._children[key] = await self._host.start(command, variables, log)
+
+    async def child_ended(self, key: int) -> str:
+        return await self._children[key].ended()
+
+    async def stop_child(self, key: int) -> None:
+        await self._children[key].stop()
+
+    async def start_backend(
+        self, key: int, config: SandboxConfig, hidden: Sequence[Path]
+    ) -> list[str]:
+        """Returns its caveats."""
+        backend = self._backends[key] = build_backend(config, hidden)
+        await backend.start()
+        return list(backend.caveats)
+
+    async def close_backend(self, key: int) -> None:
+        if backend := self._backends.pop(key, None):
+            await backend.close()
+
+    async def open_sandbox(self, key: int, backend: int) -> None:
+        self._sandboxes[key] = await self._backends[backend].open(), asyncio.Lock()
+
+    async def exec(
+        self, key: int, command: Sequence[str], timeout_s: float, stdin: bytes
+    ) -> Execution:
+        if key not in self._sandboxes:
+            raise SandboxError("exec", "the sandbox is closed")
+        sandbox, turn = self._sandboxes[key]
+        async with turn:  # the command before may have been cancelled, and not have ended yet
+            return await sandbox.exec(command, timeout_s, stdin)
+
+    async def close_sandbox(self, key: int) -> None:
+        if key in self._sandboxes:
+            await self._sandboxes.pop(key)[0].close()
+
+
+class Porter:
+    """The actor. A request is a function that takes the `Node`, with its other arguments."""
+
+    def __init__(self) -> None:
+        self._node = Node()
+        self._calls: dict[int, asyncio.Task[Outcome] | None] = {}
+
+    async def pulse(self) -> None:
+        """Shows that the event loop turns."""
+
+    async def call(self, number: int, request: bytes) -> bytes:
+        function, arguments = pickle.loads(request)
+        try:
+            if number in self._calls:  # its cancellation has overtaken it
+                return b""
+            work = Outcome.of(function(self._node, *arguments))
+            task = self._calls[number] = asyncio.create_task(work)
+            await asyncio.wait([task])
+            return b"" if task.cancelled() else pickle.dumps(task.result())
+        finally:
+            del self._calls[number]
+
+    async def cancel(self, number: int) -> None:
+        if task := self._calls.setdefault(number, None):
+            task.cancel()
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages = asyncio.Queue[str]()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.put_nowait(record.getMessage())
