@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from orchestrator.cluster.ray.cluster import survey
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError, describe
 from orchestrator.execution.failures import explaining_writes
@@ -27,6 +28,7 @@ from orchestrator.sweeps.confirmation import confirmation_of
 from orchestrator.sweeps.pool import Pool
 from orchestrator.sweeps.preparation import Prepared
 from orchestrator.sweeps.proposals import Proposals
+from orchestrator.sweeps.slots import Slot
 from orchestrator.sweeps.stopping import Curve, losing_step
 from orchestrator.sweeps.trial_folders import note_inputs, open_run, require_unchanged
 from orchestrator.wording import counted
@@ -38,10 +40,11 @@ POLL_S = 0.1
 
 def run_sweep(prepared: Prepared, run_dir: Path | None) -> tuple[SweepFolder, dict[str, Any]]:
     require_training_libraries()
+    slots = prepared.slots(survey)
     folder = SweepFolder.claim(prepared.sweep.name, run_dir)
     try:
         with explaining_writes(folder.path):
-            conductor = Conductor(prepared, folder)
+            conductor = Conductor(prepared, folder, slots)
             log.info("sweep folder: %s", folder.path)
             try:
                 conductor.run()
@@ -55,10 +58,10 @@ def run_sweep(prepared: Prepared, run_dir: Path | None) -> tuple[SweepFolder, di
 
 
 class Conductor:
-    def __init__(self, prepared: Prepared, folder: SweepFolder) -> None:
+    def __init__(self, prepared: Prepared, folder: SweepFolder, slots: list[Slot]) -> None:
         self._prepared, self._folder = prepared, folder
         self._config = prepared.sweep.config
-        self._pool = Pool(prepared.slots)
+        self._pool = Pool(slots)
         self._trials: dict[str, Trial] = {}
         self._queue = deque[Trial]()
         self._curves: dict[str, Curve] = {}

@@ -16,7 +16,7 @@ from orchestrator.planning.identity import job_keys
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.trials import Trial, trials_of
 from orchestrator.sweeps.search import learns_by, propose, require_optuna
-from orchestrator.sweeps.slots import Slot, slots_for
+from orchestrator.sweeps.slots import Slot, Survey, slots_for
 
 TOTALS = (
     "training_rollouts", "max_completion_tokens", "optimizer_steps", "evaluation_rollouts",
@@ -36,9 +36,9 @@ class Prepared:
         search, seeds = self.sweep.config.search, self.sweep.space.seeds
         return search.trials * len(seeds.values if seeds else [0]) if search else len(self.planned)
 
-    @property
-    def slots(self) -> list[Slot]:
-        return slots_for(list(self.planned.values()), self.count, self.sweep.config.parallel)
+    def slots(self, survey: Survey | None = None) -> list[Slot]:
+        trials = list(self.planned.values())
+        return slots_for(trials, self.count, self.sweep.config.parallel, survey)
 
     def plan(self, trial: Trial) -> tuple[Config, Plan]:
         """Raises `ConfigError` for a proposal that is faulty."""
@@ -73,7 +73,7 @@ class Prepared:
         peaks = [each.peak_bytes for plan in plans for each in plan.memory]
         return {
             "trials": self.count,
-            "at_once": len(slots := self.slots),
+            "at_once": len(slots := self.slots()),
             "threads_each": slots[0].threads,
             **{name: total(getattr(plan, name) for plan in plans) for name in TOTALS},
             "disk_bytes": total(plan.disk.total_bytes if plan.disk else None for plan in plans),
