@@ -16,6 +16,7 @@ from orchestrator.errors import InputError
 from orchestrator.jobs.node_checks import start_and_check
 from orchestrator.jobs.row_checks import RowChecks
 from orchestrator.jobs.stations import stations
+from orchestrator.jobs.vllm_checks import check_vllm
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.loading import add_lora, skeleton
 from orchestrator.planning.plan import Job
@@ -75,6 +76,7 @@ async def _check_settings(job: Job, workspace: Workspace) -> None:
         await workspace.remote_policy.client.start()
     else:
         _device_type(workspace)
+        check_vllm(job, workspace)
     if config.rollout.endpoint != EndpointConfig():
         await workspace.endpoint.start()
     too_long = context_faults(config, workspace.context_length, job.trains)

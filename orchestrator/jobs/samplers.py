@@ -14,6 +14,7 @@ from orchestrator.inference.replicas.engine import Replicas
 from orchestrator.inference.replicas.origins import Attached, Launched
 from orchestrator.jobs.replica_commands import replica_command, starting_model
 from orchestrator.jobs.stations import stations
+from orchestrator.jobs.vllm_checks import can_reload
 from orchestrator.models.source import ModelSource
 from orchestrator.planning.seating import samples_in_driver
 from orchestrator.wording import counted
@@ -34,6 +35,8 @@ class Samplers:
     async def engine(self, workspace: "Workspace", weights: ModelSource, version: int) -> Engine:
         """Awake, with these weights, under the settings of the workspace's stage."""
         config, model = workspace.config, starting_model(weights, workspace.base)
+        if not can_reload(workspace, model):
+            model = weights.base
         origins = _origins(workspace, model, weights)
         commands = [each.command("", 0, "") for each in origins if isinstance(each, Launched)]
         terms = Terms(config.rollout.concurrency, config.compute.stall_timeout_s)
@@ -61,6 +64,9 @@ class Samplers:
         if is_update:
             await replicas.publish(Path(weights.location), version)
         await replicas.wake()
+        if config.topology.url and config.runs_rl and config.rollout.temperature != 1:
+            (attached,) = await replicas.clients()
+            await attached.check_logprobs()
         return replicas
 
     async def make_room(self, workspace: "Workspace") -> None:

@@ -16,6 +16,7 @@ from orchestrator.inference.vllm.client import VllmClient
 from orchestrator.inference.vllm.command import ServerSettings, vllm_launch
 from orchestrator.models.loading import add_lora, save_model, trained_weights
 from tests import tiny
+from tests.project import Project
 from tests.soak.peers import peer_server
 
 PROGRAM = os.environ.get("RLRUN_VLLM")
@@ -25,6 +26,7 @@ KEY = "a-key-for-this-test"
 # The narrowest heads that its attention takes.
 SHAPE = {"hidden_size": 64, "head_dim": 32, "initializer_range": 0.1}
 OPTIONS = {"enforce_eager": True, "kv_cache_memory_bytes": 2**26}
+EAGER = "topology.vllm={enforce_eager=true}"
 # Longer than a block of the prefix cache, so that stale keys and values would show.
 LONG_PROMPT = [tiny.BOS, *(6 + n * n % 40 for n in range(150))]
 TOLERANCE = 1e-3
@@ -188,3 +190,50 @@ def test_a_server_with_raw_logprobs_is_refused(base, tmp_path):
         pytest.raises(RunError, match="processed_logprobs"),
     ):
         with_client(url, VllmClient.check_logprobs)
+
+
+def assert_agrees_with_the_trainer(run):
+    gaps = [line["logprob_gap_max"] for line in run.metrics]
+    print("logprob gaps by step:", *(f"{each:.1e}" for each in gaps))
+    assert run.summary["status"] == "succeeded"
+    assert all(line["grad_norm"] > 0 for line in run.metrics)
+    assert max(gaps) < TOLERANCE
+
+
+def launch(folder, model, *overrides):
+    usual = ("topology.engine=vllm", "training.steps=3", "rollout.temperature=0.6")
+    return Project(folder, model).run(*usual, "compute.gpu_count=0", *overrides)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [("topology.type=colocated",), ("topology.type=single_node_split", "model.lora.rank=4")],
+    ids=["colocated-full", "split-lora"],
+)
+def test_a_run_starts_it_and_agrees_with_it(base, tmp_path, overrides):
+    assert_agrees_with_the_trainer(launch(tmp_path, base, EAGER, *overrides))
+
+
+def test_runs_attach_to_it_one_after_another(base, url, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("SERVER_KEY", KEY)
+    attach = (f"topology.url={url}/v1", "topology.api_key_env=SERVER_KEY")
+    for lora in ("false", "{rank=4}"):
+        folder = tmp_path_factory.mktemp("attached")
+        assert_agrees_with_the_trainer(launch(folder, base, *attach, f"model.lora={lora}"))
+
+
+def test_sampling_runs_ahead_on_two_replicas(base, tmp_path):
+    split = ("topology.type=single_node_split", "topology.cpu_replicas=2")
+    run = launch(tmp_path, base, EAGER, *split, "rollout.max_staleness=1", "training.steps=5")
+    assert max(line["staleness_max"] for line in run.metrics) == 1
+    first = [each for each in run.rollouts("train") if each["weights_version"] == 0]
+    tiny.assert_logprobs_reproduce(base, first, 0.6)
+
+
+def test_other_weights_for_a_tied_model_are_evaluated_as_they_are(tmp_path):
+    tied = SHAPE | {"tie_word_embeddings": True}
+    project, trained = Project(tmp_path, tiny.save(tmp_path / "base", **tied)), tmp_path / "trained"
+    shaken(tiny.model(**tied), 1).save_pretrained(tiny.save(trained, **tied))
+    settings = ("topology.engine=vllm", "compute.gpu_count=0", EAGER)
+    run = project.run(*settings, command=("eval", "--model", trained))
+    tiny.assert_logprobs_reproduce(trained, run.rollouts("eval"))
