@@ -1,6 +1,9 @@
 """The trainer and the sampler of one stage, and the way of the weights from one to the other."""
 
+import asyncio
+import time
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -8,6 +11,8 @@ from typing import Self
 from orchestrator.config.training import TrainingConfig
 from orchestrator.inference.protocol import Engine, NewWeights
 from orchestrator.jobs.batches import Batch
+from orchestrator.jobs.profiling import profile_folder
+from orchestrator.jobs.randomness import seed_global_generators
 from orchestrator.jobs.stations import stations
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.loading import Model, trained_weights
@@ -18,8 +23,10 @@ from orchestrator.processes.signals import fail
 from orchestrator.seeding import derive_seed
 from orchestrator.store import files
 from orchestrator.store.layout import step_name
-from orchestrator.training.learner import InProcess, Learner, Learners, Metrics, Recipe
+from orchestrator.training.learner import InProcess, Learner, Learners, Metrics
 from orchestrator.training.ranks.group import Ranks
+from orchestrator.training.recipe import Recipe
+from orchestrator.training.scorer import Scorer
 from orchestrator.training.stopwatch import Stopwatch
 
 # A replica that restarts while a version is on its way loads the one before.
@@ -36,6 +43,7 @@ class Crew:
         seed = derive_seed(config.seed, job.name, "lora")
         self._recipe = Recipe(kind, config, training, workspace.weights_of(job), seed)
         self._shared_model: Model | None = None
+        self._reference: Ranks[Scorer] | None = None
         self._ending = AsyncExitStack()
         self.stopwatch = Stopwatch(workspace.device)
 
@@ -49,11 +57,7 @@ class Crew:
             self._shared_model = learner.model if samples_in_driver(workspace.config) else None
             return self
         async with AsyncExitStack() as ending:
-            places = stations(workspace.config, workspace.cluster)
-            self.learners = ranks = Ranks[Learner]("trainer", workspace.folder.logs, on_loss=fail)
-            ending.push_async_callback(ranks.close)
-            make = partial(Learner, self._recipe)
-            await ranks.start(places.trainers, workspace.config.compute, make)
+            await self._start_ranks(ending)
             self._ending = ending.pop_all()
         return self
 
@@ -75,11 +79,42 @@ class Crew:
 
     async def reinforce(self, batch: Batch, step: int) -> Metrics:
         """Sets each rollout's advantage too."""
-        update = await self.learners.call(Learner.reinforce, batch.kept, batch.sampled[0], step)
+        started = time.perf_counter()
+        scores = await self._reference.call(Scorer.score, batch.kept) if self._reference else None
+        scoring = time.perf_counter() - started if self._reference else 0.0
+        if isinstance(self.learners, Ranks):
+            await self.learners.call(_seed, self._recipe.config.seed, self._job.name, step)
+        probe = batch.sampled[0]
+        update = await self.learners.call(Learner.reinforce, batch.kept, probe, step, scores)
         for group, advantages in zip(batch.kept, update.advantages, strict=True):
             for rollout, advantage in zip(group.rollouts, advantages, strict=True):
                 rollout.advantage = advantage
-        return update.metrics
+        return update.metrics | {
+            "scoring_seconds": scoring + (update.metrics["scoring_seconds"] or 0)
+        }
+
+    async def _start_ranks(self, ending: AsyncExitStack) -> None:
+        workspace, compute = self._workspace, self._workspace.config.compute
+        places = stations(workspace.config, workspace.cluster)
+        recipe = replace(
+            self._recipe,
+            is_reference_apart=bool(places.reference) and self._job.kind == "rl",
+            profile=profile_folder(workspace, self._job.name),
+        )
+        self.learners = trainer = Ranks[Learner]("trainer", workspace.folder.logs, on_loss=fail)
+        ending.push_async_callback(trainer.close)
+        starts = [trainer.start(places.trainers, compute, partial(Learner, recipe))]
+        if recipe.is_reference_apart:
+            self._reference = Ranks[Scorer]("reference", workspace.folder.logs, on_loss=fail)
+            ending.push_async_callback(self._reference.close)
+            starts.append(self._reference.start(places.reference, compute, partial(Scorer, recipe)))
+        tasks = [asyncio.create_task(start) for start in starts]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
     async def _save(self, version: int) -> Path:
         """Neither synced nor checksummed, since no resume reads it."""
@@ -91,4 +126,11 @@ class Crew:
         for old in sorted(published.iterdir())[:-VERSIONS_KEPT]:
             files.remove(old)
         await self.learners.call(Learner.save, folder)
+        if self._workspace.config.topology.type == "colocated":
+            await self.learners.call(Learner.make_room)
         return folder
+
+
+def _seed(_: Learner, *names: int | str) -> None:
+    """Alike on every rank, since each computes the advantages, perhaps with a user's code."""
+    seed_global_generators(*names)

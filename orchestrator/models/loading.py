@@ -1,6 +1,7 @@
 """Loads and saves models. A source is a hub id, a model's folder or a LoRA adapter's folder."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 from unittest.mock import patch
@@ -12,11 +13,12 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
 from orchestrator.config.model import LoraConfig
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.models.source import ModelSource, downloading, explained
-from orchestrator.models.tensor_files import read_tensors, tensor_shapes, write_tensors
+from orchestrator.models.tensor_files import Fetch, read_tensors, tensor_shapes, write_tensors
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -113,19 +115,39 @@ def merged(model: Model) -> Model:
     return result
 
 
-def save_model(model: Model, folder: Path) -> None:
+def save_outlined(outline: Model, folder: Path, fetch: Fetch) -> None:
+    """For a model whose weights are elsewhere. It fetches one at a time, but for an adapter, and
+    for a model whose tensors transformers rearranges as it saves them."""
+    own = outline.state_dict()
+    if isinstance(outline, PeftModel):
+        own = trained_weights(outline)
+    else:
+        saved = revert_weight_conversion(outline, dict(own))
+        if all(saved.get(name) is tensor for name, tensor in own.items()):
+            save_model(outline, folder, fetch=fetch)
+            return
+    tensors = outline.state_dict(keep_vars=True)  # in which tied weights are one object
+    names = {id(tensors[name]): name for name in own}
+    values = {key: fetch(name).to("cpu", own[name].dtype) for key, name in names.items()}
+    save_model(outline, folder, {name: values[id(tensors[name])] for name in own})
+
+
+def save_model(
+    model: Model, folder: Path, state: dict[str, Tensor] | None = None, fetch: Fetch | None = None
+) -> None:
     """With LoRA, only the adapter."""
     if isinstance(model, PeftModel):
         # Left to itself, peft asks the hub whether the embeddings were resized.
-        model.save_pretrained(str(folder), save_embedding_layers=False)
+        model.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
         return
     # transformers loads sampling defaults that contradict each other, but won't save them.
     shipped = model.generation_config
     model.generation_config = GenerationConfig()
     try:
         # It takes no other writer, and its own copies all of a GPU's weights to the host at once.
-        with patch("transformers.modeling_utils.safe_save_file", write_tensors, create=True):
-            model.save_pretrained(folder)
+        write = partial(write_tensors, fetch=fetch)
+        with patch("transformers.modeling_utils.safe_save_file", write, create=True):
+            model.save_pretrained(folder, state_dict=state)
     finally:
         model.generation_config = shipped
     shipped.to_json_file(folder / "generation_config.json")

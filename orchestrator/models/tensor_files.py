@@ -2,7 +2,7 @@
 tensors to the host, and its usual reader keeps all that it has read mapped in memory."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from orchestrator.heartbeat import beat
+
+Fetch = Callable[[str], Tensor]
+"""Gives a tensor's values, by its name."""
 
 # In the library's order, which leaves every tensor aligned.
 DTYPES = {
@@ -31,9 +34,13 @@ DTYPES = {
 
 
 def write_tensors(
-    tensors: Mapping[str, Tensor], file: Path | str, metadata: Mapping[str, str] | None = None
+    tensors: Mapping[str, Tensor],
+    file: Path | str,
+    metadata: Mapping[str, str] | None = None,
+    fetch: Fetch | None = None,
 ) -> None:
-    """The same bytes as `safetensors.torch.save_file` writes."""
+    """The same bytes as `safetensors.torch.save_file` writes. With `fetch`, the tensors give only
+    their shapes and types."""
     names = sorted(tensors, key=lambda name: (list(DTYPES).index(tensors[name].dtype), name))
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0
@@ -50,7 +57,8 @@ def write_tensors(
     with Path(file).open("wb") as output:
         output.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            flat = tensors[name].detach().cpu().contiguous().view(-1)
+            values = fetch(name) if fetch else tensors[name]
+            flat = values.detach().to("cpu", tensors[name].dtype).contiguous().view(-1)
             output.write(flat.view(torch.uint8).numpy().data)
             beat()
 

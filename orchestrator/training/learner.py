@@ -1,26 +1,20 @@
 """A model in training, wherever it lives: in the run's own process, or spread over ranks."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Concatenate, Literal, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 
-from orchestrator.config.run import Config
-from orchestrator.config.training import TrainingConfig
-from orchestrator.models.device import choose_dtype
-from orchestrator.models.loading import (
-    Model,
-    add_lora,
-    load_model,
-    merged,
-    restore_weights,
-    save_model,
-)
-from orchestrator.models.source import ModelSource
 from orchestrator.records import Group
 from orchestrator.rollout.demonstration import Demonstration
+from orchestrator.training import team
+from orchestrator.training.holding import hold
+from orchestrator.training.profiling import profiled
+from orchestrator.training.recipe import Recipe
+from orchestrator.training.reference import GivenReference, Scores
 from orchestrator.training.supervised import SupervisedTrainer
 from orchestrator.training.trainer import Trainer
 
@@ -31,17 +25,6 @@ Metrics = dict[str, float | None]
 OPTIMIZER = "optimizer/state.safetensors"
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """All that it takes to make the same learner in any process."""
-
-    kind: Literal["rl", "sft"]
-    config: Config
-    training: TrainingConfig
-    weights: ModelSource
-    lora_seed: int
-
-
 class Update(NamedTuple):
     metrics: Metrics
     advantages: list[list[float | None]]
@@ -50,19 +33,23 @@ class Update(NamedTuple):
 
 class Learner:
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        self.model = _load_trainable(recipe, device)
-        self._trainer = (
-            Trainer(self.model, recipe.config)
-            if recipe.kind == "rl"
-            else SupervisedTrainer(self.model, recipe.training)
-        )
+        self._recipe, self._device = recipe, device
+        self._holding = hold(recipe, device)
+        self.model = self._holding.model
+        self._given = GivenReference(device)
+        self._trainer = self._new_trainer()
 
-    def reinforce(self, groups: Sequence[Group], probe: Group, step: int) -> Update:
-        """The logprob gap is measured on `probe` if there is nothing to train on."""
+    def reinforce(
+        self, groups: Sequence[Group], probe: Group, step: int, reference: Scores | None = None
+    ) -> Update:
+        """The logprob gap is measured on `probe` if there is nothing to train on. `reference` is
+        from a reference model that is apart."""
         trainer = self._trainer
         assert isinstance(trainer, Trainer)
+        self._given.take(groups, reference or {})
         trainer.stopwatch.reset()
-        metrics = trainer.step(groups, step)
+        with self._profiled_if_due(step):
+            metrics = trainer.step(groups, step)
         if metrics["logprob_gap_max"] is None:
             metrics["logprob_gap_max"] = trainer.logprob_gap(probe.rollouts)
         seconds = trainer.stopwatch.phases("scoring", "forward", "backward", "optimizer")
@@ -73,9 +60,9 @@ class Learner:
         trainer = self._trainer
         assert isinstance(trainer, SupervisedTrainer)
         trainer.stopwatch.reset()
-        return trainer.step(rows, step) | trainer.stopwatch.phases(
-            "forward", "backward", "optimizer"
-        )
+        with self._profiled_if_due(step):
+            metrics = trainer.step(rows, step)
+        return metrics | trainer.stopwatch.phases("forward", "backward", "optimizer")
 
     def loss(self, rows: Sequence[Demonstration]) -> float | None:
         assert isinstance(self._trainer, SupervisedTrainer)
@@ -87,15 +74,33 @@ class Learner:
 
     def save(self, folder: Path, merge: bool = False) -> None:
         """With LoRA, the adapter. To merge that into the weights uses the learner up."""
-        save_model(merged(self.model) if merge else self.model, folder)
+        self._holding.save(folder, merge)
 
     def save_checkpoint(self, folder: Path) -> None:
         self.save(folder)
-        self._trainer.optimizer.save(folder / OPTIMIZER)
+        self._holding.save_optimizer(self._trainer.optimizer, folder / OPTIMIZER)
 
     def restore(self, checkpoint: Path) -> None:
-        restore_weights(self.model, checkpoint)
+        self._holding.restore(checkpoint)
         self._trainer.optimizer.load(checkpoint / OPTIMIZER)
+
+    def make_room(self) -> None:
+        """For a sampler on the same GPUs, which can't use what torch has cached here."""
+        torch.cuda.empty_cache()
+
+    def _new_trainer(self) -> Trainer | SupervisedTrainer:
+        recipe = self._recipe
+        if recipe.kind == "sft":
+            return SupervisedTrainer(self.model, recipe.training)
+        holds_reference = recipe.config.algorithm.kl_coef and not recipe.is_reference_apart
+        reference = self._holding.reference() if holds_reference else self._given
+        return Trainer(self.model, recipe.config, reference)
+
+    def _profiled_if_due(self, step: int) -> AbstractContextManager[None]:
+        folder = self._recipe.profile
+        if folder and step == self._recipe.training.profile_step and team.rank() == 0:
+            return profiled(step, folder, self._device)
+        return nullcontext()
 
 
 class Learners(Protocol):
@@ -126,15 +131,3 @@ class InProcess:
 
     async def close(self) -> None:
         """There is no process to end."""
-
-
-def _load_trainable(recipe: Recipe, device: torch.device) -> Model:
-    """With LoRA, a new adapter, or the one that the stage before has left."""
-    source, settings = recipe.weights, recipe.config.model
-    model = load_model(source.base, device, choose_dtype(settings, device))
-    if not settings.lora:
-        return model
-    model = add_lora(model, settings.lora, source.base.revision, recipe.lora_seed)
-    if source.is_adapter:
-        restore_weights(model, Path(source.location))
-    return model

@@ -1,6 +1,6 @@
 """The logprobs that a model gives to the tokens that were sampled."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress
 
 import torch
@@ -8,8 +8,29 @@ from torch import Tensor
 
 from orchestrator.heartbeat import beat
 from orchestrator.models.loading import Model
-from orchestrator.records import Rollout, Transcript
+from orchestrator.models.sharding import with_weights
+from orchestrator.records import Rollout, Segment, Transcript
+from orchestrator.rollout.demonstration import Demonstration
+from orchestrator.training import team
 from orchestrator.training.packing import Layout, micro_batches
+
+FILLER = [Demonstration([Segment([0], [0], [1], [0.0])])]
+
+
+def passes(
+    rollouts: Sequence[Transcript], model: Model, budget: int | None
+) -> Iterator[tuple[Layout, slice]]:
+    """This rank's micro-batches. A pass needs every rank's shards, so one that has run out keeps
+    the others company, with passes that add nothing to the gradient."""
+    own = micro_batches(rollouts, model, budget)
+    while any(team.gathered((batch := next(own, None)) is not None)):
+        if batch:
+            yield batch
+            continue
+        ((layout, _),) = micro_batches(FILLER, model, budget)
+        (logprob,) = layout_logprobs(model, layout, FILLER, temperature=1.0)
+        if logprob.requires_grad:
+            logprob.backward(torch.zeros_like(logprob))
 
 
 def layout_logprobs(
@@ -22,7 +43,7 @@ def layout_logprobs(
     ]
     beat()
     tokens = torch.tensor([token for own in targets for token in own], device=model.device)
-    logprobs = layout.logprobs(model, tokens, temperature)
+    logprobs = with_weights(model, lambda: layout.logprobs(model, tokens, temperature))
     return list(logprobs.split([len(own) for own in targets]))
 
 
@@ -32,7 +53,7 @@ def score(
 ) -> list[Tensor]:
     return [
         logprobs
-        for layout, part in micro_batches(rollouts, model, budget)
+        for layout, part in passes(rollouts, model, budget)
         for logprobs in layout_logprobs(model, layout, rollouts[part], temperature)
     ]
 

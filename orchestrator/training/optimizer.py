@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from orchestrator.config.training import TrainingConfig
+from orchestrator.models.sharding import assign, whole
 from orchestrator.models.tensor_files import read_tensors, write_tensors
 
-MASTER = "master"
+MASTER, STEP = "master", "step"
 
 
 def learning_rate(config: TrainingConfig, step: int) -> float:
@@ -53,7 +54,8 @@ class Optimizer:
     def update(self, step: int) -> float:
         """Applies the accumulated gradient unless it is not finite. Returns its norm."""
         masters = list(self._masters.values())
-        norm = torch.nn.utils.get_total_norm([m.grad for m in masters if m.grad is not None])
+        gradients = [master.grad for master in masters if master.grad is not None]
+        norm = whole(torch.nn.utils.get_total_norm(gradients))
         if norm.isfinite():
             if 0 < self._config.max_grad_norm < norm:
                 torch.nn.utils.clip_grads_with_norm_(masters, self._config.max_grad_norm, norm)
@@ -67,7 +69,7 @@ class Optimizer:
         self._adamw.zero_grad()
         return float(norm)
 
-    def save(self, file: Path) -> None:
+    def tensors(self) -> dict[str, Tensor]:
         """Keyed by a parameter's name and a part, such as `exp_avg`."""
         tensors: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
@@ -75,8 +77,11 @@ class Optimizer:
             parts = self._adamw.state.get(master, {})
             own = parts if master is parameter else parts | {MASTER: master}
             tensors |= {f"{name}.{part}": value for part, value in own.items()}
+        return tensors
+
+    def save(self, file: Path) -> None:
         file.parent.mkdir(exist_ok=True)
-        write_tensors(tensors, file)
+        write_tensors(self.tensors(), file)
 
     def load(self, file: Path) -> None:
         """After the weights are loaded."""
@@ -86,9 +91,11 @@ class Optimizer:
             name, _, part = key.rpartition(".")
             master = self._masters[self._parameters[name]]
             if part == MASTER:
-                master.detach().copy_(value)
-            else:
+                assign(master, value)
+            elif part == STEP:
                 self._adamw.state[master][part] = value.to(master.device, copy=True)
+            else:
+                self._adamw.state[master][part] = assign(torch.empty_like(master), value)
 
 
 def finite(value: float | None) -> float | None:

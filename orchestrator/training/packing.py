@@ -37,7 +37,8 @@ class Tree:
     """One sequence in which a shared prefix stands once: a system message, a group's prompt,
     the words that two replies start with. Each token attends to its ancestors alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_tuned: bool = False) -> None:
+        self._is_tuned = is_tuned
         self._tree = TokenTree()
         self._predictors: list[int] = []
 
@@ -56,7 +57,7 @@ class Tree:
     def logprobs(self, model: Model, tokens: Tensor, temperature: float) -> Tensor:
         ids, positions = map(tokens.new_tensor, (self._tree.tokens, self._tree.positions))
         needed, rows = tokens.new_tensor(self._predictors).unique(return_inverse=True)
-        if is_tuned(model):
+        if self._is_tuned:
             stack = Stack(model)
             blocks = list(blocks_of(self._tree.branches, stack.head.weight))
             hidden = stack(
@@ -118,14 +119,19 @@ def micro_batches(
     longest = max((len(_inputs(s)) for rollout in rollouts for s in rollout.segments), default=0)
     # Beyond the longest rollout, so that even a long prompt is shared by several replies.
     budget = budget or max(DEFAULT_MICRO_BATCH_TOKENS[model.device.type], longest * 3 // 2)
-    new_layout: type[Layout] = Tree if is_tuned(model) else Rows
-    if new_layout is Rows and longest <= min(longest_packable(model), MAX_TREE_TOKENS // 2):
-        new_layout, budget = Tree, min(budget, MAX_TREE_TOKENS)
+    tuned = is_tuned(model)
+    is_tree = tuned or longest <= min(longest_packable(model), MAX_TREE_TOKENS // 2)
+    if is_tree and not tuned:
+        budget = min(budget, MAX_TREE_TOKENS)
+
+    def new_layout() -> Layout:
+        return Tree(tuned) if is_tree else Rows()
+
     layout, start, index = new_layout(), 0, 0
     for _, members in groupby(rollouts, lambda rollout: rollout.segments[0].prompt_token_ids):
         # A group that fits in a pass is not divided, since each part would compute its prompt.
         group = list(members)
-        is_whole = new_layout is Tree and new_layout().size_with(group) <= budget
+        is_whole = is_tree and new_layout().size_with(group) <= budget
         for unit in [group] if is_whole else ([rollout] for rollout in group):
             if index > start and layout.size_with(unit) > budget:
                 yield layout, slice(start, index)

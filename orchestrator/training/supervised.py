@@ -9,9 +9,9 @@ import torch
 from orchestrator.config.training import TrainingConfig
 from orchestrator.models.loading import Model, trained_weights
 from orchestrator.rollout.demonstration import Demonstration
-from orchestrator.training.logprobs import layout_logprobs, score
+from orchestrator.training import team
+from orchestrator.training.logprobs import layout_logprobs, passes, score
 from orchestrator.training.optimizer import Optimizer, finite, learning_rate
-from orchestrator.training.packing import micro_batches
 from orchestrator.training.recompute import recompute_activations
 from orchestrator.training.stopwatch import Stopwatch
 
@@ -19,7 +19,8 @@ SCORED_AT_ONCE = 256
 
 
 class SupervisedTrainer:
-    """The loss is the mean over all learned tokens, however the rows are split into passes."""
+    """The loss is the mean over all learned tokens, however the rows are split among passes and
+    ranks."""
 
     def __init__(self, model: Model, config: TrainingConfig) -> None:
         self._model = model
@@ -31,9 +32,10 @@ class SupervisedTrainer:
 
     def step(self, rows: Sequence[Demonstration], step: int) -> dict[str, float | None]:
         tokens, loss = sum(row.token_count for row in rows), 0.0
-        for layout, part in micro_batches(rows, self._model, self._config.micro_batch_tokens):
+        own = team.own_share(rows)
+        for layout, part in passes(own, self._model, self._config.micro_batch_tokens):
             with self.stopwatch.phase("forward"):
-                logprobs = layout_logprobs(self._model, layout, rows[part], temperature=1.0)
+                logprobs = layout_logprobs(self._model, layout, own[part], temperature=1.0)
                 share = -torch.cat(logprobs).sum() / tokens
             with self.stopwatch.phase("backward"):
                 share.backward()
@@ -41,7 +43,7 @@ class SupervisedTrainer:
         with self.stopwatch.phase("optimizer"):
             norm = self.optimizer.update(step)
         return {
-            "loss": finite(loss),
+            "loss": finite(sum(team.gathered(loss))),
             "grad_norm": finite(norm),
             "learning_rate": learning_rate(self._config, step),
             "skipped_updates": int(not math.isfinite(norm)),
@@ -52,6 +54,7 @@ class SupervisedTrainer:
     def loss(self, rows: Iterable[Demonstration]) -> float | None:
         total, tokens, pending = 0.0, 0, iter(rows)
         while chunk := list(islice(pending, SCORED_AT_ONCE)):
-            logprobs = torch.cat(score(self._model, chunk, 1.0, self._config.micro_batch_tokens))
-            total, tokens = total - float(logprobs.sum()), tokens + len(logprobs)
-        return finite(total / tokens) if tokens else None
+            own = score(self._model, team.own_share(chunk), 1.0, self._config.micro_batch_tokens)
+            total -= float(torch.cat(own).sum()) if own else 0
+            tokens += sum(row.token_count for row in chunk)
+        return finite(sum(team.gathered(total)) / tokens) if tokens else None

@@ -1,11 +1,12 @@
-"""Turns a step's groups into updates of the weights."""
+"""Turns a step's groups into updates of the weights. Each rank is given all of them, and
+computes its share."""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, repeat
 
 import torch
 from torch import Tensor
@@ -14,13 +15,13 @@ from torch.nn.utils.rnn import pad_sequence
 from orchestrator.config.run import Config
 from orchestrator.models.loading import Model, trained_weights
 from orchestrator.records import Group, Rollout
+from orchestrator.training import team
 from orchestrator.training.algorithms.advantages import advantage_estimator
 from orchestrator.training.algorithms.objective import LossInputs, Objective, Totals, kl_estimate
-from orchestrator.training.logprobs import layout_logprobs, sampler_logprobs, score
+from orchestrator.training.logprobs import layout_logprobs, passes, sampler_logprobs, score
 from orchestrator.training.optimizer import Optimizer, finite, learning_rate
-from orchestrator.training.packing import micro_batches
 from orchestrator.training.recompute import recompute_activations
-from orchestrator.training.reference import Reference
+from orchestrator.training.reference import Reference, reference_of
 from orchestrator.training.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
@@ -44,8 +45,9 @@ class Tally:
 
 
 class Trainer:
-    def __init__(self, model: Model, config: Config) -> None:
+    def __init__(self, model: Model, config: Config, reference: Reference | None = None) -> None:
         self._model = model
+        self._config = config
         self._algorithm = config.algorithm
         self._training = config.training
         self._temperature = config.rollout.temperature
@@ -55,7 +57,9 @@ class Trainer:
             config.rollout.max_new_tokens * config.rollout.max_turns,
             config.importance_cap,
         )
-        self._reference = Reference(model) if config.algorithm.kl_coef else None
+        self._reference = (
+            (reference or reference_of(model, config)) if self._algorithm.kl_coef else None
+        )
         self.optimizer = Optimizer(self.weights(), config.training)
         self.stopwatch = Stopwatch(model.device)
         if config.training.gradient_checkpointing:
@@ -66,18 +70,16 @@ class Trainer:
 
     def step(self, groups: Sequence[Group], step: int) -> dict[str, float | None]:
         """Sets each rollout's advantage, updates the weights and returns the step's metrics."""
-        comparable = [group for group in groups if len(group.scored) > 1]
-        kls = [kl for group in comparable for kl in self._assign_advantages(group)]
-        scored = [rollout for group in comparable for rollout in group.scored]
-        trained = [r for r in scored if not (self._algorithm.mask_truncated and r.truncated)]
-        if scored and not trained:
+        scored = comparable(groups)
+        kls = self._assign_advantages(scored)
+        batches = minibatches(scored, self._config)
+        if scored and not any(batches):
             log.warning("step %d: every rollout is truncated, and so masked out of the loss", step)
 
-        minibatches = _split(trained, self._training.updates_per_step)
         # The first update's own forward pass gives its old logprobs.
-        examples = [self._examples(each, needs_old=n > 0) for n, each in enumerate(minibatches)]
+        examples = [self._examples(each, needs_old=n > 0) for n, each in enumerate(batches)]
         tally = Tally()
-        for minibatch, own in zip(minibatches, examples, strict=True):
+        for minibatch, own in zip(batches, examples, strict=True):
             # Rollouts without a gradient are not computed, but they still count in the mean.
             totals = Totals(len(minibatch), sum(rollout.token_count for rollout in minibatch))
             self._update(own, totals, step, tally)
@@ -87,20 +89,24 @@ class Trainer:
     def logprob_gap(self, rollouts: Sequence[Rollout]) -> float | None:
         """For a step that trained on nothing, and so measured no gap on the way."""
         played = [rollout for rollout in rollouts if rollout.turns]
-        return finite(max(map(_gap, played, self._score(played)), default=None))
+        scores = team.scored_together(self._score, [played])
+        return finite(max(map(_gap, played, scores), default=None))
 
-    def _assign_advantages(self, group: Group) -> list[Tensor]:
-        """Returns each rollout's KL per token, if the rewards pay for it."""
-        rewards, kls = group.rewards, []
+    def _assign_advantages(self, groups: list[list[Rollout]]) -> list[float]:
+        """Returns each token's KL, if the rewards pay for it."""
+        costs: Iterator[float] = repeat(0.0)
+        kls = []
         if self._reference and self._algorithm.kl_in == "reward":
+            olds = team.scored_together(self._score, groups)
             pairs = list(
-                zip(self._score(group.scored), self._score_reference(group.scored), strict=True)
+                zip(olds, team.scored_together(self._score_reference, groups), strict=True)
             )
-            kls = [kl_estimate(old, reference) for old, reference in pairs]
-            for index, (old, reference) in enumerate(pairs):
-                rewards[index] -= self._algorithm.kl_coef * float((old - reference).sum())
-        for rollout, advantage in zip(group.scored, self._advantages(rewards), strict=True):
-            rollout.advantage = advantage
+            kls = [kl for old, reference in pairs for kl in kl_estimate(old, reference).tolist()]
+            costs = (self._algorithm.kl_coef * float((old - ref).sum()) for old, ref in pairs)
+        for group in groups:
+            rewards = [reward - next(costs) for reward in Group(group).rewards]
+            for rollout, advantage in zip(group, self._advantages(rewards), strict=True):
+                rollout.advantage = advantage
         return kls
 
     def _examples(self, minibatch: list[Rollout], needs_old: bool) -> list[Example]:
@@ -108,30 +114,30 @@ class Trainer:
         update will pack and round them: in bfloat16, any other way differs by more than GSPO's
         clip."""
         has_kl_term = self._objective.has_kl_term
-        rollouts = [rollout for rollout in minibatch if rollout.advantage or has_kl_term]
+        rollouts = team.own_share([each for each in minibatch if each.advantage or has_kl_term])
         unknown = [None] * len(rollouts)
         olds = self._score(rollouts) if needs_old else unknown
         references = self._score_reference(rollouts) if has_kl_term else unknown
         return [Example(*parts) for parts in zip(rollouts, olds, references, strict=True)]
 
-    def _score(self, rollouts: list[Rollout], model: Model | None = None) -> list[Tensor]:
+    def _score(self, rollouts: list[Rollout]) -> list[Tensor]:
         budget = self._training.micro_batch_tokens
         with self.stopwatch.phase("scoring"):
-            return score(model or self._model, rollouts, self._temperature, budget)
+            return score(self._model, rollouts, self._temperature, budget)
 
     def _score_reference(self, rollouts: list[Rollout]) -> list[Tensor]:
         assert self._reference
-        with self._reference.model() as model:
-            return self._score(rollouts, model)
+        with self.stopwatch.phase("scoring"):
+            return self._reference.score(rollouts)
 
     def _update(self, examples: list[Example], totals: Totals, step: int, tally: Tally) -> None:
         tally.tokens += totals.tokens
-        if not examples:
+        if not any(team.gathered(bool(examples))):
             tally.skipped_updates += 1
             return
         rollouts = [example.rollout for example in examples]
         loss = 0.0
-        for layout, part in micro_batches(rollouts, self._model, self._training.micro_batch_tokens):
+        for layout, part in passes(rollouts, self._model, self._training.micro_batch_tokens):
             with self.stopwatch.phase("forward"):
                 logprobs = layout_logprobs(self._model, layout, rollouts[part], self._temperature)
                 share, clipped = self._objective(_loss_inputs(examples[part], logprobs), totals)
@@ -141,15 +147,22 @@ class Trainer:
             tally.clipped_tokens += clipped
         with self.stopwatch.phase("optimizer"):
             norm = self.optimizer.update(step)
-        tally.losses.append(loss)
+        tally.losses.append(sum(team.gathered(loss)))
         tally.norms.append(norm)
         if not math.isfinite(norm):
             tally.skipped_updates += 1
             log.warning("step %d: the gradient is not finite, so an update was skipped", step)
 
 
-def _split(rollouts: list[Rollout], parts: int) -> list[list[Rollout]]:
+def comparable(groups: Sequence[Group]) -> list[list[Rollout]]:
+    """The scored rollouts of each group that has enough for a baseline."""
+    return [group.scored for group in groups if len(group.scored) > 1]
+
+
+def minibatches(groups: list[list[Rollout]], config: Config) -> list[list[Rollout]]:
     """Even parts, in order, so that a group's prompt is computed in as few as possible."""
+    masks, parts = config.algorithm.mask_truncated, config.training.updates_per_step
+    rollouts = [each for group in groups for each in group if not (masks and each.truncated)]
     edges = [len(rollouts) * part // parts for part in range(parts + 1)]
     return [rollouts[start:end] for start, end in pairwise(edges)]
 
@@ -170,20 +183,21 @@ def _loss_inputs(examples: list[Example], logprobs: list[Tensor]) -> LossInputs:
     )
 
 
-def _metrics(examples: list[Example], tally: Tally, kls: list[Tensor]) -> dict[str, float | None]:
-    gaps, kls = [], list(kls)
+def _metrics(examples: list[Example], tally: Tally, kls: list[float]) -> dict[str, float | None]:
+    gaps, own_kls = [], []
     for example in examples:
         assert example.old is not None
         gaps.append(_gap(example.rollout, example.old))
         if example.reference is not None:
-            kls.append(kl_estimate(example.old, example.reference))
+            own_kls += kl_estimate(example.old, example.reference).tolist()
+    gaps, kls = team.joined(gaps), kls + team.joined(own_kls)
     updates = max(1, len(tally.norms))
     return {
         "loss": finite(sum(tally.losses) / updates),
         "grad_norm": finite(sum(tally.norms) / updates),
-        "clip_fraction": tally.clipped_tokens / max(1, tally.tokens),
+        "clip_fraction": sum(team.gathered(tally.clipped_tokens)) / max(1, tally.tokens),
         "logprob_gap_max": finite(max(gaps, default=None)),
-        "kl": finite(float(torch.cat(kls).mean())) if kls else None,
+        "kl": finite(float(torch.tensor(kls).mean())) if kls else None,
         "skipped_updates": tally.skipped_updates,
     }
 

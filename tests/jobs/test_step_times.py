@@ -6,8 +6,7 @@ import json
 import pytest
 import torch
 
-from orchestrator.jobs import profiling
-from orchestrator.training import stopwatch
+from orchestrator.training import profiling, stopwatch
 from orchestrator.training.stopwatch import Stopwatch
 from tests.stages import outcome, staged
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from orchestrator.models.architecture import bare
 from orchestrator.models.loading import Model
+from orchestrator.models.sharding import is_sharded, with_weights
 from orchestrator.models.tuned.pointwise import gated, normalized
 from orchestrator.models.tuned.projections import Live, Projection, Projections, projection_of
 from orchestrator.models.tuned.remaking import remaking
@@ -69,17 +71,21 @@ class Stack:
             [-sines[..., : self.head_width // 2], sines[..., self.head_width // 2 :]], -1
         )
 
-        def through(number: int, hidden: Tensor) -> Tensor:
-            layer = self.layers[number]
+        def through(number: int, layer: Layer, hidden: Tensor) -> Tensor:
             attended = attend(number, *self.before_attention(layer, hidden, (cosines, sines)))
             return self.after_attention(layer, hidden, attended)
 
+        def run(number: int, module: Any, hidden: Tensor) -> Tensor:
+            # A sharded layer has other parameters while it is gathered.
+            layer = _layer(module, Live) if is_sharded(module) else self.layers[number]
+            if not (recompute and torch.is_grad_enabled()):
+                return through(number, layer, hidden)
+            result: Tensor = checkpoint(through, number, layer, hidden, use_reentrant=False)
+            return result
+
         with remaking():
-            for number in range(len(self.layers)):
-                if recompute and torch.is_grad_enabled():
-                    hidden = checkpoint(through, number, hidden, use_reentrant=False)
-                else:
-                    hidden = through(number, hidden)
+            for number, module in enumerate(self._body.layers):
+                hidden = with_weights(module, partial(run, number, module), hidden)
         return normalized(hidden, norm.weight, norm.variance_epsilon)
 
     def _embedded(self, ids: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What a rank does first: it takes its device, and finds the other ranks."""
 
+import gc
 import os
 import socket
 import sys
@@ -44,6 +45,7 @@ def join(meeting: Meeting, make: Callable[[torch.device], Resident]) -> Resident
     beat()
     if len(meeting.addresses) > 1:
         _form_group(meeting, int(os.environ["RANK"]), device)
+    gc.freeze()  # or each collection would go through all that has been imported
     return make(device)
 
 

@@ -42,6 +42,8 @@ def command(stations: Sequence[Station], node: int, port: int, *arguments: str) 
 
 def endings(service: Service) -> dict[int, str]:
     """Of the ranks in the report that torchrun has ended with, if it has."""
+    if service.ending.cancelled() or service.ending.result() != how_it_ended(1):
+        return {}  # any report in its log is an earlier launch's
     with suppress(OSError), service.log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - REPORT_BYTES))
         report = file.read().decode(errors="replace").rpartition("ChildFailedError")[2]
