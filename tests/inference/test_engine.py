@@ -1,75 +1,91 @@
 """What every engine must do, then what is special to the built-in one."""
 
 import asyncio
+import copy
 from collections import Counter
+from contextlib import closing
 
 import pytest
 import torch
 
 from orchestrator.errors import RunError
+from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.builtin.sampling import pick_tokens
 from orchestrator.inference.protocol import SamplingParams
 from tests import tiny
+from tests.inference.over_http import OverHttp
 from tests.inference.watching import passes_of
 
 PROMPT = tiny.PROMPTS[0]
+
+
+@pytest.fixture(params=["here", "over HTTP"])
+def any_engine(request, engine, model):
+    if request.param == "here":
+        yield engine
+    else:
+        with closing(OverHttp(model)) as served:
+            yield served
 
 
 def sample(engine, **params):
     return tiny.sample_together(engine, [(PROMPT, SamplingParams(**params))])[0]
 
 
-def test_greedy_replies_equal_those_of_generate(engine, model):
+def test_greedy_replies_equal_those_of_generate(any_engine, model):
     model.generation_config.eos_token_id = None
     expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=50, do_sample=False)
-    reply = sample(engine, max_new_tokens=50, temperature=0)
+    reply = sample(any_engine, max_new_tokens=50, temperature=0)
     assert reply.token_ids == expected[0, len(PROMPT) :].tolist()
     assert reply.finish_reason == "length"
 
 
-def test_a_reply_depends_on_its_seed_and_not_on_its_neighbours(engine):
+def test_a_reply_depends_on_its_seed_and_not_on_its_neighbours(any_engine):
     own = (PROMPT, SamplingParams(12, seed=5))
     others = [
         (p, SamplingParams(9, temperature=i / 2, top_p=0.5)) for i, p in enumerate(tiny.PROMPTS)
     ]
-    alone = tiny.sample_together(engine, [own])[0]
-    assert tiny.sample_together(engine, [*others, own])[-1].token_ids == alone.token_ids
-    assert sample(engine, max_new_tokens=12, seed=6).token_ids != alone.token_ids
+    alone = tiny.sample_together(any_engine, [own])[0]
+    assert tiny.sample_together(any_engine, [*others, own])[-1].token_ids == alone.token_ids
+    assert sample(any_engine, max_new_tokens=12, seed=6).token_ids != alone.token_ids
 
 
-def test_the_sampling_defaults_of_a_model_are_not_used(engine, model):
-    before = sample(engine, max_new_tokens=12)
+def test_the_sampling_defaults_of_a_model_are_not_used(any_engine, model):
+    before = sample(any_engine, max_new_tokens=12)
     model.generation_config.update(do_sample=True, top_k=1, temperature=0.1, repetition_penalty=9.0)
-    assert sample(engine, max_new_tokens=12) == before
+    assert sample(any_engine, max_new_tokens=12) == before
 
 
-def test_any_stop_token_ends_a_reply_and_is_kept_even_at_the_limit(engine):
-    free = sample(engine, max_new_tokens=12).token_ids
+def test_any_stop_token_ends_a_reply_and_is_kept_even_at_the_limit(any_engine):
+    free = sample(any_engine, max_new_tokens=12).token_ids
     for token in free[3:6]:
         end = free.index(token) + 1
-        reply = sample(engine, max_new_tokens=end, stop_token_ids=frozenset({999, token}))
+        reply = sample(any_engine, max_new_tokens=end, stop_token_ids=frozenset({999, token}))
         assert (reply.token_ids, reply.finish_reason) == (free[:end], "stop")
 
 
-def test_a_stop_string_may_span_tokens(engine):
-    free = sample(engine, max_new_tokens=12).token_ids
-    reply = sample(engine, max_new_tokens=12, stop=("never", tiny.detokenize(free[4:7])))
+def test_a_stop_string_may_span_tokens(any_engine):
+    free = sample(any_engine, max_new_tokens=12).token_ids
+    reply = sample(any_engine, max_new_tokens=12, stop=("never", tiny.detokenize(free[4:7])))
     assert (reply.token_ids, reply.finish_reason) == (free[:7], "stop")
 
 
-def test_published_weights_are_sampled_from_after_sleep_and_wake(engine, model):
+def test_published_weights_are_sampled_from_after_sleep_and_wake(any_engine, model, tmp_path):
     weights = {name: p.detach() * 0.5 for name, p in model.named_parameters()}
     params = SamplingParams(6)
+    halved = copy.deepcopy(model)
+    halved.load_state_dict(weights, strict=False)
+    halved.save_pretrained(tmp_path)
 
     async def scenario():
-        before = await engine.sample(PROMPT, params)
-        await engine.sleep()
-        waiting = asyncio.ensure_future(engine.sample(PROMPT, params))
+        before = await any_engine.sample(PROMPT, params)
+        await any_engine.sleep()
+        waiting = asyncio.ensure_future(any_engine.sample(PROMPT, params))
         for _ in range(20):
             await asyncio.sleep(0)
         assert not waiting.done()
-        await engine.publish(weights, version=1)
-        await engine.wake()
+        await any_engine.publish(weights if isinstance(any_engine, BuiltinEngine) else tmp_path, 1)
+        await any_engine.wake()
         return before, await waiting
 
     before, after = asyncio.run(scenario())
@@ -79,16 +95,16 @@ def test_published_weights_are_sampled_from_after_sleep_and_wake(engine, model):
     assert after.logprobs == pytest.approx(fresh.tolist(), abs=1e-4)
 
 
-def test_a_cancelled_request_leaves_the_others_alone(engine):
+def test_a_cancelled_request_leaves_the_others_alone(any_engine):
     async def scenario():
-        doomed = asyncio.ensure_future(engine.sample(PROMPT, SamplingParams(200)))
-        other = asyncio.ensure_future(engine.sample(PROMPT, SamplingParams(12)))
+        doomed = asyncio.ensure_future(any_engine.sample(PROMPT, SamplingParams(200)))
+        other = asyncio.ensure_future(any_engine.sample(PROMPT, SamplingParams(12)))
         for _ in range(4):
             await asyncio.sleep(0)
         doomed.cancel()
         return await other
 
-    assert asyncio.run(scenario()).token_ids == sample(engine, max_new_tokens=12).token_ids
+    assert asyncio.run(scenario()).token_ids == sample(any_engine, max_new_tokens=12).token_ids
 
 
 def test_a_listener_hears_each_token_before_the_next_is_computed(engine, model):
@@ -98,10 +114,10 @@ def test_a_listener_hears_each_token_before_the_next_is_computed(engine, model):
     assert events == [event for token in reply.token_ids for event in ("forward", token)]
 
 
-def test_broken_weights_raise_instead_of_hanging(engine, model):
+def test_broken_weights_raise_instead_of_hanging(any_engine, model):
     model.lm_head.weight.data[5] = torch.nan
     with pytest.raises(RunError, match="not finite"):
-        sample(engine, max_new_tokens=4)
+        sample(any_engine, max_new_tokens=4)
 
 
 def test_a_prompt_is_prefilled_once_and_finished_rows_are_dropped(engine, model):

@@ -1,0 +1,67 @@
+"""The built-in engine behind its server and the client, in a thread with a loop of its own."""
+
+import asyncio
+import threading
+from contextlib import AsyncExitStack, asynccontextmanager
+from types import SimpleNamespace
+
+from orchestrator.inference.builtin.served import ServedEngine
+from orchestrator.inference.replicas.connection import Terms
+from orchestrator.inference.replicas.engine import Replicas
+from orchestrator.inference.replicas.origins import Attached
+from orchestrator.rollout.endpoint.address import listen, url_of
+from orchestrator.rollout.endpoint.served import Served
+from orchestrator.rollout.endpoint.serving import ServedPolicy, serving
+from orchestrator.rollout.endpoint.tokens import TokenApi
+from tests import tiny
+
+KEY = "a-test-token"
+CONTEXT = 256
+CHAT = SimpleNamespace(eos_ids={tiny.EOS}, reply_text=lambda ids, *_: tiny.detokenize(ids))
+
+
+@asynccontextmanager
+async def server_of(model, allows_updates=True, max_batch=64):
+    """Gives its URL."""
+    engine = ServedEngine(model, tiny.detokenize, max_batch)
+    served = Served("tiny", engine, CHAT, model.config.vocab_size, CONTEXT)
+    chat, listener = ServedPolicy(SimpleNamespace(name="tiny"), 0), listen("127.0.0.1", 0, "", "")
+    async with serving(chat, listener, KEY, TokenApi(served, allows_updates)):
+        yield url_of(listener)
+
+
+@asynccontextmanager
+async def replicas_of(model, **options):
+    async with server_of(model, **options) as url:
+        replicas = Replicas([Attached(url, KEY)], Terms(64, 60), shares_devices=True)
+        try:
+            await replicas.clients()
+            yield replicas
+        finally:
+            await replicas.close()
+
+
+class OverHttp:
+    """An engine that outlasts each `asyncio.run` of a test."""
+
+    def __init__(self, model):
+        self._loop, self._ending = asyncio.new_event_loop(), AsyncExitStack()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._replicas = self._run(self._ending.enter_async_context(replicas_of(model))).result()
+
+    def __getattr__(self, name):
+        async def call(*arguments, **keywords):
+            work = getattr(self._replicas, name)(*arguments, **keywords)
+            return await asyncio.wrap_future(self._run(work))
+
+        return call
+
+    def close(self):
+        self._run(self._ending.aclose()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _run(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self._loop)

@@ -1,0 +1,53 @@
+"""The real routes over an engine without torch. It answers with the number in its weights'
+folder and its own pid, and takes a prompt's first id as the hundredths of a second per token."""
+
+import asyncio
+import os
+import sys
+from types import SimpleNamespace
+
+from orchestrator.inference.protocol import Sample
+from orchestrator.rollout.endpoint.address import listen
+from orchestrator.rollout.endpoint.served import Served
+from orchestrator.rollout.endpoint.serving import ServedPolicy, serving
+from orchestrator.rollout.endpoint.tokens import TokenApi
+
+
+class Engine:
+    max_batch, adapters, fault, weights = 8, (), "", 0
+    is_paused = is_sleeping = False
+
+    async def sample(self, prompt, params, affinity, cache, on_token, adapter):
+        assert not self.is_sleeping
+        print("sampling", flush=True)
+        for _ in range(params.max_new_tokens):
+            await asyncio.sleep(prompt[0] / 100)
+            on_token(0)
+        ids = [self.weights, *[os.getpid()] * (params.max_new_tokens - 1)]
+        return Sample(ids, [0.0] * len(ids), "length", 0)
+
+    async def publish(self, folder, version):
+        self.weights = int(folder.name)
+
+    async def sleep(self):
+        print("asleep", flush=True)
+        self.is_sleeping = True
+
+    async def wake(self):
+        self.is_sleeping = False
+
+    async def pause(self):
+        pass
+
+    resume = forget_prefixes = pause
+
+
+async def main():
+    listener = listen("127.0.0.1", int(sys.argv[1]), "--host", "--port")
+    served = Served("stub", Engine(), SimpleNamespace(reply_text=lambda *_: ""), 10**9, 1000)
+    chat = ServedPolicy(SimpleNamespace(name="stub"), 0)
+    async with serving(chat, listener, os.environ["KEY"], TokenApi(served, allows_updates=True)):
+        await asyncio.Event().wait()
+
+
+asyncio.run(main())
