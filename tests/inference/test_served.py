@@ -44,7 +44,7 @@ def with_client(scenario, model=None, **options):
     asyncio.run(run())
 
 
-async def assert_samples_from(client, model, **fields):
+async def assert_samples_from(client, model, /, **fields):
     (choice,) = (await client.post(COMPLETE, json=ASK | fields)).json()["choices"]
     expected = tiny.plain_logprobs(model, PROMPT, choice["token_ids"]).tolist()
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)

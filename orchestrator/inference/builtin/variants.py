@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, PeftConfig, get_peft_model, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import load_peft_weights
 from torch import Tensor
 
@@ -74,7 +75,9 @@ class Variants:
             raise ValueError(f"only one of them has {odd[0]}")
 
     def _take_off(self) -> None:
-        if self.adapter:
-            assert isinstance(self.model, PeftModel)
-            self.model.unload()
+        """peft's own `unload` needs a wrapper, and a failure halfway leaves none."""
+        for name, module in list(self.base.named_modules()):
+            if isinstance(module, BaseTunerLayer):
+                self.base.set_submodule(name, module.get_base_layer())
+        vars(self.base).pop("peft_config", None)
         self.model, self.adapter = self.base, None
