@@ -6,12 +6,12 @@ import time
 POLL_S = 0.1
 
 
-def end_with_parent(parent: int) -> None:
-    """Once that process is gone, this one gets SIGTERM, and so saves its work and ends."""
+def end_with_parent(parent: int, number: int = signal.SIGTERM) -> None:
+    """Once that process is gone, this one gets the signal. At SIGTERM it saves its work."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(POLL_S)
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), number)
 
     threading.Thread(target=watch, name="parent-watch", daemon=True).start()

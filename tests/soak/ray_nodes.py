@@ -10,7 +10,9 @@ import secrets
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -54,6 +56,15 @@ class RayNodes:
         (found,) = (each for each in self.processes(name) if each.info["name"] == "raylet")
         return found
 
+    def actor(self, name):
+        (found,) = self.actors(name)
+        return found
+
+    def actors(self, name):
+        """Their titles have overwritten their variables."""
+        workers = self.raylet(name).children()
+        return [each for each in workers if "Porter" in each.as_dict(["name"])["name"]]
+
     def _ask(self, *request):
         print(json.dumps(request), file=self._parent.stdin, flush=True)
         answer = next(line for line in self._parent.stdout if line.startswith(ANSWER))
@@ -65,6 +76,15 @@ class RayNodes:
     def __exit__(self, *_):
         with self._parent:
             self._undertaker.finish()
+
+
+@contextmanager
+def two_nodes(gpus=("", "")):
+    with RayNodes() as nodes, patch.dict(os.environ, KEY):
+        nodes.add("head", gpus=gpus[0])
+        nodes.add("second", gpus=gpus[1])
+        yield nodes
+    assert not bearing("NODES", str(nodes.home))
 
 
 def bearing(variable, value):

@@ -114,4 +114,4 @@ _our_installation = cache(installation.installation)
 def _cause(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return f"it did not answer for {SILENCE_DEADLINE_S:g} s"
-    return last_line(str(error).encode())[:300]
+    return last_line(str(error).encode()).strip()[:300]

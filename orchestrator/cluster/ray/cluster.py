@@ -106,14 +106,14 @@ class RayCluster:
             # A node may have gone meanwhile.
             self._demand.bundles(await link.ask_within(ANSWER_DEADLINE_S, "nodes"))
             waited_s = 0 if now == "queued" else waited_s + LOOK_EVERY_S
+            if not has_said:
+                log.info("the Ray cluster is busy; waiting up to %g s for %s", patience_s, wanted)
+                has_said = True
             if waited_s > patience_s:
                 raise RunError(
                     f"the Ray cluster had no room for {wanted} within {patience_s:g} s; see what "
                     "holds it with `ray status`, or raise compute.ray.wait_s"
                 )
-            if not has_said:
-                log.info("the Ray cluster is busy; waiting up to %g s for %s", patience_s, wanted)
-                has_said = True
 
 
 def survey(address: str) -> list[Size]:

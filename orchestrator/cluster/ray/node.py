@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import pickle
+import signal
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from orchestrator.cluster.ray.frames import Outcome
 from orchestrator.cluster.ray.variables import adopt
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.processes.descendants import mark
+from orchestrator.processes.parent import end_with_parent
 from orchestrator.processes.restarts import restarts_limited
 from orchestrator.processes.undertaker import Undertaker
 from orchestrator.sandbox.pool import build_backend
@@ -36,6 +38,8 @@ class Node:
         """Returns the GPUs that Ray has given it."""
         import ray
 
+        # Without its raylet, an actor with calls under way may live on.
+        end_with_parent(os.getppid(), signal.SIGKILL)
         self._host.address = address
         adopt(variables)
         with suppress(OSError):  # a config's paths are absolute
@@ -102,7 +106,7 @@ class Porter:
 
     def __init__(self) -> None:
         self._node = Node()
-        self._calls: dict[int, asyncio.Task[Outcome] | None] = {}
+        self._calls: dict[int, asyncio.Task[object] | None] = {}
 
     async def pulse(self) -> None:
         """Shows that the event loop turns."""
@@ -112,10 +116,9 @@ class Porter:
         try:
             if number in self._calls:  # its cancellation has overtaken it
                 return b""
-            work = Outcome.of(function(self._node, *arguments))
-            task = self._calls[number] = asyncio.create_task(work)
+            task = self._calls[number] = asyncio.create_task(function(self._node, *arguments))
             await asyncio.wait([task])
-            return b"" if task.cancelled() else pickle.dumps(task.result())
+            return b"" if task.cancelled() else pickle.dumps(await Outcome.of(task))
         finally:
             del self._calls[number]
 
