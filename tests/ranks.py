@@ -2,6 +2,8 @@
 
 import asyncio
 import copy
+import os
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,11 +13,13 @@ import torch
 
 from orchestrator.cluster.local import LocalHost
 from orchestrator.cluster.protocol import Station
+from orchestrator.heartbeat import beat
 from orchestrator.models.loading import trained_weights
 from orchestrator.models.sharding import assign, whole
 from orchestrator.models.source import ModelSource
 from orchestrator.records import Group
 from orchestrator.rollout.demonstration import Demonstration
+from orchestrator.training import team
 from orchestrator.training.learner import Learner
 from orchestrator.training.ranks.group import Ranks
 from orchestrator.training.recipe import Recipe
@@ -58,17 +62,39 @@ def pid_of(log):
 
 
 @contextmanager
-def started(logs, model, *nodes):
+def started(logs, model, *nodes, **compute):
     """With so many ranks on each node. All nodes are this machine."""
-    losses, own = [], recipe(model, compute={"gpu_count": 0})
+    losses, own = [], recipe(model, compute={"gpu_count": 0, **compute})
     with asyncio.Runner() as runner:
-        team = Started(Ranks("trainer", logs, losses.append), runner, logs, losses)
+        running = Started(Ranks("trainer", logs, losses.append), runner, logs, losses)
         stations = [Station(LocalHost([]), processes=count) for count in nodes]
         try:
-            team.run(team.ranks.start(stations, own.config.compute, partial(Learner, own)))
-            yield team
+            running.run(running.ranks.start(stations, own.config.compute, partial(Learner, own)))
+            yield running
         finally:
-            team.run(team.ranks.close())
+            running.run(running.ranks.close())
+
+
+def work(_, seconds):
+    """The last rank is busy, and the others wait for it."""
+    end = time.monotonic() + seconds
+    while team.rank() == team.size() - 1 and time.monotonic() < end:
+        beat()
+        time.sleep(0.05)
+    return team.gathered(team.rank())
+
+
+def fail(_, error, on):
+    if team.rank() in on:
+        raise error
+    team.gathered(None)
+
+
+def signal_self(_, number, on):
+    if team.rank() in on:
+        print("my last words")
+        os.kill(os.getpid(), number)
+    team.gathered(None)
 
 
 def _step(learner, own, batch, step, scores=None):

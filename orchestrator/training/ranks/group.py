@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,9 +15,10 @@ from orchestrator.cluster.protocol import Host, Station
 from orchestrator.cluster.service import Service
 from orchestrator.config.placement import ComputeConfig
 from orchestrator.errors import RunError
-from orchestrator.processes.restarts import last_lines, quoted_lines
+from orchestrator.heartbeat import PULSE_S, beat, expected
 from orchestrator.processes.signals import uninterrupted
-from orchestrator.training.ranks import torchrun
+from orchestrator.processes.silence import Silence
+from orchestrator.training.ranks import blame, torchrun
 from orchestrator.training.ranks.joining import Meeting, join
 from orchestrator.training.ranks.link import Link
 from orchestrator.training.ranks.messages import KEY_VARIABLE, Call, Raised, Returned, framed
@@ -28,6 +30,8 @@ Result = TypeVar("Result")
 # After one rank's error, for the others to give the same, or for the death behind it to show.
 ECHO_S = 2.0
 EXIT_S = 5.0
+# However short `compute.stall_timeout_s` is, two processes in turn have to import torch.
+START_S = 120.0
 
 
 class Ranks(Generic[Resident]):
@@ -38,9 +42,11 @@ class Ranks(Generic[Resident]):
         self, role: str, logs: Path, on_loss: Callable[[Exception], object] = lambda error: None
     ) -> None:
         self._role, self._logs, self._on_loss = role, logs, on_loss
+        self._scratch = logs / f".{role}-meeting"
         self._services: list[Service] = []
         self._links: list[Link] = []
         self._calls = 0
+        self._patience_s = START_S
         self._news = asyncio.Event()
         self._turn = asyncio.Lock()
         self._failure: Exception | None = None
@@ -53,14 +59,16 @@ class Ranks(Generic[Resident]):
         make: Callable[[torch.device], Resident],
     ) -> None:
         """Each rank makes its resident. Whether or not that fails, `close` is due."""
+        self._scratch.unlink(missing_ok=True)
         key, taken = secrets.token_hex(32), set[int]()
         nodes_port, ranks_port = [await _free_port(stations[0].host, taken) for _ in range(2)]
-        stem, places = self._logs / f"{self._role}-rank", []
+        stem = self._logs / f"{self._role}-rank"
+        places: list[tuple[str, int]] = []
         for node, station in enumerate(stations):
             host, name = station.host, f"{self._role} node {node}"
             ports = [await _free_port(host, taken) for _ in range(station.processes)]
             arguments = str(stem), host.address, *map(str, ports)
-            command = torchrun.command(stations, node, nodes_port, *arguments)
+            command = torchrun.command(stations, node, nodes_port, self._scratch, *arguments)
             variables = torchrun.VARIABLES | {KEY_VARIABLE: key}
             service = await Service.start(name, station, command, variables, self._logs)
             service.ending.add_done_callback(lambda _: self._news.set())
@@ -69,9 +77,11 @@ class Ranks(Generic[Resident]):
                 who, log = f"{self._role} rank {rank} on {host.name}", Path(f"{stem}-{rank}.log")
                 self._links.append(Link(who, rank, log, service, self._news.set))
                 places.append((host.address, port))
+        self._patience_s = max(START_S, compute.stall_timeout_s)
         await self._connect(places, key)
         meeting = Meeting(compute, [address for address, _ in places], ranks_port, sys.path)
         await self._run(Call(join, (meeting, make), {}))
+        self._patience_s = compute.stall_timeout_s
         self._watch = asyncio.create_task(self._watch_for_loss())
 
     async def call(
@@ -88,12 +98,14 @@ class Ranks(Generic[Resident]):
     async def close(self) -> None:
         if self._watch and self._watch is not asyncio.current_task():
             self._watch.cancel()
-        self._failure = self._failure or RunError(f"the {self._role}'s ranks have been stopped")
+        self._failure = self._failure or RunError(f"the {self._role} has ended")
         for link in self._links:
             link.close()
-        if self._calls:  # then they end by themselves, and torchrun says how
-            await asyncio.wait([each.ending for each in self._services], timeout=EXIT_S)
-        await asyncio.gather(*(each.stop() for each in self._services), return_exceptions=True)
+        with expected(4 * EXIT_S):
+            if self._calls:  # then they end by themselves, and torchrun says how
+                await asyncio.wait([each.ending for each in self._services], timeout=EXIT_S)
+            await asyncio.gather(*(each.stop() for each in self._services), return_exceptions=True)
+        self._scratch.unlink(missing_ok=True)
 
     async def _connect(self, places: list[tuple[str, int]], key: str) -> None:
         pairs = zip(self._links, places, strict=True)
@@ -108,8 +120,8 @@ class Ranks(Generic[Resident]):
 
     async def _run(self, call: Call) -> Any:
         async with self._turn:
-            await self._settle()  # a call that was cancelled
             await self._raise_if_lost()
+            await self._settle()  # a call that was cancelled
             data = framed(call)
             with uninterrupted():
                 self._calls += 1
@@ -137,28 +149,38 @@ class Ranks(Generic[Resident]):
             if not have_answered():
                 await self._raise_if_lost()
             return None
-        link, raised = errors()[0]
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._until(have_answered), ECHO_S)
+        (link, raised), late = errors()[0], time.monotonic() + ECHO_S
+        await self._until(lambda: have_answered() or time.monotonic() > late, 2 * ECHO_S)
         await self._raise_if_lost()
         error = raised.as_error(link.name, link.log)
         if sum(other.text == raised.text for _, other in errors()) == len(self._links):
             return error
-        self._failure = RunError(f"the ranks were stopped, since {link.name} had failed")
         await self.close()
         raise error
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        """Or until a rank is lost."""
+    async def _until(self, condition: Callable[[], bool], patience_s: float = 0) -> None:
+        """Or until a rank is lost. It keeps its own deadline, since the run's can't name a rank,
+        and does not break into an update."""
+        silence, heard = Silence(patience_s or self._patience_s), 0
         while not condition() and not self._lost():
+            silence.advance(heard != (heard := sum(link.progress for link in self._links)))
+            if silence.is_a_stall:
+                busy = [link for link in self._links if link.answers < self._calls]
+                error = blame.stall(busy or self._links, silence.timeout_s)
+                await self.close()
+                raise error
+            beat()
             self._news.clear()
-            await self._news.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PULSE_S):
+                    await self._news.wait()
 
     def _lost(self) -> list[Link]:
         return [link for link in self._links if link.is_lost or _has_ended(link.service)]
 
     async def _watch_for_loss(self) -> None:
-        await self._until(lambda: False)
+        while not self._lost():  # noqa: ASYNC110
+            await asyncio.sleep(PULSE_S)
         async with self._turn:
             if not self._failure:
                 try:
@@ -169,30 +191,13 @@ class Ranks(Generic[Resident]):
     async def _raise_if_lost(self) -> None:
         if not self._failure and (lost := self._lost()):
             await self.close()
-            self._failure = _loss(lost)
+            raise blame.loss(lost)
         if self._failure:
             raise self._failure
 
 
 def _has_ended(service: Service) -> bool:
     return service.ending.done() and not service.ending.cancelled()
-
-
-def _loss(lost: list[Link]) -> RunError:
-    """Once they have all been stopped."""
-    for link in lost:
-        if ending := torchrun.endings(link.service).get(link.rank):
-            return RunError(f"{link.name} {ending}; see {link.log}. {_last_words(link.log)}")
-    link = lost[0]
-    if sum(other.service is link.service for other in lost) > 1 or not link.log.exists():
-        return link.service.failure()
-    return RunError(f"{link.name} has ended; see {link.log}. {_last_words(link.log)}")
-
-
-def _last_words(log: Path) -> str:
-    with suppress(OSError), log.open("rb") as file:
-        return quoted_lines(last_lines(file.fileno()))
-    return quoted_lines("")
 
 
 async def _free_port(host: Host, taken: set[int]) -> int:

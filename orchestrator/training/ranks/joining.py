@@ -11,12 +11,11 @@ from typing import TypeVar
 
 import psutil
 import torch
-import transformers
 from torch import distributed
 
 from orchestrator.config.placement import ComputeConfig
 from orchestrator.heartbeat import beat
-from orchestrator.models.device import choose_device
+from orchestrator.models.device import choose_device, set_up_libraries
 
 Resident = TypeVar("Resident")
 
@@ -36,8 +35,7 @@ class Meeting:
 
 
 def join(meeting: Meeting, make: Callable[[torch.device], Resident]) -> Resident:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    set_up_libraries()
     sys.path += [folder for folder in meeting.import_path if folder not in sys.path]
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -57,7 +55,7 @@ def _form_group(meeting: Meeting, rank: int, device: torch.device) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     first, size = (meeting.addresses[0], meeting.port), len(meeting.addresses)
     listener = socket.create_server(first).detach() if rank == 0 else None
-    store = distributed.TCPStore(*first, size, rank == 0, PATIENCE, master_listen_fd=listener)
+    store = distributed.TCPStore(*first, size, rank == 0, PATIENCE, master_listen_fd=listener)  # type: ignore[attr-defined]
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(
         backend, timeout=PATIENCE, world_size=size, rank=rank, store=store

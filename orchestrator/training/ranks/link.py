@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import AuthenticationError
@@ -12,8 +13,7 @@ from multiprocessing.connection import Client
 from pathlib import Path
 
 from orchestrator.cluster.service import Service
-from orchestrator.heartbeat import beat
-from orchestrator.training.ranks.messages import LENGTH, Line, Raised, Returned
+from orchestrator.training.ranks.messages import LENGTH, Line, Pulse, Raised, Returned
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ class Link(asyncio.Protocol):
         self.answer: Returned | Raised | None = None
         """To the newest call that it has finished."""
         self.is_lost = False
+        self.progress = 0
+        self.heard_at = time.monotonic()
         self._on_news = on_news
         self._received = bytearray()
         self._transport: asyncio.Transport | None = None
@@ -41,7 +43,6 @@ class Link(asyncio.Protocol):
             await asyncio.sleep(RETRY_S)
         loop = asyncio.get_running_loop()
         self._transport, _ = await loop.create_connection(lambda: self, sock=connection)
-        beat()
 
     def send(self, data: bytes) -> None:
         assert self._transport
@@ -52,7 +53,7 @@ class Link(asyncio.Protocol):
             self._transport.abort()
 
     def data_received(self, data: bytes) -> None:
-        beat()
+        self.heard_at = time.monotonic()
         self._received += data
         while len(self._received) >= LENGTH.size:
             end = LENGTH.size + LENGTH.unpack_from(self._received)[0]
@@ -60,6 +61,8 @@ class Link(asyncio.Protocol):
                 return
             message = pickle.loads(self._received[LENGTH.size : end])
             del self._received[:end]
+            if not isinstance(message, Pulse) or message.has_progressed:
+                self.progress += 1
             if isinstance(message, Line):
                 log.log(message.level, "%s", message.text)
             elif isinstance(message, Returned | Raised):

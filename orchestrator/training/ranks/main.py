@@ -20,10 +20,11 @@ from typing import Any, NoReturn
 from orchestrator.heartbeat import PULSE_S, beats
 from orchestrator.processes.guard import STOP_SIGNALS
 from orchestrator.training.ranks.messages import (
+    FIRST_WORDS,
     KEY_VARIABLE,
     LENGTH,
-    Beat,
     Line,
+    Pulse,
     Raised,
     Returned,
     framed,
@@ -38,6 +39,7 @@ class Driver(logging.Handler):
         super().__init__()
         self._socket = connection
         self._sending = threading.Lock()
+        self.is_waiting = False
         self.calls: SimpleQueue[bytes] = SimpleQueue()
         for work in (self._listen, self._pulse):
             threading.Thread(target=work, daemon=True).start()
@@ -56,13 +58,15 @@ class Driver(logging.Handler):
             while header := incoming.read(LENGTH.size):
                 self.calls.put(incoming.read(*LENGTH.unpack(header)))
         finally:
+            if self.is_waiting:
+                print("the driver has left during a call")
+                faulthandler.dump_traceback()
             os._exit(0)  # the main thread may be waiting for the other ranks
 
     def _pulse(self) -> NoReturn:
         heard = 0
         while True:
-            if heard != (heard := beats()):
-                self.send(Beat())
+            self.send(Pulse(has_progressed=heard != (heard := beats())))
             time.sleep(PULSE_S)
 
 
@@ -73,10 +77,12 @@ def main(logs: str, address: str, *ports: str) -> NoReturn:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     driver = Driver(_accept(address, int(ports[int(os.environ["LOCAL_RANK"])]), key))
     for number in STOP_SIGNALS:  # a scheduler signals every process, and the driver has yet to save
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, signal.SIG_IGN)
     package = logging.getLogger("orchestrator")
     package.setLevel(logging.INFO)
-    package.addHandler(driver if rank == "0" else logging.StreamHandler())  # they all say the same
+    package.addHandler(logging.StreamHandler())
+    if rank == "0":  # they all say the same
+        package.addHandler(driver)
     _serve(driver, gives_results=rank == "0")
 
 
@@ -87,7 +93,7 @@ def _print_to(log: str) -> None:
     os.dup2(descriptor, 2)
     os.close(descriptor)
     faulthandler.enable()
-    print(f"started as process {os.getpid()}")
+    print(FIRST_WORDS, os.getpid())
 
 
 def _accept(address: str, port: int, key: bytes) -> socket.socket:
@@ -120,15 +126,19 @@ def _serve(driver: Driver, gives_results: bool) -> NoReturn:
     resident: list[Any] = []
     while True:
         data = driver.calls.get()
+        driver.is_waiting = True
         try:
             function, arguments, keywords = pickle.loads(data)
+            print(time.strftime("%X"), getattr(function, "__qualname__", "a call"))
             result = function(*resident, *arguments, **keywords)
             if not resident:
                 resident, result = [result], None
-            driver.send(Returned(result if gives_results else None))
+            answer: Returned | Raised = Returned(result if gives_results else None)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
-            driver.send(Raised.of(error))
+            answer = Raised.of(error)
+        driver.is_waiting = False
+        driver.send(answer)
 
 
 if __name__ == "__main__":

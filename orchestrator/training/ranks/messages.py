@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from orchestrator.errors import InputError, RunError, describe
 
 KEY_VARIABLE = "RLRUN_RANKS_KEY"
+FIRST_WORDS = "started as process"
 LENGTH = struct.Struct("!Q")
 
 
@@ -20,8 +21,10 @@ class Call(NamedTuple):
     keywords: dict[str, Any]
 
 
-class Beat(NamedTuple):
-    """The rank has made progress."""
+class Pulse(NamedTuple):
+    """A rank that waits for another still sends these. One that is frozen does not."""
+
+    has_progressed: bool
 
 
 class Line(NamedTuple):

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from orchestrator.cluster.protocol import Station
 from orchestrator.cluster.service import Service, python_module
@@ -20,14 +21,15 @@ FAILED_RANK = re.compile(r"rank +: (\d+) \(local_rank: \d+\)\s+exitcode +: (-?\d
 REPORT_BYTES = 2**16
 
 
-def command(stations: Sequence[Station], node: int, port: int, *arguments: str) -> list[str]:
-    """`port` is where the nodes meet, on the first."""
+def command(
+    stations: Sequence[Station], node: int, port: int, file: Path, *arguments: str
+) -> list[str]:
+    """The nodes meet at `port`, on the first. A lone one uses `file`, and so opens no port."""
     address = stations[0].host.address
-    meeting = (
-        ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--local-addr={address}"]
-        if len(stations) == 1
-        else [f"--node-rank={node}", f"--master-addr={address}", f"--master-port={port}"]
-    )
+    meeting = [f"--node-rank={node}", f"--master-addr={address}", f"--master-port={port}"]
+    if len(stations) == 1:
+        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={file}"]
+        meeting.append(f"--local-addr={address}")
     return python_module(
         "torch.distributed.run",
         f"--nnodes={len(stations)}",
@@ -41,11 +43,13 @@ def command(stations: Sequence[Station], node: int, port: int, *arguments: str) 
 
 
 def endings(service: Service) -> dict[int, str]:
-    """Of the ranks in the report that torchrun has ended with, if it has."""
+    """Of the ranks in the report that torchrun has ended with, if it has. The one that
+    failed first comes first."""
     if service.ending.cancelled() or service.ending.result() != how_it_ended(1):
         return {}  # any report in its log is an earlier launch's
     with suppress(OSError), service.log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - REPORT_BYTES))
         report = file.read().decode(errors="replace").rpartition("ChildFailedError")[2]
-        return {int(rank): how_it_ended(int(code)) for rank, code in FAILED_RANK.findall(report)}
+        found = reversed(FAILED_RANK.findall(report))
+        return {int(rank): how_it_ended(int(code)) for rank, code in found}
     return {}
