@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loa
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: quickstart test lint test-slow soak bench sandbox-tools container-tools browser-tools
+.PHONY: quickstart test lint test-slow soak bench sandbox-tools container-tools browser-tools slurm-tools
 
 quickstart: $(VENV)/.has-train
 	$(BIN)/rlrun launch configs/quickstart.toml
@@ -23,7 +23,7 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb sandbox-tools container-tools browser-tools
 	$(PYTEST) -m slow
 
-soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-ray sandbox-tools
+soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-ray sandbox-tools slurm-tools
 	$(BIN)/pytest -s -v -m soak
 
 # For its options: make bench BENCH=--help
@@ -38,6 +38,9 @@ sandbox-tools:
 
 container-tools:
 	@command -v podman >/dev/null && command -v runc >/dev/null && /usr/bin/python3 -c 'import ctypes' || { $(apt_install) podman runc python3; }
+
+slurm-tools:
+	@command -v sbatch >/dev/null && test -x /usr/sbin/slurmctld -a -x /usr/sbin/slurmd -a -x /usr/sbin/munged || { $(apt_install) slurm-wlm munge; }
 
 browser-tools:
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || { $(apt_install) --no-install-recommends chromium fonts-dejavu-core; }

@@ -104,6 +104,13 @@ def trial_faults(sweep: Sweep, verdict: Verdict) -> Iterable[Finding]:
     if config and all(each.severity != "error" for each in verdict.diagnostics):
         yield from _objective_faults(sweep.config, config)
         yield from _idle_axes(sweep.space, config)
+        yield from _mixed_executors(sweep.space)
+
+
+def _mixed_executors(space: Space) -> Iterator[Finding]:
+    for axis in space.axes:
+        if axis.key == "compute.executor" and "slurm" in axis.values and len(axis.values) > 1:
+            yield axis.fault('must be "slurm" for all trials or for none; make two sweeps')
 
 
 def _idle_axes(space: Space, config: Config) -> Iterator[Finding]:

@@ -37,8 +37,9 @@ class Verdict:
         return bool(self.draft and "sweep" in self.draft.document.data)
 
 
-def judge(path: Path, overrides: Sequence[str], command: str) -> Verdict:
-    """`validate` asks nothing of the network or of this machine; the other commands do."""
+def judge(path: Path, overrides: Sequence[str], command: str, is_on_node: bool = False) -> Verdict:
+    """`validate` asks nothing of the network or of this machine; the other commands do. For SLURM,
+    this machine counts only if it `is_on_node`."""
     try:
         draft = read_draft(Config, path, overrides)
     except ConfigError as error:
@@ -53,24 +54,28 @@ def judge(path: Path, overrides: Sequence[str], command: str) -> Verdict:
     if command in ("launch", "eval"):
         trains = command == "launch" and draft.document.dialect != "eval"
     looks_around = command != "validate" and all(d.severity != "error" for d in draft.diagnostics())
-    facts, findings = _examine(config, trains, looks_around)
+    facts, findings = _examine(config, trains, looks_around, is_on_node)
     diagnostics = draft.diagnostics(findings)
     if command in ("launch", "eval"):
         diagnostics = [replace(d, severity="error") if d.blocks_launch else d for d in diagnostics]
     return Verdict(diagnostics, draft, facts, trains)
 
 
-def _examine(config: Config, trains: bool, looks_around: bool) -> tuple[Facts, list[Finding]]:
+def _examine(
+    config: Config, trains: bool, looks_around: bool, is_on_node: bool
+) -> tuple[Facts, list[Finding]]:
     facts, findings = {}, [*purpose_faults(config, trains), *idle_gates(config, trains)]
     findings += cluster_blockers(config)
     for view in config.views:
-        facts[view.name], found = _examine_view(view, trains and view.trains, looks_around)
+        facts[view.name], found = _examine_view(
+            view, trains and view.trains, looks_around, is_on_node
+        )
         findings += map(view.located, found)
     return replace(next(iter(facts.values())), stages=facts), findings
 
 
 def _examine_view(
-    view: Staged[Config], trains: bool, looks_around: bool
+    view: Staged[Config], trains: bool, looks_around: bool, is_on_node: bool
 ) -> tuple[Facts, list[Finding]]:
     config = view.config
     architecture, findings = inspect_model(config, trains, may_download=looks_around)
@@ -82,7 +87,7 @@ def _examine_view(
         survey.longest_prompt_characters,
         survey.longest_demonstration_characters,
     )
-    if looks_around:
+    if looks_around and (is_on_node or config.compute.executor != "slurm"):
         from orchestrator.checks.machine import this_machine
 
         facts = replace(facts, machine=this_machine(config.compute))

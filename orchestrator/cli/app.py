@@ -97,6 +97,7 @@ def plan(
     overrides: Overrides = None,
     variables: Vars = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    script: Annotated[bool, typer.Option("--script", help="Print its SLURM scripts.")] = False,
 ) -> None:
     """Check a config, and print its jobs and what they will cost."""
     from orchestrator.checks.acceptance import accept
@@ -105,6 +106,11 @@ def plan(
 
     given = with_vars(overrides, variables)
     verdict = judge(config, given, "plan")
+    if script:
+        from orchestrator.execution.slurm.submit import scripts_of
+
+        typer.echo("\n".join(scripts_of(*accept(verdict))), nl=False)
+        return
     if verdict.is_sweep:
         sweeping.show_sweep_plan(config, given, as_json)
         return

@@ -49,11 +49,17 @@ def logs(
     ] = False,
 ) -> None:
     """Print a run's log."""
+    from orchestrator.reporting.status import run_status
     from orchestrator.store.log import log_lines
     from orchestrator.store.run_folder import RunFolder
 
-    for line in log_lines(RunFolder.open(run), follow):
+    folder = RunFolder.open(run)
+    for line in log_lines(folder, follow):
         say(line)
+    if folder.run().get("slurm"):  # the log knows nothing of the queue, or of a job's sudden end
+        found = run_status(folder)
+        if words := found["slurm"] or found["error"]:
+            say(words, err=True)
 
 
 @commands.command()

@@ -62,11 +62,12 @@ def evaluate(
     overrides: Overrides = None,
     variables: Vars = None,
     run_dir: RunDir = None,
+    detach: Detach = False,
 ) -> None:
     """Evaluate a model on the config's held-out sets, without training."""
     other = [f"model.base={json.dumps(model, ensure_ascii=False)}", "model.revision="]
     overrides = [*with_vars(overrides, variables), *(other if model is not None else ())]
-    _carry_out(_new_run("eval", config, overrides, run_dir), in_background=False)
+    _carry_out(_new_run("eval", config, overrides, run_dir), detach)
 
 
 @commands.command()
@@ -91,6 +92,20 @@ def demos(
     say(out)
 
 
+@commands.command("batch-job", hidden=True)
+@exit_codes()
+def batch_job(run: RunPath, failure: Annotated[str | None, typer.Option()] = None) -> None:
+    """What a batch script runs on its node."""
+    from orchestrator.cli.display import showing_progress
+    from orchestrator.execution.slurm.job import BatchJob
+
+    with showing_progress() as progress:
+        if failure:
+            BatchJob(run).fail(failure)
+        else:
+            BatchJob(run).run(progress)
+
+
 def _new_run(
     command: str, path: Path, overrides: list[str], run_dir: Path | None
 ) -> AbstractContextManager["Run"]:
@@ -106,11 +121,19 @@ def _carry_out(opening: AbstractContextManager["Run"], in_background: bool) -> N
     from orchestrator.cli.display import showing_progress
     from orchestrator.execution.control import hand_over
     from orchestrator.execution.launch import carry_out
+    from orchestrator.execution.slurm.following import follow
+    from orchestrator.execution.slurm.submit import submit
     from orchestrator.reporting.wording import result_lines
+    from orchestrator.store.log import LogReader
 
     summary = None
     with showing_progress() as progress, opening as run:
-        if in_background and not run.is_done:
+        if run.config.compute.executor == "slurm" and not run.is_done:
+            lines = LogReader(run.folder.log, from_its_end=True)
+            submit(run)
+            run.folder.lock.release()
+            summary = None if in_background else follow(run, lines, progress)
+        elif in_background and not run.is_done:
             hand_over(run.folder)
         else:
             summary = carry_out(run, progress)

@@ -93,8 +93,9 @@ def show_sweep(summary: dict[str, Any], page: Path) -> None:
 def _budget_lines(budget: dict[str, Any]) -> Iterator[str]:
     from orchestrator.cli.plans import figure
 
-    threads = counted(budget["threads_each"], "thread")
-    yield f"{counted(budget['trials'], 'trial')}, {budget['at_once']} at once with {threads} each"
+    threads = budget["threads_each"]
+    how = f"with {counted(threads, 'thread')} each" if threads else "as far as SLURM has room"
+    yield f"{counted(budget['trials'], 'trial')}, {budget['at_once']} at once {how}"
     yield (
         f"Training: {figure(budget['training_rollouts'], 'rollout')}, at most "
         f"{figure(budget['max_completion_tokens'], 'sampled token')}, "

@@ -1,32 +1,40 @@
 """Where a run's work happens."""
 
-import re
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt
 
+from orchestrator.config.directives import Directive, one_line, seconds_in
 from orchestrator.config.section import Section, Text, Url, VariableName
 
 
 def _slurm_time(value: str) -> str:
-    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}|UNLIMITED|INFINITE", value):
-        raise ValueError('is no time that SLURM reads; write it like "12:00:00" or "2-00:00:00"')
+    seconds_in(value)
+    return value
+
+
+def _directive(value: str) -> str:
+    Directive.read(value)
     return value
 
 
 class SlurmConfig(Section):
     """How jobs are submitted with `executor = "slurm"`."""
 
-    partition: Text | None = None
+    partition: Annotated[Text, AfterValidator(one_line)] | None = None
     """Left out: the cluster's default."""
-    account: Text | None = None
+    account: Annotated[Text, AfterValidator(one_line)] | None = None
     """The account that is charged."""
     time: Annotated[str, AfterValidator(_slurm_time)] | None = None
-    """A job's time limit, such as `12:00:00`."""
+    """A job's time limit, such as `12:00:00`. A run that needs longer is requeued."""
+    notice_s: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """How long before the limit a job saves a checkpoint. Left out: 300, or a quarter of `time`
+    if that is less."""
     setup: Text | None = None
-    """Shell lines that run before a job."""
-    directives: list[Text] = []
-    """Further options for `sbatch`."""
+    """Bash lines that run before a job. The first command that fails ends it."""
+    directives: list[Annotated[Text, AfterValidator(_directive)]] = []
+    """Further options for `sbatch`, one each, such as `--qos=low`. `--mem`, `--cpus-per-task` and
+    `--gres` take the place of rlrun's."""
 
 
 class RayConfig(Section):

@@ -10,10 +10,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from orchestrator.errors import InputError, RunError
-from orchestrator.store.run_folder import RunFolder
+from orchestrator.execution.slurm.control import stop_jobs
+from orchestrator.reporting.sweeps import conclude_sweep
+from orchestrator.store.run_folder import UNFINISHED, RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 
 POLL_S = 0.05
+FOLLOWER_DEADLINE_S = 30.0
 
 
 def hand_over(
@@ -41,6 +44,26 @@ def hand_over(
 
 def stop(folder: RunFolder | SweepFolder, timeout_s: float, at_once: bool) -> bool:
     """Waits until the run has ended. False if it was not running."""
+    return _stop_batch_jobs(folder, timeout_s, at_once) or _stop_process(folder, timeout_s, at_once)
+
+
+def _stop_batch_jobs(folder: RunFolder | SweepFolder, timeout_s: float, at_once: bool) -> bool:
+    if isinstance(folder, RunFolder):
+        was_live = folder.has_live_jobs()
+        stop_jobs([folder] * (folder.run()["status"] in UNFINISHED), timeout_s, at_once)
+        return was_live
+    if runs := folder.submitted_runs():
+        folder.stop_request.touch()  # for a command that is following it on any machine
+        stop_jobs(runs, timeout_s, at_once)
+        deadline = time.monotonic() + FOLLOWER_DEADLINE_S
+        while folder.lock.owner() and time.monotonic() < deadline:
+            time.sleep(POLL_S)
+        if folder.record()["status"] == "running":
+            conclude_sweep(folder, "interrupted")
+    return bool(runs)
+
+
+def _stop_process(folder: RunFolder | SweepFolder, timeout_s: float, at_once: bool) -> bool:
     if folder.status() != "running" or (owner := folder.lock.owner()) is None:
         return False
     if owner.pid is None or owner.host != socket.gethostname():

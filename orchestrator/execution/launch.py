@@ -15,6 +15,7 @@ from orchestrator.config.run import Config
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError, RunError, describe, missing_extra
 from orchestrator.execution.failures import explain, explaining_writes
+from orchestrator.execution.slurm.sbatch import require_slurm
 from orchestrator.planning.plan import Plan
 from orchestrator.processes.supervision import supervised
 from orchestrator.progress import Progress
@@ -37,9 +38,14 @@ class Run:
     folder: RunFolder
     is_new: bool = False
     is_done: bool = False
+    share: tuple[str, ...] = ()
+    """Of a batch job: the plan's jobs that it has the hardware for."""
+    is_last_share: bool = True
 
 
-def require_training_libraries() -> None:
+def require_tools(config: Config) -> None:
+    if config.compute.executor == "slurm":
+        require_slurm()
     for module in ("torch", "transformers", "peft"):
         if find_spec(module) is None:
             raise missing_extra(module)
@@ -50,7 +56,7 @@ def new_run(
     config: Config, config_path: Path, plan: Plan, run_dir: Path | None, **fields: Any
 ) -> Iterator[Run]:
     """Holds the lock of a folder from which the run can be carried out, here or by a resume."""
-    require_training_libraries()
+    require_tools(config)
     folder = RunFolder.claim(config.name, run_dir)
     try:
         try:
@@ -88,7 +94,7 @@ def _set_up(
 
 
 def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
-    """The summary of a run that finished."""
+    """The summary of a run that finished, or did its share."""
     folder = run.folder
     if run.is_done:
         log.info("the run has already finished; to extend it, raise its steps or epochs with --set")
@@ -98,22 +104,24 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
             log.info("run folder: %s", folder.path)
             for notice in run.plan.notices:
                 log.warning("%s", notice)
-            last_words = partial(_record_failure, folder)
+            last_words = partial(record_failure, folder)
             with (
                 supervised(run.config.compute, progress, last_words, [folder.published]),
                 tracked(run.config.tracking, folder),
             ):
                 from orchestrator.execution.local import execute  # imports torch, which is slow
 
-                execute(run.config, run.plan, folder, progress)
+                execute(run.config, run.plan, folder, progress, run.share)
+                if not run.is_last_share:
+                    return summarize(folder)
                 progress.begin_stage("the report")
                 summary = _conclude(folder, None)
                 for finding in summary["findings"]:
                     log.warning("%s", finding_line(finding))
                 return summary
     except KeyboardInterrupt as stop:
-        _record_failure(folder, stop)
-        log.info("to go on: %s", _resume_command(folder))
+        record_failure(folder, stop)
+        log.info("to go on: %s", resume_command(folder))
         raise
     except BaseException as error:  # a user's code may raise SystemExit
         has_results = folder.results.evaluations() or folder.results.metrics()
@@ -124,14 +132,14 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
             said = f"error: {error}\n" if isinstance(error, InputError) else traceback.format_exc()
             file.write(said.encode(errors="backslashreplace"))
         reason = explain(error, progress, folder.path)
-        _record_failure(folder, RunError(reason))
+        record_failure(folder, RunError(reason))
         if isinstance(error, InputError) and progress.stage == "preflight":
             raise
-        advice = f"see {folder.log}. Once that is mended: {_resume_command(folder)}"
+        advice = f"see {folder.log}. Once that is mended: {resume_command(folder)}"
         raise RunError(f"{reason}\nThe run failed; {advice}") from error
 
 
-def _record_failure(folder: RunFolder, cause: BaseException) -> None:
+def record_failure(folder: RunFolder, cause: BaseException) -> None:
     try:
         _conclude(folder, cause)
     except (OSError, InputError) as error:  # it must not hide the cause
@@ -149,7 +157,7 @@ def _conclude(folder: RunFolder, cause: BaseException | None) -> dict[str, Any]:
     return write_reports(folder)
 
 
-def _resume_command(folder: RunFolder) -> str:
+def resume_command(folder: RunFolder) -> str:
     return f"rlrun resume {shlex.quote(str(folder.path))}"
 
 

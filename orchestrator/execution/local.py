@@ -3,6 +3,7 @@
 import logging
 import shutil
 import time
+from collections.abc import Sequence
 
 from orchestrator.config.run import Config
 from orchestrator.execution.sharing import sharing
@@ -28,21 +29,29 @@ JOBS = {
 }
 
 
-def execute(config: Config, plan: Plan, folder: RunFolder, progress: Progress) -> None:
+def execute(
+    config: Config, plan: Plan, folder: RunFolder, progress: Progress, share: Sequence[str] = ()
+) -> None:
+    """With a `share` of the jobs, it ends after the last of those."""
+    stages = tuple(sorted({job.stage for job in plan.jobs if job.name in share}, reverse=True))
+    workspace = Workspace(config, plan, folder, progress, stages_here=stages)
     threads = set_up_libraries()
     log.info("torch computes on %s", counted(threads, "CPU thread"))
     folder.update_run(threads=threads)
     try:
         with collecting_only_new_objects():
-            run_async(_run_jobs(Workspace(config, plan, folder, progress)))
+            run_async(_run_jobs(workspace, share))
     finally:
         shutil.rmtree(folder.published, ignore_errors=True)  # its readers have been stopped
 
 
-async def _run_jobs(workspace: Workspace) -> None:
+async def _run_jobs(workspace: Workspace, share: Sequence[str]) -> None:
     plan, folder = workspace.plan, workspace.folder
+    jobs = plan.in_order()
+    if share:
+        jobs = jobs[: [job.name for job in jobs].index(share[-1]) + 1]
     async with workspace.shared:
-        for job in plan.in_order():
+        for job in jobs:
             workspace.progress.begin_stage(job.name)
             # The machine and its services may not be those that the run began with.
             if job.kind != "preflight" and is_finished(job, plan, folder):

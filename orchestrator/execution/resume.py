@@ -13,7 +13,7 @@ from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError
 from orchestrator.execution.changes import review_changes
 from orchestrator.execution.failures import explaining_writes
-from orchestrator.execution.launch import Run, require_training_libraries
+from orchestrator.execution.launch import Run, require_tools
 from orchestrator.execution.moves import follow_moves, overrides_for_moves
 from orchestrator.jobs.outputs import is_finished
 from orchestrator.store import files
@@ -32,6 +32,7 @@ def reopened(
     folder = RunFolder.open(path)
     try:
         with explaining_writes(folder.path):
+            folder.require_no_jobs(force)
             folder.lock.acquire(inherited_lock)
             folder.tidy()
             try:
@@ -43,6 +44,19 @@ def reopened(
         yield run
     finally:
         folder.lock.release()
+
+
+def continued(folder: RunFolder) -> Run:
+    """For a batch job that holds the lock. The inputs may have changed while it was queued."""
+    with explaining_writes(folder.path):
+        folder.tidy()
+        record = folder.run()
+        config, plan = accept(judge(folder.config, (), record["command"], is_on_node=True))
+        before = Config.model_validate(folder.settings())
+        review_changes(before, config, record["data_hashes"], folder, force=False)
+        folder.update_run(status="running", error=None, finished_at=None)
+        folder.remove_reports()
+    return Run(config, plan, folder)
 
 
 def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed_over: bool) -> Run:
@@ -73,7 +87,7 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
             files.write_json(folder.plan, plan.to_json())
         return Run(config, plan, folder, is_done=True)
 
-    require_training_libraries()
+    require_tools(config)
     for line in changes.lines:
         log.info("changed: %s", line)
     if force and changes.lines:  # they may have more to measure, or to tell
@@ -91,6 +105,7 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
         status="running",
         error=None,
         finished_at=None,
+        slurm=None,
         finished_jobs={name: job for name, job in finished if name not in changes.extended},
         resumes=[*record["resumes"], {"at": now(), "changes": changes.lines}],
         hub_hashes={} if force else record.get("hub_hashes", {}),

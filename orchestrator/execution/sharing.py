@@ -41,7 +41,9 @@ async def sharing(job: Job, plan: Plan, folder: RunFolder) -> AsyncIterator[bool
         if not is_copied:
             output = output_folder(job, plan, folder) if job.trains else folder.path
             place = str(output.relative_to(folder.path))
-            files.write_json(offer, {"trial": folder.path.name, "job": job.name, "output": place})
+            offered = {"trial": folder.path.name, "job": job.name, "output": place}
+            # The lock may not reach a trial on another node.
+            files.write_text(offer, files.json_text(offered), is_shared=True)
     finally:
         lock.release()
 

@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 
 async def run(job: Job, workspace: Workspace) -> None:
     """What `validate` could not check: it has no tokenizer, network or user's code."""
+    if workspace.stages_here:
+        workspace = workspace.of_stage(workspace.stages_here[0])
     plan, finished = workspace.plan, workspace.folder.finished_jobs()
     pending = [each for each in plan.after(job) if each.name not in finished]
     jobs = [(each, workspace.of_stage(each.stage)) for each in pending]
@@ -43,7 +45,7 @@ async def run(job: Job, workspace: Workspace) -> None:
             "topology.engine: must be `openai` in every stage or in none, since an endpoint "
             "doesn't have the run's weights; measure it in a run of its own, with `rlrun eval`"
         )
-    await start_and_check(workspace.cluster, workspace.run_config, workspace.folder.path)
+    await start_and_check(workspace.cluster, workspace.placed_config, workspace.folder.path)
     if not is_remote:
         log.info("running on %s", _device_type(workspace))
     _refuse(tracking_faults(workspace.run_config.tracking))
@@ -74,7 +76,7 @@ async def _check_settings(job: Job, workspace: Workspace) -> None:
     config = workspace.config
     if config.topology.is_remote:
         await workspace.remote_policy.client.start()
-    else:
+    elif workspace.is_here:
         _device_type(workspace)
         check_vllm(job, workspace)
     if config.rollout.endpoint != EndpointConfig():

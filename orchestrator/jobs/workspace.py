@@ -51,6 +51,8 @@ class Workspace:
     progress: Progress
     stage: str = ""
     shared: Shared = field(default_factory=Shared)
+    stages_here: tuple[str, ...] = ()
+    """Those that a batch job has the hardware for, its own first. Empty: all."""
 
     def of_stage(self, stage: str) -> "Workspace":
         return self.shared.get(lambda: replace(self, stage=stage), "workspace", stage)
@@ -60,6 +62,15 @@ class Workspace:
         """The stage's settings."""
         views = self.run_config.views
         return next((view for view in views if view.name == self.stage), views[0]).config
+
+    @property
+    def placed_config(self) -> Config:
+        """The settings that this process was given its hardware for."""
+        return self.of_stage(self.stages_here[0]).config if self.stages_here else self.run_config
+
+    @property
+    def is_here(self) -> bool:
+        return self.stage in self.stages_here or not self.stages_here
 
     @property
     def base(self) -> ModelSource:
@@ -83,7 +94,7 @@ class Workspace:
     @property
     def cluster(self) -> Cluster:
         """One for the whole run."""
-        return self.shared.get(lambda: open_cluster(self.run_config), "cluster")
+        return self.shared.get(lambda: open_cluster(self.placed_config), "cluster")
 
     @property
     def samplers(self) -> Samplers:

@@ -42,7 +42,7 @@ class Facts:
         if compute.gpu_type and compute.gpu_count != 0:
             return named_gpu(compute.gpu_type)
         wants_gpu = None if compute.gpu_count is None else compute.gpu_count > 0
-        if machine and compute.executor == "local" and wants_gpu in (None, machine.is_gpu):
+        if machine and compute.executor != "ray" and wants_gpu in (None, machine.is_gpu):
             return machine
         return Device("GPU" if wants_gpu else "CPU", is_gpu=bool(wants_gpu))
 

@@ -117,6 +117,10 @@ def run_async(work: Coroutine[Any, Any, Result]) -> Result:
             raise _state.reason
 
 
+def is_stopping() -> bool:
+    return _state.reason is not None
+
+
 def main_task() -> "asyncio.Task[Any] | None":
     return _state.main_task
 

@@ -9,7 +9,7 @@ from orchestrator.errors import InputError, describe
 from orchestrator.reporting.scores import by_set, improvement, score
 from orchestrator.reporting.summary import summarize
 from orchestrator.store.layout import RUN_FILE
-from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.run_folder import UNFINISHED, RunFolder
 
 MAX_DEPTH = 3
 
@@ -20,6 +20,8 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     planned = [job["steps"] for job in jobs]
     history = next(iter(by_set(folder.results.evaluations()).values()), None)
     owner = folder.lock.owner() if status == "running" else None
+    standing = folder.standing() if run["status"] in UNFINISHED else None
+    is_unexplained = standing and not standing.is_live and run["status"] == "running"
     saved = [folder.checkpoints(job["name"]) for job in jobs]
     checkpoints = [each.path(step) for each in saved for step in each.steps()]
     return {
@@ -34,7 +36,9 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "improvement": history and improvement(history[0], history[-1]),
         "gate": summarize(folder)["gate"] if status == "succeeded" else None,
         "checkpoint": str(checkpoints[-1]) if checkpoints else None,
-        "error": run.get("error"),
+        "error": standing.words if standing and is_unexplained else run.get("error"),
+        "slurm_job": standing and standing.job,
+        "slurm": standing.words if standing and not is_unexplained else None,
         "started_at": run["started_at"],
         "finished_at": run.get("finished_at"),
         "pid": owner and owner.pid,

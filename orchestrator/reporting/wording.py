@@ -26,6 +26,7 @@ def status_line(summary: dict[str, Any]) -> str:
         "failed": "failed",
         "interrupted": "was interrupted",
         "killed": "was killed",
+        "queued": "is queued,",
         "running": "is still going,",
     }[summary["status"]]
     return f"The run {state} after {counted(summary['steps'], 'training step')}"

@@ -33,9 +33,9 @@ class Lock:
         self.file = file
         self.descriptor: int | None = None
 
-    def acquire(self, inherited: int | None = None) -> None:
+    def acquire(self, inherited: int | None = None, patience_s: float = PATIENCE_S) -> None:
         """`inherited` is a descriptor that the parent process has locked."""
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + patience_s
         while not self.try_acquire(inherited):
             if time.monotonic() > deadline:
                 raise InputError(

@@ -23,10 +23,13 @@ from orchestrator.store.layout import (
     require_known_format,
 )
 from orchestrator.store.lock import Lock
+from orchestrator.store.queue import USUAL_AGE_S
 from orchestrator.store.results import Results
 from orchestrator.store.snapshots import Snapshots
+from orchestrator.store.submission import Standing, open_jobs, standing_of
 
-Status = Literal["running", "succeeded", "failed", "interrupted", "killed"]
+Status = Literal["queued", "running", "succeeded", "failed", "interrupted", "killed"]
+UNFINISHED = ("running", "interrupted")
 ESSENTIALS = ("name", "status", "config_snapshot", "finished_jobs", "resumes")
 
 
@@ -49,6 +52,8 @@ class RunFolder:
         self.logs = path / "logs"
         self.log = self.logs / "run.log"
         self.console = self.logs / "console.log"
+        self.batch_jobs = self.logs / "slurm"
+        self.stop_request = self.batch_jobs / "stop"
         self.lock = Lock(path / LOCK_FILE)
         self.results = Results(path)
         self.snapshots = Snapshots(path / "snapshots")
@@ -140,8 +145,32 @@ class RunFolder:
 
     def status(self) -> Status:
         was_held = self.lock.owner() is not None
-        status: Status = self.run()["status"]
-        return status if status != "running" or was_held or self.lock.owner() else "killed"
+        may_be_queued = self.run()["status"] in UNFINISHED and not self.lock.descriptor
+        standing = self.standing() if may_be_queued else None
+        status: Status = self.run()["status"]  # after the queue, since a job says its end first
+        if standing and standing.status != "unknown":
+            return standing.status if standing.is_live or status == "running" else status
+        is_alive = standing or was_held or self.lock.owner()
+        return status if status != "running" or is_alive else "killed"
+
+    def standing(self, max_age_s: float = USUAL_AGE_S) -> Standing | None:
+        """With SLURM, if the run was submitted."""
+        jobs = open_jobs(self.run(), self.path)
+        return standing_of(jobs, self.path, max_age_s) if jobs else None
+
+    def has_live_jobs(self) -> bool:
+        standing = self.standing() if self.run()["status"] in UNFINISHED else None
+        return standing is not None and standing.is_live
+
+    def require_no_jobs(self, force: bool = False) -> None:
+        """A queued job holds no lock, and that of a running one may not reach this machine."""
+        standing = self.standing(0) if self.run()["status"] in UNFINISHED else None
+        if standing and standing.status == "unknown" and not force:
+            raise InputError(f"{standing.words}\nIf you know that it has ended, pass --force")
+        if standing and standing.status in ("queued", "running"):
+            raise InputError(
+                f"{self.path} is in use: {standing.words}; wait for it, or end it with `rlrun stop`"
+            )
 
     def has_succeeded(self) -> bool:
         return self.exists() and self.run()["status"] == "succeeded"

@@ -30,6 +30,8 @@ class SweepFolder:
         self.page = path / "report.html"
         self.best = path / "best.toml"
         self.shared = path / "shared"
+        self.batch_jobs = path / "slurm"
+        self.stop_request = self.batch_jobs / "stop"
         self.lock = Lock(path / "sweep.lock")
         self._record = path / SWEEP_FILE
 
@@ -73,7 +75,15 @@ class SweepFolder:
     def status(self) -> Status:
         is_held = self.lock.owner() is not None
         status: Status = self.record()["status"]
-        return status if status != "running" or is_held else "killed"
+        if status == "running" and not is_held and not self.submitted_runs():
+            return "killed"
+        return status
+
+    def submitted_runs(self) -> list[RunFolder]:
+        """Those that SLURM still has, whether or not a command is following them."""
+        records = self.path.glob(f"*/*/{RUN_FILE}") if self.batch_jobs.is_dir() else ()
+        runs = (RunFolder(record.parent) for record in records)
+        return [run for run in runs if run.has_live_jobs()]
 
     def trial(self, name: str) -> RunFolder:
         return RunFolder(self.path / "trials" / name)

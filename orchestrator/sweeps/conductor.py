@@ -12,7 +12,7 @@ from orchestrator.cluster.ray.cluster import survey
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError, describe
 from orchestrator.execution.failures import explaining_writes
-from orchestrator.execution.launch import require_training_libraries
+from orchestrator.execution.launch import require_tools
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.trials import Trial
 from orchestrator.progress import LONGEST_SILENCE_S
@@ -28,6 +28,7 @@ from orchestrator.sweeps.confirmation import confirmation_of
 from orchestrator.sweeps.pool import Pool
 from orchestrator.sweeps.preparation import Prepared
 from orchestrator.sweeps.proposals import Proposals
+from orchestrator.sweeps.queued import QueuedPool
 from orchestrator.sweeps.slots import Slot
 from orchestrator.sweeps.stopping import Curve, losing_step
 from orchestrator.sweeps.trial_folders import note_inputs, open_run, require_unchanged
@@ -35,12 +36,10 @@ from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
 
-POLL_S = 0.1
-
 
 def run_sweep(prepared: Prepared, run_dir: Path | None) -> tuple[SweepFolder, dict[str, Any]]:
-    require_training_libraries()
-    slots = prepared.slots(survey)
+    require_tools(prepared.any_config)
+    slots = [] if prepared.is_for_slurm else prepared.slots(survey)
     folder = SweepFolder.claim(prepared.sweep.name, run_dir)
     try:
         with explaining_writes(folder.path):
@@ -49,7 +48,8 @@ def run_sweep(prepared: Prepared, run_dir: Path | None) -> tuple[SweepFolder, di
             try:
                 conductor.run()
             except (KeyboardInterrupt, InputError):
-                conclude_sweep(folder, "interrupted")
+                if not folder.submitted_runs():
+                    conclude_sweep(folder, "interrupted")
                 log.info("to go on, run the same command with --run-dir %s", folder.path)
                 raise
             return folder, conclude_sweep(folder, "finished")
@@ -57,11 +57,17 @@ def run_sweep(prepared: Prepared, run_dir: Path | None) -> tuple[SweepFolder, di
         folder.lock.release()
 
 
+def _pool_for(prepared: Prepared, folder: SweepFolder, slots: list[Slot]) -> Pool | QueuedPool:
+    if prepared.is_for_slurm:
+        return QueuedPool(prepared.sweep.name, folder, prepared.most_queued, prepared.learns)
+    return Pool(slots)
+
+
 class Conductor:
     def __init__(self, prepared: Prepared, folder: SweepFolder, slots: list[Slot]) -> None:
         self._prepared, self._folder = prepared, folder
         self._config = prepared.sweep.config
-        self._pool = Pool(slots)
+        self._pool = _pool_for(prepared, folder, slots)
         self._trials: dict[str, Trial] = {}
         self._queue = deque[Trial]()
         self._curves: dict[str, Curve] = {}
@@ -86,7 +92,7 @@ class Conductor:
 
     def _run_trials(self) -> None:
         last_heard = time.monotonic()
-        while self._queue or self._pool.workers or self._proposals.has_more:
+        while self._queue or self._pool.is_busy or self._proposals.has_more:
             for name in self._pool.reap():
                 self._note_end(name)
             if self._pool.free and not self._queue and self._proposals.has_more:
@@ -96,12 +102,12 @@ class Conductor:
                 self._start(self._queue.popleft())
             else:
                 self._stop_losers()
-                time.sleep(POLL_S)
+                self._pool.pause()
             if time.monotonic() - last_heard > LONGEST_SILENCE_S:
                 last_heard = time.monotonic()
                 for name, worker in self._pool.workers.items():
                     status = run_status(worker.folder)
-                    job = status["job"] or "starting"
+                    job = status["job"] or status["slurm"] or "starting"
                     log.info(
                         "%s: %s, step %s/%s", name, job, status["step"], status["steps"] or "?"
                     )
@@ -121,9 +127,11 @@ class Conductor:
 
     def _start(self, trial: Trial) -> None:
         folder = self._folder.trial(trial.name)
-        if folder.lock.owner():  # an earlier sweep's process is still saving, or a user resumed it
+        if self._pool.adopt(trial.name, folder):
+            log.info("%s: already submitted", trial.name)
+        elif folder.lock.owner():  # an earlier sweep's process is saving, or a user resumed it
             self._queue.append(trial)
-            time.sleep(POLL_S)
+            self._pool.pause()
         elif folder.exists() and (folder.status() == "succeeded" or trial.name in self._stopped):
             self._curves[trial.name] = self._curve(folder)
             log.info("%s: already done", trial.name)
@@ -136,7 +144,7 @@ class Conductor:
         verb = "resumed" if folder.exists() else "started"
         try:
             with open_run(folder, self._folder, self._prepared.sweep.path, config, plan) as run:
-                self._pool.start(name, run.folder)
+                self._pool.start(name, run)
             log.info("%s: %s", name, verb)
         except InputError as error:
             self._refuse(name, error)
@@ -193,16 +201,18 @@ class Conductor:
         was_picked = settings and len({trial.setting for trial in self._trials.values()}) > 1
         for run in settings[0].runs if was_picked else ():
             folder = self._folder.confirmation(run.name)
+            if self._pool.adopt(f"confirming {run.name}", folder):
+                continue
             while not self._pool.free or folder.lock.owner():
                 self._pause()
             if confirming(self._folder, run) is None and (planned := confirmation_of(run, used)):
                 files.remove(folder.path)
                 self._launch(f"confirming {run.name}", folder, *planned)
-        while self._pool.workers:
+        while self._pool.is_busy:
             self._pause()
 
     def _pause(self) -> None:
-        time.sleep(POLL_S)
+        self._pool.pause()
         list(self._pool.reap())
 
     def _curve(self, folder: RunFolder) -> Curve:

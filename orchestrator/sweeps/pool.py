@@ -10,10 +10,12 @@ from types import TracebackType
 from typing import Self
 
 from orchestrator.execution.control import hand_over
+from orchestrator.execution.launch import Run
 from orchestrator.processes.signals import uninterrupted
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.sweeps.slots import Slot
 
+POLL_S = 0.1
 STOP_DEADLINE_S = 600.0
 
 
@@ -36,12 +38,23 @@ class Pool:
         self.free = list(slots)
         self.workers: dict[str, Worker] = {}
 
-    def start(self, name: str, folder: RunFolder) -> None:
+    def start(self, name: str, run: Run) -> None:
         """The caller holds the folder's lock."""
         with uninterrupted():
             slot = self.free[0]
-            process = hand_over(folder, [f"--parent={os.getpid()}"], slot.environment)
-            self.workers[name] = Worker(folder, self.free.pop(0), process)
+            process = hand_over(run.folder, [f"--parent={os.getpid()}"], slot.environment)
+            self.workers[name] = Worker(run.folder, self.free.pop(0), process)
+
+    def adopt(self, name: str, folder: RunFolder) -> bool:
+        """No process outlives the command that started it."""
+        return False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.workers)
+
+    def pause(self) -> None:
+        time.sleep(POLL_S)
 
     def reap(self) -> Iterator[str]:
         """Those that have ended."""

@@ -36,6 +36,27 @@ class Prepared:
         search, seeds = self.sweep.config.search, self.sweep.space.seeds
         return search.trials * len(seeds.values if seeds else [0]) if search else len(self.planned)
 
+    @property
+    def any_config(self) -> Config:
+        return next(iter(self.planned.values()))[0]
+
+    @property
+    def is_for_slurm(self) -> bool:
+        return self.any_config.compute.executor == "slurm"
+
+    @property
+    def learns(self) -> bool:
+        search = self.sweep.config.search
+        return search is not None and learns_by(search, search.trials - 1)
+
+    @property
+    def most_queued(self) -> int | None:
+        """Under SLURM. A search that learns has nothing to go by if all are proposed at once."""
+        config = self.sweep.config
+        return config.parallel or (
+            config.search.random_trials if config.search and self.learns else None
+        )
+
     def slots(self, survey: Survey | None = None) -> list[Slot]:
         trials = list(self.planned.values())
         return slots_for(trials, self.count, self.sweep.config.parallel, survey)
@@ -71,10 +92,14 @@ class Prepared:
 
         jobs = Counter(key for each in self.planned.values() for key in job_keys(*each).values())
         peaks = [each.peak_bytes for plan in plans for each in plan.memory]
+        if self.is_for_slurm:
+            at_once, threads = min(self.count, self.most_queued or self.count), None
+        else:
+            at_once, threads = len(slots := self.slots()), slots[0].threads
         return {
             "trials": self.count,
-            "at_once": len(slots := self.slots()),
-            "threads_each": slots[0].threads,
+            "at_once": at_once,
+            "threads_each": threads,
             **{name: total(getattr(plan, name) for plan in plans) for name in TOTALS},
             "disk_bytes": total(plan.disk.total_bytes if plan.disk else None for plan in plans),
             "peak_memory_bytes": max(peaks, default=None),

@@ -83,7 +83,8 @@ class RayCluster:
         await asyncio.gather(*(host.close() for host in self.hosts))
 
     async def _set_up(self, host: RayHost) -> None:
-        home = {"HOME": str(Path.home())} if isinstance(self._where, Size) else {}
+        is_our_own = isinstance(self._where, Size) or self._compute.executor == "slurm"
+        home = {"HOME": str(Path.home())} if is_our_own else {}
         host.gpus = await host.call(
             Node.set_up, host.address, forwarded() | home, Path.cwd(), self._compute.max_restarts
         )

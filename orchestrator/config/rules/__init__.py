@@ -4,14 +4,23 @@ fault, don't run beside a faulty key, and can't point at a line."""
 from collections.abc import Iterator
 
 from orchestrator.config.findings import Finding
-from orchestrator.config.rules import evaluation, placement, sandbox, stages, tasks, training, vllm
+from orchestrator.config.rules import (
+    evaluation,
+    placement,
+    sandbox,
+    slurm,
+    stages,
+    tasks,
+    training,
+    vllm,
+)
 from orchestrator.config.run import GradingConfig
 
 
 def broken_rules(config: GradingConfig) -> Iterator[Finding]:
-    for rule in stages.RULES:
+    for rule in (*stages.RULES, slurm.executor_is_shared):
         yield from rule(config)
     for view in config.views:
-        for topic in (tasks, training, evaluation, placement, vllm, sandbox):
+        for topic in (tasks, training, evaluation, placement, slurm, vllm, sandbox):
             for rule in topic.RULES:
                 yield from map(view.located, rule(view.config))

@@ -1,0 +1,211 @@
+"""Submitting, carrying out, looking at and stopping jobs, with stand-ins for SLURM's commands."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from orchestrator.execution.slurm import downloads
+from orchestrator.store import queue
+from orchestrator.store.results import Results
+from orchestrator.sweeps.queued import QueuedPool
+from tests.configs import flags
+from tests.project import Run, rlrun
+from tests.stages import outcome
+
+SLURM = "compute.executor=slurm"
+TWO_STAGES = "stages=[{kind='rl'}, {kind='rl'}]"
+
+
+def submit(project, *overrides, expect=0):
+    return project.run(SLURM, *overrides, command=("launch", "--detach"), expect=expect)
+
+
+def status(run):
+    return json.loads(rlrun("status", run.path, "--json").stdout)
+
+
+def work(slurm, path, job):
+    """As the job's script would."""
+    slurm.set(job, state="RUNNING", reason="None")
+    array, _, task = job.partition("_")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_JOB_ID", job)
+        patch.setenv("SLURM_ARRAY_JOB_ID", array if task else "")
+        patch.setenv("SLURM_ARRAY_TASK_ID", task)
+        result = rlrun("batch-job", path)
+    if slurm.jobs[job]["state"] == "RUNNING":
+        slurm.set(job, state="FAILED" if result.exit_code else "COMPLETED")
+    return result
+
+
+def at_each_step(monkeypatch, action):
+    add_step = Results.add_step
+    monkeypatch.setattr(Results, "add_step", lambda *given: (add_step(*given), action()))
+
+
+def test_stages_run_one_a_job_as_they_do_here(project, slurm, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    run = submit(project, TWO_STAGES)
+    assert [job.get("dependency") for job in slurm.jobs.values()] == [None, "afterok:1"]
+    assert "hf_secret" not in Path(slurm.jobs["1"]["script"]).read_text()
+    assert "is queued (Priority)" in rlrun("status", run.path).stdout
+    assert "is in use" in run.resume("--force", expect=2).stderr
+    assert work(slurm, run.path, "1").exit_code == 0
+    assert (status(run)["status"], status(run)["slurm_job"], len(run.metrics)) == ("queued", "2", 2)
+    assert work(slurm, run.path, "2").exit_code == 0
+    assert outcome(run) == outcome(project.run(TWO_STAGES))
+
+
+def test_a_job_needs_only_its_own_stages_gpus_and_a_resume_submits_what_is_left(project, slurm):
+    run = submit(project, "stages=[{kind='rl'}, {kind='rl', compute.gpu_count=8}]")
+    assert work(slurm, run.path, "1").exit_code == 0
+    assert "asks for 8 GPUs" in work(slurm, run.path, "2").stderr
+    run.resume("--detach", "--set", "stages.1.compute.gpu_count=0")
+    assert [job["stage"] for job in run.record["slurm"]["jobs"]] == ["rl-2"]
+    assert "not waiting for this job" in work(slurm, run.path, "2").stderr
+
+
+def test_a_notice_brings_a_checkpoint_and_a_requeue(project, slurm, monkeypatch):
+    unbroken, run = project.run(), submit(project)
+    at_each_step(monkeypatch, lambda: signal.raise_signal(signal.SIGUSR1))
+    for step in (1, 2):
+        assert work(slurm, run.path, "1").exit_code == 143
+        assert (status(run)["status"], status(run)["checkpoint"][-1]) == ("queued", str(step))
+    assert work(slurm, run.path, "1").exit_code == 0
+    assert outcome(run) == outcome(unbroken)
+
+
+@pytest.mark.parametrize("by", ["scancel", "stop"])
+def test_a_job_that_is_told_to_end_is_not_requeued(project, slurm, monkeypatch, by):
+    run = submit(project)
+
+    def end():
+        slurm.set("1", state="CANCELLED") if by == "scancel" else (
+            run.path / "logs/slurm/stop"
+        ).touch()
+        signal.raise_signal(signal.SIGUSR1)
+
+    at_each_step(monkeypatch, end)
+    work(slurm, run.path, "1")
+    assert (status(run)["status"], slurm.jobs["1"]["state"] == "PENDING") == ("interrupted", False)
+
+
+def test_requeues_without_progress_come_to_an_end(project, slurm, monkeypatch):
+    run = submit(project, "compute.max_restarts=1")
+    monkeypatch.setattr("orchestrator.execution.local.execute", lambda *_: signal.raise_signal(signal.SIGUSR1))  # fmt: skip
+    assert [work(slurm, run.path, "1").exit_code for _ in range(3)] == [143, 143, 1]
+    assert "2 times without saving any progress" in run.summary["error"]
+
+
+def test_inputs_that_changed_in_the_queue_fail_the_run(project, slurm):
+    run = submit(project)
+    project.reward("return 1")
+    work(slurm, run.path, "1")
+    assert "rewards.py: line 3" in status(run)["error"]
+
+
+@pytest.mark.parametrize(
+    ("state", "output", "expected", "said"),
+    [
+        ("OUT_OF_MEMORY", "", "failed", "too much memory"),
+        (None, "slurmstepd: error: Detected 1 oom-kill event(s)", "failed", "too much memory"),
+        ("TIMEOUT", "", "failed", "time limit"),
+        ("CANCELLED", None, "interrupted", "was cancelled"),
+        ("FAILED", None, "failed", "node7 can't write in"),
+        ("FAILED", "No module named orchestrator", "failed", "No module named orchestrator"),
+        (None, "step 3", "killed", "no longer known"),
+    ],
+)
+def test_a_job_that_ended_without_a_word_is_explained(
+    project, slurm, state, output, expected, said
+):
+    run = submit(project, TWO_STAGES)
+    slurm.set("1", state=state) if state else slurm.save({})
+    if output is not None:
+        (run.path / run.record["slurm"]["jobs"][0]["log"]).write_text(output)
+    assert status(run)["status"] == expected
+    assert said in rlrun("logs", run.path, "--follow").stderr
+    assert "was not running" in rlrun("stop", run.path).stdout
+    assert said in run.summary["error"]
+    run.resume("--detach")
+    assert status(run)["status"] == "queued"
+
+
+def test_stop_cancels_the_runs_jobs_but_not_through_a_copy(project, slurm):
+    run = submit(project, TWO_STAGES)
+    assert (
+        "was not running"
+        in rlrun("stop", shutil.copytree(run.path, project.folder / "copy")).stdout
+    )
+    assert status(run)["status"] == "queued"
+    assert "has ended; its status is interrupted" in rlrun("stop", run.path).stdout
+    assert {job["state"] for job in slurm.jobs.values()} == {"CANCELLED"}
+
+
+def test_a_silent_controller_is_not_taken_for_an_end(project, slurm, monkeypatch):
+    run = submit(project)
+    slurm.replace("squeue", "exec sleep 30")
+    monkeypatch.setattr(queue, "DEADLINE_S", 0.05)
+    assert status(run)["status"] == "running"
+    assert "`squeue` did not answer" in run.resume(expect=2).stderr
+
+
+def test_a_refused_submission_leaves_nothing(project, slurm, monkeypatch):
+    shutil.copy(slurm.folder / "sbatch", slurm.folder / "first")
+    slurm.replace(
+        "sbatch", 'case "$*" in *afterok*) echo "QOSMaxSubmitJob" >&2; exit 1;; esac; first "$@"'
+    )
+    run = submit(project, TWO_STAGES, expect=2)
+    assert "QOSMaxSubmitJob" in run.result.stderr
+    assert (slurm.jobs["1"]["state"], run.path.exists()) == ("CANCELLED", False)
+    monkeypatch.setenv("PATH", str(project.folder))
+    run = submit(project, expect=2)
+    assert ("`sbatch` is not on the PATH" in run.result.stderr, run.path.exists()) == (True, False)
+
+
+def test_an_estimate_is_cut_to_the_largest_node(project, slurm):
+    slurm.replace("sinfo", "echo 1 900")
+    assert "no node has room" in submit(project).result.stderr
+    assert (slurm.jobs["1"]["cpus-per-task"], slurm.jobs["1"]["mem"]) == ("1", "900M")
+
+
+def test_a_hub_model_is_downloaded_before_the_submission(project, slurm, monkeypatch):
+    def snapshot_download(name, **_):
+        assert not slurm.jobs
+        return project.model if name == "org/tiny" else 1 / 0
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    assert "can't download" in submit(project, "model.base=org/absent", expect=2).result.stderr
+    submit(project, "model.base=org/tiny")
+    downloads._download_model.cache_clear()
+    script = Path(slurm.jobs["1"]["script"]).read_text()
+    assert "HF_HUB_OFFLINE=1" in script
+    assert str(project.model) in script
+
+
+def test_a_sweep_is_an_array_for_each_kind_of_trial(project, slurm, monkeypatch):
+    sweep, pause = Run(project.folder / "sweep"), QueuedPool.pause
+
+    def work_meanwhile(pool):
+        pause(pool)
+        for worker in pool.workers.values():
+            work(slurm, worker.folder.path, worker.folder.run()["slurm"]["jobs"][0]["id"])
+
+    monkeypatch.setattr(QueuedPool, "pause", work_meanwhile)
+    grid = "sweep={grid={'compute.slurm.time'=['10', '20']}, seeds=[0, 1], parallel=3, objective.confirm=false}"
+    for _ in range(2):
+        result = rlrun("sweep", project.config, "--run-dir", sweep.path, *flags([SLURM, grid]))
+        assert result.exit_code == 0, result.output
+    asked = {
+        number: (job["array"], job["time"], job.get("dependency"))
+        for number, job in slurm.jobs.items()
+    }
+    assert asked == {
+        **dict.fromkeys(["1_0", "1_1"], ("0-1%3", "10", None)),
+        **dict.fromkeys(["3_0", "3_1"], ("0-1%3", "20", "afterany:1")),
+    }
+    assert len(sweep.summary["ranking"]) == 2
+    assert (sweep.path / "best.toml").exists()

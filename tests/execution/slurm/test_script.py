@@ -1,0 +1,139 @@
+"""What a batch script asks for, and that text stays text in a real shell."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator.config.directives import Directive, seconds_in
+from orchestrator.execution.slurm.requests import Request
+from orchestrator.execution.slurm.script import log_pattern, render_script, sbatch_word
+from tests.configs import MINIMAL, flags, model_folder, write
+from tests.project import rlrun
+
+NAMES = ["a b", "it's \"so\"", "$(touch x) `touch x` $HOME", "%j\n#SBATCH --hold", "a\r\nb\\", "\udcff", "{{ 1 }}*"]  # fmt: skip
+
+
+@pytest.fixture
+def config(tmp_path):
+    return write(tmp_path / "c.toml", MINIMAL.replace("org/model", str(model_folder(tmp_path / "m"))), "[compute]\nexecutor = 'slurm'")  # fmt: skip
+
+
+def scripts(config, *overrides):
+    result = rlrun("plan", config, "--script", *flags(overrides))
+    assert result.exit_code == 0, result.output
+    found = result.stdout.split("#!/bin/bash")[1:]
+    for script in found:
+        subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    return found
+
+
+def options(script):
+    lines = (
+        line.removeprefix("#SBATCH --")
+        for line in script.splitlines()
+        if line.startswith("#SBATCH")
+    )
+    return dict(line.partition("=")[::2] for line in lines)
+
+
+def run_script(tmp_path, monkeypatch, folder, setup=None, shared=()):
+    """Its exit code, and the arguments of the interpreter's last call."""
+    python = write(tmp_path / "py 'thon", '#!/bin/sh\nprintf "%s\\0" "$@" "$SET_UP" > "$CALLED"\n')
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    script = render_script(Request((), setup, False, 2, 1000), [], [folder], shared)
+    assert "\r" not in script
+    variables = os.environ | {"CALLED": str(tmp_path / "called"), "SLURMD_NODENAME": "node7"}
+    code = subprocess.run(
+        ["bash", write(tmp_path / "job.sh", script)], cwd=tmp_path, env=variables
+    ).returncode
+    return code, os.fsdecode((tmp_path / "called").read_bytes()).split("\0")[4:-1]
+
+
+@pytest.mark.parametrize("name", NAMES, ids=ascii)
+def test_a_path_stays_text(tmp_path, monkeypatch, name):
+    folder = write(tmp_path / name / "run.json", "").parent
+    assert run_script(tmp_path, monkeypatch, folder, "export SET_UP=$((1 + 1))") == (
+        0,
+        [str(folder), "2"],
+    )
+    code, (failure, *_) = run_script(tmp_path, monkeypatch, folder, shared=[folder / "absent"])
+    assert (code, failure) == (1, f"--failure=node7 can't read {folder}/absent; it must be on a shared file system")  # fmt: skip
+    assert not (tmp_path / "x").exists()
+
+
+@pytest.mark.parametrize(("setup", "code"), [("false\ntrue", 1), ("exit 0", 0), ("echo 'open", 2), ("absent-program", 127)])  # fmt: skip
+def test_a_setup_that_fails_is_named(tmp_path, monkeypatch, setup, code):
+    ended, (failure, *_) = run_script(tmp_path, monkeypatch, tmp_path, setup)
+    assert (ended, failure) == (1, f"--failure=compute.slurm.setup ended with code {code} on node7")
+
+
+def test_each_stage_asks_for_its_own(config):
+    split = "topology={type='multi_node', gpus_for_inference=8, gpus_for_training=8}"
+    wide = f"compute={{nodes=2, gpu_count=8, slurm.time='8'}}, {split}"
+    first, second, last = scripts(
+        config,
+        "compute={executor='slurm', gpu_count=1, gpu_type='NVIDIA A100 80GB', slurm.account='a b'}",
+        f"stages=[{{kind='rl'}}, {{kind='rl', {wide}}}]",
+    )
+    assert options(first).items() >= {"gres": "gpu:a100:1", "nodes": "1", "signal": "B:USR1@300", "account": '"a b"'}.items()  # fmt: skip
+    assert options(second).items() >= {"gres": "gpu:a100:8", "nodes": "2", "signal": "B:USR1@120", "cpus-per-task": "32"}.items()  # fmt: skip
+    assert options(last) == options(first)
+    assert ["srun" in script for script in (first, second, last)] == [False, True, False]
+    assert first.strip().endswith("evaluate-before, rl, evaluate-after-rl.")
+
+
+def test_a_split_has_a_cpu_for_each_process_and_directives_replace_estimates(config):
+    split = "topology={type='single_node_split', cpu_trainers=3, cpu_replicas=2}"
+    assert options(*scripts(config, split))["cpus-per-task"] == "6"
+    own = "compute.slurm.directives=['-c 9', '--mem-per-cpu=2G', '--gres=gpu:big:2,disk:9']"
+    asked = options(*scripts(config, own, "compute.gpu_count=2"))
+    assert (asked["cpus-per-task"], asked["gres"], "mem" in asked) == (
+        "9",
+        "gpu:big:2,disk:9",
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("directive", "said"),
+    [
+        ("--qos=a\n--hold", "line break"),
+        ("--qos=a --output=x", "one option"),
+        ("--exclusive -H", "one option"),
+        ("hetjob", "one option"),
+        ("--comment=it's", "can't be read"),
+        ("--out=x", "--output clashes"),
+        ("-t 5", "set compute.slurm.time"),
+        ("--no-requeue", "remove it"),
+        ("--gres=gpu:4", "has 4 GPUs"),
+        ("--cpus-per-t=4", "write it in full"),
+    ],
+)
+def test_a_bad_directive_is_refused(config, directive, said):
+    result = rlrun("validate", config, *flags([f"compute.slurm.directives=[{json.dumps(directive)}]", "compute.gpu_count=1"]))  # fmt: skip
+    assert (result.exit_code, said in result.output) == (2, True), result.output
+
+
+@pytest.mark.parametrize(
+    ("override", "said"),
+    [
+        ('compute.slurm.partition="a\\nb"', "line break"),
+        ("compute.slurm={time='2', notice_s=120}", "leaves nothing"),
+        ("stages=[{kind='rl', compute.executor='local'}]", "for all stages"),
+        ("sweep.grid={'compute.executor'=['slurm', 'local']}", "for all trials"),
+    ],
+)
+def test_other_faults(config, override, said):
+    assert said in rlrun("validate", config, "--set", override).output
+
+
+def test_slurms_own_notations(tmp_path):
+    times = {"5": 300, "5:30": 330, "1:00:05": 3605, "1-2": 93600, "1-0:5": 86700, "0": None, "INFINITE": None}  # fmt: skip
+    assert {time: seconds_in(time) for time in times} == times
+    assert sbatch_word(Directive.read("""--comment 'a "b" #'""")) == r'--comment="a \"b\" \#"'
+    assert log_pattern(tmp_path / "5%j", "%a.log") == f"{tmp_path}/5%%j/%a.log"
+    assert log_pattern(tmp_path / "\\%j", "x.log") == f"{tmp_path}/\\\\%j/x.log"
