@@ -41,7 +41,7 @@ class _Weights(Wire):
 
 class _Reload(Wire):
     method: Literal["reload_weights"]
-    weights: _Weights = Field(alias="kwargs")
+    weights: Annotated[_Weights, Field(alias="kwargs")]
 
 
 class _Label(Wire):
