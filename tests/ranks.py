@@ -132,6 +132,16 @@ def gradients(_, own, batch):
     return torch.stack(seen) if seen else torch.zeros(0), metrics
 
 
+def numbers_held(_, own, batch):
+    """After a step: of the policy, the reference and AdamW's averages."""
+    learner = Learner(own, CPU)
+    _step(learner, own, batch, 1)
+    trainer = learner._trainer
+    averages = [each for each in trainer.optimizer.tensors().values() if each.ndim]
+    tensors = *learner.model.parameters(), *trainer._reference._model.parameters(), *averages
+    return sum(getattr(each, "_local_tensor", each).numel() for each in tensors)
+
+
 def train(_, own, batch, steps, save_to, restore_from=None, merge=False):
     learner = Learner(own, CPU)
     if restore_from:

@@ -50,7 +50,8 @@ def assert_learned_alike(run, alone):
         expected = [line.get(key) for line in alone.metrics]
         assert [line.get(key) for line in run.metrics] == pytest.approx(expected, abs=1e-3)
     own, expected = ([load_file(f) for f in r.path.glob("model/*.safetensors")] for r in (run, alone))  # fmt: skip
-    torch.testing.assert_close(own, expected, rtol=0, atol=1e-4)
+    # AdamW makes part of a step out of rounding, where the true gradient is 0.
+    torch.testing.assert_close(own, expected, rtol=0, atol=5e-4)
 
 
 @pytest.mark.slow

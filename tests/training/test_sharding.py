@@ -95,6 +95,7 @@ def test_a_rank_without_tokens_or_with_fewer_passes_takes_part(two, tiny_model, 
     [
         ("llama", {"tie_word_embeddings": True}),
         ("gpt2", {}),
+        pytest.param("llama", {"intermediate_size": 2048, "initializer_range": 0.05}, marks=slow),
         *(pytest.param(name, {}, marks=slow) for name in ("qwen3", "gemma3", "mixtral", "mamba")),
     ],
 )
@@ -138,6 +139,12 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(two, tiny_m
     assert (metrics["skipped_updates"], metrics.get("grad_norm")) == (1, None)
     assert caplog.text.count("the gradient is not finite") == 1
     torch.testing.assert_close(tensors(tmp_path), tensors(tiny_model), rtol=0, atol=0)
+
+
+def test_a_rank_keeps_only_its_shards(two, tiny_model, batch):
+    recipe = ranks.recipe(tiny_model, algorithm=KL)
+    everything = ranks.numbers_held(None, recipe, batch)
+    assert two.call(ranks.numbers_held, recipe, batch) == everything / 2
 
 
 def test_a_step_without_signal_still_measures_the_gap(two, tiny_model):

@@ -13,15 +13,15 @@ from orchestrator.training.ranks.messages import FIRST_WORDS
 FROZEN_S = 10 * PULSE_S
 
 
-def loss(lost: list[Link]) -> RunError:
+def loss(lost: list[Link], with_node: bool) -> RunError:
     """Once all have been stopped, since only then does torchrun say how a rank ended."""
     service, by_rank = lost[0].service, {link.rank: link for link in lost}
     for rank, ending in torchrun.endings(service).items():
         if rank in by_rank:
             return _with_last_lines(by_rank[rank], ending)
-    if service.ending.result() == how_it_ended(0):
-        return _with_last_lines(lost[0], how_it_ended(0))
-    return service.failure()  # torchrun's own, or its node's
+    if with_node and service.ending.result() != how_it_ended(0):
+        return service.failure()
+    return _with_last_lines(lost[0], "has ended")
 
 
 def stall(busy: list[Link], seconds: float) -> RunError:

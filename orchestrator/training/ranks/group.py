@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 
 # After one rank's error, for the others to give the same, or for the death behind it to show.
 ECHO_S = 2.0
-EXIT_S = 5.0
+EXIT_S = 30.0  # a GPU's memory can take long to be given back
 # However short `compute.stall_timeout_s` is, two processes in turn have to import torch.
 START_S = 120.0
 
@@ -95,15 +95,15 @@ class Ranks(Generic[Resident]):
         result: Result = await self._run(Call(method, arguments, keywords))
         return result
 
-    async def close(self) -> None:
+    async def close(self, grace_s: float = EXIT_S) -> None:
         if self._watch and self._watch is not asyncio.current_task():
             self._watch.cancel()
         self._failure = self._failure or RunError(f"the {self._role} has ended")
         for link in self._links:
             link.close()
-        with expected(4 * EXIT_S):
+        with expected(2 * EXIT_S):
             if self._calls:  # then they end by themselves, and torchrun says how
-                await asyncio.wait([each.ending for each in self._services], timeout=EXIT_S)
+                await asyncio.wait([each.ending for each in self._services], timeout=grace_s)
             await asyncio.gather(*(each.stop() for each in self._services), return_exceptions=True)
         self._scratch.unlink(missing_ok=True)
 
@@ -167,7 +167,7 @@ class Ranks(Generic[Resident]):
             if silence.is_a_stall:
                 busy = [link for link in self._links if link.answers < self._calls]
                 error = blame.stall(busy or self._links, silence.timeout_s)
-                await self.close()
+                await self.close(grace_s=0)
                 raise error
             beat()
             self._news.clear()
@@ -190,8 +190,10 @@ class Ranks(Generic[Resident]):
 
     async def _raise_if_lost(self) -> None:
         if not self._failure and (lost := self._lost()):
+            await asyncio.sleep(PULSE_S)  # if torchrun took the rank along, for that to show
+            with_node = _has_ended(lost[0].service)
             await self.close()
-            raise blame.loss(lost)
+            raise blame.loss(lost, with_node)
         if self._failure:
             raise self._failure
 
