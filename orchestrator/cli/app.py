@@ -60,7 +60,8 @@ def init(
     """Write a config, or a repository of them, to start from.
 
     \b
-    Examples: quickstart, own-data, code, sft-then-rl, gsm8k, eight-gpus, config-repo.
+    Examples: quickstart, own-data, code, sft-then-rl, gsm8k, config-repo.
+    On GPUs: one-gpu, eight-gpus, four-nodes.
     With several turns: tools, own-environment, shell, sokoban.
     Sweeps: sweep-learning-rate, sweep-algorithm, sweep-model-size, sweep-topology.
     """

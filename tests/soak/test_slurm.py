@@ -24,7 +24,7 @@ LONG = ("training.steps=30", "training.checkpoint_every=100")
 # While a file named `slow` is there, so that a run can be caught at work.
 SLOW_REWARD = """
     import os
-    time.sleep(3 * os.path.exists(os.path.dirname(__file__) + "/slow"))
+    time.sleep(0.25 * os.path.exists(os.path.dirname(__file__) + "/slow"))
     return sum(map(ord, completion)) % 7 / 6
 """
 GRID = ("sweep.grid={'training.learning_rate'=[1e-3, 3e-3]}", "sweep.parallel=2")
@@ -173,7 +173,7 @@ def test_preemption_a_notice_and_a_lost_node_change_nothing(project, slurm):
 
 
 def test_the_time_limit_brings_a_checkpoint_and_a_requeue(project, slurm):
-    slow, steps = slow_down(project), "training.steps=60"
+    slow, steps = slow_down(project), "training.steps=100"
     run, process = launch(project, SLURM, steps, "compute.slurm={time='2', notice_s=50}")
     wait_for_step(run, 1)
     job = first_job(run)["id"]
