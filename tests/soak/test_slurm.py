@@ -27,7 +27,11 @@ SLOW_REWARD = """
     time.sleep(0.25 * os.path.exists(os.path.dirname(__file__) + "/slow"))
     return sum(map(ord, completion)) % 7 / 6
 """
-GRID = ("sweep.grid={'training.learning_rate'=[1e-3, 3e-3]}", "sweep.parallel=2")
+GRID = (
+    "sweep.grid={'training.learning_rate'=[1e-3, 3e-3]}",
+    "sweep.parallel=2",
+    "environment.held_out=16",
+)
 
 
 @pytest.fixture(scope="module")
@@ -277,6 +281,20 @@ def test_a_sweep_whose_stages_differ_is_a_chain_of_arrays(project):
         project, SLURM, stages, grid, "evaluation.instances=2", command="sweep", expect=1
     )
     assert [trial["status"] for trial in sweep.summary["trials"]] == ["failed", "succeeded"]
+
+
+def test_a_trial_that_is_behind_is_stopped(project):
+    slow = slow_down(project)
+    rule = (
+        "sweep.early_stopping.min_trials=1",
+        "sweep.objective.confirm=false",
+        "evaluation.every=2",
+    )
+    sweep, process = launch(project, SLURM, *GRID, *LONG, *rule, command="sweep")
+    eventually(lambda: list(sweep.path.glob("trials/*/logs/slurm/stop")))
+    slow.unlink()
+    finish(process)
+    assert {trial["status"] for trial in sweep.summary["trials"]} == {"stopped early", "succeeded"}
 
 
 def test_a_search_learns_from_earlier_arrays(project):
