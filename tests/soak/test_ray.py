@@ -136,6 +136,17 @@ def test_a_private_cluster_goes_with_a_killed_run(project):
     assert not Path(scratch).exists()
 
 
+def test_sigterm_saves_the_run_and_ray_says_nothing(project, nodes):
+    with held_in_step_2(project, *on(nodes), *TWO_NODES, "training.checkpoint_every=9") as process:
+        process.terminate()
+        assert process.wait(60) == 143
+        assert not nodes_that_run(project, "orchestrator")
+    assert list((project.folder / "run").glob("checkpoints/rl/step-*1"))
+    assert not re.search(
+        "Traceback|worker.py|was lost", (project.folder / "output.txt").read_text()
+    )
+
+
 def test_a_killed_run_frees_its_place(project, nodes):
     with held_in_step_2(project, *on(nodes), *TWO_NODES) as process:
         assert nodes.groups_held() == 1
@@ -151,7 +162,8 @@ def test_a_lost_node_fails_the_run_and_a_resume_goes_on(project, nodes):
         (project.folder / "hold").unlink()
         assert process.wait(60) == 1
     said = (project.folder / "output.txt").read_text()
-    assert re.search(r"error: .*Ray node \d \(.*\) was lost", said)
+    (lost,) = set(re.findall(r"(Ray node \d) \S+ was lost", said))
+    assert re.search(f"error: .*{lost}", said)
     assert "Traceback" not in said
     nodes.add("third")
     with running(project, "resume", run.path) as process:

@@ -154,6 +154,25 @@ def test_preflight_says_what_each_node_lacks(nodes, tmp_path, monkeypatch):
     assert not list(tmp_path.glob(".*"))
 
 
+def test_a_node_without_rlrun_is_named(nodes, tmp_path, monkeypatch):
+    """The agent has already imported rlrun when it is hidden from the nodes."""
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
+    reserving = RayCluster._wait_for_room
+
+    async def hide_rlrun(*arguments):
+        (tmp_path / "orchestrator.py").write_text("raise ImportError('not installed')")
+        await reserving(*arguments)
+
+    async def scenario():
+        async with placed(nodes.address):
+            pass
+
+    monkeypatch.setattr(RayCluster, "_wait_for_room", hide_rlrun)
+    with pytest.raises(InputError, match=r"Ray node \d .* can't run rlrun .*not installed"):
+        asyncio.run(scenario())
+    eventually(lambda: nodes.groups_held() == 0)
+
+
 def test_a_closed_port_is_refused():
     async def scenario(address):
         async with placed(address):

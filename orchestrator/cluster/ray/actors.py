@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.cluster.ray import installation
@@ -114,4 +114,6 @@ _our_installation = cache(installation.installation)
 def _cause(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return f"it did not answer for {SILENCE_DEADLINE_S:g} s"
+    if isinstance(error, ActorUnavailableError):
+        return "the connection to its actor broke"
     return last_line(str(error).encode()).strip()[:300]
