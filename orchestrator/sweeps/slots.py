@@ -57,7 +57,7 @@ def slots_for(
 
 
 def _address(config: Config) -> str | None:
-    return config.compute.ray and config.compute.ray.address
+    return config.compute.ray.address if config.compute.ray else None
 
 
 def _room_in_clusters(trials: Sequence[Config], survey: Survey) -> int:
