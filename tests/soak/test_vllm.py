@@ -2,9 +2,12 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import torch
 
@@ -16,7 +19,9 @@ from orchestrator.inference.vllm.client import VllmClient
 from orchestrator.inference.vllm.command import ServerSettings, vllm_launch
 from orchestrator.models.loading import add_lora, save_model, trained_weights
 from tests import tiny
-from tests.project import Project
+from tests.configs import flags
+from tests.killing import wait_until
+from tests.project import Project, Run
 from tests.soak.peers import peer_server
 
 PROGRAM = os.environ.get("RLRUN_VLLM")
@@ -25,7 +30,13 @@ pytestmark = [pytest.mark.soak, pytest.mark.skipif(not PROGRAM, reason="RLRUN_VL
 KEY = "a-key-for-this-test"
 # The narrowest heads that its attention takes.
 SHAPE = {"hidden_size": 64, "head_dim": 32, "initializer_range": 0.1}
-OPTIONS = {"enforce_eager": True, "kv_cache_memory_bytes": 2**26}
+OPTIONS = {
+    "enforce_eager": True,
+    "kv_cache_memory_bytes": 2**26,
+    "enable_log_requests": False,
+    "allowed_media_domains": ["a.invalid", "b.invalid"],
+    "compilation_config": {"cudagraph_mode": "NONE"},
+}
 EAGER = "topology.vllm={enforce_eager=true}"
 # Longer than a block of the prefix cache, so that stale keys and values would show.
 LONG_PROMPT = [tiny.BOS, *(6 + n * n % 40 for n in range(150))]
@@ -44,15 +55,15 @@ def base(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("base"), **SHAPE)
 
 
-def serving(base, folder, *flags, **model):
+def serving(base, folder, *more, parallel=1, **model):
     config = tiny.config(
         model={"base": str(base), **model},
-        topology={"engine": "vllm", "type": "single_node_split", "vllm": OPTIONS},
+        topology={"engine": "vllm", "tensor_parallel": parallel, "vllm": OPTIONS},
         rollout={"max_staleness": 1},
     )
     settings = ServerSettings(str(base), None, "127.0.0.1", "{port}", KEY, 256, on_gpus=False)
     command, variables = vllm_launch(config, settings)
-    return peer_server([*command, *flags], folder, variables | {"OMP_NUM_THREADS": "1"})
+    return peer_server([*command, *more], folder, variables | {"OMP_NUM_THREADS": "1"})
 
 
 @pytest.fixture(scope="module")
@@ -192,6 +203,22 @@ def test_a_server_with_raw_logprobs_is_refused(base, tmp_path):
         with_client(url, VllmClient.check_logprobs)
 
 
+def test_a_model_split_over_two_workers_is_updated_exactly(base, tmp_path):
+    model = shaken(tiny.model(**SHAPE), 1)
+    save_model(model, tmp_path / "full")
+
+    async def act(client):
+        await client.publish(tmp_path / "full", 1)
+        await assert_samples_from(client, model, 1)
+        adapted = shaken(add_lora(model, LoraConfig(rank=4), None, seed=0), 2)
+        save_model(adapted, tmp_path / "adapter")
+        await client.publish(tmp_path / "adapter", 2)
+        await assert_samples_from(client, adapted, 2)
+
+    with serving(base, tmp_path, parallel=2, lora={"rank": 4}) as url:
+        with_client(url, act)
+
+
 def assert_agrees_with_the_trainer(run):
     gaps = [line["logprob_gap_max"] for line in run.metrics]
     print("logprob gaps by step:", *(f"{each:.1e}" for each in gaps))
@@ -237,3 +264,31 @@ def test_other_weights_for_a_tied_model_are_evaluated_as_they_are(tmp_path):
     settings = ("topology.engine=vllm", "compute.gpu_count=0", EAGER)
     run = project.run(*settings, command=("eval", "--model", trained))
     tiny.assert_logprobs_reproduce(trained, run.rollouts("eval"))
+
+
+def test_a_killed_engine_is_replaced_and_nothing_outlives_a_killed_run(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.killing.DEADLINE_S", 300)
+    project, run = Project(tmp_path, base), Run(tmp_path / "run")
+    settings = flags(["topology.engine=vllm", "compute.gpu_count=0", EAGER, "training.steps=9999"])
+    command = [sys.executable, "-m", "orchestrator", "launch", project.config, *settings]
+    driver = psutil.Popen([*command, "--run-dir", run.path], stderr=subprocess.DEVNULL)
+
+    def steps():
+        assert driver.poll() is None
+        file = run.path / "metrics.jsonl"
+        return file.read_text().count("\n") if file.exists() else 0
+
+    try:
+        wait_until(lambda: steps() >= 2, pause_s=0.2)
+        started = driver.children(recursive=True)
+        (engine,) = (each for each in started if "EngineCore" in " ".join(each.cmdline()))
+        engine.kill()
+        before = steps()
+        wait_until(lambda: steps() >= before + 3, pause_s=0.2)
+        started += driver.children(recursive=True)
+    finally:
+        driver.kill()
+        driver.wait()
+    _, alive = psutil.wait_procs(started, timeout=30)
+    assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+    assert max(line["logprob_gap_max"] for line in run.metrics) < TOLERANCE

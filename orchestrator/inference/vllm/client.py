@@ -1,16 +1,14 @@
 """An `Engine` over one server: vLLM, or `rlrun serve`."""
 
 import asyncio
-import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.vllm import MIN_TEMPERATURE
 from orchestrator.errors import RunError
 from orchestrator.inference.protocol import EpisodeCache, NewWeights, Sample, SamplingParams
-from orchestrator.inference.vllm import updates
+from orchestrator.inference.vllm import probe, updates
 from orchestrator.inference.vllm.completions import (
     Served,
     completion_request,
@@ -23,8 +21,6 @@ from orchestrator.inference.vllm.server import Server, ServerGoneError
 __all__ = ["ServerGoneError", "VllmClient"]
 
 MAX_ABORTS = 3
-# Ids that every model has, in an order that leaves it unsure of the next.
-PROBE = (7, 3, 9)
 
 
 class VllmClient:
@@ -64,17 +60,7 @@ class VllmClient:
 
     async def check_logprobs(self) -> None:
         """For a server that rlrun did not start, and a temperature other than 1."""
-        served, samples = self._served, []
-        for temperature in (0.0, MIN_TEMPERATURE):
-            params = SamplingParams(max_new_tokens=1, temperature=temperature)
-            reply = await self._server.complete(completion_request(served.model, PROBE, params))
-            samples.append(read_sample(reply, served, PROBE, params))
-        (plain,), (sharpened,) = (each.logprobs for each in samples)
-        if plain < math.log(0.99) and math.isclose(plain, sharpened, rel_tol=0.05):
-            raise RunError(
-                f"{self.url} gives logprobs from before the temperature; restart it with "
-                "--logprobs-mode processed_logprobs"
-            )
+        await probe.check_logprobs(self._server, self._served)
 
     async def is_healthy(self) -> bool:
         """Alive, and neither asleep nor paused but by this client."""
