@@ -185,7 +185,7 @@ def test_the_time_limit_brings_a_checkpoint_and_a_requeue(project, slurm):
     assert status(run)["checkpoint"].endswith(f"{len(run.metrics):06d}")
     slow.unlink()
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
-    assert "goes back to the queue" in finish(process)
+    assert "going on from" in finish(process)
     assert outcome(run) == outcome(finished(project, steps, name="unbroken"))
 
 

@@ -59,6 +59,7 @@ def test_stages_run_one_a_job_as_they_do_here(project, slurm, monkeypatch):
     assert outcome(run) == outcome(project.run(TWO_STAGES))
 
 
+@pytest.mark.slow
 def test_a_job_needs_only_its_own_stages_gpus_and_a_resume_submits_what_is_left(project, slurm):
     run = submit(project, "stages=[{kind='rl'}, {kind='rl', compute.gpu_count=8}]")
     assert work(slurm, run.path, "1").exit_code == 0
@@ -68,6 +69,7 @@ def test_a_job_needs_only_its_own_stages_gpus_and_a_resume_submits_what_is_left(
     assert "not waiting for this job" in work(slurm, run.path, "2").stderr
 
 
+@pytest.mark.slow
 def test_a_notice_brings_a_checkpoint_and_a_requeue(project, slurm, monkeypatch):
     unbroken, run = project.run(), submit(project)
     at_each_step(monkeypatch, lambda: signal.raise_signal(signal.SIGUSR1))
@@ -186,6 +188,7 @@ def test_a_hub_model_is_downloaded_before_the_submission(project, slurm, monkeyp
     assert str(project.model) in script
 
 
+@pytest.mark.slow
 def test_a_sweep_is_an_array_for_each_kind_of_trial(project, slurm, monkeypatch):
     sweep, pause = Run(project.folder / "sweep"), QueuedPool.pause
 
