@@ -117,6 +117,8 @@ def _state(work: Workload) -> Bytes:
     weights = (work.model_bytes * (1 + has_reference) + 4 * work.adapter_parameters) // shards
     if shards > 1:  # the layer at work and the next are gathered whole
         weights += (2 * shape.layer_parameters + shape.embedding_parameters) * work.number_bytes
+        if work.dtype == "bfloat16" and not work.lora_rank:  # the shard is the float32 copy
+            weights -= work.model_bytes // shards
     return Bytes(weights=weights, optimizer=work.optimizer_bytes // shards)
 
 
@@ -130,6 +132,8 @@ def _backward(work: Workload) -> Bytes:
     predicted = max(work.reply_tokens, tokens - work.prompt_tokens)
     logits = 2 * predicted * shape.vocabulary * work.number_bytes  # with their gradient
     gradients = 4 * _trained(work) // shards
+    if shards > 1 and not work.lora_rank:  # FSDP's buffers for the largest unit
+        gradients += 8 * max(shape.layer_parameters, shape.embedding_parameters)
     if work.path == "tuned":
         logits = LOGIT_CHUNK_BYTES[_kind(work)]
         kept += (work.prompt_tokens + work.reply_tokens) * work.number_bytes  # attention's masks

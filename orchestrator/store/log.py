@@ -28,6 +28,9 @@ class LogReader:
 def log_lines(folder: RunFolder, follow: bool) -> Iterator[str]:
     reader, is_last_look = LogReader(folder.log), False
     while not is_last_look:
-        is_last_look = not follow or folder.status() not in ("queued", "running")
+        # A run that has ended holds its lock until its reports are written.
+        is_last_look = not follow or not (
+            folder.status() in ("queued", "running") or folder.lock.owner()
+        )
         yield from reader.new_lines(is_last_look)
         time.sleep(0 if is_last_look else POLL_S)
