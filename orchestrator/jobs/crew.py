@@ -22,15 +22,12 @@ from orchestrator.planning.seating import samples_in_driver, trains_in_driver
 from orchestrator.processes.signals import fail
 from orchestrator.seeding import derive_seed
 from orchestrator.store import files
-from orchestrator.store.layout import step_name
+from orchestrator.store.layout import VERSIONS_KEPT, step_name
 from orchestrator.training.learner import InProcess, Learner, Learners, Metrics
 from orchestrator.training.ranks.group import Ranks
 from orchestrator.training.recipe import Recipe
 from orchestrator.training.scorer import Scorer
 from orchestrator.training.stopwatch import Stopwatch
-
-# A replica that restarts while a version is on its way loads the one before.
-VERSIONS_KEPT = 2
 
 
 class Crew:

@@ -7,9 +7,11 @@ from orchestrator.config.run import Config
 from orchestrator.planning.facts import Facts
 from orchestrator.planning.memory import estimate
 from orchestrator.planning.plan import Disk, Job, Outline, Plan
+from orchestrator.planning.seating import samples_in_driver
 from orchestrator.planning.sequence import evaluation_jobs, stage_jobs
 from orchestrator.planning.workload import Workload
 from orchestrator.planning.yardsticks import name_sets
+from orchestrator.store.layout import VERSIONS_KEPT
 
 # A saved rollout: its fields, then ids and text; a reply also has a mask, logprobs and its turn.
 ROLLOUT_BYTES, PROMPT_TOKEN_BYTES, REPLY_TOKEN_BYTES = 600, 9, 38
@@ -85,7 +87,9 @@ def _with_resources(plan: Plan, job: Job, config: Config, work: Workload) -> Pla
         has_best = config.evaluation.every is not None
         kept = config.training.keep_checkpoints + 1
         at_once = min((_saves(job, config) or kept) + _rounds(job, config), kept + has_best)
-        disk = replace(disk, checkpoint_bytes=disk.checkpoint_bytes + at_once * work.state_bytes)
+        published = 0 if samples_in_driver(config) else VERSIONS_KEPT * work.trained_bytes
+        passing = at_once * work.state_bytes + published
+        disk = replace(disk, checkpoint_bytes=disk.checkpoint_bytes + passing)
     # An evaluation needs less than the training beside it, and that is what a user should see.
     options = [plan.memory, estimate(work) if job.trains or not plan.trains else ()]
     memory = max(options, key=lambda roles: max((each.peak_bytes for each in roles), default=0))

@@ -10,6 +10,8 @@ from orchestrator.errors import InputError
 FORMAT = 1
 RUNS = Path("runs")
 RUN_FILE, LOCK_FILE = "run.json", "run.lock"
+VERSIONS_KEPT = 2
+"""In `published/`, since a replica that restarts while one is on its way loads the one before."""
 FOLDERS = (
     "rollouts",
     "checkpoints",

@@ -7,12 +7,8 @@ import argparse
 import asyncio
 import itertools
 import json
-import multiprocessing
 import os
-import re
-import socket
 import time
-from contextlib import contextmanager, suppress
 
 import httpx
 
@@ -26,6 +22,7 @@ from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.episode import Rules
 from orchestrator.rollout.player import Draw, Player
 from orchestrator.rollout.token_policy import TokenPolicy
+from tests.benchmarks.instant_server import instant_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOL = {"name": "walk", "parameters": {"type": "object", "properties": {"to": {"type": "string"}}}}
@@ -34,8 +31,7 @@ SCENE = "You are in room {} of a long corridor. Doors lead north and south, and 
 GROUP_SIZE = 4
 
 
-def serve(listener):
-    """A hosted service that does next to nothing, so that the client is what is measured."""
+def service():
     ids, worlds, counts = itertools.count(), set(), {"requests": 0, "most_open": 0}
 
     def answer(path, body):
@@ -50,33 +46,7 @@ def serve(listener):
         worlds.discard(body.get("env_id"))
         return counts | {"open": len(worlds)}
 
-    async def talk(reader, writer):
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while head := await reader.readuntil(b"\r\n\r\n"):
-                length = re.search(rb"content-length: (\d+)", head.lower())
-                body = json.loads(await reader.readexactly(int(length[1]))) if length else {}
-                reply = json.dumps(answer(head.split()[1], body)).encode()
-                writer.write(
-                    b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(reply), reply)
-                )
-        writer.close()
-
-    async def run():
-        await (await asyncio.start_server(talk, sock=listener, backlog=1024)).serve_forever()
-
-    asyncio.run(run())
-
-
-@contextmanager
-def service():
-    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        process = multiprocessing.get_context("fork").Process(target=serve, args=[listener])
-        process.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            process.kill()
-            process.join()
+    return instant_server(lambda *request: json.dumps(answer(*request)))
 
 
 class InstantEngine:

@@ -6,14 +6,10 @@ python -m tests.benchmarks.scaling_costs [--episodes 1024]
 import argparse
 import asyncio
 import json
-import multiprocessing
 import pickle
-import re
 import shutil
-import socket
 import tempfile
 import time
-from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -32,6 +28,7 @@ from orchestrator.rollout.player import Draw, Player
 from orchestrator.rollout.token_policy import TokenPolicy
 from orchestrator.store import files
 from orchestrator.store.results import Results
+from tests.benchmarks.instant_server import instant_server
 
 MODEL = ModelSource("HuggingFaceTB/SmolLM2-135M-Instruct")
 GROUP_SIZE, CONCURRENCY = 8, 256
@@ -57,36 +54,6 @@ def answer(path, body):
         return json.dumps({"data": [{"id": "m"}]})
     choice = f'{{"prompt_token_ids": {body["prompt"]}, {sampled(body["max_tokens"])[1:]}'
     return f'{{"model": "m", "choices": [{choice}]}}'
-
-
-def serve(listener):
-    async def talk(reader, writer):
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while head := await reader.readuntil(b"\r\n\r\n"):
-                length = re.search(rb"content-length: (\d+)", head.lower())
-                body = json.loads(await reader.readexactly(int(length[1]))) if length else {}
-                reply = answer(head.split()[1], body).encode()
-                writer.write(
-                    b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(reply), reply)
-                )
-        writer.close()
-
-    async def run():
-        await (await asyncio.start_server(talk, sock=listener, backlog=1024)).serve_forever()
-
-    asyncio.run(run())
-
-
-@contextmanager
-def instant_server():
-    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        process = multiprocessing.get_context("fork").Process(target=serve, args=[listener])
-        process.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            process.kill()
-            process.join()
 
 
 class OneQuestion(Environment, Session):
@@ -163,6 +130,6 @@ def weights(folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--episodes", type=int, default=1024)
-    with instant_server() as url, tempfile.TemporaryDirectory() as folder:
+    with instant_server(answer) as url, tempfile.TemporaryDirectory() as folder:
         driver(url, Path(folder), parser.parse_args().episodes)
         weights(Path(folder))

@@ -6,6 +6,7 @@ from orchestrator.cluster.local import LocalCluster, LocalHost
 from orchestrator.jobs.stations import stations
 from orchestrator.planning.seating import Seat, samples_in_driver, seating, trains_in_driver
 from tests import tiny
+from tests.configs import plan
 
 
 def split(gpus, nodes, inference, training, reference=0, tensor_parallel=1, **sections):
@@ -83,3 +84,14 @@ def test_roles_divide_the_cores_only_if_they_work_at_once(staleness, threads):
     seated = stations(config, cluster)
     assert [each.threads for each in seated.replicas + seated.trainers] == threads
     assert seated.trainers[0].variables["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_a_split_plans_for_its_processes_and_for_the_weights_that_it_publishes(project):
+    alone = plan(project.config)
+    divided = plan(
+        project.config, "topology={type='single_node_split', cpu_replicas=2, cpu_trainers=3}"
+    )
+    more_disk = divided["disk"]["checkpoint_bytes"] - alone["disk"]["checkpoint_bytes"]
+    assert more_disk == 2 * alone["disk"]["model_bytes"]
+    more_memory = divided["peak_memory_bytes"] - alone["peak_memory_bytes"]
+    assert more_memory == pytest.approx((2 + 3 + 1) * 0.5e9, rel=0.05)
