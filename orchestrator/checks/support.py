@@ -41,11 +41,7 @@ def cluster_blockers(config: Config) -> Iterator[Finding]:
 
 def _cluster(config: Config) -> dict[str, object]:
     compute = config.compute
-    return {
-        "compute.executor": compute.executor,
-        "compute.nodes": compute.nodes,
-        ADDRESS: compute.ray and compute.ray.address,
-    }
+    return {"compute.executor": compute.executor, ADDRESS: compute.ray and compute.ray.address}
 
 
 def _left_open(key: str, override: str) -> Finding:

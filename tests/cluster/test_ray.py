@@ -27,6 +27,7 @@ RAY = "compute.executor=ray"
 AT = (RAY, "compute.ray.address=127.0.0.1:1")
 SPLIT = "topology.type=single_node_split"
 TWO_NODES = ("topology.type=multi_node", "compute.nodes=2")
+WIDE_STAGE = "stages=[{kind='rl'}, {kind='rl', compute.nodes=2, topology.type='multi_node'}]"
 BOX = Size(64, 8)
 
 
@@ -49,6 +50,8 @@ def planned(path, *overrides):
         ([*TWO_NODES, "topology.cpu_trainers=2"], Demand((2, 1), 0)),
         ([*TWO_NODES, "compute.gpu_count=2", "topology.gpus_for_inference=1", "topology.gpus_for_training=3"], Demand((2, 2), 2)),
         (["compute.gpu_count=1", "stages=[{kind='rl'}, {kind='rl', compute={gpu_count=4}}]"], Demand((4,), 4)),
+        ([WIDE_STAGE], Demand((1, 1), 0, True)),
+        ([*TWO_NODES, "stages=[{kind='rl', compute.nodes=3}]"], Demand((1, 1, 1), 0)),
     ],
 )  # fmt: skip
 def test_a_run_asks_for_what_its_largest_stage_needs(path, overrides, expected):
@@ -117,7 +120,6 @@ def test_a_slot_holds_a_whole_trial(path, monkeypatch, overrides, gpus, expected
     [
         (["stages=[{kind='rl', compute={executor='ray'}}]"], "stages.0.compute.executor"),
         ([*AT, "stages=[{kind='rl', compute={ray={address='auto'}}}]"], "stages.0.compute.ray.address"),
-        ([RAY, *TWO_NODES, "stages=[{kind='rl', compute={nodes=3}}]"], "stages.0.compute.nodes"),
         ([RAY, "compute.ray.address=ray://127.0.0.1:1"], "compute.ray.address"),
     ],
 )  # fmt: skip
@@ -125,6 +127,11 @@ def test_a_launch_needs_one_cluster_that_it_can_join(path, overrides, key):
     assert only_fault(path, *overrides).startswith(f"warning: {key}: ")
     result = rlrun("launch", path, "--run-dir", path.parent / "run", *flags(overrides))
     assert (result.exit_code, key in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("executor", ["ray", "slurm"])
+def test_stages_may_differ_in_nodes(path, executor):
+    assert accept(judge(path, [f"compute.executor={executor}", WIDE_STAGE], "launch"))
 
 
 def test_a_missing_ray_names_the_extra(path, monkeypatch):

@@ -16,6 +16,7 @@ from tests.jobs.test_code_runs import UNIT_TESTS, rows
 from tests.project import Run
 from tests.sandbox.driving import eventually
 from tests.soak.ray_nodes import bearing, two_nodes
+from tests.stages import staged
 
 pytestmark = pytest.mark.soak
 
@@ -119,6 +120,15 @@ def test_a_run_on_two_nodes_has_ranks_and_sandboxes_on_both(project, nodes):
     assert {rollout["grade"]["status"] for rollout in run.rollouts("train")} == {"ok"}
     assert max(line["logprob_gap_max"] for line in run.metrics) < 1e-3
     assert nodes.groups_held() == 0
+
+
+def test_sft_on_one_node_comes_before_rl_on_two(project, nodes):
+    wide = "kind='rl', compute.nodes=2, topology={type='multi_node', cpu_trainers=2}"
+    with launching(project, *on(nodes), staged(project, "kind='sft', DEMOS", wide)) as process:
+        assert process.wait(DEADLINE_S) == 0
+    run = Run(project.folder / "run")
+    assert {line["stage"] for line in run.metrics} == {"sft", "rl"}
+    assert len(list(run.path.glob("logs/trainer-node-*.log"))) == 2
 
 
 def test_a_colocated_run_on_a_private_cluster(project):

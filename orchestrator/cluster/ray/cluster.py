@@ -14,7 +14,6 @@ from orchestrator.cluster.ray.variables import forwarded
 from orchestrator.config.placement import ComputeConfig, RayConfig
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import RunError
-from orchestrator.heartbeat import expected
 from orchestrator.processes.cleanup import clean_up
 from orchestrator.processes.signals import run_async
 from orchestrator.processes.tasks import map_concurrently
@@ -25,7 +24,6 @@ log = logging.getLogger(__name__)
 
 ANSWER_DEADLINE_S = 60.0
 SEATING_DEADLINE_S = 300.0
-JOINING_DEADLINE_S = 120
 LOOK_EVERY_S = 2.0
 
 
@@ -34,27 +32,25 @@ class RayCluster:
 
     def __init__(self, where: str | Size, demand: Demand, compute: ComputeConfig) -> None:
         self._where, self._demand, self._compute = where, demand, compute
+        self._is_our_own = isinstance(where, Size) or compute.executor == "slurm"
         self._link: Link | None = None
         self._workers: list[Worker] = []
         self.hosts: Sequence[RayHost] = []
 
     async def start(self) -> None:
         link = self._link = await Link.open(self._where)
-        if self._compute.executor == "slurm":
-            await self._let_nodes_join(link)
         bundles = self._demand.bundles(await link.ask_within(ANSWER_DEADLINE_S, "nodes"))
         await link.ask_within(ANSWER_DEADLINE_S, "reserve", bundles)
         await self._wait_for_room(link, bundles)
         seated: list[Seated] = await link.ask_within(SEATING_DEADLINE_S, "seat")
         is_one_machine = all(each.is_beside_driver for each in seated)
-        has_nodes_to_itself = isinstance(self._where, Size) or self._compute.executor == "slurm"
         self.hosts = [
             RayHost(
                 link,
                 number,
                 each.name,
                 "127.0.0.1" if is_one_machine else each.address,
-                each.size.cpus if has_nodes_to_itself else usable_cores(bundles[number], each.size),
+                each.size.cpus if self._is_our_own else usable_cores(bundles[number], each.size),
             )
             for number, each in enumerate(seated)
         ]
@@ -83,19 +79,10 @@ class RayCluster:
         await asyncio.gather(*(host.close() for host in self.hosts))
 
     async def _set_up(self, host: RayHost) -> None:
-        is_our_own = isinstance(self._where, Size) or self._compute.executor == "slurm"
-        home = {"HOME": str(Path.home())} if is_our_own else {}
+        home = {"HOME": str(Path.home())} if self._is_our_own else {}
         host.gpus = await host.call(
             Node.set_up, host.address, forwarded() | home, Path.cwd(), self._compute.max_restarts
         )
-
-    async def _let_nodes_join(self, link: Link) -> None:
-        """The batch script has only just started them."""
-        with expected(JOINING_DEADLINE_S):
-            for _ in range(JOINING_DEADLINE_S):
-                if len(await link.ask_within(ANSWER_DEADLINE_S, "nodes")) >= self._compute.nodes:
-                    return
-                await asyncio.sleep(1)
 
     async def _wait_for_room(self, link: Link, bundles: list[Size]) -> None:
         """Time behind other trials of the run's own sweep does not count."""

@@ -18,7 +18,7 @@ from orchestrator.config.run import GradingConfig
 
 
 def broken_rules(config: GradingConfig) -> Iterator[Finding]:
-    for rule in (*stages.RULES, slurm.executor_is_shared):
+    for rule in stages.RULES:
         yield from rule(config)
     for view in config.views:
         for topic in (tasks, training, evaluation, placement, slurm, vllm, sandbox):

@@ -32,13 +32,6 @@ REPLACING_OPTIONS = (*MEMORY_OPTIONS, *CPU_OPTIONS, "gres")
 GPUS_IN_GRES = re.compile(r"(?:^|,)gpu(?::[^:,]+?)??(?::(\d{1,9}))?(?=,|$)")
 
 
-def executor_is_shared(config: GradingConfig) -> Iterator[Finding]:
-    for each in config.staged:
-        if (each.config.compute.executor == "slurm") != (config.compute.executor == "slurm"):
-            message = 'must be "slurm" for all stages or for none; set it in [compute]'
-            yield Finding(f"stages.{each.number}.compute.executor", message)
-
-
 def _directives_are_free(config: GradingConfig) -> Iterator[Finding]:
     for number, text in enumerate(config.compute.slurm.directives if config.compute.slurm else ()):
         if clash := _clash(Directive.read(text), config.compute.gpu_count):

@@ -9,6 +9,7 @@ from orchestrator.config.gpu_type import GpuType
 from orchestrator.config.placement import ComputeConfig, SlurmConfig
 from orchestrator.config.rules.slurm import CPU_OPTIONS, MEMORY_OPTIONS
 from orchestrator.config.run import Config
+from orchestrator.planning.demand import gpus_per_node
 from orchestrator.planning.plan import Job, Plan
 from orchestrator.planning.seating import samples_in_driver, seating
 
@@ -76,7 +77,7 @@ def _may_join(earlier: str, later: str, views: dict[str, Config]) -> bool:
 
 def _request(config: Config, plan: Plan) -> Request:
     compute, slurm = config.compute, config.compute.slurm or SlurmConfig()
-    gpus = int(bool(compute.gpu_type)) if compute.gpu_count is None else compute.gpu_count
+    gpus = gpus_per_node(config)
     limit_s = (seconds_in(slurm.time) if slurm.time else None) or math.inf
     notice_s = slurm.notice_s or math.ceil(min(USUAL_NOTICE_S, limit_s / 4))
     given = [Directive.read(text) for text in slurm.directives]
