@@ -27,6 +27,15 @@ SLOW_REWARD = """
     time.sleep(0.25 * os.path.exists(os.path.dirname(__file__) + "/slow"))
     return sum(map(ord, completion)) % 7 / 6
 """
+HELD_ADVANTAGE = """
+import pathlib, time
+def advantage(rewards):
+    pathlib.Path(__file__).with_name("held").touch()
+    while not pathlib.Path(__file__).with_name("go").exists():
+        time.sleep(0.1)
+    time.sleep(1)
+    return rewards
+"""
 GRID = (
     "sweep.grid={'training.learning_rate'=[1e-3, 3e-3]}",
     "sweep.parallel=2",
@@ -128,6 +137,21 @@ def test_a_split_run(project):
     run = finished(project, SLURM, "topology={type='single_node_split', cpu_trainers=2}")
     assert len(run.metrics) == 2
     assert not (run.path / "published").exists()
+
+
+def test_a_split_that_is_cancelled_during_an_update_saves_that_step(project, slurm):
+    """The signal ends its sampler, which there would be no time to start again."""
+    (project.folder / "held.py").write_text(HELD_ADVANTAGE)
+    split = "topology={type='single_node_split', cpu_trainers=2}"
+    held = f"algorithm.advantage={project.folder}/held.py:advantage"
+    run, process = launch(project, SLURM, split, held, *LONG)
+    eventually(lambda: (project.folder / "held").exists() or process.poll() is not None)
+    slurm("scancel", first_job(run)["id"])
+    eventually(lambda: slurm.fact(first_job(run)["id"], "State") != "RUNNING")
+    (project.folder / "go").touch()
+    finish(process, 143)
+    assert status(run)["checkpoint"].endswith("000001")
+    assert "replica 0" not in (run.path / "logs/run.log").read_text()
 
 
 def test_the_script_starts_ray_and_leaves_nothing_of_it(tmp_path, slurm):
