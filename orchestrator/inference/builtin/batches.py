@@ -24,7 +24,7 @@ AnyDecoder = TypeVar("AnyDecoder", bound=Decoder)
 
 
 @dataclass(frozen=True)
-class Policy:
+class LoadedModel:
     """What a batch samples from, from its first token to its last."""
 
     model: Model
@@ -40,8 +40,8 @@ class Policy:
 class Batch(Generic[AnyDecoder]):
     """Between calls, every row has sampled one token that its decoder has yet to read."""
 
-    def __init__(self, policy: Policy, decoder: AnyDecoder, requests: list[Request]) -> None:
-        self._policy = policy
+    def __init__(self, loaded: LoadedModel, decoder: AnyDecoder, requests: list[Request]) -> None:
+        self._loaded = loaded
         self._decoder = decoder
         self.requests = requests
 
@@ -52,7 +52,7 @@ class Batch(Generic[AnyDecoder]):
     def advance(self) -> None:
         self._drop_closed()
         tokens = self._tensor([request.token_ids[-1] for request in self.requests])
-        with weights_first(self._policy.linear_layers, len(tokens)):
+        with weights_first(self._loaded.linear_layers, len(tokens)):
             self._sample(self._decoder.advance(tokens))
 
     def _distinct_prompts(self) -> list[Tokens]:
@@ -85,9 +85,9 @@ class Batch(Generic[AnyDecoder]):
             zip(self.requests, tokens.tolist(), logprobs.tolist(), strict=True)
         ):
             request.append(token, logprob)
-            if request.is_open and (reason := request.finish_reason(self._policy.detokenize)):
+            if request.is_open and (reason := request.finish_reason(self._loaded.detokenize)):
                 self._remember(row)
-                version = self._policy.weights.version
+                version = self._loaded.weights.version
                 request.result.set_result(
                     Sample(request.token_ids, request.logprobs, reason, version)
                 )
@@ -97,21 +97,21 @@ class Batch(Generic[AnyDecoder]):
         request = self.requests[row]
         if request.cache is not None and (states := self._decoder.copy_of(row)):
             tokens = (*request.prompt, *request.token_ids[:-1])
-            request.cache.state = Prefix(self._policy.weights, tokens, states)
+            request.cache.state = Prefix(self._loaded.weights, tokens, states)
 
     def _tensor(self, values: Sequence[float]) -> Tensor:
-        return torch.tensor(values, device=self._policy.model.device)
+        return torch.tensor(values, device=self._loaded.model.device)
 
 
 class PlainBatch(Batch[PlainDecoder]):
-    def __init__(self, policy: Policy, requests: list[Request], use_cache: bool) -> None:
-        super().__init__(policy, PlainDecoder(policy.model, use_cache), requests)
+    def __init__(self, loaded: LoadedModel, requests: list[Request], use_cache: bool) -> None:
+        super().__init__(loaded, PlainDecoder(loaded.model, use_cache), requests)
         self._branch(self._decoder.prefill(self._distinct_prompts()))
 
 
 class PaddedBatch(Batch[PaddedDecoder]):
-    def __init__(self, policy: Policy, prefill: Prefill) -> None:
-        super().__init__(policy, PaddedDecoder(policy.model), prefill.requests)
+    def __init__(self, loaded: LoadedModel, prefill: Prefill) -> None:
+        super().__init__(loaded, PaddedDecoder(loaded.model), prefill.requests)
         prompts = self._distinct_prompts()
         known = {row: prefill.known[p] for row, p in enumerate(prompts) if p in prefill.known}
         self._branch(self._decoder.prefill(prompts, known, prefill.new_tokens))
@@ -124,12 +124,12 @@ class PaddedBatch(Batch[PaddedDecoder]):
 
 
 class TunedBatch(Batch[TunedDecoder]):
-    def __init__(self, policy: Policy, requests: list[Request]) -> None:
-        super().__init__(policy, TunedDecoder(policy.kernels), requests)
+    def __init__(self, loaded: LoadedModel, requests: list[Request]) -> None:
+        super().__init__(loaded, TunedDecoder(loaded.kernels), requests)
         known = [
             (request.prompt[: prefix.reusable(request.prompt)], prefix.states)
             for request in requests
-            if (prefix := take_prefix(request, policy.weights))
+            if (prefix := take_prefix(request, loaded.weights))
         ]
         new = max(request.params.max_new_tokens for request in requests)
         self._sample(self._decoder.prefill([request.prompt for request in requests], known, new))

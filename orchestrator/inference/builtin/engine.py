@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.inference.builtin.batches import Policy
+from orchestrator.inference.builtin.batches import LoadedModel
 from orchestrator.inference.builtin.decoders import cache_can_be_shared
 from orchestrator.inference.builtin.linear import suited_layers
 from orchestrator.inference.builtin.prefixes import Weights
@@ -40,7 +40,7 @@ class BuiltinEngine:
             raise ValueError(f"max_batch must be at least 1, not {max_batch}")
         self._is_tuned = is_tuned(model)
         layers = [] if self._is_tuned else suited_layers(model)
-        self._policy = Policy(model, Weights(version), detokenize, layers)
+        self._loaded = LoadedModel(model, Weights(version), detokenize, layers)
         self._max_batch = max_batch or float("inf")
         self._is_maskable = is_maskable(model)
         self._use_cache = self._is_maskable or cache_can_be_shared(model)
@@ -69,11 +69,11 @@ class BuiltinEngine:
     async def publish(self, weights: NewWeights, version: int) -> None:
         async with self._paused():
             # First, since a copy that fails halfway also leaves the caches stale.
-            self._policy = replace(self._policy, weights=Weights(version))
+            self._loaded = replace(self._loaded, weights=Weights(version))
             if isinstance(weights, Path):
-                restore_weights(self._policy.model, weights)
+                restore_weights(self._loaded.model, weights)
                 return
-            parameters = dict(self._policy.model.named_parameters())
+            parameters = dict(self._loaded.model.named_parameters())
             for name, weight in weights.items():
                 if weight is not parameters[name]:  # a colocated trainer shares the model
                     parameters[name].detach().copy_(weight.detach())
@@ -81,7 +81,7 @@ class BuiltinEngine:
     async def sleep(self) -> None:
         self._awake.clear()
         async with self._paused():
-            self._policy = replace(self._policy)  # without its packed copy of the weights
+            self._loaded = replace(self._loaded)  # without its packed copy of the weights
             torch.cuda.empty_cache()
 
     async def wake(self) -> None:
@@ -106,10 +106,10 @@ class BuiltinEngine:
 
     def _nothing_running(self) -> Running[Any]:
         if self._is_tuned:
-            return OneTunedBatch(self._policy)
+            return OneTunedBatch(self._loaded)
         if self._is_maskable:
-            return OnePaddedBatch(self._policy)
-        return SeparateBatches(self._policy, self._use_cache)
+            return OnePaddedBatch(self._loaded)
+        return SeparateBatches(self._loaded, self._use_cache)
 
     async def _decode_until_idle(self) -> None:
         running = self._nothing_running()

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from orchestrator.inference.builtin.batches import PaddedBatch, PlainBatch, Policy, TunedBatch
+from orchestrator.inference.builtin.batches import LoadedModel, PaddedBatch, PlainBatch, TunedBatch
 from orchestrator.inference.builtin.prefixes import plan_prefills
 from orchestrator.inference.builtin.request import Request, failing
 
@@ -14,8 +14,8 @@ Mergeable = TypeVar("Mergeable", PaddedBatch, TunedBatch)
 
 
 class Running(ABC, Generic[AnyBatch]):
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
         self._batches: list[AnyBatch] = []
 
     def __len__(self) -> int:
@@ -54,21 +54,21 @@ class OneBatch(Running[Mergeable]):
 
 class OnePaddedBatch(OneBatch[PaddedBatch]):
     def _start(self, requests: list[Request]) -> None:
-        for prefill in plan_prefills(requests, self._policy.weights):
+        for prefill in plan_prefills(requests, self._loaded.weights):
             with failing(prefill.requests):
-                self._batches.append(PaddedBatch(self._policy, prefill))
+                self._batches.append(PaddedBatch(self._loaded, prefill))
 
 
 class OneTunedBatch(OneBatch[TunedBatch]):
     def _start(self, requests: list[Request]) -> None:
-        self._batches.append(TunedBatch(self._policy, requests))
+        self._batches.append(TunedBatch(self._loaded, requests))
 
 
 class SeparateBatches(Running[PlainBatch]):
     """For a model that can't be padded: the batches take turns, a token at a time."""
 
-    def __init__(self, policy: Policy, use_cache: bool) -> None:
-        super().__init__(policy)
+    def __init__(self, loaded: LoadedModel, use_cache: bool) -> None:
+        super().__init__(loaded)
         self._use_cache = use_cache
 
     @torch.no_grad()
@@ -76,4 +76,4 @@ class SeparateBatches(Running[PlainBatch]):
         for length in sorted({len(request.prompt) for request in requests}):
             alike = [request for request in requests if len(request.prompt) == length]
             with failing(alike):
-                self._batches.append(PlainBatch(self._policy, alike, self._use_cache))
+                self._batches.append(PlainBatch(self._loaded, alike, self._use_cache))
