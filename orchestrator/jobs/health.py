@@ -4,11 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from orchestrator.config.rollout import RolloutConfig
 from orchestrator.errors import RunError
 from orchestrator.records import Group
 from orchestrator.reporting.metrics import commonest_error
 
 PATIENCE_STEPS = 3
+GROSS_MEAN_GAP = 0.2
+"""At temperature 1. Rounding to bfloat16 gives a few hundredths."""
 
 Metrics = dict[str, Any]
 
@@ -18,8 +21,9 @@ def is_wasted(metrics: Metrics) -> bool:
 
 
 class Health:
-    def __init__(self, max_error_rate: float, steps: int, history: Iterable[Metrics]) -> None:
-        self._max_error_rate = max_error_rate
+    def __init__(self, rollout: RolloutConfig, steps: int, history: Iterable[Metrics]) -> None:
+        self._max_error_rate = rollout.max_error_rate
+        self._max_gap = GROSS_MEAN_GAP / min(rollout.temperature, 1)  # it magnifies rounding
         self._patience = min(PATIENCE_STEPS, steps)
         self._streaks: Counter[str] = Counter()
         for metrics in history:
@@ -39,13 +43,22 @@ class Health:
             )
         if "not finite" in symptoms:
             raise RunError(f"the gradient was not finite for {self._patience} steps in a row")
+        if "apart" in symptoms:
+            raise RunError(
+                "the sampler does not compute the trainer's model: their logprobs of fresh "
+                f"rollouts were over {self._max_gap:g} a token apart for {self._patience} steps "
+                f"in a row ({metrics['logprob_gap_mean']:.2f} in step {step}). The sampler may "
+                "have taken only part of an update, or be quantized. Try topology.engine = "
+                '"builtin", or model.dtype = "float32" to rule out rounding'
+            )
 
     def _persisting(self, metrics: Metrics) -> set[str]:
         """The symptoms that have now lasted another `patience` steps."""
-        error_rate = metrics["error_rate"] or 0
+        error_rate, gap = metrics["error_rate"] or 0, metrics.get("logprob_gap_mean") or 0
         present = {
             "errors": error_rate > self._max_error_rate or error_rate == 1,
             "not finite": metrics["grad_norm"] is None,
+            "apart": gap > self._max_gap and not metrics["staleness_max"],
         }
         self._streaks = Counter(
             {name: self._streaks[name] + 1 for name in present if present[name]}

@@ -58,9 +58,11 @@ class Keeper:
         progress.begin_stage(self._job.name, steps, start.step)
         return start
 
-    async def reach(self, position: Position, was_wasted: bool) -> None:
+    async def updates(self) -> int:
+        return await self._learners.call(Learner.updates)
+
+    def reach(self, position: Position, was_wasted: bool, updates: int) -> None:
         """A step is done and recorded. One that an outage wasted, a resume tries again."""
-        updates = await self._learners.call(Learner.updates)
         if not was_wasted or updates != self._updates_when_reached:
             self._reached, self._updates_when_reached = position, updates
 
@@ -106,7 +108,7 @@ class Keeper:
         activity = progress.activity
         try:
             with uninterrupted():
-                if await self._learners.call(Learner.updates) != self._updates_when_reached:
+                if await self.updates() != self._updates_when_reached:
                     return  # the weights hold part of a step
                 await self._save()
             if self._saved.step:

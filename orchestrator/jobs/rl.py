@@ -4,7 +4,7 @@ import logging
 from contextlib import aclosing
 from typing import Any
 
-from orchestrator.jobs.batches import Batches
+from orchestrator.jobs.batches import Batch, Batches
 from orchestrator.jobs.crew import Crew
 from orchestrator.jobs.evaluate import evaluate, is_due
 from orchestrator.jobs.health import Health, is_wasted
@@ -41,7 +41,7 @@ async def _train(
     steps, stage, stopwatch = config.training.steps, job.name, crew.stopwatch
     engine = TimedEngine(await crew.engine(start.step), stopwatch)
     player = workspace.player(engine)
-    health = Health(config.rollout.max_error_rate, steps, results.metrics(stage))
+    health = Health(config.rollout, steps, results.metrics(stage))
     lookout = Lookout(workspace.folder, stage)
 
     async with aclosing(Batches(workspace, player, stage, start)) as batches:
@@ -57,28 +57,37 @@ async def _train(
                     seed_global_generators(config.seed, stage, step)
                     batch = await batches.take(step)
 
-                with uninterrupted():
+                metrics: dict[str, Any] = {}
+                try:
                     with stopwatch.phase("training"):
                         progress.begin_activity("training")
                         await engine.sleep()
-                        update = await crew.reinforce(batch, step)
+                        with uninterrupted():
+                            update = await crew.reinforce(batch, step)
+                            updates = await keeper.updates()
+                            metrics = _metrics(stage, step, batch) | update
                         await engine.publish(await crew.weights(step), version=step)
                         await engine.wake()
-
-                    metrics = {
-                        "stage": stage,
-                        "step": step,
-                        **training_metrics(batch.sampled, weights_version=step - 1),
-                        "stale_dropped": batch.stale_dropped,
-                        **update,
-                        **stopwatch.metrics(*PHASES),
-                    }
-                    results.add_step(metrics, batch.sampled)
-                    await keeper.reach(Position(step, batches.tasks_drawn), is_wasted(metrics))
-                    _announce(progress, metrics)
+                finally:
+                    if metrics:  # the step counts even if the samplers never get its weights
+                        with uninterrupted():
+                            metrics |= stopwatch.metrics(*PHASES)
+                            results.add_step(metrics, batch.sampled)
+                            position = Position(step, batches.tasks_drawn)
+                            keeper.reach(position, is_wasted(metrics), updates)
+                            _announce(progress, metrics)
             lookout.after_step(metrics)
             health.check(metrics, batch.sampled)
             await keeper.save_if_due(step)
+
+
+def _metrics(stage: str, step: int, batch: Batch) -> dict[str, Any]:
+    return {
+        "stage": stage,
+        "step": step,
+        **training_metrics(batch.sampled, weights_version=step - 1),
+        "stale_dropped": batch.stale_dropped,
+    }
 
 
 def _announce(progress: Progress, metrics: dict[str, Any]) -> None:

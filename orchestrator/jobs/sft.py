@@ -43,7 +43,7 @@ async def run(job: Job, workspace: Workspace) -> None:
     async with Crew(workspace, job, training) as crew:
         keeper, stopwatch = Keeper(workspace, job, crew.learners), crew.stopwatch
         start = await keeper.restore(training.steps)
-        health = Health(1, training.steps, results.metrics(job.name))
+        health = Health(config.rollout, training.steps, results.metrics(job.name))
 
         async with keeper.keeping():
             for step in range(start.step + 1, training.steps + 1):
@@ -71,7 +71,7 @@ async def run(job: Job, workspace: Workspace) -> None:
                         **seconds,
                     }
                     results.add_step(metrics)
-                    await keeper.reach(Position(step), is_wasted(metrics))
+                    keeper.reach(Position(step), is_wasted(metrics), await keeper.updates())
                     _announce(progress, metrics)
                 health.check(metrics)
                 await keeper.save_if_due(step)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from statistics import fmean, variance
 
 from orchestrator.reporting.stages import StageHistory
@@ -19,6 +20,8 @@ TRUNCATED_RATE = 0.5
 COLLAPSED_ENTROPY, COLLAPSED_SHARE = 0.05, 0.2
 # Well above bfloat16's rounding, which can reach a few tenths on an unlikely token.
 ALARMING_LOGPROB_GAP = 1.0
+# Older weights differ by far more on single tokens, so stale steps are judged by the mean.
+ALARMING_STALE_MEAN_GAP = 0.5
 FEWEST_STEPS_PER_THIRD, STANDARD_ERRORS = 3, 3
 
 
@@ -93,20 +96,25 @@ def mostly_truncated(stretch: Stretch) -> Finding | None:
 
 
 def logprob_drift(stretch: Stretch) -> Finding | None:
-    apart = [s for s in stretch.steps if (s.get("logprob_gap_max") or 0) > ALARMING_LOGPROB_GAP]
-    if not apart:
-        return None
-    worst = max(apart, key=lambda line: line["logprob_gap_max"])
-    return stretch.finding(
-        "logprob_drift",
-        "Sampler and trainer drifting apart",
-        f"they disagreed on a token's logprob by more than {ALARMING_LOGPROB_GAP:g} in "
-        f"{counted(len(apart), 'step')}, and by {worst['logprob_gap_max']:.2f} in step "
-        f"{worst['step']}. The model is then trained on replies that it would not have given.",
-        "Lower rollout.max_staleness."
-        if worst.get("staleness_max")
-        else 'Set model.dtype to "float32", to see whether rounding is the cause.',
-    )
+    fresh = [line for line in stretch.steps if not line.get("staleness_max")]
+    stale = [line for line in stretch.steps if line.get("staleness_max")]
+    rounding = 'Set model.dtype to "float32", to see whether rounding is the cause.'
+    lag = "Lower rollout.max_staleness."
+    for steps, key, what, limit, advice in (
+        (fresh, "logprob_gap_max", "a token's logprob", ALARMING_LOGPROB_GAP, rounding),
+        (stale, "logprob_gap_mean", "the average token's logprob", ALARMING_STALE_MEAN_GAP, lag),
+    ):
+        if apart := [line for line in steps if (line.get(key) or 0) > limit]:
+            worst = max(apart, key=itemgetter(key))
+            return stretch.finding(
+                "logprob_drift",
+                "Sampler and trainer drifting apart",
+                f"they disagreed on {what} by more than {limit:g} in "
+                f"{counted(len(apart), 'step')}, and by {worst[key]:.2f} in step {worst['step']}. "
+                "The model is then trained on replies that it would not have given.",
+                advice,
+            )
+    return None
 
 
 def grader_errors(stretch: Stretch) -> Finding | None:

@@ -9,8 +9,8 @@ from typing import Any
 from orchestrator.records import Group, Rollout
 
 NO_ROLLOUTS = dict.fromkeys(
-    ("reward_mean", "clip_fraction", "logprob_gap_max", "error_rate", "truncated_rate",
-     "no_signal_rate", "staleness_max")
+    ("reward_mean", "clip_fraction", "logprob_gap_max", "logprob_gap_mean", "error_rate",
+     "truncated_rate", "no_signal_rate", "staleness_max")
 )  # fmt: skip
 """So that a supervised step's line has the keys that every line has."""
 APART = ("reward_mean", "components", "rollouts", "error_rate", "truncated_rate", "turns_mean")

@@ -51,7 +51,7 @@ class Learner:
         with self._profiled_if_due(step):
             metrics = trainer.step(groups, step)
         if metrics["logprob_gap_max"] is None:
-            metrics["logprob_gap_max"] = trainer.logprob_gap(probe.rollouts)
+            metrics |= trainer.logprob_gap(probe.rollouts)
         seconds = trainer.stopwatch.phases("scoring", "forward", "backward", "optimizer")
         advantages = [[rollout.advantage for rollout in group.rollouts] for group in groups]
         return Update(metrics | seconds, advantages)
@@ -113,8 +113,6 @@ class Learners(Protocol):
     ) -> Result:
         """Every rank runs it with the same arguments, and this is the first one's result."""
 
-    async def close(self) -> None: ...
-
 
 @dataclass(frozen=True)
 class InProcess:
@@ -128,6 +126,3 @@ class InProcess:
         **keywords: Arguments.kwargs,
     ) -> Result:
         return method(self.learner, *arguments, **keywords)
-
-    async def close(self) -> None:
-        """There is no process to end."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise, repeat
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,6 +43,14 @@ class Tally:
     skipped_updates: int = 0
     clipped_tokens: int = 0
     tokens: int = 0
+
+
+class Gap(NamedTuple):
+    """Between the sampler's and the trainer's logprobs of one rollout."""
+
+    largest: float
+    total: float
+    tokens: int
 
 
 class Trainer:
@@ -86,11 +95,11 @@ class Trainer:
         metrics = _metrics([example for own in examples for example in own], tally, kls)
         return metrics | {"learning_rate": learning_rate(self._training, step)}
 
-    def logprob_gap(self, rollouts: Sequence[Rollout]) -> float | None:
+    def logprob_gap(self, rollouts: Sequence[Rollout]) -> dict[str, float | None]:
         """For a step that trained on nothing, and so measured no gap on the way."""
         played = [rollout for rollout in rollouts if rollout.turns]
         scores = team.scored_together(self._score, [played])
-        return finite(max(map(_gap, played, scores), default=None))
+        return _gap_metrics(list(map(_gap, played, scores)))
 
     def _assign_advantages(self, groups: list[list[Rollout]]) -> list[float]:
         """Returns each token's KL, if the rewards pay for it."""
@@ -196,11 +205,20 @@ def _metrics(examples: list[Example], tally: Tally, kls: list[float]) -> dict[st
         "loss": finite(sum(tally.losses) / updates),
         "grad_norm": finite(sum(tally.norms) / updates),
         "clip_fraction": sum(team.gathered(tally.clipped_tokens)) / max(1, tally.tokens),
-        "logprob_gap_max": finite(max(gaps, default=None)),
+        **_gap_metrics(gaps),
         "kl": finite(float(torch.tensor(kls).mean())) if kls else None,
         "skipped_updates": tally.skipped_updates,
     }
 
 
-def _gap(rollout: Rollout, logprobs: Tensor) -> float:
-    return float((logprobs.cpu() - sampler_logprobs(rollout)).abs().max())
+def _gap(rollout: Rollout, logprobs: Tensor) -> Gap:
+    gaps = (logprobs.cpu() - sampler_logprobs(rollout)).abs()
+    return Gap(float(gaps.max()), float(gaps.sum()), len(gaps))
+
+
+def _gap_metrics(gaps: list[Gap]) -> dict[str, float | None]:
+    tokens = sum(gap.tokens for gap in gaps)
+    return {
+        "logprob_gap_max": finite(max((gap.largest for gap in gaps), default=None)),
+        "logprob_gap_mean": finite(sum(gap.total for gap in gaps) / tokens) if tokens else None,
+    }

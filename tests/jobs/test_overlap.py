@@ -1,13 +1,17 @@
 """Sampling that runs ahead. The trainer and the engine are kept in this process, to be quick."""
 
+import asyncio
 import copy
+import signal
 from dataclasses import replace
 
 import pytest
 
+from orchestrator.errors import RunError
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.training.learner import Learner
 from tests import tiny
+from tests.stages import outcome
 
 SPLIT = ("topology.type=single_node_split", "training.steps=6", "training.checkpoint_every=1")
 
@@ -97,3 +101,39 @@ def test_batches_that_overlap_share_the_concurrency(project, monkeypatch):
     monkeypatch.setattr(BuiltinEngine, "sample", counting)
     project.run(*SPLIT, "rollout.max_staleness=2", "rollout.concurrency=12")
     assert max(most) == 12  # more than a batch, and less than three
+
+
+def test_a_sampler_that_takes_no_updates_stops_the_run(project, monkeypatch):
+    publish = BuiltinEngine.publish
+    monkeypatch.setattr(BuiltinEngine, "publish", lambda self, _, n: publish(self, {}, n))
+    run = project.run(*SPLIT, "training.learning_rate=0.03", expect=1)
+    assert "the sampler does not compute the trainer's model" in run.summary["error"]
+    assert [line["logprob_gap_mean"] > 0.2 for line in run.metrics] == [False, True, True, True]
+
+
+def test_neither_rounding_nor_staleness_is_taken_for_wrong_weights(project):
+    project.run(*SPLIT, "model.dtype=bfloat16", "rollout.temperature=0.05")
+    stale = project.run(*SPLIT, "training.learning_rate=0.03", "rollout.max_staleness=2")
+    assert all(line["logprob_gap_mean"] > 0.2 for line in stale.metrics[1:4])
+
+
+@pytest.mark.parametrize("exit_code", [1, 130])
+def test_a_step_is_kept_if_the_run_ends_while_it_is_published(project, monkeypatch, exit_code):
+    settings = *SPLIT, "training.checkpoint_every=9"
+    whole, publish, waited_out = project.run(*settings), BuiltinEngine.publish, []
+
+    async def failing(self, weights, version):
+        if version == 3 and exit_code == 1:
+            raise RunError("the sampler is gone")
+        if version == 3:
+            asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGINT)
+            waited_out.append(await asyncio.sleep(10))
+        await publish(self, weights, version)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BuiltinEngine, "publish", failing)
+        broken = project.run(*settings, expect=exit_code)
+    assert not waited_out
+    assert (broken.path / "checkpoints/rl/step-000003").is_dir()
+    broken.resume()
+    assert outcome(broken) == outcome(whole)

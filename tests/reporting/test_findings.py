@@ -122,8 +122,13 @@ def test_errors_name_their_cause_and_are_not_taken_for_missing_signal(run):
     assert "the judge is down" in finding["evidence"]
 
 
+def test_the_ordinary_gap_of_stale_rollouts_is_no_finding(run):
+    run.train(logprob_gap_max=3, logprob_gap_mean=0.1, staleness_max=2)
+    assert not summarize(run.folder)["findings"]
+
+
 def test_drift_of_stale_rollouts_points_at_staleness(run):
-    (finding,) = summarize(run.train(logprob_gap_max=3, staleness_max=2).folder)["findings"]
+    (finding,) = summarize(run.train(logprob_gap_mean=0.8, staleness_max=2).folder)["findings"]
     assert "rollout.max_staleness" in finding["advice"]
 
 
