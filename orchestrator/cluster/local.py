@@ -12,6 +12,7 @@ from pathlib import Path
 
 from orchestrator.cluster.protocol import Host
 from orchestrator.errors import RunError
+from orchestrator.processes import table
 from orchestrator.processes.cores import cores, requested_threads
 from orchestrator.processes.restarts import how_it_ended
 from orchestrator.sandbox.pool import ThisMachine
@@ -29,6 +30,9 @@ class LocalChild:
         while self._process.poll() is None:  # noqa: ASYNC110
             await asyncio.sleep(POLL_S)
         return how_it_ended(self._process.returncode)
+
+    async def cpu_ticks(self) -> int:
+        return table.cpu_ticks(self._process.pid)
 
     async def stop(self) -> None:
         if self._is_stopped:  # its number may be another's by now

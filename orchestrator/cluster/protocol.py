@@ -11,6 +11,9 @@ class Child(Protocol):
     async def ended(self) -> str:
         """Waits for its end, and says how that came, as in `exited with code 1`."""
 
+    async def cpu_ticks(self) -> int:
+        """What its process group has used so far; 0 where that can't be told."""
+
     async def stop(self) -> None:
         """Ends it and its process group, within seconds. It may be called twice."""
 

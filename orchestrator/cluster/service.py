@@ -26,7 +26,7 @@ def python_module(module: str, *arguments: str) -> list[str]:
 class Service:
     def __init__(self, name: str, child: Child, log: Path) -> None:
         self.name, self.log = name, log
-        self._child = child
+        self._child, self.cpu_ticks = child, child.cpu_ticks
         self.ending = asyncio.ensure_future(child.ended())
 
     @classmethod

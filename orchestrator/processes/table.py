@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 PROC = Path("/proc")
 # Places in /proc/PID/stat, after the name.
-STATE, PARENT, THREADS, STARTED = 0, 1, 17, 19
+STATE, PARENT, GROUP, USER_TICKS, SYSTEM_TICKS, THREADS, STARTED = 0, 1, 2, 11, 12, 17, 19
 
 
 class Process(NamedTuple):
@@ -37,7 +37,7 @@ def read(pid: int, name: str) -> bytes:
 
 def look_up(pid: int) -> Process | None:
     """None once it has ended, even if nobody has collected its exit code."""
-    fields = read(pid, "stat").rpartition(b")")[2].split()
+    fields = _stat(pid)
     if not fields or (fields[STATE] in b"ZX" and int(fields[THREADS]) <= 1):
         return None
     return Process(pid, int(fields[STARTED]), int(fields[PARENT]), fields[STATE] in b"Tt")
@@ -45,3 +45,13 @@ def look_up(pid: int) -> Process | None:
 
 def children_of(parent: int) -> list[Process]:
     return [each for each in map(look_up, pids()) if each and each.parent == parent]
+
+
+def cpu_ticks(group: int) -> int:
+    """What the members of a process group have used so far."""
+    members = (each for each in map(_stat, pids()) if each and int(each[GROUP]) == group)
+    return sum(int(each[USER_TICKS]) + int(each[SYSTEM_TICKS]) for each in members)
+
+
+def _stat(pid: int) -> list[bytes]:
+    return read(pid, "stat").rpartition(b")")[2].split()

@@ -1,9 +1,11 @@
 """The real routes over an engine without torch. It answers with the number in its weights'
-folder and its own pid, and takes a prompt's first id as the hundredths of a second per token."""
+folder and its own pid, and takes a prompt's first id as the hundredths of a second per token.
+At 99 it spends them computing, and answers nothing meanwhile."""
 
 import asyncio
 import os
 import sys
+import time
 from types import SimpleNamespace
 
 from orchestrator.inference.protocol import Sample
@@ -21,7 +23,10 @@ class Engine:
         assert not self.is_sleeping
         print("sampling", flush=True)
         for _ in range(params.max_new_tokens):
-            await asyncio.sleep(prompt[0] / 100)
+            end = time.monotonic() + prompt[0] / 100
+            while prompt[0] == 99 and time.monotonic() < end:
+                pass
+            await asyncio.sleep(end - time.monotonic())
             on_token(0)
         ids = [self.weights, *[os.getpid()] * (params.max_new_tokens - 1)]
         return Sample(ids, [0.0] * len(ids), "length", 0)

@@ -14,7 +14,7 @@ from orchestrator.cluster.protocol import Station
 from orchestrator.errors import RunError
 from orchestrator.heartbeat import beats
 from orchestrator.inference.protocol import SamplingParams
-from orchestrator.inference.replicas import origins, replica
+from orchestrator.inference.replicas import connection, origins, replica
 from orchestrator.inference.replicas.connection import Terms
 from orchestrator.inference.replicas.engine import Replicas
 from orchestrator.inference.replicas.routing import Router
@@ -22,6 +22,7 @@ from orchestrator.processes.restarts import restarts_limited
 from tests.project import ROOT
 
 NEVER = 10**6
+BUSY = 99
 
 
 def stub(address, port, key):
@@ -101,7 +102,7 @@ def test_a_killed_replicas_requests_are_sent_again_and_its_successor_is_current(
     asyncio.run(scenario())
 
 
-def test_a_frozen_replica_is_replaced_but_not_a_slow_one(launch, caplog):
+def test_a_stalled_replica_is_replaced_but_not_a_slow_one(launch, caplog):
     async def scenario():
         async with launch(patience_s=1.5) as replicas:
             before = beats()
@@ -110,6 +111,20 @@ def test_a_frozen_replica_is_replaced_but_not_a_slow_one(launch, caplog):
             os.kill(pid := slow.token_ids[1], signal.SIGSTOP)
             assert (await ask(replicas))[2] != pid
             assert "made no progress for 1.5 s" in caplog.text
+
+    asyncio.run(scenario())
+
+
+def test_a_freeze_is_noticed_long_before_a_stall_and_mute_work_is_none(launch, caplog, monkeypatch):
+    monkeypatch.setattr(connection, "FROZEN_S", 1.0)
+
+    async def scenario():
+        async with launch(patience_s=NEVER) as replicas:
+            pid = (await ask(replicas, slowness=BUSY))[2]
+            assert not caplog.text
+            os.kill(pid, signal.SIGSTOP)
+            assert (await ask(replicas))[2] != pid
+            assert "is frozen" in caplog.text
 
     asyncio.run(scenario())
 

@@ -83,6 +83,12 @@ class RayChild:
         except LostError:
             return f"ended when {self._host.name} was lost ({self._host.loss})"
 
+    async def cpu_ticks(self) -> int:
+        try:
+            return await self._host.call(Node.child_cpu_ticks, self._key)
+        except LostError:
+            return 0
+
     async def stop(self) -> None:
         await clean_up(self._stop(), f"a process on {self._host.name}")
 

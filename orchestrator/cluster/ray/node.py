@@ -69,6 +69,9 @@ class Node:
     async def child_ended(self, key: int) -> str:
         return await self._children[key].ended()
 
+    async def child_cpu_ticks(self, key: int) -> int:
+        return await self._children[key].cpu_ticks()
+
     async def stop_child(self, key: int) -> None:
         await self._children[key].stop()
 

@@ -19,6 +19,7 @@ CALL_TIMEOUT_S = 7 * 86_400.0
 TIDYING_S = 5.0
 LOOKS = 4
 """At a busy server, within its patience."""
+FROZEN_S = 30.0
 
 _TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\b.*$", re.MULTILINE)
 
@@ -56,8 +57,9 @@ class Connection:
         """What happened to it."""
         self._metrics = HttpClient(client.url, 1, key, is_direct=service is not None)
         self._under_way = self._finished = 0
-        self._watch = asyncio.create_task(self._notice_freeze(patience_s))
+        self._watches = [asyncio.create_task(self._notice_stall(patience_s))]
         if service:
+            self._watches.append(asyncio.create_task(self._notice_freeze(service)))
             service.ending.add_done_callback(lambda _: self._lose("has ended"))
 
     async def call(self, work: Awaitable[Result]) -> Result:
@@ -80,7 +82,8 @@ class Connection:
     async def close(self) -> None:
         goes_on = not self.service and not self.loss.done()
         self._lose("was stopped")
-        self._watch.cancel()
+        for watch in self._watches:
+            watch.cancel()
         try:
             if goes_on:
                 with suppress(TimeoutError):
@@ -95,7 +98,17 @@ class Connection:
         if not self.loss.done():
             self.loss.set_result(what_happened)
 
-    async def _notice_freeze(self, patience_s: float) -> None:
+    async def _notice_freeze(self, service: Service) -> None:
+        """A busy server may be slow to answer, but it computes, even while it waits for a GPU."""
+        ticks = still_looks = 0
+        while still_looks < LOOKS:
+            before = self._finished, ticks
+            await asyncio.sleep(FROZEN_S / LOOKS)
+            ticks = await service.cpu_ticks() if self._under_way else 0
+            still_looks = still_looks + 1 if ticks and (self._finished, ticks) == before else 0
+        self._lose(f"is frozen: it had work, and used no CPU for {FROZEN_S:g} s")
+
+    async def _notice_stall(self, patience_s: float) -> None:
         """By its count of tokens, since vLLM answers `/health` even while its engine hangs. Looks
         are counted and not seconds, so that a suspended or busy driver blames no server."""
         pause_s, quiet_s, counts = patience_s / LOOKS, 0.0, ""
