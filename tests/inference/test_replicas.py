@@ -102,6 +102,18 @@ def test_a_killed_replicas_requests_are_sent_again_and_its_successor_is_current(
     asyncio.run(scenario())
 
 
+def test_a_run_that_is_stopping_waits_for_no_successor(launch, monkeypatch):
+    async def scenario():
+        async with launch() as replicas:
+            *_, pid = await ask(replicas)
+            monkeypatch.setattr(replica, "is_stopping", lambda: True)
+            os.kill(pid, signal.SIGKILL)
+            await replicas.publish(Path("/7"), 1)
+
+    with restarts_limited(0):
+        asyncio.run(scenario())
+
+
 def test_a_stalled_replica_is_replaced_but_not_a_slow_one(launch, caplog):
     async def scenario():
         async with launch(patience_s=1.5) as replicas:

@@ -32,8 +32,8 @@ def stop_jobs(folders: Sequence[RunFolder], timeout_s: float, at_once: bool) -> 
 
 
 def ask_to_stop(folders: Sequence[RunFolder], at_once: bool = False) -> list[str]:
-    """The jobs that are still there. `scancel` signals all of a job's processes, and trainer
-    ranks would die before they had saved, so a run at work is told alone."""
+    """The jobs that are still there. A plain `scancel` ends Ray with its ranks, and allows only
+    `KillWait` for a checkpoint, so a run at work is told alone."""
     owned = [(folder, job) for folder in folders for job in open_jobs(folder.run(), folder.path)]
     listed = queue.listed(sorted({job["name"] for _, job in owned}), 0) if owned else {}
     for folder in folders:

@@ -12,6 +12,7 @@ from orchestrator.inference.replicas.origins import Attached, Launched
 from orchestrator.inference.replicas.waves import Waves
 from orchestrator.inference.vllm.client import VllmClient
 from orchestrator.processes.restarts import Restarts, quoted_lines
+from orchestrator.processes.signals import is_stopping
 
 LAST_WORDS_S = 2.0
 """A dying server hangs up before it has exited."""
@@ -74,13 +75,22 @@ class Replica:
         if isinstance(connection, Connection):
             await connection.close()
 
+    @property
+    def _is_up(self) -> bool:
+        if self._is_closed or self.is_starting or self._connecting.exception():
+            return False
+        return not self._connecting.result().loss.done()
+
     async def _settle(self) -> None:
-        while True:
+        # A scheduler's signal ends the server too, and leaves only the time for a checkpoint.
+        while self._is_up or not is_stopping():
             connection = await self._connection()
             if connection.loss.done() and not self._awake.is_set():
-                return await connection.close()  # its successor would find the devices taken
+                await connection.close()  # its successor would find the devices taken
+                return
             with suppress(LostError):
-                return await connection.call(self._align(connection))
+                await connection.call(self._align(connection))
+                return
 
     async def _align(self, connection: Connection) -> None:
         if not self._awake.is_set():
