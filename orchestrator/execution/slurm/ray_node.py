@@ -69,7 +69,7 @@ def start(head: str) -> None:
     else:
         _wait_until(_head_answers, f"Ray's head has not answered at {address}")
         options.append(f"--address={address}")
-    scratch.mkdir(mode=0o700, exist_ok=True)
+    claim_folder(scratch)
     own = {name: value for name, value in for_starting(scratch).items() if name not in ON_LOOPBACK}
     del os.environ["RAY_ADDRESS"]
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
@@ -80,6 +80,13 @@ def start(head: str) -> None:
     finally:
         end_marked(marks)  # Ray would take longer to end than SLURM waits
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def claim_folder(folder: Path) -> None:
+    """Its name can be guessed, and Ray takes it for its home. Nodes may share it."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise RunError(f"{folder} is another user's; submit the run again with `rlrun resume`")
 
 
 def _head_answers() -> bool:

@@ -38,9 +38,11 @@ def within_nodes(request: Request) -> Request:
     partition = [str(each) for each in request.directives if each.name == "partition"]
     with suppress(SlurmError, ValueError):
         nodes = call("sinfo", "--noheader", "--exact", "--format=%c %m", *partition).splitlines()
-        cpus, memory = max(tuple(map(int, line.split())) for line in nodes)
-        cut = replace(request, cpus=min(request.cpus, cpus))
-        cut = replace(cut, memory_mib=min(request.memory_mib, memory))
+        memory, cpus = max(  # memory first, since too few CPUs only slow a job down
+            (min(request.memory_mib, int(memory)), min(request.cpus, int(cpus)))
+            for cpus, memory in map(str.split, nodes)
+        )
+        cut = replace(request, cpus=cpus, memory_mib=memory)
         for wanted, asked in zip(request.options, cut.options, strict=True):
             if wanted != asked:
                 log.warning("no node has room for %s, so the job asks for %s", wanted, asked)

@@ -13,7 +13,7 @@ from orchestrator.store.results import Results
 from orchestrator.sweeps.queued import QueuedPool
 from tests.configs import flags
 from tests.project import Run, rlrun
-from tests.stages import outcome
+from tests.stages import outcome, staged
 
 SLURM = "compute.executor=slurm"
 TWO_STAGES = "stages=[{kind='rl'}, {kind='rl'}]"
@@ -172,6 +172,19 @@ def test_an_estimate_is_cut_to_the_largest_node(project, slurm):
     slurm.replace("sinfo", "echo 1 900")
     assert "no node has room" in submit(project).result.stderr
     assert (slurm.jobs["1"]["cpus-per-task"], slurm.jobs["1"]["mem"]) == ("1", "900M")
+
+
+def test_an_estimate_that_some_node_holds_is_not_cut(project, slurm):
+    slurm.replace("sinfo", "echo 128 900; echo 8 500000")
+    assert "no node has room" not in submit(project).result.stderr
+
+
+def test_a_job_on_one_node_needs_nothing_of_a_wider_stage(project, slurm):
+    wide = "kind='rl', compute.nodes=2, topology.type='multi_node'"
+    run = submit(project, staged(project, "kind='sft', DEMOS", wide))
+    assert [job["nodes"] for job in slurm.jobs.values()] == ["1", "2", "1"]
+    assert work(slurm, run.path, "1").exit_code == 0
+    assert (status(run)["status"], status(run)["slurm_job"]) == ("queued", "2")
 
 
 def test_a_hub_model_is_downloaded_before_the_submission(project, slurm, monkeypatch):

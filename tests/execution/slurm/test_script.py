@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from orchestrator.config.directives import Directive, seconds_in
+from orchestrator.errors import RunError
+from orchestrator.execution.slurm.ray_node import claim_folder
 from orchestrator.execution.slurm.requests import Request
 from orchestrator.execution.slurm.script import log_pattern, render_script, sbatch_word
 from tests.configs import MINIMAL, flags, model_folder, write
@@ -129,6 +131,13 @@ def test_a_bad_directive_is_refused(config, directive, said):
 )
 def test_other_faults(config, override, said):
     assert said in rlrun("validate", config, "--set", override).output
+
+
+def test_ray_gets_no_home_that_another_user_made(tmp_path, monkeypatch):
+    claim_folder(tmp_path)
+    monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
+    with pytest.raises(RunError, match="another user's"):
+        claim_folder(tmp_path)
 
 
 def test_slurms_own_notations(tmp_path):
