@@ -46,7 +46,7 @@ def requests(tmp_path_factory):
         await client.sleep()
         await client.publish(folder, 2)
         await client.wake()
-        await client.is_healthy()
+        await client.is_alive()
 
     with MockVllm() as server:
         server.play(act)

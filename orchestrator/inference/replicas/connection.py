@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.cluster.service import Service
 from orchestrator.http import HttpClient, HttpError
-from orchestrator.inference.vllm.client import ServerGoneError, VllmClient
+from orchestrator.inference.vllm.client import VllmClient
+from orchestrator.inference.vllm.server import ServerGoneError
 
 Result = TypeVar("Result")
 

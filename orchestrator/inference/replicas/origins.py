@@ -89,6 +89,6 @@ async def _until_it_answers(client: VllmClient) -> None:
     """With our key, which a server that has taken the port meanwhile refuses."""
     while True:
         with suppress(RunError):
-            if await client.is_healthy():
+            if await client.is_alive():
                 return await client.start()
         await asyncio.sleep(POLL_S)

@@ -18,8 +18,6 @@ from orchestrator.inference.vllm.completions import (
 from orchestrator.inference.vllm.gate import Gate
 from orchestrator.inference.vllm.server import Server, ServerGoneError
 
-__all__ = ["ServerGoneError", "VllmClient"]
-
 MAX_ABORTS = 3
 
 
@@ -62,17 +60,8 @@ class VllmClient:
         """For a server that rlrun did not start, and a temperature other than 1."""
         await probe.check_logprobs(self._server, self._served)
 
-    async def is_healthy(self) -> bool:
-        """Alive, and neither asleep nor paused but by this client."""
-        if not await self._server.is_alive():
-            return False
-        if self._changing.locked():
-            return True
-        async with self._changing:
-            try:
-                return self._is_asleep or not await self._server.is_halted()
-            except RunError:
-                return False
+    async def is_alive(self) -> bool:
+        return await self._server.is_alive()
 
     async def sample(
         self,

@@ -5,7 +5,8 @@ import pytest
 
 from orchestrator.errors import RunError
 from orchestrator.inference.protocol import Sample
-from orchestrator.inference.vllm.client import ServerGoneError, VllmClient
+from orchestrator.inference.vllm.client import VllmClient
+from orchestrator.inference.vllm.server import ServerGoneError
 from tests.inference.vllm.mock import KEY, PARAMS, PROMPT, STOP
 from tests.loopback import HANG_UP, Reply, in_turn
 
@@ -122,15 +123,10 @@ def test_logprobs_from_before_the_temperature_are_noticed(server):
         server.play(VllmClient.check_logprobs)
 
 
-def test_a_halted_server_is_healthy_only_if_this_client_halted_it(server):
+def test_a_server_is_alive_until_its_health_check_fails(server):
     async def act(client):
-        await client.sleep()
-        assert await client.is_healthy()
-        await client.wake()
-        assert await client.is_healthy()
-        server.is_halted = True
-        assert not await client.is_healthy()
-        server.is_halted, server.faults["/health"] = False, Reply(503)
-        assert not await client.is_healthy()
+        assert await client.is_alive()
+        server.faults["/health"] = Reply(503)
+        assert not await client.is_alive()
 
     server.play(act)

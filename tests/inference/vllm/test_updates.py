@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from orchestrator.errors import RunError
-from orchestrator.inference.vllm.client import ServerGoneError
+from orchestrator.inference.vllm.server import ServerGoneError
 from tests.inference.vllm.mock import PARAMS, PROMPT, adapter
 from tests.loopback import Reply
 
@@ -190,7 +190,7 @@ def test_a_server_that_an_earlier_run_used_is_not_taken_for_the_base_model(serve
 def test_a_server_without_the_optional_endpoints_serves(server, tmp_path):
     async def act(client):
         await client.publish(tmp_path, 1)
-        assert await client.is_healthy()
+        assert await client.is_alive()
         return (await sample(client)).weights_version
 
     optional = ("/is_sleeping", "/weight_info", "/update_weight_version")
