@@ -86,7 +86,8 @@ def judge_trials(sweep: Sweep, command: str) -> tuple[dict[str, Verdict], list[D
         ]
         for diagnostic in dict.fromkeys(own):
             owners[diagnostic].append(name)
-    return verdicts, list(_once_each(owners, len(verdicts)))
+    mixed = map(sweep.document.diagnose, _mixed_executors(verdicts.values()))
+    return verdicts, [*mixed, *_once_each(owners, len(verdicts))]
 
 
 def _once_each(owners: dict[Diagnostic, list[str]], trials: int) -> Iterator[Diagnostic]:
@@ -104,13 +105,13 @@ def trial_faults(sweep: Sweep, verdict: Verdict) -> Iterable[Finding]:
     if config and all(each.severity != "error" for each in verdict.diagnostics):
         yield from _objective_faults(sweep.config, config)
         yield from _idle_axes(sweep.space, config)
-        yield from _mixed_executors(sweep.space)
 
 
-def _mixed_executors(space: Space) -> Iterator[Finding]:
-    for axis in space.axes:
-        if axis.key == "compute.executor" and "slurm" in axis.values and len(axis.values) > 1:
-            yield axis.fault('must be "slurm" for all trials or for none; make two sweeps')
+def _mixed_executors(verdicts: Iterable[Verdict]) -> Iterator[Finding]:
+    configs = (each.draft.config for each in verdicts if each.draft and each.draft.config)
+    if len({config.compute.executor == "slurm" for config in configs}) > 1:
+        message = 'compute.executor must be "slurm" for all trials or for none; make two sweeps'
+        yield Finding("sweep", message)
 
 
 def _idle_axes(space: Space, config: Config) -> Iterator[Finding]:

@@ -18,20 +18,21 @@ Status = dict[str, Any]
 def detail_lines(run: Status) -> Iterator[str]:
     job = f" in {run['job']}" if run["job"] else ""
     yield f"{run['name']}: {run['status']}{job}"
-    can_resume = run["status"] not in ("queued", "running", "succeeded")
+    has_ended = run["status"] not in ("queued", "running")  # a requeued run has said that it had
+    can_resume = has_ended and run["status"] != "succeeded"
     facts = {
         "folder": run["path"],
         "process": run["pid"] and f"{run['pid']} on {run['host']}",
         "SLURM": run["slurm"],
         "started": run["started_at"],
-        "ended": run["status"] not in ("queued", "running") and run["finished_at"],
+        "ended": has_ended and run["finished_at"],
         "steps": _steps(run),
         "reward": run["reward_mean"] is not None and f"{run['reward_mean']:.3f} in the last step",
         "evaluation": run["evaluation"] and score_line(run["evaluation"]),
         "result": run["improvement"] and improvement_line(run["improvement"]),
         "gate": run["gate"] and ("; ".join(run["gate"]["failures"]) or "passed"),
         "checkpoint": run["checkpoint"],
-        "cause": run["error"] or (run["status"] == "killed" and KILLED),
+        "cause": has_ended and (run["error"] or (run["status"] == "killed" and KILLED)),
         "to go on": can_resume and f"rlrun resume {shlex.quote(run['path'])}",
     }
     yield from (f"  {label:12}{value}" for label, value in facts.items() if value)

@@ -76,6 +76,7 @@ def test_a_notice_brings_a_checkpoint_and_a_requeue(project, slurm, monkeypatch)
     for step in (1, 2):
         assert work(slurm, run.path, "1").exit_code == 143
         assert (status(run)["status"], status(run)["checkpoint"][-1]) == ("queued", str(step))
+        assert "  cause " not in rlrun("status", run.path).stdout
     assert work(slurm, run.path, "1").exit_code == 0
     assert outcome(run) == outcome(unbroken)
 

@@ -127,6 +127,7 @@ def test_a_bad_directive_is_refused(config, directive, said):
         ("compute.slurm={time='2', notice_s=120}", "leaves nothing"),
         ("stages=[{kind='rl', compute.executor='local'}]", "for all stages"),
         ("sweep.grid={'compute.executor'=['slurm', 'local']}", "for all trials"),
+        ("sweep.grid={compute=[{executor='slurm'}, {executor='local'}]}", "for all trials"),
     ],
 )
 def test_other_faults(config, override, said):
