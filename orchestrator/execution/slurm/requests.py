@@ -123,7 +123,7 @@ def _memory_gib(config: Config, plan: Plan, gpus: int, processes: int) -> int:
         gathered = GATHERED * (plan.trains and not config.model.lora)
         model = (plan.parameters or 0) * (LOADED * processes + gathered)
     else:
-        model = max((each.peak_bytes for each in plan.memory), default=0) * max(1, processes - 1)
+        model = max((each.peak_bytes for each in plan.memory), default=0)
     helpers = 1 + config.topology.type.startswith("multi")  # the graders, and Ray
     runtime = (processes + helpers) * PROCESS_GIB["gpu" if gpus else "cpu"]
     return runtime + math.ceil(HEADROOM * model / 2**30)
