@@ -1,8 +1,11 @@
 """Runs that sample from real servers."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 
+from tests.jobs.test_agent_runs import PYTHON, agent
 from tests.serving import rlrun_serve
 from tests.stages import LORA, outcome, staged
 from tests.tiny import assert_logprobs_reproduce
@@ -48,3 +51,18 @@ def test_an_attached_server_is_given_the_right_weights_whatever_it_held(project,
             there, here = (project.run(*how, command=command) for how in ((attached,), ()))
             assert there.rollouts("eval") == here.rollouts("eval")
     assert_logprobs_reproduce(project.model, there.rollouts("eval"))
+
+
+def test_turns_that_overlap_with_training_have_the_logprobs_of_their_adapter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ahead = "rollout.max_staleness=2", "rollout.concurrency=6", "rollout.max_turns=3"
+    kept = "training={steps=5, learning_rate=3e-3, checkpoint_every=1, keep_checkpoints=9}"
+    run = agent(tmp_path).run(SPLIT, PYTHON, *LORA, *ahead, kept)
+    assert {line["stale_dropped"] for line in run.metrics} == {0}
+    by_versions = defaultdict(list)
+    for rollout in run.rollouts("train"):
+        by_versions[frozenset(t["weights_version"] for t in rollout["turns"])].append(rollout)
+    single = {min(each): own for each, own in by_versions.items() if len(each) == 1 and min(each)}
+    assert single
+    for version, own in single.items():
+        assert_logprobs_reproduce(run.path / f"checkpoints/rl/step-{version:06d}", own)
