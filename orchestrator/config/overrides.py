@@ -20,14 +20,14 @@ class Given(str):
     place: Place
 
     def __new__(cls, key: str, value: Any, place: Place) -> Self:
-        given = super().__new__(cls, f"{key}={_inline(value)}")
+        given = super().__new__(cls, f"{key}={inline(value)}")
         given.key, given.value, given.place = key, value, place
         return given
 
 
-def _inline(value: Any) -> str:
+def inline(value: Any) -> str:
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{_inline(k)} = {_inline(v)}' for k, v in value.items())}}}"
+        return f"{{{', '.join(f'{inline(k)} = {inline(v)}' for k, v in value.items())}}}"
     if isinstance(value, list):
         return f"[{', '.join(map(_inline, value))}]"
     return tomli_w.dumps({"v": value}).removeprefix("v = ").removesuffix("\n")
