@@ -1,4 +1,4 @@
-"""Peak memory on each kind of device. docs/planning.md derives the formula."""
+"""Peak memory on each kind of device. docs/config/checking.md derives the formula."""
 
 import math
 from collections import Counter
