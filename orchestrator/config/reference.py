@@ -10,8 +10,8 @@ from orchestrator.config.run import Config
 
 INTRODUCTION = """# Config reference
 
-Every key. `rlrun schema --markdown` writes this page from the schemas; [The config file](config/README.md)
-says how files are read."""
+Every key. `rlrun schema --markdown` writes this page from the schemas.
+[The config file](config/README.md) says how files are read."""
 TYPES = {"string": "text", "integer": "whole number", "boolean": "true or false", "object": "table"}
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
