@@ -5,7 +5,7 @@ import sys
 import pytest
 from markdown_it import MarkdownIt
 
-from orchestrator.execution.launch import _record_failure
+from orchestrator.execution.launch import record_failure
 from orchestrator.reporting import writing
 from orchestrator.store import files
 from orchestrator.wording import CONTROL_CHARACTERS, printable
@@ -89,7 +89,7 @@ def test_a_page_that_cant_be_built_costs_nothing_else(tmp_path, monkeypatch, cap
     run = SyntheticRun(tmp_path / "run").train()
     rlrun("report", run.path)
     monkeypatch.setattr(writing, "render_run_page", lambda *_: 1 / 0)
-    _record_failure(run.folder, RuntimeError("out of memory"))
+    record_failure(run.folder, RuntimeError("out of memory"))
     run.folder.lock.release()
     assert Run(run.path).summary["error"] == "out of memory"
     assert "out of memory" in run.folder.report.read_text()
