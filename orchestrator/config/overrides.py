@@ -29,7 +29,7 @@ def inline(value: Any) -> str:
     if isinstance(value, dict):
         return f"{{{', '.join(f'{inline(k)} = {inline(v)}' for k, v in value.items())}}}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_inline, value))}]"
+        return f"[{', '.join(map(inline, value))}]"
     return tomli_w.dumps({"v": value}).removeprefix("v = ").removesuffix("\n")
 
 

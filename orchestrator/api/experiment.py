@@ -1,0 +1,55 @@
+"""A config that has passed validation."""
+
+import json
+import os
+from contextlib import chdir
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrator.api.commands import Overrides, as_settings, start
+from orchestrator.api.run import Run, read
+from orchestrator.checks.acceptance import accept
+from orchestrator.checks.verdict import judge
+from orchestrator.config.keys import VAR_PREFIX
+from orchestrator.config.writing import to_document
+from orchestrator.errors import InputError
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    path: Path
+    settings: dict[str, Any] = field(repr=False)
+    warnings: list[str]
+    _overrides: list[str] = field(repr=False)
+    _folder: Path = field(repr=False)
+
+    def plan(self) -> dict[str, Any]:
+        with chdir(self._folder):
+            _, plan = accept(judge(self.path, self._overrides, "plan"))
+        return dict(json.loads(json.dumps(plan.to_json())))
+
+    def launch(self, run_dir: Location | None = None, *, wait: bool = True) -> Run:
+        return self._start("launch", run_dir, wait)
+
+    def evaluate(self, run_dir: Location | None = None, *, wait: bool = True) -> Run:
+        return self._start("eval", run_dir, wait)
+
+    def _start(self, command: str, run_dir: Location | None, wait: bool) -> Run:
+        place = [f"--run-dir={Path(run_dir).expanduser().absolute()}"] if run_dir else []
+        run = read(start([command, str(self.path), *place], self._overrides, self._folder))
+        return run.wait() if wait else run
+
+
+def load(
+    path: Location, overrides: Overrides | None = None, *, variables: Overrides | None = None
+) -> Experiment:
+    file = Path(path).expanduser().absolute()
+    given = [*as_settings(variables, VAR_PREFIX), *as_settings(overrides)]
+    verdict = judge(file, given, "validate")
+    if verdict.is_sweep:
+        raise InputError(f'{file} makes many runs; use `rlrun sweep`, or {{"sweep": None}} for one')
+    config, plan = accept(verdict)
+    return Experiment(file, to_document(config), list(plan.notices), given, Path.cwd())
