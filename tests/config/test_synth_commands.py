@@ -62,6 +62,13 @@ def test_set_takes_native_keys_and_those_of_the_source(source):
     assert (config.rollout.max_turns, config.environment[0].url) == (3, "http://localhost:1")
 
 
+def test_top_p_is_given_up_only_for_vllm(source):
+    path = source("rl", "policy.top_p = 0.9")
+    assert load_config(path).rollout.top_p == 1
+    assert load_config(path, ["compute={}", "topology={}"]).rollout.top_p == 0.9
+    assert "error: rollout.top_p: vLLM" in only_fault(path, "rollout.top_p=0.9")
+
+
 def test_a_fault_of_the_source_is_not_repeated_for_the_translation(source):
     assert "only a hosted service holds" in only_fault(source("rl", 'model.base = "ft:job-1"'))
 

@@ -25,7 +25,7 @@ def _sampling_is_exact(config: GradingConfig) -> Iterator[Finding]:
         yield Finding(
             "rollout.top_p",
             "vLLM gives logprobs after this cut, and the trainer takes them before it; "
-            f"remove it, {OTHER_ENGINE}",
+            f"set it to 1, {OTHER_ENGINE}",
             related=(ENGINE,),
         )
     temperatures = {"rollout": config.rollout.temperature} if config.runs_rl else {}

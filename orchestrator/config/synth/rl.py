@@ -57,16 +57,15 @@ def translate_rl(ledger: Ledger) -> None:
     batch(ledger)
     steps(ledger)
     _turns(ledger)
-    for name, spellings, default in task_app.SAMPLING:
-        ledger.take(f"rollout.{name}", *within(POLICIES, spellings), default=default)
+    placement.compute(ledger)
+    placement.topology(ledger)
+    _sampling(ledger)
     task_app.unsupported_policy(ledger, POLICIES)
     task_app.forward(ledger, "environment.env_config", ["rollout.env_config"])
     task_app.forward(ledger, "environment.policy_config", ["rollout.policy_config"])
     training_rewards(ledger)
     _weight_sync(ledger)
     _evaluation_size(ledger)
-    placement.compute(ledger)
-    placement.topology(ledger)
 
 
 def _model(ledger: Ledger) -> None:
@@ -106,6 +105,20 @@ def _turns(ledger: Ledger) -> None:
     else:
         ledger.report_missing(native, native, "set it, or an episode has one turn", "warning")
     ledger.dismiss(ops, "model and environment always take turns")
+
+
+def _sampling(ledger: Ledger) -> None:
+    engine = "topology.engine"
+    uses_vllm = ledger.written(engine) == "vllm" and not ledger.is_overridden(engine)
+    for name, spellings, default in task_app.SAMPLING:
+        native, keys = f"rollout.{name}", within(POLICIES, spellings)
+        is_sound = all(type(p) is float and 0 < p < 1 for p in ledger.given(*keys).values())
+        if name == "top_p" and uses_vllm and is_sound:
+            reason = "vLLM's logprobs after this cut can't be trained on"
+            ledger.forgo(keys, reason, "set it to 1", settled_by=[native])
+            ledger.put(native, 1.0)
+        else:
+            ledger.take(native, *keys, default=default)
 
 
 def _weight_sync(ledger: Ledger) -> None:
