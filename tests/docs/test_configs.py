@@ -1,0 +1,80 @@
+"""Every config in the manual validates, without so much as a warning."""
+
+import gzip
+import json
+
+import pytest
+
+from tests.configs import faults, write
+from tests.docs.pages import blocks, example
+from tests.project import rlrun, write_lines
+
+BASE = """
+    [model]
+    base = "org/model"
+    [environment]
+    kind = "dataset"
+    train = "train.jsonl"
+    graders = [{ kind = "exact" }]
+"""
+LANGUAGES = {"", "text", "sh", "toml", "jinja", "json", "python", "yaml"}
+TEXT_COLUMNS = ("prompt", "question", "message", "city", "answer")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Has the files that the examples name."""
+    rows = [dict.fromkeys(TEXT_COLUMNS, str(n)) for n in range(200)]
+    write_lines(tmp_path / "train.jsonl", rows)
+    write_lines(tmp_path / "hard.jsonl", [{"problem": f"{n} + 0", "solution": n} for n in range(9)])
+    table = "question,answer\n" + "".join(f"{n},{n}\n" for n in range(40))
+    (tmp_path / "train.csv.gz").write_bytes(gzip.compress(table.encode()))
+    demo = example("config/training.md", '{"messages"')
+    write(tmp_path / "demos.jsonl", *(demo.replace("2 + 3", f"{n} + {5 - n}") for n in range(40)))
+    write(tmp_path / "rewards.py", example("environments/graders.md", "def score"))
+    write(tmp_path / "tools.py", example("environments/agents.md", "def search"))
+    write(tmp_path / "guessing.py", example("environments/agents.md", "class Guessing"))
+    for name in ("base.toml", "config.toml"):
+        write(tmp_path / name, BASE)
+    return tmp_path
+
+
+def test_every_block_is_of_a_language_that_these_tests_know():
+    unknown = [str(block) for block in blocks() if block.language not in LANGUAGES]
+    unmarked = [str(block) for block in blocks("", "text") if block.text.startswith("rlrun ")]
+    assert unknown + unmarked == []
+
+
+@pytest.mark.parametrize("block", blocks("toml"), ids=str)
+def test_a_config_or_a_fragment_over_a_small_one_validates(block, folder):
+    is_whole = block.page == "config/synth-ai.md" or block.text.startswith("extends")
+    config = write(
+        folder / "example.toml", "" if is_whole else 'extends = "base.toml"\n', block.text
+    )
+    assert faults(config) == []
+
+
+@pytest.mark.parametrize("block", blocks("jinja"), ids=str)
+def test_a_template_renders_to_a_valid_config(block, folder):
+    is_whole = "[model]" in block.text
+    config = write(folder / "run.toml.j2", "" if is_whole else BASE, block.text)
+    variables = () if is_whole else ("--var", "language=French")
+    result = rlrun("validate", config, "--strict", *variables)
+    assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("block", blocks("json"), ids=str)
+def test_json_parses(block):
+    assert isinstance(json.loads(block.text), dict)
+
+
+def test_the_shell_tasks_row_suits_its_config(folder):
+    page = "environments/games-and-shell.md"
+    row = json.loads(example(page, "task_files"))
+    write_lines(
+        folder / "train.jsonl", [row | {"prompt": f"{row['prompt']} {n}"} for n in range(20)]
+    )
+    config = write(
+        folder / "shell.toml", 'extends = "base.toml"\n', example(page, 'kind = "shell"')
+    )
+    assert faults(config) == []
