@@ -4,15 +4,23 @@ BIN := $(VENV)/bin
 # A thread each, since two torch processes that both take every core slow each other tenfold.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
+LIGHT_TESTS := $(addprefix tests/,api checks cli config planning reporting store sweeps tables test_http.py)
+
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: quickstart test lint test-slow soak bench sandbox-tools container-tools browser-tools slurm-tools
+.PHONY: quickstart test test-light lint test-slow soak bench sandbox-tools container-tools browser-tools slurm-tools
 
 quickstart: $(VENV)/.has-train
 	$(BIN)/rlrun launch configs/quickstart.toml
 
 test: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools
 	$(PYTEST)
+
+# The install without extras, in an environment of its own: make test-light PYTHON=python3.13
+test-light:
+	$(PYTHON) -m venv --clear $(VENV)-light
+	$(VENV)-light/bin/pip install --quiet -c constraints.txt . psutil pytest pytest-xdist
+	$(VENV)-light/bin/python -m pytest -q -p tests.light $(LIGHT_TESTS)
 
 lint: $(VENV)/.has-train $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -36,12 +36,14 @@ def two_gpus(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
+@pytest.mark.extras
 def test_the_doctor_tries_the_training_libraries():
     result = rlrun("doctor")
     assert result.exit_code == 0
     assert "imports, and sees" in result.stdout
 
 
+@pytest.mark.extras
 def test_a_gpu_that_torch_does_not_see_is_a_problem(two_gpus, monkeypatch):
     monkeypatch.setattr(doctor, "TORCH_PROBE", "print(0)")
     result = rlrun("doctor")

@@ -89,6 +89,7 @@ def test_bash_completes_commands_and_templates(words, completed):
     ]
 
 
+@pytest.mark.extras
 def test_grade_prints_a_line_per_row_in_order_and_needs_no_model(tmp_path):
     (tmp_path / "r.py").write_text(
         "def f(completion):\n print('noise')\n return 1 / len(completion)"

@@ -59,6 +59,7 @@ def test_the_counts_are_those_of_the_real_run(project):
         "Qwen3Moe",
     ],
 )
+@pytest.mark.extras
 def test_parameters_are_counted_from_config_json_alone(name):
     import torch
     import transformers

@@ -63,6 +63,7 @@ def slurm(cluster, monkeypatch):
 
 def start(*arguments):
     command = [sys.executable, "-m", "orchestrator", *map(str, arguments)]
+    command = ["env", "--default-signal=HUP", *command]  # the tests may run under nohup
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 

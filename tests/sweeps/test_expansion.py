@@ -142,6 +142,7 @@ def test_setting_a_swept_key_or_sweeping_a_plain_config_is_refused(config):
     assert "rlrun launch" in rlrun("sweep", config("")).stderr
 
 
+@pytest.mark.extras
 def test_proposals_are_seeded_within_their_ranges_and_tpe_learns():
     ranges = [
         Axis("rate", {"low": 1e-6, "high": 1e-2, "log": True}, ()),
@@ -195,6 +196,7 @@ def test_trials_share_the_machine(config, monkeypatch, gpus, memory, parallel, e
     assert not gpus or found[-1].environment["CUDA_VISIBLE_DEVICES"] == "7"
 
 
+@pytest.mark.extras
 def test_a_range_with_whole_ends_gives_fractions_if_its_key_takes_them(config):
     ranges = '"algorithm.kl_coef" = { low = 0, high = 1 }\n"training.steps" = { low = 1, high = 9 }'
     for trial in dry_run(config(f"[sweep.search.ranges]\n{ranges}"))["trials"]:
