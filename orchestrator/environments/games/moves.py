@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from orchestrator.grading.thinking import after_thinking
 
-WORD = re.compile(r"[^\W_]+(?:['\N{RIGHT SINGLE QUOTATION MARK}][^\W_]+)*")
+WORD = re.compile(r"[^\W_]+(?:'[^\W_]+)*")
 TAGGED = re.compile(r"<(?:answer|guess|move|action)>([^<]{0,200})</|\\boxed\{([^}]{0,200})\}")
 LABELLED = re.compile(r'\b(?:answer|guess|move|action)(?:[*"]*:| is\b:?)\s{0,9}([^.\n]{0,200})')
 STRESSED = re.compile(r'\*\*([^*]{1,200})\*\*|\[([^]]{1,200})\]|"([^"]{1,200})"|`([^`]{1,200})`')
@@ -15,6 +15,15 @@ FILLER = frozenset(
     | {"text", "with", "the", "try", "how", "let", "my", "is"}
 )
 """Words that come with a guess, and are one only when they stand alone."""
+DENIAL = (
+    r"\w{1,30}[*`\"\]]{0,2} (?:(?:is|was|does|did|will|wo|would)(?: not| never|n't)"
+    r"|(?:is|was) (?:blocked|impossible|invalid|wrong))\b"
+    r"|(?:(?<!why )not|no|never|neither|cannot|cant|dont|\w{1,9}n't|avoid(?:ing)?|without|except"
+    r"|instead of|rather than)(?= (?!is\b))"
+)
+CLAUSE_END = r",(?! n?or\b)|[.;:!?\n(<\\\N{EM DASH}]| - |\b(?:but|so|then|because|therefore)\b"
+DENIED = re.compile(rf"\b(?:{DENIAL})(?:(?!{CLAUSE_END}).){{0,200}}")
+"""From a denial, with its subject in `up won't work`, to the end of the clause."""
 
 
 def folded(text: str) -> str:
@@ -23,7 +32,8 @@ def folded(text: str) -> str:
 
 def read_move(reply: str, is_move: Callable[[str], bool]) -> str | None:
     """The most clearly marked parts that name any move decide, and they must name just one."""
-    text = folded(after_thinking(reply))
+    text = folded(after_thinking(reply)).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    text = DENIED.sub(lambda clause: _without_moves(clause[0], is_move), text)
     marked = (
         [match[match.lastindex or 0] for match in pattern.finditer(text)]
         for pattern in (TAGGED, LABELLED, STRESSED)
@@ -32,6 +42,11 @@ def read_move(reply: str, is_move: Callable[[str], bool]) -> str | None:
         if moves := {word for part in parts for word in _words(part) if is_move(word)}:
             return moves.pop() if len(moves) == 1 else None
     return None
+
+
+def _without_moves(text: str, is_move: Callable[[str], bool]) -> str:
+    """Each becomes a word that is no move, so that the marks around it still pair up."""
+    return WORD.sub(lambda w: "00" if is_move(w[0]) and w[0] not in FILLER else w[0], text)
 
 
 def _words(text: str) -> list[str]:
