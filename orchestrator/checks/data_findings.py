@@ -10,7 +10,7 @@ from pathlib import Path
 from orchestrator.checks.data_scan import SHOWN_FAULTS, Cause, Demands, GraderKey, Scan
 from orchestrator.config.findings import Finding, Severity
 from orchestrator.environments.prompts import NAME_YOURS, OWN_PROMPT_COLUMNS
-from orchestrator.tables.columns import fold, list_names
+from orchestrator.tables.columns import as_variable, fold, list_names
 from orchestrator.tables.entries import Remark
 from orchestrator.tables.reader import SUFFIXES
 
@@ -65,7 +65,8 @@ def absent_columns(source: Source) -> Iterator[tuple[Cause, Finding]]:
         if cause.columns == OWN_PROMPT_COLUMNS:
             fix = NAME_YOURS
         elif nearest := _nearest(cause.columns[0], present):
-            fix = f"did you mean `{nearest}`?"
+            written = _in_template(nearest, present) if isinstance(cause.setting, str) else ""
+            fix = f"did you mean `{nearest}`{written}?"
         else:
             fix = "rename one" if cause.setting is None else "name one of those"
         names = " or ".join(f"`{column}`" for column in cause.columns)
@@ -76,6 +77,13 @@ def absent_columns(source: Source) -> Iterator[tuple[Cause, Finding]]:
         yield cause, Finding(key, message, related=related)
 
 
+def _in_template(column: str, present: list[str]) -> str:
+    is_nested = any(column.startswith(f"{other}.") for other in present)
+    return (
+        "" if column.isidentifier() or is_nested else f", written {{{{ {as_variable(column)} }}}}"
+    )
+
+
 def template_findings(source: Source) -> Iterator[Finding]:
     """Templates that are valid Jinja, but don't take from the row what they were meant to."""
     scan, usage = source.scan, source.usage
@@ -83,12 +91,13 @@ def template_findings(source: Source) -> Iterator[Finding]:
         (setting, column)
         for setting, text in zip(("prompt", "system"), usage.demands.templates or (), strict=False)
         if text and not re.search(r"\{[{%]", text)
-        for column in re.findall(r"(?<!boxed)\{(\w+)\}", text)
+        for column in re.findall(r"(?<!boxed)\{([^{}]+)\}", text)
         if fold(column) in map(fold, scan.columns)
     ]
     is_constant = len(scan.prompts) > 1 and all(p == scan.prompts[0] for p in scan.prompts)
     for setting, column in slips:
-        message = f"`{{{column}}}` stays as it is; to fill in the column, write {{{{ {column} }}}}"
+        name = column if column.isidentifier() else as_variable(column)
+        message = f"`{{{column}}}` stays as it is; to fill in the column, write {{{{ {name} }}}}"
         yield Finding(usage.key(setting), message, "error" if is_constant else "warning")
     if is_constant and not slips and not usage.demands.is_demonstration:
         message = f"every row of {source.name} gives the same prompt; use a column in it"

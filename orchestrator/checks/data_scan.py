@@ -114,8 +114,8 @@ class _Scanner:
         scan.rows += 1
         if scan.unseen:
             scan.unseen = [need for need in scan.unseen if _lacks(task, need)]
-            if scan.rows <= ROWS_FOR_COLUMNS:
-                scan.columns.update(dict.fromkeys(column_names(task.row)))
+        if scan.rows <= ROWS_FOR_COLUMNS:
+            scan.columns.update(dict.fromkeys(column_names(task.row)))
         try:
             self._check_messages(number, task)
         except RowError as error:

@@ -16,14 +16,23 @@ def fold(name: str) -> str:
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
+@lru_cache(maxsize=4096)
+def as_variable(name: str) -> str:
+    """How a template names the column: `Price ($)` is `price`, and `2nd try` is `_2nd_try`."""
+    variable = "_".join(re.findall(r"\w+", unicodedata.normalize("NFC", name).casefold()))
+    return f"_{variable}" if variable[:1].isdigit() else variable
+
+
 def spelling(row: Mapping[str, Any], name: object) -> str | None:
-    """The key that `name` means: itself, or else the only one that folds to the same."""
+    """The key that `name` means: itself, or else the only one that folds to the same, or
+    else the only one that a template would name so."""
     if not isinstance(name, str):
         return None
     if name in row.keys():  # noqa: SIM118 (`in` on a Row comes back here)
         return name
     folded = fold(name)
     alike = [key for key in row if fold(key) == folded]
+    alike = alike or [key for key in row if folded and as_variable(key) == folded]
     return alike[0] if len(alike) == 1 else None
 
 
@@ -34,7 +43,9 @@ class Row(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         if (key := spelling(self, name)) is None:
-            raise KeyError(name)
+            error = KeyError(name)
+            error.add_note(f"the row has {list_columns(self)}")
+            raise error
         return self[key]
 
     def __contains__(self, name: object) -> bool:

@@ -95,7 +95,8 @@ def compile_template(source: str, key: str) -> RowTemplate:
         reason = error.message if isinstance(error, TemplateSyntaxError) else describe(error)
         raise InputError(
             f"`{key}` is not valid Jinja ({str(reason).rstrip('.')}); write a column as "
-            "{{ name }}, and put other braces between {% raw %} and {% endraw %}"
+            "{{ name }}, with `_` for its spaces, and put other braces between {% raw %} and "
+            "{% endraw %}"
         ) from None
     template.globals = dict(template.globals)  # a ChainMap, which is slow to copy for each row
     return RowTemplate(template, names, columns)
