@@ -11,7 +11,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from orchestrator.config.findings import Finding
-from orchestrator.config.graders import GRADER_KEYWORDS, PythonGraderConfig, ScriptGraderConfig
+from orchestrator.config.graders import (
+    GRADER_KEYWORDS,
+    PythonGraderConfig,
+    ScriptGraderConfig,
+    unknown_keyword,
+)
 from orchestrator.config.run import Config
 from orchestrator.errors import did_you_mean, did_you_mean_file
 
@@ -115,10 +120,7 @@ def _definition_fault(tree: ast.Module, name: str, is_grader: bool) -> str | Non
     if is_grader and len(own) == 1 and isinstance(function, Definition):
         unknown = [each for each in _required(function.args) if each not in GRADER_KEYWORDS]
         if unknown and not function.decorator_list:
-            return (
-                f"has `{name}` need `{unknown[0]}`, which is no keyword that a grader is given"
-                + did_you_mean(unknown[0], GRADER_KEYWORDS)
-            )
+            return f"has a `{name}` that {unknown_keyword(unknown[0])}"
     return None
 
 

@@ -12,10 +12,19 @@ from pydantic import (
 )
 
 from orchestrator.config.section import FilePath, ImportPath, Name, Section, Text, Url, VariableName
+from orchestrator.errors import did_you_mean, nearest
 
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 SOLUTION_COLUMNS = ("canonical_solution", "code")
 GRADER_KEYWORDS = ("completion", "task", "messages")
+
+
+def unknown_keyword(name: str) -> str:
+    """What is said of a reward function that needs it."""
+    hint = did_you_mean(name, GRADER_KEYWORDS)
+    if not nearest(name, GRADER_KEYWORDS):
+        hint += '; a column of the row is task["name"]'
+    return f"needs `{name}`, which is no keyword that a grader is given{hint}"
 
 
 class GraderSection(Section):

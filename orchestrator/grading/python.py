@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any, SupportsFloat
 
-from orchestrator.config.graders import GRADER_KEYWORDS, PythonGraderConfig
-from orchestrator.errors import GraderError, InputError, did_you_mean
+from orchestrator.config.graders import GRADER_KEYWORDS, PythonGraderConfig, unknown_keyword
+from orchestrator.errors import GraderError, InputError
 from orchestrator.grading.protocol import Grader
 from orchestrator.heartbeat import expected
 from orchestrator.plugins import load_function
@@ -43,7 +43,8 @@ class PythonGrader(Grader):
                     raise GraderError(f"no result within timeout_s ({self._timeout_s:g})") from None
                 raise
         if isinstance(reward, str) or not isinstance(reward, SupportsFloat):
-            raise GraderError(f"returned {reward!r:.80} instead of a number")
+            fix = "; end every branch with a `return` of one" * (reward is None)
+            raise GraderError(f"returned {reward!r:.80} instead of a number{fix}")
         return Grade(float(reward))
 
 
@@ -57,8 +58,5 @@ def _keywords_of(function: Callable[..., Any], import_path: str) -> list[str]:
         elif (
             parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL
         ):
-            raise InputError(
-                f"{import_path} needs `{name}`, which is no keyword that a grader is given"
-                + did_you_mean(name, GRADER_KEYWORDS)
-            )
+            raise InputError(f"{import_path} {unknown_keyword(name)}")
     return keywords

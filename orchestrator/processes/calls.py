@@ -2,11 +2,13 @@
 
 import asyncio
 import inspect
+import sysconfig
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -38,9 +40,8 @@ class Caller:
                 raise
             raise AbortedCallError("raised CancelledError") from None
         except Exception as error:
-            raised_at = traceback.extract_tb(error.__traceback__)[-1]
-            if raised_at.filename != __file__:
-                error.add_note(f"{raised_at.filename}:{raised_at.lineno}")
+            if place := _where_raised(error):
+                error.add_note(place)
             raise
 
     async def move_on(self, patience_s: float) -> None:
@@ -67,6 +68,17 @@ class Caller:
         self._calls.put((call, outcome))
         self._last = outcome
         return await asyncio.wrap_future(outcome)
+
+
+def _where_raised(error: Exception) -> str | None:
+    """The user's last line, where there is one, says more than a line of a library."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if frames[-1].filename == __file__:
+        return None
+    paths = sysconfig.get_paths()
+    libraries = ("<", str(Path(__file__).parents[1]), paths["stdlib"], paths["purelib"])
+    frame = ([each for each in frames if not each.filename.startswith(libraries)] or frames)[-1]
+    return f"{frame.filename}:{frame.lineno}"
 
 
 def _serve(calls: SimpleQueue[Call | None]) -> None:

@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.records import Attempt, Task
+from orchestrator.tables.columns import Row
 from tests.graders import rubric
 
 SCHEMA = {"type": "object", "required": ["a"], "properties": {"a": {"type": "integer"}}}
@@ -107,7 +108,8 @@ def test_a_function_gets_the_keywords_it_names(python, source):
         ("def score(): return float('nan')", "the reward is nan"),
         ("def score(): return -float('inf')", "the reward is -inf"),
         ("import asyncio\nasync def score(): raise asyncio.CancelledError", "CancelledError"),
-        ("def score(): pass", "returned None"),
+        ("def score(): pass", "returned None instead of a number; end every branch"),
+        ("import json\ndef score(completion):\n  return json.loads(completion)", "rewards.py:3"),
         ("def score(): return '1'", "returned '1'"),
         ("import time\ndef score(): time.sleep(60)", "timeout_s"),
         ("import asyncio\nasync def score(): await asyncio.sleep(60)", "timeout_s"),
@@ -123,6 +125,7 @@ def test_a_broken_function_gives_no_reward_even_beside_a_working_grader(python, 
     ("source", "message"),
     [
         ("def score(completions): pass", "needs `completions`.*did you mean `completion`"),
+        ("def score(completion, city): pass", r"needs `city`.*a column of the row is task\["),
         ("def scores(): pass", "no function `score`; did you mean `scores`"),
         ("def score(:", "SyntaxError"),
         ("import not_installed", "not_installed"),
@@ -141,3 +144,10 @@ def test_a_plain_function_is_never_called_from_two_threads_at_once(python):
         return await asyncio.gather(*(graders.grade(Task("t", {}), Attempt("")) for _ in range(8)))
 
     assert {result.reward for result in asyncio.run(grade_many())} == {1}
+
+
+def test_a_misspelt_column_is_shown_at_the_users_line_with_the_columns_present(python):
+    graders = rubric(python("def score(task):\n  return task['teem']"))
+    result = asyncio.run(graders.grade(Task("t", Row({"Team": "a"})), Attempt("a")))
+    assert "KeyError: 'teem' (the row has `Team`)" in result.detail
+    assert result.detail.endswith("rewards.py:2)")
