@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.config.environments.python import TRAINING_SEEDS, PythonEnvironmentConfig
 from orchestrator.environments.dataset import row_tasks
+from orchestrator.environments.members import check_methods, tools_of
 from orchestrator.environments.protocol import (
     ChatAccess,
     Environment,
@@ -16,7 +17,7 @@ from orchestrator.environments.protocol import (
     Outcome,
     Session,
 )
-from orchestrator.environments.returns import as_grade, as_messages, as_outcome
+from orchestrator.environments.returns import as_grade, as_outcome, as_prompt
 from orchestrator.environments.seeds import SeedList
 from orchestrator.environments.tools import Toolbox
 from orchestrator.errors import InputError, describe, did_you_mean
@@ -99,11 +100,9 @@ class PythonSession(Session):
 
     async def prepare(self) -> Opening:
         await self._own.make()
-        if not (messages := as_messages(await self._own.call("prepare"))):
-            raise InputError("`prepare` returned no prompt")
-        self._toolbox = Toolbox(getattr(self._own.value, "tools", ()))
-        if not self._own.has("advance") and not self._own.has("grade"):
-            raise InputError("nothing gives a reward; add a method `advance` or `grade`")
+        check_methods(self._own.value)
+        messages = as_prompt(await self._own.call("prepare"))
+        self._toolbox = Toolbox(tools_of(self._own.value))
         return Opening(messages, self._toolbox.schemas)
 
     async def advance(self, turn: Turn) -> Outcome:

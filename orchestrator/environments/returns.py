@@ -1,6 +1,7 @@
 """Reads what the methods of a user's environment return."""
 
 from collections.abc import Mapping
+from inspect import isroutine
 from typing import Any, SupportsFloat
 
 from orchestrator.environments.protocol import Outcome
@@ -9,6 +10,24 @@ from orchestrator.plain_data import as_text, plain
 from orchestrator.records import Grade, Message
 
 KEYS = ("observation", "reward", "done", "info", "reset")
+ROLES = ("system", "user", "assistant")
+
+
+def as_prompt(value: Any) -> list[Message]:
+    """A near miss is refused, since the model would be shown it as JSON."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    if any(map(_holds_function, parts)):
+        raise InputError("`prepare` returned a function; return the prompt, and set `self.tools`")
+    for part in parts:
+        if isinstance(part, Mapping) and part.get("role") in ROLES and "content" not in part:
+            raise InputError(f"`prepare` returned a message without `content`: {part!r:.80}")
+    if not (messages := as_messages(value)):
+        raise InputError("`prepare` returned no prompt")
+    return messages
+
+
+def _holds_function(value: Any) -> bool:
+    return any(map(isroutine, value if isinstance(value, list | tuple) else [value]))
 
 
 def as_messages(value: Any) -> list[Message]:

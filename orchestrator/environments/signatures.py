@@ -77,6 +77,8 @@ def _read(function: Callable[..., Any], name: str) -> Signature:
     for number, (key, parameter) in enumerate(parameters.items()):
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise InputError(f"`{key}` can't be passed by name")
+        if key == "self" and key not in hints:
+            raise InputError(f"it is of no object; set `self.tools = [self.{name}]` in `__init__`")
         if key not in hints:
             raise InputError(f"`{key}` has no type; write it like `{key}: str`")
         field = Field(alias=key, description=said[key]) if key in said else Field(alias=key)

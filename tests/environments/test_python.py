@@ -53,3 +53,67 @@ def test_messages_may_be_a_tuple_and_a_call_needs_no_content():
 def test_a_message_of_another_shape_is_refused(fields):
     with pytest.raises(InputError, match=next(iter(fields))):
         as_messages([ASKED | fields])
+
+
+class Shop:
+    def prepare(self):
+        return "Hello"
+
+    def grade(self, messages):
+        return 1
+
+    def look(self, item: str):
+        return item
+
+
+def opening(**members):
+    async def main():
+        own = python._UsersObject(type("Mine", (Shop,), members))
+        try:
+            return await python.PythonSession(own, Task("t", {})).prepare()
+        finally:
+            own.caller.close()
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"advance": lambda self: 0}, r"Mine.advance takes \(\), but is called as `advance\(turn\)`"),
+        ({"grade": lambda self, completion, task: 0}, r"is called as `grade\(messages\)`"),
+        ({"prepare": lambda self, task: "Hello"}, "`task` and `seed` go to the factory"),
+        ({"prepare": lambda self: ("Hello", [self.look])}, "set `self.tools`"),
+        ({"prepare": lambda self: [{"role": "user", "text": "Hello"}]}, "without `content`"),
+        ({"tools": lambda self: [self.look]}, "`tools` is a method; make it a list"),
+        ({"tools": {"look": Shop().look}}, "`tools` is a dict; make it a list"),
+        ({"tools": [Shop.look]}, r"set `self.tools = \[self.look\]` in `__init__`"),
+    ],
+)  # fmt: skip
+def test_a_member_of_the_wrong_shape_is_refused_before_play(members, message):
+    with pytest.raises(InputError, match=message):
+        opening(**members)
+
+
+@pytest.mark.parametrize(
+    ("members", "warning"),
+    [
+        ({"step": lambda self, action: 0}, "Mine.step is not called"),
+        ({"grade": lambda self, completion: 0}, "the list of all messages as `completion`"),
+    ],
+)
+def test_a_likely_slip_is_warned_of_once(members, warning, caplog):
+    assert opening(**members) == opening(**members)
+    assert caplog.text.count(warning) == 1
+
+
+def test_unusual_members_that_work_are_left_alone(caplog):
+    def step(way: str):
+        return way
+
+    assert opening(tools=None, grade=lambda self, *given, extra=1: 1).messages == [ASKED]
+    assert len(opening(step=staticmethod(step), tools=[step]).tools) == 1
+    assert (
+        opening(prepare=lambda self: {"role": "wolf"}).messages[0]["content"] == '{"role": "wolf"}'
+    )
+    assert not caplog.text
