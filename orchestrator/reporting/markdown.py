@@ -16,7 +16,7 @@ from orchestrator.reporting.scores import Evaluation, by_set, improvement, score
 from orchestrator.reporting.stages import stage_histories
 from orchestrator.reporting.transcripts import replies
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.wording import printable
+from orchestrator.wording import counted, printable
 
 MAX_STEP_ROWS = 40
 EXAMPLES = 3
@@ -68,6 +68,7 @@ def _template(name: str) -> Template:
         "fenced": fenced,
         "number": wording.number,
         "interval": wording.interval,
+        "counted": counted,
         "thinned": _thinned,
         "by_environment": by_environment,
         "replies": replies,

@@ -61,12 +61,12 @@ class SyntheticRun:
             self.write("train/rl", map(json.dumps, rollouts), "metrics.jsonl", line)
         return self
 
-    def evaluate(self, correct, tasks=40, text="4", prefix="task"):
+    def evaluate(self, correct, tasks=40, text="4", prefix="task", **changes):
         rewards = {f"{prefix}-{n}": [float(n < correct)] for n in range(tasks)}
         line = {
             "set": "sums", "step": self.steps, "samples": 1, "pass_reward": 1.0, "errors": 0, "error_rate": 0.0,
             "truncated_rate": 0.0, "components": {}, "mean_tokens": 1.0, "rewards": rewards, "stage": "rl" if self.steps else None,
-        }  # fmt: skip
+        } | changes  # fmt: skip
         rollouts = [rollout(self.steps, task, own[0], text) for task, own in rewards.items()]
         self.write("eval/sums", map(json.dumps, rollouts), "evaluations.jsonl", line)
         return self

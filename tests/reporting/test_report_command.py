@@ -115,3 +115,13 @@ def test_hostile_text_stays_text_in_markdown_and_the_terminal(tmp_path):
     assert not kinds & {"html_block", "html_inline", "image", "link_open"}
     assert printable(HOSTILE) + "\n" in [block.content for block in blocks if block.type == "fence"]
     assert [block.tag for block in blocks if block.type == "heading_open"].count("h1") == 1
+
+
+def test_the_markdown_says_what_a_reward_is_made_of_and_whether_tools_were_called(tmp_path):
+    parts = {"components": {"looked": 0.25, "a|b": 0.5}, "turns_mean": 1.5, "tool_calls_mean": 0.5}
+    run = SyntheticRun(tmp_path / "run").evaluate(8).train(loss=-1e-9).evaluate(9, **parts).end()
+    writing.rebuild_reports(run.folder)
+    report = run.folder.report.read_text()
+    assert "| sums | 1 | looked 0.250, a\\|b 0.500 | 1.50 | 0.50 |" in report
+    assert "4 rollouts in 1 step," in report
+    assert "-0.0000" not in report
