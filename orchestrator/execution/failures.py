@@ -17,7 +17,13 @@ MEMORY_REMEDIES = {
 }
 # Libraries in Rust and C++ pass on only the words.
 NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
-NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", os.strerror(errno.ENOMEM))
+NO_MEMORY = (
+    "can't allocate memory",
+    "out of memory",
+    "bad_alloc",
+    "MemoryError",
+    os.strerror(errno.ENOMEM),
+)
 
 
 def explain(error: BaseException, progress: Progress, folder: Path) -> str:

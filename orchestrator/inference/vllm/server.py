@@ -38,7 +38,8 @@ class Server:
                 "POST", "/v1/completions", body, timeout_s=self._timeout_s, retries=_HUNG_UP
             )
         except HttpError as error:
-            raise await self._explained(error, "/v1/completions") from None
+            # The cause stands for the server's own error, by whose words a lack of memory is known.
+            raise await self._explained(error, "/v1/completions") from RuntimeError(error.said)
 
     async def get(self, path: str, field: str) -> Any:
         reply = await self._call("GET", path, None, HEALTH_TIMEOUT_S, _HUNG_UP)

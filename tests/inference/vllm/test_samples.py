@@ -4,9 +4,11 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.errors import RunError
+from orchestrator.execution.failures import explain
 from orchestrator.inference.protocol import Sample
 from orchestrator.inference.vllm.client import VllmClient
 from orchestrator.inference.vllm.server import ServerGoneError
+from orchestrator.progress import Progress
 from tests.inference.vllm.mock import KEY, PARAMS, PROMPT, STOP
 from tests.loopback import HANG_UP, Reply, in_turn
 
@@ -130,3 +132,38 @@ def test_a_server_is_alive_until_its_health_check_fails(server):
         assert not await client.is_alive()
 
     server.play(act)
+
+
+def test_no_sampling_setting_is_left_to_the_servers_defaults(server):
+    server.play(sample)
+    neutral = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+    neutral |= {"presence_penalty": 0, "frequency_penalty": 0, "ignore_eos": True}
+    assert (
+        server.requests[-1].body.items()
+        >= (neutral | {"temperature": 0.6, "max_tokens": 3}).items()
+    )
+
+
+def test_any_stop_token_is_a_stop_even_as_the_last_that_fits(server):
+    server.change_choice(token_ids=[40, 41], finish_reason="length")
+    params = replace(PARAMS, max_new_tokens=2, stop_token_ids=frozenset({STOP, 41}))
+    assert server.play(lambda client: client.sample(PROMPT, params)).finish_reason == "stop"
+    assert server.requests[-1].body["stop_token_ids"] == [STOP, 41]
+
+
+@pytest.mark.parametrize(
+    ("said", "explained"),
+    [
+        (
+            "CUDA out of memory. Tried to allocate 2 GiB",
+            "out of memory in rl while sampling; lower",
+        ),
+        ("MemoryError", "out of memory in rl while sampling; lower"),
+        ("KeyError: 'x'", "the sampling server failed"),
+    ],
+)
+def test_a_servers_lack_of_memory_is_known_by_its_words(server, tmp_path, said, explained):
+    server.faults["/v1/completions"] = Reply(500, {"error": {"message": said}})
+    with pytest.raises(RunError) as raised:
+        server.play(sample)
+    assert explain(raised.value, Progress("rl", "sampling"), tmp_path).startswith(explained)
