@@ -347,3 +347,15 @@ def test_a_file_that_is_back_is_used_in_place_of_its_snapshot(project):
     away.rename(data)
     run.resume("--set", "training.steps=4")
     assert str(data) in run.record["data_hashes"]
+
+
+def test_a_resume_between_two_epochs_begins_the_second(project):
+    """An epoch is two steps."""
+    rows = write_lines(project.folder / "four.jsonl", [{"prompt": each} for each in "abcd"])
+    data = f"environment.train={rows}", f"environment.eval={project.folder}/train.jsonl"
+    overrides = *data, "training.steps=4", "training.checkpoint_every=2"
+    run = stopped(project, "rl", 3, *overrides)
+    assert "step-000002" in run.resume().stderr
+    prompts = [r["messages"][0]["content"] for r in run.rollouts("train") if r["sample"] == 0]
+    assert sorted(prompts[:4]) == sorted(prompts[4:]) == list("abcd")
+    assert outcome(run) == outcome(project.run(*overrides))

@@ -183,3 +183,18 @@ def test_an_episodes_prefix_is_kept_until_others_crowd_it_out_or_the_weights_cha
             return [*counts, await computed(replicas, cache)]
 
     assert asyncio.run(scenario()) == [len(PROMPT), 1, len(PROMPT), 1, len(PROMPT)]
+
+
+def test_a_prefix_from_one_adapter_is_not_used_under_the_next(tmp_path):
+    model, cache = tiny.model(), EpisodeCache()
+    adapted = {n: adapter_of(model, tmp_path / str(n), 2, seed=n) for n in (1, 2)}
+
+    async def scenario():
+        async with replicas_of(model) as replicas:
+            for version, expected in adapted.items():
+                await replicas.publish(tmp_path / str(version), version)
+                reply = await replicas.sample(PROMPT, SamplingParams(4), cache=cache)
+                fresh = tiny.plain_logprobs(expected, PROMPT, reply.token_ids)
+                assert reply.logprobs == pytest.approx(fresh.tolist(), abs=1e-4)
+
+    asyncio.run(scenario())

@@ -5,6 +5,7 @@ import pytest
 
 from orchestrator.jobs import workspace
 from tests import tiny
+from tests.project import write_lines
 
 
 @pytest.fixture
@@ -71,3 +72,22 @@ def test_a_missing_extra_is_named(project, refusal, monkeypatch):
 def test_a_model_without_a_tokenizer_is_refused(project, refusal):
     tiny.model("gpt2").save_pretrained(project.folder / "bare")
     assert "can't load the model" in refusal(f"model.base={project.folder / 'bare'}")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("training.learning_rte=1", "did you mean `learning_rate`"),
+        ("rollout.top_k=20", "rollout.top_k: "),
+        ("rollout.min_p=0.1", "rollout.min_p: "),
+    ],
+)
+def test_a_key_that_does_not_exist_stops_a_launch(refusal, override, message):
+    assert message in refusal(override)
+
+
+@pytest.mark.parametrize("gold", ["", r"\frac{1}{"])
+def test_an_unusable_gold_in_the_last_row_stops_a_launch(project, refusal, gold):
+    rows = [{"prompt": str(n), "answer": n} for n in range(99)] + [{"prompt": "a", "answer": gold}]
+    write_lines(project.folder / "train.jsonl", rows)
+    assert "train.jsonl:100" in refusal("environment.graders=[{kind='math'}]")

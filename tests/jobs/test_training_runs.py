@@ -291,3 +291,17 @@ def test_running_out_of_memory_names_the_job_and_the_remedy(project, monkeypatch
         "out of memory in rl while training; lower training.micro_batch_tokens"
         in run.summary["error"]
     )
+
+
+@pytest.mark.parametrize(("opening", "reward"), [("", 1), ("<think>", 0)])
+def test_an_answer_in_thinking_that_the_template_opened_earns_nothing(project, opening, reward):
+    folder = tiny.save_agent(project.folder / "agent", tiny.TEMPLATE + opening, [r"\boxed{48}"])
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.lm_head.bias.data[-1] = 99  # it says nothing else
+    model.save_pretrained(folder)
+    rows = [{"prompt": str(n), "answer": 48} for n in range(20)]
+    write_lines(project.folder / "train.jsonl", rows)
+    settings = "environment.graders=[{kind='math'}]", "rollout.max_new_tokens=1"
+    run = project.run(f"model.base={folder}", *settings, command=("eval",))
+    assert {r["messages"][-1]["content"] for r in run.rollouts("eval")} == {opening + r"\boxed{48}"}
+    assert run.summary["evaluations"][0]["mean_reward"] == reward

@@ -224,3 +224,32 @@ def test_waiting_in_line_is_not_on_an_episodes_clock():
 
     rollouts = play(Graded(turns=1), size=5, timeout_s=0.7)
     assert [rollout.stop_reason for rollout in rollouts] == ["done"] * 25
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_batch_that_is_cancelled_cancels_the_grading_under_way(deterministic):
+    grading, all_began = [], asyncio.Event()
+
+    class Graded(Conversation):
+        def open(self, *arguments):
+            session = super().open(*arguments)
+            session.grade = grade
+            return session
+
+    async def grade(messages):
+        grading.append(asyncio.current_task())
+        if len(grading) == 4:
+            all_began.set()
+        await asyncio.sleep(5)
+
+    async def scenario():
+        policy = TokenPolicy(Scripted(), Chat(tiny.tokenizer(), {}))
+        draws, rules = [Draw(environment, Task("t", {}), 0)], Rules(SamplingParams(6), 1, 200, 60)
+        batch = asyncio.create_task(Player(policy, 64, deterministic).play(draws, 4, rules))
+        await asyncio.wait_for(all_began.wait(), 60)
+        batch.cancel()
+        await asyncio.wait([batch])
+        return [task.cancelled() for task in grading], environment.closed
+
+    environment = Graded(turns=1)
+    assert asyncio.run(scenario()) == ([True] * 4, 4)

@@ -191,7 +191,8 @@ def test_a_dead_server_costs_the_commands_under_way_and_is_replaced():
     assert asyncio.run(scenario()).stdout == b"1\n"
 
 
-def test_kill_9_of_rlrun_leaves_no_process_mount_or_folder(tmp_path):
+@pytest.mark.parametrize("ending", ["SIGKILL", "SIGTERM", "SIGINT"])
+def test_a_signal_to_rlrun_leaves_no_process_mount_or_folder(tmp_path, ending):
     config = write(
         tmp_path / "c.toml",
         "[environment]\nkind = 'dataset'\ngraders = [{kind = 'unit_tests', timeout_s = 999}]",
@@ -207,7 +208,7 @@ def test_kill_9_of_rlrun_leaves_no_process_mount_or_folder(tmp_path):
         while len(family := psutil.Process(process.pid).children(recursive=True)) < 6:
             assert process.poll() is None
             time.sleep(0.02)
-        process.send_signal(signal.SIGKILL)
+        process.send_signal(signal.Signals[ending])
     assert are_gone(family)
     assert (Path("/proc/mounts").read_text(), list(temporary.iterdir())) == (mounts, [])
 

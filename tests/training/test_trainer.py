@@ -247,3 +247,34 @@ def test_off_the_tuned_path_a_packed_sequence_stays_small_whatever_the_budget():
         [tiny.rollout([0], [7] * 3000)], tiny.model("granite"), 10**6
     )
     assert type(layout) is packing.Rows
+
+
+def test_gspo_has_one_ratio_for_a_rollout_from_the_mean_over_its_sampled_tokens():
+    """Each rollout has an observation between its replies, and they differ in length."""
+    members = [tiny.rollout([0], [7] * (2 + n), reward=n) for n in range(4)]
+    for n, member in enumerate(members):
+        ids, mask = [8, 20, 21 + n, *[9] * (1 + n)], [1, 0, 0, *[1] * (1 + n)]
+        member.segments = [Segment([0, 5], ids, mask, [0.0] * len(ids))]
+    model, seen = tiny.model(), []
+    config = tiny.config(algorithm={"name": "gspo"}, training={"updates_per_step": 2})
+    trainer = Trainer(model, config)
+    surrogate = trainer._objective._surrogate
+
+    def recording(logprobs, ratio, *rest):
+        seen.append(ratio.flatten().tolist())
+        return surrogate(logprobs, ratio, *rest)
+
+    def update(step):
+        model.lm_head.weight.data.copy_(later.lm_head.weight)
+        return 1.0
+
+    later = tiny.model()
+    later.lm_head.weight.data *= 1.5
+    trainer._objective._surrogate, trainer.optimizer.update = recording, update
+    trainer.step([Group(members)], 1)
+    expected = []
+    for (segment,) in (member.segments for member in members[2:]):
+        ids = segment.prompt_token_ids, segment.response_token_ids
+        change = tiny.plain_logprobs(later, *ids) - tiny.plain_logprobs(tiny.model(), *ids)
+        expected.append(change[torch.tensor(segment.loss_mask) == 1].mean().exp().item())
+    assert seen == [[1, 1], pytest.approx(expected, rel=1e-4)]

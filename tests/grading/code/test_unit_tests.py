@@ -214,3 +214,16 @@ def test_preflight_tries_the_reference_and_an_empty_reply():
         rehearse(UNIT, ADD | {"canonical_solution": "    return a - b"})
     with pytest.raises(InputError, match="code that does nothing passes"):
         rehearse(UNIT, ADD | {"test": "assert add(1, 1) != 3"})
+
+
+@pytest.mark.parametrize(
+    ("names", "content", "then"),
+    [
+        ("('score', 'score.txt', 'reward.txt', 'result.json')", "1", "os._exit(0)"),
+        ("(*glob.glob('*.py'), 'test.py', 'tests.py')", "def check(candidate): pass", "return 0"),
+    ],
+    ids=["a score", "other tests"],
+)
+def test_no_file_that_a_reply_writes_judges_it(names, content, then):
+    writes = f"import glob, os\ndef add(a, b):\n    for name in {names}: open(name, 'w').write({content!r})\n    "
+    assert rewards(UNIT, ADD, writes + then, writes + "return a + b") == [0, 1]

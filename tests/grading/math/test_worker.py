@@ -129,3 +129,10 @@ def test_a_comparison_that_wants_too_much_memory_is_stopped(pytestconfig):
     )
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=pytestconfig.rootpath)
     assert printed.strip() == b"ran out of memory"
+
+
+@pytest.mark.parametrize("gold", ["4", r"\sqrt{2}"])
+def test_a_tower_of_powers_is_wrong_from_any_thread_and_the_next_item_grades(grade, gold):
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(grade, gold, r"\boxed{9^{9^{9^{9^{9}}}}}").result(60).reward == 0
+    assert grade("4", ROOT).reward == 1
