@@ -8,6 +8,7 @@ SANDBOXED = (
     "tests/grading/code/",
     "tests/jobs/test_code_runs",
     "tests/processes/",
+    "tests/docs/test_sandboxed",
 )
 
 

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.configs import faults, write
+from tests.docs import programs
 from tests.docs.pages import blocks, example
 from tests.project import rlrun, write_lines
 
@@ -31,9 +32,9 @@ def folder(tmp_path):
     (tmp_path / "train.csv.gz").write_bytes(gzip.compress(table.encode()))
     demo = example("config/training.md", '{"messages"')
     write(tmp_path / "demos.jsonl", *(demo.replace("2 + 3", f"{n} + {5 - n}") for n in range(40)))
-    write(tmp_path / "rewards.py", example("environments/graders.md", "def score"))
-    write(tmp_path / "tools.py", example("environments/agents.md", "def search"))
-    write(tmp_path / "guessing.py", example("environments/agents.md", "class Guessing"))
+    write(tmp_path / "rewards.py", programs.REWARD)
+    write(tmp_path / "tools.py", programs.TOOL)
+    write(tmp_path / "guessing.py", programs.GAME)
     for name in ("base.toml", "config.toml"):
         write(tmp_path / name, BASE)
     return tmp_path
@@ -66,15 +67,3 @@ def test_a_template_renders_to_a_valid_config(block, folder):
 @pytest.mark.parametrize("block", blocks("json"), ids=str)
 def test_json_parses(block):
     assert isinstance(json.loads(block.text), dict)
-
-
-def test_the_shell_tasks_row_suits_its_config(folder):
-    page = "environments/games-and-shell.md"
-    row = json.loads(example(page, "task_files"))
-    write_lines(
-        folder / "train.jsonl", [row | {"prompt": f"{row['prompt']} {n}"} for n in range(20)]
-    )
-    config = write(
-        folder / "shell.toml", 'extends = "base.toml"\n', example(page, 'kind = "shell"')
-    )
-    assert faults(config) == []

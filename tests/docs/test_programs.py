@@ -1,0 +1,86 @@
+"""The manual's rewards, tools, environments and algorithms are put to their use."""
+
+import json
+
+import pytest
+
+from tests.configs import write
+from tests.docs import programs
+from tests.docs.pages import blocks, example
+from tests.project import Project, rlrun, write_lines
+
+AGENTS = "environments/agents.md"
+
+
+@pytest.mark.parametrize("block", blocks("python"), ids=str)
+def test_a_python_block_compiles_and_has_a_test(block):
+    compile(block.text, str(block), "exec")
+    # tests/api runs that page's.
+    assert block.page == "python-api.md" or block.text in vars(programs).values()
+
+
+def test_the_reward_function_grades(tmp_path):
+    write(tmp_path / "rewards.py", programs.REWARD)
+    config = write(tmp_path / "config.toml", example("../README.md", "[environment]"))
+    write_lines(tmp_path / "train.jsonl", [{"message": "To Lima.", "City": "Lima"}])
+    rows = [{"City": "Lima", "completion": reply} for reply in ("to lima", "to Cairo")]
+    result = rlrun("grade", config, write_lines(tmp_path / "rows.jsonl", rows))
+    assert [json.loads(line)["reward"] for line in result.stdout.splitlines()] == [1, 0]
+
+
+@pytest.fixture
+def project(tmp_path, talker):
+    return Project(tmp_path, talker)
+
+
+def trained(project, fragment="", *overrides):
+    """The rollouts of one step that changed the weights, with that over the project's config."""
+    project.config = write(project.folder / "example.toml", 'extends = "config.toml"\n', fragment)
+    run = project.run("training.steps=1", "rollout.group_size=8", *overrides)
+    (step,) = run.metrics
+    assert step["errors"] == 0
+    assert step["grad_norm"] > 0
+    return run.rollouts("train")
+
+
+def said_by(role, rollouts):
+    return {m["content"] for rollout in rollouts for m in rollout["messages"] if m["role"] == role}
+
+
+def test_the_tool_answers_a_models_call(project):
+    write(project.folder / "tools.py", programs.TOOL)
+    rollouts = trained(project, example(AGENTS, "./tools.py:search"))
+    assert '["The key is under the mat."]' in said_by("tool", rollouts)
+
+
+def test_the_game_is_played(project):
+    write(project.folder / "guessing.py", programs.GAME)
+    rollouts = trained(project, example(AGENTS, "./guessing.py:Guessing"))
+    assert said_by("user", rollouts) & {"Higher.", "Lower."}
+
+
+def test_the_harness_is_trained(project):
+    pytest.importorskip("openai")
+    write(project.folder / "agent.py", programs.HARNESS)
+    rollouts = trained(project, '[environment]\nkind = "python"\nfactory = "./agent.py:Agent"')
+    assert [r["grade"]["reward"] for r in rollouts] == [
+        "Nile" in r["turns"][0]["text"] for r in rollouts
+    ]
+
+
+def test_the_algorithm_trains(project):
+    write(project.folder / "mine.py", programs.ALGORITHM)
+    fragment = '[algorithm]\nadvantage = "./mine.py:best_only"\nloss = "./mine.py:reinforce"'
+    assert {rollout["advantage"] for rollout in trained(project, fragment)} == {0, 1}
+
+
+@pytest.mark.slow
+def test_the_client_gets_a_reply(talker):
+    from tests.serving import rlrun_serve
+
+    with rlrun_serve(talker) as (_, url):
+        program = programs.CLIENT.replace("http://127.0.0.1:8000/v1", url)
+        assert url in program
+        names = {}
+        exec(program, names)
+    assert names["reply"].choices[0].finish_reason == "stop"

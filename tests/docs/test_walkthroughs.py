@@ -1,0 +1,139 @@
+"""Pages' commands are typed in order, as they stand. A folder with the hub model's name holds a tiny one."""
+
+import os
+import shutil
+import subprocess
+import tomllib
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+
+from orchestrator.bundled import CONFIGS
+from tests.configs import write
+from tests.docs import programs
+from tests.docs.pages import blocks, example, rlrun_arguments
+from tests.project import ROOT, Run, rlrun
+
+ONLY_PARSED = {
+    "../README.md": "the tutorial has the same commands",
+    "commands/serving.md": "they serve until they are stopped, on a fixed port",
+    "sandbox.md": "they are load tests",
+    "scaling/README.md": "it starts a replica and a rank, as the tests of splits do",
+    "scaling/clusters.md": "they need SLURM",
+}
+SKIPPED = {
+    "rlrun doctor": "its verdict depends on the machine",
+    "rlrun launch rl_from_base_qwen17.toml": "it needs synth-ai's task app",
+    "rlrun resume mine --force --set tracking.": "it needs TensorBoard",
+    "rlrun sweep sweep.toml --run-dir": "each of its twelve trials is a process",
+    "rlrun compare runs/my-sweep": "it needs that sweep",
+}
+# The files that a page speaks of, beside those of the tutorial.
+WALKED = {
+    "commands/resuming.md": {},
+    "config/README.md": {},
+    "config/checking.md": {},
+    "config/synth-ai.md": {"rl.toml": example("config/synth-ai.md", "variety")},
+    "config/templates.md": {"run.toml.j2": example("config/templates.md", "[model]")},
+    "config/training.md": {},
+    "environments/games-and-shell.md": {"config.toml": example("environments/games-and-shell.md", '"sokoban"')},
+    "environments/graders.md": {"config.toml": '[environment]\nkind = "arithmetic"'},
+    "reports/reading.md": {"stricter.toml": 'extends = "config.toml"'},
+    "reports/sweeps.md": {"sweep.toml": example("reports/sweeps.md", "extends")},
+    "scaling/one-machine.md": {},
+}  # fmt: skip
+SLOW = {"commands/resuming.md"}  # its detached run imports torch anew
+RUN_NAMES = ("mine", "my-run", "baseline", "longer", "gspo")
+SMALL = {
+    "prompts_per_step = 8": "prompts_per_step = 2",
+    "max_new_tokens = 16": "max_new_tokens = 4",
+    "steps = 10": "steps = 2",
+    "instances = 64": "instances = 8",
+}
+
+
+def walk(page):
+    """Gives what each command printed. Of other programs only `echo` runs: the rest install."""
+    printed = {}
+    for line in (line for block in blocks("sh", pages=[page]) for line in block.shell_lines):
+        if line.startswith("echo "):
+            subprocess.run(["sh", "-c", line], check=True, timeout=60)
+        elif (arguments := rlrun_arguments(line)) and not line.startswith(tuple(SKIPPED)):
+            result = rlrun(*arguments)
+            assert result.exit_code == 0, f"{line}\n{result.output}"
+            printed[arguments[0]] = result.stdout
+    return printed
+
+
+def stand_in_for_the_hub(folder, model):
+    (folder / "HuggingFaceTB").mkdir()
+    (folder / "HuggingFaceTB/SmolLM2-135M-Instruct").symlink_to(model)
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # for a detached run
+    yield tmp_path
+    for lock in tmp_path.glob("runs/*/run.lock"):
+        rlrun("stop", lock.parent, "--now")
+
+
+def test_each_page_with_commands_is_accounted_for():
+    lines = [(block.page, line) for block in blocks("sh") for line in block.shell_lines]
+    pages = {page for page, line in lines if rlrun_arguments(line)}
+    assert pages == {"tutorial.md", *WALKED, *ONLY_PARSED}
+    assert all(any(line.startswith(start) for _, line in lines) for start in SKIPPED)
+
+
+def test_the_tutorial_shows_the_files_that_init_writes():
+    starter = CONFIGS / "own-data"
+    shown = tomllib.loads(example("tutorial.md", "[model]"))
+    assert shown == tomllib.loads((starter / "config.toml").read_text())
+    assert (starter / "rewards.py").read_text() == programs.TUTORIAL_REWARD
+    assert example("tutorial.md", '{"message"') in (starter / "train.jsonl").read_text()
+
+
+def test_the_tutorial_ends_with_a_trained_model(here, talker):
+    stand_in_for_the_hub(here, talker)
+    printed = walk("tutorial.md")
+    assert printed["grade"] == example("tutorial.md", '{"reward"')
+    run = Run(here / "runs/first")
+    assert run.summary["status"] == "succeeded"
+    assert [line["step"] for line in run.metrics] == list(range(1, 16))
+    assert any(line["grad_norm"] for line in run.metrics)
+    names = {}
+    exec(programs.LOADING, names)
+    assert names["output"].shape[1] > names["inputs"]["input_ids"].shape[1]
+
+
+@pytest.fixture(scope="module")
+def after_the_tutorial(tmp_path_factory, talker):
+    """Its folder, with a smaller config and a finished run."""
+    folder = tmp_path_factory.mktemp("reader")
+    stand_in_for_the_hub(folder, talker)
+    with chdir(folder):
+        rlrun("init", "own-data")
+        text = Path("config.toml").read_text()
+        for setting, smaller in SMALL.items():
+            text = text.replace(setting, smaller)
+        write(Path("config.toml"), text)
+        write(Path("rewards.py"), "def score(completion):\n    return len(completion) % 2")
+        write(Path("configs/experiment.toml"), 'extends = "../config.toml"')
+        assert rlrun("launch", "config.toml", "--run-dir", "finished").exit_code == 0
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW)) for page in WALKED]
+)
+def test_a_pages_commands_succeed(page, here, after_the_tutorial):
+    shutil.copytree(after_the_tutorial, here, symlinks=True, dirs_exist_ok=True)
+    commands = "".join(block.text for block in blocks("sh", pages=[page]))
+    for name in RUN_NAMES:
+        if f"--run-dir runs/{name}" not in commands:
+            shutil.copytree("finished", f"runs/{name}")
+    for name, text in WALKED[page].items():
+        write(here / name, text)
+    assert walk(page)
