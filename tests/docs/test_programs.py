@@ -60,7 +60,6 @@ def test_the_game_is_played(project):
 
 
 def test_the_harness_is_trained(project):
-    pytest.importorskip("openai")
     write(project.folder / "agent.py", programs.HARNESS)
     rollouts = trained(project, '[environment]\nkind = "python"\nfactory = "./agent.py:Agent"')
     assert [r["grade"]["reward"] for r in rollouts] == [
