@@ -36,6 +36,9 @@ class Undertaker:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+        # Until it has forked, it is still a child and bears its owner's mark.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(DEADLINE_S)
 
     def finish(self) -> None:
         """Has it do its work now, and waits for that."""
