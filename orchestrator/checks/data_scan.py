@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from orchestrator.environments.demonstration_rows import demonstration, opening_of
+from orchestrator.environments.fingerprints import fingerprint, row_fingerprint
 from orchestrator.environments.prompts import (
     OWN_PROMPT_COLUMNS,
     MissingColumnError,
     Prompter,
     RowError,
-    demonstration,
-    fingerprint,
-    opening_of,
-    row_fingerprint,
 )
 from orchestrator.errors import GraderError
 from orchestrator.grading.gold import present

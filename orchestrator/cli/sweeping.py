@@ -126,6 +126,7 @@ def compare(
     """Say which runs are better than the first, and which can't be told from it."""
     from orchestrator.config.sweep import Objective
     from orchestrator.reporting import comparison_text as text
+    from orchestrator.reporting.comparison_csv import to_csv
     from orchestrator.reporting.run_comparison import compare_runs
 
     comparison, settings = compare_runs(runs, Objective(set=set_name or None, metric=metric))
@@ -133,7 +134,7 @@ def compare(
     if form is Form.JSON:
         typer.echo(json.dumps(comparison, indent=2))
     elif form is Form.CSV:
-        typer.echo(text.to_csv(rows), nl=False)
+        typer.echo(to_csv(rows), nl=False)
     elif form is Form.HTML:
         from orchestrator.reporting.pages.comparison import render_comparison_page
 

@@ -48,7 +48,7 @@ def build_environment(config: EnvironmentConfig, sandboxes: Sandboxes) -> Enviro
 
             return SokobanEnvironment(config)
         case "shell":
-            from orchestrator.environments.shell import ShellEnvironment
+            from orchestrator.environments.shell.environment import ShellEnvironment
 
             return ShellEnvironment(config, sandboxes)
         case "python":

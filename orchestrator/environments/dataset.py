@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.environments.prompted import DatasetConfig
-from orchestrator.environments.prompts import ID_COLUMNS, Prompter, fingerprint, row_fingerprint
+from orchestrator.environments.fingerprints import ID_COLUMNS, fingerprint, row_fingerprint
+from orchestrator.environments.prompts import Prompter
 from orchestrator.environments.split import NOTHING_TO_HOLD_OUT, hold_out
 from orchestrator.environments.task_list import RowStore, TaskList
 from orchestrator.errors import InputError

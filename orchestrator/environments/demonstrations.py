@@ -9,8 +9,9 @@ from itertools import islice
 from orchestrator.config.data import HubData
 from orchestrator.config.run import Config
 from orchestrator.config.stages import SftStage
+from orchestrator.environments.demonstration_rows import demonstration, opening_of
+from orchestrator.environments.fingerprints import fingerprint
 from orchestrator.environments.games.solving import won_games
-from orchestrator.environments.prompts import demonstration, fingerprint, opening_of
 from orchestrator.environments.split import hold_out_demonstrations
 from orchestrator.environments.task_list import RowStore, TaskList
 from orchestrator.records import Task

@@ -19,6 +19,7 @@ from orchestrator.records import Task, ToolCall
 log = logging.getLogger(__name__)
 
 MAX_CALLS = 16
+TOO_MANY_CALLS = f"a reply may make at most {MAX_CALLS} calls"
 OUTAGES = (ConnectionError, TimeoutError, URLError, MemoryError, ImportError)
 CAUSED_BY_ARGUMENTS = (400, 404, 410, 413, 414, 422)
 NETWORK_LIBRARIES = frozenset({"aiohttp", "httpx", "openai", "requests", "socket", "urllib3"})
@@ -48,7 +49,7 @@ class Toolbox:
         for number, call in enumerate(calls):
             try:
                 if number >= MAX_CALLS:
-                    raise BadCallError(f"a reply may make at most {MAX_CALLS} calls")
+                    raise BadCallError(TOO_MANY_CALLS)
                 results.append(call.result(await self._run(call, task, caller)))
             except BadCallError as error:
                 results.append(call.result(f"Error: {error}"))

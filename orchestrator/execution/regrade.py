@@ -24,9 +24,10 @@ from orchestrator.processes.signals import run_async
 from orchestrator.processes.supervision import supervised
 from orchestrator.progress import Progress
 from orchestrator.reporting.regrading import Regraded
-from orchestrator.reporting.selection import Line, Selection, select
+from orchestrator.reporting.selection import Selection, select
 from orchestrator.store import files
 from orchestrator.store.inputs import find_moved, input_files
+from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
 
-from orchestrator.environments.prompts import row_fingerprint
+from orchestrator.environments.fingerprints import row_fingerprint
 from orchestrator.environments.protocol import Environment, Opening
 from orchestrator.errors import InputError, describe
 from orchestrator.heartbeat import beat

@@ -3,22 +3,20 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.reporting.scores import reaches
 from orchestrator.reporting.transcripts import conversations, is_cut
+from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
-
-Row = dict[str, Any]
 
 
 def best_rollouts(
     folder: RunFolder, stage: str | None, min_reward: float | None, per_task: int
-) -> list[Row]:
+) -> list[Line]:
     """Best first. Without `min_reward`, those with the best reward of all.
     Held-out tasks are never among them, since training on those would spoil the evaluation."""
-    by_task: dict[tuple[str, str], dict[str, Row]] = defaultdict(dict)
+    by_task: dict[tuple[str, str], dict[str, Line]] = defaultdict(dict)
     for rollout in filter(_is_whole, _scored(folder, stage)):
         task = by_task[rollout["environment"], rollout["task_id"]]
         task[json.dumps([turn["text"] for turn in rollout["turns"]])] = _without_tokens(rollout)
@@ -34,7 +32,7 @@ def best_rollouts(
     return kept
 
 
-def _scored(folder: RunFolder, stage: str | None) -> Iterator[Row]:
+def _scored(folder: RunFolder, stage: str | None) -> Iterator[Line]:
     steps = [line for line in folder.results.metrics() if line.get("rollouts")]
     if stage and stage not in (names := {line["stage"] for line in steps}):
         raise InputError(f"no stage named `{stage}` has rollouts{did_you_mean(stage, names)}")
@@ -43,21 +41,21 @@ def _scored(folder: RunFolder, stage: str | None) -> Iterator[Row]:
         yield from (each for each in rollouts if each["grade"]["reward"] is not None)
 
 
-def _is_whole(rollout: Row) -> bool:
+def _is_whole(rollout: Line) -> bool:
     """A reply that was cut off would teach the model to stop in mid-sentence."""
     return not is_cut(rollout) and any(turn["text"].strip() for turn in rollout["turns"])
 
 
-def _without_tokens(rollout: Row) -> Row:
+def _without_tokens(rollout: Line) -> Line:
     return {key: value for key, value in rollout.items() if key != "segments"}
 
 
-def _rows(rollout: Row) -> Iterator[Row]:
+def _rows(rollout: Line) -> Iterator[Line]:
     origin = {key: rollout[key] for key in ("environment", "task_id", "stage", "step")}
     tools = {"tools": rollout["tools"]} if rollout.get("tools") else {}
     for messages in conversations(rollout):
         yield {"messages": messages, **tools, "reward": rollout["grade"]["reward"], **origin}
 
 
-def _merit(rollout: Row) -> tuple[float, int]:
+def _merit(rollout: Line) -> tuple[float, int]:
     return rollout["grade"]["reward"], rollout["step"]

@@ -1,7 +1,5 @@
-"""A comparison or a sweep's ranking in words, as a table and as CSV."""
+"""A comparison or a sweep's ranking in words and as a table."""
 
-import csv
-import io
 import json
 from collections import Counter
 from typing import Any
@@ -10,10 +8,6 @@ from orchestrator.reporting.wording import interval, number
 from orchestrator.wording import counted
 
 MAX_NAMED = 3
-CSV_COLUMNS = (
-    "name", "seeds", "tasks", "step", "mean", "low", "high", "difference", "difference_low",
-    "difference_high", "verdict", "caveats",
-)  # fmt: skip
 
 Row = dict[str, Any]
 
@@ -68,7 +62,7 @@ def comparison_lines(comparison: dict[str, Any]) -> list[str]:
 def caveat_lines(rows: list[Row]) -> list[str]:
     names: dict[str, list[str]] = {}
     for row in rows:
-        for caveat in _caveats(row):
+        for caveat in caveats(row):
             names.setdefault(caveat, []).append(row["name"])
     return [
         f"Note, for {own[0] if len(own) == 1 else counted(len(own), 'setting')}: {caveat}"
@@ -76,7 +70,7 @@ def caveat_lines(rows: list[Row]) -> list[str]:
     ]
 
 
-def _caveats(row: Row) -> list[str]:
+def caveats(row: Row) -> list[str]:
     return [*row["flaws"], *(row["difference"] or {}).get("caveats", ())]
 
 
@@ -99,29 +93,3 @@ def shown(value: Any) -> str:
     if value is None:
         return "-"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def to_csv(rows: list[Row]) -> str:
-    keys, text = list(dict.fromkeys(key for row in rows for key in row["overrides"])), io.StringIO()
-    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_cell, (*CSV_COLUMNS, *keys)))
-    for row in rows:
-        change = row["difference"] or {}
-        cells = (
-            *(row["name"], len(row["seeds"]), row["tasks"], row["step"], row["mean"]),
-            *(row["ci95"] or (None, None)),
-            change.get("delta"),
-            *(change.get("ci95") or (None, None)),
-            *(change.get("verdict"), "; ".join(_caveats(row))),
-            *map(row["overrides"].get, keys),
-        )
-        writer.writerow(map(_cell, cells))
-    return text.getvalue()
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, and a terminal obeys escapes."""
-    if value is None or type(value) in (int, float):
-        return value
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in shown(value))
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

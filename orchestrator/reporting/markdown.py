@@ -6,7 +6,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
+from jinja2 import Template
 
 from orchestrator.bundled import TEMPLATES
 from orchestrator.config.run import Config
@@ -14,9 +14,10 @@ from orchestrator.reporting import wording
 from orchestrator.reporting.metrics import by_environment
 from orchestrator.reporting.scores import Evaluation, by_set, improvement, score
 from orchestrator.reporting.stages import stage_histories
+from orchestrator.reporting.templating import report_jinja
 from orchestrator.reporting.transcripts import replies
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.wording import counted, printable
+from orchestrator.wording import printable
 
 MAX_STEP_ROWS = 40
 EXAMPLES = 3
@@ -57,18 +58,10 @@ def _outcome(history: list[Evaluation]) -> str:
 
 
 def _template(name: str) -> Template:
-    jinja = Environment(
-        loader=FileSystemLoader(TEMPLATES),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    jinja = report_jinja(TEMPLATES)
     jinja.filters |= {
         "text": inline_text,
         "fenced": fenced,
-        "number": wording.number,
-        "interval": wording.interval,
-        "counted": counted,
         "thinned": _thinned,
         "by_environment": by_environment,
         "replies": replies,

@@ -4,13 +4,13 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal
+from typing import Literal
 
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.reporting.scores import reaches
+from orchestrator.reporting.transcripts import is_cut
+from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
-
-Line = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Selection:
         reward = rollout["grade"]["reward"]
         if self.task not in (None, rollout["task_id"]):
             return False
-        if self.status not in (None, rollout["grade"]["status"], _truncation(rollout)):
+        truncation = "truncated" if is_cut(rollout) else None
+        if self.status not in (None, rollout["grade"]["status"], truncation):
             return False
         if reward is None:
             return self.rank is None and self.min_reward is None and self.max_reward is None
@@ -70,8 +71,3 @@ def _read(folder: RunFolder, batch: Line) -> Iterator[Line]:
     else:
         rollouts = folder.results.training_rollouts(batch["stage"], batch["step"])
     return ({"set": name} | rollout for rollout in rollouts)
-
-
-def _truncation(rollout: Line) -> str | None:
-    reasons = (rollout["stop_reason"], *(turn["finish_reason"] for turn in rollout["turns"]))
-    return "truncated" if "length" in reasons else None

@@ -63,21 +63,29 @@ def improvement_line(change: dict[str, Any]) -> str:
     )
 
 
-def stage_lines(stage: dict[str, Any]) -> list[str]:
-    lines = [improvement_line(change) for change in stage["improvements"]]
+def stage_lines(stage: dict[str, Any], with_gains: bool = True) -> list[str]:
+    lines = [improvement_line(change) for change in stage["improvements"] if with_gains]
     if loss := stage["validation_loss"]:
         lines.append(f"Validation loss {loss['before']:.3f} before, {loss['after']:.3f} after")
     return [f"Stage {stage['name']}: {line}" for line in lines]
 
 
 def result_lines(summary: dict[str, Any]) -> list[str]:
+    return [
+        *map(improvement_line, summary["improvements"]),
+        *detail_lines(summary, with_gains=True),
+        *map(gate_line, summary["gates"]),
+    ]
+
+
+def detail_lines(summary: dict[str, Any], with_gains: bool) -> list[str]:
+    """The sets that have no change to show, then the stages. A lone stage's gain is the run's."""
     changed = {change["set"] for change in summary["improvements"]}
-    lines = [improvement_line(change) for change in summary["improvements"]]
-    lines += [score_line(each) for each in summary["evaluations"] if each["set"] not in changed]
+    lines = [score_line(each) for each in summary["evaluations"] if each["set"] not in changed]
     trained = [stage for stage in summary["stages"] if stage["steps"]]
     for stage in trained:
-        lines += stage_lines(stage if len(trained) > 1 else stage | {"improvements": []})
-    return lines + [gate_line(gate) for gate in summary["gates"]]
+        lines += stage_lines(stage, with_gains and len(trained) > 1)
+    return lines
 
 
 def gate_line(gate: dict[str, Any]) -> str:

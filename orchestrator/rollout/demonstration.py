@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.environments.prompts import RowError, demonstration, is_learned
+from orchestrator.environments.demonstration_rows import demonstration, is_learned
+from orchestrator.environments.prompts import RowError
 from orchestrator.errors import describe
 from orchestrator.grading.thinking import OPEN
 from orchestrator.inference.protocol import Sample

@@ -13,7 +13,7 @@ from orchestrator.environments.outside.openenv_server import Server
 from orchestrator.environments.outside.openenv_socket import RefusedError, Socket, Step
 from orchestrator.environments.outside.openenv_views import Views
 from orchestrator.environments.protocol import Opening, Outcome, Session
-from orchestrator.environments.tools import MAX_CALLS, BadCallError
+from orchestrator.environments.tools import MAX_CALLS, TOO_MANY_CALLS, BadCallError
 from orchestrator.errors import InputError
 from orchestrator.records import Message, ToolCall, Turn
 
@@ -74,7 +74,7 @@ class OpenEnvSession(Session):
         show = self._views.tool_result if actions.is_mcp else self._views.text
         try:
             if number >= MAX_CALLS:
-                raise BadCallError(f"a reply may make at most {MAX_CALLS} calls")
+                raise BadCallError(TOO_MANY_CALLS)
             if self._steps[-1].done:
                 raise BadCallError("the episode is over")
             return call.result(show(await self._take(actions.of(call))))

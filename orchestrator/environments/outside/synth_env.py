@@ -10,7 +10,7 @@ from orchestrator.environments.outside.synth_seeds import held_out_seeds, traini
 from orchestrator.environments.outside.synth_world import Host, World
 from orchestrator.environments.protocol import Environment, Opening, Outcome, Session
 from orchestrator.environments.seeds import SeedList
-from orchestrator.environments.tools import MAX_CALLS
+from orchestrator.environments.tools import MAX_CALLS, TOO_MANY_CALLS
 from orchestrator.errors import InputError
 from orchestrator.http import HttpError
 from orchestrator.processes.cleanup import clean_up
@@ -70,7 +70,7 @@ class SynthSession(Session):
         for number, call in enumerate(turn.tool_calls):
             if is_over:
                 results.append(call.result("The episode is over."))
-            elif fault := _too_many(number) or self._interface.fault(call):
+            elif fault := TOO_MANY_CALLS if number >= MAX_CALLS else self._interface.fault(call):
                 results.append(call.result(f"Error: {fault}"))
                 errors += 1
             else:
@@ -88,7 +88,3 @@ class SynthSession(Session):
 
     async def close(self) -> None:
         await self._world.close()
-
-
-def _too_many(number: int) -> str:
-    return f"a reply may make at most {MAX_CALLS} calls" if number >= MAX_CALLS else ""

@@ -4,12 +4,12 @@ import hashlib
 from base64 import b64encode
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from orchestrator.bundled import TEMPLATES
 from orchestrator.reporting import wording
-from orchestrator.wording import clipped, counted, printable
+from orchestrator.reporting.templating import report_jinja
+from orchestrator.wording import clipped, printable
 
 FOLDER = TEMPLATES / "report"
 
@@ -17,20 +17,10 @@ FOLDER = TEMPLATES / "report"
 def render_page(template: str, **context: Any) -> str:
     """Every value is escaped. The page's policy also lets it load nothing, and run no script but
     its own."""
-    jinja = Environment(
-        loader=FileSystemLoader(FOLDER),
-        autoescape=True,
-        finalize=_visible,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    jinja = report_jinja(FOLDER, autoescape=True, finalize=_visible)
     jinja.filters |= {
-        "number": wording.number,
-        "interval": wording.interval,
         "verdict": wording.verdict,
         "duration": wording.duration,
-        "counted": counted,
         "clipped": clipped,
     }
     script = _joined("*.js")

@@ -19,13 +19,14 @@ def render_run_page(folder: RunFolder, summary: dict[str, Any]) -> str:
     trained = [stage for stage in histories.values() if stage.metrics]
     metrics = [line for stage in trained for line in stage.metrics]
     scores, change = summary["evaluations"], summary["improvement"]
+    resumes = [f"Changed at a resume: {line}" for line in summary["changes"]]
     return render_page(
         "run.html.j2",
         summary=summary,
         run=run,
         status=wording.status_line(summary),
         gains=_gains(summary, trained),
-        remarks=_remarks(summary),
+        remarks=wording.detail_lines(summary, with_gains=False) + resumes,
         gates=[(gate["passed"], wording.gate_line(gate)) for gate in summary["gates"]],
         evaluation_chart=curves.evaluation_chart(scores, trained),
         scores=samples.evenly_spaced(scores, MOST_SCORE_ROWS),
@@ -45,13 +46,3 @@ def _gains(summary: dict[str, Any], trained: Sequence[StageHistory]) -> Interval
     for stage in trained if len(trained) > 1 else ():
         changes += [(f"{change['set']}, in {stage.name}", change) for change in stage.improvements]
     return IntervalPlot([Estimate(label, each["delta"], each["ci95"]) for label, each in changes])
-
-
-def _remarks(summary: dict[str, Any]) -> list[str]:
-    """The lines of the result that are neither a gain nor a gate."""
-    stages = [stage | {"improvements": []} for stage in summary["stages"]]
-    changed = {change["set"] for change in summary["improvements"]}
-    scores = [each for each in summary["evaluations"] if each["set"] not in changed]
-    rest = summary | {"improvements": [], "stages": stages, "evaluations": scores, "gates": []}
-    resumes = [f"Changed at a resume: {line}" for line in summary["changes"]]
-    return wording.result_lines(rest) + resumes
