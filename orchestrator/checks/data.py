@@ -155,7 +155,12 @@ class _Surveyor:
             for index, grader in enumerate(owners["graders"].graders or ())
             for setting, columns in grader.columns.items()
         )
-        return Usage(Demands(templates, golds), keys)
+        optional = tuple(
+            ((index, setting), (column,))
+            for index, grader in enumerate(owners["graders"].graders or ())
+            for setting, column in grader.optional_columns.items()
+        )
+        return Usage(Demands(templates, golds, optional=optional), keys)
 
     def _shell_usage(self, key: str, config: ShellConfig) -> Usage:
         keys = {setting: (f"{key}.{setting}",) for setting in ("prompt", "system")}

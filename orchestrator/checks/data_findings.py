@@ -60,7 +60,9 @@ def absent_columns(source: Source) -> Iterator[tuple[Cause, Finding]]:
     scan, usage = source.scan, source.usage
     present = list(scan.columns)
     for cause in scan.unseen:
-        if cause not in scan.counts:  # there are no rows, or none takes that branch of the prompt
+        is_optional = scan.rows and cause in usage.demands.optional
+        # Uncounted: there are no rows, or none takes that branch of the prompt.
+        if cause not in scan.counts and not is_optional:
             continue
         if cause.columns == OWN_PROMPT_COLUMNS:
             fix = NAME_YOURS
@@ -74,7 +76,7 @@ def absent_columns(source: Source) -> Iterator[tuple[Cause, Finding]]:
         key = source.key if cause.setting is None else usage.key(cause.setting)
         grounds = (source.key if source.file else key, *usage.rests_on(cause.setting))
         related = tuple(each for each in grounds if each != key)
-        yield cause, Finding(key, message, related=related)
+        yield cause, Finding(key, message, "warning" if is_optional else "error", related)
 
 
 def _in_template(column: str, present: list[str]) -> str:

@@ -41,6 +41,8 @@ class Demands(NamedTuple):
     """Whether tasks are told apart by their rows, and not by their prompts."""
     read_row: Callable[[Task], object] | None = None
     """An environment's own reading of a row, which may raise `RowError`."""
+    optional: tuple[tuple[GraderKey, tuple[str, ...]], ...] = ()
+    """Columns that a grader is told to read, and can do without."""
 
 
 class Cause(NamedTuple):
@@ -93,6 +95,7 @@ class _Scanner:
         self._prompter = Prompter(*demands.templates) if demands.templates else None
         self._for_messages = _columns_for_messages(self._prompter, demands)
         needs = self._for_messages + [Cause(key, columns) for key, columns, _ in demands.golds]
+        needs += [Cause(*each) for each in demands.optional]
         self.expected = [column for need in needs for column in need.columns]
         self._scan = Scan(unseen=needs)
 

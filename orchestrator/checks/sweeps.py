@@ -13,13 +13,14 @@ from orchestrator.config.keys import is_within, split_key
 from orchestrator.config.overrides import Given
 from orchestrator.config.run import Config, GradingConfig
 from orchestrator.config.salvage import Salvage
-from orchestrator.config.sweep import SweepConfig
+from orchestrator.config.sweep import Search, SweepConfig
 from orchestrator.errors import did_you_mean
 from orchestrator.planning.axes import Space, read_space, space_faults
 from orchestrator.planning.trials import Trial, edge_settings, grid_settings, trials_of
 from orchestrator.planning.yardsticks import name_sets
 
 MAX_VARIANTS = 5
+USUAL_RANDOM_TRIALS = Search.model_fields["random_trials"].default
 USED_BY = {"training": ("sft", "rl"), "algorithm": ("rl",), "rollout": ("rl",)}
 
 
@@ -129,10 +130,16 @@ def _objective_faults(sweep: SweepConfig, config: Config) -> Iterator[Finding]:
     if objective.metric == "validation_loss":
         if not config.sft_stages:
             yield Finding(f"{key}.metric", "needs a stage of kind `sft`; choose another metric")
+        if objective.set:
+            yield Finding(f"{key}.set", "has no effect on this metric; remove it", "warning")
     elif not sets:
         yield Finding(key, 'there is no set to rank by; add one, or set metric = "validation_loss"')
     elif objective.set and objective.set not in sets:
         message = f"no set is named `{objective.set}`{did_you_mean(objective.set, sets)}"
         yield Finding(f"{key}.set", message)
+    search = sweep.search
+    if search and search.method == "random" and search.random_trials != USUAL_RANDOM_TRIALS:
+        message = 'has no effect with method = "random", where all are; remove it'
+        yield Finding("sweep.search.random_trials", message, "warning")
     if sweep.early_stopping and not any(each.config.evaluation.every for each in config.staged):
         yield Finding("sweep.early_stopping", "has no scores to go by; set evaluation.every")

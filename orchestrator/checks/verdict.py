@@ -16,6 +16,7 @@ from orchestrator.checks.parallel import parallel_faults, parallel_sizes
 from orchestrator.checks.plugins import plugin_faults
 from orchestrator.checks.purpose import is_for_training, purpose_faults
 from orchestrator.checks.support import cluster_blockers, launch_blockers
+from orchestrator.checks.unheeded import unheeded_settings
 from orchestrator.config.diagnostics import ConfigError, Diagnostic
 from orchestrator.config.findings import Finding
 from orchestrator.config.loading import Draft, read_draft
@@ -65,7 +66,7 @@ def _examine(
     config: Config, trains: bool, looks_around: bool, is_on_node: bool
 ) -> tuple[Facts, list[Finding]]:
     facts, findings = {}, [*purpose_faults(config, trains), *idle_gates(config, trains)]
-    findings += cluster_blockers(config)
+    findings += [*cluster_blockers(config), *unheeded_settings(config)]
     for view in config.views:
         facts[view.name], found = _examine_view(
             view, trains and view.trains, looks_around, is_on_node

@@ -16,6 +16,7 @@ from orchestrator.errors import did_you_mean, nearest
 
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 SOLUTION_COLUMNS = ("canonical_solution", "code")
+OPTIONAL_COLUMN_KEYS = ("entry_point", "starter", "setup")
 GRADER_KEYWORDS = ("completion", "task", "messages")
 
 
@@ -39,6 +40,15 @@ class GraderSection(Section):
         """For each key that names a column that rows need: the names of which one will do."""
         answer = getattr(self, "answer", None)
         return {"answer": (answer,)} if answer else {}
+
+    @property
+    def optional_columns(self) -> dict[str, str]:
+        """By key: those that the config names, and that a row may lack."""
+        fields = type(self).model_fields
+        keys = (key for key in OPTIONAL_COLUMN_KEYS if key in fields and key not in self.columns)
+        return {
+            key: getattr(self, key) for key in keys if getattr(self, key) != fields[key].default
+        }
 
 
 class MathGraderConfig(GraderSection):

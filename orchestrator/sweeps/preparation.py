@@ -66,7 +66,7 @@ class Prepared:
         if trial.name in self.planned:
             return self.planned[trial.name]
         verdict = self.sweep.judge(trial, "launch")
-        if faults := list(trial_faults(self.sweep, verdict)):
+        if faults := [f for f in trial_faults(self.sweep, verdict) if f.severity == "error"]:
             raise ConfigError(map(self.sweep.document.diagnose, faults))
         return _accept(verdict, trial)
 
