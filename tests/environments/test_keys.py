@@ -18,7 +18,7 @@ from orchestrator.environments.outside.verifiers_worker.package import Order
 from tests.configs import write
 from tests.environments.openenv_fake import FakeOpenEnv
 from tests.environments.outside.synth_fakes import KEY, TOOL, Hosted, TaskApp, played
-from tests.environments.outsiders import run_harness, start, started
+from tests.environments.outsiders import play_session, run_harness, start, started
 from tests.graders import build_environment
 from tests.project import ROOT, write_lines
 
@@ -199,3 +199,15 @@ def test_a_taskset_gets_env_and_evaluates_on_what_eval_arguments_give(monkeypatc
     tasks = runpy.run_path(source)["TasksetPackage"](order).tasks
     for side, split in (("train", "train"), ("eval", "test")):
         assert tasks[side] == [{"own": 2, "taskset": {"a": 1, "split": split, "id": "p"}}]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reply", "field"),
+    [({}, "a", "word"), ({"text_field": "note"}, "a", "note"), ({"actions": "tools"}, [("act", {"note": "a"})], "note")],
+)  # fmt: skip
+def test_an_openenv_action_is_made_as_the_config_says(settings, reply, field):
+    schema = {"properties": {name: {"type": "string"} for name in ("word", "note")}}
+    schema["required"] = [] if "text_field" in settings else ["word"]
+    with FakeOpenEnv(schema=schema) as server:
+        play_session([reply], **server.settings, **settings)
+    assert [each["data"] for each in server.received if each["type"] == "step"] == [{field: "a"}]

@@ -7,6 +7,7 @@ from orchestrator.reporting.comparison import Contender
 from orchestrator.reporting.objective import objective_curve
 from orchestrator.reporting.sweeps import ranked_settings
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.sweeps import slots
 from orchestrator.sweeps.confirmation import confirmation_of
 from orchestrator.sweeps.preparation import prepare
 from tests.configs import MINIMAL, model_folder, write
@@ -15,10 +16,13 @@ from tests.project import Project
 SEARCH = '[sweep.search.ranges]\n"algorithm.kl_coef" = { low = 0.1, high = 0.9 }'
 
 
-def test_a_search_has_its_own_seed_length_and_random_start(tmp_path):
+@pytest.fixture
+def path(tmp_path):
     model_folder(tmp_path / "model", hidden_size=56, vocab_size=100, intermediate_size=8)
-    path = write(tmp_path / "c.toml", MINIMAL.replace("org/model", "./model"), SEARCH)
+    return write(tmp_path / "c.toml", MINIMAL.replace("org/model", "./model"), SEARCH)
 
+
+def test_a_search_has_its_own_seed_length_and_random_start(path):
     def known(*settings):
         prepared = prepare(path, [f"sweep.search.{each}" for each in settings], "plan")
         return [prepared.plan(trial)[0].algorithm.kl_coef for trial in prepared.known_trials()]
@@ -65,3 +69,11 @@ def test_the_direction_decides_who_wins(runs, objective, best):
 def test_the_winner_is_measured_again_only_if_wanted(runs, confirm):
     winner = Contender("0.5", runs["0.5"], Objective(confirm=confirm))
     assert (confirmation_of(winner, used=8) is not None) == confirm
+
+
+@pytest.mark.parametrize("executor", ["local", "slurm"])
+def test_parallel_limits_the_trials_at_once(path, monkeypatch, executor):
+    for name, value in (("cores", 8), ("gpu_ids", []), ("memory_bytes", 10**12)):
+        monkeypatch.setattr(slots, name, lambda value=value: value)
+    prepared = prepare(path, [f"compute.executor={executor}", "sweep.parallel=2"], "plan")
+    assert prepared.budget()["at_once"] == 2
