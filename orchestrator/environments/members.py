@@ -28,8 +28,6 @@ def check_methods(own: object) -> None:
         )
     for name, method in methods.items():
         _check_arguments(kind, name, method)
-    if "advance" not in methods and "grade" not in methods:
-        raise InputError("nothing gives a reward; add a method `advance` or `grade`")
 
 
 def tools_of(own: object) -> list[Callable[..., Any]]:
@@ -46,7 +44,7 @@ def tools_of(own: object) -> list[Callable[..., Any]]:
 
 def _check_arguments(kind: str, name: str, method: Callable[..., Any]) -> None:
     try:
-        signature = inspect.signature(method)
+        signature = inspect.signature(method, follow_wrapped=False)  # a decorator may give more
     except ValueError:  # compiled code may have none
         return
     try:

@@ -103,6 +103,8 @@ class PythonSession(Session):
         check_methods(self._own.value)
         messages = as_prompt(await self._own.call("prepare"))
         self._toolbox = Toolbox(tools_of(self._own.value))
+        if not self._own.has("advance") and not self._own.has("grade"):
+            raise InputError("nothing gives a reward; add a method `advance` or `grade`")
         return Opening(messages, self._toolbox.schemas)
 
     async def advance(self, turn: Turn) -> Outcome:

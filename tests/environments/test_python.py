@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import json
 import threading
 
@@ -116,4 +117,6 @@ def test_unusual_members_that_work_are_left_alone(caplog):
     assert (
         opening(prepare=lambda self: {"role": "wolf"}).messages[0]["content"] == '{"role": "wolf"}'
     )
+    supplying = functools.wraps(lambda self, messages, judge: 1)(lambda self, messages: 1)
+    assert opening(grade=supplying).messages == [ASKED]
     assert not caplog.text
