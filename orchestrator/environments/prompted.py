@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.environments.prompts import Prompter
-from orchestrator.environments.protocol import Environment, Opening, Outcome, Session
+from orchestrator.environments.protocol import Environment, Opening, Outcome, Session, last_reply
 from orchestrator.environments.tools import Toolbox
 from orchestrator.grading.rubric import Rubric
 from orchestrator.processes.calls import Caller
@@ -59,9 +59,9 @@ class PromptedSession(Session):
         return await self.environment.toolbox.answer(turn.tool_calls, self.task, self.caller)
 
     async def grade(self, messages: list[Message]) -> Grade:
-        # Neither a call nor its result is an answer.
-        reply = next(each for each in reversed(messages) if each["role"] == "assistant")
-        attempt = Attempt(reply["content"], messages, self.token_count, self.group_seed, self.seed)
+        attempt = Attempt(
+            last_reply(messages), messages, self.token_count, self.group_seed, self.seed
+        )
         return await self.environment.rubric.grade(self.task, attempt)
 
     async def close(self) -> None:

@@ -26,6 +26,12 @@ class Outcome:
     """Saved with the turn, and not shown to the model."""
 
 
+def last_reply(messages: list[Message]) -> str:
+    """Neither a call nor its result is an answer."""
+    reply: str = next(m["content"] for m in reversed(messages) if m["role"] == "assistant")
+    return reply
+
+
 class Session(ABC):
     """One episode. It sees messages, never tokens.
 

@@ -4,7 +4,7 @@ import csv
 import io
 from typing import Any
 
-from orchestrator.reporting.comparison_text import Row, caveats, shown
+from orchestrator.reporting.comparison_text import Row, caveats, shown, varied_keys
 
 CSV_COLUMNS = (
     "name", "seeds", "tasks", "step", "mean", "low", "high", "difference", "difference_low",
@@ -13,7 +13,7 @@ CSV_COLUMNS = (
 
 
 def to_csv(rows: list[Row]) -> str:
-    keys, text = list(dict.fromkeys(key for row in rows for key in row["overrides"])), io.StringIO()
+    keys, text = varied_keys(rows), io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_cell, (*CSV_COLUMNS, *keys)))
     for row in rows:

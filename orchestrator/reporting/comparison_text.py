@@ -89,6 +89,10 @@ def table(rows: list[Row]) -> list[tuple[str, ...]]:
     return list(cells)
 
 
+def varied_keys(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row["overrides"]))
+
+
 def shown(value: Any) -> str:
     if value is None:
         return "-"

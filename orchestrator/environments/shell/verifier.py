@@ -4,6 +4,7 @@ import asyncio
 import json
 from dataclasses import dataclass
 
+from orchestrator.environments.protocol import last_reply
 from orchestrator.environments.shell.commands import has_failed, how_it_ended, run
 from orchestrator.environments.shell.files import Files, put, put_given
 from orchestrator.environments.shell_rows import ShellTask
@@ -21,8 +22,7 @@ class Verifier:
     async def grade(self, task: ShellTask, outputs: Files, messages: list[Message]) -> Grade:
         """Only exit codes count, since code that a check runs can print anything. Whatever ends
         a check may be that code's doing, so it is a failure and not an error."""
-        reply = next(each for each in reversed(messages) if each["role"] == "assistant")
-        given = json.dumps({"completion": reply["content"], "messages": messages}).encode()
+        given = json.dumps({"completion": last_reply(messages), "messages": messages}).encode()
         verdicts = [await self._persist(task, check, outputs, given) for check in task.verify]
         failures, count = list(filter(None, verdicts)), len(verdicts)
         passed = count - len(failures)

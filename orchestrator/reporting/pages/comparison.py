@@ -51,7 +51,7 @@ def _render(
         lines=lines,
         measure=measure,
         is_reversed=sign < 0,
-        keys=list(dict.fromkeys(key for row in rows for key in row["overrides"])),
+        keys=text.varied_keys(rows),
         shown=text.shown,
         means=IntervalPlot([Estimate(r["name"], r["mean"], r["ci95"]) for r in top], False),
         differences=IntervalPlot(differences),
