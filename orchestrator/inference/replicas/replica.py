@@ -9,7 +9,7 @@ from orchestrator.errors import RunError
 from orchestrator.inference.protocol import Sample, SamplingParams
 from orchestrator.inference.replicas.connection import Connection, LostError, Publication, Terms
 from orchestrator.inference.replicas.origins import Attached, Launched
-from orchestrator.inference.replicas.waves import Waves
+from orchestrator.inference.replicas.waves import WaveTickets
 from orchestrator.inference.vllm.client import VllmClient
 from orchestrator.processes.restarts import Restarts, quoted_lines
 from orchestrator.processes.signals import is_stopping
@@ -22,7 +22,7 @@ class Replica:
     def __init__(self, origin: Attached | Launched, terms: Terms) -> None:
         """It begins to start."""
         self._origin, self._terms = origin, terms
-        self._waves = Waves(terms.connections)
+        self._waves = WaveTickets(terms.connections)
         self._name = origin.title
         self._restarts = Restarts(self._name)
         self._weights: Publication | None = None

@@ -12,7 +12,7 @@ class _Wave:
     size: int = 0
 
 
-class Waves:
+class WaveTickets:
     def __init__(self, max_size: int) -> None:
         """No more than there are connections, or the first would wait for the last in vain."""
         self._max_size = max_size

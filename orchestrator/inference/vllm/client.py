@@ -10,7 +10,7 @@ from orchestrator.errors import RunError
 from orchestrator.inference.protocol import EpisodeCache, NewWeights, Sample, SamplingParams
 from orchestrator.inference.vllm import probe, updates
 from orchestrator.inference.vllm.completions import (
-    Served,
+    ServedVersion,
     completion_request,
     read_sample,
     was_aborted,
@@ -36,7 +36,7 @@ class VllmClient:
         self.url, self.name, self.max_model_len = self._server.url, "", sys.maxsize
         self.has_known_weights = True
         """False after an update that failed or was another run's, until a full one."""
-        self._served = Served("", None, version)
+        self._served = ServedVersion("", None, version)
         self._adapters: set[str] = set()
         self._deferred: list[tuple[Path, int]] = []
         self._turns, self._gate = asyncio.Semaphore(connections), Gate()
@@ -47,7 +47,7 @@ class VllmClient:
         """For a server that is up. One that was left asleep or paused is woken."""
         match await self._server.get("/v1/models", "data"):
             case [{"id": str(name)} as card, *_]:  # adapters come after the base model
-                self.name, self._served = name, Served(name, None, self._served.version)
+                self.name, self._served = name, ServedVersion(name, None, self._served.version)
             case _:
                 raise RunError(f"{self.url} lists no model; is it a vLLM server?")
         if isinstance(length := card.get("max_model_len"), int):
@@ -156,12 +156,12 @@ class VllmClient:
         if _is_adapter(folder):
             await updates.load_adapter(self._server, folder, name)
             self._adapters.add(name)
-            self._served = Served(name, self._served.label, version)
+            self._served = ServedVersion(name, self._served.label, version)
         else:
             await self._gate.shut()
             self.has_known_weights = False
             await updates.reload_weights(self._server, folder, name)
-            self._served, self.has_known_weights = Served(self.name, name, version), True
+            self._served, self.has_known_weights = ServedVersion(self.name, name, version), True
         await self._unload_unused()
 
     async def _unload_unused(self) -> None:

@@ -22,7 +22,7 @@ SEEDS = 2**63
 
 
 @dataclass(frozen=True, slots=True)
-class Served:
+class ServedVersion:
     """One version of the weights, as the server knows it."""
 
     model: str
@@ -87,7 +87,7 @@ def was_aborted(reply: Any) -> bool:
 
 
 def read_sample(
-    reply: Any, served: Served, prompt: Sequence[int], params: SamplingParams
+    reply: Any, served: ServedVersion, prompt: Sequence[int], params: SamplingParams
 ) -> Sample:
     try:
         completion = _Completion.model_validate(reply)

@@ -5,14 +5,14 @@ import math
 from orchestrator.config.vllm import MIN_TEMPERATURE
 from orchestrator.errors import RunError
 from orchestrator.inference.protocol import SamplingParams
-from orchestrator.inference.vllm.completions import Served, completion_request, read_sample
+from orchestrator.inference.vllm.completions import ServedVersion, completion_request, read_sample
 from orchestrator.inference.vllm.server import Server
 
 # Ids that every model has, in an order that leaves it unsure of the next.
 PROMPT = (7, 3, 9)
 
 
-async def check_logprobs(server: Server, served: Served) -> None:
+async def check_logprobs(server: Server, served: ServedVersion) -> None:
     """Near temperature 0 the likeliest token is all but certain."""
 
     async def logprob(temperature: float) -> float:
