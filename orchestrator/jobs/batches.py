@@ -8,6 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from orchestrator.environments.stream import task_stream
+from orchestrator.jobs.players import episode_rules
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.records import Group, Rollout
 from orchestrator.rollout.player import Draw, Player
@@ -116,7 +117,8 @@ class Batches:
         rollout = self._config.rollout
         if not rollout.max_staleness:  # or the rollouts of several steps would be counted
             self._workspace.progress.begin_activity("sampling", rollout.batch_size)
-        return await self._player.play(draws, rollout.group_size, self._workspace.rules(rollout))
+        rules = episode_rules(self._workspace, rollout)
+        return await self._player.play(draws, rollout.group_size, rules)
 
 
 def _without_stale(batch: Batch, oldest_version: int) -> Batch:

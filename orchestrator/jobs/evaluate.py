@@ -4,10 +4,11 @@ import logging
 
 from orchestrator.config.run import Config
 from orchestrator.errors import RunError
+from orchestrator.jobs.players import episode_rules
 from orchestrator.jobs.randomness import seed_global_generators
+from orchestrator.jobs.subjects import subject_of
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
-from orchestrator.planning.seating import samples_in_driver
 from orchestrator.reporting.metrics import commonest_error
 from orchestrator.reporting.scores import evaluation_record, score
 from orchestrator.reporting.wording import score_line
@@ -18,16 +19,7 @@ log = logging.getLogger(__name__)
 
 
 async def run(job: Job, workspace: Workspace) -> None:
-    if workspace.config.topology.is_remote:
-        await evaluate(job, workspace, workspace.remote_player())
-        return
-    version = len(workspace.folder.results.metrics(job.weights)) if job.weights else 0
-    if samples_in_driver(workspace.config):
-        await workspace.samplers.close()
-        engine = workspace.engine(workspace.load_weights(job), version)
-    else:
-        engine = await workspace.samplers.engine(workspace, workspace.weights_of(job), version)
-    await evaluate(job, workspace, workspace.player(engine))
+    await evaluate(job, workspace, await subject_of(workspace).player(job))
 
 
 def is_due(step: int, config: Config) -> bool:
@@ -55,7 +47,8 @@ async def evaluate(job: Job, workspace: Workspace, player: Player, own_steps: in
             for task in held_out.tasks
         ]
         workspace.progress.begin_activity(f"evaluating {name}", len(draws) * measurement.samples)
-        groups = await player.play(draws, measurement.samples, workspace.rules(measurement))
+        rules = episode_rules(workspace, measurement)
+        groups = await player.play(draws, measurement.samples, rules)
 
         record = evaluation_record(name, step, groups, measurement.pass_reward)
         record["stage"] = job.name if job.trains else job.weights

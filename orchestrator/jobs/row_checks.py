@@ -7,15 +7,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
 
 from orchestrator.environments.fingerprints import row_fingerprint
-from orchestrator.environments.protocol import Environment, Opening
-from orchestrator.errors import InputError, describe
+from orchestrator.environments.protocol import Environment
+from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
+from orchestrator.jobs.players import episode_rules
+from orchestrator.jobs.prompt_fit import require_known
+from orchestrator.jobs.subjects import subject_of
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
 from orchestrator.processes.clock import Allowance
 from orchestrator.processes.tasks import map_concurrently
 from orchestrator.records import Task
-from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.demonstration import encode_demonstration
 from orchestrator.rollout.episode import Rules
 from orchestrator.wording import counted
@@ -37,7 +39,8 @@ class RowChecks:
 
     async def check(self, job: Job, workspace: Workspace) -> None:
         for environment in workspace.environments if job.kind == "rl" else ():
-            rules, tasks = workspace.rules(workspace.config.rollout), environment.train_tasks
+            rules = episode_rules(workspace, workspace.config.rollout)
+            tasks = environment.train_tasks
             self._trained_on.update(await self._tasks(workspace, environment, tasks, rules))
             log.info("%s: %s to train on", environment.name, counted(len(tasks), "task"))
         if job.kind == "sft":
@@ -48,7 +51,7 @@ class RowChecks:
             log.info("%s: %s to train on, %d to validate on", job.name, rows, len(data.validation))
         for held_out in workspace.held_out_sets if job.sets else ():
             if (name := job.sets.get(held_out.name)) and name not in self._evaluated:
-                rules, tasks = workspace.rules(held_out.measurement), held_out.tasks
+                rules, tasks = episode_rules(workspace, held_out.measurement), held_out.tasks
                 if not tasks:
                     raise InputError(f"`skip` leaves no task of `{name}` to evaluate on; lower it")
                 prompts = await self._tasks(workspace, held_out.environment, tasks, rules)
@@ -63,8 +66,7 @@ class RowChecks:
     async def _tasks(
         self, workspace: Workspace, environment: Environment, tasks: Sequence[Task], rules: Rules
     ) -> Prompts:
-        limit, why = _prompt_limit(workspace, rules)
-        chat = None if workspace.config.topology.is_remote else workspace.chat
+        fitting = subject_of(workspace).prompt_check(rules)
 
         async def check(task: Task) -> int:
             if not (opening := environment.check(task)):
@@ -76,16 +78,7 @@ class RowChecks:
                 await environment.rehearse(task)
             return row_fingerprint(task.row) if environment.has_hidden_state else hash(tuple(ids))
 
-        def fitting(opening: Opening, task: Task) -> list[int]:
-            if not chat:  # nothing is trained on, so nothing can leak
-                return []
-            ids = _encode(chat, opening, task)
-            _require_known(ids, workspace.vocabulary_size, task)
-            if len(ids) > limit:
-                raise InputError(f"{task.origin}: the prompt has {len(ids)} tokens, but {why}")
-            return ids
-
-        key = id(environment), tasks[0].id, len(tasks), id(chat), why
+        key = id(environment), tasks[0].id, len(tasks), fitting
         if key not in self._checked:  # stages often share their tasks
             await environment.start()
             self._checked[key] = await self._each(
@@ -103,7 +96,7 @@ class RowChecks:
         async def check(row: Task) -> int:
             segments = encode_demonstration(workspace.chat, row).segments
             for ids in (segment.token_ids for segment in segments):
-                _require_known(ids, workspace.vocabulary_size, row)
+                require_known(ids, workspace.vocabulary_size, row)
                 if len(ids) > limit:
                     raise InputError(
                         f"{row.origin}: the row has {len(ids)} tokens, more than {what} ({limit})"
@@ -129,33 +122,6 @@ class RowChecks:
             lines = [*dict.fromkeys(self.faults), "(the rows after these were not checked)"]
             raise InputError("\n".join(lines))
         return [prompt for prompt in prompts if prompt is not None]
-
-
-def _require_known(ids: list[int], vocabulary: int, task: Task) -> None:
-    if max(ids) >= vocabulary:
-        raise InputError(f"{task.origin}: the tokenizer gives id {max(ids)}, which the model lacks")
-
-
-def _encode(chat: Chat, opening: Opening, task: Task) -> list[int]:
-    try:
-        ids = chat.encode_prompt(chat.render(opening.messages, opening.tools))
-    except Exception as error:
-        raise InputError(
-            f"{task.origin}: the chat template or the tokenizer fails: {describe(error)}"
-        ) from error
-    if not ids:
-        raise InputError(f"{task.origin}: the chat template gives an empty prompt")
-    return ids
-
-
-def _prompt_limit(workspace: Workspace, rules: Rules) -> tuple[int, str]:
-    """The most tokens that a prompt may have, and why."""
-    rollout, total = workspace.config.rollout, rules.max_total_tokens
-    if limit := rollout.max_prompt_tokens:
-        return limit, f"the limit is rollout.max_prompt_tokens ({limit})"
-    reply = rules.sampling.max_new_tokens
-    budget = "rollout.max_total_tokens" if rollout.max_total_tokens else "the model's context"
-    return total - reply, f"max_new_tokens ({reply}) must fit beside it in {budget} ({total})"
 
 
 async def _rehearse_in_time(environment: Environment, task: Task, timeout_s: float) -> None:

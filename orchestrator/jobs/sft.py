@@ -12,6 +12,7 @@ from orchestrator.jobs.crew import Crew
 from orchestrator.jobs.evaluate import evaluate, is_due
 from orchestrator.jobs.health import Health, is_wasted
 from orchestrator.jobs.keeper import Keeper
+from orchestrator.jobs.players import engine_player
 from orchestrator.jobs.profiling import profiled_if_due
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
@@ -49,7 +50,7 @@ async def run(job: Job, workspace: Workspace) -> None:
             for step in range(start.step + 1, training.steps + 1):
                 if is_due(step - 1, config):
                     engine = await crew.engine(step - 1)
-                    await evaluate(job, workspace, workspace.player(engine), step - 1)
+                    await evaluate(job, workspace, engine_player(workspace, engine), step - 1)
                     await engine.sleep()
                     await keeper.save_if_best(step - 1)
                 before = {"validation_loss_before": await validation_loss()} if step == 1 else {}

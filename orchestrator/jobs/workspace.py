@@ -3,22 +3,19 @@
 import sys
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 
 from orchestrator.cluster.protocol import Cluster
 from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.evaluation import Measurement
-from orchestrator.config.rollout import RolloutConfig
 from orchestrator.config.run import Config
 from orchestrator.environments.building import HeldOutSet, as_dataset, build_environment
 from orchestrator.environments.demonstrations import Demonstrations
 from orchestrator.environments.protocol import Environment
 from orchestrator.inference.builtin.engine import BuiltinEngine
-from orchestrator.inference.protocol import Engine, SamplingParams
+from orchestrator.inference.protocol import Engine
 from orchestrator.jobs.outputs import output_folder
-from orchestrator.jobs.policies import context_length, load_chat, remote_policy, vocabulary_size
+from orchestrator.jobs.policies import context_length, load_chat, vocabulary_size
 from orchestrator.jobs.samplers import Samplers
 from orchestrator.jobs.shared import Shared
 from orchestrator.jobs.stations import open_cluster
@@ -30,17 +27,9 @@ from orchestrator.planning.plan import Job, Plan
 from orchestrator.planning.seating import trains_in_driver
 from orchestrator.progress import Progress
 from orchestrator.rollout.chat import Chat
-from orchestrator.rollout.episode import Rules
-from orchestrator.rollout.openai_policy import OpenAIPolicy
-from orchestrator.rollout.player import Player
-from orchestrator.rollout.policy import Policy
-from orchestrator.rollout.token_policy import TokenPolicy
 from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.store.inputs import input_files
 from orchestrator.store.run_folder import RunFolder
-
-if TYPE_CHECKING:
-    from orchestrator.rollout.endpoint.recording import RecordingEndpoint
 
 
 @dataclass
@@ -141,28 +130,6 @@ class Workspace:
     def vocabulary_size(self) -> int:
         return vocabulary_size(self.base)
 
-    @cached_property
-    def remote_policy(self) -> OpenAIPolicy:
-        return self.shared.get(lambda: remote_policy(self.config), "remote", self.stage)
-
-    def rules(self, sampling: RolloutConfig | Measurement) -> Rules:
-        rollout = self.config.rollout
-        params = SamplingParams(
-            max_new_tokens=sampling.max_new_tokens or rollout.max_new_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            stop=tuple(sampling.stop or ()),
-        )
-        max_total_tokens = rollout.max_total_tokens or self.context_length
-        return Rules(
-            params,
-            rollout.max_turns,
-            max_total_tokens,
-            rollout.timeout_s,
-            rollout.max_observation_tokens,
-            self.folder.snapshots.put if rollout.snapshots else None,
-        )
-
     def weights_of(self, job: Job) -> ModelSource:
         """Those that it starts from."""
         maker = next((each for each in self.plan.jobs if each.name == job.weights), None)
@@ -179,30 +146,3 @@ class Workspace:
     def engine(self, model: Model, weights_version: int) -> Engine:
         max_batch = self.config.rollout.concurrency
         return BuiltinEngine(model, self.chat.decode, weights_version, max_batch)
-
-    @cached_property
-    def endpoint(self) -> "RecordingEndpoint":
-        from orchestrator.rollout.endpoint.recording import RecordingEndpoint  # slow to import
-
-        settings, model = self.config.rollout.endpoint, self.config.model.base
-        return self.shared.get(
-            lambda: RecordingEndpoint(settings, model), "endpoint", settings.host, settings.port
-        )
-
-    def player(self, engine: Engine) -> Player:
-        policy = TokenPolicy(engine, self.chat, self.config.model.base, self.vocabulary_size)
-        rollout = self.config.rollout
-        return self._player(policy, rollout.deterministic and not rollout.max_staleness)
-
-    def remote_player(self) -> Player:
-        """Without waves, since an endpoint batches as it likes."""
-        return self._player(self.remote_policy, deterministic=False)
-
-    def _player(self, policy: Policy, deterministic: bool) -> Player:
-        return Player(
-            policy,
-            self.config.rollout.concurrency,
-            deterministic,
-            on_rollout=self.progress.finish_rollout,
-            recorder=lambda answer: self.endpoint.record(answer),
-        )

@@ -21,7 +21,7 @@ def _in_one_process(monkeypatch):
     def own_copy(workspace, model, weights_version):
         return BuiltinEngine(copy.deepcopy(model), workspace.chat.decode, weights_version)
 
-    for module in ("crew", "evaluate", "preflight"):
+    for module in ("crew", "subjects"):
         monkeypatch.setattr(f"orchestrator.jobs.{module}.samples_in_driver", lambda _: True)
     monkeypatch.setattr("orchestrator.jobs.crew.trains_in_driver", lambda _: True)
     monkeypatch.setattr("orchestrator.jobs.workspace.Workspace.engine", own_copy)

@@ -1,0 +1,46 @@
+"""Pins what the config left to the data and the hub. A later launch then gets the same model, and
+a later evaluation, however large, can't reach rows that were trained on."""
+
+import hashlib
+
+from orchestrator.config.data import HubData
+from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.writing import to_toml
+from orchestrator.errors import InputError
+from orchestrator.jobs.subjects import subject_of
+from orchestrator.jobs.workspace import Workspace
+from orchestrator.store.inputs import hub_sources
+from orchestrator.tables.reader import Table
+
+
+def pin(workspace: Workspace) -> None:
+    config, provenance = workspace.run_config, subject_of(workspace).provenance()
+    stages = [workspace.of_stage(view.name) for view in config.views]
+    sizes = [[len(each.eval_tasks) for each in stage.environments] for stage in stages]
+    for stage, held_out in zip(stages, sizes, strict=True):
+        if (commit := provenance["model_revision"]) and not workspace.base.is_folder:
+            stage.config.model.revision = commit
+        for settings, tasks in zip(stage.config.environment, held_out, strict=True):
+            if isinstance(settings, RowsConfig) and settings.train and not settings.eval:
+                settings.held_out = tasks
+    workspace.folder.save_config(to_toml(config), hub_hashes=_hub_hashes(workspace), **provenance)
+
+
+def _hub_hashes(workspace: Workspace) -> dict[str, str]:
+    hashes = {str(source): _rows_hash(source) for source in hub_sources(workspace.run_config)}
+    earlier = workspace.folder.run().get("hub_hashes", {})
+    if faults := [
+        f"the rows of {name} on the hub have changed since the run last ran; pin its `revision`, "
+        "or pass --force to go on with the new ones"
+        for name, checksum in hashes.items()
+        if earlier.get(name, checksum) != checksum
+    ]:
+        raise InputError("\n".join(faults))
+    return hashes
+
+
+def _rows_hash(source: HubData) -> str:
+    digest = hashlib.sha256()
+    for record in Table(source):
+        digest.update(record.text.encode(errors="surrogatepass"))
+    return digest.hexdigest()
