@@ -1,7 +1,7 @@
 """Grades saved rollouts again, with no model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from orchestrator.heartbeat import beat
 from orchestrator.jobs.shared import Shared
 from orchestrator.processes.clock import Allowance
 from orchestrator.processes.tasks import map_concurrently
-from orchestrator.records import Grade, Rollout, Task, Turn
+from orchestrator.records import Grade, Rollout, Task, ToolCall, Turn
 from orchestrator.reporting.regrading import Regraded
 from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.seeding import derive_seed
@@ -33,7 +33,7 @@ class Terms:
     """What the rollouts of one environment, in one stage or set, are graded under."""
 
     environment: EnvironmentConfig
-    """The run's tasks with the new graders."""
+    """The run's tasks with the new graders, and without tools, which must not run again."""
     is_training: bool
     sampled_under: GradingConfig
     graded_under: GradingConfig
@@ -143,12 +143,17 @@ class _Marker:
 
 
 def _rollout(saved: Line) -> Rollout:
-    """Without its tokens, which no grader sees, and its calls, which must not run again."""
+    """Without its tokens, which no grader sees."""
     plain = ("task_id", "environment", "sample", "seed", "messages", "stop_reason")
     return Rollout(
         **{key: saved[key] for key in plain},
         segments=[],
-        turns=[Turn(**turn | {"tool_calls": []}) for turn in saved["turns"]],
+        turns=list(map(_turn, saved["turns"])),
         grade=Grade(**saved["grade"]),
         weights_version=saved["weights_version"],
     )
+
+
+def _turn(saved: Line) -> Turn:
+    calls = [ToolCall(**call) for call in saved.get("tool_calls", ())]
+    return replace(Turn(**saved), tool_calls=calls)
