@@ -9,6 +9,7 @@ from orchestrator.jobs.randomness import seed_global_generators
 from orchestrator.jobs.subjects import subject_of
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
+from orchestrator.reporting.findings import TRUNCATED_RATE
 from orchestrator.reporting.metrics import commonest_error
 from orchestrator.reporting.scores import evaluation_record, score
 from orchestrator.reporting.wording import score_line
@@ -58,5 +59,11 @@ async def evaluate(job: Job, workspace: Workspace, player: Player, own_steps: in
                 f"no rollout on `{name}` got a reward. The cause: {commonest_error(groups)}"
             )
         log.info("%s", score_line(score(record)))
+        if (rate := record["truncated_rate"]) > TRUNCATED_RATE:
+            log.info(
+                "%.0f%% of those replies were cut off by a token limit and graded unfinished; "
+                "to give them room, raise max_new_tokens",
+                100 * rate,
+            )
         if record["errors"]:
             log.warning("the commonest error on %s: %s", name, commonest_error(groups))

@@ -204,3 +204,12 @@ def test_settings_that_an_endpoint_ignores_are_pointed_out(project):
     with endpoint(solving) as server:
         run = evaluate(project, server, "model.dtype=bfloat16")
     assert "model.dtype: has no effect on an endpoint" in run.result.stderr
+
+
+@pytest.mark.parametrize("reason", ["length", "stop"])
+def test_a_score_of_replies_that_were_mostly_cut_off_says_so(project, reason):
+    reply = completion("x")
+    reply.body["choices"][0]["finish_reason"] = reason
+    with endpoint(lambda _: reply) as server:
+        said = evaluate(project, server).result.stderr
+    assert ("100% of those replies were cut off" in said) == (reason == "length")
