@@ -47,6 +47,8 @@ class Changes(NamedTuple):
     """The stages that are now longer."""
     alters_sets: bool
     """Whether scores from before can no longer be compared with those to come."""
+    hashes: dict[str, str]
+    """Of the files that were compared, as they are now."""
 
 
 def review_changes(
@@ -56,14 +58,16 @@ def review_changes(
     old, new = dict(leaves(to_document(before))), dict(leaves(to_document(after)))
     keys = [key for key in old | new if old.get(key) != new.get(key)]
     settings = [f"{join_key(k)}: {_shown(old.get(k))} -> {_shown(new.get(k))}" for k in keys]
-    inputs = dict(_changed_files(after, hashes, folder))
+    known = (file for file in input_files(after) if str(file) in hashes and file.is_file())
+    present = {str(file): files.sha256(file) for file in known}
+    inputs = dict(_changed_files(after, hashes, present, folder))
     pairs = list(zip(before.staged, after.staged, strict=False))
     growth = {late.name: length(late) - length(early) for early, late in pairs if late.trains}
     lines = settings + [f"{path}: {how}" for path, how in inputs.items()]
 
     obstacles = (
         *broken_stages(before, after, growth, folder),
-        *moved_splits(pairs, hashes, folder),
+        *moved_splits(pairs, hashes, present, folder),
     )
     if obstacles:
         raise _refusal(lines, obstacles[0])
@@ -78,7 +82,8 @@ def review_changes(
         new_sets.get(name) != definition or not inputs.keys().isdisjoint(_files_in(definition))
         for name, definition in old_sets.items()
     )
-    return Changes(lines, [name for name, more in growth.items() if more > 0], alters_sets)
+    extended = [name for name, more in growth.items() if more > 0]
+    return Changes(lines, extended, alters_sets, present)
 
 
 def _is_free(key: Parts) -> bool:
@@ -107,16 +112,15 @@ def _files_in(value: object) -> Iterator[str]:
 
 
 def _changed_files(
-    config: Config, hashes: dict[str, str], folder: RunFolder
+    config: Config, hashes: dict[str, str], present: dict[str, str], folder: RunFolder
 ) -> Iterator[tuple[str, str]]:
-    for file in input_files(config):
-        was = hashes.get(str(file))
-        if was and file.is_file() and (checksum := files.sha256(file)) != was:
+    for name, checksum in present.items():
+        if checksum != (was := hashes[name]):
             detail = f"SHA-256 {was[:12]} -> {checksum[:12]}"
             if folder.snapshots.has(was):
                 copy = folder.snapshots.path(was)
-                detail = f"{_first_difference(copy, file)}; the old file is {copy}"
-            yield str(file), detail
+                detail = f"{_first_difference(copy, Path(name))}; the old file is {copy}"
+            yield name, detail
     if model_hash(config.model.base) != folder.run()["model_hash"]:
         yield config.model.base, "these are not the model's files that the run began with"
 

@@ -15,6 +15,7 @@ from orchestrator.config.run import Config
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError, RunError, describe, missing_extra
 from orchestrator.execution.failures import explain, explaining_writes
+from orchestrator.execution.retreat import Retreat
 from orchestrator.execution.slurm.sbatch import require_slurm
 from orchestrator.planning.plan import Plan
 from orchestrator.processes.supervision import supervised
@@ -41,6 +42,8 @@ class Run:
     share: tuple[str, ...] = ()
     """Of a batch job: the plan's jobs that it has the hardware for."""
     is_last_share: bool = True
+    retreat: Retreat | None = None
+    """Of a resume that changes something."""
 
 
 def require_tools(config: Config) -> None:
@@ -131,9 +134,14 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
         with suppress(OSError), folder.log.open("ab") as file:
             said = f"error: {error}\n" if isinstance(error, InputError) else traceback.format_exc()
             file.write(said.encode(errors="backslashreplace"))
+        is_refused = isinstance(error, InputError) and progress.stage == "preflight"
+        if is_refused and run.retreat:
+            with explaining_writes(folder.path):
+                run.retreat.take()
+            raise InputError(f"{error}\nThe run is as it was before this resume") from None
         reason = explain(error, progress, folder.path)
         record_failure(folder, RunError(reason))
-        if isinstance(error, InputError) and progress.stage == "preflight":
+        if is_refused:
             raise
         advice = f"see {folder.log}. Once that is mended: {resume_command(folder)}"
         raise RunError(f"{reason}\nThe run failed; {advice}") from error

@@ -18,7 +18,10 @@ from orchestrator.wording import counted
 
 
 def moved_splits(
-    pairs: list[tuple[Staged[Config], Staged[Config]]], hashes: dict[str, str], folder: RunFolder
+    pairs: list[tuple[Staged[Config], Staged[Config]]],
+    hashes: dict[str, str],
+    present: dict[str, str],
+    folder: RunFolder,
 ) -> Iterator[str]:
     """Which rows are held out depends on how many there are."""
     for early, late in pairs:
@@ -33,7 +36,7 @@ def moved_splits(
             ):
                 is_larger = (new.held_out or math.inf) > (old.held_out or 0)
                 if is_larger or not _has_as_many_lines(
-                    hashes.get(str(old.train)), new.train, folder
+                    hashes.get(str(old.train)), new.train, present, folder
                 ):
                     yield (
                         f"`{new.label}` would hold out other rows, some of which have been trained "
@@ -41,8 +44,12 @@ def moved_splits(
                     )
 
 
-def _has_as_many_lines(snapshot: str | None, source: object, folder: RunFolder) -> bool:
-    if not snapshot or not isinstance(source, str) or files.sha256(Path(source)) == snapshot:
+def _has_as_many_lines(
+    snapshot: str | None, source: object, present: dict[str, str], folder: RunFolder
+) -> bool:
+    if not snapshot or not isinstance(source, str):
+        return True
+    if (present.get(source) or files.sha256(Path(source))) == snapshot:
         return True
     if not folder.snapshots.has(snapshot):
         return False

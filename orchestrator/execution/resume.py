@@ -15,6 +15,7 @@ from orchestrator.execution.changes import review_changes
 from orchestrator.execution.failures import explaining_writes
 from orchestrator.execution.launch import Run, require_tools
 from orchestrator.execution.moves import follow_moves, overrides_for_moves
+from orchestrator.execution.retreat import Retreat
 from orchestrator.jobs.outputs import is_finished
 from orchestrator.store import files
 from orchestrator.store.inputs import find_moved, record_inputs, restored_inputs
@@ -88,12 +89,13 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
         return Run(config, plan, folder, is_done=True)
 
     require_tools(config)
+    aside = folder.superseded / str(len(record["resumes"]) + 1)
+    retreat = Retreat(folder, aside) if force or changes.lines else None
     for line in changes.lines:
         log.info("changed: %s", line)
     if force and changes.lines:  # they may have more to measure, or to tell
         folder.forget_jobs(job.name for job in plan.jobs if job.kind in ("evaluate", "export"))
     if changes.alters_sets and folder.results.evaluations():
-        aside = folder.superseded / str(len(record["resumes"]) + 1)
         log.warning(
             "an evaluation set has changed, so all is measured anew; the old is in %s", aside
         )
@@ -110,11 +112,11 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
         resumes=[*record["resumes"], {"at": now(), "changes": changes.lines}],
         hub_hashes={} if force else record.get("hub_hashes", {}),
         restored=restored_inputs(folder, moves),
-        **record_inputs(config, folder, earlier=hashes),
+        **record_inputs(config, folder, earlier=hashes, known=changes.hashes),
     )
     folder.remove_reports()  # they tell of an end that is no longer the run's
     files.write_json(folder.plan, plan.to_json())
-    return Run(config, plan, folder)
+    return Run(config, plan, folder, retreat=retreat)
 
 
 def _is_readable(folder: RunFolder) -> bool:

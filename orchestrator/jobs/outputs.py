@@ -59,9 +59,11 @@ def is_finished(job: Job, plan: Plan, folder: RunFolder) -> bool:
     users = [each.name for each in plan.jobs if each.weights == job.name]
     if _is_interim(output, folder) and all(name in finished for name in users):
         return True
-    if damage := files.damage(output, record["files"]):
+    if job.name not in folder.checked_jobs and (damage := files.damage(output, record["files"])):
         log.warning("%s is not as it was saved: %s", output, damage)
-    return not damage
+        return False
+    folder.checked_jobs.add(job.name)
+    return True
 
 
 def _is_interim(output: Path, folder: RunFolder) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +33,19 @@ def hub_sources(config: GradingConfig) -> list[HubData]:
     return list({repr(each): each for each in sources if isinstance(each, HubData)}.values())
 
 
-def record_inputs(config: Config, folder: RunFolder, earlier: dict[str, str]) -> dict[str, Any]:
-    """Takes a snapshot of each file that is not too large. The result is for `run.json`."""
+def record_inputs(
+    config: Config, folder: RunFolder, earlier: dict[str, str], known: Mapping[str, str] = {}
+) -> dict[str, Any]:
+    """Takes a snapshot of each file that is not too large. The result is for `run.json`.
+    `known` has the hashes that were taken a moment ago."""
     hashes = {}
     for file in input_files(config):
         if not file.is_file() or not os.access(file, os.R_OK):
             continue  # preflight will say why
         name = str(file)
-        if file.stat().st_size > MAX_SNAPSHOT_BYTES:
-            hashes[name] = files.sha256(file)
-        else:
-            hashes[name] = folder.snapshots.put_file(file, file.name, earlier.get(name))
+        hashes[name] = known.get(name) or files.sha256(file)
+        if file.stat().st_size <= MAX_SNAPSHOT_BYTES:
+            folder.snapshots.put_file(file, file.name, earlier.get(name), hashes[name])
     return {
         "folder": os.path.realpath(folder.path),
         "data_hashes": hashes,

@@ -1,6 +1,7 @@
 """What a run has measured: metrics, evaluations and rollouts."""
 
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,14 @@ class Results:
         for path in (self._evaluations, self._eval):
             if path.exists():
                 path.replace(folder / path.name)
+
+    def take_evaluations_back(self, folder: Path) -> None:
+        for path in (self._eval, self._evaluations):
+            if (aside := folder / path.name).exists() and not path.exists():
+                aside.replace(path)
+        with suppress(OSError):  # there is none, or it holds more
+            folder.rmdir()
+            folder.parent.rmdir()
 
     def copy_evaluations(self, donor: "Results", sets: Collection[str], steps: range) -> None:
         def is_wanted(line: Line) -> bool:

@@ -57,6 +57,8 @@ class RunFolder:
         self.lock = Lock(path / LOCK_FILE)
         self.results = Results(path)
         self.snapshots = Snapshots(path / "snapshots")
+        self.checked_jobs: set[str] = set()
+        """Those whose files have matched their checksums since the folder was opened."""
         self._was_made_here = False
         self._run = path / RUN_FILE
 

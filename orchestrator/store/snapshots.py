@@ -24,8 +24,8 @@ class Snapshots:
                 draft.write_bytes(content)
         return self._list(snapshot, name, parent)
 
-    def put_file(self, file: Path, name: str, parent: str | None = None) -> str:
-        snapshot = files.sha256(file)
+    def put_file(self, file: Path, name: str, parent: str | None = None, checksum: str = "") -> str:
+        snapshot = checksum or files.sha256(file)
         if not self.has(snapshot):
             with files.atomically(self.path(snapshot)) as draft:
                 if files.sha256(shutil.copyfile(file, draft)) != snapshot:

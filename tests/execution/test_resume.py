@@ -3,11 +3,12 @@
 import json
 import shutil
 import signal
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from orchestrator.jobs import keeper
+from orchestrator.store import files
 from orchestrator.store.results import Results
 from tests import tiny
 from tests.project import Project, Run, rlrun, write_lines
@@ -36,8 +37,8 @@ def copy_of(run, name):
 
 
 def contents(run):
-    files = (f for f in run.path.rglob("*") if f.is_file() and f.name != "run.lock")
-    return {file: file.read_bytes() for file in files}
+    found = (f for f in run.path.rglob("*") if f.is_file() and f.name != "run.lock")
+    return {file: file.read_bytes() for file in found}
 
 
 def flip(file, offset):
@@ -218,8 +219,33 @@ def test_an_evaluation_that_failed_is_replaced(project):
 def test_a_refusal_at_preflight_does_not_cost_the_run(project):
     run = stopped(project, "rl", 3, *SIX_STEPS)
     run.resume("--force", "--set", "rollout.max_prompt_tokens=2", expect=2)
-    run.resume("--force", "--set", "rollout.max_prompt_tokens=")
+    run.resume()
+    assert run.summary["changes"] == []
     assert outcome(run) == outcome(project.run(*SIX_STEPS))
+
+
+def test_a_finished_run_keeps_its_scores_and_reports_if_preflight_refuses_a_change(project):
+    def kept():
+        notes = {"logs", "snapshots"}
+        return {file: text for file, text in contents(run).items() if not notes & {*file.parts}}
+
+    run = project.run()
+    before, changes = kept(), ("evaluation.instances=4", "rollout.max_prompt_tokens=2")
+    said = run.resume("--force", *(f"--set={each}" for each in changes), expect=2).stderr
+    assert "measured anew" in said
+    assert "The run is as it was" in said
+    assert kept() == before
+    assert not (run.path / "superseded").exists()
+    assert "already finished" in run.resume().stderr
+
+
+def test_a_resume_hashes_finished_weights_and_input_files_once(project, monkeypatch):
+    run = stopped(project, "rl", 1, *two_stages(project))
+    monkeypatch.setattr(files, "sha256", sha256 := Mock(wraps=files.sha256))
+    run.resume()
+    hashed = [call.args[0] for call in sha256.call_args_list]
+    assert hashed.count(run.path / "stages/sft/model.safetensors") == 1
+    assert hashed.count(project.folder / "train.jsonl") == 1
 
 
 def test_the_newest_checkpoints_and_the_best_are_kept(project):
