@@ -1,6 +1,6 @@
 """What can be known of a config's data without a model, the network or the user's code."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -9,31 +9,25 @@ from typing import NamedTuple
 from orchestrator.checks.data_cache import Cache, file_identity
 from orchestrator.checks.data_findings import (
     Source,
-    Usage,
     absent_columns,
     no_such_file,
     row_findings,
     template_findings,
 )
-from orchestrator.checks.data_scan import Demands, Scan, Templates, scan_file, scan_tasks
-from orchestrator.checks.data_sets import Selection, overlaps, too_few
+from orchestrator.checks.data_scan import Demands, Scan, scan_file, scan_tasks
+from orchestrator.checks.data_sets import Selection, both_sides, overlaps, too_few
+from orchestrator.checks.data_usage import Usage, environment_usage, set_usage
 from orchestrator.config.data import HubData
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.environments.prompted import GeneratedConfig, PromptedConfig
-from orchestrator.config.environments.shell import ShellConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
 from orchestrator.config.stages import SftStage
 from orchestrator.environments.generated import generate, split_sizes
-from orchestrator.environments.inheritance import NO_GRADERS, owner
-from orchestrator.environments.prompts import row_template
-from orchestrator.environments.shell_rows import RowReader
 from orchestrator.environments.split import NOTHING_TO_HOLD_OUT, hold_out, hold_out_demonstrations
 from orchestrator.errors import InputError, describe
-from orchestrator.grading.gold import gold_reader
 
-SETTINGS = ("prompt", "system", "graders")
 GENERATED_SAMPLE = 64
 CACHE = Cache()
 
@@ -71,11 +65,8 @@ class _Surveyor:
         self._evaluated: list[tuple[Selection, int | None]] = []
 
     def environment(self, key: str, config: PromptedConfig | RowsConfig) -> None:
-        usage = Usage(Demands(has_hidden_state=True))
-        if isinstance(config, PromptedConfig):
-            usage = self._usage(key, dict.fromkeys(SETTINGS, config), config)
-        elif isinstance(config, ShellConfig):
-            usage = self._shell_usage(key, config)
+        usage = environment_usage(key, config, self._config)
+        self._add(*usage.faults)
         if isinstance(config, GeneratedConfig):
             train, held_out = self._generated(key, config, usage)
         elif config.eval:
@@ -89,11 +80,9 @@ class _Surveyor:
             self._evaluate(held_out, config.label, "evaluation", self._config.evaluation)
 
     def named_set(self, key: str, config: EvaluationSet) -> None:
-        first = next(iter(self._config.environment), None)
-        owners = {setting: owner(setting, config, first) for setting in SETTINGS}
-        if not owners["graders"].graders:
-            self._add(Finding(key, NO_GRADERS, related=(f"{key}.graders", "environment.0")))
-        if tasks := self.read(f"{key}.data", config.data, self._usage(key, owners, config)):
+        usage = set_usage(key, config, self._config)
+        self._add(*usage.faults)
+        if tasks := self.read(f"{key}.data", config.data, usage):
             self._evaluate(tasks, config.name, key, config)
 
     def demonstrations(self, key: str, stage: SftStage) -> None:
@@ -136,50 +125,9 @@ class _Surveyor:
 
     def finish(self) -> Survey:
         for held_out, instances in self._evaluated:
-            for finding in overlaps(held_out, instances, self._trained, CACHE):
-                self._add(finding)
+            self._add(*overlaps(held_out, instances, self._trained, CACHE))
         lengths = self._longest or None, self._longest_demonstration or None
         return Survey(tuple(self._findings.values()), self._rows, *lengths)
-
-    def _usage(
-        self, key: str, owners: Mapping[str, PromptedConfig | EvaluationSet], config: object
-    ) -> Usage:
-        keys = {
-            setting: (f"environment.0.{setting}",) * (owners[setting] is not config)
-            + (f"{key}.{setting}",)
-            for setting in SETTINGS
-        }
-        templates = self._if_valid((owners["prompt"].prompt, owners["system"].system), keys)
-        golds = tuple(
-            ((index, setting), columns, gold_reader(grader))
-            for index, grader in enumerate(owners["graders"].graders or ())
-            for setting, columns in grader.columns.items()
-        )
-        optional = tuple(
-            ((index, setting), (column,))
-            for index, grader in enumerate(owners["graders"].graders or ())
-            for setting, column in grader.optional_columns.items()
-        )
-        return Usage(Demands(templates, golds, optional=optional), keys)
-
-    def _shell_usage(self, key: str, config: ShellConfig) -> Usage:
-        keys = {setting: (f"{key}.{setting}",) for setting in ("prompt", "system")}
-        templates = self._if_valid((config.prompt, config.system), keys)
-        reader = RowReader.of(config, self._config.sandbox.backend)
-        return Usage(Demands(templates, has_hidden_state=True, read_row=reader), keys)
-
-    def _if_valid(
-        self, templates: Templates, keys: Mapping[str, tuple[str, ...]]
-    ) -> Templates | None:
-        are_valid = True
-        for setting, template in zip(("prompt", "system"), templates, strict=True):
-            try:
-                if template is not None:
-                    row_template(template, setting)
-            except InputError as error:
-                are_valid = False
-                self._add(Finding(keys[setting][0], str(error)))
-        return templates if are_valid else None
 
     def _generated(
         self, key: str, config: GeneratedConfig, usage: Usage
@@ -196,7 +144,7 @@ class _Surveyor:
         sides = range(edge, scan.rows), range(edge)
         if len(scan.prompts) < scan.rows:
             return None, None
-        return _sides(key, source, sides, identity, related)
+        return both_sides(key, source, sides, identity, related)
 
     def _split(
         self, key: str, config: RowsConfig, usage: Usage
@@ -216,7 +164,7 @@ class _Surveyor:
         wanted = config.held_out
         if wanted and wanted > count and wanted != self._config.evaluation.instances:
             self._add(too_few(f"{key}.held_out", wanted, config.label, count, related))
-        return _sides(key, whole.source, sides, identity, (*related, f"{key}.held_out"))
+        return both_sides(key, whole.source, sides, identity, (*related, f"{key}.held_out"))
 
     def _evaluate(self, tasks: Selection, name: str, key: str, measurement: Measurement) -> None:
         def key_of(setting: str) -> str:
@@ -239,26 +187,13 @@ class _Surveyor:
             self._longest = max(self._longest, source.scan.longest)
         for cause, finding in absent_columns(source):
             self._findings.setdefault((finding.key, cause.columns), finding)
-        for finding in (*row_findings(source), *template_findings(source)):
-            self._add(finding)
+        self._add(*row_findings(source), *template_findings(source))
         return source
 
-    def _add(self, finding: Finding) -> None:
-        place = (finding.file, finding.line) if finding.file else finding.key
-        self._findings.setdefault((place, finding.message), finding)
-
-
-def _sides(
-    key: str,
-    source: Source,
-    sides: tuple[Sequence[int], Sequence[int]],
-    identity: Hashable,
-    related: tuple[str, ...],
-) -> tuple[Selection, Selection]:
-    return (
-        Selection(f"{key}.train", source, sides[0], (identity, "train"), related),
-        Selection(f"{key}.eval", source, sides[1], (identity, "eval"), related),
-    )
+    def _add(self, *findings: Finding) -> None:
+        for finding in findings:
+            place = (finding.file, finding.line) if finding.file else finding.key
+            self._findings.setdefault((place, finding.message), finding)
 
 
 def _weight(scan: Scan) -> int:

@@ -1,42 +1,19 @@
 """Words what a scan found, at the config's keys."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
-from orchestrator.checks.data_scan import SHOWN_FAULTS, Cause, Demands, GraderKey, Scan
+from orchestrator.checks.data_scan import SHOWN_FAULTS, Cause, Scan
+from orchestrator.checks.data_usage import Usage
 from orchestrator.config.findings import Finding, Severity
 from orchestrator.environments.prompts import NAME_YOURS, OWN_PROMPT_COLUMNS
 from orchestrator.tables.columns import as_variable, fold, list_names
 from orchestrator.tables.entries import Remark
 from orchestrator.tables.reader import SUFFIXES
-
-
-@dataclass(frozen=True)
-class Usage:
-    """What is asked of some rows, and by which keys."""
-
-    demands: Demands
-    keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For `prompt`, `system` and `graders`: the key that sets it, then any that could have."""
-
-    @property
-    def prompt_keys(self) -> tuple[str, ...]:
-        return self.keys.get("prompt", ()) + self.keys.get("system", ())
-
-    def key(self, setting: str | GraderKey) -> str:
-        if isinstance(setting, str):
-            return self.keys[setting][0]
-        return f"{self.keys['graders'][0]}.{setting[0]}.{setting[1]}"
-
-    def rests_on(self, setting: str | GraderKey | None) -> tuple[str, ...]:
-        if not isinstance(setting, tuple):
-            return self.prompt_keys if setting else ()
-        graders, *others = self.keys["graders"]
-        return (self.key(setting), f"{graders}.{setting[0]}.kind", *others)
 
 
 @dataclass(frozen=True)

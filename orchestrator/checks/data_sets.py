@@ -20,6 +20,19 @@ class Selection:
     related: tuple[str, ...]
 
 
+def both_sides(
+    key: str,
+    source: Source,
+    sides: tuple[Sequence[int], Sequence[int]],
+    identity: Hashable,
+    related: tuple[str, ...],
+) -> tuple[Selection, Selection]:
+    return (
+        Selection(f"{key}.train", source, sides[0], (identity, "train"), related),
+        Selection(f"{key}.eval", source, sides[1], (identity, "eval"), related),
+    )
+
+
 def overlaps(
     held_out: Selection, instances: int | None, trained: Sequence[Selection], cache: Cache
 ) -> Iterator[Finding]:

@@ -1,0 +1,103 @@
+"""What a config asks of its rows."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from orchestrator.checks.data_scan import Demands, GraderKey, Templates
+from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environments.prompted import PromptedConfig
+from orchestrator.config.environments.shell import ShellConfig
+from orchestrator.config.evaluation import EvaluationSet
+from orchestrator.config.findings import Finding
+from orchestrator.config.run import Config
+from orchestrator.environments.inheritance import NO_GRADERS, owner
+from orchestrator.environments.prompts import row_template
+from orchestrator.environments.shell_rows import RowReader
+from orchestrator.errors import InputError
+from orchestrator.grading.gold import gold_reader
+
+TEMPLATES = ("prompt", "system")
+SETTINGS = (*TEMPLATES, "graders")
+
+Keys = Mapping[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What is asked of some rows, and by which keys."""
+
+    demands: Demands
+    keys: Keys = field(default_factory=dict)
+    """For `prompt`, `system` and `graders`: the key that sets it, then any that could have."""
+    faults: tuple[Finding, ...] = ()
+    """Those that show without any row."""
+
+    @property
+    def prompt_keys(self) -> tuple[str, ...]:
+        return self.keys.get("prompt", ()) + self.keys.get("system", ())
+
+    def key(self, setting: str | GraderKey) -> str:
+        if isinstance(setting, str):
+            return self.keys[setting][0]
+        return f"{self.keys['graders'][0]}.{setting[0]}.{setting[1]}"
+
+    def rests_on(self, setting: str | GraderKey | None) -> tuple[str, ...]:
+        if not isinstance(setting, tuple):
+            return self.prompt_keys if setting else ()
+        graders, *others = self.keys["graders"]
+        return (self.key(setting), f"{graders}.{setting[0]}.kind", *others)
+
+
+def environment_usage(key: str, environment: PromptedConfig | RowsConfig, config: Config) -> Usage:
+    if isinstance(environment, PromptedConfig):
+        return _prompted(key, dict.fromkeys(SETTINGS, environment), environment)
+    if not isinstance(environment, ShellConfig):
+        return Usage(Demands(has_hidden_state=True))
+    reader = RowReader.of(environment, config.sandbox.backend)
+    return _with_templates(
+        Demands(has_hidden_state=True, read_row=reader),
+        (environment.prompt, environment.system),
+        {setting: (f"{key}.{setting}",) for setting in TEMPLATES},
+    )
+
+
+def set_usage(key: str, named: EvaluationSet, config: Config) -> Usage:
+    first = next(iter(config.environment), None)
+    owners = {setting: owner(setting, named, first) for setting in SETTINGS}
+    usage = _prompted(key, owners, named)
+    if owners["graders"].graders:
+        return usage
+    ungraded = Finding(key, NO_GRADERS, related=(f"{key}.graders", "environment.0"))
+    return replace(usage, faults=(ungraded, *usage.faults))
+
+
+def _prompted(
+    key: str, owners: Mapping[str, PromptedConfig | EvaluationSet], user: object
+) -> Usage:
+    keys = {
+        setting: (f"environment.0.{setting}",) * (owners[setting] is not user)
+        + (f"{key}.{setting}",)
+        for setting in SETTINGS
+    }
+    golds = tuple(
+        ((index, setting), columns, gold_reader(grader))
+        for index, grader in enumerate(owners["graders"].graders or ())
+        for setting, columns in grader.columns.items()
+    )
+    templates = owners["prompt"].prompt, owners["system"].system
+    return _with_templates(Demands(golds=golds), templates, keys)
+
+
+def _with_templates(demands: Demands, templates: Templates, keys: Keys) -> Usage:
+    """Invalid ones are not tried on the rows."""
+    faults = tuple(_template_faults(templates, keys))
+    return Usage(demands._replace(templates=None if faults else templates), keys, faults)
+
+
+def _template_faults(templates: Templates, keys: Keys) -> Iterator[Finding]:
+    for setting, template in zip(TEMPLATES, templates, strict=True):
+        try:
+            if template is not None:
+                row_template(template, setting)
+        except InputError as error:
+            yield Finding(keys[setting][0], str(error))

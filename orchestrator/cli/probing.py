@@ -1,0 +1,78 @@
+"""The commands that try this machine."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli.exits import RUN_FAILED, exit_codes
+from orchestrator.cli.options import Overrides, Vars, with_vars
+from orchestrator.cli.terminal import say
+from orchestrator.errors import InputError
+
+commands = typer.Typer()
+
+
+@commands.command()
+@exit_codes()
+def doctor(
+    config: Annotated[
+        Path | None, typer.Argument(metavar="[CONFIG]", help="Also ask the servers that it names.")
+    ] = None,
+    variables: Vars = None,
+) -> None:
+    """Check this machine: packages, devices, memory, disk and sandbox."""
+    from orchestrator.checks.doctor import examine_machine
+    from orchestrator.config.loading import load_config
+
+    if variables and not config:
+        raise InputError("--var needs a template; name one")
+    loaded = load_config(config, with_vars(None, variables)) if config else None
+    results = list(examine_machine(loaded))
+    for result in results:
+        say(f"{result.status:8}{result.subject:12}{result.detail}")
+    if any(result.status == "problem" for result in results):
+        raise typer.Exit(RUN_FAILED)
+
+
+@commands.command()
+@exit_codes()
+def burst(
+    config: Annotated[
+        Path | None, typer.Argument(metavar="[CONFIG]", help="Only its [sandbox] is read.")
+    ] = None,
+    n: Annotated[int, typer.Option("-n", min=1, help="How many lifecycles.")] = 100,
+    concurrency: Annotated[
+        int | None, typer.Option("-c", min=1, help="How many at once: sandbox.concurrency.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    overrides: Overrides = None,
+    variables: Vars = None,
+    backend: Annotated[
+        str | None, typer.Option(help="local, container, collimate or subprocess.")
+    ] = None,
+    preload: Annotated[
+        list[str] | None, typer.Option(metavar="MODULE", help="For `local`. Repeatable.")
+    ] = None,
+    code: Annotated[
+        str | None, typer.Option(metavar="PYTHON", help="What each runs. Default: print(1).")
+    ] = None,
+) -> None:
+    """Time many sandboxes: each is created, runs some Python and is closed."""
+    from orchestrator.cli import bursts
+
+    sandbox = bursts.load_sandbox(
+        config,
+        with_vars(overrides, variables),
+        backend=backend,
+        concurrency=concurrency,
+        preload=preload or None,
+    )
+    result = bursts.run_with_progress(sandbox, n, code)
+    if as_json:
+        typer.echo(json.dumps(bursts.to_json(result), indent=2))
+    else:
+        say("\n".join(bursts.burst_lines(result)))
+    if result.errors:
+        raise typer.Exit(RUN_FAILED)
