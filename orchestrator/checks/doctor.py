@@ -6,34 +6,34 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from orchestrator.checks.machine import gpus, memory_bytes
 from orchestrator.checks.services import service_faults
-from orchestrator.config.environments.remote import RemoteConfig
 from orchestrator.config.environments.shell import ShellConfig
 from orchestrator.config.graders import (
     CodeGraderSection,
     GraderConfig,
-    JudgeGraderConfig,
     ScriptGraderConfig,
 )
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.environments.building import build_environment
 from orchestrator.errors import InputError
-from orchestrator.grading.judge import JudgeGrader
+from orchestrator.inference.vllm.installation import find_vllm
 from orchestrator.processes.cores import cores
 from orchestrator.processes.signals import run_async
 from orchestrator.sandbox.pool import Sandboxes
+from orchestrator.store.queue import SLURM_PROGRAMS
 from orchestrator.wording import counted, size
 
 EXTRAS = {
     "train": (("torch", "transformers", "peft", "math-verify"), "`launch` and `eval`"),
     "data": (("datasets", "pyarrow"), "Parquet and hub data sets"),
+    "ray": (("ray",), '`compute.executor = "ray"`'),
+    "sweep": (("optuna",), "`sweep.search`"),
     "tensorboard": (("tensorboard",), "`tracking.tensorboard`"),
     "wandb": (("wandb",), "`tracking.wandb`"),
 }
@@ -52,8 +52,10 @@ class Result:
 
 def examine_machine(config: Config | None) -> Iterator[Result]:
     yield Result("ok", "python", f"{platform.python_version()} on {platform.platform()}")
-    extras = {name: _extra(name) for name in EXTRAS}
-    yield from extras.values()
+    tools = {name: _extra(name) for name in EXTRAS} | {"vllm": _vllm(), "slurm": _slurm()}
+    needed = _needed_tools(config) if config else ()
+    for name, tool in tools.items():
+        yield replace(tool, status="problem") if tool.status != "ok" and name in needed else tool
     memory = f", {size(total)} of memory" if (total := memory_bytes()) else ""
     yield Result("ok", "cpu", counted(cores(), "core") + memory)
     found = gpus()
@@ -61,15 +63,35 @@ def examine_machine(config: Config | None) -> Iterator[Result]:
         yield Result("ok", "gpu", f"{gpu.name}, {size(gpu.capacity or 0)}")
     if not found:
         yield Result("absent", "gpu", "no NVIDIA GPU is visible, so runs use the CPU")
-    if extras["train"].status == "ok":
+    if tools["train"].status == "ok":
         yield _torch(expects_gpu=bool(found))
     yield _disk(Path.cwd())
     yield run_async(_sandbox(config))
     if config:
-        faults = [
-            Result("problem", "services", each) for each in run_async(_service_faults(config))
-        ]
+        faults = [Result("problem", "services", each) for each in run_async(service_faults(config))]
         yield from faults or [Result("ok", "services", "none that the config names is silent")]
+
+
+def _needed_tools(config: Config) -> set[str]:
+    executor = config.compute.executor
+    topologies = (view.config.topology for view in config.views)
+    starts_vllm = any(each.engine == "vllm" and not each.url for each in topologies)
+    # SLURM's nodes may have what the login node lacks.
+    return {executor, "vllm"} if starts_vllm and executor != "slurm" else {executor}
+
+
+def _vllm() -> Result:
+    try:
+        return Result("ok", "vllm", str(find_vllm()))
+    except InputError as error:
+        return Result("absent", "vllm", str(error).removeprefix("topology.engine: "))
+
+
+def _slurm() -> Result:
+    for program in (each for each in SLURM_PROGRAMS if not shutil.which(each)):
+        fix = 'for `compute.executor = "slurm"`, launch from the cluster\'s login node'
+        return Result("absent", "slurm", f"`{program}` is not on the PATH; {fix}")
+    return Result("ok", "slurm", str(shutil.which("sbatch")))
 
 
 async def _sandbox(config: Config | None) -> Result:
@@ -86,34 +108,6 @@ async def _sandbox(config: Config | None) -> Result:
     finally:
         await sandboxes.close()
     return Result("ok", "sandbox", f"`{settings.backend}` starts")
-
-
-async def _environment_faults(config: RemoteConfig) -> list[str]:
-    impatient: Any = config.model_copy(update={"health_timeout_s": min(config.health_timeout_s, 3)})
-    try:
-        environment = build_environment(impatient, Sandboxes(SandboxConfig()))
-        try:
-            await environment.start()
-        finally:
-            await environment.close()
-    except InputError as error:
-        return [str(error)]
-    return []
-
-
-async def _service_faults(config: Config) -> list[str]:
-    faults = await service_faults(config)
-    for remote in (each for each in config.environment if isinstance(each, RemoteConfig)):
-        faults += await _environment_faults(remote)
-    for settings in _graders(config):
-        if isinstance(settings, JudgeGraderConfig):
-            judge = JudgeGrader(settings, render_rubric=str)
-            try:
-                await judge.start()
-            except InputError as error:
-                faults.append(str(error))
-            await judge.close()
-    return faults
 
 
 def _graders(config: Config | None) -> list[GraderConfig]:

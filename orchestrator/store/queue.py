@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from orchestrator.errors import RunError
 
+SLURM_PROGRAMS = ("sbatch", "squeue", "scancel", "scontrol")
 DEADLINE_S = 60.0
 USUAL_AGE_S = 5.0
 ENDED = (

@@ -85,3 +85,33 @@ def test_a_service_is_asked_and_no_key_is_shown(
     assert message in result.stdout
     assert result.exit_code == (not message.startswith("ok"))
     assert "-key" not in result.output
+
+
+@pytest.mark.parametrize(
+    ("tool", "settings", "programs"),
+    [
+        ("vllm", "[topology]\nengine = 'vllm'", ["vllm"]),
+        ("slurm", "[compute]\nexecutor = 'slurm'", ["sbatch", "squeue", "scancel", "scontrol"]),
+    ],
+)
+def test_a_missing_program_is_a_problem_only_for_a_config_that_needs_it(
+    tmp_path, monkeypatch, tool, settings, programs
+):
+    monkeypatch.setattr(doctor, "_torch", lambda expects_gpu: doctor.Result("ok", "torch", ""))
+    monkeypatch.setattr("sys.executable", str(tmp_path / "bin/python"))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    path = write(tmp_path / "c.toml", MINIMAL, settings)
+    assert f"absent  {tool}" in rlrun("doctor").stdout
+    assert f"problem {tool}" in rlrun("doctor", path).stdout
+    for program in programs:
+        write(tmp_path / "bin" / program, "#!/bin/sh").chmod(0o755)
+    assert f"ok      {tool}" in rlrun("doctor", path).stdout
+
+
+def test_a_missing_ray_is_a_problem_for_its_executor(tmp_path, monkeypatch):
+    monkeypatch.setattr(doctor, "TORCH_PROBE", "print(1)")
+    monkeypatch.setitem(doctor.EXTRAS, "ray", (("not-installed",), "Ray"))
+    result = rlrun("doctor", write(tmp_path / "c.toml", MINIMAL, "[compute]\nexecutor = 'ray'"))
+    assert result.exit_code == 1
+    assert "problem ray" in result.stdout
+    assert "pip install '.[ray]'" in result.stdout

@@ -16,17 +16,16 @@ from orchestrator.errors import InputError
 from orchestrator.execution.slurm.requests import Part, Request
 from orchestrator.execution.slurm.script import log_file, log_pattern
 from orchestrator.store import files
-from orchestrator.store.queue import SlurmError, call
+from orchestrator.store.queue import SLURM_PROGRAMS, SlurmError, call
 from orchestrator.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-PROGRAMS = ("sbatch", "squeue", "scancel", "scontrol")
 JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S*)?$", re.MULTILINE)
 
 
 def require_slurm() -> None:
-    for program in (each for each in PROGRAMS if not shutil.which(each)):
+    for program in (each for each in SLURM_PROGRAMS if not shutil.which(each)):
         raise InputError(
             f'compute.executor is "slurm", and `{program}` is not on the PATH; run this on the '
             "cluster's login node, or add --set compute.executor=local --set compute.slurm="
