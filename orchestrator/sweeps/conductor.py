@@ -16,7 +16,6 @@ from orchestrator.execution.launch import require_tools
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.trials import Trial
 from orchestrator.progress import LONGEST_SILENCE_S
-from orchestrator.reporting.objective import objective_curve
 from orchestrator.reporting.status import run_status
 from orchestrator.reporting.summary import summarize
 from orchestrator.reporting.sweeps import conclude_sweep, confirming, ranked_settings
@@ -25,6 +24,7 @@ from orchestrator.store import files
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 from orchestrator.sweeps.confirmation import confirmation_of
+from orchestrator.sweeps.curves import CurveReader
 from orchestrator.sweeps.pool import Pool
 from orchestrator.sweeps.preparation import Prepared
 from orchestrator.sweeps.proposals import Proposals
@@ -70,6 +70,7 @@ class Conductor:
         self._pool = _pool_for(prepared, folder, slots)
         self._trials: dict[str, Trial] = {}
         self._queue = deque[Trial]()
+        self._reader = CurveReader(self._config.objective)
         self._curves: dict[str, Curve] = {}
         self._refusals: dict[str, str] = {}
         record = folder.record()
@@ -133,7 +134,7 @@ class Conductor:
             self._queue.append(trial)
             self._pool.pause()
         elif folder.exists() and (folder.status() == "succeeded" or trial.name in self._stopped):
-            self._curves[trial.name] = self._curve(folder)
+            self._curves[trial.name] = self._reader.read(folder)
             log.info("%s: already done", trial.name)
         else:
             config, plan = self._prepared.plan(trial)
@@ -156,7 +157,7 @@ class Conductor:
 
     def _note_end(self, name: str) -> None:
         folder = self._folder.trial(name)
-        curve = self._curves[name] = self._curve(folder)
+        curve = self._curves[name] = self._reader.read(folder)
         status, objective = folder.status(), self._config.objective
         done = f"{len(self._curves) + len(self._refusals)}/{self._prepared.count}"
         if status == "succeeded":
@@ -176,7 +177,7 @@ class Conductor:
         if not (rule := self._config.early_stopping):
             return
         workers = self._pool.workers
-        curves = self._curves | {name: self._curve(each.folder) for name, each in workers.items()}
+        curves = self._curves | {name: self._reader.poll(w.folder) for name, w in workers.items()}
         for name, worker in workers.items():
             setting = self._trials[name].setting
             rivals = (c for other, c in curves.items() if self._trials[other].setting != setting)
@@ -214,10 +215,6 @@ class Conductor:
     def _pause(self) -> None:
         self._pool.pause()
         list(self._pool.reap())
-
-    def _curve(self, folder: RunFolder) -> Curve:
-        objective = self._config.objective
-        return {s: objective.sign * v for s, v in objective_curve(folder, objective).items()}
 
     def _save(self) -> None:
         trials = [
