@@ -1,11 +1,18 @@
 import atexit
 import gc
-
-from orchestrator.cli.app import app
-from orchestrator.processes.ending import whole_program
+import os
+import signal
 
 
 def main() -> None:
+    # Until a command takes signals over there is nothing to tidy, and a `KeyboardInterrupt` in
+    # the imports below would print a traceback.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
+
+    from orchestrator.cli.app import app
+    from orchestrator.processes.ending import whole_program
+
     # Python's last search for garbage takes a tenth of a short command, and frees nothing that
     # ending the process wouldn't.
     atexit.register(gc.freeze)

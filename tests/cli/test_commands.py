@@ -178,3 +178,15 @@ def test_a_terminal_gets_a_live_display(project):
 
 def test_control_characters_are_shown_and_not_obeyed():
     assert printable("a\x1b[2J\rb\nc") == "a\\x1b[2J\\rb\nc"
+
+
+def test_ctrl_c_during_the_first_imports_shows_no_traceback():
+    code = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, given: event == "import" and given[0] == "typer" and signal.raise_signal(signal.SIGINT))
+from orchestrator.__main__ import main
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", code, "schema"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")
