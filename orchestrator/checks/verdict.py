@@ -92,6 +92,10 @@ def _examine_view(
         from orchestrator.checks.machine import this_machine
 
         facts = replace(facts, machine=this_machine(config.compute))
+    if looks_around:
+        from orchestrator.checks.reach import reach_faults
+
+        findings += reach_faults(config)
     if facts.shape and (looks_around or config.compute.gpu_type) and (trains or config.set_names):
         from orchestrator.checks.fit import fit_findings
 

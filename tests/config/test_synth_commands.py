@@ -104,3 +104,18 @@ def test_a_models_folder_is_still_found_from_the_imported_file(source, tmp_path)
 def test_a_source_must_be_imported_before_it_is_extended(source, tmp_path):
     child = write(tmp_path / "child.toml", f"extends = '{source('rl')}'")
     assert "first `rlrun import" in only_fault(child)
+
+
+@pytest.mark.parametrize(
+    ("app", "endpoint", "warns"),
+    [
+        ("https://app.example", "{}", True),
+        ("https://app.example", "{ host = '0.0.0.0' }", True),
+        ("https://app.example", "{ host = 'trainer.example' }", False),
+        ("https://app.example", "{ port = 9000, url = 'https://tunnel.example' }", False),
+        ("http://[::1]:8101", "{}", False),
+    ],
+)
+def test_a_plan_warns_of_an_app_that_cannot_call_the_model(source, app, endpoint, warns):
+    planned = plan(source("rl"), f"environment.url={app}", f"rollout.endpoint={endpoint}")
+    assert any("rollout.endpoint.host" in notice for notice in planned["notices"]) == warns
