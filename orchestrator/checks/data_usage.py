@@ -79,13 +79,19 @@ def _prompted(
         + (f"{key}.{setting}",)
         for setting in SETTINGS
     }
+    graders = list(enumerate(owners["graders"].graders or ()))
     golds = tuple(
         ((index, setting), columns, gold_reader(grader))
-        for index, grader in enumerate(owners["graders"].graders or ())
+        for index, grader in graders
         for setting, columns in grader.columns.items()
     )
+    optional = tuple(
+        ((index, setting), (column,))
+        for index, grader in graders
+        for setting, column in grader.optional_columns.items()
+    )
     templates = owners["prompt"].prompt, owners["system"].system
-    return _with_templates(Demands(golds=golds), templates, keys)
+    return _with_templates(Demands(golds=golds, optional=optional), templates, keys)
 
 
 def _with_templates(demands: Demands, templates: Templates, keys: Keys) -> Usage:

@@ -12,6 +12,16 @@ from orchestrator.config.section import HUB_ID
 
 MAX_BYTES = 10_000_000
 HUB_DEADLINE_S = 5
+HUB_FAULTS = {
+    "GatedRepoError": "it is gated; accept its terms there, and set HF_TOKEN",
+    "RepositoryNotFoundError": "it has no such model; check the name, or set HF_TOKEN",
+    "RevisionNotFoundError": "it has no such revision; check model.revision",
+    "RemoteEntryNotFoundError": "the model has none; name one in the format of transformers",
+}
+UNREACHABLE = (
+    "it can't be reached. Without it, pass --set model.base=FOLDER: a plan needs only the "
+    "config.json there, and a launch the whole model"
+)
 
 
 class UnknownModelError(Exception):
@@ -83,9 +93,9 @@ def _download(hub_id: str, revision: str | None) -> Path | UnknownModelError:
             hf_hub_download(hub_id, "config.json", revision=revision, etag_timeout=HUB_DEADLINE_S)
         )
     except Exception as error:
-        return UnknownModelError(
-            f"the hub did not give the config.json of {hub_id} ({type(error).__name__})"
-        )
+        kinds = (kind.__name__ for kind in type(error).__mro__)
+        reason = next(filter(None, map(HUB_FAULTS.get, kinds)), UNREACHABLE)
+        return UnknownModelError(f"the hub did not give the config.json of {hub_id}: {reason}")
 
 
 def _read(file: Path) -> dict[str, Any]:

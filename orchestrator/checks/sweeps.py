@@ -8,12 +8,14 @@ from pathlib import Path
 from orchestrator.checks.verdict import Verdict, judge
 from orchestrator.config.diagnostics import ConfigError, Diagnostic
 from orchestrator.config.document import Document
+from orchestrator.config.fields import all_keys
 from orchestrator.config.findings import Finding
-from orchestrator.config.keys import is_within, split_key
+from orchestrator.config.keys import is_within, split_key, without_numbers
 from orchestrator.config.overrides import Given
 from orchestrator.config.run import Config, GradingConfig
 from orchestrator.config.salvage import Salvage
 from orchestrator.config.sweep import Search, SweepConfig
+from orchestrator.config.variables import is_variable
 from orchestrator.errors import did_you_mean
 from orchestrator.planning.axes import Space, read_space, space_faults
 from orchestrator.planning.trials import Trial, edge_settings, grid_settings, trials_of
@@ -42,14 +44,18 @@ class Sweep:
         return trials_of(settings, self.space)
 
     def judge(self, trial: Trial, command: str) -> Verdict:
-        """A fault of a swept value points at that value's line."""
+        """A fault of a swept value points at that value's line, and an unknown key at its own."""
         axes, given = {axis.key: axis for axis in self.space.axes}, []
         for key, value in trial.overrides.items():
             at, values = axes[key].written_at, axes[key].values
             item = (str(n) for n, v in enumerate(values) if v is value and isinstance(values, list))
-            place = self.document.place((*at, *list(item)[:1]))
+            place = self.document.place((*at, *list(item)[:1]) if _is_known(key) else at)
             given.append(Given(key, value, place))
         return judge(self.path, [*self.overrides, "sweep=", *given], command)
+
+
+def _is_known(key: str) -> bool:
+    return is_variable(key) or without_numbers(split_key(key)) in all_keys()
 
 
 def read_sweep(document: Document, overrides: Sequence[str]) -> Sweep:

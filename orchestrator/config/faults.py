@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.config.fields import all_keys, kind_of, sections_at
-from orchestrator.config.keys import Parts, descend, join_key
+from orchestrator.config.keys import Parts, descend, join_key, without_numbers
 from orchestrator.errors import did_you_mean, nearest
 
 # What other tools call the same thing.
@@ -137,7 +137,7 @@ def _not_a_table(given: Any, parts: Parts) -> str:
 
 
 def _header(parts: Parts) -> str:
-    return join_key(part for part in parts if not part.isdecimal())
+    return join_key(without_numbers(parts))
 
 
 def _retyping(error_type: str, given: Any) -> str:
@@ -170,7 +170,7 @@ def _unknown_key(location: tuple[int | str, ...], parts: Parts) -> Fault:
     if name not in own and any(home[-1] == key for home in all_keys()):
         name = key
     meant = name if name in own else nearest(name, own, cutoff=0.8)
-    table = tuple(part for part in outer if not part.isdecimal())
+    table = without_numbers(outer)
     homes = [home for home in all_keys() if home[-1] == name and home[:-1] != table]
     if homes and not meant:
         # A key written under a table's header belongs to that table, which surprises people.

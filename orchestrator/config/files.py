@@ -112,7 +112,8 @@ def read_chain(path: Path, variables: Mapping[str, Any] | None = None) -> list[C
             child.refuse(("extends",), 'must be the path of one file, such as "base.toml"')
         base = tidy(child.folder_of(("extends",)) / name)
         if not os.path.isfile(base):  # noqa: PTH113 (never raises)
-            child.refuse(("extends",), f"there is no file {base}{did_you_mean_file(base)}")
+            fix = did_you_mean_file(base) or "; name a config by its path from this file's folder"
+            child.refuse(("extends",), f"there is no file {base}{fix}")
         if any(base.samefile(file.path) for file in chain):
             circle = " -> ".join(str(path) for path in (*(file.path for file in chain), base))
             child.refuse(("extends",), f"goes in a circle (a cycle: {circle}); remove one link")

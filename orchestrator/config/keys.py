@@ -66,3 +66,8 @@ def numbered(parts: Parts) -> Parts:
     if parts[:1] == ("environment",) and parts[1:] and not parts[1].isdecimal():
         return ("environment", "0", *parts[1:])
     return parts
+
+
+def without_numbers(parts: Iterable[str]) -> Parts:
+    """As the schema knows the key, whichever item of a list it is in."""
+    return tuple(part for part in parts if not part.isdecimal())

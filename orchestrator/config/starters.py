@@ -6,6 +6,7 @@ from orchestrator.bundled import CONFIGS, TEMPLATES
 from orchestrator.errors import InputError, did_you_mean
 
 CONFIG_NAME = "config.toml"
+IGNORE_FILE = ".gitignore"
 SWEEP_PREFIX = "sweep-"
 
 
@@ -29,6 +30,8 @@ def write_starter(name: str, folder: Path) -> list[Path]:
         raise InputError(f"there is no template `{name}`{did_you_mean(name, available)}")
     sources = {folder / path: source for path, source in sorted(available[name].items())}
     try:
+        if (folder / IGNORE_FILE).exists():  # most repositories have their own
+            sources.pop(folder / IGNORE_FILE, None)
         for target in sources:
             if target.exists():
                 raise InputError(f"{target} already exists; move it, or choose another --dir")

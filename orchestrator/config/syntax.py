@@ -18,6 +18,8 @@ FIXES = {
     r"[\u2018\u2019\u201c\u201d]": 'use straight quotes (") in place of the curly ones',
     r"\xa0=|= ?\xa0": "use a plain space in place of the no-break one",
     r"^Invalid statement\s*```": "remove the lines with ```, which are Markdown",
+    r"^Invalid statement (<{7}|={7}|>{7})": "settle git's merge conflict, and remove its markers",
+    r"^Invalid statement": "write key = value or [table], or begin a comment with #",
     r"^Cannot overwrite": "the key is set twice, so remove one",
     r"^Cannot declare": "the table is opened twice; join the two, or write [[name]] for a list",
     r"^(Unescaped|Invalid hex|Escaped char)": "put text with backslashes in 'single quotes'",

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from huggingface_hub import errors
 
 from tests.configs import MINIMAL, SEVEN_B, faults, model_folder, only_fault, write
 from tests.project import rlrun
@@ -58,3 +59,22 @@ def test_a_cached_model_is_used_and_for_another_the_skipped_checks_are_named(tmp
     assert "(32768)" in only_fault(path)
     assert "(32768)" in only_fault(path, f"model.revision={'a' * 40}")
     assert faults(path, "model.revision=other") == []
+
+
+def test_without_the_hub_a_plan_says_how_to_do_without(path):
+    result = rlrun("plan", path, "--set", "model.base=org/far-away")
+    assert result.exit_code == 0
+    assert "can't be reached. Without it, pass --set model.base=FOLDER" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "says"),
+    [("GatedRepoError", "accept its terms"), ("RepositoryNotFoundError", "check the name"), ("RevisionNotFoundError", "model.revision")],
+)  # fmt: skip
+def test_the_hubs_refusal_is_put_in_words(path, monkeypatch, kind, says):
+    def refuse(*_, **__):
+        refusal = getattr(errors, kind)
+        raise refusal.__new__(refusal)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    assert says in rlrun("plan", path, "--set", f"model.base=org/{kind}").stdout

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from orchestrator.config.findings import Finding
 from orchestrator.config.rules.numbers import nearby
-from orchestrator.config.run import GradingConfig
+from orchestrator.config.run import GSPO_UPDATES_PER_STEP, GradingConfig
 from orchestrator.wording import either
 
 BATCH = ("rollout.prompts_per_step", "rollout.group_size")
@@ -28,10 +28,11 @@ def _batch_divides_into_updates(config: GradingConfig) -> Iterator[Finding]:
     size, updates = config.rollout.batch_size, config.training.updates_per_step
     if size % updates and config.has_rl_stage:
         fits = nearby(updates, lambda count: size % count == 0) or [1]
+        is_default = config.algorithm.name == "gspo" and updates == GSPO_UPDATES_PER_STEP
         yield Finding(
             UPDATES,
             f"{updates} does not divide the {size} rollouts of a step (prompts_per_step x "
-            f"group_size); {either(fits)} would",
+            f"group_size); {either(fits)} would" + f" ({updates} is gspo's default)" * is_default,
             related=(*BATCH, "algorithm.name"),
         )
 

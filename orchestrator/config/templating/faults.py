@@ -12,6 +12,8 @@ from orchestrator.config.templating.sources import Sources
 from orchestrator.errors import describe, nearest
 
 UNDEFINED = re.compile(r"'(\w+)' is undefined")
+UNCLOSED = re.compile(r"Unexpected end of template.* needs to be closed is '(\w+)'")
+ASSIGNED = re.compile(r"\{%[-+]?\s*+(?:set|for)\s++(\w++)")
 KEY = re.compile(r"(?:^|[{,.])[ \t]*+(\w++)[ \t]*+=[ \t]*+[\"'\[]", re.MULTILINE)
 ROW_KEYS = frozenset({"prompt", "system", "rubric", "chat_template"})
 RAW_HINT = "put it between {% raw %} and {% endraw %}"
@@ -22,6 +24,8 @@ def explain(error: Exception, sources: Sources, given: Iterable[str]) -> Diagnos
     place, *callers = _places(error, sources)
     if isinstance(error, UndefinedError) and (undefined := UNDEFINED.fullmatch(str(error))):
         message = _undefined(undefined[1], place, sources, given)
+    elif isinstance(error, TemplateSyntaxError) and (block := UNCLOSED.match(str(error.message))):
+        message = f"not valid Jinja (`{block[1]}` is never closed); add {{% end{block[1]} %}}"
     elif isinstance(error, TemplateSyntaxError):
         message = f"not valid Jinja ({str(error.message).rstrip('.')})"
         message += f"; if this is meant as text or for a row, {RAW_HINT}" * _is_row(place, sources)
@@ -47,6 +51,8 @@ def _undefined(name: str, place: Place, sources: Sources, given: Iterable[str]) 
     fix = f"give it with --var {name}=VALUE, or write {{{{ {name} | default(...) }}}}"
     if meant := nearest(name, given, cutoff=0.7):
         fix += f" (there is a --var `{meant}`)"
+    elif meant := nearest(name, set(ASSIGNED.findall(sources.texts[place.file])) - {name}, 0.7):
+        fix = f"if you did not mean `{meant}`, {fix}"
     if place.source.lstrip().startswith("#"):
         fix += "; Jinja reads TOML comments too, but not {# its own #}"
     elif _is_row(place, sources):
