@@ -1,4 +1,4 @@
-"""Opens the text files that users hand in."""
+"""Opens the text files that users hand in, and writes those that they ask for."""
 
 import codecs
 import io
@@ -22,3 +22,14 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeError:
         raise InputError(f"{path}: not UTF-8 text; save it again as UTF-8") from None
+
+
+def write_new(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError as error:
+        raise InputError(f"{error.filename} already exists; move it, or choose another") from None
+    except OSError as error:
+        raise InputError(f"can't write {path}: {error.strerror}") from None

@@ -103,7 +103,8 @@ def import_(
 ) -> None:
     """Write a synth-ai config as a native one, and account for each of its keys."""
     from orchestrator.checks.verdict import judge
-    from orchestrator.config.importing import import_file, write_new
+    from orchestrator.config.importing import import_file
+    from orchestrator.text_files import write_new
 
     faults = [each for each in judge(source, (), "validate").diagnostics if each.severity != "note"]
     errors = [each.statement for each in faults if each.severity == "error"]

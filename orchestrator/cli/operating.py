@@ -91,9 +91,9 @@ def export_rollouts(
     stage: Annotated[str | None, typer.Option(help="Default: every stage of RL.")] = None,
 ) -> None:
     """Write a run's best training rollouts as data for an `sft` stage."""
-    from orchestrator.config.importing import write_new
     from orchestrator.reporting.best_rollouts import best_rollouts
     from orchestrator.store.run_folder import RunFolder
+    from orchestrator.text_files import write_new
 
     rows = best_rollouts(RunFolder.open(run), stage, min_reward, per_task)
     text = "".join(json.dumps(row) + "\n" for row in rows)

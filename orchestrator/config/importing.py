@@ -33,14 +33,3 @@ def import_file(source: Path, folder: Path, faults: Sequence[str]) -> tuple[str,
     if base and isinstance(base, str) and os.path.isdir(source.parent / base):  # noqa: PTH112
         model["base"] = os.path.join(".", rebase(base))  # noqa: PTH118 (Path would drop the dot)
     return native_text(translation, rebase, faults), account_lines(translation)
-
-
-def write_new(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError as error:
-        raise InputError(f"{error.filename} already exists; move it, or choose another") from None
-    except OSError as error:
-        raise InputError(f"can't write {path}: {error.strerror}") from None

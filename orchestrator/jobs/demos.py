@@ -6,11 +6,11 @@ from itertools import islice
 from pathlib import Path
 
 from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.importing import write_new
 from orchestrator.config.run import GradingConfig
 from orchestrator.config.stages import MAX_DEMONSTRATIONS
 from orchestrator.environments.games.solving import won_games
 from orchestrator.errors import InputError, did_you_mean
+from orchestrator.text_files import write_new
 
 
 def write_demos(config: GradingConfig, out: Path, count: int, name: str | None) -> None:
