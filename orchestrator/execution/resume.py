@@ -107,6 +107,7 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
         status="running",
         error=None,
         finished_at=None,
+        job=None,
         slurm=None,
         finished_jobs={name: job for name, job in finished if name not in changes.extended},
         resumes=[*record["resumes"], {"at": now(), "changes": changes.lines}],

@@ -41,7 +41,8 @@ def signal_twice(process, folder, number):
 
 
 def test_a_first_signal_says_so_once_and_unwinds(tmp_path):
-    with program(tmp_path, "say('ready'); run_async(asyncio.sleep(600))") as process:
+    body = "async def wait():\n    say('ready'); await asyncio.sleep(600)\nrun_async(wait())"
+    with program(tmp_path, body) as process:
         process.await_line("ready")
         process.terminate()
         assert process.finish() == 143
