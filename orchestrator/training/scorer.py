@@ -7,9 +7,9 @@ import torch
 from orchestrator.records import Group
 from orchestrator.training import team
 from orchestrator.training.holding import hold
+from orchestrator.training.minibatches import comparable, minibatches
 from orchestrator.training.recipe import Recipe
 from orchestrator.training.reference import HeldReference, Scores
-from orchestrator.training.trainer import comparable, minibatches
 
 
 class Scorer:

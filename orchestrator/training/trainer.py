@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise, repeat
-from typing import NamedTuple
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -19,7 +18,9 @@ from orchestrator.records import Group, Rollout
 from orchestrator.training import team
 from orchestrator.training.algorithms.advantages import advantage_estimator
 from orchestrator.training.algorithms.objective import LossInputs, Objective, Totals, kl_estimate
+from orchestrator.training.gaps import gap_metrics, gap_of
 from orchestrator.training.logprobs import layout_logprobs, passes, sampler_logprobs, score
+from orchestrator.training.minibatches import comparable, minibatches
 from orchestrator.training.optimizer import Optimizer, finite, learning_rate
 from orchestrator.training.recompute import recompute_activations
 from orchestrator.training.reference import Reference, reference_of
@@ -43,14 +44,6 @@ class Tally:
     skipped_updates: int = 0
     clipped_tokens: int = 0
     tokens: int = 0
-
-
-class Gap(NamedTuple):
-    """Between the sampler's and the trainer's logprobs of one rollout."""
-
-    largest: float
-    total: float
-    tokens: int
 
 
 class Trainer:
@@ -99,7 +92,7 @@ class Trainer:
         """For a step that trained on nothing, and so measured no gap on the way."""
         played = [rollout for rollout in rollouts if rollout.turns]
         scores = team.scored_together(self._score, [played])
-        return _gap_metrics(list(map(_gap, played, scores)))
+        return gap_metrics(list(map(gap_of, played, scores)))
 
     def _assign_advantages(self, groups: list[list[Rollout]]) -> list[float]:
         """Returns each token's KL, if the rewards pay for it."""
@@ -163,19 +156,6 @@ class Trainer:
             log.warning("step %d: the gradient is not finite, so an update was skipped", step)
 
 
-def comparable(groups: Sequence[Group]) -> list[list[Rollout]]:
-    """The scored rollouts of each group that has enough for a baseline."""
-    return [group.scored for group in groups if len(group.scored) > 1]
-
-
-def minibatches(groups: list[list[Rollout]], config: Config) -> list[list[Rollout]]:
-    """Even parts, in order, so that a group's prompt is computed in as few as possible."""
-    masks, parts = config.algorithm.mask_truncated, config.training.updates_per_step
-    rollouts = [each for group in groups for each in group if not (masks and each.truncated)]
-    edges = [len(rollouts) * part // parts for part in range(parts + 1)]
-    return [rollouts[start:end] for start, end in pairwise(edges)]
-
-
 def _loss_inputs(examples: list[Example], logprobs: list[Tensor]) -> LossInputs:
     for example, own in zip(examples, logprobs, strict=True):
         if example.old is None:
@@ -196,7 +176,7 @@ def _metrics(examples: list[Example], tally: Tally, kls: list[float]) -> dict[st
     gaps, own_kls = [], []
     for example in examples:
         assert example.old is not None
-        gaps.append(_gap(example.rollout, example.old))
+        gaps.append(gap_of(example.rollout, example.old))
         if example.reference is not None:
             own_kls += kl_estimate(example.old, example.reference).tolist()
     gaps, kls = team.joined(gaps), kls + team.joined(own_kls)
@@ -205,20 +185,7 @@ def _metrics(examples: list[Example], tally: Tally, kls: list[float]) -> dict[st
         "loss": finite(sum(tally.losses) / updates),
         "grad_norm": finite(sum(tally.norms) / updates),
         "clip_fraction": sum(team.gathered(tally.clipped_tokens)) / max(1, tally.tokens),
-        **_gap_metrics(gaps),
+        **gap_metrics(gaps),
         "kl": finite(float(torch.tensor(kls).mean())) if kls else None,
         "skipped_updates": tally.skipped_updates,
-    }
-
-
-def _gap(rollout: Rollout, logprobs: Tensor) -> Gap:
-    gaps = (logprobs.cpu() - sampler_logprobs(rollout)).abs()
-    return Gap(float(gaps.max()), float(gaps.sum()), len(gaps))
-
-
-def _gap_metrics(gaps: list[Gap]) -> dict[str, float | None]:
-    tokens = sum(gap.tokens for gap in gaps)
-    return {
-        "logprob_gap_max": finite(max((gap.largest for gap in gaps), default=None)),
-        "logprob_gap_mean": finite(sum(gap.total for gap in gaps) / tokens) if tokens else None,
     }
