@@ -211,3 +211,14 @@ def test_an_openenv_action_is_made_as_the_config_says(settings, reply, field):
     with FakeOpenEnv(schema=schema) as server:
         play_session([reply], **server.settings, **settings)
     assert [each["data"] for each in server.received if each["type"] == "step"] == [{field: "a"}]
+
+
+@pytest.mark.usefixtures("kinds")
+def test_a_task_app_has_only_so_long_for_an_episode():
+    async def play(url):
+        async with started(kind="synth_task_app", url=url, request_timeout_s=0.3) as environment:
+            return await run_harness(environment, environment.eval_tasks[0], UNUSED_URL)
+
+    with TaskApp() as app:
+        app.rollout = lambda **_: app.ended.wait(5) or played(1)
+        assert "no answer in 0.3 s" in asyncio.run(play(app.url)).detail

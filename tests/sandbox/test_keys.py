@@ -14,9 +14,9 @@ BARE = {"outputs": None, "verify": None}
 CHECKED = {"outputs": ["out"], "verify": "grep 42 out"}
 
 
-def grade(folder, **settings):
+def grade(folder, *steps, **settings):
     def scenario(pool):
-        return play(environment_of(pool, folder, BARE, **CHECKED | settings))
+        return play(environment_of(pool, folder, BARE, **CHECKED | settings), *steps)
 
     return with_pool(SandboxConfig(), scenario)[0].grade
 
@@ -28,6 +28,11 @@ def test_setup_outputs_and_verify(tmp_path):
 
 def test_a_setup_past_its_own_limit_is_no_reward(tmp_path):
     assert grade(tmp_path, setup="sleep 5", setup_timeout_s=0.1).reward is None
+
+
+def test_a_command_or_a_check_past_its_own_limit_has_failed(tmp_path):
+    assert grade(tmp_path, f"sleep 5; {SOLVE}", timeout_s=0.1).reward == 0
+    assert grade(tmp_path, verify="sleep 5", verify_timeout_s=0.1).reward == 0
 
 
 def test_preflight_tries_the_solution(tmp_path):

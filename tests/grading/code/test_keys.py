@@ -3,6 +3,7 @@
 import pytest
 
 from orchestrator.errors import InputError
+from tests.configs import write
 from tests.grading.code.grading import grades, rehearse, rewards
 
 ROW = {
@@ -36,7 +37,7 @@ def test_preflight_tries_the_solution_that_is_named(grader):
         rehearse(grader | {"solution": "wrong"}, ROW)
 
 
-@pytest.mark.parametrize("grader", [PROPERTY, IO], ids=["property", "io_tests"])
+@pytest.mark.parametrize("grader", [UNIT, PROPERTY, IO], ids=["unit_tests", "property", "io_tests"])
 def test_a_slow_reply_fails_at_the_graders_own_limit(grader):
     (grade,) = grades(grader | {"timeout_s": 0.5}, ROW, "import time; time.sleep(5)")
     assert "timeout_s (0.5)" in grade.detail
@@ -47,3 +48,8 @@ def test_property_tries_so_many_cases_and_sees_changed_arguments_on_request():
     assert rewards(PROPERTY, row, "return 1") == [1]
     strict = PROPERTY | {"in_place": True, "cases": 3, "partial_credit": True}
     assert "passed 0 of 3" in grades(strict, row, "return 1")[0].detail
+
+
+def test_a_slow_script_gives_no_reward(tmp_path):
+    script = str(write(tmp_path / "slow.py", "import time; time.sleep(5); print(1)"))
+    assert rewards({"kind": "script", "script": script, "timeout_s": 0.1}, {}, "x") == [None]
