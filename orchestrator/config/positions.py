@@ -6,10 +6,11 @@ from collections import deque
 
 from orchestrator.config.keys import Parts
 
+# Atomic groups, since before Python 3.11.5 a possessive group that fails halfway loses its place.
 STRING = (
-    r'"""(?:[^"\\]|\\.|"(?!""))*+"{3,5}'
-    r"|'''(?:[^']|'(?!''))*+'{3,5}"
-    r'|"(?:[^"\\\n]|\\.)*+"?'
+    r'"""(?>(?:[^"\\]++|\\.|"(?!""))*)"{3,5}'
+    r"|'''(?>(?:[^']++|'(?!''))*)'{3,5}"
+    r'|"(?>(?:[^"\\\n]++|\\.)*)"?'
     r"|'[^'\n]*+'?"
 )
 COMMENT = r"#[^\n]*"
