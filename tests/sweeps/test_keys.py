@@ -22,6 +22,7 @@ def path(tmp_path):
     return write(tmp_path / "c.toml", MINIMAL.replace("org/model", "./model"), SEARCH)
 
 
+@pytest.mark.extras
 def test_a_search_has_its_own_seed_length_and_random_start(path):
     def known(*settings):
         prepared = prepare(path, [f"sweep.search.{each}" for each in settings], "plan")
@@ -72,6 +73,7 @@ def test_the_winner_is_measured_again_only_if_wanted(runs, confirm):
 
 
 @pytest.mark.parametrize("executor", ["local", "slurm"])
+@pytest.mark.extras
 def test_parallel_limits_the_trials_at_once(path, monkeypatch, executor):
     for name, value in (("cores", 8), ("gpu_ids", []), ("memory_bytes", 10**12)):
         monkeypatch.setattr(slots, name, lambda value=value: value)
