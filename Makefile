@@ -29,7 +29,7 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 	$(BIN)/lint-imports
 
 test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb sandbox-tools container-tools browser-tools
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not soak'
 
 soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-ray sandbox-tools slurm-tools
 	$(BIN)/pytest -s -v -m soak
