@@ -1,6 +1,6 @@
 """The real routes over an engine without torch. It answers with the number in its weights'
 folder and its own pid, and takes a prompt's first id as the hundredths of a second per token.
-At 99 it spends them computing, and answers nothing meanwhile."""
+At 99 it spends them computing, and answers nothing meanwhile. At 98 it breaks, and idles on."""
 
 import asyncio
 import os
@@ -22,6 +22,10 @@ class Engine:
     async def sample(self, prompt, params, affinity, cache, on_token, adapter):
         assert not self.is_sleeping
         print("sampling", flush=True)
+        while prompt[0] == 98:
+            self.fault = "the engine is dead"
+            sum(range(10**5))
+            await asyncio.sleep(0.01)
         for _ in range(params.max_new_tokens):
             end = time.monotonic() + prompt[0] / 100
             while prompt[0] == 99 and time.monotonic() < end:

@@ -22,7 +22,7 @@ from orchestrator.processes.restarts import restarts_limited
 from tests.project import ROOT
 
 NEVER = 10**6
-BUSY = 99
+BUSY, BREAKING = 99, 98
 
 
 def stub(address, port, key):
@@ -139,6 +139,17 @@ def test_a_freeze_is_noticed_long_before_a_stall_and_mute_work_is_none(launch, c
             assert "is frozen" in caplog.text
 
     asyncio.run(scenario())
+
+
+def test_a_server_that_is_down_but_leaves_a_call_open_is_lost(launch, monkeypatch):
+    monkeypatch.setattr(connection, "FROZEN_S", 1.0)
+
+    async def scenario():
+        async with launch(patience_s=NEVER) as replicas:
+            await ask(replicas, slowness=BREAKING)
+
+    with restarts_limited(0), pytest.raises(RunError, match="left a call unanswered"):
+        asyncio.run(scenario())
 
 
 def test_a_replica_that_answers_but_samples_nothing_fails_the_run(launch):

@@ -61,6 +61,7 @@ class Connection:
         self._watches = [asyncio.create_task(self._notice_stall(patience_s))]
         if service:
             self._watches.append(asyncio.create_task(self._notice_freeze(service)))
+            self._watches.append(asyncio.create_task(self._notice_shutdown()))
             service.ending.add_done_callback(lambda _: self._lose("has ended"))
 
     async def call(self, work: Awaitable[Result]) -> Result:
@@ -108,6 +109,22 @@ class Connection:
             ticks = await service.cpu_ticks() if self._under_way else 0
             still_looks = still_looks + 1 if ticks and (self._finished, ticks) == before else 0
         self._lose(f"is frozen: it had work, and used no CPU for {FROZEN_S:g} s")
+
+    async def _notice_shutdown(self) -> None:
+        """When its engine dies during an update, vLLM stops listening, but neither answers that
+        call nor exits."""
+        refusals = 0
+        while refusals < LOOKS:
+            await asyncio.sleep(FROZEN_S / LOOKS)
+            refusals = refusals + 1 if self._under_way and await self._is_down() else 0
+        self._lose("has shut down, and left a call unanswered")
+
+    async def _is_down(self) -> bool:
+        try:
+            await self._metrics.request("GET", "/health", timeout_s=FROZEN_S, may_be_text=True)
+        except HttpError as error:
+            return error.kind == "unreachable" or error.status == 503
+        return False
 
     async def _notice_stall(self, patience_s: float) -> None:
         """By its count of tokens, since vLLM answers `/health` even while its engine hangs. Looks
