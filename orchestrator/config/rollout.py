@@ -95,3 +95,8 @@ class RolloutConfig(Section):
     @property
     def batch_size(self) -> int:
         return self.prompts_per_step * self.group_size
+
+    @property
+    def in_waves(self) -> bool:
+        """Sampling that runs ahead depends on timing anyway."""
+        return self.deterministic and not self.max_staleness

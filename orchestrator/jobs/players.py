@@ -36,8 +36,7 @@ def episode_rules(workspace: Workspace, sampling: RolloutConfig | Measurement) -
 def engine_player(workspace: Workspace, engine: Engine) -> Player:
     config = workspace.config
     policy = TokenPolicy(engine, workspace.chat, config.model.base, workspace.vocabulary_size)
-    in_waves = config.rollout.deterministic and not config.rollout.max_staleness
-    return policy_player(workspace, policy, in_waves)
+    return policy_player(workspace, policy, config.rollout.in_waves)
 
 
 def policy_player(workspace: Workspace, policy: Policy, in_waves: bool) -> Player:

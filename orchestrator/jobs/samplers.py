@@ -59,7 +59,7 @@ class Samplers:
             if config.topology.url and (weights.is_adapter or not is_update):
                 await _make_it_hold(self._replicas, model, version)
         replicas = self._replicas
-        replicas.in_waves = config.rollout.deterministic and not config.rollout.max_staleness
+        replicas.in_waves = config.rollout.in_waves
         workspace.progress.begin_activity("loading weights")
         if is_update:
             await replicas.publish(Path(weights.location), version)
