@@ -1,7 +1,8 @@
 """The vocabulary that every package shares. A `Rollout` is saved field for field."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, Self
 
 Message = dict[str, Any]
@@ -34,14 +35,23 @@ class Attempt:
 @dataclass(frozen=True, slots=True)
 class Grade:
     reward: float | None
-    """None where grading failed: a broken grader is not a wrong answer."""
-    status: Literal["ok", "error"] = "ok"
+    """None after an outage, which is not a wrong answer."""
+    status: Literal["ok", "failed", "error"] = "ok"
+    """`failed` is a failure that the reply caused, and `error` an outage."""
     detail: str = ""
     components: dict[str, float] = field(default_factory=dict)
+    traceback: str = ""
+    failed_components: list[str] = field(default_factory=list)
+    """The graders that failed on the reply."""
 
     @classmethod
-    def error(cls, cause: str) -> Self:
-        return cls(None, "error", cause)
+    def error(cls, cause: str, traceback: str = "") -> Self:
+        return cls(None, "error", cause, traceback=traceback)
+
+    @classmethod
+    def failed(cls, cause: str, traceback: str = "") -> Self:
+        """Its reward is 0 until `settle_failures` has seen the scores beside it."""
+        return cls(0.0, "failed", cause, traceback=traceback)
 
     def if_finite(self) -> "Grade":
         if self.reward is None or math.isfinite(self.reward):
@@ -49,10 +59,29 @@ class Grade:
         return Grade.error(f"the reward is {self.reward}")
 
     def plus(self, component: str, amount: float) -> "Grade":
+        """A reply that failed keeps its penalties, and earns nothing."""
         if self.reward is None:
             return self
+        reward = self.reward + (min(amount, 0.0) if self.status == "failed" else amount)
         components = {**self.components, component: amount}
-        return Grade(self.reward + amount, self.status, self.detail, components).if_finite()
+        return replace(self, reward=reward, components=components).if_finite()
+
+
+def settle_failures(grades: Sequence[Grade]) -> list[Grade]:
+    """Gives each failed reply the lower of 0 and the lowest of these rewards. The same goes for
+    each component that it has no score on."""
+    scored = [grade for grade in grades if grade.reward is not None]
+    lowest = min([0.0, *(grade.reward or 0.0 for grade in scored)])
+    floors: dict[str, float] = {}
+    for grade in scored:
+        for name, value in grade.components.items():
+            floors[name] = min(floors.get(name, 0.0), value)
+
+    def settled(grade: Grade) -> Grade:
+        own = {k: v for k, v in grade.components.items() if k not in grade.failed_components}
+        return replace(grade, reward=lowest, components=floors | own)
+
+    return [settled(grade) if grade.status == "failed" else grade for grade in grades]
 
 
 @dataclass(slots=True)

@@ -1,5 +1,6 @@
 """What a batch of rollouts amounts to."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import compress
@@ -10,16 +11,18 @@ from orchestrator.records import Group, Rollout
 
 NO_ROLLOUTS = dict.fromkeys(
     ("reward_mean", "clip_fraction", "logprob_gap_max", "logprob_gap_mean", "error_rate",
-     "truncated_rate", "no_signal_rate", "staleness_max")
+     "failure_rate", "truncated_rate", "no_signal_rate", "staleness_max")
 )  # fmt: skip
 """So that a supervised step's line has the keys that every line has."""
 APART = ("reward_mean", "components", "rollouts", "error_rate", "truncated_rate", "turns_mean")
 """What is also given for each environment."""
+QUOTED = re.compile(r"""'[^']*'|"[^"]*"|\d+""")
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     scored = [rollout for group in groups for rollout in group.scored]
+    failures = sum(rollout.grade.status == "failed" for rollout in rollouts)
     components = defaultdict(list)
     for rollout in scored:
         for name, value in rollout.grade.components.items():
@@ -33,6 +36,8 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
         "completion_tokens": sum(rollout.token_count for rollout in rollouts),
         "errors": len(rollouts) - len(scored),
         "error_rate": 1 - len(scored) / len(rollouts),
+        "failures": failures,
+        "failure_rate": failures / len(rollouts),
         "truncated_rate": fmean(rollout.truncated for rollout in rollouts),
         **episode_metrics(rollouts),
     }
@@ -88,8 +93,20 @@ def _apart(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
 
 
 def commonest_error(groups: Sequence[Group]) -> str:
-    causes = Counter(r.grade.detail for g in groups for r in g.rollouts if r.grade.reward is None)
-    return causes.most_common(1)[0][0]
+    return _commonest_cause(groups, "error")
+
+
+def commonest_failure(groups: Sequence[Group]) -> str:
+    return _commonest_cause(groups, "failed")
+
+
+def _commonest_cause(groups: Sequence[Group], status: str) -> str:
+    """Causes often quote the reply, so those that differ only in what they quote count as one."""
+    causes = defaultdict(list)
+    for grade in (rollout.grade for group in groups for rollout in group.rollouts):
+        if grade.status == status:
+            causes[QUOTED.sub("", grade.detail)].append(grade.detail)
+    return max(causes.values(), key=len, default=[""])[0]
 
 
 def _mean(values: Iterable[float]) -> float | None:
