@@ -13,22 +13,26 @@ ROUNDING = 1e-12
 FEWEST_PADDED = 10
 
 
-def mean_interval(scores: Sequence[float]) -> Interval | None:
+def mean_interval(scores: Sequence[float], confidence: float = CONFIDENCE) -> Interval | None:
     """Wilson's interval for all-or-nothing scores. For others, Student's falls short where few
     tasks score at all, so tasks are added at both extremes, after Agresti and Coull."""
     if full := _full_score(scores):
-        return _wilson(scores.count(full) / len(scores), len(scores), full)
+        return _wilson(scores.count(full) / len(scores), len(scores), full, confidence)
     if len(scores) < 2:
         return None
     least, most = min(scores), max(scores)
     if math.isclose(least, most, rel_tol=ROUNDING):
-        return _unanimous(fmean(scores), len(scores), (min(0, least), max(1, most)))
+        return _unanimous(fmean(scores), len(scores), (min(0, least), max(1, most)), confidence)
     is_few = len(scores) < FEWEST_PADDED
-    interval = _student(scores) if is_few else _padded(scores, (least, most), 1.5)
+    interval = (
+        _student(scores, confidence) if is_few else _padded(scores, (least, most), 1.5, confidence)
+    )
     return _within(interval, _limits(least, most))
 
 
-def paired_interval(before: Sequence[float], after: Sequence[float]) -> Interval | None:
+def paired_interval(
+    before: Sequence[float], after: Sequence[float], confidence: float = CONFIDENCE
+) -> Interval | None:
     """For the mean of after minus before. Where some tasks are tied, the changes may be too few
     for Student's interval, so Agresti and Min's half a task each way is added."""
     differences = [late - early for early, late in zip(before, after, strict=True)]
@@ -39,10 +43,10 @@ def paired_interval(before: Sequence[float], after: Sequence[float]) -> Interval
     largest, noise = max(map(abs, differences)), ROUNDING * span
     if max(differences) - min(differences) <= noise:
         reach = largest if largest > noise else max(1.0, span)
-        return _unanimous(fmean(differences), len(differences), (-reach, reach))
+        return _unanimous(fmean(differences), len(differences), (-reach, reach), confidence)
     if min(map(abs, differences)) > noise and not _full_score(scores):
-        return _student(differences)
-    return _within(_padded(differences, (-largest, largest), 0.5), (-span, span))
+        return _student(differences, confidence)
+    return _within(_padded(differences, (-largest, largest), 0.5, confidence), (-span, span))
 
 
 def pass_at(k: int, samples: int, passes: int) -> float:
@@ -58,30 +62,32 @@ def _full_score(scores: Sequence[float]) -> float | None:
     return max(values) if len(values) == 2 and min(values) == 0 else None
 
 
-def _wilson(rate: float, n: int, full: float) -> Interval:
-    center = (rate + Z**2 / (2 * n)) / (1 + Z**2 / n)
-    margin = Z * math.sqrt(rate * (1 - rate) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
+def _wilson(rate: float, n: int, full: float, confidence: float) -> Interval:
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    center = (rate + z**2 / (2 * n)) / (1 + z**2 / n)
+    margin = z * math.sqrt(rate * (1 - rate) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
     return full * max(0, min(rate, center - margin)), full * min(1, max(rate, center + margin))
 
 
-def _student(values: Sequence[float]) -> Interval:
+def _student(values: Sequence[float], confidence: float) -> Interval:
     mean, freedom = fmean(values), len(values) - 1
-    margin = student_quantile(freedom) * math.sqrt(fmean((v - mean) ** 2 for v in values) / freedom)
+    error = math.sqrt(fmean((v - mean) ** 2 for v in values) / freedom)
+    margin = student_quantile(freedom, confidence) * error
     return mean - margin, mean + margin
 
 
-def _padded(values: Sequence[float], ends: Interval, weight: float) -> Interval:
+def _padded(values: Sequence[float], ends: Interval, weight: float, confidence: float) -> Interval:
     """As if `weight` more tasks had been seen at each end."""
     padded, weights = [*values, *ends], [1.0] * len(values) + [weight, weight]
     mean = fmean(padded, weights)
     variance = fmean([(value - mean) ** 2 for value in padded], weights)
-    margin = student_quantile(len(values) - 1) * math.sqrt(variance / sum(weights))
+    margin = student_quantile(len(values) - 1, confidence) * math.sqrt(variance / sum(weights))
     return mean - margin, mean + margin
 
 
-def _unanimous(value: float, n: int, ends: Interval) -> Interval:
+def _unanimous(value: float, n: int, ends: Interval, confidence: float) -> Interval:
     """No spread was seen, yet n draws can miss a share of tasks that lie at either end."""
-    unseen = 1 - math.pow((1 - CONFIDENCE) / 2, 1 / n)
+    unseen = 1 - math.pow((1 - confidence) / 2, 1 / n)
     return value + unseen * (ends[0] - value), value + unseen * (ends[1] - value)
 
 
