@@ -23,12 +23,11 @@ import httpx
 
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import expected
+from orchestrator.redaction import mark_secret, redact_key
 
 MAX_REPLY_BYTES = 32 * 2**20
 # Servers commonly hang up after 5 s, and a request that crosses the hang-up is lost.
 KEEP_ALIVE_S = 4.0
-# So many characters from the start of a key, or from within it, are taken to be part of it.
-KEY_PREFIX, KEY_PIECE = 6, 8
 MAX_SAID = 400
 
 Failure = Literal["unreachable", "timeout", "broken", "malformed", "too_large", "status"]
@@ -103,8 +102,7 @@ class HttpClient:
         self.url = f"{self._parts.scheme}://{self._parts.netloc.rpartition('@')[2]}{self._base}"
         """Safe to show: a user name or a query may be a secret."""
         self._size, self._max_reply_bytes = connections, max_reply_bytes
-        starts = range(len(key) - KEY_PIECE + 1)
-        self._key_pieces = {key[:KEY_PREFIX], *(key[n : n + KEY_PIECE] for n in starts)} - {""}
+        self._key = key
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if key:
             self._headers["Authorization"] = f"Bearer {key}"
@@ -147,13 +145,7 @@ class HttpClient:
 
     def redact(self, text: str) -> str:
         """For a part of a reply that is to be shown. Some servers quote a part of the key."""
-        found = (re.finditer(re.escape(piece), text) for piece in self._key_pieces if piece in text)
-        shown, hidden_to = [], 0
-        for start, end in sorted(match.span() for matches in found for match in matches):
-            if start >= hidden_to:
-                shown += [text[hidden_to:start], "[key]"]
-            hidden_to = max(hidden_to, end)
-        return "".join(shown) + text[hidden_to:]
+        return redact_key(text, self._key)
 
     async def close(self) -> None:
         """A connection in use is closed when its request ends."""
@@ -256,6 +248,7 @@ def read_key(variable: str | None) -> str:
     """Empty if no variable is named."""
     if variable is None:
         return ""
+    mark_secret(variable)
     if not (key := os.environ.get(variable, "").strip()):
         raise InputError(f"the variable {variable} is not set; export the key in it")
     if not (key.isascii() and key.isprintable()):

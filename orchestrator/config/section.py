@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from orchestrator.redaction import mark_secret
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # An endpoint's names for its models may hold a colon, as in `llama3:8b`.
@@ -22,6 +24,13 @@ class Section(BaseModel):
         allow_inf_nan=False,
         defer_build=True,  # most sections are only ever validated as part of the whole
     )
+
+    @field_validator("api_key_env", check_fields=False)
+    @classmethod
+    def _mark_key_as_secret(cls, variable: str | None) -> str | None:
+        if variable:
+            mark_secret(variable)
+        return variable
 
     @property
     def is_changed(self) -> bool:

@@ -1,0 +1,234 @@
+"""Keeps the secrets in environment variables out of what is saved, logged or shown to a model.
+
+A secret is replaced by its variable's name in brackets, such as `[MY_TOKEN]`. Redact a text before
+cutting or tokenising it.
+"""
+
+import html
+import json
+import os
+import re
+import shlex
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+from urllib.parse import quote, quote_plus, unquote
+
+Data = TypeVar("Data")
+Span = tuple[int, int, str]
+"""The start and the end of a part of a text, and what replaces it."""
+
+MIN_CHARACTERS = 6
+# Another program may have cut a secret short. So many characters of either end still identify it.
+END_CHARACTERS = 12
+# A server may quote a key in part: so many characters from its start, or from within it.
+KEY_PREFIX, KEY_PIECE = 6, 8
+
+SECRET_NAME = re.compile(
+    r"(TOKEN|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|SECRET|PRIVATE)KEY"
+    r"|(API|ACCESS|AUTH)_TOKENS|_PWD|_(KEYS?|PASS|PW|PAT|AUTH|AUTHORIZATION|BEARER|JWT|COOKIE|CREDS"
+    r"|WEBHOOK))\d*_"
+)
+SETTING_NAME = re.compile(
+    r"_(FILE|PATH|DIR|SOCK|NAME|USER|USERNAME|HOST|ENV|VAR|TYPE|MODE|METHOD|MODEL|FIELD|COLUMN)_$"
+    r"|_(PUBLIC|BOS|EOS|PAD|UNK|SEP|MASK|STOP)_(KEY|TOKEN)_"
+)
+WORD_OR_NUMBER = re.compile(
+    r"[A-Z]?[a-z]{1,10}|[A-Z]{1,10}|[a-z]{1,10}_[a-z]{1,10}|-?[\d.]{1,11}|<\S{1,20}>"
+)
+LABEL = r"(?i:token|secret|passw(?:or)?d|pass|pwd|key|bearer|auth)\W{1,8}"
+URL_LOGIN = re.compile(r"://([^\s:/@]*)(?::(\S+))?@")
+ASSIGNMENT = re.compile(r"""\b(\w{1,60})(?:=|["']:\s*)["']?([^\s&;,"']+)""")
+LONG_PART = re.compile(r"[\w+/=.~-]{16,}")
+
+ESCAPES: tuple[Callable[[str], str], ...] = (
+    lambda text: repr(text)[1:-1],
+    lambda text: ascii(text)[1:-1],
+    lambda text: repr(text + '"')[1:-2],  # as within a text that has both kinds of quote
+    lambda text: repr(os.fsencode(text))[2:-1],
+    lambda text: json.dumps(text)[1:-1],
+    lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    lambda text: text.replace("/", r"\/"),
+    lambda text: quote(os.fsencode(text)),
+    lambda text: quote(os.fsencode(text), safe=""),
+    lambda text: quote_plus(os.fsencode(text)),
+    lambda text: re.sub("%[0-9A-F]{2}", lambda code: code[0].lower(), text),
+    lambda text: shlex.quote(text + " ")[1:-2],
+    html.escape,
+)
+
+
+def redact(text: str) -> str:
+    return _redacted(text, _known.secrets())
+
+
+def redact_data(value: Data) -> Data:
+    """A copy of nested dicts, lists and tuples in which every string is redacted, keys too."""
+    secrets = _known.secrets()
+
+    def visit(each: Any) -> Any:
+        if isinstance(each, str):
+            return _redacted(each, secrets)
+        if isinstance(each, dict):
+            return {visit(key): visit(item) for key, item in each.items()}
+        if isinstance(each, list):
+            return list(map(visit, each))
+        return tuple(map(visit, each)) if isinstance(each, tuple) else each
+
+    return cast(Data, visit(value)) if secrets else value
+
+
+def redact_key(text: str, key: str) -> str:
+    """For the words of a server that was sent `key`, and may quote only a part of it."""
+    pieces = {key[n : n + KEY_PIECE] for n in range(len(key) - KEY_PIECE + 1)} | {key[:KEY_PREFIX]}
+    found = ((start, piece) for piece in pieces - {""} for start in _starts(text, piece))
+    return redact(_replaced(text, ((start, start + len(piece), "[key]") for start, piece in found)))
+
+
+def mark_secret(variable: str) -> None:
+    """From now on this variable holds a secret, whatever its name looks like."""
+    _known.mark(variable)
+
+
+@dataclass(frozen=True, slots=True)
+class _Secret:
+    marker: str
+    forms: frozenset[str]
+    """The value, and the ways in which it may be escaped."""
+    context: re.Pattern[str] | None = None
+    """For a value that ordinary text may hold too: where it counts, with the value as group 1."""
+
+    def spans(self, text: str) -> Iterator[Span]:
+        for form in self.forms:
+            if not self.context:
+                yield from ((start, end, self.marker) for start, end in _occurrences(text, form))
+            elif form in text:
+                yield from ((*match.span(1), self.marker) for match in self.context.finditer(text))
+
+
+class _KnownSecrets:
+    """Every secret that this process has seen. The environment is read anew for each text, since a
+    plug-in may set a variable as it loads, or take one out."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._marked: set[str] = set()
+        self._examined: set[tuple[str, str]] = set()
+        self._secrets: tuple[_Secret, ...] = ()
+        self.secrets()
+
+    def secrets(self) -> tuple[_Secret, ...]:
+        variables = {(name, os.environ.get(name, "")) for name in os.environ}
+        if not variables <= self._examined:
+            with self._lock:
+                for name, value in sorted(variables - self._examined):
+                    self._add(name, value)
+                self._examined |= variables
+        return self._secrets
+
+    def mark(self, name: str) -> None:
+        with self._lock:
+            if name not in self._marked:
+                self._marked.add(name)
+                self._add(name, os.environ.get(name, ""))
+
+    def _add(self, name: str, value: str) -> None:
+        found = _secrets_in(name, value.strip(), is_marked=name in self._marked)
+        self._secrets = tuple(dict.fromkeys([*self._secrets, *found]))
+
+
+def _secrets_in(name: str, value: str, is_marked: bool) -> Iterator[_Secret]:
+    marker, values = f"[{name}]", list[str]()
+    is_address = re.match(r"\w+://", value) and not re.search("WEBHOOK|SECRET", name.upper())
+    if is_marked or (_looks_secret(name) and not is_address and not _is_path(value)):
+        # The value may be a list of keys, a header, or the lines of a private key.
+        values += [value, *filter(_looks_random, LONG_PART.findall(value))]
+    values += [part for key, part in ASSIGNMENT.findall(value) if _is_secret_setting(key, part)]
+    for address in re.split(r"[\s,;](?=[\w+]+://)", value):
+        for user, password in URL_LOGIN.findall(address):
+            if password:
+                values += [password, unquote(password)]
+                yield _Secret(marker, frozenset([password]), _between(":", password, "@"))
+            elif len(user) >= END_CHARACTERS and _looks_random(user):
+                values.append(user)
+    for each in values:
+        if len(each) < MIN_CHARACTERS or each in os.environ or each in marker:
+            continue
+        if WORD_OR_NUMBER.fullmatch(each):
+            yield _Secret(marker, frozenset([each]), _between(LABEL, each, r"(?!\w)"))
+        else:
+            yield _Secret(marker, frozenset(_escaped(_escaped({each}))))
+
+
+def _looks_secret(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).upper()
+    if words in ("PWD", "OLDPWD") or SETTING_NAME.search(f"_{words}_"):
+        return False
+    return bool(SECRET_NAME.search(f"_{words}_"))
+
+
+def _is_secret_setting(key: str, value: str) -> bool:
+    """Within a URL's query, a connection string or JSON."""
+    return (_looks_secret(key) or key.lower() in ("pwd", "sig")) and not _is_path(value)
+
+
+def _is_path(value: str) -> bool:
+    if re.fullmatch(r"[\w./-]+\.(json|pem|key|txt|toml|ya?ml|p12)", value):
+        return True
+    # A key in Base64 may start with a slash too.
+    is_base64 = re.fullmatch(r"(?=.*[A-Z])(?=.*\d)[A-Za-z0-9+/=]+", value)
+    starts_as_path = value.startswith(("/", "./", "../", "~/"))
+    return starts_as_path and (not is_base64 or os.path.exists(value))  # noqa: PTH110 (never raises)
+
+
+def _looks_random(text: str) -> bool:
+    return any(map(str.isdigit, text)) and any(map(str.isalpha, text))
+
+
+def _escaped(texts: set[str]) -> set[str]:
+    return texts | {escape(text) for text in texts for escape in ESCAPES}
+
+
+def _between(before: str, value: str, after: str) -> re.Pattern[str]:
+    return re.compile(f"{before}({re.escape(value)}){after}")
+
+
+def _occurrences(text: str, secret: str) -> Iterator[tuple[int, int]]:
+    """Of the whole secret, and of either end of it with as much of the rest as is there."""
+    head, tail = secret[:END_CHARACTERS], secret[-END_CHARACTERS:]
+    for start in _starts(text, head):
+        length = _common_length(secret, text[start : start + len(secret)])
+        if length == len(secret) or _looks_random(secret[:length]):
+            yield start, start + length
+    for end in (start + len(tail) for start in _starts(text, tail)):
+        length = _common_length(secret[::-1], text[max(end - len(secret), 0) : end][::-1])
+        if _looks_random(secret[-length:]):
+            yield end - length, end
+
+
+def _common_length(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are not paths)
+
+
+def _starts(text: str, part: str) -> Iterator[int]:
+    start = -1
+    while (start := text.find(part, start + 1)) >= 0:
+        yield start
+
+
+def _redacted(text: str, secrets: Iterable[_Secret]) -> str:
+    return _replaced(text, (span for secret in secrets for span in secret.spans(text)))
+
+
+def _replaced(text: str, spans: Iterable[Span]) -> str:
+    """Spans that overlap are replaced as one."""
+    kept, replaced_to = list[str](), 0
+    for start, end, marker in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if start >= replaced_to:
+            kept += [text[replaced_to:start], marker]
+        replaced_to = max(replaced_to, end)
+    return "".join(kept) + text[replaced_to:] if kept else text
+
+
+_known = _KnownSecrets()
