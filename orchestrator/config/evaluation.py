@@ -52,17 +52,22 @@ class EvaluationSet(Measurement):
 
 
 class Gate(Section):
-    """Conditions that the result must meet, or the command exits with 3."""
+    """Conditions that the result must meet, or the command exits with 3. They are judged on the
+    tasks that were never trained on, in the worst case for rollouts that got no reward."""
 
     set: Name | None = None
     """The set that is judged. Left out: the first."""
+    grader: Text | None = None
+    """The name of a grader, whose score is then judged, before weighting. Left out: the reward."""
     min_reward: float | None = None
     """The least that the last evaluation's mean may be."""
+    max_reward: float | None = None
+    """The most that it may be, for a grader that measures something unwanted."""
     min_improvement: float | None = None
-    """The least that the low end of the improvement's 95% interval may be."""
+    """The least that the low end of the improvement's 95% interval may be. The score of a
+    grader with a negative weight improves by falling."""
     max_error_rate: Fraction = MAX_ERROR_RATE
-    """The share of its rollouts that may lack a reward. Graders tend to fail on bad replies,
-    so a mean that leaves many out flatters."""
+    """The share of its rollouts that may lack a reward."""
 
 
 class EvaluationConfig(Measurement):
@@ -73,6 +78,10 @@ class EvaluationConfig(Measurement):
     gate: Gate | None = None
     sets: list[EvaluationSet] = []
     """Named benchmarks, besides each environment's held-out tasks."""
+
+    def gates(self) -> list[tuple[str, Gate]]:
+        """Each with its key."""
+        return [("evaluation.gate", self.gate)] if self.gate else []
 
     def measurements(self) -> list[tuple[str, Measurement]]:
         """This one and each set's, with their keys."""

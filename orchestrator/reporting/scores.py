@@ -13,7 +13,11 @@ Evaluation = dict[str, Any]
 
 
 def evaluation_record(
-    set_name: str, step: int, groups: Sequence[Group], pass_reward: float
+    set_name: str,
+    step: int,
+    groups: Sequence[Group],
+    pass_reward: float,
+    weights: dict[str, float] | None = None,
 ) -> Evaluation:
     metrics = rollout_metrics(groups)
     return {
