@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.errors import InputError, describe
+from orchestrator.plugins.importing import with_plain_names
 from orchestrator.progress import Progress
 
 MEMORY_REMEDIES = {
@@ -53,6 +54,6 @@ def explaining_writes(folder: Path) -> Iterator[None]:
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     """Not rlrun's own errors, which may quote a grader's."""
     while error:
-        if not type(error).__module__.startswith("orchestrator."):
+        if not with_plain_names(type(error).__module__).startswith("orchestrator."):
             yield error
         error = error.__cause__

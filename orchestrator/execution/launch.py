@@ -18,6 +18,7 @@ from orchestrator.execution.failures import explain, explaining_writes
 from orchestrator.execution.retreat import Retreat
 from orchestrator.execution.slurm.sbatch import require_slurm
 from orchestrator.planning.plan import Plan
+from orchestrator.plugins import frozen_plugins
 from orchestrator.processes.supervision import supervised
 from orchestrator.progress import Progress
 from orchestrator.reporting.summary import summarize
@@ -111,6 +112,7 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
             with (
                 supervised(run.config.compute, progress, last_words, [folder.published]),
                 tracked(run.config.tracking, folder),
+                frozen_plugins(),
             ):
                 from orchestrator.execution.local import execute  # imports torch, which is slow
 

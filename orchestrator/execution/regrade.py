@@ -2,9 +2,7 @@
 
 import logging
 import shutil
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -50,7 +48,7 @@ def regrade_run(
                 "effect; set `graders`, `algorithm.overlong_penalty` or `sandbox`"
             )
     rollouts = select(folder, selection)
-    with TemporaryDirectory(prefix="rlrun-regrade-") as scratch, _without_bytecode():
+    with TemporaryDirectory(prefix="rlrun-regrade-") as scratch:
         moves = find_moved(folder, restore_to=Path(scratch))
         moved = [] if config else overrides_for_moves(read_file(folder.config).data, moves)
         new = load_as(GradingConfig, config or folder.config, [*moved, *overrides])
@@ -58,16 +56,6 @@ def regrade_run(
         hidden = [folder.path, Path(scratch), *input_files(pairing.old), *input_files(new)]
         with supervised(new.compute, progress):
             run_async(regrade(rollouts, pairing.terms, hidden, report))
-
-
-@contextmanager
-def _without_bytecode() -> Iterator[None]:
-    """A reward file may lie in the run folder."""
-    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = before
 
 
 class _Pairing:

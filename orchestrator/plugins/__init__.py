@@ -1,0 +1,41 @@
+"""Loads users' code by import path."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import InputError, describe, did_you_mean
+from orchestrator.plugins.importing import forget_if_edited, import_file, with_plain_names
+
+_is_frozen = False
+
+
+def load_function(import_path: str) -> Callable[..., Any]:
+    """The function that `/path/file.py:name` or `package.module:name` names."""
+    source, _, name = import_path.rpartition(":")
+    if not _is_frozen:
+        forget_if_edited()
+    try:
+        is_file = source.endswith(".py")
+        module = import_file(Path(source)) if is_file else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"can't load {source}: {with_plain_names(describe(error))}") from error
+    function: object = getattr(module, name, None)
+    if not callable(function):
+        names = [n for n, value in vars(module).items() if callable(value)]
+        raise InputError(f"{source} has no function `{name}`{did_you_mean(name, names)}")
+    return function
+
+
+@contextmanager
+def frozen_plugins() -> Iterator[None]:
+    """A run starts from the files as they are now, and an edit does not reach its later stages."""
+    global _is_frozen
+    forget_if_edited()
+    _is_frozen = True
+    try:
+        yield
+    finally:
+        _is_frozen = False

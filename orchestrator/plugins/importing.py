@@ -1,0 +1,301 @@
+"""Gives the plug-in files of each folder the helper modules beside them.
+
+`sys.modules` has room for only one `utils`. So each folder becomes a package below this one, and
+its modules get an `__import__` that turns `import utils` into an import from that package. They
+are ordinary modules in every other way, and another process can import them by their full names.
+"""
+
+import builtins
+import importlib
+import inspect
+import logging
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from orchestrator.errors import InputError
+from orchestrator.plugins.search import folder_of, is_installation, module_file, python_path
+from orchestrator.seeding import derive_seed
+
+PACKAGE = __name__.rpartition(".")[0]
+FULL_NAME = re.compile(rf"({re.escape(PACKAGE)}\.\w*_[0-9a-f]{{12}})(?:\.|$)")
+MARKER = "<plug-ins>"
+"""`FOLDER/MARKER` on `sys.path` finds nothing. It tells the workers of `multiprocessing`, which
+are handed `sys.path`, which folder a package stands for."""
+
+_folders: dict[str, "_Folder"] = {}
+_sources: dict[Path, bytes] = {}
+"""What each file held when it was run."""
+
+
+def import_file(file: Path) -> ModuleType:
+    if not file.is_file():
+        raise InputError("no such file")
+    folder = _Folder.at(file.absolute().parent)
+    # A file that no `import` could name, such as `reward.v2.py`, is named with slashes for dots.
+    is_importable = "." not in file.stem and module_file(file.with_suffix("")) == file
+    name = file.stem if is_importable else file.name.replace(".", "/")
+    with folder.noting_additions():
+        return importlib.import_module(f"{folder.package}.{name}")
+
+
+def forget_if_edited() -> None:
+    """If any file has changed since it was run, all are run anew when they are next imported."""
+    importlib.invalidate_caches()
+    with suppress(OSError):
+        if all(file.read_bytes() == source for file, source in _sources.items()):
+            for folder in _folders.values():
+                folder.homes = {}  # a helper may have been added
+            return
+    for name, module in list(sys.modules.items()):
+        if FULL_NAME.match(name) or type(module) is _Alias:
+            del sys.modules[name]
+    added = _additions()
+    entries = zip(sys.path, python_path(), strict=True)
+    sys.path[:] = [entry for entry, path in entries if path not in added and path.name != MARKER]
+    _folders.clear()
+    _sources.clear()
+
+
+def with_plain_names(text: str) -> str:
+    return FULL_NAME.sub("", text)
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.package = path, _package_name(path)
+        self.additions: list[Path] = []
+        """What its modules have put on `sys.path`."""
+        self.homes: dict[str, _Folder | None] = {}
+        """For each name that has been imported here, the folder that has it as a helper."""
+        self.builtins = vars(builtins) | {"__import__": self._import}
+        self._known_path = list(sys.path)
+
+    @classmethod
+    def at(cls, path: Path) -> "_Folder":
+        path = path.resolve()
+        if (marker := str(path / MARKER)) not in sys.path:
+            sys.path.append(marker)
+        return _folders.setdefault(_package_name(path), cls(path))
+
+    @contextmanager
+    def noting_additions(self) -> Iterator[None]:
+        self._known_path = list(sys.path)
+        try:
+            yield
+        finally:
+            self._note_additions()
+
+    def _note_additions(self) -> None:
+        if sys.path == self._known_path:
+            return
+        taken = _additions()
+        for entry, path in zip(sys.path, python_path(), strict=False):
+            is_new = entry not in self._known_path and path not in taken
+            if is_new and path.name != MARKER and not is_installation(path):
+                self.additions.append(path)
+        self._known_path = list(sys.path)
+        self.homes = {}
+
+    def full_name(self, name: str, importer: str = "") -> str | None:
+        """Of what `import name` means here, unless that is left to Python."""
+        self._note_additions()
+        top = name.partition(".")[0]
+        homes = self.homes  # another thread may start a new one
+        if top not in homes:
+            homes[top] = self._home_of(top)
+        if not (home := homes[top]):
+            return None
+        # A reward in `json.py` or `regex.py` that imports its own name means the library.
+        is_itself = importer == f"{home.package}.{top}" and not (home.path / top).is_dir()
+        if is_itself and _is_installed(top):
+            return None
+        return f"{home.package}.{name}"
+
+    def _home_of(self, name: str) -> "_Folder | None":
+        added = _additions()
+        of_others = added - {*self.additions}
+        search = sorted(python_path(), key=of_others.__contains__)
+        found = folder_of(name, [self.path, *search])
+        if found is None or found not in {self.path, *added}:
+            return None
+        # What is on PYTHONPATH too is shared with the plug-ins that are named as modules.
+        usual = folder_of(name, [path for path in search if path not in added])
+        return None if usual and usual.resolve() == found.resolve() else _Folder.at(found)
+
+    def _import(
+        self,
+        name: str,
+        globals: Mapping[str, Any] | None = None,  # noqa: A002 (the names of `__import__`)
+        locals: Mapping[str, Any] | None = None,  # noqa: A002
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        importer, top = (globals or {}).get("__name__", ""), name.partition(".")[0]
+        if level:
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        if not (full_name := self.full_name(name, importer)):
+            _drop_aliases(top)
+            module = builtins.__import__(name, globals, locals, fromlist)
+            return _Importlib(self) if module is importlib else module
+        if fromlist == []:  # C code, such as `pickle.load`, which next looks in `sys.modules`
+            builtins.__import__(name)
+        module = builtins.__import__(full_name, fromlist=fromlist)
+        return module if fromlist else sys.modules[full_name.removesuffix(name) + top]
+
+    def import_module(self, name: str, package: str | None = None) -> ModuleType:
+        if name.startswith("."):
+            return importlib.import_module(name, package and (self.full_name(package) or package))
+        _drop_aliases(name.partition(".")[0])
+        return importlib.import_module(self.full_name(name) or name)
+
+
+class _Importlib(ModuleType):
+    """`importlib` as the modules of one folder see it."""
+
+    def __init__(self, folder: _Folder) -> None:
+        super().__init__(importlib.__name__)
+        self.import_module = folder.import_module
+        vars(self)["__getattr__"] = partial(getattr, importlib)
+
+
+class _SourceLoader(SourceFileLoader):
+    def __init__(self, name: str, path: str, folder: _Folder) -> None:
+        super().__init__(name, path)
+        self._folder = folder
+
+    def get_code(self, fullname: str) -> CodeType:
+        """Never from `__pycache__`, which can miss an edit, and which is not ours to write in."""
+        source = _sources[Path(self.path)] = self.get_data(self.path)
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__builtins__"] = self._folder.builtins
+        super().exec_module(module)
+
+
+class _Finder:
+    """Finds modules by their full names. It comes before Python's own finders, so it also keeps
+    those from loading a second copy of a helper, or another folder's, for a library."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        parent, _, last = name.rpartition(".")
+        is_added = not parent and _additions() and folder_of(name, python_path()) in _additions()
+        if is_added or type(sys.modules.get(parent)) is _Alias:
+            return _alias_spec(name)
+        if not (match := FULL_NAME.match(name)) or not (folder := _marked_folder(match[1])):
+            return None
+        if name == folder.package:
+            spec = ModuleSpec(name, None, is_package=True)
+            spec.submodule_search_locations = [str(folder.path)]
+            return spec
+        if "/" in last:
+            found = spec_from_file_location(name, folder.path / last.replace("/", "."))
+        else:
+            found = PathFinder.find_spec(name, path)
+        if found and isinstance(found.loader, SourceFileLoader):
+            found.loader = _SourceLoader(name, found.loader.path, folder)
+        return found
+
+
+class _AliasFinder:
+    """Finds a helper by its plain name, for a library that a plug-in has called, such as `joblib`
+    or `importlib.resources`. It comes after Python's own finders."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        return _alias_spec(name) if path is None else None
+
+
+class _Alias(ModuleType):
+    """Stands under a helper's plain name, for the helper of whichever plug-in is calling."""
+
+    def __getattribute__(self, attribute: str) -> Any:
+        # Whatever only looks through `sys.modules` must not set off an import.
+        return getattr(_meant_by(self, may_import=not attribute.startswith("__")), attribute)
+
+    def __setattr__(self, attribute: str, value: object) -> None:
+        if type(value) is not _Alias:  # Python sets each submodule on its package
+            setattr(_meant_by(self), attribute, value)
+
+    def __delattr__(self, attribute: str) -> None:
+        delattr(_meant_by(self), attribute)
+
+
+class _AliasLoader(Loader):
+    def __init__(self, full_name: str) -> None:
+        self._full_name = full_name
+
+    def exec_module(self, module: ModuleType) -> None:
+        first = importlib.import_module(self._full_name)
+        alias = sys.modules[module.__name__] = _Alias(module.__name__)
+        object.__setattr__(alias, "first", first)
+
+
+def _meant_by(alias: _Alias, may_import: bool = True) -> ModuleType:
+    own, folder = object.__getattribute__(alias, "__dict__"), _calling_folder()
+    full_name = folder and folder.full_name(own["__name__"])
+    if full_name and (may_import or full_name in sys.modules):
+        return importlib.import_module(full_name)
+    first: ModuleType = own["first"]
+    return first
+
+
+def _alias_spec(name: str) -> ModuleSpec | None:
+    folder = _calling_folder()
+    full_name = folder and folder.full_name(name)
+    if not full_name or not (real := importlib.util.find_spec(full_name)):
+        return None
+    spec = ModuleSpec(name, _AliasLoader(full_name), origin=real.origin)
+    spec.submodule_search_locations = real.submodule_search_locations
+    return spec
+
+
+def _drop_aliases(top: str) -> None:
+    if type(sys.modules.get(top)) is _Alias:
+        for name in [name for name in list(sys.modules) if name.partition(".")[0] == top]:
+            sys.modules.pop(name, None)
+
+
+def _additions() -> set[Path]:
+    return {path for folder in list(_folders.values()) for path in folder.additions}
+
+
+def _calling_folder() -> _Folder | None:
+    frame = inspect.currentframe() if _folders else None
+    while frame:
+        if match := FULL_NAME.match(str(frame.f_globals.get("__name__"))):
+            return _folders.get(match[1])
+        frame = frame.f_back
+    return None
+
+
+def _marked_folder(package: str) -> _Folder | None:
+    marked = (path.parent for path in python_path() if path.name == MARKER)
+    found = (_Folder.at(path) for path in marked if _package_name(path) == package)
+    return _folders.get(package) or next(found, None)
+
+
+def _package_name(folder: Path) -> str:
+    readable = re.sub(r"\W", "_", folder.name, flags=re.ASCII)
+    return f"{PACKAGE}.{readable}_{derive_seed(str(folder)) % 16**12:012x}"
+
+
+def _is_installed(name: str) -> bool:
+    return folder_of(name, list(filter(is_installation, python_path()))) is not None
+
+
+sys.meta_path[:] = [_Finder(), *sys.meta_path, _AliasFinder()]
+# A plug-in's `logging.getLogger(__name__)` is for its user to configure, as in plain Python.
+logging.getLogger(PACKAGE).parent = logging.root
