@@ -13,6 +13,7 @@ from typing import Literal
 
 from orchestrator.checks.machine import gpus, memory_bytes
 from orchestrator.checks.services import service_faults
+from orchestrator.cluster.ray.installation import require_ray
 from orchestrator.config.environments.shell import ShellConfig
 from orchestrator.config.graders import (
     CodeGraderSection,
@@ -121,6 +122,11 @@ def _extra(name: str) -> Result:
     except metadata.PackageNotFoundError as error:
         fix = f"for {purpose}, install the extra: in a clone, `pip install '.[{name}]'`"
         return Result("absent", name, f"{error.name} is not installed; {fix}")
+    try:
+        if name == "ray":
+            require_ray()
+    except InputError as error:
+        return Result("absent", name, str(error))
     return Result("ok", name, versions)
 
 

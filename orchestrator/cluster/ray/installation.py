@@ -2,14 +2,35 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
+from importlib import import_module, metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import orchestrator
+from orchestrator.errors import InputError, missing_extra
 from orchestrator.store.provenance import versions
 
 MUST_AGREE = ("rlrun", "python", "torch", "transformers", "peft")
 SOURCE = "source"
+OLDEST_RAY = (2, 52)
+
+
+def require_ray() -> None:
+    """An older Ray ignores the token, so anyone who reaches its ports could run code."""
+    if find_spec("ray") is None:
+        raise missing_extra("ray", "ray")
+    try:
+        version = metadata.version("ray")
+    except metadata.PackageNotFoundError:  # it runs from its source
+        version = import_module("ray").__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_RAY:
+        oldest = ".".join(map(str, OLDEST_RAY))
+        raise InputError(
+            f"Ray {version} is too old: only {oldest} and later can keep others out of a cluster "
+            f"with a token; run `pip install 'ray>={oldest}'`"
+        )
 
 
 def installation() -> dict[str, str]:

@@ -12,14 +12,14 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.cluster.ray import variables
 from orchestrator.cluster.ray.fitting import Size
 from orchestrator.cluster.ray.frames import LostError, Outcome, receive, send
-from orchestrator.errors import InputError, RunError, missing_extra
+from orchestrator.cluster.ray.installation import require_ray
+from orchestrator.errors import InputError, RunError
 from orchestrator.processes.clock import finishes
 from orchestrator.processes.descendants import mark
 from orchestrator.processes.restarts import ChildLog, quoted_lines
@@ -48,8 +48,7 @@ class Link:
     @classmethod
     async def open(cls, where: str | Size) -> Self:
         """To the cluster at that address, or to a new one of that size on this machine."""
-        if find_spec("ray") is None:
-            raise missing_extra("ray", "ray")
+        require_ray()
         ours, theirs = socket.socketpair()
         with theirs:
             streams = await asyncio.open_connection(sock=ours)

@@ -14,8 +14,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from orchestrator.cluster.ray.cluster import survey
+from orchestrator.cluster.ray.installation import require_ray
 from orchestrator.cluster.ray.variables import ON_LOOPBACK, for_joining, for_starting
-from orchestrator.errors import InputError, RunError, missing_extra
+from orchestrator.errors import InputError, RunError
 from orchestrator.processes import table
 from orchestrator.processes.cores import cores
 from orchestrator.processes.descendants import end_marked, fresh_marks, mark
@@ -31,8 +32,7 @@ HEAD_OPTIONS = ("--head", "--include-dashboard=false")
 
 
 def print_address() -> None:
-    if find_spec("ray") is None:
-        raise missing_extra("ray", "ray")
+    require_ray()
     print(f"{_own_address()}:{_free_port()}")
 
 
