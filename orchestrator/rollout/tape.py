@@ -1,8 +1,16 @@
 """An episode's tokens, exactly as the model saw and sampled them."""
 
+import sys
+from itertools import accumulate
+
 from orchestrator.inference.protocol import Sample
 from orchestrator.records import Segment
 from orchestrator.rollout.chat import Chat
+from orchestrator.rollout.policy import NoRoomError
+
+# A tokenizer takes hundreds of bytes of memory for each character, so a long text is first
+# counted in pieces. A cut between two pieces adds far fewer tokens than are allowed for here.
+PIECE_CHARACTERS, TOKENS_PER_CUT = 2**15, 64
 
 
 class Tape:
@@ -11,11 +19,17 @@ class Tape:
         self._chat = chat
         self._text = ""
 
-    def context_for(self, prompt: str) -> list[int]:
+    def context_for(self, prompt: str, max_tokens: int = sys.maxsize) -> list[int]:
         """Ids for a rendered conversation. What is already on tape is never encoded again,
-        which could change its ids."""
-        if self._continues(prompt):
-            return self.segments[-1].token_ids + self._chat.encode(prompt[len(self._text) :])
+        which could change its ids. Raises `NoRoomError` for one that is far over `max_tokens`."""
+        is_continued = self._continues(prompt)
+        new_text = prompt[len(self._text) :] if is_continued else prompt
+        if self._surely_exceeds(new_text, max_tokens):
+            raise NoRoomError(
+                f"the prompt has more than {max_tokens:,} tokens, which leaves no room for a reply"
+            )
+        if is_continued:
+            return self.segments[-1].token_ids + self._chat.encode(new_text)
         return self._chat.encode_prompt(prompt)
 
     def record(self, prompt: str, context: list[int], sample: Sample) -> None:
@@ -30,3 +44,11 @@ class Tape:
 
     def _continues(self, prompt: str) -> bool:
         return bool(self.segments) and prompt.startswith(self._text)
+
+    def _surely_exceeds(self, text: str, max_tokens: int) -> bool:
+        if len(text) <= PIECE_CHARACTERS or max_tokens == sys.maxsize:
+            return False
+        starts = range(0, len(text), PIECE_CHARACTERS)
+        pieces = (text[start : start + PIECE_CHARACTERS] for start in starts)
+        counts = (len(self._chat.encode(piece)) - TOKENS_PER_CUT for piece in pieces)
+        return any(total > max_tokens for total in accumulate(counts))

@@ -3,7 +3,8 @@
 import asyncio
 import json
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,7 +17,9 @@ from orchestrator.rollout.policy import Reply
 
 MAX_BODY_BYTES = 8 * 2**20
 BODY_DEADLINE_S = 120.0
+LARGE_BODY_BYTES = 2**18
 
+Parsed = TypeVar("Parsed")
 OnChoiceText = Callable[[int, str], None]
 Complete = Callable[[Asked, OnChoiceText | None], Coroutine[Any, Any, list[Reply]]]
 """Gives a reply for each choice."""
@@ -26,7 +29,8 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 
 
 class ChatApi:
-    def __init__(self, model: str, complete: Complete) -> None:
+    def __init__(self, model: str, complete: Complete, context_length: int = 0) -> None:
+        self._read = partial(read_request, context_length=context_length)
         self._model, self._complete = model, complete
         self._in_flight: set[asyncio.Task[list[Reply]]] = set()
         self._closed: ApiError | None = None
@@ -46,7 +50,7 @@ class ChatApi:
             is_list = route == "/models"
             return json_response(model_list(self._model) if is_list else {"status": "ok"})
         try:
-            asked = read_request(await read_body(request))
+            asked = await parse_body(request, self._read)
         except ApiError as error:
             self.refusal = error
             raise
@@ -119,6 +123,12 @@ class _Events:
 
 def json_response(body: Json, status: int = 200) -> Response:
     return Response(json.dumps(body), status, media_type="application/json")
+
+
+async def parse_body(request: Request, parse: Callable[[bytes], Parsed]) -> Parsed:
+    """A large body is parsed in a thread, so that other requests are answered meanwhile."""
+    body = await read_body(request)
+    return await asyncio.to_thread(parse, body) if len(body) > LARGE_BODY_BYTES else parse(body)
 
 
 async def read_body(request: Request) -> bytes:

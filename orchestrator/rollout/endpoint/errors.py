@@ -1,6 +1,7 @@
 from typing import Any
 
 from orchestrator.errors import describe
+from orchestrator.redaction import redact
 from orchestrator.rollout.policy import NoRoomError, ReplyError
 
 
@@ -14,7 +15,12 @@ class ApiError(Exception):
     @property
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        fields = {
+            "message": redact(str(self)),
+            "type": kind,
+            "param": self.param,
+            "code": self.code,
+        }
         return {"error": fields}
 
 

@@ -3,7 +3,9 @@
 import json
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
@@ -15,6 +17,8 @@ from orchestrator.rollout.endpoint.messages import Wire, WireMessage
 from orchestrator.rollout.policy import ChatRequest
 
 MAX_CHOICES = 128
+MAX_MESSAGES = 2**15
+"""Or as many as the context has tokens, where that is known to be more."""
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
 SMALLEST = 1e-6
 """A lower temperature or top-p would overflow, or leave no token, and fail the whole batch."""
@@ -85,9 +89,9 @@ class Asked:
     """The parameters that ask for what no policy can do."""
 
 
-def read_request(content: bytes) -> Asked:
+def read_request(content: bytes, context_length: int = 0) -> Asked:
     """Raises `ApiError`."""
-    fields = read_json(content)
+    fields = read_json(content, partial(_limit_messages, max(MAX_MESSAGES, context_length)))
     body = validated(_Body, fields)
     sampling = body.sampling(min(body.max_tokens, body.max_completion_tokens))
     return Asked(
@@ -110,17 +114,26 @@ def validated(shape: type[Shape], fields: Any) -> Shape:
         raise invalid(param, first["msg"].removeprefix("Value error, ")) from None
 
 
-def read_json(content: bytes) -> Any:
+def read_json(content: bytes, check_size: Callable[[Any], None] = lambda _: None) -> Any:
+    """`check_size` may refuse the value before the slow work on each of its parts."""
     try:
         value = json.loads(content, parse_float=_finite, parse_constant=_finite)
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}", "invalid_json") from None
     except RecursionError:
         raise _too_deep() from None
+    check_size(value)
     try:
         return plain(value)
     except ValueError:
         raise _too_deep() from None
+
+
+def _limit_messages(most: int, fields: Any) -> None:
+    match fields:
+        case {"messages": list(messages)} if len(messages) > most:
+            message = f"there are more than {most:,}"
+            raise ApiError(400, message, "context_length_exceeded", "messages")
 
 
 def _finite(text: str) -> float:

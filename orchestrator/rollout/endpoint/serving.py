@@ -21,7 +21,7 @@ from orchestrator.rollout.endpoint.errors import ApiError, unsupported
 from orchestrator.rollout.endpoint.requests import Asked
 from orchestrator.rollout.endpoint.server import Server
 from orchestrator.rollout.endpoint.tokens import TokenApi
-from orchestrator.rollout.policy import Policy, Reply, ReplyError
+from orchestrator.rollout.policy import NoRoomError, Policy, Reply, ReplyError
 from orchestrator.seeding import derive_seed
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,17 @@ class ServedPolicy:
         if asked.unsupported:
             raise unsupported(asked.unsupported[0])
         seed = derive_seed(self.seed, next(self._requests)) if asked.seed is None else asked.seed
-        choose = partial(self._choice, asked, on_text, seed)
+        refusals: list[NoRoomError] = []
+
+        async def choose(index: int) -> Reply:
+            if refusals:  # each choice would otherwise measure the same oversized prompt
+                raise refusals[0]
+            try:
+                return await self._choice(asked, on_text, seed, index)
+            except NoRoomError as error:
+                refusals.append(error)
+                raise
+
         try:
             return await map_concurrently(choose, range(asked.choices), asked.choices)
         except Exception as error:
@@ -65,7 +75,7 @@ async def serving(
     served: ServedPolicy, listener: socket.socket, key: str, tokens: TokenApi | None = None
 ) -> AsyncIterator[None]:
     """Without a key, it is for this machine's programs only."""
-    api = ChatApi(served.policy.name, served.complete)
+    api = ChatApi(served.policy.name, served.complete, served.context_length)
 
     async def handle(request: Request, send: Send) -> Response | None:
         path = request.scope["path"]

@@ -15,7 +15,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from orchestrator.errors import describe
 from orchestrator.inference.protocol import EpisodeCache, Sample, SamplingParams
-from orchestrator.rollout.endpoint.api import json_response, read_body
+from orchestrator.rollout.endpoint.api import json_response, parse_body
 from orchestrator.rollout.endpoint.controls import Controls, Route, unknown_model
 from orchestrator.rollout.endpoint.errors import ApiError, as_api_error, invalid, unsupported
 from orchestrator.rollout.endpoint.gathering import Gathering
@@ -107,7 +107,7 @@ class TokenApi:
         return json_response({"object": "list", "data": cards})
 
     async def _complete(self, request: Request) -> Response:
-        body = self._read(await read_body(request))
+        body = await parse_body(request, self._read)
         work = asyncio.create_task(self._sample(body))
         hang_up = asyncio.ensure_future(request.receive())
         try:
@@ -123,7 +123,7 @@ class TokenApi:
         return json_response(work.result())
 
     def _read(self, content: bytes) -> _Body:
-        fields, served = read_json(content), self._served
+        served, fields = self._served, read_json(content, self._require_room)
         if isinstance(fields, dict) and isinstance(fields.get("prompt"), str):
             raise unsupported("prompt", "must be token ids; for text, use /v1/chat/completions")
         body = validated(_Body, fields)
@@ -133,11 +133,19 @@ class TokenApi:
         if (highest := max(body.prompt)) >= served.vocabulary_size:
             raise invalid("prompt", f"id {highest} is not below {served.vocabulary_size}")
         if len(body.prompt) + body.max_tokens > served.context_length:
-            message = f"with the prompt, it is over the context of {served.context_length} tokens"
-            raise ApiError(400, message, "context_length_exceeded", "max_tokens")
+            raise self._no_room()
         if body.wave and body.wave.position >= body.wave.size:
             raise invalid("wave.position", "must be below the size")
         return body
+
+    def _require_room(self, fields: Any) -> None:
+        match fields:
+            case {"prompt": list(ids)} if len(ids) > self._served.context_length:
+                raise self._no_room()
+
+    def _no_room(self) -> ApiError:
+        message = f"with the prompt, it is over the context of {self._served.context_length} tokens"
+        return ApiError(400, message, "context_length_exceeded", "max_tokens")
 
     async def _sample(self, body: _Body) -> Json:
         served = self._served
