@@ -1,9 +1,12 @@
 """Opens the text files that users hand in, and writes those that they ask for."""
 
 import codecs
+import errno
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -26,10 +29,46 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 def write_new(path: Path, text: str) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
+        create_files({path: text.encode(errors="backslashreplace")})
     except FileExistsError as error:
-        raise InputError(f"{error.filename} already exists; move it, or choose another") from None
+        taken = error.filename2 or error.filename
+        raise InputError(f"{taken} already exists; move it, or choose another") from None
     except OSError as error:
         raise InputError(f"can't write {path}: {error.strerror}") from None
+
+
+def create_files(contents: Mapping[Path, bytes]) -> None:
+    """Writes every file whole, or else leaves nothing behind. It overwrites no file."""
+    with ExitStack() as undo:
+        for path, content in contents.items():
+            for folder in reversed(path.parents):
+                if not folder.is_dir():
+                    folder.mkdir()
+                    undo.callback(_remove_if_empty, folder)
+            _create(path, content)
+            undo.callback(path.unlink, missing_ok=True)
+        undo.pop_all()
+
+
+def _create(path: Path, content: bytes) -> None:
+    if os.path.lexists(path):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+    draft = path.parent / f".rlrun-{secrets.token_hex(4)}.partial"
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            path.hardlink_to(draft)  # unlike a rename, it fails if the name has been taken since
+        except FileExistsError:
+            raise
+        except OSError:  # some file systems have no links
+            draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from orchestrator.bundled import CONFIGS, TEMPLATES
 from orchestrator.errors import InputError, did_you_mean
+from orchestrator.text_files import create_files
 
 CONFIG_NAME = "config.toml"
 IGNORE_FILE = ".gitignore"
@@ -35,9 +36,7 @@ def write_starter(name: str, folder: Path) -> list[Path]:
         for target in sources:
             if target.exists():
                 raise InputError(f"{target} already exists; move it, or choose another --dir")
-        for target, source in sources.items():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(source.read_bytes())
+        create_files({target: source.read_bytes() for target, source in sources.items()})
     except OSError as error:
         raise InputError(f"can't write in {folder}: {error.strerror}") from None
     return list(sources)
