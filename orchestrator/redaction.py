@@ -9,8 +9,8 @@ import json
 import os
 import re
 import shlex
-import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 from urllib.parse import quote, quote_plus, unquote
@@ -18,6 +18,8 @@ from urllib.parse import quote, quote_plus, unquote
 Data = TypeVar("Data")
 Span = tuple[int, int, str]
 """The start and the end of a part of a text, and what replaces it."""
+Listener = Callable[[str, str, bool], None]
+"""Takes the arguments of `learn`."""
 
 MIN_CHARACTERS = 6
 # Another program may have cut a secret short. So many characters of either end still identify it.
@@ -32,7 +34,7 @@ SECRET_NAME = re.compile(
 )
 SETTING_NAME = re.compile(
     r"_(FILE|PATH|DIR|SOCK|NAME|USER|USERNAME|HOST|ENV|VAR|TYPE|MODE|METHOD|MODEL|FIELD|COLUMN)_$"
-    r"|_(PUBLIC|BOS|EOS|PAD|UNK|SEP|MASK|STOP)_(KEY|TOKEN)_"
+    r"|_(PUBLIC|PROJECT|CACHE|SORT|PRIMARY|PARTITION)_KEY_|_(BOS|EOS|PAD|UNK|MASK|STOP)_TOKEN_"
 )
 WORD_OR_NUMBER = re.compile(
     r"[A-Z]?[a-z]{1,10}|[A-Z]{1,10}|[a-z]{1,10}_[a-z]{1,10}|-?[\d.]{1,11}|<\S{1,20}>"
@@ -88,7 +90,24 @@ def redact_key(text: str, key: str) -> str:
 
 def mark_secret(variable: str) -> None:
     """From now on this variable holds a secret, whatever its name looks like."""
-    _known.mark(variable)
+    _known.learn(variable, os.environ.get(variable, ""), is_marked=True)
+
+
+def learn(name: str, value: str, is_marked: bool) -> None:
+    """Takes in a variable of another process."""
+    _known.learn(name, value, is_marked)
+
+
+@contextmanager
+def reported_to(listener: Listener) -> Iterator[None]:
+    """Tells of each variable that has been found to hold a secret, or is found to meanwhile."""
+    _known.listeners.append(listener)
+    try:
+        for variable in list(_known.by_variable):
+            listener(*variable)
+        yield
+    finally:
+        _known.listeners.remove(listener)
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,30 +131,29 @@ class _KnownSecrets:
     plug-in may set a variable as it loads, or take one out."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self.by_variable: dict[tuple[str, str, bool], list[_Secret]] = {}
+        self.listeners: list[Listener] = []
         self._marked: set[str] = set()
         self._examined: set[tuple[str, str]] = set()
-        self._secrets: tuple[_Secret, ...] = ()
         self.secrets()
 
-    def secrets(self) -> tuple[_Secret, ...]:
+    def secrets(self) -> list[_Secret]:
+        # There is no lock, which a fork could inherit held. To learn a thing twice does no harm.
         variables = {(name, os.environ.get(name, "")) for name in os.environ}
-        if not variables <= self._examined:
-            with self._lock:
-                for name, value in sorted(variables - self._examined):
-                    self._add(name, value)
-                self._examined |= variables
-        return self._secrets
+        for name, value in sorted(variables - self._examined):
+            self.learn(name, value, name in self._marked)
+            self._examined.add((name, value))
+        return [secret for found in list(self.by_variable.values()) for secret in found]
 
-    def mark(self, name: str) -> None:
-        with self._lock:
-            if name not in self._marked:
-                self._marked.add(name)
-                self._add(name, os.environ.get(name, ""))
-
-    def _add(self, name: str, value: str) -> None:
-        found = _secrets_in(name, value.strip(), is_marked=name in self._marked)
-        self._secrets = tuple(dict.fromkeys([*self._secrets, *found]))
+    def learn(self, name: str, value: str, is_marked: bool) -> None:
+        if is_marked:
+            self._marked.add(name)
+        if (name, value, is_marked) in self.by_variable:
+            return
+        if found := list(_secrets_in(name, value.strip(), is_marked)):
+            self.by_variable[name, value, is_marked] = found
+            for listener in self.listeners:
+                listener(name, value, is_marked)
 
 
 def _secrets_in(name: str, value: str, is_marked: bool) -> Iterator[_Secret]:

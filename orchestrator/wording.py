@@ -3,16 +3,23 @@
 import re
 from collections.abc import Iterable
 
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+from orchestrator.redaction import redact
+
+# With the characters that reorder text or break its lines, and halves of surrogate pairs.
+CONTROL_CHARACTERS = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
 
 def printable(text: str) -> str:
-    """Messages quote users' and models' text, which must not steer the terminal."""
-    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+    """Text that is safe to log or show: it holds no secret, and can't steer a terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], redact(text))
 
 
 def clipped(text: str, most: int) -> str:
     """Without its middle, since a reply's answer comes last."""
+    if len(text) > most:
+        text = redact(text)  # the cut could fall within a secret
     if len(text) <= most:
         return text
     return f"{text[: most // 2]} [{len(text) - most:,} characters left out] {text[-most // 2 :]}"

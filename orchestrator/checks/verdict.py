@@ -15,6 +15,7 @@ from orchestrator.checks.model import inspect_model
 from orchestrator.checks.parallel import parallel_faults, parallel_sizes
 from orchestrator.checks.plugins import plugin_faults
 from orchestrator.checks.purpose import is_for_training, purpose_faults
+from orchestrator.checks.secrets import secret_faults
 from orchestrator.checks.support import cluster_blockers, launch_blockers
 from orchestrator.checks.unheeded import unheeded_settings
 from orchestrator.config.diagnostics import ConfigError, Diagnostic
@@ -56,7 +57,7 @@ def judge(path: Path, overrides: Sequence[str], command: str, is_on_node: bool =
         trains = command == "launch" and draft.document.dialect != "eval"
     looks_around = command != "validate" and all(d.severity != "error" for d in draft.diagnostics())
     facts, findings = _examine(config, trains, looks_around, is_on_node)
-    diagnostics = draft.diagnostics(findings)
+    diagnostics = draft.diagnostics([*findings, *secret_faults(config, path)])
     if command in ("launch", "eval"):
         diagnostics = [replace(d, severity="error") if d.blocks_launch else d for d in diagnostics]
     return Verdict(diagnostics, draft, facts, trains)

@@ -1,6 +1,7 @@
 """Diagnostics for people, for scripts and for GitHub."""
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
@@ -9,6 +10,7 @@ import typer
 
 from orchestrator.cli.terminal import say
 from orchestrator.config.diagnostics import COMMAND_LINE, VAR_OPTION, Diagnostic
+from orchestrator.processes.output import unfiltered
 from orchestrator.wording import counted, printable
 
 COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
@@ -45,9 +47,12 @@ def show(diagnostics: Sequence[Diagnostic], err: bool = False) -> None:
             if not (count := files.pop(each.statement, 0)):
                 continue
             text += f" (also in {counted(count - 1, 'other file')})" if count > 1 else ""
-        label = f" {each.severity}:"
-        coloured = typer.style(label, fg=COLOURS[each.severity], bold=True)
-        typer.echo(text.replace(label, coloured, 1), err=err)
+        if (stream := sys.stderr if err else sys.stdout).isatty():
+            label = f" {each.severity}:"
+            coloured = typer.style(label, fg=COLOURS[each.severity], bold=True)
+            typer.echo(text.replace(label, coloured, 1), unfiltered(stream.fileno()))
+        else:
+            say(text, err)
 
 
 def _record(diagnostic: Diagnostic) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """Progress on stderr: log lines, and in a terminal a live status line under them."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,14 +13,15 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.processes.streams import abandon_stderr, stdout_reserved
+from orchestrator.processes.output import filter_python_output, output_to_stderr, unfiltered
+from orchestrator.processes.streams import STDERR, abandon, own_stderr
 from orchestrator.progress import Progress
 from orchestrator.wording import printable
 
 
 class StderrConsole(Console):
     def on_broken_pipe(self) -> None:
-        abandon_stderr()  # rich would exit
+        abandon(own_stderr())  # rich would exit
 
 
 class LineHandler(logging.Handler):
@@ -34,7 +36,7 @@ class LineHandler(logging.Handler):
         try:
             self._console.print(line, soft_wrap=True)
         except OSError:
-            abandon_stderr()
+            abandon(own_stderr())
 
 
 class StatusLine:
@@ -49,13 +51,15 @@ class StatusLine:
             done, total = progress.rollouts_done, progress.rollouts
         line = Table.grid(padding=(0, 1))
         bar = ProgressBar(total=total or 1, completed=done, width=12)
-        line.add_row(self._spinner, bar, Text(str(progress), style="bold"))
+        line.add_row(self._spinner, bar, Text(printable(str(progress)), style="bold"))
         return line
 
 
 @contextmanager
 def showing_log() -> Iterator[Console]:
-    console = StderrConsole(file=sys.stderr, force_terminal=sys.stderr.isatty())
+    is_terminal = os.isatty(own_stderr()) if own_stderr() != STDERR else sys.stderr.isatty()
+    file = unfiltered(own_stderr()) if is_terminal else sys.stderr
+    console = StderrConsole(file=file, force_terminal=is_terminal)
     handler = LineHandler(console)
     package = logging.getLogger("orchestrator")
     package.setLevel(logging.INFO)
@@ -71,10 +75,11 @@ def showing_log() -> Iterator[Console]:
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
     progress = Progress()
-    with showing_log() as console, stdout_reserved():
+    with output_to_stderr(), showing_log() as console:
         live = Live(StatusLine(progress), console=console, transient=True)
         if console.is_terminal:
             live.start()
+            filter_python_output()  # it has put streams of its own in their place
         try:
             yield progress
         finally:

@@ -26,13 +26,13 @@ def grade(
     from orchestrator.config.loading import load_as
     from orchestrator.config.run import GradingConfig
     from orchestrator.jobs.grade import grade_rows
+    from orchestrator.processes.output import output_to_stderr
     from orchestrator.processes.signals import run_async
-    from orchestrator.processes.streams import stdout_reserved
     from orchestrator.processes.supervision import supervised
     from orchestrator.progress import Progress
 
     loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
-    with stdout_reserved(), supervised(loaded.compute, Progress("grade")):
+    with output_to_stderr(), supervised(loaded.compute, Progress("grade")):
         grades = run_async(grade_rows(loaded, rows, environment))
     for result in grades:
         typer.echo(json.dumps(asdict(result)))

@@ -1,9 +1,7 @@
 """The commands that read a run's saved rollouts."""
 
 import json
-import os
 import re
-import sys
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from enum import StrEnum
@@ -16,6 +14,7 @@ from orchestrator.cli.exits import exit_codes
 from orchestrator.cli.options import Overrides, RunPath
 from orchestrator.cli.terminal import say
 from orchestrator.errors import InputError
+from orchestrator.processes.streams import STDOUT, abandon
 
 if TYPE_CHECKING:
     from orchestrator.reporting.selection import Selection
@@ -183,5 +182,5 @@ def _print(lines: Iterable[str], err: bool = False) -> None:
         for line in lines:
             typer.echo(line, err=err)
     except BrokenPipeError:  # the reader has seen enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        abandon(STDOUT)
         raise typer.Exit from None

@@ -4,11 +4,17 @@ from collections.abc import Sequence
 
 import typer
 
+from orchestrator.processes.streams import STDERR, abandon
 from orchestrator.wording import printable
 
 
 def say(text: object, err: bool = False) -> None:
-    typer.echo(printable(str(text)), err=err)
+    try:
+        typer.echo(printable(str(text)), err=err)
+    except OSError:
+        if not err:
+            raise
+        abandon(STDERR)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:

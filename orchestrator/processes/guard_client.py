@@ -14,6 +14,7 @@ from orchestrator.processes import ending
 from orchestrator.processes.descendants import end_marked, mark, new_marks
 from orchestrator.processes.guard import STAND_DOWN
 from orchestrator.processes.signals import uninterrupted
+from orchestrator.processes.streams import own_stderr
 
 BOOT = (
     "import sys; sys.path.append({root!r}); from orchestrator.processes.guard import main; "
@@ -54,6 +55,7 @@ class GuardClient:
             [sys.executable, "-I", "-S", "-c", boot, *scratch],
             stdin=self.news.reader,
             stdout=self.notices.writer,
+            stderr=own_stderr(),
             start_new_session=True,  # out of reach of what is sent to rlrun's group
         )
         self._unmark = mark(self.marks)

@@ -9,6 +9,7 @@ from orchestrator.errors import describe
 from orchestrator.grading.thinking import OPEN
 from orchestrator.inference.protocol import Sample
 from orchestrator.records import Message, Segment, Task
+from orchestrator.redaction import redact_data
 from orchestrator.rollout.chat import Chat
 from orchestrator.rollout.tape import Tape
 from orchestrator.rollout.tool_support import calls_in_words
@@ -26,8 +27,8 @@ class Demonstration:
 
 def encode_demonstration(chat: Chat, row: Task) -> Demonstration:
     """Each reply is learned from the prompt that it would be sampled from, up to its EOS."""
-    messages, tape = demonstration(row), Tape(chat)
-    tools = row.row["tools"] if isinstance(row.row.get("tools"), list) else []
+    messages, tape = redact_data(demonstration(row)), Tape(chat)
+    tools = redact_data(row.row["tools"]) if isinstance(row.row.get("tools"), list) else []
     try:
         for index in (index for index, message in enumerate(messages) if is_learned(message)):
             prompt = _render(chat, messages[:index], tools, is_open=True)

@@ -13,6 +13,7 @@ from typing import Any
 
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
+from orchestrator.redaction import redact, redact_data
 
 DRAFTS = ".*.partial"
 
@@ -59,11 +60,29 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json_text(value))
 
 
+def write_status(path: Path, record: dict[str, Any]) -> None:
+    """Replaces the record of a run or a sweep, in which `error` may say why it failed.
+
+    A full disk has no room for a second file. A failure is then written over the old record,
+    without indentation and with only the start of its cause, so that it fits in the same space.
+    """
+    if error := record.get("error"):
+        record = record | {"error": redact(error)}
+    try:
+        write_json(path, record)
+    except OSError:
+        if record.get("status") not in ("failed", "interrupted"):
+            raise
+        brief = record | {"error": error and record["error"].partition(";")[0][:100]}
+        _overwrite(path, json.dumps(brief, separators=(",", ":")).encode())
+
+
 def json_text(value: Any) -> str:
     return json.dumps(value, indent=2, allow_nan=False) + "\n"
 
 
 def write_lines(path: Path, values: Iterable[Any]) -> None:
+    """Secrets are redacted, as they are by `append_line`."""
     with atomically(path) as draft, draft.open("w") as file:
         file.writelines(map(_line, values))
 
@@ -121,6 +140,15 @@ def damage(folder: Path, expected: dict[str, str]) -> str | None:
     return None
 
 
+def _overwrite(path: Path, content: bytes) -> None:
+    """Spaces after JSON are harmless, so the file is whole whether or not it can grow."""
+    with path.open("r+b") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.write(b" " * (len(content) - size))
+        file.seek(0)
+        file.write(content.ljust(size))
+
+
 def _draft(name: str, folder: Path) -> Path:
     return folder / DRAFTS.replace("*", name)
 
@@ -144,4 +172,7 @@ def _sync(path: Path) -> None:
 
 
 def _line(value: Any) -> str:
-    return json.dumps(value, allow_nan=False, default=fields_of) + "\n"
+    text = json.dumps(value, allow_nan=False, default=fields_of)
+    if redact(text) != text:  # only its strings may change, and most lines have nothing to hide
+        text = json.dumps(redact_data(json.loads(text)))
+    return text + "\n"

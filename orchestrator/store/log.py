@@ -1,13 +1,47 @@
-"""Reads a run's log, also while it grows."""
+"""Writes a run's log, and reads it, also while it grows."""
 
+import logging
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.wording import printable
 
 POLL_S = 0.2
+
+
+class _LogFile(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        """A full disk is reported once, by whatever can't do without it."""
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    path.parent.mkdir(exist_ok=True)
+    handler = _LogFile(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    package = logging.getLogger("orchestrator")
+    package.addHandler(handler)
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        handler.handle(logging.makeLogRecord({"levelname": "INFO", "msg": str(stop)}))
+        raise
+    finally:
+        package.removeHandler(handler)
+        with suppress(OSError):
+            handler.close()
+
+
+def append_to_log(path: Path, text: str) -> None:
+    """For a failure's details. If they can't be written, that must not hide the failure."""
+    with suppress(OSError), path.open("a", encoding="utf-8") as file:
+        file.write(printable(text))
 
 
 class LogReader:

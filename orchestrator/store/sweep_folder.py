@@ -70,7 +70,7 @@ class SweepFolder:
         return record
 
     def update(self, **fields: Any) -> None:
-        files.write_json(self._record, self.record() | fields)
+        files.write_status(self._record, self.record() | fields)
 
     def status(self) -> Status:
         is_held = self.lock.owner() is not None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from orchestrator.processes.output import filter_python_output
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.tracking.history import History
 from orchestrator.tracking.protocol import Tracker
@@ -63,6 +64,7 @@ def main(name: str, path: str, timeout_s: str) -> None:
     def wait_for_end() -> bool:
         return bool(select.select([sys.stdin], [], [], POLL_S)[0])
 
+    filter_python_output()
     try:
         follow(RunFolder(Path(path)), name, float(timeout_s), wait_for_end)
     except BaseException:

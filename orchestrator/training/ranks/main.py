@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from orchestrator.heartbeat import PULSE_S, beats
 from orchestrator.processes.guard import STOP_SIGNALS
+from orchestrator.processes.output import filter_python_output
 from orchestrator.training.ranks.messages import (
     FIRST_WORDS,
     KEY_VARIABLE,
@@ -93,6 +94,7 @@ def _print_to(log: str) -> None:
     os.dup2(descriptor, 2)
     os.close(descriptor)
     faulthandler.enable()
+    filter_python_output()
     print(FIRST_WORDS, os.getpid())
 
 
