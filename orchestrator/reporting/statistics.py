@@ -1,4 +1,8 @@
-"""Estimates with 95% intervals. The task is the unit: samples of one are not independent."""
+"""Estimates with intervals. The task is the unit: samples of one are not independent.
+
+Every interval is a score interval, like Wilson's for a proportion: a mean is ruled out by the
+variance that the scores would have if it were the true one. See `_margin`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,44 +13,45 @@ Interval = tuple[float, float]
 CONFIDENCE = 0.95
 Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 ROUNDING = 1e-12
-# Among fewer tasks, the added ones would narrow the interval.
-FEWEST_PADDED = 10
+# These two were chosen by simulation, with tests/benchmarks/interval_coverage.py.
+UNSEEN_TASKS = 0.1
+"""The weight, in tasks, of a value at the end of the range that the sample may have missed."""
+UNSEEN_REACH = 4
+"""Where the range is unknown, it ends this many times as far from the mean as the sample does."""
 
 
 def mean_interval(scores: Sequence[float], confidence: float = CONFIDENCE) -> Interval | None:
-    """Wilson's interval for all-or-nothing scores. For others, Student's falls short where few
-    tasks score at all, so tasks are added at both extremes, after Agresti and Coull."""
-    if full := _full_score(scores):
-        return _wilson(scores.count(full) / len(scores), len(scores), full, confidence)
-    if len(scores) < 2:
+    """For the mean score. It is None for a single score, unless that is 0 or 1."""
+    if len(scores) < 2 and set(scores) not in ({0}, {1}):
         return None
-    least, most = min(scores), max(scores)
-    if math.isclose(least, most, rel_tol=ROUNDING):
-        return _unanimous(fmean(scores), len(scores), (min(0, least), max(1, most)), confidence)
-    is_few = len(scores) < FEWEST_PADDED
-    interval = (
-        _student(scores, confidence) if is_few else _padded(scores, (least, most), 1.5, confidence)
-    )
-    return _within(interval, _limits(least, most))
+    mean, least, most = fmean(scores), min(scores), max(scores)
+    below, above = [mean - score for score in scores], [score - mean for score in scores]
+    bounds = _bounds(scores)
+    if bounds or math.isclose(least, most, rel_tol=ROUNDING):
+        lowest, highest = min(0, least), max(1, most)
+    else:
+        lowest = max(mean - UNSEEN_REACH * max(below), 0 if least >= 0 else -math.inf)
+        highest = max(mean + UNSEEN_REACH * max(above), 1)
+    low = mean - _margin(below, mean - lowest, confidence)
+    high = mean + _margin(above, highest - mean, confidence)
+    return max(low, 0.0 if least >= 0 else low), min(high, bounds[1] if bounds else high)
 
 
 def paired_interval(
     before: Sequence[float], after: Sequence[float], confidence: float = CONFIDENCE
 ) -> Interval | None:
-    """For the mean of after minus before. Where some tasks are tied, the changes may be too few
-    for Student's interval, so Agresti and Min's half a task each way is added."""
-    differences = [late - early for early, late in zip(before, after, strict=True)]
-    if len(differences) < 2:
+    """For the mean of after minus before. It is None for a single task."""
+    changes = [
+        0.0 if math.isclose(early, late, rel_tol=ROUNDING, abs_tol=ROUNDING) else late - early
+        for early, late in zip(before, after, strict=True)
+    ]
+    if len(changes) < 2:
         return None
     scores = [*before, *after]
-    span = max(0, *scores) - min(0, *scores) or 1.0
-    largest, noise = max(map(abs, differences)), ROUNDING * span
-    if max(differences) - min(differences) <= noise:
-        reach = largest if largest > noise else max(1.0, span)
-        return _unanimous(fmean(differences), len(differences), (-reach, reach), confidence)
-    if min(map(abs, differences)) > noise and not _full_score(scores):
-        return _student(differences, confidence)
-    return _within(_padded(differences, (-largest, largest), 0.5, confidence), (-span, span))
+    span = max(1.0, max(scores) - min(scores))
+    limit = span if _bounds(scores) else math.inf
+    fall = _highest_change([-change for change in changes], span, limit, confidence)
+    return -fall, _highest_change(changes, span, limit, confidence)
 
 
 def pass_at(k: int, samples: int, passes: int) -> float:
@@ -54,50 +59,61 @@ def pass_at(k: int, samples: int, passes: int) -> float:
     return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
 
 
-def _full_score(scores: Sequence[float]) -> float | None:
-    """The one positive value, such as a grader's weight, where every other score is 0."""
-    values = set(scores)
-    if values in ({0}, {1}):
-        return 1.0
-    return max(values) if len(values) == 2 and min(values) == 0 else None
+def _bounds(scores: Sequence[float]) -> Interval | None:
+    """The range of scores that lie within 0 and 1, or are all either 0 or one higher value."""
+    most = max(scores)
+    is_bounded = min(scores) >= 0 and (most <= 1 or set(scores) == {0, most})
+    return (0.0, max(1.0, most)) if is_bounded else None
 
 
-def _wilson(rate: float, n: int, full: float, confidence: float) -> Interval:
-    z = NormalDist().inv_cdf((1 + confidence) / 2)
-    center = (rate + z**2 / (2 * n)) / (1 + z**2 / n)
-    margin = z * math.sqrt(rate * (1 - rate) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
-    return full * max(0, min(rate, center - margin)), full * min(1, max(rate, center + margin))
+def _highest_change(changes: list[float], span: float, limit: float, confidence: float) -> float:
+    """The upper end of the interval of a mean change, which can't exceed `limit`.
+
+    The end that faces zero decides whether anything changed. If nothing did, each change could as
+    well have had the other sign, so that end allows for the changes seen, turned around. It does
+    not allow for the whole `span` of the scores, or a small and steady change could never show.
+    """
+    mean = fmean(changes)
+    deviations = [change - mean for change in changes]
+    if mean >= 0:
+        # At the least slope, the mean square of the changes stays as it is.
+        reach = min(limit - mean, max(span - mean, UNSEEN_REACH * max(deviations)))
+        return min(limit, mean + _margin(deviations, reach, confidence, least_slope=-2 * mean))
+    # Half a task is Agresti and Min's choice. The variance must not shrink on the way to zero, or
+    # a single task that changed would prove a change.
+    reach = max(map(abs, changes)) - mean
+    return min(limit, mean + _margin(deviations, reach, confidence, weight=0.5, least_slope=0))
 
 
-def _student(values: Sequence[float], confidence: float) -> Interval:
-    mean, freedom = fmean(values), len(values) - 1
-    error = math.sqrt(fmean((v - mean) ** 2 for v in values) / freedom)
-    margin = student_quantile(freedom, confidence) * error
-    return mean - margin, mean + margin
+def _margin(
+    deviations: list[float],
+    reach: float,
+    confidence: float,
+    weight: float = UNSEEN_TASKS,
+    least_slope: float = -math.inf,
+) -> float:
+    """How far above the sample's mean the true one may be, if values can lie `reach` above it.
 
+    A higher mean comes with another variance, which Student's interval overlooks. The sample's
+    skew gives the slope of the variance against the mean. But a sample with little spread may have
+    missed a long tail, and then the slope is that of moving some tasks to the end of the range.
+    The two slopes are averaged by what the sample, and `weight` tasks at that end, add to the sum
+    of squares. For scores of 0 and 1 both are 1 - 2p, as in Wilson's interval.
 
-def _padded(values: Sequence[float], ends: Interval, weight: float, confidence: float) -> Interval:
-    """As if `weight` more tasks had been seen at each end."""
-    padded, weights = [*values, *ends], [1.0] * len(values) + [weight, weight]
-    mean = fmean(padded, weights)
-    variance = fmean([(value - mean) ** 2 for value in padded], weights)
-    margin = student_quantile(len(values) - 1, confidence) * math.sqrt(variance / sum(weights))
-    return mean - margin, mean + margin
-
-
-def _unanimous(value: float, n: int, ends: Interval, confidence: float) -> Interval:
-    """No spread was seen, yet n draws can miss a share of tasks that lie at either end."""
-    unseen = 1 - math.pow((1 - confidence) / 2, 1 / n)
-    return value + unseen * (ends[0] - value), value + unseen * (ends[1] - value)
-
-
-def _limits(least: float, most: float) -> Interval:
-    """Scores that stop at exactly 0 or 1 are taken to go no further."""
-    return 0.0 if least == 0 else -math.inf, 1.0 if most == 1 else math.inf
-
-
-def _within(interval: Interval, limits: Interval) -> Interval:
-    return max(interval[0], limits[0]), min(interval[1], limits[1])
+    The margin m solves n * m**2 = t**2 * (variance + slope * m - unseen_share * m**2).
+    """
+    n = len(deviations)
+    squares = math.fsum(deviation**2 for deviation in deviations)
+    unseen = weight * reach**2
+    if not (total := squares + unseen):
+        return 0.0
+    seen_slope = math.fsum(deviation**3 for deviation in deviations) / squares if squares else 0.0
+    unseen_slope = reach - squares / n / reach if reach > 0 else 0.0
+    unseen_share = unseen / total
+    slope = (1 - unseen_share) * max(seen_slope, least_slope) + unseen_share * unseen_slope
+    t_squared = student_quantile(n, confidence) ** 2
+    a, b, c = n / t_squared + unseen_share, slope, squares / max(1, n - 1)
+    return (b + math.sqrt(b**2 + 4 * a * c)) / (2 * a)
 
 
 @cache

@@ -1,12 +1,13 @@
 """How often the 95% intervals hold a known truth: python tests/benchmarks/interval_coverage.py"""
 
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from orchestrator.reporting.statistics import mean_interval, paired_interval
 
-TASKS = (30, 128, 500)
+TASKS = (10, 30, 128, 500)
 RATES = (0.02, 0.1, 0.3, 0.5, 0.9, 0.98)
 CHANGES = ((0.02, 0.02), (0.02, 0.05), (0.1, 0.15), (0.5, 0.5), (0.5, 0.55), (0.3, 0.6), (0.9, 0.95))  # fmt: skip
 REWARDS = {
@@ -16,6 +17,25 @@ REWARDS = {
     "fractional": lambda rng, chance: rng.beta(4 * chance + 1e-9, 4 * (1 - chance) + 1e-9),
     "continuous": lambda rng, chance: rng.normal(chance, 0.1),
 }
+# Other shapes of score, each with its true mean.
+SHAPES = {
+    "beta near 0": (lambda rng, size: rng.beta(0.1, 5, size), 0.1 / 5.1),
+    "beta near 1": (lambda rng, size: rng.beta(10, 0.5, size), 10 / 10.5),
+    "format 0.1, rarely right": (lambda rng, size: 0.1 * rng.binomial(1, 0.5, size) + 0.9 * rng.binomial(1, 0.03, size), 0.077),
+    "under 0.2, rarely 1": (lambda rng, size: np.where(rng.random(size) < 0.05, 1, rng.uniform(0, 0.2, size)), 0.145),
+    "beta, 4 samples": (lambda rng, size: rng.beta(0.05, 2, (4, *size)).mean(0), 0.05 / 2.05),
+    "-1, rarely 1": (lambda rng, size: 2.0 * rng.binomial(1, 0.05, size) - 1, -0.9),
+    "0 to 100, near 0": (lambda rng, size: 100 * rng.beta(0.3, 5, size), 30 / 5.3),
+    "log-normal": (lambda rng, size: rng.lognormal(0, 1, size), np.exp(0.5)),
+    "exponential penalty": (lambda rng, size: -rng.exponential(3, size), -3),
+    "normal around 50": (lambda rng, size: rng.normal(50, 10, size), 50),
+}  # fmt: skip
+
+
+class Result(NamedTuple):
+    coverage: float
+    """In percent."""
+    width: float
 
 
 def chances(rng, rate, tasks, trials):
@@ -26,7 +46,7 @@ def chances(rng, rate, tasks, trials):
 def mean_coverage(reward, tasks, rate, trials):
     rng = np.random.default_rng(0)
     scores = REWARDS[reward](rng, chances(rng, rate, tasks, trials))
-    return _share(map(mean_interval, scores.tolist()), rate)
+    return _result(map(mean_interval, scores.tolist()), rate)
 
 
 def paired_coverage(reward, tasks, change, trials, redrawn=1.0):
@@ -36,25 +56,41 @@ def paired_coverage(reward, tasks, change, trials, redrawn=1.0):
     before = REWARDS[reward](rng, chance)
     after = REWARDS[reward](rng, chance + (1 - chance) * (late - early) / (1 - early))
     after = np.where(rng.random(chance.shape) < redrawn, after, before)
-    return _share(map(paired_interval, before.tolist(), after.tolist()), redrawn * (late - early))
+    return _result(map(paired_interval, before.tolist(), after.tolist()), redrawn * (late - early))
 
 
-def _share(intervals, truth):
-    return 100 * np.mean([low <= truth <= high for low, high in intervals])
+def shape_coverage(shape, tasks, trials):
+    """Of the mean, of a change from scores of 0, and of the change between two like models."""
+    rng, (draw, truth) = np.random.default_rng(0), SHAPES[shape]
+    first, second = draw(rng, (trials, tasks)).tolist(), draw(rng, (trials, tasks)).tolist()
+    return [
+        _result(map(mean_interval, first), truth),
+        _result((paired_interval([0.0] * tasks, scores) for scores in first), truth),
+        _result(map(paired_interval, first, second), 0),
+    ]
+
+
+def _result(intervals, truth):
+    low, high = np.array(list(intervals)).T
+    return Result(100 * np.mean((low <= truth) & (truth <= high)), np.mean(high - low))
 
 
 def main(trials=2000):
-    print("mean at", RATES)
+    print("Each cell has the coverage in percent and the mean width.\nmean at", RATES)
     for reward, tasks in product(REWARDS, TASKS):
         _row(reward, tasks, [mean_coverage(reward, tasks, rate, trials) for rate in RATES])
     for redrawn, rewards in ((1.0, list(REWARDS)), (0.3, list(REWARDS)[:2])):
         print(f"paired, {redrawn:.0%} of the tasks redrawn, at", CHANGES)
         for reward, tasks in product(rewards, TASKS):
             _row(reward, tasks, [paired_coverage(reward, tasks, c, trials, redrawn) for c in CHANGES])  # fmt: skip
+    print("other shapes: the mean, the change from 0, and the change between two like models")
+    for shape, tasks in product(SHAPES, TASKS):
+        _row(shape, tasks, shape_coverage(shape, tasks, trials))
 
 
-def _row(reward, tasks, shares):
-    print(f"  {reward:20}{tasks:4}", *(f"{share:6.1f}" for share in shares), flush=True)
+def _row(reward, tasks, results):
+    cells = (f"{coverage:7.1f} {width:6.3f}" for coverage, width in results)
+    print(f"  {reward:26}{tasks:4}", *cells, flush=True)
 
 
 if __name__ == "__main__":
