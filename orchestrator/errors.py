@@ -1,9 +1,15 @@
 """Failures that are explained to the user in words, without a traceback."""
 
 import os
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
+
+from orchestrator.redaction import redact
+
+CALLERS = ("orchestrator", "asyncio", "concurrent", "contextlib")
+MAX_TRACEBACK_CHARACTERS = 4000
 
 
 class InputError(Exception):
@@ -15,14 +21,40 @@ class RunError(Exception):
 
 
 class GraderError(Exception):
-    """A grader has no verdict on an attempt, and asking again would not give one."""
+    """A grader has no verdict on any reply to a task, and asking again would not give one."""
+
+
+class OutageError(Exception):
+    """Something that an episode needs is unavailable, whatever the model has replied."""
+
+
+class NoScoreError(Exception):
+    """A grader gave no score this time. The cause may be the reply, or an outage."""
+
+
+class GraderTimeoutError(NoScoreError):
+    pass
 
 
 def describe(error: BaseException) -> str:
-    if isinstance(error, InputError | RunError | GraderError):
-        return str(error)
+    if isinstance(error, InputError | RunError | GraderError | OutageError | NoScoreError):
+        return redact(str(error))
     notes = "".join(f" ({note})" for note in getattr(error, "__notes__", []))
-    return f"{type(error).__name__}: {error}".removesuffix(": ") + notes
+    return redact(f"{type(error).__name__}: {error}".removesuffix(": ") + notes)
+
+
+def users_traceback(error: BaseException) -> str:
+    """From the first frame of the user's code on. It is empty if none of that code was running."""
+    frame = error.__traceback__
+    while frame and frame.tb_frame.f_globals.get("__name__", "").partition(".")[0] in CALLERS:
+        frame = frame.tb_next
+    if frame is None:
+        return users_traceback(error.__cause__) if error.__cause__ else ""
+    text = redact("".join(traceback.format_exception(type(error), error, frame)))
+    if len(text) > MAX_TRACEBACK_CHARACTERS:
+        half = MAX_TRACEBACK_CHARACTERS // 2
+        text = f"{text[:half]}\n...\n{text[-half:]}"
+    return text.encode(errors="replace").decode()
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

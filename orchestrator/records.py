@@ -164,6 +164,15 @@ class Rollout:
         )
 
 
+def settle_rollouts(rollouts: Sequence[Rollout]) -> None:
+    """Settles the failures of one step or evaluation, each among those of its environment. A group
+    alone would not do: where all its replies fail, 0 may be the best reward there is."""
+    for environment in {rollout.environment for rollout in rollouts}:
+        own = [rollout for rollout in rollouts if rollout.environment == environment]
+        for rollout, grade in zip(own, settle_failures([each.grade for each in own]), strict=True):
+            rollout.grade = grade
+
+
 @dataclass(frozen=True, slots=True)
 class Group:
     """Rollouts of one task, which are each other's baseline."""

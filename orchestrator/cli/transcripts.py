@@ -20,6 +20,8 @@ UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 def rollout_lines(rollout: dict[str, Any], width: int) -> Iterator[str]:
     grade, tokens = rollout["grade"], sum(turn["token_count"] for turn in rollout["turns"])
     facts = ["no reward" if grade["reward"] is None else f"reward {grade['reward']:.3f}"]
+    if grade["status"] == "failed":
+        facts[0] = f"failed, so {facts[0]}"
     if len(grade["components"]) > 1:
         facts[0] += f" ({', '.join(f'{k} {v:.3f}' for k, v in grade['components'].items())})"
     if rollout["advantage"] is not None:
@@ -38,6 +40,17 @@ def rollout_lines(rollout: dict[str, Any], width: int) -> Iterator[str]:
     if grade["detail"]:  # which may quote the reply
         yield "grader:"
         yield from _quoted(grade["detail"], width)
+    raised = [each for turn in rollout["turns"] for each in _tool_exceptions(turn)]
+    for traceback in dict.fromkeys(each.get("traceback") for each in (*raised, grade)):
+        if traceback:
+            yield "traceback:"
+            yield from _quoted(str(traceback).rstrip(), width)
+
+
+def _tool_exceptions(turn: dict[str, Any]) -> list[dict[str, Any]]:
+    """An environment may have put something else under this key."""
+    listed = turn.get("info", {}).get("tool_exceptions")
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
 
 
 def tally_lines(tally: Tally, width: int) -> Iterator[str]:
@@ -52,6 +65,9 @@ def tally_lines(tally: Tally, width: int) -> Iterator[str]:
         )
     for reason, count in tally.skipped.most_common():
         yield f"Skipped {count:,}: {reason}"
+    if tally.failures:
+        yield f"{tally.failures:,} now fail, and score lowest. The first cause:"
+        yield from _quoted(tally.first_failure, width)
     if tally.errors:
         yield f"{tally.errors:,} now get no reward. The first cause:"
         yield from _quoted(tally.first_error, width)

@@ -24,7 +24,7 @@ def unknown_keyword(name: str) -> str:
     """What is said of a reward function that needs it."""
     hint = did_you_mean(name, GRADER_KEYWORDS)
     if not nearest(name, GRADER_KEYWORDS):
-        hint += '; a column of the row is task["name"]'
+        hint += f"; to be given the row's column, give it a default: `{name}=None`"
     return f"needs `{name}`, which is no keyword that a grader is given{hint}"
 
 
@@ -108,7 +108,7 @@ class PythonGraderConfig(GraderSection):
     function: ImportPath
     """`./file.py:name` or `package.module:name`."""
     timeout_s: PositiveFloat = 60.0
-    """For one call. Past it there is no reward."""
+    """For one call. Past it the call has failed."""
     concurrency: PositiveInt | None = None
     """Calls at once. Left out: one for a plain function, no limit for an async one."""
 
@@ -128,9 +128,9 @@ class FunctionGraderSection(CodeGraderSection):
     solution: Text | None = None
     """The column with a reference solution, which preflight tries. Left out:
     `canonical_solution` or `code`."""
-    in_place: bool = False
-    """Whether tests see changes to the arguments of a call that also returns something. With it,
-    a reply can empty a list from which a test then works out what to expect."""
+    in_place: bool = True
+    """Whether tests see every change to a call's arguments, as in plain Python. If false, changes
+    to lists, dicts and sets are seen only after a call that returns nothing."""
 
 
 class UnitTestsGraderConfig(FunctionGraderSection):
@@ -180,6 +180,9 @@ class PropertyGraderConfig(FunctionGraderSection):
     """Inputs for each reply."""
     seeding: Literal["group", "independent", "fixed"] = "group"
     """Whether the inputs are the same within a group, new for each reply, or always the same."""
+    in_place: bool = False
+    """Whether the arguments must end up as the reference leaves them even where the function
+    returns something. They always must where it returns nothing."""
 
     @property
     def columns(self) -> dict[str, tuple[str, ...]]:
@@ -199,7 +202,7 @@ class ScriptGraderConfig(GraderSection):
     files: list[FilePath] = []
     """Copied beside it."""
     timeout_s: Seconds = 60.0
-    """Past it there is no reward."""
+    """For one reply. Past it the script has failed."""
 
 
 class JudgeGraderConfig(GraderSection):

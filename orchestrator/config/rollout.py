@@ -77,7 +77,10 @@ class RolloutConfig(Section):
     """What an environment says between turns is cut to this."""
     timeout_s: PositiveFloat = 600.0
     """How long an episode may wait for its environment and graders, in all, not counting the line
-    for a sandbox or a function, or a shell's commands. Past it there is no reward."""
+    for a sandbox or a function, or a shell's commands. Past it the episode has failed."""
+    tool_timeout_s: PositiveFloat | None = None
+    """For one call of a Python tool. Past it the model is told so, and the episode goes on. Left
+    out: 60, or half of `timeout_s` if that is less."""
     concurrency: PositiveInt = 64
     """Episodes that sample at once, and so the built-in engine's largest batch. Lower it to save
     memory; raise it on a GPU."""

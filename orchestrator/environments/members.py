@@ -2,6 +2,8 @@
 
 import inspect
 import logging
+import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -17,6 +19,9 @@ ARGUMENTS = {
     "snapshot": (),
     "close": (),
 }
+OTHER_NAMES = {"step": "advance"} | dict.fromkeys(
+    ("reward", "score", "evaluate", "get_reward", "compute_reward", "calculate_reward"), "grade"
+)
 
 
 def check_methods(own: object) -> None:
@@ -36,10 +41,31 @@ def tools_of(own: object) -> list[Callable[..., Any]]:
         raise InputError(
             f"`tools` is a {type(tools).__name__}; make it a list, as in `self.tools = [self.look]`"
         )
-    functions, step = list(tools), getattr(own, "step", None)
-    if callable(step) and step not in functions and not hasattr(own, "advance"):
-        _warn_once(f"{type(own).__name__}.step is not called by the run; `advance(turn)` would be")
-    return functions
+    return list(tools)
+
+
+def refuse_misnamed_methods(own: object) -> None:
+    """A method that was meant to give rewards, and that nothing calls, would leave them at 0."""
+    kind: type = type(own)
+    for name, meant in OTHER_NAMES.items():
+        method = getattr(own, name, None)
+        is_unused = callable(method) and not hasattr(own, meant) and method not in tools_of(own)
+        if is_unused and not _is_mentioned(kind, name):
+            raise InputError(
+                f"{kind.__name__}.{name} is never called; rlrun calls "
+                f"`{meant}({', '.join(ARGUMENTS[meant])})`, so rename it, or call it from there"
+            )
+
+
+@cache
+def _is_mentioned(kind: type, name: str) -> bool:
+    """Whether the files that define the class use an attribute of this name. Without their source
+    it is taken that they do."""
+    try:
+        sources = [inspect.getsource(sys.modules[each.__module__]) for each in kind.__mro__[:-1]]
+    except (KeyError, OSError, TypeError):
+        return True
+    return any(re.search(rf"""\.{name}\b|getattr\(.*["']{name}["']""", each) for each in sources)
 
 
 def _check_arguments(kind: str, name: str, method: Callable[..., Any]) -> None:

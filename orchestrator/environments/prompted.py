@@ -56,7 +56,8 @@ class PromptedSession(Session):
 
     async def advance(self, turn: Turn) -> Outcome:
         self.token_count += turn.token_count
-        return await self.environment.toolbox.answer(turn.tool_calls, self.task, self.caller)
+        toolbox = self.environment.toolbox
+        return await toolbox.answer(turn.tool_calls, self.task, self.caller, self.tool_timeout_s)
 
     async def grade(self, messages: list[Message]) -> Grade:
         attempt = Attempt(

@@ -14,6 +14,17 @@ class Opening:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolRun:
+    """A call that reached its tool's function."""
+
+    tool: str
+    error: str = ""
+    """What it raised, as the model was told. Empty if it gave a result."""
+    traceback: str = ""
+    timed_out: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Outcome:
     """What an environment makes of a turn."""
 
@@ -24,6 +35,7 @@ class Outcome:
     """Whether the observations are a new conversation, in place of the one so far."""
     info: dict[str, Any] = field(default_factory=dict)
     """Saved with the turn, and not shown to the model."""
+    tools_run: list[ToolRun] = field(default_factory=list)
 
 
 def last_reply(messages: list[Message]) -> str:
@@ -35,7 +47,11 @@ def last_reply(messages: list[Message]) -> str:
 class Session(ABC):
     """One episode. It sees messages, never tokens.
 
-    A `RunError` from it ends the run. Any other exception costs the rollout its reward."""
+    A `RunError` from it ends the run. Any other exception ends the episode, which is then
+    replayed to find out whether the replies or an outage caused it."""
+
+    tool_timeout_s: float | None = None
+    """The time limit for one call of a Python tool. The episode loop sets it."""
 
     @abstractmethod
     async def prepare(self) -> Opening: ...
@@ -45,7 +61,9 @@ class Session(ABC):
         """A malformed call or an invalid move gets an observation, and raises nothing."""
 
     async def grade(self, messages: list[Message]) -> Grade:
-        """Added to the turns' rewards. It is also asked where a limit ended the episode."""
+        """Added to the turns' rewards. It is also asked where a limit ended the episode.
+
+        A grade without a reward says that there is an outage, and is taken at its word."""
         return Grade(0.0)
 
     async def snapshot(self) -> bytes | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.config.environments.python import TRAINING_SEEDS, PythonEnvironmentConfig
 from orchestrator.environments.dataset import row_tasks
-from orchestrator.environments.members import check_methods, tools_of
+from orchestrator.environments.members import check_methods, refuse_misnamed_methods, tools_of
 from orchestrator.environments.protocol import (
     ChatAccess,
     Environment,
@@ -22,7 +22,7 @@ from orchestrator.environments.seeds import SeedList
 from orchestrator.environments.tools import Toolbox
 from orchestrator.errors import InputError, describe, did_you_mean
 from orchestrator.plugins import load_function
-from orchestrator.processes.calls import Caller
+from orchestrator.processes.calls import StatefulCaller
 from orchestrator.records import Grade, Message, Task, Turn
 
 FIRST_HELD_OUT_SEED = 1_000_000
@@ -70,7 +70,7 @@ class PythonEnvironment(Environment):
 
 class _UsersObject:
     def __init__(self, make: Callable[[], Any]) -> None:
-        self.caller = Caller()
+        self.caller = StatefulCaller()
         self._make = make
         self.value: Any = None
 
@@ -105,16 +105,22 @@ class PythonSession(Session):
         self._toolbox = Toolbox(tools_of(self._own.value))
         if not self._own.has("advance") and not self._own.has("grade"):
             raise InputError("nothing gives a reward; add a method `advance` or `grade`")
+        refuse_misnamed_methods(self._own.value)
         return Opening(messages, self._toolbox.schemas)
 
     async def advance(self, turn: Turn) -> Outcome:
-        called = await self._toolbox.answer(turn.tool_calls, self._task, self._own.caller)
+        called = await self._toolbox.answer(
+            turn.tool_calls, self._task, self._own.caller, self.tool_timeout_s
+        )
         if not self._own.has("advance"):
             return called
         outcome = as_outcome(await self._own.call("advance", turn))
         results = [] if outcome.resets else called.observations
         return replace(
-            outcome, observations=results + outcome.observations, info=called.info | outcome.info
+            outcome,
+            observations=results + outcome.observations,
+            info=called.info | outcome.info,
+            tools_run=called.tools_run,
         )
 
     async def grade(self, messages: list[Message]) -> Grade:

@@ -1,16 +1,22 @@
 """Reads what the methods of a user's environment return."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from inspect import isroutine
 from typing import Any, SupportsFloat
 
 from orchestrator.environments.protocol import Outcome
-from orchestrator.errors import InputError, did_you_mean
-from orchestrator.plain_data import as_text, plain
+from orchestrator.errors import InputError, RunError, did_you_mean
+from orchestrator.plain_data import MAX_DEPTH, as_text, plain
 from orchestrator.records import Grade, Message
 
 KEYS = ("observation", "reward", "done", "info", "reset")
 ROLES = ("system", "user", "assistant")
+MEDIA_PARTS = {"image", "image_url", "input_image", "audio", "input_audio", "video", "video_url"}
+MEDIA_KEYS = MEDIA_PARTS | {"data", "source"}
+IMAGE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
+IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,[\w+/=\s-]+")
 
 
 def as_prompt(value: Any) -> list[Message]:
@@ -36,18 +42,62 @@ def as_messages(value: Any) -> list[Message]:
         return []
     listed = value if isinstance(value, list | tuple) and value else [value]
     if all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in listed):
-        return [_message(plain(each)) for each in listed]
-    return [{"role": "user", "content": as_text(value)}]
+        return [_message(each) for each in listed]
+    return [{"role": "user", "content": observation_text(value)}]
 
 
-def _message(given: Message) -> Message:
+def observation_text(value: Any) -> str:
+    """Content parts of text are joined, and other data is shown as JSON.
+
+    Raises `RunError` for an image or a sound, whose encoding the model would be trained on."""
+    _refuse_media(value)
+    parts = value if isinstance(value, list | tuple) else [value]
+    if parts and all(map(_is_text_part, parts)):
+        return "\n".join(as_text(part["text"]) for part in parts)
+    return as_text(value)
+
+
+def _is_text_part(part: Any) -> bool:
+    is_part = isinstance(part, Mapping) and part.keys() == {"type", "text"}
+    return is_part and part["type"] == "text"
+
+
+def _refuse_media(value: Any, depth: int = 0) -> None:
+    if kind := _media_kind(value):
+        raise RunError(
+            f"the environment or a tool gave the model {kind}, but models are given text only; "
+            "describe it in words instead"
+        )
+    if is_dataclass(value) or hasattr(value, "model_dump"):
+        value = getattr(value, "__dict__", None)
+    if isinstance(value, Mapping | list | tuple) and depth < MAX_DEPTH:
+        for each in value.values() if isinstance(value, Mapping) else value:
+            _refuse_media(each, depth + 1)
+
+
+def _media_kind(value: Any) -> str | None:
+    if isinstance(value, Mapping):
+        kind = value.get("type")
+        is_part = isinstance(kind, str) and kind in MEDIA_PARTS
+        return f"a part of type `{kind}`" if is_part and MEDIA_KEYS & value.keys() else None
+    if isinstance(value, bytes | bytearray):
+        return "the bytes of an image" if value.startswith(IMAGE_SIGNATURES) else None
+    if isinstance(value, str):
+        return "an image in Base64" if IMAGE_DATA_URL.fullmatch(value) else None
+    is_image = any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
+    return "a PIL image" if is_image else None
+
+
+def _message(message: Mapping[str, Any]) -> Message:
+    content = "" if message["content"] is None else observation_text(message["content"])
+    given: Message = plain({**message, "content": content})
     if not isinstance(given["role"], str):
         raise InputError(f"returned {given['role']!r:.80} as a message's `role`, instead of text")
     calls = given.get("tool_calls") or []
     if not isinstance(calls, list) or not all(map(_is_call, calls)):
         shape = '[{"function": {"name": "...", "arguments": {...}}}]'
         raise InputError(f"returned {calls!r:.80} as `tool_calls`, instead of {shape}")
-    return given | {"content": "" if given["content"] is None else as_text(given["content"])}
+    return given
 
 
 def _is_call(call: Any) -> bool:

@@ -4,23 +4,27 @@ import copy
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 from urllib.error import URLError
 
 from pydantic import ValidationError
 
-from orchestrator.environments.protocol import Outcome
+from orchestrator.environments.protocol import Outcome, ToolRun
+from orchestrator.environments.returns import observation_text
 from orchestrator.environments.signatures import Signature, signature_of
-from orchestrator.errors import InputError, describe, did_you_mean
-from orchestrator.plain_data import as_text
-from orchestrator.processes.calls import Caller
+from orchestrator.errors import InputError, RunError, describe, did_you_mean, users_traceback
+from orchestrator.grading.failures import http_status
+from orchestrator.processes.calls import Caller, CallTimeoutError
 from orchestrator.records import Task, ToolCall
+from orchestrator.redaction import redact
 
 log = logging.getLogger(__name__)
 
 MAX_CALLS = 16
 TOO_MANY_CALLS = f"a reply may make at most {MAX_CALLS} calls"
-OUTAGES = (ConnectionError, TimeoutError, URLError, MemoryError, ImportError)
+UNAVAILABILITY = (ConnectionError, TimeoutError, URLError, MemoryError, ImportError)
 CAUSED_BY_ARGUMENTS = (400, 404, 410, 413, 414, 422)
 NETWORK_LIBRARIES = frozenset({"aiohttp", "httpx", "openai", "requests", "socket", "urllib3"})
 
@@ -29,6 +33,14 @@ _warned_of: set[tuple[str, type]] = set()
 
 class BadCallError(Exception):
     """The model is told, and the episode goes on."""
+
+
+class ToolUnavailableError(Exception):
+    """A tool could not reach what it needs. The model is not told, and the episode ends."""
+
+    def __init__(self, tool: str) -> None:
+        super().__init__(tool)
+        self.tool = tool
 
 
 class Toolbox:
@@ -41,43 +53,66 @@ class Toolbox:
             self._tools[signature.name] = function, signature
         self.schemas = [signature.schema for _, signature in self._tools.values()]
 
-    async def answer(self, calls: Sequence[ToolCall], task: Task, caller: Caller) -> Outcome:
+    async def answer(
+        self, calls: Sequence[ToolCall], task: Task, caller: Caller, timeout_s: float | None = None
+    ) -> Outcome:
         """Runs the calls in order. A reply without any ends the episode."""
         if not calls or not self._tools:
             return Outcome(done=True)
-        results, errors = [], 0
+        results, runs, errors = [], [], 0
         for number, call in enumerate(calls):
             try:
                 if number >= MAX_CALLS:
                     raise BadCallError(TOO_MANY_CALLS)
-                results.append(call.result(await self._run(call, task, caller)))
+                function = self._bind(call, task)
             except BadCallError as error:
                 results.append(call.result(f"Error: {error}"))
                 errors += 1
-        return Outcome(results, done=False, info={"tool_errors": errors})
+                continue
+            run, result = await _run(call.name, function, caller, timeout_s)
+            results.append(call.result(f"Error: {run.error}" if run.error else result))
+            runs.append(run)
+            errors += bool(run.error)
+        info: dict[str, Any] = {"tool_errors": errors}
+        if raised := [asdict(run) for run in runs if run.error]:
+            info["tool_exceptions"] = raised
+        return Outcome(results, done=False, info=info, tools_run=runs)
 
-    async def _run(self, call: ToolCall, task: Task, caller: Caller) -> str:
+    def _bind(self, call: ToolCall, task: Task) -> Callable[[], Any]:
         if call.fault:
             raise BadCallError(call.fault)
         if call.name not in self._tools:
             hint = did_you_mean(call.name, self._tools)
             raise BadCallError(f"there is no tool `{call.name:.80}`{hint}")
         function, signature = self._tools[call.name]
-        try:
-            keywords = _keywords(signature, call)
-            if signature.takes_task:
-                keywords["task"] = copy.deepcopy(task.row)
-            result = await caller.call(function, **keywords)
+        keywords = _keywords(signature, call)
+        if signature.takes_task:
+            keywords["task"] = copy.deepcopy(task.row)
+        return partial(function, **keywords)
+
+
+async def _run(
+    tool: str, function: Callable[[], Any], caller: Caller, timeout_s: float | None
+) -> tuple[ToolRun, str]:
+    try:
+        async with caller.time_limit(timeout_s):
+            result = await caller.call(function)
             if inspect.isgenerator(result):
                 result = await caller.call(list, result)
             elif inspect.isasyncgen(result):
                 result = [each async for each in result]
-            return as_text(result)
-        except Exception as error:
-            if isinstance(error, BadCallError) or _is_outage(error):
-                raise
-            _warn_once(call.name, error)
-            raise BadCallError(f"{type(error).__name__}: {error}") from None
+        return ToolRun(tool), observation_text(result)
+    except CallTimeoutError:
+        late = f"the call gave no result within {timeout_s:g} s, and was stopped"
+        return ToolRun(tool, late, timed_out=True), ""
+    except RunError:
+        raise
+    except Exception as error:
+        if _may_be_unavailable(error):
+            raise ToolUnavailableError(tool) from error
+        _warn_once(tool, error)
+        told = redact(f"{type(error).__name__}: {error}")
+        return ToolRun(tool, told, users_traceback(error)), ""
 
 
 def _keywords(signature: Signature, call: ToolCall) -> dict[str, Any]:
@@ -86,18 +121,15 @@ def _keywords(signature: Signature, call: ToolCall) -> dict[str, Any]:
     except ValidationError as error:
         faults = (f"`{'.'.join(map(str, e['loc'])):.80}`: {e['msg']}" for e in error.errors()[:5])
         raise BadCallError("; ".join(faults)) from None
+    except Exception as error:  # of a validator that the user wrote
+        raise BadCallError(f"{type(error).__name__}: {error}") from None
 
 
-def _is_outage(error: BaseException) -> bool:
-    if _http_status(error) in CAUSED_BY_ARGUMENTS:
+def _may_be_unavailable(error: BaseException) -> bool:
+    if http_status(error) in CAUSED_BY_ARGUMENTS:
         return False
     libraries = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
-    return isinstance(error, OUTAGES) or not NETWORK_LIBRARIES.isdisjoint(libraries)
-
-
-def _http_status(error: BaseException) -> object:
-    own = getattr(error, "status", None)  # of urllib and aiohttp
-    return getattr(getattr(error, "response", None), "status_code", own)
+    return isinstance(error, UNAVAILABILITY) or not NETWORK_LIBRARIES.isdisjoint(libraries)
 
 
 def _warn_once(tool: str, error: Exception) -> None:

@@ -1,15 +1,20 @@
 import json
+import math
 import re
+from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any, NoReturn
 
-from jsonschema import Draft202012Validator, SchemaError
-from jsonschema.validators import validator_for
+import regex
+from jsonschema import Draft202012Validator, SchemaError, ValidationError
+from jsonschema.validators import extend, validator_for
 from referencing import Registry
 
 from orchestrator.config.graders import JsonGraderConfig
 from orchestrator.errors import InputError
 from orchestrator.grading.gold import gold_value
 from orchestrator.grading.protocol import Grader
+from orchestrator.grading.regex import DEADLINE_S
 from orchestrator.grading.thinking import after_thinking
 from orchestrator.records import Attempt, Grade, Task
 
@@ -27,6 +32,8 @@ class JsonGrader(Grader):
             validator.check_schema(schema)
         except SchemaError as error:
             raise InputError(f"`json_schema` is not a JSON Schema: {error.message}") from None
+        keywords = {"multipleOf": _multiple_of, "pattern": _pattern}
+        validator = extend(validator, keywords)  # type: ignore[no-untyped-call]
         self._schema = validator(schema, registry=Registry())  # empty: never fetch a `$ref`
 
     def check(self, task: Task) -> None:
@@ -43,12 +50,26 @@ class JsonGrader(Grader):
             fault = next(self._schema.iter_errors(value), None)
         except (ValueError, RecursionError) as error:
             return Grade(0.0, detail=f"not JSON: {error}")
+        except TimeoutError:
+            return Grade.failed(f"a `pattern` took more than {DEADLINE_S:g} s on this reply")
         if fault:
             return Grade(0.0, detail=f"{fault.json_path}: {fault.message:.200}")
         # `enum` compares as JSON does: 1 equals 1.0, but not true.
         if golds and not Draft202012Validator({"enum": golds}).is_valid(value):
             return Grade(0.0, detail="differs from the gold answer")
         return Grade(1.0)
+
+
+def _multiple_of(_: object, step: float, value: Any, __: object) -> Iterator[ValidationError]:
+    """In decimal, as the numbers are written: in binary, 19.99 is no multiple of 0.01."""
+    if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _pattern(_: object, pattern: str, value: Any, __: object) -> Iterator[ValidationError]:
+    """With a deadline, which the standard library's patterns lack."""
+    if isinstance(value, str) and not regex.search(pattern, value, timeout=DEADLINE_S):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
 def _readings(gold: Any) -> list[Any]:
@@ -60,7 +81,13 @@ def _readings(gold: Any) -> list[Any]:
 
 
 def _parse(text: str) -> Any:
-    return json.loads(text, parse_constant=_refuse_constant)
+    return json.loads(text, parse_float=_finite, parse_constant=_refuse_constant)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is too large a number")
+    return number
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -8,15 +8,17 @@ from functools import cached_property
 from typing import Any
 
 from orchestrator.config.graders import JudgeGraderConfig
-from orchestrator.errors import GraderError, InputError
+from orchestrator.errors import GraderError, InputError, NoScoreError, OutageError
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.thinking import after_thinking
 from orchestrator.http import HttpClient, HttpError, Retries, read_key
 from orchestrator.records import Attempt, Grade, Message, Task
+from orchestrator.redaction import redact_data
 
 PROBE_DEADLINE_S = 10.0
 MAX_REPLY_BYTES = 4 * 2**20
 MAX_REASON_LENGTH = 300
+REFUSALS_OF_CONTENT = (400, 403, 413, 422)
 # A server turns `<|im_end|>` or `[INST]` into a control token even inside a JSON string.
 CONTROL = re.compile(r"<(?=[^\s<>]{1,60}>)|\[(?=/?[A-Z_]{3,40}\])|[\x85\u2028\u2029]")
 
@@ -77,7 +79,6 @@ class JudgeGrader(Grader):
             raise InputError(f"the judge at {error}; {remedy}") from None
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        """Raises only `GraderError`: it does its own retrying, with the pauses that are due."""
         if not (reply := after_thinking(attempt.completion).strip()):
             return Grade(0.0, detail="the reply is empty")
         config, material = self._config, _quoted(attempt.messages, reply)
@@ -91,7 +92,9 @@ class JudgeGrader(Grader):
         try:
             answer = await self._ask(messages, config.max_tokens, RETRIES)
         except HttpError as error:
-            raise GraderError(f"the judge at {error}") from None
+            # A reply can be too long for the judge, or be refused by its filter.
+            failure = NoScoreError if error.status in REFUSALS_OF_CONTENT else OutageError
+            raise failure(f"the judge at {error}") from None
         score, reasons = _verdict(_text(answer), tag, config.scale)
         reasons = " ".join(self._http.redact(reasons).split())[-MAX_REASON_LENGTH:]
         return Grade(score / config.scale, detail=reasons)
@@ -119,7 +122,7 @@ class JudgeGrader(Grader):
         config = self._config
         body = {
             "model": config.model,
-            "messages": messages,
+            "messages": redact_data(messages),
             "temperature": 0,
             "max_tokens": max_tokens,
         }
@@ -146,12 +149,12 @@ def _without_thinking(message: Message) -> Message:
 def _text(answer: object) -> str:
     match answer:
         case {"choices": [{"finish_reason": "length"}, *_]}:
-            raise GraderError("the judge's answer was cut off; raise its `max_tokens`")
+            raise NoScoreError("the judge's answer was cut off; raise its `max_tokens`")
         case {"choices": [{"finish_reason": "content_filter"}, *_]}:
-            raise GraderError("the judge's answer was stopped by its content filter")
+            raise NoScoreError("the judge's answer was stopped by its content filter")
         case {"choices": [{"message": {"content": str(text)}}, *_]}:
             return text
-    raise GraderError("the judge's answer has no text")
+    raise NoScoreError("the judge's answer has no text")
 
 
 def _verdict(text: str, tag: str, scale: int) -> tuple[float, str]:
@@ -160,7 +163,7 @@ def _verdict(text: str, tag: str, scale: int) -> tuple[float, str]:
     line = rest.lstrip("*`: \t\r\n").partition("\n")[0].rstrip("*`. \t\r")
     found = re.fullmatch(rf"(-?[0-9]+(?:\.[0-9]+)?)(?: ?/ ?{scale})?", line)
     if not (label and found):
-        raise GraderError("the judge's answer lacks the line with its score")
+        raise NoScoreError("the judge's answer lacks the line with its score")
     if not 0 <= (score := float(found[1])) <= scale:
-        raise GraderError(f"the judge gave {score:g}, which is not from 0 to {scale}")
+        raise NoScoreError(f"the judge gave {score:g}, which is not from 0 to {scale}")
     return score, reasons.rstrip("*` \n")

@@ -8,8 +8,8 @@ class Grader:
         """Raise `GraderError` if no attempt at this task could be graded."""
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        """`RunError` ends the run. Any other exception means no reward, and all but
-        `GraderError` are retried first."""
+        """`RunError` ends the run, and `GraderError` and `OutageError` mean no reward. After any
+        other exception the rubric finds out whether the reply or an outage has caused it."""
         raise NotImplementedError
 
     async def rehearse(self, task: Task) -> None:

@@ -4,16 +4,17 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import Any, SupportsFloat
 
 from orchestrator.config.graders import GRADER_KEYWORDS, PythonGraderConfig, unknown_keyword
-from orchestrator.errors import GraderError, InputError
+from orchestrator.errors import GraderTimeoutError, InputError, NoScoreError
 from orchestrator.grading.protocol import Grader
-from orchestrator.heartbeat import expected
 from orchestrator.plugins import load_function
-from orchestrator.processes.calls import AbortedCallError, Caller
+from orchestrator.processes.calls import AbortedCallError, Caller, CallTimeoutError
 from orchestrator.processes.clock import turn
 from orchestrator.records import Attempt, Grade, Task
+from orchestrator.tables.columns import as_variable, spelling
 
 
 class PythonGrader(Grader):
@@ -21,42 +22,50 @@ class PythonGrader(Grader):
 
     def __init__(self, config: PythonGraderConfig) -> None:
         self._function = load_function(config.function)
-        self._keywords = _keywords_of(self._function, config.function)
+        self._keywords, self._takes_any = _keywords_of(self._function, config.function)
+        self._bound = self._function.keywords if isinstance(self._function, partial) else {}
         self._timeout_s = config.timeout_s
         is_async = inspect.iscoroutinefunction(self._function)
         # A plain function may not be safe to call from two threads.
         self._slots = asyncio.Semaphore(config.concurrency or (sys.maxsize if is_async else 1))
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        offered = {"completion": attempt.completion, "task": task.row, "messages": attempt.messages}
         # Copies, so that one call can't change what the next one sees.
-        arguments = {keyword: copy.deepcopy(offered[keyword]) for keyword in self._keywords}
+        arguments = copy.deepcopy(self._arguments(task, attempt))
         async with turn(self._slots):
             try:
-                async with asyncio.timeout(self._timeout_s) as deadline:
-                    with expected(self._timeout_s), closing(Caller()) as caller:
+                with closing(Caller()) as caller:
+                    async with caller.time_limit(self._timeout_s):
                         reward = await caller.call(self._function, **arguments)
             except AbortedCallError as error:
-                raise GraderError(str(error)) from None
-            except Exception:
-                if deadline.expired():
-                    raise GraderError(f"no result within timeout_s ({self._timeout_s:g})") from None
-                raise
+                raise NoScoreError(str(error)) from None
+            except CallTimeoutError:
+                late = f"no result within timeout_s ({self._timeout_s:g})"
+                raise GraderTimeoutError(late) from None
         if isinstance(reward, str) or not isinstance(reward, SupportsFloat):
             fix = "; end every branch with a `return` of one" * (reward is None)
-            raise GraderError(f"returned {reward!r:.80} instead of a number{fix}")
+            raise NoScoreError(f"returned {reward!r:.80} instead of a number{fix}")
         return Grade(float(reward))
 
+    def _arguments(self, task: Task, attempt: Attempt) -> dict[str, Any]:
+        """A keyword that is none of rlrun's own names a column of the row."""
+        names = list(self._keywords)
+        if self._takes_any:
+            names += [*GRADER_KEYWORDS, *task.row, *filter(None, map(as_variable, task.row))]
+        own = {"completion": attempt.completion, "task": task.row, "messages": attempt.messages}
+        columns = {name: spelling(task.row, name) for name in names if name not in self._bound}
+        arguments = {name: task.row[key] for name, key in columns.items() if key is not None}
+        return arguments | {name: own[name] for name in names if name in own}
 
-def _keywords_of(function: Callable[..., Any], import_path: str) -> list[str]:
-    keywords = []
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            return list(GRADER_KEYWORDS)
-        if name in GRADER_KEYWORDS and parameter.kind is not parameter.POSITIONAL_ONLY:
-            keywords.append(name)
-        elif (
-            parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL
-        ):
-            raise InputError(f"{import_path} {unknown_keyword(name)}")
-    return keywords
+
+def _keywords_of(function: Callable[..., Any], import_path: str) -> tuple[list[str], bool]:
+    """Those that it names, and whether it takes any others."""
+    parameters, keywords = inspect.signature(function).parameters.values(), []
+    for each in parameters:
+        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            continue
+        is_keyword = each.kind is not each.POSITIONAL_ONLY
+        if each.default is each.empty and not (is_keyword and each.name in GRADER_KEYWORDS):
+            raise InputError(f"{import_path} {unknown_keyword(each.name)}")
+        keywords += [each.name] * is_keyword
+    return keywords, any(each.kind is each.VAR_KEYWORD for each in parameters)

@@ -3,7 +3,7 @@ from unicodedata import normalize
 import regex
 
 from orchestrator.config.graders import RegexGraderConfig
-from orchestrator.errors import GraderError, InputError
+from orchestrator.errors import InputError
 from orchestrator.grading.gold import gold_text
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.thinking import after_thinking
@@ -33,7 +33,7 @@ class RegexGrader(Grader):
         try:
             matches = list(self._pattern.finditer(text, timeout=DEADLINE_S))
         except TimeoutError:
-            raise GraderError(f"the pattern took more than {DEADLINE_S:g} s") from None
+            return Grade.failed(f"the pattern took more than {DEADLINE_S:g} s on this reply")
         if not matches:
             return Grade(0.0, detail="no match")
         if not gold:

@@ -1,13 +1,12 @@
 """The weighted sum of an environment's graders."""
 
-import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import assert_never
 
 from orchestrator.config import graders as kinds
-from orchestrator.errors import GraderError, InputError, RunError, describe
+from orchestrator.errors import GraderError, InputError, describe
 from orchestrator.grading.code.io_tests import IoTestsGrader
 from orchestrator.grading.code.property import PropertyGrader
 from orchestrator.grading.code.unit_tests import UnitTestsGrader
@@ -16,13 +15,13 @@ from orchestrator.grading.length import LengthGrader
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.python import PythonGrader
 from orchestrator.grading.script import ScriptGrader
+from orchestrator.grading.triage import RETRY_DELAYS_S as RETRY_DELAYS_S
+from orchestrator.grading.triage import TriagedGrader
 from orchestrator.heartbeat import beat
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.tables.columns import list_columns
 from orchestrator.tables.templates import RowTemplate, compile_template
-
-RETRY_DELAYS_S = (0.02, 0.2)
 
 
 class Rubric:
@@ -31,6 +30,7 @@ class Rubric:
         self._graders = {
             name: build_grader(config, sandboxes) for name, config in self._configs.items()
         }
+        self._triaged = {name: TriagedGrader(grader) for name, grader in self._graders.items()}
 
     def check(self, task: Task) -> None:
         for name, grader in self._graders.items():
@@ -50,21 +50,21 @@ class Rubric:
             await grader.start()
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        """If any grader fails there is no reward, since a part would mislead. Only a `RunError`
+        """If any grader fails, so does the whole, since a part would mislead. Only a `RunError`
         is raised."""
-        grades = {
-            name: await _grade_with_retries(grader, task, attempt)
-            for name, grader in self._graders.items()
-        }
+        grades = {name: await each.grade(task, attempt) for name, each in self._triaged.items()}
         beat()
         components = {name: g.reward for name, g in grades.items() if g.reward is not None}
-        failures = {name: grade for name, grade in grades.items() if grade.reward is None}
-        detail = "; ".join(
-            f"{name}: {g.detail}" for name, g in (failures or grades).items() if g.detail
-        )
-        if failures:
-            return Grade(None, "error", detail, components)
+        failed = [name for name, grade in grades.items() if grade.status == "failed"]
+        unscored = [name for name in grades if name not in components]
+        shown = {name: grades[name] for name in failed or unscored or grades}
+        detail = "; ".join(f"{name}: {g.detail}" for name, g in shown.items() if g.detail)
+        traceback = next(filter(None, (grade.traceback for grade in shown.values())), "")
         reward = sum(self._configs[name].weight * value for name, value in components.items())
+        if failed:
+            return Grade(min(reward, 0.0), "failed", detail, components, traceback, failed)
+        if unscored:
+            return Grade(None, "error", detail, components, traceback)
         return Grade(reward, "ok", detail, components).if_finite()
 
     async def close(self) -> None:
@@ -125,16 +125,3 @@ def _filled_in(rubric: RowTemplate, task: Task) -> str:
     except Exception as error:
         reason = f"{describe(error)}; the row has {list_columns(task.row)}"
         raise GraderError(f"can't fill in `rubric`: {reason}") from None
-
-
-async def _grade_with_retries(grader: Grader, task: Task, attempt: Attempt) -> Grade:
-    delays = list(RETRY_DELAYS_S)
-    while True:
-        try:
-            return (await grader.grade(task, attempt)).if_finite()
-        except RunError:
-            raise
-        except Exception as error:
-            if isinstance(error, GraderError) or not delays:
-                return Grade.error(describe(error))
-        await asyncio.sleep(delays.pop(0))

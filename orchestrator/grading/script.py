@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 from orchestrator.config.graders import ScriptGraderConfig
-from orchestrator.errors import GraderError, InputError
+from orchestrator.errors import GraderError, GraderTimeoutError, InputError, NoScoreError
 from orchestrator.grading.code.base import SandboxedGrader
 from orchestrator.grading.code.checking import ending
 from orchestrator.grading.code.extraction import extract_program
@@ -50,9 +50,10 @@ class ScriptGrader(SandboxedGrader):
                 raise GraderError(f"{error}; raise sandbox.disk_mb") from None
             run = await sandbox.exec(self._command, self._timeout_s, json.dumps(given).encode())
         if run.exit_code or run.exceeded:
-            raise GraderError(f"the script gave no score: {ending(run, self._timeout_s)}")
+            failure = GraderTimeoutError if run.exceeded == "time" else NoScoreError
+            raise failure(f"the script gave no score: {ending(run, self._timeout_s)}")
         try:
             return Grade(float(last_line(run.stdout)), detail=last_line(run.stderr)[:200])
         except ValueError:
             line = last_line(run.stdout)
-            raise GraderError(f"the script's last line is {line!r:.80}, not a number") from None
+            raise NoScoreError(f"the script's last line is {line!r:.80}, not a number") from None

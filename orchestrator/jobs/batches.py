@@ -10,7 +10,7 @@ from typing import NamedTuple
 from orchestrator.environments.stream import task_stream
 from orchestrator.jobs.players import episode_rules
 from orchestrator.jobs.workspace import Workspace
-from orchestrator.records import Group, Rollout
+from orchestrator.records import Group, Rollout, settle_rollouts
 from orchestrator.rollout.player import Draw, Player
 from orchestrator.seeding import derive_seed
 from orchestrator.store.checkpoints import Position
@@ -82,6 +82,7 @@ class Batches:
             for group in batch.sampled:
                 for rollout in group.rollouts:
                     penalize_overlong(rollout, penalty, self._config.rollout.max_new_tokens)
+        settle_rollouts([rollout for group in batch.sampled for rollout in group.rollouts])
         return batch
 
     async def _sample(self, step: int, first: list[Draw], seen: Seen) -> Batch:

@@ -3,6 +3,7 @@
 import logging
 
 from orchestrator.config.run import Config
+from orchestrator.config.weights import grader_weights
 from orchestrator.errors import RunError
 from orchestrator.jobs.players import episode_rules
 from orchestrator.jobs.randomness import seed_global_generators
@@ -17,6 +18,8 @@ from orchestrator.rollout.player import Draw, Player
 from orchestrator.seeding import derive_seed
 
 log = logging.getLogger(__name__)
+
+RETRY_DELAYS_S = (0.5, 2.0)
 
 
 async def run(job: Job, workspace: Workspace) -> None:
@@ -49,9 +52,10 @@ async def evaluate(job: Job, workspace: Workspace, player: Player, own_steps: in
         ]
         workspace.progress.begin_activity(f"evaluating {name}", len(draws) * measurement.samples)
         rules = episode_rules(workspace, measurement)
-        groups = await player.play(draws, measurement.samples, rules)
+        groups = await player.play(draws, measurement.samples, rules, RETRY_DELAYS_S)
 
-        record = evaluation_record(name, step, groups, measurement.pass_reward)
+        weights = grader_weights(workspace.config, label)
+        record = evaluation_record(name, step, groups, measurement.pass_reward, weights)
         record["stage"] = job.name if job.trains else job.weights
         results.add_evaluation(record, groups)
         if record["error_rate"] == 1 and not job.trains:

@@ -7,7 +7,8 @@ from typing import Any
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.errors import RunError
 from orchestrator.records import Group
-from orchestrator.reporting.metrics import commonest_error
+from orchestrator.reporting.metrics import commonest_error, commonest_failure
+from orchestrator.wording import counted
 
 PATIENCE_STEPS = 3
 GROSS_MEAN_GAP = 0.2
@@ -26,6 +27,7 @@ class Health:
         self._max_gap = GROSS_MEAN_GAP / min(rollout.temperature, 1)  # it magnifies rounding
         self._patience = min(PATIENCE_STEPS, steps)
         self._streaks: Counter[str] = Counter()
+        self._has_scored = False
         for metrics in history:
             self._persisting(metrics)
 
@@ -41,6 +43,11 @@ class Health:
                 f"{self._patience} steps in a row were past rollout.max_error_rate. "
                 f"The commonest cause: {commonest_error(groups)}"
             )
+        if "failures" in symptoms:
+            raise RunError(
+                f"every reply of the first {counted(step, 'step')} has failed, so there is nothing "
+                f"to learn from. The commonest cause: {commonest_failure(groups)}"
+            )
         if "not finite" in symptoms:
             raise RunError(f"the gradient was not finite for {self._patience} steps in a row")
         if "apart" in symptoms:
@@ -55,7 +62,10 @@ class Health:
     def _persisting(self, metrics: Metrics) -> set[str]:
         """The symptoms that have now lasted another `patience` steps."""
         error_rate, gap = metrics["error_rate"] or 0, metrics.get("logprob_gap_mean") or 0
+        failures = metrics.get("failures", 0)
+        self._has_scored |= failures + metrics.get("errors", 0) < metrics.get("rollouts", 0)
         present = {
+            "failures": failures and not self._has_scored,
             "errors": error_rate > self._max_error_rate or error_rate == 1,
             "not finite": metrics["grad_norm"] is None,
             "apart": gap > self._max_gap and not metrics["staleness_max"],

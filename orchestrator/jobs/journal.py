@@ -12,15 +12,17 @@ from orchestrator.jobs.profiling import profiled_if_due
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.processes.signals import uninterrupted
 from orchestrator.reporting.lookout import Lookout
-from orchestrator.reporting.metrics import training_metrics
+from orchestrator.reporting.metrics import commonest_failure, training_metrics
 from orchestrator.reporting.wording import number
 from orchestrator.store.checkpoints import Position
 from orchestrator.training.learner import Metrics
 from orchestrator.training.stopwatch import Stopwatch
+from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
 
 PHASES = ("sampling", "generating", "training", "publishing")
+RATES = ("no_signal_rate", "truncated_rate", "failure_rate", "error_rate")
 
 
 class _Entry(NamedTuple):
@@ -40,6 +42,7 @@ class Journal:
         self._health = Health(config.rollout, config.training.steps, history)
         self.lookout = Lookout(workspace.folder, stage)
         self._entries: dict[int, _Entry] = {}
+        self._has_shown_failure = False
 
     @contextmanager
     def step(self, step: int) -> Iterator[None]:
@@ -75,8 +78,15 @@ class Journal:
         tokens_per_second = metrics["completion_tokens"] / metrics["step_seconds"]
         progress.finish_step(metrics["step"], metrics["reward_mean"], tokens_per_second)
         log.info(
-            "%s  grad norm %s  no signal %.0f%%  truncated %.0f%%  errors %.0f%%",
+            "%s  grad norm %s  no signal %.0f%%  truncated %.0f%%  failed %.0f%%  errors %.0f%%",
             progress,
             number(metrics["grad_norm"], ".2f"),
-            *(100 * metrics[key] for key in ("no_signal_rate", "truncated_rate", "error_rate")),
+            *(100 * metrics[key] for key in RATES),
         )
+        if metrics["failures"] and not self._has_shown_failure:
+            self._has_shown_failure = True
+            log.warning(
+                "%s failed and scored lowest. The commonest cause: %s",
+                counted(metrics["failures"], "rollout"),
+                commonest_failure(entry.batch.sampled),
+            )

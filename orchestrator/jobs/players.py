@@ -9,6 +9,7 @@ from orchestrator.jobs.workspace import Workspace
 from orchestrator.rollout.episode import Rules
 from orchestrator.rollout.player import Player
 from orchestrator.rollout.policy import Policy
+from orchestrator.rollout.review import Reviewer
 from orchestrator.rollout.token_policy import TokenPolicy
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ def episode_rules(workspace: Workspace, sampling: RolloutConfig | Measurement) -
         rollout.timeout_s,
         rollout.max_observation_tokens,
         workspace.folder.snapshots.put if rollout.snapshots else None,
+        rollout.tool_timeout_s,
     )
 
 
@@ -46,6 +48,7 @@ def policy_player(workspace: Workspace, policy: Policy, in_waves: bool) -> Playe
         in_waves,
         on_rollout=workspace.progress.finish_rollout,
         recorder=lambda answer: recording_endpoint(workspace).record(answer),
+        reviewer=workspace.shared.get(Reviewer, "reviewer"),
     )
 
 

@@ -14,7 +14,15 @@ NO_ROLLOUTS = dict.fromkeys(
      "failure_rate", "truncated_rate", "no_signal_rate", "staleness_max")
 )  # fmt: skip
 """So that a supervised step's line has the keys that every line has."""
-APART = ("reward_mean", "components", "rollouts", "error_rate", "truncated_rate", "turns_mean")
+APART = (
+    "reward_mean",
+    "components",
+    "rollouts",
+    "error_rate",
+    "failure_rate",
+    "truncated_rate",
+    "turns_mean",
+)
 """What is also given for each environment."""
 QUOTED = re.compile(r"""'[^']*'|"[^"]*"|\d+""")
 

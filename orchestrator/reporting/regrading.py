@@ -48,6 +48,8 @@ class Tally:
     new_total: float = 0.0
     errors: int = 0
     first_error: str = ""
+    failures: int = 0
+    first_failure: str = ""
     largest: list[Regraded] = field(default_factory=list)
 
     def add(self, result: Regraded) -> None:
@@ -59,6 +61,9 @@ class Tally:
         if new is None:
             self.errors += 1
             self.first_error = self.first_error or result.new.detail
+        if result.new.status == "failed":
+            self.failures += 1
+            self.first_failure = self.first_failure or result.new.detail
         if old is None or new is None:
             if result.change:
                 self.changes["lost their reward" if new is None else "gained a reward"] += 1

@@ -5,12 +5,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from orchestrator.environments.protocol import Environment, Session
-from orchestrator.errors import RunError, describe
+from orchestrator.environments.protocol import Environment, Session, ToolRun
+from orchestrator.environments.tools import ToolUnavailableError
+from orchestrator.errors import NoScoreError, RunError, describe, users_traceback
+from orchestrator.grading.failures import is_outage
 from orchestrator.inference.protocol import SamplingParams
 from orchestrator.plain_data import plain
 from orchestrator.processes.clock import Allowance
 from orchestrator.records import Grade, Message, Rollout, StopReason, Task, Turn
+from orchestrator.redaction import redact, redact_data
 from orchestrator.rollout.policy import ChatRequest, NoRoomError, OnText, Policy, Reply, ReplyError
 from orchestrator.rollout.waves import Waves
 from orchestrator.seeding import derive_seed
@@ -18,6 +21,8 @@ from orchestrator.seeding import derive_seed
 SaveState = Callable[[bytes, str, str | None], str]
 """Takes the state, what it is a state of, and the id of the state before. Gives its id."""
 Result = TypeVar("Result")
+
+TOOL_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +33,7 @@ class Rules:
     timeout_s: float
     max_observation_tokens: int | None = None
     save_state: SaveState | None = None
+    tool_timeout_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +48,47 @@ class Assignment:
         return derive_seed(self.group_seed, self.sample)
 
 
+@dataclass(eq=False)
 class SessionError(Exception):
-    """Costs one rollout its reward. An engine's failure, by contrast, ends the run."""
+    """Ends one episode. An engine's failure, by contrast, ends the run."""
 
-    def __init__(self, operation: str, cause: str, stop_reason: StopReason = "error") -> None:
-        super().__init__(f"{operation}: {cause}")
-        self.operation, self.stop_reason = operation, stop_reason
+    operation: str
+    cause: str
+    stop_reason: StopReason = "error"
+    traceback: str = ""
+    is_outage: bool = False
+    """Whether that is already known. If not, the replies may be to blame."""
+    tool: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.operation}: {self.cause}"
+
+
+@dataclass
+class Played:
+    """A rollout, with what it takes to replay it."""
+
+    assignment: Assignment
+    rules: Rules
+    rollout: Rollout
+    replies: list[Reply]
+    requests: int
+    """How often a reply was asked for, whether or not there was room for one."""
+    tools_run: list[ToolRun]
+    error: SessionError | None
+
+    @property
+    def tools_that_worked(self) -> set[str]:
+        return {run.tool for run in self.tools_run if not run.error}
+
+
+def failed_grade(error: SessionError, turns: list[Turn]) -> Grade:
+    return _with_turns(Grade.failed(str(error), error.traceback), turns)
+
+
+def _with_turns(grade: Grade, turns: list[Turn]) -> Grade:
+    earned = sum(turn.reward for turn in turns)
+    return grade.plus("turns", earned) if earned else grade
 
 
 class Episode:
@@ -61,6 +102,9 @@ class Episode:
         self.context_start = 0
         self.tools: list[dict[str, Any]] = []
         self.turns: list[Turn] = []
+        self.tools_run: list[ToolRun] = []
+        self._replies: list[Reply] = []
+        self._requests = 0
         self.allowance = Allowance(rules.timeout_s)
         self.done_sampling = waves.leave
         self._waves, self._position = waves, position
@@ -73,16 +117,18 @@ class Episode:
         return self.messages[self.context_start :]
 
     def observed(self, message: Message) -> Message:
-        return self._conversation.observed(message, self.rules.max_observation_tokens)
+        return self._conversation.observed(redact_data(message), self.rules.max_observation_tokens)
 
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
         sampling = replace(request.sampling, seed=derive_seed(self.seed, len(self.turns)))
+        self._requests += 1
         async with self._waves.turn(self._position):
             return await self._conversation.reply(replace(request, sampling=sampling), on_text)
 
     def add(self, reply: Reply) -> Turn:
         reply.turn.context_start = self.context_start
         self.turns.append(reply.turn)
+        self._replies.append(reply)
         self.messages.append(reply.message)
         return reply.turn
 
@@ -97,16 +143,30 @@ class Episode:
             if self.allowance.has_run_out:
                 cause = f"over rollout.timeout_s ({self.rules.timeout_s:g})"
                 raise SessionError(operation, cause, "timeout") from None
-            raise SessionError(operation, describe(error)) from error
+            raise self._session_error(operation, error) from error
 
-    async def record(self, playing: Awaitable[tuple[StopReason, Grade]]) -> Rollout:
-        failed_operation = None
+    def _session_error(self, operation: str, error: Exception) -> SessionError:
+        traceback = users_traceback(error)
+        if not isinstance(error, ToolUnavailableError):
+            cause, is_known = describe(error), is_outage(error)
+            return SessionError(operation, cause, traceback=traceback, is_outage=is_known)
+        # The model chooses a tool's arguments, so even a refused connection may be its doing.
+        cause = describe(error.__cause__ or error)
+        self.tools_run.append(ToolRun(error.tool, cause, traceback))
+        cause = f"the tool `{error.tool}`: {cause}"
+        return SessionError(operation, cause, traceback=traceback, tool=error.tool)
+
+    async def record(self, playing: Awaitable[tuple[StopReason, Grade]]) -> Played:
+        error = None
         try:
             stop_reason, grade = await playing
-        except SessionError as error:
-            stop_reason, failed_operation = error.stop_reason, error.operation
-            grade = Grade.error(str(error))
-        return Rollout(
+        except SessionError as raised:
+            # A copy, since the exception holds on to the episode's frames, and so its KV cache.
+            error = replace(raised)
+            stop_reason, grade = error.stop_reason, Grade.error(str(error), error.traceback)
+            if stop_reason in ("max_turns", "length") and self.turns:
+                grade = failed_grade(error, self.turns)
+        rollout = Rollout(
             task_id=self.assignment.task.id,
             environment=self.assignment.environment.name,
             sample=self.assignment.sample,
@@ -114,30 +174,47 @@ class Episode:
             messages=self.messages,
             segments=self._conversation.segments,
             turns=self.turns,
-            grade=grade,
+            grade=replace(grade, detail=redact(grade.detail)),
             stop_reason=stop_reason,
             weights_version=min((turn.weights_version for turn in self.turns), default=0),
             tools=self.tools,
-            failed_operation=failed_operation,
+            failed_operation=error.operation if error else None,
+        )
+        return Played(
+            self.assignment,
+            self.rules,
+            rollout,
+            self._replies,
+            self._requests,
+            self.tools_run,
+            error,
         )
 
 
 async def play_session(episode: Episode, session: Session) -> tuple[StopReason, Grade]:
+    rules = episode.rules
+    session.tool_timeout_s = rules.tool_timeout_s or min(TOOL_TIMEOUT_S, rules.timeout_s / 2)
     try:
         stop_reason = await _take_turns(episode, session)
     finally:
         episode.done_sampling()
     if not episode.turns:
         return stop_reason, Grade.error("the prompt leaves no room for a reply")
-    grade = (await episode.wait_for("grade", session.grade(episode.messages))).if_finite()
-    earned = sum(turn.reward for turn in episode.turns)
-    return stop_reason, grade.plus("turns", earned) if earned else grade
+    grade = await episode.wait_for("grade", _grade(episode, session))
+    return stop_reason, _with_turns(grade, episode.turns)
+
+
+async def _grade(episode: Episode, session: Session) -> Grade:
+    grade = await session.grade(episode.messages)
+    if grade.reward is not None and not math.isfinite(grade.reward):
+        raise NoScoreError(f"the reward is {grade.reward}")
+    return grade
 
 
 async def _take_turns(episode: Episode, session: Session) -> StopReason:
     opening = await episode.wait_for("prepare", session.prepare())
-    episode.messages += opening.messages
-    episode.tools = opening.tools
+    episode.messages += redact_data(opening.messages)
+    episode.tools = redact_data(opening.tools)
     for _ in range(episode.rules.max_turns):
         request = ChatRequest(episode.context, episode.rules.sampling, episode.tools)
         try:
@@ -145,7 +222,7 @@ async def _take_turns(episode: Episode, session: Session) -> StopReason:
         except NoRoomError:
             return "length"
         except ReplyError as error:
-            raise SessionError("model", str(error)) from error
+            raise SessionError("model", str(error), is_outage=True) from error
         is_done = await episode.wait_for("advance", _advance(episode, session, turn))
         await _save_state(episode, session, turn)
         if is_done:
@@ -155,9 +232,10 @@ async def _take_turns(episode: Episode, session: Session) -> StopReason:
 
 async def _advance(episode: Episode, session: Session, turn: Turn) -> bool:
     outcome = await session.advance(turn)
+    episode.tools_run += outcome.tools_run
     if not math.isfinite(outcome.reward):
         raise ValueError(f"the reward is {outcome.reward}")
-    turn.reward, turn.info = float(outcome.reward), plain(outcome.info)
+    turn.reward, turn.info = float(outcome.reward), redact_data(plain(outcome.info))
     if outcome.resets:
         episode.context_start = len(episode.messages)
     episode.messages += [episode.observed(plain(each)) for each in outcome.observations]

@@ -1,12 +1,14 @@
 """An episode whose loop is a harness's own. Its calls to the chat endpoint are the turns."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 
 from orchestrator.environments.protocol import ChatAccess, Harness
 from orchestrator.records import Grade, Message, StopReason
+from orchestrator.redaction import redact_data
 from orchestrator.rollout.episode import Episode, SessionError
 from orchestrator.rollout.policy import ChatRequest, NoRoomError, OnText, Reply, ReplyError
 
@@ -33,19 +35,17 @@ class HarnessedEpisode:
                 grade = await episode.wait_for("run", harness.run(access))
         except SessionError as error:
             self._raise_if_failed()
-            if self._limit and error.stop_reason == "error":
-                raise SessionError("run", self._at_limit(), self._limit) from error
-            raise SessionError("run", _without(url, error), error.stop_reason) from error
+            raise self._explained(error, url) from error
         finally:
             episode.done_sampling()
         self._raise_if_failed()
-        if grade.reward is None:
-            cause = grade.detail.replace(url, "[chat URL]")
-            raise SessionError("run", cause, self._limit or "error")
+        if grade.reward is None or not math.isfinite(grade.reward):
+            cause = grade.if_finite().detail
+            raise self._explained(SessionError("run", cause, traceback=grade.traceback), url)
         if not episode.turns:  # as where it takes an outage for a wrong answer
             raise SessionError("run", "the harness gave a reward without a reply from the model")
         is_cut_off = episode.turns[-1].finish_reason == "length"
-        return self._limit or ("length" if is_cut_off else "done"), grade.if_finite()
+        return self._limit or ("length" if is_cut_off else "done"), grade
 
     async def _answer(self, request: ChatRequest, on_text: OnText | None) -> Reply:
         episode = self._episode
@@ -79,9 +79,10 @@ class HarnessedEpisode:
         messages, has_replied = [], False
         for message in request.messages:
             has_replied |= (is_reply := message["role"] == "assistant")
-            is_observation = has_replied and not is_reply
-            messages.append(self._episode.observed(message) if is_observation else message)
-        return replace(request, messages=messages, sampling=sampling)
+            show = self._episode.observed if has_replied and not is_reply else redact_data
+            messages.append(show(message))
+        tools = redact_data(request.tools)
+        return replace(request, messages=messages, sampling=sampling, tools=tools)
 
     def _follow(self, messages: list[Message]) -> None:
         episode, known = self._episode, self._episode.context
@@ -94,18 +95,19 @@ class HarnessedEpisode:
     def _raise_if_failed(self) -> None:
         """Whatever the harness has made of a reply that it did not get, it is no reward."""
         if isinstance(self._failure, ReplyError):
-            raise SessionError("model", str(self._failure))
+            raise SessionError("model", str(self._failure), is_outage=True)
         if self._failure:
             raise self._failure
 
-    def _at_limit(self) -> str:
+    def _explained(self, error: SessionError, url: str) -> SessionError:
+        """Without the URL, which is a secret and would make every rollout's error another."""
+        cause, traceback = (t.replace(url, "[chat URL]") for t in (error.cause, error.traceback))
+        error = replace(error, cause=cause, traceback=traceback)
+        if not self._limit or error.is_outage:
+            return error
         key = "rollout.max_turns" if self._limit == "max_turns" else "rollout.max_total_tokens"
-        return f"the harness gave no reward once it was stopped at {key}; raise that"
-
-
-def _without(url: str, error: SessionError) -> str:
-    """The URL is a secret, and would make every rollout's error another."""
-    return str(error).removeprefix("run: ").replace(url, "[chat URL]")
+        cause = f"the harness gave no reward once it was stopped at {key} ({cause})"
+        return replace(error, cause=cause, stop_reason=self._limit)
 
 
 def _gist(message: Message) -> object:

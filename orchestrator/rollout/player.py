@@ -1,21 +1,30 @@
 """Plays groups of episodes on a policy, for training and for evaluation."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 from typing import TypeVar
 
 from orchestrator.environments.protocol import Environment, Harness
 from orchestrator.processes.cleanup import clean_up
 from orchestrator.processes.tasks import map_concurrently, task_group
-from orchestrator.records import Group, Rollout, Task
-from orchestrator.rollout.episode import Assignment, Episode, Rules, play_session
+from orchestrator.records import Group, Task, settle_rollouts
+from orchestrator.rollout.episode import Assignment, Episode, Played, Rules, play_session
 from orchestrator.rollout.harnessed import HarnessedEpisode, Recorder
 from orchestrator.rollout.policy import Policy
+from orchestrator.rollout.replay import RecordedPolicy
+from orchestrator.rollout.review import Reviewer
 from orchestrator.rollout.waves import Waves
+from orchestrator.wording import counted
+
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
+
+VARIED_EPISODES = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,19 +43,60 @@ class Player:
     deterministic: bool = True
     on_rollout: Callable[[], None] = lambda: None
     recorder: Recorder | None = None
+    reviewer: Reviewer = field(default_factory=Reviewer)
     _places: dict[str, asyncio.Semaphore] = field(default_factory=dict)
     """For the environments that have a capacity."""
 
     def __post_init__(self) -> None:
         self._room = asyncio.Semaphore(self.concurrency)
 
-    async def play(self, draws: Sequence[Draw], group_size: int, rules: Rules) -> list[Group]:
+    async def play(
+        self,
+        draws: Sequence[Draw],
+        group_size: int,
+        rules: Rules,
+        retry_delays_s: Sequence[float] = (),
+    ) -> list[Group]:
+        """After each of the delays, the episodes that met an outage are played again."""
         assignments = [
             Assignment(draw.environment, draw.task, draw.seed, sample)
             for draw in draws
             for sample in range(group_size)
         ]
-        capacities = {d.environment.name: d.environment.capacity or 0 for d in draws}
+        batch = await self._play_and_review(assignments, group_size, rules)
+        for delay_s in retry_delays_s:
+            if lost := [n for n, each in enumerate(batch) if each.rollout.grade.reward is None]:
+                log.info("%s got no reward; trying again", counted(len(lost), "rollout"))
+                await asyncio.sleep(delay_s)
+                again = await self._play_and_review([assignments[n] for n in lost], 1, rules)
+                for position, played in zip(lost, again, strict=True):
+                    batch[position] = played
+        rollouts = [played.rollout for played in batch]
+        settle_rollouts(rollouts)
+        return [Group(members) for members in _chunks(rollouts, group_size)]
+
+    async def _play_and_review(
+        self, assignments: list[Assignment], group_size: int, rules: Rules
+    ) -> list[Played]:
+        batch = await self._play_all(assignments, group_size, rules)
+        self.reviewer.note(batch)
+        if not rules.sampling.temperature and self.reviewer.lacks_controls(batch):
+            # Greedy replies may all make the same mistake. Sampled ones show whether any can work.
+            varied = replace(rules, sampling=replace(rules.sampling, temperature=1.0))
+            draws = enumerate(islice(cycle(assignments), VARIED_EPISODES), start=group_size)
+            others = [replace(assignment, sample=sample) for sample, assignment in draws]
+            self.reviewer.note(await self._play_all(others, 1, varied))
+        await self.reviewer.review(batch, self._replay, self.concurrency)
+        return batch
+
+    async def _replay(self, played: Played) -> Played:
+        policy = RecordedPolicy(self.policy, played.replies)
+        return await self._play_one(played.assignment, played.rules, Waves(1), 0, policy)
+
+    async def _play_all(
+        self, assignments: list[Assignment], group_size: int, rules: Rules
+    ) -> list[Played]:
+        capacities = {a.environment.name: a.environment.capacity or 0 for a in assignments}
         for name in filter(capacities.get, capacities):
             self._places.setdefault(name, asyncio.Semaphore(capacities[name]))
         if self.deterministic:
@@ -54,15 +104,13 @@ class Player:
             width = min([self.concurrency, *filter(None, capacities.values())])
             # Whole groups where they fit, so that each prompt is prefilled once.
             width = width // group_size * group_size or width
-            rollouts = await self._play_in_waves(_chunks(assignments, width), rules)
-        else:
-            rollouts = await self._play_freely(assignments, rules)
-        return [Group(members) for members in _chunks(rollouts, group_size)]
+            return await self._play_in_waves(_chunks(assignments, width), rules)
+        return await self._play_freely(assignments, rules)
 
-    async def _play_freely(self, assignments: list[Assignment], rules: Rules) -> list[Rollout]:
+    async def _play_freely(self, assignments: list[Assignment], rules: Rules) -> list[Played]:
         """Batches that are played at once share the room, and the earlier goes first."""
 
-        async def play(assignment: Assignment) -> Rollout:
+        async def play(assignment: Assignment) -> Played:
             async with self._room:
                 return await self._play_one(assignment, rules, Waves(1), position=0)
 
@@ -70,9 +118,9 @@ class Player:
 
     async def _play_in_waves(
         self, cohorts: Iterable[list[Assignment]], rules: Rules
-    ) -> list[Rollout]:
+    ) -> list[Played]:
         """A cohort is graded while the next one samples, but not while the one after that does."""
-        started: list[list[asyncio.Task[Rollout]]] = []
+        started: list[list[asyncio.Task[Played]]] = []
         async with task_group() as group:
             for cohort in cohorts:
                 if len(started) > 1:
@@ -86,9 +134,14 @@ class Player:
         return [task.result() for tasks in started for task in tasks]
 
     async def _play_one(
-        self, assignment: Assignment, rules: Rules, waves: Waves, position: int
-    ) -> Rollout:
-        episode = Episode(assignment, self.policy, rules, waves, position)
+        self,
+        assignment: Assignment,
+        rules: Rules,
+        waves: Waves,
+        position: int,
+        recorded: RecordedPolicy | None = None,
+    ) -> Played:
+        episode = Episode(assignment, recorded or self.policy, rules, waves, position)
         async with self._places.get(assignment.environment.name) or nullcontext():
             session = assignment.environment.open(
                 assignment.task, assignment.group_seed, episode.seed
@@ -102,11 +155,12 @@ class Player:
                     )
                 else:
                     playing = play_session(episode, session)
-                rollout = await episode.record(playing)
+                played = await episode.record(playing)
             finally:
                 await clean_up(session.close(), "a session")
-        self.on_rollout()
-        return rollout
+        if not recorded:
+            self.on_rollout()
+        return played
 
 
 def _chunks(items: list[Item], size: int) -> Iterator[list[Item]]:

@@ -107,6 +107,12 @@ class Trainer:
             costs = (self._algorithm.kl_coef * float((old - ref).sum()) for old, ref in pairs)
         for group in groups:
             rewards = [reward - next(costs) for reward in Group(group).rewards]
+            # A small KL cost must not lift a reply that failed above the others.
+            lowest = min(rewards)
+            rewards = [
+                lowest if rollout.grade.status == "failed" else reward
+                for rollout, reward in zip(group, rewards, strict=True)
+            ]
             for rollout, advantage in zip(group, self._advantages(rewards), strict=True):
                 rollout.advantage = advantage
         return kls

@@ -96,16 +96,10 @@ def test_a_member_of_the_wrong_shape_is_refused_before_play(members, message):
         opening(**members)
 
 
-@pytest.mark.parametrize(
-    ("members", "warning"),
-    [
-        ({"step": lambda self, action: 0}, "Mine.step is not called"),
-        ({"grade": lambda self, completion: 0}, "the list of all messages as `completion`"),
-    ],
-)
-def test_a_likely_slip_is_warned_of_once(members, warning, caplog):
+def test_a_likely_slip_is_warned_of_once(caplog):
+    members = {"grade": lambda self, completion: 0}
     assert opening(**members) == opening(**members)
-    assert caplog.text.count(warning) == 1
+    assert caplog.text.count("the list of all messages as `completion`") == 1
 
 
 def test_unusual_members_that_work_are_left_alone(caplog):

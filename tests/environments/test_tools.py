@@ -14,7 +14,7 @@ import pytest
 import torch
 from pydantic import AfterValidator, Field
 
-from orchestrator.environments.tools import MAX_CALLS, Toolbox
+from orchestrator.environments.tools import MAX_CALLS, Toolbox, ToolUnavailableError
 from orchestrator.errors import InputError
 from orchestrator.plain_data import plain
 from orchestrator.processes.calls import Caller
@@ -106,7 +106,7 @@ def test_a_bad_call_is_answered_and_the_next_still_runs(call, message):
     assert first.startswith("Error: ")
     assert message in first
     assert __file__ not in first
-    assert (second, outcome.done, outcome.info) == ("0.5", False, {"tool_errors": 1})
+    assert (second, outcome.done, outcome.info["tool_errors"]) == ("0.5", False, 1)
 
 
 @pytest.mark.parametrize("error", [ConnectionResetError(), TimeoutError(), httpx.ConnectError("")])
@@ -114,8 +114,9 @@ def test_an_outage_in_a_tool_is_no_observation(error):
     def fetch():
         raise error
 
-    with pytest.raises(type(error)):
+    with pytest.raises(ToolUnavailableError) as raised:
         answer([fetch], ToolCall("fetch"))
+    assert isinstance(raised.value.__cause__, type(error))
 
 
 def test_a_status_that_the_arguments_cause_is_an_observation_and_no_other():
@@ -123,7 +124,7 @@ def test_a_status_that_the_arguments_cause_is_an_observation_and_no_other():
         httpx.Response(status, request=httpx.Request("GET", "http://notes")).raise_for_status()
 
     assert "404 Not Found" in said([fetch], ToolCall("fetch", {"status": 404}))[0]
-    with pytest.raises(httpx.HTTPStatusError):
+    with pytest.raises(ToolUnavailableError):
         said([fetch], ToolCall("fetch", {"status": 429}))
 
 

@@ -14,7 +14,7 @@ import tomli_w
 
 from orchestrator.config.environments.verifiers import VerifiersConfig
 from orchestrator.environments.outside import verifiers
-from orchestrator.errors import InputError, RunError
+from orchestrator.errors import InputError, OutageError, RunError
 from orchestrator.processes.restarts import restarts_limited
 from tests import tiny
 from tests.environments.outsiders import chat_server, run_harness, start, started
@@ -79,7 +79,7 @@ def test_failures_give_no_reward_and_later_episodes_do(monkeypatch):
         "letters: ValueError: no verdict with [JUDGE_KEY]",
     )
     assert nan.reward is None
-    assert (died.reward, died.detail) == (None, "the package's worker exited with code 3")
+    assert (type(died), str(died)) == (OutageError, "the package's worker exited with code 3")
     assert isinstance(hung, TimeoutError)
     assert fine.reward == 3
 

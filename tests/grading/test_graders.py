@@ -40,7 +40,6 @@ def python(tmp_path):
         (EXACT, "", "", None),
         ({"kind": "regex", "pattern": "^<think>.+</think>"}, "x", "<think>a</think>b", 1),
         ({"kind": "regex", "pattern": r"\d"}, "x", "none", 0),
-        ({"kind": "regex", "pattern": r"^(a|aa)+$"}, "x", "a" * 80 + "!", None),
         (TAGGED, "4", "<a>3</a> no, <a> 4 </a>", 1),
         (TAGGED, "3", "<a>3</a> no, <a>4</a>", 0),
         (TAGGED, "4", "<think><a>4</a></think>", 0),
@@ -63,8 +62,38 @@ def python(tmp_path):
 )
 def test_rewards(grader, gold, completion, reward):
     result = grade(rubric(grader), completion, gold)
+    assert (result.reward, result.status) == (reward, "ok")
+
+
+@pytest.mark.parametrize(
+    ("grader", "completion"),
+    [
+        ({"kind": "regex", "pattern": r"^(a|aa)+$"}, "a" * 80 + "!"),
+        ({"kind": "json", "json_schema": {"pattern": r"^(a|aa)+$"}}, f'"{"a" * 80}!"'),
+    ],
+    ids=["regex", "json"],
+)
+def test_a_reply_that_takes_a_pattern_past_its_deadline_has_failed(grader, completion):
+    result = grade(rubric(grader), completion)
+    assert (result.reward, result.status) == (0, "failed")
+    assert "took more than 1 s" in result.detail
+
+
+def test_a_repetitive_reply_scores_0_on_the_usual_format_pattern():
+    pattern = r"(?s)<think>.*?</think>.*?<answer>.*?</answer>$"
+    completion = "<think></think><answer></answer>." * 220
+    assert grade(rubric({"kind": "regex", "pattern": pattern}), completion).reward == 0
+
+
+@pytest.mark.parametrize(
+    ("price", "reward"),
+    [("19.99", 1), ("0.07", 1), ("3", 1), ("1e30", 1), ("1" + "0" * 400, 1), ("19.995", 0), ("1e999", 0)],
+    ids=lambda value: str(value)[:9],
+)  # fmt: skip
+def test_a_multiple_is_reckoned_in_decimal(price, reward):
+    schema = {"properties": {"price": {"type": "number", "multipleOf": 0.01}}}
+    result = grade(rubric({"kind": "json", "json_schema": schema}), f'{{"price": {price}}}')
     assert result.reward == reward
-    assert result.status == ("error" if reward is None else "ok")
 
 
 def test_the_reward_is_the_weighted_sum_and_each_part_is_kept():
@@ -86,7 +115,7 @@ def test_a_gold_column_may_be_nested_and_a_missing_one_lists_those_present():
     [
         "def score(completion): return completion == 'hi'",
         "def score(*, messages, task, extra=1): return len(messages) * (task['answer'] == 'x')",
-        "def score(**given): return sorted(given) == ['completion', 'messages', 'task']",
+        "def score(**given): return sorted(given) == ['answer', 'completion', 'messages', 'task']",
         "async def score(task): return 1",
         "import numpy\ndef score(): return numpy.float32(1)",
         "class Score:\n  async def __call__(self, completion): return 1\nscore = Score()",
@@ -109,7 +138,7 @@ def test_a_function_gets_the_keywords_it_names(python, source):
         ("def score(): return -float('inf')", "the reward is -inf"),
         ("import asyncio\nasync def score(): raise asyncio.CancelledError", "CancelledError"),
         ("def score(): pass", "returned None instead of a number; end every branch"),
-        ("import json\ndef score(completion):\n  return json.loads(completion)", "rewards.py:3"),
+        ("import json\ndef score(completion):\n  return json.loads(completion + ',')", "rewards.py:3"),
         ("def score(): return '1'", "returned '1'"),
         ("import time\ndef score(): time.sleep(60)", "timeout_s"),
         ("import asyncio\nasync def score(): await asyncio.sleep(60)", "timeout_s"),
@@ -125,7 +154,7 @@ def test_a_broken_function_gives_no_reward_even_beside_a_working_grader(python, 
     ("source", "message"),
     [
         ("def score(completions): pass", "needs `completions`.*did you mean `completion`"),
-        ("def score(completion, city): pass", r"needs `city`.*a column of the row is task\["),
+        ("def score(completion, city): pass", r"needs `city`.*give it a default: `city=None`"),
         ("def scores(): pass", "no function `score`; did you mean `scores`"),
         ("def score(:", "SyntaxError"),
         ("import not_installed", "not_installed"),
@@ -134,6 +163,22 @@ def test_a_broken_function_gives_no_reward_even_beside_a_working_grader(python, 
 def test_a_function_that_cannot_be_called_is_refused_at_once(python, source, message):
     with pytest.raises(InputError, match=message):
         rubric(python(source))
+
+
+@pytest.mark.parametrize("column", ["answer", " Answer"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def score(completion, answer=None): return completion == str(answer)",
+        "def score(completion, **kwargs): return completion == str(kwargs.get('answer'))",
+        "def score(completion, *, answer=None, bonus=0): return (completion == str(answer)) + bonus",
+        "from functools import partial\nscore = partial(lambda completion, answer=None, scale=0: scale * (completion == str(answer)), scale=1)",
+    ],
+)  # fmt: skip
+def test_a_keyword_is_given_the_column_of_its_name(python, source, column):
+    graders, task = rubric(python(source)), Task("t", Row({column: 7, "scale": 5, "completion": "7"}))  # fmt: skip
+    rewards = [asyncio.run(graders.grade(task, Attempt(reply))).reward for reply in ("7", "None")]
+    assert rewards == [1, 0]
 
 
 def test_a_plain_function_is_never_called_from_two_threads_at_once(python):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.config.graders import JudgeGraderConfig
-from orchestrator.errors import GraderError, InputError
+from orchestrator.errors import GraderError, InputError, NoScoreError, OutageError
 from orchestrator.grading import judge
 from orchestrator.grading.judge import JudgeGrader
 from orchestrator.records import Attempt, Grade, Task
@@ -131,13 +131,24 @@ def test_the_verdict_is_read(text, reward):
         (saying("@: 1", "content_filter"), "content filter"),
         (in_turn(Reply(200, {"choices": []})), "no text"),
         (in_turn(Reply(200, {"choices": [{"message": {"content": None}}]})), "no text"),
-        (in_turn(Reply(401, {"error": {"message": KEY}})), "answers 401$"),
         (in_turn(Reply(400, {"error": {"code": "context_length_exceeded"}})), "context_length"),
-        (in_turn(Reply(429, headers={"Retry-After": "3600"})), "answers 429"),
     ],
 )
-def test_what_asking_again_would_not_mend_is_no_reward_at_once(answer, cause):
-    with Loopback(answer) as server, pytest.raises(GraderError, match=cause):
+def test_what_a_reply_may_have_caused_gives_no_score(answer, cause):
+    with Loopback(answer) as server, pytest.raises(NoScoreError, match=cause):
+        grade(server)
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (Reply(401, {"error": {"message": KEY}}), "answers 401$"),
+        (Reply(429, headers={"Retry-After": "3600"}), "answers 429"),
+    ],
+)
+def test_what_asking_again_would_not_mend_is_an_outage_at_once(reply, cause):
+    with Loopback(in_turn(reply)) as server, pytest.raises(OutageError, match=cause):
         grade(server)
     assert len(server.requests) == 1
 
@@ -151,14 +162,14 @@ def test_passing_faults_are_retried_after_the_wait_asked_for():
 
 
 def test_lasting_faults_end_after_four_requests():
-    with Loopback(in_turn(Reply(500))) as server, pytest.raises(GraderError, match="500"):
+    with Loopback(in_turn(Reply(500))) as server, pytest.raises(OutageError, match="500"):
         grade(server)
     assert len(server.requests) == 4
 
 
 def test_a_timeout_is_no_reward():
     slow = Loopback(lambda _: time.sleep(0.5) or Reply())
-    with slow, pytest.raises(GraderError, match=r"no answer within 0\.05 s"):
+    with slow, pytest.raises(OutageError, match=r"no answer within 0\.05 s"):
         grade(slow, timeout_s=0.05)
 
 

@@ -61,9 +61,14 @@ def test_episodes_keep_to_their_limits_and_to_waves_unless_freed(project, determ
 
 
 def test_a_run_stops_at_its_own_rate_of_errors(project):
-    project.reward("score.calls = getattr(score, 'calls', 0) + 1; return score.calls % 4 or None")
-    run = project.run("rollout.max_error_rate=0.2", expect=1)
-    assert "errors persist: 25%" in run.summary["error"]
+    project.reward("""
+        if sum(map(ord, completion)) % 2:
+            raise ConnectionRefusedError(111, "Connection refused")
+        return 1
+    """)
+    assert project.run().summary["status"] == "succeeded"
+    run = project.run("rollout.max_error_rate=0.1", expect=1)
+    assert "errors persist" in run.summary["error"]
 
 
 def test_a_stage_grades_in_a_sandbox_of_its_own(project):
@@ -80,7 +85,11 @@ def test_a_stage_grades_in_a_sandbox_of_its_own(project):
 def evaluate(tmp_path):
     """On an endpoint that repeats the prompt, a number, which earns a tenth of itself."""
     project = Project(tmp_path, "far-away")
-    project.reward("return int(completion) / 10 if completion != '9' else None")
+    project.reward("""
+        if completion == "9":
+            raise ConnectionRefusedError(111, "Connection refused")
+        return int(completion) / 10
+    """)
     rows = write_lines(tmp_path / "numbers.jsonl", [{"prompt": str(n)} for n in range(10)])
 
     def echo(request):

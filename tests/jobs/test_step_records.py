@@ -21,7 +21,9 @@ def mixed(tmp_path_factory):
         code = sum(map(ord, completion))
         if code % 9 == 1:
             raise KeyError("no such mark")
-        return code % 3 if task["answer"] == "x" else 1
+        if code % 9 == 2:
+            raise ConnectionRefusedError(111, "Connection refused")
+        return code % 3 if task["answer"] == "x" else -0.5
     """)
     marks = f"{{kind='python', function='{folder}/rewards.py:score'}}"
     return project.run(
@@ -33,16 +35,20 @@ def mixed(tmp_path_factory):
 def test_a_rollout_is_saved_with_its_text_each_part_of_its_reward_and_its_error(mixed):
     rollouts = mixed.rollouts("train")
     assert len(rollouts) == 2 * 64
-    assert {r["grade"]["status"] for r in rollouts} == {"ok", "error"}
+    assert {r["grade"]["status"] for r in rollouts} == {"ok", "failed", "error"}
     for rollout in rollouts + mixed.rollouts("eval"):
         (prompt, reply), grade = (m["content"] for m in rollout["messages"]), rollout["grade"]
         assert re.fullmatch(r"\d{3} [xy]", prompt)
         code = sum(map(ord, reply))
         if code % 9 == 1:
-            assert (grade["reward"], grade["components"]) == (None, {"length": 1})
+            assert (grade["reward"], grade["components"]) == (0, {"python": -0.5, "length": 1})
             assert "no such mark" in grade["detail"]
+            assert 'raise KeyError("no such mark")' in grade["traceback"]
+        elif code % 9 == 2:
+            assert (grade["reward"], grade["components"]) == (None, {"length": 1})
+            assert "Connection refused" in grade["detail"]
         else:
-            mark = code % 3 if prompt.endswith("x") else 1
+            mark = code % 3 if prompt.endswith("x") else -0.5
             assert grade["components"] == {"python": mark, "length": 1}
             assert grade["reward"] == mark + 0.5
 
@@ -69,6 +75,7 @@ def test_each_step_shows_its_rates_and_gradient_norm_beside_the_reward(mixed):
         rates = {
             "no signal": (line["no_signal_rate"], len(flat) / 8),
             "truncated": (line["truncated_rate"], fmean(r["stop_reason"] == "length" for r in own)),
+            "failed": (line["failure_rate"], fmean(r["grade"]["status"] == "failed" for r in own)),
             "errors": (line["error_rate"], 1 - sum(map(len, groups.values())) / 64),
         }
         shown = re.search(rf"step {line['step']}/2.*", mixed.result.stderr)[0]

@@ -95,10 +95,11 @@ def test_a_seed_names_the_run_and_the_resolved_config_repeats_it(project):
     assert weights(repeat) == weights(first) != weights(other)
 
 
-def test_failed_grades_are_counted_and_left_out(project):
+def test_outages_are_counted_and_left_out(project):
     project.reward("""
-        code = sum(map(ord, completion))
-        return [lambda: 1 / 0, lambda: math.nan][code % 8]() if code % 8 < 2 else code % 3
+        if (code := sum(map(ord, completion))) % 8 < 2:
+            raise ConnectionRefusedError(111, "Connection refused")
+        return code % 3
     """)
     run = project.run("algorithm.name=dr_grpo", "rollout.group_size=16")
     for line in run.metrics:
@@ -131,9 +132,12 @@ def test_persistent_errors_stop_the_run_with_the_cause(project, healthy_calls, s
 
 
 def test_a_failed_evaluation_midway_does_not_end_the_run(project):
-    project.reward(
-        "score.calls = getattr(score, 'calls', 0) + 1; return None if 16 < score.calls <= 24 else 1"
-    )
+    project.reward(f"""
+        import pathlib
+        run = pathlib.Path({str(project.folder)!r}, "run-1")
+        steps, evaluations = (len(list(run.glob(f"rollouts/{{kind}}/*/*"))) for kind in ("train", "eval"))
+        return None if steps == evaluations == 1 else 1
+    """)
     run = project.run("evaluation.every=1")
     assert [e["mean_reward"] for e in run.summary["evaluations"]] == [1, None, 1]
 

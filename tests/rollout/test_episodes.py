@@ -134,7 +134,9 @@ def test_a_long_observation_is_cut():
 def test_a_failing_session_gives_no_reward_and_is_closed(operation):
     environment = Conversation(broken=operation)
     for rollout in play(environment, size=2):
-        assert rollout.grade == Grade.error(f"{operation}: ConnectionError: gone")
+        grade = rollout.grade
+        assert (grade.reward, grade.detail) == (None, f"{operation}: ConnectionError: gone")
+        assert f"in {operation}" in grade.traceback
     assert environment.closed == 4
 
 

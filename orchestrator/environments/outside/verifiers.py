@@ -7,7 +7,7 @@ from orchestrator.config.environments.verifiers import VerifiersConfig
 from orchestrator.environments.outside.verifiers_process import Answer, Worker
 from orchestrator.environments.protocol import ChatAccess, Environment, Harness
 from orchestrator.environments.split import hold_out
-from orchestrator.errors import InputError, RunError
+from orchestrator.errors import InputError, OutageError, RunError
 from orchestrator.plain_data import plain
 from orchestrator.processes.cleanup import clean_up
 from orchestrator.processes.clock import finishes, turn
@@ -103,7 +103,7 @@ class VerifiersHarness(Harness):
         number, answer = worker.play(side, int(index), chat)
         self._playing = worker, number, answer
         if (reply := await asyncio.shield(answer)) is None:
-            return Grade.error(f"the package's worker {worker.fate}")
+            raise OutageError(f"the package's worker {worker.fate}")
         grade = Grade(**plain(reply["grade"]))
         if grade.reward is None:
             return Grade.error(worker.redact(grade.detail)[:MAX_DETAIL_CHARACTERS])

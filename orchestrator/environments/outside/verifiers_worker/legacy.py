@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -35,7 +36,9 @@ class LegacyPackage(Package):
             raise InputError(
                 "it has a reward for whole groups, and rlrun grades each rollout apart"
             )
-        self._rewards = [f.__name__ for f, weight in zip(functions, weights, strict=True) if weight]
+        # A component is read as better when higher, so a penalty is stored with its sign.
+        pairs = zip(functions, weights, strict=True)
+        self._rewards = {f.__name__: math.copysign(1, weight) for f, weight in pairs if weight}
         self._openai = openai.AsyncOpenAI(api_key="none", max_retries=0, timeout=None)
         _note_failing_rewards({f.__name__ for f in functions} - set(self._rewards))
 
@@ -57,7 +60,11 @@ class LegacyPackage(Package):
         if failures:
             return Grade.error(failures[0])
         metrics = output["metrics"]
-        components = {name: float(metrics[name]) for name in self._rewards if name in metrics}
+        components = {
+            name: sign * float(metrics[name])
+            for name, sign in self._rewards.items()
+            if name in metrics
+        }
         return Grade(float(output["reward"]), components=components)
 
 
