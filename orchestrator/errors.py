@@ -8,7 +8,12 @@ from pathlib import Path
 
 from orchestrator.redaction import redact
 
-CALLERS = ("orchestrator", "asyncio", "concurrent", "contextlib")
+STANDARD_LIBRARY = Path(os.__file__).parent
+CALLERS = (
+    f"{Path(__file__).parent}{os.sep}",
+    *(str(STANDARD_LIBRARY / name) for name in ("asyncio", "concurrent", "contextlib.py")),
+)
+"""The files whose frames stand between a caught exception and the user's code."""
 MAX_TRACEBACK_CHARACTERS = 4000
 
 
@@ -46,7 +51,7 @@ def describe(error: BaseException) -> str:
 def users_traceback(error: BaseException) -> str:
     """From the first frame of the user's code on. It is empty if none of that code was running."""
     frame = error.__traceback__
-    while frame and frame.tb_frame.f_globals.get("__name__", "").partition(".")[0] in CALLERS:
+    while frame and frame.tb_frame.f_code.co_filename.startswith(CALLERS):
         frame = frame.tb_next
     if frame is None:
         return users_traceback(error.__cause__) if error.__cause__ else ""

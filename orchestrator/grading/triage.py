@@ -2,7 +2,9 @@
 
 import asyncio
 import math
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from orchestrator.errors import (
     GraderError,
@@ -17,7 +19,10 @@ from orchestrator.grading.failures import Triage, is_outage
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.thinking import after_thinking
 from orchestrator.processes.clock import off_the_clock
+from orchestrator.processes.tasks import map_concurrently
 from orchestrator.records import Attempt, Grade, Task
+
+Item = TypeVar("Item")
 
 RETRY_DELAYS_S = (0.02, 0.2)
 STAND_IN_REPLY = "0"
@@ -86,6 +91,20 @@ class TriagedGrader:
         if grade.reward is not None and not math.isfinite(grade.reward):
             return NoScoreError(f"the reward is {grade.reward}")
         return grade
+
+
+async def grade_all(
+    grade: Callable[[Item], Awaitable[Grade]], items: Sequence[Item], width: int
+) -> list[Grade]:
+    """A reply that fails before any other has been scored can't be told from an outage, so those
+    without a reward are graded once more at the end. The failures are left to be settled."""
+    grades = await map_concurrently(grade, items, width)
+    unscored = [position for position, each in enumerate(grades) if each.reward is None]
+    if len(unscored) < len(items):
+        again = await map_concurrently(grade, [items[position] for position in unscored], width)
+        for position, result in zip(unscored, again, strict=True):
+            grades[position] = result
+    return grades
 
 
 def _is_final(error: Exception) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,17 @@ from orchestrator.config.run import GradingConfig
 from orchestrator.environments.building import build_environment
 from orchestrator.environments.protocol import Environment, Session
 from orchestrator.errors import RunError, describe
+from orchestrator.grading.triage import grade_all
 from orchestrator.heartbeat import beat
 from orchestrator.jobs.shared import Shared
 from orchestrator.processes.clock import Allowance
-from orchestrator.processes.tasks import map_concurrently
-from orchestrator.records import Grade, Rollout, Task, ToolCall, Turn
+from orchestrator.records import Grade, Rollout, Task, ToolCall, Turn, settle_failures
 from orchestrator.reporting.regrading import Regraded
 from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.seeding import derive_seed
 from orchestrator.training.algorithms.overlong import penalize_overlong
 
 Line = dict[str, Any]
-CHUNK = 1024
 PLAYED = "the environment grades its episodes as it plays them"
 ORIGIN = ("set", "stage", "step", "group", "sample", "environment", "task_id")
 
@@ -49,23 +49,23 @@ async def regrade(
     """Reports each rollout, in order. `hidden` is what sandboxes must not see."""
     markers: dict[tuple[str | None, ...], _Marker | None] = {}
 
-    async def mark(saved: Line) -> Regraded:
-        beat()
-        marker, origin = markers[_source(saved)], {key: saved[key] for key in ORIGIN}
-        outcome = await marker.grade(saved) if marker else PLAYED
-        if isinstance(outcome, str):
-            return Regraded(**origin, old=Grade(**saved["grade"]), new=None, skipped=outcome)
-        return Regraded(**origin, old=Grade(**saved["grade"]), new=outcome)
-
     async with Shared() as shared:
-        while chunk := list(islice(rollouts, CHUNK)):
-            for saved in chunk:
-                if (source := _source(saved)) not in markers:
-                    terms = terms_of(saved)
+        # A step or an evaluation at a time, since a failed reply gets the lowest score among them.
+        for _, lines in groupby(rollouts, itemgetter("set", "stage", "step")):
+            batch, results = list(lines), dict[int, Grade | str]()
+            for source in dict.fromkeys(map(_source, batch)):
+                own = {n: saved for n, saved in enumerate(batch) if _source(saved) == source}
+                if source not in markers:
+                    terms = terms_of(next(iter(own.values())))
                     markers[source] = await _marker(terms, shared, hidden) if terms else None
-            widths = (m.terms.graded_under.rollout.concurrency for m in markers.values() if m)
-            for result in await map_concurrently(mark, chunk, min(widths, default=1)):
-                report(result)
+                marker = markers[source]
+                results |= await marker.grade(own) if marker else dict.fromkeys(own, PLAYED)
+            for position, saved in enumerate(batch):
+                origin, old = {key: saved[key] for key in ORIGIN}, Grade(**saved["grade"])
+                if isinstance(result := results[position], str):
+                    report(Regraded(**origin, old=old, new=None, skipped=result))
+                else:
+                    report(Regraded(**origin, old=old, new=result))
 
 
 def _source(saved: Line) -> tuple[str | None, ...]:
@@ -89,8 +89,17 @@ class _Marker:
         self._tasks = environment.train_tasks if terms.is_training else environment.eval_tasks
         self._positions = {task.id: position for position, task in enumerate(self._tasks)}
 
-    async def grade(self, saved: Line) -> Grade | str:
-        """Or why it can't be graded."""
+    async def grade(self, batch: dict[int, Line]) -> dict[int, Grade | str]:
+        """For each rollout its new grade, or why it can't be graded."""
+        found = {position: self._episode(saved) for position, saved in batch.items()}
+        skipped = {position: each for position, each in found.items() if isinstance(each, str)}
+        episodes = {position: each for position, each in found.items() if isinstance(each, tuple)}
+        width = self.terms.graded_under.rollout.concurrency
+        grades = await grade_all(lambda each: self._grade(*each), list(episodes.values()), width)
+        return {**skipped, **dict(zip(episodes, settle_failures(grades), strict=True))}
+
+    def _episode(self, saved: Line) -> tuple[Rollout, Task, int] | str:
+        beat()
         if not saved["turns"]:
             return "there is no reply"
         if saved.get("failed_operation") not in (None, "grade"):
@@ -103,7 +112,9 @@ class _Marker:
             return "the task's row no longer gives the same prompt"
         if (group_seed := self._group_seed(saved)) is None:
             return "the run had another seed at the time"
-        rollout = _rollout(saved)
+        return _rollout(saved), task, group_seed
+
+    async def _grade(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:
         rollout.grade = await self._replay(rollout, task, group_seed)
         if penalty := self.terms.penalty:
             penalize_overlong(rollout, penalty, self.terms.sampled_under.rollout.max_new_tokens)

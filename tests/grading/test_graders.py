@@ -62,7 +62,8 @@ def python(tmp_path):
 )
 def test_rewards(grader, gold, completion, reward):
     result = grade(rubric(grader), completion, gold)
-    assert (result.reward, result.status) == (reward, "ok")
+    assert result.reward == reward
+    assert result.status == ("error" if reward is None else "ok")
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,10 @@ def test_a_function_gets_the_keywords_it_names(python, source):
         ("def score(): return -float('inf')", "the reward is -inf"),
         ("import asyncio\nasync def score(): raise asyncio.CancelledError", "CancelledError"),
         ("def score(): pass", "returned None instead of a number; end every branch"),
-        ("import json\ndef score(completion):\n  return json.loads(completion + ',')", "rewards.py:3"),
+        (
+            "import json\ndef score(completion):\n  return json.loads(completion + ',')",
+            "rewards.py:3",
+        ),
         ("def score(): return '1'", "returned '1'"),
         ("import time\ndef score(): time.sleep(60)", "timeout_s"),
         ("import asyncio\nasync def score(): await asyncio.sleep(60)", "timeout_s"),
