@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import shutil
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
@@ -16,6 +17,7 @@ from orchestrator.processes.signals import uninterrupted
 from orchestrator.reporting.stages import stage_histories
 from orchestrator.store import files
 from orchestrator.store.checkpoints import Position
+from orchestrator.store.superseded import superseded_path
 from orchestrator.training.learner import Learner, Learners
 
 log = logging.getLogger(__name__)
@@ -52,7 +54,7 @@ class Keeper:
             lines = json.loads((checkpoint / METRICS).read_bytes())
             results.replace_stage(self._job.name, lines, self._workspace.plan.before(self._job))
         elif recorded:
-            log.info("%s has no whole checkpoint, so it starts again", self._job.name)
+            log.warning("%s has no whole checkpoint, so it starts again", self._job.name)
         if start.step < steps:
             self._rewind(start.step)
         progress.begin_stage(self._job.name, steps, start.step)
@@ -99,7 +101,10 @@ class Keeper:
                 f"{folder.checkpoints(begun[0]).folder}"
             )
         folder.forget_jobs(job.name for job in (self._job, *later))
-        self._checkpoints.drop_after(step)
+        # The later checkpoints were passed over as damaged, but their weights may be whole.
+        for damaged in (self._checkpoints.path(n) for n in self._checkpoints.steps() if n > step):
+            kept = shutil.move(damaged, superseded_path(folder.path, damaged))
+            log.warning("the damaged checkpoint is kept as %s", kept)
         folder.results.rewind(self._job.name, step, [job.name for job in later])
 
     async def _rescue(self) -> None:

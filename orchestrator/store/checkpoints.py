@@ -63,11 +63,6 @@ class Checkpoints:
             if step != best:
                 files.remove(self.path(step))
 
-    def drop_after(self, last: int) -> None:
-        for step in reversed(self.steps()):
-            if step > last:
-                files.remove(self.path(step))
-
     def _index(self, step: int) -> dict[str, Any] | None:
         try:
             index = dict(json.loads((self.path(step) / INDEX).read_bytes()))
