@@ -22,21 +22,29 @@ MAX_LOST_IN_A_ROW = 32
 
 _NO_ROOM = re.compile(
     r"context[ _](length|window|size)|maximum model length|prompt is too long|`inputs` tokens"
+    r"|maximum prompt length|exceeds the maximum number of tokens"
 )
+_RATE = re.compile(r"rate[ _]limit|tokens per (min|hour|day)")
 _REFUSAL = re.compile(r"unsupported|not support|unknown|unrecognized|not permitted")
+_NOT_BOTH = re.compile(r"temperature\W+and\W+top_p\W+cannot both")
 _PARAMETER = re.compile(r"\b(max_tokens|seed|temperature|top_p|stop|chat_template_kwargs)\b")
+_NEUTRAL_AT_ONE = ("temperature", "top_p")
 
 Result = TypeVar("Result")
 
 
 class _Http(HttpClient):
     def error_code(self, body: bytearray) -> str:
-        """Most servers say these things only in prose, which is read but never shown."""
+        """Most servers say these things only in prose, which gets a code here."""
         text = body[:4096].decode(errors="replace").lower()
+        if _RATE.search(text):
+            return super().error_code(body) or "rate_limit_exceeded"
         if _NO_ROOM.search(text):
             return "context_length_exceeded"
         if "max_completion_tokens" in text:
             return "unsupported_max_tokens"
+        if _NOT_BOTH.search(text):
+            return "unsupported_top_p"
         if _REFUSAL.search(text) and (parameter := _PARAMETER.search(text)):
             return f"unsupported_{parameter[0]}"
         return super().error_code(body)
@@ -70,9 +78,11 @@ class OpenAIClient:
                 return await self._try(sent, read)
             except HttpError as error:
                 refused = error.code.removeprefix("unsupported_")
-                if error.status in (400, 422) and refused in {"max_tokens", "seed"} & sent.keys():
+                if error.status in (400, 422) and refused in _dispensable(sent):
                     self._refused.add(refused)
                     continue
+                if error.status == 403 and not await self._forbids_all(body["model"]):
+                    raise ReplyError(_with_reason(error)) from None
                 self._raise_if_final(error, body["model"])
                 failures += error.status != 429
                 if failures > RETRIES or time.monotonic() + error.wait_s > began + PATIENCE_S:
@@ -86,8 +96,9 @@ class OpenAIClient:
         await self._prober.close()
 
     def _adapted(self, body: dict[str, Any]) -> dict[str, Any]:
-        sent = {key: value for key, value in body.items() if key not in self._refused}
-        if "max_tokens" in self._refused & body.keys():
+        left_out = self._refused & _dispensable(body)
+        sent = {key: value for key, value in body.items() if key not in left_out}
+        if "max_tokens" in left_out:
             sent["max_completion_tokens"] = body["max_tokens"]
         return sent
 
@@ -102,9 +113,19 @@ class OpenAIClient:
         self._answered_at, self._lost_in_a_row = time.monotonic(), 0
         return result
 
+    async def _forbids_all(self, model: str) -> bool:
+        """A 403 may be for the key, or for one prompt that a filter has flagged."""
+        harmless = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
+        body = self._adapted(harmless | {"max_tokens": 16})
+        try:
+            await self._http.request("POST", "/chat/completions", body, timeout_s=self._timeout_s)
+        except HttpError as error:
+            return error.status in (401, 403)
+        return False
+
     def _raise_if_final(self, error: HttpError, model: str) -> None:
         status, code = error.status, error.code
-        if status == 413 or (code == "context_length_exceeded" and status != 429):
+        if status in (400, 413, 422) and code == "context_length_exceeded":
             raise NoRoomError(str(error))
         if status in (401, 402, 403) or code == "insufficient_quota":
             raise RunError(self._advice(error))
@@ -113,8 +134,11 @@ class OpenAIClient:
                 f"{error}; check that topology.url is right and ends in /v1, and that it serves "
                 f"`{model}` (model.base)"
             )
-        if 400 <= status < 500 and status not in (408, 409, 429):
-            raise ReplyError(str(error))
+        # Some providers answer 413 when a plan's tokens for the minute are used up.
+        if 400 <= status < 500 and status not in (408, 409, 413, 429):
+            refused = code.removeprefix("unsupported_")
+            advice = f"; set evaluation.{refused} to 1" if refused in _NEUTRAL_AT_ONE else ""
+            raise ReplyError(_with_reason(error) + advice)
 
     async def _give_up(self, error: HttpError, began: float) -> NoReturn:
         self._lost_in_a_row += 1
@@ -127,7 +151,7 @@ class OpenAIClient:
             await self.start()
         except InputError as outage:
             raise RunError(str(outage)) from None
-        raise ReplyError(str(error), is_transient=True)
+        raise ReplyError(_with_reason(error), is_transient=True)
 
     def _advice(self, error: HttpError) -> str:
         if error.status in (402, 429):
@@ -137,6 +161,16 @@ class OpenAIClient:
         if self._key_env:
             return f"{error}; check the key in {self._key_env}"
         return f"{error}; name the variable that holds its key in topology.api_key_env"
+
+
+def _dispensable(body: dict[str, Any]) -> set[str]:
+    """The parameters that a request can do without, or send under another name."""
+    neutral = {key for key in _NEUTRAL_AT_ONE if body.get(key) == 1}
+    return neutral | ({"max_tokens", "seed"} & body.keys())
+
+
+def _with_reason(error: HttpError) -> str:
+    return f"{error}: {error.said.rstrip('.')}" if error.said else str(error)
 
 
 def _is_outage(error: HttpError) -> bool:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, field_validator
 
 from orchestrator.plain_data import as_text, plain
 from orchestrator.records import Message, ToolCall, Turn
@@ -46,6 +46,7 @@ class _Function(Wire):
 class _Call(Wire):
     id: str = ""
     function: _Function
+    extra_content: Any = None
 
 
 class _Message(Wire):
@@ -53,7 +54,16 @@ class _Message(Wire):
     refusal: str | None = None
     reasoning: Any = None
     reasoning_content: Any = None
+    reasoning_details: Any = None
+    extra_content: Any = None
     tool_calls: list[_Call] = Field(default_factory=list)
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _without_thinking(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        return [p for p in content if not (isinstance(p, dict) and p.get("type") == "thinking")]
 
 
 class _Choice(Wire):
@@ -97,6 +107,40 @@ def read_reply(body: Any, seed: int) -> Reply:
         tokens = -(-len(text) // CHARACTERS_PER_TOKEN)
     turn = Turn(text, tokens, "length" if is_cut_off else "stop", 0, tool_calls=calls)
     return Reply(turn, content, usage.prompt_tokens)
+
+
+class Thinking:
+    """What an endpoint sent of its model's thinking in one conversation. Some refuse a request with
+    tools unless that comes back on the same messages. It is kept apart from the episode's
+    messages, which a harness may rebuild from the fields that it knows."""
+
+    def __init__(self) -> None:
+        self._received: dict[str, _Message] = {}
+
+    def note(self, body: Any, reply: Reply) -> None:
+        """`reply` is what `read_reply` has made of `body`."""
+        received = _Completion.model_validate(plain(body)).choices[0].message
+        calls = zip(received.tool_calls, reply.turn.tool_calls, strict=True)
+        received.tool_calls = [given for given, call in calls if not call.fault]
+        self._received[_identity(written(reply.message))] = received
+
+    def restored(self, message: Message) -> Message:
+        """For one of the `outgoing` messages."""
+        if (received := self._received.get(_identity(message))) is None:
+            return message
+        fields = {"reasoning_content", "reasoning_details", "extra_content"}
+        message = message | received.model_dump(include=fields, exclude_none=True)
+        if received.tool_calls:
+            message["tool_calls"] = [
+                call | given.model_dump(include=fields, exclude_none=True)
+                for call, given in zip(message["tool_calls"], received.tool_calls, strict=True)
+            ]
+        return message
+
+
+def _identity(message: Message) -> str:
+    calls = [(c["id"], c["function"]["arguments"]) for c in message.get("tool_calls") or ()]
+    return repr((message["role"], (message.get("content") or "").strip(), calls))
 
 
 def _read(function: _Function) -> ToolCall:
