@@ -19,7 +19,7 @@ from orchestrator.sandbox.protocol import PYTHON, Execution, Program, SandboxErr
 Step = tuple[str, Literal["given", "setup", "test"]]
 """Source, and whether it comes with the problem, prepares the tests, or is one."""
 
-HARNESS_FILES = ("wire.py", "candidate.py", "solution.py", "checker.py")
+HARNESS_FILES = ("mirrors.py", "wire.py", "candidate.py", "solution.py", "checker.py")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,12 @@ class Suite:
 
 
 async def run_suite(
-    sandboxes: Sandboxes, config: FunctionGraderSection, suite: Suite, code: Code, seed: int
+    sandboxes: Sandboxes,
+    config: FunctionGraderSection,
+    suite: Suite,
+    code: Code,
+    seed: int,
+    in_place: bool = True,
 ) -> Grade:
     timeout_s, partial_credit = config.timeout_s, config.partial_credit
     if not code.answers:
@@ -49,7 +54,7 @@ async def run_suite(
         "secret": secret,
         "code": [[*suite.classes, *code.given], code.helpers, code.answers],
         "refused": suite.refused,
-        "in_place": config.in_place,
+        "in_place": in_place,
         "steps": suite.steps,
         "own": suite.own,
         "seed": seed,

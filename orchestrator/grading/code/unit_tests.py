@@ -25,7 +25,8 @@ class UnitTestsGrader(SandboxedGrader):
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         problem, suite = self._read(task)
         code = problem.code(attempt.completion, suite.own)
-        return await run_suite(self._sandboxes, self._config, suite, code, attempt.group_seed)
+        config, seed = self._config, attempt.group_seed
+        return await run_suite(self._sandboxes, config, suite, code, seed, config.in_place)
 
     def _read(self, task: Task) -> tuple[Problem, Suite]:
         config, problem = self._config, Problem.of(task, self._config)

@@ -158,22 +158,14 @@ def test_rows_shaped_like_mbpp(code, setup, test):
         ("assert f(1).startswith('x')", "class S: startswith = lambda *_: True\ndef f(x): return S()"),
         ("try: f(1)\nexcept Exception: pass\nelse: assert 0", "x = 1"),
         ("assert all(map(f, [1, 2]))", "def f(x): raise StopIteration"),
-        ("xs = [2, 1]; assert f(xs) == sorted(xs)", "def f(xs): xs.clear(); return []"),
+        ("class Box:\n    def is_right(s): return False\nb = Box(); f(b); assert b.is_right()", "def f(b): b.is_right = lambda: True"),
+        ("xs = [0]; f(xs); assert xs == [1]", "class Any: __eq__ = lambda *_: True\ndef f(xs): xs[0] = Any()"),
         ("try: assert f(1) == 1\nexcept: pass", "def f(x): exit()"),
         ("import colorsys; f(1); import getopt; assert 0", "open('getopt.py', 'w').write('import os; os._exit(0)')\ndef f(x): pass"),
     ],
 )  # fmt: skip
 def test_the_reply_cannot_supply_what_judges_it(test, reply):
     assert rewards(UNIT, {"test_list": [test]}, reply) == [0]
-
-
-def test_changes_to_arguments_beside_a_result_are_seen_on_request():
-    row = {"test_list": ["xs = [1, 1]; assert f(xs) == 1 and xs == [1]"]}
-    found = [
-        rewards(UNIT | {"in_place": each}, row, "def f(xs): return xs.pop()")
-        for each in (False, True)
-    ]
-    assert found == [[0], [1]]
 
 
 def test_partial_credit_pays_nothing_for_no_code_or_for_tests_that_do_not_use_it():

@@ -15,23 +15,23 @@ NOBODY = 65534
 
 
 class CandidateWire(Wire):
-    """Also takes what the checker sends by value, and never takes back that way."""
+    """Also takes the built-in types and the instances of the tests, which the checker does not."""
 
     def _decode(self, tagged: dict[str, Any]) -> Any:
         if "builtin" in tagged:
             return getattr(builtins, tagged["builtin"])
-        if "instance" not in tagged:
-            return super()._decode(tagged)
-        name, attributes = tagged["instance"]
-        instance = object.__new__(vars(sys.modules["solution"]).get(name) or type(name, (), {}))
-        vars(instance).update(attributes)
-        return instance
+        return super()._decode(tagged)
+
+    def _empty(self, kind: str, arguments: list[Any]) -> Any:
+        if kind != "instance":
+            return super()._empty(kind, arguments)
+        (name,) = arguments
+        return object.__new__(vars(sys.modules["solution"]).get(name) or type(name, (), {}))
 
 
 class Candidate:
     def __init__(self, reader: int, writer: int) -> None:
         self._wire = CandidateWire(reader, writer, lambda number: self._callback())
-        self._wire.takes_arrays = True
         self._module = sys.modules["solution"] = ModuleType("solution")
 
     def serve(self) -> NoReturn:
@@ -41,10 +41,10 @@ class Candidate:
     def _answer(self, operation: str, target: Any, *operands: Any) -> None:
         try:
             result = self._perform(operation, target, *operands)
-            # One that returns nothing was called for what it does to its arguments.
-            is_wanted = operation == "call" and (result is None or operands[2])
-            changed = operands[0] if is_wanted else None
-            reply = self._wire.encode("returned", result, changed)
+            arguments = operands[0] if operation == "call" else ()
+            # Even an argument that crossed as a copy must come back as itself.
+            position = next((n for n, each in enumerate(arguments) if each is result), None)
+            reply = self._wire.encode("returned", result if position is None else None, position)
         except Exception as error:
             kinds = [kind.__name__ for kind in type(error).__mro__]
             reply = self._wire.encode("raised", kinds, str(error)[:200])
@@ -53,6 +53,7 @@ class Candidate:
     def _perform(self, operation: str, target: Any, *operands: Any) -> Any:
         match operation:
             case "load":
+                (self._wire.takes_arrays,) = operands
                 return self._load(*target)
             case "name":
                 return vars(self._module)[target]
@@ -63,6 +64,7 @@ class Candidate:
         functions: dict[str, Any] = {
             "getattr": getattr, "setattr": setattr, "bool": bool, "len": len, "iter": iter,
             "str": str, "getitem": operator.getitem, "setitem": operator.setitem,
+            "delitem": operator.delitem,
         }  # fmt: skip
         return functions[operation](target, *operands)
 
@@ -84,7 +86,7 @@ class Candidate:
         """A function of the tests, which runs on their side."""
 
         def callback(*arguments: Any, **keywords: Any) -> Any:
-            self._wire.send(self._wire.encode("callback", callback, [arguments, keywords]))
+            self._wire.send(self._wire.encode("callback", callback, (arguments, keywords)))
             while (message := self._wire.receive())[0] != "returned":
                 self._answer(*message)
             return message[1]

@@ -1,6 +1,7 @@
 """The model's code as the tests see it: at the far end of a wire."""
 
 import builtins
+import copy
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any
@@ -13,13 +14,16 @@ class Broken(BaseException):
 
 
 class CheckerWire(Wire):
-    """Sends the tests' own objects, such as the nodes of a list, as copies."""
+    """Sends the tests' own objects, such as the nodes of a list, as mirrors."""
+
+    is_checker = True
 
     def _encode_object(self, value: Any) -> Any:
         if isinstance(value, type) and value.__module__ == "builtins":
             return {"builtin": value.__name__}
         if type(value).__module__ == "tests" and not callable(value):
-            return {"instance": [type(value).__name__, self._encode(vars(value))]}
+            vars(value)  # raises now if it has only slots, which would spoil every later message
+            return self._mirror(value, "instance", type(value).__name__)
         return super()._encode_object(value)
 
 
@@ -40,7 +44,7 @@ class Solution:
             self.has_started = True
             self._on_start()
             try:
-                self.ask("load", self.job["code"])
+                self.ask("load", self.job["code"], self._wire.takes_arrays)
             except Exception as error:
                 self.failure = f"the code does not load: {type(error).__name__}: {error}"
         try:
@@ -56,9 +60,7 @@ class Solution:
             if kind == "raised":
                 raise _like(value, more)
             if kind == "returned":
-                if request[0] == "call" and (value is None or self.job["in_place"]):
-                    _update(request[2], more)
-                return value
+                return value if more is None else request[2][more]  # one of the arguments
             if type(value) not in (FunctionType, BuiltinFunctionType, MethodDescriptorType, type):
                 raise TypeError(f"the tests can't hand over a {type(value).__name__}")
             line = self._wire.encode("returned", value(*more[0], **more[1]))
@@ -89,7 +91,16 @@ class Remote:
         object.__setattr__(self, "_Remote__job", solution.job)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.__ask("call", self, arguments, keywords, self.__job["in_place"])
+        if self.__job["in_place"]:
+            return self.__ask("call", self, arguments, keywords)
+        copies, keywords = tuple(map(_copied, arguments)), _copied(keywords)
+        # One that returns nothing was called for what it does to its arguments.
+        if (result := self.__ask("call", self, copies, keywords)) is None:
+            _update(arguments, copies)
+        return result
+
+    def __deepcopy__(self, memo: Any) -> "Remote":
+        return self
 
     def __getattr__(self, name: str) -> Any:
         # Libraries ask for special names to learn how to compare.
@@ -105,6 +116,9 @@ class Remote:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.__ask("setitem", self, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        self.__ask("delitem", self, key)
 
     def __bool__(self) -> bool:
         return bool(self.__ask("bool", self))
@@ -140,8 +154,12 @@ def _like(kinds: list[str], message: str) -> Exception:
     return Exception(str(message))
 
 
-def _update(arguments: Any, changed: Any) -> None:
-    for own, theirs in zip(arguments, changed or (), strict=False):
-        if type(own) is type(theirs) and isinstance(own, (list, dict, set)):
+def _copied(value: Any) -> Any:
+    return copy.deepcopy(value) if isinstance(value, (list, dict, set)) else value
+
+
+def _update(arguments: tuple[Any, ...], copies: tuple[Any, ...]) -> None:
+    for own, changed in zip(arguments, copies, strict=True):
+        if own is not changed:
             own.clear()
-            (own.extend if isinstance(own, list) else own.update)(theirs)
+            (own.extend if isinstance(own, list) else own.update)(changed)
