@@ -15,6 +15,7 @@ from orchestrator.config.environments.shell import (
     InnerPath,
     ShellConfig,
     ShellSettings,
+    is_pattern,
     utf8,
 )
 from orchestrator.config.sandbox import IMAGE_KEYS, NEEDS_IMAGES
@@ -77,7 +78,8 @@ class RowReader:
                 raise RowError(task, f"`{column}` {NEEDS_IMAGES}")
         if clash := _clash(_beside(self.task_names, read.task_files)):
             raise RowError(task, f"`task_files`: {clash}; rename one")
-        if clash := _clash([*_beside(self.verifier_names, read.verifier_files), *read.outputs]):
+        named = [output for output in read.outputs if not is_pattern(output)]
+        if clash := _clash([*_beside(self.verifier_names, read.verifier_files), *named]):
             raise RowError(task, f"`verifier_files` and `outputs`: {clash}; rename one")
         return read
 

@@ -38,6 +38,8 @@ def environment_of(path, **settings):
         ({"verifier_files": {"a/../../b": ""}}, "`verifier_files`, 'a/../../b': must stay"),
         ({"outputs": ["../out"]}, "`outputs`, '../out': must stay"),
         ({"outputs": ["src/"]}, "name each file, not its folder"),
+        ({"outputs": ["../*"]}, "must stay"),
+        ({"outputs": ["src/**.py"]}, "as in `src/**/*.py`"),
         ({"outputs": ["a\0"]}, "holds a NUL"),
         ({"outputs": ["a" * 256]}, "longer than 255 bytes"),
         ({"outputs": "out"}, "`outputs`: Input should be a valid list"),

@@ -178,6 +178,63 @@ def test_a_missing_output_is_the_verifiers_to_judge_and_a_link_is_not(episode):
     assert episode("ln -s in/number out", row=row).grade.detail == "out: is not a regular file"
 
 
+TREE = "mkdir -p pkg/sub pkg/dir.py .git; touch a.py pkg/b.py 'pkg/c d.py' pkg/e.txt pkg/.f.py pkg/sub/g.py .git/h '[a].py'"
+
+
+def received(episode, command, outputs, **row):
+    """The files that the verifier finds, other than its own, and what was left out."""
+    check = "set -f; echo : $(find . -type f ! -name expected | cut -c3- | LC_ALL=C sort); exit 1"
+    grade = episode(command, row={"outputs": outputs, "verify": check} | row).grade
+    return grade.detail.partition("code 1: :")[2].strip()
+
+
+def test_a_fix_in_a_file_that_a_pattern_names_is_graded(backend, episode):
+    row = {"task_files": {"pkg/n.py": "41"}, "outputs": ["pkg/*.py"], "verify": "test $(cat pkg/n.py) = 42"}  # fmt: skip
+    rollouts = [episode(step, row=row, sandbox=backend) for step in ("echo 42 > pkg/n.py", "true")]
+    assert [rollout.grade.reward for rollout in rollouts] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "found"),
+    [
+        (["pkg/*.py"], "pkg/b.py pkg/c d.py"),
+        (["./**/?.py", "a.py"], "a.py pkg/b.py pkg/sub/g.py"),
+        (["pkg/**"], "pkg/b.py pkg/c d.py pkg/e.txt pkg/sub/g.py"),
+        (["*/*/*", "*/[!b].*"], "pkg/e.txt pkg/sub/g.py"),
+        ([".*/*"], ".git/h"),
+        (["[a].py"], "[a].py a.py"),
+        (["none/*", "$(touch made)*"], ""),
+    ],
+)
+def test_patterns_match_regular_files_as_a_shell_does(episode, outputs, found):
+    links = (
+        "ln -s b.py pkg/l.py; ln -s . pkg/loop; ln -s /usr pkg/usr; touch pkg/$(printf '\\377').py"
+    )
+    command = f"{TREE}; {links}; rm -r in"
+    assert received(episode, command, outputs) == found
+
+
+def test_a_pattern_brings_nothing_that_would_change_what_the_verifier_runs(episode):
+    command = "rm -r in; mkdir -p t/help pkg __pycache__; touch json.py t/help/__init__.py t/conftest.py pkg/json.py __pycache__/a.pyc; echo 7 > expected"
+    row = {"verifier_files": {"expected": "", "t/help.py": ""}, "task_files": {"in/n": "", "queue.py": ""}}  # fmt: skip
+    assert received(episode, command, ["**"], **row) == (
+        "pkg/json.py queue.py t/help.py; left out of the outputs: "
+        "expected, json.py, t/conftest.py, t/help/__init__.py"
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("touch $(seq 257)", "the outputs are 257 files; the limit is 256"),
+        ("for n in 1 2; do head -c 6000000 /dev/zero > $n; done", "2: the outputs exceed 10 MiB"),
+    ],
+)
+def test_matches_past_the_limits_are_the_replys_failure(episode, command, cause):
+    grade = episode(command, row={"outputs": ["*"], "verify": "true"}).grade
+    assert (grade.reward, grade.status, grade.detail) == (0, "failed", cause)
+
+
 @pytest.mark.parametrize("command", VANDALISM.values(), ids=VANDALISM)
 def test_wrecking_the_sandbox_earns_zero(episode, command):
     assert episode(command, "true", timeout_s=2).grade.reward == 0
@@ -229,6 +286,24 @@ def test_a_failure_of_the_sandbox_is_no_reward(episode, census, command, operati
     assert (rollout.grade.reward, rollout.failed_operation) == (None, operation)
     assert "on fire" in rollout.grade.detail
     assert "on fire" not in str(rollout.messages)
+
+
+def test_outputs_that_bring_the_verifiers_sandbox_down_earn_zero(episode, census):
+    commands = []
+
+    def fails(command):
+        commands.append(command)
+        return commands[-2:] == ["out", ROW["verify"]]  # the output was written just before
+
+    census.fails = fails
+    grade = episode(SOLVE).grade
+    assert (grade.reward, "brings its sandbox down" in grade.detail) == (0, True)
+
+
+def test_a_verifier_whose_program_is_missing_is_refused(tmp_path):
+    with pytest.raises(InputError, match="`verify` runs `difff`, which its sandbox does not have"):
+        rehearse(tmp_path, {"verify": "difff out expected"})
+    rehearse(tmp_path, {"verify": "./out"})
 
 
 def test_the_verifier_is_tried_again(episode, census):

@@ -32,7 +32,7 @@ def _command(text: str) -> str:
     return _argument(text, MAX_COMMAND_BYTES)
 
 
-def _inner_path(text: str) -> str:
+def inner_path(text: str) -> str:
     path = PurePosixPath(_argument(text, MAX_PATH_BYTES))
     if path.is_absolute() or ".." in path.parts:
         raise ValueError("must stay in the working folder; write it without `..` or a leading `/`")
@@ -43,12 +43,23 @@ def _inner_path(text: str) -> str:
     return text
 
 
+def is_pattern(output: str) -> bool:
+    return any(character in output for character in "*?[")
+
+
+def _output(text: str) -> str:
+    if any("**" in name and name != "**" for name in text.split("/")):
+        raise ValueError("has `**` within a name; write it between slashes, as in `src/**/*.py`")
+    return text
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
 Command = Annotated[str, AfterValidator(_command)]
-InnerPath = Annotated[str, AfterValidator(_inner_path)]
+InnerPath = Annotated[str, AfterValidator(inner_path)]
+Output = Annotated[InnerPath, AfterValidator(_output)]
 Checks = Annotated[list[Command], Field(max_length=MAX_CHECKS)]
 Image = Annotated[str, Field(pattern=r"^\w[\w.:/@+-]*$", max_length=255)]
 TimeLimit = Annotated[float, Field(gt=0, le=3600)]
@@ -59,8 +70,9 @@ class ShellSettings(Section):
 
     setup: Command | None = None
     """Runs in the task's sandbox before the first turn, and must exit with 0."""
-    outputs: Annotated[list[InnerPath], Field(max_length=MAX_FILES)] = []
-    """The files that are copied from the task's sandbox to the verifier's."""
+    outputs: Annotated[list[Output], Field(max_length=MAX_FILES)] = []
+    """The files that are copied from the task's sandbox to the verifier's, as paths or as patterns
+    such as `pkg/*.py` and `src/**`."""
     verify: Annotated[Checks, BeforeValidator(_as_list, json_schema_input_type=str | Checks)] = []
     """A command, or several. Each runs in a fresh sandbox and reads the conversation as JSON from
     stdin. The reward is the share of them that exit with 0."""

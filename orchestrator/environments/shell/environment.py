@@ -1,11 +1,14 @@
 import logging
+import re
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 from orchestrator.config.environments.shell import Command, ShellConfig
 from orchestrator.environments.dataset import row_tasks
 from orchestrator.environments.prompts import Prompter, RowError
 from orchestrator.environments.protocol import Environment, Opening, Outcome, Session
 from orchestrator.environments.shell import commands, files
+from orchestrator.environments.shell.outputs import take_outputs
 from orchestrator.environments.shell.verifier import Verifier
 from orchestrator.environments.shell_rows import COLUMNS, RowReader, ShellTask
 from orchestrator.environments.tools import Toolbox
@@ -55,6 +58,8 @@ class ShellEnvironment(Environment):
             solved = await self._attempt(task, read.solution) if read.solution else None
         except (InputError, GraderError, SandboxError) as error:
             raise RowError(task, str(error)) from None
+        if not solved and (missing := _missing_program(read, idle)):
+            raise RowError(task, f"`verify` runs `{missing}`, which its sandbox does not have")
         if solved and solved.reward != 1:
             raise RowError(task, f"`solution` fails ({solved.detail}); mend the row, or remove it")
         if solved and idle.reward == 1:
@@ -84,6 +89,13 @@ class ShellEnvironment(Environment):
         finally:
             await session.close()
         return Grade(grade.reward, detail=trouble + grade.detail)
+
+
+def _missing_program(task: ShellTask, grade: Grade) -> str | None:
+    """A program that `verify` names and looks for on the PATH, where no output can supply it."""
+    found = re.search(r"exit code 127: .*: ([^\s/:]+): (?:command )?not found", grade.detail)
+    checks = " ".join(task.verify)
+    return found[1] if found and found[1] in checks.split() and "PATH" not in checks else None
 
 
 class ShellSession(Session):
@@ -126,13 +138,20 @@ class ShellSession(Session):
         return await self._toolbox.answer(turn.tool_calls, self._task, Caller())
 
     async def grade(self, messages: list[Message]) -> Grade:
+        read, verifier = self._read, self._environment.verifier
+        given = [*self._environment.shared_files, *read.task_files]
+        verifiers = [*verifier.shared_files, *read.verifier_files]
         with off_the_clock():
             try:
-                outputs = await files.take_outputs(self._sandbox, self._read.outputs)
+                outputs = await take_outputs(self._sandbox, read.outputs, given, verifiers)
             except SandboxFileError as error:
-                return Grade(0.0, detail=str(error))
+                return Grade.failed(str(error))
             await self.close()
-            return await self._environment.verifier.grade(self._read, outputs, messages)
+            grade = await verifier.grade(read, outputs.files, messages)
+        if outputs.left_out and grade.reward != 1:
+            names = ", ".join(outputs.left_out)
+            return replace(grade, detail=f"{grade.detail}; left out of the outputs: {names:.200}")
+        return grade
 
     async def close(self) -> None:
         await self._held.aclose()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 
 from orchestrator.environments.protocol import last_reply
@@ -23,11 +24,22 @@ class Verifier:
         """Only exit codes count, since code that a check runs can print anything. Whatever ends
         a check may be that code's doing, so it is a failure and not an error."""
         given = json.dumps({"completion": last_reply(messages), "messages": messages}).encode()
-        verdicts = [await self._persist(task, check, outputs, given) for check in task.verify]
+        verdicts = [await self._verdict(task, check, outputs, given) for check in task.verify]
         failures, count = list(filter(None, verdicts)), len(verdicts)
         passed = count - len(failures)
         tally = f"passed {passed} of {count}; " * (count > 1)
         return Grade(passed / count, detail=tally + failures[0] if failures else "passed")
+
+    async def _verdict(self, task: ShellTask, check: str, outputs: Files, given: bytes) -> str:
+        try:
+            return await self._persist(task, check, outputs, given)
+        except SandboxError as error:
+            # It is an outage, and this raises, only if the sandbox also fails without the outputs.
+            await self._failure(task, check, {}, given)
+            # The sandbox may have just recovered.
+            with suppress(SandboxError):
+                return await self._failure(task, check, outputs, given)
+            return f"`{check:.60}` brings its sandbox down on these outputs: {error}"
 
     async def _persist(self, task: ShellTask, check: str, outputs: Files, given: bytes) -> str:
         for delay_s in RETRY_DELAYS_S:

@@ -1,0 +1,136 @@
+"""Takes the files that a task names as its outputs from the sandbox that the model worked in.
+
+They are listed and read inside it, so nothing is reached that the model's commands could not reach.
+"""
+
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from orchestrator.config.environments.shell import MAX_FILES, inner_path, is_pattern
+from orchestrator.environments.shell.commands import has_failed, how_it_ended
+from orchestrator.environments.shell.files import Files
+from orchestrator.sandbox.protocol import (
+    FILE_DEADLINE_S,
+    MAX_OUTPUT_BYTES,
+    Sandbox,
+    SandboxFileError,
+    last_line,
+)
+
+NOT_THERE = 3
+READ_OUTPUT = (
+    f'[ -e "$1" ] || [ -L "$1" ] || exit {NOT_THERE}; '
+    '[ -f "$1" ] && [ ! -L "$1" ] || { echo "is not a regular file" >&2; exit 1; }; exec cat < "$1"'
+)
+# An image need not have `find`. With no IFS, a variable without quotes is only matched, never
+# split or run. A name is also tried as it is, for paths such as `app/[id].js`.
+LIST_MATCHES = r"""
+IFS=
+is_folder() { case $1 in .|..|*/.|*/..) false;; *) [ -d "$1" ] && [ ! -L "$1" ];; esac; }
+match() {
+    case $2 in
+        '**') match "$1" '**/*';;
+        '**/'*)
+            match "$1" "${2#*/}"
+            for path in "$1"*; do is_folder "$path" && match "$path/" "$2"; done;;
+        */*)
+            for path in "$1"${2%%/*}; do is_folder "$path" && match "$path/" "${2#*/}"; done;;
+        *)
+            for path in "$1"$2; do show "$path"; done;;
+    esac
+}
+show() { [ -f "$1" ] && [ ! -L "$1" ] && printf '%s\000' "$1"; }
+for pattern; do show "$pattern"; match "" "$pattern"; done
+exit 0
+"""
+LOADED_UNASKED = {
+    "conftest.py", "pytest.ini", "sitecustomize.py", "usercustomize.py", "__pycache__",
+}  # fmt: skip
+TOOL_MODULES = sys.stdlib_module_names | {"pytest", "_pytest", "pluggy"}
+
+
+@dataclass(frozen=True)
+class Outputs:
+    files: Files
+    left_out: Sequence[str] = ()
+    """Files that match a pattern, but could have changed what the verifier does."""
+
+
+async def take_outputs(
+    sandbox: Sandbox, outputs: Sequence[str], given: Collection[str], verifiers: Collection[str]
+) -> Outputs:
+    """Those that exist. `given` are the paths of the task's files, and `verifiers` those of the
+    verifier's. Raises `SandboxFileError` past a limit, or if a named output is no regular file."""
+    paths = {PurePosixPath(output) for output in outputs if not is_pattern(output)}
+    matches = await _matches(sandbox, list(filter(is_pattern, outputs))) - paths
+    guard = _Guard(set(map(PurePosixPath, given)), set(map(PurePosixPath, verifiers)))
+    left_out = set(filter(guard.refuses, matches))
+    paths |= matches - left_out
+    if len(paths) > MAX_FILES:
+        raise SandboxFileError(f"the outputs are {len(paths):,} files; the limit is {MAX_FILES}")
+    files = await _read(sandbox, sorted(map(str, paths)))
+    return Outputs(files, sorted(str(path) for path in left_out if "__pycache__" not in path.parts))
+
+
+async def _matches(sandbox: Sandbox, patterns: list[str]) -> set[PurePosixPath]:
+    if not patterns:
+        return set()
+    plain = [str(PurePosixPath(pattern)) for pattern in patterns]  # without `./` and `//`
+    run = await sandbox.exec(["sh", "-c", LIST_MATCHES, "sh", *plain], FILE_DEADLINE_S)
+    if run.is_truncated:
+        raise SandboxFileError(f"the outputs are more than {MAX_FILES} files")
+    if has_failed(run):
+        raise SandboxFileError(f"the search for the outputs {how_it_ended(run)}")
+    matches = set()
+    for name in run.stdout.split(b"\0"):
+        with suppress(ValueError):  # the name is not UTF-8, or is too long
+            matches.add(PurePosixPath(inner_path(name.decode())))
+    return matches
+
+
+class _Guard:
+    """A pattern lets the model choose names, and so files that would run as part of a check."""
+
+    def __init__(self, given: set[PurePosixPath], verifiers: set[PurePosixPath]) -> None:
+        self._given, self._files = given, verifiers
+        self._folders = {folder for path in verifiers for folder in path.parents}
+        self._modules = set(filter(None, map(_module, verifiers)))
+        self._import_folders = {PurePosixPath(), *(module.parent for module in self._modules)}
+
+    def refuses(self, path: PurePosixPath) -> bool:
+        if path in self._folders or not self._files.isdisjoint([path, *path.parents]):
+            return True
+        if not LOADED_UNASKED.isdisjoint(path.parts):
+            return True
+        module = _module(path)
+        if module is None or path in self._given:
+            return False
+        hides_a_tool = module.parent in self._import_folders and module.name in TOOL_MODULES
+        return hides_a_tool or module in self._modules
+
+
+def _module(path: PurePosixPath) -> PurePosixPath | None:
+    """The module or package that Python would import from this file."""
+    if path.suffix not in (".py", ".pyc", ".so"):
+        return None
+    name = path.name.partition(".")[0]
+    return path.parent if name == "__init__" else path.parent / name
+
+
+async def _read(sandbox: Sandbox, paths: list[str]) -> Files:
+    files, room = {}, MAX_OUTPUT_BYTES
+    for path in paths:
+        run = await sandbox.exec(["sh", "-c", READ_OUTPUT, "sh", path], FILE_DEADLINE_S)
+        if run.exit_code == NOT_THERE:
+            continue
+        room -= len(run.stdout)
+        if run.is_truncated or room < 0:
+            raise SandboxFileError(f"{path}: the outputs exceed {MAX_OUTPUT_BYTES // 2**20} MiB")
+        if run.exit_code:
+            reason = last_line(run.stderr) or f"can't be read (exit code {run.exit_code})"
+            raise SandboxFileError(f"{path}: {reason:.200}")
+        files[path] = run.stdout
+    return files
