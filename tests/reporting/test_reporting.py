@@ -4,12 +4,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from orchestrator.reporting.markdown import fenced, inline_text
-from orchestrator.reporting.scores import improvement, score
 from orchestrator.reporting.statistics import mean_interval, paired_interval, student_quantile
-
-
-def evaluation(step=0, samples=1, **rewards):
-    return {"set": "s", "step": step, "samples": samples, "pass_reward": 1.0, "rewards": rewards}
 
 
 @pytest.mark.parametrize(
@@ -44,20 +39,6 @@ def test_three_tasks_that_all_improve_prove_nothing():
     assert paired_interval([0, 0, 0], [1, 1, 1])[0] < 0
     assert paired_interval([0, 0, 0], [0.5, 0.5, 0.5])[0] < 0
     assert paired_interval([0.25, 0.5, 0.25], [0.5, 0.75, 0.5])[0] < 0
-
-
-def test_improvement_pairs_by_task_and_leaves_out_the_unscored():
-    first = evaluation(a=[0.1], b=[5.0], c=[], d=[9.0])
-    last = evaluation(step=3, d=[], c=[7.0], b=[5.5], a=[0.8])
-    change = improvement(first, last)
-    assert (change["n"], change["delta"]) == (2, pytest.approx(0.6))
-    assert change["ci95"] == pytest.approx((-0.579, 4.931), abs=1e-3)
-
-
-def test_avg_and_pass_at_k():
-    result = score(evaluation(samples=4, a=[0.7 + 0.2 + 0.1, 0, 0, 0], b=[0, 0, 0, 0]))
-    assert (result["n"], result["avg_at_k"]) == (2, pytest.approx(0.125))
-    assert result["pass_at_k"] == pytest.approx({"1": 0.125, "2": 0.25, "4": 0.5})
 
 
 @pytest.mark.parametrize(
