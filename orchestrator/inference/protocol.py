@@ -20,6 +20,9 @@ class SamplingParams:
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     seed: int = 0
+    kept_stop: tuple[str, ...] = ()
+    """Those of `stop` that stay in the reply's text where they close an open tag. They are the
+    run's own; a client of the chat endpoint expects its stop strings to be removed."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,8 @@ from orchestrator.errors import InputError, did_you_mean
 from orchestrator.grading.gold import gold_columns
 from orchestrator.grading.rubric import Rubric
 from orchestrator.processes.tasks import map_concurrently
-from orchestrator.records import Attempt, Grade, Task
+from orchestrator.records import Attempt, Grade, Task, settle_failures
+from orchestrator.rollout.stops import cut_at_stop
 from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.store.inputs import input_files
 from orchestrator.tables.columns import ABSENT, Row, list_columns
@@ -22,12 +23,14 @@ from orchestrator.tables.reader import Table
 async def grade_rows(
     config: GradingConfig, rows: Path, environment_name: str | None
 ) -> list[Grade]:
-    """A grade per row, in order. A malformed file is refused before any is graded."""
+    """A grade per row, in order. A malformed file is refused before any is graded. A reply that
+    fails gets the lower of 0 and the lowest reward in the file."""
     environment = require_prompted(_choose(config, environment_name))
     prompter = Prompter(environment.prompt, environment.system)
     table = Table(rows, ["completion", *prompter.columns, *gold_columns(environment.graders)])
+    is_csv, stop = table.format == "csv", config.rollout.stop
     attempts = [
-        _attempt(Task(str(index), row, table.origin(number)), prompter, table.format == "csv")
+        _attempt(Task(str(index), row, table.origin(number)), prompter, is_csv, stop)
         for index, (number, _, row) in enumerate(table)
     ]
     async with AsyncExitStack() as stack:
@@ -37,7 +40,15 @@ async def grade_rows(
         stack.push_async_callback(rubric.close)
         await rubric.start()
         width = min(len(attempts), config.rollout.concurrency)
-        return await map_concurrently(lambda pair: rubric.grade(*pair), attempts, width)
+        grades = await map_concurrently(lambda pair: rubric.grade(*pair), attempts, width)
+        # Only a reply that was scored shows whether an error is another reply's own fault, and
+        # the first rows had none before them.
+        unscored = [index for index, grade in enumerate(grades) if grade.reward is None]
+        if 0 < len(unscored) < len(grades):
+            again = await map_concurrently(lambda n: rubric.grade(*attempts[n]), unscored, width)
+            for index, grade in zip(unscored, again, strict=True):
+                grades[index] = grade
+    return settle_failures(grades)
 
 
 def _choose(config: GradingConfig, name: str | None) -> EnvironmentConfig:
@@ -53,7 +64,9 @@ def _choose(config: GradingConfig, name: str | None) -> EnvironmentConfig:
     return by_name[name]
 
 
-def _attempt(given: Task, prompter: Prompter, is_csv: bool) -> tuple[Task, Attempt]:
+def _attempt(
+    given: Task, prompter: Prompter, is_csv: bool, stop: list[str]
+) -> tuple[Task, Attempt]:
     row = Row(given.row)
     completion, tokens = row.pop("completion", ABSENT), row.pop("completion_tokens", None)
     if completion is None and is_csv:  # which has no other way to write an empty reply
@@ -67,6 +80,7 @@ def _attempt(given: Task, prompter: Prompter, is_csv: bool) -> tuple[Task, Attem
         )
     if tokens is not None and (type(tokens) is not int or tokens < 0):
         raise InputError(f"{given.origin}: `completion_tokens` must be a count, not {tokens!r:.80}")
+    completion = cut_at_stop(completion, stop, kept=stop)
     task = Task(given.id, row, given.origin)
     try:
         messages = prompter.messages(task)

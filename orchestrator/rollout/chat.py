@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.grading.thinking import OPEN
 from orchestrator.records import Message
+from orchestrator.rollout.stops import cut_at_stop
 from orchestrator.rollout.tool_formats import HERMES, ToolFormat
 from orchestrator.rollout.tool_support import ToolSupport, calls_in_words, probe, without_tools
 
@@ -102,8 +103,16 @@ class Chat:
         texts = [each.content for each in added if each.special and len(each.content) > 1]
         return re.compile(f"(?={'|'.join(map(re.escape, texts)) or '(?!)'}).", re.DOTALL)
 
-    def reply_text(self, ids: Sequence[int], prompt: str, stop: Sequence[str]) -> str:
+    def reply_text(
+        self,
+        ids: Sequence[int],
+        prompt: str,
+        stop: Sequence[str],
+        kept_stop: Sequence[str] = (),
+        opening: str = "",
+    ) -> str:
+        """`opening` is the start of the reply, where the prompt ends with it."""
         text = self.decode(ids[:-1] if ids[-1] in self.eos_ids else ids)
-        text = text[: min((text.find(string) for string in stop if string in text), default=None)]
-        # Where the template opened the thinking, graders must see that it was opened.
-        return prompt[prompt.rindex(OPEN) :] + text if prompt.rstrip().endswith(OPEN) else text
+        if prompt.rstrip().endswith(OPEN):  # graders must see that the thinking was opened
+            opening += prompt[prompt.rindex(OPEN) :]
+        return cut_at_stop(text, stop, kept_stop, opening)

@@ -1,13 +1,16 @@
 """A policy behind an OpenAI-compatible endpoint. It gives no tokens, so it can't be trained."""
 
+import math
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from orchestrator.inference.protocol import SamplingParams
 from orchestrator.records import Message, Segment
 from orchestrator.rollout.openai_client import OpenAIClient
 from orchestrator.rollout.openai_messages import CHARACTERS_PER_TOKEN, outgoing, read_reply
 from orchestrator.rollout.policy import ChatRequest, NoRoomError, OnText, Reply
+from orchestrator.rollout.stops import closing_stops, cut_at_stop
 
 SEEDS = 2**31
 """Some servers take no larger one."""
@@ -46,7 +49,7 @@ class OpenAIConversation:
         )
         if reply.prompt_tokens >= self._max_tokens:  # only the endpoint can count them
             raise NoRoomError.within(self._max_tokens, reply.prompt_tokens)
-        return reply
+        return _cut(reply, request.sampling)
 
     def _body(self, request: ChatRequest) -> dict[str, Any]:
         sampling = request.sampling
@@ -59,8 +62,11 @@ class OpenAIConversation:
         }
         if sampling.max_new_tokens < sys.maxsize:
             body["max_tokens"] = sampling.max_new_tokens
-        if sampling.stop:
-            body["stop"] = sampling.stop
+        # A server removes the stop string, and need not say that it met one. A reply that closed
+        # its tag would look like one that ended without, so these are applied here.
+        withheld = closing_stops(sampling.kept_stop)
+        if stop := [string for string in sampling.stop if string not in withheld]:
+            body["stop"] = stop
         if request.tools:
             body["tools"] = request.tools
         if name := request.required_tool:
@@ -70,3 +76,14 @@ class OpenAIConversation:
         if self._policy.template_kwargs:
             body["chat_template_kwargs"] = self._policy.template_kwargs
         return body
+
+
+def _cut(reply: Reply, sampling: SamplingParams) -> Reply:
+    """The reply as it would be had the server stopped at the stop strings."""
+    turn = reply.turn
+    if not any(string in reply.content for string in sampling.stop):
+        return reply
+    text = cut_at_stop(reply.content, sampling.stop, sampling.kept_stop)
+    tokens = math.ceil(turn.token_count * len(text) / len(turn.text))  # there is no tokenizer
+    turn = replace(turn, text=text, token_count=tokens, finish_reason="stop", tool_calls=[])
+    return replace(reply, turn=turn, content=text)

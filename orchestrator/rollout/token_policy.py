@@ -61,7 +61,9 @@ class TokenConversation:
         sample = await self._engine.sample(context, params, self._affinity, self._cache, on_token)
         self._tape.record(prompt, context, sample)
 
-        text = content = opening + self._chat.reply_text(sample.token_ids, prompt, params.stop)
+        text = content = self._chat.reply_text(
+            sample.token_ids, prompt, params.stop, params.kept_stop, opening
+        )
         turn = Turn(text, len(sample.token_ids), sample.finish_reason, sample.weights_version)
         if _may_call(request):
             content, calls = split_calls(self._chat.tool_format, text, request.tools, opening)
@@ -83,8 +85,10 @@ class TokenConversation:
             if opening and prompt.rstrip().endswith(OPEN):
                 prompt += f"\n{CLOSE}\n\n"
             prompt += opening
-            if not (context := self._tape.context_for(prompt)):
+            if not (context := self._tape.context_for(prompt, self._max_tokens)):
                 raise ValueError("the prompt comes out empty")
+        except NoRoomError:
+            raise
         except Exception as error:
             reason = f"the chat template or the tokenizer fails: {describe(error)}"
             raise ReplyError(reason) from error
