@@ -113,8 +113,10 @@ def _new_run(
     from orchestrator.checks.verdict import judge
     from orchestrator.execution.launch import new_run
 
-    config, plan = accept(judge(path, overrides, command))
-    return new_run(config, path, plan, run_dir)
+    verdict = judge(path, overrides, command)
+    config, plan = accept(verdict)
+    assert verdict.draft
+    return new_run(config, path, plan, run_dir, verdict.draft.document.paths)
 
 
 def _carry_out(opening: AbstractContextManager["Run"], in_background: bool) -> None:

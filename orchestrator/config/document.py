@@ -66,6 +66,11 @@ class Document:
         return document
 
     @property
+    def paths(self) -> list[Path]:
+        """Of every file that it was read from."""
+        return [path for file in self.files for path in file.paths]
+
+    @property
     def is_damaged(self) -> bool:
         """Whether lines had to be left out."""
         return any(file.parsed.faults for file in self.files)

@@ -46,6 +46,11 @@ class ConfigFile:
         """Those that a template reads."""
         return frozenset()
 
+    @property
+    def paths(self) -> list[Path]:
+        """Its own, and those of the files that a template includes."""
+        return [self.path]
+
     def folder_of(self, parts: Parts) -> Path:
         return self.path.parent
 

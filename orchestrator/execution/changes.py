@@ -13,11 +13,18 @@ from orchestrator.config.keys import Parts, join_key, leaves
 from orchestrator.config.run import Config
 from orchestrator.config.writing import to_document
 from orchestrator.errors import InputError
+from orchestrator.execution.moves import follow_moves
 from orchestrator.execution.obstacles import broken_stages, length, moved_splits
 from orchestrator.planning.yardsticks import definitions, name_sets
 from orchestrator.store import files
-from orchestrator.store.imports import with_local_imports
-from orchestrator.store.inputs import input_files, model_hash
+from orchestrator.store.imports import plugin_files
+from orchestrator.store.inputs import (
+    ConfigAccess,
+    input_files,
+    model_hash,
+    plugin_hashes,
+    plugin_sources,
+)
 from orchestrator.store.run_folder import RunFolder
 
 MAX_SHOWN = 30
@@ -51,16 +58,17 @@ class Changes(NamedTuple):
     """Of the files that were compared, as they are now."""
 
 
-def review_changes(
-    before: Config, after: Config, hashes: dict[str, str], folder: RunFolder, force: bool
-) -> Changes:
+def review_changes(after: Config, folder: RunFolder, moves: dict[str, str], force: bool) -> Changes:
     """Raises `InputError` with the differences, unless they only extend or move the run."""
+    before = Config.model_validate(follow_moves(folder.settings(), moves))
+    hashes = {moves.get(path, path): was for path, was in folder.run()["data_hashes"].items()}
     old, new = dict(leaves(to_document(before))), dict(leaves(to_document(after)))
     keys = [key for key in old | new if old.get(key) != new.get(key)]
     settings = [f"{join_key(k)}: {_shown(old.get(k))} -> {_shown(new.get(k))}" for k in keys]
     known = (file for file in input_files(after) if str(file) in hashes and file.is_file())
     present = {str(file): files.sha256(file) for file in known}
     inputs = dict(_changed_files(after, hashes, present, folder))
+    inputs |= dict(_changed_plugins(after, folder, moves, inputs))
     pairs = list(zip(before.staged, after.staged, strict=False))
     growth = {late.name: length(late) - length(early) for early, late in pairs if late.trains}
     lines = settings + [f"{path}: {how}" for path, how in inputs.items()]
@@ -77,9 +85,10 @@ def review_changes(
         raise _refusal(lines, "That makes no stage longer: each has its own `steps` or `epochs`")
     if (others or inputs or min(growth.values(), default=0) < 0) and not force:
         raise _refusal(lines, FORCE)
-    old_sets, new_sets = _sets(before), _sets(after)
+    old_sets, new_sets, plugins = _sets(before), _sets(after), plugin_sources(before)
     alters_sets = any(
-        new_sets.get(name) != definition or not inputs.keys().isdisjoint(_files_in(definition))
+        new_sets.get(name) != definition
+        or not inputs.keys().isdisjoint(_files_in(definition, plugins))
         for name, definition in old_sets.items()
     )
     extended = [name for name, more in growth.items() if more > 0]
@@ -98,31 +107,53 @@ def _sets(config: Config) -> dict[str, Any]:
     return {own[label]: definition for own, found in views for label, definition in found}
 
 
-def _files_in(value: object) -> Iterator[str]:
+def _files_in(value: object, plugins: list[str]) -> Iterator[str]:
     """All that may be the path of a file which a set's definition depends on."""
     if isinstance(value, str):
         yield value
-        if (module := value.rpartition(":")[0]).endswith(".py"):
-            yield from map(str, with_local_imports(Path(module)))
+        if (source := value.rpartition(":")[0]) in plugins:
+            yield from (source, *map(str, plugin_files(source)))
     elif isinstance(value, BaseModel | dict):
-        yield from _files_in(list(dict(value).values()))
+        yield from _files_in(list(dict(value).values()), plugins)
     elif isinstance(value, list | tuple):
         for each in value:
-            yield from _files_in(each)
+            yield from _files_in(each, plugins)
 
 
 def _changed_files(
     config: Config, hashes: dict[str, str], present: dict[str, str], folder: RunFolder
 ) -> Iterator[tuple[str, str]]:
+    access = ConfigAccess.of_run(folder.run())
     for name, checksum in present.items():
         if checksum != (was := hashes[name]):
             detail = f"SHA-256 {was[:12]} -> {checksum[:12]}"
-            if folder.snapshots.has(was):
+            # The lines end up in the log and the reports.
+            if folder.snapshots.has(was) and not access.is_private(Path(name)):
                 copy = folder.snapshots.path(was)
                 detail = f"{_first_difference(copy, Path(name))}; the old file is {copy}"
             yield name, detail
     if model_hash(config.model.base) != folder.run()["model_hash"]:
         yield config.model.base, "these are not the model's files that the run began with"
+
+
+def _changed_plugins(
+    config: Config, folder: RunFolder, moves: dict[str, str], changed: dict[str, str]
+) -> Iterator[tuple[str, str]]:
+    """What no changed file accounts for: a helper that is gone or new, or a module that is now
+    another, as after an upgrade."""
+    run, present = folder.run(), plugin_hashes(config)
+    for old, was in run.get("plugin_hashes", {}).items():
+        if present.get(source := moves.get(old, old), was) == was:
+            continue
+        early = [moves.get(file, file) for file in run["plugin_files"][old]]
+        late = list(map(str, plugin_files(source)))
+        if not changed.keys().isdisjoint(late):
+            continue
+        is_same_place = early[:1] == late[:1]
+        lost = [f"its helper {file} is gone" for file in early if file not in late]
+        new = [f"it has a new helper, {file}" for file in late if file not in early]
+        hashes = f"SHA-256 {was[:12]} -> {present[source][:12]}, with its helpers"
+        yield source, "; ".join([*lost, *new] * is_same_place) or hashes
 
 
 def _first_difference(old: Path, new: Path) -> str:

@@ -2,9 +2,10 @@
 
 import logging
 import shlex
+import stat
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -25,7 +26,10 @@ from orchestrator.reporting.summary import summarize
 from orchestrator.reporting.wording import finding_line
 from orchestrator.reporting.writing import write_reports
 from orchestrator.store import files
-from orchestrator.store.inputs import record_inputs
+from orchestrator.store.inputs import ConfigAccess, data_files, record_inputs
+from orchestrator.store.layout import CONTENTS
+from orchestrator.store.log import append_to_log, logging_to
+from orchestrator.store.permissions import SHARED, restrict_folder
 from orchestrator.store.provenance import git_commit, versions
 from orchestrator.store.run_folder import RunFolder, now
 from orchestrator.tracking.followers import tracked
@@ -57,15 +61,21 @@ def require_tools(config: Config) -> None:
 
 @contextmanager
 def new_run(
-    config: Config, config_path: Path, plan: Plan, run_dir: Path | None, **fields: Any
+    config: Config,
+    config_path: Path,
+    plan: Plan,
+    run_dir: Path | None,
+    config_files: Sequence[Path] = (),
+    **fields: Any,
 ) -> Iterator[Run]:
-    """Holds the lock of a folder from which the run can be carried out, here or by a resume."""
+    """Holds the lock of a folder from which the run can be carried out, here or by a resume.
+    `config_files` are those that the config extends or includes."""
     require_tools(config)
     folder = RunFolder.claim(config.name, run_dir)
     try:
         try:
             with explaining_writes(folder.path):
-                _set_up(folder, config, config_path, plan, fields)
+                _set_up(folder, config, [config_path, *config_files], plan, fields)
         except BaseException:
             folder.discard()
             raise
@@ -75,11 +85,15 @@ def new_run(
 
 
 def _set_up(
-    folder: RunFolder, config: Config, config_path: Path, plan: Plan, fields: dict[str, Any]
+    folder: RunFolder, config: Config, sources: list[Path], plan: Plan, fields: dict[str, Any]
 ) -> None:
+    config_path, sources = sources[0].absolute(), list(filter(Path.is_file, sources))
+    mode = stat.S_IMODE(config_path.stat().st_mode) if config_path.is_file() else SHARED
+    restrict_folder(folder.path, [*sources, *data_files(config)], CONTENTS)
     source = {"config_file_hash": files.sha256(config_path) if config_path.is_file() else None}
     folder.save_config(
         to_toml(config),
+        sources,
         name=config.name,
         command="launch" if plan.stages else "eval",
         status="running",
@@ -88,10 +102,11 @@ def _set_up(
         finished_jobs={},
         resumes=[],
         versions=versions(),
-        git_commit=git_commit(config_path.absolute().parent),
-        config_file=str(config_path.absolute()),
+        git_commit=git_commit(config_path.parent),
+        config_file=str(config_path),
+        config_mode=mode,
         **source | fields,
-        **record_inputs(config, folder, earlier={}),
+        **record_inputs(config, folder, earlier={}, access=ConfigAccess(config_path, mode)),
     )
     files.write_json(folder.plan, plan.to_json())
     folder.log.parent.mkdir()
@@ -104,7 +119,7 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
         log.info("the run has already finished; to extend it, raise its steps or epochs with --set")
         return summarize(folder)
     try:
-        with _logging_to(folder.log):
+        with logging_to(folder.log):
             log.info("run folder: %s", folder.path)
             for notice in run.plan.notices:
                 log.warning("%s", notice)
@@ -133,9 +148,8 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
         if isinstance(error, InputError) and run.is_new and not has_results:
             folder.discard()  # nothing was spent, and the corrected command needs the name
             raise
-        with suppress(OSError), folder.log.open("ab") as file:
-            said = f"error: {error}\n" if isinstance(error, InputError) else traceback.format_exc()
-            file.write(said.encode(errors="backslashreplace"))
+        said = f"error: {error}\n" if isinstance(error, InputError) else traceback.format_exc()
+        append_to_log(folder.log, said)
         is_refused = isinstance(error, InputError) and progress.stage == "preflight"
         if is_refused and run.retreat:
             with explaining_writes(folder.path):
@@ -169,26 +183,3 @@ def _conclude(folder: RunFolder, cause: BaseException | None) -> dict[str, Any]:
 
 def resume_command(folder: RunFolder) -> str:
     return f"rlrun resume {shlex.quote(str(folder.path))}"
-
-
-class _LogFile(logging.FileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
-        """A full disk is reported once, by whatever can't do without it."""
-
-
-@contextmanager
-def _logging_to(path: Path) -> Iterator[None]:
-    path.parent.mkdir(exist_ok=True)
-    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    package = logging.getLogger("orchestrator")
-    package.addHandler(handler)
-    try:
-        yield
-    except KeyboardInterrupt as stop:
-        handler.handle(logging.makeLogRecord({"levelname": "INFO", "msg": str(stop)}))
-        raise
-    finally:
-        package.removeHandler(handler)
-        with suppress(OSError):
-            handler.close()

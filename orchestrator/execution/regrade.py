@@ -1,7 +1,6 @@
 """Pairs a run's own tasks with other graders. Nothing here writes to the run folder."""
 
 import logging
-import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +14,7 @@ from orchestrator.config.run import Config, GradingConfig
 from orchestrator.environments.building import as_dataset
 from orchestrator.environments.inheritance import require_prompted
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.execution.moves import overrides_for_moves
+from orchestrator.execution.moves import find_moved, overrides_for_moves
 from orchestrator.jobs.regrade import Terms, regrade
 from orchestrator.planning.yardsticks import name_sets
 from orchestrator.processes.signals import run_async
@@ -24,7 +23,7 @@ from orchestrator.progress import Progress
 from orchestrator.reporting.regrading import Regraded
 from orchestrator.reporting.selection import Selection, select
 from orchestrator.store import files
-from orchestrator.store.inputs import find_moved, input_files
+from orchestrator.store.inputs import input_files
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 
@@ -104,8 +103,7 @@ class _Pairing:
             )
         if not (copy := self._scratch / checksum / file.name).exists():
             log.warning("%s has changed since the run, so its snapshot is used", path)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(snapshots.path(checksum), copy)
+            snapshots.restore(checksum, copy)
         return str(copy)
 
 

@@ -8,17 +8,23 @@ from pathlib import Path
 from orchestrator.checks.acceptance import accept
 from orchestrator.checks.verdict import judge
 from orchestrator.config.files import read_file
-from orchestrator.config.run import Config
 from orchestrator.config.writing import to_toml
 from orchestrator.errors import InputError
 from orchestrator.execution.changes import review_changes
 from orchestrator.execution.failures import explaining_writes
 from orchestrator.execution.launch import Run, require_tools
-from orchestrator.execution.moves import follow_moves, overrides_for_moves
+from orchestrator.execution.moves import (
+    find_moved,
+    overrides_for_moves,
+    present_place,
+    restored_inputs,
+)
 from orchestrator.execution.retreat import Retreat
 from orchestrator.jobs.outputs import is_finished
 from orchestrator.store import files
-from orchestrator.store.inputs import find_moved, record_inputs, restored_inputs
+from orchestrator.store.inputs import ConfigAccess, data_files, record_inputs
+from orchestrator.store.layout import CONTENTS
+from orchestrator.store.permissions import restrict_folder
 from orchestrator.store.provenance import versions
 from orchestrator.store.run_folder import RunFolder, now
 
@@ -53,8 +59,7 @@ def continued(folder: RunFolder) -> Run:
         folder.tidy()
         record = folder.run()
         config, plan = accept(judge(folder.config, (), record["command"], is_on_node=True))
-        before = Config.model_validate(folder.settings())
-        review_changes(before, config, record["data_hashes"], folder, force=False)
+        review_changes(config, folder, moves={}, force=False)
         folder.update_run(status="running", error=None, finished_at=None)
         folder.remove_reports()
     return Run(config, plan, folder)
@@ -67,10 +72,10 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
     if is_handed_over:  # by the process that has just done all that follows
         return Run(config, plan, folder)
 
-    _warn_of_differences(folder)
-    before = Config.model_validate(follow_moves(folder.settings(), moves))
+    config_file = present_place(record["config_file"], folder) or record["config_file"]
+    _warn_of_differences(folder, Path(config_file))
     hashes = {moves.get(path, path): checksum for path, checksum in record["data_hashes"].items()}
-    changes = review_changes(before, config, hashes, folder, force)
+    changes = review_changes(config, folder, moves, force)
     jobs = [job for job in plan.jobs if job.name in record["finished_jobs"]]
     reopened_jobs = [
         j for j in jobs if j.name in changes.extended or not is_finished(j, plan, folder)
@@ -100,6 +105,9 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
             "an evaluation set has changed, so all is measured anew; the old is in %s", aside
         )
         folder.results.set_evaluations_aside(aside)
+    new_data = [file for file in data_files(config) if str(file) not in hashes]
+    restrict_folder(folder.path, new_data, CONTENTS)
+    access = ConfigAccess.of_run(record | {"config_file": config_file})
     finished = folder.finished_jobs().items()
     folder.save_config(
         to_toml(config),
@@ -113,7 +121,8 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
         resumes=[*record["resumes"], {"at": now(), "changes": changes.lines}],
         hub_hashes={} if force else record.get("hub_hashes", {}),
         restored=restored_inputs(folder, moves),
-        **record_inputs(config, folder, earlier=hashes, known=changes.hashes),
+        config_file=config_file,
+        **record_inputs(config, folder, hashes, changes.hashes, access),
     )
     folder.remove_reports()  # they tell of an end that is no longer the run's
     files.write_json(folder.plan, plan.to_json())
@@ -126,9 +135,8 @@ def _is_readable(folder: RunFolder) -> bool:
     return False
 
 
-def _warn_of_differences(folder: RunFolder) -> None:
+def _warn_of_differences(folder: RunFolder, source: Path) -> None:
     record = folder.run()
-    source = Path(record["config_file"])
     with suppress(OSError, InputError):
         if (was := record["config_file_hash"]) and source.is_file() and files.sha256(source) != was:
             log.warning(

@@ -91,7 +91,7 @@ def _link(source: Path, target: Path) -> None:
             if file.endswith(".safetensors"):
                 os.link(file, copy)
                 return
-        shutil.copyfile(file, copy)
+        shutil.copy(file, copy)
 
     if source.is_dir():
         with files.atomically(target) as draft:

@@ -30,7 +30,7 @@ def new_output(job: Job, plan: Plan, folder: RunFolder) -> Iterator[Path]:
         for old in output.glob("*"):
             is_ours = ".safetensors" in old.name or old.name == "adapter_config.json"
             if not is_ours and not (draft / old.name).exists():
-                (shutil.copytree if old.is_dir() else shutil.copyfile)(old, draft / old.name)
+                (shutil.copytree if old.is_dir() else shutil.copy)(old, draft / old.name)
 
 
 def record_finished(job: Job, plan: Plan, folder: RunFolder, **notes: object) -> None:

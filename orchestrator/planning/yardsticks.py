@@ -11,6 +11,10 @@ from orchestrator.config.run import Config
 from orchestrator.environments.inheritance import owner
 
 INHERITED = ("prompt", "system", "graders", "tools")
+IDLE_KEYS = ("weight", "prompt", "system", "tools", "held_out", *PATIENCE_KEYS)
+"""Settings of an environment that change neither its tasks nor how they are graded."""
+GRADING_KEYS = ("factory", "options", "verify", "verifier_files")
+"""Those that decide the rewards of an environment which has no `graders`."""
 
 SetNames = dict[str, str]
 """From a set's name in a config to its name in the results."""
@@ -51,29 +55,36 @@ def definitions(config: Config) -> Iterator[tuple[str, Any]]:
 
 
 def tasks_and_graders(
-    config: Config, name: str | None, hashes: dict[str, str]
+    config: Config, name: str | None, hashes: dict[str, str], grader: str | None = None
 ) -> tuple[object, object]:
-    """For comparing runs: what decides the ids of a set's tasks, and what decides their rewards.
-    A file counts by its hash."""
+    """For comparing runs: what decides the ids of a set's tasks, and what decides their rewards,
+    or the score of one `grader`. A file or a plug-in counts by its entry in `hashes`."""
 
     def content(value: Any) -> object:
-        file, _, function = str(value).rpartition(":")
-        return (hashes[file], function) if file in hashes else hashes.get(value, value)
+        source, _, function = str(value).rpartition(":")
+        return (hashes[source], function) if source in hashes else hashes.get(value, value)
 
     def contents(settings: Any) -> list[object]:
         return [content(value) for _, value in leaves(settings)]
+
+    def scoring(graders: Any) -> list[object]:
+        if grader is None:
+            return contents([each.model_dump() for each in graders])
+        named = (each for each in graders if (each.name or each.kind) == grader)
+        return contents([each.model_dump(exclude={"weight"}) for each in named])
 
     for view, names in zip(config.views, name_sets(config).values(), strict=True):
         label = next((label for label, own in names.items() if own == name), None)
         first = next(iter(view.config.environment), None)
         for each in view.config.evaluation.sets:
             if each.name == label:
-                graders = [g.model_dump() for g in owner("graders", each, first).graders or ()]
-                return contents(each.model_dump(include={"data"})), contents(graders)
+                tasks = contents(each.model_dump(include={"data"}))
+                return tasks, scoring(owner("graders", each, first).graders or ())
         for environment in view.config.environment:
             if environment.label == label:
-                idle = {"weight", "prompt", "system", "held_out", *PATIENCE_KEYS}
-                own = environment.model_dump(exclude=idle)
-                graders = own.pop("graders", [])
-                return contents(own.get("eval") or own), contents(graders)
+                own = environment.model_dump(exclude={*IDLE_KEYS, "graders"})
+                tasks = contents(own.get("eval") or own)
+                if graders := getattr(environment, "graders", None):
+                    return tasks, scoring(graders)
+                return tasks, contents(environment.model_dump(include=set(GRADING_KEYS)))
     return None, None

@@ -58,11 +58,16 @@ def forget_if_edited() -> None:
     for name, module in list(sys.modules.items()):
         if FULL_NAME.match(name) or type(module) is _Alias:
             del sys.modules[name]
-    added = _additions()
-    entries = zip(sys.path, python_path(), strict=True)
-    sys.path[:] = [entry for entry, path in entries if path not in added and path.name != MARKER]
+    kept, entries = path_without_additions(), zip(sys.path, python_path(), strict=True)
+    sys.path[:] = [entry for entry, path in entries if path in kept]
     _folders.clear()
     _sources.clear()
+
+
+def path_without_additions() -> list[Path]:
+    """`sys.path` as it is before any plug-in has run."""
+    added = _additions()
+    return [path for path in python_path() if path not in added and path.name != MARKER]
 
 
 def with_plain_names(text: str) -> str:
@@ -128,7 +133,7 @@ class _Folder:
         if found is None or found not in {self.path, *added}:
             return None
         # What is on PYTHONPATH too is shared with the plug-ins that are named as modules.
-        usual = folder_of(name, [path for path in search if path not in added])
+        usual = folder_of(name, path_without_additions())
         return None if usual and usual.resolve() == found.resolve() else _Folder.at(found)
 
     def _import(

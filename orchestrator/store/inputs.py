@@ -1,31 +1,68 @@
-"""The files that a run depends on: what they held, and where they are after a move."""
+"""The files that a run depends on, and what they held."""
 
 import hashlib
-import logging
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from orchestrator.config.data import HubData
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.graders import PythonGraderConfig, ScriptGraderConfig
 from orchestrator.config.run import Config, GradingConfig
+from orchestrator.plugins.search import is_installation
+from orchestrator.redaction import redact
 from orchestrator.store import files
-from orchestrator.store.imports import with_local_imports
+from orchestrator.store.imports import plugin_files, plugin_hash
+from orchestrator.store.permissions import SHARED, readers, restrict
 from orchestrator.store.run_folder import RunFolder
-
-log = logging.getLogger(__name__)
 
 MAX_SNAPSHOT_BYTES = 256 * 2**20
 MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
 SAMPLES, SAMPLE_BYTES = 64, 2**16
 
 
+@dataclass(frozen=True)
+class ConfigAccess:
+    """Who may read the config that a run was launched from."""
+
+    file: Path = Path()
+    mode: int = SHARED
+
+    @classmethod
+    def of_run(cls, run: Mapping[str, Any]) -> Self:
+        return cls(Path(run["config_file"]), run.get("config_mode", SHARED))
+
+    def is_private(self, file: Path) -> bool:
+        """Whether some who may read the config may not read `file`, or it is code with a secret."""
+        code = file.read_text(errors="replace") if file.suffix == ".py" else ""
+        return bool(self.mode & SHARED & ~readers(file, beside=self.file)) or redact(code) != code
+
+
 def input_files(config: GradingConfig) -> list[Path]:
-    views = [view.config for view in config.views]
-    sources = [source for view in views for source in (*_data_sources(view), *_code_files(view))]
+    others = (Path(file) for view in config.views for file in _other_files(view.config))
+    code = (file for source in plugin_sources(config) for file in _own_files(source))
+    return sorted({*data_files(config), *others, *code})
+
+
+def data_files(config: GradingConfig) -> list[Path]:
+    sources = (source for view in config.views for source in _data_sources(view.config))
     return sorted({Path(source) for source in sources if source and isinstance(source, str)})
+
+
+def import_paths(config: GradingConfig) -> list[str]:
+    """Of the user's code that decides episodes, rewards and losses."""
+    return sorted({path for view in config.views for path in _import_paths(view.config)})
+
+
+def plugin_sources(config: GradingConfig) -> list[str]:
+    """The files and modules that those name."""
+    return sorted({path.rpartition(":")[0] for path in import_paths(config)})
+
+
+def plugin_hashes(config: GradingConfig) -> dict[str, str]:
+    return {each: found for each in plugin_sources(config) if (found := plugin_hash(each))}
 
 
 def hub_sources(config: GradingConfig) -> list[HubData]:
@@ -34,21 +71,32 @@ def hub_sources(config: GradingConfig) -> list[HubData]:
 
 
 def record_inputs(
-    config: Config, folder: RunFolder, earlier: dict[str, str], known: Mapping[str, str] = {}
+    config: Config,
+    folder: RunFolder,
+    earlier: dict[str, str],
+    known: Mapping[str, str] = {},
+    access: ConfigAccess = ConfigAccess(),
 ) -> dict[str, Any]:
-    """Takes a snapshot of each file that is not too large. The result is for `run.json`.
-    `known` has the hashes that were taken a moment ago."""
-    hashes = {}
+    """Takes a snapshot of each file that is neither too large nor more private than the config.
+    The result is for `run.json`. `known` has the hashes that were taken a moment ago."""
+    hashes, snapshots = {}, folder.snapshots
     for file in input_files(config):
         if not file.is_file() or not os.access(file, os.R_OK):
             continue  # preflight will say why
         name = str(file)
         hashes[name] = known.get(name) or files.sha256(file)
-        if file.stat().st_size <= MAX_SNAPSHOT_BYTES:
-            folder.snapshots.put_file(file, file.name, earlier.get(name), hashes[name])
+        if file.stat().st_size <= MAX_SNAPSHOT_BYTES and not access.is_private(file):
+            snapshots.put_file(file, file.name, earlier.get(name), hashes[name])
+        if (copy := snapshots.path(hashes[name])).exists():  # it may be from before a `chmod`
+            restrict(copy, [file])
     return {
         "folder": os.path.realpath(folder.path),
         "data_hashes": hashes,
+        "plugin_files": {
+            source: [str(file) for file in _own_files(source) if str(file) in hashes]
+            for source in plugin_sources(config)
+        },
+        "plugin_hashes": plugin_hashes(config),
         "hub_data": [source.model_dump() for source in hub_sources(config)],
         "model": config.model.base,
         "model_hash": model_hash(config.model.base),
@@ -70,34 +118,6 @@ def model_hash(base: str) -> str | None:
     return digest.hexdigest()
 
 
-def find_moved(folder: RunFolder, restore_to: Path | None = None) -> dict[str, str]:
-    """For each input that is gone from its place, where it is now: beside the run folder as it
-    was before, or else brought back from its snapshot."""
-    run, moves = folder.run(), dict[str, str]()
-    model = {run["model"]: None} if run["model_hash"] else {}
-    for path, snapshot in (run["data_hashes"] | model).items():
-        if os.path.exists(original := run.get("restored", {}).get(path, path)):  # noqa: PTH110
-            moves |= {path: original} if original != path else {}
-            continue
-        if os.path.exists(path):  # noqa: PTH110 (never raises)
-            continue
-        new = (folder.path / os.path.relpath(path, run["folder"])).resolve()
-        if not new.exists() and snapshot and folder.snapshots.has(snapshot):
-            new = ((restore_to or folder.inputs) / snapshot[:12] / Path(path).name).resolve()
-            files.copy(folder.snapshots.path(snapshot), new)
-        if new.exists():
-            log.info("%s is gone; using %s", path, new)
-            moves[path] = str(new)
-    return moves
-
-
-def restored_inputs(folder: RunFolder, moves: dict[str, str]) -> dict[str, str]:
-    """Where each file in `inputs/` came from, so that the original is used once it is back."""
-    earlier, inputs = folder.run().get("restored", {}), folder.inputs.resolve()
-    sources = earlier | {new: earlier.get(old, old) for old, new in moves.items()}
-    return {path: source for path, source in sources.items() if Path(path).is_relative_to(inputs)}
-
-
 def _data_sources(config: GradingConfig) -> Iterator[str | HubData | None]:
     for environment in config.environment:
         if isinstance(environment, RowsConfig):
@@ -107,18 +127,26 @@ def _data_sources(config: GradingConfig) -> Iterator[str | HubData | None]:
         yield from (stage.data, stage.validation_data)
 
 
-def _code_files(config: GradingConfig) -> Iterator[str]:
-    """The user's code that decides episodes, rewards and losses, with the files that it reads."""
-    import_paths = [config.algorithm.advantage, config.algorithm.loss]
+def _other_files(config: GradingConfig) -> Iterator[str]:
+    """Those that environments and script graders put in a sandbox."""
     for environment in config.environment:
-        import_paths += environment.import_paths.values()
         yield from environment.files.values()
-    import_paths += [path for each in config.evaluation.sets for path in each.tools or ()]
+    for grader in (grader for _, graders in config.grader_lists() for grader in graders):
+        if isinstance(grader, ScriptGraderConfig):
+            yield from (grader.script, *grader.files)
+
+
+def _import_paths(config: GradingConfig) -> Iterator[str]:
+    yield from (name for name in (config.algorithm.advantage, config.algorithm.loss) if ":" in name)
+    for environment in config.environment:
+        yield from environment.import_paths.values()
+    yield from (path for each in config.evaluation.sets for path in each.tools or ())
     for grader in (grader for _, graders in config.grader_lists() for grader in graders):
         if isinstance(grader, PythonGraderConfig):
-            import_paths.append(grader.function)
-        elif isinstance(grader, ScriptGraderConfig):
-            yield from (grader.script, *grader.files)
-    modules = (path.rpartition(":")[0] for path in import_paths)
-    for file in {module for module in modules if module.endswith(".py")}:
-        yield from map(str, with_local_imports(Path(file)))
+            yield grader.function
+
+
+def _own_files(source: str) -> list[Path]:
+    """An installed package is not the user's, and a sandbox may need it."""
+    found = plugin_files(source)
+    return [file for file in found if source.endswith(".py") or not is_installation(file.parent)]

@@ -3,15 +3,17 @@
 import json
 import os
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from orchestrator.config.keys import leaves
 from orchestrator.errors import InputError
 from orchestrator.store import files
 from orchestrator.store.checkpoints import Checkpoints
+from orchestrator.store.imports import joint_hash
 from orchestrator.store.layout import (
     CONTENTS,
     FOLDERS,
@@ -23,6 +25,7 @@ from orchestrator.store.layout import (
     require_known_format,
 )
 from orchestrator.store.lock import Lock
+from orchestrator.store.permissions import copying
 from orchestrator.store.queue import USUAL_AGE_S
 from orchestrator.store.results import Results
 from orchestrator.store.snapshots import Snapshots
@@ -143,7 +146,7 @@ class RunFolder:
         return dict(json.loads(self._run.read_bytes()))
 
     def update_run(self, **fields: Any) -> None:
-        files.write_json(self._run, self.run() | fields)
+        files.write_status(self._run, self.run() | fields)
 
     def status(self) -> Status:
         was_held = self.lock.owner() is not None
@@ -203,16 +206,45 @@ class RunFolder:
         except (ValueError, TypeError):
             raise InputError(f"{self.plan} is damaged; `rlrun resume` writes it anew") from None
 
-    def save_config(self, text: str, **fields: Any) -> None:
-        """With `fields` of `run.json` in one step, so that no kill can leave them at odds."""
+    def plugin_files(self) -> dict[str, list[str]]:
+        """For the file or module of each plug-in, its own file and then its helpers."""
+        run = self.run()
+        if "plugin_files" in run:
+            return dict(run["plugin_files"])
+        # An older run does not say whose helper a file is.
+        values = {str(value) for _, value in leaves(self.settings())}
+        named = {value.rpartition(":")[0] for value in values}
+        code = [file for file in run["data_hashes"] if file.endswith(".py")]
+        helpers = [Path(file) for file in code if file not in named and file not in values]
+        return {
+            file: [file, *(str(each) for each in helpers if Path(file).parent in each.parents)]
+            for file in code
+            if file in named
+        }
+
+    def input_hashes(self) -> dict[str, str]:
+        """Of each file or module that the config names. That of a plug-in covers its helpers."""
+        run = self.run()
+        hashes: dict[str, str] = run["data_hashes"]
+        if "plugin_hashes" in run:
+            return hashes | dict(run["plugin_hashes"])
+        plugins = self.plugin_files().items()
+        return hashes | {each: joint_hash({f: hashes[f] for f in own}) for each, own in plugins}
+
+    def save_config(self, text: str, sources: Sequence[Path] = (), **fields: Any) -> None:
+        """With `fields` of `run.json` in one step, so that no kill can leave them at odds.
+        It is no more readable than its `sources`, or than it was."""
         run: dict[str, Any] = self.run() if self._run.exists() else {"format": FORMAT}
-        snapshot = self.snapshots.put(text.encode(), self.config.name, run.get("config_snapshot"))
+        parent, sources = run.get("config_snapshot"), [*sources, self.config]
+        snapshot = self.snapshots.put(text.encode(), self.config.name, parent, sources)
         own = {"config_snapshot": snapshot, "config_is_pending": True}
         files.write_json(self._run, run | fields | own)
         self._write_config()
 
     def _write_config(self) -> None:
-        files.write_text(self.config, self.saved_config())
+        snapshot = self.snapshots.path(self.run()["config_snapshot"])
+        with copying(self.config, [snapshot, self.config]) as draft:
+            draft.write_bytes(self.saved_config().encode())
         self.update_run(config_is_pending=False)
 
     def finished_jobs(self) -> dict[str, dict[str, Any]]:

@@ -3,12 +3,14 @@
 import hashlib
 import re
 import shutil
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError
 from orchestrator.store import files
+from orchestrator.store.permissions import copying
 
 
 class Snapshots:
@@ -16,18 +18,21 @@ class Snapshots:
         self._folder = folder
         self._index = folder / "index.jsonl"
 
-    def put(self, content: bytes, name: str, parent: str | None = None) -> str:
-        """`name` says what it is a state of, and `parent` is the id of the state before."""
+    def put(
+        self, content: bytes, name: str, parent: str | None = None, sources: Sequence[Path] = ()
+    ) -> str:
+        """`name` says what it is a state of, and `parent` is the id of the state before. It is no
+        more readable than the `sources` that it was made from."""
         snapshot = hashlib.sha256(content).hexdigest()
         if not self.has(snapshot):
-            with files.atomically(self.path(snapshot)) as draft:
+            with copying(self.path(snapshot), sources) as draft:
                 draft.write_bytes(content)
         return self._list(snapshot, name, parent)
 
     def put_file(self, file: Path, name: str, parent: str | None = None, checksum: str = "") -> str:
         snapshot = checksum or files.sha256(file)
         if not self.has(snapshot):
-            with files.atomically(self.path(snapshot)) as draft:
+            with copying(self.path(snapshot), [file]) as draft:
                 if files.sha256(shutil.copyfile(file, draft)) != snapshot:
                     raise InputError(f"{file} is being written to; wait until that is done")
         return self._list(snapshot, name, parent)
@@ -40,6 +45,10 @@ class Snapshots:
         if not self.has(snapshot):
             raise InputError(f"the snapshot {self.path(snapshot)} is missing or damaged")
         return self.path(snapshot).read_bytes()
+
+    def restore(self, snapshot: str, file: Path) -> None:
+        with copying(file, [self.path(snapshot)]) as draft:
+            shutil.copyfile(self.path(snapshot), draft)
 
     def path(self, snapshot: str) -> Path:
         if not re.fullmatch("[0-9a-f]{64}", snapshot):

@@ -40,6 +40,10 @@ class RenderedFile(ConfigFile):
     def variables(self) -> frozenset[str]:
         return self.sources.survey()
 
+    @property
+    def paths(self) -> list[Path]:
+        return list(map(Path, self.sources.texts))
+
     def folder_of(self, parts: Parts) -> Path:
         return Path(self.place(parts).file).parent
 

@@ -31,7 +31,8 @@ def submit_arrays(name: str, runs: Sequence[Run], place: Path, at_once: int | No
     for run in runs:
         download(run.config, downloads)
     jobs: dict[Path, list[dict[str, Any]]] = defaultdict(list)
-    with uninterrupted(), Submission(name, place) as submission:
+    saved = [run.folder.config for run in runs]
+    with uninterrupted(), Submission(name, place, saved) as submission:
         for members in _alike(runs):
             configs, folders = [r.config for r, _ in members], [r.folder.path for r, _ in members]
             tasks = Directive("array", f"0-{len(members) - 1}" + f"%{at_once}" * bool(at_once))

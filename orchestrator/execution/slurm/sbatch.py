@@ -16,6 +16,7 @@ from orchestrator.errors import InputError
 from orchestrator.execution.slurm.requests import Part, Request
 from orchestrator.execution.slurm.script import log_file, log_pattern
 from orchestrator.store import files
+from orchestrator.store.permissions import copying
 from orchestrator.store.queue import SLURM_PROGRAMS, SlurmError, call
 from orchestrator.store.run_folder import RunFolder
 
@@ -52,8 +53,9 @@ def within_nodes(request: Request) -> Request:
 class Submission:
     """Its jobs are held until the block ends, so that none starts before its folder lists it."""
 
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path, configs: list[Path]) -> None:
         self._name, self._folder = re.sub(r"[^A-Za-z\d_.]+", "-", name).strip("-")[:24], folder
+        self._configs = configs
         self._token = secrets.token_hex(4)
         self._names: list[str] = []
         self.ids: list[str] = []
@@ -63,7 +65,8 @@ class Submission:
         stage = re.sub(r"[^A-Za-z\d_.]+", "-", part.stage)
         stem = f"{self._token}-{len(self.ids) + 1}-{stage}"
         file = self._folder / f"{stem}.sh"
-        files.write_text(file, script)
+        with copying(file, self._configs) as draft:  # it quotes `setup`
+            draft.write_text(script, encoding="utf-8", errors="backslashreplace")
         is_array = any(each.name == "array" for each in placing)
         self._log_name = f"{stem}{'-%a' * is_array}.log"
         self._names.append(f"{self._name or 'run'}-{stage}-{self._token}")

@@ -49,7 +49,7 @@ def submit(run: Run) -> None:
 
 def _submit_chain(run: Run, parts: list[Part], downloads: list[Path]) -> None:
     folder, jobs = run.folder, []
-    with Submission(run.config.name, folder.batch_jobs) as submission:
+    with Submission(run.config.name, folder.batch_jobs, [folder.config]) as submission:
         for part in parts:
             script = render_script(part.request, [run.config], [folder.path], downloads)
             after = [Directive("dependency", f"afterok:{job}") for job in submission.ids[-1:]]

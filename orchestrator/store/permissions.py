@@ -1,0 +1,84 @@
+"""Keeps what is made from a user's file from those who can't read that file."""
+
+import logging
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from orchestrator.store import files
+
+log = logging.getLogger(__name__)
+
+SHARED = stat.S_IRGRP | stat.S_IROTH
+
+
+def readers(file: Path, beside: Path) -> int:
+    """The read permissions for group and others that a copy of `file` may have, if it is in the
+    place and the group of `beside`. A folder that keeps them out counts, unless it holds both."""
+    try:
+        file, beside = file.resolve(), beside.resolve()
+        group = beside.stat().st_gid if beside.exists() else os.getegid()
+        allowed = _admitted(file, stat.S_IROTH, group)
+        for folder in (each for each in file.parents if each not in beside.parents):
+            allowed &= SHARED if folder == beside else _admitted(folder, stat.S_IXOTH, group)
+    except OSError:  # there is nothing to copy
+        return SHARED
+    return allowed
+
+
+def _admitted(path: Path, permission: int, group: int) -> int:
+    status = path.stat()
+    to_others, to_its_group = status.st_mode & permission, status.st_mode & permission << 3
+    if to_others:
+        return SHARED if to_its_group else stat.S_IROTH
+    is_same_group = status.st_gid == group and not _has_access_list(path)
+    return stat.S_IRGRP if to_its_group and is_same_group else 0
+
+
+def _has_access_list(path: Path) -> bool:
+    """The group's permissions are then the most that anyone on the list has."""
+    with suppress(OSError, AttributeError):  # only Linux has `listxattr`
+        return "system.posix_acl_access" in os.listxattr(path)
+    return False
+
+
+def restrict(path: Path, sources: Iterable[Path]) -> None:
+    """Takes all access to a file or folder from those who can't read one of its `sources`."""
+    before = mode = stat.S_IMODE(path.stat().st_mode)
+    for allowed in (readers(source, path) for source in sources):
+        mode &= ~(0 if allowed & stat.S_IRGRP else stat.S_IRWXG)
+        mode &= ~(0 if allowed & stat.S_IROTH else stat.S_IRWXO)
+    if mode != before:
+        with suppress(OSError):  # some file systems have no permissions
+            path.chmod(mode)
+
+
+@contextmanager
+def copying(path: Path, sources: Iterable[Path]) -> Iterator[Path]:
+    """Like `files.atomically`, for a file that is no more readable than its `sources`."""
+    with files.atomically(path) as draft:
+        draft.touch()
+        restrict(draft, sources)
+        yield draft
+
+
+def restrict_folder(folder: Path, sources: Iterable[Path], own_names: Iterable[str]) -> None:
+    """For a folder whose rollouts and reports quote the `sources`. One that also holds a user's
+    other files is not ours to close, so there only the rollouts are."""
+    mode = folder.stat().st_mode
+    if not (private := [each for each in sources if mode & SHARED & ~readers(each, folder)]):
+        return
+    if {name for name in os.listdir(folder) if name[0] != "."} <= {*own_names}:  # noqa: PTH208
+        restrict(folder, private)
+        log.info("%s is closed to those who can't read %s", folder, private[0])
+        return
+    (rollouts := folder / "rollouts").mkdir(exist_ok=True)
+    restrict(rollouts, private)
+    log.warning(
+        "others can't read %s, but they can read the reports in %s, which quote it. That folder "
+        "holds other files, so close it yourself with `chmod go=`",
+        private[0],
+        folder,
+    )
