@@ -1,11 +1,13 @@
 """The endpoint inside a run: each rollout that a harness plays has a secret URL of its own."""
 
 import asyncio
+import json
 import logging
 import re
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 from starlette.requests import Request
@@ -84,7 +86,25 @@ class RecordingEndpoint:
             refusal = unsupported("n", "a rollout has one reply a turn; raise rollout.group_size")
             self._rollouts[name].refusal = refusal
             raise refusal
-        for parameter in sorted(set(asked.unsupported) - self._passed_over):
+        chat, ignored = asked.chat, set(asked.unsupported)
+        if request := _format_in_words(asked.response_format):
+            first, *others = chat.messages
+            first = first | {"content": f"{first['content']}\n\n{request}"}
+            chat = replace(chat, messages=[first, *others])
+            ignored.discard("response_format")
+        for parameter in sorted(ignored - self._passed_over):
             self._passed_over.add(parameter)
             log.warning("a harness asks for `%s`, but the run's own sampling applies", parameter)
-        return [await answer(asked.chat, partial(on_text, 0) if on_text else None)]
+        return [await answer(chat, partial(on_text, 0) if on_text else None)]
+
+
+def _format_in_words(response_format: object) -> str:
+    """Sampling can't be held to a format, since the trainer needs the model's own probabilities.
+    But a harness will score the format, so the model must be told of it."""
+    match response_format:
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            text = json.dumps(schema, ensure_ascii=False)
+            return f"Reply with nothing but JSON that fits this JSON Schema: {text}"
+        case {"type": "json_object" | "json_schema"}:
+            return "Reply with nothing but a JSON object."
+    return ""

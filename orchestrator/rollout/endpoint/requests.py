@@ -87,6 +87,7 @@ class Asked:
     streams_usage: bool
     unsupported: list[str]
     """The parameters that ask for what no policy can do."""
+    response_format: Any = None
 
 
 def read_request(content: bytes, context_length: int = 0) -> Asked:
@@ -102,6 +103,7 @@ def read_request(content: bytes, context_length: int = 0) -> Asked:
         body.stream,
         body.stream_options.include_usage,
         _unsupported(fields, body),
+        fields.get("response_format"),
     )
 
 

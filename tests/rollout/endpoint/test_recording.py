@@ -78,6 +78,21 @@ def test_each_rollout_has_its_own_url_until_it_ends(caplog):
     assert [record for record in caplog.records if record.name != "httpx"] == []
 
 
+def test_the_model_is_told_of_the_format_that_a_harness_asks_for():
+    async def repeat(request, on_text):
+        return await saying(request.messages[0]["content"])(request, on_text)
+
+    async def main(response_format):
+        async with endpoint_and_client() as (endpoint, client), endpoint.record(repeat) as url:
+            reply = await client.post(url + ROUTE, json=BODY | {"response_format": response_format})
+            return reply.json()["choices"][0]["message"]["content"]
+
+    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"required": ["n"]}}}
+    assert asyncio.run(main(schema)).endswith('JSON Schema: {"required": ["n"]}')
+    assert asyncio.run(main({"type": "json_object"})).endswith("a JSON object.")
+    assert asyncio.run(main({"type": "text"})) == "hi"
+
+
 def test_the_configured_url_is_handed_out():
     async def main():
         async with (

@@ -265,3 +265,30 @@ def test_text_arrives_before_the_end_and_a_hang_up_cancels_the_rest():
             await Endless.cancelled.wait()
 
     asyncio.run(main())
+
+
+class Measuring(Chat):
+    """Counts the characters that the tokenizer is given."""
+
+    encoded = 0
+
+    def encode(self, text):
+        self.encoded += len(text)
+        return super().encode(text)
+
+
+@pytest.mark.parametrize("messages", [[{"role": "user", "content": "word " * 1_400_000}], HELLO * 40_000], ids=["long", "many"])  # fmt: skip
+def test_an_oversized_prompt_is_refused_without_being_tokenised(messages):
+    chat = Measuring(byte_tokenizer(), {})
+    (response,) = send(Reciting(chat, "no"), body(messages=messages, n=128), chat=chat)
+    assert response.status_code == 400
+    assert response.json()["error"]["code"] == "context_length_exceeded"
+    assert chat.encoded < 100_000
+
+
+def test_a_long_prompt_that_just_fits_is_answered():
+    """Some of its special tokens are cut in two where it is counted in pieces."""
+    messages = [{"role": "user", "content": "<assistant>" * 20_000}]
+    size = len(CHAT.encode(CHAT.render(messages, [])))
+    replies = [send(Reciting(CHAT, "a"), body(messages=messages), context=size + room)[0] for room in (1, 0)]  # fmt: skip
+    assert [reply.status_code for reply in replies] == [200, 400]
