@@ -29,8 +29,8 @@ KEY_PREFIX, KEY_PIECE = 6, 8
 
 SECRET_NAME = re.compile(
     r"(TOKEN|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|SECRET|PRIVATE)KEY"
-    r"|(API|ACCESS|AUTH)_TOKENS|_PWD|_(KEYS?|PASS|PW|PAT|AUTH|AUTHORIZATION|BEARER|JWT|COOKIE|CREDS"
-    r"|WEBHOOK))\d*_"
+    r"|(API|ACCESS|AUTH)_TOKENS|_PWD|_(KEYS?|PW|PAT|AUTH|AUTHORIZATION|BEARER|JWT|COOKIE|CREDS"
+    r"|WEBHOOK))\d*_|_PASS_?\d*_$"
 )
 SETTING_NAME = re.compile(
     r"_(FILE|PATH|DIR|SOCK|NAME|USER|USERNAME|HOST|ENV|VAR|TYPE|MODE|METHOD|MODEL|FIELD|COLUMN)_$"
@@ -67,18 +67,19 @@ def redact(text: str) -> str:
 
 def redact_data(value: Data) -> Data:
     """A copy of nested dicts, lists and tuples in which every string is redacted, keys too."""
-    secrets = _known.secrets()
+    return _redacted_data(value, _known.secrets())
 
-    def visit(each: Any) -> Any:
-        if isinstance(each, str):
-            return _redacted(each, secrets)
-        if isinstance(each, dict):
-            return {visit(key): visit(item) for key, item in each.items()}
-        if isinstance(each, list):
-            return list(map(visit, each))
-        return tuple(map(visit, each)) if isinstance(each, tuple) else each
 
-    return cast(Data, visit(value)) if secrets else value
+def redact_settings(value: Data, *configs: dict[str, Any]) -> Data:
+    """As `redact_data`, for a config or its text that is to be shown or sent. It also hides what
+    `configs` have under a secret-looking key, such as `api_key`, or in `export MY_TOKEN=...`."""
+    own = (
+        secret
+        for config in configs
+        for key, text in _settings(config)
+        for secret in _secrets_in(key, text, is_marked=False)
+    )
+    return _redacted_data(value, [*own, *_known.secrets()])
 
 
 def redact_key(text: str, key: str) -> str:
@@ -179,6 +180,18 @@ def _secrets_in(name: str, value: str, is_marked: bool) -> Iterator[_Secret]:
             yield _Secret(marker, frozenset(_escaped(_escaped({each}))))
 
 
+def _settings(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each text in a config, with the last part of its key."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _settings(item, name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _settings(item, key)
+
+
 def _looks_secret(name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).upper()
     if words in ("PWD", "OLDPWD") or SETTING_NAME.search(f"_{words}_"):
@@ -237,6 +250,19 @@ def _starts(text: str, part: str) -> Iterator[int]:
 
 def _redacted(text: str, secrets: Iterable[_Secret]) -> str:
     return _replaced(text, (span for secret in secrets for span in secret.spans(text)))
+
+
+def _redacted_data(value: Data, secrets: list[_Secret]) -> Data:
+    def visit(each: Any) -> Any:
+        if isinstance(each, str):
+            return _redacted(each, secrets)
+        if isinstance(each, dict):
+            return {visit(key): visit(item) for key, item in each.items()}
+        if isinstance(each, list):
+            return list(map(visit, each))
+        return tuple(map(visit, each)) if isinstance(each, tuple) else each
+
+    return cast(Data, visit(value))
 
 
 def _replaced(text: str, spans: Iterable[Span]) -> str:

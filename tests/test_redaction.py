@@ -7,7 +7,7 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 from orchestrator.config.placement import TopologyConfig
-from orchestrator.redaction import redact, redact_data
+from orchestrator.redaction import redact, redact_data, redact_settings
 
 AWKWARD = "p@ss 'wo\"rd\\/é+9&z"
 
@@ -101,3 +101,10 @@ def test_nested_data_keeps_its_shape_and_its_numbers(secret, monkeypatch):
     monkeypatch.setenv("PIN_SECRET", "918273645546")
     data = {secret: [(secret, 918273645546), None, 0.5]}
     assert redact_data(data) == {"[MY_TOKEN]": [("[MY_TOKEN]", 918273645546), None, 0.5]}
+
+
+def test_a_config_is_shown_without_the_secrets_that_are_written_in_it(secret):
+    config = {"options": {"api_key": secret, "answer_key": "gold"}, "setup": [f"export HF_TOKEN={secret[::-1]}"], "api_key_env": "JUDGE_KEY_1"}  # fmt: skip
+    shown = config | {"options": {"api_key": "[api_key]", "answer_key": "gold"}, "setup": ["export HF_TOKEN=[setup]"]}  # fmt: skip
+    assert redact_settings(config, config) == shown
+    assert redact_settings(json.dumps(config), config) == json.dumps(shown)

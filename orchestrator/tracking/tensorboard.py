@@ -1,6 +1,5 @@
 import textwrap
 import time
-import tomllib
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -10,6 +9,7 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from orchestrator.config.keys import join_key, leaves
+from orchestrator.redaction import redact_settings
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.tracking.protocol import Point
 
@@ -23,10 +23,11 @@ class TensorBoard:
         for earlier in folder.tensorboard.glob("events.out.tfevents.*"):
             earlier.unlink()
         self._writer = EventFileWriter(str(folder.tensorboard), flush_secs=FLUSH_S)
-        config = folder.saved_config()
+        saved = folder.settings()
+        config = redact_settings(folder.saved_config(), saved)
         settings = {
             join_key(key): value
-            for key, value in leaves(tomllib.loads(config))
+            for key, value in leaves(redact_settings(saved, saved))
             if isinstance(value, str | int | float)
         }
         self._add(text_pb("config", textwrap.indent(config, "    ")), 0)  # a Markdown code block

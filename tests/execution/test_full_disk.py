@@ -1,5 +1,6 @@
 """A real file system that fills up."""
 
+import json
 import shlex
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 from tests.configs import flags
-from tests.project import Run
+from tests.project import Run, rlrun
 from tests.stages import outcome, two_stages
 
 pytestmark = pytest.mark.slow
@@ -38,5 +39,6 @@ def score(completion, task):
     assert result.returncode == 1, result.stderr
     assert "the disk is full in" in result.stderr
     assert "Traceback" not in result.stderr
+    assert json.loads(rlrun("status", run.path, "--json").stdout)["status"] == "failed"
     assert kept in run.resume().stderr
     assert outcome(run) == outcome(project.run(*overrides))
