@@ -104,3 +104,34 @@ def test_a_data_set_is_read_by_subset_and_split(tmp_path, pytestconfig):
     rows, (fault,) = map(json.loads, output.splitlines())
     assert rows == ROWS[2:299]
     assert 'Unknown split "train"' in fault
+
+
+def test_offline_a_revision_gives_its_own_rows_or_a_refusal(tmp_path, pytestconfig):
+    """With the cache that loading two commits leaves, of which the unwanted one is the newer."""
+    old, new = "a" * 40, "b" * 40
+    for age, commit in enumerate((old, new), start=1):
+        (folder := tmp_path / "datasets/org___set/default/0.0.0" / commit).mkdir(parents=True)
+        table = pa.Table.from_pylist([{"commit": commit}] * 3)
+        with pa.ipc.new_stream(folder / "set-train.arrow", table.schema) as stream:
+            stream.write_table(table)
+        info = {
+            "config_name": "default",
+            "dataset_name": "set",
+            "features": {"commit": {"dtype": "string", "_type": "Value"}},
+            "splits": {"train": {"name": "train", "num_examples": 3, "dataset_name": "set"}},
+        }
+        (folder / "dataset_info.json").write_text(json.dumps(info))
+        os.utime(folder, (age, age))
+    (refs := tmp_path / "hub/datasets--org--set/refs").mkdir(parents=True)
+    (refs / "v1").write_text(old)
+    revisions = [old, old[:8], "v1", new, None, "c" * 40, "v2", "a"]
+    asked = [{"hub": "org/set", "split": "train[:1]", "revision": each} for each in revisions]
+    caches = {"HF_HUB_CACHE": f"{tmp_path}/hub", "HF_DATASETS_CACHE": f"{tmp_path}/datasets"}
+    output = subprocess.check_output(
+        [sys.executable, "-c", READ_FROM_HUB, json.dumps(asked)],
+        cwd=pytestconfig.rootpath,
+        env=os.environ | caches | {"HF_HUB_OFFLINE": "1"},
+    )
+    found = [only for (only,) in map(json.loads, output.splitlines())]
+    assert found[:5] == [{"commit": commit} for commit in (old, old, old, new, new)]
+    assert all("is not in the cache" in message for message in found[5:])
