@@ -82,7 +82,18 @@ def _gates_have_a_set(config: GradingConfig) -> Iterator[Finding]:
             yield each.located(Finding("evaluation.gate", message, related=("environment",)))
 
 
+def _all_stages_or_none_use_an_endpoint(config: GradingConfig) -> Iterator[Finding]:
+    message = (
+        "must be `openai` in every stage or in none, since an endpoint doesn't have the run's "
+        "weights; measure it in a run of its own, with `rlrun eval`"
+    )
+    for each in config.staged:
+        if each.config.topology.is_remote != config.topology.is_remote:
+            yield each.located(Finding("topology.engine", message))
+
+
 RULES = (
+    _all_stages_or_none_use_an_endpoint,
     _names_are_free,
     _overrides_have_an_effect,
     _something_uses_the_algorithm,
