@@ -15,7 +15,7 @@ from orchestrator.checks.data_findings import (
     template_findings,
 )
 from orchestrator.checks.data_scan import Demands, Scan, scan_file, scan_tasks
-from orchestrator.checks.data_sets import Selection, both_sides, overlaps, too_few
+from orchestrator.checks.data_sets import Selection, Sides, both_sides, overlaps, too_few
 from orchestrator.checks.data_usage import Usage, environment_usage, set_usage
 from orchestrator.config.data import HubData
 from orchestrator.config.environments.base import RowsConfig
@@ -25,7 +25,9 @@ from orchestrator.config.findings import Finding
 from orchestrator.config.run import Config
 from orchestrator.config.stages import SftStage
 from orchestrator.environments.generated import generate, split_sizes
-from orchestrator.environments.split import NOTHING_TO_HOLD_OUT, hold_out, hold_out_demonstrations
+from orchestrator.environments.history import History
+from orchestrator.environments.split import NOTHING_TO_HOLD_OUT, split_demonstrations, split_rows
+from orchestrator.environments.split_record import validation_name
 from orchestrator.errors import InputError, describe
 
 GENERATED_SAMPLE = 64
@@ -39,30 +41,42 @@ class Survey(NamedTuple):
     longest_prompt_characters: int | None
     """Over all messages of a rendered prompt."""
     longest_demonstration_characters: int | None
+    sides: Sides
 
 
-def survey_data(config: Config) -> Survey:
-    """Never raises."""
-    surveyor = _Surveyor(config)
+def survey_run(config: Config, path: Path, trains: bool) -> tuple[dict[str, Survey], list[Finding]]:
+    """A survey for each view of the config at `path`, and what is found across them."""
+    history, findings = History(), []
+    try:
+        history = History.of(path.absolute(), config.model.base, reads_hub=False)
+    except InputError as error:
+        findings.append(Finding("model.base", str(error)))
+    surveys = {view.name: survey_data(view.config, history, view.name) for view in config.views}
+    stages = [(view, surveys[view.name].sides) for view in config.views]
+    return surveys, [*findings, *overlaps(stages, history, trains)]
+
+
+def survey_data(config: Config, history: History | None = None, stage_name: str = "") -> Survey:
+    """Of one stage. Never raises."""
+    surveyor = _Surveyor(config, history or History())
     for index, environment in enumerate(config.environment):
         if isinstance(environment, PromptedConfig | RowsConfig):
             surveyor.environment(f"environment.{index}", environment)
     for index, each in enumerate(config.evaluation.sets):
         surveyor.named_set(f"evaluation.sets.{index}", each)
     for key, stage in config.sft_stages:
-        surveyor.demonstrations(key, stage)
+        surveyor.demonstrations(key, stage, stage_name)
     return surveyor.finish()
 
 
 class _Surveyor:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, history: History) -> None:
+        self._config, self._history = config, history
         self._findings: dict[Hashable, Finding] = {}
         """By what makes two the same, since a file or a prompt may be used twice."""
         self._rows: dict[str, int] = {}
         self._longest = self._longest_demonstration = 0
-        self._trained: list[Selection] = []
-        self._evaluated: list[tuple[Selection, int | None]] = []
+        self._sides = Sides([], [], [])
 
     def environment(self, key: str, config: PromptedConfig | RowsConfig) -> None:
         usage = environment_usage(key, config, self._config)
@@ -74,8 +88,8 @@ class _Surveyor:
             held_out = self.read(f"{key}.eval", config.eval, usage)
         else:
             train, held_out = self._split(key, config, usage)
-        if train:
-            self._trained.append(train)
+        if train and self._config.has_rl_stage:
+            self._sides.trained.append(train)
         if held_out:
             self._evaluate(held_out, config.label, "evaluation", self._config.evaluation)
 
@@ -85,13 +99,15 @@ class _Surveyor:
         if tasks := self.read(f"{key}.data", config.data, usage):
             self._evaluate(tasks, config.name, key, config)
 
-    def demonstrations(self, key: str, stage: SftStage) -> None:
+    def demonstrations(self, key: str, stage: SftStage, name: str) -> None:
         usage = Usage(Demands(is_demonstration=True))
         if rows := self.read(f"{key}.data", stage.data, usage):
-            self._trained.append(rows)
             if self._rows.get(rows.key) == len(rows.indices):
-                kept, _ = hold_out_demonstrations(rows.source.scan.prompts, stage)
+                earlier = self._history.earlier(validation_name(name))
+                kept = split_demonstrations(rows.source.scan.prompts, stage, earlier).train
                 self._rows[rows.key] = len(kept)
+                rows = replace(rows, indices=kept)
+            self._sides.trained.append(rows)
         if games := stage.demonstrations:
             self._rows[f"{key}.data"] = games - stage.held_out(games)
         self.read(f"{key}.validation_data", stage.validation_data, usage)
@@ -124,10 +140,8 @@ class _Surveyor:
         return Selection(key, source, range(len(scan.prompts)), identity, related)
 
     def finish(self) -> Survey:
-        for held_out, instances in self._evaluated:
-            self._add(*overlaps(held_out, instances, self._trained, CACHE))
         lengths = self._longest or None, self._longest_demonstration or None
-        return Survey(tuple(self._findings.values()), self._rows, *lengths)
+        return Survey(tuple(self._findings.values()), self._rows, *lengths, self._sides)
 
     def _generated(
         self, key: str, config: GeneratedConfig, usage: Usage
@@ -152,19 +166,24 @@ class _Surveyor:
         whole = self.read(f"{key}.train", config.train, usage)
         if whole is None or self._rows.pop(whole.key, None) != len(whole.indices):
             return None, None  # the split depends on every row's prompt
-        identity, prompts = (whole.identity, config.held_out), whole.source.scan.prompts
+        prompts, earlier = whole.source.scan.prompts, self._history.earlier(config.label)
+        identity = whole.identity, config.held_out, earlier
         sides = CACHE.get(
-            identity, lambda: hold_out(prompts, config.held_out), lambda _: len(prompts) // 2
+            identity,
+            lambda: split_rows(prompts, config.held_out, earlier),
+            lambda _: len(prompts) // 2,
         )
         related = (*whole.related, f"{key}.eval")
         if not (count := len(sides[1])):
             self._add(Finding(whole.key, NOTHING_TO_HOLD_OUT, related=related[1:]))
             return None, None
         self._rows |= {f"{key}.train": len(sides[0]), f"{key}.eval": count}
-        wanted = config.held_out
-        if wanted and wanted > count and wanted != self._config.evaluation.instances:
+        wanted = int(config.held_out or 0)
+        if wanted > count and wanted != self._config.evaluation.instances:
             self._add(too_few(f"{key}.held_out", wanted, config.label, count, related))
-        return both_sides(key, whole.source, sides, identity, (*related, f"{key}.held_out"))
+        both = both_sides(key, whole.source, sides, identity, (*related, f"{key}.held_out"))
+        self._sides.held_out.append(both[1])
+        return both
 
     def _evaluate(self, tasks: Selection, name: str, key: str, measurement: Measurement) -> None:
         def key_of(setting: str) -> str:
@@ -172,8 +191,8 @@ class _Surveyor:
             return f"{key if is_own else 'evaluation'}.{setting}"
 
         skip, instances, count = measurement.skip, measurement.instances, self._rows.get(tasks.key)
-        rest = replace(tasks, indices=tasks.indices[skip:], identity=(tasks.identity, skip))
-        self._evaluated.append((rest, instances))
+        indices, identity = tasks.indices[skip:][:instances], (tasks.identity, skip, instances)
+        self._sides.evaluated.append(replace(tasks, indices=indices, identity=identity))
         if count and skip >= count:
             message = f"leaves none of the {count:,} tasks of `{name}`; lower it"
             self._add(Finding(key_of("skip"), message, related=tasks.related))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 MAX_WEIGHT = 2_000_000
-"""In rows, of which a result keeps at most two integers each."""
+"""In rows, of which a result keeps a few integers each, and two for each sentence."""
 ENTRY_WEIGHT = 500
 SMALL_FILE_BYTES = 128_000
 

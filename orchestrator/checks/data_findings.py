@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 
 from orchestrator.checks.data_scan import SHOWN_FAULTS, Cause, Scan
@@ -14,6 +15,8 @@ from orchestrator.environments.prompts import NAME_YOURS, OWN_PROMPT_COLUMNS
 from orchestrator.tables.columns import as_variable, fold, list_names
 from orchestrator.tables.entries import Remark
 from orchestrator.tables.reader import SUFFIXES
+
+SHOWN_LEFT_OUT = 10
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,9 @@ def template_findings(source: Source) -> Iterator[Finding]:
         for column in re.findall(r"(?<!boxed)\{([^{}]+)\}", text)
         if fold(column) in map(fold, scan.columns)
     ]
-    is_constant = len(scan.prompts) > 1 and all(p == scan.prompts[0] for p in scan.prompts)
+    is_constant = len(scan.prompts) > 1 and all(
+        row.prompt == scan.prompts[0].prompt for row in scan.prompts
+    )
     for setting, column in slips:
         name = column if column.isidentifier() else as_variable(column)
         message = f"`{{{column}}}` stays as it is; to fill in the column, write {{{{ {name} }}}}"
@@ -87,6 +92,14 @@ def row_findings(source: Source) -> Iterator[Finding]:
     scan, usage = source.scan, source.usage
     for note in scan.notes:
         yield _at_row(source, note, "note", ())
+    for number, (cause, reason) in islice(scan.unreadable.items(), SHOWN_LEFT_OUT):
+        remark = Remark(number, f"the row is left out: {reason}")
+        yield _at_row(source, remark, "warning", usage.rests_on(cause.setting))
+    if (count := len(scan.unreadable)) > SHOWN_LEFT_OUT:
+        message = (
+            f"{count:,} rows of {source.name} are left out in all; a run's run.json lists them"
+        )
+        yield Finding(source.key, message, "warning")
     causes = [cause for cause in scan.counts if cause not in scan.unseen]
     faults = sorted(
         ((remark, cause) for cause in causes for remark in scan.faults[cause]),

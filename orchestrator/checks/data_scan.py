@@ -6,14 +6,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from orchestrator.environments.demonstration_rows import demonstration, opening_of
-from orchestrator.environments.fingerprints import fingerprint, row_fingerprint
+from orchestrator.environments.demonstration_rows import demonstration
+from orchestrator.environments.fingerprints import (
+    Fingerprints,
+    demonstration_fingerprint,
+    prompt_fingerprint,
+    row_fingerprint,
+)
 from orchestrator.environments.prompts import (
     OWN_PROMPT_COLUMNS,
     MissingColumnError,
     Prompter,
     RowError,
 )
+from orchestrator.environments.unreadable import MAX_LEFT_OUT, may_leave_out
 from orchestrator.errors import GraderError
 from orchestrator.grading.gold import present
 from orchestrator.records import Task
@@ -66,10 +72,12 @@ class Scan:
     """The first few of each cause."""
     unseen: list[Cause] = field(default_factory=list)
     """The columns that are asked for, and that no row has."""
-    prompts: "array[int]" = field(default_factory=lambda: array("q"))
-    """The fingerprints of the prompts that could be made."""
+    prompts: Fingerprints = field(default_factory=Fingerprints)
+    """Of the rows whose prompts could be made."""
     numbers: "array[int]" = field(default_factory=lambda: array("q"))
     """The line or row of each of those."""
+    unreadable: dict[int, tuple[Cause, str]] = field(default_factory=dict)
+    """By line or row, the golds that can't be read, if they are few enough to be left out."""
     longest: int = 0
     """In characters, of a prompt or a whole demonstration."""
 
@@ -78,6 +86,7 @@ def scan_file(path: str, demands: Demands) -> Scan:
     scanner = _Scanner(demands)
     table = Table(path, scanner.expected)
     scan = scanner.run(table.scan())
+    scanner.leave_out_a_few()
     scan.has_lines = table.format != "arrow"
     return scan
 
@@ -98,6 +107,7 @@ class _Scanner:
         needs += [Cause(*each) for each in demands.optional]
         self.expected = [column for need in needs for column in need.columns]
         self._scan = Scan(unseen=needs)
+        self._unreadable: dict[int, tuple[Cause, str]] = {}
 
     def run(self, items: Iterable[Record | Remark]) -> Scan:
         for item in items:
@@ -109,6 +119,13 @@ class _Scanner:
             else:
                 self._scan.notes.append(item)
         return self._scan
+
+    def leave_out_a_few(self) -> None:
+        scan = self._scan
+        if len(self._unreadable) <= may_leave_out(scan.rows):
+            scan.unreadable = self._unreadable
+            for cause in [cause for cause in scan.counts if isinstance(cause.setting, tuple)]:
+                del scan.counts[cause], scan.faults[cause]
 
     def _check(self, number: int, task: Task) -> None:
         scan = self._scan
@@ -131,20 +148,24 @@ class _Scanner:
                 read(task, present(task, columns))
             except GraderError as error:
                 need = Cause(key, columns)
-                self._fault(need if _lacks(task, need) else Cause(key), number, str(error))
+                cause = need if _lacks(task, need) else Cause(key)
+                self._fault(cause, number, str(error))
+                if len(self._unreadable) <= MAX_LEFT_OUT:
+                    self._unreadable.setdefault(number, (cause, str(error)))
 
     def _check_messages(self, number: int, task: Task) -> None:
-        if self._demands.is_demonstration:
+        scan, demands = self._scan, self._demands
+        if demands.is_demonstration:
             messages = demonstration(task)
-            prompt = opening_of(messages)
+            scan.prompts.append(demonstration_fingerprint(task))
+        elif demands.has_hidden_state:
+            messages = self._prompter.messages(task) if self._prompter else []
+            scan.prompts.append(row_fingerprint(task))
         elif self._prompter:
-            prompt = messages = self._prompter.messages(task)
-        elif self._demands.has_hidden_state:
-            prompt = messages = []
+            messages = self._prompter.messages(task)
+            scan.prompts.append(prompt_fingerprint(task, self._prompter, messages))
         else:
             return
-        scan, by_row = self._scan, self._demands.has_hidden_state
-        scan.prompts.append(row_fingerprint(task.row) if by_row else fingerprint(prompt))
         scan.numbers.append(number)
         length = sum([len(message.get("content") or "") for message in messages])
         scan.longest = max(scan.longest, length)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from orchestrator.checks.data import survey_data
+from orchestrator.checks.data import Survey, survey_run
 from orchestrator.checks.games import game_faults
 from orchestrator.checks.idle import idle_gates, idle_settings
 from orchestrator.checks.languages import language_faults
@@ -56,7 +56,7 @@ def judge(path: Path, overrides: Sequence[str], command: str, is_on_node: bool =
     if command in ("launch", "eval"):
         trains = command == "launch" and draft.document.dialect != "eval"
     looks_around = command != "validate" and all(d.severity != "error" for d in draft.diagnostics())
-    facts, findings = _examine(config, trains, looks_around, is_on_node)
+    facts, findings = _examine(config, path, trains, looks_around, is_on_node)
     diagnostics = draft.diagnostics([*findings, *secret_faults(config, path)])
     if command in ("launch", "eval"):
         diagnostics = [replace(d, severity="error") if d.blocks_launch else d for d in diagnostics]
@@ -64,24 +64,24 @@ def judge(path: Path, overrides: Sequence[str], command: str, is_on_node: bool =
 
 
 def _examine(
-    config: Config, trains: bool, looks_around: bool, is_on_node: bool
+    config: Config, path: Path, trains: bool, looks_around: bool, is_on_node: bool
 ) -> tuple[Facts, list[Finding]]:
     facts, findings = {}, [*purpose_faults(config, trains), *idle_gates(config, trains)]
     findings += [*cluster_blockers(config), *unheeded_settings(config)]
+    surveys, across_stages = survey_run(config, path, trains)
     for view in config.views:
         facts[view.name], found = _examine_view(
-            view, trains and view.trains, looks_around, is_on_node
+            view, surveys[view.name], trains and view.trains, looks_around, is_on_node
         )
         findings += map(view.located, found)
-    return replace(next(iter(facts.values())), stages=facts), findings
+    return replace(next(iter(facts.values())), stages=facts), findings + across_stages
 
 
 def _examine_view(
-    view: Staged[Config], trains: bool, looks_around: bool, is_on_node: bool
+    view: Staged[Config], survey: Survey, trains: bool, looks_around: bool, is_on_node: bool
 ) -> tuple[Facts, list[Finding]]:
     config = view.config
     architecture, findings = inspect_model(config, trains, may_download=looks_around)
-    survey = survey_data(config)
     facts = Facts(
         architecture.shape,
         architecture.context,

@@ -53,7 +53,7 @@ class SftStage(StageSection):
     validation_data: DataSource | None = None
     """Rows for the validation loss. Left out: rows held out of `data`."""
     validation_rows: NonNegativeInt | None = None
-    """How many prompts to hold out, up to half; 0 trains on all. Left out: one in 20, up to 200."""
+    """How many prompts to hold out, up to half; 0 trains on all. Left out: about 5%, up to 200."""
     epochs: PositiveInt | None = None
     """Passes over the data. Left out: `training.steps` batches."""
     batch_size: PositiveInt = 8

@@ -1,19 +1,19 @@
 """Makes the environments and evaluation sets that a config describes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.environments.prompted import DatasetConfig, PromptedConfig
-from orchestrator.config.evaluation import EvaluationSet, Measurement
+from orchestrator.config.evaluation import Measurement
 from orchestrator.environments.dataset import dataset_tasks
 from orchestrator.environments.generated import generated_tasks
-from orchestrator.environments.inheritance import NO_GRADERS, owner
+from orchestrator.environments.inheritance import as_dataset as as_dataset
 from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.environments.prompts import Prompter
 from orchestrator.environments.protocol import Environment
+from orchestrator.environments.task_list import TaskList
 from orchestrator.environments.tools import Toolbox
-from orchestrator.errors import InputError
 from orchestrator.grading.rubric import Rubric
 from orchestrator.plugins import load_function
 from orchestrator.records import Task
@@ -24,6 +24,8 @@ from orchestrator.sandbox.pool import Sandboxes
 class HeldOutSet:
     environment: Environment
     measurement: Measurement
+    left_out: set[int] = field(default_factory=set)
+    """The rows of its file whose golds can't be read. No other row takes their place."""
 
     @property
     def name(self) -> str:
@@ -31,7 +33,8 @@ class HeldOutSet:
 
     @property
     def tasks(self) -> Sequence[Task]:
-        return self.environment.eval_tasks[self.measurement.skip :][: self.measurement.instances]
+        tasks = self.environment.eval_tasks[self.measurement.skip :][: self.measurement.instances]
+        return tasks.without(self.left_out) if isinstance(tasks, TaskList) else tasks
 
 
 def build_environment(config: EnvironmentConfig, sandboxes: Sandboxes) -> Environment:
@@ -81,18 +84,3 @@ def _prompted(config: PromptedConfig, sandboxes: Sandboxes) -> Environment:
         train, held_out = generated_tasks(config)
     rubric, toolbox = Rubric(config.graders, sandboxes), Toolbox(map(load_function, config.tools))
     return PromptedEnvironment(config.label, train, held_out, prompter, rubric, toolbox)
-
-
-def as_dataset(config: EvaluationSet, defaults: EnvironmentConfig | None) -> DatasetConfig:
-    graders = owner("graders", config, defaults).graders
-    if not graders:
-        raise InputError(f"evaluation set `{config.name}`: {NO_GRADERS}")
-    return DatasetConfig(
-        kind="dataset",
-        name=config.name,
-        eval=config.data,
-        prompt=owner("prompt", config, defaults).prompt,
-        system=owner("system", config, defaults).system,
-        graders=graders,
-        tools=owner("tools", config, defaults).tools or [],
-    )

@@ -9,10 +9,9 @@ from itertools import islice
 from orchestrator.config.data import HubData
 from orchestrator.config.run import Config
 from orchestrator.config.stages import SftStage
-from orchestrator.environments.demonstration_rows import demonstration, opening_of
-from orchestrator.environments.fingerprints import fingerprint
+from orchestrator.environments.fingerprints import demonstration_fingerprint
 from orchestrator.environments.games.solving import won_games
-from orchestrator.environments.split import hold_out_demonstrations
+from orchestrator.environments.split import NO_EARLIER, Earlier, split_demonstrations
 from orchestrator.environments.task_list import RowStore, TaskList
 from orchestrator.records import Task
 from orchestrator.seeding import derive_seed
@@ -20,11 +19,11 @@ from orchestrator.tables.reader import Table
 
 
 class Demonstrations:
-    def __init__(self, stage: SftStage, config: Config) -> None:
-        self.train, self.validation = _written(stage) if stage.data else _played(stage, config)
+    def __init__(self, stage: SftStage, config: Config, earlier: Earlier = NO_EARLIER) -> None:
+        sides = _written(stage, earlier) if stage.data else _played(stage, config)
+        self.train, self.validation = sides
         if stage.validation_data:
-            store, _ = _read(stage.validation_data)
-            self.validation = TaskList(store, range(len(store)))
+            self.validation = TaskList.whole(_read(stage.validation_data))
         self.steps_per_epoch = stage.steps_per_epoch(len(self.train))
         self._batch_size = stage.batch_size
 
@@ -35,10 +34,10 @@ class Demonstrations:
         return [self.train[index] for index in order[start : start + self._batch_size]]
 
 
-def _written(stage: SftStage) -> tuple[Sequence[Task], Sequence[Task]]:
+def _written(stage: SftStage, earlier: Earlier) -> tuple[Sequence[Task], Sequence[Task]]:
     assert stage.data
-    store, prompts = _read(stage.data)
-    kept, held_out = hold_out_demonstrations(prompts, stage)
+    store = _read(stage.data)
+    kept, held_out = split_demonstrations(store.fingerprints, stage, earlier)
     return TaskList(store, kept), TaskList(store, held_out)
 
 
@@ -55,11 +54,5 @@ def _order(rows: int, seed: int) -> Sequence[int]:
     return array("q", random.Random(seed).sample(range(rows), rows))
 
 
-def _read(source: str | HubData) -> tuple[RowStore, Sequence[int]]:
-    table = Table(source, ["messages"])
-    store, prompts = RowStore(table, "sft"), array("q")
-    for record in table:
-        store.add(record)
-        messages = demonstration(Task("", record.row, table.origin(record.number)))
-        prompts.append(fingerprint(opening_of(messages)))
-    return store, prompts
+def _read(source: str | HubData) -> RowStore:
+    return RowStore(Table(source, ["messages"]), "sft", demonstration_fingerprint)

@@ -1,7 +1,7 @@
 """Where the prompt and the graders of a set of tasks come from."""
 
 from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.environments.prompted import PromptedConfig
+from orchestrator.config.environments.prompted import DatasetConfig, PromptedConfig
 from orchestrator.config.evaluation import EvaluationSet
 from orchestrator.errors import InputError
 
@@ -22,3 +22,18 @@ def owner(
 ) -> EvaluationSet | PromptedConfig:
     """Whose `prompt`, `system`, `graders` or `tools` a named set uses."""
     return first if isinstance(first, PromptedConfig) and getattr(config, key) is None else config
+
+
+def as_dataset(config: EvaluationSet, defaults: EnvironmentConfig | None) -> DatasetConfig:
+    graders = owner("graders", config, defaults).graders
+    if not graders:
+        raise InputError(f"evaluation set `{config.name}`: {NO_GRADERS}")
+    return DatasetConfig(
+        kind="dataset",
+        name=config.name,
+        eval=config.data,
+        prompt=owner("prompt", config, defaults).prompt,
+        system=owner("system", config, defaults).system,
+        graders=graders,
+        tools=owner("tools", config, defaults).tools or [],
+    )

@@ -1,38 +1,85 @@
 """Tasks that take little more memory than their file."""
 
+import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import overload
 
+from orchestrator.environments.fingerprints import (
+    ID_COLUMNS,
+    Fingerprint,
+    Fingerprints,
+    Identify,
+    content_id,
+)
+from orchestrator.heartbeat import beat
 from orchestrator.records import Task
-from orchestrator.tables.reader import Record, Table
+from orchestrator.tables.reader import Table
 from orchestrator.tables.values import parse_row
 
 
 class RowStore:
-    """Keeps the rows' texts end to end in one buffer. An object for each doubles the memory."""
+    """Keeps the rows' texts end to end in one buffer. An object for each doubles the memory.
 
-    def __init__(self, table: Table, split: str) -> None:
-        self.id_column: str | None = None
-        self._table, self._split = table, split
+    A task's id is its row's own if every row has a distinct one. Otherwise it is made from the
+    row's content, so that it can't come to mean another row when the file changes."""
+
+    def __init__(self, table: Table, split: str, identify: Identify) -> None:
+        self.table, self.split, self._identify = table, split, identify
+        self.content_ids = array("Q")
+        """Distinct: each repeat of a row takes the next free number."""
+        self.old_positions: dict[int, int] = {}
+        """By content id, for a run that began when ids were positions in the file."""
         self._texts = bytearray()
         self._bounds = array("q", [0])
         self._numbers = array("q")
+        self._id_column = self._read()
 
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def add(self, record: Record) -> None:
-        self._texts += record.text.encode(errors="surrogatepass")
-        self._bounds.append(len(self._texts))
-        self._numbers.append(record.number)
+    def _read(self) -> str | None:
+        """Returns the column of the rows' own ids, if there is one."""
+        own_ids = {column: array("q") for column in ID_COLUMNS}
+        repeats: dict[int, int] = {}
+        for record in self.table:
+            self._texts += record.text.encode(errors="surrogatepass")
+            self._bounds.append(len(self._texts))
+            self._numbers.append(record.number)
+            first = content_id(record.row)
+            number = first + repeats.get(first, 0)
+            while number in repeats:
+                number += 1
+            repeats[number], repeats[first] = 1, number - first + 1
+            self.content_ids.append(number)
+            for column in tuple(own_ids):
+                if isinstance(own := record.row.get(column), str | int):
+                    own_ids[column].append(hash(str(own)))
+                else:
+                    del own_ids[column]
+        return next((name for name, ids in own_ids.items() if len(set(ids)) == len(self)), None)
 
     def task(self, index: int) -> Task:
         text = self._texts[self._bounds[index] : self._bounds[index + 1]]
-        row = parse_row(text.decode(errors="surrogatepass"))
-        task_id = str(row[self.id_column]) if self.id_column else f"{self._split}-{index}"
-        return Task(task_id, row, self._table.origin(self._numbers[index]))
+        row, number = parse_row(text.decode(errors="surrogatepass")), self.content_ids[index]
+        if self._id_column:
+            task_id = str(row[self._id_column])
+        else:
+            task_id = f"{self.split}-{self.old_positions.get(number, f'{number:012x}')}"
+        return Task(task_id, row, self.table.origin(self._numbers[index]))
+
+    def checksum(self) -> str:
+        return hashlib.sha256(self._texts).hexdigest()
+
+    @cached_property
+    def fingerprints(self) -> Fingerprints:
+        found = Fingerprints()
+        for index in range(len(self)):
+            beat()
+            found.append(self._identify(self.task(index)))
+        return found
 
 
 @dataclass(frozen=True)
@@ -41,6 +88,10 @@ class TaskList(Sequence[Task]):
 
     store: RowStore
     indices: Sequence[int]
+
+    @classmethod
+    def whole(cls, store: RowStore) -> "TaskList":
+        return cls(store, range(len(store)))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -55,3 +106,11 @@ class TaskList(Sequence[Task]):
         if isinstance(index, slice):
             return TaskList(self.store, self.indices[index])
         return self.store.task(self.indices[index])
+
+    def fingerprints(self) -> Iterator[Fingerprint]:
+        return self.store.fingerprints.at(self.indices)
+
+    def without(self, indices: Collection[int]) -> "TaskList":
+        """`indices` are those in the store."""
+        kept = (index for index in self.indices if index not in indices)
+        return TaskList(self.store, array("q", kept)) if indices else self

@@ -14,7 +14,7 @@ from orchestrator.config.run import Config
 from orchestrator.config.writing import to_document
 from orchestrator.errors import InputError
 from orchestrator.execution.moves import follow_moves
-from orchestrator.execution.obstacles import broken_stages, length, moved_splits
+from orchestrator.execution.obstacles import broken_stages, larger_splits, length
 from orchestrator.planning.yardsticks import definitions, name_sets
 from orchestrator.store import files
 from orchestrator.store.imports import plugin_files
@@ -75,7 +75,7 @@ def review_changes(after: Config, folder: RunFolder, moves: dict[str, str], forc
 
     obstacles = (
         *broken_stages(before, after, growth, folder),
-        *moved_splits(pairs, hashes, present, folder),
+        *larger_splits(pairs, folder),
     )
     if obstacles:
         raise _refusal(lines, obstacles[0])

@@ -4,26 +4,21 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.run import Config
 from orchestrator.config.staged import Staged
 from orchestrator.config.stages import SftStage
-from orchestrator.store import files
 from orchestrator.store.inputs import model_hash
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import counted
 
 
-def moved_splits(
-    pairs: list[tuple[Staged[Config], Staged[Config]]],
-    hashes: dict[str, str],
-    present: dict[str, str],
-    folder: RunFolder,
+def larger_splits(
+    pairs: list[tuple[Staged[Config], Staged[Config]]], folder: RunFolder
 ) -> Iterator[str]:
-    """Which rows are held out depends on how many there are."""
+    """A run keeps its split, so it can't hold out more once it has trained."""
     for early, late in pairs:
         if early.stage.kind != "rl" or not folder.results.metrics(early.name):
             continue
@@ -33,27 +28,13 @@ def moved_splits(
                 and isinstance(new, RowsConfig)
                 and new.train
                 and not new.eval
+                and (new.held_out or math.inf) > (old.held_out or 0)
+                and (old.eval or new.held_out != old.held_out)
             ):
-                is_larger = (new.held_out or math.inf) > (old.held_out or 0)
-                if is_larger or not _has_as_many_lines(
-                    hashes.get(str(old.train)), new.train, present, folder
-                ):
-                    yield (
-                        f"`{new.label}` would hold out other rows, some of which have been trained "
-                        "on; name an `eval` file, or launch a new run"
-                    )
-
-
-def _has_as_many_lines(
-    snapshot: str | None, source: object, present: dict[str, str], folder: RunFolder
-) -> bool:
-    if not snapshot or not isinstance(source, str):
-        return True
-    if (present.get(source) or files.sha256(Path(source))) == snapshot:
-        return True
-    if not folder.snapshots.has(snapshot):
-        return False
-    return folder.snapshots.get(snapshot).count(b"\n") == Path(source).read_bytes().count(b"\n")
+                yield (
+                    f"`{new.label}` would hold out other rows, some of which have been trained "
+                    "on; name an `eval` file, or launch a new run"
+                )
 
 
 def broken_stages(

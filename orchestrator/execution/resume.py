@@ -9,6 +9,7 @@ from orchestrator.checks.acceptance import accept
 from orchestrator.checks.verdict import judge
 from orchestrator.config.files import read_file
 from orchestrator.config.writing import to_toml
+from orchestrator.environments.split_record import first_inputs
 from orchestrator.errors import InputError
 from orchestrator.execution.changes import review_changes
 from orchestrator.execution.failures import explaining_writes
@@ -120,6 +121,7 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
         finished_jobs={name: job for name, job in finished if name not in changes.extended},
         resumes=[*record["resumes"], {"at": now(), "changes": changes.lines}],
         hub_hashes={} if force else record.get("hub_hashes", {}),
+        **first_inputs(record),
         restored=restored_inputs(folder, moves),
         config_file=config_file,
         **record_inputs(config, folder, hashes, changes.hashes, access),

@@ -5,7 +5,9 @@ import hashlib
 
 from orchestrator.config.data import HubData
 from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environments.games import WordleConfig
 from orchestrator.config.writing import to_toml
+from orchestrator.environments.split_record import SplitRecord
 from orchestrator.errors import InputError
 from orchestrator.jobs.subjects import subject_of
 from orchestrator.jobs.workspace import Workspace
@@ -13,7 +15,9 @@ from orchestrator.store.inputs import hub_sources
 from orchestrator.tables.reader import Table
 
 
-def pin(workspace: Workspace) -> None:
+def pin(workspace: Workspace, splits: SplitRecord, **fields: object) -> None:
+    """Saves the config and the `splits`, with further `fields` of `run.json`."""
+    hub_hashes = _hub_hashes(workspace)  # the last check that may refuse the run
     config, provenance = workspace.run_config, subject_of(workspace).provenance()
     stages = [workspace.of_stage(view.name) for view in config.views]
     sizes = [[len(each.eval_tasks) for each in stage.environments] for stage in stages]
@@ -21,9 +25,12 @@ def pin(workspace: Workspace) -> None:
         if (commit := provenance["model_revision"]) and not workspace.base.is_folder:
             stage.config.model.revision = commit
         for settings, tasks in zip(stage.config.environment, held_out, strict=True):
-            if isinstance(settings, RowsConfig) and settings.train and not settings.eval:
-                settings.held_out = tasks
-    workspace.folder.save_config(to_toml(config), hub_hashes=_hub_hashes(workspace), **provenance)
+            match settings:
+                case RowsConfig(train=str() | HubData(), eval=None) | WordleConfig(words=str()):
+                    settings.held_out = tasks
+    splits.save(workspace.folder)
+    fields |= {"has_splits": True, "hub_hashes": hub_hashes, **provenance}
+    workspace.folder.save_config(to_toml(config), **fields)
 
 
 def _hub_hashes(workspace: Workspace) -> dict[str, str]:

@@ -9,10 +9,11 @@ import torch
 from orchestrator.checks.model import context_faults
 from orchestrator.config.rollout import EndpointConfig
 from orchestrator.errors import InputError
+from orchestrator.jobs.held_out import Jobs, find_overlap, split_record, withhold_from_training
 from orchestrator.jobs.node_checks import start_and_check
 from orchestrator.jobs.pinning import pin
 from orchestrator.jobs.players import recording_endpoint
-from orchestrator.jobs.row_checks import RowChecks
+from orchestrator.jobs.row_checks import LeftOut, RowChecks
 from orchestrator.jobs.subjects import subject_of
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.loading import add_lora, skeleton
@@ -21,7 +22,7 @@ from orchestrator.tracking.requirements import tracking_faults
 from orchestrator.training.algorithms.advantages import advantage_estimator
 from orchestrator.training.algorithms.surrogates import surrogate
 from orchestrator.training.recompute import recompute_activations
-from orchestrator.wording import size
+from orchestrator.wording import counted, size
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +35,6 @@ async def run(job: Job, workspace: Workspace) -> None:
     pending = [each for each in plan.after(job) if each.name not in finished]
     jobs = [(each, workspace.of_stage(each.stage)) for each in pending]
     stages = [own for _, own in jobs]
-    if len({own.config.topology.is_remote for own in (workspace, *stages)}) > 1:
-        raise InputError(
-            "topology.engine: must be `openai` in every stage or in none, since an endpoint "
-            "doesn't have the run's weights; measure it in a run of its own, with `rlrun eval`"
-        )
     await start_and_check(workspace.cluster, workspace.placed_config, workspace.folder.path)
     if device := subject_of(workspace).device_type():
         log.info("running on %s", device)
@@ -50,15 +46,38 @@ async def run(job: Job, workspace: Workspace) -> None:
             await environment.start()
     if job.name not in finished:  # a run that has begun may need only a little more room
         _check_disk(workspace)
-    rows = RowChecks()
-    for each, own in jobs:
-        await rows.check(each, own)
-    _refuse(rows.faults)
-    if not any("also trained on" in notice for notice in plan.notices):
-        rows.warn_of_leaks()
+    withhold_from_training(jobs, workspace)
+    left_out = await _check_rows(jobs, workspace)
     for doubt in dict.fromkeys(each for own in stages for each in subject_of(own).doubts()):
         log.warning("%s", doubt)
-    pin(workspace)
+    splits = split_record(jobs, workspace)
+    overlap = workspace.folder.run().get("overlap", {}) | find_overlap(jobs, splits)
+    overlap = {name: ids for name, ids in overlap.items() if ids}
+    if not any("also trained on" in notice for notice in plan.notices):
+        for name, ids in overlap.items():
+            log.warning(
+                "%s of %s: also trained on, so not held out", counted(len(ids), "task"), name
+            )
+    pin(workspace, splits, overlap=overlap, left_out=left_out)
+
+
+async def _check_rows(jobs: Jobs, workspace: Workspace) -> list[LeftOut]:
+    """Returns all that the run leaves out, with the rows of the jobs that are done."""
+    run = workspace.folder.run()
+    is_changed = run["resumes"] and any(map(_may_change_grades, run["resumes"][-1]["changes"]))
+    earlier = [] if is_changed else run.get("left_out", [])
+    rows = RowChecks(earlier)
+    for job, own in jobs:
+        await rows.check(job, own)
+    _refuse(rows.faults)
+    every = [*earlier, *rows.report_left_out()]
+    return list({(each["environment"], each["row"]): each for each in every}.values())
+
+
+def _may_change_grades(change: str) -> bool:
+    """Whether a change that a resume lists is to a file, an environment or an evaluation set."""
+    key = change.partition(": ")[0]
+    return key.startswith("/") or not {"environment", "sets", "sandbox"}.isdisjoint(key.split("."))
 
 
 def _refuse(faults: Iterable[str]) -> None:

@@ -12,6 +12,7 @@ from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.run import GradingConfig
 from orchestrator.environments.building import build_environment
 from orchestrator.environments.protocol import Environment, Session
+from orchestrator.environments.saved_tasks import SavedTasks
 from orchestrator.errors import RunError, describe
 from orchestrator.grading.triage import grade_all
 from orchestrator.heartbeat import beat
@@ -86,8 +87,7 @@ class _Marker:
     def __init__(self, terms: Terms, environment: Environment) -> None:
         self.terms = terms
         self._environment = environment
-        self._tasks = environment.train_tasks if terms.is_training else environment.eval_tasks
-        self._positions = {task.id: position for position, task in enumerate(self._tasks)}
+        self._tasks = SavedTasks(environment, terms.is_training)
 
     async def grade(self, batch: dict[int, Line]) -> dict[int, Grade | str]:
         """For each rollout its new grade, or why it can't be graded."""
@@ -104,9 +104,8 @@ class _Marker:
             return "there is no reply"
         if saved.get("failed_operation") not in (None, "grade"):
             return "the episode was interrupted"
-        if saved["task_id"] not in self._positions:
+        if not (task := self._tasks.find(saved["task_id"], saved["messages"])):
             return "the task is no longer in the data"
-        task = self._tasks[self._positions[saved["task_id"]]]
         opening = self._environment.check(task)
         if opening and saved["messages"][: len(opening.messages)] != opening.messages:
             return "the task's row no longer gives the same prompt"

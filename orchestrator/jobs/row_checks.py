@@ -3,11 +3,15 @@
 import logging
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
+from typing import TypedDict
 
-from orchestrator.environments.fingerprints import row_fingerprint
-from orchestrator.environments.protocol import Environment
+from orchestrator.environments.prompted import PromptedEnvironment
+from orchestrator.environments.protocol import Environment, Opening
+from orchestrator.environments.task_list import RowStore, TaskList
+from orchestrator.environments.unreadable import LIMIT, may_leave_out
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
 from orchestrator.jobs.players import episode_rules
@@ -26,26 +30,40 @@ log = logging.getLogger(__name__)
 
 MAX_FAULTS = 10
 
-Prompts = list[int]
-"""A hash of each prompt's ids."""
+
+class LeftOut(TypedDict):
+    """A row whose gold can't be read, as `run.json` lists it."""
+
+    environment: str
+    task_id: str
+    origin: str
+    reason: str
+    row: str
+    """A hash of the row, by which a resume knows it."""
 
 
 class RowChecks:
-    def __init__(self) -> None:
+    def __init__(self, earlier: Sequence[LeftOut] = ()) -> None:
+        """What was left out `earlier` is left out again untried, so that a gold which passes only
+        now and then can't change the tasks of a resumed run."""
         self.faults: list[str] = []
-        self._trained_on: set[int] = set()
-        self._evaluated: dict[str, Prompts] = {}
-        self._checked: dict[object, Prompts] = {}
+        self._earlier = {(each["environment"], each["row"]): each for each in earlier}
+        self._left_out: dict[RowStore, dict[int, LeftOut]] = defaultdict(dict)
+        self._checked: set[object] = set()
+        self._evaluated: set[str] = set()
 
     async def check(self, job: Job, workspace: Workspace) -> None:
         for environment in workspace.environments if job.kind == "rl" else ():
             rules = episode_rules(workspace, workspace.config.rollout)
             tasks = environment.train_tasks
-            self._trained_on.update(await self._tasks(workspace, environment, tasks, rules))
+            unreadable = await self._tasks(workspace, environment, tasks, rules)
+            if isinstance(tasks, TaskList):
+                tasks = environment.train_tasks = tasks.without(unreadable)
+                self._checked.add(_work(workspace, environment, tasks, rules))
             log.info("%s: %s to train on", environment.name, counted(len(tasks), "task"))
         if job.kind == "sft":
             data = workspace.demonstrations
-            self._trained_on.update(await self._demonstrations(workspace, data.train))
+            await self._demonstrations(workspace, data.train)
             await self._demonstrations(workspace, data.validation)
             rows = counted(len(data.train), "row")
             log.info("%s: %s to train on, %d to validate on", job.name, rows, len(data.validation))
@@ -54,74 +72,134 @@ class RowChecks:
                 rules, tasks = episode_rules(workspace, held_out.measurement), held_out.tasks
                 if not tasks:
                     raise InputError(f"`skip` leaves no task of `{name}` to evaluate on; lower it")
-                prompts = await self._tasks(workspace, held_out.environment, tasks, rules)
-                self._evaluated[name] = prompts
-                log.info("%s: %s to evaluate on", name, counted(len(tasks), "task"))
+                held_out.left_out.update(
+                    await self._tasks(workspace, held_out.environment, tasks, rules)
+                )
+                self._evaluated.add(name)
+                log.info("%s: %s to evaluate on", name, counted(len(held_out.tasks), "task"))
 
-    def warn_of_leaks(self) -> None:
-        for name, prompts in self._evaluated.items():
-            if leaked := sum(prompt in self._trained_on for prompt in prompts):
-                log.warning("%d prompts of %s are also trained on, so not held out", leaked, name)
+    def report_left_out(self) -> list[LeftOut]:
+        """Names the first few in the log, and returns all."""
+        found = [own[index] for own in self._left_out.values() for index in sorted(own)]
+        found = list({(each["environment"], each["origin"]): each for each in found}.values())
+        for each in found[:MAX_FAULTS]:
+            log.warning("%s: left out: %s", each["origin"], each["reason"])
+        if len(found) > MAX_FAULTS:
+            log.warning("%d rows are left out in all; run.json lists them", len(found))
+        return found
 
     async def _tasks(
         self, workspace: Workspace, environment: Environment, tasks: Sequence[Task], rules: Rules
-    ) -> Prompts:
-        fitting = subject_of(workspace).prompt_check(rules)
+    ) -> set[int]:
+        """Returns the rows to leave out, by their index in the file."""
+        if (work := _work(workspace, environment, tasks, rules)) in self._checked:
+            return set()  # stages often share their tasks
+        self._checked.add(work)
+        fitting, unreadable = subject_of(workspace).prompt_check(rules), set[int]()
 
-        async def check(task: Task) -> int:
-            if not (opening := environment.check(task)):
-                await _rehearse_in_time(environment, task, rules.timeout_s)
-                opening = environment.check(task)  # which a rehearsal may have shown
-                ids = fitting(opening, task) if opening else []
-            else:
-                ids = fitting(opening, task)
+        async def check(position: int) -> None:
+            task = tasks[position]
+            if isinstance(tasks, TaskList) and (opening := _known_opening(environment, task)):
+                fitting(opening, task)
+                index = tasks.indices[position]
+                if not await self._is_readable(environment, task, tasks.store, index):
+                    unreadable.add(index)
+            elif opening := environment.check(task):
+                fitting(opening, task)
                 await environment.rehearse(task)
-            return row_fingerprint(task.row) if environment.has_hidden_state else hash(tuple(ids))
+            else:
+                await _rehearse_in_time(environment, task, rules.timeout_s)
+                if opening := environment.check(task):  # which a rehearsal may have shown
+                    fitting(opening, task)
 
-        key = id(environment), tasks[0].id, len(tasks), fitting
-        if key not in self._checked:  # stages often share their tasks
-            await environment.start()
-            self._checked[key] = await self._each(
-                check,
-                tasks[: environment.tasks_to_check],
-                min(workspace.sandboxes.concurrency, environment.capacity or sys.maxsize),
-            )
-        return self._checked[key]
+        await environment.start()
+        width = min(workspace.sandboxes.concurrency, environment.capacity or sys.maxsize)
+        await self._each(check, len(tasks[: environment.tasks_to_check]), width)
+        if isinstance(tasks, TaskList) and 2 * len(unreadable) > len(tasks):
+            self._refuse(tasks.store, f"those are most of the tasks of `{environment.name}`")
+        return unreadable
 
-    async def _demonstrations(self, workspace: Workspace, rows: Sequence[Task]) -> Prompts:
+    async def _is_readable(
+        self, environment: Environment, task: Task, store: RowStore, index: int
+    ) -> bool:
+        row = f"{store.split}-{store.content_ids[index]:012x}"
+        if known := self._earlier.get((environment.name, row)):
+            reason = known["reason"]
+        else:
+            try:
+                environment.check(task)
+                await environment.rehearse(task)
+            except InputError as error:
+                if not may_leave_out(len(store)):
+                    raise
+                reason = str(error).removeprefix(f"{task.origin}: ")
+            else:
+                return True
+        self._left_out[store][index] = LeftOut(
+            environment=environment.name,
+            task_id=task.id,
+            origin=task.origin,
+            reason=reason,
+            row=row,
+        )
+        return False
+
+    def _refuse(self, store: RowStore, why: str) -> None:
+        own = self._left_out[store]
+        lines = [f"{own[n]['origin']}: {own[n]['reason']}" for n in sorted(own)[:MAX_FAULTS]]
+        count = counted(len(own), "row")
+        advice = f"{count} can't be graded, and {why}; check the gold's column and the grader"
+        raise InputError("\n".join([*dict.fromkeys(self.faults), *lines, advice]))
+
+    async def _demonstrations(self, workspace: Workspace, rows: Sequence[Task]) -> None:
         ((_, stage),) = workspace.config.sft_stages
         limit = min(stage.max_tokens or math.inf, workspace.context_length)
         what = "the stage's max_tokens" if limit == stage.max_tokens else "the model's context"
 
-        async def check(row: Task) -> int:
-            segments = encode_demonstration(workspace.chat, row).segments
-            for ids in (segment.token_ids for segment in segments):
-                require_known(ids, workspace.vocabulary_size, row)
+        async def check(position: int) -> None:
+            row = rows[position]
+            for segment in encode_demonstration(workspace.chat, row).segments:
+                require_known(ids := segment.token_ids, workspace.vocabulary_size, row)
                 if len(ids) > limit:
                     raise InputError(
                         f"{row.origin}: the row has {len(ids)} tokens, more than {what} ({limit})"
                     )
-            return hash(tuple(segments[0].prompt_token_ids))
 
-        return await self._each(check, rows, width=1)
+        await self._each(check, len(rows), width=1)
 
-    async def _each(
-        self, check: Callable[[Task], Awaitable[int]], tasks: Sequence[Task], width: int
-    ) -> Prompts:
-        async def noting_faults(task: Task) -> int | None:
+    async def _each(self, check: Callable[[int], Awaitable[None]], count: int, width: int) -> None:
+        async def noting_faults(position: int) -> None:
             beat()
             try:
-                return await check(task)
+                await check(position)
             except InputError as error:
                 self.faults.append(str(error))
-                return None
 
-        unchecked = takewhile(lambda _: len(self.faults) < MAX_FAULTS, tasks)
-        prompts = await map_concurrently(noting_faults, unchecked, width)
+        def may_go_on(_: int) -> bool:
+            return len(self.faults) < MAX_FAULTS and not self._files_past_limit()
+
+        await map_concurrently(noting_faults, takewhile(may_go_on, range(count)), width)
+        for store in self._files_past_limit():
+            self._refuse(store, f"there may be more: {LIMIT}")
         if len(self.faults) >= MAX_FAULTS:
             lines = [*dict.fromkeys(self.faults), "(the rows after these were not checked)"]
             raise InputError("\n".join(lines))
-        return [prompt for prompt in prompts if prompt is not None]
+
+    def _files_past_limit(self) -> list[RowStore]:
+        return [s for s, own in self._left_out.items() if len(own) > may_leave_out(len(s))]
+
+
+def _work(
+    workspace: Workspace, environment: Environment, tasks: Sequence[Task], rules: Rules
+) -> object:
+    return id(environment), tasks[0].id, len(tasks), subject_of(workspace).prompt_check(rules)
+
+
+def _known_opening(environment: Environment, task: Task) -> Opening | None:
+    """Without looking at the gold. A user's own environment has neither before it is played."""
+    if isinstance(environment, PromptedEnvironment):
+        return environment.opening(task)
+    return environment.check(task) if environment.tasks_to_check is None else None
 
 
 async def _rehearse_in_time(environment: Environment, task: Task, timeout_s: float) -> None:

@@ -3,15 +3,19 @@
 import sys
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
 from orchestrator.cluster.protocol import Cluster
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.run import Config
-from orchestrator.environments.building import HeldOutSet, as_dataset, build_environment
+from orchestrator.environments.building import HeldOutSet, build_environment
 from orchestrator.environments.demonstrations import Demonstrations
+from orchestrator.environments.history import History
+from orchestrator.environments.inheritance import as_dataset
 from orchestrator.environments.protocol import Environment
+from orchestrator.environments.split_record import validation_name
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.protocol import Engine
 from orchestrator.jobs.outputs import output_folder
@@ -101,20 +105,35 @@ class Workspace:
     @cached_property
     def held_out_sets(self) -> list[HeldOutSet]:
         evaluation, first = self.config.evaluation, next(iter(self.config.environment), None)
-        own = [HeldOutSet(each, evaluation) for each in self.environments if each.eval_tasks]
-        named = (HeldOutSet(self._environment(as_dataset(s, first)), s) for s in evaluation.sets)
-        return [*own, *named]
+        own = [(each, evaluation) for each in self.environments if each.eval_tasks]
+        named = [(self._environment(as_dataset(each, first)), each) for each in evaluation.sets]
+        # Stages that share an environment leave the same rows out of it.
+        return [
+            HeldOutSet(each, measurement, self.shared.get(set, "left out", id(each)))
+            for each, measurement in (*own, *named)
+        ]
+
+    @property
+    def history(self) -> History:
+        def read() -> History:
+            config_file = Path(self.folder.run()["config_file"])
+            return History.of(config_file, self.run_config.model.base, self.folder)
+
+        return self.shared.get(read, "history")
 
     def _environment(self, config: EnvironmentConfig) -> Environment:
+        def build() -> Environment:
+            environment = build_environment(config, sandboxes)
+            self.history.restore(environment, config)
+            return environment
+
         sandboxes = self.sandboxes
-        return self.shared.get(
-            lambda: build_environment(config, sandboxes), config, self.config.sandbox
-        )
+        return self.shared.get(build, config, self.config.sandbox)
 
     @cached_property
     def demonstrations(self) -> Demonstrations:
         ((_, stage),) = self.config.sft_stages
-        return Demonstrations(stage, self.config)
+        return Demonstrations(stage, self.config, self.history.earlier(validation_name(self.stage)))
 
     @cached_property
     def chat(self) -> Chat:

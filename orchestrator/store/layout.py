@@ -10,6 +10,7 @@ from orchestrator.errors import InputError
 FORMAT = 1
 RUNS = Path("runs")
 RUN_FILE, LOCK_FILE = "run.json", "run.lock"
+SPLITS_FILE = "splits.json"
 VERSIONS_KEPT = 2
 """In `published/`, since a replica that restarts while one is on its way loads the one before."""
 FOLDERS = (
@@ -26,7 +27,7 @@ FOLDERS = (
 )
 CONTENTS = (
     RUN_FILE, "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",
-    "report.md", "report.html", *FOLDERS, "tensorboard", "wandb", LOCK_FILE,
+    "report.md", "report.html", *FOLDERS, "tensorboard", "wandb", SPLITS_FILE, LOCK_FILE,
 )  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from orchestrator.errors import InputError, describe
-from orchestrator.tables.columns import spelling
+from orchestrator.tables.columns import ABSENT, look_up, spelling
 
 NUMERAL = re.compile(r"\s*[-+]?\d+(\.\d+)?\s*")
 NULL_FIX = "fill it in, or test it with `{% if ... %}`"
@@ -79,6 +79,13 @@ class RowTemplate:
     names: frozenset[str]
     columns: tuple[str, ...]
     """Those that it names without allowing for their absence; nested ones as `a.b`."""
+    all_columns: tuple[str, ...]
+    """With those that may be absent, in the order in which it names them."""
+
+    def values(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """What it reads from the row, by column."""
+        found = ((column, _nearest_value(row, column)) for column in self.all_columns)
+        return {column: value for column, value in found if value is not ABSENT}
 
     def render(self, row: Mapping[str, Any]) -> str:
         values = {n: _column(row, key) for n in self.names if (key := spelling(row, n)) is not None}
@@ -90,7 +97,7 @@ def compile_template(source: str, key: str) -> RowTemplate:
     try:
         tree = JINJA.parse(source)
         names = frozenset(node.name for node in tree.find_all(nodes.Name))
-        columns, template = _required_columns(tree), JINJA.from_string(source)
+        (columns, all_columns), template = _columns(tree), JINJA.from_string(source)
     except Exception as error:  # a deeply nested one fails in Python's own compiler
         reason = error.message if isinstance(error, TemplateSyntaxError) else describe(error)
         raise InputError(
@@ -99,23 +106,29 @@ def compile_template(source: str, key: str) -> RowTemplate:
             "{% endraw %}"
         ) from None
     template.globals = dict(template.globals)  # a ChainMap, which is slow to copy for each row
-    return RowTemplate(template, names, columns)
+    return RowTemplate(template, names, columns, all_columns)
 
 
-def _required_columns(tree: nodes.Template) -> tuple[str, ...]:
+def _nearest_value(row: Mapping[str, Any], column: str) -> Any:
+    """In `a.b`, the `b` may be an attribute of the value of `a`, such as a text's."""
+    if (value := look_up(row, column)) is not ABSENT or "." not in column:
+        return value
+    outer = _nearest_value(row, column.rpartition(".")[0])
+    return ABSENT if isinstance(outer, dict) else outer
+
+
+def _columns(tree: nodes.Template) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those that must be there, and all."""
     guards = ("defined", "undefined", "default", "d")
     optional = {
         _path(node.node)
         for node in tree.find_all((nodes.Test, nodes.Filter))
         if isinstance(node, nodes.Test | nodes.Filter) and node.name in guards
     }
-    paths = dict.fromkeys(_paths(tree))
     from_row = meta.find_undeclared_variables(tree)
-    return tuple(
-        ".".join(path)
-        for path in paths
-        if path[0] in from_row and not any(path[: n + 1] in optional for n in range(len(path)))
-    )
+    paths = [path for path in dict.fromkeys(_paths(tree)) if path[0] in from_row]
+    required = (p for p in paths if not any(p[: n + 1] in optional for n in range(len(p))))
+    return tuple(map(".".join, required)), tuple(map(".".join, paths))
 
 
 def _paths(node: nodes.Node) -> Iterator[tuple[str, ...]]:

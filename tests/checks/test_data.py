@@ -1,10 +1,11 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from orchestrator.checks import data
-from orchestrator.checks.data import survey_data
+from orchestrator.checks.data import survey_data, survey_run
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
 from tests.graders import build_environment
@@ -36,7 +37,9 @@ def configure(environment=None, **sections):
 
 
 def findings(environment=None, **sections):
-    return survey_data(configure(environment, **sections)).findings
+    config = configure(environment, **sections)
+    surveys, across_stages = survey_run(config, Path("config.toml"), trains=True)
+    return (*surveys[config.staged[0].name].findings, *across_stages)
 
 
 @pytest.mark.parametrize("kind", ["dataset", "arithmetic"])

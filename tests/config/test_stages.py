@@ -95,7 +95,7 @@ def test_stages_without_tasks_are_told_so(config):
 
 def test_jobs_hand_weights_on_and_only_like_is_compared_with_like(config):
     path = config(
-        'kind = "sft"\ndata = "demos.jsonl"\nepochs = 2',
+        'kind = "sft"\ndata = "demos.jsonl"\nepochs = 2\nvalidation_rows = 5',
         'kind = "rl"\nname = "hard"\nenvironment.max_operand = 99',
         'kind = "rl"\ntraining.steps = 3',
         'kind = "evaluate"',
@@ -121,3 +121,23 @@ def test_jobs_hand_weights_on_and_only_like_is_compared_with_like(config):
 def test_validating_on_the_training_rows_is_warned_of(config):
     path = config('kind = "sft"\ndata = "demos.jsonl"\nvalidation_data = "demos.jsonl"')
     assert "validation_data: is also what is trained on" in rlrun("validate", path).stdout
+
+
+ENDPOINT = "{engine='openai', url='http://localhost:8000/v1'}"
+SEEDED = "kind='python', factory='json:JSONDecoder'"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "refusal"),
+    [
+        ([f"stages.1.topology={ENDPOINT}"], "stages.1.topology.engine: must be `openai` in every"),
+        ([f"environment={{{SEEDED}, held_out=4}}", "evaluation.skip=4"], "leaves none of the 4"),
+        (["environment={kind='sokoban', held_out=4}", "evaluation.skip=4"], "error: evaluation.skip"),
+        ([f"environment={{{SEEDED}, options.seed=1}}"], "`seed` is given by the run"),
+        ([f"environment={{{SEEDED}, held_out=0.1}}"], "a share needs rows"),
+    ],
+)  # fmt: skip
+def test_validate_refuses_what_preflight_would_on_the_config_alone(config, overrides, refusal):
+    path = config('kind = "rl"', 'kind = "evaluate"')
+    result = rlrun("validate", path, *(f"--set={each}" for each in overrides))
+    assert (result.exit_code, refusal in result.stdout) == (2, True)

@@ -60,17 +60,16 @@ def test_held_out_prompts_are_never_trained_on_even_if_repeated(dataset):
     assert not set(held_out) & {task.row["prompt"] for task in environment.train_tasks}
 
 
-@pytest.mark.parametrize(
-    ("rows", "held_out", "expected"), [(50, None, 5), (2, None, 1), (10, 99, 5)]
-)
+@pytest.mark.parametrize(("rows", "held_out", "expected"), [(50, 5, 5), (2, None, 1), (10, 99, 5)])
 def test_how_many_are_held_out(dataset, rows, held_out, expected):
     assert len(dataset(numbered(rows), held_out=held_out).eval_tasks) == expected
 
 
-@pytest.mark.parametrize(("ids", "expected"), [("ab", {"a", "b"}), ("aa", {"train-0", "train-1"})])
+@pytest.mark.parametrize(("ids", "expected"), [("ab", "[ab]"), ("aa", "train-[0-9a-f]{12}")])
 def test_rows_keep_their_own_ids_if_those_are_distinct(dataset, ids, expected):
     environment = dataset([row | {"id": id_} for row, id_ in zip(numbered(2), ids, strict=True)])
-    assert {task.id for task in (*environment.train_tasks, *environment.eval_tasks)} == expected
+    found = {task.id for task in (*environment.train_tasks, *environment.eval_tasks)}
+    assert [bool(re.fullmatch(expected, each)) for each in found] == [True, True]
 
 
 def test_a_rows_text_is_never_read_as_a_template(dataset):
@@ -125,7 +124,7 @@ def test_arithmetic_answers_are_right_and_no_calculation_is_in_both_splits():
 
 
 def test_each_epoch_holds_every_task_once_in_a_seeded_order(dataset):
-    environment = dataset(numbered(11))
+    environment = dataset(numbered(11), held_out=1)
 
     def ids(seed):
         return [task.id for _, task in islice(task_stream([environment], [1], seed), 20)]

@@ -24,7 +24,7 @@ def logits(folder):
 def test_sft_learns_and_hands_its_weights_to_rl_and_to_the_export(project, variant):
     sft = f"{SFT}, batch_size=16, training={{steps=80, learning_rate=2e-2}}"
     stages = staged(project, sft, "kind='rl', algorithm={kl_coef=0.1}", "kind='export'")
-    settings = ("environment.graders=[{kind='exact'}]", "rollout.temperature=3", "rollout.max_new_tokens=1")  # fmt: skip
+    settings = ("environment.graders=[{kind='exact'}]", "rollout.temperature=3", "rollout.max_new_tokens=1", "rollout.group_size=16")  # fmt: skip
     run = project.run(stages, *settings, *variant)
 
     first, second, export = run.summary["stages"]
@@ -69,7 +69,7 @@ def test_an_export_alone_merges_an_adapter_even_on_tied_weights(project):
 
 
 def test_sft_needs_no_environment_and_an_epoch_has_each_row_once(project):
-    stage = f"{SFT}, epochs=2, batch_size=25, warmup_ratio=0.5"
+    stage = f"{SFT}, epochs=2, batch_size=25, validation_rows=3, warmup_ratio=0.5"
     run = project.run(staged(project, stage), "environment=", "evaluation={every=4}")
     assert [line["rows"] for line in run.metrics] == [25, 25, 7] * 2
     assert [line["learning_rate"] for line in run.metrics[:3]] == pytest.approx([1e-3, 2e-3, 3e-3])

@@ -1,9 +1,13 @@
-from pydantic import PositiveFloat, PositiveInt
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from orchestrator.config.data import DataSource
 from orchestrator.config.section import Name, Section
 
 USUAL_TURNS = 8
+
+Share = Annotated[float, Field(gt=0, le=0.5)]
 
 
 class EnvironmentSection(Section):
@@ -57,8 +61,9 @@ class RowsConfig(EnvironmentSection):
     """The rows to train on. `rlrun eval` and `rlrun grade` don't need them."""
     eval: DataSource | None = None
     """The rows to evaluate on. Left out: rows held out of `train`."""
-    held_out: PositiveInt | None = None
-    """How many prompts to hold out, up to half. Left out: `evaluation.instances`, or a tenth."""
+    held_out: PositiveInt | Share | None = None
+    """How many prompts to hold out, up to half, or a share such as 0.1. Left out:
+    `evaluation.instances`, or about a tenth."""
 
     @property
     def has_tasks(self) -> bool:

@@ -34,7 +34,7 @@ class PythonEnvironmentConfig(RowsConfig):
 
     @property
     def held_out_count(self) -> int | None:
-        return None if self.has_rows else self.held_out or HELD_OUT_SEEDS
+        return None if self.has_rows else int(self.held_out or 0) or HELD_OUT_SEEDS
 
     @property
     def import_paths(self) -> dict[str, str]:

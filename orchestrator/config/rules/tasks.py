@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environments.python import PythonEnvironmentConfig
 from orchestrator.config.environments.synth import SynthConfig
 from orchestrator.config.environments.verifiers import VerifiersConfig
 from orchestrator.config.findings import Finding
@@ -38,6 +39,10 @@ def _one_source_of_tasks(config: GradingConfig) -> Iterator[Finding]:
         if isinstance(environment, RowsConfig) and environment.eval and environment.held_out:
             message = "has no effect where `eval` names the rows; remove one"
             yield Finding(f"{key}.held_out", message, related=(f"{key}.eval",))
+        is_seeded = isinstance(environment, PythonEnvironmentConfig) and not environment.has_rows
+        if is_seeded and isinstance(getattr(environment, "held_out", None), float):
+            message = "a share needs rows to be a share of; give a count of seeds, or set `train`"
+            yield Finding(f"{key}.held_out", message, related=(f"{key}.train",))
         if (
             isinstance(environment, VerifiersConfig)
             and environment.held_out
@@ -68,4 +73,27 @@ def _graders_can_reward(config: GradingConfig) -> Iterator[Finding]:
                 yield Finding(low, message, related=(high,))
 
 
-RULES = (_something_to_do, _names_differ, _one_source_of_tasks, _graders_can_reward)
+def _something_is_left_to_evaluate(config: GradingConfig) -> Iterator[Finding]:
+    for number, environment in enumerate(config.environment):
+        count = environment.held_out_count
+        if count and config.evaluation.skip >= count:
+            message = f"leaves none of the {count:,} tasks of `{environment.label}`; lower it"
+            yield Finding("evaluation.skip", message, related=(f"environment.{number}",))
+
+
+def _options_are_free(config: GradingConfig) -> Iterator[Finding]:
+    for number, environment in enumerate(config.environment):
+        for name in ("task", "seed") if isinstance(environment, PythonEnvironmentConfig) else ():
+            if name in getattr(environment, "options", {}):
+                key = f"environment.{number}.options.{name}"
+                yield Finding(key, f"`{name}` is given by the run; remove it")
+
+
+RULES = (
+    _something_to_do,
+    _names_differ,
+    _one_source_of_tasks,
+    _graders_can_reward,
+    _something_is_left_to_evaluate,
+    _options_are_free,
+)
