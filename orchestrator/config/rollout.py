@@ -68,7 +68,9 @@ class RolloutConfig(Section):
     slightly biased."""
     stop: StopStrings = []
     """Strings that end a reply, as any EOS id of the model or tokenizer does. Their tokens are
-    trained on; graders see the text before them."""
+    trained on; graders see the text before them. One that closes a tag which the reply opened, such
+    as `</answer>`, is kept. With `engine = "openai"` rlrun applies those itself, after the server
+    has finished the reply."""
     max_prompt_tokens: PositiveInt | None = None
     """A longer prompt is refused at preflight. Left out: whatever leaves room for a reply."""
     max_total_tokens: PositiveInt | None = None

@@ -23,6 +23,7 @@ def episode_rules(workspace: Workspace, sampling: RolloutConfig | Measurement) -
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         stop=tuple(sampling.stop or ()),
+        kept_stop=tuple(sampling.stop or ()),
     )
     return Rules(
         params,

@@ -75,6 +75,7 @@ class HarnessedEpisode:
             own,
             max_new_tokens=min(own.max_new_tokens, asked.max_new_tokens),
             stop=(*own.stop, *asked.stop),
+            kept_stop=tuple(string for string in own.kept_stop if string not in asked.stop),
         )
         messages, has_replied = [], False
         for message in request.messages:

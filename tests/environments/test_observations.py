@@ -69,7 +69,9 @@ def test_an_image_stops_the_run_before_the_model_sees_it(scripted, member, code)
 
 def test_an_image_from_a_tool_stops_the_run(scripted):
     tools = scripted.write("tools.py", f"def look():\n    return [{IMAGE!r}]")
-    run = scripted.evaluate(lambda *_: ("look", {}), f"environment.tools=['{tools}:look']", expect=1)
+    run = scripted.evaluate(
+        lambda *_: ("look", {}), f"environment.tools=['{tools}:look']", expect=1
+    )
     assert "a part of type `image_url`" in run.summary["error"]
 
 

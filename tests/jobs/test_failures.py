@@ -274,7 +274,9 @@ def test_bad_calls_of_a_tool_that_works_score_0(scripted, query, status):
 
 @pytest.mark.parametrize("opening", ["'/no/such/folder/db'", "open('/no/such/folder/db')"])
 def test_a_tool_that_fails_on_every_call_stops_the_run(scripted, opening):
-    run = scripted.evaluate(querying(lambda n: f"select {n}"), with_sql(scripted, opening), expect=1)
+    run = scripted.evaluate(
+        querying(lambda n: f"select {n}"), with_sql(scripted, opening), expect=1
+    )
     assert re.search("the tool `sql` has failed on each.*(unable to open|No such file)", run.summary["error"])  # fmt: skip
 
 
@@ -328,7 +330,7 @@ def test_a_tiny_model_learns_to_avoid_replies_that_make_the_reward_raise(project
     rates = [line["failure_rate"] for line in run.metrics]
     assert rates[0] > 0.7
     assert fmean(rates[-3:]) < 0.1
-    assert [each["mean_reward"] for each in run.summary["evaluations"]] == [0, 1]
+    assert run.summary["improvement"]["before"] < 0.2 < 0.9 < run.summary["improvement"]["after"]
 
 
 def test_a_run_in_which_every_reply_fails_stops(project):
