@@ -38,6 +38,12 @@ class Run:
         return summarize(self._folder)
 
     @property
+    def verdict(self) -> str | None:
+        """`better`, `worse`, `mixed` or `unclear`. None until a set has been evaluated twice."""
+        verdict: str | None = self.summary["verdict"]
+        return verdict
+
+    @property
     def metrics(self) -> list[dict[str, Any]]:
         return self._folder.results.metrics()
 

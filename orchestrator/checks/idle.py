@@ -14,11 +14,11 @@ USUAL_ROUNDS = AlgorithmConfig.model_fields["max_sampling_rounds"].default
 
 
 def idle_gates(config: Config, trains: bool) -> Iterator[Finding]:
-    key = "evaluation.gate.min_improvement"
-    for view in config.views:
-        gate = view.config.evaluation.gate
-        if not gate or gate.min_improvement is None or (trains and view.trains):
+    gates = ((view, *each) for view in config.views for each in view.config.evaluation.gates())
+    for view, where, gate in gates:
+        if gate.min_improvement is None or (trains and view.trains):
             continue
+        key = f"{where}.min_improvement"
         trained = [each for each in config.staged[: view.number] if each.trains and trains]
         if not trained:
             message = "is not judged, since nothing is trained; use `min_reward`"

@@ -14,15 +14,24 @@ from orchestrator.config.keys import is_within, split_key, without_numbers
 from orchestrator.config.overrides import Given
 from orchestrator.config.run import Config, GradingConfig
 from orchestrator.config.salvage import Salvage
-from orchestrator.config.sweep import Search, SweepConfig
+from orchestrator.config.sweep import METRICS, Search, SweepConfig
 from orchestrator.config.variables import is_variable
-from orchestrator.errors import did_you_mean
+from orchestrator.errors import did_you_mean, nearest
 from orchestrator.planning.axes import Space, read_space, space_faults
+from orchestrator.planning.measures import (
+    OTHER_GRADERS,
+    OTHER_TASKS,
+    basis_of,
+    first_difference,
+    objective_weights,
+    task_range,
+)
 from orchestrator.planning.trials import Trial, edge_settings, grid_settings, trials_of
 from orchestrator.planning.yardsticks import name_sets
 
 MAX_VARIANTS = 5
 USUAL_RANDOM_TRIALS = Search.model_fields["random_trials"].default
+MEASURING_SECTIONS = ("evaluation", "environment", "stages", "var")
 USED_BY = {"training": ("sft", "rl"), "algorithm": ("rl",), "rollout": ("rl",)}
 
 
@@ -93,8 +102,8 @@ def judge_trials(sweep: Sweep, command: str) -> tuple[dict[str, Verdict], list[D
         ]
         for diagnostic in dict.fromkeys(own):
             owners[diagnostic].append(name)
-    mixed = map(sweep.document.diagnose, _mixed_executors(verdicts.values()))
-    return verdicts, [*mixed, *_once_each(owners, len(verdicts))]
+    faults = [*_mixed_executors(verdicts.values()), *_unlike_measures(sweep, verdicts)]
+    return verdicts, [*map(sweep.document.diagnose, faults), *_once_each(owners, len(verdicts))]
 
 
 def _once_each(owners: dict[Diagnostic, list[str]], trials: int) -> Iterator[Diagnostic]:
@@ -108,10 +117,46 @@ def _once_each(owners: dict[Diagnostic, list[str]], trials: int) -> Iterator[Dia
 
 
 def trial_faults(sweep: Sweep, verdict: Verdict) -> Iterable[Finding]:
-    config = verdict.draft and verdict.draft.config
-    if config and all(each.severity != "error" for each in verdict.diagnostics):
+    if config := _sound_config(verdict):
         yield from _objective_faults(sweep.config, config)
         yield from _idle_axes(sweep.space, config)
+
+
+def _sound_config(verdict: Verdict) -> Config | None:
+    is_sound = all(each.severity != "error" for each in verdict.diagnostics)
+    return verdict.draft.config if verdict.draft and is_sound else None
+
+
+def _unlike_measures(sweep: Sweep, verdicts: dict[str, Verdict]) -> Iterator[Finding]:
+    """Means over different tasks, or by different graders, can't be ranked."""
+    objective, bases = sweep.config.objective, []
+    for trial in sweep.first_trials():
+        config = _sound_config(verdicts[trial.name])
+        if config and not any(
+            f.severity == "error" for f in _objective_faults(sweep.config, config)
+        ):
+            basis = basis_of(config, objective, {})
+            basis[OTHER_TASKS] = basis.get(OTHER_TASKS), task_range(config, objective)
+            bases.append((trial.overrides, basis))
+    unlike = [
+        ([key for key, value in overrides.items() if value != bases[0][0].get(key)], how)
+        for overrides, basis in bases[1:]
+        if (how := first_difference(bases[0][1], basis))
+    ]
+    if not unlike:
+        return
+    keys, how = min(unlike, key=lambda each: len(each[0]))
+    axes = [axis for axis in sweep.space.axes if axis.key in keys]
+    axis = min(axes, key=lambda each: split_key(each.key)[0] not in MEASURING_SECTIONS)
+    remedy = "name in `sweep.objective.set` a set of [[evaluation.sets]] that all trials share"
+    if how == OTHER_GRADERS:
+        remedy += ", or in `sweep.objective.metric` a grader that they share"
+    if objective.metric == "validation_loss":
+        remedy = "give all trials the same `validation_data`"
+    yield axis.fault(
+        f"has the trials measured {how}, so their scores can't be ranked; give it one value, "
+        f"or {remedy}"
+    )
 
 
 def _mixed_executors(verdicts: Iterable[Verdict]) -> Iterator[Finding]:
@@ -143,6 +188,12 @@ def _objective_faults(sweep: SweepConfig, config: Config) -> Iterator[Finding]:
     elif objective.set and objective.set not in sets:
         message = f"no set is named `{objective.set}`{did_you_mean(objective.set, sets)}"
         yield Finding(f"{key}.set", message)
+    elif name := objective.grader:
+        graders = objective_weights(config, objective)
+        # An environment that grades itself names the parts of its reward only as it runs.
+        if name not in graders and (graders or nearest(name, METRICS, cutoff=0.8)):
+            hint = did_you_mean(name, [*METRICS, *graders])
+            yield Finding(f"{key}.metric", f"no metric or grader is named `{name}`{hint}")
     search = sweep.search
     if search and search.method == "random" and search.random_trials != USUAL_RANDOM_TRIALS:
         message = 'has no effect with method = "random", where all are; remove it'

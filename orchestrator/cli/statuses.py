@@ -6,12 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cli.terminal import columns
-from orchestrator.reporting.wording import improvement_line, number, score_line
+from orchestrator.reporting.wording import (
+    gate_line,
+    measure_name,
+    number,
+    score_line,
+    verdict_lines,
+)
+from orchestrator.wording import counted
 
 KILLED = (
     "its process ended without a word, as after kill -9, a reboot or the kernel running out of "
     "memory (for that, lower training.micro_batch_tokens or rollout.concurrency)"
 )
+NEXT_LINE = "\n" + " " * 14
 Status = dict[str, Any]
 
 
@@ -29,8 +37,8 @@ def detail_lines(run: Status) -> Iterator[str]:
         "steps": _steps(run),
         "reward": run["reward_mean"] is not None and f"{run['reward_mean']:.3f} in the last step",
         "evaluation": run["evaluation"] and score_line(run["evaluation"]),
-        "result": run["improvement"] and improvement_line(run["improvement"]),
-        "gate": run["gate"] and ("; ".join(run["gate"]["failures"]) or "passed"),
+        "result": NEXT_LINE.join(verdict_lines(run)),
+        "gate": NEXT_LINE.join(map(gate_line, run["gates"])),
         "checkpoint": run["checkpoint"],
         "cause": has_ended and (run["error"] or (run["status"] == "killed" and KILLED)),
         "to go on": can_resume and f"rlrun resume {shlex.quote(run['path'])}",
@@ -39,7 +47,7 @@ def detail_lines(run: Status) -> Iterator[str]:
 
 
 def table_lines(runs: list[Status]) -> list[str]:
-    heading = ("RUN", "STATUS", "JOB", "STEPS", "REWARD", "CHANGE", "STARTED")
+    heading = ("RUN", "STATUS", "JOB", "STEPS", "REWARD", "CHANGE", "STARTED", "VERDICT")
     return columns([heading, *map(_cells, runs)])
 
 
@@ -52,7 +60,23 @@ def _cells(run: Status) -> tuple[str, ...]:
         number(run.get("reward_mean")),
         number((run.get("improvement") or {}).get("delta"), "+.3f"),
         run.get("started_at", "-"),
+        _verdict(run),
     )
+
+
+def _verdict(run: Status) -> str:
+    """With its exceptions in brief."""
+    if not (verdict := run.get("verdict")):
+        return "-"
+    worse = run["verdict_details"]["worse"] if verdict == "mixed" else []
+    notes = [f"{measure_name(each)} got worse" for each in worse]
+    if errors := sum(each["errors"] for each in run["improvements"]):
+        notes.append(f"{counted(errors, 'rollout')} unscored")
+    if failures := sum(each["failures"][-1] for each in run["improvements"]):
+        notes.append(f"{failures:,} failed")
+    if overlap := sum(each["overlap"] for each in run["improvements"]):
+        notes.append(f"{counted(overlap, 'task')} also trained on")
+    return f"{verdict} ({'; '.join(notes)})" if notes else str(verdict)
 
 
 def _steps(run: Status) -> str:

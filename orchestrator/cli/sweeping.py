@@ -12,7 +12,7 @@ from orchestrator.cli.diagnostics import show
 from orchestrator.cli.exits import GATE_FAILED, RUN_FAILED, exit_codes
 from orchestrator.cli.options import ConfigPath, Overrides, Vars, with_vars
 from orchestrator.cli.terminal import columns, say
-from orchestrator.config.sweep import Metric
+from orchestrator.config.sweep import METRICS
 from orchestrator.wording import counted, size
 
 commands = typer.Typer()
@@ -118,18 +118,21 @@ def compare(
     set_name: Annotated[
         str | None, typer.Option("--on", metavar="SET", help="Default: the baseline's first.")
     ] = None,
-    metric: Annotated[Metric, typer.Option(help="What to compare.")] = "mean_reward",
+    metric: Annotated[
+        str, typer.Option(metavar="NAME", help=f"{', '.join(METRICS)}, or a grader's name.")
+    ] = "mean_reward",
     form: Annotated[Form, typer.Option("--format", help="How to print it.")] = Form.TEXT,
     as_json: Annotated[bool, typer.Option("--json", help="Short for --format json.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Short for --format csv.")] = False,
 ) -> None:
-    """Say which runs are better than the first, and which can't be told from it."""
+    """Say of each run whether it is better than the first, worse, mixed or unclear."""
     from orchestrator.config.sweep import Objective
     from orchestrator.reporting import comparison_text as text
     from orchestrator.reporting.comparison_csv import to_csv
     from orchestrator.reporting.run_comparison import compare_runs
 
-    comparison, settings = compare_runs(runs, Objective(set=set_name or None, metric=metric))
+    objective = Objective(set=set_name or None, metric=metric or "mean_reward")
+    comparison, settings = compare_runs(runs, objective)
     rows, form = comparison["settings"], Form.JSON if as_json else Form.CSV if as_csv else form
     if form is Form.JSON:
         typer.echo(json.dumps(comparison, indent=2))

@@ -1,4 +1,6 @@
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from typing import Annotated
+
+from pydantic import Discriminator, NonNegativeFloat, NonNegativeInt, PositiveInt, Tag
 
 from orchestrator.config.data import DataSource
 from orchestrator.config.graders import Graders
@@ -70,17 +72,27 @@ class Gate(Section):
     """The share of its rollouts that may lack a reward."""
 
 
+Gates = Annotated[
+    Annotated[Gate, Tag("<one>")] | Annotated[list[Gate], Tag("<several>")],
+    Discriminator(lambda value: "<several>" if isinstance(value, list) else "<one>"),
+]
+
+
 class EvaluationConfig(Measurement):
     """How the model is measured on held-out tasks."""
 
     every: PositiveInt | None = None
     """Steps between evaluations, besides before the first step and after the last."""
-    gate: Gate | None = None
+    gate: Gates | None = None
+    """One `[evaluation.gate]`, or several `[[evaluation.gate]]`. If any is not met, the command
+    exits with 3."""
     sets: list[EvaluationSet] = []
     """Named benchmarks, besides each environment's held-out tasks."""
 
     def gates(self) -> list[tuple[str, Gate]]:
         """Each with its key."""
+        if isinstance(self.gate, list):
+            return [(f"evaluation.gate.{number}", each) for number, each in enumerate(self.gate)]
         return [("evaluation.gate", self.gate)] if self.gate else []
 
     def measurements(self) -> list[tuple[str, Measurement]]:

@@ -1,6 +1,7 @@
 """Many runs from one file."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
@@ -8,10 +9,8 @@ from orchestrator.config.section import Section, Text, left_out, lone_table_as_l
 
 MAX_TRIALS = 10_000
 
-Metric = Literal[
-    "mean_reward", "improvement", "pass_at_k", "mean_tokens", "truncated_rate", "validation_loss"
-]
 LOWER_IS_BETTER = ("mean_tokens", "truncated_rate", "validation_loss")
+METRICS = ("mean_reward", "improvement", "pass_at_k", *LOWER_IS_BETTER)
 
 Axes = dict[str, Any]
 """From a key to its values. Not typed further, since TOML nests a key that has dots."""
@@ -22,12 +21,24 @@ class Objective(Section):
 
     set: Text | None = None
     """An evaluation set. Left out: the first."""
-    metric: Metric = "mean_reward"
-    """`improvement` is the gain over the first evaluation, and `pass_at_k` is for all samples."""
+    metric: Text = "mean_reward"
+    """`mean_reward`, `improvement` (the gain over the first evaluation), `pass_at_k` (for all
+    samples), `mean_tokens`, `truncated_rate`, `validation_loss`, or a grader's name."""
     direction: Literal["maximize", "minimize"] | None = None
-    """Left out: tokens, truncation and loss are minimised, and the others maximised."""
+    """Left out: tokens, truncation, loss and a grader with a negative weight are minimised, and
+    the others maximised."""
     confirm: bool = True
     """Measure the winner again on the held-out tasks past `evaluation.instances`, if any."""
+
+    @property
+    def grader(self) -> str | None:
+        return None if self.metric in METRICS else self.metric
+
+    def directed(self, weights: Iterable[Mapping[str, float]]) -> Self:
+        """With the direction that its grader's weight implies in these runs, unless it has one."""
+        is_penalty = self.grader and any(each.get(self.metric, 1) < 0 for each in weights)
+        direction = self.direction or ("minimize" if is_penalty else None)
+        return self.model_copy(update={"direction": direction})
 
     @property
     def can_confirm(self) -> bool:

@@ -1,26 +1,28 @@
 """Compares settings, each run with one seed or several, and says which can be told apart."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 from orchestrator.config.evaluation import MAX_ERROR_RATE
 from orchestrator.config.keys import join_key, leaves
 from orchestrator.config.run import Config
 from orchestrator.config.sweep import Objective
-from orchestrator.planning.yardsticks import tasks_and_graders
-from orchestrator.reporting.objective import Reading, readings
-from orchestrator.reporting.over_seeds import (
-    difference_over_seeds,
-    mean_over_seeds,
-    shared_tasks,
-)
+from orchestrator.planning.measures import OTHER_TASKS, basis_of, first_difference
+from orchestrator.redaction import redact_settings
+from orchestrator.reporting.objective import objective_history, objective_readings, readings
+from orchestrator.reporting.over_seeds import difference_over_seeds, mean_over_seeds
+from orchestrator.reporting.readings import Evaluation, History, Reading, grader_sign
+from orchestrator.reporting.scores import by_set, read_evaluations
+from orchestrator.reporting.verdict import Change, changes_on, judge
 from orchestrator.store.run_folder import RunFolder
 
-UNCLEAR = "not distinguishable"
 LABELS = ("name", "seed", "tags", "tracking")
 """The parts of a config that make no other setting."""
+ONE_SEED = "one seed each, so luck in training is not allowed for"
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,32 @@ class Contender:
         return readings(self.folder, self.objective)
 
     @cached_property
+    def histories(self) -> dict[str, list[Evaluation]]:
+        return by_set(read_evaluations(self.folder))
+
+    @cached_property
+    def history(self) -> History:
+        """Of the objective's set, up to its last score. The validation loss has none."""
+        if self.objective.metric == "validation_loss":
+            return []
+        history, end = objective_history(self.histories, self.objective), max(self.readings)
+        return [each for each in history if each["step"] <= end]
+
+    @cached_property
     def is_finished(self) -> bool:
         return self.folder.has_succeeded()
 
     @property
     def last(self) -> Reading:
         return self.readings[max(self.readings)]
+
+    @property
+    def set_name(self) -> str | None:
+        return str(self.history[-1]["set"]) if self.history else None
+
+    @cached_property
+    def tasks(self) -> frozenset[str]:
+        return frozenset(self.history[-1]["rewards"] if self.history else ())
 
     @cached_property
     def document(self) -> dict[str, Any]:
@@ -50,8 +72,8 @@ class Contender:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """A file goes by its path, and also by its hash, since it may have been edited."""
-        hashes, found = self.folder.run()["data_hashes"], {}
-        for parts, value in leaves(self.document):
+        hashes, found = self._hashes, {}
+        for parts, value in leaves(redact_settings(self.document, self.document)):
             file = isinstance(value, str) and (
                 hashes.get(value) or hashes.get(value.rpartition(":")[0])
             )
@@ -61,10 +83,22 @@ class Contender:
         return found
 
     @cached_property
-    def yardstick(self) -> tuple[object, object]:
-        """What decides the tasks of the set, and what decides their rewards."""
-        config = Config.model_validate(self.document)
-        return tasks_and_graders(config, self.last.set, self.folder.run()["data_hashes"])
+    def basis(self) -> dict[str, object]:
+        """What another run must share for the objective to mean the same in both."""
+        objective = self.objective.model_copy(update={"set": self.set_name})
+        return basis_of(self._config, objective, self._hashes)
+
+    def basis_of(self, change: Change) -> dict[str, object]:
+        objective = Objective(set=change.set, metric=change.grader or "mean_reward")
+        return basis_of(self._config, objective, self._hashes)
+
+    @cached_property
+    def _config(self) -> Config:
+        return Config.model_validate(self.document)
+
+    @cached_property
+    def _hashes(self) -> dict[str, str]:
+        return self.folder.input_hashes()
 
 
 @dataclass(frozen=True)
@@ -73,11 +107,15 @@ class Setting:
     runs: list[Contender]
     """Each has a reading."""
     lost_seeds: int = 0
+    readings: Sequence[Reading] = ()
+    """One for each run, from `measured_together`."""
+    mismatch: str | None = None
+    """How it was measured unlike the first setting, with which it then can't be compared."""
 
     @cached_property
     def flaws(self) -> list[str]:
         """Why its score can't be taken at face value."""
-        errors = max(run.last.error_rate for run in self.runs)
+        errors = max((each["error_rate"] for each in self.evaluations), default=0)
         changes = (resume["changes"] for run in self.runs for resume in run.folder.run()["resumes"])
         is_trial = "sweep" in self.runs[0].folder.run()
         flaws = {
@@ -88,56 +126,123 @@ class Setting:
         }
         return [flaw for flaw, applies in flaws.items() if applies]
 
-    @cached_property
-    def estimate(self) -> tuple[float, tuple[float, float] | None]:
-        return mean_over_seeds([run.last for run in self.runs])
+    @property
+    def evaluations(self) -> list[Evaluation]:
+        """The last of each run."""
+        return [run.history[-1] for run in self.runs if run.history]
+
+    @property
+    def merit(self) -> float:
+        """Its score in the worst case for what went unscored, signed so that higher is better."""
+        sign = self.runs[0].objective.sign
+        return sign * fmean(reading.at_bound(-sign).value for reading in self.readings)
+
+
+def measured_together(settings: Sequence[Setting]) -> list[Setting]:
+    """Scores all that can be compared with the first on the tasks that they have in common."""
+    if not settings:
+        return []
+    baseline, checked = settings[0].runs[0], []
+    tasks = baseline.tasks
+    for setting in settings:
+        own = [run.tasks for run in setting.runs]
+        shared = tasks.intersection(*own)
+        # A metric that is not kept for each task can't be narrowed to the shared ones.
+        can_share = bool(shared) if baseline.last.by_task else set(own) == {tasks}
+        differences = (first_difference(baseline.basis, run.basis) for run in setting.runs)
+        mismatch = next(filter(None, differences), None if can_share else OTHER_TASKS)
+        tasks = tasks if mismatch else shared
+        checked.append(replace(setting, mismatch=mismatch))
+    runs = [run for each in checked if not each.mismatch for run in each.runs]
+    joint = {run.name: run.last for each in settings for run in each.runs}
+    if runs and baseline.history:
+        found = objective_readings([run.history for run in runs], baseline.objective)
+        joint |= {run.name: reading for run, reading in zip(runs, found, strict=True)}
+    return [replace(each, readings=[joint[run.name] for run in each.runs]) for each in checked]
 
 
 def compare(
-    settings: Sequence[Setting], sign: int, is_ranking: bool = False
+    settings: Sequence[Setting], is_ranking: bool = False, counts_any_set: bool = False
 ) -> list[dict[str, Any]]:
-    """Each against the first, which in a ranking was picked for its score."""
-    rivals = len(settings) if is_ranking else 2
-    return [
-        {
-            "name": setting.name,
-            "trials": [run.name for run in setting.runs],
-            "seeds": [run.document["seed"] for run in setting.runs],
-            "values": [run.last.value for run in setting.runs],
-            "mean": setting.estimate[0],
-            "ci95": setting.estimate[1],
-            "tasks": len(shared_tasks([run.last for run in setting.runs])) or None,
-            "step": min(max(run.readings) for run in setting.runs),
-            "flaws": setting.flaws,
-            "difference": None
-            if setting is settings[0]
-            else _difference(settings[0], setting, sign, rivals),
+    """Each against the first. In a ranking that one was picked for its score, so that every pair
+    was in effect compared. With `counts_any_set`, a gain on any set can make a setting better."""
+    count = len(settings)
+    pairs = math.comb(count, 2) if is_ranking else count - 1
+    rows = [_row(setting) for setting in settings]
+    for row, other in zip(rows[1:], settings[1:], strict=True):
+        baseline = settings[0]
+        row["difference"] = {"against": baseline.name, "paired": False}
+        if mismatch := other.mismatch or baseline.mismatch:
+            row["difference"] |= {"delta": None, "ci95": None, "caveats": [mismatch]} | judge([])
+            row["difference"]["verdict_details"]["reasons"] = [f"It was measured {mismatch}"]
+            continue
+        among = count if is_ranking else 2
+        delta, ci95 = difference_over_seeds(baseline.readings, other.readings, among)
+        row["difference"] |= {
+            "delta": None if math.isnan(delta) else delta,
+            "ci95": ci95,
+            "paired": bool(other.readings[0].by_task),
+            "caveats": [ONE_SEED] * (len(baseline.runs) + len(other.runs) == 2),
+            **judge(changes_between(baseline, other, counts_any_set), pairs),
         }
-        for setting in settings
+    return rows
+
+
+def changes_between(
+    baseline: Setting, other: Setting, counts_any_set: bool = False
+) -> list[Change]:
+    """The objective, and then every other score that means the same for both."""
+    run, objective = baseline.runs[0], baseline.runs[0].objective
+    scores = baseline.readings, other.readings
+    is_score = objective.grader or objective.metric in ("mean_reward", "improvement")
+    metric = None if is_score else objective.metric
+    lead = Change(run.set_name, objective.grader, *scores, objective.sign, True, metric)
+    usual = objective.model_copy(update={"direction": None})
+    if objective.sign != usual.sign * grader_sign(baseline.evaluations, objective.grader):
+        return [lead]  # where a low reward is wanted, nothing says which way the rest should go
+    return [
+        lead,
+        *(
+            change
+            for change in _other_changes(baseline, other, counts_any_set)
+            if change.measure != lead.measure
+            and run.basis_of(change) == other.runs[0].basis_of(change)
+        ),
     ]
 
 
-def _difference(baseline: Setting, other: Setting, sign: int, rivals: int) -> dict[str, Any]:
-    (tasks, graders), (other_tasks, other_graders) = (
-        baseline.runs[0].yardstick,
-        other.runs[0].yardstick,
-    )
-    first, second = ([run.last for run in each.runs] for each in (baseline, other))
-    is_paired = tasks == other_tasks and bool(shared_tasks([*first, *second]))
-    delta, ci95 = difference_over_seeds(first, second, is_paired, rivals)
-    low, high = sorted(sign * end for end in ci95 or (0, 0))
-    caveats = {
-        "on other tasks": tasks != other_tasks,
-        "under other graders": graders != other_graders,
-        "one seed each, so luck in training is not allowed for": len(first) + len(second) == 2,
-    }
+def _other_changes(baseline: Setting, other: Setting, are_goals: bool) -> Iterator[Change]:
+    runs = [*baseline.runs, *other.runs]
+    metric = "improvement" if runs[0].objective.metric == "improvement" else "mean_reward"
+    for name in runs[0].histories:
+        histories = [run.histories.get(name, []) for run in runs]
+        tasks = (set(history[-1]["rewards"] if history else ()) for history in histories)
+        if set.intersection(*tasks):
+            split = len(baseline.runs)
+            yield from changes_on(name, histories[:split], histories[split:], are_goals, metric)
+
+
+def _row(setting: Setting) -> dict[str, Any]:
+    mean, ci95 = mean_over_seeds(setting.readings)
+    first, evaluations = setting.readings[0], setting.evaluations
+    worst = max(evaluations, key=lambda each: each["failures"], default={})
+    evaluated = max(len(run.tasks) for run in setting.runs)
     return {
-        "against": baseline.name,
-        "delta": delta,
+        "name": setting.name,
+        "trials": [run.name for run in setting.runs],
+        "seeds": [run.document["seed"] for run in setting.runs],
+        "values": [reading.value for reading in setting.readings],
+        "mean": mean,
         "ci95": ci95,
-        "paired": is_paired,
-        "verdict": "better" if low > 0 else "worse" if high < 0 else UNCLEAR,
-        "caveats": [caveat for caveat, applies in caveats.items() if applies],
+        "tasks": first.tasks or None,
+        "tasks_left_out": evaluated - first.tasks,
+        "overlap": first.overlap,
+        "errors": sum(reading.unscored for reading in setting.readings),
+        "failures": sum(each["failures"] for each in evaluations),
+        "failure_cause": worst.get("failure_cause"),
+        "step": min(max(run.readings) for run in setting.runs),
+        "flaws": setting.flaws,
+        "difference": None,
     }
 
 

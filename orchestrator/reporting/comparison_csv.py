@@ -5,10 +5,11 @@ import io
 from typing import Any
 
 from orchestrator.reporting.comparison_text import Row, caveats, shown, varied_keys
+from orchestrator.reporting.wording import measure_name
 
 CSV_COLUMNS = (
     "name", "seeds", "tasks", "step", "mean", "low", "high", "difference", "difference_low",
-    "difference_high", "verdict", "caveats",
+    "difference_high", "verdict", "caveats", "worse", "unscored", "failed",
 )  # fmt: skip
 
 
@@ -24,6 +25,8 @@ def to_csv(rows: list[Row]) -> str:
             change.get("delta"),
             *(change.get("ci95") or (None, None)),
             *(change.get("verdict"), "; ".join(caveats(row))),
+            "; ".join(map(measure_name, change["verdict_details"]["worse"] if change else ())),
+            *(row["errors"], row["failures"]),
             *map(row["overrides"].get, keys),
         )
         writer.writerow(map(_cell, cells))

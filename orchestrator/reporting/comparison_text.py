@@ -2,61 +2,122 @@
 
 import json
 from collections import Counter
+from itertools import islice
 from typing import Any
 
-from orchestrator.reporting.wording import interval, number
+from orchestrator.config.sweep import METRICS
+from orchestrator.reporting.verdict import NO_CLEAR_CHANGE
+from orchestrator.reporting.wording import (
+    cause_note,
+    figures_line,
+    interval,
+    measure_names,
+    metric_words,
+    mixed_words,
+    number,
+)
 from orchestrator.wording import counted
 
 MAX_NAMED = 3
+RELATIONS = {
+    "better": "better than",
+    "worse": "worse than",
+    "mixed": "mixed against",
+    "unclear": "not distinguishable from",
+}
 
 Row = dict[str, Any]
 
 
 def measure(objective: dict[str, Any]) -> str:
-    metric = str(objective["metric"]).replace("_at_", "@").replace("_", " ")
-    return f"{metric} on {objective['set']}" if objective["set"] else metric
+    metric = str(objective["metric"])
+    words = metric_words(metric) if metric in METRICS else f"the score of {metric}"
+    return f"{words} on {objective['set']}" if objective["set"] else words
 
 
 def sweep_lines(summary: dict[str, Any]) -> list[str]:
     counts = Counter(trial["status"] for trial in summary["trials"])
     tally = "Trials: " + ", ".join(f"{count:,} {status}" for status, count in counts.items())
+    ranking = summary["ranking"]
+    if not ranking:
+        errors = (t["error"] for t in summary["trials"] if t["status"] == "succeeded")
+        return [": ".join(["No trial has finished with a score", *islice(errors, 1)]), tally]
     if not (best := summary["best"]):
-        return ["No trial has finished with a score", tally]
+        unlike = "The settings were not measured alike, so they are not ranked"
+        return [unlike, *caveat_lines(ranking), tally]
     lines = [
         f"Best: {best['name']}, with {measure(summary['objective'])} {_estimate(best)} over "
-        f"{counted(len(best['trials']), 'seed')}"
+        f"{counted(len(best['trials']), 'seed')}",
+        *_training_lines(summary),
     ]
     if tied := best["tied_with"]:
         more = f" and {len(tied) - MAX_NAMED:,} more" * (len(tied) > MAX_NAMED)
         lines.append(f"It is not distinguishable from {'; '.join(tied[:MAX_NAMED])}{more}")
-    verdicts = {row["name"]: row["difference"]["verdict"] for row in summary["ranking"][1:]}
-    if set(verdicts.values()) == {"worse"}:
+    verdicts = {row["name"]: row["difference"]["verdict"] for row in ranking[1:] if row["rank"]}
+    if has_clear_winner(summary):
         lines.append("Every other ranked setting is worse")
     for name in [name for name in verdicts if verdicts[name] == "better"][:MAX_NAMED]:
         lines.append(f"{name} scored better, but ranks lower for the reason noted below")
+    losses = ((name, own) for name, own in best["worse_than"].items() if verdicts[name] != "better")
+    for name, own in islice(losses, MAX_NAMED):
+        lines.append(f"The best is worse than {name} for {measure_names(own)}")
     if confirmation := best["confirmation"]:
+        errors = confirmation["errors"]
         lines.append(
             f"On held-out tasks that did not pick it, its models have {_estimate(confirmation)}"
+            + f", with {counted(errors, 'rollout')} unscored" * bool(errors)
         )
     if best["optimistic"]:
         lines.append("That score is optimistic, since the same tasks picked the winner")
     if not best["gate_passed"]:
-        lines.append("It failed the gate")
-    return [*lines, *caveat_lines(summary["ranking"]), tally]
+        lines.append("It failed a gate")
+    return [*lines, *caveat_lines(ranking), tally]
+
+
+def has_clear_winner(summary: dict[str, Any]) -> bool:
+    verdicts = {row["difference"]["verdict"] for row in summary["ranking"][1:] if row["rank"]}
+    return verdicts == {"worse"} and not summary["best"]["worse_than"]
+
+
+def _training_lines(summary: dict[str, Any]) -> list[str]:
+    """The best of several settings may still be no better than the model that it began with."""
+    if not (verdict := summary["verdict"]):
+        return []
+    details = summary["verdict_details"]
+    names = f": {mixed_words(details)}" if verdict == "mixed" else ""
+    return [
+        f"Against the model before training, its verdict is {verdict}{names}",
+        *details["reasons"],
+    ]
 
 
 def comparison_lines(comparison: dict[str, Any]) -> list[str]:
-    lines = []
+    objective, lines = comparison["objective"], []
     for row in comparison["settings"][1:]:
         change = row["difference"]
-        relation = (
-            f"{change['verdict']} {'than' if change['verdict'] in ('better', 'worse') else 'from'}"
+        verdict, details = change["verdict"], change["verdict_details"]
+        if change["delta"] is None:
+            unknown = f"{row['name']} can't be compared with {change['against']}"
+            lines.append(". ".join([unknown, *details["reasons"]]))
+            continue
+        line = (
+            f"{row['name']} is {RELATIONS[verdict]} {change['against']}: "
+            f"{change['delta']:+.3f} in {measure(objective)} "
+            f"(95% interval {interval(change['ci95'], '+.3f')})"
         )
-        lines.append(
-            f"{row['name']} is {relation} {change['against']}: {change['delta']:+.3f} in "
-            f"{measure(comparison['objective'])} (95% interval {interval(change['ci95'], '+.3f')})"
-        )
+        named = [*details["better"], *details["worse"]]
+        lines += [
+            f"{line}; {mixed_words(details)}" if verdict == "mixed" else line,
+            *(figures_line(each) for each in named if not _is_objective(each, objective)),
+            *(each for each in details["reasons"] if each != NO_CLEAR_CHANGE),
+        ]
     return [*lines, *caveat_lines(comparison["settings"])]
+
+
+def _is_objective(change: dict[str, Any], objective: dict[str, Any]) -> bool:
+    names = [change["grader"] or change["metric"]]
+    metrics = names if any(names) else ["mean_reward", "improvement"]
+    return change["set"] == objective["set"] and objective["metric"] in metrics
 
 
 def caveat_lines(rows: list[Row]) -> list[str]:
@@ -71,7 +132,28 @@ def caveat_lines(rows: list[Row]) -> list[str]:
 
 
 def caveats(row: Row) -> list[str]:
-    return [*row["flaws"], *(row["difference"] or {}).get("caveats", ())]
+    return [*own_caveats(row), *(row["difference"] or {}).get("caveats", ())]
+
+
+def own_caveats(row: Row) -> list[str]:
+    """Those of its score, whatever it is compared with."""
+    errors, failures, overlap = row["errors"], row["failures"], row["overlap"]
+    unshared = row["tasks_left_out"] - overlap
+    notes = {
+        f"{counted(errors, 'rollout')} unscored, so its interval is the worst case": errors,
+        f"{failures:,} of its replies failed{cause_note(row)}": failures,
+        f"scored without the {counted(overlap, 'task')} also trained on": overlap and unshared >= 0,
+        "every task was also trained on": unshared < 0,
+        f"scored without {counted(unshared, 'task')} that another run lacks": unshared > 0,
+    }
+    return [*row["flaws"], *(note for note, applies in notes.items() if applies)]
+
+
+def verdict_cell(change: dict[str, Any]) -> str:
+    is_mixed = change["verdict"] == "mixed"
+    return (
+        f"mixed: {mixed_words(change['verdict_details'])}" if is_mixed else str(change["verdict"])
+    )
 
 
 def _estimate(row: Row) -> str:
@@ -84,7 +166,11 @@ def table(rows: list[Row]) -> list[tuple[str, ...]]:
         own = (row["name"], str(len(row["seeds"])), number(row["mean"]), interval(row["ci95"]))
         change, against = row["difference"], ("-", "-", "-")
         if change:
-            against = f"{change['delta']:+.3f}", interval(change["ci95"], "+.3f"), change["verdict"]
+            against = (
+                number(change["delta"], "+.3f"),
+                interval(change["ci95"], "+.3f"),
+                verdict_cell(change),
+            )
         cells.append((*own, *against))
     return list(cells)
 

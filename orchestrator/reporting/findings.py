@@ -1,12 +1,13 @@
-"""What went wrong in a stage of RL, in plain words, each with a setting to try."""
+"""What went wrong in RL or in an evaluation, in plain words, each with a setting to try."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from statistics import fmean, variance
 
+from orchestrator.reporting.readings import History
 from orchestrator.reporting.stages import StageHistory
 from orchestrator.reporting.wording import interval
 from orchestrator.store.results import Line, Results
@@ -16,6 +17,7 @@ WINDOW = 5
 """Steps that a symptom must last to be told from chance."""
 NO_SIGNAL_RATE = 0.9
 TRUNCATED_RATE = 0.5
+FAILURE_RATE = 0.1
 # A short task that is learned well loses nine tenths of its entropy, so a fall alone says little.
 COLLAPSED_ENTROPY, COLLAPSED_SHARE = 0.05, 0.2
 # Well above bfloat16's rounding, which can reach a few tenths on an unlikely token.
@@ -23,12 +25,17 @@ ALARMING_LOGPROB_GAP = 1.0
 # Older weights differ by far more on single tokens, so stale steps are judged by the mean.
 ALARMING_STALE_MEAN_GAP = 0.5
 FEWEST_STEPS_PER_THIRD, STANDARD_ERRORS = 3, 3
+FAILURE_ADVICE = (
+    "Read them with `rlrun show RUN{} --status failed`. If they deserve a better score, make the "
+    "grader handle them, or raise the limit that they reach."
+)
 
 
 @dataclass(frozen=True)
 class Finding:
     kind: str
-    stage: str
+    stage: str | None
+    """None for an evaluation of weights that the run did not train."""
     title: str
     evidence: str
     advice: str
@@ -121,18 +128,35 @@ def grader_errors(stretch: Stretch) -> Finding | None:
     if not (failing := [line for line in stretch.steps if line.get("errors")]):
         return None
     worst = max(failing, key=lambda line: line["errors"])
-    grades = (r["grade"] for r in stretch.results.training_rollouts(worst["stage"], worst["step"]))
-    causes = Counter(grade["detail"] for grade in grades if grade["reward"] is None)
-    cause = clipped(max(causes, key=causes.__getitem__, default="not recorded"), 300)
     errors, rollouts = (sum(line[key] for line in stretch.steps) for key in ("errors", "rollouts"))
     return stretch.finding(
         "grader_errors",
         "Grader errors",
         f"{errors:,} of {rollouts:,} rollouts got no reward, and were left out of training. "
-        f"The commonest cause in step {worst['step']}: {cause.rstrip('.')}.",
+        + _commonest_cause(stretch.results, worst, "error"),
         "Mend that cause; for a timeout, raise the grader's timeout_s or rollout.timeout_s. "
         "The run stops if errors stay past rollout.max_error_rate.",
     )
+
+
+def failed_replies(stretch: Stretch) -> Finding | None:
+    if not (rate := stretch.mean("failure_rate")) >= FAILURE_RATE:
+        return None
+    worst = max(stretch.steps, key=lambda line: line.get("failures", 0))
+    return stretch.finding(
+        "failed_replies",
+        "Many replies failed",
+        f"{rate:.0%} of the replies failed, and got the lowest score. "
+        + _commonest_cause(stretch.results, worst, "failed"),
+        FAILURE_ADVICE.format(""),
+    )
+
+
+def _commonest_cause(results: Results, step: Line, status: str) -> str:
+    grades = (each["grade"] for each in results.training_rollouts(step["stage"], step["step"]))
+    causes = Counter(grade["detail"] for grade in grades if grade["status"] == status)
+    cause = clipped(max(causes, key=causes.__getitem__, default="not recorded"), 300)
+    return f"The commonest cause in step {step['step']}: {cause.rstrip('.')}."
 
 
 def held_out_flat(stage: StageHistory, results: Results) -> Finding | None:
@@ -165,7 +189,7 @@ def held_out_flat(stage: StageHistory, results: Results) -> Finding | None:
 Rule = Callable[[Stretch], Finding | None]
 SUDDEN: tuple[Rule, ...] = (grader_errors, logprob_drift)
 """One step is enough for these."""
-LASTING: tuple[Rule, ...] = (no_signal, entropy_collapse, mostly_truncated)
+LASTING: tuple[Rule, ...] = (no_signal, entropy_collapse, mostly_truncated, failed_replies)
 
 
 def stage_findings(stage: StageHistory, results: Results) -> list[Finding]:
@@ -178,6 +202,19 @@ def stage_findings(stage: StageHistory, results: Results) -> list[Finding]:
     end = Stretch(stage.metrics[-WINDOW:], opening, results)
     found = [rule(whole) or rule(end) for rule in (*SUDDEN, *LASTING)]
     return [finding for finding in (*found, held_out_flat(stage, results)) if finding]
+
+
+def evaluation_findings(histories: Iterable[History]) -> Iterator[Finding]:
+    """Of each set's last evaluation."""
+    for last in (history[-1] for history in histories):
+        if (rate := last["failure_rate"]) >= FAILURE_RATE:
+            cause = (last["failure_cause"] or "not recorded").rstrip(".")
+            evidence = (
+                f"On {last['set']} at step {last['step']}, {rate:.0%} of the replies failed, and "
+                f"got the lowest score. The commonest cause: {cause}."
+            )
+            advice = FAILURE_ADVICE.format(f" --eval {last['set']}")
+            yield Finding("failed_replies", last["stage"], "Many replies failed", evidence, advice)
 
 
 def _values(steps: Sequence[Line], key: str) -> list[float]:

@@ -12,10 +12,12 @@ from orchestrator.bundled import TEMPLATES
 from orchestrator.config.run import Config
 from orchestrator.reporting import wording
 from orchestrator.reporting.metrics import by_environment
-from orchestrator.reporting.scores import Evaluation, by_set, improvement, score
+from orchestrator.reporting.readings import Evaluation
+from orchestrator.reporting.scores import by_set, read_evaluations, score
 from orchestrator.reporting.stages import stage_histories
 from orchestrator.reporting.templating import report_jinja
 from orchestrator.reporting.transcripts import replies
+from orchestrator.reporting.verdict import improvement, judge_training
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import printable
 
@@ -40,21 +42,28 @@ def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
     histories, base = stage_histories(folder), Path(config.model.base)
     earlier = takewhile(lambda staged: staged.name != export, config.staged)
     step = histories[export].first_step
-    measured = by_set(each for each in folder.results.evaluations() if each["step"] <= step)
-    current = [history for history in measured.values() if history[-1]["step"] == step]
+    # The cause of a failure may quote a path, or a reply.
+    no_cause: Evaluation = {"failure_cause": None}
+    measured = by_set(each | no_cause for each in read_evaluations(folder) if each["step"] <= step)
     return _template("model-card.md.j2").render(
         config=config,
         is_on_hub=not base.is_absolute(),
         base=base.name if base.is_absolute() else config.model.base,
         version=folder.run()["versions"].get("rlrun", ""),
         stages=[(staged, histories[staged.name]) for staged in earlier if staged.trains],
-        results=list(map(_outcome, current)),
+        results=_card_results(measured, step),
     )
 
 
-def _outcome(history: list[Evaluation]) -> str:
-    change = improvement(history[0], history[-1])
-    return wording.improvement_line(change) if change else wording.score_line(score(history[-1]))
+def _card_results(histories: dict[str, list[Evaluation]], step: int) -> list[str]:
+    """The run's verdict as it stood, unless the exported weights were never evaluated."""
+    current = [history for history in histories.values() if history[-1]["step"] == step]
+    if not current:
+        return []
+    changes = {name: improvement(each[0], each[-1]) for name, each in histories.items()}
+    result = judge_training([histories]) | {"improvements": list(filter(None, changes.values()))}
+    scores = (score(each[-1]) for each in current if not changes[each[-1]["set"]])
+    return [*wording.verdict_lines(result), *map(wording.score_line, scores)]
 
 
 def _template(name: str) -> Template:

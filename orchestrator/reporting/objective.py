@@ -1,22 +1,13 @@
-"""The one number that runs are compared by, and the tasks' shares of it."""
+"""The one number that runs are compared by, at each step of a run."""
 
-from statistics import fmean
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
 
 from orchestrator.config.sweep import Objective
-from orchestrator.reporting.scores import Evaluation, by_set, reaches, task_means
+from orchestrator.reporting.readings import History, Reading, grader_names, last_readings
+from orchestrator.reporting.scores import by_set, read_evaluations
 from orchestrator.reporting.stages import stage_histories
 from orchestrator.store.run_folder import RunFolder
-
-
-class Reading(NamedTuple):
-    value: float
-    by_task: dict[str, float]
-    """Empty for a metric that is not kept for each task."""
-    set: str | None = None
-    attempted: tuple[str, ...] = ()
-    error_rate: float = 0.0
-    is_change: bool = False
 
 
 def readings(folder: RunFolder, objective: Objective) -> dict[int, Reading]:
@@ -25,26 +16,24 @@ def readings(folder: RunFolder, objective: Objective) -> dict[int, Reading]:
         stages = stage_histories(folder).values()
         losses = ((s.first_step, s.validation_losses) for s in stages)
         return {first + n: Reading(loss, {}) for first, own in losses for n, loss in own.items()}
-    histories = by_set(folder.results.evaluations())
-    history = histories.get(objective.set or next(iter(histories), ""), [])
-    found = {each["step"]: _reading(each, history[0], objective) for each in history}
-    return {step: reading for step, reading in found.items() if reading}
+    history = objective_history(by_set(read_evaluations(folder)), objective)
+    if not history or objective.grader not in (None, *grader_names(history)):
+        return {}
+    found = objective_readings([(history[0], each) for each in history], objective)
+    pairs = zip(history, found, strict=True)
+    return {each["step"]: reading for each, reading in pairs if not math.isnan(reading.value)}
 
 
 def objective_curve(folder: RunFolder, objective: Objective) -> dict[int, float]:
-    return {step: reading.value for step, reading in readings(folder, objective).items()}
+    """In the worst case for what went unscored, since trials are stopped and proposed by it."""
+    found = readings(folder, objective).items()
+    return {step: reading.at_bound(-objective.sign).value for step, reading in found}
 
 
-def _reading(evaluation: Evaluation, first: Evaluation, objective: Objective) -> Reading | None:
-    scores = task_means(evaluation)
-    if objective.metric == "improvement":
-        before = task_means(first)
-        scores = {task: score - before[task] for task, score in scores.items() if task in before}
-    elif objective.metric == "pass_at_k":
-        bar, rewards = evaluation["pass_reward"], evaluation["rewards"]
-        scores = {task: float(any(reaches(r, bar) for r in rewards[task])) for task in scores}
-    about = evaluation["set"], tuple(evaluation["rewards"]), evaluation["error_rate"]
-    if objective.metric in ("mean_tokens", "truncated_rate"):
-        return Reading(evaluation[objective.metric], {}, *about)
-    is_change = objective.metric == "improvement"
-    return Reading(fmean(scores.values()), scores, *about, is_change) if scores else None
+def objective_history(histories: Mapping[str, History], objective: Objective) -> History:
+    return histories.get(objective.set or next(iter(histories), ""), [])
+
+
+def objective_readings(histories: list[History], objective: Objective) -> list[Reading]:
+    metric = "mean_reward" if objective.grader else objective.metric
+    return last_readings(histories, metric, objective.grader)

@@ -7,9 +7,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.sweep import Objective
+from orchestrator.config.sweep import METRICS, Objective
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.reporting.comparison import Contender, Setting, compare, differing_settings
+from orchestrator.reporting.comparison import (
+    Contender,
+    Setting,
+    compare,
+    differing_settings,
+    measured_together,
+)
+from orchestrator.reporting.objective import objective_history
+from orchestrator.reporting.readings import grader_names
+from orchestrator.reporting.scores import read_evaluations
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 
@@ -21,9 +30,11 @@ def compare_runs(
     folders = list({os.path.realpath(each.path): each for each in _folders(paths)}.values())
     if len(folders) < 2:
         raise InputError("there is only one run; name another to compare it with, or a sweep")
-    if objective.metric != "validation_loss" and not objective.set:
-        first = next(iter(folders[0].results.evaluations()), {})
-        objective = objective.model_copy(update={"set": first.get("set")})
+    counts_any_set = objective.metric == "mean_reward" and not objective.set
+    evaluations = read_evaluations(folders[0])
+    if objective.metric != "validation_loss" and not objective.set and evaluations:
+        objective = objective.model_copy(update={"set": evaluations[0]["set"]})
+    objective = objective.directed(e["weights"] for e in evaluations if e["set"] == objective.set)
     counts = Counter(folder.path.name for folder in folders)
     runs = [
         Contender(
@@ -34,8 +45,10 @@ def compare_runs(
     for run in runs:
         _require_reading(run)
     lost = _lost_seeds(paths)
-    settings = [Setting(_name(group), group, lost[group[0].folder.path]) for group in _group(runs)]
-    rows = compare(settings, objective.sign)
+    settings = measured_together(
+        [Setting(_name(group), group, lost[group[0].folder.path]) for group in _group(runs)]
+    )
+    rows = compare(settings, counts_any_set=counts_any_set)
     for row, own in zip(rows, differing_settings([each.runs[0] for each in settings]), strict=True):
         row["overrides"] = own
     return {"name": "comparison", "objective": described(objective), "settings": rows}, settings
@@ -67,16 +80,24 @@ def _lost_seeds(paths: Sequence[Path]) -> Counter[Path]:
 
 def _require_reading(run: Contender) -> None:
     if not run.readings:
-        name, sets = run.objective.set, {each["set"] for each in run.folder.results.evaluations()}
-        hint = f" on `{name}`{did_you_mean(name, sets)}" if name and name not in sets else ""
-        raise InputError(f"{run.folder.path} has no {run.objective.metric}{hint}")
+        raise InputError(f"{run.folder.path} {why_no_reading(run)}")
+
+
+def why_no_reading(run: Contender) -> str:
+    name, metric = run.objective.set, run.objective.metric
+    if name and name not in run.histories:
+        return f"has no {metric} on `{name}`{did_you_mean(name, run.histories)}"
+    graders = grader_names(objective_history(run.histories, run.objective))
+    if run.objective.grader not in (None, *graders):
+        return f"has no metric or grader `{metric}`{did_you_mean(metric, [*METRICS, *graders])}"
+    return f"has no {metric}"
 
 
 def _group(runs: list[Contender]) -> list[list[Contender]]:
     """A seed that comes again is no further evidence, and an unfinished run is of another kind."""
     groups: dict[str, list[Contender]] = {}
     for run in runs:
-        key = json.dumps(run.settings, sort_keys=True)
+        key = json.dumps([run.settings, run.basis, sorted(run.tasks)], sort_keys=True, default=repr)
         seeds = [other.document["seed"] for other in groups.get(key, [])]
         is_alone = run.document["seed"] in seeds or not run.is_finished
         groups.setdefault(run.name if is_alone else key, []).append(run)

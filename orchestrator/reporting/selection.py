@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Literal
 
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.reporting.scores import reaches
+from orchestrator.reporting.readings import reaches
 from orchestrator.reporting.transcripts import is_cut
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder

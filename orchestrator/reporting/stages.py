@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.reporting.scores import Evaluation, by_set, improvement, score
+from orchestrator.reporting.readings import Evaluation, read_together
+from orchestrator.reporting.scores import by_set, read_evaluations
+from orchestrator.reporting.verdict import improvement, judge_training
 from orchestrator.store.run_folder import RunFolder
 
 
@@ -19,9 +21,14 @@ class StageHistory:
     """From its first weights to its last."""
 
     @property
+    def histories(self) -> dict[str, list[Evaluation]]:
+        """Of the sets that its first weights were evaluated on."""
+        found = by_set(self.evaluations).items()
+        return {name: history for name, history in found if history[0]["step"] == self.first_step}
+
+    @property
     def improvements(self) -> list[dict[str, Any]]:
-        histories = by_set(self.evaluations).values()
-        changes = (improvement(h[0], h[-1]) for h in histories if h[0]["step"] == self.first_step)
+        changes = (improvement(each[0], each[-1]) for each in self.histories.values())
         return [change for change in changes if change]
 
     @property
@@ -32,12 +39,17 @@ class StageHistory:
 
     @property
     def best_step(self) -> int | None:
-        """By validation loss if there is one, and otherwise by the stage's first set."""
+        """By validation loss if there is one, and otherwise by the stage's first set, in the worst
+        case for what went unscored."""
         merits = {step: -loss for step, loss in self.validation_losses.items()}
         if not merits and self.sets:
             history = by_set(self.evaluations).get(next(iter(self.sets.values())), [])
-            means = {e["step"] - self.first_step: score(e)["mean_reward"] for e in history}
-            merits = {step: mean for step, mean in means.items() if mean is not None}
+            readings = zip(history, read_together(history) if history else (), strict=True)
+            merits = {
+                evaluation["step"] - self.first_step: reading.at_bound(-1).value
+                for evaluation, reading in readings
+                if reading.by_task
+            }
         return max(filter(None, merits), key=lambda step: (merits[step], step), default=None)
 
     def summary(self) -> dict[str, Any]:
@@ -48,6 +60,7 @@ class StageHistory:
             "name": self.name,
             "kind": self.kind,
             "steps": len(self.metrics),
+            **judge_training([self.histories]),
             "improvement": improvements[0] if improvements else None,
             "improvements": improvements,
             "validation_loss": validation,
@@ -56,7 +69,7 @@ class StageHistory:
 
 
 def stage_histories(folder: RunFolder) -> dict[str, StageHistory]:
-    metrics, evaluations = folder.results.metrics(), folder.results.evaluations()
+    metrics, evaluations = folder.results.metrics(), read_evaluations(folder)
     histories, first = {}, 0
     for stage in folder.planned()["stages"]:
         name = stage["name"]

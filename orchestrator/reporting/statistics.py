@@ -7,11 +7,10 @@ variance that the scores would have if it were the true one. See `_margin`.
 import math
 from collections.abc import Sequence
 from functools import cache
-from statistics import NormalDist, fmean
+from statistics import fmean
 
 Interval = tuple[float, float]
 CONFIDENCE = 0.95
-Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 ROUNDING = 1e-12
 # These two were chosen by simulation, with tests/benchmarks/interval_coverage.py.
 UNSEEN_TASKS = 0.1

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError, describe
-from orchestrator.reporting.scores import by_set, improvement, score
-from orchestrator.reporting.summary import summarize
+from orchestrator.reporting.gate import judge_gates
+from orchestrator.reporting.scores import by_set, read_evaluations, score
+from orchestrator.reporting.stages import stage_histories
+from orchestrator.reporting.verdict import improvement, judge_training
 from orchestrator.store.layout import RUN_FILE
 from orchestrator.store.run_folder import UNFINISHED, RunFolder
 
@@ -18,7 +20,13 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     status, run, metrics = folder.status(), folder.run(), folder.results.metrics()
     jobs = folder.planned()["jobs"]
     planned = [job["steps"] for job in jobs]
-    history = next(iter(by_set(folder.results.evaluations()).values()), None)
+    evaluations = read_evaluations(folder)
+    histories = by_set(evaluations)
+    history = next(iter(histories.values()), None)
+    improvements = [improvement(each[0], each[-1]) for each in histories.values()]
+    gates = []
+    if status == "succeeded":
+        gates = judge_gates(folder.settings(), evaluations, stage_histories(folder))
     owner = folder.lock.owner() if status == "running" else None
     standing = folder.standing() if run["status"] in UNFINISHED else None
     is_unexplained = standing and not standing.is_live and run["status"] == "running"
@@ -33,8 +41,11 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "steps": sum(planned) if jobs and None not in planned else None,
         "reward_mean": metrics[-1]["reward_mean"] if metrics else None,
         "evaluation": history and score(history[-1]),
-        "improvement": history and improvement(history[0], history[-1]),
-        "gate": summarize(folder)["gate"] if status == "succeeded" else None,
+        **judge_training([histories]),
+        "improvement": improvements[0] if improvements else None,
+        "improvements": [each for each in improvements if each],
+        "gate": min(gates, key=lambda gate: gate["passed"], default=None),
+        "gates": gates,
         "checkpoint": str(checkpoints[-1]) if checkpoints else None,
         "error": standing.words if standing and is_unexplained else run.get("error"),
         "slurm_job": standing and standing.job,

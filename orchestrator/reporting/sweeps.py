@@ -1,17 +1,25 @@
 """A sweep's `summary.json`, `best.toml` and page, from nothing but its folder."""
 
+import math
 from collections import defaultdict
 from typing import Any, Literal
 
 import tomli_w
 
 from orchestrator.config.sweep import Objective
-from orchestrator.reporting.comparison import UNCLEAR, Contender, Setting, compare
-from orchestrator.reporting.objective import Reading
+from orchestrator.reporting.comparison import (
+    Contender,
+    Setting,
+    changes_between,
+    compare,
+    measured_together,
+)
 from orchestrator.reporting.over_seeds import mean_of_models
 from orchestrator.reporting.pages.comparison import render_sweep_page
-from orchestrator.reporting.run_comparison import described
+from orchestrator.reporting.readings import Reading
+from orchestrator.reporting.run_comparison import described, why_no_reading
 from orchestrator.reporting.summary import summarize
+from orchestrator.reporting.verdict import NO_VERDICT, judge, judge_training
 from orchestrator.store import files
 from orchestrator.store.inputs import model_hash
 from orchestrator.store.sweep_folder import SweepFolder
@@ -30,18 +38,20 @@ def conclude_sweep(folder: SweepFolder, end: Literal["finished", "interrupted"])
 
 def write_sweep_reports(folder: SweepFolder) -> dict[str, Any]:
     summary, settings = _summarize(folder)
+    page = render_sweep_page(summary, settings)
     files.write_text(folder.summary, files.json_text(summary), is_shared=True)
     if summary["best"]:
         best = settings[0].runs[0].document | {"name": f"{summary['name'][:190]}-best"}
         files.write_text(folder.best, tomli_w.dumps(best), is_shared=True)
     else:
         files.remove(folder.best)
-    files.write_text(folder.page, render_sweep_page(summary, settings), is_shared=True)
+    files.write_text(folder.page, page, is_shared=True)
     return summary
 
 
 def ranked_settings(folder: SweepFolder) -> list[Setting]:
-    """One with a flaw comes after those without: what is left of it may flatter it."""
+    """By their scores in the worst case for what went unscored. One with a flaw comes after those
+    without, since what is left of it may flatter it. Unlike scores are not sorted."""
     record, settings = folder.record(), []
     objective = Objective(**record["objective"])
     members: dict[str, list[Contender]] = defaultdict(list)
@@ -51,18 +61,29 @@ def ranked_settings(folder: SweepFolder) -> list[Setting]:
     for name, runs in members.items():
         if done := [run for run in runs if run.is_finished and run.readings]:
             settings.append(Setting(name, done, lost_seeds=len(runs) - len(done)))
-    return sorted(settings, key=lambda each: (bool(each.flaws), -objective.sign * each.estimate[0]))
+    settings = measured_together(sorted(settings, key=lambda each: bool(each.flaws)))
+    if not can_rank(settings):
+        return settings
+    others = [each for each in settings if each.mismatch]
+    alike = (each for each in settings if not each.mismatch)
+    return [*sorted(alike, key=lambda each: (bool(each.flaws), -each.merit)), *others]
+
+
+def can_rank(settings: list[Setting]) -> bool:
+    """Whether all that could win were measured alike."""
+    sound = [each for each in settings if not each.flaws] or settings
+    return bool(settings) and not any(each.mismatch for each in sound)
 
 
 def confirming(folder: SweepFolder, run: Contender) -> Reading | None:
     """The score of the run's present model on tasks that it was not ranked by."""
-    objective = run.objective.model_copy(update={"set": run.last.set})
+    objective = run.objective.model_copy(update={"set": run.set_name})
     again = Contender(run.name, folder.confirmation(run.name), objective)
     if not objective.can_confirm or not again.is_finished or not again.readings:
         return None
     is_same_model = again.folder.run()["model_hash"] == model_hash(str(run.folder.model))
-    is_fresh = set(again.last.attempted).isdisjoint(run.last.attempted)
-    return again.last if is_same_model and is_fresh else None
+    is_fresh = again.tasks.isdisjoint(run.tasks)
+    return again.last if is_same_model and is_fresh and again.last.is_held_out else None
 
 
 def _summarize(folder: SweepFolder) -> tuple[dict[str, Any], list[Setting]]:
@@ -70,15 +91,18 @@ def _summarize(folder: SweepFolder) -> tuple[dict[str, Any], list[Setting]]:
     objective = Objective(**record["objective"])
     trials = [_trial(folder, trial, objective) for trial in record["trials"]]
     overrides = {trial["setting"]: trial["overrides"] for trial in trials}
-    ranking = compare(settings, objective.sign, is_ranking=True)
-    for rank, row in enumerate(ranking, start=1):
+    ranking, is_ranked = compare(settings, is_ranking=True), can_rank(settings)
+    for rank, (row, setting) in enumerate(zip(ranking, settings, strict=True), start=1):
         own = {key: value for key, value in overrides[row["name"]].items() if key != "seed"}
-        row |= {"rank": rank, "overrides": own}
+        row |= {"rank": rank if is_ranked and not setting.mismatch else None, "overrides": own}
     summary = {
         "name": record["name"],
         "status": folder.status(),
-        "objective": described(objective, settings[0].runs[0].last.set if settings else None),
-        "best": _best(folder, settings[0], ranking, len(overrides)) if settings else None,
+        "objective": described(objective, settings[0].runs[0].set_name if settings else None),
+        **(
+            judge_training([run.histories for run in settings[0].runs]) if is_ranked else NO_VERDICT
+        ),
+        "best": _best(folder, settings, ranking, len(overrides)) if is_ranked else None,
         "ranking": ranking,
         "trials": trials,
     }
@@ -89,10 +113,16 @@ def _trial(folder: SweepFolder, trial: dict[str, Any], objective: Objective) -> 
     run = Contender(trial["name"], folder.trial(trial["name"]), objective)
     status = _status(folder, trial)
     summary = summarize(run.folder) if run.folder.exists() else {}
+    last = run.last if summary and run.readings else None
+    error = summary["error"] if status == "failed" else None
+    if status == "succeeded" and last is None:
+        error = f"it {why_no_reading(run)}"
     return {key: trial[key] for key in ("name", "setting", "overrides")} | {
         "status": status,
-        "value": run.last.value if summary and run.readings else None,
-        "error": trial["refusal"] or (summary["error"] if status == "failed" else None),
+        "value": last and last.value,
+        "errors": last and last.unscored,
+        **{key: summary.get(key) for key in NO_VERDICT},
+        "error": trial["refusal"] or error,
         "findings": sorted({finding["kind"] for finding in summary.get("findings", ())}),
         "has_report": run.folder.page.exists(),
     }
@@ -107,14 +137,17 @@ def _status(folder: SweepFolder, trial: dict[str, Any]) -> str:
 
 
 def _best(
-    folder: SweepFolder, winner: Setting, ranking: list[dict[str, Any]], candidates: int
+    folder: SweepFolder, settings: list[Setting], ranking: list[dict[str, Any]], candidates: int
 ) -> dict[str, Any]:
+    winner, pairs = settings[0], math.comb(len(settings), 2)
+    rivals = [each for each in settings[1:] if not each.mismatch]
+    against = {each.name: changes_between(each, winner) for each in rivals}
+    losses = {name: judge(own, pairs)["verdict_details"]["worse"] for name, own in against.items()}
     confirmation = _confirmation(folder, winner)
     gates = (summarize(run.folder)["gate"] for run in winner.runs)
     return {key: ranking[0][key] for key in ("name", "overrides", "trials", "mean", "ci95")} | {
-        "tied_with": [
-            row["name"] for row in ranking[1:] if row["difference"]["verdict"] == UNCLEAR
-        ],
+        "tied_with": [name for name, own in against.items() if not own[0].is_clear(pairs)],
+        "worse_than": {name: own for name, own in losses.items() if own},
         "confirmation": confirmation,
         "optimistic": candidates > 1 and confirmation is None,
         "gate_passed": all(gate["passed"] for gate in gates if gate),
@@ -126,4 +159,5 @@ def _confirmation(folder: SweepFolder, winner: Setting) -> dict[str, Any] | None
     if len(found) < len(winner.runs):
         return None
     mean, ci95 = mean_of_models(found)
-    return {"mean": mean, "ci95": ci95, "tasks": len(found[0].attempted)}
+    errors = sum(reading.unscored for reading in found)
+    return {"mean": mean, "ci95": ci95, "tasks": found[0].tasks, "errors": errors}

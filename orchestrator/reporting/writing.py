@@ -34,7 +34,7 @@ def rebuild_reports(folder: RunFolder) -> dict[str, Any]:
     while True:
         phase, summary = _phase(folder), summarize(folder)
         try:
-            for path, text in _documents(folder, summary):
+            for path, text in list(_documents(folder, summary)):
                 if _phase(folder) == phase:
                     files.write_text(path, text, is_shared=True)
         except OSError as error:

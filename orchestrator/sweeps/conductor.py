@@ -16,10 +16,11 @@ from orchestrator.execution.launch import require_tools
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.trials import Trial
 from orchestrator.progress import LONGEST_SILENCE_S
+from orchestrator.reporting.comparison import Contender
 from orchestrator.reporting.status import run_status
 from orchestrator.reporting.summary import summarize
-from orchestrator.reporting.sweeps import conclude_sweep, confirming, ranked_settings
-from orchestrator.reporting.wording import finding_line
+from orchestrator.reporting.sweeps import can_rank, conclude_sweep, confirming, ranked_settings
+from orchestrator.reporting.wording import finding_line, verdict_lines
 from orchestrator.store import files
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
@@ -66,11 +67,11 @@ def _pool_for(prepared: Prepared, folder: SweepFolder, slots: list[Slot]) -> Poo
 class Conductor:
     def __init__(self, prepared: Prepared, folder: SweepFolder, slots: list[Slot]) -> None:
         self._prepared, self._folder = prepared, folder
-        self._config = prepared.sweep.config
+        self._config, self._objective = prepared.sweep.config, prepared.objective
         self._pool = _pool_for(prepared, folder, slots)
         self._trials: dict[str, Trial] = {}
         self._queue = deque[Trial]()
-        self._reader = CurveReader(self._config.objective)
+        self._reader = CurveReader(self._objective)
         self._curves: dict[str, Curve] = {}
         self._refusals: dict[str, str] = {}
         record = folder.record()
@@ -157,15 +158,19 @@ class Conductor:
 
     def _note_end(self, name: str) -> None:
         folder = self._folder.trial(name)
-        curve = self._curves[name] = self._reader.read(folder)
-        status, objective = folder.status(), self._config.objective
+        self._curves[name] = self._reader.read(folder)
+        status, objective = folder.status(), self._objective
         done = f"{len(self._curves) + len(self._refusals)}/{self._prepared.count}"
         if status == "succeeded":
-            value = (
-                f", {objective.metric} {objective.sign * curve[max(curve)]:.4g}" if curve else ""
-            )
-            log.info("%s: succeeded%s (%s)", name, value, done)
-            for finding in summarize(folder)["findings"]:
+            run, summary, result = Contender(name, folder, objective), summarize(folder), ""
+            if run.readings:
+                result = f", {objective.metric} {run.last.value:.4g}"
+                if unscored := run.last.unscored:
+                    result += f" with {counted(unscored, 'rollout')} unscored"
+            log.info("%s: succeeded%s (%s)", name, result, done)
+            for line in verdict_lines(summary):
+                log.info("%s: %s", name, line)
+            for finding in summary["findings"]:
                 log.warning("%s: %s", name, finding_line(finding))
         elif name in self._stopped:
             log.info("%s: stopped early, behind at step %d (%s)", name, self._stopped[name], done)
@@ -198,8 +203,8 @@ class Conductor:
 
     def _confirm(self) -> None:
         settings = ranked_settings(self._folder)
-        used = max((len(run.last.attempted) for each in settings for run in each.runs), default=0)
-        was_picked = settings and len({trial.setting for trial in self._trials.values()}) > 1
+        used = max((len(run.tasks) for each in settings for run in each.runs), default=0)
+        was_picked = can_rank(settings) and len({t.setting for t in self._trials.values()}) > 1
         for run in settings[0].runs if was_picked else ():
             folder = self._folder.confirmation(run.name)
             if self._pool.adopt(f"confirming {run.name}", folder):
@@ -225,7 +230,7 @@ class Conductor:
         self._folder.update(
             name=self._prepared.sweep.name,
             status="running",
-            objective=self._config.objective.model_dump(),
+            objective=self._objective.model_dump(),
             trials=trials,
             proposals=self._proposals.settings,
             inputs=self._inputs,

@@ -15,7 +15,7 @@ def confirmation_of(run: Contender, used: int) -> tuple[Config, Plan] | None:
     """An evaluation past the first `used` tasks of the objective's set, if it has any."""
     if not run.objective.can_confirm:
         return None
-    trial, label, config = run.folder, run.last.set, Config.model_validate(run.document)
+    trial, label, config = run.folder, run.set_name, Config.model_validate(run.document)
     if label not in config.set_names or not trial.model.is_dir():
         return None
     named = [each.name for each in config.evaluation.sets]

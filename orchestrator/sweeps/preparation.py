@@ -12,7 +12,9 @@ from orchestrator.checks.verdict import Verdict
 from orchestrator.config.diagnostics import ConfigError, Diagnostic
 from orchestrator.config.document import Document
 from orchestrator.config.run import Config
+from orchestrator.config.sweep import Objective
 from orchestrator.planning.identity import job_keys
+from orchestrator.planning.measures import objective_weights
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.trials import Trial, trials_of
 from orchestrator.sweeps.search import learns_by, propose, require_optuna
@@ -39,6 +41,12 @@ class Prepared:
     @property
     def any_config(self) -> Config:
         return next(iter(self.planned.values()))[0]
+
+    @property
+    def objective(self) -> Objective:
+        objective = self.sweep.config.objective
+        configs = (config for config, _ in self.planned.values())
+        return objective.directed(objective_weights(each, objective) for each in configs)
 
     @property
     def is_for_slurm(self) -> bool:

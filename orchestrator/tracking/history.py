@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.reporting.scores import Evaluation, score
+from orchestrator.reporting.readings import Evaluation
+from orchestrator.reporting.scores import completed, score
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.tracking.protocol import Point
 
@@ -11,12 +12,12 @@ from orchestrator.tracking.protocol import Point
 class History:
     def __init__(self, folder: RunFolder) -> None:
         self._metrics, self._evaluations = folder.results.tails()
-        self._steps = 0
+        self._folder, self._steps = folder, 0
 
     def new_points(self) -> list[Point]:
         """In order of time."""
         # Evaluations are read first, so that none can be ahead of the steps.
-        evaluations = list(map(_evaluation, self._evaluations.new_lines()))
+        evaluations = list(map(_evaluation, completed(self._evaluations.new_lines(), self._folder)))
         lines = enumerate(self._metrics.new_lines(), start=self._steps + 1)
         steps = [_training(step, line) for step, line in lines]
         self._steps += len(steps)

@@ -4,6 +4,8 @@ import json
 
 import tomli_w
 
+from orchestrator.records import Grade, Group, Rollout, Turn, settle_failures
+from orchestrator.reporting.scores import evaluation_record
 from orchestrator.store import files
 from orchestrator.store.layout import step_name
 from orchestrator.store.run_folder import RunFolder, now
@@ -26,6 +28,73 @@ def rollout(step, task, reward, text="4", sample=0, cause="the judge is down"):
         "turns": [{"text": text, "token_count": 1, "finish_reason": "stop", "weights_version": 0, "reward": 0.0}],
         "grade": grade, "stop_reason": "done", "weights_version": 0, "advantage": 0.0,
     }  # fmt: skip
+
+
+FAILS, OUTAGE = "fails", "outage"
+CAUSE, TRACEBACK = "ValueError: no number in `no idea`", "Traceback: rewards.py, line 3"
+
+
+def groups_of(scores, weights=None):
+    """`scores` has each grader's score on each task, or a list of them for several samples. A
+    score may also be FAILS or OUTAGE."""
+
+    def grade(own):
+        if OUTAGE in own.values():
+            return Grade.error("the judge is down")
+        failed = [name for name, score in own.items() if score == FAILS]
+        parts = {name: float(score) for name, score in own.items() if name not in failed}
+        if failed:
+            return Grade(0.0, "failed", CAUSE, parts, TRACEBACK, failed)
+        return Grade(
+            sum((weights or {}).get(name, 1) * parts[name] for name in parts), components=parts
+        )
+
+    def played(task, sample, grade):
+        messages = [
+            {"role": "user", "content": f"What is {task}?"},
+            {"role": "assistant", "content": "4"},
+        ]
+        return Rollout(
+            task, "sums", sample, 1, messages, [], [Turn("4", 1, "stop", 0)], grade, "done", 0
+        )
+
+    tasks = [
+        [each if isinstance(each, list) else [each] for each in task]
+        for task in zip(*scores.values(), strict=True)
+    ]
+    grades = [
+        [grade(dict(zip(scores, own, strict=True))) for own in zip(*task, strict=True)]
+        for task in tasks
+    ]
+    settled = iter(settle_failures([each for own in grades for each in own]))
+    return [Group([played(f"task-{n}", k, next(settled)) for k in range(len(own))]) for n, own in enumerate(grades)]  # fmt: skip
+
+
+def graded_config(weights, sets=(), **evaluation):
+    """Settings that name these graders, for the set `sums` and any further ones."""
+    graders = [{"kind": "math", "name": name, "weight": float(w)} for name, w in weights.items()]
+    return {
+        "seed": 0,
+        "model": {"base": "org/model"},
+        "environment": {"kind": "arithmetic", "name": "sums", "graders": graders},
+        "evaluation": {"sets": [{"name": name, "data": f"/{name}.jsonl"} for name in sets], **evaluation},
+    }  # fmt: skip
+
+
+def graded_run(path, *evaluations, weights=None, overlap=None, settings=None, **evaluation):
+    """Each evaluation has the scores for `groups_of`, by set. A step of training lies between."""
+    weights = weights or dict.fromkeys(evaluations[0]["sums"], 1.0)
+    config = graded_config(weights, list(evaluations[0])[1:], **evaluation) | (settings or {})
+    run = SyntheticRun(path, settings=config)
+    for number, sets in enumerate(evaluations):
+        run.train(steps=min(number, 1))
+        for name, scores in sets.items():
+            groups = groups_of(scores, weights)
+            record = evaluation_record(name, run.steps, groups, 1.0, weights)
+            run.folder.results.add_evaluation(record | {"stage": "rl" if number else None}, groups)
+    if overlap:
+        run.folder.update_run(overlap={name: [f"task-{n}" for n in own] for name, own in overlap.items()})  # fmt: skip
+    return run.end()
 
 
 def step_line(step, **changes):

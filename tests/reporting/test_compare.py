@@ -48,7 +48,7 @@ def test_seeds_of_one_setting_count_together_against_the_first(runs):
     assert (base["seeds"], good["seeds"], base["difference"]) == ([0, 1], [0, 1], None)
     assert good["difference"]["delta"] == pytest.approx(good["mean"] - base["mean"])
     assert (good["difference"]["verdict"], good["difference"]["caveats"]) == ("better", [])
-    assert same["difference"]["verdict"] == "not distinguishable"
+    assert same["difference"]["verdict"] == "unclear"
     assert good["overrides"] == {"environment.system": None, "training.learning_rate": 0.5}
     assert compared(runs, "good", "base")[1]["difference"]["verdict"] == "worse"
 
@@ -59,10 +59,18 @@ def test_runs_that_differ_only_in_seed_are_compared_one_by_one(runs):
     assert "one seed each" in text
 
 
-def test_other_tasks_are_not_paired(runs):
-    difference = compared(runs, "base", "elsewhere")[1]["difference"]
-    assert (difference["paired"], difference["caveats"][0]) == (False, "on other tasks")
-    assert difference["ci95"][0] < -0.1 < 0.1 < difference["ci95"][1]
+def test_means_of_other_tasks_are_not_compared(runs):
+    difference = compared(runs, "good", "elsewhere")[1]["difference"]
+    assert (difference["verdict"], difference["delta"], difference["ci95"]) == (
+        "unclear",
+        None,
+        None,
+    )
+    assert (difference["paired"], difference["caveats"]) == (False, ["on other tasks"])
+    for form in ("text", "html"):
+        said = rlrun("compare", runs["good"], runs["elsewhere"], "--format", form).stdout
+        assert "be compared with" in said
+        assert "measured on other tasks" in said
 
 
 def test_text_stays_text_in_the_terminal_and_in_csv(runs):

@@ -5,8 +5,8 @@ from statistics import fmean
 
 import pytest
 
-from orchestrator.reporting.objective import Reading
 from orchestrator.reporting.over_seeds import difference_over_seeds, mean_over_seeds
+from orchestrator.reporting.readings import Reading
 
 TASKS, ROUNDS = 100, 1000
 

@@ -7,7 +7,16 @@ import pytest
 from orchestrator.wording import printable
 from tests.browser import DESKTOP, PHONE, chromium, opened
 from tests.project import ROOT, rlrun
-from tests.reporting.synthetic import HOSTILE, SyntheticRun, hostile_run, improving_run
+from tests.reporting.synthetic import (
+    FAILS,
+    HOSTILE,
+    OUTAGE,
+    TRACEBACK,
+    SyntheticRun,
+    graded_run,
+    hostile_run,
+    improving_run,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -36,11 +45,24 @@ def test_the_verdict_comes_first_in_either_scheme(browser, tmp_path, size, schem
         }  # fmt: skip
 
 
+@pytest.mark.parametrize("size", [DESKTOP, PHONE])
+def test_a_mixed_verdict_names_its_exceptions_and_a_failure_shows_its_traceback(browser, tmp_path, size):  # fmt: skip
+    before = {"format": [0] * 40, "correct": [1] * 40}
+    after = {"format": [1] * 40, "correct": [FAILS, OUTAGE] + [0] * 38}
+    run = graded_run(tmp_path / "run", {"sums": before}, {"sums": after}, weights={"format": 1, "correct": 0.5})  # fmt: skip
+    with opened(browser, report(run.path), size) as page:
+        assert page.inner_text(".verdict h2") == "Mixed: sums improved, but the grader correct on sums got worse"  # fmt: skip
+        assert "1 of them unscored" in page.inner_text(".verdict")
+        assert page.locator(".pair .tag").all_inner_texts() == ["worse", "not graded", "mixed", "mixed"]  # fmt: skip
+        page.locator(".pair summary").click()
+        assert TRACEBACK in page.locator(".pair").first.inner_text()
+
+
 def test_charts_answer_the_pointer_and_the_legend(browser, tmp_path):
     with opened(browser, report(improving_run(tmp_path / "run").path)) as page:
         chart = page.locator(".chart").first
         chart.locator(".plot").hover(position={"x": 5, "y": 50})
-        assert chart.locator(".readout").inner_text() == "step 0\nsums: 0.2 (0.105 to 0.348)"
+        assert chart.locator(".readout").inner_text() == "step 0\nsums: 0.2 (0.0976 to 0.364)"
         assert chart.locator("polygon").is_visible()
         chart.locator(".key").click()
         assert not chart.locator("polygon").is_visible()

@@ -29,7 +29,8 @@ def test_it_can_be_extended_with_its_optimiser(run):
     metrics, rollouts, evaluations = run.metrics, run.rollouts("train"), run.summary["evaluations"]
     assert "step-000002" in run.resume("--set", "stages.1.training.steps=3").stderr
     assert (run.metrics[:-1], run.rollouts("train")[:-4]) == (metrics, rollouts)
-    assert run.summary["evaluations"][:-1] == evaluations
+    for now, then in zip(run.summary["evaluations"][:-1], evaluations, strict=True):
+        assert now.items() >= (then | {"ci95": now["ci95"]}).items()  # intervals are made anew
     state = load_file(run.path / "checkpoints/rl/step-000003/optimizer/state.safetensors")
     assert state["lm_head.weight.step"] == 3
     assert "rl: sampling and grading" in (run.path / "report.html").read_text()

@@ -5,7 +5,6 @@ import pytest
 from orchestrator.config.sweep import Objective
 from orchestrator.reporting.comparison import Contender
 from orchestrator.reporting.objective import objective_curve
-from orchestrator.reporting.sweeps import ranked_settings
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.sweeps import slots
 from orchestrator.sweeps.confirmation import confirmation_of
@@ -34,41 +33,25 @@ def test_a_search_has_its_own_seed_length_and_random_start(path):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, tiny_model):
-    """By their reward. A further set, `other`, always gives 1."""
-    folders = {}
-    for reward in (0.25, 0.5):
-        project = Project(tmp_path_factory.mktemp("trial"), tiny_model)
-        other = (
-            f"name='other', data='{project.folder}/train.jsonl', graders=[{{kind='length', max=9}}]"
-        )
-        project.reward(f"return {reward}")
-        settings = "training.steps=1", "environment.held_out=16", f"evaluation.sets=[{{{other}}}]"
-        folders[str(reward)] = RunFolder(project.run(*settings).path)
-    return folders
+def run(tmp_path_factory, tiny_model):
+    """Its reward is 0.5. A further set, `other`, always gives 1."""
+    project = Project(tmp_path_factory.mktemp("trial"), tiny_model)
+    other = f"name='other', data='{project.folder}/train.jsonl', graders=[{{kind='length', max=9}}]"
+    project.reward("return 0.5")
+    settings = "training.steps=1", "environment.held_out=16", f"evaluation.sets=[{{{other}}}]"
+    return RunFolder(project.run(*settings).path)
 
 
 @pytest.mark.parametrize(
     ("settings", "value"), [({}, 0.5), ({"set": "other"}, 1), ({"metric": "improvement"}, 0)]
 )
-def test_the_objective_is_a_metric_on_a_set(runs, settings, value):
-    assert objective_curve(runs["0.5"], Objective(**settings))[1] == value
-
-
-@pytest.mark.parametrize(("objective", "best"), [({}, "0.5"), ({"direction": "minimize"}, "0.25")])
-def test_the_direction_decides_who_wins(runs, objective, best):
-    class Sweep:
-        trial = runs.get
-
-        def record(self):
-            return {"objective": objective, "trials": [{"name": n, "setting": n} for n in runs]}
-
-    assert ranked_settings(Sweep())[0].name == best
+def test_the_objective_is_a_metric_on_a_set(run, settings, value):
+    assert objective_curve(run, Objective(**settings))[1] == value
 
 
 @pytest.mark.parametrize("confirm", [True, False])
-def test_the_winner_is_measured_again_only_if_wanted(runs, confirm):
-    winner = Contender("0.5", runs["0.5"], Objective(confirm=confirm))
+def test_the_winner_is_measured_again_only_if_wanted(run, confirm):
+    winner = Contender("0.5", run, Objective(confirm=confirm))
     assert (confirmation_of(winner, used=8) is not None) == confirm
 
 

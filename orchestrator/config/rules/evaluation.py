@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from orchestrator.config.findings import Finding
 from orchestrator.config.run import GradingConfig
+from orchestrator.config.weights import grader_weights
 from orchestrator.errors import did_you_mean
 
 
@@ -23,18 +24,21 @@ def _sampling_has_an_effect(config: GradingConfig) -> Iterator[Finding]:
                 )
 
 
-def _gate_can_be_judged(config: GradingConfig) -> Iterator[Finding]:
-    gate = config.evaluation.gate
-    if gate and gate.min_reward is None and gate.min_improvement is None:
-        yield Finding(
-            "evaluation.gate", "has no condition; set `min_reward`, `min_improvement` or both"
-        )
-    if gate and gate.set and gate.set not in config.set_names:
-        yield Finding(
-            "evaluation.gate.set",
-            f"no set is named `{gate.set}`{did_you_mean(gate.set, config.set_names)}",
-            related=("environment", "evaluation.sets"),
-        )
+def _gates_can_be_judged(config: GradingConfig) -> Iterator[Finding]:
+    sets, related = config.set_names, ("environment", "evaluation.sets")
+    for key, gate in config.evaluation.gates():
+        if (gate.min_reward, gate.max_reward, gate.min_improvement) == (None, None, None):
+            message = "has no condition; set `min_reward`, `max_reward` or `min_improvement`"
+            yield Finding(key, message)
+        if gate.set and gate.set not in sets:
+            message = f"no set is named `{gate.set}`{did_you_mean(gate.set, sets)}"
+            yield Finding(f"{key}.set", message, related=related)
+        set_name = gate.set or next(iter(sets), "")
+        graders = grader_weights(config, set_name)
+        if gate.grader and graders and gate.grader not in graders:
+            hint = did_you_mean(gate.grader, graders)
+            message = f"`{set_name}` has no grader named `{gate.grader}`{hint}"
+            yield Finding(f"{key}.grader", message, related=(*related, f"{key}.set"))
 
 
-RULES = (_sampling_has_an_effect, _gate_can_be_judged)
+RULES = (_sampling_has_an_effect, _gates_can_be_judged)

@@ -113,6 +113,8 @@ class Estimate(NamedTuple):
     label: str
     value: float
     ci95: Sequence[float] | None
+    verdict: str = "unclear"
+    """It gives a difference its colour."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class IntervalPlot:
 
     estimates: Sequence[Estimate]
     is_difference: bool = True
-    """Whether values are signed, and coloured by the side of 0 that their interval lies on."""
+    """Whether values are signed, and coloured by their verdicts."""
 
     @cached_property
     def axis(self) -> Axis:

@@ -36,11 +36,15 @@ def _render(
     sign = 1 if result["objective"]["direction"] == "maximize" else -1
     differences = [
         Estimate(
-            row["name"], sign * change["delta"], sorted(sign * e for e in change["ci95"] or ())
+            row["name"],
+            sign * change["delta"],
+            sorted(sign * e for e in change["ci95"] or ()),
+            change["verdict"],
         )
         for row in top
-        if (change := row["difference"])
+        if (change := row["difference"]) and change["delta"] is not None
     ]
+    alike = [row for row, each in zip(top, settings, strict=False) if not each.mismatch]
     drawn = [
         (n, each.name, run) for n, each in enumerate(settings[:MOST_SETTINGS]) for run in each.runs
     ]
@@ -53,7 +57,10 @@ def _render(
         is_reversed=sign < 0,
         keys=text.varied_keys(rows),
         shown=text.shown,
-        means=IntervalPlot([Estimate(r["name"], r["mean"], r["ci95"]) for r in top], False),
+        caveats=text.own_caveats,
+        verdict_cell=text.verdict_cell,
+        is_clear=bool(result.get("best")) and text.has_clear_winner(result),
+        means=IntervalPlot([Estimate(r["name"], r["mean"], r["ci95"]) for r in alike], False),
         differences=IntervalPlot(differences),
         charts=_charts(measure, drawn[:MOST_RUNS_DRAWN]),
         runs_left_out=max(0, sum(len(s.runs) for s in settings) - len(drawn[:MOST_RUNS_DRAWN])),

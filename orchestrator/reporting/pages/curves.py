@@ -53,6 +53,7 @@ def _reinforced(metrics: list[Line]) -> list[LineChart]:
         "groups without signal": "no_signal_rate",
         "truncated": "truncated_rate",
         "errors": "error_rate",
+        "failed replies": "failure_rate",
         "failed tool calls": "tool_error_rate",
         "clipped tokens": "clip_fraction",
     }

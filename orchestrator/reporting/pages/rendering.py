@@ -19,7 +19,7 @@ def render_page(template: str, **context: Any) -> str:
     its own."""
     jinja = report_jinja(FOLDER, autoescape=True, finalize=_visible)
     jinja.filters |= {
-        "verdict": wording.verdict,
+        "tasks_words": wording.tasks_words,
         "duration": wording.duration,
         "clipped": clipped,
     }

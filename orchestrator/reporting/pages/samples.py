@@ -3,18 +3,22 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from markupsafe import escape
 
+from orchestrator.reporting.scores import read_evaluations
 from orchestrator.reporting.transcripts import is_cut, replies, text_of
+from orchestrator.reporting.verdict import reply_judge
 from orchestrator.store.results import Line, Results
+from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import clipped, printable
 
 T = TypeVar("T")
 
 MOST_CHARACTERS, MOST_MESSAGES = 6000, 30
 """Of one conversation."""
+MOST_TRACEBACK_CHARACTERS = 2000
 MARKUP_BYTES = 500
 """About what the page adds around a rollout."""
 
@@ -41,6 +45,15 @@ class Sample:
     total_steps: int
 
 
+class Pair(NamedTuple):
+    before: Line
+    after: Line
+    change: str
+    worse: list[str]
+    """The graders whose score got worse."""
+    was_trained_on: bool
+
+
 def training_sample(results: Results, metrics: Sequence[Line]) -> Sample:
     return _sample(
         [(line, line["rollouts"]) for line in metrics if line.get("rollouts")],
@@ -59,17 +72,25 @@ def evaluation_sample(results: Results) -> Sample:
     )
 
 
-def answer_pairs(results: Results, change: dict[str, Any]) -> list[tuple[Line, Line]]:
+def answer_pairs(folder: RunFolder, change: dict[str, Any]) -> list[Pair]:
     """The first sample of each of the set's first tasks, before and after."""
+    name, steps = change["set"], (change["from_step"], change["to_step"])
+    both = [e for e in read_evaluations(folder) if e["set"] == name and e["step"] in steps]
+    trained = set(both[0]["overlap"])
 
-    def first_samples(step: int) -> list[Line]:
-        rollouts = results.evaluation_rollouts(change["set"], step)
-        views = (_view(each, change["set"]) for each in rollouts if each["sample"] == 0)
-        return list(_fitting(views, ANSWERS.rollouts // 2, ANSWERS.size // 2))
+    def first_samples(step: int) -> dict[str, Line]:
+        rollouts = folder.results.evaluation_rollouts(name, step)
+        views = (_view(each, name) for each in rollouts if each["sample"] == 0)
+        fitting = _fitting(views, ANSWERS.rollouts // 2, ANSWERS.size // 2)
+        return {each["task_id"]: each for each in fitting}
 
-    after = {each["task"]: each for each in first_samples(change["to_step"])}
-    before = first_samples(change["from_step"])
-    return [(each, after[each["task"]]) for each in before if each["task"] in after]
+    before, after = map(first_samples, steps)
+    judge = reply_judge(both)
+    return [
+        Pair(early, after[task], *judge(early["grade"], after[task]["grade"]), task in trained)
+        for task, early in before.items()
+        if task in after
+    ]
 
 
 def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
@@ -99,7 +120,11 @@ def _sample(
 def _fitting(views: Iterable[Line], most: int, size: int) -> Iterator[Line]:
     for view in islice(views, most):
         yield view
-        texts = [text for _, text in view["messages"]] + [view["detail"], view["task"]]
+        texts = [text for _, text in view["messages"]] + [
+            view["detail"],
+            view["traceback"],
+            view["task"],
+        ]
         size -= MARKUP_BYTES + sum(len(escape(printable(text)).encode()) + 60 for text in texts)
         if size <= 0:
             return
@@ -112,21 +137,21 @@ def _view(rollout: Line, source: str) -> Line:
         messages = [*messages[: MOST_MESSAGES // 2], gap, *messages[-MOST_MESSAGES // 2 :]]
     each = MOST_CHARACTERS // max(1, len(messages))
     shown = [(str(message["role"]), clipped(text_of(message), each)) for message in messages]
+    ending = "truncated" if is_cut(rollout) else "finished"
     return {
         "source": source,
         "step": rollout["step"],
         "task": clipped(rollout["task_id"], 200),
+        "task_id": rollout["task_id"],
+        "grade": grade,
         "messages": shown,
         "prompt": next((text for role, text in shown if role == "user"), ""),
         "reply": clipped(replies(rollout), each * min(2, len(turns))) if turns else "",
         "reward": grade["reward"],
         "components": grade["components"],
         "detail": clipped(grade["detail"], 600),
+        "traceback": clipped(grade.get("traceback", ""), MOST_TRACEBACK_CHARACTERS),
         "advantage": rollout["advantage"],
         "tokens": sum(turn["token_count"] for turn in turns),
-        "ending": "error"
-        if grade["reward"] is None
-        else "truncated"
-        if is_cut(rollout)
-        else "finished",
+        "ending": ending if grade["status"] == "ok" else grade["status"],
     }

@@ -1,0 +1,246 @@
+"""The one verdict on a model against an earlier one, or on a setting against another."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any, Literal
+
+from orchestrator.records import rewards_differ
+from orchestrator.reporting.over_seeds import Estimate, difference_over_seeds, shared_tasks
+from orchestrator.reporting.readings import (
+    Evaluation,
+    History,
+    Reading,
+    failure_score,
+    grade_score,
+    grader_names,
+    grader_sign,
+    last_readings,
+    read_together,
+)
+from orchestrator.reporting.wording import measure_name
+from orchestrator.store.results import Line
+from orchestrator.wording import counted
+
+Verdict = Literal["better", "worse", "mixed", "unclear"]
+NO_VERDICT = {"verdict": None, "verdict_details": None}
+NO_CLEAR_CHANGE = "No clear change was found"
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """One score before and after, with a reading for each seed."""
+
+    set: str | None
+    grader: str | None
+    before: Sequence[Reading]
+    after: Sequence[Reading]
+    sign: int = 1
+    """1 if higher is better."""
+    is_goal: bool = False
+    """Whether a gain here can make the verdict `better`. A loss counts against it anywhere."""
+    metric: str | None = None
+    """What is measured, if it is neither the reward nor a grader's score."""
+
+    @property
+    def measure(self) -> dict[str, Any]:
+        return {"set": self.set, "grader": self.grader, "metric": self.metric}
+
+    @property
+    def name(self) -> str:
+        return measure_name(self.measure)
+
+    @property
+    def unscored(self) -> int:
+        return sum(each.unscored for each in (*self.before, *self.after))
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        return difference_over_seeds(self.before, self.after)
+
+    def direction(self, comparisons: int = 1) -> int:
+        """1 if it is clearly better, -1 if it is clearly worse, and otherwise 0."""
+        alone = self._side(self.estimate)
+        if not alone or comparisons == 1:
+            return alone
+        return self._side(difference_over_seeds(self.before, self.after, comparisons=comparisons))
+
+    def is_clear(self, comparisons: int) -> bool:
+        return self.after[0].is_held_out and self.direction(comparisons) != 0
+
+    def may_hide_a_loss(self, comparisons: int) -> bool:
+        """Whether only missing scores keep it from being clearly worse."""
+        delta, interval = self.estimate
+        if interval is None or math.isnan(delta):
+            return math.isnan(delta) or self.sign * delta < 0
+        if not self.unscored:
+            return False
+        before, after = ([r.scored_only() for r in side] for side in (self.before, self.after))
+        scored = replace(self, before=before, after=after)
+        return scored.direction(comparisons) < 0 or scored.may_hide_a_loss(comparisons)
+
+    def figures(self) -> dict[str, Any]:
+        """The two means are over the tasks that were scored both times."""
+        delta, ci95 = self.estimate
+        tasks = shared_tasks([*self.before, *self.after])
+        before, after = (
+            fmean(fmean(r.by_task[task] for task in tasks) if tasks else r.value for r in side)
+            for side in (self.before, self.after)
+        )
+        return self.measure | {"before": before, "after": after, "delta": delta, "ci95": ci95}
+
+    def _side(self, estimate: Estimate) -> int:
+        delta, interval = estimate
+        if interval is None or math.isnan(delta):
+            return 0
+        low, high = sorted(self.sign * end for end in interval)
+        return (low > 0) - (high < 0)
+
+
+def judge(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
+    """The keys `verdict` and `verdict_details`. The first goal leads. `pairs` is how many pairs of
+    settings are being judged at once.
+
+    Intervals are widened after Bonferroni: for a gain by the number of goals, and for a loss by
+    the number of all scores. The lead is judged alike in both directions."""
+    goals = [each for each in changes if each.is_goal and each.after[0].is_held_out]
+    watched, for_gain, for_loss = changes if goals else [], len(goals) * pairs, len(changes) * pairs
+    better = [each for each in goals if each.direction(for_gain) > 0]
+    worse = [c for c in watched if c.direction(for_gain if c is goals[0] else for_loss) < 0]
+    others = [each for each in watched if each not in better and each not in worse]
+    doubtful = [each for each in others if each.may_hide_a_loss(for_loss)]
+    is_gain_safe = bool(worse) or not doubtful
+    is_lead_worse = bool(goals) and goals[0] in worse
+    verdict = _verdict(is_lead_worse, bool(worse), bool(better) and is_gain_safe)
+    reasons = [
+        *[NO_CLEAR_CHANGE] * (bool(goals) and not better and not worse),
+        *(f"Too few scores are known to rule out that {c.name} got worse" for c in doubtful),
+        *_near_misses([each for each in others if each not in doubtful], goals),
+        *_exceptions(changes),
+    ]
+    details = {
+        "better": [each.figures() for each in better],
+        "worse": [each.figures() for each in worse],
+        "reasons": reasons,
+        "comparisons": for_loss,
+    }
+    return {"verdict": verdict, "verdict_details": details}
+
+
+def judge_training(runs: Sequence[Mapping[str, History]]) -> dict[str, Any]:
+    """The last evaluations against the first, of one run or of one setting's seeds. Each run is
+    given as its histories by set. There is no verdict unless some set was evaluated twice."""
+    names = [name for name in runs[0] if all(len(run.get(name, ())) > 1 for run in runs)]
+    end = max((runs[0][name][-1]["step"] for name in names), default=0)
+    changes: list[Change] = []
+    for name in names:
+        histories = [run[name] for run in runs]
+        # A gain on an earlier stage's set says nothing of the weights that the run ended with.
+        is_goal = name == names[0] or histories[0][-1]["step"] == end
+        changes += changes_on(name, [each[:1] for each in histories], histories, is_goal)
+    return judge(changes) if changes else dict(NO_VERDICT)
+
+
+def changes_on(
+    name: str,
+    before: Sequence[History],
+    after: Sequence[History],
+    is_goal: bool,
+    metric: str = "mean_reward",
+) -> Iterator[Change]:
+    """A set's reward, and then each grader's score, between the ends of these histories."""
+    lasts = [history[-1] for history in (*before, *after)]
+    for grader in (None, *_telling_graders(lasts)):
+        found = last_readings([*before, *after], metric, grader)
+        early, late = found[: len(before)], found[len(before) :]
+        yield Change(name, grader, early, late, grader_sign(lasts, grader), is_goal and not grader)
+
+
+def improvement(first: Evaluation, last: Evaluation) -> dict[str, Any] | None:
+    """The change in a set's reward, unless no task was scored both times."""
+    early, late = read_together([first, last])
+    if first is last or not (scored := shared_tasks([early, late])):
+        return None
+    change = Change(first["set"], None, [early], [late])
+    figures = change.figures()
+    return {
+        **{key: figures[key] for key in ("delta", "ci95", "set", "before", "after")},
+        "n": late.tasks,
+        "from_step": first["step"],
+        "to_step": last["step"],
+        "errors": change.unscored,
+        "unscored_tasks": late.tasks - len(scored),
+        "overlap": late.overlap,
+        "held_out": late.is_held_out,
+        "failures": [each.get("failures", 0) for each in (first, last)],
+        "failure_cause": last.get("failure_cause") or first.get("failure_cause"),
+    }
+
+
+def reply_judge(evaluations: Sequence[Evaluation]) -> Callable[[Line, Line], tuple[str, list[str]]]:
+    """Judges one reply's grade against an earlier one's from these evaluations. The result is a
+    verdict, `same` or `not graded`, and the graders whose score got worse."""
+    graders = _telling_graders(evaluations)
+    worst = {name: failure_score(evaluations, name) for name in (None, *graders)}
+
+    def gain(before: Line, after: Line, grader: str | None) -> float:
+        scores = (grade_score(grade, grader) for grade in (before, after))
+        early, late = (worst[grader] if score is None else score for score in scores)
+        return grader_sign(evaluations, grader) * (late - early) * rewards_differ([early, late])
+
+    def judge_reply(before: Line, after: Line) -> tuple[str, list[str]]:
+        if None in (before["reward"], after["reward"]):
+            return "not graded", []
+        reward, worse = (
+            gain(before, after, None),
+            [g for g in graders if gain(before, after, g) < 0],
+        )
+        verdict = _verdict(reward < 0, bool(worse), reward > 0)
+        return "same" if verdict == "unclear" else verdict, worse
+
+    return judge_reply
+
+
+def _verdict(is_lead_worse: bool, is_any_worse: bool, is_any_better: bool) -> Verdict:
+    if is_lead_worse and not is_any_better:
+        return "worse"
+    return "mixed" if is_any_worse else "better" if is_any_better else "unclear"
+
+
+def _telling_graders(evaluations: Sequence[Evaluation]) -> list[str]:
+    """The reward already says all that there is to say of a lone grader that has a weight."""
+    graders = grader_names(evaluations)
+    weights = (each.get("weights", {}).get(name, 1) for each in evaluations for name in graders)
+    return [] if len(graders) == 1 and all(weights) else graders
+
+
+def _near_misses(unsettled: Sequence[Change], goals: Sequence[Change]) -> Iterator[str]:
+    """Where a 95% interval leaves out 0 and the verdict ignores it, a reader will wonder why."""
+    for each in unsettled:
+        direction = each.direction()
+        if direction < 0 or (direction > 0 and each in goals):
+            yield (
+                f"The {'gain' if direction > 0 else 'loss'} for {each.name} is not clear once the "
+                "number of comparisons is allowed for"
+            )
+
+
+def _exceptions(changes: Sequence[Change]) -> Iterator[str]:
+    """Once for each set."""
+    for name in dict.fromkeys(each.set for each in changes):
+        change = next(each for each in changes if each.set == name)
+        reading = change.after[0]
+        if not reading.is_held_out:
+            yield f"Every task of {name} was also trained on, so it can't show a gain"
+        elif reading.overlap:
+            yield (
+                f"The change on {name} is judged on the {counted(reading.tasks, 'task')} never "
+                f"trained on, without the {reading.overlap:,} that training also had"
+            )
+        if change.unscored:
+            yield (
+                f"On {name}, {counted(change.unscored, 'rollout')} got no reward, and the interval "
+                "allows for the worst case of what went unscored"
+            )
