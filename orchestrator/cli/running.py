@@ -44,12 +44,15 @@ def resume(
     parent: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Go on with a run from its newest checkpoint, or extend it with --set training.steps=N."""
-    from orchestrator.execution.resume import reopened
+    from orchestrator.execution.resume import handed_over, reopened
     from orchestrator.processes.parent import end_with_parent
 
     if parent:
         end_with_parent(parent)
-    _carry_out(reopened(run, overrides or (), force, lock_fd), detach)
+    if lock_fd:
+        _carry_out(handed_over(run, lock_fd), in_background=False)
+    else:
+        _carry_out(reopened(run, overrides or (), force, until_preflight=True), detach)
 
 
 @commands.command("eval")
@@ -121,7 +124,7 @@ def _new_run(
 
 def _carry_out(opening: AbstractContextManager["Run"], in_background: bool) -> None:
     from orchestrator.cli.display import showing_progress
-    from orchestrator.execution.control import hand_over
+    from orchestrator.execution.control import await_preflight, hand_over
     from orchestrator.execution.launch import carry_out
     from orchestrator.execution.slurm.following import follow
     from orchestrator.execution.slurm.submit import submit
@@ -136,7 +139,9 @@ def _carry_out(opening: AbstractContextManager["Run"], in_background: bool) -> N
             run.folder.lock.release()
             summary = None if in_background else follow(run, lines, progress)
         elif in_background and not run.is_done:
-            hand_over(run.folder)
+            process = hand_over(run.folder)
+            if run.retreat:
+                await_preflight(process, run.retreat)
         else:
             summary = carry_out(run, progress)
     if summary is None:

@@ -1,6 +1,8 @@
 """Starts a run in the background, and stops one that another process is running."""
 
+import logging
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -10,10 +12,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from orchestrator.errors import InputError, RunError
+from orchestrator.execution.retreat import Retreat, raise_if_refused
 from orchestrator.execution.slurm.control import stop_jobs
+from orchestrator.processes.restarts import last_lines, quoted_lines
 from orchestrator.reporting.sweeps import conclude_sweep
 from orchestrator.store.run_folder import UNFINISHED, RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
+
+log = logging.getLogger(__name__)
 
 POLL_S = 0.05
 FOLLOWER_DEADLINE_S = 30.0
@@ -40,6 +46,28 @@ def hand_over(
         )
     folder.lock.name_owner(process.pid)
     return process
+
+
+def await_preflight(process: subprocess.Popen[bytes], retreat: Retreat) -> None:
+    """After `hand_over`, so that a resume which is refused in the background is refused here."""
+    folder = retreat.folder
+    log.info("waiting for preflight")
+    try:
+        while (retreat.is_open or folder.refusal.exists()) and process.poll() is None:
+            time.sleep(POLL_S)
+    except KeyboardInterrupt:
+        log.info("the run goes on; to end it: rlrun stop %s", shlex.quote(str(folder.path)))
+        raise
+    is_lost = retreat.is_open and folder.run()["status"] != "interrupted"
+    if not is_lost and not folder.refusal.exists():
+        return
+    folder.lock.name_owner(os.getpid())
+    if is_lost:
+        with folder.console.open("rb") as console:
+            said = quoted_lines(last_lines(console.fileno()))
+        raise retreat.refuse(f"the run's process ended during preflight. {said}")
+    retreat.take()  # once more, for what that process printed as it ended
+    raise_if_refused(folder)
 
 
 def stop(folder: RunFolder | SweepFolder, timeout_s: float, at_once: bool) -> bool:

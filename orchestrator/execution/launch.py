@@ -5,7 +5,7 @@ import shlex
 import stat
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -48,7 +48,9 @@ class Run:
     """Of a batch job: the plan's jobs that it has the hardware for."""
     is_last_share: bool = True
     retreat: Retreat | None = None
-    """Of a resume that changes something."""
+    """Of a resume, for when preflight refuses it."""
+    is_forced: bool = False
+    """Whether a resume has changed it with `--force`."""
 
 
 def require_tools(config: Config) -> None:
@@ -126,12 +128,19 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
             last_words = partial(record_failure, folder)
             with (
                 supervised(run.config.compute, progress, last_words, [folder.published]),
-                tracked(run.config.tracking, folder),
                 frozen_plugins(),
+                ExitStack() as trackers,
             ):
                 from orchestrator.execution.local import execute  # imports torch, which is slow
 
-                execute(run.config, run.plan, folder, progress, run.share)
+                execute(
+                    run.config,
+                    run.plan,
+                    folder,
+                    progress,
+                    run.share,
+                    partial(_begin, run, trackers),
+                )
                 if not run.is_last_share:
                     return summarize(folder)
                 progress.begin_stage("the report")
@@ -148,19 +157,26 @@ def carry_out(run: Run, progress: Progress) -> dict[str, Any]:
         if isinstance(error, InputError) and run.is_new and not has_results:
             folder.discard()  # nothing was spent, and the corrected command needs the name
             raise
+        if run.retreat and run.retreat.is_open:
+            is_ours = isinstance(error, InputError | RunError)
+            trace = "" if is_ours else traceback.format_exc()
+            raise run.retreat.refuse(trace + explain(error, progress, folder.path)) from None
         said = f"error: {error}\n" if isinstance(error, InputError) else traceback.format_exc()
         append_to_log(folder.log, said)
         is_refused = isinstance(error, InputError) and progress.stage == "preflight"
-        if is_refused and run.retreat:
-            with explaining_writes(folder.path):
-                run.retreat.take()
-            raise InputError(f"{error}\nThe run is as it was before this resume") from None
         reason = explain(error, progress, folder.path)
         record_failure(folder, RunError(reason))
         if is_refused:
             raise
         advice = f"see {folder.log}. Once that is mended: {resume_command(folder)}"
         raise RunError(f"{reason}\nThe run failed; {advice}") from error
+
+
+def _begin(run: Run, trackers: ExitStack) -> None:
+    """Once preflight has passed. Until then nothing is done that a refusal could not undo."""
+    files.remove(run.folder.before_resume)
+    run.folder.results.drop_torn_lines()
+    trackers.enter_context(tracked(run.config.tracking, run.folder))
 
 
 def record_failure(folder: RunFolder, cause: BaseException) -> None:

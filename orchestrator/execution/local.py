@@ -3,11 +3,12 @@
 import logging
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from orchestrator.config.run import Config
 from orchestrator.execution.sharing import sharing
 from orchestrator.jobs import evaluate, export, preflight, rl, sft
+from orchestrator.jobs.login_checks import check_on_login_node
 from orchestrator.jobs.outputs import is_finished, record_finished
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.models.device import set_up_libraries
@@ -30,7 +31,12 @@ JOBS = {
 
 
 def execute(
-    config: Config, plan: Plan, folder: RunFolder, progress: Progress, share: Sequence[str] = ()
+    config: Config,
+    plan: Plan,
+    folder: RunFolder,
+    progress: Progress,
+    share: Sequence[str],
+    after_preflight: Callable[[], None],
 ) -> None:
     """With a `share` of the jobs, it ends after the last of those."""
     stages = tuple(sorted({job.stage for job in plan.jobs if job.name in share}, reverse=True))
@@ -40,12 +46,18 @@ def execute(
     folder.update_run(threads=threads)
     try:
         with collecting_only_new_objects():
-            run_async(_run_jobs(workspace, share))
+            run_async(_run_jobs(workspace, share, after_preflight))
     finally:
         shutil.rmtree(folder.published, ignore_errors=True)  # its readers have been stopped
 
 
-async def _run_jobs(workspace: Workspace, share: Sequence[str]) -> None:
+def check_before_submitting(config: Config, plan: Plan, folder: RunFolder) -> None:
+    run_async(check_on_login_node(Workspace(config, plan, folder, Progress())))
+
+
+async def _run_jobs(
+    workspace: Workspace, share: Sequence[str], after_preflight: Callable[[], None]
+) -> None:
     plan, folder = workspace.plan, workspace.folder
     jobs = plan.in_order()
     if share:
@@ -64,4 +76,6 @@ async def _run_jobs(workspace: Workspace, share: Sequence[str]) -> None:
                     started = time.perf_counter()
                     await JOBS[job.kind](job, workspace.of_stage(job.stage))
                     record_finished(job, plan, folder, job_seconds=time.perf_counter() - started)
+            if job.kind == "preflight":
+                after_preflight()
             release_memory()

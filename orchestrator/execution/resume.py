@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.checks.acceptance import accept
@@ -34,22 +35,45 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def reopened(
-    path: Path, overrides: Sequence[str], force: bool, inherited_lock: int | None = None
+    path: Path, overrides: Sequence[str], force: bool, until_preflight: bool = False
 ) -> Iterator[Run]:
-    """Holds the folder's lock. If this refuses, the run is as it was."""
+    """Holds the folder's lock. If this refuses, the run is as it was. `until_preflight` keeps
+    that way back open until preflight has passed; without it, a refusal there fails the run."""
     folder = RunFolder.open(path)
     try:
         with explaining_writes(folder.path):
             folder.require_no_jobs(force)
-            folder.lock.acquire(inherited_lock)
-            folder.tidy()
+            folder.lock.acquire()
+            retreat = Retreat.note(folder)
             try:
-                run = _take_up(folder, overrides, force, is_handed_over=bool(inherited_lock))
-            except InputError as error:
-                if inherited_lock:  # nobody is watching
-                    folder.finish("failed", str(error))
+                run = _take_up(folder, overrides, force, retreat.aside)
+                if until_preflight and not run.is_done:
+                    retreat.save()
+                    run = replace(run, retreat=retreat)
+            except BaseException:
+                retreat.take()
                 raise
         yield run
+    finally:
+        folder.lock.release()
+
+
+@contextmanager
+def handed_over(path: Path, lock: int) -> Iterator[Run]:
+    """In the background process of a run that another has just launched or reopened."""
+    folder = RunFolder.open(path)
+    try:
+        retreat = Retreat.inherited(folder)
+        try:
+            with explaining_writes(folder.path):
+                folder.lock.acquire(lock)
+                config, plan = accept(judge(folder.config, (), folder.run()["command"]))
+        except InputError as error:
+            if retreat:
+                raise retreat.refuse(error) from None
+            folder.finish("failed", str(error))  # nobody is watching
+            raise
+        yield Run(config, plan, folder, retreat=retreat)
     finally:
         folder.lock.release()
 
@@ -57,22 +81,21 @@ def reopened(
 def continued(folder: RunFolder) -> Run:
     """For a batch job that holds the lock. The inputs may have changed while it was queued."""
     with explaining_writes(folder.path):
-        folder.tidy()
+        folder.remove_drafts()
+        folder.complete_config()
         record = folder.run()
         config, plan = accept(judge(folder.config, (), record["command"], is_on_node=True))
         review_changes(config, folder, moves={}, force=False)
         folder.update_run(status="running", error=None, finished_at=None)
         folder.remove_reports()
-    return Run(config, plan, folder)
+    return Run(config, plan, folder, retreat=Retreat.inherited(folder))
 
 
-def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed_over: bool) -> Run:
+def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, aside: Path) -> Run:
+    folder.complete_config()
     record, moves = folder.run(), find_moved(folder)
     moved = overrides_for_moves(read_file(folder.config).data, moves)
     config, plan = accept(judge(folder.config, [*moved, *overrides], record["command"]))
-    if is_handed_over:  # by the process that has just done all that follows
-        return Run(config, plan, folder)
-
     config_file = present_place(record["config_file"], folder) or record["config_file"]
     _warn_of_differences(folder, Path(config_file))
     hashes = {moves.get(path, path): checksum for path, checksum in record["data_hashes"].items()}
@@ -95,8 +118,9 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
         return Run(config, plan, folder, is_done=True)
 
     require_tools(config)
-    aside = folder.superseded / str(len(record["resumes"]) + 1)
-    retreat = Retreat(folder, aside) if force or changes.lines else None
+    folder.remove_drafts()  # they may be what has filled the disk
+    for stale in (folder.before_resume, folder.refusal):
+        files.remove(stale)
     for line in changes.lines:
         log.info("changed: %s", line)
     if force and changes.lines:  # they may have more to measure, or to tell
@@ -128,7 +152,7 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, is_handed
     )
     folder.remove_reports()  # they tell of an end that is no longer the run's
     files.write_json(folder.plan, plan.to_json())
-    return Run(config, plan, folder, retreat=retreat)
+    return Run(config, plan, folder, is_forced=force and bool(changes.lines))
 
 
 def _is_readable(folder: RunFolder) -> bool:

@@ -55,6 +55,8 @@ class RunFolder:
         self.logs = path / "logs"
         self.log = self.logs / "run.log"
         self.console = self.logs / "console.log"
+        self.refusal = self.logs / "refusal.txt"
+        self.before_resume = path / ".before-resume.json"
         self.batch_jobs = self.logs / "slurm"
         self.stop_request = self.batch_jobs / "stop"
         self.lock = Lock(path / LOCK_FILE)
@@ -112,6 +114,8 @@ class RunFolder:
                 f"{self.path} already holds a run; choose another --run-dir, or go on with "
                 "`rlrun resume`"
             )
+        if (self.path / "sweep.json").exists():
+            raise InputError(f"{self.path} holds a sweep; choose another --run-dir")
         # What a launch leaves if it is killed before it has begun.
         own = (LOCK_FILE, "snapshots") if self.lock.file.exists() else ()
         if taken := [name for name in CONTENTS if name not in own and (self.path / name).exists()]:
@@ -129,13 +133,19 @@ class RunFolder:
 
     def tidy(self) -> None:
         """Clears away what a killed run had half done."""
+        self.remove_drafts()
+        self.results.drop_torn_lines()
+        self.complete_config()
+
+    def remove_drafts(self) -> None:
         drafts = [draft for name in FOLDERS for draft in (self.path / name).rglob(files.DRAFTS)]
         for name in CONTENTS:
             drafts += self.path.glob(f".{name}{files.DRAFTS[1:]}")
         for draft in (*drafts, self.published):
             with suppress(FileNotFoundError):  # the killed run's guard is removing it too
                 files.remove(draft)
-        self.results.drop_torn_lines()
+
+    def complete_config(self) -> None:
         if self.run()["config_is_pending"] or not self.config.exists():
             self._write_config()
 

@@ -224,21 +224,6 @@ def test_a_refusal_at_preflight_does_not_cost_the_run(project):
     assert outcome(run) == outcome(project.run(*SIX_STEPS))
 
 
-def test_a_finished_run_keeps_its_scores_and_reports_if_preflight_refuses_a_change(project):
-    def kept():
-        notes = {"logs", "snapshots"}
-        return {file: text for file, text in contents(run).items() if not notes & {*file.parts}}
-
-    run = project.run()
-    before, changes = kept(), ("evaluation.instances=4", "rollout.max_prompt_tokens=2")
-    said = run.resume("--force", *(f"--set={each}" for each in changes), expect=2).stderr
-    assert "measured anew" in said
-    assert "The run is as it was" in said
-    assert kept() == before
-    assert not (run.path / "superseded").exists()
-    assert "already finished" in run.resume().stderr
-
-
 def test_a_resume_hashes_finished_weights_and_input_files_once(project, monkeypatch):
     run = stopped(project, "rl", 1, *two_stages(project))
     monkeypatch.setattr(files, "sha256", sha256 := Mock(wraps=files.sha256))

@@ -9,6 +9,7 @@ from typing import Any
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.execution.launch import Run, resume_command
+from orchestrator.execution.retreat import raise_if_refused
 from orchestrator.execution.slurm.control import ask_to_stop, settle, stop_jobs
 from orchestrator.processes.signals import Interrupted
 from orchestrator.progress import Progress
@@ -74,6 +75,7 @@ def follow(run: Run, lines: LogReader, progress: Progress) -> dict[str, Any]:
             _relay(lines)
             log.info("to go on: %s", resume_command(folder))
         raise
+    raise_if_refused(folder)
     settle(folder)
     _relay(lines)
     return _outcome(run)

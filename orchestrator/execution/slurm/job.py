@@ -12,6 +12,8 @@ from typing import Any
 from orchestrator.errors import InputError, RunError
 from orchestrator.execution.launch import Run, carry_out, record_failure
 from orchestrator.execution.resume import continued
+from orchestrator.execution.retreat import Retreat
+from orchestrator.processes.restarts import last_lines, quoted_lines
 from orchestrator.processes.signals import Interrupted, is_stopping
 from orchestrator.progress import Progress
 from orchestrator.store.queue import SlurmError, call
@@ -39,8 +41,15 @@ class BatchJob:
     def fail(self, reason: str) -> None:
         """For what went wrong in the script, before the run could begin."""
         with self._locked():
+            if retreat := Retreat.inherited(self._folder):
+                raise retreat.refuse(f"{reason}. {self._last_lines()}")
             output = os.path.normpath(self._folder.path / self._entry["log"])
             record_failure(self._folder, RunError(f"{reason}; see {output}"))
+
+    def _last_lines(self) -> str:
+        with suppress(OSError), (self._folder.path / self._entry["log"]).open("rb") as output:
+            return quoted_lines(last_lines(output.fileno()))
+        return ""
 
     def run(self, progress: Progress) -> None:
         signal.signal(signal.SIGUSR1, self._on_notice)
@@ -68,12 +77,15 @@ class BatchJob:
         try:
             run = self._begin()
         except (InputError, RunError, KeyboardInterrupt) as error:
+            if isinstance(error, InputError) and (retreat := Retreat.inherited(self._folder)):
+                raise retreat.refuse(error) from None
             record_failure(self._folder, error)
             raise
         try:
             carry_out(run, progress)
         except InputError:
-            self._note(was_refused=True)
+            if not self._folder.refusal.exists():  # or the folder no longer lists this job
+                self._note(was_refused=True)
             raise
         self._note(is_done=True)
 

@@ -18,7 +18,10 @@ from orchestrator.execution.slurm.sbatch import Submission, record_jobs, within_
 from orchestrator.execution.slurm.script import render_script
 from orchestrator.jobs.outputs import is_finished
 from orchestrator.planning.plan import Plan
+from orchestrator.plugins import frozen_plugins
 from orchestrator.processes.signals import uninterrupted
+from orchestrator.processes.supervision import supervised
+from orchestrator.progress import Progress
 from orchestrator.store.layout import RUNS
 
 log = logging.getLogger(__name__)
@@ -31,7 +34,10 @@ def submit(run: Run) -> None:
     try:
         download(run.config, downloads)
         parts = [replace(each, request=within_nodes(each.request)) for each in parts_left(run)]
-    except (InputError, KeyboardInterrupt) as error:
+        # With `setup`, a job has modules or variables that the user's code may need.
+        if run.is_forced and not any(part.request.setup for part in parts):
+            _check_here(run)
+    except (Exception, KeyboardInterrupt) as error:
         _give_up(run, error)
         raise
     folder.require_no_jobs()  # from a machine that our lock does not reach
@@ -45,6 +51,20 @@ def submit(run: Run) -> None:
         if not is_hang_up(stop):
             stop_patiently([folder])
         raise
+
+
+def _check_here(run: Run) -> None:
+    """Preflight runs on a node, perhaps hours from now. What can be refused at once, is."""
+    with supervised(run.config.compute, Progress()), frozen_plugins():
+        from orchestrator.execution.local import check_before_submitting  # imports torch
+
+        try:
+            check_before_submitting(run.config, run.plan, run.folder)
+        except InputError as error:
+            raise InputError(
+                f"{error}\nThis was checked on the login node. If only a compute node can run your "
+                "code, give compute.slurm.setup a command, such as `true`"
+            ) from None
 
 
 def _submit_chain(run: Run, parts: list[Part], downloads: list[Path]) -> None:
@@ -63,6 +83,8 @@ def _submit_chain(run: Run, parts: list[Part], downloads: list[Path]) -> None:
 def _give_up(run: Run, cause: BaseException) -> None:
     if run.is_new and isinstance(cause, InputError):
         run.folder.discard()
+    elif run.retreat:
+        run.retreat.take()
     else:
         record_failure(run.folder, cause)
 
