@@ -1,10 +1,13 @@
-"""Keeps two processes out of one folder. The kernel frees the lock when its owner dies."""
+"""Keeps two processes out of one folder. The kernel frees the lock when its owner dies.
+
+Where the file system has no `flock`, the lock is a lease: the file names its owner, who renews it.
+"""
 
 import fcntl
 import json
-import logging
 import os
 import socket
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +15,11 @@ from typing import NamedTuple
 
 from orchestrator.errors import InputError
 
-log = logging.getLogger(__name__)
-
 # Someone who only asks whether it is held holds it for an instant.
 PATIENCE_S = 1.0
+# A lease ends sooner than a requeued batch job gives up waiting for it.
+LEASE_S, RENEWAL_S = 120.0, 10.0
+SETTLING_S = 0.1
 
 _held: set["Lock"] = set()
 
@@ -32,6 +36,7 @@ class Lock:
     def __init__(self, file: Path) -> None:
         self.file = file
         self.descriptor: int | None = None
+        self._lease_ended: threading.Event | None = None
 
     def acquire(self, inherited: int | None = None, patience_s: float = PATIENCE_S) -> None:
         """`inherited` is a descriptor that the parent process has locked."""
@@ -49,13 +54,14 @@ class Lock:
         os.set_inheritable(self.descriptor, False)
         _held.add(self)
         try:
-            if not _try(self.descriptor, fcntl.LOCK_EX):
-                self.release()
-                return False
-        except OSError as error:
-            log.warning("%s can't be locked (%s), so never resume it twice", self.file, error)
-        self.name_owner(os.getpid())
-        return True
+            is_ours = _try(self.descriptor, fcntl.LOCK_EX)
+        except OSError:
+            is_ours = self._try_lease(is_inherited=bool(inherited))
+        if is_ours:
+            self.name_owner(os.getpid())
+        else:
+            self.release()
+        return is_ours
 
     def name_owner(self, pid: int) -> None:
         assert self.descriptor
@@ -65,19 +71,75 @@ class Lock:
 
     def release(self) -> None:
         if self.descriptor:
+            if self._lease_ended and self._named() == _this_process():  # or it was handed over
+                with suppress(OSError):
+                    os.ftruncate(self.descriptor, 0)
             os.close(self.descriptor)
-        self.descriptor = None
+        if self._lease_ended:
+            self._lease_ended.set()
+        self.descriptor = self._lease_ended = None
         _held.discard(self)
 
     def owner(self) -> Owner | None:
         with suppress(FileNotFoundError), self.file.open("rb") as file:
-            with suppress(OSError):  # without locks, the owner must be taken to be alive
-                if _try(file.fileno(), fcntl.LOCK_SH):
-                    return None
-            with suppress(ValueError, TypeError):
-                return Owner(**json.load(file))
-            return Owner()
+            try:
+                return None if _try(file.fileno(), fcntl.LOCK_SH) else self._named()
+            except OSError:
+                return self._lease_holder()
         return None
+
+    def _named(self) -> Owner:
+        with suppress(OSError, ValueError, TypeError):
+            return Owner(**json.loads(self.file.read_bytes()))
+        return Owner()
+
+    def _try_lease(self, is_inherited: bool) -> bool:
+        assert self.descriptor
+        if not is_inherited:
+            if self._lease_holder():
+                return False
+            # Of two processes that both found it free, the later to write its name has it.
+            self.name_owner(os.getpid())
+            os.fsync(self.descriptor)
+            time.sleep(SETTLING_S)
+            if self._named() != _this_process():
+                return False
+        self._lease_ended = threading.Event()
+        arguments = self.file.absolute(), self._lease_ended
+        threading.Thread(target=_renew, args=arguments, name="lease", daemon=True).start()
+        return True
+
+    def _lease_holder(self) -> Owner | None:
+        owner = self._named()
+        if not owner.pid:
+            return None
+        if owner == _this_process():  # or a dead one that had the same id, as in a container
+            place = self.file.resolve()
+            is_alive = any(each._lease_ended and each.file.resolve() == place for each in _held)
+        elif owner.host == socket.gethostname():
+            is_alive = _exists(owner.pid)
+        else:
+            is_alive = time.time() - self.file.stat().st_mtime < LEASE_S
+        return owner if is_alive else None
+
+
+def _this_process() -> Owner:
+    return Owner(os.getpid(), socket.gethostname())
+
+
+def _exists(pid: int) -> bool:
+    try:
+        with suppress(PermissionError):  # it is another user's
+            os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def _renew(file: Path, ended: threading.Event) -> None:
+    while not ended.wait(RENEWAL_S):
+        with suppress(OSError):
+            os.utime(file)
 
 
 def _try(descriptor: int, mode: int) -> bool:
@@ -91,6 +153,7 @@ def _try(descriptor: int, mode: int) -> bool:
 def _let_go_in_fork() -> None:
     """Or a reward function's worker process would make a dead run look alive."""
     for lock in list(_held):
+        lock._lease_ended = None  # the lease is the parent's
         lock.release()
 
 
