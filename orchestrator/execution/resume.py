@@ -105,11 +105,11 @@ def _take_up(folder: RunFolder, overrides: Sequence[str], force: bool, aside: Pa
         j for j in jobs if j.name in changes.extended or not is_finished(j, plan, folder)
     ]
     for job in reopened_jobs:
-        if job.trains and not folder.checkpoints(job.name).steps():
+        if job.trains and not folder.checkpoints(job.name).newest_whole().step:
             raise InputError(
                 f"`{job.name}` has finished, but to go on from it or to save its weights again "
-                f"takes its checkpoint, and {folder.checkpoints(job.name).folder} has none; "
-                "put that back, or launch a new run"
+                f"takes its checkpoint, and {folder.checkpoints(job.name).folder} has none "
+                "that is whole; put that back, or launch a new run"
             )
     is_concluded = record["status"] == "succeeded" and folder.report.exists() and not changes.lines
     if is_concluded and not reopened_jobs:

@@ -1,6 +1,8 @@
 """What a job leaves in the run folder, and whether it is still there."""
 
+import filecmp
 import logging
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +13,13 @@ from orchestrator.heartbeat import writing_to
 from orchestrator.planning.plan import Job, Plan
 from orchestrator.store import files
 from orchestrator.store.run_folder import RunFolder, now
+from orchestrator.store.superseded import superseded_path
 
 log = logging.getLogger(__name__)
+
+_WEIGHTS = re.compile(
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json"
+)
 
 
 def output_folder(job: Job, plan: Plan, folder: RunFolder) -> Path:
@@ -23,14 +30,32 @@ def output_folder(job: Job, plan: Plan, folder: RunFolder) -> Path:
 
 @contextmanager
 def new_output(job: Job, plan: Plan, folder: RunFolder) -> Iterator[Path]:
-    """A folder to fill. What a user has added to the one that it replaces is kept."""
+    """A folder to fill. Of the one that it replaces, only the old weights are lost."""
     output = output_folder(job, plan, folder)
     with files.atomically(output) as draft, writing_to(draft):
         yield draft
-        for old in output.glob("*"):
-            is_ours = ".safetensors" in old.name or old.name == "adapter_config.json"
-            if not is_ours and not (draft / old.name).exists():
-                (shutil.copytree if old.is_dir() else shutil.copy)(old, draft / old.name)
+        if output.is_dir():
+            _keep_users_files(output, draft, folder)
+
+
+def _keep_users_files(output: Path, draft: Path, folder: RunFolder) -> None:
+    """An added file stays. One that may have been edited is set aside, and so are weights that were
+    added, which a loader might take for a part of the new ones."""
+    shutil.copymode(output, draft)
+    aside = None
+    for old in sorted(output.iterdir()):
+        new = draft / old.name
+        if is_replaced := new.is_file() and old.is_file():
+            shutil.copymode(old, new)
+        if _WEIGHTS.fullmatch(old.name) or (is_replaced and filecmp.cmp(old, new, shallow=False)):
+            continue
+        if new.exists() or ".safetensors" in old.name:
+            if aside is None:
+                aside = superseded_path(folder.path, output)
+                aside.mkdir(mode=output.stat().st_mode & 0o777)
+            new = aside / old.name
+            log.warning("%s is saved anew, so its earlier %s is kept as %s", output, old.name, new)
+        (shutil.copytree if old.is_dir() else shutil.copy)(old, new)
 
 
 def record_finished(job: Job, plan: Plan, folder: RunFolder, **notes: object) -> None:
