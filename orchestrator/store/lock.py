@@ -37,6 +37,7 @@ class Lock:
         self.file = file
         self.descriptor: int | None = None
         self._lease_ended: threading.Event | None = None
+        self._found = b""
 
     def acquire(self, inherited: int | None = None, patience_s: float = PATIENCE_S) -> None:
         """`inherited` is a descriptor that the parent process has locked."""
@@ -55,6 +56,7 @@ class Lock:
         _held.add(self)
         try:
             is_ours = _try(self.descriptor, fcntl.LOCK_EX)
+            self._found = os.pread(self.descriptor, 4096, 0) if is_ours and not inherited else b""
         except OSError:
             is_ours = self._try_lease(is_inherited=bool(inherited))
         if is_ours:
@@ -71,9 +73,9 @@ class Lock:
 
     def release(self) -> None:
         if self.descriptor:
-            if self._lease_ended and self._named() == _this_process():  # or it was handed over
-                with suppress(OSError):
-                    os.ftruncate(self.descriptor, 0)
+            with suppress(OSError):
+                if self._named() == _this_process():  # or it was handed over
+                    self._sign_off(self.descriptor)
             os.close(self.descriptor)
         if self._lease_ended:
             self._lease_ended.set()
@@ -87,6 +89,13 @@ class Lock:
             except OSError:
                 return self._lease_holder()
         return None
+
+    def _sign_off(self, descriptor: int) -> None:
+        if self._lease_ended:
+            os.ftruncate(descriptor, 0)
+        else:  # a refused command must leave every file as it found it
+            os.pwrite(descriptor, self._found, 0)
+        self._found = b""
 
     def _named(self) -> Owner:
         with suppress(OSError, ValueError, TypeError):
