@@ -16,6 +16,7 @@ from orchestrator.errors import InputError
 from orchestrator.execution.moves import follow_moves
 from orchestrator.execution.obstacles import broken_stages, larger_splits, length
 from orchestrator.planning.yardsticks import definitions, name_sets
+from orchestrator.redaction import redact, redact_settings
 from orchestrator.store import files
 from orchestrator.store.imports import plugin_files
 from orchestrator.store.inputs import (
@@ -62,9 +63,14 @@ def review_changes(after: Config, folder: RunFolder, moves: dict[str, str], forc
     """Raises `InputError` with the differences, unless they only extend or move the run."""
     before = Config.model_validate(follow_moves(folder.settings(), moves))
     hashes = {moves.get(path, path): was for path, was in folder.run()["data_hashes"].items()}
-    old, new = dict(leaves(to_document(before))), dict(leaves(to_document(after)))
+    documents = to_document(before), to_document(after)
+    old, new = (dict(leaves(document)) for document in documents)
     keys = [key for key in old | new if old.get(key) != new.get(key)]
-    settings = [f"{join_key(k)}: {_shown(old.get(k))} -> {_shown(new.get(k))}" for k in keys]
+    values = redact_settings([(old.get(key), new.get(key)) for key in keys], *documents)
+    settings = [
+        f"{join_key(key)}: {_shown(was)} -> {_shown(is_now)}"
+        for key, (was, is_now) in zip(keys, values, strict=True)
+    ]
     known = (file for file in input_files(after) if str(file) in hashes and file.is_file())
     present = {str(file): files.sha256(file) for file in known}
     inputs = dict(_changed_files(after, hashes, present, folder))
@@ -166,7 +172,7 @@ def _first_difference(old: Path, new: Path) -> str:
 
 
 def _shown(value: Any) -> str:
-    text = "(none)" if value is None else json.dumps(value, ensure_ascii=False)
+    text = "(none)" if value is None else redact(json.dumps(value, ensure_ascii=False))
     return text if len(text) <= 120 else f"{text[:117]}..."
 
 

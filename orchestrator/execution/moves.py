@@ -107,7 +107,7 @@ def _has_snapshots(paths: list[str], folder: RunFolder, may_warn: bool) -> bool:
     if missing and may_warn:
         log.warning(
             "%s is gone and can't be brought back, since the run has no copy of %s. A file that "
-            "is very large, or more private than the config, is only hashed",
+            "is very large, holds a secret or is more private than the config is only hashed",
             next((path for path in paths if not present_place(path, folder)), missing[0]),
             missing[0],
         )

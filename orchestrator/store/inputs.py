@@ -11,6 +11,7 @@ from orchestrator.config.data import HubData
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.graders import PythonGraderConfig, ScriptGraderConfig
 from orchestrator.config.run import Config, GradingConfig
+from orchestrator.heartbeat import beat
 from orchestrator.plugins.search import is_installation
 from orchestrator.redaction import redact
 from orchestrator.store import files
@@ -35,9 +36,17 @@ class ConfigAccess:
         return cls(Path(run["config_file"]), run.get("config_mode", SHARED))
 
     def is_private(self, file: Path) -> bool:
-        """Whether some who may read the config may not read `file`, or it is code with a secret."""
-        code = file.read_text(errors="replace") if file.suffix == ".py" else ""
-        return bool(self.mode & SHARED & ~readers(file, beside=self.file)) or redact(code) != code
+        """Whether some who may read the config may not read `file`, or it holds a secret."""
+        return bool(self.mode & SHARED & ~readers(file, beside=self.file)) or _holds_secret(file)
+
+
+def _holds_secret(file: Path) -> bool:
+    with file.open(encoding="utf-8", errors="replace") as content:
+        while text := "".join(content.readlines(2**22)):
+            beat()
+            if redact(text) != text:
+                return True
+    return False
 
 
 def input_files(config: GradingConfig) -> list[Path]:

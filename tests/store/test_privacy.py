@@ -69,6 +69,18 @@ def test_code_that_holds_a_variables_secret_is_not_copied(project, credentials, 
     assert not holding("swordfish", project.run(command=("eval",)).path)
 
 
+def test_a_changed_key_in_the_config_is_not_shown(project):
+    write(project.folder, {"e.py": "class E:\n def __init__(self, api_key): ...\n def prepare(self): return 'a'\n def grade(self, messages): return 1"})  # fmt: skip
+    environment = (
+        f"{{kind='python', factory='{project.folder}/e.py:E', options.api_key='{SECRET}'}}"
+    )
+    run = project.run("environment=", f"environment={environment}", command=("eval",))
+    said = run.resume("--set", "environment.options.api_key=marlin-marlin", expect=2).stderr
+    assert "api_key" in said
+    assert SECRET not in said
+    assert "marlin" not in said
+
+
 def test_the_copies_of_a_private_project_are_private(project, credentials):
     for name in ("config.toml", "rewards.py", "train.jsonl"):
         (project.folder / name).chmod(0o600)
