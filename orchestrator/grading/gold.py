@@ -4,7 +4,12 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from orchestrator.config.graders import CodeGraderSection, GraderConfig, JsonGraderConfig
+from orchestrator.config.graders import (
+    CodeGraderSection,
+    GraderConfig,
+    JsonGraderConfig,
+    MathGraderConfig,
+)
 from orchestrator.errors import GraderError
 from orchestrator.records import Task
 from orchestrator.tables.columns import ABSENT, list_columns, look_up
@@ -31,6 +36,11 @@ def gold_text(task: Task, column: str) -> str:
     return str(value) if isinstance(value, str | SpelledFloat) else json.dumps(value)
 
 
+def gold_text_or_list(task: Task, column: str) -> str | list[Any]:
+    value = gold_value(task, column)
+    return value if isinstance(value, list) else gold_text(task, column)
+
+
 def present(task: Task, columns: Sequence[str]) -> str:
     """The first of the columns that the row has, or else the first."""
     return next((each for each in columns if look_up(task.row, each) is not ABSENT), columns[0])
@@ -42,4 +52,6 @@ def gold_columns(graders: Sequence[GraderConfig]) -> list[str]:
 
 def gold_reader(grader: GraderConfig) -> Callable[[Task, str], Any]:
     """How that grader reads its gold, for those who must not build it."""
+    if isinstance(grader, MathGraderConfig):
+        return gold_text_or_list
     return gold_value if isinstance(grader, JsonGraderConfig | CodeGraderSection) else gold_text

@@ -8,7 +8,7 @@ import regex
 from orchestrator.config import graders as kinds
 from orchestrator.errors import GraderError
 from orchestrator.grading.gold import gold_text, gold_value
-from orchestrator.grading.math.reference import reference_answer
+from orchestrator.grading.math.reference import reference_answers
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.regex import DEADLINE_S
 from orchestrator.records import Attempt, Task
@@ -35,7 +35,7 @@ async def try_gold(config: kinds.GraderConfig, grader: Grader, task: Task) -> No
 
 def _model_reply(config: kinds.GraderConfig, task: Task, column: str) -> str:
     if isinstance(config, kinds.MathGraderConfig):
-        return rf"\boxed{{{reference_answer(gold_text(task, column))}}}"
+        return rf"\boxed{{{', '.join(reference_answers(gold_value(task, column)))}}}"
     if isinstance(config, kinds.JsonGraderConfig):
         value = gold_value(task, column)
         with suppress(TypeError, ValueError, RecursionError):

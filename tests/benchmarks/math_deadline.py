@@ -34,6 +34,7 @@ FLOODS = [
     *("answer is ", "answer is 1 ", "answer is 1, ", "answer\n", "#### 1\n", "If 1 ", "(1) "),
     *(r"\boxed{", r"\boxed{1}", r"\boxed{1} or ", r"\text{", r"\frac", r"\begin{matrix}"),
     *("111,", "111 ", "x=", "1:", "maybe 1 ", "so \\boxed{1} "),
+    *("A ", "A. ", "A. x\n", "(A) ", "option ", "<answer>", "<result> ", "check: 1. ", "\\{x|"),
 ]
 
 
@@ -47,7 +48,8 @@ def timed(grader, reply, gold="4"):
 
 
 def slowest(grader, label, replies):
-    seconds, reply = max((timed(grader, reply), reply[:30]) for reply in replies)
+    times = ((timed(grader, reply, gold), reply[:30]) for reply in replies for gold in ("4", "C"))
+    seconds, reply = max(times)
     print(f"{label}, slowest: {seconds:.3f} s ({reply!r})")
     return seconds
 

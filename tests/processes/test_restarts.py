@@ -51,9 +51,9 @@ def test_a_silent_worker_is_ended_and_counts(client, on_worker_start, monkeypatc
     monkeypatch.setattr(worker_client, "_PATIENCE_SECONDS", 0.1)
     with restarts_limited(1):
         with pytest.raises(WorkerError, match=r"gave no reply in 0\.1 s"):
-            client.ask("parses", "x" * 10**6, []).result()  # more than a pipe would hold
+            client.ask("parses", ["x"] * 10**6, []).result()  # more than a pipe would hold
         with pytest.raises(RunError, match="the math worker gave no reply"):
-            client.ask("parses", "x", []).result()
+            client.ask("parses", ["x"], []).result()
 
 
 def test_a_comparison_that_prints_and_crashes_is_no_restart(client, on_worker_start):
@@ -65,8 +65,7 @@ def test_a_comparison_that_prints_and_crashes_is_no_restart(client, on_worker_st
     )
     with restarts_limited(0):
         for _ in range(2):
-            with pytest.raises(WorkerError, match="comparison was killed"):
-                client.ask("parses", "x", []).result()
+            assert client.ask("parses", ["x"], []).result() == "crashed"
 
 
 def fork_server():

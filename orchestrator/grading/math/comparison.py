@@ -4,18 +4,29 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 from orchestrator.grading.math.numbers import plain_number, ungroup
 from orchestrator.grading.math.structure import Structure, split, structure_of, without_grouping
 from orchestrator.grading.math.units import PERCENT, split_unit
 
 _NAME = r"(?:[a-zA-Z]+|\\[a-zA-Z]+)(?:_\{?\w+\}?)?"
-_VARIABLE = re.compile(rf"{_NAME}(?:\^\{{-1\}})?(?:\([\w, ]+\))?|\({_NAME}(?:, ?{_NAME})+\)")
 _MEMBERSHIP = re.compile(rf"^{_NAME} ?\\in(?![a-z]) ?")
-_CHOICE = re.compile(r"(?i:option |choice )?(?:\(([A-J])\)|([A-J])(?:\)|[.:] |$))[^()]*")
+_SUBSCRIPT = re.compile(r"_ ?(?:\{(?:[^{}]|\{[^{}]*\})*\}|\\?\w)")
+_ARGUMENTS = re.compile(r"(?<=[a-zA-Z'}])\([\w, ]+\)|\^\{-1\}")
+_NAME_STYLE = re.compile(r"\\(?:overline|overrightarrow|vec|bar|[lr]?vert)|m?\\angle|[|{} \\]")
+_OPERATOR = re.compile(r"\\(?:times|frac|sqrt|binom|pi|sin|cos|tan|log|ln|[cl]?dots|[lr]floor)")
+_CHOICE = re.compile(
+    r"(?i:option |choice )?(?:\(([A-Ja-j])\)|([A-J])(?:\)|[.:] |$))(?P<text>[^()]*)"
+)
 _WORDS = re.compile(r"(?i)no|(?=.*[aeiou])[^\W\d_]{3}[^\W\d_]*|[^\W\d_]{2,}(?:[ '-][^\W\d_]+)+")
 _PROSE = re.compile(r"^[^\d\\]{12,}$|(?<![\\a-z])[a-z]{3,} [a-z]{3,}")
 _INEQUALITY = re.compile(r"[<>]|\\[lgn]eq?(?![a-z])")
+
+
+class Option(NamedTuple):
+    letter: str
+    text: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +34,15 @@ class Comparison:
     same_expression: Callable[[str, str], bool]
     """Asked about the gold and the answer where neither text nor exact arithmetic decides."""
 
-    def accepts(self, gold: str, answers: list[str]) -> bool:
+    def accepts(self, golds: list[str], answers: list[str]) -> bool:
+        """The items of a gold that is a list are the parts of one answer, or all say the same."""
+        whole = ", ".join(golds)
+        forms = [whole, f"({whole})", f"[{whole}]"] if len(golds) > 1 else []
+        return any(self._accepts(form, answers) for form in forms) or all(
+            self._accepts(gold, answers) for gold in golds
+        )
+
+    def _accepts(self, gold: str, answers: list[str]) -> bool:
         """Several answers must each be the gold, or together be its several solutions."""
         if len(answers) > 1 and structure_of(gold) and self.same(gold, ", ".join(answers)):
             return True
@@ -38,17 +57,20 @@ class Comparison:
         gold, answer = without_grouping(gold), without_grouping(answer)
         if _unspaced(gold) == _unspaced(answer):
             return True
-        if letter := _choice(gold):
-            return letter == _choice(answer.upper() if len(answer) == 1 else answer)
+        offered = option_of(answer.upper() if len(answer) == 1 else answer)
+        if option := option_of(gold):
+            return offered is not None and option.letter == offered.letter
+        if offered and offered.text:
+            return self.same(gold, offered.text)
         structures = structure_of(gold), structure_of(answer)
         if any(structure and structure.kind == "set" for structure in structures):
             return self._same_structure(gold, answer)
         gold_name, gold_value = _assignment(gold)
         name, value = _assignment(answer)
-        if gold_name and not _VARIABLE.fullmatch(gold_name):
+        if gold_name and not _is_name(gold_name, gold_value):
             return bool(name) and self.same_expression(gold, answer)
-        has_letters = re.search("[a-zA-Z]", re.sub(r"\\[a-z]+", "", name))
-        if gold_name and has_letters and _unspaced(gold_name) != _unspaced(name):
+        has_letters = re.search("[a-zA-Z]", _OPERATOR.sub("", name))
+        if gold_name and has_letters and not _may_name_the_same(gold_name, name):
             return self.same_expression(gold, answer)
         if (gold_value, value) != (gold, answer):
             return self.same(gold_value, value)
@@ -75,6 +97,8 @@ class Comparison:
 
     def _same_structure(self, gold: str, answer: str) -> bool:
         expected = structure_of(gold) or Structure("value", [gold])
+        if expected.kind == "set" and re.fullmatch(r"\d+(?:,[1-9]\d\d)+", answer):
+            answer = answer.replace(",", ", ")
         given = structure_of(answer) or Structure("value", [answer])
         if bool(_coordinates(expected)) != bool(_coordinates(given)):
             expected, given = _coordinates(expected) or expected, _coordinates(given) or given
@@ -86,7 +110,9 @@ class Comparison:
         if "value" in kinds and "set" not in kinds:
             # An inequality may describe an interval, and a product may give a matrix.
             algebraic = _INEQUALITY.search(gold + answer) or "matrix" in kinds
-            return bool(algebraic) and self.same_expression(gold, answer)
+            return bool(algebraic) and self.same_expression(
+                _spaced(gold, expected), _spaced(answer, given)
+            )
         if kinds == {"set", "value"} and len(expected.parts) != len(given.parts):
             # `x = \{1, 2\}` names its set.
             values = _assignment(gold)[1], _assignment(answer)[1]
@@ -112,15 +138,23 @@ class Comparison:
         return True
 
 
+def option_of(text: str) -> Option | None:
+    """Reads one option of a multiple-choice question, such as `C` or `(C) 12`."""
+    match = _CHOICE.fullmatch(text)
+    if not match or re.search(r"\b(?:or|and)\b|, ?[A-J]\b", text):
+        return None
+    return Option((match[1] or match[2]).upper(), match["text"].strip())
+
+
 def expressions_in(gold: str) -> list[str]:
     """The parts of a gold that only the LaTeX parser can vouch for."""
     gold = without_grouping(gold)
-    if plain_number(gold) is not None or _choice(gold):
+    if plain_number(gold) is not None or option_of(gold):
         return []
-    if structure := structure_of(gold):
-        return [found for part in structure.parts for found in expressions_in(part)]
     name, value = _assignment(gold)
-    if name and not _VARIABLE.fullmatch(name):
+    if (structure := structure_of(gold)) and (structure.kind == "set" or not name):
+        return [found for part in structure.parts for found in expressions_in(part)]
+    if name and not _is_name(name, value):
         return [gold]
     if (value := split_unit(value)[0]) != gold:
         return expressions_in(value)
@@ -137,6 +171,27 @@ def _assignment(text: str) -> tuple[str, str]:
     if rounded and re.fullmatch(r"[a-zA-Z]*|[\d., ]+(?:[-+*/]|\\times)[\d., ]+", value):
         value = rounded[-1]
     return (first if others else ""), value
+
+
+def _is_name(left: str, value: str) -> bool:
+    """Whether `left = value` names a quantity, as `|AB| = 6` does. `x + y = 6` is an equation."""
+    left = _ARGUMENTS.sub("", _SUBSCRIPT.sub("", left))
+    if not re.search(r"[-+\d]", left):
+        return True
+    is_one_term = len(split(re.sub(r"\|[^|]*\|", "x", left), "[-+]")) == 1
+    is_constant = value != "0" and not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", split_unit(value)[0])
+    return is_one_term and is_constant and not re.match(r"[\d(]", left)
+
+
+def _may_name_the_same(gold_name: str, name: str) -> bool:
+    """`S` may be `S_{ABC}`, and any symbol may be what words describe, but `x` is not `y`."""
+    if any(
+        re.search(r"(?<![\\a-zA-Z])[a-zA-Z][a-z]{3}", _SUBSCRIPT.sub("", each))
+        for each in (gold_name, name)
+    ):
+        return True
+    shorter, longer = sorted((_NAME_STYLE.sub("", each) for each in (gold_name, name)), key=len)
+    return shorter in (longer, longer.partition("_")[0])
 
 
 def _coordinates(structure: Structure) -> Structure | None:
@@ -158,10 +213,10 @@ def _compatible(gold_unit: str, unit: str) -> bool:
     return shorter in (longer, longer.partition("/")[0], longer[0] == "°" and "°")
 
 
-def _choice(text: str) -> str | None:
-    match = _CHOICE.fullmatch(text)
-    hedged = re.search(r"\b(?:or|and)\b|, ?[A-J]\b", text)
-    return (match[1] or match[2]) if match and not hedged else None
+def _spaced(text: str, structure: Structure) -> str:
+    """An interval written so that the parser can't take `[5,250)` for one number."""
+    is_interval = len(structure.kind) == 2
+    return ", ".join(structure.parts).join(structure.kind) if is_interval else text
 
 
 def _quotient(parts: list[str]) -> str:

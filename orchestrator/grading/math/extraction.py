@@ -4,12 +4,15 @@ import re
 from dataclasses import dataclass
 from enum import IntEnum
 
+from orchestrator.grading.math.alternatives import offered_with
 from orchestrator.grading.math.boxes import PLACEHOLDER, lift_boxes
+from orchestrator.grading.math.choices import chosen_options
 from orchestrator.grading.math.limits import (
     MAX_ANSWER_CHARACTERS,
     MAX_ANSWER_DEPTH,
     MAX_ANSWERS,
     WINDOW_CHARACTERS,
+    NoAnswerError,
 )
 from orchestrator.grading.math.mentions import (
     ANSWER,
@@ -20,28 +23,34 @@ from orchestrator.grading.math.mentions import (
     sentences,
 )
 from orchestrator.grading.math.notation import standardize
-from orchestrator.grading.math.prose import NoAnswerError, concluding_answers, hedges, offered_with
+from orchestrator.grading.math.prose import CONCLUSION, concluding_answers
+from orchestrator.grading.math.revisions import (
+    ALSO_RIGHT,
+    CHECK,
+    HEDGE,
+    SECOND_THOUGHT,
+    WITHDRAWAL,
+    raises_alternative,
+)
 from orchestrator.grading.math.structure import depths
 
 _STATEMENT = re.compile(f"{PLACEHOLDER}|[{ANSWER}{FINAL_ANSWER}]")
-_CONCLUSION = re.compile(rf"(?i){ANSWER}|\b(?:so|therefore|thus|hence|finally|in total)\b")
 _DENIAL = re.compile(r"(?i)(?:\bnot|n't(?: be)?|cannot be|instead of|rather than) $")
-_WITHDRAWAL = re.compile(
-    r"(?i)\b(?:(?:that|this|which|it)(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))"
-    r"|(?:made an?|my) (?:mistake|error)|correction|scratch that|oops|I (?:was wrong|meant)"
-    r"|(?:actually|no|wait),? (?:it(?:'s| is| should be)|the \w+ is))\b"
+# `So the answer is` states it. `The square of the answer is` only speaks of it.
+_HEADS_CLAUSE = re.compile(
+    r"(?i)(?:^|[,;:(]|\b(?:so|thus|therefore|hence|then|and|but|that(?= the)|think|believe"
+    r"|means|gives|us|get|have|here is|here's|maybe|perhaps|or|actually|wait|no)\b)"
+    rf"\W*(?:(?:the|my|our|your) (?:(?!wrong|incorrect)\w+ )?)?[{ANSWER}{FINAL_ANSWER}]"
 )
-_SECOND_THOUGHT = re.compile(
-    r"(?i)\b(?:wait|actually|wrong|incorrect|mistake|error|correct(?:ed|ing|ion)|sorry|oops|instead"
-    r"|forgot|missed|mis(?:count|calculat|read)\w+|re-?(?:check|comput|calculat|count|do)\w*"
-    r"|should be|second thought|scratch that|I meant|not right|no(?=[,:]))\b"
-)
+_SUPPOSITION = re.compile(r"(?i)\bif\b.*\b(?:had|were|was|asked|wanted|we)\b")
+_OPTION_LETTER = re.compile(r"\(?[A-J]\)?")
 
 
 class _Firmness(IntEnum):
-    BOXED = 0
-    CONCLUDED = 1
-    FINAL = 2
+    IN_PASSING = 0
+    BOXED = 1
+    CONCLUDED = 2
+    FINAL = 3
 
 
 @dataclass(slots=True)
@@ -49,15 +58,15 @@ class _Standing:
     """The answers that have been stated and not taken back."""
 
     answers: list[str]
-    firmness: _Firmness = _Firmness.BOXED
+    firmness: _Firmness = _Firmness.IN_PASSING
     since: str = ""
     """The words since the last of them."""
 
-    def state(self, answers: list[str], lead_in: str) -> None:
-        firmness = _Firmness.CONCLUDED if _CONCLUSION.search(lead_in) else _Firmness.BOXED
-        firmness = _Firmness.FINAL if FINAL_ANSWER in lead_in else firmness
-        replaces = firmness > self.firmness or _SECOND_THOUGHT.search(self.since)
-        if replaces and not (self.answers and hedges(lead_in)):
+    def state(self, answers: list[str], lead_in: str, firmness: _Firmness) -> None:
+        is_alternative = bool(self.answers and HEDGE.search(lead_in))
+        if firmness is _Firmness.IN_PASSING < self.firmness and not is_alternative:
+            return
+        if (firmness > self.firmness or SECOND_THOUGHT.search(self.since)) and not is_alternative:
             self.answers, self.firmness = [], firmness
         # An empty box that is followed by an answer only quoted the instructions.
         self.answers = [*filter(None, self.answers), *answers]
@@ -66,17 +75,19 @@ class _Standing:
 
 def final_answers(reply: str) -> list[str]:
     """More than one where the reply leaves several standing. Raises `NoAnswerError`."""
-    lifted = lift_boxes(standardize(_excerpt(reply)))
-    if lifted is None:
-        raise NoAnswerError("a box is never closed")
-    text, boxes = lifted
+    text, boxes = _prepared(reply)
     said = sentences(text)
-    stated = [answer for each in _stated_answers(said, boxes) for answer in _unworded(each)]
+    stated = [answer for each in _stated_answers(said, boxes) for answer in unworded(each)]
     answers = list(dict.fromkeys(stated or concluding_answers(said, boxes)))
     if len(answers) > MAX_ANSWERS:
         raise NoAnswerError("too many answers are offered")
     require_readable(", ".join(answers))
     return answers
+
+
+def final_options(reply: str) -> list[str]:
+    """The letters of the options that the reply chooses, if any. Raises `NoAnswerError`."""
+    return chosen_options(*_prepared(reply))
 
 
 def require_readable(answer: str) -> None:
@@ -86,6 +97,12 @@ def require_readable(answer: str) -> None:
         raise NoAnswerError(f"the answer is longer than {MAX_ANSWER_CHARACTERS} characters")
     if max(depths(answer), default=0) > MAX_ANSWER_DEPTH:
         raise NoAnswerError(f"the answer is nested more than {MAX_ANSWER_DEPTH} deep")
+
+
+def _prepared(reply: str) -> tuple[str, dict[str, str]]:
+    if (lifted := lift_boxes(standardize(_excerpt(reply)))) is None:
+        raise NoAnswerError("a box is never closed")
+    return lifted
 
 
 def _excerpt(reply: str) -> str:
@@ -101,7 +118,7 @@ def _excerpt(reply: str) -> str:
 def _stated_answers(said: list[str], boxes: dict[str, str]) -> list[str]:
     standing, last = _Standing([]), 0
     for number, sentence in enumerate(said):
-        if not (_STATEMENT.search(sentence) or (standing.answers and hedges(sentence))):
+        if not (_STATEMENT.search(sentence) or (standing.answers and HEDGE.search(sentence))):
             standing.since += f" {sentence}"
             continue
         found, lead_in = mentions(sentence, boxes), ""
@@ -109,17 +126,19 @@ def _stated_answers(said: list[str], boxes: dict[str, str]) -> list[str]:
             lead_in += mention.before
             standing.since += f" {mention.before}"
             if _is_stated(found, index):
-                standing.state(offered_with(found, index), lead_in)
+                answers = offered_with(found, index)
+                if not _only_labels(answers, standing.answers):
+                    standing.state(answers, lead_in, _firmness(lead_in, mention))
                 lead_in, last = "", number
-            elif standing.answers and number <= last + 2 and hedges(mention.before, closely=True):
+            elif standing.answers and number <= last + 2 and _is_alternative(found, index):
                 standing.answers.append(mention.quantity)
         standing.since += found[-1].after if found else sentence
-    if standing.answers and _WITHDRAWAL.search(standing.since):
+    if standing.answers and WITHDRAWAL.search(standing.since):
         return _answers_after_withdrawal(said[last:], boxes)
     return standing.answers
 
 
-def _unworded(answer: str) -> list[str]:
+def unworded(answer: str) -> list[str]:
     """A box may hold a sentence, such as `Tom has 5 pens`."""
     if re.match(r"(?=.*\d)[A-Z][a-z]+(?: [a-z]{2,}| ?:)", answer):
         return concluding_answers(sentences(f"{answer}."), {})
@@ -131,12 +150,36 @@ def _is_stated(found: list[Mention], index: int) -> bool:
     if mention.boxed:
         return not _DENIAL.search(mention.before)
     # In `the answer is 6 * 8 = \boxed{48}` the box speaks for the announcement.
-    leads_to_box = any(next_one.boxed for next_one in found[index + 1 : index + 2])
-    return is_announcement(mention.before) and not (leads_to_box and not mention.after.strip())
+    leads_to_box = any(later.boxed and _is_stated([later], 0) for later in found[index + 1 :])
+    return is_announcement(mention.before) and not leads_to_box
+
+
+def _firmness(lead_in: str, mention: Mention) -> _Firmness:
+    lead_in = lead_in[-200:]
+    is_final, is_drawn = FINAL_ANSWER in lead_in, CONCLUSION.search(lead_in)
+    is_supposed = _SUPPOSITION.search(lead_in) or CHECK.search(lead_in)
+    is_aside = is_supposed and not (is_final or is_drawn or SECOND_THOUGHT.search(lead_in))
+    if not mention.boxed and (is_aside or not _HEADS_CLAUSE.search(lead_in)):
+        return _Firmness.IN_PASSING
+    if is_final:
+        return _Firmness.FINAL
+    return _Firmness.CONCLUDED if is_drawn or ANSWER in lead_in else _Firmness.BOXED
+
+
+def _is_alternative(found: list[Mention], index: int) -> bool:
+    # Within a sentence, an `or` that is not next to the answer belongs to some other list.
+    before = found[index].before if index == 0 else f"and{found[index].before}"
+    return raises_alternative(before) or bool(ALSO_RIGHT.match(found[index].after))
+
+
+def _only_labels(answers: list[str], earlier: list[str]) -> bool:
+    """In `\\boxed{7}. Answer: C` the letter names the option that has the value."""
+    has_value = any(re.search(r"\d", answer) for answer in earlier)
+    return has_value and all(map(_OPTION_LETTER.fullmatch, answers))
 
 
 def _answers_after_withdrawal(said: list[str], boxes: dict[str, str]) -> list[str]:
-    rest = _WITHDRAWAL.split("\n".join(said))[-1]
+    rest = WITHDRAWAL.split("\n".join(said))[-1]
     if not re.search(r"\d", rest):
         raise NoAnswerError("the answer is withdrawn")
     return concluding_answers(rest.split("\n"), boxes)

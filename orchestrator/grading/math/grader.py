@@ -1,16 +1,16 @@
 """Rewards a reply whose final answer equals the gold."""
 
 import asyncio
+import re
 from concurrent.futures import Future
 from importlib.util import find_spec
 
 from orchestrator.errors import GraderError, missing_extra
-from orchestrator.grading.gold import gold_text
-from orchestrator.grading.math.comparison import Comparison, expressions_in
-from orchestrator.grading.math.extraction import final_answers
-from orchestrator.grading.math.limits import Outcome
-from orchestrator.grading.math.prose import NoAnswerError
-from orchestrator.grading.math.reference import reference_answer
+from orchestrator.grading.gold import gold_text_or_list
+from orchestrator.grading.math.comparison import Comparison, expressions_in, option_of
+from orchestrator.grading.math.extraction import final_answers, final_options
+from orchestrator.grading.math.limits import NoAnswerError, Outcome
+from orchestrator.grading.math.reference import reference_answers
 from orchestrator.grading.math.worker_client import WorkerClient
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.thinking import after_thinking
@@ -30,49 +30,50 @@ class MathGrader(Grader):
             raise missing_extra("math_verify")
         self._column = answer
         self._worker = WorkerClient()
-        self._parsed_golds: set[str] = set()
+        self._parsed_golds: set[tuple[str, ...]] = set()
 
     def check(self, task: Task) -> None:
-        gold = self._gold(task)
-        if parsing := self._start_parsing(gold):
-            self._require_parsed(gold, parsing.result())
+        golds = self._golds(task)
+        if parsing := self._start_parsing(golds):
+            self._require_parsed(golds, parsing.result())
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        gold = self._gold(task)
-        if parsing := self._start_parsing(gold):
-            self._require_parsed(gold, await asyncio.wrap_future(parsing))
+        golds, reply = self._golds(task), attempt.completion
+        if parsing := self._start_parsing(golds):
+            self._require_parsed(golds, await asyncio.wrap_future(parsing))
         try:
-            if len(attempt.completion) <= _INLINE_CHARACTERS:
-                answers, outcome = _read_and_compare(gold, attempt.completion)
+            if len(reply) <= _INLINE_CHARACTERS:
+                golds, answers, outcome = _read_and_compare(golds, reply)
             else:
-                answers, outcome = await asyncio.to_thread(
-                    _read_and_compare, gold, attempt.completion
-                )
+                golds, answers, outcome = await asyncio.to_thread(_read_and_compare, golds, reply)
         except NoAnswerError as reason:
             return Grade(0.0, detail=f"no answer: {reason}")
-        outcome = outcome or await asyncio.wrap_future(self._worker.ask("accepts", gold, answers))
-        return Grade(float(outcome is Outcome.YES), detail=_detail(gold, answers, outcome))
+        outcome = outcome or await asyncio.wrap_future(self._worker.ask("accepts", golds, answers))
+        return _grade(", ".join(golds), answers, outcome)
 
     async def close(self) -> None:
         self._worker.close()
 
-    def _gold(self, task: Task) -> str:
-        text = gold_text(task, self._column)
+    def _golds(self, task: Task) -> list[str]:
+        value = gold_text_or_list(task, self._column)
         try:
-            return reference_answer(text)
+            return reference_answers(value)
         except NoAnswerError as reason:
-            raise self._unusable(text, str(reason)) from None
+            raise self._unusable(str(value), str(reason)) from None
 
-    def _start_parsing(self, gold: str) -> Future[Outcome] | None:
-        expressions = [] if gold in self._parsed_golds else expressions_in(gold)
-        return self._worker.ask("parses", gold, expressions) if expressions else None
+    def _start_parsing(self, golds: list[str]) -> Future[Outcome] | None:
+        if tuple(golds) in self._parsed_golds:
+            return None
+        expressions = [found for gold in golds for found in expressions_in(gold)]
+        return self._worker.ask("parses", golds, expressions) if expressions else None
 
-    def _require_parsed(self, gold: str, outcome: Outcome) -> None:
+    def _require_parsed(self, golds: list[str], outcome: Outcome) -> None:
         if outcome is Outcome.NO:
-            raise self._unusable(gold, "it is not a number, a word or valid LaTeX")
-        if outcome is not Outcome.YES:
-            raise self._unusable(gold, f"parsing it {outcome}")
-        self._parsed_golds.add(gold)
+            raise self._unusable(", ".join(golds), "it is not a number, a word or valid LaTeX")
+        # A gold that is too slow to parse still matches a reply that writes it the same way.
+        if outcome not in (Outcome.YES, Outcome.OUT_OF_TIME):
+            raise self._unusable(", ".join(golds), f"parsing it {outcome}")
+        self._parsed_golds.add(tuple(golds))
 
     def _unusable(self, gold: str, reason: str) -> GraderError:
         return GraderError(
@@ -80,28 +81,44 @@ class MathGrader(Grader):
         )
 
 
-def _read_and_compare(gold: str, completion: str) -> tuple[list[str], Outcome | None]:
-    """The outcome is None where it takes the worker."""
-    answers = final_answers(after_thinking(completion))
+def _read_and_compare(
+    golds: list[str], completion: str
+) -> tuple[list[str], list[str], Outcome | None]:
+    """What is compared, and the outcome, which is None where it takes the worker."""
+    golds, answers = _read(golds, after_thinking(completion))
     try:
-        accepted = Comparison(_refuse_algebra).accepts(gold, answers)
+        accepted = Comparison(_refuse_algebra).accepts(golds, answers)
     except _NeedsAlgebraError:
-        return answers, None
-    return answers, Outcome.YES if accepted else Outcome.NO
+        return golds, answers, None
+    return golds, answers, Outcome.YES if accepted else Outcome.NO
+
+
+def _read(golds: list[str], reply: str) -> tuple[list[str], list[str]]:
+    """Where the gold is an option, the reply's letter counts, and failing that its value."""
+    gold = ", ".join(golds)
+    # A small letter may be an option, or a value such as `e`.
+    option = option_of(f"({gold}) {gold}" if re.fullmatch("[a-j]", gold) else gold)
+    if option is None:
+        return golds, final_answers(reply)
+    if letters := final_options(reply):
+        return [option.letter], letters
+    if not option.text:
+        raise NoAnswerError("no option is chosen")
+    return [option.text], final_answers(reply)
 
 
 def _refuse_algebra(gold: str, answer: str) -> bool:
     raise _NeedsAlgebraError
 
 
-def _detail(gold: str, answers: list[str], outcome: Outcome) -> str:
+def _grade(gold: str, answers: list[str], outcome: Outcome) -> Grade:
     read = f"read {_quoted(', '.join(answers))}"
     if outcome is Outcome.YES:
-        return read
+        return Grade(1.0, detail=read)
     if outcome is Outcome.NO:
         several = " as several answers" if len(answers) > 1 else ""
-        return f"{read}{several}, expected {_quoted(gold)}"
-    return f"{read}, and comparing it with {_quoted(gold)} {outcome}"
+        return Grade(0.0, detail=f"{read}{several}, expected {_quoted(gold)}")
+    return Grade.failed(f"{read}, and comparing it with {_quoted(gold)} {outcome}")
 
 
 def _quoted(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What a verdict may cost, and the ways a comparison can end."""
+"""What a verdict may cost, and the ways reading and comparing can end."""
 
 from enum import StrEnum
 
@@ -10,6 +10,10 @@ MAX_ANSWERS = 12
 # For each question to the worker. With the worker's start, this stays within two seconds.
 CPU_SECONDS = 0.7
 MEMORY_BYTES = 512 * 2**20
+
+
+class NoAnswerError(Exception):
+    """A text commits to no answer; the message says why."""
 
 
 class Outcome(StrEnum):

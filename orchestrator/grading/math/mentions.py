@@ -5,21 +5,23 @@ from dataclasses import dataclass
 
 from orchestrator.grading.math.boxes import PLACEHOLDER
 from orchestrator.grading.math.numbers import SCALES
+from orchestrator.grading.math.revisions import CHECK
 from orchestrator.grading.math.units import is_unit
 
 # What announces an answer is rewritten to one of these, with the answer right behind it.
 ANSWER, FINAL_ANSWER = "\x01", "\x02"
 
-_STATES = r"(?:is|are|was|equals|(?:would|will|should|must) be)"
+_STATES = r"(?:is|are|was|equals|(?:would|will|should|must|has to) be)"
 _ANNOUNCEMENT = re.compile(
-    rf"(?i)(?P<final>\b(?:final|correct) )?\b(?:answers?|(?<=final )result)"
-    rf"(?:(?: to (?:the|this|your) \w+)? {_STATES}\b ?:?| ?[:=]| ?\n)\s*"
+    rf"(?i)\b(?P<final>(?:final|correct)[ _])?(?:answers?|(?<=final )result)"
+    rf"(?:(?: (?:to|for) (?:the|this|your)(?: [\w-]+){{1,3}}?)? {_STATES}\b ?:?| ?[:=]| ?\n)\s*"
     r"(?:(?:about|approximately|exactly|therefore|thus|indeed|actually|simply|just|still)\b,? )?"
 )
 # `#### 2. Add the parts` is a Markdown heading.
 _TAG = re.compile(r"#### ?(?![ a-zA-Z#]|\d+[.)] [a-zA-Z])|<answer>\s*")
 # These lead into working, not to a result.
 _PREAMBLE = re.compile(r"(?i)^answer:(?=\s*(?:1[.)] |[^\n.]{0,80}=))|(?:find|get) the answer\b")
+_COLUMN = re.compile(rf"(?m)(?<=[{ANSWER}{FINAL_ANSWER}])-?\d[\d./]*(?: ?\n\s*-?\d+(?:[./]\d+)?)+$")
 _ITEM_NUMBER = re.compile(r"(?m)^ ?\d{1,2}[.)] ")
 _SENTENCE_END = re.compile(r"(?<=[.?]) |(?<=[a-z]!) |(?<=\d!) (?=[A-Z])|\n")
 _BULLET = re.compile(r"^(?:[#>*•]+ |- (?=\D|.*=)|(?i:step) \d+[:.]?)")
@@ -33,7 +35,8 @@ _OPERATOR_WORDS = {"plus": "+", "minus": "-", "times": r"\times", "divided by": 
 _OPERATOR_WORD = re.compile(rf"(?<=\d) ({'|'.join(_OPERATOR_WORDS)}) (?=\$?\d)")
 _SHORT_WORD = "(?i:an|as|at|be|by|do|go|he|if|in|is|it|me|mr|ms|my|no|of|oh|ok|on|or|so|to|up|we)"
 _WORD = (
-    rf"(?<![\\\w{{^])(?:[^\W\d_]{{3,}}|{_SHORT_WORD}|[aI](?= [\w$]|'))"
+    rf"(?<![\\\w{{^])(?<!\{{ )(?<!\\angle )(?<!\\triangle )"
+    rf"(?:[^\W\d_]{{3,}}|{_SHORT_WORD}|[aI](?= [\w$]|'))"
     r"(?:['-][a-z]+)*(?![\w{])(?: ?\^\{[23]\})?(?:/[a-z]+)?"
 )
 _BREAK = (
@@ -69,14 +72,20 @@ class Mention:
         return " ".join([self.value, *words]).removesuffix(" per")
 
 
+def with_announcements(text: str) -> str:
+    """Rewrites each phrase or tag that announces an answer to `ANSWER` or `FINAL_ANSWER`."""
+    text = re.sub(f"[{ANSWER}{FINAL_ANSWER}]", " ", text)
+    text = CHECK.sub("check", text)  # `Verify the answer: 9 * 9 = 81` announces nothing
+    text = _ANNOUNCEMENT.sub(lambda said: FINAL_ANSWER if said["final"] else ANSWER, text)
+    return _TAG.sub(f"\n{FINAL_ANSWER}", text)
+
+
 def sentences(text: str) -> list[str]:
-    text = re.sub(f"[{ANSWER}{FINAL_ANSWER}]|</answer>", " ", text)
     text = _MATRIX.sub(lambda matrix: matrix[0].replace("\n", " "), text)
     text = _PREAMBLE.sub("", text)
     if re.search(r"(?m)^ ?1[.)] ", text):
         text = _ITEM_NUMBER.sub("", text)
-    text = _ANNOUNCEMENT.sub(lambda said: FINAL_ANSWER if said["final"] else ANSWER, text)
-    text = _TAG.sub(f"\n{FINAL_ANSWER}", text)
+    text = _COLUMN.sub(lambda column: ", ".join(column[0].split()), with_announcements(text))
     found = (_BULLET.sub("", sentence.strip()).strip() for sentence in _SENTENCE_END.split(text))
     return [sentence for sentence in found if sentence.strip(".")]
 
@@ -117,7 +126,7 @@ def _spans(sentence: str) -> list[tuple[int, int]]:
         start = position + len(piece) - len(re.sub(r"^(?:[ ,)?!]|\.(?!\d))+", "", piece))
         text = _trimmed(sentence[start : position + len(piece)])
         lead_in = sentence[max(0, start - 4) : start]
-        announced = is_announcement(lead_in) or (spans and lead_in == " or ")
+        announced = is_announcement(lead_in) or (spans and lead_in == " or " and text[-1:] != "=")
         if spans and open_ended and _CONTINUATION.match(text):
             spans[-1] = spans[-1][0], start + len(text)
         elif re.search(r"(?<![a-zA-Z]{2})\d|\\[a-z{]", text) or (
@@ -135,6 +144,6 @@ def _spans(sentence: str) -> list[tuple[int, int]]:
 def _trimmed(piece: str) -> str:
     """Without the punctuation of the sentence around it."""
     piece = piece.rstrip(" ,.?(")
-    if piece.endswith(")") and not re.search(r"[(\[]", piece):
-        return piece[:-1]
+    if piece.endswith((")", "}")) and not re.search(r"[(\[{]", piece):
+        return piece[:-1].rstrip()
     return piece.removesuffix("!") if re.search(r"\d\d!$", piece) else piece

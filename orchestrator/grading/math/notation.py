@@ -6,7 +6,7 @@ _CHARACTERS = str.maketrans(
     {
         **dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}", "-"),
         **dict.fromkeys("\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}\N{DOT OPERATOR}", r"\times "),
-        **dict.fromkeys("“”", " "),
+        **dict.fromkeys("“”【】", " "),
         "\N{RIGHT SINGLE QUOTATION MARK}": "'",
         "\N{UNION}": r"\cup ",
         "\N{EM DASH}": "; ",
@@ -38,6 +38,15 @@ _STYLE = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boldsymbol|bm|und
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
+        # Tags of every style are written `<name>` and `</name>`.
+        (r"<\|(/?)(?:(?:begin|start)_of_)?(\w{1,40}?)(?:_start)?\|>", r"<\1\2>"),
+        (r"(?i)\[(/?(?:final[_ ])?(?:answer|solution))\]", r"<\1>"),
+        (r'<(\w{3,40})(?: \w+="[^"<>]{0,80}")+>', r"<\1>"),
+        # Those that hold the answer become `<answer>`, and all others only end a line.
+        (r"(?i)<(?:final[-_ ]?)?(?:final|answer|box)>", "<answer>"),
+        (r"(?i)<(solution|result|response)>(?=\s*(?:[^\n<=.]|\.\d){1,40}\.?\s*</\1>)", "<answer>"),
+        (r"</?(?:[biu]|em|strong)>", ""),
+        (r"<(?!answer>)/?[a-zA-Z](?:[\w-]{2,40}|(?i:inal answer))>", "\n"),
         (r'[^\S\n]+|[`"~]', " "),
         (r"\\\\", r"\\\\ "),  # so that a row break is never read as the start of a command
         (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))", ""),
@@ -70,12 +79,15 @@ _REWRITES = [
         (r"\bRs\.? ?(?=\d)", "₹"),
         (r"\\lbrace", r"\\{"),
         (r"\\rbrace", r"\\}"),
+        (r"\\\{ ?[a-z] ?(?:\||\\mid|:) ?((?:[^{},=]|\{[^{}]{0,40}\}){1,80})\\\}", r"\1"),
+        (r"\^ ?(?:\\prime|\{ ?\\prime ?\})", "'"),
         (r"\\cdot(?!s)", r"\\times "),
         (r"\\div\b", "/"),
         (r"<=", r"\\le "),
         (r">=", r"\\ge "),
         (r"\\%", "%"),
         (r"(?<=\d)/(?=[a-z]{3})", " per "),
+        (r"(?<=\d) ?(?:\\Omega|Ω)", " ohm"),
         (r"\bsq\.", "sq "),
         (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree", "°"),
         (r"(?i)(?<![a-z])([ap])\.m\b\.?", r"\1m"),

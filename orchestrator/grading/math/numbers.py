@@ -6,7 +6,7 @@ from fractions import Fraction
 # Larger powers go to the worker, where they can be stopped.
 MAX_POWER_BITS = 20_000
 
-_GROUPED = re.compile(
+GROUPED = re.compile(
     r"(?<![\d.,])[1-9]\d{0,2}(?:(?:,\d{3})+(?!,?\d)|(?: \d{3})+(?! ?[\d/]))",
 )
 _DECIMAL = r"(?:\d+(?:\.\d*)?|\.\d+)"
@@ -34,7 +34,7 @@ NUMBER_WORDS = frozenset(_SPELT) | frozenset(SCALES)
 
 def ungroup(text: str) -> str:
     """Removes thousands separators."""
-    return _GROUPED.sub(lambda number: re.sub("[, ]", "", number[0]), text)
+    return GROUPED.sub(lambda number: re.sub("[, ]", "", number[0]), text)
 
 
 def plain_number(text: str) -> Fraction | None:
@@ -48,6 +48,12 @@ def plain_number(text: str) -> Fraction | None:
     except ZeroDivisionError:
         return None
     return None if magnitude is None else sign * scale * magnitude
+
+
+def rounds_to(number: Fraction, decimal: str) -> bool:
+    """Whether `decimal` is the number to as many places as it has."""
+    match = re.fullmatch(r"-?\d+(?:\.(\d+))?", decimal)
+    return match is not None and abs(number - Fraction(decimal)) * 10 ** len(match[1] or "") < 0.5
 
 
 def _magnitude(text: str) -> Fraction | None:

@@ -1,24 +1,24 @@
-"""Reads the conclusion of a reply that marks no answer, and the alternatives a sentence offers."""
+"""Reads the conclusion of a reply that marks no answer."""
 
 import re
 
-from orchestrator.grading.math.limits import MAX_ANSWERS
-from orchestrator.grading.math.mentions import ANSWER, FINAL_ANSWER, Mention, mentions
+from orchestrator.grading.math.alternatives import OPEN_OPERATOR, offered_with
+from orchestrator.grading.math.limits import NoAnswerError
+from orchestrator.grading.math.mentions import (
+    ANSWER,
+    FINAL_ANSWER,
+    Mention,
+    mentions,
+)
+from orchestrator.grading.math.revisions import (
+    CHECK,
+    SECOND_THOUGHT,
+    raises_alternative,
+)
 
 _MAX_CLOSING_SENTENCES = 20
 _MAX_LABEL_WORDS = 7
 
-_DOUBT = (
-    r"maybe|perhaps|possibly|alternatively|(?:could|might|may)(?: also| just as well)? be"
-    r"|(?:also|another) possib\w+"
-)
-_HEDGE = re.compile(rf"(?i)\b(?:or|{_DOUBT})\b")
-_CLOSE_HEDGE = re.compile(
-    rf"(?i)(?:^\W*or|\b(?:{_DOUBT}))\b(?:\W+(?:it|it's|is|the|answer|even))*[\W]*$"
-)
-_JOINER = re.compile(
-    rf"(?i)(?:[\w ]{{0,30}}?\W{{0,3}}\b(?:or|{_DOUBT})\b.{{0,20}}|,? and |[,;]? ?)"
-)
 # A number after one of these usually gives circumstances: `48 pens after 3 days`.
 _CIRCUMSTANCE = re.compile(
     r"(?i)(?:\b(?:in|after|for|over|on|per|during|from|among|across|within|into|than|every|all"
@@ -29,7 +29,6 @@ _DENIAL = re.compile(
     r"(?i)(?:\bnot|n't(?: \w+)?|cannot be|(?:less|more|greater|fewer) than"
     r"|plus|minus|times|(?:multiplied|divided) by) $"
 )
-_OPEN_OPERATOR = re.compile(r"(?:[-+*/=^(\[{,\\]|\\times|\\frac|\\sqrt|\d x)$")
 _BARE_ARITHMETIC = re.compile(
     r"(?:[($]*\d(?:[\d.]|,\d)*\)* ?(?:[-+*x]|\\times|/(?= )) ?)+[($]*[\d.,]+\)*"
 )
@@ -39,17 +38,14 @@ _OPEN_WORD = re.compile(
     r"|than|plus|minus|equals|divided|multiplied|that|gives)|[-+*/=])$"
 )
 _ANNOUNCED_WORDS = rf"[{ANSWER}{FINAL_ANSWER}](?!correct|right)[a-zA-Z-]+(?: [a-zA-Z]+)?[.!]?$"
+CONCLUSION = re.compile(r"(?i)\b(?:so|therefore|thus|hence|finally|in total)\b")
 _MORE_TO_DO = re.compile(r"(?i)\b(?:next|now we|then we|let's|let us|we (?:need|must|still))\b")
-
-
-class NoAnswerError(Exception):
-    """A text commits to no answer; the message says why."""
 
 
 def concluding_answers(said: list[str], boxes: dict[str, str]) -> list[str]:
     if not said:
         raise NoAnswerError("the reply is empty, or its thinking never ends")
-    said = _up_to_announcement(said)
+    said = _up_to_check(_up_to_announcement(said))
     if re.search(_ANNOUNCED_WORDS, said[-1]):
         return [_concluding_words(said)]
     for number in reversed(range(len(said))[-_MAX_CLOSING_SENTENCES:]):
@@ -66,30 +62,19 @@ def concluding_answers(said: list[str], boxes: dict[str, str]) -> list[str]:
     # `47. 48.` and `It is 47. Or maybe 48.` offer two answers in two sentences.
     if number and (earlier := mentions(said[number - 1], boxes)):
         bare = all(_is_bare(mention) for mention in (earlier[-1], found[0]))
-        if bare or hedges(found[0].before, closely=True):
+        if bare or raises_alternative(found[0].before):
             answers.insert(0, earlier[-1].quantity)
     return answers
 
 
-def offered_with(found: list[Mention], index: int) -> list[str]:
-    """One mention, with those that the sentence joins to it as in `3, 4 or 5`."""
-    first = last = index
-    while first > 0 and _are_joined(found[first - 1], found[first]):
-        first -= 1
-    while last + 1 < len(found) and _are_joined(found[last], found[last + 1]):
-        last += 1
-    if last - first >= MAX_ANSWERS:
-        raise NoAnswerError("too many answers are offered")
-    if _OPEN_OPERATOR.search(found[last].value) or re.fullmatch(r",? or\W*", found[last].after):
-        raise NoAnswerError("the answer breaks off")
-    if re.match(r",? or (?:more|less|fewer|so)\b", found[last].after):
-        raise NoAnswerError("the answer is only a bound")
-    return [mention.quantity for mention in found[first : last + 1]]
-
-
-def hedges(words: str, closely: bool = False) -> bool:
-    """Whether they raise an alternative; `closely` if it must be the very next thing said."""
-    return bool(_CLOSE_HEDGE.search(words[-60:]) if closely else _HEDGE.search(words))
+def _up_to_check(said: list[str]) -> list[str]:
+    """Without a closing check of the result, unless that leads to another conclusion."""
+    for number in reversed(range(1, len(said))):
+        if CONCLUSION.match(said[number]) and re.search(r"\d", said[number]):
+            break
+        if CHECK.search(said[number][:30]) and re.search(r"\d", said[number - 1]):
+            return said if SECOND_THOUGHT.search(" ".join(said[number:])) else said[:number]
+    return said
 
 
 def _up_to_announcement(said: list[str]) -> list[str]:
@@ -98,15 +83,6 @@ def _up_to_announcement(said: list[str]) -> list[str]:
         if re.search(rf"{FINAL_ANSWER}.*\d|{_ANNOUNCED_WORDS}", sentence[-500:]):
             return said[: number + 1]
     return said
-
-
-def _are_joined(left: Mention, right: Mention) -> bool:
-    if left.boxed != right.boxed and not hedges(right.before):
-        return False
-    if right.before == " to ":
-        return not left.before.endswith("from ")
-    working = any(re.match(r"[$\d][^=]*=", mention.value) for mention in (left, right))
-    return bool(_JOINER.fullmatch(right.before)) and (hedges(right.before) or not working)
 
 
 def _main_mention(found: list[Mention]) -> int:
@@ -127,7 +103,7 @@ def _breaks_off(last: Mention, closing: list[str]) -> bool:
     ending = closing[-1] if closing else last.after.rstrip()
     if ending.endswith(("...", "?")) and not closing:
         return True
-    if _OPEN_OPERATOR.search(last.value) or any(map(_MORE_TO_DO.search, closing)):
+    if OPEN_OPERATOR.search(last.value) or any(map(_MORE_TO_DO.search, closing)):
         return True
     if ending.endswith((".", "!", "?", ")")) and not ending.endswith("..."):
         return False

@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass
 from itertools import accumulate
 
-from orchestrator.grading.math.numbers import ungroup
+from orchestrator.grading.math.numbers import GROUPED
 
 _BRACKETS = r"(?P<open>[(\[{]|\\langle|\\begin)|(?P<close>[)\]}]|\\rangle|\\end)"
-_LIST_SEPARATOR = r"[,;]? ?\b(?:and|or)\b|[,;]|\\cup"
+_WHOLE_NUMBER = f"(?P<number>{GROUPED.pattern})"
+_LIST_SEPARATOR = rf"{_WHOLE_NUMBER}|[,;]? ?\b(?:and|or)\b|[,;]|\\cup"
 _ENCLOSED = re.compile(r"(\\\{|[(\[{]|\\langle)(.*?)(\\\}|[)\]}]|\\rangle)")
 _MATRIX = re.compile(r"[(\[]? ?\\begin\{([pb]?matrix)\}(.*)\\end\{\1\} ?[)\]]?")
 
@@ -21,7 +22,7 @@ class Structure:
 
 def structure_of(text: str) -> Structure | None:
     """None for a single value."""
-    if len(parts := _members(ungroup(text))) > 1:
+    if len(parts := _members(text)) > 1:
         return Structure("set", parts)
     if matrix := _MATRIX.fullmatch(text):
         return Structure("matrix", [row for row in split(matrix[2], r"\\\\") if row])
@@ -32,10 +33,11 @@ def structure_of(text: str) -> Structure | None:
         return None
     opening, inside, closing = enclosed
     # `(1,200)` is a pair, but `(1,200, 5)` shows that its separators come with a space.
-    inside = ungroup(inside) if ", " in inside else inside
+    if len(split(inside, ", ")) == 1:
+        inside = ", ".join(split(inside, ","))
     if opening == r"\{" or (opening == "{" and len(_members(inside)) > 1):
         return Structure("set", _members(inside))
-    parts = split(inside, "[,;]")
+    parts = split(inside, f"{_WHOLE_NUMBER}|[,;]")
     kind = "()" if opening == r"\langle" else opening + closing
     return Structure(kind, parts) if len(parts) > 1 else None
 
@@ -50,7 +52,7 @@ def without_grouping(text: str) -> str:
 
 
 def split(text: str, separator: str) -> list[str]:
-    """Splits at the separators that are outside all brackets."""
+    """Splits at the separators that are outside all brackets. A named group is passed over."""
     parts, start, depth = [], 0, 0
     for match in re.finditer(f"{_BRACKETS}|{separator}", text):
         depth += _step(match)

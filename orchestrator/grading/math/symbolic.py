@@ -9,6 +9,15 @@ from math_verify import verify
 from sympy.parsing import sympy_parser
 
 _MAX_EXPONENT = 100_000
+# The parser fails on some names, and takes others for constants or operators: `E_1`, `\gamma`,
+# the `T` of a transpose, the `d` of a differential. `dv/dt` would come out as 0.
+_SUBSCRIPT = r" ?_ ?(?:\{(?:[^{}]|\{[^{}]*\})*\}|\\[a-zA-Z]+|\w)"
+_OPERATOR = r"\\(?:log|sum|prod|int|lim|max|min|begin\{\w+\}|end\{\w+\}|Gamma(?= ?\())"
+_NAME = re.compile(
+    rf"{_OPERATOR}|(?P<name>\\frac\{{d ?[a-zA-Z]\}}\{{d ?[a-zA-Z]\}}"
+    rf"|(?:\\(?:d?dot|hat|bar|vec|tilde) ?\{{[^{{}}]*\}}|\\[gG]amma|T|(?<![\d.])E|E(?![-+]?\d))"
+    rf"(?:{_SUBSCRIPT})?'*|(?:\\[a-zA-Z]+|[a-zA-Z])(?:{_SUBSCRIPT}'*|'+))|\\[a-zA-Z]+|(?P<d>d)"
+)
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
 
 
@@ -61,6 +70,7 @@ def _parse(latex: str) -> Any:
     if re.search(r"(?<![_^])\d \d|^\{[^{}]*\}[ ,]*\{", latex):
         return None
     latex = latex.replace("°", r"^\circ").replace("%", r"\%")
+    latex = _NAME.sub(_as_plain_variable, latex)
     try:
         parsed = latex2sympy(
             latex, convert_degrees=True, normalization_config=None, conversion_config=_CONVERSION
@@ -73,6 +83,15 @@ def _parse(latex: str) -> Any:
         raise
     except Exception:  # the parser raises the bare class
         return None
+
+
+def _as_plain_variable(match: re.Match[str]) -> str:
+    is_calculus = re.search(r"\\int|\\frac\{d\}", match.string)
+    if not (match["name"] or (match["d"] and not is_calculus)):
+        return match[0]
+    stem, _, subscript = re.sub("[{} ]", "", match[0]).partition("_")
+    name = stem + (subscript and "_" + subscript.replace("\\", ""))
+    return rf"\variable{{v{name.encode().hex()}}}"
 
 
 def _is_scalar(parsed: Any) -> bool:

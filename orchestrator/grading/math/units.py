@@ -14,9 +14,14 @@ _SPELLINGS = """
     mg milligram; g gram; kg kilogram kilo; lb pound; oz ounce; ton tonne;
     ml milliliter millilitre; l liter litre; gal gallon; kb kilobyte; mb megabyte; gb gigabyte;
     s sec second; min minute; h hr hour; day; week; month; yr year; am; pm;
+    newton; joule; watt; volt; amp ampere; kelvin; ohm; hz hertz; pa pascal; mol mole;
+    kn; kj kilojoule; kw kilowatt; kwh; kpa; khz; mhz; ev; nm nanometer nanometre; ms millisecond;
     mi/h mph; km/h kph kmh; square sq; cubic cu
 """
 _NAMES = {word: line.split()[0] for line in _SPELLINGS.split(";") for word in line.split()}
+# In small letters these would be variables.
+_CAPITALS = {"N": "newton", "J": "joule", "W": "watt", "V": "volt", "A": "amp", "K": "kelvin"}
+_CAPITAL = re.compile(rf"(?<=[\d}}] )[{''.join(_CAPITALS)}](?=$|/[a-z]| [a-z]$)")
 _SHORT_WORDS = {"a", "an", "at", "by", "of", "on", "to", "up"}
 # These change or qualify the value, so they cannot be dropped as a label.
 _QUALIFIERS = NUMBER_WORDS | {
@@ -38,6 +43,8 @@ def split_unit(text: str) -> tuple[str, str]:
     """The value and its unit, which is empty where none is stated."""
     if match := _BASE.fullmatch(text):
         return match[1], f"base {match[2]}"
+    if (capital := _CAPITAL.search(text)) and plain_number(text[: capital.start()]) is not None:
+        text = text[: capital.start()] + _CAPITALS[capital[0]] + text[capital.end() :]
     value, label = _split_label(text)
     if match := _CURRENCY.fullmatch(value):
         return match[1] + match[3], match[2]
@@ -48,6 +55,11 @@ def split_unit(text: str) -> tuple[str, str]:
 
 def is_unit(word: str) -> bool:
     return _known(word) is not None
+
+
+def is_measure(name: str) -> bool:
+    """Whether a name from `split_unit` is a unit of measure, rather than a thing counted."""
+    return is_unit(re.sub(r"^(?:square|cubic)|/.*", "", name))
 
 
 def _known(word: str) -> str | None:

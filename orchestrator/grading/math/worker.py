@@ -18,7 +18,7 @@ from collections.abc import Callable
 from orchestrator.grading.math.comparison import Comparison
 from orchestrator.grading.math.limits import CPU_SECONDS, MEMORY_BYTES, Outcome
 
-Decide = Callable[[str, str, list[str]], bool]
+Decide = Callable[[str, list[str], list[str]], bool]
 
 # Exit codes that no crash of the interpreter produces.
 _EXIT_CODES = {Outcome.YES: 10, Outcome.NO: 11, Outcome.OUT_OF_MEMORY: 12}
@@ -42,10 +42,10 @@ def _load() -> Decide:
     logging.disable()
     from orchestrator.grading.math import symbolic
 
-    def decide(question: str, gold: str, texts: list[str]) -> bool:
+    def decide(question: str, golds: list[str], texts: list[str]) -> bool:
         if question == "parses":
             return all(map(symbolic.parses, texts))
-        return Comparison(symbolic.same_expression).accepts(gold, texts)
+        return Comparison(symbolic.same_expression).accepts(golds, texts)
 
     symbolic.forbid_evaluation()
     # Fills the parser's caches and sympy's lazy imports, which every fork would pay for again.

@@ -34,9 +34,9 @@ class WorkerClient:
         self._queue = ThreadPoolExecutor(1, thread_name_prefix="math-worker")
 
     def ask(
-        self, question: Literal["parses", "accepts"], gold: str, texts: list[str]
+        self, question: Literal["parses", "accepts"], golds: list[str], texts: list[str]
     ) -> Future[Outcome]:
-        return self._queue.submit(self._exchange, json.dumps([question, gold, texts]))
+        return self._queue.submit(self._answer, json.dumps([question, golds, texts]))
 
     def close(self) -> None:
         with self._lifecycle:
@@ -47,6 +47,11 @@ class WorkerClient:
         if self._worker:
             self._discard(self._worker)
 
+    def _answer(self, line: str) -> Outcome:
+        # One fork may be killed from outside. If the next dies too, the question is the cause.
+        outcome = self._exchange(line)
+        return self._exchange(line) if outcome is Outcome.CRASHED else outcome
+
     def _exchange(self, line: str) -> Outcome:
         worker = self._running()
         try:
@@ -56,8 +61,6 @@ class WorkerClient:
         except (OSError, ValueError):
             raise self._discard(worker) from None
         beat()
-        if outcome is Outcome.CRASHED:  # only its fork, which an answer can cause: no restart
-            raise WorkerError("the math worker's comparison was killed")
         return outcome
 
     def _running(self) -> "_Worker":

@@ -1,11 +1,14 @@
+import asyncio
 import subprocess
 import sys
 
 import pytest
 
+from orchestrator.config.graders import MathGraderConfig
 from orchestrator.errors import GraderError, InputError
 from orchestrator.grading.math import grader as grader_module
 from orchestrator.grading.math.grader import MathGrader
+from orchestrator.grading.sanity import try_gold
 from orchestrator.records import Task
 
 
@@ -31,7 +34,23 @@ def test_the_answer_is_read_out_of_a_gold(math_grader, grade, gold, answer):
 @pytest.mark.parametrize(
     "gold",
     [
-        *(None, "", "  ", [1], float("nan"), "Some working.\n####", r"\boxed{}", "$$", "???"),
+        *(
+            None,
+            "",
+            "  ",
+            [],
+            [""],
+            [None],
+            {"a": 1},
+            "[]",
+            "['']",
+            ["3 +"],
+            float("nan"),
+            "Some working.\n####",
+            r"\boxed{}",
+            "$$",
+            "???",
+        ),
         *(r"\frac{1}{", "3 +", "1/0", "(1, 2 +)", "9" * 2000, "(" * 30 + "1" + ")" * 30),
         "She has three bags with 4 apples in each, which makes for 12 apples",
     ],
@@ -43,6 +62,43 @@ def test_an_unusable_gold_is_an_error_and_never_a_score(math_grader, grade, gold
     for reply in ("", str(gold)):
         with pytest.raises(GraderError):
             grade(gold, reply)
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        (["14"], ["14"], ["15", "14, 15"]),
+        ([14], ["14"], ["15"]),
+        ([["14"]], ["14"], ["15"]),
+        ([r"$\frac{1}{2}$"], ["0.5"], ["2"]),
+        (["$(1,8), (2,7)$"], ["(2,7), (1,8)"], ["(1,8)"]),
+        (["$90^{\\circ}$,$60^{\\circ}$"], ["60, 90"], ["90"]),
+        (["B"], ["B"], ["C"]),
+        # Several items are the parts of one answer, unless they say the same.
+        (["2", "3"], ["3, 2", "x = 2 or x = 3"], ["2", "3", "2, 3, 4"]),
+        ([1, 100], ["100, 1", "[1, 100]", "(1, 100)"], ["1100", "1", "(100, 1)"]),
+        ([[1, 2], [3, 4]], ["(3, 4), (1, 2)"], ["1, 2, 3, 4", "(2, 1), (3, 4)"]),
+        (["0.5", r"\frac{1}{2}"], ["1/2"], ["2"]),
+        ([r"\sqrt{8}", r"2\sqrt{2}"], [r"\sqrt{8}"], ["2"]),
+        # A list that was saved as text, as in a CSV file
+        ("['14']", ["14"], ["15"]),
+        ('["14"]', ["14"], ["15"]),
+        ("[14]", ["14"], ["15"]),
+        (r"['$\\frac{1}{2}$']", ["0.5"], ["2"]),
+        (r"['$\frac{1}{2}$']", ["0.5"], ["2"]),
+        (r'["\\boxed{6}"]', ["6"], ["7"]),
+        ("['2', '3']", ["3, 2"], ["2"]),
+        ("['2' '3']", ["3, 2"], ["23"]),
+        ("[2, 3]", ["[2, 3]", r"2 \le x \le 3"], ["2, 3", "2"]),
+    ],
+    ids=str,
+)
+def test_a_gold_may_be_a_list(math_grader, grade, gold, right, wrong):
+    task = Task("t", {"answer": gold})
+    math_grader.check(task)
+    asyncio.run(try_gold(MathGraderConfig(kind="math"), math_grader, task))
+    rewards = [grade(gold, rf"\boxed{{{answer}}}").reward for answer in right + wrong]
+    assert rewards == [1] * len(right) + [0] * len(wrong)
 
 
 def test_a_missing_column_is_named(math_grader):

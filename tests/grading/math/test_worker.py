@@ -41,7 +41,7 @@ def against_four(grader, reply):
 def test_a_runaway_is_wrong_from_any_thread_and_the_next_item_grades(grade):
     with ThreadPoolExecutor(1) as thread:
         verdict = thread.submit(grade, "4", RUNAWAY).result()
-    assert verdict.reward == 0
+    assert (verdict.reward, verdict.status) == (0, "failed")
     assert verdict.detail.endswith("ran out of time")
     assert grade("4", ROOT).reward == 1
 
@@ -90,6 +90,23 @@ def test_a_worker_that_cannot_start_is_an_exception_and_plain_answers_need_none(
     assert asyncio.run(against_four(fresh, r"\boxed{\frac{8}{2}}")).reward == 1
     with pytest.raises(WorkerError, match="sympy is broken"):
         asyncio.run(against_four(fresh, ROOT))
+
+
+@pytest.mark.parametrize(("deaths", "reward", "status"), [(1, 1, "ok"), (2, 0, "failed")])
+def test_a_comparison_that_crashes_twice_is_the_failure_of_its_reply(
+    fresh, tmp_path, monkeypatch, deaths, reward, status
+):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\n"
+        "forks = []\n"
+        "os.register_at_fork(\n"
+        "    before=lambda: forks.append(1),\n"
+        f"    after_in_child=lambda: len(forks) <= {deaths} and os.kill(os.getpid(), 9),\n"
+        ")\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    verdict = asyncio.run(against_four(fresh, ROOT))
+    assert (verdict.reward, verdict.status) == (reward, status)
 
 
 def test_a_dead_worker_is_replaced_and_close_ends_it(fresh):
