@@ -148,7 +148,7 @@ def _without_option_lists(text: str) -> str:
     later = ""
     for letter in reversed(_LETTERS[2:]):
         later = rf"(?:\n+{item(letter)}{later})?"
-    first = rf"(?:^{item('A')}\n*|\bA[.):] ?\S.*)"
+    first = rf"(?:^{item('A')}\n*|\bA[.):] ?\S.{{0,200}}+)"
     return re.sub(
         rf"(?m){first}\n{item('B')}{later}",
         lambda options: "\n".join(["", *filter(_APPROVED.match, options[0].splitlines()), ""]),

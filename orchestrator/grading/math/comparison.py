@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
-from orchestrator.grading.math.numbers import plain_number, ungroup
+from orchestrator.grading.math.numbers import is_unworked, plain_number, ungroup
 from orchestrator.grading.math.structure import Structure, split, structure_of, without_grouping
 from orchestrator.grading.math.units import PERCENT, split_unit
 
@@ -87,6 +87,8 @@ class Comparison:
             if unit == PERCENT != gold_unit:
                 return _same_as_percent(gold_number, number)
             return gold_number == number
+        if gold_number is not None and is_unworked(answer):  # or copying the question would pay
+            return False
         if structure_of(gold) or structure_of(answer):
             return self._same_structure(gold, answer)
         if _WORDS.fullmatch(gold) or _WORDS.fullmatch(answer):

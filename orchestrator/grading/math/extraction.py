@@ -23,6 +23,7 @@ from orchestrator.grading.math.mentions import (
     sentences,
 )
 from orchestrator.grading.math.notation import standardize
+from orchestrator.grading.math.numbers import is_false_equation
 from orchestrator.grading.math.prose import CONCLUSION, concluding_answers
 from orchestrator.grading.math.revisions import (
     ALSO_RIGHT,
@@ -82,6 +83,8 @@ def final_answers(reply: str) -> list[str]:
     if len(answers) > MAX_ANSWERS:
         raise NoAnswerError("too many answers are offered")
     require_readable(", ".join(answers))
+    if any(is_false_equation(answer) for answer in answers if answer in boxes.values()):
+        raise NoAnswerError("the box equates numbers that differ")
     return answers
 
 

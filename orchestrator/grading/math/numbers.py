@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from itertools import pairwise
 
 # Larger powers go to the worker, where they can be stopped.
 MAX_POWER_BITS = 20_000
@@ -17,6 +18,9 @@ _POWER = re.compile(r"(\d+)\^\{(-?\d+)\}")
 _FRACTION = re.compile(r"(\d+)? ?\\frac ?\{([^{}]+)\} ?\{([^{}]+)\}")
 _SLASHED = re.compile(rf"(?:(\d+) (?:and )?)?({_DECIMAL}) ?/ ?(-?{_DECIMAL})")
 _REPEATING = re.compile(r"(\d*\.(\d*))\\(?:overline|bar)\{(\d+)\}")
+_BARE_ARITHMETIC = re.compile(
+    r"(?:[($]*\d(?:[\d.]|,\d)*\)* ?(?:[-+*x]|\\times|/(?= )) ?)+[($]*[\d.,]+\)*"
+)
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 SCALES["trillion"] = 10**12
 _SMALL = (
@@ -45,9 +49,24 @@ def plain_number(text: str) -> Fraction | None:
     scale = SCALES.get(last_word.lower(), 1)
     try:
         magnitude = _magnitude(rest if scale > 1 else text)
-    except ZeroDivisionError:
+    except (ZeroDivisionError, ValueError):  # the second for more digits than Python converts
         return None
     return None if magnitude is None else sign * scale * magnitude
+
+
+def is_unworked(text: str) -> bool:
+    """Whether it is still a sum or a product of numbers, such as `41 + 7`."""
+    return bool(_BARE_ARITHMETIC.fullmatch(text))
+
+
+def is_false_equation(text: str) -> bool:
+    """Whether two sides are numbers that differ by more than rounding, as in `47 = 48`."""
+    sides = [(side.strip(), plain_number(side)) for side in text.split("=")]
+    return any(
+        left != right and not rounds_to(left, rounded)
+        for (_, left), (rounded, right) in pairwise(sides)
+        if left is not None and right is not None
+    )
 
 
 def rounds_to(number: Fraction, decimal: str) -> bool:

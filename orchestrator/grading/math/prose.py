@@ -10,6 +10,7 @@ from orchestrator.grading.math.mentions import (
     Mention,
     mentions,
 )
+from orchestrator.grading.math.numbers import is_unworked
 from orchestrator.grading.math.revisions import (
     CHECK,
     SECOND_THOUGHT,
@@ -28,9 +29,6 @@ _REASON = re.compile(r"(?i)\b(?:because|since)\b")
 _DENIAL = re.compile(
     r"(?i)(?:\bnot|n't(?: \w+)?|cannot be|(?:less|more|greater|fewer) than"
     r"|plus|minus|times|(?:multiplied|divided) by) $"
-)
-_BARE_ARITHMETIC = re.compile(
-    r"(?:[($]*\d(?:[\d.]|,\d)*\)* ?(?:[-+*x]|\\times|/(?= )) ?)+[($]*[\d.,]+\)*"
 )
 _NEW_CLAUSE = re.compile(r"(?i)[,;:(]|\b(?:so|then|and|but|we|I|which|because|since|if|let)\b")
 _OPEN_WORD = re.compile(
@@ -56,7 +54,7 @@ def concluding_answers(said: list[str], boxes: dict[str, str]) -> list[str]:
     if _breaks_off(found[-1], closing=said[number + 1 :]):
         raise NoAnswerError("the working breaks off")
     index = _main_mention(found)
-    if _DENIAL.search(found[index].before) or _is_unworked(found[index].value):
+    if _DENIAL.search(found[index].before) or is_unworked(found[index].value):
         raise NoAnswerError("the reply reaches no result")
     answers = offered_with(found, index)
     # `47. 48.` and `It is 47. Or maybe 48.` offer two answers in two sentences.
@@ -113,10 +111,6 @@ def _breaks_off(last: Mention, closing: list[str]) -> bool:
         or _NEW_CLAUSE.search(ending)
         or _OPEN_WORD.search(ending)
     )
-
-
-def _is_unworked(value: str) -> bool:
-    return bool(_BARE_ARITHMETIC.fullmatch(value))
 
 
 def _is_bare(mention: Mention) -> bool:

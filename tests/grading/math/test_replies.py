@@ -67,6 +67,9 @@ SAYS_48 = [
     r"\boxed{48}. Wait, let me check: 48 / 6 = 8. Yes.",
     r"\boxed{48}. Alternatively, we can count 6 rows of 8.",
     r"For 6 rows, \boxed{48} seats fill 2 halls.",
+    r"\boxed{41 + 7 = 48}",
+    r"\boxed{47.9 = 48}",
+    r"\boxed{2^4 \times 3}",
     r"\boxed 48",
     r"\boxed{\text{Tom has 48 pens}}",
     r"\boxed{\text{Total cost}: US\$48}",
@@ -141,6 +144,13 @@ DOES_NOT_SAY_48 = [
     r"\boxed{48}. That is wrong.",
     r"\boxed{48}. Wait, that's wrong, it is 42.",
     r"\boxed{48}. Actually the answer is 42.",
+    # The question copied, and false equations
+    "The answer is 41 + 7.",
+    r"\boxed{41 + 7}",
+    r"\boxed{x = 6 \times 8}",
+    r"\boxed{(50 - 2) \text{ pens}}",
+    r"\boxed{47 = 48}",
+    r"\boxed{46 = 47 = 48}",
     # Hedging and listing
     "46 47 48",
     "46, 47, 48",

@@ -66,6 +66,7 @@ def test_a_cold_start_and_a_queue_fail_no_right_answer_and_leave_the_loop_free(f
         r"\boxed{" * 5_000 + "5" + "}" * 5_000,
         r"\boxed{" + "(" * 400 + "5" + ")" * 400 + "}",
         r"\boxed{1e999999999}",
+        r"\boxed{4}, or " + "9" * 5_000,
         "1, " * 500_000,
         "\x00\ud800\ue000\x01\x02",
     ],
