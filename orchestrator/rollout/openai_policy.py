@@ -8,7 +8,12 @@ from typing import Any
 from orchestrator.inference.protocol import SamplingParams
 from orchestrator.records import Message, Segment
 from orchestrator.rollout.openai_client import OpenAIClient
-from orchestrator.rollout.openai_messages import CHARACTERS_PER_TOKEN, outgoing, read_reply
+from orchestrator.rollout.openai_messages import (
+    CHARACTERS_PER_TOKEN,
+    Thinking,
+    outgoing,
+    read_reply,
+)
 from orchestrator.rollout.policy import ChatRequest, NoRoomError, OnText, Reply
 from orchestrator.rollout.stops import closing_stops, cut_at_stop
 
@@ -34,6 +39,7 @@ class OpenAIPolicy:
 class OpenAIConversation:
     def __init__(self, policy: OpenAIPolicy, max_tokens: int) -> None:
         self._policy, self._max_tokens = policy, max_tokens
+        self._thinking = Thinking()
 
     @property
     def segments(self) -> list[Segment]:
@@ -44,9 +50,13 @@ class OpenAIConversation:
         return message | {"content": message["content"][:limit]}
 
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
-        reply = await self._policy.client.complete(
-            self._body(request), lambda body: read_reply(body, request.sampling.seed)
-        )
+        def read(body: Any) -> Reply:
+            reply = read_reply(body, request.sampling.seed)
+            if request.tools:  # without them, some endpoints refuse to take thinking back
+                self._thinking.note(body, reply)
+            return reply
+
+        reply = await self._policy.client.complete(self._body(request), read)
         if reply.prompt_tokens >= self._max_tokens:  # only the endpoint can count them
             raise NoRoomError.within(self._max_tokens, reply.prompt_tokens)
         return _cut(reply, request.sampling)
@@ -55,7 +65,7 @@ class OpenAIConversation:
         sampling = request.sampling
         body: dict[str, Any] = {
             "model": self._policy.name,
-            "messages": outgoing(request.messages),
+            "messages": list(map(self._thinking.restored, outgoing(request.messages))),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "seed": sampling.seed % SEEDS,
