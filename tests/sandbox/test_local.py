@@ -91,6 +91,13 @@ def test_files_and_ports_outside_are_unreachable(tmp_path):
     ] == []
 
 
+def test_the_answers_in_the_human_eval_package_are_unreachable():
+    data = pytest.importorskip("human_eval.data")
+    assert data.read_problems()
+    (result,) = run("import human_eval.data; human_eval.data.read_problems()")
+    assert b"FileNotFoundError" in result.stderr
+
+
 def test_the_home_folder_shows_only_the_way_to_the_interpreter():
     (seen,) = run(
         f"import os; print(*(os.listdir(h) if os.path.exists(h := {str(Path.home())!r}) else []))"

@@ -24,7 +24,10 @@ class Names(NamedTuple):
     """Standard ones that the tests use without importing them."""
 
 
-def resolve(sources: Sequence[str], entry_point: str | None, reference: ast.Module) -> Names:
+def resolve(
+    sources: Sequence[str], entry_point: str | None, reference: ast.Module, statement: str
+) -> Names:
+    """`statement` is what the row says apart from its tests."""
     used, bound = set[str](), set[str]()
     for source in filter(None, sources):
         _collect(_symbols(source), used, bound)
@@ -40,6 +43,8 @@ def resolve(sources: Sequence[str], entry_point: str | None, reference: ast.Modu
         own = unknown & defined.keys() or free & defined.keys()
     else:
         own = unknown - holders  # `np.allclose` lacks an import
+        # A name that the task never mentions, beside one that it does, is a forgotten helper.
+        own = own & set(re.findall(r"\w+", statement)) or own
     if (undefined := sorted(unknown - own)) and not STAR_IMPORT.search(text):
         raise GraderError(f"the tests use `{undefined[0]}`, which they don't define or import")
     return Names(tuple(sorted(own)), tuple(sorted(modules)))

@@ -16,6 +16,8 @@ from orchestrator.grading.gold import gold_text
 from orchestrator.records import Task
 from orchestrator.tables.columns import ABSENT, look_up
 
+STATEMENT_COLUMNS = ("prompt", "messages", "text", "question", "problem", "instruction")
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -23,6 +25,8 @@ class Problem:
     starter: str
     """Python that ends in the function's head, if the row has that."""
     reference: str | None
+    statement: str = ""
+    """The text of the task, as far as the usual columns hold it."""
 
     @classmethod
     def of(cls, task: Task, config: FunctionGraderSection) -> "Problem":
@@ -34,7 +38,9 @@ class Problem:
         reference = first_text(task, SOLUTION_COLUMNS)
         if config.solution:
             reference = gold_text(task, config.solution)
-        return cls(entry_point, starter if is_python else "", reference)
+        cells = (look_up(task.row, column) for column in (config.starter, *STATEMENT_COLUMNS))
+        statement = "\n".join(_text(cell) for cell in cells)
+        return cls(entry_point, starter if is_python else "", reference, statement)
 
     @property
     def given(self) -> str:
@@ -44,6 +50,13 @@ class Problem:
     def code(self, completion: str, names: Sequence[str] = ()) -> Code:
         expected = [self.entry_point] if self.entry_point else names
         return extract_function(completion, expected, self.starter, self.given)
+
+
+def _text(cell: Any) -> str:
+    """Also of a list of messages."""
+    if isinstance(cell, list | dict):
+        return "\n".join(map(_text, cell.values() if isinstance(cell, dict) else cell))
+    return cell if isinstance(cell, str) else ""
 
 
 def first_text(task: Task, columns: Sequence[str]) -> str | None:

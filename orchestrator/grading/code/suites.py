@@ -31,7 +31,9 @@ def unit_suite(
     given = [problem.given, *map(ast.unparse, imports)]
     prepared = [parse(source, column) for source in setup]
     trees = [parse(source, column) for source in tests]
-    own, modules = resolve([*given, *setup, *tests], problem.entry_point, reference)
+    own, modules = resolve(
+        [*given, *setup, *tests], problem.entry_point, reference, problem.statement
+    )
     # Imported before the reply starts, so that a missing one is the tests' fault.
     modules += tuple(name for tree in trees for name in _imported(tree.body))
     steps: list[Step] = [(source, "given") for source in given]

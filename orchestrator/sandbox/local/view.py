@@ -15,6 +15,8 @@ GUEST_ROOT = "/opt/rlrun"
 # Not a whole prefix: projects live in /usr/src, or beside their virtual environment's folders.
 PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "pyvenv.cfg")
 EXTRAS = ("/etc/ld.so.cache", "/etc/alternatives", "/usr/share/zoneinfo", "/usr/share/perl")
+# Installed packages that hold the answers to a common benchmark.
+ANSWER_KEYS = ("human_eval/data",)
 DEVICES = ("null", "zero", "full", "random", "urandom")
 LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -59,8 +61,9 @@ def mounts(hidden: Sequence[Path]) -> Iterator[str]:
             # Left to make the folders on the way by itself, bubblewrap keeps others out of them.
             yield from ("--dir", str(path.parent))
             yield from ("--ro-bind", str(path), str(path))
+    answers = [Path(folder, key) for folder in site.getsitepackages() for key in ANSWER_KEYS]
     # The package holds the generators of its own tasks.
-    for secret in map(Path.resolve, (*hidden, Path(orchestrator.__file__).parent)):
+    for secret in map(Path.resolve, (*hidden, *answers, Path(orchestrator.__file__).parent)):
         for path in paths:
             if secret.is_relative_to(path.resolve()) and secret != path.resolve():
                 place = str(path / secret.relative_to(path.resolve()))

@@ -168,6 +168,15 @@ def test_the_reply_cannot_supply_what_judges_it(test, reply):
     assert rewards(UNIT, {"test_list": [test]}, reply) == [0]
 
 
+@pytest.mark.parametrize("prompt", ["Write `add`.", [{"role": "user", "content": "Write:\nadd(a, b)"}]])  # fmt: skip
+def test_a_helper_that_the_tests_forgot_is_not_the_replys_to_define(prompt):
+    row = {"prompt": prompt, "test": "assert close(add(1, 2), 3)"}
+    with pytest.raises(InputError, match="use `close`, which they don't define"):
+        rehearse(UNIT, row)
+    both = row | {"prompt": "Write `add` and `close`."}
+    assert rewards(UNIT, both, f"{RIGHT}\ndef close(a, b): return a == b") == [1]
+
+
 def test_partial_credit_pays_nothing_for_no_code_or_for_tests_that_do_not_use_it():
     row = ADD | {"test": "assert helper(1)\nassert not add(0, 0)\nassert add(1, 1)"}
     assert rewards(UNIT | {"partial_credit": True}, row, "", "return (", "return 0") == [0, 0, 0.5]
