@@ -15,7 +15,6 @@ from orchestrator.grading.length import LengthGrader
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.python import PythonGrader
 from orchestrator.grading.script import ScriptGrader
-from orchestrator.grading.triage import RETRY_DELAYS_S as RETRY_DELAYS_S
 from orchestrator.grading.triage import TriagedGrader
 from orchestrator.heartbeat import beat
 from orchestrator.records import Attempt, Grade, Task

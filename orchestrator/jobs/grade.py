@@ -11,7 +11,7 @@ from orchestrator.environments.prompts import Prompter
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.grading.gold import gold_columns
 from orchestrator.grading.rubric import Rubric
-from orchestrator.processes.tasks import map_concurrently
+from orchestrator.grading.triage import grade_all
 from orchestrator.records import Attempt, Grade, Task, settle_failures
 from orchestrator.rollout.stops import cut_at_stop
 from orchestrator.sandbox.pool import Sandboxes
@@ -40,14 +40,7 @@ async def grade_rows(
         stack.push_async_callback(rubric.close)
         await rubric.start()
         width = min(len(attempts), config.rollout.concurrency)
-        grades = await map_concurrently(lambda pair: rubric.grade(*pair), attempts, width)
-        # Only a reply that was scored shows whether an error is another reply's own fault, and
-        # the first rows had none before them.
-        unscored = [index for index, grade in enumerate(grades) if grade.reward is None]
-        if 0 < len(unscored) < len(grades):
-            again = await map_concurrently(lambda n: rubric.grade(*attempts[n]), unscored, width)
-            for index, grade in zip(unscored, again, strict=True):
-                grades[index] = grade
+        grades = await grade_all(lambda pair: rubric.grade(*pair), attempts, width)
     return settle_failures(grades)
 
 

@@ -9,7 +9,7 @@ from orchestrator.environments.protocol import last_reply
 from orchestrator.environments.shell.commands import has_failed, how_it_ended, run
 from orchestrator.environments.shell.files import Files, put, put_given
 from orchestrator.environments.shell_rows import ShellTask
-from orchestrator.grading.rubric import RETRY_DELAYS_S
+from orchestrator.grading.triage import RETRY_DELAYS_S
 from orchestrator.records import Grade, Message
 from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.sandbox.protocol import SandboxError, SandboxFileError
