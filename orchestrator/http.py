@@ -1,6 +1,7 @@
 """The client for every server that rlrun calls.
 
 No message here holds a reply's body or the library's own words: either may repeat the key.
+Only `HttpError.said` quotes the server, and it is redacted.
 """
 
 import asyncio
@@ -225,6 +226,8 @@ class HttpClient:
             reply = json.loads(body)
         except (ValueError, RecursionError):
             return ""
+        if isinstance(reply, list) and reply:  # as Gemini wraps it
+            reply = reply[0]
         match reply:
             case {"error": {"message": str(said)}} | {"error": str(said)}:
                 start = self.redact(said[: 2 * MAX_SAID])[:MAX_SAID]

@@ -40,7 +40,7 @@ WORD_OR_NUMBER = re.compile(
     r"[A-Z]?[a-z]{1,10}|[A-Z]{1,10}|[a-z]{1,10}_[a-z]{1,10}|-?[\d.]{1,11}|<\S{1,20}>"
 )
 LABEL = r"(?i:token|secret|passw(?:or)?d|pass|pwd|key|bearer|auth)\W{1,8}"
-URL_LOGIN = re.compile(r"://([^\s:/@]*)(?::(\S+))?@")
+URL_LOGIN = re.compile(r"://([^\s:/@]*)(?::(?!\d{1,5}[/?])(\S+))?@")  # a port is no password
 ASSIGNMENT = re.compile(r"""\b(\w{1,60})(?:=|["']:\s*)["']?([^\s&;,"']+)""")
 LONG_PART = re.compile(r"[\w+/=.~-]{16,}")
 

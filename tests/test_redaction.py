@@ -47,6 +47,7 @@ def test_escaped_forms_are_redacted(escape, monkeypatch):
         ("SSH_KEY", "keys/deploy.pem"),
         ("TOKEN_URL", "https://example.com/oauth2/token"),
         ("GIT_AUTHOR_EMAIL", "ann@example.com"),
+        ("REGISTRY", "https://example.com:4873/packages/@ann"),
         ("MONKEY", "curious-george-1"),
     ],
 )

@@ -27,6 +27,7 @@ NONE_FOUND = "no saved rollout matches"
 
 class Outcome(StrEnum):
     OK = "ok"
+    FAILED = "failed"
     ERROR = "error"
     TRUNCATED = "truncated"
 
@@ -37,7 +38,9 @@ EvalSet = Annotated[
 Stage = Annotated[str | None, typer.Option(metavar="NAME", help="Only this stage.")]
 Steps = Annotated[str | None, typer.Option(metavar="N[-M]", help="Only this step, or these.")]
 TaskId = Annotated[str | None, typer.Option(metavar="ID", help="Only this task.")]
-Status = Annotated[Outcome | None, typer.Option(help="Only those graded, failed or cut off.")]
+Status = Annotated[
+    Outcome | None, typer.Option(help="Only those graded, failed, lost to an outage or cut off.")
+]
 MinReward = Annotated[float | None, typer.Option(help="Only rewards of at least this.")]
 MaxReward = Annotated[float | None, typer.Option(help="Only rewards of at most this.")]
 Best = Annotated[bool, typer.Option("--best", help="The highest rewards first.")]

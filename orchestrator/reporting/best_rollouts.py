@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.records import rewards_differ
-from orchestrator.reporting.scores import reaches
+from orchestrator.reporting.readings import reaches
 from orchestrator.reporting.transcripts import conversations, is_cut
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder

@@ -19,7 +19,6 @@ from orchestrator.reporting.readings import (
     pass_counts,
     read_together,
 )
-from orchestrator.reporting.readings import reaches as reaches
 from orchestrator.reporting.statistics import pass_at
 from orchestrator.store.results import Line, Results
 from orchestrator.store.run_folder import RunFolder
