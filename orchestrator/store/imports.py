@@ -150,7 +150,7 @@ def _modules_of(node: ast.AST) -> Iterator[str]:
             name = _name_in(first)
             yield name
             if name.startswith(".") and rest and isinstance(rest[0], ast.Constant):
-                yield f"{rest[0].value}{name}"
+                yield f"{rest[0].value!s}{name}"
 
 
 def _name_in(argument: ast.expr) -> str:

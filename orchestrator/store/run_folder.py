@@ -241,7 +241,7 @@ class RunFolder:
         plugins = self.plugin_files().items()
         return hashes | {each: joint_hash({f: hashes[f] for f in own}) for each, own in plugins}
 
-    def save_config(self, text: str, sources: Sequence[Path] = (), **fields: Any) -> None:
+    def save_config(self, text: str, sources: Sequence[Path] = (), /, **fields: Any) -> None:
         """With `fields` of `run.json` in one step, so that no kill can leave them at odds.
         It is no more readable than its `sources`, or than it was."""
         run: dict[str, Any] = self.run() if self._run.exists() else {"format": FORMAT}
