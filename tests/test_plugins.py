@@ -204,6 +204,18 @@ def test_worker_processes_get_the_same_helpers(load, method):
     assert [f() for f in load(files, "a/r.py", "b/r.py")] == [1, 2]
 
 
+def test_builtins_can_be_patched(load):
+    reward = """
+        from unittest.mock import patch
+
+        def f():
+            with patch("builtins.input", lambda: "7"):
+                exec("answer = int(input())", scope := {})
+            return scope["answer"]
+    """
+    assert load({"r.py": reward}, "r.py")[0]() == 7
+
+
 def test_a_traceback_shows_the_helpers_line(load, tmp_path):
     (function,) = load({"r.py": "from utils import f", "utils.py": "def f(): 1 / 0"}, "r.py")
     with pytest.raises(ZeroDivisionError) as raised:

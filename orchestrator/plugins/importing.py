@@ -1,8 +1,8 @@
 """Gives the plug-in files of each folder the helper modules beside them.
 
 `sys.modules` has room for only one `utils`. So each folder becomes a package below this one, and
-its modules get an `__import__` that turns `import utils` into an import from that package. They
-are ordinary modules in every other way, and another process can import them by their full names.
+`import utils` in one of its modules becomes an import from that package. They are ordinary
+modules in every other way, and another process can import them by their full names.
 """
 
 import builtins
@@ -11,7 +11,7 @@ import inspect
 import logging
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.abc import Loader
@@ -31,6 +31,8 @@ MARKER = "<plug-ins>"
 """`FOLDER/MARKER` on `sys.path` finds nothing. It tells the workers of `multiprocessing`, which
 are handed `sys.path`, which folder a package stands for."""
 
+_pythons_import: Callable[..., ModuleType] = importlib.__import__
+"""What `__import__` was, once it has been replaced."""
 _folders: dict[str, "_Folder"] = {}
 _sources: dict[Path, bytes] = {}
 """What each file held when it was run."""
@@ -81,15 +83,18 @@ class _Folder:
         """What its modules have put on `sys.path`."""
         self.homes: dict[str, _Folder | None] = {}
         """For each name that has been imported here, the folder that has it as a helper."""
-        self.builtins = vars(builtins) | {"__import__": self._import}
         self._known_path = list(sys.path)
 
     @classmethod
     def at(cls, path: Path) -> "_Folder":
+        global _pythons_import
+        if _pythons_import is importlib.__import__:
+            _pythons_import, builtins.__import__ = builtins.__import__, _import
         path = path.resolve()
         if (marker := str(path / MARKER)) not in sys.path:
             sys.path.append(marker)
-        return _folders.setdefault(_package_name(path), cls(path))
+        name = _package_name(path)
+        return _folders.get(name) or _folders.setdefault(name, cls(path))
 
     @contextmanager
     def noting_additions(self) -> Iterator[None]:
@@ -136,24 +141,17 @@ class _Folder:
         usual = folder_of(name, path_without_additions())
         return None if usual and usual.resolve() == found.resolve() else _Folder.at(found)
 
-    def _import(
-        self,
-        name: str,
-        globals: Mapping[str, Any] | None = None,  # noqa: A002 (the names of `__import__`)
-        locals: Mapping[str, Any] | None = None,  # noqa: A002
-        fromlist: Sequence[str] | None = (),
-        level: int = 0,
+    def import_statement(
+        self, name: str, importer: str, fromlist: Sequence[str] | None
     ) -> ModuleType:
-        importer, top = (globals or {}).get("__name__", ""), name.partition(".")[0]
-        if level:
-            return builtins.__import__(name, globals, locals, fromlist, level)
+        top = name.partition(".")[0]
         if not (full_name := self.full_name(name, importer)):
             _drop_aliases(top)
-            module = builtins.__import__(name, globals, locals, fromlist)
-            return _Importlib(self) if module is importlib else module
+            module = _pythons_import(name, fromlist=fromlist)
+            return _importlib_with(self.import_module) if module is importlib else module
         if fromlist == []:  # C code, such as `pickle.load`, which next looks in `sys.modules`
-            builtins.__import__(name)
-        module = builtins.__import__(full_name, fromlist=fromlist)
+            _pythons_import(name)
+        module = _pythons_import(full_name, fromlist=fromlist)
         return module if fromlist else sys.modules[full_name.removesuffix(name) + top]
 
     def import_module(self, name: str, package: str | None = None) -> ModuleType:
@@ -163,28 +161,32 @@ class _Folder:
         return importlib.import_module(self.full_name(name) or name)
 
 
-class _Importlib(ModuleType):
-    """`importlib` as the modules of one folder see it."""
+def _import(
+    name: str,
+    globals: Mapping[str, Any] | None = None,  # noqa: A002 (the names of `__import__`)
+    locals: Mapping[str, Any] | None = None,  # noqa: A002
+    fromlist: Sequence[str] | None = (),
+    level: int = 0,
+) -> ModuleType:
+    """Takes the place of `__import__` from the first plug-in file on. Builtins of their own would
+    keep it to the plug-ins, but those would then miss a `mock.patch("builtins.input")`."""
+    importer = str((globals or sys._getframe(1).f_globals).get("__name__"))
+    if not level and (folder := _folder_of_module(importer)):
+        return folder.import_statement(name, importer, fromlist)
+    return _pythons_import(name, globals, locals, fromlist, level)
 
-    def __init__(self, folder: _Folder) -> None:
-        super().__init__(importlib.__name__)
-        self.import_module = folder.import_module
-        vars(self)["__getattr__"] = partial(getattr, importlib)
+
+def _importlib_with(import_module: Callable[..., ModuleType]) -> ModuleType:
+    module = ModuleType(importlib.__name__)
+    vars(module).update(import_module=import_module, __getattr__=partial(getattr, importlib))
+    return module
 
 
 class _SourceLoader(SourceFileLoader):
-    def __init__(self, name: str, path: str, folder: _Folder) -> None:
-        super().__init__(name, path)
-        self._folder = folder
-
     def get_code(self, fullname: str) -> CodeType:
         """Never from `__pycache__`, which can miss an edit, and which is not ours to write in."""
         source = _sources[Path(self.path)] = self.get_data(self.path)
         return compile(source, self.path, "exec", dont_inherit=True)
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = self._folder.builtins
-        super().exec_module(module)
 
 
 class _Finder:
@@ -209,7 +211,7 @@ class _Finder:
         else:
             found = PathFinder.find_spec(name, path)
         if found and isinstance(found.loader, SourceFileLoader):
-            found.loader = _SourceLoader(name, found.loader.path, folder)
+            found.loader = _SourceLoader(name, found.loader.path)
         return found
 
 
@@ -277,11 +279,16 @@ def _additions() -> set[Path]:
     return {path for folder in list(_folders.values()) for path in folder.additions}
 
 
+def _folder_of_module(name: str) -> _Folder | None:
+    match = FULL_NAME.match(name)
+    return _folders.get(match[1]) if match else None
+
+
 def _calling_folder() -> _Folder | None:
     frame = inspect.currentframe() if _folders else None
     while frame:
-        if match := FULL_NAME.match(str(frame.f_globals.get("__name__"))):
-            return _folders.get(match[1])
+        if folder := _folder_of_module(str(frame.f_globals.get("__name__"))):
+            return folder
         frame = frame.f_back
     return None
 

@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
-from tests.project import Project, Run, rlrun
+from tests.project import ROOT, Project, Run
 from tests.test_plugins import write
 
 LONGER = ("--set", "training.steps=3")
@@ -21,7 +23,9 @@ def run(tmp_path, tiny_model):
 
 
 def regraded(run):
-    lines = rlrun("regrade", run.path, "--json").stdout.splitlines()
+    """In a process of its own, which has none of the modules from before."""
+    command = [sys.executable, "-m", "orchestrator", "regrade", run.path, "--json"]
+    lines = subprocess.check_output(command, cwd=ROOT, timeout=120).splitlines()
     return {json.loads(line)["new"]["reward"] for line in lines}
 
 
