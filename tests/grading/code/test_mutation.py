@@ -29,6 +29,8 @@ CASES = {
     "attribute": ("s = f([]); s.items.append(1); assert s.push(2) == 2", STACK, STACK + "\n    items = property(lambda _: [], lambda *_: 0)"),
     "before raising": ("a = [1]\ntry: f(a)\nexcept KeyError: pass\nassert a == [1]", "def f(a): raise KeyError", "def f(a): a.pop(); raise KeyError"),
     "generator": ("a = [1, 2]; g = f(a); next(g); assert a == [1]", "def f(a):\n    while a: yield a.pop()", "def f(a): yield from a"),
+    "iterator": ("it = iter([1, 2]); assert f(it) == 1 and list(it) == [2]", "f = next", "f = min"),
+    "end of a long list": ("a = [1] * 999; f(a); assert a[-1] is True", "def f(a): a[-1] = True", "def f(a): pass"),
     "callback": ("assert f(lambda xs: xs.append(1)) == [1]", "def f(g): xs = []; g(xs); return xs", "def f(g): g([]); return []"),
     "cycle": ("a = []; a.append(a); assert f(a)[0] is a and len(a) == 2", "def f(a): a[0].append(1); return a", "def f(a): return a"),
     "during a loop": ("d = {1: 0, 2: 0}\nfor k in d: assert f(d, k)\nassert d == {1: 1, 2: 1}", "def f(d, k): d[k] += 1; return k", "def f(d, k): return k"),

@@ -15,11 +15,13 @@ NOBODY = 65534
 
 
 class CandidateWire(Wire):
-    """Also takes the built-in types and the instances of the tests, which the checker does not."""
+    """Takes more than the checker does: built-in types, and the tests' instances and iterators."""
 
     def _decode(self, tagged: dict[str, Any]) -> Any:
         if "builtin" in tagged:
             return getattr(builtins, tagged["builtin"])
+        if "iterator" in tagged:  # a function that gives the next item in a tuple, if there is one
+            return (item for (item,) in iter(tagged["iterator"], ()))
         return super()._decode(tagged)
 
     def _empty(self, kind: str, arguments: list[Any]) -> Any:
@@ -58,7 +60,7 @@ class Candidate:
             case "name":
                 return vars(self._module)[target]
             case "call":
-                return target(*operands[0], **operands[1])
+                return target(*operands[0], **dict(operands[1:]))
             case "next":
                 return next(([item] for item in target), [])
         functions: dict[str, Any] = {

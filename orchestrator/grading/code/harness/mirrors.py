@@ -4,6 +4,7 @@ Each side has a copy, known by a number. Every message carries the new contents 
 its sender has changed, so both sides behave as if they held one object.
 """
 
+import ctypes
 import operator
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -15,6 +16,8 @@ CONTAINERS: dict[str, Any] = {
     "list": list, "OrderedDict": OrderedDict, "Counter": Counter, "defaultdict": defaultdict,
     "dict": dict, "set": set, "deque": deque, "bytearray": bytearray,
 }  # fmt: skip
+POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
+LONG_LIST = 64
 
 
 class Mirror:
@@ -35,12 +38,15 @@ class Mirror:
         return [*held, *held.values()] if isinstance(held, dict) else list(held)
 
     def has_changed(self) -> bool:
-        contents = self.value if self.kind == "list" else self.contents()
+        contents = self.value if type(self.value) is list else self.contents()
         if self.agreed is None or len(contents) != len(self.agreed):
             return True
+        if self.kind == "ndarray":
+            return bool(contents != self.agreed)
         # Equality would miss a 1 that has become 1.0, or a row that was replaced by its copy.
-        differ = operator.ne if self.kind == "ndarray" else operator.is_not
-        return any(map(differ, contents, self.agreed))
+        if len(contents) < LONG_LIST:
+            return any(map(operator.is_not, contents, self.agreed))
+        return _addresses(contents) != _addresses(self.agreed)
 
     def fill(self, contents: list[Any]) -> None:
         value, half = self.value, len(contents) // 2
@@ -61,6 +67,13 @@ class Mirror:
             value.clear()
             (value.update if self.kind == "set" else value.extend)(contents)
         self.agreed = self.contents()
+
+
+def _addresses(items: list[Any]) -> bytes:
+    """Those of the items, read from CPython's own array. A loop over them is so much slower that
+    a solution which keeps a long list would run out of time when it is called often."""
+    field = id(items) + list.__basicsize__ - 2 * POINTER_BYTES  # `ob_item`, the last but one
+    return ctypes.string_at(ctypes.c_size_t.from_address(field).value, len(items) * POINTER_BYTES)
 
 
 class Mirrors:

@@ -3,6 +3,7 @@
 import builtins
 import copy
 from collections.abc import Callable, Iterator
+from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any
 
@@ -24,6 +25,8 @@ class CheckerWire(Wire):
         if type(value).__module__ == "tests" and not callable(value):
             vars(value)  # raises now if it has only slots, which would spoil every later message
             return self._mirror(value, "instance", type(value).__name__)
+        if isinstance(value, Iterator) and type(value) is not Remote:
+            return {"iterator": self._encode(lambda: tuple(islice(value, 1)))}
         return super()._encode_object(value)
 
 
@@ -92,10 +95,10 @@ class Remote:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if self.__job["in_place"]:
-            return self.__ask("call", self, arguments, keywords)
+            return self.__ask("call", self, arguments, *keywords.items())
         copies, keywords = tuple(map(_copied, arguments)), _copied(keywords)
         # One that returns nothing was called for what it does to its arguments.
-        if (result := self.__ask("call", self, copies, keywords)) is None:
+        if (result := self.__ask("call", self, copies, *keywords.items())) is None:
             _update(arguments, copies)
         return result
 
