@@ -45,7 +45,9 @@ _STARTS_SENTENCE = re.compile(rf"(?i)(?:^|\n|[.!?] )[^\w\n]*(?P<option>{_OPTION}
 # These match the words after it.
 _ENDS_CLAUSE = re.compile(r"[)\]]? ?(?:[.,:;!(\n]|$|- |because|since)|\) (?![a-z])")
 _ENDS_LINE = re.compile(r"[^\w\n]*(?:\n|$)")
-_IS_RIGHT = re.compile(r"\)? (?i:(?:is|are)(?: the)? (?:correct|right|answer|best))\b")
+_IS_RIGHT = re.compile(
+    r"\)? (?i:(?:is|are|must be)(?: the)? (?:correct|right|answer|best)|must be true)\b"
+)
 _APPROVED = re.compile(rf".{{0,60}}?(?:{_IS_RIGHT.pattern}|[-:(.] ?[Cc]orrect\W*(?:\n|$))")
 _REJECTED = re.compile(
     r"(?i)[)\]]? (?:(?:is|was) (?:wrong|incorrect|false|not|too)"

@@ -73,6 +73,7 @@ CHOOSES_C = [
     "Option A is wrong. Option B is incorrect. Option C is correct. Option D is not correct.",
     "Option A gives 5. Option B gives 6. Option C gives 7. So the answer is option C.",
     "The correct option is C. Option D is a common mistake.",
+    "(B) can hold for some x. But 3 + 4 = 7, so (C) must be true.",
     "The answer is C, not B.",
     "The answer is C. Vitamin D.",
     "The answer is C; A is a trap.",
