@@ -64,7 +64,9 @@ class RecordingEndpoint:
             await api.close(unknown_url())
         # The harness may have scored either as a wrong answer.
         if api.refusal:
-            raise SessionError("run", f"the harness's chat request was refused: {api.refusal}")
+            is_too_long = api.refusal.code in ("request_too_large", "context_length_exceeded")
+            cause = f"the harness's chat request was refused: {api.refusal}"
+            raise SessionError("run", cause, "length" if is_too_long else "error")
         if api.was_abandoned:
             raise SessionError("run", "the harness hung up before a reply; raise its timeout")
 

@@ -209,3 +209,8 @@ def test_a_taken_port_is_refused_at_preflight(project):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         run = project.run(f"rollout.endpoint.port={taken.getsockname()[1]}", expect=2)
     assert "already in use; choose another rollout.endpoint.port" in run.result.stderr
+
+
+def test_a_request_that_is_too_large_counts_as_reaching_the_token_limit():
+    (group,) = play(padding="x" * 9 * 2**20)
+    assert {(r.stop_reason, r.grade.status) for r in group.rollouts} == {("length", "failed")}
