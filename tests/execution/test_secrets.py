@@ -1,5 +1,6 @@
 """No secret, and no control character of a model's, gets out of a whole run."""
 
+import json
 import os
 import subprocess
 import sys
@@ -75,16 +76,14 @@ def test_no_secret_reaches_the_model_a_file_or_the_terminal(tmp_path, options):
         deadline = time.monotonic() + 300
         while RunFolder.open(run).lock.owner() and time.monotonic() < deadline:
             time.sleep(0.1)
-    # The snapshot of the user's own rows is a copy, byte for byte.
-    files = [f for f in run.rglob("*") if f.is_file() and "snapshots" not in f.parts]
-    texts = {file.name: file.read_text() for file in files}
+    texts = {file.name: file.read_text() for file in run.rglob("*") if file.is_file()}
     texts |= {"terminal": result.stdout + result.stderr, "endpoint": str(endpoint.requests)}
     for name, text in texts.items():
         for unwanted in (TOKEN, LATE_KEY, PASSWORD, "n0t%2F", "\x1b", STEERING[-1]):
             assert unwanted not in text, name
     printed = texts["console.log" if options else "terminal"]
     assert "client: refused [MY_TOKEN] [LATE_API_KEY]" in printed
-    assert "'--token', '[MY_TOKEN]'" in texts["endpoint"]
+    assert "'--token', '[MY_TOKEN]'" in json.dumps([each.body for each in endpoint.requests])
     assert "[LATE_API_KEY] [DATABASE_URL]" in str(Run(run).rollouts("eval"))
 
 

@@ -212,5 +212,5 @@ def test_a_taken_port_is_refused_at_preflight(project):
 
 
 def test_a_request_that_is_too_large_counts_as_reaching_the_token_limit():
-    (group,) = play(padding="x" * 9 * 2**20)
-    assert {(r.stop_reason, r.grade.status) for r in group.rollouts} == {("length", "failed")}
+    rollouts = play(padding="x" * 9 * 2**20)
+    assert {(r.stop_reason, r.grade.status) for r in rollouts} == {("length", "failed")}
