@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 from peft import LoraConfig as PeftLoraConfig
 from peft import PeftModel, get_peft_model, set_peft_model_state_dict
+from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file
 from torch import Tensor
@@ -111,8 +112,39 @@ def merged(model: Model) -> Model:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         base: Any = model.get_base_model()
         base.config.tie_word_embeddings = False
-    result: Model = model.merge_and_unload()
+    is_coarse = model.dtype == torch.bfloat16
+    result: Model = _merged_without_bias(model) if is_coarse else model.merge_and_unload()
     return result
+
+
+@torch.no_grad()
+def _merged_without_bias(model: PeftModel) -> Any:
+    """Rounding to the nearest bfloat16 would undo an update that is finer than its steps. So each
+    sum is rounded up or down at random, with the odds that keep its mean (stochastic rounding)."""
+    generator = torch.Generator(model.device).manual_seed(0)
+    for layer in model.modules():
+        if isinstance(layer, BaseTunerLayer):
+            base = layer.get_base_layer().float()
+            layer.merge()
+            for weight in base.parameters():
+                bits = weight.view(torch.int32)  # of which bfloat16 is the upper half
+                noise = torch.empty_like(bits).random_(2**16, generator=generator)
+                weight.data = ((bits + noise) & -(2**16)).view(torch.float32).bfloat16()
+    return model.unload()
+
+
+@torch.no_grad()
+def share_kept_by_rounding(model: Model) -> float:
+    """How much of a LoRA update is left, along its own direction, if the merged weights are
+    rounded to the nearest value of the model's type."""
+    kept = whole = 0.0
+    for layer in model.modules():
+        if isinstance(layer, lora.Linear | lora.Embedding):
+            weight, update = layer.weight, layer.get_delta_weight(layer.active_adapters[0]).float()
+            left = (weight + update).to(weight.dtype).float() - weight
+            kept += float((left * update).sum())
+            whole += float(update.square().sum())
+    return kept / whole if whole else 1.0
 
 
 def save_outlined(outline: Model, folder: Path, fetch: Fetch) -> None:
