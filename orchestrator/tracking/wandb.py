@@ -1,9 +1,14 @@
+import json
 import os
 import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import wandb
 
 from orchestrator.config.tracking import WandbConfig
+from orchestrator.redaction import redact_settings
 from orchestrator.store import files
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.tracking.protocol import Point
@@ -21,8 +26,8 @@ class Wandb:
     def __init__(self, folder: RunFolder) -> None:
         config = folder.settings()
         settings = WandbConfig(**config["tracking"]["wandb"])
-        run_id = _run_id(folder)
         os.environ["WANDB_MODE"] = mode = wandb_mode(settings)
+        run_id = _online_run_id(folder) if mode == "online" else _run_id(folder)
         if mode == "online":
             os.environ["WANDB_API_KEY"] = os.environ[settings.api_key_env].strip()
         else:
@@ -43,19 +48,47 @@ class Wandb:
                 console="off", disable_git=True, x_disable_meta=True, x_disable_stats=True
             ),
         )
-        self._run.config.update(config, allow_val_change=True)
+        self._run.config.update(redact_settings(config, config), allow_val_change=True)
         self._run.define_metric("*", step_metric=AXIS)
         self._sent = dict(self._run.summary)
 
     def log(self, point: Point) -> None:
-        if point.step > self._sent.get(marker := f"{point.series}/step", -1):
+        last = self._sent.get(marker := f"{point.series}/step", -1)
+        # The summary would otherwise end on the score of an evaluation that was made again.
+        is_correction = (
+            point.step == last
+            and point.series.startswith("eval/")
+            and any(self._sent.get(key) != value for key, value in point.values.items())
+        )
+        if point.step > last or is_correction:
             self._run.log({AXIS: point.step, marker: point.step, **point.values})
 
     def close(self, succeeded: bool) -> None:
         self._run.finish(exit_code=0 if succeeded else 1)
 
 
+def _online_run_id(folder: RunFolder) -> str:
+    """A new one where the server's run would mix this folder's results with others: those from
+    before an evaluation set changed, or those of the folder that this is a copy of."""
+    file, run_id = folder.wandb / "origin.json", _run_id(folder)
+    place, changes = folder.path.resolve(), len([*folder.superseded.glob("*/evaluations.jsonl")])
+    origin: dict[str, Any] = {"folder": str(place), "changes_of_sets": 0}
+    with suppress(FileNotFoundError, ValueError):
+        origin |= json.loads(file.read_bytes())
+    original, is_copy = RunFolder(Path(origin["folder"])), False
+    with suppress(OSError):  # a folder that was moved has left nothing there
+        is_copy = original.path.resolve() != place and _id_file(original).read_text() == run_id
+    if is_copy or changes > origin["changes_of_sets"]:
+        _id_file(folder).unlink()
+    files.write_json(file, {"folder": str(place), "changes_of_sets": changes})
+    return _run_id(folder)
+
+
+def _id_file(folder: RunFolder) -> Path:
+    return folder.wandb / "run-id"
+
+
 def _run_id(folder: RunFolder) -> str:
-    if not (file := folder.wandb / "run-id").exists():
+    if not (file := _id_file(folder)).exists():
         files.write_text(file, secrets.token_hex(8))
     return file.read_text().strip()

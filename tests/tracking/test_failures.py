@@ -9,14 +9,14 @@ import pytest
 from orchestrator.config.tracking import TrackingConfig, WandbConfig
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.tracking.followers import tracked
-from tests.project import ROOT, read_lines, rlrun
+from tests.project import ROOT, read_lines, rlrun, write_lines
 
 LIBRARY = """
 import json, os, time
 from pathlib import Path
 from unittest.mock import Mock
 
-SERVER = Path(__file__).with_name("server.jsonl")
+SERVER = None
 Settings = dict
 
 def reach(moment):
@@ -30,6 +30,8 @@ def log(row):
         print(json.dumps(row), file=file)
 
 def init(**options):
+    global SERVER
+    SERVER = Path(__file__).with_name(options["id"] + ".jsonl")
     reach("init")
     rows = map(json.loads, SERVER.read_text().splitlines() if SERVER.exists() else ())
     seen = {"id": options["id"], "resume": options["resume"], "key": os.getenv("WANDB_API_KEY")}
@@ -94,9 +96,52 @@ def test_a_server_gets_only_what_it_lacks(folder, library, monkeypatch):
             pass
         opened.append(json.loads((server / "init.json").read_text()))
 
-    rows = read_lines(server / "server.jsonl")
+    rows = read_lines(server / f"{opened[0]['id']}.jsonl")
     assert [(row["global_step"], "train/loss" in row) for row in rows] == [(0, False), (1, True), (1, False), (2, True), (3, True), (3, False)]  # fmt: skip
     assert opened == [{"id": (folder.wandb / "run-id").read_text(), "resume": "allow", "key": "secret"}] * 2  # fmt: skip
+
+
+@pytest.fixture
+def send(library, monkeypatch):
+    """Tracks a folder online. Gives the id of its W&B run, and the scores that this has by step."""
+    server = library()
+    monkeypatch.setenv("WANDB_MODE", "online")
+    monkeypatch.setenv("MY_KEY", "secret")
+
+    def send(folder):
+        with tracked(TrackingConfig(wandb=WandbConfig(api_key_env="MY_KEY")), folder):
+            pass
+        run_id = json.loads((server / "init.json").read_text())["id"]
+        rows = read_lines(server / f"{run_id}.jsonl")
+        return run_id, [(r["global_step"], r[k]) for r in rows for k in r if "/mean_reward" in k]
+
+    return send
+
+
+def rescored(evaluation):
+    return evaluation | {"rewards": {task: [7.0] for task in evaluation["rewards"]}}
+
+
+def test_scores_that_were_set_aside_share_no_wandb_run_with_the_new_ones(folder, send):
+    (first, _), evaluations = send(folder), folder.results.evaluations()
+    folder.results.set_evaluations_aside(folder.superseded / "1")
+    write_lines(folder.path / "evaluations.jsonl", map(rescored, evaluations))
+    second, scores = send(folder)
+    assert (second != first, scores) == (True, [(0, 7), (1, 7), (3, 7)])
+    assert send(folder) == (second, scores)
+
+
+def test_a_last_evaluation_that_is_made_again_is_sent_again(folder, send):
+    (run_id, scores), (*earlier, last) = send(folder), folder.results.evaluations()
+    write_lines(folder.path / "evaluations.jsonl", [*earlier, rescored(last)])
+    assert send(folder) == (run_id, [*scores, (3, 7)])
+
+
+def test_a_copy_gets_a_wandb_run_of_its_own_and_a_moved_folder_keeps_its_run(folder, send):
+    first = send(folder)
+    copy, scores = send(RunFolder(shutil.copytree(folder.path, folder.path.with_name("copy"))))
+    assert (copy != first[0], scores) == (True, first[1])
+    assert send(RunFolder(folder.path.rename(folder.path.with_name("moved")))) == first
 
 
 def test_preflight_names_a_missing_library_and_a_missing_key(project, monkeypatch):
