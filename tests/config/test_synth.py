@@ -147,7 +147,7 @@ def test_recognition(text, kind):
         ("rl", "", "rollout.top_p", 1),
         ("rl", "policy.top_p = 0.9", "rollout.top_p", 1),
         ("rl", "policy.top_p = 1.5", "rollout.top_p", 1.5),
-        ("rl", 'topology = "-"\nvllm = "-"\ncompute.gpu_count = 1', "rollout.top_p", 0.95),
+        ("rl", 'topology = "-"\nvllm = "-"\ncompute.gpu_count = 1', "rollout.top_p", 1),
         ("rl", "", "model.lora", {"rank": 8, "alpha": 16}),
         ("rl", "", "environment.policy_config", {"use_tools": True}),
         ("rl", "", "environment.train", {"split": "train", "first_seed": 100}),

@@ -117,8 +117,8 @@ def _sampling(ledger: Ledger) -> None:
             reason = "vLLM's logprobs after this cut can't be trained on"
             ledger.forgo(keys, reason, "set it to 1", settled_by=[native])
             ledger.put(native, 1.0)
-        else:
-            ledger.take(native, *keys, default=default)
+        else:  # a cut biases the gradient, so it is made only where the source asks for one
+            ledger.take(native, *keys, default=1.0 if name == "top_p" else default)
 
 
 def _weight_sync(ledger: Ledger) -> None:
