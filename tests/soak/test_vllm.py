@@ -183,7 +183,8 @@ def test_updates_change_the_samples_awake_asleep_and_amid_sampling(url, tmp_path
 def test_a_pause_by_another_is_noticed_and_a_wrong_key_is_named(url):
     async def act(client):
         async with httpx.AsyncClient() as other:
-            await other.post(f"{url}/pause")
+            assert (await other.post(f"{url}/pause")).status_code == 401
+            await other.post(f"{url}/pause", headers={"Authorization": f"Bearer {KEY}"})
             assert (await other.get(f"{url}/health")).status_code == 200
         await client.start()
         assert not client.has_known_weights

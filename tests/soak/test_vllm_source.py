@@ -129,6 +129,13 @@ def test_every_flag_and_variable_exists(source, on_gpus):
         source.check(source.options[name].annotation, value)
 
 
+def test_a_middleware_is_a_class_that_is_named_by_its_import_path(source):
+    register = source.text("entrypoints/serve/middleware/register.py")
+    assert 'middleware.rsplit(".", 1)' in register
+    assert "app.add_middleware(imported)" in register
+    assert "middleware" in source.options
+
+
 def test_the_limits_that_validation_holds_to_are_vllms(source):
     assert typing.get_args(source.constant("MaxLoRARanks")) == limits.LORA_RANKS
     sampling = source.text("sampling_params.py")

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import JsonValue
@@ -21,6 +22,8 @@ CPU_CACHE_BYTES = 2 * 2**30
 MEMORY_OPTIONS = {"gpu_memory_utilization", "device_memory_utilization", "kv_cache_memory_bytes"}
 # These have no `--no-` form.
 PLAIN_SWITCHES = {"disable_log_stats", "aggregate_engine_logging"}
+# vLLM's environment lacks rlrun, so this folder, which holds nothing else, goes on its path.
+MIDDLEWARE_FOLDER, MIDDLEWARE = Path(__file__).with_name("middleware"), "rlrun_vllm_auth.RequireKey"
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,12 @@ def vllm_launch(config: Config, settings: ServerSettings) -> Launch:
     flags = (flag for option in server_options(config, settings).items() for flag in _flag(*option))
     # Its kernels are built by tools of its own environment, which need not be active.
     path = os.pathsep.join([str(program.resolve().parent), *os.get_exec_path()])
-    variables = server_variables(settings) | {"PATH": path}
-    return Launch([str(program), "serve", settings.model, *flags], variables)
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    modules = os.pathsep.join(map(os.path.abspath, [str(MIDDLEWARE_FOLDER), *inherited]))
+    variables = server_variables(settings) | {"PATH": path, "PYTHONPATH": modules}
+    # The flag may be repeated, so this one adds to any of the config's.
+    command = [str(program), "serve", settings.model, *flags, f"--middleware={MIDDLEWARE}"]
+    return Launch(command, variables)
 
 
 def server_options(config: Config, settings: ServerSettings) -> dict[str, JsonValue]:
