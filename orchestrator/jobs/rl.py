@@ -9,6 +9,7 @@ from orchestrator.jobs.journal import Journal
 from orchestrator.jobs.keeper import Keeper
 from orchestrator.jobs.players import engine_player
 from orchestrator.jobs.randomness import seed_global_generators
+from orchestrator.jobs.sampler_check import SamplerCheck
 from orchestrator.jobs.timed_engine import TimedEngine
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
@@ -31,6 +32,7 @@ async def _train(
     engine = TimedEngine(await crew.engine(start.step), stopwatch)
     player = engine_player(workspace, engine)
     journal = Journal(workspace, stage, keeper, stopwatch)
+    sampler_check = SamplerCheck(config, engine, crew.learners)
 
     async with aclosing(Batches(workspace, player, stage, start)) as batches:
         for step in range(start.step + 1, config.training.steps + 1):
@@ -43,14 +45,16 @@ async def _train(
                 with stopwatch.phase("sampling"):
                     seed_global_generators(config.seed, stage, step)
                     batch = await batches.take(step)
+                    gap = await sampler_check.fresh_gap(batch)
 
                 with stopwatch.phase("training"):
                     workspace.progress.begin_activity("training")
                     await engine.sleep()
                     with uninterrupted():
-                        update = await crew.reinforce(batch, step)
+                        update = await crew.reinforce(batch, step) | gap
                         await journal.note(Position(step, batches.tasks_drawn), batch, update)
                     await engine.publish(await crew.weights(step), version=step)
                     await engine.wake()
 
+            sampler_check.note(update)
             await keeper.save_if_due(step)

@@ -8,7 +8,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 
-from orchestrator.records import Group
+from orchestrator.records import Group, Rollout
 from orchestrator.rollout.demonstration import Demonstration
 from orchestrator.training import team
 from orchestrator.training.holding import hold
@@ -55,6 +55,11 @@ class Learner:
         seconds = trainer.stopwatch.phases("scoring", "forward", "backward", "optimizer")
         advantages = [[rollout.advantage for rollout in group.rollouts] for group in groups]
         return Update(metrics | seconds, advantages)
+
+    def logprob_gap(self, rollouts: Sequence[Rollout]) -> float | None:
+        """The mean for a token, between the sampler's logprobs and those of the present weights."""
+        assert isinstance(self._trainer, Trainer)
+        return self._trainer.logprob_gap(rollouts)["logprob_gap_mean"]
 
     def imitate(self, rows: Sequence[Demonstration], step: int) -> Metrics:
         trainer = self._trainer
