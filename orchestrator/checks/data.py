@@ -50,7 +50,9 @@ def survey_run(config: Config, path: Path, trains: bool) -> tuple[dict[str, Surv
     try:
         history = History.of(path.absolute(), config.model.base, reads_hub=False)
     except InputError as error:
-        findings.append(Finding("model.base", str(error)))
+        findings.append(Finding("", str(error)))
+    if history.doubt:
+        findings.append(Finding("model.base", history.doubt, "warning"))
     surveys = {view.name: survey_data(view.config, history, view.name) for view in config.views}
     stages = [(view, surveys[view.name].sides) for view in config.views]
     return surveys, [*findings, *overlaps(stages, history, trains)]

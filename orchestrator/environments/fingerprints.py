@@ -21,7 +21,7 @@ PHRASE_CHARACTERS = 20
 """A shorter text of one word, such as a number, may well be in two different tasks."""
 END = 0
 """In `Fingerprint.sentences`, what follows each text."""
-CANONICAL = json.JSONEncoder(sort_keys=True, ensure_ascii=False, default=repr)
+CANONICAL = json.JSONEncoder(sort_keys=True, ensure_ascii=False, check_circular=False, default=repr)
 
 
 class Fingerprint(NamedTuple):
@@ -35,7 +35,8 @@ class Fingerprint(NamedTuple):
     question: int
     """Of the rendered messages without the system message."""
     sentences: Sequence[int] = ()
-    """Of each sentence in the rendered messages, and then in each value that fills them in."""
+    """Of each sentence in the rendered messages, and then in each value that fills them in.
+    A value that is the whole prompt, as it mostly is, is written as a second `END`."""
 
 
 Identify = Callable[[Task], Fingerprint]
@@ -88,14 +89,12 @@ def prompt_fingerprint(
 ) -> Fingerprint:
     """Pass the task's `messages` if they have been rendered already."""
     messages = messages or prompter.messages(task)
-    templates = [each for each in (prompter.prompt, prompter.system) if each]
-    used = {name: value for each in templates for name, value in each.values(task.row).items()}
-    own = [] if prompter.prompt else messages[bool(prompter.system) :]
-    by_name = (used[name] for name in sorted(used, key=fold))
-    key = digest([*_contents(own), *_texts(by_name)])
-    values = _texts(prompter.prompt.values(task.row).values()) if prompter.prompt else []
+    values = prompter.prompt.values(task.row) if prompter.prompt else {}
+    used = values | prompter.system.values(task.row) if prompter.system else values
+    own = [] if prompter.prompt else _contents(messages[bool(prompter.system) :])
+    key = digest(own + _texts([used[name] for name in sorted(used, key=fold)]))
     row = digest(_cells(task.row, [name for name in ID_COLUMNS if name not in used]))
-    return _of_messages(key, row, messages, messages, values)
+    return _of_messages(key, row, messages, messages, _texts(values.values()))
 
 
 def demonstration_fingerprint(task: Task) -> Fingerprint:
@@ -115,12 +114,15 @@ def row_fingerprint(task: Task) -> Fingerprint:
 
 def content_id(row: dict[str, Any]) -> int:
     """Of the whole row, in 48 bits."""
-    return digest(_cells(row, ())) >> 16
+    return digest([CANONICAL.encode(row)]) >> 16
 
 
 def digest(texts: Iterable[str]) -> int:
-    content = "\0".join(texts).encode(errors="surrogatepass")
-    return int.from_bytes(blake2b(content, digest_size=8).digest())
+    return _hash("\0".join(texts))
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest())
 
 
 def _of_messages(
@@ -129,23 +131,23 @@ def _of_messages(
     contents = _contents(opening)
     roles = [message["role"] for message in opening]
     asked = [text for role, text in zip(roles, contents, strict=True) if role != "system"]
-    telling = next((texts for texts in (values, asked) if any(map(_is_phrase, texts))), [])
+    telling = values if _has_phrase(values) else asked if _has_phrase(asked) else []
     whole = "\n".join(contents if shown is opening else _contents(shown))
     sentences = _sentences(whole)
     if telling == [whole]:
-        sentences *= 2
+        sentences.append(END)
     else:
         sentences += [number for text in telling for number in _sentences(text)]
     return Fingerprint(key, row, digest(roles + contents), digest(asked or contents), sentences)
 
 
 def _sentences(text: str) -> list[int]:
-    pieces = map(str.strip, SENTENCE_END.split(text))
-    return [*(digest([piece]) for piece in pieces if piece), END]
+    pieces = filter(None, map(str.strip, SENTENCE_END.split(text)))
+    return [*map(_hash, pieces), END]
 
 
-def _is_phrase(text: str) -> bool:
-    return len(text) >= PHRASE_CHARACTERS or " " in text
+def _has_phrase(texts: list[str]) -> bool:
+    return any([len(text) >= PHRASE_CHARACTERS or " " in text for text in texts])
 
 
 def _contents(messages: list[Message]) -> list[str]:
@@ -156,7 +158,9 @@ def _texts(values: Iterable[Any]) -> list[str]:
     """With those inside lists and objects."""
     texts = []
     for value in values:
-        if isinstance(value, dict):
+        if isinstance(value, str):
+            texts.append(_as_read(value))
+        elif isinstance(value, dict):
             texts += _texts(value[name] for name in sorted(value))
         elif isinstance(value, list):
             texts += _texts(value)
@@ -166,8 +170,13 @@ def _texts(values: Iterable[Any]) -> list[str]:
 
 
 def _cells(row: dict[str, Any], without: Sequence[str] = ID_COLUMNS) -> list[str]:
-    cells = ((fold(name), _as_text(value)) for name, value in row.items())
-    return sorted([f"{name}={text}" for name, text in cells if text and name not in without])
+    return sorted(
+        [
+            f"{fold(name)}={text}"
+            for name, value in row.items()
+            if fold(name) not in without and (text := _as_text(value))
+        ]
+    )
 
 
 def _as_text(value: Any) -> str:
@@ -180,4 +189,6 @@ def _as_text(value: Any) -> str:
 
 
 def _as_read(text: str) -> str:
+    if text.isascii():
+        return text.strip()
     return normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").strip()

@@ -13,6 +13,7 @@ from orchestrator.environments.protocol import Environment
 from orchestrator.environments.split import NO_EARLIER, Earlier
 from orchestrator.environments.split_record import BASE_MODEL, SplitRecord, file_name
 from orchestrator.environments.task_list import RowStore, TaskList
+from orchestrator.errors import InputError
 from orchestrator.store.layout import RUN_FILE, SPLITS_FILE
 from orchestrator.store.run_folder import RunFolder
 
@@ -27,24 +28,30 @@ class History:
     followed: SplitRecord = field(default_factory=SplitRecord)
     """Of the run whose split this one keeps: itself, or else the run that its config or its model
     came from."""
+    doubt: str | None = None
+    """Why it is not known what the base model was trained on, if a run made it."""
 
     @classmethod
     def of(
         cls, config_file: Path, model: str, run: RunFolder | None = None, reads_hub: bool = True
     ) -> "History":
-        """Raises `InputError` if one of those runs has lost its record."""
+        """Raises `InputError` if this run, or that of the config, has lost its record."""
         if run and (own := _record(run, reads_hub)):
             return cls(own, own)
         maker, stage = _maker_of(model)
-        made = maker and _record(maker, reads_hub, stage)
+        made = doubt = None
+        try:
+            made = maker and _record(RunFolder.open(maker), reads_hub, stage)
+        except InputError as error:
+            doubt = f"its overlap with the evaluation is not checked, since {error}"
         is_saved = config_file.name == "config.toml" and (config_file.parent / RUN_FILE).is_file()
-        followed = _record(RunFolder(config_file.parent), reads_hub) if is_saved else None
+        followed = _record(RunFolder.open(config_file.parent), reads_hub) if is_saved else None
         own = SplitRecord()
         if made:
             own.trained[BASE_MODEL] = Fingerprints(chain(*made.trained.values()))
             # Its ids are not taken over, so that two models' evaluations can be paired.
             followed = followed or replace(made, positions={})
-        return cls(own, followed or SplitRecord())
+        return cls(own, followed or SplitRecord(), doubt)
 
     def earlier(self, name: str) -> Earlier:
         return Earlier(self.followed.held_out.get(name), self._trained)
@@ -82,7 +89,6 @@ class History:
 
 def _record(folder: RunFolder, reads_hub: bool, last_stage: str = "") -> SplitRecord | None:
     """With only the stages that have taken a step, up to `last_stage`."""
-    folder = RunFolder.open(folder.path)
     if not (folder.path / SPLITS_FILE).exists() and "preflight" not in folder.finished_jobs():
         return None
     if not (record := SplitRecord.load(folder)):
@@ -95,11 +101,11 @@ def _record(folder: RunFolder, reads_hub: bool, last_stage: str = "") -> SplitRe
     return replace(record, trained={n: rows for n, rows in record.trained.items() if n in begun})
 
 
-def _maker_of(model: str) -> tuple[RunFolder | None, str]:
+def _maker_of(model: str) -> tuple[Path | None, str]:
     """The run that holds these weights and, unless they are its last, the stage that made them."""
     parts = Path(model).parts if Path(model).is_absolute() else ()
     for name, depth in WEIGHT_FOLDERS.items():
         place = len(parts) - depth - 1
         if place > 0 and parts[place] == name and Path(*parts[:place], RUN_FILE).is_file():
-            return RunFolder(Path(*parts[:place])), parts[place + 1] if depth else ""
+            return Path(*parts[:place]), parts[place + 1] if depth else ""
     return None, ""

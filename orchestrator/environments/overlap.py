@@ -94,7 +94,7 @@ class Overlap:
 def _read(row: Fingerprint) -> tuple[list[Text], list[Text]]:
     """The texts that another row may be found in, and the values that this one is found by."""
     runs = [list(run) for is_end, run in groupby(row.sentences, END.__eq__) if not is_end]
-    values = runs[1:]
+    values = runs if list(row.sentences[-2:]) == [END, END] and len(runs) == 1 else runs[1:]
     return [*runs[:1], list(chain(*values))], values
 
 

@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 from functools import cached_property
-from itertools import takewhile
 
+from orchestrator.environments.demonstration_rows import opening_of
 from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.environments.prompts import RowError
 from orchestrator.environments.protocol import Environment
@@ -52,4 +52,4 @@ class SavedTasks:
 
 
 def _opening(messages: list[Message]) -> int:
-    return hash(repr(list(takewhile(lambda message: message["role"] != "assistant", messages))))
+    return hash(repr(opening_of(messages)))

@@ -1,9 +1,10 @@
 """Chooses the rows to hold out of training."""
 
-import heapq
 import random
 from array import array
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 from orchestrator.config.stages import MAX_USUAL_VALIDATION_ROWS, USUAL_VALIDATION_SHARE, SftStage
@@ -12,6 +13,7 @@ from orchestrator.environments.overlap import Overlap
 
 USUAL_SHARE = 0.1
 KEY_RANGE = 2**64
+INDEXED_AT_ONCE = 50_000
 NOTHING_TO_HOLD_OUT = (
     "every row gives the same prompt, so none can be held out; "
     "add rows, check `prompt`, or name an `eval` file"
@@ -47,22 +49,22 @@ def split_rows(
     first, and the rest is made up from rows that no earlier run trained on."""
     size = size or USUAL_SHARE
     keys = _keys_by_prompt(rows)
-    first_rows = {key: index for index, key in reversed(list(enumerate(keys)))}
+    first_rows = dict(zip(reversed(keys), reversed(range(len(keys))), strict=True))
     if len(first_rows) < 2:
         return Split(range(len(rows)), ())
     kept = _still_there(rows, keys, earlier.held_out)
     room = min(max(len(first_rows) // 2, len(kept)), len(first_rows) - 1, most or len(rows))
     count = min(int(size), room)
-    free = [key for key in first_rows if key not in kept]
+    free = sorted(key for key in first_rows if key not in kept)
     if size < 1:
-        wanted = sorted(key for key in free if key < size * KEY_RANGE)
+        wanted = free[: bisect_left(free, size * KEY_RANGE)]
         chosen = [*kept, *_never_trained(wanted, first_rows, rows, earlier)][:room]
     else:
         chosen = list(kept)[:count]
     if (missing := max(count, 1) - len(chosen)) > 0:
-        fresh = _never_trained(free, first_rows, rows, earlier)
+        chosen += islice(_never_trained(free, first_rows, rows, earlier), missing)
         # If every row has been trained on, there is still a set, and its overlap is reported.
-        chosen += heapq.nsmallest(missing, fresh if fresh or chosen else free)
+        chosen = chosen or free[:missing]
     taken = set(chosen)
     train = array("q", (index for index, key in enumerate(keys) if key not in taken))
     return Split(train, array("q", (first_rows[key] for key in chosen)))
@@ -120,11 +122,13 @@ def _still_there(
 
 def _never_trained(
     keys: list[int], first_rows: dict[int, int], rows: Fingerprints, earlier: Earlier
-) -> list[int]:
-    for trained in earlier.trained:
-        known = set(trained.column("key"))
-        if keys := [key for key in keys if key not in known]:
-            overlap = Overlap(rows, (first_rows[key] for key in keys))
-            seen = {index for index, _ in overlap.pairs(trained)}
-            keys = [key for key in keys if first_rows[key] not in seen]
-    return keys
+) -> Iterator[int]:
+    if not earlier.trained:
+        yield from keys
+        return
+    known = {key for trained in earlier.trained for key in trained.column("key")}
+    unknown = (key for key in keys if key not in known)
+    while some := list(islice(unknown, INDEXED_AT_ONCE)):
+        overlap = Overlap(rows, (first_rows[key] for key in some))
+        seen = {index for index, _ in overlap.pairs(chain(*earlier.trained))}
+        yield from (key for key in some if first_rows[key] not in seen)

@@ -16,6 +16,7 @@ from orchestrator.environments.fingerprints import (
 )
 from orchestrator.heartbeat import beat
 from orchestrator.records import Task
+from orchestrator.tables.columns import Row
 from orchestrator.tables.reader import Table
 from orchestrator.tables.values import parse_row
 
@@ -62,13 +63,16 @@ class RowStore:
         return next((name for name, ids in own_ids.items() if len(set(ids)) == len(self)), None)
 
     def task(self, index: int) -> Task:
-        text = self._texts[self._bounds[index] : self._bounds[index + 1]]
-        row, number = parse_row(text.decode(errors="surrogatepass")), self.content_ids[index]
+        row, number = self._row(index), self.content_ids[index]
         if self._id_column:
             task_id = str(row[self._id_column])
         else:
             task_id = f"{self.split}-{self.old_positions.get(number, f'{number:012x}')}"
         return Task(task_id, row, self.table.origin(self._numbers[index]))
+
+    def _row(self, index: int) -> Row:
+        text = self._texts[self._bounds[index] : self._bounds[index + 1]]
+        return parse_row(text.decode(errors="surrogatepass"))
 
     def checksum(self) -> str:
         return hashlib.sha256(self._texts).hexdigest()
@@ -78,7 +82,8 @@ class RowStore:
         found = Fingerprints()
         for index in range(len(self)):
             beat()
-            found.append(self._identify(self.task(index)))
+            origin = self.table.origin(self._numbers[index])
+            found.append(self._identify(Task("", self._row(index), origin)))
         return found
 
 

@@ -6,6 +6,7 @@ from itertools import chain
 
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.environments.synth import SynthConfig
+from orchestrator.environments.demonstration_rows import opening_of
 from orchestrator.environments.fingerprints import (
     Fingerprint,
     Fingerprints,
@@ -21,6 +22,7 @@ from orchestrator.environments.task_list import TaskList
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.planning.plan import Job
 from orchestrator.records import Task
+from orchestrator.store.results import Line
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
@@ -89,6 +91,36 @@ def find_overlap(jobs: Jobs, record: SplitRecord) -> dict[str, list[str]]:
             shared = {index for index, _ in pairs}
             found[name] = [tasks[n].id for n, index in enumerate(indices) if index in shared]
     return found
+
+
+def record_seen_openings(job: Job, workspace: Workspace) -> None:
+    """After an evaluation. Different seeds may give one task, which shows only once they have been
+    played. Where an episode is a single turn, its opening is all that the model is given."""
+    results, overlap = workspace.folder.results, workspace.folder.run().get("overlap", {})
+    latest = {each["set"]: each["step"] for each in results.evaluations()}
+    for held_out in workspace.held_out_sets:
+        if not isinstance(held_out.tasks, SeedList) or job.sets.get(held_out.name) not in latest:
+            continue
+        name = job.sets[held_out.name]
+        played = [each for each in results.evaluation_rollouts(name, latest[name]) if each["turns"]]
+        openings = {each["task_id"]: _opening(each) for each in played}
+        # Tasks that all open alike differ in what they hide.
+        if len(set(openings.values())) < 2 or any(len(each["turns"]) > 1 for each in played):
+            continue
+        trained = {
+            _opening(rollout)
+            for line in results.metrics()
+            if line["rollouts"]
+            for rollout in results.training_rollouts(line["stage"], line["step"])
+        }
+        if seen := [task for task, opening in openings.items() if opening in trained]:
+            log.warning("%s of %s open as a trained one did", counted(len(seen), "task"), name)
+            overlap[name] = list(dict.fromkeys([*overlap.get(name, ()), *seen]))
+            workspace.folder.update_run(overlap=overlap)
+
+
+def _opening(rollout: Line) -> int:
+    return hash(repr(opening_of(rollout["messages"])))
 
 
 def _splits(workspace: Workspace) -> Iterator[tuple[str, TaskList]]:
