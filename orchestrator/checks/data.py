@@ -50,7 +50,7 @@ def survey_run(config: Config, path: Path, trains: bool) -> tuple[dict[str, Surv
     try:
         history = History.of(path.absolute(), config.model.base, reads_hub=False)
     except InputError as error:
-        findings.append(Finding("", str(error)))
+        findings.append(Finding("environment", str(error)))
     if history.doubt:
         findings.append(Finding("model.base", history.doubt, "warning"))
     surveys = {view.name: survey_data(view.config, history, view.name) for view in config.views}

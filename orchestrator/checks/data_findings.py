@@ -93,7 +93,7 @@ def row_findings(source: Source) -> Iterator[Finding]:
     for note in scan.notes:
         yield _at_row(source, note, "note", ())
     for number, (cause, reason) in islice(scan.unreadable.items(), SHOWN_LEFT_OUT):
-        remark = Remark(number, f"the row is left out: {reason}")
+        remark = Remark(number, f"{source.place(number)} is left out: {reason}")
         yield _at_row(source, remark, "warning", usage.rests_on(cause.setting))
     if (count := len(scan.unreadable)) > SHOWN_LEFT_OUT:
         message = (

@@ -13,8 +13,9 @@ from orchestrator.config.run import Config
 from orchestrator.environments.inheritance import NO_GRADERS, owner
 from orchestrator.environments.prompts import row_template
 from orchestrator.environments.shell_rows import RowReader
-from orchestrator.errors import InputError
-from orchestrator.grading.gold import gold_reader
+from orchestrator.errors import GraderError, InputError
+from orchestrator.grading.gold import gold_reader, gold_text_or_list
+from orchestrator.records import Task
 
 TEMPLATES = ("prompt", "system")
 SETTINGS = (*TEMPLATES, "graders")
@@ -81,7 +82,7 @@ def _prompted(
     }
     graders = list(enumerate(owners["graders"].graders or ()))
     golds = tuple(
-        ((index, setting), columns, gold_reader(grader))
+        ((index, setting), columns, _math_gold if grader.kind == "math" else gold_reader(grader))
         for index, grader in graders
         for setting, columns in grader.columns.items()
     )
@@ -92,6 +93,22 @@ def _prompted(
     )
     templates = owners["prompt"].prompt, owners["system"].system
     return _with_templates(Demands(golds=golds, optional=optional), templates, keys)
+
+
+def _math_gold(task: Task, column: str) -> None:
+    """As far as the grader reads it before it turns to algebra, which is left to preflight."""
+    gold = gold_text_or_list(task, column)
+    if isinstance(gold, str) and gold.isdecimal() and len(gold) < 20:
+        return
+    from orchestrator.grading.math.limits import NoAnswerError  # slow, and numbers need none of it
+    from orchestrator.grading.math.reference import reference_answers
+
+    try:
+        reference_answers(gold)
+    except NoAnswerError as reason:
+        raise GraderError(
+            f"the gold answer {gold!r:.60} in `{column}` cannot be read: {reason}"
+        ) from None
 
 
 def _with_templates(demands: Demands, templates: Templates, keys: Keys) -> Usage:

@@ -8,7 +8,6 @@ from orchestrator.config.environments.prompted import DatasetConfig, PromptedCon
 from orchestrator.config.evaluation import Measurement
 from orchestrator.environments.dataset import dataset_tasks
 from orchestrator.environments.generated import generated_tasks
-from orchestrator.environments.inheritance import as_dataset as as_dataset
 from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.environments.prompts import Prompter
 from orchestrator.environments.protocol import Environment

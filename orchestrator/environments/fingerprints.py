@@ -147,7 +147,7 @@ def _sentences(text: str) -> list[int]:
 
 
 def _has_phrase(texts: list[str]) -> bool:
-    return any([len(text) >= PHRASE_CHARACTERS or " " in text for text in texts])
+    return any(len(text) >= PHRASE_CHARACTERS or " " in text for text in texts)
 
 
 def _contents(messages: list[Message]) -> list[str]:

@@ -11,8 +11,7 @@ from orchestrator.config.files import read_file
 from orchestrator.config.loading import load_as
 from orchestrator.config.overrides import Override
 from orchestrator.config.run import Config, GradingConfig
-from orchestrator.environments.building import as_dataset
-from orchestrator.environments.inheritance import require_prompted
+from orchestrator.environments.inheritance import as_dataset, require_prompted
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.execution.moves import find_moved, overrides_for_moves
 from orchestrator.jobs.regrade import Terms, regrade
@@ -26,6 +25,7 @@ from orchestrator.store import files
 from orchestrator.store.inputs import input_files
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.tables.reader import rows_hash
 
 log = logging.getLogger(__name__)
 
@@ -82,13 +82,18 @@ class _Pairing:
         return Terms(environment, is_training, old, new, penalty)
 
     def _own_rows(self, tasks: DatasetConfig, grading: PromptedConfig) -> dict[str, str]:
-        rows = {}
+        rows, hub_hashes = {}, self._folder.run().get("hub_hashes", {})
         for key in ("train", "eval"):
             path, other = getattr(tasks, key), getattr(grading, key, None)
             if isinstance(path, str):
                 rows[key] = self._as_it_was(path)
                 if other and other not in (path, self._moves.get(path)):
                     log.warning("the rows are the run's own, from %s, and not %s", path, other)
+            elif path and (was := hub_hashes.get(str(path))) and rows_hash(path) != was:
+                raise InputError(
+                    f"the rows of {path} on the hub have changed since the run, so its rollouts "
+                    "would be graded against other answers"
+                )
         return rows
 
     def _as_it_was(self, path: str) -> str:

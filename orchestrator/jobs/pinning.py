@@ -1,8 +1,6 @@
 """Pins what the config left to the data and the hub. A later launch then gets the same model, and
 a later evaluation, however large, can't reach rows that were trained on."""
 
-import hashlib
-
 from orchestrator.config.data import HubData
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.environments.games import WordleConfig
@@ -12,7 +10,7 @@ from orchestrator.errors import InputError
 from orchestrator.jobs.subjects import subject_of
 from orchestrator.jobs.workspace import Workspace
 from orchestrator.store.inputs import hub_sources
-from orchestrator.tables.reader import Table
+from orchestrator.tables.reader import rows_hash
 
 
 def pin(workspace: Workspace, splits: SplitRecord, **fields: object) -> None:
@@ -34,7 +32,7 @@ def pin(workspace: Workspace, splits: SplitRecord, **fields: object) -> None:
 
 
 def _hub_hashes(workspace: Workspace) -> dict[str, str]:
-    hashes = {str(source): _rows_hash(source) for source in hub_sources(workspace.run_config)}
+    hashes = {str(source): rows_hash(source) for source in hub_sources(workspace.run_config)}
     earlier = workspace.folder.run().get("hub_hashes", {})
     if faults := [
         f"the rows of {name} on the hub have changed since the run last ran; pin its `revision`, "
@@ -44,10 +42,3 @@ def _hub_hashes(workspace: Workspace) -> dict[str, str]:
     ]:
         raise InputError("\n".join(faults))
     return hashes
-
-
-def _rows_hash(source: HubData) -> str:
-    digest = hashlib.sha256()
-    for record in Table(source):
-        digest.update(record.text.encode(errors="surrogatepass"))
-    return digest.hexdigest()

@@ -70,7 +70,7 @@ async def _check_rows(jobs: Jobs, workspace: Workspace) -> list[LeftOut]:
     for job, own in jobs:
         await rows.check(job, own)
     _refuse(rows.faults)
-    every = [*earlier, *rows.report_left_out()]
+    every = [*earlier, *rows.report_left_out(workspace.plan.notices)]
     return list({(each["environment"], each["row"]): each for each in every}.values())
 
 

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
+from pathlib import Path
 from typing import TypedDict
 
 from orchestrator.environments.prompted import PromptedEnvironment
@@ -78,12 +79,13 @@ class RowChecks:
                 self._evaluated.add(name)
                 log.info("%s: %s to evaluate on", name, counted(len(held_out.tasks), "task"))
 
-    def report_left_out(self) -> list[LeftOut]:
-        """Names the first few in the log, and returns all."""
+    def report_left_out(self, notices: Sequence[str]) -> list[LeftOut]:
+        """Returns all, and logs the first few that validation's `notices` have not named."""
         found = [own[index] for own in self._left_out.values() for index in sorted(own)]
         found = list({(each["environment"], each["origin"]): each for each in found}.values())
         for each in found[:MAX_FAULTS]:
-            log.warning("%s: left out: %s", each["origin"], each["reason"])
+            if not any(f" {Path(each['origin']).name} is left out" in said for said in notices):
+                log.warning("%s is left out: %s", each["origin"], each["reason"])
         if len(found) > MAX_FAULTS:
             log.warning("%d rows are left out in all; run.json lists them", len(found))
         return found

@@ -1,5 +1,6 @@
 """The one way in to rows, whatever their format."""
 
+import hashlib
 import logging
 import re
 from collections.abc import Iterable, Iterator
@@ -106,3 +107,10 @@ def _parsed(number: int, text: str) -> Record | Remark:
         return Record(number, text, parse_row(text))
     except MalformedError as error:
         return Remark(number, str(error))
+
+
+def rows_hash(source: HubData) -> str:
+    digest = hashlib.sha256()
+    for record in Table(source):
+        digest.update(record.text.encode(errors="surrogatepass"))
+    return digest.hexdigest()

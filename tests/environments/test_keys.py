@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.evaluation import EvaluationSet
-from orchestrator.environments.building import as_dataset
+from orchestrator.environments.inheritance import as_dataset
 from orchestrator.environments.outside.verifiers_worker.package import Order
 from tests.configs import write
 from tests.environments.openenv_fake import FakeOpenEnv

@@ -130,6 +130,19 @@ def test_demonstrations_of_held_out_tasks_are_recorded_whatever_the_system_promp
     stages = f"stages=[{{kind='sft', data='{demos}'}}]"
     run = project.run(stages, f"environment.eval={exam}", "environment.system=Be brief.")
     assert run.record["overlap"] == {"dataset": ["1 x", "3 x"]}
+    assert run.summary["improvement"]["n"] == 2
+    for said in (run.result.stdout, (run.path / "report.md").read_text()):
+        assert "on the 2 tasks never trained on" in said
+
+
+def test_a_set_that_was_wholly_trained_on_shows_no_gain(project, data):
+    demos = write_lines(data.with_name("demos.jsonl"), (demonstration(r["prompt"]) for r in rows(100, 130)))  # fmt: skip
+    stages = f"stages=[{{kind='sft', data='{demos}', validation_rows=0}}]"
+    learning = ("training={steps=40, learning_rate=2e-2}", "environment.graders=[{kind='exact'}]")
+    run = project.run(stages, *learning, "rollout.max_new_tokens=1")
+    assert [each["mean_reward"] for each in run.summary["evaluations"]] == [0, 1]
+    assert run.summary["verdict"] == "unclear"
+    assert "was also trained on" in run.result.stdout
 
 
 def test_two_environments_that_share_a_file_train_on_neither_ones_held_out_rows(project, data):
@@ -141,20 +154,18 @@ def test_two_environments_that_share_a_file_train_on_neither_ones_held_out_rows(
     assert rlrun("validate", project.config, "--strict", "--set", both).exit_code == 2
 
 
-@pytest.mark.parametrize(("prompt", "seen"), [("{seed % 2} x", 8), ("{seed} x", 0), ("x", 0)])
-def test_held_out_seeds_that_open_as_trained_ones_did_are_recorded(project, prompt, seen):
-    (project.folder / "game.py").write_text(
-        "class Game:\n"
-        f"    def __init__(self, seed): self.prompt = f'{prompt}'\n"
-        "    def prepare(self): return self.prompt\n"
-        "    def grade(self, messages): return len(messages[-1]['content'])\n"
-    )
-    game = f"environment={{kind='python', factory='{project.folder}/game.py:Game'}}"
-    run = project.run(game, *EVERY_ROW, "training.steps=1")
-    assert len(run.record["overlap"].get("python", [])) == seen
-
-
 def test_a_model_whose_run_has_lost_its_record_is_evaluated_with_a_warning(project, trained):
     (trained.path / "splits.json").unlink()
     later = evaluate(project.config, trained.path / "model", project.folder / "later")
     assert "overlap with the evaluation is not checked" in later.result.stderr
+
+
+def test_regrade_refuses_rows_on_the_hub_whose_golds_have_changed(project, monkeypatch):
+    on_hub = rows(100, 120)
+    monkeypatch.setattr(
+        "orchestrator.tables.reader.read_hub", lambda _: enumerate(map(json.dumps, on_hub), start=1)
+    )
+    run = project.run("environment.train={hub='org/rows', split='train'}")
+    assert rlrun("regrade", run.path).exit_code == 0
+    on_hub[3]["answer"] = "y"
+    assert "on the hub have changed" in rlrun("regrade", run.path).stderr

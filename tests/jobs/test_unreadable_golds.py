@@ -27,7 +27,7 @@ def test_a_few_are_named_and_left_out_and_move_no_other_row(project):
         assert (numbers(run, "eval"), numbers(run, "train")) == ({*held_out[1:]}, {*trained[2:]})
         assert {row["origin"] for row in run.record["left_out"]} == {f"{file}:{n}" for n in bad}
         run.resume("--set", "training.steps=2")
-    assert all(f"{file}:{n}: left out" in (run.path / "logs/run.log").read_text() for n in bad)
+    assert [run.result.stderr.count(f"train.jsonl:{n} is left out") for n in bad] == [1, 1, 1]
 
 
 def test_an_evaluation_set_leaves_them_out(project):
@@ -45,6 +45,12 @@ def test_validate_and_a_launch_keep_the_same_limit(project, rows, empty, severit
     assert f"train.jsonl:1: {severity}" in result.stdout
     assert result.exit_code == 2 * (severity == "error")
     project.run(MATH, expect=result.exit_code)
+
+
+def test_validate_names_a_gold_that_is_no_answer(project):
+    write(project, "train.jsonl", 60, {9: "N/A"})
+    result = rlrun("validate", project.config, "--set", MATH)
+    assert (result.exit_code, "train.jsonl:9: warning" in result.stdout) == (0, True)
 
 
 @pytest.mark.parametrize(("rows", "broken"), [(60, 4), (49, 1)])
