@@ -21,6 +21,11 @@ def is_wasted(metrics: Metrics) -> bool:
     return metrics["error_rate"] == 1 or metrics["grad_norm"] is None
 
 
+def _fresh_gap(metrics: Metrics) -> float:
+    """Stale rollouts differ from the trainer by their age alone, so they prove nothing."""
+    return metrics.get("fresh_logprob_gap" if metrics["staleness_max"] else "logprob_gap_mean") or 0
+
+
 class Health:
     def __init__(self, rollout: RolloutConfig, steps: int, history: Iterable[Metrics]) -> None:
         self._max_error_rate = rollout.max_error_rate
@@ -54,21 +59,21 @@ class Health:
             raise RunError(
                 "the sampler does not compute the trainer's model: their logprobs of fresh "
                 f"rollouts were over {self._max_gap:g} a token apart for {self._patience} steps "
-                f"in a row ({metrics['logprob_gap_mean']:.2f} in step {step}). The sampler may "
+                f"in a row ({_fresh_gap(metrics):.2f} in step {step}). The sampler may "
                 "have taken only part of an update, or be quantized. Try topology.engine = "
                 '"builtin", or model.dtype = "float32" to rule out rounding'
             )
 
     def _persisting(self, metrics: Metrics) -> set[str]:
         """The symptoms that have now lasted another `patience` steps."""
-        error_rate, gap = metrics["error_rate"] or 0, metrics.get("logprob_gap_mean") or 0
+        error_rate = metrics["error_rate"] or 0
         failures = metrics.get("failures", 0)
         self._has_scored |= failures + metrics.get("errors", 0) < metrics.get("rollouts", 0)
         present = {
             "failures": failures and not self._has_scored,
             "errors": error_rate > self._max_error_rate or error_rate == 1,
             "not finite": metrics["grad_norm"] is None,
-            "apart": gap > self._max_gap and not metrics["staleness_max"],
+            "apart": _fresh_gap(metrics) > self._max_gap,
         }
         self._streaks = Counter(
             {name: self._streaks[name] + 1 for name in present if present[name]}

@@ -111,10 +111,19 @@ def test_a_sampler_that_takes_no_updates_stops_the_run(project, monkeypatch):
     assert [line["logprob_gap_mean"] > 0.2 for line in run.metrics] == [False, True, True, True]
 
 
+def test_staleness_does_not_hide_a_sampler_that_takes_no_updates(project, monkeypatch):
+    publish = BuiltinEngine.publish
+    monkeypatch.setattr(BuiltinEngine, "publish", lambda self, _, n: publish(self, {}, n))
+    run = project.run(*SPLIT, "training.learning_rate=0.03", "rollout.max_staleness=1", expect=1)
+    assert "the sampler does not compute the trainer's model" in run.summary["error"]
+    assert any(line["staleness_max"] for line in run.metrics[-3:])
+
+
 def test_neither_rounding_nor_staleness_is_taken_for_wrong_weights(project):
     project.run(*SPLIT, "model.dtype=bfloat16", "rollout.temperature=0.05")
     stale = project.run(*SPLIT, "training.learning_rate=0.03", "rollout.max_staleness=2")
     assert all(line["logprob_gap_mean"] > 0.2 for line in stale.metrics[1:4])
+    assert all(line["fresh_logprob_gap"] < 1e-3 for line in stale.metrics[2:5])
 
 
 @pytest.mark.parametrize("exit_code", [1, 130])
