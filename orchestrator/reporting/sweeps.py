@@ -22,6 +22,7 @@ from orchestrator.reporting.summary import summarize
 from orchestrator.reporting.verdict import NO_VERDICT, judge, judge_training
 from orchestrator.store import files
 from orchestrator.store.inputs import model_hash
+from orchestrator.store.permissions import restrict
 from orchestrator.store.sweep_folder import SweepFolder
 
 SOUND = ("succeeded", "stopped early")
@@ -41,8 +42,12 @@ def write_sweep_reports(folder: SweepFolder) -> dict[str, Any]:
     page = render_sweep_page(summary, settings)
     files.write_text(folder.summary, files.json_text(summary), is_shared=True)
     if summary["best"]:
-        best = settings[0].runs[0].document | {"name": f"{summary['name'][:190]}-best"}
-        files.write_text(folder.best, tomli_w.dumps(best), is_shared=True)
+        winner = settings[0].runs[0]
+        best = winner.document | {"name": f"{summary['name'][:190]}-best"}
+        with files.atomically(folder.best, is_shared=True) as draft:
+            draft.touch()
+            restrict(draft, [winner.folder.config])
+            draft.write_text(tomli_w.dumps(best), encoding="utf-8")
     else:
         files.remove(folder.best)
     files.write_text(folder.page, page, is_shared=True)

@@ -22,6 +22,8 @@ from orchestrator.reporting.summary import summarize
 from orchestrator.reporting.sweeps import can_rank, conclude_sweep, confirming, ranked_settings
 from orchestrator.reporting.wording import finding_line, verdict_lines
 from orchestrator.store import files
+from orchestrator.store.inputs import data_files
+from orchestrator.store.permissions import restrict_folder
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 from orchestrator.sweeps.confirmation import confirmation_of
@@ -44,6 +46,11 @@ def run_sweep(prepared: Prepared, run_dir: Path | None) -> tuple[SweepFolder, di
     folder = SweepFolder.claim(prepared.sweep.name, run_dir)
     try:
         with explaining_writes(folder.path):
+            if not folder.record()["trials"]:
+                configs = (config for config, _ in prepared.planned.values())
+                data = {file for config in configs for file in data_files(config)}
+                sources = [*prepared.sweep.document.paths, *sorted(data)]
+                restrict_folder(folder.path, sources, [folder.lock.file.name])
             conductor = Conductor(prepared, folder, slots)
             log.info("sweep folder: %s", folder.path)
             try:

@@ -7,6 +7,7 @@ from orchestrator.checks.acceptance import accept
 from orchestrator.checks.verdict import judge
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
+from orchestrator.execution.moves import find_moved, overrides_for_moves
 from orchestrator.planning.plan import Plan
 from orchestrator.reporting.comparison import Contender
 
@@ -25,7 +26,8 @@ def confirmation_of(run: Contender, used: int) -> tuple[Config, Plan] | None:
         number, _ = named.index(label), removed.pop()
         changes = {f"evaluation.sets.{number}.skip": config.evaluation.sets[number].skip + used}
     changes["model.base"] = str(trial.model)
-    overrides = [f"{key}=" for key in removed]
+    overrides = overrides_for_moves(run.document, find_moved(trial))
+    overrides += [f"{key}=" for key in removed]
     overrides += [
         f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in changes.items()
     ]

@@ -17,7 +17,7 @@ from orchestrator.execution.resume import reopened
 from orchestrator.planning.identity import job_keys
 from orchestrator.planning.plan import Plan
 from orchestrator.store import files
-from orchestrator.store.inputs import input_files, model_hash
+from orchestrator.store.inputs import input_files, model_hash, plugin_hashes
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 
@@ -40,7 +40,12 @@ def open_run(
 
 def note_inputs(config: Config, known: dict[str, str]) -> None:
     """Adds to `known` what each file holds, and refuses one that has changed."""
-    for path, content in _contents(config).items():
+    modules = {
+        source: f"{source} (SHA-256 {checksum[:12]})"
+        for source, checksum in plugin_hashes(config).items()
+        if not source.endswith(".py")
+    }
+    for path, content in (_contents(config) | modules).items():
         if (was := known.setdefault(path, content)) != content:
             raise InputError(
                 f"{path} has changed since the sweep began, from {was} to {content}, so its trials "
@@ -52,13 +57,16 @@ def require_unchanged(folder: RunFolder, config: Config) -> None:
     """Results of different configs or data must not be ranked as one sweep's."""
     if not folder.exists():
         return
-    old = RunFolder.open(folder.path).run().get("sweep", {}).get("settings", {})
-    new = _settings(config)
+    run = RunFolder.open(folder.path).run()
+    old, new = run.get("sweep", {}).get("settings", {}), _settings(config)
     lines = [
         f"\n  {key}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}"
         for key in old | new
         if old.get(key) != new.get(key)
     ]
+    if not lines and "plugin_hashes" in run:  # by content alone, since the project may have moved
+        known, now = run["plugin_hashes"].values(), plugin_hashes(config)
+        lines = [f"\n  {each}, or a helper of it" for each in now if now[each] not in known]
     if lines:
         raise InputError(
             f"the config or the data has changed since trial {folder.path.name} was run:"

@@ -1,5 +1,7 @@
 """What each setting of a search and of its objective does, without running a sweep."""
 
+import shutil
+
 import pytest
 
 from orchestrator.config.sweep import Objective
@@ -53,6 +55,14 @@ def test_the_objective_is_a_metric_on_a_set(run, settings, value):
 def test_the_winner_is_measured_again_only_if_wanted(run, confirm):
     winner = Contender("0.5", run, Objective(confirm=confirm))
     assert (confirmation_of(winner, used=8) is not None) == confirm
+
+
+def test_the_winner_of_a_copied_project_is_measured_by_the_copys_reward(run, tmp_path):
+    copy = shutil.copytree(run.path.parent, tmp_path / "copy")
+    config, _ = confirmation_of(
+        Contender("a", RunFolder(copy / run.path.name), Objective()), used=8
+    )
+    assert config.environment[0].graders[0].function == f"{copy}/rewards.py:score"
 
 
 @pytest.mark.parametrize("executor", ["local", "slurm"])

@@ -1,6 +1,7 @@
 """Whole sweeps of a tiny model, with a real process for each trial."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -84,6 +85,24 @@ def test_shared_work_is_done_once_a_failure_stops_nothing_and_a_rerun_repeats_no
         assert run.summary["evaluations"] == alone.summary["evaluations"]
     project.config = sweep.path / "best.toml"
     assert project.run().summary["evaluations"][-1]["mean_reward"] == sweep.summary["best"]["mean"]
+
+
+def test_a_private_sweep_stays_private_and_a_copy_notices_an_edited_helper(
+    project, tmp_path_factory
+):
+    (project.folder / "helper.py").write_text("VALUE = 0.5")
+    (project.folder / "rewards.py").write_text(
+        "import helper\ndef score(completion): return helper.VALUE"
+    )
+    project.config.chmod(0o600)
+    sweep = Sweep(project, "seeds = [0]", "training.steps=1")
+    sweep.run()
+    assert sweep.path.stat().st_mode & 0o077 == 0
+
+    project.folder = shutil.copytree(project.folder, tmp_path_factory.mktemp("copy") / "project")
+    (project.folder / "helper.py").write_text("VALUE = 1.0")
+    copy = Sweep(project, "seeds = [0, 1]", "training.steps=1")
+    assert "rewards.py, or a helper of it" in copy.run(expect=2).stderr
 
 
 @pytest.mark.slow
