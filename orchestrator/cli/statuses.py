@@ -41,6 +41,7 @@ def detail_lines(run: Status) -> Iterator[str]:
         "gate": NEXT_LINE.join(map(gate_line, run["gates"])),
         "checkpoint": run["checkpoint"],
         "cause": has_ended and (run["error"] or (run["status"] == "killed" and KILLED)),
+        "note": run["refusal"] and f"the last resume was refused: {run['refusal']}",
         "to go on": can_resume and f"rlrun resume {shlex.quote(run['path'])}",
     }
     yield from (f"  {label:12}{value}" for label, value in facts.items() if value)

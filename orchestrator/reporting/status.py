@@ -48,6 +48,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "gates": gates,
         "checkpoint": str(checkpoints[-1]) if checkpoints else None,
         "error": standing.words if standing and is_unexplained else run.get("error"),
+        "refusal": folder.refusal.read_text("utf-8").strip() if folder.refusal.is_file() else None,
         "slurm_job": standing and standing.job,
         "slurm": standing.words if standing and not is_unexplained else None,
         "started_at": run["started_at"],

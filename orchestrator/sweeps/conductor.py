@@ -151,8 +151,9 @@ class Conductor:
 
     def _launch(self, name: str, folder: RunFolder, config: Config, plan: Plan) -> None:
         verb = "resumed" if folder.exists() else "started"
+        sources = [self._prepared.sweep.path, *self._prepared.sweep.document.paths]
         try:
-            with open_run(folder, self._folder, self._prepared.sweep.path, config, plan) as run:
+            with open_run(folder, self._folder, sources, config, plan) as run:
                 self._pool.start(name, run)
             log.info("%s: %s", name, verb)
         except InputError as error:

@@ -25,8 +25,9 @@ MAX_SHOWN = 10
 
 
 def open_run(
-    folder: RunFolder, sweep: SweepFolder, source: Path, config: Config, plan: Plan
+    folder: RunFolder, sweep: SweepFolder, sources: list[Path], config: Config, plan: Plan
 ) -> AbstractContextManager[Run]:
+    """`sources` are the sweep's file, and then those that it extends or includes."""
     if folder.exists():
         return reopened(folder.path, (), force=False)
     membership = {
@@ -35,7 +36,8 @@ def open_run(
         "settings": _settings(config),
     }
     # Without a hash, a resume won't mind that the file has gained a value or a seed.
-    return new_run(config, source, plan, folder.path, sweep=membership, config_file_hash=None)
+    fields: dict[str, Any] = {"sweep": membership, "config_file_hash": None}
+    return new_run(config, sources[0], plan, folder.path, sources[1:], **fields)
 
 
 def note_inputs(config: Config, known: dict[str, str]) -> None:

@@ -73,6 +73,17 @@ def test_means_of_other_tasks_are_not_compared(runs):
         assert "measured on other tasks" in said
 
 
+def test_one_model_under_a_reward_whose_helper_was_edited_is_not_compared(project):
+    (project.folder / "rewards.py").write_text(
+        "def score(completion):\n    import bar\n    return bar.VALUE"
+    )
+    paths = []
+    for value in ("0", "1.0"):
+        (project.folder / "bar.py").write_text(f"VALUE = {value}")
+        paths.append(project.run(command=("eval",)).path)
+    assert "run-2 can't be compared with run-1" in rlrun("compare", *paths).stdout
+
+
 def test_text_stays_text_in_the_terminal_and_in_csv(runs):
     assert "\\x1b[2J [bold]*x*" in rlrun("compare", runs["base"], runs["same"]).stdout
     text = rlrun("compare", runs["good"], runs["same"], "--csv").stdout

@@ -61,6 +61,13 @@ def test_a_run_killed_before_its_plan_or_in_mid_line_has_a_report(tmp_path):
     assert (run.path / "metrics.jsonl").read_text() == '{"stage": "r'
 
 
+def test_status_tells_of_a_resume_that_was_refused_after_it_was_submitted(tmp_path):
+    run = improving_run(tmp_path / "run")
+    run.folder.logs.mkdir(exist_ok=True)
+    run.folder.refusal.write_text("the reward fails on everything\n")
+    assert "resume was refused: the reward fails" in rlrun("status", run.path).stdout
+
+
 def test_it_leaves_the_drafts_of_a_live_run_alone(tmp_path):
     run = SyntheticRun(tmp_path / "run").train()
     with files.atomically(run.folder.summary) as draft:
