@@ -10,6 +10,7 @@ from typing import Any, Self
 from orchestrator.api.commands import Overrides, as_settings, start
 from orchestrator.errors import RunError
 from orchestrator.execution import control
+from orchestrator.execution.retreat import raise_if_refused
 from orchestrator.execution.slurm.control import settle
 from orchestrator.reporting.selection import Selection, select
 from orchestrator.reporting.status import run_status
@@ -70,6 +71,7 @@ class Run:
         except KeyboardInterrupt:
             self.stop()
             raise
+        raise_if_refused(folder)
         settle(folder)
         if self.status in ("failed", "killed"):
             cause = run_status(folder)["error"] or f"it was killed; see {folder.logs}"
