@@ -141,3 +141,18 @@ def test_a_launch_into_the_folder_of_an_unfinished_sweep(project):
     result = rlrun("launch", project.config, "--run-dir", project.folder / "sweep")
     assert (result.exit_code, "holds a sweep" in result.stderr) == (2, True)
     assert [path.name for path in (project.folder / "sweep").iterdir()] == ["sweep.json"]
+
+
+@pytest.mark.slow
+def test_a_sweep_whose_helper_has_changed(project, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))  # for its trial
+    project.reward("import marks\nreturn marks.TOP")
+    write(project.folder, {"marks.py": "TOP = 1"})
+    folder = project.folder / "sweep"
+    command = ("sweep", project.config, "--run-dir", folder, "--set")
+    assert rlrun(*command, "sweep.grid.seed=[1]").exit_code == 0
+    before = everything(folder)
+    write(project.folder, {"marks.py": "TOP = 2"})
+    result = rlrun(*command, "sweep.grid.seed=[1, 2]")
+    assert (result.exit_code, "has changed" in result.stderr) == (2, True)
+    assert everything(folder) == before

@@ -10,6 +10,7 @@ from orchestrator.planning.yardsticks import tasks_and_graders
 from orchestrator.store.imports import plugin_files, plugin_hash
 from orchestrator.store.inputs import input_files, plugin_hashes
 from orchestrator.store.run_folder import RunFolder
+from tests.project import rlrun
 from tests.test_plugins import write
 
 FILES = {
@@ -86,6 +87,8 @@ def test_a_grader_changes_with_its_helper_and_not_with_its_place(project, tmp_pa
     project.config = copy / "config.toml"
     same = project.run(command=("eval",))
     assert grading_of(first.path) == grading_of(same.path) != grading_of(edited.path)
+    said = rlrun("compare", first.path, edited.path).output
+    assert ("is better" in said, "other graders" in said) == (False, True)
 
     record = {key: value for key, value in first.record.items() if not key.startswith("plugin_")}
     (first.path / "run.json").write_text(json.dumps(record))  # as an earlier version wrote it
