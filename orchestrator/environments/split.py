@@ -110,7 +110,10 @@ def _still_there(
     or, if the template now reads other columns, by its cells."""
     if not held_out:
         return {}
-    places = {each: n for n, row in enumerate(held_out) for each in (row.key, row.row)}
+    places: dict[int, int] = {}
+    for place, row in enumerate(held_out):  # several stages may have held out one row
+        places.setdefault(row.key, place)
+        places.setdefault(row.row, place)
     found = (
         (places[each], key)
         for field in ("key", "row")

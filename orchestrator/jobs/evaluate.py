@@ -5,6 +5,7 @@ import logging
 from orchestrator.config.run import Config
 from orchestrator.config.weights import grader_weights
 from orchestrator.errors import RunError
+from orchestrator.jobs.held_out import record_seen_openings
 from orchestrator.jobs.players import episode_rules
 from orchestrator.jobs.randomness import seed_global_generators
 from orchestrator.jobs.subjects import subject_of
@@ -24,6 +25,7 @@ RETRY_DELAYS_S = (0.5, 2.0)
 
 async def run(job: Job, workspace: Workspace) -> None:
     await evaluate(job, workspace, await subject_of(workspace).player(job))
+    record_seen_openings(job, workspace)
 
 
 def is_due(step: int, config: Config) -> bool:

@@ -154,6 +154,35 @@ def test_two_environments_that_share_a_file_train_on_neither_ones_held_out_rows(
     assert rlrun("validate", project.config, "--strict", "--set", both).exit_code == 2
 
 
+@pytest.mark.parametrize(("prompt", "seen"), [("{seed % 2} x", 8), ("{seed} x", 0), ("x", 0)])
+def test_held_out_seeds_that_open_as_trained_ones_did_are_recorded(project, prompt, seen):
+    (project.folder / "game.py").write_text(
+        "class Game:\n"
+        f"    def __init__(self, seed): self.prompt = f'{prompt}'\n"
+        "    def prepare(self): return self.prompt\n"
+        "    def grade(self, messages): return len(messages[-1]['content'])\n"
+    )
+    game = f"environment={{kind='python', factory='{project.folder}/game.py:Game'}}"
+    run = project.run(game, *EVERY_ROW, "training.steps=1")
+    assert len(run.record["overlap"].get("python", [])) == seen
+
+
+def test_a_users_environment_keeps_its_split_when_its_rows_gain_a_column(project, data):
+    (project.folder / "game.py").write_text(
+        "class Game:\n"
+        "    def __init__(self, task): self.prompt = task['prompt']\n"
+        "    def prepare(self): return self.prompt\n"
+        "    def grade(self, messages): return len(messages[-1]['content'])\n"
+    )
+    run = project.run(
+        f"environment={{kind='python', factory='{project.folder}/game.py:Game', train='{data}'}}"
+    )
+    held_out = prompts(run, "eval")
+    write_lines(data, [row | {"level": 1} for row in read_lines(data)])
+    run.resume("--force")
+    assert (prompts(run, "eval"), run.record["overlap"]) == (held_out, {})
+
+
 def test_a_model_whose_run_has_lost_its_record_is_evaluated_with_a_warning(project, trained):
     (trained.path / "splits.json").unlink()
     later = evaluate(project.config, trained.path / "model", project.folder / "later")
