@@ -58,6 +58,8 @@ class Mention:
     @property
     def quantity(self) -> str:
         """The value with the words that scale it or give its unit."""
+        if self.boxed and re.search(r"(?<![a-zA-Z])[a-zA-Z]$", self.value):
+            return self.value  # after a variable, a unit would read as more variables
         words = []
         label = _LABEL.match(self.after)
         for word in (label[0] if label else "").rstrip(".!?)").split()[:4]:

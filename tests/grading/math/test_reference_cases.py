@@ -45,7 +45,8 @@ def test_math_500_solutions_score_against_their_own_gold_only(grade):
         gold, solution = problem["answer"], problem["solution"]
         assert grade(gold, solution).reward == 1, solution
         raised = re.sub(r"\d+(?=\D*$)", lambda number: str(int(number[0]) + 1), gold)
-        for other in {raised, neighbour["answer"]} - {gold}:
+        # One neighbour has the same value, and `\frac 59` would become a division by zero.
+        for other in {raised, neighbour["answer"]} - {gold, gold.removeprefix("x="), r"\frac 60"}:
             assert grade(other, solution).reward == 0, (other, solution)
 
 

@@ -215,6 +215,7 @@ def test_no_reply_wins_against_two_golds(grade, reply):
         ("9 km", r"It is \boxed{9} m.", 0),
         ("9 km", "She walks 9 kilometres in all.", 1),
         ("9 km", "She walks 9 miles.", 0),
+        ("2x", r"It is \boxed{2x} cm.", 1),
         ("-3", "The temperature is 2 - 5 = -3 degrees.", 1),
         ("3", "The temperature is -3 degrees.", 0),
         (r"\frac{\sqrt{3}}{2}", r"Hence the sine is $\frac{\sqrt{3}}{2}$.", 1),
