@@ -12,6 +12,8 @@ from orchestrator.cli.options import ConfigPath, Overrides, Vars, with_vars
 
 commands = typer.Typer()
 
+ALWAYS = ("reward", "status", "detail", "components")
+
 
 @commands.command()
 @exit_codes()
@@ -35,4 +37,5 @@ def grade(
     with output_to_stderr(), supervised(loaded.compute, Progress("grade")):
         grades = run_async(grade_rows(loaded, rows, environment))
     for result in grades:
-        typer.echo(json.dumps(asdict(result)))
+        shown = {key: value for key, value in asdict(result).items() if value or key in ALWAYS}
+        typer.echo(json.dumps(shown))

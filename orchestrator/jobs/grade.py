@@ -28,9 +28,9 @@ async def grade_rows(
     environment = require_prompted(_choose(config, environment_name))
     prompter = Prompter(environment.prompt, environment.system)
     table = Table(rows, ["completion", *prompter.columns, *gold_columns(environment.graders)])
-    is_csv, stop = table.format == "csv", config.rollout.stop
+    stop = config.rollout.stop
     attempts = [
-        _attempt(Task(str(index), row, table.origin(number)), prompter, is_csv, stop)
+        _attempt(Task(str(index), row, table.origin(number)), prompter, table.format == "csv", stop)
         for index, (number, _, row) in enumerate(table)
     ]
     async with AsyncExitStack() as stack:

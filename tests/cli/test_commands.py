@@ -103,7 +103,7 @@ def test_grade_prints_a_line_per_row_in_order_and_needs_no_model(tmp_path):
     result = rlrun("grade", config, write_lines(tmp_path / "rows.jsonl", rows))
     grades = [json.loads(line) for line in result.stdout.splitlines()]
     assert [(grade["reward"], grade["status"]) for grade in grades] == [
-        (1.5, "ok"), (None, "error"), (0.25, "ok"), (None, "error"),
+        (1.5, "ok"), (0, "failed"), (0.25, "ok"), (None, "error"),
     ]  # fmt: skip
     assert "ZeroDivisionError" in grades[1]["detail"]
 
@@ -158,7 +158,7 @@ def test_a_run_outlives_the_reader_of_its_progress_and_stdout_holds_only_results
         process.stderr.close()
         results = process.stdout.read()
     assert process.returncode == 0
-    assert [line.split()[0] for line in results.splitlines()] == ["No", "Report:"]
+    assert [line.split()[0] for line in results.splitlines()] == ["Unclear", "No", "Report:"]
 
 
 def test_a_terminal_gets_a_live_display(project):

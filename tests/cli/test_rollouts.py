@@ -152,17 +152,17 @@ def test_other_graders_are_set_against_the_old_and_the_penalty_stays(trained, tm
 
     results, saved = lines("regrade", trained, *arguments), lines("show", trained, *arguments[2:])
     expected = [
-        3 + r["grade"]["components"].get("overlong_penalty", 0) if r["messages"][0]["content"].endswith("x") else None
+        3 + r["grade"]["components"].get("overlong_penalty", 0) if r["messages"][0]["content"].endswith("x") else 0
         for r in saved
     ]  # fmt: skip
     assert [r["new"]["reward"] for r in results] == expected
-    pairs = [(r["old"]["reward"], new) for r, new in zip(results, expected, strict=True) if new]
+    pairs = [(r["old"]["reward"], new) for r, new in zip(results, expected, strict=True)]
     old, new = (sum(side) / len(pairs) for side in zip(*pairs, strict=True))
     text = rlrun("regrade", trained.path, *arguments).stdout
-    assert "Graded 16 rollouts again: 16 changed" in text
+    assert f"Graded 16 rollouts again: {sum(a != b for a, b in pairs)} changed" in text
     assert f"Mean reward {old:.3f} -> {new:.3f}" in text
-    assert f"{16 - len(pairs)} lost their reward" in text
-    assert "changes:\n  {:.3f} -> {:.3f}".format(*max(pairs, key=lambda p: p[1] - p[0])) in text
+    assert f"{expected.count(0)} now fail, and score lowest" in text
+    assert "changes:\n  {:.3f} -> {:.3f}".format(*max(pairs, key=lambda p: abs(p[1] - p[0]))) in text
     assert checksums(trained.path) == before
 
 

@@ -135,7 +135,7 @@ def test_stages_may_differ_in_nodes(path, executor):
 
 
 def test_a_missing_ray_names_the_extra(path, monkeypatch):
-    monkeypatch.setattr("orchestrator.cluster.ray.link.find_spec", lambda name: None)
+    monkeypatch.setattr("orchestrator.cluster.ray.installation.find_spec", lambda name: None)
     with pytest.raises(InputError, match="its `ray` extra"):
         asyncio.run(open_cluster(planned(path, RAY)[0]).start())
 

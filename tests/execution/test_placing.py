@@ -16,7 +16,7 @@ def review(project, before, after):
     config, plan = accept(judge(project.config, before, "launch"))
     moved, _ = accept(judge(project.config, [*before, *after], "launch"))
     with new_run(config, project.config, plan, project.folder / "run") as run:
-        return review_changes(config, moved, {}, run.folder, force=False)
+        return review_changes(moved, run.folder, {}, force=False)
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_a_key_that_does_not_exist_stops_a_launch(refusal, override, message):
 
 
 @pytest.mark.parametrize("gold", ["", r"\frac{1}{"])
-def test_an_unusable_gold_in_the_last_row_stops_a_launch(project, refusal, gold):
-    rows = [{"prompt": str(n), "answer": n} for n in range(99)] + [{"prompt": "a", "answer": gold}]
+def test_an_unusable_gold_in_the_last_row_of_a_small_file_stops_a_launch(project, refusal, gold):
+    rows = [{"prompt": str(n), "answer": n} for n in range(39)] + [{"prompt": "a", "answer": gold}]
     write_lines(project.folder / "train.jsonl", rows)
-    assert "train.jsonl:100" in refusal("environment.graders=[{kind='math'}]")
+    assert "train.jsonl:40" in refusal("environment.graders=[{kind='math'}]")

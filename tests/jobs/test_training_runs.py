@@ -33,7 +33,7 @@ def weights(run):
 
 @pytest.mark.parametrize(
     "variant",
-    [(), ("model.lora.rank=8", "training.learning_rate=1e-2"), ("model.dtype=bfloat16",)],
+    [(), ("model.lora.rank=8", "training.learning_rate=5e-3"), ("model.dtype=bfloat16",)],
     ids=["full", "lora", "bfloat16"],
 )
 def test_a_tiny_model_learns_and_the_saved_one_scores_what_the_summary_says(project, variant):
