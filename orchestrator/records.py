@@ -153,6 +153,22 @@ class Rollout:
     tools: list[dict[str, Any]] = field(default_factory=list)
     failed_operation: str | None = None
 
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> Self:
+        """Without its tokens, which no grader or environment sees."""
+        plain = ("task_id", "environment", "sample", "seed", "messages", "stop_reason")
+        turns = [
+            Turn(**turn | {"tool_calls": [ToolCall(**call) for call in turn.get("tool_calls", ())]})
+            for turn in saved["turns"]
+        ]
+        return cls(
+            **{key: saved[key] for key in plain},
+            segments=[],
+            turns=turns,
+            grade=Grade(**saved["grade"]),
+            weights_version=saved["weights_version"],
+        )
+
     @property
     def token_count(self) -> int:
         return sum(turn.token_count for turn in self.turns)

@@ -19,6 +19,10 @@ IMAGE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
 IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,[\w+/=\s-]+")
 
 
+class MediaError(RunError):
+    pass
+
+
 def as_prompt(value: Any) -> list[Message]:
     """A near miss is refused, since the model would be shown it as JSON."""
     parts = value if isinstance(value, list | tuple) else [value]
@@ -49,7 +53,7 @@ def as_messages(value: Any) -> list[Message]:
 def observation_text(value: Any) -> str:
     """Content parts of text are joined, and other data is shown as JSON.
 
-    Raises `RunError` for an image or a sound, whose encoding the model would be trained on."""
+    Raises `MediaError` for an image or a sound, whose encoding the model would be trained on."""
     _refuse_media(value)
     parts = value if isinstance(value, list | tuple) else [value]
     if parts and all(map(_is_text_part, parts)):
@@ -64,7 +68,7 @@ def _is_text_part(part: Any) -> bool:
 
 def _refuse_media(value: Any, depth: int = 0) -> None:
     if kind := _media_kind(value):
-        raise RunError(
+        raise MediaError(
             f"the environment or a tool gave the model {kind}, but models are given text only; "
             "describe it in words instead"
         )

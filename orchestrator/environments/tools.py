@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
-from urllib.error import URLError
 
 from pydantic import ValidationError
 
 from orchestrator.environments.protocol import Outcome, ToolRun
-from orchestrator.environments.returns import observation_text
+from orchestrator.environments.returns import MediaError, observation_text
 from orchestrator.environments.signatures import Signature, signature_of
 from orchestrator.errors import InputError, RunError, describe, did_you_mean, users_traceback
-from orchestrator.grading.failures import http_status
+from orchestrator.grading.failures import http_status, is_network_error
 from orchestrator.processes.calls import Caller, CallTimeoutError
 from orchestrator.records import Task, ToolCall
 from orchestrator.redaction import redact
@@ -24,9 +23,8 @@ log = logging.getLogger(__name__)
 
 MAX_CALLS = 16
 TOO_MANY_CALLS = f"a reply may make at most {MAX_CALLS} calls"
-UNAVAILABILITY = (ConnectionError, TimeoutError, URLError, MemoryError, ImportError)
+UNAVAILABILITY = (ConnectionError, TimeoutError, MemoryError, ImportError)
 CAUSED_BY_ARGUMENTS = (400, 404, 410, 413, 414, 422)
-NETWORK_LIBRARIES = frozenset({"aiohttp", "httpx", "openai", "requests", "socket", "urllib3"})
 
 _warned_of: set[tuple[str, type]] = set()
 
@@ -105,6 +103,8 @@ async def _run(
     except CallTimeoutError:
         late = f"the call gave no result within {timeout_s:g} s, and was stopped"
         return ToolRun(tool, late, timed_out=True), ""
+    except MediaError as error:  # the arguments may have chosen what it returned
+        return ToolRun(tool, f"MediaError: {error}"), ""
     except RunError:
         raise
     except Exception as error:
@@ -128,8 +128,7 @@ def _keywords(signature: Signature, call: ToolCall) -> dict[str, Any]:
 def _may_be_unavailable(error: BaseException) -> bool:
     if http_status(error) in CAUSED_BY_ARGUMENTS:
         return False
-    libraries = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
-    return isinstance(error, UNAVAILABILITY) or not NETWORK_LIBRARIES.isdisjoint(libraries)
+    return isinstance(error, UNAVAILABILITY) or is_network_error(error)
 
 
 def _warn_once(tool: str, error: Exception) -> None:

@@ -6,6 +6,7 @@ wrong answer. An exception's type does not say which has happened, so this modul
 
 import asyncio
 import errno
+import socket
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Generic, TypeVar
@@ -24,7 +25,10 @@ REMEMBERED_CALLS = 100
 OUTAGE_ERRNOS = frozenset(
     {errno.ECONNREFUSED, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENOSPC}
 )
-OUTAGE_STATUSES = (401, 402, 429, 502, 503, 504)
+OUTAGE_STATUSES = (401, 402, 429, 502, 503, 504, 529)
+NETWORK_LIBRARIES = frozenset(
+    {"aiohttp", "httpx", "openai", "requests", "socket", "urllib", "urllib3"}
+)
 
 
 class Triage(Generic[Input]):
@@ -109,11 +113,21 @@ class Triage(Generic[Input]):
 def is_outage(error: BaseException) -> bool:
     """Whether the operating system or a server has itself said that something is unavailable."""
     return any(
-        isinstance(each, OutageError)
+        isinstance(each, OutageError | socket.gaierror)
         or (isinstance(each, OSError) and each.errno in OUTAGE_ERRNOS)
         or http_status(each) in OUTAGE_STATUSES
         for each in _with_causes(error)
     )
+
+
+def is_network_error(error: BaseException) -> bool:
+    return any(
+        kind.__module__.partition(".")[0] in NETWORK_LIBRARIES for kind in type(error).__mro__
+    )
+
+
+def came_from_network(error: BaseException) -> bool:
+    return any(map(is_network_error, _with_causes(error)))
 
 
 def http_status(error: BaseException) -> object:

@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -16,6 +17,8 @@ from orchestrator.processes.clock import turn
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.tables.columns import as_variable, spelling
 
+UNEXPECTED_KEYWORD = re.compile(r"got an unexpected keyword argument '(.*?)'")
+
 
 class PythonGrader(Grader):
     """A user's function, plain or async, called with the keywords that it names."""
@@ -23,15 +26,26 @@ class PythonGrader(Grader):
     def __init__(self, config: PythonGraderConfig) -> None:
         self._function = load_function(config.function)
         self._keywords, self._takes_any = _keywords_of(self._function, config.function)
-        self._bound = self._function.keywords if isinstance(self._function, partial) else {}
+        self._withheld = set(self._function.keywords if isinstance(self._function, partial) else ())
         self._timeout_s = config.timeout_s
         is_async = inspect.iscoroutinefunction(self._function)
         # A plain function may not be safe to call from two threads.
         self._slots = asyncio.Semaphore(config.concurrency or (sys.maxsize if is_async else 1))
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        # Copies, so that one call can't change what the next one sees.
-        arguments = copy.deepcopy(self._arguments(task, attempt))
+        while True:
+            arguments = self._arguments(task, attempt)
+            try:
+                # Copies, so that one call can't change what the next one sees.
+                return await self._call(copy.deepcopy(arguments))
+            except TypeError as error:
+                # A decorator takes any keyword, but the function within it may not.
+                refused = UNEXPECTED_KEYWORD.search(str(error))
+                if not refused or refused[1] not in arguments.keys() - self._keywords:
+                    raise
+                self._withheld.add(refused[1])
+
+    async def _call(self, arguments: dict[str, Any]) -> Grade:
         async with turn(self._slots):
             try:
                 with closing(Caller()) as caller:
@@ -52,8 +66,9 @@ class PythonGrader(Grader):
         names = list(self._keywords)
         if self._takes_any:
             names += [*GRADER_KEYWORDS, *task.row, *filter(None, map(as_variable, task.row))]
+        names = [name for name in names if name not in self._withheld]
         own = {"completion": attempt.completion, "task": task.row, "messages": attempt.messages}
-        columns = {name: spelling(task.row, name) for name in names if name not in self._bound}
+        columns = {name: spelling(task.row, name) for name in names}
         arguments = {name: task.row[key] for name, key in columns.items() if key is not None}
         return arguments | {name: own[name] for name in names if name in own}
 

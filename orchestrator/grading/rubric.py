@@ -56,15 +56,16 @@ class Rubric:
         components = {name: g.reward for name, g in grades.items() if g.reward is not None}
         failed = [name for name, grade in grades.items() if grade.status == "failed"]
         unscored = [name for name in grades if name not in components]
-        shown = {name: grades[name] for name in failed or unscored or grades}
+        shown = {name: grades[name] for name in [*failed, *unscored] or grades}
         detail = "; ".join(f"{name}: {g.detail}" for name, g in shown.items() if g.detail)
         traceback = next(filter(None, (grade.traceback for grade in shown.values())), "")
         reward = sum(self._configs[name].weight * value for name, value in components.items())
-        if failed:
+        # A grader of weight 0 is only watched, so its failure costs the reply only that score.
+        if any(self._configs[name].weight for name in failed):
             return Grade(min(reward, 0.0), "failed", detail, components, traceback, failed)
         if unscored:
             return Grade(None, "error", detail, components, traceback)
-        return Grade(reward, "ok", detail, components).if_finite()
+        return Grade(reward, "ok", detail, components, traceback, failed).if_finite()
 
     async def close(self) -> None:
         for grader in self._graders.values():

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from itertools import cycle
 from typing import TypeVar
 
 from orchestrator.errors import (
@@ -15,7 +16,7 @@ from orchestrator.errors import (
     describe,
     users_traceback,
 )
-from orchestrator.grading.failures import Triage, is_outage
+from orchestrator.grading.failures import Triage, came_from_network, is_outage
 from orchestrator.grading.protocol import Grader
 from orchestrator.grading.thinking import after_thinking
 from orchestrator.processes.clock import off_the_clock
@@ -25,8 +26,9 @@ from orchestrator.records import Attempt, Grade, Task
 Item = TypeVar("Item")
 
 RETRY_DELAYS_S = (0.02, 0.2)
+MAX_PADDING = 256
 STAND_IN_REPLY = "0"
-"""Tried once where no real reply has been scored yet. It is text, a number and JSON."""
+"""Tried once on a grader that has yet to parse a real reply. It is a number, and JSON."""
 
 
 class TriagedGrader:
@@ -34,6 +36,7 @@ class TriagedGrader:
         self._grader = grader
         self._triage = Triage[tuple[Task, Attempt]]()
         self._has_tried_stand_in = False
+        self._paddings = cycle(range(1, MAX_PADDING))
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         """Only a `RunError` is raised."""
@@ -61,9 +64,11 @@ class TriagedGrader:
                 break
         is_to_blame = False
         if isinstance(last := outcomes[-1], Exception) and not (_is_final(last) or is_outage(last)):
-            await self._ensure_control(task, attempt)
+            if isinstance(last, ValueError):
+                await self._ensure_control(task, attempt)
+            works_on = self._works_afresh_on if came_from_network(last) else self._works_on
             is_to_blame = await self._triage.blames_input(
-                fails_again, self._works_on, len(outcomes), is_timeout
+                fails_again, works_on, len(outcomes), is_timeout
             )
         if isinstance(last := outcomes[-1], Grade):
             return last
@@ -73,13 +78,17 @@ class TriagedGrader:
         if self._triage.controls or self._has_tried_stand_in:
             return
         self._has_tried_stand_in = True
-        messages = [*attempt.messages[:-1], {"role": "assistant", "content": STAND_IN_REPLY}]
-        stand_in = replace(attempt, completion=STAND_IN_REPLY, messages=messages)
+        stand_in = _with_reply(attempt, STAND_IN_REPLY)
         if isinstance(grade := await self._try(task, stand_in), Grade):
             self._triage.note_success((task, stand_in), grade.reward or 0.0)
 
     async def _works_on(self, control: tuple[Task, Attempt]) -> bool:
         return isinstance(await self._try(*control), Grade)
+
+    async def _works_afresh_on(self, control: tuple[Task, Attempt]) -> bool:
+        """With other spaces at its end each time, so that a cache can't answer for a service."""
+        (task, attempt), spaces = control, " " * next(self._paddings)
+        return await self._works_on((task, _with_reply(attempt, attempt.completion + spaces)))
 
     async def _try(self, task: Task, attempt: Attempt) -> Grade | Exception:
         try:
@@ -105,6 +114,11 @@ async def grade_all(
         for position, result in zip(unscored, again, strict=True):
             grades[position] = result
     return grades
+
+
+def _with_reply(attempt: Attempt, reply: str) -> Attempt:
+    messages = [*attempt.messages[:-1], {"role": "assistant", "content": reply}]
+    return replace(attempt, completion=reply, messages=messages)
 
 
 def _is_final(error: Exception) -> bool:

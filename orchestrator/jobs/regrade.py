@@ -1,7 +1,7 @@
 """Grades saved rollouts again, with no model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -18,7 +18,7 @@ from orchestrator.grading.triage import grade_all
 from orchestrator.heartbeat import beat
 from orchestrator.jobs.shared import Shared
 from orchestrator.processes.clock import Allowance
-from orchestrator.records import Grade, Rollout, Task, ToolCall, Turn, settle_failures
+from orchestrator.records import Grade, Rollout, Task, settle_failures
 from orchestrator.reporting.regrading import Regraded
 from orchestrator.sandbox.pool import Sandboxes
 from orchestrator.seeding import derive_seed
@@ -111,7 +111,7 @@ class _Marker:
             return "the task's row no longer gives the same prompt"
         if (group_seed := self._group_seed(saved)) is None:
             return "the run had another seed at the time"
-        return _rollout(saved), task, group_seed
+        return Rollout.from_saved(saved), task, group_seed
 
     async def _grade(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:
         rollout.grade = await self._replay(rollout, task, group_seed)
@@ -150,20 +150,3 @@ class _Marker:
         finally:
             await session.close()
         return grade
-
-
-def _rollout(saved: Line) -> Rollout:
-    """Without its tokens, which no grader sees."""
-    plain = ("task_id", "environment", "sample", "seed", "messages", "stop_reason")
-    return Rollout(
-        **{key: saved[key] for key in plain},
-        segments=[],
-        turns=list(map(_turn, saved["turns"])),
-        grade=Grade(**saved["grade"]),
-        weights_version=saved["weights_version"],
-    )
-
-
-def _turn(saved: Line) -> Turn:
-    calls = [ToolCall(**call) for call in saved.get("tool_calls", ())]
-    return replace(Turn(**saved), tool_calls=calls)

@@ -44,6 +44,8 @@ class Player:
     on_rollout: Callable[[], None] = lambda: None
     recorder: Recorder | None = None
     reviewer: Reviewer = field(default_factory=Reviewer)
+    recall: Callable[[Environment, Rules], list[Played]] = lambda *_: []
+    """Gives some of the episodes that the run has saved."""
     _places: dict[str, asyncio.Semaphore] = field(default_factory=dict)
     """For the environments that have a capacity."""
 
@@ -63,31 +65,35 @@ class Player:
             for draw in draws
             for sample in range(group_size)
         ]
-        batch = await self._play_and_review(assignments, group_size, rules)
+        batch = await self._play_all(assignments, group_size, rules)
+        self.reviewer.note(batch)
+        await self._find_controls(batch, group_size, rules)
+        await self.reviewer.review(batch, self._replay, self.concurrency)
         for delay_s in retry_delays_s:
             if lost := [n for n, each in enumerate(batch) if each.rollout.grade.reward is None]:
                 log.info("%s got no reward; trying again", counted(len(lost), "rollout"))
                 await asyncio.sleep(delay_s)
-                again = await self._play_and_review([assignments[n] for n in lost], 1, rules)
+                again = await self._play_all([assignments[n] for n in lost], 1, rules)
+                self.reviewer.note(again)
+                await self.reviewer.review(again, self._replay, self.concurrency)
                 for position, played in zip(lost, again, strict=True):
                     batch[position] = played
         rollouts = [played.rollout for played in batch]
         settle_rollouts(rollouts)
         return [Group(members) for members in _chunks(rollouts, group_size)]
 
-    async def _play_and_review(
-        self, assignments: list[Assignment], group_size: int, rules: Rules
-    ) -> list[Played]:
-        batch = await self._play_all(assignments, group_size, rules)
-        self.reviewer.note(batch)
-        if not rules.sampling.temperature and self.reviewer.lacks_controls(batch):
-            # Greedy replies may all make the same mistake. Sampled ones show whether any can work.
-            varied = replace(rules, sampling=replace(rules.sampling, temperature=1.0))
-            draws = enumerate(islice(cycle(assignments), VARIED_EPISODES), start=group_size)
-            others = [replace(assignment, sample=sample) for sample, assignment in draws]
-            self.reviewer.note(await self._play_all(others, 1, varied))
-        await self.reviewer.review(batch, self._replay, self.concurrency)
-        return batch
+    async def _find_controls(self, batch: list[Played], group_size: int, rules: Rules) -> None:
+        """Where nothing has worked in this process, other replies show whether anything can."""
+        for environment in self.reviewer.lacking_controls(batch):  # as after a resume
+            earlier = self.recall(environment, rules)
+            self.reviewer.note(await map_concurrently(self._replay, earlier, self.concurrency))
+        for environment in self.reviewer.lacking_controls(batch):
+            if not rules.sampling.temperature:  # greedy replies may all make the same mistake
+                varied = replace(rules, sampling=replace(rules.sampling, temperature=1.0))
+                own = (p.assignment for p in batch if p.assignment.environment is environment)
+                draws = enumerate(islice(cycle(own), VARIED_EPISODES), start=group_size)
+                others = [replace(assignment, sample=sample) for sample, assignment in draws]
+                self.reviewer.note(await self._play_all(others, 1, varied))
 
     async def _replay(self, played: Played) -> Played:
         policy = RecordedPolicy(self.policy, played.replies)

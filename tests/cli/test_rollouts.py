@@ -162,7 +162,9 @@ def test_other_graders_are_set_against_the_old_and_the_penalty_stays(trained, tm
     assert f"Graded 16 rollouts again: {sum(a != b for a, b in pairs)} changed" in text
     assert f"Mean reward {old:.3f} -> {new:.3f}" in text
     assert f"{expected.count(0)} now fail, and score lowest" in text
-    assert "changes:\n  {:.3f} -> {:.3f}".format(*max(pairs, key=lambda p: abs(p[1] - p[0]))) in text
+    assert (
+        "changes:\n  {:.3f} -> {:.3f}".format(*max(pairs, key=lambda p: abs(p[1] - p[0]))) in text
+    )
     assert checksums(trained.path) == before
 
 

@@ -67,7 +67,15 @@ def test_an_image_stops_the_run_before_the_model_sees_it(scripted, member, code)
     assert "PIL" not in str(scripted.server.requests)
 
 
-def test_an_image_from_a_tool_stops_the_run(scripted):
+def test_a_reply_that_makes_a_tool_give_an_image_is_told_so(scripted):
+    tools = scripted.write("tools.py", f"def look(n: int):\n    return n or {png()!r}")
+    say = lambda n, rest: "done" if rest else ("look", {"n": n})  # noqa: E731
+    run = scripted.evaluate(say, f"environment.tools=['{tools}:look']")
+    told = [rollout["messages"][2]["content"] for rollout in run.rollouts("eval")]
+    assert ["models are given text only" in each for each in told].count(True) == 1
+
+
+def test_a_tool_that_gives_only_images_stops_the_run(scripted):
     tools = scripted.write("tools.py", f"def look():\n    return [{IMAGE!r}]")
     run = scripted.evaluate(
         lambda *_: ("look", {}), f"environment.tools=['{tools}:look']", expect=1

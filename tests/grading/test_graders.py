@@ -118,6 +118,7 @@ def test_a_gold_column_may_be_nested_and_a_missing_one_lists_those_present():
         "def score(*, messages, task, extra=1): return len(messages) * (task['answer'] == 'x')",
         "def score(**given): return sorted(given) == ['answer', 'completion', 'messages', 'task']",
         "async def score(task): return 1",
+        "def inner(completion, task, messages): return 1\ndef score(*given, **named): return inner(*given, **named)",
         "import numpy\ndef score(): return numpy.float32(1)",
         "class Score:\n  async def __call__(self, completion): return 1\nscore = Score()",
         "calls = []\ndef score(task):\n  calls.append(task.pop('answer'))\n  return 1 / (len(calls) > 2)",

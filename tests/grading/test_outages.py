@@ -23,14 +23,13 @@ def _no_pauses(monkeypatch):
 def test_a_function_that_raises_is_tried_three_times(tmp_path, failures, reward):
     calls = tmp_path / "calls"
     (tmp_path / "rewards.py").write_text(
-        "def score(completion):\n"
-        "    assert completion == 'real'\n"
+        "def score():\n"
         f"    with open({str(calls)!r}, 'a') as file:\n"
         "        file.write('.')\n"
         f"        return 1 / (file.tell() > {failures})\n"
     )
     graders = rubric({"kind": "python", "function": f"{tmp_path}/rewards.py:score"})
-    grade = asyncio.run(graders.grade(Task("t", {}), Attempt("real")))
+    grade = asyncio.run(graders.grade(Task("t", {}), Attempt("")))
     assert (grade.reward, calls.read_text()) == (reward, "...")
 
 
@@ -55,8 +54,7 @@ def test_a_broken_sandbox_is_tried_three_times_and_gives_no_reward(monkeypatch, 
     grader = {"kind": kind} | ({"script": __file__} if kind == "script" else {})
     graders = rubric(grader, sandboxes=Sandboxes(SandboxConfig()))
     grade = asyncio.run(graders.grade(Task("t", row), Attempt("def add(a, b): return a + b")))
-    assert (grade.reward, grade.status) == (None, "error")
-    assert backend.steps.count(step) in (3, 4)  # the fourth is for a stand-in reply
+    assert (grade.reward, grade.status, backend.steps.count(step)) == (None, "error", 3)
     assert "the host is down" in grade.detail
 
 

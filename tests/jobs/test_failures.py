@@ -82,9 +82,22 @@ def test_a_model_whose_every_reply_fails_scores_0(scripted):
     assert (mean(run), statuses(run)) == (0, {"failed": 20})
 
 
-def test_a_reward_that_fails_on_everything_stops_the_run(scripted):
-    scripted.reward("return float(completion == task['anwser'])")
-    run = scripted.evaluate(right_below(20, ""), expect=1)
+def test_a_watched_grader_that_fails_costs_only_its_own_score(scripted):
+    scripted.write(
+        "rewards.py", "def score(): return 1\ndef watch(completion): return int(completion) > -1"
+    )
+    graders = ", ".join(f"{{kind='python', name='{name}', function='{scripted.folder}/rewards.py:{name}', weight={weight}}}" for name, weight in (("score", 1), ("watch", 0)))  # fmt: skip
+    run = scripted.evaluate(right_below(5, "no"), f"environment.graders=[{graders}]")
+    assert (mean(run), run.summary["evaluations"][0]["components"]) == (
+        1,
+        {"score": 1, "watch": 0.25},
+    )
+
+
+@pytest.mark.parametrize("short_cut", ["", "if '=' not in completion: return 0\n"])
+def test_a_reward_that_fails_on_everything_stops_the_run(scripted, short_cut):
+    scripted.reward(f"{short_cut}return float(completion == task['anwser'])")
+    run = scripted.evaluate(lambda n, _: f"={n}", expect=1)
     assert "KeyError: 'anwser'" in run.summary["error"]
 
 
@@ -146,6 +159,18 @@ def test_a_service_behind_a_short_cut_in_the_reward_is_still_an_outage(scripted)
     assert statuses(scripted.evaluate(right_below(3, "no"), tasks=4)) == {"ok": 3, "error": 1}
 
 
+def test_a_cache_does_not_hide_the_outage_of_a_rewards_service(scripted):
+    with Loopback(lambda _: Reply(200 if len(service.requests) <= 5 else 500)) as service:
+        scripted.write("rewards.py", f"""
+            import functools, urllib.request
+
+            @functools.cache
+            def score(completion):
+                return urllib.request.urlopen("{service.url}").status == 200
+        """)  # fmt: skip
+        assert statuses(scripted.evaluate(right_below(20, ""))) == {"ok": 5, "error": 15}
+
+
 def test_an_evaluation_retries_an_outage_and_keeps_every_task(scripted):
     asked = Counter()
 
@@ -199,6 +224,15 @@ def test_a_harness_that_raises_at_a_limit_or_on_a_reply_scores_0(scripted, reply
     assert "/r/" not in json.dumps(failed)
 
 
+def test_a_harness_that_crashes_once_between_turns_is_played_again(scripted):
+    source = HARNESS.replace("import httpx", "import httpx\n    crashed = set()").replace("messages += [", """if self.task["answer"] < 4 and self.task["answer"] not in crashed:
+                    raise RuntimeError(crashed.add(self.task["answer"]))
+                messages += [""")  # fmt: skip
+    own = python_environment(scripted, source), "rollout.max_turns=3"
+    run = scripted.evaluate(lambda n, rest: str(n) if rest else "again", *own, tasks=8)
+    assert (mean(run), statuses(run)) == (1, {"ok": 8})
+
+
 GAME = """
     import random, time
     rng = random.Random(0)
@@ -241,12 +275,13 @@ def with_sql(project, opening="':memory:'"):
         def sql(query: str):
             global calls
             calls += 1
-            database = sqlite3.connect({opening})
             if query == "endless":
                 time.sleep(60)
+            if query == "drop":
+                return "Only select is allowed."
             if query == "remote":
                 raise ConnectionError("no such host")
-            return database.execute(query).fetchone()[0]
+            return sqlite3.connect({opening}).execute(query).fetchone()[0]
     """)  # fmt: skip
     project.reward("return float(completion == str(task['answer']))")
     return f"environment.tools=['{tools}:sql']"
@@ -272,17 +307,21 @@ def test_bad_calls_of_a_tool_that_works_score_0(scripted, query, status):
     assert "in sql" in rlrun("show", run.path, "--worst").output
 
 
-@pytest.mark.parametrize("opening", ["'/no/such/folder/db'", "open('/no/such/folder/db')"])
-def test_a_tool_that_fails_on_every_call_stops_the_run(scripted, opening):
-    run = scripted.evaluate(
-        querying(lambda n: f"select {n}"), with_sql(scripted, opening), expect=1
-    )
-    assert re.search("the tool `sql` has failed on each.*(unable to open|No such file)", run.summary["error"])  # fmt: skip
+@pytest.mark.parametrize(
+    ("opening", "tasks", "first"),
+    [("'/no/such/db'", 20, "select 0"), ("'/no/such/db'", 2, "select 0"), ("open(f'/no/such/{calls}')", 20, "select 0"), ("'/no/such/db'", 60, "drop")],
+    ids=["one error", "few tasks", "many errors", "one call turned away"],
+)  # fmt: skip
+def test_a_tool_that_fails_on_every_call_stops_the_run(scripted, opening, tasks, first):
+    say = querying(lambda n: f"select {n}" if n else first)
+    run = scripted.evaluate(say, with_sql(scripted, opening), tasks=tasks, expect=1)
+    assert re.search("the tool `sql` has failed on.*(unable to open|No such file)", run.summary["error"])  # fmt: skip
 
 
+@pytest.mark.parametrize("broken", ["'/no/such/db'", "open(f'/no/such/{calls}')"])
 @pytest.mark.parametrize(("is_down", "scored"), [("calls > 8", 8), ("8 < calls <= 16", 20)])
-def test_a_tool_that_goes_down_midway_has_no_outage_scored(scripted, is_down, scored):
-    tool = with_sql(scripted, f"'/no/such/db' if {is_down} else ':memory:'")
+def test_a_tool_that_goes_down_midway_has_no_outage_scored(scripted, broken, is_down, scored):
+    tool = with_sql(scripted, f"{broken} if {is_down} else ':memory:'")
     run = scripted.evaluate(querying(lambda n: f"select {n}"), tool, "rollout.concurrency=1")
     assert (mean(run), statuses(run)["ok"]) == (1, scored)
 
@@ -334,10 +373,34 @@ def test_a_tiny_model_learns_to_avoid_replies_that_make_the_reward_raise(project
 
 
 def test_a_run_in_which_every_reply_fails_stops(project):
-    project.reward("return int(completion) if len(completion) == 1 else 1 / 0")
+    project.reward("return int(completion + 'x' * (len(completion) > 1))")
     run = project.run("training.steps=50", expect=1)
     assert "every reply of the first 3 steps has failed" in run.summary["error"]
-    assert "ZeroDivisionError" in run.summary["error"]
+    assert "invalid literal" in run.summary["error"]
+    assert [line["failure_rate"] for line in run.metrics] == [1, 1, 1]
+
+
+def test_a_resumed_run_knows_that_its_reward_has_worked(project):
+    project.reward("return {'a': 1}[completion]")
+    sizes = "rollout={prompts_per_step=2, group_size=3, max_new_tokens=1}"
+    settings = sizes, "evaluation={instances=40, temperature=1.0}", "training={learning_rate=1e-3, schedule='constant'}"  # fmt: skip
+    whole = project.run(*settings, "training.steps=8")
+    rates = [line["failure_rate"] for line in whole.metrics]
+    part = project.run(*settings, f"training.steps={rates.index(1, 1)}")
+    part.resume("--set", "training.steps=8")
+    assert [line["failure_rate"] for line in part.metrics] == rates
+
+
+def test_an_environment_is_not_vouched_for_by_another_stages(project):
+    (own := project.folder / "own.py").write_text(
+        "class Good:\n    def prepare(self): return 'x'\n    def grade(self, messages): return 1\n"
+        "class Bad(Good):\n    def grade(self, messages): raise RuntimeError('offline')\n"
+    )
+    good, bad = (
+        f"environment={{kind='python', factory='{own}:{name}'}}" for name in ("Good", "Bad")
+    )
+    run = project.run(good, f"stages=[{{kind='rl'}}, {{kind='evaluate', {bad}}}]", expect=1)
+    assert "got a reward. The cause: grade: RuntimeError: offline" in run.summary["error"]
 
 
 @pytest.mark.parametrize(
