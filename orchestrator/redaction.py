@@ -39,6 +39,13 @@ SETTING_NAME = re.compile(
 WORD_OR_NUMBER = re.compile(
     r"[A-Z]?[a-z]{1,10}|[A-Z]{1,10}|[a-z]{1,10}_[a-z]{1,10}|-?[\d.]{1,11}|<\S{1,20}>"
 )
+PLACEHOLDER = re.compile(
+    r"(?i)placeholder|unnecessary|not?[-_ ](key[-_ ])?(needed|required|used|set|key)"
+)
+# Such a variable often names a field, as `ANSWER_KEY=final_answer_text` does.
+FIELD_SETTING = re.compile(
+    r"(?!.*(?i:api|access|private|secret|token|pass))\w+_KEY=[a-z]{1,10}(_[a-z]{1,10}){2}"
+)
 LABEL = r"(?i:token|secret|passw(?:or)?d|pass|pwd|key|bearer|auth)\W{1,8}"
 URL_LOGIN = re.compile(r"://([^\s:/@]*)(?::(?!\d{1,5}[/?])(\S+))?@")  # a port is no password
 ASSIGNMENT = re.compile(r"""\b(\w{1,60})(?:=|["']:\s*)["']?([^\s&;,"']+)""")
@@ -174,7 +181,8 @@ def _secrets_in(name: str, value: str, is_marked: bool) -> Iterator[_Secret]:
     for each in values:
         if len(each) < MIN_CHARACTERS or each in os.environ or each in marker:
             continue
-        if WORD_OR_NUMBER.fullmatch(each):
+        is_field = not is_marked and FIELD_SETTING.fullmatch(f"{name}={each}")
+        if is_field or WORD_OR_NUMBER.fullmatch(each) or PLACEHOLDER.fullmatch(each):
             yield _Secret(marker, frozenset([each]), _between(LABEL, each, r"(?!\w)"))
         else:
             yield _Secret(marker, frozenset(_escaped(_escaped({each}))))
@@ -205,7 +213,7 @@ def _is_secret_setting(key: str, value: str) -> bool:
 
 
 def _is_path(value: str) -> bool:
-    if re.fullmatch(r"[\w./-]+\.(json|pem|key|txt|toml|ya?ml|p12)", value):
+    if re.fullmatch(r"[\w./-]+\.(jsonl?|[ct]sv|parquet|pem|key|txt|toml|ya?ml|p12)", value):
         return True
     # A key in Base64 may start with a slash too.
     is_base64 = re.fullmatch(r"(?=.*[A-Z])(?=.*\d)[A-Za-z0-9+/=]+", value)

@@ -40,6 +40,10 @@ def test_escaped_forms_are_redacted(escape, monkeypatch):
         ("DB_PASSWORD", "postgres"),
         ("OPENAI_API_KEY", "EMPTY"),
         ("PROMPT_KEY", "question"),
+        ("ANTHROPIC_API_KEY", "placeholder"),
+        ("OPENAI_API_KEY", "not-needed"),
+        ("S3_KEY", "data/train.jsonl"),
+        ("ANSWER_KEY", "final_answer_text"),
         ("SORT_KEY", "created_at"),
         ("EOS_TOKEN", "<|im_end|>"),
         ("HF_TOKEN_PATH", "cache/token-1"),
@@ -54,6 +58,21 @@ def test_escaped_forms_are_redacted(escape, monkeypatch):
 def test_ordinary_values_are_left_alone(name, value, monkeypatch):
     monkeypatch.setenv(name, value)
     assert redact(f"It is {value}.") == f"It is {value}."
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("SERVICE_KEY", "hunter2-secret-value"),
+        ("SERVICE_KEY", "correct-horse-battery-staple"),
+        ("SERVICE_KEY", "super-secret-token"),
+        ("SERVICE_KEY", "very_secret_words"),
+        ("SERVICE_API_KEY", "purple_monkey_dishwasher"),
+    ],
+)
+def test_a_secret_made_of_words_is_redacted(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    assert redact(f"It is {value}.") == f"It is [{name}]."
 
 
 def test_a_secret_that_is_a_word_is_redacted_where_it_is_labelled_as_one(monkeypatch):

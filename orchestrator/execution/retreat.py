@@ -23,6 +23,7 @@ from orchestrator.wording import printable
 NOT_REWRITTEN = (LOCK_FILE, "metrics.jsonl", "evaluations.jsonl")
 REWRITTEN = (*(name for name in CONTENTS if name not in NOT_REWRITTEN), "snapshots/index.jsonl")
 ADDED_TO = ("snapshots", "inputs", "logs")
+RESTRICTED = (".", "rollouts")
 POLL_S, UNLOCK_DEADLINE_S = 0.05, 30.0
 
 
@@ -33,6 +34,8 @@ class Retreat:
     """The text and the mode of each file that a resume rewrites."""
     sizes: dict[str, int]
     """Of all that is in the folders which a resume adds to."""
+    modes: dict[str, int]
+    """Of the folders that a resume closes if its new data is private."""
     resumes: int
     is_inherited: bool = False
     """Whether it was noted by another process, which is then the one that the user watches."""
@@ -46,7 +49,7 @@ class Retreat:
             for name, file in found.items()
         }
         sizes = {name: path.lstat().st_size for name, path in _added_to(folder).items()}
-        return cls(folder, contents, sizes, len(folder.run()["resumes"]))
+        return cls(folder, contents, sizes, _modes(folder), len(folder.run()["resumes"]))
 
     @classmethod
     def inherited(cls, folder: RunFolder) -> Self | None:
@@ -55,7 +58,8 @@ class Retreat:
         except FileNotFoundError:
             return None
         contents = {name: (text, mode) for name, (text, mode) in noted["contents"].items()}
-        return cls(folder, contents, noted["sizes"], noted["resumes"], is_inherited=True)
+        sizes, modes, resumes = noted["sizes"], noted["modes"], noted["resumes"]
+        return cls(folder, contents, sizes, modes, resumes, is_inherited=True)
 
     @property
     def aside(self) -> Path:
@@ -68,7 +72,7 @@ class Retreat:
         return self.folder.before_resume.exists()
 
     def save(self) -> None:
-        noted = {"contents": self.contents, "sizes": self.sizes, "resumes": self.resumes}
+        noted = {key: getattr(self, key) for key in ("contents", "sizes", "modes", "resumes")}
         with files.atomically(self.folder.before_resume) as draft:
             draft.touch(0o600)
             draft.write_text(json.dumps(noted))
@@ -97,6 +101,11 @@ class Retreat:
                 _put_back(folder.path / name, *self.contents[name])
             elif (folder.path / name).is_file():
                 files.remove(folder.path / name)
+        for name, mode in _modes(folder).items():
+            if self.modes.get(name, mode) != mode:
+                if folder.refusal.exists():  # it may quote the private data
+                    folder.refusal.chmod(0o600)
+                (folder.path / name).chmod(self.modes[name])
         if self.aside.exists():
             folder.results.take_evaluations_back(self.aside)
         files.remove(folder.before_resume)
@@ -117,6 +126,11 @@ def _added_to(folder: RunFolder) -> dict[str, Path]:
     roots = [root for name in ADDED_TO if (root := folder.path / name).exists()]
     paths = (path for root in roots for path in (root, *root.rglob("*")))
     return {str(path.relative_to(folder.path)): path for path in paths}
+
+
+def _modes(folder: RunFolder) -> dict[str, int]:
+    found = (name for name in RESTRICTED if (folder.path / name).exists())
+    return {name: stat.S_IMODE((folder.path / name).stat().st_mode) for name in found}
 
 
 def _put_back(file: Path, text: str, mode: int) -> None:

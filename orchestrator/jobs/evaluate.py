@@ -4,6 +4,8 @@ import logging
 
 from orchestrator.config.run import Config
 from orchestrator.config.weights import grader_weights
+from orchestrator.environments.fingerprints import content_id, digest
+from orchestrator.environments.task_list import TaskList
 from orchestrator.errors import RunError
 from orchestrator.jobs.held_out import record_seen_openings
 from orchestrator.jobs.players import episode_rules
@@ -59,6 +61,9 @@ async def evaluate(job: Job, workspace: Workspace, player: Player, own_steps: in
         weights = grader_weights(workspace.config, label)
         record = evaluation_record(name, step, groups, measurement.pass_reward, weights)
         record["stage"] = job.name if job.trains else job.weights
+        if isinstance(held_out.tasks, TaskList):
+            rows = sorted(f"{content_id(draw.task.row)} {draw.task.id}" for draw in draws)
+            record["rows_hash"] = f"{digest(rows):016x}"
         results.add_evaluation(record, groups)
         if record["error_rate"] == 1 and not job.trains:
             raise RunError(

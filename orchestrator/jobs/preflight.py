@@ -9,6 +9,7 @@ import torch
 from orchestrator.checks.model import context_faults
 from orchestrator.config.rollout import EndpointConfig
 from orchestrator.errors import InputError
+from orchestrator.jobs.grader_checks import try_graders
 from orchestrator.jobs.held_out import Jobs, find_overlap, split_record, withhold_from_training
 from orchestrator.jobs.node_checks import start_and_check
 from orchestrator.jobs.pinning import pin
@@ -48,6 +49,8 @@ async def run(job: Job, workspace: Workspace) -> None:
         _check_disk(workspace)
     withhold_from_training(jobs, workspace)
     left_out = await _check_rows(jobs, workspace)
+    if workspace.folder.before_resume.exists() and _has_changed_grading(workspace):
+        await try_graders(jobs, workspace.folder)
     for doubt in dict.fromkeys(each for own in stages for each in subject_of(own).doubts()):
         log.warning("%s", doubt)
     splits = split_record(jobs, workspace)
@@ -63,15 +66,18 @@ async def run(job: Job, workspace: Workspace) -> None:
 
 async def _check_rows(jobs: Jobs, workspace: Workspace) -> list[LeftOut]:
     """Returns all that the run leaves out, with the rows of the jobs that are done."""
-    run = workspace.folder.run()
-    is_changed = run["resumes"] and any(map(_may_change_grades, run["resumes"][-1]["changes"]))
-    earlier = [] if is_changed else run.get("left_out", [])
+    earlier = [] if _has_changed_grading(workspace) else workspace.folder.run().get("left_out", [])
     rows = RowChecks(earlier)
     for job, own in jobs:
         await rows.check(job, own)
     _refuse(rows.faults)
     every = [*earlier, *rows.report_left_out(workspace.plan.notices)]
     return list({(each["environment"], each["row"]): each for each in every}.values())
+
+
+def _has_changed_grading(workspace: Workspace) -> bool:
+    resumes = workspace.folder.run()["resumes"]
+    return bool(resumes) and any(map(_may_change_grades, resumes[-1]["changes"]))
 
 
 def _may_change_grades(change: str) -> bool:

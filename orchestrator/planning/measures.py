@@ -12,13 +12,15 @@ from orchestrator.planning.yardsticks import name_sets, tasks_and_graders
 OTHER_TASKS, OTHER_GRADERS = "on other tasks", "under other graders"
 
 
-def basis_of(config: Config, objective: Objective, hashes: dict[str, str]) -> dict[str, object]:
+def basis_of(
+    config: Config, objective: Objective, hashes: dict[str, str], has_same_rows: bool = False
+) -> dict[str, object]:
     """Each part is keyed by the words for a run that differs in it. A file counts by its hash, or
     by its path if it has none."""
     if objective.metric == "validation_loss":
         return {"on other validation rows": _validation_rows(config, hashes)}
     name = _set_name(config, objective)
-    tasks, graders = tasks_and_graders(config, name, hashes, objective.grader)
+    tasks, graders = tasks_and_graders(config, name, hashes, objective.grader, has_same_rows)
     basis = {OTHER_TASKS: tasks}
     if objective.metric not in ("mean_tokens", "truncated_rate"):
         basis[OTHER_GRADERS] = graders

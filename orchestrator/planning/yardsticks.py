@@ -55,10 +55,15 @@ def definitions(config: Config) -> Iterator[tuple[str, Any]]:
 
 
 def tasks_and_graders(
-    config: Config, name: str | None, hashes: dict[str, str], grader: str | None = None
+    config: Config,
+    name: str | None,
+    hashes: dict[str, str],
+    grader: str | None = None,
+    has_same_rows: bool = False,
 ) -> tuple[object, object]:
     """For comparing runs: what decides the ids of a set's tasks, and what decides their rewards,
-    or the score of one `grader`. A file or a plug-in counts by its entry in `hashes`."""
+    or the score of one `grader`. A file or a plug-in counts by its entry in `hashes`. Where
+    the runs are known to have evaluated the same rows, the file that held them doesn't count."""
 
     def content(value: Any) -> object:
         source, _, function = str(value).rpartition(":")
@@ -66,6 +71,9 @@ def tasks_and_graders(
 
     def contents(settings: Any) -> list[object]:
         return [content(value) for _, value in leaves(settings)]
+
+    def rows(source: Any) -> list[object]:
+        return [] if has_same_rows else contents(source)
 
     def scoring(graders: Any) -> list[object]:
         if grader is None:
@@ -78,12 +86,13 @@ def tasks_and_graders(
         first = next(iter(view.config.environment), None)
         for each in view.config.evaluation.sets:
             if each.name == label:
-                tasks = contents(each.model_dump(include={"data"}))
+                tasks = rows(each.model_dump(include={"data"}))
                 return tasks, scoring(owner("graders", each, first).graders or ())
         for environment in view.config.environment:
             if environment.label == label:
                 own = environment.model_dump(exclude={*IDLE_KEYS, "graders"})
-                tasks = contents(own.get("eval") or own)
+                train = rows({"train": own.pop("train", None)})
+                tasks = rows(own["eval"]) if own.get("eval") else [*train, *contents(own)]
                 if graders := getattr(environment, "graders", None):
                     return tasks, scoring(graders)
                 return tasks, contents(environment.model_dump(include=set(GRADING_KEYS)))

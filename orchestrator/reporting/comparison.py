@@ -88,9 +88,16 @@ class Contender:
         objective = self.objective.model_copy(update={"set": self.set_name})
         return basis_of(self._config, objective, self._hashes)
 
-    def basis_of(self, change: Change) -> dict[str, object]:
-        objective = Objective(set=change.set, metric=change.grader or "mean_reward")
-        return basis_of(self._config, objective, self._hashes)
+    def mismatch(self, other: "Contender", change: Change | None = None) -> str | None:
+        """How the objective, or the score of `change`, was measured otherwise in `other`."""
+        if change:
+            objectives = [Objective(set=change.set, metric=change.grader or "mean_reward")] * 2
+        else:
+            objectives = [r.objective.model_copy(update={"set": r.set_name}) for r in (self, other)]
+        pairs = list(zip((self, other), objectives, strict=True))
+        own, others = (r.histories.get(o.set or "", [{}])[-1].get("rows_hash") for r, o in pairs)
+        same = bool(own) and own == others
+        return first_difference(*(basis_of(r._config, o, r._hashes, same) for r, o in pairs))
 
     @cached_property
     def _config(self) -> Config:
@@ -149,7 +156,7 @@ def measured_together(settings: Sequence[Setting]) -> list[Setting]:
         shared = tasks.intersection(*own)
         # A metric that is not kept for each task can't be narrowed to the shared ones.
         can_share = bool(shared) if baseline.last.by_task else set(own) == {tasks}
-        differences = (first_difference(baseline.basis, run.basis) for run in setting.runs)
+        differences = (baseline.mismatch(run) for run in setting.runs)
         mismatch = next(filter(None, differences), None if can_share else OTHER_TASKS)
         tasks = tasks if mismatch else shared
         checked.append(replace(setting, mismatch=mismatch))
@@ -205,8 +212,7 @@ def changes_between(
         *(
             change
             for change in _other_changes(baseline, other, counts_any_set)
-            if change.measure != lead.measure
-            and run.basis_of(change) == other.runs[0].basis_of(change)
+            if change.measure != lead.measure and not run.mismatch(other.runs[0], change)
         ),
     ]
 

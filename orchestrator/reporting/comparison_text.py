@@ -23,7 +23,7 @@ RELATIONS = {
     "better": "better than",
     "worse": "worse than",
     "mixed": "mixed against",
-    "unclear": "not distinguishable from",
+    "unclear": "unclear against",
 }
 
 Row = dict[str, Any]
@@ -52,7 +52,7 @@ def sweep_lines(summary: dict[str, Any]) -> list[str]:
     ]
     if tied := best["tied_with"]:
         more = f" and {len(tied) - MAX_NAMED:,} more" * (len(tied) > MAX_NAMED)
-        lines.append(f"It is not distinguishable from {'; '.join(tied[:MAX_NAMED])}{more}")
+        lines.append(f"Its lead is unclear against {'; '.join(tied[:MAX_NAMED])}{more}")
     verdicts = {row["name"]: row["difference"]["verdict"] for row in ranking[1:] if row["rank"]}
     if has_clear_winner(summary):
         lines.append("Every other ranked setting is worse")

@@ -34,6 +34,8 @@ class Reading:
     overlap: int = 0
     """The tasks that were also trained on. They are left out, unless there are no others."""
     is_held_out: bool = True
+    with_overlap: "Reading | None" = None
+    """The same on all tasks, if some were left out for having been trained on."""
 
     def at_bound(self, sign: int) -> "Reading":
         """As if every unscored rollout had got the highest score (1) or the lowest (-1)."""
@@ -53,7 +55,9 @@ class Reading:
         least, most = (gains(self.at_bound(sign), earlier.at_bound(-sign)) for sign in (-1, 1))
         bounds = {task: (least[task], most[task]) for task in least if unscored}
         changes = replace(self, value=_mean(by_task), by_task=by_task, is_change=True)
-        return replace(changes, bounds=bounds, unscored=unscored)
+        late, early = self.with_overlap, earlier.with_overlap
+        whole = late.minus(early) if late and early else None
+        return replace(changes, bounds=bounds, unscored=unscored, with_overlap=whole)
 
 
 def last_readings(
@@ -89,6 +93,9 @@ def read_together(
     else:
         span, worst = _span(evaluations, grader), failure_score(evaluations, grader)
         found = [_reading(e, _samples(e, grader), tasks, span, worst, fmean) for e in evaluations]
+    if held_out and overlap:
+        wholes = read_together([e | {"overlap": ()} for e in evaluations], grader, is_pass_rate)
+        found = [replace(own, with_overlap=whole) for own, whole in zip(found, wholes, strict=True)]
     return [replace(each, overlap=overlap, is_held_out=bool(held_out)) for each in found]
 
 

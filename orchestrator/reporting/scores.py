@@ -25,7 +25,7 @@ from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import clipped
 
 MAX_CAUSE_CHARACTERS = 300
-NOT_IN_SCORE = ("rewards", "failed", "grader_scores", "weights", "overlap")
+NOT_IN_SCORE = ("rewards", "failed", "grader_scores", "weights", "overlap", "rows_hash")
 
 
 def evaluation_record(

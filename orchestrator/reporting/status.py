@@ -32,6 +32,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     is_unexplained = standing and not standing.is_live and run["status"] == "running"
     saved = [folder.checkpoints(job["name"]) for job in jobs]
     checkpoints = [each.path(step) for each in saved for step in each.steps()]
+    has_refusal = os.access(folder.refusal, os.R_OK)
     return {
         "name": run["name"],
         "path": str(folder.path),
@@ -48,7 +49,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "gates": gates,
         "checkpoint": str(checkpoints[-1]) if checkpoints else None,
         "error": standing.words if standing and is_unexplained else run.get("error"),
-        "refusal": folder.refusal.read_text("utf-8").strip() if folder.refusal.is_file() else None,
+        "refusal": folder.refusal.read_text("utf-8").strip() if has_refusal else None,
         "slurm_job": standing and standing.job,
         "slurm": standing.words if standing and not is_unexplained else None,
         "started_at": run["started_at"],

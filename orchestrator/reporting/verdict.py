@@ -60,6 +60,14 @@ class Change:
     def estimate(self) -> Estimate:
         return difference_over_seeds(self.before, self.after)
 
+    @cached_property
+    def with_overlap(self) -> "Change | None":
+        """The same on all tasks, if some were left out for having been trained on."""
+        before, after = (
+            [r.with_overlap for r in side if r.with_overlap] for side in (self.before, self.after)
+        )
+        return replace(self, before=before, after=after) if before and after else None
+
     def direction(self, comparisons: int = 1) -> int:
         """1 if it is clearly better, -1 if it is clearly worse, and otherwise 0."""
         alone = self._side(self.estimate)
@@ -104,25 +112,30 @@ def judge(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
     settings are being judged at once.
 
     Intervals are widened after Bonferroni: for a gain by the number of goals, and for a loss by
-    the number of all scores. The lead is judged alike in both directions."""
+    the number of all scores. The lead is judged alike in both directions. A gain counts only on
+    tasks that were never trained on, and a loss counts there or on all tasks."""
     goals = [each for each in changes if each.is_goal and each.after[0].is_held_out]
-    watched, for_gain, for_loss = changes if goals else [], len(goals) * pairs, len(changes) * pairs
+    lead = next((each for each in (*goals, *changes) if each.is_goal), None)
+    wholes = {each: each.with_overlap for each in changes if each.with_overlap}
+    for_gain, for_loss = max(len(goals), 1) * pairs, (len(changes) + len(wholes)) * pairs
     better = [each for each in goals if each.direction(for_gain) > 0]
-    worse = [c for c in watched if c.direction(for_gain if c is goals[0] else for_loss) < 0]
-    others = [each for each in watched if each not in better and each not in worse]
+    worse = {c: c for c in changes if c.direction(for_gain if c is lead else for_loss) < 0}
+    on_all = {c: own for c, own in wholes.items() if c not in worse and own.direction(for_loss) < 0}
+    worse |= on_all
+    others = [each for each in changes if each not in better and each not in worse]
     doubtful = [each for each in others if each.may_hide_a_loss(for_loss)]
     is_gain_safe = bool(worse) or not doubtful
-    is_lead_worse = bool(goals) and goals[0] in worse
-    verdict = _verdict(is_lead_worse, bool(worse), bool(better) and is_gain_safe)
+    verdict = _verdict(lead in worse, bool(worse), bool(better) and is_gain_safe)
     reasons = [
         *[NO_CLEAR_CHANGE] * (bool(goals) and not better and not worse),
         *(f"Too few scores are known to rule out that {c.name} got worse" for c in doubtful),
+        *map(_loss_on_all_tasks, on_all.values()),
         *_near_misses([each for each in others if each not in doubtful], goals),
         *_exceptions(changes),
     ]
     details = {
         "better": [each.figures() for each in better],
-        "worse": [each.figures() for each in worse],
+        "worse": [each.figures() for each in worse.values()],
         "reasons": reasons,
         "comparisons": for_loss,
     }
@@ -214,6 +227,14 @@ def _telling_graders(evaluations: Sequence[Evaluation]) -> list[str]:
     graders = grader_names(evaluations)
     weights = (each.get("weights", {}).get(name, 1) for each in evaluations for name in graders)
     return [] if len(graders) == 1 and all(weights) else graders
+
+
+def _loss_on_all_tasks(change: Change) -> str:
+    figures = change.figures()
+    return (
+        f"On all tasks, with those also trained on, {change.name} went from "
+        f"{figures['before']:.3f} to {figures['after']:.3f}"
+    )
 
 
 def _near_misses(unsettled: Sequence[Change], goals: Sequence[Change]) -> Iterator[str]:

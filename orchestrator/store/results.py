@@ -66,6 +66,12 @@ class Results:
             if path.exists():
                 path.replace(folder / path.name)
 
+    def set_aside_in(self, folder: Path) -> "Results":
+        """For reading the evaluations that `set_evaluations_aside` has put there."""
+        aside = Results(folder)
+        aside._eval = folder / self._eval.name
+        return aside
+
     def take_evaluations_back(self, folder: Path) -> None:
         for path in (self._eval, self._evaluations):
             if (aside := folder / path.name).exists() and not path.exists():

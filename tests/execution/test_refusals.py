@@ -7,7 +7,7 @@ import pytest
 from orchestrator import api
 from orchestrator.execution.slurm import following
 from tests.execution.slurm.test_jobs import SLURM, status, work
-from tests.project import ROOT, Project, Run, rlrun
+from tests.project import ROOT, Project, Run, rlrun, write_lines
 from tests.test_plugins import write
 
 CAUSE = "No module named 'absent_package'"
@@ -16,7 +16,7 @@ CAUSE = "No module named 'absent_package'"
 def everything(folder):
     return {
         path.relative_to(folder): (path.stat().st_mode, path.is_file() and path.read_bytes())
-        for path in folder.rglob("*")
+        for path in (folder, *folder.rglob("*"))
     }
 
 
@@ -46,6 +46,26 @@ def test_a_resume_that_preflight_refuses(run, options):
     assert CAUSE in said
     assert everything(run.path) == before
     assert "already finished" in run.resume().stderr
+
+
+def test_a_refused_resume_with_private_data_leaves_the_folder_open(run):
+    data = write_lines(run.path.parent / "new.jsonl", [{"prompt": f"{n} x"} for n in range(50)])
+    data.chmod(0o600)
+    run.path.chmod(0o755)
+    before = everything(run.path)
+    run.resume("--force", "--set", f"environment.train={data}", "--set", reward(run), expect=2)
+    assert everything(run.path) == before
+
+
+@pytest.mark.parametrize("command", ["launch", "eval"])
+def test_a_resume_whose_grader_raises_on_every_reply(project, command):
+    run = project.run(command=(command,))
+    before = everything(run.path)
+    project.reward("return completion == task['anwser']")
+    assert "anwser" in run.resume("--force", expect=2).stderr.partition("could score none")[2]
+    assert everything(run.path) == before
+    project.reward("return 1 / (int(task['prompt'][:3]) % 4)")
+    run.resume("--force")
 
 
 def test_a_resume_through_the_api(run):

@@ -55,7 +55,7 @@ def test_seeds_of_one_setting_count_together_against_the_first(runs):
 
 def test_runs_that_differ_only_in_seed_are_compared_one_by_one(runs):
     text = rlrun("compare", runs["base"], runs["base-1"]).stdout
-    assert "run-2 is not distinguishable from run-1" in text
+    assert "run-2 is unclear against run-1" in text
     assert "one seed each" in text
 
 
@@ -71,6 +71,19 @@ def test_means_of_other_tasks_are_not_compared(runs):
         said = rlrun("compare", runs["good"], runs["elsewhere"], "--format", form).stdout
         assert "be compared with" in said
         assert "measured on other tasks" in said
+
+
+@pytest.mark.parametrize("has_ids", [False, True])
+def test_the_same_rows_in_another_order_are_compared_and_other_rows_are_not(project, has_ids):
+    rows = [{"prompt": f"{n} x", "answer": "x"} | ({"id": n} if has_ids else {}) for n in range(8)]
+    paths = []
+    for own in (rows, rows[::-1], [row | {"answer": "y"} for row in rows]):
+        file = write_lines(project.folder / "eval.jsonl", own)
+        overrides = f"environment.eval={file}", "evaluation.instances=8"
+        paths.append(project.run(*overrides, command=("eval",)).path)
+    _, reordered, edited = json.loads(rlrun("compare", *paths, "--json").stdout)["settings"]
+    assert reordered["difference"]["delta"] == 0
+    assert edited["difference"]["caveats"] == ["on other tasks"]
 
 
 def test_one_model_under_a_reward_whose_helper_was_edited_is_not_compared(project):
@@ -113,5 +126,5 @@ def test_the_page_overlays_the_runs_and_keeps_text_as_text(runs, tmp_path):
                 assert "=1+1 </script><script>alert(1)</script> \\x1b[2J" in page.inner_text(
                     "table"
                 )
-                assert "not distinguishable" in page.inner_text("main")
+                assert "unclear against" in page.inner_text("main")
                 assert (page.locator(".trace").count(), page.locator(".key").count()) == (4, 3)

@@ -225,6 +225,15 @@ def test_a_set_that_was_all_trained_on_shows_no_gain_but_can_show_a_loss(tmp_pat
     assert summarize(run.folder)["verdict"] == "mixed"
 
 
+@pytest.mark.parametrize("trained", [N, N - 2])
+def test_tasks_that_were_trained_on_excuse_no_loss(tmp_path, trained):
+    before, after, overlap = sets(sums=ALL), sets(sums=NONE), {"sums": range(trained)}
+    summary = summarize(graded_run(tmp_path / "run", before, after, overlap=overlap).folder)
+    assert (summary["verdict"], names(summary)) == ("worse", [("sums", None)])
+    _, row = compared(*apart(tmp_path, before, after, overlap=overlap))
+    assert row["difference"]["verdict"] == "worse"
+
+
 def test_compare_takes_a_graders_name_in_the_direction_of_its_weight(tmp_path):
     runs = apart(tmp_path / "gamed", *GAMED, weights=WEIGHTS)
     _, row = compared(*runs, options=("--metric", "correct"))

@@ -199,6 +199,7 @@ def test_a_fix_in_a_file_that_a_pattern_names_is_graded(backend, episode):
     [
         (["pkg/*.py"], "pkg/b.py pkg/c d.py"),
         (["./**/?.py", "a.py"], "a.py pkg/b.py pkg/sub/g.py"),
+        (["pkg"], "pkg/b.py pkg/c d.py pkg/e.txt pkg/sub/g.py"),
         (["pkg/**"], "pkg/b.py pkg/c d.py pkg/e.txt pkg/sub/g.py"),
         (["*/*/*", "*/[!b].*"], "pkg/e.txt pkg/sub/g.py"),
         ([".*/*"], ".git/h"),

@@ -1,3 +1,4 @@
+import re
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
@@ -37,7 +38,7 @@ def inner_path(text: str) -> str:
     if path.is_absolute() or ".." in path.parts:
         raise ValueError("must stay in the working folder; write it without `..` or a leading `/`")
     if text.rpartition("/")[2] in ("", "."):
-        raise ValueError("is no file's path; name each file, not its folder")
+        raise ValueError("is no file's path; write it without a `/` at its end")
     for name in path.parts:
         _argument(name, MAX_NAME_BYTES)
     return text
@@ -50,6 +51,8 @@ def is_pattern(output: str) -> bool:
 def _output(text: str) -> str:
     if any("**" in name and name != "**" for name in text.split("/")):
         raise ValueError("has `**` within a name; write it between slashes, as in `src/**/*.py`")
+    if re.search(r"\{[^{}]*(,|\.\.)[^{}]*\}", text):
+        raise ValueError("has braces, which are not expanded; list each path or pattern by itself")
     return text
 
 
@@ -71,8 +74,8 @@ class ShellSettings(Section):
     setup: Command | None = None
     """Runs in the task's sandbox before the first turn, and must exit with 0."""
     outputs: Annotated[list[Output], Field(max_length=MAX_FILES)] = []
-    """The files that are copied from the task's sandbox to the verifier's, as paths or as patterns
-    such as `pkg/*.py` and `src/**`."""
+    """The files that are copied from the task's sandbox to the verifier's, as paths, folders or
+    patterns such as `pkg/*.py` and `src/**`."""
     verify: Annotated[Checks, BeforeValidator(_as_list, json_schema_input_type=str | Checks)] = []
     """A command, or several. Each runs in a fresh sandbox and reads the conversation as JSON from
     stdin. The reward is the share of them that exit with 0."""

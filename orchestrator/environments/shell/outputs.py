@@ -63,9 +63,12 @@ async def take_outputs(
     sandbox: Sandbox, outputs: Sequence[str], given: Collection[str], verifiers: Collection[str]
 ) -> Outputs:
     """Those that exist. `given` are the paths of the task's files, and `verifiers` those of the
-    verifier's. Raises `SandboxFileError` past a limit, or if a named output is no regular file."""
+    verifier's. A folder stands for every file below it. Raises `SandboxFileError` past a limit, or
+    if a named output is neither a regular file nor a folder that has some."""
     paths = {PurePosixPath(output) for output in outputs if not is_pattern(output)}
-    matches = await _matches(sandbox, list(filter(is_pattern, outputs))) - paths
+    patterns = [output if is_pattern(output) else f"{output}/**" for output in outputs]
+    matches = await _matches(sandbox, patterns) - paths
+    paths -= {folder for match in matches for folder in match.parents}
     guard = _Guard(set(map(PurePosixPath, given)), set(map(PurePosixPath, verifiers)))
     left_out = set(filter(guard.refuses, matches))
     paths |= matches - left_out

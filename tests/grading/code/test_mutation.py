@@ -35,6 +35,7 @@ CASES = {
     "cycle": ("a = []; a.append(a); assert f(a)[0] is a and len(a) == 2", "def f(a): a[0].append(1); return a", "def f(a): return a"),
     "during a loop": ("d = {1: 0, 2: 0}\nfor k in d: assert f(d, k)\nassert d == {1: 1, 2: 1}", "def f(d, k): d[k] += 1; return k", "def f(d, k): return k"),
     "deque and bytearray": ("from collections import deque\nq, b = deque([1], 1), bytearray(1); f(q, b); assert [*q, *b] == [2, 3]", "def f(q, b): q.append(2); b[0] = 3", "def f(q, b): q.append(2)"),
+    "views of a dict": ("d = {1: [2], 0: [1]}; assert (f(d.keys()), f(d.values()), f(d.items())) == ([0, 1], [[1], [2]], [(0, [1]), (1, [2])])", "def f(view): return sorted(view)", "def f(view): return list(view)"),
     "kinds of dict": ("import collections as c\nn, d, o = c.Counter('a'), c.defaultdict(list), c.OrderedDict(a=1, b=2)\nf(n, d, o); assert (n, d, [*o]) == ({'a': 2}, {0: [1]}, ['b', 'a'])", "def f(n, d, o): n.update('a'); d[0].append(1); o.move_to_end('a')", "def f(*_): pass"),
     "array": ("import numpy\na = numpy.ones((2, 1), 'int8'); assert f(a) is a and a.sum() == 4", "def f(a): a *= 2; return a", "def f(a): return a * 2"),
     "long linked list": (NODE + "tail = head = Node(0)\nfor v in range(2000): head = Node(v, head)\nassert f(head) is tail and head.next is None", REVERSE, "def f(node):\n    while node.next: node = node.next\n    return node"),

@@ -12,6 +12,9 @@ from orchestrator.grading.code.harness.mirrors import CONTAINERS, Mirrors
 MAX_LINE_BYTES = 2**26
 LARGE_INT = 2**64
 COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset}
+VIEWS: dict[type[Any], str] = {
+    type(getattr({}, name)()): name for name in ("keys", "values", "items")
+}
 NUMBERS = {"Decimal": "decimal", "Fraction": "fractions"}
 MOMENTS = ("date", "time", "datetime")
 PLAIN_DTYPES = "biufcSU"
@@ -103,6 +106,9 @@ class Wire:
             return {"complex": [value.real, value.imag]}
         if kind is range:
             return {"range": [value.start, value.stop, value.step]}
+        for view, name in VIEWS.items():
+            if issubclass(kind, view):
+                return {name: [self._encode(item) for item in value]}
         if NUMBERS.get(kind.__name__) == kind.__module__:
             return {kind.__name__: str(value)}
         if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
@@ -148,6 +154,12 @@ class Wire:
                 return complex(*content)
             case "range":
                 return range(*content)
+            case "keys":
+                return dict.fromkeys(content).keys()
+            case "values":
+                return dict(enumerate(content)).values()
+            case "items":
+                return dict(content).items()
             case "array" if self.takes_arrays:
                 return __import__("numpy").array(content)
             case "yours":
