@@ -53,14 +53,23 @@ def survey_run(config: Config, path: Path, trains: bool) -> tuple[dict[str, Surv
         findings.append(Finding("environment", str(error)))
     if history.doubt:
         findings.append(Finding("model.base", history.doubt, "warning"))
-    surveys = {view.name: survey_data(view.config, history, view.name) for view in config.views}
+    is_only_stage = len(config.views) == 1
+    surveys = {
+        view.name: survey_data(view.config, history, view.name, is_only_stage)
+        for view in config.views
+    }
     stages = [(view, surveys[view.name].sides) for view in config.views]
     return surveys, [*findings, *overlaps(stages, history, trains)]
 
 
-def survey_data(config: Config, history: History | None = None, stage_name: str = "") -> Survey:
+def survey_data(
+    config: Config, history: History | None = None, stage_name: str = "", is_only_stage: bool = True
+) -> Survey:
     """Of one stage. Never raises."""
-    surveyor = _Surveyor(config, history or History())
+    history = history or History()
+    sources = len(config.environment) + len(config.evaluation.sets) + len(config.sft_stages)
+    is_alone = is_only_stage and sources == 1 and history == History()
+    surveyor = _Surveyor(config, history, is_alone)
     for index, environment in enumerate(config.environment):
         if isinstance(environment, PromptedConfig | RowsConfig):
             surveyor.environment(f"environment.{index}", environment)
@@ -72,8 +81,10 @@ def survey_data(config: Config, history: History | None = None, stage_name: str 
 
 
 class _Surveyor:
-    def __init__(self, config: Config, history: History) -> None:
+    def __init__(self, config: Config, history: History, is_alone: bool) -> None:
         self._config, self._history = config, history
+        self._is_alone = is_alone
+        """Whether the run has one source of tasks, and follows from no other run."""
         self._findings: dict[Hashable, Finding] = {}
         """By what makes two the same, since a file or a prompt may be used twice."""
         self._rows: dict[str, int] = {}
@@ -165,6 +176,7 @@ class _Surveyor:
     def _split(
         self, key: str, config: RowsConfig, usage: Usage
     ) -> tuple[Selection | None, Selection | None]:
+        usage = replace(usage, demands=usage.demands._replace(is_compared=not self._is_alone))
         whole = self.read(f"{key}.train", config.train, usage)
         if whole is None or self._rows.pop(whole.key, None) != len(whole.indices):
             return None, None  # the split depends on every row's prompt

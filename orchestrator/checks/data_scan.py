@@ -49,6 +49,8 @@ class Demands(NamedTuple):
     """An environment's own reading of a row, which may raise `RowError`."""
     optional: tuple[tuple[GraderKey, tuple[str, ...]], ...] = ()
     """Columns that a grader is told to read, and can do without."""
+    is_compared: bool = True
+    """Whether the rows are searched for overlap with others, which takes more hashes."""
 
 
 class Cause(NamedTuple):
@@ -163,7 +165,9 @@ class _Scanner:
             scan.prompts.append(row_fingerprint(task))
         elif self._prompter:
             messages = self._prompter.messages(task)
-            scan.prompts.append(prompt_fingerprint(task, self._prompter, messages))
+            scan.prompts.append(
+                prompt_fingerprint(task, self._prompter, messages, demands.is_compared)
+            )
         else:
             return
         scan.numbers.append(number)

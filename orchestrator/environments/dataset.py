@@ -37,7 +37,9 @@ def row_tasks(
     config: RowsConfig, columns: Sequence[str] = (), identify: Identify = row_fingerprint
 ) -> tuple[Sequence[Task], Sequence[Task]]:
     """The tasks to train on and those to evaluate on. `columns` are those that will be read."""
-    train = RowStore(Table(config.train, columns), "train", identify) if config.train else None
+    train = None
+    if config.train:
+        train = RowStore(Table(config.train, columns), "train", identify, is_split=not config.eval)
     if config.eval:
         held_out = RowStore(Table(config.eval, columns), "eval", identify)
         return TaskList.whole(train) if train else (), TaskList.whole(held_out)

@@ -36,7 +36,7 @@ class Demonstrations:
 
 def _written(stage: SftStage, earlier: Earlier) -> tuple[Sequence[Task], Sequence[Task]]:
     assert stage.data
-    store = _read(stage.data)
+    store = _read(stage.data, is_split=True)
     kept, held_out = split_demonstrations(store.fingerprints, stage, earlier)
     return TaskList(store, kept), TaskList(store, held_out)
 
@@ -54,5 +54,5 @@ def _order(rows: int, seed: int) -> Sequence[int]:
     return array("q", random.Random(seed).sample(range(rows), rows))
 
 
-def _read(source: str | HubData) -> RowStore:
-    return RowStore(Table(source, ["messages"]), "sft", demonstration_fingerprint)
+def _read(source: str | HubData, is_split: bool = False) -> RowStore:
+    return RowStore(Table(source, ["messages"]), "sft", demonstration_fingerprint, is_split)

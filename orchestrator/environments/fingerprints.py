@@ -4,9 +4,12 @@ Run folders keep them, so what goes into a hash can't change within a format."""
 
 import json
 import re
+import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from hashlib import blake2b
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
@@ -16,7 +19,11 @@ from orchestrator.records import Message, Task
 from orchestrator.tables.columns import fold
 
 ID_COLUMNS = ("task_id", "id")
-SENTENCE_END = re.compile(r'[.?:](?<=[\w)$][.?:])(?![^\s<"`”])|(?<=!)\s|[\n"`“”。？：]|</?\w+>')  # noqa: RUF001
+SENTENCE_END = re.compile(
+    r"""[.?:<\n"`“”。？：]  # one class comes first, since a search for that is fastest
+    (?: (?<=[\w)$][.?:]) (?![^\s<"`”]) | (?<=<) /?\w+> | (?<![.?:<]) )""",  # noqa: RUF001
+    re.VERBOSE,
+)
 PHRASE_CHARACTERS = 20
 """A shorter text of one word, such as a number, may well be in two different tasks."""
 END = 0
@@ -71,36 +78,52 @@ class Fingerprints:
 
     def column(self, field: str) -> Sequence[int]:
         """One of the four single hashes, for every row."""
-        offset, numbers = Fingerprint._fields.index(field), self._numbers
-        return array("Q", (numbers[start + offset] for start in self._bounds[:-1]))
+        with memoryview(self._numbers)[Fingerprint._fields.index(field) :] as shifted:
+            return array("Q", map(shifted.__getitem__, self._bounds[:-1]))
 
     def to_bytes(self) -> bytes:
-        return (array("Q", [len(self._bounds)]) + self._bounds + self._numbers).tobytes()
+        """Compressed, since every row repeats the sentences of its template."""
+        lengths = array("Q", (end - start for start, end in pairwise(self._bounds)))
+        packer = zlib.compressobj(level=1)
+        parts = array("Q", [len(self)]), lengths, self._numbers
+        return b"".join([*map(packer.compress, parts), packer.flush()])
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Fingerprints":
-        numbers, result = array("Q", content), cls()
-        result._bounds, result._numbers = numbers[1 : numbers[0] + 1], numbers[numbers[0] + 1 :]
+        try:
+            numbers, result = array("Q", zlib.decompress(content)), cls()
+        except zlib.error as error:
+            raise ValueError(error) from None
+        result._bounds.extend(accumulate(numbers[1 : numbers[0] + 1]))
+        del numbers[: numbers[0] + 1]
+        result._numbers = numbers
         return result
 
 
 def prompt_fingerprint(
-    task: Task, prompter: Prompter, messages: list[Message] | None = None
+    task: Task, prompter: Prompter, messages: list[Message] | None = None, is_compared: bool = True
 ) -> Fingerprint:
-    """Pass the task's `messages` if they have been rendered already."""
+    """Pass the task's `messages` if they have been rendered already. A row that is not compared
+    with those of another file or run gets only what the split needs, in half the time."""
     messages = messages or prompter.messages(task)
+    contents = _contents(messages)
     values = prompter.prompt.values(task.row) if prompter.prompt else {}
     used = values | prompter.system.values(task.row) if prompter.system else values
-    own = [] if prompter.prompt else _contents(messages[bool(prompter.system) :])
-    key = digest(own + _texts([used[name] for name in sorted(used, key=fold)]))
+    own = [] if prompter.prompt else contents[bool(prompter.system) :]
+    filling = _texts(values.values())
+    is_sorted = used is values and len(used) < 2
+    key = digest(own + (filling if is_sorted else _texts(map(used.get, sorted(used, key=fold)))))
+    if not is_compared:
+        return Fingerprint(key, key, _prompt_hash(messages, contents), key)
     row = digest(_cells(task.row, [name for name in ID_COLUMNS if name not in used]))
-    return _of_messages(key, row, messages, messages, _texts(values.values()))
+    return _of_messages(key, row, messages, contents, contents, filling)
 
 
 def demonstration_fingerprint(task: Task) -> Fingerprint:
     messages = demonstration(task)
     opening, shown = opening_of(messages), [m for m in messages if m["role"] != "assistant"]
-    return _of_messages(digest(_contents(opening)), digest(_cells(task.row)), opening, shown, [])
+    contents, row = _contents(opening), digest(_cells(task.row))
+    return _of_messages(digest(contents), row, opening, contents, _contents(shown), [])
 
 
 def row_fingerprint(task: Task) -> Fingerprint:
@@ -113,41 +136,53 @@ def row_fingerprint(task: Task) -> Fingerprint:
 
 
 def content_id(row: dict[str, Any]) -> int:
-    """Of the whole row, in 48 bits."""
-    return digest([CANONICAL.encode(row)]) >> 16
+    """Of the whole row, however its file was saved, in 48 bits."""
+    return digest(_cells(row, without=())) >> 16
 
 
 def digest(texts: Iterable[str]) -> int:
     return _hash("\0".join(texts))
 
 
+@lru_cache(maxsize=32)  # a row's hashes are often of one text, and a template's recur
 def _hash(text: str) -> int:
     return int.from_bytes(blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest())
 
 
+def _prompt_hash(messages: list[Message], contents: list[str]) -> int:
+    return digest([message["role"] for message in messages] + contents)
+
+
 def _of_messages(
-    key: int, row: int, opening: list[Message], shown: list[Message], values: list[str]
+    key: int,
+    row: int,
+    opening: list[Message],
+    contents: list[str],
+    shown: list[str],
+    values: list[str],
 ) -> Fingerprint:
-    contents = _contents(opening)
-    roles = [message["role"] for message in opening]
-    asked = [text for role, text in zip(roles, contents, strict=True) if role != "system"]
+    """`contents` are the texts of the opening, and `shown` all that the model reads."""
+    asked = [text for n, text in enumerate(contents) if opening[n]["role"] != "system"]
     telling = values if _has_phrase(values) else asked if _has_phrase(asked) else []
-    whole = "\n".join(contents if shown is opening else _contents(shown))
+    whole = "\n".join(shown)
     sentences = _sentences(whole)
     if telling == [whole]:
         sentences.append(END)
     else:
-        sentences += [number for text in telling for number in _sentences(text)]
-    return Fingerprint(key, row, digest(roles + contents), digest(asked or contents), sentences)
+        for text in telling:
+            sentences += _sentences(text)
+    prompt = _prompt_hash(opening, contents)
+    return Fingerprint(key, row, prompt, digest(asked or contents), sentences)
 
 
 def _sentences(text: str) -> list[int]:
-    pieces = filter(None, map(str.strip, SENTENCE_END.split(text)))
-    return [*map(_hash, pieces), END]
+    # An exclamation mark stays in its sentence, since it may be a factorial.
+    pieces = SENTENCE_END.split(text.replace("! ", "!\n"))
+    return [*map(_hash, filter(None, map(str.strip, pieces))), END]
 
 
 def _has_phrase(texts: list[str]) -> bool:
-    return any(len(text) >= PHRASE_CHARACTERS or " " in text for text in texts)
+    return " " in "".join(texts) or any(len(text) >= PHRASE_CHARACTERS for text in texts)
 
 
 def _contents(messages: list[Message]) -> list[str]:
@@ -170,13 +205,12 @@ def _texts(values: Iterable[Any]) -> list[str]:
 
 
 def _cells(row: dict[str, Any], without: Sequence[str] = ID_COLUMNS) -> list[str]:
-    return sorted(
-        [
-            f"{fold(name)}={text}"
-            for name, value in row.items()
-            if fold(name) not in without and (text := _as_text(value))
-        ]
-    )
+    cells = []
+    for name, value in row.items():
+        if (column := fold(name)) not in without and (text := _as_text(value)):
+            cells.append(f"{column}={text}")
+    cells.sort()
+    return cells
 
 
 def _as_text(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Finds the evaluation tasks that are also trained on, whatever the template."""
 
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -22,8 +23,7 @@ class Overlap:
     message, or if all the values that fill in one of the two are whole sentences of the other."""
 
     def __init__(self, file: Fingerprints, indices: Iterable[int]) -> None:
-        self._file = file
-        self._tasks = {index: file[index] for index in indices}
+        self._file, self._indices = file, array("q", indices)
 
     def pairs(self, training: Iterable[Fingerprint]) -> Iterator[tuple[int, int]]:
         """The index of a task in its file, and the position in `training` of a row like it."""
@@ -31,15 +31,20 @@ class Overlap:
             beat()
             found = {*self._by_hash.get(row.row, ()), *self._by_hash.get(row.prompt, ())}
             # The rows of one file are different tasks, however alike they are.
-            if (alike := self._alike(row) - found) and not self._is_in_file(row):
-                found |= alike
-            yield from ((index, position) for index in sorted(found))
+            if not self._is_in_file(row):
+                found |= self._alike(row)
+            for index in sorted(found):
+                yield index, position
 
     def _alike(self, row: Fingerprint) -> set[int]:
         found = set(self._by_question.get(row.question, ()))
+        rare = self._by_rarest_sentence.keys() & row.sentences
+        last = next(filter(END.__ne__, reversed(row.sentences)), END)
+        if not rare and last not in self._by_sentence:  # so neither can be inside the other
+            return found
         texts, values = _read(row)
-        for sentence in set(row.sentences):
-            for index in self._by_rarest_sentence.get(sentence, ()):
+        for sentence in rare:
+            for index in self._by_rarest_sentence[sentence]:
                 if _is_inside(self._read[index][1], texts):
                     found.add(index)
         sharers = min((self._by_sentence.get(s, []) for s in chain(*values)), key=len, default=[])
@@ -54,6 +59,10 @@ class Overlap:
         return row.row in self._rows or row.key in self._other_keys
 
     @cached_property
+    def _tasks(self) -> dict[int, Fingerprint]:
+        return {index: self._file[index] for index in self._indices}
+
+    @cached_property
     def _rows(self) -> set[int]:
         return set(self._file.column("row"))
 
@@ -63,7 +72,8 @@ class Overlap:
 
     @cached_property
     def _by_hash(self) -> dict[int, list[int]]:
-        return _index((index, {task.row, task.prompt}) for index, task in self._tasks.items())
+        tasks = zip(self._indices, self._file.at(self._indices), strict=True)
+        return _index((index, {task.row, task.prompt}) for index, task in tasks)
 
     @cached_property
     def _by_question(self) -> dict[int, list[int]]:

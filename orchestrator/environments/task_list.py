@@ -4,7 +4,6 @@ import hashlib
 from array import array
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import overload
 
 from orchestrator.environments.fingerprints import (
@@ -27,7 +26,10 @@ class RowStore:
     A task's id is its row's own if every row has a distinct one. Otherwise it is made from the
     row's content, so that it can't come to mean another row when the file changes."""
 
-    def __init__(self, table: Table, split: str, identify: Identify) -> None:
+    def __init__(
+        self, table: Table, split: str, identify: Identify, is_split: bool = False
+    ) -> None:
+        """A split needs every row's fingerprint, so those are then taken as the rows are read."""
         self.table, self.split, self._identify = table, split, identify
         self.content_ids = array("Q")
         """Distinct: each repeat of a row takes the next free number."""
@@ -36,27 +38,25 @@ class RowStore:
         self._texts = bytearray()
         self._bounds = array("q", [0])
         self._numbers = array("q")
-        self._id_column = self._read()
+        self._fingerprints = Fingerprints()
+        self._id_column = self._read(is_split)
+        _make_distinct(self.content_ids)
 
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def _read(self) -> str | None:
+    def _read(self, is_split: bool) -> str | None:
         """Returns the column of the rows' own ids, if there is one."""
         own_ids = {column: array("q") for column in ID_COLUMNS}
-        repeats: dict[int, int] = {}
-        for record in self.table:
-            self._texts += record.text.encode(errors="surrogatepass")
+        for number, text, row in self.table:
+            self._texts += text.encode("utf-8", "surrogatepass")
             self._bounds.append(len(self._texts))
-            self._numbers.append(record.number)
-            first = content_id(record.row)
-            number = first + repeats.get(first, 0)
-            while number in repeats:
-                number += 1
-            repeats[number], repeats[first] = 1, number - first + 1
-            self.content_ids.append(number)
+            self._numbers.append(number)
+            self.content_ids.append(content_id(row))
+            if is_split:
+                self._add_fingerprint(number, row)
             for column in tuple(own_ids):
-                if isinstance(own := record.row.get(column), str | int):
+                if isinstance(own := row.get(column), str | int):
                     own_ids[column].append(hash(str(own)))
                 else:
                     del own_ids[column]
@@ -77,14 +77,25 @@ class RowStore:
     def checksum(self) -> str:
         return hashlib.sha256(self._texts).hexdigest()
 
-    @cached_property
+    @property
     def fingerprints(self) -> Fingerprints:
-        found = Fingerprints()
-        for index in range(len(self)):
+        for index in range(len(self._fingerprints), len(self)):
             beat()
-            origin = self.table.origin(self._numbers[index])
-            found.append(self._identify(Task("", self._row(index), origin)))
-        return found
+            self._add_fingerprint(self._numbers[index], self._row(index))
+        return self._fingerprints
+
+    def _add_fingerprint(self, number: int, row: Row) -> None:
+        self._fingerprints.append(self._identify(Task("", row, self.table.origin(number))))
+
+
+def _make_distinct(ids: "array[int]") -> None:
+    repeats: dict[int, int] = {}
+    for index, first in enumerate(ids):
+        number = first + repeats.get(first, 0)
+        while number in repeats:
+            number += 1
+        repeats[number], repeats[first] = 1, number - first + 1
+        ids[index] = number
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -81,14 +82,19 @@ class RowTemplate:
     """Those that it names without allowing for their absence; nested ones as `a.b`."""
     all_columns: tuple[str, ...]
     """With those that may be absent, in the order in which it names them."""
+    pieces: tuple[tuple[str, bool], ...] | None
+    """If it is only text and `{{ name }}`: each of those, with whether it is a name."""
 
     def values(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """What it reads from the row, by column."""
-        found = ((column, _nearest_value(row, column)) for column in self.all_columns)
-        return {column: value for column, value in found if value is not ABSENT}
+        return {c: v for c in self.all_columns if (v := _nearest_value(row, c)) is not ABSENT}
 
     def render(self, row: Mapping[str, Any]) -> str:
         values = {n: _column(row, key) for n in self.names if (key := spelling(row, n)) is not None}
+        if self.pieces:  # Jinja takes longer to set up than these take to fill in
+            texts = [values.get(text) if is_name else text for text, is_name in self.pieces]
+            with suppress(TypeError):  # a value is missing, or is not text
+                return "".join(texts)  # type: ignore[arg-type]
         return self.template.render(values)
 
 
@@ -106,7 +112,19 @@ def compile_template(source: str, key: str) -> RowTemplate:
             "{% endraw %}"
         ) from None
     template.globals = dict(template.globals)  # a ChainMap, which is slow to copy for each row
-    return RowTemplate(template, names, columns, all_columns)
+    return RowTemplate(template, names, columns, all_columns, _pieces(tree, all_columns))
+
+
+def _pieces(tree: nodes.Template, columns: tuple[str, ...]) -> tuple[tuple[str, bool], ...] | None:
+    pieces = []
+    for node in tree.find_all(nodes.Node):
+        if isinstance(node, nodes.TemplateData):
+            pieces.append((node.data, False))
+        elif isinstance(node, nodes.Name) and node.name in columns:
+            pieces.append((node.name, True))
+        elif not isinstance(node, nodes.Output):
+            return None
+    return tuple(pieces)
 
 
 def _nearest_value(row: Mapping[str, Any], column: str) -> Any:

@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator.config.run import Config
 from orchestrator.environments.demonstrations import Demonstrations
+from orchestrator.environments.fingerprints import Fingerprints
 from tests.graders import build_environment
 from tests.project import write_lines
 
@@ -93,3 +94,22 @@ def test_the_validation_rows_of_fine_tuning_follow_their_content(tmp_path):
     assert 10 <= len(first := validation(range(400))) <= 30
     assert {n for n in validation(range(500, -1, -1)) if n < 400} == first
     assert (len(validation(range(19))), len(validation(range(6000)))) == (0, 200)
+
+
+def test_an_id_is_the_same_however_the_file_was_saved(build, tmp_path):
+    rows = [{"question": f"café {n}", "answer": n} for n in range(20)]
+    saved = tmp_path / "saved.csv"
+    lines = [f"{n};cafe\N{COMBINING ACUTE ACCENT} {n} \r\n" for n in range(20)]
+    saved.write_text("".join(["Answer;Question\r\n", *lines]), encoding="utf-8-sig", newline="")
+    clean, resaved = build(rows), build([], train=str(saved))
+    assert [task.id for task in resaved.eval_tasks] == [task.id for task in clean.eval_tasks]
+
+
+def test_a_long_template_adds_little_to_the_record_of_the_rows(build):
+    system = " ".join(f"This is rule {n}." for n in range(40))
+    rows = build(numbered(1000), system=system).train_tasks.store.fingerprints
+    saved = rows.to_bytes()
+    assert len(saved) < 80 * len(rows)
+    assert list(Fingerprints.from_bytes(saved)) == list(rows)
+    with pytest.raises(ValueError, match="truncated"):
+        Fingerprints.from_bytes(saved[:-8])
