@@ -11,17 +11,16 @@ def main() -> None:
         signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
 
     from orchestrator.cli.app import app
-    from orchestrator.cli.exits import reporting_failed_writes
-    from orchestrator.processes.ending import whole_program
-    from orchestrator.processes.output import filter_python_output
-    from orchestrator.processes.streams import open_closed_streams
+    from orchestrator.cli.output import reporting_failed_writes
+    from orchestrator.runtime.output import filter_python_output, open_closed_streams
+    from orchestrator.runtime.shutdown import bounded_exit
 
     # Python's last search for garbage takes a tenth of a short command, and frees nothing that
     # ending the process wouldn't.
     atexit.register(gc.freeze)
     open_closed_streams()
     filter_python_output()
-    with whole_program(), reporting_failed_writes():
+    with bounded_exit(), reporting_failed_writes():
         app(prog_name="rlrun")
 
 

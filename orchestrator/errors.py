@@ -9,7 +9,7 @@ from pathlib import Path
 from orchestrator.redaction import redact
 
 STANDARD_LIBRARY = Path(os.__file__).parent
-CALLERS = (
+FRAMEWORK_FILES = (
     f"{Path(__file__).parent}{os.sep}",
     *(str(STANDARD_LIBRARY / name) for name in ("asyncio", "concurrent", "contextlib.py")),
 )
@@ -41,20 +41,20 @@ class GraderTimeoutError(NoScoreError):
     pass
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     if isinstance(error, InputError | RunError | GraderError | OutageError | NoScoreError):
         return redact(str(error))
     notes = "".join(f" ({note})" for note in getattr(error, "__notes__", []))
     return redact(f"{type(error).__name__}: {error}".removesuffix(": ") + notes)
 
 
-def users_traceback(error: BaseException) -> str:
+def user_traceback(error: BaseException) -> str:
     """From the first frame of the user's code on. It is empty if none of that code was running."""
     frame = error.__traceback__
-    while frame and frame.tb_frame.f_code.co_filename.startswith(CALLERS):
+    while frame and frame.tb_frame.f_code.co_filename.startswith(FRAMEWORK_FILES):
         frame = frame.tb_next
     if frame is None:
-        return users_traceback(error.__cause__) if error.__cause__ else ""
+        return user_traceback(error.__cause__) if error.__cause__ else ""
     text = redact("".join(traceback.format_exception(type(error), error, frame)))
     if len(text) > MAX_TRACEBACK_CHARACTERS:
         half = MAX_TRACEBACK_CHARACTERS // 2
@@ -62,7 +62,7 @@ def users_traceback(error: BaseException) -> str:
     return text.encode(errors="replace").decode()
 
 
-def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+def closest_match(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     by_folded = {choice.casefold(): choice for choice in choices}
     matches = get_close_matches(word[:200].casefold(), by_folded, n=1, cutoff=cutoff)
     return by_folded[matches[0]] if matches else None
@@ -71,7 +71,7 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A suffix for a message: the nearest choice, or else all of them."""
     choices = sorted(set(choices))
-    if meant := nearest(word, choices):
+    if meant := closest_match(word, choices):
         return f"; did you mean `{meant}`?"
     return f"; choose from {', '.join(choices)}" if choices else ""
 
@@ -82,7 +82,7 @@ def did_you_mean_file(path: Path) -> str:
         names = os.listdir(path.parent)  # noqa: PTH208
     except (OSError, ValueError):
         return ""
-    meant = None if path.name in names else nearest(path.name, names, cutoff=0.8)
+    meant = None if path.name in names else closest_match(path.name, names, cutoff=0.8)
     return f"; did you mean `{meant}`?" if meant else ""
 
 

@@ -1,7 +1,8 @@
-"""Signs of progress. A run that gives none for `compute.stall_timeout_s` has stalled."""
+"""Signs of progress. A run that shows none for `compute.stall_timeout_s` has stalled."""
 
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
 
 PULSE_S = 0.2
 
@@ -23,12 +25,12 @@ def beat() -> None:
     _beats += 1
 
 
-def beats() -> int:
+def beat_count() -> int:
     return _beats
 
 
 @contextmanager
-def expected(seconds: float) -> Iterator[None]:
+def expected_wait(seconds: float) -> Iterator[None]:
     """For an `await` with a deadline of its own, until which it is no stall.
 
     The beats come from the event loop, because one that is blocked keeps no deadline.
@@ -84,3 +86,28 @@ def _blocks_under(folder: Path) -> int:
             with suppress(OSError):  # renamed meanwhile
                 blocks += Path(parent, name).lstat().st_blocks
     return blocks
+
+
+LONGEST_GRACE_S = 120.0
+
+
+class StallTimer:
+    """Time without a sign of life, in steps, so that being suspended adds next to nothing."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def advance(self, is_broken: bool) -> None:
+        """To be called at least once a pulse."""
+        before, self._read_at = self._read_at, time.monotonic()
+        self._seconds = 0 if is_broken else self._seconds + min(self._read_at - before, 2 * PULSE_S)
+
+    @property
+    def is_a_stall(self) -> bool:
+        return self._seconds >= self.timeout_s
+
+    @property
+    def is_past_grace(self) -> bool:
+        """Whether the time for unwinding from the stall has gone by as well."""
+        return self._seconds >= self.timeout_s + min(self.timeout_s, LONGEST_GRACE_S)

@@ -12,13 +12,13 @@ MAX_INTEGER_BITS = 14_000
 """Python neither writes nor reads an integer of over 4,300 digits."""
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def to_plain_data(value: Any, depth: int = 0) -> Any:
     """A number that is not finite becomes null, and an unknown object its `str`."""
     if depth > MAX_DEPTH:
         raise ValueError(f"the data is nested more than {MAX_DEPTH} deep, or holds itself")
     match value:
         case Enum():
-            return plain(value.value, depth + 1)
+            return to_plain_data(value.value, depth + 1)
         case None | bool():
             return value
         case int():
@@ -30,16 +30,19 @@ def plain(value: Any, depth: int = 0) -> Any:
         case bytes() | bytearray():
             return value.decode(errors="replace")
         case Mapping():
-            return {as_text(key, depth + 1): plain(each, depth + 1) for key, each in value.items()}
+            return {
+                to_text(key, depth + 1): to_plain_data(each, depth + 1)
+                for key, each in value.items()
+            }
         case list() | tuple():
-            return [plain(each, depth + 1) for each in value]
+            return [to_plain_data(each, depth + 1) for each in value]
         case set() | frozenset():
-            return sorted((plain(each, depth + 1) for each in value), key=repr)
-    return plain(_opened(value), depth + 1)
+            return sorted((to_plain_data(each, depth + 1) for each in value), key=repr)
+    return to_plain_data(_opened(value), depth + 1)
 
 
-def as_text(value: Any, depth: int = 0) -> str:
-    data = plain(value, depth)
+def to_text(value: Any, depth: int = 0) -> str:
+    data = to_plain_data(value, depth)
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
 
 

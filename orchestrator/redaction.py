@@ -101,13 +101,13 @@ def mark_secret(variable: str) -> None:
     _known.learn(variable, os.environ.get(variable, ""), is_marked=True)
 
 
-def learn(name: str, value: str, is_marked: bool) -> None:
+def learn_secret(name: str, value: str, is_marked: bool) -> None:
     """Takes in a variable of another process."""
     _known.learn(name, value, is_marked)
 
 
 @contextmanager
-def reported_to(listener: Listener) -> Iterator[None]:
+def secret_listener(listener: Listener) -> Iterator[None]:
     """Tells of each variable that has been found to hold a secret, or is found to meanwhile."""
     _known.listeners.append(listener)
     try:

@@ -27,7 +27,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise InputError(f"{path}: not UTF-8 text; save it again as UTF-8") from None
 
 
-def write_new(path: Path, text: str) -> None:
+def write_new_file(path: Path, text: str) -> None:
     try:
         create_files({path: text.encode(errors="backslashreplace")})
     except FileExistsError as error:

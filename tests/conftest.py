@@ -5,9 +5,10 @@ from tests.project import Project
 # Their tests look for leftover sandboxes and containers, so they must not run side by side.
 SANDBOXED = (
     "tests/sandbox/",
-    "tests/grading/code/",
+    "tests/integrations/collimate/",
+    "tests/graders/code/",
     "tests/jobs/test_code_runs",
-    "tests/processes/",
+    "tests/runtime/",
     "tests/docs/test_sandboxed",
 )
 

@@ -10,12 +10,12 @@ from itertools import takewhile
 
 from tests.configs import flags
 from tests.project import Run
-from tests.stages import outcome
+from tests.staged_runs import outcome
 
 DEADLINE_S = 120
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["orchestrator.execution.local", "orchestrator.cli.app", "transformers.models.llama.modeling_llama"]
+    ["orchestrator.launch.local", "orchestrator.cli.app", "transformers.models.llama.modeling_llama"]
 )  # fmt: skip
 
 

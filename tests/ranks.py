@@ -11,19 +11,19 @@ from pathlib import Path
 
 import torch
 
+from orchestrator.cluster.base import DeviceAssignment
 from orchestrator.cluster.local import LocalHost
-from orchestrator.cluster.protocol import Station
 from orchestrator.heartbeat import beat
 from orchestrator.models.loading import trained_weights
-from orchestrator.models.sharding import assign, whole
+from orchestrator.models.sharded_weights import copy_into, full_tensor
 from orchestrator.models.source import ModelSource
 from orchestrator.records import Group
-from orchestrator.rollout.demonstration import Demonstration
-from orchestrator.training import team
+from orchestrator.rollout.demonstrations import Demonstration
+from orchestrator.training import distributed
 from orchestrator.training.learner import Learner
-from orchestrator.training.ranks.group import Ranks
-from orchestrator.training.recipe import Recipe
+from orchestrator.training.ranks.group import RankGroup
 from orchestrator.training.scorer import Scorer
+from orchestrator.training.spec import TrainerSpec
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -32,7 +32,9 @@ DEADLINE_S = 120
 
 def recipe(model, kind="rl", settings=None, is_reference_apart=False, **sections):
     config = tiny.config(model={"base": "tiny", **(settings or {})}, **sections)
-    return Recipe(kind, config, config.training, ModelSource(str(model)), 0, is_reference_apart)
+    return TrainerSpec(
+        kind, config, config.training, ModelSource(str(model)), 0, is_reference_apart
+    )
 
 
 def groups(architecture="llama"):
@@ -42,7 +44,7 @@ def groups(architecture="llama"):
 
 @dataclass
 class Started:
-    ranks: Ranks
+    ranks: RankGroup
     runner: asyncio.Runner
     logs: Path
     losses: list = field(default_factory=list)
@@ -66,8 +68,8 @@ def started(logs, model, *nodes, **compute):
     """With so many ranks on each node. All nodes are this machine."""
     losses, own = [], recipe(model, compute={"gpu_count": 0, **compute})
     with asyncio.Runner() as runner:
-        running = Started(Ranks("trainer", logs, losses.append), runner, logs, losses)
-        stations = [Station(LocalHost([]), processes=count) for count in nodes]
+        running = Started(RankGroup("trainer", logs, losses.append), runner, logs, losses)
+        stations = [DeviceAssignment(LocalHost([]), processes=count) for count in nodes]
         try:
             running.run(running.ranks.start(stations, own.config.compute, partial(Learner, own)))
             yield running
@@ -78,23 +80,23 @@ def started(logs, model, *nodes, **compute):
 def work(_, seconds):
     """The last rank is busy, and the others wait for it."""
     end = time.monotonic() + seconds
-    while team.rank() == team.size() - 1 and time.monotonic() < end:
+    while distributed.current_rank() == distributed.world_size() - 1 and time.monotonic() < end:
         beat()
         time.sleep(0.05)
-    return team.gathered(team.rank())
+    return distributed.all_gather(distributed.current_rank())
 
 
 def fail(_, error, on):
-    if team.rank() in on:
+    if distributed.current_rank() in on:
         raise error
-    team.gathered(None)
+    distributed.all_gather(None)
 
 
 def signal_self(_, number, on):
-    if team.rank() in on:
+    if distributed.current_rank() in on:
         print("my last words")
         os.kill(os.getpid(), number)
-    team.gathered(None)
+    distributed.all_gather(None)
 
 
 def _step(learner, own, batch, step, scores=None):
@@ -114,14 +116,14 @@ def gradients(_, own, batch):
     learner, generator, seen = Learner(own, CPU), torch.Generator().manual_seed(0), []
     optimizer, weights = learner._trainer.optimizer, trained_weights(learner.model).values()
     masters, apply = list(optimizer._masters.values()), optimizer.update
-    values = [whole(each.detach()).float().clone() for each in weights]
+    values = [full_tensor(each.detach()).float().clone() for each in weights]
 
     def drift():
         for weight, value in zip(weights, values, strict=True):
-            assign(weight, value.add_(0.01 * torch.randn(value.shape, generator=generator)))
+            copy_into(weight, value.add_(0.01 * torch.randn(value.shape, generator=generator)))
 
     def update(step):
-        seen.append(torch.cat([whole(each.grad).flatten() for each in masters]))
+        seen.append(torch.cat([full_tensor(each.grad).flatten() for each in masters]))
         norm = apply(step)
         drift()
         return norm

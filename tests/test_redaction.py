@@ -6,7 +6,7 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
-from orchestrator.config.placement import TopologyConfig
+from orchestrator.config.compute import TopologyConfig
 from orchestrator.redaction import redact, redact_data, redact_settings
 
 AWKWARD = "p@ss 'wo\"rd\\/é+9&z"

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from orchestrator.config.run import Config
 from orchestrator.inference.builtin.engine import BuiltinEngine
-from orchestrator.inference.protocol import SamplingParams
+from orchestrator.inference.engine import SamplingParams
 from orchestrator.records import Grade, Rollout, Segment, Turn
 
 SPECIAL = ["<s>", "</s>", "<user>", "<assistant>", "<system>", "<unk>"]

@@ -7,13 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator.api.commands import Overrides, as_settings, start
-from orchestrator.api.run import Run, read
-from orchestrator.checks.acceptance import accept
-from orchestrator.checks.verdict import judge
+from orchestrator.api.run import Overrides, Run, as_settings, read, run_command
 from orchestrator.config.keys import VAR_PREFIX
-from orchestrator.config.writing import to_document
+from orchestrator.config.run import to_document
 from orchestrator.errors import InputError
+from orchestrator.validation.runner import plan_or_raise, validate_config
 
 Location = str | os.PathLike[str]
 
@@ -28,7 +26,7 @@ class Experiment:
 
     def plan(self) -> dict[str, Any]:
         with chdir(self._folder):
-            _, plan = accept(judge(self.path, self._overrides, "plan"))
+            _, plan = plan_or_raise(validate_config(self.path, self._overrides, "plan"))
         return dict(json.loads(json.dumps(plan.to_json())))
 
     def launch(self, run_dir: Location | None = None, *, wait: bool = True) -> Run:
@@ -39,7 +37,7 @@ class Experiment:
 
     def _start(self, command: str, run_dir: Location | None, wait: bool) -> Run:
         place = [f"--run-dir={Path(run_dir).expanduser().absolute()}"] if run_dir else []
-        run = read(start([command, str(self.path), *place], self._overrides, self._folder))
+        run = read(run_command([command, str(self.path), *place], self._overrides, self._folder))
         return run.wait() if wait else run
 
 
@@ -48,8 +46,8 @@ def load(
 ) -> Experiment:
     file = Path(path).expanduser().absolute()
     given = [*as_settings(variables, VAR_PREFIX), *as_settings(overrides)]
-    verdict = judge(file, given, "validate")
+    verdict = validate_config(file, given, "validate")
     if verdict.is_sweep:
         raise InputError(f'{file} makes many runs; use `rlrun sweep`, or {{"sweep": None}} for one')
-    config, plan = accept(verdict)
+    config, plan = plan_or_raise(verdict)
     return Experiment(file, to_document(config), list(plan.notices), given, Path.cwd())

@@ -1,23 +1,67 @@
-"""A run folder. Every value is read anew, so a live run shows how it stands now."""
+"""A run folder in Python. Every value is read anew, so a live run shows its present state.
+
+A notebook has an event
+loop and signal handlers of its own, and would never give a GPU's memory back.
+"""
 
 import os
+import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.api.commands import Overrides, as_settings, start
-from orchestrator.errors import RunError
-from orchestrator.execution import control
-from orchestrator.execution.retreat import raise_if_refused
-from orchestrator.execution.slurm.control import settle
-from orchestrator.reporting.selection import Selection, select
-from orchestrator.reporting.status import run_status
-from orchestrator.reporting.summary import summarize
+from orchestrator.cli.output import BAD_INPUT
+from orchestrator.cluster.base import python_module
+from orchestrator.config.overrides import inline_toml
+from orchestrator.errors import InputError, RunError
+from orchestrator.launch import control
+from orchestrator.launch.rollback import raise_if_refused
+from orchestrator.launch.slurm.monitor import record_jobs_ended
+from orchestrator.reporting.rollouts import RolloutFilter, select_rollouts
+from orchestrator.reporting.summary import run_status, summarize
 from orchestrator.store.log import log_lines
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import printable
+
+Overrides = Mapping[str, Any]
+
+
+def as_settings(overrides: Overrides | None, prefix: str = "") -> list[str]:
+    """Each as `--set` takes it."""
+    if not isinstance(overrides, Mapping | None):
+        raise InputError('overrides are a dict, such as {"training.steps": 5}')
+    settings = []
+    for key, value in (overrides or {}).items():
+        try:
+            settings.append(f"{prefix}{key}={'' if value is None else inline_toml(_plain(value))}")
+        except TypeError:
+            raise InputError(f"{key}: TOML has no way to write {value!r:.80}") from None
+    return settings
+
+
+def run_command(arguments: Sequence[str], settings: Sequence[str], folder: Path) -> str:
+    """Returns what it printed. `folder` is the one that relative paths start from."""
+    command = python_module("orchestrator", *arguments, *(f"--set={each}" for each in settings))
+    done = subprocess.run(
+        [*command, "--detach"], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True
+    )
+    if done.returncode in (1, BAD_INPUT) or done.returncode < 0:
+        said = done.stderr.decode(errors="replace").strip().removeprefix("error: ")
+        raise (InputError if done.returncode == BAD_INPUT else RunError)(said)
+    return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value  # numpy's numbers and arrays
+
 
 STOP_DEADLINE_S = 600.0
 
@@ -60,7 +104,7 @@ class Run:
         self, *, set_name: str | None = None, stage: str | None = None, step: int | None = None
     ) -> Iterator[dict[str, Any]]:
         steps = None if step is None else range(step, step + 1)
-        return select(self._folder, Selection(set_name, stage, steps))
+        return select_rollouts(self._folder, RolloutFilter(set_name, stage, steps))
 
     def wait(self) -> Self:
         """Shows the log until the run ends. An interrupt stops the run."""
@@ -72,20 +116,20 @@ class Run:
             self.stop()
             raise
         raise_if_refused(folder)
-        settle(folder)
+        record_jobs_ended(folder)
         if self.status in ("failed", "killed"):
             cause = run_status(folder)["error"] or f"it was killed; see {folder.logs}"
             raise RunError(f"the run in {self.path} did not finish: {cause}")
         return self
 
     def stop(self) -> None:
-        control.stop(self._folder, STOP_DEADLINE_S, at_once=False)
+        control.stop_run(self._folder, STOP_DEADLINE_S, at_once=False)
 
     def resume(
         self, overrides: Overrides | None = None, *, force: bool = False, wait: bool = True
     ) -> Self:
         arguments = ["resume", str(self.path), *["--force"] * force]
-        start(arguments, as_settings(overrides), Path.cwd())
+        run_command(arguments, as_settings(overrides), Path.cwd())
         return self.wait() if wait else self
 
     @property

@@ -1,1 +1,1 @@
-"""Commands and the terminal display."""
+"""The `rlrun` command."""

@@ -7,28 +7,18 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import (
-    configuring,
-    grading,
-    operating,
-    probing,
-    reports,
-    rollouts,
-    running,
-    serving,
-    sweeping,
-)
-from orchestrator.cli.terminal import say
+from orchestrator.cli import config, doctor, grade, launch, rollouts, serve, status, sweep
+from orchestrator.cli.output import say
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.add_typer(configuring.commands)
-app.add_typer(grading.commands)
-app.add_typer(probing.commands)
-app.add_typer(running.commands)
-app.add_typer(sweeping.commands)
-app.add_typer(serving.commands)
-app.add_typer(operating.commands)
-app.add_typer(reports.commands)
+app.add_typer(config.commands)
+app.add_typer(grade.commands)
+app.add_typer(doctor.commands)
+app.add_typer(launch.commands)
+app.add_typer(sweep.commands)
+app.add_typer(serve.commands)
+app.add_typer(status.commands)
+app.add_typer(status.commands)
 app.add_typer(rollouts.commands)
 
 

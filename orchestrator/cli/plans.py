@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from orchestrator.planning.memory import Memory
+from orchestrator.planning.memory import MemoryEstimate
 from orchestrator.planning.plan import Plan
 from orchestrator.wording import counted, size
 
@@ -62,7 +62,7 @@ def figure(number: int | None, noun: str) -> str:
     return f"an unknown number of {noun}s" if number is None else counted(number, noun)
 
 
-def _memory(memory: Memory, prompt_tokens: int) -> Iterator[str]:
+def _memory(memory: MemoryEstimate, prompt_tokens: int) -> Iterator[str]:
     role = "" if memory.role == "all" else f" for {memory.role}"
     each = f"each of {memory.devices} x " if memory.devices > 1 else ""
     verdict = ""

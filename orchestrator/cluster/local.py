@@ -10,18 +10,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.cluster.protocol import Host
+from orchestrator.cluster.base import Host
 from orchestrator.errors import RunError
-from orchestrator.processes import table
-from orchestrator.processes.cores import cores, requested_threads
-from orchestrator.processes.restarts import how_it_ended
-from orchestrator.sandbox.pool import ThisMachine
+from orchestrator.runtime import reaper
+from orchestrator.runtime.child_processes import describe_exit
+from orchestrator.runtime.hardware import requested_threads, usable_cpu_count
+from orchestrator.sandbox.pool import LocalSandboxNodes
 
 POLL_S = 0.05
 STOP_GRACE_S = 5.0
 
 
-class LocalChild:
+class LocalProcess:
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self._process = process
         self._is_stopped = False
@@ -29,10 +29,10 @@ class LocalChild:
     async def ended(self) -> str:
         while self._process.poll() is None:  # noqa: ASYNC110
             await asyncio.sleep(POLL_S)
-        return how_it_ended(self._process.returncode)
+        return describe_exit(self._process.returncode)
 
     async def cpu_ticks(self) -> int:
-        return table.cpu_ticks(self._process.pid)
+        return reaper.cpu_ticks(self._process.pid)
 
     async def stop(self) -> None:
         if self._is_stopped:  # its number may be another's by now
@@ -50,7 +50,9 @@ class LocalHost:
     gpus: list[str]
     address: str = "127.0.0.1"
     name: str = field(default_factory=socket.gethostname)
-    cores: int = field(default_factory=lambda: min(cores(), requested_threads() or cores()))
+    cores: int = field(
+        default_factory=lambda: min(usable_cpu_count(), requested_threads() or usable_cpu_count())
+    )
 
     async def free_port(self) -> int:
         with socket.create_server((self.address, 0)) as listener:
@@ -58,11 +60,11 @@ class LocalHost:
 
     async def start(
         self, command: Sequence[str], variables: Mapping[str, str], log: Path
-    ) -> LocalChild:
-        return LocalChild(_spawn(command, variables, log))
+    ) -> LocalProcess:
+        return LocalProcess(_spawn(command, variables, log))
 
 
-class LocalCluster(ThisMachine):
+class LocalCluster(LocalSandboxNodes):
     def __init__(self, gpus: list[str]) -> None:
         self.hosts: Sequence[Host] = [LocalHost(gpus)]
 

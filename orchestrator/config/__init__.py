@@ -1,1 +1,1 @@
-"""The schemas of a config file, and how one is read and written."""
+"""The schema of a config file, and how one is read, validated and saved."""

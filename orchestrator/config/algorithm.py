@@ -25,7 +25,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 LIMIT_KEYS = ("clip_low", "clip_high", "ratio_cap")
 PRESET_KEYS = ("advantage", "loss", "ratio", "aggregation", "kl_in", *LIMIT_KEYS)
-BUILT_IN = {
+BUILT_IN_FUNCTIONS = {
     "advantage": ("standardized", "centered", "leave_one_out"),
     "loss": ("ppo", "cispo"),
 }
@@ -91,7 +91,7 @@ class AlgorithmConfig(Section):
     @field_validator("advantage", "loss")
     @classmethod
     def _known(cls, value: str, info: ValidationInfo) -> str:
-        choices = BUILT_IN[str(info.field_name)]
+        choices = BUILT_IN_FUNCTIONS[str(info.field_name)]
         if ":" not in value and value not in choices:
             raise ValueError(f"`{value}` is not built in{did_you_mean(value, choices)}")
         return value

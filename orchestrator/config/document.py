@@ -9,16 +9,14 @@ from itertools import filterfalse, islice, pairwise
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.config.diagnostics import ConfigError, Diagnostic, Place
 from orchestrator.config.fields import is_native_key
-from orchestrator.config.files import ConfigFile, plain_name, read_chain
-from orchestrator.config.findings import Finding
-from orchestrator.config.keys import Parts, is_within, join_key, present_part, split_key
-from orchestrator.config.merging import merge
-from orchestrator.config.overrides import Override
-from orchestrator.config.synth.recognition import Kind, recognise
-from orchestrator.config.variables import Variables, is_variable
+from orchestrator.config.files import ConfigFile, plain_name, read_extends_chain
+from orchestrator.config.issues import ConfigError, Diagnostic, Issue, Location
+from orchestrator.config.keys import Parts, existing_prefix, is_within, join_key, split_key
+from orchestrator.config.merging import merge_documents
+from orchestrator.config.overrides import Override, TemplateVariables, is_variable
 from orchestrator.errors import InputError
+from orchestrator.integrations.synth.dialect.detection import SynthFileKind, detect_synth_file
 from orchestrator.text_files import open_text
 
 KIND_KEYS = (("environment", "kind"), ("environment", "0", "kind"))
@@ -26,10 +24,10 @@ PRESET_PARTS = ("advantage", "loss", "ratio", "aggregation")
 
 
 @dataclass
-class Document:
+class ConfigDocument:
     files: list[ConfigFile]
     data: dict[str, Any] = field(default_factory=dict)
-    dialect: Kind | None = None
+    dialect: SynthFileKind | None = None
     sources: dict[Parts, Parts] = field(default_factory=dict)
     """In a translated document, the key of the file that each value came from."""
     overrides: list[Override] = field(default_factory=list)
@@ -41,17 +39,17 @@ class Document:
     @classmethod
     def read(cls, path: Path, overrides: Sequence[str] = ()) -> Self:
         """Raises `ConfigError` only where there is nothing to go on with."""
-        variables = Variables.among(overrides)
-        document = cls(read_chain(path, variables.values))
+        variables = TemplateVariables.among(overrides)
+        document = cls(read_extends_chain(path, variables.values))
         document.faults += variables.unused(document.files)
         document.faults += [fault for file in document.files for fault in file.syntax_faults()]
         for child, base in pairwise(document.files):
-            if recognise(base.data):
+            if detect_synth_file(base.data):
                 child.refuse(
                     ("extends",), f"names a synth-ai file; first `rlrun import {base.path}`"
                 )
         for file in reversed(document.files):
-            document.data = merge(document.data, file.data)
+            document.data = merge_documents(document.data, file.data)
         document.data.pop("extends", None)
         pending = []
         for text in filterfalse(is_variable, overrides):
@@ -59,7 +57,7 @@ class Document:
                 pending.append(Override.read(text))
             except ConfigError as error:
                 document.faults += error.diagnostics
-        if dialect := recognise(document.files[0].data):
+        if dialect := detect_synth_file(document.files[0].data):
             pending = document._translate(dialect, pending)
         document.data.setdefault("name", plain_name(path).stem[:200] or "run")
         document.overrides = document._apply(pending)
@@ -75,7 +73,7 @@ class Document:
         """Whether lines had to be left out."""
         return any(file.parsed.faults for file in self.files)
 
-    def diagnose(self, finding: Finding) -> Diagnostic:
+    def diagnose(self, finding: Issue) -> Diagnostic:
         """Points at the finding's key or, where that is left to its default, at a related one."""
         located = [self._locate(split_key(key)) for key in (finding.key, *finding.related)]
         nearest, key, is_written = located[0]
@@ -86,7 +84,7 @@ class Document:
         if finding.file:
             place, shown = _data_place(finding.file, finding.line), []
         elif finding.severity == "note" and not finding.blocks_launch:
-            place = Place(str(self.files[0].path))
+            place = Location(str(self.files[0].path))
         else:
             place = shown[0] if shown else nearest
         return Diagnostic(
@@ -99,7 +97,7 @@ class Document:
             is_left_out=not is_written,
         )
 
-    def place(self, parts: Parts) -> Place:
+    def place(self, parts: Parts) -> Location:
         return self._locate(parts)[0]
 
     def relabelled_preset(self) -> str | None:
@@ -114,13 +112,17 @@ class Document:
                     return str(own["name"])
         return None
 
-    def _translate(self, dialect: Kind, overrides: list[Override]) -> list[Override]:
+    def _translate(self, dialect: SynthFileKind, overrides: list[Override]) -> list[Override]:
         """Returns the overrides that are for the result."""
-        from orchestrator.config.synth.translation import translate  # seldom needed
+        from orchestrator.integrations.synth.dialect.translation import (
+            translate_synth_file,  # seldom needed
+        )
 
         native = [each for each in overrides if is_native_key(each.parts)]
         self.overrides = self._apply([each for each in overrides if each not in native])
-        translation = translate(self.data, dialect, [join_key(each.parts) for each in native])
+        translation = translate_synth_file(
+            self.data, dialect, [join_key(each.parts) for each in native]
+        )
         self.faults += map(self.diagnose, translation.findings)
         self.source_overrides, self.overrides = self.overrides, []
         self.data, self.dialect = {"model": {}} | translation.native, dialect
@@ -139,11 +141,11 @@ class Document:
                 self.faults += error.diagnostics
         return applied
 
-    def _locate(self, parts: Parts) -> tuple[Place, str, bool]:
+    def _locate(self, parts: Parts) -> tuple[Location, str, bool]:
         """The nearest place, the key as the user would spell it, and whether it is written."""
         if parts[:2] == ("environment", "0") and not isinstance(self.data.get(parts[0]), list):
             parts = parts[:1] + parts[2:]
-        present = present_part(self.data, parts)
+        present = existing_prefix(self.data, parts)
         if place := _overridden_at(self.overrides, present):
             return place, join_key(parts), present == parts
         if self.dialect:
@@ -154,23 +156,23 @@ class Document:
         creator = next((o for o in self.overrides if is_within(o.parts, present)), None)
         return creator.place if creator else self.files[0].place(()), join_key(parts), False
 
-    def _locate_source(self, parts: Parts) -> tuple[Place, str, bool]:
+    def _locate_source(self, parts: Parts) -> tuple[Location, str, bool]:
         outers = (parts[:length] for length in range(len(parts), 0, -1))
         mapped = next((outer for outer in outers if outer in self.sources), ())
         source = self.sources.get(mapped, ())
         key = join_key(source if mapped == parts else parts)
         if place := _overridden_at(self.source_overrides, source):
             return place, key, True
-        present = present_part(self.files[0].data, source)
+        present = existing_prefix(self.files[0].data, source)
         return self.files[0].place(present), key, bool(source) and present == source
 
 
-def _overridden_at(overrides: list[Override], parts: Parts) -> Place | None:
+def _overridden_at(overrides: list[Override], parts: Parts) -> Location | None:
     return next((o.place for o in reversed(overrides) if is_within(parts, o.parts)), None)
 
 
-def _data_place(file: str, line: int | None) -> Place:
+def _data_place(file: str, line: int | None) -> Location:
     source = ""
     with suppress(InputError, ValueError), open_text(Path(file)) as text:  # it may be binary
         source = next(islice(text, line - 1, None), "") if line else ""
-    return Place(file.removeprefix(f"{Path.cwd()}{os.sep}"), line, source)
+    return Location(file.removeprefix(f"{Path.cwd()}{os.sep}"), line, source)

@@ -2,10 +2,9 @@ from typing import Annotated
 
 from pydantic import Discriminator, NonNegativeFloat, NonNegativeInt, PositiveInt, Tag
 
-from orchestrator.config.data import DataSource
 from orchestrator.config.graders import Graders
 from orchestrator.config.rollout import StopStrings
-from orchestrator.config.section import Fraction, ImportPath, Name, Section, Text, TopP
+from orchestrator.config.section import DataSource, Fraction, ImportPath, Name, Section, Text, TopP
 
 MAX_ERROR_RATE = 0.05
 """Of an evaluation's rollouts. With more errors, its score is not relied on."""

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
-from orchestrator.config.keys import Parts, without_numbers
+from orchestrator.config.keys import Parts, without_indices
 from orchestrator.config.run import Config
 
 Schema = type[BaseModel]
@@ -59,5 +59,5 @@ def takes_fractions(parts: Parts) -> bool:
 
 def is_native_key(parts: Parts) -> bool:
     """Judged by its first two names, since a table such as `tags` takes any key below that."""
-    names = without_numbers(parts)
+    names = without_indices(parts)
     return names[:2] in all_keys() or names[:1] == ("tags",)

@@ -7,11 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-from orchestrator.config.diagnostics import ConfigError, Diagnostic, Place
-from orchestrator.config.keys import Parts, join_key, present_part
-from orchestrator.config.positions import key_lines
-from orchestrator.config.section import Sourced
-from orchestrator.config.syntax import MAX_NESTING, TOO_DEEP, Parsed, parse
+from orchestrator.config.issues import ConfigError, Diagnostic, Location
+from orchestrator.config.keys import Parts, existing_prefix, join_key
+from orchestrator.config.section import SourcedStr
+from orchestrator.config.toml_syntax import MAX_NESTING, TOO_DEEP, ParsedToml, key_lines, parse_toml
 from orchestrator.errors import InputError, did_you_mean_file
 from orchestrator.text_files import open_text
 
@@ -30,14 +29,14 @@ class LimitError(ValueError):
 class ConfigFile:
     path: Path
     text: str
-    parsed: Parsed
+    parsed: ParsedToml
 
     @cached_property
     def data(self) -> dict[str, Any]:
         if self.parsed.document is None:
             raise ConfigError(self.syntax_faults())
         try:
-            return dict(sourced(self.parsed.document, self.path.absolute().parent))
+            return dict(with_source_folder(self.parsed.document, self.path.absolute().parent))
         except LimitError as error:
             self.refuse(error.parts, str(error))
 
@@ -55,10 +54,10 @@ class ConfigFile:
         return self.path.parent
 
     def has(self, parts: Parts) -> bool:
-        return present_part(self.data, parts) == parts
+        return existing_prefix(self.data, parts) == parts
 
-    def place(self, parts: Parts) -> Place:
-        return self._at(self._key_lines[parts]) if parts else Place(str(self.path), 1)
+    def place(self, parts: Parts) -> Location:
+        return self._at(self._key_lines[parts]) if parts else Location(str(self.path), 1)
 
     def syntax_faults(self) -> list[Diagnostic]:
         return [Diagnostic(self._at(f.line), f.key, f.message) for f in self.parsed.faults]
@@ -75,8 +74,8 @@ class ConfigFile:
     def _lines(self) -> list[str]:
         return self.text.split("\n")
 
-    def _at(self, line: int) -> Place:
-        return Place(str(self.path), line, self._lines[line - 1])
+    def _at(self, line: int) -> Location:
+        return Location(str(self.path), line, self._lines[line - 1])
 
 
 def is_template(path: Path) -> bool:
@@ -88,16 +87,16 @@ def plain_name(path: Path) -> Path:
     return Path(path.stem if is_template(path) else path.name)
 
 
-def read_file(path: Path, variables: Mapping[str, Any] | None = None) -> ConfigFile:
+def read_config_file(path: Path, variables: Mapping[str, Any] | None = None) -> ConfigFile:
     if is_template(path):
         from orchestrator.config.templating.reading import read_template  # imports Jinja
 
         return read_template(path, variables or {})
-    text = read_text(path)
-    return ConfigFile(path, text, parse(text))
+    text = read_config_text(path)
+    return ConfigFile(path, text, parse_toml(text))
 
 
-def read_text(path: Path) -> str:
+def read_config_text(path: Path) -> str:
     try:
         with open_text(path) as file:
             text = file.read(MAX_CHARACTERS + 1)
@@ -105,17 +104,17 @@ def read_text(path: Path) -> str:
             raise InputError(f"a config may have at most {MAX_CHARACTERS:,} characters")
     except InputError as error:
         reason = str(error).removeprefix(f"{path}: ") + did_you_mean_file(path)
-        raise ConfigError([Diagnostic(Place(str(path)), "", reason)]) from None
+        raise ConfigError([Diagnostic(Location(str(path)), "", reason)]) from None
     return text
 
 
-def read_chain(path: Path, variables: Mapping[str, Any] | None = None) -> list[ConfigFile]:
+def read_extends_chain(path: Path, variables: Mapping[str, Any] | None = None) -> list[ConfigFile]:
     """The file, then the one that it extends, and so on."""
-    chain = [read_file(path, variables)]
+    chain = [read_config_file(path, variables)]
     while "extends" in (child := chain[-1]).data:
         if not isinstance(name := child.data["extends"], str):
             child.refuse(("extends",), 'must be the path of one file, such as "base.toml"')
-        base = tidy(child.folder_of(("extends",)) / name)
+        base = normalize_path(child.folder_of(("extends",)) / name)
         if not os.path.isfile(base):  # noqa: PTH113 (never raises)
             fix = did_you_mean_file(base) or "; name a config by its path from this file's folder"
             child.refuse(("extends",), f"there is no file {base}{fix}")
@@ -124,11 +123,11 @@ def read_chain(path: Path, variables: Mapping[str, Any] | None = None) -> list[C
             child.refuse(("extends",), f"goes in a circle (a cycle: {circle}); remove one link")
         if len(chain) == MAX_EXTENDS:
             child.refuse(("extends",), f"a chain may have at most {MAX_EXTENDS} files")
-        chain.append(read_file(base, variables))
+        chain.append(read_config_file(base, variables))
     return chain
 
 
-def tidy(path: Path) -> Path:
+def normalize_path(path: Path) -> Path:
     """Without `..`, unless a symbolic link makes that another file."""
     short = Path(os.path.normpath(path))
     if short == path or "\0" in str(path):
@@ -136,14 +135,14 @@ def tidy(path: Path) -> Path:
     return short if os.path.realpath(short) == os.path.realpath(path) else path
 
 
-def sourced(value: Any, folder: Path, parts: Parts = ()) -> Any:
+def with_source_folder(value: Any, folder: Path, parts: Parts = ()) -> Any:
     """A copy whose strings know their folder. Raises `LimitError`."""
     if len(parts) > MAX_NESTING:
         raise LimitError(parts[:1], TOO_DEEP)
     if isinstance(value, dict):
-        return {key: sourced(item, folder, (*parts, key)) for key, item in value.items()}
+        return {key: with_source_folder(item, folder, (*parts, key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [sourced(item, folder, (*parts, str(n))) for n, item in enumerate(value)]
+        return [with_source_folder(item, folder, (*parts, str(n))) for n, item in enumerate(value)]
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise LimitError(parts, "is too large; a whole number in TOML has at most 64 bits")
-    return Sourced(value, folder) if isinstance(value, str) else value
+    return SourcedStr(value, folder) if isinstance(value, str) else value

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from orchestrator.config.section import FilePath, ImportPath, Name, Section, Text, Url, VariableName
-from orchestrator.errors import did_you_mean, nearest
+from orchestrator.errors import closest_match, did_you_mean
 
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 SOLUTION_COLUMNS = ("canonical_solution", "code")
@@ -23,7 +23,7 @@ GRADER_KEYWORDS = ("completion", "task", "messages")
 def unknown_keyword(name: str) -> str:
     """What is said of a reward function that needs it."""
     hint = did_you_mean(name, GRADER_KEYWORDS)
-    if not nearest(name, GRADER_KEYWORDS):
+    if not closest_match(name, GRADER_KEYWORDS):
         hint += f"; to be given the row's column, give it a default: `{name}=None`"
     return f"needs `{name}`, which is no keyword that a grader is given{hint}"
 

@@ -44,7 +44,7 @@ def descend(node: Any, part: str) -> Any:
     return None
 
 
-def present_part(document: Any, parts: Parts) -> Parts:
+def existing_prefix(document: Any, parts: Parts) -> Parts:
     """As much of the key as the document has."""
     for depth, part in enumerate(parts):
         if (document := descend(document, part)) is None:
@@ -61,13 +61,13 @@ def leaves(node: Any, parts: Parts = ()) -> Iterator[tuple[Parts, Any]]:
         yield parts, node
 
 
-def numbered(parts: Parts) -> Parts:
+def with_environment_index(parts: Parts) -> Parts:
     """A lone [environment] is the first of a list."""
     if parts[:1] == ("environment",) and parts[1:] and not parts[1].isdecimal():
         return ("environment", "0", *parts[1:])
     return parts
 
 
-def without_numbers(parts: Iterable[str]) -> Parts:
+def without_indices(parts: Iterable[str]) -> Parts:
     """As the schema knows the key, whichever item of a list it is in."""
     return tuple(part for part in parts if not part.isdecimal())

@@ -5,28 +5,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
-from orchestrator.config.diagnostics import ConfigError, Diagnostic
-from orchestrator.config.document import Document
-from orchestrator.config.findings import Finding
+from orchestrator.config.document import ConfigDocument
+from orchestrator.config.error_recovery import ConfigT, ErrorRecovery
+from orchestrator.config.issues import ConfigError, Diagnostic, Issue
 from orchestrator.config.keys import split_key
 from orchestrator.config.rules import broken_rules
 from orchestrator.config.run import Config
-from orchestrator.config.salvage import Salvage, Schema
 
 
 @dataclass
-class Draft(Generic[Schema]):
+class ConfigDraft(Generic[ConfigT]):
     """A config that may have faults. Its `config` is then good only for finding more."""
 
-    document: Document
-    salvage: Salvage[Schema]
+    document: ConfigDocument
+    salvage: ErrorRecovery[ConfigT]
 
     @property
-    def config(self) -> Schema | None:
+    def config(self) -> ConfigT | None:
         # With a line left out, any default may be standing in for what it said.
         return None if self.document.is_damaged else self.salvage.config
 
-    def diagnostics(self, more: Iterable[Finding] = ()) -> list[Diagnostic]:
+    def diagnostics(self, more: Iterable[Issue] = ()) -> list[Diagnostic]:
         """Its own, and those of `more` that are no echo of them; in the order of the lines."""
         document, salvage = self.document, self.salvage
         own = [f for f in salvage.findings if not (document.is_damaged and f in salvage.missing)]
@@ -35,9 +34,9 @@ class Draft(Generic[Schema]):
         found = dict.fromkeys([*document.faults, *map(document.diagnose, findings)])
         return sorted(found, key=lambda d: (d.severity == "note", d.place.file, d.place.line or 0))
 
-    def _rule_findings(self) -> Iterable[Finding]:
+    def _rule_findings(self) -> Iterable[Issue]:
         if preset := self.document.relabelled_preset():
-            yield Finding(
+            yield Issue(
                 "algorithm.name",
                 f"every setting of {preset} is spelled out here, so this would change only the "
                 "label; start from a config that leaves them out",
@@ -46,17 +45,19 @@ class Draft(Generic[Schema]):
             yield from broken_rules(self.config)
 
 
-def read_draft(schema: type[Schema], path: Path, overrides: Sequence[str] = ()) -> Draft[Schema]:
+def read_draft(
+    schema: type[ConfigT], path: Path, overrides: Sequence[str] = ()
+) -> ConfigDraft[ConfigT]:
     """Raises `ConfigError` if the file can't be read at all."""
-    document = Document.read(path, overrides)
-    salvage = Salvage[Schema]()
+    document = ConfigDocument.read(path, overrides)
+    salvage = ErrorRecovery[ConfigT]()
     for key in document.doubtful:
         salvage.doubt(split_key(key))
     salvage.validate(schema, document.data)
-    return Draft(document, salvage)
+    return ConfigDraft(document, salvage)
 
 
-def load_as(schema: type[Schema], path: Path, overrides: Sequence[str] = ()) -> Schema:
+def load_as(schema: type[ConfigT], path: Path, overrides: Sequence[str] = ()) -> ConfigT:
     draft = read_draft(schema, path, overrides)
     if errors := [each for each in draft.diagnostics() if each.severity == "error"]:
         raise ConfigError(errors)

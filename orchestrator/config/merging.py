@@ -3,25 +3,29 @@
 from typing import Any
 
 from orchestrator.config.algorithm import LIMIT_KEYS, PRESET_KEYS
-from orchestrator.config.stages import SECTIONS
+from orchestrator.config.stages import STAGE_SECTIONS
 
 
-def merge(base: Any, child: Any) -> Any:
+def merge_documents(base: Any, child: Any) -> Any:
     """Tables merge key by key, unless their kinds differ. Anything else is replaced.
     The result shares nothing with `child`."""
     if isinstance(child, list):
-        return [merge(None, item) for item in child]
+        return [merge_documents(None, item) for item in child]
     if not isinstance(child, dict):
         return child
     if not isinstance(base, dict) or (
         "kind" in base and child.get("kind", base["kind"]) != base["kind"]
     ):
         base = {}
-    return base | {key: merge(base.get(key), value) for key, value in child.items()}
+    return base | {key: merge_documents(base.get(key), value) for key, value in child.items()}
 
 
 def overrides_of(stage: Any) -> dict[str, Any]:
-    return {key: stage[key] for key in SECTIONS if key in stage} if isinstance(stage, dict) else {}
+    return (
+        {key: stage[key] for key in STAGE_SECTIONS if key in stage}
+        if isinstance(stage, dict)
+        else {}
+    )
 
 
 def stage_document(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -37,7 +41,7 @@ def stage_document(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
             base["algorithm"] = _without(theirs, *PRESET_KEYS)
         elif "loss" in own and own["loss"] != theirs.get("loss"):
             base["algorithm"] = _without(theirs, *LIMIT_KEYS)
-    return dict(merge(base, overrides))
+    return dict(merge_documents(base, overrides))
 
 
 def _without(table: Any, *keys: str) -> Any:

@@ -3,7 +3,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt, model_validator
 
-from orchestrator.config.section import ModelSource, Section, Text, absolute
+from orchestrator.config.section import ModelSource, Section, Text, resolve_path
 from orchestrator.errors import InputError
 from orchestrator.text_files import open_text
 
@@ -15,7 +15,7 @@ def _template_source(value: object) -> object:
     if not isinstance(value, str) or "{" in value:
         return value
     try:
-        with open_text(Path(absolute(value, value))) as file:
+        with open_text(Path(resolve_path(value, value))) as file:
             source = file.read(MAX_TEMPLATE_CHARACTERS + 1)
     except InputError as error:
         raise ValueError(f"is neither Jinja source nor a readable file ({error})") from None

@@ -1,35 +1,38 @@
-"""`--set a.b=value`."""
+"""Command-line overrides: `--set key=value`, and `--var name=value` for templates."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
 import tomli_w
 
-from orchestrator.config.diagnostics import COMMAND_LINE, ConfigError, Diagnostic, Place
-from orchestrator.config.files import LimitError, sourced
-from orchestrator.config.keys import Parts, descend, join_key, split_key
-from orchestrator.config.merging import merge
-from orchestrator.config.syntax import parse
+from orchestrator.config.files import ConfigFile, LimitError, is_template, with_source_folder
+from orchestrator.config.issues import SET_OPTION, VAR_OPTION, ConfigError, Diagnostic, Location
+from orchestrator.config.keys import VAR_PREFIX, Parts, descend, join_key, split_key
+from orchestrator.config.merging import merge_documents
+from orchestrator.config.toml_syntax import parse_toml
+from orchestrator.errors import did_you_mean
 
 
-class Given(str):
+class ParsedOverride(str):
     """An override from a file. Its value needs no parsing, and its paths know their folder."""
 
     key: str
     value: Any
-    place: Place
+    place: Location
 
-    def __new__(cls, key: str, value: Any, place: Place) -> Self:
-        given = super().__new__(cls, f"{key}={inline(value)}")
+    def __new__(cls, key: str, value: Any, place: Location) -> Self:
+        given = super().__new__(cls, f"{key}={inline_toml(value)}")
         given.key, given.value, given.place = key, value, place
         return given
 
 
-def inline(value: Any) -> str:
+def inline_toml(value: Any) -> str:
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{inline(k)} = {inline(v)}' for k, v in value.items())}}}"
+        return f"{{{', '.join(f'{inline_toml(k)} = {inline_toml(v)}' for k, v in value.items())}}}"
     if isinstance(value, list):
-        return f"[{', '.join(map(inline, value))}]"
+        return f"[{', '.join(map(inline_toml, value))}]"
     return tomli_w.dumps({"v": value}).removeprefix("v = ").removesuffix("\n")
 
 
@@ -37,13 +40,13 @@ class Override(NamedTuple):
     text: str
     parts: Parts
     value: Any
-    written_at: Place | None = None
+    written_at: Location | None = None
 
     @classmethod
     def read(cls, text: str) -> Self:
         """The value is TOML if it reads as TOML, and otherwise text. None removes the key."""
-        if isinstance(text, Given):
-            return cls(text, split_key(text.key), merge(None, text.value), text.place)
+        if isinstance(text, ParsedOverride):
+            return cls(text, split_key(text.key), merge_documents(None, text.value), text.place)
         key, equals, written = text.partition("=")
         override = cls(text, split_key(key), written)
         if not equals or not override.parts:
@@ -54,17 +57,17 @@ class Override(NamedTuple):
             override._refuse("is not valid text in this terminal's encoding")
         if not written:
             return cls(text, override.parts, None)
-        parsed = parse(f"value = {written}")
+        parsed = parse_toml(f"value = {written}")
         is_toml = parsed.document and not parsed.faults and len(parsed.document) == 1
         value = parsed.document["value"] if parsed.document and is_toml else written
         try:
-            return cls(text, override.parts, sourced(value, Path.cwd(), override.parts))
+            return cls(text, override.parts, with_source_folder(value, Path.cwd(), override.parts))
         except LimitError as error:
             override._refuse(str(error))
 
     @property
-    def place(self) -> Place:
-        return self.written_at or Place(COMMAND_LINE, None, self.text)
+    def place(self) -> Location:
+        return self.written_at or Location(SET_OPTION, None, self.text)
 
     def apply(self, document: dict[str, Any]) -> "Override":
         """Makes tables on the way; a number picks an item of a list. The result has the key as
@@ -98,3 +101,55 @@ class Override(NamedTuple):
 
     def _refuse(self, message: str) -> NoReturn:
         raise ConfigError([Diagnostic(self.place, join_key(self.parts), message)])
+
+
+def is_variable(override: str) -> bool:
+    return override.startswith(VAR_PREFIX)
+
+
+@dataclass(frozen=True)
+class TemplateVariables:
+    given: dict[str, Override]
+
+    @classmethod
+    def among(cls, overrides: Sequence[str]) -> Self:
+        """The last for a name wins. Raises `ConfigError`, as nothing can be rendered without."""
+        read = [_read_variable(text) for text in overrides if is_variable(text)]
+        return cls({each.parts[1]: each for each in read})
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {name: each.value for name, each in self.given.items() if each.value is not None}
+
+    def unused(self, files: Sequence[ConfigFile]) -> Iterator[Diagnostic]:
+        for name, override in self.given.items():
+            known = {each for file in files for each in file.variables}
+            if name in known:
+                continue
+            if any(is_template(file.path) for file in files):
+                message = f"no template uses this variable{did_you_mean(name, known)}"
+            else:
+                message = (
+                    f"{files[0].path} is plain TOML, and only a *.toml.j2 template has variables; "
+                    "did you mean --set?"
+                )
+            yield Diagnostic(
+                override.written_at or _variable_location(override.text), VAR_PREFIX + name, message
+            )
+
+
+def _read_variable(text: str) -> Override:
+    name, equals, _ = text.removeprefix(VAR_PREFIX).partition("=")
+    if not equals or not name.strip().isidentifier():
+        message = "write it as name=value, with a name of letters, digits and _"
+        raise ConfigError([Diagnostic(_variable_location(text), "", message)])
+    try:
+        return Override.read(text)
+    except ConfigError as error:
+        raise ConfigError(
+            replace(d, place=_variable_location(text)) for d in error.diagnostics
+        ) from None
+
+
+def _variable_location(text: str) -> Location:
+    return Location(VAR_OPTION, None, text.removeprefix(VAR_PREFIX))

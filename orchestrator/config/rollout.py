@@ -9,7 +9,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from orchestrator.config.section import Fraction, Section, Text, TopP, Url, left_out
+from orchestrator.config.section import Fraction, Section, Text, TopP, Url, empty_table
 
 
 def _gives_signal(bound: str, floor: float, usual: float) -> AfterValidator:
@@ -91,7 +91,7 @@ class RolloutConfig(Section):
     episode goes at its own pace, and a slow tool holds up no other."""
     snapshots: bool = False
     """Save an environment's state after every turn, in the run's `snapshots/`."""
-    endpoint: EndpointConfig = left_out()
+    endpoint: EndpointConfig = empty_table()
     max_staleness: NonNegativeInt = 0
     """How many steps sampling may run ahead of training, in a split topology."""
     max_error_rate: Fraction = 0.75

@@ -1,11 +1,13 @@
-"""The whole config, and the defaults that cross sections."""
+"""The config of a whole run: its stages, each with its own settings, and its saved form."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
+import tomli_w
 from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from orchestrator.config.algorithm import AlgorithmConfig
+from orchestrator.config.compute import ComputeConfig, TopologyConfig
 from orchestrator.config.environment import Environments
 from orchestrator.config.environments.base import USUAL_TURNS, RowsConfig
 from orchestrator.config.environments.prompted import PromptedConfig
@@ -14,18 +16,17 @@ from orchestrator.config.evaluation import EvaluationConfig
 from orchestrator.config.graders import GraderConfig
 from orchestrator.config.merging import overrides_of, stage_document
 from orchestrator.config.model import ModelConfig
-from orchestrator.config.placement import ComputeConfig, TopologyConfig
+from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.config.section import Section, Text, left_out
-from orchestrator.config.staged import Staged
-from orchestrator.config.stages import EvaluateStage, RlStage, SftStage, Stage
+from orchestrator.config.section import Section, Text, empty_table
+from orchestrator.config.stages import STAGE_SECTIONS, EvaluateStage, RlStage, SftStage, StageConfig
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.training import TrainingConfig
 
 GSPO_UPDATES_PER_STEP = 4
-USUAL_IMPORTANCE_CAP = 2.0
+DEFAULT_IMPORTANCE_CAP = 2.0
 MAX_STAGES = 100
 RL, EVALUATE = RlStage.model_construct(kind="rl"), EvaluateStage.model_construct(kind="evaluate")
 
@@ -38,34 +39,37 @@ class GradingConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """With the config and the machine, it fixes the run bit for bit on a CPU."""
     model: ModelConfig | None = None
-    algorithm: AlgorithmConfig = left_out()
+    algorithm: AlgorithmConfig = empty_table()
     environment: Environments = []
     """The tasks: one `[environment]`, or several `[[environment]]`."""
-    rollout: RolloutConfig = left_out()
-    training: TrainingConfig = left_out()
-    evaluation: EvaluationConfig = left_out()
-    sandbox: SandboxConfig = left_out()
-    compute: ComputeConfig = left_out()
-    topology: TopologyConfig = left_out()
-    tracking: TrackingConfig = left_out()
-    stages: Annotated[list[Stage], Field(max_length=MAX_STAGES)] = []
+    rollout: RolloutConfig = empty_table()
+    training: TrainingConfig = empty_table()
+    evaluation: EvaluationConfig = empty_table()
+    sandbox: SandboxConfig = empty_table()
+    compute: ComputeConfig = empty_table()
+    topology: TopologyConfig = empty_table()
+    tracking: TrackingConfig = empty_table()
+    stages: Annotated[list[StageConfig], Field(max_length=MAX_STAGES)] = []
     """What runs, in order, each from the weights of the one before. Left out: one stage of RL."""
     sweep: SweepConfig | None = None
     tags: dict[str, str | bool | int | float] = {}
     """Your own labels, which are copied into the summary."""
-    _staged: list[Staged[Self]] | None = None
+    _staged: list[ResolvedStage[Self]] | None = None
 
     @property
-    def staged(self) -> list[Staged[Self]]:
-        return self._staged or [Staged("rl", RL, self)]
+    def staged(self) -> list[ResolvedStage[Self]]:
+        return self._staged or [ResolvedStage("rl", RL, self)]
 
     @property
-    def views(self) -> list[Staged[Self]]:
+    def views(self) -> list[ResolvedStage[Self]]:
         """Every set of settings that some job runs under: first the one that measures the run's
         own sets."""
         if not self.stages:
             return self.staged
-        return [Staged("", EVALUATE, self.model_copy(update={"stages": [EVALUATE]})), *self.staged]
+        return [
+            ResolvedStage("", EVALUATE, self.model_copy(update={"stages": [EVALUATE]})),
+            *self.staged,
+        ]
 
     @property
     def has_rl_stage(self) -> bool:
@@ -100,7 +104,7 @@ class GradingConfig(Section):
     @property
     def importance_cap(self) -> float | None:
         may_differ = self.rollout.max_staleness or self.topology.engine == "vllm"
-        return self.algorithm.importance_cap or (USUAL_IMPORTANCE_CAP if may_differ else None)
+        return self.algorithm.importance_cap or (DEFAULT_IMPORTANCE_CAP if may_differ else None)
 
     @property
     def training_gpus(self) -> int:
@@ -176,7 +180,7 @@ class GradingConfig(Section):
         ]
         return run
 
-    def _stage(self, number: int, config: Self, overrides: dict[str, Any]) -> Staged[Self]:
+    def _stage(self, number: int, config: Self, overrides: dict[str, Any]) -> ResolvedStage[Self]:
         stage = self.stages[number]
         config.stages = [stage]
         # One split for the whole run, or a stage could train on what another holds out.
@@ -187,10 +191,64 @@ class GradingConfig(Section):
                 own.held_out = given.held_out or self.evaluation.instances
         count = sum(each.kind == stage.kind for each in self.stages[: number + 1])
         name = stage.name or (f"{stage.kind}-{count}" if count > 1 else stage.kind)
-        return Staged(name, stage, config, number, overrides)
+        return ResolvedStage(name, stage, config, number, overrides)
 
 
 class Config(GradingConfig):
     """One run of rlrun."""
 
     model: ModelConfig
+
+
+def grader_weights(config: GradingConfig, set_name: str) -> dict[str, float]:
+    """By the grader's name. It is empty for an environment that grades its own episodes, since
+    the parts of such a reward are known only once it has run."""
+    named = next((each for each in config.evaluation.sets if each.name == set_name), None)
+    graders = named.graders if named else None
+    for environment in config.environment[:1] if named else config.environment:
+        if isinstance(environment, PromptedConfig) and (named or environment.label == set_name):
+            graders = graders or environment.graders
+    return {grader.name or grader.kind: grader.weight for grader in graders or ()}
+
+
+def weights_in_results(config: GradingConfig, set_name: str) -> dict[str, float]:
+    """The same for a set's name in the results, which is `SET@STAGE` if a stage changes it."""
+    label, _, stage = set_name.partition("@")
+    for view in config.views:
+        if label in view.config.set_names and stage in ("", view.name):
+            return grader_weights(view.config, label)
+    return {}
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(to_document(config))
+
+
+def to_document(config: Config) -> dict[str, Any]:
+    """The config with every default and path resolved. It loads back to the same settings."""
+    document = config.model_dump(exclude_none=True, exclude={"stages", "sweep"})
+    stages = [_stage_table(each, document) for each in config.staged if config.stages]
+    if len(document["environment"]) == 1:
+        (document["environment"],) = document["environment"]
+    return document | {"stages": stages}
+
+
+def _stage_table(staged: ResolvedStage[Config], run: dict[str, Any]) -> dict[str, Any]:
+    """What it inherits is left out, so that a later change to the run's value still reaches it."""
+    own = staged.config.model_dump(exclude_none=True, include=set(STAGE_SECTIONS))
+    overrides = _differences(own, run, staged.overrides)
+    if "lora" in run["model"] and not staged.config.model.lora:
+        overrides.setdefault("model", {})["lora"] = False
+    settings = staged.stage.model_dump(exclude_none=True, exclude=set(STAGE_SECTIONS))
+    return {"name": staged.name} | settings | overrides
+
+
+def _differences(own: dict[str, Any], run: dict[str, Any], written: Any) -> dict[str, Any]:
+    written = written if isinstance(written, dict) else {}
+    return {
+        key: _differences(value, run[key], written.get(key))
+        if isinstance(value, dict) and isinstance(run.get(key), dict)
+        else value
+        for key, value in own.items()
+        if key in written or value != run.get(key)
+    }

@@ -1,4 +1,4 @@
-"""What all sections share: strictness, and paths that are relative to the file naming them."""
+"""The base class of every table in a config, and the types of value that tables share."""
 
 import os
 import re
@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+)
 
 from orchestrator.redaction import mark_secret
 
@@ -38,7 +47,7 @@ class Section(BaseModel):
         return bool(self.model_fields_set) and self.model_dump() != type(self)().model_dump()
 
 
-def left_out() -> Any:
+def empty_table() -> Any:
     """The default of a table: as if it were there and empty. Calling its class would build
     that schema a second time."""
     return Field(default_factory=dict, validate_default=True)
@@ -48,7 +57,7 @@ def lone_table_as_list(value: Any) -> Any:
     return [value] if isinstance(value, dict) else value
 
 
-class Sourced(str):
+class SourcedStr(str):
     """A string of a config that remembers the folder it was written in."""
 
     folder: Path
@@ -59,19 +68,19 @@ class Sourced(str):
         return sourced
 
 
-def absolute(path: str, written_as: object) -> str:
-    folder = written_as.folder if isinstance(written_as, Sourced) else Path()
+def resolve_path(path: str, written_as: object) -> str:
+    folder = written_as.folder if isinstance(written_as, SourcedStr) else Path()
     return os.path.realpath(folder / os.path.expanduser(path))  # noqa: PTH111 (never raises)
 
 
 def _file_path(value: object) -> object:
-    return absolute(value, value) if isinstance(value, str) and value else value
+    return resolve_path(value, value) if isinstance(value, str) and value else value
 
 
 def _folder_or_hub_id(value: object) -> object:
     if not isinstance(value, str) or not value:
         return value
-    folder = absolute(value, value)
+    folder = resolve_path(value, value)
     is_name = MODEL_NAME.fullmatch(value) and not os.path.isdir(folder)  # noqa: PTH112 (as above)
     return value if is_name else folder
 
@@ -82,7 +91,7 @@ def _import_path(value: object) -> object:
     module, _, name = value.rpartition(":")
     if not module or not name.isidentifier():
         raise ValueError('must look like "./file.py:name" or "package.module:name"')
-    return f"{absolute(module, value)}:{name}" if module.endswith(".py") else value
+    return f"{resolve_path(module, value)}:{name}" if module.endswith(".py") else value
 
 
 def _preset_or_import_path(value: object) -> object:
@@ -119,3 +128,25 @@ Url = Annotated[str, AfterValidator(_url)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
+
+
+class HubData(Section):
+    """A data set on the Hugging Face hub."""
+
+    hub: Text
+    """Its id, such as `openai/gsm8k`."""
+    subset: Text | None = None
+    """Its configuration, if it has several."""
+    split: Text
+    """Such as `train`, or `test[:500]`."""
+    revision: Text | None = None
+    """A branch, tag or commit."""
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.hub, self.subset, self.split)))
+
+
+DataSource = Annotated[
+    Annotated[FilePath, Tag("<file>")] | Annotated[HubData, Tag("<hub>")],
+    Discriminator(lambda value: "<hub>" if isinstance(value, dict | HubData) else "<file>"),
+]

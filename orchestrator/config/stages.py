@@ -3,14 +3,13 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from orchestrator.config.algorithm import AlgorithmConfig
-from orchestrator.config.data import DataSource
+from orchestrator.config.compute import ComputeConfig, TopologyConfig
 from orchestrator.config.environment import Environments
 from orchestrator.config.evaluation import EvaluationConfig
 from orchestrator.config.model import ModelConfig
-from orchestrator.config.placement import ComputeConfig, TopologyConfig
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.config.section import Fraction, Name, Section
+from orchestrator.config.section import DataSource, Fraction, Name, Section
 from orchestrator.config.training import TrainingConfig
 
 USUAL_VALIDATION_SHARE = 20
@@ -92,6 +91,8 @@ class ExportStage(StageSection):
     kind: Literal["export"]
 
 
-Stage = Annotated[SftStage | RlStage | EvaluateStage | ExportStage, Field(discriminator="kind")]
-SECTIONS = tuple(key for key in StageSection.model_fields if key not in ("kind", "name"))
+StageConfig = Annotated[
+    SftStage | RlStage | EvaluateStage | ExportStage, Field(discriminator="kind")
+]
+STAGE_SECTIONS = tuple(key for key in StageSection.model_fields if key not in ("kind", "name"))
 """What a stage may override."""

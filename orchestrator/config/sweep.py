@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from orchestrator.config.section import Section, Text, left_out, lone_table_as_list
+from orchestrator.config.section import Section, Text, empty_table, lone_table_as_list
 
 MAX_TRIALS = 10_000
 
@@ -88,7 +88,7 @@ class SweepConfig(Section):
     seeds: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | None = None
     """Each setting is run with each. Left out: the config's `seed`."""
     search: Search | None = None
-    objective: Objective = left_out()
+    objective: Objective = empty_table()
     early_stopping: EarlyStopping | None = None
     parallel: PositiveInt | None = None
     """The most trials at once. Left out: as many as the GPUs, or the cores and memory, allow."""

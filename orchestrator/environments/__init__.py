@@ -1,1 +1,1 @@
-"""Tasks, and the episodes that are played on them."""
+"""The interface of an environment, and the built-in kinds."""

@@ -19,14 +19,14 @@ OPERATIONS = {
 QUESTION = " How many {things} does {name} have now?"
 
 
-def count(config: ArithmeticConfig) -> int:
+def arithmetic_task_count(config: ArithmeticConfig) -> int:
     return min(MAX_TASKS, _calculations(config))
 
 
 def arithmetic_tasks(config: ArithmeticConfig) -> Iterator[Task]:
     """No two share a calculation, in any wording or order. They are the same for every seed."""
     rng, operations = random.Random(0), sorted(set(config.operations))
-    for number in rng.sample(range(_calculations(config)), count(config)):
+    for number in rng.sample(range(_calculations(config)), arithmetic_task_count(config)):
         pair, index = divmod(number, len(operations))
         # Pairs are numbered row by row through the triangle in which b is at most a.
         row = (math.isqrt(8 * pair + 1) - 1) // 2

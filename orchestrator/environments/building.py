@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.environments.prompted import DatasetConfig, PromptedConfig
 from orchestrator.config.evaluation import Measurement
+from orchestrator.data.prompts import PromptBuilder
+from orchestrator.data.tasks import TaskList
+from orchestrator.environments.base import Environment
 from orchestrator.environments.dataset import dataset_tasks
 from orchestrator.environments.generated import generated_tasks
 from orchestrator.environments.prompted import PromptedEnvironment
-from orchestrator.environments.prompts import Prompter
-from orchestrator.environments.protocol import Environment
-from orchestrator.environments.task_list import TaskList
 from orchestrator.environments.tools import Toolbox
-from orchestrator.grading.rubric import Rubric
+from orchestrator.graders.weighted import WeightedGraders
 from orchestrator.plugins import load_function
 from orchestrator.records import Task
-from orchestrator.sandbox.pool import Sandboxes
+from orchestrator.sandbox.pool import SandboxPool
 
 
 @dataclass(frozen=True)
-class HeldOutSet:
+class EvalSet:
     environment: Environment
     measurement: Measurement
     left_out: set[int] = field(default_factory=set)
@@ -36,17 +36,17 @@ class HeldOutSet:
         return tasks.without(self.left_out) if isinstance(tasks, TaskList) else tasks
 
 
-def build_environment(config: EnvironmentConfig, sandboxes: Sandboxes) -> Environment:
+def build_environment(config: EnvironmentConfig, sandboxes: SandboxPool) -> Environment:
     """Only the chosen kind is imported."""
     match config.kind:
         case "dataset" | "arithmetic" | "coding":
             return _prompted(config, sandboxes)
         case "wordle":
-            from orchestrator.environments.games.wordle import WordleEnvironment
+            from orchestrator.integrations.games.wordle import WordleEnvironment
 
             return WordleEnvironment(config)
         case "sokoban":
-            from orchestrator.environments.games.sokoban import SokobanEnvironment
+            from orchestrator.integrations.games.sokoban import SokobanEnvironment
 
             return SokobanEnvironment(config)
         case "shell":
@@ -58,28 +58,31 @@ def build_environment(config: EnvironmentConfig, sandboxes: Sandboxes) -> Enviro
 
             return PythonEnvironment(config)
         case "synth_env":
-            from orchestrator.environments.outside.synth_env import SynthEnvironment
+            from orchestrator.integrations.synth.env_service import SynthEnvironment
 
             return SynthEnvironment(config)
         case "synth_task_app":
-            from orchestrator.environments.outside.task_app import TaskAppEnvironment
+            from orchestrator.integrations.synth.task_app import TaskAppEnvironment
 
             return TaskAppEnvironment(config)
         case "verifiers":
-            from orchestrator.environments.outside.verifiers import VerifiersEnvironment
+            from orchestrator.integrations.verifiers.environment import VerifiersEnvironment
 
             return VerifiersEnvironment(config)
         case "openenv":
-            from orchestrator.environments.outside.openenv import OpenEnvEnvironment
+            from orchestrator.integrations.openenv.environment import OpenEnvEnvironment
 
             return OpenEnvEnvironment(config)
 
 
-def _prompted(config: PromptedConfig, sandboxes: Sandboxes) -> Environment:
-    prompter = Prompter(config.prompt, config.system)
+def _prompted(config: PromptedConfig, sandboxes: SandboxPool) -> Environment:
+    prompter = PromptBuilder(config.prompt, config.system)
     if isinstance(config, DatasetConfig):
         train, held_out = dataset_tasks(config, prompter)
     else:
         train, held_out = generated_tasks(config)
-    rubric, toolbox = Rubric(config.graders, sandboxes), Toolbox(map(load_function, config.tools))
+    rubric, toolbox = (
+        WeightedGraders(config.graders, sandboxes),
+        Toolbox(map(load_function, config.tools)),
+    )
     return PromptedEnvironment(config.label, train, held_out, prompter, rubric, toolbox)

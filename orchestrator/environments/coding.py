@@ -26,13 +26,13 @@ GENERATORS = {
     "n": "def generate(rng):\n    return rng.randint(0, 3 * {k})\n",
     "xs": "def generate(rng):\n    return rng.choices(range(2 * {k}), k=rng.randint(0, 9))\n",
 }
-TASKS = len(FUNCTIONS) * len(CONSTANTS)
+CODING_TASK_COUNT = len(FUNCTIONS) * len(CONSTANTS)
 
 
 def coding_tasks() -> Iterator[Task]:
     """In the same shuffled order for every seed."""
     choices = list(product(FUNCTIONS, CONSTANTS))
-    for (name, parameter, words, python), k in random.Random(0).sample(choices, TASKS):
+    for (name, parameter, words, python), k in random.Random(0).sample(choices, CODING_TASK_COUNT):
         numbers = [0, 1, k - 1, k, k + 1, 2 * k, 3 * k + 2]
         inputs = numbers if parameter == "n" else [[], [k], [k + 1, 1], numbers, numbers[4:]]
         expression = python.format(k=k)

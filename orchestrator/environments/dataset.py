@@ -4,23 +4,23 @@ from collections.abc import Sequence
 
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.environments.prompted import DatasetConfig
-from orchestrator.environments.fingerprints import (
+from orchestrator.data.fingerprints import (
     Fingerprint,
-    Identify,
+    Fingerprinter,
     prompt_fingerprint,
     row_fingerprint,
 )
-from orchestrator.environments.prompts import Prompter, RowError
-from orchestrator.environments.split import NO_EARLIER, NOTHING_TO_HOLD_OUT, Earlier, split_rows
-from orchestrator.environments.task_list import RowStore, TaskList
+from orchestrator.data.prompts import PromptBuilder, RowError
+from orchestrator.data.readers import RowReader
+from orchestrator.data.splits import NO_EARLIER_SPLIT, NOTHING_TO_HOLD_OUT, EarlierSplit, split_rows
+from orchestrator.data.tasks import RowStore, TaskList
 from orchestrator.errors import InputError
-from orchestrator.grading.gold import gold_columns
+from orchestrator.graders.gold import gold_columns
 from orchestrator.records import Task
-from orchestrator.tables.reader import Table
 
 
 def dataset_tasks(
-    config: DatasetConfig, prompter: Prompter
+    config: DatasetConfig, prompter: PromptBuilder
 ) -> tuple[Sequence[Task], Sequence[Task]]:
     def identify(task: Task) -> Fingerprint:
         try:
@@ -34,20 +34,22 @@ def dataset_tasks(
 
 
 def row_tasks(
-    config: RowsConfig, columns: Sequence[str] = (), identify: Identify = row_fingerprint
+    config: RowsConfig, columns: Sequence[str] = (), identify: Fingerprinter = row_fingerprint
 ) -> tuple[Sequence[Task], Sequence[Task]]:
     """The tasks to train on and those to evaluate on. `columns` are those that will be read."""
     train = None
     if config.train:
-        train = RowStore(Table(config.train, columns), "train", identify, is_split=not config.eval)
+        train = RowStore(
+            RowReader(config.train, columns), "train", identify, is_split=not config.eval
+        )
     if config.eval:
-        held_out = RowStore(Table(config.eval, columns), "eval", identify)
+        held_out = RowStore(RowReader(config.eval, columns), "eval", identify)
         return TaskList.whole(train) if train else (), TaskList.whole(held_out)
     return split_tasks(train, config) if train else ((), ())
 
 
 def split_tasks(
-    store: RowStore, config: RowsConfig, earlier: Earlier = NO_EARLIER
+    store: RowStore, config: RowsConfig, earlier: EarlierSplit = NO_EARLIER_SPLIT
 ) -> tuple[TaskList, TaskList]:
     train, held_out = split_rows(store.fingerprints, config.held_out, earlier)
     if not held_out:

@@ -6,20 +6,22 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice
 
-from orchestrator.config.data import HubData
 from orchestrator.config.run import Config
+from orchestrator.config.section import HubData
 from orchestrator.config.stages import SftStage
-from orchestrator.environments.fingerprints import demonstration_fingerprint
-from orchestrator.environments.games.solving import won_games
-from orchestrator.environments.split import NO_EARLIER, Earlier, split_demonstrations
-from orchestrator.environments.task_list import RowStore, TaskList
+from orchestrator.data.fingerprints import sft_fingerprint
+from orchestrator.data.readers import RowReader
+from orchestrator.data.splits import NO_EARLIER_SPLIT, EarlierSplit, split_sft_rows
+from orchestrator.data.tasks import RowStore, TaskList
+from orchestrator.integrations.games.solving import solver_demonstrations
 from orchestrator.records import Task
 from orchestrator.seeding import derive_seed
-from orchestrator.tables.reader import Table
 
 
-class Demonstrations:
-    def __init__(self, stage: SftStage, config: Config, earlier: Earlier = NO_EARLIER) -> None:
+class SftDataset:
+    def __init__(
+        self, stage: SftStage, config: Config, earlier: EarlierSplit = NO_EARLIER_SPLIT
+    ) -> None:
         sides = _written(stage, earlier) if stage.data else _played(stage, config)
         self.train, self.validation = sides
         if stage.validation_data:
@@ -34,17 +36,19 @@ class Demonstrations:
         return [self.train[index] for index in order[start : start + self._batch_size]]
 
 
-def _written(stage: SftStage, earlier: Earlier) -> tuple[Sequence[Task], Sequence[Task]]:
+def _written(stage: SftStage, earlier: EarlierSplit) -> tuple[Sequence[Task], Sequence[Task]]:
     assert stage.data
     store = _read(stage.data, is_split=True)
-    kept, held_out = split_demonstrations(store.fingerprints, stage, earlier)
+    kept, held_out = split_sft_rows(store.fingerprints, stage, earlier)
     return TaskList(store, kept), TaskList(store, held_out)
 
 
 def _played(stage: SftStage, config: Config) -> tuple[Sequence[Task], Sequence[Task]]:
     """Split by game and not by prompt, since all of Wordle's open alike."""
     assert stage.demonstrations
-    games = list(islice(won_games(config.environment, config.seed), stage.demonstrations))
+    games = list(
+        islice(solver_demonstrations(config.environment, config.seed), stage.demonstrations)
+    )
     held_out = stage.held_out(len(games))
     return games[held_out:], games[:held_out]
 
@@ -55,4 +59,4 @@ def _order(rows: int, seed: int) -> Sequence[int]:
 
 
 def _read(source: str | HubData, is_split: bool = False) -> RowStore:
-    return RowStore(Table(source, ["messages"]), "sft", demonstration_fingerprint, is_split)
+    return RowStore(RowReader(source, ["messages"]), "sft", sft_fingerprint, is_split)

@@ -1,28 +1,182 @@
-"""What earlier runs held out and trained on, as far as it binds this one."""
+"""What earlier runs held out and trained on, so that this run keeps their split and task ids.
 
-from collections.abc import Collection
+Such a run split its rows by position, and named its tasks by position too.
+"""
+
+import os
+import tomllib
+from array import array
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environments.prompted import DatasetConfig
+from orchestrator.config.environments.shell import ShellConfig
+from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.config.run import Config
+from orchestrator.config.section import HubData
+from orchestrator.config.stages import SftStage
+from orchestrator.data.fingerprints import (
+    ID_COLUMNS,
+    Fingerprinter,
+    Fingerprints,
+    prompt_fingerprint,
+    row_fingerprint,
+    sft_fingerprint,
+)
+from orchestrator.data.prompts import PromptBuilder
+from orchestrator.data.readers import RowReader
+from orchestrator.data.splits import (
+    BASE_MODEL,
+    NO_EARLIER_SPLIT,
+    EarlierSplit,
+    Split,
+    SplitRecord,
+    positions_key,
+    split_by_position,
+    validation_name,
+)
+from orchestrator.data.tasks import RowStore, TaskList
+from orchestrator.environments.base import Environment
 from orchestrator.environments.dataset import split_tasks
-from orchestrator.environments.fingerprints import Fingerprints
-from orchestrator.environments.protocol import Environment
-from orchestrator.environments.split import NO_EARLIER, Earlier
-from orchestrator.environments.split_record import BASE_MODEL, SplitRecord, file_name
-from orchestrator.environments.task_list import RowStore, TaskList
+from orchestrator.environments.evaluation_sets import as_dataset
+from orchestrator.environments.shell.tasks import SHELL_COLUMNS
 from orchestrator.errors import InputError
+from orchestrator.graders.gold import gold_columns
+from orchestrator.store import files
 from orchestrator.store.layout import RUN_FILE, SPLITS_FILE
 from orchestrator.store.run_folder import RunFolder
+
+
+def reconstruct_record(folder: RunFolder, reads_hub: bool) -> SplitRecord:
+    """Raises `InputError` if rows that the run split are no longer to be had."""
+    return _PositionalRun(folder, reads_hub).record()
+
+
+class _PositionalRun:
+    def __init__(self, folder: RunFolder, reads_hub: bool) -> None:
+        self._folder, self._reads_hub, self._run = folder, reads_hub, folder.run()
+        self._inputs = self._run.get("first_inputs", self._run)
+        self._record = SplitRecord()
+        self._stores: dict[str, RowStore | None] = {}
+
+    def record(self) -> SplitRecord:
+        snapshot, snapshots = self._inputs["config_snapshot"], self._folder.snapshots
+        text = snapshots.get(snapshot).decode() if snapshots.has(snapshot) else None
+        config = Config.model_validate(tomllib.loads(text or self._folder.saved_config()))
+        for view in config.views:
+            first = next(iter(view.config.environment), None)
+            named = (as_dataset(each, first) for each in view.config.evaluation.sets)
+            for environment in (*view.config.environment, *named):
+                if isinstance(environment, RowsConfig):
+                    self._environment(environment, view)
+            if isinstance(view.stage, SftStage):
+                self._demonstrations(view.stage, view.name)
+        return self._record
+
+    def _environment(self, config: RowsConfig, view: ResolvedStage[Config]) -> None:
+        for side, source in (("train", config.train), ("eval", config.eval)):
+            is_split = not config.eval
+            if not (store := self._read(source, side, *_reading(config), is_needed=is_split)):
+                continue
+            known = self._record.positions.setdefault(positions_key(config.label, side), [])
+            known += [store.content_ids] * (store.content_ids not in known)
+            split = Split(range(len(store)), ())
+            if is_split:
+                split = split_by_position(_prompts(store, config), int(config.held_out or 0))
+            self._add(
+                store, split, config.label, view.name, side == "train" and view.stage.kind == "rl"
+            )
+
+    def _demonstrations(self, stage: SftStage, name: str) -> None:
+        if store := self._read(stage.data, "sft", ["messages"], sft_fingerprint, True):
+            prompts = store.fingerprints.column("prompt")
+            count = stage.held_out(len(set(prompts)))
+            split = split_by_position(prompts, count) if count else Split(range(len(store)), ())
+            self._add(store, split, validation_name(name), name, trains=True)
+
+    def _add(self, store: RowStore, split: Split, name: str, stage: str, trains: bool) -> None:
+        for row in TaskList(store, split.held_out).fingerprints() if split.held_out else ():
+            self._record.held_out.setdefault(name, Fingerprints()).append(row)
+        if trains:
+            self._record.add_trained(stage, TaskList(store, split.train).fingerprints())
+
+    def _read(
+        self,
+        source: str | HubData | None,
+        side: str,
+        columns: Sequence[str],
+        identify: Fingerprinter,
+        is_needed: bool,
+    ) -> RowStore | None:
+        if source is None or (isinstance(source, HubData) and not self._reads_hub):
+            return None
+        with self._as_it_was(source) as original:
+            store = RowStore(RowReader(original, columns), side, identify) if original else None
+        hub_hash = self._inputs.get("hub_hashes", {}).get(str(source))
+        if store and hub_hash in (None, hub_hash and store.checksum()):
+            return store
+        if is_needed:
+            raise InputError(
+                f"{source} has changed or gone since the run in {self._folder.path}, which has no "
+                "snapshot of it, so the rows that it held out are not known; put back the rows "
+                "that it was trained with"
+            )
+        return None
+
+    @contextmanager
+    def _as_it_was(self, source: str | HubData) -> Iterator[Path | HubData | None]:
+        if isinstance(source, HubData):
+            yield source
+            return
+        checksum, folder = self._inputs["data_hashes"].get(source), self._folder
+        if checksum and folder.snapshots.has(checksum):
+            with TemporaryDirectory(prefix="rlrun-rows-") as scratch:
+                link = Path(scratch, Path(source).name)  # the name tells the format
+                link.symlink_to(folder.snapshots.path(checksum).absolute())
+                yield link
+            return
+        moved = folder.path / os.path.relpath(source, self._run["folder"])
+        present = [path for path, own in self._run["data_hashes"].items() if own == checksum]
+        places = [Path(source), moved, *map(Path, present)]
+        yield next((p for p in places if p.is_file() and files.sha256(p) == checksum), None)
+
+
+def _reading(config: RowsConfig) -> tuple[list[str], Fingerprinter]:
+    """The columns that the environment looks for, and how it tells its rows apart."""
+    if isinstance(config, DatasetConfig):
+        prompter = PromptBuilder(config.prompt, config.system)
+        columns = [*prompter.columns, *gold_columns(config.graders)]
+        return columns, partial(prompt_fingerprint, prompter=prompter)
+    if isinstance(config, ShellConfig):
+        return [
+            *PromptBuilder(config.prompt, config.system).columns,
+            *SHELL_COLUMNS,
+        ], row_fingerprint
+    return [], row_fingerprint
+
+
+def _prompts(store: RowStore, config: RowsConfig) -> Sequence[int]:
+    """What made two rows the same then."""
+    if isinstance(config, DatasetConfig):
+        return store.fingerprints.column("prompt")
+    rows = (task.row for task in TaskList.whole(store))
+    cells = (sorted((k, repr(row[k])) for k in row if k not in ID_COLUMNS) for row in rows)
+    return array("q", (hash(repr(each)) for each in cells))
+
 
 WEIGHT_FOLDERS = {"model": 0, "stages": 1, "exports": 1, "checkpoints": 2}
 """In a run folder, with how far below each the weights lie."""
 
 
 @dataclass(frozen=True)
-class History:
+class SplitHistory:
     own: SplitRecord = field(default_factory=SplitRecord)
     """Of this run before it was resumed, with the base model's training under `BASE_MODEL`."""
     followed: SplitRecord = field(default_factory=SplitRecord)
@@ -34,18 +188,18 @@ class History:
     @classmethod
     def of(
         cls, config_file: Path, model: str, run: RunFolder | None = None, reads_hub: bool = True
-    ) -> "History":
+    ) -> "SplitHistory":
         """Raises `InputError` if this run, or that of the config, has lost its record."""
-        if run and (own := _record(run, reads_hub)):
+        if run and (own := _load_record(run, reads_hub)):
             return cls(own, own)
-        maker, stage = _maker_of(model)
+        maker, stage = _run_that_made(model)
         made = doubt = None
         try:
-            made = maker and _record(RunFolder.open(maker), reads_hub, stage)
+            made = maker and _load_record(RunFolder.open(maker), reads_hub, stage)
         except InputError as error:
             doubt = f"its overlap with the evaluation is not checked, since {error}"
         is_saved = config_file.name == "config.toml" and (config_file.parent / RUN_FILE).is_file()
-        followed = _record(RunFolder.open(config_file.parent), reads_hub) if is_saved else None
+        followed = _load_record(RunFolder.open(config_file.parent), reads_hub) if is_saved else None
         own = SplitRecord()
         if made:
             own.trained[BASE_MODEL] = Fingerprints(chain(*made.trained.values()))
@@ -53,8 +207,8 @@ class History:
             followed = followed or replace(made, positions={})
         return cls(own, followed or SplitRecord(), doubt)
 
-    def earlier(self, name: str) -> Earlier:
-        return Earlier(self.followed.held_out.get(name), self._trained)
+    def earlier(self, name: str) -> EarlierSplit:
+        return EarlierSplit(self.followed.held_out.get(name), self._trained)
 
     @property
     def _trained(self) -> tuple[Fingerprints, ...]:
@@ -76,32 +230,35 @@ class History:
             self._restore_ids(config.label, store)
         if not isinstance(config, RowsConfig) or config.eval:
             return
-        if isinstance(train, TaskList) and (earlier := self.earlier(config.label)) != NO_EARLIER:
+        if (
+            isinstance(train, TaskList)
+            and (earlier := self.earlier(config.label)) != NO_EARLIER_SPLIT
+        ):
             sides = split_tasks(train.store, config, earlier)
             environment.train_tasks, environment.eval_tasks = sides
 
     def _restore_ids(self, environment: str, store: RowStore) -> None:
-        if known := self.followed.positions.get(file_name(environment, store.split)):
+        if known := self.followed.positions.get(positions_key(environment, store.split)):
             present = set(store.content_ids)
             ids = max(known, key=lambda ids: (ids == store.content_ids, len(present & set(ids))))
             store.old_positions = {number: position for position, number in enumerate(ids)}
 
 
-def _record(folder: RunFolder, reads_hub: bool, last_stage: str = "") -> SplitRecord | None:
+def _load_record(folder: RunFolder, reads_hub: bool, last_stage: str = "") -> SplitRecord | None:
     """With only the stages that have taken a step, up to `last_stage`."""
     if not (folder.path / SPLITS_FILE).exists() and "preflight" not in folder.finished_jobs():
         return None
     if not (record := SplitRecord.load(folder)):
-        from orchestrator.environments.positional_runs import work_out_record  # seldom needed
+        # seldom needed
 
-        record = work_out_record(folder, reads_hub)
+        record = reconstruct_record(folder, reads_hub)
     begun = [BASE_MODEL, *dict.fromkeys(line["stage"] for line in folder.results.metrics())]
     if last_stage and last_stage in begun:
         begun = begun[: begun.index(last_stage) + 1]
     return replace(record, trained={n: rows for n, rows in record.trained.items() if n in begun})
 
 
-def _maker_of(model: str) -> tuple[Path | None, str]:
+def _run_that_made(model: str) -> tuple[Path | None, str]:
     """The run that holds these weights and, unless they are its last, the stage that made them."""
     parts = Path(model).parts if Path(model).is_absolute() else ()
     for name, depth in WEIGHT_FOLDERS.items():

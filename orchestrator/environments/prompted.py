@@ -1,14 +1,25 @@
-"""An environment that asks a row's prompt, runs any tools, and grades the last reply."""
+"""An environment that sends a row's prompt, runs any tools, and grades the last reply."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from orchestrator.environments.prompts import Prompter
-from orchestrator.environments.protocol import Environment, Opening, Outcome, Session, last_reply
+from orchestrator.data.prompts import PromptBuilder, RowError
+from orchestrator.data.sft import prompt_messages
+from orchestrator.data.tasks import TaskList
+from orchestrator.environments.base import (
+    Environment,
+    InitialObservation,
+    Session,
+    StepResult,
+    last_reply,
+)
 from orchestrator.environments.tools import Toolbox
-from orchestrator.grading.rubric import Rubric
-from orchestrator.processes.calls import Caller
+from orchestrator.graders.weighted import WeightedGraders
 from orchestrator.records import Attempt, Grade, Message, Task, Turn
+from orchestrator.runtime.user_calls import FunctionCaller
 
 
 @dataclass
@@ -16,15 +27,15 @@ class PromptedEnvironment(Environment):
     name: str
     train_tasks: Sequence[Task]
     eval_tasks: Sequence[Task]
-    prompter: Prompter
-    rubric: Rubric
+    prompter: PromptBuilder
+    rubric: WeightedGraders
     toolbox: Toolbox
     has_hidden_state = False
 
-    def opening(self, task: Task) -> Opening:
-        return Opening(self.prompter.messages(task), self.toolbox.schemas)
+    def opening(self, task: Task) -> InitialObservation:
+        return InitialObservation(self.prompter.messages(task), self.toolbox.schemas)
 
-    def check(self, task: Task) -> Opening:
+    def check(self, task: Task) -> InitialObservation:
         opening = self.opening(task)
         self.rubric.check(task)
         return opening
@@ -36,7 +47,7 @@ class PromptedEnvironment(Environment):
         await self.rubric.start()
 
     def open(self, task: Task, group_seed: int, seed: int) -> Session:
-        return PromptedSession(self, task, group_seed, seed, Caller())
+        return PromptedSession(self, task, group_seed, seed, FunctionCaller())
 
     async def close(self) -> None:
         await self.rubric.close()
@@ -48,13 +59,13 @@ class PromptedSession(Session):
     task: Task
     group_seed: int
     seed: int
-    caller: Caller
+    caller: FunctionCaller
     token_count: int = 0
 
-    async def prepare(self) -> Opening:
+    async def prepare(self) -> InitialObservation:
         return self.environment.opening(self.task)
 
-    async def advance(self, turn: Turn) -> Outcome:
+    async def advance(self, turn: Turn) -> StepResult:
         self.token_count += turn.token_count
         toolbox = self.environment.toolbox
         return await toolbox.answer(turn.tool_calls, self.task, self.caller, self.tool_timeout_s)
@@ -67,3 +78,47 @@ class PromptedSession(Session):
 
     async def close(self) -> None:
         self.caller.close()
+
+
+POSITION_ID = re.compile(r"(?:train|eval)-(\d{1,11})")
+CONTENT_ID = re.compile(r"(?:train|eval)-[0-9a-f]{12}")
+
+
+class SavedTaskIndex:
+    """Looks on both sides of a split, so it needs no record of which side a row was on."""
+
+    def __init__(self, environment: Environment, is_training: bool) -> None:
+        tasks = environment.train_tasks if is_training else environment.eval_tasks
+        self._environment = environment
+        self._tasks = TaskList.whole(tasks.store) if isinstance(tasks, TaskList) else tasks
+        self._positions = {task.id: position for position, task in enumerate(self._tasks)}
+
+    def find(self, task_id: str, messages: list[Message]) -> Task | None:
+        """The task keeps the saved id. A row that has been moved or corrected since is found by
+        its prompt, if no other row has that."""
+        if task_id in self._positions:
+            return self._tasks[self._positions[task_id]]
+        match = POSITION_ID.fullmatch(task_id)
+        at_position = [int(match[1])] if match and int(match[1]) < len(self._tasks) else []
+        if not at_position and not CONTENT_ID.fullmatch(task_id):
+            return None
+        alike = self._by_prompt.get(_prompt_hash(messages), [])
+        if not (found := alike if len(alike) == 1 else at_position):
+            return None
+        task = self._tasks[found[0]]
+        return Task(task_id, task.row, task.origin)
+
+    @cached_property
+    def _by_prompt(self) -> dict[int, list[int]]:
+        found = defaultdict(list)
+        if isinstance(self._environment, PromptedEnvironment):
+            for position, task in enumerate(self._tasks):
+                try:
+                    found[_prompt_hash(self._environment.opening(task).messages)].append(position)
+                except RowError:  # no rollout was sampled on it
+                    continue
+        return found
+
+
+def _prompt_hash(messages: list[Message]) -> int:
+    return hash(repr(prompt_messages(messages)))

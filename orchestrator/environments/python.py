@@ -1,33 +1,120 @@
-"""An environment that a user has written."""
+"""The `python` environment: a class or function that the user has written."""
 
 import copy
 import inspect
-from collections.abc import Callable
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from orchestrator.config.environments.python import TRAINING_SEEDS, PythonEnvironmentConfig
-from orchestrator.environments.dataset import row_tasks
-from orchestrator.environments.members import check_methods, refuse_misnamed_methods, tools_of
-from orchestrator.environments.protocol import (
-    ChatAccess,
+from orchestrator.data.tasks import SeedList
+from orchestrator.environments.base import (
+    ChatEndpointInfo,
     Environment,
     Harness,
-    Opening,
-    Outcome,
+    InitialObservation,
     Session,
+    StepResult,
 )
-from orchestrator.environments.returns import as_grade, as_outcome, as_prompt
-from orchestrator.environments.seeds import SeedList
+from orchestrator.environments.dataset import row_tasks
+from orchestrator.environments.observations import as_grade, as_prompt, as_step_result
 from orchestrator.environments.tools import Toolbox
-from orchestrator.errors import InputError, describe, did_you_mean
+from orchestrator.errors import InputError, describe_error, did_you_mean
 from orchestrator.plugins import load_function
-from orchestrator.processes.calls import StatefulCaller
 from orchestrator.records import Grade, Message, Task, Turn
+from orchestrator.runtime.user_calls import StatefulCaller
+
+log = logging.getLogger(__name__)
+
+METHOD_ARGUMENTS = {
+    "prepare": (),
+    "advance": ("turn",),
+    "grade": ("messages",),
+    "snapshot": (),
+    "close": (),
+}
+MISTAKEN_METHOD_NAMES = {"step": "advance"} | dict.fromkeys(
+    ("reward", "score", "evaluate", "get_reward", "compute_reward", "calculate_reward"), "grade"
+)
+
+
+def check_methods(own: object) -> None:
+    kind = type(own).__name__
+    methods = {
+        name: each for name in METHOD_ARGUMENTS if callable(each := getattr(own, name, None))
+    }
+    if "prepare" not in methods:
+        raise InputError(
+            f"the factory's {kind} has no method `prepare`; add one to give the prompt"
+        )
+    for name, method in methods.items():
+        _check_arguments(kind, name, method)
+
+
+def tools_of(own: object) -> list[Callable[..., Any]]:
+    tools = getattr(own, "tools", None) or ()
+    if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
+        raise InputError(
+            f"`tools` is a {type(tools).__name__}; make it a list, as in `self.tools = [self.look]`"
+        )
+    return list(tools)
+
+
+def reject_misnamed_methods(own: object) -> None:
+    """A method that was meant to give rewards, and that nothing calls, would leave them at 0."""
+    kind: type = type(own)
+    for name, meant in MISTAKEN_METHOD_NAMES.items():
+        method = getattr(own, name, None)
+        is_unused = callable(method) and not hasattr(own, meant) and method not in tools_of(own)
+        if is_unused and not _is_mentioned(kind, name):
+            raise InputError(
+                f"{kind.__name__}.{name} is never called; rlrun calls "
+                f"`{meant}({', '.join(METHOD_ARGUMENTS[meant])})`, so rename it, or call it from there"
+            )
+
+
+@cache
+def _is_mentioned(kind: type, name: str) -> bool:
+    """Whether the files that define the class use an attribute of this name. Without their source
+    it is taken that they do."""
+    try:
+        sources = [inspect.getsource(sys.modules[each.__module__]) for each in kind.__mro__[:-1]]
+    except (KeyError, OSError, TypeError):
+        return True
+    return any(re.search(rf"""\.{name}\b|getattr\(.*["']{name}["']""", each) for each in sources)
+
+
+def _check_arguments(kind: str, name: str, method: Callable[..., Any]) -> None:
+    try:
+        signature = inspect.signature(method, follow_wrapped=False)  # a decorator may give more
+    except ValueError:  # compiled code may have none
+        return
+    try:
+        bound = signature.bind(*METHOD_ARGUMENTS[name])
+    except TypeError:
+        raise InputError(
+            f"{kind}.{name} takes ({', '.join(signature.parameters)}), but is called as "
+            f"`{name}({', '.join(METHOD_ARGUMENTS[name])})`; `task` and `seed` go to the factory"
+        ) from None
+    if name == "grade" and "completion" in bound.arguments:
+        _warn_once(
+            f"{kind}.grade is given the list of all messages as `completion`; a message's text "
+            'is its ["content"]'
+        )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
 
 FIRST_HELD_OUT_SEED = 1_000_000
-GIVEN = ("task", "seed")
-LAST_CALL_S = 3.0
+RUN_KEYWORDS = ("task", "seed")
+CLOSE_WAIT_S = 3.0
 """How long `close` waits behind a call that has timed out. It may be what ends that call."""
 
 
@@ -39,7 +126,7 @@ class PythonEnvironment(Environment):
         self._factory = load_function(config.factory)
         self._wanted = _wanted_keywords(self._factory, config)
         self._is_harness = hasattr(self._factory, "run") and not hasattr(self._factory, "prepare")
-        self._openings: dict[str, Opening] = {}
+        self._openings: dict[str, InitialObservation] = {}
         if count := config.held_out_count:
             self.train_tasks = SeedList(range(TRAINING_SEEDS))
             self.eval_tasks = SeedList(range(FIRST_HELD_OUT_SEED, FIRST_HELD_OUT_SEED + count))
@@ -52,11 +139,13 @@ class PythonEnvironment(Environment):
             if isinstance(episode, Session):
                 self._openings[task.id] = await episode.prepare()
         except Exception as error:
-            raise InputError(f"{task.origin}: {self._config.factory}: {describe(error)}") from error
+            raise InputError(
+                f"{task.origin}: {self._config.factory}: {describe_error(error)}"
+            ) from error
         finally:
             await episode.close()
 
-    def check(self, task: Task) -> Opening | None:
+    def check(self, task: Task) -> InitialObservation | None:
         return self._openings.get(task.id)
 
     def open(self, task: Task, group_seed: int, seed: int) -> Session | Harness:
@@ -64,11 +153,11 @@ class PythonEnvironment(Environment):
         task_seed = group_seed % 2**32 if self._config.has_rows else task.row["seed"]
         given = {"task": task.row, "seed": task_seed}
         keywords = {name: given[name] for name in self._wanted} | self._config.options
-        own = _UsersObject(lambda: self._factory(**copy.deepcopy(keywords)))
+        own = _UserEpisode(lambda: self._factory(**copy.deepcopy(keywords)))
         return PythonHarness(own) if self._is_harness else PythonSession(own, task)
 
 
-class _UsersObject:
+class _UserEpisode:
     def __init__(self, make: Callable[[], Any]) -> None:
         self.caller = StatefulCaller()
         self._make = make
@@ -88,33 +177,33 @@ class _UsersObject:
     async def close(self) -> None:
         try:
             if self.has("close"):
-                await self.caller.move_on(LAST_CALL_S)
+                await self.caller.move_on(CLOSE_WAIT_S)
                 await self.call("close")
         finally:
             self.caller.close()
 
 
 class PythonSession(Session):
-    def __init__(self, own: _UsersObject, task: Task) -> None:
+    def __init__(self, own: _UserEpisode, task: Task) -> None:
         self._own, self._task = own, task
 
-    async def prepare(self) -> Opening:
+    async def prepare(self) -> InitialObservation:
         await self._own.make()
         check_methods(self._own.value)
         messages = as_prompt(await self._own.call("prepare"))
         self._toolbox = Toolbox(tools_of(self._own.value))
         if not self._own.has("advance") and not self._own.has("grade"):
             raise InputError("nothing gives a reward; add a method `advance` or `grade`")
-        refuse_misnamed_methods(self._own.value)
-        return Opening(messages, self._toolbox.schemas)
+        reject_misnamed_methods(self._own.value)
+        return InitialObservation(messages, self._toolbox.schemas)
 
-    async def advance(self, turn: Turn) -> Outcome:
+    async def advance(self, turn: Turn) -> StepResult:
         called = await self._toolbox.answer(
             turn.tool_calls, self._task, self._own.caller, self.tool_timeout_s
         )
         if not self._own.has("advance"):
             return called
-        outcome = as_outcome(await self._own.call("advance", turn))
+        outcome = as_step_result(await self._own.call("advance", turn))
         results = [] if outcome.resets else called.observations
         return replace(
             outcome,
@@ -140,10 +229,10 @@ class PythonSession(Session):
 
 
 class PythonHarness(Harness):
-    def __init__(self, own: _UsersObject) -> None:
+    def __init__(self, own: _UserEpisode) -> None:
         self._own = own
 
-    async def run(self, chat: ChatAccess) -> Grade:
+    async def run(self, chat: ChatEndpointInfo) -> Grade:
         await self._own.make()
         return as_grade(await self._own.call("run", chat.url))
 
@@ -155,12 +244,12 @@ def _wanted_keywords(factory: Callable[..., Any], config: PythonEnvironmentConfi
     signature = inspect.signature(factory)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     for name in config.options:
-        if name in GIVEN:
+        if name in RUN_KEYWORDS:
             raise InputError(f"environment.options: `{name}` is given by the run; remove it")
         if name not in signature.parameters and not takes_any:
-            hint = did_you_mean(name, set(signature.parameters) - set(GIVEN))
+            hint = did_you_mean(name, set(signature.parameters) - set(RUN_KEYWORDS))
             raise InputError(f"environment.options: {config.factory} takes no `{name}`{hint}")
-    wanted = [name for name in GIVEN if takes_any or name in signature.parameters]
+    wanted = [name for name in RUN_KEYWORDS if takes_any or name in signature.parameters]
     try:
         signature.bind(**dict.fromkeys([*wanted, *config.options]))
     except TypeError as error:

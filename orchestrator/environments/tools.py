@@ -1,29 +1,114 @@
-"""Typed Python functions as tools."""
+"""Typed Python functions as tools: their schemas, and running the model's calls."""
 
 import copy
 import inspect
 import logging
+import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, get_type_hints
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
 
-from orchestrator.environments.protocol import Outcome, ToolRun
-from orchestrator.environments.returns import MediaError, observation_text
-from orchestrator.environments.signatures import Signature, signature_of
-from orchestrator.errors import InputError, RunError, describe, did_you_mean, users_traceback
-from orchestrator.grading.failures import http_status, is_network_error
-from orchestrator.processes.calls import Caller, CallTimeoutError
+from orchestrator.environments.base import StepResult, ToolRun
+from orchestrator.environments.observations import MediaError, observation_text
+from orchestrator.errors import InputError, RunError, describe_error, did_you_mean, user_traceback
+from orchestrator.graders.failures import http_status, is_network_error
 from orchestrator.records import Task, ToolCall
 from orchestrator.redaction import redact
+from orchestrator.runtime.user_calls import CallTimeoutError, FunctionCaller
+
+
+@dataclass(frozen=True)
+class ToolSignature:
+    name: str
+    schema: dict[str, Any]
+    arguments: type[BaseModel]
+    takes_task: bool
+
+    def keywords(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Raises `ValidationError`. What is left out keeps the function's own default."""
+        valid, fields = self.arguments.model_validate(given), self.arguments.model_fields
+        return {str(fields[key].alias): getattr(valid, key) for key in valid.model_fields_set}
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """They would cost tokens and say nothing."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+_signature_cache: dict[object, tuple[object, ToolSignature]] = {}
+"""By a function's code and name: what it last declared, and the signature of that."""
+
+
+def signature_of(function: Callable[..., Any]) -> ToolSignature:
+    """Every episode may bring its own methods or closures, so their code is the key."""
+    name = getattr(function, "__name__", "")
+    if not inspect.isroutine(function) or not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII):
+        raise InputError(f"a tool must be a function with a name, unlike {function!r:.80}")
+    key = getattr(inspect.unwrap(function), "__code__", function), name
+    declared = _declared(function)
+    if key not in _signature_cache or _signature_cache[key][0] != declared:
+        try:
+            _signature_cache[key] = declared, _read_signature(function, name)
+        except Exception as error:
+            reason = describe_error(error).partition("\n")[0]
+            raise InputError(f"the tool `{name}` has no schema: {reason}") from error
+    return _signature_cache[key][1]
+
+
+def _declared(function: Callable[..., Any]) -> object:
+    """What may differ between closures of one code. Defaults, as arrays, may not compare."""
+    inner = inspect.unwrap(function)
+    defaults = [getattr(inner, name, None) for name in ("__defaults__", "__kwdefaults__")]
+    types = getattr(function, "__annotations__", None)
+    return function.__doc__, types, repr([types, defaults])
+
+
+def _read_signature(function: Callable[..., Any], name: str) -> ToolSignature:
+    from docstring_parser import parse
+
+    docs, hints = (
+        parse(inspect.getdoc(function) or ""),
+        get_type_hints(function, include_extras=True),
+    )
+    said = {each.arg_name: each.description for each in docs.params if each.description}
+    parameters = dict(inspect.signature(function).parameters)
+    takes_task = "task" in parameters and parameters["task"].kind is inspect.Parameter.KEYWORD_ONLY
+    if takes_task:
+        del parameters["task"]
+    # By alias, since a parameter may be named like an attribute of Pydantic's models.
+    fields: dict[str, Any] = {}
+    for number, (key, parameter) in enumerate(parameters.items()):
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise InputError(f"`{key}` can't be passed by name")
+        if key == "self" and key not in hints:
+            raise InputError(f"it is of no object; set `self.tools = [self.{name}]` in `__init__`")
+        if key not in hints:
+            raise InputError(f"`{key}` has no type; write it like `{key}: str`")
+        field = Field(alias=key, description=said[key]) if key in said else Field(alias=key)
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[f"field_{number}"] = Annotated[hints[key], field], default
+    arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+    schema = arguments.model_json_schema(schema_generator=_WithoutTitles)
+    del schema["title"], schema["additionalProperties"]
+    described = {
+        "name": name,
+        "description": (docs.description or "").strip(),
+        "parameters": schema,
+    }
+    return ToolSignature(name, {"type": "function", "function": described}, arguments, takes_task)
+
 
 log = logging.getLogger(__name__)
 
 MAX_CALLS = 16
 TOO_MANY_CALLS = f"a reply may make at most {MAX_CALLS} calls"
-UNAVAILABILITY = (ConnectionError, TimeoutError, MemoryError, ImportError)
+OUTAGE_ERRORS = (ConnectionError, TimeoutError, MemoryError, ImportError)
 CAUSED_BY_ARGUMENTS = (400, 404, 410, 413, 414, 422)
 
 _warned_of: set[tuple[str, type]] = set()
@@ -43,7 +128,7 @@ class ToolUnavailableError(Exception):
 
 class Toolbox:
     def __init__(self, functions: Iterable[Callable[..., Any]] = ()) -> None:
-        self._tools: dict[str, tuple[Callable[..., Any], Signature]] = {}
+        self._tools: dict[str, tuple[Callable[..., Any], ToolSignature]] = {}
         for function in functions:
             signature = signature_of(function)
             if signature.name in self._tools:
@@ -52,11 +137,15 @@ class Toolbox:
         self.schemas = [signature.schema for _, signature in self._tools.values()]
 
     async def answer(
-        self, calls: Sequence[ToolCall], task: Task, caller: Caller, timeout_s: float | None = None
-    ) -> Outcome:
+        self,
+        calls: Sequence[ToolCall],
+        task: Task,
+        caller: FunctionCaller,
+        timeout_s: float | None = None,
+    ) -> StepResult:
         """Runs the calls in order. A reply without any ends the episode."""
         if not calls or not self._tools:
-            return Outcome(done=True)
+            return StepResult(done=True)
         results, runs, errors = [], [], 0
         for number, call in enumerate(calls):
             try:
@@ -67,14 +156,14 @@ class Toolbox:
                 results.append(call.result(f"Error: {error}"))
                 errors += 1
                 continue
-            run, result = await _run(call.name, function, caller, timeout_s)
+            run, result = await _run_tool(call.name, function, caller, timeout_s)
             results.append(call.result(f"Error: {run.error}" if run.error else result))
             runs.append(run)
             errors += bool(run.error)
         info: dict[str, Any] = {"tool_errors": errors}
         if raised := [asdict(run) for run in runs if run.error]:
             info["tool_exceptions"] = raised
-        return Outcome(results, done=False, info=info, tools_run=runs)
+        return StepResult(results, done=False, info=info, tools_run=runs)
 
     def _bind(self, call: ToolCall, task: Task) -> Callable[[], Any]:
         if call.fault:
@@ -89,8 +178,8 @@ class Toolbox:
         return partial(function, **keywords)
 
 
-async def _run(
-    tool: str, function: Callable[[], Any], caller: Caller, timeout_s: float | None
+async def _run_tool(
+    tool: str, function: Callable[[], Any], caller: FunctionCaller, timeout_s: float | None
 ) -> tuple[ToolRun, str]:
     try:
         async with caller.time_limit(timeout_s):
@@ -112,10 +201,10 @@ async def _run(
             raise ToolUnavailableError(tool) from error
         _warn_once(tool, error)
         told = redact(f"{type(error).__name__}: {error}")
-        return ToolRun(tool, told, users_traceback(error)), ""
+        return ToolRun(tool, told, user_traceback(error)), ""
 
 
-def _keywords(signature: Signature, call: ToolCall) -> dict[str, Any]:
+def _keywords(signature: ToolSignature, call: ToolCall) -> dict[str, Any]:
     try:
         return signature.keywords(copy.deepcopy(call.arguments))
     except ValidationError as error:
@@ -128,11 +217,13 @@ def _keywords(signature: Signature, call: ToolCall) -> dict[str, Any]:
 def _may_be_unavailable(error: BaseException) -> bool:
     if http_status(error) in CAUSED_BY_ARGUMENTS:
         return False
-    return isinstance(error, UNAVAILABILITY) or is_network_error(error)
+    return isinstance(error, OUTAGE_ERRORS) or is_network_error(error)
 
 
 def _warn_once(tool: str, error: Exception) -> None:
     """It may be a bug, of which otherwise only the model would hear."""
     if (tool, type(error)) not in _warned_of:
         _warned_of.add((tool, type(error)))
-        log.warning("the tool `%s` raised, and the model is told so: %.300r", tool, describe(error))
+        log.warning(
+            "the tool `%s` raised, and the model is told so: %.300r", tool, describe_error(error)
+        )

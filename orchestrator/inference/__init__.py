@@ -1,1 +1,1 @@
-"""Engines, which turn prompt ids into sampled ids."""
+"""Engines, which sample from a model, and the pool of servers that they run in."""

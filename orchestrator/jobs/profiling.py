@@ -4,16 +4,16 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
-from orchestrator.jobs.workspace import Workspace
-from orchestrator.planning.seating import trains_in_driver
-from orchestrator.training.profiling import profiled
+from orchestrator.models.profiling import profiled
+from orchestrator.planning.placement import trains_in_driver
+from orchestrator.stages.resources import Resources
 
 
-def profile_folder(workspace: Workspace, stage: str) -> Path:
+def profile_folder(workspace: Resources, stage: str) -> Path:
     return workspace.folder.logs / f"profile-{stage}-{workspace.config.training.profile_step}"
 
 
-def profiled_if_due(workspace: Workspace, stage: str, step: int) -> AbstractContextManager[None]:
+def profiled_if_due(workspace: Resources, stage: str, step: int) -> AbstractContextManager[None]:
     """A trainer in other processes takes the profile itself."""
     if step != workspace.config.training.profile_step or not trains_in_driver(workspace.config):
         return nullcontext()

@@ -4,28 +4,27 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from orchestrator.environments.protocol import Opening
-from orchestrator.jobs.players import engine_player, policy_player
-from orchestrator.jobs.policies import remote_policy
-from orchestrator.jobs.prompt_fit import PromptFit
-from orchestrator.jobs.stations import stations
+from orchestrator.environments.base import InitialObservation
 from orchestrator.jobs.vllm_checks import check_vllm
-from orchestrator.jobs.workspace import Workspace
+from orchestrator.planning.placement import samples_in_driver
 from orchestrator.planning.plan import Job
-from orchestrator.planning.seating import samples_in_driver
 from orchestrator.records import Task
-from orchestrator.rollout.episode import Rules
-from orchestrator.rollout.openai_policy import OpenAIPolicy
-from orchestrator.rollout.player import Player
+from orchestrator.rollout.episode import EpisodeLimits
+from orchestrator.rollout.factories import remote_chat_model
+from orchestrator.rollout.openai_model import OpenAIChatModel
+from orchestrator.rollout.runner import RolloutRunner
+from orchestrator.stages.devices import assign_devices
+from orchestrator.stages.resources import Resources, engine_player, policy_player
+from orchestrator.validation.prompt_fit import PromptFit
 
-PromptCheck = Callable[[Opening, Task], list[int]]
+PromptCheck = Callable[[InitialObservation, Task], list[int]]
 
 
 class Subject(Protocol):
     async def check(self, job: Job) -> None:
         """Raises `InputError` if the job couldn't use it."""
 
-    def prompt_check(self, rules: Rules) -> PromptCheck:
+    def prompt_check(self, rules: EpisodeLimits) -> PromptCheck:
         """It gives a prompt's ids, or raises `InputError`. Checks that are alike compare equal."""
 
     def doubts(self) -> Iterator[str]: ...
@@ -36,23 +35,23 @@ class Subject(Protocol):
     def provenance(self) -> dict[str, str | None]:
         """For `run.json`."""
 
-    async def player(self, job: Job) -> Player: ...
+    async def player(self, job: Job) -> RolloutRunner: ...
 
 
-def subject_of(workspace: Workspace) -> Subject:
+def subject_of(workspace: Resources) -> Subject:
     return _Remote(workspace) if workspace.config.topology.is_remote else _Weights(workspace)
 
 
 @dataclass(frozen=True)
 class _Weights:
-    workspace: Workspace
+    workspace: Resources
 
     async def check(self, job: Job) -> None:
         if self.workspace.is_here:
             self.device_type()
             check_vllm(job, self.workspace)
 
-    def prompt_check(self, rules: Rules) -> PromptCheck:
+    def prompt_check(self, rules: EpisodeLimits) -> PromptCheck:
         return PromptFit.under(self.workspace, rules)
 
     def doubts(self) -> Iterator[str]:
@@ -67,7 +66,7 @@ class _Weights:
         workspace = self.workspace
         if samples_in_driver(workspace.config):
             return workspace.device.type
-        seated = stations(workspace.config, workspace.cluster)
+        seated = assign_devices(workspace.config, workspace.cluster)
         return "cuda" if seated.trainers[0].gpus else workspace.device.type
 
     def provenance(self) -> dict[str, str | None]:
@@ -77,7 +76,7 @@ class _Weights:
             "dtype": str(self.workspace.dtype).removeprefix("torch."),
         }
 
-    async def player(self, job: Job) -> Player:
+    async def player(self, job: Job) -> RolloutRunner:
         workspace = self.workspace
         version = len(workspace.folder.results.metrics(job.weights)) if job.weights else 0
         if samples_in_driver(workspace.config):
@@ -90,12 +89,12 @@ class _Weights:
 
 @dataclass(frozen=True)
 class _Remote:
-    workspace: Workspace
+    workspace: Resources
 
     async def check(self, job: Job) -> None:
         await self._policy.client.start()
 
-    def prompt_check(self, rules: Rules) -> PromptCheck:
+    def prompt_check(self, rules: EpisodeLimits) -> PromptCheck:
         return _no_ids
 
     def doubts(self) -> Iterator[str]:
@@ -107,17 +106,17 @@ class _Remote:
     def provenance(self) -> dict[str, str | None]:
         return dict.fromkeys(("model_revision", "device", "dtype"))
 
-    async def player(self, job: Job) -> Player:
+    async def player(self, job: Job) -> RolloutRunner:
         return policy_player(self.workspace, self._policy, in_waves=False)  # it batches as it likes
 
     @property
-    def _policy(self) -> OpenAIPolicy:
+    def _policy(self) -> OpenAIChatModel:
         workspace = self.workspace
         return workspace.shared.get(
-            lambda: remote_policy(workspace.config), "remote", workspace.stage
+            lambda: remote_chat_model(workspace.config), "remote", workspace.stage
         )
 
 
-def _no_ids(opening: Opening, task: Task) -> list[int]:
+def _no_ids(opening: InitialObservation, task: Task) -> list[int]:
     """An endpoint has its own tokenizer. Nothing is trained on, so nothing can leak."""
     return []

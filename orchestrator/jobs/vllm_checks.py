@@ -3,16 +3,16 @@
 from typing import TYPE_CHECKING
 
 from orchestrator.errors import InputError
-from orchestrator.inference.vllm.installation import find_vllm
-from orchestrator.jobs.stations import stations
+from orchestrator.inference.vllm.command import find_vllm
 from orchestrator.models.source import ModelSource
 from orchestrator.planning.plan import Job
+from orchestrator.stages.devices import assign_devices
 
 if TYPE_CHECKING:
-    from orchestrator.jobs.workspace import Workspace
+    from orchestrator.stages.resources import Resources
 
 
-def check_vllm(job: Job, workspace: "Workspace") -> None:
+def check_vllm(job: Job, workspace: "Resources") -> None:
     if not _starts_vllm(workspace) or not (job.kind == "rl" or job.sets):
         return
     find_vllm()
@@ -23,15 +23,15 @@ def check_vllm(job: Job, workspace: "Workspace") -> None:
         )
 
 
-def can_reload(workspace: "Workspace", model: ModelSource) -> bool:
+def can_reload(workspace: "Resources", model: ModelSource) -> bool:
     """On a CPU, vLLM keeps a packed copy of a tied head, and a reload leaves that as it was."""
     if not _starts_vllm(workspace) or not getattr(
         model.text_config(), "tie_word_embeddings", False
     ):
         return True
-    return bool(stations(workspace.config, workspace.cluster).replicas[0].gpus)
+    return bool(assign_devices(workspace.config, workspace.cluster).replicas[0].gpus)
 
 
-def _starts_vllm(workspace: "Workspace") -> bool:
+def _starts_vllm(workspace: "Resources") -> bool:
     topology = workspace.config.topology
     return topology.engine == "vllm" and not topology.url

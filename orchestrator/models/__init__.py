@@ -1,1 +1,1 @@
-"""Loading, saving and knowing `transformers` models, for the engine and the trainer alike."""
+"""Loads, saves and inspects `transformers` models, for both the engine and the trainer."""

@@ -9,12 +9,12 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 
-from orchestrator.families import PROJECTIONS, Path, path_of
+from orchestrator.models.families import PROJECTIONS, ComputePath, compute_path
+from orchestrator.models.fused.linear import projection_of
 from orchestrator.models.loading import Model
-from orchestrator.models.tuned.projections import projection_of
 
 
-def bare(model: Model) -> Any:
+def unwrap_peft(model: Model) -> Any:
     """Without peft's wrapper. The adapters stay in its layers."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
@@ -24,12 +24,12 @@ def is_maskable(model: Model) -> bool:
     return _path(model) != "plain"
 
 
-def is_tuned(model: Model) -> bool:
+def uses_fused_path(model: Model) -> bool:
     if _path(model) != "tuned":
         return False
     # Quantised layers hold their weights in forms of their own.
     linears = (m for name, m in model.named_modules() if name.rpartition(".")[2] in PROJECTIONS)
-    if type(bare(model).lm_head) is not nn.Linear or not all(map(projection_of, linears)):
+    if type(unwrap_peft(model).lm_head) is not nn.Linear or not all(map(projection_of, linears)):
         return False
     if not isinstance(model, PeftModel):
         return True
@@ -48,9 +48,9 @@ def longest_packable(model: Model) -> float:
 
 
 def can_select_logits(model: Model) -> bool:
-    return "logits_to_keep" in inspect.signature(bare(model).forward).parameters
+    return "logits_to_keep" in inspect.signature(unwrap_peft(model).forward).parameters
 
 
-def _path(model: Model) -> Path:
+def _path(model: Model) -> ComputePath:
     config: Any = model.config
-    return path_of(vars(config) | {"model_type": config.model_type})
+    return compute_path(vars(config) | {"model_type": config.model_type})

@@ -1,11 +1,10 @@
 import torch
 import transformers
 
-from orchestrator.config.gpu_type import GpuType
+from orchestrator.config.compute import ComputeConfig, GpuType
 from orchestrator.config.model import ModelConfig
-from orchestrator.config.placement import ComputeConfig
 from orchestrator.errors import InputError
-from orchestrator.processes.cores import cores, requested_threads
+from orchestrator.runtime.hardware import requested_threads, usable_cpu_count
 
 
 def choose_device(compute: ComputeConfig) -> torch.device:
@@ -36,8 +35,8 @@ def set_up_libraries() -> int:
 
 def limit_threads() -> int:
     """torch counts the host's cores, even in a container that may use two of them."""
-    if not requested_threads() and torch.get_num_threads() > cores():
-        torch.set_num_threads(cores())
+    if not requested_threads() and torch.get_num_threads() > usable_cpu_count():
+        torch.set_num_threads(usable_cpu_count())
     return torch.get_num_threads()
 
 

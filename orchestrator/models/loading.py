@@ -18,8 +18,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from orchestrator.config.model import LoraConfig
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.models.source import ModelSource, downloading, explained
-from orchestrator.models.tensor_files import Fetch, read_tensors, tensor_shapes, write_tensors
+from orchestrator.models.source import ModelSource, downloading, explaining_load_errors
+from orchestrator.models.tensor_files import FetchTensor, read_tensors, tensor_shapes, write_tensors
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -28,7 +28,7 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
     """The model stays in eval mode for good, training included: dropout would make the
     trainer disagree with the sampler."""
     base = source.base
-    with explained(source), downloading(base):
+    with explaining_load_errors(source), downloading(base):
         result: Any = AutoModelForCausalLM.from_pretrained(
             base.location, dtype=dtype, output_loading_info=True, **base.options
         )
@@ -41,9 +41,9 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
     return loaded
 
 
-def skeleton(source: ModelSource) -> Model:
+def load_meta_model(source: ModelSource) -> Model:
     """The model's layers without their weights, which costs no download and no memory."""
-    with explained(source), torch.device("meta"):
+    with explaining_load_errors(source), torch.device("meta"):
         config = AutoConfig.from_pretrained(source.location, **source.options)
         model: Model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     return model
@@ -84,7 +84,7 @@ def restore_weights(model: Model, folder: Path) -> None:
         set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
         return
     own, files = model.state_dict(), sorted(folder.glob("*.safetensors"))
-    if _are_laid_out_as(files, own):
+    if _has_same_layout(files, own):
         for file in files:
             for name, value in read_tensors(file):
                 own[name].copy_(value)
@@ -93,7 +93,7 @@ def restore_weights(model: Model, folder: Path) -> None:
         model.load_state_dict(saved.state_dict())
 
 
-def _are_laid_out_as(files: list[Path], own: dict[str, Tensor]) -> bool:
+def _has_same_layout(files: list[Path], own: dict[str, Tensor]) -> bool:
     """Tied tensors are saved under one of their names."""
     shapes = {name: shape for file in files for name, shape in tensor_shapes(file).items()}
     if any(name not in own or own[name].shape != shape for name, shape in shapes.items()):
@@ -101,7 +101,7 @@ def _are_laid_out_as(files: list[Path], own: dict[str, Tensor]) -> bool:
     return {own[name].data_ptr() for name in shapes} == {each.data_ptr() for each in own.values()}
 
 
-def merged(model: Model) -> Model:
+def merge_adapter(model: Model) -> Model:
     """With its adapter, if any, added into the weights. That uses the model up."""
     if not isinstance(model, PeftModel):
         return model
@@ -113,12 +113,14 @@ def merged(model: Model) -> Model:
         base: Any = model.get_base_model()
         base.config.tie_word_embeddings = False
     is_coarse = model.dtype == torch.bfloat16
-    result: Model = _merged_without_bias(model) if is_coarse else model.merge_and_unload()
+    result: Model = (
+        _merge_with_stochastic_rounding(model) if is_coarse else model.merge_and_unload()
+    )
     return result
 
 
 @torch.no_grad()
-def _merged_without_bias(model: PeftModel) -> Any:
+def _merge_with_stochastic_rounding(model: PeftModel) -> Any:
     """Rounding to the nearest bfloat16 would undo an update that is finer than its steps. So each
     sum is rounded up or down at random, with the odds that keep its mean (stochastic rounding)."""
     generator = torch.Generator(model.device).manual_seed(0)
@@ -147,7 +149,7 @@ def share_kept_by_rounding(model: Model) -> float:
     return kept / whole if whole else 1.0
 
 
-def save_outlined(outline: Model, folder: Path, fetch: Fetch) -> None:
+def save_streamed(outline: Model, folder: Path, fetch: FetchTensor) -> None:
     """For a model whose weights are elsewhere. It fetches one at a time, but for an adapter, and
     for a model whose tensors transformers rearranges as it saves them."""
     own = outline.state_dict()
@@ -165,7 +167,10 @@ def save_outlined(outline: Model, folder: Path, fetch: Fetch) -> None:
 
 
 def save_model(
-    model: Model, folder: Path, state: dict[str, Tensor] | None = None, fetch: Fetch | None = None
+    model: Model,
+    folder: Path,
+    state: dict[str, Tensor] | None = None,
+    fetch: FetchTensor | None = None,
 ) -> None:
     """With LoRA, only the adapter."""
     if isinstance(model, PeftModel):

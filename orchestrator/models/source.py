@@ -12,7 +12,7 @@ from huggingface_hub import constants, snapshot_download
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 from transformers.utils.hub import cached_file
 
-from orchestrator.errors import InputError, describe
+from orchestrator.errors import InputError, describe_error
 from orchestrator.heartbeat import writing_to
 
 MODEL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
@@ -51,7 +51,7 @@ class ModelSource:
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         owner = self if self._holds("tokenizer_config.json") else self.base
-        with explained(self):
+        with explaining_load_errors(self):
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
                 owner.location, **owner.options
             )
@@ -61,7 +61,7 @@ class ModelSource:
         return tokenizer
 
     def text_config(self) -> Any:
-        with explained(self):
+        with explaining_load_errors(self):
             config = AutoConfig.from_pretrained(self.base.location, **self.base.options)
         return config.get_text_config(decoder=True)
 
@@ -92,7 +92,7 @@ class ModelSource:
         if self.is_folder:
             return Path(self.location)
         fetch = partial(snapshot_download, self.location, revision=self.revision)
-        with explained(self), downloading(self):
+        with explaining_load_errors(self), downloading(self):
             folder = Path(fetch(allow_patterns=MODEL_FILES, ignore_patterns="*/*"))
             if not any(folder.glob("*.safetensors")):
                 fetch(allow_patterns="pytorch_model*.bin")
@@ -108,7 +108,7 @@ def downloading(source: ModelSource) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def explained(source: ModelSource) -> Iterator[None]:
+def explaining_load_errors(source: ModelSource) -> Iterator[None]:
     """Turns the many ways in which a model fails to load into one message."""
     if source.is_folder and not Path(source.location).is_dir():
         raise InputError(f"can't load the model {source.location}: no such folder")
@@ -119,6 +119,6 @@ def explained(source: ModelSource) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        reason = describe(error).strip().partition("\n")[0]
+        reason = describe_error(error).strip().partition("\n")[0]
         where = "" if source.is_folder else " from the hub (no folder has that name)"
         raise InputError(f"can't load the model {source.location}{where}: {reason}") from error

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from orchestrator.heartbeat import beat
 
-Fetch = Callable[[str], Tensor]
+FetchTensor = Callable[[str], Tensor]
 """Gives a tensor's values, by its name."""
 
 # In the library's order, which leaves every tensor aligned.
@@ -37,7 +37,7 @@ def write_tensors(
     tensors: Mapping[str, Tensor],
     file: Path | str,
     metadata: Mapping[str, str] | None = None,
-    fetch: Fetch | None = None,
+    fetch: FetchTensor | None = None,
 ) -> None:
     """The same bytes as `safetensors.torch.save_file` writes. With `fetch`, the tensors give only
     their shapes and types."""

@@ -1,1 +1,1 @@
-"""Turns a config into a plan of jobs."""
+"""Turns a config into a plan of jobs, with their placement, memory and disk."""

@@ -1,10 +1,151 @@
-"""Peak memory on each kind of device. docs/config/checking.md derives the formula."""
+"""Estimates peak memory on each device, and suggests settings with which a run would fit."""
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import combinations, product
+from typing import Any, Self
 
-from orchestrator.planning.workload import Workload
+from orchestrator.config.run import Config
+from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
+from orchestrator.models.families import ComputePath, path_with_adapters
+from orchestrator.planning.inputs import Device, PlanInputs
+from orchestrator.planning.model_shape import ModelShape
+from orchestrator.planning.placement import place_processes, samples_in_driver, trains_in_driver
+
+ASSUMED_OBSERVATION_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: ModelShape
+    device: Device
+    trains: bool
+    is_split: bool
+    uses_vllm: bool
+    training_gpus: int
+    inference_gpus: int
+    reference_gpus: int
+    tensor_parallel: int
+    cpu_replicas: int
+    cpu_trainers: int
+    other_processes: int
+    """Beside the run's own: replicas, ranks and their launchers."""
+    dtype: str
+    lora_rank: int | None
+    lora_targets: tuple[str, ...] | None
+    has_kl: bool
+    gradient_checkpointing: bool
+    micro_batch_tokens: int
+    concurrency: int
+    has_turns: bool
+    prompt_tokens: int
+    reply_tokens: int
+    """In an episode of training."""
+    update_tokens: int
+    """Distinct tokens in one update."""
+    sampling: tuple[tuple[int, int, int], ...]
+    """For training and each evaluation set: episodes, how many share a prompt, and their length."""
+
+    @classmethod
+    def of(cls, config: Config, facts: PlanInputs, trains: bool) -> Self | None:
+        if facts.shape is None or config.topology.engine == "openai":
+            return None
+        rollout, training, topology = config.rollout, config.training, config.topology
+        device, lora = facts.device(config), config.model.lora
+        limit = rollout.max_total_tokens or facts.context or math.inf
+        prompt = int(min(facts.prompt_tokens(config), limit))
+
+        def episode(max_new_tokens: int) -> int:
+            each = rollout.max_observation_tokens or ASSUMED_OBSERVATION_TOKENS
+            observed = (config.max_turns - 1) * each
+            return int(min(prompt + config.max_turns * max_new_tokens + observed, limit))
+
+        reply = episode(rollout.max_new_tokens) - prompt
+        replies = max(1, rollout.batch_size // training.updates_per_step)
+        update = math.ceil(replies / rollout.group_size) * prompt + replies * reply
+        sampling = [
+            ((tasks or rollout.concurrency) * samples, samples, episode(max_new_tokens))
+            for tasks, samples, max_new_tokens in facts.set_sizes(config)
+        ]
+        if trains and config.sft_stages:
+            ((_, stage),) = config.sft_stages
+            prompt, reply = 0, facts.demonstration_tokens(stage)
+            update = stage.batch_size * reply
+        elif trains:
+            sampling.append((rollout.batch_size, rollout.group_size, prompt + reply))
+        automatic = DEFAULT_MICRO_BATCH_TOKENS["cuda" if device.is_gpu else "cpu"]
+        usual_dtype = "bfloat16" if device.has_bfloat16 else "float32"
+        return cls(
+            shape=facts.shape,
+            device=device,
+            trains=trains,
+            is_split=topology.type != "colocated",
+            uses_vllm=topology.engine == "vllm",
+            training_gpus=config.training_gpus,
+            inference_gpus=config.inference_gpus,
+            reference_gpus=topology.gpus_for_reference,
+            tensor_parallel=topology.tensor_parallel,
+            cpu_replicas=0 if topology.url else topology.cpu_replicas,
+            cpu_trainers=topology.cpu_trainers,
+            other_processes=_other_processes(config, trains),
+            dtype=usual_dtype if config.model.dtype == "auto" else config.model.dtype,
+            lora_rank=lora.rank if lora else None,
+            lora_targets=tuple(lora.target_modules) if lora and lora.target_modules else None,
+            has_kl=bool(config.algorithm.kl_coef) and config.has_rl_stage,
+            gradient_checkpointing=training.gradient_checkpointing,
+            micro_batch_tokens=training.micro_batch_tokens
+            or max(automatic, (prompt + reply) * 3 // 2),
+            concurrency=rollout.concurrency,
+            has_turns=config.max_turns > 1,
+            prompt_tokens=prompt,
+            reply_tokens=reply,
+            update_tokens=update,
+            sampling=tuple(sampling),
+        )
+
+    @property
+    def path(self) -> ComputePath:
+        return path_with_adapters(self.shape.path, self.lora_targets or ())
+
+    @property
+    def number_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def model_bytes(self) -> int:
+        return self.shape.parameters * self.number_bytes
+
+    @property
+    def adapter_parameters(self) -> int:
+        return self.shape.lora_parameters(self.lora_rank or 0, self.lora_targets)
+
+    @property
+    def trained_bytes(self) -> int:
+        """An adapter is always float32."""
+        return 4 * self.adapter_parameters or self.model_bytes
+
+    @property
+    def optimizer_bytes(self) -> int:
+        has_master_copy = self.dtype == "bfloat16" and not self.lora_rank
+        return (self.adapter_parameters or self.shape.parameters) * (8 + 4 * has_master_copy)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of a checkpoint."""
+        return self.trained_bytes + self.optimizer_bytes
+
+
+def _other_processes(config: Config, trains: bool) -> int:
+    seats = place_processes(config, gpus_per_node=0)
+    learners = (
+        [*seats.trainers, *seats.reference] if trains and not trains_in_driver(config) else []
+    )
+    replicas = 0 if samples_in_driver(config) else len(seats.replicas)
+    return replicas + sum(1 + seat.processes for seat in learners)
+
 
 PARTS = (
     "runtime",
@@ -31,7 +172,7 @@ Bytes = Counter[str]
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryEstimate:
     role: str
     device: str
     devices: int
@@ -45,7 +186,7 @@ class Memory:
     """Of a GPU that vLLM shares with the trainer, what it may take while awake."""
 
 
-def estimate(work: Workload) -> tuple[Memory, ...]:
+def estimate_memory(work: Workload) -> tuple[MemoryEstimate, ...]:
     if work.other_processes and not work.device.is_gpu:
         return (_memory("all" if work.trains else "sampling", work, 1, _cpu_processes(work)),)
     if not work.trains:
@@ -95,10 +236,10 @@ def _cpu_processes(work: Workload) -> Bytes:
 
 def _memory(
     role: str, work: Workload, devices: int, peak: Bytes, phases: tuple[Bytes, ...] = ()
-) -> Memory:
+) -> MemoryEstimate:
     device = work.device
-    peak = peak + Bytes(runtime=RUNTIME_BYTES[_kind(work)])
-    return Memory(
+    peak = peak + Bytes(runtime=RUNTIME_BYTES[_device_type(work)])
+    return MemoryEstimate(
         role=role,
         device=device.name,
         devices=max(1, devices),
@@ -135,7 +276,7 @@ def _backward(work: Workload) -> Bytes:
     if shards > 1 and not work.lora_rank:  # FSDP's buffers for the largest unit
         gradients += 8 * max(shape.layer_parameters, shape.embedding_parameters)
     if work.path == "tuned":
-        logits = LOGIT_CHUNK_BYTES[_kind(work)]
+        logits = LOGIT_CHUNK_BYTES[_device_type(work)]
         kept += (work.prompt_tokens + work.reply_tokens) * work.number_bytes  # attention's masks
         gradients += 0 if work.lora_rank else shape.embedding_parameters * work.number_bytes
     return Bytes(gradients=gradients, activations=tokens * kept, logits=logits)
@@ -171,7 +312,7 @@ def _decoding(work: Workload) -> Bytes:
             cached, prefilled = length + SPARE_CACHE_TOKENS, prompt
         elif work.path == "tuned":  # a buffer that is filled or grown is there twice
             cached = 2 * (prefilled + rows * (length - prompt + SPARE_CACHE_TOKENS))
-            prefilled = min(prefilled, PREFILL_TOKENS[_kind(work)])
+            prefilled = min(prefilled, PREFILL_TOKENS[_device_type(work)])
         elif work.has_turns:  # each turn copies the episodes' caches into a new batch
             cached *= 2
         batches.append(
@@ -186,7 +327,7 @@ def _decoding(work: Workload) -> Bytes:
     return max(batches, key=Bytes.total) + packed
 
 
-def _kind(work: Workload) -> str:
+def _device_type(work: Workload) -> str:
     return "gpu" if work.device.is_gpu else "cpu"
 
 
@@ -214,3 +355,65 @@ def _layer_activations(work: Workload) -> int:
     copies = 5 * shape.hidden + shape.query_width + mlp
     is_copied = bool(work.lora_rank) and work.dtype == "bfloat16"
     return numbers * work.number_bytes + 4 * copies * is_copied
+
+
+MAX_SUGGESTIONS = 3
+SUGGESTED_LORA_RANK = 16
+# Those that change only memory and speed come before those that change the result.
+ADJUSTABLE_KEYS = {
+    "micro_batch_tokens": "training.micro_batch_tokens",
+    "gradient_checkpointing": "training.gradient_checkpointing",
+    "concurrency": "rollout.concurrency",
+    "tensor_parallel": "topology.tensor_parallel",
+    "dtype": "model.dtype",
+    "lora_rank": "model.lora.rank",
+}
+
+
+@lru_cache(maxsize=64)
+def suggest_settings(work: Workload, parallel_sizes: tuple[int, ...]) -> tuple[dict[str, Any], ...]:
+    """Each is a few settings by key, none of which could be left out."""
+    options = {name: values for name, values in _options(work, parallel_sizes) if values}
+    found: list[dict[str, Any]] = []
+    for count in range(1, len(options) + 1):
+        for names in combinations(options, count):
+            if any(remedy.keys() <= set(names) for remedy in found):
+                continue
+            strongest = {name: options[name][-1] for name in names}
+            if _fits(work, strongest):
+                choices = product(*(options[name] for name in names))
+                mildest_first = (dict(zip(names, values, strict=True)) for values in choices)
+                found.append(next(each for each in mildest_first if _fits(work, each)))
+    return tuple(
+        {ADJUSTABLE_KEYS[name]: v for name, v in each.items()} for each in found[:MAX_SUGGESTIONS]
+    )
+
+
+def _options(work: Workload, parallel_sizes: tuple[int, ...]) -> Iterator[tuple[str, list[Any]]]:
+    """The values to try for each setting, from mild to strong."""
+    device = work.device
+    if work.trains:
+        longest = work.prompt_tokens + work.reply_tokens
+        yield "micro_batch_tokens", _halvings(work.micro_batch_tokens, max(1, longest // 2))
+        yield "gradient_checkpointing", [True] * (not work.gradient_checkpointing)
+    yield "concurrency", _halvings(work.concurrency, 1)
+    if work.uses_vllm:
+        yield "tensor_parallel", [size for size in parallel_sizes if size > work.tensor_parallel]
+    yield (
+        "dtype",
+        ["bfloat16"] * (work.dtype == "float32" and (device.has_bfloat16 or not device.is_gpu)),
+    )
+    if work.trains:
+        yield (
+            "lora_rank",
+            [SUGGESTED_LORA_RANK] * (not work.lora_rank or work.lora_rank > SUGGESTED_LORA_RANK),
+        )
+
+
+def _halvings(value: int, floor: int) -> list[int]:
+    powers = (2**exponent for exponent in range(16, -1, -1))
+    return [power for power in powers if floor <= power < value]
+
+
+def _fits(work: Workload, changes: dict[str, Any]) -> bool:
+    return all(memory.fits for memory in estimate_memory(replace(work, **changes)))

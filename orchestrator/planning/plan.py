@@ -3,7 +3,7 @@ from graphlib import TopologicalSorter
 from itertools import takewhile
 from typing import Any, Literal
 
-from orchestrator.planning.memory import Memory
+from orchestrator.planning.memory import MemoryEstimate
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Outline:
+class StageOutline:
     """What a report needs to know of a stage."""
 
     name: str
@@ -37,7 +37,7 @@ class Outline:
 
 
 @dataclass(frozen=True)
-class Disk:
+class DiskEstimate:
     model_bytes: int = 0
     """With each stage's weights and each export."""
     checkpoint_bytes: int = 0
@@ -56,7 +56,7 @@ class Plan:
 
     name: str
     jobs: tuple[Job, ...]
-    stages: tuple[Outline, ...] = ()
+    stages: tuple[StageOutline, ...] = ()
     training_rollouts: int = 0
     """Without those that dynamic sampling adds."""
     max_completion_tokens: int = 0
@@ -71,8 +71,8 @@ class Plan:
     parameters: int | None = None
     path: str | None = None
     """How the model is run: `tuned`, `padded` or `plain`."""
-    disk: Disk | None = None
-    memory: tuple[Memory, ...] = ()
+    disk: DiskEstimate | None = None
+    memory: tuple[MemoryEstimate, ...] = ()
     notices: tuple[str, ...] = ()
 
     @property

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.errors import InputError, describe, did_you_mean
+from orchestrator.errors import InputError, describe_error, did_you_mean
 from orchestrator.plugins.importing import forget_if_edited, import_file, with_plain_names
 
 _is_frozen = False
@@ -21,7 +21,9 @@ def load_function(import_path: str) -> Callable[..., Any]:
         is_file = source.endswith(".py")
         module = import_file(Path(source)) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
-        raise InputError(f"can't load {source}: {with_plain_names(describe(error))}") from error
+        raise InputError(
+            f"can't load {source}: {with_plain_names(describe_error(error))}"
+        ) from error
     function: object = getattr(module, name, None)
     if not callable(function):
         names = [n for n, value in vars(module).items() if callable(value)]

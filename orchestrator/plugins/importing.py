@@ -1,4 +1,4 @@
-"""Gives the plug-in files of each folder the helper modules beside them.
+"""Where Python would find a module, worked out without importing anything.
 
 `sys.modules` has room for only one `utils`. So each folder becomes a package below this one, and
 `import utils` in one of its modules becomes an import from that package. They are ordinary
@@ -9,21 +9,72 @@ import builtins
 import importlib
 import inspect
 import logging
+import os
 import re
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from importlib.abc import Loader
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import (
+    EXTENSION_SUFFIXES,
+    FrozenImporter,
+    ModuleSpec,
+    PathFinder,
+    SourceFileLoader,
+)
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+import orchestrator
 from orchestrator.errors import InputError
-from orchestrator.plugins.search import folder_of, is_installation, module_file, python_path
 from orchestrator.seeding import derive_seed
+
+
+def folder_of_module(name: str, folders: Sequence[Path]) -> Path | None:
+    """The one of `folders` that the top-level module `name` comes from. As in Python, a
+    subfolder without `__init__.py` counts only if none of them has a module of that name."""
+    if not name or _is_part_of_the_interpreter(name):
+        return None
+    with_module = (folder for folder in folders if module_file(folder / name))
+    with_subfolder = (folder for folder in folders if os.path.isdir(folder / name))  # noqa: PTH112
+    return next(with_module, None) or next(with_subfolder, None)
+
+
+def module_file(stem: Path) -> Path | None:
+    """The file of the package or module at `stem`."""
+    files = (f"{stem}/__init__.py", *(f"{stem}{end}" for end in (*EXTENSION_SUFFIXES, ".py")))
+    return next((Path(file) for file in files if os.path.isfile(file)), None)  # noqa: PTH113
+
+
+def python_path() -> list[Path]:
+    return [Path(os.path.abspath(entry)) for entry in sys.path]  # noqa: PTH100
+
+
+@cache
+def is_installation(folder: Path) -> bool:
+    """Whether a folder on `sys.path` holds Python's library or installed packages."""
+    return bool({"site-packages", "dist-packages"} & {*folder.parts}) or any(
+        folder.resolve().is_relative_to(Path(library).resolve())
+        for library in (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
+    )
+
+
+@cache
+def _is_part_of_the_interpreter(name: str) -> bool:
+    """No file takes the place of these. Modules written in C, such as `math`, are built into some
+    Pythons and not into others, so they all count."""
+    compiled = Path(sysconfig.get_config_var("DESTSHARED") or "lib-dynload").name
+    folders = (folder for folder in python_path() if folder.name == compiled)
+    return (
+        name in (*sys.builtin_module_names, "__main__", orchestrator.__name__)
+        or FrozenImporter.find_spec(name) is not None
+        or any(module_file(folder / name) for folder in folders)
+    )
+
 
 PACKAGE = __name__.rpartition(".")[0]
 FULL_NAME = re.compile(rf"({re.escape(PACKAGE)}\.\w*_[0-9a-f]{{12}})(?:\.|$)")
@@ -134,11 +185,11 @@ class _Folder:
         added = _additions()
         of_others = added - {*self.additions}
         search = sorted(python_path(), key=of_others.__contains__)
-        found = folder_of(name, [self.path, *search])
+        found = folder_of_module(name, [self.path, *search])
         if found is None or found not in {self.path, *added}:
             return None
         # What is on PYTHONPATH too is shared with the plug-ins that are named as modules.
-        usual = folder_of(name, path_without_additions())
+        usual = folder_of_module(name, path_without_additions())
         return None if usual and usual.resolve() == found.resolve() else _Folder.at(found)
 
     def import_statement(
@@ -171,7 +222,7 @@ def _import(
     """Takes the place of `__import__` from the first plug-in file on. Builtins of their own would
     keep it to the plug-ins, but those would then miss a `mock.patch("builtins.input")`."""
     importer = str((globals or sys._getframe(1).f_globals).get("__name__"))
-    if not level and (folder := _folder_of_module(importer)):
+    if not level and (folder := _plugin_folder_of(importer)):
         return folder.import_statement(name, importer, fromlist)
     return _pythons_import(name, globals, locals, fromlist, level)
 
@@ -197,7 +248,9 @@ class _Finder:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         parent, _, last = name.rpartition(".")
-        is_added = not parent and _additions() and folder_of(name, python_path()) in _additions()
+        is_added = (
+            not parent and _additions() and folder_of_module(name, python_path()) in _additions()
+        )
         if is_added or type(sys.modules.get(parent)) is _Alias:
             return _alias_spec(name)
         if not (match := FULL_NAME.match(name)) or not (folder := _marked_folder(match[1])):
@@ -279,7 +332,7 @@ def _additions() -> set[Path]:
     return {path for folder in list(_folders.values()) for path in folder.additions}
 
 
-def _folder_of_module(name: str) -> _Folder | None:
+def _plugin_folder_of(name: str) -> _Folder | None:
     match = FULL_NAME.match(name)
     return _folders.get(match[1]) if match else None
 
@@ -287,7 +340,7 @@ def _folder_of_module(name: str) -> _Folder | None:
 def _calling_folder() -> _Folder | None:
     frame = inspect.currentframe() if _folders else None
     while frame:
-        if folder := _folder_of_module(str(frame.f_globals.get("__name__"))):
+        if folder := _plugin_folder_of(str(frame.f_globals.get("__name__"))):
             return folder
         frame = frame.f_back
     return None
@@ -305,7 +358,7 @@ def _package_name(folder: Path) -> str:
 
 
 def _is_installed(name: str) -> bool:
-    return folder_of(name, list(filter(is_installation, python_path()))) is not None
+    return folder_of_module(name, list(filter(is_installation, python_path()))) is not None
 
 
 sys.meta_path[:] = [_Finder(), *sys.meta_path, _AliasFinder()]

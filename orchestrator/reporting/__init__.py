@@ -1,1 +1,1 @@
-"""Turns a run folder into statistics, a summary and a report."""
+"""Turns a run folder into scores, a verdict, summaries and reports."""

@@ -1,24 +1,38 @@
-"""Compares settings, each run with one seed or several, and says which can be told apart."""
+"""Compares runs or settings, with one seed or several, and says which can be told apart."""
 
+import json
 import math
+import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from orchestrator.config.evaluation import MAX_ERROR_RATE
 from orchestrator.config.keys import join_key, leaves
 from orchestrator.config.run import Config
-from orchestrator.config.sweep import Objective
-from orchestrator.planning.measures import OTHER_TASKS, basis_of, first_difference
+from orchestrator.config.sweep import METRICS, Objective
+from orchestrator.errors import InputError, did_you_mean
+from orchestrator.planning.eval_sets import OTHER_TASKS, comparison_basis, first_difference
 from orchestrator.redaction import redact_settings
-from orchestrator.reporting.objective import objective_history, objective_readings, readings
-from orchestrator.reporting.over_seeds import difference_over_seeds, mean_over_seeds
-from orchestrator.reporting.readings import Evaluation, History, Reading, grader_sign
-from orchestrator.reporting.scores import by_set, read_evaluations
-from orchestrator.reporting.verdict import Change, changes_on, judge
+from orchestrator.reporting.evaluations import (
+    Evaluation,
+    History,
+    TaskScores,
+    by_set,
+    difference_over_seeds,
+    grader_names,
+    grader_sign,
+    mean_over_seeds,
+    read_evaluations,
+)
+from orchestrator.reporting.history import objective_history, objective_task_scores, run_task_scores
+from orchestrator.reporting.verdict import Change, changes_on, decide_verdict
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.sweep_folder import SweepFolder
 
 LABELS = ("name", "seed", "tags", "tracking")
 """The parts of a config that make no other setting."""
@@ -26,7 +40,7 @@ ONE_SEED = "one seed each, so luck in training is not allowed for"
 
 
 @dataclass(frozen=True)
-class Contender:
+class ComparedRun:
     """One run."""
 
     name: str
@@ -34,8 +48,8 @@ class Contender:
     objective: Objective
 
     @cached_property
-    def readings(self) -> dict[int, Reading]:
-        return readings(self.folder, self.objective)
+    def readings(self) -> dict[int, TaskScores]:
+        return run_task_scores(self.folder, self.objective)
 
     @cached_property
     def histories(self) -> dict[str, list[Evaluation]]:
@@ -54,7 +68,7 @@ class Contender:
         return self.folder.has_succeeded()
 
     @property
-    def last(self) -> Reading:
+    def last(self) -> TaskScores:
         return self.readings[max(self.readings)]
 
     @property
@@ -86,9 +100,9 @@ class Contender:
     def basis(self) -> dict[str, object]:
         """What another run must share for the objective to mean the same in both."""
         objective = self.objective.model_copy(update={"set": self.set_name})
-        return basis_of(self._config, objective, self._hashes)
+        return comparison_basis(self._config, objective, self._hashes)
 
-    def mismatch(self, other: "Contender", change: Change | None = None) -> str | None:
+    def mismatch(self, other: "ComparedRun", change: Change | None = None) -> str | None:
         """How the objective, or the score of `change`, was measured otherwise in `other`."""
         if change:
             objectives = [Objective(set=change.set, metric=change.grader or "mean_reward")] * 2
@@ -97,7 +111,9 @@ class Contender:
         pairs = list(zip((self, other), objectives, strict=True))
         own, others = (r.histories.get(o.set or "", [{}])[-1].get("rows_hash") for r, o in pairs)
         same = bool(own) and own == others
-        return first_difference(*(basis_of(r._config, o, r._hashes, same) for r, o in pairs))
+        return first_difference(
+            *(comparison_basis(r._config, o, r._hashes, same) for r, o in pairs)
+        )
 
     @cached_property
     def _config(self) -> Config:
@@ -111,10 +127,10 @@ class Contender:
 @dataclass(frozen=True)
 class Setting:
     name: str
-    runs: list[Contender]
+    runs: list[ComparedRun]
     """Each has a reading."""
     lost_seeds: int = 0
-    readings: Sequence[Reading] = ()
+    readings: Sequence[TaskScores] = ()
     """One for each run, from `measured_together`."""
     mismatch: str | None = None
     """How it was measured unlike the first setting, with which it then can't be compared."""
@@ -145,7 +161,7 @@ class Setting:
         return sign * fmean(reading.at_bound(-sign).value for reading in self.readings)
 
 
-def measured_together(settings: Sequence[Setting]) -> list[Setting]:
+def on_shared_tasks(settings: Sequence[Setting]) -> list[Setting]:
     """Scores all that can be compared with the first on the tasks that they have in common."""
     if not settings:
         return []
@@ -163,12 +179,12 @@ def measured_together(settings: Sequence[Setting]) -> list[Setting]:
     runs = [run for each in checked if not each.mismatch for run in each.runs]
     joint = {run.name: run.last for each in settings for run in each.runs}
     if runs and baseline.history:
-        found = objective_readings([run.history for run in runs], baseline.objective)
+        found = objective_task_scores([run.history for run in runs], baseline.objective)
         joint |= {run.name: reading for run, reading in zip(runs, found, strict=True)}
     return [replace(each, readings=[joint[run.name] for run in each.runs]) for each in checked]
 
 
-def compare(
+def compare_settings(
     settings: Sequence[Setting], is_ranking: bool = False, counts_any_set: bool = False
 ) -> list[dict[str, Any]]:
     """Each against the first. In a ranking that one was picked for its score, so that every pair
@@ -180,7 +196,11 @@ def compare(
         baseline = settings[0]
         row["difference"] = {"against": baseline.name, "paired": False}
         if mismatch := other.mismatch or baseline.mismatch:
-            row["difference"] |= {"delta": None, "ci95": None, "caveats": [mismatch]} | judge([])
+            row["difference"] |= {
+                "delta": None,
+                "ci95": None,
+                "caveats": [mismatch],
+            } | decide_verdict([])
             row["difference"]["verdict_details"]["reasons"] = [f"It was measured {mismatch}"]
             continue
         among = count if is_ranking else 2
@@ -190,7 +210,7 @@ def compare(
             "ci95": ci95,
             "paired": bool(other.readings[0].by_task),
             "caveats": [ONE_SEED] * (len(baseline.runs) + len(other.runs) == 2),
-            **judge(changes_between(baseline, other, counts_any_set), pairs),
+            **decide_verdict(changes_between(baseline, other, counts_any_set), pairs),
         }
     return rows
 
@@ -252,8 +272,100 @@ def _row(setting: Setting) -> dict[str, Any]:
     }
 
 
-def differing_settings(runs: Sequence[Contender]) -> list[dict[str, Any]]:
+def differing_settings(runs: Sequence[ComparedRun]) -> list[dict[str, Any]]:
     """For each run, its value of every key on which they don't all agree."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     differing = [k for k in keys if any(r.settings.get(k) != runs[0].settings.get(k) for r in runs)]
     return [{key: run.settings.get(key) for key in differing} for run in runs]
+
+
+def compare_runs(
+    paths: Sequence[Path], objective: Objective
+) -> tuple[dict[str, Any], list[Setting]]:
+    """Runs that differ only in their seed count as one setting, unless all do."""
+    folders = list({os.path.realpath(each.path): each for each in _folders(paths)}.values())
+    if len(folders) < 2:
+        raise InputError("there is only one run; name another to compare it with, or a sweep")
+    counts_any_set = objective.metric == "mean_reward" and not objective.set
+    evaluations = read_evaluations(folders[0])
+    if objective.metric != "validation_loss" and not objective.set and evaluations:
+        objective = objective.model_copy(update={"set": evaluations[0]["set"]})
+    objective = objective.directed(e["weights"] for e in evaluations if e["set"] == objective.set)
+    counts = Counter(folder.path.name for folder in folders)
+    runs = [
+        ComparedRun(
+            f.path.name if counts[f.path.name] == 1 else os.path.relpath(f.path), f, objective
+        )
+        for f in folders
+    ]
+    for run in runs:
+        _require_reading(run)
+    lost = _lost_seeds(paths)
+    settings = on_shared_tasks(
+        [Setting(_name(group), group, lost[group[0].folder.path]) for group in _group(runs)]
+    )
+    rows = compare_settings(settings, counts_any_set=counts_any_set)
+    for row, own in zip(rows, differing_settings([each.runs[0] for each in settings]), strict=True):
+        row["overrides"] = own
+    return {
+        "name": "comparison",
+        "objective": describe_objective(objective),
+        "settings": rows,
+    }, settings
+
+
+def describe_objective(objective: Objective, set_name: str | None = None) -> dict[str, Any]:
+    direction = "maximize" if objective.sign > 0 else "minimize"
+    return {"set": objective.set or set_name, "metric": objective.metric, "direction": direction}
+
+
+def _folders(paths: Sequence[Path]) -> Iterator[RunFolder]:
+    for path in paths:
+        if sweep := SweepFolder.find(path):
+            trials = (sweep.trial(trial["name"]) for trial in sweep.record()["trials"])
+            yield from (each for each in trials if each.has_succeeded())
+        else:
+            yield RunFolder.open(path)
+
+
+def _lost_seeds(paths: Sequence[Path]) -> Counter[Path]:
+    """For each trial of a sweep, how many of its setting's did not finish."""
+    lost: Counter[Path] = Counter()
+    for sweep in filter(None, map(SweepFolder.find, paths)):
+        trials = [(each["setting"], sweep.trial(each["name"])) for each in sweep.record()["trials"]]
+        counts = Counter(name for name, folder in trials if not folder.has_succeeded())
+        lost.update({folder.path: counts[name] for name, folder in trials})
+    return lost
+
+
+def _require_reading(run: ComparedRun) -> None:
+    if not run.readings:
+        raise InputError(f"{run.folder.path} {why_no_score(run)}")
+
+
+def why_no_score(run: ComparedRun) -> str:
+    name, metric = run.objective.set, run.objective.metric
+    if name and name not in run.histories:
+        return f"has no {metric} on `{name}`{did_you_mean(name, run.histories)}"
+    graders = grader_names(objective_history(run.histories, run.objective))
+    if run.objective.grader not in (None, *graders):
+        return f"has no metric or grader `{metric}`{did_you_mean(metric, [*METRICS, *graders])}"
+    return f"has no {metric}"
+
+
+def _group(runs: list[ComparedRun]) -> list[list[ComparedRun]]:
+    """A seed that comes again is no further evidence, and an unfinished run is of another kind."""
+    groups: dict[str, list[ComparedRun]] = {}
+    for run in runs:
+        key = json.dumps([run.settings, run.basis, sorted(run.tasks)], sort_keys=True, default=repr)
+        seeds = [other.document["seed"] for other in groups.get(key, [])]
+        is_alone = run.document["seed"] in seeds or not run.is_finished
+        groups.setdefault(run.name if is_alone else key, []).append(run)
+    return list(groups.values()) if len(groups) > 1 else [[run] for run in runs]
+
+
+def _name(group: list[ComparedRun]) -> str:
+    stems = {run.name.removesuffix(f",seed={run.document['seed']}") for run in group}
+    if len(group) == 1:
+        return group[0].name
+    return stems.pop() if len(stems) == 1 else f"{group[0].name} and {len(group) - 1} more"

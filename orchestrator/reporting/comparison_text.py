@@ -1,21 +1,24 @@
-"""A comparison or a sweep's ranking in words and as a table."""
+"""Formats a comparison or a sweep's ranking as sentences, as a table and as CSV."""
 
+import csv
+import io
 import json
 from collections import Counter
 from itertools import islice
 from typing import Any
 
 from orchestrator.config.sweep import METRICS
-from orchestrator.reporting.verdict import NO_CLEAR_CHANGE
-from orchestrator.reporting.wording import (
+from orchestrator.reporting.text import (
     cause_note,
     figures_line,
     interval,
+    measure_name,
     measure_names,
     metric_words,
     mixed_words,
     number,
 )
+from orchestrator.reporting.verdict import NO_CLEAR_CHANGE
 from orchestrator.wording import counted
 
 MAX_NAMED = 3
@@ -29,7 +32,7 @@ RELATIONS = {
 Row = dict[str, Any]
 
 
-def measure(objective: dict[str, Any]) -> str:
+def objective_label(objective: dict[str, Any]) -> str:
     metric = str(objective["metric"])
     words = metric_words(metric) if metric in METRICS else f"the score of {metric}"
     return f"{words} on {objective['set']}" if objective["set"] else words
@@ -46,7 +49,7 @@ def sweep_lines(summary: dict[str, Any]) -> list[str]:
         unlike = "The settings were not measured alike, so they are not ranked"
         return [unlike, *caveat_lines(ranking), tally]
     lines = [
-        f"Best: {best['name']}, with {measure(summary['objective'])} {_estimate(best)} over "
+        f"Best: {best['name']}, with {objective_label(summary['objective'])} {_estimate(best)} over "
         f"{counted(len(best['trials']), 'seed')}",
         *_training_lines(summary),
     ]
@@ -102,7 +105,7 @@ def comparison_lines(comparison: dict[str, Any]) -> list[str]:
             continue
         line = (
             f"{row['name']} is {RELATIONS[verdict]} {change['against']}: "
-            f"{change['delta']:+.3f} in {measure(objective)} "
+            f"{change['delta']:+.3f} in {objective_label(objective)} "
             f"(95% interval {interval(change['ci95'], '+.3f')})"
         )
         named = [*details["better"], *details["worse"]]
@@ -160,7 +163,7 @@ def _estimate(row: Row) -> str:
     return f"{number(row['mean'])} (95% interval {interval(row['ci95'])})"
 
 
-def table(rows: list[Row]) -> list[tuple[str, ...]]:
+def comparison_table(rows: list[Row]) -> list[tuple[str, ...]]:
     cells = [("SETTING", "SEEDS", "MEAN", "95% INTERVAL", "DIFFERENCE", "95% INTERVAL", "VERDICT")]
     for row in rows:
         own = (row["name"], str(len(row["seeds"])), number(row["mean"]), interval(row["ci95"]))
@@ -179,7 +182,41 @@ def varied_keys(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(key for row in rows for key in row["overrides"]))
 
 
-def shown(value: Any) -> str:
+def format_setting(value: Any) -> str:
     if value is None:
         return "-"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+CSV_COLUMNS = (
+    "name", "seeds", "tasks", "step", "mean", "low", "high", "difference", "difference_low",
+    "difference_high", "verdict", "caveats", "worse", "unscored", "failed",
+)  # fmt: skip
+
+
+def to_csv(rows: list[Row]) -> str:
+    keys, text = varied_keys(rows), io.StringIO()
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_cell, (*CSV_COLUMNS, *keys)))
+    for row in rows:
+        change = row["difference"] or {}
+        cells = (
+            *(row["name"], len(row["seeds"]), row["tasks"], row["step"], row["mean"]),
+            *(row["ci95"] or (None, None)),
+            change.get("delta"),
+            *(change.get("ci95") or (None, None)),
+            *(change.get("verdict"), "; ".join(caveats(row))),
+            "; ".join(map(measure_name, change["verdict_details"]["worse"] if change else ())),
+            *(row["errors"], row["failures"]),
+            *map(row["overrides"].get, keys),
+        )
+        writer.writerow(map(_cell, cells))
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, and a terminal obeys escapes."""
+    if value is None or type(value) in (int, float):
+        return value
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in format_setting(value))
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

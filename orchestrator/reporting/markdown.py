@@ -10,14 +10,18 @@ from jinja2 import Template
 
 from orchestrator.bundled import TEMPLATES
 from orchestrator.config.run import Config
-from orchestrator.reporting import wording
+from orchestrator.reporting import text as wording
+from orchestrator.reporting.evaluations import (
+    Evaluation,
+    by_set,
+    evaluation_score,
+    read_evaluations,
+)
+from orchestrator.reporting.history import stage_histories
 from orchestrator.reporting.metrics import by_environment
-from orchestrator.reporting.readings import Evaluation
-from orchestrator.reporting.scores import by_set, read_evaluations, score
-from orchestrator.reporting.stages import stage_histories
-from orchestrator.reporting.templating import report_jinja
-from orchestrator.reporting.transcripts import replies
-from orchestrator.reporting.verdict import improvement, judge_training
+from orchestrator.reporting.rollouts import replies
+from orchestrator.reporting.text import report_jinja
+from orchestrator.reporting.verdict import improvement, training_verdict
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import printable
 
@@ -61,8 +65,8 @@ def _card_results(histories: dict[str, list[Evaluation]], step: int) -> list[str
     if not current:
         return []
     changes = {name: improvement(each[0], each[-1]) for name, each in histories.items()}
-    result = judge_training([histories]) | {"improvements": list(filter(None, changes.values()))}
-    scores = (score(each[-1]) for each in current if not changes[each[-1]["set"]])
+    result = training_verdict([histories]) | {"improvements": list(filter(None, changes.values()))}
+    scores = (evaluation_score(each[-1]) for each in current if not changes[each[-1]["set"]])
     return [*wording.verdict_lines(result), *map(wording.score_line, scores)]
 
 

@@ -1,14 +1,19 @@
-"""`summary.json`, from nothing but the run folder."""
+"""Builds `summary.json` and the output of `rlrun status` from the run folder alone."""
 
+import os
+from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from orchestrator.reporting.findings import evaluation_findings, stage_findings
-from orchestrator.reporting.gate import judge_gates
-from orchestrator.reporting.scores import by_set, read_evaluations, score
-from orchestrator.reporting.stages import stage_histories
-from orchestrator.reporting.verdict import improvement, judge_training
-from orchestrator.store.run_folder import RunFolder
+from orchestrator.errors import InputError, describe_error
+from orchestrator.reporting.alerts import evaluation_alerts, stage_alerts
+from orchestrator.reporting.evaluations import by_set, evaluation_score, read_evaluations
+from orchestrator.reporting.gates import check_gates
+from orchestrator.reporting.history import stage_histories
+from orchestrator.reporting.verdict import improvement, training_verdict
+from orchestrator.store.layout import RUN_FILE
+from orchestrator.store.run_folder import UNFINISHED, RunFolder
 
 
 def summarize(folder: RunFolder) -> dict[str, Any]:
@@ -16,16 +21,16 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
     settings, stages = folder.settings(), stage_histories(folder)
     histories = by_set(evaluations)
     improvements = [improvement(each[0], each[-1]) for each in histories.values()]
-    gates = judge_gates(settings, evaluations, stages) if run["status"] == "succeeded" else []
-    findings = [each for stage in stages.values() for each in stage_findings(stage, folder.results)]
-    findings += evaluation_findings(histories.values())
+    gates = check_gates(settings, evaluations, stages) if run["status"] == "succeeded" else []
+    findings = [each for stage in stages.values() for each in stage_alerts(stage, folder.results)]
+    findings += evaluation_alerts(histories.values())
     return {
         "name": run["name"],
         "status": folder.status(),
         "error": run.get("error"),
         "steps": len(folder.results.metrics()),
-        **judge_training([histories]),
-        "evaluations": [score(evaluation) for evaluation in evaluations],
+        **training_verdict([histories]),
+        "evaluations": [evaluation_score(evaluation) for evaluation in evaluations],
         "improvement": improvements[0] if improvements else None,
         "improvements": [each for each in improvements if each],
         "stages": [stage.summary() for stage in stages.values()],
@@ -35,3 +40,69 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
         "changes": [line for resume in run["resumes"] for line in resume["changes"]],
         "tags": settings["tags"],
     }
+
+
+MAX_DEPTH = 3
+
+
+def run_status(folder: RunFolder) -> dict[str, Any]:
+    status, run, metrics = folder.status(), folder.run(), folder.results.metrics()
+    jobs = folder.planned()["jobs"]
+    planned = [job["steps"] for job in jobs]
+    evaluations = read_evaluations(folder)
+    histories = by_set(evaluations)
+    history = next(iter(histories.values()), None)
+    improvements = [improvement(each[0], each[-1]) for each in histories.values()]
+    gates = []
+    if status == "succeeded":
+        gates = check_gates(folder.settings(), evaluations, stage_histories(folder))
+    owner = folder.lock.owner() if status == "running" else None
+    standing = folder.standing() if run["status"] in UNFINISHED else None
+    is_unexplained = standing and not standing.is_live and run["status"] == "running"
+    saved = [folder.checkpoints(job["name"]) for job in jobs]
+    checkpoints = [each.path(step) for each in saved for step in each.steps()]
+    has_refusal = os.access(folder.refusal, os.R_OK)
+    return {
+        "name": run["name"],
+        "path": str(folder.path),
+        "status": status,
+        "job": None if status == "succeeded" else run["job"],
+        "step": len(metrics),
+        "steps": sum(planned) if jobs and None not in planned else None,
+        "reward_mean": metrics[-1]["reward_mean"] if metrics else None,
+        "evaluation": history and evaluation_score(history[-1]),
+        **training_verdict([histories]),
+        "improvement": improvements[0] if improvements else None,
+        "improvements": [each for each in improvements if each],
+        "gate": min(gates, key=lambda gate: gate["passed"], default=None),
+        "gates": gates,
+        "checkpoint": str(checkpoints[-1]) if checkpoints else None,
+        "error": standing.words if standing and is_unexplained else run.get("error"),
+        "refusal": folder.refusal.read_text("utf-8").strip() if has_refusal else None,
+        "slurm_job": standing and standing.job,
+        "slurm": standing.words if standing and not is_unexplained else None,
+        "started_at": run["started_at"],
+        "finished_at": run.get("finished_at"),
+        "pid": owner and owner.pid,
+        "host": owner and owner.host,
+    }
+
+
+def statuses_under(parent: Path) -> list[dict[str, Any]]:
+    """Oldest first. A run that can't be read is listed with the reason."""
+    found = []
+    for path in _run_folders(parent, MAX_DEPTH):
+        try:
+            found.append(run_status(RunFolder.open(path)))
+        except (InputError, OSError, ValueError, KeyError) as error:
+            row = {"name": path.name, "path": str(path.absolute()), "status": "unreadable"}
+            found.append(row | {"error": describe_error(error)})
+    return sorted(found, key=lambda row: row.get("started_at", ""))
+
+
+def _run_folders(parent: Path, depth: int) -> Iterator[Path]:
+    for path in sorted(parent.glob("[!.]*/")) if depth else ():
+        if os.path.exists(path / RUN_FILE):  # noqa: PTH110 (never raises)
+            yield path
+        else:
+            yield from _run_folders(path, depth - 1)

@@ -8,21 +8,21 @@ import tomli_w
 
 from orchestrator.config.sweep import Objective
 from orchestrator.reporting.comparison import (
-    Contender,
+    ComparedRun,
     Setting,
     changes_between,
-    compare,
-    measured_together,
+    compare_settings,
+    describe_objective,
+    on_shared_tasks,
+    why_no_score,
 )
-from orchestrator.reporting.over_seeds import mean_of_models
-from orchestrator.reporting.pages.comparison import render_sweep_page
-from orchestrator.reporting.readings import Reading
-from orchestrator.reporting.run_comparison import described, why_no_reading
+from orchestrator.reporting.evaluations import TaskScores, mean_of_models
+from orchestrator.reporting.html.comparison import render_sweep_page
 from orchestrator.reporting.summary import summarize
-from orchestrator.reporting.verdict import NO_VERDICT, judge, judge_training
+from orchestrator.reporting.verdict import NO_VERDICT, decide_verdict, training_verdict
 from orchestrator.store import files
 from orchestrator.store.inputs import model_hash
-from orchestrator.store.permissions import restrict
+from orchestrator.store.permissions import restrict_access
 from orchestrator.store.sweep_folder import SweepFolder
 
 SOUND = ("succeeded", "stopped early")
@@ -46,7 +46,7 @@ def write_sweep_reports(folder: SweepFolder) -> dict[str, Any]:
         best = winner.document | {"name": f"{summary['name'][:190]}-best"}
         with files.atomically(folder.best, is_shared=True) as draft:
             draft.touch()
-            restrict(draft, [winner.folder.config])
+            restrict_access(draft, [winner.folder.config])
             draft.write_text(tomli_w.dumps(best), encoding="utf-8")
     else:
         files.remove(folder.best)
@@ -59,14 +59,14 @@ def ranked_settings(folder: SweepFolder) -> list[Setting]:
     without, since what is left of it may flatter it. Unlike scores are not sorted."""
     record, settings = folder.record(), []
     objective = Objective(**record["objective"])
-    members: dict[str, list[Contender]] = defaultdict(list)
+    members: dict[str, list[ComparedRun]] = defaultdict(list)
     for trial in record["trials"]:
         name = trial["name"]
-        members[trial["setting"]].append(Contender(name, folder.trial(name), objective))
+        members[trial["setting"]].append(ComparedRun(name, folder.trial(name), objective))
     for name, runs in members.items():
         if done := [run for run in runs if run.is_finished and run.readings]:
             settings.append(Setting(name, done, lost_seeds=len(runs) - len(done)))
-    settings = measured_together(sorted(settings, key=lambda each: bool(each.flaws)))
+    settings = on_shared_tasks(sorted(settings, key=lambda each: bool(each.flaws)))
     if not can_rank(settings):
         return settings
     others = [each for each in settings if each.mismatch]
@@ -80,10 +80,10 @@ def can_rank(settings: list[Setting]) -> bool:
     return bool(settings) and not any(each.mismatch for each in sound)
 
 
-def confirming(folder: SweepFolder, run: Contender) -> Reading | None:
+def confirmation_score(folder: SweepFolder, run: ComparedRun) -> TaskScores | None:
     """The score of the run's present model on tasks that it was not ranked by."""
     objective = run.objective.model_copy(update={"set": run.set_name})
-    again = Contender(run.name, folder.confirmation(run.name), objective)
+    again = ComparedRun(run.name, folder.confirmation(run.name), objective)
     if not objective.can_confirm or not again.is_finished or not again.readings:
         return None
     is_same_model = again.folder.run()["model_hash"] == model_hash(str(run.folder.model))
@@ -96,16 +96,20 @@ def _summarize(folder: SweepFolder) -> tuple[dict[str, Any], list[Setting]]:
     objective = Objective(**record["objective"])
     trials = [_trial(folder, trial, objective) for trial in record["trials"]]
     overrides = {trial["setting"]: trial["overrides"] for trial in trials}
-    ranking, is_ranked = compare(settings, is_ranking=True), can_rank(settings)
+    ranking, is_ranked = compare_settings(settings, is_ranking=True), can_rank(settings)
     for rank, (row, setting) in enumerate(zip(ranking, settings, strict=True), start=1):
         own = {key: value for key, value in overrides[row["name"]].items() if key != "seed"}
         row |= {"rank": rank if is_ranked and not setting.mismatch else None, "overrides": own}
     summary = {
         "name": record["name"],
         "status": folder.status(),
-        "objective": described(objective, settings[0].runs[0].set_name if settings else None),
+        "objective": describe_objective(
+            objective, settings[0].runs[0].set_name if settings else None
+        ),
         **(
-            judge_training([run.histories for run in settings[0].runs]) if is_ranked else NO_VERDICT
+            training_verdict([run.histories for run in settings[0].runs])
+            if is_ranked
+            else NO_VERDICT
         ),
         "best": _best(folder, settings, ranking, len(overrides)) if is_ranked else None,
         "ranking": ranking,
@@ -115,13 +119,13 @@ def _summarize(folder: SweepFolder) -> tuple[dict[str, Any], list[Setting]]:
 
 
 def _trial(folder: SweepFolder, trial: dict[str, Any], objective: Objective) -> dict[str, Any]:
-    run = Contender(trial["name"], folder.trial(trial["name"]), objective)
+    run = ComparedRun(trial["name"], folder.trial(trial["name"]), objective)
     status = _status(folder, trial)
     summary = summarize(run.folder) if run.folder.exists() else {}
     last = run.last if summary and run.readings else None
     error = summary["error"] if status == "failed" else None
     if status == "succeeded" and last is None:
-        error = f"it {why_no_reading(run)}"
+        error = f"it {why_no_score(run)}"
     return {key: trial[key] for key in ("name", "setting", "overrides")} | {
         "status": status,
         "value": last and last.value,
@@ -147,7 +151,10 @@ def _best(
     winner, pairs = settings[0], math.comb(len(settings), 2)
     rivals = [each for each in settings[1:] if not each.mismatch]
     against = {each.name: changes_between(each, winner) for each in rivals}
-    losses = {name: judge(own, pairs)["verdict_details"]["worse"] for name, own in against.items()}
+    losses = {
+        name: decide_verdict(own, pairs)["verdict_details"]["worse"]
+        for name, own in against.items()
+    }
     confirmation = _confirmation(folder, winner)
     gates = (summarize(run.folder)["gate"] for run in winner.runs)
     return {key: ranking[0][key] for key in ("name", "overrides", "trials", "mean", "ci95")} | {
@@ -160,7 +167,7 @@ def _best(
 
 
 def _confirmation(folder: SweepFolder, winner: Setting) -> dict[str, Any] | None:
-    found = [reading for run in winner.runs if (reading := confirming(folder, run))]
+    found = [reading for run in winner.runs if (reading := confirmation_score(folder, run))]
     if len(found) < len(winner.runs):
         return None
     mean, ci95 = mean_of_models(found)

@@ -8,19 +8,21 @@ from statistics import fmean
 from typing import Any, Literal
 
 from orchestrator.records import rewards_differ
-from orchestrator.reporting.over_seeds import Estimate, difference_over_seeds, shared_tasks
-from orchestrator.reporting.readings import (
+from orchestrator.reporting.evaluations import (
+    Estimate,
     Evaluation,
     History,
-    Reading,
+    TaskScores,
+    aligned_task_scores,
+    difference_over_seeds,
     failure_score,
     grade_score,
     grader_names,
     grader_sign,
-    last_readings,
-    read_together,
+    last_task_scores,
+    shared_tasks,
 )
-from orchestrator.reporting.wording import measure_name
+from orchestrator.reporting.text import measure_name
 from orchestrator.store.results import Line
 from orchestrator.wording import counted
 
@@ -35,8 +37,8 @@ class Change:
 
     set: str | None
     grader: str | None
-    before: Sequence[Reading]
-    after: Sequence[Reading]
+    before: Sequence[TaskScores]
+    after: Sequence[TaskScores]
     sign: int = 1
     """1 if higher is better."""
     is_goal: bool = False
@@ -107,7 +109,7 @@ class Change:
         return (low > 0) - (high < 0)
 
 
-def judge(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
+def decide_verdict(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
     """The keys `verdict` and `verdict_details`. The first goal leads. `pairs` is how many pairs of
     settings are being judged at once.
 
@@ -142,7 +144,7 @@ def judge(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
     return {"verdict": verdict, "verdict_details": details}
 
 
-def judge_training(runs: Sequence[Mapping[str, History]]) -> dict[str, Any]:
+def training_verdict(runs: Sequence[Mapping[str, History]]) -> dict[str, Any]:
     """The last evaluations against the first, of one run or of one setting's seeds. Each run is
     given as its histories by set. There is no verdict unless some set was evaluated twice."""
     names = [name for name in runs[0] if all(len(run.get(name, ())) > 1 for run in runs)]
@@ -153,7 +155,7 @@ def judge_training(runs: Sequence[Mapping[str, History]]) -> dict[str, Any]:
         # A gain on an earlier stage's set says nothing of the weights that the run ended with.
         is_goal = name == names[0] or histories[0][-1]["step"] == end
         changes += changes_on(name, [each[:1] for each in histories], histories, is_goal)
-    return judge(changes) if changes else dict(NO_VERDICT)
+    return decide_verdict(changes) if changes else dict(NO_VERDICT)
 
 
 def changes_on(
@@ -166,14 +168,14 @@ def changes_on(
     """A set's reward, and then each grader's score, between the ends of these histories."""
     lasts = [history[-1] for history in (*before, *after)]
     for grader in (None, *_telling_graders(lasts)):
-        found = last_readings([*before, *after], metric, grader)
+        found = last_task_scores([*before, *after], metric, grader)
         early, late = found[: len(before)], found[len(before) :]
         yield Change(name, grader, early, late, grader_sign(lasts, grader), is_goal and not grader)
 
 
 def improvement(first: Evaluation, last: Evaluation) -> dict[str, Any] | None:
     """The change in a set's reward, unless no task was scored both times."""
-    early, late = read_together([first, last])
+    early, late = aligned_task_scores([first, last])
     if first is last or not (scored := shared_tasks([early, late])):
         return None
     change = Change(first["set"], None, [early], [late])
@@ -192,7 +194,9 @@ def improvement(first: Evaluation, last: Evaluation) -> dict[str, Any] | None:
     }
 
 
-def reply_judge(evaluations: Sequence[Evaluation]) -> Callable[[Line, Line], tuple[str, list[str]]]:
+def reply_comparer(
+    evaluations: Sequence[Evaluation],
+) -> Callable[[Line, Line], tuple[str, list[str]]]:
     """Judges one reply's grade against an earlier one's from these evaluations. The result is a
     verdict, `same` or `not graded`, and the graders whose score got worse."""
     graders = _telling_graders(evaluations)

@@ -1,1 +1,1 @@
-"""Plays episodes and records their tokens."""
+"""Runs episodes, and records their tokens."""

@@ -1,21 +1,30 @@
-"""The episode loop. A single turn is its shortest case."""
+"""Runs one episode, either turn by turn or under a harness that has a loop of its own."""
 
+import asyncio
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from orchestrator.environments.protocol import Environment, Session, ToolRun
+from orchestrator.environments.base import ChatEndpointInfo, Environment, Harness, Session, ToolRun
 from orchestrator.environments.tools import ToolUnavailableError
-from orchestrator.errors import NoScoreError, RunError, describe, users_traceback
-from orchestrator.grading.failures import is_outage
-from orchestrator.inference.protocol import SamplingParams
-from orchestrator.plain_data import plain
-from orchestrator.processes.clock import Allowance
+from orchestrator.errors import NoScoreError, RunError, describe_error, user_traceback
+from orchestrator.graders.failures import is_outage
+from orchestrator.inference.engine import SamplingParams
+from orchestrator.plain_data import to_plain_data
 from orchestrator.records import Grade, Message, Rollout, StopReason, Task, Turn
 from orchestrator.redaction import redact, redact_data
-from orchestrator.rollout.policy import ChatRequest, NoRoomError, OnText, Policy, Reply, ReplyError
-from orchestrator.rollout.waves import Waves
+from orchestrator.rollout.chat_model import (
+    ChatModel,
+    ChatRequest,
+    ContextLimitError,
+    OnText,
+    Reply,
+    ReplyError,
+)
+from orchestrator.rollout.lockstep import LockstepBarrier
+from orchestrator.runtime.concurrency import PausableTimeout
 from orchestrator.seeding import derive_seed
 
 SaveState = Callable[[bytes, str, str | None], str]
@@ -26,7 +35,7 @@ TOOL_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class EpisodeLimits:
     sampling: SamplingParams
     max_turns: int
     max_total_tokens: int
@@ -37,7 +46,7 @@ class Rules:
 
 
 @dataclass(frozen=True, slots=True)
-class Assignment:
+class EpisodeRequest:
     environment: Environment
     task: Task
     group_seed: int
@@ -65,11 +74,11 @@ class SessionError(Exception):
 
 
 @dataclass
-class Played:
+class EpisodeResult:
     """A rollout, with what it takes to replay it."""
 
-    assignment: Assignment
-    rules: Rules
+    assignment: EpisodeRequest
+    rules: EpisodeLimits
     rollout: Rollout
     replies: list[Reply]
     requests: int
@@ -83,10 +92,10 @@ class Played:
 
 
 def failed_grade(error: SessionError, turns: list[Turn]) -> Grade:
-    return _with_turns(Grade.failed(str(error), error.traceback), turns)
+    return _with_turn_rewards(Grade.failed(str(error), error.traceback), turns)
 
 
-def _with_turns(grade: Grade, turns: list[Turn]) -> Grade:
+def _with_turn_rewards(grade: Grade, turns: list[Turn]) -> Grade:
     earned = sum(turn.reward for turn in turns)
     return grade.plus("turns", earned) if earned else grade
 
@@ -95,7 +104,12 @@ class Episode:
     """What has been said and sampled so far, whoever drives the loop."""
 
     def __init__(
-        self, assignment: Assignment, policy: Policy, rules: Rules, waves: Waves, position: int
+        self,
+        assignment: EpisodeRequest,
+        policy: ChatModel,
+        rules: EpisodeLimits,
+        waves: LockstepBarrier,
+        position: int,
     ) -> None:
         self.assignment, self.rules, self.seed = assignment, rules, assignment.seed
         self.messages: list[Message] = []
@@ -105,7 +119,7 @@ class Episode:
         self.tools_run: list[ToolRun] = []
         self._replies: list[Reply] = []
         self._requests = 0
-        self.allowance = Allowance(rules.timeout_s)
+        self.allowance = PausableTimeout(rules.timeout_s)
         self.done_sampling = waves.leave
         self._waves, self._position = waves, position
         self._conversation = policy.converse(
@@ -146,17 +160,17 @@ class Episode:
             raise self._session_error(operation, error) from error
 
     def _session_error(self, operation: str, error: Exception) -> SessionError:
-        traceback = users_traceback(error)
+        traceback = user_traceback(error)
         if not isinstance(error, ToolUnavailableError):
-            cause, is_known = describe(error), is_outage(error)
+            cause, is_known = describe_error(error), is_outage(error)
             return SessionError(operation, cause, traceback=traceback, is_outage=is_known)
         # The model chooses a tool's arguments, so even a refused connection may be its doing.
-        cause = describe(error.__cause__ or error)
+        cause = describe_error(error.__cause__ or error)
         self.tools_run.append(ToolRun(error.tool, cause, traceback))
         cause = f"the tool `{error.tool}`: {cause}"
         return SessionError(operation, cause, traceback=traceback, tool=error.tool)
 
-    async def record(self, playing: Awaitable[tuple[StopReason, Grade]]) -> Played:
+    async def record(self, playing: Awaitable[tuple[StopReason, Grade]]) -> EpisodeResult:
         error = None
         try:
             stop_reason, grade = await playing
@@ -180,7 +194,7 @@ class Episode:
             tools=self.tools,
             failed_operation=error.operation if error else None,
         )
-        return Played(
+        return EpisodeResult(
             self.assignment,
             self.rules,
             rollout,
@@ -191,7 +205,7 @@ class Episode:
         )
 
 
-async def play_session(episode: Episode, session: Session) -> tuple[StopReason, Grade]:
+async def run_session(episode: Episode, session: Session) -> tuple[StopReason, Grade]:
     rules = episode.rules
     session.tool_timeout_s = rules.tool_timeout_s or min(TOOL_TIMEOUT_S, rules.timeout_s / 2)
     try:
@@ -201,7 +215,7 @@ async def play_session(episode: Episode, session: Session) -> tuple[StopReason, 
     if not episode.turns:
         return stop_reason, Grade.error("the prompt leaves no room for a reply")
     grade = await episode.wait_for("grade", _grade(episode, session))
-    return stop_reason, _with_turns(grade, episode.turns)
+    return stop_reason, _with_turn_rewards(grade, episode.turns)
 
 
 async def _grade(episode: Episode, session: Session) -> Grade:
@@ -219,7 +233,7 @@ async def _take_turns(episode: Episode, session: Session) -> StopReason:
         request = ChatRequest(episode.context, episode.rules.sampling, episode.tools)
         try:
             turn = episode.add(await episode.reply(request))
-        except NoRoomError:
+        except ContextLimitError:
             return "length"
         except ReplyError as error:
             raise SessionError("model", str(error), is_outage=True) from error
@@ -235,10 +249,10 @@ async def _advance(episode: Episode, session: Session, turn: Turn) -> bool:
     episode.tools_run += outcome.tools_run
     if not math.isfinite(outcome.reward):
         raise ValueError(f"the reward is {outcome.reward}")
-    turn.reward, turn.info = float(outcome.reward), redact_data(plain(outcome.info))
+    turn.reward, turn.info = float(outcome.reward), redact_data(to_plain_data(outcome.info))
     if outcome.resets:
         episode.context_start = len(episode.messages)
-    episode.messages += [episode.observed(plain(each)) for each in outcome.observations]
+    episode.messages += [episode.observed(to_plain_data(each)) for each in outcome.observations]
     return outcome.done
 
 
@@ -247,3 +261,107 @@ async def _save_state(episode: Episode, session: Session, turn: Turn) -> None:
     if save and (state := await episode.wait_for("snapshot", session.snapshot())) is not None:
         before = episode.turns[-2].snapshot if len(episode.turns) > 1 else None
         turn.snapshot = save(state, f"{name}/{episode.assignment.task.id}", before)
+
+
+ChatHandler = Callable[[ChatRequest, OnText | None], Awaitable[Reply]]
+Recorder = Callable[[ChatHandler], AbstractAsyncContextManager[str]]
+"""Gives a URL whose chat requests go to the function. At its end they are cancelled."""
+
+
+class HarnessEpisode:
+    def __init__(self, episode: Episode) -> None:
+        self._episode = episode
+        self._one_at_a_time = asyncio.Lock()
+        self._limit: StopReason | None = None
+        self._failure: Exception | None = None
+
+    async def play(
+        self, harness: Harness, recorder: Recorder, model: str
+    ) -> tuple[StopReason, Grade]:
+        episode, sampling = self._episode, self._episode.rules.sampling
+        settings = sampling.temperature, sampling.top_p, sampling.max_new_tokens
+        try:
+            async with recorder(self._answer) as url:
+                access = ChatEndpointInfo(url, model, *settings, episode.rules.max_turns)
+                grade = await episode.wait_for("run", harness.run(access))
+        except SessionError as error:
+            self._raise_if_failed()
+            raise self._explained(error, url) from error
+        finally:
+            episode.done_sampling()
+        self._raise_if_failed()
+        if grade.reward is None or not math.isfinite(grade.reward):
+            cause = grade.if_finite().detail
+            raise self._explained(SessionError("run", cause, traceback=grade.traceback), url)
+        if not episode.turns:  # as where it takes an outage for a wrong answer
+            raise SessionError("run", "the harness gave a reward without a reply from the model")
+        is_cut_off = episode.turns[-1].finish_reason == "length"
+        return self._limit or ("length" if is_cut_off else "done"), grade
+
+    async def _answer(self, request: ChatRequest, on_text: OnText | None) -> Reply:
+        episode = self._episode
+        async with self._one_at_a_time:
+            if len(episode.turns) >= episode.rules.max_turns:
+                self._limit = "max_turns"
+                raise ContextLimitError(f"the episode has had its {episode.rules.max_turns} turns")
+            request = self._held_to_rules(request)
+            try:
+                with episode.allowance.paused():
+                    reply = await episode.reply(request, on_text)
+            except ContextLimitError:
+                self._limit = "length"
+                raise
+            except Exception as error:
+                self._failure = error
+                raise
+            self._follow(request.messages)
+            episode.tools = request.tools or episode.tools
+            episode.add(reply)
+            return reply
+
+    def _held_to_rules(self, request: ChatRequest) -> ChatRequest:
+        """The trainer reckons with the run's temperature, whatever the harness asks for."""
+        own, asked = self._episode.rules.sampling, request.sampling
+        sampling = replace(
+            own,
+            max_new_tokens=min(own.max_new_tokens, asked.max_new_tokens),
+            stop=(*own.stop, *asked.stop),
+            kept_stop=tuple(string for string in own.kept_stop if string not in asked.stop),
+        )
+        messages, has_replied = [], False
+        for message in request.messages:
+            has_replied |= (is_reply := message["role"] == "assistant")
+            show = self._episode.observed if has_replied and not is_reply else redact_data
+            messages.append(show(message))
+        tools = redact_data(request.tools)
+        return replace(request, messages=messages, sampling=sampling, tools=tools)
+
+    def _follow(self, messages: list[Message]) -> None:
+        episode, known = self._episode, self._episode.context
+        if list(map(_message_key, messages[: len(known)])) == list(map(_message_key, known)):
+            episode.messages += messages[len(known) :]
+        else:
+            episode.context_start = len(episode.messages)
+            episode.messages += messages
+
+    def _raise_if_failed(self) -> None:
+        """Whatever the harness has made of a reply that it did not get, it is no reward."""
+        if isinstance(self._failure, ReplyError):
+            raise SessionError("model", str(self._failure), is_outage=True)
+        if self._failure:
+            raise self._failure
+
+    def _explained(self, error: SessionError, url: str) -> SessionError:
+        """Without the URL, which is a secret and would make every rollout's error another."""
+        cause, traceback = (t.replace(url, "[chat URL]") for t in (error.cause, error.traceback))
+        error = replace(error, cause=cause, traceback=traceback)
+        if not self._limit or error.is_outage:
+            return error
+        key = "rollout.max_turns" if self._limit == "max_turns" else "rollout.max_total_tokens"
+        cause = f"the harness gave no reward once it was stopped at {key} ({cause})"
+        return replace(error, cause=cause, stop_reason=self._limit)
+
+
+def _message_key(message: Message) -> object:
+    calls = [call.get("function") for call in message.get("tool_calls") or ()]
+    return message["role"], (message.get("content") or "").strip(), calls

@@ -1,1 +1,1 @@
-"""Places where code that can't be trusted runs. One file or folder per back end."""
+"""Sandboxes, where untrusted code runs. Each backend has its own module or package."""

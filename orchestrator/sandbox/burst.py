@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.errors import describe
-from orchestrator.sandbox.pool import Sandboxes
-from orchestrator.sandbox.protocol import PYTHON, Execution, SandboxError
+from orchestrator.errors import describe_error
+from orchestrator.sandbox.base import PYTHON, CommandResult, SandboxError
+from orchestrator.sandbox.pool import SandboxPool
 
 DEFAULT_CODE, DEFAULT_OUTPUT = "print(1)", b"1\n"
 TIMEOUT_S = 30.0
@@ -25,20 +25,20 @@ class Lifecycle(NamedTuple):
 
 
 @dataclass
-class Failures:
+class FailureCount:
     example: str
     count: int = 0
 
 
 @dataclass
-class Burst:
+class BurstResult:
     backend: str
     n: int
     concurrency: int
     startup_s: float = 0.0
     elapsed_s: float = 0.0
     successes: list[Lifecycle] = field(default_factory=list)
-    errors: dict[str, Failures] = field(default_factory=dict)
+    errors: dict[str, FailureCount] = field(default_factory=dict)
 
     @property
     def failed(self) -> int:
@@ -50,19 +50,19 @@ class Burst:
         return len(self.successes) / self.elapsed_s
 
     def count_failure(self, kind: str, example: str) -> None:
-        self.errors.setdefault(kind, Failures(example[:EXAMPLE_LENGTH])).count += 1
+        self.errors.setdefault(kind, FailureCount(example[:EXAMPLE_LENGTH])).count += 1
 
 
 async def run_burst(
-    config: SandboxConfig, n: int, code: str | None, on_progress: Callable[[Burst], None]
-) -> Burst:
+    config: SandboxConfig, n: int, code: str | None, on_progress: Callable[[BurstResult], None]
+) -> BurstResult:
     """Raises `InputError` if the back end can't work here."""
-    began, sandboxes = time.perf_counter(), Sandboxes(config)
-    burst, turns = Burst(config.backend, n, min(n, sandboxes.concurrency)), iter(range(n))
+    began, sandboxes = time.perf_counter(), SandboxPool(config)
+    burst, turns = BurstResult(config.backend, n, min(n, sandboxes.concurrency)), iter(range(n))
 
     async def work() -> None:
         for _ in turns:
-            await _live_once(sandboxes, code, burst)
+            await _run_lifecycle(sandboxes, code, burst)
             on_progress(burst)
             await asyncio.sleep(0)  # a back end that fails at once must not shut out Ctrl-C
 
@@ -78,7 +78,7 @@ async def run_burst(
     return burst
 
 
-async def _live_once(sandboxes: Sandboxes, code: str | None, burst: Burst) -> None:
+async def _run_lifecycle(sandboxes: SandboxPool, code: str | None, burst: BurstResult) -> None:
     command = [PYTHON, "-c", DEFAULT_CODE if code is None else code]
     began = time.perf_counter()
     try:
@@ -89,16 +89,16 @@ async def _live_once(sandboxes: Sandboxes, code: str | None, burst: Burst) -> No
     except SandboxError as error:
         burst.count_failure(error.kind, str(error))
     except Exception as error:
-        burst.count_failure("internal", describe(error))
+        burst.count_failure("internal", describe_error(error))
     else:
-        if fault := _fault(result, DEFAULT_OUTPUT if code is None else None):
+        if fault := _failure_of(result, DEFAULT_OUTPUT if code is None else None):
             burst.count_failure(*fault)
         else:
             closed = time.perf_counter()
             burst.successes.append(Lifecycle(created - began, ran - created, closed - ran))
 
 
-def _fault(result: Execution, expected: bytes | None) -> tuple[str, str] | None:
+def _failure_of(result: CommandResult, expected: bytes | None) -> tuple[str, str] | None:
     if result.exceeded:
         return f"{result.exceeded}_limit", f"killed at the limit on {result.exceeded}"
     if result.exit_code:

@@ -1,21 +1,203 @@
-"""A podman or docker container for each sandbox."""
+"""The `container` backend: one podman or docker container for each sandbox.
+
+Commands go to the container's first process, not through the runtime's `exec`, whose exit codes
+a command can imitate and which can't get in to end a fork bomb.
+"""
 
 import asyncio
+import json
 import resource
 import shutil
+import signal
+import sys
 import uuid
-from asyncio.subprocess import PIPE
-from collections.abc import Iterator
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
-from orchestrator.processes.cleanup import clean_up
+from orchestrator.runtime.concurrency import clean_up, finishes_within
+from orchestrator.runtime.reaper import unmark_process
 from orchestrator.sandbox import container_init
-from orchestrator.sandbox.container_client import fault_of, spawn
-from orchestrator.sandbox.container_session import ContainerSandbox
-from orchestrator.sandbox.environment import command_environment
-from orchestrator.sandbox.protocol import MAX_OUTPUT_BYTES, SandboxError
+from orchestrator.sandbox.base import (
+    MAX_OUTPUT_BYTES,
+    PYTHON,
+    CommandResult,
+    Sandbox,
+    SandboxError,
+    command_environment,
+)
+from orchestrator.sandbox.container_init import KILL, LENGTH_BYTES, RUN, frame
+
+# When memory runs out, podman's monitor leaves a file `oom` in its folder, if it can write there.
+CLIENT_FOLDER = "/proc" if sys.platform == "linux" else None
+WAIT_THEN_EXEC = ("/bin/sh", "-c", 'read -r _ && exec "$@"', "sh")
+ANSWER_DEADLINE_S = 60.0
+
+
+async def _spawn_client(command: Sequence[str], stdout: int) -> Process:
+    """In a session of its own, where Ctrl-C can't interrupt it halfway. It is spared when rlrun
+    ends, since it and the runtime's helpers are what removes a container then."""
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *WAIT_THEN_EXEC,
+            *command,
+            stdin=PIPE,
+            stdout=stdout,
+            stderr=PIPE,
+            cwd=CLIENT_FOLDER,
+            start_new_session=True,
+        )
+    except (OSError, ValueError) as error:
+        raise SandboxError("runtime", f"{command[0]} could not be started: {error}") from None
+    unmark_process(process.pid)
+    assert process.stdin
+    process.stdin.write(b"\n")
+    return process
+
+
+async def _error_from(command: Sequence[str]) -> str | None:
+    try:
+        process = await _spawn_client(command, DEVNULL)
+    except SandboxError as error:
+        return str(error)
+    ended = asyncio.create_task(process.communicate())
+    try:
+        if not await finishes_within(ended, ANSWER_DEADLINE_S):
+            return f"no answer within {ANSWER_DEADLINE_S:g} s"
+    finally:
+        if process.returncode is None:
+            process.kill()
+    code = process.returncode
+    return (_excerpt(ended.result()[1]) or f"exit code {code}") if code else None
+
+
+def _excerpt(stderr: bytes) -> str:
+    return stderr.decode(errors="replace").strip()[-500:]
+
+
+GRACE_S = 20.0
+RUNTIME_FAILED = 125
+KILLED = 128 + signal.SIGKILL
+
+
+class ContainerSandbox(Sandbox):
+    def __init__(
+        self,
+        client: Process,
+        python: str,
+        removal: list[str],
+        on_close: Callable[["ContainerSandbox"], None],
+    ) -> None:
+        assert client.stdin
+        assert client.stdout
+        assert client.stderr
+        self._client, self._input, self._output = client, client.stdin, client.stdout
+        self._python, self._removal, self._on_close = python, removal, on_close
+        self._complaints = asyncio.create_task(client.stderr.read())
+        self._reading: asyncio.Task[Any] | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._has_begun = False
+        self._wreck: CommandResult | None = None
+        """Set when a command has brought the container down. Later ones fail the same way."""
+        self.enforced: dict[str, bool] = {}
+
+    async def await_start(self, deadline_s: float) -> None:
+        self._reading = greeting = asyncio.create_task(self._receive())
+        if not await finishes_within(greeting, deadline_s):
+            raise SandboxError("open", f"no container within {deadline_s:g} s")
+        self._check_open()
+        if (enforced := greeting.result()) is None:
+            raise SandboxError("open", await self._last_words())
+        self.enforced = json.loads(enforced)
+
+    async def exec(
+        self, command: Sequence[str], timeout_s: float, stdin: bytes = b""
+    ) -> CommandResult:
+        if self._wreck:
+            return self._wreck
+        self._check_open()
+        program, *arguments = command
+        words = json.dumps([self._python if program == PYTHON else program, *arguments])
+        request = map(frame, (str(timeout_s).encode(), words.encode(), stdin))
+        self._send(b"".join([RUN, *request]))
+        self._has_begun = False
+        self._reading = reply = asyncio.create_task(self._reply())
+        try:
+            is_answered = await finishes_within(reply, timeout_s + GRACE_S)
+        except asyncio.CancelledError:
+            self._send(KILL)
+            await clean_up(self._discard(reply), "a sandbox")
+            raise
+        self._check_open()
+        if is_answered:
+            return reply.result()
+        await clean_up(self.close(), "a sandbox")
+        if not self._has_begun:
+            raise SandboxError("exec", "the container does not answer")
+        self._wreck = CommandResult(KILLED, exceeded="time")  # it starved the first process
+        return self._wreck
+
+    async def close(self) -> None:
+        self._closing = self._closing or asyncio.create_task(self._shut_down())
+        await asyncio.shield(self._closing)
+
+    def _check_open(self) -> None:
+        if self._closing:
+            raise SandboxError("closed", "the sandbox is closed")
+
+    def _send(self, data: bytes) -> None:
+        if not self._input.is_closing():
+            self._input.write(data)
+
+    async def _receive(self) -> bytes | None:
+        try:
+            length = int.from_bytes(await self._output.readexactly(LENGTH_BYTES), "big")
+            if length > MAX_OUTPUT_BYTES:
+                raise SandboxError("runtime", "something in the image wrote to stdout at start-up")
+            return await self._output.readexactly(length)
+        except asyncio.IncompleteReadError:
+            return None
+
+    async def _reply(self) -> CommandResult:
+        self._has_begun = await self._receive() is not None
+        outcome, stdout, stderr = [await self._receive() for _ in range(3)]
+        if outcome and stdout is not None and stderr is not None:
+            code, is_truncated, exceeded = json.loads(outcome)
+            return CommandResult(code, stdout, stderr, is_truncated, exceeded)
+        reason, code = await self._last_words(), await self._client.wait()
+        # A command can end the first process, say by using up the memory that they share. That
+        # must count against it, or it could trade a bad reward for none.
+        if not self._has_begun or code <= 0 or code == RUNTIME_FAILED:
+            raise SandboxError("runtime", reason)
+        self._wreck = CommandResult(KILLED, stderr=reason.encode())
+        return self._wreck
+
+    async def _discard(self, reply: asyncio.Task[CommandResult]) -> None:
+        """Or the next command would take it for its own."""
+        if not await finishes_within(reply, GRACE_S):
+            await self.close()
+        elif not reply.cancelled():
+            reply.exception()
+
+    async def _last_words(self) -> str:
+        code, said = await self._client.wait(), await asyncio.shield(self._complaints)
+        return f"the container ended with code {code}: {_excerpt(said)}".removesuffix(": ")
+
+    async def _shut_down(self) -> None:
+        if self._reading:
+            self._reading.cancel()
+            await asyncio.gather(self._reading, return_exceptions=True)
+        self._input.close()  # which ends the first process, and `--rm` does the rest
+        drained = asyncio.gather(self._output.read(), self._complaints, self._client.wait())
+        if not await finishes_within(drained, GRACE_S / 2) or self._client.returncode:
+            if self._client.returncode is None:
+                self._client.kill()
+            await _error_from(self._removal)
+        self._on_close(self)
+
 
 RUNTIMES = ("podman", "docker")
 SCRATCH = "/scratch"
@@ -66,7 +248,7 @@ class ContainerBackend:
 
     async def open(self) -> ContainerSandbox:
         name = f"rlrun-{uuid.uuid4().hex}"
-        client = await spawn(self._run_command(name), PIPE)
+        client = await _spawn_client(self._run_command(name), PIPE)
         removal = [self._runtime, "rm", "--force", "--volumes", name]
         sandbox = ContainerSandbox(client, self._config.python, removal, self._open.discard)
         self._open.add(sandbox)
@@ -87,8 +269,8 @@ class ContainerBackend:
             raise InputError(f"the `container` sandbox needs {wanted}; install it, or use `local`")
         if not image:
             raise InputError("the `container` sandbox needs an image; set `sandbox.image`")
-        if fault := await fault_of([runtime, "image", "inspect", "--", image]):
-            if broken := await fault_of([runtime, "info"]):
+        if fault := await _error_from([runtime, "image", "inspect", "--", image]):
+            if broken := await _error_from([runtime, "info"]):
                 raise InputError(f"{runtime} does not work; `{runtime} info` says: {broken}")
             raise InputError(
                 f"{runtime} has no image `{image}`, and rlrun pulls none; get it with "

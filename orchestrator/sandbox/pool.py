@@ -9,11 +9,10 @@ from typing import Protocol
 
 from orchestrator.config.sandbox import IMAGE_KEYS, SandboxConfig
 from orchestrator.errors import InputError
-from orchestrator.heartbeat import expected
-from orchestrator.processes.cleanup import clean_up
-from orchestrator.processes.clock import turn
-from orchestrator.processes.cores import cores
-from orchestrator.sandbox.protocol import Backend, Execution, Sandbox, SandboxError
+from orchestrator.heartbeat import expected_wait
+from orchestrator.runtime.concurrency import clean_up, holding_slot
+from orchestrator.runtime.hardware import usable_cpu_count
+from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxBackend, SandboxError
 
 log = logging.getLogger(__name__)
 
@@ -22,40 +21,40 @@ OPEN_DEADLINE_S = 120.0
 REMOTE_CONCURRENCY = 24
 
 
-class Nodes(Protocol):
+class SandboxNodes(Protocol):
     """Where sandboxes run."""
 
     @property
     def sandbox_cores(self) -> Sequence[int]:
         """Of each node."""
 
-    def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> Backend: ...
+    def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> SandboxBackend: ...
 
 
-class ThisMachine:
+class LocalSandboxNodes:
     @property
     def sandbox_cores(self) -> Sequence[int]:
-        return [cores()]
+        return [usable_cpu_count()]
 
-    def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> Backend:
-        return build_backend(config, hidden)
+    def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> SandboxBackend:
+        return build_sandbox_backend(config, hidden)
 
 
-class Sandboxes:
+class SandboxPool:
     """Each image has a back end of its own, which starts when it is first needed. Without an
     image, the config's is meant."""
 
     def __init__(
-        self, config: SandboxConfig, hidden: Sequence[Path] = (), nodes: Nodes | None = None
+        self, config: SandboxConfig, hidden: Sequence[Path] = (), nodes: SandboxNodes | None = None
     ) -> None:
         self._config, self._hidden = config.model_copy(deep=True), hidden
-        self._nodes = nodes or ThisMachine()
+        self._nodes = nodes or LocalSandboxNodes()
         self.backend, each = config.backend, self._nodes.sandbox_cores
         # Local sandboxes don't count time spent waiting for a core, so a few more do no harm.
         usual = {"collimate": REMOTE_CONCURRENCY, "local": sum(each) + 2 * len(each)}
         self.concurrency = config.concurrency or usual.get(config.backend) or sum(each)
         self._slots = asyncio.Semaphore(self.concurrency)
-        self._backends: dict[str | None, Backend] = {}
+        self._backends: dict[str | None, SandboxBackend] = {}
         self._starting: dict[str | None, asyncio.Task[None]] = {}
         self._caveats: set[str] = set()
 
@@ -76,7 +75,7 @@ class Sandboxes:
     async def fresh(self, image: str | None = None) -> AsyncIterator[Sandbox]:
         """It holds a slot from start to end."""
         await self.start(image)
-        async with turn(self._slots), _opened(self._backends[image]) as sandbox:
+        async with holding_slot(self._slots), _opened(self._backends[image]) as sandbox:
             yield sandbox
 
     @asynccontextmanager
@@ -85,9 +84,9 @@ class Sandboxes:
         who need one, as the episodes of a wave do."""
         await self.start(image)
         async with AsyncExitStack() as stack:
-            async with turn(self._slots):
+            async with holding_slot(self._slots):
                 sandbox = await stack.enter_async_context(_opened(self._backends[image]))
-            yield _TakingTurns(sandbox, self._slots)
+            yield _SlotPerCommand(sandbox, self._slots)
 
     async def close(self) -> None:
         for starting in self._starting.values():
@@ -95,10 +94,10 @@ class Sandboxes:
         if self._starting:
             await clean_up(self._close_backends(), "a sandbox")
 
-    async def _start(self, backend: Backend) -> None:
+    async def _start(self, backend: SandboxBackend) -> None:
         try:
             async with asyncio.timeout(START_DEADLINE_S):
-                with expected(START_DEADLINE_S):
+                with expected_wait(START_DEADLINE_S):
                     await backend.start()
         except TimeoutError:
             raise InputError(
@@ -114,12 +113,14 @@ class Sandboxes:
         await asyncio.gather(*(backend.close() for backend in self._backends.values()))
 
 
-class _TakingTurns(Sandbox):
+class _SlotPerCommand(Sandbox):
     def __init__(self, sandbox: Sandbox, slots: asyncio.Semaphore) -> None:
         self._sandbox, self._slots = sandbox, slots
 
-    async def exec(self, command: Sequence[str], timeout_s: float, stdin: bytes = b"") -> Execution:
-        async with turn(self._slots):
+    async def exec(
+        self, command: Sequence[str], timeout_s: float, stdin: bytes = b""
+    ) -> CommandResult:
+        async with holding_slot(self._slots):
             return await self._sandbox.exec(command, timeout_s, stdin)
 
     async def close(self) -> None:
@@ -127,7 +128,7 @@ class _TakingTurns(Sandbox):
 
 
 @asynccontextmanager
-async def _opened(backend: Backend) -> AsyncIterator[Sandbox]:
+async def _opened(backend: SandboxBackend) -> AsyncIterator[Sandbox]:
     opening = asyncio.create_task(_open(backend))
     try:
         yield await asyncio.shield(opening)
@@ -135,10 +136,10 @@ async def _opened(backend: Backend) -> AsyncIterator[Sandbox]:
         await clean_up(_close_once_open(opening), "a sandbox")
 
 
-async def _open(backend: Backend) -> Sandbox:
+async def _open(backend: SandboxBackend) -> Sandbox:
     try:
         async with asyncio.timeout(OPEN_DEADLINE_S):
-            with expected(OPEN_DEADLINE_S):
+            with expected_wait(OPEN_DEADLINE_S):
                 return await backend.open()
     except TimeoutError:
         raise SandboxError("open", f"no sandbox within {OPEN_DEADLINE_S:g} s") from None
@@ -153,7 +154,7 @@ async def _close_once_open(opening: asyncio.Task[Sandbox]) -> None:
     await sandbox.close()
 
 
-def build_backend(config: SandboxConfig, hidden: Sequence[Path]) -> Backend:
+def build_sandbox_backend(config: SandboxConfig, hidden: Sequence[Path]) -> SandboxBackend:
     """Only the chosen one is imported."""
     match config.backend:
         case "local":
@@ -165,7 +166,7 @@ def build_backend(config: SandboxConfig, hidden: Sequence[Path]) -> Backend:
 
             return ContainerBackend(config)
         case "collimate":
-            from orchestrator.sandbox.collimate.backend import CollimateBackend
+            from orchestrator.integrations.collimate.backend import CollimateBackend
 
             return CollimateBackend(config)
         case "subprocess":

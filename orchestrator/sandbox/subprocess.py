@@ -1,24 +1,109 @@
-"""Ordinary processes in a temporary folder, with no isolation."""
+"""The `subprocess` backend: ordinary processes in a temporary folder, with no isolation."""
 
 import asyncio
 import errno
 import os
+import selectors
+import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE, Popen
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
-from orchestrator.processes.cleanup import clean_up
-from orchestrator.processes.clock import finishes
-from orchestrator.processes.descendants import spare
-from orchestrator.sandbox import janitor
-from orchestrator.sandbox.environment import command_environment
-from orchestrator.sandbox.protocol import PYTHON, Execution, Sandbox, SandboxError
-from orchestrator.sandbox.supervision import supervise
+from orchestrator.runtime import janitor
+from orchestrator.runtime.concurrency import clean_up, finishes_within
+from orchestrator.runtime.janitor import kill_group
+from orchestrator.runtime.reaper import unmark_process
+from orchestrator.sandbox.base import (
+    PYTHON,
+    CommandResult,
+    OutputTail,
+    Sandbox,
+    SandboxError,
+    command_environment,
+)
+
+CHUNK_BYTES = 2**16
+LARGEST_PIPE_BYTES = 2**20
+LONGEST_WAIT_S = 3600.0
+
+
+def supervise(
+    process: Popen[bytes], stdin: bytes, timeout_s: float
+) -> asyncio.Future[CommandResult]:
+    """For a group's leader with three pipes. To end it early, kill the group."""
+    threads = ThreadPoolExecutor(2)  # a shared pool would make commands queue
+    ended, ending = os.pipe()
+    threads.submit(_await_exit, process, ending)
+    result = threads.submit(_collect, process, ended, stdin, timeout_s)
+    threads.shutdown(wait=False)
+    return asyncio.wrap_future(result)
+
+
+def _await_exit(process: Popen[bytes], ending: int) -> None:
+    process.wait()
+    kill_group(process.pid)
+    os.close(ending)
+
+
+def _collect(process: Popen[bytes], ended: int, stdin: bytes, timeout_s: float) -> CommandResult:
+    assert process.stdin
+    assert process.stdout
+    assert process.stderr
+    deadline, unsent, is_late = time.monotonic() + timeout_s, memoryview(stdin), False
+    feed, stdout, stderr = process.stdin.fileno(), OutputTail(), OutputTail()
+    tails = {process.stdout.fileno(): stdout, process.stderr.fileno(): stderr}
+    with process, open(ended, "rb", buffering=0), selectors.PollSelector() as selector:
+        os.set_blocking(feed, False)
+        selector.register(feed, selectors.EVENT_WRITE)
+        for descriptor in (*tails, ended):
+            selector.register(descriptor, selectors.EVENT_READ)
+        ready: set[int] = set()
+        # The streams' ends can't be awaited, since a process that left the group may hold them.
+        while ended not in ready:
+            left = deadline - time.monotonic()
+            if left <= 0 and not is_late:
+                is_late = True
+                kill_group(process.pid)
+            wait_s = None if is_late else min(left, LONGEST_WAIT_S)
+            ready = {key.fd for key, _ in selector.select(wait_s)}
+            if ended in ready:  # output may have arrived in the course of that very poll
+                ready |= {key.fd for key, _ in selector.select(0)}
+            for descriptor in ready & tails.keys():
+                if chunk := os.read(
+                    descriptor, LARGEST_PIPE_BYTES if ended in ready else CHUNK_BYTES
+                ):
+                    tails[descriptor].add(chunk)
+                else:
+                    selector.unregister(descriptor)
+            if feed in ready and not (unsent := _send(feed, unsent)):
+                selector.unregister(feed)
+                process.stdin.close()
+    code = process.returncode
+    return CommandResult(
+        code if code >= 0 else 128 - code,
+        bytes(stdout),
+        bytes(stderr),
+        stdout.is_truncated or stderr.is_truncated,
+        "time" if is_late and code == -signal.SIGKILL else None,
+    )
+
+
+def _send(descriptor: int, data: memoryview) -> memoryview:
+    """Returns what is still to be sent."""
+    try:
+        return data[os.write(descriptor, data[:CHUNK_BYTES]) :]
+    except BlockingIOError:
+        return data
+    except BrokenPipeError:
+        return data[:0]
+
 
 START_DEADLINE_S = 60.0
 KILL_DEADLINE_S = 60.0
@@ -43,10 +128,10 @@ class SubprocessBackend:
             raise InputError("the `subprocess` sandbox needs Linux or macOS; on Windows, use WSL")
         command = [sys.executable, "-I", "-S", janitor.__file__]
         self._janitor = Popen(command, 0, stdin=PIPE, stdout=PIPE, start_new_session=True)  # noqa: ASYNC220
-        spare(self._janitor.pid)
+        unmark_process(self._janitor.pid)
         assert self._janitor.stdout
         greeting = asyncio.create_task(asyncio.to_thread(self._janitor.stdout.readline))
-        if not await finishes(greeting, START_DEADLINE_S):
+        if not await finishes_within(greeting, START_DEADLINE_S):
             self._janitor.kill()
             raise InputError(f"no temporary folder within {START_DEADLINE_S:g} s; check TMPDIR")
         if not (line := greeting.result()):
@@ -109,25 +194,27 @@ class SubprocessSandbox(Sandbox):
         self._scratch = scratch
         self._launch = ["/bin/sh", "-c", LAUNCH.format(limits=limits), "sh"]
         self._tell_janitor, self._on_close = tell_janitor, on_close
-        self._running: tuple[int, asyncio.Future[Execution]] | None = None
+        self._running: tuple[int, asyncio.Future[CommandResult]] | None = None
         self._is_closed = False
 
-    async def exec(self, command: Sequence[str], timeout_s: float, stdin: bytes = b"") -> Execution:
+    async def exec(
+        self, command: Sequence[str], timeout_s: float, stdin: bytes = b""
+    ) -> CommandResult:
         self._check_open()
         try:
             process = self._spawn(command)
         except (OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno != errno.E2BIG:
                 raise SandboxError("exec", f"no process could be started: {error}") from None
-            return Execution(CANNOT_EXECUTE, stderr=str(error).encode())
+            return CommandResult(CANNOT_EXECUTE, stderr=str(error).encode())
         self._tell_janitor(process.pid)
         result = supervise(process, b"\n" + stdin, timeout_s)
         result.add_done_callback(lambda _: self._tell_janitor(-process.pid))
         self._running = process.pid, result
         try:
-            if not await finishes(result, timeout_s + KILL_DEADLINE_S):
+            if not await finishes_within(result, timeout_s + KILL_DEADLINE_S):
                 # Not an error, by which code could escape its zero.
-                return Execution(KILLED, stderr=b"it could not be killed", exceeded="time")
+                return CommandResult(KILLED, stderr=b"it could not be killed", exceeded="time")
         except asyncio.CancelledError:
             await clean_up(self._stop(), "a sandbox")
             raise

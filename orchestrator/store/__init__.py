@@ -1,1 +1,1 @@
-"""The run folder."""
+"""Reads and writes run folders and sweep folders."""

@@ -131,7 +131,7 @@ def checksums(folder: Path, pattern: str = "*") -> dict[str, str]:
     return {file.relative_to(folder).as_posix(): sha256(file) for file in found}
 
 
-def damage(folder: Path, expected: dict[str, str]) -> str | None:
+def find_damage(folder: Path, expected: dict[str, str]) -> str | None:
     for name, checksum in expected.items():
         if not (folder / name).is_file():
             return f"{name} is missing"

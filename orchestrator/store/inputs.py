@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.config.data import HubData
 from orchestrator.config.environments.base import RowsConfig
 from orchestrator.config.graders import PythonGraderConfig, ScriptGraderConfig
 from orchestrator.config.run import Config, GradingConfig
+from orchestrator.config.section import HubData
 from orchestrator.heartbeat import beat
-from orchestrator.plugins.search import is_installation
+from orchestrator.plugins.importing import is_installation
 from orchestrator.redaction import redact
 from orchestrator.store import files
-from orchestrator.store.imports import plugin_files, plugin_hash
-from orchestrator.store.permissions import SHARED, readers, restrict
+from orchestrator.store.permissions import SHARED, allowed_readers, restrict_access
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.source_files import plugin_files, plugin_hash
 
 MAX_SNAPSHOT_BYTES = 256 * 2**20
 MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
@@ -37,7 +37,9 @@ class ConfigAccess:
 
     def is_private(self, file: Path) -> bool:
         """Whether some who may read the config may not read `file`, or it holds a secret."""
-        return bool(self.mode & SHARED & ~readers(file, beside=self.file)) or _holds_secret(file)
+        return bool(self.mode & SHARED & ~allowed_readers(file, beside=self.file)) or _holds_secret(
+            file
+        )
 
 
 def _holds_secret(file: Path) -> bool:
@@ -97,7 +99,7 @@ def record_inputs(
         if file.stat().st_size <= MAX_SNAPSHOT_BYTES and not access.is_private(file):
             snapshots.put_file(file, file.name, earlier.get(name), hashes[name])
         if (copy := snapshots.path(hashes[name])).exists():  # it may be from before a `chmod`
-            restrict(copy, [file])
+            restrict_access(copy, [file])
     return {
         "folder": os.path.realpath(folder.path),
         "data_hashes": hashes,

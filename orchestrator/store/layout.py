@@ -1,8 +1,8 @@
-"""The format of a run folder, and how things in it are named."""
+"""The format of a run folder, and the names of what is in it."""
 
 import re
 from datetime import datetime
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from orchestrator.errors import InputError
@@ -13,7 +13,7 @@ RUN_FILE, LOCK_FILE = "run.json", "run.lock"
 SPLITS_FILE = "splits.json"
 VERSIONS_KEPT = 2
 """In `published/`, since a replica that restarts while one is on its way loads the one before."""
-FOLDERS = (
+RUN_SUBFOLDERS = (
     "rollouts",
     "checkpoints",
     "stages",
@@ -25,9 +25,9 @@ FOLDERS = (
     "superseded",
     "published",
 )
-CONTENTS = (
+RUN_CONTENTS = (
     RUN_FILE, "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",
-    "report.md", "report.html", *FOLDERS, "tensorboard", "wandb", SPLITS_FILE, LOCK_FILE,
+    "report.md", "report.html", *RUN_SUBFOLDERS, "tensorboard", "wandb", SPLITS_FILE, LOCK_FILE,
 )  # fmt: skip
 
 
@@ -64,3 +64,11 @@ def new_folder(name: str) -> Path:
             path = RUNS / f"{stem}-{next(numbers)}"
         else:
             return path
+
+
+def superseded_path(run: Path, path: Path) -> Path:
+    """A free place under `superseded/` for a path within the run folder. Its parent is made."""
+    first = run / "superseded" / path.relative_to(run)
+    first.parent.mkdir(parents=True, exist_ok=True)
+    numbered = (first.with_name(f"{first.name}.{number}") for number in count(2))
+    return next(place for place in chain([first], numbered) if not place.exists())

@@ -21,10 +21,10 @@ PATIENCE_S = 1.0
 LEASE_S, RENEWAL_S = 120.0, 10.0
 SETTLING_S = 0.1
 
-_held: set["Lock"] = set()
+_held: set["FileLock"] = set()
 
 
-class Owner(NamedTuple):
+class LockOwner(NamedTuple):
     pid: int | None = None
     host: str | None = None
 
@@ -32,7 +32,7 @@ class Owner(NamedTuple):
         return f"process {self.pid} on {self.host}" if self.pid else "another process"
 
 
-class Lock:
+class FileLock:
     def __init__(self, file: Path) -> None:
         self.file = file
         self.descriptor: int | None = None
@@ -45,7 +45,7 @@ class Lock:
         while not self.try_acquire(inherited):
             if time.monotonic() > deadline:
                 raise InputError(
-                    f"{self.file.parent} is in use by {self.owner() or Owner()}; "
+                    f"{self.file.parent} is in use by {self.owner() or LockOwner()}; "
                     "wait for it, or end it with `rlrun stop`"
                 )
             time.sleep(0.02)
@@ -67,7 +67,7 @@ class Lock:
 
     def name_owner(self, pid: int) -> None:
         assert self.descriptor
-        owner = json.dumps(Owner(pid, socket.gethostname())._asdict())
+        owner = json.dumps(LockOwner(pid, socket.gethostname())._asdict())
         # Always as long, so that it needs no more room and is never seen mixed with the last.
         os.pwrite(self.descriptor, f"{owner:320}\n".encode(), 0)
 
@@ -82,7 +82,7 @@ class Lock:
         self.descriptor = self._lease_ended = None
         _held.discard(self)
 
-    def owner(self) -> Owner | None:
+    def owner(self) -> LockOwner | None:
         with suppress(FileNotFoundError), self.file.open("rb") as file:
             try:
                 return None if _try(file.fileno(), fcntl.LOCK_SH) else self._named()
@@ -97,10 +97,10 @@ class Lock:
             os.pwrite(descriptor, self._found, 0)
         self._found = b""
 
-    def _named(self) -> Owner:
+    def _named(self) -> LockOwner:
         with suppress(OSError, ValueError, TypeError):
-            return Owner(**json.loads(self.file.read_bytes()))
-        return Owner()
+            return LockOwner(**json.loads(self.file.read_bytes()))
+        return LockOwner()
 
     def _try_lease(self, is_inherited: bool) -> bool:
         assert self.descriptor
@@ -118,7 +118,7 @@ class Lock:
         threading.Thread(target=_renew, args=arguments, name="lease", daemon=True).start()
         return True
 
-    def _lease_holder(self) -> Owner | None:
+    def _lease_holder(self) -> LockOwner | None:
         owner = self._named()
         if not owner.pid:
             return None
@@ -132,8 +132,8 @@ class Lock:
         return owner if is_alive else None
 
 
-def _this_process() -> Owner:
-    return Owner(os.getpid(), socket.gethostname())
+def _this_process() -> LockOwner:
+    return LockOwner(os.getpid(), socket.gethostname())
 
 
 def _exists(pid: int) -> bool:

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 SHARED = stat.S_IRGRP | stat.S_IROTH
 
 
-def readers(file: Path, beside: Path) -> int:
+def allowed_readers(file: Path, beside: Path) -> int:
     """The read permissions for group and others that a copy of `file` may have, if it is in the
     place and the group of `beside`. A folder that keeps them out counts, unless it holds both."""
     try:
@@ -44,10 +44,10 @@ def _has_access_list(path: Path) -> bool:
     return False
 
 
-def restrict(path: Path, sources: Iterable[Path]) -> None:
+def restrict_access(path: Path, sources: Iterable[Path]) -> None:
     """Takes all access to a file or folder from those who can't read one of its `sources`."""
     before = mode = stat.S_IMODE(path.stat().st_mode)
-    for allowed in (readers(source, path) for source in sources):
+    for allowed in (allowed_readers(source, path) for source in sources):
         mode &= ~(0 if allowed & stat.S_IRGRP else stat.S_IRWXG)
         mode &= ~(0 if allowed & stat.S_IROTH else stat.S_IRWXO)
     if mode != before:
@@ -56,11 +56,11 @@ def restrict(path: Path, sources: Iterable[Path]) -> None:
 
 
 @contextmanager
-def copying(path: Path, sources: Iterable[Path]) -> Iterator[Path]:
+def restricted_copy(path: Path, sources: Iterable[Path]) -> Iterator[Path]:
     """Like `files.atomically`, for a file that is no more readable than its `sources`."""
     with files.atomically(path) as draft:
         draft.touch()
-        restrict(draft, sources)
+        restrict_access(draft, sources)
         yield draft
 
 
@@ -68,14 +68,16 @@ def restrict_folder(folder: Path, sources: Iterable[Path], own_names: Iterable[s
     """For a folder whose rollouts and reports quote the `sources`. One that also holds a user's
     other files is not ours to close, so there only the rollouts are."""
     mode = folder.stat().st_mode
-    if not (private := [each for each in sources if mode & SHARED & ~readers(each, folder)]):
+    if not (
+        private := [each for each in sources if mode & SHARED & ~allowed_readers(each, folder)]
+    ):
         return
     if {name for name in os.listdir(folder) if name[0] != "."} <= {*own_names}:  # noqa: PTH208
-        restrict(folder, private)
+        restrict_access(folder, private)
         log.info("%s is closed to those who can't read %s", folder, private[0])
         return
     (rollouts := folder / "rollouts").mkdir(exist_ok=True)
-    restrict(rollouts, private)
+    restrict_access(rollouts, private)
     log.warning(
         "others can't read %s, but they can read the reports in %s, which quote it. That folder "
         "holds other files, so close it yourself with `chmod go=`",

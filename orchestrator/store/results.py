@@ -1,19 +1,46 @@
-"""What a run has measured: metrics, evaluations and rollouts."""
+"""Reads and writes a run's metrics, evaluations and rollouts."""
 
+import json
+import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from orchestrator.records import Group
 from orchestrator.store import files
 from orchestrator.store.layout import step_name, steps_in
-from orchestrator.store.tail import Tail
+
+
+class JsonlTail:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: BinaryIO | None = None  # held open, so that no other file can get its inode
+
+    def new_lines(self) -> list[Any]:
+        if self._file is None:
+            if not self._path.exists():
+                return []
+            self._file = self._path.open("rb", buffering=0)
+        whole, _, torn = self._file.read().rpartition(b"\n")
+        self._file.seek(-len(torn), os.SEEK_CUR)
+        return [json.loads(line) for line in whole.splitlines()]
+
+    def was_replaced(self) -> bool:
+        """Which is how lines are dropped from it."""
+        return self._file is not None and not os.path.samestat(
+            os.fstat(self._file.fileno()), self._path.stat()
+        )
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
 
 Line = dict[str, Any]
 
 
-class Results:
+class ResultFiles:
     """Rollouts are written before the line that sums them up, so that line vouches for them."""
 
     def __init__(self, run: Path) -> None:
@@ -51,7 +78,7 @@ class Results:
         start = sum(line["stage"] in earlier for line in others)
         files.write_lines(self._metrics, [*others[:start], *lines, *others[start:]])
 
-    def copy_stage(self, donor: "Results", stage: str, earlier: Collection[str]) -> int:
+    def copy_stage(self, donor: "ResultFiles", stage: str, earlier: Collection[str]) -> int:
         """Returns its steps."""
         lines = donor.metrics(stage)
         for line in lines:
@@ -66,9 +93,9 @@ class Results:
             if path.exists():
                 path.replace(folder / path.name)
 
-    def set_aside_in(self, folder: Path) -> "Results":
+    def set_aside_in(self, folder: Path) -> "ResultFiles":
         """For reading the evaluations that `set_evaluations_aside` has put there."""
-        aside = Results(folder)
+        aside = ResultFiles(folder)
         aside._eval = folder / self._eval.name
         return aside
 
@@ -80,7 +107,7 @@ class Results:
             folder.rmdir()
             folder.parent.rmdir()
 
-    def copy_evaluations(self, donor: "Results", sets: Collection[str], steps: range) -> None:
+    def copy_evaluations(self, donor: "ResultFiles", sets: Collection[str], steps: range) -> None:
         def is_wanted(line: Line) -> bool:
             return line["set"] in sets and line["step"] in steps
 
@@ -104,9 +131,9 @@ class Results:
                 if number > limit:
                     file.unlink()
 
-    def tails(self) -> tuple[Tail, Tail]:
+    def tails(self) -> tuple[JsonlTail, JsonlTail]:
         """Of the metrics and of the evaluations."""
-        return Tail(self._metrics), Tail(self._evaluations)
+        return JsonlTail(self._metrics), JsonlTail(self._evaluations)
 
     def drop_torn_lines(self) -> None:
         files.drop_torn_line(self._metrics)

@@ -1,39 +1,112 @@
-"""A run folder: what is where in it, who may write to it, and how the run stands."""
+"""A run folder: its files and checkpoints, its lock, and the status of its run."""
 
+import hashlib
 import json
+import logging
 import os
 import tomllib
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from orchestrator.config.keys import leaves
 from orchestrator.errors import InputError
+from orchestrator.slurm_client import QUEUE_CACHE_S, JobState, query_job_state, submitted_jobs
 from orchestrator.store import files
-from orchestrator.store.checkpoints import Checkpoints
-from orchestrator.store.imports import joint_hash
 from orchestrator.store.layout import (
-    CONTENTS,
-    FOLDERS,
     FORMAT,
     LOCK_FILE,
+    RUN_CONTENTS,
     RUN_FILE,
+    RUN_SUBFOLDERS,
     RUNS,
     new_folder,
     require_known_format,
+    step_name,
+    steps_in,
 )
-from orchestrator.store.lock import Lock
-from orchestrator.store.permissions import copying
-from orchestrator.store.queue import USUAL_AGE_S
-from orchestrator.store.results import Results
+from orchestrator.store.lock import FileLock
+from orchestrator.store.permissions import restricted_copy
+from orchestrator.store.results import ResultFiles
 from orchestrator.store.snapshots import Snapshots
-from orchestrator.store.submission import Standing, open_jobs, standing_of
+from orchestrator.store.source_files import joint_hash
 
-Status = Literal["queued", "running", "succeeded", "failed", "interrupted", "killed"]
+log = logging.getLogger(__name__)
+
+CHECKPOINT_INDEX = "index.json"
+
+
+class TrainProgress(NamedTuple):
+    """Beside weights and optimiser, all that the next step depends on: the learning rate and
+    every random number follow from the step."""
+
+    step: int = 0
+    tasks_drawn: int = 0
+
+
+class CheckpointFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / step_name(step)
+
+    def steps(self) -> list[int]:
+        return list(steps_in(self.folder))
+
+    @contextmanager
+    def new(self, position: TrainProgress, seed: int) -> Iterator[Path]:
+        """A folder to fill."""
+        with files.atomically(self.path(position.step)) as draft:
+            yield draft
+            index = {
+                "format": FORMAT,
+                "stage": self.folder.name,
+                **position._asdict(),
+                "seed": seed,
+                "weights": sorted(file.name for file in draft.glob("*.safetensors")),
+                "files": files.checksums(draft),
+            }
+            files.write_json(draft / CHECKPOINT_INDEX, index | {"checksum": _checksum(index)})
+
+    def newest_whole(self) -> TrainProgress:
+        for step in reversed(self.steps()):
+            index = self._index(step)
+            damage = (
+                files.find_damage(self.path(step), index["files"])
+                if index
+                else f"{CHECKPOINT_INDEX} is lost"
+            )
+            if index and not damage:
+                return TrainProgress(index["step"], index["tasks_drawn"])
+            log.warning("%s is damaged (%s), so it is passed over", self.path(step), damage)
+        return TrainProgress()
+
+    def prune(self, keep: int, best: int | None) -> None:
+        for step in self.steps()[:-keep]:
+            if step != best:
+                files.remove(self.path(step))
+
+    def _index(self, step: int) -> dict[str, Any] | None:
+        try:
+            index = dict(json.loads((self.path(step) / CHECKPOINT_INDEX).read_bytes()))
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+            return None
+        if index.pop("checksum", None) != _checksum(index):
+            return None
+        require_known_format(index["format"], self.path(step))
+        return index if index["step"] == step else None
+
+
+def _checksum(index: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()
+
+
+RunStatus = Literal["queued", "running", "succeeded", "failed", "interrupted", "killed"]
 UNFINISHED = ("running", "interrupted")
-ESSENTIALS = ("name", "status", "config_snapshot", "finished_jobs", "resumes")
+REQUIRED_KEYS = ("name", "status", "config_snapshot", "finished_jobs", "resumes")
 
 
 class RunFolder:
@@ -59,8 +132,8 @@ class RunFolder:
         self.before_resume = path / ".before-resume.json"
         self.batch_jobs = self.logs / "slurm"
         self.stop_request = self.batch_jobs / "stop"
-        self.lock = Lock(path / LOCK_FILE)
-        self.results = Results(path)
+        self.lock = FileLock(path / LOCK_FILE)
+        self.results = ResultFiles(path)
         self.snapshots = Snapshots(path / "snapshots")
         self.checked_jobs: set[str] = set()
         """Those whose files have matched their checksums since the folder was opened."""
@@ -104,7 +177,7 @@ class RunFolder:
             raise InputError(f"can't read {folder._run}: {error.strerror}") from None
         except (ValueError, TypeError, RecursionError):
             raise InputError(f"{folder._run} is damaged: it is not a JSON object") from None
-        if missing := [key for key in ESSENTIALS if key not in folder.run()]:
+        if missing := [key for key in REQUIRED_KEYS if key not in folder.run()]:
             raise InputError(f"{folder._run} is damaged: it has no `{missing[0]}`")
         return folder
 
@@ -118,14 +191,16 @@ class RunFolder:
             raise InputError(f"{self.path} holds a sweep; choose another --run-dir")
         # What a launch leaves if it is killed before it has begun.
         own = (LOCK_FILE, "snapshots") if self.lock.file.exists() else ()
-        if taken := [name for name in CONTENTS if name not in own and (self.path / name).exists()]:
+        if taken := [
+            name for name in RUN_CONTENTS if name not in own and (self.path / name).exists()
+        ]:
             raise InputError(
                 f"a run would overwrite {self.path / taken[0]}; choose another --run-dir"
             )
 
     def discard(self) -> None:
         """Undoes `claim`."""
-        for name in CONTENTS:
+        for name in RUN_CONTENTS:
             files.remove(self.path / name)
         if self._was_made_here:
             with suppress(OSError):  # something else has been put in it
@@ -138,8 +213,10 @@ class RunFolder:
         self.complete_config()
 
     def remove_drafts(self) -> None:
-        drafts = [draft for name in FOLDERS for draft in (self.path / name).rglob(files.DRAFTS)]
-        for name in CONTENTS:
+        drafts = [
+            draft for name in RUN_SUBFOLDERS for draft in (self.path / name).rglob(files.DRAFTS)
+        ]
+        for name in RUN_CONTENTS:
             drafts += self.path.glob(f".{name}{files.DRAFTS[1:]}")
         for draft in (*drafts, self.published):
             with suppress(FileNotFoundError):  # the killed run's guard is removing it too
@@ -158,20 +235,20 @@ class RunFolder:
     def update_run(self, **fields: Any) -> None:
         files.write_status(self._run, self.run() | fields)
 
-    def status(self) -> Status:
+    def status(self) -> RunStatus:
         was_held = self.lock.owner() is not None
         may_be_queued = self.run()["status"] in UNFINISHED and not self.lock.descriptor
         standing = self.standing() if may_be_queued else None
-        status: Status = self.run()["status"]  # after the queue, since a job says its end first
+        status: RunStatus = self.run()["status"]  # after the queue, since a job says its end first
         if standing and standing.status != "unknown":
             return standing.status if standing.is_live or status == "running" else status
         is_alive = standing or was_held or self.lock.owner()
         return status if status != "running" or is_alive else "killed"
 
-    def standing(self, max_age_s: float = USUAL_AGE_S) -> Standing | None:
+    def standing(self, max_age_s: float = QUEUE_CACHE_S) -> JobState | None:
         """With SLURM, if the run was submitted."""
-        jobs = open_jobs(self.run(), self.path)
-        return standing_of(jobs, self.path, max_age_s) if jobs else None
+        jobs = submitted_jobs(self.run(), self.path)
+        return query_job_state(jobs, self.path, max_age_s) if jobs else None
 
     def has_live_jobs(self) -> bool:
         standing = self.standing() if self.run()["status"] in UNFINISHED else None
@@ -190,8 +267,8 @@ class RunFolder:
     def has_succeeded(self) -> bool:
         return self.exists() and self.run()["status"] == "succeeded"
 
-    def finish(self, status: Status, error: str | None = None) -> None:
-        self.update_run(status=status, error=error, finished_at=now())
+    def finish(self, status: RunStatus, error: str | None = None) -> None:
+        self.update_run(status=status, error=error, finished_at=utc_now())
 
     def remove_reports(self) -> None:
         for file in (self.report, self.page, self.summary):
@@ -253,7 +330,7 @@ class RunFolder:
 
     def _write_config(self) -> None:
         snapshot = self.snapshots.path(self.run()["config_snapshot"])
-        with copying(self.config, [snapshot, self.config]) as draft:
+        with restricted_copy(self.config, [snapshot, self.config]) as draft:
             draft.write_bytes(self.saved_config().encode())
         self.update_run(config_is_pending=False)
 
@@ -268,9 +345,9 @@ class RunFolder:
         if forgotten & jobs.keys():
             self.update_run(finished_jobs={k: v for k, v in jobs.items() if k not in forgotten})
 
-    def checkpoints(self, stage: str) -> Checkpoints:
-        return Checkpoints(self.path / "checkpoints" / stage)
+    def checkpoints(self, stage: str) -> CheckpointFolder:
+        return CheckpointFolder(self.path / "checkpoints" / stage)
 
 
-def now() -> str:
+def utc_now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")

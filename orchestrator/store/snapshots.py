@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator.errors import InputError
 from orchestrator.store import files
-from orchestrator.store.permissions import copying
+from orchestrator.store.permissions import restricted_copy
 
 
 class Snapshots:
@@ -25,14 +25,14 @@ class Snapshots:
         more readable than the `sources` that it was made from."""
         snapshot = hashlib.sha256(content).hexdigest()
         if not self.has(snapshot):
-            with copying(self.path(snapshot), sources) as draft:
+            with restricted_copy(self.path(snapshot), sources) as draft:
                 draft.write_bytes(content)
         return self._list(snapshot, name, parent)
 
     def put_file(self, file: Path, name: str, parent: str | None = None, checksum: str = "") -> str:
         snapshot = checksum or files.sha256(file)
         if not self.has(snapshot):
-            with copying(self.path(snapshot), [file]) as draft:
+            with restricted_copy(self.path(snapshot), [file]) as draft:
                 if files.sha256(shutil.copyfile(file, draft)) != snapshot:
                     raise InputError(f"{file} is being written to; wait until that is done")
         return self._list(snapshot, name, parent)
@@ -47,7 +47,7 @@ class Snapshots:
         return self.path(snapshot).read_bytes()
 
     def restore(self, snapshot: str, file: Path) -> None:
-        with copying(file, [self.path(snapshot)]) as draft:
+        with restricted_copy(file, [self.path(snapshot)]) as draft:
             shutil.copyfile(self.path(snapshot), draft)
 
     def path(self, snapshot: str) -> Path:

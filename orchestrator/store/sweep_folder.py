@@ -8,11 +8,11 @@ from typing import Any, Self
 from orchestrator.errors import InputError
 from orchestrator.store import files
 from orchestrator.store.layout import FORMAT, RUN_FILE, RUNS, new_folder, require_known_format
-from orchestrator.store.lock import Lock
-from orchestrator.store.run_folder import RunFolder, Status
+from orchestrator.store.lock import FileLock
+from orchestrator.store.run_folder import RunFolder, RunStatus
 
 SWEEP_FILE = "sweep.json"
-CONTENTS = (
+SWEEP_CONTENTS = (
     RUN_FILE,
     "trials",
     "shared",
@@ -32,7 +32,7 @@ class SweepFolder:
         self.shared = path / "shared"
         self.batch_jobs = path / "slurm"
         self.stop_request = self.batch_jobs / "stop"
-        self.lock = Lock(path / "sweep.lock")
+        self.lock = FileLock(path / "sweep.lock")
         self._record = path / SWEEP_FILE
 
     @classmethod
@@ -42,7 +42,7 @@ class SweepFolder:
             folder = cls((path or new_folder(name)).absolute())
             if folder._record.exists():
                 folder.record()
-            elif taken := [each for each in CONTENTS if (folder.path / each).exists()]:
+            elif taken := [each for each in SWEEP_CONTENTS if (folder.path / each).exists()]:
                 raise InputError(
                     f"{folder.path} holds no sweep, and one would overwrite its {taken[0]}; "
                     "choose another --run-dir"
@@ -72,9 +72,9 @@ class SweepFolder:
     def update(self, **fields: Any) -> None:
         files.write_status(self._record, self.record() | fields)
 
-    def status(self) -> Status:
+    def status(self) -> RunStatus:
         is_held = self.lock.owner() is not None
-        status: Status = self.record()["status"]
+        status: RunStatus = self.record()["status"]
         if status == "running" and not is_held and not self.submitted_runs():
             return "killed"
         return status

@@ -1,1 +1,1 @@
-"""Runs a sweep's trials side by side."""
+"""Runs the trials of a hyperparameter sweep side by side."""

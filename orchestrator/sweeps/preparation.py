@@ -6,19 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checks.acceptance import accept
-from orchestrator.checks.sweeps import Sweep, judge_trials, read_sweep, trial_faults
-from orchestrator.checks.verdict import Verdict
-from orchestrator.config.diagnostics import ConfigError, Diagnostic
-from orchestrator.config.document import Document
+from orchestrator.config.document import ConfigDocument
+from orchestrator.config.issues import ConfigError, Diagnostic
 from orchestrator.config.run import Config
 from orchestrator.config.sweep import Objective
-from orchestrator.planning.identity import job_keys
-from orchestrator.planning.measures import objective_weights
+from orchestrator.planning.eval_sets import objective_weights
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.trials import Trial, trials_of
-from orchestrator.sweeps.search import learns_by, propose, require_optuna
-from orchestrator.sweeps.slots import Slot, Survey, slots_for
+from orchestrator.planning.sweep_trials import Trial, trials_of
+from orchestrator.sweeps.job_cache import job_keys
+from orchestrator.sweeps.search import propose, require_optuna, uses_results
+from orchestrator.sweeps.slots import ListRayNodes, TrialSlot, trial_slots
+from orchestrator.validation.runner import ValidationResult, plan_or_raise
+from orchestrator.validation.sweeps import Sweep, read_sweep, trial_issues, validate_trials
 
 TOTALS = (
     "training_rollouts", "max_completion_tokens", "optimizer_steps", "evaluation_rollouts",
@@ -27,7 +26,7 @@ TOTALS = (
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedSweep:
     sweep: Sweep
     planned: dict[str, tuple[Config, Plan]]
     """Of each of `sweep.first_trials()`."""
@@ -55,7 +54,7 @@ class Prepared:
     @property
     def learns(self) -> bool:
         search = self.sweep.config.search
-        return search is not None and learns_by(search, search.trials - 1)
+        return search is not None and uses_results(search, search.trials - 1)
 
     @property
     def most_queued(self) -> int | None:
@@ -65,16 +64,16 @@ class Prepared:
             config.search.random_trials if config.search and self.learns else None
         )
 
-    def slots(self, survey: Survey | None = None) -> list[Slot]:
+    def slots(self, survey: ListRayNodes | None = None) -> list[TrialSlot]:
         trials = list(self.planned.values())
-        return slots_for(trials, self.count, self.sweep.config.parallel, survey)
+        return trial_slots(trials, self.count, self.sweep.config.parallel, survey)
 
     def plan(self, trial: Trial) -> tuple[Config, Plan]:
         """Raises `ConfigError` for a proposal that is faulty."""
         if trial.name in self.planned:
             return self.planned[trial.name]
         verdict = self.sweep.judge(trial, "launch")
-        if faults := [f for f in trial_faults(self.sweep, verdict) if f.severity == "error"]:
+        if faults := [f for f in trial_issues(self.sweep, verdict) if f.severity == "error"]:
             raise ConfigError(map(self.sweep.document.diagnose, faults))
         return _accept(verdict, trial)
 
@@ -83,7 +82,7 @@ class Prepared:
         search, space = self.sweep.config.search, self.sweep.space
         if not search:
             return self.sweep.first_trials()
-        numbers = (number for number in range(search.trials) if not learns_by(search, number))
+        numbers = (number for number in range(search.trials) if not uses_results(search, number))
         trials = trials_of((propose(search, space.ranges, n, []) for n in numbers), space)
         return list({trial.name: trial for trial in trials}.values())
 
@@ -115,19 +114,19 @@ class Prepared:
         }
 
 
-def prepare(path: Path, overrides: Sequence[str], command: str) -> Prepared:
+def prepare_sweep(path: Path, overrides: Sequence[str], command: str) -> PreparedSweep:
     """Raises `ConfigError` if any trial has an error."""
-    sweep = read_sweep(Document.read(path, overrides), overrides)
-    verdicts, diagnostics = judge_trials(sweep, command)
+    sweep = read_sweep(ConfigDocument.read(path, overrides), overrides)
+    verdicts, diagnostics = validate_trials(sweep, command)
     if any(each.severity == "error" for each in diagnostics):
         raise ConfigError(each for each in diagnostics if each.severity != "note")
     if sweep.config.search:
         require_optuna()
     planned = {trial.name: _accept(verdicts[trial.name], trial) for trial in sweep.first_trials()}
-    return Prepared(sweep, planned, diagnostics)
+    return PreparedSweep(sweep, planned, diagnostics)
 
 
-def _accept(verdict: Verdict, trial: Trial) -> tuple[Config, Plan]:
+def _accept(verdict: ValidationResult, trial: Trial) -> tuple[Config, Plan]:
     if (config := verdict.draft and verdict.draft.config) and "name" not in trial.overrides:
         config.name = f"{config.name[:50]}/{trial.name}"
-    return accept(verdict)
+    return plan_or_raise(verdict)

@@ -1,15 +1,22 @@
-"""Proposes settings with Optuna."""
+"""Proposes the settings of a hyperparameter search, with Optuna."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
+from statistics import fmean
 from typing import Any
 
 from orchestrator.config.fields import takes_fractions
 from orchestrator.config.keys import split_key
 from orchestrator.config.sweep import Search
-from orchestrator.errors import missing_extra
-from orchestrator.planning.axes import Axis, identity
-from orchestrator.planning.trials import Setting
+from orchestrator.errors import InputError, missing_extra
+from orchestrator.planning.sweep_trials import (
+    Setting,
+    SweepAxis,
+    SweepSpace,
+    Trial,
+    canonical_json,
+    trials_of,
+)
 from orchestrator.seeding import derive_seed
 
 SIGNIFICANT_DIGITS = 3
@@ -20,12 +27,12 @@ def require_optuna() -> None:
         raise missing_extra("optuna", "sweep")
 
 
-def learns_by(search: Search, number: int) -> bool:
+def uses_results(search: Search, number: int) -> bool:
     return search.method == "tpe" and number >= search.random_trials
 
 
 def propose(
-    search: Search, ranges: list[Axis], number: int, merits: Iterable[tuple[Setting, float]]
+    search: Search, ranges: list[SweepAxis], number: int, merits: Iterable[tuple[Setting, float]]
 ) -> Setting:
     """It depends only on its arguments, so there is no study to keep. Higher merit is better."""
     import optuna
@@ -33,7 +40,7 @@ def propose(
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     seed = derive_seed(search.seed, number) % 2**32
     sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)
-    if learns_by(search, number):
+    if uses_results(search, number):
         sampler = optuna.samplers.TPESampler(n_startup_trials=1, seed=seed)
     study = optuna.create_study(direction="maximize", sampler=sampler)
     shapes = {axis.key: _distribution(axis) for axis in ranges}
@@ -44,10 +51,10 @@ def propose(
     return {axis.key: _as_value(axis, params[axis.key]) for axis in ranges}
 
 
-def is_within_ranges(setting: Setting, ranges: list[Axis]) -> bool:
-    def holds(axis: Axis, value: Any) -> bool:
+def is_within_ranges(setting: Setting, ranges: list[SweepAxis]) -> bool:
+    def holds(axis: SweepAxis, value: Any) -> bool:
         if isinstance(axis.values, list):
-            return identity(value) in map(identity, axis.values)
+            return canonical_json(value) in map(canonical_json, axis.values)
         kinds = (int,) if _is_whole(axis) else (int, float)
         return type(value) in kinds and axis.values["low"] <= value <= axis.values["high"]
 
@@ -55,18 +62,18 @@ def is_within_ranges(setting: Setting, ranges: list[Axis]) -> bool:
     return setting.keys() == keys and all(holds(axis, setting[axis.key]) for axis in ranges)
 
 
-def own_values(setting: Setting, ranges: list[Axis]) -> Setting:
+def as_config_values(setting: Setting, ranges: list[SweepAxis]) -> Setting:
     """A recorded choice as the config has it, where a path knows its folder."""
     return {axis.key: _as_value(axis, _as_parameter(axis, setting[axis.key])) for axis in ranges}
 
 
-def _is_whole(axis: Axis) -> bool:
+def _is_whole(axis: SweepAxis) -> bool:
     return all(isinstance(end, int) for end in axis.ends) and not takes_fractions(
         split_key(axis.key)
     )
 
 
-def _distribution(axis: Axis) -> Any:
+def _distribution(axis: SweepAxis) -> Any:
     from optuna import distributions
 
     if isinstance(axis.values, list):
@@ -75,12 +82,14 @@ def _distribution(axis: Axis) -> Any:
     return shape(axis.values["low"], axis.values["high"], log=axis.values.get("log", False))
 
 
-def _as_parameter(axis: Axis, value: Any) -> Any:
+def _as_parameter(axis: SweepAxis, value: Any) -> Any:
     is_choice = isinstance(axis.values, list)
-    return list(map(identity, axis.values)).index(identity(value)) if is_choice else value
+    return (
+        list(map(canonical_json, axis.values)).index(canonical_json(value)) if is_choice else value
+    )
 
 
-def _as_value(axis: Axis, parameter: Any) -> Any:
+def _as_value(axis: SweepAxis, parameter: Any) -> Any:
     if isinstance(axis.values, list):
         return axis.values[parameter]
     if _is_whole(axis):
@@ -92,3 +101,33 @@ def _as_value(axis: Axis, parameter: Any) -> Any:
         if low <= rounded <= high and abs(rounded - parameter) <= (high - low) / 200:
             return rounded
     return float(parameter)
+
+
+class Proposals:
+    def __init__(self, search: Search | None, space: SweepSpace, recorded: list[Setting]) -> None:
+        if not all(is_within_ranges(each, space.ranges) for each in recorded):
+            raise InputError(
+                "the search no longer covers all the settings that it has tried; ranges can only "
+                "grow, so undo that, or choose another --run-dir"
+            )
+        self._search, self._space = search, space
+        self.settings = [as_config_values(each, space.ranges) for each in recorded]
+
+    @property
+    def has_more(self) -> bool:
+        return self._search is not None and len(self.settings) < self._search.trials
+
+    def trials(self) -> list[Trial]:
+        return trials_of(self.settings, self._space)
+
+    def next(self, merits: Mapping[str, float | None]) -> list[Trial]:
+        """`merits` has the trials that have ended. One without counts as the worst so far."""
+        assert self._search
+        number, history = len(self.settings), []
+        worst = min((merit for merit in merits.values() if merit is not None), default=0.0)
+        for setting in self.settings if uses_results(self._search, number) else ():
+            own = [merits[t.name] for t in trials_of([setting], self._space) if t.name in merits]
+            if own:
+                history.append((setting, fmean(worst if each is None else each for each in own)))
+        self.settings.append(propose(self._search, self._space.ranges, number, history))
+        return trials_of(self.settings[-1:], self._space)

@@ -5,23 +5,23 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from orchestrator.checks.machine import gpu_ids, memory_bytes
-from orchestrator.cluster.ray.fitting import Demand, Size, runs_at_once
-from orchestrator.cluster.ray.variables import SWEEP_VARIABLE
+from orchestrator.cluster.ray.env_vars import SWEEP_VARIABLE
+from orchestrator.cluster.ray.sizing import NodeSize, ResourceRequest, runs_at_once
 from orchestrator.config.run import Config
-from orchestrator.planning.demand import demand
+from orchestrator.planning.machine import gpu_ids, memory_bytes
+from orchestrator.planning.placement import resource_request
 from orchestrator.planning.plan import Plan
-from orchestrator.processes.cores import cores, requested_threads, thread_variables
+from orchestrator.runtime.hardware import requested_threads, thread_env_vars, usable_cpu_count
 
 USABLE_MEMORY = 0.85
 DRIVER_BYTES = 10**9
 THIS_SWEEP = uuid.uuid4().hex
 
-Survey = Callable[[str], Sequence[Size]]
+ListRayNodes = Callable[[str], Sequence[NodeSize]]
 """The nodes of the Ray cluster at an address."""
 
 
-class Slot(NamedTuple):
+class TrialSlot(NamedTuple):
     threads: int
     gpus: str | None = None
     """As `CUDA_VISIBLE_DEVICES` takes them. A private Ray cluster has only these."""
@@ -29,45 +29,47 @@ class Slot(NamedTuple):
     @property
     def environment(self) -> dict[str, str]:
         gpus = {} if self.gpus is None else {"CUDA_VISIBLE_DEVICES": self.gpus}
-        return os.environ | thread_variables(self.threads) | gpus | {SWEEP_VARIABLE: THIS_SWEEP}
+        return os.environ | thread_env_vars(self.threads) | gpus | {SWEEP_VARIABLE: THIS_SWEEP}
 
 
-def slots_for(
+def trial_slots(
     trials: Sequence[tuple[Config, Plan]],
     count: int,
     parallel: int | None,
-    survey: Survey | None = None,
-) -> list[Slot]:
+    survey: ListRayNodes | None = None,
+) -> list[TrialSlot]:
     """Any trial fits any slot. Without `survey`, a cluster is taken to have room for all."""
-    threads = min(cores(), requested_threads() or cores())
+    threads = min(usable_cpu_count(), requested_threads() or usable_cpu_count())
     most = min(count, parallel or count)
     if elsewhere := [config for config, _ in trials if _address(config)]:
         most = min(most, parallel or _as_memory_allows(DRIVER_BYTES))
         most = min(most, _room_in_clusters(elsewhere, survey)) if survey else most
     shares: Sequence[str | None] = [None] * most
     if here := [(config, plan) for config, plan in trials if not _address(config)]:
-        demands = [demand(config) for config, _ in here]
+        demands = [resource_request(config) for config, _ in here]
         shares = _gpu_shares(demands) or shares
         if not shares[0] and not parallel:
             peak = max((each.peak_bytes for _, plan in here for each in plan.memory), default=0)
             processes = max(max(each.processes) for each in demands)
             most = min(most, max(1, threads // processes), _as_memory_allows(peak))
     shares = shares[:most]
-    return [Slot(max(1, threads // len(shares)), gpus) for gpus in shares]
+    return [TrialSlot(max(1, threads // len(shares)), gpus) for gpus in shares]
 
 
 def _address(config: Config) -> str | None:
     return config.compute.ray.address if config.compute.ray else None
 
 
-def _room_in_clusters(trials: Sequence[Config], survey: Survey) -> int:
+def _room_in_clusters(trials: Sequence[Config], survey: ListRayNodes) -> int:
     """Raises `InputError` if a trial could never be placed."""
-    asked = {(address, demand(config)) for config in trials if (address := _address(config))}
+    asked = {
+        (address, resource_request(config)) for config in trials if (address := _address(config))
+    }
     nodes = {address: survey(address) for address in {address for address, _ in asked}}
     return min(runs_at_once(each.bundles(nodes[at]), nodes[at]) for at, each in asked)
 
 
-def _gpu_shares(demands: Sequence[Demand]) -> list[str]:
+def _gpu_shares(demands: Sequence[ResourceRequest]) -> list[str]:
     """With too few for one trial, it gets them all, and says what is missing."""
     size = max(each.gpus or int(each.would_take_a_gpu) for each in demands)
     if not size or not (ids := gpu_ids()):

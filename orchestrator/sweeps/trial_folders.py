@@ -7,29 +7,29 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checks.data_cache import file_identity
 from orchestrator.config.keys import join_key, leaves
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
-from orchestrator.execution.launch import Run, new_run
-from orchestrator.execution.moves import follow_moves
-from orchestrator.execution.resume import reopened
-from orchestrator.planning.identity import job_keys
+from orchestrator.launch.relocation import apply_moves
+from orchestrator.launch.resume import reopened_run
+from orchestrator.launch.run import OpenRun, new_run
 from orchestrator.planning.plan import Plan
 from orchestrator.store import files
 from orchestrator.store.inputs import input_files, model_hash, plugin_hashes
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
+from orchestrator.sweeps.job_cache import job_keys
+from orchestrator.validation.data_cache import file_identity
 
 MAX_SHOWN = 10
 
 
-def open_run(
+def open_trial(
     folder: RunFolder, sweep: SweepFolder, sources: list[Path], config: Config, plan: Plan
-) -> AbstractContextManager[Run]:
+) -> AbstractContextManager[OpenRun]:
     """`sources` are the sweep's file, and then those that it extends or includes."""
     if folder.exists():
-        return reopened(folder.path, (), force=False)
+        return reopened_run(folder.path, (), force=False)
     membership = {
         "shared": os.path.relpath(sweep.shared, folder.path),
         "jobs": job_keys(config, plan),
@@ -40,7 +40,7 @@ def open_run(
     return new_run(config, sources[0], plan, folder.path, sources[1:], **fields)
 
 
-def note_inputs(config: Config, known: dict[str, str]) -> None:
+def record_inputs(config: Config, known: dict[str, str]) -> None:
     """Adds to `known` what each file holds, and refuses one that has changed."""
     modules = {
         source: f"{source} (SHA-256 {checksum[:12]})"
@@ -80,7 +80,7 @@ def require_unchanged(folder: RunFolder, config: Config) -> None:
 def _settings(config: Config) -> dict[str, Any]:
     """A file stands for what it holds, so that a project may move. Defaults are left out, so
     that a later rlrun may have more keys."""
-    document = follow_moves(config.model_dump(exclude_defaults=True), _contents(config))
+    document = apply_moves(config.model_dump(exclude_defaults=True), _contents(config))
     return {join_key(parts): value for parts, value in leaves(document) if parts != ("name",)}
 
 

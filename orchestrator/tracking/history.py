@@ -1,23 +1,42 @@
-"""A run's metrics and evaluations as points on one axis."""
+"""Turns a run's metrics and evaluations into the points that a tracker logs."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from orchestrator.reporting.readings import Evaluation
-from orchestrator.reporting.scores import completed, score
+from orchestrator.reporting.evaluations import Evaluation, complete_evaluations, evaluation_score
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.tracking.protocol import Point
 
 
-class History:
+@dataclass(frozen=True)
+class TrackedPoint:
+    series: str
+    """`train`, or `eval/SET`."""
+    step: int
+    """The steps of all stages so far."""
+    values: dict[str, float]
+    """By their full names, such as `train/loss`."""
+
+
+class Tracker(Protocol):
+    """Each time that one is opened it is given the whole run, from the first point on."""
+
+    def log(self, point: TrackedPoint) -> None: ...
+
+    def close(self, succeeded: bool) -> None: ...
+
+
+class RunHistory:
     def __init__(self, folder: RunFolder) -> None:
         self._metrics, self._evaluations = folder.results.tails()
         self._folder, self._steps = folder, 0
 
-    def new_points(self) -> list[Point]:
+    def new_points(self) -> list[TrackedPoint]:
         """In order of time."""
         # Evaluations are read first, so that none can be ahead of the steps.
-        evaluations = list(map(_evaluation, completed(self._evaluations.new_lines(), self._folder)))
+        evaluations = list(
+            map(_evaluation, complete_evaluations(self._evaluations.new_lines(), self._folder))
+        )
         lines = enumerate(self._metrics.new_lines(), start=self._steps + 1)
         steps = [_training(step, line) for step, line in lines]
         self._steps += len(steps)
@@ -32,19 +51,19 @@ class History:
         self._evaluations.close()
 
 
-def _training(step: int, line: dict[str, Any]) -> Point:
+def _training(step: int, line: dict[str, Any]) -> TrackedPoint:
     return _point("train", step, line | {"stage_step": line["step"]})
 
 
-def _evaluation(evaluation: Evaluation) -> Point:
-    scored = score(evaluation)
+def _evaluation(evaluation: Evaluation) -> TrackedPoint:
+    scored = evaluation_score(evaluation)
     low, high = scored["ci95"] or (None, None)
     values = scored | {"ci95_low": low, "ci95_high": high}
     return _point(f"eval/{evaluation['set']}", evaluation["step"], values)
 
 
-def _point(series: str, step: int, values: dict[str, Any]) -> Point:
-    return Point(series, step, dict(_numbers(series, values | {"step": None})))
+def _point(series: str, step: int, values: dict[str, Any]) -> TrackedPoint:
+    return TrackedPoint(series, step, dict(_numbers(series, values | {"step": None})))
 
 
 def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:

@@ -11,7 +11,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from orchestrator.config.keys import join_key, leaves
 from orchestrator.redaction import redact_settings
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.tracking.protocol import Point
+from orchestrator.tracking.history import TrackedPoint
 
 FLUSH_S = 2
 
@@ -33,7 +33,7 @@ class TensorBoard:
         self._add(text_pb("config", textwrap.indent(config, "    ")), 0)  # a Markdown code block
         self._add(hparams_pb(settings, trial_id=str(folder.path)), 0)
 
-    def log(self, point: Point) -> None:
+    def log(self, point: TrackedPoint) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in point.values.items()]
         self._add(Summary(value=values), point.step)
 

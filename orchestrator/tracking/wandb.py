@@ -11,8 +11,8 @@ from orchestrator.config.tracking import WandbConfig
 from orchestrator.redaction import redact_settings
 from orchestrator.store import files
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.tracking.protocol import Point
-from orchestrator.tracking.requirements import wandb_mode
+from orchestrator.tracking.history import TrackedPoint
+from orchestrator.tracking.trackers import wandb_mode
 
 # W&B's own step can't serve: it takes each once, and an evaluation shares a training step's.
 AXIS = "global_step"
@@ -52,7 +52,7 @@ class Wandb:
         self._run.define_metric("*", step_metric=AXIS)
         self._sent = dict(self._run.summary)
 
-    def log(self, point: Point) -> None:
+    def log(self, point: TrackedPoint) -> None:
         last = self._sent.get(marker := f"{point.series}/step", -1)
         # The summary would otherwise end on the score of an evaluation that was made again.
         is_correction = (

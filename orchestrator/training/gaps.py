@@ -6,7 +6,7 @@ from torch import Tensor
 
 from orchestrator.records import Rollout
 from orchestrator.training.logprobs import sampler_logprobs
-from orchestrator.training.optimizer import finite
+from orchestrator.training.optimizer import finite_or_none
 
 
 class Gap(NamedTuple):
@@ -25,6 +25,8 @@ def gap_of(rollout: Rollout, logprobs: Tensor) -> Gap:
 def gap_metrics(gaps: list[Gap]) -> dict[str, float | None]:
     tokens = sum(gap.tokens for gap in gaps)
     return {
-        "logprob_gap_max": finite(max((gap.largest for gap in gaps), default=None)),
-        "logprob_gap_mean": finite(sum(gap.total for gap in gaps) / tokens) if tokens else None,
+        "logprob_gap_max": finite_or_none(max((gap.largest for gap in gaps), default=None)),
+        "logprob_gap_mean": finite_or_none(sum(gap.total for gap in gaps) / tokens)
+        if tokens
+        else None,
     }

@@ -8,13 +8,13 @@ from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 
+from orchestrator.models.profiling import profiled
 from orchestrator.records import Group, Rollout
-from orchestrator.rollout.demonstration import Demonstration
-from orchestrator.training import team
-from orchestrator.training.holding import hold
-from orchestrator.training.profiling import profiled
-from orchestrator.training.recipe import Recipe
+from orchestrator.rollout.demonstrations import Demonstration
+from orchestrator.training import distributed
+from orchestrator.training.fsdp import hold
 from orchestrator.training.reference import GivenReference, Scores
+from orchestrator.training.spec import TrainerSpec
 from orchestrator.training.supervised import SupervisedTrainer
 from orchestrator.training.trainer import Trainer
 
@@ -32,7 +32,7 @@ class Update(NamedTuple):
 
 
 class Learner:
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, recipe: TrainerSpec, device: torch.device) -> None:
         self._recipe, self._device = recipe, device
         self._holding = hold(recipe, device)
         self.model = self._holding.model
@@ -103,7 +103,11 @@ class Learner:
 
     def _profiled_if_due(self, step: int) -> AbstractContextManager[None]:
         folder = self._recipe.profile
-        if folder and step == self._recipe.training.profile_step and team.rank() == 0:
+        if (
+            folder
+            and step == self._recipe.training.profile_step
+            and distributed.current_rank() == 0
+        ):
             return profiled(step, folder, self._device)
         return nullcontext()
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from orchestrator.heartbeat import beat
 from orchestrator.models.loading import Model
-from orchestrator.models.sharding import with_weights
+from orchestrator.models.sharded_weights import with_full_weights
 from orchestrator.records import Rollout, Segment, Transcript
-from orchestrator.rollout.demonstration import Demonstration
-from orchestrator.training import team
+from orchestrator.rollout.demonstrations import Demonstration
+from orchestrator.training import distributed
 from orchestrator.training.packing import Layout, micro_batches
 
 FILLER = [Demonstration([Segment([0], [0], [1], [0.0])])]
@@ -23,7 +23,7 @@ def passes(
     """This rank's micro-batches. A pass needs every rank's shards, so one that has run out keeps
     the others company, with passes that add nothing to the gradient."""
     own = micro_batches(rollouts, model, budget)
-    while any(team.gathered((batch := next(own, None)) is not None)):
+    while any(distributed.all_gather((batch := next(own, None)) is not None)):
         if batch:
             yield batch
             continue
@@ -43,7 +43,7 @@ def layout_logprobs(
     ]
     beat()
     tokens = torch.tensor([token for own in targets for token in own], device=model.device)
-    logprobs = with_weights(model, lambda: layout.logprobs(model, tokens, temperature))
+    logprobs = with_full_weights(model, lambda: layout.logprobs(model, tokens, temperature))
     return list(logprobs.split([len(own) for own in targets]))
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.config.training import TrainingConfig
-from orchestrator.models.sharding import assign, whole
+from orchestrator.models.sharded_weights import copy_into, full_tensor
 from orchestrator.models.tensor_files import read_tensors, write_tensors
 
 MASTER, STEP = "master", "step"
@@ -55,7 +55,7 @@ class Optimizer:
         """Applies the accumulated gradient unless it is not finite. Returns its norm."""
         masters = list(self._masters.values())
         gradients = [master.grad for master in masters if master.grad is not None]
-        norm = whole(torch.nn.utils.get_total_norm(gradients))
+        norm = full_tensor(torch.nn.utils.get_total_norm(gradients))
         if norm.isfinite():
             if 0 < self._config.max_grad_norm < norm:
                 torch.nn.utils.clip_grads_with_norm_(masters, self._config.max_grad_norm, norm)
@@ -91,14 +91,14 @@ class Optimizer:
             name, _, part = key.rpartition(".")
             master = self._masters[self._parameters[name]]
             if part == MASTER:
-                assign(master, value)
+                copy_into(master, value)
             elif part == STEP:
                 self._adamw.state[master][part] = value.to(master.device, copy=True)
             else:
-                self._adamw.state[master][part] = assign(torch.empty_like(master), value)
+                self._adamw.state[master][part] = copy_into(torch.empty_like(master), value)
 
 
-def finite(value: float | None) -> float | None:
+def finite_or_none(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 

@@ -9,15 +9,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
-from orchestrator.models.architecture import can_select_logits, is_tuned, longest_packable
+from orchestrator.models.architecture import can_select_logits, longest_packable, uses_fused_path
+from orchestrator.models.fused.attention import attention_blocks, tree_attention
+from orchestrator.models.fused.transformer import FusedTransformer
 from orchestrator.models.loading import Model
 from orchestrator.models.token_tree import TokenTree
-from orchestrator.models.tuned.attention import attention, blocks_of
-from orchestrator.models.tuned.stack import Stack
 from orchestrator.records import Segment, Transcript
-from orchestrator.training.head import head_logprobs
-from orchestrator.training.recompute import is_recomputed
-from orchestrator.training.softmax import picked_logprobs
+from orchestrator.training.activation_checkpointing import has_activation_checkpointing
+from orchestrator.training.chunked_logprobs import logprobs_from_hidden, logprobs_from_logits
 
 # Off the tuned path, a tree's mask and attention grow with the square of its size.
 MAX_TREE_TOKENS = 4096
@@ -33,7 +32,7 @@ class Layout(Protocol):
         """Of the sampled tokens, in the order added."""
 
 
-class Tree:
+class TreeLayout:
     """One sequence in which a shared prefix stands once: a system message, a group's prompt,
     the words that two replies start with. Each token attends to its ancestors alone."""
 
@@ -58,12 +57,17 @@ class Tree:
         ids, positions = map(tokens.new_tensor, (self._tree.tokens, self._tree.positions))
         needed, rows = tokens.new_tensor(self._predictors).unique(return_inverse=True)
         if self._is_tuned:
-            stack = Stack(model)
-            blocks = list(blocks_of(self._tree.branches, stack.head.weight))
+            stack = FusedTransformer(model)
+            blocks = list(attention_blocks(self._tree.branches, stack.head.weight))
             hidden = stack(
-                ids, positions, lambda _, q, k, v: attention(q, k, v, blocks), is_recomputed(model)
+                ids,
+                positions,
+                lambda _, q, k, v: tree_attention(q, k, v, blocks),
+                has_activation_checkpointing(model),
             )
-            return head_logprobs(hidden[needed], stack.head.weight, rows, tokens, temperature)
+            return logprobs_from_hidden(
+                hidden[needed], stack.head.weight, rows, tokens, temperature
+            )
         logits = model(
             input_ids=ids[None],
             position_ids=positions[None],
@@ -71,7 +75,7 @@ class Tree:
             logits_to_keep=needed,
             use_cache=False,
         ).logits
-        return picked_logprobs(logits[0], rows, tokens, temperature)
+        return logprobs_from_logits(logits[0], rows, tokens, temperature)
 
     def _mask(self, model: Model) -> Tensor:
         visible = torch.zeros(len(self._tree), len(self._tree), dtype=torch.bool)
@@ -82,7 +86,7 @@ class Tree:
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
 
 
-class Rows:
+class PaddedLayout:
     """The plain way, right for any causal model: a row per segment, padded on the right,
     where no earlier token can see it."""
 
@@ -108,7 +112,7 @@ class Rows:
             for row, segment in enumerate(self._segments)
             for position in _predicting(segment)
         ]
-        return picked_logprobs(logits.flatten(0, 1), ids.new_tensor(rows), tokens, temperature)
+        return logprobs_from_logits(logits.flatten(0, 1), ids.new_tensor(rows), tokens, temperature)
 
 
 def micro_batches(
@@ -119,13 +123,13 @@ def micro_batches(
     longest = max((len(_inputs(s)) for rollout in rollouts for s in rollout.segments), default=0)
     # Beyond the longest rollout, so that even a long prompt is shared by several replies.
     budget = budget or max(DEFAULT_MICRO_BATCH_TOKENS[model.device.type], longest * 3 // 2)
-    tuned = is_tuned(model)
+    tuned = uses_fused_path(model)
     is_tree = tuned or longest <= min(longest_packable(model), MAX_TREE_TOKENS // 2)
     if is_tree and not tuned:
         budget = min(budget, MAX_TREE_TOKENS)
 
     def new_layout() -> Layout:
-        return Tree(tuned) if is_tree else Rows()
+        return TreeLayout(tuned) if is_tree else PaddedLayout()
 
     layout, start, index = new_layout(), 0, 0
     for _, members in groupby(rollouts, lambda rollout: rollout.segments[0].prompt_token_ids):

@@ -8,12 +8,12 @@ import torch
 
 from orchestrator.config.training import TrainingConfig
 from orchestrator.models.loading import Model, trained_weights
-from orchestrator.rollout.demonstration import Demonstration
-from orchestrator.training import team
+from orchestrator.models.profiling import Stopwatch
+from orchestrator.rollout.demonstrations import Demonstration
+from orchestrator.training import distributed
+from orchestrator.training.activation_checkpointing import enable_activation_checkpointing
 from orchestrator.training.logprobs import layout_logprobs, passes, score
-from orchestrator.training.optimizer import Optimizer, finite, learning_rate
-from orchestrator.training.recompute import recompute_activations
-from orchestrator.training.stopwatch import Stopwatch
+from orchestrator.training.optimizer import Optimizer, finite_or_none, learning_rate
 
 SCORED_AT_ONCE = 256
 
@@ -28,11 +28,11 @@ class SupervisedTrainer:
         self.optimizer = Optimizer(trained_weights(model), config)
         self.stopwatch = Stopwatch(model.device)
         if config.gradient_checkpointing:
-            recompute_activations(model)
+            enable_activation_checkpointing(model)
 
     def step(self, rows: Sequence[Demonstration], step: int) -> dict[str, float | None]:
         tokens, loss = sum(row.token_count for row in rows), 0.0
-        own = team.own_share(rows)
+        own = distributed.own_share(rows)
         for layout, part in passes(own, self._model, self._config.micro_batch_tokens):
             with self.stopwatch.phase("forward"):
                 logprobs = layout_logprobs(self._model, layout, own[part], temperature=1.0)
@@ -43,8 +43,8 @@ class SupervisedTrainer:
         with self.stopwatch.phase("optimizer"):
             norm = self.optimizer.update(step)
         return {
-            "loss": finite(sum(team.gathered(loss))),
-            "grad_norm": finite(norm),
+            "loss": finite_or_none(sum(distributed.all_gather(loss))),
+            "grad_norm": finite_or_none(norm),
             "learning_rate": learning_rate(self._config, step),
             "skipped_updates": int(not math.isfinite(norm)),
             "rows": len(rows),
@@ -54,7 +54,9 @@ class SupervisedTrainer:
     def loss(self, rows: Iterable[Demonstration]) -> float | None:
         total, tokens, pending = 0.0, 0, iter(rows)
         while chunk := list(islice(pending, SCORED_AT_ONCE)):
-            own = score(self._model, team.own_share(chunk), 1.0, self._config.micro_batch_tokens)
+            own = score(
+                self._model, distributed.own_share(chunk), 1.0, self._config.micro_batch_tokens
+            )
             total -= float(torch.cat(own).sum()) if own else 0
             tokens += sum(row.token_count for row in chunk)
-        return finite(sum(team.gathered(total)) / tokens) if tokens else None
+        return finite_or_none(sum(distributed.all_gather(total)) / tokens) if tokens else None

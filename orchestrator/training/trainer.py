@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from orchestrator.algorithms.advantages import advantage_estimator
+from orchestrator.algorithms.losses import LossInputs, PolicyLoss, Totals, kl_estimate
 from orchestrator.config.run import Config
 from orchestrator.models.loading import Model, trained_weights
+from orchestrator.models.profiling import Stopwatch
 from orchestrator.records import Group, Rollout
-from orchestrator.training import team
-from orchestrator.training.algorithms.advantages import advantage_estimator
-from orchestrator.training.algorithms.objective import LossInputs, Objective, Totals, kl_estimate
+from orchestrator.training import distributed
+from orchestrator.training.activation_checkpointing import enable_activation_checkpointing
 from orchestrator.training.gaps import gap_metrics, gap_of
 from orchestrator.training.logprobs import layout_logprobs, passes, sampler_logprobs, score
 from orchestrator.training.minibatches import comparable, minibatches
-from orchestrator.training.optimizer import Optimizer, finite, learning_rate
-from orchestrator.training.recompute import recompute_activations
+from orchestrator.training.optimizer import Optimizer, finite_or_none, learning_rate
 from orchestrator.training.reference import Reference, reference_of
-from orchestrator.training.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Trainer:
         self._training = config.training
         self._temperature = config.rollout.temperature
         self._advantages = advantage_estimator(config.algorithm.advantage)
-        self._objective = Objective(
+        self._objective = PolicyLoss(
             config.algorithm,
             config.rollout.max_new_tokens * config.rollout.max_turns,
             config.importance_cap,
@@ -65,7 +65,7 @@ class Trainer:
         self.optimizer = Optimizer(self.weights(), config.training)
         self.stopwatch = Stopwatch(model.device)
         if config.training.gradient_checkpointing:
-            recompute_activations(model)
+            enable_activation_checkpointing(model)
 
     def weights(self) -> dict[str, Tensor]:
         return trained_weights(self._model)
@@ -91,7 +91,7 @@ class Trainer:
     def logprob_gap(self, rollouts: Sequence[Rollout]) -> dict[str, float | None]:
         """For a step that trained on nothing, and so measured no gap on the way."""
         played = [rollout for rollout in rollouts if rollout.turns]
-        scores = team.scored_together(self._score, [played])
+        scores = distributed.scored_together(self._score, [played])
         return gap_metrics(list(map(gap_of, played, scores)))
 
     def _assign_advantages(self, groups: list[list[Rollout]]) -> list[float]:
@@ -99,9 +99,9 @@ class Trainer:
         costs: Iterator[float] = repeat(0.0)
         kls = []
         if self._reference and self._algorithm.kl_in == "reward":
-            olds = team.scored_together(self._score, groups)
+            olds = distributed.scored_together(self._score, groups)
             pairs = list(
-                zip(olds, team.scored_together(self._score_reference, groups), strict=True)
+                zip(olds, distributed.scored_together(self._score_reference, groups), strict=True)
             )
             kls = [kl for old, reference in pairs for kl in kl_estimate(old, reference).tolist()]
             costs = (self._algorithm.kl_coef * float((old - ref).sum()) for old, ref in pairs)
@@ -122,7 +122,9 @@ class Trainer:
         update will pack and round them: in bfloat16, any other way differs by more than GSPO's
         clip."""
         has_kl_term = self._objective.has_kl_term
-        rollouts = team.own_share([each for each in minibatch if each.advantage or has_kl_term])
+        rollouts = distributed.own_share(
+            [each for each in minibatch if each.advantage or has_kl_term]
+        )
         unknown = [None] * len(rollouts)
         olds = self._score(rollouts) if needs_old else unknown
         references = self._score_reference(rollouts) if has_kl_term else unknown
@@ -140,7 +142,7 @@ class Trainer:
 
     def _update(self, examples: list[Example], totals: Totals, step: int, tally: Tally) -> None:
         tally.tokens += totals.tokens
-        if not any(team.gathered(bool(examples))):
+        if not any(distributed.all_gather(bool(examples))):
             tally.skipped_updates += 1
             return
         rollouts = [example.rollout for example in examples]
@@ -155,7 +157,7 @@ class Trainer:
             tally.clipped_tokens += clipped
         with self.stopwatch.phase("optimizer"):
             norm = self.optimizer.update(step)
-        tally.losses.append(sum(team.gathered(loss)))
+        tally.losses.append(sum(distributed.all_gather(loss)))
         tally.norms.append(norm)
         if not math.isfinite(norm):
             tally.skipped_updates += 1
@@ -185,13 +187,13 @@ def _metrics(examples: list[Example], tally: Tally, kls: list[float]) -> dict[st
         gaps.append(gap_of(example.rollout, example.old))
         if example.reference is not None:
             own_kls += kl_estimate(example.old, example.reference).tolist()
-    gaps, kls = team.joined(gaps), kls + team.joined(own_kls)
+    gaps, kls = distributed.all_gather_lists(gaps), kls + distributed.all_gather_lists(own_kls)
     updates = max(1, len(tally.norms))
     return {
-        "loss": finite(sum(tally.losses) / updates),
-        "grad_norm": finite(sum(tally.norms) / updates),
-        "clip_fraction": sum(team.gathered(tally.clipped_tokens)) / max(1, tally.tokens),
+        "loss": finite_or_none(sum(tally.losses) / updates),
+        "grad_norm": finite_or_none(sum(tally.norms) / updates),
+        "clip_fraction": sum(distributed.all_gather(tally.clipped_tokens)) / max(1, tally.tokens),
         **gap_metrics(gaps),
-        "kl": finite(float(torch.tensor(kls).mean())) if kls else None,
+        "kl": finite_or_none(float(torch.tensor(kls).mean())) if kls else None,
         "skipped_updates": tally.skipped_updates,
     }

@@ -13,15 +13,15 @@ import time
 import httpx
 
 from orchestrator.config.environments.synth import SynthEnvConfig
-from orchestrator.environments.outside.synth_env import SynthEnvironment
-from orchestrator.environments.protocol import Environment, Opening, Outcome, Session
-from orchestrator.environments.seeds import SeedList
-from orchestrator.inference.protocol import Sample, SamplingParams
+from orchestrator.data.tasks import SeedList
+from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
+from orchestrator.inference.engine import Sample, SamplingParams
+from orchestrator.integrations.synth.env_service import SynthEnvironment
 from orchestrator.models.source import ModelSource
-from orchestrator.rollout.chat import Chat
-from orchestrator.rollout.episode import Rules
-from orchestrator.rollout.player import Draw, Player
-from orchestrator.rollout.token_policy import TokenPolicy
+from orchestrator.rollout.chat_templates import Renderer
+from orchestrator.rollout.episode import EpisodeLimits
+from orchestrator.rollout.runner import GroupRequest, RolloutRunner
+from orchestrator.rollout.tape import TokenChatModel
 from tests.benchmarks.instant_server import instant_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -65,19 +65,23 @@ class Corridor(Environment, Session):
 
     async def prepare(self):
         messages = [{"role": "user", "content": SCENE.format(next(self.rooms))}]
-        return Opening(messages, [{"type": "function", "function": TOOL}])
+        return InitialObservation(messages, [{"type": "function", "function": TOOL}])
 
     async def advance(self, turn):
-        return Outcome([turn.tool_calls[0].result(SCENE.format(next(self.rooms)))], 1.0, done=False)
+        return StepResult(
+            [turn.tool_calls[0].result(SCENE.format(next(self.rooms)))], 1.0, done=False
+        )
 
 
 async def play(chat, environment, episodes, turns, concurrency, deterministic=False):
     """How many episodes earned what they should."""
-    player = Player(TokenPolicy(InstantEngine(chat), chat), concurrency, deterministic)
+    player = RolloutRunner(TokenChatModel(InstantEngine(chat), chat), concurrency, deterministic)
     tasks = environment.train_tasks[: episodes // GROUP_SIZE]
-    draws = [Draw(environment, task, seed) for seed, task in enumerate(tasks)]
+    draws = [GroupRequest(environment, task, seed) for seed, task in enumerate(tasks)]
     await environment.start()
-    groups = await player.play(draws, GROUP_SIZE, Rules(SamplingParams(64), turns, 8192, 600))
+    groups = await player.play(
+        draws, GROUP_SIZE, EpisodeLimits(SamplingParams(64), turns, 8192, 600)
+    )
     await environment.close()
     return sum(reward == turns for group in groups for reward in group.rewards)
 
@@ -119,7 +123,7 @@ def remote(chat, url, episodes, turns, connections):
 def main(episodes, turns, connections):
     episodes -= episodes % GROUP_SIZE
     with service() as url:
-        chat = Chat(ModelSource(MODEL).tokenizer(), {})
+        chat = Renderer(ModelSource(MODEL).tokenizer(), {})
         asyncio.run(play(chat, Corridor(), GROUP_SIZE, turns, GROUP_SIZE))  # compiles the template
         remote(chat, url, episodes, turns, connections)
     for deterministic in (True, False):

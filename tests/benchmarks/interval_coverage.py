@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.reporting.statistics import mean_interval, paired_interval
+from orchestrator.reporting.confidence_intervals import mean_interval, paired_interval
 
 TASKS = (10, 30, 128, 500)
 RATES = (0.02, 0.1, 0.3, 0.5, 0.9, 0.98)

@@ -44,8 +44,8 @@ def load_tasks(path):
 
 
 def survey(path):
-    from orchestrator.checks.data import survey_data
     from orchestrator.config.run import Config
+    from orchestrator.validation.data import survey_data
 
     environment = {"kind": "dataset", "train": str(path), "prompt": "{{ question }}"}
     config = Config(model={"base": "m"}, environment=environment | {"graders": [{"kind": "exact"}]})

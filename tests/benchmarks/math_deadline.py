@@ -9,7 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from orchestrator.grading.math.grader import MathGrader
+from orchestrator.graders.math.grader import MathGrader
 from orchestrator.records import Attempt, Task
 
 LIMIT_SECONDS = 2

@@ -16,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.processes.cores import cores
+from orchestrator.runtime.hardware import usable_cpu_count
+from orchestrator.sandbox.base import command_environment
 from orchestrator.sandbox.burst import run_burst
-from orchestrator.sandbox.environment import command_environment
 
 ROUNDS = 7
 CONFIG = "[environment]\nkind = 'dataset'\ngraders = [{ kind = 'unit_tests' }]"
@@ -39,7 +39,7 @@ def bare_processes_per_s(code, n):
     """No scratch folder, limits or clean-up."""
     options = {"capture_output": True, "check": True, "env": command_environment("/nonexistent")}
     started = time.perf_counter()
-    with ThreadPoolExecutor(cores()) as pool:
+    with ThreadPoolExecutor(usable_cpu_count()) as pool:
         list(pool.map(lambda _: subprocess.run([sys.executable, "-c", code], **options), range(n)))
     return n / (time.perf_counter() - started)
 

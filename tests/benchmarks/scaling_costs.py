@@ -15,19 +15,19 @@ from pathlib import Path
 
 import torch
 
-from orchestrator.environments.protocol import Environment, Opening, Outcome, Session
-from orchestrator.environments.seeds import SeedList
-from orchestrator.inference.protocol import SamplingParams
+from orchestrator.data.tasks import SeedList
+from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
+from orchestrator.inference.engine import SamplingParams
 from orchestrator.inference.vllm.client import VllmClient
 from orchestrator.models.loading import load_model, restore_weights, save_model
 from orchestrator.models.source import ModelSource
 from orchestrator.reporting.metrics import training_metrics
-from orchestrator.rollout.chat import Chat
-from orchestrator.rollout.episode import Rules
-from orchestrator.rollout.player import Draw, Player
-from orchestrator.rollout.token_policy import TokenPolicy
+from orchestrator.rollout.chat_templates import Renderer
+from orchestrator.rollout.episode import EpisodeLimits
+from orchestrator.rollout.runner import GroupRequest, RolloutRunner
+from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.store import files
-from orchestrator.store.results import Results
+from orchestrator.store.results import ResultFiles
 from tests.benchmarks.instant_server import instant_server
 
 MODEL = ModelSource("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -63,20 +63,23 @@ class OneQuestion(Environment, Session):
         return self
 
     async def prepare(self):
-        return Opening([{"role": "user", "content": "How many are left? " * 20}])
+        return InitialObservation([{"role": "user", "content": "How many are left? " * 20}])
 
     async def advance(self, turn):
-        return Outcome([], 1.0, done=True)
+        return StepResult([], 1.0, done=True)
 
 
 async def play(url, chat, episodes, length):
     client, environment = VllmClient(url, "", CONCURRENCY), OneQuestion()
     await client.start()
     draws = [
-        Draw(environment, task, 0) for task in environment.train_tasks[: episodes // GROUP_SIZE]
+        GroupRequest(environment, task, 0)
+        for task in environment.train_tasks[: episodes // GROUP_SIZE]
     ]
-    player = Player(TokenPolicy(client, chat), CONCURRENCY, deterministic=False)
-    groups = await player.play(draws, GROUP_SIZE, Rules(SamplingParams(length), 1, 8192, 600))
+    player = RolloutRunner(TokenChatModel(client, chat), CONCURRENCY, deterministic=False)
+    groups = await player.play(
+        draws, GROUP_SIZE, EpisodeLimits(SamplingParams(length), 1, 8192, 600)
+    )
     await client.close()
     return groups
 
@@ -91,7 +94,7 @@ def driver_seconds(url, chat, folder, episodes, length):
     """Of CPU for one rollout."""
     sampling, groups = timed(asyncio.run, play(url, chat, episodes, length))
     measuring, metrics = timed(training_metrics, groups, 0)
-    saving, _ = timed(Results(folder).add_step, metrics | {"stage": "rl", "step": 1}, groups)
+    saving, _ = timed(ResultFiles(folder).add_step, metrics | {"stage": "rl", "step": 1}, groups)
     sending, _ = timed(pickle.dumps, groups)
     parsing, _ = timed(lambda: all(json.loads(sampled(length)) for _ in range(episodes)))
     parts = {
@@ -105,7 +108,7 @@ def driver_seconds(url, chat, folder, episodes, length):
 
 
 def driver(url, folder, episodes):
-    chat = Chat(MODEL.tokenizer(), {})
+    chat = Renderer(MODEL.tokenizer(), {})
     asyncio.run(play(url, chat, GROUP_SIZE, 1))  # compiles the template
     short, long = (driver_seconds(url, chat, folder, episodes, length) for length in LENGTHS)
     for part in short:

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from orchestrator.reporting.verdict import judge_training
+from orchestrator.reporting.verdict import training_verdict
 
 SHAPES = ((1, 2), (1, 10), (5, 2), (10, 1), (10, 10))
 """Sets, and graders of each."""
@@ -55,7 +55,7 @@ def _evaluation(step, scores):
 def verdict_rates(sets, graders, tasks, trials, **truth):
     rng = np.random.default_rng(0)
     runs = (simulated(rng, sets, graders, tasks, **truth) for _ in range(trials))
-    counts = Counter(judge_training([run])["verdict"] for run in runs)
+    counts = Counter(training_verdict([run])["verdict"] for run in runs)
     return Counter({verdict: count / trials for verdict, count in counts.items()})
 
 

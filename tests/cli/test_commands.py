@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.bundled import CONFIGS
-from orchestrator.config.starters import starters
+from orchestrator.bundled import CONFIGS, starter_files
 from orchestrator.wording import printable
 from tests.project import Run, rlrun, write_lines
 
@@ -59,11 +58,11 @@ sys.exit(" ".join(heavy & sys.modules.keys()) or 0)
 
 
 def test_grade_starts_without_torch():
-    code = "import sys, orchestrator.cli.app, orchestrator.jobs.grade; sys.exit('torch' in sys.modules)"
+    code = "import sys, orchestrator.cli.app, orchestrator.offline_grading; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-@pytest.mark.parametrize("template", starters())
+@pytest.mark.parametrize("template", starter_files())
 def test_init_writes_a_config_that_plans_and_never_overwrites(template, tmp_path):
     config = Path(rlrun("init", template, "--dir", tmp_path).stderr.split()[3].rstrip(","))
     assert rlrun("validate", tmp_path, "--strict").exit_code == 0

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 
 from orchestrator.store.files import checksums
 from tests.project import ROOT, Project, Run, read_lines, rlrun, write_lines
-from tests.stages import staged
+from tests.staged_runs import staged
 
 GRADERS = (
     "[{kind='python', function='%s:score'}, {kind='length', unit='tokens', max=1, weight=0.5}]"

@@ -8,9 +8,9 @@ import tomllib
 import pytest
 
 from orchestrator.bundled import TEMPLATES
-from orchestrator.config.document import Document
+from orchestrator.config.document import ConfigDocument
 from orchestrator.config.loading import load_config
-from orchestrator.config.writing import to_toml
+from orchestrator.config.run import to_toml
 from tests.configs import MINIMAL, faults, only_fault, places, write
 from tests.project import rlrun, write_lines
 
@@ -57,7 +57,7 @@ def test_a_path_is_relative_to_the_included_file_that_names_it(tmp_path):
     path = write(
         tmp_path / "t.toml.j2", "{% include 'parts/data.j2' %}environment.eval = 'b.jsonl'"
     )
-    data = Document.read(path).data
+    data = ConfigDocument.read(path).data
     assert [each.folder for each in data["environment"].values()] == [tmp_path / "parts", tmp_path]
     assert data["model"] == {"base": "org/model"}
 
@@ -114,7 +114,7 @@ sys.exit(status or "jinja2" in sys.modules)
 def test_each_setting_of_a_shipped_sweep_is_valid(tmp_path, source):
     rlrun("init", f"sweep-{source.name.removesuffix('.toml.j2')}", "--dir", tmp_path)
     path = tmp_path / source.name
-    ((key, values),) = Document.read(path).data["sweep"]["grid"].items()
+    ((key, values),) = ConfigDocument.read(path).data["sweep"]["grid"].items()
     settings = [["sweep=", f"{key}={json.dumps(value)}"] for value in values]
     assert [faults(path, *each) for each in settings] == [[]] * len(values)
     assert len({to_toml(load_config(path, each)) for each in settings}) == len(values) > 1

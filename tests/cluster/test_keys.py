@@ -6,14 +6,14 @@ import sys
 import pytest
 
 from orchestrator.cluster.ray.cluster import RayCluster
-from orchestrator.cluster.ray.fitting import Demand, Size
-from orchestrator.cluster.ray.link import Link
-from orchestrator.config.placement import ComputeConfig, RayConfig
+from orchestrator.cluster.ray.connection import RayConnection
+from orchestrator.cluster.ray.sizing import NodeSize, ResourceRequest
+from orchestrator.config.compute import ComputeConfig, RayConfig
 from orchestrator.config.rollout import EndpointConfig
 from orchestrator.config.run import Config
 from orchestrator.errors import RunError
-from orchestrator.planning.seating import seating
-from orchestrator.rollout.endpoint.recording import RecordingEndpoint
+from orchestrator.planning.placement import place_processes
+from orchestrator.serving.recording_proxy import RecordingProxy
 from tests.configs import MINIMAL, model_folder, write
 from tests.project import rlrun
 
@@ -38,10 +38,12 @@ def test_a_busy_ray_cluster_is_waited_for_only_so_long(monkeypatch, wait_s, look
     class Busy:
         async def ask_within(self, seconds, question, *_):
             asked.append(question)
-            return {"nodes": [Size(4, 0)], "standing": "busy"}.get(question)
+            return {"nodes": [NodeSize(4, 0)], "standing": "busy"}.get(question)
 
-    monkeypatch.setattr(Link, "open", lambda _: asyncio.sleep(0, Busy()))
-    cluster = RayCluster("auto", Demand((1,), 0), ComputeConfig(ray=RayConfig(wait_s=wait_s)))
+    monkeypatch.setattr(RayConnection, "open", lambda _: asyncio.sleep(0, Busy()))
+    cluster = RayCluster(
+        "auto", ResourceRequest((1,), 0), ComputeConfig(ray=RayConfig(wait_s=wait_s))
+    )
     with pytest.raises(RunError, match=f"no room .* within {wait_s} s"):
         asyncio.run(cluster.start())
     assert asked.count("standing") == looks
@@ -53,7 +55,9 @@ def test_a_busy_ray_cluster_is_waited_for_only_so_long(monkeypatch, wait_s, look
 )  # fmt: skip
 def test_each_role_of_a_split_without_gpus_has_its_processes(settings, processes):
     topology = {"type": "single_node_split", **settings}
-    seats = seating(Config(model={"base": "m"}, algorithm={"kl_coef": 0.1}, topology=topology), 0)
+    seats = place_processes(
+        Config(model={"base": "m"}, algorithm={"kl_coef": 0.1}, topology=topology), 0
+    )
     roles = seats.replicas, seats.trainers, seats.reference
     assert [sum(seat.processes for seat in role) for role in roles] == processes
 
@@ -61,7 +65,7 @@ def test_each_role_of_a_split_without_gpus_has_its_processes(settings, processes
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs a second loopback address")
 def test_harnesses_are_served_at_the_host_named():
     async def url():
-        endpoint = RecordingEndpoint(EndpointConfig(host="127.0.0.2"), "m")
+        endpoint = RecordingProxy(EndpointConfig(host="127.0.0.2"), "m")
         try:
             async with endpoint.record(None) as given:
                 return given

@@ -7,19 +7,18 @@ import subprocess
 
 import pytest
 
-from orchestrator.checks.acceptance import accept
-from orchestrator.checks.verdict import judge
-from orchestrator.cluster.ray import installation, variables
-from orchestrator.cluster.ray.fitting import Demand, Size, runs_at_once
-from orchestrator.cluster.ray.node import Porter
+from orchestrator.cluster.ray import env_vars, installation
+from orchestrator.cluster.ray.node import NodeActor
+from orchestrator.cluster.ray.sizing import NodeSize, ResourceRequest, runs_at_once
 from orchestrator.errors import InputError
-from orchestrator.jobs import node_checks
-from orchestrator.jobs.stations import open_cluster
-from orchestrator.planning.demand import demand
-from orchestrator.planning.hardware import Device
-from orchestrator.processes.descendants import mark
-from orchestrator.processes.undertaker import Undertaker
+from orchestrator.planning.inputs import Device
+from orchestrator.planning.placement import resource_request
+from orchestrator.runtime.reaper import mark_process
+from orchestrator.runtime.undertaker import Undertaker
+from orchestrator.stages.devices import open_cluster
 from orchestrator.sweeps import slots
+from orchestrator.validation import nodes as node_checks
+from orchestrator.validation.runner import plan_or_raise, validate_config
 from tests.configs import MINIMAL, flags, model_folder, only_fault, write
 from tests.project import rlrun
 
@@ -28,7 +27,7 @@ AT = (RAY, "compute.ray.address=127.0.0.1:1")
 SPLIT = "topology.type=single_node_split"
 TWO_NODES = ("topology.type=multi_node", "compute.nodes=2")
 WIDE_STAGE = "stages=[{kind='rl'}, {kind='rl', compute.nodes=2, topology.type='multi_node'}]"
-BOX = Size(64, 8)
+BOX = NodeSize(64, 8)
 
 
 @pytest.fixture
@@ -38,32 +37,36 @@ def path(tmp_path):
 
 
 def planned(path, *overrides):
-    return accept(judge(path, overrides, "plan"))
+    return plan_or_raise(validate_config(path, overrides, "plan"))
 
 
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        ([], Demand((1,), 0, True)),
-        (["compute.gpu_type=H100"], Demand((1,), 1, True)),
-        ([SPLIT, "topology.cpu_trainers=3"], Demand((4,), 0)),
-        ([*TWO_NODES, "topology.cpu_trainers=2"], Demand((2, 1), 0)),
-        ([*TWO_NODES, "compute.gpu_count=2", "topology.gpus_for_inference=1", "topology.gpus_for_training=3"], Demand((2, 2), 2)),
-        (["compute.gpu_count=1", "stages=[{kind='rl'}, {kind='rl', compute={gpu_count=4}}]"], Demand((4,), 4)),
-        ([WIDE_STAGE], Demand((1, 1), 0, True)),
-        ([*TWO_NODES, "stages=[{kind='rl', compute.nodes=3}]"], Demand((1, 1, 1), 0)),
+        ([], ResourceRequest((1,), 0, True)),
+        (["compute.gpu_type=H100"], ResourceRequest((1,), 1, True)),
+        ([SPLIT, "topology.cpu_trainers=3"], ResourceRequest((4,), 0)),
+        ([*TWO_NODES, "topology.cpu_trainers=2"], ResourceRequest((2, 1), 0)),
+        ([*TWO_NODES, "compute.gpu_count=2", "topology.gpus_for_inference=1", "topology.gpus_for_training=3"], ResourceRequest((2, 2), 2)),
+        (["compute.gpu_count=1", "stages=[{kind='rl'}, {kind='rl', compute={gpu_count=4}}]"], ResourceRequest((4,), 4)),
+        ([WIDE_STAGE], ResourceRequest((1, 1), 0, True)),
+        ([*TWO_NODES, "stages=[{kind='rl', compute.nodes=3}]"], ResourceRequest((1, 1, 1), 0)),
     ],
 )  # fmt: skip
 def test_a_run_asks_for_what_its_largest_stage_needs(path, overrides, expected):
-    assert demand(planned(path, RAY, *overrides)[0]) == expected
+    assert resource_request(planned(path, RAY, *overrides)[0]) == expected
 
 
 @pytest.mark.parametrize(
     ("asked", "nodes", "expected"),
     [
-        (Demand((1,), 0, True), [Size(4, 0), BOX], [Size(1, 1)]),
-        (Demand((1,), 0, True), [Size(4, 0)], [Size(1, 0)]),
-        (Demand((9, 1), 0), [Size(0, 0), Size(2, 0), BOX], [Size(2, 0), Size(1, 0)]),
+        (ResourceRequest((1,), 0, True), [NodeSize(4, 0), BOX], [NodeSize(1, 1)]),
+        (ResourceRequest((1,), 0, True), [NodeSize(4, 0)], [NodeSize(1, 0)]),
+        (
+            ResourceRequest((9, 1), 0),
+            [NodeSize(0, 0), NodeSize(2, 0), BOX],
+            [NodeSize(2, 0), NodeSize(1, 0)],
+        ),
     ],
 )
 def test_bundles_fit_the_nodes(asked, nodes, expected):
@@ -73,24 +76,24 @@ def test_bundles_fit_the_nodes(asked, nodes, expected):
 @pytest.mark.parametrize(
     ("asked", "said"),
     [
-        (Demand((1, 1, 1), 0), "compute.nodes: the run needs 3 nodes, and"),
-        (Demand((1, 1), 8), "compute.gpu_count: the run needs 2 nodes with 8 GPUs, and"),
+        (ResourceRequest((1, 1, 1), 0), "compute.nodes: the run needs 3 nodes, and"),
+        (ResourceRequest((1, 1), 8), "compute.gpu_count: the run needs 2 nodes with 8 GPUs, and"),
     ],
 )
 def test_too_small_a_cluster_is_described(asked, said):
     with pytest.raises(
         InputError, match=f"{said} .* 1 node with 8 GPUs and 64 CPUs, 1 node with 4"
     ):
-        asked.bundles([BOX, Size(8, 4)])
+        asked.bundles([BOX, NodeSize(8, 4)])
 
 
 @pytest.mark.parametrize(
     ("bundles", "nodes", "runs"),
     [
-        ([Size(3, 3)], [BOX] * 2, 4),
-        ([Size(4, 4)] * 2, [BOX] * 3, 3),
-        ([Size(1, 1)] * 2, [BOX, Size(64, 1)], 1),
-        ([Size(2, 0), Size(1, 0)], [Size(4, 0)] * 2, 2),
+        ([NodeSize(3, 3)], [BOX] * 2, 4),
+        ([NodeSize(4, 4)] * 2, [BOX] * 3, 3),
+        ([NodeSize(1, 1)] * 2, [BOX, NodeSize(64, 1)], 1),
+        ([NodeSize(2, 0), NodeSize(1, 0)], [NodeSize(4, 0)] * 2, 2),
     ],
 )
 def test_runs_at_once(bundles, nodes, runs):
@@ -111,7 +114,7 @@ def test_a_slot_holds_a_whole_trial(path, monkeypatch, overrides, gpus, expected
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for name, value in (("cores", 8), ("gpu_ids", list(gpus)), ("memory_bytes", 10**12)):
         monkeypatch.setattr(slots, name, lambda value=value: value)
-    found = slots.slots_for([planned(path, *overrides)], 20, None, lambda address: [BOX] * 3)
+    found = slots.trial_slots([planned(path, *overrides)], 20, None, lambda address: [BOX] * 3)
     assert [slot.gpus for slot in found] == expected
 
 
@@ -131,7 +134,9 @@ def test_a_launch_needs_one_cluster_that_it_can_join(path, overrides, key):
 
 @pytest.mark.parametrize("executor", ["ray", "slurm"])
 def test_stages_may_differ_in_nodes(path, executor):
-    assert accept(judge(path, [f"compute.executor={executor}", WIDE_STAGE], "launch"))
+    assert plan_or_raise(
+        validate_config(path, [f"compute.executor={executor}", WIDE_STAGE], "launch")
+    )
 
 
 def test_a_missing_ray_names_the_extra(path, monkeypatch):
@@ -150,25 +155,29 @@ def test_a_node_gets_the_runs_settings_but_keeps_its_own_interfaces(tmp_path, mo
     monkeypatch.chdir(tmp_path)
     here = {"HF_HOME": "a", "NCCL_SOCKET_IFNAME": "eth0", "VLLM_HOST_IP": "b", "JUDGE_KEY": "c", "PYTHONPATH": "src"}  # fmt: skip
     monkeypatch.setattr(os, "environ", here)
-    sent = variables.forwarded()
+    sent = env_vars.forwarded_env()
     monkeypatch.setattr(os, "environ", there := {"HF_HOME": "z", "NCCL_SOCKET_IFNAME": "ib0"})
-    variables.adopt(sent)
+    env_vars.apply_forwarded_env(sent)
     del there["PATH"]
     assert there == {"HF_HOME": "a", "NCCL_SOCKET_IFNAME": "ib0", "PYTHONPATH": f"{tmp_path}/src"}
 
 
 def test_other_software_is_named():
-    ours = installation.installation()
-    assert not list(installation.differences(ours, ours))
-    assert list(installation.differences(ours | {"source": "", "torch": "1.0"}, ours)) == [
+    ours = installation.installed_software()
+    assert not list(installation.software_differences(ours, ours))
+    assert list(installation.software_differences(ours | {"source": "", "torch": "1.0"}, ours)) == [
         f"torch is 1.0 there and {ours['torch']} here",
         "rlrun's source differs from that here",
     ]
 
 
 def test_a_node_is_checked_for_packages_and_the_kind_of_its_gpus(monkeypatch):
-    monkeypatch.setattr(node_checks, "gpus", lambda: [Device("NVIDIA A100", True, 40 * 2**30)])
-    needs = node_checks.Needs("org/model", None, {}, {"json", "no_such"}, {"A100 40GB", "H100"})
+    monkeypatch.setattr(
+        node_checks, "visible_gpus", lambda: [Device("NVIDIA A100", True, 40 * 2**30)]
+    )
+    needs = node_checks.NodeRequirements(
+        "org/model", None, {}, {"json", "no_such"}, {"A100 40GB", "H100"}
+    )
     assert list(node_checks.faults_here(needs)) == [
         "can't import the plug-in `no_such`; install it on every node",
         "has NVIDIA A100, and compute.gpu_type asks for H100",
@@ -181,7 +190,7 @@ async def _forever(node):
 
 def test_a_cancellation_may_come_before_its_call_or_after():
     async def scenario():
-        porter, request = Porter(), pickle.dumps((_forever, ()))
+        porter, request = NodeActor(), pickle.dumps((_forever, ()))
         await porter.cancel(0)
         calls = asyncio.gather(porter.call(0, request), porter.call(1, request))
         await asyncio.sleep(0)
@@ -194,7 +203,7 @@ def test_a_cancellation_may_come_before_its_call_or_after():
 def test_the_undertaker_ends_only_its_own(tmp_path):
     undertaker = Undertaker(tmp_path)
     with subprocess.Popen(["sleep", "60"]) as own, subprocess.Popen(["sleep", "60"]) as other:
-        mark(undertaker.marks, own.pid)
+        mark_process(undertaker.marks, own.pid)
         undertaker.finish()
         found = own.wait(10), other.poll(), tmp_path.exists()
         other.kill()

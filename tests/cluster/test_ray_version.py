@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
+from orchestrator.cluster.ray.connection import RayConnection
 from orchestrator.cluster.ray.installation import require_ray
-from orchestrator.cluster.ray.link import Link
 from orchestrator.errors import InputError
 
 
@@ -22,7 +22,7 @@ def install_ray(tmp_path, monkeypatch):
 def test_a_ray_without_tokens_is_refused_before_it_starts(install_ray, version):
     install_ray(version)
     with pytest.raises(InputError, match=f"Ray {version} is too old"):
-        asyncio.run(Link.open("auto"))
+        asyncio.run(RayConnection.open("auto"))
 
 
 @pytest.mark.parametrize("version", ["2.52.0", "2.100.1", "3.0.0.dev0"])

@@ -4,12 +4,11 @@ import sys
 import psutil
 import pytest
 
+from orchestrator.cluster.base import DeviceAssignment, Service, ServiceEndedError
 from orchestrator.cluster.local import LocalHost
-from orchestrator.cluster.protocol import Station
-from orchestrator.cluster.service import Service, ServiceEndedError
 from orchestrator.errors import RunError
 
-STATION = Station(LocalHost([], name="here"), ("3",), threads=2)
+STATION = DeviceAssignment(LocalHost([], name="here"), ("3",), threads=2)
 
 
 def started(logs, *command):

@@ -3,9 +3,9 @@ import json
 import pytest
 from pydantic import TypeAdapter
 
+from orchestrator.config.error_recovery import PLACEHOLDERS
 from orchestrator.config.fields import all_keys, sections_at
 from orchestrator.config.run import Config
-from orchestrator.config.salvage import STAND_INS
 from tests.configs import MINIMAL, faults, only_fault, places, write
 from tests.project import rlrun
 
@@ -122,7 +122,7 @@ def test_every_required_key_has_a_stand_in():
     for section in sections:
         for name, field in section.model_fields.items():
             if field.is_required() and name != "kind" and (name, section) != ("model", Config):
-                value = "unknown" if name == "model" else STAND_INS.get(name, "unknown")
+                value = "unknown" if name == "model" else PLACEHOLDERS.get(name, "unknown")
                 TypeAdapter(field.rebuild_annotation()).validate_python(value)
 
 

@@ -2,8 +2,7 @@ import pytest
 
 from orchestrator.bundled import CONFIGS
 from orchestrator.config.loading import load_config
-from orchestrator.config.run import Config
-from orchestrator.config.writing import to_toml
+from orchestrator.config.run import Config, to_toml
 from orchestrator.errors import InputError
 from tests.configs import faults, plan, settings
 

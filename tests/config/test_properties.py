@@ -10,13 +10,12 @@ import tomli_w
 from jsonschema import Draft202012Validator
 
 from orchestrator.bundled import CONFIGS
-from orchestrator.checks.acceptance import accept
-from orchestrator.checks.verdict import judge
 from orchestrator.cli.plans import plan_lines
-from orchestrator.config.diagnostics import ConfigError
-from orchestrator.config.json_schema import json_schema
+from orchestrator.config.issues import ConfigError
 from orchestrator.config.loading import load_config
-from orchestrator.config.writing import to_toml
+from orchestrator.config.reference import json_schema
+from orchestrator.config.run import to_toml
+from orchestrator.validation.runner import plan_or_raise, validate_config
 from tests.configs import MINIMAL, model_folder, only_fault, settings, write
 from tests.project import write_lines
 
@@ -123,12 +122,12 @@ def test_a_mutated_config_ends_in_a_plan_or_in_diagnostics_at_real_lines(folder,
         document["model"]["base"] = "./model"
         path = folder / "config.toml"
         path.write_text(text := mutated(rng, document))
-        verdict = judge(path, (), "plan")
+        verdict = validate_config(path, (), "plan")
         for each in verdict.diagnostics:
             if each.severity != "note" and each.place.file == str(path):
                 assert each.place.source in ("", text.split("\n")[each.place.line - 1])
         try:
-            outcomes.add("\n".join(plan_lines(accept(verdict)[1]))[:4])
+            outcomes.add("\n".join(plan_lines(plan_or_raise(verdict)[1]))[:4])
         except ConfigError:
             assert any(each.severity == "error" for each in verdict.diagnostics)
             outcomes.add("refused")

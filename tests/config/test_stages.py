@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.config.loading import load_config
-from orchestrator.config.writing import to_toml
+from orchestrator.config.run import to_toml
 from tests.configs import MINIMAL, faults, model_folder, plan, settings, write
 from tests.project import rlrun, write_lines
 

@@ -5,8 +5,8 @@ import tomllib
 
 import pytest
 
-from orchestrator.config.diagnostics import ConfigError
-from orchestrator.config.files import read_file
+from orchestrator.config.files import read_config_file
+from orchestrator.config.issues import ConfigError
 from orchestrator.config.templating import limits
 from orchestrator.config.templating.sandbox import compile_source
 from tests.configs import write
@@ -17,7 +17,7 @@ AWKWARD = ["", " a", '"', '"""', "'''", "\\", 'a"\nb = "', "x\n[table]\n", "# {{
 @pytest.fixture
 def render(tmp_path):
     def rendered(text, **variables):
-        file = read_file(write(tmp_path / "t.toml.j2", text), variables)
+        file = read_config_file(write(tmp_path / "t.toml.j2", text), variables)
         if faults := file.syntax_faults():
             raise ConfigError(faults)
         return file.data
@@ -180,7 +180,7 @@ def test_nothing_outside_the_folder_is_included(tmp_path, name):
     template = write(tmp_path / "in/t.toml.j2", "{% include name ignore missing %}")
     (tmp_path / "in/link.toml").symlink_to(other)
     with pytest.raises(ConfigError, match="is outside the folder"):
-        read_file(template, {"name": name.format(tmp_path)})
+        read_config_file(template, {"name": name.format(tmp_path)})
 
 
 def test_a_file_is_compiled_once_until_it_changes(render, tmp_path):

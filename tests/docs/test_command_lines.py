@@ -5,8 +5,8 @@ import re
 import pytest
 from typer.main import get_command
 
+from orchestrator.bundled import starter_files
 from orchestrator.cli.app import app
-from orchestrator.config.starters import starters
 from tests.configs import MINIMAL, faults, write
 from tests.docs.pages import DOCS, PAGES, blocks, example, rlrun_arguments, spans
 
@@ -46,4 +46,4 @@ def test_the_table_of_commands_has_them_all_and_every_starter():
     text = (DOCS / "commands/README.md").read_text(encoding="utf-8")
     shown = {name for name, command in COMMANDS.items() if not command.hidden}
     assert set(re.findall(r"^\| `rlrun (\w[\w-]*)", text, re.MULTILINE)) == shown
-    assert [name for name in starters() if f"`{name}`" not in text] == []
+    assert [name for name in starter_files() if f"`{name}`" not in text] == []

@@ -75,7 +75,7 @@ def test_the_algorithm_trains(project):
 
 @pytest.mark.slow
 def test_the_client_gets_a_reply(talker):
-    from tests.serving import rlrun_serve
+    from tests.model_server import rlrun_serve
 
     with rlrun_serve(talker) as (_, url):
         program = programs.CLIENT.replace("http://127.0.0.1:8000/v1", url)

@@ -6,10 +6,10 @@ from itertools import islice
 import pytest
 
 from orchestrator.config.environments.prompted import ArithmeticConfig, DatasetConfig
-from orchestrator.environments.stream import task_stream
+from orchestrator.environments.base import task_stream
 from orchestrator.errors import InputError
 from orchestrator.records import Turn
-from tests.graders import build_environment
+from tests.graders.building import build_environment
 from tests.project import write_lines
 
 EXACT = [{"kind": "exact"}]

@@ -13,17 +13,17 @@ from pydantic import TypeAdapter
 
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.evaluation import EvaluationSet
-from orchestrator.environments.inheritance import as_dataset
-from orchestrator.environments.outside.verifiers_worker.package import Order
+from orchestrator.environments.evaluation_sets import as_dataset
+from orchestrator.integrations.verifiers.worker.package import LoadRequest
 from tests.configs import write
-from tests.environments.openenv_fake import FakeOpenEnv
-from tests.environments.outside.synth_fakes import KEY, TOOL, Hosted, TaskApp, played
-from tests.environments.outsiders import play_session, run_harness, start, started
-from tests.graders import build_environment
+from tests.graders.building import build_environment
+from tests.integrations.harness import play_session, run_harness, start, started
+from tests.integrations.openenv_fake import FakeOpenEnv
+from tests.integrations.synth.fakes import KEY, TOOL, Hosted, TaskApp, played
 from tests.project import ROOT, write_lines
 
 EXACT = [{"kind": "exact"}]
-CHAT_LOOP = "orchestrator.environments.outside.verifiers_worker.chat_loop"
+CHAT_LOOP = "orchestrator.integrations.verifiers.worker.chat_loop"
 UNUSED_URL = "http://localhost:1"
 
 
@@ -188,14 +188,16 @@ def test_a_taskset_gets_env_and_evaluates_on_what_eval_arguments_give(monkeypatc
         resolve_env_config=resolve, load_environment=lambda config: config, load_taskset=lambda each: each
     )  # fmt: skip
     library.agent_config_fields = lambda _: {"agent": MagicMock(client=None)}
-    source = ROOT / "orchestrator/environments/outside/verifiers_worker/taskset.py"
+    source = ROOT / "orchestrator/integrations/verifiers/worker/taskset.py"
     for name in (
         *re.findall(r"from (verifiers\S+)", source.read_text()),
         CHAT_LOOP,
         "rlrun_chat_loop",
     ):
         monkeypatch.setitem(sys.modules, name, library)
-    order = Order("p", "p", {"a": 1, "split": "train"}, {"split": "test"}, {"own": 2}, None, 9)
+    order = LoadRequest(
+        "p", "p", {"a": 1, "split": "train"}, {"split": "test"}, {"own": 2}, None, 9
+    )
     tasks = runpy.run_path(source)["TasksetPackage"](order).tasks
     for side, split in (("train", "train"), ("eval", "test")):
         assert tasks[side] == [{"own": 2, "taskset": {"a": 1, "split": split, "id": "p"}}]

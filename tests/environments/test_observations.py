@@ -5,7 +5,7 @@ import io
 import pytest
 from PIL import Image
 
-from orchestrator.environments.returns import as_messages
+from orchestrator.environments.observations import as_messages
 from orchestrator.errors import RunError
 from tests.scripted import ScriptedProject
 

@@ -6,16 +6,16 @@ import threading
 import pytest
 
 from orchestrator.environments import python
-from orchestrator.environments.returns import as_messages, as_outcome
+from orchestrator.environments.observations import as_messages, as_step_result
 from orchestrator.errors import InputError
-from orchestrator.plain_data import plain
+from orchestrator.plain_data import to_plain_data
 from orchestrator.records import Task, Turn
 
 ASKED = {"role": "user", "content": "Hello"}
 
 
 def test_a_call_that_hangs_does_not_keep_close_from_running(monkeypatch):
-    monkeypatch.setattr(python, "LAST_CALL_S", 0.05)
+    monkeypatch.setattr(python, "CLOSE_WAIT_S", 0.05)
     closed = threading.Event()
 
     class Hanging:
@@ -29,7 +29,7 @@ def test_a_call_that_hangs_does_not_keep_close_from_running(monkeypatch):
             closed.set()
 
     async def main():
-        session = python.PythonSession(python._UsersObject(Hanging), Task("t", {}))
+        session = python.PythonSession(python._UserEpisode(Hanging), Task("t", {}))
         await session.prepare()
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(session.advance(Turn("", 1, "stop", 0)), 0.05)
@@ -40,9 +40,12 @@ def test_a_call_that_hangs_does_not_keep_close_from_running(monkeypatch):
 
 
 def test_an_integer_too_long_for_json_is_rounded():
-    outcome = as_outcome((-(10**5000), 0, False, {"value": 25 * 10**5000, "fits": 10**4000}))
+    outcome = as_step_result((-(10**5000), 0, False, {"value": 25 * 10**5000, "fits": 10**4000}))
     assert outcome.observations[0]["content"] == "-1e+5000"
-    assert json.loads(json.dumps(plain(outcome.info))) == {"value": "2.5e+5001", "fits": 10**4000}
+    assert json.loads(json.dumps(to_plain_data(outcome.info))) == {
+        "value": "2.5e+5001",
+        "fits": 10**4000,
+    }
 
 
 def test_messages_may_be_a_tuple_and_a_call_needs_no_content():
@@ -69,7 +72,7 @@ class Shop:
 
 def opening(**members):
     async def main():
-        own = python._UsersObject(type("Mine", (Shop,), members))
+        own = python._UserEpisode(type("Mine", (Shop,), members))
         try:
             return await python.PythonSession(own, Task("t", {})).prepare()
         finally:

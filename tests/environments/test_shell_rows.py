@@ -8,7 +8,7 @@ import pytest
 from orchestrator.config.environments.shell import ShellConfig
 from orchestrator.errors import InputError
 from tests.configs import faults, write
-from tests.graders import build_environment
+from tests.graders.building import build_environment
 from tests.project import write_lines
 
 GOOD = {"prompt": "do it", "verify": "test -e out", "outputs": ["out"]}

@@ -16,9 +16,9 @@ from pydantic import AfterValidator, Field
 
 from orchestrator.environments.tools import MAX_CALLS, Toolbox, ToolUnavailableError
 from orchestrator.errors import InputError
-from orchestrator.plain_data import plain
-from orchestrator.processes.calls import Caller
+from orchestrator.plain_data import to_plain_data
 from orchestrator.records import Task, ToolCall
+from orchestrator.runtime.user_calls import FunctionCaller
 
 
 class Unit(Enum):
@@ -50,7 +50,7 @@ def divide(a: float, b: float) -> float:
 
 def answer(functions, *calls, task=None):
     async def run():
-        with closing(Caller()) as caller:
+        with closing(FunctionCaller()) as caller:
             return await Toolbox(functions).answer(
                 calls, task or Task("t", {"topic": "otters"}), caller
             )
@@ -183,10 +183,10 @@ def test_a_function_that_is_no_tool_is_refused(functions, message):
 def test_anything_becomes_plain_data():
     given = {np.int64(1): (np.float32(0.5), np.bool_(True), np.float64("nan"), np.str_("a")), "b": [np.eye(2, dtype=np.uint8), torch.tensor(3), {2, 1}, b"\xff", Unit.METRE, Spot(1), float("inf")]}  # fmt: skip
     expected = {"1": [0.5, True, None, "a"], "b": [[[1, 0], [0, 1]], 3, [1, 2], "\ufffd", "m", {"x": 1}, None]}  # fmt: skip
-    assert repr(plain(given)) == repr(expected)
+    assert repr(to_plain_data(given)) == repr(expected)
     given["b"].append(given)
     with pytest.raises(ValueError, match="holds itself"):
-        plain(given)
+        to_plain_data(given)
 
 
 def test_generators_are_run_to_their_end_off_the_event_loop():

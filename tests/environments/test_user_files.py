@@ -9,10 +9,10 @@ from orchestrator.config.environments.prompted import DatasetConfig
 from orchestrator.config.environments.synth import SynthTaskAppConfig
 from orchestrator.config.run import Config, GradingConfig
 from orchestrator.errors import InputError
-from orchestrator.jobs.grade import grade_rows
+from orchestrator.offline_grading import grade_rows
 from orchestrator.store.inputs import record_inputs
 from orchestrator.store.run_folder import RunFolder
-from tests.graders import build_environment
+from tests.graders.building import build_environment
 
 EXACT = {"kind": "exact"}
 

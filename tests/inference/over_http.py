@@ -6,13 +6,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
 from orchestrator.inference.builtin.served import ServedEngine
-from orchestrator.inference.replicas.connection import Terms
-from orchestrator.inference.replicas.engine import Replicas
-from orchestrator.inference.replicas.origins import Attached
-from orchestrator.rollout.endpoint.address import listen, url_of
-from orchestrator.rollout.endpoint.served import Served
-from orchestrator.rollout.endpoint.serving import ServedPolicy, serving
-from orchestrator.rollout.endpoint.tokens import TokenApi
+from orchestrator.inference.connection import AttachedServer, ClientOptions
+from orchestrator.inference.replicas import ReplicaSet
+from orchestrator.serving.address import listen, url_of
+from orchestrator.serving.model_server import ChatService, run_model_server
+from orchestrator.serving.served_model import ServedModel
+from orchestrator.serving.token_api import TokenApi
 from tests import tiny
 
 KEY = "a-test-token"
@@ -24,16 +23,18 @@ CHAT = SimpleNamespace(eos_ids={tiny.EOS}, reply_text=lambda ids, *_: tiny.detok
 async def server_of(model, allows_updates=True, max_batch=64):
     """Gives its URL."""
     engine = ServedEngine(model, tiny.detokenize, max_batch)
-    served = Served("tiny", engine, CHAT, model.config.vocab_size, CONTEXT)
-    chat, listener = ServedPolicy(SimpleNamespace(name="tiny"), 0), listen("127.0.0.1", 0, "", "")
-    async with serving(chat, listener, KEY, TokenApi(served, allows_updates)):
+    served = ServedModel("tiny", engine, CHAT, model.config.vocab_size, CONTEXT)
+    chat, listener = ChatService(SimpleNamespace(name="tiny"), 0), listen("127.0.0.1", 0, "", "")
+    async with run_model_server(chat, listener, KEY, TokenApi(served, allows_updates)):
         yield url_of(listener)
 
 
 @asynccontextmanager
 async def replicas_of(model, **options):
     async with server_of(model, **options) as url:
-        replicas = Replicas([Attached(url, KEY)], Terms(64, 60), shares_devices=True)
+        replicas = ReplicaSet(
+            [AttachedServer(url, KEY)], ClientOptions(64, 60), shares_devices=True
+        )
         try:
             await replicas.clients()
             yield replicas

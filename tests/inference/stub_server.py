@@ -8,11 +8,11 @@ import sys
 import time
 from types import SimpleNamespace
 
-from orchestrator.inference.protocol import Sample
-from orchestrator.rollout.endpoint.address import listen
-from orchestrator.rollout.endpoint.served import Served
-from orchestrator.rollout.endpoint.serving import ServedPolicy, serving
-from orchestrator.rollout.endpoint.tokens import TokenApi
+from orchestrator.inference.engine import Sample
+from orchestrator.serving.address import listen
+from orchestrator.serving.model_server import ChatService, run_model_server
+from orchestrator.serving.served_model import ServedModel
+from orchestrator.serving.token_api import TokenApi
 
 
 class Engine:
@@ -53,9 +53,11 @@ class Engine:
 
 async def main():
     listener = listen("127.0.0.1", int(sys.argv[1]), "--host", "--port")
-    served = Served("stub", Engine(), SimpleNamespace(reply_text=lambda *_: ""), 10**9, 1000)
-    chat = ServedPolicy(SimpleNamespace(name="stub"), 0)
-    async with serving(chat, listener, os.environ["KEY"], TokenApi(served, allows_updates=True)):
+    served = ServedModel("stub", Engine(), SimpleNamespace(reply_text=lambda *_: ""), 10**9, 1000)
+    chat = ChatService(SimpleNamespace(name="stub"), 0)
+    async with run_model_server(
+        chat, listener, os.environ["KEY"], TokenApi(served, allows_updates=True)
+    ):
         await asyncio.Event().wait()
 
 

@@ -6,7 +6,7 @@ import copy
 import pytest
 
 from orchestrator.inference.builtin.engine import BuiltinEngine
-from orchestrator.inference.protocol import EpisodeCache, SamplingParams
+from orchestrator.inference.engine import EpisodeCache, SamplingParams
 from tests import tiny
 from tests.inference.watching import assert_exact, greedy, passes_of, tokens
 

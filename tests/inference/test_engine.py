@@ -11,7 +11,7 @@ import torch
 from orchestrator.errors import RunError
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.builtin.sampling import pick_tokens
-from orchestrator.inference.protocol import SamplingParams
+from orchestrator.inference.engine import SamplingParams
 from tests import tiny
 from tests.inference.over_http import OverHttp
 from tests.inference.watching import passes_of

@@ -7,8 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from orchestrator.inference.builtin.engine import BuiltinEngine
-from orchestrator.inference.protocol import EpisodeCache, SamplingParams
-from orchestrator.models.architecture import is_maskable, is_tuned
+from orchestrator.inference.engine import EpisodeCache, SamplingParams
+from orchestrator.models.architecture import is_maskable, uses_fused_path
 from tests import tiny
 from tests.inference.watching import assert_exact, greedy, passes_of, tokens
 
@@ -52,7 +52,7 @@ def test_episodes_go_as_they_would_without_a_cache(architecture):
 
     cached, cached_cost = play([EpisodeCache() for _ in tiny.PROMPTS])
     uncached, uncached_cost = play([None] * 4)
-    share = 0.7 if is_tuned(model) else 0.5  # tuned, even the uncached side has no padding
+    share = 0.7 if uses_fused_path(model) else 0.5  # tuned, even the uncached side has no padding
     assert [r.token_ids for _, r in cached] == [r.token_ids for _, r in uncached]
     assert (
         cached_cost < uncached_cost * share if is_maskable(model) else cached_cost == uncached_cost

@@ -10,15 +10,15 @@ import psutil
 import pytest
 
 from orchestrator.cluster import local
-from orchestrator.cluster.protocol import Station
+from orchestrator.cluster.base import DeviceAssignment
 from orchestrator.errors import RunError
-from orchestrator.heartbeat import beats
-from orchestrator.inference.protocol import SamplingParams
-from orchestrator.inference.replicas import connection, origins, replica
-from orchestrator.inference.replicas.connection import Terms
-from orchestrator.inference.replicas.engine import Replicas
-from orchestrator.inference.replicas.routing import Router
-from orchestrator.processes.restarts import restarts_limited
+from orchestrator.heartbeat import beat_count
+from orchestrator.inference import connection
+from orchestrator.inference import replicas as replica
+from orchestrator.inference.connection import ClientOptions
+from orchestrator.inference.engine import SamplingParams
+from orchestrator.inference.replicas import ReplicaSet, Router
+from orchestrator.runtime.child_processes import restarts_limited
 from tests.project import ROOT
 
 NEVER = 10**6
@@ -38,15 +38,16 @@ def host():
 @pytest.fixture
 def launch(tmp_path, host, monkeypatch):
     monkeypatch.setattr(local, "STOP_GRACE_S", 0.2)
-    monkeypatch.setattr(replica, "LAST_WORDS_S", 0.5)
+    monkeypatch.setattr(replica, "EXIT_WAIT_S", 0.5)
 
     @asynccontextmanager
     async def launched(count=1, patience_s=60, command=stub, **options):
         own = [
-            origins.Launched(f"replica {n}", Station(host), command, tmp_path) for n in range(count)
+            connection.LaunchedServer(f"replica {n}", DeviceAssignment(host), command, tmp_path)
+            for n in range(count)
         ]
         before = psutil.Process().children()
-        replicas = Replicas(own, Terms(8, patience_s), **options)
+        replicas = ReplicaSet(own, ClientOptions(8, patience_s), **options)
         try:
             async with asyncio.timeout(60):
                 await replicas.clients()
@@ -117,9 +118,9 @@ def test_a_run_that_is_stopping_waits_for_no_successor(launch, monkeypatch):
 def test_a_stalled_replica_is_replaced_but_not_a_slow_one(launch, caplog):
     async def scenario():
         async with launch(patience_s=1.5) as replicas:
-            before = beats()
+            before = beat_count()
             slow = await replicas.sample([5], SamplingParams(50))
-            assert (beats() > before + 2, caplog.text) == (True, "")
+            assert (beat_count() > before + 2, caplog.text) == (True, "")
             os.kill(pid := slow.token_ids[1], signal.SIGSTOP)
             assert (await ask(replicas))[2] != pid
             assert "made no progress for 1.5 s" in caplog.text
@@ -222,7 +223,7 @@ def test_a_taken_port_and_a_proxy_are_passed_by(launch, host, monkeypatch):
     ],
 )
 def test_a_failed_start_is_explained(launch, monkeypatch, script, words):
-    monkeypatch.setattr(origins, "MIN_START_S", 0)
+    monkeypatch.setattr(connection, "MIN_START_S", 0)
 
     async def scenario():
         async with launch(2, patience_s=1, command=lambda *_: (["sh", "-c", script], {})):

@@ -10,9 +10,9 @@ import torch
 
 from orchestrator.config.model import LoraConfig
 from orchestrator.inference.builtin.engine import BuiltinEngine
-from orchestrator.inference.protocol import EpisodeCache, SamplingParams
+from orchestrator.inference.engine import EpisodeCache, SamplingParams
 from orchestrator.models.loading import add_lora, save_model, trained_weights
-from orchestrator.rollout.endpoint import gathering
+from orchestrator.serving import token_api
 from tests import tiny
 from tests.inference.over_http import CONTEXT, KEY, replicas_of, server_of
 from tests.inference.watching import passes_of
@@ -149,8 +149,8 @@ def test_a_wave_has_the_bits_that_it_has_in_one_process(model):
 
 
 def test_a_wave_goes_in_order_and_gives_up_on_a_missing_member(monkeypatch):
-    monkeypatch.setattr(gathering, "PATIENCE_S", 0.05)
-    order, waves = [], gathering.Gathering()
+    monkeypatch.setattr(token_api, "BATCH_WAIT_S", 0.05)
+    order, waves = [], token_api.BatchAssembler()
 
     async def join(name, size, position):
         await waves.join(name, size, position)

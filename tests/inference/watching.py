@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from orchestrator.inference.protocol import SamplingParams
+from orchestrator.inference.engine import SamplingParams
 from tests import tiny
 
 

@@ -12,7 +12,7 @@ SETTINGS = ("topology.engine=vllm", "compute.gpu_count=0")
 @pytest.fixture
 def programs(tmp_path, monkeypatch):
     elsewhere = SimpleNamespace(executable=str(tmp_path / "python"))
-    monkeypatch.setattr("orchestrator.inference.vllm.installation.sys", elsewhere)
+    monkeypatch.setattr("orchestrator.inference.vllm.command.sys", elsewhere)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     return tmp_path / "bin"
 

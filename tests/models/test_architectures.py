@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from orchestrator.families import MASKABLE
 from orchestrator.inference.builtin.decoders import cache_can_be_shared
+from orchestrator.models.families import MASKABLE_FAMILIES
 from orchestrator.training.logprobs import sampler_logprobs, score
-from orchestrator.training.packing import Rows, Tree, micro_batches
+from orchestrator.training.packing import PaddedLayout, TreeLayout, micro_batches
 from tests import tiny
 
 
@@ -24,17 +24,17 @@ def test_sampler_and_trainer_agree_with_a_plain_forward_pass(architecture, tempe
 
 
 def test_every_architecture_with_a_fast_path_is_tested():
-    assert {model_type for model_type, _ in tiny.ARCHITECTURES.values()} >= MASKABLE
+    assert {model_type for model_type, _ in tiny.ARCHITECTURES.values()} >= MASKABLE_FAMILIES
 
 
 @pytest.mark.parametrize(
     ("architecture", "layout"),
     [
-        ("llama", Tree),
-        ("gemma3-wide-window", Tree),
-        ("gemma3", Rows),
-        ("llama-dynamic-rope", Rows),
-        ("mamba", Rows),
+        ("llama", TreeLayout),
+        ("gemma3-wide-window", TreeLayout),
+        ("gemma3", PaddedLayout),
+        ("llama-dynamic-rope", PaddedLayout),
+        ("mamba", PaddedLayout),
     ],
 )
 def test_packing_is_used_only_where_it_suits(architecture, layout):

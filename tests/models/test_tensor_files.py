@@ -10,7 +10,7 @@ from orchestrator.config.training import TrainingConfig
 from orchestrator.models import loading
 from orchestrator.models.loading import restore_weights, save_model, trained_weights
 from orchestrator.models.tensor_files import DTYPES, read_tensors, write_tensors
-from orchestrator.processes.memory import release_memory
+from orchestrator.runtime.hardware import release_memory
 from orchestrator.store import files
 from orchestrator.training.optimizer import Optimizer
 from tests import tiny

@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from orchestrator.config.gpu_type import GpuType
-from orchestrator.planning.hardware import named_gpu
-from orchestrator.planning.shape import Architecture
+from orchestrator.config.compute import GpuType
+from orchestrator.planning.inputs import named_gpu
+from orchestrator.planning.model_shape import Architecture
 from tests.configs import MINIMAL, SEVEN_B, faults, flags, model_folder, plan, write
 from tests.project import rlrun
 

@@ -5,10 +5,10 @@ import json
 import tomli_w
 
 from orchestrator.records import Grade, Group, Rollout, Turn, settle_failures
-from orchestrator.reporting.scores import evaluation_record
+from orchestrator.reporting.evaluations import evaluation_record
 from orchestrator.store import files
 from orchestrator.store.layout import step_name
-from orchestrator.store.run_folder import RunFolder, now
+from orchestrator.store.run_folder import RunFolder, utc_now
 
 HOSTILE = (
     "<script>alert(1)</script></script></pre><img src=https://example.invalid/a onerror=alert(2)>"
@@ -115,7 +115,7 @@ class SyntheticRun:
         self.path, self.folder, self.steps = path, RunFolder.claim(name, path), 0
         settings = {"name": name, "evaluation": {}, "stages": [{"name": "rl", "kind": "rl"}], "tags": {}} | (settings or {})  # fmt: skip
         self.folder.save_config(
-            tomli_w.dumps(settings), name=name, command="launch", status="running", started_at=now(), job="rl",
+            tomli_w.dumps(settings), name=name, command="launch", status="running", started_at=utc_now(), job="rl",
             finished_jobs={}, resumes=[], versions={"rlrun": "0.1.0"}, model="org/model", data_hashes={},
         )  # fmt: skip
         stages = [{"name": "rl", "kind": "rl", "sets": {"sums": "sums"}}]

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from orchestrator.reporting.statistics import mean_interval, paired_interval
+from orchestrator.reporting.confidence_intervals import mean_interval, paired_interval
 from tests.benchmarks.interval_coverage import (
     REWARDS,
     SHAPES,

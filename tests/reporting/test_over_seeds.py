@@ -5,8 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from orchestrator.reporting.over_seeds import difference_over_seeds, mean_over_seeds
-from orchestrator.reporting.readings import Reading
+from orchestrator.reporting.evaluations import TaskScores, difference_over_seeds, mean_over_seeds
 
 TASKS, ROUNDS = 100, 1000
 
@@ -18,7 +17,7 @@ def runs(rng, difficulties, mean, seeds, seed_spread):
         scores = {
             n: float(rng.random() < mean + luck + each) for n, each in enumerate(difficulties)
         }
-        yield Reading(fmean(scores.values()), scores)
+        yield TaskScores(fmean(scores.values()), scores)
 
 
 def coverage(seeds, seed_spread, rounds=ROUNDS):
@@ -39,7 +38,7 @@ def test_the_intervals_cover_the_truth_also_where_seeds_differ(seeds, seed_sprea
 
 
 def test_a_metric_without_tasks_needs_several_seeds():
-    one, two = [Reading(3.0, {})], [Reading(1.0, {}), Reading(2.0, {})]
+    one, two = [TaskScores(3.0, {})], [TaskScores(1.0, {}), TaskScores(2.0, {})]
     assert mean_over_seeds(one) == (3.0, None)
     assert mean_over_seeds(two)[1] == pytest.approx((1.5 - 6.353, 1.5 + 6.353), abs=1e-3)
     assert difference_over_seeds(one, two) == (-1.5, None)
@@ -47,8 +46,8 @@ def test_a_metric_without_tasks_needs_several_seeds():
 
 def test_a_gain_has_the_paired_interval_and_equal_values_claim_no_certainty():
     changes = dict.fromkeys(range(100), 0.0) | {0: 1.0, 1: 1.0}
-    assert mean_over_seeds([Reading(0.02, changes, is_change=True)])[1][0] < 0
-    assert mean_over_seeds([Reading(4.0, {})] * 2) == (4.0, None)
+    assert mean_over_seeds([TaskScores(0.02, changes, is_change=True)])[1][0] < 0
+    assert mean_over_seeds([TaskScores(4.0, {})] * 2) == (4.0, None)
 
 
 def test_among_many_equal_settings_one_is_seldom_called_worse_than_the_best():

@@ -1,10 +1,9 @@
 import pytest
 
-from orchestrator.reporting.pages import samples
-from orchestrator.reporting.pages.axes import Axis
-from orchestrator.reporting.pages.charts import MOST_POINTS, LineChart, Point, Series
-from orchestrator.reporting.pages.timing import time_spent
-from orchestrator.reporting.stages import stage_histories
+from orchestrator.reporting.history import stage_histories
+from orchestrator.reporting.html import samples
+from orchestrator.reporting.html.charts import MOST_POINTS, Axis, LineChart, Point, Series
+from orchestrator.reporting.html.run import time_spent
 from tests.project import rlrun
 from tests.reporting.synthetic import SyntheticRun
 
@@ -61,7 +60,7 @@ def test_a_sample_spans_the_run_and_says_that_it_is_one(tmp_path, monkeypatch):
     run = SyntheticRun(tmp_path / "run").train(21).end()
     rlrun("report", run.path)
     assert "All 84 training rollouts" in run.folder.page.read_text()
-    monkeypatch.setattr(samples, "TRAINING", samples.Room(rollouts=10, size=10**6, steps=5))
+    monkeypatch.setattr(samples, "TRAINING", samples.PageBudget(rollouts=10, size=10**6, steps=5))
     sample = samples.training_sample(run.folder.results, run.folder.results.metrics())
     assert [each["step"] for each in sample.rollouts] == [1, 1, 6, 6, 11, 11, 16, 16, 21, 21]
     rlrun("report", run.path)

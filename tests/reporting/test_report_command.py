@@ -5,8 +5,8 @@ import sys
 import pytest
 from markdown_it import MarkdownIt
 
-from orchestrator.execution.launch import record_failure
-from orchestrator.reporting import writing
+from orchestrator.launch.run import record_failure
+from orchestrator.reporting import writer
 from orchestrator.store import files
 from orchestrator.wording import CONTROL_CHARACTERS, printable
 from tests.project import ROOT, Run, rlrun
@@ -83,7 +83,7 @@ def test_a_run_that_ends_just_before_a_write_keeps_its_last_word(tmp_path, monke
 
     def end_then_write(path, text, is_shared=False):
         if is_shared and path.name == moment and run.folder.status() == "running":
-            writing.write_reports(run.train().evaluate(30).end().folder)
+            writer.write_reports(run.train().evaluate(30).end().folder)
         write_text(path, text, is_shared)
 
     monkeypatch.setattr(files, "write_text", end_then_write)
@@ -95,7 +95,7 @@ def test_a_run_that_ends_just_before_a_write_keeps_its_last_word(tmp_path, monke
 def test_a_page_that_cant_be_built_costs_nothing_else(tmp_path, monkeypatch, caplog):
     run = SyntheticRun(tmp_path / "run").train()
     rlrun("report", run.path)
-    monkeypatch.setattr(writing, "render_run_page", lambda *_: 1 / 0)
+    monkeypatch.setattr(writer, "render_run_page", lambda *_: 1 / 0)
     record_failure(run.folder, RuntimeError("out of memory"))
     run.folder.lock.release()
     assert Run(run.path).summary["error"] == "out of memory"
@@ -127,7 +127,7 @@ def test_hostile_text_stays_text_in_markdown_and_the_terminal(tmp_path):
 def test_the_markdown_says_what_a_reward_is_made_of_and_whether_tools_were_called(tmp_path):
     parts = {"components": {"looked": 0.25, "a|b": 0.5}, "turns_mean": 1.5, "tool_calls_mean": 0.5}
     run = SyntheticRun(tmp_path / "run").evaluate(8).train(loss=-1e-9).evaluate(9, **parts).end()
-    writing.rebuild_reports(run.folder)
+    writer.rebuild_reports(run.folder)
     report = run.folder.report.read_text()
     assert "| sums | 1 | looked 0.250, a\\|b 0.500 | 1.50 | 0.50 |" in report
     assert "4 rollouts in 1 step," in report

@@ -3,8 +3,12 @@ import random
 import pytest
 from markdown_it import MarkdownIt
 
+from orchestrator.reporting.confidence_intervals import (
+    mean_interval,
+    paired_interval,
+    student_quantile,
+)
 from orchestrator.reporting.markdown import fenced, inline_text
-from orchestrator.reporting.statistics import mean_interval, paired_interval, student_quantile
 
 
 @pytest.mark.parametrize(

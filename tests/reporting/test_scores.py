@@ -5,8 +5,8 @@ from statistics import fmean
 
 import pytest
 
-from orchestrator.reporting.scores import evaluation_record, score
-from orchestrator.reporting.statistics import mean_interval, paired_interval
+from orchestrator.reporting.confidence_intervals import mean_interval, paired_interval
+from orchestrator.reporting.evaluations import evaluation_record, evaluation_score
 from orchestrator.reporting.verdict import improvement
 from tests.reporting.synthetic import CAUSE, FAILS, OUTAGE, groups_of
 
@@ -18,38 +18,41 @@ def evaluation(scores, step=0, pass_reward=1.0, weights=None):
 
 def test_with_nothing_unscored_the_figures_are_the_plain_ones():
     before, after = [0.1, 5.0, 0.3], [0.8, 5.5, 0.2]
-    assert score(evaluation(after))["ci95"] == mean_interval(after)
+    assert evaluation_score(evaluation(after))["ci95"] == mean_interval(after)
     change = improvement(evaluation(before), evaluation(after, 3))
     assert (change["n"], change["ci95"]) == (3, paired_interval(before, after))
 
 
 def test_avg_and_pass_at_k():
-    result = score(evaluation([[0.7 + 0.2 + 0.1, 0, 0, 0], [0, 0, 0, 0]]))
+    result = evaluation_score(evaluation([[0.7 + 0.2 + 0.1, 0, 0, 0], [0, 0, 0, 0]]))
     assert (result["n"], result["avg_at_k"]) == (2, pytest.approx(0.125))
     assert result["pass_at_k"] == pytest.approx({"1": 0.125, "2": 0.25, "4": 0.5})
 
 
 def test_an_unscored_task_stays_in_the_count_and_widens_the_interval_but_is_no_zero():
-    result = score(evaluation([1] * 30 + [OUTAGE] * 70))
+    result = evaluation_score(evaluation([1] * 30 + [OUTAGE] * 70))
     assert (result["mean_reward"], result["n"], result["unscored_tasks"]) == (1, 100, 70)
     assert result["ci95"] == (mean_interval([1] * 30 + [0] * 70)[0], 1)
 
 
 def test_an_unscored_sample_widens_the_interval_by_its_share_of_the_task():
-    result = score(evaluation([[1, OUTAGE]] * 50))
+    result = evaluation_score(evaluation([[1, OUTAGE]] * 50))
     assert (result["mean_reward"], result["unscored_tasks"], result["errors"]) == (1, 0, 50)
     assert result["ci95"] == (mean_interval([0.5] * 50)[0], 1)
 
 
 def test_the_worst_case_reaches_as_far_as_the_weights_allow():
     scores = {"right": [0] * 10 + [OUTAGE] * 90, "rude": [0] * 100}
-    low, high = score(evaluation(scores, weights={"right": 3, "rude": -2}))["ci95"]
+    low, high = evaluation_score(evaluation(scores, weights={"right": 3, "rude": -2}))["ci95"]
     assert low < -1.8 < 2.7 < high
 
 
 def test_an_evaluation_with_no_score_has_no_mean_and_no_change():
     nothing = evaluation([OUTAGE] * 9, 2)
-    assert (score(nothing)["mean_reward"], score(nothing)["ci95"]) == (None, (0, 1))
+    assert (evaluation_score(nothing)["mean_reward"], evaluation_score(nothing)["ci95"]) == (
+        None,
+        (0, 1),
+    )
     assert improvement(evaluation([1] * 9), nothing) is None
 
 
@@ -63,7 +66,7 @@ def test_whatever_the_unscored_would_have_scored_their_means_lie_within_the_inte
             for step, (own, bad) in enumerate(zip(truth, lost, strict=True))
         )
         early, late = (fmean(map(fmean, own)) for own in truth)
-        (low, high), change = score(after)["ci95"], improvement(before, after)
+        (low, high), change = evaluation_score(after)["ci95"], improvement(before, after)
         assert low <= late <= high
         assert change["ci95"][0] <= late - early <= change["ci95"][1]
         assert change["n"] == 30
@@ -80,7 +83,7 @@ def test_the_record_has_each_graders_scores_and_the_replies_that_failed():
         1,
         CAUSE,
     )
-    assert not {"grader_scores", "failed", "rewards"} & score(record).keys()
+    assert not {"grader_scores", "failed", "rewards"} & evaluation_score(record).keys()
 
 
 def test_failed_replies_count_as_the_lowest_of_both_evaluations_and_never_pass():
@@ -88,4 +91,4 @@ def test_failed_replies_count_as_the_lowest_of_both_evaluations_and_never_pass()
     change = improvement(before, after)
     assert (change["before"], change["after"], change["failures"]) == (-2, -3, [0, 40])
     assert improvement(after, before)["delta"] == pytest.approx(1)
-    assert score(evaluation([[FAILS, 0]] * 4, pass_reward=0))["pass_at_k"]["1"] == 0.5
+    assert evaluation_score(evaluation([[FAILS, 0]] * 4, pass_reward=0))["pass_at_k"]["1"] == 0.5

@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator import api
 from orchestrator.reporting.summary import summarize
-from orchestrator.tracking.history import History
+from orchestrator.tracking.history import RunHistory
 from tests.project import Run, read_lines, rlrun, write_lines
 from tests.reporting.synthetic import CAUSE, FAILS, OUTAGE, TRACEBACK, SyntheticRun, graded_run
 
@@ -173,7 +173,7 @@ def test_unscored_rollouts_are_named_wherever_the_score_is(tmp_path):
     _, row = csv.DictReader(io.StringIO(rlrun("compare", *both, "--csv").stdout))
     assert (row["tasks"], row["unscored"], row["mean"]) == ("40", "7", "1.0")
     assert float(row["low"]) < 33 / 40
-    history = History(run.folder)
+    history = RunHistory(run.folder)
     tracked = history.new_points()[-1].values
     history.close()
     assert (tracked["eval/sums/unscored_tasks"], tracked["eval/sums/ci95_low"]) == (7, float(row["low"]))  # fmt: skip

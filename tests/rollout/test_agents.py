@@ -7,15 +7,21 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.environments.protocol import Environment, Harness, Opening, Outcome, Session
-from orchestrator.inference.protocol import Sample, SamplingParams
+from orchestrator.environments.base import (
+    Environment,
+    Harness,
+    InitialObservation,
+    Session,
+    StepResult,
+)
+from orchestrator.inference.engine import Sample, SamplingParams
 from orchestrator.records import Grade, Task
-from orchestrator.rollout import waves
-from orchestrator.rollout.chat import Chat
-from orchestrator.rollout.episode import Rules
-from orchestrator.rollout.player import Draw, Player
-from orchestrator.rollout.policy import ChatRequest, NoRoomError
-from orchestrator.rollout.token_policy import TokenPolicy
+from orchestrator.rollout import lockstep
+from orchestrator.rollout.chat_model import ChatRequest, ContextLimitError
+from orchestrator.rollout.chat_templates import Renderer
+from orchestrator.rollout.episode import EpisodeLimits
+from orchestrator.rollout.runner import GroupRequest, RolloutRunner
+from orchestrator.rollout.tape import TokenChatModel
 from tests import templates, tiny
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -52,7 +58,7 @@ class Answering(Session):
         self.respond = respond
 
     async def prepare(self):
-        return Opening(HELLO, TOOLS)
+        return InitialObservation(HELLO, TOOLS)
 
     async def advance(self, turn):
         outcome = self.respond(turn)
@@ -61,7 +67,7 @@ class Answering(Session):
 
 def run_tools(turn):
     results = [call.result(call.fault or "ok") for call in turn.tool_calls]
-    return Outcome(results, done=not results)
+    return StepResult(results, done=not results)
 
 
 ANSWERS = {}
@@ -87,12 +93,12 @@ class Driving(Harness):
 
 
 def play(make, replies, template=templates.HERMES, tasks=1, seconds=0, capacity=None, deterministic=True, **changes):  # fmt: skip
-    chat = Chat(tiny.agent_tokenizer(template), {})
+    chat = Renderer(tiny.agent_tokenizer(template), {})
     engine = Saying(chat, replies, seconds)
     rules = {"max_turns": 4, "max_total_tokens": 4000, "timeout_s": 60} | changes
-    player = Player(TokenPolicy(engine, chat), 64, deterministic, recorder=recorder)
-    draws = [Draw(Made(make, capacity), Task(str(n), {}), n) for n in range(tasks)]
-    playing = player.play(draws, 1, Rules(SamplingParams(99, 0.7), **rules))
+    player = RolloutRunner(TokenChatModel(engine, chat), 64, deterministic, recorder=recorder)
+    draws = [GroupRequest(Made(make, capacity), Task(str(n), {}), n) for n in range(tasks)]
+    playing = player.play(draws, 1, EpisodeLimits(SamplingParams(99, 0.7), **rules))
     groups = asyncio.run(asyncio.wait_for(playing, 30))
     return [group.rollouts[0] for group in groups], engine.requests
 
@@ -111,7 +117,7 @@ def test_a_call_stays_as_it_was_sampled_and_a_malformed_one_is_answered(template
 
 def test_a_reset_starts_a_new_context_and_keeps_the_old_turns():
     def respond(turn):
-        return Outcome([{"role": "user", "content": "anew"}], 1.0, turn.text == "c", resets=turn.text == "a")  # fmt: skip
+        return StepResult([{"role": "user", "content": "anew"}], 1.0, turn.text == "c", resets=turn.text == "a")  # fmt: skip
 
     (rollout,), requests = play(lambda _: Answering(respond), "abc")
     assert "hi" not in requests[1][0]
@@ -121,7 +127,7 @@ def test_a_reset_starts_a_new_context_and_keeps_the_old_turns():
 
 
 def test_an_interrupted_episode_keeps_its_turns_and_names_the_operation():
-    (rollout,), _ = play(lambda _: Answering(lambda t: Outcome(HELLO, 1 / len(t.text), False)), ["a", ""])  # fmt: skip
+    (rollout,), _ = play(lambda _: Answering(lambda t: StepResult(HELLO, 1 / len(t.text), False)), ["a", ""])  # fmt: skip
     assert (rollout.failed_operation, rollout.stop_reason) == ("advance", "error")
     assert (rollout.grade.reward, [turn.reward for turn in rollout.turns]) == (None, [1.0, 0.0])
 
@@ -145,7 +151,7 @@ def test_without_waves_a_slow_tool_holds_up_no_other_episode():
                 await others_done.wait()
             elif len(turns) == 3:
                 others_done.set()
-            return Outcome(HELLO, done=len(turns) == 3)
+            return StepResult(HELLO, done=len(turns) == 3)
 
         return Answering(respond)
 
@@ -219,7 +225,7 @@ def test_a_harness_cannot_hide_a_failure_behind_a_reward():
 
 def test_a_harness_that_fails_at_a_limit_is_told_which():
     async def drive(ask):
-        with pytest.raises(NoRoomError):
+        with pytest.raises(ContextLimitError):
             await ask(HELLO)
         raise ConnectionError("400")
 
@@ -246,7 +252,7 @@ def test_sampling_is_not_on_a_harnesss_clock_and_its_own_time_is():
 
 
 def test_a_harness_that_plays_one_episode_at_a_time_does_not_hang_the_waves(monkeypatch):
-    monkeypatch.setattr(waves, "HARNESS_PATIENCE_S", 0.05)
+    monkeypatch.setattr(lockstep, "HARNESS_WAIT_S", 0.05)
     lock = asyncio.Lock()
 
     async def drive(ask):

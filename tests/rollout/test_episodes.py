@@ -4,16 +4,16 @@ import random
 import pytest
 import torch
 
-from orchestrator.environments.protocol import Environment, Opening, Outcome, Session
+from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
 from orchestrator.errors import RunError
 from orchestrator.inference.builtin.engine import BuiltinEngine
-from orchestrator.inference.protocol import Sample, SamplingParams
-from orchestrator.processes.clock import turn
+from orchestrator.inference.engine import Sample, SamplingParams
 from orchestrator.records import Grade, Task
-from orchestrator.rollout.chat import Chat
-from orchestrator.rollout.episode import Rules
-from orchestrator.rollout.player import Draw, Player
-from orchestrator.rollout.token_policy import TokenPolicy
+from orchestrator.rollout.chat_templates import Renderer
+from orchestrator.rollout.episode import EpisodeLimits
+from orchestrator.rollout.runner import GroupRequest, RolloutRunner
+from orchestrator.rollout.tape import TokenChatModel
+from orchestrator.runtime.concurrency import holding_slot
 from tests import tiny
 
 A, B, AB = (tiny.VOCABULARY.index(token) for token in ("a", "b", "ab"))
@@ -46,13 +46,13 @@ class ConversationSession(Session):
 
     async def prepare(self):
         await self.wait("prepare")
-        return Opening(HELLO)
+        return InitialObservation(HELLO)
 
     async def advance(self, turn):
         await self.wait("advance")
         self.turn += 1
         observation = {"role": "user", "content": self.environment.observation}
-        return Outcome([observation], reward=0.25, done=self.turn == self.environment.turns)
+        return StepResult([observation], reward=0.25, done=self.turn == self.environment.turns)
 
     async def grade(self, messages):
         await self.wait("grade")
@@ -69,12 +69,12 @@ class Scripted:
 
 def play(environment, engine=None, template=tiny.TEMPLATE, player=None, size=1, **changes):
     rules = {"max_turns": 5, "max_total_tokens": 200, "timeout_s": 60} | changes
-    rules = Rules(SamplingParams(6, 0.8, stop_token_ids=frozenset({tiny.EOS})), **rules)
-    chat = Chat(tiny.tokenizer(template), {})
-    player = Player(
-        TokenPolicy(engine or Scripted(), chat), **({"concurrency": 64} | (player or {}))
+    rules = EpisodeLimits(SamplingParams(6, 0.8, stop_token_ids=frozenset({tiny.EOS})), **rules)
+    chat = Renderer(tiny.tokenizer(template), {})
+    player = RolloutRunner(
+        TokenChatModel(engine or Scripted(), chat), **({"concurrency": 64} | (player or {}))
     )
-    draws = [Draw(environment, Task(f"t{n}", {}), seed=n) for n in range(size)]
+    draws = [GroupRequest(environment, Task(f"t{n}", {}), seed=n) for n in range(size)]
     return [r for group in asyncio.run(player.play(draws, size, rules)) for r in group.rollouts]
 
 
@@ -166,7 +166,7 @@ def test_a_failing_engine_ends_the_batch_and_closes_every_session():
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, None])
 def test_a_prompt_has_exactly_one_bos(template):
-    chat = Chat(tiny.tokenizer(template), {})
+    chat = Renderer(tiny.tokenizer(template), {})
     ids = chat.encode_prompt(chat.render(HELLO, []))
     assert (ids[0], ids.count(tiny.BOS)) == (tiny.BOS, 1)
 
@@ -174,12 +174,12 @@ def test_a_prompt_has_exactly_one_bos(template):
 def test_thinking_that_the_template_opened_shows_in_the_reply():
     template = tiny.TEMPLATE + "{% if thinking %}<think>\n{% endif %}"
     for thinking, expected in ((True, "<think>\nab"), (False, "ab")):
-        chat = Chat(tiny.tokenizer(template), {"thinking": thinking})
+        chat = Renderer(tiny.tokenizer(template), {"thinking": thinking})
         assert chat.reply_text([A, B], chat.render(HELLO, []), stop=()) == expected
 
 
 def test_a_reply_ends_before_its_stop_string_or_any_declared_eos():
-    chat = Chat(tiny.tokenizer(), {}, declared_eos_ids=[2])
+    chat = Renderer(tiny.tokenizer(), {}, declared_eos_ids=[2])
     assert chat.reply_text([A, A, B, A], "", stop=("ba", "z")) == "aa"
     assert (
         chat.reply_text([A, 2], "", stop=()) == chat.reply_text([A, tiny.EOS], "", stop=()) == "a"
@@ -220,7 +220,7 @@ def test_waiting_in_line_is_not_on_an_episodes_clock():
             return session
 
     async def grade(messages):
-        async with turn(slots):
+        async with holding_slot(slots):
             await asyncio.sleep(0.05)
         return Grade(1.0)
 
@@ -245,9 +245,12 @@ def test_a_batch_that_is_cancelled_cancels_the_grading_under_way(deterministic):
         await asyncio.sleep(5)
 
     async def scenario():
-        policy = TokenPolicy(Scripted(), Chat(tiny.tokenizer(), {}))
-        draws, rules = [Draw(environment, Task("t", {}), 0)], Rules(SamplingParams(6), 1, 200, 60)
-        batch = asyncio.create_task(Player(policy, 64, deterministic).play(draws, 4, rules))
+        policy = TokenChatModel(Scripted(), Renderer(tiny.tokenizer(), {}))
+        draws, rules = (
+            [GroupRequest(environment, Task("t", {}), 0)],
+            EpisodeLimits(SamplingParams(6), 1, 200, 60),
+        )
+        batch = asyncio.create_task(RolloutRunner(policy, 64, deterministic).play(draws, 4, rules))
         await asyncio.wait_for(all_began.wait(), 60)
         batch.cancel()
         await asyncio.wait([batch])

@@ -5,11 +5,10 @@ import json
 
 import pytest
 
-from orchestrator.inference.protocol import SamplingParams
-from orchestrator.rollout.chat import Chat
-from orchestrator.rollout.policy import ChatRequest
-from orchestrator.rollout.stops import cut_at_stop
-from orchestrator.rollout.token_policy import TokenPolicy
+from orchestrator.inference.engine import SamplingParams
+from orchestrator.rollout.chat_model import ChatRequest, cut_at_stop
+from orchestrator.rollout.chat_templates import Renderer
+from orchestrator.rollout.tape import TokenChatModel
 from tests import templates, tiny
 from tests.configs import write
 from tests.loopback import Loopback, Reply
@@ -37,8 +36,8 @@ def test_a_stop_string_stays_only_where_it_closes_an_open_tag(text, stop, read):
 
 @pytest.mark.parametrize(("kept", "read"), [(("</a>",), "<a>7</a>"), ((), "<a>7")])
 def test_the_sampled_tokens_are_trained_on_whatever_is_read(kept, read):
-    chat = Chat(tiny.agent_tokenizer(templates.HERMES), {})
-    conversation = TokenPolicy(Saying(chat, ["<a>7</a>x"]), chat).converse(999)
+    chat = Renderer(tiny.agent_tokenizer(templates.HERMES), {})
+    conversation = TokenChatModel(Saying(chat, ["<a>7</a>x"]), chat).converse(999)
     sampling = SamplingParams(99, stop=("</a>",), kept_stop=kept)
     reply = asyncio.run(conversation.reply(ChatRequest(HELLO, sampling)))
     assert reply.turn.text == reply.content == read

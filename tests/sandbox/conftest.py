@@ -24,7 +24,7 @@ def image(tmp_path_factory):
 def backend(request):
     """The `SandboxConfig` of each back end in turn."""
     if request.param.startswith("collimate"):
-        from tests.sandbox.collimate_server import serving
+        from tests.integrations.collimate.server import serving
 
         with serving(gateway=request.param == "collimate-gateway") as config:
             yield config

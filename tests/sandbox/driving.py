@@ -7,14 +7,14 @@ import time
 import uuid
 from contextlib import contextmanager
 
-from orchestrator.sandbox.pool import Sandboxes
+from orchestrator.sandbox.pool import SandboxPool
 
 PATIENCE_S = 60
 
 
 def with_pool(config, scenario, **settings):
     async def main():
-        pool = Sandboxes(config.model_copy(update=settings))
+        pool = SandboxPool(config.model_copy(update=settings))
         try:
             async with asyncio.timeout(3 * PATIENCE_S):
                 return await scenario(pool)

@@ -6,10 +6,10 @@ import pytest
 from typer.testing import CliRunner
 
 from orchestrator.cli.app import app
-from orchestrator.cli.bursts import burst_lines, load_sandbox, to_json
+from orchestrator.cli.doctor import burst_lines, load_sandbox, to_json
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.sandbox.burst import Burst, Lifecycle, histogram, percentile
-from orchestrator.sandbox.protocol import Execution, SandboxError
+from orchestrator.sandbox.base import CommandResult, SandboxError
+from orchestrator.sandbox.burst import BurstResult, Lifecycle, histogram, percentile
 from orchestrator.sandbox.subprocess import SubprocessSandbox
 from tests.sandbox.driving import Sleeper, bursting, eventually
 
@@ -38,11 +38,11 @@ def test_it_runs_on_every_back_end(backend, tmp_path):
 
 def test_failures_are_counted_by_kind(monkeypatch):
     outcomes = [
-        Execution(0, b"1\n"),
-        Execution(0, b"2\n"),
-        Execution(3, stderr=b"a\nb\n"),
-        Execution(4),
-        Execution(137, exceeded="time"),
+        CommandResult(0, b"1\n"),
+        CommandResult(0, b"2\n"),
+        CommandResult(3, stderr=b"a\nb\n"),
+        CommandResult(4),
+        CommandResult(137, exceeded="time"),
         SandboxError("runtime", "gone"),
         KeyError("bug"),
     ]
@@ -149,7 +149,7 @@ def test_percentiles_and_buckets():
 
 
 def test_the_report_describes_the_successes():
-    result = Burst(
+    result = BurstResult(
         "local", 3, 2, 9.0, 0.5, [Lifecycle(0.001, 0.002, 0.003), Lifecycle(0.004, 0.008, 0.016)]
     )
     result.count_failure("open", "two\nlines")

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from orchestrator.sandbox.protocol import MAX_OUTPUT_BYTES, Execution, SandboxFileError
+from orchestrator.sandbox.base import MAX_OUTPUT_BYTES, CommandResult, SandboxFileError
 from tests.sandbox.driving import PATIENCE_S, Sleeper, python, shell, soon, with_pool, with_sandbox
 
 ALL_BYTES = bytes(range(256))
@@ -15,7 +15,7 @@ ALL_BYTES = bytes(range(256))
 def test_exit_codes_and_signals(backend):
     async def scenario(sandbox):
         for code in (0, 1, 125, 126, 127, 137, 255):
-            assert await shell(sandbox, f"exit {code}") == Execution(code)
+            assert await shell(sandbox, f"exit {code}") == CommandResult(code)
         assert (await python(sandbox, "raise SystemExit(3)")).exit_code == 3
         for number in (9, 11, 15):
             result = await python(sandbox, f"import os; os.kill(os.getpid(), {number})")
@@ -38,7 +38,7 @@ def test_a_missing_program_is_127(backend):
 
 def test_streams_are_separate_and_binary(backend):
     code = "import os; data = bytes(range(256)); os.write(1, data); os.write(2, data[::-1])"
-    assert with_sandbox(backend, lambda sandbox: python(sandbox, code)) == Execution(
+    assert with_sandbox(backend, lambda sandbox: python(sandbox, code)) == CommandResult(
         0, ALL_BYTES, ALL_BYTES[::-1]
     )
 
@@ -46,15 +46,15 @@ def test_streams_are_separate_and_binary(backend):
 def test_stdin_is_read_to_its_end(backend):
     async def scenario(sandbox):
         for data in (b"", b"\n\nno newline", ALL_BYTES * 8192):
-            assert await sandbox.exec(["cat"], PATIENCE_S, data) == Execution(0, data)
+            assert await sandbox.exec(["cat"], PATIENCE_S, data) == CommandResult(0, data)
 
     with_sandbox(backend, scenario)
 
 
 def test_unread_stdin_blocks_nothing_and_reaches_no_later_command(backend):
     async def scenario(sandbox):
-        assert await shell(sandbox, "exit 4", ALL_BYTES * 8192) == Execution(4)
-        assert await shell(sandbox, "cat") == Execution(0)
+        assert await shell(sandbox, "exit 4", ALL_BYTES * 8192) == CommandResult(4)
+        assert await shell(sandbox, "cat") == CommandResult(0)
 
     with_sandbox(backend, scenario)
 
@@ -67,7 +67,7 @@ has_a_name = stat.S_ISREG(status.st_mode) and status.st_nlink > 0
 print(len(sys.stdin.buffer.read()), has_a_name, os.read(0, 99), os.listdir())
 """
     result = with_sandbox(backend, lambda sandbox: python(sandbox, code, stdin=b"the tests"))
-    assert result == Execution(0, b"9 False b'' []\n")
+    assert result == CommandResult(0, b"9 False b'' []\n")
 
 
 def test_arguments_stay_text(backend):
@@ -88,7 +88,7 @@ def test_arguments_stay_text(backend):
     ]
 
     async def scenario(sandbox):
-        expected = Execution(0, "".join(f"{word}|" for word in words).encode())
+        expected = CommandResult(0, "".join(f"{word}|" for word in words).encode())
         assert await sandbox.exec(["printf", "%s|", *words], PATIENCE_S) == expected
         assert (
             await python(sandbox, "import sys; print(*sys.argv[1:], sep='|', end='|')", *words)
@@ -113,9 +113,9 @@ def test_files_last_within_a_sandbox_and_not_across(backend):
                 sandbox, "open('made', 'wb').write(open('deep/er/still.txt', 'rb').read(4))"
             )
             assert await sandbox.read_file("made") == b"deep"
-            assert await shell(neighbour, "ls -A") == Execution(0)
+            assert await shell(neighbour, "ls -A") == CommandResult(0)
         async with pool.fresh() as successor:
-            assert await shell(successor, "ls -A") == Execution(0)
+            assert await shell(successor, "ls -A") == CommandResult(0)
 
     with_pool(backend, scenario, concurrency=2)
 
@@ -136,7 +136,7 @@ def test_a_file_that_cannot_be_had_leaves_the_sandbox_well(backend):
                 await sandbox.read_file(name)
         with pytest.raises(SandboxFileError, match="folder"):
             await sandbox.write_file("folder", b"x")
-        assert await shell(sandbox, "echo well") == Execution(0, b"well\n")
+        assert await shell(sandbox, "echo well") == CommandResult(0, b"well\n")
 
     with_sandbox(backend, scenario)
 
@@ -167,14 +167,14 @@ def test_a_timeout_kills_the_command_and_keeps_its_output(backend):
         )
         assert (result.exit_code, result.exceeded, result.stdout) == (137, "time", b"begun\n")
         await soon(lambda: not sleeper.count())
-        assert await shell(sandbox, "echo next") == Execution(0, b"next\n")
+        assert await shell(sandbox, "echo next") == CommandResult(0, b"next\n")
 
     with_sandbox(backend, scenario)
 
 
 def test_closing_its_streams_does_not_end_a_command(backend):
     async def scenario(sandbox):
-        assert await shell(sandbox, "exec <&- >&- 2>&-; sleep 0.2; exit 5") == Execution(5)
+        assert await shell(sandbox, "exec <&- >&- 2>&-; sleep 0.2; exit 5") == CommandResult(5)
         assert (
             await shell(sandbox, "exec <&- >&- 2>&-; sleep 600", timeout_s=0.5)
         ).exceeded == "time"
@@ -186,7 +186,9 @@ def test_closing_its_streams_does_not_end_a_command(backend):
 def test_a_stalled_event_loop_is_not_the_commands_fault(backend):
     async def scenario(sandbox):
         asyncio.get_running_loop().call_later(0.3, time.sleep, 4)
-        assert await shell(sandbox, "sleep 0.6; echo done", timeout_s=3) == Execution(0, b"done\n")
+        assert await shell(sandbox, "sleep 0.6; echo done", timeout_s=3) == CommandResult(
+            0, b"done\n"
+        )
 
     with_sandbox(backend, scenario)
 
@@ -195,7 +197,7 @@ def test_background_children_end_with_their_command(backend):
     sleeper = Sleeper()
 
     async def scenario(sandbox):
-        assert await shell(sandbox, f"{sleeper.command} & sleep 0.2; echo done") == Execution(
+        assert await shell(sandbox, f"{sleeper.command} & sleep 0.2; echo done") == CommandResult(
             0, b"done\n"
         )
         await soon(lambda: not sleeper.count())
@@ -248,7 +250,7 @@ def test_a_limit_holds_unless_a_caveat_names_it(backend, limit, caplog):
             assert result.exit_code != 0
             assert result.exceeded != "time"
         async with pool.fresh() as sandbox:
-            assert await python(sandbox, f"N = {within}\n{code}") == Execution(0)
+            assert await python(sandbox, f"N = {within}\n{code}") == CommandResult(0)
 
     with_pool(backend, scenario, **settings)
 
@@ -268,7 +270,7 @@ def test_cancelling_kills_the_command_and_frees_the_slot(backend):
             await task
         await soon(lambda: not sleeper.count())
         async with pool.fresh() as sandbox:
-            assert await shell(sandbox, "echo next") == Execution(0, b"next\n")
+            assert await shell(sandbox, "echo next") == CommandResult(0, b"next\n")
 
     with_pool(backend, scenario, concurrency=1)
 
@@ -284,7 +286,7 @@ def test_a_cancelled_command_leaves_its_sandbox_usable(backend):
         task.cancel()
         await asyncio.wait([task])
         await soon(lambda: not sleeper.count())
-        assert await shell(sandbox, "echo next") == Execution(0, b"next\n")
+        assert await shell(sandbox, "echo next") == CommandResult(0, b"next\n")
 
     with_sandbox(backend, scenario)
 

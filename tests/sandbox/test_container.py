@@ -11,7 +11,7 @@ import pytest
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.sandbox import container
-from orchestrator.sandbox.protocol import Execution, SandboxError
+from orchestrator.sandbox.base import CommandResult, SandboxError
 from tests.sandbox.driving import (
     Sleeper,
     bursting,
@@ -122,8 +122,8 @@ def test_the_first_process_is_out_of_reach(config):
         for path in ("/proc/1/mem", "/proc/1/fd/0", "/proc/1/fd/1"):
             assert b"PermissionError" in (await python(sandbox, f"open({path!r}, 'rb')")).stderr
         code = "import os\nassert os.getppid() == 1\nfor number in range(1, 32): os.kill(1, number)\nos.kill(0, 9)"
-        assert await python(sandbox, code) == Execution(137)
-        assert await shell(sandbox, "sleep 600 & kill -9 -1; exit 7") == Execution(7)
+        assert await python(sandbox, code) == CommandResult(137)
+        assert await shell(sandbox, "sleep 600 & kill -9 -1; exit 7") == CommandResult(7)
 
     with_sandbox(config, scenario)
 
@@ -146,7 +146,7 @@ def test_a_process_that_left_its_session_still_ends(config):
 
     async def scenario(sandbox):
         code = f"import subprocess; subprocess.Popen({sleeper.command.split()}, start_new_session=True)"
-        assert await python(sandbox, code) == Execution(0)
+        assert await python(sandbox, code) == CommandResult(0)
         assert not sleeper.count()
 
     with_sandbox(config, scenario)
@@ -161,8 +161,8 @@ def test_hogs_fail_and_the_next_command_runs(config, caplog, tmp_path, monkeypat
         if "cgroup" in caplog.text:
             pytest.skip("without cgroups, these would hit the machine")
         assert (await python(sandbox, bomb, timeout_s=2)).exceeded == "time"
-        assert await python(sandbox, "b'x' * 2**29") == Execution(137, exceeded="memory")
-        assert await shell(sandbox, "echo next") == Execution(0, b"next\n")
+        assert await python(sandbox, "b'x' * 2**29") == CommandResult(137, exceeded="memory")
+        assert await shell(sandbox, "echo next") == CommandResult(0, b"next\n")
 
     with_sandbox(config, scenario, processes=16, memory_mb=128)
     assert not list(tmp_path.iterdir())

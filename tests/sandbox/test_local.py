@@ -14,8 +14,8 @@ import pytest
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
-from orchestrator.sandbox.pool import Sandboxes
-from orchestrator.sandbox.protocol import SandboxError
+from orchestrator.sandbox.base import SandboxError
+from orchestrator.sandbox.pool import SandboxPool
 from tests.configs import write
 from tests.project import ROOT, write_lines
 
@@ -24,7 +24,7 @@ NAMESPACES = ("user", "pid", "mnt", "net", "ipc", "uts")
 
 @contextlib.asynccontextmanager
 async def pool(hidden=(), **settings):
-    sandboxes = Sandboxes(SandboxConfig(**settings), hidden)
+    sandboxes = SandboxPool(SandboxConfig(**settings), hidden)
     try:
         yield sandboxes
     finally:
@@ -235,7 +235,7 @@ def test_it_works_for_an_ordinary_user(tmp_path):
             else []
         )
     as_user = ["setpriv", "--reuid=4321", "--regid=4321", "--clear-groups", "--inh-caps=-all"]
-    tests = [Path(__file__), ROOT / "tests/grading/code/test_unit_tests.py"]
+    tests = [Path(__file__), ROOT / "tests/graders/code/test_unit_tests.py"]
     pytest_ = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     done = subprocess.run(
         [shutil.which("bwrap"), *view, *as_user, *pytest_], cwd=ROOT, capture_output=True, text=True

@@ -5,7 +5,7 @@ import pytest
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.sandbox import pool as pool_module
-from orchestrator.sandbox.protocol import Execution, Sandbox, SandboxError
+from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxError
 from tests.sandbox.driving import with_pool
 
 
@@ -15,7 +15,7 @@ class FakeSandbox(Sandbox):
 
     async def exec(self, command, timeout_s, stdin=b""):
         await self.backend.step("exec")
-        return Execution(0)
+        return CommandResult(0)
 
     async def close(self):
         await self.backend.step("close")
@@ -60,7 +60,7 @@ class FakeBackend:
 @pytest.fixture
 def fake(monkeypatch):
     backend = FakeBackend()
-    monkeypatch.setattr(pool_module, "build_backend", lambda config, hidden: backend)
+    monkeypatch.setattr(pool_module, "build_sandbox_backend", lambda config, hidden: backend)
     return backend
 
 
@@ -87,7 +87,7 @@ async def cancel_repeatedly(task):
 
 
 def test_thousands_of_callers_share_one_start_and_keep_to_the_cap(fake, caplog):
-    assert use_many(3000, concurrency=7) == [Execution(0)] * 3000
+    assert use_many(3000, concurrency=7) == [CommandResult(0)] * 3000
     assert (fake.most_live, fake.live, fake.steps.count("start"), fake.steps[-1]) == (
         7,
         0,
@@ -113,7 +113,7 @@ def test_one_callers_cancellation_does_not_stop_the_start(fake):
         (await fake.hold("start", use(pool))).cancel()
         await asyncio.sleep(0)
         fake.gates["start"].set()
-        assert await use(pool) == Execution(0)
+        assert await use(pool) == CommandResult(0)
 
     run(scenario)
 
@@ -121,13 +121,13 @@ def test_one_callers_cancellation_does_not_stop_the_start(fake):
 @pytest.mark.parametrize("step", ["open", "exec"])
 def test_a_failure_costs_one_caller(fake, step):
     fault = fake.faults[step] = SandboxError(step, "broken")
-    assert use_many(3) == [fault, Execution(0), Execution(0)]
+    assert use_many(3) == [fault, CommandResult(0), CommandResult(0)]
     assert fake.live == 0
 
 
 def test_a_failed_close_is_logged_and_changes_no_result(fake, caplog):
     fake.faults["close"] = OSError("busy")
-    assert use_many(3) == [Execution(0)] * 3
+    assert use_many(3) == [CommandResult(0)] * 3
     assert caplog.messages[1:] == ["a sandbox was not cleaned up: OSError: busy"]
 
 
@@ -155,7 +155,7 @@ def test_repeated_cancellation_skips_no_cleanup(fake, step, steps):
 
 
 def test_repeated_cancellation_does_not_extend_cleanup(fake, monkeypatch, caplog):
-    monkeypatch.setattr("orchestrator.processes.cleanup.CLEANUP_DEADLINE_S", 0.2)
+    monkeypatch.setattr("orchestrator.runtime.concurrency.CLEANUP_DEADLINE_S", 0.2)
 
     async def scenario(pool):
         task = await fake.hold("close", use(pool))
@@ -163,7 +163,7 @@ def test_repeated_cancellation_does_not_extend_cleanup(fake, monkeypatch, caplog
             await cancel_repeatedly(task)
         assert task.cancelled()
         del fake.gates["close"]
-        assert await use(pool) == Execution(0)
+        assert await use(pool) == CommandResult(0)
 
     run(scenario)
     assert "not cleaned up within 0.2 s" in caplog.text

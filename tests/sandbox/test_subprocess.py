@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.sandbox.protocol import Execution, SandboxError, SandboxFileError
+from orchestrator.sandbox.base import CommandResult, SandboxError, SandboxFileError
 from tests.sandbox.driving import (
     Sleeper,
     bursting,
@@ -89,10 +89,10 @@ def test_a_process_that_left_the_group_is_not_waited_for():
 
 def test_what_a_command_does_to_itself_is_no_sandbox_error():
     async def scenario(sandbox):
-        assert await shell(sandbox, "kill -9 0") == Execution(137)
+        assert await shell(sandbox, "kill -9 0") == CommandResult(137)
         assert (await python(sandbox, "\0")).exit_code == 126
         assert (await python(sandbox, "#" * 2**22)).exit_code == 126
-        assert await shell(sandbox, 'rmdir "$HOME"') == Execution(0)
+        assert await shell(sandbox, 'rmdir "$HOME"') == CommandResult(0)
         assert (await shell(sandbox, "true")).exit_code == 126
 
     with_sandbox(CONFIG, scenario)

@@ -16,9 +16,9 @@ from unittest.mock import patch
 
 import psutil
 
-from orchestrator.cluster.ray.variables import for_starting
-from orchestrator.processes.descendants import mark
-from orchestrator.processes.undertaker import Undertaker
+from orchestrator.cluster.ray.env_vars import env_for_starting
+from orchestrator.runtime.reaper import mark_process
+from orchestrator.runtime.undertaker import Undertaker
 
 KEY = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 """A run needs these variables to join."""
@@ -34,13 +34,13 @@ class RayNodes:
         self._parent = subprocess.Popen(
             [sys.executable, "-P", __file__],
             cwd="/",
-            env=os.environ | for_starting(self.home) | KEY | {"NODES": str(self.home)},
+            env=os.environ | env_for_starting(self.home) | KEY | {"NODES": str(self.home)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,
         )
-        mark(self._undertaker.marks, self._parent.pid)
+        mark_process(self._undertaker.marks, self._parent.pid)
 
     def add(self, name, cpus=2, gpus=""):
         self.address = self._ask(name, cpus, gpus)

@@ -10,7 +10,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from orchestrator.processes import table
+from orchestrator.runtime import reaper
 
 SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 NODES = ("one", "two")
@@ -71,7 +71,7 @@ class Slurm:
 
     def job_processes(self):
         mark = f"SLURM_CONF={self.config}\0".encode()
-        environments = ((pid, table.read(pid, "environ")) for pid in table.pids())
+        environments = ((pid, reaper.read(pid, "environ")) for pid in reaper.pids())
         return [pid for pid, own in environments if mark in own and b"SLURM_JOB_ID=" in own]
 
     def drain(self):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.killing import survive_kills
-from tests.stages import LORA, two_stages
+from tests.staged_runs import LORA, two_stages
 
 pytestmark = pytest.mark.soak
 

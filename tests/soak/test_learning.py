@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 
 from orchestrator.bundled import CONFIGS
-from orchestrator.reporting.statistics import paired_interval
+from orchestrator.reporting.confidence_intervals import paired_interval
 from tests.project import rlrun, write_lines
 from tests.soak.launching import measured_launch
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.serving import rlrun_serve
+from tests.model_server import rlrun_serve
 from tests.soak.peers import peer_python
 
 MODEL, KEY = "HuggingFaceTB/SmolLM2-135M-Instruct", "a-test-token"

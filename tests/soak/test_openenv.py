@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.http import HttpError
-from tests.environments.outsiders import play_session, said, start
+from orchestrator.runtime.http import HttpError
+from tests.integrations.harness import play_session, said, start
 from tests.soak.hub_training import train_on
 from tests.soak.peers import peer_python, peer_server
 

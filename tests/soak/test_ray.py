@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from tests.configs import flags
-from tests.jobs.test_code_runs import UNIT_TESTS, rows
 from tests.project import Run
 from tests.sandbox.driving import eventually
 from tests.soak.ray_nodes import bearing, two_nodes
-from tests.stages import staged
+from tests.staged_runs import staged
+from tests.stages.test_code_runs import UNIT_TESTS, rows
 
 pytestmark = pytest.mark.soak
 

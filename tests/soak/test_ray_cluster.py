@@ -11,19 +11,18 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.cluster.protocol import Station
+from orchestrator.cluster.base import DeviceAssignment, Service
 from orchestrator.cluster.ray.cluster import RayCluster
-from orchestrator.cluster.ray.fitting import Demand, Size
-from orchestrator.cluster.ray.variables import SWEEP_VARIABLE
-from orchestrator.cluster.service import Service
-from orchestrator.config.placement import ComputeConfig, RayConfig
+from orchestrator.cluster.ray.env_vars import SWEEP_VARIABLE
+from orchestrator.cluster.ray.sizing import NodeSize, ResourceRequest
+from orchestrator.config.compute import ComputeConfig, RayConfig
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError, RunError
-from orchestrator.jobs.node_checks import start_and_check
-from orchestrator.jobs.stations import open_cluster
-from orchestrator.sandbox.pool import Sandboxes
-from orchestrator.sandbox.protocol import SandboxError
+from orchestrator.sandbox.base import SandboxError
+from orchestrator.sandbox.pool import SandboxPool
+from orchestrator.stages.devices import open_cluster
+from orchestrator.validation.nodes import start_and_check
 from tests.sandbox.driving import Sleeper, eventually, shell, soon
 from tests.soak.ray_nodes import bearing, two_nodes
 
@@ -39,7 +38,7 @@ def nodes():
 @asynccontextmanager
 async def placed(where, processes=(1, 1), gpus=0, wait_s=60):
     cluster = RayCluster(
-        where, Demand(processes, gpus), ComputeConfig(ray=RayConfig(wait_s=wait_s))
+        where, ResourceRequest(processes, gpus), ComputeConfig(ray=RayConfig(wait_s=wait_s))
     )
     try:
         await cluster.start()
@@ -98,8 +97,8 @@ def test_a_lost_node_is_named_and_takes_its_processes_along(nodes, tmp_path, vic
         async with placed(nodes.address) as cluster:
             (host,) = [h for h in cluster.hosts if await said_by(h, "echo $NODE", tmp_path) == "second"]  # fmt: skip
             detaching = ["sh", "-c", f"trap '' TERM; setsid {served.command} & wait"]
-            service = await Service.start("rank", Station(host), detaching, {}, tmp_path)
-            pool = Sandboxes(SandboxConfig(), nodes=cluster)
+            service = await Service.start("rank", DeviceAssignment(host), detaching, {}, tmp_path)
+            pool = SandboxPool(SandboxConfig(), nodes=cluster)
             async with pool.fresh() as one, pool.fresh() as other:
                 runs = [asyncio.create_task(shell(s, graded.command, timeout_s=600)) for s in (one, other)]  # fmt: skip
                 await soon(lambda: (served.count(), graded.count()) == (1, 2))
@@ -188,7 +187,7 @@ def test_a_private_cluster_goes_even_if_its_agent_is_killed(tmp_path, monkeypatc
     monkeypatch.setenv("TEST", str(tmp_path))
 
     async def scenario():
-        async with placed(Size(1, 0), processes=(3,)) as cluster:
+        async with placed(NodeSize(1, 0), processes=(3,)) as cluster:
             (host,) = cluster.hosts
             homes = (await said_by(host, "echo $HOME $RAY_TMPDIR", tmp_path)).split()
             child = await host.start(["sleep", "600"], {}, tmp_path / "log")

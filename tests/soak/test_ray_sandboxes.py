@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 
 from orchestrator.cluster.ray.cluster import RayCluster
-from orchestrator.cluster.ray.fitting import Demand
-from orchestrator.config.placement import ComputeConfig
+from orchestrator.cluster.ray.sizing import ResourceRequest
+from orchestrator.config.compute import ComputeConfig
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
-from orchestrator.sandbox.pool import Sandboxes
+from orchestrator.sandbox.pool import SandboxPool
 from tests.sandbox import driving
 from tests.sandbox.test_conformance import *  # noqa: F403
 from tests.soak.ray_nodes import two_nodes
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.soak
 def placed():
     """A cluster, and the event loop that it belongs to."""
     with two_nodes() as nodes, asyncio.Runner() as runner:
-        cluster = RayCluster(nodes.address, Demand((1, 2), 0), ComputeConfig())
+        cluster = RayCluster(nodes.address, ResourceRequest((1, 2), 0), ComputeConfig())
         try:
             runner.run(cluster.start())
             yield cluster, runner
@@ -35,7 +35,7 @@ def placed():
 def backend(request, placed, monkeypatch):
     cluster, runner = placed
     monkeypatch.setattr(asyncio, "run", runner.run)
-    monkeypatch.setattr(driving, "Sandboxes", partial(Sandboxes, nodes=cluster))
+    monkeypatch.setattr(driving, "SandboxPool", partial(SandboxPool, nodes=cluster))
     return SandboxConfig(backend=request.param)
 
 

@@ -8,9 +8,9 @@ import pytest
 from tests import tiny
 from tests.configs import flags
 from tests.killing import finish, start, wait_until
-from tests.processes.running import await_end
 from tests.project import Run
-from tests.stages import LORA, outcome, staged
+from tests.runtime.running import await_end
+from tests.staged_runs import LORA, outcome, staged
 
 pytestmark = pytest.mark.soak
 

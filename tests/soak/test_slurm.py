@@ -9,12 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.execution.slurm.requests import Request
-from orchestrator.execution.slurm.script import render_script
+from orchestrator.launch.slurm.script import SlurmRequest, render_script
 from tests.configs import flags
 from tests.project import ROOT, Project, Run
 from tests.soak.slurm_cluster import eventually, running_slurm
-from tests.stages import outcome, two_stages
+from tests.staged_runs import outcome, two_stages
 
 pytestmark = [pytest.mark.soak, pytest.mark.skipif(os.geteuid() != 0, reason="slurmd needs root")]
 
@@ -158,7 +157,9 @@ def test_a_split_that_is_cancelled_during_an_update_saves_that_step(project, slu
 def test_the_script_starts_ray_and_leaves_nothing_of_it(tmp_path, slurm):
     """On one node, since `ray start` refuses to join a head that keeps to loopback."""
     (tmp_path / "run.json").touch()
-    script = render_script(Request((), None, True, cpus=2, memory_mib=4000), [], [tmp_path], ())
+    script = render_script(
+        SlurmRequest((), None, True, cpus=2, memory_mib=4000), [], [tmp_path], ()
+    )
     survey = "from orchestrator.cluster.ray.cluster import *; import os; print('nodes:', len(survey(os.environ['RAY_ADDRESS'])))"
     (tmp_path / "job.sh").write_text(
         f'{script.rpartition("exec ")[0]}exec "$rlrun_python" -c "{survey}"'

@@ -7,8 +7,8 @@ import httpx
 import pytest
 
 from orchestrator.config.environments.synth import SynthEnvConfig
-from orchestrator.environments.outside.synth_env import SynthEnvironment
 from orchestrator.errors import InputError
+from orchestrator.integrations.synth.env_service import SynthEnvironment
 from orchestrator.records import ToolCall, Turn
 from tests.project import ROOT, Project, Run, rlrun
 from tests.soak.synth_peers import KEY, hosted_service, math_app

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.errors import InputError
-from tests.environments.outsiders import chat_server, run_harness, start, started
+from tests.integrations.harness import chat_server, run_harness, start, started
 from tests.soak.hub_training import train_on
 from tests.soak.peers import peer_python
 

@@ -14,9 +14,9 @@ import torch
 from orchestrator.config.model import LoraConfig
 from orchestrator.errors import RunError
 from orchestrator.inference.builtin.engine import BuiltinEngine
-from orchestrator.inference.protocol import SamplingParams
+from orchestrator.inference.engine import SamplingParams
 from orchestrator.inference.vllm.client import VllmClient
-from orchestrator.inference.vllm.command import ServerSettings, vllm_launch
+from orchestrator.inference.vllm.command import ServerSettings, vllm_command
 from orchestrator.models.loading import add_lora, save_model, trained_weights
 from tests import tiny
 from tests.configs import flags
@@ -62,7 +62,7 @@ def serving(base, folder, *more, parallel=1, **model):
         rollout={"max_staleness": 1},
     )
     settings = ServerSettings(str(base), None, "127.0.0.1", "{port}", KEY, 256, on_gpus=False)
-    command, variables = vllm_launch(config, settings)
+    command, variables = vllm_command(config, settings)
     return peer_server([*command, *more], folder, variables | {"OMP_NUM_THREADS": "1"})
 
 

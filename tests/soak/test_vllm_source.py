@@ -11,8 +11,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from orchestrator.config import vllm as limits
-from orchestrator.inference.vllm import command, completions
-from orchestrator.inference.vllm.installation import NEWEST, OLDEST
+from orchestrator.inference.vllm import api, command
+from orchestrator.inference.vllm.command import NEWEST_VLLM, OLDEST_VLLM
 from tests import tiny
 from tests.inference.vllm.mock import PARAMS, PROMPT, MockVllm, adapter
 from tests.project import ROOT
@@ -29,7 +29,9 @@ BODIES = {
 ONLY_IN_NEWEST = {"return_weight_versions", "weight_versions"}
 
 
-@pytest.fixture(scope="module", params=[f"{major}.{minor}.0" for major, minor in (OLDEST, NEWEST)])
+@pytest.fixture(
+    scope="module", params=[f"{major}.{minor}.0" for major, minor in (OLDEST_VLLM, NEWEST_VLLM)]
+)
 def source(request):
     return Source(request.param)
 
@@ -54,7 +56,9 @@ def requests(tmp_path_factory):
 
 
 def expected_of(source, names):
-    return set(names) - (set() if source.release.startswith(f"0.{NEWEST[1]}.") else ONLY_IN_NEWEST)
+    return set(names) - (
+        set() if source.release.startswith(f"0.{NEWEST_VLLM[1]}.") else ONLY_IN_NEWEST
+    )
 
 
 def parameters(handler):
@@ -97,9 +101,9 @@ def test_every_field_of_a_request_exists_and_takes_our_value(source, requests):
 
 def test_every_field_that_we_read_of_a_reply_exists(source):
     models = {
-        "CompletionResponse": completions._Completion.model_fields,
-        "CompletionResponseChoice": completions._Choice.model_fields,
-        "CompletionLogProbs": completions._Logprobs.model_fields,
+        "CompletionResponse": api._Completion.model_fields,
+        "CompletionResponseChoice": api._Choice.model_fields,
+        "CompletionLogProbs": api._Logprobs.model_fields,
         "ModelCard": {"id", "max_model_len"},
     }
     for theirs, ours in models.items():
@@ -141,7 +145,7 @@ def test_the_limits_that_validation_holds_to_are_vllms(source):
     sampling = source.text("sampling_params.py")
     assert float(re.search(r"^_MAX_TEMP = (.+)", sampling, re.M)[1]) == limits.MIN_TEMPERATURE
     assert f"if self.temperature > {limits.MAX_TEMPERATURE}:" in sampling
-    floor = f"max(step_token.logprob, {completions.LOGPROB_FLOOR})"
+    floor = f"max(step_token.logprob, {api.LOGPROB_FLOOR})"
     assert floor in source.text("entrypoints/openai/completion/serving.py")
     pattern = r'"--([a-z-]+)",\s+action="store_true"'
     plain = {

@@ -13,7 +13,7 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.store import lock
-from orchestrator.store.lock import Lock
+from orchestrator.store.lock import FileLock
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def age(file, seconds):
 
 
 def is_free(file):
-    probe = Lock(file)
+    probe = FileLock(file)
     try:
         return probe.try_acquire()
     finally:
@@ -42,30 +42,30 @@ def is_free(file):
 
 
 def test_a_second_owner_waits_for_the_first(file):
-    (first := Lock(file)).acquire()
+    (first := FileLock(file)).acquire()
     assert not is_free(file)
-    assert Lock(file).owner().pid == os.getpid()
+    assert FileLock(file).owner().pid == os.getpid()
     first.release()
-    assert Lock(file).owner() is None
+    assert FileLock(file).owner() is None
     assert is_free(file)
 
 
 def test_a_lock_that_is_handed_over_is_held_until_that_process_ends(file, other):
-    (first := Lock(file)).acquire()
+    (first := FileLock(file)).acquire()
     first.name_owner(other.pid)
     first.release()
     age(file, 3600)  # as when it is suspended
     with pytest.raises(InputError, match=f"in use by process {other.pid}"):
-        Lock(file).acquire(patience_s=0)
+        FileLock(file).acquire(patience_s=0)
     other.kill()
     other.wait()
-    assert Lock(file).owner() is None
+    assert FileLock(file).owner() is None
     assert is_free(file)
 
 
 def test_the_process_that_inherits_a_lock_takes_it(file, other):
     file.write_text(json.dumps({"pid": other.pid, "host": socket.gethostname()}))
-    (heir := Lock(file)).acquire(os.open(file, os.O_RDWR), patience_s=0)
+    (heir := FileLock(file)).acquire(os.open(file, os.O_RDWR), patience_s=0)
     assert heir.owner().pid == os.getpid()
     heir.release()
 
@@ -79,7 +79,7 @@ def test_an_owner_on_another_machine_counts_while_it_renews_the_lock(file):
 
 def test_the_owner_renews_the_lock(file, monkeypatch):
     monkeypatch.setattr(lock, "RENEWAL_S", 0.01)
-    (first := Lock(file)).acquire()
+    (first := FileLock(file)).acquire()
     age(file, 3600)
     deadline = time.monotonic() + 20
     while file.stat().st_mtime < time.time() - 60:

@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from orchestrator.store.permissions import readers
+from orchestrator.store.permissions import allowed_readers
 from tests.project import rlrun
 from tests.test_plugins import write
 
@@ -123,8 +123,8 @@ def test_a_closed_folder_makes_its_files_private(tmp_path, file_mode, folder_mod
     write(tmp_path, {"keys/a.py": "", "keys/b.py": "", "run/copy": ""})
     (file := tmp_path / "keys/a.py").chmod(file_mode)
     file.parent.chmod(folder_mode)
-    assert readers(file, beside=tmp_path / "run/copy") == allowed
-    assert readers(file, beside=tmp_path / "keys/b.py") == file_mode & 0o44
+    assert allowed_readers(file, beside=tmp_path / "run/copy") == allowed
+    assert allowed_readers(file, beside=tmp_path / "keys/b.py") == file_mode & 0o44
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root may give a file to any group")
@@ -132,4 +132,4 @@ def test_a_copy_in_another_group_is_closed_to_that_group(tmp_path):
     write(tmp_path, {"a.py": "", "copy": ""})
     (tmp_path / "a.py").chmod(0o640)
     os.chown(tmp_path / "a.py", -1, 12345)
-    assert readers(tmp_path / "a.py", beside=tmp_path / "copy") == 0
+    assert allowed_readers(tmp_path / "a.py", beside=tmp_path / "copy") == 0

@@ -6,11 +6,11 @@ import math
 import pytest
 
 from orchestrator.config.sweep import EarlyStopping, Search
-from orchestrator.planning.axes import Axis
+from orchestrator.planning.sweep_trials import SweepAxis
 from orchestrator.sweeps import slots
-from orchestrator.sweeps.preparation import prepare
+from orchestrator.sweeps.early_stopping import losing_step
+from orchestrator.sweeps.preparation import prepare_sweep
 from orchestrator.sweeps.search import propose
-from orchestrator.sweeps.stopping import losing_step
 from tests.configs import MINIMAL, faults, flags, model_folder, write
 from tests.project import rlrun, write_lines
 
@@ -67,7 +67,9 @@ def test_keys_reach_into_stages_and_lists_and_paths_are_the_files(config, tmp_pa
         "model.lora" = [false, { rank = 2 }]
     """)
     monkeypatch.chdir("/")
-    full, adapted = (c.staged[0].config for c, _ in prepare(path, (), "plan").planned.values())
+    full, adapted = (
+        c.staged[0].config for c, _ in prepare_sweep(path, (), "plan").planned.values()
+    )
     assert (full.stages[0].data, full.training.steps) == (str(tmp_path / "a.jsonl"), 3)
     assert (full.model.lora, adapted.model.lora.rank, full.environment[0].graders[0].weight) == (None, 2, 0.5)  # fmt: skip
 
@@ -90,7 +92,7 @@ def test_a_swept_variable_renders_the_template_anew(config):
         [sweep.grid]
         "var.rank" = [0, 4]
     """
-    planned = prepare(config(text, "c.toml.j2"), (), "plan").planned.values()
+    planned = prepare_sweep(config(text, "c.toml.j2"), (), "plan").planned.values()
     assert [c.model.lora and c.model.lora.rank for c, _ in planned] == [None, 4]
     found = faults(config(text.replace('"var.rank"', '"var.rnak"'), "c.toml.j2"))
     assert [(f["line"], "did you mean `rank`" in f["message"]) for f in found] == [(10, True)]
@@ -145,9 +147,9 @@ def test_setting_a_swept_key_or_sweeping_a_plain_config_is_refused(config):
 @pytest.mark.extras
 def test_proposals_are_seeded_within_their_ranges_and_tpe_learns():
     ranges = [
-        Axis("rate", {"low": 1e-6, "high": 1e-2, "log": True}, ()),
-        Axis("steps", {"low": 1, "high": 9}, ()),
-        Axis("lora", [False, {"rank": 2}], ()),
+        SweepAxis("rate", {"low": 1e-6, "high": 1e-2, "log": True}, ()),
+        SweepAxis("steps", {"low": 1, "high": 9}, ()),
+        SweepAxis("lora", [False, {"rank": 2}], ()),
     ]
 
     def distances(method):
@@ -189,8 +191,8 @@ def test_trials_share_the_machine(config, monkeypatch, gpus, memory, parallel, e
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for name, value in (("cores", 8), ("gpu_ids", gpus), ("memory_bytes", memory)):
         monkeypatch.setattr(slots, name, lambda value=value: value)
-    planned = list(prepare(config(RATES), (), "plan").planned.values())
-    found = slots.slots_for(planned, 3, parallel)
+    planned = list(prepare_sweep(config(RATES), (), "plan").planned.values())
+    found = slots.trial_slots(planned, 3, parallel)
     assert found == expected
     assert found[-1].environment["OMP_NUM_THREADS"] == str(expected[-1][0])
     assert not gpus or found[-1].environment["CUDA_VISIBLE_DEVICES"] == "7"

@@ -5,12 +5,12 @@ import shutil
 import pytest
 
 from orchestrator.config.sweep import Objective
-from orchestrator.reporting.comparison import Contender
-from orchestrator.reporting.objective import objective_curve
+from orchestrator.reporting.comparison import ComparedRun
+from orchestrator.reporting.history import objective_curve
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.sweeps import slots
-from orchestrator.sweeps.confirmation import confirmation_of
-from orchestrator.sweeps.preparation import prepare
+from orchestrator.sweeps.preparation import prepare_sweep
+from orchestrator.sweeps.runner import plan_confirmation
 from tests.configs import MINIMAL, model_folder, write
 from tests.project import Project
 
@@ -26,7 +26,7 @@ def path(tmp_path):
 @pytest.mark.extras
 def test_a_search_has_its_own_seed_length_and_random_start(path):
     def known(*settings):
-        prepared = prepare(path, [f"sweep.search.{each}" for each in settings], "plan")
+        prepared = prepare_sweep(path, [f"sweep.search.{each}" for each in settings], "plan")
         return [prepared.plan(trial)[0].algorithm.kl_coef for trial in prepared.known_trials()]
 
     drawn = known("method=random", "trials=3", "random_trials=1")  # that last one only warns
@@ -53,14 +53,14 @@ def test_the_objective_is_a_metric_on_a_set(run, settings, value):
 
 @pytest.mark.parametrize("confirm", [True, False])
 def test_the_winner_is_measured_again_only_if_wanted(run, confirm):
-    winner = Contender("0.5", run, Objective(confirm=confirm))
-    assert (confirmation_of(winner, used=8) is not None) == confirm
+    winner = ComparedRun("0.5", run, Objective(confirm=confirm))
+    assert (plan_confirmation(winner, used=8) is not None) == confirm
 
 
 def test_the_winner_of_a_copied_project_is_measured_by_the_copys_reward(run, tmp_path):
     copy = shutil.copytree(run.path.parent, tmp_path / "copy")
-    config, _ = confirmation_of(
-        Contender("a", RunFolder(copy / run.path.name), Objective()), used=8
+    config, _ = plan_confirmation(
+        ComparedRun("a", RunFolder(copy / run.path.name), Objective()), used=8
     )
     assert config.environment[0].graders[0].function == f"{copy}/rewards.py:score"
 
@@ -70,5 +70,5 @@ def test_the_winner_of_a_copied_project_is_measured_by_the_copys_reward(run, tmp
 def test_parallel_limits_the_trials_at_once(path, monkeypatch, executor):
     for name, value in (("cores", 8), ("gpu_ids", []), ("memory_bytes", 10**12)):
         monkeypatch.setattr(slots, name, lambda value=value: value)
-    prepared = prepare(path, [f"compute.executor={executor}", "sweep.parallel=2"], "plan")
+    prepared = prepare_sweep(path, [f"compute.executor={executor}", "sweep.parallel=2"], "plan")
     assert prepared.budget()["at_once"] == 2

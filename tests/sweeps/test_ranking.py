@@ -5,9 +5,9 @@ import json
 import pytest
 
 from orchestrator.config.sweep import Objective
-from orchestrator.reporting.objective import objective_curve
+from orchestrator.reporting.history import objective_curve
 from orchestrator.store.sweep_folder import SweepFolder
-from orchestrator.sweeps.preparation import prepare
+from orchestrator.sweeps.preparation import prepare_sweep
 from tests.configs import model_folder, write
 from tests.project import rlrun, write_lines
 from tests.reporting.synthetic import FAILS, OUTAGE, graded_run
@@ -137,7 +137,7 @@ def test_a_sweep_that_changes_what_is_measured_is_refused_unless_it_ranks_by_ano
         assert f'"{key}": has the trials measured {how}' in result.output
     assert not (file.parent / "sweep").exists()
     fixed = ["sweep.objective.set=fixed", "evaluation.sets.0.skip=0"]
-    assert prepare(file, fixed, "plan").count == 4
+    assert prepare_sweep(file, fixed, "plan").count == 4
 
 
 @pytest.mark.parametrize(
@@ -150,12 +150,12 @@ def test_a_sweep_that_changes_what_is_measured_is_refused_unless_it_ranks_by_ano
     ],
 )
 def test_a_sweep_that_measures_its_trials_alike_is_accepted(sweep_file, table):
-    assert prepare(sweep_file(table), [], "plan").count == 2
+    assert prepare_sweep(sweep_file(table), [], "plan").count == 2
 
 
 def test_an_objective_names_a_grader_and_minimises_a_penalty(sweep_file):
     file = sweep_file("seeds = [0, 1]")
-    signs = [prepare(file, [f"sweep.objective.metric={name}"], "plan").objective.sign for name in ("correct", "long")]  # fmt: skip
+    signs = [prepare_sweep(file, [f"sweep.objective.metric={name}"], "plan").objective.sign for name in ("correct", "long")]  # fmt: skip
     assert signs == [1, -1]
     for name, meant in (("corect", "correct"), ("mean_rewrd", "mean_reward")):
         result = rlrun("validate", file, "--set", f"sweep.objective.metric={name}")

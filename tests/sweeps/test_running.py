@@ -16,7 +16,7 @@ from tests.browser import PHONE, chromium, opened
 from tests.configs import flags
 from tests.killing import wait_until
 from tests.project import Run, rlrun
-from tests.stages import outcome, staged
+from tests.staged_runs import outcome, staged
 
 LEARNING = (
     "environment.graders=[{kind='exact'}]",

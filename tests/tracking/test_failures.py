@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator.config.tracking import TrackingConfig, WandbConfig
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.tracking.followers import tracked
+from orchestrator.tracking.trackers import tracked
 from tests.project import ROOT, read_lines, rlrun, write_lines
 
 LIBRARY = """
@@ -145,7 +145,7 @@ def test_a_copy_gets_a_wandb_run_of_its_own_and_a_moved_folder_keeps_its_run(fol
 
 
 def test_preflight_names_a_missing_library_and_a_missing_key(project, monkeypatch):
-    monkeypatch.setattr("orchestrator.tracking.requirements.find_spec", lambda name: None)
+    monkeypatch.setattr("orchestrator.tracking.trackers.find_spec", lambda name: None)
     run = project.run("tracking={tensorboard=true, wandb={mode='online'}}", expect=2)
     for words in ("pip install '.[tensorboard]'", "pip install '.[wandb]'", "WANDB_API_KEY is not set"):  # fmt: skip
         assert words in run.result.stderr

@@ -5,8 +5,8 @@ import pytest
 
 from orchestrator.config.loading import load_config
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.tracking.followers import tracked
-from tests.stages import outcome, two_stages
+from orchestrator.tracking.trackers import tracked
+from tests.staged_runs import outcome, two_stages
 from tests.tracking import readback
 
 pytestmark = pytest.mark.slow

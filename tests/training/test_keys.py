@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 
+from orchestrator.algorithms.losses import LossInputs, PolicyLoss, Totals
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.model import LoraConfig
 from orchestrator.config.training import TrainingConfig
 from orchestrator.models.loading import add_lora
 from orchestrator.records import Group
-from orchestrator.training.algorithms.objective import LossInputs, Objective, Totals
 from orchestrator.training.optimizer import Optimizer
 from orchestrator.training.supervised import SupervisedTrainer
 from orchestrator.training.trainer import Trainer
@@ -40,7 +40,7 @@ def test_the_loss(settings, expected):
     logprobs, ratios = torch.full((2, 2), -1.0), torch.tensor([[2, 8], [0.5, 1]])
     mask, advantages = torch.tensor([[True, True], [True, False]]), torch.tensor([1.0, -1.0])
     inputs = LossInputs(logprobs, logprobs - ratios.log(), logprobs + 1, mask, advantages)
-    loss, _ = Objective(AlgorithmConfig(**settings), 10)(inputs, Totals(2, 3))
+    loss, _ = PolicyLoss(AlgorithmConfig(**settings), 10)(inputs, Totals(2, 3))
     assert loss.item() == pytest.approx(expected, abs=1e-5)
 
 

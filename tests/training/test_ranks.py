@@ -12,14 +12,14 @@ import psutil
 import pytest
 
 from orchestrator.errors import InputError, RunError
-from orchestrator.execution.failures import explain
+from orchestrator.launch.failures import explain_failure
 from orchestrator.progress import Progress
 from orchestrator.training.learner import Learner
-from orchestrator.training.ranks import link, main
+from orchestrator.training.ranks import group, main
 from orchestrator.training.ranks.messages import Raised
 from tests import ranks
 from tests.killing import wait_until
-from tests.processes.running import await_end
+from tests.runtime.running import await_end
 
 slow = pytest.mark.slow
 
@@ -49,7 +49,7 @@ def caused(error, cause):
 def test_an_error_keeps_its_meaning(error, kind, words):
     arrived = Raised.of(error).as_error("rank 1", "its.log")
     assert type(arrived) is kind
-    assert explain(arrived, Progress(), Path()).startswith(words)
+    assert explain_failure(arrived, Progress(), Path()).startswith(words)
 
 
 @slow
@@ -124,7 +124,7 @@ def test_a_rank_takes_no_caller_without_the_key():
     with ThreadPoolExecutor() as pool:
         accepted = pool.submit(main._accept, *place, b"the key")
         wait_until(connect_silently)
-        refused = link._dial(*place, "another key")
-        with link._dial(*place, "the key") as driver, accepted.result() as rank, silent[0]:
+        refused = group._dial(*place, "another key")
+        with group._dial(*place, "the key") as driver, accepted.result() as rank, silent[0]:
             assert rank.getpeername() == driver.getsockname()
     assert refused is None

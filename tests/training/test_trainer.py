@@ -4,14 +4,14 @@ import math
 import pytest
 import torch
 
+from orchestrator.algorithms.advantages import advantage_estimator
 from orchestrator.config.algorithm import PRESETS, OverlongPenalty
 from orchestrator.config.model import LoraConfig
 from orchestrator.config.training import TrainingConfig
 from orchestrator.models.loading import add_lora
 from orchestrator.records import Grade, Group, Segment
+from orchestrator.rollout.overlong_penalty import penalize_overlong
 from orchestrator.training import packing
-from orchestrator.training.algorithms.advantages import advantage_estimator
-from orchestrator.training.algorithms.overlong import penalize_overlong
 from orchestrator.training.optimizer import Optimizer, learning_rate
 from orchestrator.training.trainer import Trainer
 from tests import tiny
@@ -63,7 +63,7 @@ def test_the_gradient_does_not_depend_on_the_split_or_on_packing(preset, groups,
     settings = {"algorithm": {"name": preset, "kl_coef": 0.1}, "updates_per_step": 2}
     whole, metrics = gradients(groups, micro_batch_tokens=4096, **settings)
     for is_tuned, longest_packable in ((True, 0), (False, math.inf), (False, 0)):
-        monkeypatch.setattr(packing, "is_tuned", lambda _, answer=is_tuned: answer)
+        monkeypatch.setattr(packing, "uses_fused_path", lambda _, answer=is_tuned: answer)
         monkeypatch.setattr(packing, "longest_packable", lambda _, n=longest_packable: n)
         for budget in (1, 45, 4096):
             split, split_metrics = gradients(groups, micro_batch_tokens=budget, **settings)
@@ -75,8 +75,8 @@ def test_the_gradient_does_not_depend_on_the_split_or_on_packing(preset, groups,
 def test_the_gradient_is_the_policy_gradient_over_sampled_tokens_only(
     groups, monkeypatch, is_tuned
 ):
-    monkeypatch.setattr(packing, "is_tuned", lambda _: is_tuned)
-    monkeypatch.setattr("orchestrator.training.softmax.CHUNK_ELEMENTS", 200)
+    monkeypatch.setattr(packing, "uses_fused_path", lambda _: is_tuned)
+    monkeypatch.setattr("orchestrator.training.chunked_logprobs.SOFTMAX_CHUNK_ELEMENTS", 200)
     for member in groups[1].rollouts:  # no signal: not computed, but counted
         member.grade = Grade(1.0)
     groups[0].rollouts[0].grade = Grade.error("broken")  # neither computed nor counted
@@ -246,7 +246,7 @@ def test_off_the_tuned_path_a_packed_sequence_stays_small_whatever_the_budget():
     ((layout, _),) = packing.micro_batches(
         [tiny.rollout([0], [7] * 3000)], tiny.model("granite"), 10**6
     )
-    assert type(layout) is packing.Rows
+    assert type(layout) is packing.PaddedLayout
 
 
 def test_gspo_has_one_ratio_for_a_rollout_from_the_mean_over_its_sampled_tokens():

@@ -1,1 +1,1 @@
-"""A Ray cluster. Only a child of the run, the agent, and the actors ever import Ray."""
+"""A Ray cluster. Only the agent, which is a child process, and the actors import Ray."""

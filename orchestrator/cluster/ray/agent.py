@@ -1,39 +1,187 @@
-"""The process that talks to Ray on a run's behalf. It ends when the run hangs up."""
+"""The process that talks to Ray for a run. It exits when the driver closes the connection."""
 
 import asyncio
+import itertools
+import json
 import os
+import shlex
 import socket
+import subprocess
+import sys
+import uuid
+from functools import cache
 from typing import Any
 
 import ray
+from ray.exceptions import ActorUnavailableError, RayError
+from ray.util import placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from orchestrator.cluster.ray.actors import Actor, start_actor
-from orchestrator.cluster.ray.fitting import Seated, Size
-from orchestrator.cluster.ray.frames import Outcome, receive, send
-from orchestrator.cluster.ray.reservation import Reservation
-from orchestrator.errors import RunError
+from orchestrator.cluster.base import python_module
+from orchestrator.cluster.ray import installation
+from orchestrator.cluster.ray.connection import (
+    CallResult,
+    NodeLostError,
+    receive_message,
+    send_message,
+)
+from orchestrator.cluster.ray.env_vars import SWEEP_VARIABLE, python_path_env
+from orchestrator.cluster.ray.node import NodeActor
+from orchestrator.cluster.ray.sizing import NodeSize, PlacedNode
+from orchestrator.errors import InputError, RunError
+from orchestrator.sandbox.base import last_line
 
-KNOCK_DEADLINE_S = 20.0
+
+class Reservation:
+    """Ray frees it when the agent dies."""
+
+    def __init__(self, bundles: list[NodeSize]) -> None:
+        self._family = f"rlrun-{os.environ.get(SWEEP_VARIABLE) or uuid.uuid4().hex}-"
+        self.group = placement_group(
+            [{"CPU": cpus} | ({"GPU": gpus} if gpus else {}) for cpus, gpus in bundles],
+            strategy="STRICT_SPREAD",
+            name=self._family + uuid.uuid4().hex[:8],
+        )
+
+    async def standing(self, seconds: float) -> str:
+        """`granted` as soon as it is. After the wait, `queued` if other trials of its sweep hold
+        places, and else `busy`."""
+        if await asyncio.to_thread(self.group.wait, seconds):
+            return "granted"
+        held = (each for each in placement_group_table().values() if each["state"] == "CREATED")
+        return "queued" if any(each["name"].startswith(self._family) for each in held) else "busy"
+
+    def node_ids(self) -> list[str]:
+        nodes = placement_group_table(self.group)["bundles_to_node_id"]
+        return [nodes[number] for number in sorted(nodes)]
+
+    def release(self) -> None:
+        remove_placement_group(self.group)
+
+
+PING_INTERVAL_S = 1.0
+PING_DEADLINE_S = 60.0
+INSTALLATION_CHECK_DEADLINE_S = 120.0
+MAX_CALLS = 100_000
+SAME_SOFTWARE = f"every node needs the same software at {sys.executable}"
+
+
+class ActorClient:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._numbers = itertools.count()
+        self._watching = asyncio.create_task(self._watch())
+
+    async def call(self, request: bytes) -> bytes:
+        if self._watching.done():
+            raise NodeLostError(self._watching.result())
+        number = next(self._numbers)
+        reply = asyncio.ensure_future(self._handle.call.remote(number, request))
+        try:
+            await asyncio.wait([reply, self._watching], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self._handle.cancel.remote(number)
+            raise
+        if not reply.done():
+            raise NodeLostError(self._watching.result())
+        try:
+            return bytes(reply.result())
+        except RayError as error:
+            ray.kill(self._handle)  # one that was only out of reach must not go on
+            raise NodeLostError(_cause(error)) from None
+
+    async def _watch(self) -> str:
+        """Ray notices a dead node, but not a frozen actor."""
+        try:
+            while True:
+                await asyncio.wait_for(self._handle.pulse.remote(), PING_DEADLINE_S)
+                await asyncio.sleep(PING_INTERVAL_S)
+        except (TimeoutError, RayError) as error:
+            ray.kill(self._handle)
+            return _cause(error)
+
+
+async def start_actor(group: Any, number: int, name: str) -> ActorClient:
+    """Under the run's own interpreter, which need not be the one that Ray was started with."""
+    place = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=number)
+    await _check_installation(place, name)
+    porter: Any = ray.remote(NodeActor)
+    handle = porter.options(
+        num_cpus=0,
+        num_gpus=group.bundle_specs[number].get("GPU", 0),
+        max_concurrency=MAX_CALLS,
+        scheduling_strategy=place,
+        runtime_env={"py_executable": shlex.quote(sys.executable), "env_vars": python_path_env()},
+    ).remote()
+    try:
+        await handle.pulse.remote()
+    except RayError as error:
+        raise InputError(f"{name} could not start rlrun's actor: {_cause(error)}") from None
+    return ActorClient(handle)
+
+
+async def _check_installation(place: PlacementGroupSchedulingStrategy, name: str) -> None:
+    command, variables = python_module(installation.__name__), python_path_env()
+
+    def look() -> tuple[int, bytes]:
+        """Nested, so that it travels whole to a node that may lack rlrun."""
+        try:
+            done = subprocess.run(
+                command,
+                env=os.environ | variables,
+                capture_output=True,
+                timeout=INSTALLATION_CHECK_DEADLINE_S,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return 1, str(error).encode()
+        return done.returncode, done.stderr if done.returncode else done.stdout
+
+    task: Any = ray.remote(look)
+    try:
+        code, said = await task.options(num_cpus=0, scheduling_strategy=place).remote()
+    except RayError as error:
+        raise NodeLostError(f"{name} was lost: {_cause(error)}") from None
+    if code:
+        raise InputError(f"{name} can't run rlrun ({last_line(said)}); {SAME_SOFTWARE}")
+    theirs = json.loads(said.splitlines()[-1])
+    if faults := ", ".join(installation.software_differences(theirs, _our_installation())):
+        raise InputError(f"on {name}, {faults}; {SAME_SOFTWARE}")
+
+
+_our_installation = cache(installation.installed_software)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return f"it did not answer for {PING_DEADLINE_S:g} s"
+    if isinstance(error, ActorUnavailableError):
+        return "the connection to its actor broke"
+    return last_line(str(error).encode()).strip()[:300]
+
+
+PORT_CHECK_DEADLINE_S = 20.0
 OBJECT_STORE_BYTES = 512 * 2**20  # only sandboxes' input and output pass through it
 
 
-class Agent:
+class RayAgent:
     """Its methods are the requests that a `Link` may make."""
 
     def __init__(self) -> None:
         self._reservation: Reservation | None = None
-        self._actors: list[Actor] = []
+        self._actors: list[ActorClient] = []
 
     async def join(self, address: str) -> None:
         host, _, port = address.rpartition(":")
         if port.isdecimal():  # Ray would try a closed port for minutes
             try:
-                socket.create_connection((host.strip("[]"), int(port)), KNOCK_DEADLINE_S).close()
+                socket.create_connection(
+                    (host.strip("[]"), int(port)), PORT_CHECK_DEADLINE_S
+                ).close()
             except OSError as error:
                 raise RunError(f"Nothing answers there: {error.strerror or error}") from None
         ray.init(address, log_to_driver=False)
 
-    async def found(self, size: Size) -> None:
+    async def found(self, size: NodeSize) -> None:
         ray.init(
             "local",
             num_cpus=size.cpus,
@@ -44,22 +192,22 @@ class Agent:
             log_to_driver=False,
         )
 
-    async def nodes(self) -> list[Size]:
+    async def nodes(self) -> list[NodeSize]:
         return [_size(node) for node in ray.nodes() if node["Alive"]]
 
-    async def reserve(self, bundles: list[Size]) -> None:
+    async def reserve(self, bundles: list[NodeSize]) -> None:
         self._reservation = Reservation(bundles)
 
     async def standing(self, seconds: float) -> str:
         assert self._reservation
         return await self._reservation.standing(seconds)
 
-    async def seat(self) -> list[Seated]:
+    async def seat(self) -> list[PlacedNode]:
         assert self._reservation
         group, nodes = self._reservation.group, {node["NodeID"]: node for node in ray.nodes()}
         own = ray.get_runtime_context().get_node_id()
         seated = [
-            Seated(
+            PlacedNode(
                 f"Ray node {number + 1} ({nodes[node]['NodeManagerHostname']})",
                 nodes[node]["NodeManagerAddress"],
                 _size(nodes[node]),
@@ -79,18 +227,18 @@ class Agent:
             self._reservation.release()
 
 
-def _size(node: dict[str, Any]) -> Size:
-    return Size(int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0)))
+def _size(node: dict[str, Any]) -> NodeSize:
+    return NodeSize(int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0)))
 
 
 async def _serve(channel: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=channel)
-    agent, tasks = Agent(), dict[int, asyncio.Task[None]]()
+    agent, tasks = RayAgent(), dict[int, asyncio.Task[None]]()
 
     async def answer(number: int, request: str, arguments: tuple[object, ...]) -> None:
-        send(writer, (number, await Outcome.of(getattr(agent, request)(*arguments))))
+        send_message(writer, (number, await CallResult.of(getattr(agent, request)(*arguments))))
 
-    while message := await receive(reader):
+    while message := await receive_message(reader):
         number, request, _ = message
         if request:
             tasks[number] = asyncio.create_task(answer(*message), name=str(number))

@@ -33,7 +33,7 @@ def require_ray() -> None:
         )
 
 
-def installation() -> dict[str, str]:
+def installed_software() -> dict[str, str]:
     """Two clones have one version number, so the source counts too."""
     digest = hashlib.sha256()
     for file in sorted(Path(orchestrator.__file__).parent.rglob("*.py")):
@@ -41,7 +41,7 @@ def installation() -> dict[str, str]:
     return versions() | {SOURCE: digest.hexdigest()}
 
 
-def differences(theirs: dict[str, str], ours: dict[str, str]) -> Iterator[str]:
+def software_differences(theirs: dict[str, str], ours: dict[str, str]) -> Iterator[str]:
     for name in MUST_AGREE:
         if theirs.get(name) != ours.get(name):
             yield f"{name} is {theirs.get(name, 'missing')} there and {ours.get(name)} here"
@@ -50,4 +50,4 @@ def differences(theirs: dict[str, str], ours: dict[str, str]) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(installation()))
+    print(json.dumps(installed_software()))

@@ -9,16 +9,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from orchestrator.cluster.local import LocalChild, LocalHost
-from orchestrator.cluster.ray.frames import Outcome
-from orchestrator.cluster.ray.variables import adopt
+from orchestrator.cluster.local import LocalHost, LocalProcess
+from orchestrator.cluster.ray.connection import CallResult
+from orchestrator.cluster.ray.env_vars import apply_forwarded_env
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.processes.descendants import mark
-from orchestrator.processes.parent import end_with_parent
-from orchestrator.processes.restarts import restarts_limited
-from orchestrator.processes.undertaker import Undertaker
-from orchestrator.sandbox.pool import build_backend
-from orchestrator.sandbox.protocol import Backend, Execution, Sandbox, SandboxError
+from orchestrator.runtime.child_processes import restarts_limited
+from orchestrator.runtime.reaper import mark_process
+from orchestrator.runtime.shutdown import exit_with_parent
+from orchestrator.runtime.undertaker import Undertaker
+from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxBackend, SandboxError
+from orchestrator.sandbox.pool import build_sandbox_backend
 
 
 class Node:
@@ -26,8 +26,8 @@ class Node:
 
     def __init__(self) -> None:
         self._host = LocalHost([])
-        self._children: dict[int, LocalChild] = {}
-        self._backends: dict[int, Backend] = {}
+        self._children: dict[int, LocalProcess] = {}
+        self._backends: dict[int, SandboxBackend] = {}
         self._sandboxes: dict[int, tuple[Sandbox, asyncio.Lock]] = {}
         self._warnings = _Warnings()
         self._ending = ExitStack()
@@ -39,16 +39,16 @@ class Node:
         import ray
 
         # Without its raylet, an actor with calls under way may live on.
-        end_with_parent(os.getppid(), signal.SIGKILL)
+        exit_with_parent(os.getppid(), signal.SIGKILL)
         self._host.address = address
-        adopt(variables)
+        apply_forwarded_env(variables)
         with suppress(OSError):  # a config's paths are absolute
             os.chdir(folder)
         logging.getLogger("orchestrator").addHandler(self._warnings)
         self._ending.enter_context(restarts_limited(max_restarts))
         undertaker = Undertaker()
         self._ending.callback(undertaker.finish)
-        self._ending.callback(mark(undertaker.marks))
+        self._ending.callback(mark_process(undertaker.marks))
         return list(ray.get_runtime_context().get_accelerator_ids()["GPU"])
 
     async def close(self) -> None:
@@ -79,7 +79,7 @@ class Node:
         self, key: int, config: SandboxConfig, hidden: Sequence[Path]
     ) -> list[str]:
         """Returns its caveats."""
-        backend = self._backends[key] = build_backend(config, hidden)
+        backend = self._backends[key] = build_sandbox_backend(config, hidden)
         await backend.start()
         return list(backend.caveats)
 
@@ -92,7 +92,7 @@ class Node:
 
     async def exec(
         self, key: int, command: Sequence[str], timeout_s: float, stdin: bytes
-    ) -> Execution:
+    ) -> CommandResult:
         if key not in self._sandboxes:
             raise SandboxError("exec", "the sandbox is closed")
         sandbox, turn = self._sandboxes[key]
@@ -104,7 +104,7 @@ class Node:
             await self._sandboxes.pop(key)[0].close()
 
 
-class Porter:
+class NodeActor:
     """The actor. A request is a function that takes the `Node`, with its other arguments."""
 
     def __init__(self) -> None:
@@ -121,7 +121,7 @@ class Porter:
                 return b""
             task = self._calls[number] = asyncio.create_task(function(self._node, *arguments))
             await asyncio.wait([task])
-            return b"" if task.cancelled() else pickle.dumps(await Outcome.of(task))
+            return b"" if task.cancelled() else pickle.dumps(await CallResult.of(task))
         finally:
             del self._calls[number]
 

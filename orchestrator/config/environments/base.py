@@ -2,8 +2,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from orchestrator.config.data import DataSource
-from orchestrator.config.section import Name, Section
+from orchestrator.config.section import DataSource, Name, Section
 
 USUAL_TURNS = 8
 

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from orchestrator.config.environments.remote import RemoteConfig
-from orchestrator.config.section import Name, Section, Text, VariableName, left_out
+from orchestrator.config.section import Name, Section, Text, VariableName, empty_table
 
 
 class Seeds(Section):
@@ -40,9 +40,9 @@ class SynthConfig(RemoteConfig):
     """The environment variable that holds its key."""
     env_config: dict[str, JsonValue] = {}
     """Passed to its environment."""
-    train: Seeds | None = left_out()
+    train: Seeds | None = empty_table()
     """The tasks to train on."""
-    eval: Seeds = left_out()
+    eval: Seeds = empty_table()
     """The tasks to evaluate on."""
 
     @property
@@ -70,7 +70,7 @@ class SynthTaskAppConfig(SynthConfig):
     """Passed to the app's policy. Sampling is set in `[rollout]` and `[evaluation]`."""
     train: SeededTasks | None = None
     """The tasks to train on. Left out: it is only evaluated."""
-    eval: SeededTasks = left_out()
+    eval: SeededTasks = empty_table()
     """The tasks to evaluate on."""
 
     @property

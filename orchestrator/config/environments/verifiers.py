@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt
 
 from orchestrator.config.environments.base import EnvironmentSection
-from orchestrator.config.section import Text, VariableName, absolute
+from orchestrator.config.section import Text, VariableName, resolve_path
 
 MAX_TASKS = 1_000_000
 
@@ -13,7 +13,7 @@ def _interpreter(value: object) -> object:
     """Only the folder is resolved: the file is a link that leads out of its environment."""
     if not isinstance(value, str) or not value:
         return value
-    return str(Path(absolute(str(Path(value).parent), value), Path(value).name))
+    return str(Path(resolve_path(str(Path(value).parent), value), Path(value).name))
 
 
 def _package(value: str) -> str:

@@ -3,7 +3,7 @@ fault, don't run beside a faulty key, and can't point at a line."""
 
 from collections.abc import Iterator
 
-from orchestrator.config.findings import Finding
+from orchestrator.config.issues import Issue
 from orchestrator.config.rules import (
     evaluation,
     placement,
@@ -17,7 +17,7 @@ from orchestrator.config.rules import (
 from orchestrator.config.run import GradingConfig
 
 
-def broken_rules(config: GradingConfig) -> Iterator[Finding]:
+def broken_rules(config: GradingConfig) -> Iterator[Issue]:
     for rule in stages.RULES:
         yield from rule(config)
     for view in config.views:

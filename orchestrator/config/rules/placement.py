@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from orchestrator.config.findings import Finding
+from orchestrator.config.issues import Issue
 from orchestrator.config.run import GradingConfig
 
 TYPE, ENGINE, URL, EXECUTOR = "topology.type", "topology.engine", "topology.url", "compute.executor"
@@ -14,7 +14,7 @@ INFERENCE, TRAINING, REFERENCE = SPLIT = (
 )
 
 
-def _keys_are_honoured(config: GradingConfig) -> Iterator[Finding]:
+def _keys_are_honoured(config: GradingConfig) -> Iterator[Issue]:
     compute, topology = config.compute, config.topology
     is_split, is_vllm = topology.type != "colocated", topology.engine == "vllm"
     split = '"single_node_split" or "multi_node"'
@@ -47,21 +47,21 @@ def _keys_are_honoured(config: GradingConfig) -> Iterator[Finding]:
     for key, is_asked, can_be_given, decider, needed in demands:
         if is_asked and not can_be_given:
             message = f"can't be honoured unless {decider} is {needed}; set that, or remove this"
-            yield Finding(key, message, related=(decider,))
+            yield Issue(key, message, related=(decider,))
 
 
-def _nodes_can_be_reached(config: GradingConfig) -> Iterator[Finding]:
+def _nodes_can_be_reached(config: GradingConfig) -> Iterator[Issue]:
     if config.topology.type != "multi_node":
         return
     if config.compute.nodes < 2:
         message = 'multi_node needs 2 or more; for one node, use type = "single_node_split"'
-        yield Finding(NODES, message, related=(TYPE,))
+        yield Issue(NODES, message, related=(TYPE,))
     if config.compute.executor == "local":
         message = 'the local executor has one node, and multi_node needs more; use "ray" or "slurm"'
-        yield Finding(EXECUTOR, message, related=(TYPE,))
+        yield Issue(EXECUTOR, message, related=(TYPE,))
 
 
-def _split_adds_up(config: GradingConfig) -> Iterator[Finding]:
+def _split_adds_up(config: GradingConfig) -> Iterator[Issue]:
     compute, topology = config.compute, config.topology
     inference, training = topology.gpus_for_inference, topology.gpus_for_training
     reference = topology.gpus_for_reference
@@ -74,7 +74,7 @@ def _split_adds_up(config: GradingConfig) -> Iterator[Finding]:
     free = total - reference
     example = f", such as {free // 2} and {free - free // 2}" if free > 1 else ""
     if not training or not (inference or topology.url):
-        yield Finding(
+        yield Issue(
             INFERENCE if training else TRAINING,
             f"{topology.type} needs a GPU for each role; set gpus_for_inference and "
             f"gpus_for_training to 1 or more{example}",
@@ -88,7 +88,7 @@ def _split_adds_up(config: GradingConfig) -> Iterator[Finding]:
             fixes.append(f"set gpus_for_training = {rest}")
         elif example:
             fixes.append(f"lower gpus_for_inference and gpus_for_training{example}")
-        yield Finding(
+        yield Issue(
             INFERENCE,
             f"the split takes {used} GPUs ({inference or 0} for inference + {training} for "
             f"training + {reference} for the reference), but compute.gpu_count {there}; "
@@ -97,14 +97,14 @@ def _split_adds_up(config: GradingConfig) -> Iterator[Finding]:
         )
 
 
-def _reference_is_used(config: GradingConfig) -> Iterator[Finding]:
+def _reference_is_used(config: GradingConfig) -> Iterator[Issue]:
     if config.algorithm.kl_coef or not config.has_rl_stage:
         return
     if config.topology.cpu_reference:
         message = "has no effect, since algorithm.kl_coef is 0; remove it, or set kl_coef"
-        yield Finding("topology.cpu_reference", message, "warning", related=("algorithm.kl_coef",))
+        yield Issue("topology.cpu_reference", message, "warning", related=("algorithm.kl_coef",))
     if config.topology.gpus_for_reference:
-        yield Finding(
+        yield Issue(
             REFERENCE,
             "the reference model is needed only for KL, and algorithm.kl_coef is 0, so these "
             "GPUs would idle; give them to training, or set kl_coef",
@@ -113,13 +113,13 @@ def _reference_is_used(config: GradingConfig) -> Iterator[Finding]:
         )
 
 
-def _endpoint_is_named(config: GradingConfig) -> Iterator[Finding]:
+def _endpoint_is_named(config: GradingConfig) -> Iterator[Issue]:
     if config.topology.engine == "openai" and not config.topology.url:
         message = 'is required by engine = "openai"; set it, as in "http://localhost:8000/v1"'
-        yield Finding(URL, message, related=(ENGINE,))
+        yield Issue(URL, message, related=(ENGINE,))
 
 
-def _endpoint_can_honour(config: GradingConfig) -> Iterator[Finding]:
+def _endpoint_can_honour(config: GradingConfig) -> Iterator[Issue]:
     if not config.topology.is_remote or not (model := config.model):
         return
     settings = {
@@ -130,7 +130,7 @@ def _endpoint_can_honour(config: GradingConfig) -> Iterator[Finding]:
     }
     for key in (key for key, is_set in settings.items() if is_set):
         message = "has no effect on an endpoint, which has its own model and tokenizer; remove it"
-        yield Finding(key, message, "warning", related=(ENGINE,))
+        yield Issue(key, message, "warning", related=(ENGINE,))
 
 
 RULES = (

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from orchestrator.config.directives import Directive, seconds_in
-from orchestrator.config.findings import Finding
+from orchestrator.config.compute import SbatchOption, slurm_time_seconds
+from orchestrator.config.issues import Issue
 from orchestrator.config.run import GradingConfig
 
 OPTIONS_WITH_KEYS = {
@@ -32,13 +32,13 @@ REPLACING_OPTIONS = (*MEMORY_OPTIONS, *CPU_OPTIONS, "gres")
 GPUS_IN_GRES = re.compile(r"(?:^|,)gpu(?::[^:,]+?)??(?::(\d{1,9}))?(?=,|$)")
 
 
-def _directives_are_free(config: GradingConfig) -> Iterator[Finding]:
+def _directives_are_free(config: GradingConfig) -> Iterator[Issue]:
     for number, text in enumerate(config.compute.slurm.directives if config.compute.slurm else ()):
-        if clash := _clash(Directive.read(text), config.compute.gpu_count):
-            yield Finding(f"compute.slurm.directives.{number}", clash)
+        if clash := _clash(SbatchOption.read(text), config.compute.gpu_count):
+            yield Issue(f"compute.slurm.directives.{number}", clash)
 
 
-def _clash(directive: Directive, gpus: int | None) -> str | None:
+def _clash(directive: SbatchOption, gpus: int | None) -> str | None:
     name = directive.name
     if name == "gres" and gpus is not None:
         asked = sum(int(count or 1) for count in GPUS_IN_GRES.findall(directive.value or ""))
@@ -55,12 +55,12 @@ def _clash(directive: Directive, gpus: int | None) -> str | None:
     return meant and f"--{meant} clashes with how rlrun submits its jobs; {fix}"
 
 
-def _notice_is_within_the_limit(config: GradingConfig) -> Iterator[Finding]:
+def _notice_is_within_the_limit(config: GradingConfig) -> Iterator[Issue]:
     slurm = config.compute.slurm
-    limit_s = seconds_in(slurm.time) if slurm and slurm.time else None
+    limit_s = slurm_time_seconds(slurm.time) if slurm and slurm.time else None
     if slurm and slurm.notice_s and limit_s and slurm.notice_s >= limit_s:
         message = f"leaves nothing of the job's {limit_s} s; lower it, or raise `time`"
-        yield Finding("compute.slurm.notice_s", message, related=("compute.slurm.time",))
+        yield Issue("compute.slurm.notice_s", message, related=("compute.slurm.time",))
 
 
 RULES = (_directives_are_free, _notice_is_within_the_limit)

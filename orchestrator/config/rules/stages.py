@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from orchestrator.config.findings import Finding
+from orchestrator.config.issues import Issue
 from orchestrator.config.rules.tasks import repeated
 from orchestrator.config.run import GradingConfig
 from orchestrator.config.stages import SftStage
@@ -16,39 +16,39 @@ UNUSED_BY = {
 }
 
 
-def _names_are_free(config: GradingConfig) -> Iterator[Finding]:
+def _names_are_free(config: GradingConfig) -> Iterator[Issue]:
     names = [(f"stages.{each.number}.name", each.name) for each in config.staged]
     yield from repeated(names, "stages")
     for (key, name), each in zip(names, config.staged, strict=True):
         if JOB_NAME.fullmatch(name) or (name == "evaluate" and each.stage.kind != name):
-            yield Finding(key, f"`{name}` is how rlrun names its own jobs; choose another")
+            yield Issue(key, f"`{name}` is how rlrun names its own jobs; choose another")
 
 
-def _overrides_have_an_effect(config: GradingConfig) -> Iterator[Finding]:
+def _overrides_have_an_effect(config: GradingConfig) -> Iterator[Issue]:
     for each in config.staged:
         key, kind, model = f"stages.{each.number}", each.stage.kind, each.overrides.get("model", {})
         for section in UNUSED_BY.get(kind, ()):
             if section in each.overrides:
                 message = f"has no effect on a stage of kind `{kind}`; remove it"
-                yield Finding(f"{key}.{section}", message, "warning", related=(f"{key}.kind",))
+                yield Issue(f"{key}.{section}", message, "warning", related=(f"{key}.kind",))
         for name in ("base", "revision"):
             if name in model and getattr(each.config.model, name) != getattr(config.model, name, 0):
                 message = "a stage starts from the weights of the one before; set it in [model]"
-                yield Finding(f"{key}.model.{name}", message)
+                yield Issue(f"{key}.model.{name}", message)
         for name in ("stall_timeout_s", "max_restarts"):
             if getattr(each.config.compute, name) != getattr(config.compute, name):
-                yield Finding(
+                yield Issue(
                     f"{key}.compute.{name}", "is one for the whole run; set it in [compute]"
                 )
 
 
-def _something_uses_the_algorithm(config: GradingConfig) -> Iterator[Finding]:
+def _something_uses_the_algorithm(config: GradingConfig) -> Iterator[Issue]:
     if not config.has_rl_stage and config.algorithm.is_changed:
         message = "has no effect, since no stage is one of RL; remove it"
-        yield Finding("algorithm", message, "warning", related=("stages",))
+        yield Issue("algorithm", message, "warning", related=("stages",))
 
 
-def _one_source_of_each_setting(config: GradingConfig) -> Iterator[Finding]:
+def _one_source_of_each_setting(config: GradingConfig) -> Iterator[Issue]:
     for each in config.staged:
         stage, key, training = each.stage, f"stages.{each.number}", each.overrides.get("training")
         if not isinstance(stage, SftStage):
@@ -62,34 +62,34 @@ def _one_source_of_each_setting(config: GradingConfig) -> Iterator[Finding]:
         for name, is_set, rival in rivals:
             if is_set and getattr(stage, rival) is not None:
                 message = f"has no effect beside `{rival}`; remove one"
-                yield Finding(f"{key}.{name}", message, related=(f"{key}.{rival}",))
+                yield Issue(f"{key}.{name}", message, related=(f"{key}.{rival}",))
 
 
-def _validation_is_held_out(config: GradingConfig) -> Iterator[Finding]:
+def _validation_is_held_out(config: GradingConfig) -> Iterator[Issue]:
     for key, stage in config.sft_stages:
         if stage.data and stage.validation_data == stage.data:
             message = "is also what is trained on; remove it, and some rows are held out instead"
-            yield Finding(f"{key}.validation_data", message, "warning", related=(f"{key}.data",))
+            yield Issue(f"{key}.validation_data", message, "warning", related=(f"{key}.data",))
 
 
-def _gates_have_a_set(config: GradingConfig) -> Iterator[Finding]:
+def _gates_have_a_set(config: GradingConfig) -> Iterator[Issue]:
     message = "there is no set to judge; add an [environment] or [[evaluation.sets]]"
     is_measured = any(each.config.set_names for each in config.staged)
     if config.stages and config.evaluation.gate and not (is_measured or config.set_names):
-        yield Finding("evaluation.gate", message, related=("environment", "stages"))
+        yield Issue("evaluation.gate", message, related=("environment", "stages"))
     for each in config.staged if config.stages else ():
         if each.config.evaluation.gate and not each.config.set_names:
-            yield each.located(Finding("evaluation.gate", message, related=("environment",)))
+            yield each.located(Issue("evaluation.gate", message, related=("environment",)))
 
 
-def _all_stages_or_none_use_an_endpoint(config: GradingConfig) -> Iterator[Finding]:
+def _all_stages_or_none_use_an_endpoint(config: GradingConfig) -> Iterator[Issue]:
     message = (
         "must be `openai` in every stage or in none, since an endpoint doesn't have the run's "
         "weights; measure it in a run of its own, with `rlrun eval`"
     )
     for each in config.staged:
         if each.config.topology.is_remote != config.topology.is_remote:
-            yield each.located(Finding("topology.engine", message))
+            yield each.located(Issue("topology.engine", message))
 
 
 RULES = (

@@ -6,10 +6,10 @@ from traceback import walk_tb
 
 from jinja2 import TemplateError, TemplateSyntaxError, UndefinedError
 
-from orchestrator.config.diagnostics import Diagnostic, Place
+from orchestrator.config.issues import Diagnostic, Location
 from orchestrator.config.templating.fragments import PlacedError
 from orchestrator.config.templating.sources import Sources
-from orchestrator.errors import describe, nearest
+from orchestrator.errors import closest_match, describe_error
 
 UNDEFINED = re.compile(r"'(\w+)' is undefined")
 UNCLOSED = re.compile(r"Unexpected end of template.* needs to be closed is '(\w+)'")
@@ -32,11 +32,11 @@ def explain(error: Exception, sources: Sources, given: Iterable[str]) -> Diagnos
     elif isinstance(error, RecursionError):
         message = "this nests too deeply; does a macro, a loop or a file refer to itself?"
     else:
-        message = str(error) if isinstance(error, TemplateError) else describe(error)
+        message = str(error) if isinstance(error, TemplateError) else describe_error(error)
     return Diagnostic(place, "", message, related=tuple(callers[:MAX_CALLERS]))
 
 
-def _places(error: Exception, sources: Sources) -> list[Place]:
+def _places(error: Exception, sources: Sources) -> list[Location]:
     """The innermost first. Jinja puts the template's lines into the traceback."""
     lines = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
     if isinstance(error, PlacedError):
@@ -44,14 +44,16 @@ def _places(error: Exception, sources: Sources) -> list[Place]:
     elif isinstance(error, TemplateSyntaxError):
         lines.append((str(error.filename or error.name), error.lineno))
     known = [sources.place(*each) for each in reversed(lines) if each[0] in sources.texts]
-    return list(dict.fromkeys(known)) or [Place(sources.main)]
+    return list(dict.fromkeys(known)) or [Location(sources.main)]
 
 
-def _undefined(name: str, place: Place, sources: Sources, given: Iterable[str]) -> str:
+def _undefined(name: str, place: Location, sources: Sources, given: Iterable[str]) -> str:
     fix = f"give it with --var {name}=VALUE, or write {{{{ {name} | default(...) }}}}"
-    if meant := nearest(name, given, cutoff=0.7):
+    if meant := closest_match(name, given, cutoff=0.7):
         fix += f" (there is a --var `{meant}`)"
-    elif meant := nearest(name, set(ASSIGNED.findall(sources.texts[place.file])) - {name}, 0.7):
+    elif meant := closest_match(
+        name, set(ASSIGNED.findall(sources.texts[place.file])) - {name}, 0.7
+    ):
         fix = f"if you did not mean `{meant}`, {fix}"
     if place.source.lstrip().startswith("#"):
         fix += "; Jinja reads TOML comments too, but not {# its own #}"
@@ -60,7 +62,7 @@ def _undefined(name: str, place: Place, sources: Sources, given: Iterable[str]) 
     return f"`{name}` is undefined; {fix}"
 
 
-def _is_row(place: Place, sources: Sources) -> bool:
+def _is_row(place: Location, sources: Sources) -> bool:
     """Whether the line has, or goes on from, a key that is itself a template over a row."""
     for line in reversed(sources.texts[place.file].split("\n")[: place.line or 0]):
         if keys := KEY.findall(line):

@@ -9,11 +9,10 @@ from bisect import bisect_right
 from itertools import accumulate
 
 from orchestrator.config.files import MAX_CHARACTERS
-from orchestrator.config.positions import COMMENT
-from orchestrator.config.syntax import parse
 from orchestrator.config.templating.fragments import Fragment, Origin, Piece, PlacedError, inserted
 from orchestrator.config.templating.limits import TOO_LONG
 from orchestrator.config.templating.values import as_toml
+from orchestrator.config.toml_syntax import COMMENT, parse_toml
 from orchestrator.errors import InputError
 
 # Lone surrogates, which neither a file nor a TOML escape can hold.
@@ -144,7 +143,7 @@ def _filled(text: str, holes: list[Piece]) -> str:
 def _string(token: str, holes: list[Piece], origin: Origin) -> str:
     if not holes and PLAIN_STRING.fullmatch(token):
         return token
-    parsed = parse(f"k = {token}\n")
+    parsed = parse_toml(f"k = {token}\n")
     if parsed.faults or not parsed.document:
         fault = parsed.faults[0]
         line = origin.line + (0 if "end of the file" in fault.message else fault.line - 1)
@@ -166,4 +165,6 @@ def _value(token: str, holes: list[Piece]) -> str:
     if token == VALUE:
         return as_toml(holes[0].value)
     text = _filled(token, holes)
-    return text if SCALAR.fullmatch(text) and not parse(f"k = {text}").faults else as_toml(text)
+    return (
+        text if SCALAR.fullmatch(text) and not parse_toml(f"k = {text}").faults else as_toml(text)
+    )

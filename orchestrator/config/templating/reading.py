@@ -8,17 +8,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from orchestrator.config.diagnostics import ConfigError, Place
 from orchestrator.config.files import ConfigFile
+from orchestrator.config.issues import ConfigError, Location
 from orchestrator.config.keys import Parts, leaves
-from orchestrator.config.section import Sourced
-from orchestrator.config.syntax import parse
+from orchestrator.config.section import SourcedStr
 from orchestrator.config.templating.faults import explain
 from orchestrator.config.templating.filling import fill
 from orchestrator.config.templating.fragments import Fragment, Origin
 from orchestrator.config.templating.limits import budgeted
 from orchestrator.config.templating.sandbox import FETCH
 from orchestrator.config.templating.sources import Sources
+from orchestrator.config.toml_syntax import parse_toml
 
 
 @dataclass
@@ -32,7 +32,7 @@ class RenderedFile(ConfigFile):
         data = super().data
         if len(self.sources.texts) > 1:
             for parts, value in leaves(data):
-                if isinstance(value, Sourced):
+                if isinstance(value, SourcedStr):
                     value.folder = self.folder_of(parts).absolute()
         return data
 
@@ -47,7 +47,7 @@ class RenderedFile(ConfigFile):
     def folder_of(self, parts: Parts) -> Path:
         return Path(self.place(parts).file).parent
 
-    def _at(self, line: int) -> Place:
+    def _at(self, line: int) -> Location:
         return self.sources.place(*self.origins[line - 1])
 
 
@@ -57,7 +57,7 @@ def read_template(path: Path, variables: Mapping[str, Any]) -> RenderedFile:
         text, origins = _render(sources, variables)
     except Exception as error:  # an expression can raise anything
         raise ConfigError([explain(error, sources, variables)]) from None
-    return RenderedFile(path, text, parse(text), sources, origins)
+    return RenderedFile(path, text, parse_toml(text), sources, origins)
 
 
 def included_files(path: Path, variables: Mapping[str, Any]) -> set[str]:

@@ -14,7 +14,7 @@ from jinja2.runtime import Context, LoopContext, TemplateReference, Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from orchestrator.config.files import tidy
+from orchestrator.config.files import normalize_path
 from orchestrator.config.templating import fragments
 from orchestrator.config.templating.functions import (
     FILTERS,
@@ -59,7 +59,7 @@ class _ConfigJinja(ImmutableSandboxedEnvironment):
 
     def join_path(self, template: str, parent: str) -> str:
         name = template + ""  # an undefined one says so
-        return os.fspath(tidy(Path(parent).parent / name))
+        return os.fspath(normalize_path(Path(parent).parent / name))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         return calculate(operator, left, right)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jinja2 import Template, TemplateError, TemplateNotFound
 
-from orchestrator.config.diagnostics import Place
-from orchestrator.config.files import read_text
+from orchestrator.config.files import read_config_text
+from orchestrator.config.issues import Location
 from orchestrator.config.templating.limits import MAX_SOURCE_CHARACTERS, STEPS_PER_INCLUDE, spend
 from orchestrator.config.templating.sandbox import Compiled, compile_source
 from orchestrator.errors import InputError, did_you_mean_file
@@ -18,14 +18,14 @@ class Sources:
     def __init__(self, path: Path) -> None:
         self.main = str(path)
         self._root = os.path.realpath(path.parent)
-        self.texts = {self.main: read_text(path)}
+        self.texts = {self.main: read_config_text(path)}
         self._lines: dict[str, list[str]] = {}
 
-    def place(self, file: str, line: int) -> Place:
+    def place(self, file: str, line: int) -> Location:
         if file not in self._lines:
             self._lines[file] = self.texts[file].split("\n")
         lines = self._lines[file]
-        return Place(file, min(line, len(lines)), lines[min(line, len(lines)) - 1])
+        return Location(file, min(line, len(lines)), lines[min(line, len(lines)) - 1])
 
     def fetch(self, file: str) -> Template:
         spend(STEPS_PER_INCLUDE)

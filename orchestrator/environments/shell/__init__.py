@@ -1,1 +1,1 @@
-"""Tasks that are done with a shell in one sandbox, and verified in another."""
+"""The `shell` environment: tasks done with a shell in one sandbox, and verified in another."""

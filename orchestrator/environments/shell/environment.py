@@ -1,28 +1,35 @@
+"""Runs a shell episode: the model works in one sandbox, and its outputs are verified in another."""
+
 import logging
 import re
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
 from orchestrator.config.environments.shell import Command, ShellConfig
+from orchestrator.data.prompts import PromptBuilder, RowError
+from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
 from orchestrator.environments.dataset import row_tasks
-from orchestrator.environments.prompts import Prompter, RowError
-from orchestrator.environments.protocol import Environment, Opening, Outcome, Session
-from orchestrator.environments.shell import commands, files
-from orchestrator.environments.shell.outputs import take_outputs
-from orchestrator.environments.shell.verifier import Verifier
-from orchestrator.environments.shell_rows import COLUMNS, RowReader, ShellTask
+from orchestrator.environments.shell import verifier as commands
+from orchestrator.environments.shell import verifier as files
+from orchestrator.environments.shell.tasks import SHELL_COLUMNS, ShellTask, ShellTaskReader
+from orchestrator.environments.shell.verifier import Verifier, collect_outputs
 from orchestrator.environments.tools import Toolbox
-from orchestrator.errors import GraderError, InputError, describe
-from orchestrator.processes.calls import Caller
-from orchestrator.processes.clock import off_the_clock
+from orchestrator.errors import GraderError, InputError, describe_error
 from orchestrator.records import Grade, Message, Task, ToolCall, Turn
-from orchestrator.sandbox.pool import REMOTE_CONCURRENCY, Sandboxes
-from orchestrator.sandbox.protocol import Execution, Sandbox, SandboxError, SandboxFileError
+from orchestrator.runtime.concurrency import timeout_paused
+from orchestrator.runtime.user_calls import FunctionCaller
+from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxError, SandboxFileError
+from orchestrator.sandbox.pool import REMOTE_CONCURRENCY, SandboxPool
 
 log = logging.getLogger(__name__)
 
 # A container comes with the runtime's processes, and a remote session counts against a quota.
-USUAL_CAPACITY = {"local": 256, "subprocess": 256, "container": 32, "collimate": REMOTE_CONCURRENCY}
+DEFAULT_CAPACITY = {
+    "local": 256,
+    "subprocess": 256,
+    "container": 32,
+    "collimate": REMOTE_CONCURRENCY,
+}
 
 
 class LostSandboxError(ConnectionError):
@@ -30,22 +37,24 @@ class LostSandboxError(ConnectionError):
 
 
 class ShellEnvironment(Environment):
-    def __init__(self, config: ShellConfig, sandboxes: Sandboxes) -> None:
+    def __init__(self, config: ShellConfig, sandboxes: SandboxPool) -> None:
         self.name, self.config, self.sandboxes = config.label, config, sandboxes
-        usual = max(USUAL_CAPACITY[sandboxes.backend], sandboxes.concurrency)
+        usual = max(DEFAULT_CAPACITY[sandboxes.backend], sandboxes.concurrency)
         self.capacity = config.capacity or usual
-        self.prompter = Prompter(config.prompt, config.system)
-        self.read = RowReader.of(config, sandboxes.backend)
-        self.shared_files = files.load(config.task_files)
-        self.verifier = Verifier(sandboxes, files.load(config.verifier_files))
-        self.train_tasks, self.eval_tasks = row_tasks(config, [*self.prompter.columns, *COLUMNS])
+        self.prompter = PromptBuilder(config.prompt, config.system)
+        self.read = ShellTaskReader.of(config, sandboxes.backend)
+        self.shared_files = files.load_files(config.task_files)
+        self.verifier = Verifier(sandboxes, files.load_files(config.verifier_files))
+        self.train_tasks, self.eval_tasks = row_tasks(
+            config, [*self.prompter.columns, *SHELL_COLUMNS]
+        )
         self._has_warned = False
 
     async def start(self) -> None:
         for image in (None, self.config.image, self.config.verifier_image):
             await self.sandboxes.start(image)
 
-    def check(self, task: Task) -> Opening:
+    def check(self, task: Task) -> InitialObservation:
         self.read(task)
         return ShellSession(self, task).opening()
 
@@ -84,7 +93,9 @@ class ShellEnvironment(Environment):
                 messages.append({"role": "assistant", "content": "", "tool_calls": calls})
                 messages.append(ToolCall("shell", id="solution").result(shown))
                 reply = result.stdout.decode(errors="replace").strip()
-                trouble = f"it {commands.how_it_ended(result)}; " * commands.has_failed(result)
+                trouble = f"it {commands.describe_execution(result)}; " * commands.has_failed(
+                    result
+                )
             grade = await session.grade([*messages, {"role": "assistant", "content": reply}])
         finally:
             await session.close()
@@ -106,19 +117,21 @@ class ShellSession(Session):
         self._environment, self._task = environment, task
         self._toolbox, self._held = Toolbox([self.shell]), AsyncExitStack()
 
-    def opening(self) -> Opening:
-        return Opening(self._environment.prompter.messages(self._task), self._toolbox.schemas)
+    def opening(self) -> InitialObservation:
+        return InitialObservation(
+            self._environment.prompter.messages(self._task), self._toolbox.schemas
+        )
 
-    async def prepare(self) -> Opening:
+    async def prepare(self) -> InitialObservation:
         environment = self._environment
         self._read = read = environment.read(self._task)
         lasting = environment.sandboxes.lasting(read.image)
         self._sandbox = await self._held.enter_async_context(lasting)
-        await files.put_given(self._sandbox, environment.shared_files, read.task_files)
+        await files.put_task_files(self._sandbox, environment.shared_files, read.task_files)
         if read.setup:
-            result = await commands.run(self._sandbox, read.setup, read.setup_timeout_s)
+            result = await commands.run_command(self._sandbox, read.setup, read.setup_timeout_s)
             if commands.has_failed(result):
-                raise GraderError(f"`setup` {commands.how_it_ended(result)}")
+                raise GraderError(f"`setup` {commands.describe_execution(result)}")
         return self.opening()
 
     async def shell(self, command: Command) -> str:
@@ -127,23 +140,23 @@ class ShellSession(Session):
         try:
             result = await self.run(command)
         except Exception as error:
-            raise LostSandboxError(describe(error)) from error
+            raise LostSandboxError(describe_error(error)) from error
         return commands.as_observation(result, self._environment.config.max_output_bytes)
 
-    async def run(self, command: str) -> Execution:
-        with off_the_clock():
-            return await commands.run(self._sandbox, command, self._read.timeout_s)
+    async def run(self, command: str) -> CommandResult:
+        with timeout_paused():
+            return await commands.run_command(self._sandbox, command, self._read.timeout_s)
 
-    async def advance(self, turn: Turn) -> Outcome:
-        return await self._toolbox.answer(turn.tool_calls, self._task, Caller())
+    async def advance(self, turn: Turn) -> StepResult:
+        return await self._toolbox.answer(turn.tool_calls, self._task, FunctionCaller())
 
     async def grade(self, messages: list[Message]) -> Grade:
         read, verifier = self._read, self._environment.verifier
         given = [*self._environment.shared_files, *read.task_files]
         verifiers = [*verifier.shared_files, *read.verifier_files]
-        with off_the_clock():
+        with timeout_paused():
             try:
-                outputs = await take_outputs(self._sandbox, read.outputs, given, verifiers)
+                outputs = await collect_outputs(self._sandbox, read.outputs, given, verifiers)
             except SandboxFileError as error:
                 return Grade.failed(str(error))
             await self.close()

@@ -1,12 +1,14 @@
-"""Two ways to get a batch's next-token logits from a `transformers` model."""
+"""Decodes with a `transformers` model's own forward pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from orchestrator.inference.builtin.cache import RoomyCache, States, sliced
+from orchestrator.inference.builtin.kv_cache import BatchKV, PreallocatedCache, slice_kv
 from orchestrator.models.architecture import can_select_logits
 from orchestrator.models.loading import Model
 
@@ -29,9 +31,9 @@ class PaddedDecoder:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._cache = RoomyCache(model.config)
+        self._cache = PreallocatedCache(model.config)
 
-    def prefill(self, prompts: Prompts, known: Mapping[int, States], new_tokens: int) -> Tensor:
+    def prefill(self, prompts: Prompts, known: Mapping[int, BatchKV], new_tokens: int) -> Tensor:
         """Computes the last `new_tokens` of each row. What comes before them must be `known`."""
         width, device = max(map(len, prompts)), self._model.device
         padding = [[0] * (width - len(prompt)) for prompt in prompts]
@@ -40,7 +42,7 @@ class PaddedDecoder:
         self._mask = torch.tensor(mask, device=device)
         if width > new_tokens:
             earlier = {
-                row: sliced(states, slice(max(len(prompts[row]) - new_tokens, 0)))
+                row: slice_kv(states, slice(max(len(prompts[row]) - new_tokens, 0)))
                 for row, states in known.items()
             }
             self._cache.fill(earlier, len(prompts), width - new_tokens)
@@ -53,15 +55,15 @@ class PaddedDecoder:
         width = int(lengths.max())
         blocks, row = {}, 0
         for decoder in decoders:
-            blocks[row] = sliced(decoder._cache.states(), slice(-width, None))
+            blocks[row] = slice_kv(decoder._cache.states(), slice(-width, None))
             row += len(decoder._mask)
         self._cache.fill(blocks, len(lengths), width)
         self._mask = (torch.arange(width, 0, -1, device=lengths.device) <= lengths[:, None]).long()
 
-    def copy_of(self, row: int) -> States:
+    def copy_of(self, row: int) -> BatchKV:
         """Not a view, which would keep the whole batch's buffers alive."""
         tokens = slice(-int(self._mask[row].sum()), None)
-        states = sliced(self._cache.states(), tokens, slice(row, row + 1))
+        states = slice_kv(self._cache.states(), tokens, slice(row, row + 1))
         return [(keys.clone(), values.clone()) for keys, values in states]
 
     def select(self, rows: Tensor) -> None:
@@ -139,3 +141,37 @@ def cache_can_be_shared(model: Model) -> bool:
     except Exception:
         return False
     return bool(error < (1e-4 if model.dtype == torch.float32 else 0.05))
+
+
+# MKL computes x @ W.T at a fraction of its peak when x has few rows, and W @ x.T much nearer
+# to it. Outside this range the usual order is as fast.
+TRANSPOSED_ROWS = range(4, 129)
+
+
+def transposable_layers(model: nn.Module) -> list[nn.Linear]:
+    if not torch.backends.mkl.is_available():
+        return []
+    return [
+        layer
+        for layer in model.modules()
+        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32
+    ]
+
+
+@contextmanager
+def transposed_matmuls(layers: Sequence[nn.Linear], rows: int) -> Iterator[None]:
+    layers = layers if rows in TRANSPOSED_ROWS else []
+    for layer in layers:
+        vars(layer)["forward"] = partial(_transposed_forward, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
+def _transposed_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    outputs = (layer.weight @ inputs.reshape(-1, layer.in_features).T).T.contiguous()
+    if layer.bias is not None:
+        outputs += layer.bias
+    return outputs.view(*inputs.shape[:-1], layer.out_features)

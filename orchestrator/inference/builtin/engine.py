@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 
-from orchestrator.inference.builtin.batches import LoadedModel
-from orchestrator.inference.builtin.decoders import cache_can_be_shared
-from orchestrator.inference.builtin.linear import suited_layers
-from orchestrator.inference.builtin.prefixes import Weights
-from orchestrator.inference.builtin.request import Detokenize, Request, failing
-from orchestrator.inference.builtin.running import (
-    OnePaddedBatch,
-    OneTunedBatch,
-    Running,
-    SeparateBatches,
+from orchestrator.inference.builtin.decoders import cache_can_be_shared, transposable_layers
+from orchestrator.inference.builtin.prefix_sharing import WeightsTag
+from orchestrator.inference.builtin.sampling import Detokenize, Request, forwarding_errors
+from orchestrator.inference.builtin.scheduler import (
+    FusedScheduler,
+    LoadedModel,
+    PaddedScheduler,
+    PlainScheduler,
+    Scheduler,
 )
-from orchestrator.inference.protocol import EpisodeCache, NewWeights, Sample, SamplingParams
-from orchestrator.models.architecture import is_maskable, is_tuned
+from orchestrator.inference.engine import EpisodeCache, NewWeights, Sample, SamplingParams
+from orchestrator.models.architecture import is_maskable, uses_fused_path
 from orchestrator.models.loading import Model, restore_weights
 
 
@@ -38,9 +37,9 @@ class BuiltinEngine:
     ) -> None:
         if max_batch is not None and max_batch < 1:
             raise ValueError(f"max_batch must be at least 1, not {max_batch}")
-        self._is_tuned = is_tuned(model)
-        layers = [] if self._is_tuned else suited_layers(model)
-        self._loaded = LoadedModel(model, Weights(version), detokenize, layers)
+        self._is_tuned = uses_fused_path(model)
+        layers = [] if self._is_tuned else transposable_layers(model)
+        self._loaded = LoadedModel(model, WeightsTag(version), detokenize, layers)
         self._max_batch = max_batch or float("inf")
         self._is_maskable = is_maskable(model)
         self._use_cache = self._is_maskable or cache_can_be_shared(model)
@@ -69,7 +68,7 @@ class BuiltinEngine:
     async def publish(self, weights: NewWeights, version: int) -> None:
         async with self._paused():
             # First, since a copy that fails halfway also leaves the caches stale.
-            self._loaded = replace(self._loaded, weights=Weights(version))
+            self._loaded = replace(self._loaded, weights=WeightsTag(version))
             if isinstance(weights, Path):
                 restore_weights(self._loaded.model, weights)
                 return
@@ -104,18 +103,18 @@ class BuiltinEngine:
             async with self._busy:
                 await self._decode_until_idle()
 
-    def _nothing_running(self) -> Running[Any]:
+    def _nothing_running(self) -> Scheduler[Any]:
         if self._is_tuned:
-            return OneTunedBatch(self._loaded)
+            return FusedScheduler(self._loaded)
         if self._is_maskable:
-            return OnePaddedBatch(self._loaded)
-        return SeparateBatches(self._loaded, self._use_cache)
+            return PaddedScheduler(self._loaded)
+        return PlainScheduler(self._loaded, self._use_cache)
 
     async def _decode_until_idle(self) -> None:
         running = self._nothing_running()
         while True:
             if newcomers := self._take_waiting(self._max_batch - len(running)):
-                with failing(newcomers):
+                with forwarding_errors(newcomers):
                     running.admit(newcomers)
             if running:
                 await asyncio.sleep(0)

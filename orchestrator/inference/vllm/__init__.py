@@ -1,1 +1,1 @@
-"""Sampling from a vLLM server, through its stock endpoints."""
+"""The vLLM engine, which is used through its stock HTTP API."""

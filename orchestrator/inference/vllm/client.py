@@ -1,22 +1,154 @@
-"""An `Engine` over one server: vLLM, or `rlrun serve`."""
+"""Samples from, and updates the weights of, one server that speaks vLLM's API."""
 
 import asyncio
+import math
+import secrets
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.vllm import MIN_TEMPERATURE
 from orchestrator.errors import RunError
-from orchestrator.inference.protocol import EpisodeCache, NewWeights, Sample, SamplingParams
-from orchestrator.inference.vllm import probe, updates
-from orchestrator.inference.vllm.completions import (
+from orchestrator.inference.engine import EpisodeCache, NewWeights, Sample, SamplingParams
+from orchestrator.inference.vllm.api import (
+    HEALTH_TIMEOUT_S,
+    NoRouteError,
     ServedVersion,
+    ServerGoneError,
+    VllmApi,
     completion_request,
     read_sample,
     was_aborted,
 )
-from orchestrator.inference.vllm.gate import Gate
-from orchestrator.inference.vllm.server import Server, ServerGoneError
+
+
+class SamplingGate:
+    def __init__(self) -> None:
+        self._open, self._empty = asyncio.Event(), asyncio.Event()
+        self._open.set()
+        self._empty.set()
+        self._users: Counter[str] = Counter()
+
+    def open(self) -> None:
+        self._open.set()
+
+    async def shut(self) -> None:
+        """Holds new samples, and waits for those under way, each of which has a deadline."""
+        self._open.clear()
+        await self._empty.wait()
+
+    async def wait(self) -> None:
+        while not self._open.is_set():  # it may have shut again before this task's turn
+            await self._open.wait()
+
+    @contextmanager
+    def using(self, model: str) -> Iterator[None]:
+        self._users[model] += 1
+        self._empty.clear()
+        try:
+            yield
+        finally:
+            self._users -= Counter([model])
+            if not self._users:
+                self._empty.set()
+
+    def is_used(self, model: str) -> bool:
+        return model in self._users
+
+
+NAME_PREFIX = "rlrun-"
+RESET_PAUSES_S = (0.0, 0.05, 0.2, 1.0)
+
+
+def unique_weights_name(version: int) -> str:
+    """Never used before: cached prefixes go by name, and a resumed run repeats its versions."""
+    return f"{NAME_PREFIX}{version}-{secrets.token_hex(4)}"
+
+
+async def was_reloaded(server: VllmApi) -> bool:
+    """Whether an earlier run has replaced the weights that the server started with."""
+    try:
+        return str(await server.get("/weight_info", "weight_version")).startswith(NAME_PREFIX)
+    except NoRouteError:
+        return False
+
+
+async def load_adapter(server: VllmApi, folder: Path, name: str) -> None:
+    await server.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+    match await server.get("/v1/models", "data"):
+        case [*cards] if any(isinstance(card, dict) and card.get("id") == name for card in cards):
+            return
+    raise RunError(f"{server.url} does not list the adapter that it was given, from {folder}")
+
+
+async def unload_adapter(server: VllmApi, name: str) -> None:
+    """A failure costs only a name, and the next sample finds out if the server is gone."""
+    with suppress(RunError):
+        await server.post("/v1/unload_lora_adapter", {"lora_name": name}, HEALTH_TIMEOUT_S)
+
+
+async def reload_weights(server: VllmApi, folder: Path, label: str) -> None:
+    try:
+        await server.post("/pause?mode=wait")
+        # First, so that a later run knows even of a reload that broke off.
+        is_labelled = await _label(server, label)
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        await server.post("/collective_rpc", reload)
+        await _reset_prefix_cache(server)
+    except BaseException:
+        with suppress(RunError):
+            await server.post("/resume", timeout_s=HEALTH_TIMEOUT_S)
+        raise
+    await server.post("/resume")
+    if await server.is_halted():
+        raise RunError(f"{server.url} stays paused after an update of its weights")
+    if is_labelled and await server.get("/weight_info", "weight_version") != label:
+        raise RunError(f"{server.url} reports other weights than it was given, from {folder}")
+
+
+async def _label(server: VllmApi, label: str) -> bool:
+    """A server that is attached to may lack this endpoint."""
+    try:
+        await server.post("/update_weight_version", {"new_version": label})
+    except NoRouteError:
+        return False
+    return True
+
+
+async def _reset_prefix_cache(server: VllmApi) -> None:
+    for pause_s in RESET_PAUSES_S:  # it fails while blocks are still held
+        await asyncio.sleep(pause_s)
+        match await server.post("/reset_prefix_cache"):
+            case {"success": True}:
+                return
+    raise RunError(
+        f"{server.url} can't reset its prefix cache, and would sample from the old weights' "
+        "keys and values; is something else using it?"
+    )
+
+
+# Ids that every model has, in an order that leaves it unsure of the next.
+PROBE_PROMPT = (7, 3, 9)
+
+
+async def check_logprobs(server: VllmApi, served: ServedVersion) -> None:
+    """Near temperature 0 the likeliest token is all but certain."""
+
+    async def logprob(temperature: float) -> float:
+        params = SamplingParams(max_new_tokens=1, temperature=temperature)
+        reply = await server.complete(completion_request(served.model, PROBE_PROMPT, params))
+        return read_sample(reply, served, PROBE_PROMPT, params).logprobs[0]
+
+    plain, sharpened = await logprob(0.0), await logprob(MIN_TEMPERATURE)
+    if plain < math.log(0.99) and math.isclose(plain, sharpened, rel_tol=0.05):
+        raise RunError(
+            f"{server.url} gives logprobs from before the temperature; restart it with "
+            "--logprobs-mode processed_logprobs"
+        )
+
 
 MAX_ABORTS = 3
 
@@ -32,14 +164,14 @@ class VllmClient:
         is_direct: bool = False,
     ) -> None:
         """`version` is of the weights that the server started with. `timeout_s` is for a call."""
-        self._server = Server(url, key, connections, timeout_s, is_direct)
+        self._server = VllmApi(url, key, connections, timeout_s, is_direct)
         self.url, self.name, self.max_model_len = self._server.url, "", sys.maxsize
         self.has_known_weights = True
         """False after an update that failed or was another run's, until a full one."""
         self._served = ServedVersion("", None, version)
         self._adapters: set[str] = set()
         self._deferred: list[tuple[Path, int]] = []
-        self._turns, self._gate = asyncio.Semaphore(connections), Gate()
+        self._turns, self._gate = asyncio.Semaphore(connections), SamplingGate()
         self._changing = asyncio.Lock()
         self._is_asleep = self._is_closed = False
 
@@ -54,11 +186,11 @@ class VllmClient:
             self.max_model_len = length
         if was_halted := await self._server.is_halted():  # a deep sleep discards the weights
             await self._wake_server()
-        self.has_known_weights = not (was_halted or await updates.was_reloaded(self._server))
+        self.has_known_weights = not (was_halted or await was_reloaded(self._server))
 
     async def check_logprobs(self) -> None:
         """For a server that rlrun did not start, and a temperature other than 1."""
-        await probe.check_logprobs(self._server, self._served)
+        await check_logprobs(self._server, self._served)
 
     async def is_alive(self) -> bool:
         return await self._server.is_alive()
@@ -123,7 +255,7 @@ class VllmClient:
     async def unload_adapters(self) -> None:
         """Before `close`, for a server that goes on."""
         while self._adapters:
-            await updates.unload_adapter(self._server, self._adapters.pop())
+            await unload_adapter(self._server, self._adapters.pop())
 
     async def close(self) -> None:
         """Leaves the server running. Samples that are held fail with `ServerGoneError`."""
@@ -152,15 +284,15 @@ class VllmClient:
         raise ServerGoneError(f"{self.url} aborted a request {MAX_ABORTS} times")
 
     async def _load(self, folder: Path, version: int) -> None:
-        name = updates.publication_name(version)
+        name = unique_weights_name(version)
         if _is_adapter(folder):
-            await updates.load_adapter(self._server, folder, name)
+            await load_adapter(self._server, folder, name)
             self._adapters.add(name)
             self._served = ServedVersion(name, self._served.label, version)
         else:
             await self._gate.shut()
             self.has_known_weights = False
-            await updates.reload_weights(self._server, folder, name)
+            await reload_weights(self._server, folder, name)
             self._served, self.has_known_weights = ServedVersion(self.name, name, version), True
         await self._unload_unused()
 
@@ -168,7 +300,7 @@ class VllmClient:
         unused = {n for n in self._adapters - {self._served.model} if not self._gate.is_used(n)}
         self._adapters -= unused
         for name in unused:
-            await updates.unload_adapter(self._server, name)
+            await unload_adapter(self._server, name)
 
     async def _wake_server(self) -> None:
         await self._server.post("/wake_up")

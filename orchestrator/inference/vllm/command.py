@@ -1,7 +1,10 @@
-"""How one replica's `vllm serve` is started."""
+"""Finds the `vllm` program, and builds the command that starts one replica."""
 
 import json
 import os
+import re
+import shutil
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +14,37 @@ from pydantic import JsonValue
 from orchestrator.config.run import Config
 from orchestrator.config.vllm import LORA_RANKS, MAX_STOPS, option_name
 from orchestrator.errors import InputError
-from orchestrator.inference.vllm.installation import find_vllm
+
+OLDEST_VLLM, NEWEST_VLLM = (0, 32), (0, 35)
+REQUIREMENT = f"vllm>={OLDEST_VLLM[0]}.{OLDEST_VLLM[1]},<{NEWEST_VLLM[0]}.{NEWEST_VLLM[1] + 1}"
+
+_INSTALL = (
+    "It needs an older transformers than training does, so give it an environment of its own: "
+    f"`pipx install '{REQUIREMENT}'`, or put another environment's `vllm` on PATH"
+)
+
+
+def find_vllm() -> Path:
+    """Beside this Python, or else on PATH. Raises `InputError` if it is missing or unsupported."""
+    folders = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    if not (found := shutil.which("vllm", path=folders)):
+        raise InputError(f"topology.engine: vLLM is not installed. {_INSTALL}")
+    program = Path(found).absolute()
+    if (release := _release(program)) and not OLDEST_VLLM <= release <= NEWEST_VLLM:
+        raise InputError(
+            f"topology.engine: {program} is vLLM {release[0]}.{release[1]}, which is not "
+            f"supported. {_INSTALL}"
+        )
+    return program
+
+
+def _release(program: Path) -> tuple[int, int] | None:
+    """Unknown for a wrapper script. `vllm --version` would import torch, and may need a GPU."""
+    for record in program.resolve().parent.parent.glob("lib/python*/*-packages/vllm-*.dist-info"):
+        if match := re.match(r"vllm-(\d+)\.(\d+)", record.name):
+            return int(match[1]), int(match[2])
+    return None
+
 
 SERVED_NAME = "policy"
 # Below vLLM's own 0.92, since a reload needs room for a layer.
@@ -44,12 +77,12 @@ class ServerSettings:
     """Of an adapter that it will be given, if that may not be `model.lora`'s."""
 
 
-class Launch(NamedTuple):
+class ServerCommand(NamedTuple):
     command: list[str]
     variables: dict[str, str]
 
 
-def vllm_launch(config: Config, settings: ServerSettings) -> Launch:
+def vllm_command(config: Config, settings: ServerSettings) -> ServerCommand:
     program = find_vllm()
     flags = (flag for option in server_options(config, settings).items() for flag in _flag(*option))
     # Its kernels are built by tools of its own environment, which need not be active.
@@ -59,7 +92,7 @@ def vllm_launch(config: Config, settings: ServerSettings) -> Launch:
     variables = server_variables(settings) | {"PATH": path, "PYTHONPATH": modules}
     # The flag may be repeated, so this one adds to any of the config's.
     command = [str(program), "serve", settings.model, *flags, f"--middleware={MIDDLEWARE}"]
-    return Launch(command, variables)
+    return ServerCommand(command, variables)
 
 
 def server_options(config: Config, settings: ServerSettings) -> dict[str, JsonValue]:

@@ -1,1 +1,1 @@
-"""Processes under torchrun that hold a model between them, and do what the driver says."""
+"""The processes under torchrun that hold a model between them and serve the driver's calls."""

@@ -17,25 +17,25 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
-from orchestrator.heartbeat import PULSE_S, beats
-from orchestrator.processes.guard import STOP_SIGNALS
-from orchestrator.processes.output import filter_python_output
+from orchestrator.heartbeat import PULSE_S, beat_count
+from orchestrator.runtime.guard import STOP_SIGNALS
+from orchestrator.runtime.output import filter_python_output
 from orchestrator.training.ranks.messages import (
-    FIRST_WORDS,
     KEY_VARIABLE,
     LENGTH,
-    Line,
-    Pulse,
+    STARTUP_MESSAGE,
+    Heartbeat,
+    LogLine,
     Raised,
     Returned,
-    framed,
+    encode_message,
 )
 
 PR_SET_PDEATHSIG = 1
 DRIVER_DEADLINE_S = 600.0
 
 
-class Driver(logging.Handler):
+class DriverConnection(logging.Handler):
     def __init__(self, connection: socket.socket) -> None:
         super().__init__()
         self._socket = connection
@@ -46,12 +46,12 @@ class Driver(logging.Handler):
             threading.Thread(target=work, daemon=True).start()
 
     def send(self, message: object) -> None:
-        data = framed(message)
+        data = encode_message(message)
         with self._sending, suppress(OSError):  # the listening thread then ends the process
             self._socket.sendall(data)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send(Line(record.levelno, record.getMessage()))
+        self.send(LogLine(record.levelno, record.getMessage()))
 
     def _listen(self) -> NoReturn:
         try:
@@ -67,7 +67,7 @@ class Driver(logging.Handler):
     def _pulse(self) -> NoReturn:
         heard = 0
         while True:
-            self.send(Pulse(has_progressed=heard != (heard := beats())))
+            self.send(Heartbeat(has_progressed=heard != (heard := beat_count())))
             time.sleep(PULSE_S)
 
 
@@ -76,7 +76,7 @@ def main(logs: str, address: str, *ports: str) -> NoReturn:
     _print_to(f"{logs}-{rank}.log")
     if sys.platform == "linux":  # torchrun gives it a session of its own, which no stop reaches
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    driver = Driver(_accept(address, int(ports[int(os.environ["LOCAL_RANK"])]), key))
+    driver = DriverConnection(_accept(address, int(ports[int(os.environ["LOCAL_RANK"])]), key))
     for number in STOP_SIGNALS:  # a scheduler signals every process, and the driver has yet to save
         signal.signal(number, signal.SIG_IGN)
     package = logging.getLogger("orchestrator")
@@ -95,7 +95,7 @@ def _print_to(log: str) -> None:
     os.close(descriptor)
     faulthandler.enable()
     filter_python_output()
-    print(FIRST_WORDS, os.getpid())
+    print(STARTUP_MESSAGE, os.getpid())
 
 
 def _accept(address: str, port: int, key: bytes) -> socket.socket:
@@ -124,7 +124,7 @@ def _accept(address: str, port: int, key: bytes) -> socket.socket:
     return accepted.get()
 
 
-def _serve(driver: Driver, gives_results: bool) -> NoReturn:
+def _serve(driver: DriverConnection, gives_results: bool) -> NoReturn:
     resident: list[Any] = []
     while True:
         data = driver.calls.get()

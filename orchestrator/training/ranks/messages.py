@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from orchestrator.errors import InputError, RunError, describe
+from orchestrator.errors import InputError, RunError, describe_error
 
 KEY_VARIABLE = "RLRUN_RANKS_KEY"
-FIRST_WORDS = "started as process"
+STARTUP_MESSAGE = "started as process"
 LENGTH = struct.Struct("!Q")
 
 
@@ -21,13 +21,13 @@ class Call(NamedTuple):
     keywords: dict[str, Any]
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     """A rank that waits for another still sends these. One that is frozen does not."""
 
     has_progressed: bool
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     level: int
     text: str
 
@@ -53,8 +53,8 @@ class Raised:
             chain.append(earlier)
         foreign = [each for each in chain if not type(each).__module__.startswith("orchestrator.")]
         stand_in = MemoryError if any(isinstance(e, MemoryError) for e in foreign) else RuntimeError
-        cause = stand_in("; ".join(map(describe, foreign))) if foreign else None
-        return cls(kind, describe(error), cause)
+        cause = stand_in("; ".join(map(describe_error, foreign))) if foreign else None
+        return cls(kind, describe_error(error), cause)
 
     def as_error(self, who: str, log: object) -> Exception:
         error = (
@@ -64,6 +64,6 @@ class Raised:
         return error
 
 
-def framed(message: object) -> bytes:
+def encode_message(message: object) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return LENGTH.pack(len(body)) + body

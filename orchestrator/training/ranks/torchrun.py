@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.cluster.protocol import Station
-from orchestrator.cluster.service import Service, python_module
-from orchestrator.processes.restarts import how_it_ended
+from orchestrator.cluster.base import DeviceAssignment, Service, python_module
+from orchestrator.runtime.child_processes import describe_exit
 
 VARIABLES = {
     "PYTHONUNBUFFERED": "1",
@@ -22,7 +21,7 @@ REPORT_BYTES = 2**16
 
 
 def command(
-    stations: Sequence[Station], node: int, port: int, file: Path, *arguments: str
+    stations: Sequence[DeviceAssignment], node: int, port: int, file: Path, *arguments: str
 ) -> list[str]:
     """The nodes meet at `port`, on the first. A lone one uses `file`, and so opens no port."""
     address = stations[0].host.address
@@ -42,14 +41,14 @@ def command(
     )
 
 
-def endings(service: Service) -> dict[int, str]:
+def rank_exits(service: Service) -> dict[int, str]:
     """Of the ranks in the report that torchrun has ended with, if it has. The one that
     failed first comes first."""
-    if service.ending.cancelled() or service.ending.result() != how_it_ended(1):
+    if service.ending.cancelled() or service.ending.result() != describe_exit(1):
         return {}  # any report in its log is an earlier launch's
     with suppress(OSError), service.log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - REPORT_BYTES))
         report = file.read().decode(errors="replace").rpartition("ChildFailedError")[2]
         found = reversed(FAILED_RANK.findall(report))
-        return {int(rank): how_it_ended(int(code)) for rank, code in found}
+        return {int(rank): describe_exit(int(code)) for rank, code in found}
     return {}

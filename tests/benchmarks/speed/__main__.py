@@ -5,7 +5,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from orchestrator.checks.machine import gpu_ids
+from orchestrator.planning.machine import gpu_ids
 from tests.benchmarks.speed.isolation import MeasurementError
 from tests.benchmarks.speed.rows import Bench
 from tests.benchmarks.speed.training import GENERATIONS, micro_batches

@@ -33,10 +33,10 @@ def model_costs(workload):
     """For a dense model."""
     import torch
 
-    from orchestrator.models.loading import skeleton
+    from orchestrator.models.loading import load_meta_model
     from orchestrator.models.source import ModelSource
 
-    model = skeleton(ModelSource(workload.model))
+    model = load_meta_model(ModelSource(workload.model))
     config, head = model.config, model.get_output_embeddings()
     layers = [m for m in model.modules() if isinstance(m, torch.nn.Linear) and m is not head]
     head_width = getattr(config, "head_dim", None)

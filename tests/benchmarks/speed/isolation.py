@@ -9,7 +9,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from orchestrator.checks.machine import gpu_ids
+from orchestrator.planning.machine import gpu_ids
 
 ROOT = Path(__file__).parents[3]
 POLL_GPU = ("nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "-lms", "50")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from statistics import fmean, median
 
-from orchestrator.checks.machine import gpus, memory_bytes
+from orchestrator.planning.machine import memory_bytes, visible_gpus
 from tests.benchmarks.speed import sampling, training, turns
 from tests.benchmarks.speed.arithmetic import matrix_peak, model_costs
 from tests.benchmarks.speed.isolation import MeasurementError, call
@@ -89,7 +89,7 @@ class Bench:
 
     def _tuned_trl(self, workload):
         """The fastest micro-batch that fits, and then the fastest generation with that."""
-        capacity = gpus()[0].capacity if workload.device == "cuda" else memory_bytes()
+        capacity = visible_gpus()[0].capacity if workload.device == "cuda" else memory_bytes()
         tried, peaks = {}, []
 
         def attempt(settings):

@@ -21,7 +21,7 @@ def load(workload):
 def with_rlrun(workload):
     """Each round starts as a step does, from weights that are new to the engine."""
     from orchestrator.inference.builtin.engine import BuiltinEngine
-    from orchestrator.inference.protocol import SamplingParams
+    from orchestrator.inference.engine import SamplingParams
     from orchestrator.models.loading import trained_weights
 
     model, tokenizer = load(workload)

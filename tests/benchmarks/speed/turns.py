@@ -31,7 +31,7 @@ def episodes(workload):
 
 async def _play(engine, words, groups, group_size, cached, turns=TURNS):
     """Takes a turn of every episode at a time."""
-    from orchestrator.inference.protocol import EpisodeCache, SamplingParams
+    from orchestrator.inference.engine import EpisodeCache, SamplingParams
 
     rng = random.Random(0)
     tasks = [rng.choices(words, k=PROMPT_TOKENS) for _ in range(groups)]

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.execution.slurm import downloads
-from orchestrator.store import queue
-from orchestrator.store.results import Results
-from orchestrator.sweeps.queued import QueuedPool
+from orchestrator import slurm_client
+from orchestrator.launch.slurm import downloads
+from orchestrator.store.results import ResultFiles
+from orchestrator.sweeps.pools import SlurmPool
 from tests.configs import flags
 from tests.project import Run, rlrun
-from tests.stages import outcome, staged
+from tests.staged_runs import outcome, staged
 
 SLURM = "compute.executor=slurm"
 TWO_STAGES = "stages=[{kind='rl'}, {kind='rl'}]"
@@ -42,8 +42,8 @@ def work(slurm, path, job):
 
 
 def at_each_step(monkeypatch, action):
-    add_step = Results.add_step
-    monkeypatch.setattr(Results, "add_step", lambda *given: (add_step(*given), action()))
+    add_step = ResultFiles.add_step
+    monkeypatch.setattr(ResultFiles, "add_step", lambda *given: (add_step(*given), action()))
 
 
 def test_stages_run_one_a_job_as_they_do_here(project, slurm, monkeypatch):
@@ -98,7 +98,7 @@ def test_a_job_that_is_told_to_end_is_not_requeued(project, slurm, monkeypatch, 
 
 def test_requeues_without_progress_come_to_an_end(project, slurm, monkeypatch):
     run = submit(project, "compute.max_restarts=1")
-    monkeypatch.setattr("orchestrator.execution.local.execute", lambda *_: signal.raise_signal(signal.SIGUSR1))  # fmt: skip
+    monkeypatch.setattr("orchestrator.launch.local.run_jobs_locally", lambda *_: signal.raise_signal(signal.SIGUSR1))  # fmt: skip
     assert [work(slurm, run.path, "1").exit_code for _ in range(3)] == [143, 143, 1]
     assert "2 times without saving any progress" in run.summary["error"]
 
@@ -151,7 +151,7 @@ def test_stop_cancels_the_runs_jobs_but_not_through_a_copy(project, slurm):
 def test_a_silent_controller_is_not_taken_for_an_end(project, slurm, monkeypatch):
     run = submit(project)
     slurm.replace("squeue", "exec sleep 30")
-    monkeypatch.setattr(queue, "DEADLINE_S", 0.05)
+    monkeypatch.setattr(slurm_client, "COMMAND_DEADLINE_S", 0.05)
     assert status(run)["status"] == "running"
     assert "`squeue` did not answer" in run.resume(expect=2).stderr
 
@@ -204,14 +204,14 @@ def test_a_hub_model_is_downloaded_before_the_submission(project, slurm, monkeyp
 
 @pytest.mark.slow
 def test_a_sweep_is_an_array_for_each_kind_of_trial(project, slurm, monkeypatch):
-    sweep, pause = Run(project.folder / "sweep"), QueuedPool.pause
+    sweep, pause = Run(project.folder / "sweep"), SlurmPool.pause
 
     def work_meanwhile(pool):
         pause(pool)
         for worker in pool.workers.values():
             work(slurm, worker.folder.path, worker.folder.run()["slurm"]["jobs"][0]["id"])
 
-    monkeypatch.setattr(QueuedPool, "pause", work_meanwhile)
+    monkeypatch.setattr(SlurmPool, "pause", work_meanwhile)
     grid = "sweep={grid={'compute.slurm.time'=['10', '20']}, seeds=[0, 1], parallel=3, objective.confirm=false}"
     for _ in range(2):
         result = rlrun("sweep", project.config, "--run-dir", sweep.path, *flags([SLURM, grid]))

@@ -7,11 +7,10 @@ import sys
 
 import pytest
 
-from orchestrator.config.directives import Directive, seconds_in
+from orchestrator.config.compute import SbatchOption, slurm_time_seconds
 from orchestrator.errors import RunError
-from orchestrator.execution.slurm.ray_node import claim_folder
-from orchestrator.execution.slurm.requests import Request
-from orchestrator.execution.slurm.script import log_pattern, render_script, sbatch_word
+from orchestrator.launch.slurm.ray_node import claim_folder
+from orchestrator.launch.slurm.script import SlurmRequest, log_pattern, render_script, sbatch_word
 from tests.configs import MINIMAL, flags, model_folder, write
 from tests.project import rlrun
 
@@ -46,7 +45,7 @@ def run_script(tmp_path, monkeypatch, folder, setup=None, shared=()):
     python = write(tmp_path / "py 'thon", '#!/bin/sh\nprintf "%s\\0" "$@" "$SET_UP" > "$CALLED"\n')
     python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(python))
-    script = render_script(Request((), setup, False, 2, 1000), [], [folder], shared)
+    script = render_script(SlurmRequest((), setup, False, 2, 1000), [], [folder], shared)
     assert "\r" not in script
     variables = os.environ | {"CALLED": str(tmp_path / "called"), "SLURMD_NODENAME": "node7"}
     code = subprocess.run(
@@ -143,7 +142,7 @@ def test_ray_gets_no_home_that_another_user_made(tmp_path, monkeypatch):
 
 def test_slurms_own_notations(tmp_path):
     times = {"5": 300, "5:30": 330, "1:00:05": 3605, "1-2": 93600, "1-0:5": 86700, "0": None, "INFINITE": None}  # fmt: skip
-    assert {time: seconds_in(time) for time in times} == times
-    assert sbatch_word(Directive.read("""--comment 'a "b" #'""")) == r'--comment="a \"b\" \#"'
+    assert {time: slurm_time_seconds(time) for time in times} == times
+    assert sbatch_word(SbatchOption.read("""--comment 'a "b" #'""")) == r'--comment="a \"b\" \#"'
     assert log_pattern(tmp_path / "5%j", "%a.log") == f"{tmp_path}/5%%j/%a.log"
     assert log_pattern(tmp_path / "\\%j", "x.log") == f"{tmp_path}/\\\\%j/x.log"

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from urllib.parse import urlsplit
 
-from orchestrator.inference.protocol import SamplingParams
+from orchestrator.inference.engine import SamplingParams
 from orchestrator.inference.vllm.client import VllmClient
 from tests.loopback import Loopback, Reply
 

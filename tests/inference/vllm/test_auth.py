@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from orchestrator.config.run import Config
-from orchestrator.inference.vllm.command import ServerSettings, vllm_launch
+from orchestrator.inference.vllm.command import ServerSettings, vllm_command
 from tests.inference.vllm.mock import KEY, PARAMS, PROMPT, MockVllm, adapter
 
 pytestmark = pytest.mark.extras
@@ -27,7 +27,7 @@ def guarded(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "/my/plugins")
     config = Config(model={"base": "org/model"}, environment={"kind": "arithmetic"})
     settings = ServerSettings("org/model", None, "127.0.0.1", 1, KEY, 8, on_gpus=False)
-    command, variables = vllm_launch(config, settings)
+    command, variables = vllm_command(config, settings)
     (name,) = (each.partition("=")[2] for each in command if each.startswith("--middleware="))
     folder, inherited = variables["PYTHONPATH"].split(os.pathsep)
     assert inherited == "/my/plugins"

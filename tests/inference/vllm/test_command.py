@@ -6,8 +6,7 @@ import pytest
 
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
-from orchestrator.inference.vllm.command import ServerSettings, vllm_launch
-from orchestrator.inference.vllm.installation import REQUIREMENT, find_vllm
+from orchestrator.inference.vllm.command import REQUIREMENT, ServerSettings, find_vllm, vllm_command
 from tests.configs import MINIMAL, faults, model_folder, only_fault, plan, write
 from tests.project import ROOT
 
@@ -41,7 +40,7 @@ def launch(settings=SETTINGS, model=None, **topology):
         environment={"kind": "arithmetic"},
         topology={"engine": "vllm", **topology},
     )
-    return vllm_launch(config, settings)
+    return vllm_command(config, settings)
 
 
 def test_the_command_holds_what_exactness_needs_and_never_the_key(program):

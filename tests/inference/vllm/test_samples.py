@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.errors import RunError
-from orchestrator.execution.failures import explain
-from orchestrator.inference.protocol import Sample
+from orchestrator.inference.engine import Sample
+from orchestrator.inference.vllm.api import ServerGoneError
 from orchestrator.inference.vllm.client import VllmClient
-from orchestrator.inference.vllm.server import ServerGoneError
+from orchestrator.launch.failures import explain_failure
 from orchestrator.progress import Progress
 from tests.inference.vllm.mock import KEY, PARAMS, PROMPT, STOP
 from tests.loopback import HANG_UP, Reply, in_turn
@@ -166,4 +166,4 @@ def test_a_servers_lack_of_memory_is_known_by_its_words(server, tmp_path, said, 
     server.faults["/v1/completions"] = Reply(500, {"error": {"message": said}})
     with pytest.raises(RunError) as raised:
         server.play(sample)
-    assert explain(raised.value, Progress("rl", "sampling"), tmp_path).startswith(explained)
+    assert explain_failure(raised.value, Progress("rl", "sampling"), tmp_path).startswith(explained)

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from orchestrator.errors import RunError
-from orchestrator.inference.vllm.server import ServerGoneError
+from orchestrator.inference.vllm.api import ServerGoneError
 from tests.inference.vllm.mock import PARAMS, PROMPT, adapter
 from tests.loopback import Reply
 
@@ -19,7 +19,7 @@ RELOAD = [
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr("orchestrator.inference.vllm.updates.RESET_PAUSES_S", (0, 0))
+    monkeypatch.setattr("orchestrator.inference.vllm.client.RESET_PAUSES_S", (0, 0))
 
 
 def sample(client):

@@ -1,0 +1,1 @@
+"""Training algorithms: advantages, losses, and the steps that apply them through a `Trainer`."""

@@ -1,1 +1,0 @@
-"""What validation needs beyond the text of a config. Nothing here runs user code."""

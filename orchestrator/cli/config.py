@@ -1,0 +1,138 @@
+"""The commands that write, check and plan configs."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.bundled import SWEEP_PREFIX, starter_files, write_starter
+from orchestrator.cli.options import ConfigPath, Overrides, Vars, with_vars
+from orchestrator.cli.output import (
+    BAD_INPUT,
+    DiagnosticFormat,
+    exit_codes,
+    say,
+    show_diagnostics,
+    show_validation,
+)
+from orchestrator.cli.sweep import show_sweep_plan
+
+commands = typer.Typer()
+
+
+@commands.command()
+@exit_codes()
+def init(
+    template: Annotated[
+        str,
+        typer.Argument(
+            help="An example, or a sweep.",
+            autocompletion=lambda: sorted(starter_files()),
+        ),
+    ] = "quickstart",
+    folder: Annotated[Path, typer.Option("--dir", help="Where to write it.")] = Path(),
+) -> None:
+    """Write a config, or a repository of them, to start from.
+
+    \b
+    Examples: quickstart, own-data, code, sft-then-rl, gsm8k, config-repo.
+    On GPUs: one-gpu, eight-gpus, four-nodes.
+    With several turns: tools, own-environment, shell, sokoban.
+    Sweeps: sweep-learning-rate, sweep-algorithm, sweep-model-size, sweep-topology.
+    """
+    written = write_starter(template, folder)
+    for path in written:
+        say(path)
+    config = [path for path in written if ".toml" in path.suffixes][-1]
+    command = "sweep" if template.startswith(SWEEP_PREFIX) else "launch"
+    say(f"Next: rlrun plan {shlex.quote(str(config))}, then rlrun {command} with it", err=True)
+
+
+@commands.command()
+@exit_codes()
+def validate(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Configs or folders.")],
+    form: Annotated[
+        DiagnosticFormat, typer.Option("--format", help="How to print faults.")
+    ] = DiagnosticFormat.TEXT,
+    strict: Annotated[bool, typer.Option("--strict", help="Make warnings errors.")] = False,
+    overrides: Overrides = None,
+    variables: Vars = None,
+) -> None:
+    """Report every fault of configs and their data, without a GPU or the network."""
+    from orchestrator.validation import folders
+
+    result = folders.validate_paths(paths, with_vars(overrides, variables), strict)
+    show_validation(result.diagnostics, result.configs, form)
+    if any(each.severity == "error" for each in result.diagnostics):
+        raise typer.Exit(BAD_INPUT)
+
+
+@commands.command()
+@exit_codes()
+def plan(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    variables: Vars = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    script: Annotated[bool, typer.Option("--script", help="Print its SLURM scripts.")] = False,
+) -> None:
+    """Check a config, and print its jobs and what they will cost."""
+    from orchestrator.cli.plans import plan_lines
+    from orchestrator.validation.runner import plan_or_raise, validate_config
+
+    given = with_vars(overrides, variables)
+    verdict = validate_config(config, given, "plan")
+    if script:
+        from orchestrator.launch.slurm.submit import batch_scripts
+
+        typer.echo("\n".join(batch_scripts(*plan_or_raise(verdict))), nl=False)
+        return
+    if verdict.is_sweep:
+        show_sweep_plan(config, given, as_json)
+        return
+    _, planned = plan_or_raise(verdict)
+    if as_json:
+        typer.echo(json.dumps(planned.to_json(), indent=2))
+    else:
+        say("\n".join(plan_lines(planned)) + "\n" * bool(verdict.diagnostics))
+    show_diagnostics(verdict.diagnostics, err=as_json)
+
+
+@commands.command("import")
+@exit_codes()
+def import_(
+    source: Annotated[Path, typer.Argument(metavar="FILE", help="A synth-ai config.")],
+    out: Annotated[Path | None, typer.Option("-o", "--out", help="Default: stdout.")] = None,
+) -> None:
+    """Write a synth-ai config as a native one, and account for each of its keys."""
+    from orchestrator.integrations.synth.dialect.importing import import_synth_file
+    from orchestrator.text_files import write_new_file
+    from orchestrator.validation.runner import validate_config
+
+    faults = [
+        each
+        for each in validate_config(source, (), "validate").diagnostics
+        if each.severity != "note"
+    ]
+    errors = [each.statement for each in faults if each.severity == "error"]
+    text, account = import_synth_file(source, out.parent if out else Path(), errors)
+    if out:
+        write_new_file(out, text)
+    else:
+        typer.echo(text, nl=False)
+    say("\n".join(account), err=not out)
+    show_diagnostics(faults, err=True)
+
+
+@commands.command()
+@exit_codes()
+def schema(
+    markdown: Annotated[bool, typer.Option("--markdown", help="As a page of tables.")] = False,
+) -> None:
+    """Print the JSON Schema of a config, for editors."""
+    from orchestrator.config.reference import json_schema, reference_page
+
+    typer.echo(reference_page() if markdown else json.dumps(json_schema(), indent=2))

@@ -1,0 +1,154 @@
+"""The commands that launch, resume and evaluate a run."""
+
+import json
+import shlex
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator.cli.options import ConfigPath, Detach, Overrides, RunDir, RunPath, Vars, with_vars
+from orchestrator.cli.output import GATE_FAILED, exit_codes, say
+
+if TYPE_CHECKING:
+    from orchestrator.launch.run import OpenRun
+
+
+commands = typer.Typer()
+
+
+@commands.command()
+@exit_codes()
+def launch(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    variables: Vars = None,
+    run_dir: RunDir = None,
+    detach: Detach = False,
+) -> None:
+    """Train a model and report whether it got better."""
+    _carry_out(_new_run("launch", config, with_vars(overrides, variables), run_dir), detach)
+
+
+@commands.command()
+@exit_codes()
+def resume(
+    run: RunPath,
+    overrides: Overrides = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Go on although the config or the data has changed.")
+    ] = False,
+    detach: Detach = False,
+    lock_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+    parent: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Go on with a run from its newest checkpoint, or extend it with --set training.steps=N."""
+    from orchestrator.launch.resume import inherited_run, reopened_run
+    from orchestrator.runtime.shutdown import exit_with_parent
+
+    if parent:
+        exit_with_parent(parent)
+    if lock_fd:
+        _carry_out(inherited_run(run, lock_fd), in_background=False)
+    else:
+        _carry_out(reopened_run(run, overrides or (), force, until_preflight=True), detach)
+
+
+@commands.command("eval")
+@exit_codes()
+def evaluate(
+    config: ConfigPath,
+    model: Annotated[
+        str | None, typer.Option(help="A hub id, or a model's or adapter's folder.")
+    ] = None,
+    overrides: Overrides = None,
+    variables: Vars = None,
+    run_dir: RunDir = None,
+    detach: Detach = False,
+) -> None:
+    """Evaluate a model on the config's held-out sets, without training."""
+    other = [f"model.base={json.dumps(model, ensure_ascii=False)}", "model.revision="]
+    overrides = [*with_vars(overrides, variables), *(other if model is not None else ())]
+    _carry_out(_new_run("eval", config, overrides, run_dir), detach)
+
+
+@commands.command()
+@exit_codes()
+def demos(
+    config: ConfigPath,
+    out: Annotated[Path, typer.Option("-o", "--out", help="A new JSON Lines file.")],
+    count: Annotated[int, typer.Option("-n", min=1, help="How many games.")] = 200,
+    environment: Annotated[
+        str | None, typer.Option(help="Whose games. Default: all, mixed by weight.")
+    ] = None,
+    overrides: Overrides = None,
+    variables: Vars = None,
+) -> None:
+    """Write games won by the solver of `wordle` or `sokoban`, as rows for an SFT stage."""
+    from orchestrator.config.loading import load_as
+    from orchestrator.config.run import GradingConfig
+    from orchestrator.integrations.games.demos import write_demos
+
+    loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
+    write_demos(loaded, out, count, environment)
+    say(out)
+
+
+@commands.command("batch-job", hidden=True)
+@exit_codes()
+def batch_job(run: RunPath, failure: Annotated[str | None, typer.Option()] = None) -> None:
+    """What a batch script runs on its node."""
+    from orchestrator.cli.progress import showing_progress
+    from orchestrator.launch.slurm.job import BatchJob
+
+    with showing_progress() as progress:
+        if failure:
+            BatchJob(run).fail(failure)
+        else:
+            BatchJob(run).run(progress)
+
+
+def _new_run(
+    command: str, path: Path, overrides: list[str], run_dir: Path | None
+) -> AbstractContextManager["OpenRun"]:
+    from orchestrator.launch.run import new_run
+    from orchestrator.validation.runner import plan_or_raise, validate_config
+
+    verdict = validate_config(path, overrides, command)
+    config, plan = plan_or_raise(verdict)
+    assert verdict.draft
+    return new_run(config, path, plan, run_dir, verdict.draft.document.paths)
+
+
+def _carry_out(opening: AbstractContextManager["OpenRun"], in_background: bool) -> None:
+    from orchestrator.cli.progress import showing_progress
+    from orchestrator.launch.control import start_in_background, wait_for_preflight
+    from orchestrator.launch.run import execute_run
+    from orchestrator.launch.slurm.monitor import follow_run
+    from orchestrator.launch.slurm.submit import submit_run
+    from orchestrator.reporting.text import result_lines
+    from orchestrator.store.log import LogReader
+
+    summary = None
+    with showing_progress() as progress, opening as run:
+        if run.config.compute.executor == "slurm" and not run.is_done:
+            lines = LogReader(run.folder.log, from_its_end=True)
+            submit_run(run)
+            run.folder.lock.release()
+            summary = None if in_background else follow_run(run, lines, progress)
+        elif in_background and not run.is_done:
+            process = start_in_background(run.folder)
+            if run.retreat:
+                wait_for_preflight(process, run.retreat)
+        else:
+            summary = execute_run(run, progress)
+    if summary is None:
+        say(run.folder.path)
+        say(f"Next: rlrun logs --follow {shlex.quote(str(run.folder.path))}", err=True)
+        return
+    report = run.folder.page if run.folder.page.exists() else run.folder.report
+    for line in (*result_lines(summary), f"Report: {report}"):
+        say(line)
+    if summary["gate"] and not summary["gate"]["passed"]:
+        raise typer.Exit(GATE_FAILED)

@@ -1,0 +1,179 @@
+"""The `[compute]` and `[topology]` tables, and the GPU names and SLURM options in them."""
+
+import re
+import shlex
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt
+
+from orchestrator.config.section import Section, Text, Url, VariableName
+
+SBATCH_SHORT_NAMES = {
+    "A": "account", "a": "array", "B": "extra-node-info", "b": "begin", "C": "constraint",
+    "c": "cpus-per-task", "D": "chdir", "d": "dependency", "e": "error", "F": "nodefile",
+    "G": "gpus", "H": "hold", "h": "help", "i": "input", "J": "job-name", "k": "no-kill",
+    "L": "licenses", "M": "clusters", "m": "distribution", "N": "nodes", "n": "ntasks",
+    "O": "overcommit", "o": "output", "p": "partition", "Q": "quiet", "q": "qos", "S": "core-spec",
+    "s": "oversubscribe", "t": "time", "V": "version", "v": "verbose", "W": "wait",
+    "w": "nodelist", "x": "exclude",
+}  # fmt: skip
+SBATCH_OPTION = re.compile(
+    r"--(?P<long>[a-z][a-z\d-]*)(=(?P<value>.*))?|-(?P<short>\w)(?P<rest>.+)?"
+)
+SLURM_TIME = re.compile(
+    r"((?P<days>\d{1,9})-)?(?P<clock>\d{1,9}(:\d{1,9}){0,2})|UNLIMITED|INFINITE"
+)
+
+
+class SbatchOption(NamedTuple):
+    name: str
+    value: str | None = None
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        """Raises `ValueError` unless it is exactly one option."""
+        try:
+            first, *others = shlex.split(require_one_line(text)) or [""]
+        except ValueError as error:
+            raise ValueError(f"can't be read as an option of sbatch ({error})") from None
+        if match := SBATCH_OPTION.fullmatch(first):
+            values = [each for each in (match["value"], match["rest"], *others) if each is not None]
+            name = match["long"] or SBATCH_SHORT_NAMES.get(match["short"])
+            if name and len(values) <= 1 and not any(each.startswith("-") for each in others):
+                return cls(name, *values)
+        raise ValueError('must be one option of sbatch, such as "--qos=low"; quote any spaces')
+
+    def __str__(self) -> str:
+        return f"--{self.name}" if self.value is None else f"--{self.name}={self.value}"
+
+
+def require_one_line(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("holds a line break or another control character; remove it")
+    return text
+
+
+def slurm_time_seconds(time: str) -> int | None:
+    """None where there is no limit. Raises `ValueError` for what is no time."""
+    if not (match := SLURM_TIME.fullmatch(time)):
+        raise ValueError('is no time that SLURM reads; write it like "12:00:00" or "2-00:00:00"')
+    if not match["clock"]:
+        return None
+    numbers = [int(each) for each in match["clock"].split(":")]
+    units = (3600, 60, 1) if match["days"] or len(numbers) == 3 else (60, 1)
+    clock = sum(number * unit for number, unit in zip(numbers, units, strict=False))
+    return 86400 * int(match["days"] or 0) + clock or None
+
+
+def _slurm_time(value: str) -> str:
+    slurm_time_seconds(value)
+    return value
+
+
+def _directive(value: str) -> str:
+    SbatchOption.read(value)
+    return value
+
+
+class SlurmConfig(Section):
+    """How jobs are submitted with `executor = "slurm"`."""
+
+    partition: Annotated[Text, AfterValidator(require_one_line)] | None = None
+    """Left out: the cluster's default."""
+    account: Annotated[Text, AfterValidator(require_one_line)] | None = None
+    """The account that is charged."""
+    time: Annotated[str, AfterValidator(_slurm_time)] | None = None
+    """A job's time limit, such as `12:00:00`. A run that needs longer is requeued."""
+    notice_s: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """How long before the limit a job saves a checkpoint. Left out: 300, or a quarter of `time`
+    if that is less."""
+    setup: Text | None = None
+    """Bash lines that run before a job. The first command that fails ends it."""
+    directives: list[Annotated[Text, AfterValidator(_directive)]] = []
+    """Further options for `sbatch`, one each, such as `--qos=low`. `--mem`, `--cpus-per-task` and
+    `--gres` take the place of rlrun's."""
+
+
+class RayConfig(Section):
+    """The cluster of `executor = "ray"`."""
+
+    address: Text | None = None
+    """The head's `host:port`, or `auto` for the cluster that this machine is a node of. Left out:
+    a private cluster is started on this machine."""
+    wait_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1800.0
+    """How long the run waits for room in a busy cluster."""
+
+
+class ComputeConfig(Section):
+    """The hardware, and what starts jobs on it."""
+
+    executor: Literal["local", "ray", "slurm"] = "local"
+    """What starts the jobs."""
+    gpu_type: Text | None = None
+    """Words of the GPU's name, and perhaps its size: `H100`, `A100 40GB`. Plans are made for it,
+    and a run on another is refused."""
+    gpu_count: NonNegativeInt | None = None
+    """Per node; 0 forces the CPU. Left out: a GPU if there is one."""
+    nodes: PositiveInt = 1
+    """More than one needs `topology.type = "multi_node"`."""
+    stall_timeout_s: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1800.0
+    """The run fails when nothing has shown progress for this long. A wait that is within a
+    deadline of its own does not count."""
+    max_restarts: NonNegativeInt = 3
+    """How often each of rlrun's long-lived children is replaced if it dies or stalls. Once more
+    fails the run."""
+    slurm: SlurmConfig | None = None
+    ray: RayConfig | None = None
+
+
+class TopologyConfig(Section):
+    """How sampling and training share the hardware."""
+
+    type: Literal["colocated", "single_node_split", "multi_node"] = "colocated"
+    """`colocated` samples and trains in turn on the same devices. The others divide them."""
+    engine: Literal["builtin", "vllm", "openai"] = "builtin"
+    """What samples. `openai` is any such endpoint, and can only be evaluated."""
+    url: Url | None = None
+    """The endpoint of `openai`, ending in `/v1`; or a `vllm` server that is already running."""
+    api_key_env: VariableName | None = None
+    """The environment variable that holds that server's key."""
+    gpus_for_inference: NonNegativeInt | None = None
+    """In a split, over all nodes. The three roles must add up to `gpu_count` x `nodes`."""
+    gpus_for_training: NonNegativeInt | None = None
+    """In a split, over all nodes."""
+    gpus_for_reference: NonNegativeInt = 0
+    """For the KL's reference model. With 0 it is on the training GPUs."""
+    tensor_parallel: PositiveInt = 1
+    """GPUs that one copy of the sampler's model is spread over."""
+    cpu_trainers: PositiveInt = 1
+    """Trainer processes of a split without GPUs."""
+    cpu_replicas: PositiveInt = 1
+    """Sampling processes of a split without GPUs."""
+    cpu_reference: bool = False
+    """Gives the KL's reference model a process of its own, in a split without GPUs."""
+    vllm: dict[str, JsonValue] | None = None
+    """Further options for the vLLM server."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether there is no model here, and no tokenizer."""
+        return self.engine == "openai"
+
+
+GPU_SIZE = re.compile(r"(?<![A-Z\d])(\d{1,4}) ?G(?:I?B)?\b|(?<=[AV]100-)(\d\d)$")
+
+
+class GpuType(NamedTuple):
+    words: tuple[str, ...]
+    gib: int | None
+
+    @classmethod
+    def read(cls, name: str) -> Self:
+        name = name.upper().replace("RTX", "RTX ")
+        size = GPU_SIZE.search(name)
+        words = re.findall(r"[A-Z\d]+", GPU_SIZE.sub(" ", name))
+        return cls(tuple(words), int(size[1] or size[2]) if size else None)
+
+    def describes(self, name: str, total_bytes: int) -> bool:
+        is_that_large = not self.gib or abs(total_bytes / 2**30 / self.gib - 1) < 0.15
+        return is_that_large and set(self.words) <= set(self.read(name).words)

@@ -1,0 +1,84 @@
+"""Problems in a config: an `Issue` names a key, and a `Diagnostic` names a file and a line."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from orchestrator.errors import InputError
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Issue:
+    key: str
+    """Where to point. An environment always has its number: `environment.0.train`."""
+    message: str
+    """The reason, a semicolon, and the fix."""
+    severity: Severity = "error"
+    """A note is no fault: it says what was not checked, or what this version can't run."""
+    related: tuple[str, ...] = ()
+    """The other keys that it rests on. If one of those is faulty, the finding is dropped."""
+    file: str | None = None
+    """Set where the fault is in a data file, not in the config."""
+    line: int | None = None
+    blocks_launch: bool = False
+    """For a warning or note: the config can be checked and planned, but not run."""
+
+
+SET_OPTION = "--set"
+VAR_OPTION = "--var"
+ESCAPES = str.maketrans({"\n": "\\n", "\t": "\\t"})
+MAX_SHOWN_CHARACTERS = 160
+# A line that is faulted for holding a secret must not copy it into a log.
+SECRET = re.compile(
+    r"""(?i)((?:api[_-]?key\w*|(?:\b|hf_|auth_|access_)token|secret|password|authorization)["']?\s*=\s*["']?)[^"']+"""
+    r"|(://[^/:@\s]*:)[^/\s]+(?=@)"
+)
+
+
+class Location(NamedTuple):
+    file: str
+    line: int | None = None
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+    @property
+    def excerpt(self) -> str:
+        source = self.source.strip()
+        shown = SECRET.sub(r"\1\2***", source[: 2 * MAX_SHOWN_CHARACTERS])
+        return shown[:MAX_SHOWN_CHARACTERS] + "..." * (len(source) > MAX_SHOWN_CHARACTERS)
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    place: Location
+    key: str
+    message: str
+    severity: Severity = "error"
+    related: tuple[Location, ...] = field(default=(), compare=False)
+    blocks_launch: bool = False
+    is_left_out: bool = field(default=False, compare=False)
+    """Whether the key is not written, so that a file that extends this one might supply it."""
+
+    @property
+    def statement(self) -> str:
+        return f"{self.key}: {self.message}" if self.key else self.message
+
+    def __str__(self) -> str:
+        # One line, whatever text it quotes, so that no tool takes part of it for something else.
+        lines = [f"{self.place}: {self.severity}: {self.statement}".translate(ESCAPES)]
+        for place in dict.fromkeys((self.place, *self.related)):
+            if self.severity != "note" and (source := place.excerpt):
+                elsewhere = f"    (in {place.file})" if place.file != self.place.file else ""
+                lines.append(f"{place.line or '':>5} | {source}{elsewhere}")
+        return "\n".join(lines)
+
+
+class ConfigError(InputError):
+    def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
+        self.diagnostics = tuple(diagnostics)
+        super().__init__("\n".join(map(str, self.diagnostics)))

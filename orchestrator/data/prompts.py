@@ -1,0 +1,122 @@
+"""Turns a row into the messages that open its episode."""
+
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.data.rows import (
+    ABSENT,
+    MalformedRowError,
+    column_value,
+    decode_messages,
+    list_columns,
+)
+from orchestrator.errors import InputError, describe_error
+from orchestrator.records import Message, Task
+
+if TYPE_CHECKING:
+    from orchestrator.data.jinja import RowTemplate
+
+PROMPT_COLUMNS = ("messages", "prompt")
+NAME_PROMPT_COLUMN = 'name yours in the config, as in prompt = "{{ column }}"'
+
+
+class RowError(InputError):
+    def __init__(self, task: Task, reason: str) -> None:
+        super().__init__(f"{task.origin}: {reason}")
+        self.reason = reason
+
+
+class MissingColumnError(RowError):
+    pass
+
+
+def row_template(source: str, key: str) -> "RowTemplate":
+    """Jinja is imported late, so that a config with no template starts without it."""
+    from orchestrator.data.jinja import compile_template
+
+    return compile_template(source, key)
+
+
+class PromptBuilder:
+    def __init__(self, prompt: str | None, system: str | None) -> None:
+        self.prompt = None if prompt is None else row_template(prompt, "prompt")
+        self.system = None if system is None else row_template(system, "system")
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        own = self.prompt.columns if self.prompt else PROMPT_COLUMNS
+        return own + (self.system.columns if self.system else ())
+
+    def messages(self, task: Task) -> list[Message]:
+        prompt = _render(self.prompt, "prompt", task) if self.prompt else _own_prompt(task)
+        messages = _as_messages(prompt, task)
+        if self.system is None:
+            return messages
+        if messages[0]["role"] == "system":
+            raise RowError(task, "the row has a system message, and so has the config; remove one")
+        return [{"role": "system", "content": _render(self.system, "system", task)}, *messages]
+
+
+def _render(template: "RowTemplate", key: str, task: Task) -> str:
+    try:
+        return template.render(task.row)
+    except Exception as error:
+        raise _explained(error, f"can't fill in `{key}`", task) from None
+
+
+def _explained(error: Exception, failure: str, task: Task) -> RowError:
+    from jinja2 import UndefinedError
+
+    from orchestrator.data.jinja import NullError
+
+    if isinstance(error, NullError):
+        return RowError(task, f"{failure}: {error.message}")
+    if isinstance(error, UndefinedError):
+        reason = f"{error.message}; the row has {list_columns(task.row)}"
+        return MissingColumnError(task, f"{failure}: {reason}")
+    is_text = isinstance(error, TypeError) and "str" in str(error)
+    fix = "; to calculate with a column of text, write `column | int`" * is_text
+    return RowError(task, f"{failure}: {describe_error(error)}{fix}")
+
+
+def _own_prompt(task: Task) -> Any:
+    given = [v for name in PROMPT_COLUMNS if (v := column_value(task.row, name)) is not ABSENT]
+    if not given:
+        raise MissingColumnError(
+            task,
+            f"no column `messages` or `prompt`, and the row has {list_columns(task.row)}; "
+            + NAME_PROMPT_COLUMN,
+        )
+    return decode_task_messages(given[0] or given[-1], task)
+
+
+def decode_task_messages(value: Any, task: Task) -> Any:
+    try:
+        return decode_messages(value)
+    except MalformedRowError as error:
+        raise RowError(task, str(error)) from None
+
+
+def _as_messages(prompt: Any, task: Task) -> list[Message]:
+    if not prompt or (isinstance(prompt, str) and prompt.isspace()):
+        raise RowError(task, "the prompt is empty; fill it in, or remove the row")
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, list) or not all(map(is_message, prompt)):
+        raise RowError(
+            task,
+            "a prompt must be text or a list of messages; give each message `role` and "
+            "`content` as text",
+        )
+    if prompt[-1]["role"] == "assistant":
+        raise RowError(
+            task,
+            "the messages end with the assistant's, which gives the answer away; "
+            "move it to a column of its own",
+        )
+    return list(prompt)
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(value.get(key), str) for key in ("role", "content")
+    )

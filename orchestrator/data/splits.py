@@ -1,0 +1,236 @@
+"""Chooses the rows to hold out of training, and records that split in the run folder."""
+
+import json
+import random
+from array import array
+from base64 import b64decode, b64encode
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from orchestrator.config.stages import MAX_USUAL_VALIDATION_ROWS, USUAL_VALIDATION_SHARE, SftStage
+from orchestrator.data.fingerprints import Fingerprint, Fingerprints
+from orchestrator.data.overlap import OverlapIndex
+from orchestrator.errors import InputError
+from orchestrator.store import files
+from orchestrator.store.layout import SPLITS_FILE
+from orchestrator.store.run_folder import RunFolder
+
+DEFAULT_HELD_OUT_SHARE = 0.1
+KEY_RANGE = 2**64
+INDEXED_AT_ONCE = 50_000
+NOTHING_TO_HOLD_OUT = (
+    "every row gives the same prompt, so none can be held out; "
+    "add rows, check `prompt`, or name an `eval` file"
+)
+
+
+class Split(NamedTuple):
+    """Indices of rows."""
+
+    train: Sequence[int]
+    held_out: Sequence[int]
+    """One row for each prompt, in the order in which they are evaluated."""
+
+
+class EarlierSplit(NamedTuple):
+    """What earlier runs did with these rows."""
+
+    held_out: Fingerprints | None = None
+    trained: Sequence[Fingerprints] = ()
+
+
+NO_EARLIER_SPLIT = EarlierSplit()
+
+
+def split_rows(
+    rows: Fingerprints,
+    size: float | None,
+    earlier: EarlierSplit = NO_EARLIER_SPLIT,
+    most: int | None = None,
+) -> Split:
+    """`size` is a count of prompts or, below 1, a share. Rows with one prompt stay on one side,
+    and at least one prompt and at most half are held out.
+
+    A share takes the prompts whose keys are in that share of all possible keys, so no row's side
+    depends on another row. A count takes the lowest keys. What an earlier run held out comes
+    first, and the rest is made up from rows that no earlier run trained on."""
+    size = size or DEFAULT_HELD_OUT_SHARE
+    keys = _keys_by_prompt(rows)
+    first_rows = dict(zip(reversed(keys), reversed(range(len(keys))), strict=True))
+    if len(first_rows) < 2:
+        return Split(range(len(rows)), ())
+    kept = _still_there(rows, keys, earlier.held_out)
+    room = min(max(len(first_rows) // 2, len(kept)), len(first_rows) - 1, most or len(rows))
+    count = min(int(size), room)
+    free = sorted(key for key in first_rows if key not in kept)
+    if size < 1:
+        wanted = free[: bisect_left(free, size * KEY_RANGE)]
+        chosen = [*kept, *_never_trained(wanted, first_rows, rows, earlier)][:room]
+    else:
+        chosen = list(kept)[:count]
+    if (missing := max(count, 1) - len(chosen)) > 0:
+        chosen += islice(_never_trained(free, first_rows, rows, earlier), missing)
+        # If every row has been trained on, there is still a set, and its overlap is reported.
+        chosen = chosen or free[:missing]
+    taken = set(chosen)
+    train = array("q", (index for index, key in enumerate(keys) if key not in taken))
+    return Split(train, array("q", (first_rows[key] for key in chosen)))
+
+
+def split_sft_rows(
+    rows: Fingerprints, stage: SftStage, earlier: EarlierSplit = NO_EARLIER_SPLIT
+) -> Split:
+    if not stage.held_out(len(set(rows.column("prompt")))):
+        return Split(range(len(rows)), ())
+    if stage.validation_rows:
+        return split_rows(rows, stage.validation_rows, earlier)
+    return split_rows(rows, 1 / USUAL_VALIDATION_SHARE, earlier, MAX_USUAL_VALIDATION_ROWS)
+
+
+def split_by_position(prompts: Sequence[int], wanted: int | None) -> Split:
+    """Splits by position, for tasks that a package numbers and for the runs that split rows so."""
+    distinct = list(dict.fromkeys(prompts))
+    random.Random(0).shuffle(distinct)
+    count = min(wanted or max(1, len(distinct) // 10), len(distinct) // 2)
+    first_rows = dict.fromkeys(distinct[:count], -1)
+    train = array("q")
+    for index, prompt in enumerate(prompts):
+        if prompt not in first_rows:
+            train.append(index)
+        elif first_rows[prompt] < 0:
+            first_rows[prompt] = index
+    return Split(train, array("q", first_rows.values()))
+
+
+def _keys_by_prompt(rows: Fingerprints) -> Sequence[int]:
+    """A template may make one prompt of different values. Those rows take their lowest key."""
+    prompts, lowest = rows.column("prompt"), dict[int, int]()
+    for prompt, key in zip(prompts, rows.column("key"), strict=True):
+        lowest[prompt] = min(key, lowest.get(prompt, key))
+    return array("Q", map(lowest.__getitem__, prompts))
+
+
+def _still_there(
+    rows: Fingerprints, keys: Sequence[int], held_out: Fingerprints | None
+) -> dict[int, None]:
+    """The keys of the rows that were held out before, in their order. A row is known by its key
+    or, if the template now reads other columns, by its cells."""
+    if not held_out:
+        return {}
+    places: dict[int, int] = {}
+    for place, row in enumerate(held_out):  # several stages may have held out one row
+        places.setdefault(row.key, place)
+        places.setdefault(row.row, place)
+    found = (
+        (places[each], key)
+        for field in ("key", "row")
+        for each, key in zip(rows.column(field), keys, strict=True)
+        if each in places
+    )
+    return dict.fromkeys(key for _, key in sorted(found))
+
+
+def _never_trained(
+    keys: list[int], first_rows: dict[int, int], rows: Fingerprints, earlier: EarlierSplit
+) -> Iterator[int]:
+    if not earlier.trained:
+        yield from keys
+        return
+    known = {key for trained in earlier.trained for key in trained.column("key")}
+    unknown = (key for key in keys if key not in known)
+    while some := list(islice(unknown, INDEXED_AT_ONCE)):
+        overlap = OverlapIndex(rows, (first_rows[key] for key in some))
+        seen = {index for index, _ in overlap.pairs(chain(*earlier.trained))}
+        yield from (key for key in some if first_rows[key] not in seen)
+
+
+BASE_MODEL = ""
+"""In place of a stage's name: whatever made the model that the run began with."""
+
+
+@dataclass
+class SplitRecord:
+    held_out: dict[str, Fingerprints] = field(default_factory=dict)
+    """By the name of an environment, or by `validation_name`."""
+    trained: dict[str, Fingerprints] = field(default_factory=dict)
+    """By stage, in the order of the stages."""
+    positions: dict[str, list["array[int]"]] = field(default_factory=dict)
+    """For a run whose ids are positions: by `file_name`, the content ids of each such file."""
+
+    def add_trained(self, stage: str, rows: Iterable[Fingerprint]) -> None:
+        own = self.trained.setdefault(stage, Fingerprints())
+        known = set(map(hash, zip(own.column("row"), own.column("prompt"), strict=True)))
+        for row in rows:
+            if hash((row.row, row.prompt)) not in known:
+                own.append(row)
+
+    def save(self, folder: RunFolder) -> None:
+        document = {
+            "held_out": {name: _to_base64(rows.to_bytes()) for name, rows in self.held_out.items()},
+            "trained": {name: _to_base64(rows.to_bytes()) for name, rows in self.trained.items()},
+            "positions": {
+                name: [_to_base64(ids.tobytes()) for ids in own]
+                for name, own in self.positions.items()
+            },
+        }
+        files.write_json(folder.path / SPLITS_FILE, document)
+
+    @classmethod
+    def load(cls, folder: RunFolder) -> "SplitRecord | None":
+        file = folder.path / SPLITS_FILE
+        try:
+            document = json.loads(file.read_bytes())
+            return cls(
+                {
+                    name: _fingerprints_from_base64(text)
+                    for name, text in document["held_out"].items()
+                },
+                {
+                    name: _fingerprints_from_base64(text)
+                    for name, text in document["trained"].items()
+                },
+                {
+                    name: [array("Q", b64decode(text)) for text in own]
+                    for name, own in document["positions"].items()
+                },
+            )
+        except FileNotFoundError:
+            if not folder.run().get("has_splits"):
+                return None
+            problem = "is missing"
+        except OSError as error:
+            problem = f"can't be read ({error.strerror})"
+        except (ValueError, LookupError, TypeError, AttributeError):
+            problem = "is damaged"
+        raise InputError(
+            f"{file} {problem}, and it says which rows that run trained on; put it back, or launch "
+            "a new run"
+        )
+
+
+def first_inputs(run: dict[str, Any]) -> dict[str, Any]:
+    """For `run.json`, before a resume replaces them: the config and the data from which the split
+    of a run that has no record is worked out."""
+    if run.get("has_splits") or "first_inputs" in run or "preflight" not in run["finished_jobs"]:
+        return {}
+    keys = ("config_snapshot", "data_hashes", "hub_hashes")
+    return {"first_inputs": {key: run.get(key, {}) for key in keys}}
+
+
+def validation_name(stage: str) -> str:
+    return f"{stage}/validation"
+
+
+def positions_key(environment: str, split: str) -> str:
+    return f"{environment}/{split}"
+
+
+def _to_base64(content: bytes) -> str:
+    return b64encode(content).decode()
+
+
+def _fingerprints_from_base64(text: str) -> Fingerprints:
+    return Fingerprints.from_bytes(b64decode(text))

@@ -1,0 +1,170 @@
+"""Lists of tasks, made from rows or from seeds, that take little memory."""
+
+import hashlib
+from array import array
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, overload
+
+from orchestrator.data.fingerprints import (
+    ID_COLUMNS,
+    Fingerprint,
+    Fingerprinter,
+    Fingerprints,
+    content_id,
+)
+from orchestrator.data.readers import RowReader
+from orchestrator.data.rows import Row, parse_row
+from orchestrator.heartbeat import beat
+from orchestrator.records import Task
+
+
+class RowStore:
+    """Keeps the rows' texts end to end in one buffer. An object for each doubles the memory.
+
+    A task's id is its row's own if every row has a distinct one. Otherwise it is made from the
+    row's content, so that it can't come to mean another row when the file changes."""
+
+    def __init__(
+        self, table: RowReader, split: str, identify: Fingerprinter, is_split: bool = False
+    ) -> None:
+        """A split needs every row's fingerprint, so those are then taken as the rows are read."""
+        self.table, self.split, self._identify = table, split, identify
+        self.content_ids = array("Q")
+        """Distinct: each repeat of a row takes the next free number."""
+        self.old_positions: dict[int, int] = {}
+        """By content id, for a run that began when ids were positions in the file."""
+        self._texts = bytearray()
+        self._bounds = array("q", [0])
+        self._numbers = array("q")
+        self._fingerprints = Fingerprints()
+        self._id_column = self._read(is_split)
+        _make_distinct(self.content_ids)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def _read(self, is_split: bool) -> str | None:
+        """Returns the column of the rows' own ids, if there is one."""
+        own_ids = {column: array("q") for column in ID_COLUMNS}
+        for number, text, row in self.table:
+            self._texts += text.encode("utf-8", "surrogatepass")
+            self._bounds.append(len(self._texts))
+            self._numbers.append(number)
+            self.content_ids.append(content_id(row))
+            if is_split:
+                self._add_fingerprint(number, row)
+            for column in tuple(own_ids):
+                if isinstance(own := row.get(column), str | int):
+                    own_ids[column].append(hash(str(own)))
+                else:
+                    del own_ids[column]
+        return next((name for name, ids in own_ids.items() if len(set(ids)) == len(self)), None)
+
+    def task(self, index: int) -> Task:
+        row, number = self._row(index), self.content_ids[index]
+        if self._id_column:
+            task_id = str(row[self._id_column])
+        else:
+            task_id = f"{self.split}-{self.old_positions.get(number, f'{number:012x}')}"
+        return Task(task_id, row, self.table.origin(self._numbers[index]))
+
+    def _row(self, index: int) -> Row:
+        text = self._texts[self._bounds[index] : self._bounds[index + 1]]
+        return parse_row(text.decode(errors="surrogatepass"))
+
+    def checksum(self) -> str:
+        return hashlib.sha256(self._texts).hexdigest()
+
+    @property
+    def fingerprints(self) -> Fingerprints:
+        for index in range(len(self._fingerprints), len(self)):
+            beat()
+            self._add_fingerprint(self._numbers[index], self._row(index))
+        return self._fingerprints
+
+    def _add_fingerprint(self, number: int, row: Row) -> None:
+        self._fingerprints.append(self._identify(Task("", row, self.table.origin(number))))
+
+
+def _make_distinct(ids: "array[int]") -> None:
+    repeats: dict[int, int] = {}
+    for index, first in enumerate(ids):
+        number = first + repeats.get(first, 0)
+        while number in repeats:
+            number += 1
+        repeats[number], repeats[first] = 1, number - first + 1
+        ids[index] = number
+
+
+@dataclass(frozen=True)
+class TaskList(Sequence[Task]):
+    """Some rows of a store. A task is parsed anew each time it is asked for."""
+
+    store: RowStore
+    indices: Sequence[int]
+
+    @classmethod
+    def whole(cls, store: RowStore) -> "TaskList":
+        return cls(store, range(len(store)))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Task: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "TaskList": ...
+
+    def __getitem__(self, index: int | slice) -> "Task | TaskList":
+        if isinstance(index, slice):
+            return TaskList(self.store, self.indices[index])
+        return self.store.task(self.indices[index])
+
+    def fingerprints(self) -> Iterator[Fingerprint]:
+        return self.store.fingerprints.at(self.indices)
+
+    def without(self, indices: Collection[int]) -> "TaskList":
+        """`indices` are those in the store."""
+        kept = (index for index in self.indices if index not in indices)
+        return TaskList(self.store, array("q", kept)) if indices else self
+
+
+@dataclass(frozen=True)
+class SeedList(Sequence[Task]):
+    """Each row has its `seed`, and the `columns`."""
+
+    seeds: Sequence[int]
+    prefix: str = "seed"
+    """Of the tasks' ids."""
+    columns: dict[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.seeds)
+
+    @overload
+    def __getitem__(self, index: int) -> Task: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "SeedList": ...
+
+    def __getitem__(self, index: int | slice) -> "Task | SeedList":
+        if isinstance(index, slice):
+            return replace(self, seeds=self.seeds[index])
+        name = f"{self.prefix}-{self.seeds[index]}"
+        return Task(name, {**self.columns, "seed": self.seeds[index]}, origin=f"task {name}")
+
+
+MIN_ROWS_TO_LEAVE_OUT = 50
+LEAVE_OUT_ONE_IN = 20
+MAX_LEFT_OUT = 1_000
+LEFT_OUT_RULE = (
+    f"at most one row in {LEAVE_OUT_ONE_IN} is left out of a file of {MIN_ROWS_TO_LEAVE_OUT} or more, "
+    f"up to {MAX_LEFT_OUT:,}"
+)
+
+
+def max_left_out(rows: int) -> int:
+    """More than this points to a wrong column or grader."""
+    return min(rows // LEAVE_OUT_ONE_IN, MAX_LEFT_OUT) if rows >= MIN_ROWS_TO_LEAVE_OUT else 0

@@ -1,1 +1,0 @@
-"""Games in plain text, each with a scripted solver."""

@@ -1,0 +1,141 @@
+"""Reads what the methods of a user's environment return."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import is_dataclass
+from inspect import isroutine
+from typing import Any, SupportsFloat
+
+from orchestrator.environments.base import StepResult
+from orchestrator.errors import InputError, RunError, did_you_mean
+from orchestrator.plain_data import MAX_DEPTH, to_plain_data, to_text
+from orchestrator.records import Grade, Message
+
+STEP_KEYS = ("observation", "reward", "done", "info", "reset")
+ROLES = ("system", "user", "assistant")
+MEDIA_PARTS = {"image", "image_url", "input_image", "audio", "input_audio", "video", "video_url"}
+MEDIA_KEYS = MEDIA_PARTS | {"data", "source"}
+IMAGE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
+IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,[\w+/=\s-]+")
+
+
+class MediaError(RunError):
+    pass
+
+
+def as_prompt(value: Any) -> list[Message]:
+    """A near miss is refused, since the model would be shown it as JSON."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    if any(map(_holds_function, parts)):
+        raise InputError("`prepare` returned a function; return the prompt, and set `self.tools`")
+    for part in parts:
+        if isinstance(part, Mapping) and part.get("role") in ROLES and "content" not in part:
+            raise InputError(f"`prepare` returned a message without `content`: {part!r:.80}")
+    if not (messages := as_messages(value)):
+        raise InputError("`prepare` returned no prompt")
+    return messages
+
+
+def _holds_function(value: Any) -> bool:
+    return any(map(isroutine, value if isinstance(value, list | tuple) else [value]))
+
+
+def as_messages(value: Any) -> list[Message]:
+    """Anything but messages is shown as the user's, in JSON unless it is text."""
+    if value is None or (isinstance(value, list) and not value):
+        return []
+    listed = value if isinstance(value, list | tuple) and value else [value]
+    if all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in listed):
+        return [_message(each) for each in listed]
+    return [{"role": "user", "content": observation_text(value)}]
+
+
+def observation_text(value: Any) -> str:
+    """Content parts of text are joined, and other data is shown as JSON.
+
+    Raises `MediaError` for an image or a sound, whose encoding the model would be trained on."""
+    _reject_media(value)
+    parts = value if isinstance(value, list | tuple) else [value]
+    if parts and all(map(_is_text_part, parts)):
+        return "\n".join(to_text(part["text"]) for part in parts)
+    return to_text(value)
+
+
+def _is_text_part(part: Any) -> bool:
+    is_part = isinstance(part, Mapping) and part.keys() == {"type", "text"}
+    return is_part and part["type"] == "text"
+
+
+def _reject_media(value: Any, depth: int = 0) -> None:
+    if kind := _media_kind(value):
+        raise MediaError(
+            f"the environment or a tool gave the model {kind}, but models are given text only; "
+            "describe it in words instead"
+        )
+    if is_dataclass(value) or hasattr(value, "model_dump"):
+        value = getattr(value, "__dict__", None)
+    if isinstance(value, Mapping | list | tuple) and depth < MAX_DEPTH:
+        for each in value.values() if isinstance(value, Mapping) else value:
+            _reject_media(each, depth + 1)
+
+
+def _media_kind(value: Any) -> str | None:
+    if isinstance(value, Mapping):
+        kind = value.get("type")
+        is_part = isinstance(kind, str) and kind in MEDIA_PARTS
+        return f"a part of type `{kind}`" if is_part and MEDIA_KEYS & value.keys() else None
+    if isinstance(value, bytes | bytearray):
+        return "the bytes of an image" if value.startswith(IMAGE_SIGNATURES) else None
+    if isinstance(value, str):
+        return "an image in Base64" if IMAGE_DATA_URL.fullmatch(value) else None
+    is_image = any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
+    return "a PIL image" if is_image else None
+
+
+def _message(message: Mapping[str, Any]) -> Message:
+    content = "" if message["content"] is None else observation_text(message["content"])
+    given: Message = to_plain_data({**message, "content": content})
+    if not isinstance(given["role"], str):
+        raise InputError(f"returned {given['role']!r:.80} as a message's `role`, instead of text")
+    calls = given.get("tool_calls") or []
+    if not isinstance(calls, list) or not all(map(_is_call, calls)):
+        shape = '[{"function": {"name": "...", "arguments": {...}}}]'
+        raise InputError(f"returned {calls!r:.80} as `tool_calls`, instead of {shape}")
+    return given
+
+
+def _is_call(call: Any) -> bool:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+def as_step_result(value: Any) -> StepResult:
+    if isinstance(value, tuple) and len(value) in (3, 4):
+        value = dict(zip(STEP_KEYS, value, strict=False))
+    if not isinstance(value, Mapping):
+        raise InputError(f"returned {value!r:.80} instead of `observation, reward, done`")
+    if unknown := [str(key) for key in value if key not in STEP_KEYS]:
+        raise InputError(
+            f"returned the key `{unknown[0]:.80}`{did_you_mean(unknown[0], STEP_KEYS)}"
+        )
+    done, info = to_plain_data(value.get("done", False)), value.get("info", {})
+    if not isinstance(done, bool):
+        raise InputError(f"returned {done!r:.80} as `done`, instead of True or False")
+    if not isinstance(info, Mapping):
+        raise InputError(f"returned {info!r:.80} as `info`, instead of a dict")
+    observations, reward = as_messages(value.get("observation")), _number(value.get("reward", 0))
+    return StepResult(observations, reward, done, bool(value.get("reset")), dict(info))
+
+
+def as_grade(value: Any) -> Grade:
+    """A dict names the parts of the reward."""
+    if not isinstance(value, Mapping):
+        return Grade(_number(value))
+    components = {to_text(name): _number(part) for name, part in value.items()}
+    return Grade(sum(components.values()), components=components)
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str) or not isinstance(value, SupportsFloat):
+        raise InputError(f"returned {value!r:.80} as a reward, instead of a number")
+    return float(value)

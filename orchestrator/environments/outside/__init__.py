@@ -1,1 +1,0 @@
-"""Environments that other people's packages and servers provide."""

@@ -1,1 +1,0 @@
-"""Submits a run to SLURM, carries it out inside the jobs, and follows or stops it."""

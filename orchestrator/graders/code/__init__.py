@@ -1,0 +1,1 @@
+"""Graders that run the model's code in a sandbox."""

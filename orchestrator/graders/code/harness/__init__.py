@@ -1,0 +1,1 @@
+"""The program that runs in a sandbox. Its files are joined into one, so they share a namespace."""

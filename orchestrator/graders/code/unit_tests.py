@@ -1,0 +1,247 @@
+"""The `unit_tests` grader: the reply's code must pass the row's tests.
+
+Code that could supply `abs`,
+`math` or a forgotten helper would judge itself.
+"""
+
+import ast
+import builtins
+import re
+import symtable
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple, TypeGuard
+
+from orchestrator.config.graders import UnitTestsGraderConfig
+from orchestrator.errors import GraderError
+from orchestrator.graders.code.base import (
+    CodeProblem,
+    SandboxedGrader,
+    parse_python,
+    structured_value,
+)
+from orchestrator.graders.code.checker import Suite, SuiteStep, run_suite
+from orchestrator.graders.gold import first_present_column, gold_value
+from orchestrator.records import Attempt, Grade, Task
+from orchestrator.sandbox.pool import SandboxPool
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+ATTRIBUTE_OWNER = re.compile(r"\b([^\W\d]\w*+)\.[^\W\d]")
+STAR_IMPORT = re.compile(r"\bimport +\*")
+
+
+class _ResolvedNames(NamedTuple):
+    own: tuple[str, ...]
+    """The reply's."""
+    modules: tuple[str, ...]
+    """Standard ones that the tests use without importing them."""
+
+
+def _resolve_names(
+    sources: Sequence[str], entry_point: str | None, reference: ast.Module, statement: str
+) -> _ResolvedNames:
+    """`statement` is what the row says apart from its tests."""
+    used, bound = set[str](), set[str]()
+    for source in filter(None, sources):
+        _collect(_symbols(source), used, bound)
+    free = {name for name in used - bound if not name.startswith("__")}
+    text = "\n".join(sources)
+    holders = set(ATTRIBUTE_OWNER.findall(text))
+    defined = {node.name: node for node in reference.body if isinstance(node, Definition)}
+    modules = (free & holders & sys.stdlib_module_names) - defined.keys() - {entry_point}
+    unknown = free - modules - vars(builtins).keys()
+    if entry_point:
+        own = {entry_point, *(n for n in unknown if isinstance(defined.get(n), ast.ClassDef))}
+    elif defined:  # a built-in's name is the reply's only if the tests are about nothing else
+        own = unknown & defined.keys() or free & defined.keys()
+    else:
+        own = unknown - holders  # `np.allclose` lacks an import
+        # A name that the task never mentions, beside one that it does, is a forgotten helper.
+        own = own & set(re.findall(r"\w+", statement)) or own
+    if (undefined := sorted(unknown - own)) and not STAR_IMPORT.search(text):
+        raise GraderError(f"the tests use `{undefined[0]}`, which they don't define or import")
+    return _ResolvedNames(tuple(sorted(own)), tuple(sorted(modules)))
+
+
+def _symbols(source: str) -> symtable.SymbolTable:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return symtable.symtable(source, "tests.py", "exec")
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise GraderError(f"the tests are not valid Python: {error}") from None
+
+
+def _collect(table: symtable.SymbolTable, used: set[str], bound: set[str]) -> None:
+    """The globals that are read, and those that are set."""
+    for symbol in table.get_symbols():
+        is_global = table.get_type() == "module" or symbol.is_global()
+        if is_global and (symbol.is_assigned() or symbol.is_imported()):
+            bound.add(symbol.get_name())
+        elif is_global and symbol.is_referenced():
+            used.add(symbol.get_name())
+    for inner in table.get_children():
+        _collect(inner, used, bound)
+
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+# Called on an object of the reply's, these would let it say whether it is what is expected.
+COMPARISONS = (
+    "startswith", "endswith", "count", "find", "index", "issubset", "issuperset", "isdisjoint",
+    "equals",
+)  # fmt: skip
+
+
+@lru_cache(maxsize=1024)
+def _build_suite(
+    problem: CodeProblem, setup: tuple[str, ...], tests: tuple[str, ...], column: str, split: bool
+) -> Suite:
+    """With `split`, each assert of a `check` function is a test of its own."""
+    reference = ast.Module([], [])
+    with suppress(GraderError):  # a bare body is no module
+        reference = parse_python(problem.reference or "", "")
+    imports = [node for node in reference.body if isinstance(node, ast.Import | ast.ImportFrom)]
+    given = [problem.given, *map(ast.unparse, imports)]
+    prepared = [parse_python(source, column) for source in setup]
+    trees = [parse_python(source, column) for source in tests]
+    own, modules = _resolve_names(
+        [*given, *setup, *tests], problem.entry_point, reference, problem.statement
+    )
+    # Imported before the reply starts, so that a missing one is the tests' fault.
+    modules += tuple(name for tree in trees for name in _imported(tree.body))
+    steps: list[SuiteStep] = [(source, "given") for source in given]
+    steps += [(f"import {module}", "given") for module in modules]
+    steps += [(source, "setup") for source in setup]
+    for source, tree in zip(tests, trees, strict=True):
+        steps += _steps(source, tree, problem.entry_point, split)
+    known = f"{problem.starter}\n{problem.reference}"
+    suite = Suite(
+        steps=tuple(step for step in steps if step[0]),
+        own=own,
+        classes=tuple(ast.unparse(n) for t in prepared for n in t.body if type(n) is ast.ClassDef),
+        refused=tuple(name for name in COMPARISONS if f"def {name}(" not in known),
+    )
+    if not suite.size:
+        raise GraderError(f"`{column}` holds no test; write asserts, or a `check(candidate)`")
+    return suite
+
+
+def _steps(
+    source: str, tree: ast.Module, entry_point: str | None, split: bool
+) -> Iterator[SuiteStep]:
+    body = [inner for node in tree.body for inner in _unguarded(node)]
+    check = next((n for n in body if isinstance(n, Function) and n.name == "check"), None)
+    if (
+        check
+        and entry_point
+        and check.args.args
+        and any(map(_tests_something, [*check.body, tree]))
+    ):
+        candidate = f"__solution__({entry_point!r})"
+        can_split = split and not any(isinstance(node, ast.Return) for node in ast.walk(check))
+        statements = list(_statements(check.body)) if can_split else []
+        if any(role == "test" for _, role in statements):
+            yield f"{source}\n{check.args.args[0].arg} = {candidate}", "setup"
+            yield from statements
+        else:
+            yield f"{source}\ncheck({candidate})", "test"
+    else:
+        yield from _statements(body)
+    for node in body:
+        if isinstance(node, ast.ClassDef):
+            methods = (each.name for each in node.body if _is_test(each, free_parameters=1))
+            yield from ((f"__method__({node.name}, {name!r})", "test") for name in methods)
+        elif _is_test(node, free_parameters=0) and not _is_called(node.name, body):
+            yield f"__finish__({node.name}())", "test"
+
+
+def _statements(body: list[ast.stmt]) -> Iterator[SuiteStep]:
+    checkers = {n.name for n in body if isinstance(n, Function) and _tests_something(n)}
+    for node in body:
+        uses_one = any(isinstance(n, ast.Name) and n.id in checkers for n in ast.walk(node))
+        is_test = not isinstance(node, Definition) and (uses_one or _tests_something(node))
+        yield ast.unparse(node), "test" if is_test else "setup"
+
+
+def _tests_something(tree: ast.AST) -> bool:
+    return any(
+        isinstance(node, ast.Raise)
+        or (isinstance(node, ast.Assert) and not _is_always_true(node.test))
+        or (isinstance(node, ast.Attribute) and node.attr.startswith(("assert", "raises")))
+        for node in ast.walk(tree)
+    )
+
+
+def _is_always_true(node: ast.expr) -> bool:
+    if isinstance(node, ast.Tuple) and node.elts:
+        raise GraderError(f"`assert {ast.unparse(node):.80}` can't fail; remove the brackets")
+    return isinstance(node, ast.Constant) and bool(node.value)
+
+
+def _is_test(node: ast.stmt, free_parameters: int) -> TypeGuard[Function]:
+    """One that takes more is a helper, as there are no fixtures."""
+    if not (isinstance(node, Function) and node.name.startswith("test")):
+        return False
+    needs_more = len(node.args.args) - len(node.args.defaults) > free_parameters
+    if needs_more and (node.decorator_list or node.name.startswith("test_")):
+        raise GraderError(f"`{node.name}` takes arguments, and there are no fixtures; remove them")
+    return not needs_more
+
+
+def _is_called(name: str, body: list[ast.stmt]) -> bool:
+    return any(ast.unparse(node) == f"{name}()" for node in body if isinstance(node, ast.Expr))
+
+
+def _imported(body: list[ast.stmt]) -> Iterator[str]:
+    for node in body:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, Function):
+            yield from _imported(node.body)
+
+
+def _unguarded(node: ast.stmt) -> list[ast.stmt]:
+    """What is under `if __name__ == "__main__"` counts, but for starting a test runner."""
+    if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):
+        return [inner for inner in node.body if "test.main(" not in ast.unparse(inner)]
+    return [node]
+
+
+SETUP_COLUMNS = ("test_imports", "test_setup_code")
+
+
+class UnitTestsGrader(SandboxedGrader):
+    def __init__(self, config: UnitTestsGraderConfig, sandboxes: SandboxPool) -> None:
+        super().__init__(sandboxes)
+        self._config = config
+
+    def check(self, task: Task) -> None:
+        self._read(task)
+
+    async def rehearse(self, task: Task) -> None:
+        await self._try_reference(task, CodeProblem.of(task, self._config).reference)
+
+    async def grade(self, task: Task, attempt: Attempt) -> Grade:
+        problem, suite = self._read(task)
+        code = problem.code(attempt.completion, suite.own)
+        config, seed = self._config, attempt.group_seed
+        return await run_suite(self._sandboxes, config, suite, code, seed, config.in_place)
+
+    def _read(self, task: Task) -> tuple[CodeProblem, Suite]:
+        config, problem = self._config, CodeProblem.of(task, self._config)
+        column = first_present_column(task, config.columns["tests"])
+        gold_value(task, column)
+        setup_columns = [config.setup] if config.setup else SETUP_COLUMNS
+        setup = tuple(source for each in setup_columns for source in _sources(task, each))
+        tests = _sources(task, column)
+        return problem, _build_suite(problem, setup, tests, column, config.partial_credit)
+
+
+def _sources(task: Task, column: str) -> tuple[str, ...]:
+    value = structured_value(task, column) or []
+    sources = value if isinstance(value, list) else [value]
+    if not all(isinstance(source, str) for source in sources):
+        raise GraderError(f"`{column}` must be Python source, or a list of it")
+    return tuple(sources)

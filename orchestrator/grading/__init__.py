@@ -1,1 +1,0 @@
-"""Graders, which turn an attempt at a task into a reward."""

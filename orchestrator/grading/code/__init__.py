@@ -1,1 +1,0 @@
-"""Graders that run the model's code."""

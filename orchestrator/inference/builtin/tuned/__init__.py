@@ -1,1 +1,0 @@
-"""Decoding for the Llama and Qwen families."""

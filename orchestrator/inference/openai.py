@@ -1,0 +1,183 @@
+"""The client of an OpenAI-compatible endpoint."""
+
+import asyncio
+import random
+import re
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from orchestrator.errors import InputError, RunError
+from orchestrator.heartbeat import expected_wait
+from orchestrator.rollout.chat_model import ContextLimitError, ReplyError
+from orchestrator.runtime.http import HttpClient, HttpError, RetryRule, read_api_key
+
+RETRIES = 5
+"""Not counting those after a 429."""
+FIRST_DELAY_S, MAX_DELAY_S = 0.1, 8.0
+RETRY_WINDOW_S = 300.0
+"""No try begins later than this after the first."""
+PROBE_S = 10.0
+MAX_LOST_IN_A_ROW = 32
+
+_NO_ROOM = re.compile(
+    r"context[ _](length|window|size)|maximum model length|prompt is too long|`inputs` tokens"
+    r"|maximum prompt length|exceeds the maximum number of tokens"
+)
+_RATE = re.compile(r"rate[ _]limit|tokens per (min|hour|day)")
+_REFUSAL = re.compile(r"unsupported|not support|unknown|unrecognized|not permitted")
+_NOT_BOTH = re.compile(r"temperature\W+and\W+top_p\W+cannot both")
+_PARAMETER = re.compile(r"\b(max_tokens|seed|temperature|top_p|stop|chat_template_kwargs)\b")
+_NEUTRAL_AT_ONE = ("temperature", "top_p")
+
+Result = TypeVar("Result")
+
+
+class _Http(HttpClient):
+    def error_code(self, body: bytearray) -> str:
+        """Most servers say these things only in prose, which gets a code here."""
+        text = body[:4096].decode(errors="replace").lower()
+        if _RATE.search(text):
+            return super().error_code(body) or "rate_limit_exceeded"
+        if _NO_ROOM.search(text):
+            return "context_length_exceeded"
+        if "max_completion_tokens" in text:
+            return "unsupported_max_tokens"
+        if _NOT_BOTH.search(text):
+            return "unsupported_top_p"
+        if _REFUSAL.search(text) and (parameter := _PARAMETER.search(text)):
+            return f"unsupported_{parameter[0]}"
+        return super().error_code(body)
+
+
+class OpenAIClient:
+    def __init__(self, url: str, key_env: str | None, connections: int, timeout_s: float) -> None:
+        key = read_api_key(key_env)
+        self._http, self._prober = _Http(url, connections, key), _Http(url, 1, key)
+        self._key_env, self._timeout_s = key_env, timeout_s
+        self._refused: set[str] = set()
+        self._answered_at = self._calm_until = 0.0
+        self._lost_in_a_row = 0
+
+    async def start(self) -> None:
+        """Raises `InputError` if the endpoint is not there. It need not list its models."""
+        try:
+            retries = RetryRule(_is_outage, times=2, first_delay_s=FIRST_DELAY_S)
+            await self._prober.request("GET", "/models", timeout_s=PROBE_S, retries=retries)
+        except HttpError as error:
+            if error.status == 401 or _is_outage(error):
+                raise InputError(self._advice(error)) from None
+
+    async def complete(self, body: dict[str, Any], read: Callable[[Any], Result]) -> Result:
+        """`read` raises `ValueError` for a garbled reply, which is asked for again."""
+        began, failures, ceiling_s = time.monotonic(), 0, FIRST_DELAY_S
+        while True:
+            await _pause(self._calm_until - time.monotonic())
+            sent = self._adapted(body)
+            try:
+                return await self._try(sent, read)
+            except HttpError as error:
+                refused = error.code.removeprefix("unsupported_")
+                if error.status in (400, 422) and refused in _optional_parameters(sent):
+                    self._refused.add(refused)
+                    continue
+                if error.status == 403 and not await self._forbids_all(body["model"]):
+                    raise ReplyError(_with_reason(error)) from None
+                self._raise_if_final(error, body["model"])
+                failures += error.status != 429
+                if failures > RETRIES or time.monotonic() + error.wait_s > began + RETRY_WINDOW_S:
+                    await self._give_up(error, began)
+                self._calm_until = max(self._calm_until, time.monotonic() + error.wait_s)
+                await _pause(error.wait_s + random.uniform(0, ceiling_s))
+                ceiling_s = min(2 * ceiling_s, MAX_DELAY_S)
+
+    async def close(self) -> None:
+        await self._http.close()
+        await self._prober.close()
+
+    def _adapted(self, body: dict[str, Any]) -> dict[str, Any]:
+        left_out = self._refused & _optional_parameters(body)
+        sent = {key: value for key, value in body.items() if key not in left_out}
+        if "max_tokens" in left_out:
+            sent["max_completion_tokens"] = body["max_tokens"]
+        return sent
+
+    async def _try(self, body: dict[str, Any], read: Callable[[Any], Result]) -> Result:
+        path = "/chat/completions"
+        reply = await self._http.request("POST", path, body, timeout_s=self._timeout_s)
+        try:
+            result = read(reply)
+        except ValueError:
+            message = f"{self._http.url}{path} sent a reply that is no chat completion"
+            raise HttpError("malformed", message) from None
+        self._answered_at, self._lost_in_a_row = time.monotonic(), 0
+        return result
+
+    async def _forbids_all(self, model: str) -> bool:
+        """A 403 may be for the key, or for one prompt that a filter has flagged."""
+        harmless = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
+        body = self._adapted(harmless | {"max_tokens": 16})
+        try:
+            await self._http.request("POST", "/chat/completions", body, timeout_s=self._timeout_s)
+        except HttpError as error:
+            return error.status in (401, 403)
+        return False
+
+    def _raise_if_final(self, error: HttpError, model: str) -> None:
+        status, code = error.status, error.code
+        if status in (400, 413, 422) and code == "context_length_exceeded":
+            raise ContextLimitError(str(error))
+        if status in (401, 402, 403) or code == "insufficient_quota":
+            raise RunError(self._advice(error))
+        if status in (404, 405) or 300 <= status < 400 or code == "model_not_found":
+            raise RunError(
+                f"{error}; check that topology.url is right and ends in /v1, and that it serves "
+                f"`{model}` (model.base)"
+            )
+        # Some providers answer 413 when a plan's tokens for the minute are used up.
+        if 400 <= status < 500 and status not in (408, 409, 413, 429):
+            refused = code.removeprefix("unsupported_")
+            advice = f"; set evaluation.{refused} to 1" if refused in _NEUTRAL_AT_ONE else ""
+            raise ReplyError(_with_reason(error) + advice)
+
+    async def _give_up(self, error: HttpError, began: float) -> NoReturn:
+        self._lost_in_a_row += 1
+        if error.wait_s > RETRY_WINDOW_S:
+            raise RunError(f"{error}, and asks for a wait of {error.wait_s:.0f} s; try again later")
+        is_hopeless = error.status == 429 or self._lost_in_a_row >= MAX_LOST_IN_A_ROW
+        if error.kind == "unreachable" or (is_hopeless and self._answered_at < began):
+            raise RunError(self._advice(error))
+        try:
+            await self.start()
+        except InputError as outage:
+            raise RunError(str(outage)) from None
+        raise ReplyError(_with_reason(error), is_transient=True)
+
+    def _advice(self, error: HttpError) -> str:
+        if error.status in (402, 429):
+            return f"{error}; check the account's limits, or lower rollout.concurrency"
+        if error.status not in (401, 403):
+            return f"{error}; check topology.url, and that the server is up"
+        if self._key_env:
+            return f"{error}; check the key in {self._key_env}"
+        return f"{error}; name the variable that holds its key in topology.api_key_env"
+
+
+def _optional_parameters(body: dict[str, Any]) -> set[str]:
+    """The parameters that a request can do without, or send under another name."""
+    neutral = {key for key in _NEUTRAL_AT_ONE if body.get(key) == 1}
+    return neutral | ({"max_tokens", "seed"} & body.keys())
+
+
+def _with_reason(error: HttpError) -> str:
+    return f"{error}: {error.said.rstrip('.')}" if error.said else str(error)
+
+
+def _is_outage(error: HttpError) -> bool:
+    return error.kind in ("unreachable", "timeout", "broken") or error.status in (502, 503, 504)
+
+
+async def _pause(seconds: float) -> None:
+    if seconds > 0:
+        with expected_wait(seconds):
+            await asyncio.sleep(seconds)

@@ -1,1 +1,0 @@
-"""One `Engine` over several sampling servers, which are replaced when they fail."""

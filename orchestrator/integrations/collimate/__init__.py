@@ -1,0 +1,1 @@
+"""Sandboxes on a Collimate service, through its daemons or its gateway."""

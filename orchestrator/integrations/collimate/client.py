@@ -1,0 +1,125 @@
+"""The HTTP client of a Collimate daemon or gateway, with its rules for retries."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from orchestrator.runtime.http import HttpClient, HttpError, RetryRule
+
+CONNECTIONS = 4096  # made on demand; the pool of sandboxes is what bounds them
+QUERY_DEADLINE_S = 10.0
+CREATE_DEADLINE_S = 120.0
+EXEC_MARGIN_S = 30.0
+SERVER_ERRORS = frozenset({500, 502, 503, 504})
+
+
+@dataclass(frozen=True, slots=True)
+class CollimateApi:
+    route: str
+    template_field: str
+    id_field: str
+    passing_statuses: frozenset[int]
+    unstarted_codes: frozenset[str]
+    """Errors that prove that nothing ran."""
+    final_codes: frozenset[str] = frozenset()
+
+    def may_pass(self, error: HttpError) -> bool:
+        """The rule for GET and DELETE, which do no harm twice."""
+        if error.kind != "status":
+            return error.kind != "too_large"
+        return error.status in self.passing_statuses and error.code not in self.final_codes
+
+    def never_started(self, error: HttpError) -> bool:
+        """The rule for creating and running."""
+        return error.kind == "unreachable" or (
+            error.status in self.passing_statuses and error.code in self.unstarted_codes
+        )
+
+
+DAEMON = CollimateApi(
+    route="/v1/sessions",
+    template_field="template_id",
+    id_field="session_id",
+    passing_statuses=SERVER_ERRORS | {429},
+    unstarted_codes=frozenset({"at_capacity", "session_bringup_failed", "draining"}),
+)
+GATEWAY = CollimateApi(
+    route="/v1/sandboxes",
+    template_field="template",
+    id_field="id",
+    passing_statuses=SERVER_ERRORS,
+    unstarted_codes=frozenset({"at_capacity"}),
+    final_codes=frozenset(
+        {
+            "bad_request",
+            "demo_tier_limit",
+            "forbidden",
+            "not_found",
+            "quota_exceeded",
+            "unauthorized",
+        }
+    ),
+)
+
+
+class CollimateNode:
+    """Every failure is an `HttpError`."""
+
+    def __init__(self, url: str, dialect: CollimateApi, key: str = "") -> None:
+        self._http = HttpClient(url, CONNECTIONS, key)
+        self._dialect = dialect
+        self.url = self._http.url
+
+    async def health(self) -> dict[str, Any]:
+        return await self._ask("GET", "/v1/health", None, QUERY_DEADLINE_S, self._dialect.may_pass)
+
+    async def create(self, template: str) -> str:
+        dialect = self._dialect
+        body = {dialect.template_field: template}
+        reply = await self._ask(
+            "POST", dialect.route, body, CREATE_DEADLINE_S, dialect.never_started
+        )
+        if not isinstance(session := reply.get(dialect.id_field), str) or not session:
+            raise HttpError("malformed", f"{self.url} gave no id for the session that it made")
+        return session
+
+    async def run(self, session: str, script: str, timeout_s: int) -> tuple[int, str]:
+        """The exit code, which is -1 past the timeout, and both streams as one."""
+        path, body = (
+            f"{self._path(session)}/exec",
+            {"command": script, "timeout_seconds": timeout_s},
+        )
+        deadline_s = timeout_s + EXEC_MARGIN_S
+        match await self._ask("POST", path, body, deadline_s, self._dialect.never_started):
+            case {"exit_code": int(exit_code), "stdout": str(output)}:
+                return exit_code, self._http.redact(output) if exit_code else output
+        raise HttpError("malformed", f"{self.url} gave no exit code and output for a command")
+
+    async def delete(self, session: str) -> None:
+        path = self._path(session)
+        try:
+            await self._ask("DELETE", path, None, QUERY_DEADLINE_S, self._dialect.may_pass)
+        except HttpError as error:
+            if error.status not in (404, 410):
+                raise
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    def _path(self, session: str) -> str:
+        return f"{self._dialect.route}/{quote(session, safe='')}"
+
+    async def _ask(
+        self,
+        method: str,
+        path: str,
+        body: object,
+        timeout_s: float,
+        may_retry: Callable[[HttpError], bool],
+    ) -> dict[str, Any]:
+        retries = RetryRule(may_retry)
+        reply = await self._http.request(method, path, body, timeout_s=timeout_s, retries=retries)
+        if not isinstance(reply, dict):
+            raise HttpError("malformed", f"{self.url}{path} sent JSON that is not an object")
+        return reply

@@ -1,0 +1,1 @@
+"""Text games, each with a scripted solver."""

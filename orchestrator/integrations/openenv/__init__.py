@@ -1,0 +1,1 @@
+"""The `openenv` environment: a server that speaks OpenEnv's protocol."""

@@ -1,0 +1,188 @@
+"""Turns the model's replies into OpenEnv actions, and the server's observations into text."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.config.environments.openenv import OpenEnvConfig
+from orchestrator.data.prompts import row_template
+from orchestrator.data.rows import list_columns
+from orchestrator.environments.tools import BadCallError
+from orchestrator.errors import InputError, describe_error, did_you_mean
+from orchestrator.graders.thinking import after_thinking
+from orchestrator.integrations.openenv.client import ErrorReply
+from orchestrator.plain_data import to_plain_data, to_text
+from orchestrator.records import Message, ToolCall
+
+ACT = "act"
+MCP_TITLES = ("Action", "CallToolAction", "ListToolsAction")
+MCP_FIELDS = frozenset({"metadata", "type", "tool_name", "arguments"})
+ECHO_DEPTH = 8
+"""A reply may repeat the action this deep within itself, and must still be readable."""
+SCALARS = ("integer", "number", "boolean")
+SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,18})?")
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TextActions:
+    """The reply is one field of the action."""
+
+    field: str
+    is_scalar: bool
+    fixed: Json
+
+    def of(self, reply: str) -> Json:
+        value: Any = after_thinking(reply).strip()
+        if self.is_scalar and SCALAR.fullmatch(value):
+            value = json.loads(value)
+        return self.fixed | {self.field: value}
+
+
+@dataclass(frozen=True)
+class ToolActions:
+    """Each call is an action: of the one tool `act`, or of a server's own MCP tools."""
+
+    tools: list[Json]
+    fixed: Json
+    is_mcp: bool = False
+
+    def of(self, call: ToolCall) -> Json:
+        names = [tool["function"]["name"] for tool in self.tools]
+        if call.fault:
+            raise BadCallError(call.fault)
+        if call.name not in names:
+            raise BadCallError(
+                f"there is no tool `{call.name:.80}`{did_you_mean(call.name, names)}"
+            )
+        try:
+            to_plain_data(call.arguments, ECHO_DEPTH)
+        except ValueError:
+            raise BadCallError("the arguments are nested too deeply") from None
+        if self.is_mcp:
+            return {"type": "call_tool", "tool_name": call.name, "arguments": call.arguments}
+        if "metadata" in call.arguments:  # some servers take settings from it
+            raise BadCallError("`metadata`: Extra inputs are not permitted")
+        return call.arguments | self.fixed
+
+
+def is_mcp(schema: Json) -> bool:
+    return schema.get("title") in MCP_TITLES and MCP_FIELDS.issuperset(schema["properties"])
+
+
+def mcp_actions(listed: list[Json], config: OpenEnvConfig) -> ToolActions:
+    if config.actions == "text" or config.text_field or config.fixed_action:
+        raise InputError("it has MCP tools; remove `actions`, `text_field` and `fixed_action`")
+    tools = [_tool(t["name"], t.get("description") or "", t["input_schema"]) for t in listed]
+    if not tools:
+        raise InputError("it lists no tools, and its actions have no fields")
+    return ToolActions(tools, {}, is_mcp=True)
+
+
+def schema_actions(schema: Json, config: OpenEnvConfig) -> TextActions | ToolActions:
+    known, fixed, field = schema.get("properties", {}), config.fixed_action, config.text_field
+    for name in filter(None, [*fixed, field]):
+        if name not in known:
+            raise InputError(f"its actions have no field `{name}`{did_you_mean(name, known)}")
+    free = {name: each for name, each in known.items() if name not in (*fixed, "metadata")}
+    needed = [name for name in schema.get("required", ()) if name in free]
+    candidates = [field] if field else needed or list(free)
+    is_plain = len(candidates) == 1 and _type(known[candidates[0]], schema) in ("string", *SCALARS)
+    if config.actions == "tools" and field:
+        raise InputError('`text_field` has no effect with actions = "tools"; remove one')
+    if config.actions == "tools" or not (config.actions or field or is_plain):
+        parameters = {"type": "object", "properties": free, "required": needed}
+        parameters |= {"$defs": schema["$defs"]} if "$defs" in schema else {}
+        description = schema.get("description") or "Takes an action."
+        return ToolActions([_tool(ACT, description, parameters)], fixed)
+    if len(candidates) != 1 or set(needed) - set(candidates):
+        raise InputError(
+            f"its actions have the fields {', '.join(free)}; name one as `text_field` and set "
+            'the others that it needs in `fixed_action`, or set actions = "tools"'
+        )
+    return TextActions(candidates[0], _type(known[candidates[0]], schema) in SCALARS, fixed)
+
+
+def invalid_action_reason(refusal: ErrorReply, action: Json, phrases: list[str]) -> str:
+    """What the server has against the action. Empty if the fault is its own: an observation that
+    it fails to build gets the same code, but with an input that the action does not hold."""
+    if refusal.code == "EXECUTION_ERROR" and any(each in refusal.message for each in phrases):
+        return f"{refusal.message:.300}"
+    if refusal.code != "VALIDATION_ERROR":
+        return ""
+    if not all(_holds(action, error.get("input", action)) for error in refusal.errors):
+        return ""
+    places = (
+        (".".join(map(str, e.get("loc") or ["action"])), e.get("msg")) for e in refusal.errors
+    )
+    return "; ".join([f"`{at:.80}`: {why}" for at, why in places][:5]) or "the action is invalid"
+
+
+def _holds(value: Any, part: Any) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return value == part or any(_holds(each, part) for each in inner)
+
+
+def _type(field: Json, schema: Json) -> object:
+    """An enumeration is defined apart, and an optional field is a union with null."""
+    field = next(iter(field.get("anyOf", ())), field)
+    return schema.get("$defs", {}).get(field.get("$ref", "").rpartition("/")[2], field).get("type")
+
+
+def _tool(name: str, description: str, parameters: Json) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+MCP_OUTAGES = ("transport_error", "timeout")
+
+
+class ObservationFormatter:
+    def __init__(self, config: OpenEnvConfig) -> None:
+        sources = {key: getattr(config, key) for key in ("system", "prompt", "observation")}
+        self._templates = {key: row_template(text, key) for key, text in sources.items() if text}
+
+    def opening(self, observation: dict[str, Any]) -> list[Message]:
+        if "prompt" in self._templates:
+            prompt = self._render("prompt", observation)
+        elif "observation" in self._templates or observation.keys() - {"metadata"}:
+            prompt = self.text(observation)
+        else:  # as with MCP tools, where only the metadata can hold the task
+            prompt = to_text(observation.get("metadata", {}))
+        messages = [{"role": "user", "content": prompt}]
+        if "system" in self._templates:
+            messages.insert(0, {"role": "system", "content": self._render("system", observation)})
+        return messages
+
+    def text(self, observation: dict[str, Any]) -> str:
+        """Without the metadata, where servers keep what the model must not see."""
+        if "observation" in self._templates:
+            return self._render("observation", observation)
+        shown = {name: value for name, value in observation.items() if name != "metadata"}
+        match list(shown.values()):
+            case [str(text)]:
+                return text
+        return to_text(shown)
+
+    def tool_result(self, observation: dict[str, Any]) -> str:
+        match observation:
+            case {"error": {"error_type": kind}} if kind in MCP_OUTAGES:
+                raise ConnectionError(f"the server could not run its tool: {kind}")
+            case {"error": {"message": message}}:
+                raise BadCallError(message)
+            case _ if "observation" in self._templates:
+                return self.text(observation)
+            case {"result": {"content": [*parts]}} if all(isinstance(p, dict) for p in parts):
+                return "\n".join(to_text(part.get("text", "[not text]")) for part in parts)
+            case {"result": result}:
+                return to_text(result)
+        return self.text(observation)
+
+    def _render(self, key: str, observation: dict[str, Any]) -> str:
+        try:
+            return self._templates[key].render(observation)
+        except Exception as error:
+            has = f"the observation has {list_columns(observation)}"
+            raise InputError(f"can't fill in `{key}`: {describe_error(error)}; {has}") from None

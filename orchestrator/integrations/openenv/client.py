@@ -1,0 +1,222 @@
+"""Opens sessions on an OpenEnv server. Only its WebSocket keeps state: `/step` starts afresh."""
+
+import asyncio
+import json
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ValidationError
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+
+from orchestrator.config.environments.openenv import OpenEnvConfig
+from orchestrator.config.environments.remote import RemoteConfig
+from orchestrator.errors import RunError
+from orchestrator.heartbeat import expected_wait
+from orchestrator.integrations.remote import (
+    FIRST_DELAY_S,
+    RELEASE_S,
+    RETRIES,
+    WATCH_S,
+    RemoteService,
+    ServiceReply,
+    is_transient,
+)
+from orchestrator.plain_data import to_plain_data
+from orchestrator.runtime.concurrency import finishes_within
+from orchestrator.runtime.http import MAX_REPLY_BYTES, HttpError, read_api_key
+from orchestrator.wording import counted
+
+# At its debug level the library logs every header, and so the key.
+_SILENT = logging.Logger("websockets", logging.CRITICAL)
+
+
+class OpenEnvStep(ServiceReply):
+    observation: dict[str, Any]
+    reward: bool | float | None
+    done: bool
+
+
+class ErrorReply(BaseModel):
+    code: str = ""
+    message: str = ""
+    errors: list[dict[str, Any]] = []
+
+
+class OpenEnvError(HttpError):
+    """The server has answered with an error."""
+
+    def __init__(self, url: str, refusal: ErrorReply) -> None:
+        message = f"{url} answers {refusal.code:.40}: {refusal.message:.300}"
+        super().__init__("status", message, code=refusal.code)
+        self.refusal = refusal
+
+
+class OpenEnvSocket:
+    """Its methods raise `HttpError`, or `RunError` if the server stays away."""
+
+    def __init__(self, config: RemoteConfig, service: RemoteService) -> None:
+        self._config, self._service = config, service
+        self._connection: ClientConnection | None = None
+        self._shown = f"{service.url}/ws"
+
+    async def step(self, kind: str, data: dict[str, Any]) -> OpenEnvStep:
+        """A `reset` or a `step`."""
+        reply = await self.ask({"type": kind, "data": data})
+        with suppress(ValidationError):
+            if reply.get("type") == "observation":
+                return OpenEnvStep.model_validate(reply.get("data"))
+        raise HttpError("malformed", f"{self._shown} sent a reply that is no observation")
+
+    async def ask(self, message: dict[str, Any]) -> dict[str, Any]:
+        health = self._service.health
+        health.raise_if_given_up()
+        exchange = asyncio.create_task(self._exchange(json.dumps(message)))
+        try:
+            await self._await(exchange)
+            text = exchange.result()
+        except HttpError:
+            await health.ride_out()
+            raise
+        finally:
+            exchange.cancel()
+        health.note_answer()
+        try:
+            reply = to_plain_data(json.loads(text, parse_constant=str))
+            if reply["type"] != "error":
+                return dict(reply)
+            refusal = ErrorReply.model_validate(reply["data"])
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise HttpError("malformed", f"{self._shown} sent a reply that can't be read") from None
+        refusal.message = self._service.redact(refusal.message)
+        raise OpenEnvError(self._shown, refusal)
+
+    async def close(self) -> None:
+        """The server hangs up once the session's place is free."""
+        connection, self._connection = self._connection, None
+        if connection:
+            try:
+                with suppress(WebSocketException, OSError):
+                    async with asyncio.timeout(min(RELEASE_S, self._config.request_timeout_s)):
+                        await connection.send('{"type": "close"}')
+                        await connection.wait_closed()
+            finally:
+                connection.transport.abort()
+
+    async def _await(self, exchange: asyncio.Task[Any]) -> None:
+        timeout_s, sent_at = self._config.request_timeout_s, time.monotonic()
+        while not await finishes_within(
+            exchange, min(WATCH_S, sent_at + timeout_s - time.monotonic())
+        ):
+            if time.monotonic() - sent_at >= timeout_s:
+                late = HttpError("timeout", f"{self._shown} gave no answer in {timeout_s:g} s")
+                self._service.health.note_timeout(late, sent_at)
+                raise late
+            await self._service.health.ride_out()
+
+    async def _exchange(self, text: str) -> str | bytes:
+        try:
+            self._connection = self._connection or await self._connect()
+            with suppress(ConnectionClosed):  # a server that is full says so and hangs up
+                await self._connection.send(text)
+            return await self._connection.recv()
+        except InvalidStatus as error:
+            if (status := error.response.status_code) == 401:
+                raise RunError(self._service.health.key_fault()) from None
+            raise HttpError("status", f"{self._shown} answers {status}", status) from None
+        except (WebSocketException, OSError, EOFError) as error:
+            raise HttpError("broken", f"{self._shown} broke off ({type(error).__name__})") from None
+
+    async def _connect(self) -> ClientConnection:
+        parts, key = urlsplit(self._config.url or ""), read_api_key(self._config.api_key_env)
+        scheme, path = parts.scheme.replace("http", "ws"), f"{parts.path.rstrip('/')}/ws"
+        return await connect(
+            parts._replace(scheme=scheme, path=path).geturl(),
+            additional_headers={"Authorization": f"Bearer {key}"} if key else None,
+            open_timeout=None,
+            ping_interval=None,  # a long forward pass would make the answer seem late
+            max_size=MAX_REPLY_BYTES,
+            logger=_SILENT,
+        )
+
+
+log = logging.getLogger(__name__)
+
+FULL = "CAPACITY_REACHED"
+FULL_POLL_S = 0.1
+
+Result = TypeVar("Result")
+
+
+class OpenEnvClient:
+    def __init__(self, config: OpenEnvConfig, set_capacity: Callable[[int], None]) -> None:
+        self.config, self.service, self._set_capacity = config, RemoteService(config), set_capacity
+        self._open: set[OpenEnvSocket] = set()
+
+    async def measure(self) -> None:
+        """No route tells the limit, and a wave of more episodes than it allows could not fill."""
+        wanted = self.config.max_episodes or self.config.connections
+        try:
+            await self._begin(_greet, self.config.health_timeout_s)
+            while len(self._open) < wanted:
+                await self._begin(_greet, patience_s=3 * FULL_POLL_S)
+        except OpenEnvError as error:
+            if error.code != FULL or not self._open:
+                raise
+        finally:
+            room = len(self._open)
+            await asyncio.gather(*map(self.end, list(self._open)))
+        level = logging.WARNING if room < (self.config.max_episodes or 0) else logging.INFO
+        log.log(level, "%s takes %s at once", self.service.url, counted(room, "session"))
+        self._set_capacity(room)
+
+    async def begin(self, kind: str, data: dict[str, Any]) -> tuple[OpenEnvSocket, OpenEnvStep]:
+        """A new session, and its answer to a first message. Give it to `end`."""
+        try:
+            return await self._begin(lambda new: new.step(kind, data), self.config.outage_timeout_s)
+        except OpenEnvError as error:
+            if error.code == FULL:  # another client holds the rest
+                self._set_capacity(max(1, len(self._open)))
+            raise
+
+    async def end(self, socket: OpenEnvSocket) -> None:
+        self._open.discard(socket)
+        await socket.close()
+
+    async def _begin(
+        self, first: Callable[[OpenEnvSocket], Awaitable[Result]], patience_s: float
+    ) -> tuple[OpenEnvSocket, Result]:
+        """A session that fails here has had no action, so another may take its place."""
+        began, tries = time.monotonic(), 0
+        while True:
+            socket = OpenEnvSocket(self.config, self.service)
+            try:
+                result = await first(socket)
+                self._open.add(socket)
+                return socket, result
+            except HttpError as error:
+                if error.code == FULL and time.monotonic() - began < patience_s:
+                    pause_s = FULL_POLL_S
+                elif isinstance(error, OpenEnvError) or tries == RETRIES or not is_transient(error):
+                    raise
+                else:
+                    pause_s, tries = random.uniform(0, FIRST_DELAY_S * 2**tries), tries + 1
+            finally:
+                if socket not in self._open:
+                    await socket.close()
+            with expected_wait(pause_s):
+                await asyncio.sleep(pause_s)
+
+
+async def _greet(socket: OpenEnvSocket) -> None:
+    """Any answer but a refusal of the session shows that it has a place."""
+    try:
+        await socket.ask({"type": "state"})
+    except OpenEnvError as error:
+        if error.code not in ("EXECUTION_ERROR", "VALIDATION_ERROR", "UNKNOWN_TYPE"):
+            raise

@@ -1,0 +1,290 @@
+"""The client of an environment behind a URL: health checks, retries and outages."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from orchestrator.config.environments.remote import RemoteConfig
+from orchestrator.errors import InputError, RunError
+from orchestrator.heartbeat import expected_wait
+from orchestrator.runtime.concurrency import clean_up, finishes_within, holding_slot
+from orchestrator.runtime.http import HttpClient, HttpError, read_api_key
+from orchestrator.wording import counted
+
+log = logging.getLogger(__name__)
+
+PROBE_S = 10.0
+POLL_S = 0.25
+MIN_UNANSWERED = 8
+"""Fewer timeouts in a row may be chance, or one task's fault."""
+
+
+class ServiceHealth:
+    def __init__(self, http: HttpClient, config: RemoteConfig) -> None:
+        self._http, self._config = http, config
+        self._is_started = False
+        self._answered_at = 0.0
+        self._unanswered: list[float] = []
+        self._outage: tuple[asyncio.Task[None], asyncio.Semaphore] | None = None
+        self.verdict = ""
+        """Why the run must stop, once it must."""
+
+    async def start(self) -> None:
+        if self._is_started:
+            return
+        if fault := await self._wait(self._config.health_timeout_s, "health_timeout_s"):
+            raise InputError(fault)
+        self._is_started = True
+
+    async def ride_out(self) -> None:
+        """Returns once the service answers, or raises `RunError`. Episodes wait together, and
+        off their clocks."""
+        self.raise_if_given_up()
+        if not self._outage or self._outage[0].done():
+            over = asyncio.Semaphore(0)
+            self._outage = asyncio.create_task(self._watch(over)), over
+        async with holding_slot(self._outage[1]):
+            self.raise_if_given_up()
+
+    def note_answer(self) -> None:
+        self._answered_at = time.monotonic()
+        self._unanswered.clear()
+
+    def note_timeout(self, error: HttpError, sent_at: float) -> None:
+        """A service may pass its health check and answer nothing else."""
+        if sent_at > self._answered_at:
+            self._unanswered.append(sent_at)
+            limit = self._config.outage_timeout_s
+            is_long = time.monotonic() - self._unanswered[0] > limit
+            if is_long and len(self._unanswered) >= MIN_UNANSWERED:
+                self.verdict = (
+                    f"{error}, and no request has been answered for {limit:g} s; check the "
+                    "server, or raise the environment's `request_timeout_s`"
+                )
+
+    def raise_if_given_up(self) -> None:
+        if self.verdict:
+            raise RunError(self.verdict)
+
+    def key_fault(self) -> str:
+        if variable := self._config.api_key_env:
+            return f"{self._http.url} refuses the key; check the key in {variable}"
+        return f"{self._http.url} wants a key; name the variable that holds it in `api_key_env`"
+
+    async def close(self) -> None:
+        if self._outage and self._outage[0].cancel():
+            await asyncio.wait([self._outage[0]])
+        await self._http.close()
+
+    async def _watch(self, over: asyncio.Semaphore) -> None:
+        try:
+            fault = await self._wait(self._config.outage_timeout_s, "outage_timeout_s")
+            self.verdict = self.verdict or fault
+        finally:
+            over.release()
+
+    async def _wait(self, seconds: float, key: str) -> str:
+        """What is wrong, if anything still is after that long."""
+        began, is_announced = time.monotonic(), False
+        while True:
+            try:
+                return await self._probe(min(PROBE_S, seconds / 4))
+            except HttpError as error:
+                waited_s = time.monotonic() - began
+                if self._answered_at > began:  # it is only busy
+                    return ""
+                if waited_s >= seconds:
+                    return (
+                        f"{error}, after a wait of {seconds:g} s; check the URL and that the "
+                        f"server is up, or raise the environment's `{key}`"
+                    )
+                if waited_s > 1 and not is_announced:
+                    is_announced = True
+                    log.warning("%s; waiting up to %g s for it", error, seconds)
+            with expected_wait(POLL_S):
+                await asyncio.sleep(POLL_S)
+
+    async def _probe(self, timeout_s: float) -> str:
+        """A fault that waiting won't mend, if there is one."""
+        try:
+            reply = await self._http.request("GET", "/health", timeout_s=timeout_s)
+        except HttpError as error:
+            if error.status in (400, 401, 403):
+                return self.key_fault()
+            if error.status == 404 and not self._is_started:
+                return f"{error}; check the URL, which must have /health beneath it"
+            if error.kind != "malformed":  # it need not answer in JSON
+                raise
+            return ""
+        match reply:
+            case {"authorized": False}:
+                return self.key_fault()
+            case {"healthy": False} | {"status": "unhealthy"}:
+                raise HttpError("status", f"{self._http.url}/health says that it is unhealthy")
+        return ""
+
+
+RETRIES = 5
+FIRST_DELAY_S = 0.1
+MAX_PAUSE_S = 30.0
+WATCH_S = 3.0
+"""While a reply is awaited, the service's health is asked this often."""
+LATE_S = 20.0
+"""How much longer a reply is awaited if only it can say what must be closed."""
+RELEASE_S, CLOSE_S = 5.0, 10.0
+
+
+class ServiceReply(BaseModel):
+    """What is read of a reply."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+Reply = TypeVar("Reply", bound=BaseModel)
+Result = TypeVar("Result")
+Retry = Callable[[HttpError], bool]
+Undo = Callable[[Any], Awaitable[None]]
+
+
+def never_ran(error: HttpError) -> bool:
+    return error.kind == "unreachable" or error.status == 429
+
+
+def is_transient(error: HttpError) -> bool:
+    """For a request that does no harm if it runs twice."""
+    return error.kind != "too_large" and (not 300 <= error.status < 500 or error.status == 429)
+
+
+class RemoteService:
+    def __init__(self, config: RemoteConfig, key_header: str = "") -> None:
+        if not config.url:
+            raise InputError(f"the environment `{config.label}` has no `url`; set it")
+        self._config, key = config, read_api_key(config.api_key_env)
+        # Late replies and releases must not wait behind requests that hang, nor health behind any.
+        self._http = HttpClient(config.url, 3 * config.connections, key, key_header=key_header)
+        self.health = ServiceHealth(HttpClient(config.url, 1, key, key_header=key_header), config)
+        self.url, self.redact = self._http.url, self._http.redact
+        self._slots = asyncio.Semaphore(config.connections)
+        self._chores: set[asyncio.Future[None]] = set()
+        self._left_open = 0
+
+    async def start(self) -> None:
+        await self.health.start()
+
+    async def call(
+        self,
+        path: str,
+        body: object,
+        shape: type[Reply],
+        retry: Retry = never_ran,
+        undo: Undo | None = None,
+    ) -> Reply:
+        """A POST, or without a body a GET. Raises `HttpError`, or `RunError` if the service stays
+        away. `undo` gets any reply that the caller doesn't: a late one, or one of another shape."""
+        return await self._retrying(lambda: self._try(path, body, shape, undo), retry)
+
+    def release(self, path: str, body: object) -> asyncio.Future[None]:
+        """Closes something there, also if nobody waits for it. 404 means that it is closed."""
+        return self._chore(self._release(path, body))
+
+    async def close(self) -> None:
+        await clean_up(self._finish_chores(), self.url)
+        if self._left_open:
+            log.warning("%s may still hold %s", self.url, counted(self._left_open, "session"))
+        await self.health.close()
+        await self._http.close()
+
+    async def _retrying(self, attempt: Callable[[], Awaitable[Result]], retry: Retry) -> Result:
+        tries = 0
+        while True:
+            try:
+                return await attempt()
+            except HttpError as error:
+                if error.status in (401, 403) or error.code == "unauthorised":
+                    raise RunError(self.health.key_fault()) from None
+                if is_transient(error):
+                    await self.health.ride_out()
+                if tries == RETRIES or error.wait_s > MAX_PAUSE_S or not retry(error):
+                    raise
+                pause_s = error.wait_s + random.uniform(0, FIRST_DELAY_S * 2**tries)
+            with expected_wait(pause_s):
+                await asyncio.sleep(pause_s)
+            tries += 1
+
+    async def _try(self, path: str, body: object, shape: type[Reply], undo: Undo | None) -> Reply:
+        method, timeout_s = "GET" if body is None else "POST", self._config.request_timeout_s
+        async with holding_slot(self._slots):
+            self.health.raise_if_given_up()
+            sending = asyncio.create_task(
+                self._http.request(method, path, body, timeout_s=timeout_s + LATE_S)
+            )
+            sending.add_done_callback(self._note)
+            try:
+                await self._await(sending, path)
+                return self._read(sending.result(), shape, path)
+            except BaseException:
+                self._chore(_abandon(sending, undo))
+                raise
+
+    async def _await(self, sending: asyncio.Task[Any], path: str) -> None:
+        timeout_s, sent_at = self._config.request_timeout_s, time.monotonic()
+        while not await finishes_within(
+            sending, min(WATCH_S, sent_at + timeout_s - time.monotonic())
+        ):
+            if time.monotonic() - sent_at >= timeout_s:
+                late = HttpError("timeout", f"{self.url}{path} gave no answer in {timeout_s:g} s")
+                self.health.note_timeout(late, sent_at)
+                raise late
+            await self.health.ride_out()
+
+    def _note(self, sending: asyncio.Task[Any]) -> None:
+        if not sending.cancelled() and not sending.exception():
+            self.health.note_answer()
+
+    def _read(self, reply: Any, shape: type[Reply], path: str) -> Reply:
+        try:
+            return shape.model_validate(reply)
+        except ValidationError as error:
+            field = next(iter(error.errors()[0]["loc"]), None)
+            fault = f"without a valid `{field}`" if field else "that is no JSON object"
+            raise HttpError("malformed", f"{self.url}{path} sent a reply {fault}") from None
+
+    async def _release(self, path: str, body: object) -> None:
+        self._left_open += 1
+        with suppress(HttpError, RunError):
+            await self._retrying(lambda: self._try_release(path, body), is_transient)
+            self._left_open -= 1
+
+    async def _try_release(self, path: str, body: object) -> None:
+        timeout_s = min(self._config.request_timeout_s, RELEASE_S)
+        try:
+            await self._http.request("POST", path, body, timeout_s=timeout_s)
+        except HttpError as error:
+            if error.status != 404:
+                raise
+
+    def _chore(self, work: Awaitable[None]) -> asyncio.Future[None]:
+        chore = asyncio.ensure_future(work)
+        self._chores.add(chore)
+        chore.add_done_callback(self._chores.discard)
+        return chore
+
+    async def _finish_chores(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1 if self.health.verdict else CLOSE_S):
+                while pending := [chore for chore in self._chores if not chore.done()]:
+                    await asyncio.gather(*pending)
+
+
+async def _abandon(sending: asyncio.Task[Any], undo: Undo | None) -> None:
+    if not undo:
+        sending.cancel()
+    (reply,) = await asyncio.gather(sending, return_exceptions=True)
+    if undo and not isinstance(reply, BaseException):
+        await undo(reply)

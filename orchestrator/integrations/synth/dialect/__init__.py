@@ -1,0 +1,1 @@
+"""Reads configs that are written in synth-ai's TOML dialect."""

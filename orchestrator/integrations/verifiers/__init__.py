@@ -1,0 +1,1 @@
+"""The `verifiers` environment: an installed environment package of that library."""

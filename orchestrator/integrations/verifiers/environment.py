@@ -1,0 +1,293 @@
+"""Runs a `verifiers` package in a worker process, whose own loop calls the rollout's chat URL."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import count
+from typing import Any
+
+import orchestrator
+from orchestrator.config.environments.verifiers import MAX_TASKS, VerifiersConfig, module_of
+from orchestrator.data.splits import split_by_position
+from orchestrator.environments.base import ChatEndpointInfo, Environment, Harness
+from orchestrator.errors import InputError, OutageError, RunError
+from orchestrator.integrations.verifiers.worker.package import DISABLED_URL, LoadRequest
+from orchestrator.plain_data import to_plain_data
+from orchestrator.records import Grade, Task
+from orchestrator.runtime.child_processes import ChildLog, RestartCounter, describe_exit
+from orchestrator.runtime.concurrency import clean_up, finishes_within, holding_slot
+
+INHERITED = (
+    *("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "OMP_NUM_THREADS"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NLTK_DATA"),
+    *("HF_HOME", "HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"),
+)
+
+
+def worker_variables(config: VerifiersConfig) -> dict[str, str]:
+    """Keys stay behind, and verifiers' and OpenAI's default endpoints lead nowhere."""
+    for name in config.pass_env:
+        if name not in os.environ:
+            raise InputError(f"`pass_env`: the variable {name} is not set; export it")
+    folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    direct = ",".join(filter(None, ["127.0.0.1,localhost", os.environ.get("NO_PROXY")]))
+    variables = {name: os.environ[name] for name in INHERITED if name in os.environ} | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders)),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONHASHSEED": "0",
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONUNBUFFERED": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "PRIME_INFERENCE_URL": DISABLED_URL,
+        "PRIME_API_BASE_URL": DISABLED_URL,
+        "OPENAI_BASE_URL": DISABLED_URL,
+        "NO_PROXY": direct,
+        "no_proxy": direct,
+    }
+    return variables | {name: os.environ[name] for name in config.pass_env}
+
+
+EXIT_S = 5.0
+MAX_LINE_BYTES = 64 * 2**20
+MIN_SECRET_CHARACTERS = 8
+# With rlrun's folder on its path, the package would get rlrun's libraries in place of its own.
+BOOTSTRAP = """
+import sys
+del sys.path[0]
+if sys.version_info < (3, 11):
+    sys.exit("it needs Python 3.11 or later")
+from importlib.util import module_from_spec, spec_from_file_location
+sys.modules["orchestrator"] = module_from_spec(spec_from_file_location("orchestrator", sys.argv[1]))
+from orchestrator.environments.outside.verifiers_worker.main import main
+main(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+"""
+
+WorkerReply = asyncio.Future[dict[str, Any] | None]
+"""None if the worker has ended."""
+
+
+class VerifiersWorker:
+    def __init__(self, config: VerifiersConfig) -> None:
+        python, variables = config.python or sys.executable, worker_variables(config)
+        if not shutil.which(python):
+            raise InputError(
+                f"`python`: there is no interpreter {python}; make one with `python3 -m venv venv "
+                f"&& venv/bin/pip install verifiers {config.package}`"
+            )
+        self._config, self._numbers = config, count()
+        self._answers: dict[int | None, WorkerReply] = {}
+        self._log, self._scratch = ChildLog(), tempfile.mkdtemp(prefix="rlrun-verifiers-")
+        self._channel, theirs = socket.socketpair()
+        command = [python, "-c", BOOTSTRAP, orchestrator.__file__, theirs.fileno(), os.getpid()]
+        with theirs:
+            self._process = subprocess.Popen(
+                [*map(str, command), self._scratch],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log.fileno(),
+                stderr=self._log.fileno(),
+                pass_fds=[theirs.fileno()],
+                cwd=self._scratch,
+                env=variables | {"HOME": self._scratch, "TMPDIR": self._scratch},
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+        self._writer: asyncio.StreamWriter | None = None
+        self.fate = ""
+        """How it ended, once it has."""
+
+    async def load(self) -> dict[str, list[int]]:
+        """A digest of each task, by side."""
+        config, module = self._config, module_of(self._config.package)
+        reader, self._writer = await asyncio.open_connection(
+            sock=self._channel, limit=MAX_LINE_BYTES
+        )
+        self._listening = asyncio.create_task(self._listen(reader))
+        settings = config.arguments, config.eval_arguments, config.env, config.max_tasks
+        answer = self._ask(None, asdict(LoadRequest(config.package, module, *settings, MAX_TASKS)))
+        if not await finishes_within(answer, config.load_timeout_s):
+            self.kill("did not load")
+            fault = f"it has not loaded after {config.load_timeout_s:g} s; raise `load_timeout_s`"
+        elif (reply := answer.result()) is None:
+            fault = f"its worker {self.fate} while it loaded\n{self.last_lines()}".strip()
+        elif not (fault := reply.get("fault", "")):
+            return dict(reply["tasks"])
+        raise InputError(f"the verifiers package `{config.package}`: {self.redact(fault)}")
+
+    def play(self, side: str, index: int, chat: ChatEndpointInfo) -> tuple[int, WorkerReply]:
+        number = next(self._numbers)
+        return number, self._ask(
+            number, {"id": number, "task": [side, index], "chat": asdict(chat)}
+        )
+
+    def cancel(self, number: int) -> None:
+        self._send({"id": number})
+
+    def last_lines(self) -> str:
+        return self.redact(self._log.last_lines())
+
+    def redact(self, text: str) -> str:
+        for name in self._config.pass_env:
+            if len(value := os.environ.get(name, "")) >= MIN_SECRET_CHARACTERS:
+                text = text.replace(value, f"[{name}]")
+        return text
+
+    def kill(self, fate: str) -> None:
+        if not self.fate:
+            self.fate = fate
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        while self._answers:
+            self._answers.popitem()[1].set_result(None)
+
+    async def close(self) -> None:
+        """The end of its input lets it stop its tool servers and containers."""
+        try:
+            if self._writer:
+                self._writer.close()
+                self._listening.cancel()
+            await self._exit_code(EXIT_S)
+        finally:
+            self.kill("was closed")
+            self._channel.close()
+            self._log.close()
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        await self._exit_code(EXIT_S)
+
+    def _ask(self, number: int | None, message: object) -> WorkerReply:
+        answer = self._answers[number] = asyncio.get_running_loop().create_future()
+        self._send(message)
+        if self.fate:
+            self.kill(self.fate)
+        return answer
+
+    def _send(self, message: object) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(f"{json.dumps(message)}\n".encode())
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with suppress(OSError, ValueError, KeyError):
+            while line := await reader.readline():
+                reply = json.loads(line)
+                self._answers.pop(reply.get("id")).set_result(reply)
+        self.kill(describe_exit(await self._exit_code(EXIT_S)))
+
+    async def _exit_code(self, seconds: float) -> int | None:
+        for _ in range(int(seconds / 0.01)):
+            if self._process.poll() is not None:
+                break
+            await asyncio.sleep(0.01)
+        return self._process.returncode
+
+
+CANCEL_S = 10.0
+MAX_DETAIL_CHARACTERS = 1000
+
+
+class VerifiersEnvironment(Environment):
+    def __init__(self, config: VerifiersConfig) -> None:
+        self.name, self.capacity, self._config = config.label, config.max_episodes, config
+        self.train_tasks, self.eval_tasks = [], []
+        self._digests: dict[str, list[int]] = {}
+        self._worker: VerifiersWorker | None = None
+        self._restarts = RestartCounter(f"the worker of `{config.package}`")
+        self._restart: tuple[asyncio.Task[None], asyncio.Semaphore] | None = None
+
+    async def start(self) -> None:
+        if not self._digests:
+            self._worker = VerifiersWorker(self._config)
+            self._digests = await self._worker.load()
+            self._split()
+
+    def open(self, task: Task, group_seed: int, seed: int) -> Harness:
+        return VerifiersHarness(self, task)
+
+    async def close(self) -> None:
+        if self._restart and self._restart[0].cancel():
+            await asyncio.wait([self._restart[0]])
+        await self._close_worker()
+
+    async def worker(self) -> VerifiersWorker:
+        """A new one if the last has ended. Episodes wait for it together, and off their clocks."""
+        if not self._restart and self._worker and self._worker.fate:
+            over = asyncio.Semaphore(0)
+            self._restart = asyncio.create_task(self._replace(self._worker)), over
+            self._restart[0].add_done_callback(lambda _: over.release())
+        if restart := self._restart:
+            async with holding_slot(restart[1]):
+                restart[0].result()
+        assert self._worker
+        return self._worker
+
+    async def _replace(self, old: VerifiersWorker) -> None:
+        self._restarts.record(old.fate, old.last_lines())
+        await self._close_worker()
+        try:
+            self._worker = VerifiersWorker(self._config)
+            digests = await self._worker.load()
+        except InputError as error:
+            raise RunError(f"at a restart: {error}") from None
+        if digests != self._digests:
+            raise RunError(f"`{self._config.package}` gave other tasks when it was loaded again")
+        self._restart = None
+
+    async def _close_worker(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            await clean_up(worker.close(), f"the worker of `{self._config.package}`")
+
+    def _split(self) -> None:
+        train, own = self._digests["train"], self._digests["eval"]
+        if train and own and not self._config.held_out:
+            self.train_tasks = self._tasks("train", range(len(train)))
+            self.eval_tasks = self._tasks("eval", range(len(own)))
+            return
+        side = "train" if train else "eval"
+        digests = self._digests[side]
+        if len(digests) < 2:
+            raise InputError(
+                f"the verifiers package `{self._config.package}` has fewer than two tasks, so none "
+                "can be held out; check its `arguments`"
+            )
+        # Tasks that are all alike may yet differ by their number, as where it is a seed.
+        identities = digests if len(set(digests)) > 1 else range(len(digests))
+        kept, held_out = split_by_position(identities, self._config.held_out)
+        self.train_tasks, self.eval_tasks = self._tasks(side, kept), self._tasks(side, held_out)
+
+    def _tasks(self, side: str, indices: Iterable[int]) -> list[Task]:
+        digests, origin = self._digests[side], self._config.package
+        return [Task(f"{side}-{n}", {"digest": digests[n]}, origin) for n in indices]
+
+
+class VerifiersHarness(Harness):
+    def __init__(self, environment: VerifiersEnvironment, task: Task) -> None:
+        self._environment, self._task = environment, task
+        self._playing: tuple[VerifiersWorker, int, WorkerReply] | None = None
+
+    async def run(self, chat: ChatEndpointInfo) -> Grade:
+        worker, (side, _, index) = await self._environment.worker(), self._task.id.partition("-")
+        number, answer = worker.play(side, int(index), chat)
+        self._playing = worker, number, answer
+        if (reply := await asyncio.shield(answer)) is None:
+            raise OutageError(f"the package's worker {worker.fate}")
+        grade = Grade(**to_plain_data(reply["grade"]))
+        if grade.reward is None:
+            return Grade.error(worker.redact(grade.detail)[:MAX_DETAIL_CHARACTERS])
+        return grade
+
+    async def close(self) -> None:
+        """A worker that can't cancel an episode is stuck, and would fail every later one."""
+        if self._playing and not self._playing[2].done():
+            worker, number, answer = self._playing
+            worker.cancel(number)
+            if not await finishes_within(answer, CANCEL_S):
+                worker.kill("stopped answering")

@@ -1,0 +1,1 @@
+"""Runs in the package's interpreter, so it may import only those parts of rlrun that need no library."""

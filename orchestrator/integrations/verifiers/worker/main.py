@@ -1,0 +1,147 @@
+"""Loads a package and plays its episodes, many at once.
+
+Each line on the channel is JSON. The first is an `Order`, answered with the `tasks` or a `fault`.
+Then `id`, `task` and `chat` start an episode, and `id` alone cancels it. Each episode is answered
+once, with its `id` and `grade`.
+"""
+
+import asyncio
+import importlib
+import json
+import os
+import random
+import shutil
+import signal
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from orchestrator.environments.base import ChatEndpointInfo
+from orchestrator.errors import InputError, describe_error
+from orchestrator.integrations.verifiers.worker.package import LoadRequest, Package
+from orchestrator.records import Grade
+from orchestrator.runtime.shutdown import exit_with_parent
+
+MAX_OUTPUT_BYTES = 16 * 2**20
+
+
+def main(descriptor: int, parent: int, scratch: str) -> None:
+    channel = socket.socket(fileno=descriptor)
+    channel.set_inheritable(False)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    exit_with_parent(parent)
+    try:
+        # Before there is a loop, since a package may start one of its own while it loads.
+        package = _load(LoadRequest(**json.loads(channel.makefile("rb").readline())))
+        asyncio.run(_serve(package, channel.dup()))
+    except Exception as error:
+        channel.sendall(_line(fault=_explain(error)))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)  # rlrun may be past doing it
+
+
+def _load(order: LoadRequest) -> Package:
+    _require("verifiers", "verifiers")
+    _seed_generators()
+    takes_function = hasattr(importlib.import_module("verifiers"), "load_environment")
+    takes_taskset = _is_installed("verifiers.v1.configs.env")
+    source = b""
+    if not _is_installed(f"verifiers.v1.tasksets.{order.module}"):
+        _require(order.module, order.package)
+        source = _source(order.module)
+    has_function, has_taskset = b"load_environment" in source, b"Taskset" in source
+    if has_function and not has_taskset and not takes_function:
+        fix = _pip("verifiers==0.1.14")
+        raise InputError(f"its `load_environment` is for an older verifiers; {fix}")
+    if has_taskset and not has_function and not takes_taskset:
+        raise InputError(f"its `Taskset` is for a newer verifiers; {_pip('-U verifiers')}")
+    if takes_function and (has_function or not takes_taskset):
+        from orchestrator.integrations.verifiers.worker.legacy import LegacyPackage
+
+        return LegacyPackage(order)
+    from orchestrator.integrations.verifiers.worker.taskset import TasksetPackage
+
+    return TasksetPackage(order)
+
+
+def _source(module: str) -> bytes:
+    """Read, since with the wrong verifiers an import fails on some name, and doesn't say why."""
+    spec = find_spec(module)
+    return Path(spec.origin).read_bytes() if spec and spec.has_location and spec.origin else b""
+
+
+def _is_installed(module: str) -> bool:
+    with suppress(ModuleNotFoundError):
+        return find_spec(module) is not None
+    return False
+
+
+def _require(module: str, package: str) -> None:
+    if not _is_installed(module):
+        fix = f"run `prime env install {package}` there" if "/" in package else _pip(package)
+        raise InputError(f"{sys.executable} has no module `{module}`; {fix}")
+
+
+def _pip(requirement: str) -> str:
+    return f"run `{sys.executable} -m pip install {requirement}`"
+
+
+def _seed_generators() -> None:
+    """A package that draws or shuffles its tasks then gives the same ones in every run."""
+    random.seed(0)
+    if _is_installed("numpy"):
+        importlib.import_module("numpy").random.seed(0)
+
+
+def _explain(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    if type(error).__name__ == "ValidationError" and hasattr(error, "errors"):
+        return "; ".join(f"`{'.'.join(map(str, e['loc']))}`: {e['msg']}" for e in error.errors())
+    return describe_error(error)
+
+
+async def _serve(package: Package, channel: socket.socket) -> None:
+    reader, writer = await asyncio.open_connection(sock=channel)
+    episodes: dict[int, asyncio.Task[Grade]] = {}
+
+    def answer(number: int, episode: asyncio.Task[Grade]) -> None:
+        grade = Grade.error("it was cancelled") if episode.cancelled() else episode.result()
+        writer.write(_line(id=number, grade=asdict(grade)))
+        del episodes[number]
+        _drop_old_output()
+
+    async with package.serving():
+        digests = {side: list(map(package.digest, tasks)) for side, tasks in package.tasks.items()}
+        writer.write(_line(tasks=digests))
+        while line := await reader.readline():
+            match json.loads(line):
+                case {"id": number, "task": [side, index], "chat": chat}:
+                    playing = _play(package, package.tasks[side][index], ChatEndpointInfo(**chat))
+                    episodes[number] = asyncio.create_task(playing)
+                    episodes[number].add_done_callback(partial(answer, number))
+                case {"id": number} if number in episodes:
+                    episodes[number].cancel()
+
+
+async def _play(package: Package, task: Any, chat: ChatEndpointInfo) -> Grade:
+    try:
+        return (await package.play(task, chat)).if_finite()
+    except Exception as error:
+        return Grade.error(describe_error(error))
+
+
+def _drop_old_output() -> None:
+    """It is kept in memory, and only its last lines are ever read."""
+    if os.fstat(2).st_size > MAX_OUTPUT_BYTES:
+        os.ftruncate(2, 0)
+        os.lseek(2, 0, os.SEEK_SET)
+
+
+def _line(**message: object) -> bytes:
+    return f"{json.dumps(message)}\n".encode()

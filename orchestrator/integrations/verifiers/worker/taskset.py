@@ -1,0 +1,124 @@
+"""A package that exports a `Taskset`, for verifiers 0.4."""
+
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from verifiers.v1.clients import ModelContext
+from verifiers.v1.configs.agent import agent_config_fields
+from verifiers.v1.configs.client import EvalClientConfig
+from verifiers.v1.harnesses.null import NullHarnessConfig
+from verifiers.v1.runtimes import SubprocessConfig, runtime_is_local
+from verifiers.v1.utils import loaders
+
+from orchestrator.environments.base import ChatEndpointInfo
+from orchestrator.errors import InputError
+from orchestrator.integrations.verifiers.worker import chat_loop
+from orchestrator.integrations.verifiers.worker.package import DISABLED_URL, LoadRequest, Package
+from orchestrator.records import Grade
+
+CHAT_LOOP = "rlrun_chat_loop"
+ENDLESS_TASKS = 10_000
+
+
+class TasksetPackage(Package):
+    def __init__(self, order: LoadRequest) -> None:
+        sys.modules[CHAT_LOOP] = chat_loop  # verifiers finds a harness by importing its id
+        if "taskset" in order.env:
+            raise InputError("`env.taskset` is set by `package` and `arguments`; remove it")
+        config = _config(order, order.arguments)
+        for name, agent in agent_config_fields(config).items():
+            setattr(config, name, _on_this_machine(name, agent, order))
+        _reject_hosted(config)
+        self._player = _policy_agent(config)
+        self._env = loaders.load_environment(config)
+        self.tasks = {"train": _tasks(self._env.taskset, order), "eval": []}
+        if order.eval_arguments:
+            held_out = _config(order, order.arguments | order.eval_arguments).taskset
+            _reject_hosted(held_out)
+            self.tasks["eval"] = _tasks(loaders.load_taskset(held_out), order)
+            if not self.tasks["eval"]:
+                raise InputError("`eval_arguments` give no tasks")
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        async with self._env.serving():
+            # Its shared proxy would keep a client for every URL, and each rollout has its own.
+            self._env._interception = None
+            yield
+
+    def content(self, task: Any) -> dict[str, Any]:
+        return dict(task.data.model_dump(mode="json"))
+
+    async def play(self, task: Any, chat: ChatEndpointInfo) -> Grade:
+        client = EvalClientConfig(base_url=f"{chat.url}/v1", api_key_var="RLRUN_NO_KEY")
+        # Not `run_slot`, whose retries would add a second try to the turns of the first.
+        episode = await self._env.run_episode(task, ModelContext(chat.model, client))
+        errors = [*(error for trace in episode.traces for error in trace.errors), *episode.errors]
+        if errors:
+            return Grade.error(f"{errors[0].type}: {errors[0].message}")
+        if not episode.ok or any(trace.is_timeout for trace in episode.traces):
+            ends = ", ".join(str(trace.stop_condition) for trace in episode.traces)
+            return Grade.error(f"the package stopped it: {ends}")
+        traces = [trace for trace in episode.traces if trace.agent.name == self._player]
+        if len(traces) != 1:
+            return Grade.error(f"the package ran the model {len(traces)} times in one episode")
+        rewards = traces[0].rewards
+        if not rewards or None in rewards.values():
+            return Grade.error("the package left it without a reward")
+        components = {name: float(reward.score) for name, reward in rewards.items()}
+        return Grade(float(traces[0].reward), components=components)
+
+
+def _config(order: LoadRequest, arguments: dict[str, Any]) -> Any:
+    return loaders.resolve_env_config(order.env | {"taskset": arguments | {"id": order.module}})
+
+
+def _tasks(taskset: Any, order: LoadRequest) -> list[Any]:
+    return order.take(
+        taskset if taskset.bounded else taskset.take(order.max_tasks or ENDLESS_TASKS)
+    )
+
+
+def _on_this_machine(name: str, agent: Any, order: LoadRequest) -> Any:
+    """verifiers would give every agent a shell in a hosted sandbox."""
+    harness, runtime = agent.harness, agent.runtime
+    own = harness.id if harness else loaders.default_harness_id(order.module)
+    if own == "null" or (own == "bash" and not harness):
+        harness = (harness or NullHarnessConfig()).model_copy(update={"id": CHAT_LOOP})
+        own = CHAT_LOOP
+    if "runtime" not in order.env.get(name, {}):
+        runtime = runtime if runtime_is_local(runtime) else SubprocessConfig()
+        if runtime.type == "subprocess" and loaders.harness_class(own).EXECUTES_CODE:
+            raise InputError(
+                f"its harness `{own}` runs the model's commands; say where, with "
+                f'env.{name}.runtime.type = "docker", or "subprocess" for no isolation'
+            )
+    return agent.model_copy(update={"harness": harness, "runtime": runtime})
+
+
+def _policy_agent(config: Any) -> str:
+    """All that reaches the rollout's URL is trained on."""
+    players = [name for name, agent in agent_config_fields(config).items() if not agent.client]
+    if len(players) != 1:
+        raise InputError(
+            f"{len(players)} of its agents ({', '.join(players)}) would be played by the model, "
+            "and exactly one must be; give each other one an `env.NAME.client` and `model`"
+        )
+    return str(players[0])
+
+
+def _reject_hosted(config: Any) -> None:
+    for key, value in _settings(config):
+        if key.endswith("runtime") and hasattr(value, "type") and not runtime_is_local(value):
+            raise InputError(f"`{key}` is the hosted `{value.type}`; choose docker or subprocess")
+        if getattr(value, "base_url", None) == DISABLED_URL:
+            raise InputError(f"`{key}` would call hosted inference; give it a `base_url`")
+
+
+def _settings(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    yield key, value
+    is_table = hasattr(type(value), "model_fields")
+    for name, inner in value if is_table else enumerate(value) if isinstance(value, list) else ():
+        yield from _settings(inner, f"{key}.{name}".removeprefix("."))

@@ -1,0 +1,1 @@
+"""Starts, resumes and stops runs, on this machine or through SLURM."""

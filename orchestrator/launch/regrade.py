@@ -1,0 +1,129 @@
+"""Pairs a run's own tasks with other graders. Nothing here writes to the run folder."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.environments.prompted import DatasetConfig, PromptedConfig
+from orchestrator.config.files import read_config_file
+from orchestrator.config.loading import load_as
+from orchestrator.config.overrides import Override
+from orchestrator.config.run import Config, GradingConfig
+from orchestrator.data.readers import rows_hash
+from orchestrator.environments.evaluation_sets import as_dataset, require_prompted
+from orchestrator.errors import InputError, did_you_mean
+from orchestrator.launch.relocation import find_moved_inputs, overrides_for_moves
+from orchestrator.offline_grading import RegradeSettings, regrade_rollouts
+from orchestrator.planning.eval_sets import result_set_names
+from orchestrator.progress import Progress
+from orchestrator.reporting.rollouts import Regraded, RolloutFilter, select_rollouts
+from orchestrator.runtime.signals import run_async
+from orchestrator.runtime.watchdog import supervised
+from orchestrator.store import files
+from orchestrator.store.inputs import input_files
+from orchestrator.store.results import Line
+from orchestrator.store.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+GRADING_KEYS = {"graders", "overlong_penalty", "sandbox", "timeout_s", "concurrency", "compute"}
+
+
+def regrade_run(
+    folder: RunFolder,
+    config: Path | None,
+    overrides: Sequence[str],
+    selection: RolloutFilter,
+    progress: Progress,
+    report: Callable[[Regraded], None],
+) -> None:
+    for override in map(Override.read, overrides):
+        if not GRADING_KEYS & {*override.parts}:
+            raise InputError(
+                f"--set {override.text}: the tasks and replies are the run's, so this has no "
+                "effect; set `graders`, `algorithm.overlong_penalty` or `sandbox`"
+            )
+    rollouts = select_rollouts(folder, selection)
+    with TemporaryDirectory(prefix="rlrun-regrade-") as scratch:
+        moves = find_moved_inputs(folder, restore_to=Path(scratch))
+        moved = [] if config else overrides_for_moves(read_config_file(folder.config).data, moves)
+        new = load_as(GradingConfig, config or folder.config, [*moved, *overrides])
+        pairing = _Pairing(folder, new, moves, Path(scratch))
+        hidden = [folder.path, Path(scratch), *input_files(pairing.old), *input_files(new)]
+        with supervised(new.compute, progress):
+            run_async(regrade_rollouts(rollouts, pairing.terms, hidden, report))
+
+
+class _Pairing:
+    def __init__(
+        self, folder: RunFolder, new: GradingConfig, moves: dict[str, str], scratch: Path
+    ) -> None:
+        self.old = Config.model_validate(folder.settings())
+        self._folder, self._new, self._moves, self._scratch = folder, new, moves, scratch
+
+    def terms(self, rollout: Line) -> RegradeSettings | None:
+        view, label, is_training = rollout["stage"], rollout["environment"], not rollout["set"]
+        if not is_training:
+            named = result_set_names(self.old).items()
+            view = next((name for name, sets in named if rollout["set"] in sets.values()), "")
+        old, new = _view(self.old, view), _view(self._new, view)
+        tasks, grading = _environment(old, label), _environment(new, label)
+        if not isinstance(tasks, PromptedConfig):
+            return None
+        grading = require_prompted(grading)
+        own_rows = self._own_rows(tasks, grading) if isinstance(tasks, DatasetConfig) else {}
+        environment = tasks.model_copy(update={"graders": grading.graders, "tools": [], **own_rows})
+        # A config of graders alone says nothing about the penalty.
+        algorithm = (new if "algorithm" in new.model_fields_set else old).algorithm
+        penalty = algorithm.overlong_penalty if is_training else None
+        return RegradeSettings(environment, is_training, old, new, penalty)
+
+    def _own_rows(self, tasks: DatasetConfig, grading: PromptedConfig) -> dict[str, str]:
+        rows, hub_hashes = {}, self._folder.run().get("hub_hashes", {})
+        for key in ("train", "eval"):
+            path, other = getattr(tasks, key), getattr(grading, key, None)
+            if isinstance(path, str):
+                rows[key] = self._as_it_was(path)
+                if other and other not in (path, self._moves.get(path)):
+                    log.warning("the rows are the run's own, from %s, and not %s", path, other)
+            elif path and (was := hub_hashes.get(str(path))) and rows_hash(path) != was:
+                raise InputError(
+                    f"the rows of {path} on the hub have changed since the run, so its rollouts "
+                    "would be graded against other answers"
+                )
+        return rows
+
+    def _as_it_was(self, path: str) -> str:
+        checksum = self._folder.run()["data_hashes"].get(path)
+        file, snapshots = Path(self._moves.get(path, path)), self._folder.snapshots
+        if checksum is None or (file.is_file() and files.sha256(file) == checksum):
+            return str(file)
+        if not snapshots.has(checksum):
+            raise InputError(
+                f"{path} has changed or gone since the run, which has no snapshot of it; put "
+                "back the rows that the rollouts were sampled from"
+            )
+        if not (copy := self._scratch / checksum / file.name).exists():
+            log.warning("%s has changed since the run, so its snapshot is used", path)
+            snapshots.restore(checksum, copy)
+        return str(copy)
+
+
+def _view(config: GradingConfig, name: str) -> GradingConfig:
+    return next((view for view in config.views if view.name == name), config.views[0]).config
+
+
+def _environment(config: GradingConfig, label: str) -> EnvironmentConfig:
+    first = next(iter(config.environment), None)
+    for each in config.evaluation.sets:
+        if each.name == label:
+            return as_dataset(each, first)
+    by_label = {each.label: each for each in config.environment}
+    if label not in by_label:
+        raise InputError(
+            f"the config has no environment or evaluation set named `{label}`, which these "
+            f"rollouts are of{did_you_mean(label, by_label)}"
+        )
+    return by_label[label]

@@ -1,0 +1,141 @@
+"""Finds a run's files after a move or a copy, and points its config at them."""
+
+import hashlib
+import json
+import logging
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.keys import join_key, leaves
+from orchestrator.store import files
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.source_files import plugin_files
+
+log = logging.getLogger(__name__)
+
+
+def find_moved_inputs(folder: RunFolder, restore_to: Path | None = None) -> dict[str, str]:
+    """For each input that is not to be read at its recorded path, where it is now: beside the
+    run folder as it was before, or else brought back from its snapshot."""
+    run, restore_to = folder.run(), (restore_to or folder.inputs).resolve()
+    plugins = {file: own for file, own in folder.plugin_files().items() if file in own}
+    values = {str(value) for _, value in leaves(folder.settings())}
+    others = [path for path in run["data_hashes"] if path in values and path not in plugins]
+    places = {
+        path: current_location(path, folder)
+        for path in (*others, *plugins, *[run["model"]] * bool(run["model_hash"]))
+    }
+    for path in (each for each in others if not places[each]):
+        places[path] = _restore([path], folder, restore_to).get(path)
+    siblings = defaultdict[Path, dict[str, list[str]]](dict)
+    for file, own in plugins.items():
+        siblings[Path(file).parent][file] = own
+    for group in siblings.values():
+        places |= _restore_plugins(group, places, folder, restore_to)
+    moves = {path: new for path, new in places.items() if new and new != path}
+    for path, new in moves.items():
+        if os.path.exists(path):  # noqa: PTH110 (never raises)
+            log.info("using %s in place of %s", new, path)
+        else:
+            log.info("%s is gone; using %s", path, new)
+    for file in plugins.keys() & moves.keys():
+        moves = _moved_helpers(plugins[file], moves[file]) | moves
+    return moves
+
+
+def current_location(path: str, folder: RunFolder) -> str | None:
+    """A copied run takes the file of the project that it was copied with, and not the original's.
+    A file that is back is preferred to the copy of it in `inputs/`."""
+    run, here = folder.run(), os.path.realpath(folder.path)
+
+    def beside(file: Path) -> str:
+        relative = os.path.relpath(file.parent.resolve() / file.name, run["folder"])
+        new = Path(os.path.normpath(Path(here, relative)))
+        return str(file if new.parent == file.parent.resolve() else new)
+
+    original = run.get("restored", {}).get(path, path)
+    places = (beside(Path(original)), original, beside(Path(path)), path)
+    return next(filter(os.path.exists, places), None)
+
+
+def restored_inputs(folder: RunFolder, moves: dict[str, str]) -> dict[str, str]:
+    """Where each file in `inputs/` came from, so that the original is used once it is back."""
+    earlier, inputs = folder.run().get("restored", {}), folder.inputs.resolve()
+    sources = earlier | {new: earlier.get(old, old) for old, new in moves.items()}
+    return {path: source for path, source in sources.items() if Path(path).is_relative_to(inputs)}
+
+
+def _restore_plugins(
+    plugins: dict[str, list[str]], places: dict[str, str | None], folder: RunFolder, target: Path
+) -> dict[str, str]:
+    """The plug-ins of one folder share their helpers, so if one has lost a file, all that are
+    unchanged come back together. One that has been edited stays where it is."""
+    hashes = folder.run()["data_hashes"]
+    whole, is_any_lost = [], False
+    for file, own in plugins.items():
+        found = plugin_files(place) if (place := places[file]) else []
+        present = [files.sha256(each) for each in found if os.access(each, os.R_OK)]
+        if {*present} <= {hashes[each] for each in own}:
+            is_lost = len(present) < len(own)
+            if _has_snapshots(own, folder, may_warn=is_lost):
+                whole.append(file)
+                is_any_lost |= is_lost
+    if not is_any_lost:
+        return {}
+    copies = _restore([each for file in whole for each in plugins[file]], folder, target)
+    return {file: copies[file] for file in whole}
+
+
+def _restore(paths: list[str], folder: RunFolder, target: Path) -> dict[str, str]:
+    """They keep their places relative to each other."""
+    if not _has_snapshots(paths, folder, may_warn=True):
+        return {}
+    hashes, root = folder.run()["data_hashes"], os.path.commonpath([Path(p).parent for p in paths])
+    contents = {os.path.relpath(path, root): hashes[path] for path in paths}
+    target /= hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:12]
+    for name, snapshot in contents.items():
+        if not (target / name).exists():
+            folder.snapshots.restore(snapshot, target / name)
+    return {path: str(target / os.path.relpath(path, root)) for path in paths}
+
+
+def _has_snapshots(paths: list[str], folder: RunFolder, may_warn: bool) -> bool:
+    hashes = folder.run()["data_hashes"]
+    missing = [path for path in paths if not folder.snapshots.has(hashes[path])]
+    if missing and may_warn:
+        log.warning(
+            "%s is gone and can't be brought back, since the run has no copy of %s. A file that "
+            "is very large, holds a secret or is more private than the config is only hashed",
+            next((path for path in paths if not current_location(path, folder)), missing[0]),
+            missing[0],
+        )
+    return not missing
+
+
+def _moved_helpers(own: list[str], new: str) -> dict[str, str]:
+    """Those that have come along with their plug-in."""
+    (old, *helpers), found = own, set(map(str, plugin_files(new)))
+    relative = {each: os.path.relpath(each, Path(old).parent) for each in helpers}
+    moved = {each: os.path.normpath(Path(new).parent / way) for each, way in relative.items()}
+    return {helper: place for helper, place in moved.items() if place in found}
+
+
+def apply_moves(value: Any, moves: dict[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {key: apply_moves(inner, moves) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [apply_moves(inner, moves) for inner in value]
+    if not isinstance(value, str):
+        return value
+    file, _, function = value.rpartition(":")
+    return f"{moves[file]}:{function}" if file in moves else moves.get(value, value)
+
+
+def overrides_for_moves(document: dict[str, Any], moves: dict[str, str]) -> list[str]:
+    return [
+        f"{join_key(parts)}={json.dumps(new, ensure_ascii=False)}"
+        for parts, value in leaves(document)
+        if isinstance(value, str) and (new := apply_moves(value, moves)) != value
+    ]

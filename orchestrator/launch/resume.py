@@ -1,0 +1,180 @@
+"""Reopens a run folder so that the run can continue."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.config.files import read_config_file
+from orchestrator.config.run import to_toml
+from orchestrator.data.splits import first_inputs
+from orchestrator.errors import InputError
+from orchestrator.launch.failures import explaining_write_errors
+from orchestrator.launch.relocation import (
+    current_location,
+    find_moved_inputs,
+    overrides_for_moves,
+    restored_inputs,
+)
+from orchestrator.launch.resume_compatibility import check_resume_changes
+from orchestrator.launch.rollback import Rollback
+from orchestrator.launch.run import OpenRun, require_tools
+from orchestrator.stages.outputs import is_job_finished
+from orchestrator.store import files
+from orchestrator.store.inputs import ConfigAccess, data_files, record_inputs
+from orchestrator.store.layout import RUN_CONTENTS
+from orchestrator.store.permissions import restrict_folder
+from orchestrator.store.provenance import versions
+from orchestrator.store.run_folder import RunFolder, utc_now
+from orchestrator.validation.runner import plan_or_raise, validate_config
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def reopened_run(
+    path: Path, overrides: Sequence[str], force: bool, until_preflight: bool = False
+) -> Iterator[OpenRun]:
+    """Holds the folder's lock. If this refuses, the run is as it was. `until_preflight` keeps
+    that way back open until preflight has passed; without it, a refusal there fails the run."""
+    folder = RunFolder.open(path)
+    try:
+        with explaining_write_errors(folder.path):
+            folder.require_no_jobs(force)
+            folder.lock.acquire()
+            retreat = Rollback.note(folder)
+            try:
+                run = _reopen(folder, overrides, force, retreat.aside)
+                if until_preflight and not run.is_done:
+                    retreat.save()
+                    run = replace(run, retreat=retreat)
+            except BaseException:
+                retreat.take()
+                raise
+        yield run
+    finally:
+        folder.lock.release()
+
+
+@contextmanager
+def inherited_run(path: Path, lock: int) -> Iterator[OpenRun]:
+    """In the background process of a run that another has just launched or reopened."""
+    folder = RunFolder.open(path)
+    try:
+        retreat = Rollback.inherited(folder)
+        try:
+            with explaining_write_errors(folder.path):
+                folder.lock.acquire(lock)
+                config, plan = plan_or_raise(
+                    validate_config(folder.config, (), folder.run()["command"])
+                )
+        except InputError as error:
+            if retreat:
+                raise retreat.refuse(error) from None
+            folder.finish("failed", str(error))  # nobody is watching
+            raise
+        yield OpenRun(config, plan, folder, retreat=retreat)
+    finally:
+        folder.lock.release()
+
+
+def reopen_in_batch_job(folder: RunFolder) -> OpenRun:
+    """For a batch job that holds the lock. The inputs may have changed while it was queued."""
+    with explaining_write_errors(folder.path):
+        folder.remove_drafts()
+        folder.complete_config()
+        record = folder.run()
+        config, plan = plan_or_raise(
+            validate_config(folder.config, (), record["command"], is_on_node=True)
+        )
+        check_resume_changes(config, folder, moves={}, force=False)
+        folder.update_run(status="running", error=None, finished_at=None)
+        folder.remove_reports()
+    return OpenRun(config, plan, folder, retreat=Rollback.inherited(folder))
+
+
+def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, aside: Path) -> OpenRun:
+    folder.complete_config()
+    record, moves = folder.run(), find_moved_inputs(folder)
+    moved = overrides_for_moves(read_config_file(folder.config).data, moves)
+    config, plan = plan_or_raise(
+        validate_config(folder.config, [*moved, *overrides], record["command"])
+    )
+    config_file = current_location(record["config_file"], folder) or record["config_file"]
+    _warn_of_differences(folder, Path(config_file))
+    hashes = {moves.get(path, path): checksum for path, checksum in record["data_hashes"].items()}
+    changes = check_resume_changes(config, folder, moves, force)
+    jobs = [job for job in plan.jobs if job.name in record["finished_jobs"]]
+    reopened_jobs = [
+        j for j in jobs if j.name in changes.extended or not is_job_finished(j, plan, folder)
+    ]
+    for job in reopened_jobs:
+        if job.trains and not folder.checkpoints(job.name).newest_whole().step:
+            raise InputError(
+                f"`{job.name}` has finished, but to go on from it or to save its weights again "
+                f"takes its checkpoint, and {folder.checkpoints(job.name).folder} has none "
+                "that is whole; put that back, or launch a new run"
+            )
+    is_concluded = record["status"] == "succeeded" and folder.report.exists() and not changes.lines
+    if is_concluded and not reopened_jobs:
+        if not _is_readable(folder):
+            files.write_json(folder.plan, plan.to_json())
+        return OpenRun(config, plan, folder, is_done=True)
+
+    require_tools(config)
+    folder.remove_drafts()  # they may be what has filled the disk
+    for stale in (folder.before_resume, folder.refusal):
+        files.remove(stale)
+    for line in changes.lines:
+        log.info("changed: %s", line)
+    if force and changes.lines:  # they may have more to measure, or to tell
+        folder.forget_jobs(job.name for job in plan.jobs if job.kind in ("evaluate", "export"))
+    if changes.alters_sets and folder.results.evaluations():
+        log.warning(
+            "an evaluation set has changed, so all is measured anew; the old is in %s", aside
+        )
+        folder.results.set_evaluations_aside(aside)
+    new_data = [file for file in data_files(config) if str(file) not in hashes]
+    restrict_folder(folder.path, new_data, RUN_CONTENTS)
+    access = ConfigAccess.of_run(record | {"config_file": config_file})
+    finished = folder.finished_jobs().items()
+    folder.save_config(
+        to_toml(config),
+        name=config.name,
+        status="running",
+        error=None,
+        finished_at=None,
+        job=None,
+        slurm=None,
+        finished_jobs={name: job for name, job in finished if name not in changes.extended},
+        resumes=[*record["resumes"], {"at": utc_now(), "changes": changes.lines}],
+        hub_hashes={} if force else record.get("hub_hashes", {}),
+        **first_inputs(record),
+        restored=restored_inputs(folder, moves),
+        config_file=config_file,
+        **record_inputs(config, folder, hashes, changes.hashes, access),
+    )
+    folder.remove_reports()  # they tell of an end that is no longer the run's
+    files.write_json(folder.plan, plan.to_json())
+    return OpenRun(config, plan, folder, is_forced=force and bool(changes.lines))
+
+
+def _is_readable(folder: RunFolder) -> bool:
+    with suppress(InputError):
+        return bool(folder.planned()["jobs"])
+    return False
+
+
+def _warn_of_differences(folder: RunFolder, source: Path) -> None:
+    record = folder.run()
+    with suppress(OSError, InputError):
+        if (was := record["config_file_hash"]) and source.is_file() and files.sha256(source) != was:
+            log.warning(
+                "%s has changed since the launch, but a resume goes by %s; edit that, or use --set",
+                source,
+                folder.config,
+            )
+    for package, version in versions().items():
+        if (was := record["versions"].get(package, version)) != version:
+            log.warning("the run began with %s %s, and this is %s", package, was, version)

@@ -1,0 +1,209 @@
+"""Divides a plan into batch jobs, and writes the script of each, with the resources that it requests."""
+
+import math
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from pathlib import Path
+
+import jinja2
+
+import orchestrator
+from orchestrator.bundled import TEMPLATES
+from orchestrator.config.compute import (
+    ComputeConfig,
+    GpuType,
+    SbatchOption,
+    SlurmConfig,
+    slurm_time_seconds,
+)
+from orchestrator.config.rules.slurm import CPU_OPTIONS, MEMORY_OPTIONS
+from orchestrator.config.run import Config
+from orchestrator.launch.slurm.downloads import uses_hub
+from orchestrator.planning.placement import gpus_per_node, place_processes, samples_in_driver
+from orchestrator.planning.plan import Job, Plan
+from orchestrator.store.inputs import input_files
+
+USUAL_NOTICE_S = 300
+CPUS_PER_GPU = 4
+PROCESS_GIB = {"cpu": 1, "gpu": 6}
+# In bytes for each parameter: a copy on its way to a GPU, and a checkpoint that is gathered.
+LOADED, GATHERED = 2, 12
+HEADROOM = 1.5
+
+
+@dataclass(frozen=True)
+class SlurmRequest:
+    """Equal ones can share a job or an array, with the larger estimates."""
+
+    directives: tuple[SbatchOption, ...]
+    setup: str | None
+    starts_ray: bool
+    cpus: int = field(compare=False)
+    memory_mib: int = field(compare=False)
+
+    def covering(self, other: "SlurmRequest") -> "SlurmRequest":
+        cpus, memory = max(self.cpus, other.cpus), max(self.memory_mib, other.memory_mib)
+        return replace(self, cpus=cpus, memory_mib=memory)
+
+    @property
+    def options(self) -> list[SbatchOption]:
+        given = {each.name for each in self.directives}
+        cpus = [SbatchOption("cpus-per-task", str(self.cpus))] * given.isdisjoint(CPU_OPTIONS)
+        memory = [SbatchOption("mem", f"{self.memory_mib}M")] * given.isdisjoint(MEMORY_OPTIONS)
+        return [*cpus, *memory, *self.directives]
+
+
+@dataclass(frozen=True)
+class BatchJobPlan:
+    """The jobs of a plan that one batch job carries out."""
+
+    stage: str
+    jobs: tuple[Job, ...]
+    request: SlurmRequest
+
+    def joined(self, later: "BatchJobPlan") -> "BatchJobPlan":
+        main, other = (self, later) if self.stage else (later, self)
+        return BatchJobPlan(
+            main.stage, (*self.jobs, *later.jobs), main.request.covering(other.request)
+        )
+
+
+def plan_batch_jobs(config: Config, plan: Plan) -> list[BatchJobPlan]:
+    """One for each stage. The run's own evaluations join a stage that has their hardware."""
+    views, parts = {view.name: view.config for view in config.views}, list[BatchJobPlan]()
+    for stage, jobs in groupby(plan.in_order()[1:], lambda job: job.stage):
+        part = BatchJobPlan(stage, tuple(jobs), _request(views[stage], plan))
+        if parts and _may_join(parts[-1].stage, stage, views):
+            part = parts.pop().joined(part)
+        parts.append(part)
+    return [p if p.stage and plan.stages else replace(p, stage=p.jobs[0].name) for p in parts]
+
+
+def _may_join(earlier: str, later: str, views: dict[str, Config]) -> bool:
+    if earlier and later:
+        return earlier == later
+    run, stage = views[""].compute, views[earlier or later].compute
+    has_gpus = run.gpu_count in (None, stage.gpu_count) and run.gpu_type in (None, stage.gpu_type)
+    return has_gpus and run.nodes == stage.nodes
+
+
+def _request(config: Config, plan: Plan) -> SlurmRequest:
+    compute, slurm = config.compute, config.compute.slurm or SlurmConfig()
+    gpus = gpus_per_node(config)
+    limit_s = (slurm_time_seconds(slurm.time) if slurm.time else None) or math.inf
+    notice_s = slurm.notice_s or math.ceil(min(USUAL_NOTICE_S, limit_s / 4))
+    given = [SbatchOption.read(text) for text in slurm.directives]
+    own = {
+        "nodes": str(compute.nodes),
+        "ntasks-per-node": "1",
+        "gres": _gres(compute, gpus) if all(each.name != "gres" for each in given) else None,
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "time": slurm.time,
+        "signal": f"B:USR1@{notice_s}",
+    }
+    processes = _processes(config, gpus)
+    return SlurmRequest(
+        (*(SbatchOption(name, value) for name, value in own.items() if value), *given),
+        slurm.setup,
+        starts_ray=config.topology.type == "multi_node",
+        cpus=max(2, processes, CPUS_PER_GPU * gpus),
+        memory_mib=1024 * _memory_gib(config, plan, gpus, processes),
+    )
+
+
+def _gres(compute: ComputeConfig, gpus: int) -> str | None:
+    words = GpuType.read(compute.gpu_type or "").words
+    model = [word.lower() for word in words if not word.isalpha()][:1]
+    return ":".join(["gpu", *model, str(gpus)]) if gpus else None
+
+
+def _processes(config: Config, gpus: int) -> int:
+    """On the fullest node, with the run's own."""
+    if samples_in_driver(config) or config.topology.is_remote:
+        return 1
+    seats = place_processes(config, gpus)
+    everyone = (*seats.replicas, *seats.trainers, *seats.reference)
+    return 1 + max(
+        sum(max(seat.processes, len(seat.gpus)) for seat in everyone if seat.node == node)
+        for node in range(config.compute.nodes)
+    )
+
+
+def _memory_gib(config: Config, plan: Plan, gpus: int, processes: int) -> int:
+    if gpus:
+        gathered = GATHERED * (plan.trains and not config.model.lora)
+        model = (plan.parameters or 0) * (LOADED * processes + gathered)
+    else:
+        model = max((each.peak_bytes for each in plan.memory), default=0)
+    helpers = 1 + config.topology.type.startswith("multi")  # the graders, and Ray
+    runtime = (processes + helpers) * PROCESS_GIB["gpu" if gpus else "cpu"]
+    return runtime + math.ceil(HEADROOM * model / 2**30)
+
+
+PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
+
+
+def render_script(
+    request: SlurmRequest,
+    configs: Sequence[Config],
+    folders: Sequence[Path],
+    downloads: Iterable[Path],
+    is_array: bool = False,
+) -> str:
+    """An array's task N carries out run N."""
+    jinja = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    jinja.filters |= {"shell": shell_word, "sbatch": sbatch_word}
+    inputs = [path for config in configs for path in _inputs(config)]
+    return jinja.get_template("slurm.sh.j2").render(
+        request=request,
+        python=sys.executable,
+        folders=folders,
+        is_array=is_array,
+        shared=dict.fromkeys([sys.executable, *orchestrator.__path__, *inputs, *downloads]),
+        is_offline=any(map(uses_hub, configs)),
+    )
+
+
+def _inputs(config: Config) -> list[Path]:
+    paths = [*input_files(config), Path(config.model.base)]
+    return [path for path in paths if path.is_absolute() and os.access(path, os.R_OK)]
+
+
+def shell_word(value: str | Path) -> str:
+    """sbatch refuses a script with a carriage return in it, so that is written as a code."""
+    text = str(value)
+    if text.replace("\n", "").replace("\t", "").isprintable():
+        return shlex.quote(text)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
+
+
+def sbatch_word(directive: SbatchOption) -> str:
+    """sbatch splits its lines itself, and knows only quotes and backslashes."""
+    if directive.value is None or PLAIN.fullmatch(directive.value):
+        return str(directive)
+    escaped = re.sub(r"""(["'\\#])""", r"\\\1", directive.value)
+    return f'--{directive.name}="{escaped}"'
+
+
+def log_pattern(folder: Path, name: str) -> str:
+    """`name` may hold SLURM's `%a`. One backslash in a path turns all such patterns off."""
+    text = str(folder)
+    literal = text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
+    return f"{literal}/{name}"
+
+
+def log_file(folder: Path, name: str, task: int) -> Path:
+    """Where `log_pattern` sends a task's output."""
+    return folder / (name if "\\" in str(folder) else name.replace("%a", str(task)))

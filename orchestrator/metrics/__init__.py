@@ -1,0 +1,1 @@
+"""Computes, records and monitors the metrics of training steps."""

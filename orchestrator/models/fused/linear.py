@@ -1,0 +1,140 @@
+"""Linear layers, with or without LoRA, and the matrix products under them."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+from torch.nn import functional
+
+MIN_ONEDNN_ELEMENTS = 2**16
+"""Elements of a weight. Below it, making the kernel takes longer than it saves."""
+TYPICAL_ROWS = 32
+KERNEL_CACHE_CAPACITY = 64
+"""Each new number of tokens makes new kernels, of up to a megabyte each. A pass uses about 20."""
+
+# oneDNN and torch's wrapper of it would each keep 1,024. They read these at their first product.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, str(KERNEL_CACHE_CAPACITY))
+
+
+def suits_onednn(weight: Tensor) -> bool:
+    is_large = weight.numel() >= MIN_ONEDNN_ELEMENTS
+    return is_large and weight.is_cpu and weight.dtype == torch.float32 and _has_onednn()
+
+
+@cache
+def _has_onednn() -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def linear_no_grad(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`inputs @ weight.T + bias`, with no gradient."""
+    if suits_onednn(weight):
+        return _onednn(inputs, weight, bias)
+    return functional.linear(inputs, weight, bias)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The same, with its gradient."""
+    if not suits_onednn(weight):
+        return functional.linear(inputs, weight, bias)
+    outputs: Tensor = _Linear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
+    return outputs
+
+
+def prepacked_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Holds a copy in the order in which the kernel reads it, which pays for few rows."""
+    if not suits_onednn(weight):
+        return lambda inputs: functional.linear(inputs, weight, bias)
+    reordered = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
+    return lambda inputs: _onednn(inputs, reordered, bias)
+
+
+def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return _onednn(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), (gradient,) = ctx.saved_tensors, incoming
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            _onednn(gradient, weight.T) if for_inputs else None,
+            _onednn(gradient.T, inputs.T) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+        )
+
+
+Projections = Callable[[Tensor], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Projection:
+    weight: Tensor
+    bias: Tensor | None
+    adapter: tuple[Tensor, Tensor] | None = None
+    scale: float = 1.0
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        outputs = linear(inputs, self.weight, self.bias)
+        if not self.adapter:
+            return outputs
+        down, up = self.adapter
+        narrow = functional.linear(inputs.to(down.dtype), down)
+        return torch.addmm(outputs.to(up.dtype), narrow, up.T, alpha=self.scale).to(outputs.dtype)
+
+    def merged(self) -> Tensor:
+        if not self.adapter:
+            return self.weight
+        down, up = self.adapter
+        return torch.addmm(self.weight, up, down, alpha=self.scale)
+
+
+def projection_of(module: Any) -> Projection | None:
+    """None for anything but a linear layer with at most one ordinary adapter."""
+    if type(module) is nn.Linear:
+        return Projection(module.weight, module.bias)
+    if type(module) is not LoraLinear or len(module.active_adapters) != 1:
+        return None
+    (name,), base = module.active_adapters, module.base_layer
+    if module.lora_variant or module.merged or module.disable_adapters or module.lora_bias[name]:
+        return None
+    adapter: Any = module.lora_A[name].weight, module.lora_B[name].weight
+    own = projection_of(base)
+    return own and replace(own, adapter=adapter, scale=module.scaling[name])
+
+
+@dataclass(frozen=True)
+class SeparateProjections:
+    """Reads the model's own parameters, and so can be trained."""
+
+    parts: Sequence[Projection]
+
+    def __call__(self, inputs: Tensor) -> Sequence[Tensor]:
+        return [part(inputs) for part in self.parts]
+
+
+@torch.no_grad()
+def fuse_projections(parts: Sequence[Projection]) -> Projections:
+    """One product, from a copy of the weights as they are now. For float32 only, since an
+    adapter's update is smaller than bfloat16's rounding."""
+    weights, biases = [part.merged() for part in parts], [part.bias for part in parts]
+    bias = (
+        torch.cat([each for each in biases if each is not None]) if biases[0] is not None else None
+    )
+    multiply = prepacked_linear(torch.cat(weights) if len(parts) > 1 else weights[0].detach(), bias)
+    sizes = [len(weight) for weight in weights]
+    return lambda inputs: multiply(inputs).split_with_sizes(sizes, -1)

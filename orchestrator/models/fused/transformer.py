@@ -1,0 +1,130 @@
+"""Runs a model's layers over a flat sequence of tokens. The caller supplies the attention."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from orchestrator.models.architecture import unwrap_peft
+from orchestrator.models.fused.linear import (
+    Projection,
+    Projections,
+    SeparateProjections,
+    projection_of,
+)
+from orchestrator.models.fused.pointwise import recompute_in_backward, rms_norm, swiglu
+from orchestrator.models.loading import Model
+from orchestrator.models.sharded_weights import is_sharded, with_full_weights
+
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+"""From a layer's number, queries, keys and values, each as (tokens, heads, width)."""
+Combine = Callable[[Sequence[Projection]], Projections]
+Rotation = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class FusedLayer:
+    attention_norm: Tensor
+    query_key_value: Projections
+    head_norms: tuple[Tensor, Tensor] | None
+    output: Projections
+    mlp_norm: Tensor
+    gate_up: Projections
+    down: Projections
+    epsilon: float
+
+    def before_attention(self, hidden: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        projected = self.query_key_value(rms_norm(hidden, self.attention_norm, self.epsilon))
+        width = rotation[0].shape[-1]
+        queries, keys, values = (each.unflatten(-1, (-1, width)) for each in projected)
+        if self.head_norms:
+            queries = rms_norm(queries, self.head_norms[0], self.epsilon)
+            keys = rms_norm(keys, self.head_norms[1], self.epsilon)
+        return _apply_rope(queries, rotation), _apply_rope(keys, rotation), values
+
+    def after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        hidden = hidden + self.output(attended.flatten(1))[0]
+        gate, up = self.gate_up(rms_norm(hidden, self.mlp_norm, self.epsilon))
+        return hidden + self.down(swiglu(gate, up))[0]
+
+
+class FusedTransformer:
+    def __init__(self, model: Model, combine: Combine = SeparateProjections) -> None:
+        causal = unwrap_peft(model)
+        self._body, self.head = causal.model, causal.lm_head
+        self.layers = [_layer(each, combine) for each in self._body.layers]
+        self.kv_heads: int = causal.config.num_key_value_heads
+        self.head_width: int = self._body.layers[0].self_attn.head_dim
+        self.before_attention, self.after_attention = (
+            FusedLayer.before_attention,
+            FusedLayer.after_attention,
+        )
+        """Which a caller may replace by their compiled forms."""
+
+    def __call__(
+        self, ids: Tensor, positions: Tensor, attend: Attend, recompute: bool = False
+    ) -> Tensor:
+        """What the head reads of each token."""
+        hidden, norm = self._embedded(ids), self._body.norm
+        cosines, sines = (
+            each[0, :, None] for each in self._body.rotary_emb(hidden, positions[None])
+        )
+        sines = torch.cat(
+            [-sines[..., : self.head_width // 2], sines[..., self.head_width // 2 :]], -1
+        )
+
+        def through(number: int, layer: FusedLayer, hidden: Tensor) -> Tensor:
+            attended = attend(number, *self.before_attention(layer, hidden, (cosines, sines)))
+            return self.after_attention(layer, hidden, attended)
+
+        def run(number: int, module: Any, hidden: Tensor) -> Tensor:
+            # A sharded layer has other parameters while it is gathered.
+            layer = (
+                _layer(module, SeparateProjections) if is_sharded(module) else self.layers[number]
+            )
+            if not (recompute and torch.is_grad_enabled()):
+                return through(number, layer, hidden)
+            result: Tensor = checkpoint(through, number, layer, hidden, use_reentrant=False)
+            return result
+
+        with recompute_in_backward():
+            for number, module in enumerate(self._body.layers):
+                hidden = with_full_weights(module, partial(run, number, module), hidden)
+        return rms_norm(hidden, norm.weight, norm.variance_epsilon)
+
+    def _embedded(self, ids: Tensor) -> Tensor:
+        embedding, table = self._body.embed_tokens, self._body.embed_tokens.weight
+        is_tied_on_cpu = table is self.head.weight and table.is_cpu
+        if is_tied_on_cpu and table.dtype == torch.float32 and torch.is_grad_enabled():
+            # Its gradient is added to the head's, and so need not be written out in full.
+            return functional.embedding(ids, table, embedding.padding_idx, sparse=True)
+        hidden: Tensor = embedding(ids)
+        return hidden
+
+
+def _layer(module: Any, combine: Combine) -> FusedLayer:
+    def together(*linears: Any) -> Projections:
+        return combine([part for each in linears if (part := projection_of(each))])
+
+    attention, mlp = module.self_attn, module.mlp
+    has_norms = hasattr(attention, "q_norm")
+    return FusedLayer(
+        attention_norm=module.input_layernorm.weight,
+        query_key_value=together(attention.q_proj, attention.k_proj, attention.v_proj),
+        head_norms=(attention.q_norm.weight, attention.k_norm.weight) if has_norms else None,
+        output=together(attention.o_proj),
+        mlp_norm=module.post_attention_layernorm.weight,
+        gate_up=together(mlp.gate_proj, mlp.up_proj),
+        down=together(mlp.down_proj),
+        epsilon=module.input_layernorm.variance_epsilon,
+    )
+
+
+def _apply_rope(heads: Tensor, rotation: Rotation) -> Tensor:
+    cosines, signed_sines = rotation
+    return torch.addcmul(heads * cosines, heads.roll(heads.shape[-1] // 2, -1), signed_sines)

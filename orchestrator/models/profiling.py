@@ -1,0 +1,108 @@
+"""Times the phases of a step, and records a trace of one with torch's profiler."""
+
+import logging
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from orchestrator.errors import describe_error
+from orchestrator.heartbeat import PULSE_S, beat
+from orchestrator.runtime.hardware import release_memory
+from orchestrator.store import files
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._inside: Counter[str] = Counter()
+        self._entered: dict[str, tuple[float, record_function]] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._started = self._now()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """A phase runs while any task is inside it. A profile shows it under its name."""
+        if not self._inside[name]:
+            self._entered[name] = self._now(), record_function(name).__enter__()
+        self._inside[name] += 1
+        try:
+            yield
+        finally:
+            self._inside[name] -= 1
+            if not self._inside[name]:
+                since, label = self._entered.pop(name)
+                self._seconds[name] += self._now() - max(since, self._started)
+                label.__exit__(None, None, None)
+
+    def phases(self, *names: str) -> dict[str, float]:
+        """Since the reset."""
+        now = self._now()
+        running = {name: now - max(at, self._started) for name, (at, _) in self._entered.items()}
+        return {f"{name}_seconds": self._seconds[name] + running.get(name, 0) for name in names}
+
+    def metrics(self, *names: str) -> dict[str, float]:
+        return self.phases(*names) | {"step_seconds": self._now() - self._started}
+
+    def _now(self) -> float:
+        if self._device.type == "cuda":  # or work that is queued would count for the next phase
+            torch.cuda.synchronize(self._device)
+        return time.perf_counter()
+
+
+log = logging.getLogger(__name__)
+
+OPERATORS_SHOWN = 40
+WRITING_DEADLINE_S = 3600.0
+
+
+@contextmanager
+def profiled(
+    step: int, folder: Path, device: torch.device, on_writing: Callable[[], object] = lambda: None
+) -> Iterator[None]:
+    on_gpu = device.type == "cuda"
+    profiler = profile(activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * on_gpu)
+    with profiler:
+        yield
+    on_writing()
+    try:
+        with _no_stall_for(WRITING_DEADLINE_S), files.atomically(folder) as draft:
+            _write_profile(
+                profiler, draft, "self_device_time_total" if on_gpu else "self_cpu_time_total"
+            )
+        log.info("the profile of step %d is in %s", step, folder)
+    except (OSError, RuntimeError) as error:
+        log.warning("the profile of step %d could not be written: %s", step, describe_error(error))
+    del profiler
+    release_memory()
+
+
+def _write_profile(profiler: profile, folder: Path, order: str) -> None:
+    folder.mkdir()
+    profiler.export_chrome_trace(str(folder / "trace.json.gz"))
+    table = profiler.key_averages().table(sort_by=order, row_limit=OPERATORS_SHOWN)
+    (folder / "operators.txt").write_text(table, encoding="utf-8")
+
+
+@contextmanager
+def _no_stall_for(seconds: float) -> Iterator[None]:
+    """torch can take minutes to add up a long step's events, and gives no sign meanwhile."""
+    done, deadline = threading.Event(), time.monotonic() + seconds
+
+    def pulse() -> None:
+        while not done.wait(PULSE_S) and time.monotonic() < deadline:
+            beat()
+
+    threading.Thread(target=pulse, name="profile", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

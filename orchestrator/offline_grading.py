@@ -1,0 +1,230 @@
+"""Grades replies without a model: those in a file (`rlrun grade`), or those that a run saved (`rlrun regrade`)."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.algorithm import OverlongPenalty
+from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.run import GradingConfig
+from orchestrator.data.prompts import PromptBuilder
+from orchestrator.data.readers import RowReader
+from orchestrator.data.rows import ABSENT, Row, list_columns
+from orchestrator.environments.base import Environment, Session
+from orchestrator.environments.building import build_environment
+from orchestrator.environments.evaluation_sets import require_prompted
+from orchestrator.environments.prompted import SavedTaskIndex
+from orchestrator.errors import InputError, RunError, describe_error, did_you_mean
+from orchestrator.graders.failures import grade_all
+from orchestrator.graders.gold import gold_columns
+from orchestrator.graders.weighted import WeightedGraders
+from orchestrator.heartbeat import beat
+from orchestrator.jobs.shared import Shared
+from orchestrator.records import Attempt, Grade, Rollout, Task, settle_failures
+from orchestrator.reporting.rollouts import Regraded
+from orchestrator.rollout.chat_model import cut_at_stop
+from orchestrator.rollout.overlong_penalty import penalize_overlong
+from orchestrator.runtime.concurrency import PausableTimeout
+from orchestrator.sandbox.pool import SandboxPool
+from orchestrator.seeding import derive_seed
+from orchestrator.store.inputs import input_files
+
+
+async def grade_rows(
+    config: GradingConfig, rows: Path, environment_name: str | None
+) -> list[Grade]:
+    """A grade per row, in order. A malformed file is refused before any is graded. A reply that
+    fails gets the lower of 0 and the lowest reward in the file."""
+    environment = require_prompted(_choose_environment(config, environment_name))
+    prompter = PromptBuilder(environment.prompt, environment.system)
+    table = RowReader(rows, ["completion", *prompter.columns, *gold_columns(environment.graders)])
+    stop = config.rollout.stop
+    attempts = [
+        _attempt(Task(str(index), row, table.origin(number)), prompter, table.format == "csv", stop)
+        for index, (number, _, row) in enumerate(table)
+    ]
+    async with AsyncExitStack() as stack:
+        sandboxes = SandboxPool(config.sandbox, [rows, *input_files(config)])
+        stack.push_async_callback(sandboxes.close)
+        rubric = WeightedGraders(environment.graders, sandboxes)
+        stack.push_async_callback(rubric.close)
+        await rubric.start()
+        width = min(len(attempts), config.rollout.concurrency)
+        grades = await grade_all(lambda pair: rubric.grade(*pair), attempts, width)
+    return settle_failures(grades)
+
+
+def _choose_environment(config: GradingConfig, name: str | None) -> EnvironmentConfig:
+    by_name = {environment.label: environment for environment in config.environment}
+    if not by_name:
+        raise InputError("the config has no environment, so no graders; add an `[environment]`")
+    if name is None and len(by_name) == 1:
+        return config.environment[0]
+    if name not in by_name:
+        raise InputError(
+            f"--environment must name an environment{did_you_mean(name or '', by_name)}"
+        )
+    return by_name[name]
+
+
+def _attempt(
+    given: Task, prompter: PromptBuilder, is_csv: bool, stop: list[str]
+) -> tuple[Task, Attempt]:
+    row = Row(given.row)
+    completion, tokens = row.pop("completion", ABSENT), row.pop("completion_tokens", None)
+    if completion is None and is_csv:  # which has no other way to write an empty reply
+        completion = ""
+    if isinstance(tokens, str) and re.fullmatch(r"\s*\d{1,18}\s*", tokens):
+        tokens = int(tokens)
+    if not isinstance(completion, str):
+        raise InputError(
+            f"{given.origin}: needs the reply as text in `completion`; "
+            f"the row has {list_columns(given.row)}"
+        )
+    if tokens is not None and (type(tokens) is not int or tokens < 0):
+        raise InputError(f"{given.origin}: `completion_tokens` must be a count, not {tokens!r:.80}")
+    completion = cut_at_stop(completion, stop, kept=stop)
+    task = Task(given.id, row, given.origin)
+    try:
+        messages = prompter.messages(task)
+    except InputError:  # most graders need no prompt, so a row may leave its columns out
+        messages = []
+    reply = {"role": "assistant", "content": completion}
+    return task, Attempt(completion, [*messages, reply], tokens, seed=int(given.id))
+
+
+Line = dict[str, Any]
+GRADED_LIVE = "the environment grades its episodes as it plays them"
+ORIGIN_KEYS = ("set", "stage", "step", "group", "sample", "environment", "task_id")
+
+
+@dataclass(frozen=True)
+class RegradeSettings:
+    """What the rollouts of one environment, in one stage or set, are graded under."""
+
+    environment: EnvironmentConfig
+    """The run's tasks with the new graders, and without tools, which must not run again."""
+    is_training: bool
+    sampled_under: GradingConfig
+    graded_under: GradingConfig
+    penalty: OverlongPenalty | None
+
+
+async def regrade_rollouts(
+    rollouts: Iterator[Line],
+    terms_of: Callable[[Line], RegradeSettings | None],
+    hidden: Sequence[Path],
+    report: Callable[[Regraded], None],
+) -> None:
+    """Reports each rollout, in order. `hidden` is what sandboxes must not see."""
+    markers: dict[tuple[str | None, ...], _Regrader | None] = {}
+
+    async with Shared() as shared:
+        # A step or an evaluation at a time, since a failed reply gets the lowest score among them.
+        for _, lines in groupby(rollouts, itemgetter("set", "stage", "step")):
+            batch, results = list(lines), dict[int, Grade | str]()
+            for source in dict.fromkeys(map(_source, batch)):
+                own = {n: saved for n, saved in enumerate(batch) if _source(saved) == source}
+                if source not in markers:
+                    terms = terms_of(next(iter(own.values())))
+                    markers[source] = (
+                        await _start_regrader(terms, shared, hidden) if terms else None
+                    )
+                marker = markers[source]
+                results |= await marker.grade(own) if marker else dict.fromkeys(own, GRADED_LIVE)
+            for position, saved in enumerate(batch):
+                origin, old = {key: saved[key] for key in ORIGIN_KEYS}, Grade(**saved["grade"])
+                if isinstance(result := results[position], str):
+                    report(Regraded(**origin, old=old, new=None, skipped=result))
+                else:
+                    report(Regraded(**origin, old=old, new=result))
+
+
+def _source(saved: Line) -> tuple[str | None, ...]:
+    return saved["set"], None if saved["set"] else saved["stage"], saved["environment"]
+
+
+async def _start_regrader(
+    terms: RegradeSettings, shared: Shared, hidden: Sequence[Path]
+) -> "_Regrader":
+    settings = terms.graded_under.sandbox
+    sandboxes = shared.get(lambda: SandboxPool(settings, hidden), settings)
+    environment = shared.get(
+        lambda: build_environment(terms.environment, sandboxes), terms.environment, settings
+    )
+    await environment.start()
+    return _Regrader(terms, environment)
+
+
+class _Regrader:
+    def __init__(self, terms: RegradeSettings, environment: Environment) -> None:
+        self.terms = terms
+        self._environment = environment
+        self._tasks = SavedTaskIndex(environment, terms.is_training)
+
+    async def grade(self, batch: dict[int, Line]) -> dict[int, Grade | str]:
+        """For each rollout its new grade, or why it can't be graded."""
+        found = {position: self._episode(saved) for position, saved in batch.items()}
+        skipped = {position: each for position, each in found.items() if isinstance(each, str)}
+        episodes = {position: each for position, each in found.items() if isinstance(each, tuple)}
+        width = self.terms.graded_under.rollout.concurrency
+        grades = await grade_all(lambda each: self._grade(*each), list(episodes.values()), width)
+        return {**skipped, **dict(zip(episodes, settle_failures(grades), strict=True))}
+
+    def _episode(self, saved: Line) -> tuple[Rollout, Task, int] | str:
+        beat()
+        if not saved["turns"]:
+            return "there is no reply"
+        if saved.get("failed_operation") not in (None, "grade"):
+            return "the episode was interrupted"
+        if not (task := self._tasks.find(saved["task_id"], saved["messages"])):
+            return "the task is no longer in the data"
+        opening = self._environment.check(task)
+        if opening and saved["messages"][: len(opening.messages)] != opening.messages:
+            return "the task's row no longer gives the same prompt"
+        if (group_seed := self._group_seed(saved)) is None:
+            return "the run had another seed at the time"
+        return Rollout.from_saved(saved), task, group_seed
+
+    async def _grade(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:
+        rollout.grade = await self._replay(rollout, task, group_seed)
+        if penalty := self.terms.penalty:
+            penalize_overlong(rollout, penalty, self.terms.sampled_under.rollout.max_new_tokens)
+        return rollout.grade
+
+    def _group_seed(self, saved: Line) -> int | None:
+        """It isn't saved, but the rollout's own seed derives from it, and so vouches for it."""
+        seed, task = self.terms.sampled_under.seed, (saved["environment"], saved["task_id"])
+        names: list[tuple[int | str, ...]]
+        if self.terms.is_training:
+            repeats = range(1, saved["group"] + 2)  # a task may come several times in a step
+            names = [(saved["stage"], saved["step"], *task, n) for n in repeats]
+        else:
+            names = [("eval", *task)]
+        seeds = (derive_seed(own, *each) for each in names for own in (seed, 0))  # 0 if greedy
+        return next((s for s in seeds if derive_seed(s, saved["sample"]) == saved["seed"]), None)
+
+    async def _replay(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:
+        timeout_s = self.terms.graded_under.rollout.timeout_s
+        session = self._environment.open(task, group_seed, rollout.seed)
+        assert isinstance(session, Session)
+        allowance = PausableTimeout(timeout_s)
+        try:
+            async with allowance.running():
+                await session.prepare()
+                for turn in rollout.turns:
+                    await session.advance(turn)
+                grade = (await session.grade(rollout.messages)).if_finite()
+        except RunError:
+            raise
+        except Exception as error:
+            late = f"over rollout.timeout_s ({timeout_s:g})"
+            return Grade.error(late if allowance.has_run_out else describe_error(error))
+        finally:
+            await session.close()
+        return grade

@@ -1,0 +1,260 @@
+"""Detects what went wrong in training or evaluation, and suggests a setting to try."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from operator import itemgetter
+from statistics import fmean, variance
+
+from orchestrator.reporting.evaluations import History
+from orchestrator.reporting.history import StageHistory, stage_histories
+from orchestrator.reporting.text import alert_line, interval
+from orchestrator.store.results import Line, ResultFiles
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.wording import clipped, counted
+
+WINDOW = 5
+"""Steps that a symptom must last to be told from chance."""
+NO_SIGNAL_RATE = 0.9
+TRUNCATED_RATE = 0.5
+FAILURE_RATE = 0.1
+# A short task that is learned well loses nine tenths of its entropy, so a fall alone says little.
+COLLAPSED_ENTROPY, COLLAPSED_SHARE = 0.05, 0.2
+# Well above bfloat16's rounding, which can reach a few tenths on an unlikely token.
+ALARMING_LOGPROB_GAP = 1.0
+# Older weights differ by far more on single tokens, so stale steps are judged by the mean.
+ALARMING_STALE_MEAN_GAP = 0.5
+FEWEST_STEPS_PER_THIRD, STANDARD_ERRORS = 3, 3
+FAILURE_ADVICE = (
+    "Read them with `rlrun show RUN{} --status failed`. If they deserve a better score, make the "
+    "grader handle them, or raise the limit that they reach."
+)
+
+
+@dataclass(frozen=True)
+class Alert:
+    kind: str
+    stage: str | None
+    """None for an evaluation of weights that the run did not train."""
+    title: str
+    evidence: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class StepWindow:
+    """Some consecutive steps of one stage."""
+
+    steps: Sequence[Line]
+    opening: Sequence[Line]
+    """The stage's first steps."""
+    results: ResultFiles
+
+    def mean(self, key: str) -> float:
+        return _mean(self.steps, key)
+
+    def finding(self, kind: str, title: str, evidence: str, advice: str) -> Alert:
+        first, last = self.steps[0], self.steps[-1]
+        span = (
+            f"step {last['step']}" if first is last else f"steps {first['step']} to {last['step']}"
+        )
+        where = f"In {span} of {last['stage']}"
+        return Alert(kind, last["stage"], title, f"{where}, {evidence}", advice)
+
+
+def no_signal(stretch: StepWindow) -> Alert | None:
+    rate, reward = stretch.mean("no_signal_rate"), stretch.mean("reward_mean")
+    # A group whose rollouts failed has no signal either, but that is another finding.
+    if not rate >= NO_SIGNAL_RATE or stretch.mean("error_rate") > 0.5:
+        return None
+    return stretch.finding(
+        "no_signal",
+        "No learning signal",
+        f"{rate:.0%} of the groups gave no signal: all their rollouts got the same reward, which "
+        f"teaches nothing. The mean reward was {reward:.3f}.",
+        "If that is low, raise rollout.group_size, or begin with easier tasks or an sft stage. "
+        "If it is high, use harder tasks, or set algorithm.dynamic_sampling.",
+    )
+
+
+def entropy_collapse(stretch: StepWindow) -> Alert | None:
+    entropy, at_first = stretch.mean("entropy"), _mean(stretch.opening, "entropy")
+    if not (entropy < COLLAPSED_ENTROPY and entropy < COLLAPSED_SHARE * at_first):
+        return None
+    return stretch.finding(
+        "entropy_collapse",
+        "Entropy collapse",
+        f"entropy was {entropy:.3f} a token, down from {at_first:.3f} at the start: the model "
+        "gives nearly the same reply each time, and has stopped exploring.",
+        "Unless the task is solved, lower training.learning_rate, or raise algorithm.kl_coef.",
+    )
+
+
+def mostly_truncated(stretch: StepWindow) -> Alert | None:
+    if not (rate := stretch.mean("truncated_rate")) > TRUNCATED_RATE:
+        return None
+    return stretch.finding(
+        "mostly_truncated",
+        "Mostly truncated",
+        f"{rate:.0%} of the replies were cut off by a token limit, so the graders saw them "
+        "unfinished.",
+        "Raise rollout.max_new_tokens, or teach brevity with algorithm.overlong_penalty.",
+    )
+
+
+def logprob_drift(stretch: StepWindow) -> Alert | None:
+    fresh = [line for line in stretch.steps if not line.get("staleness_max")]
+    stale = [line for line in stretch.steps if line.get("staleness_max")]
+    rounding = 'Set model.dtype to "float32", to see whether rounding is the cause.'
+    lag = "Lower rollout.max_staleness."
+    for steps, key, what, limit, advice in (
+        (fresh, "logprob_gap_max", "a token's logprob", ALARMING_LOGPROB_GAP, rounding),
+        (stale, "logprob_gap_mean", "the average token's logprob", ALARMING_STALE_MEAN_GAP, lag),
+    ):
+        if apart := [line for line in steps if (line.get(key) or 0) > limit]:
+            worst = max(apart, key=itemgetter(key))
+            return stretch.finding(
+                "logprob_drift",
+                "Sampler and trainer drifting apart",
+                f"they disagreed on {what} by more than {limit:g} in "
+                f"{counted(len(apart), 'step')}, and by {worst[key]:.2f} in step {worst['step']}. "
+                "The model is then trained on replies that it would not have given.",
+                advice,
+            )
+    return None
+
+
+def grader_errors(stretch: StepWindow) -> Alert | None:
+    if not (failing := [line for line in stretch.steps if line.get("errors")]):
+        return None
+    worst = max(failing, key=lambda line: line["errors"])
+    errors, rollouts = (sum(line[key] for line in stretch.steps) for key in ("errors", "rollouts"))
+    return stretch.finding(
+        "grader_errors",
+        "Grader errors",
+        f"{errors:,} of {rollouts:,} rollouts got no reward, and were left out of training. "
+        + _commonest_cause(stretch.results, worst, "error"),
+        "Mend that cause; for a timeout, raise the grader's timeout_s or rollout.timeout_s. "
+        "The run stops if errors stay past rollout.max_error_rate.",
+    )
+
+
+def failed_replies(stretch: StepWindow) -> Alert | None:
+    if not (rate := stretch.mean("failure_rate")) >= FAILURE_RATE:
+        return None
+    worst = max(stretch.steps, key=lambda line: line.get("failures", 0))
+    return stretch.finding(
+        "failed_replies",
+        "Many replies failed",
+        f"{rate:.0%} of the replies failed, and got the lowest score. "
+        + _commonest_cause(stretch.results, worst, "failed"),
+        FAILURE_ADVICE.format(""),
+    )
+
+
+def _commonest_cause(results: ResultFiles, step: Line, status: str) -> str:
+    grades = (each["grade"] for each in results.training_rollouts(step["stage"], step["step"]))
+    causes = Counter(grade["detail"] for grade in grades if grade["status"] == status)
+    cause = clipped(max(causes, key=causes.__getitem__, default="not recorded"), 300)
+    return f"The commonest cause in step {step['step']}: {cause.rstrip('.')}."
+
+
+def held_out_flat(stage: StageHistory, results: ResultFiles) -> Alert | None:
+    """Only where the held-out interval rules out the gain that training saw: a set too small to
+    show that gain is no evidence against it."""
+    changes = [change for change in stage.improvements if change["ci95"]]
+    if not changes or any(change["ci95"][0] > 0 for change in changes):
+        return None
+    change = changes[0]
+    steps = stage.metrics[: change["to_step"] - stage.first_step]
+    rewards = _values(steps, "reward_mean")
+    if (third := len(rewards) // 3) < FEWEST_STEPS_PER_THIRD:
+        return None
+    early, late = rewards[:third], rewards[-third:]
+    noise = STANDARD_ERRORS * math.sqrt((variance(early) + variance(late)) / third)
+    if fmean(late) - fmean(early) <= max(noise, change["ci95"][1]):
+        return None
+    return StepWindow(steps, steps, results).finding(
+        "held_out_flat",
+        "Training reward rises, held-out reward doesn't",
+        f"training reward rose from {fmean(early):.3f} to {fmean(late):.3f}, but {change['set']} "
+        f"changed by {change['delta']:+.3f} (95% interval {interval(change['ci95'], '+.3f')}). "
+        "The model may be memorising its tasks, gaming a grader, or improving only in ways that "
+        "greedy decoding doesn't show.",
+        "Read the best rollouts, then add training tasks or raise algorithm.kl_coef. To rule out "
+        "decoding, set evaluation.temperature to rollout.temperature.",
+    )
+
+
+Rule = Callable[[StepWindow], Alert | None]
+SUDDEN: tuple[Rule, ...] = (grader_errors, logprob_drift)
+"""One step is enough for these."""
+LASTING: tuple[Rule, ...] = (no_signal, entropy_collapse, mostly_truncated, failed_replies)
+
+
+def stage_alerts(stage: StageHistory, results: ResultFiles) -> list[Alert]:
+    """What holds of the stage as a whole, or else of its last steps. A bad start that training
+    overcame is no finding."""
+    if stage.kind != "rl" or not stage.metrics:
+        return []
+    opening = stage.metrics[:WINDOW]
+    whole = StepWindow(stage.metrics, opening, results)
+    end = StepWindow(stage.metrics[-WINDOW:], opening, results)
+    found = [rule(whole) or rule(end) for rule in (*SUDDEN, *LASTING)]
+    return [finding for finding in (*found, held_out_flat(stage, results)) if finding]
+
+
+def evaluation_alerts(histories: Iterable[History]) -> Iterator[Alert]:
+    """Of each set's last evaluation."""
+    for last in (history[-1] for history in histories):
+        if (rate := last["failure_rate"]) >= FAILURE_RATE:
+            cause = (last["failure_cause"] or "not recorded").rstrip(".")
+            evidence = (
+                f"On {last['set']} at step {last['step']}, {rate:.0%} of the replies failed, and "
+                f"got the lowest score. The commonest cause: {cause}."
+            )
+            advice = FAILURE_ADVICE.format(f" --eval {last['set']}")
+            yield Alert("failed_replies", last["stage"], "Many replies failed", evidence, advice)
+
+
+def _values(steps: Sequence[Line], key: str) -> list[float]:
+    return [line[key] for line in steps if line.get(key) is not None]
+
+
+def _mean(steps: Sequence[Line], key: str) -> float:
+    """NaN, which passes no threshold, where nothing was measured."""
+    return fmean(_values(steps, key) or [math.nan])
+
+
+log = logging.getLogger(__name__)
+
+REMINDER_STEPS = 25
+
+
+class TrainingAlerts:
+    def __init__(self, folder: RunFolder, stage: str) -> None:
+        self._folder, self._stage = folder, stage
+        self._steps = folder.results.metrics(stage)
+        self._told_at: dict[str, int] = {}
+
+    def after_step(self, metrics: Line) -> None:
+        self._steps.append(metrics)
+        recent = StepWindow(self._steps[-WINDOW:], self._steps[:WINDOW], self._folder.results)
+        for rule in (*SUDDEN, *LASTING) if len(self._steps) >= WINDOW else SUDDEN:
+            if self._is_due(rule.__name__):
+                self._tell(rule(recent))
+
+    def after_evaluation(self) -> None:
+        if self._is_due(held_out_flat.__name__):
+            stage = stage_histories(self._folder)[self._stage]
+            self._tell(held_out_flat(stage, self._folder.results))
+
+    def _is_due(self, kind: str) -> bool:
+        return len(self._steps) - self._told_at.get(kind, -REMINDER_STEPS) >= REMINDER_STEPS
+
+    def _tell(self, finding: Alert | None) -> None:
+        if finding:
+            self._told_at[finding.kind] = len(self._steps)
+            log.warning("%s", alert_line(asdict(finding)))

@@ -1,0 +1,474 @@
+"""Turns evaluations into one score for each task, and those into means and differences.
+
+Evaluations that are read together are scored on the same tasks, and their failed replies get the
+same worst score. A rollout that got no reward is left out of the score, and sets its bounds.
+
+Where rollouts went unscored, an interval reaches from the case that they all had the lowest score
+to the case that they all had the highest.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from statistics import NormalDist, fmean, variance
+from typing import Any
+
+from orchestrator.config.run import GradingConfig, weights_in_results
+from orchestrator.records import Group
+from orchestrator.reporting.confidence_intervals import (
+    CONFIDENCE,
+    Interval,
+    mean_interval,
+    paired_interval,
+    pass_at,
+    student_quantile,
+)
+from orchestrator.reporting.metrics import commonest_failure, rollout_metrics
+from orchestrator.store.results import Line, ResultFiles
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.wording import clipped
+
+Evaluation = dict[str, Any]
+"""A line of `evaluations.jsonl`."""
+History = Sequence[Evaluation]
+"""The evaluations of one set in one run, in order."""
+Samples = dict[str, list[float | None]]
+"""By task, the score of each rollout that got a reward. None stands for a reply that failed."""
+
+
+@dataclass(frozen=True)
+class TaskScores:
+    value: float
+    """The mean over the tasks that were scored, or NaN if none was."""
+    by_task: dict[str, float]
+    """Empty for a metric that is not kept for each task."""
+    is_change: bool = False
+    bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The least and the most that each task could have scored. Empty if nothing is unscored."""
+    tasks: int = 0
+    """How many it is about, scored or not."""
+    unscored: int = 0
+    """Their rollouts that got no reward."""
+    overlap: int = 0
+    """The tasks that were also trained on. They are left out, unless there are no others."""
+    is_held_out: bool = True
+    with_overlap: "TaskScores | None" = None
+    """The same on all tasks, if some were left out for having been trained on."""
+
+    def at_bound(self, sign: int) -> "TaskScores":
+        """As if every unscored rollout had got the highest score (1) or the lowest (-1)."""
+        if not self.bounds:
+            return self
+        by_task = {task: ends[sign > 0] for task, ends in self.bounds.items()}
+        return replace(self, value=_mean(by_task), by_task=by_task, bounds={})
+
+    def scored_only(self) -> "TaskScores":
+        return replace(self, bounds={}, unscored=0)
+
+    def minus(self, earlier: "TaskScores") -> "TaskScores":
+        def gains(late: TaskScores, early: TaskScores) -> dict[str, float]:
+            return {t: v - early.by_task[t] for t, v in late.by_task.items() if t in early.by_task}
+
+        by_task, unscored = gains(self, earlier), self.unscored + earlier.unscored
+        least, most = (gains(self.at_bound(sign), earlier.at_bound(-sign)) for sign in (-1, 1))
+        bounds = {task: (least[task], most[task]) for task in least if unscored}
+        changes = replace(self, value=_mean(by_task), by_task=by_task, is_change=True)
+        late, early = self.with_overlap, earlier.with_overlap
+        whole = late.minus(early) if late and early else None
+        return replace(changes, bounds=bounds, unscored=unscored, with_overlap=whole)
+
+
+def last_task_scores(
+    histories: Sequence[History], metric: str = "mean_reward", grader: str | None = None
+) -> list[TaskScores]:
+    """For each history, the metric at its last evaluation."""
+    lasts = [history[-1] for history in histories]
+    if metric in ("mean_tokens", "truncated_rate"):
+        return [
+            TaskScores(each[metric], {}, tasks=len(each["rewards"]), unscored=each["errors"])
+            for each in lasts
+        ]
+    if metric == "improvement":
+        both = aligned_task_scores([*(history[0] for history in histories), *lasts], grader)
+        return [late.minus(early) for early, late in zip(both, both[len(lasts) :], strict=False)]
+    return aligned_task_scores(lasts, grader, is_pass_rate=metric == "pass_at_k")
+
+
+def aligned_task_scores(
+    evaluations: Sequence[Evaluation], grader: str | None = None, is_pass_rate: bool = False
+) -> list[TaskScores]:
+    """The reward, a grader's score, or whether any sample passed, on the tasks that all the
+    evaluations have and that none of their models was trained on."""
+    shared = [t for t in evaluations[0]["rewards"] if all(t in e["rewards"] for e in evaluations)]
+    trained = {task for each in evaluations for task in each.get("overlap", ())}
+    held_out = [task for task in shared if task not in trained]
+    overlap, tasks = len(shared) - len(held_out), held_out or shared
+    if grader and any(_lacks_scores(each, grader) for each in evaluations):
+        means = (each["components"].get(grader, math.nan) for each in evaluations)
+        found = [TaskScores(mean, {}, tasks=len(tasks)) for mean in means]
+    elif is_pass_rate:
+        found = [_reading(each, _passes(each), tasks, (0, 1), 0, max) for each in evaluations]
+    else:
+        span, worst = _span(evaluations, grader), failure_score(evaluations, grader)
+        found = [_reading(e, _samples(e, grader), tasks, span, worst, fmean) for e in evaluations]
+    if held_out and overlap:
+        wholes = aligned_task_scores(
+            [e | {"overlap": ()} for e in evaluations], grader, is_pass_rate
+        )
+        found = [replace(own, with_overlap=whole) for own, whole in zip(found, wholes, strict=True)]
+    return [replace(each, overlap=overlap, is_held_out=bool(held_out)) for each in found]
+
+
+def grader_names(evaluations: Sequence[Evaluation]) -> list[str]:
+    """The graders, and the parts of a reward that an environment names itself."""
+    tables = (each.get(key, {}) for each in evaluations for key in ("weights", "components"))
+    return list(dict.fromkeys(name for table in tables for name in table))
+
+
+def grader_sign(evaluations: Sequence[Evaluation], grader: str | None) -> int:
+    """1 if a higher score is better. That holds also for a grader of weight 0, which is there to
+    watch something that training should not harm."""
+    return -1 if any(each.get("weights", {}).get(grader, 1) < 0 for each in evaluations) else 1
+
+
+def failure_score(evaluations: Sequence[Evaluation], grader: str | None) -> float:
+    """What a failed reply counts as: the worst of 0 and every score in these evaluations. With only
+    its own evaluation's, a model that always fails would beat one whose rewards are negative."""
+    worst = min if grader_sign(evaluations, grader) > 0 else max
+    return worst(_seen(evaluations, grader))
+
+
+def grade_score(grade: Mapping[str, Any], grader: str | None) -> float | None:
+    """The reward or a grader's score. None if the reply failed on it, or before it was graded."""
+    if grade["status"] == "failed":
+        blamed = grade.get("failed_components")
+        if not grader or not blamed or grader in blamed:
+            return None
+    return float(grade["components"].get(grader, 0.0) if grader else grade["reward"])
+
+
+def pass_counts(evaluation: Evaluation) -> list[tuple[int, int]]:
+    """For each task, how many of its samples were scored and how many passed."""
+    return [(len(own), own.count(1.0)) for own in _passes(evaluation).values()]
+
+
+def meets_threshold(value: float, threshold: float) -> bool:
+    """Allows for rounding: weights of 0.7, 0.2 and 0.1 add up to a hair under 1."""
+    return value >= threshold or math.isclose(value, threshold)
+
+
+def _reading(
+    evaluation: Evaluation,
+    samples: Samples,
+    tasks: list[str],
+    span: tuple[float, float],
+    worst: float,
+    combine: Callable[[list[float]], float],
+) -> TaskScores:
+    scores = {task: [worst if each is None else each for each in samples[task]] for task in tasks}
+    by_task = {task: combine(own) for task, own in scores.items() if own}
+    missing = {task: evaluation["samples"] - len(own) for task, own in scores.items()}
+    unscored = sum(missing.values())
+
+    def bound(task: str, end: float) -> float:
+        return combine(scores[task] + [end] * missing[task])
+
+    bounds = {task: (bound(task, span[0]), bound(task, span[1])) for task in tasks if unscored}
+    return TaskScores(_mean(by_task), by_task, bounds=bounds, tasks=len(tasks), unscored=unscored)
+
+
+def _samples(evaluation: Evaluation, grader: str | None) -> Samples:
+    if grader and grader in evaluation["components"]:
+        return dict(evaluation["grader_scores"][grader])
+    failed: Mapping[str, list[int]] = evaluation.get("failed", {})
+    # A part of the reward that no reply earned was worth 0 to each.
+    return {
+        task: [
+            None if number in failed.get(task, ()) else 0.0 if grader else reward
+            for number, reward in enumerate(rewards)
+        ]
+        for task, rewards in evaluation["rewards"].items()
+    }
+
+
+def _lacks_scores(evaluation: Evaluation, grader: str) -> bool:
+    """Only the mean is left where an older folder's rollouts have been deleted."""
+    return grader in evaluation["components"] and grader not in evaluation["grader_scores"]
+
+
+def _passes(evaluation: Evaluation) -> Samples:
+    bar = evaluation["pass_reward"]
+    return {
+        task: [float(reward is not None and meets_threshold(reward, bar)) for reward in rewards]
+        for task, rewards in _samples(evaluation, None).items()
+    }
+
+
+def _span(evaluations: Sequence[Evaluation], grader: str | None) -> tuple[float, float]:
+    """The range that an unscored rollout is taken to lie in: from 0 to 1 at least, and as far as
+    any score that was seen, or as the weights allow for graders that score from 0 to 1."""
+    ends = [1.0, *_seen(evaluations, grader)]
+    for each in () if grader else evaluations:
+        weights = each.get("weights", {}).values()
+        ends += [sum(w for w in weights if w < 0), sum(w for w in weights if w > 0)]
+    return min(ends), max(ends)
+
+
+def _seen(evaluations: Sequence[Evaluation], grader: str | None) -> list[float]:
+    """0 and every score."""
+    if grader:
+        tables = [each["grader_scores"].get(grader, {}) for each in evaluations]
+    else:
+        tables = [each["rewards"] for each in evaluations]
+    return [0.0, *(v for table in tables for own in table.values() for v in own if v is not None)]
+
+
+def _mean(by_task: dict[str, float]) -> float:
+    return fmean(by_task.values()) if by_task else math.nan
+
+
+Estimate = tuple[float, Interval | None]
+
+
+def mean_over_seeds(runs: Sequence[TaskScores]) -> Estimate:
+    return _in_worst_case(_mean_over_seeds, runs)
+
+
+def mean_of_models(runs: Sequence[TaskScores]) -> Estimate:
+    """Of these very models, and so with no allowance for seeds."""
+    return _in_worst_case(_mean_of_models, runs)
+
+
+def difference_over_seeds(
+    first: Sequence[TaskScores], second: Sequence[TaskScores], among: int = 2, comparisons: int = 1
+) -> Estimate:
+    """The second minus the first, paired by task. If the two were picked `among` more settings,
+    or this is one of several `comparisons`, the interval holds for all at once (Bonferroni)."""
+    confidence = 1 - (1 - CONFIDENCE) / (math.comb(among, 2) * comparisons)
+    delta, interval = _difference(first, second, confidence)
+    if not any(run.bounds for run in (*first, *second)):
+        return delta, interval
+    extremes = (
+        _difference([r.at_bound(-s) for r in first], [r.at_bound(s) for r in second], confidence)
+        for s in (-1, 1)
+    )
+    return delta, _spanning(interval, [each for _, each in extremes])
+
+
+def _in_worst_case(
+    estimate: Callable[[Sequence[TaskScores]], Estimate], runs: Sequence[TaskScores]
+) -> Estimate:
+    mean, interval = estimate(runs)
+    if not any(run.bounds for run in runs):
+        return mean, interval
+    extremes = [estimate([run.at_bound(sign) for run in runs])[1] for sign in (-1, 1)]
+    return mean, _spanning(interval, extremes)
+
+
+def _spanning(scored: Interval | None, extremes: list[Interval | None]) -> Interval | None:
+    ends = [end for interval in (scored, *extremes) for end in interval or ()]
+    return (min(ends), max(ends)) if all(extremes) else None
+
+
+def _mean_over_seeds(runs: Sequence[TaskScores]) -> Estimate:
+    mean, tasks = fmean(run.value for run in runs), shared_tasks(runs)
+    margin = _seed_margin([runs], tasks)
+    if not tasks:
+        return mean, (mean - margin, mean + margin) if margin else None
+    scores = _task_means(runs, tasks)
+    if runs[0].is_change:
+        return mean, _widen(fmean(scores), paired_interval([0.0] * len(scores), scores), margin)
+    interval = _widen(fmean(scores), mean_interval(scores), margin)
+    if interval and min(scores) >= 0 and max(scores) <= 1:
+        return mean, (max(0, interval[0]), min(1, interval[1]))
+    return mean, interval
+
+
+def _mean_of_models(runs: Sequence[TaskScores]) -> Estimate:
+    mean, tasks = fmean(run.value for run in runs), shared_tasks(runs)
+    return mean, mean_interval(_task_means(runs, tasks)) if tasks else None
+
+
+def _difference(
+    first: Sequence[TaskScores], second: Sequence[TaskScores], confidence: float
+) -> Estimate:
+    if tasks := shared_tasks([*first, *second]):
+        before, after = _task_means(first, tasks), _task_means(second, tasks)
+        delta, interval = fmean(after) - fmean(before), paired_interval(before, after, confidence)
+        return delta, _widen(delta, interval, _seed_margin([first, second], tasks, confidence))
+    if any(run.by_task or math.isnan(run.value) for run in (*first, *second)):
+        return math.nan, None  # no task was scored on both sides
+    (a, around_a), (b, around_b) = _mean_over_seeds(first), _mean_over_seeds(second)
+    if not around_a or not around_b:
+        return b - a, None
+    stretch = _normal_quantile(confidence) / _normal_quantile(CONFIDENCE)
+    margin = stretch * math.hypot(around_a[1] - a, around_b[1] - b)
+    return b - a, (b - a - margin, b - a + margin)
+
+
+def shared_tasks(runs: Sequence[TaskScores]) -> list[str]:
+    return [task for task in runs[0].by_task if all(task in run.by_task for run in runs)]
+
+
+def _task_means(runs: Sequence[TaskScores], tasks: list[str]) -> list[float]:
+    return [math.fsum(run.by_task[task] for run in runs) / len(runs) for task in tasks]
+
+
+def _seed_margin(
+    groups: Sequence[Sequence[TaskScores]], tasks: list[str], confidence: float = CONFIDENCE
+) -> float:
+    """From the spread of the runs' scores, pooled over the groups, less the part of that spread
+    which the tasks' interval already holds."""
+    freedom = sum(len(runs) - 1 for runs in groups)
+    if not freedom or any(math.isnan(run.value) for runs in groups for run in runs):
+        return 0.0
+    spread = noise = 0.0
+    for runs in (runs for runs in groups if len(runs) > 1):
+        weight = (len(runs) - 1) / freedom
+        means = [fmean(run.by_task[t] for t in tasks) if tasks else run.value for run in runs]
+        spread += weight * variance(means)
+        if len(tasks) > 1:
+            usual, overall = _task_means(runs, tasks), fmean(means)
+            residuals = (
+                run.by_task[task] - mean - usual[index] + overall
+                for run, mean in zip(runs, means, strict=True)
+                for index, task in enumerate(tasks)
+            )
+            noise += sum(r * r for r in residuals) / (len(tasks) - 1) / len(tasks) / freedom
+    share = sum(1 / len(runs) for runs in groups)
+    t, z = student_quantile(freedom, confidence), _normal_quantile(confidence)
+    return math.sqrt(max(0.0, t**2 * spread - z**2 * noise) * share)
+
+
+def _normal_quantile(confidence: float) -> float:
+    return NormalDist().inv_cdf((1 + confidence) / 2)
+
+
+def _widen(center: float, interval: Interval | None, margin: float) -> Interval | None:
+    if interval is None or not margin:
+        return interval
+    low, high = interval
+    return center - math.hypot(center - low, margin), center + math.hypot(high - center, margin)
+
+
+MAX_CAUSE_CHARACTERS = 300
+NOT_IN_SCORE = ("rewards", "failed", "grader_scores", "weights", "overlap", "rows_hash")
+
+
+def evaluation_record(
+    set_name: str,
+    step: int,
+    groups: Sequence[Group],
+    pass_reward: float,
+    weights: dict[str, float] | None = None,
+) -> Evaluation:
+    metrics = rollout_metrics(groups)
+    grades = {g.rollouts[0].task_id: [asdict(r.grade) for r in g.scored] for g in groups}
+    failed = {
+        task: [number for number, grade in enumerate(own) if grade["status"] == "failed"]
+        for task, own in grades.items()
+    }
+    return {
+        "set": set_name,
+        "step": step,
+        "samples": len(groups[0].rollouts),
+        "pass_reward": pass_reward,
+        **{key: metrics[key] for key in ("errors", "error_rate", "failures", "failure_rate")},
+        "failure_cause": clipped(commonest_failure(groups), MAX_CAUSE_CHARACTERS) or None,
+        **{key: metrics[key] for key in ("truncated_rate", "components")},
+        "mean_tokens": metrics["completion_tokens"] / metrics["rollouts"],
+        **{key: metrics[key] for key in ("turns_mean", "tool_calls_mean", "stop_reasons")},
+        "weights": weights or {},
+        "rewards": {group.rollouts[0].task_id: group.rewards for group in groups},
+        "failed": {task: numbers for task, numbers in failed.items() if numbers},
+        "grader_scores": _grader_scores(grades),
+    }
+
+
+def read_evaluations(folder: RunFolder) -> list[Evaluation]:
+    return complete_evaluations(folder.results.evaluations(), folder)
+
+
+def complete_evaluations(evaluations: Iterable[Evaluation], folder: RunFolder) -> list[Evaluation]:
+    """Adds the tasks that were also trained on, and what the lines of an older folder lack."""
+    overlap, found = folder.run().get("overlap", {}), []
+    config: GradingConfig | None = None
+    for line in evaluations:
+        added = {"overlap": [t for t in overlap.get(line["set"], ()) if t in line["rewards"]]}
+        found.append(evaluation := {"failures": 0, "failure_rate": 0.0} | line | added)
+        if "grader_scores" not in line:
+            config = config or GradingConfig.model_validate(folder.settings())
+            evaluation["weights"] = weights_in_results(config, line["set"])
+            evaluation["grader_scores"] = _ScoresInRollouts(folder.results, line)
+    return found
+
+
+def evaluation_score(evaluation: Evaluation) -> dict[str, Any]:
+    """Over all its tasks, also those that were trained on."""
+    (reading,) = aligned_task_scores([evaluation | {"overlap": ()}])
+    mean, ci95 = mean_of_models([reading])
+    scored = {
+        "set": evaluation["set"],
+        "step": evaluation["step"],
+        "mean_reward": mean if reading.by_task else None,
+        "n": reading.tasks,
+        "ci95": ci95,
+        "unscored_tasks": reading.tasks - len(reading.by_task),
+        "overlap": len(evaluation.get("overlap", ())),
+    }
+    if evaluation["samples"] > 1:
+        scored |= {"avg_at_k": scored["mean_reward"], "pass_at_k": _pass_rates(evaluation)}
+    return scored | {key: value for key, value in evaluation.items() if key not in NOT_IN_SCORE}
+
+
+def by_set(evaluations: Iterable[Evaluation]) -> dict[str, list[Evaluation]]:
+    histories: dict[str, list[Evaluation]] = {}
+    for evaluation in sorted(evaluations, key=lambda each: each["step"]):
+        histories.setdefault(evaluation["set"], []).append(evaluation)
+    return histories
+
+
+def _pass_rates(evaluation: Evaluation) -> dict[str, float]:
+    """For powers of two and for all samples, over the tasks that have k scored ones."""
+    samples, counts = evaluation["samples"], pass_counts(evaluation)
+    rates = {}
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+        if chances := [pass_at(k, scored, passes) for scored, passes in counts if scored >= k]:
+            rates[str(k)] = fmean(chances)
+    return rates
+
+
+def _grader_scores(grades: Mapping[str, list[Line]]) -> dict[str, Samples]:
+    names = dict.fromkeys(name for own in grades.values() for g in own for name in g["components"])
+    return {
+        name: {task: [grade_score(grade, name) for grade in own] for task, own in grades.items()}
+        for name in names
+    }
+
+
+class _ScoresInRollouts(Mapping[str, Samples]):
+    """An older folder has the graders' scores only in its rollouts. Those are large, so they are
+    read only when a score is asked for."""
+
+    def __init__(self, results: ResultFiles, evaluation: Evaluation) -> None:
+        self._results, self._evaluation = results, evaluation
+
+    @cached_property
+    def _scores(self) -> dict[str, Samples]:
+        line, grades = self._evaluation, defaultdict(list)
+        for rollout in self._results.evaluation_rollouts(line["set"], line["step"]):
+            if rollout["grade"]["reward"] is not None:
+                grades[rollout["task_id"]].append(rollout["grade"])
+        is_whole = all(len(grades[task]) == len(own) for task, own in line["rewards"].items())
+        return _grader_scores(grades) if is_whole else {}
+
+    def __getitem__(self, name: str) -> Samples:
+        return self._scores[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._scores)
+
+    def __len__(self) -> int:
+        return len(self._scores)

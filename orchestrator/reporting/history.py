@@ -1,0 +1,120 @@
+"""What each stage of a run did and gained, and the run's score at each step."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.config.sweep import Objective
+from orchestrator.reporting.evaluations import (
+    Evaluation,
+    History,
+    TaskScores,
+    aligned_task_scores,
+    by_set,
+    grader_names,
+    last_task_scores,
+    read_evaluations,
+)
+from orchestrator.reporting.verdict import improvement, training_verdict
+from orchestrator.store.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class StageHistory:
+    name: str
+    kind: str
+    sets: dict[str, str]
+    first_step: int
+    """The steps of all stages before it."""
+    metrics: list[dict[str, Any]]
+    evaluations: list[Evaluation]
+    """From its first weights to its last."""
+
+    @property
+    def histories(self) -> dict[str, list[Evaluation]]:
+        """Of the sets that its first weights were evaluated on."""
+        found = by_set(self.evaluations).items()
+        return {name: history for name, history in found if history[0]["step"] == self.first_step}
+
+    @property
+    def improvements(self) -> list[dict[str, Any]]:
+        changes = (improvement(each[0], each[-1]) for each in self.histories.values())
+        return [change for change in changes if change]
+
+    @property
+    def validation_losses(self) -> dict[int, float]:
+        losses = {0: self.metrics[0].get("validation_loss_before")} if self.metrics else {}
+        losses |= {line["step"]: line.get("validation_loss") for line in self.metrics}
+        return {step: loss for step, loss in losses.items() if loss is not None}
+
+    @property
+    def best_step(self) -> int | None:
+        """By validation loss if there is one, and otherwise by the stage's first set, in the worst
+        case for what went unscored."""
+        merits = {step: -loss for step, loss in self.validation_losses.items()}
+        if not merits and self.sets:
+            history = by_set(self.evaluations).get(next(iter(self.sets.values())), [])
+            readings = zip(history, aligned_task_scores(history) if history else (), strict=True)
+            merits = {
+                evaluation["step"] - self.first_step: reading.at_bound(-1).value
+                for evaluation, reading in readings
+                if reading.by_task
+            }
+        return max(filter(None, merits), key=lambda step: (merits[step], step), default=None)
+
+    def summary(self) -> dict[str, Any]:
+        losses, improvements, validation = self.validation_losses, self.improvements, None
+        if 0 in losses and len(losses) > 1:
+            validation = {"before": losses[0], "after": losses[max(losses)]}
+        return {
+            "name": self.name,
+            "kind": self.kind,
+            "steps": len(self.metrics),
+            **training_verdict([self.histories]),
+            "improvement": improvements[0] if improvements else None,
+            "improvements": improvements,
+            "validation_loss": validation,
+            "best_step": self.best_step,
+        }
+
+
+def stage_histories(folder: RunFolder) -> dict[str, StageHistory]:
+    metrics, evaluations = folder.results.metrics(), read_evaluations(folder)
+    histories, first = {}, 0
+    for stage in folder.planned()["stages"]:
+        name = stage["name"]
+        own = [line for line in metrics if line["stage"] == name]
+        measured = [each for each in evaluations if first <= each["step"] <= first + len(own)]
+        histories[name] = StageHistory(name, stage["kind"], stage["sets"], first, own, measured)
+        first += len(own)
+    return histories
+
+
+def run_task_scores(folder: RunFolder, objective: Objective) -> dict[int, TaskScores]:
+    """By step, over all stages."""
+    if objective.metric == "validation_loss":
+        stages = stage_histories(folder).values()
+        losses = ((s.first_step, s.validation_losses) for s in stages)
+        return {first + n: TaskScores(loss, {}) for first, own in losses for n, loss in own.items()}
+    history = objective_history(by_set(read_evaluations(folder)), objective)
+    if not history or objective.grader not in (None, *grader_names(history)):
+        return {}
+    found = objective_task_scores([(history[0], each) for each in history], objective)
+    pairs = zip(history, found, strict=True)
+    return {each["step"]: reading for each, reading in pairs if not math.isnan(reading.value)}
+
+
+def objective_curve(folder: RunFolder, objective: Objective) -> dict[int, float]:
+    """In the worst case for what went unscored, since trials are stopped and proposed by it."""
+    found = run_task_scores(folder, objective).items()
+    return {step: reading.at_bound(-objective.sign).value for step, reading in found}
+
+
+def objective_history(histories: Mapping[str, History], objective: Objective) -> History:
+    return histories.get(objective.set or next(iter(histories), ""), [])
+
+
+def objective_task_scores(histories: list[History], objective: Objective) -> list[TaskScores]:
+    metric = "mean_reward" if objective.grader else objective.metric
+    return last_task_scores(histories, metric, objective.grader)

@@ -1,0 +1,1 @@
+"""The HTML reports, each of which is one file that works offline."""

@@ -1,0 +1,207 @@
+"""Builds one run's `report.html`: its curves and where its time went."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from orchestrator.redaction import redact_settings
+from orchestrator.reporting import text
+from orchestrator.reporting.history import StageHistory, stage_histories
+from orchestrator.reporting.html import samples
+from orchestrator.reporting.html.charts import Estimate, IntervalPlot, LineChart, Point, Series
+from orchestrator.reporting.html.page import render_page
+from orchestrator.reporting.metrics import by_environment
+from orchestrator.store.results import Line
+from orchestrator.store.run_folder import RunFolder
+
+
+def metric_points(metrics: Iterable[Line], key: str) -> list[Point]:
+    return [Point(line["step"], line[key]) for line in metrics if line.get(key) is not None]
+
+
+def score_points(scores: Iterable[dict[str, Any]], set_name: str) -> list[Point]:
+    """From the `evaluations` of a summary."""
+    own = (each for each in scores if each["set"] == set_name and each["mean_reward"] is not None)
+    points = (Point(each["step"], each["mean_reward"], each["ci95"]) for each in own)
+    return sorted(points, key=lambda point: point.x)
+
+
+def evaluation_chart(scores: Sequence[dict[str, Any]], stages: Sequence[StageHistory]) -> LineChart:
+    sets = dict.fromkeys(each["set"] for each in scores)
+    return LineChart(
+        "Held-out reward",
+        [Series(name, score_points(scores, name)) for name in sets],
+        note="The band is each score's 95% interval.",
+        marks={stage.name: stage.first_step for stage in stages} if len(stages) > 1 else {},
+    )
+
+
+def stage_charts(stage: StageHistory) -> list[LineChart]:
+    charts = _supervised(stage) if stage.kind == "sft" else _reinforced(stage.metrics)
+    return [chart for chart in charts if chart]
+
+
+def _supervised(stage: StageHistory) -> list[LineChart]:
+    losses = [
+        Series("training", metric_points(stage.metrics, "loss")),
+        Series("validation", [Point(*each) for each in stage.validation_losses.items()]),
+    ]
+    return [
+        LineChart("Loss", losses, "The mean over the assistant's tokens.", includes=[0]),
+        _plain(stage.metrics, "grad_norm", "Gradient norm", "Before clipping."),
+        _plain(stage.metrics, "learning_rate", "Learning rate"),
+    ]
+
+
+def _reinforced(metrics: list[Line]) -> list[LineChart]:
+    lengths = [Point(m["step"], m["completion_tokens"] / m["rollouts"]) for m in metrics]
+    shares = {
+        "groups without signal": "no_signal_rate",
+        "truncated": "truncated_rate",
+        "errors": "error_rate",
+        "failed replies": "failure_rate",
+        "failed tool calls": "tool_error_rate",
+        "clipped tokens": "clip_fraction",
+    }
+    rates = [Series(label, metric_points(metrics, key)) for label, key in shares.items()]
+    return [
+        _plain(metrics, "reward_mean", "Training reward", "Mean per rollout."),
+        LineChart("Reward by environment", _by_environment(metrics), includes=[0]),
+        LineChart("Reward components", _components(metrics), "Before weighting.", includes=[0]),
+        LineChart("Turns", _turns(metrics), "Per rollout.", includes=[0]),
+        LineChart("Length", [Series("Length", lengths)], "Tokens per rollout.", includes=[0]),
+        _plain(metrics, "entropy", "Entropy", "Of the sampled tokens, in nats."),
+        _plain(metrics, "kl", "KL", "Per token, to the stage's first weights."),
+        _plain(metrics, "grad_norm", "Gradient norm", "Before clipping."),
+        _plain(metrics, "logprob_gap_max", "Logprob gap", "The largest, sampler against trainer."),
+        LineChart("Rates", rates, "Shares of each step.", includes=[0, 1], is_percent=True),
+        _plain(metrics, "loss", "Loss", "Near 0 is normal on policy."),
+        _plain(metrics, "learning_rate", "Learning rate"),
+    ]
+
+
+def _plain(metrics: list[Line], key: str, title: str, note: str = "") -> LineChart:
+    return LineChart(title, [Series(title, metric_points(metrics, key))], note, includes=[0])
+
+
+def _components(metrics: list[Line]) -> list[Series]:
+    points: dict[str, list[Point]] = {}
+    for line in metrics:
+        for name, value in line["components"].items():
+            points.setdefault(name, []).append(Point(line["step"], value))
+    return [Series(name, each) for name, each in points.items()]
+
+
+def _by_environment(metrics: list[Line]) -> list[Series]:
+    series = by_environment(metrics).items()
+    return [Series(name, metric_points(lines, "reward_mean")) for name, lines in series]
+
+
+def _turns(metrics: list[Line]) -> list[Series]:
+    counts = {"replies": "turns_mean", "tool calls": "tool_calls_mean"}
+    if not any(line.get("turns_mean", 0) > 1 or line.get("tool_calls_mean") for line in metrics):
+        return []
+    return [Series(label, metric_points(metrics, key)) for label, key in counts.items()]
+
+
+TRAINING_PHASES = {
+    "scoring without gradients": "scoring",
+    "forward": "forward",
+    "backward": "backward",
+    "optimiser": "optimizer",
+    "publishing": "publishing",
+}
+
+
+def time_spent(run: dict[str, Any], stages: dict[str, StageHistory]) -> dict[str, float]:
+    """Seconds by activity, in the order of the jobs. Outside its steps, a job counts only once it
+    has finished, and only its last attempt."""
+    jobs = {name: job["job_seconds"] for name, job in run["finished_jobs"].items()}
+    spent: dict[str, float] = {}
+    for name in dict.fromkeys([*jobs, *stages]):
+        if name in stages and stages[name].metrics:
+            parts = _step_seconds(stages[name])
+            parts["loading, saving, evaluating"] = jobs.get(name, 0) - sum(parts.values())
+            spent |= {f"{name}: {part}": seconds for part, seconds in parts.items()}
+        else:
+            spent[name] = jobs.get(name, 0)
+    return {activity: seconds for activity, seconds in spent.items() if seconds > 0}
+
+
+def _step_seconds(stage: StageHistory) -> dict[str, float]:
+    def total(phase: str) -> float:
+        return sum(line.get(f"{phase}_seconds", 0.0) for line in stage.metrics)
+
+    training = total("step" if stage.kind == "sft" else "training")
+    if not all("forward_seconds" in line for line in stage.metrics):  # an older rlrun's steps
+        return {"sampling and grading": total("sampling"), "training": training}
+    parts = {label: total(phase) for label, phase in TRAINING_PHASES.items()}
+    # Sampling that runs ahead generates during training too, which costs no time.
+    generating = min(total("generating"), total("sampling"))
+    return {
+        "generating": generating,
+        "environments and graders": total("sampling") - generating,
+        **parts,
+        "rest of training": training - sum(parts.values()),
+    }
+
+
+MOST_SCORE_ROWS = 100
+
+
+def render_run_page(folder: RunFolder, summary: dict[str, Any]) -> str:
+    run, results, histories = folder.run(), folder.results, stage_histories(folder)
+    trained = [stage for stage in histories.values() if stage.metrics]
+    metrics = [line for stage in trained for line in stage.metrics]
+    scores, change = summary["evaluations"], summary["improvement"]
+    resumes = [f"Changed at a resume: {line}" for line in summary["changes"]]
+    return render_page(
+        "run.html.j2",
+        summary=summary,
+        run=run,
+        status=text.status_line(summary),
+        headline=text.headline(summary) if summary["verdict"] else None,
+        change=_leading_change(summary),
+        gains=_gains(summary),
+        exceptions=text.exception_lines(summary) if summary["verdict"] else [],
+        remarks=text.detail_lines(summary, with_gains=False) + resumes,
+        gates=[(gate["passed"], text.gate_line(gate)) for gate in summary["gates"]],
+        evaluation_chart=evaluation_chart(scores, trained),
+        scores=samples.evenly_spaced(scores, MOST_SCORE_ROWS),
+        stages=[(stage, stage_charts(stage)) for stage in trained],
+        time_spent=time_spent(run, histories),
+        pairs=samples.answer_pairs(folder, change) if change else [],
+        samples={
+            "training": samples.training_sample(results, metrics),
+            "held-out": samples.evaluation_sample(results),
+        },
+        config=redact_settings(folder.saved_config(), folder.settings()),
+    )
+
+
+def _leading_change(summary: dict[str, Any]) -> dict[str, Any] | None:
+    """That of the first set, unless it is another set that makes the run better."""
+    name = summary["verdict"] == "better" and summary["verdict_details"]["better"][0]["set"]
+    named = (change for change in summary["improvements"] if change["set"] == name)
+    change: dict[str, Any] | None = next(named, summary["improvement"])
+    return change
+
+
+def _gains(summary: dict[str, Any]) -> IntervalPlot:
+    stages = [stage for stage in summary["stages"] if stage["steps"]]
+    estimates = list(_estimates(summary, ""))
+    for stage in stages if len(stages) > 1 else ():
+        estimates += _estimates(stage, f", in {stage['name']}")
+    return IntervalPlot(estimates)
+
+
+def _estimates(result: dict[str, Any], suffix: str) -> Iterator[Estimate]:
+    """Each set's change and each grader that got worse, coloured as the verdict saw them."""
+    details = result["verdict_details"] or {"better": [], "worse": []}
+    named = [(key, each) for key in ("better", "worse") for each in details[key]]
+    verdicts = {each["set"]: key for key, each in named if not each["grader"]}
+    for each in result["improvements"]:
+        verdict = verdicts.get(each["set"], "unclear")
+        yield Estimate(each["set"] + suffix, each["delta"], each["ci95"], verdict)
+    for each in (each for each in details["worse"] if each["grader"]):
+        label = f"{each['set']}: {each['grader']}{suffix}"
+        yield Estimate(label, each["delta"], each["ci95"], "worse")

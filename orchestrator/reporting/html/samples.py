@@ -1,0 +1,159 @@
+"""The rollouts that fit on a page. They are chosen by position, never by what they hold."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+from markupsafe import escape
+
+from orchestrator.reporting.evaluations import read_evaluations
+from orchestrator.reporting.rollouts import is_cut, replies, text_of
+from orchestrator.reporting.verdict import reply_comparer
+from orchestrator.store.results import Line, ResultFiles
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.wording import clipped, printable
+
+T = TypeVar("T")
+
+MOST_CHARACTERS, MOST_MESSAGES = 6000, 30
+"""Of one conversation."""
+MOST_TRACEBACK_CHARACTERS = 2000
+MARKUP_BYTES = 500
+"""About what the page adds around a rollout."""
+
+
+@dataclass(frozen=True)
+class PageBudget:
+    rollouts: int
+    size: int
+    """In bytes."""
+    steps: int = 1
+    """Where steps must be left out, at least this many stay."""
+
+
+TRAINING = PageBudget(rollouts=1500, size=3_000_000, steps=40)
+EVALUATION = PageBudget(rollouts=800, size=1_500_000, steps=10)
+ANSWERS = PageBudget(rollouts=600, size=1_500_000)
+
+
+@dataclass(frozen=True)
+class RolloutSample:
+    rollouts: list[Line]
+    total: int
+    steps: int
+    total_steps: int
+
+
+class AnswerPair(NamedTuple):
+    before: Line
+    after: Line
+    change: str
+    worse: list[str]
+    """The graders whose score got worse."""
+    was_trained_on: bool
+
+
+def training_sample(results: ResultFiles, metrics: Sequence[Line]) -> RolloutSample:
+    return _sample(
+        [(line, line["rollouts"]) for line in metrics if line.get("rollouts")],
+        lambda line: results.training_rollouts(line["stage"], line["step"]),
+        lambda line: f"training: {line['stage']}",
+        TRAINING,
+    )
+
+
+def evaluation_sample(results: ResultFiles) -> RolloutSample:
+    return _sample(
+        [(line, len(line["rewards"]) * line["samples"]) for line in results.evaluations()],
+        lambda line: results.evaluation_rollouts(line["set"], line["step"]),
+        lambda line: f"held-out: {line['set']}",
+        EVALUATION,
+    )
+
+
+def answer_pairs(folder: RunFolder, change: dict[str, Any]) -> list[AnswerPair]:
+    """The first sample of each of the set's first tasks, before and after."""
+    name, steps = change["set"], (change["from_step"], change["to_step"])
+    both = [e for e in read_evaluations(folder) if e["set"] == name and e["step"] in steps]
+    trained = set(both[0]["overlap"])
+
+    def first_samples(step: int) -> dict[str, Line]:
+        rollouts = folder.results.evaluation_rollouts(name, step)
+        views = (_view(each, name) for each in rollouts if each["sample"] == 0)
+        fitting = _fitting(views, ANSWERS.rollouts // 2, ANSWERS.size // 2)
+        return {each["task_id"]: each for each in fitting}
+
+    before, after = map(first_samples, steps)
+    judge = reply_comparer(both)
+    return [
+        AnswerPair(
+            early, after[task], *judge(early["grade"], after[task]["grade"]), task in trained
+        )
+        for task, early in before.items()
+        if task in after
+    ]
+
+
+def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
+    """The first and the last are among them."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(number * (len(items) - 1) / (most - 1))] for number in range(most)]
+
+
+def _sample(
+    steps: Sequence[tuple[Line, int]],
+    read: Callable[[Line], Iterator[Line]],
+    source: Callable[[Line], str],
+    room: PageBudget,
+) -> RolloutSample:
+    """The first rollouts of evenly spaced steps: that keeps groups together, and reads little."""
+    total = sum(count for _, count in steps)
+    chosen = evenly_spaced(steps, max(room.steps, len(steps) * room.rollouts // max(1, total)))
+    rollouts: list[Line] = []
+    for line, count in chosen:
+        most = count if total <= room.rollouts else room.rollouts // len(chosen)
+        views = (_view(each, source(line)) for each in read(line))
+        rollouts += _fitting(views, most, room.size // len(chosen))
+    return RolloutSample(rollouts, total, len(chosen), len(steps))
+
+
+def _fitting(views: Iterable[Line], most: int, size: int) -> Iterator[Line]:
+    for view in islice(views, most):
+        yield view
+        texts = [text for _, text in view["messages"]] + [
+            view["detail"],
+            view["traceback"],
+            view["task"],
+        ]
+        size -= MARKUP_BYTES + sum(len(escape(printable(text)).encode()) + 60 for text in texts)
+        if size <= 0:
+            return
+
+
+def _view(rollout: Line, source: str) -> Line:
+    messages, turns, grade = rollout["messages"], rollout["turns"], rollout["grade"]
+    if (extra := len(messages) - MOST_MESSAGES) > 0:
+        gap = {"role": "...", "content": f"[{extra} messages left out]"}
+        messages = [*messages[: MOST_MESSAGES // 2], gap, *messages[-MOST_MESSAGES // 2 :]]
+    each = MOST_CHARACTERS // max(1, len(messages))
+    shown = [(str(message["role"]), clipped(text_of(message), each)) for message in messages]
+    ending = "truncated" if is_cut(rollout) else "finished"
+    return {
+        "source": source,
+        "step": rollout["step"],
+        "task": clipped(rollout["task_id"], 200),
+        "task_id": rollout["task_id"],
+        "grade": grade,
+        "messages": shown,
+        "prompt": next((text for role, text in shown if role == "user"), ""),
+        "reply": clipped(replies(rollout), each * min(2, len(turns))) if turns else "",
+        "reward": grade["reward"],
+        "components": grade["components"],
+        "detail": clipped(grade["detail"], 600),
+        "traceback": clipped(grade.get("traceback", ""), MOST_TRACEBACK_CHARACTERS),
+        "advantage": rollout["advantage"],
+        "tokens": sum(turn["token_count"] for turn in turns),
+        "ending": ending if grade["status"] == "ok" else grade["status"],
+    }

@@ -1,0 +1,245 @@
+"""Reads, filters and exports a run's saved rollouts, and counts what regrading changed."""
+
+import heapq
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import dropwhile, islice, pairwise
+from typing import Literal
+
+from orchestrator.errors import InputError, did_you_mean
+from orchestrator.records import Grade, Message, rewards_differ
+from orchestrator.reporting.evaluations import meets_threshold
+from orchestrator.store.results import Line
+from orchestrator.store.run_folder import RunFolder
+
+
+def is_cut(rollout: Line) -> bool:
+    reasons = [rollout["stop_reason"], *(turn["finish_reason"] for turn in rollout["turns"])]
+    return "length" in reasons
+
+
+def conversations(rollout: Line) -> list[list[Message]]:
+    """One for each time that the conversation began anew, up to its last reply."""
+    starts = sorted({turn.get("context_start", 0) for turn in rollout["turns"]})
+    parts = (rollout["messages"][start:end] for start, end in pairwise([*starts, None]))
+    return [list(dropwhile(_is_no_reply, reversed(part)))[::-1] for part in parts]
+
+
+def replies(rollout: Line) -> str:
+    """The reply, or else all that was said from the first one on."""
+    if len(turns := rollout["turns"]) == 1:
+        return str(turns[0]["text"])
+    said = dropwhile(_is_no_reply, rollout["messages"])
+    return "\n".join(f"{message['role']}: {text_of(message)}" for message in said)
+
+
+def text_of(message: Message) -> str:
+    """What is not plain text, such as a tool call, is shown as JSON."""
+    calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
+    return "\n".join(
+        part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
+        for part in (message.get("content"), *calls)
+        if part
+    )
+
+
+def _is_no_reply(message: Message) -> bool:
+    return bool(message["role"] != "assistant")
+
+
+@dataclass(frozen=True)
+class RolloutFilter:
+    set_name: str | None = None
+    """Left out: the training rollouts or, in a run that has none, every set's."""
+    stage: str | None = None
+    steps: range | None = None
+    task: str | None = None
+    status: str | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+    rank: Literal["best", "worst"] | None = None
+    limit: int | None = None
+
+    def admits(self, rollout: Line) -> bool:
+        reward = rollout["grade"]["reward"]
+        if self.task not in (None, rollout["task_id"]):
+            return False
+        truncation = "truncated" if is_cut(rollout) else None
+        if self.status not in (None, rollout["grade"]["status"], truncation):
+            return False
+        if reward is None:
+            return self.rank is None and self.min_reward is None and self.max_reward is None
+        return (self.min_reward is None or meets_threshold(reward, self.min_reward)) and (
+            self.max_reward is None or meets_threshold(self.max_reward, reward)
+        )
+
+
+def select_rollouts(folder: RunFolder, selection: RolloutFilter) -> Iterator[Line]:
+    """In order of time, but with a limit the newest steps come first. Each rollout gains `set`,
+    which is None in training."""
+    batches = _batches(folder, selection)
+    ordered = reversed(batches) if selection.limit else batches
+    rollouts = filter(selection.admits, (each for b in ordered for each in _read(folder, b)))
+    if selection.rank and selection.limit:
+        extreme = heapq.nlargest if selection.rank == "best" else heapq.nsmallest
+        return iter(extreme(selection.limit, rollouts, key=lambda each: each["grade"]["reward"]))
+    return islice(rollouts, selection.limit)
+
+
+def _batches(folder: RunFolder, selection: RolloutFilter) -> list[Line]:
+    """Found by the lines that sum them up, which in a live run come after the rollouts."""
+    batches = [line for line in folder.results.metrics() if line.get("rollouts")]
+    if selection.set_name is not None or not batches:
+        batches = folder.results.evaluations()
+    for key, wanted in (("set", selection.set_name), ("stage", selection.stage)):
+        names = {each[key] for each in batches if each.get(key)}
+        if wanted is not None and wanted not in names:
+            raise InputError(f"no {key} named `{wanted}` has rollouts{did_you_mean(wanted, names)}")
+        batches = [each for each in batches if wanted in (None, each.get(key))]
+    return [each for each in batches if selection.steps is None or each["step"] in selection.steps]
+
+
+def _read(folder: RunFolder, batch: Line) -> Iterator[Line]:
+    if name := batch.get("set"):
+        rollouts = folder.results.evaluation_rollouts(name, batch["step"])
+    else:
+        rollouts = folder.results.training_rollouts(batch["stage"], batch["step"])
+    return ({"set": name} | rollout for rollout in rollouts)
+
+
+def best_rollouts(
+    folder: RunFolder, stage: str | None, min_reward: float | None, per_task: int
+) -> list[Line]:
+    """Best first. Without `min_reward`, those with the best reward of all.
+    Held-out tasks are never among them, since training on those would spoil the evaluation."""
+    by_task: dict[tuple[str, str], dict[str, Line]] = defaultdict(dict)
+    lowest = math.inf
+    for rollout in filter(_is_whole, _scored(folder, stage)):
+        lowest = min(lowest, rollout["grade"]["reward"])
+        task = by_task[rollout["environment"], rollout["task_id"]]
+        task[json.dumps([turn["text"] for turn in rollout["turns"]])] = _without_tokens(rollout)
+        if len(task) > per_task:
+            del task[min(task, key=lambda text: _merit(task[text]))]
+    if not (rollouts := [rollout for task in by_task.values() for rollout in task.values()]):
+        raise InputError(f"{folder.path} has no training rollout that was finished and graded")
+    rows = [row for each in sorted(rollouts, key=_merit, reverse=True) for row in _rows(each)]
+    best = rows[0]["reward"]
+    if min_reward is None and not _is_better(best, lowest):
+        raise InputError(
+            f"every finished rollout has a reward of {best:g}, so none is better than another or "
+            "worth learning from; check the graders with `rlrun show`"
+        )
+    floor = best if min_reward is None else min_reward
+    if not (kept := [row for row in rows if meets_threshold(row["reward"], floor)]):
+        raise InputError(f"no finished rollout has a reward of {floor:g}; the best has {best:g}")
+    return kept
+
+
+def _scored(folder: RunFolder, stage: str | None) -> Iterator[Line]:
+    steps = [line for line in folder.results.metrics() if line.get("rollouts")]
+    if stage and stage not in (names := {line["stage"] for line in steps}):
+        raise InputError(f"no stage named `{stage}` has rollouts{did_you_mean(stage, names)}")
+    for line in (line for line in steps if stage in (None, line["stage"])):
+        rollouts = folder.results.training_rollouts(line["stage"], line["step"])
+        yield from (each for each in rollouts if each["grade"]["reward"] is not None)
+
+
+def _is_better(reward: float, lowest: float) -> bool:
+    """Than another rollout, or than nothing: a run may have solved every task."""
+    return reward > 0 or rewards_differ([reward, lowest])
+
+
+def _is_whole(rollout: Line) -> bool:
+    """A reply that failed is no example, and one that was cut off would teach the model to stop
+    in mid-sentence."""
+    if rollout["grade"]["status"] == "failed":
+        return False
+    return not is_cut(rollout) and any(turn["text"].strip() for turn in rollout["turns"])
+
+
+def _without_tokens(rollout: Line) -> Line:
+    return {key: value for key, value in rollout.items() if key != "segments"}
+
+
+def _rows(rollout: Line) -> Iterator[Line]:
+    origin = {key: rollout[key] for key in ("environment", "task_id", "stage", "step")}
+    tools = {"tools": rollout["tools"]} if rollout.get("tools") else {}
+    for messages in conversations(rollout):
+        yield {"messages": messages, **tools, "reward": rollout["grade"]["reward"], **origin}
+
+
+def _merit(rollout: Line) -> tuple[float, int]:
+    return rollout["grade"]["reward"], rollout["step"]
+
+
+LARGEST_KEPT = 10
+
+
+@dataclass(frozen=True)
+class Regraded:
+    set: str | None
+    stage: str | None
+    step: int
+    group: int
+    sample: int
+    environment: str
+    task_id: str
+    old: Grade
+    new: Grade | None
+    skipped: str | None = None
+    """Why there is no new grade."""
+
+    @property
+    def change(self) -> float:
+        """Infinite where a reward came or went."""
+        if self.new is None:
+            return 0.0
+        old, new = self.old.reward, self.new.reward
+        if old is None or new is None:
+            return 0.0 if old is new else math.inf
+        return new - old if rewards_differ([old, new]) else 0.0
+
+
+@dataclass
+class RegradeCounts:
+    """Its size doesn't grow with the rollouts."""
+
+    graded: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    changes: Counter[str] = field(default_factory=Counter)
+    paired: int = 0
+    """The rollouts with a reward both times, which the totals are over."""
+    old_total: float = 0.0
+    new_total: float = 0.0
+    errors: int = 0
+    first_error: str = ""
+    failures: int = 0
+    first_failure: str = ""
+    largest: list[Regraded] = field(default_factory=list)
+
+    def add(self, result: Regraded) -> None:
+        if result.new is None:
+            self.skipped[str(result.skipped)] += 1
+            return
+        self.graded += 1
+        old, new = result.old.reward, result.new.reward
+        if new is None:
+            self.errors += 1
+            self.first_error = self.first_error or result.new.detail
+        if result.new.status == "failed":
+            self.failures += 1
+            self.first_failure = self.first_failure or result.new.detail
+        if old is None or new is None:
+            if result.change:
+                self.changes["lost their reward" if new is None else "gained a reward"] += 1
+            return
+        self.paired += 1
+        self.old_total += old
+        self.new_total += new
+        if result.change:
+            self.changes["up" if result.change > 0 else "down"] += 1
+            candidates = [*self.largest, result]
+            self.largest = heapq.nlargest(LARGEST_KEPT, candidates, key=lambda r: abs(r.change))

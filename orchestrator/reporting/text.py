@@ -1,0 +1,187 @@
+"""Puts results into the sentences that the terminal and the reports share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from orchestrator.wording import counted
+
+
+def number(value: float | None, spec: str = ".3f") -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def interval(ci95: Sequence[float] | None, spec: str = ".3f") -> str:
+    return f"{ci95[0]:{spec}} to {ci95[1]:{spec}}" if ci95 else "unknown"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def status_line(summary: dict[str, Any]) -> str:
+    state = {
+        "succeeded": "finished",
+        "failed": "failed",
+        "interrupted": "was interrupted",
+        "killed": "was killed",
+        "queued": "is queued,",
+        "running": "is still going,",
+    }[summary["status"]]
+    return f"The run {state} after {counted(summary['steps'], 'training step')}"
+
+
+def alert_line(finding: dict[str, Any]) -> str:
+    return f"{finding['title']}. {finding['evidence']} {finding['advice']}"
+
+
+def score_line(score: dict[str, Any]) -> str:
+    line = (
+        f"{score['set']} at step {score['step']}: mean reward {number(score['mean_reward'])} "
+        f"(95% interval {interval(score['ci95'])}, {counted(score['n'], 'task')})"
+    )
+    if rates := score.get("pass_at_k"):
+        k = max(rates, key=int)
+        line += f", avg@{score['samples']} {number(score['avg_at_k'])}, pass@{k} {rates[k]:.3f}"
+    if errors := score["errors"]:
+        line += f"; {counted(errors, 'rollout')} got no reward, so the interval is the worst case"
+    if score["overlap"]:
+        line += f"; training also had {score['overlap']:,} of the tasks"
+    if failures := score["failures"]:
+        line += f"; {failures:,} of the replies failed{cause_note(score)}"
+    return line
+
+
+def cause_note(result: dict[str, Any]) -> str:
+    cause = " ".join((result.get("failure_cause") or "").split())
+    return f" (most often: {cause})" if cause else ""
+
+
+def headline(result: dict[str, Any]) -> str:
+    """Of a run or a stage that has a verdict."""
+    verdict, details = result["verdict"], result["verdict_details"]
+    if verdict == "mixed":
+        return f"Mixed: {mixed_words(details)}"
+    named = {"better": details["better"], "worse": details["worse"]}.get(verdict)
+    sets = dict.fromkeys(each["set"] for each in named or result["improvements"])
+    return f"{verdict.capitalize()} on {listed(list(sets))}" if sets else verdict.capitalize()
+
+
+def mixed_words(details: dict[str, Any]) -> str:
+    better, worse = (measure_names(details[key]) for key in ("better", "worse"))
+    return f"{better} improved, but {worse} got worse" if better else f"{worse} got worse"
+
+
+def measure_names(measures: Sequence[dict[str, Any]]) -> str:
+    """Sets come first, since a bare name after "the grader x on y" would read as that grader's."""
+    return listed([measure_name(m) for m in sorted(measures, key=lambda m: bool(m["grader"]))])
+
+
+def measure_name(measure: dict[str, Any]) -> str:
+    """A set's reward goes by the set's name alone."""
+    grader, metric = measure["grader"], measure.get("metric")
+    what = f"the grader {grader}" if grader else metric and metric_words(metric)
+    return " on ".join(filter(None, (what, measure["set"])))
+
+
+def metric_words(metric: str) -> str:
+    return metric.replace("_at_", "@").replace("_", " ")
+
+
+def listed(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
+
+
+def verdict_lines(result: dict[str, Any]) -> list[str]:
+    """The verdict of a run or a stage, each set's figures, and the exceptions. Only the first line
+    has the verdict's word, so that no set's own line can contradict it."""
+    if not result["verdict"]:
+        return []
+    changes = result["improvements"]
+    lines = [headline(result), *(f"On {each['set']}: {_change_words(each)}" for each in changes)]
+    if len(changes) == 1 and lines[0] == f"{result['verdict'].capitalize()} on {changes[0]['set']}":
+        lines = [f"{lines[0]}: {_change_words(changes[0])}"]
+    return [*lines, *exception_lines(result)]
+
+
+def exception_lines(result: dict[str, Any]) -> list[str]:
+    """The graders that got worse, the replies that failed, and the verdict's reasons."""
+    details = result["verdict_details"]
+    lines = [figures_line(each) for each in details["worse"] if each["grader"]]
+    for change in result["improvements"]:
+        if any(failures := change["failures"]):
+            lines.append(
+                f"On {change['set']}, {failures[0]:,} of the replies failed at step "
+                f"{change['from_step']} and {failures[1]:,} at step {change['to_step']}, and they "
+                f"count as the lowest score{cause_note(change)}"
+            )
+    return [*lines, *details["reasons"]]
+
+
+def figures_line(change: dict[str, Any]) -> str:
+    return (
+        f"For {measure_name(change)}: from {change['before']:.3f} to {change['after']:.3f}, a "
+        f"change of {change['delta']:+.3f} (95% interval {interval(change['ci95'], '+.3f')})"
+    )
+
+
+def _change_words(change: dict[str, Any]) -> str:
+    return (
+        f"{change['before']:.3f} at step {change['from_step']}, "
+        f"{change['after']:.3f} at step {change['to_step']}, a change of {change['delta']:+.3f} "
+        f"(95% interval {interval(change['ci95'], '+.3f')}, {tasks_words(change)})"
+    )
+
+
+def tasks_words(change: dict[str, Any]) -> str:
+    tasks = counted(change["n"], "held-out task" if change["held_out"] else "trained-on task")
+    unscored = change["unscored_tasks"]
+    return f"{tasks}, {unscored:,} of them unscored" if unscored else tasks
+
+
+def stage_lines(stage: dict[str, Any], with_gains: bool = True) -> list[str]:
+    lines = verdict_lines(stage) if with_gains else []
+    if loss := stage["validation_loss"]:
+        lines.append(f"Validation loss {loss['before']:.3f} before, {loss['after']:.3f} after")
+    return [f"Stage {stage['name']}: {line}" for line in lines]
+
+
+def result_lines(summary: dict[str, Any]) -> list[str]:
+    return [
+        *verdict_lines(summary),
+        *detail_lines(summary, with_gains=True),
+        *map(gate_line, summary["gates"]),
+    ]
+
+
+def detail_lines(summary: dict[str, Any], with_gains: bool) -> list[str]:
+    """The sets that have no change to show, then the stages. A lone stage's gain is the run's."""
+    changed = {change["set"] for change in summary["improvements"]}
+    lines = [score_line(each) for each in summary["evaluations"] if each["set"] not in changed]
+    trained = [stage for stage in summary["stages"] if stage["steps"]]
+    for stage in trained:
+        lines += stage_lines(stage, with_gains and len(trained) > 1)
+    return lines
+
+
+def gate_line(gate: dict[str, Any]) -> str:
+    outcome = "passed" if gate["passed"] else f"failed: {'; '.join(gate['failures'])}"
+    outcome += "".join(f"; {key} was not judged" for key in gate["not_judged"])
+    owner = f" of stage {gate['stage']}" if "stage" in gate else ""
+    return f"The gate{owner} {'for' if gate['grader'] else 'on'} {measure_name(gate)} {outcome}"
+
+
+def report_jinja(folder: Path, **options: Any) -> Environment:
+    jinja = Environment(
+        loader=FileSystemLoader(folder),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        **options,
+    )
+    jinja.filters |= {"number": number, "interval": interval, "counted": counted}
+    return jinja

@@ -1,0 +1,1 @@
+"""Process plumbing: signals, stalls, child processes, output, concurrency, HTTP and retries."""

@@ -1,0 +1,89 @@
+"""Captures the output of long-lived child processes, and limits how often they are restarted."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from orchestrator.config.compute import ComputeConfig
+from orchestrator.errors import RunError
+
+log = logging.getLogger(__name__)
+
+LAST_LINES, LAST_BYTES = 10, 4096
+
+_limit = ComputeConfig().max_restarts
+
+
+@contextmanager
+def restarts_limited(limit: int) -> Iterator[None]:
+    global _limit
+    before, _limit = _limit, limit
+    try:
+        yield
+    finally:
+        _limit = before
+
+
+class ChildLog:
+    """A file for a child's output. Unlike a pipe, it needs no reader and never fills."""
+
+    def __init__(self) -> None:
+        if sys.platform == "linux":  # which needs no writable folder
+            self._file = os.fdopen(os.memfd_create("log"), "r+b", buffering=0)
+        else:
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def last_lines(self) -> str:
+        return last_lines(self.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class RestartCounter:
+    """One for each child, kept across its replacements."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._count = 0
+        self._failure = ""
+
+    def record(self, what_happened: str, last_lines: str) -> None:
+        """For a child that died or stalled. Raises `RunError` if it may not be replaced."""
+        self._count += 1
+        event = f"{self._name} {what_happened}"
+        said = quote_last_lines(last_lines)
+        if self._count > _limit:
+            self._failure = f"{event}, and compute.max_restarts ({_limit}) is used up. {said}"
+        self.check()
+        log.warning("%s; restart %d of %d. %s", event, self._count, _limit, said)
+
+    def check(self) -> None:
+        """Before a start, since other callers may come after the one that was told."""
+        if self._failure:
+            raise RunError(self._failure)
+
+
+def describe_exit(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "stopped answering"
+    if exit_code < 0:
+        return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    return f"exited with code {exit_code}"
+
+
+def last_lines(descriptor: int) -> str:
+    start = max(0, os.fstat(descriptor).st_size - LAST_BYTES)
+    text = os.pread(descriptor, LAST_BYTES, start).decode(errors="replace")
+    return "\n".join(text.strip().splitlines()[-LAST_LINES:])
+
+
+def quote_last_lines(lines: str) -> str:
+    return f"Its last lines:\n{lines}" if lines else "It had printed nothing."

@@ -1,0 +1,81 @@
+"""Counts the CPU cores that this process may use, and returns its freed memory to the system."""
+
+import ctypes
+import gc
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+
+
+def usable_cpu_count(root: Path = Path("/")) -> int:
+    """Those that it may run on, or its container's CPU limit, rounded up, if that is lower."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    limits = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
+    with suppress(OSError, ValueError):
+        limits += filter(None, map(_quota, _control_groups(root)))
+    return min(limits)
+
+
+def requested_threads() -> int | None:
+    """What the user's environment asks of the math libraries. torch puts MKL's variable first."""
+    for variable in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
+        outermost = os.environ.get(variable, "").partition(",")[0].strip()
+        if outermost.isdecimal() and int(outermost):
+            return int(outermost)
+    return None
+
+
+def thread_env_vars(threads: int) -> dict[str, str]:
+    """For a child that is to keep to so many."""
+    libraries = ("OMP", "MKL", "OPENBLAS", "RAYON")
+    return {f"{library}_NUM_THREADS": str(threads) for library in libraries}
+
+
+def _control_groups(root: Path) -> Iterator[Path]:
+    """The folders of the process's own groups, in either version, and of their ancestors."""
+    own: dict[str, PurePosixPath] = {}
+    for line in _lines(root / "proc/self/cgroup"):
+        _, controllers, path = line.split(":", 2)
+        own |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
+    for line in _lines(root / "proc/self/mountinfo"):
+        mount, _, system = line.partition(" - ")
+        kind, *_, options = system.split(" ")
+        if kind == "cgroup2" or (kind == "cgroup" and "cpu" in options.split(",")):
+            top, folder = mount.split(" ")[3:5]
+            group = own.get("" if kind == "cgroup2" else "cpu", PurePosixPath(top))
+            # A container's mount starts at its own group, whatever the host calls that.
+            inner = group.relative_to(top) if group.is_relative_to(top) else PurePosixPath()
+            yield from (root / folder.lstrip("/") / each for each in (inner, *inner.parents))
+
+
+def _lines(file: Path) -> list[str]:
+    return os.fsdecode(file.read_bytes()).rstrip("\n").split("\n")
+
+
+def _quota(group: Path) -> int | None:
+    for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # no limit reads "max" in version 2, and -1 in 1
+            quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
+            if quota > 0 and period > 0:
+                return math.ceil(quota / period)
+    return None
+
+
+def release_memory() -> None:
+    """glibc keeps what is freed, so the next weights would be loaded on top of it."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+@contextmanager
+def gc_frozen() -> Iterator[None]:
+    """Going through all that torch and transformers have imported takes a third of a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

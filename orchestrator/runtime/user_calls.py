@@ -1,0 +1,184 @@
+"""Calls a user's function, sync or async, without blocking the event loop."""
+
+import asyncio
+import ctypes
+import inspect
+import sysconfig
+import threading
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from orchestrator.heartbeat import expected_wait
+
+INTERRUPT_S = 0.2
+"""How long an interrupted call is given to end, before later calls get a new thread."""
+
+Call = tuple[Callable[[], object], Future[object]]
+
+
+class AbortedCallError(Exception):
+    """The function raised what would have ended more than itself."""
+
+
+class CallTimeoutError(Exception):
+    """Unlike a `TimeoutError`, it can't have come from the function."""
+
+
+class FunctionCaller:
+    """Plain functions all run on one thread, since some objects work only where they were made.
+    It is a daemon, so a call that never returns can't keep the process alive."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Call | None] | None = None
+        self._thread: threading.Thread | None = None
+        self._last: Future[object] | None = None
+
+    async def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """An exception gets a note of where it was raised."""
+        call = partial(function, *arguments, **keywords)
+        try:
+            result = call() if inspect.iscoroutinefunction(call) else await self._in_thread(call)
+            return await self._await(result) if inspect.isawaitable(result) else result
+        except SystemExit as stop:
+            raise AbortedCallError(f"called exit({stop.code!r})") from None
+        except asyncio.CancelledError:
+            if (current := asyncio.current_task()) and current.cancelling():
+                raise
+            raise AbortedCallError("raised CancelledError") from None
+        except Exception as error:
+            if place := _where_raised(error):
+                error.add_note(place)
+            raise
+
+    @asynccontextmanager
+    async def time_limit(self, seconds: float | None) -> AsyncIterator[None]:
+        """Past it, the call under way is interrupted and `CallTimeoutError` is raised."""
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                with expected_wait(seconds or 0):
+                    yield
+        except Exception:
+            if not deadline.expired():
+                raise
+            await self._interrupt()
+            raise CallTimeoutError from None
+
+    async def move_on(self, patience_s: float) -> None:
+        """If a call that was given up on runs for that much longer, later ones get a new thread."""
+        if self._last and not self._last.done():
+            ending = asyncio.wrap_future(self._last)
+            await asyncio.wait([ending], timeout=patience_s)
+            if ending.cancel():
+                self._end_thread()
+            else:
+                ending.exception()  # or asyncio would log it
+
+    def close(self) -> None:
+        self._end_thread()
+
+    async def _await(self, work: Awaitable[object]) -> object:
+        return await work
+
+    async def _interrupt(self) -> None:
+        """An endless loop would slow every other thread for the rest of the run. A thread can't be
+        killed, but it can be made to raise as soon as it runs Python code."""
+        if self._thread and self._last and not self._last.done():
+            thread = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+            await self.move_on(INTERRUPT_S)
+            if self._last and not isinstance(self._last.exception(), SystemExit):
+                self._end_thread()  # the call ended first, so the thread may be what exits
+
+    def _end_thread(self) -> None:
+        calls, self._calls, self._last = self._calls, None, None
+        if calls:
+            calls.put(None)
+
+    async def _in_thread(self, call: Callable[[], object]) -> object:
+        if self._calls is None:
+            self._calls = SimpleQueue()
+            self._thread = threading.Thread(target=_serve, args=[self._calls], daemon=True)
+            self._thread.start()
+        outcome: Future[object] = Future()
+        outcome.set_running_or_notify_cancel()
+        self._calls.put((call, outcome))
+        self._last = outcome
+        return await asyncio.wrap_future(outcome)
+
+
+class StatefulCaller(FunctionCaller):
+    """For the methods of one object. Its async calls also share one task, since a task group or a
+    context variable can only be left in the task that entered it. It must be closed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._work: asyncio.Queue[tuple[Awaitable[object], asyncio.Future[object]] | None]
+        self._work = asyncio.Queue()
+        self._task: asyncio.Task[None] | None = None
+        self._awaited: asyncio.Future[object] | None = None
+
+    def close(self) -> None:
+        super().close()
+        self._work.put_nowait(None)
+
+    async def _await(self, work: Awaitable[object]) -> object:
+        self._task = self._task or asyncio.create_task(self._serve())
+        outcome: asyncio.Future[object] = asyncio.get_running_loop().create_future()
+        self._work.put_nowait((work, outcome))
+        try:
+            return await outcome
+        finally:
+            if self._awaited is outcome:
+                self._task.cancel()
+
+    async def _serve(self) -> None:
+        """A cancellation ends only the call under way, so that `close` can still follow it."""
+        task = asyncio.current_task()
+        assert task
+        while True:
+            try:
+                item = await self._work.get()
+            except asyncio.CancelledError:  # by a task group of the user's, whose child has raised
+                continue
+            if item is None:
+                return
+            work, outcome = item
+            self._awaited = outcome
+            try:
+                result = await work
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                if not outcome.done():
+                    outcome.set_exception(error)
+            else:
+                if not outcome.done():
+                    outcome.set_result(result)
+            self._awaited = None
+            if outcome.cancelled():
+                task.uncancel()
+
+
+def _where_raised(error: Exception) -> str | None:
+    """The user's last line, where there is one, says more than a line of a library."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if frames[-1].filename == __file__:
+        return None
+    paths = sysconfig.get_paths()
+    libraries = ("<", str(Path(__file__).parents[1]), paths["stdlib"], paths["purelib"])
+    frame = ([each for each in frames if not each.filename.startswith(libraries)] or frames)[-1]
+    return f"{frame.filename}:{frame.lineno}"
+
+
+def _serve(calls: SimpleQueue[Call | None]) -> None:
+    for call, outcome in iter(calls.get, None):
+        try:
+            outcome.set_result(call())
+        except StopIteration:  # asyncio can't carry this one
+            outcome.set_exception(RuntimeError("raised StopIteration"))
+        except BaseException as error:
+            outcome.set_exception(error)

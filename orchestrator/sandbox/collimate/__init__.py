@@ -1,1 +1,0 @@
-"""Sandboxes on a Collimate service: its daemons, or its gateway."""

@@ -1,0 +1,207 @@
+"""`rlrun serve`: loads a model from a config, a run folder or the hub, and serves it."""
+
+import asyncio
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.compute import ComputeConfig, TopologyConfig
+from orchestrator.config.document import ConfigDocument
+from orchestrator.config.error_recovery import ErrorRecovery
+from orchestrator.config.files import ConfigFile
+from orchestrator.config.issues import ConfigError
+from orchestrator.config.loading import ConfigDraft
+from orchestrator.config.merging import merge_documents
+from orchestrator.config.overrides import Override, is_variable
+from orchestrator.config.rollout import RolloutConfig
+from orchestrator.config.run import Config
+from orchestrator.config.section import Section
+from orchestrator.config.toml_syntax import parse_toml
+from orchestrator.errors import InputError, missing_extra
+from orchestrator.rollout.factories import (
+    load_chat,
+    remote_chat_model,
+    served_context_length,
+    vocabulary_size,
+)
+from orchestrator.rollout.tape import TokenChatModel
+from orchestrator.runtime.http import read_api_key
+from orchestrator.serving.address import is_loopback, listen, url_of
+from orchestrator.serving.served_model import ServedModel
+from orchestrator.store.layout import RUN_FILE, RUNS
+from orchestrator.store.run_folder import RunFolder
+
+SERVE_KEYS = (
+    "model",
+    "seed",
+    "rollout.concurrency",
+    "rollout.timeout_s",
+    "compute.gpu_count",
+    "compute.gpu_type",
+    "topology.engine",
+    "topology.url",
+    "topology.api_key_env",
+)
+_PARTLY_USED_SECTIONS: dict[str, type[Section]] = {
+    "rollout": RolloutConfig,
+    "compute": ComputeConfig,
+    "topology": TopologyConfig,
+}
+_IGNORED_KEYS = {
+    *(key for key in Config.model_fields if key not in _PARTLY_USED_SECTIONS),
+    *(
+        f"{name}.{key}"
+        for name, section in _PARTLY_USED_SECTIONS.items()
+        for key in section.model_fields
+    ),
+} - {*SERVE_KEYS}
+
+
+@dataclass(frozen=True)
+class ServeTarget:
+    config: Config
+    """Only the keys in `READ` are the user's."""
+    run: RunFolder | None = None
+    """Where the weights are, if they are not those of `model.base`."""
+
+
+def read_serve_target(source: str, overrides: Sequence[str]) -> ServeTarget:
+    path, run = Path(source), None
+    variables = [text for text in overrides if is_variable(text)]
+    changes = [Override.read(text) for text in overrides if not is_variable(text)]
+    for change in changes:
+        if {change.parts[0], ".".join(change.parts[:2])} & _IGNORED_KEYS:
+            raise InputError(f"--set {change.text}: a server reads only {', '.join(SERVE_KEYS)}")
+    if os.path.isfile(path) or source.lower().endswith((".toml", ".j2")):  # noqa: PTH113
+        document = ConfigDocument.read(path, variables)
+    elif variables:
+        raise InputError("--var needs a template; name one")
+    elif _is_run(path):
+        document = _document_of(run := RunFolder.open(path))
+    else:
+        document = ConfigDocument([ConfigFile(Path("the command line"), "", parse_toml(""))])
+        changes.insert(0, Override.read(f"model.base={json.dumps(source, ensure_ascii=False)}"))
+    document.data = _without_ignored_keys(document.data)
+    document.overrides = [each.apply(document.data) for each in changes]
+    return ServeTarget(_validated(document), run)
+
+
+def _is_run(path: Path) -> bool:
+    folder = path if os.path.exists(path) else RUNS / path  # noqa: PTH110 (never raises)
+    return any(os.path.exists(folder / name) for name in (RUN_FILE, "trials"))  # noqa: PTH110
+
+
+def _document_of(run: RunFolder) -> ConfigDocument:
+    """As its last training stage saw the model. The machine may be another."""
+    if not run.model.is_dir():
+        raise InputError(
+            f"{run.path} has no final model, since it has not finished training; "
+            "go on with `rlrun resume`, or serve its config.toml for the model that it began with"
+        )
+    document = ConfigDocument.read(run.config)
+    trained = [s for s in document.data.get("stages", ()) if s.get("kind") in ("sft", "rl")]
+    data = merge_documents(
+        document.data, {"model": trained[-1].get("model", {})} if trained else {}
+    )
+    document.data = {key: data[key] for key in data.keys() - {"compute", "topology"}}
+    return document
+
+
+def _without_ignored_keys(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Unknown keys stay, so that a misspelt one is reported."""
+    return {
+        key: _without_ignored_keys(value, f"{key}.")
+        if not prefix and isinstance(value, dict)
+        else value
+        for key, value in table.items()
+        if prefix + key not in _IGNORED_KEYS
+    }
+
+
+def _validated(document: ConfigDocument) -> Config:
+    draft = ConfigDraft(document, ErrorRecovery[Config]())
+    draft.salvage.validate(Config, document.data)
+    faults = [each for each in draft.diagnostics() if each.key != "environment"]
+    if (errors := [each for each in faults if each.severity == "error"]) or not draft.config:
+        raise ConfigError(errors)
+    return draft.config
+
+
+log = logging.getLogger(__name__)
+
+
+async def serve(
+    source: ServeTarget,
+    host: str,
+    port: int,
+    key_env: str | None,
+    allows_updates: bool,
+    on_ready: Callable[[str], None],
+) -> None:
+    if key_env is not None and not (key_env.isascii() and key_env.isidentifier()):
+        raise InputError("--api-key-env takes a variable's name, such as API_KEY, not the secret")
+    config, key = source.config, read_api_key(key_env)
+    if not key and not is_loopback(host):
+        raise InputError(
+            f"--host {host} lets other machines in, so it needs a token; put one in a variable, "
+            "and name that with --api-key-env"
+        )
+    if allows_updates and config.topology.is_remote:
+        raise InputError('--allow-updates needs weights here, and engine = "openai" has none')
+    if config.topology.engine == "vllm":
+        log.info("the built-in engine serves this model; for vLLM's speed, use `vllm serve`")
+    local = () if config.topology.is_remote else ("torch", "transformers", "peft")
+    for module in ("starlette", "uvicorn", *local):
+        if find_spec(module) is None:
+            raise missing_extra(module)
+    from orchestrator.serving.model_server import ChatService, run_model_server
+    from orchestrator.serving.token_api import TokenApi
+
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(listen(host, port, "--host", "--port"))
+        if config.topology.is_remote:
+            remote = remote_chat_model(config)
+            stack.push_async_callback(remote.close)
+            await remote.client.start()
+            served, tokens = ChatService(remote, sys.maxsize, config.seed), None
+        else:
+            own = _load_served_model(source, allows_updates)
+            policy = TokenChatModel(own.engine, own.chat, own.name, own.vocabulary_size)
+            served = ChatService(policy, own.context_length, config.seed)
+            tokens = TokenApi(own, allows_updates)
+        await stack.enter_async_context(run_model_server(served, listener, key, tokens))
+        log.info("serving %s; Ctrl-C stops it", served.policy.name)
+        on_ready(f"{url_of(listener)}/v1")
+        await asyncio.Event().wait()
+
+
+def _load_served_model(source: ServeTarget, allows_updates: bool) -> ServedModel:
+    from orchestrator.inference.builtin.served import ServedEngine
+    from orchestrator.models.device import choose_device, choose_dtype, set_up_libraries
+    from orchestrator.models.loading import load_model
+    from orchestrator.models.source import ModelSource
+
+    set_up_libraries()
+    config = source.config
+    weights, name = ModelSource(config.model.base, config.model.revision), config.model.base
+    if source.run:
+        weights, name = ModelSource(str(source.run.model), adapted=weights), source.run.path.name
+    if allows_updates and weights.is_adapter:
+        raise InputError(
+            f"--allow-updates needs a whole model, and {weights.location} is an adapter; "
+            f"serve {weights.base.location}"
+        )
+    device, chat = choose_device(config.compute), load_chat(weights, config.model)
+    log.info("loading %s on %s", weights.location, device)
+    model = load_model(weights, device, choose_dtype(config.model, device))
+    engine = ServedEngine(model, chat.decode, config.rollout.concurrency)
+    return ServedModel(
+        name, engine, chat, vocabulary_size(weights), served_context_length(weights), config.seed
+    )

@@ -1,0 +1,355 @@
+"""The part of vLLM's API that a run needs: completions of token ids, and weight updates."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+from orchestrator.errors import InputError, describe_error
+from orchestrator.inference.engine import EpisodeCache, Sample, SamplingParams
+from orchestrator.rollout.openai_types import WireModel
+from orchestrator.seeding import derive_seed
+from orchestrator.serving.chat_api import (
+    Json,
+    SamplingFields,
+    json_response,
+    model_list,
+    parse_body,
+    parse_json_body,
+    read_body,
+    validate_body,
+)
+from orchestrator.serving.errors import ApiError, as_api_error, invalid_value, unsupported_parameter
+from orchestrator.serving.served_model import ServedModel
+
+log = logging.getLogger(__name__)
+
+MAX_ADAPTERS = 64
+
+Route = tuple[str, Callable[[Request], Awaitable[Response]]]
+"""A method, and what answers it."""
+_Name = Annotated[str, Field(min_length=1, max_length=256)]
+_Folder = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+
+
+class _Unload(WireModel):
+    lora_name: _Name
+
+
+class _Load(_Unload):
+    lora_path: _Folder
+
+
+class _Weights(WireModel):
+    weights_path: _Folder
+
+
+class _Reload(WireModel):
+    method: Literal["reload_weights"]
+    weights: Annotated[_Weights, Field(alias="kwargs")]
+
+
+class _Label(WireModel):
+    new_version: _Name
+
+
+def unknown_model(name: str) -> ApiError:
+    return ApiError(404, f"no model or adapter is named `{name:.100}`", "model_not_found")
+
+
+class ControlRoutes:
+    def __init__(
+        self, served: ServedModel, allows_updates: bool, on_change: Callable[[], None]
+    ) -> None:
+        self._name, self._engine = served.name, served.engine
+        self._allows_updates, self._on_change = allows_updates, on_change
+        self.label = "default"
+        """What a client has called the weights."""
+        engine = served.engine
+        changes: dict[str, Callable[[Any], Awaitable[None]]] = {
+            "/v1/load_lora_adapter": self._load_adapter,
+            "/v1/unload_lora_adapter": self._unload_adapter,
+            "/collective_rpc": self._reload,
+            "/update_weight_version": self._relabel,
+            "/reset_prefix_cache": lambda _: engine.forget_prefixes(),
+            "/pause": lambda _: engine.pause(),
+            "/resume": lambda _: engine.resume(),
+            "/sleep": lambda _: engine.sleep(),
+            "/wake_up": lambda _: self._wake(),
+        }
+        self.routes: dict[str, Route] = {
+            **{path: ("POST", partial(self._change, each)) for path, each in changes.items()},
+            **dict.fromkeys(("/is_sleeping", "/is_paused", "/weight_info"), ("GET", self._state)),
+        }
+
+    async def _state(self, _: Request) -> Response:
+        engine = self._engine
+        is_halted = engine.is_sleeping or engine.is_paused  # as vLLM has it
+        return json_response(
+            {"is_sleeping": is_halted, "is_paused": is_halted, "weight_version": self.label}
+        )
+
+    async def _change(self, change: Callable[[Any], Awaitable[None]], request: Request) -> Response:
+        if not self._allows_updates:
+            message = "this URL is served only by `rlrun serve --allow-updates`"
+            raise ApiError(404, message, "unknown_url")
+        fields = parse_json_body(await read_body(request) or b"{}")
+        self._on_change()
+        try:
+            await change(fields)
+        except ApiError:
+            raise
+        except Exception as error:
+            log.warning("%s failed: %s", request.scope["path"], describe_error(error))
+            if isinstance(error, InputError):
+                raise ApiError(400, str(error), "invalid_value") from None
+            raise as_api_error(error) from None
+        return json_response({"success": True})
+
+    async def _load_adapter(self, fields: Any) -> None:
+        body, loaded = validate_body(_Load, fields), self._engine.adapters
+        if body.lora_name in (self._name, *loaded):
+            raise invalid_value("lora_name", "is taken; give each version a name of its own")
+        if len(loaded) >= MAX_ADAPTERS:
+            raise invalid_value("lora_name", f"{MAX_ADAPTERS} adapters are loaded; unload one")
+        await self._engine.load_adapter(body.lora_name, Path(body.lora_path))
+
+    async def _unload_adapter(self, fields: Any) -> None:
+        if (name := validate_body(_Unload, fields).lora_name) not in self._engine.adapters:
+            raise unknown_model(name)
+        self._engine.unload_adapter(name)
+
+    async def _reload(self, fields: Any) -> None:
+        folder = Path(validate_body(_Reload, fields).weights.weights_path)
+        await self._engine.publish(folder, version=0)
+
+    async def _relabel(self, fields: Any) -> None:
+        self.label = validate_body(_Label, fields).new_version
+
+    async def _wake(self) -> None:
+        await self._engine.wake()
+        await self._engine.resume()
+
+
+BATCH_WAIT_S = 5.0
+
+
+@dataclass
+class _PendingBatch:
+    members: list[tuple[int, asyncio.Future[None]]] = field(default_factory=list)
+    giving_up: asyncio.TimerHandle | None = None
+
+
+class BatchAssembler:
+    def __init__(self) -> None:
+        self._waves: dict[str, _PendingBatch] = {}
+
+    async def join(self, name: str, size: int, position: int) -> None:
+        """All members go on in one turn of the event loop, in order of position: once the last is
+        here, or none has come for `PATIENCE_S`."""
+        loop, wave = asyncio.get_running_loop(), self._waves.setdefault(name, _PendingBatch())
+        release = loop.create_future()
+        wave.members.append((position, release))
+        if wave.giving_up:
+            wave.giving_up.cancel()
+        # Never at once: the last to arrive must wait for its turn like the others.
+        delay_s = BATCH_WAIT_S if len(wave.members) < size else 0
+        wave.giving_up = loop.call_later(delay_s, self._release, name, size)
+        await release
+
+    def _release(self, name: str, size: int) -> None:
+        members = self._waves.pop(name).members
+        if len(members) < size:
+            log.warning("only %d of a wave of %d requests came", len(members), size)
+        for _, release in sorted(members, key=lambda member: member[0]):
+            if not release.cancelled():
+                release.set_result(None)
+
+
+MAX_STOP_IDS = 1024
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": (),
+    "echo": (False,),
+    "frequency_penalty": (0,),
+    "logit_bias": ({},),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "n": (1,),
+    "presence_penalty": (0,),
+    "prompt_logprobs": (),
+    "repetition_penalty": (1,),
+    "response_format": ({"type": "text"},),
+    "stream": (False,),
+    "structured_outputs": (),
+    "top_k": (0, -1),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+}
+"""Each with the values that ask for nothing."""
+
+_ShortName = Annotated[str, Field(max_length=64)]
+
+
+class _BatchTag(WireModel):
+    id: _ShortName
+    size: PositiveInt
+    position: NonNegativeInt
+
+
+class _CompletionBody(SamplingFields):
+    model: str = ""
+    prompt: list[NonNegativeInt] = Field(min_length=1)
+    max_tokens: PositiveInt = 16
+    stop_token_ids: list[NonNegativeInt] = Field(default_factory=list, max_length=MAX_STOP_IDS)
+    ignore_eos: bool = False
+    logprobs: Literal[0] | None = None
+    wave: _BatchTag | None = None
+    episode: _ShortName | None = None
+
+
+class TokenApi:
+    def __init__(self, served: ServedModel, allows_updates: bool) -> None:
+        self._served = served
+        self._controls = ControlRoutes(
+            served, allows_updates, on_change=lambda: self._episodes.clear()
+        )
+        self._gathering = BatchAssembler()
+        self._episodes: OrderedDict[str, EpisodeCache] = OrderedDict()
+        self._requests, self._tokens = count(), 0
+        self._routes: dict[str, Route] = self._controls.routes | {
+            "/health": ("GET", self._health),
+            "/metrics": ("GET", self._metrics),
+            "/v1/models": ("GET", self._models),
+            "/v1/completions": ("POST", self._complete),
+        }
+
+    def serves(self, path: str) -> bool:
+        return path in self._routes
+
+    async def handle(self, path: str, request: Request) -> Response:
+        method, answer = self._routes[path]
+        if request.method != method:
+            raise ApiError(405, f"this URL takes {method}", "method_not_allowed")
+        return await answer(request)
+
+    async def _health(self, _: Request) -> Response:
+        if self._served.engine.fault:
+            raise ApiError(503, "an update of the weights has failed; send them again")
+        return json_response({"status": "ok"})
+
+    async def _metrics(self, _: Request) -> Response:
+        return PlainTextResponse(f"vllm:generation_tokens_total {self._tokens}\n")
+
+    async def _models(self, _: Request) -> Response:
+        served = self._served
+        (base,) = model_list(served.name)["data"]
+        adapters = [base | {"id": name, "parent": served.name} for name in served.engine.adapters]
+        cards = [base | {"max_model_len": served.context_length}, *adapters]
+        return json_response({"object": "list", "data": cards})
+
+    async def _complete(self, request: Request) -> Response:
+        body = await parse_body(request, self._read)
+        work = asyncio.create_task(self._sample(body))
+        hang_up = asyncio.ensure_future(request.receive())
+        try:
+            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hang_up.cancel()
+            was_cancelled = work.cancel()
+        if was_cancelled:
+            raise ApiError(503, "the request was cancelled")
+        if error := work.exception():
+            log.warning("a request failed: %s", describe_error(error))
+            raise as_api_error(error)
+        return json_response(work.result())
+
+    def _read(self, content: bytes) -> _CompletionBody:
+        served, fields = self._served, parse_json_body(content, self._require_room)
+        if isinstance(fields, dict) and isinstance(fields.get("prompt"), str):
+            raise unsupported_parameter(
+                "prompt", "must be token ids; for text, use /v1/chat/completions"
+            )
+        body = validate_body(_CompletionBody, fields)
+        for name, idle in UNSUPPORTED.items():
+            if fields.get(name) not in (None, *idle):
+                raise unsupported_parameter(name)
+        if (highest := max(body.prompt)) >= served.vocabulary_size:
+            raise invalid_value("prompt", f"id {highest} is not below {served.vocabulary_size}")
+        if len(body.prompt) + body.max_tokens > served.context_length:
+            raise self._no_room()
+        if body.wave and body.wave.position >= body.wave.size:
+            raise invalid_value("wave.position", "must be below the size")
+        return body
+
+    def _require_room(self, fields: Any) -> None:
+        match fields:
+            case {"prompt": list(ids)} if len(ids) > self._served.context_length:
+                raise self._no_room()
+
+    def _no_room(self) -> ApiError:
+        message = f"with the prompt, it is over the context of {self._served.context_length} tokens"
+        return ApiError(400, message, "context_length_exceeded", "max_tokens")
+
+    async def _sample(self, body: _CompletionBody) -> Json:
+        served = self._served
+        if wave := body.wave:
+            await self._gathering.join(wave.id, wave.size, wave.position)
+        adapter = None if body.model in ("", served.name) else body.model
+        if adapter and adapter not in served.engine.adapters:
+            raise unknown_model(adapter)
+        sample = await served.engine.sample(
+            body.prompt, self._params(body), "", self._cache(body.episode), self._count, adapter
+        )
+        return self._reply(body, sample)
+
+    def _params(self, body: _CompletionBody) -> SamplingParams:
+        served = self._served
+        seed = derive_seed(served.seed, next(self._requests)) if body.seed is None else body.seed
+        stop_ids = frozenset(body.stop_token_ids).union(
+            () if body.ignore_eos else served.chat.eos_ids
+        )
+        return replace(body.sampling(body.max_tokens), stop_token_ids=stop_ids, seed=seed)
+
+    def _cache(self, episode: str | None) -> EpisodeCache | None:
+        """As many as a batch has rows. Nobody says when an episode ends, so the oldest goes."""
+        if episode is None:
+            return None
+        cache = self._episodes[episode] = self._episodes.pop(episode, EpisodeCache())
+        if len(self._episodes) > self._served.engine.max_batch:
+            self._episodes.popitem(last=False)
+        return cache
+
+    def _count(self, _: int) -> None:
+        self._tokens += 1
+
+    def _reply(self, body: _CompletionBody, sample: Sample) -> Json:
+        ids, served = sample.token_ids, self._served
+        choice: dict[str, Any] = {
+            "index": 0,
+            "text": served.chat.reply_text(ids, "", tuple(body.stop)),
+            "prompt_token_ids": body.prompt,
+            "token_ids": ids,
+            "logprobs": None if body.logprobs is None else {"token_logprobs": sample.logprobs},
+            "finish_reason": sample.finish_reason,
+            "weight_versions": [{"version": self._controls.label}],
+        }
+        counts = {"prompt_tokens": len(body.prompt), "completion_tokens": len(ids)}
+        return {
+            "id": f"cmpl-{secrets.token_hex(12)}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": body.model or served.name,
+            "choices": [choice],
+            "usage": counts | {"total_tokens": sum(counts.values())},
+        }

@@ -1,0 +1,38 @@
+"""The `export` stage: writes the weights so far as a standalone model."""
+
+import logging
+
+import torch
+
+from orchestrator.models.loading import merge_adapter, save_model, share_kept_by_rounding
+from orchestrator.planning.plan import Job
+from orchestrator.reporting.markdown import render_model_card
+from orchestrator.stages.outputs import new_output, output_folder
+from orchestrator.stages.resources import Resources
+
+log = logging.getLogger(__name__)
+
+MIN_KEPT_SHARE = 0.95
+
+
+async def run_export(job: Job, workspace: Resources) -> None:
+    model, dtype, note = workspace.load_weights(job, torch.device("cpu")), workspace.dtype, ""
+    if workspace.weights_of(job).is_adapter:
+        if dtype != torch.float32 and (kept := share_kept_by_rounding(model)) < MIN_KEPT_SHARE:
+            dtype = torch.float32
+            note = (
+                f"The weights are in float32, because rounding them to bfloat16 keeps only "
+                f"{kept:.0%} of the adapter's update. Load them in float32, also in a server "
+                "that would choose a smaller type, or use the adapter on its base model."
+            )
+            log.warning("%s: %s", job.name, note)
+        model = merge_adapter(model.float())  # so that the sum is rounded at most once
+    workspace.progress.begin_activity("saving the weights")
+    with new_output(job, workspace.plan, workspace.folder) as draft:
+        save_model(model.to(dtype), draft)
+        workspace.chat.tokenizer.save_pretrained(draft)
+        card = render_model_card(workspace.folder, workspace.run_config, job.name)
+        if note:
+            card = f"{card.rstrip()}\n\n## Precision\n\n{note}\n"
+        (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
+    log.info("exported to %s", output_folder(job, workspace.plan, workspace.folder))

@@ -1,0 +1,97 @@
+"""Writes a job's output folder, records that the job has finished, and checks that on a resume."""
+
+import filecmp
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from orchestrator.heartbeat import writing_to
+from orchestrator.planning.plan import Job, Plan
+from orchestrator.store import files
+from orchestrator.store.layout import superseded_path
+from orchestrator.store.run_folder import RunFolder, utc_now
+
+log = logging.getLogger(__name__)
+
+_WEIGHTS = re.compile(
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json"
+)
+
+
+def output_folder(job: Job, plan: Plan, folder: RunFolder) -> Path:
+    if job.kind == "export":
+        return folder.exports / job.name
+    return folder.model if job == plan.training_jobs[-1] else folder.stages / job.name
+
+
+@contextmanager
+def new_output(job: Job, plan: Plan, folder: RunFolder) -> Iterator[Path]:
+    """A folder to fill. Of the one that it replaces, only the old weights are lost."""
+    output = output_folder(job, plan, folder)
+    with files.atomically(output) as draft, writing_to(draft):
+        yield draft
+        if output.is_dir():
+            _keep_users_files(output, draft, folder)
+
+
+def _keep_users_files(output: Path, draft: Path, folder: RunFolder) -> None:
+    """An added file stays. One that may have been edited is set aside, and so are weights that were
+    added, which a loader might take for a part of the new ones."""
+    shutil.copymode(output, draft)
+    aside = None
+    for old in sorted(output.iterdir()):
+        new = draft / old.name
+        if is_replaced := new.is_file() and old.is_file():
+            shutil.copymode(old, new)
+        if _WEIGHTS.fullmatch(old.name) or (is_replaced and filecmp.cmp(old, new, shallow=False)):
+            continue
+        if new.exists() or ".safetensors" in old.name:
+            if aside is None:
+                aside = superseded_path(folder.path, output)
+                aside.mkdir(mode=output.stat().st_mode & 0o777)
+            new = aside / old.name
+            log.warning("%s is saved anew, so its earlier %s is kept as %s", output, old.name, new)
+        (shutil.copytree if old.is_dir() else shutil.copy)(old, new)
+
+
+def record_job_finished(job: Job, plan: Plan, folder: RunFolder, **notes: object) -> None:
+    record: dict[str, Any] = {"finished_at": utc_now(), "files": {}, **notes}
+    if job.trains or job.kind == "export":
+        output = output_folder(job, plan, folder)
+        # Of what is handed to the user, all but the weights are there to be edited.
+        record["files"] = files.checksums(
+            output, "*" if _is_interim(output, folder) else "*.safetensors"
+        )
+    if job.trains:
+        record["steps"] = len(folder.results.metrics(job.name))
+    folder.finish_job(job.name, **record)
+
+
+def is_job_finished(job: Job, plan: Plan, folder: RunFolder) -> bool:
+    finished = folder.finished_jobs()
+    if (record := finished.get(job.name)) is None or not record["files"]:
+        return record is not None
+    if job.trains:
+        was_adapter = any(name.startswith("adapter_") for name in record["files"])
+        steps = len(folder.results.metrics(job.name))
+        if (was_adapter, record["steps"]) != (job.saves_adapter, steps):
+            return False
+    output = output_folder(job, plan, folder)
+    users = [each.name for each in plan.jobs if each.weights == job.name]
+    if _is_interim(output, folder) and all(name in finished for name in users):
+        return True
+    if job.name not in folder.checked_jobs and (
+        damage := files.find_damage(output, record["files"])
+    ):
+        log.warning("%s is not as it was saved: %s", output, damage)
+        return False
+    folder.checked_jobs.add(job.name)
+    return True
+
+
+def _is_interim(output: Path, folder: RunFolder) -> bool:
+    return output.parent == folder.stages

@@ -1,0 +1,96 @@
+"""The `rl` stage: samples groups of rollouts, grades them, and updates the policy."""
+
+from contextlib import aclosing
+from dataclasses import replace
+
+from orchestrator.config.run import Config
+from orchestrator.inference.engine import Engine, SamplingParams
+from orchestrator.inference.timed_engine import TimedEngine
+from orchestrator.jobs.randomness import seed_global_generators
+from orchestrator.metrics.logger import MAX_MEAN_LOGPROB_GAP, StepLogger
+from orchestrator.planning.plan import Job
+from orchestrator.records import Rollout, Segment
+from orchestrator.rollout.collector import RolloutBatch, RolloutCollector
+from orchestrator.runtime.concurrency import map_concurrently
+from orchestrator.runtime.signals import uninterrupted
+from orchestrator.seeding import derive_seed
+from orchestrator.stages.evaluate import evaluate_sets, is_evaluation_due
+from orchestrator.stages.resources import Resources, engine_player
+from orchestrator.store.run_folder import TrainProgress
+from orchestrator.training.checkpointer import Checkpointer
+from orchestrator.training.learner import Learner, Learners, Metrics
+from orchestrator.training.weight_sync import Crew
+
+REPLIES, MAX_TOKENS = 8, 32
+
+
+class SamplerCheck:
+    def __init__(self, config: Config, engine: Engine, learners: Learners) -> None:
+        self._rollout, self._engine, self._learners = config.rollout, engine, learners
+        self._is_due = False
+
+    def note(self, update: Metrics) -> None:
+        is_apart = (update["logprob_gap_mean"] or 0) > MAX_MEAN_LOGPROB_GAP
+        self._is_due = is_apart and self._rollout.max_staleness > 0
+
+    async def fresh_gap(self, batch: RolloutBatch) -> Metrics:
+        """After a step with a large gap, measures it again on new replies to the batch's prompts.
+        Call it before the update, while the sampler should have the trainer's weights."""
+        played = [each for group in batch.sampled for each in group.rollouts if each.turns]
+        if not (self._is_due and played):
+            return {}
+        spread = played[:: max(1, len(played) // REPLIES)][:REPLIES]
+        fresh = await map_concurrently(self._sample_again, spread, REPLIES)
+        return {"fresh_logprob_gap": await self._learners.call(Learner.logprob_gap, fresh)}
+
+    async def _sample_again(self, rollout: Rollout) -> Rollout:
+        prompt = rollout.segments[0].prompt_token_ids
+        length = min(MAX_TOKENS, rollout.turns[0].token_count)  # so it fits in the context
+        seed = derive_seed(rollout.seed, "sampler check")
+        params = SamplingParams(length, self._rollout.temperature, seed=seed)
+        sample = await self._engine.sample(prompt, params)
+        segment = Segment(prompt, sample.token_ids, [1] * len(sample.token_ids), sample.logprobs)
+        return replace(rollout, segments=[segment])
+
+
+async def run_rl(job: Job, workspace: Resources) -> None:
+    async with Crew(workspace, job, workspace.config.training) as crew:
+        keeper = Checkpointer(workspace, job, crew.learners)
+        start = await keeper.restore(workspace.config.training.steps)
+        async with keeper.keeping():
+            await _train(job, workspace, crew, keeper, start)
+
+
+async def _train(
+    job: Job, workspace: Resources, crew: Crew, keeper: Checkpointer, start: TrainProgress
+) -> None:
+    config, stage, stopwatch = workspace.config, job.name, crew.stopwatch
+    engine = TimedEngine(await crew.engine(start.step), stopwatch)
+    player = engine_player(workspace, engine)
+    journal = StepLogger(workspace, stage, keeper, stopwatch)
+    sampler_check = SamplerCheck(config, engine, crew.learners)
+
+    async with aclosing(RolloutCollector(workspace, player, stage, start)) as batches:
+        for step in range(start.step + 1, config.training.steps + 1):
+            if is_evaluation_due(step - 1, config):
+                await evaluate_sets(job, workspace, player, step - 1)
+                await keeper.save_if_best(step - 1)
+                journal.lookout.after_evaluation()
+
+            with journal.step(step):
+                with stopwatch.phase("sampling"):
+                    seed_global_generators(config.seed, stage, step)
+                    batch = await batches.take(step)
+                    gap = await sampler_check.fresh_gap(batch)
+
+                with stopwatch.phase("training"):
+                    workspace.progress.begin_activity("training")
+                    await engine.sleep()
+                    with uninterrupted():
+                        update = await crew.reinforce(batch, step) | gap
+                        await journal.note(TrainProgress(step, batches.tasks_drawn), batch, update)
+                    await engine.publish(await crew.weights(step), version=step)
+                    await engine.wake()
+
+            sampler_check.note(update)
+            await keeper.save_if_due(step)

@@ -1,0 +1,95 @@
+"""The `sft` stage: supervised fine-tuning on the assistant's replies."""
+
+import logging
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from orchestrator.config.stages import SftStage
+from orchestrator.config.training import TrainingConfig
+from orchestrator.environments.demonstrations import SftDataset
+from orchestrator.jobs.profiling import profiled_if_due
+from orchestrator.metrics.logger import DivergenceMonitor, is_wasted_step
+from orchestrator.planning.plan import Job
+from orchestrator.progress import Progress
+from orchestrator.records import Task
+from orchestrator.reporting.metrics import NO_ROLLOUTS
+from orchestrator.reporting.text import number
+from orchestrator.rollout.demonstrations import Demonstration, encode_demonstration
+from orchestrator.runtime.signals import uninterrupted
+from orchestrator.seeding import derive_seed
+from orchestrator.stages.evaluate import evaluate_sets, is_evaluation_due
+from orchestrator.stages.resources import Resources, engine_player
+from orchestrator.store.run_folder import TrainProgress
+from orchestrator.training.checkpointer import Checkpointer
+from orchestrator.training.learner import Learner
+from orchestrator.training.weight_sync import Crew
+
+log = logging.getLogger(__name__)
+
+
+async def run_sft(job: Job, workspace: Resources) -> None:
+    config, results, progress = workspace.config, workspace.folder.results, workspace.progress
+    data, ((_, stage),) = workspace.demonstrations, config.sft_stages
+    training, seed = _schedule(config.training, stage, data), derive_seed(config.seed, job.name)
+
+    def encoded(rows: Iterable[Task]) -> list[Demonstration]:
+        return [encode_demonstration(workspace.chat, row) for row in rows]
+
+    async def validation_loss() -> float | None:
+        progress.begin_activity("validating")
+        return await crew.learners.call(Learner.loss, encoded(data.validation))
+
+    async with Crew(workspace, job, training) as crew:
+        keeper, stopwatch = Checkpointer(workspace, job, crew.learners), crew.stopwatch
+        start = await keeper.restore(training.steps)
+        health = DivergenceMonitor(config.rollout, training.steps, results.metrics(job.name))
+
+        async with keeper.keeping():
+            for step in range(start.step + 1, training.steps + 1):
+                if is_evaluation_due(step - 1, config):
+                    engine = await crew.engine(step - 1)
+                    await evaluate_sets(job, workspace, engine_player(workspace, engine), step - 1)
+                    await engine.sleep()
+                    await keeper.save_if_best(step - 1)
+                before = {"validation_loss_before": await validation_loss()} if step == 1 else {}
+
+                with profiled_if_due(workspace, job.name, step), uninterrupted():
+                    stopwatch.reset()
+                    progress.begin_activity("training")
+                    rows = encoded(data.batch(step, seed))
+                    update = await crew.learners.call(Learner.imitate, rows, step)
+                    seconds = stopwatch.metrics()
+                    validates = is_evaluation_due(step, config) or step == training.steps
+                    metrics = {
+                        "stage": job.name,
+                        "step": step,
+                        **NO_ROLLOUTS,
+                        **update,
+                        **before,
+                        "validation_loss": await validation_loss() if validates else None,
+                        **seconds,
+                    }
+                    results.add_step(metrics)
+                    keeper.reach(
+                        TrainProgress(step), is_wasted_step(metrics), await keeper.updates()
+                    )
+                    _announce(progress, metrics)
+                health.check(metrics)
+                await keeper.save_if_due(step)
+
+
+def _schedule(training: TrainingConfig, stage: SftStage, data: SftDataset) -> TrainingConfig:
+    steps = stage.epochs * data.steps_per_epoch if stage.epochs else training.steps
+    ratio = stage.warmup_ratio
+    warmup = training.warmup_steps if ratio is None else math.ceil(round(ratio * steps, 6))
+    return training.model_copy(update={"steps": steps, "warmup_steps": warmup})
+
+
+def _announce(progress: Progress, metrics: dict[str, Any]) -> None:
+    tokens_per_second = metrics["completion_tokens"] / metrics["step_seconds"]
+    progress.finish_step(metrics["step"], None, tokens_per_second)
+    line = f"loss {number(metrics['loss'])}  grad norm {number(metrics['grad_norm'], '.2f')}"
+    if metrics["validation_loss"] is not None:
+        line += f"  validation loss {metrics['validation_loss']:.3f}"
+    log.info("%s  %s", progress, line)

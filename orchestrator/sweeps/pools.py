@@ -1,0 +1,182 @@
+"""Starts and watches a sweep's trials, as local processes or as SLURM jobs."""
+
+import logging
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
+
+from orchestrator.launch.control import start_in_background
+from orchestrator.launch.run import OpenRun
+from orchestrator.launch.slurm.monitor import (
+    LOG_POLL_S,
+    UnreachableTimer,
+    is_hang_up,
+    live_job_state,
+    record_jobs_ended,
+    request_stop,
+    stop_gracefully,
+)
+from orchestrator.launch.slurm.submit import submit_arrays
+from orchestrator.runtime.signals import Interrupted, uninterrupted
+from orchestrator.store import files
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.sweep_folder import SweepFolder
+from orchestrator.sweeps.slots import TrialSlot
+
+PROCESS_POLL_S = 0.1
+STOP_DEADLINE_S = 600.0
+
+
+@dataclass
+class LocalTrial:
+    folder: RunFolder
+    slot: TrialSlot
+    process: subprocess.Popen[bytes]
+    is_stopping: bool = False
+
+    def stop(self) -> None:
+        """Only once, since a second signal would cost it its checkpoint."""
+        if not self.is_stopping:
+            self.is_stopping = True
+            self.process.terminate()
+
+
+class LocalPool:
+    def __init__(self, slots: list[TrialSlot]) -> None:
+        self.free = list(slots)
+        self.workers: dict[str, LocalTrial] = {}
+
+    def start(self, name: str, run: OpenRun) -> None:
+        """The caller holds the folder's lock."""
+        with uninterrupted():
+            slot = self.free[0]
+            process = start_in_background(run.folder, [f"--parent={os.getpid()}"], slot.environment)
+            self.workers[name] = LocalTrial(run.folder, self.free.pop(0), process)
+
+    def adopt(self, name: str, folder: RunFolder) -> bool:
+        """No process outlives the command that started it."""
+        return False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.workers)
+
+    def pause(self) -> None:
+        time.sleep(PROCESS_POLL_S)
+
+    def reap(self) -> Iterator[str]:
+        """Those that have ended."""
+        for name, worker in list(self.workers.items()):
+            if worker.process.poll() is not None:
+                self.free.append(self.workers.pop(name).slot)
+                yield name
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        """Each may save a checkpoint, unless a second signal comes."""
+        deadline = time.monotonic() + STOP_DEADLINE_S
+        try:
+            for worker in self.workers.values():
+                worker.stop()
+            for worker in self.workers.values():
+                with suppress(subprocess.TimeoutExpired):
+                    worker.process.wait(max(0, deadline - time.monotonic()))
+        finally:
+            for worker in self.workers.values():
+                worker.process.kill()
+                worker.process.wait()
+
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class SlurmTrial:
+    folder: RunFolder
+    is_stopping: bool = False
+
+    def stop(self) -> None:
+        self.is_stopping = True
+        request_stop([self.folder])
+
+
+class SlurmPool:
+    """What has been started by the next `pause` is submitted together."""
+
+    def __init__(self, name: str, folder: SweepFolder, at_once: int | None, learns: bool) -> None:
+        self._name, self._folder, self._at_once, self._learns = name, folder, at_once, learns
+        self._unsubmitted: dict[str, OpenRun] = {}
+        self._patience = UnreachableTimer()
+        self.workers: dict[str, SlurmTrial] = {}
+
+    @property
+    def free(self) -> bool:
+        """A search that learns must wait for results. Otherwise SLURM keeps the limit."""
+        under_way = len(self.workers) + len(self._unsubmitted)
+        return not (self._learns and self._at_once and under_way >= self._at_once)
+
+    def start(self, name: str, run: OpenRun) -> None:
+        self._unsubmitted[name] = run
+
+    def adopt(self, name: str, folder: RunFolder) -> bool:
+        """One that an earlier command submitted."""
+        if not folder.exists():
+            return False
+        if is_live := live_job_state(folder) is not None:
+            self.workers[name] = SlurmTrial(folder)
+        else:
+            record_jobs_ended(folder)
+        return is_live
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.workers or self._unsubmitted)
+
+    def pause(self) -> None:
+        if self._folder.stop_request.exists():
+            raise Interrupted(signal.SIGTERM)
+        if self._unsubmitted:
+            runs = list(self._unsubmitted.values())
+            submit_arrays(self._name, runs, self._folder.batch_jobs, self._at_once)
+            self.workers |= {n: SlurmTrial(run.folder) for n, run in self._unsubmitted.items()}
+            self._unsubmitted.clear()
+        time.sleep(LOG_POLL_S + len(self.workers) / 100)
+
+    def reap(self) -> Iterator[str]:
+        """Those that have ended."""
+        for name, worker in list(self.workers.items()):
+            if standing := live_job_state(worker.folder):
+                self._patience.check(standing)
+            else:
+                record_jobs_ended(self.workers.pop(name).folder)
+                yield name
+
+    def __enter__(self) -> Self:
+        files.remove(self._folder.stop_request)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        """Only a request to stop ends the jobs."""
+        for name, run in self._unsubmitted.items():
+            if run.folder.standing():  # a signal came while it was being submitted
+                self.workers[name] = SlurmTrial(run.folder)
+            elif run.is_new:
+                run.folder.discard()  # so that a corrected config can take its place
+            else:
+                run.folder.finish("interrupted", "it was not submitted")
+        if isinstance(error, KeyboardInterrupt) and not is_hang_up(error):
+            stop_gracefully([worker.folder for worker in self.workers.values()])
+        elif self.workers:
+            log.info("the submitted trials go on")

@@ -1,1 +1,0 @@
-"""The parts that an algorithm preset chooses among."""

@@ -1,0 +1,227 @@
+"""`rlrun doctor`: what this machine can run, and whether a config's servers answer."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+from orchestrator.cluster.ray.installation import require_ray
+from orchestrator.config.compute import TopologyConfig
+from orchestrator.config.environments.remote import RemoteConfig
+from orchestrator.config.environments.shell import ShellConfig
+from orchestrator.config.graders import (
+    CodeGraderSection,
+    GraderConfig,
+    JudgeGraderConfig,
+    ScriptGraderConfig,
+)
+from orchestrator.config.run import Config
+from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.environments.building import build_environment
+from orchestrator.errors import InputError
+from orchestrator.graders.judge import JudgeGrader
+from orchestrator.inference.vllm.command import find_vllm
+from orchestrator.planning.machine import memory_bytes, visible_gpus
+from orchestrator.runtime.hardware import usable_cpu_count
+from orchestrator.runtime.http import HttpClient, HttpError, read_api_key
+from orchestrator.runtime.signals import run_async
+from orchestrator.sandbox.pool import SandboxPool
+from orchestrator.slurm_client import SLURM_PROGRAMS
+from orchestrator.wording import counted, size
+
+SERVICE_DEADLINE_S = 10.0
+
+
+async def service_faults(config: Config) -> list[str]:
+    faults = [await _engine_fault(config.topology)]
+    faults += [await _remote_fault(e) for e in config.environment if isinstance(e, RemoteConfig)]
+    graders = (each for _, listed in config.grader_lists() for each in listed)
+    faults += [await _judge_fault(each) for each in graders if isinstance(each, JudgeGraderConfig)]
+    return [fault for fault in faults if fault]
+
+
+async def _engine_fault(topology: TopologyConfig) -> str | None:
+    url, api_key_env = topology.url, topology.api_key_env
+    if not url:
+        return None
+    route = "/models" if topology.engine == "openai" else "/health"
+    try:
+        client = HttpClient(url, 1, read_api_key(api_key_env))
+    except InputError as error:
+        return f"{url} needs a key, and {error}"
+    try:
+        await client.request("GET", route, timeout_s=SERVICE_DEADLINE_S)
+    except HttpError as error:
+        if error.status in (400, 401, 403):
+            return f"{error}; check the key in {api_key_env or '`api_key_env`'}"
+        if error.kind != "malformed":  # it need not answer in JSON
+            return f"{error}; check the URL, and that the server is up"
+    finally:
+        await client.close()
+    return None
+
+
+async def _remote_fault(config: RemoteConfig) -> str | None:
+    impatient: Any = config.model_copy(update={"health_timeout_s": min(config.health_timeout_s, 3)})
+    try:
+        environment = build_environment(impatient, SandboxPool(SandboxConfig()))
+        try:
+            await environment.start()
+        finally:
+            await environment.close()
+    except InputError as error:
+        return str(error)
+    return None
+
+
+async def _judge_fault(config: JudgeGraderConfig) -> str | None:
+    judge = JudgeGrader(config, render_rubric=str)
+    try:
+        await judge.start()
+    except InputError as error:
+        return str(error)
+    finally:
+        await judge.close()
+    return None
+
+
+EXTRAS = {
+    "train": (("torch", "transformers", "peft", "math-verify"), "`launch` and `eval`"),
+    "data": (("datasets", "pyarrow"), "Parquet and hub data sets"),
+    "ray": (("ray",), '`compute.executor = "ray"`'),
+    "sweep": (("optuna",), "`sweep.search`"),
+    "tensorboard": (("tensorboard",), "`tracking.tensorboard`"),
+    "wandb": (("wandb",), "`tracking.wandb`"),
+}
+# In a process of its own: a torch that doesn't suit its driver can crash or hang on import.
+TORCH_PROBE = "import torch, transformers, peft; print(torch.cuda.device_count())"
+TORCH_DEADLINE_S = 120
+LOW_DISK_BYTES = 10**10
+
+
+@dataclass(frozen=True)
+class DoctorResult:
+    status: Literal["ok", "absent", "warning", "problem"]
+    subject: str
+    detail: str
+
+
+def examine_machine(config: Config | None) -> Iterator[DoctorResult]:
+    yield DoctorResult("ok", "python", f"{platform.python_version()} on {platform.platform()}")
+    tools = {name: _extra(name) for name in EXTRAS} | {"vllm": _vllm(), "slurm": _slurm()}
+    needed = _needed_tools(config) if config else ()
+    for name, tool in tools.items():
+        yield replace(tool, status="problem") if tool.status != "ok" and name in needed else tool
+    memory = f", {size(total)} of memory" if (total := memory_bytes()) else ""
+    yield DoctorResult("ok", "cpu", counted(usable_cpu_count(), "core") + memory)
+    found = visible_gpus()
+    for gpu in found:
+        yield DoctorResult("ok", "gpu", f"{gpu.name}, {size(gpu.capacity or 0)}")
+    if not found:
+        yield DoctorResult("absent", "gpu", "no NVIDIA GPU is visible, so runs use the CPU")
+    if tools["train"].status == "ok":
+        yield _torch(expects_gpu=bool(found))
+    yield _disk(Path.cwd())
+    yield run_async(_sandbox(config))
+    if config:
+        faults = [
+            DoctorResult("problem", "services", each) for each in run_async(service_faults(config))
+        ]
+        yield from faults or [
+            DoctorResult("ok", "services", "none that the config names is silent")
+        ]
+
+
+def _needed_tools(config: Config) -> set[str]:
+    executor = config.compute.executor
+    topologies = (view.config.topology for view in config.views)
+    starts_vllm = any(each.engine == "vllm" and not each.url for each in topologies)
+    # SLURM's nodes may have what the login node lacks.
+    return {executor, "vllm"} if starts_vllm and executor != "slurm" else {executor}
+
+
+def _vllm() -> DoctorResult:
+    try:
+        return DoctorResult("ok", "vllm", str(find_vllm()))
+    except InputError as error:
+        return DoctorResult("absent", "vllm", str(error).removeprefix("topology.engine: "))
+
+
+def _slurm() -> DoctorResult:
+    for program in (each for each in SLURM_PROGRAMS if not shutil.which(each)):
+        fix = 'for `compute.executor = "slurm"`, launch from the cluster\'s login node'
+        return DoctorResult("absent", "slurm", f"`{program}` is not on the PATH; {fix}")
+    return DoctorResult("ok", "slurm", str(shutil.which("sbatch")))
+
+
+async def _sandbox(config: Config | None) -> DoctorResult:
+    settings = config.sandbox if config else SandboxConfig()
+    sandboxes = SandboxPool(settings)
+    try:
+        await sandboxes.start()
+    except InputError as error:
+        is_needed = any(
+            isinstance(each, CodeGraderSection | ScriptGraderConfig | ShellConfig)
+            for each in (*_graders(config), *(config.environment if config else ()))
+        )
+        return DoctorResult("problem" if is_needed else "absent", "sandbox", str(error))
+    finally:
+        await sandboxes.close()
+    return DoctorResult("ok", "sandbox", f"`{settings.backend}` starts")
+
+
+def _graders(config: Config | None) -> list[GraderConfig]:
+    return [each for _, graders in config.grader_lists() for each in graders] if config else []
+
+
+def _extra(name: str) -> DoctorResult:
+    packages, purpose = EXTRAS[name]
+    try:
+        versions = ", ".join(f"{package} {metadata.version(package)}" for package in packages)
+    except metadata.PackageNotFoundError as error:
+        fix = f"for {purpose}, install the extra: in a clone, `pip install '.[{name}]'`"
+        return DoctorResult("absent", name, f"{error.name} is not installed; {fix}")
+    try:
+        if name == "ray":
+            require_ray()
+    except InputError as error:
+        return DoctorResult("absent", name, str(error))
+    return DoctorResult("ok", name, versions)
+
+
+def _torch(expects_gpu: bool) -> DoctorResult:
+    try:
+        probe = subprocess.run(
+            [sys.executable, "-P", "-c", TORCH_PROBE],
+            capture_output=True,
+            text=True,
+            timeout=TORCH_DEADLINE_S,
+        )
+    except subprocess.TimeoutExpired:
+        return DoctorResult("problem", "torch", f"did not import within {TORCH_DEADLINE_S} s")
+    if probe.returncode:
+        cause = probe.stderr.strip().rpartition("\n")[2] or f"exit code {probe.returncode}"
+        return DoctorResult("problem", "torch", f"the training libraries do not import: {cause}")
+    count = int(probe.stdout.split()[-1])
+    if expects_gpu and not count:
+        return DoctorResult(
+            "problem", "torch", "sees no GPU; install a build for this machine's CUDA"
+        )
+    return DoctorResult("ok", "torch", f"imports, and sees {counted(count, 'GPU')}")
+
+
+def _disk(folder: Path) -> DoctorResult:
+    if not os.access(folder, os.W_OK):
+        return DoctorResult(
+            "warning", "disk", f"{folder} is not writable, so a launch needs --run-dir"
+        )
+    free = shutil.disk_usage(folder).free
+    return DoctorResult(
+        "ok" if free > LOW_DISK_BYTES else "warning", "disk", f"{size(free)} free here"
+    )

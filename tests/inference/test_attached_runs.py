@@ -1,0 +1,61 @@
+"""Runs through vLLM's client. The server is in a thread of this process, to be quick."""
+
+import asyncio
+import threading
+from contextlib import AsyncExitStack
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.inference.over_http import KEY, server_of
+from tests.launch.test_resume import stopped
+from tests.staged_runs import LORA
+
+
+@pytest.fixture
+def served():
+    return tiny.model()
+
+
+@pytest.fixture
+def attached(served, monkeypatch):
+    """The override that makes a run sample from it."""
+    monkeypatch.setenv("TOKEN", KEY)
+    loop, ending = asyncio.new_event_loop(), AsyncExitStack()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+
+    def run(work):
+        return asyncio.run_coroutine_threadsafe(work, loop).result(60)
+
+    url = run(ending.enter_async_context(server_of(served)))
+    yield f"topology={{engine='vllm', url='{url}', api_key_env='TOKEN'}}"
+    run(ending.aclose())
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@pytest.mark.slow
+def test_a_resumed_adapter_is_in_the_server_for_the_first_rollout(project, attached):
+    training = "training={steps=4, learning_rate=1e-2, checkpoint_every=2}"
+    settings = *LORA, training, "algorithm.kl_coef=0.1"
+    run = stopped(project, "rl", 3, attached, *settings)
+    run.resume()
+    third = [r for r in run.rollouts("train") if r["step"] == 3]
+    assert {r["weights_version"] for r in third} == {2}
+    tiny.assert_logprobs_reproduce(run.path / "checkpoints/rl/step-000002", third)
+    expected = [line["kl"] for line in project.run(*settings).metrics]
+    assert expected[2] > 1e-3
+    assert [line["kl"] for line in run.metrics] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_server_out_of_memory_names_the_job_and_the_remedy(project, attached, served):
+    def too_much(*_):
+        if (project.folder / "run-1/metrics.jsonl").exists():
+            torch.empty(2**60, dtype=torch.uint8)
+
+    served.get_input_embeddings().register_forward_pre_hook(too_much)
+    run = project.run(attached, expect=1)
+    assert run.summary["error"] == "out of memory in rl while sampling; lower rollout.concurrency"

@@ -1,0 +1,68 @@
+"""Runs that sample from real servers."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+
+from tests.model_server import rlrun_serve
+from tests.staged_runs import LORA, outcome, staged
+from tests.stages.test_multi_turn_runs import PYTHON, agent
+from tests.tiny import assert_logprobs_reproduce
+
+pytestmark = pytest.mark.slow
+
+SPLIT = "topology.type=single_node_split"
+
+
+@pytest.fixture(autouse=True)
+def _one_thread(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("MKL_NUM_THREADS", "1")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+def rollouts(run):
+    return {name: each for name, each in outcome(run).items() if name.startswith("rollouts")}
+
+
+def test_one_replica_lasts_through_the_stages_and_samples_as_the_driver_would(project):
+    settings = staged(project, "kind='sft', DEMOS, batch_size=8", "kind='rl'"), "evaluation.every=1"
+    split = project.run(SPLIT, *settings)
+    assert rollouts(split) == rollouts(project.run(*settings))
+    assert (split.path / "logs/replica-0.log").read_text().count("serving") == 1
+
+
+def test_an_attached_server_is_given_the_right_weights_whatever_it_held(project, monkeypatch):
+    monkeypatch.setenv("TOKEN", "a-test-token")
+    flags = "--allow-updates", "--api-key-env", "TOKEN", "--set", "topology.engine=vllm"
+    with rlrun_serve(project.model, *flags) as (_, url):
+        attached = f"topology={{engine='vllm', url='{url}', api_key_env='TOKEN'}}"
+        runs = []
+        for settings in (("rollout.temperature=0.7",), LORA):
+            runs.append(project.run(attached, *settings))
+            assert max(line["logprob_gap_max"] for line in runs[-1].metrics) < 1e-4
+        full, adapter = (run.path / "model" for run in runs)
+        for model in (project.model, full, adapter, project.model):
+            command = "eval", "--model", model
+            there, here = (project.run(*how, command=command) for how in ((attached,), ()))
+            assert there.rollouts("eval") == here.rollouts("eval")
+    assert_logprobs_reproduce(project.model, there.rollouts("eval"))
+
+
+def test_turns_that_overlap_with_training_have_the_logprobs_of_their_adapter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ahead = "rollout.max_staleness=2", "rollout.concurrency=6", "rollout.max_turns=3"
+    kept = "training={steps=5, learning_rate=3e-3, checkpoint_every=1, keep_checkpoints=9}"
+    run = agent(tmp_path).run(SPLIT, PYTHON, *LORA, *ahead, kept)
+    assert {line["stale_dropped"] for line in run.metrics} == {0}
+    by_versions = defaultdict(list)
+    for rollout in run.rollouts("train"):
+        by_versions[frozenset(t["weights_version"] for t in rollout["turns"])].append(rollout)
+    single = {min(each): own for each, own in by_versions.items() if len(each) == 1 and min(each)}
+    assert single
+    for version, own in single.items():
+        assert_logprobs_reproduce(run.path / f"checkpoints/rl/step-{version:06d}", own)

@@ -1,0 +1,126 @@
+"""Against the `collimate-rl` package: its clients, and its stand-in for the daemon."""
+
+import asyncio
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.integrations.collimate.backend import CollimateBackend
+from orchestrator.integrations.collimate.client import DAEMON, GATEWAY, CollimateNode
+from orchestrator.runtime.http import HttpError
+from orchestrator.sandbox.base import CommandResult
+from tests.integrations.collimate.server import KEY, PYTHON, TEMPLATE, running
+from tests.loopback import HANG_UP, Reply
+
+pytestmark = pytest.mark.slow
+either_service = pytest.mark.parametrize("gateway", [False, True], ids=["daemon", "gateway"])
+CODES = [
+    "",
+    "at_capacity",
+    "draining",
+    "session_bringup_failed",
+    "quota_exceeded",
+    "demo_tier_limit",
+]
+
+
+def their_client(server):
+    from collimate_rl import CollimateClient, GatewayClient
+
+    if server.gateway:
+        return GatewayClient(KEY, server.url, backoff=0)
+    return CollimateClient(server.url, backoff=0)
+
+
+def our_node(server):
+    return (
+        CollimateNode(server.url, GATEWAY, KEY)
+        if server.gateway
+        else CollimateNode(server.url, DAEMON)
+    )
+
+
+def sent(server, session="s"):
+    requests = [replace(r, path=r.path.replace(f"/{session}", "/s")) for r in server.requests]
+    server.requests.clear()
+    return requests
+
+
+@either_service
+def test_a_lifecycle_sends_the_same_requests(gateway):
+    with running(gateway) as server, asyncio.Runner() as runner:
+        client, node = their_client(server), our_node(server)
+        health, session = client.health(), client.create_session(TEMPLATE)["session_id"]
+        result = client.session_exec(session, command="echo é; exit 3", timeout_seconds=7)
+        client.delete_session(session)
+        theirs = sent(server, session)
+
+        assert runner.run(node.health()) == health
+        session = runner.run(node.create(TEMPLATE))
+        ours = runner.run(node.run(session, "echo é; exit 3", 7))
+        assert ours == (result["exit_code"], result["stdout"]) == (3, "é\n")
+        runner.run(node.delete(session))
+        runner.run(node.close())
+        assert sent(server, session) == theirs
+        assert len(theirs) == 4
+
+
+@either_service
+def test_every_fault_is_retried_as_often(gateway, monkeypatch):
+    from collimate_rl import CollimateError, GatewayError
+
+    monkeypatch.setattr("orchestrator.runtime.http.random.uniform", lambda *_: 0)
+    with running(gateway) as server, asyncio.Runner() as runner:
+        client, node = their_client(server), our_node(server)
+        operations = {
+            "health": (client.health, node.health),
+            "create": (lambda: client.create_session(TEMPLATE), lambda: node.create(TEMPLATE)),
+            "exec": (
+                lambda: client.session_exec("s", command="true"),
+                lambda: node.run("s", "true", 30),
+            ),
+            "delete": (lambda: client.delete_session("s"), lambda: node.delete("s")),
+        }
+        statuses = [400, 401, 404, 410, 429, 500, 501, 502, 503, 504]
+        faults = [server.error(status, code) for status in statuses for code in CODES]
+        for fault in [*faults, HANG_UP, Reply(200, b"<html>")]:
+            for operation, (their_call, our_call) in operations.items():
+                server.faults[operation] = [fault] * 20
+                with suppress(CollimateError, GatewayError):
+                    their_call()
+                theirs = sent(server)
+                with suppress(HttpError):
+                    runner.run(our_call())
+                assert sent(server) == theirs != [], (operation, fault)
+        runner.run(node.close())
+
+
+def test_their_stand_in_runs_our_sandboxes(monkeypatch):
+    from collimate_rl import CollimateClient
+    from collimate_rl.local_backend import LocalCollimateBackend
+
+    async def main(url):
+        config = SandboxConfig(backend="collimate", urls=[url], template="py", python=PYTHON)
+        backend, data = CollimateBackend(config), os.urandom(200_000)
+        await backend.start()
+        sandbox = await backend.open()
+        await sandbox.write_file("a/b", data)
+        assert await sandbox.read_file("a/b") == data
+        source = "import sys; print(input()); sys.exit('bad')"
+        assert await sandbox.exec(["python", "-c", source], 20, b"hi") == CommandResult(
+            1, b"hi\n", b"bad\n"
+        )
+        assert (await sandbox.exec(["sleep", "60"], 0.2)).exceeded == "time"
+        assert len(CollimateClient(url).list_sessions()) == 1
+        await backend.close()
+
+    with tempfile.TemporaryDirectory() as folder, LocalCollimateBackend() as server:
+        Path(folder).chmod(0o755)
+        monkeypatch.setenv("TMPDIR", folder)
+        asyncio.run(main(server.base_url))
+        assert CollimateClient(server.base_url).list_sessions() == []

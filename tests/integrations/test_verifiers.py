@@ -1,0 +1,173 @@
+"""With a stand-in for the library. `tests/soak/test_verifiers.py` has the real one."""
+
+import ast
+import asyncio
+import subprocess
+import sys
+import time
+import venv
+from pathlib import Path
+
+import psutil
+import pytest
+import tomli_w
+
+from orchestrator.config.environments.verifiers import VerifiersConfig
+from orchestrator.errors import InputError, OutageError, RunError
+from orchestrator.integrations.verifiers import environment as verifiers
+from orchestrator.runtime.child_processes import restarts_limited
+from tests import tiny
+from tests.integrations.harness import chat_server, run_harness, start, started
+from tests.project import ROOT
+
+LETTERS = {"kind": "verifiers", "package": "letters"}
+
+
+@pytest.fixture(autouse=True)
+def _stand_in(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "fake_verifiers"))
+
+
+def grades_of(*replies, timeout_s=60, **settings):
+    """An episode for each reply, one after another."""
+
+    async def play(environment, reply):
+        with chat_server(reply) as chat:
+            async with asyncio.timeout(timeout_s if reply == "!hang" else 60):
+                return await run_harness(environment, environment.train_tasks[0], chat.url)
+
+    async def playing():
+        async with started(**LETTERS | settings) as environment:
+            each = (asyncio.gather(play(environment, r), return_exceptions=True) for r in replies)
+            return [(await episode)[0] for episode in each]
+
+    return asyncio.run(playing())
+
+
+def test_a_run_trains_on_the_packages_own_loop(project):
+    settings = {
+        "model": {"base": str(project.model)},
+        "environment": LETTERS,
+        "rollout": {"prompts_per_step": 2, "group_size": 2, "max_new_tokens": 4, "max_turns": 2},
+        "training": {"steps": 2},
+    }
+    project.config.write_text(tomli_w.dumps(settings))
+    run = project.run()
+    first = [each for each in run.rollouts("train") if each["weights_version"] == 0]
+    assert [len(each["turns"]) for each in first] == [2] * 4
+    for each in first:
+        assert each["grade"]["reward"] == each["grade"]["components"]["letters"] / 2
+        assert each["stop_reason"] == "max_turns"
+    tiny.assert_logprobs_reproduce(project.model, first)
+    assert not {r["task_id"] for r in run.rollouts("eval")} & {r["task_id"] for r in first}
+
+
+def test_weighted_rewards_are_the_components_whatever_the_package_prints():
+    (grade,) = grades_of("a")
+    assert (grade.reward, grade.components) == (3, {"letters": 6})
+
+
+def test_failures_give_no_reward_and_later_episodes_do(monkeypatch):
+    monkeypatch.setattr(verifiers, "CANCEL_S", 0.2)
+    monkeypatch.setenv("JUDGE_KEY", "sk-very-secret")
+    with restarts_limited(2):
+        raised, nan, died, hung, fine = grades_of(
+            "!raise", "!nan", "!exit", "!hang", "a", timeout_s=3, pass_env=["JUDGE_KEY"]
+        )
+    assert (raised.reward, raised.detail) == (
+        None,
+        "letters: ValueError: no verdict with [JUDGE_KEY]",
+    )
+    assert nan.reward is None
+    assert (type(died), str(died)) == (OutageError, "the package's worker exited with code 3")
+    assert isinstance(hung, TimeoutError)
+    assert fine.reward == 3
+
+
+def test_a_worker_that_keeps_dying_stops_the_run():
+    with restarts_limited(1):
+        *_, third, fourth = grades_of("!exit", "!exit", "a", "a")
+    for error in (third, fourth):
+        assert isinstance(error, RunError)
+        assert "`letters` exited with code 3" in str(error)
+
+
+def test_the_split_is_the_same_every_time_though_the_package_shuffles():
+    first, second = start(**LETTERS), start(**LETTERS)
+    assert (len(first.train_tasks), len(first.eval_tasks)) == (36, 4)
+    assert first.eval_tasks == second.eval_tasks
+    assert not {t.row["digest"] for t in first.eval_tasks} & {
+        t.row["digest"] for t in first.train_tasks
+    }
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [
+        ({"arguments": {"own_eval": 7}}, (40, 7)),
+        ({"arguments": {"own_eval": 7}, "held_out": 5}, (35, 5)),
+        ({"arguments": {"count": 0, "own_eval": 20}}, (18, 2)),
+        ({"max_tasks": 10}, (9, 1)),
+    ],
+)
+def test_where_held_out_tasks_come_from(settings, sizes):
+    environment = start(**LETTERS, **settings)
+    assert (len(environment.train_tasks), len(environment.eval_tasks)) == sizes
+
+
+def test_the_worker_has_no_keys_and_leaves_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("PRIME_API_KEY", "sk-very-secret")
+    start(**LETTERS, arguments={"report": str(tmp_path / "report")})
+    pid, folder, variables = ast.literal_eval((tmp_path / "report").read_text())
+    assert "sk-very-secret" not in str(variables)
+    assert Path(variables["HOME"]).resolve() == Path(folder)
+    assert not Path(folder).exists()
+    assert not psutil.pid_exists(pid)
+
+
+def test_the_worker_ends_with_a_killed_run(tmp_path):
+    script = f"""
+import asyncio, os, sys
+sys.path.insert(0, {str(ROOT)!r})
+from tests.environments.outsiders import started
+async def main():
+    async with started(**{LETTERS}, arguments={{"report": {str(tmp_path / "report")!r}}}):
+        os.kill(os.getpid(), 9)
+asyncio.run(main())
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == -9
+    _, folder, _ = ast.literal_eval((tmp_path / "report").read_text())
+    deadline = time.monotonic() + 60
+    while Path(folder).exists():  # which it removes last
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_an_interpreter_stays_in_its_virtual_environment(monkeypatch, tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
+    monkeypatch.chdir(tmp_path)
+    python = f"{tmp_path.resolve()}/venv/bin/python"
+    assert VerifiersConfig(**LETTERS, python="./venv/bin/python").python == python
+    assert start(**LETTERS, python=python).train_tasks
+    monkeypatch.delenv("PYTHONPATH")
+    with pytest.raises(InputError, match=f"`{python} -m pip install verifiers`"):
+        start(**LETTERS, python=python)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"python": "/no/such/python"}, "no interpreter /no/such/python.*pip install verifiers letters"),
+        ({"python": "/bin/false"}, "exited with code 1 while it loaded"),
+        ({"package": "no-such"}, "-m pip install no-such"),
+        ({"package": "owner/no-such@1.0"}, "prime env install owner/no-such@1.0"),
+        ({"arguments": {"cuont": 3}}, "cuont"),
+        ({"arguments": {"count": 1}}, "fewer than two tasks"),
+        ({"env": {"agent": {}}}, "`env` is only for"),
+        ({"pass_env": ["NO_SUCH_VARIABLE"]}, "NO_SUCH_VARIABLE is not set"),
+        ({"load_timeout_s": 0.001}, "raise `load_timeout_s`"),
+    ],
+)  # fmt: skip
+def test_refusals(settings, message):
+    with pytest.raises(InputError, match=message):
+        start(**LETTERS | settings)

@@ -1,0 +1,211 @@
+"""Several ranks learn what one process does, and write the same files."""
+
+import json
+import logging
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from orchestrator.config.algorithm import PRESETS
+from orchestrator.records import Grade, Group
+from orchestrator.training.distributed import balance_load
+from tests import ranks, tiny
+
+LORA = {"lora": {"rank": 2}}
+BFLOAT16 = {"dtype": "bfloat16"}
+KL = {"kl_coef": 0.1}
+SMALL_PASSES = {"micro_batch_tokens": 24}
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory, tiny_model):
+    with ranks.started(tmp_path_factory.mktemp("logs"), tiny_model, 2) as team:
+        yield team
+
+
+@pytest.fixture(scope="module")
+def three(tmp_path_factory, tiny_model):
+    """On uneven nodes. No dimension of the tiny model but its vocabulary divides by three."""
+    with ranks.started(tmp_path_factory.mktemp("logs"), tiny_model, 2, 1) as team:
+        yield team
+
+
+@pytest.fixture(scope="module")
+def batch():
+    return ranks.groups()
+
+
+def assert_same_update(team, recipe, batch, alone=None, tolerance=1e-5):
+    expected, metrics = ranks.gradients(None, alone or recipe, batch)
+    actual, team_metrics = team.call(ranks.gradients, recipe, batch)
+    assert actual.shape == expected.shape
+    assert (expected.norm(dim=1) > 0).all()
+    assert ((actual - expected).norm(dim=1) < tolerance * expected.norm(dim=1)).all()
+    assert team_metrics == pytest.approx(metrics, rel=10 * tolerance, abs=tolerance)
+
+
+def cases(quick, more):
+    return pytest.mark.parametrize(
+        "options",
+        [pytest.param(value, id=name) for name, value in quick.items()]
+        + [pytest.param(value, id=name, marks=slow) for name, value in more.items()],
+    )
+
+
+QUICK = {
+    "grpo": {"training": SMALL_PASSES},
+    "gspo, kl": {"algorithm": {"name": "gspo", **KL}},
+    "lora, kl in the reward": {"settings": LORA, "algorithm": {"name": "rloo", **KL}},
+    "sft, recomputed": {"kind": "sft", "training": {"gradient_checkpointing": True, **SMALL_PASSES}},
+}  # fmt: skip
+WIDE = {
+    **{f"{name}, twice": {"algorithm": {"name": name}, "training": {"updates_per_step": 2, **SMALL_PASSES}} for name in PRESETS},
+    "kl in the reward": {"algorithm": {"name": "rloo", **KL}},
+    "lora, kl, recomputed": {"settings": LORA, "algorithm": KL, "training": {"gradient_checkpointing": True}},
+    "sft, lora": {"kind": "sft", "settings": LORA},
+    "importance weights": {"topology": {"type": "single_node_split"}, "rollout": {"max_staleness": 1}},
+}  # fmt: skip
+
+
+@cases(QUICK, WIDE)
+def test_two_ranks_give_the_update_of_one(two, tiny_model, batch, options):
+    assert_same_update(two, ranks.recipe(tiny_model, **options), batch)
+
+
+@slow
+@cases({}, QUICK)
+def test_three_ranks_give_it_too(three, tiny_model, batch, options):
+    assert_same_update(three, ranks.recipe(tiny_model, **options), batch)
+
+
+@pytest.mark.parametrize("kind", ["rl", "sft"])
+def test_a_rank_without_tokens_or_with_fewer_passes_takes_part(two, tiny_model, batch, kind):
+    pair = [Group(batch[0].rollouts[:2])]
+    each_alone = {"updates_per_step": 2, "micro_batch_tokens": 1}
+    recipe = ranks.recipe(tiny_model, kind, algorithm=KL, training=each_alone)
+    assert_same_update(two, recipe, pair if kind == "rl" else [Group(pair[0].rollouts[:1])])
+    lopsided = [tiny.rollout([0], [7 + n] * (90 if n == 0 else 2), reward=n) for n in range(8)]
+    assert_same_update(two, recipe, [Group(lopsided)])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("gpt2", {}),
+        pytest.param("llama", {"intermediate_size": 2048, "initializer_range": 0.05}, marks=slow),
+        *(pytest.param(name, {}, marks=slow) for name in ("qwen3", "gemma3", "mixtral", "mamba")),
+    ],
+)
+def test_tied_embeddings_and_other_architectures(two, tmp_path, batch, architecture, changes):
+    model = tiny.save(tmp_path / "model", architecture, **changes)
+    recipe = ranks.recipe(model, training={"gradient_checkpointing": True})
+    assert_same_update(two, recipe, batch)
+    ranks.train(None, recipe, batch, [], tmp_path / "one")
+    two.call(ranks.train, recipe, batch, [], tmp_path / "two")
+    assert contents(tmp_path / "two") == contents(tmp_path / "one")
+
+
+@pytest.mark.parametrize("settings", [{}, pytest.param(LORA, marks=slow)])
+def test_bfloat16_is_computed_in_and_summed_in_float32(two, tiny_model, batch, settings):
+    recipe = ranks.recipe(tiny_model, "sft", BFLOAT16 | settings, training=SMALL_PASSES)
+    assert_same_update(two, recipe, batch, tolerance=0.03)
+    gradient, _ = two.call(ranks.gradients, recipe, batch)
+    assert (gradient != gradient.bfloat16()).float().mean() > 0.5
+    exact, _ = ranks.gradients(None, ranks.recipe(tiny_model, "sft", settings), batch)
+    assert (gradient - exact).norm() > 1e-3 * exact.norm()
+
+
+@cases(
+    {"loss": {"algorithm": KL}},
+    {"reward, lora": {"algorithm": {"name": "rloo", **KL}, "settings": LORA}},
+)
+def test_a_reference_apart_equals_the_one_in_the_trainer(two, tiny_model, batch, options):
+    apart, held = (ranks.recipe(tiny_model, is_reference_apart=x, **options) for x in (True, False))
+    failed = tiny.rollout([0], [7], reward=None)
+    batch = [Group([failed, tiny.rollout([0], [8])]), Group([failed, *batch[0].rollouts]), *batch[1:]]  # fmt: skip
+    assert_same_update(two, apart, batch, alone=held)
+    assert torch.equal(*(ranks.gradients(None, each, batch)[0] for each in (apart, held)))
+
+
+def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(two, tiny_model, tmp_path, caplog):  # fmt: skip
+    pair = [tiny.rollout([0], [7 + n] * 3, reward=n) for n in range(2)]
+    pair[1].segments[0].logprobs[0] = float("nan")
+    recipe = ranks.recipe(tiny_model, **WIDE["importance weights"])
+    with caplog.at_level(logging.WARNING):
+        (metrics,) = two.call(ranks.train, recipe, [Group(pair)], [1], tmp_path)
+    assert (metrics["skipped_updates"], metrics.get("grad_norm")) == (1, None)
+    assert caplog.text.count("the gradient is not finite") == 1
+    torch.testing.assert_close(tensors(tmp_path), tensors(tiny_model), rtol=0, atol=0)
+
+
+def test_a_rank_keeps_only_its_shards(two, tiny_model, batch):
+    recipe = ranks.recipe(tiny_model, algorithm=KL)
+    everything = ranks.numbers_held(None, recipe, batch)
+    assert two.call(ranks.numbers_held, recipe, batch) == everything / 2
+
+
+def test_a_step_without_signal_still_measures_the_gap(two, tiny_model):
+    flat = ranks.groups()
+    for rollout in (rollout for group in flat for rollout in group.rollouts):
+        rollout.grade = Grade(1.0)
+    recipe = ranks.recipe(tiny_model)
+    (_, expected), (seen, metrics) = ranks.gradients(None, recipe, flat), two.call(ranks.gradients, recipe, flat)  # fmt: skip
+    assert not len(seen)
+    assert metrics == pytest.approx(expected, abs=1e-5)
+
+
+def contents(folder):
+    return {f.relative_to(folder): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+
+
+def tensors(folder):
+    files = folder.rglob("*.safetensors")
+    return {f"{f.name}:{name}": value for f in files for name, value in load_file(f).items()}
+
+
+def assert_same_checkpoint(actual, expected, tolerance):
+    assert contents(actual).keys() == contents(expected).keys()
+    for file in expected.glob("*.json"):
+        own, other = (json.loads(each.read_text()) for each in (file, actual / file.name))
+        assert set(own.pop("target_modules", ())) == set(other.pop("target_modules", ()))
+        assert own == other
+    torch.testing.assert_close(tensors(actual), tensors(expected), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("settings", [{}, LORA, BFLOAT16], ids=["full", "lora", "bfloat16"])
+@pytest.mark.parametrize("others", ["one", pytest.param("three", marks=slow)])
+def test_a_checkpoint_resumes_on_any_number_of_ranks(request, two, tiny_model, tmp_path, batch, settings, others):  # fmt: skip
+    recipe = ranks.recipe(tiny_model, settings=settings, training={"learning_rate": 1e-3})
+
+    def alone(function, *arguments):
+        return function(None, *arguments)
+
+    other = alone if others == "one" else request.getfixturevalue(others).call
+    two.call(ranks.train, recipe, batch, [1], tmp_path / "a")
+    other(ranks.train, recipe, batch, [], tmp_path / "copy", tmp_path / "a")
+    assert_same_checkpoint(tmp_path / "copy", tmp_path / "a", tolerance=0)
+    other(ranks.train, recipe, batch, [2], tmp_path / "b", tmp_path / "a")
+    two.call(ranks.train, recipe, batch, [3], tmp_path / "c", tmp_path / "b")
+    alone(ranks.train, recipe, batch, [1, 2, 3], tmp_path / "unbroken")
+    assert_same_checkpoint(tmp_path / "c", tmp_path / "unbroken", 0.02 if settings is BFLOAT16 else 2e-5)  # fmt: skip
+
+
+def test_an_adapter_is_merged_as_in_one_process(two, tiny_model, tmp_path, batch):
+    recipe = ranks.recipe(tiny_model, settings=LORA, training={"learning_rate": 1e-3})
+    ranks.train(None, recipe, batch, [1], tmp_path / "one", merge=True)
+    two.call(ranks.train, recipe, batch, [1], tmp_path / "two", merge=True)
+    assert_same_checkpoint(tmp_path / "two", tmp_path / "one", tolerance=1e-5)
+
+
+def test_shares_are_even_in_tokens_and_keep_a_prompt_on_one_rank_where_that_costs_little():
+    def group(prompt, *lengths):
+        return [tiny.rollout([prompt] * 10, [7] * length) for length in lengths]
+
+    assert balance_load(group(1, 30, 10) + group(2, 20, 21), 2) == [[2, 3], [0, 1]]
+    assert balance_load(group(1, 90, 30, 30, 30), 2) == [[0], [1, 2, 3]]
+    assert balance_load(group(1, 50, 50) + group(2, 1, 1), 2) == [[0, 2], [1, 3]]
+    assert balance_load(group(1, 5), 3) == [[0], [], []]
+    assert balance_load([], 2) == [[], []]
