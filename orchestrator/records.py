@@ -1,9 +1,11 @@
 """The vocabulary that every package shares. A `Rollout` is saved field for field."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, Self
+
+from orchestrator.errors import InputError
 
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
@@ -82,6 +84,46 @@ def settle_failures(grades: Sequence[Grade]) -> list[Grade]:
         return replace(grade, reward=lowest, components=floors | own)
 
     return [settled(grade) if grade.status == "failed" else grade for grade in grades]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenChunk:
+    token_ids: tuple[int, ...]
+
+    @property
+    def token_count(self) -> int:
+        return len(self.token_ids)
+
+
+@dataclass(frozen=True, slots=True)
+class ImageChunk:
+    data: bytes = field(repr=False)
+    """The image file's content."""
+    token_count: int
+    """The number of positions that the image takes in the sequence."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInput:
+    """A sequence of tokens and images, as an engine or a trainer receives it."""
+
+    chunks: tuple[TokenChunk | ImageChunk, ...]
+
+    @classmethod
+    def from_tokens(cls, token_ids: Iterable[int]) -> Self:
+        return cls((TokenChunk(tuple(token_ids)),))
+
+    def __len__(self) -> int:
+        return sum(chunk.token_count for chunk in self.chunks)
+
+    def text_token_ids(self, reader: str) -> tuple[int, ...]:
+        """Returns the tokens for a `reader` that supports only text, such as "the trainer"."""
+        token_ids: tuple[int, ...] = ()
+        for chunk in self.chunks:
+            if isinstance(chunk, ImageChunk):
+                raise InputError(f"{reader} cannot read images, and this input contains one")
+            token_ids += chunk.token_ids
+        return token_ids
 
 
 @dataclass(slots=True)

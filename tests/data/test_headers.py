@@ -2,8 +2,9 @@ import pytest
 
 from orchestrator.data.jinja import compile_template
 from orchestrator.data.rows import Row
-from orchestrator.validation.data_findings import Source, Usage, absent_columns, template_findings
+from orchestrator.validation.data_findings import Source, absent_columns, template_findings
 from orchestrator.validation.data_scan import Demands, scan_file
+from orchestrator.validation.data_usage import Usage
 
 
 @pytest.mark.parametrize(

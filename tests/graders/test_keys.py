@@ -4,8 +4,7 @@ import asyncio
 
 import pytest
 
-from orchestrator.graders.base import Attempt
-from orchestrator.records import Task
+from orchestrator.records import Attempt, Task
 from tests.configs import write
 from tests.graders.building import running
 from tests.loopback import Loopback, Reply
