@@ -24,7 +24,6 @@ from orchestrator.graders.failures import grade_all
 from orchestrator.graders.gold import gold_columns
 from orchestrator.graders.weighted import WeightedGraders
 from orchestrator.heartbeat import beat
-from orchestrator.jobs.shared import Shared
 from orchestrator.records import Attempt, Grade, Rollout, Task, settle_failures
 from orchestrator.reporting.rollouts import Regraded
 from orchestrator.rollout.chat_model import cut_at_stop
@@ -124,7 +123,7 @@ async def regrade_rollouts(
     """Reports each rollout, in order. `hidden` is what sandboxes must not see."""
     markers: dict[tuple[str | None, ...], _Regrader | None] = {}
 
-    async with Shared() as shared:
+    async with _Environments(hidden) as environments:
         # A step or an evaluation at a time, since a failed reply gets the lowest score among them.
         for _, lines in groupby(rollouts, itemgetter("set", "stage", "step")):
             batch, results = list(lines), dict[int, Grade | str]()
@@ -133,7 +132,7 @@ async def regrade_rollouts(
                 if source not in markers:
                     terms = terms_of(next(iter(own.values())))
                     markers[source] = (
-                        await _start_regrader(terms, shared, hidden) if terms else None
+                        _Regrader(terms, await environments.started(terms)) if terms else None
                     )
                 marker = markers[source]
                 results |= await marker.grade(own) if marker else dict.fromkeys(own, GRADED_LIVE)
@@ -149,16 +148,25 @@ def _source(saved: Line) -> tuple[str | None, ...]:
     return saved["set"], None if saved["set"] else saved["stage"], saved["environment"]
 
 
-async def _start_regrader(
-    terms: RegradeSettings, shared: Shared, hidden: Sequence[Path]
-) -> "_Regrader":
-    settings = terms.graded_under.sandbox
-    sandboxes = shared.get(lambda: SandboxPool(settings, hidden), settings)
-    environment = shared.get(
-        lambda: build_environment(terms.environment, sandboxes), terms.environment, settings
-    )
-    await environment.start()
-    return _Regrader(terms, environment)
+class _Environments(AsyncExitStack):
+    """Builds each distinct environment and sandbox pool once, and closes them on exit."""
+
+    def __init__(self, hidden: Sequence[Path]) -> None:
+        super().__init__()
+        self._hidden = hidden
+        self._sandbox_pools: dict[str, SandboxPool] = {}
+        self._built: dict[str, Environment] = {}
+
+    async def started(self, settings: RegradeSettings) -> Environment:
+        config, sandbox = settings.environment, settings.graded_under.sandbox
+        if (pool := repr(sandbox)) not in self._sandbox_pools:
+            self._sandbox_pools[pool] = SandboxPool(sandbox, self._hidden)
+            self.push_async_callback(self._sandbox_pools[pool].close)
+        if (key := repr((config, sandbox))) not in self._built:
+            self._built[key] = build_environment(config, self._sandbox_pools[pool])
+            self.push_async_callback(self._built[key].close)
+        await self._built[key].start()
+        return self._built[key]
 
 
 class _Regrader:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from orchestrator.config.run import Config
 from orchestrator.launch.shared_jobs import shared_job
 from orchestrator.models.device import set_up_libraries
-from orchestrator.planning.plan import Plan
+from orchestrator.planning.plan import Job, Plan
 from orchestrator.progress import Progress
 from orchestrator.runtime.hardware import gc_frozen, release_memory
 from orchestrator.runtime.signals import run_async
 from orchestrator.stages import evaluate, export, rl, sft
 from orchestrator.stages.outputs import is_job_finished, record_job_finished
-from orchestrator.stages.resources import Resources
+from orchestrator.stages.resources import RunResources
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.validation import preflight
 from orchestrator.validation.preflight import check_on_login_node
@@ -23,7 +23,6 @@ from orchestrator.wording import counted
 log = logging.getLogger(__name__)
 
 JOBS = {
-    "preflight": preflight.run_preflight,
     "evaluate": evaluate.run_evaluation,
     "sft": sft.run_sft,
     "rl": rl.run_rl,
@@ -41,31 +40,31 @@ def run_jobs_locally(
 ) -> None:
     """With a `share` of the jobs, it ends after the last of those."""
     stages = tuple(sorted({job.stage for job in plan.jobs if job.name in share}, reverse=True))
-    workspace = Resources(config, plan, folder, progress, stages_here=stages)
+    run = RunResources(config, plan, folder, progress, stages_here=stages)
     threads = set_up_libraries()
     log.info("torch computes on %s", counted(threads, "CPU thread"))
     folder.update_run(threads=threads)
     try:
         with gc_frozen():
-            run_async(_run_jobs(workspace, share, after_preflight))
+            run_async(_run_jobs(run, share, after_preflight))
     finally:
         shutil.rmtree(folder.published, ignore_errors=True)  # its readers have been stopped
 
 
 def check_before_submitting(config: Config, plan: Plan, folder: RunFolder) -> None:
-    run_async(check_on_login_node(Resources(config, plan, folder, Progress())))
+    run_async(check_on_login_node(RunResources(config, plan, folder, Progress())))
 
 
 async def _run_jobs(
-    workspace: Resources, share: Sequence[str], after_preflight: Callable[[], None]
+    run: RunResources, share: Sequence[str], after_preflight: Callable[[], None]
 ) -> None:
-    plan, folder = workspace.plan, workspace.folder
+    plan, folder = run.plan, run.folder
     jobs = plan.in_order()
     if share:
         jobs = jobs[: [job.name for job in jobs].index(share[-1]) + 1]
-    async with workspace.shared:
+    async with run:
         for job in jobs:
-            workspace.progress.begin_stage(job.name)
+            run.progress.begin_stage(job.name)
             # The machine and its services may not be those that the run began with.
             if job.kind != "preflight" and is_job_finished(job, plan, folder):
                 log.info("%s: already done", job.name)
@@ -75,10 +74,17 @@ async def _run_jobs(
             async with shared_job(job, plan, folder) as is_copied:
                 if not is_copied:
                     started = time.perf_counter()
-                    await JOBS[job.kind](job, workspace.of_stage(job.stage))
+                    await _run_job(job, run)
                     record_job_finished(
                         job, plan, folder, job_seconds=time.perf_counter() - started
                     )
             if job.kind == "preflight":
                 after_preflight()
             release_memory()
+
+
+async def _run_job(job: Job, run: RunResources) -> None:
+    if job.kind == "preflight":
+        await preflight.run_preflight(job, run)
+    else:
+        await JOBS[job.kind](job, run.for_stage(job.stage))

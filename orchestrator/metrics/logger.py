@@ -108,20 +108,20 @@ class _Entry(NamedTuple):
 
 class StepLogger:
     def __init__(
-        self, workspace: Resources, stage: str, keeper: Checkpointer, stopwatch: Stopwatch
+        self, resources: Resources, stage: str, keeper: Checkpointer, stopwatch: Stopwatch
     ) -> None:
-        self._workspace, self._stage = workspace, stage
+        self._resources, self._stage = resources, stage
         self._keeper, self._stopwatch = keeper, stopwatch
-        config, history = workspace.config, workspace.folder.results.metrics(stage)
+        config, history = resources.config, resources.folder.results.metrics(stage)
         self._health = DivergenceMonitor(config.rollout, config.training.steps, history)
-        self.lookout = TrainingAlerts(workspace.folder, stage)
+        self.lookout = TrainingAlerts(resources.folder, stage)
         self._entries: dict[int, _Entry] = {}
         self._has_shown_failure = False
 
     @contextmanager
     def step(self, step: int) -> Iterator[None]:
         """Once it is noted, a step counts, even if the samplers never get its weights."""
-        with profiled_if_due(self._workspace, self._stage, step):
+        with profiled_if_due(self._resources, self._stage, step):
             self._stopwatch.reset()
             try:
                 yield
@@ -145,9 +145,9 @@ class StepLogger:
         self._entries[position.step] = _Entry(position, batch, metrics, updates)
 
     def _record(self, entry: _Entry) -> None:
-        metrics, progress = entry.metrics, self._workspace.progress
+        metrics, progress = entry.metrics, self._resources.progress
         metrics |= self._stopwatch.metrics(*PHASES)
-        self._workspace.folder.results.add_step(metrics, entry.batch.sampled)
+        self._resources.folder.results.add_step(metrics, entry.batch.sampled)
         self._keeper.reach(entry.position, is_wasted_step(metrics), entry.updates)
         tokens_per_second = metrics["completion_tokens"] / metrics["step_seconds"]
         progress.finish_step(metrics["step"], metrics["reward_mean"], tokens_per_second)

@@ -12,7 +12,7 @@ from orchestrator.records import Group, Rollout, settle_rollouts
 from orchestrator.rollout.overlong_penalty import penalize_overlong
 from orchestrator.rollout.runner import GroupRequest, RolloutRunner
 from orchestrator.seeding import derive_seed
-from orchestrator.stages.resources import Resources, episode_rules
+from orchestrator.stages.resources import Resources
 from orchestrator.store.run_folder import TrainProgress
 from orchestrator.wording import counted
 
@@ -37,15 +37,15 @@ class RolloutCollector:
     """Samples as many steps ahead of training as `rollout.max_staleness` allows."""
 
     def __init__(
-        self, workspace: Resources, player: RolloutRunner, stage: str, start: TrainProgress
+        self, resources: Resources, player: RolloutRunner, stage: str, start: TrainProgress
     ) -> None:
-        self._workspace = workspace
-        self._config = config = workspace.config
+        self._resources = resources
+        self._config = config = resources.config
         self._player = player
         self._stage = stage
         weights = [environment.weight for environment in config.environment]
         seed = derive_seed(config.seed, stage)
-        self._tasks = task_stream(workspace.environments, weights, seed, skip=start.tasks_drawn)
+        self._tasks = task_stream(resources.environments, weights, seed, skip=start.tasks_drawn)
         self._drawn = start.tasks_drawn
         self._ahead: dict[int, _PendingBatch] = {}
 
@@ -60,7 +60,7 @@ class RolloutCollector:
         for later in range(step, min(step + staleness, self._config.training.steps) + 1):
             if later not in self._ahead:
                 self._ahead[later] = self._begin(later)
-        self._workspace.progress.begin_activity("sampling")
+        self._resources.progress.begin_activity("sampling")
         batch = await self._ahead[step].batch
         del self._ahead[step]
         return _without_stale(batch, oldest_version=step - 1 - staleness)
@@ -122,8 +122,8 @@ class RolloutCollector:
     async def _play(self, draws: list[GroupRequest]) -> list[Group]:
         rollout = self._config.rollout
         if not rollout.max_staleness:  # or the rollouts of several steps would be counted
-            self._workspace.progress.begin_activity("sampling", rollout.batch_size)
-        rules = episode_rules(self._workspace, rollout)
+            self._resources.progress.begin_activity("sampling", rollout.batch_size)
+        rules = self._resources.episode_limits(rollout)
         return await self._player.play(draws, rollout.group_size, rules)
 
 

@@ -15,9 +15,9 @@ log = logging.getLogger(__name__)
 MIN_KEPT_SHARE = 0.95
 
 
-async def run_export(job: Job, workspace: Resources) -> None:
-    model, dtype, note = workspace.load_weights(job, torch.device("cpu")), workspace.dtype, ""
-    if workspace.weights_of(job).is_adapter:
+async def run_export(job: Job, resources: Resources) -> None:
+    model, dtype, note = resources.load_model(job, torch.device("cpu")), resources.dtype, ""
+    if resources.initial_weights(job).is_adapter:
         if dtype != torch.float32 and (kept := share_kept_by_rounding(model)) < MIN_KEPT_SHARE:
             dtype = torch.float32
             note = (
@@ -27,12 +27,12 @@ async def run_export(job: Job, workspace: Resources) -> None:
             )
             log.warning("%s: %s", job.name, note)
         model = merge_adapter(model.float())  # so that the sum is rounded at most once
-    workspace.progress.begin_activity("saving the weights")
-    with new_output(job, workspace.plan, workspace.folder) as draft:
+    resources.progress.begin_activity("saving the weights")
+    with new_output(job, resources.plan, resources.folder) as draft:
         save_model(model.to(dtype), draft)
-        workspace.chat.tokenizer.save_pretrained(draft)
-        card = render_model_card(workspace.folder, workspace.run_config, job.name)
+        resources.renderer.tokenizer.save_pretrained(draft)
+        card = render_model_card(resources.folder, resources.run.config, job.name)
         if note:
             card = f"{card.rstrip()}\n\n## Precision\n\n{note}\n"
         (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
-    log.info("exported to %s", output_folder(job, workspace.plan, workspace.folder))
+    log.info("exported to %s", output_folder(job, resources.plan, resources.folder))

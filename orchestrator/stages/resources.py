@@ -1,20 +1,26 @@
-"""The environments, tokenizer, sandboxes and servers that a run's jobs use."""
+"""The environments, tokenizer, sandboxes and servers that a run's jobs use.
+
+Each is made on first use. Stages with equal settings share it, and it is closed when the run ends.
+Only stages, preflight and the launcher see these classes; the rest takes explicit arguments.
+"""
 
 import heapq
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from contextlib import AsyncExitStack
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 import torch
 
 from orchestrator.cluster.base import Cluster
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.evaluation import Measurement
-from orchestrator.config.rollout import RolloutConfig
+from orchestrator.config.model import ModelConfig
+from orchestrator.config.rollout import EndpointConfig, RolloutConfig
 from orchestrator.config.run import Config
+from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.data.splits import validation_name
 from orchestrator.environments.base import Environment
 from orchestrator.environments.building import EvalSet, build_environment
@@ -25,24 +31,29 @@ from orchestrator.environments.prompted import SavedTaskIndex
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.engine import Engine, SamplingParams
 from orchestrator.inference.pool import InferencePool
-from orchestrator.jobs.shared import Shared
 from orchestrator.models.device import choose_device, choose_dtype
 from orchestrator.models.loading import Model, load_model
 from orchestrator.models.source import ModelSource
 from orchestrator.planning.inputs import named_gpu
-from orchestrator.planning.placement import trains_in_driver
+from orchestrator.planning.placement import samples_in_driver, trains_in_driver
 from orchestrator.planning.plan import Job, Plan
 from orchestrator.progress import Progress
 from orchestrator.records import Rollout
 from orchestrator.rollout.chat_model import ChatModel, Reply
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.episode import EpisodeLimits, EpisodeRequest, EpisodeResult
-from orchestrator.rollout.factories import context_length, load_chat, vocabulary_size
+from orchestrator.rollout.factories import (
+    context_length,
+    load_chat,
+    remote_chat_model,
+    vocabulary_size,
+)
 from orchestrator.rollout.failure_review import FailureReviewer
+from orchestrator.rollout.openai_model import OpenAIChatModel
 from orchestrator.rollout.runner import RolloutRunner
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.sandbox.pool import SandboxPool
-from orchestrator.stages.devices import open_cluster
+from orchestrator.stages.devices import assign_devices, open_cluster
 from orchestrator.stages.outputs import output_folder
 from orchestrator.store.inputs import input_files
 from orchestrator.store.results import Line, ResultFiles
@@ -52,110 +63,124 @@ if TYPE_CHECKING:
     from orchestrator.serving.recording_proxy import RecordingProxy
 
 
-@dataclass
-class Resources:
-    run_config: Config
-    plan: Plan
-    folder: RunFolder
-    progress: Progress
-    stage: str = ""
-    shared: Shared = field(default_factory=Shared)
-    stages_here: tuple[str, ...] = ()
-    """Those that a batch job has the hardware for, its own first. Empty: all."""
+RECALLED_EPISODES = 8
 
-    def of_stage(self, stage: str) -> "Resources":
-        return self.shared.get(lambda: replace(self, stage=stage), "workspace", stage)
 
-    @cached_property
-    def config(self) -> Config:
-        """The stage's settings."""
-        views = self.run_config.views
-        return next((view for view in views if view.name == self.stage), views[0]).config
+class _Closeable(Protocol):
+    async def close(self) -> None: ...
+
+
+_Opened = TypeVar("_Opened", bound=_Closeable)
+
+
+class RunResources:
+    """What belongs to the whole run. Leaving the `async with` block closes all that was opened."""
+
+    def __init__(
+        self,
+        config: Config,
+        plan: Plan,
+        folder: RunFolder,
+        progress: Progress,
+        stages_here: tuple[str, ...] = (),
+    ) -> None:
+        self.config, self.plan, self.folder, self.progress = config, plan, folder, progress
+        self.stages_here = stages_here
+        """In a SLURM job, the stages that it has the hardware for, its own first. Empty: all."""
+        self.failure_reviewer = FailureReviewer()
+        self._exit_stack = AsyncExitStack()
+        self._stages: dict[str, Resources] = {}
+        # Sections of the config are not hashable, so these are keyed by their `repr`.
+        self._sandbox_pools: dict[str, SandboxPool] = {}
+        self._environments: dict[str, Environment] = {}
+        self._renderers: dict[str, Renderer] = {}
+        self._proxies: dict[str, RecordingProxy] = {}
+        self._left_out_rows: dict[int, set[int]] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._exit_stack.aclose()
+
+    def close_at_end(self, resource: _Opened) -> _Opened:
+        self._exit_stack.push_async_callback(resource.close)
+        return resource
+
+    def for_stage(self, name: str) -> "Resources":
+        """The empty name stands for the run's own settings, without any stage's overrides."""
+        if name not in self._stages:
+            self._stages[name] = Resources(self, name)
+        return self._stages[name]
 
     @property
     def placed_config(self) -> Config:
-        """The settings that this process was given its hardware for."""
-        return self.of_stage(self.stages_here[0]).config if self.stages_here else self.run_config
+        """The settings for which this process was given its hardware."""
+        return self.for_stage(self.stages_here[0]).config if self.stages_here else self.config
 
-    @property
-    def is_here(self) -> bool:
-        return self.stage in self.stages_here or not self.stages_here
+    @cached_property
+    def cluster(self) -> Cluster:
+        return self.close_at_end(open_cluster(self.placed_config))
+
+    @cached_property
+    def inference_pool(self) -> InferencePool:
+        return self.close_at_end(InferencePool())
+
+    @cached_property
+    def history(self) -> SplitHistory:
+        config_file = Path(self.folder.run()["config_file"])
+        return SplitHistory.of(config_file, self.config.model.base, self.folder)
+
+    def sandbox_pool(self, sandbox: SandboxConfig) -> SandboxPool:
+        if (key := repr(sandbox)) not in self._sandbox_pools:
+            hidden = [self.folder.path, *input_files(self.config)]
+            self._sandbox_pools[key] = self.close_at_end(SandboxPool(sandbox, hidden, self.cluster))
+        return self._sandbox_pools[key]
+
+    def environment(self, config: EnvironmentConfig, sandbox: SandboxConfig) -> Environment:
+        if (key := repr((config, sandbox))) not in self._environments:
+            environment = build_environment(config, self.sandbox_pool(sandbox))
+            self.history.restore(environment, config)
+            self._environments[key] = self.close_at_end(environment)
+        return self._environments[key]
+
+    def eval_set(self, environment: Environment, measurement: Measurement) -> EvalSet:
+        """Stages that share an environment leave the same unreadable rows out of it."""
+        left_out = self._left_out_rows.setdefault(id(environment), set())
+        return EvalSet(environment, measurement, left_out)
+
+    def renderer(self, base: ModelSource, model: ModelConfig) -> Renderer:
+        if (key := repr((model.chat_template, model.chat_template_kwargs))) not in self._renderers:
+            self._renderers[key] = load_chat(base, model)
+        return self._renderers[key]
+
+    def recording_proxy(self, endpoint: EndpointConfig) -> "RecordingProxy":
+        from orchestrator.serving.recording_proxy import RecordingProxy  # slow to import
+
+        if (key := repr((endpoint.host, endpoint.port))) not in self._proxies:
+            self._proxies[key] = self.close_at_end(RecordingProxy(endpoint, self.config.model.base))
+        return self._proxies[key]
+
+
+class Resources:
+    """What the jobs of one stage use, under that stage's settings."""
+
+    def __init__(self, run: RunResources, name: str) -> None:
+        self.run, self.name = run, name
+        self.plan, self.folder, self.progress = run.plan, run.folder, run.progress
+        views = run.config.views
+        self.config = next((view for view in views if view.name == name), views[0]).config
+
+    # The model
 
     @property
     def base(self) -> ModelSource:
         return ModelSource(self.config.model.base, self.config.model.revision)
 
     @cached_property
-    def device(self) -> torch.device:
-        """Of this process."""
-        in_driver = trains_in_driver(self.config)
-        return choose_device(self.config.compute) if in_driver else torch.device("cpu")
-
-    @cached_property
-    def dtype(self) -> torch.dtype:
-        """Of the model, wherever that is."""
-        config = self.config
-        if config.model.dtype == "auto" and config.training_gpus and not trains_in_driver(config):
-            has_bfloat16 = named_gpu(config.compute.gpu_type or "").has_bfloat16
-            return torch.bfloat16 if has_bfloat16 else torch.float32
-        return choose_dtype(config.model, self.device)
-
-    @property
-    def cluster(self) -> Cluster:
-        """One for the whole run."""
-        return self.shared.get(lambda: open_cluster(self.placed_config), "cluster")
-
-    @property
-    def samplers(self) -> InferencePool:
-        return self.shared.get(InferencePool, "samplers")
-
-    @cached_property
-    def sandboxes(self) -> SandboxPool:
-        settings, hidden = self.config.sandbox, [self.folder.path, *input_files(self.run_config)]
-        return self.shared.get(lambda: SandboxPool(settings, hidden, self.cluster), settings)
-
-    @cached_property
-    def environments(self) -> list[Environment]:
-        return [self._environment(config) for config in self.config.environment]
-
-    @cached_property
-    def held_out_sets(self) -> list[EvalSet]:
-        evaluation, first = self.config.evaluation, next(iter(self.config.environment), None)
-        own = [(each, evaluation) for each in self.environments if each.eval_tasks]
-        named = [(self._environment(as_dataset(each, first)), each) for each in evaluation.sets]
-        # Stages that share an environment leave the same rows out of it.
-        return [
-            EvalSet(each, measurement, self.shared.get(set, "left out", id(each)))
-            for each, measurement in (*own, *named)
-        ]
-
-    @property
-    def history(self) -> SplitHistory:
-        def read() -> SplitHistory:
-            config_file = Path(self.folder.run()["config_file"])
-            return SplitHistory.of(config_file, self.run_config.model.base, self.folder)
-
-        return self.shared.get(read, "history")
-
-    def _environment(self, config: EnvironmentConfig) -> Environment:
-        def build() -> Environment:
-            environment = build_environment(config, sandboxes)
-            self.history.restore(environment, config)
-            return environment
-
-        sandboxes = self.sandboxes
-        return self.shared.get(build, config, self.config.sandbox)
-
-    @cached_property
-    def demonstrations(self) -> SftDataset:
-        ((_, stage),) = self.config.sft_stages
-        return SftDataset(stage, self.config, self.history.earlier(validation_name(self.stage)))
-
-    @cached_property
-    def chat(self) -> Renderer:
-        model = self.config.model
-        settings = model.chat_template, model.chat_template_kwargs
-        return self.shared.get(lambda: load_chat(self.base, model), "chat", *settings)
+    def renderer(self) -> Renderer:
+        """The tokenizer and the chat template."""
+        return self.run.renderer(self.base, self.config.model)
 
     @cached_property
     def context_length(self) -> int:
@@ -165,69 +190,143 @@ class Resources:
     def vocabulary_size(self) -> int:
         return vocabulary_size(self.base)
 
-    def weights_of(self, job: Job) -> ModelSource:
-        """Those that it starts from."""
-        maker = next((each for each in self.plan.jobs if each.name == job.weights), None)
-        if maker is None:
+    def initial_weights(self, job: Job) -> ModelSource:
+        """The output of the last training job before this one, or else the base model."""
+        earlier = next((each for each in self.plan.jobs if each.name == job.weights), None)
+        if earlier is None:
             return self.base
-        return ModelSource(str(output_folder(maker, self.plan, self.folder)), adapted=self.base)
+        return ModelSource(str(output_folder(earlier, self.plan, self.folder)), adapted=self.base)
 
-    def load_weights(
-        self, job: Job, device: torch.device | None = None, dtype: torch.dtype | None = None
-    ) -> Model:
+    def load_model(self, job: Job, device: torch.device | None = None) -> Model:
+        """Loads the job's initial weights into this process."""
         self.progress.begin_activity("loading weights")
-        return load_model(self.weights_of(job), device or self.device, dtype or self.dtype)
+        return load_model(self.initial_weights(job), device or self.device, self.dtype)
 
-    def engine(self, model: Model, weights_version: int) -> Engine:
+    # Hardware
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this process has the stage's hardware. Under SLURM, a later job may have it."""
+        return self.name in self.run.stages_here or not self.run.stages_here
+
+    @cached_property
+    def device(self) -> torch.device:
+        """The device of this process, which is the CPU if the model is in other processes."""
+        in_driver = trains_in_driver(self.config)
+        return choose_device(self.config.compute) if in_driver else torch.device("cpu")
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The model's dtype, in whichever process it is."""
+        config = self.config
+        if config.model.dtype == "auto" and config.training_gpus and not trains_in_driver(config):
+            has_bfloat16 = named_gpu(config.compute.gpu_type or "").has_bfloat16
+            return torch.bfloat16 if has_bfloat16 else torch.float32
+        return choose_dtype(config.model, self.device)
+
+    def device_type(self) -> str | None:
+        """Where the model runs; None for a remote one. Raises `InputError` if GPUs are missing."""
+        if self.config.topology.is_remote:
+            return None
+        if samples_in_driver(self.config):
+            return self.device.type
+        devices = assign_devices(self.config, self.run.cluster)
+        return "cuda" if devices.trainers[0].gpus else self.device.type
+
+    # Tasks and data
+
+    @cached_property
+    def sandboxes(self) -> SandboxPool:
+        return self.run.sandbox_pool(self.config.sandbox)
+
+    @cached_property
+    def environments(self) -> list[Environment]:
+        return [self.run.environment(each, self.config.sandbox) for each in self.config.environment]
+
+    @cached_property
+    def eval_sets(self) -> list[EvalSet]:
+        """Each environment's held-out tasks, and then the sets that `[evaluation]` names."""
+        evaluation, first = self.config.evaluation, next(iter(self.config.environment), None)
+        held_out = [(each, evaluation) for each in self.environments if each.eval_tasks]
+        named = [
+            (self.run.environment(as_dataset(each, first), self.config.sandbox), each)
+            for each in evaluation.sets
+        ]
+        return [self.run.eval_set(*each) for each in (*held_out, *named)]
+
+    @cached_property
+    def demonstrations(self) -> SftDataset:
+        ((_, stage),) = self.config.sft_stages
+        return SftDataset(stage, self.config, self.run.history.earlier(validation_name(self.name)))
+
+    # Sampling
+
+    def builtin_engine(self, model: Model, weights_version: int) -> Engine:
+        """An engine in this process, which samples from the given model."""
         max_batch = self.config.rollout.concurrency
-        return BuiltinEngine(model, self.chat.decode, weights_version, max_batch)
+        return BuiltinEngine(model, self.renderer.decode, weights_version, max_batch)
 
+    async def server_engine(self, weights: ModelSource, weights_version: int) -> Engine:
+        """The run's inference servers, awake and with these weights."""
+        return await self.run.inference_pool.engine(self, weights, weights_version)
 
-RECALLED_EPISODES = 8
+    async def make_room_for_training(self) -> None:
+        """Puts to sleep, or stops, the inference servers on the trainer's devices."""
+        await self.run.inference_pool.make_room(self)
 
+    @cached_property
+    def remote_model(self) -> OpenAIChatModel:
+        """The endpoint that `topology.engine = "openai"` evaluates."""
+        return self.run.close_at_end(remote_chat_model(self.config))
 
-def episode_rules(workspace: Resources, sampling: RolloutConfig | Measurement) -> EpisodeLimits:
-    rollout = workspace.config.rollout
-    params = SamplingParams(
-        max_new_tokens=sampling.max_new_tokens or rollout.max_new_tokens,
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
-        stop=tuple(sampling.stop or ()),
-        kept_stop=tuple(sampling.stop or ()),
-    )
-    return EpisodeLimits(
-        params,
-        rollout.max_turns,
-        rollout.max_total_tokens or workspace.context_length,
-        rollout.timeout_s,
-        rollout.max_observation_tokens,
-        workspace.folder.snapshots.put if rollout.snapshots else None,
-        rollout.tool_timeout_s,
-    )
+    @property
+    def recording_proxy(self) -> "RecordingProxy":
+        return self.run.recording_proxy(self.config.rollout.endpoint)
 
+    def episode_limits(self, sampling: RolloutConfig | Measurement) -> EpisodeLimits:
+        rollout = self.config.rollout
+        params = SamplingParams(
+            max_new_tokens=sampling.max_new_tokens or rollout.max_new_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            stop=tuple(sampling.stop or ()),
+            kept_stop=tuple(sampling.stop or ()),
+        )
+        return EpisodeLimits(
+            params,
+            rollout.max_turns,
+            rollout.max_total_tokens or self.context_length,
+            rollout.timeout_s,
+            rollout.max_observation_tokens,
+            self.folder.snapshots.put if rollout.snapshots else None,
+            rollout.tool_timeout_s,
+        )
 
-def engine_player(workspace: Resources, engine: Engine) -> RolloutRunner:
-    config = workspace.config
-    policy = TokenChatModel(engine, workspace.chat, config.model.base, workspace.vocabulary_size)
-    return policy_player(workspace, policy, config.rollout.in_waves)
+    def runner(self, engine: Engine) -> RolloutRunner:
+        model = TokenChatModel(engine, self.renderer, self.config.model.base, self.vocabulary_size)
+        return self._runner(model, self.config.rollout.in_waves)
 
+    def remote_runner(self) -> RolloutRunner:
+        # An endpoint batches as it likes, so lockstep would not make it deterministic.
+        return self._runner(self.remote_model, in_lockstep=False)
 
-def policy_player(workspace: Resources, policy: ChatModel, in_waves: bool) -> RolloutRunner:
-    return RolloutRunner(
-        policy,
-        workspace.config.rollout.concurrency,
-        in_waves,
-        on_rollout=workspace.progress.finish_rollout,
-        recorder=lambda answer: recording_endpoint(workspace).record(answer),
-        reviewer=workspace.shared.get(FailureReviewer, "reviewer"),
-        recall=partial(_earlier_episodes, workspace.folder.results),
-    )
+    def _runner(self, model: ChatModel, in_lockstep: bool) -> RolloutRunner:
+        return RolloutRunner(
+            model,
+            self.config.rollout.concurrency,
+            in_lockstep,
+            on_rollout=self.progress.finish_rollout,
+            recorder=lambda answer: self.recording_proxy.record(answer),
+            reviewer=self.run.failure_reviewer,
+            recall=partial(_earlier_episodes, self.folder.results),
+        )
 
 
 def _earlier_episodes(
-    results: ResultFiles, environment: Environment, rules: EpisodeLimits
+    results: ResultFiles, environment: Environment, limits: EpisodeLimits
 ) -> list[EpisodeResult]:
-    """The run's latest episodes that were scored, and among them first those whose tools worked."""
+    """Saved episodes that were scored, for the failure reviewer to replay. It prefers those that
+    used the most tools without an error, and then the latest."""
 
     def saved() -> Iterator[Line]:
         for line in results.evaluations():
@@ -236,8 +335,8 @@ def _earlier_episodes(
             yield from results.training_rollouts(line["stage"], line["step"])
 
     def tools_used(line: Line) -> int:
-        sound = (turn for turn in line["turns"] if not turn.get("info", {}).get("tool_errors"))
-        return len({call["name"] for turn in sound for call in turn.get("tool_calls", ())})
+        error_free = (turn for turn in line["turns"] if not turn.get("info", {}).get("tool_errors"))
+        return len({call["name"] for turn in error_free for call in turn.get("tool_calls", ())})
 
     own = (line for line in saved() if line["environment"] == environment.name)
     scored = enumerate(line for line in own if line["grade"]["status"] == "ok")
@@ -250,17 +349,8 @@ def _earlier_episodes(
         found = (side.find(rollout.task_id, rollout.messages) for side in sides)
         if task := next(filter(None, found), None):
             replies = [Reply(turn, turn.text, prompt_tokens=0) for turn in rollout.turns]
-            assignment = EpisodeRequest(environment, task, rollout.seed, rollout.sample)
+            request = EpisodeRequest(environment, task, rollout.seed, rollout.sample)
             episodes.append(
-                EpisodeResult(assignment, rules, rollout, replies, len(replies), [], None)
+                EpisodeResult(request, limits, rollout, replies, len(replies), [], None)
             )
     return episodes
-
-
-def recording_endpoint(workspace: Resources) -> "RecordingProxy":
-    from orchestrator.serving.recording_proxy import RecordingProxy  # slow to import
-
-    settings, model = workspace.config.rollout.endpoint, workspace.config.model.base
-    return workspace.shared.get(
-        lambda: RecordingProxy(settings, model), "endpoint", settings.host, settings.port
-    )

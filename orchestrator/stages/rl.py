@@ -15,7 +15,7 @@ from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.runtime.signals import uninterrupted
 from orchestrator.seeding import derive_seed
 from orchestrator.stages.evaluate import evaluate_sets, is_evaluation_due
-from orchestrator.stages.resources import Resources, engine_player
+from orchestrator.stages.resources import Resources
 from orchestrator.store.run_folder import TrainProgress
 from orchestrator.training.checkpointer import Checkpointer
 from orchestrator.training.learner import Learner, Learners, Metrics
@@ -53,27 +53,27 @@ class SamplerCheck:
         return replace(rollout, segments=[segment])
 
 
-async def run_rl(job: Job, workspace: Resources) -> None:
-    async with Crew(workspace, job, workspace.config.training) as crew:
-        keeper = Checkpointer(workspace, job, crew.learners)
-        start = await keeper.restore(workspace.config.training.steps)
+async def run_rl(job: Job, resources: Resources) -> None:
+    async with Crew(resources, job, resources.config.training) as crew:
+        keeper = Checkpointer(resources, job, crew.learners)
+        start = await keeper.restore(resources.config.training.steps)
         async with keeper.keeping():
-            await _train(job, workspace, crew, keeper, start)
+            await _train(job, resources, crew, keeper, start)
 
 
 async def _train(
-    job: Job, workspace: Resources, crew: Crew, keeper: Checkpointer, start: TrainProgress
+    job: Job, resources: Resources, crew: Crew, keeper: Checkpointer, start: TrainProgress
 ) -> None:
-    config, stage, stopwatch = workspace.config, job.name, crew.stopwatch
+    config, stage, stopwatch = resources.config, job.name, crew.stopwatch
     engine = TimedEngine(await crew.engine(start.step), stopwatch)
-    player = engine_player(workspace, engine)
-    journal = StepLogger(workspace, stage, keeper, stopwatch)
+    player = resources.runner(engine)
+    journal = StepLogger(resources, stage, keeper, stopwatch)
     sampler_check = SamplerCheck(config, engine, crew.learners)
 
-    async with aclosing(RolloutCollector(workspace, player, stage, start)) as batches:
+    async with aclosing(RolloutCollector(resources, player, stage, start)) as batches:
         for step in range(start.step + 1, config.training.steps + 1):
             if is_evaluation_due(step - 1, config):
-                await evaluate_sets(job, workspace, player, step - 1)
+                await evaluate_sets(job, resources, player, step - 1)
                 await keeper.save_if_best(step - 1)
                 journal.lookout.after_evaluation()
 
@@ -84,7 +84,7 @@ async def _train(
                     gap = await sampler_check.fresh_gap(batch)
 
                 with stopwatch.phase("training"):
-                    workspace.progress.begin_activity("training")
+                    resources.progress.begin_activity("training")
                     await engine.sleep()
                     with uninterrupted():
                         update = await crew.reinforce(batch, step) | gap

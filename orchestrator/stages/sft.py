@@ -19,7 +19,7 @@ from orchestrator.rollout.demonstrations import Demonstration, encode_demonstrat
 from orchestrator.runtime.signals import uninterrupted
 from orchestrator.seeding import derive_seed
 from orchestrator.stages.evaluate import evaluate_sets, is_evaluation_due
-from orchestrator.stages.resources import Resources, engine_player
+from orchestrator.stages.resources import Resources
 from orchestrator.store.run_folder import TrainProgress
 from orchestrator.training.checkpointer import Checkpointer
 from orchestrator.training.learner import Learner
@@ -28,20 +28,20 @@ from orchestrator.training.weight_sync import Crew
 log = logging.getLogger(__name__)
 
 
-async def run_sft(job: Job, workspace: Resources) -> None:
-    config, results, progress = workspace.config, workspace.folder.results, workspace.progress
-    data, ((_, stage),) = workspace.demonstrations, config.sft_stages
+async def run_sft(job: Job, resources: Resources) -> None:
+    config, results, progress = resources.config, resources.folder.results, resources.progress
+    data, ((_, stage),) = resources.demonstrations, config.sft_stages
     training, seed = _schedule(config.training, stage, data), derive_seed(config.seed, job.name)
 
     def encoded(rows: Iterable[Task]) -> list[Demonstration]:
-        return [encode_demonstration(workspace.chat, row) for row in rows]
+        return [encode_demonstration(resources.renderer, row) for row in rows]
 
     async def validation_loss() -> float | None:
         progress.begin_activity("validating")
         return await crew.learners.call(Learner.loss, encoded(data.validation))
 
-    async with Crew(workspace, job, training) as crew:
-        keeper, stopwatch = Checkpointer(workspace, job, crew.learners), crew.stopwatch
+    async with Crew(resources, job, training) as crew:
+        keeper, stopwatch = Checkpointer(resources, job, crew.learners), crew.stopwatch
         start = await keeper.restore(training.steps)
         health = DivergenceMonitor(config.rollout, training.steps, results.metrics(job.name))
 
@@ -49,12 +49,12 @@ async def run_sft(job: Job, workspace: Resources) -> None:
             for step in range(start.step + 1, training.steps + 1):
                 if is_evaluation_due(step - 1, config):
                     engine = await crew.engine(step - 1)
-                    await evaluate_sets(job, workspace, engine_player(workspace, engine), step - 1)
+                    await evaluate_sets(job, resources, resources.runner(engine), step - 1)
                     await engine.sleep()
                     await keeper.save_if_best(step - 1)
                 before = {"validation_loss_before": await validation_loss()} if step == 1 else {}
 
-                with profiled_if_due(workspace, job.name, step), uninterrupted():
+                with profiled_if_due(resources, job.name, step), uninterrupted():
                     stopwatch.reset()
                     progress.begin_activity("training")
                     rows = encoded(data.batch(step, seed))

@@ -27,19 +27,19 @@ HISTORY_FILE = "history.json"
 
 
 class Checkpointer:
-    def __init__(self, workspace: Resources, job: Job, learners: Learners) -> None:
-        self._workspace = workspace
+    def __init__(self, resources: Resources, job: Job, learners: Learners) -> None:
+        self._resources = resources
         self._job = job
         self._learners = learners
-        self._training = workspace.config.training
-        self._checkpoints = workspace.folder.checkpoints(job.name)
+        self._training = resources.config.training
+        self._checkpoints = resources.folder.checkpoints(job.name)
         self._reached = self._saved = TrainProgress()
         self._updates_when_reached = 0
         self._saved_at = time.monotonic()
 
     async def restore(self, steps: int) -> TrainProgress:
         """Takes the model, the optimiser and the folder back to the newest whole checkpoint."""
-        results, progress = self._workspace.folder.results, self._workspace.progress
+        results, progress = self._resources.folder.results, self._resources.progress
         progress.begin_activity("loading weights")
         recorded = results.metrics(self._job.name)
         if recorded and (done := recorded[-1]["step"]) > steps:
@@ -52,7 +52,7 @@ class Checkpointer:
             log.info("going on from %s", checkpoint)
             await self._learners.call(Learner.restore, checkpoint)
             lines = json.loads((checkpoint / HISTORY_FILE).read_bytes())
-            results.replace_stage(self._job.name, lines, self._workspace.plan.before(self._job))
+            results.replace_stage(self._job.name, lines, self._resources.plan.before(self._job))
         elif recorded:
             log.warning("%s has no whole checkpoint, so it starts again", self._job.name)
         if start.step < steps:
@@ -87,13 +87,13 @@ class Checkpointer:
             await self._rescue()
             raise
         await self._save_and_prune()  # so that the stage can be extended
-        self._workspace.progress.begin_activity("saving the weights")
-        with new_output(self._job, self._workspace.plan, self._workspace.folder) as draft:
+        self._resources.progress.begin_activity("saving the weights")
+        with new_output(self._job, self._resources.plan, self._resources.folder) as draft:
             await self._learners.call(Learner.save, draft, merge=not self._job.saves_adapter)
-            self._workspace.chat.tokenizer.save_pretrained(draft)
+            self._resources.renderer.tokenizer.save_pretrained(draft)
 
     def _rewind(self, step: int) -> None:
-        folder, later = self._workspace.folder, self._workspace.plan.after(self._job)
+        folder, later = self._resources.folder, self._resources.plan.after(self._job)
         if begun := [job.name for job in later if folder.checkpoints(job.name).steps()]:
             raise InputError(
                 f"the last weights of `{self._job.name}` and their checkpoint are lost, and "
@@ -109,7 +109,7 @@ class Checkpointer:
 
     async def _rescue(self) -> None:
         """No older checkpoint is dropped for this one, whose weights may be what went wrong."""
-        progress = self._workspace.progress
+        progress = self._resources.progress
         activity = progress.activity
         try:
             with uninterrupted():
@@ -130,17 +130,17 @@ class Checkpointer:
     async def _save(self) -> None:
         if self._reached == self._saved:
             return
-        self._workspace.progress.begin_activity("saving a checkpoint")
-        seed = self._workspace.config.seed
+        self._resources.progress.begin_activity("saving a checkpoint")
+        seed = self._resources.config.seed
         with ExitStack() as sealing:
             draft = sealing.enter_context(self._checkpoints.new(self._reached, seed))
             sealing.enter_context(writing_to(draft))
             await self._learners.call(Learner.save_checkpoint, draft)
-            self._workspace.chat.tokenizer.save_pretrained(draft)
-            lines = self._workspace.folder.results.metrics(self._job.name)
+            self._resources.renderer.tokenizer.save_pretrained(draft)
+            lines = self._resources.folder.results.metrics(self._job.name)
             files.write_json(draft / HISTORY_FILE, lines[: self._reached.step])
             await asyncio.to_thread(sealing.close)  # sampling may go on during the checksums
         self._saved, self._saved_at = self._reached, time.monotonic()
 
     def _best_step(self) -> int | None:
-        return stage_histories(self._workspace.folder)[self._job.name].best_step
+        return stage_histories(self._resources.folder)[self._job.name].best_step

@@ -38,7 +38,7 @@ class Crew:
         config, kind = workspace.config, job.kind
         assert kind in ("rl", "sft")
         seed = derive_seed(config.seed, job.name, "lora")
-        self._recipe = TrainerSpec(kind, config, training, workspace.weights_of(job), seed)
+        self._recipe = TrainerSpec(kind, config, training, workspace.initial_weights(job), seed)
         self._shared_model: Model | None = None
         self._reference: RankGroup[Scorer] | None = None
         self._ending = AsyncExitStack()
@@ -47,7 +47,7 @@ class Crew:
     async def __aenter__(self) -> Self:
         workspace = self._workspace
         workspace.progress.begin_activity("loading weights")
-        await workspace.samplers.make_room(workspace)
+        await workspace.make_room_for_training()
         if trains_in_driver(workspace.config):
             learner = Learner(self._recipe, workspace.device)
             self.learners = InProcess(learner)
@@ -64,9 +64,9 @@ class Crew:
     async def engine(self, version: int) -> Engine:
         """It samples from the trainer's weights as they are now."""
         if self._shared_model:
-            return self._workspace.engine(self._shared_model, version)
+            return self._workspace.builtin_engine(self._shared_model, version)
         weights = ModelSource(str(await self._save(version)), adapted=self._recipe.weights.base)
-        return await self._workspace.samplers.engine(self._workspace, weights, version)
+        return await self._workspace.server_engine(weights, version)
 
     async def weights(self, version: int) -> NewWeights:
         if self._shared_model:
@@ -92,7 +92,7 @@ class Crew:
 
     async def _start_ranks(self, ending: AsyncExitStack) -> None:
         workspace, compute = self._workspace, self._workspace.config.compute
-        places = assign_devices(workspace.config, workspace.cluster)
+        places = assign_devices(workspace.config, workspace.run.cluster)
         recipe = replace(
             self._recipe,
             is_reference_apart=bool(places.reference) and self._job.kind == "rl",

@@ -13,7 +13,6 @@ from orchestrator.data.fingerprints import (
     row_fingerprint,
 )
 from orchestrator.data.overlap import OverlapIndex
-from orchestrator.data.sft import prompt_messages
 from orchestrator.data.splits import SplitRecord, validation_name
 from orchestrator.data.tasks import SeedList, TaskList
 from orchestrator.environments.base import Environment
@@ -21,7 +20,6 @@ from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.planning.plan import Job
 from orchestrator.records import Task
 from orchestrator.stages.resources import Resources
-from orchestrator.store.results import Line
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
@@ -32,10 +30,10 @@ RECORDED_SEEDS = 10_000
 Jobs = Sequence[tuple[Job, Resources]]
 
 
-def withhold_from_training(jobs: Jobs, workspace: Resources) -> None:
+def withhold_from_training(jobs: Jobs, resources: Resources) -> None:
     """A row that one environment holds out is trained on in no other, unless that would leave
     the other with none, or it has been trained on already."""
-    splits = {id(tasks): tasks for _, tasks in _splits(workspace)}.values()
+    splits = {id(tasks): tasks for _, tasks in _splits(resources)}.values()
     indexed = [
         (tasks.store, OverlapIndex(tasks.store.fingerprints, tasks.indices)) for tasks in splits
     ]
@@ -45,17 +43,17 @@ def withhold_from_training(jobs: Jobs, workspace: Resources) -> None:
             if not isinstance(tasks, TaskList) or tasks.store is store:
                 continue
             shared = {tasks.indices[n] for _, n in held_out.pairs(tasks.fingerprints())}
-            if workspace.history.can_withhold(tasks.store.fingerprints, shared, len(tasks)):
+            if resources.run.history.can_withhold(tasks.store.fingerprints, shared, len(tasks)):
                 environment.train_tasks = tasks.without(shared)
                 rows = counted(len(shared), "row")
                 log.info("%s: not training on %s held out elsewhere", environment.name, rows)
 
 
-def split_record(jobs: Jobs, workspace: Resources) -> SplitRecord:
+def split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
     """What the run has trained on so far and will in these jobs, and what it holds out."""
-    history = workspace.history
+    history = resources.run.history
     trained = {stage: Fingerprints(rows) for stage, rows in history.own.trained.items()}
-    record, held_out = SplitRecord({}, trained, history.followed.positions), [*_splits(workspace)]
+    record, held_out = SplitRecord({}, trained, history.followed.positions), [*_splits(resources)]
     for job, own in jobs:
         if job.kind == "rl":
             for config, environment in zip(own.config.environment, own.environments, strict=True):
@@ -79,7 +77,7 @@ def find_overlap(jobs: Jobs, record: SplitRecord) -> dict[str, list[str]]:
     the run, or the run that made its base model, trains on."""
     found: dict[str, list[str]] = {}
     for job, own in jobs:
-        for held_out in own.held_out_sets if job.sets else ():
+        for held_out in own.eval_sets if job.sets else ():
             if (name := job.sets.get(held_out.name)) is None or name in found:
                 continue
             tasks = held_out.tasks
@@ -94,39 +92,9 @@ def find_overlap(jobs: Jobs, record: SplitRecord) -> dict[str, list[str]]:
     return found
 
 
-def record_seen_openings(job: Job, workspace: Resources) -> None:
-    """After an evaluation. Different seeds may give one task, which shows only once they have been
-    played. Where an episode is a single turn, its opening is all that the model is given."""
-    results, overlap = workspace.folder.results, workspace.folder.run().get("overlap", {})
-    latest = {each["set"]: each["step"] for each in results.evaluations()}
-    for held_out in workspace.held_out_sets:
-        if not isinstance(held_out.tasks, SeedList) or job.sets.get(held_out.name) not in latest:
-            continue
-        name = job.sets[held_out.name]
-        played = [each for each in results.evaluation_rollouts(name, latest[name]) if each["turns"]]
-        openings = {each["task_id"]: _opening(each) for each in played}
-        # Tasks that all open alike differ in what they hide.
-        if len(set(openings.values())) < 2 or any(len(each["turns"]) > 1 for each in played):
-            continue
-        trained = {
-            _opening(rollout)
-            for line in results.metrics()
-            if line["rollouts"]
-            for rollout in results.training_rollouts(line["stage"], line["step"])
-        }
-        if seen := [task for task, opening in openings.items() if opening in trained]:
-            log.warning("%s of %s open as a trained one did", counted(len(seen), "task"), name)
-            overlap[name] = list(dict.fromkeys([*overlap.get(name, ()), *seen]))
-            workspace.folder.update_run(overlap=overlap)
-
-
-def _opening(rollout: Line) -> int:
-    return hash(repr(prompt_messages(rollout["messages"])))
-
-
-def _splits(workspace: Resources) -> Iterator[tuple[str, TaskList]]:
+def _splits(resources: Resources) -> Iterator[tuple[str, TaskList]]:
     """The rows that rlrun chose to hold out, in any stage, by environment."""
-    for stage in (workspace.of_stage(view.name) for view in workspace.run_config.views):
+    for stage in (resources.run.for_stage(view.name) for view in resources.run.config.views):
         for config, environment in zip(stage.config.environment, stage.environments, strict=True):
             tasks = environment.eval_tasks
             if isinstance(config, RowsConfig) and not config.eval and isinstance(tasks, TaskList):

@@ -14,14 +14,13 @@ from orchestrator.environments.base import Environment, InitialObservation
 from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
-from orchestrator.jobs.subjects import subject_of
 from orchestrator.planning.plan import Job
 from orchestrator.records import Task
 from orchestrator.rollout.demonstrations import encode_demonstration
 from orchestrator.rollout.episode import EpisodeLimits
 from orchestrator.runtime.concurrency import PausableTimeout, map_concurrently
-from orchestrator.stages.resources import Resources, episode_rules
-from orchestrator.validation.prompt_fit import require_known
+from orchestrator.stages.resources import Resources
+from orchestrator.validation.prompt_fit import prompt_check, require_known
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
@@ -50,28 +49,28 @@ class RowChecks:
         self._checked: set[object] = set()
         self._evaluated: set[str] = set()
 
-    async def check(self, job: Job, workspace: Resources) -> None:
-        for environment in workspace.environments if job.kind == "rl" else ():
-            rules = episode_rules(workspace, workspace.config.rollout)
+    async def check(self, job: Job, resources: Resources) -> None:
+        for environment in resources.environments if job.kind == "rl" else ():
+            rules = resources.episode_limits(resources.config.rollout)
             tasks = environment.train_tasks
-            unreadable = await self._tasks(workspace, environment, tasks, rules)
+            unreadable = await self._tasks(resources, environment, tasks, rules)
             if isinstance(tasks, TaskList):
                 tasks = environment.train_tasks = tasks.without(unreadable)
-                self._checked.add(_work(workspace, environment, tasks, rules))
+                self._checked.add(_work(resources, environment, tasks, rules))
             log.info("%s: %s to train on", environment.name, counted(len(tasks), "task"))
         if job.kind == "sft":
-            data = workspace.demonstrations
-            await self._demonstrations(workspace, data.train)
-            await self._demonstrations(workspace, data.validation)
+            data = resources.demonstrations
+            await self._demonstrations(resources, data.train)
+            await self._demonstrations(resources, data.validation)
             rows = counted(len(data.train), "row")
             log.info("%s: %s to train on, %d to validate on", job.name, rows, len(data.validation))
-        for held_out in workspace.held_out_sets if job.sets else ():
+        for held_out in resources.eval_sets if job.sets else ():
             if (name := job.sets.get(held_out.name)) and name not in self._evaluated:
-                rules, tasks = episode_rules(workspace, held_out.measurement), held_out.tasks
+                rules, tasks = resources.episode_limits(held_out.measurement), held_out.tasks
                 if not tasks:
                     raise InputError(f"`skip` leaves no task of `{name}` to evaluate on; lower it")
                 held_out.left_out.update(
-                    await self._tasks(workspace, held_out.environment, tasks, rules)
+                    await self._tasks(resources, held_out.environment, tasks, rules)
                 )
                 self._evaluated.add(name)
                 log.info("%s: %s to evaluate on", name, counted(len(held_out.tasks), "task"))
@@ -89,16 +88,16 @@ class RowChecks:
 
     async def _tasks(
         self,
-        workspace: Resources,
+        resources: Resources,
         environment: Environment,
         tasks: Sequence[Task],
         rules: EpisodeLimits,
     ) -> set[int]:
         """Returns the rows to leave out, by their index in the file."""
-        if (work := _work(workspace, environment, tasks, rules)) in self._checked:
+        if (work := _work(resources, environment, tasks, rules)) in self._checked:
             return set()  # stages often share their tasks
         self._checked.add(work)
-        fitting, unreadable = subject_of(workspace).prompt_check(rules), set[int]()
+        fitting, unreadable = prompt_check(resources, rules), set[int]()
 
         async def check(position: int) -> None:
             task = tasks[position]
@@ -116,7 +115,7 @@ class RowChecks:
                     fitting(opening, task)
 
         await environment.start()
-        width = min(workspace.sandboxes.concurrency, environment.capacity or sys.maxsize)
+        width = min(resources.sandboxes.concurrency, environment.capacity or sys.maxsize)
         await self._each(check, len(tasks[: environment.tasks_to_check]), width)
         if isinstance(tasks, TaskList) and 2 * len(unreadable) > len(tasks):
             self._refuse(tasks.store, f"those are most of the tasks of `{environment.name}`")
@@ -154,15 +153,15 @@ class RowChecks:
         advice = f"{count} can't be graded, and {why}; check the gold's column and the grader"
         raise InputError("\n".join([*dict.fromkeys(self.faults), *lines, advice]))
 
-    async def _demonstrations(self, workspace: Resources, rows: Sequence[Task]) -> None:
-        ((_, stage),) = workspace.config.sft_stages
-        limit = min(stage.max_tokens or math.inf, workspace.context_length)
+    async def _demonstrations(self, resources: Resources, rows: Sequence[Task]) -> None:
+        ((_, stage),) = resources.config.sft_stages
+        limit = min(stage.max_tokens or math.inf, resources.context_length)
         what = "the stage's max_tokens" if limit == stage.max_tokens else "the model's context"
 
         async def check(position: int) -> None:
             row = rows[position]
-            for segment in encode_demonstration(workspace.chat, row).segments:
-                require_known(ids := segment.token_ids, workspace.vocabulary_size, row)
+            for segment in encode_demonstration(resources.renderer, row).segments:
+                require_known(ids := segment.token_ids, resources.vocabulary_size, row)
                 if len(ids) > limit:
                     raise InputError(
                         f"{row.origin}: the row has {len(ids)} tokens, more than {what} ({limit})"
@@ -193,9 +192,9 @@ class RowChecks:
 
 
 def _work(
-    workspace: Resources, environment: Environment, tasks: Sequence[Task], rules: EpisodeLimits
+    resources: Resources, environment: Environment, tasks: Sequence[Task], rules: EpisodeLimits
 ) -> object:
-    return id(environment), tasks[0].id, len(tasks), subject_of(workspace).prompt_check(rules)
+    return id(environment), tasks[0].id, len(tasks), prompt_check(resources, rules)
 
 
 def _known_opening(environment: Environment, task: Task) -> InitialObservation | None:

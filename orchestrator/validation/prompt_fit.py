@@ -1,5 +1,6 @@
 """Whether a model can take a task's prompt."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,8 +20,8 @@ class PromptFit:
     why: str
 
     @classmethod
-    def under(cls, workspace: Resources, rules: EpisodeLimits) -> Self:
-        rollout, total = workspace.config.rollout, rules.max_total_tokens
+    def under(cls, resources: Resources, rules: EpisodeLimits) -> Self:
+        rollout, total = resources.config.rollout, rules.max_total_tokens
         if limit := rollout.max_prompt_tokens:
             why = f"the limit is rollout.max_prompt_tokens ({limit})"
         else:
@@ -28,7 +29,7 @@ class PromptFit:
             room = "rollout.max_total_tokens" if rollout.max_total_tokens else "the model's context"
             limit = total - reply
             why = f"max_new_tokens ({reply}) must fit beside it in {room} ({total})"
-        return cls(workspace.chat, workspace.vocabulary_size, limit, why)
+        return cls(resources.renderer, resources.vocabulary_size, limit, why)
 
     def __call__(self, opening: InitialObservation, task: Task) -> list[int]:
         try:
@@ -43,6 +44,18 @@ class PromptFit:
         if len(ids) > self.max_tokens:
             raise InputError(f"{task.origin}: the prompt has {len(ids)} tokens, but {self.why}")
         return ids
+
+
+def prompt_check(
+    resources: Resources, limits: EpisodeLimits
+) -> Callable[[InitialObservation, Task], list[int]]:
+    """A function that returns a prompt's ids or raises `InputError`. Equal checks compare equal."""
+    return _no_ids if resources.config.topology.is_remote else PromptFit.under(resources, limits)
+
+
+def _no_ids(opening: InitialObservation, task: Task) -> list[int]:
+    """An endpoint has its own tokenizer, so its prompts cannot be checked here."""
+    return []
 
 
 def require_known(ids: list[int], vocabulary_size: int, task: Task) -> None:

@@ -19,12 +19,12 @@ SPLIT = ("topology.type=single_node_split", "training.steps=6", "training.checkp
 @pytest.fixture(autouse=True)
 def _in_one_process(monkeypatch):
     def own_copy(workspace, model, weights_version):
-        return BuiltinEngine(copy.deepcopy(model), workspace.chat.decode, weights_version)
+        return BuiltinEngine(copy.deepcopy(model), workspace.renderer.decode, weights_version)
 
     for module in ("crew", "subjects"):
         monkeypatch.setattr(f"orchestrator.jobs.{module}.samples_in_driver", lambda _: True)
     monkeypatch.setattr("orchestrator.training.weight_sync.trains_in_driver", lambda _: True)
-    monkeypatch.setattr("orchestrator.stages.resources.Resources.engine", own_copy)
+    monkeypatch.setattr("orchestrator.stages.resources.Resources.builtin_engine", own_copy)
 
 
 def tasks(run):
