@@ -11,7 +11,7 @@ from typing import Any
 
 from orchestrator.config.algorithm import OverlongPenalty
 from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.run import GradingConfig
+from orchestrator.config.run import Config
 from orchestrator.data.prompts import PromptBuilder
 from orchestrator.data.readers import RowReader
 from orchestrator.data.rows import ABSENT, Row, list_columns
@@ -34,9 +34,7 @@ from orchestrator.seeding import derive_seed
 from orchestrator.store.inputs import input_files
 
 
-async def grade_rows(
-    config: GradingConfig, rows: Path, environment_name: str | None
-) -> list[Grade]:
+async def grade_rows(config: Config, rows: Path, environment_name: str | None) -> list[Grade]:
     """A grade per row, in order. A malformed file is refused before any is graded. A reply that
     fails gets the lower of 0 and the lowest reward in the file."""
     environment = require_prompted(_choose_environment(config, environment_name))
@@ -58,7 +56,7 @@ async def grade_rows(
     return settle_failures(grades)
 
 
-def _choose_environment(config: GradingConfig, name: str | None) -> EnvironmentConfig:
+def _choose_environment(config: Config, name: str | None) -> EnvironmentConfig:
     by_name = {environment.label: environment for environment in config.environment}
     if not by_name:
         raise InputError("the config has no environment, so no graders; add an `[environment]`")
@@ -109,8 +107,8 @@ class RegradeSettings:
     environment: EnvironmentConfig
     """The run's tasks with the new graders, and without tools, which must not run again."""
     is_training: bool
-    sampled_under: GradingConfig
-    graded_under: GradingConfig
+    sampled_under: Config
+    graded_under: Config
     penalty: OverlongPenalty | None
 
 

@@ -2,11 +2,14 @@
 
 import re
 import shlex
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt
 
+from orchestrator.config.engines import EngineKind
+from orchestrator.config.registry import ENGINES, load_kind
 from orchestrator.config.section import Section, Text, Url, VariableName
+from orchestrator.config.traits import Trait
 
 SBATCH_SHORT_NAMES = {
     "A": "account", "a": "array", "B": "extra-node-info", "b": "begin", "C": "constraint",
@@ -97,67 +100,82 @@ class SlurmConfig(Section):
 class RayConfig(Section):
     """The cluster of `executor = "ray"`."""
 
-    address: Text | None = None
+    address: Annotated[Text | None, Trait.RUN_WIDE] = None
     """The head's `host:port`, or `auto` for the cluster that this machine is a node of. Left out:
     a private cluster is started on this machine."""
-    wait_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1800.0
+    wait_s: Annotated[float, Field(ge=0, allow_inf_nan=False), Trait.RUN_WIDE] = 1800.0
     """How long the run waits for room in a busy cluster."""
 
 
 class ComputeConfig(Section):
     """The hardware, and what starts jobs on it."""
 
-    executor: Literal["local", "ray", "slurm"] = "local"
+    executor: Annotated[Literal["local", "ray", "slurm"], Trait.PLACEMENT, Trait.RUN_WIDE] = "local"
     """What starts the jobs."""
-    gpu_type: Text | None = None
+    gpu_type: Annotated[Text | None, Trait.PLACEMENT] = None
     """Words of the GPU's name, and perhaps its size: `H100`, `A100 40GB`. Plans are made for it,
     and a run on another is refused."""
-    gpu_count: NonNegativeInt | None = None
+    gpu_count: Annotated[NonNegativeInt | None, Trait.PLACEMENT] = None
     """Per node; 0 forces the CPU. Left out: a GPU if there is one."""
-    nodes: PositiveInt = 1
+    nodes: Annotated[PositiveInt, Trait.PLACEMENT] = 1
     """More than one needs `topology.type = "multi_node"`."""
-    stall_timeout_s: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1800.0
+    stall_timeout_s: Annotated[
+        float, Field(ge=1, allow_inf_nan=False), Trait.OPERATIONAL, Trait.RUN_WIDE
+    ] = 1800.0
     """The run fails when nothing has shown progress for this long. A wait that is within a
     deadline of its own does not count."""
-    max_restarts: NonNegativeInt = 3
+    max_restarts: Annotated[NonNegativeInt, Trait.OPERATIONAL, Trait.RUN_WIDE] = 3
     """How often each of rlrun's long-lived children is replaced if it dies or stalls. Once more
     fails the run."""
-    slurm: SlurmConfig | None = None
-    ray: RayConfig | None = None
+    slurm: Annotated[SlurmConfig | None, Trait.PLACEMENT] = None
+    ray: Annotated[RayConfig | None, Trait.PLACEMENT] = None
+
+
+if TYPE_CHECKING:
+    EngineName = str
+else:
+    EngineName = Literal[*ENGINES]
 
 
 class TopologyConfig(Section):
     """How sampling and training share the hardware."""
 
-    type: Literal["colocated", "single_node_split", "multi_node"] = "colocated"
+    type: Annotated[Literal["colocated", "single_node_split", "multi_node"], Trait.PLACEMENT] = (
+        "colocated"
+    )
     """`colocated` samples and trains in turn on the same devices. The others divide them."""
-    engine: Literal["builtin", "vllm", "openai"] = "builtin"
+    engine: EngineName = "builtin"
     """What samples. `openai` is any such endpoint, and can only be evaluated."""
     url: Url | None = None
     """The endpoint of `openai`, ending in `/v1`; or a `vllm` server that is already running."""
     api_key_env: VariableName | None = None
     """The environment variable that holds that server's key."""
-    gpus_for_inference: NonNegativeInt | None = None
+    gpus_for_inference: Annotated[NonNegativeInt | None, Trait.PLACEMENT] = None
     """In a split, over all nodes. The three roles must add up to `gpu_count` x `nodes`."""
-    gpus_for_training: NonNegativeInt | None = None
+    gpus_for_training: Annotated[NonNegativeInt | None, Trait.PLACEMENT] = None
     """In a split, over all nodes."""
-    gpus_for_reference: NonNegativeInt = 0
+    gpus_for_reference: Annotated[NonNegativeInt, Trait.PLACEMENT] = 0
     """For the KL's reference model. With 0 it is on the training GPUs."""
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: Annotated[PositiveInt, Trait.PLACEMENT] = 1
     """GPUs that one copy of the sampler's model is spread over."""
-    cpu_trainers: PositiveInt = 1
+    cpu_trainers: Annotated[PositiveInt, Trait.PLACEMENT] = 1
     """Trainer processes of a split without GPUs."""
-    cpu_replicas: PositiveInt = 1
+    cpu_replicas: Annotated[PositiveInt, Trait.PLACEMENT] = 1
     """Sampling processes of a split without GPUs."""
-    cpu_reference: bool = False
+    cpu_reference: Annotated[bool, Trait.PLACEMENT] = False
     """Gives the KL's reference model a process of its own, in a split without GPUs."""
     vllm: dict[str, JsonValue] | None = None
     """Further options for the vLLM server."""
 
     @property
+    def engine_kind(self) -> EngineKind:
+        kind: EngineKind = load_kind(ENGINES[self.engine])()
+        return kind
+
+    @property
     def is_remote(self) -> bool:
         """Whether there is no model here, and no tokenizer."""
-        return self.engine == "openai"
+        return self.engine_kind.is_remote
 
 
 GPU_SIZE = re.compile(r"(?<![A-Z\d])(\d{1,4}) ?G(?:I?B)?\b|(?<=[AV]100-)(\d\d)$")

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.config.fields import all_keys, kind_of, sections_at
+from orchestrator.config.fields import Schema, all_keys, sections_at
 from orchestrator.config.keys import Parts, descend, join_key, without_indices
+from orchestrator.config.kind import PluginLoader, kind_of
 from orchestrator.errors import closest_match, did_you_mean
 
 # What other tools call the same thing.
@@ -44,11 +45,13 @@ class SchemaError(NamedTuple):
     meant_kind: str | None = None
 
 
-def explain_errors(error: ValidationError, document: dict[str, Any]) -> list[SchemaError]:
+def explain_errors(
+    error: ValidationError, document: dict[str, Any], load_plugin: PluginLoader | None = None
+) -> list[SchemaError]:
     faults: dict[Parts, SchemaError] = {}
     details = error.errors()
     for detail in (each for each in details if not _is_inherited(each, details)):
-        fault = _explain(detail, _parts(detail, document))
+        fault = _explain(detail, _parts(detail, document), load_plugin)
         faults.setdefault(fault.parts, fault)  # a union reports once per member
     return list(faults.values())
 
@@ -82,11 +85,11 @@ def _parts(detail: ErrorDetails, document: dict[str, Any]) -> Parts:
     return tuple(parts)
 
 
-def _explain(detail: ErrorDetails, parts: Parts) -> SchemaError:
+def _explain(detail: ErrorDetails, parts: Parts, load_plugin: PluginLoader | None) -> SchemaError:
     context = detail.get("ctx", {})
     match detail["type"]:
         case "extra_forbidden":
-            return _unknown_key(detail["loc"], parts)
+            return _unknown_key(sections_at(detail["loc"][:-1], load_plugin), parts)
         case "union_tag_not_found" if not isinstance(detail["input"], dict):
             return SchemaError(parts, _not_a_table(detail["input"], parts))
         case "missing" | "union_tag_not_found":
@@ -101,7 +104,7 @@ def _explain(detail: ErrorDetails, parts: Parts) -> SchemaError:
             meant = closest_match(given, choices, cutoff=0.8) if parts[-1] == "kind" else None
             message = f"`{given:.80}` is not known{did_you_mean(given, choices)}"
             return SchemaError(parts, message, meant_kind=meant)
-        case "value_error":
+        case "value_error" | "union_tag_plugin":
             return SchemaError(parts, str(context["error"]))
     return SchemaError(parts, _bad_value(detail, parts))
 
@@ -159,11 +162,11 @@ def _shown(value: Any) -> str:
     )
 
 
-def _unknown_key(location: tuple[int | str, ...], parts: Parts) -> SchemaError:
+def _unknown_key(sections: list[Schema], parts: Parts) -> SchemaError:
     *outer, key = parts
     if key in UNSUPPORTED_KEYS:
         return SchemaError(parts, f"unknown key: {UNSUPPORTED_KEYS[key]}")
-    own = [name for section in sections_at(location[:-1]) for name in section.model_fields]
+    own = [name for section in sections for name in section.model_fields]
     if not outer:
         own.append("extends")
     name = SYNONYMS.get(key, key)

@@ -20,9 +20,11 @@ from orchestrator.config.keys import (
     split_key,
     with_environment_index,
 )
-from orchestrator.config.run import GradingConfig
+from orchestrator.config.kind import LOAD_PLUGIN, PluginLoader
+from orchestrator.config.registry import PLACEHOLDER_KINDS
+from orchestrator.config.run import Config
 
-ConfigT = TypeVar("ConfigT", bound=GradingConfig)
+ConfigT = TypeVar("ConfigT", bound=Config)
 
 MAX_ROUNDS = 12
 # For required keys that the word "unknown" doesn't suit.
@@ -30,7 +32,6 @@ PLACEHOLDERS: dict[str, Any] = {
     "model": {}, "graders": [{"kind": "json"}], "function": "unknown:unknown",
     "factory": "unknown:unknown", "buffer_tokens": 1, "url": "http://unknown",
 }  # fmt: skip
-PLACEHOLDER_KINDS = {"environment": "arithmetic", "graders": "json", "stages": "sft"}
 
 
 @dataclass
@@ -43,13 +44,18 @@ class ErrorRecovery(Generic[ConfigT]):
     _holds_doubt: set[Parts] = field(default_factory=set)
     _renamed: dict[Parts, Parts] = field(default_factory=dict)
 
-    def validate(self, schema: type[ConfigT], document: dict[str, Any]) -> None:
+    def validate(
+        self,
+        schema: type[ConfigT],
+        document: dict[str, Any],
+        load_plugin: PluginLoader | None = None,
+    ) -> None:
         for round_ in range(MAX_ROUNDS):
             try:
-                self.config = schema.model_validate(document)
+                self.config = schema.model_validate(document, context={LOAD_PLUGIN: load_plugin})
                 return
             except ValidationError as error:
-                faults = explain_errors(error, document)
+                faults = explain_errors(error, document, load_plugin)
             if round_ == 0:
                 document = deepcopy(document)
             # A misspelt key explains why the right one is missing, so it goes first.

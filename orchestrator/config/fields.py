@@ -2,36 +2,42 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import Any, get_args
-
-from pydantic import BaseModel
+from typing import Any, cast, get_args
 
 from orchestrator.config.keys import Parts, without_indices
+from orchestrator.config.kind import ByKind, PluginLoader, kind_of
 from orchestrator.config.run import Config
+from orchestrator.config.section import Section
+from orchestrator.config.stages import StageConfig
 
-Schema = type[BaseModel]
+Schema = type[Section]
 
 
 def sections_in(annotation: Any) -> Iterator[Schema]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+    """The classes of the tables that a field accepts. This imports their kinds."""
+    arguments = get_args(annotation)
+    if by_kind := next((each for each in arguments if isinstance(each, ByKind)), None):
+        yield from by_kind.classes
+    elif isinstance(annotation, type) and issubclass(annotation, Section):
         yield annotation
-    for argument in get_args(annotation):
-        yield from sections_in(argument)
+    else:
+        for argument in arguments:
+            yield from sections_in(argument)
 
 
-def kind_of(section: Schema) -> str | None:
-    field = section.model_fields.get("kind")
-    return get_args(field.annotation)[0] if field else None
-
-
-def sections_at(location: Iterable[str | int]) -> list[Schema]:
-    """What a table may be. As in Pydantic's errors, a kind may follow a list's name."""
+def sections_at(
+    location: Iterable[str | int], load_plugin: PluginLoader | None = None
+) -> list[Schema]:
+    """The classes that a table may have. As in the location of a Pydantic error, a list's index
+    may be followed by the item's kind."""
     sections: list[Schema] = [Config]
-    for part in location:
+    for part in map(str, location):
         if of_kind := [section for section in sections if kind_of(section) == part]:
             sections = of_kind
-        elif isinstance(part, str) and not part.isdecimal() and not part.startswith("<"):
-            fields = (s.model_fields[part] for s in sections if part in s.model_fields)
+        elif ":" in part and sections:
+            sections = [cast(Schema, load_plugin(part)) if load_plugin else StageConfig]
+        elif not part.isdecimal() and not part.startswith("<"):
+            fields = (each.model_fields[part] for each in sections if part in each.model_fields)
             sections = [inner for field in fields for inner in sections_in(field.annotation)]
     return sections
 

@@ -11,7 +11,9 @@ from pydantic import (
     PositiveInt,
 )
 
-from orchestrator.config.section import FilePath, ImportPath, Name, Section, Text, Url, VariableName
+from orchestrator.config.kind import ByKind, Kind
+from orchestrator.config.registry import GRADERS
+from orchestrator.config.section import FilePath, ImportPath, Name, Text, Url, VariableName
 from orchestrator.errors import closest_match, did_you_mean
 
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
@@ -28,8 +30,9 @@ def unknown_keyword(name: str) -> str:
     return f"needs `{name}`, which is no keyword that a grader is given{hint}"
 
 
-class GraderSection(Section):
-    kind: str
+class GraderConfig(Kind):
+    """The keys that every kind of grader has."""
+
     name: Name | None = None
     """Its key among a grade's components. Left out: the kind, numbered where it repeats."""
     weight: float = 1.0
@@ -51,7 +54,7 @@ class GraderSection(Section):
         }
 
 
-class MathGraderConfig(GraderSection):
+class MathGraderConfig(GraderConfig):
     """1 if the final answer has the gold's value."""
 
     kind: Literal["math"]
@@ -59,7 +62,7 @@ class MathGraderConfig(GraderSection):
     """The column with the gold answer."""
 
 
-class ExactGraderConfig(GraderSection):
+class ExactGraderConfig(GraderConfig):
     """1 if the reply is the gold, apart from the white space around it."""
 
     kind: Literal["exact"]
@@ -69,7 +72,7 @@ class ExactGraderConfig(GraderSection):
     """Whether upper and lower case are alike."""
 
 
-class RegexGraderConfig(GraderSection):
+class RegexGraderConfig(GraderConfig):
     """1 if the pattern occurs or, with `answer`, if its last match is the gold."""
 
     kind: Literal["regex"]
@@ -79,7 +82,7 @@ class RegexGraderConfig(GraderSection):
     """A column that the last match must equal. Left out: any match earns the reward."""
 
 
-class JsonGraderConfig(GraderSection):
+class JsonGraderConfig(GraderConfig):
     """1 if the reply is one JSON value that fits the schema and equals the gold."""
 
     kind: Literal["json"]
@@ -89,7 +92,7 @@ class JsonGraderConfig(GraderSection):
     """A column that the reply must equal as JSON."""
 
 
-class LengthGraderConfig(GraderSection):
+class LengthGraderConfig(GraderConfig):
     """1 within the range; outside it, the ratio to the nearer end."""
 
     kind: Literal["length"]
@@ -101,7 +104,7 @@ class LengthGraderConfig(GraderSection):
     """The longest."""
 
 
-class PythonGraderConfig(GraderSection):
+class PythonGraderConfig(GraderConfig):
     """Your own function."""
 
     kind: Literal["python"]
@@ -113,11 +116,13 @@ class PythonGraderConfig(GraderSection):
     """Calls at once. Left out: one for a plain function, no limit for an async one."""
 
 
-class CodeGraderSection(GraderSection):
+class CodeGraderSection(GraderConfig):
     timeout_s: Seconds = 10.0
     """For all of a reply's tests. Past it the reply has failed."""
     partial_credit: bool = False
     """Score the share of tests that pass, in place of all or nothing."""
+
+    uses_sandbox = True
 
 
 class FunctionGraderSection(CodeGraderSection):
@@ -193,7 +198,7 @@ class PropertyGraderConfig(FunctionGraderSection):
         }
 
 
-class ScriptGraderConfig(GraderSection):
+class ScriptGraderConfig(GraderConfig):
     """Your own program, in a sandbox of its own. Its last line of output is the score."""
 
     kind: Literal["script"]
@@ -204,8 +209,10 @@ class ScriptGraderConfig(GraderSection):
     timeout_s: Seconds = 60.0
     """For one reply. Past it the script has failed."""
 
+    uses_sandbox = True
 
-class JudgeGraderConfig(GraderSection):
+
+class JudgeGraderConfig(GraderConfig):
     """A model behind an OpenAI-compatible endpoint scores the reply by your rubric."""
 
     kind: Literal["judge"]
@@ -227,22 +234,6 @@ class JudgeGraderConfig(GraderSection):
     """Requests at once."""
 
 
-GraderConfig = Annotated[
-    MathGraderConfig
-    | ExactGraderConfig
-    | RegexGraderConfig
-    | JsonGraderConfig
-    | LengthGraderConfig
-    | PythonGraderConfig
-    | UnitTestsGraderConfig
-    | IoTestsGraderConfig
-    | PropertyGraderConfig
-    | ScriptGraderConfig
-    | JudgeGraderConfig,
-    Field(discriminator="kind"),
-]
-
-
 def _numbered(kind: str) -> Iterator[str]:
     return chain([kind], (f"{kind}_{number}" for number in count(2)))
 
@@ -257,4 +248,6 @@ def _name_each(graders: list[Any]) -> list[Any]:
     return graders
 
 
-Graders = Annotated[list[GraderConfig], Field(min_length=1), AfterValidator(_name_each)]
+Graders = Annotated[
+    list[Annotated[GraderConfig, ByKind(GRADERS)]], Field(min_length=1), AfterValidator(_name_each)
+]

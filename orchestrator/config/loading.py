@@ -9,6 +9,7 @@ from orchestrator.config.document import ConfigDocument
 from orchestrator.config.error_recovery import ConfigT, ErrorRecovery
 from orchestrator.config.issues import ConfigError, Diagnostic, Issue
 from orchestrator.config.keys import split_key
+from orchestrator.config.kind import PluginLoader
 from orchestrator.config.rules import broken_rules
 from orchestrator.config.run import Config
 
@@ -46,14 +47,18 @@ class ConfigDraft(Generic[ConfigT]):
 
 
 def read_draft(
-    schema: type[ConfigT], path: Path, overrides: Sequence[str] = ()
+    schema: type[ConfigT],
+    path: Path,
+    overrides: Sequence[str] = (),
+    load_plugin: PluginLoader | None = None,
 ) -> ConfigDraft[ConfigT]:
-    """Raises `ConfigError` if the file can't be read at all."""
+    """Raises `ConfigError` if the file cannot be read at all. A stage that is named by import
+    path is imported with `load_plugin`, and without that its own keys are not checked."""
     document = ConfigDocument.read(path, overrides)
     salvage = ErrorRecovery[ConfigT]()
     for key in document.doubtful:
         salvage.doubt(split_key(key))
-    salvage.validate(schema, document.data)
+    salvage.validate(schema, document.data, load_plugin)
     return ConfigDraft(document, salvage)
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt, model_validator
 
 from orchestrator.config.section import ModelSource, Section, Text, resolve_path
+from orchestrator.config.traits import Trait
 from orchestrator.errors import InputError
 from orchestrator.text_files import open_text
 
@@ -49,9 +50,9 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     """The model to start from."""
 
-    base: ModelSource
+    base: Annotated[ModelSource, Trait.RUN_WIDE]
     """A hub id or a folder: any causal model that `transformers` loads without remote code."""
-    revision: Text | None = None
+    revision: Annotated[Text | None, Trait.RUN_WIDE] = None
     """A branch, tag or commit on the hub. A run's own config pins the commit that it used."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU that has it, and otherwise float32."""

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from orchestrator.config.fields import Schema, all_keys, kind_of, sections_at, sections_in
+from orchestrator.config.fields import Schema, all_keys, sections_at, sections_in
+from orchestrator.config.kind import kind_of
 from orchestrator.config.run import Config
 from orchestrator.config.section import Section
 

@@ -1,57 +1,97 @@
 """A stage together with the settings that it runs under."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, cast
 
 from orchestrator.config.issues import Issue
 from orchestrator.config.keys import Parts, existing_prefix, join_key, split_key
-from orchestrator.config.stages import STAGE_SECTIONS, StageConfig
+from orchestrator.config.kind import Needs
+from orchestrator.config.settings import Settings
+from orchestrator.config.stages import STAGE_SECTIONS, ModelRole, StageConfig
 
-Settings = TypeVar("Settings", covariant=True)
+if TYPE_CHECKING:
+    from orchestrator.config.run import Config
+
+OWN_TABLE = "stages.0"
+"""How a key of the stage's own table starts, whatever the stage's number is."""
 
 
 @dataclass(frozen=True)
-class ResolvedStage(Generic[Settings]):
+class ResolvedStage:
+    """Jobs and checks see a stage as if it were the only one, and need not know of overrides.
+    `written_key` translates their keys back to those of the file."""
+
     name: str
-    stage: StageConfig
-    config: Settings
-    """The run's config with this stage's overrides, and with no other stage."""
+    spec: StageConfig
+    """The stage's own table. Its class is the kind of stage."""
+    settings: Settings
+    """The run's tables, with this stage's overrides applied."""
     number: int | None = None
-    """Its place in `stages`, if it is written there."""
+    """Its index in `stages`, if it is written there."""
     overrides: dict[str, Any] = field(default_factory=dict, compare=False)
-    """As they are written."""
+    """The tables that it overrides, as they are written."""
+
+    @property
+    def stage(self) -> StageConfig:
+        return self.spec
+
+    @property
+    def config(self) -> "Config":
+        return cast("Config", self.settings)
 
     @property
     def trains(self) -> bool:
-        return self.stage.kind in ("sft", "rl")
+        return self.spec.trains
+
+    @property
+    def runs_rl(self) -> bool:
+        """Whether it trains on rollouts, and has the tasks and the weights to do so."""
+        has_tasks = any(each.has_training_tasks for each in self.settings.environment)
+        return self.spec.samples_rollouts and has_tasks and not self.settings.topology.is_remote
+
+    @property
+    def roles(self) -> tuple[ModelRole, ...]:
+        return self.spec.roles(self.settings)
+
+    @property
+    def needs(self) -> Needs:
+        parts = [self.settings.table_needs, self.spec.needs.under(OWN_TABLE)]
+        return Needs.union(parts).with_keys(self.written_key)
 
     def owns(self, key: str) -> bool:
-        """Whether no other stage can be relying on the key's value."""
+        """Whether no other stage can depend on the key's value."""
         return self.number is None or self._is_overridden(split_key(key))
 
-    def located(self, finding: Issue) -> Issue:
-        """A finding about `config`, with its keys as the file has them."""
+    def written_key(self, key: str) -> str:
+        """Where the file sets a key: in this stage's table if it overrides the key."""
+        parts = split_key(key)
+        is_own = self.number is not None and self._is_overridden(parts)
+        return self._key_in_stage(parts) if is_own else key
+
+    def located(self, issue: Issue) -> Issue:
+        """An issue about this stage, with its keys as the file has them."""
         if self.number is None:
-            return finding
-        keys = [split_key(key) for key in (finding.key, *finding.related)]
-        key, *related = (self._own(k) if self._is_overridden(k) else join_key(k) for k in keys)
-        # An override that was dropped for a fault of its own would have mattered too.
-        return replace(finding, key=key, related=(*related, *map(self._own, keys)))
+            return issue
+        keys = (issue.key, *issue.related)
+        key, *related = map(self.written_key, keys)
+        # The issue also depends on any override of these keys that was dropped as invalid.
+        in_stage = (self._key_in_stage(split_key(each)) for each in keys)
+        return replace(issue, key=key, related=(*related, *in_stage))
 
     def _is_overridden(self, parts: Parts) -> bool:
         if parts[0] not in self.overrides:
             return parts[0] == "stages"
-        parts, own = self._as_written(parts), self.overrides[parts[0]]
+        parts, own = self._without_implied_index(parts), self.overrides[parts[0]]
         present = existing_prefix(self.overrides, parts)
         is_replaced = isinstance(own, list) or "kind" in own or any(map(str.isdecimal, present))
         return present == parts or is_replaced
 
-    def _own(self, parts: Parts) -> str:
-        if parts[:2] == ("stages", "0"):
+    def _key_in_stage(self, parts: Parts) -> str:
+        if parts[:2] == split_key(OWN_TABLE):
             return join_key(("stages", str(self.number), *parts[2:]))
         outer = ("stages", str(self.number)) if parts[0] in STAGE_SECTIONS else ()
-        return join_key((*outer, *self._as_written(parts)))
+        return join_key((*outer, *self._without_implied_index(parts)))
 
-    def _as_written(self, parts: Parts) -> Parts:
+    def _without_implied_index(self, parts: Parts) -> Parts:
         is_lone = not isinstance(self.overrides.get("environment"), list)
         return parts[:1] + parts[2:] if parts[:2] == ("environment", "0") and is_lone else parts

@@ -10,6 +10,7 @@ from pydantic import (
 )
 
 from orchestrator.config.section import Fraction, Section, Text, TopP, Url, empty_table
+from orchestrator.config.traits import Trait
 
 
 def _gives_signal(bound: str, floor: float, usual: float) -> AfterValidator:
@@ -53,17 +54,17 @@ class EndpointConfig(Section):
 class RolloutConfig(Section):
     """How training episodes are sampled."""
 
-    prompts_per_step: PositiveInt = 4
+    prompts_per_step: Annotated[PositiveInt, Trait.RL_ONLY] = 4
     """Tasks in a step."""
-    group_size: GroupSize = 8
+    group_size: Annotated[GroupSize, Trait.RL_ONLY] = 8
     """Rollouts of each task; at least 2."""
     max_new_tokens: PositiveInt = 256
     """Per turn. A reply that is cut off is still graded, and is recorded as truncated."""
     max_turns: PositiveInt = 1
     """Replies in an episode. Left out: what is usual for the environment, which is 8 with tools."""
-    temperature: Temperature = 1.0
+    temperature: Annotated[Temperature, Trait.RL_ONLY] = 1.0
     """Above 0. The sampling defaults that a model ships with never apply."""
-    top_p: TopP = 1.0
+    top_p: Annotated[TopP, Trait.RL_ONLY] = 1.0
     """Sampler and trainer both take logprobs before this cut, so below 1 the gradient is
     slightly biased."""
     stop: StopStrings = []
@@ -94,7 +95,7 @@ class RolloutConfig(Section):
     endpoint: EndpointConfig = empty_table()
     max_staleness: NonNegativeInt = 0
     """How many steps sampling may run ahead of training, in a split topology."""
-    max_error_rate: Fraction = 0.75
+    max_error_rate: Annotated[Fraction, Trait.RL_ONLY] = 0.75
     """The run stops when more rollouts than this get no reward, three steps in a row."""
 
     @property

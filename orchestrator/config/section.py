@@ -2,6 +2,7 @@
 
 import os
 import re
+from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
@@ -22,6 +23,14 @@ from orchestrator.redaction import mark_secret
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # An endpoint's names for its models may hold a colon, as in `llama3:8b`.
 MODEL_NAME = re.compile(rf"{HUB_ID.pattern}(:[\w.:/-]+)?")
+
+
+class InputType(Enum):
+    """Marks the types whose values name an input of the run. `Needs.of` collects those."""
+
+    DATA = auto()
+    FILE = auto()
+    CODE = auto()
 
 
 class Section(BaseModel):
@@ -85,13 +94,15 @@ def _folder_or_hub_id(value: object) -> object:
     return value if is_name else folder
 
 
-def _import_path(value: object) -> object:
-    if not isinstance(value, str):
-        return value
+def resolve_import_path(value: str) -> str:
     module, _, name = value.rpartition(":")
     if not module or not name.isidentifier():
         raise ValueError('must look like "./file.py:name" or "package.module:name"')
-    return f"{resolve_path(module, value)}:{name}" if module.endswith(".py") else value
+    return f"{resolve_path(module, value)}:{name}" if module.endswith(".py") else str(value)
+
+
+def _import_path(value: object) -> object:
+    return resolve_import_path(value) if isinstance(value, str) else value
 
 
 def _preset_or_import_path(value: object) -> object:
@@ -120,10 +131,10 @@ def _variable_name(value: str) -> str:
 Text = Annotated[str, Field(min_length=1)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=60)]
 """Becomes part of a file name."""
-FilePath = Annotated[Text, BeforeValidator(_file_path)]
+FilePath = Annotated[Text, BeforeValidator(_file_path), InputType.FILE]
 ModelSource = Annotated[Text, BeforeValidator(_folder_or_hub_id)]
-ImportPath = Annotated[str, BeforeValidator(_import_path)]
-NameOrImportPath = Annotated[str, BeforeValidator(_preset_or_import_path)]
+ImportPath = Annotated[str, BeforeValidator(_import_path), InputType.CODE]
+NameOrImportPath = Annotated[str, BeforeValidator(_preset_or_import_path), InputType.CODE]
 Url = Annotated[str, AfterValidator(_url)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -149,4 +160,5 @@ class HubData(Section):
 DataSource = Annotated[
     Annotated[FilePath, Tag("<file>")] | Annotated[HubData, Tag("<hub>")],
     Discriminator(lambda value: "<hub>" if isinstance(value, dict | HubData) else "<file>"),
+    InputType.DATA,
 ]

@@ -3,6 +3,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from orchestrator.config.section import Section
+from orchestrator.config.traits import Trait
 
 DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 768, "cuda": 2048}
 
@@ -20,7 +21,7 @@ class TrainingConfig(Section):
     """The rate rises linearly over these."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
-    updates_per_step: PositiveInt = 1
+    updates_per_step: Annotated[PositiveInt, Trait.RL_ONLY] = 1
     """Minibatches in a batch, each with an update. It must divide the batch. Left out: 1, and 4
     for `gspo`."""
     micro_batch_tokens: PositiveInt | None = None
@@ -36,11 +37,11 @@ class TrainingConfig(Section):
     """The decay of AdamW's mean gradient."""
     adam_beta2: Beta = 0.99
     """The decay of AdamW's mean squared gradient."""
-    checkpoint_every: PositiveInt | None = None
+    checkpoint_every: Annotated[PositiveInt | None, Trait.OPERATIONAL] = None
     """Steps between checkpoints. Left out: one every 10 minutes. There is also one at a stage's
     end, and when it is stopped."""
-    keep_checkpoints: PositiveInt = 2
+    keep_checkpoints: Annotated[PositiveInt, Trait.OPERATIONAL] = 2
     """How many of a stage's newest are kept, besides its best."""
-    profile_step: PositiveInt | None = None
+    profile_step: Annotated[PositiveInt | None, Trait.OPERATIONAL] = None
     """Writes a trace of this step and a table of its costliest operators to the run's `logs/`.
     It slows that step down, and changes no result."""

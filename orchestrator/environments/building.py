@@ -3,8 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.environments.prompted import DatasetConfig, PromptedConfig
+from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
+from orchestrator.config.environments.games import SokobanConfig, WordleConfig
+from orchestrator.config.environments.openenv import OpenEnvConfig
+from orchestrator.config.environments.prompted import DatasetConfig, GeneratedConfig
+from orchestrator.config.environments.python import PythonEnvironmentConfig
+from orchestrator.config.environments.shell import ShellConfig
+from orchestrator.config.environments.synth import SynthEnvConfig, SynthTaskAppConfig
+from orchestrator.config.environments.verifiers import VerifiersConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.data.prompts import PromptBuilder
 from orchestrator.data.tasks import TaskList
@@ -38,41 +44,42 @@ class EvalSet:
 
 def build_environment(config: EnvironmentConfig, sandboxes: SandboxPool) -> Environment:
     """Only the chosen kind is imported."""
-    match config.kind:
-        case "dataset" | "arithmetic" | "coding":
+    match config:
+        case PromptedConfig():
             return _prompted(config, sandboxes)
-        case "wordle":
+        case WordleConfig():
             from orchestrator.integrations.games.wordle import WordleEnvironment
 
             return WordleEnvironment(config)
-        case "sokoban":
+        case SokobanConfig():
             from orchestrator.integrations.games.sokoban import SokobanEnvironment
 
             return SokobanEnvironment(config)
-        case "shell":
+        case ShellConfig():
             from orchestrator.environments.shell.environment import ShellEnvironment
 
             return ShellEnvironment(config, sandboxes)
-        case "python":
+        case PythonEnvironmentConfig():
             from orchestrator.environments.python import PythonEnvironment
 
             return PythonEnvironment(config)
-        case "synth_env":
+        case SynthEnvConfig():
             from orchestrator.integrations.synth.env_service import SynthEnvironment
 
             return SynthEnvironment(config)
-        case "synth_task_app":
+        case SynthTaskAppConfig():
             from orchestrator.integrations.synth.task_app import TaskAppEnvironment
 
             return TaskAppEnvironment(config)
-        case "verifiers":
+        case VerifiersConfig():
             from orchestrator.integrations.verifiers.environment import VerifiersEnvironment
 
             return VerifiersEnvironment(config)
-        case "openenv":
+        case OpenEnvConfig():
             from orchestrator.integrations.openenv.environment import OpenEnvEnvironment
 
             return OpenEnvEnvironment(config)
+    raise TypeError(config.kind)
 
 
 def _prompted(config: PromptedConfig, sandboxes: SandboxPool) -> Environment:
@@ -80,6 +87,7 @@ def _prompted(config: PromptedConfig, sandboxes: SandboxPool) -> Environment:
     if isinstance(config, DatasetConfig):
         train, held_out = dataset_tasks(config, prompter)
     else:
+        assert isinstance(config, GeneratedConfig)
         train, held_out = generated_tasks(config)
     rubric, toolbox = (
         WeightedGraders(config.graders, sandboxes),

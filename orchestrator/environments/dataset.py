@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environment import RowsConfig
 from orchestrator.config.environments.prompted import DatasetConfig
 from orchestrator.data.fingerprints import (
     Fingerprint,

@@ -1,7 +1,7 @@
 """Evaluation sets, and where each gets its prompt, graders and tools."""
 
-from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.environments.prompted import DatasetConfig, PromptedConfig
+from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
+from orchestrator.config.environments.prompted import DatasetConfig
 from orchestrator.config.evaluation import EvaluationSet
 from orchestrator.errors import InputError
 

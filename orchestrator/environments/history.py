@@ -14,8 +14,7 @@ from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environment import EnvironmentConfig, RowsConfig
 from orchestrator.config.environments.prompted import DatasetConfig
 from orchestrator.config.environments.shell import ShellConfig
 from orchestrator.config.resolved_stage import ResolvedStage
@@ -80,7 +79,7 @@ class _PositionalRun:
                 self._demonstrations(view.stage, view.name)
         return self._record
 
-    def _environment(self, config: RowsConfig, view: ResolvedStage[Config]) -> None:
+    def _environment(self, config: RowsConfig, view: ResolvedStage) -> None:
         for side, source in (("train", config.train), ("eval", config.eval)):
             is_split = not config.eval
             if not (store := self._read(source, side, *_reading(config), is_needed=is_split)):

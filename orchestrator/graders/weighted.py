@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import assert_never
 
 import regex
 
@@ -173,7 +172,7 @@ def build_grader(config: kinds.GraderConfig, sandboxes: SandboxPool) -> Grader:
                 config, partial(_filled_in, compile_template(config.rubric, "rubric"))
             )
         case _:
-            assert_never(config)
+            raise TypeError(config.kind)
 
 
 def _filled_in(rubric: RowTemplate, task: Task) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.environments.prompted import DatasetConfig, PromptedConfig
+from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
+from orchestrator.config.environments.prompted import DatasetConfig
 from orchestrator.config.files import read_config_file
 from orchestrator.config.loading import load_as
 from orchestrator.config.overrides import Override
@@ -58,7 +58,7 @@ def regrade_run(
 
 class _Pairing:
     def __init__(
-        self, folder: RunFolder, new: GradingConfig, moves: dict[str, str], scratch: Path
+        self, folder: RunFolder, new: Config, moves: dict[str, str], scratch: Path
     ) -> None:
         self.old = Config.model_validate(folder.settings())
         self._folder, self._new, self._moves, self._scratch = folder, new, moves, scratch
@@ -111,11 +111,11 @@ class _Pairing:
         return str(copy)
 
 
-def _view(config: GradingConfig, name: str) -> GradingConfig:
+def _view(config: Config, name: str) -> Config:
     return next((view for view in config.views if view.name == name), config.views[0]).config
 
 
-def _environment(config: GradingConfig, label: str) -> EnvironmentConfig:
+def _environment(config: Config, label: str) -> EnvironmentConfig:
     first = next(iter(config.environment), None)
     for each in config.evaluation.sets:
         if each.name == label:

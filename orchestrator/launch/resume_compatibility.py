@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from orchestrator.config.environments.base import RowsConfig
-from orchestrator.config.environments.remote import PATIENCE_KEYS
+from orchestrator.config.environment import RowsConfig
 from orchestrator.config.keys import Parts, join_key, leaves
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config, to_document
 from orchestrator.config.stages import SftStage
+from orchestrator.config.traits import Trait, traits_at
 from orchestrator.errors import InputError
 from orchestrator.launch.relocation import apply_moves
 from orchestrator.planning.eval_sets import result_set_names, set_definitions
@@ -34,7 +34,7 @@ from orchestrator.wording import counted
 
 
 def _enlarged_splits(
-    pairs: list[tuple[ResolvedStage[Config], ResolvedStage[Config]]], folder: RunFolder
+    pairs: list[tuple[ResolvedStage, ResolvedStage]], folder: RunFolder
 ) -> Iterator[str]:
     """A run keeps its split, so it can't hold out more once it has trained."""
     for early, late in pairs:
@@ -87,36 +87,19 @@ def _incompatible_stages(
             yield f"`{name}` can't be cut short: it has done {counted(steps[name], 'step')}"
 
 
-def _batching(staged: ResolvedStage[Config]) -> dict[str, Any]:
+def _batching(staged: ResolvedStage) -> dict[str, Any]:
     return staged.stage.model_dump(include={"batch_size", "validation_rows"})
 
 
-def _counts_epochs(staged: ResolvedStage[Config]) -> bool:
+def _counts_epochs(staged: ResolvedStage) -> bool:
     return isinstance(staged.stage, SftStage) and staged.stage.epochs is not None
 
 
-def _stage_length(staged: ResolvedStage[Config]) -> int:
+def _stage_length(staged: ResolvedStage) -> int:
     return getattr(staged.stage, "epochs", None) or staged.config.training.steps
 
 
 MAX_SHOWN = 30
-# These change no result.
-FREE_KEYS = (
-    "stall_timeout_s",
-    "max_restarts",
-    "checkpoint_every",
-    "keep_checkpoints",
-    *PATIENCE_KEYS,
-    "profile_step",
-)
-# These only move a run to other hardware.
-PLACING_KEYS = {
-    "compute": ("executor", "gpu_type", "gpu_count", "nodes", "slurm", "ray"),
-    "topology": (
-        "type", "gpus_for_inference", "gpus_for_training", "gpus_for_reference", "tensor_parallel",
-        "cpu_trainers", "cpu_replicas", "cpu_reference",
-    ),
-}  # fmt: skip
 FORCE = "Undo that, launch a new run, or pass --force to go on with it"
 
 
@@ -163,7 +146,7 @@ def check_resume_changes(
     if obstacles:
         raise _refusal(lines, obstacles[0])
     lengths = [key for key in keys if key[-2:] == ("training", "steps") or key[2:] == ("epochs",)]
-    others = [k for k in keys if k not in lengths and not _is_free(k)]
+    others = [k for k in keys if k not in lengths and not _is_free(k, before, after)]
     if lengths and not others and not any(growth.values()):
         raise _refusal(lines, "That makes no stage longer: each has its own `steps` or `epochs`")
     if (others or inputs or min(growth.values(), default=0) < 0) and not force:
@@ -178,10 +161,9 @@ def check_resume_changes(
     return ResumeChanges(lines, extended, alters_sets, present)
 
 
-def _is_free(key: Parts) -> bool:
-    section, *inner = key[2:] if key[0] == "stages" and len(key) > 2 else key
-    is_placing = bool(inner) and inner[0] in PLACING_KEYS.get(section, ())
-    return is_placing or key[-1] in FREE_KEYS or section == "tracking"
+def _is_free(key: Parts, before: Config, after: Config) -> bool:
+    traits = traits_at(before, key) | traits_at(after, key)
+    return Trait.OPERATIONAL in traits or Trait.PLACEMENT in traits
 
 
 def _sets(config: Config) -> dict[str, Any]:

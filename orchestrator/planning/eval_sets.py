@@ -3,19 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.config.environments.base import RowsConfig
-from orchestrator.config.environments.remote import PATIENCE_KEYS
+from orchestrator.config.environment import RowsConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.keys import leaves
 from orchestrator.config.run import Config, weights_in_results
 from orchestrator.config.sweep import Objective
+from orchestrator.config.traits import Trait, keys_with
 from orchestrator.environments.evaluation_sets import setting_owner
 
 INHERITED = ("prompt", "system", "graders", "tools")
-IDLE_KEYS = ("weight", "prompt", "system", "tools", "held_out", *PATIENCE_KEYS)
+IDLE_KEYS = ("weight", "prompt", "system", "tools", "held_out")
 """Settings of an environment that change neither its tasks nor how they are graded."""
-GRADING_KEYS = ("factory", "options", "verify", "verifier_files")
-"""Those that decide the rewards of an environment which has no `graders`."""
 
 SetNames = dict[str, str]
 """From a set's name in a config to its name in the results."""
@@ -46,7 +44,7 @@ def set_definitions(config: Config) -> Iterator[tuple[str, Any]]:
     measurement = config.evaluation.model_dump(include=set(Measurement.model_fields))
     for environment in config.environment:
         has_own_rows = isinstance(environment, RowsConfig) and environment.eval
-        idle = {"weight", *PATIENCE_KEYS}
+        idle = {"weight", *keys_with(Trait.OPERATIONAL, type(environment))}
         tasks = environment.model_dump(exclude=idle | {"train"} if has_own_rows else idle)
         if environment.has_tasks:
             yield environment.label, (shared, measurement, tasks)
@@ -91,12 +89,14 @@ def tasks_and_graders(
                 return tasks, scoring(setting_owner("graders", each, first).graders or ())
         for environment in view.config.environment:
             if environment.label == label:
-                own = environment.model_dump(exclude={*IDLE_KEYS, "graders"})
+                operational = keys_with(Trait.OPERATIONAL, type(environment))
+                own = environment.model_dump(exclude={*IDLE_KEYS, *operational, "graders"})
                 train = rows({"train": own.pop("train", None)})
                 tasks = rows(own["eval"]) if own.get("eval") else [*train, *contents(own)]
                 if graders := getattr(environment, "graders", None):
                     return tasks, scoring(graders)
-                return tasks, contents(environment.model_dump(include=set(GRADING_KEYS)))
+                grading = keys_with(Trait.GRADING, type(environment))
+                return tasks, contents(environment.model_dump(include=set(grading)))
     return None, None
 
 

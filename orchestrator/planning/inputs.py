@@ -65,7 +65,7 @@ class PlanInputs:
     def of_stage(self, name: str) -> "PlanInputs":
         return self.stages.get(name, self)
 
-    def steps(self, staged: ResolvedStage[Config]) -> int | None:
+    def steps(self, staged: ResolvedStage) -> int | None:
         stage, rows = staged.stage, self.of_stage(staged.name).rows.get("stages.0.data")
         if isinstance(stage, SftStage) and stage.epochs:
             return rows and stage.epochs * stage.steps_per_epoch(rows)

@@ -1,7 +1,7 @@
 from dataclasses import asdict, dataclass, field
 from graphlib import TopologicalSorter
 from itertools import takewhile
-from typing import Any, Literal
+from typing import Any
 
 from orchestrator.planning.memory import MemoryEstimate
 
@@ -9,7 +9,8 @@ from orchestrator.planning.memory import MemoryEstimate
 @dataclass(frozen=True)
 class Job:
     name: str
-    kind: Literal["preflight", "evaluate", "rl", "sft", "export"]
+    kind: str
+    """`preflight`, `evaluate`, `export`, or the kind of the stage that it trains."""
     description: str
     placement: str
     depends_on: tuple[str, ...] = ()
@@ -24,7 +25,7 @@ class Job:
 
     @property
     def trains(self) -> bool:
-        return self.kind in ("rl", "sft")
+        return self.kind not in ("preflight", "evaluate", "export")
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,8 @@ class _JobList:
     def measure(
         self,
         name: str,
-        staged: ResolvedStage[Config],
-        leave_to: Iterable[ResolvedStage[Config]] = (),
+        staged: ResolvedStage,
+        leave_to: Iterable[ResolvedStage] = (),
     ) -> None:
         """No set is measured twice on the same weights."""
         covered = self._measured.union(*(self._names[each.name].values() for each in leave_to))
@@ -81,7 +81,7 @@ class _JobList:
             place = describe_sampling(staged.config, self._facts.device(staged.config))
             self._add(name, "evaluate", description, place, staged, sets=sets)
 
-    def train(self, staged: ResolvedStage[Config], following: ResolvedStage[Config] | None) -> None:
+    def train(self, staged: ResolvedStage, following: ResolvedStage | None) -> None:
         config, stage, lora = staged.config, staged.stage, staged.config.model.lora
         trained = "a LoRA adapter" if lora else "all weights"
         device, length = self._facts.device(config), counted(config.training.steps, "step")
@@ -109,11 +109,11 @@ class _JobList:
         self._add(staged.name, stage.kind, description, place, staged, **details)
         self._trained, self._measured = self.jobs[-1], set()
 
-    def export(self, staged: ResolvedStage[Config]) -> None:
+    def export(self, staged: ResolvedStage) -> None:
         description = f"{self._weights(staged)} as one folder, with a model card"
         self._add(staged.name, "export", description, "the CPU", staged)
 
-    def _weights(self, staged: ResolvedStage[Config]) -> str:
+    def _weights(self, staged: ResolvedStage) -> str:
         return f"the weights of {self._trained.name}" if self._trained else staged.config.model.base
 
     def _add(
@@ -122,7 +122,7 @@ class _JobList:
         kind: Any,
         description: str,
         place: str,
-        staged: ResolvedStage[Config],
+        staged: ResolvedStage,
         **more: Any,
     ) -> None:
         weights = self._trained.name if self._trained else None

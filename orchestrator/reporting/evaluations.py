@@ -15,7 +15,7 @@ from functools import cached_property
 from statistics import NormalDist, fmean, variance
 from typing import Any
 
-from orchestrator.config.run import GradingConfig, weights_in_results
+from orchestrator.config.run import Config, GradingConfig, weights_in_results
 from orchestrator.records import Group
 from orchestrator.reporting.confidence_intervals import (
     CONFIDENCE,
@@ -394,7 +394,7 @@ def read_evaluations(folder: RunFolder) -> list[Evaluation]:
 def complete_evaluations(evaluations: Iterable[Evaluation], folder: RunFolder) -> list[Evaluation]:
     """Adds the tasks that were also trained on, and what the lines of an older folder lack."""
     overlap, found = folder.run().get("overlap", {}), []
-    config: GradingConfig | None = None
+    config: Config | None = None
     for line in evaluations:
         added = {"overlap": [t for t in overlap.get(line["set"], ()) if t in line["rewards"]]}
         found.append(evaluation := {"failures": 0, "failure_rate": 0.0} | line | added)

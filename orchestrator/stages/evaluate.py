@@ -2,7 +2,8 @@
 
 import logging
 
-from orchestrator.config.run import Config, grader_weights
+from orchestrator.config.run import Config
+from orchestrator.config.settings import grader_weights
 from orchestrator.data.fingerprints import content_id, hash_texts
 from orchestrator.data.sft import prompt_messages
 from orchestrator.data.tasks import SeedList, TaskList

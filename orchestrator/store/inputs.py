@@ -2,14 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.config.environments.base import RowsConfig
-from orchestrator.config.graders import PythonGraderConfig, ScriptGraderConfig
-from orchestrator.config.run import Config, GradingConfig
+from orchestrator.config.run import Config
 from orchestrator.config.section import HubData
 from orchestrator.heartbeat import beat
 from orchestrator.plugins.importing import is_installation
@@ -51,33 +49,33 @@ def _holds_secret(file: Path) -> bool:
     return False
 
 
-def input_files(config: GradingConfig) -> list[Path]:
-    others = (Path(file) for view in config.views for file in _other_files(view.config))
+def input_files(config: Config) -> list[Path]:
+    others = map(Path, config.needs.files.values())
     code = (file for source in plugin_sources(config) for file in _own_files(source))
     return sorted({*data_files(config), *others, *code})
 
 
-def data_files(config: GradingConfig) -> list[Path]:
-    sources = (source for view in config.views for source in _data_sources(view.config))
-    return sorted({Path(source) for source in sources if source and isinstance(source, str)})
+def data_files(config: Config) -> list[Path]:
+    sources = config.needs.data.values()
+    return sorted({Path(source) for source in sources if isinstance(source, str)})
 
 
-def import_paths(config: GradingConfig) -> list[str]:
+def import_paths(config: Config) -> list[str]:
     """Of the user's code that decides episodes, rewards and losses."""
-    return sorted({path for view in config.views for path in _import_paths(view.config)})
+    return sorted(set(config.needs.import_paths.values()))
 
 
-def plugin_sources(config: GradingConfig) -> list[str]:
+def plugin_sources(config: Config) -> list[str]:
     """The files and modules that those name."""
     return sorted({path.rpartition(":")[0] for path in import_paths(config)})
 
 
-def plugin_hashes(config: GradingConfig) -> dict[str, str]:
+def plugin_hashes(config: Config) -> dict[str, str]:
     return {each: found for each in plugin_sources(config) if (found := plugin_hash(each))}
 
 
-def hub_sources(config: GradingConfig) -> list[HubData]:
-    sources = (source for view in config.views for source in _data_sources(view.config))
+def hub_sources(config: Config) -> list[HubData]:
+    sources = config.needs.data.values()
     return list({repr(each): each for each in sources if isinstance(each, HubData)}.values())
 
 
@@ -127,34 +125,6 @@ def model_hash(base: str) -> str | None:
                 for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
                     digest.update(os.pread(content.fileno(), SAMPLE_BYTES, offset))
     return digest.hexdigest()
-
-
-def _data_sources(config: GradingConfig) -> Iterator[str | HubData | None]:
-    for environment in config.environment:
-        if isinstance(environment, RowsConfig):
-            yield from (environment.train, environment.eval)
-    yield from (each.data for each in config.evaluation.sets)
-    for _, stage in config.sft_stages:
-        yield from (stage.data, stage.validation_data)
-
-
-def _other_files(config: GradingConfig) -> Iterator[str]:
-    """Those that environments and script graders put in a sandbox."""
-    for environment in config.environment:
-        yield from environment.files.values()
-    for grader in (grader for _, graders in config.grader_lists() for grader in graders):
-        if isinstance(grader, ScriptGraderConfig):
-            yield from (grader.script, *grader.files)
-
-
-def _import_paths(config: GradingConfig) -> Iterator[str]:
-    yield from (name for name in (config.algorithm.advantage, config.algorithm.loss) if ":" in name)
-    for environment in config.environment:
-        yield from environment.import_paths.values()
-    yield from (path for each in config.evaluation.sets for path in each.tools or ())
-    for grader in (grader for _, graders in config.grader_lists() for grader in graders):
-        if isinstance(grader, PythonGraderConfig):
-            yield grader.function
 
 
 def _own_files(source: str) -> list[Path]:

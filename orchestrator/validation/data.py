@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.config.environments.base import RowsConfig
-from orchestrator.config.environments.prompted import GeneratedConfig, PromptedConfig
+from orchestrator.config.environment import RowsConfig
+from orchestrator.config.environments.prompted import GeneratedConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.config.issues import Issue
 from orchestrator.config.run import Config
@@ -78,7 +78,7 @@ def survey_data(
     is_alone = is_only_stage and sources == 1 and history == SplitHistory()
     surveyor = _Surveyor(config, history, is_alone)
     for index, environment in enumerate(config.environment):
-        if isinstance(environment, PromptedConfig | RowsConfig):
+        if isinstance(environment, GeneratedConfig | RowsConfig):
             surveyor.environment(f"environment.{index}", environment)
     for index, each in enumerate(config.evaluation.sets):
         surveyor.named_set(f"evaluation.sets.{index}", each)
@@ -98,7 +98,7 @@ class _Surveyor:
         self._longest = self._longest_demonstration = 0
         self._sides = Sides([], [], [])
 
-    def environment(self, key: str, config: PromptedConfig | RowsConfig) -> None:
+    def environment(self, key: str, config: GeneratedConfig | RowsConfig) -> None:
         usage = environment_usage(key, config, self._config)
         self._add(*usage.faults)
         if isinstance(config, GeneratedConfig):

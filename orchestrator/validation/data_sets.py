@@ -6,7 +6,6 @@ from functools import cached_property
 
 from orchestrator.config.issues import Issue
 from orchestrator.config.resolved_stage import ResolvedStage
-from orchestrator.config.run import Config
 from orchestrator.data.overlap import OverlapIndex
 from orchestrator.data.splits import BASE_MODEL
 from orchestrator.environments.history import SplitHistory
@@ -29,7 +28,7 @@ class Selection:
     def place(self, index: int) -> str:
         return self.source.place(self.source.scan.numbers[index])
 
-    def located(self, view: ResolvedStage[Config]) -> "Selection":
+    def located(self, view: ResolvedStage) -> "Selection":
         """With its keys as the file has them."""
         finding = view.located(Issue(self.key, "", related=self.related))
         return replace(self, key=finding.key, related=finding.related)
@@ -63,7 +62,7 @@ def both_sides(
 
 
 def overlaps(
-    stages: Sequence[tuple[ResolvedStage[Config], Sides]], history: SplitHistory, trains: bool
+    stages: Sequence[tuple[ResolvedStage, Sides]], history: SplitHistory, trains: bool
 ) -> Iterator[Issue]:
     """Across all stages, and against the training of the run that made the base model."""
     trained, evaluated, held_out = (

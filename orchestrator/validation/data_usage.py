@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from orchestrator.config.environments.base import RowsConfig
-from orchestrator.config.environments.prompted import PromptedConfig
+from orchestrator.config.environment import PromptedConfig, RowsConfig
 from orchestrator.config.environments.shell import ShellConfig
 from orchestrator.config.evaluation import EvaluationSet
 from orchestrator.config.issues import Issue

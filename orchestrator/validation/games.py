@@ -27,12 +27,12 @@ def _setup_faults(key: str, game: WordleConfig | SokobanConfig) -> Iterator[Issu
     if game.kind == "sokoban" and game.min_solution > game.max_solution:
         message = f"is above `max_solution` ({game.max_solution}); lower it, or raise that"
         yield Issue(f"{key}.min_solution", message, related=(f"{key}.max_solution",))
-    elif all(map(os.path.isfile, game.files.values())):  # a missing one is reported elsewhere
+    elif all(map(os.path.isfile, game.needs.files.values())):  # a missing one is reported elsewhere
         try:
             environment = build_game(game)
             environment.check(environment.train_tasks[0])
         except InputError as error:
-            yield Issue(f"{key}.words" if game.files else key, str(error), related=(key,))
+            yield Issue(f"{key}.words" if game.needs.files else key, str(error), related=(key,))
 
 
 def _limit_faults(key: str, game: GameConfig, config: Config) -> Iterator[Issue]:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environment import RowsConfig
 from orchestrator.config.environments.synth import SynthConfig
 from orchestrator.data.fingerprints import (
     Fingerprint,

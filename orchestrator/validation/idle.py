@@ -33,7 +33,7 @@ def idle_gates(config: Config, trains: bool) -> Iterator[Issue]:
                 yield view.located(Issue(key, message, related=("environment",)))
 
 
-def idle_settings(view: ResolvedStage[Config], trains: bool) -> Iterator[Issue]:
+def idle_settings(view: ResolvedStage, trains: bool) -> Iterator[Issue]:
     config = view.config
     algorithm, training, evaluation = config.algorithm, config.training, config.evaluation
     counts_steps = config.runs_rl or any(not stage.epochs for _, stage in config.sft_stages)

@@ -4,7 +4,7 @@ A later launch then gets the same model, and
 a later evaluation, however large, can't reach rows that were trained on.
 """
 
-from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environment import RowsConfig
 from orchestrator.config.environments.games import WordleConfig
 from orchestrator.config.run import to_toml
 from orchestrator.config.section import HubData

@@ -9,8 +9,7 @@ import torch
 
 from orchestrator.algorithms.advantages import advantage_estimator
 from orchestrator.algorithms.losses import load_surrogate
-from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.environments.prompted import PromptedConfig
+from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.environments.python import PythonEnvironmentConfig
 from orchestrator.config.rollout import EndpointConfig
 from orchestrator.environments.evaluation_sets import as_dataset

@@ -81,7 +81,7 @@ def _examine(
 
 
 def _examine_view(
-    view: ResolvedStage[Config], survey: Survey, trains: bool, looks_around: bool, is_on_node: bool
+    view: ResolvedStage, survey: Survey, trains: bool, looks_around: bool, is_on_node: bool
 ) -> tuple[PlanInputs, list[Issue]]:
     config = view.config
     architecture, findings = inspect_model(config, trains, may_download=looks_around)

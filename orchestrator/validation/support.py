@@ -12,7 +12,7 @@ ADDRESS = "compute.ray.address"
 HOST_AND_PORT = re.compile(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}")
 
 
-def launch_blockers(view: ResolvedStage[Config]) -> Iterator[Issue]:
+def launch_blockers(view: ResolvedStage) -> Iterator[Issue]:
     config = view.config
     for number, environment in enumerate(config.environment):
         if isinstance(environment, RemoteConfig) and not environment.url:

@@ -52,7 +52,7 @@ def _without_rl(config: Config) -> Iterator[Issue]:
         yield _warning("training.updates_per_step", message, "environment", "stages")
 
 
-def _in_a_stage(stage: ResolvedStage[Config], run: Config) -> Iterator[Issue]:
+def _in_a_stage(stage: ResolvedStage, run: Config) -> Iterator[Issue]:
     own, kind = stage.config, stage.stage.kind
     for section, names in ONLY_FOR_RL.items():
         is_judged = kind != "rl" and section not in UNUSED_BY[kind]
@@ -74,7 +74,7 @@ def _in_a_stage(stage: ResolvedStage[Config], run: Config) -> Iterator[Issue]:
         yield _warning("rollout.endpoint.url", message)
 
 
-def _by_the_kinds_of_environment(view: ResolvedStage[Config], run: Config) -> Iterator[Issue]:
+def _by_the_kinds_of_environment(view: ResolvedStage, run: Config) -> Iterator[Issue]:
     def kinds(key: str) -> set[str]:
         """Of all that play under this value of the key."""
         is_own = view.number is not None and view.owns(key)
@@ -124,7 +124,7 @@ def _by_the_sandbox(config: Config) -> Iterator[Issue]:
         yield _warning("sandbox.api_key_env", message, "sandbox.gateway")
 
 
-def _overrides(stage: ResolvedStage[Config], run: Config, section: str, name: str) -> bool:
+def _overrides(stage: ResolvedStage, run: Config, section: str, name: str) -> bool:
     own, whole = (getattr(getattr(each, section), name) for each in (stage.config, run))
     return name in stage.overrides.get(section, ()) and own != whole
 

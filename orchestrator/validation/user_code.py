@@ -29,9 +29,9 @@ def plugin_faults(config: Config) -> Iterator[Issue]:
         if ":" in (import_path := getattr(config.algorithm, name)):
             yield from _faults(f"algorithm.{name}", import_path, is_grader=False)
     for number, environment in enumerate(config.environment):
-        for name, import_path in environment.import_paths.items():
+        for name, import_path in environment.needs.import_paths.items():
             yield from _faults(f"environment.{number}.{name}", import_path, is_grader=False)
-        yield from _missing(f"environment.{number}", environment.files)
+        yield from _missing(f"environment.{number}", environment.needs.files)
     for number, each in enumerate(config.evaluation.sets):
         for index, path in enumerate(each.tools or ()):
             yield from _faults(f"evaluation.sets.{number}.tools.{index}", path, is_grader=False)

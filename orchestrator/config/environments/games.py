@@ -2,7 +2,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from orchestrator.config.environments.base import EnvironmentSection
+from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.section import FilePath, Fraction, Text
 
 HELD_OUT_BUILT_IN_WORDS = 64
@@ -10,7 +10,7 @@ HELD_OUT_BUILT_IN_WORDS = 64
 Turns = Annotated[int, Field(ge=1, le=200)]
 
 
-class GameConfig(EnvironmentSection):
+class GameConfig(EnvironmentConfig):
     """A game that is played in plain text, and has a scripted solver."""
 
     rules: Text | None = None
@@ -18,6 +18,8 @@ class GameConfig(EnvironmentSection):
     progress_reward: Fraction = 0.5
     """What getting nearer to a win pays in all, besides the 1 for winning. With 0, the mean
     reward is the solve rate."""
+
+    may_save_state = True
 
 
 class WordleConfig(GameConfig):
@@ -42,10 +44,6 @@ class WordleConfig(GameConfig):
     @property
     def held_out_count(self) -> int | None:
         return self.held_out or (None if self.words else HELD_OUT_BUILT_IN_WORDS)
-
-    @property
-    def files(self) -> dict[str, str]:
-        return {"words": self.words} if self.words else {}
 
 
 class SokobanConfig(GameConfig):

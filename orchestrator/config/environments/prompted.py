@@ -4,26 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from orchestrator.config.environments.base import EnvironmentSection, RowsConfig
+from orchestrator.config.environment import PromptedConfig, RowsConfig
 from orchestrator.config.graders import Graders
-from orchestrator.config.section import ImportPath, Text
+from orchestrator.config.section import Text
 
 
-class ToolsSection(EnvironmentSection):
-    tools: list[ImportPath] = []
-    """Typed Python functions that the model may call. The episode then goes on until a reply
-    calls none."""
-
-    @property
-    def is_single_turn(self) -> bool:
-        return not self.tools
-
-    @property
-    def import_paths(self) -> dict[str, str]:
-        return {f"tools.{number}": path for number, path in enumerate(self.tools)}
-
-
-class DatasetConfig(ToolsSection, RowsConfig):
+class DatasetConfig(PromptedConfig, RowsConfig):
     """Your own rows. Each is asked once, unless there are tools."""
 
     kind: Literal["dataset"]
@@ -35,7 +21,7 @@ class DatasetConfig(ToolsSection, RowsConfig):
     """The reward is their weighted sum."""
 
 
-class ArithmeticConfig(ToolsSection):
+class ArithmeticConfig(PromptedConfig):
     """Generated word problems, with the columns `question` and `answer`."""
 
     kind: Literal["arithmetic"]
@@ -54,7 +40,7 @@ class ArithmeticConfig(ToolsSection):
     """The reward is their weighted sum."""
 
 
-class CodingConfig(ToolsSection):
+class CodingConfig(PromptedConfig):
     """Generated Python functions of one line, in rows that the code graders read as they are."""
 
     kind: Literal["coding"]
@@ -67,4 +53,3 @@ class CodingConfig(ToolsSection):
 
 
 GeneratedConfig = ArithmeticConfig | CodingConfig
-PromptedConfig = DatasetConfig | GeneratedConfig

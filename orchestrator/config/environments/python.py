@@ -1,9 +1,10 @@
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import JsonValue, PositiveInt
 
-from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environment import RowsConfig
 from orchestrator.config.section import ImportPath
+from orchestrator.config.traits import Trait
 
 TRAINING_SEEDS = 100_000
 HELD_OUT_SEEDS = 128
@@ -13,12 +14,15 @@ class PythonEnvironmentConfig(RowsConfig):
     """An environment of your own. Without `train` and `eval`, its tasks are seeds."""
 
     kind: Literal["python"]
-    factory: ImportPath
+    factory: Annotated[ImportPath, Trait.GRADING]
     """A class or function that makes one episode."""
-    options: dict[str, JsonValue] = {}
+    options: Annotated[dict[str, JsonValue], Trait.GRADING] = {}
     """Keywords for the factory, besides `task` and `seed`."""
     max_episodes: PositiveInt | None = None
     """Episodes open at once. Left out: only `rollout.concurrency` limits them."""
+
+    may_call_endpoint = True
+    may_save_state = True
 
     @property
     def has_rows(self) -> bool:
@@ -35,7 +39,3 @@ class PythonEnvironmentConfig(RowsConfig):
     @property
     def held_out_count(self) -> int | None:
         return None if self.has_rows else int(self.held_out or 0) or HELD_OUT_SEEDS
-
-    @property
-    def import_paths(self) -> dict[str, str]:
-        return {"factory": self.factory}

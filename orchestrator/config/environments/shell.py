@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
-from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environment import RowsConfig
 from orchestrator.config.section import FilePath, Section, Text
+from orchestrator.config.traits import Trait
 
 MAX_COMMAND_BYTES = 2**16  # Linux takes twice that as one argument
 MAX_PATH_BYTES, MAX_NAME_BYTES = 1024, 255
@@ -76,7 +77,9 @@ class ShellSettings(Section):
     outputs: Annotated[list[Output], Field(max_length=MAX_FILES)] = []
     """The files that are copied from the task's sandbox to the verifier's, as paths, folders or
     patterns such as `pkg/*.py` and `src/**`."""
-    verify: Annotated[Checks, BeforeValidator(_as_list, json_schema_input_type=str | Checks)] = []
+    verify: Annotated[
+        Checks, BeforeValidator(_as_list, json_schema_input_type=str | Checks), Trait.GRADING
+    ] = []
     """A command, or several. Each runs in a fresh sandbox and reads the conversation as JSON from
     stdin. The reward is the share of them that exit with 0."""
     solution: Command | None = None
@@ -103,7 +106,7 @@ class ShellConfig(ShellSettings, RowsConfig):
     """Jinja over the row, for a system message."""
     task_files: list[FilePath] = []
     """Copied into every task's working folder, beside the row's own."""
-    verifier_files: list[FilePath] = []
+    verifier_files: Annotated[list[FilePath], Trait.GRADING] = []
     """The same for the verifier. The task's sandbox never holds them."""
     max_output_bytes: Annotated[int, Field(ge=16, le=2**20)] = 2048
     """How much of the end of a command's stdout, and of its stderr, the model is shown."""
@@ -111,7 +114,4 @@ class ShellConfig(ShellSettings, RowsConfig):
     """Episodes at once, since each holds a sandbox. Left out: 32 with `container`, 24 with
     `collimate` and else 256, or `sandbox.concurrency` if that is more."""
 
-    @property
-    def files(self) -> dict[str, str]:
-        lists = {"task_files": self.task_files, "verifier_files": self.verifier_files}
-        return {f"{key}.{n}": path for key, paths in lists.items() for n, path in enumerate(paths)}
+    uses_sandbox = True

@@ -53,6 +53,10 @@ class SynthConfig(RemoteConfig):
     def held_out_count(self) -> int | None:
         return len(self.eval.seeds or ()) or self.eval.count
 
+    def apply_evaluation_defaults(self, skip: int, instances: int | None) -> None:
+        if not self.held_out_count:
+            self.eval.count = instances and skip + instances
+
 
 class SynthTaskAppConfig(SynthConfig):
     """A synth-ai task app, which plays and grades its own episodes."""
@@ -72,6 +76,9 @@ class SynthTaskAppConfig(SynthConfig):
     """The tasks to train on. Left out: it is only evaluated."""
     eval: SeededTasks = empty_table()
     """The tasks to evaluate on."""
+
+    writes_own_prompts = True
+    may_call_endpoint = True
 
     @property
     def usual_turns(self) -> int:
@@ -121,6 +128,8 @@ class SynthEnvConfig(SynthConfig):
     """Jinja over the fields of an observation. Left out: a compact text of them."""
     tools: list[RemoteTool] = []
     """What the model may call. Left out: Crafter's `interact` and `interact_many`."""
+
+    may_save_state = True
 
     @property
     def is_crafter(self) -> bool:

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt
 
-from orchestrator.config.environments.base import EnvironmentSection
+from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.section import Text, VariableName, resolve_path
 
 MAX_TASKS = 1_000_000
@@ -27,7 +27,7 @@ def module_of(package: str) -> str:
     return package.rpartition("/")[2].partition("@")[0].replace("-", "_")
 
 
-class VerifiersConfig(EnvironmentSection):
+class VerifiersConfig(EnvironmentConfig):
     """An installed environment package of `verifiers`, which plays and grades its own episodes."""
 
     kind: Literal["verifiers"]
@@ -51,3 +51,6 @@ class VerifiersConfig(EnvironmentSection):
     """Environment variables that it needs, such as a judge's key. It gets no other keys."""
     load_timeout_s: PositiveFloat = 600.0
     """For importing it and loading its tasks."""
+
+    writes_own_prompts = True
+    may_call_endpoint = True

@@ -14,10 +14,10 @@ from orchestrator.config.rules import (
     training,
     vllm,
 )
-from orchestrator.config.run import GradingConfig
+from orchestrator.config.run import Config
 
 
-def broken_rules(config: GradingConfig) -> Iterator[Issue]:
+def broken_rules(config: Config) -> Iterator[Issue]:
     for rule in stages.RULES:
         yield from rule(config)
     for view in config.views:

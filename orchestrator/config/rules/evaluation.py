@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from orchestrator.config.issues import Issue
-from orchestrator.config.run import GradingConfig, grader_weights
+from orchestrator.config.run import Config
+from orchestrator.config.settings import grader_weights
 from orchestrator.errors import did_you_mean
 
 
-def _sampling_has_an_effect(config: GradingConfig) -> Iterator[Issue]:
+def _sampling_has_an_effect(config: Config) -> Iterator[Issue]:
     shared = config.evaluation
     for where, each in shared.measurements():
         for key in ("samples", "top_p"):
@@ -23,7 +24,7 @@ def _sampling_has_an_effect(config: GradingConfig) -> Iterator[Issue]:
                 )
 
 
-def _gates_can_be_judged(config: GradingConfig) -> Iterator[Issue]:
+def _gates_can_be_judged(config: Config) -> Iterator[Issue]:
     sets, related = config.set_names, ("environment", "evaluation.sets")
     for key, gate in config.evaluation.gates():
         if (gate.min_reward, gate.max_reward, gate.min_improvement) == (None, None, None):

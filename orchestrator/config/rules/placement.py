@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from orchestrator.config.issues import Issue
-from orchestrator.config.run import GradingConfig
+from orchestrator.config.run import Config
 
 TYPE, ENGINE, URL, EXECUTOR = "topology.type", "topology.engine", "topology.url", "compute.executor"
 GPU_COUNT, NODES, PARALLEL = "compute.gpu_count", "compute.nodes", "topology.tensor_parallel"
@@ -14,7 +14,7 @@ INFERENCE, TRAINING, REFERENCE = SPLIT = (
 )
 
 
-def _keys_are_honoured(config: GradingConfig) -> Iterator[Issue]:
+def _keys_are_honoured(config: Config) -> Iterator[Issue]:
     compute, topology = config.compute, config.topology
     is_split, is_vllm = topology.type != "colocated", topology.engine == "vllm"
     split = '"single_node_split" or "multi_node"'
@@ -50,7 +50,7 @@ def _keys_are_honoured(config: GradingConfig) -> Iterator[Issue]:
             yield Issue(key, message, related=(decider,))
 
 
-def _nodes_can_be_reached(config: GradingConfig) -> Iterator[Issue]:
+def _nodes_can_be_reached(config: Config) -> Iterator[Issue]:
     if config.topology.type != "multi_node":
         return
     if config.compute.nodes < 2:
@@ -61,7 +61,7 @@ def _nodes_can_be_reached(config: GradingConfig) -> Iterator[Issue]:
         yield Issue(EXECUTOR, message, related=(TYPE,))
 
 
-def _split_adds_up(config: GradingConfig) -> Iterator[Issue]:
+def _split_adds_up(config: Config) -> Iterator[Issue]:
     compute, topology = config.compute, config.topology
     inference, training = topology.gpus_for_inference, topology.gpus_for_training
     reference = topology.gpus_for_reference
@@ -97,7 +97,7 @@ def _split_adds_up(config: GradingConfig) -> Iterator[Issue]:
         )
 
 
-def _reference_is_used(config: GradingConfig) -> Iterator[Issue]:
+def _reference_is_used(config: Config) -> Iterator[Issue]:
     if config.algorithm.kl_coef or not config.has_rl_stage:
         return
     if config.topology.cpu_reference:
@@ -113,13 +113,13 @@ def _reference_is_used(config: GradingConfig) -> Iterator[Issue]:
         )
 
 
-def _endpoint_is_named(config: GradingConfig) -> Iterator[Issue]:
+def _endpoint_is_named(config: Config) -> Iterator[Issue]:
     if config.topology.engine == "openai" and not config.topology.url:
         message = 'is required by engine = "openai"; set it, as in "http://localhost:8000/v1"'
         yield Issue(URL, message, related=(ENGINE,))
 
 
-def _endpoint_can_honour(config: GradingConfig) -> Iterator[Issue]:
+def _endpoint_can_honour(config: Config) -> Iterator[Issue]:
     if not config.topology.is_remote or not (model := config.model):
         return
     settings = {

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from orchestrator.config.environments.shell import ShellConfig
 from orchestrator.config.issues import Issue
-from orchestrator.config.run import GradingConfig
+from orchestrator.config.run import Config
 from orchestrator.config.sandbox import IMAGE_KEYS, NEEDS_IMAGES, SandboxConfig
 from orchestrator.wording import either
 
@@ -22,7 +22,7 @@ TAKEN_BY = {
 NEEDED_BY = {"container": ("image",), "collimate": ("urls", "template")}
 
 
-def _keys_suit_the_backend(config: GradingConfig) -> Iterator[Issue]:
+def _keys_suit_the_backend(config: Config) -> Iterator[Issue]:
     sandbox = config.sandbox
     for key, backends in TAKEN_BY.items():
         is_set = getattr(sandbox, key) != SandboxConfig.model_fields[key].default
@@ -35,7 +35,7 @@ def _keys_suit_the_backend(config: GradingConfig) -> Iterator[Issue]:
             yield Issue(f"sandbox.{key}", message, related=(BACKEND,))
 
 
-def _images_suit_the_backend(config: GradingConfig) -> Iterator[Issue]:
+def _images_suit_the_backend(config: Config) -> Iterator[Issue]:
     for number, environment in enumerate(config.environment):
         if isinstance(environment, ShellConfig) and config.sandbox.backend not in IMAGE_KEYS:
             for key in ("image", "verifier_image"):
@@ -43,7 +43,7 @@ def _images_suit_the_backend(config: GradingConfig) -> Iterator[Issue]:
                     yield Issue(f"environment.{number}.{key}", NEEDS_IMAGES, related=(BACKEND,))
 
 
-def _code_is_isolated(config: GradingConfig) -> Iterator[Issue]:
+def _code_is_isolated(config: Config) -> Iterator[Issue]:
     if config.sandbox.backend == "subprocess":
         message = (
             "`subprocess` does not isolate, so the model's code can read and change your files; "

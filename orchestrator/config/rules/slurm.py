@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from orchestrator.config.compute import SbatchOption, slurm_time_seconds
 from orchestrator.config.issues import Issue
-from orchestrator.config.run import GradingConfig
+from orchestrator.config.run import Config
 
 OPTIONS_WITH_KEYS = {
     "partition": "compute.slurm.partition",
@@ -32,7 +32,7 @@ REPLACING_OPTIONS = (*MEMORY_OPTIONS, *CPU_OPTIONS, "gres")
 GPUS_IN_GRES = re.compile(r"(?:^|,)gpu(?::[^:,]+?)??(?::(\d{1,9}))?(?=,|$)")
 
 
-def _directives_are_free(config: GradingConfig) -> Iterator[Issue]:
+def _directives_are_free(config: Config) -> Iterator[Issue]:
     for number, text in enumerate(config.compute.slurm.directives if config.compute.slurm else ()):
         if clash := _clash(SbatchOption.read(text), config.compute.gpu_count):
             yield Issue(f"compute.slurm.directives.{number}", clash)
@@ -55,7 +55,7 @@ def _clash(directive: SbatchOption, gpus: int | None) -> str | None:
     return meant and f"--{meant} clashes with how rlrun submits its jobs; {fix}"
 
 
-def _notice_is_within_the_limit(config: GradingConfig) -> Iterator[Issue]:
+def _notice_is_within_the_limit(config: Config) -> Iterator[Issue]:
     slurm = config.compute.slurm
     limit_s = slurm_time_seconds(slurm.time) if slurm and slurm.time else None
     if slurm and slurm.notice_s and limit_s and slurm.notice_s >= limit_s:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from orchestrator.config.issues import Issue
 from orchestrator.config.rules.tasks import repeated
-from orchestrator.config.run import GradingConfig
+from orchestrator.config.run import Config
 from orchestrator.config.stages import SftStage
 
 JOB_NAME = re.compile(r"preflight|evaluate-after-.*|.*-(before|after)")
@@ -16,7 +16,7 @@ UNUSED_BY = {
 }
 
 
-def _names_are_free(config: GradingConfig) -> Iterator[Issue]:
+def _names_are_free(config: Config) -> Iterator[Issue]:
     names = [(f"stages.{each.number}.name", each.name) for each in config.staged]
     yield from repeated(names, "stages")
     for (key, name), each in zip(names, config.staged, strict=True):
@@ -24,7 +24,7 @@ def _names_are_free(config: GradingConfig) -> Iterator[Issue]:
             yield Issue(key, f"`{name}` is how rlrun names its own jobs; choose another")
 
 
-def _overrides_have_an_effect(config: GradingConfig) -> Iterator[Issue]:
+def _overrides_have_an_effect(config: Config) -> Iterator[Issue]:
     for each in config.staged:
         key, kind, model = f"stages.{each.number}", each.stage.kind, each.overrides.get("model", {})
         for section in UNUSED_BY.get(kind, ()):
@@ -42,13 +42,13 @@ def _overrides_have_an_effect(config: GradingConfig) -> Iterator[Issue]:
                 )
 
 
-def _something_uses_the_algorithm(config: GradingConfig) -> Iterator[Issue]:
+def _something_uses_the_algorithm(config: Config) -> Iterator[Issue]:
     if not config.has_rl_stage and config.algorithm.is_changed:
         message = "has no effect, since no stage is one of RL; remove it"
         yield Issue("algorithm", message, "warning", related=("stages",))
 
 
-def _one_source_of_each_setting(config: GradingConfig) -> Iterator[Issue]:
+def _one_source_of_each_setting(config: Config) -> Iterator[Issue]:
     for each in config.staged:
         stage, key, training = each.stage, f"stages.{each.number}", each.overrides.get("training")
         if not isinstance(stage, SftStage):
@@ -65,14 +65,14 @@ def _one_source_of_each_setting(config: GradingConfig) -> Iterator[Issue]:
                 yield Issue(f"{key}.{name}", message, related=(f"{key}.{rival}",))
 
 
-def _validation_is_held_out(config: GradingConfig) -> Iterator[Issue]:
+def _validation_is_held_out(config: Config) -> Iterator[Issue]:
     for key, stage in config.sft_stages:
         if stage.data and stage.validation_data == stage.data:
             message = "is also what is trained on; remove it, and some rows are held out instead"
             yield Issue(f"{key}.validation_data", message, "warning", related=(f"{key}.data",))
 
 
-def _gates_have_a_set(config: GradingConfig) -> Iterator[Issue]:
+def _gates_have_a_set(config: Config) -> Iterator[Issue]:
     message = "there is no set to judge; add an [environment] or [[evaluation.sets]]"
     is_measured = any(each.config.set_names for each in config.staged)
     if config.stages and config.evaluation.gate and not (is_measured or config.set_names):
@@ -82,7 +82,7 @@ def _gates_have_a_set(config: GradingConfig) -> Iterator[Issue]:
             yield each.located(Issue("evaluation.gate", message, related=("environment",)))
 
 
-def _all_stages_or_none_use_an_endpoint(config: GradingConfig) -> Iterator[Issue]:
+def _all_stages_or_none_use_an_endpoint(config: Config) -> Iterator[Issue]:
     message = (
         "must be `openai` in every stage or in none, since an endpoint doesn't have the run's "
         "weights; measure it in a run of its own, with `rlrun eval`"

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
-from orchestrator.config.environments.base import RowsConfig
+from orchestrator.config.environment import RowsConfig
 from orchestrator.config.environments.python import PythonEnvironmentConfig
 from orchestrator.config.environments.synth import SynthConfig
 from orchestrator.config.environments.verifiers import VerifiersConfig
 from orchestrator.config.graders import LengthGraderConfig
 from orchestrator.config.issues import Issue
-from orchestrator.config.run import GradingConfig
+from orchestrator.config.run import Config
 
 
 def repeated(names: Iterable[tuple[str, str | None]], what: str) -> Iterator[Issue]:
@@ -19,13 +19,13 @@ def repeated(names: Iterable[tuple[str, str | None]], what: str) -> Iterator[Iss
             yield Issue(key, message, related=(first[name],))
 
 
-def _something_to_do(config: GradingConfig) -> Iterator[Issue]:
+def _something_to_do(config: Config) -> Iterator[Issue]:
     if not config.environment and not config.stages:
         message = 'is required; add an [environment] table, for example with kind = "arithmetic"'
         yield Issue("environment", message, related=("stages",))
 
 
-def _names_differ(config: GradingConfig) -> Iterator[Issue]:
+def _names_differ(config: Config) -> Iterator[Issue]:
     names = [(f"environment.{n}.name", each.label) for n, each in enumerate(config.environment)]
     names += [(f"evaluation.sets.{n}.name", s.name) for n, s in enumerate(config.evaluation.sets)]
     yield from repeated(names, "environments or evaluation sets")
@@ -33,7 +33,7 @@ def _names_differ(config: GradingConfig) -> Iterator[Issue]:
         yield from repeated(((f"{key}.{n}.name", g.name) for n, g in enumerate(graders)), "graders")
 
 
-def _one_source_of_tasks(config: GradingConfig) -> Iterator[Issue]:
+def _one_source_of_tasks(config: Config) -> Iterator[Issue]:
     for number, environment in enumerate(config.environment):
         key = f"environment.{number}"
         if isinstance(environment, RowsConfig) and environment.eval and environment.held_out:
@@ -57,7 +57,7 @@ def _one_source_of_tasks(config: GradingConfig) -> Iterator[Issue]:
                     yield Issue(f"{key}.{side}.seeds", message)
 
 
-def _graders_can_reward(config: GradingConfig) -> Iterator[Issue]:
+def _graders_can_reward(config: Config) -> Iterator[Issue]:
     for key, graders in config.grader_lists():
         if not any(grader.weight for grader in graders):
             message = "every grader has weight 0, so every reward is 0; give one a weight"
@@ -73,7 +73,7 @@ def _graders_can_reward(config: GradingConfig) -> Iterator[Issue]:
                 yield Issue(low, message, related=(high,))
 
 
-def _something_is_left_to_evaluate(config: GradingConfig) -> Iterator[Issue]:
+def _something_is_left_to_evaluate(config: Config) -> Iterator[Issue]:
     for number, environment in enumerate(config.environment):
         count = environment.held_out_count
         if count and config.evaluation.skip >= count:
@@ -81,7 +81,7 @@ def _something_is_left_to_evaluate(config: GradingConfig) -> Iterator[Issue]:
             yield Issue("evaluation.skip", message, related=(f"environment.{number}",))
 
 
-def _options_are_free(config: GradingConfig) -> Iterator[Issue]:
+def _options_are_free(config: Config) -> Iterator[Issue]:
     for number, environment in enumerate(config.environment):
         for name in ("task", "seed") if isinstance(environment, PythonEnvironmentConfig) else ():
             if name in getattr(environment, "options", {}):

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 from orchestrator.config.issues import Issue
 from orchestrator.config.rules.numbers import nearby
-from orchestrator.config.run import GSPO_UPDATES_PER_STEP, GradingConfig
+from orchestrator.config.run import Config
+from orchestrator.config.settings import GSPO_UPDATES_PER_STEP
 from orchestrator.wording import either
 
 BATCH = ("rollout.prompts_per_step", "rollout.group_size")
 UPDATES = "training.updates_per_step"
 
 
-def _limits_suit_the_loss(config: GradingConfig) -> Iterator[Issue]:
+def _limits_suit_the_loss(config: Config) -> Iterator[Issue]:
     algorithm = config.algorithm
     clip, cap = ["clip_low", "clip_high"], ["ratio_cap"]
     used, unused = (cap, clip) if algorithm.loss == "cispo" else (clip, cap)
@@ -24,7 +25,7 @@ def _limits_suit_the_loss(config: GradingConfig) -> Iterator[Issue]:
             )
 
 
-def _batch_divides_into_updates(config: GradingConfig) -> Iterator[Issue]:
+def _batch_divides_into_updates(config: Config) -> Iterator[Issue]:
     size, updates = config.rollout.batch_size, config.training.updates_per_step
     if size % updates and config.has_rl_stage:
         fits = nearby(updates, lambda count: size % count == 0) or [1]
@@ -37,7 +38,7 @@ def _batch_divides_into_updates(config: GradingConfig) -> Iterator[Issue]:
         )
 
 
-def _update_divides_among_gpus(config: GradingConfig) -> Iterator[Issue]:
+def _update_divides_among_gpus(config: Config) -> Iterator[Issue]:
     rollout, updates, gpus = config.rollout, config.training.updates_per_step, config.training_gpus
     share, remainder = divmod(rollout.batch_size, updates)
     if gpus < 2 or remainder or share % gpus == 0 or not config.runs_rl:
@@ -56,7 +57,7 @@ def _update_divides_among_gpus(config: GradingConfig) -> Iterator[Issue]:
     )
 
 
-def _penalty_fits(config: GradingConfig) -> Iterator[Issue]:
+def _penalty_fits(config: Config) -> Iterator[Issue]:
     penalty, limit = config.algorithm.overlong_penalty, config.rollout.max_new_tokens
     if config.has_rl_stage and penalty and penalty.buffer_tokens > limit:
         yield Issue(
@@ -66,7 +67,7 @@ def _penalty_fits(config: GradingConfig) -> Iterator[Issue]:
         )
 
 
-def _warmup_ends(config: GradingConfig) -> Iterator[Issue]:
+def _warmup_ends(config: Config) -> Iterator[Issue]:
     training = config.training
     is_sft = any(not sft.epochs and sft.warmup_ratio is None for _, sft in config.sft_stages)
     if training.warmup_steps > training.steps and (config.runs_rl or is_sft):

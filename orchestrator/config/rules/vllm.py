@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from orchestrator.config.issues import Issue
 from orchestrator.config.keys import join_key
-from orchestrator.config.run import GradingConfig
+from orchestrator.config.run import Config
 from orchestrator.config.vllm import LORA_RANKS, MAX_TEMPERATURE, MIN_TEMPERATURE, refusal
 
 ENGINE = "topology.engine"
@@ -12,13 +12,13 @@ OTHER_ENGINE = 'or use engine = "builtin"'
 EMBEDDINGS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings"}
 
 
-def _options_are_free(config: GradingConfig) -> Iterator[Issue]:
+def _options_are_free(config: Config) -> Iterator[Issue]:
     for option in config.topology.vllm or ():
         if config.topology.engine == "vllm" and (reason := refusal(option)):
             yield Issue(join_key(("topology", "vllm", option)), reason)
 
 
-def _sampling_is_exact(config: GradingConfig) -> Iterator[Issue]:
+def _sampling_is_exact(config: Config) -> Iterator[Issue]:
     if config.topology.engine != "vllm":
         return
     if config.runs_rl and config.rollout.top_p < 1:
@@ -42,7 +42,7 @@ def _sampling_is_exact(config: GradingConfig) -> Iterator[Issue]:
             )
 
 
-def _adapter_can_be_served(config: GradingConfig) -> Iterator[Issue]:
+def _adapter_can_be_served(config: Config) -> Iterator[Issue]:
     if config.topology.engine != "vllm" or not config.model or not (lora := config.model.lora):
         return
     if lora.rank > LORA_RANKS[-1]:

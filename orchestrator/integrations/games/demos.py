@@ -6,14 +6,14 @@ from itertools import islice
 from pathlib import Path
 
 from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.run import GradingConfig
+from orchestrator.config.run import Config
 from orchestrator.config.stages import MAX_DEMONSTRATIONS
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.integrations.games.solving import solver_demonstrations
 from orchestrator.text_files import write_new_file
 
 
-def write_demos(config: GradingConfig, out: Path, count: int, name: str | None) -> None:
+def write_demos(config: Config, out: Path, count: int, name: str | None) -> None:
     if count > MAX_DEMONSTRATIONS:
         raise InputError(f"-n may be at most {MAX_DEMONSTRATIONS:,}")
     if os.path.lexists(out):
@@ -22,7 +22,7 @@ def write_demos(config: GradingConfig, out: Path, count: int, name: str | None) 
     write_new_file(out, "".join(json.dumps(game.row) + "\n" for game in games))
 
 
-def _choose_environments(config: GradingConfig, name: str | None) -> list[EnvironmentConfig]:
+def _choose_environments(config: Config, name: str | None) -> list[EnvironmentConfig]:
     """Of two with one name, the run's own counts, and then the earlier stage's."""
     by_name: dict[str, EnvironmentConfig] = {}
     for environment in (each for view in config.views for each in view.config.environment):

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 
-from orchestrator.config.environments.base import EnvironmentSection
+from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.environments.games import SokobanConfig, WordleConfig
 from orchestrator.environments.base import task_stream
 from orchestrator.errors import InputError
@@ -22,11 +22,11 @@ def build_game(config: WordleConfig | SokobanConfig) -> GameEnvironment:
     return WordleEnvironment(config) if config.kind == "wordle" else SokobanEnvironment(config)
 
 
-def games_among(configs: Sequence[EnvironmentSection]) -> list[WordleConfig | SokobanConfig]:
+def games_among(configs: Sequence[EnvironmentConfig]) -> list[WordleConfig | SokobanConfig]:
     return [each for each in configs if isinstance(each, WordleConfig | SokobanConfig)]
 
 
-def solver_demonstrations(configs: Sequence[EnvironmentSection], seed: int) -> Iterator[Task]:
+def solver_demonstrations(configs: Sequence[EnvironmentConfig], seed: int) -> Iterator[Task]:
     """Rows of `messages`, without end. Several games mix by their weights."""
     if not (games := games_among(configs)):
         raise InputError(NO_SOLVER)

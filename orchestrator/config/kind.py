@@ -1,0 +1,183 @@
+"""Tables that have a `kind`: what each needs, and how its class is chosen from the registry."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, reduce
+from operator import or_
+from typing import Any, ClassVar, Self, get_args
+
+from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler, TypeAdapter, ValidationInfo
+from pydantic.json_schema import JsonSchemaValue
+from pydantic_core import CoreSchema, PydanticCustomError, PydanticKnownError, core_schema
+
+from orchestrator.config.keys import join_key, leaves
+from orchestrator.config.registry import load_kind
+from orchestrator.config.section import HubData, InputType, Section, resolve_import_path
+from orchestrator.errors import InputError
+
+PluginLoader = Callable[[str], object]
+"""Imports the user's code: takes an import path, and returns what it names."""
+LOAD_PLUGIN = "load_plugin"
+"""The key of a `PluginLoader` in Pydantic's validation context."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What part of a config needs in order to run. Each dict is by the key that names the input.
+
+    The inputs are checked before a launch, and are hashed and copied into the run folder.
+    """
+
+    data: dict[str, str | HubData] = field(default_factory=dict)
+    """Files of rows, and data sets on the hub."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Other files."""
+    import_paths: dict[str, str] = field(default_factory=dict)
+    """The user's code."""
+    sandbox: bool = False
+
+    @classmethod
+    def of(cls, section: Section, sandbox: bool = False) -> Self:
+        """Finds the inputs by their fields' types: `DataSource`, `FilePath` and `ImportPath`."""
+        found: dict[InputType, dict[str, Any]] = {each: {} for each in InputType}
+        for name, input_type in _input_fields(type(section)).items():
+            for parts, value in leaves(getattr(section, name), (name,)):
+                # Some keys take either a built-in name or an import path.
+                if value and (input_type is not InputType.CODE or ":" in value):
+                    found[input_type][join_key(parts)] = value
+        return cls(found[InputType.DATA], found[InputType.FILE], found[InputType.CODE], sandbox)
+
+    @classmethod
+    def union(cls, parts: Iterable["Needs"]) -> Self:
+        parts = list(parts)
+        return cls(
+            {key: value for each in parts for key, value in each.data.items()},
+            {key: value for each in parts for key, value in each.files.items()},
+            {key: value for each in parts for key, value in each.import_paths.items()},
+            any(each.sandbox for each in parts),
+        )
+
+    def with_keys(self, rename: Callable[[str], str]) -> Self:
+        return type(self)(
+            {rename(key): value for key, value in self.data.items()},
+            {rename(key): value for key, value in self.files.items()},
+            {rename(key): value for key, value in self.import_paths.items()},
+            self.sandbox,
+        )
+
+    def under(self, table: str) -> Self:
+        """The same needs, with `table` in front of each key."""
+        return self.with_keys(lambda key: f"{table}.{key}")
+
+
+@cache
+def _input_fields(section: type[Section]) -> dict[str, InputType]:
+    def mentions(annotation: Any, input_type: InputType) -> bool:
+        inner = get_args(annotation)
+        return annotation is input_type or any(mentions(each, input_type) for each in inner)
+
+    found: dict[str, InputType] = {}
+    for name, info in section.model_fields.items():
+        # A `DataSource` contains a `FilePath`, so the first type that matches counts.
+        for input_type in InputType:
+            if mentions(info.rebuild_annotation(), input_type):
+                found.setdefault(name, input_type)
+    return found
+
+
+class Kind(Section):
+    """The base class of every stage, environment and grader in a config.
+
+    A subclass declares `kind: Literal["its_name"]` and its other keys, and has a line in
+    `registry.py`. Validation calls its methods named `check` and `check_*`.
+    """
+
+    kind: str
+
+    uses_sandbox: ClassVar[bool] = False
+
+    @property
+    def needs(self) -> Needs:
+        return Needs.of(self, sandbox=self.uses_sandbox)
+
+
+def kind_of(section: type[Section]) -> str | None:
+    """The value of `kind` that selects a built-in class."""
+    info = section.model_fields.get("kind")
+    return next(iter(get_args(info.annotation)), None) if info else None
+
+
+@dataclass(frozen=True, eq=False)
+class ByKind:
+    """A Pydantic annotation that validates a table with the class that its `kind` names.
+
+    It behaves like a discriminated union, but imports only the classes that a config uses.
+    """
+
+    kinds: Mapping[str, str]
+    unloaded_plugin: type[Kind] | None = None
+    """If given, `kind` may also be an import path. The user's class is imported only if the
+    validation context has a `LOAD_PLUGIN`. Otherwise this class takes its place."""
+
+    @property
+    def classes(self) -> list[type[Kind]]:
+        return [load_kind(import_path) for import_path in self.kinds.values()]
+
+    def __get_pydantic_core_schema__(self, base: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.with_info_plain_validator_function(
+            lambda table, info: self._validate(base, table, info),
+            serialization=core_schema.simple_ser_schema("any"),
+        )
+
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> JsonSchemaValue:
+        union: Any = reduce(or_, self.classes)
+        described = handler(TypeAdapter(union).core_schema)
+        if self.unloaded_plugin:
+            kind = {"type": "string", "pattern": "^.+:\\w+$"}
+            plugin = {"type": "object", "properties": {"kind": kind}, "required": ["kind"]}
+            described["anyOf"].append(plugin)
+        return described
+
+    def _validate(self, base: type[Kind], table: Any, info: ValidationInfo) -> Kind:
+        if isinstance(table, base):
+            return table
+        if not isinstance(table, dict) or "kind" not in table:
+            raise PydanticKnownError("union_tag_not_found", {"discriminator": "'kind'"})
+        kind = table["kind"]
+        if isinstance(kind, str) and kind in self.kinds:
+            return _validate_as(load_kind(self.kinds[kind]), kind, table, info)
+        if isinstance(kind, str) and self.unloaded_plugin and (":" in kind or ".py" in kind):
+            return _validate_plugin(base, self.unloaded_plugin, table, info)
+        expected = ", ".join(map(repr, self.kinds))
+        details = {"discriminator": "'kind'", "tag": str(kind), "expected_tags": expected}
+        raise PydanticKnownError("union_tag_invalid", details)
+
+
+def _validate_plugin(
+    base: type[Kind], unloaded: type[Kind], table: dict[str, Any], info: ValidationInfo
+) -> Kind:
+    load = (info.context or {}).get(LOAD_PLUGIN)
+    try:
+        path = resolve_import_path(table["kind"])
+        section = load(path) if load else unloaded
+        if not (isinstance(section, type) and issubclass(section, base)):
+            raise ValueError(f"must name a subclass of `{base.__module__}.{base.__name__}`")
+    except (ValueError, InputError) as error:
+        raise PydanticCustomError("union_tag_plugin", "{error}", {"error": str(error)}) from None
+    # A subclass of a built-in kind inherits a `kind` field that accepts only that kind's name.
+    plugin = _validate_as(section, path, table | {"kind": kind_of(section) or path}, info)
+    plugin.kind = path
+    return plugin
+
+
+def _validate_as(section: type[Kind], kind: str, table: Any, info: ValidationInfo) -> Kind:
+    # Wrapping the table puts its kind in the location of each error, as a union would.
+    return _adapter(section).validate_python({kind: table}, context=info.context)[kind]
+
+
+@cache
+def _adapter(section: Any) -> TypeAdapter[dict[str, Kind]]:
+    section.model_rebuild()  # its serializer must exist before the config is dumped
+    return TypeAdapter(dict[str, section])

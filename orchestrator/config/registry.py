@@ -1,0 +1,64 @@
+"""The built-in kinds of stage, environment, grader and engine. No other module lists them.
+
+Each entry is the import path of the class that holds the kind's schema, checks and factory. The
+class is imported when a config first names it, so its module must import quickly and without
+torch. The config reference lists the kinds in this order.
+"""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+STAGES = {
+    "sft": "orchestrator.config.stages:SftStage",
+    "rl": "orchestrator.config.stages:RlStage",
+    "evaluate": "orchestrator.config.stages:EvaluateStage",
+    "export": "orchestrator.config.stages:ExportStage",
+}
+
+ENVIRONMENTS = {
+    "dataset": "orchestrator.config.environments.prompted:DatasetConfig",
+    "arithmetic": "orchestrator.config.environments.prompted:ArithmeticConfig",
+    "coding": "orchestrator.config.environments.prompted:CodingConfig",
+    "wordle": "orchestrator.config.environments.games:WordleConfig",
+    "sokoban": "orchestrator.config.environments.games:SokobanConfig",
+    "shell": "orchestrator.config.environments.shell:ShellConfig",
+    "python": "orchestrator.config.environments.python:PythonEnvironmentConfig",
+    "synth_env": "orchestrator.config.environments.synth:SynthEnvConfig",
+    "synth_task_app": "orchestrator.config.environments.synth:SynthTaskAppConfig",
+    "verifiers": "orchestrator.config.environments.verifiers:VerifiersConfig",
+    "openenv": "orchestrator.config.environments.openenv:OpenEnvConfig",
+}
+
+GRADERS = {
+    "math": "orchestrator.config.graders:MathGraderConfig",
+    "exact": "orchestrator.config.graders:ExactGraderConfig",
+    "regex": "orchestrator.config.graders:RegexGraderConfig",
+    "json": "orchestrator.config.graders:JsonGraderConfig",
+    "length": "orchestrator.config.graders:LengthGraderConfig",
+    "python": "orchestrator.config.graders:PythonGraderConfig",
+    "unit_tests": "orchestrator.config.graders:UnitTestsGraderConfig",
+    "io_tests": "orchestrator.config.graders:IoTestsGraderConfig",
+    "property": "orchestrator.config.graders:PropertyGraderConfig",
+    "script": "orchestrator.config.graders:ScriptGraderConfig",
+    "judge": "orchestrator.config.graders:JudgeGraderConfig",
+}
+
+ENGINES = {
+    "builtin": "orchestrator.config.engines:BuiltinEngineKind",
+    "vllm": "orchestrator.config.engines:VllmEngineKind",
+    "openai": "orchestrator.config.engines:OpenAIEngineKind",
+}
+
+# A config without `[[stages]]` has one stage of this kind.
+DEFAULT_STAGE = "rl"
+# The run's own evaluation sets are measured by a stage of this kind.
+EVALUATION_STAGE = "evaluate"
+# By table: a kind without required keys, which replaces an unknown one so that validation goes on.
+PLACEHOLDER_KINDS = {"environment": "arithmetic", "graders": "json", "stages": "sft"}
+
+
+@cache
+def load_kind(import_path: str) -> Any:
+    module, _, name = import_path.partition(":")
+    return getattr(import_module(module), name)

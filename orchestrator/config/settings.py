@@ -1,0 +1,146 @@
+"""The tables that a job runs under, and the defaults that depend on more than one of them."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
+
+from orchestrator.config.algorithm import AlgorithmConfig
+from orchestrator.config.compute import ComputeConfig, TopologyConfig
+from orchestrator.config.environment import (
+    USUAL_TURNS,
+    EnvironmentConfig,
+    Environments,
+    PromptedConfig,
+)
+from orchestrator.config.evaluation import EvaluationConfig
+from orchestrator.config.graders import GraderConfig
+from orchestrator.config.kind import Needs
+from orchestrator.config.model import ModelConfig
+from orchestrator.config.rollout import RolloutConfig
+from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.config.section import Section, Text, empty_table
+from orchestrator.config.tracking import TrackingConfig
+from orchestrator.config.training import TrainingConfig
+from orchestrator.config.traits import Trait
+
+GSPO_UPDATES_PER_STEP = 4
+DEFAULT_IMPORTANCE_CAP = 2.0
+
+
+class Settings(Section):
+    """The run's tables, or one stage's after its overrides have been applied to them."""
+
+    name: Annotated[Text, Field(max_length=200)] = "run"
+    """The name of the run and its folder. Default: the config file's name."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """The random seed. On a CPU, the same seed, config and machine give the same run bit for
+    bit."""
+    model: ModelConfig
+    algorithm: AlgorithmConfig = empty_table()
+    environment: Environments = []
+    """The tasks: one `[environment]`, or several `[[environment]]`."""
+    rollout: RolloutConfig = empty_table()
+    training: TrainingConfig = empty_table()
+    evaluation: EvaluationConfig = empty_table()
+    sandbox: SandboxConfig = empty_table()
+    compute: ComputeConfig = empty_table()
+    topology: TopologyConfig = empty_table()
+    tracking: Annotated[TrackingConfig, Trait.OPERATIONAL] = empty_table()
+
+    @property
+    def set_names(self) -> list[str]:
+        """The evaluation sets: each environment's held-out tasks, then the named sets."""
+        held_out = [each.label for each in self.environment if each.has_tasks]
+        return held_out + [each.name for each in self.evaluation.sets]
+
+    @property
+    def max_turns(self) -> int:
+        """The most turns that an episode can have, which is 1 if every task ends after one."""
+        is_single_turn = all(each.is_single_turn for each in self.environment) and not any(
+            each.tools for each in self.evaluation.sets
+        )
+        return 1 if is_single_turn else self.rollout.max_turns
+
+    @property
+    def importance_cap(self) -> float | None:
+        is_off_policy = self.rollout.max_staleness or not self.topology.engine_kind.matches_trainer
+        return self.algorithm.importance_cap or (DEFAULT_IMPORTANCE_CAP if is_off_policy else None)
+
+    @property
+    def training_gpus(self) -> int:
+        is_split = self.topology.type != "colocated"
+        return (self.topology.gpus_for_training if is_split else self.compute.gpu_count) or 0
+
+    @property
+    def inference_gpus(self) -> int:
+        is_split = self.topology.type != "colocated"
+        return (self.topology.gpus_for_inference if is_split else self.compute.gpu_count) or 0
+
+    @property
+    def table_needs(self) -> Needs:
+        """What the environments, graders, evaluation sets and algorithm need."""
+        sections = {
+            **{f"evaluation.sets.{n}": each for n, each in enumerate(self.evaluation.sets)},
+            "algorithm": self.algorithm,
+        }
+        of_kinds = (kind.needs.under(key) for key, kind in self.kinds())
+        of_sections = (Needs.of(section).under(key) for key, section in sections.items())
+        return Needs.union([*of_kinds, *of_sections])
+
+    def kinds(self) -> Iterator[tuple[str, EnvironmentConfig | GraderConfig]]:
+        """Every environment and grader, with its key."""
+        for number, environment in enumerate(self.environment):
+            yield f"environment.{number}", environment
+        for key, graders in self.grader_lists():
+            for number, grader in enumerate(graders):
+                yield f"{key}.{number}", grader
+
+    def grader_lists(self) -> Iterator[tuple[str, list[GraderConfig]]]:
+        """The graders of each environment and evaluation set, with the list's key."""
+        for number, environment in enumerate(self.environment):
+            if isinstance(environment, PromptedConfig):
+                yield f"environment.{number}.graders", environment.graders
+        for number, each in enumerate(self.evaluation.sets):
+            if each.graders:
+                yield f"evaluation.sets.{number}.graders", each.graders
+
+    @model_validator(mode="after")
+    def _fill_in_defaults(self) -> Self:
+        training, rollout, evaluation = self.training, self.rollout, self.evaluation
+        if self.algorithm.name == "gspo" and "updates_per_step" not in training.model_fields_set:
+            training.updates_per_step = GSPO_UPDATES_PER_STEP
+        if "max_turns" not in rollout.model_fields_set:
+            of_sets = [USUAL_TURNS for each in evaluation.sets if each.tools]
+            rollout.max_turns = max([1, *of_sets, *(each.usual_turns for each in self.environment)])
+        if evaluation.max_new_tokens is None:
+            evaluation.max_new_tokens = rollout.max_new_tokens
+        if evaluation.stop is None:
+            evaluation.stop = rollout.stop
+        evaluation.sets = [
+            each.model_copy(update=dict(evaluation.measurement(each))) for each in evaluation.sets
+        ]
+        for environment in self.environment:
+            environment.apply_evaluation_defaults(evaluation.skip, evaluation.instances)
+        return self
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_served_name(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """An endpoint's name for its model is not a path, even if it looks like one."""
+        settings = handler(given)
+        match given:
+            case {"model": {"base": str(name)}} if settings.topology.is_remote:
+                settings.model.base = str(name)
+        return settings
+
+
+def grader_weights(settings: Settings, set_name: str) -> dict[str, float]:
+    """The weight of each grader of an evaluation set, by name. It is empty for an environment
+    that grades its own episodes, since the parts of its reward are known only once it has run."""
+    named = next((each for each in settings.evaluation.sets if each.name == set_name), None)
+    graders = named.graders if named else None
+    for environment in settings.environment[:1] if named else settings.environment:
+        if isinstance(environment, PromptedConfig) and (named or environment.label == set_name):
+            graders = graders or environment.graders
+    return {grader.name or grader.kind: grader.weight for grader in graders or ()}
