@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Self
 
 from orchestrator.errors import InputError
 
@@ -138,13 +138,6 @@ class Segment:
     @property
     def token_ids(self) -> list[int]:
         return self.prompt_token_ids + self.response_token_ids
-
-
-class Transcript(Protocol):
-    """What a trainer reads of a rollout or a demonstration."""
-
-    @property
-    def segments(self) -> list[Segment]: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from orchestrator.training.learner import Learner
+from orchestrator.training.scorer import Scorer
 
 from orchestrator.cluster.base import DeviceAssignment
 from orchestrator.cluster.local import LocalHost
@@ -20,9 +22,7 @@ from orchestrator.models.source import ModelSource
 from orchestrator.records import Group
 from orchestrator.rollout.demonstrations import Demonstration
 from orchestrator.training import distributed
-from orchestrator.training.learner import Learner
 from orchestrator.training.ranks.group import RankGroup
-from orchestrator.training.scorer import Scorer
 from orchestrator.training.spec import TrainerSpec
 from tests import tiny
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.errors import RunError
-from orchestrator.jobs.profiling import profiled_if_due
 from orchestrator.models.profiling import Stopwatch
 from orchestrator.records import Group
 from orchestrator.reporting.alerts import TrainingAlerts
@@ -19,7 +18,7 @@ from orchestrator.runtime.signals import uninterrupted
 from orchestrator.stages.resources import Resources
 from orchestrator.store.run_folder import TrainProgress
 from orchestrator.training.checkpointer import Checkpointer
-from orchestrator.training.learner import Metrics
+from orchestrator.training.datum import Metrics
 from orchestrator.wording import counted
 
 PATIENCE_STEPS = 3
@@ -121,14 +120,13 @@ class StepLogger:
     @contextmanager
     def step(self, step: int) -> Iterator[None]:
         """Once it is noted, a step counts, even if the samplers never get its weights."""
-        with profiled_if_due(self._resources, self._stage, step):
-            self._stopwatch.reset()
-            try:
-                yield
-            finally:
-                if step in self._entries:
-                    with uninterrupted():
-                        self._record(self._entries[step])
+        self._stopwatch.reset()
+        try:
+            yield
+        finally:
+            if step in self._entries:
+                with uninterrupted():
+                    self._record(self._entries[step])
         entry = self._entries.pop(step)
         self.lookout.after_step(entry.metrics)
         self._health.check(entry.metrics, entry.batch.sampled)

@@ -8,7 +8,6 @@ from orchestrator.data.fingerprints import content_id, hash_texts
 from orchestrator.data.sft import prompt_messages
 from orchestrator.data.tasks import SeedList, TaskList
 from orchestrator.errors import RunError
-from orchestrator.jobs.randomness import seed_global_generators
 from orchestrator.planning.placement import samples_in_driver
 from orchestrator.planning.plan import Job
 from orchestrator.reporting.alerts import TRUNCATED_RATE
@@ -16,7 +15,7 @@ from orchestrator.reporting.evaluations import evaluation_record, evaluation_sco
 from orchestrator.reporting.metrics import commonest_error
 from orchestrator.reporting.text import score_line
 from orchestrator.rollout.runner import GroupRequest, RolloutRunner
-from orchestrator.seeding import derive_seed
+from orchestrator.seeding import derive_seed, seed_global_generators
 from orchestrator.stages.resources import Resources
 from orchestrator.store.results import Line
 from orchestrator.wording import counted

@@ -1,4 +1,7 @@
-"""Activation checkpointing (`training.gradient_checkpointing`)."""
+"""Activation checkpointing, which `training.gradient_checkpointing` turns on.
+
+The version in `transformers` works only in train mode, which would also turn dropout on.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -18,7 +18,7 @@ from orchestrator.stages.resources import Resources
 from orchestrator.store import files
 from orchestrator.store.layout import superseded_path
 from orchestrator.store.run_folder import TrainProgress
-from orchestrator.training.learner import Learner, Learners
+from orchestrator.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +27,10 @@ HISTORY_FILE = "history.json"
 
 
 class Checkpointer:
-    def __init__(self, resources: Resources, job: Job, learners: Learners) -> None:
+    def __init__(self, resources: Resources, job: Job, trainer: Trainer) -> None:
         self._resources = resources
         self._job = job
-        self._learners = learners
+        self._trainer = trainer
         self._training = resources.config.training
         self._checkpoints = resources.folder.checkpoints(job.name)
         self._reached = self._saved = TrainProgress()
@@ -50,7 +50,7 @@ class Checkpointer:
         if start.step:
             checkpoint = self._checkpoints.path(start.step)
             log.info("going on from %s", checkpoint)
-            await self._learners.call(Learner.restore, checkpoint)
+            await self._trainer.load(checkpoint)
             lines = json.loads((checkpoint / HISTORY_FILE).read_bytes())
             results.replace_stage(self._job.name, lines, self._resources.plan.before(self._job))
         elif recorded:
@@ -61,7 +61,7 @@ class Checkpointer:
         return start
 
     async def updates(self) -> int:
-        return await self._learners.call(Learner.updates)
+        return await self._trainer.update_count()
 
     def reach(self, position: TrainProgress, was_wasted: bool, updates: int) -> None:
         """A step is done and recorded. One that an outage wasted, a resume tries again."""
@@ -89,7 +89,7 @@ class Checkpointer:
         await self._save_and_prune()  # so that the stage can be extended
         self._resources.progress.begin_activity("saving the weights")
         with new_output(self._job, self._resources.plan, self._resources.folder) as draft:
-            await self._learners.call(Learner.save, draft, merge=not self._job.saves_adapter)
+            await self._trainer.save_weights(draft, merge=not self._job.saves_adapter)
             self._resources.renderer.tokenizer.save_pretrained(draft)
 
     def _rewind(self, step: int) -> None:
@@ -135,7 +135,7 @@ class Checkpointer:
         with ExitStack() as sealing:
             draft = sealing.enter_context(self._checkpoints.new(self._reached, seed))
             sealing.enter_context(writing_to(draft))
-            await self._learners.call(Learner.save_checkpoint, draft)
+            await self._trainer.save(draft)
             self._resources.renderer.tokenizer.save_pretrained(draft)
             lines = self._resources.folder.results.metrics(self._job.name)
             files.write_json(draft / HISTORY_FILE, lines[: self._reached.step])

@@ -1,4 +1,4 @@
-"""Computes the logprobs of chosen tokens in chunks, so that the float32 logits never exist in full."""
+"""Computes the logprobs of chosen tokens in chunks, never holding all logits in float32."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,27 +10,28 @@ from orchestrator.models.fused.linear import linear_no_grad
 
 HEAD_CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**25}
 MIN_VOCABULARY_CHUNK = 1024
+SOFTMAX_CHUNK_ELEMENTS = 2**22
 
 
 def logprobs_from_hidden(
     hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, temperature: float
 ) -> Tensor:
-    """`(hidden @ weight.T / temperature).log_softmax(-1)[rows, tokens]`, in float32."""
+    """Computes `(hidden @ weight.T / temperature).log_softmax(-1)[rows, tokens]` in float32."""
     logprobs: Tensor = _ChunkedHead.apply(hidden, weight, rows, tokens, temperature)  # type: ignore[no-untyped-call]
     return logprobs
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """It goes through the vocabulary in chunks, and the backward pass computes each again."""
+    """Goes through the vocabulary in chunks, each of which the backward pass recomputes."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, temperature: float
     ) -> Tensor:
         picked, normalizers = torch.zeros_like(rows, dtype=torch.float32), []
-        for words, logits in _logit_chunks(hidden, weight, temperature):
-            places, inside = _indices_in_chunk(rows, tokens, words)
-            picked = logits.view(-1)[places].where(inside, picked)
+        for chunk, logits in _logit_chunks(hidden, weight, temperature):
+            indices, inside = _indices_in_chunk(rows, tokens, chunk)
+            picked = logits.view(-1)[indices].where(inside, picked)
             highest = logits.amax(-1, keepdim=True)
             normalizers.append(logits.sub_(highest).exp_().sum(-1).log_().add_(highest[:, 0]))
         normalizer = torch.stack(normalizers).logsumexp(0)
@@ -41,53 +42,50 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, rows, tokens, normalizer = ctx.saved_tensors
-        shares = incoming[0] / ctx.temperature
-        row_shares = torch.zeros_like(normalizer).index_add_(0, rows, -shares)
-        for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for words, logits in _logit_chunks(hidden, weight, ctx.temperature):
-            gradient = logits.sub_(normalizer[:, None]).exp_().mul_(row_shares[:, None])
-            places, inside = _indices_in_chunk(rows, tokens, words)
-            gradient.view(-1).index_add_(0, places, shares * inside)
+        grads = incoming[0] / ctx.temperature
+        row_grads = torch.zeros_like(normalizer).index_add_(0, rows, -grads)
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        for chunk, logits in _logit_chunks(hidden, weight, ctx.temperature):
+            gradient = logits.sub_(normalizer[:, None]).exp_().mul_(row_grads[:, None])
+            indices, inside = _indices_in_chunk(rows, tokens, chunk)
+            gradient.view(-1).index_add_(0, indices, grads * inside)
             gradient = gradient.to(hidden.dtype)
-            for_hidden += linear_no_grad(gradient, weight[words].T)
-            if for_weight is not None:
-                for_weight[words] = linear_no_grad(hidden.T, gradient.T).T
-        return for_hidden.to(hidden.dtype), for_weight, None, None, None
+            grad_hidden += linear_no_grad(gradient, weight[chunk].T)
+            if grad_weight is not None:
+                grad_weight[chunk] = linear_no_grad(hidden.T, gradient.T).T
+        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None
 
 
 def _logit_chunks(
     hidden: Tensor, weight: Tensor, temperature: float
 ) -> Iterator[tuple[slice, Tensor]]:
-    size = (
-        max(1, HEAD_CHUNK_ELEMENTS[hidden.device.type] // len(hidden) // MIN_VOCABULARY_CHUNK)
-        * MIN_VOCABULARY_CHUNK
-    )
+    fitting = HEAD_CHUNK_ELEMENTS[hidden.device.type] // len(hidden)
+    size = max(1, fitting // MIN_VOCABULARY_CHUNK) * MIN_VOCABULARY_CHUNK
     for start in range(0, len(weight), size):
-        words = slice(start, min(start + size, len(weight)))
-        logits = linear_no_grad(hidden, weight[words]).float()
-        yield words, logits if temperature == 1 else logits.div_(temperature)
+        chunk = slice(start, min(start + size, len(weight)))
+        logits = linear_no_grad(hidden, weight[chunk]).float()
+        yield chunk, logits if temperature == 1 else logits.div_(temperature)
 
 
-def _indices_in_chunk(rows: Tensor, tokens: Tensor, words: slice) -> tuple[Tensor, Tensor]:
-    """Tokens of other chunks get some place too, which spares a GPU from counting them."""
-    inside = (tokens >= words.start) & (tokens < words.stop)
-    return (rows * (words.stop - words.start) + tokens - words.start) * inside, inside
-
-
-SOFTMAX_CHUNK_ELEMENTS = 2**22
+def _indices_in_chunk(rows: Tensor, tokens: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+    """Returns each token's index in the flattened chunk, and whether it is in the chunk at all.
+    Other tokens get index 0, because filtering them out would synchronize a GPU."""
+    inside = (tokens >= chunk.start) & (tokens < chunk.stop)
+    return (rows * (chunk.stop - chunk.start) + tokens - chunk.start) * inside, inside
 
 
 def logprobs_from_logits(
     logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float
 ) -> Tensor:
+    """Computes `(logits / temperature).log_softmax(-1)[rows, tokens]` in float32."""
     logprobs: Tensor = _ChunkedLogSoftmax.apply(logits, rows, tokens, temperature)  # type: ignore[no-untyped-call]
     return logprobs
 
 
 class _ChunkedLogSoftmax(torch.autograd.Function):
-    """`(logits / temperature).log_softmax(-1)[rows, tokens]` in float32, a chunk at a time.
-    Autograd's own version would keep several more copies of the logits."""
+    """Goes through the rows in chunks. Autograd's version would keep several copies of the
+    logits."""
 
     @staticmethod
     def forward(
@@ -103,16 +101,16 @@ class _ChunkedLogSoftmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor, None, None, None]:
         logits, rows, tokens = ctx.saved_tensors
-        weights = incoming[0] / ctx.temperature
-        row_weights = weights.new_zeros(len(logits)).index_add_(0, rows, weights)
+        grads = incoming[0] / ctx.temperature
+        row_grads = grads.new_zeros(len(logits)).index_add_(0, rows, grads)
         gradient = torch.empty_like(logits)
         for chunk in _row_chunks(logits):
             part = (logits[chunk].float() / ctx.temperature).softmax(-1)
-            part *= -row_weights[chunk, None]
-            # Tokens of other chunks add 0 somewhere, which spares a GPU from counting them.
+            part *= -row_grads[chunk, None]
+            # Tokens of other chunks add 0 at index 0. Filtering them out would synchronize a GPU.
             inside = (rows >= chunk.start) & (rows < chunk.stop)
-            places = ((rows - chunk.start) * part.shape[1] + tokens) * inside
-            part.view(-1).index_add_(0, places, weights * inside)
+            indices = ((rows - chunk.start) * part.shape[1] + tokens) * inside
+            part.view(-1).index_add_(0, indices, grads * inside)
             gradient[chunk] = part
         return gradient, None, None, None
 

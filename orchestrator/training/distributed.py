@@ -1,66 +1,23 @@
-"""Collective operations, and the division of a batch among the ranks."""
+"""Collective operations, and the division of a batch among the ranks.
+
+A process that torchrun did not start counts as the only rank of its world.
+"""
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-from torch import Tensor, distributed
+from torch import distributed
 
-from orchestrator.records import Transcript
-
-# How much longer the busiest rank may take, so that no prompt is computed on two.
-WHOLE_GROUPS_SLACK = 1.05
-
-
-class _WorkItem(NamedTuple):
-    """Items with one prompt, which a rank computes once."""
-
-    tokens: int
-    prompt: int
-    prompt_tokens: int
-    indices: list[int]
-
-
-def balance_load(items: Sequence[Transcript], ranks: int) -> list[list[int]]:
-    """For each rank, the indices of its items, in order. It may have none."""
-    if ranks == 1:
-        return [list(range(len(items)))]
-    by_prompt: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-    for index, item in enumerate(items):
-        by_prompt[tuple(item.segments[0].prompt_token_ids)].append(index)
-    lengths = [sum(len(segment.token_ids) for segment in item.segments) for item in items]
-    groups, singles = [], []
-    for number, (prompt, indices) in enumerate(by_prompt.items()):
-        own = [_WorkItem(lengths[i] - len(prompt), number, len(prompt), [i]) for i in indices]
-        groups.append(_WorkItem(sum(lot.tokens for lot in own), number, len(prompt), indices))
-        singles += own
-    (together, longest), (apart, least) = (
-        _assign_greedily(groups, ranks),
-        _assign_greedily(singles, ranks),
-    )
-    return together if longest <= WHOLE_GROUPS_SLACK * least else apart
-
-
-def _assign_greedily(lots: list[_WorkItem], ranks: int) -> tuple[list[list[int]], int]:
-    """The largest first, each to the rank that it leaves least busy. With the greatest load."""
-    hands: list[list[int]] = [[] for _ in range(ranks)]
-    loads, prompts = [0] * ranks, [set[int]() for _ in range(ranks)]
-    for lot in sorted(lots, key=lambda lot: -lot.tokens - lot.prompt_tokens):
-        load, rank = min(
-            (loads[rank] + lot.tokens + lot.prompt_tokens * (lot.prompt not in prompts[rank]), rank)
-            for rank in range(ranks)
-        )
-        loads[rank] = load
-        prompts[rank].add(lot.prompt)
-        hands[rank] += lot.indices
-    return [sorted(hand) for hand in hands], max(loads)
-
+from orchestrator.records import ModelInput
+from orchestrator.training.datum import Datum, unit_ranges
 
 Value = TypeVar("Value")
-Item = TypeVar("Item", bound=Transcript)
+
+WHOLE_GROUPS_SLACK = 1.05
+"""How much more work the busiest rank may get, if in return no prompt is computed on two ranks."""
 
 
 def world_size() -> int:
@@ -72,39 +29,17 @@ def current_rank() -> int:
 
 
 def all_gather(value: Value) -> list[Value]:
-    """Each rank's, in their order. For plain data."""
+    """Returns every rank's value, in rank order. The values are pickled."""
     values: list[Any] = [value] * world_size()
     if world_size() > 1:
         distributed.all_gather_object(values, value)
     return values
 
 
-def all_gather_lists(values: list[Value]) -> list[Value]:
-    return [value for own in all_gather(values) for value in own]
-
-
-def own_share(items: Sequence[Item]) -> list[Item]:
-    return [items[index] for index in balance_load(items, world_size())[current_rank()]]
-
-
-def scored_together(
-    score: Callable[[list[Item]], list[Tensor]], batches: Sequence[list[Item]]
-) -> list[Tensor]:
-    """Every rank gets the scores of all items. One process goes through them batch by batch."""
-    if world_size() == 1:
-        return [scores for batch in batches for scores in score(batch)]
-    items = [item for batch in batches for item in batch]
-    own = balance_load(items, world_size())[current_rank()]
-    scores = [each.tolist() for each in score([items[index] for index in own])]
-    return [
-        torch.tensor(each)
-        for _, each in sorted(all_gather_lists(list(zip(own, scores, strict=True))))
-    ]
-
-
 @contextmanager
 def one_rank_at_a_time() -> Iterator[None]:
-    """One rank of a node at a time, for work that holds a whole model in the host's memory."""
+    """Runs the block on one rank of each node at a time. It is for work that holds a whole model
+    in host memory."""
     own = int(os.environ["LOCAL_RANK"])
     turns = max(all_gather(own)) + 1
     for _ in range(own):
@@ -112,3 +47,54 @@ def one_rank_at_a_time() -> Iterator[None]:
     yield
     for _ in range(own, turns):
         all_gather(None)
+
+
+class _WorkItem(NamedTuple):
+    """Data that go to one rank together, and whose prompt that rank computes only once."""
+
+    indices: list[int]
+    prompt_id: int
+    prompt_tokens: int
+    other_tokens: int
+
+
+def balance_load(data: Sequence[Datum], ranks: int) -> list[list[int]]:
+    """Divides the data so that every rank computes about as many tokens, and no unit is split.
+    Returns each rank's indices, in ascending order. A rank may get none."""
+    if ranks == 1:
+        return [list(range(len(data)))]
+    by_prompt: defaultdict[ModelInput, list[range]] = defaultdict(list)
+    for unit in unit_ranges(data):
+        by_prompt[data[unit.start].prompt].append(unit)
+
+    def item(indices: list[int], prompt_id: int, prompt: ModelInput) -> _WorkItem:
+        members = [data[index] for index in indices]
+        tokens = sum(len(s.prompt) + len(s.response) for each in members for s in each.segments)
+        shared = sum(len(prompt) for each in members if each.prompt == prompt)
+        return _WorkItem(indices, prompt_id, len(prompt), tokens - shared)
+
+    groups, singles = [], []
+    for prompt_id, (prompt, units) in enumerate(by_prompt.items()):
+        groups.append(item([index for unit in units for index in unit], prompt_id, prompt))
+        singles += [item(list(unit), prompt_id, prompt) for unit in units]
+    by_group, group_load = _assign_greedily(groups, ranks)
+    by_unit, unit_load = _assign_greedily(singles, ranks)
+    return by_group if group_load <= WHOLE_GROUPS_SLACK * unit_load else by_unit
+
+
+def _assign_greedily(items: list[_WorkItem], ranks: int) -> tuple[list[list[int]], int]:
+    """Gives each item, largest first, to the rank that ends up least loaded with it. Returns each
+    rank's indices, and the largest load."""
+    assigned: list[list[int]] = [[] for _ in range(ranks)]
+    loads, prompts = [0] * ranks, [set[int]() for _ in range(ranks)]
+
+    def load_with(item: _WorkItem, rank: int) -> int:
+        is_new_prompt = item.prompt_id not in prompts[rank]
+        return loads[rank] + item.other_tokens + item.prompt_tokens * is_new_prompt
+
+    for item in sorted(items, key=lambda item: -item.other_tokens - item.prompt_tokens):
+        load, rank = min((load_with(item, rank), rank) for rank in range(ranks))
+        loads[rank] = load
+        prompts[rank].add(item.prompt_id)
+        assigned[rank] += item.indices
+    return [sorted(indices) for indices in assigned], max(loads)

@@ -1,4 +1,4 @@
-"""AdamW with its schedule and clipping."""
+"""AdamW, with float32 master weights, gradient clipping and the learning rate schedule."""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ MASTER, STEP = "master", "step"
 
 
 def learning_rate(config: TrainingConfig, step: int) -> float:
-    """Steps count from 1. A decay would reach 0 one step after the last, so none is wasted."""
+    """Steps count from 1. A decay reaches 0 one step after the last, so that no step is wasted."""
     if step <= config.warmup_steps:
         return config.learning_rate * step / config.warmup_steps
     progress = (step - config.warmup_steps - 1) / (config.steps - config.warmup_steps)
@@ -30,19 +30,20 @@ def learning_rate(config: TrainingConfig, step: int) -> float:
 
 
 class Optimizer:
-    """Updates and gradients are kept in float32 whatever the model's type, because an RL
-    update is smaller than bfloat16's rounding."""
+    """Keeps master weights and gradients in float32 whatever the model's dtype, because an RL
+    update is smaller than bfloat16's rounding error."""
 
     def __init__(self, parameters: Mapping[str, Tensor], config: TrainingConfig) -> None:
         self.updates = 0
-        """Those that this object has begun, each of which changes the weights."""
+        """The number of updates that have begun to change the weights."""
         self._config = config
         self._parameters = parameters
-        self._masters = {
+        self.masters = {
             p: p if p.dtype == torch.float32 else _master_of(p) for p in parameters.values()
         }
-        matrices = [master for master in self._masters.values() if master.ndim > 1]
-        others = [master for master in self._masters.values() if master.ndim <= 1]
+        """Each parameter's float32 master weights, which for a float32 parameter are itself."""
+        matrices = [master for master in self.masters.values() if master.ndim > 1]
+        others = [master for master in self.masters.values() if master.ndim <= 1]
         groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "weight_decay": 0}]
         self._adamw = torch.optim.AdamW(
             groups,
@@ -52,8 +53,9 @@ class Optimizer:
         )
 
     def update(self, step: int) -> float:
-        """Applies the accumulated gradient unless it is not finite. Returns its norm."""
-        masters = list(self._masters.values())
+        """Applies the accumulated gradient unless it is not finite. Returns its norm before
+        clipping."""
+        masters = list(self.masters.values())
         gradients = [master.grad for master in masters if master.grad is not None]
         norm = full_tensor(torch.nn.utils.get_total_norm(gradients))
         if norm.isfinite():
@@ -63,17 +65,17 @@ class Optimizer:
                 group["lr"] = learning_rate(self._config, step)
             self.updates += 1
             self._adamw.step()
-            for parameter, master in self._masters.items():
+            for parameter, master in self.masters.items():
                 if master is not parameter:
                     parameter.detach().copy_(master)
         self._adamw.zero_grad()
         return float(norm)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Keyed by a parameter's name and a part, such as `exp_avg`."""
+        """Returns the state, keyed by a parameter's name and a part such as `exp_avg`."""
         tensors: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
-            master = self._masters[parameter]
+            master = self.masters[parameter]
             parts = self._adamw.state.get(master, {})
             own = parts if master is parameter else parts | {MASTER: master}
             tensors |= {f"{name}.{part}": value for part, value in own.items()}
@@ -84,12 +86,12 @@ class Optimizer:
         write_tensors(self.tensors(), file)
 
     def load(self, file: Path) -> None:
-        """After the weights are loaded."""
-        for parameter, master in self._masters.items():
+        """Restores the state. The model's weights must have been restored first."""
+        for parameter, master in self.masters.items():
             master.detach().copy_(parameter.detach())
         for key, value in read_tensors(file):
             name, _, part = key.rpartition(".")
-            master = self._masters[self._parameters[name]]
+            master = self.masters[self._parameters[name]]
             if part == MASTER:
                 copy_into(master, value)
             elif part == STEP:
@@ -99,6 +101,7 @@ class Optimizer:
 
 
 def finite_or_none(value: float | None) -> float | None:
+    """JSON has no NaN or infinity, so metrics hold None instead."""
     return value if value is not None and math.isfinite(value) else None
 
 

@@ -1,8 +1,8 @@
-"""Lays rollouts out for one forward pass, and splits them into passes by a token budget."""
+"""Splits data into micro-batches by a token budget, and packs each for one forward pass."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import Any, Protocol
+from itertools import compress, groupby
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,60 +14,121 @@ from orchestrator.models.fused.attention import attention_blocks, tree_attention
 from orchestrator.models.fused.transformer import FusedTransformer
 from orchestrator.models.loading import Model
 from orchestrator.models.token_tree import TokenTree
-from orchestrator.records import Segment, Transcript
 from orchestrator.training.activation_checkpointing import has_activation_checkpointing
 from orchestrator.training.chunked_logprobs import logprobs_from_hidden, logprobs_from_logits
+from orchestrator.training.datum import Datum, DatumSegment, unit_ranges
 
-# Off the tuned path, a tree's mask and attention grow with the square of its size.
 MAX_TREE_TOKENS = 4096
+"""Outside the fused path, a tree's mask and attention grow with the square of its size."""
+
+
+class TokenSequence(NamedTuple):
+    """A segment as the model reads it."""
+
+    inputs: tuple[int, ...]
+    """All tokens but the last, from which nothing is predicted."""
+    prompt_length: int
+    positions: list[int]
+    """The positions whose next token is trained."""
+    targets: list[int]
+    """Those next tokens."""
 
 
 class Layout(Protocol):
-    def size_with(self, rollouts: Sequence[Transcript]) -> int:
-        """Tokens in the forward pass if these were added."""
+    """The arrangement of a micro-batch's tokens in the forward pass."""
 
-    def add(self, rollout: Transcript) -> None: ...
+    def size_with(self, sequences: Sequence[TokenSequence]) -> int:
+        """Counts the tokens that the forward pass would have if these sequences were added."""
 
-    def logprobs(self, model: Model, tokens: Tensor, temperature: float) -> Tensor:
-        """Of the sampled tokens, in the order added."""
+    def add(self, sequences: Sequence[TokenSequence]) -> None: ...
+
+    def logprobs(self, model: Model, temperature: float) -> Tensor:
+        """Runs the model, and returns the logprobs of all targets in the order added."""
+
+
+def micro_batches(
+    data: Sequence[Datum], model: Model, budget: int | None
+) -> Iterator[tuple[Layout, slice]]:
+    """Yields each micro-batch's layout, with the slice of the data that it holds. Neither a datum
+    nor a unit is ever split, because a loss may need all of it. One that exceeds the budget gets a
+    micro-batch to itself."""
+    sequences = [[_token_sequence(segment) for segment in datum.segments] for datum in data]
+    longest = max((len(each.inputs) for own in sequences for each in own), default=0)
+    # The default exceeds the longest sequence, so that several replies share even a long prompt.
+    budget = budget or max(DEFAULT_MICRO_BATCH_TOKENS[model.device.type], longest * 3 // 2)
+    is_fused = uses_fused_path(model)
+    is_tree = is_fused or longest <= min(longest_packable(model), MAX_TREE_TOKENS // 2)
+    if is_tree and not is_fused:
+        budget = min(budget, MAX_TREE_TOKENS)
+
+    def new_layout() -> Layout:
+        return TreeLayout(is_fused) if is_tree else PaddedLayout()
+
+    def sequences_of(indices: range) -> list[TokenSequence]:
+        return [each for index in indices for each in sequences[index]]
+
+    layout, start = new_layout(), 0
+    for _, members in groupby(unit_ranges(data), lambda unit: data[unit.start].prompt):
+        # A group that fits in a micro-batch stays whole, or each part would compute its prompt.
+        units = list(members)
+        group = range(units[0].start, units[-1].stop)
+        stays_whole = is_tree and new_layout().size_with(sequences_of(group)) <= budget
+        for part in [group] if stays_whole else units:
+            if part.start > start and layout.size_with(sequences_of(part)) > budget:
+                yield layout, slice(start, part.start)
+                layout, start = new_layout(), part.start
+            layout.add(sequences_of(part))
+    if data:
+        yield layout, slice(start, None)
+
+
+def _token_sequence(segment: DatumSegment) -> TokenSequence:
+    prompt = segment.prompt.text_token_ids("the trainer")
+    response = segment.response.text_token_ids("the trainer")
+    inputs = (prompt + response)[:-1]
+    positions = compress(range(len(prompt) - 1, len(inputs)), segment.loss_mask)
+    targets = compress(response, segment.loss_mask)
+    return TokenSequence(inputs, len(prompt), list(positions), list(targets))
 
 
 class TreeLayout:
-    """One sequence in which a shared prefix stands once: a system message, a group's prompt,
-    the words that two replies start with. Each token attends to its ancestors alone."""
+    """One packed sequence with prefix sharing. A system message, a group's prompt, or the words
+    that two replies start with appear once, and each token attends only to its ancestors."""
 
-    def __init__(self, is_tuned: bool = False) -> None:
-        self._is_tuned = is_tuned
+    def __init__(self, is_fused: bool) -> None:
+        self._is_fused = is_fused
         self._tree = TokenTree()
-        self._predictors: list[int] = []
+        self._predicting_nodes: list[int] = []
+        self._targets: list[int] = []
 
-    def size_with(self, rollouts: Sequence[Transcript]) -> int:
-        own, shared = TokenTree(), set[int]()
-        for segment in (segment for rollout in rollouts for segment in rollout.segments):
-            own.add(inputs := _inputs(segment))
-            shared.update(self._tree.known_path(inputs))
-        return len(self._tree) + len(own) - len(shared)
+    def size_with(self, sequences: Sequence[TokenSequence]) -> int:
+        added, shared = TokenTree(), set[int]()
+        for sequence in sequences:
+            added.add(sequence.inputs)
+            shared.update(self._tree.known_path(sequence.inputs))
+        return len(self._tree) + len(added) - len(shared)
 
-    def add(self, rollout: Transcript) -> None:
-        for segment in rollout.segments:
-            path = self._tree.add(_inputs(segment))
-            self._predictors += [path[position] for position in _predicting(segment)]
+    def add(self, sequences: Sequence[TokenSequence]) -> None:
+        for sequence in sequences:
+            path = self._tree.add(sequence.inputs)
+            self._predicting_nodes += [path[position] for position in sequence.positions]
+            self._targets += sequence.targets
 
-    def logprobs(self, model: Model, tokens: Tensor, temperature: float) -> Tensor:
-        ids, positions = map(tokens.new_tensor, (self._tree.tokens, self._tree.positions))
-        needed, rows = tokens.new_tensor(self._predictors).unique(return_inverse=True)
-        if self._is_tuned:
-            stack = FusedTransformer(model)
-            blocks = list(attention_blocks(self._tree.branches, stack.head.weight))
-            hidden = stack(
+    def logprobs(self, model: Model, temperature: float) -> Tensor:
+        targets = torch.tensor(self._targets, device=model.device)
+        ids, positions = map(targets.new_tensor, (self._tree.tokens, self._tree.positions))
+        needed, rows = targets.new_tensor(self._predicting_nodes).unique(return_inverse=True)
+        if self._is_fused:
+            transformer = FusedTransformer(model)
+            head = transformer.head.weight
+            blocks = list(attention_blocks(self._tree.branches, head))
+            hidden = transformer(
                 ids,
                 positions,
-                lambda _, q, k, v: tree_attention(q, k, v, blocks),
-                has_activation_checkpointing(model),
+                attend=lambda _, q, k, v: tree_attention(q, k, v, blocks),
+                checkpoint_layers=has_activation_checkpointing(model),
             )
-            return logprobs_from_hidden(
-                hidden[needed], stack.head.weight, rows, tokens, temperature
-            )
+            return logprobs_from_hidden(hidden[needed], head, rows, targets, temperature)
         logits = model(
             input_ids=ids[None],
             position_ids=positions[None],
@@ -75,7 +136,7 @@ class TreeLayout:
             logits_to_keep=needed,
             use_cache=False,
         ).logits
-        return logprobs_from_logits(logits[0], rows, tokens, temperature)
+        return logprobs_from_logits(logits[0], rows, targets, temperature)
 
     def _mask(self, model: Model) -> Tensor:
         visible = torch.zeros(len(self._tree), len(self._tree), dtype=torch.bool)
@@ -87,71 +148,32 @@ class TreeLayout:
 
 
 class PaddedLayout:
-    """The plain way, right for any causal model: a row per segment, padded on the right,
-    where no earlier token can see it."""
+    """A row for each sequence, padded on the right. It needs no attention mask, and so works for
+    any causal model."""
 
     def __init__(self) -> None:
-        self._segments: list[Segment] = []
+        self._sequences: list[TokenSequence] = []
 
-    def size_with(self, rollouts: Sequence[Transcript]) -> int:
-        segments = self._segments + [each for rollout in rollouts for each in rollout.segments]
-        return len(segments) * max(len(_inputs(segment)) for segment in segments)
+    def size_with(self, sequences: Sequence[TokenSequence]) -> int:
+        rows = [*self._sequences, *sequences]
+        return len(rows) * max(len(row.inputs) for row in rows)
 
-    def add(self, rollout: Transcript) -> None:
-        self._segments += rollout.segments
+    def add(self, sequences: Sequence[TokenSequence]) -> None:
+        self._sequences += sequences
 
-    def logprobs(self, model: Model, tokens: Tensor, temperature: float) -> Tensor:
-        inputs = [torch.tensor(_inputs(segment)) for segment in self._segments]
+    def logprobs(self, model: Model, temperature: float) -> Tensor:
+        inputs = [torch.tensor(sequence.inputs) for sequence in self._sequences]
         ids = pad_sequence(inputs, batch_first=True).to(model.device)
         width = ids.shape[1]
-        keep = width - min(len(segment.prompt_token_ids) - 1 for segment in self._segments)
+        keep = width - min(sequence.prompt_length - 1 for sequence in self._sequences)
         options = {"logits_to_keep": keep} if can_select_logits(model) else {}
         logits = model(input_ids=ids, use_cache=False, **options).logits[:, -keep:]
         rows = [
             row * keep + position - (width - keep)
-            for row, segment in enumerate(self._segments)
-            for position in _predicting(segment)
+            for row, sequence in enumerate(self._sequences)
+            for position in sequence.positions
         ]
-        return logprobs_from_logits(logits.flatten(0, 1), ids.new_tensor(rows), tokens, temperature)
-
-
-def micro_batches(
-    rollouts: Sequence[Transcript], model: Model, budget: int | None
-) -> Iterator[tuple[Layout, slice]]:
-    """Layouts, each with the rollouts that it holds. A rollout is never divided, since some
-    losses need all of it at once; one that exceeds the budget goes alone."""
-    longest = max((len(_inputs(s)) for rollout in rollouts for s in rollout.segments), default=0)
-    # Beyond the longest rollout, so that even a long prompt is shared by several replies.
-    budget = budget or max(DEFAULT_MICRO_BATCH_TOKENS[model.device.type], longest * 3 // 2)
-    tuned = uses_fused_path(model)
-    is_tree = tuned or longest <= min(longest_packable(model), MAX_TREE_TOKENS // 2)
-    if is_tree and not tuned:
-        budget = min(budget, MAX_TREE_TOKENS)
-
-    def new_layout() -> Layout:
-        return TreeLayout(tuned) if is_tree else PaddedLayout()
-
-    layout, start, index = new_layout(), 0, 0
-    for _, members in groupby(rollouts, lambda rollout: rollout.segments[0].prompt_token_ids):
-        # A group that fits in a pass is not divided, since each part would compute its prompt.
-        group = list(members)
-        is_whole = is_tree and new_layout().size_with(group) <= budget
-        for unit in [group] if is_whole else ([rollout] for rollout in group):
-            if index > start and layout.size_with(unit) > budget:
-                yield layout, slice(start, index)
-                layout, start = new_layout(), index
-            for rollout in unit:
-                layout.add(rollout)
-            index += len(unit)
-    if rollouts:
-        yield layout, slice(start, None)
-
-
-def _inputs(segment: Segment) -> list[int]:
-    return segment.token_ids[:-1]  # nothing is predicted from the last token
-
-
-def _predicting(segment: Segment) -> list[int]:
-    """The positions whose next token was sampled."""
-    first = len(segment.prompt_token_ids) - 1
-    return [first + offset for offset, trained in enumerate(segment.loss_mask) if trained]
+        targets = [target for sequence in self._sequences for target in sequence.targets]
+        return logprobs_from_logits(
+            logits.flatten(0, 1), ids.new_tensor(rows), ids.new_tensor(targets), temperature
+        )

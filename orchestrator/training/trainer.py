@@ -1,199 +1,174 @@
-"""Turns a step's groups into updates of the weights. Each rank is given all of them, and
-computes its share."""
+"""The trainer of one model, as a stage uses it.
 
+A `Trainer` knows nothing about any algorithm: it takes `Datum`s and a loss. The computation is
+done by a `Worker`, either in this process or on each of the ranks that torchrun starts.
+"""
+
+import asyncio
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import pickle
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from itertools import repeat
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from orchestrator.algorithms.advantages import advantage_estimator
-from orchestrator.algorithms.losses import LossInputs, PolicyLoss, Totals, kl_estimate
-from orchestrator.config.run import Config
-from orchestrator.models.loading import Model, trained_weights
-from orchestrator.models.profiling import Stopwatch
-from orchestrator.records import Group, Rollout
-from orchestrator.training import distributed
-from orchestrator.training.activation_checkpointing import enable_activation_checkpointing
-from orchestrator.training.gaps import gap_metrics, gap_of
-from orchestrator.training.logprobs import layout_logprobs, passes, sampler_logprobs, score
-from orchestrator.training.minibatches import comparable, minibatches
-from orchestrator.training.optimizer import Optimizer, finite_or_none, learning_rate
-from orchestrator.training.reference import Reference, reference_of
+from orchestrator.cluster.base import DeviceAssignment
+from orchestrator.config.compute import ComputeConfig
+from orchestrator.errors import InputError, describe_error
+from orchestrator.models.loading import Model
+from orchestrator.models.profiling import profiled
+from orchestrator.runtime.signals import abort_with
+from orchestrator.training.datum import Datum, Loss, Output, Totals
+from orchestrator.training.distributed import world_size
+from orchestrator.training.ranks.group import RankGroup
+from orchestrator.training.spec import TrainerSpec
+from orchestrator.training.worker import UpdateResult, Worker
 
 log = logging.getLogger(__name__)
 
-
-@dataclass
-class Example:
-    rollout: Rollout
-    old: Tensor | None = None
-    """Logprobs under the weights that the step began with."""
-    reference: Tensor | None = None
-
-
-@dataclass
-class Tally:
-    losses: list[float] = field(default_factory=list)
-    norms: list[float] = field(default_factory=list)
-    skipped_updates: int = 0
-    clipped_tokens: int = 0
-    tokens: int = 0
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class Trainer:
-    def __init__(self, model: Model, config: Config, reference: Reference | None = None) -> None:
-        self._model = model
-        self._config = config
-        self._algorithm = config.algorithm
-        self._training = config.training
-        self._temperature = config.rollout.temperature
-        self._advantages = advantage_estimator(config.algorithm.advantage)
-        self._objective = PolicyLoss(
-            config.algorithm,
-            config.rollout.max_new_tokens * config.rollout.max_turns,
-            config.importance_cap,
-        )
-        self._reference = (
-            (reference or reference_of(model, config)) if self._algorithm.kl_coef else None
-        )
-        self.optimizer = Optimizer(self.weights(), config.training)
-        self.stopwatch = Stopwatch(model.device)
-        if config.training.gradient_checkpointing:
-            enable_activation_checkpointing(model)
+    """Runs and trains the model of one role, such as the policy or the reference."""
 
-    def weights(self) -> dict[str, Tensor]:
-        return trained_weights(self._model)
+    def __init__(self, role: str, spec: TrainerSpec, workers: Worker | RankGroup[Worker]) -> None:
+        self.role, self.spec, self.workers = role, spec, workers
 
-    def step(self, groups: Sequence[Group], step: int) -> dict[str, float | None]:
-        """Sets each rollout's advantage, updates the weights and returns the step's metrics."""
-        scored = comparable(groups)
-        kls = self._assign_advantages(scored)
-        batches = minibatches(scored, self._config)
-        if scored and not any(batches):
-            log.warning("step %d: every rollout is truncated, and so masked out of the loss", step)
+    @property
+    def world_size(self) -> int:
+        """The number of processes that hold the model between them."""
+        return world_size() if isinstance(self.workers, Worker) else self.workers.size
 
-        # The first update's own forward pass gives its old logprobs.
-        examples = [self._examples(each, needs_old=n > 0) for n, each in enumerate(batches)]
-        tally = Tally()
-        for minibatch, own in zip(batches, examples, strict=True):
-            # Rollouts without a gradient are not computed, but they still count in the mean.
-            totals = Totals(len(minibatch), sum(rollout.token_count for rollout in minibatch))
-            self._update(own, totals, step, tally)
-        metrics = _metrics([example for own in examples for example in own], tally, kls)
-        return metrics | {"learning_rate": learning_rate(self._training, step)}
+    @property
+    def local_model(self) -> Model | None:
+        """The model itself, if it is in this process."""
+        return self.workers.model(self.role) if isinstance(self.workers, Worker) else None
 
-    def logprob_gap(self, rollouts: Sequence[Rollout]) -> dict[str, float | None]:
-        """For a step that trained on nothing, and so measured no gap on the way."""
-        played = [rollout for rollout in rollouts if rollout.turns]
-        scores = distributed.scored_together(self._score, [played])
-        return gap_metrics(list(map(gap_of, played, scores)))
+    async def forward(self, data: Sequence[Datum], temperature: float = 1.0) -> list[Output]:
+        """Computes each datum's logprobs, without gradients. The data are packed exactly as
+        `update` would pack them, so the two round alike."""
+        return await self._call(Worker.forward, data, temperature) if data else []
 
-    def _assign_advantages(self, groups: list[list[Rollout]]) -> list[float]:
-        """Returns each token's KL, if the rewards pay for it."""
-        costs: Iterator[float] = repeat(0.0)
-        kls = []
-        if self._reference and self._algorithm.kl_in == "reward":
-            olds = distributed.scored_together(self._score, groups)
-            pairs = list(
-                zip(olds, distributed.scored_together(self._score_reference, groups), strict=True)
-            )
-            kls = [kl for old, reference in pairs for kl in kl_estimate(old, reference).tolist()]
-            costs = (self._algorithm.kl_coef * float((old - ref).sum()) for old, ref in pairs)
-        for group in groups:
-            rewards = [reward - next(costs) for reward in Group(group).rewards]
-            # A small KL cost must not lift a reply that failed above the others.
-            lowest = min(rewards)
-            rewards = [
-                lowest if rollout.grade.status == "failed" else reward
-                for rollout, reward in zip(group, rewards, strict=True)
-            ]
-            for rollout, advantage in zip(group, self._advantages(rewards), strict=True):
-                rollout.advantage = advantage
-        return kls
-
-    def _examples(self, minibatch: list[Rollout], needs_old: bool) -> list[Example]:
-        """Scores exactly the rollouts of an update, so that they are packed and rounded as the
-        update will pack and round them: in bfloat16, any other way differs by more than GSPO's
-        clip."""
-        has_kl_term = self._objective.has_kl_term
-        rollouts = distributed.own_share(
-            [each for each in minibatch if each.advantage or has_kl_term]
-        )
-        unknown = [None] * len(rollouts)
-        olds = self._score(rollouts) if needs_old else unknown
-        references = self._score_reference(rollouts) if has_kl_term else unknown
-        return [Example(*parts) for parts in zip(rollouts, olds, references, strict=True)]
-
-    def _score(self, rollouts: list[Rollout]) -> list[Tensor]:
-        budget = self._training.micro_batch_tokens
-        with self.stopwatch.phase("scoring"):
-            return score(self._model, rollouts, self._temperature, budget)
-
-    def _score_reference(self, rollouts: list[Rollout]) -> list[Tensor]:
-        assert self._reference
-        with self.stopwatch.phase("scoring"):
-            return self._reference.score(rollouts)
-
-    def _update(self, examples: list[Example], totals: Totals, step: int, tally: Tally) -> None:
-        tally.tokens += totals.tokens
-        if not any(distributed.all_gather(bool(examples))):
-            tally.skipped_updates += 1
-            return
-        rollouts = [example.rollout for example in examples]
-        loss = 0.0
-        for layout, part in passes(rollouts, self._model, self._training.micro_batch_tokens):
-            with self.stopwatch.phase("forward"):
-                logprobs = layout_logprobs(self._model, layout, rollouts[part], self._temperature)
-                share, clipped = self._objective(_loss_inputs(examples[part], logprobs), totals)
-            with self.stopwatch.phase("backward"):
-                share.backward()
-            loss += share.item()
-            tally.clipped_tokens += clipped
-        with self.stopwatch.phase("optimizer"):
-            norm = self.optimizer.update(step)
-        tally.losses.append(sum(distributed.all_gather(loss)))
-        tally.norms.append(norm)
-        if not math.isfinite(norm):
-            tally.skipped_updates += 1
+    async def update(
+        self,
+        data: Sequence[Datum],
+        loss: Loss,
+        step: int,
+        totals: Totals | None = None,
+        temperature: float = 1.0,
+    ) -> UpdateResult:
+        """Accumulates the gradient of `loss` over the data, and applies one optimizer update at
+        the learning rate of `step`. By default, `totals` counts the data."""
+        self._check_update(data, loss)
+        totals = totals or Totals(len(data), sum(datum.token_count for datum in data))
+        result = await self._call(Worker.update, data, loss, step, totals, temperature)
+        if not math.isfinite(result.grad_norm):
             log.warning("step %d: the gradient is not finite, so an update was skipped", step)
+        return result
+
+    async def update_count(self) -> int:
+        """Counts the updates that have begun to change the weights since the trainer started."""
+        return await self._call(Worker.update_count)
+
+    async def save(self, folder: Path) -> None:
+        """Writes the weights and the optimizer's state. Any number of ranks can load them."""
+        await self._call(Worker.save, folder)
+
+    async def load(self, folder: Path) -> None:
+        """Restores what `save` wrote."""
+        await self._call(Worker.load, folder)
+
+    async def save_weights(self, folder: Path, merge: bool = False) -> None:
+        """Writes the model, or with LoRA its adapter. `merge` writes the model with the adapter
+        merged in, after which the trainer cannot be used."""
+        await self._call(Worker.save_weights, folder, merge)
+
+    async def empty_cache(self) -> None:
+        """Frees the GPU memory that torch has cached, for an inference server on the same GPUs."""
+        if isinstance(self.workers, Worker):
+            self.workers.empty_cache()
+        else:
+            await self.workers.call(Worker.empty_cache)
+
+    @asynccontextmanager
+    async def profiled(
+        self, step: int, folder: Path, on_writing: Callable[[], object] = lambda: None
+    ) -> AsyncIterator[None]:
+        """Profiles the process that holds the model, or the first rank, during the block."""
+        if isinstance(self.workers, Worker):
+            with profiled(step, folder, self.workers.device, on_writing):
+                yield
+        else:
+            await self.workers.call(Worker.start_profile, step, folder)
+            yield
+            on_writing()
+            await self.workers.call(Worker.finish_profile)
+
+    async def _call(
+        self,
+        method: Callable[Concatenate[Worker, str, Arguments], Result],
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        if isinstance(self.workers, Worker):
+            return method(self.workers, self.role, *arguments, **keywords)
+        return await self.workers.call(method, self.role, *arguments, **keywords)
+
+    def _check_update(self, data: Sequence[Datum], loss: Loss) -> None:
+        if self.spec.frozen:
+            raise ValueError(f"the {self.role} model is frozen, and cannot be updated")
+        if not data:
+            raise ValueError("an update needs at least one datum")
+        if any(datum.fields.keys() != data[0].fields.keys() for datum in data):
+            raise ValueError("all data of an update must have the same fields")
+        if not isinstance(self.workers, Worker):
+            try:
+                pickle.dumps(loss)
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise InputError(
+                    f"the loss cannot be sent to the trainer's ranks ({describe_error(error)}); "
+                    "define it as a function or a class at the top level of its file"
+                ) from error
 
 
-def _loss_inputs(examples: list[Example], logprobs: list[Tensor]) -> LossInputs:
-    for example, own in zip(examples, logprobs, strict=True):
-        if example.old is None:
-            example.old = own.detach()
-    pad = partial(pad_sequence, batch_first=True)
-    references = [example.reference for example in examples if example.reference is not None]
-    return LossInputs(
-        logprobs=pad(logprobs),
-        old_logprobs=pad([example.old for example in examples if example.old is not None]),
-        reference_logprobs=pad(references) if references else None,
-        mask=pad([torch.ones_like(own, dtype=torch.bool) for own in logprobs]),
-        advantages=logprobs[0].new_tensor([example.rollout.advantage for example in examples]),
-        sampler_logprobs=pad([sampler_logprobs(e.rollout) for e in examples]).to(logprobs[0]),
-    )
+def local_trainers(specs: Mapping[str, TrainerSpec], device: torch.device) -> dict[str, Trainer]:
+    """Loads the model of each role into this process."""
+    worker = Worker(specs, device)
+    return {role: Trainer(role, spec, worker) for role, spec in specs.items()}
 
 
-def _metrics(examples: list[Example], tally: Tally, kls: list[float]) -> dict[str, float | None]:
-    gaps, own_kls = [], []
-    for example in examples:
-        assert example.old is not None
-        gaps.append(gap_of(example.rollout, example.old))
-        if example.reference is not None:
-            own_kls += kl_estimate(example.old, example.reference).tolist()
-    gaps, kls = distributed.all_gather_lists(gaps), kls + distributed.all_gather_lists(own_kls)
-    updates = max(1, len(tally.norms))
-    return {
-        "loss": finite_or_none(sum(tally.losses) / updates),
-        "grad_norm": finite_or_none(sum(tally.norms) / updates),
-        "clip_fraction": sum(distributed.all_gather(tally.clipped_tokens)) / max(1, tally.tokens),
-        **gap_metrics(gaps),
-        "kl": finite_or_none(float(torch.tensor(kls).mean())) if kls else None,
-        "skipped_updates": tally.skipped_updates,
-    }
+@asynccontextmanager
+async def distributed_trainers(
+    specs: Mapping[str, TrainerSpec],
+    devices: Mapping[str, Sequence[DeviceAssignment]],
+    compute: ComputeConfig,
+    logs: Path,
+) -> AsyncIterator[dict[str, Trainer]]:
+    """Starts ranks on each role's devices, and stops them at the end of the block. A role without
+    devices shares the ranks of the first role."""
+    first = next(iter(specs))
+    hosts = {role: role if devices.get(role) else first for role in specs}
+    groups: dict[str, RankGroup[Worker]] = {}
+    async with AsyncExitStack() as stack:
+        starts = []
+        for host in dict.fromkeys(hosts.values()):
+            name = "trainer" if host == first else host
+            group = groups[host] = RankGroup(name, logs, on_death=abort_with)
+            stack.push_async_callback(group.close)
+            hosted = {role: spec for role, spec in specs.items() if hosts[role] == host}
+            build = partial(Worker, hosted, seeds_steps=True)
+            starts.append(asyncio.create_task(group.start(devices[host], compute, build)))
+        try:
+            await asyncio.gather(*starts)
+        finally:
+            for start in starts:
+                start.cancel()
+            await asyncio.wait(starts)
+        yield {role: Trainer(role, spec, groups[hosts[role]]) for role, spec in specs.items()}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from orchestrator.algorithms.advantages import advantage_estimator
-from orchestrator.algorithms.losses import load_surrogate
+from orchestrator.algorithms.losses import check_surrogate
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.environments.python import PythonEnvironmentConfig
 from orchestrator.config.rollout import EndpointConfig
@@ -174,7 +174,7 @@ async def _check_settings(job: Job, resources: Resources) -> None:
     _refuse(f"{each.key}: {each.message}" for each in too_long)
     if job.kind == "rl":
         advantage_estimator(config.algorithm.advantage)
-        load_surrogate(config.algorithm)
+        check_surrogate(config.algorithm)
     if job.trains:
         model = load_meta_model(resources.base)
         if config.model.lora:
@@ -218,7 +218,7 @@ async def check_on_login_node(run: RunResources) -> None:
 def _check(job: Job, resources: Resources) -> None:
     config, played = resources.config, []
     if job.kind == "rl":
-        load_surrogate(config.algorithm)
+        check_surrogate(config.algorithm)
     if not all(isinstance(e, PromptedConfig | PythonEnvironmentConfig) for e in config.environment):
         return  # the other kinds may need what only a compute node has
     for environment in resources.environments if job.kind == "rl" else ():

@@ -3,9 +3,10 @@ import math
 import pytest
 import torch
 
-from orchestrator.algorithms.losses import LossInputs, PolicyLoss, Totals
+from orchestrator.algorithms.losses import LossInputs, PolicyLoss
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.records import Group
+from orchestrator.training.datum import Totals
 from orchestrator.training.trainer import Trainer
 from tests import tiny
 

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from orchestrator.algorithms.losses import LossInputs, PolicyLoss, Totals
+from orchestrator.algorithms.losses import LossInputs, PolicyLoss
 from orchestrator.config.algorithm import PRESETS, AlgorithmConfig
+from orchestrator.training.datum import Totals
 from tests import tiny
 
 pytestmark = pytest.mark.slow

@@ -4,13 +4,13 @@ from itertools import compress
 
 import pytest
 import torch
+from orchestrator.training.supervised import SupervisedTrainer
 
 from orchestrator.config.training import TrainingConfig
 from orchestrator.errors import InputError
 from orchestrator.records import Task
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.demonstrations import encode_demonstration
-from orchestrator.training.supervised import SupervisedTrainer
 from tests import tiny
 
 TURNS = [("system", "s"), ("user", "q1"), ("assistant", "a1"), ("user", "q2"), ("assistant", "a2")]

@@ -294,7 +294,7 @@ def test_an_adapter_is_merged_after_all_if_the_next_stage_no_longer_takes_it(pro
     stages = staged(project, "kind='sft', DEMOS", "kind='rl'")
     run = stopped(project, "sft", 2, stages, *LORA)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("orchestrator.training.learner.Trainer", None)
+        patch.setattr("orchestrator.algorithms.policy_gradient.PolicyLoss", None)
         run.resume(expect=1)
     run.resume("--force", "--set", "stages.1.model.lora=false")
     unbroken, weights = (

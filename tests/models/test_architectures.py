@@ -1,9 +1,10 @@
 import pytest
 import torch
+from orchestrator.training.logprobs import score
 
+from orchestrator.algorithms.policy_gradient import sampler_logprobs
 from orchestrator.inference.builtin.decoders import cache_can_be_shared
 from orchestrator.models.families import MASKABLE_FAMILIES
-from orchestrator.training.logprobs import sampler_logprobs, score
 from orchestrator.training.packing import PaddedLayout, TreeLayout, micro_batches
 from tests import tiny
 

@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 import torch
+from orchestrator.training.logprobs import layout_logprobs, score
 from peft import LoraConfig, get_peft_model
 
 from orchestrator.inference.builtin import fused_decoder, kv_cache
@@ -25,7 +26,6 @@ from orchestrator.models.token_tree import TokenTree
 from orchestrator.records import Segment
 from orchestrator.training import chunked_logprobs
 from orchestrator.training.activation_checkpointing import enable_activation_checkpointing
-from orchestrator.training.logprobs import layout_logprobs, score
 from orchestrator.training.packing import micro_batches
 from tests import tiny
 from tests.inference.watching import assert_exact, greedy, passes_of, tokens

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orchestrator.inference.builtin.fused_decoder import Kernels
-from orchestrator.training.supervised import SupervisedTrainer
+from orchestrator.training.trainer import Trainer
 from tests import tiny
 from tests.project import read_lines, rlrun, write_lines
 from tests.staged_runs import LORA, demonstrations, outcome, staged
@@ -163,7 +163,7 @@ def test_a_gate_is_judged_whichever_stage_has_it(project):
 
 
 def test_sft_frees_the_samplers_copy_of_the_weights_before_it_trains(project, monkeypatch):
-    copies, held, make, step = [], [], Kernels.__init__, SupervisedTrainer.step
+    copies, held, make, step = [], [], Kernels.__init__, Trainer.update
 
     def making(self, model):
         copies.append(weakref.ref(self))
@@ -174,7 +174,7 @@ def test_sft_frees_the_samplers_copy_of_the_weights_before_it_trains(project, mo
         return step(*given)
 
     monkeypatch.setattr(Kernels, "__init__", making)
-    monkeypatch.setattr(SupervisedTrainer, "step", stepping)
+    monkeypatch.setattr(Trainer, "update", stepping)
     project.run(staged(project, SFT), "evaluation.every=1")
     assert copies
     assert held == [0, 0]

@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator.errors import RunError
 from orchestrator.inference.builtin.engine import BuiltinEngine
-from orchestrator.training.learner import Learner
+from orchestrator.training.trainer import Trainer
 from tests import tiny
 from tests.staged_runs import outcome
 
@@ -21,9 +21,9 @@ def _in_one_process(monkeypatch):
     def own_copy(workspace, model, weights_version):
         return BuiltinEngine(copy.deepcopy(model), workspace.renderer.decode, weights_version)
 
-    for module in ("crew", "subjects"):
-        monkeypatch.setattr(f"orchestrator.jobs.{module}.samples_in_driver", lambda _: True)
-    monkeypatch.setattr("orchestrator.training.weight_sync.trains_in_driver", lambda _: True)
+    for module in ("stages.trainers", "jobs.subjects"):
+        monkeypatch.setattr(f"orchestrator.{module}.samples_in_driver", lambda _: True)
+    monkeypatch.setattr("orchestrator.stages.trainers.trains_in_driver", lambda _: True)
     monkeypatch.setattr("orchestrator.stages.resources.Resources.builtin_engine", own_copy)
 
 
@@ -57,15 +57,15 @@ def test_an_evaluation_on_the_way_measures_the_weights_of_its_step(project):
 
 def test_a_resume_samples_the_batches_that_were_ahead_anew(project, monkeypatch):
     settings = (*SPLIT, "rollout.max_staleness=2")
-    whole, reinforce = project.run(*settings), Learner.reinforce
+    whole, update = project.run(*settings), Trainer.update
 
     def failing(self, *arguments):
         if 4 in arguments:
             raise OSError("the trainer fails")
-        return reinforce(self, *arguments)
+        return update(self, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "reinforce", failing)
+        patch.setattr(Trainer, "update", failing)
         broken = project.run(*settings, expect=1)
     assert len(broken.metrics) == 3
     broken.resume()

@@ -4,15 +4,16 @@ import math
 
 import pytest
 import torch
+from orchestrator.training.supervised import SupervisedTrainer
 
-from orchestrator.algorithms.losses import LossInputs, PolicyLoss, Totals
+from orchestrator.algorithms.losses import LossInputs, PolicyLoss
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.model import LoraConfig
 from orchestrator.config.training import TrainingConfig
 from orchestrator.models.loading import add_lora
 from orchestrator.records import Group
+from orchestrator.training.datum import Totals
 from orchestrator.training.optimizer import Optimizer
-from orchestrator.training.supervised import SupervisedTrainer
 from orchestrator.training.trainer import Trainer
 from tests import tiny
 

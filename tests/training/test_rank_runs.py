@@ -96,6 +96,6 @@ def test_two_stages_with_a_reference_apart_and_a_profile(project, model):
     both = *LEARNING, *model, staged(project, "kind='sft', DEMOS", "kind='rl'")
     run = project.run(*both, SPLIT, "topology.cpu_reference=true", "training.profile_step=2")
     assert_learned_alike(run, project.run(*both))
-    assert (run.path / "logs/reference-rank-0.log").read_text().count("Scorer.score") == 4
+    assert (run.path / "logs/reference-rank-0.log").read_text().count("Worker.forward") == 4
     for stage in ("sft", "rl"):
         assert "FSDP" in (run.path / f"logs/profile-{stage}-2/operators.txt").read_text()

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from orchestrator.training.learner import Learner
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.launch.failures import explain_failure
 from orchestrator.progress import Progress
-from orchestrator.training.learner import Learner
 from orchestrator.training.ranks import group, main
 from orchestrator.training.ranks.messages import Raised
 from tests import ranks

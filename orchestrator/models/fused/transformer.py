@@ -67,7 +67,7 @@ class FusedTransformer:
         """Which a caller may replace by their compiled forms."""
 
     def __call__(
-        self, ids: Tensor, positions: Tensor, attend: Attend, recompute: bool = False
+        self, ids: Tensor, positions: Tensor, attend: Attend, checkpoint_layers: bool = False
     ) -> Tensor:
         """What the head reads of each token."""
         hidden, norm = self._embedded(ids), self._body.norm
@@ -87,7 +87,7 @@ class FusedTransformer:
             layer = (
                 _layer(module, SeparateProjections) if is_sharded(module) else self.layers[number]
             )
-            if not (recompute and torch.is_grad_enabled()):
+            if not (checkpoint_layers and torch.is_grad_enabled()):
                 return through(number, layer, hidden)
             result: Tensor = checkpoint(through, number, layer, hidden, use_reentrant=False)
             return result

@@ -6,7 +6,6 @@ import os
 import pickle
 import secrets
 import socket
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,7 +22,6 @@ from orchestrator.errors import RunError
 from orchestrator.heartbeat import PULSE_S, StallTimer, beat, expected_wait
 from orchestrator.runtime.child_processes import describe_exit, last_lines, quote_last_lines
 from orchestrator.runtime.signals import uninterrupted
-from orchestrator.training.ranks import torchrun
 from orchestrator.training.ranks.messages import (
     KEY_VARIABLE,
     LENGTH,
@@ -33,35 +31,52 @@ from orchestrator.training.ranks.messages import (
     LogLine,
     Raised,
     Returned,
-    encode_message,
+    encode_call,
 )
 from orchestrator.training.ranks.rendezvous import Rendezvous, join_ranks
+from orchestrator.training.ranks.torchrun import TORCHRUN_VARIABLES, rank_exits, torchrun_command
 
 log = logging.getLogger(__name__)
 
+State = TypeVar("State")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# After one rank raises, how long to wait for the others to raise too, or for a death to show.
+ERROR_GRACE_S = 2.0
+EXIT_S = 30.0  # a GPU's memory can take long to be freed
+# However short `compute.stall_timeout_s` is, torchrun and then the rank have to import torch.
+START_S = 120.0
 RETRY_S = 0.05
+FROZEN_S = 10 * PULSE_S
 
 
 class RankConnection(asyncio.Protocol):
-    """It has no task of its own, so a call that is cancelled leaves it in order."""
+    """The driver's connection to one rank. It is a protocol rather than a task, so cancelling a
+    call cannot leave a message half read."""
 
     def __init__(
-        self, name: str, rank: int, own_log: Path, service: Service, on_news: Callable[[], None]
+        self,
+        name: str,
+        number: int,
+        log_file: Path,
+        service: Service,
+        on_change: Callable[[], None],
     ) -> None:
-        self.name, self.rank, self.log, self.service = name, rank, own_log, service
+        self.name, self.number, self.log, self.service = name, number, log_file, service
         self.answers = 0
         self.answer: Returned | Raised | None = None
-        """To the newest call that it has finished."""
+        """The answer to the last call that the rank has finished."""
         self.is_lost = False
         self.progress = 0
         self.heard_at = time.monotonic()
-        self._on_news = on_news
+        self._on_change = on_change
         self._received = bytearray()
         self._transport: asyncio.Transport | None = None
 
     async def connect(self, address: str, port: int, key: str) -> None:
-        """Tries until the rank listens."""
-        while not (connection := await asyncio.to_thread(_dial, address, port, key)):  # noqa: ASYNC110
+        """Retries until the rank is listening."""
+        while not (connection := await asyncio.to_thread(connect_to_rank, address, port, key)):  # noqa: ASYNC110
             await asyncio.sleep(RETRY_S)
         loop = asyncio.get_running_loop()
         self._transport, _ = await loop.create_connection(lambda: self, sock=connection)
@@ -89,14 +104,15 @@ class RankConnection(asyncio.Protocol):
                 log.log(message.level, "%s", message.text)
             elif isinstance(message, Returned | Raised):
                 self.answers, self.answer = self.answers + 1, message
-                self._on_news()
+                self._on_change()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost = True
-        self._on_news()
+        self._on_change()
 
 
-def _dial(address: str, port: int, key: str) -> socket.socket | None:
+def connect_to_rank(address: str, port: int, key: str) -> socket.socket | None:
+    """Returns a socket once both sides have proved that they know the key, and otherwise None."""
     with (
         suppress(OSError, EOFError, AuthenticationError),
         Client((address, port), authkey=key.encode()) as connection,
@@ -105,99 +121,66 @@ def _dial(address: str, port: int, key: str) -> socket.socket | None:
     return None
 
 
-FROZEN_S = 10 * PULSE_S
-
-
-def _death_error(lost: list[RankConnection], with_node: bool) -> RunError:
-    """Once all have been stopped, since only then does torchrun say how a rank ended."""
-    service, by_rank = lost[0].service, {link.rank: link for link in lost}
-    for rank, ending in torchrun.rank_exits(service).items():
-        if rank in by_rank:
-            return _with_last_lines(by_rank[rank], ending)
-    if with_node and service.ending.result() != describe_exit(0):
-        return service.failure()
-    return _with_last_lines(lost[0], "has ended")
-
-
-def _stall_error(busy: list[RankConnection], seconds: float) -> RunError:
-    quietest = min(busy, key=lambda link: link.heard_at)
-    is_frozen = time.monotonic() - quietest.heard_at > min(FROZEN_S, seconds / 2)
-    link, state = (quietest, "is frozen, and ") if is_frozen else (busy[0], "")
-    return _with_last_lines(
-        link,
-        f"{state}has made no progress for {seconds:g} s (if that is only slow, raise "
-        "compute.stall_timeout_s)",
-    )
-
-
-def _with_last_lines(link: RankConnection, event: str) -> RunError:
-    lines = ""
-    with suppress(OSError), link.log.open("rb") as file:
-        lines = last_lines(file.fileno())
-    lines = lines[max(0, lines.rfind(STARTUP_MESSAGE)) :]  # those before are an earlier launch's
-    return RunError(f"{link.name} {event}; see {link.log}. {quote_last_lines(lines)}")
-
-
-State = TypeVar("State")
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-# After one rank's error, for the others to give the same, or for the death behind it to show.
-ERROR_GRACE_S = 2.0
-EXIT_S = 30.0  # a GPU's memory can take long to be given back
-# However short `compute.stall_timeout_s` is, two processes in turn have to import torch.
-START_S = 120.0
-
-
 class RankGroup(Generic[State]):
-    """Each has a connection of its own, so an idle one waits in no collective, and one that fails
-    can say so while the others do. `on_loss` is told of a death between two calls."""
+    """The ranks that torchrun starts for one model. Each holds a `State`, on which it runs calls.
+
+    Every rank has its own connection to the driver. So an idle rank waits in no collective, and a
+    rank that fails can report it while the others are blocked in one. `on_death` is called if a
+    rank dies between two calls.
+    """
 
     def __init__(
-        self, role: str, logs: Path, on_loss: Callable[[Exception], object] = lambda error: None
+        self, role: str, logs: Path, on_death: Callable[[Exception], object] = lambda error: None
     ) -> None:
-        self._role, self._logs, self._on_loss = role, logs, on_loss
-        self._scratch = logs / f".{role}-meeting"
+        self._role, self._logs, self._on_death = role, logs, on_death
+        self._rendezvous_file = logs / f".{role}-rendezvous"
         self._services: list[Service] = []
-        self._links: list[RankConnection] = []
+        self._ranks: list[RankConnection] = []
         self._calls = 0
-        self._patience_s = START_S
-        self._news = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._timeout_s = START_S
+        self._changed = asyncio.Event()
+        self._lock = asyncio.Lock()
         self._failure: Exception | None = None
         self._watch: asyncio.Task[None] | None = None
 
+    @property
+    def size(self) -> int:
+        return len(self._ranks)
+
     async def start(
         self,
-        stations: Sequence[DeviceAssignment],
+        nodes: Sequence[DeviceAssignment],
         compute: ComputeConfig,
-        make: Callable[[torch.device], State],
+        build: Callable[[torch.device], State],
     ) -> None:
-        """Each rank makes its resident. Whether or not that fails, `close` is due."""
-        self._scratch.unlink(missing_ok=True)
+        """Starts the ranks, each of which builds its state. Call `close` even if this fails."""
+        self._rendezvous_file.unlink(missing_ok=True)
         key, taken = secrets.token_hex(32), set[int]()
-        nodes_port, ranks_port = [await _free_port(stations[0].host, taken) for _ in range(2)]
+        nodes_port, ranks_port = [await _free_port(nodes[0].host, taken) for _ in range(2)]
         stem = self._logs / f"{self._role}-rank"
-        places: list[tuple[str, int]] = []
-        for node, station in enumerate(stations):
-            host, name = station.host, f"{self._role} node {node}"
-            ports = [await _free_port(host, taken) for _ in range(station.processes)]
+        addresses: list[tuple[str, int]] = []
+        for node, devices in enumerate(nodes):
+            host, name = devices.host, f"{self._role} node {node}"
+            ports = [await _free_port(host, taken) for _ in range(devices.processes)]
             arguments = str(stem), host.address, *map(str, ports)
-            command = torchrun.command(stations, node, nodes_port, self._scratch, *arguments)
-            variables = torchrun.VARIABLES | {KEY_VARIABLE: key}
-            service = await Service.start(name, station, command, variables, self._logs)
-            service.ending.add_done_callback(lambda _: self._news.set())
+            command = torchrun_command(nodes, node, nodes_port, self._rendezvous_file, *arguments)
+            variables = TORCHRUN_VARIABLES | {KEY_VARIABLE: key}
+            service = await Service.start(name, devices, command, variables, self._logs)
+            service.ending.add_done_callback(lambda _: self._changed.set())
             self._services.append(service)
-            for rank, port in enumerate(ports, len(places)):
-                who, log = f"{self._role} rank {rank} on {host.name}", Path(f"{stem}-{rank}.log")
-                self._links.append(RankConnection(who, rank, log, service, self._news.set))
-                places.append((host.address, port))
-        self._patience_s = max(START_S, compute.stall_timeout_s)
-        await self._connect(places, key)
-        meeting = Rendezvous(compute, [address for address, _ in places], ranks_port, sys.path)
-        await self._run(Call(join_ranks, (meeting, make), {}))
-        self._patience_s = compute.stall_timeout_s
-        self._watch = asyncio.create_task(self._watch_for_loss())
+            for number, port in enumerate(ports, len(addresses)):
+                label, log = (
+                    f"{self._role} rank {number} on {host.name}",
+                    Path(f"{stem}-{number}.log"),
+                )
+                self._ranks.append(RankConnection(label, number, log, service, self._changed.set))
+                addresses.append((host.address, port))
+        self._timeout_s = max(START_S, compute.stall_timeout_s)
+        await self._connect(addresses, key)
+        rendezvous = Rendezvous(compute, [address for address, _ in addresses], ranks_port)
+        await self._run(Call(join_ranks, (rendezvous, build), {}))
+        self._timeout_s = compute.stall_timeout_s
+        self._watch = asyncio.create_task(self._watch_for_death())
 
     async def call(
         self,
@@ -206,7 +189,8 @@ class RankGroup(Generic[State]):
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Result:
-        """The first rank's result. If it is cancelled, the ranks finish it all the same."""
+        """Runs the method on every rank, and returns the result of rank 0. If the call is
+        cancelled, the ranks still finish it."""
         result: Result = await self._run(Call(method, arguments, keywords))
         return result
 
@@ -214,98 +198,100 @@ class RankGroup(Generic[State]):
         if self._watch and self._watch is not asyncio.current_task():
             self._watch.cancel()
         self._failure = self._failure or RunError(f"the {self._role} has ended")
-        for link in self._links:
-            link.close()
+        for rank in self._ranks:
+            rank.close()
         with expected_wait(2 * EXIT_S):
-            if self._calls:  # then they end by themselves, and torchrun says how
+            if self._calls:  # then the ranks exit by themselves, and torchrun reports how
                 await asyncio.wait([each.ending for each in self._services], timeout=grace_s)
             await asyncio.gather(*(each.stop() for each in self._services), return_exceptions=True)
-        self._scratch.unlink(missing_ok=True)
+        self._rendezvous_file.unlink(missing_ok=True)
 
-    async def _connect(self, places: list[tuple[str, int]], key: str) -> None:
-        pairs = zip(self._links, places, strict=True)
-        connecting = asyncio.gather(*(link.connect(*place, key) for link, place in pairs))
-        connecting.add_done_callback(lambda _: self._news.set())
+    async def _connect(self, addresses: list[tuple[str, int]], key: str) -> None:
+        pairs = zip(self._ranks, addresses, strict=True)
+        connecting = asyncio.gather(*(rank.connect(*address, key) for rank, address in pairs))
+        connecting.add_done_callback(lambda _: self._changed.set())
         try:
-            await self._until(connecting.done)
+            await self._wait_until(connecting.done)
         finally:
             connecting.cancel()
             await asyncio.gather(connecting, return_exceptions=True)
         await self._raise_if_lost()
 
     async def _run(self, call: Call) -> Any:
-        async with self._turn:
+        async with self._lock:
             await self._raise_if_lost()
-            await self._settle()  # a call that was cancelled
-            data = encode_message(call)
+            await self._wait_for_answers()  # an earlier call may have been cancelled
+            data = encode_call(call)
             with uninterrupted():
                 self._calls += 1
-                for link in self._links:
-                    link.send(data)
-            if error := await self._settle():
+                for rank in self._ranks:
+                    rank.send(data)
+            if error := await self._wait_for_answers():
                 raise error
-            answer = self._links[0].answer
+            answer = self._ranks[0].answer
             assert isinstance(answer, Returned)
             return answer.value
 
-    async def _settle(self) -> Exception | None:
-        """Waits for the newest call. An error that every rank gives leaves them in step, and is
-        returned. Any other is their end, and is raised."""
+    async def _wait_for_answers(self) -> Exception | None:
+        """Waits for the last call. If all ranks raise the same error they are still in step, and
+        the error is returned. Any other error stops them, and is raised."""
 
         def have_answered() -> bool:
-            return all(link.answers == self._calls for link in self._links)
+            return all(rank.answers == self._calls for rank in self._ranks)
 
         def errors() -> list[tuple[RankConnection, Raised]]:
-            done = (link for link in self._links if link.answers == self._calls)
-            return [(link, link.answer) for link in done if isinstance(link.answer, Raised)]
+            done = (rank for rank in self._ranks if rank.answers == self._calls)
+            return [(rank, rank.answer) for rank in done if isinstance(rank.answer, Raised)]
 
-        await self._until(lambda: have_answered() or bool(errors()))
+        await self._wait_until(lambda: have_answered() or bool(errors()))
         if not errors():
             if not have_answered():
                 await self._raise_if_lost()
             return None
-        (link, raised), late = errors()[0], time.monotonic() + ERROR_GRACE_S
-        await self._until(lambda: have_answered() or time.monotonic() > late, 2 * ERROR_GRACE_S)
+        (rank, raised), late = errors()[0], time.monotonic() + ERROR_GRACE_S
+        await self._wait_until(
+            lambda: have_answered() or time.monotonic() > late, 2 * ERROR_GRACE_S
+        )
         await self._raise_if_lost()
-        error = raised.as_error(link.name, link.log)
-        if sum(other.text == raised.text for _, other in errors()) == len(self._links):
+        error = raised.as_error(rank.name, rank.log)
+        if sum(other.text == raised.text for _, other in errors()) == len(self._ranks):
             return error
         await self.close()
         raise error
 
-    async def _until(self, condition: Callable[[], bool], patience_s: float = 0) -> None:
-        """Or until a rank is lost. It keeps its own deadline, since the run's can't name a rank,
-        and does not break into an update."""
-        silence, heard = StallTimer(patience_s or self._patience_s), 0
+    async def _wait_until(self, condition: Callable[[], bool], timeout_s: float = 0) -> None:
+        """Waits until the condition holds or a rank is lost. It has its own stall timer, because
+        the run's watchdog cannot name a rank, and does not interrupt an update."""
+        timer, heard = StallTimer(timeout_s or self._timeout_s), 0
         while not condition() and not self._lost():
-            silence.advance(heard != (heard := sum(link.progress for link in self._links)))
-            if silence.is_a_stall:
-                busy = [link for link in self._links if link.answers < self._calls]
-                error = _stall_error(busy or self._links, silence.timeout_s)
+            timer.advance(heard != (heard := sum(rank.progress for rank in self._ranks)))
+            if timer.is_a_stall:
+                busy = [rank for rank in self._ranks if rank.answers < self._calls]
+                error = _stall_error(busy or self._ranks, timer.timeout_s)
                 await self.close(grace_s=0)
                 raise error
             beat()
-            self._news.clear()
+            self._changed.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(PULSE_S):
-                    await self._news.wait()
+                    await self._changed.wait()
 
     def _lost(self) -> list[RankConnection]:
-        return [link for link in self._links if link.is_lost or _has_ended(link.service)]
+        return [rank for rank in self._ranks if rank.is_lost or _has_ended(rank.service)]
 
-    async def _watch_for_loss(self) -> None:
+    async def _watch_for_death(self) -> None:
         while not self._lost():  # noqa: ASYNC110
             await asyncio.sleep(PULSE_S)
-        async with self._turn:
+        async with self._lock:
             if not self._failure:
                 try:
                     await self._raise_if_lost()
                 except RunError as error:
-                    self._on_loss(error)
+                    self._on_death(error)
 
     async def _raise_if_lost(self) -> None:
         if not self._failure and (lost := self._lost()):
-            await asyncio.sleep(PULSE_S)  # if torchrun took the rank along, for that to show
+            await asyncio.sleep(PULSE_S)  # if torchrun itself has died, this lets that show
             with_node = _has_ended(lost[0].service)
             await self.close()
             raise _death_error(lost, with_node)
@@ -318,8 +304,39 @@ def _has_ended(service: Service) -> bool:
 
 
 async def _free_port(host: Host, taken: set[int]) -> int:
-    """A host may offer a port again while nothing listens on it."""
+    """Skips the ports in `taken`, which a host may offer again while nothing listens on them."""
     while (port := await host.free_port()) in taken:
         pass
     taken.add(port)
     return port
+
+
+def _death_error(lost: list[RankConnection], with_node: bool) -> RunError:
+    """Names the rank that died first. Call it after all ranks have been stopped, since only then
+    does torchrun report how each one exited."""
+    service, by_number = lost[0].service, {rank.number: rank for rank in lost}
+    for number, ending in rank_exits(service).items():
+        if number in by_number:
+            return _with_last_lines(by_number[number], ending)
+    if with_node and service.ending.result() != describe_exit(0):
+        return service.failure()
+    return _with_last_lines(lost[0], "has ended")
+
+
+def _stall_error(busy: list[RankConnection], seconds: float) -> RunError:
+    quietest = min(busy, key=lambda rank: rank.heard_at)
+    is_frozen = time.monotonic() - quietest.heard_at > min(FROZEN_S, seconds / 2)
+    rank, state = (quietest, "is frozen, and ") if is_frozen else (busy[0], "")
+    return _with_last_lines(
+        rank,
+        f"{state}has made no progress for {seconds:g} s (if that is only slow, raise "
+        "compute.stall_timeout_s)",
+    )
+
+
+def _with_last_lines(rank: RankConnection, event: str) -> RunError:
+    lines = ""
+    with suppress(OSError), rank.log.open("rb") as file:
+        lines = last_lines(file.fileno())
+    lines = lines[max(0, lines.rfind(STARTUP_MESSAGE)) :]  # earlier lines are an earlier launch's
+    return RunError(f"{rank.name} {event}; see {rank.log}. {quote_last_lines(lines)}")

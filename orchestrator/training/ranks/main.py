@@ -1,10 +1,9 @@
-"""A rank's process. It listens before it imports torch, and lives as long as its connection."""
+"""The main program of a rank. It listens before importing torch, and exits with its connection."""
 
 import ctypes
 import faulthandler
 import logging
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -18,6 +17,7 @@ from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from orchestrator.heartbeat import PULSE_S, beat_count
+from orchestrator.plugins import frozen_plugins
 from orchestrator.runtime.guard import STOP_SIGNALS
 from orchestrator.runtime.output import filter_python_output
 from orchestrator.training.ranks.messages import (
@@ -28,6 +28,7 @@ from orchestrator.training.ranks.messages import (
     LogLine,
     Raised,
     Returned,
+    decode_call,
     encode_message,
 )
 
@@ -36,13 +37,15 @@ DRIVER_DEADLINE_S = 600.0
 
 
 class DriverConnection(logging.Handler):
+    """Receives the driver's calls, and sends it answers, heartbeats and log lines."""
+
     def __init__(self, connection: socket.socket) -> None:
         super().__init__()
         self._socket = connection
         self._sending = threading.Lock()
         self.is_waiting = False
         self.calls: SimpleQueue[bytes] = SimpleQueue()
-        for work in (self._listen, self._pulse):
+        for work in (self._listen, self._send_heartbeats):
             threading.Thread(target=work, daemon=True).start()
 
     def send(self, message: object) -> None:
@@ -64,7 +67,7 @@ class DriverConnection(logging.Handler):
                 faulthandler.dump_traceback()
             os._exit(0)  # the main thread may be waiting for the other ranks
 
-    def _pulse(self) -> NoReturn:
+    def _send_heartbeats(self) -> NoReturn:
         heard = 0
         while True:
             self.send(Heartbeat(has_progressed=heard != (heard := beat_count())))
@@ -73,22 +76,25 @@ class DriverConnection(logging.Handler):
 
 def main(logs: str, address: str, *ports: str) -> NoReturn:
     rank, key = os.environ["RANK"], os.environ.pop(KEY_VARIABLE).encode()
-    _print_to(f"{logs}-{rank}.log")
-    if sys.platform == "linux":  # torchrun gives it a session of its own, which no stop reaches
+    _redirect_output(f"{logs}-{rank}.log")
+    if sys.platform == "linux":  # torchrun starts a rank in a new session, which signals miss
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    driver = DriverConnection(_accept(address, int(ports[int(os.environ["LOCAL_RANK"])]), key))
+    driver = DriverConnection(
+        accept_driver(address, int(ports[int(os.environ["LOCAL_RANK"])]), key)
+    )
     for number in STOP_SIGNALS:  # a scheduler signals every process, and the driver has yet to save
         signal.signal(number, signal.SIG_IGN)
     package = logging.getLogger("orchestrator")
     package.setLevel(logging.INFO)
     package.addHandler(logging.StreamHandler())
-    if rank == "0":  # they all say the same
+    if rank == "0":  # all ranks log the same lines
         package.addHandler(driver)
-    _serve(driver, gives_results=rank == "0")
+    with frozen_plugins():
+        _serve(driver, returns_results=rank == "0")
 
 
-def _print_to(log: str) -> None:
-    """Apart from torchrun's output, and from the other ranks'."""
+def _redirect_output(log: str) -> None:
+    """Gives the rank its own log, apart from those of torchrun and the other ranks."""
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
@@ -98,20 +104,20 @@ def _print_to(log: str) -> None:
     print(STARTUP_MESSAGE, os.getpid())
 
 
-def _accept(address: str, port: int, key: bytes) -> socket.socket:
-    """The first caller who knows the key. Nobody else can connect afterwards."""
+def accept_driver(address: str, port: int, key: bytes) -> socket.socket:
+    """Accepts the first client that knows the key, and then stops listening."""
     accepted: SimpleQueue[socket.socket] = SimpleQueue()
 
-    def check(caller: socket.socket) -> None:
+    def authenticate(client: socket.socket) -> None:
         with (
             suppress(AuthenticationError, AssertionError, EOFError, OSError),
-            caller,
-            Connection(os.dup(caller.fileno())) as connection,
+            client,
+            Connection(os.dup(client.fileno())) as connection,
         ):
             deliver_challenge(connection, key)
             answer_challenge(connection, key)
-            caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            accepted.put(caller.dup())
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            accepted.put(client.dup())
 
     deadline = time.monotonic() + DRIVER_DEADLINE_S
     with socket.create_server((address, port)) as listener:
@@ -119,23 +125,25 @@ def _accept(address: str, port: int, key: bytes) -> socket.socket:
         while accepted.empty():
             if time.monotonic() > deadline:
                 sys.exit(f"the driver has not connected in {DRIVER_DEADLINE_S:g} s")
-            with suppress(TimeoutError):  # in a thread, so that a silent caller holds nobody up
-                threading.Thread(target=check, args=listener.accept()[:1], daemon=True).start()
+            with suppress(TimeoutError):  # a thread each, so that a silent client blocks no other
+                threading.Thread(
+                    target=authenticate, args=listener.accept()[:1], daemon=True
+                ).start()
     return accepted.get()
 
 
-def _serve(driver: DriverConnection, gives_results: bool) -> NoReturn:
-    resident: list[Any] = []
+def _serve(driver: DriverConnection, returns_results: bool) -> NoReturn:
+    state: list[Any] = []
     while True:
         data = driver.calls.get()
         driver.is_waiting = True
         try:
-            function, arguments, keywords = pickle.loads(data)
+            function, arguments, keywords = decode_call(data)
             print(time.strftime("%X"), getattr(function, "__qualname__", "a call"))
-            result = function(*resident, *arguments, **keywords)
-            if not resident:
-                resident, result = [result], None
-            answer: Returned | Raised = Returned(result if gives_results else None)
+            result = function(*state, *arguments, **keywords)
+            if not state:
+                state, result = [result], None
+            answer: Returned | Raised = Returned(result if returns_results else None)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             answer = Raised.of(error)

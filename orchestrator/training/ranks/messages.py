@@ -1,7 +1,8 @@
-"""What passes between the driver and a rank, once each has shown that it knows the key."""
+"""The messages between the driver and a rank. They are sent only after authentication."""
 
 import pickle
 import struct
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -14,7 +15,7 @@ LENGTH = struct.Struct("!Q")
 
 
 class Call(NamedTuple):
-    """The first one makes the rank's resident, which each later one gets as its first argument."""
+    """The first call builds the rank's state, which each later call gets as its first argument."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -22,7 +23,7 @@ class Call(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
-    """A rank that waits for another still sends these. One that is frozen does not."""
+    """A rank that waits for another rank still sends these. A frozen rank does not."""
 
     has_progressed: bool
 
@@ -38,12 +39,12 @@ class Returned(NamedTuple):
 
 @dataclass(frozen=True)
 class Raised:
-    """In words, since not every exception can be pickled."""
+    """An exception as text, because not every exception can be pickled."""
 
     kind: type[InputError | RunError] | None
     text: str
     cause: Exception | None
-    """Stands for the libraries' errors, by whose words a lack of memory or disk is known."""
+    """Stands in for the libraries' exceptions, whose text shows when memory or disk has run out."""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
@@ -52,8 +53,10 @@ class Raised:
         while (earlier := chain[-1].__cause__) and earlier not in chain:
             chain.append(earlier)
         foreign = [each for each in chain if not type(each).__module__.startswith("orchestrator.")]
-        stand_in = MemoryError if any(isinstance(e, MemoryError) for e in foreign) else RuntimeError
-        cause = stand_in("; ".join(map(describe_error, foreign))) if foreign else None
+        cause_type = (
+            MemoryError if any(isinstance(e, MemoryError) for e in foreign) else RuntimeError
+        )
+        cause = cause_type("; ".join(map(describe_error, foreign))) if foreign else None
         return cls(kind, describe_error(error), cause)
 
     def as_error(self, who: str, log: object) -> Exception:
@@ -67,3 +70,16 @@ class Raised:
 def encode_message(message: object) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return LENGTH.pack(len(body)) + body
+
+
+def encode_call(call: Call) -> bytes:
+    """Sends the driver's `sys.path` along, on which a rank finds the users' modules that the call
+    refers to. It grows whenever the driver loads a plug-in from a new folder."""
+    return encode_message((sys.path, pickle.dumps(call, pickle.HIGHEST_PROTOCOL)))
+
+
+def decode_call(body: bytes) -> Call:
+    import_path, pickled = pickle.loads(body)
+    sys.path += [folder for folder in import_path if folder not in sys.path]
+    call: Call = pickle.loads(pickled)
+    return call

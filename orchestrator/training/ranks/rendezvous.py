@@ -3,7 +3,6 @@
 import gc
 import os
 import socket
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -19,7 +18,7 @@ from orchestrator.models.device import choose_device, set_up_libraries
 
 State = TypeVar("State")
 
-# One rank may download or write for hours. Whether it is stuck, the driver tells by its beats.
+# One rank may download or write for hours. The driver detects a stall from its heartbeats.
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
@@ -27,33 +26,30 @@ COLLECTIVE_TIMEOUT = timedelta(days=7)
 class Rendezvous:
     compute: ComputeConfig
     addresses: list[str]
-    """Of each rank's node."""
+    """The address of each rank's node."""
     port: int
-    """Of the first rank's store."""
-    import_path: list[str]
-    """The driver's, on which users' modules are found."""
+    """The port of the TCP store on rank 0."""
 
 
-def join_ranks(meeting: Rendezvous, make: Callable[[torch.device], State]) -> State:
+def join_ranks(rendezvous: Rendezvous, build: Callable[[torch.device], State]) -> State:
     set_up_libraries()
-    sys.path += [folder for folder in meeting.import_path if folder not in sys.path]
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    device = choose_device(meeting.compute)
+    device = choose_device(rendezvous.compute)
     beat()
-    if len(meeting.addresses) > 1:
-        _form_group(meeting, int(os.environ["RANK"]), device)
-    gc.freeze()  # or each collection would go through all that has been imported
-    return make(device)
+    if len(rendezvous.addresses) > 1:
+        _form_group(rendezvous, int(os.environ["RANK"]), device)
+    gc.freeze()  # or each garbage collection would scan everything that has been imported
+    return build(device)
 
 
-def _form_group(meeting: Rendezvous, rank: int, device: torch.device) -> None:
-    # Left alone, gloo takes whatever the host's name resolves to, which may be out of the other
-    # nodes' reach, or within everybody's.
-    if interface := _interface_of(meeting.addresses[rank]):
+def _form_group(rendezvous: Rendezvous, rank: int, device: torch.device) -> None:
+    # By default gloo listens on whatever the host's name resolves to. That address may be
+    # unreachable for the other nodes, or reachable for anyone.
+    if interface := _interface_of(rendezvous.addresses[rank]):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    first, size = (meeting.addresses[0], meeting.port), len(meeting.addresses)
+    first, size = (rendezvous.addresses[0], rendezvous.port), len(rendezvous.addresses)
     listener = socket.create_server(first).detach() if rank == 0 else None
     store = distributed.TCPStore(  # type: ignore[attr-defined]
         *first, size, rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listener

@@ -1,4 +1,4 @@
-"""torchrun's command line, and what its output says of a rank's end."""
+"""Builds torchrun's command line, and reads from its output how the ranks exited."""
 
 import os
 import re
@@ -9,31 +9,32 @@ from pathlib import Path
 from orchestrator.cluster.base import DeviceAssignment, Service, python_module
 from orchestrator.runtime.child_processes import describe_exit
 
-VARIABLES = {
+TORCHRUN_VARIABLES = {
     "PYTHONUNBUFFERED": "1",
     # The ranks have a store of their own, since torchrun's would listen on every interface.
     "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-    # After a SIGTERM they go on until the driver has saved through them.
+    # After a SIGTERM the ranks keep running until the driver has saved a checkpoint.
     "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(24 * 3600),
 }
 FAILED_RANK = re.compile(r"rank +: (\d+) \(local_rank: \d+\)\s+exitcode +: (-?\d+)")
 REPORT_BYTES = 2**16
 
 
-def command(
-    stations: Sequence[DeviceAssignment], node: int, port: int, file: Path, *arguments: str
+def torchrun_command(
+    nodes: Sequence[DeviceAssignment], node: int, port: int, file: Path, *arguments: str
 ) -> list[str]:
-    """The nodes meet at `port`, on the first. A lone one uses `file`, and so opens no port."""
-    address = stations[0].host.address
-    meeting = [f"--node-rank={node}", f"--master-addr={address}", f"--master-port={port}"]
-    if len(stations) == 1:
-        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={file}"]
-        meeting.append(f"--local-addr={address}")
+    """Several nodes rendezvous at `port` on the first node. A single node uses `file` instead, and
+    so opens no port."""
+    address = nodes[0].host.address
+    options = [f"--node-rank={node}", f"--master-addr={address}", f"--master-port={port}"]
+    if len(nodes) == 1:
+        options = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={file}"]
+        options.append(f"--local-addr={address}")
     return python_module(
         "torch.distributed.run",
-        f"--nnodes={len(stations)}",
-        f"--nproc-per-node={stations[node].processes}",
-        *meeting,
+        f"--nnodes={len(nodes)}",
+        f"--nproc-per-node={nodes[node].processes}",
+        *options,
         "--max-restarts=0",
         f"--log-dir={os.devnull}",
         "--no-python",
@@ -42,10 +43,10 @@ def command(
 
 
 def rank_exits(service: Service) -> dict[int, str]:
-    """Of the ranks in the report that torchrun has ended with, if it has. The one that
-    failed first comes first."""
+    """Returns how each rank in torchrun's failure report exited, starting with the rank that failed
+    first. It is empty if torchrun did not end with such a report."""
     if service.ending.cancelled() or service.ending.result() != describe_exit(1):
-        return {}  # any report in its log is an earlier launch's
+        return {}  # any report in the log is from an earlier launch
     with suppress(OSError), service.log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - REPORT_BYTES))
         report = file.read().decode(errors="replace").rpartition("ChildFailedError")[2]

@@ -1,0 +1,134 @@
+"""What goes into and comes out of a trainer. Importing this module does not import torch."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Self
+
+from orchestrator.records import ModelInput, Segment
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FieldValue = float | Sequence[float]
+"""One value for each trained token, or a single number that applies to all of them."""
+Metrics = dict[str, float | None]
+
+
+@dataclass(frozen=True, slots=True)
+class DatumSegment:
+    """One unbroken context. `loss_mask` has a 1 for each trained position of the response."""
+
+    prompt: ModelInput
+    response: ModelInput
+    loss_mask: Sequence[int]
+
+    def __post_init__(self) -> None:
+        if not len(self.prompt):
+            raise ValueError("a prompt needs at least one token, from which the next is predicted")
+        if len(self.loss_mask) != len(self.response):
+            raise ValueError(
+                f"the loss mask has {len(self.loss_mask)} values, but the response has "
+                f"{len(self.response)} tokens"
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class Datum:
+    """One training example, such as a rollout or a demonstration."""
+
+    segments: Sequence[DatumSegment]
+    """There are several if the conversation's history was rewritten between turns."""
+    fields: Mapping[str, FieldValue] = field(default_factory=dict)
+    """What the loss needs besides the logprobs, such as advantages or reference logprobs."""
+    unit: int | None = None
+    """Adjacent data with the same unit always share a micro-batch, as a DPO pair must."""
+
+    def __post_init__(self) -> None:
+        for name, value in self.fields.items():
+            if not isinstance(value, int | float) and len(value) != self.token_count:
+                raise ValueError(
+                    f"the field `{name}` has {len(value)} values, but the datum has "
+                    f"{self.token_count} trained tokens"
+                )
+
+    @classmethod
+    def from_segments(
+        cls,
+        segments: Iterable[Segment],
+        fields: Mapping[str, FieldValue] | None = None,
+        unit: int | None = None,
+    ) -> Self:
+        """Builds a datum from the segments of a rollout or a demonstration."""
+        converted = [
+            DatumSegment(
+                ModelInput.from_tokens(segment.prompt_token_ids),
+                ModelInput.from_tokens(segment.response_token_ids),
+                segment.loss_mask,
+            )
+            for segment in segments
+        ]
+        return cls(converted, fields or {}, unit)
+
+    def with_fields(self, **fields: FieldValue) -> Self:
+        return replace(self, fields={**self.fields, **fields})
+
+    @property
+    def prompt(self) -> ModelInput:
+        """The first segment's prompt, which the rollouts of a group have in common."""
+        return self.segments[0].prompt
+
+    @property
+    def token_count(self) -> int:
+        """The number of trained tokens."""
+        return sum(sum(segment.loss_mask) for segment in self.segments)
+
+
+def unit_ranges(data: Sequence[Datum]) -> list[range]:
+    """Returns the indices of each unit. A datum without a unit forms one by itself."""
+    ranges: list[range] = []
+    seen: set[int] = set()
+    for index, datum in enumerate(data):
+        if datum.unit not in seen:
+            ranges.append(range(index, index + 1))
+        elif datum.unit == data[index - 1].unit:
+            ranges[-1] = range(ranges[-1].start, index + 1)
+        else:
+            raise ValueError(f"the data of unit {datum.unit} must be next to each other")
+        if datum.unit is not None:
+            seen.add(datum.unit)
+    return ranges
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """What a model computed for one datum."""
+
+    logprobs: list[float]
+    """One for each trained token."""
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    """The size of a whole update. A loss divides by these, and never by the size of its
+    micro-batch, so that the split into micro-batches and ranks cannot change the gradient."""
+
+    sequences: int
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class MicroBatch:
+    """The input of a loss. Each tensor has a row for each datum, in the order given, and a column
+    for each trained token. Shorter rows are padded with zeros."""
+
+    logprobs: "Tensor"
+    mask: "Tensor"
+    """False on the padding."""
+    fields: Mapping[str, "Tensor"]
+    """A field that is a single number in every datum has one column, and so broadcasts."""
+
+
+Loss = Callable[[MicroBatch, Totals], tuple["Tensor", Mapping[str, float]]]
+"""Returns a micro-batch's share of the update's loss, and statistics. Both are summed over the
+micro-batches of all ranks. A loss is pickled to reach the ranks, so it must be a module-level
+function or an instance of a module-level class."""

@@ -1,0 +1,57 @@
+"""Trainers over a model that a test holds, and their steps as plain function calls."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from orchestrator.algorithms.policy_gradient import policy_gradient_step
+from orchestrator.models.source import ModelSource
+from orchestrator.training.datum import Datum
+from orchestrator.training.spec import TrainerSpec
+from orchestrator.training.trainer import local_trainers
+from tests import tiny
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class GivenModel(TrainerSpec):
+    given: Any = None
+
+    def load(self, device, on_host=False):
+        return self.given
+
+
+def data_of(rollouts):
+    return [Datum.from_segments(rollout.segments) for rollout in rollouts]
+
+
+def trainers(model, config):
+    spec = GivenModel(config.model, config.training, ModelSource("tiny"), given=model)
+    reference = {"reference": replace(spec, frozen=True)} if config.algorithm.kl_coef else {}
+    return local_trainers({"policy": spec, **reference}, CPU)
+
+
+def trainer(model, **training):
+    return trainers(model, tiny.config(training=training))["policy"]
+
+
+def optimizer_of(policy):
+    return policy.workers.optimizers[policy.role]
+
+
+def score(model, rollouts, temperature=1.0, budget=None):
+    """Each rollout's logprobs, as the trainer computes them."""
+    forward = trainer(model, micro_batch_tokens=budget).forward(data_of(rollouts), temperature)
+    return [torch.tensor(output.logprobs) for output in asyncio.run(forward)]
+
+
+class Rl:
+    def __init__(self, model, config):
+        self.config, self.models = config, trainers(model, config)
+        self.optimizer = optimizer_of(self.models["policy"])
+
+    def step(self, groups, step):
+        return asyncio.run(policy_gradient_step(self.config, self.models, groups, groups[0], step))
