@@ -1,4 +1,4 @@
-"""Whatever users' code and servers hand over, as data that JSON holds and a tokenizer takes."""
+"""Converts what users' code and servers return into data that JSON and a tokenizer accept."""
 
 import json
 import math
@@ -13,7 +13,7 @@ MAX_INTEGER_BITS = 14_000
 
 
 def to_plain_data(value: Any, depth: int = 0) -> Any:
-    """A number that is not finite becomes null, and an unknown object its `str`."""
+    """A number that is not finite becomes None, and an unknown object becomes its `str`."""
     if depth > MAX_DEPTH:
         raise ValueError(f"the data is nested more than {MAX_DEPTH} deep, or holds itself")
     match value:
@@ -26,7 +26,7 @@ def to_plain_data(value: Any, depth: int = 0) -> Any:
         case float():
             return float(value) if math.isfinite(value) else None
         case str():
-            return value.encode(errors="replace").decode()  # a lone surrogate is no text
+            return value.encode(errors="replace").decode()  # replaces lone surrogates
         case bytes() | bytearray():
             return value.decode(errors="replace")
         case Mapping():
@@ -38,10 +38,11 @@ def to_plain_data(value: Any, depth: int = 0) -> Any:
             return [to_plain_data(each, depth + 1) for each in value]
         case set() | frozenset():
             return sorted((to_plain_data(each, depth + 1) for each in value), key=repr)
-    return to_plain_data(_opened(value), depth + 1)
+    return to_plain_data(_unwrap(value), depth + 1)
 
 
 def to_text(value: Any, depth: int = 0) -> str:
+    """Returns a string as it is, and anything else as JSON."""
     data = to_plain_data(value, depth)
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
 
@@ -51,7 +52,7 @@ def _rounded(value: int) -> str:
     return f"{'-' * (value < 0)}{10**fraction:.6g}e+{exponent:.0f}"
 
 
-def _opened(value: Any) -> Any:
+def _unwrap(value: Any) -> Any:
     if isinstance(value, type):
         return str(value)
     if is_dataclass(value):

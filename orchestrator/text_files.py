@@ -1,12 +1,12 @@
 """Opens the text files that users hand in, and writes those that they ask for."""
 
-import codecs
 import errno
 import io
 import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from json import detect_encoding
 from pathlib import Path
 from typing import TextIO
 
@@ -15,12 +15,10 @@ from orchestrator.errors import InputError
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """UTF-8, or UTF-16 with a byte order mark, with any line ending."""
+    """Opens UTF-8 or UTF-16 text, with any line ending."""
     try:
-        with path.open("rb") as raw:
-            is_utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            with io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig") as text:
-                yield text
+        with path.open("rb") as raw, io.TextIOWrapper(raw, detect_encoding(raw.peek(4))) as text:
+            yield text
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeError:
@@ -34,11 +32,11 @@ def write_new_file(path: Path, text: str) -> None:
         taken = error.filename2 or error.filename
         raise InputError(f"{taken} already exists; move it, or choose another") from None
     except OSError as error:
-        raise InputError(f"can't write {path}: {error.strerror}") from None
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 def create_files(contents: Mapping[Path, bytes]) -> None:
-    """Writes every file whole, or else leaves nothing behind. It overwrites no file."""
+    """Writes all of the files completely, or leaves nothing behind. Never overwrites a file."""
     with ExitStack() as undo:
         for path, content in contents.items():
             for folder in reversed(path.parents):

@@ -27,83 +27,40 @@ SAMPLED_ROWS = 50
 EXCEL_HINT = re.compile(r'"?sep=([^\w"\n])"?[,;\t]*\s*', re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class CsvLayout:
-    header_line: int
-    title_line: int | None
-    """The first line with text above the header."""
-    delimiter: str
-    is_spaced: bool
-    """Whether a space follows each delimiter."""
-    usual_width: int
-    """Cells in most rows, which is more than the header's where only rows end in a delimiter."""
-
-
-def find_layout(lines: list[str], expected: Collection[str], preferred: str) -> CsvLayout | None:
-    """The header is the first line that names the most of the `expected` columns. Where none
-    names any, it is the first with several cells. None if there is no text."""
-    filled = [index for index, line in enumerate(lines) if line.strip(f'{DELIMITERS}" \n')]
-    delimiters = list(dict.fromkeys(preferred + DELIMITERS))
-    if filled and (hint := EXCEL_HINT.fullmatch(lines[filled[0]])):
-        delimiters, filled = [hint[1]], filled[1:]
-    if not filled:
-        return None
-
-    def likeness(index: int, delimiter: str) -> tuple[int, bool]:
-        names = {normalize_column(cell) for cell in _cells(lines[index], delimiter)} - {""}
-        return len(names.intersection(expected)), len(names) > 1
-
-    def widths(delimiter: str) -> Counter[int]:
-        rows = _rows(lines[header:], delimiter)
-        return Counter(map(len, islice(filter(any, rows), SAMPLED_ROWS)))
-
-    def fit(delimiter: str) -> tuple[object, ...]:
-        width = len(_cells(lines[header], delimiter))
-        return likeness(header, delimiter), widths(delimiter)[width]
-
-    header = max(
-        filled[: MAX_TITLE_LINES + 1], key=lambda i: max(likeness(i, d) for d in delimiters)
-    )
-    delimiter = max(delimiters, key=fit)
-    gaps = lines[header].rstrip().rstrip(delimiter).split(delimiter)[1:]
-    return CsvLayout(
-        header_line=header + 1,
-        title_line=filled[0] + 1 if filled[0] < header else None,
-        delimiter=delimiter,
-        is_spaced=bool(gaps) and all(gap.startswith(" ") for gap in gaps),
-        usual_width=max(counts := widths(delimiter), key=counts.__getitem__, default=0),
-    )
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(_rows([line], delimiter), [])
-
-
-def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    with suppress(csv.Error):  # reported when the file is read in earnest
-        yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-
-
 SAMPLE_CHARACTERS = 1 << 16
 MESSAGE_COLUMNS = ("messages", "prompt")
 QUOTING = 'put the whole cell in quotes, and write each quote inside it as ""'
 ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
+@dataclass(frozen=True)
+class _Layout:
+    """Where a file's header is, and how its cells are separated."""
+
+    header_line: int
+    title_line: int | None
+    """The first line with text above the header."""
+    delimiter: str
+    is_spaced: bool
+    """Whether a space follows each delimiter."""
+    common_width: int
+    """The number of cells in most rows. It exceeds the header's if only rows end in a delimiter."""
+
+
 def read_csv(file: TextIO, expected: Collection[str], delimiter: str) -> Iterator[RawRow]:
-    """`delimiter` is taken unless another fits better."""
+    """`delimiter` is the default, which is used unless another fits the file better."""
     sample = file.read(SAMPLE_CHARACTERS).lstrip("\ufeff").split("\n")
-    layout = find_layout([line + "\n" for line in sample], expected, delimiter)
+    layout = _find_layout([line + "\n" for line in sample], expected, delimiter)
     if layout is None:
         return
     if layout.title_line:
         yield FileMessage(
             layout.title_line,
             f"the header is line {layout.header_line}, so the text above it is taken for a title",
-            is_fault=False,
+            is_error=False,
         )
     header = None
-    for record in _records(file, layout):
+    for record in _read_records(file, layout):
         if isinstance(record, FileMessage):
             yield record
             if header is None:
@@ -120,15 +77,17 @@ def read_csv(file: TextIO, expected: Collection[str], delimiter: str) -> Iterato
 
 
 class _Header:
-    def __init__(self, cells: list[str], layout: CsvLayout) -> None:
-        self._cells = cells
+    """Checks each record against the header, and names its cells."""
+
+    def __init__(self, cells: list[str], layout: _Layout) -> None:
+        self._split_line = cells
         self._delimiter = "tab" if layout.delimiter == "\t" else f"`{layout.delimiter}`"
         names = [cell.strip() for cell in cells]
         while names and not names[-1]:
             names.pop()
         self.names = [name or f"column_{number}" for number, name in enumerate(names, start=1)]
-        # Not any number of empty cells at the end: a stray delimiter can push one out there.
-        self._widths = {len(names), len(cells), max(len(names), layout.usual_width)}
+        # Only these widths are accepted. An extra empty cell may come from an unquoted delimiter.
+        self._widths = {len(names), len(cells), max(len(names), layout.common_width)}
         self._message_columns = [
             name for name in names if normalize_column(name) in MESSAGE_COLUMNS
         ]
@@ -152,7 +111,7 @@ class _Header:
             raise MalformedRowError(
                 f"the row has {len(cells)} cell{plural}, but the header names {width}; {fix}"
             )
-        if cells == self._cells and width > 1:
+        if cells == self._split_line and width > 1:
             raise MalformedRowError("the header is repeated here; remove this line")
         row: dict[str, Any] = {
             name: cell if cell.strip() else None
@@ -163,8 +122,8 @@ class _Header:
         return row
 
 
-def _records(file: TextIO, layout: CsvLayout) -> Iterator[tuple[int, list[str]] | FileMessage]:
-    """The cells of each record from the header on, with the line that it starts on."""
+def _read_records(file: TextIO, layout: _Layout) -> Iterator[tuple[int, list[str]] | FileMessage]:
+    """Yields the cells of each record from the header on, with the line that it starts on."""
     file.seek(0)
     for _ in range(layout.header_line - 1):
         file.readline()
@@ -195,3 +154,50 @@ def _records(file: TextIO, layout: CsvLayout) -> Iterator[tuple[int, list[str]] 
                     start, f"a quote in this row is not closed where its cell ends; {QUOTING}"
                 ) from None
             yield FileMessage(start, f"text follows a cell's closing quote; {QUOTING}")
+
+
+def _find_layout(lines: list[str], expected: Collection[str], preferred: str) -> _Layout | None:
+    """Finds the header and the delimiter, or returns None if the file has no text.
+
+    The header is the first line that names the most `expected` columns or, if no line names any,
+    the first with several cells. `csv.Sniffer` cannot skip a title above the header."""
+    filled = [index for index, line in enumerate(lines) if line.strip(f'{DELIMITERS}" \n')]
+    delimiters = list(dict.fromkeys(preferred + DELIMITERS))
+    if filled and (hint := EXCEL_HINT.fullmatch(lines[filled[0]])):
+        delimiters, filled = [hint[1]], filled[1:]
+    if not filled:
+        return None
+
+    def header_score(index: int, delimiter: str) -> tuple[int, bool]:
+        names = {normalize_column(cell) for cell in _split_line(lines[index], delimiter)} - {""}
+        return len(names.intersection(expected)), len(names) > 1
+
+    def widths(delimiter: str) -> Counter[int]:
+        rows = _split_lines(lines[header:], delimiter)
+        return Counter(map(len, islice(filter(any, rows), SAMPLED_ROWS)))
+
+    def fit(delimiter: str) -> tuple[object, ...]:
+        width = len(_split_line(lines[header], delimiter))
+        return header_score(header, delimiter), widths(delimiter)[width]
+
+    header = max(
+        filled[: MAX_TITLE_LINES + 1], key=lambda i: max(header_score(i, d) for d in delimiters)
+    )
+    delimiter = max(delimiters, key=fit)
+    gaps = lines[header].rstrip().rstrip(delimiter).split(delimiter)[1:]
+    return _Layout(
+        header_line=header + 1,
+        title_line=filled[0] + 1 if filled[0] < header else None,
+        delimiter=delimiter,
+        is_spaced=bool(gaps) and all(gap.startswith(" ") for gap in gaps),
+        common_width=max(counts := widths(delimiter), key=counts.__getitem__, default=0),
+    )
+
+
+def _split_line(line: str, delimiter: str) -> list[str]:
+    return next(_split_lines([line], delimiter), [])
+
+
+def _split_lines(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    with suppress(csv.Error):  # `_read_records` reports it
+        yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=True)

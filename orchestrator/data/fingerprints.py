@@ -1,6 +1,6 @@
-"""Hashes of a row by which its task is recognised in another file, template or run.
+"""Hashes by which a row's task is recognised in another file, template or run.
 
-Run folders keep them, so what goes into a hash can't change within a format."""
+Run folders store them, so what goes into a hash cannot change within a folder format."""
 
 import json
 import re
@@ -13,9 +13,8 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
-from orchestrator.data.prompts import PromptBuilder
+from orchestrator.data.prompts import PromptBuilder, prompt_messages
 from orchestrator.data.rows import normalize_column
-from orchestrator.data.sft import prompt_messages, sft_messages
 from orchestrator.records import Message, Task
 
 ID_COLUMNS = ("task_id", "id")
@@ -25,32 +24,32 @@ SENTENCE_END = re.compile(
     re.VERBOSE,
 )
 PHRASE_CHARACTERS = 20
-"""A shorter text of one word, such as a number, may well be in two different tasks."""
+"""A single word shorter than this, such as a number, may well occur in unrelated tasks."""
 END_OF_TEXT = 0
-"""In `Fingerprint.sentences`, what follows each text."""
+"""Follows the sentences of each text in `Fingerprint.sentences`."""
 CANONICAL = json.JSONEncoder(sort_keys=True, ensure_ascii=False, check_circular=False, default=repr)
 
 
 class Fingerprint(NamedTuple):
     key: int
-    """Of the values that the prompt is made from, and not of the template. The split goes by it,
-    so a corrected gold or a further column moves no row."""
+    """Hashes the values that fill the prompt, but not the template. The split depends on this
+    alone, so correcting a gold or adding a column moves no row to the other side."""
     row: int
-    """Of every column but the id."""
+    """Hashes every column except the id."""
     prompt: int
-    """Of the rendered messages."""
+    """Hashes the rendered messages."""
     question: int
-    """Of the rendered messages without the system message."""
+    """Hashes the rendered messages without the system message."""
     sentences: Sequence[int] = ()
-    """Of each sentence in the rendered messages, and then in each value that fills them in.
-    A value that is the whole prompt, as it mostly is, is written as a second `END`."""
+    """A hash of each sentence in the rendered messages, and then in each value that fills them.
+    A value that is the whole prompt, which is common, is written as a second `END_OF_TEXT`."""
 
 
 Fingerprinter = Callable[[Task], Fingerprint]
 
 
 class Fingerprints:
-    """A list of them in flat arrays, since there may be millions."""
+    """A list of fingerprints, stored in flat arrays because there may be millions."""
 
     def __init__(self, fingerprints: Iterable[Fingerprint] = ()) -> None:
         self._numbers = array("Q")
@@ -77,7 +76,7 @@ class Fingerprints:
         return map(self.__getitem__, indices)
 
     def column(self, field: str) -> Sequence[int]:
-        """One of the four single hashes, for every row."""
+        """One of `key`, `row`, `prompt` and `question`, for every row."""
         with memoryview(self._numbers)[Fingerprint._fields.index(field) :] as shifted:
             return array("Q", map(shifted.__getitem__, self._bounds[:-1]))
 
@@ -102,17 +101,19 @@ class Fingerprints:
 
 def prompt_fingerprint(
     task: Task,
-    prompter: PromptBuilder,
+    prompt_builder: PromptBuilder,
     messages: list[Message] | None = None,
     is_compared: bool = True,
 ) -> Fingerprint:
-    """Pass the task's `messages` if they have been rendered already. A row that is not compared
-    with those of another file or run gets only what the split needs, in half the time."""
-    messages = messages or prompter.messages(task)
+    """For a task that its prompt identifies. Pass `messages` if they are already rendered.
+
+    Without `is_compared`, only what the split needs is computed, in half the time. The result then
+    cannot be compared with the rows of another file or run."""
+    messages = messages or prompt_builder.messages(task)
     contents = _contents(messages)
-    values = prompter.prompt.values(task.row) if prompter.prompt else {}
-    used = values | prompter.system.values(task.row) if prompter.system else values
-    own = [] if prompter.prompt else contents[bool(prompter.system) :]
+    values = prompt_builder.prompt.values(task.row) if prompt_builder.prompt else {}
+    used = values | prompt_builder.system.values(task.row) if prompt_builder.system else values
+    own = [] if prompt_builder.prompt else contents[bool(prompt_builder.system) :]
     filling = _texts(values.values())
     is_sorted = used is values and len(used) < 2
     key = hash_texts(
@@ -121,19 +122,20 @@ def prompt_fingerprint(
     if not is_compared:
         return Fingerprint(key, key, _prompt_hash(messages, contents), key)
     row = hash_texts(_cells(task.row, [name for name in ID_COLUMNS if name not in used]))
-    return _of_messages(key, row, messages, contents, contents, filling)
+    return _from_messages(key, row, messages, contents, contents, filling)
 
 
-def sft_fingerprint(task: Task) -> Fingerprint:
-    messages = sft_messages(task)
-    opening, shown = prompt_messages(messages), [m for m in messages if m["role"] != "assistant"]
-    contents, row = _contents(opening), hash_texts(_cells(task.row))
-    return _of_messages(hash_texts(contents), row, opening, contents, _contents(shown), [])
+def conversation_fingerprint(task: Task, messages: list[Message]) -> Fingerprint:
+    """For an SFT row, which holds a whole conversation."""
+    prompt, shown = prompt_messages(messages), [m for m in messages if m["role"] != "assistant"]
+    contents, row = _contents(prompt), hash_texts(_cells(task.row))
+    return _from_messages(hash_texts(contents), row, prompt, contents, _contents(shown), [])
 
 
 def row_fingerprint(task: Task) -> Fingerprint:
-    """For tasks that hold more than their prompt shows. Each cell counts as a sentence, so that a
-    row is still recognised after a column has been added."""
+    """For a task that holds more than its prompt shows.
+
+    Each cell counts as a sentence, so a row is still recognised after a column is added."""
     cells = _cells(task.row)
     whole, hashes = hash_texts(cells), [hash_texts([cell]) for cell in cells]
     values = [number for cell in hashes for number in (cell, END_OF_TEXT)]
@@ -141,7 +143,7 @@ def row_fingerprint(task: Task) -> Fingerprint:
 
 
 def content_id(row: dict[str, Any]) -> int:
-    """Of the whole row, however its file was saved, in 48 bits."""
+    """A 48-bit hash of the whole row, which does not depend on its file's format."""
     return hash_texts(_cells(row, without=())) >> 16
 
 
@@ -149,7 +151,7 @@ def hash_texts(texts: Iterable[str]) -> int:
     return _hash("\0".join(texts))
 
 
-@lru_cache(maxsize=32)  # a row's hashes are often of one text, and a template's recur
+@lru_cache(maxsize=32)  # a row often hashes one text twice, and a template's sentences recur
 def _hash(text: str) -> int:
     return int.from_bytes(blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest())
 
@@ -158,25 +160,25 @@ def _prompt_hash(messages: list[Message], contents: list[str]) -> int:
     return hash_texts([message["role"] for message in messages] + contents)
 
 
-def _of_messages(
+def _from_messages(
     key: int,
     row: int,
-    opening: list[Message],
+    initial: list[Message],
     contents: list[str],
     shown: list[str],
     values: list[str],
 ) -> Fingerprint:
-    """`contents` are the texts of the opening, and `shown` all that the model reads."""
-    asked = [text for n, text in enumerate(contents) if opening[n]["role"] != "system"]
-    telling = values if _has_phrase(values) else asked if _has_phrase(asked) else []
+    """`contents` are the texts of `initial`, and `shown` is all that the model reads."""
+    asked = [text for n, text in enumerate(contents) if initial[n]["role"] != "system"]
+    distinctive = values if _has_phrase(values) else asked if _has_phrase(asked) else []
     whole = "\n".join(shown)
     sentences = _sentences(whole)
-    if telling == [whole]:
+    if distinctive == [whole]:
         sentences.append(END_OF_TEXT)
     else:
-        for text in telling:
+        for text in distinctive:
             sentences += _sentences(text)
-    prompt = _prompt_hash(opening, contents)
+    prompt = _prompt_hash(initial, contents)
     return Fingerprint(key, row, prompt, hash_texts(asked or contents), sentences)
 
 
@@ -191,15 +193,15 @@ def _has_phrase(texts: list[str]) -> bool:
 
 
 def _contents(messages: list[Message]) -> list[str]:
-    return [_as_read(message["content"]) for message in messages]
+    return [_normalize(message["content"]) for message in messages]
 
 
 def _texts(values: Iterable[Any]) -> list[str]:
-    """With those inside lists and objects."""
+    """The values as texts, including those inside lists and objects."""
     texts = []
     for value in values:
         if isinstance(value, str):
-            texts.append(_as_read(value))
+            texts.append(_normalize(value))
         elif isinstance(value, dict):
             texts += _texts(value[name] for name in sorted(value))
         elif isinstance(value, list):
@@ -219,15 +221,15 @@ def _cells(row: dict[str, Any], without: Sequence[str] = ID_COLUMNS) -> list[str
 
 
 def _as_text(value: Any) -> str:
-    """The same whether the value came from CSV or from JSON."""
+    """Gives the same text whether the value came from CSV or from JSON."""
     if isinstance(value, str):
-        return _as_read(value)
+        return _normalize(value)
     if isinstance(value, dict | list):
         return CANONICAL.encode(value)
     return "" if value is None else str(value)
 
 
-def _as_read(text: str) -> str:
+def _normalize(text: str) -> str:
     if text.isascii():
         return text.strip()
     return normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").strip()

@@ -23,7 +23,7 @@ class NullError(UndefinedError):
 
 
 class _Null(StrictUndefined):
-    """Can be tested like None, but no filter or `~` turns it into the text `None`."""
+    """A null column. It can be tested like None, but never renders as the text `None`."""
 
     __slots__ = ()
 
@@ -43,13 +43,13 @@ def _column(row: Mapping[str, Any], key: str) -> Any:
     return value
 
 
-def _refuse_null(value: Any) -> Any:
+def _reject_null(value: Any) -> Any:
     if value is None:
         raise NullError(f"a value that it uses is null; {NULL_FIX}")
     return value
 
 
-class _RowJinja(ImmutableSandboxedEnvironment):
+class _RowEnvironment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset("+*")
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -59,7 +59,7 @@ class _RowJinja(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        """Every CSV cell is text, and "2" + "3" would be "23" without a word."""
+        """Rejects arithmetic on text. Every CSV cell is text, and "2" + "3" would give "23"."""
         numerals = [isinstance(side, str) and NUMERAL.fullmatch(side) for side in (left, right)]
         if all(numerals) if operator == "+" else any(numerals):
             raise InputError(
@@ -69,24 +69,28 @@ class _RowJinja(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
-JINJA = _RowJinja(undefined=StrictUndefined, finalize=_refuse_null, keep_trailing_newline=True)
-del JINJA.filters["random"], JINJA.globals["lipsum"]  # no seed would fix what they give
+JINJA = _RowEnvironment(
+    undefined=StrictUndefined, finalize=_reject_null, keep_trailing_newline=True
+)
+del JINJA.filters["random"], JINJA.globals["lipsum"]  # their output would not depend on the seed
 JINJA.tests["none"] = lambda value: value is None or isinstance(value, _Null)
 
 
 @dataclass(frozen=True)
 class RowTemplate:
+    """A compiled template, and the columns that it reads."""
+
     template: Template
     names: frozenset[str]
     columns: tuple[str, ...]
-    """Those that it names without allowing for their absence; nested ones as `a.b`."""
+    """The columns that a row must have. A nested one is written `a.b`."""
     all_columns: tuple[str, ...]
-    """With those that may be absent, in the order in which it names them."""
+    """The required and the optional columns, in the order in which the template names them."""
     pieces: tuple[tuple[str, bool], ...] | None
-    """If it is only text and `{{ name }}`: each of those, with whether it is a name."""
+    """For a template of only text and `{{ name }}`: each piece, and whether it is a name."""
 
     def values(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """What it reads from the row, by column."""
+        """The values that the template reads from the row, by column."""
         return {c: v for c in self.all_columns if (v := _nearest_value(row, c)) is not ABSENT}
 
     def render(self, row: Mapping[str, Any]) -> str:
@@ -102,6 +106,7 @@ class RowTemplate:
 
 @lru_cache(maxsize=256)
 def compile_template(source: str, key: str) -> RowTemplate:
+    """`key` is the config key that holds the template, for error messages."""
     try:
         tree = JINJA.parse(source)
         names = frozenset(node.name for node in tree.find_all(nodes.Name))
@@ -130,7 +135,7 @@ def _pieces(tree: nodes.Template, columns: tuple[str, ...]) -> tuple[tuple[str, 
 
 
 def _nearest_value(row: Mapping[str, Any], column: str) -> Any:
-    """In `a.b`, the `b` may be an attribute of the value of `a`, such as a text's."""
+    """The value of `a.b`, or that of `a` if `b` is an attribute of it, such as a string method."""
     if (value := column_value(row, column)) is not ABSENT or "." not in column:
         return value
     outer = _nearest_value(row, column.rpartition(".")[0])
@@ -138,7 +143,7 @@ def _nearest_value(row: Mapping[str, Any], column: str) -> Any:
 
 
 def _columns(tree: nodes.Template) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those that must be there, and all."""
+    """The required columns, and all columns."""
     guards = ("defined", "undefined", "default", "d")
     optional = {
         _path(node.node)
@@ -161,7 +166,7 @@ def _paths(node: nodes.Node) -> Iterator[tuple[str, ...]]:
 
 
 def _path(node: nodes.Node | None) -> tuple[str, ...]:
-    """Empty unless the node is `a`, `a.b` or `a["b"]`."""
+    """The names in `a`, `a.b` or `a["b"]`. Empty for any other node."""
     match node:
         case nodes.Name(name=name):
             return (name,)

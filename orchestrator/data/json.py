@@ -13,9 +13,9 @@ from orchestrator.data.rows import (
     FileMessage,
     RawRow,
     UnreadableFileError,
+    describe_json_error,
     list_names,
     normalize_column,
-    not_json,
 )
 
 CHUNK_CHARACTERS = 1 << 16
@@ -25,14 +25,19 @@ SPACE = re.compile(r"[\s\ufeff]*")
 DECODER = json.JSONDecoder(parse_int=str, parse_float=str)
 
 
-class JsonCursor:
+class _Cursor:
+    """Steps through a JSON document one value at a time, so that a large one is never held whole.
+
+    The `json` module finds where each value ends. Unlike a streaming parser's events, this keeps
+    each row's line number and its text, with the spelling of its numbers."""
+
     def __init__(self, file: TextIO) -> None:
         file.seek(0)
         self.line = 1
         self._file, self._buffer, self._at = file, "", 0
 
     def peek(self) -> str:
-        """The next character that is not white space. Empty at the end."""
+        """The next character that is not white space, or an empty string at the end."""
         while True:
             space = SPACE.match(self._buffer, self._at)
             self._advance(space.end() if space else self._at)
@@ -59,18 +64,18 @@ class JsonCursor:
             if self.peek() != '"':
                 raise self._expected("a key in double quotes")
             key = json.loads(self.value()[1])
-            self._take(":")
+            self._consume(":")
             yield key
 
     def _items(self, opening: str, closing: str) -> Iterator[None]:
-        self._take(opening)
+        self._consume(opening)
         while self.peek() != closing:
             yield
             if self.peek() != closing:
-                self._take(",", f"`,` or `{closing}`")
-        self._take(closing)
+                self._consume(",", f"`,` or `{closing}`")
+        self._consume(closing)
 
-    def _take(self, character: str, wanted: str | None = None) -> None:
+    def _consume(self, character: str, wanted: str | None = None) -> None:
         if self.peek() != character:
             raise self._expected(wanted or f"`{character}`")
         self._at += 1
@@ -78,7 +83,7 @@ class JsonCursor:
     def _expected(self, wanted: str) -> UnreadableFileError:
         found = f"`{self.peek()}`" if self.peek() else "the end of the file"
         return UnreadableFileError(
-            self.line, f"not valid JSON (expected {wanted}, found {found}); mend it here"
+            self.line, f"not valid JSON (expected {wanted}, found {found}); fix it here"
         )
 
     def _end_of_value(self) -> int:
@@ -94,7 +99,7 @@ class JsonCursor:
                 if not (is_cut and self._read_more()):
                     self._advance(error.pos)
                     raise UnreadableFileError(
-                        self.line, f"{not_json(error)}; mend it here"
+                        self.line, f"{describe_json_error(error)}; fix it here"
                     ) from None
 
     def _read_more(self) -> bool:
@@ -111,43 +116,43 @@ class JsonCursor:
 
 
 def read_json(file: TextIO, expected: Collection[str]) -> Iterator[RawRow]:
-    start = JsonCursor(file).peek()
+    start = _Cursor(file).peek()
     if start == "[":
-        return _array(JsonCursor(file))
+        return _read_array(_Cursor(file))
     if (
         start == "{"
-        and (key := _wrapped_key(JsonCursor(file), {*expected, "messages"})) is not None
+        and (key := _find_wrapped_key(_Cursor(file), {*expected, "messages"})) is not None
     ):
-        return _wrapped_array(JsonCursor(file), key)
+        return _read_wrapped_array(_Cursor(file), key)
     if start == "{" and _spans_lines(file):
-        return _objects(JsonCursor(file))
-    return _lines(file)
+        return _read_objects(_Cursor(file))
+    return _read_lines(file)
 
 
-def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
+def _read_lines(file: TextIO) -> Iterator[tuple[int, str]]:
     file.seek(0)
     lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
     for number, line in enumerate(lines, start=1):
         if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
             raise UnreadableFileError(number, TOO_LARGE)
-        if text := line.lstrip("\ufeff").strip():  # each of several joined files may have a mark
+        if text := line.lstrip("\ufeff").strip():  # concatenated files each have a BOM
             yield number, text
 
 
 def _spans_lines(file: TextIO) -> bool:
-    """A first row that is merely cut short has the next row right below it."""
-    first, *rest = (text for _, text in islice(_lines(file), 2))
+    """Whether objects span several lines, as opposed to JSON Lines whose first row is cut short."""
+    first, *rest = (text for _, text in islice(_read_lines(file), 2))
     if first.endswith(("[", "{", ":")):
         return True
     return not first.endswith(("}", "},")) and not any(text.startswith("{") for text in rest)
 
 
-def _objects(cursor: JsonCursor) -> Iterator[RawRow]:
+def _read_objects(cursor: _Cursor) -> Iterator[RawRow]:
     while cursor.peek():
         yield cursor.value()
 
 
-def _array(cursor: JsonCursor) -> Iterator[RawRow]:
+def _read_array(cursor: _Cursor) -> Iterator[RawRow]:
     yield from cursor.elements()
     if cursor.peek():
         raise UnreadableFileError(
@@ -155,8 +160,8 @@ def _array(cursor: JsonCursor) -> Iterator[RawRow]:
         )
 
 
-def _wrapped_key(cursor: JsonCursor, columns: set[str]) -> str | None:
-    """The key of the rows, if the file is one object that holds them and is no row itself."""
+def _find_wrapped_key(cursor: _Cursor, columns: set[str]) -> str | None:
+    """The key of the rows, if the file is one object that wraps them and is not itself a row."""
     keys: list[str] = []
     try:
         for key in cursor.members():
@@ -168,7 +173,7 @@ def _wrapped_key(cursor: JsonCursor, columns: set[str]) -> str | None:
             for index, (_, text) in enumerate(cursor.elements()):
                 if index == 0 and text.startswith("{"):
                     keys.append(key)
-    except UnreadableFileError:  # the reading proper comes upon it too, after the rows before it
+    except UnreadableFileError:  # it is reported later, after the rows that precede it
         return keys[0] if keys else None
     if not keys or cursor.peek():
         return None
@@ -179,12 +184,12 @@ def _wrapped_key(cursor: JsonCursor, columns: set[str]) -> str | None:
     return keys[0]
 
 
-def _wrapped_array(cursor: JsonCursor, wanted: str) -> Iterator[RawRow]:
+def _read_wrapped_array(cursor: _Cursor, wanted: str) -> Iterator[RawRow]:
     for key in cursor.members():
         if cursor.peek() != "[":
             cursor.value()
         elif key == wanted:
-            yield FileMessage(cursor.line, f"the rows are those in `{key:.60}`", is_fault=False)
+            yield FileMessage(cursor.line, f"the rows are those in `{key:.60}`", is_error=False)
             yield from cursor.elements()
         else:
             for _ in cursor.elements():

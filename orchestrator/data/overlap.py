@@ -10,47 +10,47 @@ from orchestrator.data.fingerprints import END_OF_TEXT, Fingerprint, Fingerprint
 from orchestrator.heartbeat import beat
 
 MAX_SHARERS = 50
-"""A sentence that more tasks share can't tell which of them a training row holds."""
+"""A sentence that is in more tasks than this identifies none of them."""
 
-Text = list[int]
-"""The hash of each sentence."""
+Sentences = list[int]
+"""A text, as the hash of each sentence."""
 
 
 class OverlapIndex:
-    """Some tasks of one file, indexed so that training rows can be streamed past them.
+    """Indexes some tasks of one file, so that training rows can be checked against them.
 
-    A training row matches a task if it is the same row, has the same prompt under any system
-    message, or if all the values that fill in one of the two are whole sentences of the other."""
+    A training row matches a task if it is the same row, if it has the same prompt apart from the
+    system message, or if all the values that fill one prompt are whole sentences of the other."""
 
     def __init__(self, file: Fingerprints, indices: Iterable[int]) -> None:
         self._file, self._indices = file, array("q", indices)
 
     def pairs(self, training: Iterable[Fingerprint]) -> Iterator[tuple[int, int]]:
-        """The index of a task in its file, and the position in `training` of a row like it."""
+        """Yields each match: the task's index in its file, and the row's position in `training`."""
         for position, row in enumerate(training):
             beat()
             found = {*self._by_hash.get(row.row, ()), *self._by_hash.get(row.prompt, ())}
             # The rows of one file are different tasks, however alike they are.
             if not self._is_in_file(row):
-                found |= self._alike(row)
+                found |= self._similar(row)
             for index in sorted(found):
                 yield index, position
 
-    def _alike(self, row: Fingerprint) -> set[int]:
+    def _similar(self, row: Fingerprint) -> set[int]:
         found = set(self._by_question.get(row.question, ()))
         rare = self._by_rarest_sentence.keys() & row.sentences
         last = next(filter(END_OF_TEXT.__ne__, reversed(row.sentences)), END_OF_TEXT)
         if not rare and last not in self._by_sentence:  # so neither can be inside the other
             return found
-        texts, values = _read(row)
+        texts, values = _texts_and_values(row)
         for sentence in rare:
             for index in self._by_rarest_sentence[sentence]:
-                if _is_inside(self._read[index][1], texts):
+                if _is_inside(self._parts[index][1], texts):
                     found.add(index)
         sharers = min((self._by_sentence.get(s, []) for s in chain(*values)), key=len, default=[])
         if len(sharers) <= MAX_SHARERS:
-            around = [index for index in sharers if _is_inside(values, self._read[index][0])]
-            # What several tasks have in common is an instruction, and none of them.
+            around = [index for index in sharers if _is_inside(values, self._parts[index][0])]
+            # Text that several tasks share is an instruction, so it identifies none of them.
             if len({self._tasks[index].prompt for index in around}) == 1:
                 found.update(around)
         return found
@@ -77,32 +77,38 @@ class OverlapIndex:
 
     @cached_property
     def _by_question(self) -> dict[int, list[int]]:
-        return _index((index, [self._tasks[index].question]) for index in self._read)
+        return _index((index, [self._tasks[index].question]) for index in self._parts)
 
     @cached_property
     def _by_sentence(self) -> dict[int, list[int]]:
-        return _index((index, set(chain(*texts))) for index, (texts, _) in self._read.items())
+        return _index((index, set(chain(*texts))) for index, (texts, _) in self._parts.items())
 
     @cached_property
     def _by_rarest_sentence(self) -> dict[int, list[int]]:
-        def rarest(values: list[Text]) -> int:
+        def rarest(values: list[Sentences]) -> int:
             return min(chain(*values), key=lambda sentence: len(self._by_sentence[sentence]))
 
-        found = _index((index, [rarest(v)]) for index, (_, v) in self._read.items() if v)
+        found = _index((index, [rarest(v)]) for index, (_, v) in self._parts.items() if v)
         return {sentence: own for sentence, own in found.items() if len(own) <= MAX_SHARERS}
 
     @cached_property
-    def _read(self) -> dict[int, tuple[list[Text], list[Text]]]:
-        """Without the tasks whose question the file asks under several system messages. There
-        the system message holds part of the task, so only an equal row or prompt matches."""
+    def _parts(self) -> dict[int, tuple[list[Sentences], list[Sentences]]]:
+        """The texts and values of each task that can be matched by its sentences.
+
+        If the file asks one question under several system messages, those are part of the task,
+        which then matches only an equal row or prompt."""
         asked = {task.question for task in self._tasks.values()}
         pairs = zip(self._file.column("question"), self._file.column("prompt"), strict=True)
         prompts = Counter(question for question, _ in {p for p in pairs if p[0] in asked})
-        return {i: _read(task) for i, task in self._tasks.items() if prompts[task.question] == 1}
+        return {
+            i: _texts_and_values(task)
+            for i, task in self._tasks.items()
+            if prompts[task.question] == 1
+        }
 
 
-def _read(row: Fingerprint) -> tuple[list[Text], list[Text]]:
-    """The texts that another row may be found in, and the values that this one is found by."""
+def _texts_and_values(row: Fingerprint) -> tuple[list[Sentences], list[Sentences]]:
+    """The texts in which to look for another row, and the values by which this row is found."""
     runs = [list(run) for is_end, run in groupby(row.sentences, END_OF_TEXT.__eq__) if not is_end]
     values = (
         runs
@@ -112,11 +118,11 @@ def _read(row: Fingerprint) -> tuple[list[Text], list[Text]]:
     return [*runs[:1], list(chain(*values))], values
 
 
-def _is_inside(values: Sequence[Text], texts: Iterable[Text]) -> bool:
+def _is_inside(values: Sequence[Sentences], texts: Iterable[Sentences]) -> bool:
     return any(_holds_in_order(text, values) for text in texts)
 
 
-def _holds_in_order(text: Text, values: Sequence[Text]) -> bool:
+def _holds_in_order(text: Sentences, values: Sequence[Sentences]) -> bool:
     start = 0
     for value in values:
         places = (n for n in range(start, len(text)) if text[n] == value[0])

@@ -1,5 +1,6 @@
-"""Turns a row into the messages that open its episode."""
+"""Turns a row into the messages that start its episode."""
 
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.data.rows import (
@@ -20,6 +21,8 @@ NAME_PROMPT_COLUMN = 'name yours in the config, as in prompt = "{{ column }}"'
 
 
 class RowError(InputError):
+    """A row cannot be used. The message starts with its file and line."""
+
     def __init__(self, task: Task, reason: str) -> None:
         super().__init__(f"{task.origin}: {reason}")
         self.reason = reason
@@ -30,24 +33,27 @@ class MissingColumnError(RowError):
 
 
 def row_template(source: str, key: str) -> "RowTemplate":
-    """Jinja is imported late, so that a config with no template starts without it."""
+    """Compiles a template. Jinja is imported late, so a config without one starts faster."""
     from orchestrator.data.jinja import compile_template
 
     return compile_template(source, key)
 
 
 class PromptBuilder:
+    """Renders `prompt` and `system` over a row. Without `prompt`, the row's own is used."""
+
     def __init__(self, prompt: str | None, system: str | None) -> None:
         self.prompt = None if prompt is None else row_template(prompt, "prompt")
         self.system = None if system is None else row_template(system, "system")
 
     @property
     def columns(self) -> tuple[str, ...]:
+        """The columns that the messages are made from."""
         own = self.prompt.columns if self.prompt else PROMPT_COLUMNS
         return own + (self.system.columns if self.system else ())
 
     def messages(self, task: Task) -> list[Message]:
-        prompt = _render(self.prompt, "prompt", task) if self.prompt else _own_prompt(task)
+        prompt = _render(self.prompt, "prompt", task) if self.prompt else _prompt_from_row(task)
         messages = _as_messages(prompt, task)
         if self.system is None:
             return messages
@@ -60,10 +66,10 @@ def _render(template: "RowTemplate", key: str, task: Task) -> str:
     try:
         return template.render(task.row)
     except Exception as error:
-        raise _explained(error, f"can't fill in `{key}`", task) from None
+        raise _render_error(error, f"cannot fill in `{key}`", task) from None
 
 
-def _explained(error: Exception, failure: str, task: Task) -> RowError:
+def _render_error(error: Exception, failure: str, task: Task) -> RowError:
     from jinja2 import UndefinedError
 
     from orchestrator.data.jinja import NullError
@@ -78,7 +84,7 @@ def _explained(error: Exception, failure: str, task: Task) -> RowError:
     return RowError(task, f"{failure}: {describe_error(error)}{fix}")
 
 
-def _own_prompt(task: Task) -> Any:
+def _prompt_from_row(task: Task) -> Any:
     given = [v for name in PROMPT_COLUMNS if (v := column_value(task.row, name)) is not ABSENT]
     if not given:
         raise MissingColumnError(
@@ -120,3 +126,8 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and all(
         isinstance(value.get(key), str) for key in ("role", "content")
     )
+
+
+def prompt_messages(messages: list[Message]) -> list[Message]:
+    """The messages before the assistant's first."""
+    return list(takewhile(lambda message: message["role"] != "assistant", messages))

@@ -12,12 +12,11 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple, TextIO, cast
+from typing import Any, BinaryIO, Literal, NamedTuple, cast
 
 from orchestrator.config.section import HubData
-from orchestrator.data import parquet
+from orchestrator.data.arrow import PARQUET_SIGNATURE, read_hub, read_parquet
 from orchestrator.data.csv import read_csv
-from orchestrator.data.hub import read_hub
 from orchestrator.data.json import read_json
 from orchestrator.data.rows import (
     FileMessage,
@@ -31,24 +30,146 @@ from orchestrator.data.rows import (
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
 
+log = logging.getLogger(__name__)
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+DATA_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".gz")
+JSON_START = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"')
+CHUNK_BYTES = 1 << 20
+
+
+class ParsedRow(NamedTuple):
+    number: int
+    """The line that the row starts on or, in a format without lines, its position from 1."""
+    text: str
+    """The row as JSON, from which `parse_row` gives it again."""
+    row: Row
+
+
+class RowReader:
+    """Streams the rows of one source.
+
+    `expected` lists the columns that the caller will look for. They are used to tell a header
+    from a title, and a row from an object that wraps the rows."""
+
+    def __init__(self, source: str | Path | HubData, expected: Iterable[str] = ()) -> None:
+        self.source = source
+        self.format: Literal["json", "csv", "arrow"] | None = None
+        """Set once reading has begun."""
+        self._expected = {
+            normalize_column(name) for column in expected for name in (column, column.split(".")[0])
+        }
+
+    def origin(self, number: int | None) -> str:
+        """Names a row, or the whole source, in a message."""
+        if number is None:
+            return str(self.source)
+        return f"{self.source}{', row ' if self.format == 'arrow' else ':'}{number}"
+
+    def __iter__(self) -> Iterator[ParsedRow]:
+        """Yields the rows, logs the notes, and raises `InputError` at the first error."""
+        for item in self.scan():
+            if isinstance(item, ParsedRow):
+                yield item
+            elif item.is_error:
+                raise InputError(f"{self.origin(item.number)}: {item.message}")
+            else:
+                log.warning("%s: %s", self.origin(item.number), item.message)
+
+    def scan(self) -> Iterator[ParsedRow | FileMessage]:
+        """Yields rows, notes and errors, and continues after an error where it can.
+
+        Raises `InputError` only if the format needs a library that is not installed."""
+        is_empty = True
+        try:
+            for raw in self._read():
+                beat()
+                item = raw if isinstance(raw, FileMessage) else _parse(*raw)
+                is_empty = is_empty and isinstance(item, FileMessage) and not item.is_error
+                yield item
+        except UnreadableFileError as error:
+            yield FileMessage(error.number, str(error))
+        else:
+            if is_empty:
+                yield FileMessage(None, "the file has no rows; add some, or export it again")
+
+    def _read(self) -> Iterator[RawRow]:
+        if isinstance(self.source, HubData):
+            self.format = "arrow"
+            yield from read_hub(self.source)
+            return
+        path = Path(self.source)
+        with _open_bytes(path) as file:
+            if _first_bytes(file, 4) == PARQUET_SIGNATURE:
+                self.format = "arrow"
+                yield from read_parquet(file)
+            else:
+                yield from self._read_text(file, Path(path.name.lower().removesuffix(".gz")).suffix)
+
+    def _read_text(self, file: BinaryIO, suffix: str) -> Iterator[RawRow]:
+        encoding = _detect_encoding(file)
+        file.seek(0)
+        with io.TextIOWrapper(file, encoding) as text:
+            if encoding == "cp1252" and (found := _find(file, encoding, r"[^\0-\x7f]")):
+                message = (
+                    f"not UTF-8, so read as Windows-1252, which gives `{found[1]}` here; "
+                    "if that is wrong, save the file as UTF-8"
+                )
+                yield FileMessage(found[0], message, is_error=False)
+            try:
+                text.seek(0)
+                is_json = suffix in JSON_SUFFIXES or JSON_START.match(text.read(1024))
+                self.format = "json" if is_json else "csv"
+                text.seek(0)
+                if is_json:
+                    yield from read_json(text, self._expected)
+                else:
+                    yield from read_csv(text, self._expected, "\t" if suffix == ".tsv" else ",")
+            except UnicodeDecodeError as error:
+                found = _find(file, encoding, UNDECODABLE)
+                raise UnreadableFileError(
+                    found[0] if found else None,
+                    f"the byte 0x{error.object[error.start]:02X} is not {ENCODINGS[encoding]}, so "
+                    "the file is damaged or in another encoding; fix this line, or save the file "
+                    "as UTF-8",
+                ) from None
+
+
+def _parse(number: int, text: str) -> ParsedRow | FileMessage:
+    try:
+        return ParsedRow(number, text, parse_row(text))
+    except MalformedRowError as error:
+        return FileMessage(number, str(error))
+
+
+def rows_hash(source: HubData) -> str:
+    """A checksum of a hub data set, which has no file to take one of."""
+    digest = hashlib.sha256()
+    for parsed in RowReader(source):
+        digest.update(parsed.text.encode(errors="surrogatepass"))
+    return digest.hexdigest()
+
+
+# Opening a file
+
 GZIP = b"\x1f\x8b"
 MAX_EXPANSION = 250
 ALWAYS_UNPACKED_BYTES = 64_000_000
-CHUNK_BYTES = 1 << 20
-OTHER_FORMATS = {
+UNSUPPORTED_FORMATS = {
     b"PK\x03\x04": "an Excel workbook (.xlsx) or another zip file; save the rows as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "an Excel workbook (.xls); save the rows as CSV UTF-8",
-    b"\x28\xb5\x2f\xfd": "packed with zstd; unpack it, or use gzip",
-    b"\xfd7zXZ": "packed with xz; unpack it, or use gzip",
-    b"BZh9": "packed with bzip2; unpack it, or use gzip",
-    GZIP: "packed with gzip twice; unpack it once",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; decompress it, or use gzip",
+    b"\xfd7zXZ": "compressed with xz; decompress it, or use gzip",
+    b"BZh9": "compressed with bzip2; decompress it, or use gzip",
+    GZIP: "compressed with gzip twice; decompress it once",
     b"ARROW1": "an Arrow file; save the rows as Parquet",
     b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
 }
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[BinaryIO]:
+def _open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file so that it can be read more than once, decompressing gzip."""
     try:
         with ExitStack() as stack:
             if path.is_char_device() or path.is_block_device():
@@ -57,25 +178,21 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
             if not file.seekable():  # a pipe
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(pipe, file)
-            if first_bytes(file, 2) == GZIP:
-                file = cast(BinaryIO, stack.enter_context(_unpacked(file)))
-            _reject_other_formats(first_bytes(file, 32))
+            if _first_bytes(file, 2) == GZIP:
+                file = cast(BinaryIO, stack.enter_context(_open_gzip(file)))
+            start = _first_bytes(file, 32)
+            for signature, description in UNSUPPORTED_FORMATS.items():
+                if start.startswith(signature):
+                    raise UnreadableFileError(None, f"this is {description}")
             yield file
     except OSError as error:
         reason = error.strerror or error
         raise UnreadableFileError(None, f"{reason}; name a file that can be read") from None
 
 
-def first_bytes(file: BinaryIO, size: int) -> bytes:
-    file.seek(0)
-    start = file.read(size)
-    file.seek(0)
-    return start
-
-
-def _unpacked(file: BinaryIO) -> gzip.GzipFile:
-    """Reads through once, so that damage or a bomb is found before any row is kept."""
-    limit = max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * file.seek(0, 2))
+def _open_gzip(file: BinaryIO) -> gzip.GzipFile:
+    """Reads the file through once, to find damage or a gzip bomb before any row is kept."""
+    limit = max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * file.seek(0, io.SEEK_END))
     file.seek(0)
     unpacked = gzip.GzipFile(fileobj=file, mode="rb")
     try:
@@ -83,203 +200,78 @@ def _unpacked(file: BinaryIO) -> gzip.GzipFile:
             if unpacked.tell() > limit:
                 raise UnreadableFileError(
                     None,
-                    f"the gzip file unpacks to more than {MAX_EXPANSION} times its size; "
-                    "if that is right, unpack it yourself",
+                    f"the gzip file expands to more than {MAX_EXPANSION} times its size; "
+                    "if that is right, decompress it yourself",
                 )
-    except EOFError:
-        raise UnreadableFileError(
-            None, "the gzip file is cut short; copy or pack it again"
-        ) from None
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise UnreadableFileError(
-            None, f"the gzip file is damaged ({error}); copy or pack it again"
-        ) from None
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        state = "cut short" if isinstance(error, EOFError) else f"damaged ({error})"
+        message = f"the gzip file is {state}; copy or compress it again"
+        raise UnreadableFileError(None, message) from None
     return unpacked
 
 
-def _reject_other_formats(start: bytes) -> None:
-    for signature, description in OTHER_FORMATS.items():
-        if start.startswith(signature):
-            raise UnreadableFileError(None, f"this is {description}")
+def _first_bytes(file: BinaryIO, size: int) -> bytes:
+    file.seek(0)
+    start = file.read(size)
+    file.seek(0)
+    return start
 
 
-MARKS = {  # UTF-32 first, as its mark begins with that of UTF-16
-    codecs.BOM_UTF32_LE: "UTF-32-LE",
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
+# Text encodings
+
+ENCODINGS = {
+    "utf-8": "UTF-8",
+    "utf-16": "UTF-16",
+    "utf-16-le": "UTF-16",
+    "utf-16-be": "UTF-16",
+    "utf-32": "UTF-32",
+    "cp1252": "Windows-1252",
 }
-# Bytes that Windows-1252 lacks or hardly uses, and whole words outside ASCII, as in Cyrillic.
-NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d\xff]|[\xc0-\xff]{4}|(?:[\x82\x83].){3}")
-NOT_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western text that is UTF-8 by chance, as an accented letter before a quote or a no-break space.
-LETTER_THEN_PUNCTUATION = re.compile(
-    rb"[\xc4\xc7-\xdf\xe0\xe1\xe3-\xef][\x85\x91-\x94\x96\x97\xa0\xab\xbb]+"
-)
+"""The encodings that are read, with their names in messages."""
+REJECTED_ENCODINGS = "cp1251 cp1253 cp1255 cp1256 cp874 cp932 cp949 big5 gb18030"
+"""The detector is offered these too, so that it does not mistake them for Windows-1252."""
+UNDECODABLE = "\udc80"
+"""Marks a bad byte. Decoding never yields a lone surrogate otherwise."""
+codecs.register_error("rlrun-mark", lambda error: (UNDECODABLE, cast(Any, error).end))
 
 
-def decode_file(file: BinaryIO) -> tuple[TextIO, FileMessage | None]:
-    """Every line ending reads as a newline. A byte order mark is left in the text."""
-    encoding, remark = _unicode_form(first_bytes(file, 4096)), None
-    if bad := _first_bad_byte(file, encoding):
-        line, byte = bad
-        if encoding != "UTF-8" or not _is_windows_1252(file):
-            raise UnreadableFileError(
-                line,
-                f"the byte 0x{byte[0]:02X} is not {encoding}, so the file is damaged or in "
-                "another encoding; mend this line, or save the file as UTF-8",
-            )
-        encoding = "cp1252"
-        remark = FileMessage(
-            line,
-            f"not UTF-8, so read as Windows-1252, which gives `{byte.decode(encoding)}` here; "
-            "if that is wrong, save the file as UTF-8",
-            is_fault=False,
-        )
+def _detect_encoding(file: BinaryIO) -> str:
+    """An unsupported encoding comes back as UTF-8, so that decoding fails at its first byte."""
+    import chardet  # slow to import, and many configs name no file
+
+    sample, size = _sample(file)
+    candidates = [*ENCODINGS, *REJECTED_ENCODINGS.split()]
+    found = chardet.detect(
+        sample, max_bytes=size, include_encodings=candidates, compat_names=False
+    )["encoding"]
+    return found if found in ENCODINGS else "utf-8"
+
+
+def _sample(file: BinaryIO) -> tuple[bytes, int]:
+    """The first bytes that are not plain ASCII, and how many of them the detector should judge.
+
+    A file may be ASCII for megabytes, so its start says nothing. Only one line is judged: with
+    more, one corrupt byte would turn a whole UTF-8 file into Windows-1252."""
     file.seek(0)
-    return io.TextIOWrapper(file, encoding), remark
+    while chunk := file.read(CHUNK_BYTES):
+        if (not chunk.isascii() or 0 in chunk) and (found := re.search(rb"[\0\x80-\xff]", chunk)):
+            offset = file.tell() - len(chunk) + found.start()
+            file.seek(max(0, offset - 32) // 2 * 2)  # with context, on a UTF-16 boundary
+            sample = file.read(4096)
+            line = re.search(rb"[\x80-\xff][^\r\n]*.?", sample, re.DOTALL)
+            return sample, line.end() if line else len(sample)
+    return b"", 1
 
 
-def _unicode_form(start: bytes) -> str:
-    for mark, encoding in MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero beside every ASCII character.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) // 8:
-        return "UTF-16-BE" if even > odd else "UTF-16-LE"
-    return "UTF-8"
-
-
-def _chunks(file: BinaryIO) -> Iterator[bytes]:
+def _find(file: BinaryIO, encoding: str, pattern: str) -> tuple[int, str] | None:
+    """The line and the text of the first character that matches, for a message."""
     file.seek(0)
-    return iter(lambda: file.read(CHUNK_BYTES), b"")
-
-
-def _first_bad_byte(file: BinaryIO, encoding: str) -> tuple[int, bytes] | None:
-    """With its line."""
-    characters = 0
+    text, line = io.TextIOWrapper(file, encoding, "rlrun-mark"), 1
     try:
-        for text in codecs.iterdecode(_chunks(file), encoding):
-            characters += len(text)
-    except UnicodeDecodeError as error:
-        characters += len(error.object[: error.start].decode(encoding))
-        return _line_at(file, encoding, characters), error.object[error.start : error.start + 1]
-    return None
-
-
-def _line_at(file: BinaryIO, encoding: str, characters: int) -> int:
-    newlines, line = io.IncrementalNewlineDecoder(None, translate=True), 1
-    for text in codecs.iterdecode(_chunks(file), encoding, "replace"):
-        line += newlines.decode(text[:characters], final=len(text) >= characters).count("\n")
-        characters -= len(text)
-        if characters <= 0:
-            break
-    return line
-
-
-def _is_windows_1252(file: BinaryIO) -> bool:
-    """Not if any character is proper UTF-8: then the file is that, with damage."""
-    if any(map(NOT_WESTERN.search, _chunks(file))):
-        return False
-    as_utf8 = codecs.iterdecode(_chunks(file), "utf-8", "surrogateescape")
-    characters = (match[0] for text in as_utf8 for match in NOT_ASCII.finditer(text))
-    return all(LETTER_THEN_PUNCTUATION.fullmatch(each.encode()) for each in characters)
-
-
-log = logging.getLogger(__name__)
-
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-DATA_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".gz")
-JSON_START = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"')
-
-
-class ParsedRow(NamedTuple):
-    number: int
-    text: str
-    """JSON, from which `parse_row` gives the row again."""
-    row: Row
-
-
-class RowReader:
-    """`expected` are the columns that the caller will look for. They tell a header from a title,
-    and a row from an object that wraps rows."""
-
-    def __init__(self, source: str | Path | HubData, expected: Iterable[str] = ()) -> None:
-        self.source = source
-        self.format: Literal["json", "csv", "arrow"] | None = None
-        """Known once reading has begun."""
-        self._expected = {
-            normalize_column(n) for column in expected for n in (column, column.split(".")[0])
-        }
-
-    def origin(self, number: int | None) -> str:
-        if number is None:
-            return str(self.source)
-        return f"{self.source}{', row ' if self.format == 'arrow' else ':'}{number}"
-
-    def __iter__(self) -> Iterator[ParsedRow]:
-        """Raises `InputError` at the first fault."""
-        for item in self.scan():
-            if isinstance(item, ParsedRow):
-                yield item
-            elif item.is_fault:
-                raise InputError(f"{self.origin(item.number)}: {item.message}")
-            else:
-                log.warning("%s: %s", self.origin(item.number), item.message)
-
-    def scan(self) -> Iterator[ParsedRow | FileMessage]:
-        """Goes on after a fault where it can. Raises `InputError` only for a missing library."""
-        is_empty = True
-        try:
-            for entry in self._entries():
-                beat()
-                item = entry if isinstance(entry, FileMessage) else _parsed(*entry)
-                is_empty = is_empty and isinstance(item, FileMessage) and not item.is_fault
-                yield item
-        except UnreadableFileError as error:
-            yield error.remark
-        else:
-            if is_empty:
-                yield FileMessage(None, "the file has no rows; add some, or export it again")
-
-    def _entries(self) -> Iterator[RawRow]:
-        if isinstance(self.source, HubData):
-            self.format = "arrow"
-            yield from read_hub(self.source)
-            return
-        path = Path(self.source)
-        with open_bytes(path) as file:
-            yield from self._file_entries(file, Path(path.name.lower().removesuffix(".gz")).suffix)
-
-    def _file_entries(self, file: BinaryIO, suffix: str) -> Iterator[RawRow]:
-        """What a file holds counts for more than what it is named."""
-        if first_bytes(file, 4) == parquet.PARQUET_SIGNATURE:
-            self.format = "arrow"
-            yield from parquet.read_parquet(file)
-            return
-        text, guess = decode_file(file)
-        with text:
-            if guess:
-                yield guess
-            is_json = suffix in JSON_SUFFIXES or JSON_START.match(text.read(1024))
-            self.format = "json" if is_json else "csv"
-            text.seek(0)
-            if is_json:
-                yield from read_json(text, self._expected)
-            else:
-                yield from read_csv(text, self._expected, "\t" if suffix == ".tsv" else ",")
-
-
-def _parsed(number: int, text: str) -> ParsedRow | FileMessage:
-    try:
-        return ParsedRow(number, text, parse_row(text))
-    except MalformedRowError as error:
-        return FileMessage(number, str(error))
-
-
-def rows_hash(source: HubData) -> str:
-    digest = hashlib.sha256()
-    for record in RowReader(source):
-        digest.update(record.text.encode(errors="surrogatepass"))
-    return digest.hexdigest()
+        while chunk := text.read(CHUNK_BYTES):
+            if found := re.search(pattern, chunk):
+                return line + chunk.count("\n", 0, found.start()), found[0]
+            line += chunk.count("\n")
+        return None
+    finally:
+        text.detach()

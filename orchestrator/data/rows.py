@@ -1,4 +1,6 @@
-"""A row of task data: how its JSON text is parsed, and how its columns are looked up."""
+"""A row of task data: how its JSON text is parsed, and how its columns are looked up.
+
+The reader of every format yields each row as JSON text, which is also how rows are stored."""
 
 import json
 import re
@@ -9,38 +11,46 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Final, Self
 
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+MAX_LISTED_COLUMNS = 30
+TOO_LARGE = f"a row may have at most {MAX_ROW_CHARACTERS:,} characters; shorten or remove it"
+TOO_DEEP = f"a row may nest at most {MAX_NESTING} levels deep; flatten or remove it"
 ABSENT: Final = object()
-MAX_LISTED = 30
+"""The value of a column that a row does not have. None is a column that is null."""
 
 
-@lru_cache(maxsize=4096)
-def normalize_column(name: str) -> str:
-    """` Gold Answer ` and `gold_answer` fold to the same."""
-    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
+@dataclass(frozen=True, slots=True)
+class FileMessage:
+    """An error in a data file, or a note on a guess that the reader made."""
+
+    number: int | None
+    """The line or, in a format without lines, the row, from 1. None means the whole file."""
+    message: str
+    is_error: bool = True
 
 
-@lru_cache(maxsize=4096)
-def as_variable(name: str) -> str:
-    """How a template names the column: `Price ($)` is `price`, and `2nd try` is `_2nd_try`."""
-    variable = "_".join(re.findall(r"\w+", unicodedata.normalize("NFC", name).casefold()))
-    return f"_{variable}" if variable[:1].isdigit() else variable
+RawRow = tuple[int, str] | FileMessage
+"""What the reader of a format yields: a row's number and JSON text, or a message."""
 
 
-def find_column(row: Mapping[str, Any], name: object) -> str | None:
-    """The key that `name` means: itself, or else the only one that folds to the same, or
-    else the only one that a template would name so."""
-    if not isinstance(name, str):
-        return None
-    if name in row.keys():  # noqa: SIM118 (`in` on a Row comes back here)
-        return name
-    folded = normalize_column(name)
-    alike = [key for key in row if normalize_column(key) == folded]
-    alike = alike or [key for key in row if folded and as_variable(key) == folded]
-    return alike[0] if len(alike) == 1 else None
+class UnreadableFileError(Exception):
+    """The rest of the file cannot be read."""
+
+    def __init__(self, number: int | None, message: str) -> None:
+        super().__init__(message)
+        self.number = number
+
+
+class MalformedRowError(Exception):
+    """One row cannot be read. The message gives the reason and a fix."""
+
+
+# Columns
 
 
 class Row(dict[str, Any]):
-    """Keeps the names as written, and answers to other spellings of them too."""
+    """Keeps the column names as written, but also finds them under other spellings."""
 
     __slots__ = ()
 
@@ -65,8 +75,35 @@ class Row(dict[str, Any]):
         return Row(self)
 
 
+@lru_cache(maxsize=4096)
+def normalize_column(name: str) -> str:
+    """Turns ` Gold Answer ` and `gold-answer` into `gold_answer`."""
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
+
+
+@lru_cache(maxsize=4096)
+def as_variable(name: str) -> str:
+    """How a template names the column: `Price ($)` is `price`, and `2nd try` is `_2nd_try`."""
+    variable = "_".join(re.findall(r"\w+", unicodedata.normalize("NFC", name).casefold()))
+    return f"_{variable}" if variable[:1].isdigit() else variable
+
+
+def find_column(row: Mapping[str, Any], name: object) -> str | None:
+    """The row's key for `name`, or None if there is none or several match equally well.
+
+    An exact match wins, then a match after `normalize_column`, then one after `as_variable`."""
+    if not isinstance(name, str):
+        return None
+    if name in row.keys():  # noqa: SIM118 (`in` on a Row calls this function)
+        return name
+    wanted = normalize_column(name)
+    matches = [key for key in row if normalize_column(key) == wanted]
+    matches = matches or [key for key in row if wanted and as_variable(key) == wanted]
+    return matches[0] if len(matches) == 1 else None
+
+
 def column_value(row: Mapping[str, Any], column: str) -> Any:
-    """The value, or `ABSENT`. `a.b` reaches into a nested object."""
+    """The column's value, or `ABSENT`. The name `a.b` reaches into a nested object."""
     if (key := find_column(row, column)) is not None:
         return row[key]
     for dot in re.finditer(r"\.", column):
@@ -79,6 +116,7 @@ def column_value(row: Mapping[str, Any], column: str) -> Any:
 
 
 def column_names(row: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Yields every column, with nested ones as `a.b`."""
     for name, value in row.items():
         yield prefix + name
         if isinstance(value, dict):
@@ -86,48 +124,19 @@ def column_names(row: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
 
 
 def list_names(names: list[str]) -> str:
-    more = f" and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else ""
-    return ", ".join(f"`{name:.60}`" for name in names[:MAX_LISTED]) + more or "no columns"
+    shown, hidden = names[:MAX_LISTED_COLUMNS], len(names) - MAX_LISTED_COLUMNS
+    more = f" and {hidden:,} more" if hidden > 0 else ""
+    return ", ".join(f"`{name:.60}`" for name in shown) + more or "no columns"
 
 
 def list_columns(row: Mapping[str, Any]) -> str:
     return list_names(list(column_names(row)))
 
 
-MAX_ROW_CHARACTERS = 16_000_000
-MAX_NESTING = 64
-TOO_LARGE = f"a row may have at most {MAX_ROW_CHARACTERS:,} characters; shorten or remove it"
-TOO_DEEP = f"a row may nest at most {MAX_NESTING} levels deep; flatten or remove it"
+# Parsing
 
-
-@dataclass(frozen=True, slots=True)
-class FileMessage:
-    number: int | None
-    """A line or, in a format that has none, a row, from 1. None for the whole file."""
-    message: str
-    is_fault: bool = True
-    """Otherwise it tells of a guess about the file, so that none is made in silence."""
-
-
-class UnreadableFileError(Exception):
-    """A fault after which the rest of a file can't be read."""
-
-    def __init__(self, number: int | None, message: str) -> None:
-        super().__init__(message)
-        self.remark = FileMessage(number, message)
-
-
-RawRow = tuple[int, str] | FileMessage
-"""A row's number and its JSON text, or a remark."""
-
-
-ONE_PER_LINE = "write one JSON object per line"
 STRAY_COMMA = re.compile(r",\s*([]}]|$)")
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["']role["']\s*:""", re.DOTALL)
-
-
-class MalformedRowError(Exception):
-    """The text is no row. The message gives the reason and a fix."""
 
 
 class SpelledFloat(float):
@@ -143,6 +152,52 @@ class SpelledFloat(float):
 
     def __repr__(self) -> str:
         return self.spelling
+
+
+def parse_row(text: str) -> Row:
+    row = _parse_json(text, fix="write one JSON object per line")
+    if not isinstance(row, dict):
+        found = "a JSON array" if isinstance(row, list) else "a single value"
+        raise MalformedRowError(
+            f'this is {found}, not a JSON object; write a row as {{"name": value}}'
+        )
+    return Row(row)
+
+
+def decode_messages(value: Any) -> Any:
+    """Parses a list of messages that was saved as text, as in CSV. Other values pass through."""
+    if isinstance(value, str) and MESSAGES_AS_TEXT.match(value):
+        return _parse_json(value, fix="write the messages as JSON, with double quotes")
+    return value
+
+
+def describe_json_error(error: ValueError) -> str:
+    """Leaves out the position, which counts from the start of the row and not of the file."""
+    return f"not valid JSON ({re.split(r'(?: at)?: (?:line|value) ', str(error))[0]})"
+
+
+def _parse_json(text: str, fix: str) -> Any:
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise MalformedRowError(TOO_DEEP) from None
+    except ValueError as error:
+        if text.startswith(("//", "#", "/*", "```")):
+            fix = "remove this comment or code fence"
+        elif isinstance(error, json.JSONDecodeError):
+            last_comma = max(0, text.rfind(",", 0, error.pos + 1))
+            fix = "remove the comma at the end" if STRAY_COMMA.match(text, last_comma) else fix
+        raise MalformedRowError(f"{describe_json_error(error)}; {fix}") from None
+    if text.count("{") + text.count("[") > MAX_NESTING and _nests_beyond(value, MAX_NESTING):
+        raise MalformedRowError(TOO_DEEP)
+    return value
+
+
+def _nests_beyond(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_nests_beyond(item, levels - 1) for item in items)
 
 
 def _float(spelling: str) -> float:
@@ -163,51 +218,3 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float, parse_constant=_constant)
-
-
-def parse_row(text: str) -> Row:
-    row = _parse(text, ONE_PER_LINE)
-    if not isinstance(row, dict):
-        found = "a JSON array" if isinstance(row, list) else "a single value"
-        raise MalformedRowError(
-            f'this is {found}, not a JSON object; write a row as {{"name": value}}'
-        )
-    return Row(row)
-
-
-def decode_messages(value: Any) -> Any:
-    """A list of messages that was saved as text, as a CSV cell must be. Else the value itself."""
-    if isinstance(value, str) and MESSAGES_AS_TEXT.match(value):
-        return _parse(value, "write the messages as JSON, with double quotes")
-    return value
-
-
-def not_json(error: ValueError) -> str:
-    return f"not valid JSON ({re.split(r'(?: at)?: (?:line|value) ', str(error))[0]})"
-
-
-def _parse(text: str, fix: str) -> Any:
-    try:
-        value = _DECODER.decode(text)
-    except RecursionError:
-        raise MalformedRowError(TOO_DEEP) from None
-    except ValueError as error:
-        if text.startswith(("//", "#", "/*", "```")):
-            fix = "remove this comment or code fence"
-        elif isinstance(error, json.JSONDecodeError) and _is_at_stray_comma(text, error.pos):
-            fix = "remove the comma that nothing follows"
-        raise MalformedRowError(f"{not_json(error)}; {fix}") from None
-    if text.count("{") + text.count("[") > MAX_NESTING and _nests_beyond(value, MAX_NESTING):
-        raise MalformedRowError(TOO_DEEP)
-    return value
-
-
-def _is_at_stray_comma(text: str, at: int) -> bool:
-    return STRAY_COMMA.match(text, max(0, text.rfind(",", 0, at + 1))) is not None
-
-
-def _nests_beyond(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_nests_beyond(item, levels - 1) for item in items)

@@ -1,14 +1,102 @@
-"""Reads a row as a demonstration for supervised fine-tuning."""
+"""Supervised fine-tuning data: conversations, their validation split, and their batches."""
 
-from itertools import takewhile
-from typing import Any
+import random
+from array import array
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import islice
+from typing import Any, Protocol
 
-from orchestrator.data.prompts import MissingColumnError, RowError, decode_task_messages, is_message
+from orchestrator.config.section import HubData
+from orchestrator.data.fingerprints import Fingerprint, Fingerprints, conversation_fingerprint
+from orchestrator.data.prompts import (
+    MissingColumnError,
+    RowError,
+    decode_task_messages,
+    is_message,
+    prompt_messages,
+)
+from orchestrator.data.readers import RowReader
 from orchestrator.data.rows import ABSENT, column_value, list_columns
+from orchestrator.data.splits import NO_EARLIER_SPLIT, EarlierSplit, Split, split_rows
+from orchestrator.data.tasks import RowStore, TaskList
 from orchestrator.records import Message, Task
+from orchestrator.seeding import derive_seed
+
+VALIDATE_ONE_IN, MAX_DEFAULT_VALIDATION_ROWS = 20, 200
+"""The size of the validation split of a stage that sets none."""
+
+
+class SftDataSettings(Protocol):
+    """The keys of a stage that choose its rows."""
+
+    data: str | HubData | None
+    demonstrations: int | None
+    validation_data: str | HubData | None
+    validation_rows: int | None
+    batch_size: int
+
+
+class SftDataset:
+    """The training and validation rows of a stage.
+
+    A stage without `data` takes its rows from `demonstrations`, which may be endless."""
+
+    def __init__(
+        self,
+        settings: SftDataSettings,
+        demonstrations: Iterable[Task] = (),
+        earlier: EarlierSplit = NO_EARLIER_SPLIT,
+    ) -> None:
+        self.train: Sequence[Task]
+        self.validation: Sequence[Task]
+        if settings.data:
+            store = _read(settings.data, is_split=True)
+            train, held_out = split_sft_rows(store.fingerprints, settings, earlier)
+            self.train, self.validation = TaskList(store, train), TaskList(store, held_out)
+        else:
+            # These are split by episode, since all episodes of a game may share one prompt.
+            episodes = list(islice(demonstrations, settings.demonstrations))
+            count = validation_size(settings, len(episodes))
+            self.train, self.validation = episodes[count:], episodes[:count]
+        if settings.validation_data:
+            self.validation = TaskList.whole(_read(settings.validation_data))
+        self._batch_size = settings.batch_size
+        self.steps_per_epoch = -(-len(self.train) // settings.batch_size)
+
+    def batch(self, step: int, seed: int) -> list[Task]:
+        """The rows of a step, counted from 1. An epoch's last batch may be smaller."""
+        epoch, number = divmod(step - 1, self.steps_per_epoch)
+        order = _shuffled(len(self.train), derive_seed(seed, epoch))
+        start = number * self._batch_size
+        return [self.train[index] for index in order[start : start + self._batch_size]]
+
+
+def validation_size(settings: SftDataSettings, prompts: int) -> int:
+    """How many of this many distinct prompts are held out for the validation loss."""
+    if settings.validation_data:
+        return 0
+    if settings.validation_rows is None:
+        return min(prompts // VALIDATE_ONE_IN, MAX_DEFAULT_VALIDATION_ROWS)
+    return min(settings.validation_rows, prompts // 2)
+
+
+def split_sft_rows(
+    rows: Fingerprints, settings: SftDataSettings, earlier: EarlierSplit = NO_EARLIER_SPLIT
+) -> Split:
+    if not validation_size(settings, len(set(rows.column("prompt")))):
+        return Split(range(len(rows)), ())
+    if settings.validation_rows:
+        return split_rows(rows, settings.validation_rows, earlier)
+    return split_rows(rows, 1 / VALIDATE_ONE_IN, earlier, MAX_DEFAULT_VALIDATION_ROWS)
+
+
+def sft_fingerprint(task: Task) -> Fingerprint:
+    return conversation_fingerprint(task, sft_messages(task))
 
 
 def sft_messages(task: Task) -> list[Message]:
+    """The row's conversation. Raises `RowError` if it cannot be trained on."""
     messages = decode_task_messages(column_value(task.row, "messages"), task)
     if messages is ABSENT:
         raise MissingColumnError(
@@ -33,13 +121,9 @@ def sft_messages(task: Task) -> list[Message]:
 
 
 def is_trained_on(message: Message) -> bool:
-    """An empty reply would teach the model to say nothing."""
+    """Whether the message is in the loss. An empty reply would teach the model to say nothing."""
     is_reply = message["role"] == "assistant" and (_is_call(message) or message["content"].strip())
     return bool(is_reply) and message.get("weight") != 0
-
-
-def prompt_messages(messages: list[Message]) -> list[Message]:
-    return list(takewhile(lambda message: message["role"] != "assistant", messages))
 
 
 def _is_call(value: Any) -> bool:
@@ -48,3 +132,12 @@ def _is_call(value: Any) -> bool:
     return (
         is_reply and bool(value.get("tool_calls")) and isinstance(value.get("content") or "", str)
     )
+
+
+def _read(source: str | HubData, is_split: bool = False) -> RowStore:
+    return RowStore(RowReader(source, ["messages"]), "sft", sft_fingerprint, is_split)
+
+
+@lru_cache(maxsize=1)
+def _shuffled(rows: int, seed: int) -> Sequence[int]:
+    return array("q", random.Random(seed).sample(range(rows), rows))

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from orchestrator.config.stages import MAX_USUAL_VALIDATION_ROWS, USUAL_VALIDATION_SHARE, SftStage
 from orchestrator.data.fingerprints import Fingerprint, Fingerprints
 from orchestrator.data.overlap import OverlapIndex
 from orchestrator.errors import InputError
@@ -28,7 +27,7 @@ NOTHING_TO_HOLD_OUT = (
 
 
 class Split(NamedTuple):
-    """Indices of rows."""
+    """The indices of the rows on each side."""
 
     train: Sequence[int]
     held_out: Sequence[int]
@@ -36,7 +35,7 @@ class Split(NamedTuple):
 
 
 class EarlierSplit(NamedTuple):
-    """What earlier runs did with these rows."""
+    """The rows that earlier runs held out and trained on."""
 
     held_out: Fingerprints | None = None
     trained: Sequence[Fingerprints] = ()
@@ -49,21 +48,21 @@ def split_rows(
     rows: Fingerprints,
     size: float | None,
     earlier: EarlierSplit = NO_EARLIER_SPLIT,
-    most: int | None = None,
+    limit: int | None = None,
 ) -> Split:
-    """`size` is a count of prompts or, below 1, a share. Rows with one prompt stay on one side,
-    and at least one prompt and at most half are held out.
+    """Holds out `size` prompts or, if `size` is below 1, that share of them.
 
-    A share takes the prompts whose keys are in that share of all possible keys, so no row's side
-    depends on another row. A count takes the lowest keys. What an earlier run held out comes
-    first, and the rest is made up from rows that no earlier run trained on."""
+    Rows with the same prompt stay on one side. At least one prompt is held out, and at most half.
+    A share takes the prompts whose keys fall in that share of the key range, so no row's side
+    depends on other rows. A count takes the lowest keys. Rows that an earlier run held out come
+    first, and the rest are chosen from rows that no earlier run trained on."""
     size = size or DEFAULT_HELD_OUT_SHARE
     keys = _keys_by_prompt(rows)
     first_rows = dict(zip(reversed(keys), reversed(range(len(keys))), strict=True))
     if len(first_rows) < 2:
         return Split(range(len(rows)), ())
-    kept = _still_there(rows, keys, earlier.held_out)
-    room = min(max(len(first_rows) // 2, len(kept)), len(first_rows) - 1, most or len(rows))
+    kept = _held_out_before(rows, keys, earlier.held_out)
+    room = min(max(len(first_rows) // 2, len(kept)), len(first_rows) - 1, limit or len(rows))
     count = min(int(size), room)
     free = sorted(key for key in first_rows if key not in kept)
     if size < 1:
@@ -80,18 +79,8 @@ def split_rows(
     return Split(train, array("q", (first_rows[key] for key in chosen)))
 
 
-def split_sft_rows(
-    rows: Fingerprints, stage: SftStage, earlier: EarlierSplit = NO_EARLIER_SPLIT
-) -> Split:
-    if not stage.held_out(len(set(rows.column("prompt")))):
-        return Split(range(len(rows)), ())
-    if stage.validation_rows:
-        return split_rows(rows, stage.validation_rows, earlier)
-    return split_rows(rows, 1 / USUAL_VALIDATION_SHARE, earlier, MAX_USUAL_VALIDATION_ROWS)
-
-
 def split_by_position(prompts: Sequence[int], wanted: int | None) -> Split:
-    """Splits by position, for tasks that a package numbers and for the runs that split rows so."""
+    """For tasks that have only a number, and for runs from before splits depended on content."""
     distinct = list(dict.fromkeys(prompts))
     random.Random(0).shuffle(distinct)
     count = min(wanted or max(1, len(distinct) // 10), len(distinct) // 2)
@@ -106,18 +95,19 @@ def split_by_position(prompts: Sequence[int], wanted: int | None) -> Split:
 
 
 def _keys_by_prompt(rows: Fingerprints) -> Sequence[int]:
-    """A template may make one prompt of different values. Those rows take their lowest key."""
+    """Each row's key. Rows whose different values render the same prompt share the lowest key."""
     prompts, lowest = rows.column("prompt"), dict[int, int]()
     for prompt, key in zip(prompts, rows.column("key"), strict=True):
         lowest[prompt] = min(key, lowest.get(prompt, key))
     return array("Q", map(lowest.__getitem__, prompts))
 
 
-def _still_there(
+def _held_out_before(
     rows: Fingerprints, keys: Sequence[int], held_out: Fingerprints | None
 ) -> dict[int, None]:
-    """The keys of the rows that were held out before, in their order. A row is known by its key
-    or, if the template now reads other columns, by its cells."""
+    """The keys of the rows that were held out before, in their order.
+
+    A row is recognised by its key or, if the template now reads other columns, by its cells."""
     if not held_out:
         return {}
     places: dict[int, int] = {}
@@ -147,18 +137,22 @@ def _never_trained(
         yield from (key for key in some if first_rows[key] not in seen)
 
 
+# The record in the run folder
+
 BASE_MODEL = ""
-"""In place of a stage's name: whatever made the model that the run began with."""
+"""Stands in for a stage's name: the training that produced the run's base model."""
 
 
 @dataclass
 class SplitRecord:
+    """What a run held out and trained on. It is saved for resumes and for runs that follow it."""
+
     held_out: dict[str, Fingerprints] = field(default_factory=dict)
     """By the name of an environment, or by `validation_name`."""
     trained: dict[str, Fingerprints] = field(default_factory=dict)
     """By stage, in the order of the stages."""
     positions: dict[str, list["array[int]"]] = field(default_factory=dict)
-    """For a run whose ids are positions: by `file_name`, the content ids of each such file."""
+    """For a run whose task ids are positions: the content ids of each file, by `positions_key`."""
 
     def add_trained(self, stage: str, rows: Iterable[Fingerprint]) -> None:
         own = self.trained.setdefault(stage, Fingerprints())
@@ -202,7 +196,7 @@ class SplitRecord:
                 return None
             problem = "is missing"
         except OSError as error:
-            problem = f"can't be read ({error.strerror})"
+            problem = f"cannot be read ({error.strerror})"
         except (ValueError, LookupError, TypeError, AttributeError):
             problem = "is damaged"
         raise InputError(
@@ -212,8 +206,9 @@ class SplitRecord:
 
 
 def first_inputs(run: dict[str, Any]) -> dict[str, Any]:
-    """For `run.json`, before a resume replaces them: the config and the data from which the split
-    of a run that has no record is worked out."""
+    """What to keep in `run.json` before a resume replaces the config and the data.
+
+    A run without a split record needs its first inputs, to reconstruct the split from them."""
     if run.get("has_splits") or "first_inputs" in run or "preflight" not in run["finished_jobs"]:
         return {}
     keys = ("config_snapshot", "data_hashes", "hub_hashes")

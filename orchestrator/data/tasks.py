@@ -6,32 +6,44 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
+from orchestrator.config.environment import RowsConfig
 from orchestrator.data.fingerprints import (
     ID_COLUMNS,
     Fingerprint,
     Fingerprinter,
     Fingerprints,
     content_id,
+    row_fingerprint,
 )
 from orchestrator.data.readers import RowReader
 from orchestrator.data.rows import Row, parse_row
+from orchestrator.data.splits import NO_EARLIER_SPLIT, NOTHING_TO_HOLD_OUT, EarlierSplit, split_rows
+from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
 from orchestrator.records import Task
 
+MIN_ROWS_TO_LEAVE_OUT = 50
+LEAVE_OUT_ONE_IN = 20
+MAX_LEFT_OUT = 1_000
+LEFT_OUT_RULE = (
+    f"at most one row in {LEAVE_OUT_ONE_IN} is left out of a file of {MIN_ROWS_TO_LEAVE_OUT} "
+    f"or more, up to {MAX_LEFT_OUT:,}"
+)
+
 
 class RowStore:
-    """Keeps the rows' texts end to end in one buffer. An object for each doubles the memory.
+    """Holds the rows of one source end to end in a buffer. Objects would double the memory.
 
-    A task's id is its row's own if every row has a distinct one. Otherwise it is made from the
-    row's content, so that it can't come to mean another row when the file changes."""
+    A task's id is its row's own if every row has a distinct one. Otherwise it is a hash of the
+    row, so that it cannot come to mean another row when the file changes."""
 
     def __init__(
-        self, table: RowReader, split: str, identify: Fingerprinter, is_split: bool = False
+        self, reader: RowReader, split: str, fingerprint: Fingerprinter, is_split: bool = False
     ) -> None:
-        """A split needs every row's fingerprint, so those are then taken as the rows are read."""
-        self.table, self.split, self._identify = table, split, identify
+        """With `is_split`, fingerprints are computed while reading, as a split needs them all."""
+        self.reader, self.split, self._fingerprint = reader, split, fingerprint
         self.content_ids = array("Q")
-        """Distinct: each repeat of a row takes the next free number."""
+        """A hash of each row. A repeated row takes the next free number, so they all differ."""
         self.old_positions: dict[int, int] = {}
         """By content id, for a run that began when ids were positions in the file."""
         self._texts = bytearray()
@@ -45,9 +57,9 @@ class RowStore:
         return len(self._numbers)
 
     def _read(self, is_split: bool) -> str | None:
-        """Returns the column of the rows' own ids, if there is one."""
+        """Reads the rows, and returns the column that holds their ids, if there is one."""
         own_ids = {column: array("q") for column in ID_COLUMNS}
-        for number, text, row in self.table:
+        for number, text, row in self.reader:
             self._texts += text.encode("utf-8", "surrogatepass")
             self._bounds.append(len(self._texts))
             self._numbers.append(number)
@@ -67,7 +79,7 @@ class RowStore:
             task_id = str(row[self._id_column])
         else:
             task_id = f"{self.split}-{self.old_positions.get(number, f'{number:012x}')}"
-        return Task(task_id, row, self.table.origin(self._numbers[index]))
+        return Task(task_id, row, self.reader.origin(self._numbers[index]))
 
     def _row(self, index: int) -> Row:
         text = self._texts[self._bounds[index] : self._bounds[index + 1]]
@@ -84,7 +96,7 @@ class RowStore:
         return self._fingerprints
 
     def _add_fingerprint(self, number: int, row: Row) -> None:
-        self._fingerprints.append(self._identify(Task("", row, self.table.origin(number))))
+        self._fingerprints.append(self._fingerprint(Task("", row, self.reader.origin(number))))
 
 
 def _make_distinct(ids: "array[int]") -> None:
@@ -99,7 +111,7 @@ def _make_distinct(ids: "array[int]") -> None:
 
 @dataclass(frozen=True)
 class TaskList(Sequence[Task]):
-    """Some rows of a store. A task is parsed anew each time it is asked for."""
+    """Some rows of a store, as tasks. A task is parsed again each time it is accessed."""
 
     store: RowStore
     indices: Sequence[int]
@@ -126,18 +138,50 @@ class TaskList(Sequence[Task]):
         return self.store.fingerprints.at(self.indices)
 
     def without(self, indices: Collection[int]) -> "TaskList":
-        """`indices` are those in the store."""
+        """Drops the rows at these indices of the store."""
         kept = (index for index in self.indices if index not in indices)
         return TaskList(self.store, array("q", kept)) if indices else self
 
 
+def row_tasks(
+    config: RowsConfig, columns: Sequence[str] = (), fingerprint: Fingerprinter = row_fingerprint
+) -> tuple[Sequence[Task], Sequence[Task]]:
+    """The training tasks and the evaluation tasks. `columns` are those that will be read."""
+    train = None
+    if config.train:
+        train = RowStore(
+            RowReader(config.train, columns), "train", fingerprint, is_split=not config.eval
+        )
+    if config.eval:
+        held_out = RowStore(RowReader(config.eval, columns), "eval", fingerprint)
+        return TaskList.whole(train) if train else (), TaskList.whole(held_out)
+    return split_tasks(train, config) if train else ((), ())
+
+
+def split_tasks(
+    store: RowStore, config: RowsConfig, earlier: EarlierSplit = NO_EARLIER_SPLIT
+) -> tuple[TaskList, TaskList]:
+    """Splits one store into training tasks and held-out tasks."""
+    train, held_out = split_rows(store.fingerprints, config.held_out, earlier)
+    if not held_out:
+        raise InputError(f"{config.train}: {NOTHING_TO_HOLD_OUT}")
+    return TaskList(store, train), TaskList(store, held_out)
+
+
+def max_left_out(rows: int) -> int:
+    """How many rows may be left out because their golds cannot be read.
+
+    More than this suggests a wrong column or grader."""
+    return min(rows // LEAVE_OUT_ONE_IN, MAX_LEFT_OUT) if rows >= MIN_ROWS_TO_LEAVE_OUT else 0
+
+
 @dataclass(frozen=True)
 class SeedList(Sequence[Task]):
-    """Each row has its `seed`, and the `columns`."""
+    """Tasks that are generated from seeds. Each row has its `seed`, and the `columns`."""
 
     seeds: Sequence[int]
     prefix: str = "seed"
-    """Of the tasks' ids."""
+    """Starts each task's id."""
     columns: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -154,17 +198,3 @@ class SeedList(Sequence[Task]):
             return replace(self, seeds=self.seeds[index])
         name = f"{self.prefix}-{self.seeds[index]}"
         return Task(name, {**self.columns, "seed": self.seeds[index]}, origin=f"task {name}")
-
-
-MIN_ROWS_TO_LEAVE_OUT = 50
-LEAVE_OUT_ONE_IN = 20
-MAX_LEFT_OUT = 1_000
-LEFT_OUT_RULE = (
-    f"at most one row in {LEAVE_OUT_ONE_IN} is left out of a file of {MIN_ROWS_TO_LEAVE_OUT} or more, "
-    f"up to {MAX_LEFT_OUT:,}"
-)
-
-
-def max_left_out(rows: int) -> int:
-    """More than this points to a wrong column or grader."""
-    return min(rows // LEAVE_OUT_ONE_IN, MAX_LEFT_OUT) if rows >= MIN_ROWS_TO_LEAVE_OUT else 0

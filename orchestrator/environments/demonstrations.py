@@ -1,62 +1,58 @@
-"""The rows of a supervised stage, and the order in which it meets them."""
+"""Demonstrations: the games that the scripted solvers win, on training tasks."""
 
 import random
-from array import array
-from collections.abc import Sequence
-from functools import lru_cache
-from itertools import islice
+from collections.abc import Iterator, Sequence
 
-from orchestrator.config.run import Config
-from orchestrator.config.section import HubData
-from orchestrator.config.stages import SftStage
-from orchestrator.data.fingerprints import sft_fingerprint
-from orchestrator.data.readers import RowReader
-from orchestrator.data.splits import NO_EARLIER_SPLIT, EarlierSplit, split_sft_rows
-from orchestrator.data.tasks import RowStore, TaskList
-from orchestrator.integrations.games.solving import solver_demonstrations
-from orchestrator.records import Task
+from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.environments.games import SokobanConfig, WordleConfig
+from orchestrator.environments.base import task_stream
+from orchestrator.errors import InputError
+from orchestrator.heartbeat import beat
+from orchestrator.integrations.games.base import Game, GameEnvironment
+from orchestrator.integrations.games.sokoban import SokobanEnvironment
+from orchestrator.integrations.games.wordle import WordleEnvironment
+from orchestrator.records import Message, Task
 from orchestrator.seeding import derive_seed
 
-
-class SftDataset:
-    def __init__(
-        self, stage: SftStage, config: Config, earlier: EarlierSplit = NO_EARLIER_SPLIT
-    ) -> None:
-        sides = _written(stage, earlier) if stage.data else _played(stage, config)
-        self.train, self.validation = sides
-        if stage.validation_data:
-            self.validation = TaskList.whole(_read(stage.validation_data))
-        self.steps_per_epoch = stage.steps_per_epoch(len(self.train))
-        self._batch_size = stage.batch_size
-
-    def batch(self, step: int, seed: int) -> list[Task]:
-        """An epoch has each row once, so its last batch may be smaller."""
-        epoch, number = divmod(step - 1, self.steps_per_epoch)
-        order, start = _order(len(self.train), derive_seed(seed, epoch)), number * self._batch_size
-        return [self.train[index] for index in order[start : start + self._batch_size]]
+MAX_LOSSES_IN_A_ROW = 200
+NO_SOLVER = "only an environment of kind `wordle` or `sokoban` has a solver to demonstrate it"
 
 
-def _written(stage: SftStage, earlier: EarlierSplit) -> tuple[Sequence[Task], Sequence[Task]]:
-    assert stage.data
-    store = _read(stage.data, is_split=True)
-    kept, held_out = split_sft_rows(store.fingerprints, stage, earlier)
-    return TaskList(store, kept), TaskList(store, held_out)
+def build_game(config: WordleConfig | SokobanConfig) -> GameEnvironment:
+    return WordleEnvironment(config) if config.kind == "wordle" else SokobanEnvironment(config)
 
 
-def _played(stage: SftStage, config: Config) -> tuple[Sequence[Task], Sequence[Task]]:
-    """Split by game and not by prompt, since all of Wordle's open alike."""
-    assert stage.demonstrations
-    games = list(
-        islice(solver_demonstrations(config.environment, config.seed), stage.demonstrations)
-    )
-    held_out = stage.held_out(len(games))
-    return games[held_out:], games[:held_out]
+def games_among(configs: Sequence[EnvironmentConfig]) -> list[WordleConfig | SokobanConfig]:
+    return [each for each in configs if isinstance(each, WordleConfig | SokobanConfig)]
 
 
-@lru_cache(maxsize=1)
-def _order(rows: int, seed: int) -> Sequence[int]:
-    return array("q", random.Random(seed).sample(range(rows), rows))
+def solver_demonstrations(configs: Sequence[EnvironmentConfig], seed: int) -> Iterator[Task]:
+    """Rows of `messages`, without end. Several games mix by their weights."""
+    if not (games := games_among(configs)):
+        raise InputError(NO_SOLVER)
+    seed = derive_seed(seed, "demonstrations")
+    environments = {each.label: build_game(each) for each in games}
+    tasks = task_stream(list(environments.values()), [each.weight for each in games], seed)
+    losses = dict.fromkeys(environments, 0)
+    for number, (environment, task) in enumerate(tasks):
+        beat()
+        name, rng = environment.name, random.Random(derive_seed(seed, number))
+        messages = _play(environments[name].game(task), rng)
+        losses[name] = 0 if messages else losses[name] + 1
+        if messages:
+            row = {"environment": name, "task_id": task.id, "messages": messages}
+            yield Task(task.id, row, f"the solver's game of {task.origin}")
+        elif losses[name] == MAX_LOSSES_IN_A_ROW:
+            raise InputError(
+                f"the solver of `{name}` lost {MAX_LOSSES_IN_A_ROW} games in a row; raise `guesses`"
+            )
 
 
-def _read(source: str | HubData, is_split: bool = False) -> RowStore:
-    return RowStore(RowReader(source, ["messages"]), "sft", sft_fingerprint, is_split)
+def _play(game: Game, rng: random.Random) -> list[Message] | None:
+    messages = game.opening().messages
+    while game.turns_left:
+        reply = game.solver_reply(rng)
+        messages.append({"role": "assistant", "content": reply})
+        observations = game.respond(reply).observations
+        messages += observations if game.turns_left else []
+    return messages if game.is_solved else None

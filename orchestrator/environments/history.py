@@ -27,10 +27,10 @@ from orchestrator.data.fingerprints import (
     Fingerprints,
     prompt_fingerprint,
     row_fingerprint,
-    sft_fingerprint,
 )
 from orchestrator.data.prompts import PromptBuilder
 from orchestrator.data.readers import RowReader
+from orchestrator.data.sft import sft_fingerprint
 from orchestrator.data.splits import (
     BASE_MODEL,
     NO_EARLIER_SPLIT,
@@ -41,9 +41,8 @@ from orchestrator.data.splits import (
     split_by_position,
     validation_name,
 )
-from orchestrator.data.tasks import RowStore, TaskList
+from orchestrator.data.tasks import RowStore, TaskList, split_tasks
 from orchestrator.environments.base import Environment
-from orchestrator.environments.dataset import split_tasks
 from orchestrator.environments.evaluation_sets import as_dataset
 from orchestrator.environments.shell.tasks import SHELL_COLUMNS
 from orchestrator.errors import InputError

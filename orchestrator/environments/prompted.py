@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from orchestrator.data.prompts import PromptBuilder, RowError
-from orchestrator.data.sft import prompt_messages
+from orchestrator.data.prompts import PromptBuilder, RowError, prompt_messages
 from orchestrator.data.tasks import TaskList
 from orchestrator.environments.base import (
     Environment,

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from orchestrator.config.environments.python import TRAINING_SEEDS, PythonEnvironmentConfig
-from orchestrator.data.tasks import SeedList
+from orchestrator.data.tasks import SeedList, row_tasks
 from orchestrator.environments.base import (
     ChatEndpointInfo,
     Environment,
@@ -20,7 +20,6 @@ from orchestrator.environments.base import (
     Session,
     StepResult,
 )
-from orchestrator.environments.dataset import row_tasks
 from orchestrator.environments.observations import as_grade, as_prompt, as_step_result
 from orchestrator.environments.tools import Toolbox
 from orchestrator.errors import InputError, describe_error, did_you_mean

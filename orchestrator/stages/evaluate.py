@@ -5,7 +5,7 @@ import logging
 from orchestrator.config.run import Config
 from orchestrator.config.settings import grader_weights
 from orchestrator.data.fingerprints import content_id, hash_texts
-from orchestrator.data.sft import prompt_messages
+from orchestrator.data.prompts import prompt_messages
 from orchestrator.data.tasks import SeedList, TaskList
 from orchestrator.errors import RunError
 from orchestrator.planning.placement import samples_in_driver

@@ -21,10 +21,11 @@ from orchestrator.config.model import ModelConfig
 from orchestrator.config.rollout import EndpointConfig, RolloutConfig
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.data.sft import SftDataset
 from orchestrator.data.splits import validation_name
 from orchestrator.environments.base import Environment
 from orchestrator.environments.building import EvalSet, build_environment
-from orchestrator.environments.demonstrations import SftDataset
+from orchestrator.environments.demonstrations import solver_demonstrations
 from orchestrator.environments.evaluation_sets import as_dataset
 from orchestrator.environments.history import SplitHistory
 from orchestrator.environments.prompted import SavedTaskIndex
@@ -257,7 +258,8 @@ class Resources:
     @cached_property
     def demonstrations(self) -> SftDataset:
         ((_, stage),) = self.config.sft_stages
-        return SftDataset(stage, self.config, self.run.history.earlier(validation_name(self.name)))
+        solved = solver_demonstrations(self.config.environment, self.config.seed)
+        return SftDataset(stage, solved, self.run.history.earlier(validation_name(self.name)))
 
     # Sampling
 

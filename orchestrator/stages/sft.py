@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.algorithms.supervised import supervised_step, validation_loss
 from orchestrator.config.stages import SftStage
 from orchestrator.config.training import TrainingConfig
-from orchestrator.environments.demonstrations import SftDataset
+from orchestrator.data.sft import SftDataset
 from orchestrator.metrics.logger import DivergenceMonitor, is_wasted_step
 from orchestrator.models.profiling import Stopwatch
 from orchestrator.planning.plan import Job

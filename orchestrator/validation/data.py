@@ -13,12 +13,8 @@ from orchestrator.config.issues import Issue
 from orchestrator.config.run import Config
 from orchestrator.config.section import HubData
 from orchestrator.config.stages import SftStage
-from orchestrator.data.splits import (
-    NOTHING_TO_HOLD_OUT,
-    split_rows,
-    split_sft_rows,
-    validation_name,
-)
+from orchestrator.data.sft import split_sft_rows
+from orchestrator.data.splits import NOTHING_TO_HOLD_OUT, split_rows, validation_name
 from orchestrator.environments.generated import generate_tasks, split_sizes
 from orchestrator.environments.history import SplitHistory
 from orchestrator.errors import InputError, describe_error

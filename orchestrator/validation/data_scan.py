@@ -6,12 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from orchestrator.data.fingerprints import (
-    Fingerprints,
-    prompt_fingerprint,
-    row_fingerprint,
-    sft_fingerprint,
-)
+from orchestrator.data.fingerprints import Fingerprints, prompt_fingerprint, row_fingerprint
 from orchestrator.data.prompts import PROMPT_COLUMNS, MissingColumnError, PromptBuilder, RowError
 from orchestrator.data.readers import ParsedRow, RowReader
 from orchestrator.data.rows import (
@@ -22,7 +17,7 @@ from orchestrator.data.rows import (
     column_value,
     list_columns,
 )
-from orchestrator.data.sft import sft_messages
+from orchestrator.data.sft import sft_fingerprint, sft_messages
 from orchestrator.data.tasks import MAX_LEFT_OUT, max_left_out
 from orchestrator.errors import GraderError
 from orchestrator.graders.gold import first_present_column
@@ -116,7 +111,7 @@ class _Scanner:
         for item in items:
             if isinstance(item, ParsedRow):
                 self._check(item.number, Task("", item.row))
-            elif item.is_fault:
+            elif item.is_error:
                 self._scan.is_whole = False
                 self._fault(Cause(), item.number, item.message)
             else:

@@ -22,7 +22,7 @@ def game_faults(config: Config) -> Iterator[Issue]:
 
 
 def _setup_faults(key: str, game: WordleConfig | SokobanConfig) -> Iterator[Issue]:
-    from orchestrator.integrations.games.solving import build_game  # most configs have no game
+    from orchestrator.environments.demonstrations import build_game  # most configs have no game
 
     if game.kind == "sokoban" and game.min_solution > game.max_solution:
         message = f"is above `max_solution` ({game.max_solution}); lower it, or raise that"

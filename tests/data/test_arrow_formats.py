@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from decimal import Decimal
+from unittest.mock import MagicMock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,10 +18,10 @@ from orchestrator.errors import InputError
 ROWS = [{"question": f"q{n}", "answer": f"00{n}"} for n in range(300)]
 READ_FROM_HUB = """
 import json, sys
-from orchestrator.config.data import HubData
-from orchestrator.tables.reader import Table
+from orchestrator.config.section import HubData
+from orchestrator.data.readers import RowReader
 for settings in json.loads(sys.argv[1]):
-    scan = Table(HubData(**settings)).scan()
+    scan = RowReader(HubData(**settings)).scan()
     print(json.dumps([getattr(item, "row", None) or item.message for item in scan]))
 """
 
@@ -72,7 +73,7 @@ def test_parquet_limits_the_size_of_a_row(parquet, monkeypatch):
 def test_a_parquet_file_that_is_cut_short_is_refused(parquet):
     table = parquet(pa.Table.from_pylist(ROWS))
     table.source.write_bytes(table.source.read_bytes()[:-20])
-    with pytest.raises(InputError, match=r"a\.parquet: can't be read as Parquet"):
+    with pytest.raises(InputError, match=r"a\.parquet: cannot be read as Parquet"):
         list(table)
 
 
@@ -135,3 +136,11 @@ def test_offline_a_revision_gives_its_own_rows_or_a_refusal(tmp_path, pytestconf
     found = [only for (only,) in map(json.loads, output.splitlines())]
     assert found[:5] == [{"commit": commit} for commit in (old, old, old, new, new)]
     assert all("is not in the cache" in message for message in found[5:])
+
+
+def test_the_hub_is_asked_for_the_subset_and_revision_named(monkeypatch):
+    library = MagicMock()
+    monkeypatch.setattr("datasets.load_dataset_builder", library.load_dataset_builder)
+    list(arrow.read_hub(HubData(hub="a/b", subset="main", split="test", revision="v1")))
+    library.load_dataset_builder.assert_called_once_with("a/b", "main", revision="v1")
+    library.load_dataset_builder().as_dataset.assert_called_once_with(split="test")

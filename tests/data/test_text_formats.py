@@ -8,7 +8,6 @@ import threading
 import pytest
 
 from orchestrator.data import csv as csv_reader
-from orchestrator.data import json as json_cursor
 from orchestrator.data import json as json_reader
 from orchestrator.data import readers
 from orchestrator.data.readers import RowReader
@@ -42,7 +41,7 @@ def rows(table):
     return [record.row for record in table]
 
 
-def remarks(table):
+def messages(table):
     return [item for item in table.scan() if isinstance(item, FileMessage)]
 
 
@@ -121,9 +120,9 @@ def test_a_row_knows_the_line_that_it_starts_on(table, name, lines):
     ids=["encoding", "title", "wrapper"],
 )
 def test_no_guess_is_silent(table, name, content, line, message):
-    (remark,) = remarks(table(name, content))
-    assert (remark.number, remark.is_fault) == (line, False)
-    assert message in remark.message
+    (note,) = messages(table(name, content))
+    assert (note.number, note.is_error) == (line, False)
+    assert message in note.message
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -134,11 +133,15 @@ def test_a_single_row_that_holds_an_array_is_no_wrapper(table, row, indent):
     assert rows(table("a.json", json.dumps(row, indent=indent))) == [row]
 
 
-FAULTS = [
+ERRORS = [
     ("a.csv", 'question,answer\na,1\n"b,2\nc,3\n', ":3: a quote in this row is not closed"),
     ("a.csv", 'question,answer\n"b,2\n"c",3\n', ":2: a quote in this row is not closed"),
     ("a.tsv", 'question\tanswer\n"Hi" she said\t1\n', ":2: text follows a cell's closing quote"),
-    ("a.csv", "question,answer\na, b,1\nc, d,2\n", ":2: the row has 3 cells, but the header names 2"),
+    (
+        "a.csv",
+        "question,answer\na, b,1\nc, d,2\n",
+        ":2: the row has 3 cells, but the header names 2",
+    ),
     ("a.csv", "question,answer\na,1\nb\n", ":3: the row has 1 cell, but"),
     ("a.csv", "question,answer,note\na, b,1,\nc,2,\n", ":2: the row has 4 cells"),
     ("a.csv", "question,answer,\na, b,1\n", ":2: the row has 3 cells"),
@@ -147,7 +150,11 @@ FAULTS = [
     ("a.csv", "question,answer\n", ": the file has no rows"),
     ("a.csv", "", ": the file has no rows"),
     ("a.csv", "messages\n\"[{'role': 'user'}]\"\n", ":2: not valid JSON .*double quotes"),
-    ("a.csv", "messages\n" + '"[{""role"":' + "[" * 70 + "]" * 70 + '}]"', ":2: .*at most 64 levels"),
+    (
+        "a.csv",
+        "messages\n" + '"[{""role"":' + "[" * 70 + "]" * 70 + '}]"',
+        ":2: .*at most 64 levels",
+    ),
     ("a.json", "[]", ": the file has no rows"),
     ("a.json", '[\n{"a": 1}\n{"a": 2}]', ":3: not valid JSON .expected `,` or `]`, found `{`"),
     ("a.json", '[\n{"a": 1},\n{"a":\n tru}]', ":4: not valid JSON"),
@@ -164,7 +171,7 @@ FAULTS = [
     ("a.jsonl", '// rows\n{"a": 1}', ":1: .*remove this comment"),
     ("a.jsonl", '{"a": ' + "9" * 5000 + "}", ":1: not valid JSON .*digits"),
     ("a.jsonl", JSONL.encode().replace(b"Two", b"Tw\xe9"), ":2: the byte 0xE9 is not UTF-8"),
-    ("a.jsonl", b'{"a": 1}\r\n\r{"a": "\xff"}', ":3: the byte 0xFF is not UTF-8"),
+    ("a.jsonl", b'{"a": "\xc3\xa9"}\r\n\r{"a": "\xff"}', ":3: the byte 0xFF is not UTF-8"),
     ("a.csv", b"question\n" + "Привет".encode("cp1251"), ":2: .*another encoding"),
     ("a.csv", "question\nこんにちは\n".encode("shift_jis"), ":2: .*another encoding"),
     ("a.csv", CSV.encode("utf-16")[:-1], ":4: .*is not UTF-16"),
@@ -173,11 +180,11 @@ FAULTS = [
     ("a.xlsx", b"PK\x03\x04\x14\x00", ": this is an Excel workbook .*CSV"),
     ("a.csv", b"PK\x03\x04\x14\x00", ": this is an Excel workbook"),
     ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", ": .*git lfs pull"),
-]  # fmt: skip
+]
 
 
-@pytest.mark.parametrize(("name", "content", "message"), FAULTS, ids=[f[2] for f in FAULTS])
-def test_a_fault_is_named_with_its_file_and_line(table, name, content, message):
+@pytest.mark.parametrize(("name", "content", "message"), ERRORS, ids=[f[2] for f in ERRORS])
+def test_an_error_is_named_with_its_file_and_line(table, name, content, message):
     with pytest.raises(InputError, match=name + message):
         rows(table(name, content))
 
@@ -191,7 +198,7 @@ def test_a_fault_is_named_with_its_file_and_line(table, name, content, message):
 )
 def test_a_scan_goes_on_after_a_bad_row(table, name, text):
     first, good, last = table(name, text).scan()
-    assert (first.is_fault, good.row["question"], last.is_fault) == (True, "b", True)
+    assert (first.is_error, good.row["question"], last.is_error) == (True, "b", True)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -205,7 +212,7 @@ def test_a_scan_goes_on_after_a_bad_row(table, name, text):
     ],
 )
 def test_every_format_limits_the_size_of_a_row(table, monkeypatch, name, text, pack):
-    for module in (csv_reader, json_reader, json_cursor):
+    for module in (csv_reader, json_reader):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 200_000)
 
     def read(size):
@@ -225,7 +232,7 @@ def test_a_gzip_bomb_is_refused(table, monkeypatch):
 
 @pytest.mark.parametrize("chunk", [1, 7, 64])
 def test_json_reads_the_same_wherever_its_chunks_end(table, monkeypatch, chunk):
-    monkeypatch.setattr(json_cursor, "CHUNK_CHARACTERS", chunk)
+    monkeypatch.setattr(json_reader, "CHUNK_CHARACTERS", chunk)
     given = [{"a": "é😀\\" * n, "b": [True, None, -1.5e-7 * n]} for n in range(40)]
     assert rows(table("a.json", json.dumps({"n": 12345.678, "rows": given}, indent=1))) == given
 
@@ -266,7 +273,7 @@ def test_a_pipe_can_be_read(tmp_path):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_mutated_file_gives_rows_or_remarks_and_never_raises(table, name):
+def test_a_mutated_file_gives_rows_or_messages_and_never_raises(table, name):
     rng = random.Random(name)
     for _ in range(40):
         content = bytearray(rng.choice(list(SAVINGS.values())[:10])(LAYOUTS[name]))
@@ -280,3 +287,27 @@ def test_a_mutated_file_gives_rows_or_remarks_and_never_raises(table, name):
 def test_windows_1252_that_is_partly_valid_utf8_by_chance_is_read(tmp_path, text):
     (tmp_path / "a.csv").write_bytes(f"question,answer\n{text},1\n".encode("cp1252"))
     assert [record.row["question"] for record in RowReader(tmp_path / "a.csv", [])] == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("ascii_rows", [0, 3, 2**20 // 1024])
+@pytest.mark.parametrize("text", ["café", "it\u2019s 25°C", "£5 or 5 €", "<meta charset=cp1252> é"])
+def test_one_accented_row_is_read_right_wherever_it_is(table, text, ascii_rows, encoding):
+    content = "question,answer\n" + f"{'a' * 1021},1\n" * ascii_rows + f"{text},2\n"
+    *_, last = table("a.csv", content.encode(encoding)).scan()
+    assert last.row["question"] == text
+
+
+@pytest.mark.parametrize("before_boundary", [1, 2, 3])
+def test_a_character_that_spans_two_chunks_is_still_utf8(table, before_boundary):
+    text = "a" * (readers.CHUNK_BYTES - len("question\n") - before_boundary) + "😀"
+    assert rows(table("a.csv", f"question\n{text}\n")) == [{"question": text}]
+
+
+def test_valid_utf8_is_never_read_as_anything_else(table):
+    rng = random.Random(0)
+    pieces = ["a", " ", "Ã©", "é", "€", "ß“", "Ж", "你", "😀", "\x1b", "+AGE-", "coding: cp1252"]
+    for _ in range(300):
+        row = {"question": "".join(rng.choices(pieces, k=rng.randint(1, 6)))}
+        reader = table("a.jsonl", json.dumps(row, ensure_ascii=False))
+        assert (rows(reader), messages(reader)) == ([row], [])

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from orchestrator.config.environments.shell import Command, ShellConfig
 from orchestrator.data.prompts import PromptBuilder, RowError
+from orchestrator.data.tasks import row_tasks
 from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
-from orchestrator.environments.dataset import row_tasks
 from orchestrator.environments.shell import verifier as commands
 from orchestrator.environments.shell import verifier as files
 from orchestrator.environments.shell.tasks import SHELL_COLUMNS, ShellTask, ShellTaskReader

@@ -8,8 +8,8 @@ from pathlib import Path
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.run import Config
 from orchestrator.config.stages import MAX_DEMONSTRATIONS
+from orchestrator.environments.demonstrations import solver_demonstrations
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.integrations.games.solving import solver_demonstrations
 from orchestrator.text_files import write_new_file
 
 
