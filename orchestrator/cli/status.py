@@ -181,7 +181,7 @@ def report(run: RunPath) -> None:
     """Write the summary and reports of a run or sweep anew, even of a live or killed one."""
     from orchestrator.launch.failures import explaining_write_errors
     from orchestrator.reporting.sweeps import write_sweep_reports
-    from orchestrator.reporting.text import alert_line, result_lines, status_line
+    from orchestrator.reporting.text import finding_line, result_lines, status_line
     from orchestrator.reporting.writer import rebuild_reports
     from orchestrator.store.run_folder import RunFolder
     from orchestrator.store.sweep_folder import SweepFolder
@@ -194,6 +194,6 @@ def report(run: RunPath) -> None:
     summary = rebuild_reports(folder)
     if summary["status"] != "succeeded":
         say(f"{status_line(summary)}. {summary['error'] or ''}".rstrip())
-    for line in (*result_lines(summary), *map(alert_line, summary["findings"])):
+    for line in (*result_lines(summary), *map(finding_line, summary["findings"])):
         say(line)
     say(f"Report: {folder.page}")

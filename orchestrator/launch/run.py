@@ -21,7 +21,7 @@ from orchestrator.planning.plan import Plan
 from orchestrator.plugins import frozen_plugins
 from orchestrator.progress import Progress
 from orchestrator.reporting.summary import summarize
-from orchestrator.reporting.text import alert_line
+from orchestrator.reporting.text import finding_line
 from orchestrator.reporting.writer import write_reports
 from orchestrator.runtime.watchdog import supervised
 from orchestrator.store import files
@@ -147,7 +147,7 @@ def execute_run(run: OpenRun, progress: Progress) -> dict[str, Any]:
                 progress.begin_stage("the report")
                 summary = _conclude(folder, None)
                 for finding in summary["findings"]:
-                    log.warning("%s", alert_line(finding))
+                    log.warning("%s", finding_line(finding))
                 return summary
     except KeyboardInterrupt as stop:
         record_failure(folder, stop)

@@ -10,7 +10,7 @@ from orchestrator.config.rollout import RolloutConfig
 from orchestrator.errors import RunError
 from orchestrator.models.profiling import Stopwatch
 from orchestrator.records import Group
-from orchestrator.reporting.alerts import TrainingAlerts
+from orchestrator.reporting.findings import FindingMonitor
 from orchestrator.reporting.metrics import commonest_error, commonest_failure, training_metrics
 from orchestrator.reporting.text import number
 from orchestrator.rollout.collector import RolloutBatch
@@ -113,7 +113,7 @@ class StepLogger:
         self._keeper, self._stopwatch = keeper, stopwatch
         config, history = resources.config, resources.folder.results.metrics(stage)
         self._health = DivergenceMonitor(config.rollout, config.training.steps, history)
-        self.lookout = TrainingAlerts(resources.folder, stage)
+        self.lookout = FindingMonitor(resources.folder, stage)
         self._entries: dict[int, _Entry] = {}
         self._has_shown_failure = False
 

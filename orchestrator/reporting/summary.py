@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError, describe_error
-from orchestrator.reporting.alerts import evaluation_alerts, stage_alerts
 from orchestrator.reporting.evaluations import by_set, evaluation_score, read_evaluations
+from orchestrator.reporting.findings import evaluation_findings, stage_findings
 from orchestrator.reporting.gates import check_gates
 from orchestrator.reporting.history import stage_histories
 from orchestrator.reporting.verdict import improvement, training_verdict
@@ -22,8 +22,8 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
     histories = by_set(evaluations)
     improvements = [improvement(each[0], each[-1]) for each in histories.values()]
     gates = check_gates(settings, evaluations, stages) if run["status"] == "succeeded" else []
-    findings = [each for stage in stages.values() for each in stage_alerts(stage, folder.results)]
-    findings += evaluation_alerts(histories.values())
+    findings = [each for stage in stages.values() for each in stage_findings(stage, folder.results)]
+    findings += evaluation_findings(histories.values())
     return {
         "name": run["name"],
         "status": folder.status(),

@@ -35,7 +35,7 @@ def status_line(summary: dict[str, Any]) -> str:
     return f"The run {state} after {counted(summary['steps'], 'training step')}"
 
 
-def alert_line(finding: dict[str, Any]) -> str:
+def finding_line(finding: dict[str, Any]) -> str:
     return f"{finding['title']}. {finding['evidence']} {finding['advice']}"
 
 

@@ -10,8 +10,8 @@ from orchestrator.data.tasks import SeedList, TaskList
 from orchestrator.errors import RunError
 from orchestrator.planning.placement import samples_in_driver
 from orchestrator.planning.plan import Job
-from orchestrator.reporting.alerts import TRUNCATED_RATE
 from orchestrator.reporting.evaluations import evaluation_record, evaluation_score
+from orchestrator.reporting.findings import TRUNCATED_RATE
 from orchestrator.reporting.metrics import commonest_error
 from orchestrator.reporting.text import score_line
 from orchestrator.rollout.runner import GroupRequest, RolloutRunner

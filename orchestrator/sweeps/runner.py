@@ -26,7 +26,7 @@ from orchestrator.reporting.sweeps import (
     confirmation_score,
     ranked_settings,
 )
-from orchestrator.reporting.text import alert_line, verdict_lines
+from orchestrator.reporting.text import finding_line, verdict_lines
 from orchestrator.store import files
 from orchestrator.store.inputs import data_files
 from orchestrator.store.permissions import restrict_folder
@@ -213,7 +213,7 @@ class SweepRunner:
             for line in verdict_lines(summary):
                 log.info("%s: %s", name, line)
             for finding in summary["findings"]:
-                log.warning("%s: %s", name, alert_line(finding))
+                log.warning("%s: %s", name, finding_line(finding))
         elif name in self._stopped:
             log.info("%s: stopped early, behind at step %d (%s)", name, self._stopped[name], done)
         else:

@@ -4,10 +4,10 @@ import re
 import pytest
 
 from orchestrator.config.run import Config
-from orchestrator.reporting import alerts
-from orchestrator.reporting.alerts import REMINDER_STEPS, TrainingAlerts
+from orchestrator.reporting import findings
+from orchestrator.reporting.findings import REMINDER_STEPS, FindingMonitor
 from orchestrator.reporting.summary import summarize
-from orchestrator.reporting.text import alert_line
+from orchestrator.reporting.text import finding_line
 from tests.project import Run, rlrun
 from tests.reporting.synthetic import SyntheticRun
 
@@ -36,7 +36,7 @@ def run(tmp_path):
 
 @pytest.fixture
 def warnings(caplog):
-    caplog.set_level(logging.WARNING, alerts.__name__)
+    caplog.set_level(logging.WARNING, findings.__name__)
     return lambda: [record.getMessage() for record in caplog.records]
 
 
@@ -45,7 +45,7 @@ def kinds(run):
 
 
 def watch(run, steps):
-    watcher = TrainingAlerts(run.folder, "rl")
+    watcher = FindingMonitor(run.folder, "rl")
     for changes in steps:
         watcher.after_step(run.train(**changes).folder.results.metrics()[-1])
     return watcher
@@ -72,7 +72,7 @@ def test_a_symptom_is_told_live_in_the_summary_and_in_both_reports(run, warnings
     assert setting in finding["advice"]
     assert_names_real_settings(finding["advice"])
     assert warning.startswith(finding["title"])
-    assert alert_line(finding) in printed
+    assert finding_line(finding) in printed
     assert finding["title"] in run.folder.report.read_text()
     assert setting in run.folder.page.read_text()
 
@@ -92,7 +92,7 @@ def test_training_reward_that_rises_alone_is_a_finding(run, warnings):
     assert finding["kind"] == "held_out_flat"
     assert "rose from 0.166 to 0.468" in finding["evidence"]
     assert_names_real_settings(finding["advice"])
-    assert warnings() == [alert_line(finding)]
+    assert warnings() == [finding_line(finding)]
 
 
 def test_a_set_too_small_to_show_the_gain_is_no_evidence(run):

@@ -10,7 +10,7 @@ from statistics import fmean, variance
 
 from orchestrator.reporting.evaluations import History
 from orchestrator.reporting.history import StageHistory, stage_histories
-from orchestrator.reporting.text import alert_line, interval
+from orchestrator.reporting.text import finding_line, interval
 from orchestrator.store.results import Line, ResultFiles
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import clipped, counted
@@ -34,7 +34,7 @@ FAILURE_ADVICE = (
 
 
 @dataclass(frozen=True)
-class Alert:
+class Finding:
     kind: str
     stage: str | None
     """None for an evaluation of weights that the run did not train."""
@@ -55,16 +55,16 @@ class StepWindow:
     def mean(self, key: str) -> float:
         return _mean(self.steps, key)
 
-    def finding(self, kind: str, title: str, evidence: str, advice: str) -> Alert:
+    def finding(self, kind: str, title: str, evidence: str, advice: str) -> Finding:
         first, last = self.steps[0], self.steps[-1]
         span = (
             f"step {last['step']}" if first is last else f"steps {first['step']} to {last['step']}"
         )
         where = f"In {span} of {last['stage']}"
-        return Alert(kind, last["stage"], title, f"{where}, {evidence}", advice)
+        return Finding(kind, last["stage"], title, f"{where}, {evidence}", advice)
 
 
-def no_signal(stretch: StepWindow) -> Alert | None:
+def no_signal(stretch: StepWindow) -> Finding | None:
     rate, reward = stretch.mean("no_signal_rate"), stretch.mean("reward_mean")
     # A group whose rollouts failed has no signal either, but that is another finding.
     if not rate >= NO_SIGNAL_RATE or stretch.mean("error_rate") > 0.5:
@@ -79,7 +79,7 @@ def no_signal(stretch: StepWindow) -> Alert | None:
     )
 
 
-def entropy_collapse(stretch: StepWindow) -> Alert | None:
+def entropy_collapse(stretch: StepWindow) -> Finding | None:
     entropy, at_first = stretch.mean("entropy"), _mean(stretch.opening, "entropy")
     if not (entropy < COLLAPSED_ENTROPY and entropy < COLLAPSED_SHARE * at_first):
         return None
@@ -92,7 +92,7 @@ def entropy_collapse(stretch: StepWindow) -> Alert | None:
     )
 
 
-def mostly_truncated(stretch: StepWindow) -> Alert | None:
+def mostly_truncated(stretch: StepWindow) -> Finding | None:
     if not (rate := stretch.mean("truncated_rate")) > TRUNCATED_RATE:
         return None
     return stretch.finding(
@@ -104,7 +104,7 @@ def mostly_truncated(stretch: StepWindow) -> Alert | None:
     )
 
 
-def logprob_drift(stretch: StepWindow) -> Alert | None:
+def logprob_drift(stretch: StepWindow) -> Finding | None:
     fresh = [line for line in stretch.steps if not line.get("staleness_max")]
     stale = [line for line in stretch.steps if line.get("staleness_max")]
     rounding = 'Set model.dtype to "float32", to see whether rounding is the cause.'
@@ -126,7 +126,7 @@ def logprob_drift(stretch: StepWindow) -> Alert | None:
     return None
 
 
-def grader_errors(stretch: StepWindow) -> Alert | None:
+def grader_errors(stretch: StepWindow) -> Finding | None:
     if not (failing := [line for line in stretch.steps if line.get("errors")]):
         return None
     worst = max(failing, key=lambda line: line["errors"])
@@ -141,7 +141,7 @@ def grader_errors(stretch: StepWindow) -> Alert | None:
     )
 
 
-def failed_replies(stretch: StepWindow) -> Alert | None:
+def failed_replies(stretch: StepWindow) -> Finding | None:
     if not (rate := stretch.mean("failure_rate")) >= FAILURE_RATE:
         return None
     worst = max(stretch.steps, key=lambda line: line.get("failures", 0))
@@ -161,7 +161,7 @@ def _commonest_cause(results: ResultFiles, step: Line, status: str) -> str:
     return f"The commonest cause in step {step['step']}: {cause.rstrip('.')}."
 
 
-def held_out_flat(stage: StageHistory, results: ResultFiles) -> Alert | None:
+def held_out_flat(stage: StageHistory, results: ResultFiles) -> Finding | None:
     """Only where the held-out interval rules out the gain that training saw: a set too small to
     show that gain is no evidence against it."""
     changes = [change for change in stage.improvements if change["ci95"]]
@@ -188,13 +188,13 @@ def held_out_flat(stage: StageHistory, results: ResultFiles) -> Alert | None:
     )
 
 
-Rule = Callable[[StepWindow], Alert | None]
+Rule = Callable[[StepWindow], Finding | None]
 SUDDEN: tuple[Rule, ...] = (grader_errors, logprob_drift)
 """One step is enough for these."""
 LASTING: tuple[Rule, ...] = (no_signal, entropy_collapse, mostly_truncated, failed_replies)
 
 
-def stage_alerts(stage: StageHistory, results: ResultFiles) -> list[Alert]:
+def stage_findings(stage: StageHistory, results: ResultFiles) -> list[Finding]:
     """What holds of the stage as a whole, or else of its last steps. A bad start that training
     overcame is no finding."""
     if stage.kind != "rl" or not stage.metrics:
@@ -206,7 +206,7 @@ def stage_alerts(stage: StageHistory, results: ResultFiles) -> list[Alert]:
     return [finding for finding in (*found, held_out_flat(stage, results)) if finding]
 
 
-def evaluation_alerts(histories: Iterable[History]) -> Iterator[Alert]:
+def evaluation_findings(histories: Iterable[History]) -> Iterator[Finding]:
     """Of each set's last evaluation."""
     for last in (history[-1] for history in histories):
         if (rate := last["failure_rate"]) >= FAILURE_RATE:
@@ -216,7 +216,7 @@ def evaluation_alerts(histories: Iterable[History]) -> Iterator[Alert]:
                 f"got the lowest score. The commonest cause: {cause}."
             )
             advice = FAILURE_ADVICE.format(f" --eval {last['set']}")
-            yield Alert("failed_replies", last["stage"], "Many replies failed", evidence, advice)
+            yield Finding("failed_replies", last["stage"], "Many replies failed", evidence, advice)
 
 
 def _values(steps: Sequence[Line], key: str) -> list[float]:
@@ -233,7 +233,7 @@ log = logging.getLogger(__name__)
 REMINDER_STEPS = 25
 
 
-class TrainingAlerts:
+class FindingMonitor:
     def __init__(self, folder: RunFolder, stage: str) -> None:
         self._folder, self._stage = folder, stage
         self._steps = folder.results.metrics(stage)
@@ -254,7 +254,7 @@ class TrainingAlerts:
     def _is_due(self, kind: str) -> bool:
         return len(self._steps) - self._told_at.get(kind, -REMINDER_STEPS) >= REMINDER_STEPS
 
-    def _tell(self, finding: Alert | None) -> None:
+    def _tell(self, finding: Finding | None) -> None:
         if finding:
             self._told_at[finding.kind] = len(self._steps)
-            log.warning("%s", alert_line(asdict(finding)))
+            log.warning("%s", finding_line(asdict(finding)))
