@@ -43,7 +43,8 @@ class Reciting:
     def __init__(self, chat, text):
         self.chat, self.text, self.asked = chat, text, []
 
-    async def sample(self, prompt_ids, params, affinity="", cache=None, on_token=None):
+    async def sample(self, prompt, params, affinity="", cache=None, on_token=None):
+        prompt_ids = list(prompt.text_token_ids("this engine"))
         self.asked.append((self.chat.decode(prompt_ids), params))
         ids = []
         for token in [*self.chat.encode(self.text), tiny.EOS][: params.max_new_tokens]:

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from orchestrator.config.run import Config
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.engine import SamplingParams
-from orchestrator.records import Grade, Rollout, Segment, Turn
+from orchestrator.records import Grade, ModelInput, Rollout, Segment, Turn
 
 SPECIAL = ["<s>", "</s>", "<user>", "<assistant>", "<system>", "<unk>"]
 BOS, EOS = 0, 1
@@ -104,7 +104,9 @@ def config(**sections):
 
 def sample_together(engine, requests):
     async def gather():
-        return await asyncio.gather(*(engine.sample(*request) for request in requests))
+        return await asyncio.gather(
+            *(engine.sample(ModelInput.from_tokens(ids), *rest) for ids, *rest in requests)
+        )
 
     return asyncio.run(gather())
 

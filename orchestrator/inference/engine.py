@@ -1,14 +1,14 @@
 """The `Engine` protocol, and the requests and samples that pass through it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-from orchestrator.records import FinishReason
+from orchestrator.records import FinishReason, ModelInput
 
 NewWeights = Mapping[str, Any] | Path
-"""The folder of a saved model or adapter; within one process, also tensors by parameter name."""
+"""The folder of a saved model or adapter, or, within one process, tensors by parameter name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,31 +23,52 @@ class SamplingParams:
     stop_token_ids: frozenset[int] = frozenset()
     seed: int = 0
     kept_stop: tuple[str, ...] = ()
-    """Those of `stop` that stay in the reply's text where they close an open tag. They are the
-    run's own; a client of the chat endpoint expects its stop strings to be removed."""
+    """The strings of `stop` that stay in the reply's text when they close an open tag. Only the
+    run's own stop strings are kept, since a client of the chat API expects its own to be
+    removed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
     token_ids: list[int]
-    """With the token that stopped the reply."""
+    """Includes the token that stopped the reply."""
     logprobs: list[float]
-    """Over the whole vocabulary: after temperature (1 if greedy), before top-p."""
+    """Normalized over the whole vocabulary, after temperature (1 if greedy) and before top-p."""
     finish_reason: FinishReason
     weights_version: int
 
 
 @dataclass(slots=True)
 class EpisodeCache:
-    """What an engine keeps of one episode between its turns. It goes when the episode does."""
+    """What an engine keeps between the turns of one episode. It is freed with the episode."""
 
     state: Any = None
+
+
+class ReplyError(Exception):
+    """This conversation cannot get a reply, though others still may."""
+
+    def __init__(self, message: str, is_transient: bool = False) -> None:
+        super().__init__(message)
+        self.is_transient = is_transient
+        """Whether the same request might get one later."""
+
+
+class ContextLimitError(ReplyError):
+    """The conversation has reached its limit of tokens or turns."""
+
+    @classmethod
+    def within(cls, max_tokens: int, prompt_tokens: int) -> Self:
+        return cls(
+            f"the prompt has {prompt_tokens:,} tokens, which leaves no room for a reply within "
+            f"{max_tokens:,}"
+        )
 
 
 class Engine(Protocol):
     async def sample(
         self,
-        prompt_ids: Sequence[int],
+        prompt: ModelInput,
         params: SamplingParams,
         affinity: str = "",
         cache: EpisodeCache | None = None,
@@ -55,7 +76,7 @@ class Engine(Protocol):
     ) -> Sample:
         """Requests with the same `affinity` are likely to share a prefix."""
 
-    async def publish(self, weights: NewWeights, version: int) -> None:
+    async def update_weights(self, weights: NewWeights, version: int) -> None:
         """Samples that begin after this has returned come from these."""
 
     async def sleep(self) -> None:

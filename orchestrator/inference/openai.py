@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.heartbeat import expected_wait
-from orchestrator.rollout.chat_model import ContextLimitError, ReplyError
+from orchestrator.inference.engine import ContextLimitError, ReplyError
 from orchestrator.runtime.http import HttpClient, HttpError, RetryRule, read_api_key
 
 RETRIES = 5

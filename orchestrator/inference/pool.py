@@ -16,7 +16,6 @@ from orchestrator.inference.vllm.command import ServerCommand, ServerSettings, v
 from orchestrator.jobs.vllm_checks import can_reload
 from orchestrator.models.source import ModelSource
 from orchestrator.planning.placement import samples_in_driver
-from orchestrator.rollout.factories import served_context_length
 from orchestrator.runtime.http import read_api_key
 from orchestrator.stages.devices import assign_devices
 from orchestrator.wording import counted
@@ -59,7 +58,7 @@ def replica_command(
             address,
             port,
             key,
-            config.rollout.max_total_tokens or served_context_length(model),
+            config.rollout.max_total_tokens or model.served_context_length(),
             on_gpus=bool(station.gpus),
             shares_gpus=config.topology.type == "colocated",
             memory_share=workspace.plan.sampler_share,
@@ -126,7 +125,7 @@ class InferencePool:
         replicas.in_waves = config.rollout.in_waves
         workspace.progress.begin_activity("loading weights")
         if is_update:
-            await replicas.publish(Path(weights.location), version)
+            await replicas.update_weights(Path(weights.location), version)
         await replicas.wake()
         if config.topology.url and config.runs_rl and config.rollout.temperature != 1:
             (attached,) = await replicas.clients()
@@ -203,7 +202,7 @@ async def _ensure_base_weights(attached: ReplicaSet, model: ModelSource, version
         return
     log.info("%s, so it is given the weights of %s", doubt, model.location)
     try:
-        await attached.publish(model.download(), version)
+        await attached.update_weights(model.download(), version)
     except RunError as error:
         raise RunError(
             f"{doubt}, and can't be given the right ones: {error}. Start it anew, on that model "

@@ -20,6 +20,7 @@ from orchestrator.inference.connection import (
 )
 from orchestrator.inference.engine import EpisodeCache, NewWeights, Sample, SamplingParams
 from orchestrator.inference.vllm.client import VllmClient
+from orchestrator.records import ModelInput
 from orchestrator.runtime.child_processes import RestartCounter, quote_last_lines
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.runtime.signals import is_stopping
@@ -75,7 +76,7 @@ class Replica:
         return (await self._connection()).client
 
     async def sample(
-        self, prompt_ids: Sequence[int], params: SamplingParams, episode: str | None, in_wave: bool
+        self, prompt: ModelInput, params: SamplingParams, episode: str | None, in_wave: bool
     ) -> Sample:
         """Raises `LostError` once a replacement is on its way."""
         await self._awake.wait()
@@ -86,12 +87,12 @@ class Replica:
         if self._origin.takes_hints and in_wave:
             hints["wave"] = await self._waves.join()
         try:
-            return await connection.call(connection.client.sample(prompt_ids, params, hints=hints))
+            return await connection.call(connection.client.sample(prompt, params, hints=hints))
         except ConnectionLostError:
             self._replace_if_lost()
             raise
 
-    async def publish(self, weights: WeightUpdate) -> None:
+    async def update_weights(self, weights: WeightUpdate) -> None:
         self._weights = weights
         await self._settle()
 
@@ -132,7 +133,7 @@ class Replica:
         if not self._awake.is_set():
             await connection.client.sleep()
         if (weights := self._weights) and weights is not connection.weights:
-            await connection.client.publish(*weights)
+            await connection.client.update_weights(*weights)
             connection.weights = weights
         if self._awake.is_set():
             await connection.client.wake()
@@ -242,7 +243,7 @@ class ReplicaSet:
 
     async def sample(
         self,
-        prompt_ids: Sequence[int],
+        prompt: ModelInput,
         params: SamplingParams,
         affinity: str = "",
         cache: EpisodeCache | None = None,
@@ -251,13 +252,13 @@ class ReplicaSet:
         """`on_token` is called once the reply is whole."""
         if cache and cache.state is None:
             cache.state = secrets.token_hex(8)  # the name under which a server keeps it
-        sample = await self._sample(prompt_ids, params, affinity, cache.state if cache else None)
+        sample = await self._sample(prompt, params, affinity, cache.state if cache else None)
         if on_token:
             for token in sample.token_ids:
                 on_token(token)
         return sample
 
-    async def publish(self, weights: NewWeights, version: int) -> None:
+    async def update_weights(self, weights: NewWeights, version: int) -> None:
         assert isinstance(weights, Path)
         if (weights / "adapter_config.json").is_file():
             self.has_adapter = True
@@ -266,7 +267,7 @@ class ReplicaSet:
         if self.in_waves:  # a resumed run would not know the routes so far
             self._router.forget()
         publication = WeightUpdate(weights, version)
-        await self._each(lambda replica: replica.publish(publication))
+        await self._each(lambda replica: replica.update_weights(publication))
 
     async def sleep(self) -> None:
         if self._shares_devices:
@@ -280,7 +281,7 @@ class ReplicaSet:
         await self._each(Replica.close)
 
     async def _sample(
-        self, prompt_ids: Sequence[int], params: SamplingParams, affinity: str, episode: str | None
+        self, prompt: ModelInput, params: SamplingParams, affinity: str, episode: str | None
     ) -> Sample:
         while True:
             starting = {n for n, replica in enumerate(self._replicas) if replica.is_starting}
@@ -289,7 +290,7 @@ class ReplicaSet:
                 suppress(ConnectionLostError),
             ):
                 replica = self._replicas[number]
-                return await replica.sample(prompt_ids, params, episode, self.in_waves)
+                return await replica.sample(prompt, params, episode, self.in_waves)
 
     async def _each(self, work: Callable[[Replica], Awaitable[Result]]) -> list[Result]:
         return await map_concurrently(work, self._replicas, len(self._replicas))

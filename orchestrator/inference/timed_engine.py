@@ -1,10 +1,11 @@
 """An engine that records how long its calls take."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from orchestrator.inference.engine import Engine, EpisodeCache, NewWeights, Sample, SamplingParams
 from orchestrator.models.profiling import Stopwatch
+from orchestrator.records import ModelInput
 
 
 @dataclass(frozen=True)
@@ -16,18 +17,18 @@ class TimedEngine:
 
     async def sample(
         self,
-        prompt_ids: Sequence[int],
+        prompt: ModelInput,
         params: SamplingParams,
         affinity: str = "",
         cache: EpisodeCache | None = None,
         on_token: Callable[[int], None] | None = None,
     ) -> Sample:
         with self.stopwatch.phase("generating"):
-            return await self.engine.sample(prompt_ids, params, affinity, cache, on_token)
+            return await self.engine.sample(prompt, params, affinity, cache, on_token)
 
-    async def publish(self, weights: NewWeights, version: int) -> None:
+    async def update_weights(self, weights: NewWeights, version: int) -> None:
         with self.stopwatch.phase("publishing"):
-            await self.engine.publish(weights, version)
+            await self.engine.update_weights(weights, version)
 
     async def sleep(self) -> None:
         with self.stopwatch.phase("publishing"):

@@ -1,6 +1,7 @@
 """What can be known of a model without its weights."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from orchestrator.errors import InputError, describe_error
 from orchestrator.heartbeat import writing_to
 
 MODEL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
+DEFAULT_SERVED_CONTEXT = 32_768
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,20 @@ class ModelSource:
         with explaining_load_errors(self):
             config = AutoConfig.from_pretrained(self.base.location, **self.base.options)
         return config.get_text_config(decoder=True)
+
+    def context_length(self) -> int:
+        return getattr(self.text_config(), "max_position_embeddings", None) or sys.maxsize
+
+    def served_context_length(self) -> int:
+        """A server needs some limit even if the model states none, or a reply might never end."""
+        context = self.context_length()
+        return context if context < sys.maxsize else DEFAULT_SERVED_CONTEXT
+
+    def vocabulary_size(self) -> int:
+        return getattr(self.text_config(), "vocab_size", None) or sys.maxsize
+
+    def has_tied_head(self) -> bool:
+        return bool(getattr(self.text_config(), "tie_word_embeddings", False))
 
     def declared_eos_ids(self) -> set[int]:
         configs = [self.text_config()]

@@ -3,12 +3,16 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Protocol
 
-from orchestrator.inference.engine import SamplingParams
+from orchestrator.inference.engine import ContextLimitError, SamplingParams
 from orchestrator.records import Message, Segment, ToolCall, Turn
 
 OnText = Callable[[str], None]
+
+
+CLOSING_TAG = re.compile(r"([<\[])/([\w:.-]+)")
+"""Matches the start of a tag such as `</answer>` or `[/ANSWER]`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,14 +23,14 @@ class ChatRequest:
     tools: list[dict[str, Any]] = field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None
-    """With `required`: the one to call, if not any."""
+    """The tool that must be called. With `required` and no name here, any tool will do."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
     turn: Turn
     content: str
-    """The text without the calls that could be read."""
+    """The text of the reply, without the tool calls that could be parsed."""
     prompt_tokens: int
 
     @property
@@ -37,48 +41,30 @@ class Reply:
         return message
 
 
-class ReplyError(Exception):
-    """This conversation gets no reply, though others may."""
-
-    def __init__(self, message: str, is_transient: bool = False) -> None:
-        super().__init__(message)
-        self.is_transient = is_transient
-        """Whether the same request might get one later."""
-
-
-class ContextLimitError(ReplyError):
-    """The conversation has reached its limit."""
-
-    @classmethod
-    def within(cls, max_tokens: int, prompt_tokens: int) -> Self:
-        return cls(
-            f"the prompt has {prompt_tokens:,} tokens, which leaves no room for a reply within "
-            f"{max_tokens:,}"
-        )
-
-
 class Conversation(Protocol):
     @property
     def segments(self) -> list[Segment]:
-        """The tokens of its replies so far, where the engine gives any."""
+        """The tokens of the conversation so far. Empty if the engine gives no tokens."""
 
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
-        """One at a time. Any exception but `ReplyError` means that the engine has failed.
+        """Samples the next reply. Calls must not overlap.
 
-        `on_text` may be given the start of the reply's `content`, piece by piece."""
+        Any exception other than `ReplyError` means that the engine has failed. `on_text` may be
+        called with successive pieces of the reply's `content`."""
 
-    def observed(self, message: Message, max_tokens: int | None) -> Message:
-        """What an environment says, as the model may see it."""
+    def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
+        """Returns an environment's message as the model may see it, cut to `max_tokens`."""
 
 
 class ChatModel(Protocol):
     @property
     def name(self) -> str: ...
 
-    def converse(
+    def start_conversation(
         self, max_tokens: int, affinity: str = "", has_turns: bool = False
     ) -> Conversation:
-        """`max_tokens` bounds a prompt together with its reply."""
+        """`max_tokens` limits a prompt together with its reply. Conversations with the same
+        `affinity` are likely to share a prefix, and `has_turns` keeps a KV cache between turns."""
 
 
 def _call_as_dict(call: ToolCall) -> dict[str, Any]:
@@ -86,8 +72,38 @@ def _call_as_dict(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
-CLOSING_TAG = re.compile(r"([<\[])/([\w:.-]+)")
-"""The start of `</answer>` or `[/ANSWER]`."""
+@dataclass(frozen=True)
+class ReplayChatModel:
+    """Repeats the replies of an episode that has already been run."""
+
+    original: ChatModel
+    replies: Sequence[Reply]
+
+    @property
+    def name(self) -> str:
+        return self.original.name
+
+    def start_conversation(
+        self, max_tokens: int, affinity: str = "", has_turns: bool = False
+    ) -> "ReplayConversation":
+        return ReplayConversation(self.original.start_conversation(max_tokens), self.replies)
+
+
+class ReplayConversation:
+    def __init__(self, original: Conversation, replies: Sequence[Reply]) -> None:
+        self._original, self._replies = original, iter(replies)
+
+    @property
+    def segments(self) -> list[Segment]:
+        return []
+
+    def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
+        return self._original.prepare_observation(message, max_tokens)
+
+    async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
+        if (reply := next(self._replies, None)) is None:
+            raise ContextLimitError("the recorded replies are used up")
+        return replace(reply, turn=replace(reply.turn, reward=0.0, info={}, snapshot=None))
 
 
 def closing_stops(stop: Iterable[str]) -> tuple[str, ...]:
@@ -96,8 +112,10 @@ def closing_stops(stop: Iterable[str]) -> tuple[str, ...]:
 
 
 def cut_at_stop(text: str, stop: Iterable[str], kept: Collection[str] = (), start: str = "") -> str:
-    """The text before the stop string that sampling meets first. One of `kept` stays if it closes
-    an open tag. `start` is the part of the reply that was written for the model, not sampled."""
+    """Returns the text before the first stop string that sampling would meet.
+
+    A stop string in `kept` stays in the text if it closes an open tag. `start` is the part of the
+    reply that was written for the model, and not sampled."""
     found = [(text.find(string) + len(string), string) for string in stop if string in text]
     if not found:
         return start + text
@@ -112,35 +130,3 @@ def _closes_a_tag(string: str, before: str) -> bool:
         if tags.count("") > tags.count("/") or tags[-1:] == [""]:
             return True
     return False
-
-
-@dataclass(frozen=True)
-class ReplayChatModel:
-    original: ChatModel
-    replies: Sequence[Reply]
-
-    @property
-    def name(self) -> str:
-        return self.original.name
-
-    def converse(
-        self, max_tokens: int, affinity: str = "", has_turns: bool = False
-    ) -> "ReplayConversation":
-        return ReplayConversation(self.original.converse(max_tokens), self.replies)
-
-
-class ReplayConversation:
-    def __init__(self, original: Conversation, replies: Sequence[Reply]) -> None:
-        self._original, self._replies = original, iter(replies)
-
-    @property
-    def segments(self) -> list[Segment]:
-        return []
-
-    def observed(self, message: Message, max_tokens: int | None) -> Message:
-        return self._original.observed(message, max_tokens)
-
-    async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
-        if (reply := next(self._replies, None)) is None:
-            raise ContextLimitError("the recorded replies are used up")
-        return replace(reply, turn=replace(reply.turn, reward=0.0, info={}, snapshot=None))

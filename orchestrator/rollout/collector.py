@@ -124,7 +124,7 @@ class RolloutCollector:
         if not rollout.max_staleness:  # or the rollouts of several steps would be counted
             self._resources.progress.begin_activity("sampling", rollout.batch_size)
         rules = self._resources.episode_limits(rollout)
-        return await self._player.play(draws, rollout.group_size, rules)
+        return await self._player.run(draws, rollout.group_size, rules)
 
 
 def _without_stale(batch: RolloutBatch, oldest_version: int) -> RolloutBatch:

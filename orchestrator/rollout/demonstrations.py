@@ -20,18 +20,18 @@ class Demonstration:
 
     @property
     def token_count(self) -> int:
-        """Of those that are learned."""
+        """The number of tokens that are trained on."""
         return sum(sum(segment.loss_mask) for segment in self.segments)
 
 
-def encode_demonstration(chat: Renderer, row: Task) -> Demonstration:
-    """Each reply is learned from the prompt that it would be sampled from, up to its EOS."""
-    messages, tape = redact_data(sft_messages(row)), Tape(chat)
+def encode_demonstration(renderer: Renderer, row: Task) -> Demonstration:
+    """Each reply is trained on up to its EOS, after the prompt that it would be sampled from."""
+    messages, tape = redact_data(sft_messages(row)), Tape(renderer)
     tools = redact_data(row.row["tools"]) if isinstance(row.row.get("tools"), list) else []
     try:
         for index in (index for index, message in enumerate(messages) if is_trained_on(message)):
-            prompt = _render(chat, messages[:index], tools, is_open=True)
-            ids = _reply_ids(chat, prompt, messages[: index + 1], tools)
+            prompt = _render(renderer, messages[:index], tools, add_generation_prompt=True)
+            ids = _reply_ids(renderer, prompt, messages[: index + 1], tools)
             if not (context := tape.context_for(prompt)) or not ids:
                 raise ValueError("a prompt or a reply comes out empty")
             tape.record(prompt, context, Sample(ids, [0.0] * len(ids), "stop", 0))
@@ -41,34 +41,41 @@ def encode_demonstration(chat: Renderer, row: Task) -> Demonstration:
     return Demonstration(tape.segments)
 
 
-def _render(chat: Renderer, messages: list[Message], tools: list[Any], is_open: bool) -> str:
-    """Nothing is parsed here, so any format of the template's own will do."""
+def _render(
+    renderer: Renderer, messages: list[Message], tools: list[Any], add_generation_prompt: bool
+) -> str:
+    """Prefers the template's own tool-call format, even one that no parser can read."""
     has_calls = any(message.get("tool_calls") for message in messages)
-    if (has_calls or tools) and chat.tool_support.writes_calls:
-        return chat.render_as_given(messages, tools, is_open)
-    if tools and chat.tool_support.shows_tools:
-        return chat.render_as_given(calls_as_text(messages), tools, is_open)
-    return chat.render(messages, tools, is_open)
+    if (has_calls or tools) and renderer.tool_support.writes_calls:
+        return renderer.render_as_given(messages, tools, add_generation_prompt)
+    if tools and renderer.tool_support.shows_tools:
+        return renderer.render_as_given(calls_as_text(messages), tools, add_generation_prompt)
+    return renderer.render(messages, tools, add_generation_prompt)
 
 
-def _reply_ids(chat: Renderer, prompt: str, messages: list[Message], tools: list[Any]) -> list[int]:
-    closed = _render(chat, messages, tools, is_open=False)
+def _reply_ids(
+    renderer: Renderer, prompt: str, messages: list[Message], tools: list[Any]
+) -> list[int]:
+    closed = _render(renderer, messages, tools, add_generation_prompt=False)
     content = messages[-1].get("content") or ""
-    if not chat.tokenizer.chat_template:
-        return _continuation(chat, prompt, closed[len(prompt) :].removeprefix("\n\n")) + chat.ending
-    if not closed.startswith(prompt):  # as where only a live reply opens with its thinking
+    if not renderer.tokenizer.chat_template:
+        return (
+            _continuation(renderer, prompt, closed[len(prompt) :].removeprefix("\n\n"))
+            + renderer.default_ending
+        )
+    if not closed.startswith(prompt):  # some templates open thinking only for a new reply
         if messages[-1].get("tool_calls"):
-            raise ValueError("it writes a past tool call otherwise than it asks for one")
+            raise ValueError("it renders a past tool call differently from a new one")
         if prompt.rstrip().endswith(THINK_OPEN):
             content = content.lstrip().removeprefix(THINK_OPEN).lstrip()
-        written = [token for token in chat.encode(closed) if token in chat.eos_ids]
-        return _continuation(chat, prompt, content) + (written[-1:] or chat.ending)
-    ids = _continuation(chat, prompt, closed[len(prompt) :])
-    ends = [index for index, token in enumerate(ids) if token in chat.eos_ids]
-    return ids[: ends[-1] + 1] if ends else ids + chat.ending
+        written = [token for token in renderer.encode(closed) if token in renderer.eos_ids]
+        return _continuation(renderer, prompt, content) + (written[-1:] or renderer.default_ending)
+    ids = _continuation(renderer, prompt, closed[len(prompt) :])
+    ends = [index for index, token in enumerate(ids) if token in renderer.eos_ids]
+    return ids[: ends[-1] + 1] if ends else ids + renderer.default_ending
 
 
-def _continuation(chat: Renderer, prompt: str, text: str) -> list[int]:
-    """Encoded alone, a text gets a leading space from some tokenizers."""
-    before, whole = chat.encode(prompt), chat.encode(prompt + text)
-    return whole[len(before) :] if whole[: len(before)] == before else chat.encode(text)
+def _continuation(renderer: Renderer, prompt: str, text: str) -> list[int]:
+    """Encodes text after its prompt, since some tokenizers add a space to a text on its own."""
+    before, whole = renderer.encode(prompt), renderer.encode(prompt + text)
+    return whole[len(before) :] if whole[: len(before)] == before else renderer.encode(text)

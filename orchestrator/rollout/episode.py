@@ -11,31 +11,32 @@ from orchestrator.environments.base import ChatEndpointInfo, Environment, Harnes
 from orchestrator.environments.tools import ToolUnavailableError
 from orchestrator.errors import NoScoreError, RunError, describe_error, user_traceback
 from orchestrator.graders.failures import is_outage
-from orchestrator.inference.engine import SamplingParams
+from orchestrator.inference.engine import ContextLimitError, ReplyError, SamplingParams
 from orchestrator.plain_data import to_plain_data
 from orchestrator.records import Grade, Message, Rollout, StopReason, Task, Turn
 from orchestrator.redaction import redact, redact_data
-from orchestrator.rollout.chat_model import (
-    ChatModel,
-    ChatRequest,
-    ContextLimitError,
-    OnText,
-    Reply,
-    ReplyError,
-)
+from orchestrator.rollout.chat_model import ChatModel, ChatRequest, OnText, Reply
 from orchestrator.rollout.lockstep import LockstepBarrier
 from orchestrator.runtime.concurrency import PausableTimeout
 from orchestrator.seeding import derive_seed
 
 SaveState = Callable[[bytes, str, str | None], str]
-"""Takes the state, what it is a state of, and the id of the state before. Gives its id."""
+"""Saves a session's state and returns its id. It is given the state, the name of the task, and the
+id of the previous state."""
 Result = TypeVar("Result")
 
 TOOL_TIMEOUT_S = 60.0
 
 
+ChatHandler = Callable[[ChatRequest, OnText | None], Awaitable[Reply]]
+Recorder = Callable[[ChatHandler], AbstractAsyncContextManager[str]]
+"""Yields a URL whose chat requests go to the handler, and cancels those in flight on exit."""
+
+
 @dataclass(frozen=True, slots=True)
 class EpisodeLimits:
+    """The sampling settings and limits that an episode runs under."""
+
     sampling: SamplingParams
     max_turns: int
     max_total_tokens: int
@@ -47,6 +48,8 @@ class EpisodeLimits:
 
 @dataclass(frozen=True, slots=True)
 class EpisodeRequest:
+    """One rollout of a group. `sample` is its number within the group."""
+
     environment: Environment
     task: Task
     group_seed: int
@@ -59,14 +62,14 @@ class EpisodeRequest:
 
 @dataclass(eq=False)
 class SessionError(Exception):
-    """Ends one episode. An engine's failure, by contrast, ends the run."""
+    """An error that ends one episode. An engine's failure, by contrast, ends the run."""
 
     operation: str
     cause: str
     stop_reason: StopReason = "error"
     traceback: str = ""
     is_outage: bool = False
-    """Whether that is already known. If not, the replies may be to blame."""
+    """Whether it is known to be an outage. If not, the model's replies may have caused it."""
     tool: str | None = None
 
     def __str__(self) -> str:
@@ -75,14 +78,14 @@ class SessionError(Exception):
 
 @dataclass
 class EpisodeResult:
-    """A rollout, with what it takes to replay it."""
+    """A rollout, together with what is needed to replay it."""
 
-    assignment: EpisodeRequest
-    rules: EpisodeLimits
+    request: EpisodeRequest
+    limits: EpisodeLimits
     rollout: Rollout
     replies: list[Reply]
-    requests: int
-    """How often a reply was asked for, whether or not there was room for one."""
+    request_count: int
+    """How often a reply was requested, including requests that exceeded the context."""
     tools_run: list[ToolRun]
     error: SessionError | None
 
@@ -101,42 +104,44 @@ def _with_turn_rewards(grade: Grade, turns: list[Turn]) -> Grade:
 
 
 class Episode:
-    """What has been said and sampled so far, whoever drives the loop."""
+    """The state of one conversation, whether a session or a harness drives it."""
 
     def __init__(
         self,
-        assignment: EpisodeRequest,
-        policy: ChatModel,
-        rules: EpisodeLimits,
-        waves: LockstepBarrier,
+        request: EpisodeRequest,
+        model: ChatModel,
+        limits: EpisodeLimits,
+        barrier: LockstepBarrier,
         position: int,
     ) -> None:
-        self.assignment, self.rules, self.seed = assignment, rules, assignment.seed
+        self.request, self.limits, self.seed = request, limits, request.seed
         self.messages: list[Message] = []
         self.context_start = 0
         self.tools: list[dict[str, Any]] = []
         self.turns: list[Turn] = []
         self.tools_run: list[ToolRun] = []
         self._replies: list[Reply] = []
-        self._requests = 0
-        self.allowance = PausableTimeout(rules.timeout_s)
-        self.done_sampling = waves.leave
-        self._waves, self._position = waves, position
-        self._conversation = policy.converse(
-            rules.max_total_tokens, str(assignment.group_seed), has_turns=rules.max_turns > 1
+        self._request_count = 0
+        self.timeout = PausableTimeout(limits.timeout_s)
+        self.done_sampling = barrier.leave
+        self._barrier, self._position = barrier, position
+        self._conversation = model.start_conversation(
+            limits.max_total_tokens, str(request.group_seed), has_turns=limits.max_turns > 1
         )
 
     @property
     def context(self) -> list[Message]:
         return self.messages[self.context_start :]
 
-    def observed(self, message: Message) -> Message:
-        return self._conversation.observed(redact_data(message), self.rules.max_observation_tokens)
+    def prepare_observation(self, message: Message) -> Message:
+        return self._conversation.prepare_observation(
+            redact_data(message), self.limits.max_observation_tokens
+        )
 
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
         sampling = replace(request.sampling, seed=derive_seed(self.seed, len(self.turns)))
-        self._requests += 1
-        async with self._waves.turn(self._position):
+        self._request_count += 1
+        async with self._barrier.turn(self._position):
             return await self._conversation.reply(replace(request, sampling=sampling), on_text)
 
     def add(self, reply: Reply) -> Turn:
@@ -147,15 +152,16 @@ class Episode:
         return reply.turn
 
     async def wait_for(self, operation: str, call: Awaitable[Result]) -> Result:
-        """Only the session's time is on the clock: sampling takes as long as the batch does."""
+        """Awaits a call to the session, under the episode's timeout. Sampling does not count
+        against the timeout, since it takes as long as the whole batch does."""
         try:
-            async with self.allowance.running():
+            async with self.timeout.running():
                 return await call
         except RunError:
             raise
         except Exception as error:
-            if self.allowance.has_run_out:
-                cause = f"over rollout.timeout_s ({self.rules.timeout_s:g})"
+            if self.timeout.has_run_out:
+                cause = f"over rollout.timeout_s ({self.limits.timeout_s:g})"
                 raise SessionError(operation, cause, "timeout") from None
             raise self._session_error(operation, error) from error
 
@@ -170,20 +176,21 @@ class Episode:
         cause = f"the tool `{error.tool}`: {cause}"
         return SessionError(operation, cause, traceback=traceback, tool=error.tool)
 
-    async def record(self, playing: Awaitable[tuple[StopReason, Grade]]) -> EpisodeResult:
+    async def record(self, running: Awaitable[tuple[StopReason, Grade]]) -> EpisodeResult:
+        """Awaits the episode's end, and returns its rollout even if the session failed."""
         error = None
         try:
-            stop_reason, grade = await playing
+            stop_reason, grade = await running
         except SessionError as raised:
-            # A copy, since the exception holds on to the episode's frames, and so its KV cache.
+            # Keep a copy, since the exception refers to the episode's frames and so its KV cache.
             error = replace(raised)
             stop_reason, grade = error.stop_reason, Grade.error(str(error), error.traceback)
             if stop_reason in ("max_turns", "length") and self.turns:
                 grade = failed_grade(error, self.turns)
         rollout = Rollout(
-            task_id=self.assignment.task.id,
-            environment=self.assignment.environment.name,
-            sample=self.assignment.sample,
+            task_id=self.request.task.id,
+            environment=self.request.environment.name,
+            sample=self.request.sample,
             seed=self.seed,
             messages=self.messages,
             segments=self._conversation.segments,
@@ -195,19 +202,20 @@ class Episode:
             failed_operation=error.operation if error else None,
         )
         return EpisodeResult(
-            self.assignment,
-            self.rules,
+            self.request,
+            self.limits,
             rollout,
             self._replies,
-            self._requests,
+            self._request_count,
             self.tools_run,
             error,
         )
 
 
 async def run_session(episode: Episode, session: Session) -> tuple[StopReason, Grade]:
-    rules = episode.rules
-    session.tool_timeout_s = rules.tool_timeout_s or min(TOOL_TIMEOUT_S, rules.timeout_s / 2)
+    """Alternates the model's replies with the session's responses, and then grades the episode."""
+    limits = episode.limits
+    session.tool_timeout_s = limits.tool_timeout_s or min(TOOL_TIMEOUT_S, limits.timeout_s / 2)
     try:
         stop_reason = await _take_turns(episode, session)
     finally:
@@ -229,10 +237,10 @@ async def _take_turns(episode: Episode, session: Session) -> StopReason:
     opening = await episode.wait_for("prepare", session.prepare())
     episode.messages += redact_data(opening.messages)
     episode.tools = redact_data(opening.tools)
-    for _ in range(episode.rules.max_turns):
-        request = ChatRequest(episode.context, episode.rules.sampling, episode.tools)
+    for _ in range(episode.limits.max_turns):
+        chat = ChatRequest(episode.context, episode.limits.sampling, episode.tools)
         try:
-            turn = episode.add(await episode.reply(request))
+            turn = episode.add(await episode.reply(chat))
         except ContextLimitError:
             return "length"
         except ReplyError as error:
@@ -252,37 +260,36 @@ async def _advance(episode: Episode, session: Session, turn: Turn) -> bool:
     turn.reward, turn.info = float(outcome.reward), redact_data(to_plain_data(outcome.info))
     if outcome.resets:
         episode.context_start = len(episode.messages)
-    episode.messages += [episode.observed(to_plain_data(each)) for each in outcome.observations]
+    episode.messages += [
+        episode.prepare_observation(to_plain_data(each)) for each in outcome.observations
+    ]
     return outcome.done
 
 
 async def _save_state(episode: Episode, session: Session, turn: Turn) -> None:
-    save, name = episode.rules.save_state, episode.assignment.environment.name
+    save, name = episode.limits.save_state, episode.request.environment.name
     if save and (state := await episode.wait_for("snapshot", session.snapshot())) is not None:
         before = episode.turns[-2].snapshot if len(episode.turns) > 1 else None
-        turn.snapshot = save(state, f"{name}/{episode.assignment.task.id}", before)
-
-
-ChatHandler = Callable[[ChatRequest, OnText | None], Awaitable[Reply]]
-Recorder = Callable[[ChatHandler], AbstractAsyncContextManager[str]]
-"""Gives a URL whose chat requests go to the function. At its end they are cancelled."""
+        turn.snapshot = save(state, f"{name}/{episode.request.task.id}", before)
 
 
 class HarnessEpisode:
+    """An episode whose loop belongs to a harness. Its requests to the chat URL become the turns."""
+
     def __init__(self, episode: Episode) -> None:
         self._episode = episode
-        self._one_at_a_time = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._limit: StopReason | None = None
         self._failure: Exception | None = None
 
-    async def play(
+    async def run(
         self, harness: Harness, recorder: Recorder, model: str
     ) -> tuple[StopReason, Grade]:
-        episode, sampling = self._episode, self._episode.rules.sampling
+        episode, sampling = self._episode, self._episode.limits.sampling
         settings = sampling.temperature, sampling.top_p, sampling.max_new_tokens
         try:
-            async with recorder(self._answer) as url:
-                access = ChatEndpointInfo(url, model, *settings, episode.rules.max_turns)
+            async with recorder(self._handle_request) as url:
+                access = ChatEndpointInfo(url, model, *settings, episode.limits.max_turns)
                 grade = await episode.wait_for("run", harness.run(access))
         except SessionError as error:
             self._raise_if_failed()
@@ -293,20 +300,20 @@ class HarnessEpisode:
         if grade.reward is None or not math.isfinite(grade.reward):
             cause = grade.if_finite().detail
             raise self._explained(SessionError("run", cause, traceback=grade.traceback), url)
-        if not episode.turns:  # as where it takes an outage for a wrong answer
+        if not episode.turns:  # it may have mistaken an outage for a wrong answer
             raise SessionError("run", "the harness gave a reward without a reply from the model")
         is_cut_off = episode.turns[-1].finish_reason == "length"
         return self._limit or ("length" if is_cut_off else "done"), grade
 
-    async def _answer(self, request: ChatRequest, on_text: OnText | None) -> Reply:
+    async def _handle_request(self, request: ChatRequest, on_text: OnText | None) -> Reply:
         episode = self._episode
-        async with self._one_at_a_time:
-            if len(episode.turns) >= episode.rules.max_turns:
+        async with self._lock:
+            if len(episode.turns) >= episode.limits.max_turns:
                 self._limit = "max_turns"
-                raise ContextLimitError(f"the episode has had its {episode.rules.max_turns} turns")
-            request = self._held_to_rules(request)
+                raise ContextLimitError(f"the episode has had its {episode.limits.max_turns} turns")
+            request = self._within_limits(request)
             try:
-                with episode.allowance.paused():
+                with episode.timeout.paused():
                     reply = await episode.reply(request, on_text)
             except ContextLimitError:
                 self._limit = "length"
@@ -314,29 +321,32 @@ class HarnessEpisode:
             except Exception as error:
                 self._failure = error
                 raise
-            self._follow(request.messages)
+            self._append_new_messages(request.messages)
             episode.tools = request.tools or episode.tools
             episode.add(reply)
             return reply
 
-    def _held_to_rules(self, request: ChatRequest) -> ChatRequest:
-        """The trainer reckons with the run's temperature, whatever the harness asks for."""
-        own, asked = self._episode.rules.sampling, request.sampling
+    def _within_limits(self, request: ChatRequest) -> ChatRequest:
+        """Applies the run's sampling settings, since the trainer's logprobs assume them."""
+        own, requested = self._episode.limits.sampling, request.sampling
         sampling = replace(
             own,
-            max_new_tokens=min(own.max_new_tokens, asked.max_new_tokens),
-            stop=(*own.stop, *asked.stop),
-            kept_stop=tuple(string for string in own.kept_stop if string not in asked.stop),
+            max_new_tokens=min(own.max_new_tokens, requested.max_new_tokens),
+            stop=(*own.stop, *requested.stop),
+            kept_stop=tuple(string for string in own.kept_stop if string not in requested.stop),
         )
         messages, has_replied = [], False
         for message in request.messages:
             has_replied |= (is_reply := message["role"] == "assistant")
-            show = self._episode.observed if has_replied and not is_reply else redact_data
+            show = (
+                self._episode.prepare_observation if has_replied and not is_reply else redact_data
+            )
             messages.append(show(message))
         tools = redact_data(request.tools)
         return replace(request, messages=messages, sampling=sampling, tools=tools)
 
-    def _follow(self, messages: list[Message]) -> None:
+    def _append_new_messages(self, messages: list[Message]) -> None:
+        """Starts a new context if the harness has rewritten the conversation so far."""
         episode, known = self._episode, self._episode.context
         if list(map(_message_key, messages[: len(known)])) == list(map(_message_key, known)):
             episode.messages += messages[len(known) :]
@@ -345,14 +355,14 @@ class HarnessEpisode:
             episode.messages += messages
 
     def _raise_if_failed(self) -> None:
-        """Whatever the harness has made of a reply that it did not get, it is no reward."""
+        """If the model failed to reply, the harness's reward is not valid, whatever it is."""
         if isinstance(self._failure, ReplyError):
             raise SessionError("model", str(self._failure), is_outage=True)
         if self._failure:
             raise self._failure
 
     def _explained(self, error: SessionError, url: str) -> SessionError:
-        """Without the URL, which is a secret and would make every rollout's error another."""
+        """Removes the chat URL, which is a secret and would make every rollout's error unique."""
         cause, traceback = (t.replace(url, "[chat URL]") for t in (error.cause, error.traceback))
         error = replace(error, cause=cause, traceback=traceback)
         if not self._limit or error.is_outage:

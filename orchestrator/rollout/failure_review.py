@@ -1,8 +1,8 @@
 """Decides whether an episode that broke off failed because of its own replies, or met an outage.
 
 The evidence comes from replays. A replay gives an episode's recorded replies to a fresh session, so
-it needs no model.
-"""
+it needs no model. A control is an episode that worked: if its replay fails too, there is an
+outage."""
 
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -22,32 +22,41 @@ Replay = Callable[[EpisodeResult], Awaitable[EpisodeResult]]
 FEW_ERRORS, MANY_ERRORS, COUNTED_CALLS = 4, 32, 1000
 NEARLY_ALL = 0.95
 ARGUMENT_ERRORS = (
-    "ValueError", "TypeError", "KeyError", "IndexError", "NameError", "SyntaxError",
-    "JSONDecodeError", "AssertionError", "ZeroDivisionError",
-)  # fmt: skip
+    "ValueError",
+    "TypeError",
+    "KeyError",
+    "IndexError",
+    "NameError",
+    "SyntaxError",
+    "JSONDecodeError",
+    "AssertionError",
+    "ZeroDivisionError",
+)
 
 
 @dataclass
 class ToolEvidence:
+    """What this process has seen of one tool."""
+
     triage: FailureClassifier[EpisodeResult] = field(default_factory=FailureClassifier)
     """Its controls are episodes in which the tool gave a result."""
     runs: Counter[ToolRun] = field(default_factory=Counter)
-    """The first calls, without their tracebacks."""
+    """Counts the first `COUNTED_CALLS` calls, without their tracebacks."""
     has_worked: bool = False
 
-    def note(self, run: ToolRun) -> None:
+    def record(self, run: ToolRun) -> None:
         self.has_worked |= not run.error
         if self.runs.total() < COUNTED_CALLS:
             self.runs[replace(run, traceback="")] += 1
 
     def is_broken(self, raised_in_every_episode: bool) -> bool:
         """A weak model may get its first few calls wrong, so those alone prove nothing."""
-        ((commonest, count),), calls = self.runs.most_common(1), self.runs.total()
+        ((most_common, count),), calls = self.runs.most_common(1), self.runs.total()
         # An endless query is a common mistake of models, and always reads the same.
-        is_raised = bool(commonest.error) and not commonest.timed_out
-        if self.has_worked:  # perhaps only by turning a call away before it did anything
-            is_own_fault = is_raised and _kind(commonest) not in ARGUMENT_ERRORS
-            return is_own_fault and count >= max(MANY_ERRORS, NEARLY_ALL * calls)
+        is_raised = bool(most_common.error) and not most_common.timed_out
+        if self.has_worked:  # perhaps only by rejecting a call before it did anything
+            is_tools_bug = is_raised and _error_type(most_common) not in ARGUMENT_ERRORS
+            return is_tools_bug and count >= max(MANY_ERRORS, NEARLY_ALL * calls)
         is_always_same = is_raised and count == calls >= FEW_ERRORS
         return is_always_same or raised_in_every_episode or calls >= MANY_ERRORS
 
@@ -70,7 +79,7 @@ class EnvironmentEvidence:
                     f"the tool `{name}` has failed on {errors.total()} of its "
                     f"{counted(tool.runs.total(), 'call')}, most often with: "
                     f"{errors.most_common(1)[0][0].error:.500}\nIf the tool works and the calls "
-                    "were wrong, have it return its complaint instead of raising"
+                    "were wrong, have it return an error message instead of raising"
                 )
         return None
 
@@ -79,21 +88,21 @@ class FailureReviewer:
     def __init__(self) -> None:
         self._evidence: dict[int, EnvironmentEvidence] = {}
 
-    def note(self, batch: Sequence[EpisodeResult]) -> None:
-        for played in batch:
-            evidence, grade = self._evidence_on(played), played.rollout.grade
+    def record(self, batch: Sequence[EpisodeResult]) -> None:
+        for result in batch:
+            evidence, grade = self._evidence_for(result), result.rollout.grade
             # A control is kept for long, and a replay has no use for the tokens.
-            control = replace(played, rollout=replace(played.rollout, segments=[]))
+            control = replace(result, rollout=replace(result.rollout, segments=[]))
             evidence.has_given_reward |= grade.reward is not None
             if grade.status == "ok":
                 evidence.episodes.note_success(control, grade.reward or 0.0)
-            for run in played.tools_run:
-                evidence.tools[run.tool].note(run)
-            for tool in () if played.error else played.tools_that_worked:
+            for run in result.tools_run:
+                evidence.tools[run.tool].record(run)
+            for tool in () if result.error else result.tools_that_worked:
                 evidence.tools[tool].triage.note_success(control, grade.reward or 0.0)
 
     def lacking_controls(self, batch: Sequence[EpisodeResult]) -> list[Environment]:
-        """The environments with a failure that only other replies could shed light on."""
+        """Returns the environments with a failure that cannot be classified without a control."""
         return [
             evidence.environment
             for evidence, own in self._by_environment(batch)
@@ -101,16 +110,18 @@ class FailureReviewer:
         ]
 
     async def review(self, batch: Sequence[EpisodeResult], replay: Replay, width: int) -> None:
-        """Gives each rollout the grade that the evidence calls for. Call `note` first."""
+        """Gives each failed rollout the grade that the evidence supports. Call `record` first."""
         for evidence, own in self._by_environment(batch):
             if broken := evidence.broken_tool(own):
                 raise RunError(broken)
-            await map_concurrently(lambda each: self._examine(each, replay), _unscored(own), width)
+            await map_concurrently(
+                lambda each: self._review_one(each, replay), _unscored(own), width
+            )
             await _find_tool_outages(evidence, own, replay, width)
 
-    def _evidence_on(self, played: EpisodeResult) -> EnvironmentEvidence:
-        """Not by name, since two stages may have different environments of one name."""
-        environment = played.assignment.environment
+    def _evidence_for(self, result: EpisodeResult) -> EnvironmentEvidence:
+        """Goes by identity, since two stages may have different environments of the same name."""
+        environment = result.request.environment
         if id(environment) not in self._evidence:
             self._evidence[id(environment)] = EnvironmentEvidence(environment)
         return self._evidence[id(environment)]
@@ -119,24 +130,24 @@ class FailureReviewer:
         self, batch: Sequence[EpisodeResult]
     ) -> list[tuple[EnvironmentEvidence, list[EpisodeResult]]]:
         parts = defaultdict(list)
-        for played in batch:
-            parts[id(played.assignment.environment)].append(played)
-        return [(self._evidence_on(own[0]), own) for own in parts.values()]
+        for result in batch:
+            parts[id(result.request.environment)].append(result)
+        return [(self._evidence_for(own[0]), own) for own in parts.values()]
 
-    async def _examine(self, played: EpisodeResult, replay: Replay) -> None:
-        rollout, error, evidence = played.rollout, played.error, self._evidence_on(played)
-        if not error:  # its graders have weighed the evidence, but may have more of it by now
+    async def _review_one(self, result: EpisodeResult, replay: Replay) -> None:
+        rollout, error, evidence = result.rollout, result.error, self._evidence_for(result)
+        if not error:  # a grader failed, and may have more evidence about that by now
             if evidence.has_given_reward:
-                _adopt(played, await replay(played))
+                _adopt_replay(result, await replay(result))
             return
         if error.is_outage:
             return
 
         async def fails_again() -> bool:
-            again = await replay(played)
-            _adopt(played, again)
+            again = await replay(result)
+            _adopt_replay(result, again)
             is_same = again.error and again.error.operation == error.operation
-            return bool(is_same) and _ends_alike(played, again)
+            return bool(is_same) and _ends_at_same_turn(result, again)
 
         async def works_on(control: EpisodeResult) -> bool:
             return not (await replay(control)).error
@@ -150,23 +161,25 @@ class FailureReviewer:
 async def _find_tool_outages(
     evidence: EnvironmentEvidence, batch: Sequence[EpisodeResult], replay: Replay, width: int
 ) -> None:
-    """The model was told of these errors as if its calls were wrong. A frequent kind of error is an
-    outage if calls that worked now get it, or where the calls that got it now work."""
+    """Finds tool errors that were shown to the model as its own mistakes, but were outages.
+
+    A frequent type of error is an outage if calls that worked now raise it, or if the calls that
+    raised it now work."""
     affected: dict[tuple[str, str], dict[int, tuple[EpisodeResult, ToolRun]]] = defaultdict(dict)
-    for position, played in enumerate(batch):
-        for run in _errors(played) if played.rollout.grade.reward is not None else ():
-            affected[run.tool, _kind(run)][position] = played, run
+    for position, result in enumerate(batch):
+        for run in _errors(result) if result.rollout.grade.reward is not None else ():
+            affected[run.tool, _error_type(run)][position] = result, run
 
     async def has_recovered(met: tuple[EpisodeResult, ToolRun]) -> bool:
-        return _count(await replay(met[0]), met[1]) < _count(*met)
+        return _count_errors(await replay(met[0]), met[1]) < _count_errors(*met)
 
     for (tool, _), by_position in affected.items():
         met, controls = list(by_position.values()), evidence.tools[tool].triage.controls
         if len(met) < FEW_ERRORS or not controls:
             continue
         example = met[0][1]
-        control = min(controls, key=lambda each: _count(each, example))
-        if _count(await replay(control), example) > _count(control, example):
+        control = min(controls, key=lambda each: _count_errors(each, example))
+        if _count_errors(await replay(control), example) > _count_errors(control, example):
             lost = met
         elif await has_recovered(met[0]):
             lost = [
@@ -175,37 +188,39 @@ async def _find_tool_outages(
             ]
         else:
             continue
-        for played, run in lost:
-            played.rollout.grade = Grade.error(f"the tool `{tool}`: {run.error}", run.traceback)
-            played.rollout.failed_operation = "advance"
+        for result, run in lost:
+            result.rollout.grade = Grade.error(f"the tool `{tool}`: {run.error}", run.traceback)
+            result.rollout.failed_operation = "advance"
 
 
 def _unscored(batch: Sequence[EpisodeResult]) -> list[EpisodeResult]:
     return [each for each in batch if each.replies and each.rollout.grade.reward is None]
 
 
-def _errors(played: EpisodeResult) -> list[ToolRun]:
-    return [run for run in played.tools_run if run.error]
+def _errors(result: EpisodeResult) -> list[ToolRun]:
+    return [run for run in result.tools_run if run.error]
 
 
-def _kind(run: ToolRun) -> str:
-    """The exception's type. Its message may quote the arguments, or the id of a request."""
+def _error_type(run: ToolRun) -> str:
+    """The message is left out, since it may quote the arguments or the id of a request."""
     return run.error.partition(":")[0]
 
 
-def _count(played: EpisodeResult, like: ToolRun) -> int:
-    return sum((run.tool, _kind(run)) == (like.tool, _kind(like)) for run in _errors(played))
+def _count_errors(result: EpisodeResult, like: ToolRun) -> int:
+    return sum(
+        (run.tool, _error_type(run)) == (like.tool, _error_type(like)) for run in _errors(result)
+    )
 
 
-def _ends_alike(played: EpisodeResult, again: EpisodeResult) -> bool:
+def _ends_at_same_turn(result: EpisodeResult, again: EpisodeResult) -> bool:
     """A replay that gets further than the episode did asks for a reply that was never made."""
-    return (again.requests, len(again.replies)) == (played.requests, len(played.replies))
+    return (again.request_count, len(again.replies)) == (result.request_count, len(result.replies))
 
 
-def _adopt(played: EpisodeResult, again: EpisodeResult) -> None:
-    """A replay that was graded counts, if it is the same conversation from start to end."""
-    first, second = played.rollout, again.rollout
+def _adopt_replay(result: EpisodeResult, again: EpisodeResult) -> None:
+    """Uses the replay's grade, if it has one and the conversation is the same from start to end."""
+    first, second = result.rollout, again.rollout
     is_same = second.messages[: len(first.messages)] == first.messages
-    if second.grade.reward is not None and is_same and _ends_alike(played, again):
-        played.rollout = replace(second, segments=first.segments)
-        played.error = again.error
+    if second.grade.reward is not None and is_same and _ends_at_same_turn(result, again):
+        result.rollout = replace(second, segments=first.segments)
+        result.error = again.error

@@ -1,4 +1,4 @@
-"""A chat model behind an OpenAI-compatible endpoint. It gives no tokens, so it cannot be trained."""
+"""A chat model behind an OpenAI-compatible endpoint, which gives no tokens to train on."""
 
 import math
 import re
@@ -6,31 +6,121 @@ import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pydantic import Field, NonNegativeInt, field_validator
-
-from orchestrator.inference.engine import SamplingParams
+from orchestrator.config.run import Config
+from orchestrator.inference.engine import ContextLimitError, SamplingParams
 from orchestrator.inference.openai import OpenAIClient
 from orchestrator.plain_data import to_plain_data, to_text
 from orchestrator.records import Message, Segment, ToolCall, Turn
-from orchestrator.rollout.chat_model import (
-    ChatRequest,
-    ContextLimitError,
-    OnText,
-    Reply,
-    closing_stops,
-    cut_at_stop,
+from orchestrator.rollout.chat_model import ChatRequest, OnText, Reply, closing_stops, cut_at_stop
+from orchestrator.rollout.openai_types import (
+    ChatCompletion,
+    ReplyMessage,
+    WireFunction,
+    to_wire_message,
 )
-from orchestrator.rollout.openai_types import Content, WireModel, to_wire_message
 from orchestrator.rollout.tool_parsers import HERMES, read_call
 from orchestrator.seeding import derive_seed
 
 CHARACTERS_PER_TOKEN = 4
-"""Stands in for a tokenizer."""
+"""An estimate, since there is no tokenizer."""
+
+
+SEEDS = 2**31
+"""Some servers accept no larger seed."""
+
+
+@dataclass(frozen=True)
+class OpenAIChatModel:
+    client: OpenAIClient
+    name: str
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def start_conversation(
+        self, max_tokens: int, affinity: str = "", has_turns: bool = False
+    ) -> "OpenAIConversation":
+        return OpenAIConversation(self, max_tokens)
+
+    async def close(self) -> None:
+        await self.client.close()
+
+
+def remote_chat_model(config: Config) -> OpenAIChatModel:
+    topology, rollout = config.topology, config.rollout
+    assert topology.url
+    client = OpenAIClient(
+        topology.url, topology.api_key_env, rollout.concurrency, rollout.timeout_s
+    )
+    return OpenAIChatModel(client, config.model.base, config.model.chat_template_kwargs)
+
+
+class OpenAIConversation:
+    def __init__(self, model: OpenAIChatModel, max_tokens: int) -> None:
+        self._model, self._max_tokens = model, max_tokens
+        self._reasoning = ReasoningHistory()
+
+    @property
+    def segments(self) -> list[Segment]:
+        return []
+
+    def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
+        limit = None if max_tokens is None else CHARACTERS_PER_TOKEN * max_tokens
+        return message | {"content": message["content"][:limit]}
+
+    async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
+        def read(body: Any) -> Reply:
+            reply = read_reply(body, request.sampling.seed)
+            if request.tools:  # without tools, some endpoints reject reasoning in a request
+                self._reasoning.record(body, reply)
+            return reply
+
+        reply = await self._model.client.complete(self._body(request), read)
+        if reply.prompt_tokens >= self._max_tokens:  # only the endpoint can count them
+            raise ContextLimitError.within(self._max_tokens, reply.prompt_tokens)
+        return _apply_stop_strings(reply, request.sampling)
+
+    def _body(self, request: ChatRequest) -> dict[str, Any]:
+        sampling = request.sampling
+        body: dict[str, Any] = {
+            "model": self._model.name,
+            "messages": list(map(self._reasoning.restored, outgoing_messages(request.messages))),
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "seed": sampling.seed % SEEDS,
+        }
+        if sampling.max_new_tokens < sys.maxsize:
+            body["max_tokens"] = sampling.max_new_tokens
+        # A server removes a stop string, and need not say that it met one. A reply that closed its
+        # tag would then look like one that did not, so those stop strings are applied here.
+        withheld = closing_stops(sampling.kept_stop)
+        if stop := [string for string in sampling.stop if string not in withheld]:
+            body["stop"] = stop
+        if request.tools:
+            body["tools"] = request.tools
+        if name := request.required_tool:
+            body["tool_choice"] = {"type": "function", "function": {"name": name}}
+        elif request.tools and request.tool_choice != "auto":
+            body["tool_choice"] = request.tool_choice
+        if self._model.template_kwargs:
+            body["chat_template_kwargs"] = self._model.template_kwargs
+        return body
+
+
+def _apply_stop_strings(reply: Reply, sampling: SamplingParams) -> Reply:
+    """Returns the reply as it would be if the server had stopped at the stop strings."""
+    turn = reply.turn
+    if not any(string in reply.content for string in sampling.stop):
+        return reply
+    text = cut_at_stop(reply.content, sampling.stop, sampling.kept_stop)
+    tokens = math.ceil(turn.token_count * len(text) / len(turn.text))  # there is no tokenizer
+    turn = replace(turn, text=text, token_count=tokens, finish_reason="stop", tool_calls=[])
+    return replace(reply, turn=turn, content=text)
 
 
 def outgoing_messages(messages: list[Message]) -> list[Message]:
-    """Endpoints insist that each call, and only a call, is followed at once by its result. So the
-    answer to a malformed call, which the assistant's message lacks, is sent as the user's."""
+    """Rewrites messages so that each tool call, and only a call, is followed at once by its result.
+
+    Endpoints insist on that. The response to a malformed call, which the assistant's message lacks,
+    is therefore sent as a user message."""
     sent: list[Message] = []
     results: dict[str, Message] = {}
     for message in messages:
@@ -49,52 +139,10 @@ def _empty_result(call: str) -> Message:
     return {"role": "tool", "tool_call_id": call, "content": ""}
 
 
-class _Function(WireModel):
-    name: str = ""
-    arguments: Any = ""
-
-
-class _Call(WireModel):
-    id: str = ""
-    function: _Function
-    extra_content: Any = None
-
-
-class _Message(WireModel):
-    content: Content | None = None
-    refusal: str | None = None
-    reasoning: Any = None
-    reasoning_content: Any = None
-    reasoning_details: Any = None
-    extra_content: Any = None
-    tool_calls: list[_Call] = Field(default_factory=list)
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _without_thinking(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        return [p for p in content if not (isinstance(p, dict) and p.get("type") == "thinking")]
-
-
-class _Choice(WireModel):
-    message: _Message
-    finish_reason: str = "stop"
-
-
-class _Usage(WireModel):
-    prompt_tokens: NonNegativeInt = 0
-    completion_tokens: NonNegativeInt | None = None
-
-
-class _Completion(WireModel):
-    choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage = _Usage()
-
-
 def read_reply(body: Any, seed: int) -> Reply:
-    """Raises `ValueError`. The seed names the calls that have no id of their own."""
-    completion = _Completion.model_validate(to_plain_data(body))
+    """Parses a chat completion, or raises `ValueError`. The seed gives ids to calls that lack
+    one."""
+    completion = ChatCompletion.model_validate(to_plain_data(body))
     choice, usage = completion.choices[0], completion.usage
     message, is_cut_off = choice.message, choice.finish_reason == "length"
     has_sampled = is_cut_off or message.reasoning or message.reasoning_content
@@ -108,7 +156,7 @@ def read_reply(body: Any, seed: int) -> Reply:
     for number, given in enumerate(message.tool_calls):
         is_named = given.id and all(given.id != call.id for call in calls)
         name = given.id if is_named else f"call_{derive_seed(seed, number):014x}"
-        calls.append(call := replace(_read(given.function), id=name))
+        calls.append(call := replace(_read_function(given.function), id=name))
         arguments = to_text(given.function.arguments) if call.fault else call.arguments
         markup = "\n" * bool(text) + HERMES.write(call.name, arguments)
         text += markup
@@ -121,22 +169,23 @@ def read_reply(body: Any, seed: int) -> Reply:
 
 
 class ReasoningHistory:
-    """What an endpoint sent of its model's thinking in one conversation. Some refuse a request with
-    tools unless that comes back on the same messages. It is kept apart from the episode's
-    messages, which a harness may rebuild from the fields that it knows."""
+    """The reasoning that an endpoint sent during one conversation.
+
+    Some endpoints reject a request with tools unless it comes back on the same messages. It is kept
+    apart from the episode's messages, which a harness may rebuild from the fields that it knows."""
 
     def __init__(self) -> None:
-        self._received: dict[str, _Message] = {}
+        self._received: dict[str, ReplyMessage] = {}
 
-    def note(self, body: Any, reply: Reply) -> None:
+    def record(self, body: Any, reply: Reply) -> None:
         """`reply` is what `read_reply` has made of `body`."""
-        received = _Completion.model_validate(to_plain_data(body)).choices[0].message
+        received = ChatCompletion.model_validate(to_plain_data(body)).choices[0].message
         calls = zip(received.tool_calls, reply.turn.tool_calls, strict=True)
         received.tool_calls = [given for given, call in calls if not call.fault]
         self._received[_message_key(to_wire_message(reply.message))] = received
 
     def restored(self, message: Message) -> Message:
-        """For one of the `outgoing` messages."""
+        """Adds the recorded reasoning to one of the `outgoing_messages`."""
         if (received := self._received.get(_message_key(message))) is None:
             return message
         fields = {"reasoning_content", "reasoning_details", "extra_content"}
@@ -154,89 +203,7 @@ def _message_key(message: Message) -> str:
     return repr((message["role"], (message.get("content") or "").strip(), calls))
 
 
-def _read(function: _Function) -> ToolCall:
+def _read_function(function: WireFunction) -> ToolCall:
     if not re.fullmatch(r"[\w.-]{1,128}", function.name, re.ASCII):
         return ToolCall(function.name, fault="the call can't be read: it has no valid name")
     return read_call(function.name, function.arguments)
-
-
-SEEDS = 2**31
-"""Some servers take no larger one."""
-
-
-@dataclass(frozen=True)
-class OpenAIChatModel:
-    client: OpenAIClient
-    name: str
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
-
-    def converse(
-        self, max_tokens: int, affinity: str = "", has_turns: bool = False
-    ) -> "OpenAIConversation":
-        return OpenAIConversation(self, max_tokens)
-
-    async def close(self) -> None:
-        await self.client.close()
-
-
-class OpenAIConversation:
-    def __init__(self, policy: OpenAIChatModel, max_tokens: int) -> None:
-        self._policy, self._max_tokens = policy, max_tokens
-        self._thinking = ReasoningHistory()
-
-    @property
-    def segments(self) -> list[Segment]:
-        return []
-
-    def observed(self, message: Message, max_tokens: int | None) -> Message:
-        limit = None if max_tokens is None else CHARACTERS_PER_TOKEN * max_tokens
-        return message | {"content": message["content"][:limit]}
-
-    async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
-        def read(body: Any) -> Reply:
-            reply = read_reply(body, request.sampling.seed)
-            if request.tools:  # without them, some endpoints refuse to take thinking back
-                self._thinking.note(body, reply)
-            return reply
-
-        reply = await self._policy.client.complete(self._body(request), read)
-        if reply.prompt_tokens >= self._max_tokens:  # only the endpoint can count them
-            raise ContextLimitError.within(self._max_tokens, reply.prompt_tokens)
-        return _apply_stop_strings(reply, request.sampling)
-
-    def _body(self, request: ChatRequest) -> dict[str, Any]:
-        sampling = request.sampling
-        body: dict[str, Any] = {
-            "model": self._policy.name,
-            "messages": list(map(self._thinking.restored, outgoing_messages(request.messages))),
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "seed": sampling.seed % SEEDS,
-        }
-        if sampling.max_new_tokens < sys.maxsize:
-            body["max_tokens"] = sampling.max_new_tokens
-        # A server removes the stop string, and need not say that it met one. A reply that closed
-        # its tag would look like one that ended without, so these are applied here.
-        withheld = closing_stops(sampling.kept_stop)
-        if stop := [string for string in sampling.stop if string not in withheld]:
-            body["stop"] = stop
-        if request.tools:
-            body["tools"] = request.tools
-        if name := request.required_tool:
-            body["tool_choice"] = {"type": "function", "function": {"name": name}}
-        elif request.tools and request.tool_choice != "auto":
-            body["tool_choice"] = request.tool_choice
-        if self._policy.template_kwargs:
-            body["chat_template_kwargs"] = self._policy.template_kwargs
-        return body
-
-
-def _apply_stop_strings(reply: Reply, sampling: SamplingParams) -> Reply:
-    """The reply as it would be had the server stopped at the stop strings."""
-    turn = reply.turn
-    if not any(string in reply.content for string in sampling.stop):
-        return reply
-    text = cut_at_stop(reply.content, sampling.stop, sampling.kept_stop)
-    tokens = math.ceil(turn.token_count * len(text) / len(turn.text))  # there is no tokenizer
-    turn = replace(turn, text=text, token_count=tokens, finish_reason="stop", tool_calls=[])
-    return replace(reply, turn=turn, content=text)

@@ -3,14 +3,21 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    field_validator,
+    model_validator,
+)
 
 from orchestrator.records import Message
-from orchestrator.rollout.tool_parsers import read_call
 
 
 class WireModel(BaseModel):
-    """A field that is null counts as left out, and an unknown one is passed over."""
+    """A JSON object in which a null field counts as missing, and an unknown field is ignored."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -38,40 +45,68 @@ def _text_of(part: Any) -> str:
 Content = Annotated[str, BeforeValidator(_joined)]
 
 
-class _Function(WireModel):
-    name: str
-    arguments: dict[str, Any] = {}
-
-    @field_validator("arguments", mode="before")
-    @classmethod
-    def _read(cls, arguments: Any) -> Any:
-        if (call := read_call("", arguments)).fault:
-            raise ValueError(call.fault)
-        return call.arguments
+class WireFunction(WireModel):
+    name: str = ""
+    arguments: Any = ""
+    """JSON text, though some clients and servers send the object itself."""
 
 
-class _Call(WireModel):
+class WireToolCall(WireModel):
     id: str = ""
-    type: Literal["function"] = "function"
-    function: _Function
+    type: Any = "function"
+    function: WireFunction
+    extra_content: Any = None
 
 
-class WireMessage(WireModel):
+class RequestMessage(WireModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str = ""
     reasoning_content: str = ""
-    tool_calls: list[_Call] = Field(default_factory=list)
+    tool_calls: list[WireToolCall] = Field(default_factory=list)
     tool_call_id: str = ""
 
-    def read(self) -> Message:
-        role = "system" if self.role == "developer" else self.role
-        given = {key: value for key, value in self.model_dump().items() if value}
-        return given | {"role": role, "content": self.content}
+
+class ReplyMessage(WireModel):
+    """The assistant's message. Providers disagree on where they put its reasoning."""
+
+    content: Content | None = None
+    refusal: str | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    reasoning_details: Any = None
+    extra_content: Any = None
+    tool_calls: list[WireToolCall] = Field(default_factory=list)
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _without_thinking(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        return [p for p in content if not (isinstance(p, dict) and p.get("type") == "thinking")]
+
+
+class Choice(WireModel):
+    message: ReplyMessage
+    finish_reason: str = "stop"
+
+
+class Usage(WireModel):
+    prompt_tokens: NonNegativeInt = 0
+    completion_tokens: NonNegativeInt | None = None
+
+    def with_total(self) -> dict[str, int]:
+        total = self.prompt_tokens + (self.completion_tokens or 0)
+        return self.model_dump() | {"total_tokens": total}
+
+
+class ChatCompletion(WireModel):
+    choices: list[Choice] = Field(min_length=1)
+    usage: Usage = Usage()
 
 
 def to_wire_message(message: Message) -> Message:
-    """With the arguments of its calls as JSON text."""
+    """Returns the message with the arguments of its tool calls as JSON text."""
     if not (calls := message.get("tool_calls")):
         return message
     return message | {

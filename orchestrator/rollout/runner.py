@@ -30,11 +30,12 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
 VARIED_EPISODES = 64
+"""How many sampled episodes are tried when every greedy episode has failed."""
 
 
 @dataclass(frozen=True, slots=True)
 class GroupRequest:
-    """A task that is to be played as one group."""
+    """A task for which one group of rollouts is wanted."""
 
     environment: Environment
     task: Task
@@ -43,137 +44,142 @@ class GroupRequest:
 
 @dataclass
 class RolloutRunner:
-    policy: ChatModel
+    """Runs episodes concurrently, and reviews those that failed."""
+
+    model: ChatModel
     concurrency: int
-    deterministic: bool = True
+    in_lockstep: bool = True
+    """Whether episodes sample in fixed batches, which makes a seeded run repeatable."""
     on_rollout: Callable[[], None] = lambda: None
     recorder: Recorder | None = None
+    """Gives a harness its chat URL. Only environments with a harness need it."""
     reviewer: FailureReviewer = field(default_factory=FailureReviewer)
     recall: Callable[[Environment, EpisodeLimits], list[EpisodeResult]] = lambda *_: []
-    """Gives some of the episodes that the run has saved."""
-    _places: dict[str, asyncio.Semaphore] = field(default_factory=dict)
-    """For the environments that have a capacity."""
+    """Returns some of the episodes that the run has saved, for use as controls."""
+    _capacities: dict[str, asyncio.Semaphore] = field(default_factory=dict)
+    """Limits the open sessions of each environment that has a capacity."""
 
     def __post_init__(self) -> None:
-        self._room = asyncio.Semaphore(self.concurrency)
+        self._concurrency_limit = asyncio.Semaphore(self.concurrency)
 
-    async def play(
+    async def run(
         self,
-        draws: Sequence[GroupRequest],
+        groups: Sequence[GroupRequest],
         group_size: int,
-        rules: EpisodeLimits,
+        limits: EpisodeLimits,
         retry_delays_s: Sequence[float] = (),
     ) -> list[Group]:
-        """After each of the delays, the episodes that met an outage are played again."""
-        assignments = [
-            EpisodeRequest(draw.environment, draw.task, draw.seed, sample)
-            for draw in draws
+        """Returns a group for each request. Episodes that met an outage are run again after each of
+        the delays."""
+        requests = [
+            EpisodeRequest(group.environment, group.task, group.seed, sample)
+            for group in groups
             for sample in range(group_size)
         ]
-        batch = await self._play_all(assignments, group_size, rules)
-        self.reviewer.note(batch)
-        await self._find_controls(batch, group_size, rules)
+        batch = await self._run_all(requests, group_size, limits)
+        self.reviewer.record(batch)
+        await self._find_controls(batch, group_size, limits)
         await self.reviewer.review(batch, self._replay, self.concurrency)
         for delay_s in retry_delays_s:
             if lost := [n for n, each in enumerate(batch) if each.rollout.grade.reward is None]:
                 log.info("%s got no reward; trying again", counted(len(lost), "rollout"))
                 await asyncio.sleep(delay_s)
-                again = await self._play_all([assignments[n] for n in lost], 1, rules)
-                self.reviewer.note(again)
+                again = await self._run_all([requests[n] for n in lost], 1, limits)
+                self.reviewer.record(again)
                 await self.reviewer.review(again, self._replay, self.concurrency)
-                for position, played in zip(lost, again, strict=True):
-                    batch[position] = played
-        rollouts = [played.rollout for played in batch]
+                for position, result in zip(lost, again, strict=True):
+                    batch[position] = result
+        rollouts = [result.rollout for result in batch]
         settle_rollouts(rollouts)
         return [Group(members) for members in _chunks(rollouts, group_size)]
 
     async def _find_controls(
-        self, batch: list[EpisodeResult], group_size: int, rules: EpisodeLimits
+        self, batch: list[EpisodeResult], group_size: int, limits: EpisodeLimits
     ) -> None:
-        """Where nothing has worked in this process, other replies show whether anything can."""
-        for environment in self.reviewer.lacking_controls(batch):  # as after a resume
-            earlier = self.recall(environment, rules)
-            self.reviewer.note(await map_concurrently(self._replay, earlier, self.concurrency))
+        """Looks for episodes that work, where none has yet in this process. Without such a control,
+        a bad reply cannot be told from a broken environment."""
+        for environment in self.reviewer.lacking_controls(batch):  # typically after a resume
+            earlier = self.recall(environment, limits)
+            self.reviewer.record(await map_concurrently(self._replay, earlier, self.concurrency))
         for environment in self.reviewer.lacking_controls(batch):
-            if not rules.sampling.temperature:  # greedy replies may all make the same mistake
-                varied = replace(rules, sampling=replace(rules.sampling, temperature=1.0))
-                own = (p.assignment for p in batch if p.assignment.environment is environment)
-                draws = enumerate(islice(cycle(own), VARIED_EPISODES), start=group_size)
-                others = [replace(assignment, sample=sample) for sample, assignment in draws]
-                self.reviewer.note(await self._play_all(others, 1, varied))
+            if not limits.sampling.temperature:  # greedy replies may all make the same mistake
+                varied = replace(limits, sampling=replace(limits.sampling, temperature=1.0))
+                own = (each.request for each in batch if each.request.environment is environment)
+                numbered = enumerate(islice(cycle(own), VARIED_EPISODES), start=group_size)
+                others = [replace(request, sample=sample) for sample, request in numbered]
+                self.reviewer.record(await self._run_all(others, 1, varied))
 
-    async def _replay(self, played: EpisodeResult) -> EpisodeResult:
-        policy = ReplayChatModel(self.policy, played.replies)
-        return await self._play_one(played.assignment, played.rules, LockstepBarrier(1), 0, policy)
+    async def _replay(self, result: EpisodeResult) -> EpisodeResult:
+        model = ReplayChatModel(self.model, result.replies)
+        return await self._run_one(result.request, result.limits, LockstepBarrier(1), 0, model)
 
-    async def _play_all(
-        self, assignments: list[EpisodeRequest], group_size: int, rules: EpisodeLimits
+    async def _run_all(
+        self, requests: list[EpisodeRequest], group_size: int, limits: EpisodeLimits
     ) -> list[EpisodeResult]:
-        capacities = {a.environment.name: a.environment.capacity or 0 for a in assignments}
+        capacities = {each.environment.name: each.environment.capacity or 0 for each in requests}
         for name in filter(capacities.get, capacities):
-            self._places.setdefault(name, asyncio.Semaphore(capacities[name]))
-        if self.deterministic:
-            # A wave waits for all its episodes, so all must be open at once.
+            self._capacities.setdefault(name, asyncio.Semaphore(capacities[name]))
+        if self.in_lockstep:
+            # The barrier waits for all of a batch's episodes, so all must be open at once.
             width = min([self.concurrency, *filter(None, capacities.values())])
-            # Whole groups where they fit, so that each prompt is prefilled once.
+            # Keep groups whole where they fit, so that each prompt is prefilled once.
             width = width // group_size * group_size or width
-            return await self._play_in_waves(_chunks(assignments, width), rules)
-        return await self._play_freely(assignments, rules)
+            return await self._run_in_lockstep(_chunks(requests, width), limits)
+        return await self._run_freely(requests, limits)
 
-    async def _play_freely(
-        self, assignments: list[EpisodeRequest], rules: EpisodeLimits
+    async def _run_freely(
+        self, requests: list[EpisodeRequest], limits: EpisodeLimits
     ) -> list[EpisodeResult]:
-        """Batches that are played at once share the room, and the earlier goes first."""
+        """Concurrent calls share one limit, and the earlier call's episodes go first."""
 
-        async def play(assignment: EpisodeRequest) -> EpisodeResult:
-            async with self._room:
-                return await self._play_one(assignment, rules, LockstepBarrier(1), position=0)
+        async def run(request: EpisodeRequest) -> EpisodeResult:
+            async with self._concurrency_limit:
+                return await self._run_one(request, limits, LockstepBarrier(1), position=0)
 
-        return await map_concurrently(play, assignments, len(assignments))
+        return await map_concurrently(run, requests, len(requests))
 
-    async def _play_in_waves(
-        self, cohorts: Iterable[list[EpisodeRequest]], rules: EpisodeLimits
+    async def _run_in_lockstep(
+        self, batches: Iterable[list[EpisodeRequest]], limits: EpisodeLimits
     ) -> list[EpisodeResult]:
-        """A cohort is graded while the next one samples, but not while the one after that does."""
+        """A batch may be graded while the next one samples, but must finish before a third
+        starts."""
         started: list[list[asyncio.Task[EpisodeResult]]] = []
         async with task_group() as group:
-            for cohort in cohorts:
+            for batch in batches:
                 if len(started) > 1:
                     await asyncio.wait(started[-2])
-                waves = LockstepBarrier(len(cohort))
-                waves.is_broken = not self.deterministic
-                episodes = (self._play_one(each, rules, waves, n) for n, each in enumerate(cohort))
+                barrier = LockstepBarrier(len(batch))
+                barrier.is_abandoned = not self.in_lockstep
+                episodes = (self._run_one(each, limits, barrier, n) for n, each in enumerate(batch))
                 started.append([group.create_task(episode) for episode in episodes])
-                await waves.ended.wait()
-                self.deterministic = not waves.is_broken  # or every batch would wait in vain
+                await barrier.ended.wait()
+                self.in_lockstep = not barrier.is_abandoned  # or each batch would time out again
         return [task.result() for tasks in started for task in tasks]
 
-    async def _play_one(
+    async def _run_one(
         self,
-        assignment: EpisodeRequest,
-        rules: EpisodeLimits,
-        waves: LockstepBarrier,
+        request: EpisodeRequest,
+        limits: EpisodeLimits,
+        barrier: LockstepBarrier,
         position: int,
         recorded: ReplayChatModel | None = None,
     ) -> EpisodeResult:
-        episode = Episode(assignment, recorded or self.policy, rules, waves, position)
-        async with self._places.get(assignment.environment.name) or nullcontext():
-            session = assignment.environment.open(
-                assignment.task, assignment.group_seed, episode.seed
-            )
+        episode = Episode(request, recorded or self.model, limits, barrier, position)
+        async with self._capacities.get(request.environment.name) or nullcontext():
+            session = request.environment.open(request.task, request.group_seed, episode.seed)
             try:
                 if isinstance(session, Harness):
                     assert self.recorder
-                    waves.has_harness = True
-                    playing = HarnessEpisode(episode).play(session, self.recorder, self.policy.name)
+                    barrier.has_harness = True
+                    running = HarnessEpisode(episode).run(session, self.recorder, self.model.name)
                 else:
-                    playing = run_session(episode, session)
-                played = await episode.record(playing)
+                    running = run_session(episode, session)
+                result = await episode.record(running)
             finally:
                 await clean_up(session.close(), "a session")
         if not recorded:
             self.on_rollout()
-        return played
+        return result
 
 
 def _chunks(items: list[Item], size: int) -> Iterator[list[Item]]:

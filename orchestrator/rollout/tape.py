@@ -8,15 +8,15 @@ from itertools import accumulate
 
 from orchestrator.errors import describe_error
 from orchestrator.graders.thinking import THINK_CLOSE, THINK_OPEN, after_thinking
-from orchestrator.inference.engine import Engine, EpisodeCache, Sample
-from orchestrator.records import Message, Segment, Turn
-from orchestrator.rollout.chat_model import (
-    ChatRequest,
+from orchestrator.inference.engine import (
     ContextLimitError,
-    OnText,
-    Reply,
+    Engine,
+    EpisodeCache,
     ReplyError,
+    Sample,
 )
+from orchestrator.records import Message, ModelInput, Segment, Turn
+from orchestrator.rollout.chat_model import ChatRequest, OnText, Reply
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.tool_parsers import parse_tool_calls
 from orchestrator.seeding import derive_seed
@@ -27,14 +27,18 @@ PIECE_CHARACTERS, TOKENS_PER_CUT = 2**15, 64
 
 
 class Tape:
-    def __init__(self, chat: Renderer) -> None:
+    """The tokens of one conversation, exactly as the model saw and sampled them."""
+
+    def __init__(self, renderer: Renderer) -> None:
         self.segments: list[Segment] = []
-        self._chat = chat
+        self._renderer = renderer
         self._text = ""
 
     def context_for(self, prompt: str, max_tokens: int = sys.maxsize) -> list[int]:
-        """Ids for a rendered conversation. What is already on tape is never encoded again,
-        which could change its ids. Raises `NoRoomError` for one that is far over `max_tokens`."""
+        """Returns the token ids of a rendered conversation.
+
+        Text that is already on the tape is never encoded again, since that could change its ids.
+        Raises `ContextLimitError` for a prompt that is far over `max_tokens`."""
         is_continued = self._continues(prompt)
         new_text = prompt[len(self._text) :] if is_continued else prompt
         if self._surely_exceeds(new_text, max_tokens):
@@ -42,8 +46,8 @@ class Tape:
                 f"the prompt has more than {max_tokens:,} tokens, which leaves no room for a reply"
             )
         if is_continued:
-            return self.segments[-1].token_ids + self._chat.encode(new_text)
-        return self._chat.encode_prompt(prompt)
+            return self.segments[-1].token_ids + self._renderer.encode(new_text)
+        return self._renderer.encode_prompt(prompt)
 
     def record(self, prompt: str, context: list[int], sample: Sample) -> None:
         if not self._continues(prompt):  # the first turn, or the template rewrote history
@@ -53,7 +57,7 @@ class Tape:
         segment.response_token_ids += observed + sample.token_ids
         segment.loss_mask += [0] * len(observed) + [1] * len(sample.token_ids)
         segment.logprobs += [0.0] * len(observed) + sample.logprobs
-        self._text = prompt + self._chat.decode(sample.token_ids)
+        self._text = prompt + self._renderer.decode(sample.token_ids)
 
     def _continues(self, prompt: str) -> bool:
         return bool(self.segments) and prompt.startswith(self._text)
@@ -63,18 +67,20 @@ class Tape:
             return False
         starts = range(0, len(text), PIECE_CHARACTERS)
         pieces = (text[start : start + PIECE_CHARACTERS] for start in starts)
-        counts = (len(self._chat.encode(piece)) - TOKENS_PER_CUT for piece in pieces)
+        counts = (len(self._renderer.encode(piece)) - TOKENS_PER_CUT for piece in pieces)
         return any(total > max_tokens for total in accumulate(counts))
 
 
 @dataclass(frozen=True)
 class TokenChatModel:
+    """A chat model whose engine takes and returns token ids, which is what training needs."""
+
     engine: Engine
-    chat: Renderer
+    renderer: Renderer
     name: str = "policy"
     vocabulary_size: int = sys.maxsize
 
-    def converse(
+    def start_conversation(
         self, max_tokens: int, affinity: str = "", has_turns: bool = False
     ) -> "TokenConversation":
         return TokenConversation(self, max_tokens, affinity, EpisodeCache() if has_turns else None)
@@ -82,20 +88,20 @@ class TokenChatModel:
 
 class TokenConversation:
     def __init__(
-        self, policy: TokenChatModel, max_tokens: int, affinity: str, cache: EpisodeCache | None
+        self, model: TokenChatModel, max_tokens: int, affinity: str, cache: EpisodeCache | None
     ) -> None:
-        self._engine, self._chat = policy.engine, policy.chat
-        self._vocabulary_size = policy.vocabulary_size
+        self._engine, self._renderer = model.engine, model.renderer
+        self._vocabulary_size = model.vocabulary_size
         self._max_tokens, self._affinity, self._cache = max_tokens, affinity, cache
-        self._tape = Tape(policy.chat)
-        self._sampled_as: dict[str, str] = {}
+        self._tape = Tape(model.renderer)
+        self._sampled_texts: dict[str, str] = {}
 
     @property
     def segments(self) -> list[Segment]:
         return self._tape.segments
 
-    def observed(self, message: Message, max_tokens: int | None) -> Message:
-        return self._chat.observed(message, max_tokens)
+    def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
+        return self._renderer.prepare_observation(message, max_tokens)
 
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
         prompt, opening, context = self._prompt(request)
@@ -106,33 +112,38 @@ class TokenConversation:
         params = replace(
             request.sampling,
             max_new_tokens=min(room, request.sampling.max_new_tokens),
-            stop_token_ids=self._chat.eos_ids,
+            stop_token_ids=self._renderer.eos_ids,
         )
         on_token = self._streamer(request, prompt, on_text) if on_text and not opening else None
-        sample = await self._engine.sample(context, params, self._affinity, self._cache, on_token)
+        sample = await self._engine.sample(
+            ModelInput.from_tokens(context), params, self._affinity, self._cache, on_token
+        )
         self._tape.record(prompt, context, sample)
 
-        text = content = self._chat.reply_text(
+        text = content = self._renderer.reply_text(
             sample.token_ids, prompt, params.stop, params.kept_stop, opening
         )
         turn = Turn(text, len(sample.token_ids), sample.finish_reason, sample.weights_version)
         if _may_call(request):
-            content, calls = parse_tool_calls(self._chat.tool_format, text, request.tools, opening)
+            content, calls = parse_tool_calls(
+                self._renderer.tool_parser, text, request.tools, opening
+            )
             ids = (f"call_{derive_seed(params.seed, n):014x}" for n in range(len(calls)))
             turn.tool_calls = [replace(c, id=name) for c, name in zip(calls, ids, strict=True)]
         reply = Reply(turn, content, len(context))
         if "tool_calls" in (message := reply.message):
-            self._sampled_as[_message_key(message)] = text
+            self._sampled_texts[_message_key(message)] = text
         return reply
 
     def _prompt(self, request: ChatRequest) -> tuple[str, str, list[int]]:
-        """The text, the start of a call that it ends with if one is required, and the ids."""
+        """Returns the prompt's text, the start of a required tool call that it ends with, and its
+        ids."""
         opening = ""
         if request.tools and request.tool_choice == "required":
-            opening = self._chat.tool_format.opening(request.required_tool)
+            opening = self._renderer.tool_parser.opening(request.required_tool)
         try:
-            messages = [self._as_sampled(message) for message in request.messages]
-            prompt = self._chat.render(messages, request.tools)
+            messages = [self._with_sampled_text(message) for message in request.messages]
+            prompt = self._renderer.render(messages, request.tools)
             if opening and prompt.rstrip().endswith(THINK_OPEN):
                 prompt += f"\n{THINK_CLOSE}\n\n"
             prompt += opening
@@ -145,29 +156,31 @@ class TokenConversation:
             raise ReplyError(reason) from error
         return prompt, opening, context
 
-    def _as_sampled(self, message: Message) -> Message:
-        """A template would write the calls in its own spacing, and so rewrite history."""
-        if message.get("tool_calls") and (text := self._sampled_as.get(_message_key(message))):
+    def _with_sampled_text(self, message: Message) -> Message:
+        """Restores a reply's own text. The template would respace its calls, and so rewrite
+        history."""
+        if message.get("tool_calls") and (text := self._sampled_texts.get(_message_key(message))):
             return {"role": "assistant", "content": text}
         return message
 
     def _streamer(
         self, request: ChatRequest, prompt: str, on_text: OnText
     ) -> Callable[[int], None]:
-        """Holds back what may yet become a stop string, a call or a whole character."""
+        """Streams the text, holding back what may yet become a stop string, a call or a
+        character."""
         ids: list[int] = []
         stop, sent = request.sampling.stop, 0
 
         def on_token(token: int) -> None:
             nonlocal sent
             ids.append(token)
-            text = self._chat.reply_text(ids, prompt, stop).rstrip("\N{REPLACEMENT CHARACTER}")
+            text = self._renderer.reply_text(ids, prompt, stop).rstrip("\N{REPLACEMENT CHARACTER}")
             begun = (n for each in stop for n in range(1, len(each)) if text.endswith(each[:n]))
             text = text[: len(text) - max(begun, default=0)]
             if _may_call(request):
                 answer = after_thinking(text)
                 thinking = text[: len(text) - len(answer)]
-                text = (thinking + self._chat.tool_format.before_calls(answer)).rstrip()
+                text = (thinking + self._renderer.tool_parser.before_calls(answer)).rstrip()
             if len(text) > sent:
                 on_text(text[sent:])
                 sent = len(text)

@@ -1,4 +1,4 @@
-"""Parses the tool calls in a reply, in the Hermes, Llama and Qwen XML formats."""
+"""Parses the tool calls in a reply, in the Hermes, Llama and Qwen XML parsers."""
 
 import json
 import math
@@ -14,21 +14,28 @@ from orchestrator.records import ToolCall
 Tools = Sequence[dict[str, Any]]
 
 
+XML_SHAPE = "<function=TOOL><parameter=NAME>VALUE</parameter></function>"
+XML_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
+XML_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?")
+XML_END = re.compile(r"\s*</function>\s*(</tool_call>|$)")
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
 class ToolParser(Protocol):
     name: str
 
     def opening(self, tool: str | None) -> str:
-        """The start of a call, to any tool or to this one."""
+        """Returns the text that starts a call to this tool, or to any tool if it is None."""
 
     def parse(self, answer: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-        """The calls, and the text that is left. A call that can't be read stays in the text."""
+        """Returns the text without the calls, and the calls. A malformed call stays in the text."""
 
     def before_calls(self, answer: str) -> str:
-        """As much of an unfinished reply as can't turn out to be a call."""
+        """Returns the part of an unfinished reply that cannot turn out to be a call."""
 
 
 class HermesParser:
-    """Also Qwen's."""
+    """JSON within `<tool_call>` tags, as Hermes and most Qwen models write it."""
 
     name = "Hermes"
     OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -62,7 +69,7 @@ class HermesParser:
 
 
 class LlamaJsonParser:
-    """A reply that calls tools is nothing else."""
+    """Bare JSON, as Llama writes it. A reply that calls tools starts with the calls."""
 
     name = "Llama JSON"
     MARK = "<|python_tag|>"
@@ -89,29 +96,52 @@ class LlamaJsonParser:
         return "" if start.startswith("{") or self.MARK.startswith(start) else answer
 
     def _is_meant_as_call(self, text: str) -> bool:
-        """An answer may be JSON too."""
+        """Tells a call from an ordinary answer that happens to be JSON."""
         keys = ('"parameters"', '"arguments"')
         return text.startswith("{") and '"name"' in text and any(key in text for key in keys)
 
 
-HERMES, LLAMA = HermesParser(), LlamaJsonParser()
+class QwenXmlParser:
+    """The format of Qwen3-Coder, Qwen3.5 and later, in which every argument is text."""
+
+    name = "Qwen XML"
+
+    def opening(self, tool: str | None) -> str:
+        return f"{HERMES.OPEN}\n<function=" + (f"{tool}>\n" if tool else "")
+
+    def parse(self, answer: str, tools: Tools) -> tuple[str, list[ToolCall]]:
+        text, calls = "", []
+        while HERMES.OPEN in answer:
+            before, _, body = answer.partition(HERMES.OPEN)
+            call, answer = _read_xml_call(body)
+            calls.append(_with_schema_types(call, tools))
+            text += before + HERMES.OPEN * bool(call.fault)
+        return text + answer, calls
+
+    def before_calls(self, answer: str) -> str:
+        return HERMES.before_calls(answer)
+
+
+HERMES, LLAMA, QWEN_XML = HermesParser(), LlamaJsonParser(), QwenXmlParser()
 
 
 def parse_tool_calls(
-    form: ToolParser, text: str, tools: Tools, opening: str = ""
+    parser: ToolParser, text: str, tools: Tools, opening: str = ""
 ) -> tuple[str, list[ToolCall]]:
-    """A call within the thinking is none. `opening` is what the reply was made to start with."""
+    """Returns a reply's text without its calls, and the calls. Calls within thinking are ignored.
+
+    `opening` is the text that the reply was forced to start with."""
     answer = after_thinking(text)
-    rest, calls = form.parse(answer, tools)
+    rest, calls = parser.parse(answer, tools)
     if calls and calls[0].fault and (closed := _close_forced_call(text, opening)):
-        answer, (rest, calls) = text, form.parse(closed, tools)
+        answer, (rest, calls) = text, parser.parse(closed, tools)
     if all(call.fault for call in calls):
         return text, calls
     return (text[: len(text) - len(answer)] + rest).rstrip(), calls
 
 
 def _close_forced_call(text: str, opening: str) -> str | None:
-    """A model that was handed the start of a call need only give whole arguments."""
+    """Closes a call that the model was forced to start, provided that its arguments are whole."""
     if not opening.endswith(('"arguments":', '"parameters":')):
         return None
     try:
@@ -122,21 +152,22 @@ def _close_forced_call(text: str, opening: str) -> str | None:
 
 
 def _json_call_start(tool: str | None, key: str) -> str:
-    """Without a last space, which would belong to the model's next token."""
+    """Leaves out the final space, which would belong to the model's next token."""
     return f'{{"name": {json.dumps(tool)}, "{key}":' if tool else '{"name":'
 
 
-def _finite(text: str) -> float:
+def finite_float(text: str) -> float:
+    """A hook for the JSON decoder, which would otherwise accept NaN and infinity."""
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text:.20} is not a finite number")
     return number
 
 
-_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=False)
+_DECODER = json.JSONDecoder(parse_float=finite_float, parse_constant=finite_float, strict=False)
 
 
 def _read_json_call(text: str, shape: str) -> tuple[ToolCall, str]:
-    """The call that the text starts with, and what follows it."""
+    """Returns the call that the text starts with, and the text after it."""
     try:
         value, end = _DECODER.raw_decode(text)
     except (ValueError, RecursionError) as error:
@@ -148,7 +179,7 @@ def _read_json_call(text: str, shape: str) -> tuple[ToolCall, str]:
 
 
 def read_call(name: str, arguments: Any) -> ToolCall:
-    """The arguments may be JSON text."""
+    """Makes a call from arguments that are either a dict or JSON text."""
     try:
         if isinstance(arguments, str):
             arguments = _DECODER.decode(arguments.strip() or "{}")
@@ -169,35 +200,6 @@ def malformed_call(reason: str, shape: str) -> ToolCall:
     return ToolCall("", fault=f"the call can't be read: {reason}. Write {shape}")
 
 
-XML_SHAPE = "<function=TOOL><parameter=NAME>VALUE</parameter></function>"
-XML_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
-XML_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?")
-XML_END = re.compile(r"\s*</function>\s*(</tool_call>|$)")
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-
-
-class QwenXmlParser:
-    name = "Qwen XML"
-
-    def opening(self, tool: str | None) -> str:
-        return f"{HERMES.OPEN}\n<function=" + (f"{tool}>\n" if tool else "")
-
-    def parse(self, answer: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-        text, calls = "", []
-        while HERMES.OPEN in answer:
-            before, _, body = answer.partition(HERMES.OPEN)
-            call, answer = _read_xml_call(body)
-            calls.append(_with_schema_types(call, tools))
-            text += before + HERMES.OPEN * bool(call.fault)
-        return text + answer, calls
-
-    def before_calls(self, answer: str) -> str:
-        return HERMES.before_calls(answer)
-
-
-QWEN_XML = QwenXmlParser()
-
-
 def _read_xml_call(body: str) -> tuple[ToolCall, str]:
     if not (function := XML_FUNCTION.match(body)):
         return malformed_call("it names no function", XML_SHAPE), body
@@ -213,7 +215,7 @@ def _read_xml_call(body: str) -> tuple[ToolCall, str]:
 
 
 def _with_schema_types(call: ToolCall, tools: Tools) -> ToolCall:
-    """Only the schema says whether 12 is a number."""
+    """Converts the arguments by the tool's schema, since only that says whether 12 is a number."""
     functions = (tool.get("function", tool) for tool in tools)
     schema = next((f.get("parameters") for f in functions if f.get("name") == call.name), None)
     properties = schema.get("properties") if isinstance(schema, dict) else None

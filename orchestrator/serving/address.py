@@ -11,7 +11,7 @@ BACKLOG = 4096
 
 
 def listen(host: str, port: int, host_setting: str, port_setting: str) -> socket.socket:
-    """Clients may connect from now on. They wait until a server takes the socket."""
+    """Opens the socket. Clients that connect from now on wait until a server takes it."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
@@ -31,7 +31,7 @@ def listen(host: str, port: int, host_setting: str, port_setting: str) -> socket
 
 
 def url_of(listener: socket.socket) -> str:
-    """As this machine reaches it."""
+    """Returns the URL at which this machine reaches the socket."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

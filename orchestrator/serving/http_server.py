@@ -1,27 +1,91 @@
-"""An HTTP server on the caller's event loop, which leaves signals and logging to the caller."""
+"""An HTTP server for JSON APIs, with errors in OpenAI's format.
+
+It runs on the caller's event loop, and leaves signals and logging to the caller."""
 
 import asyncio
+import json
 import logging
 import resource
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any, TypeVar
 
 import uvicorn
+from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from orchestrator.errors import describe_error
+from orchestrator.inference.engine import ContextLimitError, ReplyError
+from orchestrator.plain_data import MAX_DEPTH, to_plain_data
+from orchestrator.redaction import redact
+from orchestrator.rollout.openai_types import WireModel
+from orchestrator.rollout.tool_parsers import finite_float
 from orchestrator.serving.address import BACKLOG
-from orchestrator.serving.chat_api import json_response
-from orchestrator.serving.errors import ApiError
 
 OPEN_FILES = 65_536
 KEEP_ALIVE_S = 600
-"""Longer than clients keep a connection, since a request that crosses a hang-up is lost."""
+"""Longer than clients keep a connection, since a request sent just as we close it would be lost."""
 SHUTDOWN_WAIT_S = 1.0
 
 Handler = Callable[[Request, Send], Awaitable[Response | None]]
+
+MAX_BODY_BYTES = 8 * 2**20
+BODY_DEADLINE_S = 120.0
+LARGE_BODY_BYTES = 2**18
+
+
+Json = dict[str, Any]
+
+Shape = TypeVar("Shape", bound=WireModel)
+
+Parsed = TypeVar("Parsed")
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(f"{param}: {message}" if param else message)
+        self.status, self.code, self.param = status, code, param
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        fields = {
+            "message": redact(str(self)),
+            "type": kind,
+            "param": self.param,
+            "code": self.code,
+        }
+        return {"error": fields}
+
+
+def invalid_value(param: str, message: str) -> ApiError:
+    return ApiError(400, message, "invalid_value", param)
+
+
+def unsupported_parameter(param: str, message: str = "is not supported; leave it out") -> ApiError:
+    return ApiError(400, message, "unsupported_parameter", param)
+
+
+def unknown_url() -> ApiError:
+    return ApiError(404, "nothing is served at this URL", "unknown_url")
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case ContextLimitError():
+            return ApiError(400, str(error), "context_length_exceeded", "messages")
+        case ReplyError(is_transient=True):
+            return ApiError(502, str(error), "no_reply")
+        case ReplyError():
+            return ApiError(400, str(error), "no_reply")
+    return ApiError(500, describe_error(error))
 
 
 class HttpServer:
@@ -74,9 +138,61 @@ class HttpServer:
 
 
 def _allow_many_connections() -> None:
-    """A process usually starts with 1,024 files."""
+    """Raises the limit on open files, which is usually only 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
     if 0 <= soft < wanted:
         with suppress(ValueError, OSError):  # macOS has a lower ceiling than it states
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def json_response(body: Json, status: int = 200) -> Response:
+    return Response(json.dumps(body), status, media_type="application/json")
+
+
+async def parse_body(request: Request, parse: Callable[[bytes], Parsed]) -> Parsed:
+    """A large body is parsed in a thread, so that other requests are answered meanwhile."""
+    body = await read_body(request)
+    return await asyncio.to_thread(parse, body) if len(body) > LARGE_BODY_BYTES else parse(body)
+
+
+async def read_body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_DEADLINE_S):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    message = f"the body is larger than {MAX_BODY_BYTES:,} bytes"
+                    raise ApiError(413, message, "request_too_large")
+    except TimeoutError:
+        raise ApiError(408, f"the body took more than {BODY_DEADLINE_S:g} s to arrive") from None
+    return bytes(body)
+
+
+def parse_json_body(content: bytes, check_size: Callable[[Any], None] = lambda _: None) -> Any:
+    """`check_size` may reject the value before the slow work on each of its parts."""
+    try:
+        value = json.loads(content, parse_float=finite_float, parse_constant=finite_float)
+    except ValueError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}", "invalid_json") from None
+    except RecursionError:
+        raise _too_deep() from None
+    check_size(value)
+    try:
+        return to_plain_data(value)
+    except ValueError:
+        raise _too_deep() from None
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, f"the body is nested more than {MAX_DEPTH} deep", "invalid_json")
+
+
+def validate_body(shape: type[Shape], fields: Any) -> Shape:
+    try:
+        return shape.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        param = ".".join(map(str, first["loc"])) or "body"
+        raise invalid_value(param, first["msg"].removeprefix("Value error, ")) from None

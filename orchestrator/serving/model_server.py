@@ -14,13 +14,13 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from orchestrator.errors import describe_error
-from orchestrator.rollout.chat_model import ChatModel, ContextLimitError, Reply, ReplyError
+from orchestrator.inference.engine import ContextLimitError, ReplyError
+from orchestrator.rollout.chat_model import ChatModel, Reply
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.seeding import derive_seed
 from orchestrator.serving.address import is_loopback
 from orchestrator.serving.chat_api import ChatApi, ChatCompletionRequest, OnChoiceText
-from orchestrator.serving.errors import ApiError, unsupported_parameter
-from orchestrator.serving.http_server import HttpServer
+from orchestrator.serving.http_server import ApiError, HttpServer, unsupported_parameter
 from orchestrator.serving.token_api import TokenApi
 
 log = logging.getLogger(__name__)
@@ -28,45 +28,47 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class ChatService:
-    policy: ChatModel
+    """Answers chat completion requests from one model."""
+
+    model: ChatModel
     context_length: int
     seed: int = 0
     _requests: "count[int]" = field(default_factory=count)
 
     async def complete(
-        self, asked: ChatCompletionRequest, on_text: OnChoiceText | None
+        self, parsed: ChatCompletionRequest, on_text: OnChoiceText | None
     ) -> list[Reply]:
-        if asked.unsupported:
-            raise unsupported_parameter(asked.unsupported[0])
-        seed = derive_seed(self.seed, next(self._requests)) if asked.seed is None else asked.seed
+        if parsed.unsupported:
+            raise unsupported_parameter(parsed.unsupported[0])
+        seed = derive_seed(self.seed, next(self._requests)) if parsed.seed is None else parsed.seed
         refusals: list[ContextLimitError] = []
 
         async def choose(index: int) -> Reply:
             if refusals:  # each choice would otherwise measure the same oversized prompt
                 raise refusals[0]
             try:
-                return await self._choice(asked, on_text, seed, index)
+                return await self._choice(parsed, on_text, seed, index)
             except ContextLimitError as error:
                 refusals.append(error)
                 raise
 
         try:
-            return await map_concurrently(choose, range(asked.choices), asked.choices)
+            return await map_concurrently(choose, range(parsed.choices), parsed.choices)
         except Exception as error:
             if not isinstance(error, ReplyError):
                 log.warning("a request failed: %s", describe_error(error))
             raise
 
     async def _choice(
-        self, asked: ChatCompletionRequest, on_text: OnChoiceText | None, seed: int, index: int
+        self, parsed: ChatCompletionRequest, on_text: OnChoiceText | None, seed: int, index: int
     ) -> Reply:
-        chat = asked.chat
+        chat = parsed.chat
         # A client sends one seed with every turn, and the ids of calls derive from it.
         sampling = replace(chat.sampling, seed=derive_seed(seed, len(chat.messages), index))
-        reply = await self.policy.converse(self.context_length).reply(
+        reply = await self.model.start_conversation(self.context_length).reply(
             replace(chat, sampling=sampling), partial(on_text, index) if on_text else None
         )
-        if not asked.allows_several_calls:
+        if not parsed.allows_several_calls:
             reply.turn.tool_calls = [call for call in reply.turn.tool_calls if not call.fault][:1]
         return reply
 
@@ -75,8 +77,8 @@ class ChatService:
 async def run_model_server(
     served: ChatService, listener: socket.socket, key: str, tokens: TokenApi | None = None
 ) -> AsyncIterator[None]:
-    """Without a key, it is for this machine's programs only."""
-    api = ChatApi(served.policy.name, served.complete, served.context_length)
+    """Serves until the block ends. Without a key, only this machine's programs are served."""
+    api = ChatApi(served.model.name, served.complete, served.context_length)
 
     async def handle(request: Request, send: Send) -> Response | None:
         path = request.scope["path"]
@@ -106,7 +108,7 @@ def _require_key(request: Request, key: str) -> None:
 
 
 def _refuse_web_pages(request: Request) -> None:
-    """A page can post a form to any port, and can have its own name resolve to this machine."""
+    """A web page can post a form to any port, and can have its own name resolve to this machine."""
     host = request.headers.get("host", "")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     if not is_loopback(name):

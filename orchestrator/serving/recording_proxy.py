@@ -19,8 +19,7 @@ from orchestrator.rollout.chat_model import Reply
 from orchestrator.rollout.episode import ChatHandler, SessionError
 from orchestrator.serving.address import listen, url_of
 from orchestrator.serving.chat_api import ChatApi, ChatCompletionRequest, OnChoiceText
-from orchestrator.serving.errors import unknown_url, unsupported_parameter
-from orchestrator.serving.http_server import HttpServer
+from orchestrator.serving.http_server import HttpServer, unknown_url, unsupported_parameter
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +27,18 @@ _PATH = re.compile(r"/r/([^/]+)(/.*)")
 
 
 class RecordingProxy:
+    """Gives each rollout that a harness runs a secret chat URL of its own."""
+
     def __init__(self, config: EndpointConfig, model: str) -> None:
         self._config, self._model = config, model
         self._rollouts: dict[str, ChatApi] = {}
         self._server: HttpServer | None = None
         self._starting = asyncio.Lock()
         self._url = ""
-        self._passed_over: set[str] = set()
+        self._warned_about: set[str] = set()
 
     async def start(self) -> None:
-        """Raises `InputError` if it can't listen. It may be called again."""
+        """Starts the server unless it is running. Raises `InputError` if it cannot listen."""
         async with self._starting:
             if not self._server:
                 settings = "rollout.endpoint.host", "rollout.endpoint.port"
@@ -47,11 +48,11 @@ class RecordingProxy:
                 await self._server.start()
 
     @asynccontextmanager
-    async def record(self, answer: ChatHandler) -> AsyncIterator[str]:
-        """A `Recorder`."""
+    async def record(self, handler: ChatHandler) -> AsyncIterator[str]:
+        """Yields a URL whose chat requests go to the handler. This is the runner's `Recorder`."""
         await self.start()
         name = secrets.token_hex(16)
-        api = self._rollouts[name] = ChatApi(self._model, partial(self._complete, name, answer))
+        api = self._rollouts[name] = ChatApi(self._model, partial(self._complete, name, handler))
         try:
             yield f"{self._url}/r/{name}"
         except SessionError:
@@ -82,31 +83,31 @@ class RecordingProxy:
     async def _complete(
         self,
         name: str,
-        answer: ChatHandler,
-        asked: ChatCompletionRequest,
+        handler: ChatHandler,
+        parsed: ChatCompletionRequest,
         on_text: OnChoiceText | None,
     ) -> list[Reply]:
-        if asked.choices > 1:
+        if parsed.choices > 1:
             refusal = unsupported_parameter(
                 "n", "a rollout has one reply a turn; raise rollout.group_size"
             )
             self._rollouts[name].refusal = refusal
             raise refusal
-        chat, ignored = asked.chat, set(asked.unsupported)
-        if request := _format_instruction(asked.response_format):
+        chat, ignored = parsed.chat, set(parsed.unsupported)
+        if request := _format_instruction(parsed.response_format):
             first, *others = chat.messages
             first = first | {"content": f"{first['content']}\n\n{request}"}
             chat = replace(chat, messages=[first, *others])
             ignored.discard("response_format")
-        for parameter in sorted(ignored - self._passed_over):
-            self._passed_over.add(parameter)
+        for parameter in sorted(ignored - self._warned_about):
+            self._warned_about.add(parameter)
             log.warning("a harness asks for `%s`, but the run's own sampling applies", parameter)
-        return [await answer(chat, partial(on_text, 0) if on_text else None)]
+        return [await handler(chat, partial(on_text, 0) if on_text else None)]
 
 
 def _format_instruction(response_format: object) -> str:
-    """Sampling can't be held to a format, since the trainer needs the model's own probabilities.
-    But a harness will score the format, so the model must be told of it."""
+    """Asks for a response format in the prompt. Sampling cannot be constrained to it, since the
+    trainer needs the model's own probabilities, but the harness will still score the format."""
     match response_format:
         case {"type": "json_schema", "json_schema": {"schema": schema}}:
             text = json.dumps(schema, ensure_ascii=False)

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.compute import ComputeConfig, TopologyConfig
 from orchestrator.config.document import ConfigDocument
@@ -25,18 +25,19 @@ from orchestrator.config.run import Config
 from orchestrator.config.section import Section
 from orchestrator.config.toml_syntax import parse_toml
 from orchestrator.errors import InputError, missing_extra
-from orchestrator.rollout.factories import (
-    load_chat,
-    remote_chat_model,
-    served_context_length,
-    vocabulary_size,
-)
+from orchestrator.rollout.chat_templates import load_renderer
+from orchestrator.rollout.openai_model import remote_chat_model
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.runtime.http import read_api_key
 from orchestrator.serving.address import is_loopback, listen, url_of
-from orchestrator.serving.served_model import ServedModel
 from orchestrator.store.layout import RUN_FILE, RUNS
 from orchestrator.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from orchestrator.serving.token_api import ServedModel
+
+
+log = logging.getLogger(__name__)
 
 SERVE_KEYS = (
     "model",
@@ -66,13 +67,16 @@ _IGNORED_KEYS = {
 
 @dataclass(frozen=True)
 class ServeTarget:
+    """What `rlrun serve` is asked to serve."""
+
     config: Config
-    """Only the keys in `READ` are the user's."""
+    """Only the keys in `SERVE_KEYS` come from the user. The others have their defaults."""
     run: RunFolder | None = None
-    """Where the weights are, if they are not those of `model.base`."""
+    """The run whose final model is served, if it is not `model.base` itself."""
 
 
 def read_serve_target(source: str, overrides: Sequence[str]) -> ServeTarget:
+    """`source` is a config, a run folder, a model's folder or a hub id."""
     path, run = Path(source), None
     variables = [text for text in overrides if is_variable(text)]
     changes = [Override.read(text) for text in overrides if not is_variable(text)]
@@ -99,7 +103,7 @@ def _is_run(path: Path) -> bool:
 
 
 def _document_of(run: RunFolder) -> ConfigDocument:
-    """As its last training stage saw the model. The machine may be another."""
+    """Returns the model's settings in the run's last training stage, without the run's hardware."""
     if not run.model.is_dir():
         raise InputError(
             f"{run.path} has no final model, since it has not finished training; "
@@ -128,17 +132,14 @@ def _without_ignored_keys(table: dict[str, Any], prefix: str = "") -> dict[str, 
 def _validated(document: ConfigDocument) -> Config:
     draft = ConfigDraft(document, ErrorRecovery[Config]())
     draft.salvage.validate(Config, document.data)
-    faults = [each for each in draft.diagnostics() if each.key != "environment"]
-    if (errors := [each for each in faults if each.severity == "error"]) or not draft.config:
+    diagnostics = [each for each in draft.diagnostics() if each.key != "environment"]
+    if (errors := [each for each in diagnostics if each.severity == "error"]) or not draft.config:
         raise ConfigError(errors)
     return draft.config
 
 
-log = logging.getLogger(__name__)
-
-
 async def serve(
-    source: ServeTarget,
+    target: ServeTarget,
     host: str,
     port: int,
     key_env: str | None,
@@ -147,7 +148,7 @@ async def serve(
 ) -> None:
     if key_env is not None and not (key_env.isascii() and key_env.isidentifier()):
         raise InputError("--api-key-env takes a variable's name, such as API_KEY, not the secret")
-    config, key = source.config, read_api_key(key_env)
+    config, key = target.config, read_api_key(key_env)
     if not key and not is_loopback(host):
         raise InputError(
             f"--host {host} lets other machines in, so it needs a token; put one in a variable, "
@@ -161,6 +162,7 @@ async def serve(
     for module in ("starlette", "uvicorn", *local):
         if find_spec(module) is None:
             raise missing_extra(module)
+    # These need the extras, so they are imported only once those are known to be there.
     from orchestrator.serving.model_server import ChatService, run_model_server
     from orchestrator.serving.token_api import TokenApi
 
@@ -172,36 +174,42 @@ async def serve(
             await remote.client.start()
             served, tokens = ChatService(remote, sys.maxsize, config.seed), None
         else:
-            own = _load_served_model(source, allows_updates)
-            policy = TokenChatModel(own.engine, own.chat, own.name, own.vocabulary_size)
-            served = ChatService(policy, own.context_length, config.seed)
+            own = _load_served_model(target, allows_updates)
+            chat_model = TokenChatModel(own.engine, own.renderer, own.name, own.vocabulary_size)
+            served = ChatService(chat_model, own.context_length, config.seed)
             tokens = TokenApi(own, allows_updates)
         await stack.enter_async_context(run_model_server(served, listener, key, tokens))
-        log.info("serving %s; Ctrl-C stops it", served.policy.name)
+        log.info("serving %s; Ctrl-C stops it", served.model.name)
         on_ready(f"{url_of(listener)}/v1")
         await asyncio.Event().wait()
 
 
-def _load_served_model(source: ServeTarget, allows_updates: bool) -> ServedModel:
+def _load_served_model(target: ServeTarget, allows_updates: bool) -> "ServedModel":
     from orchestrator.inference.builtin.served import ServedEngine
     from orchestrator.models.device import choose_device, choose_dtype, set_up_libraries
     from orchestrator.models.loading import load_model
     from orchestrator.models.source import ModelSource
+    from orchestrator.serving.token_api import ServedModel
 
     set_up_libraries()
-    config = source.config
+    config = target.config
     weights, name = ModelSource(config.model.base, config.model.revision), config.model.base
-    if source.run:
-        weights, name = ModelSource(str(source.run.model), adapted=weights), source.run.path.name
+    if target.run:
+        weights, name = ModelSource(str(target.run.model), adapted=weights), target.run.path.name
     if allows_updates and weights.is_adapter:
         raise InputError(
             f"--allow-updates needs a whole model, and {weights.location} is an adapter; "
             f"serve {weights.base.location}"
         )
-    device, chat = choose_device(config.compute), load_chat(weights, config.model)
+    device, renderer = choose_device(config.compute), load_renderer(weights, config.model)
     log.info("loading %s on %s", weights.location, device)
     model = load_model(weights, device, choose_dtype(config.model, device))
-    engine = ServedEngine(model, chat.decode, config.rollout.concurrency)
+    engine = ServedEngine(model, renderer.decode, config.rollout.concurrency)
     return ServedModel(
-        name, engine, chat, vocabulary_size(weights), served_context_length(weights), config.seed
+        name,
+        engine,
+        renderer,
+        weights.vocabulary_size(),
+        weights.served_context_length(),
+        config.seed,
     )

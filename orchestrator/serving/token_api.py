@@ -10,171 +10,43 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from orchestrator.errors import InputError, describe_error
-from orchestrator.inference.engine import EpisodeCache, Sample, SamplingParams
-from orchestrator.rollout.openai_types import WireModel
+from orchestrator.inference.engine import Engine, EpisodeCache, Sample, SamplingParams
+from orchestrator.records import ModelInput
+from orchestrator.rollout.chat_templates import Renderer
+from orchestrator.rollout.openai_types import Usage, WireModel
 from orchestrator.seeding import derive_seed
-from orchestrator.serving.chat_api import (
+from orchestrator.serving.chat_api import SamplingFields, model_list
+from orchestrator.serving.http_server import (
+    ApiError,
     Json,
-    SamplingFields,
+    as_api_error,
+    invalid_value,
     json_response,
-    model_list,
     parse_body,
     parse_json_body,
     read_body,
+    unsupported_parameter,
     validate_body,
 )
-from orchestrator.serving.errors import ApiError, as_api_error, invalid_value, unsupported_parameter
-from orchestrator.serving.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
 MAX_ADAPTERS = 64
 
 Route = tuple[str, Callable[[Request], Awaitable[Response]]]
-"""A method, and what answers it."""
+"""An HTTP method and its handler."""
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
 _Folder = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 
 
-class _Unload(WireModel):
-    lora_name: _Name
-
-
-class _Load(_Unload):
-    lora_path: _Folder
-
-
-class _Weights(WireModel):
-    weights_path: _Folder
-
-
-class _Reload(WireModel):
-    method: Literal["reload_weights"]
-    weights: Annotated[_Weights, Field(alias="kwargs")]
-
-
-class _Label(WireModel):
-    new_version: _Name
-
-
-def unknown_model(name: str) -> ApiError:
-    return ApiError(404, f"no model or adapter is named `{name:.100}`", "model_not_found")
-
-
-class ControlRoutes:
-    def __init__(
-        self, served: ServedModel, allows_updates: bool, on_change: Callable[[], None]
-    ) -> None:
-        self._name, self._engine = served.name, served.engine
-        self._allows_updates, self._on_change = allows_updates, on_change
-        self.label = "default"
-        """What a client has called the weights."""
-        engine = served.engine
-        changes: dict[str, Callable[[Any], Awaitable[None]]] = {
-            "/v1/load_lora_adapter": self._load_adapter,
-            "/v1/unload_lora_adapter": self._unload_adapter,
-            "/collective_rpc": self._reload,
-            "/update_weight_version": self._relabel,
-            "/reset_prefix_cache": lambda _: engine.forget_prefixes(),
-            "/pause": lambda _: engine.pause(),
-            "/resume": lambda _: engine.resume(),
-            "/sleep": lambda _: engine.sleep(),
-            "/wake_up": lambda _: self._wake(),
-        }
-        self.routes: dict[str, Route] = {
-            **{path: ("POST", partial(self._change, each)) for path, each in changes.items()},
-            **dict.fromkeys(("/is_sleeping", "/is_paused", "/weight_info"), ("GET", self._state)),
-        }
-
-    async def _state(self, _: Request) -> Response:
-        engine = self._engine
-        is_halted = engine.is_sleeping or engine.is_paused  # as vLLM has it
-        return json_response(
-            {"is_sleeping": is_halted, "is_paused": is_halted, "weight_version": self.label}
-        )
-
-    async def _change(self, change: Callable[[Any], Awaitable[None]], request: Request) -> Response:
-        if not self._allows_updates:
-            message = "this URL is served only by `rlrun serve --allow-updates`"
-            raise ApiError(404, message, "unknown_url")
-        fields = parse_json_body(await read_body(request) or b"{}")
-        self._on_change()
-        try:
-            await change(fields)
-        except ApiError:
-            raise
-        except Exception as error:
-            log.warning("%s failed: %s", request.scope["path"], describe_error(error))
-            if isinstance(error, InputError):
-                raise ApiError(400, str(error), "invalid_value") from None
-            raise as_api_error(error) from None
-        return json_response({"success": True})
-
-    async def _load_adapter(self, fields: Any) -> None:
-        body, loaded = validate_body(_Load, fields), self._engine.adapters
-        if body.lora_name in (self._name, *loaded):
-            raise invalid_value("lora_name", "is taken; give each version a name of its own")
-        if len(loaded) >= MAX_ADAPTERS:
-            raise invalid_value("lora_name", f"{MAX_ADAPTERS} adapters are loaded; unload one")
-        await self._engine.load_adapter(body.lora_name, Path(body.lora_path))
-
-    async def _unload_adapter(self, fields: Any) -> None:
-        if (name := validate_body(_Unload, fields).lora_name) not in self._engine.adapters:
-            raise unknown_model(name)
-        self._engine.unload_adapter(name)
-
-    async def _reload(self, fields: Any) -> None:
-        folder = Path(validate_body(_Reload, fields).weights.weights_path)
-        await self._engine.publish(folder, version=0)
-
-    async def _relabel(self, fields: Any) -> None:
-        self.label = validate_body(_Label, fields).new_version
-
-    async def _wake(self) -> None:
-        await self._engine.wake()
-        await self._engine.resume()
-
-
 BATCH_WAIT_S = 5.0
-
-
-@dataclass
-class _PendingBatch:
-    members: list[tuple[int, asyncio.Future[None]]] = field(default_factory=list)
-    giving_up: asyncio.TimerHandle | None = None
-
-
-class BatchAssembler:
-    def __init__(self) -> None:
-        self._waves: dict[str, _PendingBatch] = {}
-
-    async def join(self, name: str, size: int, position: int) -> None:
-        """All members go on in one turn of the event loop, in order of position: once the last is
-        here, or none has come for `PATIENCE_S`."""
-        loop, wave = asyncio.get_running_loop(), self._waves.setdefault(name, _PendingBatch())
-        release = loop.create_future()
-        wave.members.append((position, release))
-        if wave.giving_up:
-            wave.giving_up.cancel()
-        # Never at once: the last to arrive must wait for its turn like the others.
-        delay_s = BATCH_WAIT_S if len(wave.members) < size else 0
-        wave.giving_up = loop.call_later(delay_s, self._release, name, size)
-        await release
-
-    def _release(self, name: str, size: int) -> None:
-        members = self._waves.pop(name).members
-        if len(members) < size:
-            log.warning("only %d of a wave of %d requests came", len(members), size)
-        for _, release in sorted(members, key=lambda member: member[0]):
-            if not release.cancelled():
-                release.set_result(None)
 
 
 MAX_STOP_IDS = 1024
@@ -196,12 +68,60 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
-"""Each with the values that ask for nothing."""
+"""vLLM's parameters that are not supported, each with the values that are harmless."""
 
 _ShortName = Annotated[str, Field(max_length=64)]
 
 
+class ControlledEngine(Engine, Protocol):
+    """An engine that clients can control. New full weights also unload its adapters."""
+
+    max_batch: int
+    is_paused: bool
+    is_sleeping: bool
+    fault: str
+    """Why the weights must not be sampled from, or empty if they are sound."""
+
+    @property
+    def adapters(self) -> list[str]: ...
+
+    async def sample(
+        self,
+        prompt: ModelInput,
+        params: SamplingParams,
+        affinity: str = "",
+        cache: EpisodeCache | None = None,
+        on_token: Callable[[int], None] | None = None,
+        adapter: str | None = None,
+    ) -> Sample: ...
+
+    async def load_adapter(self, name: str, folder: Path) -> None: ...
+
+    def unload_adapter(self, name: str) -> None: ...
+
+    async def forget_prefixes(self) -> None: ...
+
+    async def pause(self) -> None:
+        """Holds new requests, and waits for the running ones."""
+
+    async def resume(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """A model that this process has loaded and serves."""
+
+    name: str
+    engine: ControlledEngine
+    renderer: Renderer
+    vocabulary_size: int
+    context_length: int
+    seed: int = 0
+
+
 class _BatchTag(WireModel):
+    """Marks a request as a member of a lockstep batch. It is rlrun's addition to vLLM's API."""
+
     id: _ShortName
     size: PositiveInt
     position: NonNegativeInt
@@ -224,7 +144,7 @@ class TokenApi:
         self._controls = ControlRoutes(
             served, allows_updates, on_change=lambda: self._episodes.clear()
         )
-        self._gathering = BatchAssembler()
+        self._assembler = BatchAssembler()
         self._episodes: OrderedDict[str, EpisodeCache] = OrderedDict()
         self._requests, self._tokens = count(), 0
         self._routes: dict[str, Route] = self._controls.routes | {
@@ -261,11 +181,11 @@ class TokenApi:
     async def _complete(self, request: Request) -> Response:
         body = await parse_body(request, self._read)
         work = asyncio.create_task(self._sample(body))
-        hang_up = asyncio.ensure_future(request.receive())
+        disconnect = asyncio.ensure_future(request.receive())
         try:
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            hang_up.cancel()
+            disconnect.cancel()
             was_cancelled = work.cancel()
         if was_cancelled:
             raise ApiError(503, "the request was cancelled")
@@ -281,8 +201,8 @@ class TokenApi:
                 "prompt", "must be token ids; for text, use /v1/chat/completions"
             )
         body = validate_body(_CompletionBody, fields)
-        for name, idle in UNSUPPORTED.items():
-            if fields.get(name) not in (None, *idle):
+        for name, neutral in UNSUPPORTED.items():
+            if fields.get(name) not in (None, *neutral):
                 raise unsupported_parameter(name)
         if (highest := max(body.prompt)) >= served.vocabulary_size:
             raise invalid_value("prompt", f"id {highest} is not below {served.vocabulary_size}")
@@ -303,13 +223,18 @@ class TokenApi:
 
     async def _sample(self, body: _CompletionBody) -> Json:
         served = self._served
-        if wave := body.wave:
-            await self._gathering.join(wave.id, wave.size, wave.position)
+        if batch := body.wave:
+            await self._assembler.join(batch.id, batch.size, batch.position)
         adapter = None if body.model in ("", served.name) else body.model
         if adapter and adapter not in served.engine.adapters:
             raise unknown_model(adapter)
         sample = await served.engine.sample(
-            body.prompt, self._params(body), "", self._cache(body.episode), self._count, adapter
+            ModelInput.from_tokens(body.prompt),
+            self._params(body),
+            "",
+            self._cache(body.episode),
+            self._count,
+            adapter,
         )
         return self._reply(body, sample)
 
@@ -317,12 +242,13 @@ class TokenApi:
         served = self._served
         seed = derive_seed(served.seed, next(self._requests)) if body.seed is None else body.seed
         stop_ids = frozenset(body.stop_token_ids).union(
-            () if body.ignore_eos else served.chat.eos_ids
+            () if body.ignore_eos else served.renderer.eos_ids
         )
         return replace(body.sampling(body.max_tokens), stop_token_ids=stop_ids, seed=seed)
 
     def _cache(self, episode: str | None) -> EpisodeCache | None:
-        """As many as a batch has rows. Nobody says when an episode ends, so the oldest goes."""
+        """Keeps up to `max_batch` KV caches. Clients do not say when an episode ends, so the least
+        recently used one is dropped."""
         if episode is None:
             return None
         cache = self._episodes[episode] = self._episodes.pop(episode, EpisodeCache())
@@ -337,19 +263,154 @@ class TokenApi:
         ids, served = sample.token_ids, self._served
         choice: dict[str, Any] = {
             "index": 0,
-            "text": served.chat.reply_text(ids, "", tuple(body.stop)),
+            "text": served.renderer.reply_text(ids, "", tuple(body.stop)),
             "prompt_token_ids": body.prompt,
             "token_ids": ids,
             "logprobs": None if body.logprobs is None else {"token_logprobs": sample.logprobs},
             "finish_reason": sample.finish_reason,
             "weight_versions": [{"version": self._controls.label}],
         }
-        counts = {"prompt_tokens": len(body.prompt), "completion_tokens": len(ids)}
+        usage = Usage(prompt_tokens=len(body.prompt), completion_tokens=len(ids))
         return {
             "id": f"cmpl-{secrets.token_hex(12)}",
             "object": "text_completion",
             "created": int(time.time()),
             "model": body.model or served.name,
             "choices": [choice],
-            "usage": counts | {"total_tokens": sum(counts.values())},
+            "usage": usage.with_total(),
         }
+
+
+class _Unload(WireModel):
+    lora_name: _Name
+
+
+class _Load(_Unload):
+    lora_path: _Folder
+
+
+class _Weights(WireModel):
+    weights_path: _Folder
+
+
+class _Reload(WireModel):
+    method: Literal["reload_weights"]
+    weights: Annotated[_Weights, Field(alias="kwargs")]
+
+
+class _Label(WireModel):
+    new_version: _Name
+
+
+def unknown_model(name: str) -> ApiError:
+    return ApiError(404, f"no model or adapter is named `{name:.100}`", "model_not_found")
+
+
+class ControlRoutes:
+    """vLLM's routes that change a server's weights or state, and those that report it."""
+
+    def __init__(
+        self, served: ServedModel, allows_updates: bool, on_change: Callable[[], None]
+    ) -> None:
+        self._name, self._engine = served.name, served.engine
+        self._allows_updates, self._on_change = allows_updates, on_change
+        self.label = "default"
+        """The name that a client has given to the current weights."""
+        engine = served.engine
+        changes: dict[str, Callable[[Any], Awaitable[None]]] = {
+            "/v1/load_lora_adapter": self._load_adapter,
+            "/v1/unload_lora_adapter": self._unload_adapter,
+            "/collective_rpc": self._reload,
+            "/update_weight_version": self._relabel,
+            "/reset_prefix_cache": lambda _: engine.forget_prefixes(),
+            "/pause": lambda _: engine.pause(),
+            "/resume": lambda _: engine.resume(),
+            "/sleep": lambda _: engine.sleep(),
+            "/wake_up": lambda _: self._wake(),
+        }
+        self.routes: dict[str, Route] = {
+            **{path: ("POST", partial(self._change, each)) for path, each in changes.items()},
+            **dict.fromkeys(("/is_sleeping", "/is_paused", "/weight_info"), ("GET", self._state)),
+        }
+
+    async def _state(self, _: Request) -> Response:
+        engine = self._engine
+        is_halted = engine.is_sleeping or engine.is_paused  # vLLM reports both states alike
+        return json_response(
+            {"is_sleeping": is_halted, "is_paused": is_halted, "weight_version": self.label}
+        )
+
+    async def _change(self, change: Callable[[Any], Awaitable[None]], request: Request) -> Response:
+        if not self._allows_updates:
+            message = "this URL is served only by `rlrun serve --allow-updates`"
+            raise ApiError(404, message, "unknown_url")
+        fields = parse_json_body(await read_body(request) or b"{}")
+        self._on_change()
+        try:
+            await change(fields)
+        except ApiError:
+            raise
+        except Exception as error:
+            log.warning("%s failed: %s", request.scope["path"], describe_error(error))
+            if isinstance(error, InputError):
+                raise ApiError(400, str(error), "invalid_value") from None
+            raise as_api_error(error) from None
+        return json_response({"success": True})
+
+    async def _load_adapter(self, fields: Any) -> None:
+        body, loaded = validate_body(_Load, fields), self._engine.adapters
+        if body.lora_name in (self._name, *loaded):
+            raise invalid_value("lora_name", "is taken; give each version a name of its own")
+        if len(loaded) >= MAX_ADAPTERS:
+            raise invalid_value("lora_name", f"{MAX_ADAPTERS} adapters are loaded; unload one")
+        await self._engine.load_adapter(body.lora_name, Path(body.lora_path))
+
+    async def _unload_adapter(self, fields: Any) -> None:
+        if (name := validate_body(_Unload, fields).lora_name) not in self._engine.adapters:
+            raise unknown_model(name)
+        self._engine.unload_adapter(name)
+
+    async def _reload(self, fields: Any) -> None:
+        folder = Path(validate_body(_Reload, fields).weights.weights_path)
+        await self._engine.update_weights(folder, version=0)
+
+    async def _relabel(self, fields: Any) -> None:
+        self.label = validate_body(_Label, fields).new_version
+
+    async def _wake(self) -> None:
+        await self._engine.wake()
+        await self._engine.resume()
+
+
+@dataclass
+class _PendingBatch:
+    members: list[tuple[int, asyncio.Future[None]]] = field(default_factory=list)
+    release_timer: asyncio.TimerHandle | None = None
+
+
+class BatchAssembler:
+    """Reassembles a lockstep batch whose requests arrive over HTTP one by one."""
+
+    def __init__(self) -> None:
+        self._batches: dict[str, _PendingBatch] = {}
+
+    async def join(self, name: str, size: int, position: int) -> None:
+        """Waits until the batch is complete, or no member has arrived for `BATCH_WAIT_S`. All
+        members then continue in one iteration of the event loop, in order of position."""
+        loop, batch = asyncio.get_running_loop(), self._batches.setdefault(name, _PendingBatch())
+        release = loop.create_future()
+        batch.members.append((position, release))
+        if batch.release_timer:
+            batch.release_timer.cancel()
+        # Always deferred, so that the last request to arrive is also released in order.
+        delay_s = BATCH_WAIT_S if len(batch.members) < size else 0
+        batch.release_timer = loop.call_later(delay_s, self._release, name, size)
+        await release
+
+    def _release(self, name: str, size: int) -> None:
+        members = self._batches.pop(name).members
+        if len(members) < size:
+            log.warning("only %d of a batch of %d requests came", len(members), size)
+        for _, release in sorted(members, key=lambda member: member[0]):
+            if not release.cancelled():
+                release.set_result(None)

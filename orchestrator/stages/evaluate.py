@@ -68,7 +68,7 @@ async def evaluate_sets(
         ]
         resources.progress.begin_activity(f"evaluating {name}", len(draws) * measurement.samples)
         rules = resources.episode_limits(measurement)
-        groups = await player.play(draws, measurement.samples, rules, RETRY_DELAYS_S)
+        groups = await player.run(draws, measurement.samples, rules, RETRY_DELAYS_S)
 
         weights = grader_weights(resources.config, label)
         record = evaluation_record(name, step, groups, measurement.pass_reward, weights)

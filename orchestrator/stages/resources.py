@@ -41,16 +41,10 @@ from orchestrator.planning.plan import Job, Plan
 from orchestrator.progress import Progress
 from orchestrator.records import Rollout
 from orchestrator.rollout.chat_model import ChatModel, Reply
-from orchestrator.rollout.chat_templates import Renderer
+from orchestrator.rollout.chat_templates import Renderer, load_renderer
 from orchestrator.rollout.episode import EpisodeLimits, EpisodeRequest, EpisodeResult
-from orchestrator.rollout.factories import (
-    context_length,
-    load_chat,
-    remote_chat_model,
-    vocabulary_size,
-)
 from orchestrator.rollout.failure_review import FailureReviewer
-from orchestrator.rollout.openai_model import OpenAIChatModel
+from orchestrator.rollout.openai_model import OpenAIChatModel, remote_chat_model
 from orchestrator.rollout.runner import RolloutRunner
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.sandbox.pool import SandboxPool
@@ -152,7 +146,7 @@ class RunResources:
 
     def renderer(self, base: ModelSource, model: ModelConfig) -> Renderer:
         if (key := repr((model.chat_template, model.chat_template_kwargs))) not in self._renderers:
-            self._renderers[key] = load_chat(base, model)
+            self._renderers[key] = load_renderer(base, model)
         return self._renderers[key]
 
     def recording_proxy(self, endpoint: EndpointConfig) -> "RecordingProxy":
@@ -185,11 +179,11 @@ class Resources:
 
     @cached_property
     def context_length(self) -> int:
-        return sys.maxsize if self.config.topology.is_remote else context_length(self.base)
+        return sys.maxsize if self.config.topology.is_remote else self.base.context_length()
 
     @cached_property
     def vocabulary_size(self) -> int:
-        return vocabulary_size(self.base)
+        return self.base.vocabulary_size()
 
     def initial_weights(self, job: Job) -> ModelSource:
         """The output of the last training job before this one, or else the base model."""

@@ -11,7 +11,7 @@ from orchestrator.inference.timed_engine import TimedEngine
 from orchestrator.metrics.logger import MAX_MEAN_LOGPROB_GAP, StepLogger
 from orchestrator.models.profiling import Stopwatch
 from orchestrator.planning.plan import Job
-from orchestrator.records import Rollout, Segment
+from orchestrator.records import ModelInput, Rollout, Segment
 from orchestrator.rollout.collector import RolloutBatch, RolloutCollector
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.runtime.signals import uninterrupted
@@ -57,7 +57,7 @@ class SamplerCheck:
         length = min(MAX_TOKENS, rollout.turns[0].token_count)  # so it fits in the context
         seed = derive_seed(rollout.seed, "sampler check")
         params = SamplingParams(length, self._rollout.temperature, seed=seed)
-        sample = await self._engine.sample(prompt, params)
+        sample = await self._engine.sample(ModelInput.from_tokens(prompt), params)
         segment = Segment(prompt, sample.token_ids, [1] * len(sample.token_ids), sample.logprobs)
         return replace(rollout, segments=[segment])
 

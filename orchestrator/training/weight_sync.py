@@ -28,9 +28,9 @@ class WeightSync:
     async def push(self, engine: Engine, version: int) -> None:
         """Makes the engine sample from the trainer's current weights."""
         if self.shared_model:
-            await engine.publish(trained_weights(self.shared_model), version)
+            await engine.update_weights(trained_weights(self.shared_model), version)
         else:
-            await engine.publish(Path((await self.write(version)).location), version)
+            await engine.update_weights(Path((await self.write(version)).location), version)
 
     async def write(self, version: int) -> ModelSource:
         """Writes the current weights for inference servers, and removes the oldest versions. The

@@ -51,7 +51,7 @@ def service():
 
 class InstantEngine:
     def __init__(self, chat):
-        self._ids = chat.encode(REPLY) + chat.ending
+        self._ids = chat.encode(REPLY) + chat.default_ending
 
     async def sample(self, *_):
         return Sample(list(self._ids), [-0.5] * len(self._ids), "stop", 0)
@@ -79,7 +79,7 @@ async def play(chat, environment, episodes, turns, concurrency, deterministic=Fa
     tasks = environment.train_tasks[: episodes // GROUP_SIZE]
     draws = [GroupRequest(environment, task, seed) for seed, task in enumerate(tasks)]
     await environment.start()
-    groups = await player.play(
+    groups = await player.run(
         draws, GROUP_SIZE, EpisodeLimits(SamplingParams(64), turns, 8192, 600)
     )
     await environment.close()

@@ -76,8 +76,8 @@ async def play(url, chat, episodes, length):
         GroupRequest(environment, task, 0)
         for task in environment.train_tasks[: episodes // GROUP_SIZE]
     ]
-    player = RolloutRunner(TokenChatModel(client, chat), CONCURRENCY, deterministic=False)
-    groups = await player.play(
+    player = RolloutRunner(TokenChatModel(client, chat), CONCURRENCY, in_lockstep=False)
+    groups = await player.run(
         draws, GROUP_SIZE, EpisodeLimits(SamplingParams(length), 1, 8192, 600)
     )
     await client.close()

@@ -30,7 +30,7 @@ class Script:
     name = "script"
     segments = ()
 
-    def converse(self, *_, **__):
+    def start_conversation(self, *_, **__):
         return self
 
     def observed(self, message, max_tokens):
@@ -53,7 +53,7 @@ def environment_of(pool, folder, *rows, **settings):
 async def play(environment, *steps, group_size=1, timeout_s=120):
     draws = [GroupRequest(environment, task, 0) for task in environment.eval_tasks]
     rules = EpisodeLimits(SamplingParams(1, 1.0), len(steps) + 1, 10**6, timeout_s)
-    groups = await RolloutRunner(Script(steps), 64).play(draws, group_size, rules)
+    groups = await RolloutRunner(Script(steps), 64).run(draws, group_size, rules)
     return [rollout for group in groups for rollout in group.rollouts]
 
 

@@ -10,8 +10,7 @@ from orchestrator.inference.connection import AttachedServer, ClientOptions
 from orchestrator.inference.replicas import ReplicaSet
 from orchestrator.serving.address import listen, url_of
 from orchestrator.serving.model_server import ChatService, run_model_server
-from orchestrator.serving.served_model import ServedModel
-from orchestrator.serving.token_api import TokenApi
+from orchestrator.serving.token_api import ServedModel, TokenApi
 from tests import tiny
 
 KEY = "a-test-token"

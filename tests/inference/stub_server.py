@@ -11,8 +11,7 @@ from types import SimpleNamespace
 from orchestrator.inference.engine import Sample
 from orchestrator.serving.address import listen
 from orchestrator.serving.model_server import ChatService, run_model_server
-from orchestrator.serving.served_model import ServedModel
-from orchestrator.serving.token_api import TokenApi
+from orchestrator.serving.token_api import ServedModel, TokenApi
 
 
 class Engine:
@@ -21,21 +20,22 @@ class Engine:
 
     async def sample(self, prompt, params, affinity, cache, on_token, adapter):
         assert not self.is_sleeping
+        (slowness,) = prompt.text_token_ids("the stub")
         print("sampling", flush=True)
-        while prompt[0] == 98:
+        while slowness == 98:
             self.fault = "the engine is dead"
             sum(range(10**5))
             await asyncio.sleep(0.01)
         for _ in range(params.max_new_tokens):
-            end = time.monotonic() + prompt[0] / 100
-            while prompt[0] == 99 and time.monotonic() < end:
+            end = time.monotonic() + slowness / 100
+            while slowness == 99 and time.monotonic() < end:
                 pass
             await asyncio.sleep(end - time.monotonic())
             on_token(0)
         ids = [self.weights, *[os.getpid()] * (params.max_new_tokens - 1)]
         return Sample(ids, [0.0] * len(ids), "length", 0)
 
-    async def publish(self, folder, version):
+    async def update_weights(self, folder, version):
         self.weights = int(folder.name)
 
     async def sleep(self):

@@ -7,6 +7,7 @@ import pytest
 
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.engine import EpisodeCache, SamplingParams
+from orchestrator.records import ModelInput
 from tests import tiny
 from tests.inference.watching import assert_exact, greedy, passes_of, tokens
 
@@ -16,7 +17,9 @@ PROMPT = tiny.PROMPTS[0]
 async def started(engine, prompt, params, cache=None):
     """A request's task, once it has its first token."""
     heard = asyncio.Event()
-    task = asyncio.create_task(engine.sample(prompt, params, "", cache, lambda _: heard.set()))
+    task = asyncio.create_task(
+        engine.sample(ModelInput.from_tokens(prompt), params, "", cache, lambda _: heard.set())
+    )
     await heard.wait()
     return task
 
@@ -37,9 +40,12 @@ def test_late_joiners_get_what_they_would_alone_without_waiting(architecture):
 
     async def episode(prompt):
         cache = EpisodeCache()
-        first = await engine.sample(prompt, greedy(3), cache=cache)
+        first = await engine.sample(ModelInput.from_tokens(prompt), greedy(3), cache=cache)
         longer = prompt + first.token_ids + tokens(2)
-        return [(prompt, first), (longer, await engine.sample(longer, greedy(3), cache=cache))]
+        return [
+            (prompt, first),
+            (longer, await engine.sample(ModelInput.from_tokens(longer), greedy(3), cache=cache)),
+        ]
 
     async def scenario():
         long = await started(engine, PROMPT, greedy(30))
@@ -49,7 +55,9 @@ def test_late_joiners_get_what_they_would_alone_without_waiting(architecture):
 
     for prompt, reply in asyncio.run(scenario()):
         assert_exact(model, prompt, reply)
-        alone = asyncio.run(engine.sample(prompt, greedy(len(reply.token_ids))))
+        alone = asyncio.run(
+            engine.sample(ModelInput.from_tokens(prompt), greedy(len(reply.token_ids)))
+        )
         assert reply.token_ids == alone.token_ids
 
 
@@ -101,10 +109,10 @@ def test_a_request_cancelled_while_it_waits_is_never_computed(model):
 
     async def scenario():
         first = await started(engine, PROMPT, greedy(8))
-        doomed = asyncio.create_task(engine.sample([0, 7], greedy(8)))
+        doomed = asyncio.create_task(engine.sample(ModelInput.from_tokens([0, 7]), greedy(8)))
         await asyncio.sleep(0)
         doomed.cancel()
-        await asyncio.gather(first, engine.sample([0], greedy(1)))
+        await asyncio.gather(first, engine.sample(ModelInput.from_tokens([0]), greedy(1)))
 
     asyncio.run(scenario())
     assert len(passes) == 9
@@ -117,10 +125,10 @@ def test_a_steady_stream_neither_starves_an_update_nor_mixes_weights(engine, mod
 
     async def scenario():
         streaming = asyncio.create_task(stream(engine, 12, replies))
-        await engine.sample(PROMPT, greedy(5))
+        await engine.sample(ModelInput.from_tokens(PROMPT), greedy(5))
         if asleep:
             await engine.sleep()
-        await engine.publish(weights, version=1)
+        await engine.update_weights(weights, version=1)
         await engine.wake()
         await streaming
 
@@ -134,9 +142,9 @@ def test_a_bad_prompt_or_listener_spares_the_running_requests(engine, model):
     async def scenario():
         running = await started(engine, PROMPT, greedy(20))
         with pytest.raises(IndexError):
-            await engine.sample([len(tiny.VOCABULARY)], greedy(2))
+            await engine.sample(ModelInput.from_tokens([len(tiny.VOCABULARY)]), greedy(2))
         with pytest.raises(ZeroDivisionError):
-            await engine.sample(PROMPT, greedy(2), on_token=lambda _: 1 / 0)
+            await engine.sample(ModelInput.from_tokens(PROMPT), greedy(2), on_token=lambda _: 1 / 0)
         assert not running.done()
         return await running
 
@@ -153,7 +161,7 @@ def test_a_failing_batch_spares_the_requests_that_wait(model):
     async def scenario():
         nonlocal hook
         doomed = await started(engine, PROMPT, greedy(20))
-        later = asyncio.create_task(engine.sample(PROMPT, greedy(3)))
+        later = asyncio.create_task(engine.sample(ModelInput.from_tokens(PROMPT), greedy(3)))
         await asyncio.sleep(0)
         hook = model.get_input_embeddings().register_forward_pre_hook(fail_once)
         with pytest.raises(MemoryError):
@@ -175,7 +183,11 @@ def test_waves_give_the_same_bits_however_long_the_pauses_between_them(model, ma
                 await asyncio.sleep(0)
             replies = await asyncio.gather(
                 *(
-                    engine.sample(prompt, SamplingParams(2 + n, seed=n), cache=caches[n])
+                    engine.sample(
+                        ModelInput.from_tokens(prompt),
+                        SamplingParams(2 + n, seed=n),
+                        cache=caches[n],
+                    )
                     for n, prompt in enumerate(prompts)
                 )
             )

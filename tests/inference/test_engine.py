@@ -12,6 +12,7 @@ from orchestrator.errors import RunError
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.builtin.sampling import pick_tokens
 from orchestrator.inference.engine import SamplingParams
+from orchestrator.records import ModelInput
 from tests import tiny
 from tests.inference.over_http import OverHttp
 from tests.inference.watching import passes_of
@@ -78,13 +79,15 @@ def test_published_weights_are_sampled_from_after_sleep_and_wake(any_engine, mod
     halved.save_pretrained(tmp_path)
 
     async def scenario():
-        before = await any_engine.sample(PROMPT, params)
+        before = await any_engine.sample(ModelInput.from_tokens(PROMPT), params)
         await any_engine.sleep()
-        waiting = asyncio.ensure_future(any_engine.sample(PROMPT, params))
+        waiting = asyncio.ensure_future(any_engine.sample(ModelInput.from_tokens(PROMPT), params))
         for _ in range(20):
             await asyncio.sleep(0)
         assert not waiting.done()
-        await any_engine.publish(weights if isinstance(any_engine, BuiltinEngine) else tmp_path, 1)
+        await any_engine.update_weights(
+            weights if isinstance(any_engine, BuiltinEngine) else tmp_path, 1
+        )
         await any_engine.wake()
         return before, await waiting
 
@@ -97,8 +100,12 @@ def test_published_weights_are_sampled_from_after_sleep_and_wake(any_engine, mod
 
 def test_a_cancelled_request_leaves_the_others_alone(any_engine):
     async def scenario():
-        doomed = asyncio.ensure_future(any_engine.sample(PROMPT, SamplingParams(200)))
-        other = asyncio.ensure_future(any_engine.sample(PROMPT, SamplingParams(12)))
+        doomed = asyncio.ensure_future(
+            any_engine.sample(ModelInput.from_tokens(PROMPT), SamplingParams(200))
+        )
+        other = asyncio.ensure_future(
+            any_engine.sample(ModelInput.from_tokens(PROMPT), SamplingParams(12))
+        )
         for _ in range(4):
             await asyncio.sleep(0)
         doomed.cancel()
@@ -110,7 +117,9 @@ def test_a_cancelled_request_leaves_the_others_alone(any_engine):
 def test_a_listener_hears_each_token_before_the_next_is_computed(engine, model):
     events = []
     model.get_input_embeddings().register_forward_pre_hook(lambda *_: events.append("forward"))
-    reply = asyncio.run(engine.sample(PROMPT, SamplingParams(5), on_token=events.append))
+    reply = asyncio.run(
+        engine.sample(ModelInput.from_tokens(PROMPT), SamplingParams(5), on_token=events.append)
+    )
     assert events == [event for token in reply.token_ids for event in ("forward", token)]
 
 

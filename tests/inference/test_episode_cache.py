@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.engine import EpisodeCache, SamplingParams
 from orchestrator.models.architecture import is_maskable, uses_fused_path
+from orchestrator.records import ModelInput
 from tests import tiny
 from tests.inference.watching import assert_exact, greedy, passes_of, tokens
 
@@ -118,7 +119,7 @@ def test_a_prompt_with_nothing_cached_shares_a_pass_with_a_longer_one(engine, mo
 def test_a_cache_is_stale_after_any_publish(engine, model):
     caches = filled(engine, [PROMPT])
     weights = {name: p.detach() * 0.5 for name, p in model.named_parameters()}
-    asyncio.run(engine.publish(weights, version=0))
+    asyncio.run(engine.update_weights(weights, version=0))
     passes = passes_of(model)
     (reply,) = turn(engine, [PROMPT], caches)
     assert passes == [(1, len(PROMPT))]
@@ -146,9 +147,15 @@ def test_an_episode_goes_on_after_a_cancelled_turn(engine, model):
 
     async def scenario():
         doomed = asyncio.create_task(
-            engine.sample(PROMPT, SamplingParams(9), "", cache, lambda _: doomed.cancel())
+            engine.sample(
+                ModelInput.from_tokens(PROMPT),
+                SamplingParams(9),
+                "",
+                cache,
+                lambda _: doomed.cancel(),
+            )
         )
         await asyncio.wait([doomed])
-        return await engine.sample([*PROMPT, 7], greedy(4), cache=cache)
+        return await engine.sample(ModelInput.from_tokens([*PROMPT, 7]), greedy(4), cache=cache)
 
     assert_exact(model, [*PROMPT, 7], asyncio.run(scenario()))

@@ -18,6 +18,7 @@ from orchestrator.inference import replicas as replica
 from orchestrator.inference.connection import ClientOptions
 from orchestrator.inference.engine import SamplingParams
 from orchestrator.inference.replicas import ReplicaSet, Router
+from orchestrator.records import ModelInput
 from orchestrator.runtime.child_processes import restarts_limited
 from tests.project import ROOT
 
@@ -61,7 +62,7 @@ def launch(tmp_path, host, monkeypatch):
 
 async def ask(replicas, affinity="", slowness=0):
     """The weights' number, their version, and the server's pid."""
-    sample = await replicas.sample([slowness], SamplingParams(2), affinity)
+    sample = await replicas.sample(ModelInput.from_tokens([slowness]), SamplingParams(2), affinity)
     return sample.token_ids[0], sample.weights_version, sample.token_ids[1]
 
 
@@ -89,7 +90,7 @@ def test_the_least_loaded_gets_a_newcomer_and_an_affinity_stays():
 def test_a_killed_replicas_requests_are_sent_again_and_its_successor_is_current(launch, tmp_path):
     async def scenario():
         async with launch(2) as replicas:
-            await replicas.publish(Path("/7"), 3)
+            await replicas.update_weights(Path("/7"), 3)
             first, second = await asyncio.gather(ask(replicas, "a"), ask(replicas, "b"))
             assert first[:2] == second[:2] == (7, 3)
             asking = asyncio.ensure_future(ask(replicas, "a", slowness=30))
@@ -109,7 +110,7 @@ def test_a_run_that_is_stopping_waits_for_no_successor(launch, monkeypatch):
             *_, pid = await ask(replicas)
             monkeypatch.setattr(replica, "is_stopping", lambda: True)
             os.kill(pid, signal.SIGKILL)
-            await replicas.publish(Path("/7"), 1)
+            await replicas.update_weights(Path("/7"), 1)
 
     with restarts_limited(0):
         asyncio.run(scenario())
@@ -119,7 +120,7 @@ def test_a_stalled_replica_is_replaced_but_not_a_slow_one(launch, caplog):
     async def scenario():
         async with launch(patience_s=1.5) as replicas:
             before = beat_count()
-            slow = await replicas.sample([5], SamplingParams(50))
+            slow = await replicas.sample(ModelInput.from_tokens([5]), SamplingParams(50))
             assert (beat_count() > before + 2, caplog.text) == (True, "")
             os.kill(pid := slow.token_ids[1], signal.SIGSTOP)
             assert (await ask(replicas))[2] != pid
@@ -173,7 +174,7 @@ def test_one_that_dies_asleep_is_replaced_only_when_it_may_wake(launch, tmp_path
             while server.is_running():  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
             others, asking = psutil.Process().children(), asyncio.ensure_future(ask(replicas))
-            await replicas.publish(Path("/5"), 1)
+            await replicas.update_weights(Path("/5"), 1)
             assert psutil.Process().children() == others
             await replicas.wake()
             assert (await asking)[:2] == (5, 1)

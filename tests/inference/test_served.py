@@ -12,6 +12,7 @@ from orchestrator.config.model import LoraConfig
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.engine import EpisodeCache, SamplingParams
 from orchestrator.models.loading import add_lora, save_model, trained_weights
+from orchestrator.records import ModelInput
 from orchestrator.serving import token_api
 from tests import tiny
 from tests.inference.over_http import CONTEXT, KEY, replicas_of, server_of
@@ -143,7 +144,9 @@ def test_a_wave_has_the_bits_that_it_has_in_one_process(model):
     async def scenario():
         async with replicas_of(model) as replicas:
             replicas.in_waves = True
-            return await asyncio.gather(*(replicas.sample(*each) for each in requests))
+            return await asyncio.gather(
+                *(replicas.sample(ModelInput.from_tokens(ids), how) for ids, how in requests)
+            )
 
     assert asyncio.run(scenario()) == expected
 
@@ -170,13 +173,13 @@ def test_an_episodes_prefix_is_kept_until_others_crowd_it_out_or_the_weights_cha
     shapes, cache = passes_of(model), EpisodeCache()
 
     async def computed(replicas, cache):
-        await replicas.sample(PROMPT, SamplingParams(1), cache=cache)
+        await replicas.sample(ModelInput.from_tokens(PROMPT), SamplingParams(1), cache=cache)
         return shapes[-1][1]
 
     async def scenario():
         async with replicas_of(model, max_batch=2) as replicas:
             counts = [await computed(replicas, cache) for _ in range(2)]
-            await replicas.publish(tmp_path, 1)
+            await replicas.update_weights(tmp_path, 1)
             counts += [await computed(replicas, cache) for _ in range(2)]
             for _ in range(2):
                 await computed(replicas, EpisodeCache())
@@ -192,8 +195,10 @@ def test_a_prefix_from_one_adapter_is_not_used_under_the_next(tmp_path):
     async def scenario():
         async with replicas_of(model) as replicas:
             for version, expected in adapted.items():
-                await replicas.publish(tmp_path / str(version), version)
-                reply = await replicas.sample(PROMPT, SamplingParams(4), cache=cache)
+                await replicas.update_weights(tmp_path / str(version), version)
+                reply = await replicas.sample(
+                    ModelInput.from_tokens(PROMPT), SamplingParams(4), cache=cache
+                )
                 fresh = tiny.plain_logprobs(expected, PROMPT, reply.token_ids)
                 assert reply.logprobs == pytest.approx(fresh.tolist(), abs=1e-4)
 

@@ -23,7 +23,7 @@ from orchestrator.models.fused.transformer import FusedLayer
 from orchestrator.models.loading import load_model
 from orchestrator.models.source import ModelSource
 from orchestrator.models.token_tree import TokenTree
-from orchestrator.records import Segment
+from orchestrator.records import ModelInput, Segment
 from orchestrator.training import chunked_logprobs
 from orchestrator.training.activation_checkpointing import enable_activation_checkpointing
 from orchestrator.training.packing import micro_batches
@@ -115,7 +115,9 @@ def play(model, seed):
         for _ in range(3):
             for _ in range(rng.choice([0, 0, 5])):
                 await asyncio.sleep(0)
-            reply = await engine.sample(prompt, greedy(rng.randint(1, 9)), "", cache)
+            reply = await engine.sample(
+                ModelInput.from_tokens(prompt), greedy(rng.randint(1, 9)), "", cache
+            )
             played.append((prompt, reply))
             prompt = prompt + reply.token_ids + tokens(rng.randint(0, 2))
             prompt = prompt[: rng.choice([None, None, rng.randint(1, len(prompt))])]

@@ -14,10 +14,10 @@ from orchestrator.environments.base import (
     Session,
     StepResult,
 )
-from orchestrator.inference.engine import Sample, SamplingParams
+from orchestrator.inference.engine import ContextLimitError, Sample, SamplingParams
 from orchestrator.records import Grade, Task
 from orchestrator.rollout import lockstep
-from orchestrator.rollout.chat_model import ChatRequest, ContextLimitError
+from orchestrator.rollout.chat_model import ChatRequest
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.episode import EpisodeLimits
 from orchestrator.rollout.runner import GroupRequest, RolloutRunner
@@ -33,7 +33,8 @@ class Saying:
     def __init__(self, chat, replies, seconds=0):
         self.chat, self.replies, self.seconds, self.requests = chat, list(replies), seconds, []
 
-    async def sample(self, prompt_ids, params, *_):
+    async def sample(self, prompt, params, *_):
+        prompt_ids = list(prompt.text_token_ids("this engine"))
         self.requests.append((self.chat.decode(prompt_ids), params))
         await asyncio.sleep(self.seconds)
         reply = self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
@@ -98,7 +99,7 @@ def play(make, replies, template=templates.HERMES, tasks=1, seconds=0, capacity=
     rules = {"max_turns": 4, "max_total_tokens": 4000, "timeout_s": 60} | changes
     player = RolloutRunner(TokenChatModel(engine, chat), 64, deterministic, recorder=recorder)
     draws = [GroupRequest(Made(make, capacity), Task(str(n), {}), n) for n in range(tasks)]
-    playing = player.play(draws, 1, EpisodeLimits(SamplingParams(99, 0.7), **rules))
+    playing = player.run(draws, 1, EpisodeLimits(SamplingParams(99, 0.7), **rules))
     groups = asyncio.run(asyncio.wait_for(playing, 30))
     return [group.rollouts[0] for group in groups], engine.requests
 

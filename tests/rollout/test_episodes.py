@@ -63,7 +63,7 @@ class ConversationSession(Session):
 
 
 class Scripted:
-    async def sample(self, prompt_ids, params, *_):
+    async def sample(self, prompt, params, *_):
         return Sample([A, B, tiny.EOS], [-1.0, -2.0, -3.0], "stop", weights_version=4)
 
 
@@ -75,7 +75,7 @@ def play(environment, engine=None, template=tiny.TEMPLATE, player=None, size=1, 
         TokenChatModel(engine or Scripted(), chat), **({"concurrency": 64} | (player or {}))
     )
     draws = [GroupRequest(environment, Task(f"t{n}", {}), seed=n) for n in range(size)]
-    return [r for group in asyncio.run(player.play(draws, size, rules)) for r in group.rollouts]
+    return [r for group in asyncio.run(player.run(draws, size, rules)) for r in group.rollouts]
 
 
 def test_sampled_ids_are_kept_and_observations_are_masked():
@@ -113,7 +113,7 @@ def test_timing_does_not_change_a_bit():
     steady = run(lambda: 0)
     assert run(jitter) == steady
     assert len({str(rollout.messages) for rollout in steady}) == 9
-    for placement in ({"deterministic": False}, {"concurrency": 2}):
+    for placement in ({"in_lockstep": False}, {"concurrency": 2}):
         assert [r.messages for r in run(jitter, **placement)] == [r.messages for r in steady]
 
 
@@ -250,7 +250,7 @@ def test_a_batch_that_is_cancelled_cancels_the_grading_under_way(deterministic):
             [GroupRequest(environment, Task("t", {}), 0)],
             EpisodeLimits(SamplingParams(6), 1, 200, 60),
         )
-        batch = asyncio.create_task(RolloutRunner(policy, 64, deterministic).play(draws, 4, rules))
+        batch = asyncio.create_task(RolloutRunner(policy, 64, deterministic).run(draws, 4, rules))
         await asyncio.wait_for(all_began.wait(), 60)
         batch.cancel()
         await asyncio.wait([batch])

@@ -37,7 +37,7 @@ def test_a_stop_string_stays_only_where_it_closes_an_open_tag(text, stop, read):
 @pytest.mark.parametrize(("kept", "read"), [(("</a>",), "<a>7</a>"), ((), "<a>7")])
 def test_the_sampled_tokens_are_trained_on_whatever_is_read(kept, read):
     chat = Renderer(tiny.agent_tokenizer(templates.HERMES), {})
-    conversation = TokenChatModel(Saying(chat, ["<a>7</a>x"]), chat).converse(999)
+    conversation = TokenChatModel(Saying(chat, ["<a>7</a>x"]), chat).start_conversation(999)
     sampling = SamplingParams(99, stop=("</a>",), kept_stop=kept)
     reply = asyncio.run(conversation.reply(ChatRequest(HELLO, sampling)))
     assert reply.turn.text == reply.content == read

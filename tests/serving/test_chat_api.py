@@ -11,7 +11,7 @@ from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.rollout.tool_parsers import LLAMA
 from orchestrator.serving.address import is_loopback, listen, url_of
-from orchestrator.serving.chat_api import MAX_BODY_BYTES
+from orchestrator.serving.http_server import MAX_BODY_BYTES
 from orchestrator.serving.model_server import ChatService, run_model_server
 from tests import tiny
 from tests.model_server import CALL, DOUBLE, HELLO, Reciting, byte_tokenizer
@@ -117,7 +117,7 @@ def test_a_stream_adds_up_to_the_whole_reply(text, fields, content, calls):
 
 def test_a_bare_call_after_thinking_is_not_streamed_as_text():
     chat = Renderer(byte_tokenizer(), {})
-    chat.tool_support = replace(chat.tool_support, own_format=LLAMA)
+    chat.tool_support = replace(chat.tool_support, parser=LLAMA)
     engine = Reciting(chat, '<think>hm</think>{"name": "double", "parameters": {}}')
     (response,) = send(engine, body(tools=[DOUBLE], stream=True), chat=chat)
     assert streamed_text(response) == "<think>hm</think>"
@@ -249,7 +249,7 @@ def test_text_arrives_before_the_end_and_a_hang_up_cancels_the_rest():
     class Endless:
         cancelled = asyncio.Event()
 
-        async def sample(self, prompt_ids, params, affinity, cache, on_token):
+        async def sample(self, prompt, params, affinity, cache, on_token):
             on_token(CHAT.encode("a")[0])
             try:
                 await asyncio.Event().wait()

@@ -186,7 +186,7 @@ def play(**fields):
             policy = TokenChatModel(engine, Renderer(tiny.tokenizer(), {}))
             draws = [GroupRequest(Chatting(client, fields), Task("t", {}), seed=0)]
             rules = EpisodeLimits(SamplingParams(6, 0.8), 3, 200, 60)
-            return await RolloutRunner(policy, 8, recorder=endpoint.record).play(draws, 3, rules)
+            return await RolloutRunner(policy, 8, recorder=endpoint.record).run(draws, 3, rules)
 
     return asyncio.run(main())[0].rollouts
 

@@ -18,6 +18,7 @@ from orchestrator.inference.engine import SamplingParams
 from orchestrator.inference.vllm.client import VllmClient
 from orchestrator.inference.vllm.command import ServerSettings, vllm_command
 from orchestrator.models.loading import add_lora, save_model, trained_weights
+from orchestrator.records import ModelInput
 from tests import tiny
 from tests.configs import flags
 from tests.killing import wait_until
@@ -104,7 +105,9 @@ async def assert_samples_from(client, model, version):
         for n, prompt in enumerate([*tiny.PROMPTS, LONG_PROMPT])
         for temperature in (0.6, 0.0)
     ]
-    samples = await asyncio.gather(*(client.sample(*each) for each in asked))
+    samples = await asyncio.gather(
+        *(client.sample(ModelInput.from_tokens(ids), how) for ids, how in asked)
+    )
     gaps = [gap(model, p, s, how.temperature) for (p, how), s in zip(asked, samples, strict=True)]
     print(f"version {version}: largest logprob gap {max(gaps):.1e}")
     assert max(gaps) < TOLERANCE
@@ -128,18 +131,25 @@ def test_replies_end_where_the_built_in_engine_ends_them(url, tmp_path):
     save_model(model, tmp_path)
 
     async def act(client):
-        await client.publish(tmp_path, 1)
+        await client.update_weights(tmp_path, 1)
         engine = BuiltinEngine(model, tiny.detokenize)
         for prompt in tiny.PROMPTS:
-            ids = (await client.sample(prompt, SamplingParams(20, 0.0))).token_ids
+            ids = (
+                await client.sample(ModelInput.from_tokens(prompt), SamplingParams(20, 0.0))
+            ).token_ids
             endings = [{"stop": (tiny.detokenize(ids[n : n + 2]),)} for n in (0, 5, 18)]
             for ending in [{}, {"stop_token_ids": {ids[7]}}, {"stop": tuple("012345")}, *endings]:
                 params = SamplingParams(20, 0.0, **ending)
-                ours, theirs = [await each.sample(prompt, params) for each in (engine, client)]
+                ours, theirs = [
+                    await each.sample(ModelInput.from_tokens(prompt), params)
+                    for each in (engine, client)
+                ]
                 assert theirs.token_ids == ours.token_ids
                 assert theirs.finish_reason == ours.finish_reason
         params = [SamplingParams(60, 2.0, stop=("<user>",), seed=n) for n in range(8)]
-        samples = await asyncio.gather(*(client.sample([0], each) for each in params))
+        samples = await asyncio.gather(
+            *(client.sample(ModelInput.from_tokens([0]), each) for each in params)
+        )
         stopped = [each.token_ids for each in samples if each.finish_reason == "stop"]
         assert {ids[-1] for ids in stopped} == {tiny.VOCABULARY.index("<user>")}
         assert any(tiny.EOS in each.token_ids[:-1] for each in samples)
@@ -163,9 +173,11 @@ def test_updates_change_the_samples_awake_asleep_and_amid_sampling(url, tmp_path
         for version, model in models.items():
             is_asleep = version in (1, 4)
             params = [SamplingParams(100, 0.6, seed=n) for n in range(0 if is_asleep else 4)]
-            under_way = asyncio.gather(*(client.sample(LONG_PROMPT, each) for each in params))
+            under_way = asyncio.gather(
+                *(client.sample(ModelInput.from_tokens(LONG_PROMPT), each) for each in params)
+            )
             await (client.sleep() if is_asleep else asyncio.sleep(0.05))
-            await client.publish(tmp_path / str(version), version)
+            await client.update_weights(tmp_path / str(version), version)
             assert await client.is_alive()
             await client.wake()
             ids = await assert_samples_from(client, model, version)
@@ -207,11 +219,11 @@ def test_a_model_split_over_two_workers_is_updated_exactly(base, tmp_path):
     save_model(model, tmp_path / "full")
 
     async def act(client):
-        await client.publish(tmp_path / "full", 1)
+        await client.update_weights(tmp_path / "full", 1)
         await assert_samples_from(client, model, 1)
         adapted = shaken(add_lora(model, LoraConfig(rank=4), None, seed=0), 2)
         save_model(adapted, tmp_path / "adapter")
-        await client.publish(tmp_path / "adapter", 2)
+        await client.update_weights(tmp_path / "adapter", 2)
         await assert_samples_from(client, adapted, 2)
 
     with serving(base, tmp_path, parallel=2, lora={"rank": 4}) as url:

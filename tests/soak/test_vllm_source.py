@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from orchestrator.config import vllm as limits
 from orchestrator.inference.vllm import api, command
 from orchestrator.inference.vllm.command import NEWEST_VLLM, OLDEST_VLLM
+from orchestrator.records import ModelInput
 from tests import tiny
 from tests.inference.vllm.mock import PARAMS, PROMPT, MockVllm, adapter
 from tests.project import ROOT
@@ -43,10 +44,12 @@ def requests(tmp_path_factory):
 
     async def act(client):
         await client.check_logprobs()
-        await client.sample(PROMPT, replace(PARAMS, seed=2**64 - 1, stop=("a",)))
-        await client.publish(adapter(folder / "adapter"), 1)
+        await client.sample(
+            ModelInput.from_tokens(PROMPT), replace(PARAMS, seed=2**64 - 1, stop=("a",))
+        )
+        await client.update_weights(adapter(folder / "adapter"), 1)
         await client.sleep()
-        await client.publish(folder, 2)
+        await client.update_weights(folder, 2)
         await client.wake()
         await client.is_alive()
 

@@ -81,7 +81,7 @@ def play(tasks, size, concurrency, graders):
     reply = [*chat.encode("return n + 2"), tiny.EOS]
 
     class Engine:
-        async def sample(self, prompt_ids, params, *_):
+        async def sample(self, prompt, params, *_):
             return Sample(reply, [0.0] * len(reply), "stop", 0)
 
     async def run():
@@ -91,7 +91,7 @@ def play(tasks, size, concurrency, graders):
         draws = [GroupRequest(environment, by_id[task], seed=n) for n, task in enumerate(tasks)]
         rules = EpisodeLimits(SamplingParams(32, 1.0), 1, 999, timeout_s=600)
         try:
-            return await RolloutRunner(TokenChatModel(Engine(), chat), concurrency).play(
+            return await RolloutRunner(TokenChatModel(Engine(), chat), concurrency).run(
                 draws, size, rules
             )
         finally:

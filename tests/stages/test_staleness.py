@@ -104,16 +104,16 @@ def test_batches_that_overlap_share_the_concurrency(project, monkeypatch):
 
 
 def test_a_sampler_that_takes_no_updates_stops_the_run(project, monkeypatch):
-    publish = BuiltinEngine.publish
-    monkeypatch.setattr(BuiltinEngine, "publish", lambda self, _, n: publish(self, {}, n))
+    publish = BuiltinEngine.update_weights
+    monkeypatch.setattr(BuiltinEngine, "update_weights", lambda self, _, n: publish(self, {}, n))
     run = project.run(*SPLIT, "training.learning_rate=0.03", expect=1)
     assert "the sampler does not compute the trainer's model" in run.summary["error"]
     assert [line["logprob_gap_mean"] > 0.2 for line in run.metrics] == [False, True, True, True]
 
 
 def test_staleness_does_not_hide_a_sampler_that_takes_no_updates(project, monkeypatch):
-    publish = BuiltinEngine.publish
-    monkeypatch.setattr(BuiltinEngine, "publish", lambda self, _, n: publish(self, {}, n))
+    publish = BuiltinEngine.update_weights
+    monkeypatch.setattr(BuiltinEngine, "update_weights", lambda self, _, n: publish(self, {}, n))
     run = project.run(*SPLIT, "training.learning_rate=0.03", "rollout.max_staleness=1", expect=1)
     assert "the sampler does not compute the trainer's model" in run.summary["error"]
     assert any(line["staleness_max"] for line in run.metrics[-3:])
@@ -129,7 +129,7 @@ def test_neither_rounding_nor_staleness_is_taken_for_wrong_weights(project):
 @pytest.mark.parametrize("exit_code", [1, 130])
 def test_a_step_is_kept_if_the_run_ends_while_it_is_published(project, monkeypatch, exit_code):
     settings = *SPLIT, "training.checkpoint_every=9"
-    whole, publish, waited_out = project.run(*settings), BuiltinEngine.publish, []
+    whole, publish, waited_out = project.run(*settings), BuiltinEngine.update_weights, []
 
     async def failing(self, weights, version):
         if version == 3 and exit_code == 1:
@@ -140,7 +140,7 @@ def test_a_step_is_kept_if_the_run_ends_while_it_is_published(project, monkeypat
         await publish(self, weights, version)
 
     with monkeypatch.context() as patch:
-        patch.setattr(BuiltinEngine, "publish", failing)
+        patch.setattr(BuiltinEngine, "update_weights", failing)
         broken = project.run(*settings, expect=exit_code)
     assert not waited_out
     assert (broken.path / "checkpoints/rl/step-000003").is_dir()

@@ -1,7 +1,7 @@
 import asyncio
 import random
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from orchestrator.inference.builtin.scheduler import (
 from orchestrator.inference.engine import EpisodeCache, NewWeights, Sample, SamplingParams
 from orchestrator.models.architecture import is_maskable, uses_fused_path
 from orchestrator.models.loading import Model, restore_weights
+from orchestrator.records import ModelInput
 
 
 class BuiltinEngine:
@@ -52,20 +53,21 @@ class BuiltinEngine:
 
     async def sample(
         self,
-        prompt_ids: Sequence[int],
+        prompt: ModelInput,
         params: SamplingParams,
         affinity: str = "",
         cache: EpisodeCache | None = None,
         on_token: Callable[[int], None] | None = None,
     ) -> Sample:
+        prompt_ids = prompt.text_token_ids("the built-in engine")
         result: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
         rng = random.Random(params.seed)
-        self._waiting.append(Request(tuple(prompt_ids), params, rng, result, cache, on_token))
+        self._waiting.append(Request(prompt_ids, params, rng, result, cache, on_token))
         if self._server is None or self._server.done():
             self._server = asyncio.create_task(self._serve())
         return await result
 
-    async def publish(self, weights: NewWeights, version: int) -> None:
+    async def update_weights(self, weights: NewWeights, version: int) -> None:
         async with self._paused():
             # First, since a copy that fails halfway also leaves the caches stale.
             self._loaded = replace(self._loaded, weights=WeightsTag(version))

@@ -14,7 +14,7 @@ TOLERATED_PADDING_SHARE = 1 / 8
 
 @dataclass(frozen=True, eq=False)
 class WeightsTag:
-    """One engine's weights from one `publish` to the next. Equal only to itself, since a version
+    """One engine's weights from one update to the next. Equal only to itself, since a version
     number may come again."""
 
     version: int

@@ -1,9 +1,9 @@
-"""The built-in engine inside a server, with vLLM's controls: LoRA adapters, pausing and sleeping."""
+"""The built-in engine inside a server, with vLLM's controls for adapters, pausing and sleep."""
 
 import asyncio
 import copy
 import warnings
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.builtin.sampling import Detokenize
 from orchestrator.inference.engine import EpisodeCache, NewWeights, Sample, SamplingParams
 from orchestrator.models.loading import Model, restore_weights
+from orchestrator.records import ModelInput
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +112,7 @@ class ServedEngine:
 
     async def sample(
         self,
-        prompt_ids: Sequence[int],
+        prompt: ModelInput,
         params: SamplingParams,
         affinity: str = "",
         cache: EpisodeCache | None = None,
@@ -122,13 +123,13 @@ class ServedEngine:
         self._running += 1
         self._idle.clear()
         try:
-            return await engine.sample(prompt_ids, params, affinity, cache, on_token)
+            return await engine.sample(prompt, params, affinity, cache, on_token)
         finally:
             self._running -= 1
             if not self._running:
                 self._idle.set()
 
-    async def publish(self, weights: NewWeights, version: int) -> None:
+    async def update_weights(self, weights: NewWeights, version: int) -> None:
         assert isinstance(weights, Path)
         if not any(weights.glob("model*.safetensors")):
             raise InputError(f"{weights} holds no model*.safetensors, as this server sees it")

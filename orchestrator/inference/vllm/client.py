@@ -23,6 +23,7 @@ from orchestrator.inference.vllm.api import (
     read_sample,
     was_aborted,
 )
+from orchestrator.records import ModelInput
 
 
 class SamplingGate:
@@ -197,7 +198,7 @@ class VllmClient:
 
     async def sample(
         self,
-        prompt_ids: Sequence[int],
+        prompt: ModelInput,
         params: SamplingParams,
         affinity: str = "",
         cache: EpisodeCache | None = None,
@@ -206,6 +207,7 @@ class VllmClient:
         hints: Mapping[str, Any] | None = None,
     ) -> Sample:
         """`hints` are further fields of the request. `on_token` is called once it is whole."""
+        prompt_ids = prompt.text_token_ids("the vLLM client")
         if len(prompt_ids) + params.max_new_tokens > self.max_model_len:
             raise RunError(
                 f"a prompt of {len(prompt_ids)} tokens and a reply of {params.max_new_tokens} "
@@ -220,7 +222,7 @@ class VllmClient:
                 on_token(token)
         return sample
 
-    async def publish(self, weights: NewWeights, version: int) -> None:
+    async def update_weights(self, weights: NewWeights, version: int) -> None:
         """While the server sleeps, the folder is read only at `wake`."""
         if not isinstance(weights, Path):
             raise TypeError("a server takes its weights from a folder")

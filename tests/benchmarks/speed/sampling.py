@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from orchestrator.records import ModelInput
 from tests.benchmarks.speed.workload import conversations, token_ids
 
 
@@ -30,10 +31,13 @@ def with_rlrun(workload):
     async def one_round(engine, number):
         started = time.perf_counter()
         await engine.sleep()
-        await engine.publish(trained_weights(model), version=number + 1)
+        await engine.update_weights(trained_weights(model), version=number + 1)
         await engine.wake()
         requests = (
-            engine.sample(ids, SamplingParams(workload.new_tokens, stop_token_ids=stop, seed=seed))
+            engine.sample(
+                ModelInput.from_tokens(ids),
+                SamplingParams(workload.new_tokens, stop_token_ids=stop, seed=seed),
+            )
             for seed, ids in enumerate(prompts, start=number * len(prompts))
         )
         samples = await asyncio.gather(*requests)

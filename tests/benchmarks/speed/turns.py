@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 
+from orchestrator.records import ModelInput
 from tests.benchmarks.speed.sampling import load
 
 TURNS, PROMPT_TOKENS, REPLY_TOKENS, OBSERVATION_TOKENS = 6, 150, 24, range(20, 61)
@@ -40,7 +41,12 @@ async def _play(engine, words, groups, group_size, cached, turns=TURNS):
     started = time.perf_counter()
     for _ in range(turns):
         requests = [
-            engine.sample(prompt, SamplingParams(REPLY_TOKENS, seed=rng.getrandbits(32)), "", cache)
+            engine.sample(
+                ModelInput.from_tokens(prompt),
+                SamplingParams(REPLY_TOKENS, seed=rng.getrandbits(32)),
+                "",
+                cache,
+            )
             for prompt, cache in zip(prompts, caches, strict=True)
         ]
         prompts = [

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from orchestrator.inference.engine import SamplingParams
 from orchestrator.inference.vllm.client import VllmClient
+from orchestrator.records import ModelInput
 from tests.loopback import Loopback, Reply
 
 KEY, PROMPT, STOP = "the-key-of-this-server", [11, 12], 9
@@ -37,7 +38,7 @@ class MockVllm(Loopback):
     async def held_sample(self, client):
         """Under way until `flowing` is set."""
         self.flowing.clear()
-        task = asyncio.ensure_future(client.sample(PROMPT, PARAMS))
+        task = asyncio.ensure_future(client.sample(ModelInput.from_tokens(PROMPT), PARAMS))
         assert await asyncio.to_thread(self.arrived.acquire, timeout=20)
         return task
 

@@ -9,6 +9,7 @@ import pytest
 
 from orchestrator.config.run import Config
 from orchestrator.inference.vllm.command import ServerSettings, vllm_command
+from orchestrator.records import ModelInput
 from tests.inference.vllm.mock import KEY, PARAMS, PROMPT, MockVllm, adapter
 
 pytestmark = pytest.mark.extras
@@ -42,10 +43,10 @@ def guarded(tmp_path, monkeypatch):
 
 def test_all_that_rlrun_sends_gets_in_and_without_the_key_only_the_health_check(guarded, tmp_path):
     async def act(client):
-        await client.sample(PROMPT, replace(PARAMS, stop=("a",)))
-        await client.publish(adapter(tmp_path / "adapter"), 1)
+        await client.sample(ModelInput.from_tokens(PROMPT), replace(PARAMS, stop=("a",)))
+        await client.update_weights(adapter(tmp_path / "adapter"), 1)
         await client.sleep()
-        await client.publish(tmp_path, 2)
+        await client.update_weights(tmp_path, 2)
         await client.wake()
         await client.is_alive()
 

@@ -9,12 +9,13 @@ from orchestrator.inference.vllm.api import ServerGoneError
 from orchestrator.inference.vllm.client import VllmClient
 from orchestrator.launch.failures import explain_failure
 from orchestrator.progress import Progress
+from orchestrator.records import ModelInput
 from tests.inference.vllm.mock import KEY, PARAMS, PROMPT, STOP
 from tests.loopback import HANG_UP, Reply, in_turn
 
 
 def sample(client):
-    return client.sample(PROMPT, PARAMS)
+    return client.sample(ModelInput.from_tokens(PROMPT), PARAMS)
 
 
 def logprobs(*values):
@@ -25,7 +26,10 @@ def test_a_sample_is_the_servers_ids_and_logprobs(server):
     seen, params = [], replace(PARAMS, seed=-1, stop=("a",))
     hints = {"wave": 3, "model": "other"}
     got = server.play(
-        lambda client: client.sample(PROMPT, params, on_token=seen.append, hints=hints), version=4
+        lambda client: client.sample(
+            ModelInput.from_tokens(PROMPT), params, on_token=seen.append, hints=hints
+        ),
+        version=4,
     )
     assert got == Sample([40, STOP], [-0.3, -0.3], "stop", 4)
     assert seen == got.token_ids
@@ -79,9 +83,9 @@ def test_an_aborted_reply_is_sampled_again_but_not_forever(server):
 
 
 def test_a_reply_that_the_context_would_cut_short_is_not_asked_for(server):
-    assert server.play(lambda client: client.sample([1] * 5, PARAMS))
+    assert server.play(lambda client: client.sample(ModelInput.from_tokens([1] * 5), PARAMS))
     with pytest.raises(RunError, match="--max-model-len"):
-        server.play(lambda client: client.sample([1] * 6, PARAMS))
+        server.play(lambda client: client.sample(ModelInput.from_tokens([1] * 6), PARAMS))
     assert server.posts == ["/v1/completions"]
 
 
@@ -147,7 +151,12 @@ def test_no_sampling_setting_is_left_to_the_servers_defaults(server):
 def test_any_stop_token_is_a_stop_even_as_the_last_that_fits(server):
     server.change_choice(token_ids=[40, 41], finish_reason="length")
     params = replace(PARAMS, max_new_tokens=2, stop_token_ids=frozenset({STOP, 41}))
-    assert server.play(lambda client: client.sample(PROMPT, params)).finish_reason == "stop"
+    assert (
+        server.play(
+            lambda client: client.sample(ModelInput.from_tokens(PROMPT), params)
+        ).finish_reason
+        == "stop"
+    )
     assert server.requests[-1].body["stop_token_ids"] == [STOP, 41]
 
 

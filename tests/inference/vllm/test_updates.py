@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator.errors import RunError
 from orchestrator.inference.vllm.api import ServerGoneError
+from orchestrator.records import ModelInput
 from tests.inference.vllm.mock import PARAMS, PROMPT, adapter
 from tests.loopback import Reply
 
@@ -23,13 +24,13 @@ def _no_pauses(monkeypatch):
 
 
 def sample(client):
-    return asyncio.ensure_future(client.sample(PROMPT, PARAMS))
+    return asyncio.ensure_future(client.sample(ModelInput.from_tokens(PROMPT), PARAMS))
 
 
 def test_a_reload_waits_for_samples_under_way_and_holds_the_others(server, tmp_path):
     async def act(client):
         under_way, queued = await server.held_sample(client), sample(client)
-        publishing = asyncio.ensure_future(client.publish(tmp_path, 1))
+        publishing = asyncio.ensure_future(client.update_weights(tmp_path, 1))
         await asyncio.sleep(0.05)
         assert server.posts == [SAMPLE]
         server.flowing.set()
@@ -43,10 +44,10 @@ def test_a_reload_waits_for_samples_under_way_and_holds_the_others(server, tmp_p
 
 def test_an_adapter_waits_for_nothing_and_stays_while_it_is_used(server, tmp_path):
     async def act(client):
-        await client.publish(adapter(tmp_path / "1"), 1)
+        await client.update_weights(adapter(tmp_path / "1"), 1)
         under_way = await server.held_sample(client)
         for version in (2, 3):
-            await client.publish(adapter(tmp_path / str(version)), version)
+            await client.update_weights(adapter(tmp_path / str(version)), version)
         assert [path[-1] for path in server.adapters.values()] == ["1", "3"]
         server.flowing.set()
         return [(await each).weights_version for each in (under_way, sample(client))]
@@ -58,7 +59,7 @@ def test_an_adapter_waits_for_nothing_and_stays_while_it_is_used(server, tmp_pat
 
 def test_a_version_that_comes_again_gets_a_new_name(server, tmp_path):
     for _ in range(2):
-        server.play(lambda client: client.publish(adapter(tmp_path), 1))
+        server.play(lambda client: client.update_weights(adapter(tmp_path), 1))
     loads = [each.body for each in server.requests if each.path == "/v1/load_lora_adapter"]
     assert len({body["lora_name"] for body in loads}) == 2
 
@@ -67,10 +68,10 @@ def test_what_is_published_during_sleep_is_there_for_the_first_sample(server, tm
     async def act(client):
         await client.sleep()
         held = sample(client)
-        await client.publish(adapter(tmp_path / "1"), 1)
-        await client.publish(tmp_path, 2)
-        await client.publish(adapter(tmp_path / "3"), 3)
-        await client.publish(adapter(tmp_path / "4"), 4)
+        await client.update_weights(adapter(tmp_path / "1"), 1)
+        await client.update_weights(tmp_path, 2)
+        await client.update_weights(adapter(tmp_path / "3"), 3)
+        await client.update_weights(adapter(tmp_path / "4"), 4)
         await client.sleep()
         await client.wake()
         await client.wake()
@@ -109,12 +110,12 @@ def test_after_a_failed_reload_the_server_runs_and_nothing_is_sampled(
     async def act(client):
         server.faults[path] = reply
         with pytest.raises(RunError, match=said):
-            await client.publish(tmp_path, 1)
+            await client.update_weights(tmp_path, 1)
         assert not server.is_halted
         with pytest.raises(RunError, match="may hold other weights"):
             await sample(client)
         server.faults.clear()
-        await client.publish(tmp_path, 2)
+        await client.update_weights(tmp_path, 2)
         return (await sample(client)).weights_version
 
     assert server.play(act) == 2
@@ -123,7 +124,7 @@ def test_after_a_failed_reload_the_server_runs_and_nothing_is_sampled(
 def test_a_cancelled_reload_leaves_the_server_running(server, tmp_path):
     async def act(client):
         loop = asyncio.get_running_loop()
-        publishing = asyncio.ensure_future(client.publish(tmp_path, 1))
+        publishing = asyncio.ensure_future(client.update_weights(tmp_path, 1))
 
         def cancel(usual):
             loop.call_soon_threadsafe(publishing.cancel)
@@ -141,7 +142,7 @@ def test_a_cancelled_reload_leaves_the_server_running(server, tmp_path):
 def test_a_200_that_leaves_the_server_halted_is_a_failure(server, tmp_path, path, said):
     async def act(client):
         server.faults[path] = Reply(200)
-        await client.publish(tmp_path, 1)
+        await client.update_weights(tmp_path, 1)
         await client.sleep()
         await client.wake()
 
@@ -156,7 +157,7 @@ def test_a_200_that_leaves_the_server_halted_is_a_failure(server, tmp_path, path
 def test_an_adapter_that_did_not_load_is_not_used(server, tmp_path, reply, said):
     async def act(client):
         with pytest.raises(RunError, match=said):
-            await client.publish(adapter(tmp_path), 1)
+            await client.update_weights(adapter(tmp_path), 1)
         return (await sample(client)).weights_version
 
     server.faults["/v1/load_lora_adapter"] = reply
@@ -165,12 +166,12 @@ def test_an_adapter_that_did_not_load_is_not_used(server, tmp_path, reply, said)
 
 def test_a_reply_from_other_weights_is_refused(server, tmp_path):
     async def relabelled(client):
-        await client.publish(tmp_path, 1)
+        await client.update_weights(tmp_path, 1)
         server.label = "default"
         await sample(client)
 
     async def without_the_adapter(client):
-        await client.publish(adapter(tmp_path / "a"), 1)
+        await client.update_weights(adapter(tmp_path / "a"), 1)
         server.faults[SAMPLE] = lambda usual: Reply(200, usual.body | {"model": "base"})
         await sample(client)
 
@@ -189,7 +190,7 @@ def test_a_server_that_an_earlier_run_used_is_not_taken_for_the_base_model(serve
 
 def test_a_server_without_the_optional_endpoints_serves(server, tmp_path):
     async def act(client):
-        await client.publish(tmp_path, 1)
+        await client.update_weights(tmp_path, 1)
         assert await client.is_alive()
         return (await sample(client)).weights_version
 
