@@ -2,7 +2,7 @@
 It can say where each value was written."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import filterfalse, islice, pairwise
@@ -10,17 +10,53 @@ from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.config.fields import is_native_key
-from orchestrator.config.files import ConfigFile, plain_name, read_extends_chain
+from orchestrator.config.files import (
+    ConfigFile,
+    is_template,
+    normalize_path,
+    plain_name,
+    read_config_text,
+)
 from orchestrator.config.issues import ConfigError, Diagnostic, Issue, Location
 from orchestrator.config.keys import Parts, existing_prefix, is_within, join_key, split_key
 from orchestrator.config.merging import merge_documents
 from orchestrator.config.overrides import Override, TemplateVariables, is_variable
-from orchestrator.errors import InputError
+from orchestrator.config.toml_syntax import parse_toml
+from orchestrator.errors import InputError, did_you_mean_file
 from orchestrator.integrations.synth.dialect.detection import SynthFileKind, detect_synth_file
 from orchestrator.text_files import open_text
 
+MAX_EXTENDS = 16
 KIND_KEYS = (("environment", "kind"), ("environment", "0", "kind"))
 PRESET_PARTS = ("advantage", "loss", "ratio", "aggregation")
+
+
+def read_config_file(path: Path, variables: Mapping[str, Any] | None = None) -> ConfigFile:
+    if is_template(path):
+        from orchestrator.config.templating.rendering import read_template  # imports Jinja
+
+        return read_template(path, variables or {})
+    text = read_config_text(path)
+    return ConfigFile(path, text, parse_toml(text))
+
+
+def read_extends_chain(path: Path, variables: Mapping[str, Any] | None = None) -> list[ConfigFile]:
+    """The file, then the one that it extends, and so on."""
+    chain = [read_config_file(path, variables)]
+    while "extends" in (child := chain[-1]).data:
+        if not isinstance(name := child.data["extends"], str):
+            child.refuse(("extends",), 'must be the path of one file, such as "base.toml"')
+        base = normalize_path(child.folder_of(("extends",)) / name)
+        if not os.path.isfile(base):  # noqa: PTH113 (never raises)
+            fix = did_you_mean_file(base) or "; name a config by its path from this file's folder"
+            child.refuse(("extends",), f"there is no file {base}{fix}")
+        if any(base.samefile(file.path) for file in chain):
+            circle = " -> ".join(str(path) for path in (*(file.path for file in chain), base))
+            child.refuse(("extends",), f"goes in a circle (a cycle: {circle}); remove one link")
+        if len(chain) == MAX_EXTENDS:
+            child.refuse(("extends",), f"a chain may have at most {MAX_EXTENDS} files")
+        chain.append(read_config_file(base, variables))
+    return chain
 
 
 @dataclass

@@ -1,7 +1,6 @@
-"""One config file, and the chain of those that it extends."""
+"""One config file: its text, its values and the line of each key."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +9,11 @@ from typing import Any, NoReturn
 from orchestrator.config.issues import ConfigError, Diagnostic, Location
 from orchestrator.config.keys import Parts, existing_prefix, join_key
 from orchestrator.config.section import SourcedStr
-from orchestrator.config.toml_syntax import MAX_NESTING, TOO_DEEP, ParsedToml, key_lines, parse_toml
+from orchestrator.config.toml_syntax import MAX_NESTING, TOO_DEEP, ParsedToml, key_lines
 from orchestrator.errors import InputError, did_you_mean_file
 from orchestrator.text_files import open_text
 
 MAX_CHARACTERS = 1_000_000
-MAX_EXTENDS = 16
 TEMPLATE_SUFFIX = ".j2"
 
 
@@ -87,15 +85,6 @@ def plain_name(path: Path) -> Path:
     return Path(path.stem if is_template(path) else path.name)
 
 
-def read_config_file(path: Path, variables: Mapping[str, Any] | None = None) -> ConfigFile:
-    if is_template(path):
-        from orchestrator.config.templating.reading import read_template  # imports Jinja
-
-        return read_template(path, variables or {})
-    text = read_config_text(path)
-    return ConfigFile(path, text, parse_toml(text))
-
-
 def read_config_text(path: Path) -> str:
     try:
         with open_text(path) as file:
@@ -106,25 +95,6 @@ def read_config_text(path: Path) -> str:
         reason = str(error).removeprefix(f"{path}: ") + did_you_mean_file(path)
         raise ConfigError([Diagnostic(Location(str(path)), "", reason)]) from None
     return text
-
-
-def read_extends_chain(path: Path, variables: Mapping[str, Any] | None = None) -> list[ConfigFile]:
-    """The file, then the one that it extends, and so on."""
-    chain = [read_config_file(path, variables)]
-    while "extends" in (child := chain[-1]).data:
-        if not isinstance(name := child.data["extends"], str):
-            child.refuse(("extends",), 'must be the path of one file, such as "base.toml"')
-        base = normalize_path(child.folder_of(("extends",)) / name)
-        if not os.path.isfile(base):  # noqa: PTH113 (never raises)
-            fix = did_you_mean_file(base) or "; name a config by its path from this file's folder"
-            child.refuse(("extends",), f"there is no file {base}{fix}")
-        if any(base.samefile(file.path) for file in chain):
-            circle = " -> ".join(str(path) for path in (*(file.path for file in chain), base))
-            child.refuse(("extends",), f"goes in a circle (a cycle: {circle}); remove one link")
-        if len(chain) == MAX_EXTENDS:
-            child.refuse(("extends",), f"a chain may have at most {MAX_EXTENDS} files")
-        chain.append(read_config_file(base, variables))
-    return chain
 
 
 def normalize_path(path: Path) -> Path:

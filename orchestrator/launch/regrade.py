@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from orchestrator.config.document import read_config_file
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.environments.prompted import DatasetConfig
-from orchestrator.config.files import read_config_file
 from orchestrator.config.loading import load_as
 from orchestrator.config.overrides import Override
 from orchestrator.config.run import Config, GradingConfig

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.config.files import read_config_file
+from orchestrator.config.document import read_config_file
 from orchestrator.config.run import to_toml
 from orchestrator.data.splits import first_inputs
 from orchestrator.errors import InputError

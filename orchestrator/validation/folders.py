@@ -27,7 +27,7 @@ def partials(
     templates = {identity: path for identity, path in paths.items() if is_template(path)}
     if not faulty or not templates:
         return set()
-    from orchestrator.config.templating.reading import included_files  # imports Jinja
+    from orchestrator.config.templating.rendering import included_files  # imports Jinja
 
     try:
         values = TemplateVariables.among(given).values

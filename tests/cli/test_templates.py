@@ -93,7 +93,7 @@ def test_a_folder_is_checked_without_its_partials(tmp_path):
 def test_templates_that_only_include_each_other_are_still_checked(tmp_path):
     write(tmp_path / "a.toml.j2", "{% include 'b.toml.j2' %}")
     write(tmp_path / "b.toml.j2", "{% include 'a.toml.j2' %}")
-    assert "16 deep" in faults(tmp_path)[0]["message"]
+    assert "refer to itself" in faults(tmp_path)[0]["message"]
 
 
 def test_a_config_with_no_template_does_not_import_jinja(tmp_path):

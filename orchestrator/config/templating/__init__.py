@@ -1,1 +1,1 @@
-"""Configs written as Jinja templates."""
+"""Renders configs that are written as Jinja templates (`*.toml.j2`)."""

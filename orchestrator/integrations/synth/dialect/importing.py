@@ -7,7 +7,7 @@ from typing import Any
 
 import tomli_w
 
-from orchestrator.config.files import read_config_file
+from orchestrator.config.document import read_config_file
 from orchestrator.config.issues import ConfigError
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
