@@ -19,7 +19,7 @@ test: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools
 # The install without extras, in an environment of its own: make test-light PYTHON=python3.13
 test-light:
 	$(PYTHON) -m venv --clear $(VENV)-light
-	$(VENV)-light/bin/pip install --quiet -c constraints.txt . psutil pytest pytest-xdist
+	$(VENV)-light/bin/pip install --quiet -c constraints.txt . pytest pytest-xdist
 	$(VENV)-light/bin/python -m pytest -q -p tests.light $(LIGHT_TESTS)
 
 lint: $(VENV)/.has-train $(VENV)/.has-dev

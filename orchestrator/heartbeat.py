@@ -14,13 +14,14 @@ if TYPE_CHECKING:
 
 
 PULSE_S = 0.2
+LONGEST_GRACE_S = 120.0
 
 _beats = 0
 _deadlines: "WeakKeyDictionary[AbstractEventLoop, dict[object, float]]" = WeakKeyDictionary()
 
 
 def beat() -> None:
-    """Cheap enough for an inner loop, in any thread."""
+    """Reports progress. It is cheap enough for an inner loop, and safe in any thread."""
     global _beats
     _beats += 1
 
@@ -31,9 +32,9 @@ def beat_count() -> int:
 
 @contextmanager
 def expected_wait(seconds: float) -> Iterator[None]:
-    """For an `await` with a deadline of its own, until which it is no stall.
+    """Wraps an `await` that has its own deadline. Waiting up to `seconds` counts as progress.
 
-    The beats come from the event loop, because one that is blocked keeps no deadline.
+    The beats come from the event loop, because a blocked loop would not enforce that deadline.
     """
     import asyncio  # slow to import, and `validate` has no use for it
 
@@ -61,7 +62,7 @@ def _pulse(loop: "AbstractEventLoop") -> None:
 
 @contextmanager
 def writing_to(*folders: Path) -> Iterator[None]:
-    """For a library's download or save, which is no stall while files in these folders grow."""
+    """Wraps a library's download or save. Growth of the files in `folders` counts as progress."""
     done = threading.Event()
 
     def watch() -> None:
@@ -79,7 +80,7 @@ def writing_to(*folders: Path) -> Iterator[None]:
 
 
 def _blocks_under(folder: Path) -> int:
-    """Not sizes, since a download may begin with an empty file of its full size."""
+    """Counts blocks and not bytes, since a download may begin with a sparse file of full size."""
     blocks = 0
     for parent, _, names in os.walk(folder):
         for name in names:
@@ -88,26 +89,25 @@ def _blocks_under(folder: Path) -> int:
     return blocks
 
 
-LONGEST_GRACE_S = 120.0
-
-
 class StallTimer:
-    """Time without a sign of life, in steps, so that being suspended adds next to nothing."""
+    """Measures the time since the last progress. Each call adds at most two pulses, so the time
+    for which the process was suspended hardly counts."""
 
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
         self._seconds, self._read_at = 0.0, time.monotonic()
 
-    def advance(self, is_broken: bool) -> None:
-        """To be called at least once a pulse."""
+    def advance(self, has_progressed: bool) -> None:
+        """Call this at least once every `PULSE_S`."""
         before, self._read_at = self._read_at, time.monotonic()
-        self._seconds = 0 if is_broken else self._seconds + min(self._read_at - before, 2 * PULSE_S)
+        elapsed = min(self._read_at - before, 2 * PULSE_S)
+        self._seconds = 0 if has_progressed else self._seconds + elapsed
 
     @property
-    def is_a_stall(self) -> bool:
+    def has_stalled(self) -> bool:
         return self._seconds >= self.timeout_s
 
     @property
     def is_past_grace(self) -> bool:
-        """Whether the time for unwinding from the stall has gone by as well."""
+        """Whether the time allowed for unwinding after the stall has passed as well."""
         return self._seconds >= self.timeout_s + min(self.timeout_s, LONGEST_GRACE_S)

@@ -21,6 +21,7 @@ from orchestrator.launch.rollback import raise_if_refused
 from orchestrator.launch.slurm.monitor import record_jobs_ended
 from orchestrator.reporting.rollouts import RolloutFilter, select_rollouts
 from orchestrator.reporting.summary import run_status, summarize
+from orchestrator.runtime.signals import STOP_DEADLINE_S
 from orchestrator.store.log import log_lines
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import printable
@@ -61,9 +62,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.tolist() if hasattr(value, "tolist") else value  # numpy's numbers and arrays
-
-
-STOP_DEADLINE_S = 600.0
 
 
 @dataclass(frozen=True)

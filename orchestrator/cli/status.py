@@ -12,6 +12,7 @@ from orchestrator.cli.options import RunPath
 from orchestrator.cli.output import columns, exit_codes, say
 from orchestrator.cli.sweep import show_sweep
 from orchestrator.reporting.text import gate_line, measure_name, number, score_line, verdict_lines
+from orchestrator.runtime.signals import STOP_DEADLINE_S
 from orchestrator.wording import counted
 
 KILLED = (
@@ -138,7 +139,9 @@ def logs(
 def stop(
     run: RunPath,
     now: Annotated[bool, typer.Option("--now", help="Kill it, without a checkpoint.")] = False,
-    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for its end.")] = 600,
+    timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds to wait for its end.")
+    ] = STOP_DEADLINE_S,
 ) -> None:
     """Make a run save a checkpoint and end. It can be resumed."""
     from orchestrator.launch import control

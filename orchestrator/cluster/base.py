@@ -18,7 +18,7 @@ class ChildProcess(Protocol):
     async def ended(self) -> str:
         """Waits for its end, and says how that came, as in `exited with code 1`."""
 
-    async def cpu_ticks(self) -> int:
+    async def cpu_seconds(self) -> float:
         """What its process group has used so far; 0 where that can't be told."""
 
     async def stop(self) -> None:
@@ -83,7 +83,7 @@ def python_module(module: str, *arguments: str) -> list[str]:
 class Service:
     def __init__(self, name: str, child: ChildProcess, log: Path) -> None:
         self.name, self.log = name, log
-        self._child, self.cpu_ticks = child, child.cpu_ticks
+        self._child, self.cpu_seconds = child, child.cpu_seconds
         self.ending = asyncio.ensure_future(child.ended())
 
     @classmethod

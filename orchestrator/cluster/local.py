@@ -10,9 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from orchestrator.cluster.base import Host
 from orchestrator.errors import RunError
-from orchestrator.runtime import reaper
 from orchestrator.runtime.child_processes import describe_exit
 from orchestrator.runtime.hardware import requested_threads, usable_cpu_count
 from orchestrator.sandbox.pool import LocalSandboxNodes
@@ -31,8 +32,14 @@ class LocalProcess:
             await asyncio.sleep(POLL_S)
         return describe_exit(self._process.returncode)
 
-    async def cpu_ticks(self) -> int:
-        return reaper.cpu_ticks(self._process.pid)
+    async def cpu_seconds(self) -> float:
+        seconds = 0.0
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):  # it has ended meanwhile
+                if os.getpgid(pid) == self._process.pid:
+                    times = psutil.Process(pid).cpu_times()
+                    seconds += times.user + times.system
+        return seconds
 
     async def stop(self) -> None:
         if self._is_stopped:  # its number may be another's by now

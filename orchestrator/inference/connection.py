@@ -106,12 +106,12 @@ class ServerConnection:
 
     async def _notice_freeze(self, service: Service) -> None:
         """A busy server may be slow to answer, but it computes, even while it waits for a GPU."""
-        ticks = still_looks = 0
+        cpu_s, still_looks = 0.0, 0
         while still_looks < POLLS_PER_TIMEOUT:
-            before = self._finished, ticks
+            before = self._finished, cpu_s
             await asyncio.sleep(FROZEN_S / POLLS_PER_TIMEOUT)
-            ticks = await service.cpu_ticks() if self._under_way else 0
-            still_looks = still_looks + 1 if ticks and (self._finished, ticks) == before else 0
+            cpu_s = await service.cpu_seconds() if self._under_way else 0
+            still_looks = still_looks + 1 if cpu_s and (self._finished, cpu_s) == before else 0
         self._lose(f"is frozen: it had work, and used no CPU for {FROZEN_S:g} s")
 
     async def _notice_shutdown(self) -> None:

@@ -1,16 +1,15 @@
 """The client of an OpenAI-compatible endpoint."""
 
-import asyncio
-import random
+import math
 import re
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from orchestrator.errors import InputError, RunError
-from orchestrator.heartbeat import expected_wait
 from orchestrator.inference.engine import ContextLimitError, ReplyError
 from orchestrator.runtime.http import HttpClient, HttpError, RetryRule, read_api_key
+from orchestrator.runtime.retries import Backoff, pause, retry
 
 RETRIES = 5
 """Not counting those after a 429."""
@@ -70,26 +69,31 @@ class OpenAIClient:
 
     async def complete(self, body: dict[str, Any], read: Callable[[Any], Result]) -> Result:
         """`read` raises `ValueError` for a garbled reply, which is asked for again."""
-        began, failures, ceiling_s = time.monotonic(), 0, FIRST_DELAY_S
-        while True:
-            await _pause(self._calm_until - time.monotonic())
+        began, failures, sent = time.monotonic(), 0, body
+        backoff = Backoff(math.inf, FIRST_DELAY_S, MAX_DELAY_S)
+
+        async def attempt() -> Result:
+            nonlocal sent
+            await pause(self._calm_until - time.monotonic())
             sent = self._adapted(body)
-            try:
-                return await self._try(sent, read)
-            except HttpError as error:
-                refused = error.code.removeprefix("unsupported_")
-                if error.status in (400, 422) and refused in _optional_parameters(sent):
-                    self._refused.add(refused)
-                    continue
-                if error.status == 403 and not await self._forbids_all(body["model"]):
-                    raise ReplyError(_with_reason(error)) from None
-                self._raise_if_final(error, body["model"])
-                failures += error.status != 429
-                if failures > RETRIES or time.monotonic() + error.wait_s > began + RETRY_WINDOW_S:
-                    await self._give_up(error, began)
-                self._calm_until = max(self._calm_until, time.monotonic() + error.wait_s)
-                await _pause(error.wait_s + random.uniform(0, ceiling_s))
-                ceiling_s = min(2 * ceiling_s, MAX_DELAY_S)
+            return await self._try(sent, read)
+
+        async def pause_after(error: HttpError) -> float | None:
+            nonlocal failures
+            refused = error.code.removeprefix("unsupported_")
+            if error.status in (400, 422) and refused in _optional_parameters(sent):
+                self._refused.add(refused)
+                return 0.0
+            if error.status == 403 and not await self._forbids_all(body["model"]):
+                raise ReplyError(_with_reason(error)) from None
+            self._raise_if_final(error, body["model"])
+            failures += error.status != 429
+            if failures > RETRIES or time.monotonic() + error.wait_s > began + RETRY_WINDOW_S:
+                await self._give_up(error, began)
+            self._calm_until = max(self._calm_until, time.monotonic() + error.wait_s)
+            return backoff.next_pause(error.wait_s)
+
+        return await retry(attempt, HttpError, pause_after)
 
     async def close(self) -> None:
         await self._http.close()
@@ -170,14 +174,8 @@ def _optional_parameters(body: dict[str, Any]) -> set[str]:
 
 
 def _with_reason(error: HttpError) -> str:
-    return f"{error}: {error.said.rstrip('.')}" if error.said else str(error)
+    return f"{error}: {error.server_message.rstrip('.')}" if error.server_message else str(error)
 
 
 def _is_outage(error: HttpError) -> bool:
     return error.kind in ("unreachable", "timeout", "broken") or error.status in (502, 503, 504)
-
-
-async def _pause(seconds: float) -> None:
-    if seconds > 0:
-        with expected_wait(seconds):
-            await asyncio.sleep(seconds)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from orchestrator.config.environments.remote import RemoteConfig
 from orchestrator.errors import InputError, RunError
 from orchestrator.heartbeat import expected_wait
+from orchestrator.runtime import retries
 from orchestrator.runtime.concurrency import clean_up, finishes_within, holding_slot
 from orchestrator.runtime.http import HttpClient, HttpError, read_api_key
 from orchestrator.wording import counted
@@ -201,21 +201,17 @@ class RemoteService:
         await self._http.close()
 
     async def _retrying(self, attempt: Callable[[], Awaitable[Result]], retry: Retry) -> Result:
-        tries = 0
-        while True:
-            try:
-                return await attempt()
-            except HttpError as error:
-                if error.status in (401, 403) or error.code == "unauthorised":
-                    raise RunError(self.health.key_fault()) from None
-                if is_transient(error):
-                    await self.health.ride_out()
-                if tries == RETRIES or error.wait_s > MAX_PAUSE_S or not retry(error):
-                    raise
-                pause_s = error.wait_s + random.uniform(0, FIRST_DELAY_S * 2**tries)
-            with expected_wait(pause_s):
-                await asyncio.sleep(pause_s)
-            tries += 1
+        backoff = retries.Backoff(RETRIES, FIRST_DELAY_S)
+
+        async def pause_after(error: HttpError) -> float | None:
+            if error.status in (401, 403) or error.code == "unauthorised":
+                raise RunError(self.health.key_fault()) from None
+            if is_transient(error):
+                await self.health.ride_out()
+            may_retry = error.wait_s <= MAX_PAUSE_S and retry(error)
+            return backoff.next_pause(error.wait_s) if may_retry else None
+
+        return await retries.retry(attempt, HttpError, pause_after)
 
     async def _try(self, path: str, body: object, shape: type[Reply], undo: Undo | None) -> Reply:
         method, timeout_s = "GET" if body is None else "POST", self._config.request_timeout_s

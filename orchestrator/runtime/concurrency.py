@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -136,3 +137,11 @@ async def clean_up(work: Awaitable[None], what: str) -> None:
         log.warning("%s was not cleaned up: %s", what, describe_error(failure))
     if cancellation:
         raise cancellation
+
+
+class NonWaitingExecutor(ThreadPoolExecutor):
+    """With the default executor, `asyncio.run` waits for every `to_thread` call at its end, even
+    for one that has timed out."""
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        super().shutdown(wait=False, cancel_futures=True)

@@ -1,14 +1,13 @@
-"""The client for every server that rlrun calls.
+"""The HTTP client for every server that rlrun calls.
 
-No message here holds a reply's body or the library's own words: either may repeat the key.
-Only `HttpError.said` quotes the server, and it is redacted.
+Error messages never include a reply's body or httpx's own message, since either may repeat the
+API key. Only `HttpError.server_message` quotes the server, and it is redacted.
 """
 
 import asyncio
 import json
 import math
 import os
-import random
 import re
 import ssl
 import time
@@ -25,9 +24,10 @@ import httpx
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import expected_wait
 from orchestrator.redaction import mark_secret, redact_key
+from orchestrator.runtime.retries import Backoff, retry
 
 MAX_REPLY_BYTES = 32 * 2**20
-# Servers commonly hang up after 5 s, and a request that crosses the hang-up is lost.
+# Many servers close an idle connection after 5 s, and a request sent at that moment is lost.
 KEEP_ALIVE_S = 4.0
 MAX_SERVER_MESSAGE = 400
 
@@ -35,7 +35,7 @@ HttpFailure = Literal["unreachable", "timeout", "broken", "malformed", "too_larg
 
 
 class HttpError(Exception):
-    """Only after `unreachable` is it certain that the server saw nothing."""
+    """A failed request. Unless its kind is `unreachable`, the server may have acted on it."""
 
     def __init__(
         self,
@@ -44,27 +44,27 @@ class HttpError(Exception):
         status: int = 0,
         code: str = "",
         wait_s: float = 0.0,
-        said: str = "",
+        server_message: str = "",
     ) -> None:
         super().__init__(message)
         self.kind = kind
         self.status = status
         self.code = code
-        """The server's own word for the error, if it gave one."""
+        """The server's error code, if it gave one."""
         self.wait_s = wait_s
-        """From `Retry-After`."""
-        self.said = said
+        """The wait that the `Retry-After` header asks for."""
+        self.server_message = server_message
         """The server's own message, on one short line and without the key."""
 
 
 @dataclass(frozen=True, slots=True)
 class RetryRule:
+    """Which failures of a request are retried, and the settings of its `Backoff`."""
+
     allows: Callable[[HttpError], bool]
     times: int = 3
     first_delay_s: float = 0.15
-    """Each pause is drawn between 0 and a ceiling, which starts here and doubles."""
     max_sleep_s: float = 30.0
-    """For all pauses together. A server that asks for more is not asked again."""
 
 
 NO_RETRIES = RetryRule(lambda _: False)
@@ -72,7 +72,7 @@ NO_RETRIES = RetryRule(lambda _: False)
 
 @dataclass(slots=True)
 class _Connections:
-    """They work only in the event loop that made them."""
+    """The connections of one event loop. They cannot be used in another."""
 
     loop: asyncio.AbstractEventLoop
     slots: asyncio.Semaphore
@@ -95,13 +95,13 @@ class HttpClient:
         key_header: str = "",
         is_direct: bool = False,
     ) -> None:
-        """The key is sent as a bearer token, and also in `key_header`. A direct client passes by
-        the proxy that the environment names."""
+        """The key is sent as a bearer token, and also in `key_header`. A direct client ignores the
+        proxy settings in the environment."""
         self._is_direct = is_direct
         self._parts = urlsplit(url)
         self._base = self._parts.path.rstrip("/")
         self.url = f"{self._parts.scheme}://{self._parts.netloc.rpartition('@')[2]}{self._base}"
-        """Safe to show: a user name or a query may be a secret."""
+        """The URL for messages. It leaves out the user name and the query, which may be secret."""
         self._size, self._max_reply_bytes = connections, max_reply_bytes
         self._key = key
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
@@ -121,31 +121,23 @@ class HttpClient:
         retries: RetryRule = NO_RETRIES,
         may_be_text: bool = False,
     ) -> Any:
-        """The JSON of a 2xx reply, or else `HttpError`. `timeout_s` covers each try from
-        connecting to the last byte, but not the wait for a turn. With `may_be_text`, a reply
-        that is not JSON gives its text."""
+        """Returns the JSON of a 2xx reply, or raises `HttpError`.
+
+        `timeout_s` covers each attempt from connecting to the last byte, but not the wait for a
+        free connection. With `may_be_text`, a reply that is not JSON is returned as text.
+        """
         content = None if body is None else json.dumps(body).encode()
-        # The turn is kept during a pause, so that a server that asks for calm gets it.
-        async with self._turn() as client:
-            tries, slept_s = 0, 0.0
-            while True:
-                try:
-                    with expected_wait(timeout_s):
-                        return await self._try(
-                            client, method, path, content, timeout_s, may_be_text
-                        )
-                except HttpError as error:
-                    left_s = retries.max_sleep_s - slept_s
-                    if tries == retries.times or error.wait_s > left_s or not retries.allows(error):
-                        raise
-                    jitter_s = random.uniform(0, retries.first_delay_s * 2**tries)
-                    pause_s = min(error.wait_s + jitter_s, left_s)
-                with expected_wait(pause_s):
-                    await asyncio.sleep(pause_s)
-                tries, slept_s = tries + 1, slept_s + pause_s
+        backoff = Backoff(retries.times, retries.first_delay_s, max_sleep_s=retries.max_sleep_s)
+        # The connection is held during a pause, so an overloaded server gets fewer requests.
+        async with self._connection() as client:
+            return await retry(
+                lambda: self._attempt(client, method, path, content, timeout_s, may_be_text),
+                HttpError,
+                lambda error: backoff.next_pause(error.wait_s) if retries.allows(error) else None,
+            )
 
     def redact(self, text: str) -> str:
-        """For a part of a reply that is to be shown. Some servers quote a part of the key."""
+        """Makes text from a reply safe to show. Some servers quote a part of the key."""
         return redact_key(text, self._key)
 
     async def close(self) -> None:
@@ -156,7 +148,7 @@ class HttpClient:
                 await pool.idle.pop().aclose()
 
     @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[httpx.AsyncClient]:
+    async def _connection(self) -> AsyncIterator[httpx.AsyncClient]:
         loop = asyncio.get_running_loop()
         if not self._pool or self._pool.loop is not loop:
             self._pool = _Connections(loop, asyncio.Semaphore(self._size))
@@ -182,7 +174,7 @@ class HttpClient:
             trust_env=not self._is_direct,
         )
 
-    async def _try(
+    async def _attempt(
         self,
         client: httpx.AsyncClient,
         method: str,
@@ -194,15 +186,16 @@ class HttpClient:
         url, shown = self._parts._replace(path=self._base + path).geturl(), self.url + path
         received = bytearray()
         try:
-            async with (
-                asyncio.timeout(timeout_s),
-                client.stream(method, _parsed(url), content=content) as response,
-            ):
-                async for chunk in response.aiter_bytes():
-                    received += chunk
-                    if len(received) > self._max_reply_bytes:
-                        limit = f"{self._max_reply_bytes:,} bytes"
-                        raise HttpError("too_large", f"{shown} sent more than {limit}")
+            with expected_wait(timeout_s):
+                async with (
+                    asyncio.timeout(timeout_s),
+                    client.stream(method, _parsed(url), content=content) as response,
+                ):
+                    async for chunk in response.aiter_bytes():
+                        received += chunk
+                        if len(received) > self._max_reply_bytes:
+                            limit = f"{self._max_reply_bytes:,} bytes"
+                            raise HttpError("too_large", f"{shown} sent more than {limit}")
         except TimeoutError:
             raise HttpError("timeout", f"{shown} gave no answer within {timeout_s:g} s") from None
         except (httpx.ConnectError, httpx.InvalidURL, UnicodeError):
@@ -212,8 +205,8 @@ class HttpClient:
         if not response.is_success:
             status, code = response.status_code, self.error_code(received)
             message = f"{shown} answers {status}" + (f" ({code})" if code else "")
-            wait_s, said = _retry_after(response), self._said(received)
-            raise HttpError("status", message, status, code, wait_s, said)
+            wait_s, quoted = _retry_after(response), self._server_message(received)
+            raise HttpError("status", message, status, code, wait_s, quoted)
         try:
             return json.loads(received or b"{}")
         except (ValueError, RecursionError):
@@ -221,7 +214,7 @@ class HttpClient:
                 return received.decode(errors="replace")
             raise HttpError("malformed", f"{shown} sent a reply that is not JSON") from None
 
-    def _said(self, body: bytearray) -> str:
+    def _server_message(self, body: bytearray) -> str:
         try:
             reply = json.loads(body)
         except (ValueError, RecursionError):
@@ -229,12 +222,13 @@ class HttpClient:
         if isinstance(reply, list) and reply:  # as Gemini wraps it
             reply = reply[0]
         match reply:
-            case {"error": {"message": str(said)}} | {"error": str(said)}:
-                start = self.redact(said[: 2 * MAX_SERVER_MESSAGE])[:MAX_SERVER_MESSAGE]
+            case {"error": {"message": str(message)}} | {"error": str(message)}:
+                start = self.redact(message[: 2 * MAX_SERVER_MESSAGE])[:MAX_SERVER_MESSAGE]
                 return " ".join("".join(c if c.isprintable() else " " for c in start).split())
         return ""
 
     def error_code(self, body: bytearray) -> str:
+        """Finds the error code in the body of a failed reply. A subclass may know more."""
         try:
             reply = json.loads(body)
         except (ValueError, RecursionError):
@@ -248,7 +242,7 @@ class HttpClient:
 
 
 def read_api_key(variable: str | None) -> str:
-    """Empty if no variable is named."""
+    """Reads the key from an environment variable. It is empty if no variable is named."""
     if variable is None:
         return ""
     mark_secret(variable)
@@ -272,7 +266,7 @@ def _tls() -> ssl.SSLContext:
 
 
 def _retry_after(response: httpx.Response) -> float:
-    """It is either seconds or a date."""
+    """The header holds either a number of seconds or a date."""
     header = response.headers.get("Retry-After", "0")
     try:
         seconds = float(header)

@@ -25,6 +25,9 @@ from orchestrator.wording import printable
 STDOUT, STDERR = 1, 2
 CLEAR_LINE, SHOW_CURSOR = "\r\x1b[2K", "\x1b[?25h"
 
+WRITE_DEADLINE_S = 0.5
+"""For a write during an emergency exit, since stderr may be a full pipe."""
+
 _own_stderr = STDERR
 
 

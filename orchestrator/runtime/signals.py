@@ -16,11 +16,14 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 StopRequest = Literal["first", "second"]
 
-ECHO_S = 0.05
+STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+DUPLICATE_WINDOW_S = 0.05
+STOP_DEADLINE_S = 600.0
+"""How long a run that was asked to stop is given to save its checkpoint and exit."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """A `KeyboardInterrupt`, because that is what libraries let through."""
+    """It is a `KeyboardInterrupt`, because libraries do not catch those."""
 
     def __init__(self, number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}")
@@ -28,8 +31,11 @@ class Interrupted(KeyboardInterrupt):
 
 
 class SignalCounter:
-    """Tells a second request to stop from an echo of the first: `timeout` signals both a command
-    and its group, and a closed terminal is nobody's impatience."""
+    """Decides whether a signal is the first request to stop, the second, or neither.
+
+    A quick repeat does not count, since `timeout` signals both a command and its process group.
+    SIGHUP is never the second, since closing a terminal does not ask for a faster exit.
+    """
 
     def __init__(self) -> None:
         self._first: tuple[int, float] | None = None
@@ -38,13 +44,14 @@ class SignalCounter:
         if self._first is None:
             self._first = number, time.monotonic()
             return "first"
-        is_echo = number == self._first[0] and time.monotonic() - self._first[1] < ECHO_S
-        return "second" if number in (signal.SIGINT, signal.SIGTERM) and not is_echo else None
+        first, at = self._first
+        is_repeat = number == first and time.monotonic() - at < DUPLICATE_WINDOW_S
+        return "second" if number in (signal.SIGINT, signal.SIGTERM) and not is_repeat else None
 
 
 @dataclass
 class _State:
-    tally: SignalCounter = field(default_factory=SignalCounter)
+    counter: SignalCounter = field(default_factory=SignalCounter)
     reason: BaseException | None = None
     main_task: "asyncio.Task[Any] | None" = None
     deferrals: int = 0
@@ -57,10 +64,13 @@ _state = _State()
 
 @contextmanager
 def interruptible() -> Iterator[None]:
+    """Handles the stop signals inside this block. Under `nohup`, SIGHUP stays ignored."""
     global _state
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-        numbers.append(signal.SIGHUP)
+    numbers = [
+        number
+        for number in STOP_SIGNALS
+        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN
+    ]
     before = {number: signal.signal(number, _on_signal) for number in numbers}
     try:
         yield
@@ -72,8 +82,11 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A first signal or a stall waits until the outermost of these blocks is done. One that is
-    already being handled is not raised again, so clean-up can use this too."""
+    """Defers a first signal or a stall until the outermost of these blocks has ended.
+
+    An interruption that is already unwinding the stack is not raised again, so clean-up code can
+    use this too.
+    """
     is_cleaning_up = sys.exception() is not None
     _state.deferrals += 1
     try:
@@ -87,7 +100,7 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def signal_listener(listener: Callable[[StopRequest, int], None]) -> Iterator[None]:
-    """It is called inside the signal handler, before that acts."""
+    """Calls `listener` from the signal handler, before the handler raises or cancels anything."""
     before, _state.listener = _state.listener, listener
     try:
         yield
@@ -96,13 +109,13 @@ def signal_listener(listener: Callable[[StopRequest, int], None]) -> Iterator[No
 
 
 def run_async(work: Coroutine[Any, Any, Result]) -> Result:
-    """`asyncio.run`, where a signal or `fail` cancels the work and then raises its reason."""
+    """Like `asyncio.run`. A signal or `abort_with` cancels the work, and its reason is raised."""
     import asyncio  # slow to import, and `validate` has no use for it
 
-    from orchestrator.runtime.threads import AbandonedAtExit
+    from orchestrator.runtime.concurrency import NonWaitingExecutor
 
     async def main() -> Result:
-        asyncio.get_running_loop().set_default_executor(AbandonedAtExit())
+        asyncio.get_running_loop().set_default_executor(NonWaitingExecutor())
         _state.main_task = asyncio.current_task()
         try:
             return await work
@@ -127,7 +140,8 @@ def main_task() -> "asyncio.Task[Any] | None":
 
 
 def abort_with(error: Exception) -> None:
-    """From a signal handler: like a first signal, but it also breaks into a blocked task."""
+    """Stops the run as a first signal does, but raises `error`, and also interrupts a task that is
+    blocking the event loop. Call it from a signal handler."""
     if not _accept(error):
         return
     if (main := _state.main_task) is None:
@@ -138,20 +152,20 @@ def abort_with(error: Exception) -> None:
     if asyncio.current_task(loop) is None:
         loop.call_soon_threadsafe(_cancel, main)
         return
-    # All at once, or the next in line would block the loop before the cancellation reached it.
+    # Cancel them all now, or the next task would block the loop before it was cancelled.
     for task in asyncio.all_tasks(loop):
         if task is not main or task is not asyncio.current_task(loop):
             task.cancel()
-    raise asyncio.CancelledError  # which no `except Exception` takes for a grader's failure
+    raise asyncio.CancelledError  # `except Exception` cannot mistake this for a grader's error
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
-    if (turn := _state.tally.count(number)) is None:
+    if (request := _state.counter.count(number)) is None:
         return
     if _state.listener:
-        _state.listener(turn, number)
+        _state.listener(request, number)
     stop, task = Interrupted(number), _state.main_task
-    if turn == "second":
+    if request == "second":
         _state.reason = stop
     elif not _accept(stop):
         return
@@ -166,7 +180,10 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 
 
 def _accept(reason: BaseException) -> bool:
-    """Whether to act on it now. A run that is already stopping keeps its first reason."""
+    """Records the reason, and returns whether to act on it now.
+
+    A run that is already stopping keeps its first reason.
+    """
     if _state.reason:
         return False
     _state.reason, _state.is_deferred = reason, _state.deferrals > 0
@@ -174,7 +191,7 @@ def _accept(reason: BaseException) -> bool:
 
 
 def _cancel(task: "asyncio.Task[Any]") -> None:
-    if _state.deferrals:  # a block began since the signal came
+    if _state.deferrals:  # an `uninterrupted` block has begun since the signal came
         _state.is_deferred = True
     else:
         task.cancel()

@@ -10,16 +10,13 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE, Popen
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
-from orchestrator.runtime import janitor
 from orchestrator.runtime.concurrency import clean_up, finishes_within
-from orchestrator.runtime.janitor import kill_group
-from orchestrator.runtime.reaper import unmark_process
+from orchestrator.runtime.reaper import Reaper, kill_group, remove_folder
 from orchestrator.sandbox.base import (
     PYTHON,
     CommandResult,
@@ -109,7 +106,7 @@ START_DEADLINE_S = 60.0
 KILL_DEADLINE_S = 60.0
 CANNOT_EXECUTE, KILLED = 126, 137
 # The shell sets the limits and then becomes the command, which spares a threaded parent from
-# running Python after a fork. Its `read` holds the command back until the janitor knows of it.
+# running Python after a fork. Its `read` holds the command back until the reaper knows of it.
 LAUNCH = 'read -r _ && cd "$HOME" || exit 126; unset OLDPWD; {{ {limits}; }} 2>&-; exec "$@"'
 SHOW_LIMITS = "from resource import *; print(getrlimit(RLIMIT_FSIZE)[0], getrlimit(RLIMIT_AS)[0])"
 
@@ -117,7 +114,7 @@ SHOW_LIMITS = "from resource import *; print(getrlimit(RLIMIT_FSIZE)[0], getrlim
 class SubprocessBackend:
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
-        self._janitor: Popen[bytes] | None = None
+        self._reaper: Reaper | None = None
         self._folder = Path()
         self._limits = ""
         self._open: set[SubprocessSandbox] = set()
@@ -126,17 +123,13 @@ class SubprocessBackend:
     async def start(self) -> None:
         if os.name != "posix":
             raise InputError("the `subprocess` sandbox needs Linux or macOS; on Windows, use WSL")
-        command = [sys.executable, "-I", "-S", janitor.__file__]
-        self._janitor = Popen(command, 0, stdin=PIPE, stdout=PIPE, start_new_session=True)  # noqa: ASYNC220
-        unmark_process(self._janitor.pid)
-        assert self._janitor.stdout
-        greeting = asyncio.create_task(asyncio.to_thread(self._janitor.stdout.readline))
-        if not await finishes_within(greeting, START_DEADLINE_S):
-            self._janitor.kill()
+        making = asyncio.create_task(asyncio.to_thread(tempfile.mkdtemp, prefix="rlrun-sandboxes-"))
+        if not await finishes_within(making, START_DEADLINE_S):
             raise InputError(f"no temporary folder within {START_DEADLINE_S:g} s; check TMPDIR")
-        if not (line := greeting.result()):
+        if making.exception():
             raise InputError("no temporary folder can be made; set TMPDIR to one that is writable")
-        self._folder = Path(os.fsdecode(line[:-1]))
+        self._folder = Path(os.path.realpath(making.result()))  # noqa: ASYNC240
+        self._reaper = Reaper(self._folder)
         limits_memory = await self._choose_limits()
         self.caveats = [
             "`subprocess` does not isolate: a model's code can read and change your files, use "
@@ -148,20 +141,21 @@ class SubprocessBackend:
         ]
 
     async def open(self) -> Sandbox:
+        if not self._reaper:
+            raise SandboxError("open", "the backend is not running")
         try:
             scratch = tempfile.mkdtemp(dir=self._folder)
         except OSError as error:
             raise SandboxError("open", f"no scratch folder: {error}") from None
-        sandbox = SubprocessSandbox(scratch, self._limits, self._tell_janitor, self._open.discard)
+        sandbox = SubprocessSandbox(scratch, self._limits, self._reaper, self._open.discard)
         self._open.add(sandbox)
         return sandbox
 
     async def close(self) -> None:
         await asyncio.gather(*(each.close() for each in self._open), return_exceptions=True)
-        self._tell_janitor(0)
-        process, self._janitor = self._janitor, None
-        if process:
-            await asyncio.to_thread(process.communicate)
+        reaper, self._reaper = self._reaper, None
+        if reaper:
+            await asyncio.to_thread(reaper.close)
 
     async def _choose_limits(self) -> bool:
         """Shells differ in the unit of a file's size, and macOS refuses a limit on memory."""
@@ -177,23 +171,18 @@ class SubprocessBackend:
         self._limits = f"{memory}; ulimit -f {self._config.disk_mb * 2**20 // block_bytes}"
         return 0 < memory_bytes <= self._config.memory_mb * 2**20
 
-    def _tell_janitor(self, group: int) -> None:
-        if self._janitor and self._janitor.stdin:
-            with suppress(BrokenPipeError):  # without it, sandboxes still clean up after themselves
-                self._janitor.stdin.write(b"%d\n" % group)
-
 
 class SubprocessSandbox(Sandbox):
     def __init__(
         self,
         scratch: str,
         limits: str,
-        tell_janitor: Callable[[int], None],
+        reaper: Reaper,
         on_close: Callable[["SubprocessSandbox"], None],
     ) -> None:
         self._scratch = scratch
         self._launch = ["/bin/sh", "-c", LAUNCH.format(limits=limits), "sh"]
-        self._tell_janitor, self._on_close = tell_janitor, on_close
+        self._reaper, self._on_close = reaper, on_close
         self._running: tuple[int, asyncio.Future[CommandResult]] | None = None
         self._is_closed = False
 
@@ -207,9 +196,9 @@ class SubprocessSandbox(Sandbox):
             if isinstance(error, OSError) and error.errno != errno.E2BIG:
                 raise SandboxError("exec", f"no process could be started: {error}") from None
             return CommandResult(CANNOT_EXECUTE, stderr=str(error).encode())
-        self._tell_janitor(process.pid)
+        self._reaper.add_group(process.pid)
         result = supervise(process, b"\n" + stdin, timeout_s)
-        result.add_done_callback(lambda _: self._tell_janitor(-process.pid))
+        result.add_done_callback(lambda _: self._reaper.forget_group(process.pid))
         self._running = process.pid, result
         try:
             if not await finishes_within(result, timeout_s + KILL_DEADLINE_S):
@@ -227,7 +216,7 @@ class SubprocessSandbox(Sandbox):
         try:
             os.rmdir(self._scratch)  # noqa: PTH106 (an empty one is not worth a thread)
         except OSError:
-            await asyncio.to_thread(janitor.remove_folder, Path(self._scratch))
+            await asyncio.to_thread(remove_folder, Path(self._scratch))
         self._on_close(self)
 
     def _check_open(self) -> None:
@@ -250,5 +239,5 @@ class SubprocessSandbox(Sandbox):
     async def _stop(self) -> None:
         if self._running and not self._running[1].done():
             group, result = self._running
-            janitor.kill_group(group)
+            kill_group(group)
             await asyncio.wait([result])

@@ -23,14 +23,13 @@ from orchestrator.launch.slurm.monitor import (
     stop_gracefully,
 )
 from orchestrator.launch.slurm.submit import submit_arrays
-from orchestrator.runtime.signals import Interrupted, uninterrupted
+from orchestrator.runtime.signals import STOP_DEADLINE_S, Interrupted, uninterrupted
 from orchestrator.store import files
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 from orchestrator.sweeps.slots import TrialSlot
 
 PROCESS_POLL_S = 0.1
-STOP_DEADLINE_S = 600.0
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import pickle
-import subprocess
 
 import pytest
 
@@ -13,8 +12,6 @@ from orchestrator.cluster.ray.sizing import NodeSize, ResourceRequest, runs_at_o
 from orchestrator.errors import InputError
 from orchestrator.planning.inputs import Device
 from orchestrator.planning.placement import resource_request
-from orchestrator.runtime.reaper import mark_process
-from orchestrator.runtime.undertaker import Undertaker
 from orchestrator.stages.devices import open_cluster
 from orchestrator.sweeps import slots
 from orchestrator.validation import nodes as node_checks
@@ -198,13 +195,3 @@ def test_a_cancellation_may_come_before_its_call_or_after():
         return await asyncio.wait_for(calls, 10)
 
     assert asyncio.run(scenario()) == [b"", b""]
-
-
-def test_the_undertaker_ends_only_its_own(tmp_path):
-    undertaker = Undertaker(tmp_path)
-    with subprocess.Popen(["sleep", "60"]) as own, subprocess.Popen(["sleep", "60"]) as other:
-        mark_process(undertaker.marks, own.pid)
-        undertaker.finish()
-        found = own.wait(10), other.poll(), tmp_path.exists()
-        other.kill()
-    assert found == (-15, None, False)

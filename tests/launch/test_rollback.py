@@ -3,10 +3,10 @@
 import shutil
 
 import pytest
+from tests.execution.slurm.test_jobs import SLURM, status, work
 
 from orchestrator import api
 from orchestrator.launch.slurm import monitor
-from tests.execution.slurm.test_jobs import SLURM, status, work
 from tests.project import ROOT, Project, Run, rlrun, write_lines
 from tests.test_plugins import write
 

@@ -16,12 +16,12 @@ from tests.sandbox.driving import PATIENCE_S, eventually
 # As `rlrun launch` is put together, without a model.
 PROGRAM = """
 import asyncio, ctypes, logging, os, pathlib, re, signal, subprocess, sys, threading, time
-from orchestrator.config.placement import ComputeConfig
+from orchestrator.config.compute import ComputeConfig
 from orchestrator.errors import RunError
 from orchestrator.heartbeat import beat
-from orchestrator.processes.ending import whole_program
-from orchestrator.processes.signals import Interrupted, interruptible, run_async, uninterrupted
-from orchestrator.processes.supervision import supervised
+from orchestrator.runtime.shutdown import bounded_exit
+from orchestrator.runtime.signals import Interrupted, interruptible, run_async, uninterrupted
+from orchestrator.runtime.watchdog import supervised
 from orchestrator.progress import Progress
 
 def say(word):
@@ -36,7 +36,7 @@ def work():
 
 logging.basicConfig(filename="log", level="INFO")
 progress = Progress("rl", "sampling")
-with whole_program():
+with bounded_exit():
     try:
         with interruptible(), supervised(ComputeConfig(**{compute}), progress, last_words):
             work()

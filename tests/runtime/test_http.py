@@ -43,9 +43,9 @@ def pauses(monkeypatch):
     async def sleep(seconds):
         taken.append(seconds)
 
-    monkeypatch.setattr("orchestrator.runtime.http.asyncio.sleep", sleep)
+    monkeypatch.setattr("orchestrator.runtime.retries.asyncio.sleep", sleep)
     monkeypatch.setattr(
-        "orchestrator.runtime.http.random.uniform", lambda low, high: high + 1000 * low
+        "orchestrator.runtime.retries.random.uniform", lambda low, high: high + 1000 * low
     )
     return taken
 

@@ -10,9 +10,18 @@ import pytest
 from orchestrator.config.compute import ComputeConfig
 from orchestrator.progress import Progress
 from orchestrator.runtime import reaper
+from orchestrator.runtime.reaper import Reaper, mark_process, unmark_process
 from orchestrator.runtime.watchdog import supervised
 from tests.project import rlrun
-from tests.runtime.running import await_end, grading, grading_arguments, is_alive, program, rewards
+from tests.runtime.running import (
+    await_end,
+    grading,
+    grading_arguments,
+    is_alive,
+    program,
+    python,
+    rewards,
+)
 from tests.sandbox.driving import Sleeper, eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -50,7 +59,7 @@ ENDINGS = {
     "sigterm": (lambda process, folder: process.terminate(), 143),
     "kill-9": (lambda process, folder: process.kill(), -9),
     "kill-9-group": (lambda process, folder: os.killpg(process.pid, signal.SIGKILL), -9),
-}  # fmt: skip
+}
 
 
 @pytest.fixture
@@ -66,7 +75,7 @@ def test_nothing_that_a_grader_starts_outlives_rlrun(tmp_path, bystander, ending
     with grading(tmp_path, SPAWNER) as process:
         eventually((tmp_path / "pids").exists)
         started = [psutil.Process(int(pid)) for pid in (tmp_path / "pids").read_text().split()]
-        family = psutil.Process(process.pid).children(recursive=True)  # the guard too
+        family = psutil.Process(process.pid).children(recursive=True)  # the reaper too
         end(process, tmp_path)
         assert process.wait(60) == code
         if code in (0, 130, 143):
@@ -120,14 +129,14 @@ def test_a_run_inside_a_run_belongs_to_it(tmp_path):
     await_end(family)
 
 
-def test_the_janitor_finishes_after_kill_9_though_a_fork_holds_its_pipe(tmp_path):
+def test_a_sandboxs_folder_is_removed_after_kill_9_though_a_fork_holds_its_pipe(tmp_path):
     sleeper = Sleeper()
     body = f"""
     from orchestrator.config.sandbox import SandboxConfig
-    from orchestrator.sandbox.pool import Sandboxes
+    from orchestrator.sandbox.pool import SandboxPool
     os.environ["TMPDIR"] = os.getcwd()
     async def use():
-        async with Sandboxes(SandboxConfig(backend="subprocess")).fresh() as sandbox:
+        async with SandboxPool(SandboxConfig(backend="subprocess")).fresh() as sandbox:
             if not os.fork():
                 time.sleep(600)
             await sandbox.exec(["sh", "-c", "touch file; setsid {sleeper.command}"], 600)
@@ -159,8 +168,8 @@ def test_a_users_pool_is_shut_down_by_its_own_exit_handler(tmp_path):
 
 def test_a_users_threads_do_not_keep_rlrun_alive(tmp_path):
     body = """
-    from orchestrator.processes import ending
-    ending.EXIT_DEADLINE_S = 0.2
+    from orchestrator.runtime import shutdown
+    shutdown.EXIT_DEADLINE_S = 0.2
     threading.Thread(target=time.sleep, args=[600], name="uploader").start()
     async def leave_one_behind():
         asyncio.get_running_loop().run_in_executor(None, time.sleep, 600)
@@ -173,11 +182,39 @@ def test_a_users_threads_do_not_keep_rlrun_alive(tmp_path):
     assert "left threads (uploader" in process.err
 
 
-def test_a_pid_that_changed_hands_is_not_signalled(bystander):
-    process = reaper.look_up(bystander.pid)
-    process._replace(started=process.started - 1).send(signal.SIGKILL)
-    process.send(signal.SIGTERM)
-    assert bystander.wait(60) == -signal.SIGTERM
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_a_reaper_ends_only_the_processes_that_have_its_mark(tmp_path, bystander, is_detached):
+    own = Reaper(tmp_path, is_detached=is_detached)
+    with subprocess.Popen(["sleep", "60"]) as marked:
+        mark_process(own.marks, marked.pid)
+        mark_process(own.marks, bystander.pid)
+        unmark_process(bystander.pid)
+        own.close()
+        assert (marked.wait(10), bystander.poll(), tmp_path.exists()) == (-15, None, False)
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_an_owner_may_die_before_its_reaper_has_read_anything(tmp_path, is_detached):
+    source = f"""if True:
+    import os, pathlib, subprocess
+    from orchestrator.runtime.reaper import Reaper
+    (folder := pathlib.Path("scratch")).mkdir()
+    quiet = dict(start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    pids = [subprocess.Popen(["sleep", "60"], **quiet).pid for _ in range(2)]
+    own = Reaper(folder, is_detached={is_detached})
+    for pid in pids:
+        own.add_group(pid)
+    own.forget_group(pids[1])
+    print(*pids, flush=True)
+    os.kill(os.getpid(), 9)
+    """
+    with python(tmp_path, "-c", source) as process:
+        process.finish()  # the reaper shares stderr, so this waits for it too
+    added, forgotten = map(int, process.out.split())
+    assert reaper.is_running(forgotten)
+    os.kill(forgotten, signal.SIGKILL)
+    eventually(lambda: not reaper.is_running(added))
+    assert (process.err, (tmp_path / "scratch").exists()) == ("", False)
 
 
 def test_without_proc_a_run_works_and_finds_no_children(tmp_path, monkeypatch):

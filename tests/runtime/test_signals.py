@@ -7,7 +7,7 @@ import time
 import pytest
 
 from orchestrator.runtime.signals import (
-    ECHO_S,
+    DUPLICATE_WINDOW_S,
     Interrupted,
     SignalCounter,
     interruptible,
@@ -36,7 +36,7 @@ def signal_twice(process, folder, number):
     process.send_signal(signal.SIGINT)
     eventually(lambda: ANNOUNCEMENT in (folder / "log").read_text())
     assert process.poll() is None
-    time.sleep(4 * ECHO_S)
+    time.sleep(4 * DUPLICATE_WINDOW_S)
     process.send_signal(number)
 
 

@@ -39,10 +39,10 @@ PROGRAMS = {
             say("downloaded")
             time.sleep(600)
     """,
-    "allowance": """
-        from orchestrator.processes.clock import Allowance
+    "timeout": """
+        from orchestrator.runtime.concurrency import PausableTimeout
         async def episode():
-            async with Allowance(600).running():
+            async with PausableTimeout(600).running():
                 await asyncio.sleep(2)
         run_async(episode())
     """,
@@ -107,7 +107,9 @@ def test_a_frozen_interpreter_is_killed_with_its_stacks(ended):
     assert "error: no progress for compute.stall_timeout_s (1)" in process.err
 
 
-@pytest.mark.parametrize(("name", "place"), [("blocking", "rewards.py:4"), ("import", "rewards.py:2")])  # fmt: skip
+@pytest.mark.parametrize(
+    ("name", "place"), [("blocking", "rewards.py:4"), ("import", "rewards.py:2")]
+)
 def test_a_grader_that_blocks_fails_the_run(ended, name, place):
     process = ended[name]
     assert (process.returncode, process.out) == (1, "")
@@ -120,7 +122,7 @@ def test_a_download_counts_only_once_it_has_stopped(ended):
     assert ended["download"].out.startswith("downloaded\nunwound: no progress")
 
 
-@pytest.mark.parametrize("name", ["allowance", "suspended"])
+@pytest.mark.parametrize("name", ["timeout", "suspended"])
 def test_a_wait_within_its_deadline_or_a_suspension_is_no_stall(ended, name):
     assert (ended[name].returncode, ended[name].out) == (0, "")
 

@@ -17,8 +17,7 @@ from unittest.mock import patch
 import psutil
 
 from orchestrator.cluster.ray.env_vars import env_for_starting
-from orchestrator.runtime.reaper import mark_process
-from orchestrator.runtime.undertaker import Undertaker
+from orchestrator.runtime.reaper import Reaper, mark_process
 
 KEY = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 """A run needs these variables to join."""
@@ -30,7 +29,7 @@ class RayNodes:
 
     def __init__(self):
         self.home = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
-        self._undertaker = Undertaker(self.home)
+        self._reaper = Reaper(self.home)
         self._parent = subprocess.Popen(
             [sys.executable, "-P", __file__],
             cwd="/",
@@ -40,7 +39,7 @@ class RayNodes:
             text=True,
             start_new_session=True,
         )
-        mark_process(self._undertaker.marks, self._parent.pid)
+        mark_process(self._reaper.marks, self._parent.pid)
 
     def add(self, name, cpus=2, gpus=""):
         self.address = self._ask(name, cpus, gpus)
@@ -63,7 +62,7 @@ class RayNodes:
     def actors(self, name):
         """Their titles have overwritten their variables."""
         workers = self.raylet(name).children()
-        return [each for each in workers if "Porter" in each.as_dict(["name"])["name"]]
+        return [each for each in workers if "NodeActor" in each.as_dict(["name"])["name"]]
 
     def _ask(self, *request):
         print(json.dumps(request), file=self._parent.stdin, flush=True)
@@ -75,7 +74,7 @@ class RayNodes:
 
     def __exit__(self, *_):
         with self._parent:
-            self._undertaker.finish()
+            self._reaper.close()
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from orchestrator.runtime import reaper
+import psutil
 
 SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 NODES = ("one", "two")
@@ -70,9 +70,14 @@ class Slurm:
         return self("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={field}:")
 
     def job_processes(self):
-        mark = f"SLURM_CONF={self.config}\0".encode()
-        environments = ((pid, reaper.read(pid, "environ")) for pid in reaper.pids())
-        return [pid for pid, own in environments if mark in own and b"SLURM_JOB_ID=" in own]
+        environments = {
+            each.pid: each.info["environ"] or {} for each in psutil.process_iter(["environ"])
+        }
+        return [
+            pid
+            for pid, own in environments.items()
+            if own.get("SLURM_CONF") == str(self.config) and "SLURM_JOB_ID" in own
+        ]
 
     def drain(self):
         if jobs := self.jobs():

@@ -246,7 +246,7 @@ async def _serve(channel: socket.socket) -> None:
         elif number in tasks:
             tasks[number].cancel()
     agent.leave()
-    os._exit(0)  # Ray's own shutdown takes seconds, and the undertaker ends a private cluster
+    os._exit(0)  # Ray's own shutdown takes seconds, and the reaper ends a private cluster
 
 
 def main(descriptor: int) -> None:

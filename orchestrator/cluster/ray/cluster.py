@@ -95,9 +95,9 @@ class RayProcess:
         except NodeLostError:
             return f"ended when {self._host.name} was lost ({self._host.loss})"
 
-    async def cpu_ticks(self) -> int:
+    async def cpu_seconds(self) -> float:
         try:
-            return await self._host.call(Node.child_cpu_ticks, self._key)
+            return await self._host.call(Node.child_cpu_seconds, self._key)
         except NodeLostError:
             return 0
 

@@ -23,8 +23,7 @@ from orchestrator.cluster.ray.sizing import NodeSize
 from orchestrator.errors import InputError, RunError, describe_error
 from orchestrator.runtime.child_processes import ChildLog, quote_last_lines
 from orchestrator.runtime.concurrency import finishes_within
-from orchestrator.runtime.reaper import mark_process
-from orchestrator.runtime.undertaker import Undertaker
+from orchestrator.runtime.reaper import Reaper, mark_process
 from orchestrator.sandbox.base import SandboxError
 
 LENGTH_BYTES = 8
@@ -82,10 +81,10 @@ class RayConnection:
         streams: tuple[asyncio.StreamReader, asyncio.StreamWriter],
         agent: subprocess.Popen[bytes],
         log: ChildLog,
-        undertaker: Undertaker,
+        reaper: Reaper,
     ) -> None:
         self._reader, self._writer = streams
-        self._agent, self._log, self._undertaker = agent, log, undertaker
+        self._agent, self._log, self._reaper = agent, log, reaper
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[CallResult]] = {}
         self._listening = asyncio.create_task(self._listen())
@@ -139,7 +138,7 @@ class RayConnection:
         finally:
             self._agent.kill()
             self._writer.close()
-            await asyncio.to_thread(self._undertaker.finish)
+            await asyncio.to_thread(self._reaper.close)
             await self._listening
             self._agent.poll()
             self._log.close()
@@ -159,15 +158,13 @@ class RayConnection:
         return quote_last_lines(self._log.last_lines())
 
 
-def _spawn(
-    where: str | NodeSize, channel: int
-) -> tuple[subprocess.Popen[bytes], ChildLog, Undertaker]:
+def _spawn(where: str | NodeSize, channel: int) -> tuple[subprocess.Popen[bytes], ChildLog, Reaper]:
     if isinstance(where, str):
-        undertaker, own = Undertaker(), env_vars.env_for_joining(where)
+        reaper, own = Reaper(), env_vars.env_for_joining(where)
     else:
         is_short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMPORARY_FOLDER
         home = Path(tempfile.mkdtemp(prefix="rlrun-", dir=None if is_short else "/tmp"))
-        undertaker, own = Undertaker(home), env_vars.env_for_starting(home)
+        reaper, own = Reaper(home), env_vars.env_for_starting(home)
         own |= {"RAY_AUTH_MODE": "token"}  # or this machine's other users could run code in it
     log = ChildLog()
     agent = subprocess.Popen(
@@ -180,8 +177,8 @@ def _spawn(
         pass_fds=[channel],
         start_new_session=True,
     )
-    mark_process(undertaker.marks, agent.pid)
-    return agent, log, undertaker
+    mark_process(reaper.marks, agent.pid)
+    return agent, log, reaper
 
 
 def _unreachable(where: str | NodeSize, error: RunError) -> str:

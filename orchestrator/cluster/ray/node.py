@@ -14,9 +14,8 @@ from orchestrator.cluster.ray.connection import CallResult
 from orchestrator.cluster.ray.env_vars import apply_forwarded_env
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.runtime.child_processes import restarts_limited
-from orchestrator.runtime.reaper import mark_process
+from orchestrator.runtime.reaper import Reaper, mark_process
 from orchestrator.runtime.shutdown import exit_with_parent
-from orchestrator.runtime.undertaker import Undertaker
 from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxBackend, SandboxError
 from orchestrator.sandbox.pool import build_sandbox_backend
 
@@ -46,9 +45,9 @@ class Node:
             os.chdir(folder)
         logging.getLogger("orchestrator").addHandler(self._warnings)
         self._ending.enter_context(restarts_limited(max_restarts))
-        undertaker = Undertaker()
-        self._ending.callback(undertaker.finish)
-        self._ending.callback(mark_process(undertaker.marks))
+        reaper = Reaper(is_detached=True)
+        self._ending.callback(reaper.close)
+        self._ending.callback(mark_process(reaper.marks))
         return list(ray.get_runtime_context().get_accelerator_ids()["GPU"])
 
     async def close(self) -> None:
@@ -69,8 +68,8 @@ class Node:
     async def child_ended(self, key: int) -> str:
         return await self._children[key].ended()
 
-    async def child_cpu_ticks(self, key: int) -> int:
-        return await self._children[key].cpu_ticks()
+    async def child_cpu_seconds(self, key: int) -> float:
+        return await self._children[key].cpu_seconds()
 
     async def stop_child(self, key: int) -> None:
         await self._children[key].stop()

@@ -3,7 +3,6 @@
 They are listed and read inside it, so nothing is reached that the model's commands could not reach.
 """
 
-import asyncio
 import json
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -17,6 +16,7 @@ from orchestrator.environments.shell.tasks import ShellTask
 from orchestrator.errors import GraderError, InputError, did_you_mean_file
 from orchestrator.graders.failures import RETRY_DELAYS_S
 from orchestrator.records import Grade, Message
+from orchestrator.runtime.retries import retry
 from orchestrator.sandbox.base import (
     FILE_DEADLINE_S,
     MAX_OUTPUT_BYTES,
@@ -235,12 +235,12 @@ class Verifier:
             return f"`{check:.60}` brings its sandbox down on these outputs: {error}"
 
     async def _persist(self, task: ShellTask, check: str, outputs: Files, given: bytes) -> str:
-        for delay_s in RETRY_DELAYS_S:
-            try:
-                return await self._failure(task, check, outputs, given)
-            except SandboxError:
-                await asyncio.sleep(delay_s)
-        return await self._failure(task, check, outputs, given)
+        delays = iter(RETRY_DELAYS_S)
+        return await retry(
+            lambda: self._failure(task, check, outputs, given),
+            SandboxError,
+            lambda _: next(delays, None),
+        )
 
     async def _failure(self, task: ShellTask, check: str, outputs: Files, given: bytes) -> str:
         """Empty if it passes. A sandbox for each, so that one can't rewrite the next."""

@@ -54,7 +54,9 @@ class VllmApi:
             )
         except HttpError as error:
             # The cause stands for the server's own error, by whose words a lack of memory is known.
-            raise await self._explained(error, "/v1/completions") from RuntimeError(error.said)
+            raise await self._explained(error, "/v1/completions") from RuntimeError(
+                error.server_message
+            )
 
     async def get(self, path: str, field: str) -> Any:
         reply = await self._call("GET", path, None, HEALTH_TIMEOUT_S, _RETRY_BROKEN_CONNECTION)
@@ -95,7 +97,9 @@ class VllmApi:
             raise await self._explained(error, path) from None
 
     async def _explained(self, error: HttpError, path: str) -> RunError:
-        message = f"the sampling server failed: {error}" + (f": {error.said}" if error.said else "")
+        message = f"the sampling server failed: {error}" + (
+            f": {error.server_message}" if error.server_message else ""
+        )
         if error.kind in ("unreachable", "timeout", "broken") or error.status == 503:
             return ServerGoneError(message)
         # The requests under way when vLLM's engine dies get a plain 500.
@@ -103,7 +107,7 @@ class VllmApi:
             return ServerGoneError(message)
         if error.status in (401, 403):
             return RunError(f"{message}; name its key's variable in topology.api_key_env")
-        if error.status == 404 and not (error.said and path == "/v1/completions"):
+        if error.status == 404 and not (error.server_message and path == "/v1/completions"):
             fix = "check topology.url" if path.startswith("/v1/") else _DEV_SETTINGS
             return NoRouteError(f"{message}; {_LORA_SETTINGS if 'lora' in path else fix}")
         return RunError(message)

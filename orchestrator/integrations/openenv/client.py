@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -17,7 +16,6 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from orchestrator.config.environments.openenv import OpenEnvConfig
 from orchestrator.config.environments.remote import RemoteConfig
 from orchestrator.errors import RunError
-from orchestrator.heartbeat import expected_wait
 from orchestrator.integrations.remote import (
     FIRST_DELAY_S,
     RELEASE_S,
@@ -30,6 +28,7 @@ from orchestrator.integrations.remote import (
 from orchestrator.plain_data import to_plain_data
 from orchestrator.runtime.concurrency import finishes_within
 from orchestrator.runtime.http import MAX_REPLY_BYTES, HttpError, read_api_key
+from orchestrator.runtime.retries import Backoff, retry
 from orchestrator.wording import counted
 
 # At its debug level the library logs every header, and so the key.
@@ -192,25 +191,25 @@ class OpenEnvClient:
         self, first: Callable[[OpenEnvSocket], Awaitable[Result]], patience_s: float
     ) -> tuple[OpenEnvSocket, Result]:
         """A session that fails here has had no action, so another may take its place."""
-        began, tries = time.monotonic(), 0
-        while True:
+        began, backoff = time.monotonic(), Backoff(RETRIES, FIRST_DELAY_S)
+
+        async def attempt() -> tuple[OpenEnvSocket, Result]:
             socket = OpenEnvSocket(self.config, self.service)
             try:
                 result = await first(socket)
-                self._open.add(socket)
-                return socket, result
-            except HttpError as error:
-                if error.code == FULL and time.monotonic() - began < patience_s:
-                    pause_s = FULL_POLL_S
-                elif isinstance(error, OpenEnvError) or tries == RETRIES or not is_transient(error):
-                    raise
-                else:
-                    pause_s, tries = random.uniform(0, FIRST_DELAY_S * 2**tries), tries + 1
-            finally:
-                if socket not in self._open:
-                    await socket.close()
-            with expected_wait(pause_s):
-                await asyncio.sleep(pause_s)
+            except BaseException:
+                await socket.close()
+                raise
+            self._open.add(socket)
+            return socket, result
+
+        def pause_after(error: HttpError) -> float | None:
+            if error.code == FULL and time.monotonic() - began < patience_s:
+                return FULL_POLL_S
+            may_retry = is_transient(error) and not isinstance(error, OpenEnvError)
+            return backoff.next_pause() if may_retry else None
+
+        return await retry(attempt, HttpError, pause_after)
 
 
 async def _greet(socket: OpenEnvSocket) -> None:

@@ -15,7 +15,7 @@ from orchestrator.launch.rollback import raise_if_refused
 from orchestrator.launch.run import OpenRun, record_failure, resume_command
 from orchestrator.progress import Progress
 from orchestrator.reporting.summary import summarize
-from orchestrator.runtime.signals import Interrupted
+from orchestrator.runtime.signals import STOP_DEADLINE_S, Interrupted
 from orchestrator.slurm_client import QUEUE_CACHE_S, JobState, SlurmError, submitted_jobs
 from orchestrator.store.log import LogReader
 from orchestrator.store.run_folder import RunFolder
@@ -107,7 +107,6 @@ def _record_end(folder: RunFolder, status: str, words: str) -> None:
 log = logging.getLogger(__name__)
 
 LOG_POLL_S = 0.3
-STOP_DEADLINE_S = 600.0
 UNREACHABLE_DEADLINE_S = 1800.0
 LOG_LINE = re.compile(r"[\d-]+ [\d:,]+ (?P<level>INFO|WARNING) (?P<message>.*)")
 

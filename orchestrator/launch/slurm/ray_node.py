@@ -17,9 +17,8 @@ from orchestrator.cluster.ray.cluster import list_ray_nodes
 from orchestrator.cluster.ray.env_vars import ON_LOOPBACK, env_for_joining, env_for_starting
 from orchestrator.cluster.ray.installation import require_ray
 from orchestrator.errors import InputError, RunError
-from orchestrator.runtime import reaper
 from orchestrator.runtime.hardware import usable_cpu_count
-from orchestrator.runtime.reaper import fresh_marks, kill_marked, mark_process
+from orchestrator.runtime.reaper import fresh_marks, is_running, kill_marked, mark_process
 from orchestrator.slurm_client import run_slurm_command
 
 START_DEADLINE_S = 180.0
@@ -41,7 +40,7 @@ def wait_for_nodes(srun: str) -> None:
     wanted = int(os.environ["SLURM_JOB_NUM_NODES"])
 
     def end_with_srun() -> None:
-        while reaper.look_up(int(srun)):
+        while is_running(int(srun)):
             time.sleep(POLL_S)
         os._exit(1)  # an attempt to join would wait for minutes
 

@@ -8,7 +8,6 @@ import platform
 import re
 import select
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -24,7 +23,7 @@ from orchestrator.errors import InputError
 from orchestrator.heartbeat import expected_wait
 from orchestrator.runtime.child_processes import ChildLog, RestartCounter, describe_exit
 from orchestrator.runtime.concurrency import clean_up, finishes_within
-from orchestrator.runtime.reaper import children_of
+from orchestrator.runtime.reaper import kill_children
 from orchestrator.sandbox.base import (
     PYTHON,
     CommandResult,
@@ -270,8 +269,7 @@ class ForkServer:
     def _kill(self, fate: str) -> None:
         self.fate = self.fate or fate
         if self._process and self._process.poll() is None:
-            for server in children_of(self._process.pid):  # it would outlive bubblewrap
-                server.send(signal.SIGKILL)
+            kill_children(self._process.pid)  # the server would outlive bubblewrap
             self._process.kill()
             self._has_ended()
 

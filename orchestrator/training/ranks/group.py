@@ -265,7 +265,7 @@ class RankGroup(Generic[State]):
         timer, heard = StallTimer(timeout_s or self._timeout_s), 0
         while not condition() and not self._lost():
             timer.advance(heard != (heard := sum(rank.progress for rank in self._ranks)))
-            if timer.is_a_stall:
+            if timer.has_stalled:
                 busy = [rank for rank in self._ranks if rank.answers < self._calls]
                 error = _stall_error(busy or self._ranks, timer.timeout_s)
                 await self.close(grace_s=0)

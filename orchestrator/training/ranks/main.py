@@ -18,8 +18,8 @@ from typing import Any, NoReturn
 
 from orchestrator.heartbeat import PULSE_S, beat_count
 from orchestrator.plugins import frozen_plugins
-from orchestrator.runtime.guard import STOP_SIGNALS
 from orchestrator.runtime.output import filter_python_output
+from orchestrator.runtime.signals import STOP_SIGNALS
 from orchestrator.training.ranks.messages import (
     KEY_VARIABLE,
     LENGTH,
