@@ -46,7 +46,7 @@ class Progress:
             self._last_heard = time.monotonic()
             log.info("%s", self)
 
-    def finish_step(self, step: int, reward: float | None, tokens_per_second: float) -> None:
+    def finish_step(self, step: int, reward: float | None, tokens_per_second: float | None) -> None:
         self.step, self.reward, self.tokens_per_second = step, reward, tokens_per_second
         pace = (time.monotonic() - self._started) / (step - self._first_step)
         self.seconds_left = pace * (self.steps - step)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from orchestrator.algorithms.advantages import advantage_estimator, assign_advantages
 from orchestrator.algorithms.losses import PolicyLoss, kl_estimate
-from orchestrator.config.run import Config
+from orchestrator.config.settings import Settings
 from orchestrator.records import Group, Rollout
 from orchestrator.training.datum import Datum, FieldValue, Metrics, Output, Totals
 from orchestrator.training.optimizer import finite_or_none, learning_rate
@@ -32,7 +32,7 @@ class _Minibatch(NamedTuple):
 
 
 async def policy_gradient_step(
-    config: Config,
+    config: Settings,
     models: Mapping[str, Trainer],
     groups: Sequence[Group],
     probe: Group,

@@ -4,18 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from orchestrator.algorithms.losses import cross_entropy
-from orchestrator.training.datum import Datum, Metrics
+from orchestrator.training.datum import Datum
 from orchestrator.training.optimizer import finite_or_none
 from orchestrator.training.trainer import Trainer
 
 VALIDATION_BATCH_SIZE = 256
-
-
-async def supervised_step(policy: Trainer, data: Sequence[Datum], step: int) -> Metrics:
-    result = await policy.update(data, cross_entropy, step)
-    tokens = sum(datum.token_count for datum in data)
-    return result.metrics() | {"rows": len(data), "completion_tokens": tokens}
 
 
 async def validation_loss(policy: Trainer, data: Sequence[Datum]) -> float | None:

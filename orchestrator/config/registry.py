@@ -10,10 +10,10 @@ from importlib import import_module
 from typing import Any
 
 STAGES = {
-    "sft": "orchestrator.config.stages:SftStage",
-    "rl": "orchestrator.config.stages:RlStage",
-    "evaluate": "orchestrator.config.stages:EvaluateStage",
-    "export": "orchestrator.config.stages:ExportStage",
+    "sft": "orchestrator.stages.sft:SftStage",
+    "rl": "orchestrator.stages.rl:RlStage",
+    "evaluate": "orchestrator.stages.evaluate:EvaluateStage",
+    "export": "orchestrator.stages.export:ExportStage",
 }
 
 ENVIRONMENTS = {

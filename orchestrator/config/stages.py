@@ -173,44 +173,6 @@ class SftStage(StageConfig):
         return -(-training_rows // self.batch_size)
 
 
-class RlStage(StageConfig):
-    """Reinforcement learning on the environment's tasks."""
-
-    kind: Literal["rl"]
-
-    samples_rollouts = True
-
-    def roles(self, settings: Settings) -> tuple[ModelRole, ...]:
-        return (POLICY, REFERENCE) if settings.algorithm.kl_coef else (POLICY,)
-
-    def describe(self, settings: Settings, weights: str) -> str:
-        rollout = settings.rollout
-        return (
-            f"{counted(settings.training.steps, 'step')} of {settings.algorithm.name} on "
-            f"{weights}, {counted(rollout.prompts_per_step, 'prompt')} x {rollout.group_size} "
-            "samples"
-        )
-
-
-class EvaluateStage(StageConfig):
-    """Measures the weights so far, for example on sets that only this stage names."""
-
-    kind: Literal["evaluate"]
-
-    trains = False
-    unused_sections = ("algorithm", "training")
-
-
-class ExportStage(StageConfig):
-    """Writes the weights so far to `exports/`, with LoRA merged, a tokenizer and a model card."""
-
-    kind: Literal["export"]
-
-    trains = False
-    exports = True
-    unused_sections = ("algorithm", "environment", "rollout", "training", "evaluation", "sandbox")
-
-
 Stages = list[Annotated[StageConfig, ByKind(STAGES, unloaded_plugin=UnloadedStageConfig)]]
 STAGE_SECTIONS = tuple(key for key in StageConfig.model_fields if key not in ("kind", "name"))
 """What a stage may override."""

@@ -12,7 +12,9 @@ from orchestrator.planning.plan import Job, Plan
 from orchestrator.progress import Progress
 from orchestrator.runtime.hardware import gc_frozen, release_memory
 from orchestrator.runtime.signals import run_async
-from orchestrator.stages import evaluate, export, rl, sft
+from orchestrator.stages.base import StandaloneStage, TrainingStage
+from orchestrator.stages.evaluate import run_evaluation
+from orchestrator.stages.loop import train
 from orchestrator.stages.outputs import is_job_finished, record_job_finished
 from orchestrator.stages.resources import RunResources
 from orchestrator.store.run_folder import RunFolder
@@ -21,13 +23,6 @@ from orchestrator.validation.preflight import check_on_login_node
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
-
-JOBS = {
-    "evaluate": evaluate.run_evaluation,
-    "sft": sft.run_sft,
-    "rl": rl.run_rl,
-    "export": export.run_export,
-}
 
 
 def run_jobs_locally(
@@ -86,5 +81,12 @@ async def _run_jobs(
 async def _run_job(job: Job, run: RunResources) -> None:
     if job.kind == "preflight":
         await preflight.run_preflight(job, run)
+        return
+    resources = run.for_stage(job.stage)
+    if job.kind == "evaluate":  # the plan adds these before and after any stage
+        await run_evaluation(job, resources)
+    elif isinstance(resources.stage, TrainingStage):
+        await train(resources.stage, job, resources)
     else:
-        await JOBS[job.kind](job, run.for_stage(job.stage))
+        assert isinstance(resources.stage, StandaloneStage)
+        await resources.stage.run(job, resources)

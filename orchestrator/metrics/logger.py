@@ -2,61 +2,145 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.errors import RunError
-from orchestrator.models.profiling import Stopwatch
+from orchestrator.progress import Progress
 from orchestrator.records import Group
 from orchestrator.reporting.findings import FindingMonitor
-from orchestrator.reporting.metrics import commonest_error, commonest_failure, training_metrics
+from orchestrator.reporting.metrics import (
+    NO_ROLLOUTS,
+    commonest_error,
+    commonest_failure,
+    training_metrics,
+)
 from orchestrator.reporting.text import number
-from orchestrator.rollout.collector import RolloutBatch
-from orchestrator.runtime.signals import uninterrupted
-from orchestrator.stages.resources import Resources
-from orchestrator.store.run_folder import TrainProgress
-from orchestrator.training.checkpointer import Checkpointer
-from orchestrator.training.datum import Metrics
+from orchestrator.store.results import Line
+from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import counted
 
+if TYPE_CHECKING:
+    from orchestrator.models.profiling import Stopwatch
+
+log = logging.getLogger(__name__)
+
+ROLLOUT_PHASES = ("sampling", "generating", "training", "publishing")
+LOGGED_RATES = ("no_signal_rate", "truncated_rate", "failure_rate", "error_rate")
 PATIENCE_STEPS = 3
 MAX_MEAN_LOGPROB_GAP = 0.2
-"""At temperature 1. Rounding to bfloat16 gives a few hundredths."""
-
-StepMetrics = dict[str, Any]
-
-
-def is_wasted_step(metrics: StepMetrics) -> bool:
-    return metrics["error_rate"] == 1 or metrics["grad_norm"] is None
+"""Per token, between the sampler and the trainer, at temperature 1. Rounding to bfloat16 alone
+gives a few hundredths."""
 
 
-def _fresh_gap(metrics: StepMetrics) -> float:
-    """Stale rollouts differ from the trainer by their age alone, so they prove nothing."""
-    return metrics.get("fresh_logprob_gap" if metrics["staleness_max"] else "logprob_gap_mean") or 0
+class StepLogger:
+    """Writes a stage's lines of `metrics.jsonl`, and watches them for signs of trouble."""
+
+    def __init__(
+        self, stage: str, folder: RunFolder, progress: Progress, rollout: RolloutConfig, steps: int
+    ) -> None:
+        self._stage, self._results, self._progress = stage, folder.results, progress
+        self._monitor = DivergenceMonitor(rollout, steps, folder.results.metrics(stage))
+        self._findings = FindingMonitor(folder, stage)
+        self._last_line: Line = {}
+        self._last_groups: Sequence[Group] = ()
+        self._has_shown_failure = False
+
+    def record(
+        self,
+        step: int,
+        metrics: Mapping[str, float | None],
+        groups: Sequence[Group],
+        validation_losses: Mapping[str, float | None],
+        stopwatch: "Stopwatch",
+    ) -> Line:
+        """Saves the step's line and its rollouts, logs the step, and returns the line."""
+        line: Line = {"stage": self._stage, "step": step}
+        if groups:
+            line |= training_metrics(groups, weights_version=step - 1) | dict(metrics)
+            line |= {key: loss for key, loss in validation_losses.items() if loss is not None}
+        else:
+            line |= {**NO_ROLLOUTS, **metrics, **validation_losses}
+        line |= _seconds(stopwatch, ROLLOUT_PHASES if groups else ())
+        self._results.add_step(line, groups or None)
+        self._last_line, self._last_groups = line, groups
+
+        tokens = line.get("completion_tokens")
+        speed = None if tokens is None else tokens / line["step_seconds"]
+        self._progress.finish_step(step, line["reward_mean"], speed)
+        log.info(
+            "%s  %s", self._progress, _rollout_summary(line) if groups else _loss_summary(line)
+        )
+        if line.get("failures") and not self._has_shown_failure:
+            self._has_shown_failure = True
+            log.warning(
+                "%s failed and scored lowest. The commonest cause: %s",
+                counted(line["failures"], "rollout"),
+                commonest_failure(groups),
+            )
+        return line
+
+    def check_last_step(self) -> None:
+        """Logs any new findings. Raises `RunError` if training cannot recover."""
+        if self._last_groups:
+            self._findings.after_step(self._last_line)
+        self._monitor.check(self._last_line, self._last_groups)
+
+    def check_evaluations(self) -> None:
+        """Logs a finding if the held-out reward does not follow the training reward."""
+        self._findings.after_evaluation()
+
+
+def is_wasted_step(line: Line) -> bool:
+    """Whether every rollout met an outage, or the gradient was not finite."""
+    return bool(line["error_rate"] == 1 or line["grad_norm"] is None)
+
+
+def _seconds(stopwatch: "Stopwatch", phases: Sequence[str]) -> dict[str, float]:
+    """The validation loss is computed within a step, but does not count toward its time."""
+    seconds = stopwatch.metrics(*phases, "validating")
+    validating = seconds.pop("validating_seconds")
+    for key in seconds.keys() & {"training_seconds", "step_seconds"}:
+        seconds[key] -= validating
+    return seconds
+
+
+def _rollout_summary(line: Line) -> str:
+    no_signal, truncated, failed, errors = (line[key] for key in LOGGED_RATES)
+    return (
+        f"grad norm {number(line['grad_norm'], '.2f')}  no signal {no_signal:.0%}  "
+        f"truncated {truncated:.0%}  failed {failed:.0%}  errors {errors:.0%}"
+    )
+
+
+def _loss_summary(line: Line) -> str:
+    summary = f"loss {number(line['loss'])}  grad norm {number(line['grad_norm'], '.2f')}"
+    if line["validation_loss"] is not None:
+        summary += f"  validation loss {line['validation_loss']:.3f}"
+    return summary
 
 
 class DivergenceMonitor:
-    def __init__(self, rollout: RolloutConfig, steps: int, history: Iterable[StepMetrics]) -> None:
+    """Stops a stage once a fatal symptom has lasted for several steps in a row."""
+
+    def __init__(self, rollout: RolloutConfig, steps: int, history: Iterable[Line]) -> None:
+        """`history` has the lines from before a resume, which count toward the streaks."""
         self._max_error_rate = rollout.max_error_rate
-        self._max_gap = MAX_MEAN_LOGPROB_GAP / min(rollout.temperature, 1)  # it magnifies rounding
+        # A low temperature magnifies rounding errors in the logits.
+        self._max_gap = MAX_MEAN_LOGPROB_GAP / min(rollout.temperature, 1)
         self._patience = min(PATIENCE_STEPS, steps)
         self._streaks: Counter[str] = Counter()
         self._has_scored = False
-        for metrics in history:
-            self._persisting(metrics)
+        for line in history:
+            self._update_streaks(line)
 
-    def check(self, metrics: StepMetrics, groups: Sequence[Group] = ()) -> None:
-        step, error_rate, symptoms = (
-            metrics["step"],
-            metrics["error_rate"],
-            self._persisting(metrics),
-        )
+    def check(self, line: Line, groups: Sequence[Group]) -> None:
+        step, symptoms = line["step"], self._update_streaks(line)
         if "errors" in symptoms:
             raise RunError(
-                f"errors persist: {error_rate:.0%} of step {step}'s rollouts got no reward, and "
-                f"{self._patience} steps in a row were past rollout.max_error_rate. "
+                f"errors persist: {line['error_rate']:.0%} of step {step}'s rollouts got no "
+                f"reward, and {self._patience} steps in a row were past rollout.max_error_rate. "
                 f"The commonest cause: {commonest_error(groups)}"
             )
         if "failures" in symptoms:
@@ -66,25 +150,26 @@ class DivergenceMonitor:
             )
         if "not finite" in symptoms:
             raise RunError(f"the gradient was not finite for {self._patience} steps in a row")
-        if "apart" in symptoms:
+        if "logprob gap" in symptoms:
             raise RunError(
-                "the sampler does not compute the trainer's model: their logprobs of fresh "
-                f"rollouts were over {self._max_gap:g} a token apart for {self._patience} steps "
-                f"in a row ({_fresh_gap(metrics):.2f} in step {step}). The sampler may "
-                "have taken only part of an update, or be quantized. Try topology.engine = "
+                "the sampler does not compute the trainer's model: on on-policy rollouts, their "
+                f"logprobs differed by over {self._max_gap:g} per token for {self._patience} steps "
+                f"in a row ({_on_policy_gap(line):.2f} in step {step}). The sampler may have "
+                "loaded only part of a weight update, or be quantized. Try topology.engine = "
                 '"builtin", or model.dtype = "float32" to rule out rounding'
             )
 
-    def _persisting(self, metrics: StepMetrics) -> set[str]:
-        """The symptoms that have now lasted another `patience` steps."""
-        error_rate = metrics["error_rate"] or 0
-        failures = metrics.get("failures", 0)
-        self._has_scored |= failures + metrics.get("errors", 0) < metrics.get("rollouts", 0)
+    def _update_streaks(self, line: Line) -> set[str]:
+        """Returns the symptoms whose streak has just reached a multiple of the patience. A run
+        that was stopped and then resumed thus gets that many steps again."""
+        error_rate = line["error_rate"] or 0
+        failures = line.get("failures", 0)
+        self._has_scored |= failures + line.get("errors", 0) < line.get("rollouts", 0)
         present = {
             "failures": failures and not self._has_scored,
             "errors": error_rate > self._max_error_rate or error_rate == 1,
-            "not finite": metrics["grad_norm"] is None,
-            "apart": _fresh_gap(metrics) > self._max_gap,
+            "not finite": line["grad_norm"] is None,
+            "logprob gap": _on_policy_gap(line) > self._max_gap,
         }
         self._streaks = Counter(
             {name: self._streaks[name] + 1 for name in present if present[name]}
@@ -92,73 +177,6 @@ class DivergenceMonitor:
         return {name for name, steps in self._streaks.items() if steps % self._patience == 0}
 
 
-log = logging.getLogger(__name__)
-
-PHASES = ("sampling", "generating", "training", "publishing")
-RATES = ("no_signal_rate", "truncated_rate", "failure_rate", "error_rate")
-
-
-class _Entry(NamedTuple):
-    position: TrainProgress
-    batch: RolloutBatch
-    metrics: dict[str, Any]
-    updates: int
-
-
-class StepLogger:
-    def __init__(
-        self, resources: Resources, stage: str, keeper: Checkpointer, stopwatch: Stopwatch
-    ) -> None:
-        self._resources, self._stage = resources, stage
-        self._keeper, self._stopwatch = keeper, stopwatch
-        config, history = resources.config, resources.folder.results.metrics(stage)
-        self._health = DivergenceMonitor(config.rollout, config.training.steps, history)
-        self.lookout = FindingMonitor(resources.folder, stage)
-        self._entries: dict[int, _Entry] = {}
-        self._has_shown_failure = False
-
-    @contextmanager
-    def step(self, step: int) -> Iterator[None]:
-        """Once it is noted, a step counts, even if the samplers never get its weights."""
-        self._stopwatch.reset()
-        try:
-            yield
-        finally:
-            if step in self._entries:
-                with uninterrupted():
-                    self._record(self._entries[step])
-        entry = self._entries.pop(step)
-        self.lookout.after_step(entry.metrics)
-        self._health.check(entry.metrics, entry.batch.sampled)
-
-    async def note(self, position: TrainProgress, batch: RolloutBatch, update: Metrics) -> None:
-        metrics = {
-            "stage": self._stage,
-            "step": position.step,
-            **training_metrics(batch.sampled, weights_version=position.step - 1),
-            "stale_dropped": batch.stale_dropped,
-            **update,
-        }
-        updates = await self._keeper.updates()
-        self._entries[position.step] = _Entry(position, batch, metrics, updates)
-
-    def _record(self, entry: _Entry) -> None:
-        metrics, progress = entry.metrics, self._resources.progress
-        metrics |= self._stopwatch.metrics(*PHASES)
-        self._resources.folder.results.add_step(metrics, entry.batch.sampled)
-        self._keeper.reach(entry.position, is_wasted_step(metrics), entry.updates)
-        tokens_per_second = metrics["completion_tokens"] / metrics["step_seconds"]
-        progress.finish_step(metrics["step"], metrics["reward_mean"], tokens_per_second)
-        log.info(
-            "%s  grad norm %s  no signal %.0f%%  truncated %.0f%%  failed %.0f%%  errors %.0f%%",
-            progress,
-            number(metrics["grad_norm"], ".2f"),
-            *(100 * metrics[key] for key in RATES),
-        )
-        if metrics["failures"] and not self._has_shown_failure:
-            self._has_shown_failure = True
-            log.warning(
-                "%s failed and scored lowest. The commonest cause: %s",
-                counted(metrics["failures"], "rollout"),
-                commonest_failure(entry.batch.sampled),
-            )
+def _on_policy_gap(line: Line) -> float:
+    """Stale rollouts differ from the trainer by their age alone, so their gap proves nothing."""
+    return line.get("fresh_logprob_gap" if line["staleness_max"] else "logprob_gap_mean") or 0

@@ -197,7 +197,7 @@ LASTING: tuple[Rule, ...] = (no_signal, entropy_collapse, mostly_truncated, fail
 def stage_findings(stage: StageHistory, results: ResultFiles) -> list[Finding]:
     """What holds of the stage as a whole, or else of its last steps. A bad start that training
     overcame is no finding."""
-    if stage.kind != "rl" or not stage.metrics:
+    if not stage.has_rollouts:
         return []
     opening = stage.metrics[:WINDOW]
     whole = StepWindow(stage.metrics, opening, results)

@@ -32,6 +32,11 @@ class StageHistory:
     """From its first weights to its last."""
 
     @property
+    def has_rollouts(self) -> bool:
+        """Whether it trained on rollouts. Its kind cannot say, since that may be a user's own."""
+        return any(line.get("rollouts") for line in self.metrics)
+
+    @property
     def histories(self) -> dict[str, list[Evaluation]]:
         """Of the sets that its first weights were evaluated on."""
         found = by_set(self.evaluations).items()

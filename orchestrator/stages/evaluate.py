@@ -1,8 +1,8 @@
 """The `evaluate` stage, and every other evaluation of a model on held-out sets."""
 
 import logging
+from typing import TYPE_CHECKING, Literal
 
-from orchestrator.config.run import Config
 from orchestrator.config.settings import grader_weights
 from orchestrator.data.fingerprints import content_id, hash_texts
 from orchestrator.data.prompts import prompt_messages
@@ -10,27 +10,44 @@ from orchestrator.data.tasks import SeedList, TaskList
 from orchestrator.errors import RunError
 from orchestrator.planning.placement import samples_in_driver
 from orchestrator.planning.plan import Job
+from orchestrator.records import Group
 from orchestrator.reporting.evaluations import evaluation_record, evaluation_score
 from orchestrator.reporting.findings import TRUNCATED_RATE
 from orchestrator.reporting.metrics import commonest_error
 from orchestrator.reporting.text import score_line
 from orchestrator.rollout.runner import GroupRequest, RolloutRunner
 from orchestrator.seeding import derive_seed, seed_global_generators
-from orchestrator.stages.resources import Resources
+from orchestrator.stages.base import StandaloneStage
 from orchestrator.store.results import Line
 from orchestrator.wording import counted
+
+if TYPE_CHECKING:
+    from orchestrator.environments.building import EvalSet
+    from orchestrator.stages.resources import Resources
 
 log = logging.getLogger(__name__)
 
 RETRY_DELAYS_S = (0.5, 2.0)
 
 
-async def run_evaluation(job: Job, resources: Resources) -> None:
-    await evaluate_sets(job, resources, await _runner_for(job, resources))
-    record_seen_openings(job, resources)
+class EvaluateStage(StandaloneStage):
+    """Measures the weights so far, for example on sets that only this stage names."""
+
+    kind: Literal["evaluate"]
+
+    unused_sections = ("algorithm", "training")
+
+    async def run(self, job: Job, resources: "Resources") -> None:
+        await run_evaluation(job, resources)
 
 
-async def _runner_for(job: Job, resources: Resources) -> RolloutRunner:
+async def run_evaluation(job: Job, resources: "Resources") -> None:
+    """Evaluates saved weights, the base model or a remote model on the job's sets."""
+    await evaluate_sets(job, resources, await _start_runner(job, resources))
+    _record_seen_prompts(job, resources)
+
+
+async def _start_runner(job: Job, resources: "Resources") -> RolloutRunner:
     if resources.config.topology.is_remote:
         return resources.remote_runner()
     version = len(resources.folder.results.metrics(job.weights)) if job.weights else 0
@@ -40,83 +57,92 @@ async def _runner_for(job: Job, resources: Resources) -> RolloutRunner:
     return resources.runner(await resources.server_engine(resources.initial_weights(job), version))
 
 
-def is_evaluation_due(step: int, config: Config) -> bool:
-    every = config.evaluation.every
-    return every is not None and step > 0 and step % every == 0
-
-
 async def evaluate_sets(
-    job: Job, resources: Resources, player: RolloutRunner, own_steps: int = 0
+    job: Job, resources: "Resources", runner: RolloutRunner, steps_done: int = 0
 ) -> None:
-    """The job's sets, but for those that these weights already have a score on. Training goes on
-    past an evaluation in which every rollout fails."""
-    results = resources.folder.results
-    earlier = resources.plan.before(job)
-    step = own_steps + sum(line["stage"] in earlier for line in results.metrics())
+    """Evaluates each of the job's sets that these weights have no score on yet. `steps_done`
+    counts the job's own training steps."""
+    results, earlier = resources.folder.results, resources.plan.before(job)
+    step = steps_done + sum(line["stage"] in earlier for line in results.metrics())
     done = {e["set"] for e in results.evaluations() if e["step"] == step and e["error_rate"] < 1}
-    for held_out in resources.eval_sets:
-        label, measurement = held_out.name, held_out.measurement
-        if (name := job.sets.get(label)) is None or name in done:
+    for eval_set in resources.eval_sets:
+        if (name := job.sets.get(eval_set.name)) is None or name in done:
             continue
-        # No step in the seed: the same luck before and after narrows the paired interval, and
-        # evaluating a saved model again gives the same score.
-        seed = measurement.seed(resources.config.seed)
-        seed_global_generators(seed, "eval", label)
-        draws = [
-            GroupRequest(held_out.environment, task, derive_seed(seed, "eval", label, task.id))
-            for task in held_out.tasks
-        ]
-        resources.progress.begin_activity(f"evaluating {name}", len(draws) * measurement.samples)
-        rules = resources.episode_limits(measurement)
-        groups = await player.run(draws, measurement.samples, rules, RETRY_DELAYS_S)
+        tasks, measurement = eval_set.tasks, eval_set.measurement
+        resources.progress.begin_activity(f"evaluating {name}", len(tasks) * measurement.samples)
+        groups = await _sample(eval_set, resources, runner)
 
-        weights = grader_weights(resources.config, label)
+        weights = grader_weights(resources.config, eval_set.name)
         record = evaluation_record(name, step, groups, measurement.pass_reward, weights)
         record["stage"] = job.name if job.trains else job.weights
-        if isinstance(held_out.tasks, TaskList):
-            rows = sorted(f"{content_id(draw.task.row)} {draw.task.id}" for draw in draws)
+        if isinstance(tasks, TaskList):
+            rows = sorted(f"{content_id(task.row)} {task.id}" for task in tasks)
             record["rows_hash"] = f"{hash_texts(rows):016x}"
         results.add_evaluation(record, groups)
+        # An outage during one evaluation is no reason to end training.
         if record["error_rate"] == 1 and not job.trains:
             raise RunError(
                 f"no rollout on `{name}` got a reward. The cause: {commonest_error(groups)}"
             )
-        log.info("%s", score_line(evaluation_score(record)))
-        if (rate := record["truncated_rate"]) > TRUNCATED_RATE:
-            log.info(
-                "%.0f%% of those replies were cut off by a token limit and graded unfinished; "
-                "to give them room, raise max_new_tokens",
-                100 * rate,
-            )
-        if record["errors"]:
-            log.warning("the commonest error on %s: %s", name, commonest_error(groups))
+        _log_score(record, groups)
 
 
-def record_seen_openings(job: Job, resources: Resources) -> None:
-    """After an evaluation. Different seeds may give one task, which shows only once they have been
-    played. Where an episode is a single turn, its opening is all that the model is given."""
+async def _sample(
+    eval_set: "EvalSet", resources: "Resources", runner: RolloutRunner
+) -> list[Group]:
+    # The seed does not depend on the step. Using the same random numbers before and after training
+    # narrows the paired interval, and evaluating a saved model again gives the same score.
+    label, measurement = eval_set.name, eval_set.measurement
+    seed = measurement.seed(resources.config.seed)
+    seed_global_generators(seed, "eval", label)
+    requests = [
+        GroupRequest(eval_set.environment, task, derive_seed(seed, "eval", label, task.id))
+        for task in eval_set.tasks
+    ]
+    limits = resources.episode_limits(measurement)
+    return await runner.run(requests, measurement.samples, limits, RETRY_DELAYS_S)
+
+
+def _log_score(record: Line, groups: list[Group]) -> None:
+    log.info("%s", score_line(evaluation_score(record)))
+    if (rate := record["truncated_rate"]) > TRUNCATED_RATE:
+        log.info(
+            "%.0f%% of those replies were cut off by a token limit and graded unfinished; "
+            "to give them room, raise max_new_tokens",
+            100 * rate,
+        )
+    if record["errors"]:
+        log.warning("the commonest error on %s: %s", record["set"], commonest_error(groups))
+
+
+def _record_seen_prompts(job: Job, resources: "Resources") -> None:
+    """Records the held-out seeds whose prompt also came up in training. Different seeds may
+    generate the same task, which shows only in their rollouts. This looks only at single-turn
+    episodes, where the prompt is all that the model is given."""
     results, overlap = resources.folder.results, resources.folder.run().get("overlap", {})
     latest = {each["set"]: each["step"] for each in results.evaluations()}
-    for held_out in resources.eval_sets:
-        if not isinstance(held_out.tasks, SeedList) or job.sets.get(held_out.name) not in latest:
+    for eval_set in resources.eval_sets:
+        if not isinstance(eval_set.tasks, SeedList) or job.sets.get(eval_set.name) not in latest:
             continue
-        name = job.sets[held_out.name]
-        played = [each for each in results.evaluation_rollouts(name, latest[name]) if each["turns"]]
-        openings = {each["task_id"]: _opening(each) for each in played}
-        # Tasks that all open alike differ in what they hide.
-        if len(set(openings.values())) < 2 or any(len(each["turns"]) > 1 for each in played):
+        name = job.sets[eval_set.name]
+        rollouts = [r for r in results.evaluation_rollouts(name, latest[name]) if r["turns"]]
+        prompts = {each["task_id"]: _prompt_hash(each) for each in rollouts}
+        # If all tasks have the same prompt, they differ in hidden state, as Wordle's do.
+        if len(set(prompts.values())) < 2 or any(len(each["turns"]) > 1 for each in rollouts):
             continue
         trained = {
-            _opening(rollout)
+            _prompt_hash(rollout)
             for line in results.metrics()
-            if line["rollouts"]
+            if line.get("rollouts")
             for rollout in results.training_rollouts(line["stage"], line["step"])
         }
-        if seen := [task for task, opening in openings.items() if opening in trained]:
-            log.warning("%s of %s open as a trained one did", counted(len(seen), "task"), name)
+        if seen := [task for task, prompt in prompts.items() if prompt in trained]:
+            log.warning(
+                "%s of %s: the same prompt came up in training", counted(len(seen), "task"), name
+            )
             overlap[name] = list(dict.fromkeys([*overlap.get(name, ()), *seen]))
             resources.folder.update_run(overlap=overlap)
 
 
-def _opening(rollout: Line) -> int:
+def _prompt_hash(rollout: Line) -> int:
     return hash(repr(prompt_messages(rollout["messages"])))

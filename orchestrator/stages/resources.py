@@ -21,7 +21,7 @@ from orchestrator.config.model import ModelConfig
 from orchestrator.config.rollout import EndpointConfig, RolloutConfig
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.data.sft import SftDataset
+from orchestrator.data.sft import SftDataset, SftDataSettings
 from orchestrator.data.splits import validation_name
 from orchestrator.environments.base import Environment
 from orchestrator.environments.building import EvalSet, build_environment
@@ -163,8 +163,9 @@ class Resources:
     def __init__(self, run: RunResources, name: str) -> None:
         self.run, self.name = run, name
         self.plan, self.folder, self.progress = run.plan, run.folder, run.progress
-        views = run.config.views
-        self.config = next((view for view in views if view.name == name), views[0]).config
+        resolved = run.config.stage_named(name)
+        self.stage, self.config = resolved.spec, resolved.config
+        self._sft_dataset: SftDataset | None = None
 
     # The model
 
@@ -249,11 +250,13 @@ class Resources:
         ]
         return [self.run.eval_set(*each) for each in (*held_out, *named)]
 
-    @cached_property
-    def demonstrations(self) -> SftDataset:
-        ((_, stage),) = self.config.sft_stages
-        solved = solver_demonstrations(self.config.environment, self.config.seed)
-        return SftDataset(stage, solved, self.run.history.earlier(validation_name(self.name)))
+    def sft_dataset(self, settings: SftDataSettings) -> SftDataset:
+        """The stage's own rows, split for validation. They are read once."""
+        if self._sft_dataset is None:
+            solved = solver_demonstrations(self.config.environment, self.config.seed)
+            earlier = self.run.history.earlier(validation_name(self.name))
+            self._sft_dataset = SftDataset(settings, solved, earlier)
+        return self._sft_dataset
 
     # Sampling
 

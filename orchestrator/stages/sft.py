@@ -1,107 +1,72 @@
-"""The `sft` stage: supervised fine-tuning on the assistant's replies."""
+"""The `sft` stage: supervised fine-tuning on the assistant's replies.
 
-import logging
+A method that differs from it only in its data or its loss can subclass `SftStage`, and override
+`encode` or `loss`. It then inherits the keys, the validation split and the checks of the rows.
+"""
+
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
-from orchestrator.algorithms.supervised import supervised_step, validation_loss
-from orchestrator.config.stages import SftStage
+from orchestrator.config import stages
 from orchestrator.config.training import TrainingConfig
-from orchestrator.data.sft import SftDataset
-from orchestrator.metrics.logger import DivergenceMonitor, is_wasted_step
-from orchestrator.models.profiling import Stopwatch
-from orchestrator.planning.plan import Job
-from orchestrator.progress import Progress
 from orchestrator.records import Task
-from orchestrator.reporting.metrics import NO_ROLLOUTS
-from orchestrator.reporting.text import number
-from orchestrator.rollout.demonstrations import encode_demonstration
-from orchestrator.runtime.signals import uninterrupted
 from orchestrator.seeding import derive_seed
-from orchestrator.stages.evaluate import evaluate_sets, is_evaluation_due
-from orchestrator.stages.resources import Resources
-from orchestrator.stages.trainers import (
-    current_engine,
-    profiled_if_due,
-    start_trainers,
-    weight_sync,
-)
-from orchestrator.store.run_folder import TrainProgress
-from orchestrator.training.checkpointer import Checkpointer
-from orchestrator.training.datum import Datum
+from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
+from orchestrator.training.datum import Datum, Loss
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from orchestrator.rollout.chat_templates import Renderer
+    from orchestrator.stages.resources import Resources
 
 
-async def run_sft(job: Job, resources: Resources) -> None:
-    config, results, progress = resources.config, resources.folder.results, resources.progress
-    data, ((_, stage),) = resources.demonstrations, config.sft_stages
-    training, seed = _schedule(config.training, stage, data), derive_seed(config.seed, job.name)
+class SftStage(stages.SftStage, TrainingStage):
+    """Supervised fine-tuning on the assistant's replies in chat rows."""
 
-    def encoded(rows: Iterable[Task]) -> list[Datum]:
-        return [
-            Datum.from_segments(encode_demonstration(resources.renderer, row).segments)
-            for row in rows
-        ]
+    def schedule(self, resources: "Resources") -> TrainingConfig:
+        training, data = resources.config.training, resources.sft_dataset(self)
+        steps = self.epochs * data.steps_per_epoch if self.epochs else training.steps
+        ratio = self.warmup_ratio
+        warmup = training.warmup_steps if ratio is None else math.ceil(round(ratio * steps, 6))
+        return training.model_copy(update={"steps": steps, "warmup_steps": warmup})
 
-    async def validate() -> float | None:
-        progress.begin_activity("validating")
-        return await validation_loss(policy, encoded(data.validation))
+    def encode(self, row: Task, renderer: "Renderer") -> Datum:
+        """Turns a row into what the loss sees. Preflight calls this on every row, and reports
+        each `InputError` that it raises."""
+        from orchestrator.rollout.demonstrations import encode_demonstration
 
-    async with start_trainers(resources, job, training) as models:
-        policy = models["policy"]
-        sync = weight_sync(resources, job, policy)
-        keeper, stopwatch = Checkpointer(resources, job, policy), Stopwatch(resources.device)
-        start = await keeper.restore(training.steps)
-        health = DivergenceMonitor(config.rollout, training.steps, results.metrics(job.name))
+        return Datum.from_segments(encode_demonstration(renderer, row).segments)
 
-        async with keeper.keeping():
-            for step in range(start.step + 1, training.steps + 1):
-                if is_evaluation_due(step - 1, config):
-                    engine = await current_engine(resources, sync, step - 1)
-                    await evaluate_sets(job, resources, resources.runner(engine), step - 1)
-                    await engine.sleep()
-                    await keeper.save_if_best(step - 1)
-                before = {"validation_loss_before": await validate()} if step == 1 else {}
+    def loss(self) -> Loss:
+        """Returns the training loss. The validation loss is always the cross-entropy."""
+        from orchestrator.algorithms.losses import cross_entropy
 
-                async with profiled_if_due(resources, job, policy, step):
-                    with uninterrupted():
-                        stopwatch.reset()
-                        progress.begin_activity("training")
-                        rows = encoded(data.batch(step, seed))
-                        update = await supervised_step(policy, rows, step)
-                        seconds = stopwatch.metrics()
-                        validates = is_evaluation_due(step, config) or step == training.steps
-                        metrics = {
-                            "stage": job.name,
-                            "step": step,
-                            **NO_ROLLOUTS,
-                            **update,
-                            **before,
-                            "validation_loss": await validate() if validates else None,
-                            **seconds,
-                        }
-                        results.add_step(metrics)
-                        keeper.reach(
-                            TrainProgress(step), is_wasted_step(metrics), await keeper.updates()
-                        )
-                        _announce(progress, metrics)
-                health.check(metrics)
-                await keeper.save_if_due(step)
+        return cross_entropy
+
+    def build(self, context: TrainingContext) -> "SftMethod":
+        return SftMethod(self, context)
 
 
-def _schedule(training: TrainingConfig, stage: SftStage, data: SftDataset) -> TrainingConfig:
-    steps = stage.epochs * data.steps_per_epoch if stage.epochs else training.steps
-    ratio = stage.warmup_ratio
-    warmup = training.warmup_steps if ratio is None else math.ceil(round(ratio * steps, 6))
-    return training.model_copy(update={"steps": steps, "warmup_steps": warmup})
+class SftMethod(TrainingMethod[list[Datum]]):
+    def __init__(self, stage: SftStage, context: TrainingContext) -> None:
+        self._stage, self._policy, self._resources = stage, context.policy, context.resources
+        self._dataset, self._loss = context.resources.sft_dataset(stage), stage.loss()
+        self._seed = derive_seed(context.settings.seed, context.job.name)
 
+    async def batch(self, step: int) -> list[Datum]:
+        self._resources.progress.begin_activity("training")
+        return self._encode(self._dataset.batch(step, self._seed))
 
-def _announce(progress: Progress, metrics: dict[str, Any]) -> None:
-    tokens_per_second = metrics["completion_tokens"] / metrics["step_seconds"]
-    progress.finish_step(metrics["step"], None, tokens_per_second)
-    line = f"loss {number(metrics['loss'])}  grad norm {number(metrics['grad_norm'], '.2f')}"
-    if metrics["validation_loss"] is not None:
-        line += f"  validation loss {metrics['validation_loss']:.3f}"
-    log.info("%s  %s", progress, line)
+    async def update(self, batch: list[Datum], step: int) -> StepOutput:
+        result = await self._policy.update(batch, self._loss, step)
+        tokens = sum(datum.token_count for datum in batch)
+        return StepOutput(result.metrics() | {"rows": len(batch), "completion_tokens": tokens})
+
+    async def validation_loss(self) -> float | None:
+        from orchestrator.algorithms.supervised import validation_loss
+
+        self._resources.progress.begin_activity("validating")
+        return await validation_loss(self._policy, self._encode(self._dataset.validation))
+
+    def _encode(self, rows: Iterable[Task]) -> list[Datum]:
+        return [self._stage.encode(row, self._resources.renderer) for row in rows]

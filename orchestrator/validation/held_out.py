@@ -20,6 +20,7 @@ from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.planning.plan import Job
 from orchestrator.records import Task
 from orchestrator.stages.resources import Resources
+from orchestrator.stages.sft import SftStage
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
@@ -61,9 +62,12 @@ def split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
                 if isinstance(tasks, SeedList):  # only a service's can be on both sides
                     tasks = tasks[: RECORDED_SEEDS * isinstance(config, SynthConfig)]
                 record.add_trained(job.name, _fingerprints(environment, tasks))
-        elif job.kind == "sft" and isinstance(rows := own.demonstrations.train, TaskList):
+        elif job.trains and isinstance(own.stage, SftStage):
+            data = own.sft_dataset(own.stage)
+            if not isinstance(rows := data.train, TaskList):
+                continue
             record.add_trained(job.name, rows.fingerprints())
-            if isinstance(rest := own.demonstrations.validation, TaskList):
+            if isinstance(rest := data.validation, TaskList):
                 held_out += [(validation_name(job.name), rest)] * (rest.store is rows.store)
     for name, tasks in {(name, id(tasks)): (name, tasks) for name, tasks in held_out}.values():
         for row in tasks.fingerprints():

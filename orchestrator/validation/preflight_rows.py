@@ -16,10 +16,10 @@ from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
 from orchestrator.planning.plan import Job
 from orchestrator.records import Task
-from orchestrator.rollout.demonstrations import encode_demonstration
 from orchestrator.rollout.episode import EpisodeLimits
 from orchestrator.runtime.concurrency import PausableTimeout, map_concurrently
 from orchestrator.stages.resources import Resources
+from orchestrator.stages.sft import SftStage
 from orchestrator.validation.prompt_fit import prompt_check, require_known
 from orchestrator.wording import counted
 
@@ -58,8 +58,8 @@ class RowChecks:
                 tasks = environment.train_tasks = tasks.without(unreadable)
                 self._checked.add(_work(resources, environment, tasks, rules))
             log.info("%s: %s to train on", environment.name, counted(len(tasks), "task"))
-        if job.kind == "sft":
-            data = resources.demonstrations
+        if job.trains and isinstance(resources.stage, SftStage):
+            data = resources.sft_dataset(resources.stage)
             await self._demonstrations(resources, data.train)
             await self._demonstrations(resources, data.validation)
             rows = counted(len(data.train), "row")
@@ -154,14 +154,17 @@ class RowChecks:
         raise InputError("\n".join([*dict.fromkeys(self.faults), *lines, advice]))
 
     async def _demonstrations(self, resources: Resources, rows: Sequence[Task]) -> None:
-        ((_, stage),) = resources.config.sft_stages
+        stage = resources.stage
+        assert isinstance(stage, SftStage)
         limit = min(stage.max_tokens or math.inf, resources.context_length)
         what = "the stage's max_tokens" if limit == stage.max_tokens else "the model's context"
 
         async def check(position: int) -> None:
             row = rows[position]
-            for segment in encode_demonstration(resources.renderer, row).segments:
-                require_known(ids := segment.token_ids, resources.vocabulary_size, row)
+            for segment in stage.encode(row, resources.renderer).segments:
+                parts = segment.prompt, segment.response
+                ids = [token for part in parts for token in part.text_token_ids("the trainer")]
+                require_known(ids, resources.vocabulary_size, row)
                 if len(ids) > limit:
                     raise InputError(
                         f"{row.origin}: the row has {len(ids)} tokens, more than {what} ({limit})"

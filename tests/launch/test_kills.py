@@ -122,5 +122,5 @@ def test_a_disk_without_room_for_a_checkpoint_loses_nothing(project):
     assert finish(start(project, *launch, prepare=partial(_fill_the_disk_at, saved))) == 1
     assert "the disk is full in rl while" in run.summary["error"]
     assert os.strerror(errno.EFBIG) in run.summary["error"]
-    assert f"going on from {saved}" in run.resume().stderr
+    assert f"resuming from {saved}" in run.resume().stderr
     assert outcome(run) == outcome(project.run(*overrides))

@@ -82,7 +82,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(project):
         damage(run.path / "checkpoints/rl/step-000004" / name)
         said = run.resume().stderr
         assert f"step-000004 is damaged ({name}" in said
-        assert f"going on from {run.path}/checkpoints/rl/step-000002" in said
+        assert f"resuming from {run.path}/checkpoints/rl/step-000002" in said
         assert outcome(run) == unbroken
     for index in original.path.glob("checkpoints/rl/*/index.json"):
         index.write_text("")

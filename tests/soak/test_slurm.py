@@ -198,7 +198,7 @@ def test_preemption_a_notice_and_a_lost_node_change_nothing(project, slurm):
     slurm("scontrol", "update", "NodeName=one", "State=RESUME")
     come_back(4)
     slow.unlink()
-    assert finish(process).count("going on from") == 3
+    assert finish(process).count("resuming from") == 3
     assert outcome(run) == outcome(finished(project, *LONG, name="unbroken"))
 
 
@@ -211,7 +211,7 @@ def test_the_time_limit_brings_a_checkpoint_and_a_requeue(project, slurm):
     assert status(run)["checkpoint"].endswith(f"{len(run.metrics):06d}")
     slow.unlink()
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
-    assert "going on from" in finish(process)
+    assert "resuming from" in finish(process)
     assert outcome(run) == outcome(finished(project, steps, name="unbroken"))
 
 

@@ -36,7 +36,7 @@ def evaluation_chart(scores: Sequence[dict[str, Any]], stages: Sequence[StageHis
 
 
 def stage_charts(stage: StageHistory) -> list[LineChart]:
-    charts = _supervised(stage) if stage.kind == "sft" else _reinforced(stage.metrics)
+    charts = _reinforced(stage.metrics) if stage.has_rollouts else _supervised(stage)
     return [chart for chart in charts if chart]
 
 
@@ -131,7 +131,7 @@ def _step_seconds(stage: StageHistory) -> dict[str, float]:
     def total(phase: str) -> float:
         return sum(line.get(f"{phase}_seconds", 0.0) for line in stage.metrics)
 
-    training = total("step" if stage.kind == "sft" else "training")
+    training = total("training" if stage.has_rollouts else "step")
     if not all("forward_seconds" in line for line in stage.metrics):  # an older rlrun's steps
         return {"sampling and grading": total("sampling"), "training": training}
     parts = {label: total(phase) for label, phase in TRAINING_PHASES.items()}

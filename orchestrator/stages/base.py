@@ -1,0 +1,112 @@
+"""What a kind of stage implements.
+
+A stage that trains is a `TrainingStage`, which holds its config keys, and a `TrainingMethod`,
+which supplies batches and updates the models. The loop in `loop.py` does everything else. A stage
+that does not train is a `StandaloneStage`.
+
+Validation imports every kind that a config names, so this module and the kinds' own import torch
+only inside functions.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from orchestrator.config.settings import Settings
+from orchestrator.config.stages import POLICY, ModelRole, StageConfig
+from orchestrator.config.training import TrainingConfig
+from orchestrator.records import Group
+
+if TYPE_CHECKING:
+    from orchestrator.planning.plan import Job
+    from orchestrator.stages.models import Sampler
+    from orchestrator.stages.resources import Resources
+    from orchestrator.store.run_folder import TrainProgress
+    from orchestrator.training.spec import TrainerSpec
+    from orchestrator.training.trainer import Trainer
+
+Batch = TypeVar("Batch")
+
+
+@dataclass(frozen=True)
+class TrainingContext:
+    """What the loop gives a method, once the models are loaded and a checkpoint is restored."""
+
+    job: "Job"
+    resources: "Resources"
+    trainers: "Mapping[str, Trainer]"
+    """One for each of the stage's `roles`, by name."""
+    sampler: "Sampler | None"
+    """Set if the stage `samples_rollouts`. The loop sends it the new weights after each step."""
+    start: "TrainProgress"
+    """Where the stage resumes. In a new run, both counts are 0."""
+
+    @property
+    def settings(self) -> Settings:
+        """The run's settings, with the stage's overrides."""
+        return self.resources.config
+
+    @property
+    def policy(self) -> "Trainer":
+        return self.trainers[POLICY.name]
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """What a method reports about one step."""
+
+    metrics: Mapping[str, float | None]
+    """For `metrics.jsonl`. It must include those of the trainer's `UpdateResult.metrics()`."""
+    groups: Sequence[Group] = ()
+    """The rollouts that the step sampled. They are saved, and their metrics are added."""
+    tasks_drawn: int = 0
+    """A position in the data. A checkpoint keeps it, and a resume gets it in `context.start`."""
+
+
+class TrainingMethod(ABC, Generic[Batch]):
+    """Supplies the batches of a stage, and updates its models on them.
+
+    For a resumed run to equal an uninterrupted one, a step may depend only on its number, the
+    models and `tasks_drawn`. The global random generators are seeded anew before each step.
+    """
+
+    @abstractmethod
+    async def batch(self, step: int) -> Batch:
+        """Returns the batch for a step. Steps count from 1. A signal may cancel this call."""
+
+    @abstractmethod
+    async def update(self, batch: Batch, step: int) -> StepOutput:
+        """Trains on the batch. A signal waits until this has returned."""
+
+    async def validation_loss(self) -> float | None:
+        """Is called before the first step, at each evaluation and after the last step. The
+        checkpoint with the lowest value is kept as the best."""
+        return None
+
+    async def aclose(self) -> None:
+        """Stops any work in the background, however the stage ends."""
+
+
+class TrainingStage(StageConfig):
+    """The base class of every kind of stage that trains."""
+
+    @abstractmethod
+    def build(self, context: TrainingContext) -> TrainingMethod[Any]: ...
+
+    def schedule(self, resources: "Resources") -> TrainingConfig:
+        """Returns the `[training]` settings to use. Override it if the data decide the steps."""
+        return resources.config.training
+
+    def trainer_spec(self, role: ModelRole, policy: "TrainerSpec") -> "TrainerSpec":
+        """Says how to load the model of a role. By default, each starts as the policy does."""
+        return replace(policy, frozen=not role.is_trained)
+
+
+class StandaloneStage(StageConfig):
+    """The base class of the kinds of stage that do not train, and so run outside the loop."""
+
+    trains = False
+
+    @abstractmethod
+    async def run(self, job: "Job", resources: "Resources") -> None: ...

@@ -1,0 +1,143 @@
+"""The training loop, which every kind of training stage runs in.
+
+The stage supplies batches and updates. The loop owns evaluation, weight sync, logging, checkpoints
+and resume. Asynchronous RL needs no second loop: the stage's collector just samples ahead.
+"""
+
+from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from orchestrator.config.stages import POLICY
+from orchestrator.metrics.logger import StepLogger, is_wasted_step
+from orchestrator.models.profiling import Stopwatch
+from orchestrator.planning.plan import Job
+from orchestrator.reporting.history import stage_histories
+from orchestrator.runtime.signals import uninterrupted
+from orchestrator.seeding import seed_global_generators
+from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
+from orchestrator.stages.evaluate import evaluate_sets
+from orchestrator.stages.models import Sampler, start_trainers
+from orchestrator.stages.outputs import new_output
+from orchestrator.stages.resources import Resources
+from orchestrator.store.run_folder import TrainProgress
+from orchestrator.training.checkpointer import Checkpointer
+from orchestrator.training.spec import TrainerSpec
+
+
+async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
+    """Trains a stage from its newest checkpoint to its last step, and saves its weights."""
+    config, plan, folder = resources.config, resources.plan, resources.folder
+    training, tokenizer = stage.schedule(resources), resources.renderer.tokenizer
+    spec = TrainerSpec(
+        config.model, training, resources.initial_weights(job), (config.seed, job.name)
+    )
+    specs = {role.name: stage.trainer_spec(role, spec) for role in stage.roles(config)}
+
+    async with start_trainers(specs, resources) as trainers:
+        policy, stopwatch = trainers[POLICY.name], Stopwatch(resources.device)
+        checkpointer = Checkpointer(
+            job.name,
+            trainers,
+            tokenizer,
+            folder,
+            resources.progress,
+            training=training,
+            seed=config.seed,
+            best_step=lambda: stage_histories(folder)[job.name].best_step,
+        )
+        start = await checkpointer.restore(plan.before(job), [j.name for j in plan.after(job)])
+
+        async with checkpointer.saving_on_exit():
+            sampler = None
+            if stage.samples_rollouts:
+                sampler = await Sampler.start(policy, start.step, job, resources, stopwatch)
+            context = TrainingContext(job, resources, trainers, sampler, start)
+            logger = StepLogger(
+                job.name, folder, resources.progress, config.rollout, training.steps
+            )
+            async with aclosing(stage.build(context)) as method:
+                await _Loop(method, context, training.steps, checkpointer, logger, stopwatch).run()
+
+        resources.progress.begin_activity("saving the weights")
+        with new_output(job, plan, folder) as output:
+            await policy.save_weights(output, merge=not job.saves_adapter)
+            tokenizer.save_pretrained(output)
+
+
+@dataclass(frozen=True)
+class _Loop:
+    method: TrainingMethod[Any]
+    context: TrainingContext
+    steps: int
+    checkpointer: Checkpointer
+    logger: StepLogger
+    stopwatch: Stopwatch
+
+    async def run(self) -> None:
+        for step in range(self.context.start.step + 1, self.steps + 1):
+            # After the last step, the plan's next job evaluates the saved weights.
+            if self._evaluates_after(step - 1):
+                await self._evaluate(step - 1)
+                await self.checkpointer.save_if_best(step - 1)
+            losses = {"validation_loss_before": await self._validate()} if step == 1 else {}
+            async with self._profiled_if_due(step):
+                await self._step(step, losses)
+            self.logger.check_last_step()
+            await self.checkpointer.save_if_due(step)
+
+    async def _step(self, step: int, losses: dict[str, float | None]) -> None:
+        context, sampler = self.context, self.context.sampler
+        self.stopwatch.reset()
+        with self.stopwatch.phase("sampling"):
+            seed_global_generators(context.settings.seed, context.job.name, step)
+            batch = await self.method.batch(step)
+
+        with ExitStack() as on_exit, self.stopwatch.phase("training"):
+            context.resources.progress.begin_activity("training")
+            if sampler:
+                await sampler.sleep()
+            with uninterrupted():
+                output = await self.method.update(batch, step)
+                validates = self._evaluates_after(step) or step == self.steps
+                losses["validation_loss"] = await self._validate() if validates else None
+                # From here on the step counts, even if the sampler never gets its weights.
+                updates = await self.checkpointer.update_count()
+                on_exit.callback(self._record, step, output, losses, updates)
+            if sampler:
+                await sampler.wake(step)
+
+    def _record(
+        self, step: int, output: StepOutput, losses: dict[str, float | None], updates: int
+    ) -> None:
+        with uninterrupted():
+            line = self.logger.record(step, output.metrics, output.groups, losses, self.stopwatch)
+            reached = TrainProgress(step, output.tasks_drawn)
+            self.checkpointer.note_step(reached, updates, is_wasted_step(line))
+
+    def _evaluates_after(self, step: int) -> bool:
+        every = self.context.settings.evaluation.every
+        return every is not None and step > 0 and step % every == 0
+
+    async def _evaluate(self, step: int) -> None:
+        job, resources = self.context.job, self.context.resources
+        if sampler := self.context.sampler:
+            await evaluate_sets(job, resources, sampler.runner, step)
+            self.logger.check_evaluations()
+        else:
+            sampler = await Sampler.start(self.context.policy, step, job, resources, self.stopwatch)
+            await evaluate_sets(job, resources, sampler.runner, step)
+            await sampler.sleep()
+
+    async def _validate(self) -> float | None:
+        with self.stopwatch.phase("validating"):
+            return await self.method.validation_loss()
+
+    def _profiled_if_due(self, step: int) -> AbstractAsyncContextManager[None]:
+        if step != self.context.settings.training.profile_step:
+            return nullcontext()
+        resources = self.context.resources
+        folder = resources.folder.logs / f"profile-{self.context.job.name}-{step}"
+        on_writing = partial(resources.progress.begin_activity, "writing the profile")
+        return self.context.policy.profiled(step, folder, on_writing)
