@@ -48,9 +48,9 @@ class Config(Settings):
         return Needs.union(stage.needs for stage in self.views)
 
     def stage_named(self, name: str) -> ResolvedStage:
-        """The empty name stands for the run's own settings."""
+        """A name that no stage has, such as the empty one, stands for the run's own settings."""
         views = self.views
-        return next(each for each in views if each.name == name) if name else views[0]
+        return next((each for each in views if each.name == name), views[0])
 
     @property
     def staged(self) -> list[ResolvedStage]:

@@ -170,7 +170,7 @@ def _origins(
             takes_hints=topology.engine == "builtin",
         )
         for number, station in enumerate(
-            assign_devices(workspace.config, workspace.run.cluster).replicas
+            assign_devices(workspace.resolved, workspace.run.cluster).replicas
         )
     ]
 
@@ -179,7 +179,7 @@ def _place(workspace: "Resources") -> object:
     config, topology = workspace.config, workspace.config.topology
     if samples_in_driver(config):
         return None
-    seated = assign_devices(config, workspace.run.cluster).replicas
+    seated = assign_devices(workspace.resolved, workspace.run.cluster).replicas
     return seated, topology.type, topology.engine, topology.url, topology.api_key_env
 
 
@@ -187,7 +187,7 @@ def _shares_devices(workspace: "Resources") -> bool:
     topology = workspace.config.topology
     if topology.url or topology.type != "colocated":
         return False
-    has_gpus = assign_devices(workspace.config, workspace.run.cluster).replicas[0].gpus
+    has_gpus = assign_devices(workspace.resolved, workspace.run.cluster).replicas[0].gpus
     return topology.engine == "builtin" or bool(has_gpus)  # vLLM can't sleep on a CPU
 
 

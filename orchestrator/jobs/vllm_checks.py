@@ -29,7 +29,7 @@ def can_reload(workspace: "Resources", model: ModelSource) -> bool:
         model.text_config(), "tie_word_embeddings", False
     ):
         return True
-    return bool(assign_devices(workspace.config, workspace.run.cluster).replicas[0].gpus)
+    return bool(assign_devices(workspace.resolved, workspace.run.cluster).replicas[0].gpus)
 
 
 def _starts_vllm(workspace: "Resources") -> bool:

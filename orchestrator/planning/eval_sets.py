@@ -1,4 +1,8 @@
-"""Decides which evaluation sets are the same, across stages and runs, so that scores can be compared."""
+"""Decides which evaluation sets are the same, so that their scores can be compared.
+
+Within a run, that decides what each stage's sets are called in the results. Across runs, it
+decides whether a sweep or a comparison may rank them.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,49 +11,53 @@ from orchestrator.config.environment import RowsConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.keys import leaves
 from orchestrator.config.run import Config, weights_in_results
+from orchestrator.config.settings import Settings
 from orchestrator.config.sweep import Objective
 from orchestrator.config.traits import Trait, keys_with
 from orchestrator.environments.evaluation_sets import setting_owner
 
-INHERITED = ("prompt", "system", "graders", "tools")
-IDLE_KEYS = ("weight", "prompt", "system", "tools", "held_out")
-"""Settings of an environment that change neither its tasks nor how they are graded."""
+# What a named set takes from the first environment, unless it has its own.
+INHERITED_KEYS = ("prompt", "system", "graders", "tools")
+# In any kind of environment, these change neither the ids of its tasks nor how they are graded.
+NEUTRAL_KEYS = ("weight", "prompt", "system", "tools", "held_out")
+# How two runs may differ, as a message would put it.
+OTHER_TASKS, OTHER_GRADERS = "on other tasks", "under other graders"
 
 SetNames = dict[str, str]
-"""From a set's name in a config to its name in the results."""
+"""Maps a set's name in the config to its name in the results."""
 
 
 def result_set_names(config: Config) -> dict[str, SetNames]:
-    """For each view of the config. A set that a stage changes is named `SET@STAGE`."""
+    """The names for each of `config.views`. A set that a stage changes is named `SET@STAGE`."""
     taken: dict[str, Any] = {}
     names: dict[str, SetNames] = {}
-    for view in config.views:
-        names[view.name] = {}
-        for label, definition in set_definitions(view.config):
+    for stage in config.views:
+        names[stage.name] = {}
+        for label, definition in set_definitions(stage.settings):
             known = (name for name, other in taken.items() if other == (label, definition))
-            name = next(known, f"{label}@{view.name}" if label in taken else label)
+            name = next(known, f"{label}@{stage.name}" if label in taken else label)
             taken[name] = label, definition
-            names[view.name][label] = name
+            names[stage.name][label] = name
     return names
 
 
-def set_definitions(config: Config) -> Iterator[tuple[str, Any]]:
-    """Each set, with all that decides what a given model scores on it."""
-    rollout, first = config.rollout, next(iter(config.environment), None)
+def set_definitions(settings: Settings) -> Iterator[tuple[str, Any]]:
+    """Each set's name, with every setting that affects what a given model scores on it."""
+    rollout, first = settings.rollout, next(iter(settings.environment), None)
     shared = (
-        config.model.chat_template,
-        config.model.chat_template_kwargs,
-        (config.max_turns, rollout.max_total_tokens, rollout.max_observation_tokens),
+        settings.model.chat_template,
+        settings.model.chat_template_kwargs,
+        (settings.max_turns, rollout.max_total_tokens, rollout.max_observation_tokens),
     )
-    measurement = config.evaluation.model_dump(include=set(Measurement.model_fields))
-    for environment in config.environment:
+    measurement = settings.evaluation.model_dump(include=set(Measurement.model_fields))
+    for environment in settings.environment:
         has_own_rows = isinstance(environment, RowsConfig) and environment.eval
-        idle = {"weight", *keys_with(Trait.OPERATIONAL, type(environment))}
-        tasks = environment.model_dump(exclude=idle | {"train"} if has_own_rows else idle)
+        ignored = {"weight", *keys_with(Trait.OPERATIONAL, type(environment))}
+        tasks = environment.model_dump(exclude=ignored | {"train"} if has_own_rows else ignored)
         if environment.has_tasks:
             yield environment.label, (shared, measurement, tasks)
-    for each in config.evaluation.sets:
-        used = [getattr(setting_owner(key, each, first), key) for key in INHERITED]
+    for each in settings.evaluation.sets:
+        used = [getattr(setting_owner(key, each, first), key) for key in INHERITED_KEYS]
         yield each.name, (shared, each.model_dump(), used)
 
 
@@ -60,9 +68,12 @@ def tasks_and_graders(
     grader: str | None = None,
     has_same_rows: bool = False,
 ) -> tuple[object, object]:
-    """For comparing runs: what decides the ids of a set's tasks, and what decides their rewards,
-    or the score of one `grader`. A file or a plug-in counts by its entry in `hashes`. Where
-    the runs are known to have evaluated the same rows, the file that held them doesn't count."""
+    """Two values for comparing runs: what determines the ids of a set's tasks, and what
+    determines their rewards or, with `grader`, that grader's scores.
+
+    A file or a plug-in is identified by its entry in `hashes`. With `has_same_rows`, the runs are
+    known to have evaluated the same rows, so the file that held those is ignored.
+    """
 
     def content(value: Any) -> object:
         source, _, function = str(value).rpartition(":")
@@ -80,17 +91,17 @@ def tasks_and_graders(
         named = (each for each in graders if (each.name or each.kind) == grader)
         return contents([each.model_dump(exclude={"weight"}) for each in named])
 
-    for view, names in zip(config.views, result_set_names(config).values(), strict=True):
+    for stage, names in zip(config.views, result_set_names(config).values(), strict=True):
         label = next((label for label, own in names.items() if own == name), None)
-        first = next(iter(view.config.environment), None)
-        for each in view.config.evaluation.sets:
+        first = next(iter(stage.settings.environment), None)
+        for each in stage.settings.evaluation.sets:
             if each.name == label:
                 tasks = rows(each.model_dump(include={"data"}))
                 return tasks, scoring(setting_owner("graders", each, first).graders or ())
-        for environment in view.config.environment:
+        for environment in stage.settings.environment:
             if environment.label == label:
                 operational = keys_with(Trait.OPERATIONAL, type(environment))
-                own = environment.model_dump(exclude={*IDLE_KEYS, *operational, "graders"})
+                own = environment.model_dump(exclude={*NEUTRAL_KEYS, *operational, "graders"})
                 train = rows({"train": own.pop("train", None)})
                 tasks = rows(own["eval"]) if own.get("eval") else [*train, *contents(own)]
                 if graders := getattr(environment, "graders", None):
@@ -100,14 +111,11 @@ def tasks_and_graders(
     return None, None
 
 
-OTHER_TASKS, OTHER_GRADERS = "on other tasks", "under other graders"
-
-
 def comparison_basis(
     config: Config, objective: Objective, hashes: dict[str, str], has_same_rows: bool = False
 ) -> dict[str, object]:
-    """Each part is keyed by the words for a run that differs in it. A file counts by its hash, or
-    by its path if it has none."""
+    """What two runs must have in common for the objective to rank them. Each key describes a run
+    that differs in that part. A file is identified by its hash, or else by its path."""
     if objective.metric == "validation_loss":
         return {"on other validation rows": _validation_rows(config, hashes)}
     name = _set_name(config, objective)
@@ -122,12 +130,13 @@ def comparison_basis(
 
 
 def first_difference(one: dict[str, object], other: dict[str, object]) -> str | None:
+    """How two results of `comparison_basis` differ, if they do."""
     return next((words for words, part in one.items() if other.get(words) != part), None)
 
 
 def task_range(config: Config, objective: Objective) -> object:
-    """How many of the set's tasks are passed over, and how many at most are then evaluated.
-    Finished runs are told apart by their tasks' ids instead."""
+    """How many of the set's tasks are skipped, and the most that are then evaluated. This is for
+    configs that have not run yet. Finished runs are compared by their tasks' ids."""
     if objective.metric == "validation_loss":
         return None
     for each, held_out in _measurements(config, _set_name(config, objective)):
@@ -148,21 +157,17 @@ def _set_name(config: Config, objective: Objective) -> str | None:
 
 
 def _measurements(config: Config, name: str | None) -> Iterator[tuple[Measurement, float | None]]:
-    """Of the set in each stage that has it, with the number of rows that are held out for it."""
-    for view, names in zip(config.views, result_set_names(config).values(), strict=True):
-        evaluation = view.config.evaluation
+    """How each stage that has the set measures it, and how many rows are held out for it."""
+    for stage, names in zip(config.views, result_set_names(config).values(), strict=True):
+        evaluation = stage.settings.evaluation
         yield from ((each, None) for each in evaluation.sets if names[each.name] == name)
-        for each in view.config.environment:
+        for each in stage.settings.environment:
             if names.get(each.label) == name:
                 is_split = isinstance(each, RowsConfig) and not each.eval
                 yield evaluation, getattr(each, "held_out", None) if is_split else None
 
 
 def _validation_rows(config: Config, hashes: dict[str, str]) -> object:
-    for _, stage in reversed(config.sft_stages):
-        if stage.validation_data:
-            return hashes.get(str(stage.validation_data), stage.validation_data)
-        if stage.validation_rows != 0:
-            data = hashes.get(str(stage.data), stage.data)
-            return data, stage.demonstrations, stage.validation_rows
-    return None
+    """The validation set of the last stage that has one."""
+    sets = (stage.validation_set for stage in reversed(config.stages))
+    return [hashes.get(str(value), value) for value in next(filter(None, sets), ())]

@@ -5,14 +5,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.config.compute import GpuType
-from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.resolved_stage import ResolvedStage
-from orchestrator.config.run import Config
-from orchestrator.config.stages import SftStage
+from orchestrator.config.resolved_stage import OWN_TABLE, ResolvedStage
+from orchestrator.config.settings import Settings
 from orchestrator.planning.model_shape import ModelShape
 
 GIB = 2**30
-# Roughly what a process can use of each: less than the label, where ECC or the driver takes some.
+# Roughly what a process can use of each GPU. ECC and the driver take some of the nominal size.
 GPU_GIB = {
     "T4": 14.5, "V100": 15.7, "L4": 22, "A10": 22, "A10G": 22, "3090": 23.6, "4090": 23.6,
     "A5000": 23.6, "5090": 31.3, "A40": 44.3, "L40": 44.3, "L40S": 44.3, "A6000": 47.4,
@@ -20,14 +18,22 @@ GPU_GIB = {
     "MI300X": 191,
 }  # fmt: skip
 WITHOUT_BFLOAT16 = frozenset({"T4", "V100", "V100S", "P100", "P40", "1080", "2080"})
+# The usable share of a size that is stated in a GPU's name.
 USABLE_SHARE = 0.985
+
+# Planning has no tokenizer, so it estimates lengths from characters.
+CHARACTERS_PER_TOKEN = 3.5
+CHAT_TEMPLATE_TOKENS = 32
+# For data that could not be read.
+ASSUMED_PROMPT_TOKENS = 512
+ASSUMED_ROW_TOKENS = 2048
 
 
 class Device(NamedTuple):
     name: str
     is_gpu: bool
     capacity: int | None = None
-    """In bytes."""
+    """Its memory in bytes, if that is known."""
 
     @property
     def has_bfloat16(self) -> bool:
@@ -35,44 +41,47 @@ class Device(NamedTuple):
 
 
 def named_gpu(name: str) -> Device:
-    """A size in the name wins, as in A100-SXM4-40GB."""
-    words, stated = GpuType.read(name)
-    known = next((GPU_GIB[word] for word in words if word in GPU_GIB), 0)
-    size = stated * USABLE_SHARE if stated else known
-    return Device(name, is_gpu=True, capacity=int(size * GIB) or None)
+    """A size in the name, as in A100-SXM4-40GB, takes precedence over the table of known GPUs."""
+    words, stated_gib = GpuType.read(name)
+    known_gib = next((GPU_GIB[word] for word in words if word in GPU_GIB), 0)
+    gib = stated_gib * USABLE_SHARE if stated_gib else known_gib
+    return Device(name, is_gpu=True, capacity=int(gib * GIB) or None)
 
 
-CHARACTERS_PER_TOKEN = 3.5
-TEMPLATE_TOKENS = 32
-ASSUMED_PROMPT_TOKENS = 512
-ASSUMED_ROW_TOKENS = 2048
+class SetSize(NamedTuple):
+    """The size of an evaluation set."""
+
+    tasks: int | None
+    samples: int
+    max_new_tokens: int
 
 
 @dataclass(frozen=True)
 class PlanInputs:
-    """What a plan needs beyond the config. Any of it may be unknown."""
+    """Validation gathers these. Any of them may be unknown."""
 
     shape: ModelShape | None = None
     context: int | None = None
+    """The model's context length."""
     rows: Mapping[str, int] = field(default_factory=dict)
-    """By the key that names them."""
+    """The number of rows in each source of data, by the key that names it."""
     longest_prompt_characters: int | None = None
     longest_demonstration_characters: int | None = None
     machine: Device | None = None
     stages: Mapping[str, "PlanInputs"] = field(default_factory=dict)
-    """Those of each stage, whose data may differ."""
+    """The inputs of each stage by name, since stages may have different data."""
 
-    def of_stage(self, name: str) -> "PlanInputs":
+    def for_stage(self, name: str) -> "PlanInputs":
         return self.stages.get(name, self)
 
-    def steps(self, staged: ResolvedStage) -> int | None:
-        stage, rows = staged.stage, self.of_stage(staged.name).rows.get("stages.0.data")
-        if isinstance(stage, SftStage) and stage.epochs:
-            return rows and stage.epochs * stage.steps_per_epoch(rows)
-        return staged.config.training.steps
+    def count_steps(self, stage: ResolvedStage) -> int | None:
+        prefix, rows = f"{OWN_TABLE}.", self.for_stage(stage.name).rows
+        own = {key.removeprefix(prefix): n for key, n in rows.items() if key.startswith(prefix)}
+        return stage.spec.count_steps(stage.settings, own)
 
-    def device(self, config: Config) -> Device:
-        compute, machine = config.compute, self.machine
+    def device(self, settings: Settings) -> Device:
+        """The GPU that the config names, or else this machine if the run will use it."""
+        compute, machine = settings.compute, self.machine
         if compute.gpu_type and compute.gpu_count != 0:
             return named_gpu(compute.gpu_type)
         wants_gpu = None if compute.gpu_count is None else compute.gpu_count > 0
@@ -80,43 +89,40 @@ class PlanInputs:
             return machine
         return Device("GPU" if wants_gpu else "CPU", is_gpu=bool(wants_gpu))
 
-    def prompt_tokens(self, config: Config) -> int:
-        """The longest prompt, guessed without a tokenizer."""
-        limit = config.rollout.max_prompt_tokens
+    def prompt_tokens(self, settings: Settings) -> int:
+        """An estimate of the longest prompt."""
+        limit = settings.rollout.max_prompt_tokens
         if self.longest_prompt_characters is None:
             return limit or ASSUMED_PROMPT_TOKENS
-        return _guess_tokens(self.longest_prompt_characters, limit)
+        return _estimate_tokens(self.longest_prompt_characters, limit)
 
-    def demonstration_tokens(self, stage: SftStage) -> int:
-        limit = stage.max_tokens or self.context
+    def row_tokens(self, max_tokens: int | None) -> int:
+        """An estimate of the longest training row, in a stage with this limit for a row."""
         if self.longest_demonstration_characters is None:
-            return stage.max_tokens or min(limit or ASSUMED_ROW_TOKENS, ASSUMED_ROW_TOKENS)
-        return _guess_tokens(self.longest_demonstration_characters, limit)
+            return max_tokens or min(self.context or ASSUMED_ROW_TOKENS, ASSUMED_ROW_TOKENS)
+        return _estimate_tokens(self.longest_demonstration_characters, max_tokens or self.context)
 
-    def set_sizes(self, config: Config) -> list[tuple[int | None, int, int]]:
-        """For each evaluation set: its tasks, its samples of each, and its reply limit."""
-        evaluation = config.evaluation
-        sets = [
-            (self._held_out(number, environment), evaluation)
-            for number, environment in enumerate(config.environment)
-            if environment.has_tasks
+    def set_sizes(self, settings: Settings) -> list[SetSize]:
+        """In the order of `settings.set_names`."""
+        evaluation = settings.evaluation
+        held_out = [
+            (each.held_out_count or self.rows.get(f"environment.{number}.eval"), evaluation)
+            for number, each in enumerate(settings.environment)
+            if each.has_tasks
         ]
         named = [
             (self.rows.get(f"{key}.data"), each) for key, each in evaluation.measurements()[1:]
         ]
         return [
-            (
+            SetSize(
                 min(filter(None, (tasks and tasks - each.skip, each.instances)), default=None),
                 each.samples,
-                each.max_new_tokens or config.rollout.max_new_tokens,
+                each.max_new_tokens or settings.rollout.max_new_tokens,
             )
-            for tasks, each in (*sets, *named)
+            for tasks, each in (*held_out, *named)
         ]
 
-    def _held_out(self, number: int, environment: EnvironmentConfig) -> int | None:
-        return environment.held_out_count or self.rows.get(f"environment.{number}.eval")
 
-
-def _guess_tokens(characters: int, limit: int | None) -> int:
-    guess = round(characters / CHARACTERS_PER_TOKEN) + TEMPLATE_TOKENS
-    return min(guess, limit or guess)
+def _estimate_tokens(characters: int, limit: int | None) -> int:
+    estimate = round(characters / CHARACTERS_PER_TOKEN) + CHAT_TEMPLATE_TOKENS
+    return min(estimate, limit or estimate)

@@ -6,146 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import combinations, product
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from orchestrator.config.run import Config
+from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from orchestrator.models.families import ComputePath, path_with_adapters
 from orchestrator.planning.inputs import Device, PlanInputs
 from orchestrator.planning.model_shape import ModelShape
 from orchestrator.planning.placement import place_processes, samples_in_driver, trains_in_driver
-
-ASSUMED_OBSERVATION_TOKENS = 64
-
-
-@dataclass(frozen=True)
-class Workload:
-    shape: ModelShape
-    device: Device
-    trains: bool
-    is_split: bool
-    uses_vllm: bool
-    training_gpus: int
-    inference_gpus: int
-    reference_gpus: int
-    tensor_parallel: int
-    cpu_replicas: int
-    cpu_trainers: int
-    other_processes: int
-    """Beside the run's own: replicas, ranks and their launchers."""
-    dtype: str
-    lora_rank: int | None
-    lora_targets: tuple[str, ...] | None
-    has_kl: bool
-    gradient_checkpointing: bool
-    micro_batch_tokens: int
-    concurrency: int
-    has_turns: bool
-    prompt_tokens: int
-    reply_tokens: int
-    """In an episode of training."""
-    update_tokens: int
-    """Distinct tokens in one update."""
-    sampling: tuple[tuple[int, int, int], ...]
-    """For training and each evaluation set: episodes, how many share a prompt, and their length."""
-
-    @classmethod
-    def of(cls, config: Config, facts: PlanInputs, trains: bool) -> Self | None:
-        if facts.shape is None or config.topology.engine == "openai":
-            return None
-        rollout, training, topology = config.rollout, config.training, config.topology
-        device, lora = facts.device(config), config.model.lora
-        limit = rollout.max_total_tokens or facts.context or math.inf
-        prompt = int(min(facts.prompt_tokens(config), limit))
-
-        def episode(max_new_tokens: int) -> int:
-            each = rollout.max_observation_tokens or ASSUMED_OBSERVATION_TOKENS
-            observed = (config.max_turns - 1) * each
-            return int(min(prompt + config.max_turns * max_new_tokens + observed, limit))
-
-        reply = episode(rollout.max_new_tokens) - prompt
-        replies = max(1, rollout.batch_size // training.updates_per_step)
-        update = math.ceil(replies / rollout.group_size) * prompt + replies * reply
-        sampling = [
-            ((tasks or rollout.concurrency) * samples, samples, episode(max_new_tokens))
-            for tasks, samples, max_new_tokens in facts.set_sizes(config)
-        ]
-        if trains and config.sft_stages:
-            ((_, stage),) = config.sft_stages
-            prompt, reply = 0, facts.demonstration_tokens(stage)
-            update = stage.batch_size * reply
-        elif trains:
-            sampling.append((rollout.batch_size, rollout.group_size, prompt + reply))
-        automatic = DEFAULT_MICRO_BATCH_TOKENS["cuda" if device.is_gpu else "cpu"]
-        usual_dtype = "bfloat16" if device.has_bfloat16 else "float32"
-        return cls(
-            shape=facts.shape,
-            device=device,
-            trains=trains,
-            is_split=topology.type != "colocated",
-            uses_vllm=topology.engine == "vllm",
-            training_gpus=config.training_gpus,
-            inference_gpus=config.inference_gpus,
-            reference_gpus=topology.gpus_for_reference,
-            tensor_parallel=topology.tensor_parallel,
-            cpu_replicas=0 if topology.url else topology.cpu_replicas,
-            cpu_trainers=topology.cpu_trainers,
-            other_processes=_other_processes(config, trains),
-            dtype=usual_dtype if config.model.dtype == "auto" else config.model.dtype,
-            lora_rank=lora.rank if lora else None,
-            lora_targets=tuple(lora.target_modules) if lora and lora.target_modules else None,
-            has_kl=bool(config.algorithm.kl_coef) and config.has_rl_stage,
-            gradient_checkpointing=training.gradient_checkpointing,
-            micro_batch_tokens=training.micro_batch_tokens
-            or max(automatic, (prompt + reply) * 3 // 2),
-            concurrency=rollout.concurrency,
-            has_turns=config.max_turns > 1,
-            prompt_tokens=prompt,
-            reply_tokens=reply,
-            update_tokens=update,
-            sampling=tuple(sampling),
-        )
-
-    @property
-    def path(self) -> ComputePath:
-        return path_with_adapters(self.shape.path, self.lora_targets or ())
-
-    @property
-    def number_bytes(self) -> int:
-        return 4 if self.dtype == "float32" else 2
-
-    @property
-    def model_bytes(self) -> int:
-        return self.shape.parameters * self.number_bytes
-
-    @property
-    def adapter_parameters(self) -> int:
-        return self.shape.lora_parameters(self.lora_rank or 0, self.lora_targets)
-
-    @property
-    def trained_bytes(self) -> int:
-        """An adapter is always float32."""
-        return 4 * self.adapter_parameters or self.model_bytes
-
-    @property
-    def optimizer_bytes(self) -> int:
-        has_master_copy = self.dtype == "bfloat16" and not self.lora_rank
-        return (self.adapter_parameters or self.shape.parameters) * (8 + 4 * has_master_copy)
-
-    @property
-    def state_bytes(self) -> int:
-        """Of a checkpoint."""
-        return self.trained_bytes + self.optimizer_bytes
-
-
-def _other_processes(config: Config, trains: bool) -> int:
-    seats = place_processes(config, gpus_per_node=0)
-    learners = (
-        [*seats.trainers, *seats.reference] if trains and not trains_in_driver(config) else []
-    )
-    replicas = 0 if samples_in_driver(config) else len(seats.replicas)
-    return replicas + sum(1 + seat.processes for seat in learners)
-
 
 PARTS = (
     "runtime",
@@ -157,209 +25,25 @@ PARTS = (
     "kv_cache",
     "packed_weights",
 )
+Bytes = Counter[str]
+"""Memory by the names in `PARTS`."""
+
 # Python, torch and transformers on a CPU; the CUDA context and its workspaces on a GPU.
 RUNTIME_BYTES = {"cpu": 600_000_000, "gpu": 1_000_000_000}
 CHILD_RUNTIME_BYTES = 500_000_000
+ASSUMED_OBSERVATION_TOKENS = 64
 SPARE_CACHE_TOKENS = 32
 PREFILL_TOKENS = {"cpu": 1024, "gpu": 8192}
 LOGIT_CHUNK_BYTES = {"cpu": 16 * 2**20, "gpu": 512 * 2**20}
-# Of what training and sampling free, the shares that a CPU's allocator keeps in holes.
-HEAP_SLACK = (0.35, 0.05)
 SAMPLER_LOGIT_COPIES = 4
+# On a CPU, fragmentation keeps these shares of what training and sampling free.
+HEAP_FRAGMENTATION = (0.35, 0.05)
+# A paged KV cache gets this share of the GPU memory that the trainer leaves free.
 SAMPLER_HEADROOM = 0.85
-
-Bytes = Counter[str]
-
-
-@dataclass(frozen=True)
-class MemoryEstimate:
-    role: str
-    device: str
-    devices: int
-    parts: dict[str, int]
-    peak_bytes: int
-    capacity_bytes: int | None
-    fits: bool | None
-    measured: bool
-    """Whether the formula has been compared with real runs on this kind of device."""
-    sampler_share: float | None = None
-    """Of a GPU that vLLM shares with the trainer, what it may take while awake."""
-
-
-def estimate_memory(work: Workload) -> tuple[MemoryEstimate, ...]:
-    if work.other_processes and not work.device.is_gpu:
-        return (_memory("all" if work.trains else "sampling", work, 1, _cpu_processes(work)),)
-    if not work.trains:
-        return (_memory("sampling", work, work.inference_gpus, _sampler(work)),)
-    if work.is_split and work.device.is_gpu:
-        roles = [
-            ("training", work.training_gpus or 1, _state(work) + _backward(work)),
-            ("sampling", work.inference_gpus, _sampler(work)),
-            ("reference", work.reference_gpus, _reference(work)),
-        ]
-        return tuple(_memory(role, work, gpus, parts) for role, gpus, parts in roles if gpus)
-    own_weights = bool(work.other_processes) or work.training_gpus > 1
-    sampling = _sampler(work) if own_weights else _decoding(work)
-    phases = (_backward(work), sampling)
-    if work.device.is_gpu:  # they take turns, and each frees its memory for the other
-        passing = max(phases, key=Bytes.total)
-        shared = _memory("all", work, work.training_gpus, _state(work) + passing, phases)
-        return (replace(shared, sampler_share=_sampler_share(work)),)
-    if work.path == "tuned":
-        with_holes = (
-            phase + Bytes(runtime=round(share * phase.total()))
-            for phase, share in zip(phases, HEAP_SLACK, strict=True)
-        )
-        passing = max(with_holes, key=Bytes.total)
-        return (_memory("all", work, 1, _state(work) + passing, phases),)
-    return (_memory("all", work, 1, _state(work) + phases[0] + phases[1]),)
-
-
-def _sampler_share(work: Workload) -> float | None:
-    """Most of what the trainer leaves between its steps, and at least what one episode needs."""
-    if not work.uses_vllm or not (capacity := work.device.capacity):
-        return None
-    left = capacity - _state(work).total() - RUNTIME_BYTES["gpu"]
-    return math.ceil(100 * max(SAMPLER_HEADROOM * left, _sampler(work).total()) / capacity) / 100
-
-
-def _cpu_processes(work: Workload) -> Bytes:
-    """They share one memory, and none gives its part back for another."""
-    parts = Bytes(runtime=work.other_processes * CHILD_RUNTIME_BYTES)
-    parts.update({part: size * work.cpu_replicas for part, size in _sampler(work).items()})
-    if work.trains:
-        rank = replace(work, training_gpus=work.cpu_trainers)
-        own = _state(rank) + _backward(rank)
-        parts.update({part: size * work.cpu_trainers for part, size in own.items()})
-    return parts
-
-
-def _memory(
-    role: str, work: Workload, devices: int, peak: Bytes, phases: tuple[Bytes, ...] = ()
-) -> MemoryEstimate:
-    device = work.device
-    peak = peak + Bytes(runtime=RUNTIME_BYTES[_device_type(work)])
-    return MemoryEstimate(
-        role=role,
-        device=device.name,
-        devices=max(1, devices),
-        parts={part: max(each[part] for each in (peak, *phases)) for part in PARTS},
-        peak_bytes=peak.total(),
-        capacity_bytes=device.capacity,
-        fits=peak.total() <= device.capacity if device.capacity else None,
-        measured=not device.is_gpu and not work.other_processes and not work.uses_vllm,
-    )
-
-
-def _state(work: Workload) -> Bytes:
-    """What the trainer holds for the whole run, sharded over its GPUs."""
-    shape, shards = work.shape, max(1, work.training_gpus)
-    has_reference = work.has_kl and not work.lora_rank and not work.reference_gpus
-    weights = (work.model_bytes * (1 + has_reference) + 4 * work.adapter_parameters) // shards
-    if shards > 1:  # the layer at work and the next are gathered whole
-        weights += (2 * shape.layer_parameters + shape.embedding_parameters) * work.number_bytes
-        if work.dtype == "bfloat16" and not work.lora_rank:  # the shard is the float32 copy
-            weights -= work.model_bytes // shards
-    return Bytes(weights=weights, optimizer=work.optimizer_bytes // shards)
-
-
-def _backward(work: Workload) -> Bytes:
-    shape, shards = work.shape, max(1, work.training_gpus)
-    tokens = _pass_tokens(work)
-    per_layer = _layer_activations(work)
-    kept = shape.layers * per_layer
-    if work.gradient_checkpointing:
-        kept = shape.layers * shape.hidden * work.number_bytes + per_layer
-    predicted = max(work.reply_tokens, tokens - work.prompt_tokens)
-    logits = 2 * predicted * shape.vocabulary * work.number_bytes  # with their gradient
-    gradients = 4 * _trained(work) // shards
-    if shards > 1 and not work.lora_rank:  # FSDP's buffers for the largest unit
-        gradients += 8 * max(shape.layer_parameters, shape.embedding_parameters)
-    if work.path == "tuned":
-        logits = LOGIT_CHUNK_BYTES[_device_type(work)]
-        kept += (work.prompt_tokens + work.reply_tokens) * work.number_bytes  # attention's masks
-        gradients += 0 if work.lora_rank else shape.embedding_parameters * work.number_bytes
-    return Bytes(gradients=gradients, activations=tokens * kept, logits=logits)
-
-
-def _reference(work: Workload) -> Bytes:
-    tokens = _pass_tokens(work)
-    return Bytes(
-        weights=work.model_bytes // max(1, work.reference_gpus),
-        activations=tokens * _layer_activations(work),
-        logits=tokens * work.shape.vocabulary * work.number_bytes,
-    )
-
-
-def _sampler(work: Workload) -> Bytes:
-    parts = _decoding(work) + Bytes(weights=work.model_bytes)
-    return Bytes({part: size // work.tensor_parallel for part, size in parts.items()})
-
-
-def _decoding(work: Workload) -> Bytes:
-    """The costliest of training's batches and the evaluation sets'."""
-    shape, replicas = (
-        work.shape,
-        max(1, work.inference_gpus // work.tensor_parallel, work.cpu_replicas),
-    )
-    per_token = 2 * shape.layers * shape.kv_width * work.number_bytes
-    batches = [Bytes()]
-    for episodes, group_size, length in work.sampling:
-        rows = math.ceil(min(episodes, work.concurrency) / replicas)
-        prompts, prompt = math.ceil(rows / group_size), work.prompt_tokens
-        cached, prefilled = rows * (length + SPARE_CACHE_TOKENS), prompts * prompt
-        if work.uses_vllm:  # it queues what its cache can't hold, so one episode is enough
-            cached, prefilled = length + SPARE_CACHE_TOKENS, prompt
-        elif work.path == "tuned":  # a buffer that is filled or grown is there twice
-            cached = 2 * (prefilled + rows * (length - prompt + SPARE_CACHE_TOKENS))
-            prefilled = min(prefilled, PREFILL_TOKENS[_device_type(work)])
-        elif work.has_turns:  # each turn copies the episodes' caches into a new batch
-            cached *= 2
-        batches.append(
-            Bytes(
-                kv_cache=cached * per_token,
-                activations=prefilled * _layer_activations(work),
-                logits=rows * shape.vocabulary * 4 * SAMPLER_LOGIT_COPIES,
-            )
-        )
-    is_packed = work.path == "tuned" and not work.device.is_gpu and work.dtype == "float32"
-    packed = Bytes(packed_weights=work.model_bytes * (is_packed and bool(work.sampling)))
-    return max(batches, key=Bytes.total) + packed
-
-
-def _device_type(work: Workload) -> str:
-    return "gpu" if work.device.is_gpu else "cpu"
-
-
-def _trained(work: Workload) -> int:
-    return work.adapter_parameters or work.shape.parameters
-
-
-def _pass_tokens(work: Workload) -> int:
-    share = work.update_tokens // max(1, work.training_gpus)
-    return max(work.prompt_tokens + work.reply_tokens, min(work.micro_batch_tokens, share))
-
-
-def _layer_activations(work: Workload) -> int:
-    """Bytes that one layer keeps of one token for the backward pass."""
-    shape = work.shape
-    mlp = shape.mlp_width * shape.active_experts
-    numbers = 6 * shape.hidden + 5 * shape.query_width + 4 * mlp
-    if work.path == "tuned":
-        numbers = 2 * shape.hidden + 3 * shape.query_width + 3 * shape.kv_width + 2 * mlp
-    elif (
-        work.lora_rank and not work.device.is_gpu
-    ):  # each adapter's output leaves a hole in the heap
-        numbers += 2 * shape.hidden + shape.query_width + 2 * shape.kv_width + 2 * mlp
-    # A bfloat16 layer's input is copied to float32 for each adapter on it.
-    copies = 5 * shape.hidden + shape.query_width + mlp
-    is_copied = bool(work.lora_rank) and work.dtype == "bfloat16"
-    return numbers * work.number_bytes + 4 * copies * is_copied
-
 
 MAX_SUGGESTIONS = 3
 SUGGESTED_LORA_RANK = 16
-# Those that change only memory and speed come before those that change the result.
+# The config key of each `Workload` field that a suggestion may change.
 ADJUSTABLE_KEYS = {
     "micro_batch_tokens": "training.micro_batch_tokens",
     "gradient_checkpointing": "training.gradient_checkpointing",
@@ -370,14 +54,360 @@ ADJUSTABLE_KEYS = {
 }
 
 
+class SamplingBatch(NamedTuple):
+    episodes: int
+    group_size: int
+    """How many of the episodes share a prompt."""
+    tokens: int
+    """The length of one episode, with its prompt."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Everything about one job that determines its memory."""
+
+    shape: ModelShape
+    device: Device
+    trained_models: int
+    """How many of the stage's roles are trained. It is 0 for a job that does not train."""
+    frozen_models: int
+    is_split: bool
+    has_paged_cache: bool
+    has_tensor_parallel: bool
+    training_gpus: int
+    inference_gpus: int
+    reference_gpus: int
+    tensor_parallel: int
+    cpu_replicas: int
+    cpu_trainers: int
+    child_processes: int
+    """Replicas, ranks and their launchers."""
+    dtype: str
+    lora_rank: int | None
+    lora_targets: tuple[str, ...] | None
+    gradient_checkpointing: bool
+    micro_batch_tokens: int
+    concurrency: int
+    is_multi_turn: bool
+    prompt_tokens: int
+    reply_tokens: int
+    """The rest of a training sequence, after its prompt."""
+    update_tokens: int
+    """The tokens in one update. A group's prompt counts once."""
+    sampling: tuple[SamplingBatch, ...]
+    """One for each evaluation set, and one for training if that samples."""
+
+    @classmethod
+    def of(cls, stage: ResolvedStage, inputs: PlanInputs, trains: bool) -> Self | None:
+        """None if the model's sizes are unknown, or if it runs behind an endpoint."""
+        settings = stage.settings
+        rollout, training, topology = settings.rollout, settings.training, settings.topology
+        if inputs.shape is None or topology.is_remote:
+            return None
+        limit = rollout.max_total_tokens or inputs.context or math.inf
+        prompt = int(min(inputs.prompt_tokens(settings), limit))
+
+        def episode_tokens(max_new_tokens: int) -> int:
+            observation = rollout.max_observation_tokens or ASSUMED_OBSERVATION_TOKENS
+            turns = settings.max_turns
+            return int(min(prompt + turns * max_new_tokens + (turns - 1) * observation, limit))
+
+        sampling = [
+            SamplingBatch((tasks or rollout.concurrency) * samples, samples, episode_tokens(tokens))
+            for tasks, samples, tokens in inputs.set_sizes(settings)
+        ]
+        reply = episode_tokens(rollout.max_new_tokens) - prompt
+        replies = max(1, rollout.batch_size // training.updates_per_step)
+        update = math.ceil(replies / rollout.group_size) * prompt + replies * reply
+        if trains and stage.spec.samples_rollouts:
+            sampling.append(SamplingBatch(rollout.batch_size, rollout.group_size, prompt + reply))
+        elif trains:
+            batch = stage.spec.row_batch()
+            prompt, reply = 0, inputs.row_tokens(batch.max_tokens)
+            update = batch.rows * reply
+
+        device, model, lora = inputs.device(settings), settings.model, settings.model.lora
+        roles = stage.roles if trains else ()
+        default_tokens = DEFAULT_MICRO_BATCH_TOKENS["cuda" if device.is_gpu else "cpu"]
+        default_dtype = "bfloat16" if device.has_bfloat16 else "float32"
+        return cls(
+            shape=inputs.shape,
+            device=device,
+            trained_models=sum(role.is_trained for role in roles),
+            frozen_models=sum(not role.is_trained for role in roles),
+            is_split=topology.type != "colocated",
+            has_paged_cache=topology.engine_kind.has_paged_cache,
+            has_tensor_parallel=topology.engine_kind.has_tensor_parallel,
+            training_gpus=settings.training_gpus,
+            inference_gpus=settings.inference_gpus,
+            reference_gpus=topology.gpus_for_reference,
+            tensor_parallel=topology.tensor_parallel,
+            cpu_replicas=0 if topology.url else topology.cpu_replicas,
+            cpu_trainers=topology.cpu_trainers,
+            child_processes=_count_child_processes(stage, trains),
+            dtype=default_dtype if model.dtype == "auto" else model.dtype,
+            lora_rank=lora.rank if lora else None,
+            lora_targets=tuple(lora.target_modules) if lora and lora.target_modules else None,
+            gradient_checkpointing=training.gradient_checkpointing,
+            micro_batch_tokens=training.micro_batch_tokens
+            or max(default_tokens, (prompt + reply) * 3 // 2),
+            concurrency=rollout.concurrency,
+            is_multi_turn=settings.max_turns > 1,
+            prompt_tokens=prompt,
+            reply_tokens=reply,
+            update_tokens=update,
+            sampling=tuple(sampling),
+        )
+
+    @property
+    def trains(self) -> bool:
+        return self.trained_models > 0
+
+    @property
+    def path(self) -> ComputePath:
+        return path_with_adapters(self.shape.path, self.lora_targets or ())
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether the model runs through rlrun's own forward pass."""
+        return self.path == "tuned"
+
+    @property
+    def device_type(self) -> str:
+        return "gpu" if self.device.is_gpu else "cpu"
+
+    @property
+    def dtype_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def model_bytes(self) -> int:
+        return self.shape.parameters * self.dtype_bytes
+
+    @property
+    def adapter_parameters(self) -> int:
+        return self.shape.lora_parameters(self.lora_rank or 0, self.lora_targets)
+
+    @property
+    def trained_parameters(self) -> int:
+        return self.adapter_parameters or self.shape.parameters
+
+    @property
+    def trained_bytes(self) -> int:
+        """The size of one model's trained weights. An adapter is always float32."""
+        return 4 * self.adapter_parameters or self.model_bytes
+
+    @property
+    def optimizer_bytes(self) -> int:
+        """AdamW's two moments for one model, and a float32 master copy of bfloat16 weights."""
+        has_master_copy = self.dtype == "bfloat16" and not self.lora_rank
+        return self.trained_parameters * (8 + 4 * has_master_copy)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self.trained_models * (self.trained_bytes + self.optimizer_bytes)
+
+    @property
+    def forward_tokens(self) -> int:
+        """The tokens in the largest forward pass. One sequence is never split."""
+        per_rank = self.update_tokens // max(1, self.training_gpus)
+        return max(self.prompt_tokens + self.reply_tokens, min(self.micro_batch_tokens, per_rank))
+
+
+def _count_child_processes(stage: ResolvedStage, trains: bool) -> int:
+    placement = place_processes(stage, gpus=0)
+    has_ranks = trains and not trains_in_driver(stage.settings)
+    slots = [*placement.trainers, *placement.reference] if has_ranks else []
+    replicas = 0 if samples_in_driver(stage.settings) else len(placement.replicas)
+    return replicas + sum(1 + slot.processes for slot in slots)
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """The memory of each device in a group that does the same work."""
+
+    role: str
+    """`training`, `sampling`, `reference`, or `all` if the devices do everything."""
+    device: str
+    devices: int
+    parts: dict[str, int]
+    """Each part at its own peak. They may add up to more than `peak_bytes`."""
+    peak_bytes: int
+    capacity_bytes: int | None
+    fits: bool | None
+    measured: bool
+    """Whether the formula has been compared with real runs on this kind of device."""
+    sampler_share: float | None = None
+    """The share of a GPU that a colocated vLLM may take while it is awake."""
+
+
+def estimate_memory(work: Workload) -> tuple[MemoryEstimate, ...]:
+    if work.child_processes and not work.device.is_gpu:
+        return (_estimate("all" if work.trains else "sampling", work, 1, _cpu_processes(work)),)
+    if not work.trains:
+        return (_estimate("sampling", work, work.inference_gpus, _replica(work)),)
+    state, backward = _trainer_state(work), _backward_pass(work)
+    if work.is_split and work.device.is_gpu:
+        roles = [
+            ("training", work.training_gpus or 1, state + backward),
+            ("sampling", work.inference_gpus, _replica(work)),
+            ("reference", work.reference_gpus, _frozen_rank(work)),
+        ]
+        return tuple(_estimate(role, work, gpus, parts) for role, gpus, parts in roles if gpus)
+
+    shares_weights = not work.child_processes and work.training_gpus <= 1
+    sampling = _decoding(work) if shares_weights else _replica(work)
+    phases = (backward, sampling)
+    if work.device.is_gpu:  # the phases alternate, and each frees its memory for the other
+        peak = state + max(phases, key=Bytes.total)
+        estimate = _estimate("all", work, work.training_gpus, peak, phases)
+        return (replace(estimate, sampler_share=_sampler_share(work)),)
+    if work.is_fused:
+        fragmented = (
+            phase + Bytes(runtime=round(share * phase.total()))
+            for phase, share in zip(phases, HEAP_FRAGMENTATION, strict=True)
+        )
+        return (_estimate("all", work, 1, state + max(fragmented, key=Bytes.total), phases),)
+    return (_estimate("all", work, 1, state + backward + sampling),)
+
+
+def _estimate(
+    role: str, work: Workload, devices: int, peak: Bytes, phases: tuple[Bytes, ...] = ()
+) -> MemoryEstimate:
+    device = work.device
+    peak = peak + Bytes(runtime=RUNTIME_BYTES[work.device_type])
+    return MemoryEstimate(
+        role=role,
+        device=device.name,
+        devices=max(1, devices),
+        parts={part: max(each[part] for each in (peak, *phases)) for part in PARTS},
+        peak_bytes=peak.total(),
+        capacity_bytes=device.capacity,
+        fits=peak.total() <= device.capacity if device.capacity else None,
+        measured=not device.is_gpu and not work.child_processes and not work.has_paged_cache,
+    )
+
+
+def _sampler_share(work: Workload) -> float | None:
+    """Most of what the trainer leaves free between steps, and at least what one episode needs."""
+    if not work.has_paged_cache or not (capacity := work.device.capacity):
+        return None
+    free = capacity - _trainer_state(work).total() - RUNTIME_BYTES["gpu"]
+    return math.ceil(100 * max(SAMPLER_HEADROOM * free, _replica(work).total()) / capacity) / 100
+
+
+def _cpu_processes(work: Workload) -> Bytes:
+    """The processes share one machine's memory, and their peaks add up."""
+    parts = Bytes(runtime=work.child_processes * CHILD_RUNTIME_BYTES)
+    parts.update({part: size * work.cpu_replicas for part, size in _replica(work).items()})
+    if work.trains:
+        sharded = replace(work, training_gpus=work.cpu_trainers)
+        rank = _trainer_state(sharded) + _backward_pass(sharded)
+        parts.update({part: size * work.cpu_trainers for part, size in rank.items()})
+    return parts
+
+
+def _trainer_state(work: Workload) -> Bytes:
+    """What one trainer rank holds for the whole stage."""
+    shape, shards, trained = work.shape, max(1, work.training_gpus), work.trained_models
+    # With LoRA, a frozen model is the trained one with its adapter switched off.
+    frozen = 0 if work.lora_rank or work.reference_gpus else work.frozen_models
+    adapters = trained * 4 * work.adapter_parameters
+    weights = (work.model_bytes * (trained + frozen) + adapters) // shards
+    if shards > 1:  # FSDP gathers the current layer and the next one in full
+        weights += (2 * shape.layer_parameters + shape.embedding_parameters) * work.dtype_bytes
+        if work.dtype == "bfloat16" and not work.lora_rank:  # the shard is the master copy
+            weights -= trained * work.model_bytes // shards
+    return Bytes(weights=weights, optimizer=trained * work.optimizer_bytes // shards)
+
+
+def _backward_pass(work: Workload) -> Bytes:
+    """What one rank needs on top of its state. Models are updated one at a time."""
+    shape, shards, tokens = work.shape, max(1, work.training_gpus), work.forward_tokens
+    per_layer = _layer_activations(work)
+    per_token = shape.layers * per_layer
+    if work.gradient_checkpointing:
+        per_token = shape.layers * shape.hidden * work.dtype_bytes + per_layer
+    predicted = max(work.reply_tokens, tokens - work.prompt_tokens)
+    logits = 2 * predicted * shape.vocabulary * work.dtype_bytes  # with their gradient
+    gradients = 4 * work.trained_parameters // shards
+    if shards > 1 and not work.lora_rank:  # FSDP's buffers for the largest unit
+        gradients += 8 * max(shape.layer_parameters, shape.embedding_parameters)
+    if work.is_fused:
+        logits = LOGIT_CHUNK_BYTES[work.device_type]
+        per_token += (work.prompt_tokens + work.reply_tokens) * work.dtype_bytes  # attention masks
+        gradients += 0 if work.lora_rank else shape.embedding_parameters * work.dtype_bytes
+    return Bytes(gradients=gradients, activations=tokens * per_token, logits=logits)
+
+
+def _frozen_rank(work: Workload) -> Bytes:
+    return Bytes(
+        weights=max(1, work.frozen_models) * work.model_bytes // max(1, work.reference_gpus),
+        activations=work.forward_tokens * _layer_activations(work),
+        logits=work.forward_tokens * work.shape.vocabulary * work.dtype_bytes,
+    )
+
+
+def _replica(work: Workload) -> Bytes:
+    """One device of a sampler that has its own copy of the weights."""
+    parts = _decoding(work) + Bytes(weights=work.model_bytes)
+    return Bytes({part: size // work.tensor_parallel for part, size in parts.items()})
+
+
+def _decoding(work: Workload) -> Bytes:
+    """What a sampler needs besides its weights, for the most expensive of its batches."""
+    shape, prompt = work.shape, work.prompt_tokens
+    replicas = max(1, work.inference_gpus // work.tensor_parallel, work.cpu_replicas)
+    cache_per_token = 2 * shape.layers * shape.kv_width * work.dtype_bytes
+    batches = [Bytes()]
+    for episodes, group_size, length in work.sampling:
+        rows = math.ceil(min(episodes, work.concurrency) / replicas)
+        cached = rows * (length + SPARE_CACHE_TOKENS)
+        prefilled = math.ceil(rows / group_size) * prompt
+        if work.has_paged_cache:  # it queues what does not fit, so one episode is enough
+            cached, prefilled = length + SPARE_CACHE_TOKENS, prompt
+        elif work.is_fused:  # a buffer exists twice while it is being filled or grown
+            cached = 2 * (prefilled + rows * (length - prompt + SPARE_CACHE_TOKENS))
+            prefilled = min(prefilled, PREFILL_TOKENS[work.device_type])
+        elif work.is_multi_turn:  # each turn copies the episodes' caches into a new batch
+            cached *= 2
+        batches.append(
+            Bytes(
+                kv_cache=cached * cache_per_token,
+                activations=prefilled * _layer_activations(work),
+                logits=rows * shape.vocabulary * 4 * SAMPLER_LOGIT_COPIES,
+            )
+        )
+    is_packed = work.is_fused and not work.device.is_gpu and work.dtype == "float32"
+    packed = Bytes(packed_weights=work.model_bytes if is_packed and work.sampling else 0)
+    return max(batches, key=Bytes.total) + packed
+
+
+def _layer_activations(work: Workload) -> int:
+    """The bytes that one layer keeps of one token for the backward pass."""
+    shape = work.shape
+    mlp = shape.mlp_width * shape.active_experts
+    numbers = 6 * shape.hidden + 5 * shape.query_width + 4 * mlp
+    if work.is_fused:
+        numbers = 2 * shape.hidden + 3 * shape.query_width + 3 * shape.kv_width + 2 * mlp
+    elif work.lora_rank and not work.device.is_gpu:
+        # The freed output of each adapter fragments the heap.
+        numbers += 2 * shape.hidden + shape.query_width + 2 * shape.kv_width + 2 * mlp
+    # A bfloat16 layer's input is copied to float32 for each adapter on it.
+    copies = 5 * shape.hidden + shape.query_width + mlp
+    is_copied = bool(work.lora_rank) and work.dtype == "bfloat16"
+    return numbers * work.dtype_bytes + 4 * copies * is_copied
+
+
 @lru_cache(maxsize=64)
 def suggest_settings(work: Workload, parallel_sizes: tuple[int, ...]) -> tuple[dict[str, Any], ...]:
-    """Each is a few settings by key, none of which could be left out."""
-    options = {name: values for name, values in _options(work, parallel_sizes) if values}
+    """Up to three sets of changes, by config key, with which the job would fit. Each set is
+    minimal: it has no change that could be dropped, and uses the mildest values that work."""
+    options = {name: values for name, values in _values_to_try(work, parallel_sizes) if values}
     found: list[dict[str, Any]] = []
     for count in range(1, len(options) + 1):
         for names in combinations(options, count):
-            if any(remedy.keys() <= set(names) for remedy in found):
+            if any(smaller.keys() <= set(names) for smaller in found):
                 continue
             strongest = {name: options[name][-1] for name in names}
             if _fits(work, strongest):
@@ -385,35 +415,34 @@ def suggest_settings(work: Workload, parallel_sizes: tuple[int, ...]) -> tuple[d
                 mildest_first = (dict(zip(names, values, strict=True)) for values in choices)
                 found.append(next(each for each in mildest_first if _fits(work, each)))
     return tuple(
-        {ADJUSTABLE_KEYS[name]: v for name, v in each.items()} for each in found[:MAX_SUGGESTIONS]
+        {ADJUSTABLE_KEYS[name]: value for name, value in changes.items()}
+        for changes in found[:MAX_SUGGESTIONS]
     )
 
 
-def _options(work: Workload, parallel_sizes: tuple[int, ...]) -> Iterator[tuple[str, list[Any]]]:
-    """The values to try for each setting, from mild to strong."""
-    device = work.device
+def _values_to_try(
+    work: Workload, parallel_sizes: tuple[int, ...]
+) -> Iterator[tuple[str, list[Any]]]:
+    """Each field's values, mildest first. Fields that change the result of the run come last."""
     if work.trains:
         longest = work.prompt_tokens + work.reply_tokens
-        yield "micro_batch_tokens", _halvings(work.micro_batch_tokens, max(1, longest // 2))
-        yield "gradient_checkpointing", [True] * (not work.gradient_checkpointing)
-    yield "concurrency", _halvings(work.concurrency, 1)
-    if work.uses_vllm:
+        yield "micro_batch_tokens", _powers_of_two(max(1, longest // 2), work.micro_batch_tokens)
+        if not work.gradient_checkpointing:
+            yield "gradient_checkpointing", [True]
+    yield "concurrency", _powers_of_two(1, work.concurrency)
+    if work.has_tensor_parallel:
         yield "tensor_parallel", [size for size in parallel_sizes if size > work.tensor_parallel]
-    yield (
-        "dtype",
-        ["bfloat16"] * (work.dtype == "float32" and (device.has_bfloat16 or not device.is_gpu)),
-    )
-    if work.trains:
-        yield (
-            "lora_rank",
-            [SUGGESTED_LORA_RANK] * (not work.lora_rank or work.lora_rank > SUGGESTED_LORA_RANK),
-        )
+    if work.dtype == "float32" and (work.device.has_bfloat16 or not work.device.is_gpu):
+        yield "dtype", ["bfloat16"]
+    if work.trains and (not work.lora_rank or work.lora_rank > SUGGESTED_LORA_RANK):
+        yield "lora_rank", [SUGGESTED_LORA_RANK]
 
 
-def _halvings(value: int, floor: int) -> list[int]:
+def _powers_of_two(start: int, stop: int) -> list[int]:
+    """Those in `range(start, stop)`, largest first."""
     powers = (2**exponent for exponent in range(16, -1, -1))
-    return [power for power in powers if floor <= power < value]
+    return [power for power in powers if start <= power < stop]
 
 
 def _fits(work: Workload, changes: dict[str, Any]) -> bool:
-    return all(memory.fits for memory in estimate_memory(replace(work, **changes)))
+    return all(estimate.fits for estimate in estimate_memory(replace(work, **changes)))

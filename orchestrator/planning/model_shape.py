@@ -18,7 +18,7 @@ class ModelShape(NamedTuple):
     query_width: int
     kv_width: int
     mlp_width: int
-    """Of one expert, where there are several."""
+    """In a mixture of experts, the width of one expert."""
     experts: int
     active_experts: int
     is_gated: bool
@@ -40,7 +40,7 @@ class ModelShape(NamedTuple):
         return self.layers * self.layer_parameters + embeddings
 
     def lora_parameters(self, rank: int, targets: tuple[str, ...] | None) -> int:
-        """Names that are not Llama's count as every layer."""
+        """If a target is not one of Llama's layer names, every linear layer is counted."""
         linears = self._linears()
         names = {target.rpartition(".")[2] for target in targets or ()}
         chosen = names if names and names <= linears.keys() else linears
@@ -48,7 +48,7 @@ class ModelShape(NamedTuple):
         return self.layers * rank * sum((i + o) * count for i, o, count in sizes)
 
     def _linears(self) -> dict[str, tuple[int, int, int]]:
-        """Inputs, outputs, and how many a layer has."""
+        """For each linear layer in a block: its inputs, its outputs, and how many there are."""
         return {
             "q_proj": (self.hidden, self.query_width, 1),
             "k_proj": (self.hidden, self.kv_width, 1),
@@ -61,7 +61,8 @@ class ModelShape(NamedTuple):
 
 
 class Architecture:
-    """Reads the file without transformers, so a size that it leaves to a default is unknown."""
+    """A model's `config.json`. A size that the file leaves to a default in `transformers` is
+    unknown here."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         text = config.get("text_config")

@@ -1,147 +1,165 @@
 """Assigns sampler replicas, trainer ranks and frozen models to nodes and GPUs."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
 from orchestrator.cluster.ray.sizing import ResourceRequest
-from orchestrator.config.run import Config
+from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.config.settings import Settings
 from orchestrator.planning.inputs import Device
 
 
 class Slot(NamedTuple):
+    """A share of one node."""
+
     node: int
     gpus: tuple[int, ...] = ()
-    """Counted among those that the run has on the node."""
+    """Indices among the GPUs that the run has on the node."""
     processes: int = 1
 
 
 @dataclass(frozen=True)
 class Placement:
     replicas: list[Slot]
-    """One for each copy of the sampler's model. None, where a server is attached to."""
+    """One for each copy of the sampler's model. Empty if the stage uses a running server."""
     trainers: list[Slot]
-    """One for each node that has ranks."""
+    """One for each node that has trainer ranks. They hold every trained role."""
     reference: list[Slot]
+    """For the frozen roles. If there are none, the trainer ranks hold those too."""
     overlaps: bool
+    """Whether sampling and training run at the same time."""
 
-    def busy_at_once(self, role: list[Slot], node: int) -> int:
-        """How many processes share the node's cores while those of this role work."""
-        seats = [*self.replicas, *self.trainers, *self.reference] if self.overlaps else role
-        return sum(seat.processes for seat in seats if seat.node == node)
-
-
-def trains_in_driver(config: Config) -> bool:
-    """Whether the trainer is part of the run's own process."""
-    is_alone = config.topology.type == "colocated" and config.training_gpus <= 1
-    return is_alone and config.compute.executor != "ray"
+    def busy_at_once(self, slots: list[Slot], node: int) -> int:
+        """How many processes share the node's cores while the ones in `slots` are working."""
+        busy = [*self.replicas, *self.trainers, *self.reference] if self.overlaps else slots
+        return sum(slot.processes for slot in busy if slot.node == node)
 
 
-def samples_in_driver(config: Config) -> bool:
-    return trains_in_driver(config) and config.topology.engine == "builtin"
+def trains_in_driver(settings: Settings) -> bool:
+    """Whether the trainer runs in the run's main process."""
+    has_one_device = settings.topology.type == "colocated" and settings.training_gpus <= 1
+    return has_one_device and settings.compute.executor != "ray"
 
 
-def place_processes(config: Config, gpus_per_node: int) -> Placement:
-    """`gpus_per_node` is `compute.gpu_count`, or what was found if that is left out."""
-    roles = _on_gpus(config, gpus_per_node) if gpus_per_node else _on_cpus(config)
-    replicas, trainers, reference = roles
+def samples_in_driver(settings: Settings) -> bool:
+    """Whether the engine samples from the trainer's own model, in the run's main process."""
+    return trains_in_driver(settings) and settings.topology.engine_kind.runs_in_driver
+
+
+def gpus_per_node(settings: Settings) -> int:
+    """The GPUs that the config asks for. A `gpu_type` without a count means one."""
+    compute = settings.compute
+    return int(bool(compute.gpu_type)) if compute.gpu_count is None else compute.gpu_count
+
+
+def place_processes(stage: ResolvedStage, gpus: int) -> Placement:
+    """`gpus` is the count per node: `compute.gpu_count`, or what was found if that is not set."""
+    settings = stage.settings
+    replicas, trainers, reference = _on_gpus(settings, gpus) if gpus else _on_cpus(settings)
+    has_frozen_role = any(not role.is_trained for role in stage.roles)
     return Placement(
-        [] if config.topology.url else replicas,
-        trainers,
-        reference if config.algorithm.kl_coef else [],
-        overlaps=config.rollout.max_staleness > 0,
+        replicas=[] if settings.topology.url else replicas,
+        trainers=trainers,
+        reference=reference if has_frozen_role else [],
+        overlaps=settings.rollout.max_staleness > 0,
     )
 
 
-def _on_gpus(config: Config, per_node: int) -> tuple[list[Slot], list[Slot], list[Slot]]:
-    """Replicas come first, and none lies across two nodes."""
-    topology, size = config.topology, config.topology.tensor_parallel
-    free = [divmod(number, per_node) for number in range(per_node * config.compute.nodes)]
-    if topology.type == "colocated":
-        return _replicas(free, size), _by_node(free), []
-    replicas = _replicas(free, size)[: config.inference_gpus // size]
-    taken = {(seat.node, gpu) for seat in replicas for gpu in seat.gpus}
+def _on_gpus(settings: Settings, per_node: int) -> tuple[list[Slot], list[Slot], list[Slot]]:
+    """Replicas are placed first, since none may span two nodes."""
+    size = settings.topology.tensor_parallel
+    free = [divmod(number, per_node) for number in range(per_node * settings.compute.nodes)]
+    if settings.topology.type == "colocated":
+        return _replica_slots(free, size), _slots_by_node(free), []
+    replicas = _replica_slots(free, size)[: settings.inference_gpus // size]
+    taken = {(slot.node, gpu) for slot in replicas for gpu in slot.gpus}
     free = [gpu for gpu in free if gpu not in taken]
-    ranks = config.training_gpus
-    return replicas, _by_node(free[:ranks]), _by_node(free[ranks:])
+    ranks = settings.training_gpus
+    return replicas, _slots_by_node(free[:ranks]), _slots_by_node(free[ranks:])
 
 
-def _replicas(gpus: list[tuple[int, int]], size: int) -> list[Slot]:
+def _replica_slots(gpus: list[tuple[int, int]], size: int) -> list[Slot]:
     return [
-        Slot(seat.node, seat.gpus[start : start + size])
-        for seat in _by_node(gpus)
-        for start in range(0, len(seat.gpus) - size + 1, size)
+        Slot(slot.node, slot.gpus[start : start + size])
+        for slot in _slots_by_node(gpus)
+        for start in range(0, len(slot.gpus) - size + 1, size)
     ]
 
 
-def _by_node(gpus: list[tuple[int, int]]) -> list[Slot]:
+def _slots_by_node(gpus: list[tuple[int, int]]) -> list[Slot]:
+    """Groups (node, GPU) pairs into one slot for each node, with a process for each GPU."""
     nodes = ((node, [gpu for _, gpu in own]) for node, own in groupby(gpus, lambda each: each[0]))
     return [Slot(node, tuple(own), len(own)) for node, own in nodes]
 
 
-def _on_cpus(config: Config) -> tuple[list[Slot], list[Slot], list[Slot]]:
-    """The processes are dealt to the nodes in turn."""
-    topology, nodes = config.topology, config.compute.nodes
+def _on_cpus(settings: Settings) -> tuple[list[Slot], list[Slot], list[Slot]]:
+    """The processes are spread over the nodes round-robin."""
+    topology, nodes = settings.topology, settings.compute.nodes
     replicas, end = topology.cpu_replicas, topology.cpu_replicas + topology.cpu_trainers
     ranks = Counter(number % nodes for number in range(replicas, end))
     return (
         [Slot(number % nodes) for number in range(replicas)],
         [Slot(node, (), count) for node, count in sorted(ranks.items())],
-        [Slot(end % nodes)] * topology.cpu_reference,
+        [Slot(end % nodes)] if topology.cpu_reference else [],
     )
 
 
-def resource_request(config: Config) -> ResourceRequest:
-    """The most that any stage needs, since it holds its place from start to end."""
-    stages = [view.config for view in config.views if not view.config.topology.is_remote]
-    nodes = range(max((stage.compute.nodes for stage in stages), default=1))
+def resource_request(stages: Iterable[ResolvedStage]) -> ResourceRequest:
+    """The most that any of the stages needs, since a run keeps its nodes from start to end."""
+    local = [stage for stage in stages if not stage.settings.topology.is_remote]
+    settings = [stage.settings for stage in local]
+    nodes = range(max((each.compute.nodes for each in settings), default=1))
     return ResourceRequest(
-        tuple(max([1, *(_processes_on_node(stage, node) for stage in stages)]) for node in nodes),
-        max(map(gpus_per_node, stages), default=0),
-        any(s.compute.gpu_count is None and s.topology.type == "colocated" for s in stages),
+        tuple(max([1, *(_processes_on_node(stage, node) for stage in local)]) for node in nodes),
+        max(map(gpus_per_node, settings), default=0),
+        any(s.compute.gpu_count is None and s.topology.type == "colocated" for s in settings),
     )
 
 
-def gpus_per_node(stage: Config) -> int:
-    compute = stage.compute
-    return int(bool(compute.gpu_type)) if compute.gpu_count is None else compute.gpu_count
+def _processes_on_node(stage: ResolvedStage, node: int) -> int:
+    placement = place_processes(stage, gpus_per_node(stage.settings))
+    slots = placement.trainers
+    if stage.settings.topology.type != "colocated":  # colocated roles take turns on the same cores
+        slots = [*placement.replicas, *slots, *placement.reference]
+    return sum(slot.processes for slot in slots if slot.node == node)
 
 
-def _processes_on_node(stage: Config, node: int) -> int:
-    seats = place_processes(stage, gpus_per_node(stage))
-    in_turn = stage.topology.type == "colocated"
-    roles = [seats.trainers] if in_turn else [seats.replicas, seats.trainers, seats.reference]
-    return sum(seat.processes for role in roles for seat in role if seat.node == node)
-
-
-def describe_sampling(config: Config, device: Device) -> str:
-    topology = config.topology
+def describe_sampling(settings: Settings, device: Device) -> str:
+    """Where an evaluation runs, for the plan."""
+    topology = settings.topology
     if topology.url:
         return f"{topology.engine} at {topology.url}"
-    gpus, size = config.inference_gpus, topology.tensor_parallel
-    replicas = f" ({gpus // size} x tensor parallel {size})" if gpus > 1 else ""
-    replicas += f" ({topology.cpu_replicas} processes)" * (topology.cpu_replicas > 1)
-    return f"{topology.engine} engine on {_devices(device, gpus)}{replicas}"
+    gpus, size = settings.inference_gpus, topology.tensor_parallel
+    text = f"{topology.engine} engine on {_describe_devices(device, gpus)}"
+    if gpus > 1:
+        text += f" ({gpus // size} x tensor parallel {size})"
+    if topology.cpu_replicas > 1:
+        text += f" ({topology.cpu_replicas} processes)"
+    return text
 
 
-def describe_training(config: Config, device: Device) -> str:
-    ranks = config.topology.cpu_trainers
-    processes = f" ({ranks} processes)" if ranks > 1 else ""
-    return f"trainer on {_devices(device, config.training_gpus)}{processes}"
+def describe_training(stage: ResolvedStage, device: Device) -> str:
+    """Where a training stage runs, for the plan."""
+    settings = stage.settings
+    compute, topology = settings.compute, settings.topology
+    text = f"trainer on {_describe_devices(device, settings.training_gpus)}"
+    if topology.cpu_trainers > 1:
+        text += f" ({topology.cpu_trainers} processes)"
+    samples = stage.spec.samples_rollouts
+    if samples:
+        rest = ", in turn with the trainer" if topology.type == "colocated" else f"; {text}"
+        text = describe_sampling(settings, device) + rest
+    frozen = " and ".join(role.name for role in stage.roles if not role.is_trained)
+    if frozen and (topology.gpus_for_reference or topology.cpu_reference):
+        text += f"; {frozen} on {_describe_devices(device, topology.gpus_for_reference)}"
+    if samples and compute.executor != "local":
+        nodes = f" over {compute.nodes} nodes" if compute.nodes > 1 else ""
+        text += f"; by {compute.executor}{nodes}"
+    return text
 
 
-def describe_rollout_training(config: Config, device: Device) -> str:
-    compute, topology = config.compute, config.topology
-    if topology.type == "colocated":
-        place = f"{describe_sampling(config, device)}, in turn with the trainer"
-    else:
-        place = f"{describe_sampling(config, device)}; {describe_training(config, device)}"
-    if topology.gpus_for_reference or topology.cpu_reference:
-        place += f"; reference on {_devices(device, topology.gpus_for_reference)}"
-    nodes = f" over {compute.nodes} nodes" if compute.nodes > 1 else ""
-    return place if compute.executor == "local" else f"{place}; by {compute.executor}{nodes}"
-
-
-def _devices(device: Device, gpus: int) -> str:
+def _describe_devices(device: Device, gpus: int) -> str:
     return f"{max(1, gpus)} x {device.name}" if device.is_gpu else "the CPU"

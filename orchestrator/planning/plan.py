@@ -1,3 +1,5 @@
+"""A plan: the jobs of a run, and its estimated cost. It is saved as `plan.json`."""
+
 from dataclasses import asdict, dataclass, field
 from graphlib import TopologicalSorter
 from itertools import takewhile
@@ -15,11 +17,11 @@ class Job:
     placement: str
     depends_on: tuple[str, ...] = ()
     stage: str = ""
-    """Whose settings it runs under. Empty: the run's own."""
+    """The stage whose settings it runs under. Empty means the run's own settings."""
     weights: str | None = None
-    """The job whose weights it starts from. None: `model.base`."""
+    """The job whose weights it starts from. None means `model.base`."""
     sets: dict[str, str] = field(default_factory=dict)
-    """What it measures, from each set's name in the config to that in the results."""
+    """The sets that it evaluates: each one's name in the config, and its name in the results."""
     steps: int | None = 0
     saves_adapter: bool = False
 
@@ -30,7 +32,7 @@ class Job:
 
 @dataclass(frozen=True)
 class StageOutline:
-    """What a report needs to know of a stage."""
+    """What a report needs to know about a stage."""
 
     name: str
     kind: str
@@ -40,11 +42,11 @@ class StageOutline:
 @dataclass(frozen=True)
 class DiskEstimate:
     model_bytes: int = 0
-    """With each stage's weights and each export."""
+    """The weights of every training stage, and every export."""
     checkpoint_bytes: int = 0
-    """While a new checkpoint is written, the oldest is still there."""
+    """At the peak, when a new checkpoint is written and the oldest is not yet removed."""
     rollout_bytes: int = 0
-    """If every reply runs to its limit."""
+    """It assumes that every reply runs to its token limit."""
 
     @property
     def total_bytes(self) -> int:
@@ -53,13 +55,13 @@ class DiskEstimate:
 
 @dataclass(frozen=True)
 class Plan:
-    """A figure is None where it depends on data or a model that is not at hand."""
+    """A figure is None if it depends on data or a model that could not be read."""
 
     name: str
     jobs: tuple[Job, ...]
     stages: tuple[StageOutline, ...] = ()
     training_rollouts: int = 0
-    """Without those that dynamic sampling adds."""
+    """Dynamic sampling may add more."""
     max_completion_tokens: int = 0
     optimizer_steps: int | None = 0
     evaluations: int = 0
@@ -75,6 +77,7 @@ class Plan:
     disk: DiskEstimate | None = None
     memory: tuple[MemoryEstimate, ...] = ()
     notices: tuple[str, ...] = ()
+    """The warnings from validation."""
 
     @property
     def trains(self) -> bool:

@@ -30,7 +30,7 @@ async def start_trainers(
     if trains_in_driver(config):
         yield local_trainers(specs, resources.device)
         return
-    assigned = assign_devices(config, resources.run.cluster)
+    assigned = assign_devices(resources.resolved, resources.run.cluster)
     devices = {role: assigned.reference for role, spec in specs.items() if spec.frozen}
     devices[POLICY.name] = assigned.trainers
     async with distributed_trainers(specs, devices, config.compute, resources.folder.logs) as each:

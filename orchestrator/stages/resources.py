@@ -18,6 +18,7 @@ from orchestrator.cluster.base import Cluster
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.model import ModelConfig
+from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.rollout import EndpointConfig, RolloutConfig
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
@@ -109,13 +110,14 @@ class RunResources:
         return self._stages[name]
 
     @property
-    def placed_config(self) -> Config:
-        """The settings for which this process was given its hardware."""
-        return self.for_stage(self.stages_here[0]).config if self.stages_here else self.config
+    def placed_stages(self) -> list[ResolvedStage]:
+        """The stages for which this process was given its hardware."""
+        here = self.stages_here
+        return [self.config.stage_named(here[0])] if here else self.config.views
 
     @cached_property
     def cluster(self) -> Cluster:
-        return self.close_at_end(open_cluster(self.placed_config))
+        return self.close_at_end(open_cluster(self.placed_stages))
 
     @cached_property
     def inference_pool(self) -> InferencePool:
@@ -163,8 +165,8 @@ class Resources:
     def __init__(self, run: RunResources, name: str) -> None:
         self.run, self.name = run, name
         self.plan, self.folder, self.progress = run.plan, run.folder, run.progress
-        resolved = run.config.stage_named(name)
-        self.stage, self.config = resolved.spec, resolved.config
+        self.resolved = run.config.stage_named(name)
+        self.stage, self.config = self.resolved.spec, self.resolved.config
         self._sft_dataset: SftDataset | None = None
 
     # The model
@@ -226,7 +228,7 @@ class Resources:
             return None
         if samples_in_driver(self.config):
             return self.device.type
-        devices = assign_devices(self.config, self.run.cluster)
+        devices = assign_devices(self.resolved, self.run.cluster)
         return "cuda" if devices.trainers[0].gpus else self.device.type
 
     # Tasks and data

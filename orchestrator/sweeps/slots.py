@@ -46,7 +46,7 @@ def trial_slots(
         most = min(most, _room_in_clusters(elsewhere, survey)) if survey else most
     shares: Sequence[str | None] = [None] * most
     if here := [(config, plan) for config, plan in trials if not _address(config)]:
-        demands = [resource_request(config) for config, _ in here]
+        demands = [resource_request(config.views) for config, _ in here]
         shares = _gpu_shares(demands) or shares
         if not shares[0] and not parallel:
             peak = max((each.peak_bytes for _, plan in here for each in plan.memory), default=0)
@@ -63,7 +63,9 @@ def _address(config: Config) -> str | None:
 def _room_in_clusters(trials: Sequence[Config], survey: ListRayNodes) -> int:
     """Raises `InputError` if a trial could never be placed."""
     asked = {
-        (address, resource_request(config)) for config in trials if (address := _address(config))
+        (address, resource_request(config.views))
+        for config in trials
+        if (address := _address(config))
     }
     nodes = {address: survey(address) for address in {address for address, _ in asked}}
     return min(runs_at_once(each.bundles(nodes[at]), nodes[at]) for at, each in asked)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from orchestrator.config.issues import Issue
-from orchestrator.config.run import Config
+from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.planning.inputs import GIB, GPU_GIB, PlanInputs
 from orchestrator.planning.memory import Workload, estimate_memory, suggest_settings
 from orchestrator.wording import size
@@ -12,10 +12,10 @@ GPU_TYPE = "compute.gpu_type"
 
 
 def fit_findings(
-    config: Config, facts: PlanInputs, trains: bool, parallel_sizes: tuple[int, ...]
+    stage: ResolvedStage, facts: PlanInputs, trains: bool, parallel_sizes: tuple[int, ...]
 ) -> Iterator[Issue]:
     """Only warnings, since the figure is an estimate."""
-    work = Workload.of(config, facts, trains)
+    config, work = stage.settings, Workload.of(stage, facts, trains)
     if work is None:
         return
     device = work.device

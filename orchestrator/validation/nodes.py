@@ -3,7 +3,7 @@
 import asyncio
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from orchestrator.cluster.base import Cluster
 from orchestrator.cluster.ray.cluster import RayHost
 from orchestrator.config.compute import GpuType
-from orchestrator.config.run import Config
+from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.errors import InputError
 from orchestrator.planning.machine import visible_gpus
 from orchestrator.store import files
@@ -33,18 +33,19 @@ class NodeRequirements(NamedTuple):
     gpu_types: set[str]
 
 
-async def start_and_check(cluster: Cluster, config: Config, folder: Path) -> None:
+async def start_and_check(cluster: Cluster, placed: Sequence[ResolvedStage], folder: Path) -> None:
     """The cluster itself compares the nodes' interpreters and versions as it starts."""
     await cluster.start()
     if hosts := [host for host in cluster.hosts if isinstance(host, RayHost)]:
-        needs = _needs(config)
+        needs = _needs(placed)
         found = await asyncio.gather(*(_faults_of(host, needs, folder) for host in hosts))
         if faults := [fault for each in found for fault in each]:
             raise InputError("\n".join(faults))
 
 
-def _needs(config: Config) -> NodeRequirements:
-    stages = [view.config for view in config.views if not view.config.topology.is_remote]
+def _needs(placed: Sequence[ResolvedStage]) -> NodeRequirements:
+    config = placed[0].settings
+    stages = [view.config for view in placed if not view.config.topology.is_remote]
     paths = (path for stage in stages for path in (stage.algorithm.advantage, stage.algorithm.loss))
     sources = {path.rpartition(":")[0] for path in paths if ":" in path}
     scripts = {source for source in sources if source.endswith(".py")}

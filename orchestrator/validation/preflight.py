@@ -106,7 +106,7 @@ async def run_preflight(job: Job, run: RunResources) -> None:
     pending = [each for each in plan.after(job) if each.name not in finished]
     jobs = [(each, resources.run.for_stage(each.stage)) for each in pending]
     stages = [own for _, own in jobs]
-    await start_and_check(resources.run.cluster, resources.run.placed_config, resources.folder.path)
+    await start_and_check(resources.run.cluster, resources.run.placed_stages, resources.folder.path)
     if device := resources.device_type():
         log.info("running on %s", device)
     _refuse(missing_tracker_requirements(resources.run.config.tracking))

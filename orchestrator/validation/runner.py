@@ -103,7 +103,7 @@ def _examine_view(
     if facts.shape and (looks_around or config.compute.gpu_type) and (trains or config.set_names):
         from orchestrator.validation.fit import fit_findings
 
-        findings += fit_findings(config, facts, trains, parallel_sizes(config, architecture))
+        findings += fit_findings(view, facts, trains, parallel_sizes(config, architecture))
     return facts, [
         *findings,
         *survey.findings,

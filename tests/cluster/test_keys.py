@@ -56,7 +56,10 @@ def test_a_busy_ray_cluster_is_waited_for_only_so_long(monkeypatch, wait_s, look
 def test_each_role_of_a_split_without_gpus_has_its_processes(settings, processes):
     topology = {"type": "single_node_split", **settings}
     seats = place_processes(
-        Config(model={"base": "m"}, algorithm={"kl_coef": 0.1}, topology=topology), 0
+        Config(model={"base": "m"}, algorithm={"kl_coef": 0.1}, topology=topology).resolved_stages[
+            0
+        ],
+        0,
     )
     roles = seats.replicas, seats.trainers, seats.reference
     assert [sum(seat.processes for seat in role) for role in roles] == processes

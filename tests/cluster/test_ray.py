@@ -51,7 +51,7 @@ def planned(path, *overrides):
     ],
 )  # fmt: skip
 def test_a_run_asks_for_what_its_largest_stage_needs(path, overrides, expected):
-    assert resource_request(planned(path, RAY, *overrides)[0]) == expected
+    assert resource_request(planned(path, RAY, *overrides)[0].views) == expected
 
 
 @pytest.mark.parametrize(
@@ -139,13 +139,13 @@ def test_stages_may_differ_in_nodes(path, executor):
 def test_a_missing_ray_names_the_extra(path, monkeypatch):
     monkeypatch.setattr("orchestrator.cluster.ray.installation.find_spec", lambda name: None)
     with pytest.raises(InputError, match="its `ray` extra"):
-        asyncio.run(open_cluster(planned(path, RAY)[0]).start())
+        asyncio.run(open_cluster(planned(path, RAY)[0].views).start())
 
 
 def test_slurm_on_several_nodes_needs_the_batch_scripts_ray(path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     with pytest.raises(InputError, match="RAY_ADDRESS is not set"):
-        open_cluster(planned(path, "compute.executor=slurm", *TWO_NODES)[0])
+        open_cluster(planned(path, "compute.executor=slurm", *TWO_NODES)[0].views)
 
 
 def test_a_node_gets_the_runs_settings_but_keeps_its_own_interfaces(tmp_path, monkeypatch):

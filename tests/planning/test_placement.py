@@ -14,6 +14,11 @@ from tests import tiny
 from tests.configs import plan
 
 
+def only_stage(**sections):
+    (stage,) = tiny.config(**sections).resolved_stages
+    return stage
+
+
 def split(gpus, nodes, inference, training, reference=0, tensor_parallel=1, **sections):
     topology = {
         "type": "multi_node" if nodes > 1 else "single_node_split",
@@ -24,14 +29,16 @@ def split(gpus, nodes, inference, training, reference=0, tensor_parallel=1, **se
         "tensor_parallel": tensor_parallel,
     }
     compute = {"gpu_count": gpus, "nodes": nodes, "executor": "ray" if nodes > 1 else "local"}
-    return tiny.config(compute=compute, topology=topology, algorithm={"kl_coef": 0.1}, **sections)
+    return only_stage(compute=compute, topology=topology, algorithm={"kl_coef": 0.1}, **sections)
 
 
 def test_replicas_come_first_and_ranks_are_grouped_by_node():
-    seats = place_processes(split(4, 2, inference=2, training=5, reference=1, tensor_parallel=2), 4)
-    assert seats.replicas == [Slot(0, (0, 1))]
-    assert seats.trainers == [Slot(0, (2, 3), 2), Slot(1, (0, 1, 2), 3)]
-    assert seats.reference == [Slot(1, (3,))]
+    placement = place_processes(
+        split(4, 2, inference=2, training=5, reference=1, tensor_parallel=2), 4
+    )
+    assert placement.replicas == [Slot(0, (0, 1))]
+    assert placement.trainers == [Slot(0, (2, 3), 2), Slot(1, (0, 1, 2), 3)]
+    assert placement.reference == [Slot(1, (3,))]
 
 
 def test_every_gpu_of_a_split_has_one_role_and_no_replica_spans_nodes():
@@ -42,17 +49,19 @@ def test_every_gpu_of_a_split_has_one_role_and_no_replica_spans_nodes():
         inference = size * rng.randint(1, gpus // size * (nodes - 1))
         reference = rng.randint(0, 2)
         training = gpus * nodes - inference - reference
-        seats = place_processes(split(gpus, nodes, inference, training, reference, size), gpus)
-        roles = [[(s.node, gpu) for s in role for gpu in s.gpus] for role in (seats.replicas, seats.trainers, seats.reference)]  # fmt: skip
+        placement = place_processes(split(gpus, nodes, inference, training, reference, size), gpus)
+        roles = [
+            [(s.node, gpu) for s in role for gpu in s.gpus]
+            for role in (placement.replicas, placement.trainers, placement.reference)
+        ]
         assert list(map(len, roles)) == [inference, training, reference]
         assert len({gpu for role in roles for gpu in role}) == gpus * nodes
-        assert {len(seat.gpus) for seat in seats.replicas} == {size}
+        assert {len(slot.gpus) for slot in placement.replicas} == {size}
 
 
 def test_colocated_roles_have_the_same_gpus():
-    config = tiny.config(compute={"gpu_count": 2})
-    seats = place_processes(config, 2)
-    assert (seats.replicas, seats.trainers) == (
+    placement = place_processes(only_stage(compute={"gpu_count": 2}), 2)
+    assert (placement.replicas, placement.trainers) == (
         [Slot(0, (0,)), Slot(0, (1,))],
         [Slot(0, (0, 1), 2)],
     )
@@ -74,23 +83,25 @@ def test_only_one_device_on_this_machine_is_used_by_the_run_itself(sections, tra
     assert (trains_in_driver(config), samples_in_driver(config)) == (trains, samples)
 
 
-def test_stations_get_the_gpus_that_the_run_inherited():
-    seated = assign_devices(
+def test_processes_get_the_gpus_that_the_run_inherited():
+    assigned = assign_devices(
         split(3, 1, inference=1, training=2), LocalCluster(["5", "GPU-ab", "2", "7"])
     )
-    shown = [each.variables["CUDA_VISIBLE_DEVICES"] for each in seated.replicas + seated.trainers]
+    shown = [
+        each.variables["CUDA_VISIBLE_DEVICES"] for each in assigned.replicas + assigned.trainers
+    ]
     assert shown == ["5", "GPU-ab,2"]
 
 
 @pytest.mark.parametrize(("staleness", "threads"), [(0, [12, 6]), (1, [4, 4])])
 def test_roles_divide_the_cores_only_if_they_work_at_once(staleness, threads):
     topology = {"type": "single_node_split", "cpu_trainers": 2}
-    config = tiny.config(topology=topology, rollout={"max_staleness": staleness})
+    stage = only_stage(topology=topology, rollout={"max_staleness": staleness})
     cluster = LocalCluster([])
     cluster.hosts = [LocalHost(["0"], cores=12)]
-    seated = assign_devices(config, cluster)
-    assert [each.threads for each in seated.replicas + seated.trainers] == threads
-    assert seated.trainers[0].variables["CUDA_VISIBLE_DEVICES"] == ""
+    assigned = assign_devices(stage, cluster)
+    assert [each.threads for each in assigned.replicas + assigned.trainers] == threads
+    assert assigned.trainers[0].variables["CUDA_VISIBLE_DEVICES"] == ""
 
 
 def test_a_split_plans_for_its_processes_and_for_the_weights_that_it_publishes(project):

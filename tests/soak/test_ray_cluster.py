@@ -140,9 +140,9 @@ def test_preflight_says_what_each_node_lacks(nodes, tmp_path, monkeypatch):
     config.model.base, config.algorithm.loss = private, f"{private}/loss.py:loss"
 
     async def scenario():
-        cluster = open_cluster(config)
+        cluster = open_cluster(config.views)
         try:
-            await start_and_check(cluster, config, Path(private))
+            await start_and_check(cluster, config.views, Path(private))
         finally:
             await cluster.close()
 

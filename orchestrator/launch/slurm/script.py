@@ -21,6 +21,7 @@ from orchestrator.config.compute import (
     SlurmConfig,
     slurm_time_seconds,
 )
+from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.rules.slurm import CPU_OPTIONS, MEMORY_OPTIONS
 from orchestrator.config.run import Config
 from orchestrator.launch.slurm.downloads import uses_hub
@@ -77,7 +78,7 @@ def plan_batch_jobs(config: Config, plan: Plan) -> list[BatchJobPlan]:
     """One for each stage. The run's own evaluations join a stage that has their hardware."""
     views, parts = {view.name: view.config for view in config.views}, list[BatchJobPlan]()
     for stage, jobs in groupby(plan.in_order()[1:], lambda job: job.stage):
-        part = BatchJobPlan(stage, tuple(jobs), _request(views[stage], plan))
+        part = BatchJobPlan(stage, tuple(jobs), _request(config.stage_named(stage), plan))
         if parts and _may_join(parts[-1].stage, stage, views):
             part = parts.pop().joined(part)
         parts.append(part)
@@ -92,7 +93,8 @@ def _may_join(earlier: str, later: str, views: dict[str, Config]) -> bool:
     return has_gpus and run.nodes == stage.nodes
 
 
-def _request(config: Config, plan: Plan) -> SlurmRequest:
+def _request(stage: ResolvedStage, plan: Plan) -> SlurmRequest:
+    config = stage.config
     compute, slurm = config.compute, config.compute.slurm or SlurmConfig()
     gpus = gpus_per_node(config)
     limit_s = (slurm_time_seconds(slurm.time) if slurm.time else None) or math.inf
@@ -107,7 +109,7 @@ def _request(config: Config, plan: Plan) -> SlurmRequest:
         "time": slurm.time,
         "signal": f"B:USR1@{notice_s}",
     }
-    processes = _processes(config, gpus)
+    processes = _processes(stage, gpus)
     return SlurmRequest(
         (*(SbatchOption(name, value) for name, value in own.items() if value), *given),
         slurm.setup,
@@ -123,11 +125,12 @@ def _gres(compute: ComputeConfig, gpus: int) -> str | None:
     return ":".join(["gpu", *model, str(gpus)]) if gpus else None
 
 
-def _processes(config: Config, gpus: int) -> int:
+def _processes(stage: ResolvedStage, gpus: int) -> int:
     """On the fullest node, with the run's own."""
+    config = stage.config
     if samples_in_driver(config) or config.topology.is_remote:
         return 1
-    seats = place_processes(config, gpus)
+    seats = place_processes(stage, gpus)
     everyone = (*seats.replicas, *seats.trainers, *seats.reference)
     return 1 + max(
         sum(max(seat.processes, len(seat.gpus)) for seat in everyone if seat.node == node)
