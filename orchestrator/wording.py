@@ -1,4 +1,4 @@
-"""Numbers, lists and quoted text in sentences."""
+"""Formats numbers, lists and quoted text for messages."""
 
 import re
 from collections.abc import Iterable
@@ -12,12 +12,12 @@ CONTROL_CHARACTERS = re.compile(
 
 
 def printable(text: str) -> str:
-    """Text that is safe to log or show: it holds no secret, and can't steer a terminal."""
+    """Makes text safe to log or show, by redacting secrets and escaping control characters."""
     return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], redact(text))
 
 
 def clipped(text: str, most: int) -> str:
-    """Without its middle, since a reply's answer comes last."""
+    """Shortens text by dropping its middle, since a reply's answer comes last."""
     if len(text) > most:
         text = redact(text)  # the cut could fall within a secret
     if len(text) <= most:

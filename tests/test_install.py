@@ -42,7 +42,7 @@ def test_init_then_launch_trains_the_real_model(source, tmp_path):
     run(rlrun, "import", "synth.toml", "-o", "imported.toml")
     run(rlrun, "init", "config-repo", "--dir", "repo")
     assert (tmp_path / "repo/.github/workflows/validate.yml").is_file()
-    assert "Checked 5 configs: no faults" in run(rlrun, "validate", ".").stdout
+    assert "Checked 5 configs: no problems" in run(rlrun, "validate", ".").stdout
     assert "`torch` is not installed" in run(rlrun, "launch", "config.toml", expect=2).stderr
 
     run(pip, "install", "-c", ROOT / "constraints.txt", f"rlrun[train] @ {url}")

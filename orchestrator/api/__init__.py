@@ -1,4 +1,4 @@
-"""rlrun from Python, as docs/python-api.md describes it. No other module is a stable interface."""
+"""rlrun from Python, as docs/reference/python-api.md describes it. No other module is a stable interface."""
 
 from orchestrator.api.experiment import Experiment, load
 from orchestrator.api.run import Run, read

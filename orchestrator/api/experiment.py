@@ -1,4 +1,4 @@
-"""A config that has passed validation."""
+"""Loads, plans and launches a config from Python."""
 
 import json
 import os
@@ -18,6 +18,8 @@ Location = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Experiment:
+    """A config that has passed validation."""
+
     path: Path
     settings: dict[str, Any] = field(repr=False)
     warnings: list[str]
@@ -44,6 +46,7 @@ class Experiment:
 def load(
     path: Location, overrides: Overrides | None = None, *, variables: Overrides | None = None
 ) -> Experiment:
+    """Validates a config or a template, and raises `InputError` if it has errors."""
     file = Path(path).expanduser().absolute()
     given = [*as_settings(variables, VAR_PREFIX), *as_settings(overrides)]
     verdict = validate_config(file, given, "validate")

@@ -1,7 +1,7 @@
-"""A run folder in Python. Every value is read anew, so a live run shows its present state.
+"""Reads and controls a run from Python.
 
-A notebook has an event
-loop and signal handlers of its own, and would never give a GPU's memory back.
+Runs start through the command line, each in its own process. A notebook has its own event loop and
+signal handlers, and would never give a GPU's memory back.
 """
 
 import os
@@ -30,7 +30,7 @@ Overrides = Mapping[str, Any]
 
 
 def as_settings(overrides: Overrides | None, prefix: str = "") -> list[str]:
-    """Each as `--set` takes it."""
+    """Formats each override as `--set` takes it."""
     if not isinstance(overrides, Mapping | None):
         raise InputError('overrides are a dict, such as {"training.steps": 5}')
     settings = []
@@ -43,7 +43,7 @@ def as_settings(overrides: Overrides | None, prefix: str = "") -> list[str]:
 
 
 def run_command(arguments: Sequence[str], settings: Sequence[str], folder: Path) -> str:
-    """Returns what it printed. `folder` is the one that relative paths start from."""
+    """Runs an rlrun command in `folder` with `--detach`, and returns what it printed."""
     command = python_module("orchestrator", *arguments, *(f"--set={each}" for each in settings))
     done = subprocess.run(
         [*command, "--detach"], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True
@@ -66,6 +66,8 @@ def _plain(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Run:
+    """A run folder. Every value is read on access, so a live run shows its present state."""
+
     path: Path
 
     @property
@@ -82,7 +84,7 @@ class Run:
 
     @property
     def verdict(self) -> str | None:
-        """`better`, `worse`, `mixed` or `unclear`. None until a set has been evaluated twice."""
+        """The verdict, which is None until a set has been evaluated twice."""
         verdict: str | None = self.summary["verdict"]
         return verdict
 

@@ -1,25 +1,18 @@
-"""The commands. Results go to stdout, progress to stderr.
+"""Assembles the commands. Results go to stdout, and progress goes to stderr.
 
-Each imports what it needs when it is called, so that `validate` starts quickly.
+Each command imports what it needs when it is called, so that `validate` starts quickly.
 """
 
 from typing import Annotated
 
 import typer
 
-from orchestrator.cli import config, doctor, grade, launch, rollouts, serve, status, sweep
+from orchestrator.cli import config, doctor, launch, rollouts, status, sweep
 from orchestrator.cli.output import say
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.add_typer(config.commands)
-app.add_typer(grade.commands)
-app.add_typer(doctor.commands)
-app.add_typer(launch.commands)
-app.add_typer(sweep.commands)
-app.add_typer(serve.commands)
-app.add_typer(status.commands)
-app.add_typer(status.commands)
-app.add_typer(rollouts.commands)
+for module in (config, launch, sweep, status, rollouts, doctor):
+    app.add_typer(module.commands)
 
 
 def _show_version(asked: bool) -> None:

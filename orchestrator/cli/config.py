@@ -55,13 +55,13 @@ def init(
 def validate(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Configs or folders.")],
     form: Annotated[
-        DiagnosticFormat, typer.Option("--format", help="How to print faults.")
+        DiagnosticFormat, typer.Option("--format", help="How to print problems.")
     ] = DiagnosticFormat.TEXT,
     strict: Annotated[bool, typer.Option("--strict", help="Make warnings errors.")] = False,
     overrides: Overrides = None,
     variables: Vars = None,
 ) -> None:
-    """Report every fault of configs and their data, without a GPU or the network."""
+    """Report every problem in configs and their data, without a GPU or the network."""
     from orchestrator.validation import folders
 
     result = folders.validate_paths(paths, with_vars(overrides, variables), strict)
@@ -107,24 +107,24 @@ def import_(
     source: Annotated[Path, typer.Argument(metavar="FILE", help="A synth-ai config.")],
     out: Annotated[Path | None, typer.Option("-o", "--out", help="Default: stdout.")] = None,
 ) -> None:
-    """Write a synth-ai config as a native one, and account for each of its keys."""
+    """Convert a synth-ai config to a native one, and say what became of each key."""
     from orchestrator.integrations.synth.dialect.importing import import_synth_file
     from orchestrator.text_files import write_new_file
     from orchestrator.validation.runner import validate_config
 
-    faults = [
+    problems = [
         each
         for each in validate_config(source, (), "validate").diagnostics
         if each.severity != "note"
     ]
-    errors = [each.statement for each in faults if each.severity == "error"]
+    errors = [each.statement for each in problems if each.severity == "error"]
     text, account = import_synth_file(source, out.parent if out else Path(), errors)
     if out:
         write_new_file(out, text)
     else:
         typer.echo(text, nl=False)
     say("\n".join(account), err=not out)
-    show_diagnostics(faults, err=True)
+    show_diagnostics(problems, err=True)
 
 
 @commands.command()

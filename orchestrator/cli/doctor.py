@@ -38,7 +38,7 @@ LONGEST_SILENCE_S = 5.0
 
 
 def load_sandbox(path: Path | None, overrides: Sequence[str], **options: object) -> SandboxConfig:
-    """The other sections are not even checked. An option that is given wins over `--set`."""
+    """Loads only `[sandbox]`. A command-line option takes precedence over `--set`."""
     given = [
         f"sandbox.{key}={json.dumps(value, ensure_ascii=False)}"
         for key, value in options.items()
@@ -80,7 +80,7 @@ def run_with_progress(config: SandboxConfig, n: int, code: str | None) -> BurstR
 
 
 def _progress_lines() -> Callable[[BurstResult], None]:
-    """For where there is no live line."""
+    """Returns a callback that logs progress, for when stderr is not a terminal."""
     last_heard = time.monotonic()
 
     def report(burst: BurstResult) -> None:

@@ -1,4 +1,4 @@
-"""The commands that launch, resume and evaluate a run."""
+"""The commands that launch, resume, evaluate and serve a model."""
 
 import json
 import shlex
@@ -28,7 +28,7 @@ def launch(
     detach: Detach = False,
 ) -> None:
     """Train a model and report whether it got better."""
-    _carry_out(_new_run("launch", config, with_vars(overrides, variables), run_dir), detach)
+    _execute(_new_run("launch", config, with_vars(overrides, variables), run_dir), detach)
 
 
 @commands.command()
@@ -37,22 +37,22 @@ def resume(
     run: RunPath,
     overrides: Overrides = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Go on although the config or the data has changed.")
+        bool, typer.Option("--force", help="Continue even if the config or data has changed.")
     ] = False,
     detach: Detach = False,
     lock_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
     parent: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Go on with a run from its newest checkpoint, or extend it with --set training.steps=N."""
+    """Continue a run from its newest checkpoint, or extend it with --set training.steps=N."""
     from orchestrator.launch.resume import inherited_run, reopened_run
     from orchestrator.runtime.shutdown import exit_with_parent
 
     if parent:
         exit_with_parent(parent)
     if lock_fd:
-        _carry_out(inherited_run(run, lock_fd), in_background=False)
+        _execute(inherited_run(run, lock_fd), in_background=False)
     else:
-        _carry_out(reopened_run(run, overrides or (), force, until_preflight=True), detach)
+        _execute(reopened_run(run, overrides or (), force, until_preflight=True), detach)
 
 
 @commands.command("eval")
@@ -70,7 +70,7 @@ def evaluate(
     """Evaluate a model on the config's held-out sets, without training."""
     other = [f"model.base={json.dumps(model, ensure_ascii=False)}", "model.revision="]
     overrides = [*with_vars(overrides, variables), *(other if model is not None else ())]
-    _carry_out(_new_run("eval", config, overrides, run_dir), detach)
+    _execute(_new_run("eval", config, overrides, run_dir), detach)
 
 
 @commands.command()
@@ -80,7 +80,7 @@ def demos(
     out: Annotated[Path, typer.Option("-o", "--out", help="A new JSON Lines file.")],
     count: Annotated[int, typer.Option("-n", min=1, help="How many games.")] = 200,
     environment: Annotated[
-        str | None, typer.Option(help="Whose games. Default: all, mixed by weight.")
+        str | None, typer.Option(help="Which game. Default: all, mixed by weight.")
     ] = None,
     overrides: Overrides = None,
     variables: Vars = None,
@@ -98,7 +98,7 @@ def demos(
 @commands.command("batch-job", hidden=True)
 @exit_codes()
 def batch_job(run: RunPath, failure: Annotated[str | None, typer.Option()] = None) -> None:
-    """What a batch script runs on its node."""
+    """Run one SLURM batch job. The batch script calls this on its node."""
     from orchestrator.cli.progress import showing_progress
     from orchestrator.launch.slurm.job import BatchJob
 
@@ -121,7 +121,7 @@ def _new_run(
     return new_run(config, path, plan, run_dir, verdict.draft.document.paths)
 
 
-def _carry_out(opening: AbstractContextManager["OpenRun"], in_background: bool) -> None:
+def _execute(opening: AbstractContextManager["OpenRun"], in_background: bool) -> None:
     from orchestrator.cli.progress import showing_progress
     from orchestrator.launch.control import start_in_background, wait_for_preflight
     from orchestrator.launch.run import execute_run
@@ -152,3 +152,32 @@ def _carry_out(opening: AbstractContextManager["OpenRun"], in_background: bool) 
         say(line)
     if summary["gate"] and not summary["gate"]["passed"]:
         raise typer.Exit(GATE_FAILED)
+
+
+@commands.command()
+@exit_codes()
+def serve(
+    source: Annotated[
+        str, typer.Argument(help="A config, a run folder, a model's folder or a hub id.")
+    ],
+    host: Annotated[str, typer.Option(help="Other than loopback, needs a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
+    api_key_env: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The variable that holds the token.")
+    ] = None,
+    allow_updates: Annotated[
+        bool,
+        typer.Option("--allow-updates", help="Let clients, such as a run, replace the weights."),
+    ] = False,
+    overrides: Overrides = None,
+    variables: Vars = None,
+) -> None:
+    """Serve a model over OpenAI's chat API, and print the base URL once it is ready."""
+    from orchestrator.cli.progress import showing_log
+    from orchestrator.runtime.signals import run_async
+    from orchestrator.serving import serve as job
+    from orchestrator.serving.serve import read_serve_target
+
+    served = read_serve_target(source, with_vars(overrides, variables))
+    with showing_log():
+        run_async(job.serve(served, host, port, api_key_env, allow_updates, on_ready=say))

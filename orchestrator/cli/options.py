@@ -25,5 +25,5 @@ Detach = Annotated[
 
 
 def with_vars(overrides: list[str] | None, variables: list[str] | None) -> list[str]:
-    """The values of `--var` and `--set` as one list of overrides."""
+    """Combines the values of `--var` and `--set` into one list of overrides."""
     return [*(VAR_PREFIX + each for each in variables or ()), *(overrides or ())]

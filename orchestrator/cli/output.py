@@ -28,7 +28,7 @@ def say(text: object, err: bool = False) -> None:
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Each cell is kept to one line."""
+    """Aligns rows as a table, with each cell on one line."""
     cells = [[printable(" ".join(cell.split())) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
@@ -46,26 +46,26 @@ class DiagnosticFormat(StrEnum):
 def show_validation(
     diagnostics: Sequence[Diagnostic], configs: int, form: DiagnosticFormat
 ) -> None:
-    """For scripts, stdout holds the faults alone."""
-    faults = [each for each in diagnostics if each.severity != "note"]
+    """Prints the result of `validate`. For scripts, stdout has only the errors and warnings."""
+    problems = [each for each in diagnostics if each.severity != "note"]
     if form is DiagnosticFormat.JSON:
-        typer.echo(json.dumps([_record(each) for each in faults], indent=2))
+        typer.echo(json.dumps([_record(each) for each in problems], indent=2))
     elif form is DiagnosticFormat.GITHUB:
-        for each in faults:
+        for each in problems:
             say(_annotation(each))
     else:
-        show_diagnostics(faults)
+        show_diagnostics(problems)
     show_diagnostics(
         [each for each in diagnostics if each.severity == "note"],
         err=form is not DiagnosticFormat.TEXT,
     )
-    counts = Counter(each.severity for each in faults)
-    found = " and ".join(counted(counts[name], name) for name in sorted(counts)) or "no faults"
+    counts = Counter(each.severity for each in problems)
+    found = " and ".join(counted(counts[name], name) for name in sorted(counts)) or "no problems"
     say(f"Checked {counted(configs, 'config')}: {found}.", err=form is not DiagnosticFormat.TEXT)
 
 
 def show_diagnostics(diagnostics: Sequence[Diagnostic], err: bool = False) -> None:
-    """A note that many files share is said once."""
+    """Prints diagnostics. A note that many files share is printed once."""
     files = Counter(each.statement for each in diagnostics if each.severity == "note")
     for each in diagnostics:
         text = printable(str(each))
@@ -129,7 +129,7 @@ def exit_codes() -> Iterator[None]:
 
 @contextmanager
 def reporting_failed_writes() -> Iterator[None]:
-    """A full disk or a closed pipe ends the program with one line."""
+    """Turns a full disk or a closed pipe into a one-line error."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A plan as text."""
+"""Formats a plan for the terminal."""
 
 from collections.abc import Iterator
 
@@ -65,10 +65,10 @@ def figure(number: int | None, noun: str) -> str:
 def _memory(memory: MemoryEstimate, prompt_tokens: int) -> Iterator[str]:
     role = "" if memory.role == "all" else f" for {memory.role}"
     each = f"each of {memory.devices} x " if memory.devices > 1 else ""
-    verdict = ""
+    fit = ""
     if memory.capacity_bytes:
-        verdict = f" of {size(memory.capacity_bytes)}: {'fits' if memory.fits else 'DOES NOT FIT'}"
-    yield f"Peak memory{role} on {each}{memory.device}: about {size(memory.peak_bytes)}{verdict}"
+        fit = f" of {size(memory.capacity_bytes)}: {'fits' if memory.fits else 'DOES NOT FIT'}"
+    yield f"Peak memory{role} on {each}{memory.device}: about {size(memory.peak_bytes)}{fit}"
     for part, value in memory.parts.items():
         if value:
             yield f"  {LABELS.get(part, part):12}{size(value):>10}"

@@ -1,4 +1,4 @@
-"""The commands that show and regrade a run's saved rollouts.
+"""The commands that show saved rollouts, and that grade without a model.
 
 What a model wrote is always printed behind a bar, so that it cannot pass for a header.
 """
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.cells import cell_len
 
-from orchestrator.cli.options import Overrides, RunPath
+from orchestrator.cli.options import ConfigPath, Overrides, RunPath, Vars, with_vars
 from orchestrator.cli.output import exit_codes, say
 from orchestrator.errors import InputError
 from orchestrator.reporting.rollouts import RegradeCounts, text_of
@@ -63,32 +63,32 @@ def rollout_lines(rollout: dict[str, Any], width: int) -> Iterator[str]:
 
 
 def _tool_exceptions(turn: dict[str, Any]) -> list[dict[str, Any]]:
-    """An environment may have put something else under this key."""
+    """Reads a turn's tool exceptions. An environment may have reused the key for something else."""
     listed = turn.get("info", {}).get("tool_exceptions")
     return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
 
 
-def regrade_lines(tally: RegradeCounts, width: int) -> Iterator[str]:
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in tally.changes.most_common())
-    changed = f"{tally.changes.total():,} changed ({kinds})" if kinds else "none changed"
-    yield f"Graded {counted(tally.graded, 'rollout')} again: {changed}"
-    if tally.paired:
-        old, new = tally.old_total / tally.paired, tally.new_total / tally.paired
+def regrade_lines(counts: RegradeCounts, width: int) -> Iterator[str]:
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.changes.most_common())
+    changed = f"{counts.changes.total():,} changed ({kinds})" if kinds else "none changed"
+    yield f"Graded {counted(counts.graded, 'rollout')} again: {changed}"
+    if counts.paired:
+        old, new = counts.old_total / counts.paired, counts.new_total / counts.paired
         yield (
             f"Mean reward {old:.3f} -> {new:.3f} ({new - old:+.3f}), "
-            f"over the {tally.paired:,} with a reward both times"
+            f"over the {counts.paired:,} with a reward both times"
         )
-    for reason, count in tally.skipped.most_common():
+    for reason, count in counts.skipped.most_common():
         yield f"Skipped {count:,}: {reason}"
-    if tally.failures:
-        yield f"{tally.failures:,} now fail, and score lowest. The first cause:"
-        yield from _quoted(tally.first_failure, width)
-    if tally.errors:
-        yield f"{tally.errors:,} now get no reward. The first cause:"
-        yield from _quoted(tally.first_error, width)
-    if tally.largest:
+    if counts.failures:
+        yield f"{counts.failures:,} now fail, and score lowest. The first cause:"
+        yield from _quoted(counts.first_failure, width)
+    if counts.errors:
+        yield f"{counts.errors:,} now get no reward. The first cause:"
+        yield from _quoted(counts.first_error, width)
+    if counts.largest:
         yield "The largest changes:"
-    for each in tally.largest:
+    for each in counts.largest:
         rewards = f"{number(each.old.reward)} -> {number(each.new.reward if each.new else None)}"
         yield _visible(f"  {rewards}  {_place(asdict(each))}")
 
@@ -101,7 +101,7 @@ def _place(rollout: dict[str, Any]) -> str:
 
 
 def _quoted(text: str, width: int) -> Iterator[str]:
-    """Long lines are broken here, since the terminal would go on without the bar."""
+    """Puts text behind the bar. Long lines are wrapped here, so that every row has the bar."""
     room = max(2, width - len(BAR))
     for line in text.split("\n"):
         row, used = "", 0
@@ -126,7 +126,7 @@ def _visible(text: str) -> str:
 
 commands = typer.Typer()
 
-USUAL_LIMIT = 10
+DEFAULT_LIMIT = 10
 NONE_FOUND = "no saved rollout matches"
 
 
@@ -153,7 +153,7 @@ Best = Annotated[bool, typer.Option("--best", help="The highest rewards first.")
 Worst = Annotated[bool, typer.Option("--worst", help="The lowest rewards first.")]
 Limit = Annotated[
     int | None,
-    typer.Option("-n", "--limit", min=1, max=10**9, help="At most so many, newest step first."),
+    typer.Option("-n", "--limit", min=1, max=10**9, help="At most this many, newest step first."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each rollout.")]
 
@@ -172,7 +172,7 @@ def show(
     best: Best = False,
     worst: Worst = False,
     limit: Limit = None,
-    every: Annotated[bool, typer.Option("--all", help="Not just 10, and oldest first.")] = False,
+    every: Annotated[bool, typer.Option("--all", help="Show them all, oldest first.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print saved rollouts: by default 10 of the newest training step."""
@@ -181,7 +181,7 @@ def show(
 
     if every and (limit or best or worst):
         raise InputError("--all doesn't go with --limit, --best or --worst")
-    most = None if every else limit or USUAL_LIMIT
+    most = None if every else limit or DEFAULT_LIMIT
     selection = _selection(
         eval_set, stage, step, task, status, min_reward, max_reward, best, worst, most
     )
@@ -200,7 +200,7 @@ def show(
 def regrade(
     run: RunPath,
     config: Annotated[
-        Path | None, typer.Option(help="Whose graders to use. Default: the run's own config.")
+        Path | None, typer.Option(help="A config with other graders. Default: the run's own.")
     ] = None,
     overrides: Overrides = None,
     eval_set: EvalSet = None,
@@ -215,7 +215,7 @@ def regrade(
     limit: Limit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Grade saved rollouts again under changed graders. The run is left as it is."""
+    """Grade saved rollouts again with changed graders. The run is not modified."""
     from tempfile import TemporaryFile
 
     from orchestrator.cli.progress import showing_progress
@@ -226,13 +226,13 @@ def regrade(
     selection = _selection(
         eval_set, stage, step, task, status, min_reward, max_reward, best, worst, limit
     )
-    folder, tally = RunFolder.open(run), RegradeCounts()
+    folder, counts = RunFolder.open(run), RegradeCounts()
     # The lines wait on disk, because stdout is kept from users' graders while those run.
     with TemporaryFile("w+") as lines:
 
         def report(result: Regraded) -> None:
-            tally.add(result)
-            progress.activity = f"{tally.graded:,} graded"
+            counts.add(result)
+            progress.activity = f"{counts.graded:,} graded"
             progress.finish_rollout()
             if as_json:
                 print(json.dumps(asdict(result) | {"changed": bool(result.change)}), file=lines)
@@ -242,10 +242,10 @@ def regrade(
             regrade_run(folder, config, overrides or (), selection, progress, report)
         lines.seek(0)
         _print(line.rstrip() for line in lines)
-    if not tally.graded:
-        reasons = "; ".join(tally.skipped) or NONE_FOUND
+    if not counts.graded:
+        reasons = "; ".join(counts.skipped) or NONE_FOUND
         raise InputError(f"nothing was graded: {reasons}")
-    _print(regrade_lines(tally, _width()), err=as_json)
+    _print(regrade_lines(counts, _width()), err=as_json)
 
 
 def _selection(
@@ -269,7 +269,7 @@ def _selection(
         eval_set, stage, steps, task, status, min_reward, max_reward, None, limit
     )
     if best or worst:
-        return replace(selection, rank="best" if best else "worst", limit=limit or USUAL_LIMIT)
+        return replace(selection, rank="best" if best else "worst", limit=limit or DEFAULT_LIMIT)
     return selection
 
 
@@ -293,3 +293,34 @@ def _print(lines: Iterable[str], err: bool = False) -> None:
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         discard_writes(STDOUT)
         raise typer.Exit from None
+
+
+ALWAYS_PRINTED = ("reward", "status", "detail", "components")
+
+
+@commands.command()
+@exit_codes()
+def grade(
+    config: ConfigPath,
+    rows: Annotated[Path, typer.Argument(help="Rows with a task's columns and `completion`.")],
+    overrides: Overrides = None,
+    variables: Vars = None,
+    environment: Annotated[str | None, typer.Option(help="Which environment's graders.")] = None,
+) -> None:
+    """Grade given completions with the config's graders, without a model."""
+    from orchestrator.config.loading import load_as
+    from orchestrator.config.run import GradingConfig
+    from orchestrator.offline_grading import grade_rows
+    from orchestrator.progress import Progress
+    from orchestrator.runtime.output import output_to_stderr
+    from orchestrator.runtime.signals import run_async
+    from orchestrator.runtime.watchdog import supervised
+
+    loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
+    with output_to_stderr(), supervised(loaded.compute, Progress("grade")):
+        grades = run_async(grade_rows(loaded, rows, environment))
+    for result in grades:
+        shown = {
+            key: value for key, value in asdict(result).items() if value or key in ALWAYS_PRINTED
+        }
+        typer.echo(json.dumps(shown))

@@ -16,7 +16,7 @@ from orchestrator.runtime.signals import STOP_DEADLINE_S
 from orchestrator.wording import counted
 
 KILLED = (
-    "its process ended without a word, as after kill -9, a reboot or the kernel running out of "
+    "its process ended without a record, as after kill -9, a reboot or the kernel running out of "
     "memory (for that, lower training.micro_batch_tokens or rollout.concurrency)"
 )
 NEXT_LINE = "\n" + " " * 14
@@ -26,7 +26,7 @@ Status = dict[str, Any]
 def status_lines(run: Status) -> Iterator[str]:
     job = f" in {run['job']}" if run["job"] else ""
     yield f"{run['name']}: {run['status']}{job}"
-    has_ended = run["status"] not in ("queued", "running")  # a requeued run has said that it had
+    has_ended = run["status"] not in ("queued", "running")  # a requeued run records an end too
     can_resume = has_ended and run["status"] != "succeeded"
     facts = {
         "folder": run["path"],
@@ -42,7 +42,7 @@ def status_lines(run: Status) -> Iterator[str]:
         "checkpoint": run["checkpoint"],
         "cause": has_ended and (run["error"] or (run["status"] == "killed" and KILLED)),
         "note": run["refusal"] and f"the last resume was refused: {run['refusal']}",
-        "to go on": can_resume and f"rlrun resume {shlex.quote(run['path'])}",
+        "to resume": can_resume and f"rlrun resume {shlex.quote(run['path'])}",
     }
     yield from (f"  {label:12}{value}" for label, value in facts.items() if value)
 
@@ -66,7 +66,7 @@ def _cells(run: Status) -> tuple[str, ...]:
 
 
 def _verdict(run: Status) -> str:
-    """With its exceptions in brief."""
+    """Formats the verdict with a brief list of its exceptions."""
     if not (verdict := run.get("verdict")):
         return "-"
     worse = run["verdict_details"]["worse"] if verdict == "mixed" else []
@@ -96,7 +96,7 @@ def status(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
 ) -> None:
-    """Show how one run stands, or a table of several."""
+    """Show the status of one run, or a table of several."""
     from orchestrator.reporting.summary import run_status, statuses_under
     from orchestrator.store.layout import RUN_FILE, RUNS
     from orchestrator.store.run_folder import RunFolder
@@ -117,7 +117,7 @@ def status(
 def logs(
     run: RunPath,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on printing until the run ends.")
+        bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")
     ] = False,
 ) -> None:
     """Print a run's log."""
@@ -181,7 +181,7 @@ def export_rollouts(
 @commands.command()
 @exit_codes()
 def report(run: RunPath) -> None:
-    """Write the summary and reports of a run or sweep anew, even of a live or killed one."""
+    """Rebuild the summary and reports of a run or sweep, even a live or killed one."""
     from orchestrator.launch.failures import explaining_write_errors
     from orchestrator.reporting.sweeps import write_sweep_reports
     from orchestrator.reporting.text import finding_line, result_lines, status_line

@@ -136,7 +136,7 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Short for --format json.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Short for --format csv.")] = False,
 ) -> None:
-    """Say of each run whether it is better than the first, worse, mixed or unclear."""
+    """Compare each run with the first, as better, worse, mixed or unclear."""
     from orchestrator.config.sweep import Objective
     from orchestrator.reporting import comparison_text as text
     from orchestrator.reporting.comparison import compare_runs

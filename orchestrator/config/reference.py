@@ -70,7 +70,7 @@ def _for_toml(node: Any) -> Any:
 INTRODUCTION = """# Config reference
 
 Every key. `rlrun schema --markdown` writes this page from the schemas.
-[The config file](config/README.md) says how files are read."""
+[The config file](reference/config.md) says how files are read."""
 TYPES = {"string": "text", "integer": "whole number", "boolean": "true or false", "object": "table"}
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 

@@ -35,20 +35,20 @@ from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 
 LABELS = ("name", "seed", "tags", "tracking")
-"""The parts of a config that make no other setting."""
+"""Runs that differ only in these config keys count as the same setting."""
 ONE_SEED = "one seed each, so luck in training is not allowed for"
 
 
 @dataclass(frozen=True)
 class ComparedRun:
-    """One run."""
+    """One run, with its scores on the metric that is being compared."""
 
     name: str
     folder: RunFolder
     objective: Objective
 
     @cached_property
-    def readings(self) -> dict[int, TaskScores]:
+    def scores_by_step(self) -> dict[int, TaskScores]:
         return run_task_scores(self.folder, self.objective)
 
     @cached_property
@@ -57,10 +57,10 @@ class ComparedRun:
 
     @cached_property
     def history(self) -> History:
-        """Of the objective's set, up to its last score. The validation loss has none."""
+        """Lists the evaluations of the objective's set, up to the last one with a score."""
         if self.objective.metric == "validation_loss":
             return []
-        history, end = objective_history(self.histories, self.objective), max(self.readings)
+        history, end = objective_history(self.histories, self.objective), max(self.scores_by_step)
         return [each for each in history if each["step"] <= end]
 
     @cached_property
@@ -69,7 +69,7 @@ class ComparedRun:
 
     @property
     def last(self) -> TaskScores:
-        return self.readings[max(self.readings)]
+        return self.scores_by_step[max(self.scores_by_step)]
 
     @property
     def set_name(self) -> str | None:
@@ -85,7 +85,7 @@ class ComparedRun:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """A file goes by its path, and also by its hash, since it may have been edited."""
+        """Flattens the config. A file is named with its hash, since it may have been edited."""
         hashes, found = self._hashes, {}
         for parts, value in leaves(redact_settings(self.document, self.document)):
             file = isinstance(value, str) and (
@@ -98,12 +98,12 @@ class ComparedRun:
 
     @cached_property
     def basis(self) -> dict[str, object]:
-        """What another run must share for the objective to mean the same in both."""
+        """Returns what another run must share for the objective to mean the same in both."""
         objective = self.objective.model_copy(update={"set": self.set_name})
         return comparison_basis(self._config, objective, self._hashes)
 
     def mismatch(self, other: "ComparedRun", change: Change | None = None) -> str | None:
-        """How the objective, or the score of `change`, was measured otherwise in `other`."""
+        """Says how `other` measured the objective, or the score of `change`, differently."""
         if change:
             objectives = [Objective(set=change.set, metric=change.grader or "mean_reward")] * 2
         else:
@@ -126,18 +126,20 @@ class ComparedRun:
 
 @dataclass(frozen=True)
 class Setting:
+    """The runs of one config, which differ only in their seed."""
+
     name: str
     runs: list[ComparedRun]
-    """Each has a reading."""
+    """Only runs that have a score are included."""
     lost_seeds: int = 0
-    readings: Sequence[TaskScores] = ()
-    """One for each run, from `measured_together`."""
+    task_scores: Sequence[TaskScores] = ()
+    """The scores of each run, which `on_shared_tasks` fills in."""
     mismatch: str | None = None
-    """How it was measured unlike the first setting, with which it then can't be compared."""
+    """How this was measured differently from the first setting, which rules out comparing them."""
 
     @cached_property
     def flaws(self) -> list[str]:
-        """Why its score can't be taken at face value."""
+        """Lists the reasons why the score cannot be taken at face value."""
         errors = max((each["error_rate"] for each in self.evaluations), default=0)
         changes = (resume["changes"] for run in self.runs for resume in run.folder.run()["resumes"])
         is_trial = "sweep" in self.runs[0].folder.run()
@@ -151,18 +153,18 @@ class Setting:
 
     @property
     def evaluations(self) -> list[Evaluation]:
-        """The last of each run."""
+        """Lists the last evaluation of each run."""
         return [run.history[-1] for run in self.runs if run.history]
 
     @property
-    def merit(self) -> float:
-        """Its score in the worst case for what went unscored, signed so that higher is better."""
+    def worst_case_score(self) -> float:
+        """Returns the score in the worst case for unscored rollouts, signed so higher is better."""
         sign = self.runs[0].objective.sign
-        return sign * fmean(reading.at_bound(-sign).value for reading in self.readings)
+        return sign * fmean(scores.at_bound(-sign).value for scores in self.task_scores)
 
 
 def on_shared_tasks(settings: Sequence[Setting]) -> list[Setting]:
-    """Scores all that can be compared with the first on the tasks that they have in common."""
+    """Scores every setting that is comparable with the first on the tasks that they share."""
     if not settings:
         return []
     baseline, checked = settings[0].runs[0], []
@@ -180,15 +182,18 @@ def on_shared_tasks(settings: Sequence[Setting]) -> list[Setting]:
     joint = {run.name: run.last for each in settings for run in each.runs}
     if runs and baseline.history:
         found = objective_task_scores([run.history for run in runs], baseline.objective)
-        joint |= {run.name: reading for run, reading in zip(runs, found, strict=True)}
-    return [replace(each, readings=[joint[run.name] for run in each.runs]) for each in checked]
+        joint |= {run.name: scores for run, scores in zip(runs, found, strict=True)}
+    return [replace(each, task_scores=[joint[run.name] for run in each.runs]) for each in checked]
 
 
 def compare_settings(
     settings: Sequence[Setting], is_ranking: bool = False, counts_any_set: bool = False
 ) -> list[dict[str, Any]]:
-    """Each against the first. In a ranking that one was picked for its score, so that every pair
-    was in effect compared. With `counts_any_set`, a gain on any set can make a setting better."""
+    """Compares each setting with the first.
+
+    In a ranking the first was picked for its score, so the correction allows for every pair. With
+    `counts_any_set`, a gain on any set can make a setting better.
+    """
     count = len(settings)
     pairs = math.comb(count, 2) if is_ranking else count - 1
     rows = [_row(setting) for setting in settings]
@@ -204,11 +209,11 @@ def compare_settings(
             row["difference"]["verdict_details"]["reasons"] = [f"It was measured {mismatch}"]
             continue
         among = count if is_ranking else 2
-        delta, ci95 = difference_over_seeds(baseline.readings, other.readings, among)
+        delta, ci95 = difference_over_seeds(baseline.task_scores, other.task_scores, among)
         row["difference"] |= {
             "delta": None if math.isnan(delta) else delta,
             "ci95": ci95,
-            "paired": bool(other.readings[0].by_task),
+            "paired": bool(other.task_scores[0].by_task),
             "caveats": [ONE_SEED] * (len(baseline.runs) + len(other.runs) == 2),
             **decide_verdict(changes_between(baseline, other, counts_any_set), pairs),
         }
@@ -218,21 +223,21 @@ def compare_settings(
 def changes_between(
     baseline: Setting, other: Setting, counts_any_set: bool = False
 ) -> list[Change]:
-    """The objective, and then every other score that means the same for both."""
+    """Lists the change in the objective, and in every other score that both measured alike."""
     run, objective = baseline.runs[0], baseline.runs[0].objective
-    scores = baseline.readings, other.readings
+    scores = baseline.task_scores, other.task_scores
     is_score = objective.grader or objective.metric in ("mean_reward", "improvement")
     metric = None if is_score else objective.metric
-    lead = Change(run.set_name, objective.grader, *scores, objective.sign, True, metric)
+    primary = Change(run.set_name, objective.grader, *scores, objective.sign, True, metric)
     usual = objective.model_copy(update={"direction": None})
     if objective.sign != usual.sign * grader_sign(baseline.evaluations, objective.grader):
-        return [lead]  # where a low reward is wanted, nothing says which way the rest should go
+        return [primary]  # where a low reward is wanted, nothing says which way the rest should go
     return [
-        lead,
+        primary,
         *(
             change
             for change in _other_changes(baseline, other, counts_any_set)
-            if change.measure != lead.measure and not run.mismatch(other.runs[0], change)
+            if change.measure != primary.measure and not run.mismatch(other.runs[0], change)
         ),
     ]
 
@@ -249,31 +254,31 @@ def _other_changes(baseline: Setting, other: Setting, are_goals: bool) -> Iterat
 
 
 def _row(setting: Setting) -> dict[str, Any]:
-    mean, ci95 = mean_over_seeds(setting.readings)
-    first, evaluations = setting.readings[0], setting.evaluations
+    mean, ci95 = mean_over_seeds(setting.task_scores)
+    first, evaluations = setting.task_scores[0], setting.evaluations
     worst = max(evaluations, key=lambda each: each["failures"], default={})
     evaluated = max(len(run.tasks) for run in setting.runs)
     return {
         "name": setting.name,
         "trials": [run.name for run in setting.runs],
         "seeds": [run.document["seed"] for run in setting.runs],
-        "values": [reading.value for reading in setting.readings],
+        "values": [scores.value for scores in setting.task_scores],
         "mean": mean,
         "ci95": ci95,
         "tasks": first.tasks or None,
         "tasks_left_out": evaluated - first.tasks,
         "overlap": first.overlap,
-        "errors": sum(reading.unscored for reading in setting.readings),
+        "errors": sum(scores.unscored for scores in setting.task_scores),
         "failures": sum(each["failures"] for each in evaluations),
         "failure_cause": worst.get("failure_cause"),
-        "step": min(max(run.readings) for run in setting.runs),
+        "step": min(max(run.scores_by_step) for run in setting.runs),
         "flaws": setting.flaws,
         "difference": None,
     }
 
 
 def differing_settings(runs: Sequence[ComparedRun]) -> list[dict[str, Any]]:
-    """For each run, its value of every key on which they don't all agree."""
+    """Returns each run's values of the keys on which the runs differ."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     differing = [k for k in keys if any(r.settings.get(k) != runs[0].settings.get(k) for r in runs)]
     return [{key: run.settings.get(key) for key in differing} for run in runs]
@@ -282,7 +287,7 @@ def differing_settings(runs: Sequence[ComparedRun]) -> list[dict[str, Any]]:
 def compare_runs(
     paths: Sequence[Path], objective: Objective
 ) -> tuple[dict[str, Any], list[Setting]]:
-    """Runs that differ only in their seed count as one setting, unless all do."""
+    """Compares run folders. Runs that differ only in their seed form one setting, unless all do."""
     folders = list({os.path.realpath(each.path): each for each in _folders(paths)}.values())
     if len(folders) < 2:
         raise InputError("there is only one run; name another to compare it with, or a sweep")
@@ -299,7 +304,7 @@ def compare_runs(
         for f in folders
     ]
     for run in runs:
-        _require_reading(run)
+        _require_score(run)
     lost = _lost_seeds(paths)
     settings = on_shared_tasks(
         [Setting(_name(group), group, lost[group[0].folder.path]) for group in _group(runs)]
@@ -329,7 +334,7 @@ def _folders(paths: Sequence[Path]) -> Iterator[RunFolder]:
 
 
 def _lost_seeds(paths: Sequence[Path]) -> Counter[Path]:
-    """For each trial of a sweep, how many of its setting's did not finish."""
+    """Counts, for each trial of a sweep, the trials of its setting that did not finish."""
     lost: Counter[Path] = Counter()
     for sweep in filter(None, map(SweepFolder.find, paths)):
         trials = [(each["setting"], sweep.trial(each["name"])) for each in sweep.record()["trials"]]
@@ -338,8 +343,8 @@ def _lost_seeds(paths: Sequence[Path]) -> Counter[Path]:
     return lost
 
 
-def _require_reading(run: ComparedRun) -> None:
-    if not run.readings:
+def _require_score(run: ComparedRun) -> None:
+    if not run.scores_by_step:
         raise InputError(f"{run.folder.path} {why_no_score(run)}")
 
 
@@ -354,7 +359,7 @@ def why_no_score(run: ComparedRun) -> str:
 
 
 def _group(runs: list[ComparedRun]) -> list[list[ComparedRun]]:
-    """A seed that comes again is no further evidence, and an unfinished run is of another kind."""
+    """Groups runs into settings. A repeated seed or an unfinished run stays on its own."""
     groups: dict[str, list[ComparedRun]] = {}
     for run in runs:
         key = json.dumps([run.settings, run.basis, sorted(run.tasks)], sort_keys=True, default=repr)

@@ -40,17 +40,17 @@ def objective_label(objective: dict[str, Any]) -> str:
 
 def sweep_lines(summary: dict[str, Any]) -> list[str]:
     counts = Counter(trial["status"] for trial in summary["trials"])
-    tally = "Trials: " + ", ".join(f"{count:,} {status}" for status, count in counts.items())
+    trial_counts = "Trials: " + ", ".join(f"{count:,} {status}" for status, count in counts.items())
     ranking = summary["ranking"]
     if not ranking:
         errors = (t["error"] for t in summary["trials"] if t["status"] == "succeeded")
-        return [": ".join(["No trial has finished with a score", *islice(errors, 1)]), tally]
+        return [": ".join(["No trial has finished with a score", *islice(errors, 1)]), trial_counts]
     if not (best := summary["best"]):
         unlike = "The settings were not measured alike, so they are not ranked"
-        return [unlike, *caveat_lines(ranking), tally]
+        return [unlike, *caveat_lines(ranking), trial_counts]
     lines = [
-        f"Best: {best['name']}, with {objective_label(summary['objective'])} {_estimate(best)} over "
-        f"{counted(len(best['trials']), 'seed')}",
+        f"Best: {best['name']}, with {objective_label(summary['objective'])} {_estimate(best)} "
+        f"over {counted(len(best['trials']), 'seed')}",
         *_training_lines(summary),
     ]
     if tied := best["tied_with"]:
@@ -74,7 +74,7 @@ def sweep_lines(summary: dict[str, Any]) -> list[str]:
         lines.append("That score is optimistic, since the same tasks picked the winner")
     if not best["gate_passed"]:
         lines.append("It failed a gate")
-    return [*lines, *caveat_lines(ranking), tally]
+    return [*lines, *caveat_lines(ranking), trial_counts]
 
 
 def has_clear_winner(summary: dict[str, Any]) -> bool:
@@ -83,7 +83,7 @@ def has_clear_winner(summary: dict[str, Any]) -> bool:
 
 
 def _training_lines(summary: dict[str, Any]) -> list[str]:
-    """The best of several settings may still be no better than the model that it began with."""
+    """Compares the winner with the untrained model, which it may not have beaten."""
     if not (verdict := summary["verdict"]):
         return []
     details = summary["verdict_details"]
@@ -139,7 +139,7 @@ def caveats(row: Row) -> list[str]:
 
 
 def own_caveats(row: Row) -> list[str]:
-    """Those of its score, whatever it is compared with."""
+    """Lists the caveats of a setting's own score, whatever it is compared with."""
     errors, failures, overlap = row["errors"], row["failures"], row["overlap"]
     unshared = row["tasks_left_out"] - overlap
     notes = {
@@ -215,7 +215,7 @@ def to_csv(rows: list[Row]) -> str:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, and a terminal obeys escapes."""
+    """Escapes text that a spreadsheet would run as a formula, or a terminal would obey."""
     if value is None or type(value) in (int, float):
         return value
     text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in format_setting(value))

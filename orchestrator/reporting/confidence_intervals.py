@@ -22,7 +22,7 @@ UNSEEN_REACH = 4
 
 
 def mean_interval(scores: Sequence[float], confidence: float = CONFIDENCE) -> Interval | None:
-    """For the mean score. It is None for a single score, unless that is 0 or 1."""
+    """Returns the interval of the mean score, or None for a single score that is not 0 or 1."""
     if len(scores) < 2 and set(scores) not in ({0}, {1}):
         return None
     mean, least, most = fmean(scores), min(scores), max(scores)
@@ -41,7 +41,7 @@ def mean_interval(scores: Sequence[float], confidence: float = CONFIDENCE) -> In
 def paired_interval(
     before: Sequence[float], after: Sequence[float], confidence: float = CONFIDENCE
 ) -> Interval | None:
-    """For the mean of after minus before. It is None for a single task."""
+    """Returns the interval of the mean of after minus before, or None for a single task."""
     changes = [
         0.0 if math.isclose(early, late, rel_tol=ROUNDING, abs_tol=ROUNDING) else late - early
         for early, late in zip(before, after, strict=True)
@@ -56,12 +56,14 @@ def paired_interval(
 
 
 def pass_at(k: int, samples: int, passes: int) -> float:
-    """The chance that k of these samples, drawn without replacement, hold a pass."""
+    """Returns the chance that k of these samples, drawn without replacement, include a pass."""
     return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
 
 
 def _bounds(scores: Sequence[float]) -> Interval | None:
-    """The range of scores that lie within 0 and 1, or are all either 0 or one higher value."""
+    """Returns the scores' range if it is known: they lie within 0 and 1, or are all either 0 or one
+    higher value.
+    """
     most = max(scores)
     is_bounded = min(scores) >= 0 and (most <= 1 or set(scores) == {0, most})
     return (0.0, max(1.0, most)) if is_bounded else None
@@ -119,7 +121,7 @@ def _margin(
 
 @cache
 def student_quantile(freedom: int, confidence: float = CONFIDENCE) -> float:
-    """By bisection, since SciPy is too heavy a dependency for one number."""
+    """Finds Student's t quantile by bisection, since SciPy is too heavy for one number."""
     low, high = 0.0, math.pi / 2
     for _ in range(45):
         angle = (low + high) / 2

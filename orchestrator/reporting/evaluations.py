@@ -1,10 +1,8 @@
 """Turns evaluations into one score for each task, and those into means and differences.
 
-Evaluations that are read together are scored on the same tasks, and their failed replies get the
-same worst score. A rollout that got no reward is left out of the score, and sets its bounds.
-
-Where rollouts went unscored, an interval reaches from the case that they all had the lowest score
-to the case that they all had the highest.
+Evaluations that are compared are scored on the same tasks, and their failed replies all get the
+same lowest score. A rollout that got no reward is left out of the mean. The interval then stretches
+from the case that all such rollouts had the lowest score to the case that they all had the highest.
 """
 
 import math
@@ -35,30 +33,32 @@ Evaluation = dict[str, Any]
 History = Sequence[Evaluation]
 """The evaluations of one set in one run, in order."""
 Samples = dict[str, list[float | None]]
-"""By task, the score of each rollout that got a reward. None stands for a reply that failed."""
+"""The score of each rollout that got a reward, by task. None marks a reply that failed."""
 
 
 @dataclass(frozen=True)
 class TaskScores:
+    """One metric of one evaluation, with its value on each task."""
+
     value: float
     """The mean over the tasks that were scored, or NaN if none was."""
     by_task: dict[str, float]
-    """Empty for a metric that is not kept for each task."""
+    """This is empty for a metric that is not recorded for each task."""
     is_change: bool = False
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """The least and the most that each task could have scored. Empty if nothing is unscored."""
+    """The lowest and highest score that each task could have, if any rollout is unscored."""
     tasks: int = 0
-    """How many it is about, scored or not."""
+    """The number of tasks, whether or not they were scored."""
     unscored: int = 0
-    """Their rollouts that got no reward."""
+    """The number of rollouts that got no reward."""
     overlap: int = 0
-    """The tasks that were also trained on. They are left out, unless there are no others."""
+    """How many tasks were also trained on. They are left out unless there are no others."""
     is_held_out: bool = True
     with_overlap: "TaskScores | None" = None
-    """The same on all tasks, if some were left out for having been trained on."""
+    """The scores on all tasks, if some were left out because they were trained on."""
 
     def at_bound(self, sign: int) -> "TaskScores":
-        """As if every unscored rollout had got the highest score (1) or the lowest (-1)."""
+        """Gives every unscored rollout the highest score (1) or the lowest score (-1)."""
         if not self.bounds:
             return self
         by_task = {task: ends[sign > 0] for task, ends in self.bounds.items()}
@@ -83,7 +83,7 @@ class TaskScores:
 def last_task_scores(
     histories: Sequence[History], metric: str = "mean_reward", grader: str | None = None
 ) -> list[TaskScores]:
-    """For each history, the metric at its last evaluation."""
+    """Returns the metric at the last evaluation of each history."""
     lasts = [history[-1] for history in histories]
     if metric in ("mean_tokens", "truncated_rate"):
         return [
@@ -99,8 +99,10 @@ def last_task_scores(
 def aligned_task_scores(
     evaluations: Sequence[Evaluation], grader: str | None = None, is_pass_rate: bool = False
 ) -> list[TaskScores]:
-    """The reward, a grader's score, or whether any sample passed, on the tasks that all the
-    evaluations have and that none of their models was trained on."""
+    """Scores each evaluation on the tasks that all of them have and none was trained on.
+
+    The score is the reward, one grader's score, or whether any sample passed.
+    """
     shared = [t for t in evaluations[0]["rewards"] if all(t in e["rewards"] for e in evaluations)]
     trained = {task for each in evaluations for task in each.get("overlap", ())}
     held_out = [task for task in shared if task not in trained]
@@ -109,10 +111,12 @@ def aligned_task_scores(
         means = (each["components"].get(grader, math.nan) for each in evaluations)
         found = [TaskScores(mean, {}, tasks=len(tasks)) for mean in means]
     elif is_pass_rate:
-        found = [_reading(each, _passes(each), tasks, (0, 1), 0, max) for each in evaluations]
+        found = [_task_scores(each, _passes(each), tasks, (0, 1), 0, max) for each in evaluations]
     else:
         span, worst = _span(evaluations, grader), failure_score(evaluations, grader)
-        found = [_reading(e, _samples(e, grader), tasks, span, worst, fmean) for e in evaluations]
+        found = [
+            _task_scores(e, _samples(e, grader), tasks, span, worst, fmean) for e in evaluations
+        ]
     if held_out and overlap:
         wholes = aligned_task_scores(
             [e | {"overlap": ()} for e in evaluations], grader, is_pass_rate
@@ -122,26 +126,32 @@ def aligned_task_scores(
 
 
 def grader_names(evaluations: Sequence[Evaluation]) -> list[str]:
-    """The graders, and the parts of a reward that an environment names itself."""
+    """Lists the graders, and the reward components that an environment names itself."""
     tables = (each.get(key, {}) for each in evaluations for key in ("weights", "components"))
     return list(dict.fromkeys(name for table in tables for name in table))
 
 
 def grader_sign(evaluations: Sequence[Evaluation], grader: str | None) -> int:
-    """1 if a higher score is better. That holds also for a grader of weight 0, which is there to
-    watch something that training should not harm."""
+    """Returns 1 if a higher score is better, and otherwise -1.
+
+    Higher is better for a grader of weight 0, which monitors something that training should not
+    harm.
+    """
     return -1 if any(each.get("weights", {}).get(grader, 1) < 0 for each in evaluations) else 1
 
 
 def failure_score(evaluations: Sequence[Evaluation], grader: str | None) -> float:
-    """What a failed reply counts as: the worst of 0 and every score in these evaluations. With only
-    its own evaluation's, a model that always fails would beat one whose rewards are negative."""
+    """Returns the score that a failed reply gets: the worst of 0 and every score seen.
+
+    All the compared evaluations count. Otherwise a model that always fails would beat one whose
+    rewards are negative.
+    """
     worst = min if grader_sign(evaluations, grader) > 0 else max
     return worst(_seen(evaluations, grader))
 
 
 def grade_score(grade: Mapping[str, Any], grader: str | None) -> float | None:
-    """The reward or a grader's score. None if the reply failed on it, or before it was graded."""
+    """Returns the reward or one grader's score, or None if the reply failed before getting it."""
     if grade["status"] == "failed":
         blamed = grade.get("failed_components")
         if not grader or not blamed or grader in blamed:
@@ -150,16 +160,16 @@ def grade_score(grade: Mapping[str, Any], grader: str | None) -> float | None:
 
 
 def pass_counts(evaluation: Evaluation) -> list[tuple[int, int]]:
-    """For each task, how many of its samples were scored and how many passed."""
+    """Returns, for each task, how many samples were scored and how many passed."""
     return [(len(own), own.count(1.0)) for own in _passes(evaluation).values()]
 
 
 def meets_threshold(value: float, threshold: float) -> bool:
-    """Allows for rounding: weights of 0.7, 0.2 and 0.1 add up to a hair under 1."""
+    """Compares with allowance for rounding, since 0.7 + 0.2 + 0.1 is just under 1."""
     return value >= threshold or math.isclose(value, threshold)
 
 
-def _reading(
+def _task_scores(
     evaluation: Evaluation,
     samples: Samples,
     tasks: list[str],
@@ -194,7 +204,7 @@ def _samples(evaluation: Evaluation, grader: str | None) -> Samples:
 
 
 def _lacks_scores(evaluation: Evaluation, grader: str) -> bool:
-    """Only the mean is left where an older folder's rollouts have been deleted."""
+    """Checks for an older run whose rollouts were deleted, which leaves only the mean."""
     return grader in evaluation["components"] and grader not in evaluation["grader_scores"]
 
 
@@ -207,8 +217,11 @@ def _passes(evaluation: Evaluation) -> Samples:
 
 
 def _span(evaluations: Sequence[Evaluation], grader: str | None) -> tuple[float, float]:
-    """The range that an unscored rollout is taken to lie in: from 0 to 1 at least, and as far as
-    any score that was seen, or as the weights allow for graders that score from 0 to 1."""
+    """Returns the range in which an unscored rollout's score is assumed to lie.
+
+    It covers 0 to 1, every score that was seen, and whatever the weights allow for graders that
+    score from 0 to 1.
+    """
     ends = [1.0, *_seen(evaluations, grader)]
     for each in () if grader else evaluations:
         weights = each.get("weights", {}).values()
@@ -217,7 +230,7 @@ def _span(evaluations: Sequence[Evaluation], grader: str | None) -> tuple[float,
 
 
 def _seen(evaluations: Sequence[Evaluation], grader: str | None) -> list[float]:
-    """0 and every score."""
+    """Lists every score in the evaluations, and 0."""
     if grader:
         tables = [each["grader_scores"].get(grader, {}) for each in evaluations]
     else:
@@ -230,22 +243,27 @@ def _mean(by_task: dict[str, float]) -> float:
 
 
 Estimate = tuple[float, Interval | None]
+"""A value and its confidence interval."""
 
 
 def mean_over_seeds(runs: Sequence[TaskScores]) -> Estimate:
+    """Estimates a setting's mean, allowing for the choice of both tasks and seeds."""
     return _in_worst_case(_mean_over_seeds, runs)
 
 
 def mean_of_models(runs: Sequence[TaskScores]) -> Estimate:
-    """Of these very models, and so with no allowance for seeds."""
+    """Estimates the mean of exactly these models, so with no allowance for seeds."""
     return _in_worst_case(_mean_of_models, runs)
 
 
 def difference_over_seeds(
     first: Sequence[TaskScores], second: Sequence[TaskScores], among: int = 2, comparisons: int = 1
 ) -> Estimate:
-    """The second minus the first, paired by task. If the two were picked `among` more settings,
-    or this is one of several `comparisons`, the interval holds for all at once (Bonferroni)."""
+    """Estimates the second minus the first, paired by task.
+
+    If the two were picked from `among` settings, or this is one of several `comparisons`, a
+    Bonferroni correction makes all the intervals hold at once.
+    """
     confidence = 1 - (1 - CONFIDENCE) / (math.comb(among, 2) * comparisons)
     delta, interval = _difference(first, second, confidence)
     if not any(run.bounds for run in (*first, *second)):
@@ -319,8 +337,11 @@ def _task_means(runs: Sequence[TaskScores], tasks: list[str]) -> list[float]:
 def _seed_margin(
     groups: Sequence[Sequence[TaskScores]], tasks: list[str], confidence: float = CONFIDENCE
 ) -> float:
-    """From the spread of the runs' scores, pooled over the groups, less the part of that spread
-    which the tasks' interval already holds."""
+    """Returns the margin for variation between seeds.
+
+    It comes from the pooled variance of the runs' means, less the part that the interval over tasks
+    already covers.
+    """
     freedom = sum(len(runs) - 1 for runs in groups)
     if not freedom or any(math.isnan(run.value) for runs in groups for run in runs):
         return 0.0
@@ -364,6 +385,7 @@ def evaluation_record(
     pass_reward: float,
     weights: dict[str, float] | None = None,
 ) -> Evaluation:
+    """Builds a line of `evaluations.jsonl`."""
     metrics = rollout_metrics(groups)
     grades = {g.rollouts[0].task_id: [asdict(r.grade) for r in g.scored] for g in groups}
     failed = {
@@ -392,7 +414,7 @@ def read_evaluations(folder: RunFolder) -> list[Evaluation]:
 
 
 def complete_evaluations(evaluations: Iterable[Evaluation], folder: RunFolder) -> list[Evaluation]:
-    """Adds the tasks that were also trained on, and what the lines of an older folder lack."""
+    """Adds each set's overlap with training, and the keys that an older run folder lacks."""
     overlap, found = folder.run().get("overlap", {}), []
     config: Config | None = None
     for line in evaluations:
@@ -406,16 +428,16 @@ def complete_evaluations(evaluations: Iterable[Evaluation], folder: RunFolder) -
 
 
 def evaluation_score(evaluation: Evaluation) -> dict[str, Any]:
-    """Over all its tasks, also those that were trained on."""
-    (reading,) = aligned_task_scores([evaluation | {"overlap": ()}])
-    mean, ci95 = mean_of_models([reading])
+    """Summarises an evaluation over all its tasks, including any that were trained on."""
+    (task_scores,) = aligned_task_scores([evaluation | {"overlap": ()}])
+    mean, ci95 = mean_of_models([task_scores])
     scored = {
         "set": evaluation["set"],
         "step": evaluation["step"],
-        "mean_reward": mean if reading.by_task else None,
-        "n": reading.tasks,
+        "mean_reward": mean if task_scores.by_task else None,
+        "n": task_scores.tasks,
         "ci95": ci95,
-        "unscored_tasks": reading.tasks - len(reading.by_task),
+        "unscored_tasks": task_scores.tasks - len(task_scores.by_task),
         "overlap": len(evaluation.get("overlap", ())),
     }
     if evaluation["samples"] > 1:
@@ -431,7 +453,7 @@ def by_set(evaluations: Iterable[Evaluation]) -> dict[str, list[Evaluation]]:
 
 
 def _pass_rates(evaluation: Evaluation) -> dict[str, float]:
-    """For powers of two and for all samples, over the tasks that have k scored ones."""
+    """Returns pass@k for powers of two and for all samples, over tasks with k scored samples."""
     samples, counts = evaluation["samples"], pass_counts(evaluation)
     rates = {}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
@@ -449,8 +471,10 @@ def _grader_scores(grades: Mapping[str, list[Line]]) -> dict[str, Samples]:
 
 
 class _ScoresInRollouts(Mapping[str, Samples]):
-    """An older folder has the graders' scores only in its rollouts. Those are large, so they are
-    read only when a score is asked for."""
+    """Reads the graders' scores from the rollouts, where an older run folder keeps them.
+
+    Rollout files are large, so they are read only when a score is needed.
+    """
 
     def __init__(self, results: ResultFiles, evaluation: Evaluation) -> None:
         self._results, self._evaluation = results, evaluation

@@ -15,8 +15,10 @@ from orchestrator.store.results import Line, ResultFiles
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import clipped, counted
 
+log = logging.getLogger(__name__)
+
 WINDOW = 5
-"""Steps that a symptom must last to be told from chance."""
+"""The number of steps that a symptom must last before it is reported."""
 NO_SIGNAL_RATE = 0.9
 TRUNCATED_RATE = 0.5
 FAILURE_RATE = 0.1
@@ -35,9 +37,11 @@ FAILURE_ADVICE = (
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem with a run, with its evidence and what to try."""
+
     kind: str
     stage: str | None
-    """None for an evaluation of weights that the run did not train."""
+    """This is None for an evaluation of weights that the run did not train."""
     title: str
     evidence: str
     advice: str
@@ -45,10 +49,10 @@ class Finding:
 
 @dataclass(frozen=True)
 class StepWindow:
-    """Some consecutive steps of one stage."""
+    """The metrics of some consecutive steps of one stage."""
 
     steps: Sequence[Line]
-    opening: Sequence[Line]
+    first_steps: Sequence[Line]
     """The stage's first steps."""
     results: ResultFiles
 
@@ -64,12 +68,12 @@ class StepWindow:
         return Finding(kind, last["stage"], title, f"{where}, {evidence}", advice)
 
 
-def no_signal(stretch: StepWindow) -> Finding | None:
-    rate, reward = stretch.mean("no_signal_rate"), stretch.mean("reward_mean")
+def no_signal(window: StepWindow) -> Finding | None:
+    rate, reward = window.mean("no_signal_rate"), window.mean("reward_mean")
     # A group whose rollouts failed has no signal either, but that is another finding.
-    if not rate >= NO_SIGNAL_RATE or stretch.mean("error_rate") > 0.5:
+    if not rate >= NO_SIGNAL_RATE or window.mean("error_rate") > 0.5:
         return None
-    return stretch.finding(
+    return window.finding(
         "no_signal",
         "No learning signal",
         f"{rate:.0%} of the groups gave no signal: all their rollouts got the same reward, which "
@@ -79,11 +83,11 @@ def no_signal(stretch: StepWindow) -> Finding | None:
     )
 
 
-def entropy_collapse(stretch: StepWindow) -> Finding | None:
-    entropy, at_first = stretch.mean("entropy"), _mean(stretch.opening, "entropy")
+def entropy_collapse(window: StepWindow) -> Finding | None:
+    entropy, at_first = window.mean("entropy"), _mean(window.first_steps, "entropy")
     if not (entropy < COLLAPSED_ENTROPY and entropy < COLLAPSED_SHARE * at_first):
         return None
-    return stretch.finding(
+    return window.finding(
         "entropy_collapse",
         "Entropy collapse",
         f"entropy was {entropy:.3f} a token, down from {at_first:.3f} at the start: the model "
@@ -92,10 +96,10 @@ def entropy_collapse(stretch: StepWindow) -> Finding | None:
     )
 
 
-def mostly_truncated(stretch: StepWindow) -> Finding | None:
-    if not (rate := stretch.mean("truncated_rate")) > TRUNCATED_RATE:
+def mostly_truncated(window: StepWindow) -> Finding | None:
+    if not (rate := window.mean("truncated_rate")) > TRUNCATED_RATE:
         return None
-    return stretch.finding(
+    return window.finding(
         "mostly_truncated",
         "Mostly truncated",
         f"{rate:.0%} of the replies were cut off by a token limit, so the graders saw them "
@@ -104,9 +108,9 @@ def mostly_truncated(stretch: StepWindow) -> Finding | None:
     )
 
 
-def logprob_drift(stretch: StepWindow) -> Finding | None:
-    fresh = [line for line in stretch.steps if not line.get("staleness_max")]
-    stale = [line for line in stretch.steps if line.get("staleness_max")]
+def logprob_drift(window: StepWindow) -> Finding | None:
+    fresh = [line for line in window.steps if not line.get("staleness_max")]
+    stale = [line for line in window.steps if line.get("staleness_max")]
     rounding = 'Set model.dtype to "float32", to see whether rounding is the cause.'
     lag = "Lower rollout.max_staleness."
     for steps, key, what, limit, advice in (
@@ -115,7 +119,7 @@ def logprob_drift(stretch: StepWindow) -> Finding | None:
     ):
         if apart := [line for line in steps if (line.get(key) or 0) > limit]:
             worst = max(apart, key=itemgetter(key))
-            return stretch.finding(
+            return window.finding(
                 "logprob_drift",
                 "Sampler and trainer drifting apart",
                 f"they disagreed on {what} by more than {limit:g} in "
@@ -126,30 +130,30 @@ def logprob_drift(stretch: StepWindow) -> Finding | None:
     return None
 
 
-def grader_errors(stretch: StepWindow) -> Finding | None:
-    if not (failing := [line for line in stretch.steps if line.get("errors")]):
+def grader_errors(window: StepWindow) -> Finding | None:
+    if not (failing := [line for line in window.steps if line.get("errors")]):
         return None
     worst = max(failing, key=lambda line: line["errors"])
-    errors, rollouts = (sum(line[key] for line in stretch.steps) for key in ("errors", "rollouts"))
-    return stretch.finding(
+    errors, rollouts = (sum(line[key] for line in window.steps) for key in ("errors", "rollouts"))
+    return window.finding(
         "grader_errors",
         "Grader errors",
         f"{errors:,} of {rollouts:,} rollouts got no reward, and were left out of training. "
-        + _commonest_cause(stretch.results, worst, "error"),
-        "Mend that cause; for a timeout, raise the grader's timeout_s or rollout.timeout_s. "
+        + _commonest_cause(window.results, worst, "error"),
+        "Fix that cause. For a timeout, raise the grader's timeout_s or rollout.timeout_s. "
         "The run stops if errors stay past rollout.max_error_rate.",
     )
 
 
-def failed_replies(stretch: StepWindow) -> Finding | None:
-    if not (rate := stretch.mean("failure_rate")) >= FAILURE_RATE:
+def failed_replies(window: StepWindow) -> Finding | None:
+    if not (rate := window.mean("failure_rate")) >= FAILURE_RATE:
         return None
-    worst = max(stretch.steps, key=lambda line: line.get("failures", 0))
-    return stretch.finding(
+    worst = max(window.steps, key=lambda line: line.get("failures", 0))
+    return window.finding(
         "failed_replies",
         "Many replies failed",
         f"{rate:.0%} of the replies failed, and got the lowest score. "
-        + _commonest_cause(stretch.results, worst, "failed"),
+        + _commonest_cause(window.results, worst, "failed"),
         FAILURE_ADVICE.format(""),
     )
 
@@ -162,8 +166,10 @@ def _commonest_cause(results: ResultFiles, step: Line, status: str) -> str:
 
 
 def held_out_flat(stage: StageHistory, results: ResultFiles) -> Finding | None:
-    """Only where the held-out interval rules out the gain that training saw: a set too small to
-    show that gain is no evidence against it."""
+    """Detects a gain in training reward that the held-out interval rules out.
+
+    A set that is too small to show the gain is not evidence against it.
+    """
     changes = [change for change in stage.improvements if change["ci95"]]
     if not changes or any(change["ci95"][0] > 0 for change in changes):
         return None
@@ -190,24 +196,26 @@ def held_out_flat(stage: StageHistory, results: ResultFiles) -> Finding | None:
 
 Rule = Callable[[StepWindow], Finding | None]
 SUDDEN: tuple[Rule, ...] = (grader_errors, logprob_drift)
-"""One step is enough for these."""
+"""These are reported after a single step."""
 LASTING: tuple[Rule, ...] = (no_signal, entropy_collapse, mostly_truncated, failed_replies)
 
 
 def stage_findings(stage: StageHistory, results: ResultFiles) -> list[Finding]:
-    """What holds of the stage as a whole, or else of its last steps. A bad start that training
-    overcame is no finding."""
+    """Finds the problems of the stage as a whole, or of its last steps.
+
+    A bad start that training overcame is not reported.
+    """
     if not stage.has_rollouts:
         return []
-    opening = stage.metrics[:WINDOW]
-    whole = StepWindow(stage.metrics, opening, results)
-    end = StepWindow(stage.metrics[-WINDOW:], opening, results)
+    first_steps = stage.metrics[:WINDOW]
+    whole = StepWindow(stage.metrics, first_steps, results)
+    end = StepWindow(stage.metrics[-WINDOW:], first_steps, results)
     found = [rule(whole) or rule(end) for rule in (*SUDDEN, *LASTING)]
     return [finding for finding in (*found, held_out_flat(stage, results)) if finding]
 
 
 def evaluation_findings(histories: Iterable[History]) -> Iterator[Finding]:
-    """Of each set's last evaluation."""
+    """Finds the problems of each set's last evaluation."""
     for last in (history[-1] for history in histories):
         if (rate := last["failure_rate"]) >= FAILURE_RATE:
             cause = (last["failure_cause"] or "not recorded").rstrip(".")
@@ -224,37 +232,37 @@ def _values(steps: Sequence[Line], key: str) -> list[float]:
 
 
 def _mean(steps: Sequence[Line], key: str) -> float:
-    """NaN, which passes no threshold, where nothing was measured."""
+    """Returns NaN if nothing was measured, since NaN passes no threshold."""
     return fmean(_values(steps, key) or [math.nan])
 
-
-log = logging.getLogger(__name__)
 
 REMINDER_STEPS = 25
 
 
 class FindingMonitor:
+    """Logs findings while a stage trains, and repeats one that lasts every few steps."""
+
     def __init__(self, folder: RunFolder, stage: str) -> None:
         self._folder, self._stage = folder, stage
         self._steps = folder.results.metrics(stage)
-        self._told_at: dict[str, int] = {}
+        self._logged_at: dict[str, int] = {}
 
     def after_step(self, metrics: Line) -> None:
         self._steps.append(metrics)
         recent = StepWindow(self._steps[-WINDOW:], self._steps[:WINDOW], self._folder.results)
         for rule in (*SUDDEN, *LASTING) if len(self._steps) >= WINDOW else SUDDEN:
             if self._is_due(rule.__name__):
-                self._tell(rule(recent))
+                self._log(rule(recent))
 
     def after_evaluation(self) -> None:
         if self._is_due(held_out_flat.__name__):
             stage = stage_histories(self._folder)[self._stage]
-            self._tell(held_out_flat(stage, self._folder.results))
+            self._log(held_out_flat(stage, self._folder.results))
 
     def _is_due(self, kind: str) -> bool:
-        return len(self._steps) - self._told_at.get(kind, -REMINDER_STEPS) >= REMINDER_STEPS
+        return len(self._steps) - self._logged_at.get(kind, -REMINDER_STEPS) >= REMINDER_STEPS
 
-    def _tell(self, finding: Finding | None) -> None:
+    def _log(self, finding: Finding | None) -> None:
         if finding:
-            self._told_at[finding.kind] = len(self._steps)
+            self._logged_at[finding.kind] = len(self._steps)
             log.warning("%s", finding_line(asdict(finding)))

@@ -22,12 +22,12 @@ from orchestrator.wording import counted
 def check_gates(
     settings: dict[str, Any], evaluations: list[Evaluation], stages: dict[str, StageHistory]
 ) -> list[dict[str, Any]]:
-    """The run's gates, and those of the stages that ran."""
+    """Checks the run's gates, and those of the stages that ran."""
     histories = by_set(evaluations)
     outcomes = [check_gate(g, histories[g.set or next(iter(histories))]) for g in _gates(settings)]
     for stage in settings["stages"] if stages else ():
         history = stages[stage["name"]]
-        # A stage that only evaluates has gained nothing itself, so it judges the run so far.
+        # A stage that only evaluates has gained nothing itself, so its gate covers the run so far.
         so_far = [each for each in evaluations if each["step"] <= history.first_step]
         own = by_set(history.evaluations if history.metrics else so_far)
         for gate in _gates(stage) if history.evaluations else ():
@@ -37,15 +37,20 @@ def check_gates(
 
 
 def check_gate(gate: Gate, history: History) -> dict[str, Any]:
-    """Judges one set's last evaluation. What could not be measured does not pass. Where nothing
-    was trained there is no improvement to judge, and `passed` is None if that was all."""
+    """Checks one gate against a set's last evaluation. What could not be measured fails.
+
+    If nothing was trained, `min_improvement` cannot be checked, and `passed` is None if that was
+    the only condition.
+    """
     failures = list(_failures(gate, history))
     not_judged = ["min_improvement"] * (gate.min_improvement is not None and len(history) < 2)
-    is_idle = not_judged and not failures and gate.min_reward is None and gate.max_reward is None
+    is_unchecked = (
+        not_judged and not failures and gate.min_reward is None and gate.max_reward is None
+    )
     return {
         "set": history[-1]["set"],
         "grader": gate.grader,
-        "passed": None if is_idle else not failures,
+        "passed": None if is_unchecked else not failures,
         "failures": failures,
         "not_judged": not_judged,
     }

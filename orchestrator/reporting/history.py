@@ -22,14 +22,16 @@ from orchestrator.store.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class StageHistory:
+    """The metrics and evaluations of one stage."""
+
     name: str
     kind: str
     sets: dict[str, str]
     first_step: int
-    """The steps of all stages before it."""
+    """The number of steps in all the stages before this one."""
     metrics: list[dict[str, Any]]
     evaluations: list[Evaluation]
-    """From its first weights to its last."""
+    """The evaluations from the stage's first weights to its last."""
 
     @property
     def has_rollouts(self) -> bool:
@@ -38,7 +40,7 @@ class StageHistory:
 
     @property
     def histories(self) -> dict[str, list[Evaluation]]:
-        """Of the sets that its first weights were evaluated on."""
+        """Groups the evaluations by set, for the sets that were evaluated at the start."""
         found = by_set(self.evaluations).items()
         return {name: history for name, history in found if history[0]["step"] == self.first_step}
 
@@ -55,18 +57,20 @@ class StageHistory:
 
     @property
     def best_step(self) -> int | None:
-        """By validation loss if there is one, and otherwise by the stage's first set, in the worst
-        case for what went unscored."""
-        merits = {step: -loss for step, loss in self.validation_losses.items()}
-        if not merits and self.sets:
+        """Finds the step with the lowest validation loss, or else the best score on the first set.
+
+        Unscored rollouts count as the lowest score.
+        """
+        values = {step: -loss for step, loss in self.validation_losses.items()}
+        if not values and self.sets:
             history = by_set(self.evaluations).get(next(iter(self.sets.values())), [])
-            readings = zip(history, aligned_task_scores(history) if history else (), strict=True)
-            merits = {
-                evaluation["step"] - self.first_step: reading.at_bound(-1).value
-                for evaluation, reading in readings
-                if reading.by_task
+            scored = zip(history, aligned_task_scores(history) if history else (), strict=True)
+            values = {
+                evaluation["step"] - self.first_step: task_scores.at_bound(-1).value
+                for evaluation, task_scores in scored
+                if task_scores.by_task
             }
-        return max(filter(None, merits), key=lambda step: (merits[step], step), default=None)
+        return max(filter(None, values), key=lambda step: (values[step], step), default=None)
 
     def summary(self) -> dict[str, Any]:
         losses, improvements, validation = self.validation_losses, self.improvements, None
@@ -97,7 +101,7 @@ def stage_histories(folder: RunFolder) -> dict[str, StageHistory]:
 
 
 def run_task_scores(folder: RunFolder, objective: Objective) -> dict[int, TaskScores]:
-    """By step, over all stages."""
+    """Returns the objective at each evaluated step, counting steps over all stages."""
     if objective.metric == "validation_loss":
         stages = stage_histories(folder).values()
         losses = ((s.first_step, s.validation_losses) for s in stages)
@@ -107,13 +111,20 @@ def run_task_scores(folder: RunFolder, objective: Objective) -> dict[int, TaskSc
         return {}
     found = objective_task_scores([(history[0], each) for each in history], objective)
     pairs = zip(history, found, strict=True)
-    return {each["step"]: reading for each, reading in pairs if not math.isnan(reading.value)}
+    return {
+        each["step"]: task_scores
+        for each, task_scores in pairs
+        if not math.isnan(task_scores.value)
+    }
 
 
 def objective_curve(folder: RunFolder, objective: Objective) -> dict[int, float]:
-    """In the worst case for what went unscored, since trials are stopped and proposed by it."""
+    """Returns the objective by step, in the worst case for unscored rollouts.
+
+    Early stopping and search use this, so an outage must not flatter a trial.
+    """
     found = run_task_scores(folder, objective).items()
-    return {step: reading.at_bound(-objective.sign).value for step, reading in found}
+    return {step: task_scores.at_bound(-objective.sign).value for step, task_scores in found}
 
 
 def objective_history(histories: Mapping[str, History], objective: Objective) -> History:

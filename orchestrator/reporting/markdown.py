@@ -1,4 +1,4 @@
-"""`report.md`, and an exported model's card."""
+"""Renders `report.md` and the model card of an export."""
 
 import math
 import re
@@ -18,9 +18,9 @@ from orchestrator.reporting.evaluations import (
     read_evaluations,
 )
 from orchestrator.reporting.history import stage_histories
+from orchestrator.reporting.jinja import report_jinja
 from orchestrator.reporting.metrics import by_environment
 from orchestrator.reporting.rollouts import replies
-from orchestrator.reporting.text import report_jinja
 from orchestrator.reporting.verdict import improvement, training_verdict
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import printable
@@ -42,7 +42,7 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
 
 
 def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
-    """It tells only of the stages before the export, and names no path of this machine."""
+    """Describes only the stages before the export, and includes no local paths."""
     histories, base = stage_histories(folder), Path(config.model.base)
     earlier = takewhile(lambda staged: staged.name != export, config.staged)
     step = histories[export].first_step
@@ -60,7 +60,7 @@ def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
 
 
 def _card_results(histories: dict[str, list[Evaluation]], step: int) -> list[str]:
-    """The run's verdict as it stood, unless the exported weights were never evaluated."""
+    """States the verdict as of the exported weights, if they were evaluated."""
     current = [history for history in histories.values() if history[-1]["step"] == step]
     if not current:
         return []
@@ -88,7 +88,7 @@ def _thinned(metrics: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def inline_text(value: object) -> str:
-    """Text that can't become markup, a link or a table's next cell."""
+    """Escapes text so that it cannot become markup, a link or a table's next cell."""
     one_line = printable(" ".join(str(value).split()))
     return re.sub(r"[\\`*_\[\]<>|#&~$]|:(?=//)", r"\\\g<0>", one_line)
 
@@ -101,7 +101,7 @@ def fenced(text: str) -> str:
 
 
 def _examples(folder: RunFolder, change: dict[str, Any] | None) -> list[tuple[Any, Any]]:
-    """The first tasks of the set, whatever became of them: nothing is picked."""
+    """Takes the set's first tasks, whatever their results, so that nothing is cherry-picked."""
     if not change:
         return []
     before, after = (

@@ -1,4 +1,4 @@
-"""What a batch of rollouts amounts to."""
+"""Computes the metrics of a batch of rollouts."""
 
 import re
 from collections import Counter, defaultdict
@@ -13,8 +13,8 @@ NO_ROLLOUTS = dict.fromkeys(
     ("reward_mean", "clip_fraction", "logprob_gap_max", "logprob_gap_mean", "error_rate",
      "failure_rate", "truncated_rate", "no_signal_rate", "staleness_max")
 )  # fmt: skip
-"""So that a supervised step's line has the keys that every line has."""
-APART = (
+"""These nulls give a supervised step the keys that every line of `metrics.jsonl` has."""
+PER_ENVIRONMENT = (
     "reward_mean",
     "components",
     "rollouts",
@@ -23,7 +23,7 @@ APART = (
     "truncated_rate",
     "turns_mean",
 )
-"""What is also given for each environment."""
+"""The metrics that are also reported for each environment."""
 QUOTED = re.compile(r"""'[^']*'|"[^"]*"|\d+""")
 
 
@@ -69,14 +69,14 @@ def episode_metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
 
 
 def training_metrics(groups: Sequence[Group], weights_version: int) -> dict[str, Any]:
-    played = [rollout for group in groups for rollout in group.rollouts if rollout.turns]
+    sampled = [rollout for group in groups for rollout in group.rollouts if rollout.turns]
     return rollout_metrics(groups) | {
-        "environments": _apart(groups),
+        "environments": _per_environment(groups),
         "no_signal_rate": fmean(not group.has_signal for group in groups),
-        "staleness_max": max((weights_version - r.weights_version for r in played), default=0),
+        "staleness_max": max((weights_version - r.weights_version for r in sampled), default=0),
         "entropy": _mean(
             -logprob
-            for rollout in played
+            for rollout in sampled
             for segment in rollout.segments
             for logprob in compress(segment.logprobs, segment.loss_mask)
         ),
@@ -84,7 +84,7 @@ def training_metrics(groups: Sequence[Group], weights_version: int) -> dict[str,
 
 
 def by_environment(metrics: Iterable[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-    """Each one's share of the steps that drew from it. Empty unless there are several."""
+    """Returns each environment's metrics by step, or nothing if there is only one."""
     own = defaultdict(list)
     for line in metrics:
         for name, share in line.get("environments", {}).items():
@@ -92,12 +92,12 @@ def by_environment(metrics: Iterable[dict[str, Any]]) -> dict[str, list[dict[str
     return dict(sorted(own.items())) if len(own) > 1 else {}
 
 
-def _apart(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
+def _per_environment(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
     own = defaultdict(list)
     for group in groups:
         own[group.rollouts[0].environment].append(group)
     metrics = {name: rollout_metrics(own[name]) for name in sorted(own)}
-    return {name: {key: each[key] for key in APART} for name, each in metrics.items()}
+    return {name: {key: each[key] for key in PER_ENVIRONMENT} for name, each in metrics.items()}
 
 
 def commonest_error(groups: Sequence[Group]) -> str:
@@ -109,7 +109,7 @@ def commonest_failure(groups: Sequence[Group]) -> str:
 
 
 def _commonest_cause(groups: Sequence[Group], status: str) -> str:
-    """Causes often quote the reply, so those that differ only in what they quote count as one."""
+    """Finds the most frequent cause. Those that differ only in what they quote count as one."""
     causes = defaultdict(list)
     for grade in (rollout.grade for group in groups for rollout in group.rollouts):
         if grade.status == status:

@@ -17,19 +17,20 @@ from orchestrator.store.run_folder import RunFolder
 
 
 def is_cut(rollout: Line) -> bool:
+    """Checks whether a token limit cut off any of the rollout's replies."""
     reasons = [rollout["stop_reason"], *(turn["finish_reason"] for turn in rollout["turns"])]
     return "length" in reasons
 
 
 def conversations(rollout: Line) -> list[list[Message]]:
-    """One for each time that the conversation began anew, up to its last reply."""
+    """Splits a rollout wherever its conversation was reset, and ends each part at its last reply."""
     starts = sorted({turn.get("context_start", 0) for turn in rollout["turns"]})
     parts = (rollout["messages"][start:end] for start, end in pairwise([*starts, None]))
     return [list(dropwhile(_is_no_reply, reversed(part)))[::-1] for part in parts]
 
 
 def replies(rollout: Line) -> str:
-    """The reply, or else all that was said from the first one on."""
+    """Returns a single reply's text, or else the conversation from the first reply on."""
     if len(turns := rollout["turns"]) == 1:
         return str(turns[0]["text"])
     said = dropwhile(_is_no_reply, rollout["messages"])
@@ -37,7 +38,7 @@ def replies(rollout: Line) -> str:
 
 
 def text_of(message: Message) -> str:
-    """What is not plain text, such as a tool call, is shown as JSON."""
+    """Returns a message as text. Tool calls and other structured content become JSON."""
     calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
     return "\n".join(
         part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
@@ -52,8 +53,10 @@ def _is_no_reply(message: Message) -> bool:
 
 @dataclass(frozen=True)
 class RolloutFilter:
+    """The options of `rlrun show` and `rlrun regrade` that select rollouts."""
+
     set_name: str | None = None
-    """Left out: the training rollouts or, in a run that has none, every set's."""
+    """None selects the training rollouts, or every set's in a run without training."""
     stage: str | None = None
     steps: range | None = None
     task: str | None = None
@@ -63,7 +66,7 @@ class RolloutFilter:
     rank: Literal["best", "worst"] | None = None
     limit: int | None = None
 
-    def admits(self, rollout: Line) -> bool:
+    def matches(self, rollout: Line) -> bool:
         reward = rollout["grade"]["reward"]
         if self.task not in (None, rollout["task_id"]):
             return False
@@ -78,11 +81,13 @@ class RolloutFilter:
 
 
 def select_rollouts(folder: RunFolder, selection: RolloutFilter) -> Iterator[Line]:
-    """In order of time, but with a limit the newest steps come first. Each rollout gains `set`,
-    which is None in training."""
+    """Yields the matching rollouts, oldest first, or newest step first if there is a limit.
+
+    Each rollout gains the key `set`, which is None in training.
+    """
     batches = _batches(folder, selection)
     ordered = reversed(batches) if selection.limit else batches
-    rollouts = filter(selection.admits, (each for b in ordered for each in _read(folder, b)))
+    rollouts = filter(selection.matches, (each for b in ordered for each in _read(folder, b)))
     if selection.rank and selection.limit:
         extreme = heapq.nlargest if selection.rank == "best" else heapq.nsmallest
         return iter(extreme(selection.limit, rollouts, key=lambda each: each["grade"]["reward"]))
@@ -90,7 +95,10 @@ def select_rollouts(folder: RunFolder, selection: RolloutFilter) -> Iterator[Lin
 
 
 def _batches(folder: RunFolder, selection: RolloutFilter) -> list[Line]:
-    """Found by the lines that sum them up, which in a live run come after the rollouts."""
+    """Finds the steps or evaluations by their summary lines.
+
+    Those are written after the rollouts, so a live run's unfinished files are not read.
+    """
     batches = [line for line in folder.results.metrics() if line.get("rollouts")]
     if selection.set_name is not None or not batches:
         batches = folder.results.evaluations()
@@ -113,19 +121,22 @@ def _read(folder: RunFolder, batch: Line) -> Iterator[Line]:
 def best_rollouts(
     folder: RunFolder, stage: str | None, min_reward: float | None, per_task: int
 ) -> list[Line]:
-    """Best first. Without `min_reward`, those with the best reward of all.
-    Held-out tasks are never among them, since training on those would spoil the evaluation."""
+    """Returns the best training rollouts as SFT rows, best first.
+
+    Without `min_reward`, only those with the run's best reward are kept. Held-out tasks are never
+    included, since training on them would spoil the evaluation.
+    """
     by_task: dict[tuple[str, str], dict[str, Line]] = defaultdict(dict)
     lowest = math.inf
-    for rollout in filter(_is_whole, _scored(folder, stage)):
+    for rollout in filter(_is_complete, _scored(folder, stage)):
         lowest = min(lowest, rollout["grade"]["reward"])
         task = by_task[rollout["environment"], rollout["task_id"]]
         task[json.dumps([turn["text"] for turn in rollout["turns"]])] = _without_tokens(rollout)
         if len(task) > per_task:
-            del task[min(task, key=lambda text: _merit(task[text]))]
+            del task[min(task, key=lambda text: _rank_key(task[text]))]
     if not (rollouts := [rollout for task in by_task.values() for rollout in task.values()]):
         raise InputError(f"{folder.path} has no training rollout that was finished and graded")
-    rows = [row for each in sorted(rollouts, key=_merit, reverse=True) for row in _rows(each)]
+    rows = [row for each in sorted(rollouts, key=_rank_key, reverse=True) for row in _rows(each)]
     best = rows[0]["reward"]
     if min_reward is None and not _is_better(best, lowest):
         raise InputError(
@@ -148,13 +159,12 @@ def _scored(folder: RunFolder, stage: str | None) -> Iterator[Line]:
 
 
 def _is_better(reward: float, lowest: float) -> bool:
-    """Than another rollout, or than nothing: a run may have solved every task."""
+    """Checks that a reward is worth imitating. Any positive one is, as all tasks may be solved."""
     return reward > 0 or rewards_differ([reward, lowest])
 
 
-def _is_whole(rollout: Line) -> bool:
-    """A reply that failed is no example, and one that was cut off would teach the model to stop
-    in mid-sentence."""
+def _is_complete(rollout: Line) -> bool:
+    """Rejects failed replies, and truncated ones that would teach the model to stop early."""
     if rollout["grade"]["status"] == "failed":
         return False
     return not is_cut(rollout) and any(turn["text"].strip() for turn in rollout["turns"])
@@ -171,7 +181,7 @@ def _rows(rollout: Line) -> Iterator[Line]:
         yield {"messages": messages, **tools, "reward": rollout["grade"]["reward"], **origin}
 
 
-def _merit(rollout: Line) -> tuple[float, int]:
+def _rank_key(rollout: Line) -> tuple[float, int]:
     return rollout["grade"]["reward"], rollout["step"]
 
 
@@ -180,6 +190,8 @@ LARGEST_KEPT = 10
 
 @dataclass(frozen=True)
 class Regraded:
+    """One rollout's old and new grade."""
+
     set: str | None
     stage: str | None
     step: int
@@ -194,7 +206,7 @@ class Regraded:
 
     @property
     def change(self) -> float:
-        """Infinite where a reward came or went."""
+        """Returns the change in reward, which is infinite if the reward appeared or disappeared."""
         if self.new is None:
             return 0.0
         old, new = self.old.reward, self.new.reward
@@ -205,13 +217,13 @@ class Regraded:
 
 @dataclass
 class RegradeCounts:
-    """Its size doesn't grow with the rollouts."""
+    """Running totals of what regrading changed, which take constant memory."""
 
     graded: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     changes: Counter[str] = field(default_factory=Counter)
     paired: int = 0
-    """The rollouts with a reward both times, which the totals are over."""
+    """The number of rollouts with a reward both times. The totals cover only these."""
     old_total: float = 0.0
     new_total: float = 0.0
     errors: int = 0

@@ -17,6 +17,7 @@ from orchestrator.store.run_folder import UNFINISHED, RunFolder
 
 
 def summarize(folder: RunFolder) -> dict[str, Any]:
+    """Builds the contents of `summary.json`."""
     run, evaluations = folder.run(), read_evaluations(folder)
     settings, stages = folder.settings(), stage_histories(folder)
     histories = by_set(evaluations)
@@ -46,6 +47,7 @@ MAX_DEPTH = 3
 
 
 def run_status(folder: RunFolder) -> dict[str, Any]:
+    """Builds what `rlrun status --json` prints for one run."""
     status, run, metrics = folder.status(), folder.run(), folder.results.metrics()
     jobs = folder.planned()["jobs"]
     planned = [job["steps"] for job in jobs]
@@ -89,7 +91,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
 
 
 def statuses_under(parent: Path) -> list[dict[str, Any]]:
-    """Oldest first. A run that can't be read is listed with the reason."""
+    """Lists the runs in a folder, oldest first. An unreadable run is listed with the reason."""
     found = []
     for path in _run_folders(parent, MAX_DEPTH):
         try:

@@ -1,4 +1,4 @@
-"""A sweep's `summary.json`, `best.toml` and page, from nothing but its folder."""
+"""Ranks a sweep's settings, and writes its `summary.json`, `best.toml` and report."""
 
 import math
 from collections import defaultdict
@@ -25,15 +25,17 @@ from orchestrator.store.inputs import model_hash
 from orchestrator.store.permissions import restrict_access
 from orchestrator.store.sweep_folder import SweepFolder
 
-SOUND = ("succeeded", "stopped early")
+NORMAL_ENDINGS = ("succeeded", "stopped early")
 
 
 def conclude_sweep(folder: SweepFolder, end: Literal["finished", "interrupted"]) -> dict[str, Any]:
     statuses = {_status(folder, trial) for trial in folder.record()["trials"]}
     # A search is bound to propose some settings that can't be run.
-    expected = {*SOUND, "refused"} if folder.record()["proposals"] else set(SOUND)
-    is_sound = "succeeded" in statuses and statuses <= expected
-    folder.update(status=end if end == "interrupted" else "succeeded" if is_sound else "failed")
+    expected = {*NORMAL_ENDINGS, "refused"} if folder.record()["proposals"] else set(NORMAL_ENDINGS)
+    has_succeeded = "succeeded" in statuses and statuses <= expected
+    folder.update(
+        status=end if end == "interrupted" else "succeeded" if has_succeeded else "failed"
+    )
     return write_sweep_reports(folder)
 
 
@@ -55,8 +57,11 @@ def write_sweep_reports(folder: SweepFolder) -> dict[str, Any]:
 
 
 def ranked_settings(folder: SweepFolder) -> list[Setting]:
-    """By their scores in the worst case for what went unscored. One with a flaw comes after those
-    without, since what is left of it may flatter it. Unlike scores are not sorted."""
+    """Ranks the settings by their score in the worst case for unscored rollouts.
+
+    A setting with a flaw, such as a lost seed, comes last, because its remaining runs may flatter
+    it. Settings that were measured differently are not sorted.
+    """
     record, settings = folder.record(), []
     objective = Objective(**record["objective"])
     members: dict[str, list[ComparedRun]] = defaultdict(list)
@@ -64,27 +69,27 @@ def ranked_settings(folder: SweepFolder) -> list[Setting]:
         name = trial["name"]
         members[trial["setting"]].append(ComparedRun(name, folder.trial(name), objective))
     for name, runs in members.items():
-        if done := [run for run in runs if run.is_finished and run.readings]:
+        if done := [run for run in runs if run.is_finished and run.scores_by_step]:
             settings.append(Setting(name, done, lost_seeds=len(runs) - len(done)))
     settings = on_shared_tasks(sorted(settings, key=lambda each: bool(each.flaws)))
     if not can_rank(settings):
         return settings
     others = [each for each in settings if each.mismatch]
     alike = (each for each in settings if not each.mismatch)
-    return [*sorted(alike, key=lambda each: (bool(each.flaws), -each.merit)), *others]
+    return [*sorted(alike, key=lambda each: (bool(each.flaws), -each.worst_case_score)), *others]
 
 
 def can_rank(settings: list[Setting]) -> bool:
-    """Whether all that could win were measured alike."""
-    sound = [each for each in settings if not each.flaws] or settings
-    return bool(settings) and not any(each.mismatch for each in sound)
+    """Checks that all the settings that could win were measured alike."""
+    flawless = [each for each in settings if not each.flaws] or settings
+    return bool(settings) and not any(each.mismatch for each in flawless)
 
 
 def confirmation_score(folder: SweepFolder, run: ComparedRun) -> TaskScores | None:
-    """The score of the run's present model on tasks that it was not ranked by."""
+    """Returns the score of the run's present model on tasks that were not used to rank it."""
     objective = run.objective.model_copy(update={"set": run.set_name})
     again = ComparedRun(run.name, folder.confirmation(run.name), objective)
-    if not objective.can_confirm or not again.is_finished or not again.readings:
+    if not objective.can_confirm or not again.is_finished or not again.scores_by_step:
         return None
     is_same_model = again.folder.run()["model_hash"] == model_hash(str(run.folder.model))
     is_fresh = again.tasks.isdisjoint(run.tasks)
@@ -122,7 +127,7 @@ def _trial(folder: SweepFolder, trial: dict[str, Any], objective: Objective) -> 
     run = ComparedRun(trial["name"], folder.trial(trial["name"]), objective)
     status = _status(folder, trial)
     summary = summarize(run.folder) if run.folder.exists() else {}
-    last = run.last if summary and run.readings else None
+    last = run.last if summary and run.scores_by_step else None
     error = summary["error"] if status == "failed" else None
     if status == "succeeded" and last is None:
         error = f"it {why_no_score(run)}"
@@ -167,9 +172,9 @@ def _best(
 
 
 def _confirmation(folder: SweepFolder, winner: Setting) -> dict[str, Any] | None:
-    found = [reading for run in winner.runs if (reading := confirmation_score(folder, run))]
+    found = [scores for run in winner.runs if (scores := confirmation_score(folder, run))]
     if len(found) < len(winner.runs):
         return None
     mean, ci95 = mean_of_models(found)
-    errors = sum(reading.unscored for reading in found)
+    errors = sum(scores.unscored for scores in found)
     return {"mean": mean, "ci95": ci95, "tasks": found[0].tasks, "errors": errors}

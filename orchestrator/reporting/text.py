@@ -1,10 +1,7 @@
 """Puts results into the sentences that the terminal and the reports share."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
-
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from orchestrator.wording import counted
 
@@ -62,7 +59,7 @@ def cause_note(result: dict[str, Any]) -> str:
 
 
 def headline(result: dict[str, Any]) -> str:
-    """Of a run or a stage that has a verdict."""
+    """States the verdict of a run or a stage in one line."""
     verdict, details = result["verdict"], result["verdict_details"]
     if verdict == "mixed":
         return f"Mixed: {mixed_words(details)}"
@@ -77,12 +74,12 @@ def mixed_words(details: dict[str, Any]) -> str:
 
 
 def measure_names(measures: Sequence[dict[str, Any]]) -> str:
-    """Sets come first, since a bare name after "the grader x on y" would read as that grader's."""
+    """Lists sets first, since a bare name after "the grader x on y" would read as that grader's."""
     return listed([measure_name(m) for m in sorted(measures, key=lambda m: bool(m["grader"]))])
 
 
 def measure_name(measure: dict[str, Any]) -> str:
-    """A set's reward goes by the set's name alone."""
+    """Names a score. A set's reward is named by the set alone."""
     grader, metric = measure["grader"], measure.get("metric")
     what = f"the grader {grader}" if grader else metric and metric_words(metric)
     return " on ".join(filter(None, (what, measure["set"])))
@@ -97,8 +94,10 @@ def listed(names: Sequence[str]) -> str:
 
 
 def verdict_lines(result: dict[str, Any]) -> list[str]:
-    """The verdict of a run or a stage, each set's figures, and the exceptions. Only the first line
-    has the verdict's word, so that no set's own line can contradict it."""
+    """States the verdict of a run or a stage, each set's figures, and the exceptions.
+
+    Only the first line contains the verdict, so that no set's own line can contradict it.
+    """
     if not result["verdict"]:
         return []
     changes = result["improvements"]
@@ -109,7 +108,7 @@ def verdict_lines(result: dict[str, Any]) -> list[str]:
 
 
 def exception_lines(result: dict[str, Any]) -> list[str]:
-    """The graders that got worse, the replies that failed, and the verdict's reasons."""
+    """Describes the graders that got worse, the failed replies and the verdict's reasons."""
     details = result["verdict_details"]
     lines = [figures_line(each) for each in details["worse"] if each["grader"]]
     for change in result["improvements"]:
@@ -159,7 +158,10 @@ def result_lines(summary: dict[str, Any]) -> list[str]:
 
 
 def detail_lines(summary: dict[str, Any], with_gains: bool) -> list[str]:
-    """The sets that have no change to show, then the stages. A lone stage's gain is the run's."""
+    """Describes the sets that were evaluated only once, and then the stages.
+
+    A single stage's gain is the run's gain, so it is not repeated.
+    """
     changed = {change["set"] for change in summary["improvements"]}
     lines = [score_line(each) for each in summary["evaluations"] if each["set"] not in changed]
     trained = [stage for stage in summary["stages"] if stage["steps"]]
@@ -173,15 +175,3 @@ def gate_line(gate: dict[str, Any]) -> str:
     outcome += "".join(f"; {key} was not judged" for key in gate["not_judged"])
     owner = f" of stage {gate['stage']}" if "stage" in gate else ""
     return f"The gate{owner} {'for' if gate['grader'] else 'on'} {measure_name(gate)} {outcome}"
-
-
-def report_jinja(folder: Path, **options: Any) -> Environment:
-    jinja = Environment(
-        loader=FileSystemLoader(folder),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        **options,
-    )
-    jinja.filters |= {"number": number, "interval": interval, "counted": counted}
-    return jinja

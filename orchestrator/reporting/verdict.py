@@ -1,4 +1,4 @@
-"""The one verdict on a model against an earlier one, or on a setting against another."""
+"""Decides whether a model or a setting is better, worse, mixed or unclear against another."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,18 +33,18 @@ NO_CLEAR_CHANGE = "No clear change was found"
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """One score before and after, with a reading for each seed."""
+    """One metric before and after, with the task scores of each seed."""
 
     set: str | None
     grader: str | None
     before: Sequence[TaskScores]
     after: Sequence[TaskScores]
     sign: int = 1
-    """1 if higher is better."""
+    """This is 1 if higher is better, and otherwise -1."""
     is_goal: bool = False
     """Whether a gain here can make the verdict `better`. A loss counts against it anywhere."""
     metric: str | None = None
-    """What is measured, if it is neither the reward nor a grader's score."""
+    """The metric's name, unless it is the reward or a grader's score."""
 
     @property
     def measure(self) -> dict[str, Any]:
@@ -64,14 +64,14 @@ class Change:
 
     @cached_property
     def with_overlap(self) -> "Change | None":
-        """The same on all tasks, if some were left out for having been trained on."""
+        """Returns the change on all tasks, if some were left out because they were trained on."""
         before, after = (
             [r.with_overlap for r in side if r.with_overlap] for side in (self.before, self.after)
         )
         return replace(self, before=before, after=after) if before and after else None
 
     def direction(self, comparisons: int = 1) -> int:
-        """1 if it is clearly better, -1 if it is clearly worse, and otherwise 0."""
+        """Returns 1 if the score is clearly better, -1 if it is clearly worse, and otherwise 0."""
         alone = self._side(self.estimate)
         if not alone or comparisons == 1:
             return alone
@@ -81,7 +81,7 @@ class Change:
         return self.after[0].is_held_out and self.direction(comparisons) != 0
 
     def may_hide_a_loss(self, comparisons: int) -> bool:
-        """Whether only missing scores keep it from being clearly worse."""
+        """Checks whether only missing scores keep this from being clearly worse."""
         delta, interval = self.estimate
         if interval is None or math.isnan(delta):
             return math.isnan(delta) or self.sign * delta < 0
@@ -92,7 +92,7 @@ class Change:
         return scored.direction(comparisons) < 0 or scored.may_hide_a_loss(comparisons)
 
     def figures(self) -> dict[str, Any]:
-        """The two means are over the tasks that were scored both times."""
+        """Returns the change as JSON. The means cover the tasks that were scored both times."""
         delta, ci95 = self.estimate
         tasks = shared_tasks([*self.before, *self.after])
         before, after = (
@@ -110,29 +110,33 @@ class Change:
 
 
 def decide_verdict(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
-    """The keys `verdict` and `verdict_details`. The first goal leads. `pairs` is how many pairs of
-    settings are being judged at once.
+    """Returns the keys `verdict` and `verdict_details`.
 
-    Intervals are widened after Bonferroni: for a gain by the number of goals, and for a loss by
-    the number of all scores. The lead is judged alike in both directions. A gain counts only on
-    tasks that were never trained on, and a loss counts there or on all tasks."""
+    Intervals get a Bonferroni correction: for a gain by the number of goals, and for a loss by the
+    number of all scores. The first goal is the primary one, and gets the smaller correction in both
+    directions. `pairs` is the number of pairs of settings that are being compared.
+
+    A gain counts only on tasks that were never trained on. A loss counts on those or on all tasks.
+    """
     goals = [each for each in changes if each.is_goal and each.after[0].is_held_out]
-    lead = next((each for each in (*goals, *changes) if each.is_goal), None)
-    wholes = {each: each.with_overlap for each in changes if each.with_overlap}
-    for_gain, for_loss = max(len(goals), 1) * pairs, (len(changes) + len(wholes)) * pairs
+    primary = next((each for each in (*goals, *changes) if each.is_goal), None)
+    on_all_tasks = {each: each.with_overlap for each in changes if each.with_overlap}
+    for_gain, for_loss = max(len(goals), 1) * pairs, (len(changes) + len(on_all_tasks)) * pairs
     better = [each for each in goals if each.direction(for_gain) > 0]
-    worse = {c: c for c in changes if c.direction(for_gain if c is lead else for_loss) < 0}
-    on_all = {c: own for c, own in wholes.items() if c not in worse and own.direction(for_loss) < 0}
+    worse = {c: c for c in changes if c.direction(for_gain if c is primary else for_loss) < 0}
+    on_all = {
+        c: own for c, own in on_all_tasks.items() if c not in worse and own.direction(for_loss) < 0
+    }
     worse |= on_all
     others = [each for each in changes if each not in better and each not in worse]
-    doubtful = [each for each in others if each.may_hide_a_loss(for_loss)]
-    is_gain_safe = bool(worse) or not doubtful
-    verdict = _verdict(lead in worse, bool(worse), bool(better) and is_gain_safe)
+    undetermined = [each for each in others if each.may_hide_a_loss(for_loss)]
+    is_gain_safe = bool(worse) or not undetermined
+    verdict = _verdict(primary in worse, bool(worse), bool(better) and is_gain_safe)
     reasons = [
         *[NO_CLEAR_CHANGE] * (bool(goals) and not better and not worse),
-        *(f"Too few scores are known to rule out that {c.name} got worse" for c in doubtful),
+        *(f"Too few scores are known to rule out that {c.name} got worse" for c in undetermined),
         *map(_loss_on_all_tasks, on_all.values()),
-        *_near_misses([each for each in others if each not in doubtful], goals),
+        *_near_misses([each for each in others if each not in undetermined], goals),
         *_exceptions(changes),
     ]
     details = {
@@ -145,8 +149,10 @@ def decide_verdict(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
 
 
 def training_verdict(runs: Sequence[Mapping[str, History]]) -> dict[str, Any]:
-    """The last evaluations against the first, of one run or of one setting's seeds. Each run is
-    given as its histories by set. There is no verdict unless some set was evaluated twice."""
+    """Compares the last evaluations with the first, for one run or for one setting's seeds.
+
+    Each run is given as its histories by set. The verdict is None unless a set was evaluated twice.
+    """
     names = [name for name in runs[0] if all(len(run.get(name, ())) > 1 for run in runs)]
     end = max((runs[0][name][-1]["step"] for name in names), default=0)
     changes: list[Change] = []
@@ -165,16 +171,16 @@ def changes_on(
     is_goal: bool,
     metric: str = "mean_reward",
 ) -> Iterator[Change]:
-    """A set's reward, and then each grader's score, between the ends of these histories."""
+    """Yields the change in a set's reward, and then in each grader's score."""
     lasts = [history[-1] for history in (*before, *after)]
-    for grader in (None, *_telling_graders(lasts)):
+    for grader in (None, *_separate_graders(lasts)):
         found = last_task_scores([*before, *after], metric, grader)
         early, late = found[: len(before)], found[len(before) :]
         yield Change(name, grader, early, late, grader_sign(lasts, grader), is_goal and not grader)
 
 
 def improvement(first: Evaluation, last: Evaluation) -> dict[str, Any] | None:
-    """The change in a set's reward, unless no task was scored both times."""
+    """Returns the change in a set's reward, or None if no task was scored both times."""
     early, late = aligned_task_scores([first, last])
     if first is last or not (scored := shared_tasks([early, late])):
         return None
@@ -197,9 +203,11 @@ def improvement(first: Evaluation, last: Evaluation) -> dict[str, Any] | None:
 def reply_comparer(
     evaluations: Sequence[Evaluation],
 ) -> Callable[[Line, Line], tuple[str, list[str]]]:
-    """Judges one reply's grade against an earlier one's from these evaluations. The result is a
-    verdict, `same` or `not graded`, and the graders whose score got worse."""
-    graders = _telling_graders(evaluations)
+    """Returns a function that compares a reply's grade with an earlier reply's.
+
+    Its result is a verdict, `same` or `not graded`, with the graders whose score got worse.
+    """
+    graders = _separate_graders(evaluations)
     worst = {name: failure_score(evaluations, name) for name in (None, *graders)}
 
     def gain(before: Line, after: Line, grader: str | None) -> float:
@@ -207,7 +215,7 @@ def reply_comparer(
         early, late = (worst[grader] if score is None else score for score in scores)
         return grader_sign(evaluations, grader) * (late - early) * rewards_differ([early, late])
 
-    def judge_reply(before: Line, after: Line) -> tuple[str, list[str]]:
+    def compare_replies(before: Line, after: Line) -> tuple[str, list[str]]:
         if None in (before["reward"], after["reward"]):
             return "not graded", []
         reward, worse = (
@@ -217,17 +225,17 @@ def reply_comparer(
         verdict = _verdict(reward < 0, bool(worse), reward > 0)
         return "same" if verdict == "unclear" else verdict, worse
 
-    return judge_reply
+    return compare_replies
 
 
-def _verdict(is_lead_worse: bool, is_any_worse: bool, is_any_better: bool) -> Verdict:
-    if is_lead_worse and not is_any_better:
+def _verdict(is_primary_worse: bool, is_any_worse: bool, is_any_better: bool) -> Verdict:
+    if is_primary_worse and not is_any_better:
         return "worse"
     return "mixed" if is_any_worse else "better" if is_any_better else "unclear"
 
 
-def _telling_graders(evaluations: Sequence[Evaluation]) -> list[str]:
-    """The reward already says all that there is to say of a lone grader that has a weight."""
+def _separate_graders(evaluations: Sequence[Evaluation]) -> list[str]:
+    """Lists the graders to compare separately. A single weighted grader is just the reward."""
     graders = grader_names(evaluations)
     weights = (each.get("weights", {}).get(name, 1) for each in evaluations for name in graders)
     return [] if len(graders) == 1 and all(weights) else graders
@@ -242,7 +250,7 @@ def _loss_on_all_tasks(change: Change) -> str:
 
 
 def _near_misses(unsettled: Sequence[Change], goals: Sequence[Change]) -> Iterator[str]:
-    """Where a 95% interval leaves out 0 and the verdict ignores it, a reader will wonder why."""
+    """Explains each 95% interval that excludes 0 but does not survive the correction."""
     for each in unsettled:
         direction = each.direction()
         if direction < 0 or (direction > 0 and each in goals):
@@ -253,16 +261,16 @@ def _near_misses(unsettled: Sequence[Change], goals: Sequence[Change]) -> Iterat
 
 
 def _exceptions(changes: Sequence[Change]) -> Iterator[str]:
-    """Once for each set."""
+    """Describes each set's overlap with training and its unscored rollouts."""
     for name in dict.fromkeys(each.set for each in changes):
         change = next(each for each in changes if each.set == name)
-        reading = change.after[0]
-        if not reading.is_held_out:
+        scores = change.after[0]
+        if not scores.is_held_out:
             yield f"Every task of {name} was also trained on, so it can't show a gain"
-        elif reading.overlap:
+        elif scores.overlap:
             yield (
-                f"The change on {name} is judged on the {counted(reading.tasks, 'task')} never "
-                f"trained on, without the {reading.overlap:,} that training also had"
+                f"The change on {name} is judged on the {counted(scores.tasks, 'task')} never "
+                f"trained on, without the {scores.overlap:,} that training also had"
             )
         if change.unscored:
             yield (

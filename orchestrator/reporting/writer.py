@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError, describe_error
-from orchestrator.reporting.html.run import render_run_page
+from orchestrator.reporting.html.run_report import render_run_page
 from orchestrator.reporting.markdown import render_report
 from orchestrator.reporting.summary import summarize
 from orchestrator.store import files
@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 
 
 def write_reports(folder: RunFolder) -> dict[str, Any]:
-    """For the run's own process. It may have only a second left, so the page comes last."""
+    """Writes the reports from the run's own process.
+
+    That process may be killed within a second, so the slow HTML page comes last.
+    """
     summary = summarize(folder)
     files.write_json(folder.summary, summary)
     files.write_text(folder.report, render_report(folder, summary))
@@ -29,8 +32,11 @@ def write_reports(folder: RunFolder) -> dict[str, Any]:
 
 
 def rebuild_reports(folder: RunFolder) -> dict[str, Any]:
-    """For any other process, which takes no lock. A run records its end, or its resume, before it
-    touches its reports. So if that has not happened by our last write, none of its was undone."""
+    """Writes the reports from another process, without taking the run's lock.
+
+    A run records its end or its resume before it writes its reports. If that record is unchanged
+    after our last write, we have not overwritten a newer report. Otherwise we start again.
+    """
     while True:
         phase, summary = _phase(folder), summarize(folder)
         try:

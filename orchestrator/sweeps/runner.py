@@ -205,7 +205,7 @@ class SweepRunner:
         done = f"{len(self._curves) + len(self._refusals)}/{self._prepared.count}"
         if status == "succeeded":
             run, summary, result = ComparedRun(name, folder, objective), summarize(folder), ""
-            if run.readings:
+            if run.scores_by_step:
                 result = f", {objective.metric} {run.last.value:.4g}"
                 if unscored := run.last.unscored:
                     result += f" with {counted(unscored, 'rollout')} unscored"

@@ -80,7 +80,9 @@ def test_a_released_run_folder_is_read(config):
 
 @pytest.mark.slow
 def test_the_documented_example_runs_inside_an_event_loop(project, monkeypatch, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python-api.md").read_text(), re.S)
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/python-api.md").read_text(), re.S
+    )
     monkeypatch.chdir(project.folder)
     names = {}
 

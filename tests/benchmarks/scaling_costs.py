@@ -1,4 +1,4 @@
-"""The costs from which docs/scaling/ sizes a large run, each beside the plainest way to do as much:
+"""The costs from which docs/reference/scaling.md sizes a large run, each beside the plainest way to do as much:
 
 python -m tests.benchmarks.scaling_costs [--episodes 1024]
 """

@@ -54,7 +54,7 @@ sys.exit(" ".join(heavy & sys.modules.keys()) or 0)
         [sys.executable, "-c", code, project.config, CONFIGS], capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, "")
-    assert "no faults" in done.stdout
+    assert "no problems" in done.stdout
 
 
 def test_grade_starts_without_torch():

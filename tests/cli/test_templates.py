@@ -84,7 +84,7 @@ def test_a_folder_is_checked_without_its_partials(tmp_path):
     result = rlrun("validate", tmp_path, "--var", "steps=2")
     assert (result.exit_code, result.stdout.splitlines()[-1]) == (
         0,
-        "Checked 2 configs: no faults.",
+        "Checked 2 configs: no problems.",
     )
     (fault,) = faults(tmp_path)
     assert "`steps` is undefined" in fault["message"]

@@ -29,7 +29,7 @@ def test_a_command_parses_and_its_overrides_validate(page, arguments, tmp_path):
     overrides = COMMANDS[name].make_context(name, rest).params.get("overrides")
     if overrides:
         native = MINIMAL + '    graders = [{ kind = "math" }]'
-        text = example(page, "variety") if page == "config/synth-ai.md" else native
+        text = example(page, "variety") if page == "reference/synth-ai.md" else native
         found = faults(write(tmp_path / "config.toml", text), *overrides)
         assert [fault for fault in found if fault["severity"] == "error"] == []
 
@@ -43,7 +43,7 @@ def test_a_command_in_prose_has_the_flags_that_it_is_given(page):
 
 
 def test_the_table_of_commands_has_them_all_and_every_starter():
-    text = (DOCS / "commands/README.md").read_text(encoding="utf-8")
+    text = (DOCS / "reference/commands.md").read_text(encoding="utf-8")
     shown = {name for name, command in COMMANDS.items() if not command.hidden}
     assert set(re.findall(r"^\| `rlrun (\w[\w-]*)", text, re.MULTILINE)) == shown
     assert [name for name in starter_files() if f"`{name}`" not in text] == []

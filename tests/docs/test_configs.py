@@ -30,7 +30,7 @@ def folder(tmp_path):
     write_lines(tmp_path / "hard.jsonl", [{"problem": f"{n} + 0", "solution": n} for n in range(9)])
     table = "question,answer\n" + "".join(f"{n},{n}\n" for n in range(40))
     (tmp_path / "train.csv.gz").write_bytes(gzip.compress(table.encode()))
-    demo = example("config/training.md", '{"messages"')
+    demo = example("reference/training.md", '{"messages"')
     write(tmp_path / "demos.jsonl", *(demo.replace("2 + 3", f"{n} + {5 - n}") for n in range(40)))
     write(tmp_path / "rewards.py", programs.REWARD)
     write(tmp_path / "tools.py", programs.TOOL)
@@ -48,7 +48,7 @@ def test_every_block_is_of_a_language_that_these_tests_know():
 
 @pytest.mark.parametrize("block", blocks("toml"), ids=str)
 def test_a_config_or_a_fragment_over_a_small_one_validates(block, folder):
-    is_whole = block.page == "config/synth-ai.md" or block.text.startswith("extends")
+    is_whole = "variety" in block.text or block.text.startswith("extends")
     config = write(
         folder / "example.toml", "" if is_whole else 'extends = "base.toml"\n', block.text
     )

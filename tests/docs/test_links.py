@@ -39,9 +39,8 @@ def test_links_resolve(page):
     assert broken == []
 
 
-def test_every_page_is_listed_by_the_readme_or_by_its_chapter():
-    contents = [page for page in PAGES if page.endswith("README.md")]
-    listed = {path for page in contents for path, _ in links(page)}
+def test_every_page_is_listed_by_the_readme():
+    listed = {path for path, _ in links("../README.md")}
     assert {path.resolve() for path in DOCS.rglob("*.md")} - listed == set()
 
 

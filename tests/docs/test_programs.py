@@ -9,14 +9,14 @@ from tests.docs import programs
 from tests.docs.pages import blocks, example
 from tests.project import Project, rlrun, write_lines
 
-AGENTS = "environments/agents.md"
+AGENTS = "reference/environments.md"
 
 
 @pytest.mark.parametrize("block", blocks("python"), ids=str)
 def test_a_python_block_compiles_and_has_a_test(block):
     compile(block.text, str(block), "exec")
     # tests/api runs that page's.
-    assert block.page == "python-api.md" or block.text in vars(programs).values()
+    assert block.page == "reference/python-api.md" or block.text in vars(programs).values()
 
 
 def test_the_reward_function_grades(tmp_path):

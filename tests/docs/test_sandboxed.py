@@ -11,7 +11,7 @@ from tests.docs.pages import example
 from tests.project import Project, rlrun, write_lines
 
 PRODUCT = {"entry_point": "f", "canonical_solution": "def f(a, b):\n    return a * b"}
-SUM = json.loads(example("environments/graders.md", '"tests"'))
+SUM = json.loads(example("reference/graders.md", '"tests"'))
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_a_code_grader_tells_right_from_wrong(grader, row, right, wrong, tmp_pat
 
 
 def test_the_shell_tasks_solution_passes_preflight(tmp_path, talker):
-    page, project = "environments/games-and-shell.md", Project(tmp_path, talker)
+    page, project = "reference/games-and-shell.md", Project(tmp_path, talker)
     row = json.loads(example(page, "task_files"))
     write_lines(tmp_path / "train.jsonl", [row | {"prompt": row["prompt"] + end} for end in "!?"])
     fragment = example(page, 'kind = "shell"')

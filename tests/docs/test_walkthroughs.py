@@ -17,33 +17,31 @@ from tests.project import ROOT, Run, rlrun
 
 ONLY_PARSED = {
     "../README.md": "the tutorial has the same commands",
-    "commands/serving.md": "they serve until they are stopped, on a fixed port",
-    "sandbox.md": "they are load tests",
-    "scaling/README.md": "it starts a replica and a rank, as the tests of splits do",
-    "scaling/clusters.md": "they need SLURM",
+    "reference/serving.md": "they serve until they are stopped, on a fixed port",
+    "reference/sandbox.md": "they are load tests",
+    "reference/scaling.md": "it starts a replica and a rank, as the tests of splits do",
+    "reference/clusters.md": "they need SLURM",
 }
 SKIPPED = {
     "rlrun doctor": "its verdict depends on the machine",
-    "rlrun launch rl_from_base_qwen17.toml": "it needs synth-ai's task app",
-    "rlrun resume mine --force --set tracking.": "it needs TensorBoard",
     "rlrun sweep sweep.toml --run-dir": "each of its twelve trials is a process",
     "rlrun compare runs/my-sweep": "it needs that sweep",
 }
 # The files that a page speaks of, beside those of the tutorial.
 WALKED = {
-    "commands/resuming.md": {},
-    "config/README.md": {},
-    "config/checking.md": {},
-    "config/synth-ai.md": {"rl.toml": example("config/synth-ai.md", "variety")},
-    "config/templates.md": {"run.toml.j2": example("config/templates.md", "[model]")},
-    "config/training.md": {},
-    "environments/games-and-shell.md": {"config.toml": example("environments/games-and-shell.md", '"sokoban"')},
-    "environments/graders.md": {"config.toml": '[environment]\nkind = "arithmetic"'},
-    "reports/reading.md": {"stricter.toml": 'extends = "config.toml"'},
-    "reports/sweeps.md": {"sweep.toml": example("reports/sweeps.md", "extends")},
-    "scaling/one-machine.md": {},
+    "reference/resuming.md": {},
+    "how-to/flat-reward.md": {},
+    "how-to/out-of-memory.md": {},
+    "how-to/validate-in-ci.md": {},
+    "reference/synth-ai.md": {"rl.toml": example("reference/synth-ai.md", "variety")},
+    "reference/config.md": {"run.toml.j2": example("reference/config.md", "{% set size")},
+    "reference/training.md": {},
+    "reference/games-and-shell.md": {"config.toml": example("reference/games-and-shell.md", '"sokoban"')},
+    "reference/graders.md": {"config.toml": '[environment]\nkind = "arithmetic"'},
+    "reference/reports.md": {"stricter.toml": 'extends = "config.toml"'},
+    "reference/sweeps.md": {"sweep.toml": example("reference/sweeps.md", "extends")},
 }  # fmt: skip
-SLOW = {"commands/resuming.md"}  # its detached run imports torch anew
+SLOW = {"reference/resuming.md"}  # its detached run imports torch anew
 RUN_NAMES = ("mine", "my-run", "baseline", "longer", "gspo")
 SMALL = {
     "prompts_per_step = 8": "prompts_per_step = 2",

@@ -3,7 +3,7 @@ import pytest
 from orchestrator.reporting.history import stage_histories
 from orchestrator.reporting.html import samples
 from orchestrator.reporting.html.charts import MOST_POINTS, Axis, LineChart, Point, Series
-from orchestrator.reporting.html.run import time_spent
+from orchestrator.reporting.html.run_report import time_spent
 from tests.project import rlrun
 from tests.reporting.synthetic import SyntheticRun
 

@@ -31,7 +31,7 @@ def test_a_fault_is_found_from_config_json(path, overrides, message):
 
 def test_a_budget_that_just_fits_passes_and_nothing_is_skipped(path):
     result = rlrun("validate", path, "--set", "rollout.max_prompt_tokens=744")
-    assert result.stdout == "Checked 1 config: no faults.\n"
+    assert result.stdout == "Checked 1 config: no problems.\n"
 
 
 @pytest.mark.parametrize("content", ["", "[]", "{", "[" * 100_000], ids=range(4))

@@ -13,6 +13,8 @@ MOST_INTERVALS = 5
 
 @dataclass(frozen=True)
 class Axis:
+    """A linear axis with ticks at round numbers."""
+
     low: float
     high: float
     spacing: float
@@ -20,7 +22,7 @@ class Axis:
 
     @classmethod
     def around(cls, values: Iterable[float], is_percent: bool = False) -> Self:
-        """From a tick at or below the least value, to one at or above the greatest."""
+        """Makes an axis that starts and ends at a tick, and contains the values."""
         values = list(values)
         low, high = min(values, default=0), max(values, default=0)
         if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-30):
@@ -31,7 +33,7 @@ class Axis:
 
     @classmethod
     def across(cls, values: Iterable[float]) -> Self:
-        """Just wide enough for the values, with ticks at whole numbers if they all are."""
+        """Makes an axis just wide enough for the values, with whole ticks for whole values."""
         values = list(values)
         low, high = min(values, default=0), max(values, default=0)
         low, high = (low - 1, high + 1) if low == high else (low, high)
@@ -39,12 +41,12 @@ class Axis:
         return cls(low, high, max(1, spacing) if all(v == int(v) for v in values) else spacing)
 
     def place(self, value: float) -> float:
-        """In percent of the axis."""
+        """Returns a value's position in percent of the axis."""
         return round(100 * (value - self.low) / (self.high - self.low), 2)
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        """Each one's place and label."""
+        """Returns each tick's position and label."""
         first = math.ceil(self.low / self.spacing - 1e-9)
         last = math.floor(self.high / self.spacing + 1e-9)
         values = (count * self.spacing for count in range(first, last + 1))
@@ -72,21 +74,22 @@ class Point(NamedTuple):
     x: float
     y: float
     band: Sequence[float] | None = None
-    """Its low and high end."""
+    """The low and high end of the shaded band at this point."""
 
 
 @dataclass(frozen=True)
 class Series:
     label: str
     points: Sequence[Point]
-    """In order of x."""
+    """The points, in order of x."""
     style: int | None = None
-    """Series with the same number look alike, in any chart. Left out: its place in the chart."""
+    """Series with the same number look alike in every chart. The default is the series' position.
+    """
 
 
 @dataclass(frozen=True)
 class Trace:
-    """A series as it is drawn, with y from the top."""
+    """A series as it is drawn, with y measured from the top."""
 
     label: str
     classes: str
@@ -94,19 +97,22 @@ class Trace:
     band: str
     dots: list[Point]
     readings: list[tuple[float, str, str]]
-    """For the pointer: each point's place along x, and its x and y in words."""
+    """The hover text: each point's position along x, and its x and y as text."""
 
 
 @dataclass(frozen=True)
 class LineChart:
-    """It is false if it has no point. A long series is drawn as means of neighbouring points."""
+    """A line chart, which is falsy if it has no points.
+
+    A long series is drawn as the means of neighbouring points.
+    """
 
     title: str
     series: Sequence[Series]
     note: str = ""
     x_label: str = "step"
     marks: Mapping[str, float] = field(default_factory=dict)
-    """Labelled upright lines, by their x."""
+    """The x of each labelled vertical line."""
     includes: Sequence[float] = ()
     """Values that the y axis must reach, such as 0."""
     is_percent: bool = False
@@ -116,7 +122,7 @@ class LineChart:
 
     @cached_property
     def stride(self) -> int:
-        """The most points that one drawn point stands for."""
+        """Returns the largest number of points that one drawn point stands for."""
         return max(_stride(series.points) for series in self.series)
 
     @cached_property
@@ -168,12 +174,12 @@ class Estimate(NamedTuple):
     value: float
     ci95: Sequence[float] | None
     verdict: str = "unclear"
-    """It gives a difference its colour."""
+    """This decides the colour of a difference."""
 
 
 @dataclass(frozen=True)
 class IntervalPlot:
-    """A row for each estimate, on one axis."""
+    """Estimates with their intervals, one in each row, on a shared axis."""
 
     estimates: Sequence[Estimate]
     is_difference: bool = True
@@ -194,7 +200,7 @@ def _stride(points: Sequence[Point]) -> int:
 
 
 def _thin(points: Sequence[Point], keeps_range: bool) -> list[Point]:
-    """With `keeps_range`, a band from least to greatest shows the spikes that a mean hides."""
+    """Averages neighbouring points. With `keeps_range`, a band shows the spikes that this hides."""
     if (stride := _stride(points)) == 1:
         return list(points)
     thinned = []

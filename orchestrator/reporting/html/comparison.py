@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.reporting import comparison_text as text
 from orchestrator.reporting.comparison import ComparedRun, Setting
 from orchestrator.reporting.html.charts import Estimate, IntervalPlot, LineChart, Point, Series
-from orchestrator.reporting.html.page import render_page
+from orchestrator.reporting.jinja import render_page
 from orchestrator.store.results import Line
 
 MOST_SETTINGS, MOST_RUNS_DRAWN = 24, 48
@@ -68,10 +68,10 @@ def _render(
 
 
 def _charts(measure: str, runs: list[tuple[int, str, ComparedRun]]) -> list[LineChart]:
-    """A line for each run, and a colour for each setting."""
+    """Draws one line for each run, with one colour for each setting."""
     held_out, training = [], {title: list[Series]() for title in CURVES}
     for style, label, run in runs:
-        points = [Point(step, reading.value) for step, reading in sorted(run.readings.items())]
+        points = [Point(step, scores.value) for step, scores in sorted(run.scores_by_step.items())]
         held_out.append(Series(label, points, style))
         metrics = run.folder.results.metrics()
         for title, read in CURVES.items():

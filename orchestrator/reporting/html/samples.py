@@ -1,4 +1,4 @@
-"""The rollouts that fit on a page. They are chosen by position, never by what they hold."""
+"""Samples as many rollouts as fit on a page. They are chosen by position, never by content."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,19 +17,21 @@ from orchestrator.wording import clipped, printable
 T = TypeVar("T")
 
 MOST_CHARACTERS, MOST_MESSAGES = 6000, 30
-"""Of one conversation."""
+"""These limits apply to each conversation."""
 MOST_TRACEBACK_CHARACTERS = 2000
 MARKUP_BYTES = 500
-"""About what the page adds around a rollout."""
+"""The approximate size of the HTML around one rollout."""
 
 
 @dataclass(frozen=True)
 class PageBudget:
+    """The most that one section of the page may hold."""
+
     rollouts: int
     size: int
-    """In bytes."""
+    """The size in bytes."""
     steps: int = 1
-    """Where steps must be left out, at least this many stay."""
+    """If steps must be left out, at least this many are kept."""
 
 
 TRAINING = PageBudget(rollouts=1500, size=3_000_000, steps=40)
@@ -73,7 +75,7 @@ def evaluation_sample(results: ResultFiles) -> RolloutSample:
 
 
 def answer_pairs(folder: RunFolder, change: dict[str, Any]) -> list[AnswerPair]:
-    """The first sample of each of the set's first tasks, before and after."""
+    """Pairs the first sample of each of the set's first tasks, before and after training."""
     name, steps = change["set"], (change["from_step"], change["to_step"])
     both = [e for e in read_evaluations(folder) if e["set"] == name and e["step"] in steps]
     trained = set(both[0]["overlap"])
@@ -85,10 +87,10 @@ def answer_pairs(folder: RunFolder, change: dict[str, Any]) -> list[AnswerPair]:
         return {each["task_id"]: each for each in fitting}
 
     before, after = map(first_samples, steps)
-    judge = reply_comparer(both)
+    compare = reply_comparer(both)
     return [
         AnswerPair(
-            early, after[task], *judge(early["grade"], after[task]["grade"]), task in trained
+            early, after[task], *compare(early["grade"], after[task]["grade"]), task in trained
         )
         for task, early in before.items()
         if task in after
@@ -96,7 +98,7 @@ def answer_pairs(folder: RunFolder, change: dict[str, Any]) -> list[AnswerPair]:
 
 
 def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
-    """The first and the last are among them."""
+    """Picks evenly spaced items, including the first and the last."""
     if len(items) <= most:
         return list(items)
     return [items[round(number * (len(items) - 1) / (most - 1))] for number in range(most)]
@@ -106,16 +108,16 @@ def _sample(
     steps: Sequence[tuple[Line, int]],
     read: Callable[[Line], Iterator[Line]],
     source: Callable[[Line], str],
-    room: PageBudget,
+    budget: PageBudget,
 ) -> RolloutSample:
-    """The first rollouts of evenly spaced steps: that keeps groups together, and reads little."""
+    """Takes the first rollouts of evenly spaced steps, which keeps groups whole and reads little."""
     total = sum(count for _, count in steps)
-    chosen = evenly_spaced(steps, max(room.steps, len(steps) * room.rollouts // max(1, total)))
+    chosen = evenly_spaced(steps, max(budget.steps, len(steps) * budget.rollouts // max(1, total)))
     rollouts: list[Line] = []
     for line, count in chosen:
-        most = count if total <= room.rollouts else room.rollouts // len(chosen)
+        most = count if total <= budget.rollouts else budget.rollouts // len(chosen)
         views = (_view(each, source(line)) for each in read(line))
-        rollouts += _fitting(views, most, room.size // len(chosen))
+        rollouts += _fitting(views, most, budget.size // len(chosen))
     return RolloutSample(rollouts, total, len(chosen), len(steps))
 
 

@@ -8,7 +8,7 @@ from orchestrator.reporting import text
 from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.html import samples
 from orchestrator.reporting.html.charts import Estimate, IntervalPlot, LineChart, Point, Series
-from orchestrator.reporting.html.page import render_page
+from orchestrator.reporting.jinja import render_page
 from orchestrator.reporting.metrics import by_environment
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
@@ -19,7 +19,7 @@ def metric_points(metrics: Iterable[Line], key: str) -> list[Point]:
 
 
 def score_points(scores: Iterable[dict[str, Any]], set_name: str) -> list[Point]:
-    """From the `evaluations` of a summary."""
+    """Takes one set's points from the `evaluations` of a summary."""
     own = (each for each in scores if each["set"] == set_name and each["mean_reward"] is not None)
     points = (Point(each["step"], each["mean_reward"], each["ci95"]) for each in own)
     return sorted(points, key=lambda point: point.x)
@@ -36,23 +36,23 @@ def evaluation_chart(scores: Sequence[dict[str, Any]], stages: Sequence[StageHis
 
 
 def stage_charts(stage: StageHistory) -> list[LineChart]:
-    charts = _reinforced(stage.metrics) if stage.has_rollouts else _supervised(stage)
+    charts = _rl_charts(stage.metrics) if stage.has_rollouts else _supervised_charts(stage)
     return [chart for chart in charts if chart]
 
 
-def _supervised(stage: StageHistory) -> list[LineChart]:
+def _supervised_charts(stage: StageHistory) -> list[LineChart]:
     losses = [
         Series("training", metric_points(stage.metrics, "loss")),
         Series("validation", [Point(*each) for each in stage.validation_losses.items()]),
     ]
     return [
         LineChart("Loss", losses, "The mean over the assistant's tokens.", includes=[0]),
-        _plain(stage.metrics, "grad_norm", "Gradient norm", "Before clipping."),
-        _plain(stage.metrics, "learning_rate", "Learning rate"),
+        _metric_chart(stage.metrics, "grad_norm", "Gradient norm", "Before clipping."),
+        _metric_chart(stage.metrics, "learning_rate", "Learning rate"),
     ]
 
 
-def _reinforced(metrics: list[Line]) -> list[LineChart]:
+def _rl_charts(metrics: list[Line]) -> list[LineChart]:
     lengths = [Point(m["step"], m["completion_tokens"] / m["rollouts"]) for m in metrics]
     shares = {
         "groups without signal": "no_signal_rate",
@@ -64,22 +64,24 @@ def _reinforced(metrics: list[Line]) -> list[LineChart]:
     }
     rates = [Series(label, metric_points(metrics, key)) for label, key in shares.items()]
     return [
-        _plain(metrics, "reward_mean", "Training reward", "Mean per rollout."),
+        _metric_chart(metrics, "reward_mean", "Training reward", "Mean per rollout."),
         LineChart("Reward by environment", _by_environment(metrics), includes=[0]),
         LineChart("Reward components", _components(metrics), "Before weighting.", includes=[0]),
         LineChart("Turns", _turns(metrics), "Per rollout.", includes=[0]),
         LineChart("Length", [Series("Length", lengths)], "Tokens per rollout.", includes=[0]),
-        _plain(metrics, "entropy", "Entropy", "Of the sampled tokens, in nats."),
-        _plain(metrics, "kl", "KL", "Per token, to the stage's first weights."),
-        _plain(metrics, "grad_norm", "Gradient norm", "Before clipping."),
-        _plain(metrics, "logprob_gap_max", "Logprob gap", "The largest, sampler against trainer."),
+        _metric_chart(metrics, "entropy", "Entropy", "Of the sampled tokens, in nats."),
+        _metric_chart(metrics, "kl", "KL", "Per token, to the stage's first weights."),
+        _metric_chart(metrics, "grad_norm", "Gradient norm", "Before clipping."),
+        _metric_chart(
+            metrics, "logprob_gap_max", "Logprob gap", "The largest, sampler against trainer."
+        ),
         LineChart("Rates", rates, "Shares of each step.", includes=[0, 1], is_percent=True),
-        _plain(metrics, "loss", "Loss", "Near 0 is normal on policy."),
-        _plain(metrics, "learning_rate", "Learning rate"),
+        _metric_chart(metrics, "loss", "Loss", "Near 0 is normal on policy."),
+        _metric_chart(metrics, "learning_rate", "Learning rate"),
     ]
 
 
-def _plain(metrics: list[Line], key: str, title: str, note: str = "") -> LineChart:
+def _metric_chart(metrics: list[Line], key: str, title: str, note: str = "") -> LineChart:
     return LineChart(title, [Series(title, metric_points(metrics, key))], note, includes=[0])
 
 
@@ -113,8 +115,10 @@ TRAINING_PHASES = {
 
 
 def time_spent(run: dict[str, Any], stages: dict[str, StageHistory]) -> dict[str, float]:
-    """Seconds by activity, in the order of the jobs. Outside its steps, a job counts only once it
-    has finished, and only its last attempt."""
+    """Returns the seconds spent on each activity, in the order of the jobs.
+
+    Time outside training steps is known only for a finished job's last attempt.
+    """
     jobs = {name: job["job_seconds"] for name, job in run["finished_jobs"].items()}
     spent: dict[str, float] = {}
     for name in dict.fromkeys([*jobs, *stages]):
@@ -179,7 +183,7 @@ def render_run_page(folder: RunFolder, summary: dict[str, Any]) -> str:
 
 
 def _leading_change(summary: dict[str, Any]) -> dict[str, Any] | None:
-    """That of the first set, unless it is another set that makes the run better."""
+    """Picks the change for the headline: the first set's, or that of the set that improved."""
     name = summary["verdict"] == "better" and summary["verdict_details"]["better"][0]["set"]
     named = (change for change in summary["improvements"] if change["set"] == name)
     change: dict[str, Any] | None = next(named, summary["improvement"])
@@ -195,7 +199,7 @@ def _gains(summary: dict[str, Any]) -> IntervalPlot:
 
 
 def _estimates(result: dict[str, Any], suffix: str) -> Iterator[Estimate]:
-    """Each set's change and each grader that got worse, coloured as the verdict saw them."""
+    """Yields each set's change and each grader that got worse, coloured by the verdict."""
     details = result["verdict_details"] or {"better": [], "worse": []}
     named = [(key, each) for key in ("better", "worse") for each in details[key]]
     verdicts = {each["set"]: key for key, each in named if not each["grader"]}

@@ -1,22 +1,39 @@
-"""Renders a template that extends `base.html.j2`."""
+"""Sets up Jinja for the Markdown and HTML reports."""
 
 import hashlib
 from base64 import b64encode
+from pathlib import Path
 from typing import Any
 
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from orchestrator.bundled import TEMPLATES
 from orchestrator.reporting import text
-from orchestrator.reporting.text import report_jinja
-from orchestrator.wording import clipped, printable
+from orchestrator.reporting.text import interval, number
+from orchestrator.wording import clipped, counted, printable
 
 FOLDER = TEMPLATES / "report"
 
 
+def report_jinja(folder: Path, **options: Any) -> Environment:
+    jinja = Environment(
+        loader=FileSystemLoader(folder),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        **options,
+    )
+    jinja.filters |= {"number": number, "interval": interval, "counted": counted}
+    return jinja
+
+
 def render_page(template: str, **context: Any) -> str:
-    """Every value is escaped. The page's policy also lets it load nothing, and run no script but
-    its own."""
+    """Renders a template that extends `base.html.j2`.
+
+    Every value is escaped. The page's content security policy also lets it load nothing and run
+    only its own script.
+    """
     jinja = report_jinja(FOLDER, autoescape=True, finalize=_visible)
     jinja.filters |= {
         "tasks_words": text.tasks_words,
