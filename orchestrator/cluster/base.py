@@ -10,6 +10,7 @@ from typing import Protocol, Self, TypeVar
 
 from orchestrator.errors import RunError
 from orchestrator.runtime.child_processes import last_lines, quote_last_lines
+from orchestrator.runtime.concurrency import race
 from orchestrator.runtime.hardware import thread_env_vars
 from orchestrator.sandbox.pool import SandboxNodes
 
@@ -102,14 +103,7 @@ class Service:
 
     async def while_alive(self, work: Awaitable[Result]) -> Result:
         """Its result, unless the service ends first."""
-        task = asyncio.ensure_future(work)
-        try:
-            await asyncio.wait([task, self.ending], return_when=asyncio.FIRST_COMPLETED)
-            if not task.done():
-                raise self.failure()
-            return task.result()
-        finally:
-            task.cancel()
+        return await race(work, self.ending, self.failure)
 
     def failure(self) -> ServiceEndedError:
         """Once it has ended."""

@@ -1,5 +1,6 @@
 """What the config and the plan need to know about a kind of engine."""
 
+from pathlib import Path
 from typing import ClassVar
 
 
@@ -15,17 +16,10 @@ class EngineKind:
     has_paged_cache: ClassVar[bool] = False
     """Whether it reserves a share of the GPU and queues what its KV cache cannot hold."""
     has_tensor_parallel: ClassVar[bool] = False
+    """Whether one copy of its model can span several GPUs."""
+    health_route: ClassVar[str | None] = None
+    """A route under `topology.url` that shows whether its server is up. None if it takes no URL."""
 
-
-class BuiltinEngineKind(EngineKind):
-    runs_in_driver = True
-
-
-class VllmEngineKind(EngineKind):
-    matches_trainer = False
-    has_paged_cache = True
-    has_tensor_parallel = True
-
-
-class OpenAIEngineKind(EngineKind):
-    is_remote = True
+    def find_program(self) -> Path | None:
+        """Returns the program that it runs, if any. Raises `InputError` if it is missing."""
+        return None

@@ -45,9 +45,9 @@ GRADERS = {
 }
 
 ENGINES = {
-    "builtin": "orchestrator.config.engines:BuiltinEngineKind",
-    "vllm": "orchestrator.config.engines:VllmEngineKind",
-    "openai": "orchestrator.config.engines:OpenAIEngineKind",
+    "builtin": "orchestrator.inference.builtin.kind:BuiltinEngineKind",
+    "vllm": "orchestrator.inference.vllm.kind:VllmEngineKind",
+    "openai": "orchestrator.inference.openai:OpenAIEngineKind",
 }
 
 # A config without `[[stages]]` has one stage of this kind.

@@ -1,32 +1,37 @@
 """Starts or attaches to one inference server, and notices when it dies or hangs."""
 
 import asyncio
-import re
 import secrets
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from orchestrator.cluster.base import DeviceAssignment, Service, ServiceEndedError
 from orchestrator.errors import RunError
-from orchestrator.inference.vllm.api import ServerGoneError
-from orchestrator.inference.vllm.client import VllmClient
+from orchestrator.inference.server import (
+    ClientOptions,
+    ServerClient,
+    ServerCommand,
+    ServerGoneError,
+    ServerKind,
+)
 from orchestrator.runtime.child_processes import quote_last_lines
-from orchestrator.runtime.concurrency import finishes_within
-from orchestrator.runtime.http import HttpClient, HttpError
+from orchestrator.runtime.concurrency import finishes_within, race
+from orchestrator.runtime.http import HttpError
 
 Result = TypeVar("Result")
+MakeCommand = Callable[[str, int, str], ServerCommand]
+"""Makes a server's command from its address, port and key."""
 
-CALL_TIMEOUT_S = 7 * 86_400.0
-"""A call may take as long as the server makes progress."""
-CLEANUP_TIMEOUT_S = 5.0
-POLLS_PER_TIMEOUT = 4
-"""At a busy server, within its patience."""
+START_POLL_S = 0.1
+MIN_START_S = 600.0
+PORT_TRIES = 3
 FROZEN_S = 30.0
-
-_TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\b.*$", re.MULTILINE)
+POLLS_PER_TIMEOUT = 4
+CLEANUP_TIMEOUT_S = 5.0
 
 
 class WeightUpdate(NamedTuple):
@@ -34,200 +39,182 @@ class WeightUpdate(NamedTuple):
     version: int
 
 
-@dataclass(frozen=True)
-class ClientOptions:
-    """On which each of a run's servers is used."""
-
-    connections: int
-    patience_s: float
-    """For a server that has work, and shows no progress."""
-    version: int = 0
-    """Of the weights that it starts with."""
-
-    def client(self, url: str, key: str, is_direct: bool) -> VllmClient:
-        return VllmClient(url, key, self.connections, self.version, CALL_TIMEOUT_S, is_direct)
-
-
 class ConnectionLostError(Exception):
-    """The call was not at fault, and may be made again."""
+    """The server was lost during a call, which may be made again on another."""
 
 
 class ServerConnection:
+    """One server, from the moment that it first answers until it is lost."""
+
     def __init__(
-        self, client: VllmClient, key: str, patience_s: float, service: Service | None = None
+        self, client: ServerClient, stall_timeout_s: float, service: Service | None = None
     ) -> None:
+        """`service` is the server's process, if the run started it."""
         self.client, self.service = client, service
         self.weights: WeightUpdate | None = None
         self.loss: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """What happened to it."""
-        self._metrics = HttpClient(client.url, 1, key, is_direct=service is not None)
-        self._under_way = self._finished = 0
-        self._watches = [asyncio.create_task(self._notice_stall(patience_s))]
+        """Resolves to a description of how the server was lost."""
+        self._in_flight = self._finished = 0
+        self._cpu_seconds = 0.0
+        self._token_counts: object = None
+        stalled = f"made no progress for {stall_timeout_s:g} s (compute.stall_timeout_s)"
+        watches = [self._watch(self._computes_tokens, stall_timeout_s, stalled)]
         if service:
-            self._watches.append(asyncio.create_task(self._notice_freeze(service)))
-            self._watches.append(asyncio.create_task(self._notice_shutdown()))
+            frozen = f"is frozen: it had work, and used no CPU for {FROZEN_S:g} s"
+            shut_down = "has shut down, and left a call unanswered"
+            watches += [
+                self._watch(partial(self._uses_cpu, service), FROZEN_S, frozen),
+                self._watch(self._is_serving, FROZEN_S, shut_down),
+            ]
             service.ending.add_done_callback(lambda _: self._lose("has ended"))
+        self._watches = [asyncio.create_task(watch) for watch in watches]
 
     async def call(self, work: Awaitable[Result]) -> Result:
-        """Raises `LostError` as soon as the server is."""
-        task = asyncio.ensure_future(work)
-        self._under_way += 1
+        """Awaits a call of the client. Raises `ConnectionLostError` once the server is lost."""
+        self._in_flight += 1
         try:
-            either: list[asyncio.Future[Any]] = [task, self.loss]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if task.done():
-                self._finished += 1
-                return task.result()
+            result = await race(work, self.loss, ConnectionLostError)
         except ServerGoneError as error:
             self._lose(f"stopped serving ({error})")
+            raise ConnectionLostError from None
         finally:
-            self._under_way -= 1
-            task.cancel()
-        raise ConnectionLostError
+            self._in_flight -= 1
+        self._finished += 1
+        return result
 
     async def close(self) -> None:
-        goes_on = not self.service and not self.loss.done()
+        outlives_run = not self.service and not self.loss.done()
         self._lose("was stopped")
         for watch in self._watches:
             watch.cancel()
         try:
-            if goes_on:
+            if outlives_run:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self.client.unload_adapters(), CLEANUP_TIMEOUT_S)
-            await self._metrics.close()
             await self.client.close()
         finally:
             if self.service:
                 await self.service.stop()
 
-    def _lose(self, what_happened: str) -> None:
+    def _lose(self, reason: str) -> None:
         if not self.loss.done():
-            self.loss.set_result(what_happened)
+            self.loss.set_result(reason)
 
-    async def _notice_freeze(self, service: Service) -> None:
-        """A busy server may be slow to answer, but it computes, even while it waits for a GPU."""
-        cpu_s, still_looks = 0.0, 0
-        while still_looks < POLLS_PER_TIMEOUT:
-            before = self._finished, cpu_s
-            await asyncio.sleep(FROZEN_S / POLLS_PER_TIMEOUT)
-            cpu_s = await service.cpu_seconds() if self._under_way else 0
-            still_looks = still_looks + 1 if cpu_s and (self._finished, cpu_s) == before else 0
-        self._lose(f"is frozen: it had work, and used no CPU for {FROZEN_S:g} s")
+    async def _watch(
+        self, shows_life: Callable[[float], Awaitable[bool]], limit_s: float, reason: str
+    ) -> None:
+        """Gives up on a server that has work, but neither finishes any nor shows life.
 
-    async def _notice_shutdown(self) -> None:
-        """When its engine dies during an update, vLLM stops listening, but neither answers that
-        call nor exits."""
-        refusals = 0
-        while refusals < POLLS_PER_TIMEOUT:
-            await asyncio.sleep(FROZEN_S / POLLS_PER_TIMEOUT)
-            refusals = refusals + 1 if self._under_way and await self._is_down() else 0
-        self._lose("has shut down, and left a call unanswered")
-
-    async def _is_down(self) -> bool:
-        try:
-            await self._metrics.request("GET", "/health", timeout_s=FROZEN_S, may_be_text=True)
-        except HttpError as error:
-            return error.kind == "unreachable" or error.status == 503
-        return False
-
-    async def _notice_stall(self, patience_s: float) -> None:
-        """By its count of tokens, since vLLM answers `/health` even while its engine hangs. Looks
-        are counted and not seconds, so that a suspended or busy driver blames no server."""
-        pause_s, quiet_s, counts = patience_s / POLLS_PER_TIMEOUT, 0.0, ""
-        while quiet_s < patience_s:
-            before = self._finished, counts
+        Time is counted in polls and not read from a clock, so that a driver that was suspended or
+        busy does not blame the server."""
+        pause_s, quiet_s = limit_s / POLLS_PER_TIMEOUT, 0.0
+        poll_timeout_s = 2 * pause_s
+        while quiet_s < limit_s:
+            finished = self._finished
             await asyncio.sleep(pause_s)
             quiet_s += pause_s
-            if self._under_way:
-                try:
-                    counts = await self._token_counts(2 * pause_s)
-                except HttpError as error:
-                    quiet_s += 2 * pause_s * (error.kind == "timeout")
-            if not self._under_way or (self._finished, counts) != before:
+            try:
+                is_healthy = not self._in_flight or await shows_life(poll_timeout_s)
+            except HttpError as error:
+                is_healthy = not self._in_flight
+                if error.kind == "timeout":
+                    quiet_s += poll_timeout_s
+            if is_healthy or self._finished != finished:
                 quiet_s = 0.0
-        self._lose(f"made no progress for {patience_s:g} s (compute.stall_timeout_s)")
+        self._lose(reason)
 
-    async def _token_counts(self, timeout_s: float) -> str:
-        text = await self._metrics.request("GET", "/metrics", timeout_s=timeout_s, may_be_text=True)
-        return "\n".join(_TOKEN_COUNTS.findall(str(text)))
+    async def _computes_tokens(self, timeout_s: float) -> bool:
+        """A health check would not do, since vLLM answers it even while its engine hangs."""
+        before, self._token_counts = self._token_counts, await self.client.token_counts(timeout_s)
+        return self._token_counts != before
 
+    async def _uses_cpu(self, service: Service, _timeout_s: float) -> bool:
+        """A busy server may be slow to answer, but it uses CPU even while it waits for a GPU."""
+        before, self._cpu_seconds = self._cpu_seconds, await service.cpu_seconds()
+        return self._cpu_seconds != before or not self._cpu_seconds  # 0 means that it is not known
 
-POLL_S = 0.1
-MIN_START_S = 600.0
-PORT_TRIES = 3
-
-MakeCommand = Callable[[str, int, str], tuple[Sequence[str], Mapping[str, str]]]
-"""From an address, a port and a key, to a command line and its variables."""
+    async def _is_serving(self, timeout_s: float) -> bool:
+        """If its engine dies during an update, vLLM stops listening, but does not exit."""
+        return not await self.client.has_shut_down(timeout_s)
 
 
 @dataclass(frozen=True)
 class AttachedServer:
+    """A server that is already running, at `topology.url`."""
+
+    kind: ServerKind
     url: str
     key: str = field(repr=False)
     title = "the sampling server"
-    takes_hints = True
-    """It may be `rlrun serve`, and vLLM passes over fields that it doesn't know."""
+    accepts_hints = True
+    """It may be `rlrun serve` whatever its kind, and other servers ignore unknown fields."""
 
-    async def connect(self, terms: ClientOptions) -> ServerConnection:
-        client = terms.client(self.url, self.key, is_direct=False)
+    async def connect(self, options: ClientOptions) -> ServerConnection:
+        client = self.kind.client(self.url, self.key, options, is_direct=False)
         try:
             await client.start()
         except BaseException:
             await client.close()
             raise
-        return ServerConnection(client, self.key, terms.patience_s)
+        return ServerConnection(client, options.stall_timeout_s)
 
 
 @dataclass(frozen=True)
 class LaunchedServer:
+    """A server that the run starts. Each `connect` starts a new process."""
+
+    kind: ServerKind
     name: str
-    station: DeviceAssignment
+    devices: DeviceAssignment
     command: MakeCommand
     logs: Path
-    takes_hints: bool = True
 
     @property
     def title(self) -> str:
-        return f"{self.name} on {self.station.host.name}"
+        return f"{self.name} on {self.devices.host.name}"
 
-    async def connect(self, terms: ClientOptions) -> ServerConnection:
+    @property
+    def accepts_hints(self) -> bool:
+        return self.kind.accepts_hints
+
+    async def connect(self, options: ClientOptions) -> ServerConnection:
+        # Another program may take a free port before the server has bound it.
         for _ in range(PORT_TRIES - 1):
             try:
-                return await self._launch(terms)
+                return await self._launch(options)
             except ServiceEndedError as error:
                 if "address already in use" not in str(error).lower():
                     raise
-        return await self._launch(terms)
+        return await self._launch(options)
 
-    async def _launch(self, terms: ClientOptions) -> ServerConnection:
-        address, key = self.station.host.address, secrets.token_hex(24)
-        port = await self.station.host.free_port()
+    async def _launch(self, options: ClientOptions) -> ServerConnection:
+        address, key = self.devices.host.address, secrets.token_hex(24)
+        port = await self.devices.host.free_port()
         command, variables = self.command(address, port, key)
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        async with AsyncExitStack() as undoing:
-            service = await Service.start(self.name, self.station, command, variables, self.logs)
-            undoing.push_async_callback(service.stop)
-            client = terms.client(url, key, is_direct=True)
-            undoing.push_async_callback(client.close)
+        deadline_s = max(options.stall_timeout_s, MIN_START_S)
+        async with AsyncExitStack() as on_failure:
+            service = await Service.start(self.name, self.devices, command, variables, self.logs)
+            on_failure.push_async_callback(service.stop)
+            client = self.kind.client(url, key, options, is_direct=True)
+            on_failure.push_async_callback(client.close)
             starting = asyncio.ensure_future(service.while_alive(_until_it_answers(client)))
-            undoing.callback(starting.cancel)
-            if not await finishes_within(
-                starting, deadline_s := max(terms.patience_s, MIN_START_S)
-            ):
+            on_failure.callback(starting.cancel)
+            if not await finishes_within(starting, deadline_s):
                 raise RunError(
-                    f"{service.name} did not answer within {deadline_s:g} s of its start. If that "
-                    f"is only slow, raise compute.stall_timeout_s; see {service.log}. "
+                    f"{service.name} did not answer within {deadline_s:g} s of its start. If it "
+                    f"is just slow, raise compute.stall_timeout_s; see {service.log}. "
                     + quote_last_lines(service.last_lines())
                 )
             starting.result()
-            undoing.pop_all()
-        return ServerConnection(client, key, terms.patience_s, service)
+            on_failure.pop_all()
+        return ServerConnection(client, options.stall_timeout_s, service)
 
 
-async def _until_it_answers(client: VllmClient) -> None:
-    """With our key, which a server that has taken the port meanwhile refuses."""
+async def _until_it_answers(client: ServerClient) -> None:
+    """`start` sends our key, which another server that has taken the port would refuse."""
     while True:
         with suppress(RunError):
             if await client.is_alive():
                 return await client.start()
-        await asyncio.sleep(POLL_S)
+        await asyncio.sleep(START_POLL_S)

@@ -1,4 +1,4 @@
-"""The client of an OpenAI-compatible endpoint."""
+"""`engine = "openai"`: any OpenAI-compatible endpoint, which can be evaluated but not trained."""
 
 import math
 import re
@@ -6,25 +6,27 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
+from orchestrator.config.engines import EngineKind
+from orchestrator.config.settings import Settings
 from orchestrator.errors import InputError, RunError
 from orchestrator.inference.engine import ContextLimitError, ReplyError
 from orchestrator.runtime.http import HttpClient, HttpError, RetryRule, read_api_key
 from orchestrator.runtime.retries import Backoff, pause, retry
 
 RETRIES = 5
-"""Not counting those after a 429."""
+"""Retries after a 429 do not count."""
 FIRST_DELAY_S, MAX_DELAY_S = 0.1, 8.0
 RETRY_WINDOW_S = 300.0
-"""No try begins later than this after the first."""
+"""No retry begins later than this after the first try."""
 PROBE_S = 10.0
 MAX_LOST_IN_A_ROW = 32
 
-_NO_ROOM = re.compile(
+_CONTEXT_LIMIT = re.compile(
     r"context[ _](length|window|size)|maximum model length|prompt is too long|`inputs` tokens"
     r"|maximum prompt length|exceeds the maximum number of tokens"
 )
-_RATE = re.compile(r"rate[ _]limit|tokens per (min|hour|day)")
-_REFUSAL = re.compile(r"unsupported|not support|unknown|unrecognized|not permitted")
+_RATE_LIMIT = re.compile(r"rate[ _]limit|tokens per (min|hour|day)")
+_UNSUPPORTED = re.compile(r"unsupported|not support|unknown|unrecognized|not permitted")
 _NOT_BOTH = re.compile(r"temperature\W+and\W+top_p\W+cannot both")
 _PARAMETER = re.compile(r"\b(max_tokens|seed|temperature|top_p|stop|chat_template_kwargs)\b")
 _NEUTRAL_AT_ONE = ("temperature", "top_p")
@@ -32,57 +34,73 @@ _NEUTRAL_AT_ONE = ("temperature", "top_p")
 Result = TypeVar("Result")
 
 
+class OpenAIEngineKind(EngineKind):
+    is_remote = True
+    health_route = "/models"
+
+    def client(self, settings: Settings) -> "OpenAIClient":
+        topology, rollout = settings.topology, settings.rollout
+        assert topology.url
+        return OpenAIClient(
+            topology.url, topology.api_key_env, rollout.concurrency, rollout.timeout_s
+        )
+
+
 class _Http(HttpClient):
     def error_code(self, body: bytearray) -> str:
-        """Most servers say these things only in prose, which gets a code here."""
+        """Most servers report these errors only in prose, so this gives them codes."""
         text = body[:4096].decode(errors="replace").lower()
-        if _RATE.search(text):
+        if _RATE_LIMIT.search(text):
             return super().error_code(body) or "rate_limit_exceeded"
-        if _NO_ROOM.search(text):
+        if _CONTEXT_LIMIT.search(text):
             return "context_length_exceeded"
         if "max_completion_tokens" in text:
             return "unsupported_max_tokens"
         if _NOT_BOTH.search(text):
             return "unsupported_top_p"
-        if _REFUSAL.search(text) and (parameter := _PARAMETER.search(text)):
+        if _UNSUPPORTED.search(text) and (parameter := _PARAMETER.search(text)):
             return f"unsupported_{parameter[0]}"
         return super().error_code(body)
 
 
 class OpenAIClient:
+    """Retries requests, and drops optional parameters that the endpoint does not support.
+
+    It raises `ReplyError` when one reply is lost, and `RunError` when the whole endpoint is."""
+
     def __init__(self, url: str, key_env: str | None, connections: int, timeout_s: float) -> None:
         key = read_api_key(key_env)
         self._http, self._prober = _Http(url, connections, key), _Http(url, 1, key)
         self._key_env, self._timeout_s = key_env, timeout_s
-        self._refused: set[str] = set()
-        self._answered_at = self._calm_until = 0.0
+        self._unsupported: set[str] = set()
+        self._answered_at = self._wait_until = 0.0
         self._lost_in_a_row = 0
 
     async def start(self) -> None:
-        """Raises `InputError` if the endpoint is not there. It need not list its models."""
+        """Raises `InputError` if the endpoint cannot be reached. It need not list its models."""
         try:
             retries = RetryRule(_is_outage, times=2, first_delay_s=FIRST_DELAY_S)
             await self._prober.request("GET", "/models", timeout_s=PROBE_S, retries=retries)
         except HttpError as error:
             if error.status == 401 or _is_outage(error):
-                raise InputError(self._advice(error)) from None
+                raise InputError(self._with_advice(error)) from None
 
     async def complete(self, body: dict[str, Any], read: Callable[[Any], Result]) -> Result:
-        """`read` raises `ValueError` for a garbled reply, which is asked for again."""
+        """`read` parses the reply. If it raises `ValueError`, the request is retried."""
         began, failures, sent = time.monotonic(), 0, body
         backoff = Backoff(math.inf, FIRST_DELAY_S, MAX_DELAY_S)
 
         async def attempt() -> Result:
             nonlocal sent
-            await pause(self._calm_until - time.monotonic())
-            sent = self._adapted(body)
+            await pause(self._wait_until - time.monotonic())
+            sent = self._without_unsupported(body)
             return await self._try(sent, read)
 
         async def pause_after(error: HttpError) -> float | None:
             nonlocal failures
             refused = error.code.removeprefix("unsupported_")
             if error.status in (400, 422) and refused in _optional_parameters(sent):
-                self._refused.add(refused)
+                self._unsupported.add(refused)
                 return 0.0
             if error.status == 403 and not await self._forbids_all(body["model"]):
                 raise ReplyError(_with_reason(error)) from None
@@ -90,7 +108,7 @@ class OpenAIClient:
             failures += error.status != 429
             if failures > RETRIES or time.monotonic() + error.wait_s > began + RETRY_WINDOW_S:
                 await self._give_up(error, began)
-            self._calm_until = max(self._calm_until, time.monotonic() + error.wait_s)
+            self._wait_until = max(self._wait_until, time.monotonic() + error.wait_s)
             return backoff.next_pause(error.wait_s)
 
         return await retry(attempt, HttpError, pause_after)
@@ -99,8 +117,8 @@ class OpenAIClient:
         await self._http.close()
         await self._prober.close()
 
-    def _adapted(self, body: dict[str, Any]) -> dict[str, Any]:
-        left_out = self._refused & _optional_parameters(body)
+    def _without_unsupported(self, body: dict[str, Any]) -> dict[str, Any]:
+        left_out = self._unsupported & _optional_parameters(body)
         sent = {key: value for key, value in body.items() if key not in left_out}
         if "max_tokens" in left_out:
             sent["max_completion_tokens"] = body["max_tokens"]
@@ -118,9 +136,9 @@ class OpenAIClient:
         return result
 
     async def _forbids_all(self, model: str) -> bool:
-        """A 403 may be for the key, or for one prompt that a filter has flagged."""
-        harmless = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
-        body = self._adapted(harmless | {"max_tokens": 16})
+        """Tells a 403 for the key from one for a single prompt that a filter has flagged."""
+        greeting = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
+        body = self._without_unsupported(greeting | {"max_tokens": 16})
         try:
             await self._http.request("POST", "/chat/completions", body, timeout_s=self._timeout_s)
         except HttpError as error:
@@ -132,7 +150,7 @@ class OpenAIClient:
         if status in (400, 413, 422) and code == "context_length_exceeded":
             raise ContextLimitError(str(error))
         if status in (401, 402, 403) or code == "insufficient_quota":
-            raise RunError(self._advice(error))
+            raise RunError(self._with_advice(error))
         if status in (404, 405) or 300 <= status < 400 or code == "model_not_found":
             raise RunError(
                 f"{error}; check that topology.url is right and ends in /v1, and that it serves "
@@ -150,14 +168,14 @@ class OpenAIClient:
             raise RunError(f"{error}, and asks for a wait of {error.wait_s:.0f} s; try again later")
         is_hopeless = error.status == 429 or self._lost_in_a_row >= MAX_LOST_IN_A_ROW
         if error.kind == "unreachable" or (is_hopeless and self._answered_at < began):
-            raise RunError(self._advice(error))
+            raise RunError(self._with_advice(error))
         try:
             await self.start()
         except InputError as outage:
             raise RunError(str(outage)) from None
         raise ReplyError(_with_reason(error), is_transient=True)
 
-    def _advice(self, error: HttpError) -> str:
+    def _with_advice(self, error: HttpError) -> str:
         if error.status in (402, 429):
             return f"{error}; check the account's limits, or lower rollout.concurrency"
         if error.status not in (401, 403):

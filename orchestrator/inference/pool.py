@@ -2,151 +2,103 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from orchestrator.cluster.base import DeviceAssignment, python_module
+from orchestrator.cluster.base import DeviceAssignment
+from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.config.settings import Settings
 from orchestrator.errors import RunError
-from orchestrator.inference.connection import AttachedServer, ClientOptions, LaunchedServer
+from orchestrator.inference.connection import AttachedServer, LaunchedServer
 from orchestrator.inference.engine import Engine
 from orchestrator.inference.replicas import ReplicaSet
-from orchestrator.inference.vllm.command import ServerCommand, ServerSettings, vllm_command
-from orchestrator.jobs.vllm_checks import can_reload
+from orchestrator.inference.server import ClientOptions, ServerCommand, ServerKind, ServerSettings
 from orchestrator.models.source import ModelSource
-from orchestrator.planning.placement import samples_in_driver
+from orchestrator.progress import Progress
 from orchestrator.runtime.http import read_api_key
-from orchestrator.stages.devices import assign_devices
 from orchestrator.wording import counted
-
-if TYPE_CHECKING:
-    from orchestrator.stages.resources import Resources
-
-
-KEY_VARIABLE = "RLRUN_REPLICA_KEY"
-
-
-def starting_model(weights: ModelSource, base: ModelSource) -> ModelSource:
-    """The run's base where these weights can be loaded into it, so that one server does for all
-    jobs. Merging an adapter may have parted the head from the embeddings."""
-
-    def is_tied(source: ModelSource) -> bool:
-        return bool(getattr(source.text_config(), "tie_word_embeddings", False))
-
-    if weights.is_adapter:
-        return weights.base
-    candidates = base.base, weights.adapted or weights, weights
-    return next(each for each in candidates if is_tied(each) == is_tied(weights))
-
-
-def replica_command(
-    workspace: "Resources",
-    model: ModelSource,
-    weights: ModelSource,
-    station: DeviceAssignment,
-    address: str,
-    port: int,
-    key: str,
-) -> ServerCommand:
-    """For a server that starts on `model`, and will be given `weights`."""
-    config = workspace.config
-    if config.topology.engine == "vllm":
-        settings = ServerSettings(
-            model.location,
-            model.revision,
-            address,
-            port,
-            key,
-            config.rollout.max_total_tokens or model.served_context_length(),
-            on_gpus=bool(station.gpus),
-            shares_gpus=config.topology.type == "colocated",
-            memory_share=workspace.plan.sampler_share,
-            adapter_rank=_rank_of(weights) if weights.is_adapter else None,
-        )
-        return vllm_command(config, settings)
-    values = {
-        "model.revision": model.revision,
-        "model.dtype": config.model.dtype,
-        "rollout.concurrency": config.rollout.concurrency,
-        "compute.gpu_count": len(station.gpus),
-        "compute.gpu_type": config.compute.gpu_type if station.gpus else None,
-    }
-    flags = [
-        f"--set={name}={json.dumps(each)}" for name, each in values.items() if each is not None
-    ]
-    flags += [f"--host={address}", f"--port={port}", f"--api-key-env={KEY_VARIABLE}"]
-    command = python_module("orchestrator", "serve", model.location, "--allow-updates", *flags)
-    return ServerCommand(command, {KEY_VARIABLE: key})
-
-
-def _rank_of(adapter: ModelSource) -> int:
-    settings = json.loads(Path(adapter.location, "adapter_config.json").read_bytes())
-    return int(max([settings.get("r", 0), *(settings.get("rank_pattern") or {}).values()]))
-
 
 log = logging.getLogger(__name__)
 
 
 class InferencePool:
-    def __init__(self) -> None:
+    """Reuses the running servers if they can take a job's weights, and restarts them otherwise."""
+
+    def __init__(self, logs: Path, progress: Progress, memory_share: float | None) -> None:
+        """`memory_share` is the fraction of a shared GPU that the plan leaves to a server."""
+        self._logs, self._progress, self._memory_share = logs, progress, memory_share
         self._replicas: ReplicaSet | None = None
-        self._place: object = None
-        self._settings: object = None
+        self._placement: object = None
+        self._started_with: object = None
         self._first_version = 0
 
-    async def engine(self, workspace: "Resources", weights: ModelSource, version: int) -> Engine:
-        """Awake, with these weights, under the settings of the workspace's stage."""
-        config, model = workspace.config, starting_model(weights, workspace.base)
-        if not can_reload(workspace, model):
+    async def engine(
+        self,
+        stage: ResolvedStage,
+        devices: Sequence[DeviceAssignment],
+        weights: ModelSource,
+        version: int,
+    ) -> Engine:
+        """Returns servers that are awake and hold these weights, one on each of `devices`."""
+        settings, kind = stage.settings, stage.settings.topology.engine_kind
+        assert isinstance(kind, ServerKind)
+        topology, rollout = settings.topology, settings.rollout
+        on_gpus = any(each.gpus for each in devices)
+        model = _starting_model(weights, ModelSource(settings.model.base, settings.model.revision))
+        if not (topology.url or kind.can_reload_tied_head(on_gpus)) and model.has_tied_head():
             model = weights.base
-        origins = _origins(workspace, model, weights)
-        commands = [each.command("", 0, "") for each in origins if isinstance(each, LaunchedServer)]
-        terms = ClientOptions(config.rollout.concurrency, config.compute.stall_timeout_s)
-        place, settings = _place(workspace), (model, commands, terms)
         is_update = weights.location != model.location
-        if (place, settings) != (self._place, self._settings) or not self._can_take(
-            weights if is_update else None, version
-        ):
+
+        servers = self._servers(kind, settings, devices, model, weights)
+        options = ClientOptions(rollout.concurrency, settings.compute.stall_timeout_s)
+        commands = [each.command("", 0, "") for each in servers if isinstance(each, LaunchedServer)]
+        wanted = _placement(settings, devices), (model, commands, options)
+        is_same = wanted == (self._placement, self._started_with)
+        if not (is_same and self._can_take(weights if is_update else None, version)):
             await self.close()
+
         if not self._replicas:
-            self._place, self._settings, self._first_version = place, settings, version
-            workspace.progress.begin_activity("starting the samplers")
-            if len(origins) > 1 and not model.is_folder:
-                model.download()
-            self._replicas = ReplicaSet(
-                origins, replace(terms, version=version), _shares_devices(workspace)
-            )
+            (self._placement, self._started_with), self._first_version = wanted, version
+            self._progress.begin_activity("starting the samplers")
+            if len(servers) > 1 and not model.is_folder:
+                model.download()  # once, and not by all servers at the same time
+            is_colocated = topology.type == "colocated" and not topology.url
+            sleeps = is_colocated and kind.can_sleep(on_gpus)
+            self._replicas = ReplicaSet(servers, replace(options, version=version), sleeps)
             urls = [client.url for client in await self._replicas.clients()]
             log.info("sampling on %s: %s", counted(len(urls), "server"), ", ".join(urls))
-            if config.topology.url and (weights.is_adapter or not is_update):
+            if topology.url and (weights.is_adapter or not is_update):
                 await _ensure_base_weights(self._replicas, model, version)
+
         replicas = self._replicas
-        replicas.in_waves = config.rollout.in_waves
-        workspace.progress.begin_activity("loading weights")
+        replicas.in_lockstep = rollout.in_waves
+        self._progress.begin_activity("loading weights")
         if is_update:
             await replicas.update_weights(Path(weights.location), version)
         await replicas.wake()
-        if config.topology.url and config.runs_rl and config.rollout.temperature != 1:
+        if topology.url and stage.runs_rl and rollout.temperature != 1:
             (attached,) = await replicas.clients()
             await attached.check_logprobs()
         return replicas
 
-    async def make_room(self, workspace: "Resources") -> None:
-        """Before the stage's trainer loads: what has its devices sleeps or ends."""
-        if self._replicas and self._place == _place(workspace):
+    async def make_room(self, settings: Settings, devices: Sequence[DeviceAssignment]) -> None:
+        """Frees the devices for a stage's trainer. The servers sleep if that stage would place its
+        own alike, on `devices`, and are stopped otherwise."""
+        if self._replicas and self._placement == _placement(settings, devices):
             await self._replicas.sleep()
         else:
             await self.close()
 
     async def close(self) -> None:
-        """`engine` may start them again."""
+        """Stops the servers. A later call of `engine` starts new ones."""
         if replicas := self._replicas:
             await replicas.close()
             self._replicas = None
 
     def _can_take(self, update: ModelSource | None, version: int) -> bool:
-        """With no update, they must still have the weights that they started with."""
+        """An adapter needs the base weights under it, and so does a job that brings no update."""
         if not (replicas := self._replicas):
             return False
         if update:
@@ -154,57 +106,75 @@ class InferencePool:
         is_untouched = not (replicas.has_adapter or replicas.has_new_weights)
         return is_untouched and version == self._first_version
 
+    def _servers(
+        self,
+        kind: ServerKind,
+        settings: Settings,
+        devices: Sequence[DeviceAssignment],
+        model: ModelSource,
+        weights: ModelSource,
+    ) -> list[AttachedServer | LaunchedServer]:
+        """Describes servers that start on `model`, and will be given `weights`."""
+        topology = settings.topology
+        if topology.url:
+            return [AttachedServer(kind, topology.url, read_api_key(topology.api_key_env))]
+        context_length = settings.rollout.max_total_tokens or model.served_context_length()
+        adapter_rank = _adapter_rank(weights) if weights.is_adapter else None
 
-def _origins(
-    workspace: "Resources", model: ModelSource, weights: ModelSource
-) -> list[AttachedServer | LaunchedServer]:
-    topology = workspace.config.topology
-    if topology.url:
-        return [AttachedServer(topology.url, read_api_key(topology.api_key_env))]
-    return [
-        LaunchedServer(
-            f"replica {number}",
-            station,
-            partial(replica_command, workspace, model, weights, station),
-            workspace.folder.logs,
-            takes_hints=topology.engine == "builtin",
-        )
-        for number, station in enumerate(
-            assign_devices(workspace.resolved, workspace.run.cluster).replicas
-        )
-    ]
+        def command(gpu_count: int, address: str, port: int, key: str) -> ServerCommand:
+            server = ServerSettings(
+                model.location,
+                model.revision,
+                address,
+                port,
+                key,
+                context_length,
+                gpu_count,
+                shares_gpus=topology.type == "colocated",
+                memory_share=self._memory_share,
+                adapter_rank=adapter_rank,
+            )
+            return kind.command(settings, server)
+
+        return [
+            LaunchedServer(kind, f"replica {n}", each, partial(command, len(each.gpus)), self._logs)
+            for n, each in enumerate(devices)
+        ]
 
 
-def _place(workspace: "Resources") -> object:
-    config, topology = workspace.config, workspace.config.topology
-    if samples_in_driver(config):
-        return None
-    seated = assign_devices(workspace.resolved, workspace.run.cluster).replicas
-    return seated, topology.type, topology.engine, topology.url, topology.api_key_env
+def _starting_model(weights: ModelSource, base: ModelSource) -> ModelSource:
+    """Prefers the run's base model, so that the same servers do for every job. That fails only if
+    merging an adapter has untied the head from the embeddings."""
+    if weights.is_adapter:
+        return weights.base
+    candidates = base.base, weights.adapted or weights, weights
+    return next(each for each in candidates if each.has_tied_head() == weights.has_tied_head())
 
 
-def _shares_devices(workspace: "Resources") -> bool:
-    topology = workspace.config.topology
-    if topology.url or topology.type != "colocated":
-        return False
-    has_gpus = assign_devices(workspace.resolved, workspace.run.cluster).replicas[0].gpus
-    return topology.engine == "builtin" or bool(has_gpus)  # vLLM can't sleep on a CPU
+def _adapter_rank(adapter: ModelSource) -> int:
+    settings = json.loads(Path(adapter.location, "adapter_config.json").read_bytes())
+    return int(max([settings.get("r", 0), *(settings.get("rank_pattern") or {}).values()]))
+
+
+def _placement(settings: Settings, devices: Sequence[DeviceAssignment]) -> object:
+    topology = settings.topology
+    return list(devices), topology.type, topology.engine, topology.url, topology.api_key_env
 
 
 async def _ensure_base_weights(attached: ReplicaSet, model: ModelSource, version: int) -> None:
-    """It may have been started on another model, or have an earlier run's weights."""
+    """An attached server may have been started on another model, or hold an earlier run's."""
     (client,) = await attached.clients()
     if client.name != model.location:
-        doubt = f"{client.url} serves `{client.name:.200}`, and not `{model.location}`"
+        problem = f"{client.url} serves `{client.name:.200}`, and not `{model.location}`"
     elif not client.has_known_weights:
-        doubt = f"{client.url} may hold an earlier run's weights"
+        problem = f"{client.url} may hold an earlier run's weights"
     else:
         return
-    log.info("%s, so it is given the weights of %s", doubt, model.location)
+    log.info("%s, so it is given the weights of %s", problem, model.location)
     try:
         await attached.update_weights(model.download(), version)
     except RunError as error:
         raise RunError(
-            f"{doubt}, and can't be given the right ones: {error}. Start it anew, on that model "
+            f"{problem}, and cannot be given the right ones: {error}. Restart it on that model, "
             "and under that name"
         ) from None

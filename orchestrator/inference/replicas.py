@@ -12,80 +12,139 @@ from typing import Any, TypeVar
 from orchestrator.errors import RunError
 from orchestrator.inference.connection import (
     AttachedServer,
-    ClientOptions,
     ConnectionLostError,
     LaunchedServer,
     ServerConnection,
     WeightUpdate,
 )
 from orchestrator.inference.engine import EpisodeCache, NewWeights, Sample, SamplingParams
-from orchestrator.inference.vllm.client import VllmClient
+from orchestrator.inference.server import ClientOptions, ServerClient
 from orchestrator.records import ModelInput
 from orchestrator.runtime.child_processes import RestartCounter, quote_last_lines
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.runtime.signals import is_stopping
-
-
-@dataclass
-class _OpenBatch:
-    id: str = field(default_factory=lambda: secrets.token_hex(8))
-    size: int = 0
-
-
-class BatchTagger:
-    def __init__(self, max_size: int) -> None:
-        """No more than there are connections, or the first would wait for the last in vain."""
-        self._max_size = max_size
-        self._open: _OpenBatch | None = None
-
-    async def join(self) -> dict[str, Any]:
-        if not self._open or self._open.size == self._max_size:
-            self._open = _OpenBatch()
-        wave, position = self._open, self._open.size
-        wave.size += 1
-        try:
-            await asyncio.sleep(0)  # for the rest of this turn's requests
-        finally:
-            if self._open is wave:
-                self._open = None
-        return {"id": wave.id, "size": wave.size, "position": position}
-
+from orchestrator.store.layout import is_adapter_folder
 
 EXIT_WAIT_S = 2.0
-"""A dying server hangs up before it has exited."""
+"""A dying server closes its connections before it exits, so its exit code comes a little later."""
+
+
+MAX_AFFINITIES = 65_536
+
+
+Result = TypeVar("Result")
+
+
+class ReplicaSet:
+    """Routes samples among the replicas, and sends weight updates to all of them."""
+
+    def __init__(
+        self,
+        servers: Sequence[AttachedServer | LaunchedServer],
+        options: ClientOptions,
+        shares_devices: bool = False,
+    ) -> None:
+        """Starts the servers in the background. They sleep only if they share the trainer's
+        devices."""
+        self._replicas = [Replica(server, options) for server in servers]
+        self._router = Router(len(servers))
+        self._shares_devices = shares_devices
+        self.in_lockstep = False
+        """Whether timing must not affect which requests share a batch."""
+        self.has_adapter = self.has_new_weights = False
+        """Whether they have been given an adapter, or new full weights."""
+
+    async def clients(self) -> list[ServerClient]:
+        """Waits until all servers are up, and returns their clients."""
+        return await self._each(Replica.client)
+
+    async def sample(
+        self,
+        prompt: ModelInput,
+        params: SamplingParams,
+        affinity: str = "",
+        cache: EpisodeCache | None = None,
+        on_token: Callable[[int], None] | None = None,
+    ) -> Sample:
+        """Servers do not stream, so `on_token` is called only once the reply is complete."""
+        if cache and cache.state is None:
+            cache.state = secrets.token_hex(8)  # the name under which a server keeps it
+        sample = await self._sample(prompt, params, affinity, cache.state if cache else None)
+        if on_token:
+            for token in sample.token_ids:
+                on_token(token)
+        return sample
+
+    async def update_weights(self, weights: NewWeights, version: int) -> None:
+        assert isinstance(weights, Path)
+        if is_adapter_folder(weights):
+            self.has_adapter = True
+        else:
+            self.has_new_weights = True
+        if self.in_lockstep:  # a resumed run must route alike, without the earlier routes
+            self._router.forget()
+        update = WeightUpdate(weights, version)
+        await self._each(lambda replica: replica.update_weights(update))
+
+    async def sleep(self) -> None:
+        if self._shares_devices:
+            await self._each(Replica.sleep)
+
+    async def wake(self) -> None:
+        if self._shares_devices:
+            await self._each(Replica.wake)
+
+    async def close(self) -> None:
+        await self._each(Replica.close)
+
+    async def _sample(
+        self, prompt: ModelInput, params: SamplingParams, affinity: str, episode: str | None
+    ) -> Sample:
+        while True:
+            starting = {n for n, replica in enumerate(self._replicas) if replica.is_starting}
+            with (
+                self._router.route(affinity, () if self.in_lockstep else starting) as number,
+                suppress(ConnectionLostError),
+            ):
+                replica = self._replicas[number]
+                return await replica.sample(prompt, params, episode, self.in_lockstep)
+
+    async def _each(self, work: Callable[["Replica"], Awaitable[Result]]) -> list[Result]:
+        return await map_concurrently(work, self._replicas, len(self._replicas))
 
 
 class Replica:
-    def __init__(self, origin: AttachedServer | LaunchedServer, terms: ClientOptions) -> None:
-        """It begins to start."""
-        self._origin, self._terms = origin, terms
-        self._waves = BatchTagger(terms.connections)
-        self._name = origin.title
+    """One server. If it is lost, a new one is started and given the same weights and state."""
+
+    def __init__(self, server: AttachedServer | LaunchedServer, options: ClientOptions) -> None:
+        self._server, self._options = server, options
+        self._batches = BatchTagger(options.connections)
+        self._name = server.title
         self._restarts = RestartCounter(self._name)
         self._weights: WeightUpdate | None = None
         self._is_closed = False
         self._awake = asyncio.Event()
         self._awake.set()
-        self._connecting = asyncio.create_task(origin.connect(terms))
+        self._connecting = asyncio.create_task(server.connect(options))
 
     @property
     def is_starting(self) -> bool:
         return not self._connecting.done()
 
-    async def client(self) -> VllmClient:
+    async def client(self) -> ServerClient:
         return (await self._connection()).client
 
     async def sample(
-        self, prompt: ModelInput, params: SamplingParams, episode: str | None, in_wave: bool
+        self, prompt: ModelInput, params: SamplingParams, episode: str | None, in_lockstep: bool
     ) -> Sample:
-        """Raises `LostError` once a replacement is on its way."""
+        """Raises `ConnectionLostError` if the server is lost, after starting its replacement."""
         await self._awake.wait()
         connection = await self._connection()
         hints: dict[str, Any] = {}
-        if self._origin.takes_hints and episode:
+        if self._server.accepts_hints and episode:
             hints["episode"] = episode
-        if self._origin.takes_hints and in_wave:
-            hints["wave"] = await self._waves.join()
+        if self._server.accepts_hints and in_lockstep:
+            hints["wave"] = await self._batches.join()
         try:
             return await connection.call(connection.client.sample(prompt, params, hints=hints))
         except ConnectionLostError:
@@ -94,15 +153,15 @@ class Replica:
 
     async def update_weights(self, weights: WeightUpdate) -> None:
         self._weights = weights
-        await self._settle()
+        await self._apply_state()
 
     async def sleep(self) -> None:
         self._awake.clear()
-        await self._settle()
+        await self._apply_state()
 
     async def wake(self) -> None:
         self._awake.set()
-        await self._settle()
+        await self._apply_state()
 
     async def close(self) -> None:
         self._is_closed = True
@@ -118,18 +177,19 @@ class Replica:
             return False
         return not self._connecting.result().loss.done()
 
-    async def _settle(self) -> None:
+    async def _apply_state(self) -> None:
         # A scheduler's signal ends the server too, and leaves only the time for a checkpoint.
         while self._is_up or not is_stopping():
             connection = await self._connection()
             if connection.loss.done() and not self._awake.is_set():
-                await connection.close()  # its successor would find the devices taken
+                await connection.close()  # the trainer has the devices, so it is replaced on waking
                 return
             with suppress(ConnectionLostError):
-                await connection.call(self._align(connection))
+                await connection.call(self._sync(connection))
                 return
 
-    async def _align(self, connection: ServerConnection) -> None:
+    async def _sync(self, connection: ServerConnection) -> None:
+        """Brings the server to the weights, and the state of sleep, that it should have."""
         if not self._awake.is_set():
             await connection.client.sleep()
         if (weights := self._weights) and weights is not connection.weights:
@@ -152,11 +212,11 @@ class Replica:
 
     async def _replace(self, lost: ServerConnection) -> ServerConnection:
         while True:
-            what_happened, last_lines = await self._bury(lost)
-            self._restarts.record(what_happened, last_lines)
-            lost = await self._connect_again(what_happened, last_lines)
+            reason, last_lines = await self._close_lost(lost)
+            self._restarts.record(reason, last_lines)
+            lost = await self._connect_again(reason, last_lines)
             try:
-                await lost.call(self._align(lost))
+                await lost.call(self._sync(lost))
             except ConnectionLostError:
                 continue
             except BaseException:
@@ -164,8 +224,8 @@ class Replica:
                 raise
             return lost
 
-    async def _bury(self, lost: ServerConnection) -> tuple[str, str]:
-        """What happened, and its last lines."""
+    async def _close_lost(self, lost: ServerConnection) -> tuple[str, str]:
+        """Returns how the server was lost, and the last lines of its log."""
         try:
             if not (service := lost.service):
                 raise RunError(
@@ -173,41 +233,40 @@ class Replica:
                     "once it is back, go on with `rlrun resume`"
                 )
             await asyncio.wait([service.ending], timeout=EXIT_WAIT_S)
-            reason = service.ending if service.ending.done() else lost.loss
-            return reason.result(), service.last_lines()
+            ended = service.ending if service.ending.done() else lost.loss
+            return ended.result(), service.last_lines()
         finally:
             await lost.close()
 
-    async def _connect_again(self, what_happened: str, last_lines: str) -> ServerConnection:
+    async def _connect_again(self, reason: str, last_lines: str) -> ServerConnection:
         try:
-            return await self._origin.connect(self._terms)
+            return await self._server.connect(self._options)
         except RunError as error:
-            event = f"{self._name} {what_happened}. {quote_last_lines(last_lines)}"
-            raise RunError(f"{event}\nIt can't be replaced: {error}") from None
-
-
-MAX_AFFINITIES = 65_536
+            event = f"{self._name} {reason}. {quote_last_lines(last_lines)}"
+            raise RunError(f"{event}\nIt cannot be replaced: {error}") from None
 
 
 class Router:
-    """It goes by the order of its calls alone, so the same requests take the same routes."""
+    """Picks the least loaded replica, and keeps requests with the same affinity together.
+
+    It depends only on the order of its calls, so the same requests always take the same routes."""
 
     def __init__(self, replicas: int, max_affinities: int = MAX_AFFINITIES) -> None:
         self._loads = [0] * replicas
-        self._homes: OrderedDict[str, int] = OrderedDict()
+        self._assigned: OrderedDict[str, int] = OrderedDict()
         self._max_affinities = max_affinities
 
     @contextmanager
     def route(self, affinity: str, avoided: Collection[int] = ()) -> Iterator[int]:
-        """A replica's number, which bears the load until the block ends."""
-        everyone = range(len(self._loads))
-        number = self._homes.pop(affinity, None)
-        if number is None or (number in avoided and len(avoided) < len(everyone)):
-            number = min(everyone, key=lambda each: (each in avoided, self._loads[each]))
+        """Yields a replica's number. The request counts toward its load until the block ends."""
+        numbers = range(len(self._loads))
+        number = self._assigned.pop(affinity, None)
+        if number is None or (number in avoided and len(avoided) < len(numbers)):
+            number = min(numbers, key=lambda each: (each in avoided, self._loads[each]))
         if affinity:
-            self._homes[affinity] = number
-            if len(self._homes) > self._max_affinities:
-                self._homes.popitem(last=False)
+            self._assigned[affinity] = number
+            if len(self._assigned) > self._max_affinities:
+                self._assigned.popitem(last=False)
         self._loads[number] += 1
         try:
             yield number
@@ -215,82 +274,32 @@ class Router:
             self._loads[number] -= 1
 
     def forget(self) -> None:
-        self._homes.clear()
+        self._assigned.clear()
 
 
-Result = TypeVar("Result")
+@dataclass
+class _OpenBatch:
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    size: int = 0
 
 
-class ReplicaSet:
-    def __init__(
-        self,
-        origins: Sequence[AttachedServer | LaunchedServer],
-        terms: ClientOptions,
-        shares_devices: bool = False,
-    ) -> None:
-        """They begin to start. Only those that share a trainer's devices ever sleep."""
-        self._replicas = [Replica(origin, terms) for origin in origins]
-        self._router = Router(len(origins))
-        self._shares_devices = shares_devices
-        self.in_waves = False
-        """Whether what is batched with what must not depend on timing."""
-        self.has_adapter = self.has_new_weights = False
-        """What has been published to them."""
+class BatchTagger:
+    """Tags the requests of one event loop iteration, so that a server can batch them together."""
 
-    async def clients(self) -> list[VllmClient]:
-        """Once all are up."""
-        return await self._each(Replica.client)
+    def __init__(self, max_size: int) -> None:
+        """A batch cannot exceed the connections, or its first request would wait for its last in
+        vain."""
+        self._max_size = max_size
+        self._open: _OpenBatch | None = None
 
-    async def sample(
-        self,
-        prompt: ModelInput,
-        params: SamplingParams,
-        affinity: str = "",
-        cache: EpisodeCache | None = None,
-        on_token: Callable[[int], None] | None = None,
-    ) -> Sample:
-        """`on_token` is called once the reply is whole."""
-        if cache and cache.state is None:
-            cache.state = secrets.token_hex(8)  # the name under which a server keeps it
-        sample = await self._sample(prompt, params, affinity, cache.state if cache else None)
-        if on_token:
-            for token in sample.token_ids:
-                on_token(token)
-        return sample
-
-    async def update_weights(self, weights: NewWeights, version: int) -> None:
-        assert isinstance(weights, Path)
-        if (weights / "adapter_config.json").is_file():
-            self.has_adapter = True
-        else:
-            self.has_new_weights = True
-        if self.in_waves:  # a resumed run would not know the routes so far
-            self._router.forget()
-        publication = WeightUpdate(weights, version)
-        await self._each(lambda replica: replica.update_weights(publication))
-
-    async def sleep(self) -> None:
-        if self._shares_devices:
-            await self._each(Replica.sleep)
-
-    async def wake(self) -> None:
-        if self._shares_devices:
-            await self._each(Replica.wake)
-
-    async def close(self) -> None:
-        await self._each(Replica.close)
-
-    async def _sample(
-        self, prompt: ModelInput, params: SamplingParams, affinity: str, episode: str | None
-    ) -> Sample:
-        while True:
-            starting = {n for n, replica in enumerate(self._replicas) if replica.is_starting}
-            with (
-                self._router.route(affinity, () if self.in_waves else starting) as number,
-                suppress(ConnectionLostError),
-            ):
-                replica = self._replicas[number]
-                return await replica.sample(prompt, params, episode, self.in_waves)
-
-    async def _each(self, work: Callable[[Replica], Awaitable[Result]]) -> list[Result]:
-        return await map_concurrently(work, self._replicas, len(self._replicas))
+    async def join(self) -> dict[str, Any]:
+        if not self._open or self._open.size == self._max_size:
+            self._open = _OpenBatch()
+        batch, position = self._open, self._open.size
+        batch.size += 1
+        try:
+            await asyncio.sleep(0)  # let the other requests of this iteration join
+        finally:
+            if self._open is batch:
+                self._open = None
+        return {"id": batch.id, "size": batch.size, "position": position}

@@ -10,7 +10,7 @@ from orchestrator.records import ModelInput
 
 @dataclass(frozen=True)
 class TimedEngine:
-    """Times an engine's work. The rest of sampling is the wait for environments and graders."""
+    """The rest of a step's sampling time is spent waiting for environments and graders."""
 
     engine: Engine
     stopwatch: Stopwatch

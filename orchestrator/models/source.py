@@ -15,6 +15,7 @@ from transformers.utils.hub import cached_file
 
 from orchestrator.errors import InputError, describe_error
 from orchestrator.heartbeat import writing_to
+from orchestrator.store.layout import is_adapter_folder
 
 MODEL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
 DEFAULT_SERVED_CONTEXT = 32_768
@@ -39,7 +40,7 @@ class ModelSource:
 
     @property
     def is_adapter(self) -> bool:
-        return self._holds("adapter_config.json")
+        return self.is_folder and is_adapter_folder(Path(self.location))
 
     @property
     def base(self) -> "ModelSource":

@@ -6,9 +6,9 @@ import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from orchestrator.config.run import Config
+from orchestrator.config.settings import Settings
 from orchestrator.inference.engine import ContextLimitError, SamplingParams
-from orchestrator.inference.openai import OpenAIClient
+from orchestrator.inference.openai import OpenAIClient, OpenAIEngineKind
 from orchestrator.plain_data import to_plain_data, to_text
 from orchestrator.records import Message, Segment, ToolCall, Turn
 from orchestrator.rollout.chat_model import ChatRequest, OnText, Reply, closing_stops, cut_at_stop
@@ -44,13 +44,10 @@ class OpenAIChatModel:
         await self.client.close()
 
 
-def remote_chat_model(config: Config) -> OpenAIChatModel:
-    topology, rollout = config.topology, config.rollout
-    assert topology.url
-    client = OpenAIClient(
-        topology.url, topology.api_key_env, rollout.concurrency, rollout.timeout_s
-    )
-    return OpenAIChatModel(client, config.model.base, config.model.chat_template_kwargs)
+def remote_chat_model(settings: Settings) -> OpenAIChatModel:
+    kind, model = settings.topology.engine_kind, settings.model
+    assert isinstance(kind, OpenAIEngineKind)
+    return OpenAIChatModel(kind.client(settings), model.base, model.chat_template_kwargs)
 
 
 class OpenAIConversation:

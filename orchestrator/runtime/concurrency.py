@@ -145,3 +145,17 @@ class NonWaitingExecutor(ThreadPoolExecutor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         super().shutdown(wait=False, cancel_futures=True)
+
+
+async def race(
+    work: Awaitable[Result], ending: asyncio.Future[Any], failure: Callable[[], Exception]
+) -> Result:
+    """Returns `work`'s result, or cancels it and raises `failure()` if `ending` comes first."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task, ending], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise failure()
+        return task.result()
+    finally:
+        task.cancel()

@@ -155,9 +155,14 @@ async def serve(
             "and name that with --api-key-env"
         )
     if allows_updates and config.topology.is_remote:
-        raise InputError('--allow-updates needs weights here, and engine = "openai" has none')
-    if config.topology.engine == "vllm":
-        log.info("the built-in engine serves this model; for vLLM's speed, use `vllm serve`")
+        raise InputError(
+            f'--allow-updates needs weights here, and engine = "{config.topology.engine}" has none'
+        )
+    if not (config.topology.is_remote or config.topology.engine_kind.runs_in_driver):
+        log.info(
+            "the built-in engine serves this model; for the speed of `%s`, start its own server",
+            config.topology.engine,
+        )
     local = () if config.topology.is_remote else ("torch", "transformers", "peft")
     for module in ("starlette", "uvicorn", *local):
         if find_spec(module) is None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 import torch
 
-from orchestrator.cluster.base import Cluster
+from orchestrator.cluster.base import Cluster, DeviceAssignment
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.model import ModelConfig
@@ -121,7 +121,9 @@ class RunResources:
 
     @cached_property
     def inference_pool(self) -> InferencePool:
-        return self.close_at_end(InferencePool())
+        return self.close_at_end(
+            InferencePool(self.folder.logs, self.progress, self.plan.sampler_share)
+        )
 
     @cached_property
     def history(self) -> SplitHistory:
@@ -269,11 +271,21 @@ class Resources:
 
     async def server_engine(self, weights: ModelSource, weights_version: int) -> Engine:
         """The run's inference servers, awake and with these weights."""
-        return await self.run.inference_pool.engine(self, weights, weights_version)
+        return await self.run.inference_pool.engine(
+            self.run.config.stage_named(self.name),
+            self._replica_devices(),
+            weights,
+            weights_version,
+        )
 
     async def make_room_for_training(self) -> None:
         """Puts to sleep, or stops, the inference servers on the trainer's devices."""
-        await self.run.inference_pool.make_room(self)
+        await self.run.inference_pool.make_room(self.config, self._replica_devices())
+
+    def _replica_devices(self) -> list[DeviceAssignment]:
+        if samples_in_driver(self.config):
+            return []
+        return assign_devices(self.config, self.run.cluster).replicas
 
     @cached_property
     def remote_model(self) -> OpenAIChatModel:

@@ -72,3 +72,8 @@ def superseded_path(run: Path, path: Path) -> Path:
     first.parent.mkdir(parents=True, exist_ok=True)
     numbered = (first.with_name(f"{first.name}.{number}") for number in count(2))
     return next(place for place in chain([first], numbered) if not place.exists())
+
+
+def is_adapter_folder(folder: Path) -> bool:
+    """Whether a folder of saved weights holds a LoRA adapter, and not a whole model."""
+    return (folder / "adapter_config.json").is_file()

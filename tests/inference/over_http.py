@@ -5,9 +5,11 @@ import threading
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
+from orchestrator.inference.builtin.kind import BuiltinEngineKind
 from orchestrator.inference.builtin.served import ServedEngine
-from orchestrator.inference.connection import AttachedServer, ClientOptions
+from orchestrator.inference.connection import AttachedServer
 from orchestrator.inference.replicas import ReplicaSet
+from orchestrator.inference.server import ClientOptions
 from orchestrator.serving.address import listen, url_of
 from orchestrator.serving.model_server import ChatService, run_model_server
 from orchestrator.serving.token_api import ServedModel, TokenApi
@@ -32,7 +34,9 @@ async def server_of(model, allows_updates=True, max_batch=64):
 async def replicas_of(model, **options):
     async with server_of(model, **options) as url:
         replicas = ReplicaSet(
-            [AttachedServer(url, KEY)], ClientOptions(64, 60), shares_devices=True
+            [AttachedServer(BuiltinEngineKind(), url, KEY)],
+            ClientOptions(64, 60),
+            shares_devices=True,
         )
         try:
             await replicas.clients()

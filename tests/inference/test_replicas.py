@@ -15,9 +15,10 @@ from orchestrator.errors import RunError
 from orchestrator.heartbeat import beat_count
 from orchestrator.inference import connection
 from orchestrator.inference import replicas as replica
-from orchestrator.inference.connection import ClientOptions
+from orchestrator.inference.builtin.kind import BuiltinEngineKind
 from orchestrator.inference.engine import SamplingParams
 from orchestrator.inference.replicas import ReplicaSet, Router
+from orchestrator.inference.server import ClientOptions
 from orchestrator.records import ModelInput
 from orchestrator.runtime.child_processes import restarts_limited
 from tests.project import ROOT
@@ -42,13 +43,15 @@ def launch(tmp_path, host, monkeypatch):
     monkeypatch.setattr(replica, "EXIT_WAIT_S", 0.5)
 
     @asynccontextmanager
-    async def launched(count=1, patience_s=60, command=stub, **options):
+    async def launched(count=1, stall_timeout_s=60, command=stub, **options):
         own = [
-            connection.LaunchedServer(f"replica {n}", DeviceAssignment(host), command, tmp_path)
+            connection.LaunchedServer(
+                BuiltinEngineKind(), f"replica {n}", DeviceAssignment(host), command, tmp_path
+            )
             for n in range(count)
         ]
         before = psutil.Process().children()
-        replicas = ReplicaSet(own, ClientOptions(8, patience_s), **options)
+        replicas = ReplicaSet(own, ClientOptions(8, stall_timeout_s), **options)
         try:
             async with asyncio.timeout(60):
                 await replicas.clients()
@@ -118,7 +121,7 @@ def test_a_run_that_is_stopping_waits_for_no_successor(launch, monkeypatch):
 
 def test_a_stalled_replica_is_replaced_but_not_a_slow_one(launch, caplog):
     async def scenario():
-        async with launch(patience_s=1.5) as replicas:
+        async with launch(stall_timeout_s=1.5) as replicas:
             before = beat_count()
             slow = await replicas.sample(ModelInput.from_tokens([5]), SamplingParams(50))
             assert (beat_count() > before + 2, caplog.text) == (True, "")
@@ -133,7 +136,7 @@ def test_a_freeze_is_noticed_long_before_a_stall_and_mute_work_is_none(launch, c
     monkeypatch.setattr(connection, "FROZEN_S", 1.0)
 
     async def scenario():
-        async with launch(patience_s=NEVER) as replicas:
+        async with launch(stall_timeout_s=NEVER) as replicas:
             pid = (await ask(replicas, slowness=BUSY))[2]
             assert not caplog.text
             os.kill(pid, signal.SIGSTOP)
@@ -147,7 +150,7 @@ def test_a_server_that_is_down_but_leaves_a_call_open_is_lost(launch, monkeypatc
     monkeypatch.setattr(connection, "FROZEN_S", 1.0)
 
     async def scenario():
-        async with launch(patience_s=NEVER) as replicas:
+        async with launch(stall_timeout_s=NEVER) as replicas:
             await ask(replicas, slowness=BREAKING)
 
     with restarts_limited(0), pytest.raises(RunError, match="left a call unanswered"):
@@ -156,7 +159,7 @@ def test_a_server_that_is_down_but_leaves_a_call_open_is_lost(launch, monkeypatc
 
 def test_a_replica_that_answers_but_samples_nothing_fails_the_run(launch):
     async def scenario():
-        async with launch(patience_s=0.4) as replicas:
+        async with launch(stall_timeout_s=0.4) as replicas:
             await ask(replicas, slowness=NEVER)
 
     words = r"(?s)replica 0 on .* made no progress.*max_restarts \(1\) is used up.*sampling"
@@ -227,7 +230,7 @@ def test_a_failed_start_is_explained(launch, monkeypatch, script, words):
     monkeypatch.setattr(connection, "MIN_START_S", 0)
 
     async def scenario():
-        async with launch(2, patience_s=1, command=lambda *_: (["sh", "-c", script], {})):
+        async with launch(2, stall_timeout_s=1, command=lambda *_: (["sh", "-c", script], {})):
             pass
 
     with pytest.raises(RunError, match=words):

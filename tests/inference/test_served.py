@@ -143,7 +143,7 @@ def test_a_wave_has_the_bits_that_it_has_in_one_process(model):
 
     async def scenario():
         async with replicas_of(model) as replicas:
-            replicas.in_waves = True
+            replicas.in_lockstep = True
             return await asyncio.gather(
                 *(replicas.sample(ModelInput.from_tokens(ids), how) for ids, how in requests)
             )

@@ -15,8 +15,9 @@ from orchestrator.config.model import LoraConfig
 from orchestrator.errors import RunError
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.engine import SamplingParams
+from orchestrator.inference.server import ServerSettings
 from orchestrator.inference.vllm.client import VllmClient
-from orchestrator.inference.vllm.command import ServerSettings, vllm_command
+from orchestrator.inference.vllm.command import vllm_command
 from orchestrator.models.loading import add_lora, save_model, trained_weights
 from orchestrator.records import ModelInput
 from tests import tiny
@@ -62,7 +63,7 @@ def serving(base, folder, *more, parallel=1, **model):
         topology={"engine": "vllm", "tensor_parallel": parallel, "vllm": OPTIONS},
         rollout={"max_staleness": 1},
     )
-    settings = ServerSettings(str(base), None, "127.0.0.1", "{port}", KEY, 256, on_gpus=False)
+    settings = ServerSettings(str(base), None, "127.0.0.1", "{port}", KEY, 256, gpu_count=0)
     command, variables = vllm_command(config, settings)
     return peer_server([*command, *more], folder, variables | {"OMP_NUM_THREADS": "1"})
 

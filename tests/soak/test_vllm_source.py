@@ -120,13 +120,13 @@ def test_every_field_that_we_read_of_a_reply_exists(source):
         assert f"{{'{key}':" in ast.unparse(source.routes[route])
 
 
-@pytest.mark.parametrize("on_gpus", [True, False])
-def test_every_flag_and_variable_exists(source, on_gpus):
+@pytest.mark.parametrize("gpu_count", [1, 0])
+def test_every_flag_and_variable_exists(source, gpu_count):
     config = tiny.config(
         model={"base": "org/model", "lora": {"rank": 20}},
         topology={"engine": "vllm", "tensor_parallel": 2},
     )
-    settings = command.ServerSettings("org/model", "main", "::1", 1, "key", 9, on_gpus, True)
+    settings = command.ServerSettings("org/model", "main", "::1", 1, "key", 9, gpu_count, True)
     options = command.server_options(config, settings)
     assert set(options) <= set(source.options)
     assert set(command.server_variables(settings)) <= set(source.variables)

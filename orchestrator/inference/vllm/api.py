@@ -1,10 +1,10 @@
 """vLLM's HTTP API: the requests, the checks on each reply, and what failures mean.
 
-vLLM ignores fields that it doesn't know and answers 200 to much that went wrong, so a reply is
-checked against what was asked.
-"""
+vLLM ignores fields that it does not know, and answers 200 to much that went wrong, so each reply is
+checked against its request."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from orchestrator.errors import RunError
 from orchestrator.inference.engine import Sample, SamplingParams
+from orchestrator.inference.server import ServerGoneError
 from orchestrator.records import FinishReason
 from orchestrator.runtime.http import NO_RETRIES, HttpClient, HttpError, RetryRule
 
@@ -20,12 +21,16 @@ HEALTH_TIMEOUT_S = 30.0
 CONTROL_CONNECTIONS = 4
 
 _RETRY_BROKEN_CONNECTION = RetryRule(lambda error: error.kind == "broken", times=1)
+
+_TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\b.*$", re.MULTILINE)
 _LORA_SETTINGS = "start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
 _DEV_SETTINGS = "it must be a supported vLLM, started with VLLM_SERVER_DEV_MODE=1"
 
 
-class ServerGoneError(RunError):
-    """The server has died or hangs. A new one may well answer the same request."""
+LOGPROB_FLOOR = -9999.0
+LOGPROB_ROUNDING = 1e-3
+# A seed is a signed 64-bit number, and -1 stands for none.
+SEEDS = 2**63
 
 
 class NoRouteError(RunError):
@@ -38,8 +43,9 @@ class VllmApi:
     ) -> None:
         root = url.rstrip("/").removesuffix("/v1")
         self._sampling = HttpClient(root, connections, key, is_direct=is_direct)
-        # Apart, so that neither an update nor a health check queues behind samples.
+        # Separate pools, so that neither an update nor a health check queues behind samples.
         self._control = HttpClient(root, CONTROL_CONNECTIONS, key, is_direct=is_direct)
+        self._monitor = HttpClient(root, 1, key, is_direct=is_direct)
         self._timeout_s = timeout_s
         self.url = self._control.url
 
@@ -53,7 +59,7 @@ class VllmApi:
                 retries=_RETRY_BROKEN_CONNECTION,
             )
         except HttpError as error:
-            # The cause stands for the server's own error, by whose words a lack of memory is known.
+            # Chain the server's own message, by which an out-of-memory error is recognized.
             raise await self._explained(error, "/v1/completions") from RuntimeError(
                 error.server_message
             )
@@ -66,7 +72,7 @@ class VllmApi:
         return await self._call("POST", path, body, timeout_s or self._timeout_s, NO_RETRIES)
 
     async def is_alive(self) -> bool:
-        """It may still be asleep or paused."""
+        """A server that is alive may still be asleep or paused."""
         try:
             await self._control.request(
                 "GET", "/health", timeout_s=HEALTH_TIMEOUT_S, retries=_RETRY_BROKEN_CONNECTION
@@ -75,8 +81,19 @@ class VllmApi:
             return False
         return True
 
+    async def has_shut_down(self, timeout_s: float) -> bool:
+        try:
+            await self._monitor.request("GET", "/health", timeout_s=timeout_s, may_be_text=True)
+        except HttpError as error:
+            return error.kind == "unreachable" or error.status == 503
+        return False
+
+    async def token_counts(self, timeout_s: float) -> list[str]:
+        text = await self._monitor.request("GET", "/metrics", timeout_s=timeout_s, may_be_text=True)
+        return _TOKEN_COUNTS.findall(str(text))
+
     async def is_halted(self) -> bool:
-        """Asleep or paused. Without the endpoint to ask, nothing can have halted it."""
+        """Whether it is asleep or paused. A server that lacks this route cannot be either."""
         try:
             return bool(await self.get("/is_sleeping", "is_sleeping"))
         except NoRouteError:
@@ -85,6 +102,7 @@ class VllmApi:
     async def close(self) -> None:
         await self._sampling.close()
         await self._control.close()
+        await self._monitor.close()
 
     async def _call(
         self, method: str, path: str, body: object, timeout_s: float, retries: RetryRule
@@ -111,12 +129,6 @@ class VllmApi:
             fix = "check topology.url" if path.startswith("/v1/") else _DEV_SETTINGS
             return NoRouteError(f"{message}; {_LORA_SETTINGS if 'lora' in path else fix}")
         return RunError(message)
-
-
-LOGPROB_FLOOR = -9999.0
-LOGPROB_ROUNDING = 1e-3
-# A seed is a signed 64-bit number, and -1 stands for none.
-SEEDS = 2**63
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,7 +210,7 @@ def read_sample(
     if completion.model != served.model or (served.label and labels - {served.label}):
         raise _unusable(f"is not from version {served.version}; does something else update it?")
     if choice.prompt_token_ids != list(prompt):
-        raise _unusable("is to other token ids than were sent")
+        raise _unusable("is for other token ids than were sent")
     if len(ids) != len(logprobs) or not 0 < len(ids) <= params.max_new_tokens:
         counts = f"{len(ids)} ids and {len(logprobs)} logprobs"
         raise _unusable(f"has {counts}, where 1 to {params.max_new_tokens} were asked for")
@@ -227,5 +239,5 @@ def _finish_reason(choice: _Choice, params: SamplingParams) -> FinishReason:
     return "length"
 
 
-def _unusable(fault: str) -> RunError:
-    return RunError(f"the sampling server's reply {fault}")
+def _unusable(problem: str) -> RunError:
+    return RunError(f"the sampling server's reply {problem}")

@@ -5,15 +5,14 @@ import os
 import re
 import shutil
 import sys
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from pydantic import JsonValue
 
-from orchestrator.config.run import Config
+from orchestrator.config.settings import Settings
 from orchestrator.config.vllm import LORA_RANKS, MAX_STOPS, option_name
 from orchestrator.errors import InputError
+from orchestrator.inference.server import ServerCommand, ServerSettings
 
 OLDEST_VLLM, NEWEST_VLLM = (0, 32), (0, 35)
 REQUIREMENT = f"vllm>={OLDEST_VLLM[0]}.{OLDEST_VLLM[1]},<{NEWEST_VLLM[0]}.{NEWEST_VLLM[1] + 1}"
@@ -22,28 +21,6 @@ _INSTALL = (
     "It needs an older transformers than training does, so give it an environment of its own: "
     f"`pipx install '{REQUIREMENT}'`, or put another environment's `vllm` on PATH"
 )
-
-
-def find_vllm() -> Path:
-    """Beside this Python, or else on PATH. Raises `InputError` if it is missing or unsupported."""
-    folders = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    if not (found := shutil.which("vllm", path=folders)):
-        raise InputError(f"topology.engine: vLLM is not installed. {_INSTALL}")
-    program = Path(found).absolute()
-    if (release := _release(program)) and not OLDEST_VLLM <= release <= NEWEST_VLLM:
-        raise InputError(
-            f"topology.engine: {program} is vLLM {release[0]}.{release[1]}, which is not "
-            f"supported. {_INSTALL}"
-        )
-    return program
-
-
-def _release(program: Path) -> tuple[int, int] | None:
-    """Unknown for a wrapper script. `vllm --version` would import torch, and may need a GPU."""
-    for record in program.resolve().parent.parent.glob("lib/python*/*-packages/vllm-*.dist-info"):
-        if match := re.match(r"vllm-(\d+)\.(\d+)", record.name):
-            return int(match[1]), int(match[2])
-    return None
 
 
 SERVED_NAME = "policy"
@@ -59,70 +36,47 @@ PLAIN_SWITCHES = {"disable_log_stats", "aggregate_engine_logging"}
 MIDDLEWARE_FOLDER, MIDDLEWARE = Path(__file__).with_name("middleware"), "rlrun_vllm_auth.RequireKey"
 
 
-@dataclass(frozen=True)
-class ServerSettings:
-    model: str
-    """A hub id or a folder; under an adapter, the base model."""
-    revision: str | None
-    host: str
-    port: int
-    key: str = field(repr=False)
-    context_length: int
-    on_gpus: bool
-    shares_gpus: bool = False
-    """With the trainer. Only then may the server be put to sleep."""
-    memory_share: float | None = None
-    """Of a GPU that it shares: the plan's `sampler_share`."""
-    adapter_rank: int | None = None
-    """Of an adapter that it will be given, if that may not be `model.lora`'s."""
-
-
-class ServerCommand(NamedTuple):
-    command: list[str]
-    variables: dict[str, str]
-
-
-def vllm_command(config: Config, settings: ServerSettings) -> ServerCommand:
+def vllm_command(settings: Settings, server: ServerSettings) -> ServerCommand:
     program = find_vllm()
-    flags = (flag for option in server_options(config, settings).items() for flag in _flag(*option))
-    # Its kernels are built by tools of its own environment, which need not be active.
+    flags = (flag for option in server_options(settings, server).items() for flag in _flag(*option))
+    # vLLM builds kernels with tools from its own environment, which need not be active.
     path = os.pathsep.join([str(program.resolve().parent), *os.get_exec_path()])
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     modules = os.pathsep.join(map(os.path.abspath, [str(MIDDLEWARE_FOLDER), *inherited]))
-    variables = server_variables(settings) | {"PATH": path, "PYTHONPATH": modules}
+    variables = server_variables(server) | {"PATH": path, "PYTHONPATH": modules}
     # The flag may be repeated, so this one adds to any of the config's.
-    command = [str(program), "serve", settings.model, *flags, f"--middleware={MIDDLEWARE}"]
+    command = [str(program), "serve", server.model, *flags, f"--middleware={MIDDLEWARE}"]
     return ServerCommand(command, variables)
 
 
-def server_options(config: Config, settings: ServerSettings) -> dict[str, JsonValue]:
-    given = {option_name(name): value for name, value in (config.topology.vllm or {}).items()}
-    usual: dict[str, JsonValue] = {"disable_uvicorn_access_log": True}
+def server_options(settings: Settings, server: ServerSettings) -> dict[str, JsonValue]:
+    given = {option_name(name): value for name, value in (settings.topology.vllm or {}).items()}
+    defaults: dict[str, JsonValue] = {"disable_uvicorn_access_log": True}
     if MEMORY_OPTIONS.isdisjoint(given):
-        usual |= _memory(settings)
-    dtype, parallel = config.model.dtype, config.topology.tensor_parallel
+        defaults |= _memory(server)
+    dtype, parallel = settings.model.dtype, settings.topology.tensor_parallel
     own: dict[str, JsonValue] = {
-        "host": settings.host,
-        "port": settings.port,
+        "host": server.host,
+        "port": server.port,
         "served_model_name": SERVED_NAME,
-        "dtype": dtype if dtype != "auto" else "bfloat16" if settings.on_gpus else "float32",
-        "max_model_len": settings.context_length,
+        "dtype": dtype if dtype != "auto" else "bfloat16" if server.gpu_count else "float32",
+        "max_model_len": server.context_length,
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
         "tensor_parallel_size": parallel,
     }
-    if settings.revision:
-        own["revision"] = settings.revision
-    if parallel > 1:  # or within a Ray cluster it would ask for GPUs of its own
+    if server.revision:
+        own["revision"] = server.revision
+    if parallel > 1:  # otherwise, within a Ray cluster, it would ask Ray for more GPUs
         own["distributed_executor_backend"] = "mp"
-    if settings.on_gpus and settings.shares_gpus:
+    if server.gpu_count and server.shares_gpus:
         own["enable_sleep_mode"] = True
-    return usual | given | own | _lora(config, settings)
+    return defaults | given | own | _lora(settings, server)
 
 
-def server_variables(settings: ServerSettings) -> dict[str, str]:
+def server_variables(server: ServerSettings) -> dict[str, str]:
     variables = {
-        "VLLM_API_KEY": settings.key,
+        "VLLM_API_KEY": server.key,
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "0",
@@ -131,24 +85,24 @@ def server_variables(settings: ServerSettings) -> dict[str, str]:
         "VLLM_HOST_IP": "127.0.0.1",  # for its own workers, which are all on its node
     }
     # Otherwise every replica pins its threads to the same cores.
-    return variables if settings.on_gpus else variables | {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return variables if server.gpu_count else variables | {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
-def _memory(settings: ServerSettings) -> dict[str, JsonValue]:
-    if not settings.on_gpus:
+def _memory(server: ServerSettings) -> dict[str, JsonValue]:
+    if not server.gpu_count:
         return {"kv_cache_memory_bytes": CPU_CACHE_BYTES}
-    shared = settings.memory_share or UNPLANNED_GPU_SHARE
-    share = min(shared, OWN_GPU_SHARE) if settings.shares_gpus else OWN_GPU_SHARE
+    shared = server.memory_share or UNPLANNED_GPU_SHARE
+    share = min(shared, OWN_GPU_SHARE) if server.shares_gpus else OWN_GPU_SHARE
     return {"gpu_memory_utilization": share}
 
 
-def _lora(config: Config, settings: ServerSettings) -> dict[str, JsonValue]:
-    rank = max(config.model.lora.rank if config.model.lora else 0, settings.adapter_rank or 0)
+def _lora(settings: Settings, server: ServerSettings) -> dict[str, JsonValue]:
+    rank = max(settings.model.lora.rank if settings.model.lora else 0, server.adapter_rank or 0)
     if not rank:
         return {}
     if rank > LORA_RANKS[-1]:
         raise InputError(f"the adapter's rank is {rank}, and vLLM takes at most {LORA_RANKS[-1]}")
-    versions = config.rollout.max_staleness + 1
+    versions = settings.rollout.max_staleness + 1
     return {
         "enable_lora": True,
         "max_lora_rank": min(size for size in LORA_RANKS if size >= rank),
@@ -156,6 +110,30 @@ def _lora(config: Config, settings: ServerSettings) -> dict[str, JsonValue]:
         # One that is evicted while in use is read again, from a folder that may be gone.
         "max_cpu_loras": 2 * versions + 1,
     }
+
+
+def find_vllm() -> Path:
+    """Looks beside this Python, and then on PATH. Raises `InputError` if vLLM is missing, or its
+    version is not supported."""
+    folders = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    if not (found := shutil.which("vllm", path=folders)):
+        raise InputError(f"topology.engine: vLLM is not installed. {_INSTALL}")
+    program = Path(found).absolute()
+    if (release := _release(program)) and not OLDEST_VLLM <= release <= NEWEST_VLLM:
+        raise InputError(
+            f"topology.engine: {program} is vLLM {release[0]}.{release[1]}, which is not "
+            f"supported. {_INSTALL}"
+        )
+    return program
+
+
+def _release(program: Path) -> tuple[int, int] | None:
+    """Reads the version from the installed files, since `vllm --version` would import torch and may
+    need a GPU. Returns None for a wrapper script."""
+    for record in program.resolve().parent.parent.glob("lib/python*/*-packages/vllm-*.dist-info"):
+        if match := re.match(r"vllm-(\d+)\.(\d+)", record.name):
+            return int(match[1]), int(match[2])
+    return None
 
 
 def _flag(name: str, value: JsonValue) -> list[str]:

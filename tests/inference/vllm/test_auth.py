@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from orchestrator.config.run import Config
-from orchestrator.inference.vllm.command import ServerSettings, vllm_command
+from orchestrator.inference.server import ServerSettings
+from orchestrator.inference.vllm.command import vllm_command
 from orchestrator.records import ModelInput
 from tests.inference.vllm.mock import KEY, PARAMS, PROMPT, MockVllm, adapter
 
@@ -27,7 +28,7 @@ def guarded(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", "/my/plugins")
     config = Config(model={"base": "org/model"}, environment={"kind": "arithmetic"})
-    settings = ServerSettings("org/model", None, "127.0.0.1", 1, KEY, 8, on_gpus=False)
+    settings = ServerSettings("org/model", None, "127.0.0.1", 1, KEY, 8, gpu_count=0)
     command, variables = vllm_command(config, settings)
     (name,) = (each.partition("=")[2] for each in command if each.startswith("--middleware="))
     folder, inherited = variables["PYTHONPATH"].split(os.pathsep)

@@ -6,11 +6,12 @@ import pytest
 
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
-from orchestrator.inference.vllm.command import REQUIREMENT, ServerSettings, find_vllm, vllm_command
+from orchestrator.inference.server import ServerSettings
+from orchestrator.inference.vllm.command import REQUIREMENT, find_vllm, vllm_command
 from tests.configs import MINIMAL, faults, model_folder, only_fault, plan, write
 from tests.project import ROOT
 
-SETTINGS = ServerSettings("org/model", "abc", "10.0.0.2", 8001, "the-key", 4096, on_gpus=True)
+SETTINGS = ServerSettings("org/model", "abc", "10.0.0.2", 8001, "the-key", 4096, gpu_count=1)
 
 
 def install(folder, release):
@@ -60,7 +61,7 @@ def test_the_command_holds_what_exactness_needs_and_never_the_key(program):
 def test_only_a_shared_gpu_has_sleep_mode_and_the_plans_share():
     shared = replace(SETTINGS, shares_gpus=True, memory_share=0.31)
     assert {"--enable-sleep-mode", "--gpu-memory-utilization=0.31"} <= set(launch(shared).command)
-    on_cpu = " ".join(launch(replace(shared, on_gpus=False)).command)
+    on_cpu = " ".join(launch(replace(shared, gpu_count=0)).command)
     assert "--dtype=float32" in on_cpu
     assert "sleep" not in on_cpu
     assert "utilization" not in on_cpu

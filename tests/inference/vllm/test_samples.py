@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator.errors import RunError
 from orchestrator.inference.engine import Sample
-from orchestrator.inference.vllm.api import ServerGoneError
+from orchestrator.inference.server import ServerGoneError
 from orchestrator.inference.vllm.client import VllmClient
 from orchestrator.launch.failures import explain_failure
 from orchestrator.progress import Progress

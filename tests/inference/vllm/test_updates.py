@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from orchestrator.errors import RunError
-from orchestrator.inference.vllm.api import ServerGoneError
+from orchestrator.inference.server import ServerGoneError
 from orchestrator.records import ModelInput
 from tests.inference.vllm.mock import PARAMS, PROMPT, adapter
 from tests.loopback import Reply

@@ -1,0 +1,41 @@
+"""`engine = "builtin"`: rlrun's own engine, either in the driver or as `rlrun serve` processes."""
+
+import json
+
+from orchestrator.cluster.base import python_module
+from orchestrator.config.settings import Settings
+from orchestrator.inference.server import (
+    ClientOptions,
+    ServerClient,
+    ServerCommand,
+    ServerKind,
+    ServerSettings,
+)
+
+KEY_VARIABLE = "RLRUN_REPLICA_KEY"
+
+
+class BuiltinEngineKind(ServerKind):
+    runs_in_driver = True
+    accepts_hints = True
+
+    def command(self, settings: Settings, server: ServerSettings) -> ServerCommand:
+        values = {
+            "model.revision": server.revision,
+            "model.dtype": settings.model.dtype,
+            "rollout.concurrency": settings.rollout.concurrency,
+            "compute.gpu_count": server.gpu_count,
+            "compute.gpu_type": settings.compute.gpu_type if server.gpu_count else None,
+        }
+        flags = [
+            f"--set={key}={json.dumps(value)}" for key, value in values.items() if value is not None
+        ]
+        flags += [f"--host={server.host}", f"--port={server.port}", f"--api-key-env={KEY_VARIABLE}"]
+        command = python_module("orchestrator", "serve", server.model, "--allow-updates", *flags)
+        return ServerCommand(command, {KEY_VARIABLE: server.key})
+
+    def client(self, url: str, key: str, options: ClientOptions, is_direct: bool) -> ServerClient:
+        """`rlrun serve` speaks vLLM's API."""
+        from orchestrator.inference.vllm.client import VllmClient
+
+        return VllmClient(url, key, options.connections, options.version, is_direct=is_direct)
