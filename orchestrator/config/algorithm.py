@@ -1,4 +1,4 @@
-"""The algorithm is a preset, any of whose settings a config can override."""
+"""The `[algorithm]` table: a preset, any of whose settings a config can override."""
 
 from typing import Annotated, Any, Literal
 
@@ -32,47 +32,54 @@ BUILT_IN_FUNCTIONS = {
 
 
 class OverlongPenalty(Section):
-    """A penalty for replies that near the token limit. Evaluation never has it."""
+    """A penalty for replies that come close to the token limit. It is never applied in
+    evaluation."""
 
     buffer_tokens: PositiveInt
-    """The penalty grows from nothing over this many tokens before `rollout.max_new_tokens`."""
+    """The penalty rises linearly from 0 over this many tokens before `rollout.max_new_tokens`."""
     factor: PositiveFloat = 1.0
-    """The penalty at the limit."""
+    """The penalty for a reply that reaches the limit."""
 
 
 class AlgorithmConfig(Section):
-    """A preset, any of whose settings can be overridden. The defaults shown are `grpo`'s."""
+    """The RL algorithm: a preset, any of whose settings can be overridden. The defaults shown are
+    those of `grpo`."""
 
     name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"] = "grpo"
     """The preset."""
     advantage: NameOrImportPath = "standardized"
-    """`standardized`, `centered`, `leave_one_out`, or the import path of your own."""
+    """How a group's rewards become advantages: `standardized`, `centered`, `leave_one_out`, or the
+    import path of your own function."""
     loss: NameOrImportPath = "ppo"
-    """`ppo`, `cispo`, or the import path of your own."""
+    """The policy loss: `ppo`, `cispo`, or the import path of your own function."""
     ratio: Literal["token", "sequence_mean", "sequence"] = "token"
-    """One probability ratio per token, or per rollout with or without length normalisation."""
+    """The probability ratio: one per token, or one per rollout with (`sequence_mean`) or without
+    (`sequence`) length normalization."""
     aggregation: Literal["sequence_mean", "token_mean", "fixed"] = "sequence_mean"
-    """How the tokens' losses are averaged."""
+    """How the per-token losses are averaged: within each rollout first, over all tokens, or with a
+    fixed divisor."""
     clip_low: Fraction | None = None
-    """How far below 1 the ratio of `ppo` is clipped. Left out: the preset's."""
+    """`ppo` clips the ratio at 1 minus this. Default: the preset's."""
     clip_high: NonNegativeFloat | None = None
-    """How far above 1. Left out: the preset's."""
+    """`ppo` clips the ratio at 1 plus this. Default: the preset's."""
     ratio_cap: PositiveFloat | None = None
-    """The largest ratio of `cispo`. Left out: 5."""
+    """`cispo` caps the ratio at this. Default: 5."""
     kl_coef: NonNegativeFloat = 0.0
-    """The weight of the KL to the stage's first weights. Without LoRA it takes a second copy."""
+    """The weight of the KL penalty against the weights that the stage started from. Without LoRA,
+    it needs a second copy of the model."""
     kl_in: Literal["loss", "reward"] = "loss"
-    """Whether the KL is added to the loss or taken from the reward."""
+    """Whether the KL penalty is added to the loss or subtracted from the reward."""
     importance_cap: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
-    """Weights each token by how much likelier the trainer finds it than the sampler did, up to
-    this. Left out: 2 with `rollout.max_staleness` or vLLM, and otherwise no such weights."""
+    """Truncated importance sampling: each token is weighted by the trainer's probability over the
+    sampler's, up to this. Default: 2 with vLLM or `rollout.max_staleness`, and otherwise off."""
     dynamic_sampling: bool = False
-    """Replace the groups whose rewards are all equal."""
+    """Replaces groups whose rewards are all equal with newly sampled ones."""
     max_sampling_rounds: PositiveInt = 4
-    """How many batches dynamic sampling may draw for one step."""
+    """The most batches that dynamic sampling may draw for one step."""
     overlong_penalty: OverlongPenalty | None = None
     mask_truncated: bool = False
-    """Keep rollouts that hit a token limit out of the loss (they stay in the baseline)."""
+    """Leaves rollouts that hit a token limit out of the loss. They still count in their group's
+    baseline."""
 
     @property
     def preset(self) -> dict[str, Any]:

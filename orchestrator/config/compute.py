@@ -34,11 +34,11 @@ class SbatchOption(NamedTuple):
 
     @classmethod
     def read(cls, text: str) -> Self:
-        """Raises `ValueError` unless it is exactly one option."""
+        """Raises `ValueError` unless the text is exactly one option."""
         try:
             first, *others = shlex.split(require_one_line(text)) or [""]
         except ValueError as error:
-            raise ValueError(f"can't be read as an option of sbatch ({error})") from None
+            raise ValueError(f"cannot be read as an option of sbatch ({error})") from None
         if match := SBATCH_OPTION.fullmatch(first):
             values = [each for each in (match["value"], match["rest"], *others) if each is not None]
             name = match["long"] or SBATCH_SHORT_NAMES.get(match["short"])
@@ -52,14 +52,16 @@ class SbatchOption(NamedTuple):
 
 def require_one_line(text: str) -> str:
     if not text.isprintable():
-        raise ValueError("holds a line break or another control character; remove it")
+        raise ValueError("contains a line break or another control character; remove it")
     return text
 
 
 def slurm_time_seconds(time: str) -> int | None:
-    """None where there is no limit. Raises `ValueError` for what is no time."""
+    """None means no limit. Raises `ValueError` if the text is not in one of SLURM's formats."""
     if not (match := SLURM_TIME.fullmatch(time)):
-        raise ValueError('is no time that SLURM reads; write it like "12:00:00" or "2-00:00:00"')
+        raise ValueError(
+            'is not a time that SLURM accepts; write it like "12:00:00" or "2-00:00:00"'
+        )
     if not match["clock"]:
         return None
     numbers = [int(each) for each in match["clock"].split(":")]
@@ -82,51 +84,51 @@ class SlurmConfig(Section):
     """How jobs are submitted with `executor = "slurm"`."""
 
     partition: Annotated[Text, AfterValidator(require_one_line)] | None = None
-    """Left out: the cluster's default."""
+    """The partition to submit to. Default: the cluster's default."""
     account: Annotated[Text, AfterValidator(require_one_line)] | None = None
-    """The account that is charged."""
+    """The account to charge."""
     time: Annotated[str, AfterValidator(_slurm_time)] | None = None
     """A job's time limit, such as `12:00:00`. A run that needs longer is requeued."""
     notice_s: Annotated[int, Field(ge=1, le=65535)] | None = None
-    """How long before the limit a job saves a checkpoint. Left out: 300, or a quarter of `time`
+    """How long before the time limit a job saves a checkpoint. Default: 300, or a quarter of `time`
     if that is less."""
     setup: Text | None = None
-    """Bash lines that run before a job. The first command that fails ends it."""
+    """Bash commands that run before each job. If one fails, the job ends."""
     directives: list[Annotated[Text, AfterValidator(_directive)]] = []
-    """Further options for `sbatch`, one each, such as `--qos=low`. `--mem`, `--cpus-per-task` and
-    `--gres` take the place of rlrun's."""
+    """More options for `sbatch`, one per item, such as `--qos=low`. `--mem`, `--cpus-per-task` and
+    `--gres` replace the values that rlrun would choose."""
 
 
 class RayConfig(Section):
-    """The cluster of `executor = "ray"`."""
+    """The cluster to use with `executor = "ray"`."""
 
     address: Annotated[Text | None, Trait.RUN_WIDE] = None
-    """The head's `host:port`, or `auto` for the cluster that this machine is a node of. Left out:
+    """The head node's `host:port`, or `auto` for the cluster that this machine belongs to. Default:
     a private cluster is started on this machine."""
     wait_s: Annotated[float, Field(ge=0, allow_inf_nan=False), Trait.RUN_WIDE] = 1800.0
-    """How long the run waits for room in a busy cluster."""
+    """How long the run waits for free resources in a busy cluster."""
 
 
 class ComputeConfig(Section):
-    """The hardware, and what starts jobs on it."""
+    """The hardware, and how jobs are started on it."""
 
     executor: Annotated[Literal["local", "ray", "slurm"], Trait.PLACEMENT, Trait.RUN_WIDE] = "local"
-    """What starts the jobs."""
+    """Whether jobs run on this machine, on a Ray cluster or through SLURM."""
     gpu_type: Annotated[Text | None, Trait.PLACEMENT] = None
-    """Words of the GPU's name, and perhaps its size: `H100`, `A100 40GB`. Plans are made for it,
-    and a run on another is refused."""
+    """Words from the GPU's name, and optionally its memory: `H100`, `A100 40GB`. The plan is made
+    for this GPU, and a launch on any other is refused."""
     gpu_count: Annotated[NonNegativeInt | None, Trait.PLACEMENT] = None
-    """Per node; 0 forces the CPU. Left out: a GPU if there is one."""
+    """GPUs per node. 0 forces the CPU. Default: one GPU if there is one."""
     nodes: Annotated[PositiveInt, Trait.PLACEMENT] = 1
-    """More than one needs `topology.type = "multi_node"`."""
+    """The number of nodes. More than one needs `topology.type = "multi_node"`."""
     stall_timeout_s: Annotated[
         float, Field(ge=1, allow_inf_nan=False), Trait.OPERATIONAL, Trait.RUN_WIDE
     ] = 1800.0
-    """The run fails when nothing has shown progress for this long. A wait that is within a
-    deadline of its own does not count."""
+    """The run fails if nothing makes progress for this long. A wait that has its own timeout does
+    not count."""
     max_restarts: Annotated[NonNegativeInt, Trait.OPERATIONAL, Trait.RUN_WIDE] = 3
-    """How often each of rlrun's long-lived children is replaced if it dies or stalls. Once more
-    fails the run."""
+    """How many times each of rlrun's long-lived child processes is restarted if it dies or stalls.
+    After that, the run fails."""
     slurm: Annotated[SlurmConfig | None, Trait.PLACEMENT] = None
     ray: Annotated[RayConfig | None, Trait.PLACEMENT] = None
 
@@ -143,29 +145,32 @@ class TopologyConfig(Section):
     type: Annotated[Literal["colocated", "single_node_split", "multi_node"], Trait.PLACEMENT] = (
         "colocated"
     )
-    """`colocated` samples and trains in turn on the same devices. The others divide them."""
+    """With `colocated`, sampling and training alternate on the same devices. The other two give
+    each its own devices."""
     engine: EngineName = "builtin"
-    """What samples. `openai` is any such endpoint, and can only be evaluated."""
+    """The inference engine. `openai` is any OpenAI-compatible endpoint, which can be evaluated but
+    not trained."""
     url: Url | None = None
-    """The endpoint of `openai`, ending in `/v1`; or a `vllm` server that is already running."""
+    """For `openai`, the endpoint, ending in `/v1`. For `vllm`, a server that is already running."""
     api_key_env: VariableName | None = None
-    """The environment variable that holds that server's key."""
+    """The environment variable that holds that server's API key."""
     gpus_for_inference: Annotated[NonNegativeInt | None, Trait.PLACEMENT] = None
-    """In a split, over all nodes. The three roles must add up to `gpu_count` x `nodes`."""
+    """In a split, the GPUs for sampling, over all nodes. The three `gpus_for_` keys must add up to
+    `gpu_count` x `nodes`."""
     gpus_for_training: Annotated[NonNegativeInt | None, Trait.PLACEMENT] = None
-    """In a split, over all nodes."""
+    """In a split, the GPUs for training, over all nodes."""
     gpus_for_reference: Annotated[NonNegativeInt, Trait.PLACEMENT] = 0
-    """For the KL's reference model. With 0 it is on the training GPUs."""
+    """In a split, the GPUs for the KL reference model. With 0, it shares the training GPUs."""
     tensor_parallel: Annotated[PositiveInt, Trait.PLACEMENT] = 1
-    """GPUs that one copy of the sampler's model is spread over."""
+    """How many GPUs each replica of the sampler's model is spread over."""
     cpu_trainers: Annotated[PositiveInt, Trait.PLACEMENT] = 1
-    """Trainer processes of a split without GPUs."""
+    """In a split without GPUs, the number of trainer processes."""
     cpu_replicas: Annotated[PositiveInt, Trait.PLACEMENT] = 1
-    """Sampling processes of a split without GPUs."""
+    """In a split without GPUs, the number of sampling processes."""
     cpu_reference: Annotated[bool, Trait.PLACEMENT] = False
-    """Gives the KL's reference model a process of its own, in a split without GPUs."""
+    """In a split without GPUs, gives the KL reference model its own process."""
     vllm: dict[str, JsonValue] | None = None
-    """Further options for the vLLM server."""
+    """More options for the vLLM server."""
 
     @property
     def engine_kind(self) -> EngineKind:
@@ -174,7 +179,8 @@ class TopologyConfig(Section):
 
     @property
     def is_remote(self) -> bool:
-        """Whether there is no model here, and no tokenizer."""
+        """Whether the model is behind an endpoint, so that this machine has no weights or
+        tokenizer."""
         return self.engine_kind.is_remote
 
 
@@ -182,6 +188,8 @@ GPU_SIZE = re.compile(r"(?<![A-Z\d])(\d{1,4}) ?G(?:I?B)?\b|(?<=[AV]100-)(\d\d)$"
 
 
 class GpuType(NamedTuple):
+    """The name of a GPU, as a user or a driver writes it."""
+
     words: tuple[str, ...]
     gib: int | None
 
@@ -193,5 +201,6 @@ class GpuType(NamedTuple):
         return cls(tuple(words), int(size[1] or size[2]) if size else None)
 
     def describes(self, name: str, total_bytes: int) -> bool:
+        """Whether a real GPU, with this name and memory, is of this type."""
         is_that_large = not self.gib or abs(total_bytes / 2**30 / self.gib - 1) < 0.15
         return is_that_large and set(self.words) <= set(self.read(name).words)

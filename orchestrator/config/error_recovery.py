@@ -1,7 +1,8 @@
 """Keeps validating a config after its first error, so that one pass reports them all.
 
-Each faulty value gives way to its default or to a stand-in, and its key becomes doubtful.
-Whatever rests on a doubtful key is not reported, since it may be an echo of the first fault.
+Each invalid value is replaced by its default or by a placeholder, and its key is marked as invalid.
+An issue that depends on such a key is dropped, since it may only be a consequence of the first
+error.
 """
 
 from copy import deepcopy

@@ -1,3 +1,5 @@
+"""The `[evaluation]` table: how the model is measured, on which sets, and the gates to pass."""
+
 from typing import Annotated
 
 from pydantic import Discriminator, NonNegativeFloat, NonNegativeInt, PositiveInt, Tag
@@ -7,68 +9,69 @@ from orchestrator.config.rollout import StopStrings
 from orchestrator.config.section import DataSource, Fraction, ImportPath, Name, Section, Text, TopP
 
 MAX_ERROR_RATE = 0.05
-"""Of an evaluation's rollouts. With more errors, its score is not relied on."""
+"""If a larger share of an evaluation's rollouts has no reward, its score is not relied on."""
 
 
 class Measurement(Section):
-    """How a set is measured. A set takes what it leaves out from `[evaluation]`."""
+    """How a set is measured. A named set inherits the keys that it omits from `[evaluation]`."""
 
     instances: PositiveInt | None = None
-    """The first so many tasks. Left out: all."""
+    """How many tasks to evaluate, from the start of the set. Default: all."""
     skip: NonNegativeInt = 0
-    """Tasks to pass over before those."""
+    """How many tasks to skip before those."""
     samples: PositiveInt = 1
-    """Rollouts of each task. More than one needs a temperature above 0."""
+    """Rollouts per task. More than one needs a temperature above 0."""
     temperature: NonNegativeFloat = 0.0
-    """0 takes the likeliest token."""
+    """The sampling temperature. 0 is greedy decoding."""
     top_p: TopP = 1.0
-    """Needs a temperature above 0."""
+    """Nucleus sampling. It needs a temperature above 0."""
     max_new_tokens: PositiveInt | None = None
-    """Left out: the rollout's."""
+    """The token limit for each reply. Default: `rollout.max_new_tokens`."""
     stop: StopStrings | None = None
-    """Left out: the rollout's."""
+    """Strings that end a reply. Default: `rollout.stop`."""
     pass_reward: float = 1.0
     """The reward that counts as a pass, for pass@k."""
 
     def seed(self, run_seed: int) -> int:
-        """Greedy replies need none, and then graders have the same luck in every run."""
+        """Greedy evaluations ignore the run's seed, so that graders that use randomness behave the
+        same in every run."""
         return run_seed if self.temperature else 0
 
 
 class EvaluationSet(Measurement):
-    """A further set to evaluate on. It takes what it leaves out from `[evaluation]`."""
+    """A named set to evaluate on. It inherits the keys that it omits from `[evaluation]`."""
 
     name: Name
-    """Names it in the results."""
+    """Its name in the results."""
     data: DataSource
-    """Its rows."""
+    """Its rows: a file, or a data set on the hub."""
     prompt: Text | None = None
-    """Left out: the first environment's."""
+    """A Jinja template over the row, for the user's message. Default: the first environment's."""
     system: Text | None = None
-    """Left out: the first environment's."""
+    """A Jinja template over the row, for a system message. Default: the first environment's."""
     graders: Graders | None = None
-    """Left out: the first environment's."""
+    """The reward is their weighted sum. Default: the first environment's."""
     tools: list[ImportPath] | None = None
-    """Left out: the first environment's."""
+    """Python functions that the model may call. Default: the first environment's."""
 
 
 class Gate(Section):
-    """Conditions that the result must meet, or the command exits with 3. They are judged on the
-    tasks that were never trained on, in the worst case for rollouts that got no reward."""
+    """Conditions that the result must meet, or the command exits with 3. They are checked on the
+    tasks that were never trained on, assuming the worst case for rollouts that got no reward."""
 
     set: Name | None = None
-    """The set that is judged. Left out: the first."""
+    """The evaluation set to check. Default: the first."""
     grader: Text | None = None
-    """The name of a grader, whose score is then judged, before weighting. Left out: the reward."""
+    """The name of a grader, to check its unweighted score. Default: the whole reward is checked."""
     min_reward: float | None = None
-    """The least that the last evaluation's mean may be."""
+    """The mean of the last evaluation must be at least this."""
     max_reward: float | None = None
-    """The most that it may be, for a grader that measures something unwanted."""
+    """That mean must be at most this. It is for a grader that measures something unwanted."""
     min_improvement: float | None = None
-    """The least that the low end of the improvement's 95% interval may be. The score of a
-    grader with a negative weight improves by falling."""
+    """The lower end of the improvement's 95% confidence interval must be at least this. For a
+    grader with a negative weight, a fall counts as an improvement."""
     max_error_rate: Fraction = MAX_ERROR_RATE
-    """The share of its rollouts that may lack a reward."""
+    """The largest share of the evaluation's rollouts that may have no reward."""
 
 
 Gates = Annotated[
@@ -81,25 +84,27 @@ class EvaluationConfig(Measurement):
     """How the model is measured on held-out tasks."""
 
     every: PositiveInt | None = None
-    """Steps between evaluations, besides before the first step and after the last."""
+    """Also evaluates every this many steps. There is always an evaluation before the first step and
+    after the last."""
     gate: Gates | None = None
     """One `[evaluation.gate]`, or several `[[evaluation.gate]]`. If any is not met, the command
     exits with 3."""
     sets: list[EvaluationSet] = []
-    """Named benchmarks, besides each environment's held-out tasks."""
+    """Named sets to evaluate on, in addition to each environment's held-out tasks."""
 
     def gates(self) -> list[tuple[str, Gate]]:
-        """Each with its key."""
+        """Every gate, with its key."""
         if isinstance(self.gate, list):
             return [(f"evaluation.gate.{number}", each) for number, each in enumerate(self.gate)]
         return [("evaluation.gate", self.gate)] if self.gate else []
 
     def measurements(self) -> list[tuple[str, Measurement]]:
-        """This one and each set's, with their keys."""
+        """This table and then each named set, with their keys."""
         sets = [(f"evaluation.sets.{number}", each) for number, each in enumerate(self.sets)]
         return [("evaluation", self), *sets]
 
     def measurement(self, evaluation_set: EvaluationSet) -> Measurement:
+        """The set's own settings, with this table's for those that it omits."""
         own = evaluation_set.model_fields_set
         return Measurement.model_construct(
             **{

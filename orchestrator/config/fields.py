@@ -1,4 +1,4 @@
-"""Looks keys up in the schemas."""
+"""Looks up keys in the Pydantic models, including those of every built-in kind."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -44,7 +44,7 @@ def sections_at(
 
 @cache
 def all_keys() -> tuple[Parts, ...]:
-    """Without the numbers of list items."""
+    """Every key that a config can have, without list indices."""
 
     def within(section: Schema, outer: Parts) -> Iterator[Parts]:
         for name, field in section.model_fields.items():
@@ -56,6 +56,8 @@ def all_keys() -> tuple[Parts, ...]:
 
 
 def takes_fractions(parts: Parts) -> bool:
+    """Whether the key accepts a float."""
+
     def mentions_float(annotation: Any) -> bool:
         return annotation is float or any(map(mentions_float, get_args(annotation)))
 
@@ -64,6 +66,7 @@ def takes_fractions(parts: Parts) -> bool:
 
 
 def is_native_key(parts: Parts) -> bool:
-    """Judged by its first two names, since a table such as `tags` takes any key below that."""
+    """Whether the key is one of rlrun's. Only its first two names are compared, since some tables
+    accept any key below those."""
     names = without_indices(parts)
     return names[:2] in all_keys() or names[:1] == ("tags",)

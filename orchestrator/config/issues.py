@@ -12,26 +12,28 @@ Severity = Literal["error", "warning", "note"]
 
 @dataclass(frozen=True)
 class Issue:
+    """Something wrong with a config, or worth knowing about it, at a key."""
+
     key: str
-    """Where to point. An environment always has its number: `environment.0.train`."""
+    """The key to point at. An environment always has its index: `environment.0.train`."""
     message: str
-    """The reason, a semicolon, and the fix."""
+    """What is wrong, a semicolon, and how to fix it."""
     severity: Severity = "error"
-    """A note is no fault: it says what was not checked, or what this version can't run."""
+    """A note is not a problem. It says what was not checked, or what this version cannot run."""
     related: tuple[str, ...] = ()
-    """The other keys that it rests on. If one of those is faulty, the finding is dropped."""
+    """The other keys that it depends on. If one of those is invalid, the issue is dropped."""
     file: str | None = None
-    """Set where the fault is in a data file, not in the config."""
+    """Set if the problem is in a data file rather than in the config."""
     line: int | None = None
     blocks_launch: bool = False
-    """For a warning or note: the config can be checked and planned, but not run."""
+    """For a warning or a note: the config can be validated and planned, but not launched."""
 
 
 SET_OPTION = "--set"
 VAR_OPTION = "--var"
 ESCAPES = str.maketrans({"\n": "\\n", "\t": "\\t"})
 MAX_SHOWN_CHARACTERS = 160
-# A line that is faulted for holding a secret must not copy it into a log.
+# The error about a line that contains a secret must not copy the secret into a log.
 SECRET = re.compile(
     r"""(?i)((?:api[_-]?key\w*|(?:\b|hf_|auth_|access_)token|secret|password|authorization)["']?\s*=\s*["']?)[^"']+"""
     r"|(://[^/:@\s]*:)[^/\s]+(?=@)"
@@ -39,6 +41,8 @@ SECRET = re.compile(
 
 
 class Location(NamedTuple):
+    """A line of a file, or an option on the command line."""
+
     file: str
     line: int | None = None
     source: str = ""
@@ -48,6 +52,7 @@ class Location(NamedTuple):
 
     @property
     def excerpt(self) -> str:
+        """The line as it is shown: shortened, and without anything that looks like a secret."""
         source = self.source.strip()
         shown = SECRET.sub(r"\1\2***", source[: 2 * MAX_SHOWN_CHARACTERS])
         return shown[:MAX_SHOWN_CHARACTERS] + "..." * (len(source) > MAX_SHOWN_CHARACTERS)
@@ -55,6 +60,8 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """An issue at a file and line, printed as a compiler would print it."""
+
     place: Location
     key: str
     message: str
@@ -62,14 +69,15 @@ class Diagnostic:
     related: tuple[Location, ...] = field(default=(), compare=False)
     blocks_launch: bool = False
     is_left_out: bool = field(default=False, compare=False)
-    """Whether the key is not written, so that a file that extends this one might supply it."""
+    """Whether the key is not written at all, so that a file that extends this one might supply
+    it."""
 
     @property
     def statement(self) -> str:
         return f"{self.key}: {self.message}" if self.key else self.message
 
     def __str__(self) -> str:
-        # One line, whatever text it quotes, so that no tool takes part of it for something else.
+        # Line breaks are escaped, so that no tool reads quoted text as another diagnostic.
         lines = [f"{self.place}: {self.severity}: {self.statement}".translate(ESCAPES)]
         for place in dict.fromkeys((self.place, *self.related)):
             if self.severity != "note" and (source := place.excerpt):

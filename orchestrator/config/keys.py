@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 Parts = tuple[str, ...]
+"""A key, split at its dots."""
 
 VAR_PREFIX = "var."
-"""Of an override that sets a template's variable."""
+"""An override whose key starts with this sets a template's variable."""
 BARE = re.compile(r"[\w-]+")
 PART = re.compile(r'"((?:[^"\\]|\\.)*)"|([^.\[\]"]+)', re.DOTALL)
 
@@ -36,7 +37,8 @@ def is_within(parts: Parts, outer: Parts) -> bool:
 
 
 def descend(node: Any, part: str) -> Any:
-    """The entry of a table or item of a list, or None, which no TOML value is."""
+    """The entry of a table or the item of a list. None, which is not a TOML value, if there is
+    none."""
     if isinstance(node, dict):
         return node.get(part)
     if isinstance(node, list) and part.isdecimal() and len(part) < 10 and int(part) < len(node):
@@ -45,7 +47,7 @@ def descend(node: Any, part: str) -> Any:
 
 
 def existing_prefix(document: Any, parts: Parts) -> Parts:
-    """As much of the key as the document has."""
+    """The longest prefix of the key that exists in the document."""
     for depth, part in enumerate(parts):
         if (document := descend(document, part)) is None:
             return parts[:depth]
@@ -53,7 +55,7 @@ def existing_prefix(document: Any, parts: Parts) -> Parts:
 
 
 def leaves(node: Any, parts: Parts = ()) -> Iterator[tuple[Parts, Any]]:
-    """Every value that is no table or list, with its key."""
+    """Every value that is not a table or a list, with its key."""
     if isinstance(node, dict | list):
         for key, inner in node.items() if isinstance(node, dict) else enumerate(node):
             yield from leaves(inner, (*parts, str(key)))
@@ -62,12 +64,12 @@ def leaves(node: Any, parts: Parts = ()) -> Iterator[tuple[Parts, Any]]:
 
 
 def with_environment_index(parts: Parts) -> Parts:
-    """A lone [environment] is the first of a list."""
+    """Spells a key of a single `[environment]` as one of the first item of a list."""
     if parts[:1] == ("environment",) and parts[1:] and not parts[1].isdecimal():
         return ("environment", "0", *parts[1:])
     return parts
 
 
 def without_indices(parts: Iterable[str]) -> Parts:
-    """As the schema knows the key, whichever item of a list it is in."""
+    """The key as the schema knows it, whichever item of a list it is in."""
     return tuple(part for part in parts if not part.isdecimal())

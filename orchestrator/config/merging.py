@@ -1,4 +1,4 @@
-"""Lays one document over another: a file over its base, or a stage over the run."""
+"""Merges one document into another: a file into its base, or a stage's overrides into the run."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from orchestrator.config.stages import STAGE_SECTIONS
 
 
 def merge_documents(base: Any, child: Any) -> Any:
-    """Tables merge key by key, unless their kinds differ. Anything else is replaced.
-    The result shares nothing with `child`."""
+    """Tables merge key by key, unless their kinds differ. Any other value is replaced. The result
+    shares no table or list with `child`."""
     if isinstance(child, list):
         return [merge_documents(None, item) for item in child]
     if not isinstance(child, dict):
@@ -29,18 +29,20 @@ def overrides_of(stage: Any) -> dict[str, Any]:
 
 
 def stage_document(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """The run as one stage sees it."""
+    """The run's document with one stage's overrides applied. The run's gates are left out, since
+    they apply only to its final result."""
     base = _without(run, "stages", "sweep")
     if "evaluation" in base:
         base["evaluation"] = _without(base["evaluation"], "gate")
     if isinstance(base.get("environment"), list) and len(base["environment"]) == 1:
         (base["environment"],) = base["environment"]
-    theirs, own = base.get("algorithm"), overrides.get("algorithm")
-    if isinstance(theirs, dict) and isinstance(own, dict):
-        if own.get("name", theirs.get("name")) != theirs.get("name"):
-            base["algorithm"] = _without(theirs, *PRESET_KEYS)
-        elif "loss" in own and own["loss"] != theirs.get("loss"):
-            base["algorithm"] = _without(theirs, *LIMIT_KEYS)
+    inherited, own = base.get("algorithm"), overrides.get("algorithm")
+    if isinstance(inherited, dict) and isinstance(own, dict):
+        # Settings that belong to the run's preset or loss do not carry over to a different one.
+        if own.get("name", inherited.get("name")) != inherited.get("name"):
+            base["algorithm"] = _without(inherited, *PRESET_KEYS)
+        elif "loss" in own and own["loss"] != inherited.get("loss"):
+            base["algorithm"] = _without(inherited, *LIMIT_KEYS)
     return dict(merge_documents(base, overrides))
 
 

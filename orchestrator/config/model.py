@@ -1,3 +1,5 @@
+"""The `[model]` table."""
+
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -12,7 +14,7 @@ MAX_TEMPLATE_CHARACTERS = 500_000
 
 
 def _template_source(value: object) -> object:
-    """A file is read now, so that the resolved config holds the template itself."""
+    """Reads a template's file right away, so that the saved config holds the template itself."""
     if not isinstance(value, str) or "{" in value:
         return value
     try:
@@ -22,7 +24,7 @@ def _template_source(value: object) -> object:
         raise ValueError(f"is neither Jinja source nor a readable file ({error})") from None
     if "{" not in source or len(source) > MAX_TEMPLATE_CHARACTERS:
         raise ValueError(
-            f"names a file that is no Jinja, or has over {MAX_TEMPLATE_CHARACTERS:,} characters"
+            f"names a file that is not a Jinja template, or has over {MAX_TEMPLATE_CHARACTERS:,} characters"
         )
     return source
 
@@ -32,14 +34,14 @@ def _false_as_none(value: object) -> object:
 
 
 class LoraConfig(Section):
-    """Trains an adapter in place of all weights."""
+    """Trains a LoRA adapter instead of all the weights."""
 
     rank: PositiveInt = 16
     """The adapter's rank."""
     alpha: PositiveFloat | None = None
-    """Its update is scaled by alpha / rank. Left out: twice the rank."""
+    """The adapter's output is scaled by alpha / rank. Default: twice the rank."""
     target_modules: Annotated[list[Text], Field(min_length=1)] | None = None
-    """Left out: every linear layer but the output head."""
+    """The layers that get an adapter. Default: every linear layer except the output head."""
 
     @model_validator(mode="after")
     def _default_alpha(self) -> Self:
@@ -51,15 +53,18 @@ class ModelConfig(Section):
     """The model to start from."""
 
     base: Annotated[ModelSource, Trait.RUN_WIDE]
-    """A hub id or a folder: any causal model that `transformers` loads without remote code."""
+    """A hub id or a folder: any causal language model that `transformers` loads without remote
+    code."""
     revision: Annotated[Text | None, Trait.RUN_WIDE] = None
-    """A branch, tag or commit on the hub. A run's own config pins the commit that it used."""
+    """A branch, tag or commit on the hub. The config saved with a run pins the commit that was
+    used."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on a GPU that has it, and otherwise float32."""
+    """`auto` is bfloat16 on a GPU that supports it, and otherwise float32."""
     lora: Annotated[LoraConfig | None, BeforeValidator(_false_as_none)] = None
-    """Left out or `false`: all weights are trained."""
+    """LoRA settings. Without them, or with `false`, all weights are trained."""
     chat_template: Annotated[Text, BeforeValidator(_template_source)] | None = None
-    """Jinja source, or a file of it, that replaces the tokenizer's template and is saved with the
-    model. A model without any continues the messages' text, joined by blank lines."""
+    """A Jinja chat template, or a file that holds one. It replaces the tokenizer's, and is saved
+    with the model. If there is no template at all, the model continues the messages' text, joined
+    by blank lines."""
     chat_template_kwargs: dict[str, JsonValue] = {}
-    """Variables for the template, such as `{ enable_thinking = false }`."""
+    """Variables for the chat template, such as `{ enable_thinking = false }`."""

@@ -16,7 +16,8 @@ from orchestrator.errors import did_you_mean
 
 
 class ParsedOverride(str):
-    """An override from a file. Its value needs no parsing, and its paths know their folder."""
+    """An override that comes from a file, such as a sweep's. It looks like the text of a `--set`,
+    but its value is already parsed, and its paths are relative to that file."""
 
     key: str
     value: Any
@@ -37,6 +38,8 @@ def inline_toml(value: Any) -> str:
 
 
 class Override(NamedTuple):
+    """One `--set key=value`. A value of None removes the key."""
+
     text: str
     parts: Parts
     value: Any
@@ -44,7 +47,7 @@ class Override(NamedTuple):
 
     @classmethod
     def read(cls, text: str) -> Self:
-        """The value is TOML if it reads as TOML, and otherwise text. None removes the key."""
+        """The value is parsed as TOML if it is valid TOML, and is otherwise a string."""
         if isinstance(text, ParsedOverride):
             return cls(text, split_key(text.key), merge_documents(None, text.value), text.place)
         key, equals, written = text.partition("=")
@@ -70,8 +73,8 @@ class Override(NamedTuple):
         return self.written_at or Location(SET_OPTION, None, self.text)
 
     def apply(self, document: dict[str, Any]) -> "Override":
-        """Makes tables on the way; a number picks an item of a list. The result has the key as
-        the document spells it."""
+        """Sets the key in `document`, creating tables as needed. An index picks an item of a list.
+        Returns the override with its key spelled as the document spells it."""
         parts = self.parts
         if parts[:2] == ("environment", "0") and isinstance(document.get("environment"), dict):
             parts = parts[:1] + parts[2:]
@@ -109,11 +112,15 @@ def is_variable(override: str) -> bool:
 
 @dataclass(frozen=True)
 class TemplateVariables:
+    """The values of `--var name=value`, which are passed among the overrides as
+    `var.name=value`."""
+
     given: dict[str, Override]
 
     @classmethod
     def among(cls, overrides: Sequence[str]) -> Self:
-        """The last for a name wins. Raises `ConfigError`, as nothing can be rendered without."""
+        """The last value for a name wins. Raises `ConfigError` for a malformed one, since no
+        template can be rendered without it."""
         read = [_read_variable(text) for text in overrides if is_variable(text)]
         return cls({each.parts[1]: each for each in read})
 

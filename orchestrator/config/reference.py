@@ -16,6 +16,7 @@ DRAFT = "https://json-schema.org/draft/2020-12/schema"
 
 
 def json_schema() -> dict[str, Any]:
+    """Describes a TOML file, as an editor sees it, rather than a loaded config."""
     schema = _for_toml(Config.model_json_schema())
     definitions, properties = schema["$defs"], schema["properties"]
     for section in {inner for parts in ((), *all_keys()) for inner in sections_at(parts)}:
@@ -24,7 +25,7 @@ def json_schema() -> dict[str, Any]:
             inner = definitions.get(field.get("$ref", "").rpartition("/")[2], {})
             usual = described["description"] if name == "kind" else inner.get("description")
             field["description"] = " ".join((docstrings.get(name) or usual).split())
-            if name in ("environment", "stop"):  # one may stand for a list of one
+            if name in ("environment", "stop"):  # a single value stands for a list of one
                 listed = {key: field.pop(key) for key in ("type", "items")}
                 field["anyOf"] = [listed["items"], listed]
             if name == "lora":
@@ -38,7 +39,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def _docstrings(section: Schema) -> dict[str, str]:
-    """The string under each field. Pydantic can read these, but would at every start."""
+    """The string under each field. Pydantic can read these too, but would do so on every start."""
     found = {}
     for owner in reversed(section.__mro__):
         if issubclass(owner, Section):
@@ -51,8 +52,8 @@ def _docstrings(section: Schema) -> dict[str, str]:
 
 
 def _for_toml(node: Any) -> Any:
-    """TOML has no null. And no key is required, since the file may extend one that has it;
-    without `kind` several members of a union may then match."""
+    """TOML has no null. No key is required either, since the file may extend one that has it, and
+    without `kind` several members of a union may match."""
     if isinstance(node, list):
         return [_for_toml(item) for item in node if item != {"type": "null"}]
     if not isinstance(node, dict):
@@ -90,7 +91,7 @@ def reference_page() -> str:
 
 
 def _collect(section: Schema, key: str, seen: dict[Schema, str]) -> None:
-    """Each section once, under the first key that takes it."""
+    """Finds every section once, under the first key that accepts it."""
     seen[section] = key
     for name, field in section.model_fields.items():
         for inner in sections_in(field.annotation):

@@ -1,3 +1,5 @@
+"""The `[rollout]` table."""
+
 from typing import Annotated, Any
 
 from pydantic import (
@@ -13,11 +15,11 @@ from orchestrator.config.section import Fraction, Section, Text, TopP, Url, empt
 from orchestrator.config.traits import Trait
 
 
-def _gives_signal(bound: str, floor: float, usual: float) -> AfterValidator:
+def _allows_variation(bound: str, floor: float, usual: float) -> AfterValidator:
     def check(value: float) -> float:
         if value <= floor:
             raise ValueError(
-                f"must be {bound}, or a group's rollouts can't differ and teach nothing; "
+                f"must be {bound}, or a group's rollouts cannot differ and nothing is learned; "
                 f"{usual} is usual"
             )
         return value
@@ -30,73 +32,76 @@ def _as_list(value: Any) -> Any:
 
 
 GroupSize = Annotated[
-    int, _gives_signal("2 or more", floor=1, usual=8), Field(json_schema_extra={"minimum": 2})
+    int, _allows_variation("2 or more", floor=1, usual=8), Field(json_schema_extra={"minimum": 2})
 ]
 Temperature = Annotated[
     float,
-    _gives_signal("above 0", floor=0, usual=1.0),
+    _allows_variation("above 0", floor=0, usual=1.0),
     Field(json_schema_extra={"exclusiveMinimum": 0}),
 ]
 StopStrings = Annotated[list[Text], BeforeValidator(_as_list)]
 
 
 class EndpointConfig(Section):
-    """Where outside harnesses reach the model that is being trained."""
+    """The chat endpoint through which external harnesses call the model that is being trained."""
 
     host: Text = "127.0.0.1"
     """The address to listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 0
-    """0 takes a free one."""
+    """The port to listen on. 0 picks a free one."""
     url: Url | None = None
-    """How a harness on another machine reaches that port. Left out: `http://HOST:PORT`."""
+    """The URL at which a harness on another machine reaches that port. Default:
+    `http://HOST:PORT`."""
 
 
 class RolloutConfig(Section):
     """How training episodes are sampled."""
 
     prompts_per_step: Annotated[PositiveInt, Trait.RL_ONLY] = 4
-    """Tasks in a step."""
+    """How many tasks are sampled for each step."""
     group_size: Annotated[GroupSize, Trait.RL_ONLY] = 8
-    """Rollouts of each task; at least 2."""
+    """Rollouts per task."""
     max_new_tokens: PositiveInt = 256
-    """Per turn. A reply that is cut off is still graded, and is recorded as truncated."""
+    """The token limit for each reply. A reply that is cut off is still graded, and is recorded as
+    truncated."""
     max_turns: PositiveInt = 1
-    """Replies in an episode. Left out: what is usual for the environment, which is 8 with tools."""
+    """The most replies in an episode. Default: the environment's own, which is 8 with tools."""
     temperature: Annotated[Temperature, Trait.RL_ONLY] = 1.0
-    """Above 0. The sampling defaults that a model ships with never apply."""
+    """The sampling temperature. The model's own generation defaults are never used."""
     top_p: Annotated[TopP, Trait.RL_ONLY] = 1.0
-    """Sampler and trainer both take logprobs before this cut, so below 1 the gradient is
-    slightly biased."""
+    """Nucleus sampling. The sampler and the trainer both take logprobs from the full distribution,
+    so a value below 1 biases the gradient slightly."""
     stop: StopStrings = []
-    """Strings that end a reply, as any EOS id of the model or tokenizer does. Their tokens are
-    trained on; graders see the text before them. One that closes a tag which the reply opened, such
-    as `</answer>`, is kept. With `engine = "openai"` rlrun applies those itself, after the server
-    has finished the reply."""
+    """Strings that end a reply, in addition to the EOS tokens of the model and tokenizer. Their
+    tokens are trained on, but graders see only the text before them. The exception is a string that
+    closes a tag which the reply opened, such as `</answer>`: it is kept, and with `engine =
+    "openai"` rlrun applies it after the server has finished the reply."""
     max_prompt_tokens: PositiveInt | None = None
-    """A longer prompt is refused at preflight. Left out: whatever leaves room for a reply."""
+    """Preflight refuses a longer prompt. Default: any length that leaves room for a reply."""
     max_total_tokens: PositiveInt | None = None
-    """An episode that reaches it ends as truncated. Left out: the model's context."""
+    """An episode that reaches this many tokens ends as truncated. Default: the model's context
+    length."""
     max_observation_tokens: PositiveInt | None = None
-    """What an environment says between turns is cut to this."""
+    """Each observation from the environment is truncated to this many tokens."""
     timeout_s: PositiveFloat = 600.0
-    """How long an episode may wait for its environment and graders, in all, not counting the line
-    for a sandbox or a function, or a shell's commands. Past it the episode has failed."""
+    """An episode fails after waiting this long in total for its environment and graders. Time spent
+    queuing for a sandbox or a function, and a shell's commands, do not count."""
     tool_timeout_s: PositiveFloat | None = None
-    """For one call of a Python tool. Past it the model is told so, and the episode goes on. Left
-    out: 60, or half of `timeout_s` if that is less."""
+    """The time limit for one call of a Python tool. The model is told of a timeout, and the episode
+    continues. Default: 60, or half of `timeout_s` if that is less."""
     concurrency: PositiveInt = 64
-    """Episodes that sample at once, and so the built-in engine's largest batch. Lower it to save
-    memory; raise it on a GPU."""
+    """How many episodes sample at once, which is also the built-in engine's largest batch. Lower it
+    to save memory, and raise it on a GPU."""
     deterministic: bool = True
-    """Sample in waves, so that timing can't change what is batched with what. With `false` each
-    episode goes at its own pace, and a slow tool holds up no other."""
+    """Advances episodes in lockstep, so that timing cannot change which requests are batched
+    together. With `false`, each episode runs at its own pace, and a slow tool delays no other."""
     snapshots: bool = False
-    """Save an environment's state after every turn, in the run's `snapshots/`."""
+    """Saves the environment's state after every turn, in the run's `snapshots/` folder."""
     endpoint: EndpointConfig = empty_table()
     max_staleness: NonNegativeInt = 0
-    """How many steps sampling may run ahead of training, in a split topology."""
+    """How many steps sampling may run ahead of training, in a split topology. 0 is on-policy."""
     max_error_rate: Annotated[Fraction, Trait.RL_ONLY] = 0.75
-    """The run stops when more rollouts than this get no reward, three steps in a row."""
+    """The run stops if a larger share of rollouts gets no reward for three steps in a row."""
 
     @property
     def batch_size(self) -> int:
@@ -104,5 +109,6 @@ class RolloutConfig(Section):
 
     @property
     def in_waves(self) -> bool:
-        """Sampling that runs ahead depends on timing anyway."""
+        """Sampling that runs ahead of training depends on timing anyway, so it is never in
+        lockstep."""
         return self.deterministic and not self.max_staleness

@@ -1,3 +1,5 @@
+"""The `[sandbox]` table."""
+
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
@@ -11,27 +13,29 @@ NEEDS_IMAGES = "can't be honoured unless sandbox.backend is `container` or `coll
 
 
 class SandboxConfig(Section):
-    """Where a model's code runs."""
+    """The sandboxes in which the model's code runs."""
 
     backend: Literal["local", "container", "collimate", "subprocess"] = "local"
-    """`local` isolates with bubblewrap. `subprocess` does not isolate at all."""
+    """`local` isolates code with bubblewrap, `container` with podman or docker, and `collimate` on
+    a Collimate service. `subprocess` does not isolate it at all."""
     concurrency: PositiveInt | None = None
-    """Sandboxes at work at once; the rest wait. Left out: one for each core, two more with
-    `local`, on each node; and 24 with `collimate`."""
+    """How many sandboxes run at once; the rest wait. Default: on each node, one per core, plus two
+    with `local`. With `collimate`, 24."""
     memory_mb: Annotated[int, Field(ge=64, le=2**30)] = 1024
-    """For one sandbox."""
+    """The memory limit for one sandbox."""
     processes: Annotated[int, Field(ge=8, le=2**20)] = 64
-    """Processes and threads in one sandbox."""
+    """The limit on processes and threads in one sandbox."""
     disk_mb: Annotated[int, Field(ge=1, le=2**30)] = 64
-    """The size of the scratch folder, and of any one file."""
+    """The size limit for the scratch folder, and for any one file."""
     preload: list[ModuleName] = []
-    """For `local`: modules to import once, ahead of every sandbox, such as `numpy`."""
+    """For `local`: modules, such as `numpy`, that are imported once so that every sandbox starts
+    with them."""
     image: Text | None = None
-    """For `container`: the image, which must be on this machine and have `sh` and Python."""
+    """For `container`: the image. It must already be on this machine, and have `sh` and Python."""
     runtime: Literal["podman", "docker"] | None = None
-    """For `container`. Left out: podman if it is installed, and else docker."""
+    """For `container`. Default: podman if it is installed, and otherwise docker."""
     urls: list[Url] = []
-    """For `collimate`: its daemons, or its gateway."""
+    """For `collimate`: the URLs of its daemons, or of its gateway."""
     gateway: bool = False
     """For `collimate`: whether `urls` names the gateway."""
     template: Text | None = None
@@ -39,4 +43,4 @@ class SandboxConfig(Section):
     api_key_env: VariableName | None = None
     """For `collimate`: the environment variable that holds the gateway's key."""
     python: Text = "python3"
-    """For `container` and `collimate`: the interpreter there, 3.10 or later."""
+    """For `container` and `collimate`: the Python interpreter inside the sandbox, 3.10 or later."""

@@ -34,7 +34,8 @@ class InputType(Enum):
 
 
 class Section(BaseModel):
-    """A table. The string under each field describes it in the JSON Schema and the reference."""
+    """A table of a config. The string under each field is its description in the JSON Schema and
+    the config reference."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -57,8 +58,8 @@ class Section(BaseModel):
 
 
 def empty_table() -> Any:
-    """The default of a table: as if it were there and empty. Calling its class would build
-    that schema a second time."""
+    """A field default that behaves as if the table were written with no keys. Calling the table's
+    class instead would build its schema a second time."""
     return Field(default_factory=dict, validate_default=True)
 
 
@@ -67,7 +68,8 @@ def lone_table_as_list(value: Any) -> Any:
 
 
 class SourcedStr(str):
-    """A string of a config that remembers the folder it was written in."""
+    """A string that remembers the folder of the file it was written in, so that a relative path can
+    be resolved after files have been merged."""
 
     folder: Path
 
@@ -78,6 +80,7 @@ class SourcedStr(str):
 
 
 def resolve_path(path: str, written_as: object) -> str:
+    """The absolute path, relative to the folder that `written_as` came from."""
     folder = written_as.folder if isinstance(written_as, SourcedStr) else Path()
     return os.path.realpath(folder / os.path.expanduser(path))  # noqa: PTH111 (never raises)
 
@@ -118,19 +121,23 @@ def _url(value: str) -> str:
     if not is_valid:
         raise ValueError("is not a URL; write it like http://localhost:8000")
     if parts.password:
-        raise ValueError("holds a password, which the run folder would keep; use `api_key_env`")
+        raise ValueError(
+            "contains a password, which would be saved in the run folder; use `api_key_env`"
+        )
     return value
 
 
 def _variable_name(value: str) -> str:
     if not (value.isascii() and value.isidentifier()):
-        raise ValueError("is not a variable's name; give the name, such as API_KEY, not the secret")
+        raise ValueError(
+            "is not the name of an environment variable; give the name, such as API_KEY, not the secret"
+        )
     return value
 
 
 Text = Annotated[str, Field(min_length=1)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=60)]
-"""Becomes part of a file name."""
+"""A name that is safe to use in a file name."""
 FilePath = Annotated[Text, BeforeValidator(_file_path), InputType.FILE]
 ModelSource = Annotated[Text, BeforeValidator(_folder_or_hub_id)]
 ImportPath = Annotated[str, BeforeValidator(_import_path), InputType.CODE]
@@ -147,9 +154,9 @@ class HubData(Section):
     hub: Text
     """Its id, such as `openai/gsm8k`."""
     subset: Text | None = None
-    """Its configuration, if it has several."""
+    """Its configuration name, if it has several."""
     split: Text
-    """Such as `train`, or `test[:500]`."""
+    """The split, such as `train` or `test[:500]`."""
     revision: Text | None = None
     """A branch, tag or commit."""
 

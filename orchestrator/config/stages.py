@@ -48,11 +48,12 @@ class StageConfig(Kind):
     """The keys that every kind of stage has."""
 
     name: Name | None = None
-    """Names its job, files and results. Left out: the kind, numbered from the second on."""
+    """The name of its job, files and results. Default: the kind, with a number from the second
+    stage of that kind on."""
     model: ModelConfig | None = None
-    """Overrides `[model]`, but for `base` and `revision`. `lora = false` trains all weights."""
+    """Overrides `[model]`, except for `base` and `revision`. `lora = false` trains all weights."""
     algorithm: AlgorithmConfig | None = None
-    """Overrides `[algorithm]`. Another `name` brings its own preset."""
+    """Overrides `[algorithm]`. A different `name` starts from that preset's settings."""
     environment: Environments = []
     """Overrides `[environment]`."""
     rollout: RolloutConfig | None = None
@@ -60,7 +61,7 @@ class StageConfig(Kind):
     training: TrainingConfig | None = None
     """Overrides `[training]`."""
     evaluation: EvaluationConfig | None = None
-    """Overrides `[evaluation]`. A `gate` here judges this stage."""
+    """Overrides `[evaluation]`. A `gate` here applies to this stage's result."""
     sandbox: SandboxConfig | None = None
     """Overrides `[sandbox]`."""
     compute: ComputeConfig | None = None
@@ -175,4 +176,4 @@ class SftStage(StageConfig):
 
 Stages = list[Annotated[StageConfig, ByKind(STAGES, unloaded_plugin=UnloadedStageConfig)]]
 STAGE_SECTIONS = tuple(key for key in StageConfig.model_fields if key not in ("kind", "name"))
-"""What a stage may override."""
+"""The tables that a stage may override."""

@@ -1,4 +1,4 @@
-"""Many runs from one file."""
+"""The `[sweep]` table, which turns one config into many runs."""
 
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -13,29 +13,32 @@ LOWER_IS_BETTER = ("mean_tokens", "truncated_rate", "validation_loss")
 METRICS = ("mean_reward", "improvement", "pass_at_k", *LOWER_IS_BETTER)
 
 Axes = dict[str, Any]
-"""From a key to its values. Not typed further, since TOML nests a key that has dots."""
+"""Maps a key to its values. It is not typed further, since TOML turns a dotted key into nested
+tables."""
 
 
 class Objective(Section):
-    """What the settings are ranked by, at the end of each trial."""
+    """The metric by which settings are ranked, measured at the end of each trial."""
 
     set: Text | None = None
-    """An evaluation set. Left out: the first."""
+    """The evaluation set. Default: the first."""
     metric: Text = "mean_reward"
-    """`mean_reward`, `improvement` (the gain over the first evaluation), `pass_at_k` (for all
-    samples), `mean_tokens`, `truncated_rate`, `validation_loss`, or a grader's name."""
+    """`mean_reward`, `improvement` (the gain over the first evaluation), `pass_at_k` (with k the
+    number of samples), `mean_tokens`, `truncated_rate`, `validation_loss`, or a grader's name."""
     direction: Literal["maximize", "minimize"] | None = None
-    """Left out: tokens, truncation, loss and a grader with a negative weight are minimised, and
-    the others maximised."""
+    """Default: tokens, truncation, loss and a grader with a negative weight are minimized, and
+    anything else is maximized."""
     confirm: bool = True
-    """Measure the winner again on the held-out tasks past `evaluation.instances`, if any."""
+    """Evaluates the winner again on the held-out tasks beyond `evaluation.instances`, if there are
+    any."""
 
     @property
     def grader(self) -> str | None:
         return None if self.metric in METRICS else self.metric
 
     def directed(self, weights: Iterable[Mapping[str, float]]) -> Self:
-        """With the direction that its grader's weight implies in these runs, unless it has one."""
+        """A copy whose direction, unless one is set, follows from its grader's weight in these
+        runs."""
         is_penalty = self.grader and any(each.get(self.metric, 1) < 0 for each in weights)
         direction = self.direction or ("minimize" if is_penalty else None)
         return self.model_copy(update={"direction": direction})
@@ -52,18 +55,19 @@ class Objective(Section):
 
 
 class Search(Section):
-    """Settings that are proposed one by one, in place of a grid. It needs the `sweep` extra."""
+    """Proposes settings one at a time, instead of trying a grid. It needs the `sweep` extra."""
 
     method: Literal["tpe", "random"] = "tpe"
-    """`tpe` learns from the trials so far."""
+    """`tpe` (the tree-structured Parzen estimator) learns from the trials so far."""
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] = 20
     """How many settings are proposed. Each is run with every seed."""
     random_trials: PositiveInt = 5
-    """How many that `tpe` draws at random before it learns."""
+    """How many settings `tpe` draws at random before it starts to learn."""
     seed: NonNegativeInt = 0
-    """Of the proposals."""
+    """The random seed for the proposals."""
     ranges: Axes = {}
-    """For each key a list of choices, or `{ low, high }` with `log = true` if wanted."""
+    """For each key, a list of choices or a range `{ low, high }`. Add `log = true` for a
+    logarithmic range."""
 
 
 class EarlyStopping(Section):
@@ -71,24 +75,26 @@ class EarlyStopping(Section):
     `evaluation.every`."""
 
     after_steps: NonNegativeInt = 0
-    """No trial is stopped sooner."""
+    """No trial is stopped before this step."""
     min_trials: PositiveInt = 3
-    """How many others must have reached that step."""
+    """How many other trials must have reached the step."""
 
 
 class SweepConfig(Section):
-    """Makes the file one for `rlrun sweep`. A key is written as for `--set`."""
+    """Makes the file a sweep, to be run with `rlrun sweep`. Keys are written as for `--set`."""
 
     grid: Axes = {}
-    """For each key a list of values. Every combination is tried."""
+    """For each key, a list of values. Every combination is tried."""
     zip: Annotated[list[Axes], BeforeValidator(lone_table_as_list)] = []
-    """Like `grid`, but the keys of one table take their values in step."""
+    """Like `grid`, but the keys of one table vary together: all take their first value, then their
+    second, and so on."""
     exclude: Annotated[list[Axes], BeforeValidator(lone_table_as_list)] = []
-    """A combination that has all the values of one of these is left out."""
+    """A combination is skipped if it has all the values in one of these tables."""
     seeds: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | None = None
-    """Each setting is run with each. Left out: the config's `seed`."""
+    """Every setting is run with each of these seeds. Default: the config's `seed`."""
     search: Search | None = None
     objective: Objective = empty_table()
     early_stopping: EarlyStopping | None = None
     parallel: PositiveInt | None = None
-    """The most trials at once. Left out: as many as the GPUs, or the cores and memory, allow."""
+    """The most trials that run at once. Default: as many as the GPUs, or the cores and memory,
+    allow."""

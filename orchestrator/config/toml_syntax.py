@@ -19,17 +19,19 @@ TOKEN = rf"""(?s){STRING}|{COMMENT}|[\n\[\]{{}}=,.]|[^\s\[\]{{}}=,.#"']+"""
 
 
 def key_lines(valid_toml: str) -> dict[Parts, int]:
-    """Every table, key and list item. An item's part is its number."""
+    """The line of every table, key and list item. `tomllib` reads values but keeps no positions."""
     return _Scanner(valid_toml).scan()
 
 
 class _Scanner:
+    """Walks the tokens of a valid TOML text."""
+
     def __init__(self, text: str) -> None:
         self._tokens = deque[str](t for t in re.findall(TOKEN, text + "\n") if t[0] != "#")
         self._line = 1
         self._lines: dict[Parts, int] = {}
         self._lengths: dict[Parts, int] = {}
-        """Of each array of tables, so far."""
+        """The length so far of each array of tables."""
 
     def scan(self) -> dict[Parts, int]:
         table: Parts = ()
@@ -113,7 +115,7 @@ FIXES = {
     r"[\u2018\u2019\u201c\u201d]": 'use straight quotes (") in place of the curly ones',
     r"\xa0=|= ?\xa0": "use a plain space in place of the no-break one",
     r"^Invalid statement\s*```": "remove the lines with ```, which are Markdown",
-    r"^Invalid statement (<{7}|={7}|>{7})": "settle git's merge conflict, and remove its markers",
+    r"^Invalid statement (<{7}|={7}|>{7})": "resolve git's merge conflict, and remove its markers",
     r"^Invalid statement": "write key = value or [table], or begin a comment with #",
     r"^Cannot overwrite": "the key is set twice, so remove one",
     r"^Cannot declare": "the table is opened twice; join the two, or write [[name]] for a list",
@@ -136,12 +138,14 @@ class TomlError(NamedTuple):
 
 class ParsedToml(NamedTuple):
     document: dict[str, Any] | None
-    """Without the faulty lines. None if it can't be read even so."""
+    """The values, without the invalid lines. None if the text cannot be parsed even without
+    them."""
     valid_text: str
     faults: list[TomlError]
 
 
 def parse_toml(text: str) -> ParsedToml:
+    """Blanks each invalid line and tries again, so that one pass finds the errors after it too."""
     bare = STRING_OR_COMMENT.sub(lambda match: "s" + "\n" * match[0].count("\n"), text)
     if long_key := LONG_KEY.search(bare):  # tomllib takes quadratic time over these
         return ParsedToml(
@@ -174,6 +178,6 @@ def _explain(error: str, lines: list[str]) -> TomlError:
     fix = next((f"; {fix}" for clue, fix in FIXES.items() if re.search(clue, clues)), "")
     if position and not position[1]:
         reason += " at the end of the file"
-    # After an unclosed list, the error is reported on the next key's line, which is innocent.
+    # After an unclosed list, the error is reported on the next key's line, which is fine.
     pair = None if reason.startswith("Unclosed array") else PAIR.match(line)
     return TomlError(number, f"not valid TOML ({reason}){fix}", pair[1] if pair else "")

@@ -1,3 +1,5 @@
+"""The `[tracking]` table."""
+
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -6,25 +8,26 @@ from orchestrator.config.section import Section, Text, VariableName
 
 
 class WandbConfig(Section):
-    """A run in Weights & Biases. Needs the `wandb` extra."""
+    """Logs the run to Weights & Biases. It needs the `wandb` extra."""
 
     project: Annotated[str, Field(pattern=r"^[^/\\#?%:]+$", max_length=128)] = "rlrun"
     """The project to log to."""
     entity: Text | None = None
-    """The team or user. Left out: the key's default."""
+    """The team or user to log as. Default: the API key's default entity."""
     group: Text | None = None
-    """Groups runs in the project."""
+    """The group of runs within the project."""
     mode: Literal["online", "offline"] | None = None
-    """`offline` only writes to the run folder. Left out: `WANDB_MODE`, or else `online`."""
+    """`offline` only writes to the run folder. Default: `WANDB_MODE`, or else `online`."""
     api_key_env: VariableName = "WANDB_API_KEY"
-    """The environment variable that holds the key. Offline, none is needed."""
+    """The environment variable that holds the API key. Offline mode needs none."""
 
 
 class TrackingConfig(Section):
-    """Where else the metrics and evaluations go. It belongs to the run, not to a stage."""
+    """Experiment trackers that get a copy of the metrics and evaluations. A stage cannot override
+    this table."""
 
     tensorboard: bool = False
-    """Writes `tensorboard/` in the run folder. Needs the `tensorboard` extra."""
+    """Writes `tensorboard/` in the run folder. It needs the `tensorboard` extra."""
     wandb: WandbConfig | None = None
     timeout_s: Annotated[float, Field(gt=0, le=86400)] = 60.0
-    """A tracker that takes longer to start, to take a step or to finish is given up."""
+    """A tracker that takes longer than this to start, to log a step or to finish is dropped."""

@@ -1,3 +1,5 @@
+"""The `[training]` table."""
+
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -11,37 +13,38 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TrainingConfig(Section):
-    """The optimiser and its schedule."""
+    """The optimizer, its schedule, and checkpoints."""
 
     steps: PositiveInt = 20
-    """Batches of rollouts, or of rows in an `sft` stage."""
+    """How many batches to train on. A batch is of rollouts, or of rows in an `sft` stage."""
     learning_rate: NonNegativeFloat = 1e-5
-    """For AdamW. Large models want less, and LoRA several times more."""
+    """AdamW's peak learning rate. Large models need less, and LoRA needs several times more."""
     warmup_steps: NonNegativeInt = 0
-    """The rate rises linearly over these."""
+    """The learning rate rises linearly over this many steps."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the learning rate falls after the warm-up."""
+    """How the learning rate decays after the warmup."""
     updates_per_step: Annotated[PositiveInt, Trait.RL_ONLY] = 1
-    """Minibatches in a batch, each with an update. It must divide the batch. Left out: 1, and 4
-    for `gspo`."""
+    """How many minibatches a batch is split into, each with its own optimizer update. It must
+    divide the batch. With `gspo` the default is 4."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in a forward pass; a longer rollout goes alone. It changes memory and speed, never
-    the gradient. Left out: 768 on a CPU and 2,048 on a GPU, or 1.5 times the longest rollout."""
+    """The most tokens in one forward pass; a longer rollout gets a pass to itself. It affects
+    memory and speed, but not the gradient. Default: 768 on a CPU and 2,048 on a GPU, or 1.5 times
+    the longest rollout if that is more."""
     gradient_checkpointing: bool = False
-    """Saves memory by running each layer twice."""
+    """Saves memory by recomputing each layer's activations in the backward pass."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """A longer gradient is scaled down to this. 0 turns clipping off."""
+    """The gradient's norm is clipped to this. 0 turns clipping off."""
     weight_decay: NonNegativeFloat = 0.0
-    """On matrices only."""
+    """AdamW's weight decay. It applies to matrices only, not to biases or norms."""
     adam_beta1: Beta = 0.9
-    """The decay of AdamW's mean gradient."""
+    """The decay rate of AdamW's first moment."""
     adam_beta2: Beta = 0.99
-    """The decay of AdamW's mean squared gradient."""
+    """The decay rate of AdamW's second moment."""
     checkpoint_every: Annotated[PositiveInt | None, Trait.OPERATIONAL] = None
-    """Steps between checkpoints. Left out: one every 10 minutes. There is also one at a stage's
-    end, and when it is stopped."""
+    """Saves a checkpoint every this many steps. Default: every 10 minutes. One is also saved when a
+    stage ends or is stopped."""
     keep_checkpoints: Annotated[PositiveInt, Trait.OPERATIONAL] = 2
-    """How many of a stage's newest are kept, besides its best."""
+    """How many of a stage's newest checkpoints are kept, in addition to its best."""
     profile_step: Annotated[PositiveInt | None, Trait.OPERATIONAL] = None
-    """Writes a trace of this step and a table of its costliest operators to the run's `logs/`.
-    It slows that step down, and changes no result."""
+    """Profiles this step, and writes its trace and a table of the most expensive operators to the
+    run's `logs/`. It slows that step down, but changes no result."""
