@@ -49,8 +49,9 @@ def load(
     """Validates a config or a template, and raises `InputError` if it has errors."""
     file = Path(path).expanduser().absolute()
     given = [*as_settings(variables, VAR_PREFIX), *as_settings(overrides)]
-    verdict = validate_config(file, given, "validate")
-    if verdict.is_sweep:
+    result = validate_config(file, given, "validate")
+    if result.is_sweep:
         raise InputError(f'{file} makes many runs; use `rlrun sweep`, or {{"sweep": None}} for one')
-    config, plan = plan_or_raise(verdict)
-    return Experiment(file, to_document(config), list(plan.notices), given, Path.cwd())
+    return Experiment(
+        file, to_document(result.config_or_raise()), result.warnings, given, Path.cwd()
+    )

@@ -58,8 +58,11 @@ def load_sandbox(path: Path | None, overrides: Sequence[str], **options: object)
     document.overrides = [each.apply(document.data) for each in changes]
     draft = ConfigDraft(document, ErrorRecovery[GradingConfig]())
     draft.salvage.validate(GradingConfig, document.data)
-    errors = [each for each in draft.diagnostics() if each.severity == "error"]
-    if errors := [each for each in errors if each.key.partition(".")[0] not in unread]:
+    from orchestrator.validation.runner import config_errors
+
+    if errors := [
+        each for each in config_errors(draft) if each.key.partition(".")[0] not in unread
+    ]:
         raise ConfigError(errors)
     if not draft.config:
         raise ConfigError(document.faults)
@@ -163,8 +166,8 @@ def doctor(
     variables: Vars = None,
 ) -> None:
     """Check this machine: packages, devices, memory, disk and sandbox."""
-    from orchestrator.config.loading import load_config
     from orchestrator.validation.doctor import examine_machine
+    from orchestrator.validation.runner import load_config
 
     if variables and not config:
         raise InputError("--var needs a template; name one")

@@ -86,9 +86,9 @@ def demos(
     variables: Vars = None,
 ) -> None:
     """Write games won by the solver of `wordle` or `sokoban`, as rows for an SFT stage."""
-    from orchestrator.config.loading import load_as
     from orchestrator.config.run import GradingConfig
     from orchestrator.integrations.games.demos import write_demos
+    from orchestrator.validation.runner import load_as
 
     loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
     write_demos(loaded, out, count, environment)
@@ -177,7 +177,8 @@ def serve(
     from orchestrator.runtime.signals import run_async
     from orchestrator.serving import serve as job
     from orchestrator.serving.serve import read_serve_target
+    from orchestrator.validation.runner import config_errors
 
-    served = read_serve_target(source, with_vars(overrides, variables))
+    served = read_serve_target(source, with_vars(overrides, variables), config_errors)
     with showing_log():
         run_async(job.serve(served, host, port, api_key_env, allow_updates, on_ready=say))

@@ -308,13 +308,13 @@ def grade(
     environment: Annotated[str | None, typer.Option(help="Which environment's graders.")] = None,
 ) -> None:
     """Grade given completions with the config's graders, without a model."""
-    from orchestrator.config.loading import load_as
     from orchestrator.config.run import GradingConfig
     from orchestrator.offline_grading import grade_rows
     from orchestrator.progress import Progress
     from orchestrator.runtime.output import output_to_stderr
     from orchestrator.runtime.signals import run_async
     from orchestrator.runtime.watchdog import supervised
+    from orchestrator.validation.runner import load_as
 
     loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
     with output_to_stderr(), supervised(loaded.compute, Progress("grade")):

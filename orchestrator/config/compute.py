@@ -26,6 +26,9 @@ SBATCH_OPTION = re.compile(
 SLURM_TIME = re.compile(
     r"((?P<days>\d{1,9})-)?(?P<clock>\d{1,9}(:\d{1,9}){0,2})|UNLIMITED|INFINITE"
 )
+# A directive with one of these takes the place of what rlrun would request.
+MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
+CPU_OPTIONS = ("cpus-per-task", "cpus-per-gpu")
 
 
 class SbatchOption(NamedTuple):

@@ -28,6 +28,8 @@ class EnvironmentConfig(Kind):
     """Whether it may call the model itself, through `rollout.endpoint`."""
     may_save_state: ClassVar[bool] = False
     """Whether it may have state for `rollout.snapshots` to save."""
+    has_solver: ClassVar[bool] = False
+    """Whether a script can solve its tasks, to make demonstrations for SFT."""
 
     @property
     def label(self) -> str:

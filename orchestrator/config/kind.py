@@ -89,7 +89,7 @@ class Kind(Section):
     """The base class of every stage, environment and grader in a config.
 
     A subclass declares `kind: Literal["its_name"]` and its other keys, and has a line in
-    `registry.py`. Validation calls its methods named `check` and `check_*`.
+    `registry.py`. Validation calls its method `check`, as `checks.py` describes.
     """
 
     kind: str

@@ -1,4 +1,4 @@
-"""Reads a config, with every fault that its text alone can show."""
+"""Reads a config file into its schema, and collects the errors in its syntax and keys."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,16 +7,14 @@ from typing import Generic
 
 from orchestrator.config.document import ConfigDocument
 from orchestrator.config.error_recovery import ConfigT, ErrorRecovery
-from orchestrator.config.issues import ConfigError, Diagnostic, Issue
+from orchestrator.config.issues import Diagnostic, Issue
 from orchestrator.config.keys import split_key
 from orchestrator.config.kind import PluginLoader
-from orchestrator.config.rules import broken_rules
-from orchestrator.config.run import Config
 
 
 @dataclass
 class ConfigDraft(Generic[ConfigT]):
-    """A config that may have faults. Its `config` is then good only for finding more."""
+    """A config that may have errors. If it has, `config` is only good for finding more of them."""
 
     document: ConfigDocument
     salvage: ErrorRecovery[ConfigT]
@@ -27,23 +25,21 @@ class ConfigDraft(Generic[ConfigT]):
         return None if self.document.is_damaged else self.salvage.config
 
     def diagnostics(self, more: Iterable[Issue] = ()) -> list[Diagnostic]:
-        """Its own, and those of `more` that are no echo of them; in the order of the lines."""
+        """Returns its own errors, and those of `more` that do not follow from them, by line."""
         document, salvage = self.document, self.salvage
         own = [f for f in salvage.findings if not (document.is_damaged and f in salvage.missing)]
-        derived = [*self._rule_findings(), *more]
+        derived = [*self._preset_issues(), *more]
         findings = [*own, *filter(None, map(salvage.trusted, derived))]
         found = dict.fromkeys([*document.faults, *map(document.diagnose, findings)])
         return sorted(found, key=lambda d: (d.severity == "note", d.place.file, d.place.line or 0))
 
-    def _rule_findings(self) -> Iterable[Issue]:
+    def _preset_issues(self) -> Iterable[Issue]:
         if preset := self.document.relabelled_preset():
             yield Issue(
                 "algorithm.name",
                 f"every setting of {preset} is spelled out here, so this would change only the "
                 "label; start from a config that leaves them out",
             )
-        if self.config:
-            yield from broken_rules(self.config)
 
 
 def read_draft(
@@ -60,15 +56,3 @@ def read_draft(
         salvage.doubt(split_key(key))
     salvage.validate(schema, document.data, load_plugin)
     return ConfigDraft(document, salvage)
-
-
-def load_as(schema: type[ConfigT], path: Path, overrides: Sequence[str] = ()) -> ConfigT:
-    draft = read_draft(schema, path, overrides)
-    if errors := [each for each in draft.diagnostics() if each.severity == "error"]:
-        raise ConfigError(errors)
-    assert draft.config
-    return draft.config
-
-
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    return load_as(Config, path, overrides)

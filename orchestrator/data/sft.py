@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from orchestrator.config.section import HubData
 from orchestrator.data.fingerprints import Fingerprint, Fingerprints, conversation_fingerprint
@@ -27,6 +27,7 @@ VALIDATE_ONE_IN, MAX_DEFAULT_VALIDATION_ROWS = 20, 200
 """The size of the validation split of a stage that sets none."""
 
 
+@runtime_checkable
 class SftDataSettings(Protocol):
     """The keys of a stage that choose its rows."""
 

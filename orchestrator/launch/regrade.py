@@ -8,7 +8,6 @@ from tempfile import TemporaryDirectory
 from orchestrator.config.document import read_config_file
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.environments.prompted import DatasetConfig
-from orchestrator.config.loading import load_as
 from orchestrator.config.overrides import Override
 from orchestrator.config.run import Config, GradingConfig
 from orchestrator.data.readers import rows_hash
@@ -25,6 +24,7 @@ from orchestrator.store import files
 from orchestrator.store.inputs import input_files
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.validation.runner import load_as
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from orchestrator.config.compute import ComputeConfig, TopologyConfig
 from orchestrator.config.document import ConfigDocument
 from orchestrator.config.error_recovery import ErrorRecovery
 from orchestrator.config.files import ConfigFile
-from orchestrator.config.issues import ConfigError
+from orchestrator.config.issues import ConfigError, Diagnostic
 from orchestrator.config.loading import ConfigDraft
 from orchestrator.config.merging import merge_documents
 from orchestrator.config.overrides import Override, is_variable
@@ -65,6 +65,9 @@ _IGNORED_KEYS = {
 } - {*SERVE_KEYS}
 
 
+ErrorFinder = Callable[[ConfigDraft[Config]], list[Diagnostic]]
+
+
 @dataclass(frozen=True)
 class ServeTarget:
     """What `rlrun serve` is asked to serve."""
@@ -75,7 +78,9 @@ class ServeTarget:
     """The run whose final model is served, if it is not `model.base` itself."""
 
 
-def read_serve_target(source: str, overrides: Sequence[str]) -> ServeTarget:
+def read_serve_target(
+    source: str, overrides: Sequence[str], find_errors: ErrorFinder
+) -> ServeTarget:
     """`source` is a config, a run folder, a model's folder or a hub id."""
     path, run = Path(source), None
     variables = [text for text in overrides if is_variable(text)]
@@ -94,7 +99,7 @@ def read_serve_target(source: str, overrides: Sequence[str]) -> ServeTarget:
         changes.insert(0, Override.read(f"model.base={json.dumps(source, ensure_ascii=False)}"))
     document.data = _without_ignored_keys(document.data)
     document.overrides = [each.apply(document.data) for each in changes]
-    return ServeTarget(_validated(document), run)
+    return ServeTarget(_validated(document, find_errors), run)
 
 
 def _is_run(path: Path) -> bool:
@@ -129,11 +134,11 @@ def _without_ignored_keys(table: dict[str, Any], prefix: str = "") -> dict[str, 
     }
 
 
-def _validated(document: ConfigDocument) -> Config:
+def _validated(document: ConfigDocument, find_errors: ErrorFinder) -> Config:
     draft = ConfigDraft(document, ErrorRecovery[Config]())
     draft.salvage.validate(Config, document.data)
-    diagnostics = [each for each in draft.diagnostics() if each.key != "environment"]
-    if (errors := [each for each in diagnostics if each.severity == "error"]) or not draft.config:
+    errors = [each for each in find_errors(draft) if each.key != "environment"]
+    if errors or not draft.config:
         raise ConfigError(errors)
     return draft.config
 

@@ -19,7 +19,7 @@ from orchestrator.store.inputs import input_files, model_hash, plugin_hashes
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 from orchestrator.sweeps.job_cache import job_keys
-from orchestrator.validation.data_cache import file_identity
+from orchestrator.validation.row_scan import file_identity
 
 MAX_SHOWN = 10
 

@@ -1,7 +1,12 @@
-"""What can be known of a config's data without a model, the network or the user's code."""
+"""Checks a run's data without a model, the network or the user's code.
 
-from collections.abc import Hashable, Mapping
-from dataclasses import replace
+It scans every local file of rows, splits it as a launch would, and looks for evaluation tasks that
+are also trained on.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -10,138 +15,175 @@ from orchestrator.config.environment import RowsConfig
 from orchestrator.config.environments.prompted import GeneratedConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.config.issues import Issue
+from orchestrator.config.resolved_stage import OWN_TABLE, ResolvedStage
 from orchestrator.config.run import Config
 from orchestrator.config.section import HubData
-from orchestrator.config.stages import SftStage
-from orchestrator.data.sft import split_sft_rows
-from orchestrator.data.splits import NOTHING_TO_HOLD_OUT, split_rows, validation_name
+from orchestrator.config.stages import UnloadedStageConfig
+from orchestrator.data.overlap import OverlapIndex
+from orchestrator.data.sft import SftDataSettings, split_sft_rows, validation_size
+from orchestrator.data.splits import BASE_MODEL, NOTHING_TO_HOLD_OUT, split_rows, validation_name
 from orchestrator.environments.generated import generate_tasks, split_sizes
 from orchestrator.environments.history import SplitHistory
 from orchestrator.errors import InputError, describe_error
-from orchestrator.validation.data_cache import Cache, file_identity
-from orchestrator.validation.data_findings import (
-    Source,
-    absent_columns,
-    no_such_file,
-    row_findings,
-    template_findings,
+from orchestrator.validation.row_issues import (
+    RowUsage,
+    ScannedRows,
+    absent_column_issues,
+    environment_usage,
+    evaluation_set_usage,
+    missing_file_issue,
+    row_issues,
+    template_issues,
 )
-from orchestrator.validation.data_scan import Demands, Scan, scan_file, scan_tasks
-from orchestrator.validation.data_sets import Selection, Sides, both_sides, overlaps, too_few
-from orchestrator.validation.data_usage import Usage, environment_usage, set_usage
+from orchestrator.validation.row_scan import (
+    RowRequirements,
+    Scan,
+    ScanCache,
+    file_identity,
+    scan_file,
+    scan_tasks,
+)
 
-GENERATED_SAMPLE = 64
-CACHE = Cache()
+GENERATED_SAMPLE_SIZE = 64
+ALSO_TRAINED_ON = "also trained on"
 
-
-class Survey(NamedTuple):
-    findings: tuple[Issue, ...]
-    rows: Mapping[str, int]
-    """Tasks by config key where known, after the held-out split and before `instances`."""
-    longest_prompt_characters: int | None
-    """Over all messages of a rendered prompt."""
-    longest_demonstration_characters: int | None
-    sides: Sides
+_cache = ScanCache()
 
 
-def survey_run(config: Config, path: Path, trains: bool) -> tuple[dict[str, Survey], list[Issue]]:
-    """A survey for each view of the config at `path`, and what is found across them."""
-    history, findings = SplitHistory(), []
+@dataclass(frozen=True)
+class TaskSelection:
+    """Some of the tasks of a source: all of them, one side of its split, or those evaluated."""
+
+    key: str
+    rows: ScannedRows
+    indices: Sequence[int]
+    """Indices into `rows.scan.prompts`."""
+    identity: Hashable
+    """Equal for two selections of the same tasks."""
+    related: tuple[str, ...]
+    split: Hashable = None
+    """The identity of the split that it is a side of."""
+
+    def row_name(self, index: int) -> str:
+        return self.rows.row_name(self.rows.scan.numbers[index])
+
+    def located(self, stage: ResolvedStage) -> "TaskSelection":
+        """Returns the same tasks, with the keys as the file has them."""
+        issue = stage.located(Issue(self.key, "", related=self.related))
+        return replace(self, key=issue.key, related=issue.related)
+
+    @cached_property
+    def overlap(self) -> OverlapIndex:
+        return OverlapIndex(self.rows.scan.prompts, self.indices)
+
+
+@dataclass
+class StageData:
+    issues: list[Issue] = field(default_factory=list)
+    rows: dict[str, int] = field(default_factory=dict)
+    """The number of tasks by key where it is known, after the split and before `instances`."""
+    longest_prompt_characters: int | None = None
+    longest_sft_row_characters: int | None = None
+    trained: list[TaskSelection] = field(default_factory=list)
+    evaluated: list[TaskSelection] = field(default_factory=list)
+    held_out: list[TaskSelection] = field(default_factory=list)
+    """Everything that a split holds out, of which `instances` may evaluate only a part."""
+
+
+class RunData(NamedTuple):
+    stages: dict[str, StageData]
+    issues: list[Issue]
+    """Those that are not about a single stage."""
+
+
+def read_run_data(config: Config, path: Path, trains: bool) -> RunData:
+    """Never raises. `path` is the config's file, which may be that of an earlier run."""
+    history, issues = SplitHistory(), []
     try:
         history = SplitHistory.of(path.absolute(), config.model.base, reads_hub=False)
     except InputError as error:
-        findings.append(Issue("environment", str(error)))
+        issues.append(Issue("environment", str(error)))
     if history.doubt:
-        findings.append(Issue("model.base", history.doubt, "warning"))
-    is_only_stage = len(config.views) == 1
-    surveys = {
-        view.name: survey_data(view.config, history, view.name, is_only_stage)
-        for view in config.views
-    }
-    stages = [(view, surveys[view.name].sides) for view in config.views]
-    return surveys, [*findings, *overlaps(stages, history, trains)]
+        issues.append(Issue("model.base", history.doubt, "warning"))
+    sources = len(config.environment) + len(config.evaluation.sets)
+    may_overlap = bool(config.stages) or sources > 1 or history != SplitHistory()
+    stages = [(each, _StageReader(each, history, may_overlap).read()) for each in config.views]
+    issues += _overlap_issues(stages, history, trains)
+    return RunData({stage.name: data for stage, data in stages}, issues)
 
 
-def survey_data(
-    config: Config,
-    history: SplitHistory | None = None,
-    stage_name: str = "",
-    is_only_stage: bool = True,
-) -> Survey:
-    """Of one stage. Never raises."""
-    history = history or SplitHistory()
-    sources = len(config.environment) + len(config.evaluation.sets) + len(config.sft_stages)
-    is_alone = is_only_stage and sources == 1 and history == SplitHistory()
-    surveyor = _Surveyor(config, history, is_alone)
-    for index, environment in enumerate(config.environment):
-        if isinstance(environment, GeneratedConfig | RowsConfig):
-            surveyor.environment(f"environment.{index}", environment)
-    for index, each in enumerate(config.evaluation.sets):
-        surveyor.named_set(f"evaluation.sets.{index}", each)
-    for key, stage in config.sft_stages:
-        surveyor.demonstrations(key, stage, stage_name)
-    return surveyor.finish()
+class _StageReader:
+    def __init__(self, stage: ResolvedStage, history: SplitHistory, may_overlap: bool) -> None:
+        self._stage, self._settings = stage, stage.settings
+        self._history, self._may_overlap = history, may_overlap
+        self._data = StageData()
+        self._reported: set[Hashable] = set()
+        """A file or a prompt may be used twice, and its issues are reported once."""
 
+    def read(self) -> StageData:
+        for number, environment in enumerate(self._settings.environment):
+            if isinstance(environment, GeneratedConfig | RowsConfig):
+                self._read_environment(f"environment.{number}", environment)
+        for number, each in enumerate(self._settings.evaluation.sets):
+            self._read_evaluation_set(f"evaluation.sets.{number}", each)
+        spec = self._stage.spec
+        if isinstance(spec, SftDataSettings) and not isinstance(spec, UnloadedStageConfig):
+            self._read_sft_rows(spec)
+        else:  # The rows of any other kind of stage are only parsed and counted.
+            for name, source in spec.needs.data.items():
+                self._read_file(f"{OWN_TABLE}.{name}", source, RowUsage(RowRequirements()))
+        return self._data
 
-class _Surveyor:
-    def __init__(self, config: Config, history: SplitHistory, is_alone: bool) -> None:
-        self._config, self._history = config, history
-        self._is_alone = is_alone
-        """Whether the run has one source of tasks, and follows from no other run."""
-        self._findings: dict[Hashable, Issue] = {}
-        """By what makes two the same, since a file or a prompt may be used twice."""
-        self._rows: dict[str, int] = {}
-        self._longest = self._longest_demonstration = 0
-        self._sides = Sides([], [], [])
-
-    def environment(self, key: str, config: GeneratedConfig | RowsConfig) -> None:
-        usage = environment_usage(key, config, self._config)
-        self._add(*usage.faults)
+    def _read_environment(self, key: str, config: GeneratedConfig | RowsConfig) -> None:
+        usage = environment_usage(key, config, self._settings)
+        self._add(*usage.issues)
         if isinstance(config, GeneratedConfig):
-            train, held_out = self._generated(key, config, usage)
+            train, held_out = self._generate(key, config, usage)
         elif config.eval:
-            train = self.read(f"{key}.train", config.train, usage)
-            held_out = self.read(f"{key}.eval", config.eval, usage)
+            train = self._read_file(f"{key}.train", config.train, usage)
+            held_out = self._read_file(f"{key}.eval", config.eval, usage)
         else:
             train, held_out = self._split(key, config, usage)
-        if train and self._config.has_rl_stage:
-            self._sides.trained.append(train)
+        if train and self._stage.spec.samples_rollouts:
+            self._data.trained.append(train)
         if held_out:
-            self._evaluate(held_out, config.label, "evaluation", self._config.evaluation)
+            self._evaluate(held_out, config.label, "evaluation", self._settings.evaluation)
 
-    def named_set(self, key: str, config: EvaluationSet) -> None:
-        usage = set_usage(key, config, self._config)
-        self._add(*usage.faults)
-        if tasks := self.read(f"{key}.data", config.data, usage):
+    def _read_evaluation_set(self, key: str, config: EvaluationSet) -> None:
+        usage = evaluation_set_usage(key, config, self._settings)
+        self._add(*usage.issues)
+        if tasks := self._read_file(f"{key}.data", config.data, usage):
             self._evaluate(tasks, config.name, key, config)
 
-    def demonstrations(self, key: str, stage: SftStage, name: str) -> None:
-        usage = Usage(Demands(is_demonstration=True))
-        if rows := self.read(f"{key}.data", stage.data, usage):
-            if self._rows.get(rows.key) == len(rows.indices):
-                earlier = self._history.earlier(validation_name(name))
-                kept = split_sft_rows(rows.source.scan.prompts, stage, earlier).train
-                self._rows[rows.key] = len(kept)
-                rows = replace(rows, indices=kept)
-            self._sides.trained.append(rows)
-        if games := stage.demonstrations:
-            self._rows[f"{key}.data"] = games - stage.held_out(games)
-        self.read(f"{key}.validation_data", stage.validation_data, usage)
+    def _read_sft_rows(self, spec: SftDataSettings) -> None:
+        key, usage = f"{OWN_TABLE}.data", RowUsage(RowRequirements(is_sft=True))
+        counts = self._data.rows
+        if tasks := self._read_file(key, spec.data, usage):
+            if counts.get(key) == len(tasks.indices):
+                earlier = self._history.earlier(validation_name(self._stage.name))
+                kept = split_sft_rows(tasks.rows.scan.prompts, spec, earlier).train
+                counts[key], tasks = len(kept), replace(tasks, indices=kept)
+            self._data.trained.append(tasks)
+        if games := spec.demonstrations:
+            counts[key] = games - validation_size(spec, games)
+        self._read_file(f"{OWN_TABLE}.validation_data", spec.validation_data, usage)
 
-    def read(self, key: str, data: str | HubData | None, usage: Usage) -> Selection | None:
-        if data is None:
+    def _read_file(
+        self, key: str, source: str | HubData | None, usage: RowUsage
+    ) -> TaskSelection | None:
+        if source is None:
             return None
-        if isinstance(data, HubData):
-            message = f"skipped the rows of {data}: they are on the hub; a launch checks them"
+        if isinstance(source, HubData):
+            message = f"skipped the rows of {source}: they are on the hub; a launch checks them"
             self._add(Issue(key, message, "note"))
             return None
-        path = Path(data)
+        path, requirements = Path(source), usage.requirements
         try:
             if not path.is_file():
-                self._add(no_such_file(key, path))
+                self._add(missing_file_issue(key, path))
                 return None
-            identity = file_identity(path), usage.demands
-            scan = CACHE.get(identity, lambda: scan_file(data, usage.demands), _weight)
+            identity = file_identity(path), requirements
+            scan = _cache.get(identity, lambda: scan_file(source, requirements), _count_prompts)
         except InputError as missing_library:
             self._add(Issue(key, f"skipped the rows of {path.name}: {missing_library}", "note"))
             return None
@@ -149,43 +191,41 @@ class _Surveyor:
             reason = getattr(error, "strerror", None) or describe_error(error)
             self._add(Issue(key, f"can't read {path} ({reason}); name a file that can be read"))
             return None
-        if scan.is_whole:
-            self._rows[key] = scan.rows
-        source = self._report(Source(key, data, usage, scan))
-        related = (key, *usage.rests_on("prompt" if usage.keys else None))
-        return Selection(key, source, range(len(scan.prompts)), identity, related)
+        if scan.is_complete:
+            self._data.rows[key] = scan.rows
+        self._report(rows := ScannedRows(key, source, usage, scan))
+        related = (key, *usage.prompt_keys)
+        return TaskSelection(key, rows, range(len(scan.prompts)), identity, related)
 
-    def finish(self) -> Survey:
-        lengths = self._longest or None, self._longest_demonstration or None
-        return Survey(tuple(self._findings.values()), self._rows, *lengths, self._sides)
-
-    def _generated(
-        self, key: str, config: GeneratedConfig, usage: Usage
-    ) -> tuple[Selection | None, Selection | None]:
-        """Its tasks are all alike, so a few stand for the rest."""
-        identity = (repr(config), usage.demands)
-        sample = islice(generate_tasks(config), GENERATED_SAMPLE)
-        scan = CACHE.get(identity, lambda: scan_tasks(list(sample), usage.demands), _weight)
-        source = self._report(Source(key, None, usage, scan))
-        related = (f"{key}.operations", f"{key}.max_operand", *usage.prompt_keys)
+    def _generate(
+        self, key: str, config: GeneratedConfig, usage: RowUsage
+    ) -> tuple[TaskSelection | None, TaskSelection | None]:
+        """Generated tasks are all alike, so only a sample is scanned."""
+        identity = (repr(config), usage.requirements)
+        sample = islice(generate_tasks(config), GENERATED_SAMPLE_SIZE)
+        scan = _cache.get(
+            identity, lambda: scan_tasks(list(sample), usage.requirements), _count_prompts
+        )
+        self._report(rows := ScannedRows(key, None, usage, scan))
         train, held_out = split_sizes(config)
-        self._rows |= {f"{key}.train": train, f"{key}.eval": held_out}
-        edge = min(held_out, scan.rows // 2)
-        sides = range(edge, scan.rows), range(edge)
+        self._data.rows |= {f"{key}.train": train, f"{key}.eval": held_out}
         if len(scan.prompts) < scan.rows:
             return None, None
-        return both_sides(key, source, sides, identity, related)
+        related = (f"{key}.operations", f"{key}.max_operand", *usage.prompt_keys)
+        edge = min(held_out, scan.rows // 2)
+        return _both_sides(key, rows, (range(edge, scan.rows), range(edge)), identity, related)
 
     def _split(
-        self, key: str, config: RowsConfig, usage: Usage
-    ) -> tuple[Selection | None, Selection | None]:
-        usage = replace(usage, demands=usage.demands._replace(is_compared=not self._is_alone))
-        whole = self.read(f"{key}.train", config.train, usage)
-        if whole is None or self._rows.pop(whole.key, None) != len(whole.indices):
+        self, key: str, config: RowsConfig, usage: RowUsage
+    ) -> tuple[TaskSelection | None, TaskSelection | None]:
+        requirements = usage.requirements._replace(is_compared=self._may_overlap)
+        usage = replace(usage, requirements=requirements)
+        whole = self._read_file(f"{key}.train", config.train, usage)
+        if whole is None or self._data.rows.pop(whole.key, None) != len(whole.indices):
             return None, None  # the split depends on every row's prompt
-        prompts, earlier = whole.source.scan.prompts, self._history.earlier(config.label)
+        prompts, earlier = whole.rows.scan.prompts, self._history.earlier(config.label)
         identity = whole.identity, config.held_out, earlier
-        sides = CACHE.get(
+        sides = _cache.get(
             identity,
             lambda: split_rows(prompts, config.held_out, earlier),
             lambda _: len(prompts) // 2,
@@ -194,43 +234,145 @@ class _Surveyor:
         if not (count := len(sides[1])):
             self._add(Issue(whole.key, NOTHING_TO_HOLD_OUT, related=related[1:]))
             return None, None
-        self._rows |= {f"{key}.train": len(sides[0]), f"{key}.eval": count}
+        self._data.rows |= {f"{key}.train": len(sides[0]), f"{key}.eval": count}
         wanted = int(config.held_out or 0)
-        if wanted > count and wanted != self._config.evaluation.instances:
-            self._add(too_few(f"{key}.held_out", wanted, config.label, count, related))
-        both = both_sides(key, whole.source, sides, identity, (*related, f"{key}.held_out"))
-        self._sides.held_out.append(both[1])
+        if wanted > count and wanted != self._settings.evaluation.instances:
+            self._add(_too_few_tasks(f"{key}.held_out", wanted, config.label, count, related))
+        both = _both_sides(key, whole.rows, sides, identity, (*related, f"{key}.held_out"))
+        self._data.held_out.append(both[1])
         return both
 
-    def _evaluate(self, tasks: Selection, name: str, key: str, measurement: Measurement) -> None:
+    def _evaluate(self, tasks: TaskSelection, name: str, table: str, own: Measurement) -> None:
         def key_of(setting: str) -> str:
-            is_own = getattr(measurement, setting) != getattr(self._config.evaluation, setting)
-            return f"{key if is_own else 'evaluation'}.{setting}"
+            is_own = getattr(own, setting) != getattr(self._settings.evaluation, setting)
+            return f"{table if is_own else 'evaluation'}.{setting}"
 
-        skip, instances, count = measurement.skip, measurement.instances, self._rows.get(tasks.key)
+        skip, instances, count = own.skip, own.instances, self._data.rows.get(tasks.key)
         indices, identity = tasks.indices[skip:][:instances], (tasks.identity, skip, instances)
-        self._sides.evaluated.append(replace(tasks, indices=indices, identity=identity))
+        self._data.evaluated.append(replace(tasks, indices=indices, identity=identity))
         if count and skip >= count:
             message = f"leaves none of the {count:,} tasks of `{name}`; lower it"
             self._add(Issue(key_of("skip"), message, related=tasks.related))
         elif instances and count and instances > count - skip:
-            self._add(too_few(key_of("instances"), instances, name, count - skip, tasks.related))
+            key = key_of("instances")
+            self._add(_too_few_tasks(key, instances, name, count - skip, tasks.related))
 
-    def _report(self, source: Source) -> Source:
-        if source.usage.demands.is_demonstration:
-            self._longest_demonstration = max(self._longest_demonstration, source.scan.longest)
+    def _report(self, rows: ScannedRows) -> None:
+        data, length = self._data, rows.scan.longest_characters
+        if rows.usage.requirements.is_sft:
+            data.longest_sft_row_characters = _longer(data.longest_sft_row_characters, length)
         else:
-            self._longest = max(self._longest, source.scan.longest)
-        for cause, finding in absent_columns(source):
-            self._findings.setdefault((finding.key, cause.columns), finding)
-        self._add(*row_findings(source), *template_findings(source))
-        return source
+            data.longest_prompt_characters = _longer(data.longest_prompt_characters, length)
+        for cause, issue in absent_column_issues(rows):
+            self._add_once((issue.key, cause.columns), issue)
+        self._add(*row_issues(rows), *template_issues(rows))
 
-    def _add(self, *findings: Issue) -> None:
-        for finding in findings:
-            place = (finding.file, finding.line) if finding.file else finding.key
-            self._findings.setdefault((place, finding.message), finding)
+    def _add(self, *issues: Issue) -> None:
+        for issue in issues:
+            place = (issue.file, issue.line) if issue.file else issue.key
+            self._add_once((place, issue.message), issue)
+
+    def _add_once(self, identity: Hashable, issue: Issue) -> None:
+        if identity not in self._reported:
+            self._reported.add(identity)
+            self._data.issues.append(issue)
 
 
-def _weight(scan: Scan) -> int:
+def _count_prompts(scan: Scan) -> int:
     return len(scan.prompts)
+
+
+def _longer(known: int | None, length: int) -> int | None:
+    return max(known or 0, length) or None
+
+
+def _both_sides(
+    key: str,
+    rows: ScannedRows,
+    sides: tuple[Sequence[int], Sequence[int]],
+    identity: Hashable,
+    related: tuple[str, ...],
+) -> tuple[TaskSelection, TaskSelection]:
+    return (
+        TaskSelection(f"{key}.train", rows, sides[0], (identity, "train"), related, identity),
+        TaskSelection(f"{key}.eval", rows, sides[1], (identity, "eval"), related, identity),
+    )
+
+
+def _too_few_tasks(key: str, wanted: int, name: str, count: int, related: tuple[str, ...]) -> Issue:
+    message = (
+        f"{wanted:,} tasks are asked for, but `{name}` has {count:,} to evaluate on; "
+        f"set it to {count} or less, or add rows"
+    )
+    return Issue(key, message, "warning", related)
+
+
+def _overlap_issues(
+    stages: Sequence[tuple[ResolvedStage, StageData]], history: SplitHistory, trains: bool
+) -> Iterator[Issue]:
+    """Compares what any stage evaluates with what any stage, or the base model, trains on."""
+    trained, evaluated, held_out = (
+        _distinct([each.located(stage) for stage, data in stages for each in getattr(data, side)])
+        for side in ("trained", "evaluated", "held_out")
+    )
+    for train in trained if trains else ():
+        is_environment = train.rows.file and not train.rows.usage.requirements.is_sft
+        for tasks in held_out if is_environment else ():
+            pairs = _matching_pairs(tasks, train)
+            shared = {row for _, row in pairs}
+            # A launch removes from training the rows that another environment holds out.
+            if history.can_withhold(train.rows.scan.prompts, shared, len(train.indices)):
+                yield _overlap_issue(tasks, train, pairs, is_withheld=True)
+                train = replace(train, indices=[i for i in train.indices if i not in shared])
+        for tasks in evaluated:
+            if pairs := _matching_pairs(tasks, train):
+                yield _overlap_issue(tasks, train, pairs, is_withheld=False)
+    if base := history.own.trained.get(BASE_MODEL):
+        for tasks in evaluated:
+            if seen := sorted({index for index, _ in tasks.overlap.pairs(base)}):
+                message = (
+                    f"{_prompts_are(len(seen), tasks)} {ALSO_TRAINED_ON}, by the run that made the "
+                    f"model (such as {tasks.row_name(seen[0])}), which inflates the score; "
+                    "evaluate on other rows"
+                )
+                yield Issue(tasks.key, message, "warning", (*tasks.related, "model.base"))
+
+
+def _distinct(selections: list[TaskSelection]) -> list[TaskSelection]:
+    """Stages often share their tasks."""
+    first: dict[Hashable, TaskSelection] = {}
+    for each in selections:
+        first.setdefault((each.identity, each.key), each)
+    return list(first.values())
+
+
+def _matching_pairs(tasks: TaskSelection, train: TaskSelection) -> list[tuple[int, int]]:
+    """Returns pairs of a task's index and the index of a training row that matches it."""
+    if tasks.split is not None and tasks.split == train.split:
+        return []  # a split never has a prompt on both sides
+    rows = train.rows.scan.prompts.at(train.indices)
+    return sorted((index, train.indices[n]) for index, n in tasks.overlap.pairs(rows))
+
+
+def _overlap_issue(
+    tasks: TaskSelection, train: TaskSelection, pairs: list[tuple[int, int]], is_withheld: bool
+) -> Issue:
+    example = f"{tasks.row_name(pairs[0][0])} is {train.row_name(pairs[0][1])}"
+    fix = "remove them from one side"
+    if tasks.rows.file and tasks.rows.file == train.rows.file:
+        example = f"both read {tasks.rows.name}"
+        other_rows = "evaluate on another file, or on a held-out split"
+        fix = "give both the same `held_out`" if is_withheld else other_rows
+    if is_withheld:
+        problem = f"also among the training rows of `{train.key}` ({example})"
+        effect = "so those rows are not trained on"
+    else:
+        problem = f"{ALSO_TRAINED_ON} in `{train.key}` ({example})"
+        effect = "which inflates the score"
+    message = f"{_prompts_are(len(dict(pairs)), tasks)} {problem}, {effect}; {fix}"
+    related = (key for key in dict.fromkeys(tasks.related + train.related) if key != tasks.key)
+    return Issue(tasks.key, message, "warning", tuple(related))
+
+
+def _prompts_are(count: int, tasks: TaskSelection) -> str:
+    return f"{count:,} of {len(tasks.indices):,} evaluation prompts {'is' if count == 1 else 'are'}"

@@ -9,6 +9,7 @@ import torch
 
 from orchestrator.algorithms.advantages import advantage_estimator
 from orchestrator.algorithms.losses import check_surrogate
+from orchestrator.config.checks import CheckContext, Purpose
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.environments.python import PythonEnvironmentConfig
 from orchestrator.config.rollout import EndpointConfig
@@ -34,7 +35,7 @@ from orchestrator.validation.held_out import (
     split_record,
     withhold_from_training,
 )
-from orchestrator.validation.model import context_faults
+from orchestrator.validation.model import context_length_issues
 from orchestrator.validation.nodes import start_and_check
 from orchestrator.validation.pinning import pin_run
 from orchestrator.validation.preflight_rows import LeftOut, RowChecks
@@ -170,7 +171,11 @@ async def _check_settings(job: Job, resources: Resources) -> None:
         check_vllm(job, resources)
     if config.rollout.endpoint != EndpointConfig():
         await resources.recording_proxy.start()
-    too_long = context_faults(config, resources.context_length, job.trains)
+    stage = resources.run.config.stage_named(job.stage)
+    context = CheckContext(
+        resources.run.config, stage, Purpose.TRAIN if job.trains else Purpose.EVALUATE
+    )
+    too_long = context_length_issues(context, resources.context_length)
     _refuse(f"{each.key}: {each.message}" for each in too_long)
     if job.kind == "rl":
         advantage_estimator(config.algorithm.advantage)

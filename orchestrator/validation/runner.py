@@ -1,126 +1,214 @@
-"""Runs the checks of one config, for `validate`, `plan` and a launch alike.
+"""Runs the checks of one config, for every command.
 
-What only some configs need is imported late, since imports are most of the time that this takes.
+Each check declares the `Access` that it needs, and a command runs every check that it has the
+access for. `validate` reads local files. `plan` and a launch also use the hub and look at this
+machine. The rest is left to the launch's first job, in `preflight`.
+
+Imports take most of the time of a `validate`, so what only some configs need is imported late.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from inspect import isfunction
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from orchestrator.config.checks import Access, CheckContext, Purpose, required_access
+from orchestrator.config.error_recovery import ConfigT
 from orchestrator.config.issues import ConfigError, Diagnostic, Issue
+from orchestrator.config.kind import PluginLoader
 from orchestrator.config.loading import ConfigDraft, read_draft
-from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config
 from orchestrator.planning.inputs import PlanInputs
-from orchestrator.planning.plan import Plan
-from orchestrator.planning.planner import make_plan
-from orchestrator.validation.data import Survey, survey_run
-from orchestrator.validation.games import game_faults
-from orchestrator.validation.idle import idle_gates, idle_settings
-from orchestrator.validation.languages import language_faults
-from orchestrator.validation.model import inspect_model
-from orchestrator.validation.parallel import parallel_faults, parallel_sizes
-from orchestrator.validation.purpose import is_for_training, purpose_faults
-from orchestrator.validation.secrets import secret_faults
-from orchestrator.validation.support import cluster_blockers, launch_blockers
-from orchestrator.validation.unused_settings import unheeded_settings
-from orchestrator.validation.user_code import plugin_faults
+from orchestrator.validation import (
+    hardware,
+    model,
+    pending_envs,
+    pending_graders,
+    pending_loop,
+    pending_serving,
+    settings,
+    stages,
+    unused_settings,
+)
+from orchestrator.validation.context import RunContext, check_model_and_data
+from orchestrator.validation.user_code import check_files_and_functions
+
+if TYPE_CHECKING:
+    from orchestrator.planning.plan import Plan
+
+NO_ACCESS = Access(0)
+VALIDATE_ACCESS = Access.CONFIG | Access.FILES
+PLAN_ACCESS = VALIDATE_ACCESS | Access.NETWORK | Access.MACHINE
+LAUNCH_COMMANDS = ("launch", "eval")
+
+RUN_CHECKS: tuple[Callable[[RunContext], Iterable[Issue]], ...] = (
+    *stages.RUN_CHECKS,
+    *settings.RUN_CHECKS,
+    *unused_settings.RUN_CHECKS,
+    check_model_and_data,
+    *hardware.RUN_CHECKS,
+)
+STAGE_CHECKS: tuple[Callable[[CheckContext], Iterable[Issue]], ...] = (
+    *stages.STAGE_CHECKS,
+    *settings.STAGE_CHECKS,
+    *hardware.STAGE_CHECKS,
+    *model.STAGE_CHECKS,
+    *unused_settings.STAGE_CHECKS,
+    check_files_and_functions,
+)
+PENDING: list[Any] = [
+    *pending_envs.PENDING,
+    #
+    *pending_graders.PENDING,
+    #
+    *pending_loop.PENDING,
+    #
+    *pending_serving.PENDING,
+]
 
 
 @dataclass(frozen=True)
 class ValidationResult:
     diagnostics: list[Diagnostic]
     draft: ConfigDraft[Config] | None = None
-    facts: PlanInputs = field(default_factory=PlanInputs)
+    plan_inputs: PlanInputs = field(default_factory=PlanInputs)
     trains: bool = True
-    """Whether the stages are to run, rather than an evaluation alone."""
+    """Whether the stages are to run. Otherwise the model is only evaluated."""
 
     @property
     def is_sweep(self) -> bool:
         return bool(self.draft and "sweep" in self.draft.document.data)
 
+    @property
+    def config(self) -> Config | None:
+        """The config, unless it has an error."""
+        return self.draft.config if self.draft and not _errors(self.diagnostics) else None
+
+    @property
+    def warnings(self) -> list[str]:
+        return [each.statement for each in self.diagnostics if each.severity == "warning"]
+
+    def config_or_raise(self) -> Config:
+        """Raises a `ConfigError` that lists the errors and the warnings, if there is an error."""
+        if config := self.config:
+            return config
+        raise ConfigError(each for each in self.diagnostics if each.severity != "note")
+
 
 def validate_config(
     path: Path, overrides: Sequence[str], command: str, is_on_node: bool = False
 ) -> ValidationResult:
-    """`validate` asks nothing of the network or of this machine; the other commands do. For SLURM,
-    this machine counts only if it `is_on_node`."""
+    """Runs the checks of `command`, which is `validate`, `plan`, `launch` or `eval`."""
     try:
-        draft = read_draft(Config, path, overrides)
+        draft = read_draft(Config, path, overrides, _plugin_loader(command))
     except ConfigError as error:
         return ValidationResult(list(error.diagnostics))
-    config = draft.config
     if command == "launch" and "sweep" in draft.document.data:
-        message = "makes many runs; use `rlrun sweep`, or launch one with --set sweep="
+        message = "defines many runs; use `rlrun sweep`, or launch a single run with --set sweep="
         return ValidationResult([draft.document.diagnose(Issue("sweep", message))], draft)
-    if config is None:
+    if draft.config is None:
         return ValidationResult(draft.diagnostics(), draft)
-    trains = is_for_training(config)
-    if command in ("launch", "eval"):
-        trains = command == "launch" and draft.document.dialect != "eval"
-    looks_around = command != "validate" and all(d.severity != "error" for d in draft.diagnostics())
-    facts, findings = _examine(config, path, trains, looks_around, is_on_node)
-    diagnostics = draft.diagnostics([*findings, *secret_faults(config, path)])
-    if command in ("launch", "eval"):
+
+    purpose = _purpose(draft.config, command, draft.document.dialect)
+    run = RunContext(draft.config, path, purpose, is_on_node=is_on_node)
+    issues = list(run_checks(run))
+    # A config that is already known to be invalid is not worth waiting on the network for.
+    is_offline = command == "validate" or _errors(draft.diagnostics(issues))
+    run = replace(run, access=VALIDATE_ACCESS if is_offline else PLAN_ACCESS)
+    diagnostics = draft.diagnostics([*issues, *run_checks(run, done=Access.CONFIG)])
+    if command in LAUNCH_COMMANDS:
         diagnostics = [replace(d, severity="error") if d.blocks_launch else d for d in diagnostics]
-    return ValidationResult(diagnostics, draft, facts, trains)
+    return ValidationResult(diagnostics, draft, run.plan_inputs, run.trains)
 
 
-def _examine(
-    config: Config, path: Path, trains: bool, looks_around: bool, is_on_node: bool
-) -> tuple[PlanInputs, list[Issue]]:
-    facts, findings = {}, [*purpose_faults(config, trains), *idle_gates(config, trains)]
-    findings += [*cluster_blockers(config), *unheeded_settings(config)]
-    surveys, across_stages = survey_run(config, path, trains)
-    for view in config.views:
-        facts[view.name], found = _examine_view(
-            view, surveys[view.name], trains and view.trains, looks_around, is_on_node
-        )
-        findings += map(view.located, found)
-    return replace(next(iter(facts.values())), stages=facts), findings + across_stages
+def plan_or_raise(result: ValidationResult) -> tuple[Config, "Plan"]:
+    """Plans the validated config. Raises `ConfigError` if it has an error."""
+    from orchestrator.planning.planner import make_plan
+
+    config = result.config_or_raise()
+    plan = make_plan(config, result.plan_inputs, result.trains)
+    return config, replace(plan, notices=tuple(result.warnings))
 
 
-def _examine_view(
-    view: ResolvedStage, survey: Survey, trains: bool, looks_around: bool, is_on_node: bool
-) -> tuple[PlanInputs, list[Issue]]:
-    config = view.config
-    architecture, findings = inspect_model(config, trains, may_download=looks_around)
-    facts = PlanInputs(
-        architecture.shape,
-        architecture.context,
-        survey.rows,
-        survey.longest_prompt_characters,
-        survey.longest_demonstration_characters,
-    )
-    if looks_around and (is_on_node or config.compute.executor != "slurm"):
-        from orchestrator.planning.machine import this_machine
-
-        facts = replace(facts, machine=this_machine(config.compute))
-    if looks_around:
-        from orchestrator.validation.reach import reach_faults
-
-        findings += reach_faults(config)
-    if facts.shape and (looks_around or config.compute.gpu_type) and (trains or config.set_names):
-        from orchestrator.validation.fit import fit_findings
-
-        findings += fit_findings(view, facts, trains, parallel_sizes(config, architecture))
-    return facts, [
-        *findings,
-        *survey.findings,
-        *parallel_faults(config, architecture),
-        *plugin_faults(config),
-        *language_faults(config),
-        *game_faults(config),
-        *idle_settings(view, trains),
-        *launch_blockers(view),
-    ]
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    return load_as(Config, path, overrides)
 
 
-def plan_or_raise(verdict: ValidationResult) -> tuple[Config, Plan]:
-    """Raises `ConfigError`, with the warnings too, if there is any error."""
-    faults = [each for each in verdict.diagnostics if each.severity != "note"]
-    config = verdict.draft and verdict.draft.config
-    if not config or any(each.severity == "error" for each in faults):
-        raise ConfigError(faults)
-    plan = make_plan(config, verdict.facts, verdict.trains)
-    return config, replace(plan, notices=tuple(each.statement for each in faults))
+def load_as(schema: type[ConfigT], path: Path, overrides: Sequence[str] = ()) -> ConfigT:
+    """Loads a config for a command that launches nothing. Raises `ConfigError` if it is invalid."""
+    draft = read_draft(schema, path, overrides)
+    if errors := config_errors(draft):
+        raise ConfigError(errors)
+    assert draft.config
+    return draft.config
+
+
+def config_errors(draft: ConfigDraft[ConfigT]) -> list[Diagnostic]:
+    """Runs the checks that need only the config, for a command that launches nothing."""
+    path = draft.document.files[0].path
+    issues = run_checks(RunContext(draft.config, path, Purpose.READ)) if draft.config else ()
+    return _errors(draft.diagnostics(issues))
+
+
+def run_checks(run: RunContext, done: Access = NO_ACCESS) -> Iterator[Issue]:
+    """Runs every check that `run.access` allows, except those that `done` allowed before."""
+    for run_check in RUN_CHECKS:
+        if is_due(run_check, run.access, done):
+            yield from run_check(run)
+    stage_checks = [check for check in STAGE_CHECKS if is_due(check, run.access, done)]
+    for context in run.stages:
+        for check in stage_checks:
+            yield from map(context.stage.located, check(context))
+        for kind_check, own_context in kind_checks(context, run.access, done):
+            yield from map(context.stage.located, kind_check(own_context))
+
+
+def is_due(check: Callable[..., Any], access: Access, done: Access) -> bool:
+    required = required_access(check)
+    return required in access and required not in done
+
+
+def kind_checks(
+    context: CheckContext, access: Access, done: Access
+) -> Iterator[tuple[Callable[..., Any], CheckContext]]:
+    """Yields the due checks of a stage, its engine, its environments and its graders."""
+    stage = context.stage
+    kinds: list[tuple[str, object]] = [("stages.0", stage.spec)] if stage.name else []
+    kinds += [("topology", stage.settings.topology.engine_kind), *stage.settings.kinds()]
+    for key, kind in kinds:
+        for method in _check_methods(type(kind)):  # type: ignore[arg-type]
+            if is_due(method, access, done):
+                yield method.__get__(kind), replace(context, key=key)
+
+
+@cache
+def _check_methods(kind: type) -> list[Callable[..., Any]]:
+    members = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
+    return [
+        each
+        for name, each in members.items()
+        if isfunction(each) and (name == "check" or hasattr(each, "access"))
+    ] + [check for owner, check in PENDING if issubclass(kind, owner)]
+
+
+def _plugin_loader(command: str) -> PluginLoader | None:
+    """A stage that is named by import path is the user's code, which `validate` never runs."""
+    if command == "validate":
+        return None
+    from orchestrator.plugins import load_function
+
+    return load_function
+
+
+def _purpose(config: Config, command: str, dialect: str | None) -> Purpose:
+    if command in LAUNCH_COMMANDS:
+        trains = command == "launch" and dialect != "eval"
+    else:
+        trains = stages.is_for_training(config)
+    return Purpose.TRAIN if trains else Purpose.EVALUATE
+
+
+def _errors(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    return [each for each in diagnostics if each.severity == "error"]

@@ -1,137 +1,201 @@
-"""Keys that some stages, environments or back ends honour, and those of this config don't."""
+"""Warns of settings that are valid, but have no effect because of the rest of the config."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
-from orchestrator.config.compute import RayConfig
-from orchestrator.config.environments.openenv import OpenEnvConfig
-from orchestrator.config.environments.synth import SynthTaskAppConfig
+from orchestrator.config.checks import CheckContext
+from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.issues import Issue
 from orchestrator.config.resolved_stage import ResolvedStage
-from orchestrator.config.rules.stages import UNUSED_BY
-from orchestrator.config.run import Config
-from orchestrator.config.section import Section
+from orchestrator.config.stages import UnloadedStageConfig
+from orchestrator.config.traits import Trait, keys_with
+from orchestrator.validation.context import RunContext
+from orchestrator.validation.settings import is_changed
 
-SAMPLING = ("temperature", "top_p")
-ONLY_FOR_RL = {
-    "rollout": (*SAMPLING, "prompts_per_step", "group_size", "max_error_rate"),
-    "training": ("updates_per_step",),
-}
-WRITE_OWN_PROMPTS = {"synth_task_app", "verifiers"}
-MAY_CALL_THE_ENDPOINT = {"python", *WRITE_OWN_PROMPTS}
-MAY_SAVE_STATE = {"python", "wordle", "sokoban", "synth_env"}
-SENT_TO_A_TASK_APP = {
-    "temperature": "rollout.temperature",
-    "top_p": "rollout.top_p",
-    "max_tokens": "rollout.max_new_tokens",
-    "model": "model.base",
-    "inference_url": "rollout.endpoint.url",
-}
+SAMPLING_KEYS = ("temperature", "top_p")
 
 
-def unheeded_settings(config: Config) -> Iterator[Issue]:
-    yield from _without_rl(config)
-    for each in config.staged if config.stages else ():
-        yield from map(each.located, _in_a_stage(each, config))
-    for view in config.views:
-        yield from map(view.located, _by_the_kinds_of_environment(view, config))
-        yield from map(view.located, _by_a_service(view.config))
-        yield from map(view.located, _by_the_sandbox(view.config))
-
-
-def _without_rl(config: Config) -> Iterator[Issue]:
-    if any(each.config.runs_rl for each in config.staged):
+def check_rl_settings_without_rl(run: RunContext) -> Iterator[Issue]:
+    config, stages = run.config, run.config.resolved_stages
+    if not all(map(_is_known, stages)):
         return
-    for name in SAMPLING:
-        is_alike = getattr(config.rollout, name) == getattr(config.evaluation, name)
-        if _is_changed(config.rollout, name) and not is_alike:
-            message = f"is only for RL, and none is run; to evaluate so, set evaluation.{name}"
-            yield _warning(f"rollout.{name}", message, "environment", "stages")
-    is_preset = config.algorithm.name == "gspo"
-    if config.sft_stages and _is_changed(config.training, "updates_per_step") and not is_preset:
-        message = "is only for RL, and none is run; remove it"
-        yield _warning("training.updates_per_step", message, "environment", "stages")
+    if not any(each.spec.samples_rollouts for each in stages) and config.algorithm.is_changed:
+        message = "has no effect, since there is no RL stage; remove it"
+        yield Issue("algorithm", message, "warning", ("stages",))
+    if any(each.runs_rl for each in stages):
+        return
+    reason, related = "only applies to RL, and this run has none", ("environment", "stages")
+    for name in SAMPLING_KEYS:
+        differs = getattr(config.rollout, name) != getattr(config.evaluation, name)
+        if differs and is_changed(config.rollout, name):
+            message = f"{reason}; to evaluate with this value, set evaluation.{name}"
+            yield Issue(f"rollout.{name}", message, "warning", related)
+    trains_on_rows = any(each.trains and not each.spec.samples_rollouts for each in stages)
+    is_from_preset = config.algorithm.name == "gspo"
+    if trains_on_rows and is_changed(config.training, "updates_per_step") and not is_from_preset:
+        yield Issue("training.updates_per_step", f"{reason}; remove it", "warning", related)
 
 
-def _in_a_stage(stage: ResolvedStage, run: Config) -> Iterator[Issue]:
-    own, kind = stage.config, stage.stage.kind
-    for section, names in ONLY_FOR_RL.items():
-        is_judged = kind != "rl" and section not in UNUSED_BY[kind]
-        for name in names if is_judged else ():
-            if _overrides(stage, run, section, name):
-                fix = f"to evaluate so, set evaluation.{name}" if name in SAMPLING else "remove it"
-                yield _warning(f"{section}.{name}", f"is only for a stage of RL; {fix}")
-    trains_nothing = f"has no effect on a stage of kind `{kind}`, which trains nothing; remove it"
-    if not stage.trains and own.model.lora and _overrides(stage, run, "model", "lora"):
-        yield _warning("model.lora", trains_nothing)
-    if kind == "evaluate" and _overrides(stage, run, "evaluation", "every"):
-        yield _warning("evaluation.every", trains_nothing)
-    wait_s = (run.compute.ray or RayConfig()).wait_s
-    if own.compute.ray and own.compute.ray.wait_s != wait_s:
-        yield _warning("compute.ray.wait_s", "is one for the whole run; set it in [compute.ray]")
-    ours, whole = own.rollout.endpoint, run.rollout.endpoint
-    if (ours.host, ours.port) == (whole.host, whole.port) and ours.url != whole.url:
-        message = "is one for each port; set it in [rollout.endpoint], or give the stage a `port`"
-        yield _warning("rollout.endpoint.url", message)
+def check_stage_overrides(context: CheckContext) -> Iterator[Issue]:
+    stage, settings, spec = context.stage, context.settings, context.stage.spec
+    if not stage.overrides:
+        return
 
+    def overrides(table: str, name: str) -> bool:
+        own, whole = (getattr(getattr(each, table), name) for each in (settings, context.run))
+        return name in stage.overrides.get(table, ()) and own != whole
 
-def _by_the_kinds_of_environment(view: ResolvedStage, run: Config) -> Iterator[Issue]:
-    def kinds(key: str) -> set[str]:
-        """Of all that play under this value of the key."""
-        is_own = view.number is not None and view.owns(key)
-        users = [view.config] if is_own else [each.config for each in run.views]
-        own = {environment.kind for each in users for environment in each.environment}
-        return own | {"dataset" for each in users if each.evaluation.sets}
-
-    rollout = view.config.rollout
-    if rollout.snapshots and not kinds("rollout.snapshots") & MAY_SAVE_STATE:
-        message = "has no effect, since these environments have no state to save; remove it"
-        yield _warning("rollout.snapshots", message, "environment")
-    if rollout.endpoint.is_changed and not kinds("rollout.endpoint") & MAY_CALL_THE_ENDPOINT:
-        message = "has no effect, since none of these environments calls the model; remove it"
-        yield _warning("rollout.endpoint", message, "environment")
-    playing = kinds("rollout.max_prompt_tokens")
-    if rollout.max_prompt_tokens and playing and playing <= WRITE_OWN_PROMPTS:
-        message = (
-            "only informs the plan, since these environments write their prompts as they play; "
-            "to limit those, set rollout.max_total_tokens"
+    no_effect = f"has no effect on a stage of kind `{spec.label}`"
+    for table in spec.unused_sections:
+        if table in stage.overrides:
+            yield context.warning(f"stages.0.{table}", f"{no_effect}; remove it", "stages.0.kind")
+    for table in ("rollout", "training"):
+        if spec.samples_rollouts or table in spec.unused_sections or not _is_known(stage):
+            continue
+        for name in keys_with(Trait.RL_ONLY, type(getattr(settings, table))):
+            if overrides(table, name):
+                fix = f"to evaluate with this value, set evaluation.{name}"
+                fix = fix if name in SAMPLING_KEYS else "remove it"
+                yield context.warning(f"{table}.{name}", f"only applies to an RL stage; {fix}")
+    if not spec.trains:
+        message = f"{no_effect}, which trains nothing; remove it"
+        if settings.model.lora and overrides("model", "lora"):
+            yield context.warning("model.lora", message)
+        if overrides("evaluation", "every") and "evaluation" not in spec.unused_sections:
+            yield context.warning("evaluation.every", message)
+    own, whole = settings.rollout.endpoint, context.run.rollout.endpoint
+    if (own.host, own.port) == (whole.host, whole.port) and own.url != whole.url:
+        yield context.warning(
+            "rollout.endpoint.url",
+            "is ignored, because stages that use the same port share one endpoint and its URL; "
+            "set it in [rollout.endpoint], or give this stage its own `port`",
         )
-        yield _warning("rollout.max_prompt_tokens", message, "environment")
 
 
-def _by_a_service(config: Config) -> Iterator[Issue]:
-    for number, each in enumerate(config.environment):
-        key = f"environment.{number}"
-        for name in each.policy_config if isinstance(each, SynthTaskAppConfig) else ():
-            if own := SENT_TO_A_TASK_APP.get(name):
-                message = f"is replaced by the run's own; remove it, and set {own}"
-                yield _warning(f"{key}.policy_config.{name}", message)
-        if (
-            isinstance(each, OpenEnvConfig)
-            and _is_changed(each, "connections")
-            and (each.max_episodes or 0) > each.connections
-        ):
-            message = "is exceeded, since each of `max_episodes` holds a connection; remove one"
-            yield _warning(f"{key}.connections", message, f"{key}.max_episodes")
+def check_model_and_hardware(context: CheckContext) -> Iterator[Issue]:
+    settings = context.settings
+    model, compute = settings.model, settings.compute
+    if model.revision and Path(model.base).is_absolute():
+        message = "has no effect on a folder; remove it"
+        yield context.warning("model.revision", message, "model.base")
+    if compute.gpu_type and compute.gpu_count == 0:
+        message = "has no effect with gpu_count = 0; remove it"
+        yield context.warning("compute.gpu_type", message, "compute.gpu_count")
 
 
-def _by_the_sandbox(config: Config) -> Iterator[Issue]:
-    sandbox = config.sandbox
-    if sandbox.backend == "subprocess" and _is_changed(sandbox, "processes"):
+def check_turn_limits(context: CheckContext) -> Iterator[Issue]:
+    settings, rollout = context.settings, context.settings.rollout
+    if rollout.max_turns > settings.max_turns:
+        message = "is above 1, but these environments end after one turn; remove it"
+        yield context.warning("rollout.max_turns", message, "environment")
+    if settings.max_turns > 1:
+        return
+    if any(getattr(each, "tools", None) for each in settings.environment):
+        message = "is 1, so the model would never see what a tool returns; raise it, or remove it"
+        yield context.warning("rollout.max_turns", message, "environment")
+    if rollout.max_observation_tokens:
+        message = "has no effect on episodes of one turn; remove it"
+        yield context.warning("rollout.max_observation_tokens", message, "environment")
+
+
+def check_environment_features(context: CheckContext) -> Iterator[Issue]:
+    """Some rollout settings only apply to some kinds of environment."""
+    rollout = context.settings.rollout
+
+    def users_of(key: str) -> tuple[list[EnvironmentConfig], bool]:
+        """The environments that run with this value of the key, and whether a named set does."""
+        stage = context.stage
+        stages = [stage] if stage.number is not None and stage.owns(key) else context.run.views
+        environments = [one for each in stages for one in each.settings.environment]
+        return environments, any(each.settings.evaluation.sets for each in stages)
+
+    key = "rollout.snapshots"
+    if rollout.snapshots and not any(each.may_save_state for each in users_of(key)[0]):
+        message = "has no effect, since these environments have no state to save; remove it"
+        yield context.warning(key, message, "environment")
+    key = "rollout.endpoint"
+    if rollout.endpoint.is_changed and not any(e.may_call_endpoint for e in users_of(key)[0]):
+        message = "has no effect, since none of these environments calls the model; remove it"
+        yield context.warning(key, message, "environment")
+    if rollout.max_prompt_tokens:
+        environments, has_sets = users_of(key := "rollout.max_prompt_tokens")
+        if environments and not has_sets and all(e.writes_own_prompts for e in environments):
+            message = (
+                "only affects the plan's estimates, since these environments write their prompts "
+                "during the episode; to limit the length, set rollout.max_total_tokens"
+            )
+            yield context.warning(key, message, "environment")
+
+
+def check_algorithm(context: CheckContext) -> Iterator[Issue]:
+    if not context.stage.spec.samples_rollouts:
+        return
+    algorithm, topology = context.settings.algorithm, context.settings.topology
+    if is_changed(algorithm, "max_sampling_rounds") and not algorithm.dynamic_sampling:
+        message = "has no effect without dynamic_sampling; set that, or remove this"
+        yield context.warning(
+            "algorithm.max_sampling_rounds", message, "algorithm.dynamic_sampling"
+        )
+    if algorithm.kl_coef:
+        return
+    if algorithm.kl_in != algorithm.preset.get("kl_in", "loss"):
+        message = "has no effect with kl_coef = 0; set kl_coef, or remove this"
+        yield context.warning("algorithm.kl_in", message, "algorithm.kl_coef")
+    if topology.cpu_reference:
+        message = "has no effect, since algorithm.kl_coef is 0; remove it, or set kl_coef"
+        yield context.warning("topology.cpu_reference", message, "algorithm.kl_coef")
+    if topology.gpus_for_reference:
+        yield context.warning(
+            "topology.gpus_for_reference",
+            "the reference model is only needed for KL, and algorithm.kl_coef is 0, so these "
+            "GPUs would be idle; give them to training, or set kl_coef",
+            "algorithm.kl_coef",
+        )
+
+
+def check_schedule(context: CheckContext) -> Iterator[Issue]:
+    stage, settings = context.stage, context.settings
+    if not context.trains:
+        return
+    if not settings.training.learning_rate:
+        message = "is 0, so nothing will be learned; 1e-5 is a common starting point"
+        yield context.warning("training.learning_rate", message)
+    if not _is_known(stage) or (stage.spec.samples_rollouts and not stage.runs_rl):
+        return
+    steps = stage.spec.count_steps(settings, rows={})  # None if it depends on the data
+    scheduled = {
+        "training.checkpoint_every": settings.training.checkpoint_every,
+        "training.profile_step": settings.training.profile_step,
+        "evaluation.every": settings.evaluation.every,
+    }
+    for key, step in scheduled.items():
+        if step and steps and step > steps and stage.owns(key):
+            message = "is more than training.steps, so that step is never reached; lower it"
+            yield context.warning(key, message, "training.steps")
+
+
+def check_sandbox_settings(context: CheckContext) -> Iterator[Issue]:
+    sandbox = context.settings.sandbox
+    if sandbox.backend == "subprocess" and is_changed(sandbox, "processes"):
         message = "is not enforced by `subprocess`; remove it, or use `local` or `container`"
-        yield _warning("sandbox.processes", message, "sandbox.backend")
+        yield context.warning("sandbox.processes", message, "sandbox.backend")
     if sandbox.backend == "collimate" and sandbox.api_key_env and not sandbox.gateway:
         message = "is only sent to a gateway; set `gateway = true`, or remove this"
-        yield _warning("sandbox.api_key_env", message, "sandbox.gateway")
+        yield context.warning("sandbox.api_key_env", message, "sandbox.gateway")
 
 
-def _overrides(stage: ResolvedStage, run: Config, section: str, name: str) -> bool:
-    own, whole = (getattr(getattr(each, section), name) for each in (stage.config, run))
-    return name in stage.overrides.get(section, ()) and own != whole
+def _is_known(stage: ResolvedStage) -> bool:
+    """Nothing is known about what a stage reads if its class is user code that was not imported."""
+    return not isinstance(stage.spec, UnloadedStageConfig)
 
 
-def _is_changed(section: Section, name: str) -> bool:
-    return bool(getattr(section, name) != type(section).model_fields[name].default)
-
-
-def _warning(key: str, message: str, *related: str) -> Issue:
-    return Issue(key, message, "warning", related)
+RUN_CHECKS = (check_rl_settings_without_rl,)
+STAGE_CHECKS = (
+    check_stage_overrides,
+    check_model_and_hardware,
+    check_turn_limits,
+    check_environment_features,
+    check_algorithm,
+    check_schedule,
+    check_sandbox_settings,
+)

@@ -40,7 +40,7 @@ def test_overrides_keep_their_types_and_their_text(config):
         ({"training.stepz": 1}, "did you mean `steps`"),
         ({"name": object()}, "name: TOML has no way to write"),
         (["training.steps=1"], "overrides are a dict"),
-        ({"sweep.seeds": [0, 1]}, "makes many runs"),
+        ({"sweep.seeds": [0, 1]}, "many runs"),
     ],
 )
 def test_a_mistake_is_an_input_error_that_names_it(config, overrides, message):

@@ -45,11 +45,11 @@ def load_tasks(path):
 
 def survey(path):
     from orchestrator.config.run import Config
-    from orchestrator.validation.data import survey_data
+    from orchestrator.validation.data import read_run_data
 
     environment = {"kind": "dataset", "train": str(path), "prompt": "{{ question }}"}
     config = Config(model={"base": "m"}, environment=environment | {"graders": [{"kind": "exact"}]})
-    return sum(survey_data(config).rows.values())
+    return sum(read_run_data(config, path, trains=True).stages["rl"].rows.values())
 
 
 WORK = {work.__name__: work for work in (bare_loop, load_tasks, survey)}

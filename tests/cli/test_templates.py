@@ -9,8 +9,8 @@ import pytest
 
 from orchestrator.bundled import TEMPLATES
 from orchestrator.config.document import ConfigDocument
-from orchestrator.config.loading import load_config
 from orchestrator.config.run import to_toml
+from orchestrator.validation.runner import load_config
 from tests.configs import MINIMAL, faults, only_fault, places, write
 from tests.project import rlrun, write_lines
 

@@ -1,9 +1,9 @@
 import pytest
 
 from orchestrator.bundled import CONFIGS
-from orchestrator.config.loading import load_config
 from orchestrator.config.run import Config, to_toml
 from orchestrator.errors import InputError
+from orchestrator.validation.runner import load_config
 from tests.configs import faults, plan, settings
 
 BASE = """

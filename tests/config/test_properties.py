@@ -12,10 +12,9 @@ from jsonschema import Draft202012Validator
 from orchestrator.bundled import CONFIGS
 from orchestrator.cli.plans import plan_lines
 from orchestrator.config.issues import ConfigError
-from orchestrator.config.loading import load_config
 from orchestrator.config.reference import json_schema
 from orchestrator.config.run import to_toml
-from orchestrator.validation.runner import plan_or_raise, validate_config
+from orchestrator.validation.runner import load_config, plan_or_raise, validate_config
 from tests.configs import MINIMAL, model_folder, only_fault, settings, write
 from tests.project import write_lines
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from orchestrator.config.loading import load_config
 from orchestrator.config.run import to_toml
+from orchestrator.validation.runner import load_config
 from tests.configs import MINIMAL, faults, model_folder, plan, settings, write
 from tests.project import rlrun, write_lines
 
@@ -60,15 +60,15 @@ def test_a_stage_inherits_what_it_does_not_override_and_the_resolved_file_repeat
         ('kind = "rl"\nenvironment.prompt = "{{ nope }}"', 9, "stages.1.environment.prompt", "nope"),
         ('kind = "rl"\n[stages.environment]\nkind = "dataset"\ntrain = "no.jsonl"\ngraders = [{ kind = "exact" }]', 11, "stages.1.environment.train", "no.jsonl"),
         ('kind = "rl"\nrollout.max_new_tokens = 99999', 9, "stages.1.rollout.max_new_tokens", "no room"),
-        ('kind = "rl"\nmodel.base = "other/model"', 9, "stages.1.model.base", "weights of the one before"),
+        ('kind = "rl"\nmodel.base = "other/model"', 9, "stages.1.model.base", "weights of the previous stage"),
         ('kind = "rl"\nname = "rl"', 9, "stages.1.name", "two stages"),
-        ('kind = "rl"\nname = "evaluate-after"', 9, "stages.1.name", "its own jobs"),
-        ('kind = "rl"\nname = "evaluate"', 9, "stages.1.name", "its own jobs"),
+        ('kind = "rl"\nname = "evaluate-after"', 9, "stages.1.name", "rlrun's own jobs"),
+        ('kind = "rl"\nname = "evaluate"', 9, "stages.1.name", "rlrun's own jobs"),
         ('kind = "rl"\ncompute.max_restarts = 9', 9, "stages.1.compute.max_restarts", "whole run"),
         ('kind = "exprot"', 8, "stages.1.kind", "did you mean `export`"),
         ('kind = "export"\ntraining.steps = 3', 9, "stages.1.training", "no effect"),
         ('kind = "sft"', 7, "stages.1.data", "--set stages.1.data=FILE"),
-        ('kind = "sft"\ndata = "demos.jsonl"\nepochs = 1\ntraining.steps = 3', 11, "stages.1.training.steps", "beside `epochs`"),
+        ('kind = "sft"\ndata = "demos.jsonl"\nepochs = 1\ntraining.steps = 3', 11, "stages.1.training.steps", "when `epochs` is set"),
     ],
 )  # fmt: skip
 def test_a_stages_fault_is_shown_once_at_its_line(config, stage, line, key, message):
@@ -120,7 +120,7 @@ def test_jobs_hand_weights_on_and_only_like_is_compared_with_like(config):
 
 def test_validating_on_the_training_rows_is_warned_of(config):
     path = config('kind = "sft"\ndata = "demos.jsonl"\nvalidation_data = "demos.jsonl"')
-    assert "validation_data: is also what is trained on" in rlrun("validate", path).stdout
+    assert "validation_data: is the same as `data`" in rlrun("validate", path).stdout
 
 
 ENDPOINT = "{engine='openai', url='http://localhost:8000/v1'}"
@@ -134,7 +134,7 @@ SEEDED = "kind='python', factory='json:JSONDecoder'"
         ([f"environment={{{SEEDED}, held_out=4}}", "evaluation.skip=4"], "leaves none of the 4"),
         (["environment={kind='sokoban', held_out=4}", "evaluation.skip=4"], "error: evaluation.skip"),
         ([f"environment={{{SEEDED}, options.seed=1}}"], "`seed` is given by the run"),
-        ([f"environment={{{SEEDED}, held_out=0.1}}"], "a share needs rows"),
+        ([f"environment={{{SEEDED}, held_out=0.1}}"], "a share of the rows"),
     ],
 )  # fmt: skip
 def test_validate_refuses_what_preflight_would_on_the_config_alone(config, overrides, refusal):

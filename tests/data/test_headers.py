@@ -2,9 +2,13 @@ import pytest
 
 from orchestrator.data.jinja import compile_template
 from orchestrator.data.rows import Row
-from orchestrator.validation.data_findings import Source, absent_columns, template_findings
-from orchestrator.validation.data_scan import Demands, scan_file
-from orchestrator.validation.data_usage import Usage
+from orchestrator.validation.row_issues import (
+    RowUsage,
+    ScannedRows,
+    absent_column_issues,
+    template_issues,
+)
+from orchestrator.validation.row_scan import RowRequirements, scan_file
 
 
 @pytest.mark.parametrize(
@@ -38,8 +42,8 @@ def test_signs_are_passed_over_only_where_that_finds_one_column():
 )
 def test_a_slip_in_a_prompt_is_answered_with_what_to_write(tmp_path, prompt, fix):
     (file := tmp_path / "rows.csv").write_text("Ticket Text,Priority (1-3)\na,1\nb,2\n")
-    demands = Demands(templates=(prompt, None))
-    usage = Usage(demands, {"prompt": ("prompt",)})
-    source = Source("train", str(file), usage, scan_file(str(file), demands))
-    findings = [*dict(absent_columns(source)).values(), *template_findings(source)]
-    assert [finding.message.endswith(fix) for finding in findings] == [True]
+    requirements = RowRequirements(templates=(prompt, None))
+    usage = RowUsage(requirements, {"prompt": ("prompt",)})
+    source = ScannedRows("train", str(file), usage, scan_file(str(file), requirements))
+    issues = [*dict(absent_column_issues(source)).values(), *template_issues(source)]
+    assert [issue.message.endswith(fix) for issue in issues] == [True]

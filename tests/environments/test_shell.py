@@ -10,13 +10,13 @@ import pytest
 import tomli_w
 
 from orchestrator.bundled import CONFIGS
-from orchestrator.config.loading import load_config
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.environments.building import build_environment
 from orchestrator.errors import InputError
 from orchestrator.records import ToolCall
 from orchestrator.sandbox.base import SandboxError
 from orchestrator.sandbox.local.backend import LocalBackend, LocalSandbox
+from orchestrator.validation.runner import load_config
 from tests.environments.shelling import ROW, SOLVE, environment_of, play, results
 from tests.integrations.collimate.server import serving
 from tests.project import write_lines

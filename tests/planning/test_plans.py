@@ -128,7 +128,7 @@ def test_every_remedy_that_is_offered_fits_and_needs_all_its_settings(path, over
 
 
 def test_where_no_setting_helps_it_says_so(path):
-    assert "no setting makes up for that" in faults(path, "compute.gpu_type=T4")[0]["message"]
+    assert "no setting saves enough" in faults(path, "compute.gpu_type=T4")[0]["message"]
 
 
 @pytest.mark.parametrize(

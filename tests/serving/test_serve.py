@@ -7,6 +7,7 @@ import pytest
 
 from orchestrator.serving import serve
 from orchestrator.serving.serve import read_serve_target
+from orchestrator.validation.runner import config_errors
 from tests.model_server import DOUBLE, HELLO, rlrun_serve, save_tool_user
 from tests.project import Project, rlrun, write_lines
 
@@ -93,7 +94,7 @@ def test_a_run_is_served_with_its_final_weights(project, overrides):
 def test_a_config_needs_only_its_model(tmp_path):
     config = tmp_path / "c.toml"
     config.write_text("[model]\nbase = 'a/b'\n[rollout]\nconcurrency = 3\nmax_staleness = 1\n")
-    served = read_serve_target(str(config), ["model.chat_template={{ x }}"]).config
+    served = read_serve_target(str(config), ["model.chat_template={{ x }}"], config_errors).config
     assert (served.model.chat_template, served.rollout.concurrency) == ("{{ x }}", 3)
 
 

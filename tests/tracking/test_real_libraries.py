@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from orchestrator.config.loading import load_config
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.tracking.trackers import tracked
+from orchestrator.validation.runner import load_config
 from tests.staged_runs import outcome, two_stages
 from tests.tracking import readback
 

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
 from orchestrator.validation import data
-from orchestrator.validation.data import survey_data, survey_run
+from orchestrator.validation.data import read_run_data
 from tests.graders.building import build_environment
 from tests.project import write_lines
 
@@ -36,10 +36,13 @@ def configure(environment=None, **sections):
     return Config(**{"model": {"base": "m"}, "environment": environments} | sections)
 
 
-def findings(environment=None, **sections):
+def issues(environment=None, **sections):
     config = configure(environment, **sections)
-    surveys, across_stages = survey_run(config, Path("config.toml"), trains=True)
-    return (*surveys[config.staged[0].name].findings, *across_stages)
+    return (*stage_data(config).issues, *read_run_data(config, Path("c.toml"), trains=True).issues)
+
+
+def stage_data(config):
+    return read_run_data(config, Path("c.toml"), trains=True).stages[config.resolved_stages[0].name]
 
 
 @pytest.mark.parametrize("kind", ["dataset", "arithmetic"])
@@ -47,21 +50,21 @@ def test_the_counts_are_those_of_a_launch(write, kind):
     config = configure({"train": write("train.jsonl", numbered(50) * 2), "system": "Be brief."})
     if kind == "arithmetic":
         config = configure({"kind": kind})
-    survey, built = survey_data(config), build_environment(config.environment[0])
-    assert survey.findings == ()
-    assert survey.rows == {
+    found, built = stage_data(config), build_environment(config.environment[0])
+    assert found.issues == []
+    assert found.rows == {
         "environment.0.train": len(built.train_tasks),
         "environment.0.eval": len(built.eval_tasks),
     }
     openings = [built.check(task).messages for task in (*built.train_tasks, *built.eval_tasks)]
     lengths = [sum(len(message["content"]) for message in each) for each in openings]
     # Generated tasks are known from a sample.
-    assert 0 <= max(lengths) - survey.longest_prompt_characters <= 2 * (kind == "arithmetic")
+    assert 0 <= max(lengths) - found.longest_prompt_characters <= 2 * (kind == "arithmetic")
 
 
 def test_a_missing_file_and_bad_jinja_are_both_reported(write):
     write("train.jsonl", numbered(2))
-    jinja, file = findings({"train": "trian.jsonl", "system": "{{ oops"})
+    jinja, file = issues({"train": "trian.jsonl", "system": "{{ oops"})
     assert (jinja.key, file.key) == ("environment.0.system", "environment.0.train")
     assert "not valid Jinja" in jinja.message
     assert file.message.endswith("trian.jsonl; did you mean `train.jsonl`?")
@@ -69,7 +72,7 @@ def test_a_missing_file_and_bad_jinja_are_both_reported(write):
 
 def test_a_column_that_no_row_has_is_reported_once_where_it_is_named(write):
     rows = [{"question": "q", "meta": {"gold": 1}}] * 9
-    found = findings(
+    found = issues(
         {
             "train": write("train.jsonl", rows),
             "eval": write("test.jsonl", rows),
@@ -92,16 +95,16 @@ def test_a_column_that_no_row_has_is_reported_once_where_it_is_named(write):
 
 
 def test_rows_without_a_prompt_point_at_the_key_to_add(write):
-    (finding,) = findings({"train": write("train.jsonl", numbered(4)), "prompt": None})
-    assert finding.key == "environment.0.prompt"
-    assert 'prompt = "{{ column }}"' in finding.message
+    (issue,) = issues({"train": write("train.jsonl", numbered(4)), "prompt": None})
+    assert issue.key == "environment.0.prompt"
+    assert 'prompt = "{{ column }}"' in issue.message
 
 
 def test_a_column_that_a_prompt_allows_for_may_be_absent(write):
     prompt = (
         "{{ question }}{% if hint is defined %}{{ hint }}{% endif %}{% if 0 %}{{ x }}{% endif %}"
     )
-    assert findings({"train": write("train.jsonl", numbered(4)), "prompt": prompt}) == ()
+    assert issues({"train": write("train.jsonl", numbered(4)), "prompt": prompt}) == ()
 
 
 PROMPT_KEYS = ("environment.0.prompt", "environment.0.system")
@@ -122,10 +125,10 @@ PROMPT_KEYS = ("environment.0.prompt", "environment.0.system")
 def test_validate_and_launch_refuse_the_same_row(tmp_path, line, message, related):
     (file := tmp_path / "test.jsonl").write_text('{"question": "q", "answer": 1}\n\n' + line)
     config = configure({"eval": file.name})
-    (finding,) = survey_data(config).findings
-    assert (finding.key, finding.file, finding.line) == ("environment.0.eval", str(file), 3)
-    assert (finding.severity, finding.related) == ("error", related)
-    assert message in finding.message
+    (issue,) = stage_data(config).issues
+    assert (issue.key, issue.file, issue.line) == ("environment.0.eval", str(file), 3)
+    assert (issue.severity, issue.related) == ("error", related)
+    assert message in issue.message
 
     def launch():
         environment = build_environment(config.environment[0])
@@ -135,11 +138,11 @@ def test_validate_and_launch_refuse_the_same_row(tmp_path, line, message, relate
         launch()
 
 
-def test_the_first_faults_are_shown_and_the_rest_counted(write):
+def test_the_first_errors_are_shown_and_the_rest_counted(write):
     rows = numbered(2) + [{"question": None, "answer": 1}, {"question": "q"}] * 10
-    *shown, rest = findings({"train": write("train.jsonl", rows)})
-    assert [finding.line for finding in shown] == [3, 4, 5, 6, 7]
-    assert rest.message.startswith("15 more faults in train.jsonl")
+    *shown, rest = issues({"train": write("train.jsonl", rows)})
+    assert [issue.line for issue in shown] == [3, 4, 5, 6, 7]
+    assert rest.message.startswith("15 more errors in train.jsonl")
 
 
 def test_evaluation_prompts_that_are_trained_on_are_a_warning(write):
@@ -147,19 +150,19 @@ def test_evaluation_prompts_that_are_trained_on_are_a_warning(write):
         "train": write("train.jsonl", numbered(10)),
         "eval": write("test.jsonl", numbered(7, 20)),
     }
-    (finding,) = findings(files)
-    assert (finding.key, finding.severity) == ("environment.0.eval", "warning")
-    assert finding.message.startswith("3 of 13 evaluation prompts are also trained on")
-    assert "test.jsonl:1 is train.jsonl:8" in finding.message
-    (finding,) = findings(files | {"eval": "train.jsonl"})
-    assert "10 of 10" in finding.message
+    (issue,) = issues(files)
+    assert (issue.key, issue.severity) == ("environment.0.eval", "warning")
+    assert issue.message.startswith("3 of 13 evaluation prompts are also trained on")
+    assert "test.jsonl:1 is train.jsonl:8" in issue.message
+    (issue,) = issues(files | {"eval": "train.jsonl"})
+    assert "10 of 10" in issue.message
 
 
 def test_a_prompt_overlaps_however_it_was_saved(write):
     train = write("train.jsonl", [{"question": "un caf\u00e9", "answer": 1}])
     test = write("test.jsonl", [{"question": " un\u00a0cafe\u0301 ", "answer": 1}])
-    (finding,) = findings({"train": train, "eval": test})
-    assert finding.message.startswith("1 of 1 evaluation prompts is also")
+    (issue,) = issues({"train": train, "eval": test})
+    assert issue.message.startswith("1 of 1 evaluation prompts is also")
 
 
 def test_only_the_evaluated_tasks_can_overlap(write):
@@ -167,7 +170,7 @@ def test_only_the_evaluated_tasks_can_overlap(write):
         "train": write("train.jsonl", numbered(5, 9)),
         "eval": write("test.jsonl", numbered(9)),
     }
-    assert findings(files, evaluation={"instances": 5}) == ()
+    assert issues(files, evaluation={"instances": 5}) == ()
 
 
 @pytest.mark.parametrize(
@@ -179,15 +182,15 @@ def test_only_the_evaluated_tasks_can_overlap(write):
 )
 def test_asking_for_more_tasks_than_there_are_is_a_warning(write, environment, evaluation, key):
     train = {"train": write("train.jsonl", numbered(10))}
-    (finding,) = findings(train | environment, evaluation=evaluation)
-    assert (finding.key, finding.severity) == (key, "warning")
-    assert "set it to 5 or less" in finding.message
+    (issue,) = issues(train | environment, evaluation=evaluation)
+    assert (issue.key, issue.severity) == (key, "warning")
+    assert "set it to 5 or less" in issue.message
 
 
 def test_one_prompt_can_not_be_split(write):
-    found = findings({"train": write("train.jsonl", numbered(1) * 3)})
-    (finding,) = (each for each in found if each.severity == "error")
-    assert "none can be held out" in finding.message
+    found = issues({"train": write("train.jsonl", numbered(1) * 3)})
+    (issue,) = (each for each in found if each.severity == "error")
+    assert "none can be held out" in issue.message
 
 
 def test_a_named_set_inherits_from_the_first_environment(write):
@@ -197,12 +200,12 @@ def test_a_named_set_inherits_from_the_first_environment(write):
         {"name": "b", "data": other, "prompt": "{{ problem }}", "instances": 2},
     ]
     config = configure({"train": write("train.jsonl", numbered(4))}, evaluation={"sets": sets})
-    survey = survey_data(config)
-    inherited, too_few = survey.findings
+    found = stage_data(config)
+    inherited, too_few = found.issues
     assert inherited.key == "environment.0.prompt"
     assert {"evaluation.sets.0.data", "evaluation.sets.0.prompt"} <= set(inherited.related)
     assert too_few.key == "evaluation.sets.1.instances"
-    assert survey.rows["evaluation.sets.1.data"] == 1
+    assert found.rows["evaluation.sets.1.data"] == 1
 
 
 def test_a_task_app_has_no_data_and_lends_no_graders(write):
@@ -211,8 +214,8 @@ def test_a_task_app_has_no_data_and_lends_no_graders(write):
         environment={"kind": "synth_task_app"},
         evaluation={"sets": [{"name": "a", "data": write("a.jsonl", [{"prompt": "p"}])}]},
     )
-    (finding,) = survey_data(config).findings
-    assert (finding.key, finding.message[:22]) == ("evaluation.sets.0", "the set has no graders")
+    (issue,) = stage_data(config).issues
+    assert (issue.key, issue.message[:22]) == ("evaluation.sets.0", "the set has no graders")
 
 
 def test_rows_for_fine_tuning_need_messages_with_a_reply(write):
@@ -224,47 +227,48 @@ def test_rows_for_fine_tuning_need_messages_with_a_reply(write):
         "data": write("a.jsonl", rows),
         "validation_data": write("b.jsonl", numbered(2)),
     }
-    survey = survey_data(configure(stages=[stage]))
-    assert [(each.key, each.line) for each in survey.findings] == [
+    found = stage_data(configure(stages=[stage]))
+    assert [(each.key, each.line) for each in found.issues] == [
         ("stages.0.data", 2), ("stages.0.data", 3), ("stages.0.data", 5), ("stages.0.validation_data", None),
     ]  # fmt: skip
-    assert (survey.rows["stages.0.data"], survey.longest_prompt_characters) == (5, None)
+    assert (found.rows["stages.0.data"], found.longest_prompt_characters) == (5, None)
 
 
 def test_what_can_not_be_checked_is_a_note(tmp_path, monkeypatch):
     (tmp_path / "test.parquet").write_bytes(b"PAR1")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    survey = survey_data(
+    found = stage_data(
         configure({"train": {"hub": "a/b", "split": "train"}, "eval": "test.parquet"})
     )
-    assert [(each.severity, each.message[:7]) for each in survey.findings] == [
-        ("note", "skipped")
-    ] * 2
-    assert survey.rows == {}
+    assert [(each.severity, each.message[:7]) for each in found.issues] == [("note", "skipped")] * 2
+    assert found.rows == {}
 
 
 def test_copies_of_a_file_are_read_once_and_a_changed_one_again(write, monkeypatch):
     reads, scan_file = [], data.scan_file
-    monkeypatch.setattr(data, "CACHE", data.Cache())
     monkeypatch.setattr(data, "scan_file", lambda *given: reads.append(1) or scan_file(*given))
-    rows = [*numbered(3), {"question": "q"}]
+    rows = [*numbered(3), {"question": "only in this test"}]
     for name in ("a.jsonl", "b.jsonl"):
-        (finding,) = findings({"train": write(name, rows)})
-        assert finding.file.endswith(name)
+        (issue,) = issues({"train": write(name, rows)})
+        assert issue.file.endswith(name)
     assert len(reads) == 1
-    assert findings({"train": write("a.jsonl", numbered(4))}) == ()
+    assert issues({"train": write("a.jsonl", numbered(4))}) == ()
 
 
-def test_a_survey_runs_no_user_code_and_imports_nothing_heavy(tmp_path, write, pytestconfig):
+def test_reading_the_data_runs_no_user_code_and_imports_nothing_heavy(
+    tmp_path, write, pytestconfig
+):
     (tmp_path / "r.py").write_text("raise SystemExit(7)")
     graders = [{"kind": "math"}, {"kind": "python", "function": "r.py:f"}]
     config = configure({"train": write("train.jsonl", numbered(4)), "graders": graders})
     program = f"""
 import sys
+from pathlib import Path
 from orchestrator.config.run import Config
 before = set(sys.modules)
-from orchestrator.checks.data import survey_data
-assert survey_data(Config.model_validate_json({config.model_dump_json(exclude_unset=True)!r})).rows
+from orchestrator.checks.data import read_run_data
+config = Config.model_validate_json({config.model_dump_json(exclude_unset=True)!r})
+assert read_run_data(config, Path("c.toml"), trains=True).stages["rl"].rows
 heavy = {{"asyncio", "regex", "jsonschema", "rich", "torch", "pyarrow", "orchestrator.graders.math"}}
 assert not heavy & (set(sys.modules) - before)
 """

@@ -30,8 +30,8 @@ def test_a_function_is_found_without_running_its_file(path, source):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("def scores(completion): ...", "has no function `score`; did you mean `scores`?"),
-        ("def outer():\n  def score(completion): ...", "has no function `score`"),
+        ("def scores(completion): ...", "has no function or class `score`; did you mean `scores`?"),
+        ("def outer():\n  def score(completion): ...", "has no function or class `score`"),
         ("def score(completions): ...", "did you mean `completion`?"),
     ],
 )

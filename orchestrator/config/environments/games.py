@@ -19,6 +19,8 @@ class GameConfig(EnvironmentConfig):
     """What getting nearer to a win pays in all, besides the 1 for winning. With 0, the mean
     reward is the solve rate."""
 
+    has_solver = True
+
     may_save_state = True
 
 

@@ -37,8 +37,8 @@ Texts = Annotated[dict[InnerPath, str], Field(max_length=MAX_FILES), AfterValida
 
 
 class ShellTask(ShellSettings):
-    task_files: Texts = {}  # noqa: RUF012 (Pydantic copies it)
-    verifier_files: Texts = {}  # noqa: RUF012
+    task_files: Texts = {}
+    verifier_files: Texts = {}
 
 
 SHELL_COLUMNS = tuple(ShellTask.model_fields)

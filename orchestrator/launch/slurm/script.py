@@ -15,6 +15,8 @@ import jinja2
 import orchestrator
 from orchestrator.bundled import TEMPLATES
 from orchestrator.config.compute import (
+    CPU_OPTIONS,
+    MEMORY_OPTIONS,
     ComputeConfig,
     GpuType,
     SbatchOption,
@@ -22,7 +24,6 @@ from orchestrator.config.compute import (
     slurm_time_seconds,
 )
 from orchestrator.config.resolved_stage import ResolvedStage
-from orchestrator.config.rules.slurm import CPU_OPTIONS, MEMORY_OPTIONS
 from orchestrator.config.run import Config
 from orchestrator.launch.slurm.downloads import uses_hub
 from orchestrator.planning.placement import gpus_per_node, place_processes, samples_in_driver

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 import tomli_w
 
-from orchestrator.config.loading import load_config
+from orchestrator.validation.runner import load_config
 from tests.configs import faults, model_folder, only_fault, plan, write
 from tests.integrations.synth.test_dialect import SOURCES, edited
 from tests.project import rlrun, write_lines

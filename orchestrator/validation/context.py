@@ -1,0 +1,82 @@
+"""A config that is being validated, and what has been read of its model, data and machine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from orchestrator.config.checks import Access, CheckContext, Purpose, requires
+from orchestrator.config.issues import Issue
+from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.config.run import Config
+from orchestrator.planning.inputs import PlanInputs
+from orchestrator.planning.model_shape import Architecture
+from orchestrator.validation.data import RunData, read_run_data
+from orchestrator.validation.model import ModelJson, read_model_json
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What a check of the whole run is given. Each input is read once, when it is first used."""
+
+    config: Config
+    path: Path
+    purpose: Purpose
+    access: Access = Access.CONFIG
+    is_on_node: bool = False
+    """Whether this process is a SLURM job, and not the command that submits one."""
+
+    @property
+    def trains(self) -> bool:
+        return self.purpose is Purpose.TRAIN
+
+    @cached_property
+    def stages(self) -> list[CheckContext]:
+        """One for each stage, after one for the evaluation of the run's own sets."""
+        contexts = [CheckContext(self.config, view, self.purpose) for view in self.config.views]
+        if Access.FILES not in self.access:
+            return contexts
+        return [replace(each, model_json=self.models[each.stage.name].values) for each in contexts]
+
+    @cached_property
+    def models(self) -> dict[str, ModelJson]:
+        may_download = Access.NETWORK in self.access
+        return {
+            view.name: read_model_json(view.settings, self.trains and view.trains, may_download)
+            for view in self.config.views
+        }
+
+    @cached_property
+    def data(self) -> RunData:
+        return read_run_data(self.config, self.path, self.trains)
+
+    @cached_property
+    def plan_inputs(self) -> PlanInputs:
+        stages = {view.name: self._plan_inputs(view) for view in self.config.views}
+        return replace(next(iter(stages.values())), stages=stages)
+
+    def _plan_inputs(self, stage: ResolvedStage) -> PlanInputs:
+        architecture = Architecture(self.models[stage.name].values)
+        data, compute = self.data.stages[stage.name], stage.settings.compute
+        inputs = PlanInputs(
+            architecture.shape,
+            architecture.context,
+            data.rows,
+            data.longest_prompt_characters,
+            data.longest_sft_row_characters,
+        )
+        # A login node says nothing about the hardware that SLURM will give the run.
+        if Access.MACHINE in self.access and (self.is_on_node or compute.executor != "slurm"):
+            from orchestrator.planning.machine import this_machine
+
+            return replace(inputs, machine=this_machine(compute))
+        return inputs
+
+
+@requires(Access.FILES)
+def check_model_and_data(run: RunContext) -> Iterator[Issue]:
+    """Reports what was found while the model's `config.json` and the rows were read."""
+    for view in run.config.views:
+        issues = (*run.models[view.name].issues, *run.data.stages[view.name].issues)
+        yield from map(view.located, issues)
+    yield from run.data.issues

@@ -1,0 +1,271 @@
+"""Checks `[compute]` and `[topology]`: the split of GPUs, the executor, and memory."""
+
+import re
+from collections.abc import Iterator
+
+from orchestrator.config.checks import Access, CheckContext, requires
+from orchestrator.config.compute import (
+    CPU_OPTIONS,
+    MEMORY_OPTIONS,
+    SbatchOption,
+    slurm_time_seconds,
+)
+from orchestrator.config.issues import Issue
+from orchestrator.config.settings import Settings
+from orchestrator.planning.inputs import GIB, GPU_GIB, PlanInputs
+from orchestrator.planning.model_shape import Architecture
+from orchestrator.validation.context import RunContext
+from orchestrator.wording import either, size
+
+TYPE, ENGINE, URL = "topology.type", "topology.engine", "topology.url"
+EXECUTOR, NODES = "compute.executor", "compute.nodes"
+GPU_COUNT, GPU_TYPE = "compute.gpu_count", "compute.gpu_type"
+TENSOR_PARALLEL = "topology.tensor_parallel"
+INFERENCE = "topology.gpus_for_inference"
+TRAINING = "topology.gpus_for_training"
+REFERENCE = "topology.gpus_for_reference"
+
+MAX_TENSOR_PARALLEL = 64
+HOST_AND_PORT = re.compile(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}")
+
+# The sbatch options that rlrun sets itself, each with the config key that controls it, if any.
+RESERVED_SBATCH_OPTIONS = {
+    "partition": "compute.slurm.partition",
+    "account": "compute.slurm.account",
+    "time": "compute.slurm.time",
+    "signal": "compute.slurm.notice_s",
+    "job-name": "name",
+    "nodes": NODES,
+    "array": "sweep.parallel",
+    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"), GPU_COUNT),
+    **dict.fromkeys(("output", "error", "input", "open-mode", "export", "export-file")),
+    **dict.fromkeys(("get-user-env", "clusters", "dependency", "kill-on-invalid-dep", "hold")),
+    **dict.fromkeys(("requeue", "no-requeue", "ntasks", "ntasks-per-node", "ntasks-per-gpu")),
+    **dict.fromkeys(("tasks-per-node", "wrap", "wait", "quiet", "test-only")),
+    **dict.fromkeys(("help", "usage", "version")),
+}
+# These replace what rlrun would request, so they must be spelled in full for it to recognize them.
+RESOURCE_OPTIONS = (*MEMORY_OPTIONS, *CPU_OPTIONS, "gres")
+GPUS_IN_GRES = re.compile(r"(?:^|,)gpu(?::[^:,]+?)??(?::(\d{1,9}))?(?=,|$)")
+
+
+def check_prerequisites(context: CheckContext) -> Iterator[Issue]:
+    """Many of these keys only work when another key has a certain value."""
+    settings = context.settings
+    compute, topology, engine = settings.compute, settings.topology, settings.topology.engine_kind
+    keys_in_use = {
+        TYPE: topology.type != "colocated",
+        URL: topology.url,
+        NODES: compute.nodes > 1,
+        INFERENCE: topology.gpus_for_inference,
+        TRAINING: topology.gpus_for_training,
+        REFERENCE: topology.gpus_for_reference,
+        TENSOR_PARALLEL: topology.tensor_parallel > 1,
+        "topology.cpu_trainers": topology.cpu_trainers > 1,
+        "topology.cpu_replicas": topology.cpu_replicas > 1,
+        "topology.cpu_reference": topology.cpu_reference,
+        "topology.vllm": topology.vllm,
+        "topology.api_key_env": topology.api_key_env,
+        "rollout.max_staleness": settings.rollout.max_staleness,
+        "compute.slurm": compute.slurm,
+        "compute.ray": compute.ray,
+    }
+    on_cpus = ("topology.cpu_trainers", "topology.cpu_replicas", "topology.cpu_reference")
+    split = (INFERENCE, TRAINING, REFERENCE, *on_cpus, "rollout.max_staleness")
+    own_servers = ("topology.cpu_replicas", INFERENCE, TENSOR_PARALLEL, "topology.vllm")
+    # The key that decides, the value that it must have, whether it has, and the keys that need it.
+    prerequisites = (
+        (TYPE, '"single_node_split" or "multi_node"', topology.type != "colocated", split),
+        (TYPE, '"multi_node"', topology.type == "multi_node", (NODES,)),
+        (GPU_COUNT, "0", not compute.gpu_count, on_cpus),
+        (ENGINE, '"vllm"', engine.has_tensor_parallel, (TENSOR_PARALLEL,)),
+        (ENGINE, '"vllm"', topology.engine == "vllm", ("topology.vllm",)),
+        (ENGINE, '"vllm" or "openai"', not engine.runs_in_driver, (URL,)),
+        (ENGINE, '"builtin" or "vllm"', not engine.is_remote, (TYPE,)),
+        (URL, "left out", not topology.url, own_servers),
+        (URL, "set", topology.url, ("topology.api_key_env",)),
+        (EXECUTOR, '"slurm"', compute.executor == "slurm", ("compute.slurm",)),
+        (EXECUTOR, '"ray"', compute.executor == "ray", ("compute.ray",)),
+    )
+    for other, value, is_met, keys in prerequisites:
+        for key in () if is_met else keys:
+            if keys_in_use[key]:
+                message = f"cannot be used unless {other} is {value}; change that, or remove this"
+                yield context.error(key, message, other)
+
+
+def check_multi_node(context: CheckContext) -> Iterator[Issue]:
+    compute = context.settings.compute
+    if context.settings.topology.type != "multi_node":
+        return
+    if compute.nodes < 2:
+        message = 'multi_node needs 2 or more; for one node, use type = "single_node_split"'
+        yield context.error(NODES, message, TYPE)
+    if compute.executor == "local":
+        message = 'the local executor has one node, and multi_node needs more; use "ray" or "slurm"'
+        yield context.error(EXECUTOR, message, TYPE)
+
+
+def check_gpu_split(context: CheckContext) -> Iterator[Issue]:
+    compute, topology = context.settings.compute, context.settings.topology
+    inference, training = topology.gpus_for_inference or 0, topology.gpus_for_training or 0
+    reference = topology.gpus_for_reference
+    used = inference + training + reference
+    wants_gpus = used or compute.gpu_count or (compute.gpu_type and compute.gpu_count is None)
+    if topology.type == "colocated" or not wants_gpus:
+        return
+    total = (compute.gpu_count or 0) * compute.nodes
+    related = (INFERENCE, TRAINING, REFERENCE, GPU_COUNT, NODES, TYPE)
+    free = total - reference
+    example = f", such as {free // 2} and {free - free // 2}" if free > 1 else ""
+    if not training or not (inference or topology.url):
+        yield context.error(
+            INFERENCE if training else TRAINING,
+            f"{topology.type} needs a GPU for each role; set gpus_for_inference and "
+            f"gpus_for_training to 1 or more{example}",
+            *related,
+        )
+    elif used != total:
+        product = f"{compute.nodes} nodes x {compute.gpu_count} = " if compute.nodes > 1 else ""
+        available = "is not set" if compute.gpu_count is None else f"is {product}{total}"
+        fixes = [f"set gpu_count = {used // compute.nodes}"] if used % compute.nodes == 0 else []
+        if free > inference:
+            fixes.append(f"set gpus_for_training = {free - inference}")
+        elif example:
+            fixes.append(f"lower gpus_for_inference and gpus_for_training{example}")
+        yield context.error(
+            INFERENCE,
+            f"the split takes {used} GPUs ({inference} for inference + {training} for "
+            f"training + {reference} for the reference), but compute.gpu_count {available}; "
+            f"{', or '.join(fixes) or 'make them agree'}",
+            *related,
+        )
+
+
+def check_ray_address(run: RunContext) -> Iterator[Issue]:
+    ray = run.config.compute.ray
+    if ray and ray.address not in (None, "auto") and not HOST_AND_PORT.fullmatch(str(ray.address)):
+        message = (
+            'must be "auto" or the head\'s host and port, such as "10.0.0.1:6379", and rlrun must '
+            "run on one of the cluster's nodes; Ray Client and the job server are not supported"
+        )
+        yield Issue("compute.ray.address", message, "warning", blocks_launch=True)
+
+
+def check_slurm(context: CheckContext) -> Iterator[Issue]:
+    compute = context.settings.compute
+    if not (slurm := compute.slurm):
+        return
+    for number, text in enumerate(slurm.directives):
+        if conflict := _directive_conflict(SbatchOption.read(text), compute.gpu_count):
+            yield context.error(f"compute.slurm.directives.{number}", conflict)
+    limit_s = slurm_time_seconds(slurm.time) if slurm.time else None
+    if slurm.notice_s and limit_s and slurm.notice_s >= limit_s:
+        message = f"uses up the job's whole time limit of {limit_s} s; lower it, or raise `time`"
+        yield context.error("compute.slurm.notice_s", message, "compute.slurm.time")
+
+
+def _directive_conflict(option: SbatchOption, gpus: int | None) -> str | None:
+    if option.name == "gres" and gpus is not None:
+        asked = sum(int(count or 1) for count in GPUS_IN_GRES.findall(option.value or ""))
+        if asked != gpus:
+            return f"requests {asked} GPUs a node, but compute.gpu_count is {gpus}; make them agree"
+    if option.name in RESOURCE_OPTIONS:
+        return None
+    # sbatch also accepts a prefix of an option's name.
+    known = (*RESERVED_SBATCH_OPTIONS, *RESOURCE_OPTIONS)
+    meant = next((each for each in known if each.startswith(option.name)), None)
+    if meant is None:
+        return None
+    if meant in RESOURCE_OPTIONS:
+        return f"is short for --{meant}; write it in full"
+    key = RESERVED_SBATCH_OPTIONS[meant]
+    fix = f"set {key}" if key else "remove it"
+    return f"--{meant} clashes with how rlrun submits its jobs; {fix}"
+
+
+@requires(Access.FILES)
+def check_tensor_parallel(context: CheckContext) -> Iterator[Issue]:
+    settings, architecture = context.settings, Architecture(context.model_json)
+    degree = settings.topology.tensor_parallel
+    if settings.topology.url:
+        return
+    if reasons := list(_why_not_parallel(degree, settings, architecture)):
+        usable = either(_tensor_parallel_sizes(settings, architecture))
+        message = f"{degree} {', and '.join(reasons)}; {usable} would work"
+        yield context.error(TENSOR_PARALLEL, message, INFERENCE, GPU_COUNT, TYPE)
+
+
+def _tensor_parallel_sizes(settings: Settings, architecture: Architecture) -> tuple[int, ...]:
+    sizes = range(1, MAX_TENSOR_PARALLEL + 1)
+    return tuple(each for each in sizes if not any(_why_not_parallel(each, settings, architecture)))
+
+
+def _why_not_parallel(degree: int, settings: Settings, architecture: Architecture) -> Iterator[str]:
+    gpus, heads, kv_heads = settings.inference_gpus, architecture.heads, architecture.kv_heads
+    per_node = settings.compute.gpu_count or gpus
+    if degree > max(per_node, 1):
+        yield f"is more than the GPUs of one node ({per_node})"
+    elif gpus % degree:
+        yield f"does not divide the {gpus} inference GPUs"
+    # Key/value heads are either divided among the GPUs or replicated evenly across them.
+    if heads and kv_heads and (heads % degree or (kv_heads % degree and degree % kv_heads)):
+        yield f"cannot split the model's {heads} attention heads and {kv_heads} key/value heads"
+
+
+@requires(Access.FILES)
+def check_memory(run: RunContext) -> Iterator[Issue]:
+    """`validate` does not look at this machine, so it checks only a GPU that the config names."""
+    for context in run.stages:
+        settings, inputs = context.settings, run.plan_inputs.stages[context.stage.name]
+        knows_device = Access.MACHINE in run.access or settings.compute.gpu_type
+        if inputs.shape and knows_device and (context.trains or settings.set_names):
+            yield from map(context.stage.located, _memory_issues(context, inputs))
+
+
+def _memory_issues(context: CheckContext, inputs: PlanInputs) -> Iterator[Issue]:
+    """Never an error, since the figure is an estimate."""
+    from orchestrator.planning.memory import Workload, estimate_memory, suggest_settings
+
+    settings = context.settings
+    workload = Workload.of(context.stage, inputs, context.trains)
+    if workload is None:
+        return
+    device, gpu_type = workload.device, settings.compute.gpu_type
+    if device.capacity is None:
+        if device.is_gpu:
+            fix = f'add its size to the name, as in "{device.name} 48GB"'
+            reason = f"this GPU is not known; {fix}" if gpu_type else "name a GPU"
+            yield context.note(GPU_TYPE, f"skipped the check of memory: {reason}")
+        return
+    worst = max(estimate_memory(workload), key=lambda memory: memory.peak_bytes)
+    if worst.fits:
+        return
+    sizes = _tensor_parallel_sizes(settings, Architecture(context.model_json))
+    options = [
+        " ".join(f"--set {key}={str(value).lower()}" for key, value in each.items())
+        for each in suggest_settings(workload, sizes)
+    ]
+    fix = f"it would fit with {', or with '.join(options)}"
+    if not options:
+        larger = (name for name, gib in GPU_GIB.items() if gib * GIB >= worst.peak_bytes)
+        more = "more GPUs" + next((f", a GPU such as {name}" for name in larger), "")
+        needed = more if device.is_gpu else "more memory"
+        fix = f"no setting saves enough, so it takes {needed} or a smaller model"
+    yield context.warning(
+        GPU_TYPE if gpu_type and device.is_gpu else "model.base",
+        f"{'the run' if worst.role == 'all' else worst.role} needs an estimated "
+        f"{size(worst.peak_bytes)} of memory, which does not fit in the {size(device.capacity)} "
+        f"of {device.name}; {fix}",
+        *("model", "rollout", "training", "topology", "compute"),
+    )
+
+
+RUN_CHECKS = (check_ray_address, check_memory)
+STAGE_CHECKS = (
+    check_prerequisites,
+    check_multi_node,
+    check_gpu_split,
+    check_slurm,
+    check_tensor_parallel,
+)
