@@ -1,66 +1,57 @@
 """The interfaces of a sandbox and its backend, and what all backends share."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib import resources
 from typing import Literal, Protocol
 
-MAX_OUTPUT_BYTES = 10 * 2**20
+from orchestrator.sandbox.supervision import MAX_OUTPUT_BYTES
+
 FILE_DEADLINE_S = 30.0
 PYTHON = "python"
-"""As the first word of a command, this stands for the back end's interpreter."""
+"""As the first word of a command, this stands for the backend's interpreter."""
+
+OWN_IMPORT = re.compile(r"(?m)^from orchestrator\.\S+ import (?:\([^)]*\)|.*)")
 
 ResourceLimit = Literal["time", "memory", "processes"]
-
-
-class TrustedSource(str):
-    """Python source of rlrun's own, for `-c`, which a back end may therefore compile outside."""
-
-
-class SandboxError(Exception):
-    """The sandbox failed, which says nothing about the code in it."""
-
-    def __init__(self, kind: str, message: str) -> None:
-        super().__init__(message)
-        self.kind = kind
-        """A word to count failures by."""
-
-    def __reduce__(self) -> tuple[type["SandboxError"], tuple[str, str]]:
-        return type(self), (self.kind, str(self))
-
-
-class SandboxFileError(Exception):
-    """A file can't be written or read, though the sandbox is well."""
 
 
 @dataclass(frozen=True, slots=True)
 class CommandResult:
     exit_code: int
-    """As a shell gives it: 128 and the number for a signal, 127 for no such program."""
+    """As a shell reports it: 128 plus the number of a signal, or 127 for a missing program."""
     stdout: bytes = b""
     stderr: bytes = b""
     is_truncated: bool = False
     """Whether a stream was longer than `MAX_OUTPUT_BYTES`, and so lost its beginning."""
     exceeded: ResourceLimit | None = None
-    """The limit for which it was killed. One that only makes a call fail is not named here."""
+    """The limit at which it was killed. A limit that only makes a system call fail is not named."""
 
 
 class Sandbox(ABC):
-    """Files last as long as it does, and processes as long as their command. It runs one
-    command at a time, in its scratch folder."""
+    """Runs one command at a time, in its scratch folder.
+
+    Files last as long as the sandbox, and processes only as long as their command.
+    """
 
     @abstractmethod
     async def exec(
         self, command: Sequence[str], timeout_s: float, stdin: bytes = b""
     ) -> CommandResult:
-        """The command reads `stdin` and then its end. No other process in the sandbox is left
-        with a copy. Whatever the command does, this returns; `SandboxError` is for the rest."""
+        """Runs a command. No other process in the sandbox can read its `stdin`.
+
+        Whatever the command does, this returns a result. It raises `SandboxError` only if the
+        sandbox itself fails.
+        """
 
     @abstractmethod
     async def close(self) -> None:
-        """Ends every process and drops every file. It may be called twice."""
+        """Kills every process and deletes every file. It may be called twice."""
 
-    # Through commands, so that a link that the code left behind can't lead outside.
+    # Files go through commands, so that a symbolic link cannot lead outside the sandbox.
 
     async def write_file(self, path: str, content: bytes) -> None:
         script = 'case "$1" in */*) mkdir -p -- "${1%/*}/";; esac && exec cat > "$1"'
@@ -82,16 +73,36 @@ class Sandbox(ABC):
 
 class SandboxBackend(Protocol):
     async def start(self) -> None:
-        """Raises `InputError`, with the remedy, if it can't work here."""
+        """Raises `InputError`, saying how to fix it, if the backend cannot work here."""
 
     async def open(self) -> Sandbox: ...
 
     async def close(self) -> None:
-        """Also ends the sandboxes that are still open."""
+        """Also closes the sandboxes that are still open."""
 
     @property
     def caveats(self) -> Sequence[str]:
-        """After `start`: what it can't enforce here, as sentences."""
+        """Warnings about the limits that it cannot enforce here. Known after `start`."""
+
+
+class SandboxError(Exception):
+    """The sandbox itself failed. This says nothing about the code that ran in it."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+        """A short label by which `rlrun burst` counts failures."""
+
+    def __reduce__(self) -> tuple[type["SandboxError"], tuple[str, str]]:
+        return type(self), (self.kind, str(self))
+
+
+class SandboxFileError(Exception):
+    """A file cannot be written or read, although the sandbox works."""
+
+
+class TrustedSource(str):
+    """rlrun's own Python source, for `python -c`. A backend may compile it outside the sandbox."""
 
 
 def last_line(output: bytes) -> str:
@@ -99,7 +110,7 @@ def last_line(output: bytes) -> str:
 
 
 def command_environment(scratch: str) -> dict[str, str]:
-    """A verdict should not depend on the order of a set, nor on the number of cores."""
+    """Variables that keep a reward from depending on hash order or on the number of cores."""
     threads = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
     return dict.fromkeys(threads, "1") | {
         "HOME": scratch,
@@ -109,18 +120,14 @@ def command_environment(scratch: str) -> dict[str, str]:
     }
 
 
-class OutputTail:
-    """The end of a stream."""
+@cache
+def standalone_source(*modules: str) -> TrustedSource:
+    """Joins modules into one program for a sandbox, where rlrun cannot be imported.
 
-    def __init__(self) -> None:
-        self._kept = bytearray()
-        self.is_truncated = False
-
-    def add(self, chunk: bytes) -> None:
-        self._kept += chunk
-        if len(self._kept) > MAX_OUTPUT_BYTES:
-            del self._kept[:-MAX_OUTPUT_BYTES]
-            self.is_truncated = True
-
-    def __bytes__(self) -> bytes:
-        return bytes(self._kept)
+    The modules then share one namespace, so their imports of each other are dropped.
+    """
+    texts = []
+    for module in modules:
+        package, _, name = module.rpartition(".")
+        texts.append(resources.files(package).joinpath(f"{name}.py").read_text("utf-8"))
+    return TrustedSource(OWN_IMPORT.sub("", "\n".join(texts)))

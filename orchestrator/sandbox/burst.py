@@ -1,4 +1,4 @@
-"""Measures a back end: many sandboxes are each created, given one command and closed."""
+"""`rlrun burst`: measures how fast a backend creates a sandbox, runs a command and closes it."""
 
 import asyncio
 import time
@@ -46,7 +46,7 @@ class BurstResult:
 
     @property
     def lifecycles_per_s(self) -> float:
-        """Of successes, since failing is often quicker."""
+        """Counts only successes, since failing is often quicker."""
         return len(self.successes) / self.elapsed_s
 
     def count_failure(self, kind: str, example: str) -> None:
@@ -56,15 +56,15 @@ class BurstResult:
 async def run_burst(
     config: SandboxConfig, n: int, code: str | None, on_progress: Callable[[BurstResult], None]
 ) -> BurstResult:
-    """Raises `InputError` if the back end can't work here."""
+    """Raises `InputError` if the backend cannot work here."""
     began, sandboxes = time.perf_counter(), SandboxPool(config)
-    burst, turns = BurstResult(config.backend, n, min(n, sandboxes.concurrency)), iter(range(n))
+    burst, remaining = BurstResult(config.backend, n, min(n, sandboxes.concurrency)), iter(range(n))
 
     async def work() -> None:
-        for _ in turns:
+        for _ in remaining:
             await _run_lifecycle(sandboxes, code, burst)
             on_progress(burst)
-            await asyncio.sleep(0)  # a back end that fails at once must not shut out Ctrl-C
+            await asyncio.sleep(0)  # a backend that fails at once must not block Ctrl-C
 
     try:
         await sandboxes.start()
@@ -91,8 +91,8 @@ async def _run_lifecycle(sandboxes: SandboxPool, code: str | None, burst: BurstR
     except Exception as error:
         burst.count_failure("internal", describe_error(error))
     else:
-        if fault := _failure_of(result, DEFAULT_OUTPUT if code is None else None):
-            burst.count_failure(*fault)
+        if failure := _failure_of(result, DEFAULT_OUTPUT if code is None else None):
+            burst.count_failure(*failure)
         else:
             closed = time.perf_counter()
             burst.successes.append(Lifecycle(created - began, ran - created, closed - ran))
@@ -110,12 +110,12 @@ def _failure_of(result: CommandResult, expected: bytes | None) -> tuple[str, str
 
 
 def percentile(ordered: Sequence[float], percent: int) -> float:
-    """By nearest rank, so it is always a value that was measured."""
+    """The nearest-rank percentile, which is always a measured value."""
     return ordered[max(0, -(-len(ordered) * percent // 100) - 1)]
 
 
 def histogram(ordered: Sequence[float], buckets: int) -> list[tuple[float, float, int]]:
-    """Each bucket's bounds and count. They are equally wide, from the least to the most."""
+    """The bounds and count of equally wide buckets, from the minimum to the maximum."""
     least, width = ordered[0], (ordered[-1] - ordered[0]) / buckets
     if not width:
         return [(least, least, len(ordered))]

@@ -1,4 +1,4 @@
-"""Hands out sandboxes, and sees to it that each one is closed."""
+"""Hands out sandboxes, limits how many work at once, and makes sure that each is closed."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Protocol
 
+from orchestrator.config.registry import load_kind
 from orchestrator.config.sandbox import IMAGE_KEYS, SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import expected_wait
@@ -16,17 +17,23 @@ from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxBackend, Sa
 
 log = logging.getLogger(__name__)
 
+BACKENDS = {
+    "local": "orchestrator.sandbox.local.backend:LocalBackend",
+    "container": "orchestrator.sandbox.container:ContainerBackend",
+    "collimate": "orchestrator.integrations.collimate.backend:CollimateBackend",
+    "subprocess": "orchestrator.sandbox.subprocess:SubprocessBackend",
+}
 START_DEADLINE_S = 600.0
 OPEN_DEADLINE_S = 120.0
 REMOTE_CONCURRENCY = 24
 
 
 class SandboxNodes(Protocol):
-    """Where sandboxes run."""
+    """The machines on which sandboxes run."""
 
     @property
     def sandbox_cores(self) -> Sequence[int]:
-        """Of each node."""
+        """The number of cores on each node."""
 
     def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> SandboxBackend: ...
 
@@ -41,29 +48,28 @@ class LocalSandboxNodes:
 
 
 class SandboxPool:
-    """Each image has a back end of its own, which starts when it is first needed. Without an
-    image, the config's is meant."""
+    """Starts one backend for each image, when it is first needed. The default is the config's."""
 
     def __init__(
         self, config: SandboxConfig, hidden: Sequence[Path] = (), nodes: SandboxNodes | None = None
     ) -> None:
         self._config, self._hidden = config.model_copy(deep=True), hidden
         self._nodes = nodes or LocalSandboxNodes()
-        self.backend, each = config.backend, self._nodes.sandbox_cores
+        self.backend, cores = config.backend, self._nodes.sandbox_cores
         # Local sandboxes don't count time spent waiting for a core, so a few more do no harm.
-        usual = {"collimate": REMOTE_CONCURRENCY, "local": sum(each) + 2 * len(each)}
-        self.concurrency = config.concurrency or usual.get(config.backend) or sum(each)
+        defaults = {"collimate": REMOTE_CONCURRENCY, "local": sum(cores) + 2 * len(cores)}
+        self.concurrency = config.concurrency or defaults.get(config.backend) or sum(cores)
         self._slots = asyncio.Semaphore(self.concurrency)
         self._backends: dict[str | None, SandboxBackend] = {}
         self._starting: dict[str | None, asyncio.Task[None]] = {}
         self._caveats: set[str] = set()
 
     def expect_imports(self, modules: Sequence[str]) -> None:
-        """Before the start: a back end that can will import them once, for all sandboxes."""
+        """Asks the backend to import modules once for all sandboxes. Call it before `start`."""
         self._config.preload += modules
 
     async def start(self, image: str | None = None) -> None:
-        """Raises `InputError` if the back end can't work here, or lacks the image."""
+        """Raises `InputError` if the backend cannot work here, or lacks the image."""
         if image not in self._starting:
             own = {IMAGE_KEYS[self.backend]: image} if image else {}
             backend = self._nodes.sandbox_backend(self._config.model_copy(update=own), self._hidden)
@@ -73,15 +79,17 @@ class SandboxPool:
 
     @asynccontextmanager
     async def fresh(self, image: str | None = None) -> AsyncIterator[Sandbox]:
-        """It holds a slot from start to end."""
+        """A new sandbox that holds one of the pool's slots until it is closed."""
         await self.start(image)
         async with holding_slot(self._slots), _opened(self._backends[image]) as sandbox:
             yield sandbox
 
     @asynccontextmanager
     async def lasting(self, image: str | None = None) -> AsyncIterator[Sandbox]:
-        """It holds a slot only while it opens or runs a command, so its user may wait for others
-        who need one, as the episodes of a wave do."""
+        """A new sandbox that holds a slot only while it opens or runs a command.
+
+        Episodes that run in lockstep wait for each other, and would deadlock if each held a slot.
+        """
         await self.start(image)
         async with AsyncExitStack() as stack:
             async with holding_slot(self._slots):
@@ -146,30 +154,15 @@ async def _open(backend: SandboxBackend) -> Sandbox:
 
 
 async def _close_once_open(opening: asyncio.Task[Sandbox]) -> None:
-    """One that arrives after its caller was cancelled is closed too."""
+    """Also closes a sandbox that finishes opening after its caller was cancelled."""
     try:
         sandbox = await opening
     except Exception:
-        return  # the caller was told
+        return  # the caller has received this error
     await sandbox.close()
 
 
 def build_sandbox_backend(config: SandboxConfig, hidden: Sequence[Path]) -> SandboxBackend:
-    """Only the chosen one is imported."""
-    match config.backend:
-        case "local":
-            from orchestrator.sandbox.local.backend import LocalBackend
-
-            return LocalBackend(config, hidden)
-        case "container":
-            from orchestrator.sandbox.container import ContainerBackend
-
-            return ContainerBackend(config)
-        case "collimate":
-            from orchestrator.integrations.collimate.backend import CollimateBackend
-
-            return CollimateBackend(config)
-        case "subprocess":
-            from orchestrator.sandbox.subprocess import SubprocessBackend
-
-            return SubprocessBackend(config)
+    """`hidden` lists files of the host, such as task data, that a sandbox must not read."""
+    backend: SandboxBackend = load_kind(BACKENDS[config.backend])(config, hidden)
+    return backend

@@ -2,8 +2,8 @@
 
 import asyncio
 import errno
+import math
 import os
-import selectors
 import signal
 import sys
 import tempfile
@@ -20,91 +20,14 @@ from orchestrator.runtime.reaper import Reaper, kill_group, remove_folder
 from orchestrator.sandbox.base import (
     PYTHON,
     CommandResult,
-    OutputTail,
     Sandbox,
     SandboxError,
     command_environment,
 )
-
-CHUNK_BYTES = 2**16
-LARGEST_PIPE_BYTES = 2**20
-LONGEST_WAIT_S = 3600.0
-
-
-def supervise(
-    process: Popen[bytes], stdin: bytes, timeout_s: float
-) -> asyncio.Future[CommandResult]:
-    """For a group's leader with three pipes. To end it early, kill the group."""
-    threads = ThreadPoolExecutor(2)  # a shared pool would make commands queue
-    ended, ending = os.pipe()
-    threads.submit(_await_exit, process, ending)
-    result = threads.submit(_collect, process, ended, stdin, timeout_s)
-    threads.shutdown(wait=False)
-    return asyncio.wrap_future(result)
-
-
-def _await_exit(process: Popen[bytes], ending: int) -> None:
-    process.wait()
-    kill_group(process.pid)
-    os.close(ending)
-
-
-def _collect(process: Popen[bytes], ended: int, stdin: bytes, timeout_s: float) -> CommandResult:
-    assert process.stdin
-    assert process.stdout
-    assert process.stderr
-    deadline, unsent, is_late = time.monotonic() + timeout_s, memoryview(stdin), False
-    feed, stdout, stderr = process.stdin.fileno(), OutputTail(), OutputTail()
-    tails = {process.stdout.fileno(): stdout, process.stderr.fileno(): stderr}
-    with process, open(ended, "rb", buffering=0), selectors.PollSelector() as selector:
-        os.set_blocking(feed, False)
-        selector.register(feed, selectors.EVENT_WRITE)
-        for descriptor in (*tails, ended):
-            selector.register(descriptor, selectors.EVENT_READ)
-        ready: set[int] = set()
-        # The streams' ends can't be awaited, since a process that left the group may hold them.
-        while ended not in ready:
-            left = deadline - time.monotonic()
-            if left <= 0 and not is_late:
-                is_late = True
-                kill_group(process.pid)
-            wait_s = None if is_late else min(left, LONGEST_WAIT_S)
-            ready = {key.fd for key, _ in selector.select(wait_s)}
-            if ended in ready:  # output may have arrived in the course of that very poll
-                ready |= {key.fd for key, _ in selector.select(0)}
-            for descriptor in ready & tails.keys():
-                if chunk := os.read(
-                    descriptor, LARGEST_PIPE_BYTES if ended in ready else CHUNK_BYTES
-                ):
-                    tails[descriptor].add(chunk)
-                else:
-                    selector.unregister(descriptor)
-            if feed in ready and not (unsent := _send(feed, unsent)):
-                selector.unregister(feed)
-                process.stdin.close()
-    code = process.returncode
-    return CommandResult(
-        code if code >= 0 else 128 - code,
-        bytes(stdout),
-        bytes(stderr),
-        stdout.is_truncated or stderr.is_truncated,
-        "time" if is_late and code == -signal.SIGKILL else None,
-    )
-
-
-def _send(descriptor: int, data: memoryview) -> memoryview:
-    """Returns what is still to be sent."""
-    try:
-        return data[os.write(descriptor, data[:CHUNK_BYTES]) :]
-    except BlockingIOError:
-        return data
-    except BrokenPipeError:
-        return data[:0]
-
+from orchestrator.sandbox.supervision import CANNOT_EXECUTE, KILLED, CommandPipes, shell_exit_code
 
 START_DEADLINE_S = 60.0
 KILL_DEADLINE_S = 60.0
-CANNOT_EXECUTE, KILLED = 126, 137
 # The shell sets the limits and then becomes the command, which spares a threaded parent from
 # running Python after a fork. Its `read` holds the command back until the reaper knows of it.
 LAUNCH = 'read -r _ && cd "$HOME" || exit 126; unset OLDPWD; {{ {limits}; }} 2>&-; exec "$@"'
@@ -112,7 +35,7 @@ SHOW_LIMITS = "from resource import *; print(getrlimit(RLIMIT_FSIZE)[0], getrlim
 
 
 class SubprocessBackend:
-    def __init__(self, config: SandboxConfig) -> None:
+    def __init__(self, config: SandboxConfig, hidden: Sequence[Path] = ()) -> None:
         self._config = config
         self._reaper: Reaper | None = None
         self._folder = Path()
@@ -158,7 +81,10 @@ class SubprocessBackend:
             await asyncio.to_thread(reaper.close)
 
     async def _choose_limits(self) -> bool:
-        """Shells differ in the unit of a file's size, and macOS refuses a limit on memory."""
+        """Returns whether memory is limited, which macOS refuses.
+
+        Shells differ in the unit of `ulimit -f`, so this measures it.
+        """
         memory = f"ulimit -c 0; ulimit -v {self._config.memory_mb * 1024}"
         self._limits = f"{memory}; ulimit -f 1"
         sandbox = await self.open()
@@ -197,12 +123,12 @@ class SubprocessSandbox(Sandbox):
                 raise SandboxError("exec", f"no process could be started: {error}") from None
             return CommandResult(CANNOT_EXECUTE, stderr=str(error).encode())
         self._reaper.add_group(process.pid)
-        result = supervise(process, b"\n" + stdin, timeout_s)
+        result = _supervise(process, b"\n" + stdin, timeout_s)
         result.add_done_callback(lambda _: self._reaper.forget_group(process.pid))
         self._running = process.pid, result
         try:
             if not await finishes_within(result, timeout_s + KILL_DEADLINE_S):
-                # Not an error, by which code could escape its zero.
+                # Raising would give no reward, and so let the code escape a score of 0.
                 return CommandResult(KILLED, stderr=b"it could not be killed", exceeded="time")
         except asyncio.CancelledError:
             await clean_up(self._stop(), "a sandbox")
@@ -241,3 +167,47 @@ class SubprocessSandbox(Sandbox):
             group, result = self._running
             kill_group(group)
             await asyncio.wait([result])
+
+
+def _supervise(
+    process: Popen[bytes], stdin: bytes, timeout_s: float
+) -> asyncio.Future[CommandResult]:
+    """Waits for the leader of a process group. To end it early, kill the group.
+
+    This uses threads because a forward pass can block the event loop for seconds, and the command
+    must neither wait for that nor be charged for the time.
+    """
+    threads = ThreadPoolExecutor(2)  # a shared pool would make commands queue
+    ended, ending = os.pipe()
+    threads.submit(_await_exit, process, ending)
+    result = threads.submit(_collect, process, ended, stdin, timeout_s)
+    threads.shutdown(wait=False)
+    return asyncio.wrap_future(result)
+
+
+def _await_exit(process: Popen[bytes], ending: int) -> None:
+    process.wait()
+    kill_group(process.pid)
+    os.close(ending)
+
+
+def _collect(process: Popen[bytes], ended: int, stdin: bytes, timeout_s: float) -> CommandResult:
+    assert process.stdin
+    assert process.stdout
+    assert process.stderr
+    deadline, is_late = time.monotonic() + timeout_s, False
+    with process, open(ended, "rb", buffering=0):
+        pipes = CommandPipes(process.stdout.fileno(), process.stderr.fileno())
+        pipes.feed(process.stdin, stdin)
+        while not pipes.pump(math.inf if is_late else max(deadline - time.monotonic(), 0), ended):
+            if not is_late and time.monotonic() >= deadline:
+                is_late = True
+                kill_group(process.pid)
+        pipes.drain()
+    return CommandResult(
+        shell_exit_code(process.returncode),
+        bytes(pipes.stdout.data),
+        bytes(pipes.stderr.data),
+        pipes.is_truncated,
+        "time" if is_late and process.returncode == -signal.SIGKILL else None,
+    )

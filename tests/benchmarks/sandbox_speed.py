@@ -69,7 +69,7 @@ def compare_lifecycles(code, n, preload):
         "a second",
         lambda: lifecycles_per_s(code, 600, preload=preload),
         {
-            "the subprocess back end": lambda: lifecycles_per_s(code, n, backend="subprocess"),
+            "the subprocess backend": lambda: lifecycles_per_s(code, n, backend="subprocess"),
             "subprocess.run": lambda: bare_processes_per_s(code, n),
         },
     )

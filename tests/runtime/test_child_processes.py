@@ -86,7 +86,7 @@ def test_the_fork_server_is_replaced_when_dead_or_stalled_until_that_fails_the_r
         stalled[1].suspend()
         with monkeypatch.context() as patch:
             patch.setattr(backend, "FORK_DEADLINE_S", 0.1)
-            with pytest.raises(SandboxError, match="gave no sandbox"):
+            with pytest.raises(SandboxError, match="did not fork a sandbox"):
                 await use()
         await_end(stalled)
         assert await use() == b"1\n"
@@ -98,7 +98,7 @@ def test_the_fork_server_is_replaced_when_dead_or_stalled_until_that_fails_the_r
 
     with restarts_limited(1):
         with_pool(SandboxConfig(), scenario)
-    assert "fork server gave no sandbox within 0.1 s; restart 1 of 1" in caplog.text
+    assert "fork server did not fork a sandbox within 0.1 s; restart 1 of 1" in caplog.text
 
 
 def test_code_that_dies_in_a_sandbox_is_no_restart():

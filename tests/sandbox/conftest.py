@@ -22,7 +22,7 @@ def image(tmp_path_factory):
 
 @pytest.fixture(params=["local", "subprocess", *SLOW])
 def backend(request):
-    """The `SandboxConfig` of each back end in turn."""
+    """The `SandboxConfig` of each backend in turn."""
     if request.param.startswith("collimate"):
         from tests.integrations.collimate.server import serving
 

@@ -1,4 +1,4 @@
-"""What every back end must do."""
+"""What every backend must do."""
 
 import asyncio
 import re

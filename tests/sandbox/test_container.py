@@ -6,6 +6,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from orchestrator.config.sandbox import SandboxConfig
@@ -195,7 +196,8 @@ def test_a_client_that_dies_is_a_sandbox_error(config):
     async def scenario(sandbox):
         task = asyncio.create_task(shell(sandbox, sleeper.command))
         await soon(sleeper.count)
-        sandbox._client.kill()
+        (client,) = (each for each in psutil.Process().children() if "run" in each.cmdline())
+        client.kill()
         with pytest.raises(SandboxError, match="code -9"):
             await task
 

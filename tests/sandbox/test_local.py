@@ -180,7 +180,7 @@ def test_the_warm_interpreter_behaves_like_a_fresh_one(code):
 
 def test_without_bubblewrap_it_refuses_and_says_how_to_get_it(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(InputError, match=r"can't isolate here .*apt install bubblewrap"):
+    with pytest.raises(InputError, match=r"cannot isolate here .*apt install bubblewrap"):
         run("")
 
 

@@ -16,24 +16,26 @@ SERVER_ERRORS = frozenset({500, 502, 503, 504})
 
 @dataclass(frozen=True, slots=True)
 class CollimateApi:
+    """What differs between the API of a daemon and that of the gateway."""
+
     route: str
     template_field: str
     id_field: str
-    passing_statuses: frozenset[int]
+    transient_statuses: frozenset[int]
     unstarted_codes: frozenset[str]
     """Errors that prove that nothing ran."""
     final_codes: frozenset[str] = frozenset()
 
-    def may_pass(self, error: HttpError) -> bool:
-        """The rule for GET and DELETE, which do no harm twice."""
+    def is_transient(self, error: HttpError) -> bool:
+        """Whether to retry a GET or a DELETE, which are safe to repeat."""
         if error.kind != "status":
             return error.kind != "too_large"
-        return error.status in self.passing_statuses and error.code not in self.final_codes
+        return error.status in self.transient_statuses and error.code not in self.final_codes
 
     def never_started(self, error: HttpError) -> bool:
-        """The rule for creating and running."""
+        """Whether to retry creating a session or running a command, which must not happen twice."""
         return error.kind == "unreachable" or (
-            error.status in self.passing_statuses and error.code in self.unstarted_codes
+            error.status in self.transient_statuses and error.code in self.unstarted_codes
         )
 
 
@@ -41,14 +43,14 @@ DAEMON = CollimateApi(
     route="/v1/sessions",
     template_field="template_id",
     id_field="session_id",
-    passing_statuses=SERVER_ERRORS | {429},
+    transient_statuses=SERVER_ERRORS | {429},
     unstarted_codes=frozenset({"at_capacity", "session_bringup_failed", "draining"}),
 )
 GATEWAY = CollimateApi(
     route="/v1/sandboxes",
     template_field="template",
     id_field="id",
-    passing_statuses=SERVER_ERRORS,
+    transient_statuses=SERVER_ERRORS,
     unstarted_codes=frozenset({"at_capacity"}),
     final_codes=frozenset(
         {
@@ -64,34 +66,34 @@ GATEWAY = CollimateApi(
 
 
 class CollimateNode:
-    """Every failure is an `HttpError`."""
+    """A client of one daemon or gateway. Every failure is an `HttpError`."""
 
-    def __init__(self, url: str, dialect: CollimateApi, key: str = "") -> None:
+    def __init__(self, url: str, api: CollimateApi, key: str = "") -> None:
         self._http = HttpClient(url, CONNECTIONS, key)
-        self._dialect = dialect
+        self._api = api
         self.url = self._http.url
 
     async def health(self) -> dict[str, Any]:
-        return await self._ask("GET", "/v1/health", None, QUERY_DEADLINE_S, self._dialect.may_pass)
+        return await self._request(
+            "GET", "/v1/health", None, QUERY_DEADLINE_S, self._api.is_transient
+        )
 
     async def create(self, template: str) -> str:
-        dialect = self._dialect
-        body = {dialect.template_field: template}
-        reply = await self._ask(
-            "POST", dialect.route, body, CREATE_DEADLINE_S, dialect.never_started
-        )
-        if not isinstance(session := reply.get(dialect.id_field), str) or not session:
+        api = self._api
+        body = {api.template_field: template}
+        reply = await self._request("POST", api.route, body, CREATE_DEADLINE_S, api.never_started)
+        if not isinstance(session := reply.get(api.id_field), str) or not session:
             raise HttpError("malformed", f"{self.url} gave no id for the session that it made")
         return session
 
     async def run(self, session: str, script: str, timeout_s: int) -> tuple[int, str]:
-        """The exit code, which is -1 past the timeout, and both streams as one."""
+        """Returns the exit code, which is -1 after a timeout, and stdout and stderr combined."""
         path, body = (
             f"{self._path(session)}/exec",
             {"command": script, "timeout_seconds": timeout_s},
         )
         deadline_s = timeout_s + EXEC_MARGIN_S
-        match await self._ask("POST", path, body, deadline_s, self._dialect.never_started):
+        match await self._request("POST", path, body, deadline_s, self._api.never_started):
             case {"exit_code": int(exit_code), "stdout": str(output)}:
                 return exit_code, self._http.redact(output) if exit_code else output
         raise HttpError("malformed", f"{self.url} gave no exit code and output for a command")
@@ -99,7 +101,7 @@ class CollimateNode:
     async def delete(self, session: str) -> None:
         path = self._path(session)
         try:
-            await self._ask("DELETE", path, None, QUERY_DEADLINE_S, self._dialect.may_pass)
+            await self._request("DELETE", path, None, QUERY_DEADLINE_S, self._api.is_transient)
         except HttpError as error:
             if error.status not in (404, 410):
                 raise
@@ -108,9 +110,9 @@ class CollimateNode:
         await self._http.close()
 
     def _path(self, session: str) -> str:
-        return f"{self._dialect.route}/{quote(session, safe='')}"
+        return f"{self._api.route}/{quote(session, safe='')}"
 
-    async def _ask(
+    async def _request(
         self,
         method: str,
         path: str,

@@ -1,1 +1,1 @@
-"""The default back end: a warm Python inside bubblewrap, which forks each sandbox."""
+"""The default backend: a warm Python inside bubblewrap, which forks each sandbox."""

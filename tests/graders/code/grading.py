@@ -15,7 +15,7 @@ ADD = {
 
 
 def grades(grader, row, *replies, sandbox=None):
-    """One after another, on the same back end."""
+    """One after another, on the same backend."""
 
     async def run():
         async with running(grader, sandbox=sandbox or SandboxConfig()) as rubric:

@@ -1,4 +1,4 @@
-"""The code graders on every back end."""
+"""The code graders on every backend."""
 
 from tests.graders.code.forgeries import FORGERIES, SEARCHES, forged
 from tests.graders.code.grading import ADD, rewards

@@ -73,12 +73,12 @@ class CollimateServer(Loopback):
         if self.is_draining and operation != "delete":
             return self.error(503, "draining")
         if operation == "create":
-            return self._create(request.body)
+            return self.create_session(request.body)
         if session not in self.sessions:
             return self.error(404, "not_found" if self.gateway else "no_such_session")
         return self._exec(session, request.body) if operation == "exec" else self._delete(session)
 
-    def _create(self, body):
+    def create_session(self, body):
         if body.get("template" if self.gateway else "template_id") != TEMPLATE:
             return self.error(404, "not_found" if self.gateway else "no_template")
         session, folder = (

@@ -212,8 +212,8 @@ def test_close_deletes_what_is_left(gateway):
 
 def test_close_deletes_a_session_whose_caller_gave_up(monkeypatch):
     async def work(backend):
-        create, go_on = server._create, threading.Event()
-        monkeypatch.setattr(server, "_create", lambda body: go_on.wait(5) and create(body))
+        create, go_on = server.create_session, threading.Event()
+        monkeypatch.setattr(server, "create_session", lambda body: go_on.wait(5) and create(body))
         server.operations.clear()
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(backend.open(), 0.1)

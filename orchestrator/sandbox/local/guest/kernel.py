@@ -22,7 +22,7 @@ _CAPABILITIES_HEADER, _NO_CAPABILITIES = struct.pack("Ii", 0x20080522, 0), bytes
 
 
 def fork_into_namespaces(clone_number: int) -> int:
-    """The child is the first process of its namespaces, which `unshare` takes two forks for."""
+    """Makes the child process 1 of new namespaces. With `unshare` that would take two forks."""
     return _checked("new namespaces", _syscall(clone_number, _CLONE_FLAGS, None, None, None, None))
 
 
@@ -52,7 +52,7 @@ def receive(channel: _socket.socket) -> tuple[bytes, list[int]]:
 
 
 def allowed(name: int, value: int) -> tuple[int, int]:
-    """An rlimit of that value, or as near as this process may set."""
+    """Soft and hard rlimits of that value, or the highest that this process may set."""
     ceiling = resource.getrlimit(name)[1]
     limit = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
     return limit, limit

@@ -1,9 +1,9 @@
-"""What the host and the server agree on."""
+"""The constants and settings that the host and the fork server share."""
 
 SCRATCH = "/tmp/work"
-PRELOAD_FAILED = "can't be imported: "
+PRELOAD_FAILED = "cannot be imported: "
 READY, RUN, KILL = b"ready", b"run", b"kill"
-# Waiting for a core is not held against a command, up to this many times its time.
+# Waiting for a core does not count, until the wall-clock time is this many times the timeout.
 MAX_STRETCH = 4
 
 
