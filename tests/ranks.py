@@ -5,41 +5,60 @@ import copy
 import os
 import time
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from orchestrator.training.learner import Learner
-from orchestrator.training.scorer import Scorer
+from torch.distributed.tensor import DTensor
 
+from orchestrator.algorithms.policy_gradient import policy_gradient_step
+from orchestrator.algorithms.supervised import supervised_step, validation_loss
 from orchestrator.cluster.base import DeviceAssignment
 from orchestrator.cluster.local import LocalHost
+from orchestrator.config.run import Config
 from orchestrator.heartbeat import beat
 from orchestrator.models.loading import trained_weights
 from orchestrator.models.sharded_weights import copy_into, full_tensor
 from orchestrator.models.source import ModelSource
-from orchestrator.records import Group
-from orchestrator.rollout.demonstrations import Demonstration
 from orchestrator.training import distributed
 from orchestrator.training.ranks.group import RankGroup
 from orchestrator.training.spec import TrainerSpec
+from orchestrator.training.trainer import local_trainers
+from orchestrator.training.worker import Worker
 from tests import tiny
+from tests.trainers import CPU, data_of, in_groups, optimizer_of
 
-CPU = torch.device("cpu")
 DEADLINE_S = 120
 
 
-def recipe(model, kind="rl", settings=None, is_reference_apart=False, **sections):
+@dataclass
+class Setup:
+    kind: str
+    config: Config
+    weights: ModelSource
+    is_reference_apart: bool
+
+    @property
+    def spec(self):
+        return TrainerSpec(self.config.model, self.config.training, self.weights)
+
+    def trainers(self):
+        """On a rank, they hold that rank's shards."""
+        has_reference = self.kind == "rl" and self.config.algorithm.kl_coef
+        reference = {"reference": replace(self.spec, frozen=True)} if has_reference else {}
+        if self.is_reference_apart:
+            return local_trainers({"policy": self.spec}, CPU) | local_trainers(reference, CPU)
+        return local_trainers({"policy": self.spec, **reference}, CPU)
+
+
+def setup(model, kind="rl", settings=None, is_reference_apart=False, **sections):
     config = tiny.config(model={"base": "tiny", **(settings or {})}, **sections)
-    return TrainerSpec(
-        kind, config, config.training, ModelSource(str(model)), 0, is_reference_apart
-    )
+    return Setup(kind, config, ModelSource(str(model)), is_reference_apart)
 
 
 def groups(architecture="llama"):
-    rollouts = tiny.sampled_rollouts(tiny.model(architecture))
-    return [Group(rollouts[start : start + 4]) for start in range(0, len(rollouts), 4)]
+    return in_groups(tiny.sampled_rollouts(tiny.model(architecture)))
 
 
 @dataclass
@@ -47,7 +66,7 @@ class Started:
     ranks: RankGroup
     runner: asyncio.Runner
     logs: Path
-    losses: list = field(default_factory=list)
+    deaths: list = field(default_factory=list)
 
     def run(self, work):
         return self.runner.run(asyncio.wait_for(work, DEADLINE_S))
@@ -66,12 +85,18 @@ def pid_of(log):
 @contextmanager
 def started(logs, model, *nodes, **compute):
     """With so many ranks on each node. All nodes are this machine."""
-    losses, own = [], recipe(model, compute={"gpu_count": 0, **compute})
+    deaths, own = [], setup(model, compute={"gpu_count": 0, **compute})
     with asyncio.Runner() as runner:
-        running = Started(RankGroup("trainer", logs, losses.append), runner, logs, losses)
-        stations = [DeviceAssignment(LocalHost([]), processes=count) for count in nodes]
+        running = Started(RankGroup("trainer", logs, deaths.append), runner, logs, deaths)
+        devices = [DeviceAssignment(LocalHost([]), processes=count) for count in nodes]
         try:
-            running.run(running.ranks.start(stations, own.config.compute, partial(Learner, own)))
+            running.run(
+                running.ranks.start(
+                    devices,
+                    own.config.compute,
+                    partial(Worker, {"policy": own.spec}, seeds_steps=True),
+                )
+            )
             yield running
         finally:
             running.run(running.ranks.close())
@@ -99,23 +124,24 @@ def signal_self(_, number, on):
     distributed.all_gather(None)
 
 
-def _step(learner, own, batch, step, scores=None):
+def _step(models, own, batch, step):
+    batch, policy = copy.deepcopy(batch), models["policy"]
+    rollouts = [rollout for group in batch for rollout in group.rollouts]
     if own.kind == "rl":
-        update = learner.reinforce(copy.deepcopy(batch), batch[0], step, scores)
-        metrics = update.metrics | {f"advantage {g}.{n}": a for g, group in enumerate(update.advantages) for n, a in enumerate(group)}  # fmt: skip
+        metrics = asyncio.run(policy_gradient_step(own.config, models, batch, batch[0], step))
+        metrics |= {f"advantage {n}": rollout.advantage for n, rollout in enumerate(rollouts)}
     else:
-        rows = [Demonstration(each.segments) for group in batch for each in group.rollouts]
-        metrics = learner.imitate(rows, step) | {"validation_loss": learner.loss(rows)}
-    return {key: value for key, value in metrics.items() if value is not None and not key.endswith("_seconds")}  # fmt: skip
+        metrics = asyncio.run(supervised_step(policy, data_of(rollouts), step))
+        metrics["validation_loss"] = asyncio.run(validation_loss(policy, data_of(rollouts)))
+    return {k: v for k, v in metrics.items() if v is not None and not k.endswith("_seconds")}
 
 
 def gradients(_, own, batch):
-    """Those of each update, whole, and the metrics. The weights drift before each, the same way
-    whatever the gradient was, so that later updates are off-policy and the KL is not 0."""
-    scores = Scorer(own, CPU).score(batch) if own.is_reference_apart else None
-    learner, generator, seen = Learner(own, CPU), torch.Generator().manual_seed(0), []
-    optimizer, weights = learner._trainer.optimizer, trained_weights(learner.model).values()
-    masters, apply = list(optimizer._masters.values()), optimizer.update
+    """Returns each update's full gradient, and the metrics. The weights drift before each update,
+    independently of the gradient, so that later updates are off-policy and the KL is not 0."""
+    models, generator, seen = own.trainers(), torch.Generator().manual_seed(0), []
+    optimizer = optimizer_of(models["policy"])
+    weights, apply = trained_weights(models["policy"].local_model).values(), optimizer.update
     values = [full_tensor(each.detach()).float().clone() for each in weights]
 
     def drift():
@@ -123,6 +149,7 @@ def gradients(_, own, batch):
             copy_into(weight, value.add_(0.01 * torch.randn(value.shape, generator=generator)))
 
     def update(step):
+        masters = optimizer.masters.values()
         seen.append(torch.cat([full_tensor(each.grad).flatten() for each in masters]))
         norm = apply(step)
         drift()
@@ -130,24 +157,24 @@ def gradients(_, own, batch):
 
     drift()
     optimizer.update = update
-    metrics = _step(learner, own, batch, 1, scores)
+    metrics = _step(models, own, batch, 1)
     return torch.stack(seen) if seen else torch.zeros(0), metrics
 
 
 def numbers_held(_, own, batch):
-    """After a step: of the policy, the reference and AdamW's averages."""
-    learner = Learner(own, CPU)
-    _step(learner, own, batch, 1)
-    trainer = learner._trainer
-    averages = [each for each in trainer.optimizer.tensors().values() if each.ndim]
-    tensors = *learner.model.parameters(), *trainer._reference._model.parameters(), *averages
-    return sum(getattr(each, "_local_tensor", each).numel() for each in tensors)
+    """Counts this process's numbers after a step: the policy, the reference and AdamW's state."""
+    models = own.trainers()
+    _step(models, own, batch, 1)
+    tensors = [each for each in optimizer_of(models["policy"]).tensors().values() if each.ndim]
+    tensors += [each for model in models.values() for each in model.local_model.parameters()]
+    return sum((t.to_local() if isinstance(t, DTensor) else t).numel() for t in tensors)
 
 
 def train(_, own, batch, steps, save_to, restore_from=None, merge=False):
-    learner = Learner(own, CPU)
+    models = own.trainers()
+    policy = models["policy"]
     if restore_from:
-        learner.restore(restore_from)
-    metrics = [_step(learner, own, batch, step) for step in steps]
-    learner.save(save_to, merge=True) if merge else learner.save_checkpoint(save_to)
+        asyncio.run(policy.load(restore_from))
+    metrics = [_step(models, own, batch, step) for step in steps]
+    asyncio.run(policy.save_weights(save_to, merge=True) if merge else policy.save(save_to))
     return metrics

@@ -8,6 +8,7 @@ import torch
 
 from orchestrator.algorithms.policy_gradient import policy_gradient_step
 from orchestrator.models.source import ModelSource
+from orchestrator.records import Group
 from orchestrator.training.datum import Datum
 from orchestrator.training.spec import TrainerSpec
 from orchestrator.training.trainer import local_trainers
@@ -55,3 +56,11 @@ class Rl:
 
     def step(self, groups, step):
         return asyncio.run(policy_gradient_step(self.config, self.models, groups, groups[0], step))
+
+
+def in_groups(rollouts):
+    return [Group(rollouts[start : start + 4]) for start in range(0, len(rollouts), 4)]
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten().float() for tensor in tensors])

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from orchestrator.algorithms.losses import LossInputs, PolicyLoss
+from orchestrator.algorithms.losses import PolicyLoss
 from orchestrator.config.algorithm import PRESETS, AlgorithmConfig
-from orchestrator.training.datum import Totals
+from orchestrator.training.datum import MicroBatch, Totals
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -59,8 +59,12 @@ def trl_trainer(preset, beta, model_folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("preset", "beta", "cap"),
-    [*((preset, beta, None) for preset in PRESETS for beta in (0.0, 0.07)), ("grpo", 0.07, 2.0), ("gspo", 0.0, 2.0)],
-)  # fmt: skip
+    [
+        *((preset, beta, None) for preset in PRESETS for beta in (0.0, 0.07)),
+        ("grpo", 0.07, 2.0),
+        ("gspo", 0.0, 2.0),
+    ],
+)
 def test_loss_and_gradient_equal_trls(preset, beta, cap, tiny_model, tmp_path):
     trainer = trl_trainer(preset, beta, tiny_model, tmp_path)
     torch.manual_seed(0)
@@ -75,9 +79,14 @@ def test_loss_and_gradient_equal_trls(preset, beta, cap, tiny_model, tmp_path):
         trainer.vllm_importance_sampling_mode = "token_truncate"
         trainer.vllm_importance_sampling_clip_max = cap
 
-    objective = PolicyLoss(AlgorithmConfig(name=preset, kl_coef=beta), MAX_TOKENS, cap)
-    inputs = LossInputs(logprobs, old, reference, mask, advantages, sampled)
-    ours, clipped = objective(inputs, Totals(ROWS, int(mask.sum())))
+    loss = PolicyLoss(AlgorithmConfig(name=preset, kl_coef=beta), MAX_TOKENS, cap)
+    fields = {
+        "advantages": advantages[:, None],
+        "old_logprobs": old,
+        "reference_logprobs": reference,
+        "sampler_logprobs": sampled,
+    }
+    ours, stats = loss(MicroBatch(logprobs, mask, fields), Totals(ROWS, int(mask.sum())))
 
     trainer._get_per_token_logps_and_entropies = lambda *_, **__: (logprobs, old, None)
     ids = torch.zeros(ROWS, WIDTH, dtype=torch.long)
@@ -96,7 +105,7 @@ def test_loss_and_gradient_equal_trls(preset, beta, cap, tiny_model, tmp_path):
             "num_items_in_batch": mask.sum(),
         },
     )
-    assert 0 < clipped < mask.sum()
+    assert 0 < stats["clipped_tokens"] < mask.sum()
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(
         torch.autograd.grad(ours, logprobs),

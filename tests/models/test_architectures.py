@@ -1,12 +1,11 @@
 import pytest
 import torch
-from orchestrator.training.logprobs import score
 
-from orchestrator.algorithms.policy_gradient import sampler_logprobs
 from orchestrator.inference.builtin.decoders import cache_can_be_shared
 from orchestrator.models.families import MASKABLE_FAMILIES
 from orchestrator.training.packing import PaddedLayout, TreeLayout, micro_batches
 from tests import tiny
+from tests.trainers import data_of, score
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.6])
@@ -20,7 +19,7 @@ def test_sampler_and_trainer_agree_with_a_plain_forward_pass(architecture, tempe
             plain = tiny.plain_logprobs(
                 model, segment.prompt_token_ids, segment.response_token_ids, temperature
             )
-        assert (sampler_logprobs(rollout) - plain).abs().max() < 2e-4
+        assert (torch.tensor(segment.logprobs) - plain).abs().max() < 2e-4
         assert (trained - plain).abs().max() < 2e-4
 
 
@@ -40,7 +39,7 @@ def test_every_architecture_with_a_fast_path_is_tested():
 )
 def test_packing_is_used_only_where_it_suits(architecture, layout):
     rollouts = [tiny.rollout(tiny.PROMPTS[0], [7, 8, 9])]
-    ((chosen, _),) = micro_batches(rollouts, tiny.model(architecture), 64)
+    ((chosen, _),) = micro_batches(data_of(rollouts), tiny.model(architecture), 64)
     assert type(chosen) is layout
 
 

@@ -1,4 +1,4 @@
-"""The tuned path against `transformers`' own forward pass."""
+"""The fused path against `transformers`' own forward pass."""
 
 import asyncio
 import copy
@@ -9,16 +9,14 @@ from collections import Counter
 
 import pytest
 import torch
-from orchestrator.training.logprobs import layout_logprobs, score
 from peft import LoraConfig, get_peft_model
 
 from orchestrator.inference.builtin import fused_decoder, kv_cache
-from orchestrator.inference.builtin import fused_decoder as decoding
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.engine import EpisodeCache, SamplingParams
 from orchestrator.models.architecture import uses_fused_path
 from orchestrator.models.families import compute_path, path_with_adapters
-from orchestrator.models.fused import attention, linear, pointwise
+from orchestrator.models.fused import attention, linear
 from orchestrator.models.fused.transformer import FusedLayer
 from orchestrator.models.loading import load_model
 from orchestrator.models.source import ModelSource
@@ -29,9 +27,22 @@ from orchestrator.training.activation_checkpointing import enable_activation_che
 from orchestrator.training.packing import micro_batches
 from tests import tiny
 from tests.inference.watching import assert_exact, greedy, passes_of, tokens
+from tests.trainers import data_of, score
 
-LLAMA_3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}  # fmt: skip
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}  # fmt: skip
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+    "rope_theta": 1e4,
+}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+    "rope_theta": 1e4,
+}
 VARIANTS = {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA_3_ROPE}),
@@ -44,7 +55,7 @@ VARIANTS = {
 
 
 def build(variant):
-    """Norms, biases and adapters start at values that would hide a fault."""
+    """Norms, biases and adapters start at values that would hide a bug."""
     architecture, changes = VARIANTS[variant]
     model = tiny.model(architecture, **changes)
     if variant.startswith("lora"):
@@ -81,9 +92,15 @@ def forest(rng, count):
 
 
 def relative_error(model, reference):
-    pairs = [(a.grad, b.grad) for a, b in zip(model.parameters(), reference.parameters(), strict=True) if b.requires_grad]  # fmt: skip
+    pairs = [
+        (a.grad, b.grad)
+        for a, b in zip(model.parameters(), reference.parameters(), strict=True)
+        if b.requires_grad
+    ]
     whole = torch.cat([expected.flatten() for _, expected in pairs]).norm()
-    return max((got - expected).norm() / max(expected.norm(), 1e-2 * whole) for got, expected in pairs)  # fmt: skip
+    return max(
+        (got - expected).norm() / max(expected.norm(), 1e-2 * whole) for got, expected in pairs
+    )
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -91,14 +108,20 @@ def relative_error(model, reference):
 def test_logprobs_and_every_gradient_equal_the_plain_ones(variant, recompute):
     rng, model = random.Random(variant), build(variant)
     reference = copy.deepcopy(model)
-    rollouts = [tiny.rollout(prompt, tokens(rng.randint(1, 20), rng.randint(0, 3))) for prompt in forest(rng, 14)]  # fmt: skip
+    rollouts = [
+        tiny.rollout(prompt, tokens(rng.randint(1, 20), rng.randint(0, 3)))
+        for prompt in forest(rng, 14)
+    ]
     if recompute:
         enable_activation_checkpointing(model)
-    for layout, part in micro_batches(rollouts, model, budget=150):
-        results, loss = layout_logprobs(model, layout, rollouts[part], 0.7), 0
+    for layout, part in micro_batches(data_of(rollouts), model, budget=150):
+        lengths = [rollout.token_count for rollout in rollouts[part]]
+        results, loss = layout.logprobs(model, 0.7).split(lengths), 0
         for rollout, got in zip(rollouts[part], results, strict=True):
             (segment,), weights = rollout.segments, torch.randn(len(got))
-            plain = tiny.plain_logprobs(reference, segment.prompt_token_ids, segment.response_token_ids, 0.7)  # fmt: skip
+            plain = tiny.plain_logprobs(
+                reference, segment.prompt_token_ids, segment.response_token_ids, 0.7
+            )
             assert (got - plain).abs().max() < 1e-4
             (plain @ weights).backward()
             loss += got @ weights
@@ -106,31 +129,33 @@ def test_logprobs_and_every_gradient_equal_the_plain_ones(variant, recompute):
     assert relative_error(model, reference) < 1e-4
 
 
-def play(model, seed):
+def run_episodes(model, seed):
     """Episodes that start late, end unevenly and have their history rewritten."""
     rng, engine = random.Random(seed), BuiltinEngine(model, tiny.detokenize)
 
     async def episode(prompt, rng):
-        cache, played = rng.choice([None, EpisodeCache(), EpisodeCache()]), []
+        cache, turns = rng.choice([None, EpisodeCache(), EpisodeCache()]), []
         for _ in range(3):
             for _ in range(rng.choice([0, 0, 5])):
                 await asyncio.sleep(0)
             reply = await engine.sample(
                 ModelInput.from_tokens(prompt), greedy(rng.randint(1, 9)), "", cache
             )
-            played.append((prompt, reply))
+            turns.append((prompt, reply))
             prompt = prompt + reply.token_ids + tokens(rng.randint(0, 2))
             prompt = prompt[: rng.choice([None, None, rng.randint(1, len(prompt))])]
-        return played
+        return turns
 
     async def together():
-        return await asyncio.gather(*(episode(p, random.Random(rng.random())) for p in forest(rng, 12)))  # fmt: skip
+        return await asyncio.gather(
+            *(episode(p, random.Random(rng.random())) for p in forest(rng, 12))
+        )
 
-    return [turn for played in asyncio.run(together()) for turn in played]
+    return [turn for turns in asyncio.run(together()) for turn in turns]
 
 
-def assert_as_plain(model, played):
-    for prompt, reply in played:
+def assert_as_plain(model, turns):
+    for prompt, reply in turns:
         assert_exact(model, prompt, reply)
         logits = model(input_ids=torch.tensor([prompt + reply.token_ids])).logits
         assert logits[0, len(prompt) - 1 : -1].argmax(-1).tolist() == reply.token_ids
@@ -139,13 +164,13 @@ def assert_as_plain(model, played):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_decoding_gives_the_plain_logprobs_and_greedy_tokens(variant):
     model = build(variant)
-    assert_as_plain(model, play(model, variant))
+    assert_as_plain(model, run_episodes(model, variant))
 
 
 def test_attention_without_the_cpus_kernel_gives_the_same(monkeypatch):
-    monkeypatch.setattr(decoding, "has_flash_kernel", lambda _: False)
+    monkeypatch.setattr(fused_decoder, "has_flash_kernel", lambda _: False)
     model = build("qwen3")
-    assert_as_plain(model, play(model, 0))
+    assert_as_plain(model, run_episodes(model, 0))
 
 
 @pytest.mark.parametrize("variant", ["tied", "lora"])
@@ -154,9 +179,9 @@ def test_in_bfloat16_sampler_and_trainer_stay_close(variant):
     exact = copy.deepcopy(model)
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data if "lora" in name else parameter.data.bfloat16()
-    played = play(model, 0)
-    rollouts = [tiny.rollout(prompt, reply.token_ids) for prompt, reply in played]
-    sampled = torch.tensor([each for _, reply in played for each in reply.logprobs])
+    turns = run_episodes(model, 0)
+    rollouts = [tiny.rollout(prompt, reply.token_ids) for prompt, reply in turns]
+    sampled = torch.tensor([each for _, reply in turns for each in reply.logprobs])
     for scorer in (model, exact):
         assert (torch.cat(score(scorer, rollouts, 1.0, None)) - sampled).abs().mean() < 0.03
 
@@ -164,13 +189,15 @@ def test_in_bfloat16_sampler_and_trainer_stay_close(variant):
 @pytest.mark.slow
 def test_the_compiled_decoder_gives_the_same(monkeypatch, caplog):
     monkeypatch.setattr(fused_decoder, "COMPILED_ON", ("cpu",))
-    monkeypatch.setattr(decoding, "has_flash_kernel", lambda _: False)
+    monkeypatch.setattr(fused_decoder, "has_flash_kernel", lambda _: False)
     monkeypatch.setattr(linear, "MIN_ONEDNN_ELEMENTS", float("inf"))
     compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, backend="aot_eager", **options))  # fmt: skip
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **options: compile_(f, backend="aot_eager", **options)
+    )
     model = build("qwen3")
     for seed in range(4):  # enough for more kinds of batch than torch compiles by default
-        assert_as_plain(model, play(model, seed))
+        assert_as_plain(model, run_episodes(model, seed))
     assert "without torch.compile" not in caplog.text
 
 
@@ -180,16 +207,19 @@ def test_a_real_model_agrees_with_its_own_forward_pass(monkeypatch):
     source = ModelSource("HuggingFaceTB/SmolLM2-135M-Instruct")
     model, tokenizer = load_model(source, torch.device("cpu"), torch.float32), source.tokenizer()
     reference = copy.deepcopy(model)
-    prompts = [tokenizer.encode(f"An otter is an animal that lives by the river and {end}") for end in ("eats", "likes to play with")]  # fmt: skip
+    prompts = [
+        tokenizer.encode(f"An otter is an animal that lives by the river and {end}")
+        for end in ("eats", "likes to run_episodes with")
+    ]
     requests = [(p, SamplingParams(6 + n, temperature=n, seed=n)) for p in prompts for n in (0, 1)]
     replies = tiny.sample_together(BuiltinEngine(model, tokenizer.decode), requests)
-    played = [(prompt, reply) for (prompt, _), reply in zip(requests, replies, strict=True)]
+    turns = [(prompt, reply) for (prompt, _), reply in zip(requests, replies, strict=True)]
     with torch.no_grad():
-        assert_as_plain(reference, played[::2])
-    rollouts = [tiny.rollout(prompt, reply.token_ids) for prompt, reply in played]
-    ((layout, _),) = micro_batches(rollouts, model, None)
-    results = torch.cat(layout_logprobs(model, layout, rollouts, 1.0))
-    plain = torch.cat([tiny.plain_logprobs(reference, p, reply.token_ids) for p, reply in played])
+        assert_as_plain(reference, turns[::2])
+    rollouts = [tiny.rollout(prompt, reply.token_ids) for prompt, reply in turns]
+    ((layout, _),) = micro_batches(data_of(rollouts), model, None)
+    results = layout.logprobs(model, 1.0)
+    plain = torch.cat([tiny.plain_logprobs(reference, p, reply.token_ids) for p, reply in turns])
     sampled = torch.tensor([each for reply in replies for each in reply.logprobs])
     assert max((results - plain).abs().max(), (sampled - plain).abs().max()) < 1e-4
     for logprobs in (results, plain):
@@ -199,10 +229,10 @@ def test_a_real_model_agrees_with_its_own_forward_pass(monkeypatch):
 
 def test_decoding_goes_on_where_compiling_fails(monkeypatch, caplog):
     monkeypatch.setattr(fused_decoder, "COMPILED_ON", ("cpu",))
-    monkeypatch.setattr(fused_decoder, "_uncompilable", set())
+    monkeypatch.setattr(fused_decoder.Kernels, "uncompilable", set())
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
     model = build("llama")
-    assert_as_plain(model, play(model, 0))
+    assert_as_plain(model, run_episodes(model, 0))
     assert caplog.text.count("without torch.compile") == 3
 
 
@@ -224,7 +254,9 @@ def test_sampled_pairs_of_tokens_pass_a_chi_square_test(temperature, top_p):
         observed[pair] = count
     assert not observed[expected == 0].any()
     is_common = expected >= 5
-    cells = [torch.cat([each[is_common], each[~is_common].sum()[None]]) for each in (observed, expected)]  # fmt: skip
+    cells = [
+        torch.cat([each[is_common], each[~is_common].sum()[None]]) for each in (observed, expected)
+    ]
     statistic = ((cells[0] - cells[1]) ** 2 / cells[1].clamp(min=1e-9)).sum()
     assert len(cells[0]) > 30
     assert torch.special.gammaincc(torch.tensor((len(cells[0]) - 1) / 2), statistic / 2) > 0.001
@@ -236,7 +268,9 @@ def test_a_shared_prefix_is_computed_once_and_held_once(monkeypatch):
     advance = fused_decoder.FusedDecoder.advance
 
     def watched(self, next_tokens):
-        held.append(sum(s.buffer.shape[2] * s.buffer.shape[4] for s in (self._own, self._shared)))
+        held.append(
+            sum(s.buffer.shape[2] * s.buffer.shape[4] for s in (self.row_cache, self.prefix_cache))
+        )
         return advance(self, next_tokens)
 
     monkeypatch.setattr(fused_decoder.FusedDecoder, "advance", watched)
@@ -250,7 +284,10 @@ def test_a_group_with_a_long_prompt_is_one_pass_whose_attention_is_near_the_leas
     monkeypatch.undo()
     prompts = [tokens(3000, seed) for seed in range(2)]
     rollouts = [tiny.rollout(p, tokens(32, seed)) for p in prompts for seed in range(8)]
-    assert [part for _, part in micro_batches(rollouts, build("llama"), None)] == [slice(0, 8), slice(8, None)]  # fmt: skip
+    assert [part for _, part in micro_batches(data_of(rollouts), build("llama"), None)] == [
+        slice(0, 8),
+        slice(8, None),
+    ]
     tree = TokenTree()
     for rollout in rollouts:
         tree.add(rollout.segments[0].token_ids)
@@ -260,28 +297,31 @@ def test_a_group_with_a_long_prompt_is_one_pass_whose_attention_is_near_the_leas
 
 
 def test_the_backward_pass_keeps_no_more_than_the_plan_counts(monkeypatch):
-    kept, pack = {}, pointwise._pack
+    kept, hooks = {}, torch.autograd.graph.saved_tensors_hooks
 
-    def counting(tensor):
-        if isinstance(packed := pack(tensor), torch.Tensor):
-            kept[packed.untyped_storage().data_ptr()] = packed.untyped_storage().nbytes()
-        return packed
+    def counting_hooks(pack, unpack):
+        def counting(tensor):
+            if isinstance(packed := pack(tensor), torch.Tensor):
+                kept[packed.untyped_storage().data_ptr()] = packed.untyped_storage().nbytes()
+            return packed
 
-    monkeypatch.setattr(pointwise, "_pack", counting)
+        return hooks(counting, unpack)
+
+    monkeypatch.setattr(torch.autograd.graph, "saved_tensors_hooks", counting_hooks)
     model = build("qwen3")
     rollouts = [tiny.rollout(tokens(60), [n, *tokens(20)]) for n in range(16)]
-    ((layout, _),) = micro_batches(rollouts, model, None)
-    logprobs = layout_logprobs(model, layout, rollouts, 1.0)
+    ((layout, _),) = micro_batches(data_of(rollouts), model, None)
+    logprobs = layout.logprobs(model, 1.0)
     for parameter in model.parameters():
         kept.pop(parameter.data_ptr(), None)
     per_token = 2 * (2 * 32 + 3 * 64 + 3 * 32 + 2 * 64)
     assert logprobs[0].requires_grad
-    assert sum(kept.values()) < 1.15 * (60 + 16 * 20) * (per_token + 81) * 4
+    assert 0 < sum(kept.values()) < 1.15 * (60 + 16 * 20) * (per_token + 81) * 4
 
 
 def test_a_group_that_fits_in_a_pass_is_not_divided():
     rollouts = [tiny.rollout(tokens(30, g), [n, 7, 8]) for g in range(3) for n in range(4)]
-    parts = [part for _, part in micro_batches(rollouts, build("llama"), budget=72)]
+    parts = [part for _, part in micro_batches(data_of(rollouts), build("llama"), budget=72)]
     assert parts == [slice(0, 4), slice(4, 8), slice(8, None)]
 
 
@@ -298,15 +338,21 @@ def test_gradient_checkpointing_runs_each_layer_twice(monkeypatch):
         FusedLayer, "before_attention", lambda *given: calls.append(1) or before(*given)
     )
     enable_activation_checkpointing(model)
-    ((layout, _),) = micro_batches(rollouts := [tiny.rollout([0], [7, 8])], model, None)
-    layout_logprobs(model, layout, rollouts, 1.0)[0].sum().backward()
+    ((layout, _),) = micro_batches(data_of([tiny.rollout([0], [7, 8])]), model, None)
+    layout.logprobs(model, 1.0).sum().backward()
     assert len(calls) == 2 * model.config.num_hidden_layers
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"use_dora": True}, {"target_modules": ["lm_head"]}, {"target_modules": ["embed_tokens"]}, {"modules_to_save": ["norm"]}, {"lora_bias": True}],
-)  # fmt: skip
+    [
+        {"use_dora": True},
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"modules_to_save": ["norm"]},
+        {"lora_bias": True},
+    ],
+)
 @pytest.mark.filterwarnings("ignore")
 def test_an_unusual_adapter_takes_the_padded_path(settings):
     config = LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | settings)
@@ -316,7 +362,11 @@ def test_an_unusual_adapter_takes_the_padded_path(settings):
 @pytest.mark.parametrize(
     ("config", "targets", "path"),
     [
-        ({"model_type": "qwen2", "sliding_window": 9, "use_sliding_window": False}, ["mlp.up_proj"], "tuned"),
+        (
+            {"model_type": "qwen2", "sliding_window": 9, "use_sliding_window": False},
+            ["mlp.up_proj"],
+            "tuned",
+        ),
         ({"model_type": "qwen2", "use_sliding_window": True}, [], "padded"),
         ({"model_type": "qwen3", "layer_types": ["sliding_attention"]}, [], "padded"),
         ({"model_type": "llama", "hidden_act": "gelu"}, [], "padded"),
@@ -324,7 +374,7 @@ def test_an_unusual_adapter_takes_the_padded_path(settings):
         ({"model_type": "llama", "rope_scaling": {"type": "dynamic"}}, [], "plain"),
         ({"model_type": "mamba"}, [], "plain"),
     ],
-)  # fmt: skip
+)
 def test_a_models_config_decides_its_path(config, targets, path):
     assert path_with_adapters(compute_path(config), targets) == path
 
@@ -342,7 +392,7 @@ def test_a_model_with_other_linear_layers_takes_the_padded_path():
 
 MANY_SHAPES = """
 import resource, torch
-from orchestrator.models.tuned.products import linear
+from orchestrator.models.fused.linear import linear
 weight, peaks = torch.ones(512, 256, requires_grad=True), []
 for rows in range(400, 50, -1):
     linear(torch.ones(rows, 256, requires_grad=True), weight).sum().backward()

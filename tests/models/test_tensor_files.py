@@ -30,11 +30,15 @@ def test_the_bytes_are_those_that_safetensors_writes(tmp_path, metadata):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_weights_are_saved_as_transformers_would_and_come_back(tmp_path, monkeypatch, architecture):
     model, written = tiny.model(architecture), []
-    monkeypatch.setattr(loading, "write_tensors", lambda *a, **k: written.append(write_tensors(*a, **k)))  # fmt: skip
+    monkeypatch.setattr(
+        loading, "write_tensors", lambda *a, **k: written.append(write_tensors(*a, **k))
+    )
     save_model(model, tmp_path / "ours")
     model.save_pretrained(tmp_path / "theirs")
     assert written
-    assert files.checksums(tmp_path / "ours", "model*") == files.checksums(tmp_path / "theirs", "model*")  # fmt: skip
+    assert files.checksums(tmp_path / "ours", "model*") == files.checksums(
+        tmp_path / "theirs", "model*"
+    )
 
     other = tiny.model(architecture)
     for weight in other.parameters():

@@ -3,8 +3,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator.records import Group
-from orchestrator.training.trainer import Trainer
 from tests import tiny
+from tests.trainers import Rl
 
 WORDS, REPLY, ROLLOUTS = 20_000, 200, 4
 ALL_LOGITS = WORDS * REPLY * ROLLOUTS
@@ -20,11 +20,11 @@ class LargestFloat32(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("architecture", ["llama", "granite"], ids=["tuned", "padded"])
+@pytest.mark.parametrize("architecture", ["llama", "granite"], ids=["fused", "padded"])
 def test_a_step_never_holds_all_its_logits_in_float32(architecture):
     model = tiny.model(architecture, vocab_size=WORDS).bfloat16()
     group = Group([tiny.rollout([0], [7 + n] * REPLY, reward=n) for n in range(ROLLOUTS)])
-    trainer = Trainer(model, tiny.config(training={"micro_batch_tokens": 4096}))
+    trainer = Rl(model, tiny.config(training={"micro_batch_tokens": 4096}))
     with LargestFloat32() as largest:
         assert trainer.step([group], 1)["grad_norm"] > 0
     assert 0 < largest.elements < ALL_LOGITS / 3

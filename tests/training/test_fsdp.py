@@ -1,16 +1,21 @@
 """Several ranks learn what one process does, and write the same files."""
 
+import asyncio
 import json
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from orchestrator.config.algorithm import PRESETS
+from orchestrator.errors import InputError
+from orchestrator.plugins import load_function
 from orchestrator.records import Grade, Group
-from orchestrator.training.distributed import balance_load
+from orchestrator.training.trainer import Trainer
 from tests import ranks, tiny
+from tests.trainers import data_of
 
 LORA = {"lora": {"rank": 2}}
 BFLOAT16 = {"dtype": "bfloat16"}
@@ -37,9 +42,9 @@ def batch():
     return ranks.groups()
 
 
-def assert_same_update(team, recipe, batch, alone=None, tolerance=1e-5):
-    expected, metrics = ranks.gradients(None, alone or recipe, batch)
-    actual, team_metrics = team.call(ranks.gradients, recipe, batch)
+def assert_same_update(team, setup, batch, alone=None, tolerance=1e-5):
+    expected, metrics = ranks.gradients(None, alone or setup, batch)
+    actual, team_metrics = team.call(ranks.gradients, setup, batch)
     assert actual.shape == expected.shape
     assert (expected.norm(dim=1) > 0).all()
     assert ((actual - expected).norm(dim=1) < tolerance * expected.norm(dim=1)).all()
@@ -58,36 +63,52 @@ QUICK = {
     "grpo": {"training": SMALL_PASSES},
     "gspo, kl": {"algorithm": {"name": "gspo", **KL}},
     "lora, kl in the reward": {"settings": LORA, "algorithm": {"name": "rloo", **KL}},
-    "sft, recomputed": {"kind": "sft", "training": {"gradient_checkpointing": True, **SMALL_PASSES}},
-}  # fmt: skip
+    "sft, recomputed": {
+        "kind": "sft",
+        "training": {"gradient_checkpointing": True, **SMALL_PASSES},
+    },
+}
 WIDE = {
-    **{f"{name}, twice": {"algorithm": {"name": name}, "training": {"updates_per_step": 2, **SMALL_PASSES}} for name in PRESETS},
+    **{
+        f"{name}, twice": {
+            "algorithm": {"name": name},
+            "training": {"updates_per_step": 2, **SMALL_PASSES},
+        }
+        for name in PRESETS
+    },
     "kl in the reward": {"algorithm": {"name": "rloo", **KL}},
-    "lora, kl, recomputed": {"settings": LORA, "algorithm": KL, "training": {"gradient_checkpointing": True}},
+    "lora, kl, recomputed": {
+        "settings": LORA,
+        "algorithm": KL,
+        "training": {"gradient_checkpointing": True},
+    },
     "sft, lora": {"kind": "sft", "settings": LORA},
-    "importance weights": {"topology": {"type": "single_node_split"}, "rollout": {"max_staleness": 1}},
-}  # fmt: skip
+    "importance weights": {
+        "topology": {"type": "single_node_split"},
+        "rollout": {"max_staleness": 1},
+    },
+}
 
 
 @cases(QUICK, WIDE)
 def test_two_ranks_give_the_update_of_one(two, tiny_model, batch, options):
-    assert_same_update(two, ranks.recipe(tiny_model, **options), batch)
+    assert_same_update(two, ranks.setup(tiny_model, **options), batch)
 
 
 @slow
 @cases({}, QUICK)
 def test_three_ranks_give_it_too(three, tiny_model, batch, options):
-    assert_same_update(three, ranks.recipe(tiny_model, **options), batch)
+    assert_same_update(three, ranks.setup(tiny_model, **options), batch)
 
 
 @pytest.mark.parametrize("kind", ["rl", "sft"])
 def test_a_rank_without_tokens_or_with_fewer_passes_takes_part(two, tiny_model, batch, kind):
     pair = [Group(batch[0].rollouts[:2])]
     each_alone = {"updates_per_step": 2, "micro_batch_tokens": 1}
-    recipe = ranks.recipe(tiny_model, kind, algorithm=KL, training=each_alone)
-    assert_same_update(two, recipe, pair if kind == "rl" else [Group(pair[0].rollouts[:1])])
+    setup = ranks.setup(tiny_model, kind, algorithm=KL, training=each_alone)
+    assert_same_update(two, setup, pair if kind == "rl" else [Group(pair[0].rollouts[:1])])
     lopsided = [tiny.rollout([0], [7 + n] * (90 if n == 0 else 2), reward=n) for n in range(8)]
-    assert_same_update(two, recipe, [Group(lopsided)])
+    assert_same_update(two, setup, [Group(lopsided)])
 
 
 @pytest.mark.parametrize(
@@ -101,20 +122,20 @@ def test_a_rank_without_tokens_or_with_fewer_passes_takes_part(two, tiny_model, 
 )
 def test_tied_embeddings_and_other_architectures(two, tmp_path, batch, architecture, changes):
     model = tiny.save(tmp_path / "model", architecture, **changes)
-    recipe = ranks.recipe(model, training={"gradient_checkpointing": True})
-    assert_same_update(two, recipe, batch)
-    ranks.train(None, recipe, batch, [], tmp_path / "one")
-    two.call(ranks.train, recipe, batch, [], tmp_path / "two")
+    setup = ranks.setup(model, training={"gradient_checkpointing": True})
+    assert_same_update(two, setup, batch)
+    ranks.train(None, setup, batch, [], tmp_path / "one")
+    two.call(ranks.train, setup, batch, [], tmp_path / "two")
     assert contents(tmp_path / "two") == contents(tmp_path / "one")
 
 
 @pytest.mark.parametrize("settings", [{}, pytest.param(LORA, marks=slow)])
 def test_bfloat16_is_computed_in_and_summed_in_float32(two, tiny_model, batch, settings):
-    recipe = ranks.recipe(tiny_model, "sft", BFLOAT16 | settings, training=SMALL_PASSES)
-    assert_same_update(two, recipe, batch, tolerance=0.03)
-    gradient, _ = two.call(ranks.gradients, recipe, batch)
+    setup = ranks.setup(tiny_model, "sft", BFLOAT16 | settings, training=SMALL_PASSES)
+    assert_same_update(two, setup, batch, tolerance=0.03)
+    gradient, _ = two.call(ranks.gradients, setup, batch)
     assert (gradient != gradient.bfloat16()).float().mean() > 0.5
-    exact, _ = ranks.gradients(None, ranks.recipe(tiny_model, "sft", settings), batch)
+    exact, _ = ranks.gradients(None, ranks.setup(tiny_model, "sft", settings), batch)
     assert (gradient - exact).norm() > 1e-3 * exact.norm()
 
 
@@ -123,36 +144,45 @@ def test_bfloat16_is_computed_in_and_summed_in_float32(two, tiny_model, batch, s
     {"reward, lora": {"algorithm": {"name": "rloo", **KL}, "settings": LORA}},
 )
 def test_a_reference_apart_equals_the_one_in_the_trainer(two, tiny_model, batch, options):
-    apart, held = (ranks.recipe(tiny_model, is_reference_apart=x, **options) for x in (True, False))
+    apart, held = (ranks.setup(tiny_model, is_reference_apart=x, **options) for x in (True, False))
     failed = tiny.rollout([0], [7], reward=None)
-    batch = [Group([failed, tiny.rollout([0], [8])]), Group([failed, *batch[0].rollouts]), *batch[1:]]  # fmt: skip
+    batch = [
+        Group([failed, tiny.rollout([0], [8])]),
+        Group([failed, *batch[0].rollouts]),
+        *batch[1:],
+    ]
     assert_same_update(two, apart, batch, alone=held)
     assert torch.equal(*(ranks.gradients(None, each, batch)[0] for each in (apart, held)))
 
 
-def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(two, tiny_model, tmp_path, caplog):  # fmt: skip
+def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(
+    two, tiny_model, tmp_path, caplog
+):
     pair = [tiny.rollout([0], [7 + n] * 3, reward=n) for n in range(2)]
     pair[1].segments[0].logprobs[0] = float("nan")
-    recipe = ranks.recipe(tiny_model, **WIDE["importance weights"])
+    setup = ranks.setup(tiny_model, **WIDE["importance weights"])
     with caplog.at_level(logging.WARNING):
-        (metrics,) = two.call(ranks.train, recipe, [Group(pair)], [1], tmp_path)
+        (metrics,) = two.call(ranks.train, setup, [Group(pair)], [1], tmp_path)
     assert (metrics["skipped_updates"], metrics.get("grad_norm")) == (1, None)
     assert caplog.text.count("the gradient is not finite") == 1
     torch.testing.assert_close(tensors(tmp_path), tensors(tiny_model), rtol=0, atol=0)
 
 
 def test_a_rank_keeps_only_its_shards(two, tiny_model, batch):
-    recipe = ranks.recipe(tiny_model, algorithm=KL)
-    everything = ranks.numbers_held(None, recipe, batch)
-    assert two.call(ranks.numbers_held, recipe, batch) == everything / 2
+    setup = ranks.setup(tiny_model, algorithm=KL)
+    everything = ranks.numbers_held(None, setup, batch)
+    assert two.call(ranks.numbers_held, setup, batch) == everything / 2
 
 
 def test_a_step_without_signal_still_measures_the_gap(two, tiny_model):
     flat = ranks.groups()
     for rollout in (rollout for group in flat for rollout in group.rollouts):
         rollout.grade = Grade(1.0)
-    recipe = ranks.recipe(tiny_model)
-    (_, expected), (seen, metrics) = ranks.gradients(None, recipe, flat), two.call(ranks.gradients, recipe, flat)  # fmt: skip
+    setup = ranks.setup(tiny_model)
+    (_, expected), (seen, metrics) = (
+        ranks.gradients(None, setup, flat),
+        two.call(ranks.gradients, setup, flat),
+    )
     assert not len(seen)
     assert metrics == pytest.approx(expected, abs=1e-5)
 
@@ -177,35 +207,64 @@ def assert_same_checkpoint(actual, expected, tolerance):
 
 @pytest.mark.parametrize("settings", [{}, LORA, BFLOAT16], ids=["full", "lora", "bfloat16"])
 @pytest.mark.parametrize("others", ["one", pytest.param("three", marks=slow)])
-def test_a_checkpoint_resumes_on_any_number_of_ranks(request, two, tiny_model, tmp_path, batch, settings, others):  # fmt: skip
-    recipe = ranks.recipe(tiny_model, settings=settings, training={"learning_rate": 1e-3})
+def test_a_checkpoint_resumes_on_any_number_of_ranks(
+    request, two, tiny_model, tmp_path, batch, settings, others
+):
+    setup = ranks.setup(tiny_model, settings=settings, training={"learning_rate": 1e-3})
 
     def alone(function, *arguments):
         return function(None, *arguments)
 
     other = alone if others == "one" else request.getfixturevalue(others).call
-    two.call(ranks.train, recipe, batch, [1], tmp_path / "a")
-    other(ranks.train, recipe, batch, [], tmp_path / "copy", tmp_path / "a")
+    two.call(ranks.train, setup, batch, [1], tmp_path / "a")
+    other(ranks.train, setup, batch, [], tmp_path / "copy", tmp_path / "a")
     assert_same_checkpoint(tmp_path / "copy", tmp_path / "a", tolerance=0)
-    other(ranks.train, recipe, batch, [2], tmp_path / "b", tmp_path / "a")
-    two.call(ranks.train, recipe, batch, [3], tmp_path / "c", tmp_path / "b")
-    alone(ranks.train, recipe, batch, [1, 2, 3], tmp_path / "unbroken")
-    assert_same_checkpoint(tmp_path / "c", tmp_path / "unbroken", 0.02 if settings is BFLOAT16 else 2e-5)  # fmt: skip
+    other(ranks.train, setup, batch, [2], tmp_path / "b", tmp_path / "a")
+    two.call(ranks.train, setup, batch, [3], tmp_path / "c", tmp_path / "b")
+    alone(ranks.train, setup, batch, [1, 2, 3], tmp_path / "unbroken")
+    assert_same_checkpoint(
+        tmp_path / "c", tmp_path / "unbroken", 0.02 if settings is BFLOAT16 else 2e-5
+    )
 
 
 def test_an_adapter_is_merged_as_in_one_process(two, tiny_model, tmp_path, batch):
-    recipe = ranks.recipe(tiny_model, settings=LORA, training={"learning_rate": 1e-3})
-    ranks.train(None, recipe, batch, [1], tmp_path / "one", merge=True)
-    two.call(ranks.train, recipe, batch, [1], tmp_path / "two", merge=True)
+    setup = ranks.setup(tiny_model, settings=LORA, training={"learning_rate": 1e-3})
+    ranks.train(None, setup, batch, [1], tmp_path / "one", merge=True)
+    two.call(ranks.train, setup, batch, [1], tmp_path / "two", merge=True)
     assert_same_checkpoint(tmp_path / "two", tmp_path / "one", tolerance=1e-5)
 
 
-def test_shares_are_even_in_tokens_and_keep_a_prompt_on_one_rank_where_that_costs_little():
-    def group(prompt, *lengths):
-        return [tiny.rollout([prompt] * 10, [7] * length) for length in lengths]
+PAIR_LOSS = """
+def pair_loss(batch, totals):
+    ratios = (batch.logprobs - batch.fields["reference_logprobs"]).sum(-1)
+    chosen, rejected = ratios.view(-1, 2).T
+    margins = chosen - rejected
+    return -margins.sigmoid().log().sum() / (totals.sequences / 2), {"pairs": len(margins)}
+"""
 
-    assert balance_load(group(1, 30, 10) + group(2, 20, 21), 2) == [[2, 3], [0, 1]]
-    assert balance_load(group(1, 90, 30, 30, 30), 2) == [[0], [1, 2, 3]]
-    assert balance_load(group(1, 50, 50) + group(2, 1, 1), 2) == [[0, 2], [1, 3]]
-    assert balance_load(group(1, 5), 3) == [[0], [], []]
-    assert balance_load([], 2) == [[], []]
+
+def test_a_loss_from_a_users_file_trains_on_pairs_as_in_one_process(
+    two, tiny_model, tmp_path, batch
+):
+    """The file is loaded after the ranks have started."""
+    (tmp_path / "preferences.py").write_text(PAIR_LOSS)
+    loss = load_function(f"{tmp_path}/preferences.py:pair_loss")
+    setup, data = ranks.setup(tiny_model), data_of(r for group in batch for r in group.rollouts)
+    sharded, alone = Trainer("policy", setup.spec, two.ranks), setup.trainers()["policy"]
+
+    async def train(policy):
+        outputs = await policy.forward(data)
+        pairs = [
+            replace(datum, unit=index // 2).with_fields(reference_logprobs=output.logprobs)
+            for index, (datum, output) in enumerate(zip(data, outputs, strict=True))
+        ]
+        return [await policy.update(pairs, loss, step) for step in (1, 2)]
+
+    expected, actual = asyncio.run(train(alone)), two.run(train(sharded))
+    assert (alone.world_size, sharded.world_size) == (1, 2)
+    assert actual[1].loss < actual[0].loss == pytest.approx(0.693147)
+    for got, wanted in zip(actual, expected, strict=True):
+        assert got.stats == {"pairs": 8}
+        assert (got.loss, got.grad_norm) == pytest.approx((wanted.loss, wanted.grad_norm), rel=1e-4)
+    with pytest.raises(InputError, match="at the top level of its file"):
+        two.run(sharded.update(data, lambda *given: loss(*given), 3))

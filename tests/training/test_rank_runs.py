@@ -49,7 +49,9 @@ def assert_learned_alike(run, alone):
     for key in ("step", "reward_mean", "grad_norm", "kl"):
         expected = [line.get(key) for line in alone.metrics]
         assert [line.get(key) for line in run.metrics] == pytest.approx(expected, abs=1e-3)
-    own, expected = ([load_file(f) for f in r.path.glob("model/*.safetensors")] for r in (run, alone))  # fmt: skip
+    own, expected = (
+        [load_file(f) for f in r.path.glob("model/*.safetensors")] for r in (run, alone)
+    )
     # AdamW makes part of a step out of rounding, where the true gradient is 0.
     torch.testing.assert_close(own, expected, rtol=0, atol=5e-4)
 

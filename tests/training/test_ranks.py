@@ -1,4 +1,4 @@
-"""Whatever befalls a rank, the driver hears of it promptly, and nothing is left."""
+"""However a rank fails, the driver reports it promptly, and no process is left behind."""
 
 import asyncio
 import errno
@@ -10,13 +10,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from orchestrator.training.learner import Learner
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.launch.failures import explain_failure
 from orchestrator.progress import Progress
 from orchestrator.training.ranks import group, main
 from orchestrator.training.ranks.messages import Raised
+from orchestrator.training.worker import Worker
 from tests import ranks
 from tests.killing import wait_until
 from tests.runtime.running import await_end
@@ -41,11 +41,15 @@ def caused(error, cause):
         (RunError("a grader said: out of memory"), RunError, "a grader said"),
         (MemoryError(), RunError, "out of memory in"),
         (RuntimeError("CUDA out of memory. Tried"), RunError, "out of memory in"),
-        (caused(InputError("can't load"), RuntimeError("bad_alloc")), InputError, "out of memory in"),
+        (
+            caused(InputError("can't load"), RuntimeError("bad_alloc")),
+            InputError,
+            "out of memory in",
+        ),
         (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), RunError, "the disk is full"),
         (KeyError("x"), RunError, "rank 1 failed: KeyError: 'x'; see its.log"),
     ],
-)  # fmt: skip
+)
 def test_an_error_keeps_its_meaning(error, kind, words):
     arrived = Raised.of(error).as_error("rank 1", "its.log")
     assert type(arrived) is kind
@@ -63,7 +67,7 @@ def test_ranks_outlast_what_they_can_and_one_that_fails_alone_holds_nobody_up(tm
         team.call(ranks.work, seconds=4)
         with pytest.raises(TimeoutError):
             team.run(asyncio.wait_for(team.ranks.call(ranks.work, seconds=1), 0.1))
-        assert team.call(Learner.updates) == 0
+        assert team.call(Worker.update_count, "policy") == 0
         with pytest.raises(InputError, match="on all"):
             team.call(ranks.fail, InputError("on all"), on=[0, 1])
         for process in processes:
@@ -74,8 +78,8 @@ def test_ranks_outlast_what_they_can_and_one_that_fails_alone_holds_nobody_up(tm
             team.call(ranks.fail, MemoryError(), on=[1])
         await_end(processes)
         with pytest.raises(RunError, match="the trainer has ended"):
-            team.call(Learner.updates)
-        assert not team.losses
+            team.call(Worker.update_count, "policy")
+        assert not team.deaths
 
 
 @pytest.mark.soak
@@ -101,14 +105,14 @@ def test_a_frozen_rank_is_a_stall_and_is_named(tmp_path, tiny_model):
 @pytest.mark.soak
 def test_the_end_of_torchrun_between_calls_is_told_at_once(tmp_path, tiny_model):
     async def until_told():
-        while not team.losses:  # noqa: ASYNC110
+        while not team.deaths:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
     with ranks.started(tmp_path, tiny_model, 2) as team:
         processes = family(team, 2)
         processes[-1].kill()
         team.run(until_told())
-        assert "trainer node 0" in str(*team.losses)
+        assert "trainer node 0" in str(*team.deaths)
         await_end(processes)
 
 
@@ -122,9 +126,13 @@ def test_a_rank_takes_no_caller_without_the_key():
 
     silent = []
     with ThreadPoolExecutor() as pool:
-        accepted = pool.submit(main._accept, *place, b"the key")
+        accepted = pool.submit(main.accept_driver, *place, b"the key")
         wait_until(connect_silently)
-        refused = group._dial(*place, "another key")
-        with group._dial(*place, "the key") as driver, accepted.result() as rank, silent[0]:
+        refused = group.connect_to_rank(*place, "another key")
+        with (
+            group.connect_to_rank(*place, "the key") as driver,
+            accepted.result() as rank,
+            silent[0],
+        ):
             assert rank.getpeername() == driver.getsockname()
     assert refused is None

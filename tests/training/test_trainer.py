@@ -1,280 +1,89 @@
-import copy
-import math
+"""What a `Trainer` does with any data and any loss."""
+
+import asyncio
 
 import pytest
-import torch
 
-from orchestrator.algorithms.advantages import advantage_estimator
-from orchestrator.config.algorithm import PRESETS, OverlongPenalty
+from orchestrator.algorithms.losses import cross_entropy
 from orchestrator.config.model import LoraConfig
-from orchestrator.config.training import TrainingConfig
+from orchestrator.errors import InputError
 from orchestrator.models.loading import add_lora
-from orchestrator.records import Grade, Group, Segment
-from orchestrator.rollout.overlong_penalty import penalize_overlong
-from orchestrator.training import packing
-from orchestrator.training.optimizer import Optimizer, learning_rate
-from orchestrator.training.trainer import Trainer
+from orchestrator.records import ImageChunk, ModelInput, Segment, TokenChunk
+from orchestrator.training.datum import Datum, DatumSegment, Totals
 from tests import tiny
+from tests.trainers import trainer, trainers
 
 
-def in_groups(rollouts):
-    return [Group(rollouts[start : start + 4]) for start in range(0, len(rollouts), 4)]
+def datum(prompt, response, **fields):
+    return Datum.from_segments([Segment(prompt, response, [1] * len(response))], fields)
 
 
-def flat(tensors):
-    return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
-
-
-def gradients(groups, architecture="llama", drift=True, algorithm=None, **training):
-    """The gradient of each update. The weights drift before each, the same way whatever the
-    gradient was, so that later updates are off-policy and the KL is not 0."""
-    model = tiny.model(architecture)
-    trainer = Trainer(model, tiny.config(algorithm=algorithm or {}, training=training))
-    generator, seen = torch.Generator().manual_seed(0), []
-
-    def move():
-        for parameter in model.parameters():
-            parameter.data += drift * 0.01 * torch.randn(parameter.shape, generator=generator)
-
-    def update(step):
-        seen.append(flat(p.grad for p in model.parameters()))
-        model.zero_grad()
-        move()
-        return 1.0
-
-    move()
-    trainer.optimizer.update = update
-    metrics = trainer.step(copy.deepcopy(groups), step=1)
-    return torch.stack(seen), metrics
-
-
-def assert_same(actual, expected):
-    assert expected.norm() > 0
-    assert (actual - expected).norm() < 1e-4 * expected.norm()
-
-
-@pytest.fixture
-def groups():
-    return in_groups(tiny.sampled_rollouts(tiny.model()))
-
-
-@pytest.mark.parametrize("preset", PRESETS)
-def test_the_gradient_does_not_depend_on_the_split_or_on_packing(preset, groups, monkeypatch):
-    settings = {"algorithm": {"name": preset, "kl_coef": 0.1}, "updates_per_step": 2}
-    whole, metrics = gradients(groups, micro_batch_tokens=4096, **settings)
-    for is_tuned, longest_packable in ((True, 0), (False, math.inf), (False, 0)):
-        monkeypatch.setattr(packing, "uses_fused_path", lambda _, answer=is_tuned: answer)
-        monkeypatch.setattr(packing, "longest_packable", lambda _, n=longest_packable: n)
-        for budget in (1, 45, 4096):
-            split, split_metrics = gradients(groups, micro_batch_tokens=budget, **settings)
-            assert_same(split, whole)
-            assert split_metrics["loss"] == pytest.approx(metrics["loss"], abs=1e-5)
-
-
-@pytest.mark.parametrize("is_tuned", [True, False])
-def test_the_gradient_is_the_policy_gradient_over_sampled_tokens_only(
-    groups, monkeypatch, is_tuned
-):
-    monkeypatch.setattr(packing, "uses_fused_path", lambda _: is_tuned)
-    monkeypatch.setattr("orchestrator.training.chunked_logprobs.SOFTMAX_CHUNK_ELEMENTS", 200)
-    for member in groups[1].rollouts:  # no signal: not computed, but counted
-        member.grade = Grade(1.0)
-    groups[0].rollouts[0].grade = Grade.error("broken")  # neither computed nor counted
-    member = groups[2].rollouts[1]  # an observation, then a rewritten history
-    member.segments = [
-        Segment([0, 7], [8, 9, 10], [1, 0, 1], [0.0] * 3),
-        Segment([0], [7, 1], [1, 1], [0.0] * 2),
+def test_a_loss_gets_each_datums_fields_in_its_row_and_its_statistics_are_summed():
+    data = [
+        datum([0], [7, 8], whole=1.0, each=[0.25, 0.5], mixed=2.0),
+        datum([0], [9], whole=3.0, each=[0.75], mixed=[4.0]),
+        datum([0, 5], [7] * 9, whole=5.0, each=[1.0] * 9, mixed=6.0),
     ]
+    seen = []
 
-    model, loss = tiny.model(), 0
-    for group in groups:
-        rewards = torch.tensor(group.rewards)
-        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
-        for rollout, advantage in zip(group.scored, advantages, strict=True):
-            own = torch.cat([
-                tiny.plain_logprobs(model, s.prompt_token_ids, s.response_token_ids)[torch.tensor(s.loss_mask) == 1]
-                for s in rollout.segments
-            ])  # fmt: skip
-            loss -= advantage * own.mean() / 15
-    loss.backward()
-    assert_same(gradients(groups, drift=False)[0][0], flat(p.grad for p in model.parameters()))
+    def loss(batch, totals):
+        seen.append((batch, totals))
+        return -batch.logprobs.sum(), {"rows": len(batch.mask)}
 
-
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma3", "opt"])
-def test_gradient_checkpointing_recomputes_the_same_gradient_without_dropout(architecture, groups):
-    recomputed, _ = gradients(groups, architecture, gradient_checkpointing=True)
-    assert_same(recomputed, gradients(groups, architecture)[0])
-
-
-def test_gradient_checkpointing_runs_each_layer_twice(groups):
-    model, calls = tiny.model("granite"), []
-    model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
-    Trainer(model, tiny.config(training={"gradient_checkpointing": True})).step(groups, 1)
-    assert len(calls) == 2
-
-
-def test_a_shared_prefix_is_computed_once_and_the_budget_is_kept():
-    rollouts = [tiny.rollout([0, 5, 6], reply) for reply in ([7, 8, 1], [7, 9, 1], [10, 11, 12, 1])]
-    batches = list(packing.micro_batches(rollouts, tiny.model(), budget=6))
-    assert [rollouts[part] for _, part in batches] == [rollouts[:2], rollouts[2:]]
-
-
-@pytest.mark.parametrize(("updates", "clips"), [(1, False), (4, True)])
-def test_gspo_clips_only_with_several_updates(groups, updates, clips):
-    training = {"updates_per_step": updates, "learning_rate": 1e-2}
-    metrics = Trainer(
-        tiny.model(), tiny.config(algorithm={"name": "gspo"}, training=training)
-    ).step(groups, 1)
-    assert (metrics["clip_fraction"] > 0) == clips
-    assert metrics["logprob_gap_max"] < 1e-4
+    policy = trainer(tiny.model(), micro_batch_tokens=4)
+    before = asyncio.run(policy.forward(data))
+    result = asyncio.run(policy.update(data, loss, step=1))
+    (first, totals), _ = seen
+    assert totals == Totals(sequences=3, tokens=12)
+    assert first.mask.tolist() == [[True, True], [True, False]]
+    assert first.logprobs[1, 1] == 0
+    assert {name: values.tolist() for name, values in first.fields.items()} == {
+        "whole": [[1], [3]],
+        "each": [[0.25, 0.5], [0.75, 0]],
+        "mixed": [[2, 2], [4, 0]],
+    }
+    assert result.metrics()["rows"] == 3
+    assert result.outputs == before
+    assert result.loss == pytest.approx(-sum(sum(output.logprobs) for output in before))
+    assert asyncio.run(policy.forward(data)) != before
+    assert asyncio.run(policy.update_count()) == 1
 
 
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("preset", ["grpo", "rloo"])
-def test_kl_starts_at_zero_and_the_reference_stays_put(groups, preset, lora):
+def test_a_frozen_role_keeps_the_first_weights_and_refuses_updates(lora):
     model = add_lora(tiny.model(), LoraConfig(rank=4), None, 0) if lora else tiny.model()
-    config = tiny.config(
-        algorithm={"name": preset, "kl_coef": 0.1}, training={"learning_rate": 1e-2}
-    )
-    trainer = Trainer(model, config)
-    trainable = set(trainer.weights())
-    assert trainer.step(groups, 1)["kl"] == pytest.approx(0, abs=1e-8)
-    assert trainer.step(groups, 2)["kl"] > 1e-3
-    assert set(trainer.weights()) == trainable
-    assert all("lora" in name for name in trainable) == lora
+    models = trainers(model, tiny.config(algorithm={"kl_coef": 0.1}))
+    policy, reference, data = models["policy"], models["reference"], [datum([0], [7, 8])]
+    assert (reference.local_model is model) == lora
+    first = asyncio.run(policy.forward(data))
+    asyncio.run(policy.update(data, cross_entropy, step=1))
+    assert asyncio.run(reference.forward(data)) == first
+    assert asyncio.run(policy.forward(data)) != first
+    with pytest.raises(ValueError, match="the reference model is frozen"):
+        asyncio.run(reference.update(data, cross_entropy, step=1))
 
 
-def test_rloo_takes_the_kl_out_of_the_reward(groups):
-    model, reference = tiny.model(), tiny.model()
-    trainer = Trainer(model, tiny.config(algorithm={"name": "rloo", "kl_coef": 0.5}))
-    model.lm_head.weight.data *= 1.5
-    rewards = []
-    for member in groups[0].rollouts:
-        ids = member.segments[0].prompt_token_ids, member.segments[0].response_token_ids
-        kl = (tiny.plain_logprobs(model, *ids) - tiny.plain_logprobs(reference, *ids)).sum()
-        rewards.append(member.grade.reward - 0.5 * kl.item())
-    trainer.step(groups, 1)
-    expected = [reward - (sum(rewards) - reward) / 3 for reward in rewards]
-    assert [member.advantage for member in groups[0].rollouts] == pytest.approx(expected, abs=1e-4)
+def test_several_token_chunks_are_one_sequence_and_an_image_is_refused():
+    def with_prompt(*chunks):
+        return [Datum([DatumSegment(ModelInput(chunks), ModelInput.from_tokens([7]), [1])])]
+
+    policy, start, end = trainer(tiny.model()), TokenChunk((0, 2)), TokenChunk((3,))
+    whole = asyncio.run(policy.forward([datum([0, 2, 3], [7])]))
+    assert asyncio.run(policy.forward(with_prompt(start, end))) == whole
+    with pytest.raises(InputError, match="the trainer cannot read images"):
+        asyncio.run(policy.update(with_prompt(start, ImageChunk(b"png", 4), end), cross_entropy, 1))
+    assert asyncio.run(policy.update_count()) == 0
 
 
-@pytest.mark.parametrize(
-    ("name", "size"), [("standardized", 0.865875), ("centered", 0.5), ("leave_one_out", 0.666667)]
-)
-def test_advantages(name, size):
-    estimate = advantage_estimator(name)
-    assert estimate([1, 0, 0, 1]) == pytest.approx([size, -size, -size, size], abs=1e-6)
-    assert estimate([0.1] * 3) == [0, 0, 0]
-    assert estimate([0.1 + 0.2, 0.3]) == [0, 0]
-
-
-def test_a_failed_grade_is_left_out_of_the_baseline_and_a_lone_score_is_dropped():
-    groups = [
-        Group([tiny.rollout([0], [7 + i], reward=reward) for i, reward in enumerate(rewards)])
-        for rewards in ([1.0, None, 0.0], [None, 1.0, None])
-    ]
-    Trainer(tiny.model(), tiny.config(algorithm={"name": "dr_grpo"})).step(groups, 1)
-    assert [[r.advantage for r in g.rollouts] for g in groups] == [[0.5, None, -0.5], [None] * 3]
-
-
-@pytest.mark.parametrize("cause", ["no signal", "all masked", "not finite"])
-def test_an_update_is_skipped_and_counted(groups, cause):
-    model = tiny.model()
-    for member in (member for group in groups for member in group.rollouts):
-        member.grade = Grade(1.0) if cause == "no signal" else member.grade
-        member.stop_reason = "length"
-    if cause == "not finite":
-        model.lm_head.weight.register_hook(lambda gradient: gradient * torch.inf)
-    config = tiny.config(algorithm={"mask_truncated": cause == "all masked"})
-    metrics = Trainer(model, config).step(groups, 1)
-    assert metrics["skipped_updates"] == 1
-    assert metrics["grad_norm"] == (None if cause == "not finite" else 0)
-    assert torch.equal(flat(model.parameters()), flat(tiny.model().parameters()))
-
-
-def test_updates_smaller_than_the_rounding_of_bfloat16_add_up():
-    weight = torch.ones(4, 4, dtype=torch.bfloat16, requires_grad=True)
-    optimizer = Optimizer({"w": weight}, TrainingConfig(learning_rate=1e-3, schedule="constant"))
-    for _ in range(100):
-        weight.sum().backward()
-        optimizer.update(step=1)
-    assert weight[0, 0].item() == pytest.approx(0.9, abs=4e-3)
-
-
-@pytest.mark.parametrize(("limit", "applied"), [(1.0, 1.0), (0.0, 50.0), (80.0, 50.0)])
-def test_the_norm_is_reported_before_clipping(limit, applied):
-    weight = torch.zeros(2, requires_grad=True)
-    optimizer, norms = Optimizer({"w": weight}, TrainingConfig(max_grad_norm=limit)), []
-    optimizer._adamw.register_step_pre_hook(lambda *_: norms.append(weight.grad.norm().item()))
-    weight.grad = torch.tensor([30.0, 40.0])
-    assert optimizer.update(step=1) == pytest.approx(50)
-    assert norms == pytest.approx([applied])
-
-
-@pytest.mark.parametrize(
-    ("schedule", "expected"),
-    [
-        ("constant", [0.5, 1, 1, 1, 1]),
-        ("linear", [0.5, 1, 1, 2 / 3, 1 / 3]),
-        ("cosine", [0.5, 1, 1, 0.75, 0.25]),
-    ],
-)
-def test_warm_up_and_decay(schedule, expected):
-    config = TrainingConfig(steps=5, warmup_steps=2, learning_rate=1.0, schedule=schedule)
-    assert [learning_rate(config, step) for step in range(1, 6)] == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(("length", "reward"), [(80, 1.0), (90, 0.5), (100, 0.0)])
-def test_the_overlong_penalty(length, reward):
-    rollout = tiny.rollout([0], [7] * length, reward=1.0)
-    penalize_overlong(rollout, OverlongPenalty(buffer_tokens=20), max_new_tokens=100)
-    assert rollout.grade.reward == reward
-
-
-def test_rounding_alone_neither_clips_nor_moves_the_kl_in_bfloat16():
-    model = tiny.model(hidden_size=256).bfloat16()
-    groups = in_groups(tiny.sampled_rollouts(model))
-    algorithm = {"name": "gspo", "kl_coef": 0.1}
-    config = tiny.config(algorithm=algorithm, training={"learning_rate": 0.0})
-    metrics = Trainer(model, config).step(groups, 1)
-    assert (metrics["clip_fraction"], metrics["kl"]) == (0, 0)
-
-
-def test_off_the_tuned_path_a_packed_sequence_stays_small_whatever_the_budget():
-    rollouts = [tiny.rollout([0, n], [7] * 200) for n in range(40)]
-    assert len(list(packing.micro_batches(rollouts, tiny.model("granite"), budget=10**6))) == 2
-    ((layout, _),) = packing.micro_batches(
-        [tiny.rollout([0], [7] * 3000)], tiny.model("granite"), 10**6
-    )
-    assert type(layout) is packing.PaddedLayout
-
-
-def test_gspo_has_one_ratio_for_a_rollout_from_the_mean_over_its_sampled_tokens():
-    """Each rollout has an observation between its replies, and they differ in length."""
-    members = [tiny.rollout([0], [7] * (2 + n), reward=n) for n in range(4)]
-    for n, member in enumerate(members):
-        ids, mask = [8, 20, 21 + n, *[9] * (1 + n)], [1, 0, 0, *[1] * (1 + n)]
-        member.segments = [Segment([0, 5], ids, mask, [0.0] * len(ids))]
-    model, seen = tiny.model(), []
-    config = tiny.config(algorithm={"name": "gspo"}, training={"updates_per_step": 2})
-    trainer = Trainer(model, config)
-    surrogate = trainer._objective._surrogate
-
-    def recording(logprobs, ratio, *rest):
-        seen.append(ratio.flatten().tolist())
-        return surrogate(logprobs, ratio, *rest)
-
-    def update(step):
-        model.lm_head.weight.data.copy_(later.lm_head.weight)
-        return 1.0
-
-    later = tiny.model()
-    later.lm_head.weight.data *= 1.5
-    trainer._objective._surrogate, trainer.optimizer.update = recording, update
-    trainer.step([Group(members)], 1)
-    expected = []
-    for (segment,) in (member.segments for member in members[2:]):
-        ids = segment.prompt_token_ids, segment.response_token_ids
-        change = tiny.plain_logprobs(later, *ids) - tiny.plain_logprobs(tiny.model(), *ids)
-        expected.append(change[torch.tensor(segment.loss_mask) == 1].mean().exp().item())
-    assert seen == [[1, 1], pytest.approx(expected, rel=1e-4)]
+def test_malformed_data_are_refused():
+    with pytest.raises(ValueError, match="`advantages` has 1 values, but the datum has 2"):
+        datum([0], [7, 8]).with_fields(advantages=[1.0])
+    with pytest.raises(ValueError, match="the loss mask has 1 values, but the response has 2"):
+        Datum.from_segments([Segment([0], [7, 8], [1])])
+    with pytest.raises(ValueError, match="a prompt needs at least one token"):
+        datum([], [7])
+    policy = trainer(tiny.model())
+    with pytest.raises(ValueError, match="at least one datum"):
+        asyncio.run(policy.update([], cross_entropy, 1))
+    with pytest.raises(ValueError, match="the same fields"):
+        asyncio.run(policy.update([datum([0], [7]), datum([0], [8], x=1.0)], cross_entropy, 1))

@@ -1,0 +1,64 @@
+"""What each setting of AdamW, its clipping and its schedule does, worked out by hand."""
+
+import math
+
+import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from orchestrator.config.training import TrainingConfig
+from orchestrator.training.optimizer import Optimizer, learning_rate
+
+
+def updated(start, gradients, **settings):
+    config = TrainingConfig(learning_rate=0.1, schedule="constant", max_grad_norm=0, **settings)
+    weight = start.clone().requires_grad_()
+    optimizer = Optimizer({"w": weight}, config)
+    for gradient in gradients:
+        weight.grad = torch.full_like(weight, gradient)
+        optimizer.update(step=1)
+    return weight.item()
+
+
+@pytest.mark.parametrize(("first", "second"), [(0.5, 0.99), (0.9, 0.5)])
+def test_the_betas_say_how_long_a_gradient_is_remembered(first, second):
+    remembered = first / (1 + first) / math.sqrt(second / (1 + second))
+    weight = updated(torch.zeros(1), [1, 0], adam_beta1=first, adam_beta2=second)
+    assert weight == pytest.approx(-0.1 * (1 + remembered), rel=1e-4)
+
+
+def test_weight_decay_shrinks_matrices_only():
+    assert updated(torch.ones(1, 1), [0], weight_decay=2) == pytest.approx(0.8)
+    assert updated(torch.ones(1), [0], weight_decay=2) == updated(torch.ones(1, 1), [0]) == 1
+
+
+def test_updates_smaller_than_the_rounding_of_bfloat16_add_up():
+    weight = torch.ones(4, 4, dtype=torch.bfloat16, requires_grad=True)
+    optimizer = Optimizer({"w": weight}, TrainingConfig(learning_rate=1e-3, schedule="constant"))
+    for _ in range(100):
+        weight.sum().backward()
+        optimizer.update(step=1)
+    assert weight[0, 0].item() == pytest.approx(0.9, abs=4e-3)
+
+
+@pytest.mark.parametrize(("limit", "applied"), [(1.0, 1.0), (0.0, 50.0), (80.0, 50.0)])
+def test_the_norm_is_reported_before_clipping(limit, applied):
+    weight = torch.zeros(2, requires_grad=True)
+    optimizer, norms = Optimizer({"w": weight}, TrainingConfig(max_grad_norm=limit)), []
+    weight.grad = torch.tensor([30.0, 40.0])
+    with register_optimizer_step_pre_hook(lambda *_: norms.append(weight.grad.norm().item())):
+        assert optimizer.update(step=1) == pytest.approx(50)
+    assert norms == pytest.approx([applied])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 2 / 3, 1 / 3]),
+        ("cosine", [0.5, 1, 1, 0.75, 0.25]),
+    ],
+)
+def test_warm_up_and_decay(schedule, expected):
+    config = TrainingConfig(steps=5, warmup_steps=2, learning_rate=1.0, schedule=schedule)
+    assert [learning_rate(config, step) for step in range(1, 6)] == pytest.approx(expected)
