@@ -1,4 +1,5 @@
-"""The vocabulary that every package shares. A `Rollout` is saved field for field."""
+"""The data types that all packages share. A `Rollout` is saved field for field, so the names of its
+fields, and of theirs, are part of the run folder's format."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -17,7 +18,7 @@ class Task:
     id: str
     row: dict[str, Any]
     origin: str = ""
-    """Where a message should send the user to find this task, such as `train.jsonl:12`."""
+    """Where the user can find this task, such as `train.jsonl:12`. Messages quote it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,19 +26,19 @@ class Attempt:
     """What a grader sees of an episode."""
 
     completion: str
-    """The last reply, with its thinking."""
+    """The last reply, including its thinking."""
     messages: list[Message] = field(default_factory=list)
     token_count: int | None = None
-    """Tokens sampled in the whole episode; unknown where no model was involved."""
+    """The tokens sampled in the whole episode, or None if no model was involved."""
     group_seed: int = 0
     seed: int = 0
-    """The rollout's own."""
+    """The rollout's own seed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Grade:
     reward: float | None
-    """None after an outage, which is not a wrong answer."""
+    """None after an outage, which must not count as a wrong answer."""
     status: Literal["ok", "failed", "error"] = "ok"
     """`failed` is a failure that the reply caused, and `error` an outage."""
     detail: str = ""
@@ -52,16 +53,18 @@ class Grade:
 
     @classmethod
     def failed(cls, cause: str, traceback: str = "") -> Self:
-        """Its reward is 0 until `settle_failures` has seen the scores beside it."""
+        """Returns a failed grade. Its reward is 0 until `settle_failures` has seen the other
+        scores."""
         return cls(0.0, "failed", cause, traceback=traceback)
 
     def if_finite(self) -> "Grade":
+        """Turns a reward that is NaN or infinite into an error."""
         if self.reward is None or math.isfinite(self.reward):
             return self
         return Grade.error(f"the reward is {self.reward}")
 
     def plus(self, component: str, amount: float) -> "Grade":
-        """A reply that failed keeps its penalties, and earns nothing."""
+        """Adds a bonus or a penalty. A reply that failed gets penalties, but no bonuses."""
         if self.reward is None:
             return self
         reward = self.reward + (min(amount, 0.0) if self.status == "failed" else amount)
@@ -70,8 +73,8 @@ class Grade:
 
 
 def settle_failures(grades: Sequence[Grade]) -> list[Grade]:
-    """Gives each failed reply the lower of 0 and the lowest of these rewards. The same goes for
-    each component that it has no score on."""
+    """Gives each failed reply the lower of 0 and the lowest of these rewards. It does the same for
+    each component that the reply has no score for."""
     scored = [grade for grade in grades if grade.reward is not None]
     lowest = min([0.0, *(grade.reward or 0.0 for grade in scored)])
     floors: dict[str, float] = {}
@@ -128,7 +131,8 @@ class ModelInput:
 
 @dataclass(slots=True)
 class Segment:
-    """One unbroken context. The last three lists are equally long."""
+    """One unbroken context. The last three lists have the same length, and `loss_mask` is 1 where
+    the model sampled the token and 0 where the environment supplied it."""
 
     prompt_token_ids: list[int]
     response_token_ids: list[int] = field(default_factory=list)
@@ -146,7 +150,7 @@ class ToolCall:
     arguments: dict[str, Any] = field(default_factory=dict)
     id: str = ""
     fault: str = ""
-    """Why the call can't be read, in words for the model."""
+    """Why the call could not be parsed, worded for the model. It is empty for a valid call."""
 
     def result(self, content: str) -> Message:
         return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
@@ -157,22 +161,25 @@ class Turn:
     """One reply of the model."""
 
     text: str
-    """As it was sampled, with its thinking and its calls."""
+    """The text as sampled, including thinking and tool calls."""
     token_count: int
     finish_reason: FinishReason
     weights_version: int
     reward: float = 0.0
     tool_calls: list[ToolCall] = field(default_factory=list)
     context_start: int = 0
-    """The first of the rollout's messages that it saw, which is 0 until a conversation is reset."""
+    """The index of the first message that the model saw. It is 0 until the conversation is
+    reset."""
     info: dict[str, Any] = field(default_factory=dict)
-    """What the environment noted, as plain data."""
+    """Extra data from the environment, as JSON values."""
     snapshot: str | None = None
-    """The id of the environment's state after it."""
+    """The id of the environment's state after this turn."""
 
 
 @dataclass(slots=True)
 class Rollout:
+    """One episode on one task, with its tokens and its grade."""
+
     task_id: str
     environment: str
     sample: int
@@ -184,13 +191,13 @@ class Rollout:
     stop_reason: StopReason
     weights_version: int
     advantage: float | None = None
-    """None where the rollout was not trained on."""
+    """None if the rollout was not trained on."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     failed_operation: str | None = None
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
-        """Without its tokens, which no grader or environment sees."""
+        """Reads a saved rollout, without its tokens, which no grader or environment sees."""
         plain = ("task_id", "environment", "sample", "seed", "messages", "stop_reason")
         turns = [
             Turn(**turn | {"tool_calls": [ToolCall(**call) for call in turn.get("tool_calls", ())]})
@@ -216,8 +223,8 @@ class Rollout:
 
 
 def settle_rollouts(rollouts: Sequence[Rollout]) -> None:
-    """Settles the failures of one step or evaluation, each among those of its environment. A group
-    alone would not do: where all its replies fail, 0 may be the best reward there is."""
+    """Applies `settle_failures` to the rollouts of one step or evaluation, for each environment.
+    One group would be too few: if all its replies fail, 0 may be the best reward possible."""
     for environment in {rollout.environment for rollout in rollouts}:
         own = [rollout for rollout in rollouts if rollout.environment == environment]
         for rollout, grade in zip(own, settle_failures([each.grade for each in own]), strict=True):
@@ -226,7 +233,7 @@ def settle_rollouts(rollouts: Sequence[Rollout]) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """Rollouts of one task, which are each other's baseline."""
+    """Rollouts of one task, which serve as each other's baseline."""
 
     rollouts: list[Rollout]
 
@@ -244,5 +251,5 @@ class Group:
 
 
 def rewards_differ(rewards: list[float]) -> bool:
-    """Whether they differ by more than rounding, as 0.1 + 0.2 and 0.3 do not."""
+    """Whether the rewards differ by more than rounding error. 0.1 + 0.2 and 0.3 do not."""
     return bool(rewards) and max(rewards) - min(rewards) > 1e-12 * max(map(abs, rewards))

@@ -1,4 +1,4 @@
-"""Which fast paths suit a model that is loaded."""
+"""Inspects a loaded model to see which fast paths it supports."""
 
 import inspect
 import math
@@ -15,25 +15,25 @@ from orchestrator.models.loading import Model
 
 
 def unwrap_peft(model: Model) -> Any:
-    """Without peft's wrapper. The adapters stay in its layers."""
+    """Returns the model inside peft's wrapper. Its layers keep their adapters."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def is_maskable(model: Model) -> bool:
-    """Whether padding and packing leave each sequence's result as it would be alone."""
+    """Whether padding and packing leave each sequence's result unchanged."""
     return _path(model) != "plain"
 
 
 def uses_fused_path(model: Model) -> bool:
     if _path(model) != "tuned":
         return False
-    # Quantised layers hold their weights in forms of their own.
+    # Quantized layers store their weights in formats that the fused path cannot read.
     linears = (m for name, m in model.named_modules() if name.rpartition(".")[2] in PROJECTIONS)
     if type(unwrap_peft(model).lm_head) is not nn.Linear or not all(map(projection_of, linears)):
         return False
     if not isinstance(model, PeftModel):
         return True
-    # An adapter that was made elsewhere may hold anything.
+    # An adapter that was trained elsewhere may be of any type, and on any layer.
     adapted = (
         m for m in model.modules() if isinstance(m, BaseTunerLayer | AuxiliaryTrainingWrapper)
     )
@@ -41,7 +41,8 @@ def uses_fused_path(model: Model) -> bool:
 
 
 def longest_packable(model: Model) -> float:
-    """The longest sequence that may be packed: a custom mask replaces the sliding window."""
+    """Returns the longest sequence that may be packed. A packing mask replaces the model's sliding
+    window, so a sequence must fit within that window."""
     if not is_maskable(model):
         return 0
     return getattr(model.config, "sliding_window", None) or math.inf

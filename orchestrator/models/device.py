@@ -1,3 +1,5 @@
+"""Chooses the device, the dtype and the number of threads that a process computes with."""
+
 import torch
 import transformers
 
@@ -27,14 +29,15 @@ def choose_device(compute: ComputeConfig) -> torch.device:
 
 
 def set_up_libraries() -> int:
-    """For each process that computes. Returns its number of CPU threads."""
+    """Quiets `transformers` and limits torch's threads. Returns the number of threads."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return limit_threads()
 
 
 def limit_threads() -> int:
-    """torch counts the host's cores, even in a container that may use two of them."""
+    """By default torch starts a thread for each of the host's cores, even in a container that may
+    use only two."""
     if not requested_threads() and torch.get_num_threads() > usable_cpu_count():
         torch.set_num_threads(usable_cpu_count())
     return torch.get_num_threads()

@@ -4,16 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 ComputePath = Literal["tuned", "padded", "plain"]
+"""`tuned` is the fused forward pass, under the name that `plan.json` gives it. `padded` is the
+model's own forward pass with masks for padding and packing. `plain` assumes nothing about the
+model, and is the path of any architecture that is not listed here."""
 
 FUSED_FAMILIES = frozenset({"llama", "qwen2", "qwen3"})
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-# In these, tokens meet only in attention, which obeys the mask and the positions it is given.
-# Each is tested against the plain path.
+# In these families tokens interact only in attention, which obeys the given mask and positions.
+# The tests compare each of them with the plain path.
 MASKABLE_FAMILIES = FUSED_FAMILIES | {
     "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "mistral", "mixtral",
     "olmo2", "phi", "phi3", "qwen3_moe", "smollm3",
 }  # fmt: skip
-# These stretch their rotary positions to the longest sequence in the batch.
+# These RoPE types scale with the longest sequence in the batch.
 BATCH_DEPENDENT_ROPE = ("dynamic", "longrope")
 ROPE_KEYS = ("rope_parameters", "rope_scaling")
 
@@ -23,10 +26,11 @@ def compute_path(config: Mapping[str, Any]) -> ComputePath:
     if family not in MASKABLE_FAMILIES or any(kind in rope for kind in BATCH_DEPENDENT_ROPE):
         return "plain"
     has_window = config.get("use_sliding_window") or "sliding" in str(config.get("layer_types"))
-    is_usual = config.get("hidden_act", "silu") == "silu" and not has_window
-    return "tuned" if family in FUSED_FAMILIES and is_usual else "padded"
+    is_standard = config.get("hidden_act", "silu") == "silu" and not has_window
+    return "tuned" if family in FUSED_FAMILIES and is_standard else "padded"
 
 
 def path_with_adapters(path: ComputePath, targets: Sequence[str]) -> ComputePath:
+    """The fused path supports LoRA only on the attention and MLP projections."""
     are_projections = all(each.rpartition(".")[2] in PROJECTIONS for each in targets)
     return "padded" if path == "tuned" and not are_projections else path

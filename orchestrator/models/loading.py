@@ -1,4 +1,4 @@
-"""Loads and saves models. A source is a hub id, a model's folder or a LoRA adapter's folder."""
+"""Loads, adapts, merges and saves models."""
 
 import warnings
 from functools import partial
@@ -25,15 +25,15 @@ Model: TypeAlias = PreTrainedModel | PeftModel
 
 
 def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Model:
-    """The model stays in eval mode for good, training included: dropout would make the
-    trainer disagree with the sampler."""
+    """Loads a model in eval mode, where it stays even in training. Dropout would make the trainer's
+    logprobs differ from the sampler's."""
     base = source.base
     with explaining_load_errors(source), downloading(base):
         result: Any = AutoModelForCausalLM.from_pretrained(
             base.location, dtype=dtype, output_loading_info=True, **base.options
         )
-        model, found = result
-        if missing := sorted(found["missing_keys"]):
+        model, report = result
+        if missing := sorted(report["missing_keys"]):
             raise ValueError(f"it has no weights for {len(missing)} tensors, such as {missing[0]}")
         if source.is_adapter:
             model = PeftModel.from_pretrained(model, source.location)
@@ -42,7 +42,7 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
 
 
 def load_meta_model(source: ModelSource) -> Model:
-    """The model's layers without their weights, which costs no download and no memory."""
+    """Builds the model's layers without weights, which needs no download and no memory."""
     with explaining_load_errors(source), torch.device("meta"):
         config = AutoConfig.from_pretrained(source.location, **source.options)
         model: Model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
@@ -78,8 +78,8 @@ def trained_weights(model: Model) -> dict[str, Tensor]:
 
 
 def restore_weights(model: Model, folder: Path) -> None:
-    """Undoes `save_model`. The values are copied into the model's own memory, since a matrix
-    product can round differently at another address."""
+    """Loads what `save_model` wrote. The values are copied into the model's existing memory,
+    because a matrix product can round differently at another address."""
     if isinstance(model, PeftModel):
         set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
         return
@@ -94,7 +94,7 @@ def restore_weights(model: Model, folder: Path) -> None:
 
 
 def _has_same_layout(files: list[Path], own: dict[str, Tensor]) -> bool:
-    """Tied tensors are saved under one of their names."""
+    """Whether the files hold exactly the model's tensors. Tied ones are saved under one name."""
     shapes = {name: shape for file in files for name, shape in tensor_shapes(file).items()}
     if any(name not in own or own[name].shape != shape for name, shape in shapes.items()):
         return False
@@ -102,34 +102,35 @@ def _has_same_layout(files: list[Path], own: dict[str, Tensor]) -> bool:
 
 
 def merge_adapter(model: Model) -> Model:
-    """With its adapter, if any, added into the weights. That uses the model up."""
+    """Merges the adapter, if there is one, into the weights. The model given cannot be reused."""
     if not isinstance(model, PeftModel):
         return model
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     if any(isinstance(layer, BaseTunerLayer) for layer in layers):
-        # Where they share their weights, one's update must not reach the other.
+        # Untie the embeddings and the head, so that one's update does not change the other.
         head = getattr(layers[1], "base_layer", layers[1])
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         base: Any = model.get_base_model()
         base.config.tie_word_embeddings = False
-    is_coarse = model.dtype == torch.bfloat16
+    is_bfloat16 = model.dtype == torch.bfloat16
     result: Model = (
-        _merge_with_stochastic_rounding(model) if is_coarse else model.merge_and_unload()
+        _merge_with_stochastic_rounding(model) if is_bfloat16 else model.merge_and_unload()
     )
     return result
 
 
 @torch.no_grad()
 def _merge_with_stochastic_rounding(model: PeftModel) -> Any:
-    """Rounding to the nearest bfloat16 would undo an update that is finer than its steps. So each
-    sum is rounded up or down at random, with the odds that keep its mean (stochastic rounding)."""
+    """Rounding to the nearest bfloat16 would erase an update smaller than the spacing of its
+    values. So each sum is rounded up or down at random, with probabilities that preserve its
+    mean."""
     generator = torch.Generator(model.device).manual_seed(0)
     for layer in model.modules():
         if isinstance(layer, BaseTunerLayer):
             base = layer.get_base_layer().float()
             layer.merge()
             for weight in base.parameters():
-                bits = weight.view(torch.int32)  # of which bfloat16 is the upper half
+                bits = weight.view(torch.int32)  # a bfloat16 is the upper half of a float32
                 noise = torch.empty_like(bits).random_(2**16, generator=generator)
                 weight.data = ((bits + noise) & -(2**16)).view(torch.float32).bfloat16()
     return model.unload()
@@ -137,8 +138,8 @@ def _merge_with_stochastic_rounding(model: PeftModel) -> Any:
 
 @torch.no_grad()
 def share_kept_by_rounding(model: Model) -> float:
-    """How much of a LoRA update is left, along its own direction, if the merged weights are
-    rounded to the nearest value of the model's type."""
+    """Returns the fraction of a LoRA update, measured along its own direction, that survives if the
+    merged weights are rounded to the nearest value of the model's dtype."""
     kept = whole = 0.0
     for layer in model.modules():
         if isinstance(layer, lora.Linear | lora.Embedding):
@@ -149,21 +150,21 @@ def share_kept_by_rounding(model: Model) -> float:
     return kept / whole if whole else 1.0
 
 
-def save_streamed(outline: Model, folder: Path, fetch: FetchTensor) -> None:
-    """For a model whose weights are elsewhere. It fetches one at a time, but for an adapter, and
-    for a model whose tensors transformers rearranges as it saves them."""
-    own = outline.state_dict()
-    if isinstance(outline, PeftModel):
-        own = trained_weights(outline)
+def save_streamed(meta_model: Model, folder: Path, fetch: FetchTensor) -> None:
+    """Saves a model whose weights `fetch` supplies. They are fetched one at a time, except for an
+    adapter, and for a model whose tensors `transformers` rearranges when saving."""
+    own = meta_model.state_dict()
+    if isinstance(meta_model, PeftModel):
+        own = trained_weights(meta_model)
     else:
-        saved = revert_weight_conversion(outline, dict(own))
+        saved = revert_weight_conversion(meta_model, dict(own))
         if all(saved.get(name) is tensor for name, tensor in own.items()):
-            save_model(outline, folder, fetch=fetch)
+            save_model(meta_model, folder, fetch=fetch)
             return
-    tensors = outline.state_dict(keep_vars=True)  # in which tied weights are one object
+    tensors = meta_model.state_dict(keep_vars=True)  # in which tied weights are one object
     names = {id(tensors[name]): name for name in own}
     values = {key: fetch(name).to("cpu", own[name].dtype) for key, name in names.items()}
-    save_model(outline, folder, {name: values[id(tensors[name])] for name in own})
+    save_model(meta_model, folder, {name: values[id(tensors[name])] for name in own})
 
 
 def save_model(
@@ -172,16 +173,16 @@ def save_model(
     state: dict[str, Tensor] | None = None,
     fetch: FetchTensor | None = None,
 ) -> None:
-    """With LoRA, only the adapter."""
+    """Saves the model, or with LoRA only its adapter."""
     if isinstance(model, PeftModel):
-        # Left to itself, peft asks the hub whether the embeddings were resized.
+        # By default, peft asks the hub whether the embeddings were resized.
         model.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
         return
-    # transformers loads sampling defaults that contradict each other, but won't save them.
+    # transformers loads contradictory sampling defaults, but refuses to save them.
     shipped = model.generation_config
     model.generation_config = GenerationConfig()
     try:
-        # It takes no other writer, and its own copies all of a GPU's weights to the host at once.
+        # save_pretrained accepts no writer, and its own copies all weights to the host at once.
         write = partial(write_tensors, fetch=fetch)
         with patch("transformers.modeling_utils.safe_save_file", write, create=True):
             model.save_pretrained(folder, state_dict=state)

@@ -16,11 +16,18 @@ from orchestrator.heartbeat import PULSE_S, beat
 from orchestrator.runtime.hardware import release_memory
 from orchestrator.store import files
 
+log = logging.getLogger(__name__)
+
+OPERATORS_SHOWN = 40
+WRITING_DEADLINE_S = 3600.0
+
 
 class Stopwatch:
+    """Adds up the time spent in each named phase since the last reset."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._inside: Counter[str] = Counter()
+        self._active: Counter[str] = Counter()
         self._entered: dict[str, tuple[float, record_function]] = {}
         self.reset()
 
@@ -30,51 +37,48 @@ class Stopwatch:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """A phase runs while any task is inside it. A profile shows it under its name."""
-        if not self._inside[name]:
+        """A phase counts while at least one task is inside it. A profile shows it by its name."""
+        if not self._active[name]:
             self._entered[name] = self._now(), record_function(name).__enter__()
-        self._inside[name] += 1
+        self._active[name] += 1
         try:
             yield
         finally:
-            self._inside[name] -= 1
-            if not self._inside[name]:
+            self._active[name] -= 1
+            if not self._active[name]:
                 since, label = self._entered.pop(name)
                 self._seconds[name] += self._now() - max(since, self._started)
                 label.__exit__(None, None, None)
 
     def phases(self, *names: str) -> dict[str, float]:
-        """Since the reset."""
+        """Returns `NAME_seconds` for each of these phases, including those still running."""
         now = self._now()
         running = {name: now - max(at, self._started) for name, (at, _) in self._entered.items()}
         return {f"{name}_seconds": self._seconds[name] + running.get(name, 0) for name in names}
 
     def metrics(self, *names: str) -> dict[str, float]:
+        """Returns the phases, and the whole time since the reset as `step_seconds`."""
         return self.phases(*names) | {"step_seconds": self._now() - self._started}
 
     def _now(self) -> float:
-        if self._device.type == "cuda":  # or work that is queued would count for the next phase
+        if self._device.type == "cuda":  # or queued kernels would count for the next phase
             torch.cuda.synchronize(self._device)
         return time.perf_counter()
-
-
-log = logging.getLogger(__name__)
-
-OPERATORS_SHOWN = 40
-WRITING_DEADLINE_S = 3600.0
 
 
 @contextmanager
 def profiled(
     step: int, folder: Path, device: torch.device, on_writing: Callable[[], object] = lambda: None
 ) -> Iterator[None]:
+    """Profiles the block, and writes a trace and a table of operators into `folder`. A failure to
+    write them is only logged."""
     on_gpu = device.type == "cuda"
     profiler = profile(activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * on_gpu)
     with profiler:
         yield
     on_writing()
     try:
-        with _no_stall_for(WRITING_DEADLINE_S), files.atomically(folder) as draft:
+        with _heartbeats_for(WRITING_DEADLINE_S), files.atomically(folder) as draft:
             _write_profile(
                 profiler, draft, "self_device_time_total" if on_gpu else "self_cpu_time_total"
             )
@@ -93,8 +97,8 @@ def _write_profile(profiler: profile, folder: Path, order: str) -> None:
 
 
 @contextmanager
-def _no_stall_for(seconds: float) -> Iterator[None]:
-    """torch can take minutes to add up a long step's events, and gives no sign meanwhile."""
+def _heartbeats_for(seconds: float) -> Iterator[None]:
+    """Keeps the watchdog quiet, because torch can take minutes to sum a long step's events."""
     done, deadline = threading.Event(), time.monotonic() + seconds
 
     def pulse() -> None:

@@ -1,21 +1,26 @@
-"""What can be known of a model without its weights."""
+"""Where a model comes from, and what can be read about it without loading its weights."""
 
-import json
-import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager
+from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
-
-from huggingface_hub import constants, snapshot_download
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
-from transformers.utils.hub import cached_file
-
-from orchestrator.errors import InputError, describe_error
+from huggingface_hub import constants
+from huggingface_hub import snapshot_download
+from orchestrator.errors import InputError
+from orchestrator.errors import describe_error
 from orchestrator.heartbeat import writing_to
 from orchestrator.store.layout import is_adapter_folder
+from pathlib import Path
+from transformers import AutoConfig
+from transformers import AutoTokenizer
+from transformers import GenerationConfig
+from transformers import PreTrainedTokenizerBase
+from transformers.utils.hub import cached_file
+from typing import Any
+import json
+import sys
 
 MODEL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
 DEFAULT_SERVED_CONTEXT = 32_768
@@ -23,15 +28,19 @@ DEFAULT_SERVED_CONTEXT = 32_768
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model on the hub, a model's folder, or a LoRA adapter's folder."""
+
     location: str
     """A hub id, or the absolute path of a folder."""
     revision: str | None = None
     adapted: "ModelSource | None" = None
-    """The model under an adapter, where that may have moved since the adapter was saved."""
+    """An adapter's base model. It overrides the adapter's own record, as the base may have
+    moved."""
 
     @property
     def options(self) -> dict[str, Any]:
-        """For `from_pretrained`, which would otherwise stop to ask about running remote code."""
+        """Arguments for `from_pretrained`, which would otherwise prompt about running remote
+        code."""
         return {"revision": self.revision, "trust_remote_code": False}
 
     @property
@@ -44,7 +53,7 @@ class ModelSource:
 
     @property
     def base(self) -> "ModelSource":
-        """The model under an adapter; otherwise this one."""
+        """An adapter's base model, or this model if it is not an adapter."""
         if not self.is_adapter:
             return self
         if self.adapted:
@@ -53,12 +62,12 @@ class ModelSource:
         return ModelSource(adapter["base_model_name_or_path"], adapter.get("revision"))
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        owner = self if self._holds("tokenizer_config.json") else self.base
+        owner = self if self._has_file("tokenizer_config.json") else self.base
         with explaining_load_errors(self):
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
                 owner.location, **owner.options
             )
-            # Given no tokenizer files, transformers builds one that knows no words.
+            # Given no tokenizer files, transformers builds one with an empty vocabulary.
             if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):
                 raise ValueError("it has no tokenizer files")
         return tokenizer
@@ -98,14 +107,15 @@ class ModelSource:
         }
 
     def commit(self) -> str | None:
-        """The hub commit that the revision stands for."""
+        """Returns the hub commit that the revision resolves to, or None for a folder."""
         if self.base.is_folder:
             return None
         file = cached_file(self.base.location, "config.json", revision=self.base.revision)
         return Path(file).parent.name if file else None
 
     def download(self) -> Path:
-        """Its folder. Of a hub model, only what loading it takes is fetched."""
+        """Returns the model's folder. For a hub model, it downloads only the files needed to load
+        it."""
         if self.is_folder:
             return Path(self.location)
         fetch = partial(snapshot_download, self.location, revision=self.revision)
@@ -115,18 +125,18 @@ class ModelSource:
                 fetch(allow_patterns="pytorch_model*.bin")
         return folder
 
-    def _holds(self, name: str) -> bool:
+    def _has_file(self, name: str) -> bool:
         return self.is_folder and Path(self.location, name).is_file()
 
 
 def downloading(source: ModelSource) -> AbstractContextManager[None]:
-    """However slow, a download that goes on is no stall."""
+    """Counts a growing download as progress, so that the watchdog does not see a stall."""
     return writing_to(Path(constants.HF_HUB_CACHE, f"models--{source.location.replace('/', '--')}"))
 
 
 @contextmanager
 def explaining_load_errors(source: ModelSource) -> Iterator[None]:
-    """Turns the many ways in which a model fails to load into one message."""
+    """Turns any failure to load a model into one `InputError`."""
     if source.is_folder and not Path(source.location).is_dir():
         raise InputError(f"can't load the model {source.location}: no such folder")
     if source.is_folder and Path(source.location, "run.json").is_file():

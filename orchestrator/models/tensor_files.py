@@ -1,5 +1,8 @@
-"""safetensors files, one tensor at a time. The library's `save_file` first copies all of a GPU's
-tensors to the host, and its usual reader keeps all that it has read mapped in memory."""
+"""Reads and writes safetensors files one tensor at a time.
+
+The library's `save_file` first copies all tensors from the GPU to the host, and its default reader
+keeps everything that it has read mapped in memory.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -13,9 +16,9 @@ from torch import Tensor
 from orchestrator.heartbeat import beat
 
 FetchTensor = Callable[[str], Tensor]
-"""Gives a tensor's values, by its name."""
+"""Returns a tensor's values, given its name."""
 
-# In the library's order, which leaves every tensor aligned.
+# This is the library's order, which keeps every tensor aligned.
 DTYPES = {
     torch.int64: "I64",
     torch.float64: "F64",
@@ -39,8 +42,8 @@ def write_tensors(
     metadata: Mapping[str, str] | None = None,
     fetch: FetchTensor | None = None,
 ) -> None:
-    """The same bytes as `safetensors.torch.save_file` writes. With `fetch`, the tensors give only
-    their shapes and types."""
+    """Writes the same bytes as `safetensors.torch.save_file`. With `fetch`, `tensors` supplies only
+    the shapes and dtypes."""
     names = sorted(tensors, key=lambda name: (list(DTYPES).index(tensors[name].dtype), name))
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0

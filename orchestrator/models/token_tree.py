@@ -1,4 +1,4 @@
-"""Sequences laid end to end, with each shared prefix standing once."""
+"""A prefix tree of token sequences, laid out flat so that each shared prefix appears once."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,14 +7,14 @@ ROOT = -1
 
 
 class Branch(NamedTuple):
-    """What one sequence added: the nodes `path[start:]`, which are consecutive."""
+    """The nodes that one sequence added to the tree: `path[start:]`, which are consecutive."""
 
     path: list[int]
     start: int
 
 
 class TokenTree:
-    """A node is a token's place in the flat layout. Parents come before their children."""
+    """A node is a token's index in the flat layout. Parents come before their children."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
@@ -26,7 +26,7 @@ class TokenTree:
         return len(self.tokens)
 
     def known_path(self, tokens: Sequence[int]) -> list[int]:
-        """The nodes of as many of the first tokens as are already here."""
+        """Returns the nodes of the longest prefix of `tokens` that is already in the tree."""
         path, node = [], ROOT
         for token in tokens:
             if (node := self._children.get((node, token), ROOT)) == ROOT:
@@ -35,7 +35,8 @@ class TokenTree:
         return path
 
     def add(self, tokens: Sequence[int], ends_from: int = 0) -> list[int]:
-        """Returns their nodes. The last is made anew if it would lie before `ends_from`."""
+        """Adds a sequence, and returns its nodes. If its last node would lie before `ends_from`, a
+        new one is added, so that the caller computes that token again."""
         path = self.known_path(tokens)
         if len(path) == len(tokens) and path and path[-1] < ends_from:
             path.pop()

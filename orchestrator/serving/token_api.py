@@ -79,7 +79,7 @@ class ControlledEngine(Engine, Protocol):
     max_batch: int
     is_paused: bool
     is_sleeping: bool
-    fault: str
+    error: str
     """Why the weights must not be sampled from, or empty if they are sound."""
 
     @property
@@ -164,7 +164,7 @@ class TokenApi:
         return await answer(request)
 
     async def _health(self, _: Request) -> Response:
-        if self._served.engine.fault:
+        if self._served.engine.error:
             raise ApiError(503, "an update of the weights has failed; send them again")
         return json_response({"status": "ok"})
 

@@ -4,7 +4,7 @@ from orchestrator.inference.builtin.engine import BuiltinEngine
 from tests import tiny
 
 
-@pytest.fixture(params=["llama", "granite", "opt"], ids=["tuned", "padded", "plain"])
+@pytest.fixture(params=["llama", "granite", "opt"], ids=["fused", "padded", "plain"])
 def model(request):
     return tiny.model(request.param)
 

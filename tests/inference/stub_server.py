@@ -15,7 +15,7 @@ from orchestrator.serving.token_api import ServedModel, TokenApi
 
 
 class Engine:
-    max_batch, adapters, fault, weights = 8, (), "", 0
+    max_batch, adapters, error, weights = 8, (), "", 0
     is_paused = is_sleeping = False
 
     async def sample(self, prompt, params, affinity, cache, on_token, adapter):
@@ -23,7 +23,7 @@ class Engine:
         (slowness,) = prompt.text_token_ids("the stub")
         print("sampling", flush=True)
         while slowness == 98:
-            self.fault = "the engine is dead"
+            self.error = "the engine is dead"
             sum(range(10**5))
             await asyncio.sleep(0.01)
         for _ in range(params.max_new_tokens):

@@ -8,11 +8,11 @@ from contextlib import closing
 import pytest
 import torch
 
-from orchestrator.errors import RunError
+from orchestrator.errors import InputError, RunError
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.builtin.sampling import pick_tokens
 from orchestrator.inference.engine import SamplingParams
-from orchestrator.records import ModelInput
+from orchestrator.records import ImageChunk, ModelInput, TokenChunk
 from tests import tiny
 from tests.inference.over_http import OverHttp
 from tests.inference.watching import passes_of
@@ -153,3 +153,12 @@ def test_tokens_are_drawn_in_proportion(temperature, top_p, expected):
     assert [counts[token] / 1001 for token in range(5)] == pytest.approx(expected, abs=2e-3)
     assert all(expected[token] > 0 for token in counts)
     assert torch.allclose(logprobs, (logits[0] / (temperature or 1)).log_softmax(-1)[tokens])
+
+
+def test_an_image_is_refused_and_the_engine_keeps_working():
+    engine = BuiltinEngine(tiny.model(), tiny.detokenize)
+    prompt = ModelInput((TokenChunk((0, 2)), ImageChunk(b"png", token_count=4)))
+    with pytest.raises(InputError, match="the built-in engine cannot read images"):
+        asyncio.run(engine.sample(prompt, SamplingParams(1)))
+    (sample,) = tiny.sample_together(engine, [([0, 2], SamplingParams(1))])
+    assert len(sample.token_ids) == 1

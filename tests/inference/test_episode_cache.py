@@ -16,7 +16,7 @@ from tests.inference.watching import assert_exact, greedy, passes_of, tokens
 PROMPT = tokens(20)
 
 
-@pytest.fixture(params=["llama", "granite", "gemma3"], ids=["tuned", "padded", "windowed"])
+@pytest.fixture(params=["llama", "granite", "gemma3"], ids=["fused", "padded", "windowed"])
 def model(request):
     return tiny.model(request.param)
 
@@ -53,7 +53,7 @@ def test_episodes_go_as_they_would_without_a_cache(architecture):
 
     cached, cached_cost = play([EpisodeCache() for _ in tiny.PROMPTS])
     uncached, uncached_cost = play([None] * 4)
-    share = 0.7 if uses_fused_path(model) else 0.5  # tuned, even the uncached side has no padding
+    share = 0.7 if uses_fused_path(model) else 0.5  # fused, even the uncached side has no padding
     assert [r.token_ids for _, r in cached] == [r.token_ids for _, r in uncached]
     assert (
         cached_cost < uncached_cost * share if is_maskable(model) else cached_cost == uncached_cost

@@ -18,7 +18,7 @@ def greedy(max_new_tokens):
 
 
 def passes_of(model, argument="input_ids"):
-    """A list that gains the shape of this argument at each forward pass. The tuned path reads
+    """A list that gains the shape of this argument at each forward pass. The fused path reads
     one flat row."""
     shapes = []
     model.get_input_embeddings().register_forward_pre_hook(

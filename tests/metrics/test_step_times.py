@@ -76,7 +76,7 @@ def test_a_resume_may_ask_for_a_profile_and_outlives_its_failure(project, monkey
         raise OSError("no room")
 
     run = project.run()
-    monkeypatch.setattr(profiling, "_write_profile", fail)
+    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", fail)
     run.resume("--set", "training.steps=3", "--set", "training.profile_step=3")
     assert "the profile of step 3 could not be written" in (run.path / "logs/run.log").read_text()
     assert len(run.metrics) == 3

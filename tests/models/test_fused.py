@@ -265,15 +265,15 @@ def test_sampled_pairs_of_tokens_pass_a_chi_square_test(temperature, top_p):
 def test_a_shared_prefix_is_computed_once_and_held_once(monkeypatch):
     model, system, held = build("llama"), tokens(100), []
     prompts = [system + tokens(5, seed) for seed in (1, 2) for _ in range(8)]
-    advance = fused_decoder.FusedDecoder.advance
+    step = fused_decoder.FusedDecoder.step
 
     def watched(self, next_tokens):
         held.append(
             sum(s.buffer.shape[2] * s.buffer.shape[4] for s in (self.row_cache, self.prefix_cache))
         )
-        return advance(self, next_tokens)
+        return step(self, next_tokens)
 
-    monkeypatch.setattr(fused_decoder.FusedDecoder, "advance", watched)
+    monkeypatch.setattr(fused_decoder.FusedDecoder, "step", watched)
     passes = passes_of(model)
     tiny.sample_together(BuiltinEngine(model, tiny.detokenize), [(p, greedy(2)) for p in prompts])
     assert sum(width for _, width in passes) == 100 + 2 * 5 + 16

@@ -14,27 +14,34 @@ from orchestrator.models.loading import Model
 
 Prompts = Sequence[Sequence[int]]
 
+# MKL computes x @ W.T at a fraction of its peak speed when x has few rows, and W @ x.T much
+# faster. Outside this range of rows, the usual order is just as fast.
+TRANSPOSED_ROWS = range(4, 129)
+
 
 class Decoder(Protocol):
+    """Computes the next-token logits of a batch, and owns its KV cache."""
+
     def select(self, rows: Tensor) -> None:
-        """Go on with these rows, in this order."""
+        """Keeps only these rows, in this order."""
 
-    def copy_of(self, row: int) -> Any:
-        """What the episode's next turn can use, if anything."""
+    def copy_cache(self, row: int) -> Any:
+        """Returns a row's keys and values for the episode's next turn, or None if it cannot."""
 
-    def advance(self, tokens: Tensor) -> Tensor: ...
+    def step(self, tokens: Tensor) -> Tensor:
+        """Feeds one token to each row, and returns the logits for the next."""
 
 
 class PaddedDecoder:
-    """Prompts of any lengths, padded on the left and nowhere else: a sliding window counts
-    columns, so a gap inside a row would shorten it."""
+    """Decodes prompts of any lengths. They are padded only on the left, because a sliding window
+    counts columns, and a gap inside a row would shorten it."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
         self._cache = PreallocatedCache(model.config)
 
-    def prefill(self, prompts: Prompts, known: Mapping[int, BatchKV], new_tokens: int) -> Tensor:
-        """Computes the last `new_tokens` of each row. What comes before them must be `known`."""
+    def prefill(self, prompts: Prompts, cached: Mapping[int, BatchKV], new_tokens: int) -> Tensor:
+        """Computes the last `new_tokens` of each row. All earlier tokens must be in `cached`."""
         width, device = max(map(len, prompts)), self._model.device
         padding = [[0] * (width - len(prompt)) for prompt in prompts]
         ids = [[*pad, *prompt] for pad, prompt in zip(padding, prompts, strict=True)]
@@ -43,13 +50,13 @@ class PaddedDecoder:
         if width > new_tokens:
             earlier = {
                 row: slice_kv(states, slice(max(len(prompts[row]) - new_tokens, 0)))
-                for row, states in known.items()
+                for row, states in cached.items()
             }
             self._cache.fill(earlier, len(prompts), width - new_tokens)
         return self._forward(torch.tensor(ids, device=device)[:, -new_tokens:])
 
-    def absorb(self, others: Sequence["PaddedDecoder"]) -> None:
-        """Appends their rows, and drops the padding that no row needs."""
+    def merge(self, others: Sequence["PaddedDecoder"]) -> None:
+        """Appends the other decoders' rows, and drops the padding that no row needs."""
         decoders = [self, *others]
         lengths = torch.cat([decoder._mask.sum(-1) for decoder in decoders])
         width = int(lengths.max())
@@ -60,8 +67,8 @@ class PaddedDecoder:
         self._cache.fill(blocks, len(lengths), width)
         self._mask = (torch.arange(width, 0, -1, device=lengths.device) <= lengths[:, None]).long()
 
-    def copy_of(self, row: int) -> BatchKV:
-        """Not a view, which would keep the whole batch's buffers alive."""
+    def copy_cache(self, row: int) -> BatchKV:
+        """It copies, because a view would keep the whole batch's buffers alive."""
         tokens = slice(-int(self._mask[row].sum()), None)
         states = slice_kv(self._cache.states(), tokens, slice(row, row + 1))
         return [(keys.clone(), values.clone()) for keys, values in states]
@@ -70,7 +77,7 @@ class PaddedDecoder:
         self._cache.reorder_cache(cast(torch.LongTensor, rows))
         self._mask = self._mask[rows]
 
-    def advance(self, tokens: Tensor) -> Tensor:
+    def step(self, tokens: Tensor) -> Tensor:
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         return self._forward(tokens[:, None])
 
@@ -88,8 +95,8 @@ class PaddedDecoder:
 
 
 class PlainDecoder:
-    """Prompts of one length, so no padding and no positions. Without a cache it reads each
-    sequence anew for every token, which assumes nothing of the model."""
+    """Decodes prompts of one length, and so needs no padding or position ids. Without a cache it
+    recomputes each sequence for every token, which works for any model."""
 
     def __init__(self, model: Model, use_cache: bool) -> None:
         self._model = model
@@ -102,7 +109,7 @@ class PlainDecoder:
         self._ids = torch.tensor(prompts, device=self._model.device)
         return self._forward(self._ids)
 
-    def copy_of(self, row: int) -> None:
+    def copy_cache(self, row: int) -> None:
         return None
 
     def select(self, rows: Tensor) -> None:
@@ -110,7 +117,7 @@ class PlainDecoder:
         if self._use_cache:
             self._options["cache"].reorder_cache(rows)
 
-    def advance(self, tokens: Tensor) -> Tensor:
+    def step(self, tokens: Tensor) -> Tensor:
         self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
         return self._forward(tokens[:, None] if self._use_cache else self._ids)
 
@@ -124,7 +131,8 @@ class PlainDecoder:
 
 @torch.no_grad()
 def cache_can_be_shared(model: Model) -> bool:
-    """Tries it, because some models keep state that selecting rows of the cache leaves behind."""
+    """Tests whether selecting rows of the model's cache works. Some models keep other state, which
+    that leaves behind."""
 
     def decode(use_cache: bool) -> Tensor:
         decoder = PlainDecoder(model, use_cache)
@@ -132,7 +140,7 @@ def cache_can_be_shared(model: Model) -> bool:
         for rows in ([1, 0, 0], [2, 0]):
             indices = torch.tensor(rows, device=model.device)
             decoder.select(indices)
-            logits = decoder.advance(indices + 5)
+            logits = decoder.step(indices + 5)
         return logits.float()
 
     expected = decode(use_cache=False)
@@ -141,11 +149,6 @@ def cache_can_be_shared(model: Model) -> bool:
     except Exception:
         return False
     return bool(error < (1e-4 if model.dtype == torch.float32 else 0.05))
-
-
-# MKL computes x @ W.T at a fraction of its peak when x has few rows, and W @ x.T much nearer
-# to it. Outside this range the usual order is as fast.
-TRANSPOSED_ROWS = range(4, 129)
 
 
 def transposable_layers(model: nn.Module) -> list[nn.Linear]:
@@ -160,6 +163,7 @@ def transposable_layers(model: nn.Module) -> list[nn.Linear]:
 
 @contextmanager
 def transposed_matmuls(layers: Sequence[nn.Linear], rows: int) -> Iterator[None]:
+    """Makes the layers compute W @ x.T during the block, if that is faster for this many rows."""
     layers = layers if rows in TRANSPOSED_ROWS else []
     for layer in layers:
         vars(layer)["forward"] = partial(_transposed_forward, layer)

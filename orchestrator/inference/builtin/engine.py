@@ -1,3 +1,5 @@
+"""The built-in engine, which samples from a `transformers` model in this process."""
+
 import asyncio
 import random
 from collections import deque
@@ -26,11 +28,11 @@ from orchestrator.records import ModelInput
 
 
 class BuiltinEngine:
-    """Decodes up to `max_batch` requests together. A newcomer joins at the next token.
+    """Decodes up to `max_batch` requests together. A new request joins at the next token.
 
-    It computes on the loop's own thread and yields between tokens, because a second thread
-    would bring a second pool of math threads to compete for the cores. Requests that reach an
-    idle engine in one turn of the event loop start together, so timing can't change their bits.
+    It computes on the event loop's thread and yields between tokens, because a second thread would
+    bring a second pool of math threads to compete for the cores. Requests that reach an idle engine
+    in one iteration of the event loop start together, so timing cannot change their results.
     """
 
     def __init__(
@@ -38,8 +40,8 @@ class BuiltinEngine:
     ) -> None:
         if max_batch is not None and max_batch < 1:
             raise ValueError(f"max_batch must be at least 1, not {max_batch}")
-        self._is_tuned = uses_fused_path(model)
-        layers = [] if self._is_tuned else transposable_layers(model)
+        self._is_fused = uses_fused_path(model)
+        layers = [] if self._is_fused else transposable_layers(model)
         self._loaded = LoadedModel(model, WeightsTag(version), detokenize, layers)
         self._max_batch = max_batch or float("inf")
         self._is_maskable = is_maskable(model)
@@ -69,7 +71,7 @@ class BuiltinEngine:
 
     async def update_weights(self, weights: NewWeights, version: int) -> None:
         async with self._paused():
-            # First, since a copy that fails halfway also leaves the caches stale.
+            # This comes first, because a copy that fails halfway also makes the caches stale.
             self._loaded = replace(self._loaded, weights=WeightsTag(version))
             if isinstance(weights, Path):
                 restore_weights(self._loaded.model, weights)
@@ -82,7 +84,7 @@ class BuiltinEngine:
     async def sleep(self) -> None:
         self._awake.clear()
         async with self._paused():
-            self._loaded = replace(self._loaded)  # without its packed copy of the weights
+            self._loaded = replace(self._loaded)  # drops the fused copy of the weights
             torch.cuda.empty_cache()
 
     async def wake(self) -> None:
@@ -100,28 +102,28 @@ class BuiltinEngine:
 
     async def _serve(self) -> None:
         while self._waiting:
-            await asyncio.sleep(0)  # for the rest of this turn's requests
+            await asyncio.sleep(0)  # lets this loop iteration's other requests arrive
             await self._awake.wait()
             async with self._busy:
                 await self._decode_until_idle()
 
-    def _nothing_running(self) -> Scheduler[Any]:
-        if self._is_tuned:
+    def _new_scheduler(self) -> Scheduler[Any]:
+        if self._is_fused:
             return FusedScheduler(self._loaded)
         if self._is_maskable:
             return PaddedScheduler(self._loaded)
         return PlainScheduler(self._loaded, self._use_cache)
 
     async def _decode_until_idle(self) -> None:
-        running = self._nothing_running()
+        scheduler = self._new_scheduler()
         while True:
-            if newcomers := self._take_waiting(self._max_batch - len(running)):
-                with forwarding_errors(newcomers):
-                    running.admit(newcomers)
-            if running:
+            if admitted := self._take_waiting(self._max_batch - len(scheduler)):
+                with forwarding_errors(admitted):
+                    scheduler.admit(admitted)
+            if scheduler:
                 await asyncio.sleep(0)
-                running.advance()
-            if not running:
+                scheduler.step()
+            if not scheduler:
                 return
 
     def _take_waiting(self, room: float) -> list[Request]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,17 +27,175 @@ from orchestrator.models.fused.transformer import FusedLayer, FusedTransformer
 from orchestrator.models.loading import Model
 from orchestrator.models.token_tree import TokenTree
 
+log = logging.getLogger(__name__)
+
+COMPILED_ON = ("cuda",)
+MAX_RECOMPILATIONS = 64
+"""For each function. Every dimension of size 1, and every full buffer, causes another."""
 PREFILL_CHUNK_TOKENS = {"cpu": 1024, "cuda": 8192}
+
+
+class Kernels:
+    """The model as the decoder runs it: with fused, prepacked weights on a CPU in float32, and
+    compiled on a GPU. The fused weights are a copy, so this must not outlive a weight update."""
+
+    uncompilable: ClassVar[set[object]] = set()
+    """The functions that failed to compile in this process, which are not tried again."""
+
+    def __init__(self, model: Model) -> None:
+        is_packed = model.device.type == "cpu" and model.dtype == torch.float32
+        combine = (
+            fuse_projections
+            if is_packed and model.device.type not in COMPILED_ON
+            else SeparateProjections
+        )
+        self.prefilling = self.decoding = FusedTransformer(model, combine)
+        self.head = combine([Projection(self.prefilling.head.weight, None)])
+        self.attend = decode_attention
+        if model.device.type in COMPILED_ON:
+            self.decoding = copy.copy(self.prefilling)
+            self.decoding.before_attention = _compiled(FusedLayer.before_attention)
+            self.decoding.after_attention = _compiled(FusedLayer.after_attention)
+            self.attend = _compiled(decode_attention)
+        beat()
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles once for all layers and sizes. The functions have no side effects, so after a
+    failure, such as a missing C compiler, the uncompiled function can take over."""
+    limit: dict[str, Any] = {"recompile_limit": MAX_RECOMPILATIONS}  # not in torch's type stubs
+    fast = torch.compile(function, dynamic=True, fullgraph=True, **limit)
+
+    def call(*arguments: Any) -> Any:
+        if function not in Kernels.uncompilable:
+            try:
+                return fast(*arguments)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                Kernels.uncompilable.add(function)
+                log.warning(
+                    "decoding continues without torch.compile: %.200s", describe_error(error)
+                )
+        return function(*arguments)
+
+    return call
+
+
+@dataclass(eq=False)
+class SharedPrefix:
+    length: int
+    copy: SequenceKV | None = None
+    """Made when the first row with an episode cache finishes, and reused for the group's others."""
+
+
+class FusedDecoder:
+    """`prefix_cache` holds each shared prefix once, and `row_cache` the rest of each row."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._prefixes: list[SharedPrefix] = []
+        self._prefix_of: list[SharedPrefix | None] = []
+        self._grouping: QueryGrouping | None = None
+
+    def prefill(
+        self,
+        prompts: Sequence[Tokens],
+        cached: list[tuple[Tokens, Sequence[SequenceKV]]],
+        new_tokens: int,
+    ) -> Tensor:
+        """Starts a row for each prompt, and returns the logits. It reserves room for `new_tokens`,
+        up to a limit."""
+        index_of = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
+        done = prefill_tree(self._kernels.prefilling, list(index_of), cached)
+        indices = [index_of[prompt] for prompt in prompts]
+        sharing = [group for group in prefix_groups(prompts) if group.saved]
+        self.row_cache, self.prefix_cache = KVBuffer(done.states), KVBuffer(done.states)
+        self.prefix_cache.reserve(
+            len(sharing), max((g.shared for g in sharing), default=0), spare=0
+        )
+        self._prefix_of = [None] * len(prompts)
+        for group in sharing:
+            self._prefixes.append(SharedPrefix(group.shared))
+            self.prefix_cache.append(done.states_of(indices[group.rows[0]], slice(group.shared)))
+            for row in group.rows:
+                self._prefix_of[row] = self._prefixes[-1]
+        starts = self._prefix_lengths()
+        longest = max(len(prompt) - start for prompt, start in zip(prompts, starts, strict=True))
+        self.row_cache.reserve(len(prompts), longest, spare=min(new_tokens, FUSED_SPARE_TOKENS))
+        for index, start in zip(indices, starts, strict=True):
+            self.row_cache.append(done.states_of(index, slice(start, None)))
+        return self._kernels.head(done.hidden)[0][indices]
+
+    def merge(self, other: "FusedDecoder") -> None:
+        """Appends the other decoder's rows, into free slots if there are any."""
+        self.row_cache.extend(other.row_cache)
+        self.prefix_cache.extend(other.prefix_cache)
+        self._prefixes += other._prefixes
+        self._prefix_of += other._prefix_of
+        self._grouping = None
+
+    def select(self, rows: Tensor) -> None:
+        """Keeps only these rows, which must be in `compaction_order`."""
+        self.row_cache.keep(slots := rows.tolist())
+        self._prefix_of = [self._prefix_of[slot] for slot in slots]
+        used = set(self._prefix_of)
+        kept = compaction_order([slot for slot, each in enumerate(self._prefixes) if each in used])
+        self.prefix_cache.keep(kept)
+        self._prefixes = [self._prefixes[slot] for slot in kept]
+        self._grouping = None
+
+    def copy_cache(self, row: int) -> list[SequenceKV]:
+        own, prefix = self.row_cache[row].clone(), self._prefix_of[row]
+        if prefix is None:
+            return [own]
+        if prefix.copy is None:
+            prefix.copy = self.prefix_cache[self._prefixes.index(prefix)].clone()
+        return [prefix.copy, own]
+
+    def step(self, tokens: Tensor) -> Tensor:
+        columns = tokens.new_tensor(self.row_cache.lengths)
+        positions, rows = (
+            columns + tokens.new_tensor(self._prefix_lengths()),
+            torch.arange(len(tokens)),
+        )
+        self.row_cache.reserve(len(tokens), max(self.row_cache.lengths) + 1)
+        self.row_cache.lengths = [length + 1 for length in self.row_cache.lengths]
+        (own, own_mask), rows = self.row_cache.filled(), rows.to(tokens.device)
+        shared = self.prefix_cache.filled() if self._prefixes else None
+
+        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            states = own[layer]
+            states[0][rows, :, columns], states[1][rows, :, columns] = keys, values
+            if not shared:
+                return self._kernels.attend(queries, LayerKV(states, own_mask), None, None)
+            common = LayerKV(shared[0][layer], shared[1])
+            return self._kernels.attend(
+                queries, LayerKV(states, own_mask), common, self._query_grouping(queries)
+            )
+
+        return self._kernels.head(self._kernels.decoding(tokens, positions, attend))[0]
+
+    def _prefix_lengths(self) -> list[int]:
+        return [prefix.length if prefix else 0 for prefix in self._prefix_of]
+
+    def _query_grouping(self, queries: Tensor) -> "QueryGrouping":
+        if self._grouping is None:
+            slots = {prefix: slot for slot, prefix in enumerate(self._prefixes)}
+            of_rows = [slots[prefix] if prefix else None for prefix in self._prefix_of]
+            heads = self._kernels.decoding.kv_heads
+            self._grouping = group_queries(of_rows, heads, queries.shape[1] // heads, queries)
+        return self._grouping
 
 
 @dataclass(frozen=True)
 class Prefilled:
     states: SequenceKV
-    """Of every node."""
+    """The keys and values of every node of the prompts' tree."""
     paths: list[list[int]]
     """Each prompt's nodes."""
     hidden: Tensor
-    """Of each prompt's last token."""
+    """The final hidden state of each prompt's last token."""
 
     def states_of(self, prompt: int, tokens: slice) -> SequenceKV:
         nodes = self.paths[prompt][tokens]
@@ -47,36 +205,37 @@ class Prefilled:
 
 
 def prefill_tree(
-    stack: FusedTransformer,
+    transformer: FusedTransformer,
     prompts: Sequence[Tokens],
-    known: list[tuple[Tokens, Sequence[SequenceKV]]],
+    cached: list[tuple[Tokens, Sequence[SequenceKV]]],
 ) -> Prefilled:
-    """`known` has tokens with their states, in pieces. It is emptied as they are copied."""
-    tree, like = TokenTree(), stack.head.weight
-    places = []
-    for tokens, _ in known:
+    """Computes each token that is not cached, once. `cached` pairs tokens with their keys and
+    values, in pieces. It is emptied as they are copied, to free their memory."""
+    tree, like = TokenTree(), transformer.head.weight
+    copies = []
+    for tokens, _ in cached:
         first = len(tree)
         tree.add(tokens)
-        places.append((first, len(tokens) - (len(tree) - first), len(tokens)))
+        copies.append((first, len(tokens) - (len(tree) - first), len(tokens)))
     done, old_branches = len(tree), len(tree.branches)
     paths = [tree.add(prompt, ends_from=done) for prompt in prompts]
-    states = like.new_empty(len(stack.layers), 2, len(tree), stack.kv_heads, stack.head_width)
-    while known:
-        _copy_cached(known.pop()[1], states, *places.pop())
+    states = like.new_empty(
+        len(transformer.layers), 2, len(tree), transformer.kv_heads, transformer.head_dim
+    )
+    while cached:
+        _copy_cached(cached.pop()[1], states, *copies.pop())
 
     ids, positions = (
         torch.tensor(each, device=like.device) for each in (tree.tokens, tree.positions)
     )
-    ends, hidden = (
-        ids.new_tensor([path[-1] for path in paths]),
-        like.new_empty(len(paths), like.shape[1]),
-    )
+    ends = ids.new_tensor([path[-1] for path in paths])
+    hidden = like.new_empty(len(paths), like.shape[1])
     longest = PREFILL_CHUNK_TOKENS[like.device.type]
     for blocks in _prefill_chunks(
         attention_blocks(tree.branches[old_branches:], like, longest), longest
     ):
         nodes = slice(done, done := done + sum(block.size for block in blocks))
-        computed = stack(
+        computed = transformer(
             ids[nodes], positions[nodes], partial(_prefill_attention, states, nodes, blocks)
         )
         is_here = (ends >= nodes.start) & (ends < nodes.stop)
@@ -102,7 +261,7 @@ def _prefill_attention(
 def _copy_cached(
     pieces: Sequence[SequenceKV], target: SequenceKV, node: int, start: int, end: int
 ) -> None:
-    """The tokens from `start` to `end` of the pieces, to the nodes from `node` on."""
+    """Copies the tokens from `start` to `end` of the pieces into `target`, starting at `node`."""
     for piece in pieces:
         part = piece[:, :, max(start, 0) : max(end, 0)]
         target.narrow(2, node, part.shape[2]).copy_(part)
@@ -112,229 +271,87 @@ def _copy_cached(
 def _prefill_chunks(
     blocks: Iterable[AttentionBlock], longest: int
 ) -> Iterator[list[AttentionBlock]]:
-    together: list[AttentionBlock] = []
+    chunk: list[AttentionBlock] = []
     for block in blocks:
-        if together and sum(each.size for each in together) + block.size > longest:
-            yield together
-            together = []
-        together.append(block)
-    yield together
+        if chunk and sum(each.size for each in chunk) + block.size > longest:
+            yield chunk
+            chunk = []
+        chunk.append(block)
+    yield chunk
 
 
 class QueryGrouping(NamedTuple):
-    """Rearranges the rows' queries family by family, so that shared keys are read once."""
+    """Indices that arrange the queries by prefix group, so that each prefix's keys are read
+    once."""
 
-    to_families: Tensor
-    """As (families, key heads, seats). An empty seat repeats some query."""
+    to_groups: Tensor
+    """Its shape is (groups, KV heads, queries). A smaller group is padded with an arbitrary
+    query."""
     to_rows: Tensor
     bias: Tensor
-    """Minus infinity for the rows that have no family."""
+    """Minus infinity for the rows that share no prefix, and 0 for the others."""
 
 
 class LayerKV(NamedTuple):
     states: Tensor
-    """Of one layer, as (2, slots, heads, tokens, width)."""
+    """One layer's keys and values, of shape (2, slots, heads, tokens, head_dim)."""
     mask: Tensor
 
 
 def group_queries(
-    families: Sequence[int | None], heads: int, group: int, like: Tensor
+    groups: Sequence[int | None], heads: int, gqa_ratio: int, like: Tensor
 ) -> QueryGrouping:
-    """`families` has each row's. Each of the `heads` of keys serves `group` heads of queries."""
-    members: list[list[int]] = [[] for _ in range(1 + max(f for f in families if f is not None))]
-    seats = [(0, 0)] * len(families)
-    for row, family in enumerate(families):
-        if family is not None:
-            seats[row] = family, len(members[family])
-            members[family].append(row)
+    """`groups` has each row's prefix group. Each of the KV `heads` serves `gqa_ratio` query
+    heads."""
+    members: list[list[int]] = [[] for _ in range(1 + max(g for g in groups if g is not None))]
+    memberships = [(0, 0)] * len(groups)
+    for row, group in enumerate(groups):
+        if group is not None:
+            memberships[row] = group, len(members[group])
+            members[group].append(row)
     most = max(map(len, members))
     rows = torch.tensor([own + [0] * (most - len(own)) for own in members])
-    by_row = torch.arange(len(families) * heads * group).view(-1, heads, group)
-    by_seat = torch.arange(rows.numel() * heads * group).view(len(members), heads, most, group)
-    family_of, seat_of = torch.tensor(seats).T
-    bias = torch.tensor([-math.inf if family is None else 0.0 for family in families])
+    by_row = torch.arange(len(groups) * heads * gqa_ratio).view(-1, heads, gqa_ratio)
+    by_member = torch.arange(rows.numel() * heads * gqa_ratio).view(
+        len(members), heads, most, gqa_ratio
+    )
+    group_of, member_of = torch.tensor(memberships).T
+    bias = torch.tensor([-math.inf if group is None else 0.0 for group in groups])
     return QueryGrouping(
         by_row[rows].transpose(1, 2).flatten(2).to(like.device),
-        by_seat[family_of, :, seat_of].flatten().to(like.device),
+        by_member[group_of, :, member_of].flatten().to(like.device),
         bias[:, None, None].to(like.device),
     )
 
 
 def decode_attention(
-    queries: Tensor, own: LayerKV, shared: LayerKV | None, seating: QueryGrouping | None
+    queries: Tensor, own: LayerKV, shared: LayerKV | None, grouping: QueryGrouping | None
 ) -> Tensor:
-    """The queries are (rows, heads, width)."""
-    rows, _, width = queries.shape
-    result, weight = _attention_with_lse(queries.view(rows, own.states.shape[2], -1, width), own)
-    if shared is None or seating is None:
+    """Attends to each row's own tokens and to its shared prefix separately, and combines the two by
+    their log-sum-exps (cascade attention). The queries are (rows, heads, head_dim)."""
+    rows, _, head_dim = queries.shape
+    result, lse = _attention_with_lse(queries.view(rows, own.states.shape[2], -1, head_dim), own)
+    if shared is None or grouping is None:
         return result
-    seated = queries.view(-1, width).index_select(0, seating.to_families.flatten())
-    other, other_weight = _attention_with_lse(
-        seated.view(*seating.to_families.shape, width), shared
+    grouped = queries.view(-1, head_dim).index_select(0, grouping.to_groups.flatten())
+    other, other_lse = _attention_with_lse(
+        grouped.view(*grouping.to_groups.shape, head_dim), shared
     )
-    other = other.reshape(-1, width).index_select(0, seating.to_rows).view(result.shape)
-    other_weight = other_weight.flatten()[seating.to_rows].view(weight.shape) + seating.bias
-    return result.lerp(other, (other_weight - weight).sigmoid_().to(result.dtype)[..., None])
+    other = other.reshape(-1, head_dim).index_select(0, grouping.to_rows).view(result.shape)
+    other_lse = other_lse.flatten()[grouping.to_rows].view(lse.shape) + grouping.bias
+    return result.lerp(other, (other_lse - lse).sigmoid_().to(result.dtype)[..., None])
 
 
-def _attention_with_lse(queries: Tensor, past: LayerKV) -> tuple[Tensor, Tensor]:
-    """Attention over this past alone, and the logarithm of its softmax's denominator."""
-    keys, values = past.states
+def _attention_with_lse(queries: Tensor, cache: LayerKV) -> tuple[Tensor, Tensor]:
+    """Returns the attention over this cache alone, and the log-sum-exp of its scores."""
+    keys, values = cache.states
     if has_flash_kernel(queries):
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        result, weight = kernel(queries, keys, values, attn_mask=past.mask)
-        return result, weight
-    scores = (queries @ keys.mT).float() * queries.shape[-1] ** -0.5 + past.mask
+        result, lse = kernel(queries, keys, values, attn_mask=cache.mask)
+        return result, lse
+    scores = (queries @ keys.mT).float() * queries.shape[-1] ** -0.5 + cache.mask
     return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)
 
 
 def has_flash_kernel(queries: Tensor) -> bool:
     return queries.is_cpu
-
-
-log = logging.getLogger(__name__)
-
-COMPILED_ON = ("cuda",)
-MAX_RECOMPILATIONS = 64
-"""Of one function. Each size that is 1, and each buffer that is full, makes another."""
-
-
-class Kernels:
-    """On a CPU in float32 it holds a copy of the weights, so it must not outlive them."""
-
-    def __init__(self, model: Model) -> None:
-        is_packed = model.device.type == "cpu" and model.dtype == torch.float32
-        combine = (
-            fuse_projections
-            if is_packed and model.device.type not in COMPILED_ON
-            else SeparateProjections
-        )
-        self.prefilling = self.decoding = FusedTransformer(model, combine)
-        self.head = combine([Projection(self.prefilling.head.weight, None)])
-        self.attend = decode_attention
-        if model.device.type in COMPILED_ON:
-            self.decoding = copy.copy(self.prefilling)
-            self.decoding.before_attention = _compiled(FusedLayer.before_attention)
-            self.decoding.after_attention = _compiled(FusedLayer.after_attention)
-            self.attend = _compiled(decode_attention)
-        beat()
-
-
-_uncompilable: set[object] = set()
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """All layers share the code, at any size. The functions change nothing, so after a failure,
-    such as the lack of a C compiler, the plain one can simply take over."""
-    limit: dict[str, Any] = {
-        "recompile_limit": MAX_RECOMPILATIONS
-    }  # torch's overloads leave it out
-    fast = torch.compile(function, dynamic=True, fullgraph=True, **limit)
-
-    def call(*arguments: Any) -> Any:
-        if function not in _uncompilable:
-            try:
-                return fast(*arguments)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                _uncompilable.add(function)
-                log.warning("decoding goes on without torch.compile: %.200s", describe_error(error))
-        return function(*arguments)
-
-    return call
-
-
-@dataclass(eq=False)
-class SharedPrefix:
-    length: int
-    copy: SequenceKV | None = None
-    """Made for the first row that ends with a cache to fill, and used for the others too."""
-
-
-class FusedDecoder:
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
-        self._prefixes: list[SharedPrefix] = []
-        self._prefix_of: list[SharedPrefix | None] = []
-        self._seating: QueryGrouping | None = None
-
-    def prefill(
-        self, prompts: Sequence[Tokens], known: list[tuple[Tokens, Sequence[SequenceKV]]], new: int
-    ) -> Tensor:
-        """A row for each prompt, with room for `new` more tokens if those are few."""
-        index_of = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
-        done = prefill_tree(self._kernels.prefilling, list(index_of), known)
-        indices = [index_of[prompt] for prompt in prompts]
-        sharing = [family for family in prefix_groups(prompts) if family.saved]
-        self._own, self._shared = KVBuffer(done.states), KVBuffer(done.states)
-        self._shared.reserve(len(sharing), max((f.shared for f in sharing), default=0), spare=0)
-        self._prefix_of = [None] * len(prompts)
-        for family in sharing:
-            self._prefixes.append(SharedPrefix(family.shared))
-            self._shared.append(done.states_of(indices[family.rows[0]], slice(family.shared)))
-            for row in family.rows:
-                self._prefix_of[row] = self._prefixes[-1]
-        starts = self._starts()
-        longest = max(len(prompt) - start for prompt, start in zip(prompts, starts, strict=True))
-        self._own.reserve(len(prompts), longest, spare=min(new, FUSED_SPARE_TOKENS))
-        for index, start in zip(indices, starts, strict=True):
-            self._own.append(done.states_of(index, slice(start, None)))
-        return self._kernels.head(done.hidden)[0][indices]
-
-    def absorb(self, other: "FusedDecoder") -> None:
-        """Its rows go into free slots where there are any."""
-        self._own.extend(other._own)
-        self._shared.extend(other._shared)
-        self._prefixes += other._prefixes
-        self._prefix_of += other._prefix_of
-        self._seating = None
-
-    def select(self, rows: Tensor) -> None:
-        """They must be in the order of `closing_gaps`."""
-        self._own.keep(slots := rows.tolist())
-        self._prefix_of = [self._prefix_of[slot] for slot in slots]
-        used = set(self._prefix_of)
-        kept = compaction_order([slot for slot, each in enumerate(self._prefixes) if each in used])
-        self._shared.keep(kept)
-        self._prefixes = [self._prefixes[slot] for slot in kept]
-        self._seating = None
-
-    def copy_of(self, row: int) -> list[SequenceKV]:
-        own, prefix = self._own[row].clone(), self._prefix_of[row]
-        if prefix is None:
-            return [own]
-        if prefix.copy is None:
-            prefix.copy = self._shared[self._prefixes.index(prefix)].clone()
-        return [prefix.copy, own]
-
-    def advance(self, tokens: Tensor) -> Tensor:
-        columns = tokens.new_tensor(self._own.lengths)
-        positions, rows = columns + tokens.new_tensor(self._starts()), torch.arange(len(tokens))
-        self._own.reserve(len(tokens), max(self._own.lengths) + 1)
-        self._own.lengths = [length + 1 for length in self._own.lengths]
-        (own, own_mask), rows = self._own.filled(), rows.to(tokens.device)
-        shared = self._shared.filled() if self._prefixes else None
-
-        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            states = own[layer]
-            states[0][rows, :, columns], states[1][rows, :, columns] = keys, values
-            if not shared:
-                return self._kernels.attend(queries, LayerKV(states, own_mask), None, None)
-            common = LayerKV(shared[0][layer], shared[1])
-            return self._kernels.attend(
-                queries, LayerKV(states, own_mask), common, self._seated(queries)
-            )
-
-        return self._kernels.head(self._kernels.decoding(tokens, positions, attend))[0]
-
-    def _starts(self) -> list[int]:
-        return [prefix.length if prefix else 0 for prefix in self._prefix_of]
-
-    def _seated(self, queries: Tensor) -> QueryGrouping:
-        if self._seating is None:
-            slots = {prefix: slot for slot, prefix in enumerate(self._prefixes)}
-            of_rows = [slots[prefix] if prefix else None for prefix in self._prefix_of]
-            heads = self._kernels.decoding.kv_heads
-            self._seating = group_queries(of_rows, heads, queries.shape[1] // heads, queries)
-        return self._seating

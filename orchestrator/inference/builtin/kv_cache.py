@@ -1,4 +1,7 @@
-"""The KV caches, which allocate ahead so that they are not copied for every token."""
+"""The KV caches, which allocate ahead so that they are not copied for every token.
+
+`PreallocatedCache` is for a model's own forward pass, and `KVBuffer` for the fused one.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +15,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 PADDED_SPARE_TOKENS = 32
 
 BatchKV = list[tuple[Tensor, Tensor]]
-"""Each layer's keys and values, as (rows, heads, tokens, width)."""
+"""Each layer's keys and values, of shape (rows, heads, tokens, head_dim)."""
 
 
 class PreallocatedLayer(DynamicLayer):
@@ -33,31 +36,31 @@ class PreallocatedLayer(DynamicLayer):
             self._buffers = tuple(_grown(old, end + PADDED_SPARE_TOKENS) for old in self._buffers)
         for buffer, states in zip(self._buffers, (key_states, value_states), strict=True):
             buffer[:, :, start:end] = states
-        return self._show(end)
+        return self._set_length(end)
 
     def adopt(self, keys: Tensor, values: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """Starts from these buffers, which are filled up to `length`."""
         self.lazy_initialization(keys, values)
         self._buffers = (keys, values)
-        return self._show(length)
+        return self._set_length(length)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         length = self.get_seq_length()
         self._buffers = tuple(buffer.index_select(0, beam_idx) for buffer in self._buffers)
-        self._show(length)
+        self._set_length(length)
 
     def states(self) -> tuple[Tensor, Tensor]:
-        return self._show(self.get_seq_length())
+        return self._set_length(self.get_seq_length())
 
-    def _show(self, length: int) -> tuple[Tensor, Tensor]:
+    def _set_length(self, length: int) -> tuple[Tensor, Tensor]:
         keys, values = (buffer[:, :, :length] for buffer in self._buffers)
         self.keys, self.values = keys, values
         return keys, values
 
 
 class SlidingWindowLayer(PreallocatedLayer):
-    """Shows attention only its window. It keeps what came before, so that a later turn can go on
-    from any prefix."""
+    """Returns only its window to attention. It keeps the earlier tokens too, so that a later turn
+    can continue from any prefix."""
 
     is_sliding = True
 
@@ -79,33 +82,38 @@ class SlidingWindowLayer(PreallocatedLayer):
 
 
 class PreallocatedCache(Cache):
+    """A `transformers` cache for a batch that is padded on the left."""
+
     def __init__(self, config: Any) -> None:
-        self._roomy = [
+        self._preallocated = [
             SlidingWindowLayer(layer.sliding_window)
             if isinstance(layer, DynamicSlidingWindowLayer)
             else PreallocatedLayer()
             for layer in DynamicCache(config=config).layers
         ]
-        super().__init__(layers=[*self._roomy])
+        super().__init__(layers=[*self._preallocated])
 
     def states(self) -> BatchKV:
-        return [layer.states() for layer in self._roomy]
+        return [layer.states() for layer in self._preallocated]
 
     def fill(self, blocks: Mapping[int, BatchKV], rows: int, length: int) -> None:
-        """Copies in each block from the row that is its key, so that all end at `length`."""
-        for index, layer in enumerate(self._roomy):
+        """Copies in each block, starting at the row that is its key, so that all end at
+        `length`."""
+        for index, layer in enumerate(self._preallocated):
             keys = {row: states[index][0] for row, states in blocks.items()}
             values = {row: states[index][1] for row, states in blocks.items()}
-            layer.adopt(_aligned(keys, rows, length), _aligned(values, rows, length), length)
+            layer.adopt(
+                _right_aligned(keys, rows, length), _right_aligned(values, rows, length), length
+            )
 
 
 def slice_kv(states: BatchKV, tokens: slice, rows: slice = slice(None)) -> BatchKV:
     return [(keys[rows, :, tokens], values[rows, :, tokens]) for keys, values in states]
 
 
-def _aligned(blocks: Mapping[int, Tensor], rows: int, length: int) -> Tensor:
+def _right_aligned(blocks: Mapping[int, Tensor], rows: int, length: int) -> Tensor:
     first = next(iter(blocks.values()))
-    # Zeros, because a mask can't hide a NaN.
+    # Zeros, because a mask cannot hide a NaN.
     buffer = first.new_zeros(rows, first.shape[1], length + PADDED_SPARE_TOKENS, first.shape[3])
     for row, block in blocks.items():
         buffer[row : row + len(block), :, length - block.shape[2] : length] = block
@@ -113,47 +121,49 @@ def _aligned(blocks: Mapping[int, Tensor], rows: int, length: int) -> Tensor:
 
 
 def _grown(buffer: Tensor, capacity: int) -> Tensor:
-    rows, heads, length, width = buffer.shape
-    grown = buffer.new_empty(rows, heads, capacity, width)
+    rows, heads, length, head_dim = buffer.shape
+    grown = buffer.new_empty(rows, heads, capacity, head_dim)
     grown[:, :, :length] = buffer
     return grown
 
 
 SequenceKV = Tensor
-"""Of one sequence, as (layers, 2, tokens, heads, width). Keys come first."""
+"""One sequence's keys and values, of shape (layers, 2, tokens, heads, head_dim). Keys are first."""
 FUSED_SPARE_TOKENS = 64
 
 
 class KVBuffer:
-    """Sequences fill the first slots of a buffer of (layers, 2, slots, heads, tokens, width)."""
+    """Holds sequences in the first slots of one (layers, 2, slots, heads, tokens, head_dim)
+    tensor."""
 
     def __init__(self, like: SequenceKV) -> None:
-        layers, _, _, heads, width = like.shape
-        self.buffer = like.new_zeros(layers, 2, 0, heads, 0, width)
+        layers, _, _, heads, head_dim = like.shape
+        self.buffer = like.new_zeros(layers, 2, 0, heads, 0, head_dim)
         self.lengths: list[int] = []
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, slot: int) -> SequenceKV:
-        """A view."""
+        """Returns a view of the slot's sequence."""
         return self.buffer[:, :, slot, :, : self.lengths[slot]].transpose(2, 3)
 
     def reserve(self, slots: int, tokens: int, spare: int | None = None) -> None:
-        """If it must grow, it takes no more room than it then needs, and `spare` tokens."""
-        layers, _, has_slots, heads, has_tokens, width = self.buffer.shape
+        """Makes room for this many slots and tokens. If the buffer has to grow, it takes only what
+        it needs, plus `spare` tokens."""
+        layers, _, has_slots, heads, has_tokens, head_dim = self.buffer.shape
         if slots <= has_slots and tokens <= has_tokens:
             return
         longest = max(self.lengths, default=0)
         tokens = max(tokens, longest)
         tokens += max(FUSED_SPARE_TOKENS, tokens // 8) if spare is None else spare
-        # Zeros, because a mask can't hide a NaN.
-        grown = self.buffer.new_zeros(layers, 2, slots, heads, tokens, width)
+        # Zeros, because a mask cannot hide a NaN.
+        grown = self.buffer.new_zeros(layers, 2, slots, heads, tokens, head_dim)
         grown[:, :, : len(self), :, :longest] = self.buffer[:, :, : len(self), :, :longest]
         self.buffer = grown
 
     def append(self, states: SequenceKV) -> None:
-        """There must be room."""
+        """Adds a sequence, for which room must have been reserved."""
         self.lengths.append(states.shape[2])
         self[len(self) - 1].copy_(states)
 
@@ -163,7 +173,8 @@ class KVBuffer:
             self.append(other[slot])
 
     def keep(self, slots: Sequence[int]) -> None:
-        """In the order of `closing_gaps`, so that none is written over before it has moved."""
+        """Drops all other slots. `slots` must be in `compaction_order`, so that none is overwritten
+        before it has moved."""
         for target, source in enumerate(slots):
             if target != source:
                 self.lengths[target] = self.lengths[source]
@@ -171,7 +182,8 @@ class KVBuffer:
         del self.lengths[len(slots) :]
 
     def filled(self) -> tuple[Tensor, Tensor]:
-        """The part of the buffer that is in use, and a mask to add to the scores."""
+        """Returns the part of the buffer that is in use, and a mask to add to the attention
+        scores."""
         lengths = torch.tensor(self.lengths, device=self.buffer.device)
         columns = torch.arange(max(self.lengths), device=lengths.device)
         is_beyond = (columns >= lengths[:, None])[:, None, None]
@@ -182,6 +194,6 @@ class KVBuffer:
 
 
 def compaction_order(kept: Sequence[int]) -> list[int]:
-    """An order for rising slots in which only the last ones move, into the gaps."""
+    """Reorders ascending slots so that only the last ones have to move, into the gaps."""
     staying, movers = set(kept), [slot for slot in kept if slot >= len(kept)]
     return [slot if slot in staying else movers.pop() for slot in range(len(kept))]

@@ -7,30 +7,31 @@ from typing import Any
 from orchestrator.inference.builtin.kv_cache import BatchKV
 from orchestrator.inference.builtin.sampling import Request, Tokens
 
-# A pass of its own costs about as much as this many tokens, plus this share in lost efficiency.
+# A separate prefill pass costs about this many tokens, plus this fraction in lost efficiency.
 TOLERATED_PADDING_TOKENS = 32
 TOLERATED_PADDING_SHARE = 1 / 8
+MIN_SHARED_TOKENS = 8
 
 
 @dataclass(frozen=True, eq=False)
 class WeightsTag:
-    """One engine's weights from one update to the next. Equal only to itself, since a version
-    number may come again."""
+    """Identifies one engine's weights between two updates. It is compared by identity, because a
+    version number can recur."""
 
     version: int
 
 
 @dataclass(frozen=True)
 class CachedPrefix:
-    """The `state` of an `EpisodeCache`."""
+    """The KV cache of an episode's previous turn. It is the `state` of an `EpisodeCache`."""
 
     weights: WeightsTag
     tokens: Tokens
     states: Any
-    """In the form that its decoder keeps."""
+    """The keys and values, in the format of the decoder that computed them."""
 
-    def reusable(self, prompt: Tokens) -> int:
-        """Never the prompt's last token, whose logits are needed."""
+    def reusable_tokens(self, prompt: Tokens) -> int:
+        """Never counts the prompt's last token, whose logits have to be computed."""
         return common_prefix_length(self.tokens, prompt[:-1])
 
 
@@ -43,34 +44,36 @@ def common_prefix_length(one: Tokens, other: Tokens) -> int:
 
 @dataclass(frozen=True)
 class PrefillPass:
-    """One pass over the last `new_tokens` of each prompt. A prompt that needs fewer computes
-    some again, which costs what padding would and leaves no gap in its row."""
+    """One padded pass over the last `new_tokens` of each prompt. A prompt that needs fewer
+    recomputes some cached tokens, which costs the same as padding and leaves no gap in its row."""
 
     requests: list[Request]
-    known: dict[Tokens, BatchKV]
+    cached: dict[Tokens, BatchKV]
     new_tokens: int
 
 
 def plan_prefills(requests: Sequence[Request], weights: WeightsTag) -> Iterator[PrefillPass]:
-    """Empties the requests' caches, so that a sequence isn't held twice while it is decoded."""
+    """Groups the requests into passes with little padding. It empties their caches, so that no
+    sequence is held twice while it is decoded."""
     new_tokens = {r.prompt: len(r.prompt) for r in requests if r.cache is not None}
-    known: dict[Tokens, BatchKV] = {}
+    cached: dict[Tokens, BatchKV] = {}
     for request in requests:
         if prefix := take_prefix(request, weights):
-            remaining = len(request.prompt) - prefix.reusable(request.prompt)
+            remaining = len(request.prompt) - prefix.reusable_tokens(request.prompt)
             if remaining < new_tokens[request.prompt]:
-                new_tokens[request.prompt], known[request.prompt] = remaining, prefix.states
+                new_tokens[request.prompt], cached[request.prompt] = remaining, prefix.states
     if single_turn := [r for r in requests if r.prompt not in new_tokens]:
         yield PrefillPass(single_turn, {}, max(len(r.prompt) for r in single_turn))
     for prompts in _group_by_length(new_tokens):
         yield PrefillPass(
             [r for r in requests if r.prompt in prompts],
-            {prompt: known.pop(prompt) for prompt in prompts if prompt in known},
+            {prompt: cached.pop(prompt) for prompt in prompts if prompt in cached},
             max(prompts.values()),
         )
 
 
 def take_prefix(request: Request, weights: WeightsTag) -> CachedPrefix | None:
+    """Empties the request's cache, and returns its prefix if these weights computed it."""
     if request.cache is None:
         return None
     state, request.cache.state = request.cache.state, None
@@ -90,32 +93,33 @@ def _group_by_length(lengths: Mapping[Tokens, int]) -> Iterator[dict[Tokens, int
         yield group
 
 
-MIN_SHARED_TOKENS = 8
-
-
 @dataclass
 class PrefixGroup:
+    """Rows of a batch whose prompts start with the same tokens."""
+
     rows: list[int]
     shared: int
-    """Tokens."""
+    """The length of the common prefix."""
 
     @property
     def saved(self) -> int:
+        """The number of tokens that sharing keeps out of the KV cache."""
         return (len(self.rows) - 1) * self.shared
 
 
 def prefix_groups(prompts: Sequence[Tokens]) -> Iterator[PrefixGroup]:
-    """In sorted order, a prompt joins those before it unless less would then be saved."""
-    family: PrefixGroup | None = None
+    """Goes through the prompts in sorted order. Each joins the group before it, unless the shorter
+    common prefix would save fewer tokens."""
+    group: PrefixGroup | None = None
     for row in sorted(range(len(prompts)), key=prompts.__getitem__):
         prompt = prompts[row]
-        if family:
-            shared = common_prefix_length(prompts[family.rows[0]][: family.shared], prompt)
-            if shared >= MIN_SHARED_TOKENS and len(family.rows) * shared >= family.saved:
-                family.rows.append(row)
-                family.shared = shared
+        if group:
+            shared = common_prefix_length(prompts[group.rows[0]][: group.shared], prompt)
+            if shared >= MIN_SHARED_TOKENS and len(group.rows) * shared >= group.saved:
+                group.rows.append(row)
+                group.shared = shared
                 continue
-            yield family
-        family = PrefixGroup([row], len(prompt))
-    if family:
-        yield family
+            yield group
+        group = PrefixGroup([row], len(prompt))
+    if group:
+        yield group

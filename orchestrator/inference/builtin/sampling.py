@@ -19,6 +19,8 @@ Tokens = tuple[int, ...]
 
 @dataclass
 class Request:
+    """One call of `sample`, from its arrival to its result."""
+
     prompt: Tokens
     params: SamplingParams
     rng: random.Random
@@ -30,7 +32,7 @@ class Request:
 
     @property
     def is_open(self) -> bool:
-        """Not yet finished, failed or cancelled."""
+        """Whether the request has not yet finished, failed or been cancelled."""
         return not self.result.done()
 
     def append(self, token: int, logprob: float) -> None:
@@ -44,7 +46,7 @@ class Request:
         if self.token_ids[-1] in self.params.stop_token_ids:
             return "stop"
         for stop in self.params.stop:
-            # A token is at least a byte; one more keeps the space that starts a word.
+            # A token has at least one byte. The extra token preserves a word's leading space.
             if stop in detokenize(self.token_ids[-len(stop.encode()) - 1 :]):
                 return "stop"
         return "length" if len(self.token_ids) >= self.params.max_new_tokens else None
@@ -52,7 +54,8 @@ class Request:
 
 @contextmanager
 def forwarding_errors(requests: Iterable[Request]) -> Iterator[None]:
-    """An error inside goes to the callers of these requests, and no further."""
+    """Passes an exception from the block to the callers of these requests, instead of raising
+    it."""
     try:
         yield
     except Exception as error:
@@ -64,10 +67,10 @@ def forwarding_errors(requests: Iterable[Request]) -> Iterator[None]:
 def pick_tokens(
     logits: Tensor, temperatures: Tensor, top_ps: Tensor, uniforms: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """One token and its logprob per row, each decided by that row's own number in [0, 1).
+    """Returns a token and its logprob for each row, drawn with that row's own number in [0, 1).
 
-    Inverting the distribution needs one random number a token where `multinomial` needs one
-    per word of the vocabulary, and no row's draw depends on its neighbours.
+    Inverse transform sampling needs one random number for a token, where `multinomial` needs one
+    for each entry of the vocabulary. It also keeps a row's draw independent of the other rows.
     """
     greedy = temperatures == 0
     logprobs = (logits.float() / temperatures.masked_fill(greedy, 1.0)[:, None]).log_softmax(-1)

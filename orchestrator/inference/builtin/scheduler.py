@@ -1,4 +1,4 @@
-"""Continuous batching: decodes the running requests together, and admits new ones between tokens."""
+"""Continuous batching: decodes the running requests together, and admits more between tokens."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -40,7 +40,8 @@ AnyDecoder = TypeVar("AnyDecoder", bound=Decoder)
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """What a batch samples from, from its first token to its last."""
+    """The model and the version of its weights that a batch uses from its first token to its
+    last."""
 
     model: Model
     weights: WeightsTag
@@ -53,7 +54,8 @@ class LoadedModel:
 
 
 class DecodeBatch(Generic[AnyDecoder]):
-    """Between calls, every row has sampled one token that its decoder has yet to read."""
+    """Requests that are decoded together, one in each row. Between calls, every row has sampled one
+    token that the decoder has not yet read."""
 
     def __init__(self, loaded: LoadedModel, decoder: AnyDecoder, requests: list[Request]) -> None:
         self._loaded = loaded
@@ -64,17 +66,17 @@ class DecodeBatch(Generic[AnyDecoder]):
     def open_requests(self) -> int:
         return sum(request.is_open for request in self.requests)
 
-    def advance(self) -> None:
+    def step(self) -> None:
         self._drop_closed()
         tokens = self._tensor([request.token_ids[-1] for request in self.requests])
         with transposed_matmuls(self._loaded.linear_layers, len(tokens)):
-            self._sample(self._decoder.advance(tokens))
+            self._sample(self._decoder.step(tokens))
 
     def _distinct_prompts(self) -> list[Tokens]:
         return list(dict.fromkeys(request.prompt for request in self.requests))
 
     def _branch(self, logits: Tensor) -> None:
-        """From a row for each distinct prompt to one for each request."""
+        """Expands a row for each distinct prompt into one for each request, and samples."""
         row_of = {prompt: row for row, prompt in enumerate(self._distinct_prompts())}
         rows = self._tensor([row_of[request.prompt] for request in self.requests])
         self._decoder.select(rows)
@@ -101,16 +103,16 @@ class DecodeBatch(Generic[AnyDecoder]):
         ):
             request.append(token, logprob)
             if request.is_open and (reason := request.finish_reason(self._loaded.detokenize)):
-                self._remember(row)
+                self._save_prefix(row)
                 version = self._loaded.weights.version
                 request.result.set_result(
                     Sample(request.token_ids, request.logprobs, reason, version)
                 )
         beat()
 
-    def _remember(self, row: int) -> None:
+    def _save_prefix(self, row: int) -> None:
         request = self.requests[row]
-        if request.cache is not None and (states := self._decoder.copy_of(row)):
+        if request.cache is not None and (states := self._decoder.copy_cache(row)):
             tokens = (*request.prompt, *request.token_ids[:-1])
             request.cache.state = CachedPrefix(self._loaded.weights, tokens, states)
 
@@ -128,32 +130,32 @@ class PaddedBatch(DecodeBatch[PaddedDecoder]):
     def __init__(self, loaded: LoadedModel, prefill: PrefillPass) -> None:
         super().__init__(loaded, PaddedDecoder(loaded.model), prefill.requests)
         prompts = self._distinct_prompts()
-        known = {row: prefill.known[p] for row, p in enumerate(prompts) if p in prefill.known}
-        self._branch(self._decoder.prefill(prompts, known, prefill.new_tokens))
+        cached = {row: prefill.cached[p] for row, p in enumerate(prompts) if p in prefill.cached}
+        self._branch(self._decoder.prefill(prompts, cached, prefill.new_tokens))
 
-    def absorb(self, others: Sequence["PaddedBatch"]) -> None:
+    def merge(self, others: Sequence["PaddedBatch"]) -> None:
         for batch in (self, *others):
             batch._drop_closed()
-        self._decoder.absorb([batch._decoder for batch in others])
+        self._decoder.merge([batch._decoder for batch in others])
         self.requests = [request for batch in (self, *others) for request in batch.requests]
 
 
 class FusedBatch(DecodeBatch[FusedDecoder]):
     def __init__(self, loaded: LoadedModel, requests: list[Request]) -> None:
         super().__init__(loaded, FusedDecoder(loaded.kernels), requests)
-        known = [
-            (request.prompt[: prefix.reusable(request.prompt)], prefix.states)
+        cached = [
+            (request.prompt[: prefix.reusable_tokens(request.prompt)], prefix.states)
             for request in requests
             if (prefix := take_prefix(request, loaded.weights))
         ]
         new = max(request.params.max_new_tokens for request in requests)
-        self._sample(self._decoder.prefill([request.prompt for request in requests], known, new))
+        self._sample(self._decoder.prefill([request.prompt for request in requests], cached, new))
 
-    def absorb(self, others: Sequence["FusedBatch"]) -> None:
+    def merge(self, others: Sequence["FusedBatch"]) -> None:
         self._drop_closed()
         for batch in others:
             batch._drop_closed()
-            self._decoder.absorb(batch._decoder)
+            self._decoder.merge(batch._decoder)
             self.requests = self.requests + batch.requests
 
     def _open_rows(self) -> list[int]:
@@ -165,6 +167,8 @@ Mergeable = TypeVar("Mergeable", PaddedBatch, FusedBatch)
 
 
 class Scheduler(ABC, Generic[AnyBatch]):
+    """Holds the running batches. Its length is the number of open requests."""
+
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
         self._batches: list[AnyBatch] = []
@@ -173,22 +177,25 @@ class Scheduler(ABC, Generic[AnyBatch]):
         return sum(batch.open_requests for batch in self._batches)
 
     @torch.no_grad()
-    def advance(self) -> None:
-        """One more token for each request."""
+    def step(self) -> None:
+        """Samples one more token for each request."""
         self._drop_ended()
         for batch in self._batches:
             with forwarding_errors(batch.requests):
-                batch.advance()
+                batch.step()
 
     @abstractmethod
     def admit(self, requests: list[Request]) -> None:
-        """Gives each its first token, apart from the running ones, which a bad prompt spares."""
+        """Prefills the requests and samples their first tokens. They are computed apart from the
+        running requests, so that a bad prompt cannot fail those."""
 
     def _drop_ended(self) -> None:
         self._batches = [batch for batch in self._batches if batch.open_requests]
 
 
 class MergingScheduler(Scheduler[Mergeable]):
+    """Merges newly admitted requests into the one running batch."""
+
     @abstractmethod
     def _start(self, requests: list[Request]) -> None: ...
 
@@ -201,7 +208,7 @@ class MergingScheduler(Scheduler[Mergeable]):
             with forwarding_errors(
                 [request for batch in self._batches for request in batch.requests]
             ):
-                self._batches[0].absorb(self._batches[1:])
+                self._batches[0].merge(self._batches[1:])
             del self._batches[1:]
 
 
@@ -218,7 +225,7 @@ class FusedScheduler(MergingScheduler[FusedBatch]):
 
 
 class PlainScheduler(Scheduler[PlainBatch]):
-    """For a model that can't be padded: the batches take turns, a token at a time."""
+    """For a model that cannot be padded. Each prompt length is a batch, and they take turns."""
 
     def __init__(self, loaded: LoadedModel, use_cache: bool) -> None:
         super().__init__(loaded)
@@ -227,6 +234,6 @@ class PlainScheduler(Scheduler[PlainBatch]):
     @torch.no_grad()
     def admit(self, requests: list[Request]) -> None:
         for length in sorted({len(request.prompt) for request in requests}):
-            alike = [request for request in requests if len(request.prompt) == length]
-            with forwarding_errors(alike):
-                self._batches.append(PlainBatch(self._loaded, alike, self._use_cache))
+            same_length = [request for request in requests if len(request.prompt) == length]
+            with forwarding_errors(same_length):
+                self._batches.append(PlainBatch(self._loaded, same_length, self._use_cache))

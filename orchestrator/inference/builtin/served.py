@@ -1,4 +1,4 @@
-"""The built-in engine inside a server, with vLLM's controls for adapters, pausing and sleep."""
+"""The built-in engine inside a server, with vLLM's controls: LoRA adapters, pause and sleep."""
 
 import asyncio
 import copy
@@ -25,7 +25,7 @@ from orchestrator.records import ModelInput
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """Held in memory, since its folder may be removed."""
+    """A LoRA adapter, held in memory because its folder may be removed."""
 
     config: LoraConfig
     tensors: dict[str, Tensor]
@@ -38,14 +38,16 @@ def read_adapter(folder: Path) -> Adapter:
         config = PeftConfig.from_pretrained(str(folder))
         tensors = load_peft_weights(str(folder), device="cpu")
     except Exception as error:
-        raise InputError(f"can't read the adapter {folder}: {describe_error(error):.300}") from None
+        raise InputError(
+            f"cannot read the adapter {folder}: {describe_error(error):.300}"
+        ) from None
     if not isinstance(config, LoraConfig) or _changes_its_base(config, tensors):
-        raise InputError(f"{folder} is no plain LoRA adapter; merge it into its model")
+        raise InputError(f"{folder} is not a standard LoRA adapter; merge it into its model")
     return Adapter(config, {name: tensor.clone() for name, tensor in tensors.items()})
 
 
 def _changes_its_base(config: LoraConfig, tensors: dict[str, Tensor]) -> bool:
-    """Taking such an adapter off would not undo it."""
+    """Whether the adapter alters the base model, so that detaching it would not restore that."""
     return (
         config.init_lora_weights not in (True, False, "gaussian")
         or bool(config.layer_replication)
@@ -54,35 +56,38 @@ def _changes_its_base(config: LoraConfig, tensors: dict[str, Tensor]) -> bool:
 
 
 class AdapterSwitcher:
+    """One model in memory, with at most one adapter attached at a time."""
+
     def __init__(self, base: Model) -> None:
         self.base = self.model = base
         self.adapter: Adapter | None = None
 
-    def wear(self, adapter: Adapter | None) -> None:
-        """One that does not fit raises `InputError`, and leaves the bare model."""
+    def activate(self, adapter: Adapter | None) -> None:
+        """If the adapter does not fit, this raises `InputError` and leaves the base model."""
         if not (adapter and self.adapter and adapter.config == self.adapter.config):
-            self._take_off()
+            self._detach()
         if adapter:
             try:
-                self._put_on(adapter)
+                self._attach(adapter)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                self._take_off()
+                self._detach()
                 reason = " ".join(describe_error(error).split())
                 raise InputError(f"the adapter does not fit the model: {reason:.300}") from None
 
-    def _put_on(self, adapter: Adapter) -> None:
+    def _attach(self, adapter: Adapter) -> None:
         if not self.adapter:
-            with warnings.catch_warnings(action="ignore"):  # of the base's name, which may differ
+            with warnings.catch_warnings(action="ignore"):  # peft warns if the base's name differs
                 self.model = get_peft_model(self.base, copy.deepcopy(adapter.config)).eval()
         self.adapter = adapter
         found: Any = set_peft_model_state_dict(self.model, adapter.tensors)
-        if odd := [*found.unexpected_keys, *(n for n in found.missing_keys if ".lora_" in n)]:
-            raise ValueError(f"only one of them has {odd[0]}")
+        if unmatched := [*found.unexpected_keys, *(n for n in found.missing_keys if ".lora_" in n)]:
+            raise ValueError(f"{unmatched[0]} is in only one of the two")
 
-    def _take_off(self) -> None:
-        """peft's own `unload` needs a wrapper, and a failure halfway leaves none."""
+    def _detach(self) -> None:
+        """peft's own `unload` needs its wrapper, which does not exist if attaching failed
+        halfway."""
         for name, module in list(self.base.named_modules()):
             if isinstance(module, BaseTunerLayer):
                 self.base.set_submodule(name, module.get_base_layer())
@@ -91,20 +96,22 @@ class AdapterSwitcher:
 
 
 class ServedEngine:
-    """A request names its adapter. One for another adapter than the running ones waits for them."""
+    """Each request names its adapter. If that is not the active one, the request waits until the
+    running ones have finished."""
 
     def __init__(self, model: Model, detokenize: Detokenize, max_batch: int) -> None:
-        self._variants, self._device = AdapterSwitcher(model), model.device
+        self._switcher, self._device = AdapterSwitcher(model), model.device
         self._detokenize, self.max_batch = detokenize, max_batch
         self._engine: BuiltinEngine | None = None
         self._adapters: dict[str, Adapter] = {}
-        self._door = asyncio.Lock()
+        self._admission = asyncio.Lock()
         self._running = 0
         self._idle, self._open = asyncio.Event(), asyncio.Event()
         self._idle.set()
         self._open.set()
         self.is_paused = self.is_sleeping = False
-        self.fault = ""
+        self.error = ""
+        """Why the engine cannot sample. It is set by a failed weight update, until one succeeds."""
 
     @property
     def adapters(self) -> list[str]:
@@ -132,57 +139,57 @@ class ServedEngine:
     async def update_weights(self, weights: NewWeights, version: int) -> None:
         assert isinstance(weights, Path)
         if not any(weights.glob("model*.safetensors")):
-            raise InputError(f"{weights} holds no model*.safetensors, as this server sees it")
-        async with self._alone():
+            raise InputError(f"{weights} has no model*.safetensors on this server's file system")
+        async with self._exclusive():
             self._adapters.clear()
-            self._variants.wear(None)
+            self._switcher.activate(None)
             try:
-                restore_weights(self._variants.base, weights)
+                restore_weights(self._switcher.base, weights)
             except Exception as error:
                 reason = " ".join(describe_error(error).split())
-                self.fault = f"loading {weights} failed, perhaps halfway: {reason:.300}"
-                raise RunError(self.fault) from None
-            self.fault = ""
+                self.error = f"loading {weights} failed, perhaps halfway through: {reason:.300}"
+                raise RunError(self.error) from None
+            self.error = ""
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         adapter = read_adapter(folder)
-        async with self._alone():
-            self._variants.wear(adapter)
+        async with self._exclusive():
+            self._switcher.activate(adapter)
             self._adapters[name] = adapter
 
     def unload_adapter(self, name: str) -> None:
-        """The requests that have named it still get it."""
+        """Requests that have already named the adapter still get it."""
         del self._adapters[name]
 
     async def forget_prefixes(self) -> None:
-        async with self._alone():
+        async with self._exclusive():
             pass
 
     async def pause(self) -> None:
-        self._hold(is_paused=True, is_sleeping=self.is_sleeping)
+        self._set_state(is_paused=True, is_sleeping=self.is_sleeping)
         await self._idle.wait()
 
     async def resume(self) -> None:
-        self._hold(is_paused=False, is_sleeping=self.is_sleeping)
+        self._set_state(is_paused=False, is_sleeping=self.is_sleeping)
 
     async def sleep(self) -> None:
-        async with self._alone():
-            self._hold(self.is_paused, is_sleeping=True)
-            self._variants.model.to("cpu")
+        async with self._exclusive():
+            self._set_state(self.is_paused, is_sleeping=True)
+            self._switcher.model.to("cpu")
             torch.cuda.empty_cache()
 
     async def wake(self) -> None:
-        self._variants.model.to(self._device)
-        self._hold(self.is_paused, is_sleeping=False)
+        self._switcher.model.to(self._device)
+        self._set_state(self.is_paused, is_sleeping=False)
 
-    def _hold(self, is_paused: bool, is_sleeping: bool) -> None:
+    def _set_state(self, is_paused: bool, is_sleeping: bool) -> None:
         self.is_paused, self.is_sleeping = is_paused, is_sleeping
         (self._open.clear if is_paused or is_sleeping else self._open.set)()
 
     @asynccontextmanager
-    async def _alone(self) -> AsyncIterator[None]:
-        """Nothing runs meanwhile, and no prefix from before is used afterwards."""
-        async with self._door:
+    async def _exclusive(self) -> AsyncIterator[None]:
+        """No request runs during the block, and no earlier cached prefix is used afterwards."""
+        async with self._admission:
             await self._idle.wait()
             self._engine = None
             yield
@@ -190,18 +197,18 @@ class ServedEngine:
     async def _admit(self, adapter: Adapter | None) -> BuiltinEngine:
         while True:
             await self._open.wait()
-            async with self._door:
-                if adapter is not self._variants.adapter:
+            async with self._admission:
+                if adapter is not self._switcher.adapter:
                     await self._idle.wait()
                 if self._open.is_set():
                     return self._engine_for(adapter)
 
     def _engine_for(self, adapter: Adapter | None) -> BuiltinEngine:
-        if self.fault:
-            raise RunError(self.fault)
-        if adapter is not self._variants.adapter:
+        if self.error:
+            raise RunError(self.error)
+        if adapter is not self._switcher.adapter:
             self._engine = None
-            self._variants.wear(adapter)
+            self._switcher.activate(adapter)
         if not self._engine:
-            self._engine = BuiltinEngine(self._variants.model, self._detokenize, 0, self.max_batch)
+            self._engine = BuiltinEngine(self._switcher.model, self._detokenize, 0, self.max_batch)
         return self._engine

@@ -1,7 +1,7 @@
-"""Attention over a tree of tokens, in which each sees its ancestors alone.
+"""Attention over a prefix tree, in which each token attends only to its ancestors.
 
-One mask over the whole tree would cost the square of its size. So the queries go in blocks, each
-against only those keys that one of them can see.
+One mask over the whole tree would cost the square of its size. So the queries go in blocks, and
+each block is computed only against the keys that some query in it can see.
 """
 
 import math
@@ -17,7 +17,7 @@ from torch.nn import functional
 from orchestrator.models.fused.pointwise import recomputable
 from orchestrator.models.token_tree import Branch
 
-# What a block costs beyond its pairs of a query and a key, in such pairs.
+# A block's overhead for each call and for each key, in units of one query-key pair.
 CALL_COST = {"cpu": 4_000, "cuda": 1_000_000}
 COST_PER_KEY = 16
 MASK_ALIGNMENT = 16
@@ -34,39 +34,43 @@ class _QuerySpan(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionBlock:
+    """`size` consecutive queries, and the keys that they attend to."""
+
     size: int
     keys: Tensor | slice
     mask: Tensor | None
-    """None where the keys are the queries' own, in a line."""
+    """None if the block is ordinary causal attention over its own tokens."""
 
 
 def attention_blocks(
     branches: Iterable[Branch], like: Tensor, longest: float = math.inf
 ) -> Iterator[AttentionBlock]:
-    """In the order of the nodes. `like` gives the masks their type and device."""
-    pieces: list[_QuerySpan] = []
+    """Yields the blocks in node order. It merges neighbouring spans of queries wherever that is
+    estimated to be cheaper. The masks get the dtype and device of `like`."""
+    spans: list[_QuerySpan] = []
     size, keys = 0, set[int]()
     call = CALL_COST[like.device.type]
 
-    def cost(queries: int, seen: int) -> int:
-        return (queries + COST_PER_KEY) * seen + call
+    def cost(queries: int, visible: int) -> int:
+        return (queries + COST_PER_KEY) * visible + call
 
-    for piece in _query_spans(branches, SPAN_TOKENS[like.device.type], longest):
-        own, more = set(piece.path[: piece.end]), piece.end - piece.start
-        apart = cost(size, len(keys)) + cost(more, len(own))
-        if pieces and (cost(size + more, len(keys | own)) > apart or size + more > longest):
-            yield _block(pieces, sorted(keys), like)
-            pieces, size, keys = [], 0, set()
-        pieces.append(piece)
+    for span in _query_spans(branches, SPAN_TOKENS[like.device.type], longest):
+        own, more = set(span.path[: span.end]), span.end - span.start
+        separate_cost = cost(size, len(keys)) + cost(more, len(own))
+        if spans and (cost(size + more, len(keys | own)) > separate_cost or size + more > longest):
+            yield _block(spans, sorted(keys), like)
+            spans, size, keys = [], 0, set()
+        spans.append(span)
         size, keys = size + more, keys | own
-    if pieces:
-        yield _block(pieces, sorted(keys), like)
+    if spans:
+        yield _block(spans, sorted(keys), like)
 
 
 def tree_attention(
     queries: Tensor, keys: Tensor, values: Tensor, blocks: Sequence[AttentionBlock]
 ) -> Tensor:
-    """From (tokens, heads, width) to (tokens, all widths). The keys may reach further back."""
+    """Takes (tokens, heads, head_dim) and returns (tokens, heads * head_dim). The keys and values
+    may also include earlier, cached tokens."""
     results, heads = [], queries.shape[1]
     for block, own in zip(blocks, queries.split([block.size for block in blocks]), strict=True):
         k, v = (
@@ -82,39 +86,40 @@ def tree_attention(
     return recomputable(_concatenate, *results)
 
 
-def _gather_visible(places: Tensor | slice, heads: int, states: Tensor) -> Tensor:
-    seen = states[places] if isinstance(places, slice) else states.index_select(0, places)
-    if not seen.is_cpu:  # a GPU's kernel for masks takes no shared heads
-        seen = seen.repeat_interleave(heads // seen.shape[1], 1)
-    return seen.transpose(0, 1)[None]
+def _gather_visible(indices: Tensor | slice, heads: int, states: Tensor) -> Tensor:
+    visible = states[indices] if isinstance(indices, slice) else states.index_select(0, indices)
+    if not visible.is_cpu:  # the GPU's masked kernel does not support grouped-query attention
+        visible = visible.repeat_interleave(heads // visible.shape[1], 1)
+    return visible.transpose(0, 1)[None]
 
 
 def _concatenate(*results: Tensor) -> Tensor:
     return torch.cat([result[0].transpose(0, 1) for result in results]).flatten(1)
 
 
-def _query_spans(branches: Iterable[Branch], usual: int, longest: float) -> Iterator[_QuerySpan]:
-    """Half of a masked piece's own square is wasted, so a piece is short beside its past."""
+def _query_spans(branches: Iterable[Branch], min_size: int, longest: float) -> Iterator[_QuerySpan]:
+    """A masked span wastes half of its own square, so spans are kept short relative to the prefix
+    that they attend to."""
     for path, start in branches:
         while start < len(path):
-            size = min(max(usual, start // 4) if start else math.inf, longest)
+            size = min(max(min_size, start // 4) if start else math.inf, longest)
             end = int(min(start + size, len(path)))
             yield _QuerySpan(path, start, end)
             start = end
 
 
-def _block(pieces: list[_QuerySpan], keys: list[int], like: Tensor) -> AttentionBlock:
-    size = sum(piece.end - piece.start for piece in pieces)
+def _block(spans: list[_QuerySpan], keys: list[int], like: Tensor) -> AttentionBlock:
+    size = sum(span.end - span.start for span in spans)
     nodes, is_consecutive = torch.tensor(keys), keys[-1] - keys[0] == len(keys) - 1
-    places = slice(keys[0], keys[-1] + 1) if is_consecutive else nodes.to(like.device)
-    if len(pieces) == 1 and size == len(keys):
-        return AttentionBlock(size, places, None)
-    hidden = []
-    for path, start, end in pieces:
+    indices = slice(keys[0], keys[-1] + 1) if is_consecutive else nodes.to(like.device)
+    if len(spans) == 1 and size == len(keys):
+        return AttentionBlock(size, indices, None)
+    masked = []
+    for path, start, end in spans:
         depths = torch.full_like(nodes, end)
         depths[torch.searchsorted(nodes, torch.tensor(path[:end]))] = torch.arange(end)
-        hidden.append(depths > torch.arange(start, end)[:, None])
-    # A GPU's kernel would copy, in every layer, a mask whose rows are not aligned.
+        masked.append(depths > torch.arange(start, end)[:, None])
+    # If the mask's rows were not aligned, the GPU's kernel would copy it in every layer.
     mask = like.new_zeros(size, -(-len(keys) // MASK_ALIGNMENT) * MASK_ALIGNMENT)[:, : len(keys)]
-    mask.masked_fill_(torch.cat(hidden).to(like.device), -math.inf)
-    return AttentionBlock(size, places, mask)
+    mask.masked_fill_(torch.cat(masked).to(like.device), -math.inf)
+    return AttentionBlock(size, indices, mask)

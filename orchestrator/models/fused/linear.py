@@ -1,4 +1,8 @@
-"""Linear layers, with or without LoRA, and the matrix products under them."""
+"""Linear layers, with or without LoRA, and the matrix products under them.
+
+On an x86 CPU in float32 the products go through oneDNN, whose kernels are up to twice as fast as
+those that torch picks.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -12,12 +16,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 MIN_ONEDNN_ELEMENTS = 2**16
-"""Elements of a weight. Below it, making the kernel takes longer than it saves."""
+"""For a smaller weight, building the kernel takes longer than it saves."""
 TYPICAL_ROWS = 32
 KERNEL_CACHE_CAPACITY = 64
-"""Each new number of tokens makes new kernels, of up to a megabyte each. A pass uses about 20."""
+"""Each new token count builds new kernels, of up to a megabyte each. A pass uses about 20."""
 
-# oneDNN and torch's wrapper of it would each keep 1,024. They read these at their first product.
+# oneDNN and torch's wrapper would each cache 1,024 kernels. Both read these on first use.
 for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_variable, str(KERNEL_CACHE_CAPACITY))
 
@@ -34,14 +38,14 @@ def _has_onednn() -> bool:
 
 
 def linear_no_grad(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`inputs @ weight.T + bias`, with no gradient."""
+    """Computes `inputs @ weight.T + bias`, without a gradient."""
     if suits_onednn(weight):
         return _onednn(inputs, weight, bias)
     return functional.linear(inputs, weight, bias)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The same, with its gradient."""
+    """Computes `inputs @ weight.T + bias`, with a gradient."""
     if not suits_onednn(weight):
         return functional.linear(inputs, weight, bias)
     outputs: Tensor = _Linear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
@@ -49,7 +53,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def prepacked_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """Holds a copy in the order in which the kernel reads it, which pays for few rows."""
+    """Keeps a copy of the weight in the kernel's memory layout, which is faster for few rows."""
     if not suits_onednn(weight):
         return lambda inputs: functional.linear(inputs, weight, bias)
     reordered = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
@@ -70,19 +74,22 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), (gradient,) = ctx.saved_tensors, incoming
-        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        needs_inputs, needs_weight, needs_bias = ctx.needs_input_grad
         return (
-            _onednn(gradient, weight.T) if for_inputs else None,
-            _onednn(gradient.T, inputs.T) if for_weight else None,
-            gradient.sum(0) if for_bias else None,
+            _onednn(gradient, weight.T) if needs_inputs else None,
+            _onednn(gradient.T, inputs.T) if needs_weight else None,
+            gradient.sum(0) if needs_bias else None,
         )
 
 
 Projections = Callable[[Tensor], Sequence[Tensor]]
+"""Applies several linear layers to the same input, such as the query, key and value ones."""
 
 
 @dataclass(frozen=True)
 class Projection:
+    """A linear layer's weights, with LoRA's A and B matrices if it has an adapter."""
+
     weight: Tensor
     bias: Tensor | None
     adapter: tuple[Tensor, Tensor] | None = None
@@ -93,8 +100,8 @@ class Projection:
         if not self.adapter:
             return outputs
         down, up = self.adapter
-        narrow = functional.linear(inputs.to(down.dtype), down)
-        return torch.addmm(outputs.to(up.dtype), narrow, up.T, alpha=self.scale).to(outputs.dtype)
+        low_rank = functional.linear(inputs.to(down.dtype), down)
+        return torch.addmm(outputs.to(up.dtype), low_rank, up.T, alpha=self.scale).to(outputs.dtype)
 
     def merged(self) -> Tensor:
         if not self.adapter:
@@ -104,7 +111,7 @@ class Projection:
 
 
 def projection_of(module: Any) -> Projection | None:
-    """None for anything but a linear layer with at most one ordinary adapter."""
+    """Returns None unless the module is a linear layer with at most one standard LoRA adapter."""
     if type(module) is nn.Linear:
         return Projection(module.weight, module.bias)
     if type(module) is not LoraLinear or len(module.active_adapters) != 1:
@@ -119,7 +126,7 @@ def projection_of(module: Any) -> Projection | None:
 
 @dataclass(frozen=True)
 class SeparateProjections:
-    """Reads the model's own parameters, and so can be trained."""
+    """Applies each layer by itself, from the model's own parameters, so it can be trained."""
 
     parts: Sequence[Projection]
 
@@ -129,8 +136,8 @@ class SeparateProjections:
 
 @torch.no_grad()
 def fuse_projections(parts: Sequence[Projection]) -> Projections:
-    """One product, from a copy of the weights as they are now. For float32 only, since an
-    adapter's update is smaller than bfloat16's rounding."""
+    """Concatenates a copy of the current weights, adapters merged in, into one matrix product. This
+    is for float32 only, because an adapter's update is smaller than bfloat16's rounding error."""
     weights, biases = [part.merged() for part in parts], [part.bias for part in parts]
     bias = (
         torch.cat([each for each in biases if each is not None]) if biases[0] is not None else None

@@ -1,4 +1,4 @@
-"""RMSNorm and SwiGLU, which the backward pass recomputes instead of storing."""
+"""RMSNorm and SwiGLU, whose outputs the backward pass recomputes instead of storing."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def recomputable(make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
-    """`make(*sources)`. Under `remaking`, whatever would keep it keeps its sources instead."""
-    result = make(*sources)
+def recomputable(compute: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+    """Returns `compute(*sources)`. Under `recompute_in_backward`, an operation that would save the
+    result for its backward pass saves the sources instead."""
+    result = compute(*sources)
     if result.requires_grad:
-        vars(result)["remake"] = partial(make, *(source.detach() for source in sources))
+        vars(result)["recompute"] = partial(compute, *(source.detach() for source in sources))
     return result
 
 
@@ -22,12 +23,12 @@ def recompute_in_backward() -> torch.autograd.graph.saved_tensors_hooks:
 
 
 def _pack(tensor: Tensor) -> Tensor | Callable[[], Tensor]:
-    return vars(tensor).get("remake") or tensor.detach()
+    return vars(tensor).get("recompute") or tensor.detach()
 
 
 @torch.no_grad()
-def _unpack(kept: Tensor | Callable[[], Tensor]) -> Tensor:
-    return kept if isinstance(kept, Tensor) else kept()
+def _unpack(saved: Tensor | Callable[[], Tensor]) -> Tensor:
+    return saved if isinstance(saved, Tensor) else saved()
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -41,15 +42,15 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    if not hidden.is_cpu or hidden.dtype != torch.float32:  # a GPU has a kernel for it
+    if not hidden.is_cpu or hidden.dtype != torch.float32:  # torch has a fused kernel for GPUs
         return functional.rms_norm(hidden, weight.shape, weight, epsilon)
     if not torch.is_grad_enabled():
-        return (hidden * _scales(hidden, epsilon)).mul_(weight)
+        return (hidden * _inverse_rms(hidden, epsilon)).mul_(weight)
     result: Tensor = _RmsNorm.apply(hidden, weight, epsilon)  # type: ignore[no-untyped-call]
     return result
 
 
-def _scales(hidden: Tensor, epsilon: float) -> Tensor:
+def _inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
     lengths: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
     return lengths.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
 
@@ -57,7 +58,7 @@ def _scales(hidden: Tensor, epsilon: float) -> Tensor:
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        ctx.save_for_backward(hidden, weight, scales := _scales(hidden, epsilon))
+        ctx.save_for_backward(hidden, weight, scales := _inverse_rms(hidden, epsilon))
         return (hidden * scales).mul_(weight)
 
     @staticmethod
@@ -66,9 +67,9 @@ class _RmsNorm(torch.autograd.Function):
         unit = hidden * scales
         aligned = gradient * unit
         along = (aligned @ weight).unsqueeze_(-1)
-        for_hidden = (gradient * weight).addcmul_(unit, along, value=-1 / len(weight)).mul_(scales)
-        for_weight = aligned.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        return for_hidden, for_weight, None
+        grad_hidden = (gradient * weight).addcmul_(unit, along, value=-1 / len(weight)).mul_(scales)
+        grad_weight = aligned.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        return grad_hidden, grad_weight, None
 
 
 class _SwiGlu(torch.autograd.Function):
@@ -80,6 +81,5 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor, Tensor]:
         (gate, up), (gradient,) = ctx.saved_tensors, incoming
-        return torch.ops.aten.silu_backward(gradient * up, gate), functional.silu(gate).mul_(
-            gradient
-        )
+        grad_gate = torch.ops.aten.silu_backward(gradient * up, gate)
+        return grad_gate, functional.silu(gate).mul_(gradient)

@@ -22,13 +22,17 @@ from orchestrator.models.loading import Model
 from orchestrator.models.sharded_weights import is_sharded, with_full_weights
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""From a layer's number, queries, keys and values, each as (tokens, heads, width)."""
+"""Computes attention from a layer's index and its queries, keys and values, each of shape (tokens,
+heads, head_dim)."""
 Combine = Callable[[Sequence[Projection]], Projections]
 Rotation = tuple[Tensor, Tensor]
+"""RoPE's cosines, and its sines with the first half negated."""
 
 
 @dataclass(frozen=True)
 class FusedLayer:
+    """One decoder layer, split around its attention."""
+
     attention_norm: Tensor
     query_key_value: Projections
     head_norms: tuple[Tensor, Tensor] | None
@@ -40,8 +44,8 @@ class FusedLayer:
 
     def before_attention(self, hidden: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         projected = self.query_key_value(rms_norm(hidden, self.attention_norm, self.epsilon))
-        width = rotation[0].shape[-1]
-        queries, keys, values = (each.unflatten(-1, (-1, width)) for each in projected)
+        head_dim = rotation[0].shape[-1]
+        queries, keys, values = (each.unflatten(-1, (-1, head_dim)) for each in projected)
         if self.head_norms:
             queries = rms_norm(queries, self.head_norms[0], self.epsilon)
             keys = rms_norm(keys, self.head_norms[1], self.epsilon)
@@ -54,73 +58,71 @@ class FusedLayer:
 
 
 class FusedTransformer:
+    """A view of a Llama or Qwen model's weights, with a leaner forward pass than its own."""
+
     def __init__(self, model: Model, combine: Combine = SeparateProjections) -> None:
         causal = unwrap_peft(model)
         self._body, self.head = causal.model, causal.lm_head
         self.layers = [_layer(each, combine) for each in self._body.layers]
         self.kv_heads: int = causal.config.num_key_value_heads
-        self.head_width: int = self._body.layers[0].self_attn.head_dim
-        self.before_attention, self.after_attention = (
-            FusedLayer.before_attention,
-            FusedLayer.after_attention,
-        )
-        """Which a caller may replace by their compiled forms."""
+        self.head_dim: int = self._body.layers[0].self_attn.head_dim
+        # A caller may replace these two with compiled versions.
+        self.before_attention = FusedLayer.before_attention
+        self.after_attention = FusedLayer.after_attention
 
     def __call__(
         self, ids: Tensor, positions: Tensor, attend: Attend, checkpoint_layers: bool = False
     ) -> Tensor:
-        """What the head reads of each token."""
-        hidden, norm = self._embedded(ids), self._body.norm
+        """Returns each token's final hidden state, which the LM head reads."""
+        hidden, norm = self._embed(ids), self._body.norm
         cosines, sines = (
             each[0, :, None] for each in self._body.rotary_emb(hidden, positions[None])
         )
-        sines = torch.cat(
-            [-sines[..., : self.head_width // 2], sines[..., self.head_width // 2 :]], -1
-        )
+        sines = torch.cat([-sines[..., : self.head_dim // 2], sines[..., self.head_dim // 2 :]], -1)
 
-        def through(number: int, layer: FusedLayer, hidden: Tensor) -> Tensor:
-            attended = attend(number, *self.before_attention(layer, hidden, (cosines, sines)))
+        def forward_layer(index: int, layer: FusedLayer, hidden: Tensor) -> Tensor:
+            attended = attend(index, *self.before_attention(layer, hidden, (cosines, sines)))
             return self.after_attention(layer, hidden, attended)
 
-        def run(number: int, module: Any, hidden: Tensor) -> Tensor:
-            # A sharded layer has other parameters while it is gathered.
+        def run(index: int, module: Any, hidden: Tensor) -> Tensor:
+            # FSDP swaps in different parameter objects while a layer is gathered.
             layer = (
-                _layer(module, SeparateProjections) if is_sharded(module) else self.layers[number]
+                _layer(module, SeparateProjections) if is_sharded(module) else self.layers[index]
             )
             if not (checkpoint_layers and torch.is_grad_enabled()):
-                return through(number, layer, hidden)
-            result: Tensor = checkpoint(through, number, layer, hidden, use_reentrant=False)
+                return forward_layer(index, layer, hidden)
+            result: Tensor = checkpoint(forward_layer, index, layer, hidden, use_reentrant=False)
             return result
 
         with recompute_in_backward():
-            for number, module in enumerate(self._body.layers):
-                hidden = with_full_weights(module, partial(run, number, module), hidden)
+            for index, module in enumerate(self._body.layers):
+                hidden = with_full_weights(module, partial(run, index, module), hidden)
         return rms_norm(hidden, norm.weight, norm.variance_epsilon)
 
-    def _embedded(self, ids: Tensor) -> Tensor:
+    def _embed(self, ids: Tensor) -> Tensor:
         embedding, table = self._body.embed_tokens, self._body.embed_tokens.weight
         is_tied_on_cpu = table is self.head.weight and table.is_cpu
         if is_tied_on_cpu and table.dtype == torch.float32 and torch.is_grad_enabled():
-            # Its gradient is added to the head's, and so need not be written out in full.
+            # A sparse gradient suffices, because it is added to the head's dense one.
             return functional.embedding(ids, table, embedding.padding_idx, sparse=True)
         hidden: Tensor = embedding(ids)
         return hidden
 
 
 def _layer(module: Any, combine: Combine) -> FusedLayer:
-    def together(*linears: Any) -> Projections:
+    def combined(*linears: Any) -> Projections:
         return combine([part for each in linears if (part := projection_of(each))])
 
     attention, mlp = module.self_attn, module.mlp
     has_norms = hasattr(attention, "q_norm")
     return FusedLayer(
         attention_norm=module.input_layernorm.weight,
-        query_key_value=together(attention.q_proj, attention.k_proj, attention.v_proj),
+        query_key_value=combined(attention.q_proj, attention.k_proj, attention.v_proj),
         head_norms=(attention.q_norm.weight, attention.k_norm.weight) if has_norms else None,
-        output=together(attention.o_proj),
+        output=combined(attention.o_proj),
         mlp_norm=module.post_attention_layernorm.weight,
-        gate_up=together(mlp.gate_proj, mlp.up_proj),
-        down=together(mlp.down_proj),
+        gate_up=combined(mlp.gate_proj, mlp.up_proj),
+        down=combined(mlp.down_proj),
         epsilon=module.input_layernorm.variance_epsilon,
     )
 
