@@ -12,8 +12,9 @@ from pathlib import Path
 import torch
 from torch.distributed.tensor import DTensor
 
+from orchestrator.algorithms.losses import cross_entropy
 from orchestrator.algorithms.policy_gradient import policy_gradient_step
-from orchestrator.algorithms.supervised import supervised_step, validation_loss
+from orchestrator.algorithms.supervised import validation_loss
 from orchestrator.cluster.base import DeviceAssignment
 from orchestrator.cluster.local import LocalHost
 from orchestrator.config.run import Config
@@ -131,7 +132,7 @@ def _step(models, own, batch, step):
         metrics = asyncio.run(policy_gradient_step(own.config, models, batch, batch[0], step))
         metrics |= {f"advantage {n}": rollout.advantage for n, rollout in enumerate(rollouts)}
     else:
-        metrics = asyncio.run(supervised_step(policy, data_of(rollouts), step))
+        metrics = asyncio.run(policy.update(data_of(rollouts), cross_entropy, step)).metrics()
         metrics["validation_loss"] = asyncio.run(validation_loss(policy, data_of(rollouts)))
     return {k: v for k, v in metrics.items() if v is not None and not k.endswith("_seconds")}
 

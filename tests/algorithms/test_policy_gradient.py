@@ -9,8 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from orchestrator.algorithms.losses import ppo
-from orchestrator.algorithms.supervised import supervised_step
+from orchestrator.algorithms.losses import cross_entropy, ppo
 from orchestrator.config.algorithm import PRESETS
 from orchestrator.config.model import LoraConfig
 from orchestrator.models.loading import add_lora, trained_weights
@@ -239,7 +238,7 @@ def layer_runs(kind, **training):
     rollouts = [tiny.rollout([0, 5], [7 + n, 8], reward=n) for n in range(4)]
     model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     if kind == "sft":
-        asyncio.run(supervised_step(trainer(model, **training), data_of(rollouts), 1))
+        asyncio.run(trainer(model, **training).update(data_of(rollouts), cross_entropy, 1))
     else:
         Rl(model, tiny.config(training=training)).step([Group(rollouts)], 1)
     return len(calls)

@@ -5,7 +5,8 @@ import asyncio
 import pytest
 import torch
 
-from orchestrator.algorithms.supervised import supervised_step, validation_loss
+from orchestrator.algorithms.losses import cross_entropy
+from orchestrator.algorithms.supervised import validation_loss
 from orchestrator.records import Segment
 from orchestrator.training.datum import Datum
 from tests import tiny
@@ -37,7 +38,7 @@ def test_loss_and_gradient_are_those_of_transformers_on_masked_labels(architectu
 
     policy = trainer(tiny.model(architecture), micro_batch_tokens=budget)
     assert asyncio.run(validation_loss(policy, data)) == pytest.approx(loss.item(), rel=1e-5)
-    metrics = asyncio.run(supervised_step(policy, data, 1))
+    metrics = asyncio.run(policy.update(data, cross_entropy, 1)).metrics()
     assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx(
         (loss.item(), norm.item()), rel=1e-4
     )
