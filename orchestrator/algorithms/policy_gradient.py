@@ -13,11 +13,12 @@ from torch import Tensor
 from orchestrator.algorithms.advantages import advantage_estimator, assign_advantages
 from orchestrator.algorithms.losses import PolicyLoss, kl_estimate
 from orchestrator.config.settings import Settings
+from orchestrator.config.stages import POLICY, REFERENCE
 from orchestrator.records import Group, Rollout
 from orchestrator.training.datum import Datum, FieldValue, Metrics, Output, Totals
 from orchestrator.training.optimizer import finite_or_none, learning_rate
 from orchestrator.training.trainer import Trainer
-from orchestrator.training.worker import UPDATE_PHASES, UpdateResult
+from orchestrator.training.worker import UPDATE_PHASES
 
 log = logging.getLogger(__name__)
 
@@ -40,20 +41,15 @@ async def policy_gradient_step(
 ) -> Metrics:
     """Sets each rollout's advantage, updates the policy, and returns the step's metrics. If there
     is nothing to train on, the logprob gap is measured on `probe` instead."""
-    algorithm, rollout, policy = config.algorithm, config.rollout, models["policy"]
+    algorithm, rollout, policy = config.algorithm, config.rollout, models[POLICY.name]
     loss = PolicyLoss(algorithm, rollout.max_new_tokens * rollout.max_turns, config.importance_cap)
     scorer = _Scorer(rollout.temperature)
 
     # A group needs at least two rewards for a baseline.
     scored = [group.scored for group in groups if len(group.scored) > 1]
-    kls: list[float] = []
-    penalties = None
+    penalties, kls = None, list[float]()
     if algorithm.kl_coef and algorithm.kl_in == "reward":
-        current = await scorer.score_groups(policy, scored)
-        reference = await scorer.score_groups(models["reference"], scored)
-        pairs = list(zip(current, reference, strict=True))
-        kls = [kl for ours, theirs in pairs for kl in kl_estimate(ours, theirs).tolist()]
-        penalties = [algorithm.kl_coef * float((ours - theirs).sum()) for ours, theirs in pairs]
+        penalties, kls = await _kl_penalties(scored, algorithm.kl_coef, models, scorer)
     assign_advantages(scored, advantage_estimator(algorithm.advantage), penalties)
 
     trained = [
@@ -69,20 +65,21 @@ async def policy_gradient_step(
         for index, part in enumerate(_split_evenly(trained, config.training.updates_per_step))
     ]
 
-    results: list[UpdateResult] = []
-    old_logprobs: list[Tensor] = []
-    for minibatch in (each for each in minibatches if each.data):
-        result = await policy.update(
-            minibatch.data, loss, step, minibatch.totals, rollout.temperature
-        )
-        results.append(result)
-        for datum, output in zip(minibatch.data, result.outputs, strict=True):
-            old_logprobs.append(
-                old := torch.tensor(datum.fields.get("old_logprobs", output.logprobs))
-            )
-            if loss.has_kl_term:
-                kls += kl_estimate(old, torch.tensor(datum.fields["reference_logprobs"])).tolist()
+    results = [
+        await policy.update(each.data, loss, step, each.totals, rollout.temperature)
+        for each in minibatches
+        if each.data
+    ]
 
+    data = [datum for minibatch in minibatches for datum in minibatch.data]
+    outputs = [output for result in results for output in result.outputs]
+    old_logprobs = [
+        torch.tensor(datum.fields.get("old_logprobs", output.logprobs))
+        for datum, output in zip(data, outputs, strict=True)
+    ]
+    if loss.has_kl_term:
+        for datum, old in zip(data, old_logprobs, strict=True):
+            kls += kl_estimate(old, torch.tensor(datum.fields["reference_logprobs"])).tolist()
     gap = _gap_metrics([r for each in minibatches for r in each.rollouts], old_logprobs)
     if gap["logprob_gap_max"] is None:
         gap = await scorer.logprob_gap(policy, probe.rollouts)
@@ -134,6 +131,17 @@ class _Scorer:
         return _gap_metrics(sampled, await self.score_groups(policy, [sampled]))
 
 
+async def _kl_penalties(
+    groups: list[list[Rollout]], kl_coef: float, models: Mapping[str, Trainer], scorer: _Scorer
+) -> tuple[list[float], list[float]]:
+    """Returns the penalty on each rollout's reward, and each token's KL for the metrics."""
+    current = await scorer.score_groups(models[POLICY.name], groups)
+    reference = await scorer.score_groups(models[REFERENCE.name], groups)
+    pairs = list(zip(current, reference, strict=True))
+    penalties = [kl_coef * float((ours - theirs).sum()) for ours, theirs in pairs]
+    return penalties, [kl for ours, theirs in pairs for kl in kl_estimate(ours, theirs).tolist()]
+
+
 def _split_evenly(rollouts: list[Rollout], parts: int) -> list[list[Rollout]]:
     """Keeps the order, so that a group's prompt is computed in as few minibatches as possible."""
     edges = [len(rollouts) * part // parts for part in range(parts + 1)]
@@ -153,12 +161,12 @@ async def _prepare(
     kept = [rollout for rollout in rollouts if rollout.advantage or loss.has_kl_term]
     columns: dict[str, Sequence[FieldValue]] = {"advantages": [r.advantage or 0.0 for r in kept]}
     if loss.importance_cap:
-        columns["sampler_logprobs"] = [sampler_logprobs(rollout) for rollout in kept]
+        columns["sampler_logprobs"] = [_sampler_logprobs(rollout) for rollout in kept]
     if needs_old_logprobs:
-        outputs = await scorer.score(models["policy"], kept)
+        outputs = await scorer.score(models[POLICY.name], kept)
         columns["old_logprobs"] = [output.logprobs for output in outputs]
     if loss.has_kl_term:
-        outputs = await scorer.score(models["reference"], kept)
+        outputs = await scorer.score(models[REFERENCE.name], kept)
         columns["reference_logprobs"] = [output.logprobs for output in outputs]
     data = [
         Datum.from_segments(rollout.segments, {name: own[row] for name, own in columns.items()})
@@ -167,14 +175,14 @@ async def _prepare(
     return _Minibatch(kept, data, totals)
 
 
-def sampler_logprobs(rollout: Rollout) -> list[float]:
+def _sampler_logprobs(rollout: Rollout) -> list[float]:
     """Returns the logprob that the inference engine reported for each trained token."""
     return [value for s in rollout.segments for value in compress(s.logprobs, s.loss_mask)]
 
 
 def _gap_metrics(rollouts: Sequence[Rollout], logprobs: Sequence[Tensor]) -> Metrics:
     gaps = [
-        (own - torch.tensor(sampler_logprobs(rollout))).abs()
+        (own - torch.tensor(_sampler_logprobs(rollout))).abs()
         for rollout, own in zip(rollouts, logprobs, strict=True)
     ]
     largest = max((float(gap.max()) for gap in gaps), default=None)

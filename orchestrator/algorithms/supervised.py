@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: the update and the validation loss."""
+"""The validation loss of supervised fine-tuning, whose training loss is `cross_entropy`."""
 
 from collections.abc import Sequence
 

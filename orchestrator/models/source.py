@@ -1,26 +1,21 @@
 """Where a model comes from, and what can be read about it without loading its weights."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from contextlib import contextmanager
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from huggingface_hub import constants
-from huggingface_hub import snapshot_download
-from orchestrator.errors import InputError
-from orchestrator.errors import describe_error
-from orchestrator.heartbeat import writing_to
-from orchestrator.store.layout import is_adapter_folder
-from pathlib import Path
-from transformers import AutoConfig
-from transformers import AutoTokenizer
-from transformers import GenerationConfig
-from transformers import PreTrainedTokenizerBase
-from transformers.utils.hub import cached_file
-from typing import Any
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, snapshot_download
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers.utils.hub import cached_file
+
+from orchestrator.errors import InputError, describe_error
+from orchestrator.heartbeat import writing_to
+from orchestrator.store.layout import is_adapter_folder
 
 MODEL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
 DEFAULT_SERVED_CONTEXT = 32_768

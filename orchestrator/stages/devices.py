@@ -22,7 +22,7 @@ class DeviceAssignments(NamedTuple):
 
 
 def open_cluster(stages: Sequence[ResolvedStage]) -> Cluster:
-    """A cluster with room for each of the stages. The first one's `[compute]` says where."""
+    """Opens a cluster with room for each of the stages, as the first one's `[compute]` says."""
     compute = stages[0].settings.compute
     if compute.executor == "ray":
         here = LocalHost(gpu_ids())
@@ -41,9 +41,10 @@ def open_cluster(stages: Sequence[ResolvedStage]) -> Cluster:
 
 
 def assign_devices(stage: ResolvedStage, cluster: Cluster) -> DeviceAssignments:
-    """Raises `InputError` if the cluster has too few GPUs."""
+    """Gives each of the stage's processes a host, GPUs and threads. Raises `InputError` if the
+    cluster has too few GPUs."""
     gpus = stage.settings.compute.gpu_count
-    if gpus is None:  # a split would have had to say how to divide them
+    if gpus is None:  # only a colocated run may leave the count out and still use a GPU
         gpus = int(stage.settings.topology.type == "colocated" and bool(cluster.hosts[0].gpus))
     for host in cluster.hosts:
         if len(host.gpus) < gpus:
@@ -51,14 +52,14 @@ def assign_devices(stage: ResolvedStage, cluster: Cluster) -> DeviceAssignments:
                 f"compute.gpu_count: asks for {counted(gpus, 'GPU')}, and {host.name} has "
                 f"{len(host.gpus)} for this run; check nvidia-smi and CUDA_VISIBLE_DEVICES"
             )
-    seats = place_processes(stage, gpus)
+    placement = place_processes(stage, gpus)
 
-    def station(role: list[Slot], seat: Slot) -> DeviceAssignment:
-        host = cluster.hosts[seat.node]
-        threads = max(1, host.cores // seats.busy_at_once(role, seat.node))
+    def assign(slots: list[Slot], slot: Slot) -> DeviceAssignment:
+        host = cluster.hosts[slot.node]
+        threads = max(1, host.cores // placement.busy_at_once(slots, slot.node))
         return DeviceAssignment(
-            host, tuple(host.gpus[n] for n in seat.gpus), seat.processes, threads
+            host, tuple(host.gpus[n] for n in slot.gpus), slot.processes, threads
         )
 
-    roles = seats.replicas, seats.trainers, seats.reference
-    return DeviceAssignments(*([station(role, seat) for seat in role] for role in roles))
+    roles = placement.replicas, placement.trainers, placement.reference
+    return DeviceAssignments(*([assign(slots, slot) for slot in slots] for slots in roles))

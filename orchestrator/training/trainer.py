@@ -18,6 +18,7 @@ import torch
 
 from orchestrator.cluster.base import DeviceAssignment
 from orchestrator.config.compute import ComputeConfig
+from orchestrator.config.stages import POLICY
 from orchestrator.errors import InputError, describe_error
 from orchestrator.models.loading import Model
 from orchestrator.models.profiling import profiled
@@ -152,14 +153,13 @@ async def distributed_trainers(
     logs: Path,
 ) -> AsyncIterator[dict[str, Trainer]]:
     """Starts ranks on each role's devices, and stops them at the end of the block. A role without
-    devices shares the ranks of the first role."""
-    first = next(iter(specs))
-    hosts = {role: role if devices.get(role) else first for role in specs}
+    devices shares the policy's ranks."""
+    hosts = {role: role if devices.get(role) else POLICY.name for role in specs}
     groups: dict[str, RankGroup[Worker]] = {}
     async with AsyncExitStack() as stack:
         starts = []
         for host in dict.fromkeys(hosts.values()):
-            name = "trainer" if host == first else host
+            name = "trainer" if host == POLICY.name else host
             group = groups[host] = RankGroup(name, logs, on_death=abort_with)
             stack.push_async_callback(group.close)
             hosted = {role: spec for role, spec in specs.items() if hosts[role] == host}
