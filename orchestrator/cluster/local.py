@@ -15,7 +15,7 @@ import psutil
 from orchestrator.cluster.base import Host
 from orchestrator.errors import RunError
 from orchestrator.runtime.child_processes import describe_exit
-from orchestrator.runtime.hardware import requested_threads, usable_cpu_count
+from orchestrator.runtime.hardware import thread_budget
 from orchestrator.sandbox.pool import LocalSandboxNodes
 
 POLL_S = 0.05
@@ -57,9 +57,7 @@ class LocalHost:
     gpus: list[str]
     address: str = "127.0.0.1"
     name: str = field(default_factory=socket.gethostname)
-    cores: int = field(
-        default_factory=lambda: min(usable_cpu_count(), requested_threads() or usable_cpu_count())
-    )
+    cores: int = field(default_factory=thread_budget)
 
     async def free_port(self) -> int:
         with socket.create_server((self.address, 0)) as listener:

@@ -21,9 +21,9 @@ from orchestrator.config.issues import ConfigError, Diagnostic, Issue, Location
 from orchestrator.config.keys import Parts, existing_prefix, is_within, join_key, split_key
 from orchestrator.config.merging import merge_documents
 from orchestrator.config.overrides import Override, TemplateVariables, is_variable
+from orchestrator.config.registry import DETECT_DIALECT, TRANSLATE_DIALECT, load_kind
 from orchestrator.config.toml_syntax import parse_toml
 from orchestrator.errors import InputError, did_you_mean_file
-from orchestrator.integrations.synth.dialect.detection import SynthFileKind, detect_synth_file
 from orchestrator.text_files import open_text
 
 MAX_EXTENDS = 16
@@ -63,7 +63,7 @@ def read_extends_chain(path: Path, variables: Mapping[str, Any] | None = None) -
 class ConfigDocument:
     files: list[ConfigFile]
     data: dict[str, Any] = field(default_factory=dict)
-    dialect: SynthFileKind | None = None
+    dialect: str | None = None
     sources: dict[Parts, Parts] = field(default_factory=dict)
     """In a translated document, the key of the file that each value came from."""
     overrides: list[Override] = field(default_factory=list)
@@ -80,7 +80,7 @@ class ConfigDocument:
         document.faults += variables.unused(document.files)
         document.faults += [fault for file in document.files for fault in file.syntax_faults()]
         for child, base in pairwise(document.files):
-            if detect_synth_file(base.data):
+            if load_kind(DETECT_DIALECT)(base.data):
                 child.refuse(
                     ("extends",), f"names a synth-ai file; first `rlrun import {base.path}`"
                 )
@@ -93,7 +93,7 @@ class ConfigDocument:
                 pending.append(Override.read(text))
             except ConfigError as error:
                 document.faults += error.diagnostics
-        if dialect := detect_synth_file(document.files[0].data):
+        if dialect := load_kind(DETECT_DIALECT)(document.files[0].data):
             pending = document._translate(dialect, pending)
         document.data.setdefault("name", plain_name(path).stem[:200] or "run")
         document.overrides = document._apply(pending)
@@ -148,21 +148,18 @@ class ConfigDocument:
                     return str(own["name"])
         return None
 
-    def _translate(self, dialect: SynthFileKind, overrides: list[Override]) -> list[Override]:
+    def _translate(self, dialect: str, overrides: list[Override]) -> list[Override]:
         """Returns the overrides that are for the result."""
-        from orchestrator.integrations.synth.dialect.translation import (
-            translate_synth_file,  # seldom needed
-        )
 
         native = [each for each in overrides if is_native_key(each.parts)]
         self.overrides = self._apply([each for each in overrides if each not in native])
-        translation = translate_synth_file(
+        translation = load_kind(TRANSLATE_DIALECT)(
             self.data, dialect, [join_key(each.parts) for each in native]
         )
-        self.faults += map(self.diagnose, translation.findings)
+        self.faults += map(self.diagnose, translation.issues)
         self.source_overrides, self.overrides = self.overrides, []
         self.data, self.dialect = {"model": {}} | translation.native, dialect
-        self.doubtful = translation.doubtful
+        self.doubtful = translation.reported_keys
         if any(each.parts in KIND_KEYS for each in native):  # the task app's keys go with it
             self.data.pop("environment", None)
         self.sources = {split_key(k): split_key(v) for k, v in translation.sources.items()}

@@ -50,6 +50,10 @@ ENGINES = {
     "openai": "orchestrator.inference.openai:OpenAIEngineKind",
 }
 
+# Files in synth-ai's dialect are translated into native configs as they are read.
+DETECT_DIALECT = "orchestrator.integrations.synth.dialect.detection:detect_synth_file"
+TRANSLATE_DIALECT = "orchestrator.integrations.synth.dialect.translation:translate_synth_file"
+
 # A config without `[[stages]]` has one stage of this kind.
 DEFAULT_STAGE = "rl"
 # The run's own evaluation sets are measured by a stage of this kind.

@@ -108,7 +108,7 @@ class RolloutConfig(Section):
         return self.prompts_per_step * self.group_size
 
     @property
-    def in_waves(self) -> bool:
+    def in_lockstep(self) -> bool:
         """Sampling that runs ahead of training depends on timing anyway, so it is never in
         lockstep."""
         return self.deterministic and not self.max_staleness

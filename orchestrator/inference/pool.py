@@ -73,7 +73,7 @@ class InferencePool:
                 await _ensure_base_weights(self._replicas, model, version)
 
         replicas = self._replicas
-        replicas.in_lockstep = rollout.in_waves
+        replicas.in_lockstep = rollout.in_lockstep
         self._progress.begin_activity("loading weights")
         if is_update:
             await replicas.update_weights(Path(weights.location), version)

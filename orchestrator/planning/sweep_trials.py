@@ -18,11 +18,19 @@ RANGE_KEYS = ("low", "high", "log")
 SEED = "seed"
 
 
+MAX_NAME = 120
+PLAIN_WORD = re.compile(r"(?!true$|false$)[a-z][a-z0-9_.-]*")
+VAGUE_NAMES = ("name", "kind", "type", "base", "weight")
+
+Setting = dict[str, Any]
+"""A value for each key that is swept."""
+
+
 @dataclass(frozen=True)
 class SweepAxis:
     key: str
     values: Any
-    """A list or, in a search, perhaps a range."""
+    """A list of values or, in a search, possibly a range."""
     written_at: Parts
 
     @property
@@ -30,18 +38,18 @@ class SweepAxis:
         values = self.values
         return [values["low"], values["high"]] if isinstance(values, dict) else list(values)
 
-    def fault(self, message: str) -> Issue:
+    def issue(self, message: str) -> Issue:
         return Issue(join_key(self.written_at), message)
 
 
 @dataclass(frozen=True)
 class SweepSpace:
     dimensions: list[list[SweepAxis]]
-    """The axes of one dimension move in step."""
+    """The axes within one dimension are zipped, and the dimensions are crossed."""
     ranges: list[SweepAxis]
     seeds: SweepAxis | None
     exclusions: list[list[SweepAxis]]
-    """Here `values` is a single value."""
+    """Combinations to leave out. Each axis here has a single value in `values`."""
 
     @property
     def axes(self) -> list[SweepAxis]:
@@ -72,7 +80,7 @@ def _tables(written: dict[str, Any], name: str) -> list[tuple[Parts, dict[str, A
 def _axes(
     table: dict[str, Any], at: Parts, known: set[str] | None = None, outer: Parts = ()
 ) -> Iterator[SweepAxis]:
-    """A key reads the same with and without quotes around it."""
+    """Treats a dotted key in quotes the same as nested tables."""
     for name, value in table.items():
         parts = (*outer, *split_key(name))
         is_nested = isinstance(value, dict) and value and not value.keys() & set(RANGE_KEYS)
@@ -83,14 +91,14 @@ def _axes(
 
 
 def sweep_space_issues(space: SweepSpace, sweep: SweepConfig) -> list[Issue]:
-    faults = [axis.fault(fault) for axis in space.axes if (fault := _axis_problem(axis, space))]
-    return faults or [*_shape_issues(space, sweep), *_exclusion_issues(space)]
+    issues = [axis.issue(problem) for axis in space.axes if (problem := _axis_problem(axis, space))]
+    return issues or [*_shape_issues(space, sweep), *_exclusion_issues(space)]
 
 
 def _axis_problem(axis: SweepAxis, space: SweepSpace) -> str | None:
     parts, values = split_key(axis.key), axis.values
     if parts[:1] in ((), ("sweep",), ("extends",)):
-        return "is no key that can be swept; name a setting, or a template's variable as `var.NAME`"
+        return "cannot be swept; name a setting, or a template's variable as `var.NAME`"
     for other in space.axes[: space.axes.index(axis)]:
         if is_within(with_environment_index(split_key(other.key)), with_environment_index(parts)):
             return f"would replace the values of `{join_key(other.written_at)}`; keep one of them"
@@ -108,7 +116,7 @@ def _range_problem(bounds: dict[str, Any]) -> str | None:
     low, high, log = bounds.get("low"), bounds.get("high"), bounds.get("log", False)
     ends = [end for end in (low, high) if type(end) in (int, float) and math.isfinite(end or 0)]
     if len(ends) < 2 or not isinstance(log, bool):
-        return "is no range; write it like { low = 1e-6, high = 1e-4, log = true }"
+        return "is not a range; write it like { low = 1e-6, high = 1e-4, log = true }"
     if bounds["low"] >= bounds["high"]:
         return "needs `low` to be below `high`"
     return "needs `low` above 0 for `log`" if log and bounds["low"] <= 0 else None
@@ -120,10 +128,12 @@ def _shape_issues(space: SweepSpace, sweep: SweepConfig) -> Iterator[Issue]:
     elif sweep.search and not space.ranges:
         yield Issue("sweep.search", "has nothing to search; add [sweep.search.ranges]")
     elif sweep.search and space.dimensions:
-        yield space.dimensions[0][0].fault("can't go with a search; list it in its `ranges`")
+        yield space.dimensions[0][0].issue(
+            "cannot be combined with a search; list it in its `ranges`"
+        )
     for first, *others in [*space.dimensions, *([[space.seeds]] if space.seeds else [])]:
         if uneven := [axis for axis in others if len(axis.values) != len(first.values)]:
-            yield uneven[0].fault(
+            yield uneven[0].issue(
                 f"has {len(uneven[0].values)} values and `{first.key}` has {len(first.values)}; "
                 "keys that are zipped need equally many"
             )
@@ -132,7 +142,7 @@ def _shape_issues(space: SweepSpace, sweep: SweepConfig) -> Iterator[Issue]:
             map(canonical_json, zip(*(axis.values for axis in (first, *others)), strict=True))
         )
         if len(set(rows)) < len(rows):
-            yield first.fault("repeats a value, which would repeat its trials; remove one")
+            yield first.issue("repeats a value, which would repeat its trials; remove one")
     sizes = [len(axes[0].values) for axes in space.dimensions]
     sizes += [sweep.search.trials] if sweep.search else []
     sizes += [len(space.seeds.values)] if space.seeds else []
@@ -150,15 +160,15 @@ def _exclusion_issues(space: SweepSpace) -> Iterator[Issue]:
         yield Issue("sweep.exclude", "has an empty table, which would leave out every trial")
     for condition in (each for conditions in space.exclusions for each in conditions):
         if condition.key not in swept:
-            yield condition.fault(f"is not a key of the grid{did_you_mean(condition.key, swept)}")
+            yield condition.issue(f"is not a key of the grid{did_you_mean(condition.key, swept)}")
         elif canonical_json(condition.values) not in map(
             canonical_json, swept[condition.key].values
         ):
-            yield condition.fault("is none of that key's values, so it would leave nothing out")
+            yield condition.issue("is none of that key's values, so it would leave nothing out")
 
 
 def canonical_json(value: Any) -> str:
-    """Equal for 1 and 1.0, but not for 1 and true."""
+    """Returns text that is equal for 1 and 1.0, but not for 1 and true."""
 
     def plain(text: str) -> float:
         return int(number) if (number := float(text)).is_integer() else number
@@ -166,20 +176,12 @@ def canonical_json(value: Any) -> str:
     return json.dumps(json.loads(json.dumps(value, default=str), parse_float=plain), sort_keys=True)
 
 
-MAX_NAME = 120
-PLAIN_WORD = re.compile(r"(?!true$|false$)[a-z][a-z0-9_.-]*")
-VAGUE_NAMES = ("name", "kind", "type", "base", "weight")
-
-Setting = dict[str, Any]
-"""A value for each key that is swept."""
-
-
 @dataclass(frozen=True)
 class Trial:
     name: str
-    """Of its folder. It depends on its own values alone, so that a sweep can grow."""
+    """The name of its folder. It depends only on the trial's own values, so a sweep can grow."""
     setting: str
-    """The same, without the seed."""
+    """The name without the seed."""
     overrides: Setting
 
 
@@ -190,7 +192,8 @@ def grid_settings(space: SweepSpace) -> Iterator[Setting]:
 
 
 def edge_settings(space: SweepSpace) -> Iterator[Setting]:
-    """For checking a search: all ranges low, all high, and each end or choice on its own."""
+    """Yields the extremes at which a search is validated: all ranges low, all high, and each end or
+    choice on its own."""
     lowest = {axis.key: axis.ends[0] for axis in space.ranges}
     singles = (lowest | {axis.key: end} for axis in space.ranges for end in axis.ends[1:])
     highest = {axis.key: axis.ends[-1] for axis in space.ranges}
@@ -216,7 +219,7 @@ def trials_of(settings: Iterable[Setting], space: SweepSpace) -> list[Trial]:
 
 
 def _labels(keys: list[str]) -> dict[str, str]:
-    """The end of each key, where that tells it apart."""
+    """Shortens each key to its last part, where that is unambiguous."""
     endings = {}
     for key in keys:
         parts = split_key(key)

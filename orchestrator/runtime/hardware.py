@@ -28,6 +28,12 @@ def requested_threads() -> int | None:
     return None
 
 
+def thread_budget() -> int:
+    """How many threads this process and its children may use in all."""
+    cpus = usable_cpu_count()
+    return min(cpus, requested_threads() or cpus)
+
+
 def thread_env_vars(threads: int) -> dict[str, str]:
     """For a child that is to keep to so many."""
     libraries = ("OMP", "MKL", "OPENBLAS", "RAYON")

@@ -20,6 +20,7 @@ from orchestrator.config.issues import ConfigError, Diagnostic
 from orchestrator.config.loading import ConfigDraft
 from orchestrator.config.merging import merge_documents
 from orchestrator.config.overrides import Override, is_variable
+from orchestrator.config.registry import STAGES, load_kind
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.config.run import Config
 from orchestrator.config.section import Section
@@ -115,7 +116,8 @@ def _document_of(run: RunFolder) -> ConfigDocument:
             "go on with `rlrun resume`, or serve its config.toml for the model that it began with"
         )
     document = ConfigDocument.read(run.config)
-    trained = [s for s in document.data.get("stages", ()) if s.get("kind") in ("sft", "rl")]
+    untrained = [name for name, path in STAGES.items() if not load_kind(path).trains]
+    trained = [s for s in document.data.get("stages", ()) if s.get("kind") not in untrained]
     data = merge_documents(
         document.data, {"model": trained[-1].get("model", {})} if trained else {}
     )

@@ -285,7 +285,7 @@ class Resources:
     def _replica_devices(self) -> list[DeviceAssignment]:
         if samples_in_driver(self.config):
             return []
-        return assign_devices(self.config, self.run.cluster).replicas
+        return assign_devices(self.resolved, self.run.cluster).replicas
 
     @cached_property
     def remote_model(self) -> OpenAIChatModel:
@@ -317,7 +317,7 @@ class Resources:
 
     def runner(self, engine: Engine) -> RolloutRunner:
         model = TokenChatModel(engine, self.renderer, self.config.model.base, self.vocabulary_size)
-        return self._runner(model, self.config.rollout.in_waves)
+        return self._runner(model, self.config.rollout.in_lockstep)
 
     def remote_runner(self) -> RolloutRunner:
         # An endpoint batches as it likes, so lockstep would not make it deterministic.

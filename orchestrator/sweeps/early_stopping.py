@@ -10,20 +10,21 @@ from orchestrator.reporting.history import objective_curve
 from orchestrator.store.run_folder import RunFolder
 
 Curve = dict[int, float]
-"""Merit by step; higher is better."""
-
-
-def losing_step(own: Curve, others: Iterable[Curve], rule: EarlyStopping) -> int | None:
-    """Its latest step that enough others have reached, if it was behind them there."""
-    others = list(others)
-    for step in sorted((s for s in own if s >= max(1, rule.after_steps)), reverse=True):
-        rivals = [curve[step] for curve in others if step in curve]
-        if len(rivals) >= rule.min_trials:
-            return step if own[step] < median(rivals) else None
-    return None
+"""A trial's score at each step. Higher is better."""
 
 
 Stamp = frozenset[tuple[int, int, int]]
+
+
+def losing_step(own: Curve, others: Iterable[Curve], rule: EarlyStopping) -> int | None:
+    """Returns the latest step that enough other trials have reached, if this one is below their
+    median there."""
+    others = list(others)
+    for step in sorted((s for s in own if s >= max(1, rule.after_steps)), reverse=True):
+        others_scores = [curve[step] for curve in others if step in curve]
+        if len(others_scores) >= rule.min_trials:
+            return step if own[step] < median(others_scores) else None
+    return None
 
 
 class CurveReader:
@@ -36,7 +37,8 @@ class CurveReader:
         return {s: objective.sign * v for s, v in objective_curve(folder, objective).items()}
 
     def poll(self, folder: RunFolder) -> Curve:
-        """Reads only if the run has written results since the last poll."""
+        """Like `read`, but reads the files only if the run has written results since the last
+        poll."""
         stamp, known = _stamp(folder), self._known.get(folder.path)
         if known is None or known[0] != stamp:
             known = self._known[folder.path] = stamp, self.read(folder)

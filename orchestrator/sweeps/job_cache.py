@@ -1,41 +1,54 @@
-"""Keys that are equal when jobs of different trials would do the same work."""
+"""Keys that are equal when jobs of different trials would do the same work, and can share it.
+
+Run folders store the keys, so a change to what is hashed ends sharing with earlier trials.
+"""
 
 import hashlib
 from typing import Any
 
+from orchestrator.config.registry import STAGES
+from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config
+from orchestrator.config.settings import Settings
 from orchestrator.config.stages import STAGE_SECTIONS
 from orchestrator.planning.eval_sets import set_definitions
 from orchestrator.planning.plan import Job, Plan
 
 
 def job_keys(config: Config, plan: Plan) -> dict[str, str]:
-    """For the jobs that evaluate or train. A file counts by its path: a sweep sees to it that
-    its files don't change."""
-    views, keys = {view.name: view.config for view in config.views}, dict[str, str]()
+    """Returns a key for each job that trains or evaluates. A file counts by its path, since a
+    sweep checks that its files do not change."""
+    keys: dict[str, str] = {}
     for job in plan.jobs:
         if job.trains or job.kind == "evaluate":
-            own = views[job.stage]
-            work = _training(job, own) if job.trains else _evaluation(job, own)
-            model = own.model.model_dump(exclude={"lora"})
-            whole = (job.weights and keys[job.weights], model, own.compute, own.topology, work)
+            stage = config.stage_named(job.stage)
+            settings = stage.settings
+            work = _training(job, stage) if job.trains else _evaluation(job, settings)
+            model = settings.model.model_dump(exclude={"lora"})
+            weights = job.weights and keys[job.weights]
+            whole = (weights, model, settings.compute, settings.topology, work)
             keys[job.name] = hashlib.sha256(repr(whole).encode()).hexdigest()
     return keys
 
 
-def _training(job: Job, config: Config) -> tuple[Any, ...]:
-    if job.kind == "rl":
-        own = config.model_dump(include={"algorithm", "environment", "rollout", "sandbox"})
-        own["training"] = config.training.model_dump()
+def _training(job: Job, stage: ResolvedStage) -> tuple[Any, ...]:
+    settings, spec = stage.settings, stage.spec
+    own = spec.model_dump(exclude={"name", *STAGE_SECTIONS})
+    # A stage from outside the package may read any of the tables.
+    if spec.samples_rollouts or spec.kind not in STAGES:
+        if own.keys() == {"kind"} and spec.kind in STAGES:
+            own = {}
+        own |= settings.model_dump(include={"algorithm", "environment", "rollout", "sandbox"})
+        own["training"] = settings.training.model_dump()
     else:
-        own = config.stages[0].model_dump(exclude={"name", *STAGE_SECTIONS})
-        own["training"] = config.training.model_dump(exclude={"updates_per_step"})
-    every = config.evaluation.every
-    midway = every and _evaluation(job, config)
-    return job.name, config.seed, config.model.lora, job.saves_adapter, own, every, midway
+        own["training"] = settings.training.model_dump(exclude={"updates_per_step"})
+    every = settings.evaluation.every
+    midway = every and _evaluation(job, settings)
+    return job.name, settings.seed, settings.model.lora, job.saves_adapter, own, every, midway
 
 
-def _evaluation(job: Job, config: Config) -> tuple[Any, ...]:
-    sets = [(job.sets[label], each) for label, each in set_definitions(config) if label in job.sets]
-    seeds = [each.seed(config.seed) for _, each in config.evaluation.measurements()]
-    return sets, seeds, config.sandbox, config.rollout.concurrency, config.rollout.timeout_s
+def _evaluation(job: Job, settings: Settings) -> tuple[Any, ...]:
+    definitions = set_definitions(settings)
+    sets = [(job.sets[label], each) for label, each in definitions if label in job.sets]
+    seeds = [each.seed(settings.seed) for _, each in settings.evaluation.measurements()]
+    return sets, seeds, settings.sandbox, settings.rollout.concurrency, settings.rollout.timeout_s

@@ -29,6 +29,8 @@ from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 from orchestrator.sweeps.slots import TrialSlot
 
+log = logging.getLogger(__name__)
+
 PROCESS_POLL_S = 0.1
 
 
@@ -40,40 +42,43 @@ class LocalTrial:
     is_stopping: bool = False
 
     def stop(self) -> None:
-        """Only once, since a second signal would cost it its checkpoint."""
+        """Signals only once, since a second signal would stop it from saving a checkpoint."""
         if not self.is_stopping:
             self.is_stopping = True
             self.process.terminate()
 
 
 class LocalPool:
+    """Runs each trial in a process of its own, in one of the slots."""
+
     def __init__(self, slots: list[TrialSlot]) -> None:
         self.free = list(slots)
-        self.workers: dict[str, LocalTrial] = {}
+        self.trials: dict[str, LocalTrial] = {}
 
     def start(self, name: str, run: OpenRun) -> None:
-        """The caller holds the folder's lock."""
+        """The caller must hold the lock of the run's folder."""
         with uninterrupted():
             slot = self.free[0]
             process = start_in_background(run.folder, [f"--parent={os.getpid()}"], slot.environment)
-            self.workers[name] = LocalTrial(run.folder, self.free.pop(0), process)
+            self.trials[name] = LocalTrial(run.folder, self.free.pop(0), process)
 
     def adopt(self, name: str, folder: RunFolder) -> bool:
-        """No process outlives the command that started it."""
+        """There is never a trial to adopt, since no process outlives the command that started
+        it."""
         return False
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.workers)
+        return bool(self.trials)
 
     def pause(self) -> None:
         time.sleep(PROCESS_POLL_S)
 
     def reap(self) -> Iterator[str]:
-        """Those that have ended."""
-        for name, worker in list(self.workers.items()):
-            if worker.process.poll() is not None:
-                self.free.append(self.workers.pop(name).slot)
+        """Yields the names of the trials that have ended."""
+        for name, trial in list(self.trials.items()):
+            if trial.process.poll() is not None:
+                self.free.append(self.trials.pop(name).slot)
                 yield name
 
     def __enter__(self) -> Self:
@@ -82,21 +87,18 @@ class LocalPool:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        """Each may save a checkpoint, unless a second signal comes."""
+        """Stops the trials. Each has time to save a checkpoint, unless a second signal comes."""
         deadline = time.monotonic() + STOP_DEADLINE_S
         try:
-            for worker in self.workers.values():
-                worker.stop()
-            for worker in self.workers.values():
+            for trial in self.trials.values():
+                trial.stop()
+            for trial in self.trials.values():
                 with suppress(subprocess.TimeoutExpired):
-                    worker.process.wait(max(0, deadline - time.monotonic()))
+                    trial.process.wait(max(0, deadline - time.monotonic()))
         finally:
-            for worker in self.workers.values():
-                worker.process.kill()
-                worker.process.wait()
-
-
-log = logging.getLogger(__name__)
+            for trial in self.trials.values():
+                trial.process.kill()
+                trial.process.wait()
 
 
 @dataclass
@@ -110,36 +112,43 @@ class SlurmTrial:
 
 
 class SlurmPool:
-    """What has been started by the next `pause` is submitted together."""
+    """Runs trials as SLURM jobs. Those started since the last `pause` are submitted together."""
 
-    def __init__(self, name: str, folder: SweepFolder, at_once: int | None, learns: bool) -> None:
-        self._name, self._folder, self._at_once, self._learns = name, folder, at_once, learns
+    def __init__(
+        self, name: str, folder: SweepFolder, at_once: int | None, is_adaptive: bool
+    ) -> None:
+        self._name, self._folder, self._at_once, self._is_adaptive = (
+            name,
+            folder,
+            at_once,
+            is_adaptive,
+        )
         self._unsubmitted: dict[str, OpenRun] = {}
         self._patience = UnreachableTimer()
-        self.workers: dict[str, SlurmTrial] = {}
+        self.trials: dict[str, SlurmTrial] = {}
 
     @property
     def free(self) -> bool:
-        """A search that learns must wait for results. Otherwise SLURM keeps the limit."""
-        under_way = len(self.workers) + len(self._unsubmitted)
-        return not (self._learns and self._at_once and under_way >= self._at_once)
+        """An adaptive search must wait for results. Otherwise, SLURM itself enforces the limit."""
+        running = len(self.trials) + len(self._unsubmitted)
+        return not (self._is_adaptive and self._at_once and running >= self._at_once)
 
     def start(self, name: str, run: OpenRun) -> None:
         self._unsubmitted[name] = run
 
     def adopt(self, name: str, folder: RunFolder) -> bool:
-        """One that an earlier command submitted."""
+        """Watches a trial that an earlier command submitted, if it is still queued or running."""
         if not folder.exists():
             return False
         if is_live := live_job_state(folder) is not None:
-            self.workers[name] = SlurmTrial(folder)
+            self.trials[name] = SlurmTrial(folder)
         else:
             record_jobs_ended(folder)
         return is_live
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.workers or self._unsubmitted)
+        return bool(self.trials or self._unsubmitted)
 
     def pause(self) -> None:
         if self._folder.stop_request.exists():
@@ -147,17 +156,17 @@ class SlurmPool:
         if self._unsubmitted:
             runs = list(self._unsubmitted.values())
             submit_arrays(self._name, runs, self._folder.batch_jobs, self._at_once)
-            self.workers |= {n: SlurmTrial(run.folder) for n, run in self._unsubmitted.items()}
+            self.trials |= {n: SlurmTrial(run.folder) for n, run in self._unsubmitted.items()}
             self._unsubmitted.clear()
-        time.sleep(LOG_POLL_S + len(self.workers) / 100)
+        time.sleep(LOG_POLL_S + len(self.trials) / 100)
 
     def reap(self) -> Iterator[str]:
-        """Those that have ended."""
-        for name, worker in list(self.workers.items()):
-            if standing := live_job_state(worker.folder):
+        """Yields the names of the trials that have ended."""
+        for name, trial in list(self.trials.items()):
+            if standing := live_job_state(trial.folder):
                 self._patience.check(standing)
             else:
-                record_jobs_ended(self.workers.pop(name).folder)
+                record_jobs_ended(self.trials.pop(name).folder)
                 yield name
 
     def __enter__(self) -> Self:
@@ -167,15 +176,15 @@ class SlurmPool:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        """Only a request to stop ends the jobs."""
+        """Leaves the jobs running, unless the user has asked the sweep to stop."""
         for name, run in self._unsubmitted.items():
             if run.folder.standing():  # a signal came while it was being submitted
-                self.workers[name] = SlurmTrial(run.folder)
+                self.trials[name] = SlurmTrial(run.folder)
             elif run.is_new:
                 run.folder.discard()  # so that a corrected config can take its place
             else:
                 run.folder.finish("interrupted", "it was not submitted")
         if isinstance(error, KeyboardInterrupt) and not is_hang_up(error):
-            stop_gracefully([worker.folder for worker in self.workers.values()])
-        elif self.workers:
+            stop_gracefully([trial.folder for trial in self.trials.values()])
+        elif self.trials:
             log.info("the submitted trials go on")

@@ -1,4 +1,4 @@
-"""Everything about a sweep that is settled before a trial starts."""
+"""Validates and plans a sweep's trials before any of them starts."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -29,7 +29,7 @@ TOTALS = (
 class PreparedSweep:
     sweep: Sweep
     planned: dict[str, tuple[Config, Plan]]
-    """Of each of `sweep.first_trials()`."""
+    """The config and plan of each of `sweep.first_trials()`, by name."""
     diagnostics: list[Diagnostic]
 
     @property
@@ -52,33 +52,35 @@ class PreparedSweep:
         return self.any_config.compute.executor == "slurm"
 
     @property
-    def learns(self) -> bool:
+    def is_adaptive(self) -> bool:
+        """Whether some proposals depend on the results of earlier trials."""
         search = self.sweep.config.search
         return search is not None and uses_results(search, search.trials - 1)
 
     @property
-    def most_queued(self) -> int | None:
-        """Under SLURM. A search that learns has nothing to go by if all are proposed at once."""
+    def max_queued(self) -> int | None:
+        """How many trials SLURM may run at once. An adaptive search needs a limit, since it would
+        have no results to learn from if all trials were proposed at once."""
         config = self.sweep.config
         return config.parallel or (
-            config.search.random_trials if config.search and self.learns else None
+            config.search.random_trials if config.search and self.is_adaptive else None
         )
 
-    def slots(self, survey: ListRayNodes | None = None) -> list[TrialSlot]:
+    def slots(self, list_nodes: ListRayNodes | None = None) -> list[TrialSlot]:
         trials = list(self.planned.values())
-        return trial_slots(trials, self.count, self.sweep.config.parallel, survey)
+        return trial_slots(trials, self.count, self.sweep.config.parallel, list_nodes)
 
     def plan(self, trial: Trial) -> tuple[Config, Plan]:
-        """Raises `ConfigError` for a proposal that is faulty."""
+        """Raises `ConfigError` if a proposed trial is not valid."""
         if trial.name in self.planned:
             return self.planned[trial.name]
-        verdict = self.sweep.judge(trial, "launch")
-        if faults := [f for f in trial_issues(self.sweep, verdict) if f.severity == "error"]:
-            raise ConfigError(map(self.sweep.document.diagnose, faults))
-        return _accept(verdict, trial)
+        result = self.sweep.judge(trial, "launch")
+        if errors := [f for f in trial_issues(self.sweep, result) if f.severity == "error"]:
+            raise ConfigError(map(self.sweep.document.diagnose, errors))
+        return _accept(result, trial)
 
     def known_trials(self) -> list[Trial]:
-        """Without the proposals that depend on results."""
+        """Returns the trials that do not depend on any results."""
         search, space = self.sweep.config.search, self.sweep.space
         if not search:
             return self.sweep.first_trials()
@@ -87,7 +89,8 @@ class PreparedSweep:
         return list({trial.name: trial for trial in trials}.values())
 
     def budget(self) -> dict[str, Any]:
-        """Before any work is shared. A search is taken to be all of its costliest edge."""
+        """Totals the cost before any jobs are shared. Every trial of a search is assumed to cost as
+        much as its most costly extreme."""
         plans = [plan for _, plan in self.planned.values()]
         is_search = self.sweep.config.search is not None
 
@@ -100,7 +103,7 @@ class PreparedSweep:
         jobs = Counter(key for each in self.planned.values() for key in job_keys(*each).values())
         peaks = [each.peak_bytes for plan in plans for each in plan.memory]
         if self.is_for_slurm:
-            at_once, threads = min(self.count, self.most_queued or self.count), None
+            at_once, threads = min(self.count, self.max_queued or self.count), None
         else:
             at_once, threads = len(slots := self.slots()), slots[0].threads
         return {
@@ -117,16 +120,16 @@ class PreparedSweep:
 def prepare_sweep(path: Path, overrides: Sequence[str], command: str) -> PreparedSweep:
     """Raises `ConfigError` if any trial has an error."""
     sweep = read_sweep(ConfigDocument.read(path, overrides), overrides)
-    verdicts, diagnostics = validate_trials(sweep, command)
+    results, diagnostics = validate_trials(sweep, command)
     if any(each.severity == "error" for each in diagnostics):
         raise ConfigError(each for each in diagnostics if each.severity != "note")
     if sweep.config.search:
         require_optuna()
-    planned = {trial.name: _accept(verdicts[trial.name], trial) for trial in sweep.first_trials()}
+    planned = {trial.name: _accept(results[trial.name], trial) for trial in sweep.first_trials()}
     return PreparedSweep(sweep, planned, diagnostics)
 
 
-def _accept(verdict: ValidationResult, trial: Trial) -> tuple[Config, Plan]:
-    if (config := verdict.draft and verdict.draft.config) and "name" not in trial.overrides:
+def _accept(result: ValidationResult, trial: Trial) -> tuple[Config, Plan]:
+    if (config := result.draft and result.draft.config) and "name" not in trial.overrides:
         config.name = f"{config.name[:50]}/{trial.name}"
-    return plan_or_raise(verdict)
+    return plan_or_raise(result)

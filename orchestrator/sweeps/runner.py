@@ -41,36 +41,11 @@ from orchestrator.sweeps.trial_folders import open_trial, record_inputs, require
 from orchestrator.validation.runner import plan_or_raise, validate_config
 from orchestrator.wording import counted
 
-
-def plan_confirmation(run: ComparedRun, used: int) -> tuple[Config, Plan] | None:
-    """An evaluation past the first `used` tasks of the objective's set, if it has any."""
-    if not run.objective.can_confirm:
-        return None
-    trial, label, config = run.folder, run.set_name, Config.model_validate(run.document)
-    if label not in config.set_names or not trial.model.is_dir():
-        return None
-    named = [each.name for each in config.evaluation.sets]
-    changes: dict[str, Any] = {"evaluation.skip": config.evaluation.skip + used}
-    removed = ["stages", "evaluation.gate", "model.revision", "tracking", "evaluation.sets"]
-    if label in named:
-        number, _ = named.index(label), removed.pop()
-        changes = {f"evaluation.sets.{number}.skip": config.evaluation.sets[number].skip + used}
-    changes["model.base"] = str(trial.model)
-    overrides = overrides_for_moves(run.document, find_moved_inputs(trial))
-    overrides += [f"{key}=" for key in removed]
-    overrides += [
-        f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in changes.items()
-    ]
-    try:
-        return plan_or_raise(validate_config(trial.config, overrides, "eval"))
-    except InputError:
-        return None
-
-
 log = logging.getLogger(__name__)
 
 
 def run_sweep(prepared: PreparedSweep, run_dir: Path | None) -> tuple[SweepFolder, dict[str, Any]]:
+    """Runs the trials that are not yet done, and returns the sweep's folder and its summary."""
     require_tools(prepared.any_config)
     slots = [] if prepared.is_for_slurm else prepared.slots(list_ray_nodes)
     folder = SweepFolder.claim(prepared.sweep.name, run_dir)
@@ -81,10 +56,10 @@ def run_sweep(prepared: PreparedSweep, run_dir: Path | None) -> tuple[SweepFolde
                 data = {file for config in configs for file in data_files(config)}
                 sources = [*prepared.sweep.document.paths, *sorted(data)]
                 restrict_folder(folder.path, sources, [folder.lock.file.name])
-            conductor = SweepRunner(prepared, folder, slots)
+            runner = SweepRunner(prepared, folder, slots)
             log.info("sweep folder: %s", folder.path)
             try:
-                conductor.run()
+                runner.run()
             except (KeyboardInterrupt, InputError):
                 if not folder.submitted_runs():
                     conclude_sweep(folder, "interrupted")
@@ -99,11 +74,14 @@ def _pool_for(
     prepared: PreparedSweep, folder: SweepFolder, slots: list[TrialSlot]
 ) -> LocalPool | SlurmPool:
     if prepared.is_for_slurm:
-        return SlurmPool(prepared.sweep.name, folder, prepared.most_queued, prepared.learns)
+        return SlurmPool(prepared.sweep.name, folder, prepared.max_queued, prepared.is_adaptive)
     return LocalPool(slots)
 
 
 class SweepRunner:
+    """Starts trials as the pool has room, stops those that are losing, and records each one's
+    end."""
+
     def __init__(
         self, prepared: PreparedSweep, folder: SweepFolder, slots: list[TrialSlot]
     ) -> None:
@@ -114,7 +92,7 @@ class SweepRunner:
         self._queue = deque[Trial]()
         self._reader = CurveReader(self._objective)
         self._curves: dict[str, Curve] = {}
-        self._refusals: dict[str, str] = {}
+        self._errors: dict[str, str] = {}
         record = folder.record()
         self._stopped = {t["name"]: t["stopped_at"] for t in record["trials"] if t["stopped_at"]}
         self._inputs = dict(record["inputs"])
@@ -124,7 +102,7 @@ class SweepRunner:
             count = counted(len(dropped), "trial")
             log.warning("%s, such as %s, are no longer in the sweep, nor ranked", count, dropped[0])
         self._save()
-        for report in (folder.summary, folder.page, folder.best):  # of an end that is past
+        for report in (folder.summary, folder.page, folder.best):  # left by an earlier end
             report.unlink(missing_ok=True)
         folder.shared.mkdir(exist_ok=True)
 
@@ -134,35 +112,35 @@ class SweepRunner:
             self._confirm()
 
     def _run_trials(self) -> None:
-        last_heard = time.monotonic()
+        last_report = time.monotonic()
         while self._queue or self._pool.is_busy or self._proposals.has_more:
             for name in self._pool.reap():
-                self._note_end(name)
+                self._report_end(name)
             if self._pool.free and not self._queue and self._proposals.has_more:
-                self._add(self._proposals.next(self._merits()))
+                self._add(self._proposals.next(self._scores()))
                 self._save()
             elif self._pool.free and self._queue:
                 self._start(self._queue.popleft())
             else:
                 self._stop_losers()
                 self._pool.pause()
-            if time.monotonic() - last_heard > LONGEST_SILENCE_S:
-                last_heard = time.monotonic()
-                for name, worker in self._pool.workers.items():
-                    status = run_status(worker.folder)
+            if time.monotonic() - last_report > LONGEST_SILENCE_S:
+                last_report = time.monotonic()
+                for name, trial in self._pool.trials.items():
+                    status = run_status(trial.folder)
                     job = status["job"] or status["slurm"] or "starting"
                     log.info(
                         "%s: %s, step %s/%s", name, job, status["step"], status["steps"] or "?"
                     )
 
     def _add(self, trials: Iterable[Trial]) -> None:
-        """A setting that is proposed again is not run again."""
+        """Queues the trials. A setting that is proposed again is not run again."""
         for trial in (each for each in trials if each.name not in self._trials):
             self._trials[trial.name] = trial
             try:
                 config, _ = self._prepared.plan(trial)
             except InputError as error:
-                self._refuse(trial.name, error)
+                self._reject(trial.name, error)
                 continue
             require_unchanged(self._folder.trial(trial.name), config)
             record_inputs(config, self._inputs)
@@ -191,18 +169,18 @@ class SweepRunner:
                 self._pool.start(name, run)
             log.info("%s: %s", name, verb)
         except InputError as error:
-            self._refuse(name, error)
+            self._reject(name, error)
             self._save()
 
-    def _refuse(self, name: str, error: InputError) -> None:
-        self._refusals[name] = describe_error(error)
-        log.warning("%s can't be run: %s", name, error)
+    def _reject(self, name: str, error: InputError) -> None:
+        self._errors[name] = describe_error(error)
+        log.warning("%s cannot be run: %s", name, error)
 
-    def _note_end(self, name: str) -> None:
+    def _report_end(self, name: str) -> None:
         folder = self._folder.trial(name)
         self._curves[name] = self._reader.read(folder)
         status, objective = folder.status(), self._objective
-        done = f"{len(self._curves) + len(self._refusals)}/{self._prepared.count}"
+        done = f"{len(self._curves) + len(self._errors)}/{self._prepared.count}"
         if status == "succeeded":
             run, summary, result = ComparedRun(name, folder, objective), summarize(folder), ""
             if run.scores_by_step:
@@ -223,27 +201,32 @@ class SweepRunner:
     def _stop_losers(self) -> None:
         if not (rule := self._config.early_stopping):
             return
-        workers = self._pool.workers
-        curves = self._curves | {name: self._reader.poll(w.folder) for name, w in workers.items()}
-        for name, worker in workers.items():
+        running = self._pool.trials
+        curves = self._curves | {
+            name: self._reader.poll(each.folder) for name, each in running.items()
+        }
+        for name, trial in running.items():
             setting = self._trials[name].setting
-            rivals = (c for other, c in curves.items() if self._trials[other].setting != setting)
-            if not worker.is_stopping and (step := losing_step(curves[name], rivals, rule)):
-                status = run_status(worker.folder)
-                if status["step"] != status["steps"]:  # or there is nothing left to save
+            others = (c for other, c in curves.items() if self._trials[other].setting != setting)
+            if not trial.is_stopping and (step := losing_step(curves[name], others, rule)):
+                status = run_status(trial.folder)
+                if (
+                    status["step"] != status["steps"]
+                ):  # stopping a trial at its last step saves nothing
                     self._stopped[name] = step
                     self._save()
-                    worker.stop()
+                    trial.stop()
 
-    def _merits(self) -> dict[str, float | None]:
+    def _scores(self) -> dict[str, float | None]:
         finished = {
             name: curve[max(curve)]
             for name, curve in self._curves.items()
             if curve and self._folder.trial(name).has_succeeded()
         }
-        return {name: finished.get(name) for name in (*self._curves, *self._refusals)}
+        return {name: finished.get(name) for name in (*self._curves, *self._errors)}
 
     def _confirm(self) -> None:
+        """Evaluates the winner on tasks that were not used to pick it."""
         settings = ranked_settings(self._folder)
         used = max((len(run.tasks) for each in settings for run in each.runs), default=0)
         was_picked = can_rank(settings) and len({t.setting for t in self._trials.values()}) > 1
@@ -268,7 +251,7 @@ class SweepRunner:
     def _save(self) -> None:
         trials = [
             asdict(trial)
-            | {"stopped_at": self._stopped.get(name), "refusal": self._refusals.get(name)}
+            | {"stopped_at": self._stopped.get(name), "refusal": self._errors.get(name)}
             for name, trial in self._trials.items()
         ]
         self._folder.update(
@@ -279,3 +262,28 @@ class SweepRunner:
             proposals=self._proposals.settings,
             inputs=self._inputs,
         )
+
+
+def plan_confirmation(run: ComparedRun, used: int) -> tuple[Config, Plan] | None:
+    """Plans an evaluation on the objective's set after its first `used` tasks, if any are left."""
+    if not run.objective.can_confirm:
+        return None
+    trial, label, config = run.folder, run.set_name, Config.model_validate(run.document)
+    if label not in config.set_names or not trial.model.is_dir():
+        return None
+    named = [each.name for each in config.evaluation.sets]
+    changes: dict[str, Any] = {"evaluation.skip": config.evaluation.skip + used}
+    removed = ["stages", "evaluation.gate", "model.revision", "tracking", "evaluation.sets"]
+    if label in named:
+        number, _ = named.index(label), removed.pop()
+        changes = {f"evaluation.sets.{number}.skip": config.evaluation.sets[number].skip + used}
+    changes["model.base"] = str(trial.model)
+    overrides = overrides_for_moves(run.document, find_moved_inputs(trial))
+    overrides += [f"{key}=" for key in removed]
+    overrides += [
+        f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in changes.items()
+    ]
+    try:
+        return plan_or_raise(validate_config(trial.config, overrides, "eval"))
+    except InputError:
+        return None

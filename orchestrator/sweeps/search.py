@@ -28,13 +28,14 @@ def require_optuna() -> None:
 
 
 def uses_results(search: Search, number: int) -> bool:
+    """Whether the proposal with this number depends on the results of earlier ones."""
     return search.method == "tpe" and number >= search.random_trials
 
 
 def propose(
-    search: Search, ranges: list[SweepAxis], number: int, merits: Iterable[tuple[Setting, float]]
+    search: Search, ranges: list[SweepAxis], number: int, scores: Iterable[tuple[Setting, float]]
 ) -> Setting:
-    """It depends only on its arguments, so there is no study to keep. Higher merit is better."""
+    """Depends only on its arguments, so there is no study to store. A higher score is better."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -44,9 +45,9 @@ def propose(
         sampler = optuna.samplers.TPESampler(n_startup_trials=1, seed=seed)
     study = optuna.create_study(direction="maximize", sampler=sampler)
     shapes = {axis.key: _distribution(axis) for axis in ranges}
-    for setting, merit in merits:
+    for setting, score in scores:
         params = {axis.key: _as_parameter(axis, setting[axis.key]) for axis in ranges}
-        study.add_trial(optuna.trial.create_trial(params=params, distributions=shapes, value=merit))
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=shapes, value=score))
     params = study.ask(shapes).params
     return {axis.key: _as_value(axis, params[axis.key]) for axis in ranges}
 
@@ -63,7 +64,8 @@ def is_within_ranges(setting: Setting, ranges: list[SweepAxis]) -> bool:
 
 
 def as_config_values(setting: Setting, ranges: list[SweepAxis]) -> Setting:
-    """A recorded choice as the config has it, where a path knows its folder."""
+    """Replaces each recorded choice with the config's own value, in which a path knows its
+    folder."""
     return {axis.key: _as_value(axis, _as_parameter(axis, setting[axis.key])) for axis in ranges}
 
 
@@ -104,6 +106,8 @@ def _as_value(axis: SweepAxis, parameter: Any) -> Any:
 
 
 class Proposals:
+    """The settings that a search has proposed so far."""
+
     def __init__(self, search: Search | None, space: SweepSpace, recorded: list[Setting]) -> None:
         if not all(is_within_ranges(each, space.ranges) for each in recorded):
             raise InputError(
@@ -120,13 +124,14 @@ class Proposals:
     def trials(self) -> list[Trial]:
         return trials_of(self.settings, self._space)
 
-    def next(self, merits: Mapping[str, float | None]) -> list[Trial]:
-        """`merits` has the trials that have ended. One without counts as the worst so far."""
+    def next(self, scores: Mapping[str, float | None]) -> list[Trial]:
+        """`scores` has the trials that have ended. One without a score counts as the worst so
+        far."""
         assert self._search
         number, history = len(self.settings), []
-        worst = min((merit for merit in merits.values() if merit is not None), default=0.0)
+        worst = min((score for score in scores.values() if score is not None), default=0.0)
         for setting in self.settings if uses_results(self._search, number) else ():
-            own = [merits[t.name] for t in trials_of([setting], self._space) if t.name in merits]
+            own = [scores[t.name] for t in trials_of([setting], self._space) if t.name in scores]
             if own:
                 history.append((setting, fmean(worst if each is None else each for each in own)))
         self.settings.append(propose(self._search, self._space.ranges, number, history))

@@ -11,20 +11,20 @@ from orchestrator.config.run import Config
 from orchestrator.planning.machine import gpu_ids, memory_bytes
 from orchestrator.planning.placement import resource_request
 from orchestrator.planning.plan import Plan
-from orchestrator.runtime.hardware import requested_threads, thread_env_vars, usable_cpu_count
+from orchestrator.runtime.hardware import thread_budget, thread_env_vars
 
 USABLE_MEMORY = 0.85
 DRIVER_BYTES = 10**9
 THIS_SWEEP = uuid.uuid4().hex
 
 ListRayNodes = Callable[[str], Sequence[NodeSize]]
-"""The nodes of the Ray cluster at an address."""
+"""Lists the nodes of the Ray cluster at an address."""
 
 
 class TrialSlot(NamedTuple):
     threads: int
     gpus: str | None = None
-    """As `CUDA_VISIBLE_DEVICES` takes them. A private Ray cluster has only these."""
+    """The value for `CUDA_VISIBLE_DEVICES`. A private Ray cluster gets only these GPUs."""
 
     @property
     def environment(self) -> dict[str, str]:
@@ -36,22 +36,23 @@ def trial_slots(
     trials: Sequence[tuple[Config, Plan]],
     count: int,
     parallel: int | None,
-    survey: ListRayNodes | None = None,
+    list_nodes: ListRayNodes | None = None,
 ) -> list[TrialSlot]:
-    """Any trial fits any slot. Without `survey`, a cluster is taken to have room for all."""
-    threads = min(usable_cpu_count(), requested_threads() or usable_cpu_count())
+    """Returns slots that each fit any trial. Without `list_nodes`, a Ray cluster is assumed to have
+    room for all trials."""
+    threads = thread_budget()
     most = min(count, parallel or count)
     if elsewhere := [config for config, _ in trials if _address(config)]:
-        most = min(most, parallel or _as_memory_allows(DRIVER_BYTES))
-        most = min(most, _room_in_clusters(elsewhere, survey)) if survey else most
+        most = min(most, parallel or _fit_in_memory(DRIVER_BYTES))
+        most = min(most, _room_in_clusters(elsewhere, list_nodes)) if list_nodes else most
     shares: Sequence[str | None] = [None] * most
     if here := [(config, plan) for config, plan in trials if not _address(config)]:
-        demands = [resource_request(config.views) for config, _ in here]
-        shares = _gpu_shares(demands) or shares
+        requests = [resource_request(config.views) for config, _ in here]
+        shares = _gpu_shares(requests) or shares
         if not shares[0] and not parallel:
             peak = max((each.peak_bytes for _, plan in here for each in plan.memory), default=0)
-            processes = max(max(each.processes) for each in demands)
-            most = min(most, max(1, threads // processes), _as_memory_allows(peak))
+            processes = max(max(each.processes) for each in requests)
+            most = min(most, max(1, threads // processes), _fit_in_memory(peak))
     shares = shares[:most]
     return [TrialSlot(max(1, threads // len(shares)), gpus) for gpus in shares]
 
@@ -60,24 +61,25 @@ def _address(config: Config) -> str | None:
     return config.compute.ray.address if config.compute.ray else None
 
 
-def _room_in_clusters(trials: Sequence[Config], survey: ListRayNodes) -> int:
+def _room_in_clusters(trials: Sequence[Config], list_nodes: ListRayNodes) -> int:
     """Raises `InputError` if a trial could never be placed."""
     asked = {
         (address, resource_request(config.views))
         for config in trials
         if (address := _address(config))
     }
-    nodes = {address: survey(address) for address in {address for address, _ in asked}}
+    nodes = {address: list_nodes(address) for address in {address for address, _ in asked}}
     return min(runs_at_once(each.bundles(nodes[at]), nodes[at]) for at, each in asked)
 
 
-def _gpu_shares(demands: Sequence[ResourceRequest]) -> list[str]:
-    """With too few for one trial, it gets them all, and says what is missing."""
-    size = max(each.gpus or int(each.would_take_a_gpu) for each in demands)
+def _gpu_shares(requests: Sequence[ResourceRequest]) -> list[str]:
+    """If there are too few GPUs for one trial, it gets them all, and reports the shortage
+    itself."""
+    size = max(each.gpus or int(each.would_take_a_gpu) for each in requests)
     if not size or not (ids := gpu_ids()):
         return []
     return [",".join(ids[at : at + size]) for at in range(0, max(1, len(ids) - size + 1), size)]
 
 
-def _as_memory_allows(each_bytes: int) -> int:
+def _fit_in_memory(each_bytes: int) -> int:
     return max(1, int((memory_bytes() or 0) * USABLE_MEMORY // each_bytes)) if each_bytes else 1

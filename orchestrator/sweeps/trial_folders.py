@@ -1,4 +1,4 @@
-"""Makes a trial's run folder, or takes up the one that an earlier sweep left."""
+"""Creates or reopens a trial's run folder, and checks that its inputs have not changed."""
 
 import json
 import os
@@ -41,7 +41,7 @@ def open_trial(
 
 
 def record_inputs(config: Config, known: dict[str, str]) -> None:
-    """Adds to `known` what each file holds, and refuses one that has changed."""
+    """Adds the hash of each input file to `known`. Raises `InputError` if one has changed."""
     modules = {
         source: f"{source} (SHA-256 {checksum[:12]})"
         for source, checksum in plugin_hashes(config).items()
@@ -78,8 +78,8 @@ def require_unchanged(folder: RunFolder, config: Config) -> None:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    """A file stands for what it holds, so that a project may move. Defaults are left out, so
-    that a later rlrun may have more keys."""
+    """Replaces each file with its hash, so that a project may move. Defaults are left out, so that
+    a later version of rlrun may add keys."""
     document = apply_moves(config.model_dump(exclude_defaults=True), _contents(config))
     return {join_key(parts): value for parts, value in leaves(document) if parts != ("name",)}
 

@@ -93,7 +93,7 @@ def _overridden_axes(space: SweepSpace, overrides: Sequence[str]) -> Iterator[Is
     for key in (split_key(override.partition("=")[0]) for override in overrides):
         for axis in space.axes:
             if is_within(key, split_key(axis.key)):
-                yield axis.fault("is swept, so the value on the command line would have no effect")
+                yield axis.issue("is swept, so the value on the command line would have no effect")
 
 
 def validate_trials(
@@ -160,7 +160,7 @@ def _unlike_measures(sweep: Sweep, verdicts: dict[str, ValidationResult]) -> Ite
         remedy += ", or in `sweep.objective.metric` a grader that they share"
     if objective.metric == "validation_loss":
         remedy = "give all trials the same `validation_data`"
-    yield axis.fault(
+    yield axis.issue(
         f"has the trials measured {how}, so their scores can't be ranked; give it one value, "
         f"or {remedy}"
     )
@@ -179,7 +179,7 @@ def _idle_axes(space: SweepSpace, config: Config) -> Iterator[Issue]:
         users = [each for each in config.staged if each.stage.kind in kinds]
         if users and all(each.owns(axis.key) for each in users):
             own = f"stages.{users[-1].number}.{axis.key}"
-            yield axis.fault(f"has no effect on training, as each stage has its own; sweep `{own}`")
+            yield axis.issue(f"has no effect on training, as each stage has its own; sweep `{own}`")
 
 
 def _objective_faults(sweep: SweepConfig, config: Config) -> Iterator[Issue]:

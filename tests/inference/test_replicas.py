@@ -81,7 +81,16 @@ def test_the_least_loaded_gets_a_newcomer_and_an_affinity_stays():
         def route(affinity, avoided=()):
             return load.enter_context(router.route(affinity, avoided))
 
-        assert [route(each) for each in ("a", "a", "a", "b", "c", "b", "", "")] == [0, 0, 0, 1, 2, 1, 2, 1]  # fmt: skip
+        assert [route(each) for each in ("a", "a", "a", "b", "c", "b", "", "")] == [
+            0,
+            0,
+            0,
+            1,
+            2,
+            1,
+            2,
+            1,
+        ]
         assert [route("a", {0, 1, 2}), route("a", {0}), route("a")] == [0, 2, 2]
     for other in "defg":
         with router.route(other):

@@ -93,7 +93,16 @@ class Driving(Harness):
         return await self.drive(ask)
 
 
-def play(make, replies, template=templates.HERMES, tasks=1, seconds=0, capacity=None, deterministic=True, **changes):  # fmt: skip
+def play(
+    make,
+    replies,
+    template=templates.HERMES,
+    tasks=1,
+    seconds=0,
+    capacity=None,
+    deterministic=True,
+    **changes,
+):
     chat = Renderer(tiny.agent_tokenizer(template), {})
     engine = Saying(chat, replies, seconds)
     rules = {"max_turns": 4, "max_total_tokens": 4000, "timeout_s": 60} | changes
@@ -106,19 +115,26 @@ def play(make, replies, template=templates.HERMES, tasks=1, seconds=0, capacity=
 
 @pytest.mark.parametrize("template", [templates.HERMES, tiny.TEMPLATE])
 def test_a_call_stays_as_it_was_sampled_and_a_malformed_one_is_answered(template):
-    (rollout,), requests = play(lambda _: Answering(run_tools), [ODD_CALL, "<tool_call>{", "bye"], template)  # fmt: skip
+    (rollout,), requests = play(
+        lambda _: Answering(run_tools), [ODD_CALL, "<tool_call>{", "bye"], template
+    )
     assert (len(rollout.segments), rollout.stop_reason, rollout.tools) == (1, "done", TOOLS)
     assert ODD_CALL in requests[-1][0]
     assert "not valid JSON" in requests[-1][0]
     (call,) = rollout.messages[1]["tool_calls"]
-    assert (rollout.messages[1]["content"], call["function"]) == ("hm", {"name": "f", "arguments": {"a": 1}})  # fmt: skip
+    assert (rollout.messages[1]["content"], call["function"]) == (
+        "hm",
+        {"name": "f", "arguments": {"a": 1}},
+    )
     assert rollout.messages[2]["tool_call_id"] == call["id"]
     assert rollout.messages[3] == {"role": "assistant", "content": "<tool_call>{"}
 
 
 def test_a_reset_starts_a_new_context_and_keeps_the_old_turns():
     def respond(turn):
-        return StepResult([{"role": "user", "content": "anew"}], 1.0, turn.text == "c", resets=turn.text == "a")  # fmt: skip
+        return StepResult(
+            [{"role": "user", "content": "anew"}], 1.0, turn.text == "c", resets=turn.text == "a"
+        )
 
     (rollout,), requests = play(lambda _: Answering(respond), "abc")
     assert "hi" not in requests[1][0]
@@ -128,7 +144,9 @@ def test_a_reset_starts_a_new_context_and_keeps_the_old_turns():
 
 
 def test_an_interrupted_episode_keeps_its_turns_and_names_the_operation():
-    (rollout,), _ = play(lambda _: Answering(lambda t: StepResult(HELLO, 1 / len(t.text), False)), ["a", ""])  # fmt: skip
+    (rollout,), _ = play(
+        lambda _: Answering(lambda t: StepResult(HELLO, 1 / len(t.text), False)), ["a", ""]
+    )
     assert (rollout.failed_operation, rollout.stop_reason) == ("advance", "error")
     assert (rollout.grade.reward, [turn.reward for turn in rollout.turns]) == (None, [1.0, 0.0])
 
@@ -173,7 +191,9 @@ def test_no_more_episodes_are_open_than_an_environment_holds(deterministic):
             await asyncio.sleep(0.01)
             counts.append(counts[-1] - 1)
 
-    rollouts, _ = play(lambda _: Counted(run_tools), [ODD_CALL], tasks=7, capacity=2, deterministic=deterministic)  # fmt: skip
+    rollouts, _ = play(
+        lambda _: Counted(run_tools), [ODD_CALL], tasks=7, capacity=2, deterministic=deterministic
+    )
     assert (max(counts), counts[-1], {r.stop_reason for r in rollouts}) == (2, 0, {"max_turns"})
 
 
@@ -187,10 +207,21 @@ def test_a_harness_is_recorded_in_one_segment_and_held_to_the_runs_sampling():
         return Grade(1.0)
 
     (rollout,), requests = play(lambda _: Driving(drive), [ODD_CALL, "bye"])
-    assert [(p.temperature, p.max_new_tokens) for _, p in requests] == [(0.7, 99), (0.7, 5), (0.7, 99)]  # fmt: skip
+    assert [(p.temperature, p.max_new_tokens) for _, p in requests] == [
+        (0.7, 99),
+        (0.7, 5),
+        (0.7, 99),
+    ]
     assert len({params.seed for _, params in requests}) == 3
     assert (len(rollout.segments), [turn.context_start for turn in rollout.turns]) == (2, [0, 0, 4])
-    assert [m["role"] for m in rollout.messages] == ["user", "assistant", "tool", "assistant", "user", "assistant"]  # fmt: skip
+    assert [m["role"] for m in rollout.messages] == [
+        "user",
+        "assistant",
+        "tool",
+        "assistant",
+        "user",
+        "assistant",
+    ]
 
 
 def test_the_start_of_a_required_call_is_given_and_not_trained_on():

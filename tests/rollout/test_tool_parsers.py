@@ -9,8 +9,21 @@ from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.tool_parsers import HERMES, LLAMA, QWEN_XML, parse_tool_calls
 from tests import templates, tiny
 
-PROPERTIES = {"a": {"type": "integer"}, "b": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "c": {"type": "boolean"}}  # fmt: skip
-TOOLS = [{"type": "function", "function": {"name": "f", "description": "Does it.", "parameters": {"type": "object", "properties": PROPERTIES}}}]  # fmt: skip
+PROPERTIES = {
+    "a": {"type": "integer"},
+    "b": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "c": {"type": "boolean"},
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "f",
+            "description": "Does it.",
+            "parameters": {"type": "object", "properties": PROPERTIES},
+        },
+    }
+]
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 XML = "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n{}</function>\n</tool_call>"
 A = {"a": 1}
@@ -24,21 +37,36 @@ A = {"a": 1}
         (HERMES, CALL.removesuffix("</tool_call>"), "", [A]),
         (HERMES, '<tool_call>{"name": "f"}</tool_call>', "", [{}]),
         (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', "", [A]),
-        (HERMES, CALL.replace("1", '"</tool_call><tool_call>"'), "", [{"a": "</tool_call><tool_call>"}]),
+        (
+            HERMES,
+            CALL.replace("1", '"</tool_call><tool_call>"'),
+            "",
+            [{"a": "</tool_call><tool_call>"}],
+        ),
         (HERMES, CALL.replace("1", '"two\nlines"'), "", [{"a": "two\nlines"}]),
         (HERMES, CALL.replace("1", '"\\ud800"'), "", [{"a": "?"}]),
         (HERMES, f"<think>{CALL}</think>no", f"<think>{CALL}</think>no", []),
         (HERMES, f"<think>{CALL}", f"<think>{CALL}", []),
         (HERMES, f"<think>hm</think>{CALL}", "<think>hm</think>", [A]),
         (LLAMA, '{"name": "f", "parameters": {"a": 1}}', "", [A]),
-        (LLAMA, '<|python_tag|>{"name": "f", "parameters": {"a": 1}}; {"name": "f", "arguments": {}}', "", [A, {}]),
+        (
+            LLAMA,
+            '<|python_tag|>{"name": "f", "parameters": {"a": 1}}; {"name": "f", "arguments": {}}',
+            "",
+            [A, {}],
+        ),
         (LLAMA, '{"type": "function", "name": "f", "parameters": {"a": 1}}', "", [A]),
         (LLAMA, '{"name": "Ada", "age": 36}', '{"name": "Ada", "age": 36}', []),
         (QWEN_XML, "So:\n" + XML.format(""), "So:", [A]),
-        (QWEN_XML, XML.format("<parameter=b>\n2\n\n</parameter><parameter=c>True</parameter>"), "", [A | {"b": "2\n", "c": True}]),
+        (
+            QWEN_XML,
+            XML.format("<parameter=b>\n2\n\n</parameter><parameter=c>True</parameter>"),
+            "",
+            [A | {"b": "2\n", "c": True}],
+        ),
         (QWEN_XML, XML.format("").replace("1", "NaN"), "", [{"a": "NaN"}]),
     ],
-)  # fmt: skip
+)
 def test_calls_are_read(form, text, content, arguments):
     assert parse_tool_calls(form, text, TOOLS) == (
         content,
@@ -49,7 +77,10 @@ def test_calls_are_read(form, text, content, arguments):
 @pytest.mark.parametrize(
     ("form", "text"),
     [
-        *((HERMES, CALL.replace("1", bad)) for bad in ("", "NaN", "1e999", "9" * 5000, "[" * 50_000, "[" * 40 + "]" * 40)),
+        *(
+            (HERMES, CALL.replace("1", bad))
+            for bad in ("", "NaN", "1e999", "9" * 5000, "[" * 50_000, "[" * 40 + "]" * 40)
+        ),
         (HERMES, "<tool_call>[1]</tool_call>"),
         (HERMES, '<tool_call>{"arguments": {}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
@@ -61,7 +92,7 @@ def test_calls_are_read(form, text, content, arguments):
         (QWEN_XML, XML.format("stray")),
     ],
     ids=lambda value: value[:60] if isinstance(value, str) else value.name,
-)  # fmt: skip
+)
 def test_a_malformed_call_stays_in_the_text_and_says_why(form, text):
     content, (call,) = parse_tool_calls(form, text, TOOLS)
     assert content == text
@@ -80,7 +111,16 @@ def test_a_required_call_needs_only_its_arguments(form):
 @pytest.mark.parametrize("form", [HERMES, LLAMA, QWEN_XML])
 def test_no_text_breaks_a_parser_and_what_was_streamed_stands(form):
     rng = random.Random(0)
-    pieces = [CALL, XML.format(""), '{"name": "f", "parameters": {}}', "<tool_call>", "</tool_call>", "<function=f>", "<|python_tag|>", *'{}"[: \nx;']  # fmt: skip
+    pieces = [
+        CALL,
+        XML.format(""),
+        '{"name": "f", "parameters": {}}',
+        "<tool_call>",
+        "</tool_call>",
+        "<function=f>",
+        "<|python_tag|>",
+        *'{}"[: \nx;',
+    ]
     for _ in range(500):
         text = "".join(rng.choices(pieces, k=rng.randint(1, 6)))
         content, calls = parse_tool_calls(form, text, TOOLS)
@@ -90,8 +130,16 @@ def test_no_text_breaks_a_parser_and_what_was_streamed_stands(form):
 
 @pytest.mark.parametrize(
     ("template", "form"),
-    [(templates.HERMES, HERMES), (templates.LLAMA, LLAMA), (templates.ASKS_FOR_CALLS, HERMES), (templates.QWEN_XML, QWEN_XML), (templates.UNKNOWN_FORMAT, None), (tiny.TEMPLATE, None), (None, None)],
-)  # fmt: skip
+    [
+        (templates.HERMES, HERMES),
+        (templates.LLAMA, LLAMA),
+        (templates.ASKS_FOR_CALLS, HERMES),
+        (templates.QWEN_XML, QWEN_XML),
+        (templates.UNKNOWN_FORMAT, None),
+        (tiny.TEMPLATE, None),
+        (None, None),
+    ],
+)
 def test_the_format_is_found_by_trying_the_template(template, form):
     chat = Renderer(tiny.tokenizer(template), {})
     assert chat.tool_support.parser is form
@@ -129,7 +177,18 @@ def test_an_observation_cannot_end_its_message():
 
 @pytest.mark.slow
 def test_published_templates_show_tools_and_results():
-    expected = {"qwen2_5": HERMES, "qwen3": HERMES, "qwen3_thinking_2507": HERMES, "llama3_1": LLAMA, "llama3_2": LLAMA, "qwen3_coder": QWEN_XML, "qwen3_5_think": QWEN_XML, "smollm2": None, "gemma3": None, "mistral": None}  # fmt: skip
+    expected = {
+        "qwen2_5": HERMES,
+        "qwen3": HERMES,
+        "qwen3_thinking_2507": HERMES,
+        "llama3_1": LLAMA,
+        "llama3_2": LLAMA,
+        "qwen3_coder": QWEN_XML,
+        "qwen3_5_think": QWEN_XML,
+        "smollm2": None,
+        "gemma3": None,
+        "mistral": None,
+    }
     published = (files("trl") / "chat_templates").iterdir()
     sources = {f.name[:-6]: f.read_text() for f in published if f.name.endswith(".jinja")}
     assert sources.keys() > expected.keys()

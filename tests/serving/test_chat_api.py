@@ -94,9 +94,14 @@ def test_a_request_reaches_the_engine_as_it_was_meant():
         ("a <tool_call>{bad", {"tools": [DOUBLE]}, "a <tool_call>{bad", 0),
         (f"<think>{CALL}</think>{CALL}", {"tools": [DOUBLE]}, f"<think>{CALL}</think>", 1),
         (' {"a": 21}}', {"tools": [DOUBLE], "tool_choice": DOUBLE}, None, 1),
-        (' "double", "arguments": {"a": 21}}', {"tools": [DOUBLE], "tool_choice": "required"}, None, 1),
+        (
+            ' "double", "arguments": {"a": 21}}',
+            {"tools": [DOUBLE], "tool_choice": "required"},
+            None,
+            1,
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_stream_adds_up_to_the_whole_reply(text, fields, content, calls):
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
     requests = body(seed=1, **fields), body(seed=1, **fields, **streaming)
@@ -216,12 +221,15 @@ def test_odd_requests_share_a_batch_and_break_no_other():
     odd = [{"temperature": 1e-45}, {"top_p": 0}, {"temperature": 0}, {"seed": -(10**30)}]
     odd += [{"messages": [{"role": "user", "content": text}]} for text in ("\ud800", "<new>")]
 
+    sample, admitted = engine.sample, []
+    engine.sample = lambda *request: admitted.append(request) or sample(*request)
+
     async def main():
         async with client_of(policy) as client:
             await engine.sleep()
             texts = (json.dumps({"messages": HELLO, "max_tokens": 9} | each) for each in odd)
             sending = asyncio.gather(*(client.post(ROUTE, **raw(text)) for text in texts))
-            while len(engine._waiting) < 5 and not sending.done():  # noqa: ASYNC110
+            while len(admitted) < 5 and not sending.done():  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
             await engine.wake()
             return await sending
@@ -277,7 +285,11 @@ class Measuring(Renderer):
         return super().encode(text)
 
 
-@pytest.mark.parametrize("messages", [[{"role": "user", "content": "word " * 1_400_000}], HELLO * 40_000], ids=["long", "many"])  # fmt: skip
+@pytest.mark.parametrize(
+    "messages",
+    [[{"role": "user", "content": "word " * 1_400_000}], HELLO * 40_000],
+    ids=["long", "many"],
+)
 def test_an_oversized_prompt_is_refused_without_being_tokenised(messages):
     chat = Measuring(byte_tokenizer(), {})
     (response,) = send(Reciting(chat, "no"), body(messages=messages, n=128), chat=chat)
@@ -290,5 +302,8 @@ def test_a_long_prompt_that_just_fits_is_answered():
     """Some of its special tokens are cut in two where it is counted in pieces."""
     messages = [{"role": "user", "content": "<assistant>" * 20_000}]
     size = len(CHAT.encode(CHAT.render(messages, [])))
-    replies = [send(Reciting(CHAT, "a"), body(messages=messages), context=size + room)[0] for room in (1, 0)]  # fmt: skip
+    replies = [
+        send(Reciting(CHAT, "a"), body(messages=messages), context=size + room)[0]
+        for room in (1, 0)
+    ]
     assert [reply.status_code for reply in replies] == [200, 400]

@@ -21,8 +21,13 @@ def swept(tmp_path, trials, objective=None, options=None):
     for name, scores in trials.items():
         own = (options or {}).get(name, {})
         graded_run(folder.trial(name).path, *({"sums": each} for each in scores), **own)
-    listed = [{"name": n, "setting": n, "overrides": {}, "stopped_at": None, "refusal": None} for n in trials]  # fmt: skip
-    folder.update(name="sweep", status="succeeded", objective=objective or {}, trials=listed, proposals=[])  # fmt: skip
+    listed = [
+        {"name": n, "setting": n, "overrides": {}, "stopped_at": None, "refusal": None}
+        for n in trials
+    ]
+    folder.update(
+        name="sweep", status="succeeded", objective=objective or {}, trials=listed, proposals=[]
+    )
     folder.lock.release()
     result = rlrun("report", folder.path)
     assert result.exit_code == 0, result.output
@@ -39,7 +44,10 @@ def test_the_direction_decides_who_wins(tmp_path, objective, best):
 
 
 def test_a_few_unscored_tasks_win_nothing(tmp_path):
-    trials = {"lucky": [{"math": [OUTAGE] * 4 + [0] + ALL[5:]}], "honest": [{"math": [0] * 3 + ALL[3:]}]}  # fmt: skip
+    trials = {
+        "lucky": [{"math": [OUTAGE] * 4 + [0] + ALL[5:]}],
+        "honest": [{"math": [0] * 3 + ALL[3:]}],
+    }
     summary, said, folder = swept(tmp_path, trials)
     assert [row["name"] for row in summary["ranking"]] == ["honest", "lucky"]
     assert "Note, for lucky: 4 rollouts unscored" in said
@@ -86,12 +94,17 @@ def test_an_unknown_part_of_a_reward_is_explained_once_the_trials_have_run(tmp_p
 def test_an_older_sweep_over_the_number_of_tasks_is_ranked_on_those_that_all_have(tmp_path):
     trials = {"long": [{"math": NONE[:20] + ALL}], "short": [{"math": [0, 1] * 10}]}
     summary, *_ = swept(tmp_path, trials)
-    assert [(row["name"], row["mean"], row["tasks"]) for row in summary["ranking"]] == [("short", 0.5, 20), ("long", 0, 20)]  # fmt: skip
+    assert [(row["name"], row["mean"], row["tasks"]) for row in summary["ranking"]] == [
+        ("short", 0.5, 20),
+        ("long", 0, 20),
+    ]
 
 
 def test_an_older_sweep_over_graders_has_no_winner(tmp_path):
     options = {"heavy": {"weights": {"math": 5}}}
-    summary, said, folder = swept(tmp_path, {"light": [{"math": ALL}], "heavy": [{"math": ALL}]}, options=options)  # fmt: skip
+    summary, said, folder = swept(
+        tmp_path, {"light": [{"math": ALL}], "heavy": [{"math": ALL}]}, options=options
+    )
     assert (summary["best"], [row["rank"] for row in summary["ranking"]]) == (None, [None, None])
     assert "not measured alike" in said
     assert not folder.best.exists()
@@ -114,7 +127,9 @@ sets = [{ name = "fixed", data = "c.jsonl", instances = 8, graders = [{ kind = "
 def sweep_file(tmp_path):
     model_folder(tmp_path / "model", hidden_size=56, vocab_size=100, intermediate_size=8)
     for name in "abc":
-        write_lines(tmp_path / f"{name}.jsonl", [{"prompt": f"{name}{n}", "answer": "x"} for n in range(99)])  # fmt: skip
+        write_lines(
+            tmp_path / f"{name}.jsonl", [{"prompt": f"{name}{n}", "answer": "x"} for n in range(99)]
+        )
     return lambda table: write(tmp_path / "c.toml", CONFIG, f"[sweep]\n{table}")
 
 
@@ -129,7 +144,9 @@ def sweep_file(tmp_path):
         ("environment.graders.0.ignore_case", "[true, false]", "under other graders"),
     ],
 )
-def test_a_sweep_that_changes_what_is_measured_is_refused_unless_it_ranks_by_another_set(sweep_file, key, values, how):  # fmt: skip
+def test_a_sweep_that_changes_what_is_measured_is_refused_unless_it_ranks_by_another_set(
+    sweep_file, key, values, how
+):
     file = sweep_file(f'grid."training.steps" = [1, 2]\ngrid."{key}" = {values}')
     for command in (["validate"], ["sweep", "--run-dir", file.parent / "sweep"]):
         result = rlrun(*command, file)
@@ -155,7 +172,10 @@ def test_a_sweep_that_measures_its_trials_alike_is_accepted(sweep_file, table):
 
 def test_an_objective_names_a_grader_and_minimises_a_penalty(sweep_file):
     file = sweep_file("seeds = [0, 1]")
-    signs = [prepare_sweep(file, [f"sweep.objective.metric={name}"], "plan").objective.sign for name in ("correct", "long")]  # fmt: skip
+    signs = [
+        prepare_sweep(file, [f"sweep.objective.metric={name}"], "plan").objective.sign
+        for name in ("correct", "long")
+    ]
     assert signs == [1, -1]
     for name, meant in (("corect", "correct"), ("mean_rewrd", "mean_reward")):
         result = rlrun("validate", file, "--set", f"sweep.objective.metric={name}")

@@ -81,7 +81,9 @@ def test_shared_work_is_done_once_a_failure_stops_nothing_and_a_rerun_repeats_no
     for run in (first, second):
         project.config = run.path / "config.toml"
         alone = project.run()
-        assert [line["loss"] for line in run.metrics] == pytest.approx([line["loss"] for line in alone.metrics], abs=1e-4)  # fmt: skip
+        assert [line["loss"] for line in run.metrics] == pytest.approx(
+            [line["loss"] for line in alone.metrics], abs=1e-4
+        )
         assert run.summary["evaluations"] == alone.summary["evaluations"]
     project.config = sweep.path / "best.toml"
     assert project.run().summary["evaluations"][-1]["mean_reward"] == sweep.summary["best"]["mean"]

@@ -299,7 +299,7 @@ async def _reset_prefix_cache(api: VllmApi) -> None:
             case {"success": True}:
                 return
     raise RunError(
-        f"{api.url} can't reset its prefix cache, and would sample from the old weights' "
+        f"{api.url} cannot reset its prefix cache, and would sample from the old weights' "
         "keys and values; is something else using it?"
     )
 

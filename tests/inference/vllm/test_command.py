@@ -48,10 +48,16 @@ def test_the_command_holds_what_exactness_needs_and_never_the_key(program):
     command, variables = launch(tensor_parallel=2)
     assert command[:3] == [str(program), "serve", "org/model"]
     assert set(command) >= {
-        "--host=10.0.0.2", "--port=8001", "--revision=abc", "--max-model-len=4096",
-        "--dtype=bfloat16", "--tensor-parallel-size=2", "--generation-config=vllm",
-        "--logprobs-mode=processed_logprobs", "--gpu-memory-utilization=0.85",
-    }  # fmt: skip
+        "--host=10.0.0.2",
+        "--port=8001",
+        "--revision=abc",
+        "--max-model-len=4096",
+        "--dtype=bfloat16",
+        "--tensor-parallel-size=2",
+        "--generation-config=vllm",
+        "--logprobs-mode=processed_logprobs",
+        "--gpu-memory-utilization=0.85",
+    }
     assert not {"--enable-sleep-mode", "--enable-lora"} & set(command)
     assert "the-key" not in f"{command}{SETTINGS}"
     assert variables["VLLM_API_KEY"] == "the-key"

@@ -91,9 +91,14 @@ def test_a_reply_that_the_context_would_cut_short_is_not_asked_for(server):
 
 @pytest.mark.parametrize(
     ("reply", "health", "is_gone"),
-    [(HANG_UP, 200, True), (Reply(503), 200, True), (Reply(500), 503, True),
-     (Reply(500), 200, False), (Reply(400), 503, False)],
-)  # fmt: skip
+    [
+        (HANG_UP, 200, True),
+        (Reply(503), 200, True),
+        (Reply(500), 503, True),
+        (Reply(500), 200, False),
+        (Reply(400), 503, False),
+    ],
+)
 def test_only_a_dead_server_is_gone(server, reply, health, is_gone):
     server.faults = {"/v1/completions": reply, "/health": Reply(health)}
     with pytest.raises(RunError) as raised:

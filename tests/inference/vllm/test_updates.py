@@ -96,8 +96,8 @@ def test_closing_releases_held_samples(server):
 @pytest.mark.parametrize(
     ("path", "reply", "said"),
     [
-        ("/reset_prefix_cache", Reply(200, {"success": False}), "can't reset its prefix cache"),
-        ("/reset_prefix_cache", Reply(200, b""), "can't reset its prefix cache"),
+        ("/reset_prefix_cache", Reply(200, {"success": False}), "cannot reset its prefix cache"),
+        ("/reset_prefix_cache", Reply(200, b""), "cannot reset its prefix cache"),
         ("/collective_rpc", Reply(500, {"error": {"message": "no such file"}}), "no such file"),
         ("/pause", Reply(500, {"error": "Failed to pause"}), "Failed to pause"),
         ("/pause", Reply(404, {"detail": "Not Found"}), "VLLM_SERVER_DEV_MODE=1"),

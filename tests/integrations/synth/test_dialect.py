@@ -107,7 +107,7 @@ def native_at(translation, key):
 def test_a_consistent_source_gives_a_valid_config_and_no_findings(kind):
     assert detect_synth_file(edited(kind)) == kind
     translation = translated(kind)
-    assert translation.findings == ()
+    assert translation.issues == ()
     Config.model_validate(translation.native)
     assert tomllib.loads(native_text(translation)) == translation.native
 
@@ -133,7 +133,7 @@ def test_a_consistent_source_gives_a_valid_config_and_no_findings(kind):
         ('model = "org/name"\nseeds = "0-9"', "eval"),
         ('evaluation = { models = ["a"], trajectories_per_condition = 2 }', "eval"),
     ],
-)  # fmt: skip
+)
 def test_recognition(text, kind):
     assert detect_synth_file(tomllib.loads(text)) == kind
 
@@ -153,8 +153,18 @@ def test_recognition(text, kind):
         ("rl", "", "environment.train", {"split": "train", "first_seed": 100}),
         ("rl", "", "topology.type", "single_node_split"),
         ("rl", "compute.nodes = 2", "topology.type", "multi_node"),
-        ("rl", 'topology = "-"\nvllm = "-"\ncompute.gpu_count = 1', "topology", {"type": "colocated"}),
-        ("rl", 'topology = "-"\ncompute.topology.gpus_for_vllm = 3', "topology.gpus_for_inference", 3),
+        (
+            "rl",
+            'topology = "-"\nvllm = "-"\ncompute.gpu_count = 1',
+            "topology",
+            {"type": "colocated"},
+        ),
+        (
+            "rl",
+            'topology = "-"\ncompute.topology.gpus_for_vllm = 3',
+            "topology.gpus_for_inference",
+            3,
+        ),
         ("rl", "compute.topology.gpus_for_vllm = 3", "topology.gpus_for_inference", 2),
         ("rl", 'model = "-"\npolicy.model_name = "org/new"', "model.base", "org/new"),
         ("rl", 'lora = "-"\ntraining.lora.r = 4', "model.lora", {"rank": 4}),
@@ -164,27 +174,82 @@ def test_recognition(text, kind):
         ("sft", "", "model", {"base": "org/small", "dtype": "bfloat16"}),
         ("sft", "", "evaluation.every", 5),
         ("sft", "", "environment", None),
-        ("sft", 'hyperparameters = { per_device_batch = "-", batch_size = 3 }', "stages.0.batch_size", 24),
-        ("sft", 'hyperparameters = { gradient_accumulation_steps = "-", global_batch = 64 }', "stages.0.batch_size", 64),
+        (
+            "sft",
+            'hyperparameters = { per_device_batch = "-", batch_size = 3 }',
+            "stages.0.batch_size",
+            24,
+        ),
+        (
+            "sft",
+            'hyperparameters = { gradient_accumulation_steps = "-", global_batch = 64 }',
+            "stages.0.batch_size",
+            64,
+        ),
         ("sft", 'job.data_path = "other.jsonl"', "stages.0.data", "rows.jsonl"),
         ("sft", "training.validation.enabled = false", "stages.0.validation_data", None),
-        ("sft", 'algorithm.variety = "lora"\nhyperparameters.lora_rank = 4', "model.lora", {"rank": 4}),
+        (
+            "sft",
+            'algorithm.variety = "lora"\nhyperparameters.lora_rank = 4',
+            "model.lora",
+            {"rank": 4},
+        ),
         ("eval", "", "topology", {"engine": "openai", "url": "http://localhost:11434/v1"}),
-        ("eval", 'eval.policy_config.inference_url = "http://localhost/a/v1/chat/completions"', "topology.url", "http://localhost/a/v1"),
+        (
+            "eval",
+            'eval.policy_config.inference_url = "http://localhost/a/v1/chat/completions"',
+            "topology.url",
+            "http://localhost/a/v1",
+        ),
         ("eval", 'eval.provider = "openai"', "topology.api_key_env", None),
-        ("eval", 'eval.model = "groq:big"\neval.policy_config = "-"', "topology.api_key_env", "GROQ_API_KEY"),
+        (
+            "eval",
+            'eval.model = "groq:big"\neval.policy_config = "-"',
+            "topology.api_key_env",
+            "GROQ_API_KEY",
+        ),
         ("eval", 'eval.model = "groq:big"', "model.base", "big"),
         ("eval", 'eval.provider = "synth"\neval.policy_config = "-"', "topology", None),
-        ("eval", 'eval.seeds = "0-99999999999"', "environment.eval", {"first_seed": 0, "count": 10**11}),
-        ("eval", 'eval = { seeds = "-", num_episodes = 4, seed_start = 7 }', "environment.eval", {"first_seed": 7, "count": 4}),
-        ("eval", "eval.temperature = 0.1\neval.policy.temperature = 0.2", "evaluation.temperature", 0.5),
+        (
+            "eval",
+            'eval.seeds = "0-99999999999"',
+            "environment.eval",
+            {"first_seed": 0, "count": 10**11},
+        ),
+        (
+            "eval",
+            'eval = { seeds = "-", num_episodes = 4, seed_start = 7 }',
+            "environment.eval",
+            {"first_seed": 7, "count": 4},
+        ),
+        (
+            "eval",
+            "eval.temperature = 0.1\neval.policy.temperature = 0.2",
+            "evaluation.temperature",
+            0.5,
+        ),
         ("eval", "eval.max_tokens = 1\neval.policy.max_tokens = 2", "evaluation.max_new_tokens", 2),
-        ("eval", "eval.policy_config = { temperature = 0.0, top_p = 0.5 }", "evaluation.top_p", None),
+        (
+            "eval",
+            "eval.policy_config = { temperature = 0.0, top_p = 0.5 }",
+            "evaluation.top_p",
+            None,
+        ),
         ("eval", "eval.policy_config.max_llm_calls = 4", "rollout.max_turns", 4),
-        ("eval", 'eval.ops = ["agent", "env", "agent", "env"]\neval.policy_config.max_llm_calls = 4', "rollout.max_turns", 2),
-        ("eval", 'eval.difficulty = "hard"', "environment.env_config", {"size": 3, "difficulty": "hard"}),
+        (
+            "eval",
+            'eval.ops = ["agent", "env", "agent", "env"]\neval.policy_config.max_llm_calls = 4',
+            "rollout.max_turns",
+            2,
+        ),
+        (
+            "eval",
+            'eval.difficulty = "hard"',
+            "environment.env_config",
+            {"size": 3, "difficulty": "hard"},
+        ),
     ],
-)  # fmt: skip
+)
 def test_mapping(kind, edits, key, value):
     assert native_at(translated(kind, edits), key) == value
 
@@ -192,53 +257,167 @@ def test_mapping(kind, edits, key, value):
 @pytest.mark.parametrize(
     ("kind", "edits", "severity", "key", "says"),
     [
-        ("rl", "training.max_turns = 8", "error", "rollout.max_turns", "is 2, but `training.max_turns` is 8"),
+        (
+            "rl",
+            "training.max_turns = 8",
+            "error",
+            "rollout.max_turns",
+            "is 2, but `training.max_turns` is 8",
+        ),
         ("rl", "policy.top_p = 0.9", "warning", "policy.top_p", "is not applied: vLLM's logprobs"),
         ("rl", "policy.temperature = 0.2", "error", "rollout.policy_config.temperature", "is 0.2"),
-        ("rl", "vllm.tensor_parallel_size = 1", "error", "topology.tensor_parallel", "`vllm.tensor_parallel_size` is 1"),
+        (
+            "rl",
+            "vllm.tensor_parallel_size = 1",
+            "error",
+            "topology.tensor_parallel",
+            "`vllm.tensor_parallel_size` is 1",
+        ),
         ("rl", "compute.topology.gpus_for_vllm = 3", "error", "topology.gpus_for_vllm", "is 3"),
-        ("rl", "rollout.episodes_per_batch = 2", "error", "rollout.episodes_per_batch", "less than one group"),
-        ("rl", "rollout.episodes_per_batch = 6", "warning", "rollout.episodes_per_batch", "6 x 5 = 30"),
-        ("rl", "training.batch_size = 2\nrollout.episodes_per_batch = 2", "warning", "rollout.episodes_per_batch", "2 x 5 = 10"),
-        ("rl", "rollout.episodes_per_batch = 999", "warning", "rollout.episodes_per_batch", "6 x 5 = 30"),
-        ("rl", "data.episodes_per_iteration = 14", "error", "data.episodes_per_iteration", "less than"),
+        (
+            "rl",
+            "rollout.episodes_per_batch = 2",
+            "error",
+            "rollout.episodes_per_batch",
+            "less than one group",
+        ),
+        (
+            "rl",
+            "rollout.episodes_per_batch = 6",
+            "warning",
+            "rollout.episodes_per_batch",
+            "6 x 5 = 30",
+        ),
+        (
+            "rl",
+            "training.batch_size = 2\nrollout.episodes_per_batch = 2",
+            "warning",
+            "rollout.episodes_per_batch",
+            "2 x 5 = 10",
+        ),
+        (
+            "rl",
+            "rollout.episodes_per_batch = 999",
+            "warning",
+            "rollout.episodes_per_batch",
+            "6 x 5 = 30",
+        ),
+        (
+            "rl",
+            "data.episodes_per_iteration = 14",
+            "error",
+            "data.episodes_per_iteration",
+            "less than",
+        ),
         ("rl", "topology.gpus_for_ref = 1", "error", "topology.gpus_for_ref", '"none"'),
-        ("rl", 'reference.placement = "dedicated"', "error", "reference.placement", "`gpus_for_ref` of 1"),
+        (
+            "rl",
+            'reference.placement = "dedicated"',
+            "error",
+            "reference.placement",
+            "`gpus_for_ref` of 1",
+        ),
         ("rl", "evaluation.instances = 50", "warning", "evaluation.instances", "has 3 entries"),
         ("rl", 'model.trainer_mode = "lroa"', "error", "model.trainer_mode", "did you mean `lora`"),
         ("rl", 'model.trainer_mode = "full"', "warning", "lora.r", "trains all weights"),
         ("rl", 'model.trainer_mode = "qlora"', "warning", "model.trainer_mode", "no QLoRA"),
-        ("rl", 'model.base = "ft:123"', "error", "model.base", "can't be trained"),
+        ("rl", 'model.base = "ft:123"', "error", "model.base", "cannot be trained"),
         ("rl", 'model.source = "org/other"', "error", "model.base", "keep only one"),
         ("rl", "lora.dropout = 0.1", "warning", "lora.dropout", "not applied"),
         ("rl", "rubric.enabled = true", "warning", "rubric.enabled", "judge"),
-        ("rl", "training.rewards.step_rewards_enabled = true", "warning", "training.rewards.step_rewards_enabled", "not applied"),
-        ("rl", "training.weight_sync.enable = false", "error", "training.weight_sync.enable", "write true"),
-        ("rl", "training.weight_sync_interval = 4", "warning", "training.weight_sync_interval", "every step"),
+        (
+            "rl",
+            "training.rewards.step_rewards_enabled = true",
+            "warning",
+            "training.rewards.step_rewards_enabled",
+            "not applied",
+        ),
+        (
+            "rl",
+            "training.weight_sync.enable = false",
+            "error",
+            "training.weight_sync.enable",
+            "write true",
+        ),
+        (
+            "rl",
+            "training.weight_sync_interval = 4",
+            "warning",
+            "training.weight_sync_interval",
+            "every step",
+        ),
         ("rl", "training.num_epochs = 0", "error", "training.num_epochs", "1 or more"),
         ("rl", 'training.group_size = "-"', "error", "training.group_size", "missing"),
-        ("rl", "training.log_intervall = 1", "error", "training.log_intervall", "did you mean `log_interval`"),
+        (
+            "rl",
+            "training.log_intervall = 1",
+            "error",
+            "training.log_intervall",
+            "did you mean `log_interval`",
+        ),
         ("rl", "evaluaton = { a = 1, b = 2 }", "error", "evaluaton", "did you mean `evaluation`"),
         ("rl", "zebra = { a = 1, b = 2 }", "warning", "zebra", "unknown key"),
         ("rl", "training.gpu_count = 4", "warning", "training.gpu_count", "`compute.gpu_count`"),
-        ("rl", "rollout.policy_config.temprature = 1", "warning", "rollout.policy_config.temprature", "did you mean `temperature`"),
-        ("rl", "rollout.env_config.step_rewards.weights.eat_cows = 1", "warning", "rollout.env_config.step_rewards.weights.eat_cows", "`eat_cow`"),
+        (
+            "rl",
+            "rollout.policy_config.temprature = 1",
+            "warning",
+            "rollout.policy_config.temprature",
+            "did you mean `temperature`",
+        ),
+        (
+            "rl",
+            "rollout.env_config.step_rewards.weights.eat_cows = 1",
+            "warning",
+            "rollout.env_config.step_rewards.weights.eat_cows",
+            "`eat_cow`",
+        ),
         ("rl", "reference = 3", "error", "reference", "should be a table"),
         ("sft", 'job.model = "gpt-4o"', "error", "job.model", "API"),
         ("sft", 'training.mode = "lora"', "error", "algorithm.variety", "choose one"),
         ("sft", "hyperparameters.world_size = 8", "error", "hyperparameters.world_size", "2 GPUs"),
-        ("sft", "hyperparameters.global_batch = 64", "error", "hyperparameters.global_batch", "is 16"),
-        ("sft", "hyperparameters.parallelism.fp16 = true", "error", "hyperparameters.parallelism.fp16", "choose one"),
-        ("eval", 'eval.policy_config.model = "other"', "error", "eval.policy_config.model", "llama3:8b"),
+        (
+            "sft",
+            "hyperparameters.global_batch = 64",
+            "error",
+            "hyperparameters.global_batch",
+            "is 16",
+        ),
+        (
+            "sft",
+            "hyperparameters.parallelism.fp16 = true",
+            "error",
+            "hyperparameters.parallelism.fp16",
+            "choose one",
+        ),
+        (
+            "eval",
+            'eval.policy_config.model = "other"',
+            "error",
+            "eval.policy_config.model",
+            "llama3:8b",
+        ),
         ("eval", 'eval.seeds = "9-1"', "error", "eval.seeds", "rising range"),
         ("eval", 'eval.seeds = "-"', "error", "eval.seeds", "missing"),
-        ("eval", "eval.max_turns = 50", "warning", "eval.max_turns", "plays 10 turns"),
-        ("eval", "eval.policy_config.use_vision = true", "warning", "eval.policy_config.use_vision", "text only"),
-        ("eval", 'eval.model = "rl:1"\neval.policy_config = "-"', "warning", "eval.model", "no weights"),
+        ("eval", "eval.max_turns = 50", "warning", "eval.max_turns", "runs 10 turns"),
+        (
+            "eval",
+            "eval.policy_config.use_vision = true",
+            "warning",
+            "eval.policy_config.use_vision",
+            "text only",
+        ),
+        (
+            "eval",
+            'eval.model = "rl:1"\neval.policy_config = "-"',
+            "warning",
+            "eval.model",
+            "no weights",
+        ),
     ],
-)  # fmt: skip
+)
 def test_one_fault_gives_one_finding(kind, edits, severity, key, says):
-    (finding,) = translated(kind, edits).findings
+    (finding,) = translated(kind, edits).issues
     assert (finding.severity, finding.key) == (severity, key)
     assert says in finding.message
 
@@ -247,7 +426,7 @@ def test_one_fault_gives_one_finding(kind, edits, severity, key, says):
     "name", ["openai/gpt-oss-20b", "gpt2", "EleutherAI/gpt-j-6b", "org/o1-like"]
 )
 def test_open_models_with_familiar_names_can_be_trained(name):
-    assert translated("sft", f'job.model = "{name}"').findings == ()
+    assert translated("sft", f'job.model = "{name}"').issues == ()
 
 
 @pytest.mark.parametrize(
@@ -262,8 +441,8 @@ def test_open_models_with_familiar_names_can_be_trained(name):
     ],
 )
 def test_an_override_settles_its_own_findings_only(edits, override):
-    assert translated("rl", edits, ["seed", "environment.url"]).findings
-    assert not translated("rl", edits, [override]).findings
+    assert translated("rl", edits, ["seed", "environment.url"]).issues
+    assert not translated("rl", edits, [override]).issues
 
 
 def test_native_keys_point_back_at_the_source():
@@ -297,7 +476,7 @@ def test_paths_keep_their_folder_and_can_be_rebased():
 def test_secrets_are_reported_but_never_copied(edits):
     translation = translated("eval", edits)
     assert "hunter2" not in repr(translation) + native_text(translation)
-    (finding,) = translation.findings
+    (finding,) = translation.issues
     assert edits.startswith(f"{finding.key}."), "the secret's own line would be quoted"
 
 
@@ -314,7 +493,7 @@ def test_nesting_has_no_limit_that_raises():
     for _ in range(5000):
         table = table.setdefault("a", {})
     translation = translate_synth_file(document, "rl")
-    assert [finding.severity for finding in translation.findings] == ["error"]
+    assert [finding.severity for finding in translation.issues] == ["error"]
     native_text(translation)
 
 
@@ -349,9 +528,9 @@ def check_translation(document, kind):
     before = copy.deepcopy(document)
     translation = translate_synth_file(document, kind)
     assert document == before
-    assert [each.key for each in translation.accounts] == [join_key(k) for k, _ in leaves(document)]
-    assert all(bool(each.native) != bool(each.reason) for each in translation.accounts)
-    assert all(";" in finding.message for finding in translation.findings)
+    assert [each.key for each in translation.mappings] == [join_key(k) for k, _ in leaves(document)]
+    assert all(bool(each.native) != bool(each.reason) for each in translation.mappings)
+    assert all(";" in finding.message for finding in translation.issues)
     assert tomllib.loads(native_text(translation)).keys() == translation.native.keys()
     return translation
 

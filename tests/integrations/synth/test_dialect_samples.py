@@ -52,11 +52,11 @@ def test_sample(name):
     translation = translate_synth_file(document, kind)
 
     def keys(severity):
-        return {finding.key for finding in translation.findings if finding.severity == severity}
+        return {finding.key for finding in translation.issues if finding.severity == severity}
 
     assert keys("error") == set(ERRORS.get(name, "").split())
     assert keys("warning") >= set(WARNINGS.get(name, "").split())
-    assert not [each for each in translation.findings if "unknown key" in each.message]
+    assert not [each for each in translation.issues if "unknown key" in each.message]
     written = tomllib.loads(native_text(translation))
     assert written == translation.native
     assert detect_synth_file(written) is None

@@ -35,7 +35,8 @@ LIKELY_SYNTH = f"""
 
 
 def detect_synth_file(document: dict[str, Any]) -> SynthFileKind | None:
-    """None for a native file. `type = "rl"` says nothing of the kind: eval files carry it too."""
+    """Returns None for a native file. `type = "rl"` is no evidence, since eval files have it
+    too."""
 
     def at(key: str) -> Any:
         return reduce(descend, key.split("."), document)
@@ -43,16 +44,16 @@ def detect_synth_file(document: dict[str, Any]) -> SynthFileKind | None:
     def count(keys: str) -> int:
         return sum(at(key) is not None for key in keys.split())
 
-    regime, names_a_model = at("algorithm.type"), isinstance(at("model"), str)
-    evidence = count(LIKELY_SYNTH) + (regime in ("online", "offline"))
+    algorithm_type, names_a_model = at("algorithm.type"), isinstance(at("model"), str)
+    evidence = count(LIKELY_SYNTH) + (algorithm_type in ("online", "offline"))
     evidence += names_a_model and count("app_id task_app_url num_episodes seeds") > 0
     if count(NATIVE) or evidence - count(LIKELY_NATIVE) < 2:
         return None
     if count("app_id task_app_url eval.app_id eval.task_app_url") and not count("training job"):
         return "eval"
-    if regime == "online":
+    if algorithm_type == "online":
         return "rl"
-    if regime == "offline" or (count("job hyperparameters") and not count("services")):
+    if algorithm_type == "offline" or (count("job hyperparameters") and not count("services")):
         return "sft"
     if count("algorithm training") or isinstance(at("model"), dict):
         return "rl"

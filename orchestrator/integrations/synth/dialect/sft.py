@@ -24,7 +24,7 @@ MAPPED = {
     "training.weight_decay": "hyperparameters.weight_decay",
     "training.gradient_checkpointing": f"{PARALLELISM}.activation_checkpointing",
 }
-DISMISSED = {
+IGNORED = {
     "only synth-ai's hosted service reads it": [
         "job.poll_seconds",
         *keys_in(["data.topology"], "container_count gpu_type gpu_count nodes"),
@@ -37,48 +37,48 @@ DISMISSED = {
 }
 
 
-def translate_sft(ledger: KeyMap) -> None:
-    ledger.expect("algorithm.type", "offline")
-    ledger.expect("algorithm.method", "sft", "supervised_finetune")
-    training.translate_model(ledger, "job.model")
-    training.translate_adapter(ledger, MODES)
-    ledger.forgo(["job.modalities"], "models are given text only", idle=[["text"]])
-    ledger.put("stages", [{"kind": "sft"}])
-    ledger.sources["stages"] = "job"
-    if paths := ledger.given("job.data", "job.data_path"):
-        ledger.put(f"{STAGE}.data", ledger.choose(f"{STAGE}.data", paths, "warning"))
-    ledger.take(f"{STAGE}.epochs", "hyperparameters.n_epochs", default=1)
+def translate_sft(key_map: KeyMap) -> None:
+    key_map.expect_job_kind("algorithm.type", "offline")
+    key_map.expect_job_kind("algorithm.method", "sft", "supervised_finetune")
+    training.translate_model(key_map, "job.model")
+    training.translate_adapter(key_map, MODES)
+    key_map.warn_ignored(["job.modalities"], "models are given text only", neutral=[["text"]])
+    key_map.put("stages", [{"kind": "sft"}])
+    key_map.sources["stages"] = "job"
+    if paths := key_map.given("job.data", "job.data_path"):
+        key_map.put(f"{STAGE}.data", key_map.first_of(f"{STAGE}.data", paths, "warning"))
+    key_map.copy(f"{STAGE}.epochs", "hyperparameters.n_epochs", default=1)
     for native, key in MAPPED.items():
-        ledger.take(native, key)
-    for reason, keys in DISMISSED.items():
-        ledger.dismiss(keys, reason)
-    _batch(ledger)
-    _precision(ledger)
-    _validation(ledger)
-    training.translate_compute(ledger)
+        key_map.copy(native, key)
+    for reason, keys in IGNORED.items():
+        key_map.ignore(keys, reason)
+    _batch(key_map)
+    _precision(key_map)
+    _validation(key_map)
+    training.translate_compute(key_map)
 
 
-def _devices(ledger: KeyMap) -> int:
+def _devices(key_map: KeyMap) -> int:
     key = "hyperparameters.world_size"
-    machine = ledger.given("compute.gpu_count", "compute.nodes")
+    machine = key_map.given("compute.gpu_count", "compute.nodes")
     gpus = prod(filter(is_count, machine.values()))
-    world = ledger.count(key)
+    world = key_map.count(key)
     if world and is_count(machine.get("compute.gpu_count")) and world != gpus:
         message = f"is {world}, but [compute] has {gpus} GPUs in all; make them equal"
-        ledger.report(key, message, related=machine, settled_by=["compute.gpu_count"])
+        key_map.report(key, message, related=machine, unless_set=["compute.gpu_count"])
     return world or gpus
 
 
-def _batch(ledger: KeyMap) -> None:
+def _batch(key_map: KeyMap) -> None:
     native = f"{STAGE}.batch_size"
     whole, per_device, plain, accumulation, world = keys_in(
         ["hyperparameters"],
         "global_batch per_device_batch batch_size gradient_accumulation_steps world_size",
     )
     counts = {
-        key: n for key in (whole, per_device, plain, accumulation) if (n := ledger.count(key))
+        key: n for key in (whole, per_device, plain, accumulation) if (n := key_map.count(key))
     }
-    devices = _devices(ledger)
+    devices = _devices(key_map)
     rows, repeats = counts.get(per_device) or counts.get(plain, 1), counts.get(accumulation, 1)
     size = rows * repeats * devices
     # `batch_size` is per device, unless `per_device_batch` is there to say otherwise.
@@ -93,43 +93,45 @@ def _batch(ledger: KeyMap) -> None:
                 f"devices is {size}; make them equal, or keep only one"
             )
             related = [other for other in counts if other != key]
-            ledger.report(key, message, related=related, settled_by=[native])
+            key_map.report(key, message, related=related, unless_set=[native])
     if counts:
-        ledger.put(native, next(iter(totals.values()), size), *counts, *ledger.given(world))
-    ledger.dismiss(world, "[compute] gives the number of GPUs")
+        key_map.put(native, next(iter(totals.values()), size), *counts, *key_map.given(world))
+    key_map.ignore(world, "[compute] gives the number of GPUs")
 
 
-def _precision(ledger: KeyMap) -> None:
+def _precision(key_map: KeyMap) -> None:
     bf16, fp16 = keys_in([PARALLELISM], "bf16 fp16")
-    wants_bf16, wants_fp16 = ledger.switch(bf16), ledger.switch(fp16)
+    wants_bf16, wants_fp16 = key_map.boolean(bf16), key_map.boolean(fp16)
     if wants_bf16 or (wants_bf16 is False and not wants_fp16):
-        ledger.put("model.dtype", "bfloat16" if wants_bf16 else "float32", bf16)
+        key_map.put("model.dtype", "bfloat16" if wants_bf16 else "float32", bf16)
     if wants_bf16 and wants_fp16:
         message = f"is true, and so is `{bf16}`; choose one"
-        ledger.report(fp16, message, related=[bf16], settled_by=["model.dtype"])
+        key_map.report(fp16, message, related=[bf16], unless_set=["model.dtype"])
     reason = "training is in bfloat16 or float32"
     if wants_fp16 and not wants_bf16:
-        ledger.forgo([fp16], reason, "use `bf16`", settled_by=["model.dtype"])
-    ledger.dismiss([bf16, fp16], reason)
+        key_map.warn_ignored([fp16], reason, "use `bf16`", unless_set=["model.dtype"])
+    key_map.ignore([bf16, fp16], reason)
 
 
-def _validation(ledger: KeyMap) -> None:
+def _validation(key_map: KeyMap) -> None:
     native, path = f"{STAGE}.validation_data", "data.validation_path"
     enabled, strategy, every = keys_in([VALIDATION], "enabled evaluation_strategy eval_steps")
     best = keys_in([VALIDATION], "save_best_model_at_end load_best_model_at_end")
     ranking = keys_in([VALIDATION], "metric_for_best_model greater_is_better")
     keys = [path, enabled, strategy, every, *best, *ranking]
-    if ledger.switch(enabled) is False or ledger.get(strategy) == "no":
-        ledger.dismiss(keys, "validation is switched off")
-    elif ledger.take(native, path) is None and not ledger.is_overridden(native):
-        ledger.dismiss(keys, f"there is no `{path}` to validate on")
+    if key_map.boolean(enabled) is False or key_map.get(strategy) == "no":
+        key_map.ignore(keys, "validation is switched off")
+    elif key_map.copy(native, path) is None and not key_map.is_overridden(native):
+        key_map.ignore(keys, f"there is no `{path}` to validate on")
     else:
-        ledger.credit(native, *ledger.given(enabled))
-        ledger.take("evaluation.every", every)
-        ledger.forgo([strategy], "validation is timed in steps", 'write "steps"', idle=["steps"])
+        key_map.link(native, *key_map.given(enabled))
+        key_map.copy("evaluation.every", every)
+        key_map.warn_ignored(
+            [strategy], "validation is timed in steps", 'write "steps"', neutral=["steps"]
+        )
         kept = "the last weights are kept, not the best"
-        ledger.forgo(best, kept, "set it to false", idle=[False])
-        ledger.dismiss(ranking, kept)
+        key_map.warn_ignored(best, kept, "set it to false", neutral=[False])
+        key_map.ignore(ranking, kept)
         return
-    if not ledger.is_overridden(native):
-        ledger.put(f"{STAGE}.validation_rows", 0)
+    if not key_map.is_overridden(native):
+        key_map.put(f"{STAGE}.validation_rows", 0)

@@ -31,78 +31,6 @@ SEED_RANGE = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
 TASK_APP = ["environment.kind"]
 
 
-def report_unsupported_sampling(ledger: KeyMap, tables: Sequence[str]) -> None:
-    for name, idle in NEUTRAL_SAMPLING.items():
-        ledger.forgo(keys_in(tables, name), "only temperature and top_p shape sampling", idle=idle)
-    # A switch that is off goes to the app, which might otherwise turn it on.
-    vision = ledger.given(*keys_in(tables, "use_vision image_only_mode"))
-    ledger.forgo(
-        [key for key, value in vision.items() if value is not False],
-        "models are given text only",
-        "set it to false",
-        settled_by=TASK_APP,
-    )
-    for key, value in vision.items():
-        if value is False:
-            ledger.put(f"environment.policy_config.{split_key(key)[-1]}", value, key)
-
-
-def forward_to_app(
-    ledger: KeyMap, native: str, tables: Iterable[str], loose: Iterable[str] = ()
-) -> None:
-    """Hand the app what these tables still hold, and the loose keys. The first of a name wins."""
-    stated: dict[str, dict[str, Any]] = {}
-    for table in tables:
-        path = split_key(table)
-        read = [parts[-1] for parts in ledger.known if parts[:-1] == path]
-        for name, value in ledger.entries(table).items():
-            if ledger.account((*path, name)):
-                continue
-            key = join_key((*path, name))
-            stated.setdefault(name, {})[key] = value
-            if name not in read and is_near_miss(name, read):
-                message = f"goes to the task app unread{did_you_mean(name, read)}"
-                ledger.report(key, message, "warning", settled_by=TASK_APP)
-    for key, value in ledger.given(*loose).items():
-        stated.setdefault(split_key(key)[-1], {})[key] = value
-    for name, values in stated.items():
-        target = f"{native}.{join_key([name])}"
-        ledger.put(target, ledger.choose(target, values, "warning"))
-
-
-def listed_seeds(ledger: KeyMap, *keys: str) -> int | None:
-    """Maps a list, or a range such as "0-99", which is never spelt out. Gives their number."""
-    stated = ledger.given(*keys)
-    first = next(iter(stated.values()), None)
-    if isinstance(first, str) and (span := SEED_RANGE.fullmatch(first)):
-        start, end = int(span[1]), int(span[2] or span[1])
-        if start <= end:
-            ledger.choose("environment.eval", stated)
-            ledger.put("environment.eval.first_seed", start)
-            ledger.put("environment.eval.count", end - start + 1)
-            return end - start + 1
-    if isinstance(first, str):
-        ledger.dismiss(stated, "it is neither a list nor a range")
-        message = f'is {show_value(first)}; write a list, or a rising range such as "0-99"'
-        ledger.report(next(iter(stated)), message, settled_by=["environment.eval.seeds"])
-        return None
-    seeds = ledger.take("environment.eval.seeds", *keys)
-    return len(seeds) if isinstance(seeds, list) and seeds else None
-
-
-def turns_in_ops(ledger: KeyMap, keys: Iterable[str]) -> dict[str, int]:
-    """For each list of operations, how often it lets the model act."""
-    turns = {}
-    for key, ops in ledger.given(*keys).items():
-        pairs = len(ops) // 2 if isinstance(ops, list) else 0
-        if pairs and ops in (["agent", "env"] * pairs, ["policy", "env"] * pairs):
-            turns[key] = pairs
-        else:
-            reason = "model and environment always take turns"
-            ledger.forgo([key], reason, 'write ["agent", "env"]', idle=[[]], settled_by=TASK_APP)
-    return turns
-
-
 ONLY_THE_APP = "the reward is the task app's alone"
 TRAINING = ("training.rewards", "training")
 APP_SHAPING = "rollout.env_config.step_rewards"
@@ -125,11 +53,88 @@ CRAFTER_ACHIEVEMENTS = [
 ]
 
 
-def translate_rewards(ledger: KeyMap) -> None:
-    _shaping(ledger)
-    _judge(ledger)
-    check_achievements(ledger, *keys_in(TRAINING, "step_rewards_weights step_rewards_k_limits"))
-    ledger.forgo(
+def report_unsupported_sampling(key_map: KeyMap, tables: Sequence[str]) -> None:
+    for name, neutral in NEUTRAL_SAMPLING.items():
+        key_map.warn_ignored(
+            keys_in(tables, name), "only temperature and top_p shape sampling", neutral=neutral
+        )
+    # A switch that is off goes to the app, which might otherwise turn it on.
+    vision = key_map.given(*keys_in(tables, "use_vision image_only_mode"))
+    key_map.warn_ignored(
+        [key for key, value in vision.items() if value is not False],
+        "models are given text only",
+        "set it to false",
+        unless_set=TASK_APP,
+    )
+    for key, value in vision.items():
+        if value is False:
+            key_map.put(f"environment.policy_config.{split_key(key)[-1]}", value, key)
+
+
+def forward_to_app(
+    key_map: KeyMap, native: str, tables: Iterable[str], loose: Iterable[str] = ()
+) -> None:
+    """Passes the loose keys, and what is left in these tables, on to the task app. If a name occurs
+    twice, the first value wins."""
+    stated: dict[str, dict[str, Any]] = {}
+    for table in tables:
+        path = split_key(table)
+        read = [parts[-1] for parts in key_map.known if parts[:-1] == path]
+        for name, value in key_map.entries(table).items():
+            if key_map.mapping_of((*path, name)):
+                continue
+            key = join_key((*path, name))
+            stated.setdefault(name, {})[key] = value
+            if name not in read and is_near_miss(name, read):
+                message = f"goes to the task app unread{did_you_mean(name, read)}"
+                key_map.report(key, message, "warning", unless_set=TASK_APP)
+    for key, value in key_map.given(*loose).items():
+        stated.setdefault(split_key(key)[-1], {})[key] = value
+    for name, values in stated.items():
+        target = f"{native}.{join_key([name])}"
+        key_map.put(target, key_map.first_of(target, values, "warning"))
+
+
+def listed_seeds(key_map: KeyMap, *keys: str) -> int | None:
+    """Copies a list of seeds, or a range such as "0-99", and returns how many there are."""
+    stated = key_map.given(*keys)
+    first = next(iter(stated.values()), None)
+    if isinstance(first, str) and (span := SEED_RANGE.fullmatch(first)):
+        start, end = int(span[1]), int(span[2] or span[1])
+        if start <= end:
+            key_map.first_of("environment.eval", stated)
+            key_map.put("environment.eval.first_seed", start)
+            key_map.put("environment.eval.count", end - start + 1)
+            return end - start + 1
+    if isinstance(first, str):
+        key_map.ignore(stated, "it is neither a list nor a range")
+        message = f'is {show_value(first)}; write a list, or a rising range such as "0-99"'
+        key_map.report(next(iter(stated)), message, unless_set=["environment.eval.seeds"])
+        return None
+    seeds = key_map.copy("environment.eval.seeds", *keys)
+    return len(seeds) if isinstance(seeds, list) and seeds else None
+
+
+def turns_in_ops(key_map: KeyMap, keys: Iterable[str]) -> dict[str, int]:
+    """Returns, for each list of operations, how many turns it gives the model."""
+    turns = {}
+    for key, ops in key_map.given(*keys).items():
+        pairs = len(ops) // 2 if isinstance(ops, list) else 0
+        if pairs and ops in (["agent", "env"] * pairs, ["policy", "env"] * pairs):
+            turns[key] = pairs
+        else:
+            reason = "model and environment always take turns"
+            key_map.warn_ignored(
+                [key], reason, 'write ["agent", "env"]', neutral=[[]], unless_set=TASK_APP
+            )
+    return turns
+
+
+def translate_rewards(key_map: KeyMap) -> None:
+    _shaping(key_map)
+    _judge(key_map)
+    check_achievements(key_map, *keys_in(TRAINING, "step_rewards_weights step_rewards_k_limits"))
+    key_map.warn_ignored(
         [
             *keys_in(["training"], "reward_positive reward_negative_no_tool"),
             "training.reward_negative_no_answer",
@@ -137,50 +142,50 @@ def translate_rewards(ledger: KeyMap) -> None:
         ],
         ONLY_THE_APP,
         "set the rewards in the app",
-        settled_by=TASK_APP,
+        unless_set=TASK_APP,
     )
 
 
-def _shaping(ledger: KeyMap) -> None:
-    app = ledger.get(APP_SHAPING)
+def _shaping(key_map: KeyMap) -> None:
+    app = key_map.get(APP_SHAPING)
     for name, app_name in SHAPING.items():
-        stated = ledger.given(*keys_in(TRAINING, name))
+        stated = key_map.given(*keys_in(TRAINING, name))
         if isinstance(app, dict) and app_name in app:
             stated[f"{APP_SHAPING}.{app_name}"] = app[app_name]
-        ledger.compare(stated, "warning", settled_by=TASK_APP)
+        key_map.report_conflict(stated, "warning", unless_set=TASK_APP)
     keys = [key for name in (*SHAPING, "event_rewards_kind") for key in keys_in(TRAINING, name)]
-    if _is_off(ledger, keys_in(TRAINING, "step_rewards_enabled")):
-        ledger.dismiss(keys, "per-turn shaping is switched off")
+    if _is_off(key_map, keys_in(TRAINING, "step_rewards_enabled")):
+        key_map.ignore(keys, "per-turn shaping is switched off")
     else:
         fix = "if the app can shape rewards, ask it to in `rollout.env_config`"
-        ledger.forgo(keys, ONLY_THE_APP, fix, settled_by=TASK_APP)
+        key_map.warn_ignored(keys, ONLY_THE_APP, fix, unless_set=TASK_APP)
 
 
-def _judge(ledger: KeyMap) -> None:
+def _judge(key_map: KeyMap) -> None:
     switches, blends = ("rubric.enabled", "judge.enabled"), ("rubric.weights", "judge.reward_blend")
     for spellings in (switches, blends):
-        ledger.compare(ledger.given(*spellings), "warning", settled_by=TASK_APP)
+        key_map.report_conflict(key_map.given(*spellings), "warning", unless_set=TASK_APP)
     keys = [*switches, *blends, *keys_in(["judge.options"], JUDGE_OPTIONS), "judge.timeout_s"]
-    ledger.dismiss("services.judge_url", "only synth-ai's hosted service reads it")
-    if _is_off(ledger, list(switches)):
-        ledger.dismiss(keys, "the judge is switched off")
+    key_map.ignore("services.judge_url", "only synth-ai's hosted service reads it")
+    if _is_off(key_map, list(switches)):
+        key_map.ignore(keys, "the judge is switched off")
     else:
         reason = f"no judge's scores are blended in, as {ONLY_THE_APP}"
-        ledger.forgo(keys, reason, "grade in the app", settled_by=TASK_APP)
+        key_map.warn_ignored(keys, reason, "grade in the app", unless_set=TASK_APP)
 
 
-def _is_off(ledger: KeyMap, switches: list[str]) -> bool:
-    return next(iter(ledger.given(*switches).values()), None) is False
+def _is_off(key_map: KeyMap, switches: list[str]) -> bool:
+    return next(iter(key_map.given(*switches).values()), None) is False
 
 
-def check_achievements(ledger: KeyMap, *keys: str) -> None:
-    """Crafter pays nothing for a name that it doesn't know, and doesn't say so."""
-    if ledger.written("environment.env_name") != "crafter":
+def check_achievements(key_map: KeyMap, *keys: str) -> None:
+    """Warns of unknown achievements, for which Crafter would silently give no reward."""
+    if key_map.native_value("environment.env_name") != "crafter":
         return
-    tables = ledger.given(*keys)
+    tables = key_map.given(*keys)
     app = "environment.env_config.step_rewards"
     for name in ("weights", "k_limits"):
-        tables[f"{ledger.sources.get(app)}.{name}"] = ledger.written(f"{app}.{name}")
+        tables[f"{key_map.sources.get(app)}.{name}"] = key_map.native_value(f"{app}.{name}")
     unknown: dict[str, str] = {}
     for key, table in tables.items():
         for name in table if isinstance(table, dict) else ():
@@ -188,4 +193,4 @@ def check_achievements(ledger: KeyMap, *keys: str) -> None:
                 unknown.setdefault(name, join_key((*split_key(key), name)))
     for name, key in unknown.items():
         message = f"is not a Crafter achievement{did_you_mean(name, CRAFTER_ACHIEVEMENTS)}"
-        ledger.report(key, message, "warning", settled_by=TASK_APP)
+        key_map.report(key, message, "warning", unless_set=TASK_APP)

@@ -32,6 +32,62 @@ SECRET = "it may hold a secret, and secrets are never copied"
 UNWRITABLE = "it is too large a number or too deep a table"
 
 
+TRANSLATORS: dict[SynthFileKind, Callable[[KeyMap], None]] = {
+    "rl": translate_rl,
+    "sft": translate_sft,
+    "eval": translate_eval,
+}
+
+
+@dataclass(frozen=True)
+class Translation:
+    native: dict[str, Any]
+    """A native config document, whose `environment` is a single table."""
+    sources: dict[str, str]
+    """The source key that each native key came from."""
+    mappings: tuple[KeyMapping, ...]
+    """One for each leaf of the source, in order. An array or an empty table is one leaf."""
+    issues: tuple[Issue, ...]
+    """Their keys are those of the source, including any that it lacks."""
+    reported_keys: frozenset[str]
+    """The native keys that those issues already cover."""
+
+
+def translate_synth_file(
+    document: dict[str, Any], kind: SynthFileKind, overridden: Collection[str] = ()
+) -> Translation:
+    """`overridden` holds the native keys that `--set` will replace. Their issues are dropped."""
+    source, withheld, withheld_issues = withhold_unsafe_values(document)
+    key_map = KeyMap(source, overridden)
+    TRANSLATORS[kind](key_map)
+    _labels(key_map, kind)
+    unknown = UnknownKeys(key_map)
+    mappings = tuple(
+        KeyMapping(join_key(leaf), reason=withheld[leaf])
+        if leaf in withheld
+        else key_map.mapping_of(leaf) or unknown.mapping_of(leaf, isinstance(value, dict))
+        for leaf, value in _leaves(document)
+    )
+    issues = (*withheld_issues, *key_map.issues)
+    return Translation(
+        key_map.native, key_map.sources, mappings, issues, frozenset(key_map.reported_keys)
+    )
+
+
+def _labels(key_map: KeyMap, kind: SynthFileKind) -> None:
+    key_map.ignore("metadata", "only synth-ai's hosted service reads it")
+    key_map.ignore("type", "the kind of a file follows from its tables")
+    if (claimed := key_map.get("type")) not in (None, kind):
+        message = f"is {show_value(claimed)}, but the tables are those of an {kind} file; remove it"
+        key_map.report("type", message, "warning")
+    for name, value in key_map.entries("tags").items():
+        key = join_key(("tags", name))
+        if isinstance(value, str | int | float):
+            key_map.put(key, value, key)
+        else:
+            key_map.ignore(key, "a native tag is a string, a number or a boolean")
+
+
 def _leaves(document: dict[str, Any]) -> Iterator[tuple[Parts, Any]]:
     """Each value that is not a table with entries, in order. An array is one value."""
     pending: list[tuple[Parts, Any]] = [((), document)]
@@ -46,20 +102,23 @@ def _leaves(document: dict[str, Any]) -> Iterator[tuple[Parts, Any]]:
 def withhold_unsafe_values(
     document: dict[str, Any],
 ) -> tuple[dict[str, Any], dict[Parts, str], list[Issue]]:
-    """A copy without such leaves, why each was withheld, and what to say of them."""
+    """Removes secrets and values that TOML cannot hold.
+
+    Returns the remaining document, the reason for each leaf that was removed, and the issues to
+    report."""
     kept: dict[str, Any] = {}
     withheld: dict[Parts, str] = {}
-    findings: dict[Issue, None] = {}
+    issues: dict[Issue, None] = {}
     for parts, value in _leaves(document):
         if reason := _reason_to_withhold(parts, value):
             withheld[parts] = reason
-            findings[_withheld_issue(parts, reason)] = None
+            issues[_withheld_issue(parts, reason)] = None
             continue
         table = kept
         for part in parts[:-1]:
             table = table.setdefault(part, {})
         table[parts[-1]] = {} if isinstance(value, dict) else value
-    return kept, withheld, list(findings)
+    return kept, withheld, list(issues)
 
 
 def _reason_to_withhold(parts: Parts, value: Any) -> str | None:
@@ -92,59 +151,3 @@ def _withheld_issue(parts: Parts, reason: str) -> Issue:
         "variable, and name that in `environment.api_key_env` or `topology.api_key_env`",
         "error" if is_address else "warning",
     )
-
-
-TRANSLATORS: dict[SynthFileKind, Callable[[KeyMap], None]] = {
-    "rl": translate_rl,
-    "sft": translate_sft,
-    "eval": translate_eval,
-}
-
-
-@dataclass(frozen=True)
-class Translation:
-    native: dict[str, Any]
-    """A native config document, whose `environment` is a single table."""
-    sources: dict[str, str]
-    """The source key that each native key came from."""
-    accounts: tuple[KeyMapping, ...]
-    """Each leaf of the source once, in order. An array is one leaf, and so is an empty table."""
-    findings: tuple[Issue, ...]
-    """By source key. That of a missing setting is absent from the source."""
-    doubtful: frozenset[str]
-    """The native keys that those findings already cover."""
-
-
-def translate_synth_file(
-    document: dict[str, Any], kind: SynthFileKind, overridden: Collection[str] = ()
-) -> Translation:
-    """`overridden` holds the native keys that `--set` will replace, which settles their faults."""
-    source, withheld, objections = withhold_unsafe_values(document)
-    ledger = KeyMap(source, overridden)
-    TRANSLATORS[kind](ledger)
-    _labels(ledger, kind)
-    strays = UnknownKeys(ledger)
-    accounts = tuple(
-        KeyMapping(join_key(leaf), reason=withheld[leaf])
-        if leaf in withheld
-        else ledger.account(leaf) or strays.account(leaf, isinstance(value, dict))
-        for leaf, value in _leaves(document)
-    )
-    findings = (*objections, *ledger.findings)
-    return Translation(
-        ledger.native, ledger.sources, accounts, findings, frozenset(ledger.doubtful)
-    )
-
-
-def _labels(ledger: KeyMap, kind: SynthFileKind) -> None:
-    ledger.dismiss("metadata", "only synth-ai's hosted service reads it")
-    ledger.dismiss("type", "the kind of a file follows from its tables")
-    if (claimed := ledger.get("type")) not in (None, kind):
-        message = f"is {show_value(claimed)}, but the tables are those of an {kind} file; remove it"
-        ledger.report("type", message, "warning")
-    for name, value in ledger.entries("tags").items():
-        key = join_key(("tags", name))
-        if isinstance(value, str | int | float):
-            ledger.put(key, value, key)
-        else:
-            ledger.dismiss(key, "a native tag is a string, a number or a boolean")
