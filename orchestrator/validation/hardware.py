@@ -1,7 +1,8 @@
 """Checks `[compute]` and `[topology]`: the split of GPUs, the executor, and memory."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.compute import (
@@ -10,7 +11,9 @@ from orchestrator.config.compute import (
     SbatchOption,
     slurm_time_seconds,
 )
+from orchestrator.config.engines import EngineKind
 from orchestrator.config.issues import Issue
+from orchestrator.config.registry import ENGINES, load_kind
 from orchestrator.config.settings import Settings
 from orchestrator.planning.inputs import GIB, GPU_GIB, PlanInputs
 from orchestrator.planning.model_shape import Architecture
@@ -52,8 +55,11 @@ GPUS_IN_GRES = re.compile(r"(?:^|,)gpu(?::[^:,]+?)??(?::(\d{1,9}))?(?=,|$)")
 def check_prerequisites(context: CheckContext) -> Iterator[Issue]:
     """Many of these keys only work when another key has a certain value."""
     settings = context.settings
-    compute, topology, engine = settings.compute, settings.topology, settings.topology.engine_kind
+    compute, topology = settings.compute, settings.topology
+    # An engine's further options are in a table that is named after it.
+    option_tables = {name: f"topology.{name}" for name in ENGINES if getattr(topology, name, None)}
     keys_in_use = {
+        **dict.fromkeys(option_tables.values(), True),
         TYPE: topology.type != "colocated",
         URL: topology.url,
         NODES: compute.nodes > 1,
@@ -64,7 +70,6 @@ def check_prerequisites(context: CheckContext) -> Iterator[Issue]:
         "topology.cpu_trainers": topology.cpu_trainers > 1,
         "topology.cpu_replicas": topology.cpu_replicas > 1,
         "topology.cpu_reference": topology.cpu_reference,
-        "topology.vllm": topology.vllm,
         "topology.api_key_env": topology.api_key_env,
         "rollout.max_staleness": settings.rollout.max_staleness,
         "compute.slurm": compute.slurm,
@@ -72,16 +77,16 @@ def check_prerequisites(context: CheckContext) -> Iterator[Issue]:
     }
     on_cpus = ("topology.cpu_trainers", "topology.cpu_replicas", "topology.cpu_reference")
     split = (INFERENCE, TRAINING, REFERENCE, *on_cpus, "rollout.max_staleness")
-    own_servers = ("topology.cpu_replicas", INFERENCE, TENSOR_PARALLEL, "topology.vllm")
+    own_servers = ("topology.cpu_replicas", INFERENCE, TENSOR_PARALLEL, *option_tables.values())
     # The key that decides, the value that it must have, whether it has, and the keys that need it.
     prerequisites = (
         (TYPE, '"single_node_split" or "multi_node"', topology.type != "colocated", split),
         (TYPE, '"multi_node"', topology.type == "multi_node", (NODES,)),
         (GPU_COUNT, "0", not compute.gpu_count, on_cpus),
-        (ENGINE, '"vllm"', engine.has_tensor_parallel, (TENSOR_PARALLEL,)),
-        (ENGINE, '"vllm"', topology.engine == "vllm", ("topology.vllm",)),
-        (ENGINE, '"vllm" or "openai"', not engine.runs_in_driver, (URL,)),
-        (ENGINE, '"builtin" or "vllm"', not engine.is_remote, (TYPE,)),
+        *(
+            (ENGINE, f'"{name}"', topology.engine == name, (key,))
+            for name, key in option_tables.items()
+        ),
         (URL, "left out", not topology.url, own_servers),
         (URL, "set", topology.url, ("topology.api_key_env",)),
         (EXECUTOR, '"slurm"', compute.executor == "slurm", ("compute.slurm",)),
@@ -90,8 +95,27 @@ def check_prerequisites(context: CheckContext) -> Iterator[Issue]:
     for other, value, is_met, keys in prerequisites:
         for key in () if is_met else keys:
             if keys_in_use[key]:
-                message = f"cannot be used unless {other} is {value}; change that, or remove this"
-                yield context.error(key, message, other)
+                yield _unmet(context, key, other, value)
+    yield from _engine_support_issues(context, keys_in_use)
+
+
+def _engine_support_issues(context: CheckContext, keys_in_use: dict[str, Any]) -> Iterator[Issue]:
+    supports: dict[str, Callable[[EngineKind], bool]] = {
+        TENSOR_PARALLEL: lambda kind: kind.has_tensor_parallel,
+        URL: lambda kind: kind.health_route is not None,
+        TYPE: lambda kind: not kind.is_remote,
+    }
+    for key, is_supported in supports.items():
+        if keys_in_use[key] and not is_supported(context.settings.topology.engine_kind):
+            names = (
+                f'"{name}"' for name, path in ENGINES.items() if is_supported(load_kind(path)())
+            )
+            yield _unmet(context, key, ENGINE, " or ".join(names))
+
+
+def _unmet(context: CheckContext, key: str, other: str, value: str) -> Issue:
+    message = f"cannot be used unless {other} is {value}; change that, or remove this"
+    return context.error(key, message, other)
 
 
 def check_multi_node(context: CheckContext) -> Iterator[Issue]:

@@ -27,7 +27,6 @@ from orchestrator.validation import (
     pending_envs,
     pending_graders,
     pending_loop,
-    pending_serving,
     settings,
     stages,
     unused_settings,
@@ -64,8 +63,6 @@ PENDING: list[Any] = [
     *pending_graders.PENDING,
     #
     *pending_loop.PENDING,
-    #
-    *pending_serving.PENDING,
 ]
 
 

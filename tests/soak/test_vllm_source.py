@@ -10,7 +10,6 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from packaging.requirements import Requirement
 
-from orchestrator.config import vllm as limits
 from orchestrator.inference.vllm import api, command
 from orchestrator.inference.vllm.command import NEWEST_VLLM, OLDEST_VLLM
 from orchestrator.records import ModelInput
@@ -144,10 +143,10 @@ def test_a_middleware_is_a_class_that_is_named_by_its_import_path(source):
 
 
 def test_the_limits_that_validation_holds_to_are_vllms(source):
-    assert typing.get_args(source.constant("MaxLoRARanks")) == limits.LORA_RANKS
+    assert typing.get_args(source.constant("MaxLoRARanks")) == command.LORA_RANKS
     sampling = source.text("sampling_params.py")
-    assert float(re.search(r"^_MAX_TEMP = (.+)", sampling, re.M)[1]) == limits.MIN_TEMPERATURE
-    assert f"if self.temperature > {limits.MAX_TEMPERATURE}:" in sampling
+    assert float(re.search(r"^_MAX_TEMP = (.+)", sampling, re.M)[1]) == api.MIN_TEMPERATURE
+    assert f"if self.temperature > {api.MAX_TEMPERATURE}:" in sampling
     floor = f"max(step_token.logprob, {api.LOGPROB_FLOOR})"
     assert floor in source.text("entrypoints/openai/completion/serving.py")
     pattern = r'"--([a-z-]+)",\s+action="store_true"'
@@ -158,8 +157,8 @@ def test_the_limits_that_validation_holds_to_are_vllms(source):
 
 
 def test_no_option_is_mistaken_for_a_refused_one_cut_short(source):
-    refused = {name for name in source.options if limits.refusal(name)}
-    assert refused <= set(limits.REFUSED_OPTIONS)
+    refused = {name for name in source.options if command.why_refused(name)}
+    assert refused <= set(command.REFUSED_OPTIONS)
 
 
 def test_it_still_needs_an_environment_of_its_own(source):

@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.vllm import MIN_TEMPERATURE
 from orchestrator.errors import RunError
 from orchestrator.inference.engine import EpisodeCache, NewWeights, Sample, SamplingParams
 from orchestrator.inference.server import ServerGoneError
 from orchestrator.inference.vllm.api import (
     HEALTH_TIMEOUT_S,
+    MIN_TEMPERATURE,
     NoRouteError,
     ServedVersion,
     VllmApi,

@@ -1,7 +1,11 @@
 """`engine = "vllm"`: stock `vllm serve` processes, or a vLLM server that is already running."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
+from orchestrator.config.checks import Access, CheckContext, requires
+from orchestrator.config.issues import Issue
+from orchestrator.config.keys import join_key
 from orchestrator.config.settings import Settings
 from orchestrator.inference.server import (
     ClientOptions,
@@ -10,8 +14,13 @@ from orchestrator.inference.server import (
     ServerKind,
     ServerSettings,
 )
+from orchestrator.inference.vllm.api import MAX_TEMPERATURE, MIN_TEMPERATURE
 from orchestrator.inference.vllm.client import VllmClient
-from orchestrator.inference.vllm.command import find_vllm, vllm_command
+from orchestrator.inference.vllm.command import LORA_RANKS, find_vllm, vllm_command, why_refused
+
+ENGINE = "topology.engine"
+OTHER_ENGINE = 'or use engine = "builtin"'
+EMBEDDINGS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings"}
 
 
 class VllmEngineKind(ServerKind):
@@ -19,6 +28,52 @@ class VllmEngineKind(ServerKind):
     has_paged_cache = True
     has_tensor_parallel = True
     health_route = "/health"
+
+    @requires(Access.CONFIG)
+    def check_options(self, context: CheckContext) -> Iterator[Issue]:
+        for option in context.settings.topology.vllm or ():
+            if reason := why_refused(option):
+                yield context.error(join_key(("topology", "vllm", option)), reason)
+
+    @requires(Access.CONFIG)
+    def check_sampling(self, context: CheckContext) -> Iterator[Issue]:
+        rollout, evaluation = context.settings.rollout, context.settings.evaluation
+        if context.stage.runs_rl and rollout.top_p < 1:
+            yield context.error(
+                "rollout.top_p",
+                "vLLM reports logprobs after top-p truncation, and the trainer computes them "
+                f"before it; set it to 1, {OTHER_ENGINE}",
+                ENGINE,
+            )
+        temperatures = {"rollout": rollout.temperature} if context.stage.runs_rl else {}
+        for table, each in evaluation.measurements():
+            if each is evaluation or each.temperature != evaluation.temperature:
+                temperatures[table] = each.temperature
+        for table, temperature in temperatures.items():
+            if temperature and not MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE:
+                yield context.error(
+                    f"{table}.temperature",
+                    f"vLLM samples only from {MIN_TEMPERATURE:g} to {MAX_TEMPERATURE:g}; "
+                    f"choose a temperature in that range, {OTHER_ENGINE}",
+                    ENGINE,
+                )
+
+    @requires(Access.CONFIG)
+    def check_lora(self, context: CheckContext) -> Iterator[Issue]:
+        model, compute = context.settings.model, context.settings.compute
+        if not (lora := model.lora):
+            return
+        if lora.rank > LORA_RANKS[-1]:
+            message = f"vLLM takes at most {LORA_RANKS[-1]}; lower it, {OTHER_ENGINE}"
+            yield context.error("model.lora.rank", message, ENGINE)
+        for target in lora.target_modules or ():
+            if target.rpartition(".")[2] in EMBEDDINGS:
+                message = f"vLLM is not given an adapter on `{target}`; remove that, {OTHER_ENGINE}"
+                yield context.error("model.lora.target_modules", message, ENGINE)
+        on_gpus = compute.gpu_count or (compute.gpu_type and compute.gpu_count is None)
+        if model.dtype == "float32" and on_gpus:
+            message = f'on a GPU, vLLM has no LoRA in float32; choose "bfloat16", {OTHER_ENGINE}'
+            yield context.error("model.dtype", message, ENGINE, "model.lora")
 
     def find_program(self) -> Path:
         return find_vllm()
