@@ -1,4 +1,4 @@
-"""Failures that are explained to the user in words, without a traceback."""
+"""The errors that are shown to the user without a traceback, and help with wording them."""
 
 import os
 import traceback
@@ -22,11 +22,11 @@ class InputError(Exception):
 
 
 class RunError(Exception):
-    """A run that had started cannot go on."""
+    """A run that has started cannot continue."""
 
 
 class GraderError(Exception):
-    """A grader has no verdict on any reply to a task, and asking again would not give one."""
+    """A grader cannot grade any reply to a task, and a retry would not help."""
 
 
 class OutageError(Exception):
@@ -42,6 +42,7 @@ class GraderTimeoutError(NoScoreError):
 
 
 def describe_error(error: BaseException) -> str:
+    """The error as redacted text. Any error but rlrun's own gets its type and its notes."""
     if isinstance(error, InputError | RunError | GraderError | OutageError | NoScoreError):
         return redact(str(error))
     notes = "".join(f" ({note})" for note in getattr(error, "__notes__", []))
@@ -49,7 +50,8 @@ def describe_error(error: BaseException) -> str:
 
 
 def user_traceback(error: BaseException) -> str:
-    """From the first frame of the user's code on. It is empty if none of that code was running."""
+    """The traceback from the first frame of the user's code on, or an empty string if it has
+    none."""
     frame = error.__traceback__
     while frame and frame.tb_frame.f_code.co_filename.startswith(FRAMEWORK_FILES):
         frame = frame.tb_next
@@ -69,7 +71,7 @@ def closest_match(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A suffix for a message: the nearest choice, or else all of them."""
+    """A suffix for a message, which suggests the closest choice or else lists them all."""
     choices = sorted(set(choices))
     if meant := closest_match(word, choices):
         return f"; did you mean `{meant}`?"
@@ -77,7 +79,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def did_you_mean_file(path: Path) -> str:
-    """The same for a file that is missing, if one beside it has a similar name."""
+    """A suffix that suggests a file with a similar name in the same folder, if there is one."""
     try:
         names = os.listdir(path.parent)  # noqa: PTH208
     except (OSError, ValueError):

@@ -230,7 +230,7 @@ class _Regrader:
             raise
         except Exception as error:
             late = f"over rollout.timeout_s ({timeout_s:g})"
-            return Grade.error(late if allowance.has_run_out else describe_error(error))
+            return Grade.error(late if allowance.has_expired else describe_error(error))
         finally:
             await session.close()
         return grade

@@ -19,12 +19,12 @@ Data = TypeVar("Data")
 Span = tuple[int, int, str]
 """The start and the end of a part of a text, and what replaces it."""
 Listener = Callable[[str, str, bool], None]
-"""Takes the arguments of `learn`."""
+"""Takes the arguments of `learn_secret`."""
 
 MIN_CHARACTERS = 6
-# Another program may have cut a secret short. So many characters of either end still identify it.
+# Another program may have cut a secret short. This many characters of either end identify it.
 END_CHARACTERS = 12
-# A server may quote a key in part: so many characters from its start, or from within it.
+# A server may quote part of a key: this many characters from its start, or from within it.
 KEY_PREFIX, KEY_PIECE = 6, 8
 
 SECRET_NAME = re.compile(
@@ -78,8 +78,8 @@ def redact_data(value: Data) -> Data:
 
 
 def redact_settings(value: Data, *configs: dict[str, Any]) -> Data:
-    """As `redact_data`, for a config or its text that is to be shown or sent. It also hides what
-    `configs` have under a secret-looking key, such as `api_key`, or in `export MY_TOKEN=...`."""
+    """Like `redact_data`, for a config or its text. It also hides the values that `configs` have
+    under a key that looks secret, such as `api_key`, or in `export MY_TOKEN=...`."""
     own = (
         secret
         for config in configs
@@ -90,25 +90,26 @@ def redact_settings(value: Data, *configs: dict[str, Any]) -> Data:
 
 
 def redact_key(text: str, key: str) -> str:
-    """For the words of a server that was sent `key`, and may quote only a part of it."""
+    """Redacts the message of a server that was sent `key`, and may quote only a part of it."""
     pieces = {key[n : n + KEY_PIECE] for n in range(len(key) - KEY_PIECE + 1)} | {key[:KEY_PREFIX]}
     found = ((start, piece) for piece in pieces - {""} for start in _starts(text, piece))
     return redact(_replaced(text, ((start, start + len(piece), "[key]") for start, piece in found)))
 
 
 def mark_secret(variable: str) -> None:
-    """From now on this variable holds a secret, whatever its name looks like."""
+    """Treats this variable as a secret from now on, whatever its name looks like."""
     _known.learn(variable, os.environ.get(variable, ""), is_marked=True)
 
 
 def learn_secret(name: str, value: str, is_marked: bool) -> None:
-    """Takes in a variable of another process."""
+    """Adds an environment variable of another process to those that are redacted."""
     _known.learn(name, value, is_marked)
 
 
 @contextmanager
 def secret_listener(listener: Listener) -> Iterator[None]:
-    """Tells of each variable that has been found to hold a secret, or is found to meanwhile."""
+    """Calls `listener` for each variable that is known to hold a secret, and for each that is found
+    inside this block."""
     _known.listeners.append(listener)
     try:
         for variable in list(_known.by_variable):
@@ -124,7 +125,7 @@ class _Secret:
     forms: frozenset[str]
     """The value, and the ways in which it may be escaped."""
     context: re.Pattern[str] | None = None
-    """For a value that ordinary text may hold too: where it counts, with the value as group 1."""
+    """If the value is also an ordinary word, it is redacted only as group 1 of this pattern."""
 
     def spans(self, text: str) -> Iterator[Span]:
         for form in self.forms:
@@ -146,7 +147,7 @@ class _KnownSecrets:
         self.secrets()
 
     def secrets(self) -> list[_Secret]:
-        # There is no lock, which a fork could inherit held. To learn a thing twice does no harm.
+        # There is no lock, which a fork could inherit held. Learning a secret twice is harmless.
         variables = {(name, os.environ.get(name, "")) for name in os.environ}
         for name, value in sorted(variables - self._examined):
             self.learn(name, value, name in self._marked)
@@ -189,7 +190,7 @@ def _secrets_in(name: str, value: str, is_marked: bool) -> Iterator[_Secret]:
 
 
 def _settings(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each text in a config, with the last part of its key."""
+    """Each string in a config, with the last part of its key."""
     if isinstance(value, str):
         yield key, value
     elif isinstance(value, dict):
@@ -208,7 +209,7 @@ def _looks_secret(name: str) -> bool:
 
 
 def _is_secret_setting(key: str, value: str) -> bool:
-    """Within a URL's query, a connection string or JSON."""
+    """Whether a setting in a URL's query, a connection string or JSON is a secret."""
     return (_looks_secret(key) or key.lower() in ("pwd", "sig")) and not _is_path(value)
 
 
@@ -234,7 +235,7 @@ def _between(before: str, value: str, after: str) -> re.Pattern[str]:
 
 
 def _occurrences(text: str, secret: str) -> Iterator[tuple[int, int]]:
-    """Of the whole secret, and of either end of it with as much of the rest as is there."""
+    """The spans of the whole secret, and of any long enough start or end of it."""
     head, tail = secret[:END_CHARACTERS], secret[-END_CHARACTERS:]
     for start in _starts(text, head):
         length = _common_length(secret, text[start : start + len(secret)])

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.cli.output import BAD_INPUT
-from orchestrator.cluster.base import python_module
 from orchestrator.config.overrides import inline_toml
 from orchestrator.errors import InputError, RunError
 from orchestrator.launch import control
@@ -21,6 +20,7 @@ from orchestrator.launch.rollback import raise_if_refused
 from orchestrator.launch.slurm.monitor import record_jobs_ended
 from orchestrator.reporting.rollouts import RolloutFilter, select_rollouts
 from orchestrator.reporting.summary import run_status, summarize
+from orchestrator.runtime.child_processes import python_module
 from orchestrator.runtime.signals import STOP_DEADLINE_S
 from orchestrator.store.log import log_lines
 from orchestrator.store.run_folder import RunFolder

@@ -139,8 +139,8 @@ def _execute(opening: AbstractContextManager["OpenRun"], in_background: bool) ->
             summary = None if in_background else follow_run(run, lines, progress)
         elif in_background and not run.is_done:
             process = start_in_background(run.folder)
-            if run.retreat:
-                wait_for_preflight(process, run.retreat)
+            if run.rollback:
+                wait_for_preflight(process, run.rollback)
         else:
             summary = execute_run(run, progress)
     if summary is None:

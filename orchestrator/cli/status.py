@@ -182,10 +182,10 @@ def export_rollouts(
 @exit_codes()
 def report(run: RunPath) -> None:
     """Rebuild the summary and reports of a run or sweep, even a live or killed one."""
-    from orchestrator.launch.failures import explaining_write_errors
     from orchestrator.reporting.sweeps import write_sweep_reports
     from orchestrator.reporting.text import finding_line, result_lines, status_line
     from orchestrator.reporting.writer import rebuild_reports
+    from orchestrator.store.files import explaining_write_errors
     from orchestrator.store.run_folder import RunFolder
     from orchestrator.store.sweep_folder import SweepFolder
 

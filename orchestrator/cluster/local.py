@@ -42,7 +42,7 @@ class LocalProcess:
         return seconds
 
     async def stop(self) -> None:
-        if self._is_stopped:  # its number may be another's by now
+        if self._is_stopped:  # its pid may have been reused
             return
         for number in (signal.SIGTERM, signal.SIGKILL):
             with suppress(ProcessLookupError, PermissionError):
@@ -74,10 +74,10 @@ class LocalCluster(LocalSandboxNodes):
         self.hosts: Sequence[Host] = [LocalHost(gpus)]
 
     async def start(self) -> None:
-        """It is there."""
+        """This machine needs no starting."""
 
     async def close(self) -> None:
-        """Whoever starts a child stops it."""
+        """Each child process is stopped by whoever started it."""
 
 
 def _spawn(
@@ -92,7 +92,7 @@ def _spawn(
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,  # Ctrl-C is for the run, which may yet need it to save
+                start_new_session=True,  # it must survive Ctrl-C, since the run may need it to save
             )
         except OSError as error:
-            raise RunError(f"can't start {command[0]}: {error.strerror}") from None
+            raise RunError(f"cannot start {command[0]}: {error.strerror}") from None

@@ -58,9 +58,11 @@ class ModelConfig(Section):
     revision: Annotated[Text | None, Trait.RUN_WIDE] = None
     """A branch, tag or commit on the hub. The config saved with a run pins the commit that was
     used."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], Trait.FIXED_ONCE_BEGUN] = "auto"
     """`auto` is bfloat16 on a GPU that supports it, and otherwise float32."""
-    lora: Annotated[LoraConfig | None, BeforeValidator(_false_as_none)] = None
+    lora: Annotated[LoraConfig | None, BeforeValidator(_false_as_none), Trait.FIXED_ONCE_BEGUN] = (
+        None
+    )
     """LoRA settings. Without them, or with `false`, all weights are trained."""
     chat_template: Annotated[Text, BeforeValidator(_template_source)] | None = None
     """A Jinja chat template, or a file that holds one. It replaces the tokenizer's, and is saved

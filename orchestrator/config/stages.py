@@ -17,6 +17,7 @@ from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.config.section import DataSource, Fraction, Name
 from orchestrator.config.settings import Settings
 from orchestrator.config.training import TrainingConfig
+from orchestrator.config.traits import Trait
 from orchestrator.wording import counted
 
 USUAL_VALIDATION_SHARE = 20
@@ -128,11 +129,11 @@ class SftStage(StageConfig):
     """In place of `data`: how many games the solver of `wordle` or `sokoban` plays for it."""
     validation_data: DataSource | None = None
     """Rows for the validation loss. Left out: rows held out of `data`."""
-    validation_rows: NonNegativeInt | None = None
+    validation_rows: Annotated[NonNegativeInt | None, Trait.FIXED_ONCE_BEGUN] = None
     """How many prompts to hold out, up to half; 0 trains on all. Left out: about 5%, up to 200."""
-    epochs: PositiveInt | None = None
+    epochs: Annotated[PositiveInt | None, Trait.LENGTH] = None
     """Passes over the data. Left out: `training.steps` batches."""
-    batch_size: PositiveInt = 8
+    batch_size: Annotated[PositiveInt, Trait.FIXED_ONCE_BEGUN] = 8
     """Rows in an optimiser step, over all devices."""
     max_tokens: PositiveInt | None = None
     """A longer row is refused at preflight. Left out: the model's context."""

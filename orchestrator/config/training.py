@@ -15,7 +15,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class TrainingConfig(Section):
     """The optimizer, its schedule, and checkpoints."""
 
-    steps: PositiveInt = 20
+    steps: Annotated[PositiveInt, Trait.LENGTH] = 20
     """How many batches to train on. A batch is of rollouts, or of rows in an `sft` stage."""
     learning_rate: NonNegativeFloat = 1e-5
     """AdamW's peak learning rate. Large models need less, and LoRA needs several times more."""

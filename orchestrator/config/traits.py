@@ -15,6 +15,11 @@ class Trait(Enum):
     """It changes no result, so it may change on resume."""
     PLACEMENT = auto()
     """It only moves the run to other hardware, so it may change on resume."""
+    LENGTH = auto()
+    """It says how long a stage trains, so a resume may raise it. A stage's own key of this kind,
+    if it is set, takes the place of `training.steps`."""
+    FIXED_ONCE_BEGUN = auto()
+    """A stage's checkpoints depend on it, so not even a forced resume may change it."""
     RUN_WIDE = auto()
     """It has one value for the whole run, so a stage cannot override it."""
     RL_ONLY = auto()

@@ -176,7 +176,7 @@ class _UserEpisode:
     async def close(self) -> None:
         try:
             if self.has("close"):
-                await self.caller.move_on(CLOSE_WAIT_S)
+                await self.caller.abandon_stuck_call(CLOSE_WAIT_S)
                 await self.call("close")
         finally:
             self.caller.close()

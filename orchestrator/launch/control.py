@@ -6,33 +6,34 @@ import shlex
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+
+import psutil
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.launch.rollback import Rollback, raise_if_refused
 from orchestrator.launch.slurm.monitor import stop_jobs
 from orchestrator.reporting.sweeps import conclude_sweep
-from orchestrator.runtime.child_processes import last_lines, quote_last_lines
+from orchestrator.runtime.child_processes import python_module, quote_last_lines, read_last_lines
 from orchestrator.store.run_folder import UNFINISHED, RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 
 log = logging.getLogger(__name__)
 
 POLL_S = 0.05
-FOLLOWER_DEADLINE_S = 30.0
+SWEEP_EXIT_DEADLINE_S = 30.0
 
 
 def start_in_background(
     folder: RunFolder, options: Sequence[str] = (), environment: dict[str, str] | None = None
 ) -> subprocess.Popen[bytes]:
-    """Carries the run out in the background. That process inherits the lock, so the run is
-    never without an owner."""
+    """Starts a process that executes the run. It inherits the lock, so the run always has an
+    owner."""
     lock = folder.lock.descriptor
     assert lock
-    command = [sys.executable, "-P", "-m", "orchestrator", "resume", str(folder.path)]
+    command = python_module("orchestrator", "resume", str(folder.path))
     folder.console.parent.mkdir(exist_ok=True)
     with folder.console.open("ab") as console:
         process = subprocess.Popen(
@@ -44,34 +45,33 @@ def start_in_background(
             pass_fds=[lock],
             start_new_session=True,
         )
-    folder.lock.name_owner(process.pid)
+    folder.lock.record_owner(process.pid)
     return process
 
 
-def wait_for_preflight(process: subprocess.Popen[bytes], retreat: Rollback) -> None:
-    """After `hand_over`, so that a resume which is refused in the background is refused here."""
-    folder = retreat.folder
+def wait_for_preflight(process: subprocess.Popen[bytes], rollback: Rollback) -> None:
+    """Waits for the background process of a resume, and raises `InputError` if it refuses."""
+    folder = rollback.folder
     log.info("waiting for preflight")
     try:
-        while (retreat.is_open or folder.refusal.exists()) and process.poll() is None:
+        while (rollback.is_pending or folder.refusal.exists()) and process.poll() is None:
             time.sleep(POLL_S)
     except KeyboardInterrupt:
-        log.info("the run goes on; to end it: rlrun stop %s", shlex.quote(str(folder.path)))
+        log.info("the run continues; to stop it: rlrun stop %s", shlex.quote(str(folder.path)))
         raise
-    is_lost = retreat.is_open and folder.run()["status"] != "interrupted"
-    if not is_lost and not folder.refusal.exists():
+    has_died = rollback.is_pending and folder.run()["status"] != "interrupted"
+    if not has_died and not folder.refusal.exists():
         return
-    folder.lock.name_owner(os.getpid())
-    if is_lost:
-        with folder.console.open("rb") as console:
-            said = quote_last_lines(last_lines(console.fileno()))
-        raise retreat.refuse(f"the run's process ended during preflight. {said}")
-    retreat.take()  # once more, for what that process printed as it ended
+    folder.lock.record_owner(os.getpid())
+    if has_died:
+        output = quote_last_lines(read_last_lines(folder.console))
+        raise rollback.refuse(f"the run's process ended during preflight. {output}")
+    rollback.restore()  # again, to drop what that process printed as it exited
     raise_if_refused(folder)
 
 
 def stop_run(folder: RunFolder | SweepFolder, timeout_s: float, at_once: bool) -> bool:
-    """Waits until the run has ended. False if it was not running."""
+    """Stops a run or a sweep, and waits until it has ended. Returns False if it was not running."""
     return _stop_batch_jobs(folder, timeout_s, at_once) or _stop_process(folder, timeout_s, at_once)
 
 
@@ -81,9 +81,9 @@ def _stop_batch_jobs(folder: RunFolder | SweepFolder, timeout_s: float, at_once:
         stop_jobs([folder] * (folder.run()["status"] in UNFINISHED), timeout_s, at_once)
         return was_live
     if runs := folder.submitted_runs():
-        folder.stop_request.touch()  # for a command that is following it on any machine
+        folder.stop_request.touch()  # the command that runs the sweep may be on another machine
         stop_jobs(runs, timeout_s, at_once)
-        deadline = time.monotonic() + FOLLOWER_DEADLINE_S
+        deadline = time.monotonic() + SWEEP_EXIT_DEADLINE_S
         while folder.lock.owner() and time.monotonic() < deadline:
             time.sleep(POLL_S)
         if folder.record()["status"] == "running":
@@ -102,7 +102,7 @@ def _stop_process(folder: RunFolder | SweepFolder, timeout_s: float, at_once: bo
     except PermissionError:
         raise InputError(f"{folder.path} is run by {owner}, which is another user's") from None
     deadline = time.monotonic() + timeout_s
-    while folder.lock.owner() == owner and _is_alive(owner.pid):
+    while folder.lock.owner() == owner and psutil.pid_exists(owner.pid):
         if time.monotonic() > deadline:
             raise RunError(
                 f"{owner} has not ended within {timeout_s:g} s, and may still be saving; "
@@ -110,15 +110,7 @@ def _stop_process(folder: RunFolder | SweepFolder, timeout_s: float, at_once: bo
             )
         time.sleep(POLL_S)
     if isinstance(folder, RunFolder) and not at_once and folder.lock.try_acquire():
-        if folder.run()["status"] == "running":  # it had not got far enough to say so itself
+        if folder.run()["status"] == "running":  # it ended before it could record that itself
             folder.finish("interrupted", "stopped by SIGTERM")
         folder.lock.release()
-    return True
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
     return True

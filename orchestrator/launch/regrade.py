@@ -1,4 +1,4 @@
-"""Pairs a run's own tasks with other graders. Nothing here writes to the run folder."""
+"""Grades a run's saved rollouts again with other graders. It writes nothing to the run folder."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -7,7 +7,6 @@ from tempfile import TemporaryDirectory
 
 from orchestrator.config.document import read_config_file
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
-from orchestrator.config.environments.prompted import DatasetConfig
 from orchestrator.config.overrides import Override
 from orchestrator.config.run import Config, GradingConfig
 from orchestrator.data.readers import rows_hash
@@ -50,20 +49,22 @@ def regrade_run(
         moves = find_moved_inputs(folder, restore_to=Path(scratch))
         moved = [] if config else overrides_for_moves(read_config_file(folder.config).data, moves)
         new = load_as(GradingConfig, config or folder.config, [*moved, *overrides])
-        pairing = _Pairing(folder, new, moves, Path(scratch))
-        hidden = [folder.path, Path(scratch), *input_files(pairing.old), *input_files(new)]
+        regrading = _Regrading(folder, new, moves, Path(scratch))
+        hidden = [folder.path, Path(scratch), *input_files(regrading.old), *input_files(new)]
         with supervised(new.compute, progress):
-            run_async(regrade_rollouts(rollouts, pairing.terms, hidden, report))
+            run_async(regrade_rollouts(rollouts, regrading.settings_for, hidden, report))
 
 
-class _Pairing:
+class _Regrading:
+    """Combines the tasks of the run's own config with the graders of the new one."""
+
     def __init__(
         self, folder: RunFolder, new: Config, moves: dict[str, str], scratch: Path
     ) -> None:
         self.old = Config.model_validate(folder.settings())
         self._folder, self._new, self._moves, self._scratch = folder, new, moves, scratch
 
-    def terms(self, rollout: Line) -> RegradeSettings | None:
+    def settings_for(self, rollout: Line) -> RegradeSettings | None:
         view, label, is_training = rollout["stage"], rollout["environment"], not rollout["set"]
         if not is_training:
             named = result_set_names(self.old).items()
@@ -73,19 +74,21 @@ class _Pairing:
         if not isinstance(tasks, PromptedConfig):
             return None
         grading = require_prompted(grading)
-        own_rows = self._own_rows(tasks, grading) if isinstance(tasks, DatasetConfig) else {}
-        environment = tasks.model_copy(update={"graders": grading.graders, "tools": [], **own_rows})
+        original_rows = self._original_rows(tasks, grading)
+        environment = tasks.model_copy(
+            update={"graders": grading.graders, "tools": [], **original_rows}
+        )
         # A config of graders alone says nothing about the penalty.
         algorithm = (new if "algorithm" in new.model_fields_set else old).algorithm
         penalty = algorithm.overlong_penalty if is_training else None
         return RegradeSettings(environment, is_training, old, new, penalty)
 
-    def _own_rows(self, tasks: DatasetConfig, grading: PromptedConfig) -> dict[str, str]:
+    def _original_rows(self, tasks: PromptedConfig, grading: PromptedConfig) -> dict[str, str]:
         rows, hub_hashes = {}, self._folder.run().get("hub_hashes", {})
         for key in ("train", "eval"):
-            path, other = getattr(tasks, key), getattr(grading, key, None)
+            path, other = getattr(tasks, key, None), getattr(grading, key, None)
             if isinstance(path, str):
-                rows[key] = self._as_it_was(path)
+                rows[key] = self._original_file(path)
                 if other and other not in (path, self._moves.get(path)):
                     log.warning("the rows are the run's own, from %s, and not %s", path, other)
             elif path and (was := hub_hashes.get(str(path))) and rows_hash(path) != was:
@@ -95,7 +98,8 @@ class _Pairing:
                 )
         return rows
 
-    def _as_it_was(self, path: str) -> str:
+    def _original_file(self, path: str) -> str:
+        """A file with the content that the run saw: the one at `path`, or else its snapshot."""
         checksum = self._folder.run()["data_hashes"].get(path)
         file, snapshots = Path(self._moves.get(path, path)), self._folder.snapshots
         if checksum is None or (file.is_file() and files.sha256(file) == checksum):

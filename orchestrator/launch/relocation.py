@@ -1,4 +1,4 @@
-"""Finds a run's files after a move or a copy, and points its config at them."""
+"""Finds a run's input files after it was moved or copied, and points its config at them."""
 
 import hashlib
 import json
@@ -17,8 +17,11 @@ log = logging.getLogger(__name__)
 
 
 def find_moved_inputs(folder: RunFolder, restore_to: Path | None = None) -> dict[str, str]:
-    """For each input that is not to be read at its recorded path, where it is now: beside the
-    run folder as it was before, or else brought back from its snapshot."""
+    """Maps the recorded path of each input that has moved to its new path.
+
+    That is at the same place relative to the run folder, or else a copy that is restored from the
+    snapshots into `restore_to`, which is `inputs/` by default.
+    """
     run, restore_to = folder.run(), (restore_to or folder.inputs).resolve()
     plugins = {file: own for file, own in folder.plugin_files().items() if file in own}
     values = {str(value) for _, value in leaves(folder.settings())}
@@ -46,22 +49,23 @@ def find_moved_inputs(folder: RunFolder, restore_to: Path | None = None) -> dict
 
 
 def current_location(path: str, folder: RunFolder) -> str | None:
-    """A copied run takes the file of the project that it was copied with, and not the original's.
-    A file that is back is preferred to the copy of it in `inputs/`."""
+    """Where a recorded file is now. A run that was copied with its project uses the copy's file,
+    not the original's. An original that has reappeared is preferred to its copy in `inputs/`."""
     run, here = folder.run(), os.path.realpath(folder.path)
 
-    def beside(file: Path) -> str:
+    def relative_to_run(file: Path) -> str:
         relative = os.path.relpath(file.parent.resolve() / file.name, run["folder"])
         new = Path(os.path.normpath(Path(here, relative)))
         return str(file if new.parent == file.parent.resolve() else new)
 
     original = run.get("restored", {}).get(path, path)
-    places = (beside(Path(original)), original, beside(Path(path)), path)
+    places = (relative_to_run(Path(original)), original, relative_to_run(Path(path)), path)
     return next(filter(os.path.exists, places), None)
 
 
 def restored_inputs(folder: RunFolder, moves: dict[str, str]) -> dict[str, str]:
-    """Where each file in `inputs/` came from, so that the original is used once it is back."""
+    """Maps each file in `inputs/` to its original path, so that the original is used if it
+    reappears."""
     earlier, inputs = folder.run().get("restored", {}), folder.inputs.resolve()
     sources = earlier | {new: earlier.get(old, old) for old, new in moves.items()}
     return {path: source for path, source in sources.items() if Path(path).is_relative_to(inputs)}
@@ -70,26 +74,26 @@ def restored_inputs(folder: RunFolder, moves: dict[str, str]) -> dict[str, str]:
 def _restore_plugins(
     plugins: dict[str, list[str]], places: dict[str, str | None], folder: RunFolder, target: Path
 ) -> dict[str, str]:
-    """The plug-ins of one folder share their helpers, so if one has lost a file, all that are
-    unchanged come back together. One that has been edited stays where it is."""
+    """The plug-ins of one folder share their helpers. So if one has lost a file, all that are
+    unchanged are restored together. One that has been edited stays where it is."""
     hashes = folder.run()["data_hashes"]
-    whole, is_any_lost = [], False
+    restorable, is_any_lost = [], False
     for file, own in plugins.items():
         found = plugin_files(place) if (place := places[file]) else []
         present = [files.sha256(each) for each in found if os.access(each, os.R_OK)]
         if {*present} <= {hashes[each] for each in own}:
             is_lost = len(present) < len(own)
             if _has_snapshots(own, folder, may_warn=is_lost):
-                whole.append(file)
+                restorable.append(file)
                 is_any_lost |= is_lost
     if not is_any_lost:
         return {}
-    copies = _restore([each for file in whole for each in plugins[file]], folder, target)
-    return {file: copies[file] for file in whole}
+    copies = _restore([each for file in restorable for each in plugins[file]], folder, target)
+    return {file: copies[file] for file in restorable}
 
 
 def _restore(paths: list[str], folder: RunFolder, target: Path) -> dict[str, str]:
-    """They keep their places relative to each other."""
+    """Restores files from their snapshots, keeping their paths relative to each other."""
     if not _has_snapshots(paths, folder, may_warn=True):
         return {}
     hashes, root = folder.run()["data_hashes"], os.path.commonpath([Path(p).parent for p in paths])
@@ -106,7 +110,7 @@ def _has_snapshots(paths: list[str], folder: RunFolder, may_warn: bool) -> bool:
     missing = [path for path in paths if not folder.snapshots.has(hashes[path])]
     if missing and may_warn:
         log.warning(
-            "%s is gone and can't be brought back, since the run has no copy of %s. A file that "
+            "%s is gone and cannot be restored, since the run has no copy of %s. A file that "
             "is very large, holds a secret or is more private than the config is only hashed",
             next((path for path in paths if not current_location(path, folder)), missing[0]),
             missing[0],
@@ -115,14 +119,15 @@ def _has_snapshots(paths: list[str], folder: RunFolder, may_warn: bool) -> bool:
 
 
 def _moved_helpers(own: list[str], new: str) -> dict[str, str]:
-    """Those that have come along with their plug-in."""
+    """The old and new paths of the helpers that have moved along with their plug-in."""
     (old, *helpers), found = own, set(map(str, plugin_files(new)))
     relative = {each: os.path.relpath(each, Path(old).parent) for each in helpers}
-    moved = {each: os.path.normpath(Path(new).parent / way) for each, way in relative.items()}
+    moved = {each: os.path.normpath(Path(new).parent / path) for each, path in relative.items()}
     return {helper: place for helper, place in moved.items() if place in found}
 
 
 def apply_moves(value: Any, moves: dict[str, str]) -> Any:
+    """Replaces the moved paths in a config document, also within import paths."""
     if isinstance(value, dict):
         return {key: apply_moves(inner, moves) for key, inner in value.items()}
     if isinstance(value, list):
@@ -134,6 +139,7 @@ def apply_moves(value: Any, moves: dict[str, str]) -> Any:
 
 
 def overrides_for_moves(document: dict[str, Any], moves: dict[str, str]) -> list[str]:
+    """The same replacements as `apply_moves`, as arguments for `--set`."""
     return [
         f"{join_key(parts)}={json.dumps(new, ensure_ascii=False)}"
         for parts, value in leaves(document)

@@ -10,7 +10,6 @@ from orchestrator.config.document import read_config_file
 from orchestrator.config.run import to_toml
 from orchestrator.data.splits import first_inputs
 from orchestrator.errors import InputError
-from orchestrator.launch.failures import explaining_write_errors
 from orchestrator.launch.relocation import (
     current_location,
     find_moved_inputs,
@@ -20,8 +19,10 @@ from orchestrator.launch.relocation import (
 from orchestrator.launch.resume_compatibility import check_resume_changes
 from orchestrator.launch.rollback import Rollback
 from orchestrator.launch.run import OpenRun, require_tools
+from orchestrator.planning.planner import PREFLIGHT
 from orchestrator.stages.outputs import is_job_finished
 from orchestrator.store import files
+from orchestrator.store.files import explaining_write_errors
 from orchestrator.store.inputs import ConfigAccess, data_files, record_inputs
 from orchestrator.store.layout import RUN_CONTENTS
 from orchestrator.store.permissions import restrict_folder
@@ -36,21 +37,24 @@ log = logging.getLogger(__name__)
 def reopened_run(
     path: Path, overrides: Sequence[str], force: bool, until_preflight: bool = False
 ) -> Iterator[OpenRun]:
-    """Holds the folder's lock. If this refuses, the run is as it was. `until_preflight` keeps
-    that way back open until preflight has passed; without it, a refusal there fails the run."""
+    """Locks the folder and applies the resume's changes. If it refuses, the folder is unchanged.
+
+    With `until_preflight`, a refusal by preflight is rolled back too. Without it, such a refusal
+    fails the run.
+    """
     folder = RunFolder.open(path)
     try:
         with explaining_write_errors(folder.path):
             folder.require_no_jobs(force)
             folder.lock.acquire()
-            retreat = Rollback.note(folder)
+            rollback = Rollback.capture(folder)
             try:
-                run = _reopen(folder, overrides, force, retreat.aside)
+                run = _reopen(folder, overrides, force, rollback.superseded_folder)
                 if until_preflight and not run.is_done:
-                    retreat.save()
-                    run = replace(run, retreat=retreat)
+                    rollback.save()
+                    run = replace(run, rollback=rollback)
             except BaseException:
-                retreat.take()
+                rollback.restore()
                 raise
         yield run
     finally:
@@ -59,10 +63,11 @@ def reopened_run(
 
 @contextmanager
 def inherited_run(path: Path, lock: int) -> Iterator[OpenRun]:
-    """In the background process of a run that another has just launched or reopened."""
+    """Opens a run in the background process, which inherits the `lock` descriptor from the command
+    that launched or reopened it."""
     folder = RunFolder.open(path)
     try:
-        retreat = Rollback.inherited(folder)
+        rollback = Rollback.inherited(folder)
         try:
             with explaining_write_errors(folder.path):
                 folder.lock.acquire(lock)
@@ -70,17 +75,18 @@ def inherited_run(path: Path, lock: int) -> Iterator[OpenRun]:
                     validate_config(folder.config, (), folder.run()["command"])
                 )
         except InputError as error:
-            if retreat:
-                raise retreat.refuse(error) from None
-            folder.finish("failed", str(error))  # nobody is watching
+            if rollback:
+                raise rollback.refuse(error) from None
+            folder.finish("failed", str(error))  # nobody sees this process's output
             raise
-        yield OpenRun(config, plan, folder, retreat=retreat)
+        yield OpenRun(config, plan, folder, rollback=rollback)
     finally:
         folder.lock.release()
 
 
 def reopen_in_batch_job(folder: RunFolder) -> OpenRun:
-    """For a batch job that holds the lock. The inputs may have changed while it was queued."""
+    """Opens a run in a SLURM job that holds the lock. The inputs are checked again, since they may
+    have changed while the job was queued."""
     with explaining_write_errors(folder.path):
         folder.remove_drafts()
         folder.complete_config()
@@ -91,10 +97,10 @@ def reopen_in_batch_job(folder: RunFolder) -> OpenRun:
         check_resume_changes(config, folder, moves={}, force=False)
         folder.update_run(status="running", error=None, finished_at=None)
         folder.remove_reports()
-    return OpenRun(config, plan, folder, retreat=Rollback.inherited(folder))
+    return OpenRun(config, plan, folder, rollback=Rollback.inherited(folder))
 
 
-def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, aside: Path) -> OpenRun:
+def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, superseded: Path) -> OpenRun:
     folder.complete_config()
     record, moves = folder.run(), find_moved_inputs(folder)
     moved = overrides_for_moves(read_config_file(folder.config).data, moves)
@@ -110,15 +116,15 @@ def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, aside: Pat
         j for j in jobs if j.name in changes.extended or not is_job_finished(j, plan, folder)
     ]
     for job in reopened_jobs:
-        if job.trains and not folder.checkpoints(job.name).newest_whole().step:
+        if job.trains and not folder.checkpoints(job.name).newest_intact().step:
             raise InputError(
-                f"`{job.name}` has finished, but to go on from it or to save its weights again "
-                f"takes its checkpoint, and {folder.checkpoints(job.name).folder} has none "
-                "that is whole; put that back, or launch a new run"
+                f"`{job.name}` has finished, but continuing it or saving its weights again "
+                f"needs its checkpoint, and {folder.checkpoints(job.name).folder} has none "
+                "that is intact; restore it, or launch a new run"
             )
     is_concluded = record["status"] == "succeeded" and folder.report.exists() and not changes.lines
     if is_concluded and not reopened_jobs:
-        if not _is_readable(folder):
+        if not _has_readable_plan(folder):
             files.write_json(folder.plan, plan.to_json())
         return OpenRun(config, plan, folder, is_done=True)
 
@@ -128,13 +134,16 @@ def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, aside: Pat
         files.remove(stale)
     for line in changes.lines:
         log.info("changed: %s", line)
-    if force and changes.lines:  # they may have more to measure, or to tell
-        folder.forget_jobs(job.name for job in plan.jobs if job.kind in ("evaluate", "export"))
+    if force and changes.lines:  # the change may affect evaluations and exports
+        folder.forget_jobs(
+            job.name for job in plan.jobs if not job.trains and job.kind != PREFLIGHT.kind
+        )
     if changes.alters_sets and folder.results.evaluations():
         log.warning(
-            "an evaluation set has changed, so all is measured anew; the old is in %s", aside
+            "an evaluation set has changed, so all evaluations run again; the old are in %s",
+            superseded,
         )
-        folder.results.set_evaluations_aside(aside)
+        folder.results.set_evaluations_aside(superseded)
     new_data = [file for file in data_files(config) if str(file) not in hashes]
     restrict_folder(folder.path, new_data, RUN_CONTENTS)
     access = ConfigAccess.of_run(record | {"config_file": config_file})
@@ -155,12 +164,12 @@ def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, aside: Pat
         config_file=config_file,
         **record_inputs(config, folder, hashes, changes.hashes, access),
     )
-    folder.remove_reports()  # they tell of an end that is no longer the run's
+    folder.remove_reports()  # they describe how the run ended last time
     files.write_json(folder.plan, plan.to_json())
     return OpenRun(config, plan, folder, is_forced=force and bool(changes.lines))
 
 
-def _is_readable(folder: RunFolder) -> bool:
+def _has_readable_plan(folder: RunFolder) -> bool:
     with suppress(InputError):
         return bool(folder.planned()["jobs"])
     return False
@@ -171,7 +180,7 @@ def _warn_of_differences(folder: RunFolder, source: Path) -> None:
     with suppress(OSError, InputError):
         if (was := record["config_file_hash"]) and source.is_file() and files.sha256(source) != was:
             log.warning(
-                "%s has changed since the launch, but a resume goes by %s; edit that, or use --set",
+                "%s has changed since the launch, but a resume uses %s; edit that, or use --set",
                 source,
                 folder.config,
             )

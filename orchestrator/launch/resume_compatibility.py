@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +14,7 @@ from orchestrator.config.environment import RowsConfig
 from orchestrator.config.keys import Parts, join_key, leaves
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config, to_document
-from orchestrator.config.stages import SftStage
-from orchestrator.config.traits import Trait, traits_at
+from orchestrator.config.traits import Trait, keys_with, traits_at
 from orchestrator.errors import InputError
 from orchestrator.launch.relocation import apply_moves
 from orchestrator.planning.eval_sets import result_set_names, set_definitions
@@ -32,15 +31,196 @@ from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.source_files import plugin_files
 from orchestrator.wording import counted
 
+MAX_SHOWN = 30
+MAY_CHANGE = {Trait.LENGTH, Trait.OPERATIONAL, Trait.PLACEMENT}
+
+
+class ResumeChanges(NamedTuple):
+    lines: list[str]
+    """One for each setting or file that has changed."""
+    extended: list[str]
+    """The stages that are now longer."""
+    alters_sets: bool
+    """Whether an evaluation set has changed, so that old and new scores cannot be compared."""
+    hashes: dict[str, str]
+    """The present hash of each file that was compared."""
+
+
+def check_resume_changes(
+    after: Config, folder: RunFolder, moves: dict[str, str], force: bool
+) -> ResumeChanges:
+    """Compares the config and its files with those that the run last used.
+
+    Changes that only extend the run, move it or leave its results alone are accepted. Others need
+    `force`, and those that would invalidate its checkpoints are always refused, with `InputError`.
+    """
+    before = Config.model_validate(apply_moves(folder.settings(), moves))
+    settings = _changed_settings(before, after)
+    hashes = {moves.get(path, path): was for path, was in folder.run()["data_hashes"].items()}
+    known = (file for file in input_files(after) if str(file) in hashes and file.is_file())
+    present = {str(file): files.sha256(file) for file in known}
+    inputs = dict(_changed_files(after, hashes, present, folder))
+    inputs |= dict(_changed_plugins(after, folder, moves, inputs))
+    lines = [*settings.values(), *(f"{path}: {how}" for path, how in inputs.items())]
+
+    pairs = list(zip(before.resolved_stages, after.resolved_stages, strict=False))
+    growth = {new.name: _growth(old, new) for old, new in pairs if new.trains}
+    if reason := next(
+        chain(_incompatible_stages(before, after, growth, folder), _enlarged_splits(pairs, folder)),
+        None,
+    ):
+        raise _refusal(lines, reason)
+    traits = [traits_at(before, key) | traits_at(after, key) for key in settings]
+    changes_length = any(Trait.LENGTH in each for each in traits)
+    changes_results = any(each.isdisjoint(MAY_CHANGE) for each in traits)
+    if changes_length and not changes_results and not any(growth.values()):
+        raise _refusal(lines, "That makes no stage longer: each has its own `steps` or `epochs`")
+    if (changes_results or inputs or min(growth.values(), default=0) < 0) and not force:
+        raise _refusal(lines, "Undo that, launch a new run, or pass --force to continue with it")
+
+    old_sets, new_sets, plugins = _eval_sets(before), _eval_sets(after), plugin_sources(before)
+    alters_sets = any(
+        new_sets.get(name) != definition
+        or not inputs.keys().isdisjoint(_files_in(definition, plugins))
+        for name, definition in old_sets.items()
+    )
+    extended = [name for name, more in growth.items() if more > 0]
+    return ResumeChanges(lines, extended, alters_sets, present)
+
+
+def _refusal(lines: list[str], advice: str) -> InputError:
+    more = [f"and {len(lines) - MAX_SHOWN} more"] * (len(lines) > MAX_SHOWN)
+    listed = "".join(f"\n  {line}" for line in (*lines[:MAX_SHOWN], *more))
+    return InputError(
+        f"the config or the data has changed since the run last ran:{listed}\n{advice}"
+    )
+
+
+def _changed_settings(before: Config, after: Config) -> dict[Parts, str]:
+    """A line for each key whose value differs."""
+    documents = to_document(before), to_document(after)
+    old, new = (dict(leaves(document)) for document in documents)
+    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    values = redact_settings([(old.get(key), new.get(key)) for key in keys], *documents)
+    return {
+        key: f"{join_key(key)}: {_shown(was)} -> {_shown(is_now)}"
+        for key, (was, is_now) in zip(keys, values, strict=True)
+    }
+
+
+def _changed_files(
+    config: Config, hashes: dict[str, str], present: dict[str, str], folder: RunFolder
+) -> Iterator[tuple[str, str]]:
+    access = ConfigAccess.of_run(folder.run())
+    for name, checksum in present.items():
+        if checksum != (was := hashes[name]):
+            detail = f"SHA-256 {was[:12]} -> {checksum[:12]}"
+            # The line goes into the log and the reports, so a private file is not quoted.
+            if folder.snapshots.has(was) and not access.is_private(Path(name)):
+                copy = folder.snapshots.path(was)
+                detail = f"{_first_difference(copy, Path(name))}; the old file is {copy}"
+            yield name, detail
+    if model_hash(config.model.base) != folder.run()["model_hash"]:
+        yield config.model.base, "the model's files differ from those that the run began with"
+
+
+def _changed_plugins(
+    config: Config, folder: RunFolder, moves: dict[str, str], changed: dict[str, str]
+) -> Iterator[tuple[str, str]]:
+    """Changes to plug-ins that no changed file explains: a helper that is gone or new, or an
+    installed module that was upgraded."""
+    run, present = folder.run(), plugin_hashes(config)
+    for old, was in run.get("plugin_hashes", {}).items():
+        if present.get(source := moves.get(old, old), was) == was:
+            continue
+        before = [moves.get(file, file) for file in run["plugin_files"][old]]
+        after = list(map(str, plugin_files(source)))
+        if not changed.keys().isdisjoint(after):
+            continue
+        is_same_place = before[:1] == after[:1]
+        lost = [f"its helper {file} is gone" for file in before if file not in after]
+        new = [f"it has a new helper, {file}" for file in after if file not in before]
+        hashes = f"SHA-256 {was[:12]} -> {present[source][:12]}, with its helpers"
+        yield source, "; ".join([*lost, *new] * is_same_place) or hashes
+
+
+def _first_difference(old: Path, new: Path) -> str:
+    with old.open("rb") as before, new.open("rb") as after:
+        for number, pair in enumerate(zip_longest(before, after), start=1):
+            if pair[0] != pair[1]:
+                was, is_now = (line and line.decode(errors="replace").rstrip() for line in pair)
+                return f"line {number}: {_shown(was)} -> {_shown(is_now)}"
+    return "it is being written to"
+
+
+def _shown(value: Any) -> str:
+    text = "(none)" if value is None else redact(json.dumps(value, ensure_ascii=False))
+    return text if len(text) <= 120 else f"{text[:117]}..."
+
+
+def _incompatible_stages(
+    before: Config, after: Config, growth: dict[str, int], folder: RunFolder
+) -> Iterator[str]:
+    """The reasons why the weights trained so far cannot continue under the new config."""
+    steps = Counter(line["stage"] for line in folder.results.metrics())
+    if not steps and not folder.results.evaluations():
+        return
+    is_same_folder = model_hash(after.model.base) == folder.run()["model_hash"]
+    is_same_name = after.model.base == before.model.base or folder.run()["model_hash"]
+    if not (is_same_folder and is_same_name) or after.model.revision != before.model.revision:
+        yield "A run cannot continue from another model; launch a new one"
+    stages = before.resolved_stages
+    last = max((n for n, each in enumerate(stages) if steps[each.name]), default=-1)
+    for number, (old, new) in enumerate(zip_longest(stages[: last + 1], after.resolved_stages)):
+        if old is None or not (old.trains or (new and new.trains)):
+            continue
+        name = old.name
+        if new is None or (new.name, new.spec.kind) != (name, old.spec.kind):
+            yield f"The stages up to `{stages[last].name}` have run, so they must stay"
+        elif key := next(_changed_fixed_keys(old, new), None):
+            yield f"`{name}` has begun, so its {key} cannot change"
+        elif growth[name] > 0 and number < last:
+            yield (
+                f"`{name}` cannot be extended, since a later stage has trained on from its "
+                f"weights. To extend that one alone, use --set stages.{last}.training.steps=N"
+            )
+        elif growth[name] < 0 and (
+            _own_length(new, new) or new.settings.training.steps < steps[name]
+        ):
+            yield f"`{name}` cannot be cut short: it has done {counted(steps[name], 'step')}"
+
+
+def _changed_fixed_keys(old: ResolvedStage, new: ResolvedStage) -> Iterator[str]:
+    for prefix, was, now in (
+        ("model.", old.settings.model, new.settings.model),
+        ("", old.spec, new.spec),
+    ):
+        for key in keys_with(Trait.FIXED_ONCE_BEGUN, type(now)):
+            if was.model_dump().get(key) != now.model_dump().get(key):
+                yield prefix + key
+
+
+def _growth(old: ResolvedStage, new: ResolvedStage) -> int:
+    """By how many steps, or epochs, the stage is longer than it was."""
+    was, now = (_own_length(each, new) or each.settings.training.steps for each in (old, new))
+    return now - was
+
+
+def _own_length(stage: ResolvedStage, like: ResolvedStage) -> int | None:
+    """The stage's own measure of its length, such as `epochs`, if that is set. The keys are those
+    of the class of `like`, since the saved config is read without importing the user's stages."""
+    keys = keys_with(Trait.LENGTH, type(like.spec))
+    return next(filter(None, (getattr(stage.spec, key, None) for key in keys)), None)
+
 
 def _enlarged_splits(
     pairs: list[tuple[ResolvedStage, ResolvedStage]], folder: RunFolder
 ) -> Iterator[str]:
-    """A run keeps its split, so it can't hold out more once it has trained."""
-    for early, late in pairs:
-        if early.stage.kind != "rl" or not folder.results.metrics(early.name):
+    """A run keeps its held-out split, so it cannot hold out more rows once it has trained."""
+    for before, after in pairs:
+        if not after.spec.samples_rollouts or not folder.results.metrics(before.name):
             continue
-        for old, new in zip(early.config.environment, late.config.environment, strict=False):
+        for old, new in zip(before.settings.environment, after.settings.environment, strict=False):
             if (
                 isinstance(old, RowsConfig)
                 and isinstance(new, RowsConfig)
@@ -55,125 +235,15 @@ def _enlarged_splits(
                 )
 
 
-def _incompatible_stages(
-    before: Config, after: Config, growth: dict[str, int], folder: RunFolder
-) -> Iterator[str]:
-    steps = Counter(line["stage"] for line in folder.results.metrics())
-    if not steps and not folder.results.evaluations():
-        return
-    is_same_folder = model_hash(after.model.base) == folder.run()["model_hash"]
-    is_same_name = after.model.base == before.model.base or folder.run()["model_hash"]
-    if not (is_same_folder and is_same_name) or after.model.revision != before.model.revision:
-        yield "A run can't go on from another model; launch a new one"
-    last = max((n for n, each in enumerate(before.staged) if steps[each.name]), default=-1)
-    for number, (early, late) in enumerate(zip_longest(before.staged[: last + 1], after.staged)):
-        if early is None or not (early.trains or (late and late.trains)):
-            continue
-        name = early.name
-        if late is None or (late.name, late.stage.kind) != (name, early.stage.kind):
-            yield f"The stages up to `{before.staged[last].name}` have run, so they must stay"
-        elif late.config.model.lora != early.config.model.lora:
-            yield f"`{name}` has begun, so its model.lora can't change"
-        elif late.config.model.dtype != early.config.model.dtype:
-            yield f"`{name}` has begun, so its model.dtype can't change"
-        elif _batching(late) != _batching(early):
-            yield f"`{name}` has begun, so its batch_size and validation rows can't change"
-        elif growth[name] > 0 and number < last:
-            yield (
-                f"`{name}` can't be extended, since a later stage has trained on from its weights. "
-                f"To extend that one alone, use --set stages.{last}.training.steps=N"
-            )
-        elif growth[name] < 0 and (_counts_epochs(late) or _stage_length(late) < steps[name]):
-            yield f"`{name}` can't be cut short: it has done {counted(steps[name], 'step')}"
-
-
-def _batching(staged: ResolvedStage) -> dict[str, Any]:
-    return staged.stage.model_dump(include={"batch_size", "validation_rows"})
-
-
-def _counts_epochs(staged: ResolvedStage) -> bool:
-    return isinstance(staged.stage, SftStage) and staged.stage.epochs is not None
-
-
-def _stage_length(staged: ResolvedStage) -> int:
-    return getattr(staged.stage, "epochs", None) or staged.config.training.steps
-
-
-MAX_SHOWN = 30
-FORCE = "Undo that, launch a new run, or pass --force to go on with it"
-
-
-class ResumeChanges(NamedTuple):
-    lines: list[str]
-    extended: list[str]
-    """The stages that are now longer."""
-    alters_sets: bool
-    """Whether scores from before can no longer be compared with those to come."""
-    hashes: dict[str, str]
-    """Of the files that were compared, as they are now."""
-
-
-def check_resume_changes(
-    after: Config, folder: RunFolder, moves: dict[str, str], force: bool
-) -> ResumeChanges:
-    """Raises `InputError` with the differences, unless they only extend or move the run."""
-    before = Config.model_validate(apply_moves(folder.settings(), moves))
-    hashes = {moves.get(path, path): was for path, was in folder.run()["data_hashes"].items()}
-    documents = to_document(before), to_document(after)
-    old, new = (dict(leaves(document)) for document in documents)
-    keys = [key for key in old | new if old.get(key) != new.get(key)]
-    values = redact_settings([(old.get(key), new.get(key)) for key in keys], *documents)
-    settings = [
-        f"{join_key(key)}: {_shown(was)} -> {_shown(is_now)}"
-        for key, (was, is_now) in zip(keys, values, strict=True)
-    ]
-    known = (file for file in input_files(after) if str(file) in hashes and file.is_file())
-    present = {str(file): files.sha256(file) for file in known}
-    inputs = dict(_changed_files(after, hashes, present, folder))
-    inputs |= dict(_changed_plugins(after, folder, moves, inputs))
-    pairs = list(zip(before.staged, after.staged, strict=False))
-    growth = {
-        late.name: _stage_length(late) - _stage_length(early)
-        for early, late in pairs
-        if late.trains
-    }
-    lines = settings + [f"{path}: {how}" for path, how in inputs.items()]
-
-    obstacles = (
-        *_incompatible_stages(before, after, growth, folder),
-        *_enlarged_splits(pairs, folder),
-    )
-    if obstacles:
-        raise _refusal(lines, obstacles[0])
-    lengths = [key for key in keys if key[-2:] == ("training", "steps") or key[2:] == ("epochs",)]
-    others = [k for k in keys if k not in lengths and not _is_free(k, before, after)]
-    if lengths and not others and not any(growth.values()):
-        raise _refusal(lines, "That makes no stage longer: each has its own `steps` or `epochs`")
-    if (others or inputs or min(growth.values(), default=0) < 0) and not force:
-        raise _refusal(lines, FORCE)
-    old_sets, new_sets, plugins = _sets(before), _sets(after), plugin_sources(before)
-    alters_sets = any(
-        new_sets.get(name) != definition
-        or not inputs.keys().isdisjoint(_files_in(definition, plugins))
-        for name, definition in old_sets.items()
-    )
-    extended = [name for name, more in growth.items() if more > 0]
-    return ResumeChanges(lines, extended, alters_sets, present)
-
-
-def _is_free(key: Parts, before: Config, after: Config) -> bool:
-    traits = traits_at(before, key) | traits_at(after, key)
-    return Trait.OPERATIONAL in traits or Trait.PLACEMENT in traits
-
-
-def _sets(config: Config) -> dict[str, Any]:
+def _eval_sets(config: Config) -> dict[str, Any]:
+    """The definition of each evaluation set, by its name in the results."""
     names = result_set_names(config)
-    views = ((names[view.name], set_definitions(view.config)) for view in config.views)
+    views = ((names[view.name], set_definitions(view.settings)) for view in config.views)
     return {own[label]: definition for own, found in views for label, definition in found}
 
 
 def _files_in(value: object, plugins: list[str]) -> Iterator[str]:
-    """All that may be the path of a file which a set's definition depends on."""
+    """Every string in a set's definition that may be the path of a file, with plug-ins' helpers."""
     if isinstance(value, str):
         yield value
         if (source := value.rpartition(":")[0]) in plugins:
@@ -183,61 +253,3 @@ def _files_in(value: object, plugins: list[str]) -> Iterator[str]:
     elif isinstance(value, list | tuple):
         for each in value:
             yield from _files_in(each, plugins)
-
-
-def _changed_files(
-    config: Config, hashes: dict[str, str], present: dict[str, str], folder: RunFolder
-) -> Iterator[tuple[str, str]]:
-    access = ConfigAccess.of_run(folder.run())
-    for name, checksum in present.items():
-        if checksum != (was := hashes[name]):
-            detail = f"SHA-256 {was[:12]} -> {checksum[:12]}"
-            # The lines end up in the log and the reports.
-            if folder.snapshots.has(was) and not access.is_private(Path(name)):
-                copy = folder.snapshots.path(was)
-                detail = f"{_first_difference(copy, Path(name))}; the old file is {copy}"
-            yield name, detail
-    if model_hash(config.model.base) != folder.run()["model_hash"]:
-        yield config.model.base, "these are not the model's files that the run began with"
-
-
-def _changed_plugins(
-    config: Config, folder: RunFolder, moves: dict[str, str], changed: dict[str, str]
-) -> Iterator[tuple[str, str]]:
-    """What no changed file accounts for: a helper that is gone or new, or a module that is now
-    another, as after an upgrade."""
-    run, present = folder.run(), plugin_hashes(config)
-    for old, was in run.get("plugin_hashes", {}).items():
-        if present.get(source := moves.get(old, old), was) == was:
-            continue
-        early = [moves.get(file, file) for file in run["plugin_files"][old]]
-        late = list(map(str, plugin_files(source)))
-        if not changed.keys().isdisjoint(late):
-            continue
-        is_same_place = early[:1] == late[:1]
-        lost = [f"its helper {file} is gone" for file in early if file not in late]
-        new = [f"it has a new helper, {file}" for file in late if file not in early]
-        hashes = f"SHA-256 {was[:12]} -> {present[source][:12]}, with its helpers"
-        yield source, "; ".join([*lost, *new] * is_same_place) or hashes
-
-
-def _first_difference(old: Path, new: Path) -> str:
-    with old.open("rb") as early, new.open("rb") as late:
-        for number, pair in enumerate(zip_longest(early, late), start=1):
-            if pair[0] != pair[1]:
-                was, is_now = (line and line.decode(errors="replace").rstrip() for line in pair)
-                return f"line {number}: {_shown(was)} -> {_shown(is_now)}"
-    return "it is being written to"
-
-
-def _shown(value: Any) -> str:
-    text = "(none)" if value is None else redact(json.dumps(value, ensure_ascii=False))
-    return text if len(text) <= 120 else f"{text[:117]}..."
-
-
-def _refusal(lines: list[str], remedy: str) -> InputError:
-    more = [f"and {len(lines) - MAX_SHOWN} more"] * (len(lines) > MAX_SHOWN)
-    listed = "".join(f"\n  {line}" for line in (*lines[:MAX_SHOWN], *more))
-    return InputError(
-        f"the config or the data has changed since the run last ran:{listed}\n{remedy}"
-    )

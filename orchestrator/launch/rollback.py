@@ -1,7 +1,8 @@
-"""Puts a run folder back as it was when a resume is refused.
+"""Restores a run folder when a resume is refused.
 
 A resume writes its config before preflight has passed, since preflight may run in another process
-or on another machine. So it first notes what the folder held, in a file that lasts until then.
+or on another machine. So it first captures the folder's state, and keeps that in a file until
+preflight has passed.
 """
 
 import json
@@ -14,8 +15,8 @@ from pathlib import Path
 from typing import Self
 
 from orchestrator.errors import InputError
-from orchestrator.launch.failures import explaining_write_errors
 from orchestrator.store import files
+from orchestrator.store.files import explaining_write_errors
 from orchestrator.store.layout import LOCK_FILE, RUN_CONTENTS
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import printable
@@ -24,7 +25,7 @@ NOT_REWRITTEN = (LOCK_FILE, "metrics.jsonl", "evaluations.jsonl")
 REWRITTEN = (*(name for name in RUN_CONTENTS if name not in NOT_REWRITTEN), "snapshots/index.jsonl")
 ADDED_TO = ("snapshots", "inputs", "logs")
 RESTRICTED = (".", "rollouts")
-POLL_S, UNLOCK_DEADLINE_S = 0.05, 30.0
+POLL_S, RESTORE_DEADLINE_S = 0.05, 30.0
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,16 @@ class Rollback:
     contents: dict[str, tuple[str, int]]
     """The text and the mode of each file that a resume rewrites."""
     sizes: dict[str, int]
-    """Of all that is in the folders which a resume adds to."""
+    """The size of everything in the folders that a resume adds to."""
     modes: dict[str, int]
-    """Of the folders that a resume closes if its new data is private."""
+    """The mode of each folder that a resume restricts if its new data is private."""
     resumes: int
     is_inherited: bool = False
-    """Whether it was noted by another process, which is then the one that the user watches."""
+    """Whether another process captured it. The user is watching that process, not this one."""
 
     @classmethod
-    def note(cls, folder: RunFolder) -> Self:
-        """Before anything is changed. It writes nothing."""
+    def capture(cls, folder: RunFolder) -> Self:
+        """Reads the folder's state without writing anything. Call it before the first change."""
         found = {name: file for name in REWRITTEN if (file := folder.path / name).is_file()}
         contents = {
             name: (file.read_bytes().decode("latin-1"), stat.S_IMODE(file.stat().st_mode))
@@ -53,42 +54,43 @@ class Rollback:
 
     @classmethod
     def inherited(cls, folder: RunFolder) -> Self | None:
+        """Loads the state that another process has saved, if there is one."""
         try:
-            noted = json.loads(folder.before_resume.read_bytes())
+            saved = json.loads(folder.before_resume.read_bytes())
         except FileNotFoundError:
             return None
-        contents = {name: (text, mode) for name, (text, mode) in noted["contents"].items()}
-        sizes, modes, resumes = noted["sizes"], noted["modes"], noted["resumes"]
+        contents = {name: (text, mode) for name, (text, mode) in saved["contents"].items()}
+        sizes, modes, resumes = saved["sizes"], saved["modes"], saved["resumes"]
         return cls(folder, contents, sizes, modes, resumes, is_inherited=True)
 
     @property
-    def aside(self) -> Path:
-        """Where the resume puts the scores that its changes supersede."""
+    def superseded_folder(self) -> Path:
+        """Where the resume puts the evaluations that its changes make obsolete."""
         return self.folder.superseded / str(self.resumes + 1)
 
     @property
-    def is_open(self) -> bool:
-        """It is from `save` until preflight has passed."""
+    def is_pending(self) -> bool:
+        """True from `save` until preflight has passed or the folder is restored."""
         return self.folder.before_resume.exists()
 
     def save(self) -> None:
-        noted = {key: getattr(self, key) for key in ("contents", "sizes", "modes", "resumes")}
+        saved = {key: getattr(self, key) for key in ("contents", "sizes", "modes", "resumes")}
         with files.atomically(self.folder.before_resume) as draft:
             draft.touch(0o600)
-            draft.write_text(json.dumps(noted))
+            draft.write_text(json.dumps(saved))
 
     def refuse(self, cause: object) -> InputError:
-        """Takes the way back, and gives the error to raise."""
+        """Restores the folder, and returns the error to raise."""
         message = f"{cause}\nThe run is as it was before this resume"
         with explaining_write_errors(self.folder.path):
             if self.is_inherited:
                 files.write_text(self.folder.refusal, f"{printable(message)}\n")
-            self.take()
+            self.restore()
         return InputError(message)
 
-    def take(self) -> None:
-        """What frees room comes first. The scores come last, so that no kill can leave them under
-        the new config."""
+    def restore(self) -> None:
+        """Deletes first, to free space on a full disk. The old evaluations come back last, so that
+        a kill cannot leave them under the new config."""
         folder = self.folder
         for name, path in sorted(_added_to(folder).items(), reverse=True):
             if name not in self.sizes and not folder.refusal.is_relative_to(path):
@@ -98,7 +100,7 @@ class Rollback:
                 os.truncate(path, self.sizes[name])
         for name in REWRITTEN:
             if name in self.contents:
-                _put_back(folder.path / name, *self.contents[name])
+                _restore_file(folder.path / name, *self.contents[name])
             elif (folder.path / name).is_file():
                 files.remove(folder.path / name)
         for name, mode in _modes(folder).items():
@@ -106,16 +108,16 @@ class Rollback:
                 if folder.refusal.exists():  # it may quote the private data
                     folder.refusal.chmod(0o600)
                 (folder.path / name).chmod(self.modes[name])
-        if self.aside.exists():
-            folder.results.take_evaluations_back(self.aside)
+        if self.superseded_folder.exists():
+            folder.results.take_evaluations_back(self.superseded_folder)
         files.remove(folder.before_resume)
 
 
 def raise_if_refused(folder: RunFolder) -> None:
-    """For a command that has waited for another process, which may have refused its resume."""
+    """Raises the `InputError` with which another process has refused the resume, if it did."""
     with suppress(FileNotFoundError):
         message = folder.refusal.read_text(encoding="utf-8").strip()
-        deadline = time.monotonic() + UNLOCK_DEADLINE_S
+        deadline = time.monotonic() + RESTORE_DEADLINE_S
         while folder.before_resume.exists() and time.monotonic() < deadline:
             time.sleep(POLL_S)
         folder.refusal.unlink()
@@ -133,7 +135,7 @@ def _modes(folder: RunFolder) -> dict[str, int]:
     return {name: stat.S_IMODE((folder.path / name).stat().st_mode) for name in found}
 
 
-def _put_back(file: Path, text: str, mode: int) -> None:
+def _restore_file(file: Path, text: str, mode: int) -> None:
     content = text.encode("latin-1")
     if not file.is_file() or file.read_bytes() != content:
         with files.atomically(file) as draft:

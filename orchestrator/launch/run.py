@@ -1,6 +1,8 @@
 """Creates a run's folder, executes the run, and records how it ended."""
 
+import errno
 import logging
+import os
 import shlex
 import stat
 import traceback
@@ -14,17 +16,18 @@ from typing import Any
 
 from orchestrator.config.run import Config, to_toml
 from orchestrator.errors import InputError, RunError, describe_error, missing_extra
-from orchestrator.launch.failures import explain_failure, explaining_write_errors
 from orchestrator.launch.rollback import Rollback
-from orchestrator.launch.slurm.sbatch import require_slurm
 from orchestrator.planning.plan import Plan
 from orchestrator.plugins import frozen_plugins
+from orchestrator.plugins.importing import with_plain_names
 from orchestrator.progress import Progress
 from orchestrator.reporting.summary import summarize
 from orchestrator.reporting.text import finding_line
 from orchestrator.reporting.writer import write_reports
 from orchestrator.runtime.watchdog import supervised
+from orchestrator.slurm_client import require_slurm
 from orchestrator.store import files
+from orchestrator.store.files import DISK_FULL, explaining_write_errors
 from orchestrator.store.inputs import ConfigAccess, data_files, record_inputs
 from orchestrator.store.layout import RUN_CONTENTS
 from orchestrator.store.log import append_to_log, logging_to
@@ -35,24 +38,42 @@ from orchestrator.tracking.trackers import tracked
 
 log = logging.getLogger(__name__)
 
+MEMORY_ADVICE = {
+    "training": "lower training.micro_batch_tokens or turn on training.gradient_checkpointing "
+    "(a resume needs --force for that), or launch again with model.lora",
+    "validating": "lower training.micro_batch_tokens",
+    "loading weights": "choose a smaller model, model.lora or bfloat16",
+}
+
+NO_MEMORY = (
+    "can't allocate memory",
+    "out of memory",
+    "bad_alloc",
+    "MemoryError",
+    os.strerror(errno.ENOMEM),
+)
+
 
 @dataclass(frozen=True)
 class OpenRun:
+    """A run whose folder this process has locked."""
+
     config: Config
     plan: Plan
     folder: RunFolder
     is_new: bool = False
     is_done: bool = False
-    share: tuple[str, ...] = ()
-    """Of a batch job: the plan's jobs that it has the hardware for."""
-    is_last_share: bool = True
-    retreat: Rollback | None = None
-    """Of a resume, for when preflight refuses it."""
+    assigned_jobs: tuple[str, ...] = ()
+    """In a SLURM batch job, the jobs of the plan that it has the hardware for. Empty means all."""
+    is_last_batch_job: bool = True
+    rollback: Rollback | None = None
+    """For a resume, what undoes it if preflight refuses it."""
     is_forced: bool = False
     """Whether a resume has changed it with `--force`."""
 
 
 def require_tools(config: Config) -> None:
+    """Raises `InputError` if SLURM's commands or the training libraries are missing."""
     if config.compute.executor == "slurm":
         require_slurm()
     for module in ("torch", "transformers", "peft"):
@@ -69,14 +90,14 @@ def new_run(
     config_files: Sequence[Path] = (),
     **fields: Any,
 ) -> Iterator[OpenRun]:
-    """Holds the lock of a folder from which the run can be carried out, here or by a resume.
-    `config_files` are those that the config extends or includes."""
+    """Creates and locks a run folder, from which this process or a resume can execute the run.
+    `config_files` are the files that the config extends or includes."""
     require_tools(config)
     folder = RunFolder.claim(config.name, run_dir)
     try:
         try:
             with explaining_write_errors(folder.path):
-                _set_up(folder, config, [config_path, *config_files], plan, fields)
+                _fill_new_folder(folder, config, [config_path, *config_files], plan, fields)
         except BaseException:
             folder.discard()
             raise
@@ -85,7 +106,7 @@ def new_run(
         folder.lock.release()
 
 
-def _set_up(
+def _fill_new_folder(
     folder: RunFolder, config: Config, sources: list[Path], plan: Plan, fields: dict[str, Any]
 ) -> None:
     config_path, sources = sources[0].absolute(), list(filter(Path.is_file, sources))
@@ -114,69 +135,60 @@ def _set_up(
 
 
 def execute_run(run: OpenRun, progress: Progress) -> dict[str, Any]:
-    """The summary of a run that finished, or did its share."""
+    """Runs the jobs in this process and returns the summary. The folder records any failure."""
     folder = run.folder
     if run.is_done:
         log.info("the run has already finished; to extend it, raise its steps or epochs with --set")
         return summarize(folder)
     try:
         with logging_to(folder.log):
-            log.info("run folder: %s", folder.path)
-            for notice in run.plan.notices:
-                log.warning("%s", notice)
-            last_words = partial(record_failure, folder)
-            with (
-                supervised(run.config.compute, progress, last_words, [folder.published]),
-                frozen_plugins(),
-                ExitStack() as trackers,
-            ):
-                from orchestrator.launch.local import (
-                    run_jobs_locally,  # imports torch, which is slow
-                )
-
-                run_jobs_locally(
-                    run.config,
-                    run.plan,
-                    folder,
-                    progress,
-                    run.share,
-                    partial(_begin, run, trackers),
-                )
-                if not run.is_last_share:
-                    return summarize(folder)
-                progress.begin_stage("the report")
-                summary = _conclude(folder, None)
-                for finding in summary["findings"]:
-                    log.warning("%s", finding_line(finding))
-                return summary
+            return _execute(run, progress)
     except KeyboardInterrupt as stop:
         record_failure(folder, stop)
-        log.info("to go on: %s", resume_command(folder))
+        log.info("to continue: %s", resume_command(folder))
         raise
     except BaseException as error:  # a user's code may raise SystemExit
-        has_results = folder.results.evaluations() or folder.results.metrics()
-        if isinstance(error, InputError) and run.is_new and not has_results:
-            folder.discard()  # nothing was spent, and the corrected command needs the name
+        is_input_error = isinstance(error, InputError)
+        if is_input_error and discard_if_unused(run):
             raise
-        if run.retreat and run.retreat.is_open:
-            is_ours = isinstance(error, InputError | RunError)
-            trace = "" if is_ours else traceback.format_exc()
-            raise run.retreat.refuse(
-                trace + explain_failure(error, progress, folder.path)
-            ) from None
-        said = f"error: {error}\n" if isinstance(error, InputError) else traceback.format_exc()
-        append_to_log(folder.log, said)
-        is_refused = isinstance(error, InputError) and progress.stage == "preflight"
         reason = explain_failure(error, progress, folder.path)
+        if run.rollback and run.rollback.is_pending:
+            trace = "" if isinstance(error, InputError | RunError) else traceback.format_exc()
+            raise run.rollback.refuse(trace + reason) from None
+        append_to_log(folder.log, f"error: {error}\n" if is_input_error else traceback.format_exc())
         record_failure(folder, RunError(reason))
-        if is_refused:
+        if is_input_error and progress.stage == "preflight":
             raise
-        advice = f"see {folder.log}. Once that is mended: {resume_command(folder)}"
-        raise RunError(f"{reason}\nThe run failed; {advice}") from error
+        raise run_failed(reason, folder, folder.log) from error
 
 
-def _begin(run: OpenRun, trackers: ExitStack) -> None:
-    """Once preflight has passed. Until then nothing is done that a refusal could not undo."""
+def _execute(run: OpenRun, progress: Progress) -> dict[str, Any]:
+    folder = run.folder
+    log.info("run folder: %s", folder.path)
+    for notice in run.plan.notices:
+        log.warning("%s", notice)
+    on_abort = partial(record_failure, folder)
+    with (
+        supervised(run.config.compute, progress, on_abort, scratch=[folder.published]),
+        frozen_plugins(),
+        ExitStack() as trackers,
+    ):
+        # This imports torch, which is slow.
+        from orchestrator.launch.local import run_jobs_locally
+
+        after_preflight = partial(_after_preflight, run, trackers)
+        run_jobs_locally(run.config, run.plan, folder, progress, run.assigned_jobs, after_preflight)
+        if not run.is_last_batch_job:
+            return summarize(folder)
+        progress.begin_stage("the report")
+        summary = _record_end(folder, None)
+        for finding in summary["findings"]:
+            log.warning("%s", finding_line(finding))
+        return summary
+
+
+def _after_preflight(run: OpenRun, trackers: ExitStack) -> None:
+    """Makes the first changes to the folder that a rollback could not undo."""
     files.remove(run.folder.before_resume)
     run.folder.results.drop_torn_lines()
     trackers.enter_context(tracked(run.config.tracking, run.folder))
@@ -184,13 +196,13 @@ def _begin(run: OpenRun, trackers: ExitStack) -> None:
 
 def record_failure(folder: RunFolder, cause: BaseException) -> None:
     try:
-        _conclude(folder, cause)
+        _record_end(folder, cause)
     except (OSError, InputError) as error:  # it must not hide the cause
         log.warning("the summary could not be written: %s", describe_error(error))
 
 
-def _conclude(folder: RunFolder, cause: BaseException | None) -> dict[str, Any]:
-    folder.remove_reports()  # or after a kill, those of `rlrun report` would pass for the last
+def _record_end(folder: RunFolder, cause: BaseException | None) -> dict[str, Any]:
+    folder.remove_reports()  # stale ones must not survive a kill before the new are written
     if cause is None:
         folder.finish("succeeded")
     else:
@@ -200,5 +212,42 @@ def _conclude(folder: RunFolder, cause: BaseException | None) -> dict[str, Any]:
     return write_reports(folder)
 
 
+def discard_if_unused(run: OpenRun) -> bool:
+    """Removes the folder of a new run that was refused before it had any results, so that the
+    corrected command can use the same name. Returns whether it did."""
+    results = run.folder.results
+    if is_unused := run.is_new and not (results.evaluations() or results.metrics()):
+        run.folder.discard()
+    return is_unused
+
+
+def run_failed(reason: str, folder: RunFolder, logs: Path) -> RunError:
+    advice = f"see {logs}. Once that is fixed: {resume_command(folder)}"
+    return RunError(f"{reason}\nThe run failed; {advice}")
+
+
 def resume_command(folder: RunFolder) -> str:
     return f"rlrun resume {shlex.quote(str(folder.path))}"
+
+
+def explain_failure(error: BaseException, progress: Progress, folder: Path) -> str:
+    """Describes an error. A full disk or a lack of memory gets the job's name and advice."""
+    where = f"in {progress.stage}" + f" while {progress.activity}" * bool(progress.activity)
+    causes = list(_causes(error))
+    if cause := next((words for words in DISK_FULL for e in causes if words in str(e)), None):
+        return (
+            f"the disk is full {where} ({cause}); what was saved before is intact. Free some space "
+            f"or move {folder} to a larger disk"
+        )
+    if any(isinstance(e, MemoryError) or any(w in str(e) for w in NO_MEMORY) for e in causes):
+        advice = MEMORY_ADVICE.get(progress.activity, "lower rollout.concurrency")
+        return f"out of memory {where}; {advice}"
+    return describe_error(error)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and its causes, without rlrun's own errors, which may quote a grader's."""
+    while error:
+        if not with_plain_names(type(error).__module__).startswith("orchestrator."):
+            yield error
+        error = error.__cause__

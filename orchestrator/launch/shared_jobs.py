@@ -1,4 +1,8 @@
-"""Lets the trials of a sweep do identical jobs once: the first does it, and the others copy."""
+"""Lets the trials of a sweep run an identical job only once.
+
+The first trial to reach the job runs it, and leaves an entry in the sweep's `shared/` folder. The
+others copy the results from that trial.
+"""
 
 import asyncio
 import json
@@ -24,32 +28,33 @@ POLL_S = 0.1
 
 @asynccontextmanager
 async def shared_job(job: Job, plan: Plan, folder: RunFolder) -> AsyncIterator[bool]:
-    """Gives whether the job's results have been copied. If not, they are offered afterwards."""
-    if (offer := _offer_file(job, folder)) is None:
+    """Yields True if the job's results were copied from another trial. Otherwise the caller runs
+    the job, and its results are then made available to the others."""
+    if (entry := _entry_file(job, folder)) is None:
         yield False
         return
-    lock = FileLock(offer.with_suffix(".lock"))
+    lock = FileLock(entry.with_suffix(".lock"))
     try:
         if not lock.try_acquire():
             log.info("%s: waiting for another trial, which is doing the same", job.name)
             while not lock.try_acquire():
-                beat()  # that trial has a deadline of its own
+                beat()  # that trial has its own stall timeout
                 await asyncio.sleep(POLL_S)
-        if is_copied := _copy(offer, job, plan, folder):
+        if is_copied := _copy(entry, job, plan, folder):
             lock.release()
         yield is_copied
         if not is_copied:
             output = output_folder(job, plan, folder) if job.trains else folder.path
             place = str(output.relative_to(folder.path))
-            offered = {"trial": folder.path.name, "job": job.name, "output": place}
+            recorded = {"trial": folder.path.name, "job": job.name, "output": place}
             # The lock may not reach a trial on another node.
-            files.write_text(offer, files.json_text(offered), is_shared=True)
+            files.write_text(entry, files.json_text(recorded), is_shared=True)
     finally:
         lock.release()
 
 
-def _offer_file(job: Job, folder: RunFolder) -> Path | None:
-    """A trial that has been changed, or moved out of its sweep, is on its own."""
+def _entry_file(job: Job, folder: RunFolder) -> Path | None:
+    """None for a run that shares nothing: it is no trial, was changed, or has left its sweep."""
     run = folder.run()
     if "sweep" not in run or any(resume["changes"] for resume in run["resumes"]):
         return None
@@ -57,33 +62,33 @@ def _offer_file(job: Job, folder: RunFolder) -> Path | None:
     return shared / f"{key}.json" if key and shared.is_dir() else None
 
 
-def _copy(offer: Path, job: Job, plan: Plan, folder: RunFolder) -> bool:
+def _copy(entry: Path, job: Job, plan: Plan, folder: RunFolder) -> bool:
     try:
-        offered = json.loads(offer.read_bytes())
-        donor = RunFolder.open(folder.path.parent / offered["trial"])
-        checksums = donor.finished_jobs()[offered["job"]]["files"]
+        recorded = json.loads(entry.read_bytes())
+        source = RunFolder.open(folder.path.parent / recorded["trial"])
+        checksums = source.finished_jobs()[recorded["job"]]["files"]
     except (FileNotFoundError, ValueError, KeyError, InputError):
         return False
-    output, run = donor.path / offered["output"], donor.run()
+    output, run = source.path / recorded["output"], source.run()
     is_unchanged = not any(resume["changes"] for resume in run["resumes"])
-    is_same = is_unchanged and run["sweep"]["jobs"][offered["job"]] == offer.stem
-    if donor.path == folder.path or not is_same or files.find_damage(output, checksums):
+    is_same = is_unchanged and run["sweep"]["jobs"][recorded["job"]] == entry.stem
+    if source.path == folder.path or not is_same or files.find_damage(output, checksums):
         return False
-    log.info("%s: copied from trial %s, which did the same", job.name, donor.path.name)
+    log.info("%s: copied from trial %s, which did the same", job.name, source.path.name)
     first = sum(line["stage"] in plan.before(job) for line in folder.results.metrics())
     steps = range(first, first + 1)
     if job.trains:
-        own_steps = folder.results.copy_stage(donor.results, job.name, plan.before(job))
+        own_steps = folder.results.copy_stage(source.results, job.name, plan.before(job))
         steps = range(first + 1, first + own_steps)
-        _link(donor.checkpoints(job.name).folder, folder.checkpoints(job.name).folder)
-        _link(output, output_folder(job, plan, folder))
-    folder.results.copy_evaluations(donor.results, job.sets.values(), steps)
-    record_job_finished(job, plan, folder, job_seconds=0.0, copied_from=donor.path.name)
+        _link_tree(source.checkpoints(job.name).folder, folder.checkpoints(job.name).folder)
+        _link_tree(output, output_folder(job, plan, folder))
+    folder.results.copy_evaluations(source.results, job.sets.values(), steps)
+    record_job_finished(job, plan, folder, job_seconds=0.0, copied_from=source.path.name)
     return True
 
 
-def _link(source: Path, target: Path) -> None:
-    """Weights are never written in place, so two trials can hold the same file."""
+def _link_tree(source: Path, target: Path) -> None:
+    """Copies a folder, but hard-links the weights, which are never modified in place."""
 
     def link_or_copy(file: str, copy: str) -> None:
         beat()

@@ -1,4 +1,4 @@
-"""Loads users' code by import path."""
+"""Loads the user's code by import path."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ _is_frozen = False
 
 
 def load_function(import_path: str) -> Callable[..., Any]:
-    """The function that `/path/file.py:name` or `package.module:name` names."""
+    """Loads the function or class that `/path/file.py:name` or `package.module:name` names."""
     source, _, name = import_path.rpartition(":")
     if not _is_frozen:
         forget_if_edited()
@@ -22,7 +22,7 @@ def load_function(import_path: str) -> Callable[..., Any]:
         module = import_file(Path(source)) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise InputError(
-            f"can't load {source}: {with_plain_names(describe_error(error))}"
+            f"cannot load {source}: {with_plain_names(describe_error(error))}"
         ) from error
     function: object = getattr(module, name, None)
     if not callable(function):
@@ -33,7 +33,7 @@ def load_function(import_path: str) -> Callable[..., Any]:
 
 @contextmanager
 def frozen_plugins() -> Iterator[None]:
-    """A run starts from the files as they are now, and an edit does not reach its later stages."""
+    """Uses the files as they are now for the whole block, so an edit cannot affect later stages."""
     global _is_frozen
     forget_if_edited()
     _is_frozen = True

@@ -1,8 +1,8 @@
-"""Where Python would find a module, worked out without importing anything.
+"""Imports the user's files, so that each finds the helper modules in its own folder.
 
 `sys.modules` has room for only one `utils`. So each folder becomes a package below this one, and
-`import utils` in one of its modules becomes an import from that package. They are ordinary
-modules in every other way, and another process can import them by their full names.
+`import utils` in one of its modules becomes an import from that package. They are ordinary modules
+in every other way, and another process can import them by their full names.
 """
 
 import builtins
@@ -33,10 +33,61 @@ import orchestrator
 from orchestrator.errors import InputError
 from orchestrator.seeding import derive_seed
 
+PACKAGE = __name__.rpartition(".")[0]
+FULL_NAME = re.compile(rf"({re.escape(PACKAGE)}\.\w*_[0-9a-f]{{12}})(?:\.|$)")
+MARKER = "<plug-ins>"
+"""`FOLDER/MARKER` on `sys.path` finds nothing. It tells the workers of `multiprocessing`, which
+are handed `sys.path`, which folder a package stands for."""
+
+_builtin_import: Callable[..., ModuleType] = importlib.__import__
+"""The original `__import__`, once that has been replaced."""
+_folders: dict[str, "_Folder"] = {}
+_sources: dict[Path, bytes] = {}
+"""The content of each file when it was imported."""
+
+
+def import_file(file: Path) -> ModuleType:
+    if not file.is_file():
+        raise InputError("no such file")
+    folder = _Folder.at(file.absolute().parent)
+    # A file that no `import` could name, such as `reward.v2.py`, is named with slashes for dots.
+    is_importable = "." not in file.stem and module_file(file.with_suffix("")) == file
+    name = file.stem if is_importable else file.name.replace(".", "/")
+    with folder.recording_additions():
+        return importlib.import_module(f"{folder.package}.{name}")
+
+
+def forget_if_edited() -> None:
+    """If any file has changed since it was imported, all of them are imported afresh next time."""
+    importlib.invalidate_caches()
+    with suppress(OSError):
+        if all(file.read_bytes() == source for file, source in _sources.items()):
+            for folder in _folders.values():
+                folder.helper_folders = {}  # a helper may have been added
+            return
+    for name, module in list(sys.modules.items()):
+        if FULL_NAME.match(name) or type(module) is _Alias:
+            del sys.modules[name]
+    kept, entries = path_without_additions(), zip(sys.path, python_path(), strict=True)
+    sys.path[:] = [entry for entry, path in entries if path in kept]
+    _folders.clear()
+    _sources.clear()
+
+
+def path_without_additions() -> list[Path]:
+    """`sys.path` as it is before any plug-in has run."""
+    added = _additions()
+    return [path for path in python_path() if path not in added and path.name != MARKER]
+
+
+def with_plain_names(text: str) -> str:
+    """Removes the generated package names from a message."""
+    return FULL_NAME.sub("", text)
+
 
 def folder_of_module(name: str, folders: Sequence[Path]) -> Path | None:
-    """The one of `folders` that the top-level module `name` comes from. As in Python, a
-    subfolder without `__init__.py` counts only if none of them has a module of that name."""
+    """Finds which of `folders` provides the top-level module `name`, without importing it. As in
+    Python, a subfolder without `__init__.py` counts only if no folder has a module of that name."""
     if not name or _is_part_of_the_interpreter(name):
         return None
     with_module = (folder for folder in folders if module_file(folder / name))
@@ -65,7 +116,7 @@ def is_installation(folder: Path) -> bool:
 
 @cache
 def _is_part_of_the_interpreter(name: str) -> bool:
-    """No file takes the place of these. Modules written in C, such as `math`, are built into some
+    """No file can shadow these modules. Those written in C, such as `math`, are built into some
     Pythons and not into others, so they all count."""
     compiled = Path(sysconfig.get_config_var("DESTSHARED") or "lib-dynload").name
     folders = (folder for folder in python_path() if folder.name == compiled)
@@ -76,71 +127,22 @@ def _is_part_of_the_interpreter(name: str) -> bool:
     )
 
 
-PACKAGE = __name__.rpartition(".")[0]
-FULL_NAME = re.compile(rf"({re.escape(PACKAGE)}\.\w*_[0-9a-f]{{12}})(?:\.|$)")
-MARKER = "<plug-ins>"
-"""`FOLDER/MARKER` on `sys.path` finds nothing. It tells the workers of `multiprocessing`, which
-are handed `sys.path`, which folder a package stands for."""
-
-_pythons_import: Callable[..., ModuleType] = importlib.__import__
-"""What `__import__` was, once it has been replaced."""
-_folders: dict[str, "_Folder"] = {}
-_sources: dict[Path, bytes] = {}
-"""What each file held when it was run."""
-
-
-def import_file(file: Path) -> ModuleType:
-    if not file.is_file():
-        raise InputError("no such file")
-    folder = _Folder.at(file.absolute().parent)
-    # A file that no `import` could name, such as `reward.v2.py`, is named with slashes for dots.
-    is_importable = "." not in file.stem and module_file(file.with_suffix("")) == file
-    name = file.stem if is_importable else file.name.replace(".", "/")
-    with folder.noting_additions():
-        return importlib.import_module(f"{folder.package}.{name}")
-
-
-def forget_if_edited() -> None:
-    """If any file has changed since it was run, all are run anew when they are next imported."""
-    importlib.invalidate_caches()
-    with suppress(OSError):
-        if all(file.read_bytes() == source for file, source in _sources.items()):
-            for folder in _folders.values():
-                folder.homes = {}  # a helper may have been added
-            return
-    for name, module in list(sys.modules.items()):
-        if FULL_NAME.match(name) or type(module) is _Alias:
-            del sys.modules[name]
-    kept, entries = path_without_additions(), zip(sys.path, python_path(), strict=True)
-    sys.path[:] = [entry for entry, path in entries if path in kept]
-    _folders.clear()
-    _sources.clear()
-
-
-def path_without_additions() -> list[Path]:
-    """`sys.path` as it is before any plug-in has run."""
-    added = _additions()
-    return [path for path in python_path() if path not in added and path.name != MARKER]
-
-
-def with_plain_names(text: str) -> str:
-    return FULL_NAME.sub("", text)
-
-
 class _Folder:
+    """A folder of the user's files, and the package that stands for it."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.package = path, _package_name(path)
         self.additions: list[Path] = []
-        """What its modules have put on `sys.path`."""
-        self.homes: dict[str, _Folder | None] = {}
+        """The folders that its modules have added to `sys.path`."""
+        self.helper_folders: dict[str, _Folder | None] = {}
         """For each name that has been imported here, the folder that has it as a helper."""
         self._known_path = list(sys.path)
 
     @classmethod
     def at(cls, path: Path) -> "_Folder":
-        global _pythons_import
-        if _pythons_import is importlib.__import__:
-            _pythons_import, builtins.__import__ = builtins.__import__, _import
+        global _builtin_import
+        if _builtin_import is importlib.__import__:
+            _builtin_import, builtins.__import__ = builtins.__import__, _import
         path = path.resolve()
         if (marker := str(path / MARKER)) not in sys.path:
             sys.path.append(marker)
@@ -148,14 +150,14 @@ class _Folder:
         return _folders.get(name) or _folders.setdefault(name, cls(path))
 
     @contextmanager
-    def noting_additions(self) -> Iterator[None]:
+    def recording_additions(self) -> Iterator[None]:
         self._known_path = list(sys.path)
         try:
             yield
         finally:
-            self._note_additions()
+            self._record_additions()
 
-    def _note_additions(self) -> None:
+    def _record_additions(self) -> None:
         if sys.path == self._known_path:
             return
         taken = _additions()
@@ -164,16 +166,16 @@ class _Folder:
             if is_new and path.name != MARKER and not is_installation(path):
                 self.additions.append(path)
         self._known_path = list(sys.path)
-        self.homes = {}
+        self.helper_folders = {}
 
     def full_name(self, name: str, importer: str = "") -> str | None:
-        """Of what `import name` means here, unless that is left to Python."""
-        self._note_additions()
+        """The module that `import name` means in this folder, or None to leave that to Python."""
+        self._record_additions()
         top = name.partition(".")[0]
-        homes = self.homes  # another thread may start a new one
-        if top not in homes:
-            homes[top] = self._home_of(top)
-        if not (home := homes[top]):
+        helper_folders = self.helper_folders  # another thread may start a new one
+        if top not in helper_folders:
+            helper_folders[top] = self._find_helper_folder(top)
+        if not (home := helper_folders[top]):
             return None
         # A reward in `json.py` or `regex.py` that imports its own name means the library.
         is_itself = importer == f"{home.package}.{top}" and not (home.path / top).is_dir()
@@ -181,7 +183,7 @@ class _Folder:
             return None
         return f"{home.package}.{name}"
 
-    def _home_of(self, name: str) -> "_Folder | None":
+    def _find_helper_folder(self, name: str) -> "_Folder | None":
         added = _additions()
         of_others = added - {*self.additions}
         search = sorted(python_path(), key=of_others.__contains__)
@@ -198,11 +200,11 @@ class _Folder:
         top = name.partition(".")[0]
         if not (full_name := self.full_name(name, importer)):
             _drop_aliases(top)
-            module = _pythons_import(name, fromlist=fromlist)
+            module = _builtin_import(name, fromlist=fromlist)
             return _importlib_with(self.import_module) if module is importlib else module
         if fromlist == []:  # C code, such as `pickle.load`, which next looks in `sys.modules`
-            _pythons_import(name)
-        module = _pythons_import(full_name, fromlist=fromlist)
+            _builtin_import(name)
+        module = _builtin_import(full_name, fromlist=fromlist)
         return module if fromlist else sys.modules[full_name.removesuffix(name) + top]
 
     def import_module(self, name: str, package: str | None = None) -> ModuleType:
@@ -219,12 +221,12 @@ def _import(
     fromlist: Sequence[str] | None = (),
     level: int = 0,
 ) -> ModuleType:
-    """Takes the place of `__import__` from the first plug-in file on. Builtins of their own would
-    keep it to the plug-ins, but those would then miss a `mock.patch("builtins.input")`."""
+    """Replaces `__import__` from the first plug-in file on. Giving the plug-ins builtins of their
+    own would be less invasive, but they would then miss a `mock.patch("builtins.input")`."""
     importer = str((globals or sys._getframe(1).f_globals).get("__name__"))
     if not level and (folder := _plugin_folder_of(importer)):
         return folder.import_statement(name, importer, fromlist)
-    return _pythons_import(name, globals, locals, fromlist, level)
+    return _builtin_import(name, globals, locals, fromlist, level)
 
 
 def _importlib_with(import_module: Callable[..., ModuleType]) -> ModuleType:
@@ -235,7 +237,8 @@ def _importlib_with(import_module: Callable[..., ModuleType]) -> ModuleType:
 
 class _SourceLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
-        """Never from `__pycache__`, which can miss an edit, and which is not ours to write in."""
+        """Bypasses `__pycache__`, which can miss an edit, and which would litter the user's
+        folder."""
         source = _sources[Path(self.path)] = self.get_data(self.path)
         return compile(source, self.path, "exec", dont_inherit=True)
 
@@ -279,18 +282,19 @@ class _AliasFinder:
 
 
 class _Alias(ModuleType):
-    """Stands under a helper's plain name, for the helper of whichever plug-in is calling."""
+    """Sits in `sys.modules` under a helper's plain name, and forwards to the helper of whichever
+    plug-in is calling."""
 
     def __getattribute__(self, attribute: str) -> Any:
         # Whatever only looks through `sys.modules` must not set off an import.
-        return getattr(_meant_by(self, may_import=not attribute.startswith("__")), attribute)
+        return getattr(_target_of(self, may_import=not attribute.startswith("__")), attribute)
 
     def __setattr__(self, attribute: str, value: object) -> None:
         if type(value) is not _Alias:  # Python sets each submodule on its package
-            setattr(_meant_by(self), attribute, value)
+            setattr(_target_of(self), attribute, value)
 
     def __delattr__(self, attribute: str) -> None:
-        delattr(_meant_by(self), attribute)
+        delattr(_target_of(self), attribute)
 
 
 class _AliasLoader(Loader):
@@ -303,7 +307,7 @@ class _AliasLoader(Loader):
         object.__setattr__(alias, "first", first)
 
 
-def _meant_by(alias: _Alias, may_import: bool = True) -> ModuleType:
+def _target_of(alias: _Alias, may_import: bool = True) -> ModuleType:
     own, folder = object.__getattribute__(alias, "__dict__"), _calling_folder()
     full_name = folder and folder.full_name(own["__name__"])
     if full_name and (may_import or full_name in sys.modules):

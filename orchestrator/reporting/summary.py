@@ -59,8 +59,8 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     if status == "succeeded":
         gates = check_gates(folder.settings(), evaluations, stage_histories(folder))
     owner = folder.lock.owner() if status == "running" else None
-    standing = folder.standing() if run["status"] in UNFINISHED else None
-    is_unexplained = standing and not standing.is_live and run["status"] == "running"
+    job_state = folder.job_state() if run["status"] in UNFINISHED else None
+    is_unexplained = job_state and not job_state.is_live and run["status"] == "running"
     saved = [folder.checkpoints(job["name"]) for job in jobs]
     checkpoints = [each.path(step) for each in saved for step in each.steps()]
     has_refusal = os.access(folder.refusal, os.R_OK)
@@ -79,10 +79,10 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "gate": min(gates, key=lambda gate: gate["passed"], default=None),
         "gates": gates,
         "checkpoint": str(checkpoints[-1]) if checkpoints else None,
-        "error": standing.words if standing and is_unexplained else run.get("error"),
+        "error": job_state.description if job_state and is_unexplained else run.get("error"),
         "refusal": folder.refusal.read_text("utf-8").strip() if has_refusal else None,
-        "slurm_job": standing and standing.job,
-        "slurm": standing.words if standing and not is_unexplained else None,
+        "slurm_job": job_state and job_state.job,
+        "slurm": job_state.description if job_state and not is_unexplained else None,
         "started_at": run["started_at"],
         "finished_at": run.get("finished_at"),
         "pid": owner and owner.pid,

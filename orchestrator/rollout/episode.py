@@ -160,7 +160,7 @@ class Episode:
         except RunError:
             raise
         except Exception as error:
-            if self.timeout.has_run_out:
+            if self.timeout.has_expired:
                 cause = f"over rollout.timeout_s ({self.limits.timeout_s:g})"
                 raise SessionError(operation, cause, "timeout") from None
             raise self._session_error(operation, error) from error

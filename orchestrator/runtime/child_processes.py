@@ -1,4 +1,4 @@
-"""Captures the output of long-lived child processes, and limits how often they are restarted."""
+"""Helps to start long-lived child processes, reports how they ended, and limits their restarts."""
 
 import logging
 import os
@@ -6,7 +6,8 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from orchestrator.config.compute import ComputeConfig
 from orchestrator.errors import RunError
@@ -18,21 +19,16 @@ LAST_LINES, LAST_BYTES = 10, 4096
 _limit = ComputeConfig().max_restarts
 
 
-@contextmanager
-def restarts_limited(limit: int) -> Iterator[None]:
-    global _limit
-    before, _limit = _limit, limit
-    try:
-        yield
-    finally:
-        _limit = before
+def python_module(module: str, *arguments: str) -> list[str]:
+    """The command that runs a module. With `-P`, no file in the working folder can shadow it."""
+    return [sys.executable, "-P", "-m", module, *arguments]
 
 
 class ChildLog:
     """A file for a child's output. Unlike a pipe, it needs no reader and never fills."""
 
     def __init__(self) -> None:
-        if sys.platform == "linux":  # which needs no writable folder
+        if sys.platform == "linux":  # a file in memory needs no writable folder
             self._file = os.fdopen(os.memfd_create("log"), "r+b", buffering=0)
         else:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -41,34 +37,27 @@ class ChildLog:
         return self._file.fileno()
 
     def last_lines(self) -> str:
-        return last_lines(self.fileno())
+        return _last_lines(self.fileno())
 
     def close(self) -> None:
         self._file.close()
 
 
-class RestartCounter:
-    """One for each child, kept across its replacements."""
+def read_last_lines(log_file: Path) -> str:
+    """The end of a child's log, or an empty string if it cannot be read."""
+    with suppress(OSError), log_file.open("rb") as file:
+        return _last_lines(file.fileno())
+    return ""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._count = 0
-        self._failure = ""
 
-    def record(self, what_happened: str, last_lines: str) -> None:
-        """For a child that died or stalled. Raises `RunError` if it may not be replaced."""
-        self._count += 1
-        event = f"{self._name} {what_happened}"
-        said = quote_last_lines(last_lines)
-        if self._count > _limit:
-            self._failure = f"{event}, and compute.max_restarts ({_limit}) is used up. {said}"
-        self.check()
-        log.warning("%s; restart %d of %d. %s", event, self._count, _limit, said)
+def _last_lines(descriptor: int) -> str:
+    start = max(0, os.fstat(descriptor).st_size - LAST_BYTES)
+    text = os.pread(descriptor, LAST_BYTES, start).decode(errors="replace")
+    return "\n".join(text.strip().splitlines()[-LAST_LINES:])
 
-    def check(self) -> None:
-        """Before a start, since other callers may come after the one that was told."""
-        if self._failure:
-            raise RunError(self._failure)
+
+def quote_last_lines(lines: str) -> str:
+    return f"Its last lines:\n{lines}" if lines else "It had printed nothing."
 
 
 def describe_exit(exit_code: int | None) -> str:
@@ -79,11 +68,37 @@ def describe_exit(exit_code: int | None) -> str:
     return f"exited with code {exit_code}"
 
 
-def last_lines(descriptor: int) -> str:
-    start = max(0, os.fstat(descriptor).st_size - LAST_BYTES)
-    text = os.pread(descriptor, LAST_BYTES, start).decode(errors="replace")
-    return "\n".join(text.strip().splitlines()[-LAST_LINES:])
+@contextmanager
+def restarts_limited(limit: int) -> Iterator[None]:
+    """Sets the limit of every `RestartCounter` inside this block."""
+    global _limit
+    before, _limit = _limit, limit
+    try:
+        yield
+    finally:
+        _limit = before
 
 
-def quote_last_lines(lines: str) -> str:
-    return f"Its last lines:\n{lines}" if lines else "It had printed nothing."
+class RestartCounter:
+    """Counts the restarts of one child process, over all of its replacements."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._count = 0
+        self._failure = ""
+
+    def record(self, what_happened: str, last_lines: str) -> None:
+        """Records that the child has died or stalled. Raises `RunError` if it has no restarts
+        left."""
+        self._count += 1
+        event = f"{self._name} {what_happened}"
+        output = quote_last_lines(last_lines)
+        if self._count > _limit:
+            self._failure = f"{event}, and compute.max_restarts ({_limit}) is used up. {output}"
+        self.check()
+        log.warning("%s; restart %d of %d. %s", event, self._count, _limit, output)
+
+    def check(self) -> None:
+        """Raises the same `RunError` again, for other callers who are about to start the child."""
+        if self._failure:
+            raise RunError(self._failure)

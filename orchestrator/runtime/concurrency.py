@@ -11,13 +11,20 @@ from typing import Any, TypeVar
 from orchestrator.errors import describe_error
 from orchestrator.heartbeat import expected_wait
 
+log = logging.getLogger(__name__)
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_running: ContextVar["PausableTimeout | None"] = ContextVar("running", default=None)
+
+CLEANUP_DEADLINE_S = 30.0
 
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """If one task raises, the others are cancelled and closed before it is raised on."""
+    """Like `asyncio.TaskGroup`, but it raises the first task's error and not an
+    `ExceptionGroup`."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group
@@ -29,34 +36,33 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 async def map_concurrently(
     work: Callable[[Item], Awaitable[Result]], items: Iterable[Item], width: int
 ) -> list[Result]:
-    """In the order of the items, of which at most `width` are under way at once."""
+    """Runs `work` on at most `width` items at a time, and returns the results in the items'
+    order."""
     results: dict[int, Result] = {}
     pending = enumerate(items)
 
-    async def take_turns() -> None:
+    async def worker() -> None:
         for index, item in pending:
             results[index] = await work(item)
 
     async with task_group() as group:
         for _ in range(width):
-            group.create_task(take_turns())
+            group.create_task(worker())
     return [results[index] for index in range(len(results))]
 
 
-_running: ContextVar["PausableTimeout | None"] = ContextVar("running", default=None)
-
-
 class PausableTimeout:
-    """Seconds that several awaits draw on."""
+    """A time budget that several `running` blocks share, and whose clock can be paused."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds_left = seconds
         self._timeout: asyncio.Timeout | None = None
         self._pauses = 0
-        self.has_run_out = False
+        self.has_expired = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Raises `TimeoutError` when the budget is used up."""
         async with asyncio.timeout(None) as timeout:
             self._timeout, token = timeout, _running.set(self)
             self._resume()
@@ -66,11 +72,11 @@ class PausableTimeout:
             finally:
                 _running.reset(token)
                 self._stop()
-                self._timeout, self.has_run_out = None, timeout.expired()
+                self._timeout, self.has_expired = None, timeout.expired()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """From any task."""
+        """Stops the clock. Any task may call this."""
         self._stop()
         self._pauses += 1
         try:
@@ -91,13 +97,17 @@ class PausableTimeout:
 
 
 def timeout_paused() -> AbstractContextManager[None]:
-    """Also for what a model can drag out: with no reward past the limit, it could escape a zero."""
-    return allowance.paused() if (allowance := _running.get()) else nullcontext()
+    """Pauses the `PausableTimeout` that the caller runs under, if there is one.
+
+    Use it for waits that are not the episode's fault, and also for work that a model can drag out.
+    An episode that times out gets no reward, so the model could otherwise escape a zero.
+    """
+    return timeout.paused() if (timeout := _running.get()) else nullcontext()
 
 
 @asynccontextmanager
 async def holding_slot(slots: asyncio.Semaphore) -> AsyncIterator[None]:
-    """Holds a slot. Others' slowness must not cost this caller its reward."""
+    """Holds a slot of the semaphore. Waiting for it does not count against the caller's timeout."""
     with timeout_paused():
         await slots.acquire()
     try:
@@ -107,7 +117,8 @@ async def holding_slot(slots: asyncio.Semaphore) -> AsyncIterator[None]:
 
 
 async def finishes_within(work: asyncio.Future[Any], seconds: float) -> bool:
-    """Waits a second at a time, so that a long stall of the event loop counts as one."""
+    """Waits for `work` without cancelling it, and returns whether it is done. It counts a second at
+    a time, so a long block of the event loop costs only one second."""
     with expected_wait(seconds):
         while seconds > 0 and not work.done():
             await asyncio.wait([work], timeout=min(seconds, 1))
@@ -115,14 +126,9 @@ async def finishes_within(work: asyncio.Future[Any], seconds: float) -> bool:
     return work.done()
 
 
-log = logging.getLogger(__name__)
-
-CLEANUP_DEADLINE_S = 30.0
-
-
 async def clean_up(work: Awaitable[None], what: str) -> None:
-    """Runs to its end or its deadline, however often the caller is cancelled meanwhile.
-    A failure is logged, since it must not change a reward."""
+    """Runs `work` to its end or its deadline, however often the caller is cancelled meanwhile. A
+    failure is only logged, since it must not change a reward."""
     loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
     deadline, cancellation = loop.time() + CLEANUP_DEADLINE_S, None
     while not task.done() and (left := deadline - loop.time()) > 0:

@@ -11,7 +11,12 @@ from pathlib import Path, PurePosixPath
 
 
 def usable_cpu_count(root: Path = Path("/")) -> int:
-    """Those that it may run on, or its container's CPU limit, rounded up, if that is lower."""
+    """The cores that this process may run on, or its cgroup's CPU quota, rounded up, if that is
+    lower.
+
+    `loky.cpu_count` would miss the quota of a parent cgroup, which is where SLURM and Kubernetes
+    may set it.
+    """
     has_affinity = hasattr(os, "sched_getaffinity")
     limits = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
     with suppress(OSError, ValueError):
@@ -19,29 +24,8 @@ def usable_cpu_count(root: Path = Path("/")) -> int:
     return min(limits)
 
 
-def requested_threads() -> int | None:
-    """What the user's environment asks of the math libraries. torch puts MKL's variable first."""
-    for variable in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
-        outermost = os.environ.get(variable, "").partition(",")[0].strip()
-        if outermost.isdecimal() and int(outermost):
-            return int(outermost)
-    return None
-
-
-def thread_budget() -> int:
-    """How many threads this process and its children may use in all."""
-    cpus = usable_cpu_count()
-    return min(cpus, requested_threads() or cpus)
-
-
-def thread_env_vars(threads: int) -> dict[str, str]:
-    """For a child that is to keep to so many."""
-    libraries = ("OMP", "MKL", "OPENBLAS", "RAYON")
-    return {f"{library}_NUM_THREADS": str(threads) for library in libraries}
-
-
 def _control_groups(root: Path) -> Iterator[Path]:
-    """The folders of the process's own groups, in either version, and of their ancestors."""
+    """The folders of this process's cgroups, in version 1 or 2, and of their ancestors."""
     own: dict[str, PurePosixPath] = {}
     for line in _lines(root / "proc/self/cgroup"):
         _, controllers, path = line.split(":", 2)
@@ -70,8 +54,31 @@ def _quota(group: Path) -> int | None:
     return None
 
 
+def requested_threads() -> int | None:
+    """The thread count that the user's environment variables ask for. torch prefers MKL's
+    variable."""
+    for variable in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
+        outermost = os.environ.get(variable, "").partition(",")[0].strip()
+        if outermost.isdecimal() and int(outermost):
+            return int(outermost)
+    return None
+
+
+def thread_budget() -> int:
+    """How many threads this process and its children may use in all."""
+    cpus = usable_cpu_count()
+    return min(cpus, requested_threads() or cpus)
+
+
+def thread_env_vars(threads: int) -> dict[str, str]:
+    """The environment variables that limit a child process to this many threads."""
+    libraries = ("OMP", "MKL", "OPENBLAS", "RAYON")
+    return {f"{library}_NUM_THREADS": str(threads) for library in libraries}
+
+
 def release_memory() -> None:
-    """glibc keeps what is freed, so the next weights would be loaded on top of it."""
+    """Returns freed memory to the system. glibc would keep it, and the next weights would be loaded
+    on top of it."""
     gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
@@ -79,7 +86,8 @@ def release_memory() -> None:
 
 @contextmanager
 def gc_frozen() -> Iterator[None]:
-    """Going through all that torch and transformers have imported takes a third of a second."""
+    """Keeps the garbage collector away from the objects that exist now. Scanning all that torch and
+    transformers have imported takes a third of a second."""
     gc.freeze()
     try:
         yield

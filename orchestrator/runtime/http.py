@@ -199,7 +199,7 @@ class HttpClient:
         except TimeoutError:
             raise HttpError("timeout", f"{shown} gave no answer within {timeout_s:g} s") from None
         except (httpx.ConnectError, httpx.InvalidURL, UnicodeError):
-            raise HttpError("unreachable", f"{shown} can't be reached") from None
+            raise HttpError("unreachable", f"{shown} cannot be reached") from None
         except (httpx.HTTPError, OSError) as error:
             raise HttpError("broken", f"{shown} broke off ({type(error).__name__})") from None
         if not response.is_success:

@@ -23,16 +23,17 @@ Call = tuple[Callable[[], object], Future[object]]
 
 
 class AbortedCallError(Exception):
-    """The function raised what would have ended more than itself."""
+    """The function raised `SystemExit` or `CancelledError`, which must not end the run."""
 
 
 class CallTimeoutError(Exception):
-    """Unlike a `TimeoutError`, it can't have come from the function."""
+    """The call took too long. A `TimeoutError` could be mistaken for one that the function
+    raised."""
 
 
 class FunctionCaller:
-    """Plain functions all run on one thread, since some objects work only where they were made.
-    It is a daemon, so a call that never returns can't keep the process alive."""
+    """Runs all sync functions on one thread, since some objects work only in the thread that made
+    them. The thread is a daemon, so a call that never returns cannot keep the process alive."""
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[Call | None] | None = None
@@ -40,7 +41,7 @@ class FunctionCaller:
         self._last: Future[object] | None = None
 
     async def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        """An exception gets a note of where it was raised."""
+        """Calls the function. An exception gets a note with the file and line that raised it."""
         call = partial(function, *arguments, **keywords)
         try:
             result = call() if inspect.iscoroutinefunction(call) else await self._in_thread(call)
@@ -58,7 +59,7 @@ class FunctionCaller:
 
     @asynccontextmanager
     async def time_limit(self, seconds: float | None) -> AsyncIterator[None]:
-        """Past it, the call under way is interrupted and `CallTimeoutError` is raised."""
+        """When the time is up, interrupts the current call and raises `CallTimeoutError`."""
         try:
             async with asyncio.timeout(seconds) as deadline:
                 with expected_wait(seconds or 0):
@@ -69,15 +70,16 @@ class FunctionCaller:
             await self._interrupt()
             raise CallTimeoutError from None
 
-    async def move_on(self, patience_s: float) -> None:
-        """If a call that was given up on runs for that much longer, later ones get a new thread."""
+    async def abandon_stuck_call(self, grace_s: float) -> None:
+        """Waits up to `grace_s` for a call that is no longer awaited. If it is still running then,
+        later calls get a new thread."""
         if self._last and not self._last.done():
-            ending = asyncio.wrap_future(self._last)
-            await asyncio.wait([ending], timeout=patience_s)
-            if ending.cancel():
+            last = asyncio.wrap_future(self._last)
+            await asyncio.wait([last], timeout=grace_s)
+            if last.cancel():
                 self._end_thread()
             else:
-                ending.exception()  # or asyncio would log it
+                last.exception()  # or asyncio would log it
 
     def close(self) -> None:
         self._end_thread()
@@ -86,14 +88,14 @@ class FunctionCaller:
         return await work
 
     async def _interrupt(self) -> None:
-        """An endless loop would slow every other thread for the rest of the run. A thread can't be
+        """An endless loop would slow every other thread for the rest of the run. A thread cannot be
         killed, but it can be made to raise as soon as it runs Python code."""
         if self._thread and self._last and not self._last.done():
             thread = ctypes.c_ulong(self._thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
-            await self.move_on(INTERRUPT_S)
+            await self.abandon_stuck_call(INTERRUPT_S)
             if self._last and not isinstance(self._last.exception(), SystemExit):
-                self._end_thread()  # the call ended first, so the thread may be what exits
+                self._end_thread()  # the call had already ended, so the thread itself may exit
 
     def _end_thread(self) -> None:
         calls, self._calls, self._last = self._calls, None, None
@@ -105,15 +107,15 @@ class FunctionCaller:
             self._calls = SimpleQueue()
             self._thread = threading.Thread(target=_serve, args=[self._calls], daemon=True)
             self._thread.start()
-        outcome: Future[object] = Future()
-        outcome.set_running_or_notify_cancel()
-        self._calls.put((call, outcome))
-        self._last = outcome
-        return await asyncio.wrap_future(outcome)
+        future: Future[object] = Future()
+        future.set_running_or_notify_cancel()
+        self._calls.put((call, future))
+        self._last = future
+        return await asyncio.wrap_future(future)
 
 
 class StatefulCaller(FunctionCaller):
-    """For the methods of one object. Its async calls also share one task, since a task group or a
+    """Calls the methods of one object. Its async calls also share one task, since a task group or a
     context variable can only be left in the task that entered it. It must be closed."""
 
     def __init__(self) -> None:
@@ -129,42 +131,42 @@ class StatefulCaller(FunctionCaller):
 
     async def _await(self, work: Awaitable[object]) -> object:
         self._task = self._task or asyncio.create_task(self._serve())
-        outcome: asyncio.Future[object] = asyncio.get_running_loop().create_future()
-        self._work.put_nowait((work, outcome))
+        future: asyncio.Future[object] = asyncio.get_running_loop().create_future()
+        self._work.put_nowait((work, future))
         try:
-            return await outcome
+            return await future
         finally:
-            if self._awaited is outcome:
+            if self._awaited is future:
                 self._task.cancel()
 
     async def _serve(self) -> None:
-        """A cancellation ends only the call under way, so that `close` can still follow it."""
+        """A cancellation ends only the current call, so that the object can still be closed."""
         task = asyncio.current_task()
         assert task
         while True:
             try:
                 item = await self._work.get()
-            except asyncio.CancelledError:  # by a task group of the user's, whose child has raised
+            except asyncio.CancelledError:  # the user's task group does this when a child fails
                 continue
             if item is None:
                 return
-            work, outcome = item
-            self._awaited = outcome
+            work, future = item
+            self._awaited = future
             try:
                 result = await work
             except (Exception, SystemExit, asyncio.CancelledError) as error:
-                if not outcome.done():
-                    outcome.set_exception(error)
+                if not future.done():
+                    future.set_exception(error)
             else:
-                if not outcome.done():
-                    outcome.set_result(result)
+                if not future.done():
+                    future.set_result(result)
             self._awaited = None
-            if outcome.cancelled():
+            if future.cancelled():
                 task.uncancel()
 
 
 def _where_raised(error: Exception) -> str | None:
-    """The user's last line, where there is one, says more than a line of a library."""
+    """Prefers the innermost line of the user's code to a line in a library."""
     frames = traceback.extract_tb(error.__traceback__)
     if frames[-1].filename == __file__:
         return None
@@ -175,10 +177,10 @@ def _where_raised(error: Exception) -> str | None:
 
 
 def _serve(calls: SimpleQueue[Call | None]) -> None:
-    for call, outcome in iter(calls.get, None):
+    for call, future in iter(calls.get, None):
         try:
-            outcome.set_result(call())
-        except StopIteration:  # asyncio can't carry this one
-            outcome.set_exception(RuntimeError("raised StopIteration"))
+            future.set_result(call())
+        except StopIteration:  # a future cannot hold this exception
+            future.set_exception(RuntimeError("raised StopIteration"))
         except BaseException as error:
-            outcome.set_exception(error)
+            future.set_exception(error)

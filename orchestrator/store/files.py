@@ -1,5 +1,6 @@
-"""Writes that a reader never sees half done, even after a power cut."""
+"""Atomic file writes, which a reader never sees half done, even after a power cut."""
 
+import errno
 import hashlib
 import json
 import os
@@ -17,11 +18,14 @@ from orchestrator.redaction import redact, redact_data
 
 DRAFTS = ".*.partial"
 
+# Libraries in Rust and C++ pass on only the message, without the error number.
+DISK_FULL = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
+
 
 @contextmanager
 def atomically(path: Path, is_shared: bool = False) -> Iterator[Path]:
-    """A place to write a file or a folder, which becomes `path` only once it is whole.
-    Where another process may be writing the same `path`, say that it `is_shared`."""
+    """Yields a temporary path for a file or a folder, which is renamed to `path` once it is
+    complete. Set `is_shared` if another process may be writing the same `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = _draft(f"{path.name}.{secrets.token_hex(4)}" if is_shared else path.name, path.parent)
     _delete(draft)
@@ -38,7 +42,7 @@ def atomically(path: Path, is_shared: bool = False) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    """A folder is first moved aside, so that it is never found half gone."""
+    """A folder is renamed first, so that nobody finds it half deleted."""
     if path.is_dir() and not path.is_symlink():
         aside = _draft(f"{path.name}.old", path.parent)
         _delete(aside)
@@ -82,7 +86,7 @@ def json_text(value: Any) -> str:
 
 
 def write_lines(path: Path, values: Iterable[Any]) -> None:
-    """Secrets are redacted, as they are by `append_line`."""
+    """Writes a JSON Lines file, with secrets redacted."""
     with atomically(path) as draft, draft.open("w") as file:
         file.writelines(map(_line, values))
 
@@ -93,6 +97,7 @@ def fields_of(record: Any) -> dict[str, Any]:
 
 
 def append_line(path: Path, value: Any) -> None:
+    """Appends a JSON line, with secrets redacted, and syncs it to disk."""
     with path.open("ab") as file:
         drop_torn_line(path)
         file.write(_line(value).encode())
@@ -101,6 +106,7 @@ def append_line(path: Path, value: Any) -> None:
 
 
 def drop_torn_line(path: Path) -> None:
+    """Removes a last line that a killed writer left unfinished."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         if file.seek(0, os.SEEK_END) and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
             os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
@@ -132,6 +138,7 @@ def checksums(folder: Path, pattern: str = "*") -> dict[str, str]:
 
 
 def find_damage(folder: Path, expected: dict[str, str]) -> str | None:
+    """Describes the first file that is missing or does not match its checksum, if there is one."""
     for name, checksum in expected.items():
         if not (folder / name).is_file():
             return f"{name} is missing"
@@ -140,8 +147,18 @@ def find_damage(folder: Path, expected: dict[str, str]) -> str | None:
     return None
 
 
+@contextmanager
+def explaining_write_errors(folder: Path) -> Iterator[None]:
+    """Turns an `OSError` into an `InputError`, for writes that come before any job."""
+    try:
+        yield
+    except OSError as error:
+        advice = "; the disk is full, so free some space" * (error.strerror in DISK_FULL)
+        raise InputError(f"cannot write in {folder}: {error.strerror}{advice}") from None
+
+
 def _overwrite(path: Path, content: bytes) -> None:
-    """Spaces after JSON are harmless, so the file is whole whether or not it can grow."""
+    """Spaces after JSON are harmless, so the file stays valid whether or not it can grow."""
     with path.open("r+b") as file:
         size = file.seek(0, os.SEEK_END)
         file.write(b" " * (len(content) - size))
@@ -165,7 +182,7 @@ def _sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError:
-        if not path.is_dir():  # some file systems can't sync a folder
+        if not path.is_dir():  # some file systems cannot sync a folder
             raise
     finally:
         os.close(descriptor)

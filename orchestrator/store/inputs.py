@@ -1,4 +1,4 @@
-"""The files that a run depends on, and what they held."""
+"""Lists, hashes and snapshots the files that a run depends on."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ from orchestrator.redaction import redact
 from orchestrator.store import files
 from orchestrator.store.permissions import SHARED, allowed_readers, restrict_access
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.store.source_files import plugin_files, plugin_hash
+from orchestrator.store.source_files import hash_of_files, plugin_files, plugin_hash
 
 MAX_SNAPSHOT_BYTES = 256 * 2**20
 MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
@@ -34,10 +34,9 @@ class ConfigAccess:
         return cls(Path(run["config_file"]), run.get("config_mode", SHARED))
 
     def is_private(self, file: Path) -> bool:
-        """Whether some who may read the config may not read `file`, or it holds a secret."""
-        return bool(self.mode & SHARED & ~allowed_readers(file, beside=self.file)) or _holds_secret(
-            file
-        )
+        """Whether `file` holds a secret, or is closed to someone who may read the config."""
+        excluded = self.mode & SHARED & ~allowed_readers(file, beside=self.file)
+        return bool(excluded) or _holds_secret(file)
 
 
 def _holds_secret(file: Path) -> bool:
@@ -50,9 +49,8 @@ def _holds_secret(file: Path) -> bool:
 
 
 def input_files(config: Config) -> list[Path]:
-    others = map(Path, config.needs.files.values())
-    code = (file for source in plugin_sources(config) for file in _own_files(source))
-    return sorted({*data_files(config), *others, *code})
+    """The data files, the user's code and the other files that the config names."""
+    return _input_files(config, _code_files(config))
 
 
 def data_files(config: Config) -> list[Path]:
@@ -61,12 +59,12 @@ def data_files(config: Config) -> list[Path]:
 
 
 def import_paths(config: Config) -> list[str]:
-    """Of the user's code that decides episodes, rewards and losses."""
+    """The import paths of the user's code that decides episodes, rewards and losses."""
     return sorted(set(config.needs.import_paths.values()))
 
 
 def plugin_sources(config: Config) -> list[str]:
-    """The files and modules that those name."""
+    """The files and modules that the import paths name."""
     return sorted({path.rpartition(":")[0] for path in import_paths(config)})
 
 
@@ -86,26 +84,33 @@ def record_inputs(
     known: Mapping[str, str] = {},
     access: ConfigAccess = ConfigAccess(),
 ) -> dict[str, Any]:
-    """Takes a snapshot of each file that is neither too large nor more private than the config.
-    The result is for `run.json`. `known` has the hashes that were taken a moment ago."""
-    hashes, snapshots = {}, folder.snapshots
-    for file in input_files(config):
+    """Snapshots each input that is neither too large nor more private than the config, and returns
+    the fields for `run.json`. `earlier` has the hashes from the last time that the run ran, and
+    `known` those that were computed a moment ago."""
+    hashes, snapshots, code = {}, folder.snapshots, _code_files(config)
+    for file in _input_files(config, code):
         if not file.is_file() or not os.access(file, os.R_OK):
             continue  # preflight will say why
         name = str(file)
         hashes[name] = known.get(name) or files.sha256(file)
         if file.stat().st_size <= MAX_SNAPSHOT_BYTES and not access.is_private(file):
             snapshots.put_file(file, file.name, earlier.get(name), hashes[name])
-        if (copy := snapshots.path(hashes[name])).exists():  # it may be from before a `chmod`
+        if (
+            copy := snapshots.path(hashes[name])
+        ).exists():  # the file may have become private since
             restrict_access(copy, [file])
     return {
         "folder": os.path.realpath(folder.path),
         "data_hashes": hashes,
         "plugin_files": {
-            source: [str(file) for file in _own_files(source) if str(file) in hashes]
-            for source in plugin_sources(config)
+            source: [str(file) for file in _own_files(source, found) if str(file) in hashes]
+            for source, found in code.items()
         },
-        "plugin_hashes": plugin_hashes(config),
+        "plugin_hashes": {
+            source: checksum
+            for source, found in code.items()
+            if (checksum := hash_of_files(found, known=hashes))
+        },
         "hub_data": [source.model_dump() for source in hub_sources(config)],
         "model": config.model.base,
         "model_hash": model_hash(config.model.base),
@@ -113,7 +118,8 @@ def record_inputs(
 
 
 def model_hash(base: str) -> str | None:
-    """Of a model's folder. A large file is sampled, since training changes it all over."""
+    """A hash of a model's folder, or None for a model on the hub. It reads only samples of a large
+    file, since training changes such a file everywhere."""
     if not Path(base).is_absolute():
         return None
     digest = hashlib.sha256()
@@ -127,7 +133,15 @@ def model_hash(base: str) -> str | None:
     return digest.hexdigest()
 
 
-def _own_files(source: str) -> list[Path]:
-    """An installed package is not the user's, and a sandbox may need it."""
-    found = plugin_files(source)
+def _input_files(config: Config, code: dict[str, list[Path]]) -> list[Path]:
+    own = (file for source, found in code.items() for file in _own_files(source, found))
+    return sorted({*data_files(config), *map(Path, config.needs.files.values()), *own})
+
+
+def _code_files(config: Config) -> dict[str, list[Path]]:
+    return {source: plugin_files(source) for source in plugin_sources(config)}
+
+
+def _own_files(source: str, found: list[Path]) -> list[Path]:
+    """Leaves out installed packages, which are not the user's and which a sandbox may need."""
     return [file for file in found if source.endswith(".py") or not is_installation(file.parent)]

@@ -12,7 +12,7 @@ RUNS = Path("runs")
 RUN_FILE, LOCK_FILE = "run.json", "run.lock"
 SPLITS_FILE = "splits.json"
 VERSIONS_KEPT = 2
-"""In `published/`, since a replica that restarts while one is on its way loads the one before."""
+"""Of the weights in `published/`. A replica that restarts during a sync loads the older version."""
 RUN_SUBFOLDERS = (
     "rollouts",
     "checkpoints",
@@ -46,12 +46,13 @@ def step_name(step: int) -> str:
 
 
 def steps_in(folder: Path) -> dict[int, Path]:
-    """In order."""
+    """The `step-N` entries of a folder, by ascending step."""
     matches = ((re.fullmatch(r"step-(\d+)(\.jsonl)?", p.name), p) for p in folder.glob("step-*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
 def new_folder(name: str) -> Path:
+    """Creates a folder under `runs/`, named after the run and the time."""
     slug = re.sub(r"[^\w.]+", "-", name).strip("-.")[:40] or "run"
     stem = f"{slug}-{datetime.now():%Y%m%d-%H%M%S}"
     RUNS.mkdir(exist_ok=True)
@@ -67,7 +68,8 @@ def new_folder(name: str) -> Path:
 
 
 def superseded_path(run: Path, path: Path) -> Path:
-    """A free place under `superseded/` for a path within the run folder. Its parent is made."""
+    """An unused path under `superseded/` for something that the run replaces but the user may still
+    want. Its parent folder is created."""
     first = run / "superseded" / path.relative_to(run)
     first.parent.mkdir(parents=True, exist_ok=True)
     numbered = (first.with_name(f"{first.name}.{number}") for number in count(2))

@@ -1,6 +1,10 @@
 """Keeps two processes out of one folder. The kernel frees the lock when its owner dies.
 
 Where the file system has no `flock`, the lock is a lease: the file names its owner, who renews it.
+
+The `filelock` package would replace only the call of `flock`. It cannot hand a held lock to a child
+process, which `--detach` needs, and its lock file does not name the owner, which `rlrun stop`
+needs.
 """
 
 import fcntl
@@ -13,10 +17,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from orchestrator.errors import InputError
 
-# Someone who only asks whether it is held holds it for an instant.
-PATIENCE_S = 1.0
+# A process that only asks for the owner also holds the lock, for an instant.
+WAIT_S = 1.0
 # A lease ends sooner than a requeued batch job gives up waiting for it.
 LEASE_S, RENEWAL_S = 120.0, 10.0
 SETTLING_S = 0.1
@@ -37,11 +43,11 @@ class FileLock:
         self.file = file
         self.descriptor: int | None = None
         self._lease_ended: threading.Event | None = None
-        self._found = b""
+        self._earlier_content = b""
 
-    def acquire(self, inherited: int | None = None, patience_s: float = PATIENCE_S) -> None:
+    def acquire(self, inherited: int | None = None, wait_s: float = WAIT_S) -> None:
         """`inherited` is a descriptor that the parent process has locked."""
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + wait_s
         while not self.try_acquire(inherited):
             if time.monotonic() > deadline:
                 raise InputError(
@@ -55,27 +61,29 @@ class FileLock:
         os.set_inheritable(self.descriptor, False)
         _held.add(self)
         try:
-            is_ours = _try(self.descriptor, fcntl.LOCK_EX)
-            self._found = os.pread(self.descriptor, 4096, 0) if is_ours and not inherited else b""
+            is_ours = _try_flock(self.descriptor, fcntl.LOCK_EX)
+            self._earlier_content = (
+                os.pread(self.descriptor, 4096, 0) if is_ours and not inherited else b""
+            )
         except OSError:
             is_ours = self._try_lease(is_inherited=bool(inherited))
         if is_ours:
-            self.name_owner(os.getpid())
+            self.record_owner(os.getpid())
         else:
             self.release()
         return is_ours
 
-    def name_owner(self, pid: int) -> None:
+    def record_owner(self, pid: int) -> None:
         assert self.descriptor
         owner = json.dumps(LockOwner(pid, socket.gethostname())._asdict())
-        # Always as long, so that it needs no more room and is never seen mixed with the last.
+        # With a fixed length it needs no new space on disk, and covers all of the last record.
         os.pwrite(self.descriptor, f"{owner:320}\n".encode(), 0)
 
     def release(self) -> None:
         if self.descriptor:
             with suppress(OSError):
-                if self._named() == _this_process():  # or it was handed over
-                    self._sign_off(self.descriptor)
+                if self._recorded_owner() == _this_process():  # or it was handed over
+                    self._clear_owner(self.descriptor)
             os.close(self.descriptor)
         if self._lease_ended:
             self._lease_ended.set()
@@ -85,19 +93,19 @@ class FileLock:
     def owner(self) -> LockOwner | None:
         with suppress(FileNotFoundError), self.file.open("rb") as file:
             try:
-                return None if _try(file.fileno(), fcntl.LOCK_SH) else self._named()
+                return None if _try_flock(file.fileno(), fcntl.LOCK_SH) else self._recorded_owner()
             except OSError:
                 return self._lease_holder()
         return None
 
-    def _sign_off(self, descriptor: int) -> None:
+    def _clear_owner(self, descriptor: int) -> None:
         if self._lease_ended:
             os.ftruncate(descriptor, 0)
         else:  # a refused command must leave every file as it found it
-            os.pwrite(descriptor, self._found, 0)
-        self._found = b""
+            os.pwrite(descriptor, self._earlier_content, 0)
+        self._earlier_content = b""
 
-    def _named(self) -> LockOwner:
+    def _recorded_owner(self) -> LockOwner:
         with suppress(OSError, ValueError, TypeError):
             return LockOwner(**json.loads(self.file.read_bytes()))
         return LockOwner()
@@ -108,10 +116,10 @@ class FileLock:
             if self._lease_holder():
                 return False
             # Of two processes that both found it free, the later to write its name has it.
-            self.name_owner(os.getpid())
+            self.record_owner(os.getpid())
             os.fsync(self.descriptor)
             time.sleep(SETTLING_S)
-            if self._named() != _this_process():
+            if self._recorded_owner() != _this_process():
                 return False
         self._lease_ended = threading.Event()
         arguments = self.file.absolute(), self._lease_ended
@@ -119,14 +127,14 @@ class FileLock:
         return True
 
     def _lease_holder(self) -> LockOwner | None:
-        owner = self._named()
+        owner = self._recorded_owner()
         if not owner.pid:
             return None
         if owner == _this_process():  # or a dead one that had the same id, as in a container
             place = self.file.resolve()
             is_alive = any(each._lease_ended and each.file.resolve() == place for each in _held)
         elif owner.host == socket.gethostname():
-            is_alive = _exists(owner.pid)
+            is_alive = psutil.pid_exists(owner.pid)
         else:
             is_alive = time.time() - self.file.stat().st_mtime < LEASE_S
         return owner if is_alive else None
@@ -136,22 +144,13 @@ def _this_process() -> LockOwner:
     return LockOwner(os.getpid(), socket.gethostname())
 
 
-def _exists(pid: int) -> bool:
-    try:
-        with suppress(PermissionError):  # it is another user's
-            os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True
-
-
 def _renew(file: Path, ended: threading.Event) -> None:
     while not ended.wait(RENEWAL_S):
         with suppress(OSError):
             os.utime(file)
 
 
-def _try(descriptor: int, mode: int) -> bool:
+def _try_flock(descriptor: int, mode: int) -> bool:
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -159,11 +158,11 @@ def _try(descriptor: int, mode: int) -> bool:
     return True
 
 
-def _let_go_in_fork() -> None:
-    """Or a reward function's worker process would make a dead run look alive."""
+def _release_in_fork() -> None:
+    """Otherwise a worker process of a reward function would make a dead run look alive."""
     for lock in list(_held):
         lock._lease_ended = None  # the lease is the parent's
         lock.release()
 
 
-os.register_at_fork(after_in_child=_let_go_in_fork)
+os.register_at_fork(after_in_child=_release_in_fork)

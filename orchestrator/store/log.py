@@ -17,7 +17,8 @@ class _LogFile(logging.FileHandler):
         return printable(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
-        """A full disk is reported once, by whatever can't do without it."""
+        """Stays silent. A full disk is reported once, by the write that the run cannot do
+        without."""
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def logging_to(path: Path) -> Iterator[None]:
 
 
 def append_to_log(path: Path, text: str) -> None:
-    """For a failure's details. If they can't be written, that must not hide the failure."""
+    """Appends the details of a failure. An error in writing them must not hide that failure."""
     with suppress(OSError), path.open("a", encoding="utf-8") as file:
         file.write(printable(text))
 
@@ -49,22 +50,22 @@ class LogReader:
         self._log = log
         self._offset = log.stat().st_size if from_its_end and log.exists() else 0
 
-    def new_lines(self, is_last_look: bool = False) -> Iterator[str]:
+    def new_lines(self, is_last_read: bool = False) -> Iterator[str]:
         with suppress(FileNotFoundError), self._log.open("rb") as file:
             file.seek(self._offset)
             for line in file:
-                if not line.endswith(b"\n") and not is_last_look:
+                if not line.endswith(b"\n") and not is_last_read:
                     break
                 self._offset += len(line)
                 yield line.decode(errors="replace").removesuffix("\n")
 
 
 def log_lines(folder: RunFolder, follow: bool) -> Iterator[str]:
-    reader, is_last_look = LogReader(folder.log), False
-    while not is_last_look:
+    reader, is_last_read = LogReader(folder.log), False
+    while not is_last_read:
         # A run that has ended holds its lock until its reports are written.
-        is_last_look = not follow or not (
+        is_last_read = not follow or not (
             folder.status() in ("queued", "running") or folder.lock.owner()
         )
-        yield from reader.new_lines(is_last_look)
-        time.sleep(0 if is_last_look else POLL_S)
+        yield from reader.new_lines(is_last_read)
+        time.sleep(0 if is_last_read else POLL_S)

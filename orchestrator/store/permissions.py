@@ -1,4 +1,4 @@
-"""Keeps what is made from a user's file from those who can't read that file."""
+"""Makes sure that nothing derived from a user's file is more readable than that file."""
 
 import logging
 import os
@@ -15,8 +15,9 @@ SHARED = stat.S_IRGRP | stat.S_IROTH
 
 
 def allowed_readers(file: Path, beside: Path) -> int:
-    """The read permissions for group and others that a copy of `file` may have, if it is in the
-    place and the group of `beside`. A folder that keeps them out counts, unless it holds both."""
+    """The read bits for group and others that a copy of `file` may have, if the copy has the
+    location and the group of `beside`. A parent folder that keeps them out counts, unless it
+    contains both."""
     try:
         file, beside = file.resolve(), beside.resolve()
         group = beside.stat().st_gid if beside.exists() else os.getegid()
@@ -38,14 +39,14 @@ def _admitted(path: Path, permission: int, group: int) -> int:
 
 
 def _has_access_list(path: Path) -> bool:
-    """The group's permissions are then the most that anyone on the list has."""
+    """With an ACL, the group bits are only an upper bound for the users on the list."""
     with suppress(OSError, AttributeError):  # only Linux has `listxattr`
         return "system.posix_acl_access" in os.listxattr(path)
     return False
 
 
 def restrict_access(path: Path, sources: Iterable[Path]) -> None:
-    """Takes all access to a file or folder from those who can't read one of its `sources`."""
+    """Removes all access to a file or folder from those who cannot read one of its `sources`."""
     before = mode = stat.S_IMODE(path.stat().st_mode)
     for allowed in (allowed_readers(source, path) for source in sources):
         mode &= ~(0 if allowed & stat.S_IRGRP else stat.S_IRWXG)
@@ -65,8 +66,8 @@ def restricted_copy(path: Path, sources: Iterable[Path]) -> Iterator[Path]:
 
 
 def restrict_folder(folder: Path, sources: Iterable[Path], own_names: Iterable[str]) -> None:
-    """For a folder whose rollouts and reports quote the `sources`. One that also holds a user's
-    other files is not ours to close, so there only the rollouts are."""
+    """Restricts a folder whose rollouts and reports quote the `sources`. If it also holds the
+    user's other files, only its `rollouts/` is restricted."""
     mode = folder.stat().st_mode
     if not (
         private := [each for each in sources if mode & SHARED & ~allowed_readers(each, folder)]
@@ -74,12 +75,12 @@ def restrict_folder(folder: Path, sources: Iterable[Path], own_names: Iterable[s
         return
     if {name for name in os.listdir(folder) if name[0] != "."} <= {*own_names}:  # noqa: PTH208
         restrict_access(folder, private)
-        log.info("%s is closed to those who can't read %s", folder, private[0])
+        log.info("%s is closed to those who cannot read %s", folder, private[0])
         return
     (rollouts := folder / "rollouts").mkdir(exist_ok=True)
     restrict_access(rollouts, private)
     log.warning(
-        "others can't read %s, but they can read the reports in %s, which quote it. That folder "
+        "others cannot read %s, but they can read the reports in %s, which quote it. That folder "
         "holds other files, so close it yourself with `chmod go=`",
         private[0],
         folder,

@@ -11,8 +11,12 @@ from orchestrator.records import Group
 from orchestrator.store import files
 from orchestrator.store.layout import step_name, steps_in
 
+Line = dict[str, Any]
+
 
 class JsonlTail:
+    """Reads a JSON Lines file while it grows."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file: BinaryIO | None = None  # held open, so that no other file can get its inode
@@ -27,7 +31,7 @@ class JsonlTail:
         return [json.loads(line) for line in whole.splitlines()]
 
     def was_replaced(self) -> bool:
-        """Which is how lines are dropped from it."""
+        """Whether the file was rewritten, which is how lines are dropped from it."""
         return self._file is not None and not os.path.samestat(
             os.fstat(self._file.fileno()), self._path.stat()
         )
@@ -37,11 +41,8 @@ class JsonlTail:
             self._file.close()
 
 
-Line = dict[str, Any]
-
-
 class ResultFiles:
-    """Rollouts are written before the line that sums them up, so that line vouches for them."""
+    """Rollouts are written before the line that summarises them. So if the line exists, they do."""
 
     def __init__(self, run: Path) -> None:
         self._metrics = run / "metrics.jsonl"
@@ -64,7 +65,7 @@ class ResultFiles:
         return list(files.read_lines(self._evaluations))
 
     def add_evaluation(self, evaluation: Line, groups: Iterable[Group]) -> None:
-        """It replaces an earlier attempt at the same set and step."""
+        """Replaces any earlier evaluation of the same set and step."""
         key, earlier = (evaluation["set"], evaluation["step"]), self.evaluations()
         _keep(self._evaluations, earlier, [e for e in earlier if (e["set"], e["step"]) != key])
         _write_rollouts(self._eval / evaluation["set"], evaluation, groups)
@@ -78,11 +79,12 @@ class ResultFiles:
         start = sum(line["stage"] in earlier for line in others)
         files.write_lines(self._metrics, [*others[:start], *lines, *others[start:]])
 
-    def copy_stage(self, donor: "ResultFiles", stage: str, earlier: Collection[str]) -> int:
-        """Returns its steps."""
-        lines = donor.metrics(stage)
+    def copy_stage(self, source: "ResultFiles", stage: str, earlier: Collection[str]) -> int:
+        """Copies a stage's metrics and rollouts from another run, and returns its number of
+        steps."""
+        lines = source.metrics(stage)
         for line in lines:
-            if (file := _file(donor._train / stage, line["step"])).exists():
+            if (file := _file(source._train / stage, line["step"])).exists():
                 files.copy(file, _file(self._train / stage, line["step"]))
         self.replace_stage(stage, lines, earlier)
         return len(lines)
@@ -94,7 +96,7 @@ class ResultFiles:
                 path.replace(folder / path.name)
 
     def set_aside_in(self, folder: Path) -> "ResultFiles":
-        """For reading the evaluations that `set_evaluations_aside` has put there."""
+        """Opens the evaluations that `set_evaluations_aside` has moved to `folder`."""
         aside = ResultFiles(folder)
         aside._eval = folder / self._eval.name
         return aside
@@ -107,19 +109,19 @@ class ResultFiles:
             folder.rmdir()
             folder.parent.rmdir()
 
-    def copy_evaluations(self, donor: "ResultFiles", sets: Collection[str], steps: range) -> None:
+    def copy_evaluations(self, source: "ResultFiles", sets: Collection[str], steps: range) -> None:
         def is_wanted(line: Line) -> bool:
             return line["set"] in sets and line["step"] in steps
 
-        lines = list(filter(is_wanted, donor.evaluations()))
+        lines = list(filter(is_wanted, source.evaluations()))
         for line in lines:
-            source, target = (_file(r._eval / line["set"], line["step"]) for r in (donor, self))
-            files.copy(source, target)
+            original, copy = (_file(r._eval / line["set"], line["step"]) for r in (source, self))
+            files.copy(original, copy)
         others = [line for line in self.evaluations() if not is_wanted(line)]
         files.write_lines(self._evaluations, others + lines)
 
     def rewind(self, stage: str, step: int, later_stages: Collection[str]) -> None:
-        """Drops all that came after the stage's step."""
+        """Drops every result from after this step of the stage."""
         last = dict.fromkeys(later_stages, 0) | {stage: step}
         lines, evaluations = self.metrics(), self.evaluations()
         kept = [line for line in lines if line["step"] <= last.get(line["stage"], line["step"])]
@@ -132,7 +134,7 @@ class ResultFiles:
                     file.unlink()
 
     def tails(self) -> tuple[JsonlTail, JsonlTail]:
-        """Of the metrics and of the evaluations."""
+        """Readers that follow the metrics and the evaluations."""
         return JsonlTail(self._metrics), JsonlTail(self._evaluations)
 
     def drop_torn_lines(self) -> None:

@@ -37,16 +37,22 @@ log = logging.getLogger(__name__)
 
 CHECKPOINT_INDEX = "index.json"
 
+RunStatus = Literal["queued", "running", "succeeded", "failed", "interrupted", "killed"]
+UNFINISHED = ("running", "interrupted")
+REQUIRED_KEYS = ("name", "status", "config_snapshot", "finished_jobs", "resumes")
+
 
 class TrainProgress(NamedTuple):
-    """Beside weights and optimiser, all that the next step depends on: the learning rate and
-    every random number follow from the step."""
+    """All that the next step depends on besides the weights and the optimizer. The learning rate
+    and every random number follow from the step."""
 
     step: int = 0
     tasks_drawn: int = 0
 
 
 class CheckpointFolder:
+    """The checkpoints of one stage. Each is written atomically, with checksums that show damage."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -58,7 +64,7 @@ class CheckpointFolder:
 
     @contextmanager
     def new(self, position: TrainProgress, seed: int) -> Iterator[Path]:
-        """A folder to fill."""
+        """Yields an empty folder, which becomes the checkpoint when the block ends."""
         with files.atomically(self.path(position.step)) as draft:
             yield draft
             index = {
@@ -71,7 +77,9 @@ class CheckpointFolder:
             }
             files.write_json(draft / CHECKPOINT_INDEX, index | {"checksum": _checksum(index)})
 
-    def newest_whole(self) -> TrainProgress:
+    def newest_intact(self) -> TrainProgress:
+        """The progress at the newest checkpoint that matches its checksums, or step 0 if none
+        does."""
         for step in reversed(self.steps()):
             index = self._index(step)
             damage = (
@@ -85,6 +93,7 @@ class CheckpointFolder:
         return TrainProgress()
 
     def prune(self, keep: int, best: int | None) -> None:
+        """Removes all but the newest `keep` checkpoints and the one at step `best`."""
         for step in self.steps()[:-keep]:
             if step != best:
                 files.remove(self.path(step))
@@ -102,11 +111,6 @@ class CheckpointFolder:
 
 def _checksum(index: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()
-
-
-RunStatus = Literal["queued", "running", "succeeded", "failed", "interrupted", "killed"]
-UNFINISHED = ("running", "interrupted")
-REQUIRED_KEYS = ("name", "status", "config_snapshot", "finished_jobs", "resumes")
 
 
 class RunFolder:
@@ -136,14 +140,14 @@ class RunFolder:
         self.results = ResultFiles(path)
         self.snapshots = Snapshots(path / "snapshots")
         self.checked_jobs: set[str] = set()
-        """Those whose files have matched their checksums since the folder was opened."""
+        """The jobs whose files have matched their checksums since the folder was opened."""
         self._was_made_here = False
         self._run = path / RUN_FILE
 
     @classmethod
     def claim(cls, name: str, path: Path | None = None) -> Self:
-        """Locks `path`, or a new folder under `runs/`. It never takes over another's files.
-        The folder holds a run, and can be resumed, from the first `save_config` on."""
+        """Locks `path`, or a new folder under `runs/`, and refuses to overwrite other files. From
+        the first `save_config` on, the folder holds a run that can be resumed."""
         try:
             folder = cls((path or new_folder(name)).absolute())
             folder._was_made_here = path is None or not path.exists()
@@ -152,7 +156,7 @@ class RunFolder:
             folder.lock.acquire()
         except OSError as error:
             raise InputError(
-                f"can't make the run folder {path or RUNS}: {error.strerror}"
+                f"cannot make the run folder {path or RUNS}: {error.strerror}"
             ) from None
         try:
             folder._require_free()  # another launch may have come and gone meanwhile
@@ -163,7 +167,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        """A bare name may also be that of a folder under `runs/`."""
+        """Opens an existing run. A bare name is also looked for under `runs/`."""
         is_name = not os.path.exists(path) and os.path.exists(RUNS / path)  # noqa: PTH110
         folder = cls((RUNS / path if is_name else path).absolute())
         try:
@@ -174,7 +178,7 @@ class RunFolder:
                 reason = "it is a sweep's; name one of its trials/, or use `rlrun sweep --run-dir`"
             raise InputError(f"{path} is not a run folder: {reason}") from None
         except OSError as error:
-            raise InputError(f"can't read {folder._run}: {error.strerror}") from None
+            raise InputError(f"cannot read {folder._run}: {error.strerror}") from None
         except (ValueError, TypeError, RecursionError):
             raise InputError(f"{folder._run} is damaged: it is not a JSON object") from None
         if missing := [key for key in REQUIRED_KEYS if key not in folder.run()]:
@@ -184,7 +188,7 @@ class RunFolder:
     def _require_free(self) -> None:
         if self._run.exists():
             raise InputError(
-                f"{self.path} already holds a run; choose another --run-dir, or go on with "
+                f"{self.path} already holds a run; choose another --run-dir, or continue it with "
                 "`rlrun resume`"
             )
         if (self.path / "sweep.json").exists():
@@ -206,8 +210,8 @@ class RunFolder:
             with suppress(OSError):  # something else has been put in it
                 self.path.rmdir()
 
-    def tidy(self) -> None:
-        """Clears away what a killed run had half done."""
+    def recover_from_kill(self) -> None:
+        """Clears away or completes the writes that a killed run left unfinished."""
         self.remove_drafts()
         self.results.drop_torn_lines()
         self.complete_config()
@@ -219,10 +223,11 @@ class RunFolder:
         for name in RUN_CONTENTS:
             drafts += self.path.glob(f".{name}{files.DRAFTS[1:]}")
         for draft in (*drafts, self.published):
-            with suppress(FileNotFoundError):  # the killed run's guard is removing it too
+            with suppress(FileNotFoundError):  # the killed run's reaper is removing it too
                 files.remove(draft)
 
     def complete_config(self) -> None:
+        """Writes `config.toml` if a kill interrupted `save_config`, or if it is missing."""
         if self.run()["config_is_pending"] or not self.config.exists():
             self._write_config()
 
@@ -230,38 +235,46 @@ class RunFolder:
         return self._run.exists()
 
     def run(self) -> dict[str, Any]:
+        """The content of `run.json`."""
         return dict(json.loads(self._run.read_bytes()))
 
     def update_run(self, **fields: Any) -> None:
         files.write_status(self._run, self.run() | fields)
 
     def status(self) -> RunStatus:
+        """The recorded status, corrected by the lock and by SLURM's queue. A run that is recorded
+        as running but has no owner was killed."""
         was_held = self.lock.owner() is not None
         may_be_queued = self.run()["status"] in UNFINISHED and not self.lock.descriptor
-        standing = self.standing() if may_be_queued else None
-        status: RunStatus = self.run()["status"]  # after the queue, since a job says its end first
-        if standing and standing.status != "unknown":
-            return standing.status if standing.is_live or status == "running" else status
-        is_alive = standing or was_held or self.lock.owner()
+        job_state = self.job_state() if may_be_queued else None
+        status: RunStatus = self.run()["status"]  # read after the queue, which lags
+        if job_state and job_state.status != "unknown":
+            return job_state.status if job_state.is_live or status == "running" else status
+        is_alive = job_state or was_held or self.lock.owner()
         return status if status != "running" or is_alive else "killed"
 
-    def standing(self, max_age_s: float = QUEUE_CACHE_S) -> JobState | None:
-        """With SLURM, if the run was submitted."""
+    def job_state(self, max_age_s: float = QUEUE_CACHE_S) -> JobState | None:
+        """The state of the run's SLURM jobs, or None if it has none whose end is still to be
+        recorded."""
         jobs = submitted_jobs(self.run(), self.path)
         return query_job_state(jobs, self.path, max_age_s) if jobs else None
 
     def has_live_jobs(self) -> bool:
-        standing = self.standing() if self.run()["status"] in UNFINISHED else None
-        return standing is not None and standing.is_live
+        job_state = self.job_state() if self.run()["status"] in UNFINISHED else None
+        return job_state is not None and job_state.is_live
 
     def require_no_jobs(self, force: bool = False) -> None:
-        """A queued job holds no lock, and that of a running one may not reach this machine."""
-        standing = self.standing(0) if self.run()["status"] in UNFINISHED else None
-        if standing and standing.status == "unknown" and not force:
-            raise InputError(f"{standing.words}\nIf you know that it has ended, pass --force")
-        if standing and standing.status in ("queued", "running"):
+        """Raises `InputError` if SLURM still has jobs of this run. A queued job holds no lock, and
+        the lock of a running one may not reach this machine."""
+        job_state = self.job_state(0) if self.run()["status"] in UNFINISHED else None
+        if job_state and job_state.status == "unknown" and not force:
             raise InputError(
-                f"{self.path} is in use: {standing.words}; wait for it, or end it with `rlrun stop`"
+                f"{job_state.description}\nIf you know that it has ended, pass --force"
+            )
+        if job_state and job_state.status in ("queued", "running"):
+            raise InputError(
+                f"{self.path} is in use: {job_state.description}; wait for it, or end it with "
+                "`rlrun stop`"
             )
 
     def has_succeeded(self) -> bool:
@@ -275,7 +288,7 @@ class RunFolder:
             files.remove(file)
 
     def saved_config(self) -> str:
-        """What the run went by, whatever has been done to `config.toml` since."""
+        """The config that the run last used, even if `config.toml` has been edited since."""
         snapshot = self.run()["config_snapshot"]
         if self.config.is_file() and files.sha256(self.config) == snapshot:
             return self.config.read_bytes().decode()  # `snapshots/` may have been left behind
@@ -285,7 +298,7 @@ class RunFolder:
         return tomllib.loads(self.saved_config())
 
     def planned(self) -> dict[str, Any]:
-        """A run that was killed at its very start has no plan yet."""
+        """The content of `plan.json`. A run that was killed at its very start has no jobs yet."""
         try:
             return dict(json.loads(self.plan.read_bytes()))
         except FileNotFoundError:
@@ -310,7 +323,7 @@ class RunFolder:
         }
 
     def input_hashes(self) -> dict[str, str]:
-        """Of each file or module that the config names. That of a plug-in covers its helpers."""
+        """The hash of each file or module that the config names. A plug-in's covers its helpers."""
         run = self.run()
         hashes: dict[str, str] = run["data_hashes"]
         if "plugin_hashes" in run:
@@ -319,8 +332,8 @@ class RunFolder:
         return hashes | {each: joint_hash({f: hashes[f] for f in own}) for each, own in plugins}
 
     def save_config(self, text: str, sources: Sequence[Path] = (), /, **fields: Any) -> None:
-        """With `fields` of `run.json` in one step, so that no kill can leave them at odds.
-        It is no more readable than its `sources`, or than it was."""
+        """Saves the config and `fields` of `run.json` together, so that no kill can make them
+        disagree. The config is no more readable than its `sources`, or than it was before."""
         run: dict[str, Any] = self.run() if self._run.exists() else {"format": FORMAT}
         parent, sources = run.get("config_snapshot"), [*sources, self.config]
         snapshot = self.snapshots.put(text.encode(), self.config.name, parent, sources)

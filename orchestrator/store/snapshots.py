@@ -1,4 +1,4 @@
-"""Bytes, stored under their own SHA-256."""
+"""Copies of a run's config and input files, each stored under its SHA-256."""
 
 import hashlib
 import re
@@ -21,8 +21,8 @@ class Snapshots:
     def put(
         self, content: bytes, name: str, parent: str | None = None, sources: Sequence[Path] = ()
     ) -> str:
-        """`name` says what it is a state of, and `parent` is the id of the state before. It is no
-        more readable than the `sources` that it was made from."""
+        """Stores the content and returns its id. `name` is the file's name, and `parent` is the id
+        of its previous version. The copy is no more readable than its `sources`."""
         snapshot = hashlib.sha256(content).hexdigest()
         if not self.has(snapshot):
             with restricted_copy(self.path(snapshot), sources) as draft:
@@ -38,7 +38,7 @@ class Snapshots:
         return self._list(snapshot, name, parent)
 
     def has(self, snapshot: str) -> bool:
-        """A damaged one doesn't count."""
+        """Whether the snapshot exists and is undamaged."""
         return self.path(snapshot).is_file() and files.sha256(self.path(snapshot)) == snapshot
 
     def get(self, snapshot: str) -> bytes:

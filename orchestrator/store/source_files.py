@@ -1,4 +1,4 @@
-"""The Python files that a plug-in consists of, found without running it."""
+"""Finds the Python files that a plug-in consists of, without running it."""
 
 import ast
 import hashlib
@@ -21,12 +21,12 @@ from orchestrator.store import files
 
 IMPORTING_CALLS = ("import_module", "__import__")
 LEVELS_UP = 3
-"""How far above a file the folders are looked for that it puts on `sys.path`."""
+"""How many levels above a file to look for the folders that it adds to `sys.path`."""
 
 
 def plugin_files(source: str) -> list[Path]:
-    """The file that `/path/file.py` or `package.module` names, and then its helpers: all that it
-    imports, directly or not, but for other installed packages."""
+    """The file that `/path/file.py` or `package.module` names, followed by its helpers: everything
+    that it imports, directly or not, except other installed packages."""
     path = path_without_additions()
     if source.endswith(".py"):
         search = _Search([Path(source)], Path(source).parent, path)
@@ -38,13 +38,20 @@ def plugin_files(source: str) -> list[Path]:
 
 
 def plugin_hash(source: str) -> str | None:
-    """Changes with any of its files, and not with their place."""
-    found = [file for file in plugin_files(source) if os.access(file, os.R_OK) and file.is_file()]
-    return joint_hash({str(file): files.sha256(file) for file in found}) if found else None
+    """A hash that changes with the content of the plug-in's files, but not with their location."""
+    return hash_of_files(plugin_files(source), known={})
+
+
+def hash_of_files(found: Iterable[Path], known: Mapping[str, str]) -> str | None:
+    """The `joint_hash` of the readable files. `known` has the hashes that need not be computed."""
+    readable = (file for file in found if os.access(file, os.R_OK) and file.is_file())
+    hashes = {str(file): known.get(str(file)) or files.sha256(file) for file in readable}
+    return joint_hash(hashes) if hashes else None
 
 
 def joint_hash(hashes: Mapping[str, str]) -> str:
-    """Of a plug-in's file and then its helpers. Without helpers, it is the file's own hash."""
+    """Combines the hashes of a plug-in's file and its helpers. Without helpers, it is the file's
+    own."""
     (_, first), *helpers = hashes.items()
     named = sorted((Path(helper).name, checksum) for helper, checksum in helpers)
     return hashlib.sha256(json.dumps([first, named]).encode()).hexdigest() if named else first
@@ -70,11 +77,11 @@ class _Search:
         seen, additions = set[Path](), 0
         while pending := [file for file in self._found if file not in seen]:
             for file in pending:
-                # Whatever is wrong with a file, validation says.
+                # Validation reports whatever is wrong with a file.
                 with suppress(OSError, ValueError, IndexError):
                     self._found |= dict.fromkeys(self._imported_by(file))
             seen.update(pending)
-            if len(self._additions) > additions:  # they serve the files seen so far as well
+            if len(self._additions) > additions:  # new folders also apply to the files seen so far
                 seen, additions = set(), len(self._additions)
         return list(self._found)
 
@@ -103,7 +110,7 @@ class _Search:
 
 
 def _files_of(module: str, folder: Path) -> Iterator[Path]:
-    """With those of the packages above it."""
+    """The module's file, and those of the packages above it."""
     for name in filter(None, module.split(".")):
         if name == "*":
             yield from sorted(folder.glob("*.py"))
@@ -112,8 +119,8 @@ def _files_of(module: str, folder: Path) -> Iterator[Path]:
 
 
 def _folders_near(file: Path, strings: Iterable[str]) -> list[Path]:
-    """What a file puts on `sys.path` is known only once it runs. These are the folders that it
-    can mean: those above it, and what its strings name in them."""
+    """Guesses which folders a file adds to `sys.path`, since that is only known once it runs: the
+    folders above it, and the subfolders of those that its strings name."""
     folders = dict.fromkeys(file.parents[: LEVELS_UP + 1])
     for _ in range(2):
         named = [_joined(folder, each) for folder in folders for each in strings]
@@ -127,6 +134,7 @@ def _joined(folder: Path, relative: str) -> Path:
 
 @lru_cache(maxsize=1024)
 def _imports_in(source: bytes) -> _Imports:
+    """It is cached by content, so a file is parsed only once however often it is searched."""
     try:
         with warnings.catch_warnings(action="ignore"):
             nodes = list(ast.walk(ast.parse(source)))
@@ -158,7 +166,7 @@ def _modules_of(node: ast.AST) -> Iterator[str]:
 
 
 def _name_in(argument: ast.expr) -> str:
-    """Of a name that is worked out, such as `f"checks.{kind}"`, only the start is known."""
+    """Only the start of a computed name, such as `f"checks.{kind}"`, is known."""
     match argument:
         case ast.Constant(str(name)):
             return name

@@ -37,7 +37,7 @@ class SweepFolder:
 
     @classmethod
     def claim(cls, name: str, path: Path | None) -> Self:
-        """Locks a new folder, or one that a sweep has used."""
+        """Locks a new folder, or one that already holds a sweep."""
         try:
             folder = cls((path or new_folder(name)).absolute())
             if folder._record.exists():
@@ -50,12 +50,12 @@ class SweepFolder:
             folder.path.mkdir(parents=True, exist_ok=True)
             folder.lock.acquire()
         except OSError as error:
-            raise InputError(f"can't make the folder {path or RUNS}: {error.strerror}") from None
+            raise InputError(f"cannot make the folder {path or RUNS}: {error.strerror}") from None
         return folder
 
     @classmethod
     def find(cls, path: Path) -> Self | None:
-        """A bare name may also be that of a folder under `runs/`."""
+        """The sweep at `path`, if there is one. A bare name is also looked for under `runs/`."""
         place = path if os.path.exists(path) else RUNS / path  # noqa: PTH110 (never raises)
         return cls(place.absolute()) if os.path.isfile(place / SWEEP_FILE) else None  # noqa: PTH113
 
@@ -80,7 +80,8 @@ class SweepFolder:
         return status
 
     def submitted_runs(self) -> list[RunFolder]:
-        """Those that SLURM still has, whether or not a command is following them."""
+        """The runs that still have jobs in SLURM's queue, whether or not a command is following
+        them."""
         records = self.path.glob(f"*/*/{RUN_FILE}") if self.batch_jobs.is_dir() else ()
         runs = (RunFolder(record.parent) for record in records)
         return [run for run in runs if run.has_live_jobs()]

@@ -178,7 +178,7 @@ class SlurmPool:
     ) -> None:
         """Leaves the jobs running, unless the user has asked the sweep to stop."""
         for name, run in self._unsubmitted.items():
-            if run.folder.standing():  # a signal came while it was being submitted
+            if run.folder.job_state():  # a signal came while it was being submitted
                 self.trials[name] = SlurmTrial(run.folder)
             elif run.is_new:
                 run.folder.discard()  # so that a corrected config can take its place

@@ -12,7 +12,6 @@ from typing import Any
 from orchestrator.cluster.ray.cluster import list_ray_nodes
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError, describe_error
-from orchestrator.launch.failures import explaining_write_errors
 from orchestrator.launch.relocation import find_moved_inputs, overrides_for_moves
 from orchestrator.launch.run import require_tools
 from orchestrator.planning.plan import Plan
@@ -28,6 +27,7 @@ from orchestrator.reporting.sweeps import (
 )
 from orchestrator.reporting.text import finding_line, verdict_lines
 from orchestrator.store import files
+from orchestrator.store.files import explaining_write_errors
 from orchestrator.store.inputs import data_files
 from orchestrator.store.permissions import restrict_folder
 from orchestrator.store.run_folder import RunFolder

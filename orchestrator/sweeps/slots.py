@@ -11,7 +11,10 @@ from orchestrator.config.run import Config
 from orchestrator.planning.machine import gpu_ids, memory_bytes
 from orchestrator.planning.placement import resource_request
 from orchestrator.planning.plan import Plan
-from orchestrator.runtime.hardware import thread_budget, thread_env_vars
+from orchestrator.runtime.hardware import (
+    thread_budget,
+    thread_env_vars,
+)
 
 USABLE_MEMORY = 0.85
 DRIVER_BYTES = 10**9
@@ -75,7 +78,7 @@ def _room_in_clusters(trials: Sequence[Config], list_nodes: ListRayNodes) -> int
 def _gpu_shares(requests: Sequence[ResourceRequest]) -> list[str]:
     """If there are too few GPUs for one trial, it gets them all, and reports the shortage
     itself."""
-    size = max(each.gpus or int(each.would_take_a_gpu) for each in requests)
+    size = max(each.gpus or int(each.prefers_gpu) for each in requests)
     if not size or not (ids := gpu_ids()):
         return []
     return [",".join(ids[at : at + size]) for at in range(0, max(1, len(ids) - size + 1), size)]

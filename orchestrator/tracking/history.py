@@ -13,13 +13,13 @@ class TrackedPoint:
     series: str
     """`train`, or `eval/SET`."""
     step: int
-    """The steps of all stages so far."""
+    """The step, counted over all stages."""
     values: dict[str, float]
-    """By their full names, such as `train/loss`."""
+    """The values by their full names, such as `train/loss`."""
 
 
 class Tracker(Protocol):
-    """Each time that one is opened it is given the whole run, from the first point on."""
+    """Whenever a tracker is opened, it is given the whole run, from the first point on."""
 
     def log(self, point: TrackedPoint) -> None: ...
 
@@ -32,7 +32,7 @@ class RunHistory:
         self._folder, self._steps = folder, 0
 
     def new_points(self) -> list[TrackedPoint]:
-        """In order of time."""
+        """The points that were written since the last call, in order of step."""
         # Evaluations are read first, so that none can be ahead of the steps.
         evaluations = list(
             map(_evaluation, complete_evaluations(self._evaluations.new_lines(), self._folder))
@@ -43,7 +43,7 @@ class RunHistory:
         return sorted([*steps, *evaluations], key=lambda point: point.step)
 
     def was_rewound(self) -> bool:
-        """Whether a resume has dropped something, to make it again."""
+        """Whether a resume has dropped results, which it will produce again."""
         return self._metrics.was_replaced() or self._evaluations.was_replaced()
 
     def close(self) -> None:

@@ -1,3 +1,5 @@
+"""Writes a run's results as TensorBoard event files."""
+
 import textwrap
 import time
 from typing import Any
@@ -17,7 +19,8 @@ FLUSH_S = 2
 
 
 class TensorBoard:
-    """It starts the folder afresh. TensorBoard's readers disagree on a step that comes twice."""
+    """Deletes the earlier event files, since TensorBoard's readers disagree about a repeated
+    step."""
 
     def __init__(self, folder: RunFolder) -> None:
         for earlier in folder.tensorboard.glob("events.out.tfevents.*"):

@@ -1,6 +1,6 @@
 """Runs each tracker in its own process, where it cannot crash, block or reseed the run.
 
-There it can't crash or hold up the run, nor draw on
+There it cannot crash or hold up the run, nor draw on
 the random generators that a seed has fixed.
 """
 
@@ -8,7 +8,6 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -18,40 +17,21 @@ from importlib.util import find_spec
 from orchestrator.config.tracking import TrackingConfig, WandbConfig
 from orchestrator.errors import InputError, describe_error, missing_extra
 from orchestrator.heartbeat import PULSE_S, beat
+from orchestrator.runtime.child_processes import python_module
 from orchestrator.runtime.http import read_api_key
 from orchestrator.store.run_folder import RunFolder
-
-
-def wanted_trackers(config: TrackingConfig) -> list[str]:
-    """Each name is also that of a module, and of the extra that installs it."""
-    return [name for name in ("tensorboard", "wandb") if getattr(config, name)]
-
-
-def wandb_mode(config: WandbConfig) -> str:
-    return config.mode or os.environ.get("WANDB_MODE") or "online"
-
-
-def missing_tracker_requirements(config: TrackingConfig) -> Iterator[str]:
-    for name in wanted_trackers(config):
-        if find_spec(name) is None:
-            yield f"tracking.{name}: {missing_extra(name, extra=name)}"
-    if config.wandb and wandb_mode(config.wandb) == "online":
-        try:
-            read_api_key(config.wandb.api_key_env)
-        except InputError as error:
-            yield f'tracking.wandb needs a key, and {error}. Or set mode = "offline"'
-
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def tracked(config: TrackingConfig, folder: RunFolder) -> Iterator[None]:
-    followers = []
-    is_refused = any(missing_tracker_requirements(config))  # by preflight, which says why
+    """Runs the trackers during the block, and then gives them `timeout_s` to catch up."""
+    processes = []
+    is_refused = any(missing_tracker_requirements(config))  # preflight will refuse the run
     for name in () if is_refused else wanted_trackers(config):
         try:
-            followers.append(_TrackerProcess(name, folder, config.timeout_s))
+            processes.append(_TrackerProcess(name, folder, config.timeout_s))
         except OSError as error:
             log.warning(
                 "%s could not be started (%s); the run goes on", name, describe_error(error)
@@ -60,32 +40,33 @@ def tracked(config: TrackingConfig, folder: RunFolder) -> Iterator[None]:
         yield
     finally:
         deadline = time.monotonic() + config.timeout_s
-        for follower in followers:
-            follower.announce_end()
-        for follower in followers:
-            follower.wait(deadline)
+        for process in processes:
+            process.announce_end()
+        for process in processes:
+            process.wait(deadline)
 
 
 class _TrackerProcess:
     def __init__(self, name: str, folder: RunFolder, timeout_s: float) -> None:
         self._name, self._timeout_s = name, timeout_s
         self._log = folder.log.with_name(f"{name}.log")
-        command = [sys.executable, "-P", "-m", "orchestrator.tracking.worker"]
+        command = python_module("orchestrator.tracking.worker", name, str(folder.path))
         with self._log.open("ab") as output:
             self._process = subprocess.Popen(
-                [*command, name, folder.path, str(timeout_s)],
+                [*command, str(timeout_s)],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 env=os.environ | {"OMP_NUM_THREADS": "1"},
-                start_new_session=True,  # it has the last steps to send after a Ctrl-C
+                start_new_session=True,  # it must survive Ctrl-C, to send the last steps
             )
         self._watcher = threading.Thread(target=self._watch, name=name, daemon=True)
         self._watcher.start()
 
     def announce_end(self) -> None:
-        """By a line, since a fork of this process would keep the pipe open."""
+        """Sends a line. Closing the pipe is not enough, since a fork of this process may hold it
+        open."""
         assert self._process.stdin
         with suppress(OSError), self._process.stdin as pipe:
             pipe.write(b"\n")
@@ -113,3 +94,23 @@ class _TrackerProcess:
             if code > 0:
                 return self._log.read_text(errors="replace").splitlines()[-1][:300]
         return f"it ended with code {code}"
+
+
+def wanted_trackers(config: TrackingConfig) -> list[str]:
+    """Each tracker's name is also that of its library, and of the extra that installs it."""
+    return [name for name in ("tensorboard", "wandb") if getattr(config, name)]
+
+
+def wandb_mode(config: WandbConfig) -> str:
+    return config.mode or os.environ.get("WANDB_MODE") or "online"
+
+
+def missing_tracker_requirements(config: TrackingConfig) -> Iterator[str]:
+    for name in wanted_trackers(config):
+        if find_spec(name) is None:
+            yield f"tracking.{name}: {missing_extra(name, extra=name)}"
+    if config.wandb and wandb_mode(config.wandb) == "online":
+        try:
+            read_api_key(config.wandb.api_key_env)
+        except InputError as error:
+            yield f'tracking.wandb needs a key, and {error}. Or set mode = "offline"'

@@ -1,3 +1,5 @@
+"""Logs a run's results to Weights & Biases."""
+
 import json
 import os
 import secrets
@@ -14,14 +16,14 @@ from orchestrator.store.run_folder import RunFolder
 from orchestrator.tracking.history import TrackedPoint
 from orchestrator.tracking.trackers import wandb_mode
 
-# W&B's own step can't serve: it takes each once, and an evaluation shares a training step's.
+# W&B's own step can be used only once, and an evaluation has the same step as a training update.
 AXIS = "global_step"
 MAX_TAG_LENGTH = 64
 
 
 class Wandb:
-    """Offline, the run's log is written afresh. A server takes nothing back, so there the points
-    that its summary already has are left out."""
+    """Offline, the whole log is written again. A server cannot drop points, so online the points
+    that it already has are skipped."""
 
     def __init__(self, folder: RunFolder) -> None:
         config = folder.settings()
@@ -68,8 +70,8 @@ class Wandb:
 
 
 def _online_run_id(folder: RunFolder) -> str:
-    """A new one where the server's run would mix this folder's results with others: those from
-    before an evaluation set changed, or those of the folder that this is a copy of."""
+    """Starts a new W&B run if the old one would mix this folder's results with others: those from
+    before an evaluation set changed, or those of the folder that this one is a copy of."""
     file, run_id = folder.wandb / "origin.json", _run_id(folder)
     place, changes = folder.path.resolve(), len([*folder.superseded.glob("*/evaluations.jsonl")])
     origin: dict[str, Any] = {"folder": str(place), "changes_of_sets": 0}

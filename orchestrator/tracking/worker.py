@@ -1,4 +1,5 @@
-"""The process that feeds one tracker from a run folder, until a line on stdin ends the run."""
+"""The process that copies a run's results to one tracker. A line on stdin announces the run's
+end."""
 
 import os
 import select
@@ -19,7 +20,8 @@ POLL_S = 1.0
 def feed_tracker(
     folder: RunFolder, name: str, timeout_s: float, wait_for_end: Callable[[], bool]
 ) -> None:
-    """The tracker is opened for the first point, so a launch that preflight refuses has none."""
+    """Opens the tracker only for the first point, so a launch that preflight refuses logs
+    nothing."""
     has_ended = False
     while True:
         tracker = None
@@ -51,7 +53,7 @@ def _open(name: str, folder: RunFolder) -> Tracker:
 
 @contextmanager
 def _deadline(seconds: float) -> Iterator[None]:
-    """The kernel ends the process, whatever it is stuck in."""
+    """At the deadline the kernel ends the process, whatever it is stuck in."""
     signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield

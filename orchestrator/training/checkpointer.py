@@ -66,7 +66,7 @@ class Checkpointer:
         recorded = results.metrics(self._stage)
         if recorded and (done := recorded[-1]["step"]) > steps:
             raise InputError(f"`{self._stage}` has done {done} steps, and would now have {steps}")
-        start = self._reached = self._saved = self._checkpoints.newest_whole()
+        start = self._reached = self._saved = self._checkpoints.newest_intact()
         if start.step:
             checkpoint = self._checkpoints.path(start.step)
             log.info("resuming from %s", checkpoint)

@@ -7,9 +7,12 @@ import pickle
 import pytest
 
 from orchestrator.cluster.ray import env_vars, installation
+from orchestrator.cluster.ray.cluster import RayCluster
+from orchestrator.cluster.ray.connection import RayConnection
 from orchestrator.cluster.ray.node import NodeActor
 from orchestrator.cluster.ray.sizing import NodeSize, ResourceRequest, runs_at_once
-from orchestrator.errors import InputError
+from orchestrator.config.compute import ComputeConfig, RayConfig
+from orchestrator.errors import InputError, RunError
 from orchestrator.planning.inputs import Device
 from orchestrator.planning.placement import resource_request
 from orchestrator.stages.devices import open_cluster
@@ -44,12 +47,23 @@ def planned(path, *overrides):
         (["compute.gpu_type=H100"], ResourceRequest((1,), 1, True)),
         ([SPLIT, "topology.cpu_trainers=3"], ResourceRequest((4,), 0)),
         ([*TWO_NODES, "topology.cpu_trainers=2"], ResourceRequest((2, 1), 0)),
-        ([*TWO_NODES, "compute.gpu_count=2", "topology.gpus_for_inference=1", "topology.gpus_for_training=3"], ResourceRequest((2, 2), 2)),
-        (["compute.gpu_count=1", "stages=[{kind='rl'}, {kind='rl', compute={gpu_count=4}}]"], ResourceRequest((4,), 4)),
+        (
+            [
+                *TWO_NODES,
+                "compute.gpu_count=2",
+                "topology.gpus_for_inference=1",
+                "topology.gpus_for_training=3",
+            ],
+            ResourceRequest((2, 2), 2),
+        ),
+        (
+            ["compute.gpu_count=1", "stages=[{kind='rl'}, {kind='rl', compute={gpu_count=4}}]"],
+            ResourceRequest((4,), 4),
+        ),
         ([WIDE_STAGE], ResourceRequest((1, 1), 0, True)),
         ([*TWO_NODES, "stages=[{kind='rl', compute.nodes=3}]"], ResourceRequest((1, 1, 1), 0)),
     ],
-)  # fmt: skip
+)
 def test_a_run_asks_for_what_its_largest_stage_needs(path, overrides, expected):
     assert resource_request(planned(path, RAY, *overrides)[0].views) == expected
 
@@ -119,10 +133,13 @@ def test_a_slot_holds_a_whole_trial(path, monkeypatch, overrides, gpus, expected
     ("overrides", "key"),
     [
         (["stages=[{kind='rl', compute={executor='ray'}}]"], "stages.0.compute.executor"),
-        ([*AT, "stages=[{kind='rl', compute={ray={address='auto'}}}]"], "stages.0.compute.ray.address"),
+        (
+            [*AT, "stages=[{kind='rl', compute={ray={address='auto'}}}]"],
+            "stages.0.compute.ray.address",
+        ),
         ([RAY, "compute.ray.address=ray://127.0.0.1:1"], "compute.ray.address"),
     ],
-)  # fmt: skip
+)
 def test_a_launch_needs_one_cluster_that_it_can_join(path, overrides, key):
     assert only_fault(path, *overrides).startswith(f"warning: {key}: ")
     result = rlrun("launch", path, "--run-dir", path.parent / "run", *flags(overrides))
@@ -150,7 +167,13 @@ def test_slurm_on_several_nodes_needs_the_batch_scripts_ray(path, monkeypatch):
 
 def test_a_node_gets_the_runs_settings_but_keeps_its_own_interfaces(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    here = {"HF_HOME": "a", "NCCL_SOCKET_IFNAME": "eth0", "VLLM_HOST_IP": "b", "JUDGE_KEY": "c", "PYTHONPATH": "src"}  # fmt: skip
+    here = {
+        "HF_HOME": "a",
+        "NCCL_SOCKET_IFNAME": "eth0",
+        "VLLM_HOST_IP": "b",
+        "JUDGE_KEY": "c",
+        "PYTHONPATH": "src",
+    }
     monkeypatch.setattr(os, "environ", here)
     sent = env_vars.forwarded_env()
     monkeypatch.setattr(os, "environ", there := {"HF_HOME": "z", "NCCL_SOCKET_IFNAME": "ib0"})
@@ -187,11 +210,29 @@ async def _forever(node):
 
 def test_a_cancellation_may_come_before_its_call_or_after():
     async def scenario():
-        porter, request = NodeActor(), pickle.dumps((_forever, ()))
-        await porter.cancel(0)
-        calls = asyncio.gather(porter.call(0, request), porter.call(1, request))
+        actor, request = NodeActor(), pickle.dumps((_forever, ()))
+        await actor.cancel(0)
+        calls = asyncio.gather(actor.call(0, request), actor.call(1, request))
         await asyncio.sleep(0)
-        await porter.cancel(1)
+        await actor.cancel(1)
         return await asyncio.wait_for(calls, 10)
 
     assert asyncio.run(scenario()) == [b"", b""]
+
+
+@pytest.mark.parametrize(("wait_s", "looks"), [(0, 1), (9, 5)])
+def test_a_busy_ray_cluster_is_waited_for_only_so_long(monkeypatch, wait_s, looks):
+    asked = []
+
+    class Busy:
+        async def ask_within(self, seconds, question, *_):
+            asked.append(question)
+            return {"nodes": [NodeSize(4, 0)], "reservation_state": "busy"}.get(question)
+
+    monkeypatch.setattr(RayConnection, "open", lambda _: asyncio.sleep(0, Busy()))
+    cluster = RayCluster(
+        "auto", ResourceRequest((1,), 0), ComputeConfig(ray=RayConfig(wait_s=wait_s))
+    )
+    with pytest.raises(RunError, match=f"no room .* within {wait_s} s"):
+        asyncio.run(cluster.start())
+    assert asked.count("reservation_state") == looks

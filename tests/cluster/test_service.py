@@ -44,5 +44,5 @@ def test_stopping_ends_a_group_that_ignores_the_first_signal(tmp_path, monkeypat
 
 
 def test_a_program_that_is_missing_is_named(tmp_path):
-    with pytest.raises(RunError, match=r"can't start .*nowhere: No such file"):
+    with pytest.raises(RunError, match=r"cannot start .*nowhere: No such file"):
         asyncio.run(started(tmp_path, f"{sys.executable}-nowhere"))

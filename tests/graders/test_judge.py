@@ -217,6 +217,6 @@ def test_start_names_the_remedy(statuses, remedy):
 def test_start_needs_an_answer():
     with (
         closing(Loopback(None)) as deaf,
-        pytest.raises(InputError, match="can't be reached; start"),
+        pytest.raises(InputError, match="cannot be reached; start"),
     ):
         run(grader(deaf), JudgeGrader.start)

@@ -55,7 +55,9 @@ def test_the_start_waits_for_health():
 
 def test_a_service_that_never_comes_up_is_named():
     server = Loopback(None)
-    with pytest.raises(InputError, match=f"{server.url}/health can't be reached.*health_timeout_s"):
+    with pytest.raises(
+        InputError, match=f"{server.url}/health cannot be reached.*health_timeout_s"
+    ):
         using(server, RemoteService.start, health_timeout_s=0.5)
     server.close()
 

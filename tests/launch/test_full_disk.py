@@ -35,7 +35,9 @@ def score(completion, task):
     launch = [sys.executable, "-m", "orchestrator", "launch", project.config, *flags(overrides)]
     script = f"FILL=1 {shlex.join(map(str, launch))} --run-dir {disk}/run; code=$?; cp -r {disk}/run {run.path}; exit $code"
     mounts = ["--dev-bind", "/", "/", "--size", str(20 * 2**20), "--tmpfs", disk]
-    result = subprocess.run(["bwrap", *mounts, "sh", "-c", script], capture_output=True, text=True, timeout=300)  # fmt: skip
+    result = subprocess.run(
+        ["bwrap", *mounts, "sh", "-c", script], capture_output=True, text=True, timeout=300
+    )
     assert result.returncode == 1, result.stderr
     assert "the disk is full in" in result.stderr
     assert "Traceback" not in result.stderr

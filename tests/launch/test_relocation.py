@@ -81,4 +81,4 @@ def test_a_reward_that_is_named_as_a_module_is_compared_too(project, monkeypatch
     run = project.run("environment.graders.0.function=by_name:score")
     write(project.folder, {"by_name.py": "def score(completion): return 2"})
     assert "by_name.py: line 1" in run.resume(*LONGER, expect=2).stderr
-    assert "measured anew" in run.resume(*LONGER, "--force").stderr
+    assert "all evaluations run again" in run.resume(*LONGER, "--force").stderr

@@ -3,7 +3,8 @@
 import json
 import shutil
 import signal
-from unittest.mock import AsyncMock, Mock
+from contextlib import asynccontextmanager
+from unittest.mock import Mock
 
 import pytest
 
@@ -19,16 +20,22 @@ SIX_STEPS = ("training.steps=6", "training.checkpoint_every=2")
 
 def stopped(project, stage, step, *overrides):
     """A run that ends after that step and, as if it were killed, saves nothing more."""
-    add_step = ResultFiles.add_step
+    add_step, saving_on_exit = ResultFiles.add_step, checkpointer.Checkpointer.saving_on_exit
 
     def add_or_stop(self, metrics, groups=None):
         add_step(self, metrics, groups)
         if (metrics["stage"], metrics["step"]) == (stage, step):
             signal.raise_signal(signal.SIGINT)
 
+    @asynccontextmanager
+    async def saving_only_on_success(self):
+        yield
+        async with saving_on_exit(self):
+            pass
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ResultFiles, "add_step", add_or_stop)
-        patch.setattr(checkpointer.Checkpointer, "_rescue", AsyncMock())
+        patch.setattr(checkpointer.Checkpointer, "saving_on_exit", saving_only_on_success)
         return project.run(*overrides, expect=130)
 
 
@@ -131,8 +138,8 @@ def test_what_training_could_not_survive_is_refused_even_by_force(project):
     base = tiny.save(project.folder / "base")
     run = stopped(project, "rl", 3, *two_stages(project), f"model.base={base}")
     refusals = {
-        "model.lora.rank=4": "its model.lora can't change",
-        "stages.0.batch_size=2": "batch_size and validation rows can't change",
+        "model.lora.rank=4": "its model.lora cannot change",
+        "stages.0.batch_size=2": "its batch_size cannot change",
         "environment.held_out=5": "would hold out other rows",
         "stages.0.name=other": "they must stay",
         "stages.1.training.steps=2": "it has done 3 steps",
@@ -141,7 +148,7 @@ def test_what_training_could_not_survive_is_refused_even_by_force(project):
     for override, message in refusals.items():
         assert message in run.resume("--force", "--set", override, expect=2).stderr
     flip(base / "model.safetensors", -1)
-    assert "can't go on from another model" in run.resume("--force", expect=2).stderr
+    assert "cannot continue from another model" in run.resume("--force", expect=2).stderr
 
 
 @pytest.mark.parametrize("by_editing", [False, True])
@@ -165,7 +172,7 @@ def test_a_finished_run_is_left_alone_unless_it_is_extended(project, by_editing)
 def test_an_edit_of_the_launched_file_is_pointed_out(project):
     run = project.run()
     project.config.write_text(project.config.read_text().replace("steps = 2", "steps = 3"))
-    assert f"a resume goes by {run.path}/config.toml" in run.resume().stderr
+    assert f"a resume uses {run.path}/config.toml" in run.resume().stderr
 
 
 @pytest.mark.parametrize("what", ["run", "project"])
@@ -286,7 +293,10 @@ def test_the_table_lists_a_run_that_cannot_be_read(project):
     (project.folder / "newer").mkdir()
     write_lines(project.folder / "newer/run.json", [{"format": 9}])
     rows = json.loads(rlrun("status", project.folder, "--json").stdout)
-    assert [(row["status"], row.get("step")) for row in rows] == [("unreadable", None), ("succeeded", 2)]  # fmt: skip
+    assert [(row["status"], row.get("step")) for row in rows] == [
+        ("unreadable", None),
+        ("succeeded", 2),
+    ]
     assert "unreadable" in rlrun("status", project.folder).stdout
 
 
@@ -330,7 +340,7 @@ def test_scores_under_a_changed_grader_are_never_compared_with_the_old(project):
     project.reward("return 1")
     run = stopped(project, "rl", 1, "evaluation.gate.min_improvement=0.1")
     project.reward("return 2")
-    assert "measured anew" in run.resume("--force", expect=3).stderr
+    assert "all evaluations run again" in run.resume("--force", expect=3).stderr
     assert run.summary["improvement"]["delta"] == 0
     assert (run.path / "superseded/1/evaluations.jsonl").exists()
     assert "failed its gate" in rlrun("status", project.folder).stdout
@@ -348,7 +358,7 @@ def test_a_change_in_a_file_that_the_reward_imports_counts(project):
     run = stopped(project, "rl", 1)
     (package / "levels.py").write_text("TOP = 2")
     assert 'levels.py: line 1: "TOP = 1" -> "TOP = 2"' in run.resume(expect=2).stderr
-    assert "measured anew" in run.resume("--force").stderr
+    assert "all evaluations run again" in run.resume("--force").stderr
 
 
 def test_a_file_that_is_back_is_used_in_place_of_its_snapshot(project):

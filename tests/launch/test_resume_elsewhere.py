@@ -22,11 +22,26 @@ def review(project, before, after):
     ("before", "after"),
     [
         ([], [SPLIT, "topology.cpu_trainers=3", "topology.cpu_replicas=2"]),
-        ([], ["compute.executor=slurm", "compute.slurm.directives=['--qos=low']", "compute.gpu_count=2"]),
-        ([SPLIT], ["compute.executor=ray", "compute.ray.address=auto", "compute.nodes=2", "topology.type=multi_node"]),
+        (
+            [],
+            [
+                "compute.executor=slurm",
+                "compute.slurm.directives=['--qos=low']",
+                "compute.gpu_count=2",
+            ],
+        ),
+        (
+            [SPLIT],
+            [
+                "compute.executor=ray",
+                "compute.ray.address=auto",
+                "compute.nodes=2",
+                "topology.type=multi_node",
+            ],
+        ),
         (["stages=[{kind='rl'}]"], ["stages.0.compute.gpu_count=4"]),
     ],
-)  # fmt: skip
+)
 def test_a_move_needs_no_force(project, before, after):
     assert review(project, before, after).lines
 

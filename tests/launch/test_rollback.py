@@ -3,10 +3,10 @@
 import shutil
 
 import pytest
-from tests.execution.slurm.test_jobs import SLURM, status, work
 
 from orchestrator import api
 from orchestrator.launch.slurm import monitor
+from tests.launch.slurm.test_jobs import SLURM, status, work
 from tests.project import ROOT, Project, Run, rlrun, write_lines
 from tests.test_plugins import write
 
@@ -78,7 +78,10 @@ def test_a_resume_through_the_api(run):
 @pytest.mark.slow
 def test_a_detached_resume_whose_process_dies_in_preflight(run):
     before, fatal = everything(run.path), reward(run, "import os; os.write(2, b'bye'); os._exit(9)")
-    assert "ended during preflight" in run.resume("--force", "--detach", "--set", fatal, expect=2).stderr  # fmt: skip
+    assert (
+        "ended during preflight"
+        in run.resume("--force", "--detach", "--set", fatal, expect=2).stderr
+    )
     assert everything(run.path) == before
 
 

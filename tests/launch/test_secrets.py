@@ -66,12 +66,21 @@ def test_no_secret_reaches_the_model_a_file_or_the_terminal(tmp_path, options):
     variables = {"MY_TOKEN": TOKEN, "DATABASE_URL": "postgres://ann:n0t%2Fa%26real%2Bone@db/main"}
     (tmp_path / "plugin.py").write_text(PLUGIN)
     (tmp_path / ".env").write_text(LATE_KEY)
-    write_lines(tmp_path / "rows.jsonl", [{"prompt": f"row {n} has {TOKEN * (n == 2)}"} for n in range(10)])  # fmt: skip
+    write_lines(
+        tmp_path / "rows.jsonl", [{"prompt": f"row {n} has {TOKEN * (n == 2)}"} for n in range(10)]
+    )
     run = tmp_path / "run"
     with Loopback(answer) as endpoint:
         (tmp_path / "config.toml").write_text(CONFIG.format(url=endpoint.url))
         command = ["-m", "orchestrator", "eval", tmp_path / "config.toml", "--run-dir", run]
-        result = subprocess.run([sys.executable, *command, *options], cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=300)  # fmt: skip
+        result = subprocess.run(
+            [sys.executable, *command, *options],
+            cwd=ROOT,
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
         assert result.returncode == 0, result.stderr
         deadline = time.monotonic() + 300
         while RunFolder.open(run).lock.owner() and time.monotonic() < deadline:
@@ -89,7 +98,9 @@ def test_no_secret_reaches_the_model_a_file_or_the_terminal(tmp_path, options):
 
 def test_saved_token_ids_hold_no_secret(project, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", secret := "7x31y9x0452y8")
-    write_lines(project.folder / "train.jsonl", [{"prompt": f"{n} {secret}"} for n in range(100, 200)])  # fmt: skip
+    write_lines(
+        project.folder / "train.jsonl", [{"prompt": f"{n} {secret}"} for n in range(100, 200)]
+    )
     assert secret in tiny.detokenize(tiny.tokenizer().encode(secret))
     for rollout in project.run("training.steps=1").rollouts("train"):
         assert secret not in tiny.detokenize(rollout["segments"][0]["prompt_token_ids"])

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from orchestrator.cluster.local import LocalCluster, LocalHost
+from orchestrator.config.run import Config
 from orchestrator.planning.placement import (
     Slot,
     place_processes,
@@ -113,3 +114,24 @@ def test_a_split_plans_for_its_processes_and_for_the_weights_that_it_publishes(p
     assert more_disk == 2 * alone["disk"]["model_bytes"]
     more_memory = divided["peak_memory_bytes"] - alone["peak_memory_bytes"]
     assert more_memory == pytest.approx((2 + 3 + 1) * 0.5e9, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("settings", "processes"),
+    [
+        ({}, [1, 1, 0]),
+        ({"cpu_replicas": 2}, [2, 1, 0]),
+        ({"cpu_trainers": 3}, [1, 3, 0]),
+        ({"cpu_reference": True}, [1, 1, 1]),
+    ],
+)
+def test_each_role_of_a_split_without_gpus_has_its_processes(settings, processes):
+    topology = {"type": "single_node_split", **settings}
+    seats = place_processes(
+        Config(model={"base": "m"}, algorithm={"kl_coef": 0.1}, topology=topology).resolved_stages[
+            0
+        ],
+        0,
+    )
+    roles = seats.replicas, seats.trainers, seats.reference
+    assert [sum(seat.processes for seat in role) for role in roles] == processes

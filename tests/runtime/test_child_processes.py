@@ -48,7 +48,7 @@ def test_a_worker_that_keeps_dying_fails_the_command_with_its_last_lines(
 
 def test_a_silent_worker_is_ended_and_counts(client, on_worker_start, monkeypatch):
     on_worker_start("import time; time.sleep(600)")
-    monkeypatch.setattr(grader, "_REPLY_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(grader, "REPLY_TIMEOUT_S", 0.1)
     with restarts_limited(1):
         with pytest.raises(MathWorkerError, match=r"gave no reply in 0\.1 s"):
             client.ask("parses", ["x"] * 10**6, []).result()  # more than a pipe would hold

@@ -12,7 +12,10 @@ V1 = (
 
 
 def v1(group, quota):
-    return {f"cpu,cpuacct/{group}/cpu.cfs_quota_us": quota, f"cpu,cpuacct/{group}/cpu.cfs_period_us": 50_000}  # fmt: skip
+    return {
+        f"cpu,cpuacct/{group}/cpu.cfs_quota_us": quota,
+        f"cpu,cpuacct/{group}/cpu.cfs_period_us": 50_000,
+    }
 
 
 @pytest.mark.parametrize(
@@ -24,15 +27,30 @@ def v1(group, quota):
         ("0::/", V2.format("/"), {"cpu.max": "max 100000"}, 16),
         ("0::/", V2.format("/"), {"cpu.max": "6400000 100000"}, 16),
         ("0::/", V2.format("/"), {"cpu.max": ""}, 16),
-        ("0::/pod/a:b", V2.format("/"), {"pod/cpu.max": "300000 100000", "pod/a:b/cpu.max": "max 100000"}, 3),
-        ("0::/pod/own", V2.format("/"), {"pod/cpu.max": "8 1", "pod/own/cpu.max": "4 1", "pod/other/cpu.max": "1 1"}, 4),
+        (
+            "0::/pod/a:b",
+            V2.format("/"),
+            {"pod/cpu.max": "300000 100000", "pod/a:b/cpu.max": "max 100000"},
+            3,
+        ),
+        (
+            "0::/pod/own",
+            V2.format("/"),
+            {"pod/cpu.max": "8 1", "pod/own/cpu.max": "4 1", "pod/other/cpu.max": "1 1"},
+            4,
+        ),
         ("0::/elsewhere", V2.format("/docker/x"), {"cpu.max": "5 1"}, 5),
         ("3:cpuset:/other\n2:cpu,cpuacct:/docker/x", V1.format("/docker/x"), v1(".", 100_000), 2),
-        ("2:cpu,cpuacct:/job/step\n0::/", V1.format("/"), v1("job", 300_000) | v1("job/step", -1), 6),
+        (
+            "2:cpu,cpuacct:/job/step\n0::/",
+            V1.format("/"),
+            v1("job", 300_000) | v1("job/step", -1),
+            6,
+        ),
         ("2:cpu,cpuacct:/", V1.format("/"), v1(".", -1), 16),
         ("nonsense", "nonsense", {}, 16),
     ],
-)  # fmt: skip
+)
 def test_the_lowest_limit_holds(tmp_path, monkeypatch, membership, mounts, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     assert usable_cpu_count(tmp_path) == 16
@@ -47,7 +65,9 @@ def test_the_lowest_limit_holds(tmp_path, monkeypatch, membership, mounts, files
     ("omp", "mkl", "requested", "threads"),
     [("", "", None, 3), ("0", "many", None, 3), ("8,2", "", 8, 8), ("2", "8", 8, 8)],
 )
-def test_torch_is_held_to_the_cores_unless_the_user_chose(monkeypatch, omp, mkl, requested, threads):  # fmt: skip
+def test_torch_is_held_to_the_cores_unless_the_user_chose(
+    monkeypatch, omp, mkl, requested, threads
+):
     from orchestrator.models import device
 
     counts = [8]

@@ -140,6 +140,6 @@ def test_nothing_is_left_after_kill_9(temporary):
         eventually(lambda: sleeper.count() == 4)
         assert len(list(temporary.rglob("file"))) == 2
         process.kill()
-        process.communicate(timeout=60)  # the janitor shares stderr, so this awaits its end too
+        process.communicate(timeout=60)  # the reaper shares stderr, so this awaits its end too
     eventually(lambda: not sleeper.count())
     assert not list(temporary.iterdir())

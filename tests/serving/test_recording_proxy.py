@@ -3,6 +3,7 @@ import json
 import logging
 import signal
 import socket
+import sys
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from urllib.parse import urlsplit
@@ -214,3 +215,16 @@ def test_a_taken_port_is_refused_at_preflight(project):
 def test_a_request_that_is_too_large_counts_as_reaching_the_token_limit():
     rollouts = play(padding="x" * 9 * 2**20)
     assert {(r.stop_reason, r.grade.status) for r in rollouts} == {("length", "failed")}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a second loopback address")
+def test_harnesses_are_served_at_the_host_named():
+    async def url():
+        endpoint = RecordingProxy(EndpointConfig(host="127.0.0.2"), "m")
+        try:
+            async with endpoint.record(None) as given:
+                return given
+        finally:
+            await endpoint.close()
+
+    assert asyncio.run(url()).startswith("http://127.0.0.2:")

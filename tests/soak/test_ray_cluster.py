@@ -9,10 +9,12 @@ import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 from orchestrator.cluster.base import DeviceAssignment, Service
 from orchestrator.cluster.ray.cluster import RayCluster
+from orchestrator.cluster.ray.connection import RayConnection
 from orchestrator.cluster.ray.env_vars import SWEEP_VARIABLE
 from orchestrator.cluster.ray.sizing import NodeSize, ResourceRequest
 from orchestrator.config.compute import ComputeConfig, RayConfig
@@ -156,18 +158,19 @@ def test_preflight_says_what_each_node_lacks(nodes, tmp_path, monkeypatch):
 def test_a_node_without_rlrun_is_named(nodes, tmp_path, monkeypatch):
     """The agent has already imported rlrun when it is hidden from the nodes."""
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
-    reserving = RayCluster._wait_for_room
+    ask = RayConnection.ask
 
-    async def hide_rlrun(*arguments):
-        (tmp_path / "orchestrator.py").write_text("raise ImportError('not installed')")
-        await reserving(*arguments)
+    async def hide_rlrun(connection, request, *arguments):
+        if request == "reserve":
+            (tmp_path / "orchestrator.py").write_text("raise ImportError('not installed')")
+        return await ask(connection, request, *arguments)
 
     async def scenario():
         async with placed(nodes.address):
             pass
 
-    monkeypatch.setattr(RayCluster, "_wait_for_room", hide_rlrun)
-    with pytest.raises(InputError, match=r"Ray node \d .* can't run rlrun .*not installed"):
+    monkeypatch.setattr(RayConnection, "ask", hide_rlrun)
+    with pytest.raises(InputError, match=r"Ray node \d .* cannot run rlrun .*not installed"):
         asyncio.run(scenario())
     eventually(lambda: nodes.groups_held() == 0)
 
@@ -191,7 +194,9 @@ def test_a_private_cluster_goes_even_if_its_agent_is_killed(tmp_path, monkeypatc
             (host,) = cluster.hosts
             homes = (await said_by(host, "echo $HOME $RAY_TMPDIR", tmp_path)).split()
             child = await host.start(["sleep", "600"], {}, tmp_path / "log")
-            cluster._link._agent.kill()
+            children = psutil.Process().children()
+            (agent,) = (each for each in children if "ray.agent" in " ".join(each.cmdline()))
+            agent.kill()
             assert "the connection to Ray ended" in await child.ended()
             return map(Path, homes)
 

@@ -44,7 +44,7 @@ def test_nodes_are_loaded_by_their_cores(backend):
         assert pool.concurrency == {"local": 7, "subprocess": 3}[backend.backend]
         async with AsyncExitStack() as stack:
             held = [await stack.enter_async_context(pool.lasting()) for _ in range(6)]
-            return sorted(each._sandbox._worker.host.cores for each in held)
+            return sorted(each._sandbox._sandbox_host.host.cores for each in held)
 
     assert driving.with_pool(backend, scenario) == [1, 1, 2, 2, 2, 2]
 

@@ -279,7 +279,7 @@ def test_a_node_that_cannot_write_in_the_folder_is_named(project, slurm):
         "scontrol", "update", f"JobId={job}", f"StdOut={project.folder}/absent/log", "StartTime=now"
     )
     eventually(lambda: not slurm.jobs())
-    assert "one can't write in" in status(run)["error"]
+    assert "one cannot write in" in status(run)["error"]
 
 
 def test_a_sweep_is_an_array_that_can_be_stopped_and_finished(project, slurm):

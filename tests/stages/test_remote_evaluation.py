@@ -156,7 +156,7 @@ def test_what_waiting_will_not_mend_ends_the_run(project, reply, words):
 
 def test_an_endpoint_that_is_gone_is_named(project):
     deaf = Loopback(solving)
-    assert f"{deaf.url}/v1/models can't be" in evaluate(project, deaf, expect=2).result.stderr
+    assert f"{deaf.url}/v1/models cannot be" in evaluate(project, deaf, expect=2).result.stderr
     deaf.close()
     with Loopback(in_turn(Reply(), completion("x"), HANG_UP)) as server:
         assert server.url in evaluate(project, server, expect=1).result.stderr

@@ -52,11 +52,11 @@ def test_a_second_owner_waits_for_the_first(file):
 
 def test_a_lock_that_is_handed_over_is_held_until_that_process_ends(file, other):
     (first := FileLock(file)).acquire()
-    first.name_owner(other.pid)
+    first.record_owner(other.pid)
     first.release()
     age(file, 3600)  # as when it is suspended
     with pytest.raises(InputError, match=f"in use by process {other.pid}"):
-        FileLock(file).acquire(patience_s=0)
+        FileLock(file).acquire(wait_s=0)
     other.kill()
     other.wait()
     assert FileLock(file).owner() is None
@@ -65,7 +65,7 @@ def test_a_lock_that_is_handed_over_is_held_until_that_process_ends(file, other)
 
 def test_the_process_that_inherits_a_lock_takes_it(file, other):
     file.write_text(json.dumps({"pid": other.pid, "host": socket.gethostname()}))
-    (heir := FileLock(file)).acquire(os.open(file, os.O_RDWR), patience_s=0)
+    (heir := FileLock(file)).acquire(os.open(file, os.O_RDWR), wait_s=0)
     assert heir.owner().pid == os.getpid()
     heir.release()
 

@@ -70,7 +70,12 @@ def test_code_that_holds_a_variables_secret_is_not_copied(project, credentials, 
 
 
 def test_a_changed_key_in_the_config_is_not_shown(project):
-    write(project.folder, {"e.py": "class E:\n def __init__(self, api_key): ...\n def prepare(self): return 'a'\n def grade(self, messages): return 1"})  # fmt: skip
+    write(
+        project.folder,
+        {
+            "e.py": "class E:\n def __init__(self, api_key): ...\n def prepare(self): return 'a'\n def grade(self, messages): return 1"
+        },
+    )
     environment = (
         f"{{kind='python', factory='{project.folder}/e.py:E', options.api_key='{SECRET}'}}"
     )
@@ -88,7 +93,11 @@ def test_the_copies_of_a_private_project_are_private(project, credentials):
     (run.path / "model/notes.txt").touch(0o600)
     credentials.unlink()
     run.resume("--set", "training.steps=3")
-    copies = [*run.path.glob("snapshots/*/*"), *run.path.glob("inputs/*/*"), run.path / "config.toml"]  # fmt: skip
+    copies = [
+        *run.path.glob("snapshots/*/*"),
+        *run.path.glob("inputs/*/*"),
+        run.path / "config.toml",
+    ]
     assert len(holding(SECRET, run.path)) == 2
     assert {mode(file) for file in (*copies, run.path / "model/notes.txt")} == {0o600}
     assert mode(run.path) == 0o700

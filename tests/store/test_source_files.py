@@ -59,7 +59,11 @@ def test_the_last_of_many_helpers_counts(tmp_path):
 
 @pytest.mark.parametrize("place", ["project", "site-packages"])
 def test_a_plugin_that_is_named_as_a_module_counts_with_its_package(tmp_path, monkeypatch, place):
-    files = {"own_marks/__init__.py": "", "own_marks/top.py": "", "own_marks/r.py": "from . import top"}  # fmt: skip
+    files = {
+        "own_marks/__init__.py": "",
+        "own_marks/top.py": "",
+        "own_marks/r.py": "from . import top",
+    }
     write(tmp_path / place, files)
     monkeypatch.syspath_prepend(tmp_path / place)
     grader = {"kind": "python", "function": "own_marks.r:score"}

@@ -1,4 +1,6 @@
 import hashlib
+import os
+from pathlib import Path
 
 import pytest
 
@@ -57,11 +59,19 @@ def test_a_line_is_never_appended_to_a_torn_one(tmp_path):
 def test_a_kill_between_the_record_and_the_config_file_is_no_change(tmp_path, monkeypatch):
     folder = RunFolder.claim("run", tmp_path)
     folder.save_config("seed = 1\n")
+
+    def replace_all_but_the_config(draft, target):
+        if target == folder.config:
+            raise KeyboardInterrupt
+        os.rename(draft, target)  # noqa: PTH104
+
     with monkeypatch.context() as patch:
-        patch.setattr(RunFolder, "_write_config", lambda _: None)
-        folder.save_config("seed = 2\n")
+        patch.setattr(Path, "replace", replace_all_but_the_config)
+        with pytest.raises(KeyboardInterrupt):
+            folder.save_config("seed = 2\n")
+    assert folder.config.read_text() == "seed = 1\n"
     folder.lock.release()
-    folder.tidy()
+    folder.recover_from_kill()
     assert folder.config.read_text() == "seed = 2\n"
 
 

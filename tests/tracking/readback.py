@@ -12,7 +12,10 @@ BLOCK, HEADER = 32768, 7
 def expected_curves(run):
     steps = list(enumerate(run.metrics, start=1))
     evaluations = read_lines(run.path / "evaluations.jsonl")
-    means = [(e["step"], sum(r[0] for r in e["rewards"].values()) / len(e["rewards"])) for e in evaluations]  # fmt: skip
+    means = [
+        (e["step"], sum(r[0] for r in e["rewards"].values()) / len(e["rewards"]))
+        for e in evaluations
+    ]
     curves = {
         f"train/{key}": [(step, line[key]) for step, line in steps if line[key] is not None]
         for key in ("reward_mean", "loss", "step_seconds")
@@ -31,7 +34,9 @@ def tensorboard_events(run):
 
 def tensorboard_curves(run):
     events = tensorboard_events(run)
-    return {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]}  # fmt: skip
+    return {
+        tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+    }
 
 
 def wandb_records(run):

@@ -65,7 +65,10 @@ def folder(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("moment", ["init", "log", "finish"])
-@pytest.mark.parametrize(("fault", "cause"), [(RAISE, "it is down"), (HANG, "tracking.timeout_s"), ("os.abort()", "code -6")])  # fmt: skip
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [(RAISE, "it is down"), (HANG, "tracking.timeout_s"), ("os.abort()", "code -6")],
+)
 def test_a_run_outlives_its_tracker(project, library, moment, fault, cause):
     library(moment, f"import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); {fault}")
     run = project.run(f"tracking={{wandb={{}}, timeout_s={8 if fault == HANG else 60}}}")
@@ -74,7 +77,9 @@ def test_a_run_outlives_its_tracker(project, library, moment, fault, cause):
     assert cause in warning
 
 
-@pytest.mark.parametrize(("fault", "timeout_s", "cause"), [(RAISE, 60, "it is down"), (HANG, 1, "tracking.timeout_s")])  # fmt: skip
+@pytest.mark.parametrize(
+    ("fault", "timeout_s", "cause"), [(RAISE, 60, "it is down"), (HANG, 1, "tracking.timeout_s")]
+)
 def test_a_failure_or_a_hang_is_one_warning(folder, library, caplog, fault, timeout_s, cause):
     library("log", fault)
     with tracked(TrackingConfig(wandb=WandbConfig(), timeout_s=timeout_s), folder):
@@ -97,8 +102,18 @@ def test_a_server_gets_only_what_it_lacks(folder, library, monkeypatch):
         opened.append(json.loads((server / "init.json").read_text()))
 
     rows = read_lines(server / f"{opened[0]['id']}.jsonl")
-    assert [(row["global_step"], "train/loss" in row) for row in rows] == [(0, False), (1, True), (1, False), (2, True), (3, True), (3, False)]  # fmt: skip
-    assert opened == [{"id": (folder.wandb / "run-id").read_text(), "resume": "allow", "key": "secret"}] * 2  # fmt: skip
+    assert [(row["global_step"], "train/loss" in row) for row in rows] == [
+        (0, False),
+        (1, True),
+        (1, False),
+        (2, True),
+        (3, True),
+        (3, False),
+    ]
+    assert (
+        opened
+        == [{"id": (folder.wandb / "run-id").read_text(), "resume": "allow", "key": "secret"}] * 2
+    )
 
 
 @pytest.fixture
@@ -147,7 +162,11 @@ def test_a_copy_gets_a_wandb_run_of_its_own_and_a_moved_folder_keeps_its_run(fol
 def test_preflight_names_a_missing_library_and_a_missing_key(project, monkeypatch):
     monkeypatch.setattr("orchestrator.tracking.trackers.find_spec", lambda name: None)
     run = project.run("tracking={tensorboard=true, wandb={mode='online'}}", expect=2)
-    for words in ("pip install '.[tensorboard]'", "pip install '.[wandb]'", "WANDB_API_KEY is not set"):  # fmt: skip
+    for words in (
+        "pip install '.[tensorboard]'",
+        "pip install '.[wandb]'",
+        "WANDB_API_KEY is not set",
+    ):
         assert words in run.result.stderr
     assert not run.path.exists()
 

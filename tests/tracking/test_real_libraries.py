@@ -40,7 +40,10 @@ def test_both_get_every_stage_the_config_and_the_tags_and_change_nothing(project
     assert b"kl_coef = 0.1" in events.Tensors("config")[0].tensor_proto.string_val[0]
     (content,) = events.PluginTagToContent("hparams").values()
     hparams = parse_session_start_info_plugin_data(content).hparams
-    assert (hparams["tags.team"].string_value, hparams["algorithm.kl_coef"].number_value) == ("blue", 0.1)  # fmt: skip
+    assert (hparams["tags.team"].string_value, hparams["algorithm.kl_coef"].number_value) == (
+        "blue",
+        0.1,
+    )
 
     records = list(readback.wandb_records(run))
     assert (wandb_run(run).project, list(wandb_run(run).tags)) == ("letters", ["team=blue"])

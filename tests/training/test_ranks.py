@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from orchestrator.errors import InputError, RunError
-from orchestrator.launch.failures import explain_failure
+from orchestrator.launch.run import explain_failure
 from orchestrator.progress import Progress
 from orchestrator.training.ranks import group, main
 from orchestrator.training.ranks.messages import Raised

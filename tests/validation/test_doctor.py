@@ -68,7 +68,7 @@ def test_a_plan_is_made_for_the_first_visible_gpu(two_gpus, tmp_path, monkeypatc
         ("wrong-key", "v1", True, "answers 401; check the key in TEST_KEY"),
         ("", "v1", True, "TEST_KEY is not set"),
         ("right-key", "v2", True, "answers 404"),
-        ("right-key", "v1", False, "/v1/models can't be reached"),
+        ("right-key", "v1", False, "/v1/models cannot be reached"),
     ],
 )
 def test_a_service_is_asked_and_no_key_is_shown(

@@ -30,19 +30,28 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _keys = itertools.count()
-"""For what a `Node` keeps."""
+"""The ids under which a `Node` keeps its processes, backends and sandboxes."""
+
+# The node's backend enforces the command's timeout, and may stretch it on a busy machine.
+EXEC_GRACE_S = 60.0
+
+ANSWER_DEADLINE_S = 60.0
+ACTOR_START_DEADLINE_S = 300.0
+RESERVATION_POLL_S = 2.0
 
 
 class RayHost:
+    """A node of the cluster. Its methods run in that node's actor."""
+
     def __init__(
-        self, link: RayConnection, number: int, name: str, address: str, cores: int
+        self, connection: RayConnection, number: int, name: str, address: str, cores: int
     ) -> None:
         self.name, self.address, self.cores = name, address, cores
         self.gpus: list[str] = []
-        self.loss = ""
-        """Why it was lost, once it is."""
-        self._link, self._number = link, number
-        self._listening = asyncio.create_task(self._pass_on_warnings())
+        self.lost_because = ""
+        """Why the node was lost. It is empty until then."""
+        self._connection, self._number = connection, number
+        self._warnings_task = asyncio.create_task(self._forward_warnings())
 
     async def call(
         self,
@@ -50,17 +59,17 @@ class RayHost:
         *arguments: Arguments.args,
         **_: Arguments.kwargs,
     ) -> Result:
-        """Runs it in the node's actor, which imports it by name."""
-        if not self.loss:
+        """Runs a method of `Node` in the node's actor, which imports it by name."""
+        if not self.lost_because:
             try:
                 request = pickle.dumps((function, arguments))
-                reply = await self._link.ask("call", self._number, request)
+                reply = await self._connection.ask("call", self._number, request)
             except NodeLostError as error:
-                self.loss = self.loss or str(error)
+                self.lost_because = self.lost_because or str(error)
             else:
                 result: Result = pickle.loads(reply).result()
                 return result
-        raise NodeLostError(f"{self.name} was lost: {self.loss}")
+        raise NodeLostError(f"{self.name} was lost: {self.lost_because}")
 
     async def free_port(self) -> int:
         return await self.call(Node.free_port)
@@ -73,11 +82,11 @@ class RayHost:
         return RayProcess(self, key)
 
     async def close(self) -> None:
-        self._listening.cancel()
+        self._warnings_task.cancel()
         with suppress(NodeLostError):
             await self.call(Node.close)
 
-    async def _pass_on_warnings(self) -> None:
+    async def _forward_warnings(self) -> None:
         try:
             while True:
                 log.warning("%s: %s", self.name, await self.call(Node.next_warning))
@@ -93,7 +102,7 @@ class RayProcess:
         try:
             return await self._host.call(Node.child_ended, self._key)
         except NodeLostError:
-            return f"ended when {self._host.name} was lost ({self._host.loss})"
+            return f"ended when {self._host.name} was lost ({self._host.lost_because})"
 
     async def cpu_seconds(self) -> float:
         try:
@@ -109,10 +118,6 @@ class RayProcess:
             await self._host.call(Node.stop_child, self._key)
 
 
-# The node's back end keeps the command's deadline, and may stretch it on a busy machine.
-EXEC_GRACE_S = 60.0
-
-
 @dataclass
 class SandboxHost:
     host: RayHost
@@ -125,24 +130,30 @@ class SandboxHost:
 
 
 class RaySandboxBackend:
+    """Spreads sandboxes over the run's nodes, each of which has a backend of its own."""
+
     def __init__(
-        self, workers: Sequence[SandboxHost], config: SandboxConfig, hidden: Sequence[Path]
+        self, sandbox_hosts: Sequence[SandboxHost], config: SandboxConfig, hidden: Sequence[Path]
     ) -> None:
-        self._workers, self._config, self._hidden = workers, config, list(hidden)
+        self._sandbox_hosts, self._config, self._hidden = sandbox_hosts, config, list(hidden)
         self._key = next(_keys)
         self.caveats: list[str] = []
 
     async def start(self) -> None:
-        await map_concurrently(self._start_on, self._hosts_left(), len(self._workers))
+        await map_concurrently(self._start_on, self._hosts_left(), len(self._sandbox_hosts))
 
     async def open(self) -> Sandbox:
         if not self._hosts_left():
-            host = self._workers[0].host
-            raise RunError(f"no node is left for sandboxes; {host.name} was lost: {host.loss}")
-        worker = min(self._workers, key=lambda each: (bool(each.host.loss), each.load))
-        sandbox = RaySandbox(worker)
+            host = self._sandbox_hosts[0].host
+            raise RunError(
+                f"no node is left for sandboxes; {host.name} was lost: {host.lost_because}"
+            )
+        sandbox_host = min(
+            self._sandbox_hosts, key=lambda each: (bool(each.host.lost_because), each.load)
+        )
+        sandbox = RaySandbox(sandbox_host)
         try:
-            await worker.host.call(Node.open_sandbox, sandbox.key, self._key)
+            await sandbox_host.host.call(Node.open_sandbox, sandbox.key, self._key)
         except BaseException as error:
             sandbox.release()
             if isinstance(error, NodeLostError):
@@ -154,7 +165,11 @@ class RaySandboxBackend:
         await asyncio.gather(*map(self._close_on, self._hosts_left()))
 
     def _hosts_left(self) -> list[RayHost]:
-        return [worker.host for worker in self._workers if not worker.host.loss]
+        return [
+            sandbox_host.host
+            for sandbox_host in self._sandbox_hosts
+            if not sandbox_host.host.lost_because
+        ]
 
     async def _start_on(self, host: RayHost) -> None:
         try:
@@ -169,67 +184,67 @@ class RaySandboxBackend:
 
 
 class RaySandbox(Sandbox):
-    def __init__(self, worker: SandboxHost) -> None:
-        self.key, self._worker, self._is_open = next(_keys), worker, True
-        worker.open_now += 1
-        worker.opened += 1
+    def __init__(self, sandbox_host: SandboxHost) -> None:
+        self.key, self._sandbox_host, self._is_open = next(_keys), sandbox_host, True
+        sandbox_host.open_now += 1
+        sandbox_host.opened += 1
 
     async def exec(
         self, command: Sequence[str], timeout_s: float, stdin: bytes = b""
     ) -> CommandResult:
         try:
             with expected_wait(MAX_STRETCH * timeout_s + EXEC_GRACE_S):
-                return await self._worker.host.call(Node.exec, self.key, command, timeout_s, stdin)
+                return await self._sandbox_host.host.call(
+                    Node.exec, self.key, command, timeout_s, stdin
+                )
         except NodeLostError as error:
             raise SandboxError("lost", str(error)) from None
 
     async def close(self) -> None:
         try:
             with suppress(NodeLostError):
-                await self._worker.host.call(Node.close_sandbox, self.key)
+                await self._sandbox_host.host.call(Node.close_sandbox, self.key)
         finally:
             self.release()
 
     def release(self) -> None:
-        self._worker.open_now -= self._is_open
+        self._sandbox_host.open_now -= self._is_open
         self._is_open = False
 
 
-ANSWER_DEADLINE_S = 60.0
-ACTOR_START_DEADLINE_S = 300.0
-RESERVATION_POLL_S = 2.0
-
-
 class RayCluster:
-    """At an address, or else private, on this machine and of that size."""
+    """A bundle and an actor on each of the run's nodes. `where` is the address of a cluster to
+    join, or the size of a private one to start on this machine."""
 
     def __init__(
-        self, where: str | NodeSize, demand: ResourceRequest, compute: ComputeConfig
+        self, where: str | NodeSize, request: ResourceRequest, compute: ComputeConfig
     ) -> None:
-        self._where, self._demand, self._compute = where, demand, compute
-        self._is_our_own = isinstance(where, NodeSize) or compute.executor == "slurm"
-        self._link: RayConnection | None = None
-        self._workers: list[SandboxHost] = []
+        self._where, self._request, self._compute = where, request, compute
+        self._is_dedicated = isinstance(where, NodeSize) or compute.executor == "slurm"
+        self._connection: RayConnection | None = None
+        self._sandbox_hosts: list[SandboxHost] = []
         self.hosts: Sequence[RayHost] = []
 
     async def start(self) -> None:
-        link = self._link = await RayConnection.open(self._where)
-        bundles = self._demand.bundles(await link.ask_within(ANSWER_DEADLINE_S, "nodes"))
-        await link.ask_within(ANSWER_DEADLINE_S, "reserve", bundles)
-        await self._wait_for_room(link, bundles)
-        seated: list[PlacedNode] = await link.ask_within(ACTOR_START_DEADLINE_S, "seat")
-        is_one_machine = all(each.is_beside_driver for each in seated)
+        connection = self._connection = await RayConnection.open(self._where)
+        bundles = self._request.bundles(await connection.ask_within(ANSWER_DEADLINE_S, "nodes"))
+        await connection.ask_within(ANSWER_DEADLINE_S, "reserve", bundles)
+        await self._wait_for_reservation(connection, bundles)
+        placed: list[PlacedNode] = await connection.ask_within(
+            ACTOR_START_DEADLINE_S, "start_actors"
+        )
+        is_one_machine = all(each.has_driver for each in placed)
         self.hosts = [
             RayHost(
-                link,
+                connection,
                 number,
                 each.name,
                 "127.0.0.1" if is_one_machine else each.address,
-                each.size.cpus if self._is_our_own else usable_cores(bundles[number], each.size),
+                each.size.cpus if self._is_dedicated else usable_cores(bundles[number], each.size),
             )
-            for number, each in enumerate(seated)
+            for number, each in enumerate(placed)
         ]
-        self._workers = [SandboxHost(host) for host in self.hosts]
+        self._sandbox_hosts = [SandboxHost(host) for host in self.hosts]
         await map_concurrently(self._set_up, self.hosts, len(self.hosts))
         log.info("placed on %s", ", ".join(host.name for host in self.hosts))
 
@@ -238,23 +253,23 @@ class RayCluster:
         return [host.cores for host in self.hosts]
 
     def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> SandboxBackend:
-        if config.backend == "collimate":  # which has nodes of its own
+        if config.backend == "collimate":  # its sandboxes run elsewhere
             return build_sandbox_backend(config, hidden)
-        return RaySandboxBackend(self._workers, config, hidden)
+        return RaySandboxBackend(self._sandbox_hosts, config, hidden)
 
     async def close(self) -> None:
-        link, self._link = self._link, None
-        if link:
+        connection, self._connection = self._connection, None
+        if connection:
             try:
                 await clean_up(self._close_hosts(), "a Ray node")
             finally:
-                await clean_up(link.close(), "the connection to Ray")
+                await clean_up(connection.close(), "the connection to Ray")
 
     async def _close_hosts(self) -> None:
         await asyncio.gather(*(host.close() for host in self.hosts))
 
     async def _set_up(self, host: RayHost) -> None:
-        home = {"HOME": str(Path.home())} if self._is_our_own else {}
+        home = {"HOME": str(Path.home())} if self._is_dedicated else {}
         host.gpus = await host.call(
             Node.set_up,
             host.address,
@@ -263,34 +278,38 @@ class RayCluster:
             self._compute.max_restarts,
         )
 
-    async def _wait_for_room(self, link: RayConnection, bundles: list[NodeSize]) -> None:
-        """Time behind other trials of the run's own sweep does not count."""
-        patience_s, waited_s, has_said = (self._compute.ray or RayConfig()).wait_s, 0.0, False
+    async def _wait_for_reservation(
+        self, connection: RayConnection, bundles: list[NodeSize]
+    ) -> None:
+        """Time spent behind other trials of the same sweep does not count against the limit."""
+        wait_s, waited_s, has_logged = (self._compute.ray or RayConfig()).wait_s, 0.0, False
         wanted = f"{len(bundles)} x {max(bundles)}"
         while (
-            now := await link.ask_within(ANSWER_DEADLINE_S, "standing", RESERVATION_POLL_S)
+            now := await connection.ask_within(
+                ANSWER_DEADLINE_S, "reservation_state", RESERVATION_POLL_S
+            )
         ) != "granted":
             # A node may have gone meanwhile.
-            self._demand.bundles(await link.ask_within(ANSWER_DEADLINE_S, "nodes"))
+            self._request.bundles(await connection.ask_within(ANSWER_DEADLINE_S, "nodes"))
             waited_s = 0 if now == "queued" else waited_s + RESERVATION_POLL_S
-            if not has_said:
-                log.info("the Ray cluster is busy; waiting up to %g s for %s", patience_s, wanted)
-                has_said = True
-            if waited_s > patience_s:
+            if not has_logged:
+                log.info("the Ray cluster is busy; waiting up to %g s for %s", wait_s, wanted)
+                has_logged = True
+            if waited_s > wait_s:
                 raise RunError(
-                    f"the Ray cluster had no room for {wanted} within {patience_s:g} s; see what "
+                    f"the Ray cluster had no room for {wanted} within {wait_s:g} s; see what "
                     "holds it with `ray status`, or raise compute.ray.wait_s"
                 )
 
 
 def list_ray_nodes(address: str) -> list[NodeSize]:
-    """The nodes of the cluster there. Raises `InputError` if it can't be reached."""
+    """The nodes of the cluster at `address`. Raises `InputError` if it cannot be reached."""
 
-    async def look() -> list[NodeSize]:
-        link = await RayConnection.open(address)
+    async def ask() -> list[NodeSize]:
+        connection = await RayConnection.open(address)
         try:
-            return list(await link.ask_within(ANSWER_DEADLINE_S, "nodes"))
+            return list(await connection.ask_within(ANSWER_DEADLINE_S, "nodes"))
         finally:
-            await clean_up(link.close(), "the connection to Ray")
+            await clean_up(connection.close(), "the connection to Ray")
 
-    return run_async(look())
+    return run_async(ask())

@@ -1,7 +1,8 @@
-"""The driver's connection to Ray, which goes through a child process, the agent.
+"""The driver's connection to Ray.
 
 Ray takes over signals and streams, blocks without a deadline, and exits the process when its node
-dies. So a child, the agent, holds the connection.
+dies. So a child process, the agent, talks to Ray. The driver exchanges pickled messages with it
+over a socket that only the two of them hold.
 """
 
 import asyncio
@@ -28,13 +29,19 @@ from orchestrator.sandbox.base import SandboxError
 
 LENGTH_BYTES = 8
 
+BOOT = "import sys; from orchestrator.cluster.ray.agent import main; main(int(sys.argv[1]))"
+CONNECT_DEADLINE_S = 120.0
+LEAVE_DEADLINE_S = 10.0
+LONGEST_TEMPORARY_FOLDER = 16  # Ray's sockets are deep in it, and their paths are limited
+
 
 class NodeLostError(RunError):
-    """A node, or the way to it. The message says why."""
+    """A node, or the connection to it, was lost."""
 
 
 class CallResult(NamedTuple):
-    """An error travels as a value, or Ray would wrap it in its traceback."""
+    """The value or the error of a call. If the error were raised, Ray would wrap it in a
+    traceback."""
 
     value: Any = None
     error: Exception | None = None
@@ -45,7 +52,7 @@ class CallResult(NamedTuple):
             return cls(await work)
         except (InputError, RunError, SandboxError) as error:
             return cls(error=error)
-        except Exception as error:  # unpickling one of Ray's would import it
+        except Exception as error:  # unpickling one of Ray's errors would import Ray
             return cls(error=RunError(describe_error(error)))
 
     def result(self) -> Any:
@@ -61,18 +68,12 @@ def send_message(writer: asyncio.StreamWriter, message: object) -> None:
 
 
 async def receive_message(reader: asyncio.StreamReader) -> Any:
-    """None, once the other side has gone."""
+    """Returns None once the other side has gone."""
     try:
         length = int.from_bytes(await reader.readexactly(LENGTH_BYTES))
         return pickle.loads(await reader.readexactly(length))
     except (EOFError, OSError):
         return None
-
-
-BOOT = "import sys; from orchestrator.cluster.ray.agent import main; main(int(sys.argv[1]))"
-CONNECT_DEADLINE_S = 120.0
-LEAVE_DEADLINE_S = 10.0
-LONGEST_TEMPORARY_FOLDER = 16  # Ray's sockets lie deep in it, and their paths have 107 bytes
 
 
 class RayConnection:
@@ -91,24 +92,25 @@ class RayConnection:
 
     @classmethod
     async def open(cls, where: str | NodeSize) -> Self:
-        """To the cluster at that address, or to a new one of that size on this machine."""
+        """Connects to the cluster at an address, or starts one of the given size on this
+        machine."""
         require_ray()
         ours, theirs = socket.socketpair()
         with theirs:
             streams = await asyncio.open_connection(sock=ours)
-            link = cls(streams, *_spawn(where, theirs.fileno()))
+            connection = cls(streams, *_spawn(where, theirs.fileno()))
         try:
-            request = ("join", where) if isinstance(where, str) else ("found", where)
-            await link.ask_within(CONNECT_DEADLINE_S, *request)
+            request = ("join", where) if isinstance(where, str) else ("start_cluster", where)
+            await connection.ask_within(CONNECT_DEADLINE_S, *request)
         except BaseException as error:
-            await link.close(grace_s=0)
+            await connection.close(grace_s=0)
             if not isinstance(error, RunError):
                 raise
             raise InputError(_unreachable(where, error)) from None
-        return link
+        return connection
 
     async def ask(self, request: str, *arguments: object) -> Any:
-        """Calls that method of the agent."""
+        """Calls the method of `RayAgent` that `request` names."""
         if self._listening.done():
             raise NodeLostError(self._listening.result())
         number = next(self._numbers)
@@ -130,7 +132,8 @@ class RayConnection:
         raise RunError(f"Ray did not answer within {seconds:g} s. {self._last_lines()}")
 
     async def close(self, grace_s: float = LEAVE_DEADLINE_S) -> None:
-        """The agent leaves the cluster, or else the cluster notices that it has gone."""
+        """Lets the agent release its reservation, and then kills it. If it cannot, Ray does the
+        releasing."""
         try:
             with suppress(OSError):
                 self._writer.write_eof()
@@ -145,9 +148,9 @@ class RayConnection:
 
     async def _listen(self) -> str:
         while message := await receive_message(self._reader):
-            number, outcome = message
+            number, result = message
             if (answer := self._waiting.get(number)) and not answer.done():
-                answer.set_result(outcome)
+                answer.set_result(result)
         reason = f"the connection to Ray ended. {self._last_lines()}"
         for answer in self._waiting.values():
             if not answer.done():
@@ -185,6 +188,6 @@ def _unreachable(where: str | NodeSize, error: RunError) -> str:
     if isinstance(where, NodeSize):
         return f"compute.executor: a Ray cluster could not be started on this machine: {error}"
     return (
-        f"compute.ray.address: can't join the Ray cluster at {where}; check `ray status`, and "
+        f"compute.ray.address: cannot join the Ray cluster at {where}; check `ray status`, and "
         f"that this machine is one of its nodes. {error}"
     )

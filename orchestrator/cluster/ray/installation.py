@@ -1,4 +1,4 @@
-"""Whether a node has the software that the run's own process has. It is run there as a program."""
+"""Checks that a node has the same software as the driver. Each node runs this as a program."""
 
 import hashlib
 import json
@@ -34,7 +34,8 @@ def require_ray() -> None:
 
 
 def installed_software() -> dict[str, str]:
-    """Two clones have one version number, so the source counts too."""
+    """The package versions, and a hash of rlrun's source, since two clones share a version
+    number."""
     digest = hashlib.sha256()
     for file in sorted(Path(orchestrator.__file__).parent.rglob("*.py")):
         digest.update(file.read_bytes())

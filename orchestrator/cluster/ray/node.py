@@ -1,4 +1,4 @@
-"""What runs in the actor of a node."""
+"""The Ray actor that starts a run's processes and sandboxes on one node."""
 
 import asyncio
 import logging
@@ -21,20 +21,20 @@ from orchestrator.sandbox.pool import build_sandbox_backend
 
 
 class Node:
-    """What it makes stays here, under a key of the caller's choosing."""
+    """Keeps each process, backend and sandbox under a key that the driver has chosen."""
 
     def __init__(self) -> None:
         self._host = LocalHost([])
         self._children: dict[int, LocalProcess] = {}
         self._backends: dict[int, SandboxBackend] = {}
         self._sandboxes: dict[int, tuple[Sandbox, asyncio.Lock]] = {}
-        self._warnings = _Warnings()
-        self._ending = ExitStack()
+        self._warnings = _WarningQueue()
+        self._exit_stack = ExitStack()
 
     async def set_up(
         self, address: str, variables: dict[str, str], folder: Path, max_restarts: int
     ) -> list[str]:
-        """Returns the GPUs that Ray has given it."""
+        """Returns the GPUs that Ray has given the actor."""
         import ray
 
         # Without its raylet, an actor with calls under way may live on.
@@ -44,15 +44,15 @@ class Node:
         with suppress(OSError):  # a config's paths are absolute
             os.chdir(folder)
         logging.getLogger("orchestrator").addHandler(self._warnings)
-        self._ending.enter_context(restarts_limited(max_restarts))
+        self._exit_stack.enter_context(restarts_limited(max_restarts))
         reaper = Reaper(is_detached=True)
-        self._ending.callback(reaper.close)
-        self._ending.callback(mark_process(reaper.marks))
+        self._exit_stack.callback(reaper.close)
+        self._exit_stack.callback(mark_process(reaper.marks))
         return list(ray.get_runtime_context().get_accelerator_ids()["GPU"])
 
     async def close(self) -> None:
         await asyncio.gather(*map(self.close_backend, list(self._backends)), return_exceptions=True)
-        self._ending.close()
+        self._exit_stack.close()
 
     async def next_warning(self) -> str:
         return await self._warnings.messages.get()
@@ -94,8 +94,8 @@ class Node:
     ) -> CommandResult:
         if key not in self._sandboxes:
             raise SandboxError("exec", "the sandbox is closed")
-        sandbox, turn = self._sandboxes[key]
-        async with turn:  # the command before may have been cancelled, and not have ended yet
+        sandbox, lock = self._sandboxes[key]
+        async with lock:  # a cancelled command may still be running
             return await sandbox.exec(command, timeout_s, stdin)
 
     async def close_sandbox(self, key: int) -> None:
@@ -104,19 +104,20 @@ class Node:
 
 
 class NodeActor:
-    """The actor. A request is a function that takes the `Node`, with its other arguments."""
+    """The class that Ray runs. A request is a pickled function and its arguments, to which the
+    actor adds its `Node` as the first."""
 
     def __init__(self) -> None:
         self._node = Node()
         self._calls: dict[int, asyncio.Task[object] | None] = {}
 
-    async def pulse(self) -> None:
-        """Shows that the event loop turns."""
+    async def ping(self) -> None:
+        """Shows that the actor's event loop is running."""
 
     async def call(self, number: int, request: bytes) -> bytes:
         function, arguments = pickle.loads(request)
         try:
-            if number in self._calls:  # its cancellation has overtaken it
+            if number in self._calls:  # its cancellation arrived first
                 return b""
             task = self._calls[number] = asyncio.create_task(function(self._node, *arguments))
             await asyncio.wait([task])
@@ -129,7 +130,7 @@ class NodeActor:
             task.cancel()
 
 
-class _Warnings(logging.Handler):
+class _WarningQueue(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.messages = asyncio.Queue[str]()

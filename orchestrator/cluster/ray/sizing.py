@@ -9,7 +9,7 @@ from orchestrator.wording import counted
 
 
 class NodeSize(NamedTuple):
-    """Of a node, or of a run's share of one."""
+    """The resources of a node, or of a run's bundle on it."""
 
     cpus: int
     gpus: int
@@ -17,7 +17,7 @@ class NodeSize(NamedTuple):
     def __str__(self) -> str:
         return f"{counted(self.gpus, 'GPU')} and {counted(self.cpus, 'CPU')}"
 
-    def holds(self, other: "NodeSize") -> bool:
+    def fits(self, other: "NodeSize") -> bool:
         return self.cpus >= other.cpus and self.gpus >= other.gpus
 
 
@@ -27,50 +27,53 @@ class PlacedNode(NamedTuple):
     name: str
     address: str
     size: NodeSize
-    is_beside_driver: bool
+    has_driver: bool
 
 
 class ResourceRequest(NamedTuple):
     processes: tuple[int, ...]
-    """For each node."""
+    """How many processes each node runs."""
     gpus: int
-    """On each node."""
-    would_take_a_gpu: bool = False
-    """If there is one."""
+    """How many GPUs each node needs."""
+    prefers_gpu: bool = False
+    """Whether to take a GPU if the cluster has one, although none is required."""
 
     def bundles(self, nodes: Sequence[NodeSize]) -> list[NodeSize]:
-        """A CPU for each process, as far as the nodes have them. Raises `InputError` if they
-        would be too few even when idle."""
-        has_gpus = any(node.holds(NodeSize(1, 1)) for node in nodes)
-        gpus = self.gpus or int(self.would_take_a_gpu and has_gpus)
+        """The bundles of a placement group, with a CPU for each process as far as the nodes allow.
+        Raises `InputError` if the cluster is too small even when idle."""
+        has_gpus = any(node.fits(NodeSize(1, 1)) for node in nodes)
+        gpus = self.gpus or int(self.prefers_gpu and has_gpus)
         suitable = sorted(
-            (node.cpus for node in nodes if node.holds(NodeSize(1, gpus))), reverse=True
+            (node.cpus for node in nodes if node.fits(NodeSize(1, gpus))), reverse=True
         )
         if len(suitable) < (count := len(self.processes)):
             key = "nodes" if len(nodes) < count or not gpus else "gpu_count"
             each = f" with {counted(gpus, 'GPU')}" if gpus else ""
             raise InputError(
                 f"compute.{key}: the run needs {counted(count, 'node')}{each}, and the Ray cluster "
-                f"has {_listed(nodes)}; ask for less, or add nodes"
+                f"has {_describe_nodes(nodes)}; ask for less, or add nodes"
             )
         return [NodeSize(min(processes, suitable[count - 1]), gpus) for processes in self.processes]
 
 
 def runs_at_once(bundles: Sequence[NodeSize], nodes: Sequence[NodeSize]) -> int:
-    """How many runs of that size the idle cluster holds, each on nodes that all differ."""
+    """How many runs of this size fit in the idle cluster, with each run's bundles on different
+    nodes."""
     cpus, gpus = max(bundles)
-    rooms = [min(node.cpus // cpus, node.gpus // gpus if gpus else node.cpus) for node in nodes]
-    runs = sum(rooms) // len(bundles)
-    while sum(min(room, runs) for room in rooms) < runs * len(bundles):
+    capacities = [
+        min(node.cpus // cpus, node.gpus // gpus if gpus else node.cpus) for node in nodes
+    ]
+    runs = sum(capacities) // len(bundles)
+    while sum(min(capacity, runs) for capacity in capacities) < runs * len(bundles):
         runs -= 1
     return runs
 
 
 def usable_cores(bundle: NodeSize, node: NodeSize) -> int:
-    """A GPU comes with its share of the node's cores."""
+    """A bundle's cores. Each GPU comes with its share of the node's cores."""
     return max(bundle.cpus, node.cpus * bundle.gpus // max(1, node.gpus))
 
 
-def _listed(nodes: Sequence[NodeSize]) -> str:
+def _describe_nodes(nodes: Sequence[NodeSize]) -> str:
     kinds = Counter(nodes).items()
     return ", ".join(f"{counted(count, 'node')} with {size}" for size, count in kinds) or "none"

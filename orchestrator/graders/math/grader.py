@@ -26,7 +26,7 @@ from orchestrator.records import Attempt, Grade, Task
 from orchestrator.runtime.child_processes import ChildLog, RestartCounter, describe_exit
 
 # Far beyond any start or question: only a stopped or starved worker takes this long.
-_REPLY_TIMEOUT_S = 60
+REPLY_TIMEOUT_S = 60
 _EXIT_TIMEOUT_S = 5
 
 
@@ -67,7 +67,7 @@ class MathWorkerClient:
         try:
             outcome = MathResult(worker.reply_to(line))
         except TimeoutError:
-            raise self._discard(worker, f"gave no reply in {_REPLY_TIMEOUT_S} s") from None
+            raise self._discard(worker, f"gave no reply in {REPLY_TIMEOUT_S} s") from None
         except (OSError, ValueError):
             raise self._discard(worker) from None
         beat()
@@ -98,7 +98,7 @@ class _WorkerProcess:
     def __init__(self) -> None:
         self._log = ChildLog()
         self._channel, theirs = socket.socketpair()  # unlike a pipe, it takes a deadline
-        self._channel.settimeout(_REPLY_TIMEOUT_S)
+        self._channel.settimeout(REPLY_TIMEOUT_S)
         self._replies = self._channel.makefile("rb")
         module = "orchestrator.graders.math.worker"
         with theirs:

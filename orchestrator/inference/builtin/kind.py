@@ -2,7 +2,6 @@
 
 import json
 
-from orchestrator.cluster.base import python_module
 from orchestrator.config.settings import Settings
 from orchestrator.inference.server import (
     ClientOptions,
@@ -11,6 +10,7 @@ from orchestrator.inference.server import (
     ServerKind,
     ServerSettings,
 )
+from orchestrator.runtime.child_processes import python_module
 
 KEY_VARIABLE = "RLRUN_REPLICA_KEY"
 

@@ -23,13 +23,14 @@ def uses_hub(config: Config) -> bool:
 
 
 def download_for_nodes(config: Config, known: dict[str, Path]) -> None:
-    """Adds to `known` the folders that the nodes must see."""
+    """Downloads the model and the data sets, and adds their folders to `known`. The nodes must be
+    able to read those."""
     if model := _hub_model(config):
         known[repr(model)] = _download_model(*model)
     for source in (each for each in hub_sources(config) if repr(each) not in known):
         log.info("downloading %s", source)
         next(iter(RowReader(source)), None)
-        import datasets  # if it is missing, the table has said so
+        import datasets  # if it is missing, the reader has already raised
 
         known[repr(source)] = Path(datasets.config.HF_DATASETS_CACHE).absolute()
 
@@ -59,7 +60,7 @@ def _download_model(name: str, revision: str | None) -> Path:
             )
         except Exception as error:  # the library and its HTTP client share no base class
             reason = describe_error(error).strip().partition("\n")[0]
-            raise InputError(f"can't download the model {name} for the nodes: {reason}") from None
+            raise InputError(f"cannot download the model {name} for the nodes: {reason}") from None
         if any(Path(folder).glob(weights)):
             return Path(folder).absolute()
-    raise InputError(f"can't download the model {name} for the nodes: it has no weights")
+    raise InputError(f"cannot download the model {name} for the nodes: it has no weights")

@@ -1,4 +1,4 @@
-"""What a batch job does on its node."""
+"""Executes a run inside a SLURM batch job, and requeues the job when its time runs out."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from orchestrator.launch.resume import reopen_in_batch_job
 from orchestrator.launch.rollback import Rollback
 from orchestrator.launch.run import OpenRun, execute_run, record_failure
 from orchestrator.progress import Progress
-from orchestrator.runtime.child_processes import last_lines, quote_last_lines
+from orchestrator.runtime.child_processes import quote_last_lines, read_last_lines
 from orchestrator.runtime.signals import Interrupted, is_stopping
 from orchestrator.slurm_client import SlurmError, run_slurm_command, submitted_jobs
 from orchestrator.store.run_folder import RunFolder, utc_now
@@ -23,7 +23,7 @@ from orchestrator.wording import counted
 log = logging.getLogger(__name__)
 
 # A network file system keeps a lost node's lock for a while.
-LOCK_PATIENCE_S = 180.0
+LOCK_WAIT_S = 180.0
 
 
 class BatchJob:
@@ -38,26 +38,21 @@ class BatchJob:
         self._entry, self._is_last = own[0], own[0] == jobs[-1]
 
     def fail(self, reason: str) -> None:
-        """For what went wrong in the script, before the run could begin."""
+        """Records an error of the batch script, from before the run could begin."""
+        output = Path(os.path.normpath(self._folder.path / self._entry["log"]))
         with self._locked():
-            if retreat := Rollback.inherited(self._folder):
-                raise retreat.refuse(f"{reason}. {self._last_lines()}")
-            output = os.path.normpath(self._folder.path / self._entry["log"])
+            if rollback := Rollback.inherited(self._folder):
+                raise rollback.refuse(f"{reason}. {quote_last_lines(read_last_lines(output))}")
             record_failure(self._folder, RunError(f"{reason}; see {output}"))
-
-    def _last_lines(self) -> str:
-        with suppress(OSError), (self._folder.path / self._entry["log"]).open("rb") as output:
-            return quote_last_lines(last_lines(output.fileno()))
-        return ""
 
     def run(self, progress: Progress) -> None:
         signal.signal(signal.SIGUSR1, self._on_notice)
         try:
             with self._locked():
-                self._carry_out(progress)
+                self._execute(progress)
         except (KeyboardInterrupt, RunError):
             signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which a requeue brings
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # SLURM sends it when it requeues the job
             if not self._folder.stop_request.exists() and self._is_being_evicted():
                 self._requeue()
             raise
@@ -66,56 +61,62 @@ class BatchJob:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        self._folder.lock.acquire(patience_s=LOCK_PATIENCE_S)
+        self._folder.lock.acquire(wait_s=LOCK_WAIT_S)
         try:
             yield
         finally:
             self._folder.lock.release()
 
-    def _carry_out(self, progress: Progress) -> None:
+    def _execute(self, progress: Progress) -> None:
         try:
             run = self._begin()
         except (InputError, RunError, KeyboardInterrupt) as error:
-            if isinstance(error, InputError) and (retreat := Rollback.inherited(self._folder)):
-                raise retreat.refuse(error) from None
+            if isinstance(error, InputError) and (rollback := Rollback.inherited(self._folder)):
+                raise rollback.refuse(error) from None
             record_failure(self._folder, error)
             raise
         try:
             execute_run(run, progress)
         except InputError:
-            if not self._folder.refusal.exists():  # or the folder no longer lists this job
-                self._note(was_refused=True)
+            if (
+                not self._folder.refusal.exists()
+            ):  # after a rollback, the folder does not list this job
+                self._update_entry(was_refused=True)
             raise
-        self._note(is_done=True)
+        self._update_entry(is_done=True)
 
     def _begin(self) -> OpenRun:
         if self._folder.stop_request.exists():
             raise Interrupted(signal.SIGTERM)
         run = reopen_in_batch_job(self._folder)
-        reached, earlier = _reached(run), self._entry.get("starts", [])
-        self._note(starts=[*earlier, {"at": utc_now(), "reached": reached}])
-        in_vain = sum(start["reached"] == reached for start in earlier)
-        if in_vain > run.config.compute.max_restarts:
+        reached, earlier = _saved_progress(run), self._entry.get("starts", [])
+        self._update_entry(starts=[*earlier, {"at": utc_now(), "reached": reached}])
+        fruitless_starts = sum(start["reached"] == reached for start in earlier)
+        if fruitless_starts > run.config.compute.max_restarts:
             raise RunError(
-                f"SLURM job {self._id} ran {counted(in_vain, 'time')} without saving any progress, "
-                "so it is not requeued again; raise compute.slurm.time or compute.slurm.notice_s, "
-                "or lower training.checkpoint_every"
+                f"SLURM job {self._id} ran {counted(fruitless_starts, 'time')} without saving any "
+                "progress, so it is not requeued again; raise compute.slurm.time or "
+                "compute.slurm.notice_s, or lower training.checkpoint_every"
             )
-        return replace(run, share=tuple(self._entry["jobs"]), is_last_share=self._is_last)
+        return replace(
+            run, assigned_jobs=tuple(self._entry["jobs"]), is_last_batch_job=self._is_last
+        )
 
-    def _note(self, **fields: Any) -> None:
+    def _update_entry(self, **fields: Any) -> None:
         record = self._folder.run()["slurm"]
         jobs = [job | fields if job["id"] == self._id else job for job in record["jobs"]]
         self._folder.update_run(slurm=record | {"jobs": jobs})
 
     def _on_notice(self, number: int, frame: object) -> None:
-        """From SLURM or `rlrun stop`. It must never count as a second signal."""
+        """Handles SIGUSR1, which SLURM sends before the time limit and `rlrun stop` sends too. It
+        must never count as a second signal."""
         if not self._has_notice and not is_stopping():
             self._has_notice = True
             signal.raise_signal(signal.SIGTERM)
 
     def _is_being_evicted(self) -> bool:
-        """A job that was cancelled, or that SLURM is requeuing itself, is no longer running."""
+        """Whether the job is losing its node to the time limit or to preemption. A job that was
+        cancelled, or that SLURM is requeuing itself, is no longer in the RUNNING state."""
         fields = "--Format=State:|,Reason:|,PreemptTime:"
         with suppress(SlurmError, ValueError):
             answer = run_slurm_command(
@@ -136,8 +137,8 @@ class BatchJob:
             record_failure(self._folder, RunError(reason))
 
 
-def _reached(run: OpenRun) -> list[int]:
-    """The jobs that are finished, and the steps that are saved."""
+def _saved_progress(run: OpenRun) -> list[int]:
+    """The number of finished jobs, and the number of steps in checkpoints."""
     finished = run.folder.finished_jobs().keys() - {"preflight"}
     saved = (run.folder.checkpoints(job.name).steps() for job in run.plan.training_jobs)
     return [len(finished), sum(max(steps, default=0) for steps in saved)]

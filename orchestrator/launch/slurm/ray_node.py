@@ -1,4 +1,5 @@
-"""The steps by which a batch script starts Ray over its nodes. It is run there as a program."""
+"""A program that a batch script runs to start Ray on its nodes. Its subcommands are `address`,
+`start` and `wait`."""
 
 import os
 import shutil
@@ -17,6 +18,7 @@ from orchestrator.cluster.ray.cluster import list_ray_nodes
 from orchestrator.cluster.ray.env_vars import ON_LOOPBACK, env_for_joining, env_for_starting
 from orchestrator.cluster.ray.installation import require_ray
 from orchestrator.errors import InputError, RunError
+from orchestrator.runtime.child_processes import python_module
 from orchestrator.runtime.hardware import usable_cpu_count
 from orchestrator.runtime.reaper import fresh_marks, is_running, kill_marked, mark_process
 from orchestrator.slurm_client import run_slurm_command
@@ -36,7 +38,8 @@ def print_address() -> None:
 
 
 def wait_for_nodes(srun: str) -> None:
-    """No longer than the process `srun` lives, which ends with the first node that fails."""
+    """Waits until every node has joined Ray. It fails early if the process `srun` exits, which that
+    does as soon as one node fails."""
     wanted = int(os.environ["SLURM_JOB_NUM_NODES"])
 
     def end_with_srun() -> None:
@@ -54,16 +57,17 @@ def wait_for_nodes(srun: str) -> None:
 
 
 def start(head: str) -> None:
-    """Until the job ends. Every port is a free one, since other jobs may share the node."""
+    """Runs Ray on this node until the job ends. It picks free ports, since other jobs may share the
+    node."""
     address = os.environ["RAY_ADDRESS"]
     port = address.rpartition(":")[2]
-    # Short, since it holds sockets, and the same on all nodes, since Ray has one for a cluster.
+    # The path must be short, since it holds sockets, and Ray needs it to be the same on all nodes.
     scratch = Path(f"/tmp/rlrun-{os.environ['SLURM_JOB_ID']}-{port}")
     cpus = min(usable_cpu_count(), int(os.environ.get("SLURM_CPUS_ON_NODE") or usable_cpu_count()))
     options = [*OPTIONS, f"--node-ip-address={_own_address()}", f"--num-cpus={cpus}"]
     if os.environ["SLURMD_NODENAME"] == head:
         options += [*HEAD_OPTIONS, f"--port={port}", f"--temp-dir={scratch}"]
-        if find_spec("grpc"):  # with which Ray serves remote clients, on a fixed port
+        if find_spec("grpc"):  # Ray then starts a client server, by default on a fixed port
             options.append(f"--ray-client-server-port={_free_port()}")
     else:
         _wait_until(_head_answers, f"Ray's head has not answered at {address}")
@@ -76,7 +80,7 @@ def start(head: str) -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     mark_process(marks := fresh_marks())
     try:
-        ray = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *options]
+        ray = python_module("ray.scripts.scripts", "start", *options)
         sys.exit(subprocess.run(ray, env=os.environ | own | env_for_joining(address)).returncode)
     finally:
         kill_marked(marks)  # Ray would take longer to end than SLURM waits
@@ -84,7 +88,8 @@ def start(head: str) -> None:
 
 
 def claim_folder(folder: Path) -> None:
-    """Its name can be guessed, and Ray takes it for its home. Nodes may share it."""
+    """Creates the folder that Ray uses as its home, and checks its owner, since its name can be
+    guessed. Several nodes may share it."""
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
         raise RunError(f"{folder} is another user's; submit the run again with `rlrun resume`")
@@ -111,7 +116,7 @@ def _free_port() -> int:
 
 
 def _own_address() -> str:
-    """The one at which SLURM reaches this node."""
+    """The address at which SLURM reaches this node."""
     node = os.environ["SLURMD_NODENAME"]
     names = run_slurm_command(
         "sinfo", "--noheader", "--all", "--Node", f"--nodes={node}", "--format=%o"

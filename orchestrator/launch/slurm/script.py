@@ -1,4 +1,4 @@
-"""Divides a plan into batch jobs, and writes the script of each, with the resources that it requests."""
+"""Divides a plan into SLURM batch jobs, works out what each requests, and writes its script."""
 
 import math
 import os
@@ -25,22 +25,26 @@ from orchestrator.config.compute import (
 )
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config
+from orchestrator.config.settings import Settings
 from orchestrator.launch.slurm.downloads import uses_hub
 from orchestrator.planning.placement import gpus_per_node, place_processes, samples_in_driver
 from orchestrator.planning.plan import Job, Plan
 from orchestrator.store.inputs import input_files
 
-USUAL_NOTICE_S = 300
+DEFAULT_NOTICE_S = 300
 CPUS_PER_GPU = 4
 PROCESS_GIB = {"cpu": 1, "gpu": 6}
-# In bytes for each parameter: a copy on its way to a GPU, and a checkpoint that is gathered.
-LOADED, GATHERED = 2, 12
+# Host memory for each parameter, while it is loaded onto a GPU and while a checkpoint is gathered.
+LOADING_BYTES, GATHERING_BYTES = 2, 12
 HEADROOM = 1.5
+
+NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
 class SlurmRequest:
-    """Equal ones can share a job or an array, with the larger estimates."""
+    """Two requests are equal if they differ only in the estimates. They can then share a job or an
+    array, which gets the larger estimates."""
 
     directives: tuple[SbatchOption, ...]
     setup: str | None
@@ -62,7 +66,7 @@ class SlurmRequest:
 
 @dataclass(frozen=True)
 class BatchJobPlan:
-    """The jobs of a plan that one batch job carries out."""
+    """The jobs of a plan that one batch job runs."""
 
     stage: str
     jobs: tuple[Job, ...]
@@ -76,20 +80,21 @@ class BatchJobPlan:
 
 
 def plan_batch_jobs(config: Config, plan: Plan) -> list[BatchJobPlan]:
-    """One for each stage. The run's own evaluations join a stage that has their hardware."""
-    views, parts = {view.name: view.config for view in config.views}, list[BatchJobPlan]()
+    """One batch job for each stage. The evaluations of the run's own sets join a neighbouring stage
+    if it has the hardware for them."""
+    settings, batch_jobs = {view.name: view.settings for view in config.views}, list[BatchJobPlan]()
     for stage, jobs in groupby(plan.in_order()[1:], lambda job: job.stage):
-        part = BatchJobPlan(stage, tuple(jobs), _request(config.stage_named(stage), plan))
-        if parts and _may_join(parts[-1].stage, stage, views):
-            part = parts.pop().joined(part)
-        parts.append(part)
-    return [p if p.stage and plan.stages else replace(p, stage=p.jobs[0].name) for p in parts]
+        batch_job = BatchJobPlan(stage, tuple(jobs), _request(config.stage_named(stage), plan))
+        if batch_jobs and _may_join(batch_jobs[-1].stage, stage, settings):
+            batch_job = batch_jobs.pop().joined(batch_job)
+        batch_jobs.append(batch_job)
+    return [p if p.stage and plan.stages else replace(p, stage=p.jobs[0].name) for p in batch_jobs]
 
 
-def _may_join(earlier: str, later: str, views: dict[str, Config]) -> bool:
+def _may_join(earlier: str, later: str, settings: dict[str, Settings]) -> bool:
     if earlier and later:
         return earlier == later
-    run, stage = views[""].compute, views[earlier or later].compute
+    run, stage = settings[""].compute, settings[earlier or later].compute
     has_gpus = run.gpu_count in (None, stage.gpu_count) and run.gpu_type in (None, stage.gpu_type)
     return has_gpus and run.nodes == stage.nodes
 
@@ -99,7 +104,7 @@ def _request(stage: ResolvedStage, plan: Plan) -> SlurmRequest:
     compute, slurm = config.compute, config.compute.slurm or SlurmConfig()
     gpus = gpus_per_node(config)
     limit_s = (slurm_time_seconds(slurm.time) if slurm.time else None) or math.inf
-    notice_s = slurm.notice_s or math.ceil(min(USUAL_NOTICE_S, limit_s / 4))
+    notice_s = slurm.notice_s or math.ceil(min(DEFAULT_NOTICE_S, limit_s / 4))
     given = [SbatchOption.read(text) for text in slurm.directives]
     own = {
         "nodes": str(compute.nodes),
@@ -127,30 +132,27 @@ def _gres(compute: ComputeConfig, gpus: int) -> str | None:
 
 
 def _processes(stage: ResolvedStage, gpus: int) -> int:
-    """On the fullest node, with the run's own."""
+    """The number of processes on the fullest node, including the driver."""
     config = stage.config
     if samples_in_driver(config) or config.topology.is_remote:
         return 1
-    seats = place_processes(stage, gpus)
-    everyone = (*seats.replicas, *seats.trainers, *seats.reference)
+    placement = place_processes(stage, gpus)
+    slots = (*placement.replicas, *placement.trainers, *placement.reference)
     return 1 + max(
-        sum(max(seat.processes, len(seat.gpus)) for seat in everyone if seat.node == node)
+        sum(max(slot.processes, len(slot.gpus)) for slot in slots if slot.node == node)
         for node in range(config.compute.nodes)
     )
 
 
-def _memory_gib(config: Config, plan: Plan, gpus: int, processes: int) -> int:
+def _memory_gib(config: Settings, plan: Plan, gpus: int, processes: int) -> int:
     if gpus:
-        gathered = GATHERED * (plan.trains and not config.model.lora)
-        model = (plan.parameters or 0) * (LOADED * processes + gathered)
+        gathered = GATHERING_BYTES * (plan.trains and not config.model.lora)
+        model = (plan.parameters or 0) * (LOADING_BYTES * processes + gathered)
     else:
         model = max((each.peak_bytes for each in plan.memory), default=0)
     helpers = 1 + config.topology.type.startswith("multi")  # the graders, and Ray
     runtime = (processes + helpers) * PROCESS_GIB["gpu" if gpus else "cpu"]
     return runtime + math.ceil(HEADROOM * model / 2**30)
-
-
-PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 
 
 def render_script(
@@ -160,7 +162,8 @@ def render_script(
     downloads: Iterable[Path],
     is_array: bool = False,
 ) -> str:
-    """An array's task N carries out run N."""
+    """Task N of an array executes the run in `folders[N]`. Every value that came from the user is
+    quoted."""
     jinja = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         undefined=jinja2.StrictUndefined,
@@ -168,7 +171,7 @@ def render_script(
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    jinja.filters |= {"shell": shell_word, "sbatch": sbatch_word}
+    jinja.filters |= {"shell": quote_for_shell, "sbatch": quote_for_sbatch}
     inputs = [path for config in configs for path in _inputs(config)]
     return jinja.get_template("slurm.sh.j2").render(
         request=request,
@@ -185,29 +188,31 @@ def _inputs(config: Config) -> list[Path]:
     return [path for path in paths if path.is_absolute() and os.access(path, os.R_OK)]
 
 
-def shell_word(value: str | Path) -> str:
-    """sbatch refuses a script with a carriage return in it, so that is written as a code."""
+def quote_for_shell(value: str | Path) -> str:
+    """sbatch refuses a script that contains a carriage return, so unprintable text is
+    hex-escaped."""
     text = str(value)
     if text.replace("\n", "").replace("\t", "").isprintable():
         return shlex.quote(text)
     return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
 
 
-def sbatch_word(directive: SbatchOption) -> str:
-    """sbatch splits its lines itself, and knows only quotes and backslashes."""
-    if directive.value is None or PLAIN.fullmatch(directive.value):
+def quote_for_sbatch(directive: SbatchOption) -> str:
+    """sbatch parses its `#SBATCH` lines itself, and understands only quotes and backslashes."""
+    if directive.value is None or NEEDS_NO_QUOTES.fullmatch(directive.value):
         return str(directive)
     escaped = re.sub(r"""(["'\\#])""", r"\\\1", directive.value)
     return f'--{directive.name}="{escaped}"'
 
 
 def log_pattern(folder: Path, name: str) -> str:
-    """`name` may hold SLURM's `%a`. One backslash in a path turns all such patterns off."""
+    """The value for `--output`. `name` may contain SLURM's `%a`. A backslash anywhere in the path
+    turns off all such patterns."""
     text = str(folder)
     literal = text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
     return f"{literal}/{name}"
 
 
 def log_file(folder: Path, name: str, task: int) -> Path:
-    """Where `log_pattern` sends a task's output."""
+    """The file to which `log_pattern` sends an array task's output."""
     return folder / (name if "\\" in str(folder) else name.replace("%a", str(task)))

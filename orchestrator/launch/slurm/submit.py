@@ -1,25 +1,30 @@
 """Submits a run as a chain of batch jobs, or the runs of a sweep as job arrays."""
 
 import logging
+import os
+import re
+import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from itertools import dropwhile, groupby
 from pathlib import Path
-from typing import Any
+from types import TracebackType
+from typing import Any, Self
 
 from orchestrator.config.compute import SbatchOption
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError
-from orchestrator.launch.failures import explaining_write_errors
 from orchestrator.launch.run import OpenRun, record_failure
 from orchestrator.launch.slurm.downloads import download_for_nodes
 from orchestrator.launch.slurm.monitor import is_hang_up, stop_gracefully
-from orchestrator.launch.slurm.sbatch import Submission, capped_to_nodes, record_jobs
 from orchestrator.launch.slurm.script import (
     BatchJobPlan,
     SlurmRequest,
+    log_file,
+    log_pattern,
     plan_batch_jobs,
     render_script,
 )
@@ -28,35 +33,46 @@ from orchestrator.plugins import frozen_plugins
 from orchestrator.progress import Progress
 from orchestrator.runtime.signals import uninterrupted
 from orchestrator.runtime.watchdog import supervised
+from orchestrator.slurm_client import SlurmError, run_slurm_command
 from orchestrator.stages.outputs import is_job_finished
+from orchestrator.store import files
+from orchestrator.store.files import explaining_write_errors
 from orchestrator.store.layout import RUNS
+from orchestrator.store.permissions import restricted_copy
+from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
 
+MAX_ARRAY_TASKS = 1000  # within SLURM's default MaxArraySize
+ArrayMember = tuple[OpenRun, list[BatchJobPlan]]
+
+JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S*)?$", re.MULTILINE)
+
 
 def submit_run(run: OpenRun) -> None:
-    """The caller holds the folder's lock."""
+    """Submits the stages that are left, each depending on the one before. The caller holds the
+    folder's lock."""
     folder, downloads = run.folder, dict[str, Path]()
     log.info("run folder: %s", folder.path)
     try:
         download_for_nodes(run.config, downloads)
-        parts = [
-            replace(each, request=capped_to_nodes(each.request))
-            for each in remaining_batch_jobs(run)
+        batch_jobs = [
+            replace(each, request=_capped_to_nodes(each.request))
+            for each in _remaining_batch_jobs(run)
         ]
         # With `setup`, a job has modules or variables that the user's code may need.
-        if run.is_forced and not any(part.request.setup for part in parts):
-            _check_here(run)
+        if run.is_forced and not any(batch_job.request.setup for batch_job in batch_jobs):
+            _check_on_login_node(run)
     except (Exception, KeyboardInterrupt) as error:
-        _give_up(run, error)
+        _abandon(run, error)
         raise
-    folder.require_no_jobs()  # from a machine that our lock does not reach
+    folder.require_no_jobs()  # another machine may have submitted it, unseen by our lock
     try:
         with uninterrupted(), explaining_write_errors(folder.path):
-            _submit_chain(run, parts, list(downloads.values()))
+            _submit_chain(run, batch_jobs, list(downloads.values()))
     except Exception as error:
-        _give_up(run, error)
+        _abandon(run, error)
         raise
     except KeyboardInterrupt as stop:
         if not is_hang_up(stop):
@@ -64,8 +80,8 @@ def submit_run(run: OpenRun) -> None:
         raise
 
 
-def _check_here(run: OpenRun) -> None:
-    """Preflight runs on a node, perhaps hours from now. What can be refused at once, is."""
+def _check_on_login_node(run: OpenRun) -> None:
+    """Runs the checks that need no compute node, since preflight may be hours away."""
     with supervised(run.config.compute, Progress()), frozen_plugins():
         from orchestrator.launch.local import check_before_submitting  # imports torch
 
@@ -78,85 +94,180 @@ def _check_here(run: OpenRun) -> None:
             ) from None
 
 
-def _submit_chain(run: OpenRun, parts: list[BatchJobPlan], downloads: list[Path]) -> None:
+def _submit_chain(run: OpenRun, batch_jobs: list[BatchJobPlan], downloads: list[Path]) -> None:
     folder, jobs = run.folder, []
-    with Submission(run.config.name, folder.batch_jobs, [folder.config]) as submission:
-        for part in parts:
-            script = render_script(part.request, [run.config], [folder.path], downloads)
+    with _Submission(run.config.name, folder.batch_jobs, [folder.config]) as submission:
+        for batch_job in batch_jobs:
+            script = render_script(batch_job.request, [run.config], [folder.path], downloads)
             after = [SbatchOption("dependency", f"afterok:{job}") for job in submission.ids[-1:]]
-            submission.add(part, script, *after)
-            jobs.append(submission.entry(part, folder))
-        record_jobs(folder, jobs)
+            submission.add(batch_job, script, *after)
+            jobs.append(submission.entry(batch_job, folder))
+        _record_jobs(folder, jobs)
     for job in jobs:
         log.info("%s: submitted as SLURM job %s", job["stage"], job["id"])
 
 
-def _give_up(run: OpenRun, cause: BaseException) -> None:
+def _abandon(run: OpenRun, cause: BaseException) -> None:
     if run.is_new and isinstance(cause, InputError):
         run.folder.discard()
-    elif run.retreat:
-        run.retreat.take()
+    elif run.rollback:
+        run.rollback.restore()
     else:
         record_failure(run.folder, cause)
 
 
-def remaining_batch_jobs(run: OpenRun) -> list[BatchJobPlan]:
-    """The last one also writes the report, so it is never left out."""
-
-    def is_done(part: BatchJobPlan) -> bool:
-        return all(is_job_finished(job, run.plan, run.folder) for job in part.jobs)
-
-    *earlier, last = plan_batch_jobs(run.config, run.plan)
-    return [*dropwhile(is_done, earlier), last]
-
-
-def batch_scripts(config: Config, plan: Plan) -> Iterator[str]:
-    """As they would be submitted, but for the folder's name and the hub's cache."""
-    if config.compute.executor != "slurm":
-        raise InputError('--script shows SLURM\'s scripts; set compute.executor = "slurm"')
-    for part in plan_batch_jobs(config, plan):
-        script = render_script(part.request, [config], [(RUNS / "RUN").absolute()], ())
-        yield f"{script}# End of the script for {', '.join(job.name for job in part.jobs)}.\n"
-
-
-MAX_TASKS = 1000  # within SLURM's default MaxArraySize
-Member = tuple[OpenRun, list[BatchJobPlan]]
-
-
-def submit_arrays(name: str, runs: Sequence[OpenRun], place: Path, at_once: int | None) -> None:
-    """With `at_once`, the arrays run one after another, since a limit holds only within one."""
+def submit_arrays(name: str, runs: Sequence[OpenRun], folder: Path, at_once: int | None) -> None:
+    """Submits many runs as job arrays, with their scripts and logs in `folder`. `at_once` limits
+    how many run at a time. SLURM applies that to each array, so the arrays then run one after
+    another."""
     downloads: dict[str, Path] = {}
     for run in runs:
         download_for_nodes(run.config, downloads)
     jobs: dict[Path, list[dict[str, Any]]] = defaultdict(list)
     saved = [run.folder.config for run in runs]
-    with uninterrupted(), Submission(name, place, saved) as submission:
+    with uninterrupted(), _Submission(name, folder, saved) as submission:
         for members in _group_by_request(runs):
             configs, folders = [r.config for r, _ in members], [r.folder.path for r, _ in members]
             tasks = SbatchOption("array", f"0-{len(members) - 1}" + f"%{at_once}" * bool(at_once))
-            for number, parts in enumerate(zip(*(own for _, own in members), strict=True)):
-                request = capped_to_nodes(
-                    reduce(SlurmRequest.covering, (each.request for each in parts))
+            for number, batch_jobs in enumerate(zip(*(own for _, own in members), strict=True)):
+                request = _capped_to_nodes(
+                    reduce(SlurmRequest.covering, (each.request for each in batch_jobs))
                 )
                 script = render_script(request, configs, folders, downloads.values(), is_array=True)
-                waits = ["aftercorr"] * (number > 0) + ["afterany"] * bool(at_once)
-                after = ",".join(f"{kind}:{job}" for kind in waits for job in submission.ids[-1:])
-                placing = [tasks, SbatchOption("dependency", after)] if after else [tasks]
-                submission.add(replace(parts[0], request=request), script, *placing)
-                for task, ((run, _), part) in enumerate(zip(members, parts, strict=True)):
-                    jobs[run.folder.path].append(submission.entry(part, run.folder, task))
+                conditions = ["aftercorr"] * (number > 0) + ["afterany"] * bool(at_once)
+                after = ",".join(
+                    f"{kind}:{job}" for kind in conditions for job in submission.ids[-1:]
+                )
+                scheduling = [tasks, SbatchOption("dependency", after)] if after else [tasks]
+                submission.add(replace(batch_jobs[0], request=request), script, *scheduling)
+                for task, ((run, _), batch_job) in enumerate(zip(members, batch_jobs, strict=True)):
+                    jobs[run.folder.path].append(submission.entry(batch_job, run.folder, task))
                 count = counted(len(members), "run")
                 log.info("submitted %s as SLURM array %s", count, submission.ids[-1])
         for run in runs:
-            record_jobs(run.folder, jobs[run.folder.path])
+            _record_jobs(run.folder, jobs[run.folder.path])
 
 
-def _group_by_request(runs: Sequence[OpenRun]) -> Iterator[list[Member]]:
-    """Those that ask for the same. A task goes on to the next stage, if that asks for no other."""
-    kinds: dict[tuple[SlurmRequest, ...], list[Member]] = defaultdict(list)
+def _group_by_request(runs: Sequence[OpenRun]) -> Iterator[list[ArrayMember]]:
+    """Groups the runs that request the same resources. Consecutive stages of a run that request the
+    same share one array task."""
+    groups: dict[tuple[SlurmRequest, ...], list[ArrayMember]] = defaultdict(list)
     for run in runs:
-        stretches = groupby(remaining_batch_jobs(run), lambda part: part.request)
-        parts = [reduce(BatchJobPlan.joined, stretch) for _, stretch in stretches]
-        kinds[tuple(part.request for part in parts)].append((run, parts))
-    for members in kinds.values():
-        yield from (members[n : n + MAX_TASKS] for n in range(0, len(members), MAX_TASKS))
+        stretches = groupby(_remaining_batch_jobs(run), lambda batch_job: batch_job.request)
+        batch_jobs = [reduce(BatchJobPlan.joined, stretch) for _, stretch in stretches]
+        groups[tuple(batch_job.request for batch_job in batch_jobs)].append((run, batch_jobs))
+    for members in groups.values():
+        yield from (
+            members[n : n + MAX_ARRAY_TASKS] for n in range(0, len(members), MAX_ARRAY_TASKS)
+        )
+
+
+def batch_scripts(config: Config, plan: Plan) -> Iterator[str]:
+    """The scripts that would be submitted, with a placeholder for the run folder and without the
+    paths of the hub's cache."""
+    if config.compute.executor != "slurm":
+        raise InputError('--script shows SLURM\'s scripts; set compute.executor = "slurm"')
+    for batch_job in plan_batch_jobs(config, plan):
+        script = render_script(batch_job.request, [config], [(RUNS / "RUN").absolute()], ())
+        yield f"{script}# End of the script for {', '.join(job.name for job in batch_job.jobs)}.\n"
+
+
+def _remaining_batch_jobs(run: OpenRun) -> list[BatchJobPlan]:
+    """The last batch job also writes the report, so it is never left out."""
+
+    def is_done(batch_job: BatchJobPlan) -> bool:
+        return all(is_job_finished(job, run.plan, run.folder) for job in batch_job.jobs)
+
+    *earlier, last = plan_batch_jobs(run.config, run.plan)
+    return [*dropwhile(is_done, earlier), last]
+
+
+def _capped_to_nodes(request: SlurmRequest) -> SlurmRequest:
+    """Lowers the estimated CPUs and memory to what some node has, or the job would never start."""
+    partition = [str(each) for each in request.directives if each.name == "partition"]
+    with suppress(SlurmError, ValueError):
+        nodes = run_slurm_command(
+            "sinfo", "--noheader", "--exact", "--format=%c %m", *partition
+        ).splitlines()
+        memory, cpus = max(  # memory first, since too few CPUs only slow a job down
+            (min(request.memory_mib, int(memory)), min(request.cpus, int(cpus)))
+            for cpus, memory in map(str.split, nodes)
+        )
+        capped = replace(request, cpus=cpus, memory_mib=memory)
+        for wanted, asked in zip(request.options, capped.options, strict=True):
+            if wanted != asked:
+                log.warning("no node has room for %s, so the job asks for %s", wanted, asked)
+        return capped
+    return request
+
+
+class _Submission:
+    """Submits all of its jobs or none. They are held until the block ends, so that none starts
+    before its run folder lists it."""
+
+    def __init__(self, name: str, folder: Path, configs: list[Path]) -> None:
+        self._name, self._folder = re.sub(r"[^A-Za-z\d_.]+", "-", name).strip("-")[:24], folder
+        self._configs = configs
+        self._token = secrets.token_hex(4)
+        self._names: list[str] = []
+        self.ids: list[str] = []
+
+    def add(self, batch_job: BatchJobPlan, script: str, *scheduling: SbatchOption) -> None:
+        """The script's options are also given on the command line, where they override `SBATCH_`
+        variables."""
+        stage = re.sub(r"[^A-Za-z\d_.]+", "-", batch_job.stage)
+        stem = f"{self._token}-{len(self.ids) + 1}-{stage}"
+        file = self._folder / f"{stem}.sh"
+        with restricted_copy(file, self._configs) as draft:  # it quotes `setup`
+            draft.write_text(script, encoding="utf-8", errors="backslashreplace")
+        is_array = any(each.name == "array" for each in scheduling)
+        self._log_name = f"{stem}{'-%a' * is_array}.log"
+        self._names.append(f"{self._name or 'run'}-{stage}-{self._token}")
+        options = (
+            *("--parsable", "--hold", "--ignore-pbs", f"--job-name={self._names[-1]}"),
+            f"--output={log_pattern(self._folder, self._log_name)}",
+            *map(str, (*scheduling, *batch_job.request.options)),
+        )
+        try:
+            answer = run_slurm_command("sbatch", *options, str(file))
+        except SlurmError as error:
+            raise InputError(f"SLURM rejected the job for `{batch_job.stage}`:\n{error}") from None
+        if not (match := JOB_ID.search(answer)):
+            raise InputError(f"`sbatch` printed no job id: {answer.strip():.500}")
+        self.ids.append(match[1])
+
+    def entry(
+        self, batch_job: BatchJobPlan, folder: RunFolder, task: int | None = None
+    ) -> dict[str, Any]:
+        """What `run.json` records about the job that was added last."""
+        output = log_file(self._folder, self._log_name, task or 0)
+        return {
+            "id": self.ids[-1] if task is None else f"{self.ids[-1]}_{task}",
+            "name": self._names[-1],
+            "stage": batch_job.stage,
+            "jobs": [job.name for job in batch_job.jobs],
+            "log": os.path.relpath(output, folder.path),
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        is_released = False
+        try:
+            if error is None:
+                run_slurm_command("scontrol", "release", ",".join(self.ids))
+                is_released = True
+        finally:
+            # Cancel by name, since an sbatch that timed out may still have queued its job.
+            for name in () if is_released else reversed(self._names):
+                with suppress(SlurmError):
+                    run_slurm_command("scancel", f"--name={name}")
+
+
+def _record_jobs(folder: RunFolder, jobs: list[dict[str, Any]]) -> None:
+    files.remove(folder.stop_request)
+    record = {"folder": os.path.realpath(folder.path), "jobs": jobs, "has_ended": False}
+    folder.update_run(slurm=record)

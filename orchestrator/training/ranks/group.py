@@ -20,7 +20,7 @@ from orchestrator.cluster.base import DeviceAssignment, Host, Service
 from orchestrator.config.compute import ComputeConfig
 from orchestrator.errors import RunError
 from orchestrator.heartbeat import PULSE_S, StallTimer, beat, expected_wait
-from orchestrator.runtime.child_processes import describe_exit, last_lines, quote_last_lines
+from orchestrator.runtime.child_processes import describe_exit, quote_last_lines, read_last_lines
 from orchestrator.runtime.signals import uninterrupted
 from orchestrator.training.ranks.messages import (
     KEY_VARIABLE,
@@ -335,8 +335,6 @@ def _stall_error(busy: list[RankConnection], seconds: float) -> RunError:
 
 
 def _with_last_lines(rank: RankConnection, event: str) -> RunError:
-    lines = ""
-    with suppress(OSError), rank.log.open("rb") as file:
-        lines = last_lines(file.fileno())
+    lines = read_last_lines(rank.log)
     lines = lines[max(0, lines.rfind(STARTUP_MESSAGE)) :]  # earlier lines are an earlier launch's
     return RunError(f"{rank.name} {event}; see {rank.log}. {quote_last_lines(lines)}")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.cluster.base import DeviceAssignment, Service, python_module
-from orchestrator.runtime.child_processes import describe_exit
+from orchestrator.cluster.base import DeviceAssignment, Service
+from orchestrator.runtime.child_processes import describe_exit, python_module
 
 TORCHRUN_VARIABLES = {
     "PYTHONUNBUFFERED": "1",

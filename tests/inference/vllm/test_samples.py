@@ -7,7 +7,7 @@ from orchestrator.errors import RunError
 from orchestrator.inference.engine import Sample
 from orchestrator.inference.server import ServerGoneError
 from orchestrator.inference.vllm.client import VllmClient
-from orchestrator.launch.failures import explain_failure
+from orchestrator.launch.run import explain_failure
 from orchestrator.progress import Progress
 from orchestrator.records import ModelInput
 from tests.inference.vllm.mock import KEY, PARAMS, PROMPT, STOP

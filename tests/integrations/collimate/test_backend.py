@@ -156,7 +156,7 @@ def test_one_working_node_is_enough_to_start(caplog):
         started(well.config(urls=[deaf.url, draining.url, well.url]))
     assert draining.operations == ["health"]
     assert f"{draining.url} is draining" in caplog.text
-    assert f"{deaf.url}/v1/health can't be reached" in caplog.text
+    assert f"{deaf.url}/v1/health cannot be reached" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from orchestrator import slurm_client
-from orchestrator.launch.slurm import downloads
 from orchestrator.store.results import ResultFiles
 from orchestrator.sweeps.pools import SlurmPool
 from tests.configs import flags
@@ -98,7 +97,9 @@ def test_a_job_that_is_told_to_end_is_not_requeued(project, slurm, monkeypatch, 
 
 def test_requeues_without_progress_come_to_an_end(project, slurm, monkeypatch):
     run = submit(project, "compute.max_restarts=1")
-    monkeypatch.setattr("orchestrator.launch.local.run_jobs_locally", lambda *_: signal.raise_signal(signal.SIGUSR1))  # fmt: skip
+    monkeypatch.setattr(
+        "orchestrator.launch.local.run_jobs_locally", lambda *_: signal.raise_signal(signal.SIGUSR1)
+    )
     assert [work(slurm, run.path, "1").exit_code for _ in range(3)] == [143, 143, 1]
     assert "2 times without saving any progress" in run.summary["error"]
 
@@ -117,7 +118,7 @@ def test_inputs_that_changed_in_the_queue_fail_the_run(project, slurm):
         (None, "slurmstepd: error: Detected 1 oom-kill event(s)", "failed", "too much memory"),
         ("TIMEOUT", "", "failed", "time limit"),
         ("CANCELLED", None, "interrupted", "was cancelled"),
-        ("FAILED", None, "failed", "node7 can't write in"),
+        ("FAILED", None, "failed", "node7 cannot write in"),
         ("FAILED", "No module named orchestrator", "failed", "No module named orchestrator"),
         (None, "step 3", "killed", "no longer known"),
     ],
@@ -191,12 +192,11 @@ def test_a_job_on_one_node_needs_nothing_of_a_wider_stage(project, slurm):
 def test_a_hub_model_is_downloaded_before_the_submission(project, slurm, monkeypatch):
     def snapshot_download(name, **_):
         assert not slurm.jobs
-        return project.model if name == "org/tiny" else 1 / 0
+        return project.model if name == "org/only-downloaded-here" else 1 / 0
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    assert "can't download" in submit(project, "model.base=org/absent", expect=2).result.stderr
-    submit(project, "model.base=org/tiny")
-    downloads._download_model.cache_clear()
+    assert "cannot download" in submit(project, "model.base=org/absent", expect=2).result.stderr
+    submit(project, "model.base=org/only-downloaded-here")
     script = Path(slurm.jobs["1"]["script"]).read_text()
     assert "HF_HUB_OFFLINE=1" in script
     assert str(project.model) in script

@@ -1,7 +1,9 @@
 """What a batch script asks for, and that text stays text in a real shell."""
 
+import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -10,16 +12,33 @@ import pytest
 from orchestrator.config.compute import SbatchOption, slurm_time_seconds
 from orchestrator.errors import RunError
 from orchestrator.launch.slurm.ray_node import claim_folder
-from orchestrator.launch.slurm.script import SlurmRequest, log_pattern, render_script, sbatch_word
+from orchestrator.launch.slurm.script import (
+    SlurmRequest,
+    log_pattern,
+    quote_for_sbatch,
+    render_script,
+)
 from tests.configs import MINIMAL, flags, model_folder, write
 from tests.project import rlrun
 
-NAMES = ["a b", "it's \"so\"", "$(touch x) `touch x` $HOME", "%j\n#SBATCH --hold", "a\r\nb\\", "\udcff", "{{ 1 }}*"]  # fmt: skip
+NAMES = [
+    "a b",
+    'it\'s "so"',
+    "$(touch x) `touch x` $HOME",
+    "%j\n#SBATCH --hold",
+    "a\r\nb\\",
+    "\udcff",
+    "{{ 1 }}*",
+]
 
 
 @pytest.fixture
 def config(tmp_path):
-    return write(tmp_path / "c.toml", MINIMAL.replace("org/model", str(model_folder(tmp_path / "m"))), "[compute]\nexecutor = 'slurm'")  # fmt: skip
+    return write(
+        tmp_path / "c.toml",
+        MINIMAL.replace("org/model", str(model_folder(tmp_path / "m"))),
+        "[compute]\nexecutor = 'slurm'",
+    )
 
 
 def scripts(config, *overrides):
@@ -62,11 +81,17 @@ def test_a_path_stays_text(tmp_path, monkeypatch, name):
         [str(folder), "2"],
     )
     code, (failure, *_) = run_script(tmp_path, monkeypatch, folder, shared=[folder / "absent"])
-    assert (code, failure) == (1, f"--failure=node7 can't read {folder}/absent; it must be on a shared file system")  # fmt: skip
+    assert (code, failure) == (
+        1,
+        f"--failure=node7 can't read {folder}/absent; it must be on a shared file system",
+    )
     assert not (tmp_path / "x").exists()
 
 
-@pytest.mark.parametrize(("setup", "code"), [("false\ntrue", 1), ("exit 0", 0), ("echo 'open", 2), ("absent-program", 127)])  # fmt: skip
+@pytest.mark.parametrize(
+    ("setup", "code"),
+    [("false\ntrue", 1), ("exit 0", 0), ("echo 'open", 2), ("absent-program", 127)],
+)
 def test_a_setup_that_fails_is_named(tmp_path, monkeypatch, setup, code):
     ended, (failure, *_) = run_script(tmp_path, monkeypatch, tmp_path, setup)
     assert (ended, failure) == (1, f"--failure=compute.slurm.setup ended with code {code} on node7")
@@ -80,8 +105,19 @@ def test_each_stage_asks_for_its_own(config):
         "compute={executor='slurm', gpu_count=1, gpu_type='NVIDIA A100 80GB', slurm.account='a b'}",
         f"stages=[{{kind='rl'}}, {{kind='rl', {wide}}}]",
     )
-    assert options(first).items() >= {"gres": "gpu:a100:1", "nodes": "1", "signal": "B:USR1@300", "account": '"a b"'}.items()  # fmt: skip
-    assert options(second).items() >= {"gres": "gpu:a100:8", "nodes": "2", "signal": "B:USR1@120", "cpus-per-task": "32"}.items()  # fmt: skip
+    assert (
+        options(first).items()
+        >= {"gres": "gpu:a100:1", "nodes": "1", "signal": "B:USR1@300", "account": '"a b"'}.items()
+    )
+    assert (
+        options(second).items()
+        >= {
+            "gres": "gpu:a100:8",
+            "nodes": "2",
+            "signal": "B:USR1@120",
+            "cpus-per-task": "32",
+        }.items()
+    )
     assert options(last) == options(first)
     assert ["srun" in script for script in (first, second, last)] == [False, True, False]
     assert first.strip().endswith("evaluate-before, rl, evaluate-after-rl.")
@@ -115,7 +151,11 @@ def test_a_split_has_a_cpu_for_each_process_and_directives_replace_estimates(con
     ],
 )
 def test_a_bad_directive_is_refused(config, directive, said):
-    result = rlrun("validate", config, *flags([f"compute.slurm.directives=[{json.dumps(directive)}]", "compute.gpu_count=1"]))  # fmt: skip
+    result = rlrun(
+        "validate",
+        config,
+        *flags([f"compute.slurm.directives=[{json.dumps(directive)}]", "compute.gpu_count=1"]),
+    )
     assert (result.exit_code, said in result.output) == (2, True), result.output
 
 
@@ -141,8 +181,38 @@ def test_ray_gets_no_home_that_another_user_made(tmp_path, monkeypatch):
 
 
 def test_slurms_own_notations(tmp_path):
-    times = {"5": 300, "5:30": 330, "1:00:05": 3605, "1-2": 93600, "1-0:5": 86700, "0": None, "INFINITE": None}  # fmt: skip
+    times = {
+        "5": 300,
+        "5:30": 330,
+        "1:00:05": 3605,
+        "1-2": 93600,
+        "1-0:5": 86700,
+        "0": None,
+        "INFINITE": None,
+    }
     assert {time: slurm_time_seconds(time) for time in times} == times
-    assert sbatch_word(SbatchOption.read("""--comment 'a "b" #'""")) == r'--comment="a \"b\" \#"'
+    assert (
+        quote_for_sbatch(SbatchOption.read("""--comment 'a "b" #'""")) == r'--comment="a \"b\" \#"'
+    )
     assert log_pattern(tmp_path / "5%j", "%a.log") == f"{tmp_path}/5%%j/%a.log"
     assert log_pattern(tmp_path / "\\%j", "x.log") == f"{tmp_path}/\\\\%j/x.log"
+
+
+def test_a_batch_script_has_every_key_of_slurm(tmp_path):
+    slurm = """
+        [compute]
+        executor = "slurm"
+        slurm = { partition = "p", account = "a", time = "9", notice_s = 7, setup = "module load x", directives = ["--qos=low"] }
+    """
+    model = MINIMAL.replace("org/model", str(model_folder(tmp_path / "model")))
+    script = rlrun("plan", write(tmp_path / "c.toml", model, slurm), "--script").stdout
+    for option in ("partition=p", "account=a", "time=9", "signal=B:USR1@7", "qos=low"):
+        assert f"#SBATCH --{option}\n" in script
+    assert "module load x" in script
+
+
+def test_the_modules_that_a_script_runs_on_the_nodes_exist(config):
+    (script,) = scripts(config, "topology.type=multi_node", "compute.nodes=2")
+    modules = set(re.findall(r" -m ([\w.]+)", script))
+    assert len(modules) == 2
+    assert all(map(importlib.util.find_spec, modules))
