@@ -1,9 +1,12 @@
 """The `rl` stage: samples groups of rollouts, grades them, and updates the policy."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
 from orchestrator.algorithms.policy_gradient import logprob_gap, policy_gradient_step
+from orchestrator.config.checks import Access, CheckContext, requires
+from orchestrator.config.issues import Issue
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import POLICY, REFERENCE, ModelRole
 from orchestrator.inference.engine import SamplingParams
@@ -37,6 +40,17 @@ class RlStage(TrainingStage):
             f"{weights}, {counted(rollout.prompts_per_step, 'prompt')} x {rollout.group_size} "
             "samples"
         )
+
+    @requires(Access.USER_CODE)
+    def check_loss(self, context: CheckContext) -> Iterable[Issue]:
+        """Loads the advantage estimator, and tries the loss on a small batch."""
+        from orchestrator.algorithms.advantages import advantage_estimator
+        from orchestrator.algorithms.losses import check_surrogate
+
+        if context.trains:
+            advantage_estimator(context.settings.algorithm.advantage)
+            check_surrogate(context.settings.algorithm)
+        return ()
 
     def build(self, context: TrainingContext) -> "RlMethod":
         return RlMethod(context)

@@ -4,20 +4,29 @@ A method that differs from it only in its data or its loss can subclass `SftStag
 `encode` or `loss`. It then inherits the keys, the validation split and the checks of the rows.
 """
 
+import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from orchestrator.config import stages
+from orchestrator.config.checks import Access, CheckContext, requires
+from orchestrator.config.issues import Issue
 from orchestrator.config.training import TrainingConfig
+from orchestrator.errors import InputError
+from orchestrator.heartbeat import beat
 from orchestrator.records import Task
 from orchestrator.seeding import derive_seed
 from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
 from orchestrator.training.datum import Datum, Loss
+from orchestrator.wording import counted
 
 if TYPE_CHECKING:
+    from orchestrator.planning.plan import Job
     from orchestrator.rollout.chat_templates import Renderer
     from orchestrator.stages.resources import Resources
+
+log = logging.getLogger(__name__)
 
 
 class SftStage(stages.SftStage, TrainingStage):
@@ -42,6 +51,40 @@ class SftStage(stages.SftStage, TrainingStage):
         from orchestrator.algorithms.losses import cross_entropy
 
         return cross_entropy
+
+    @requires(Access.TOKENIZER)
+    def check_rows(
+        self, context: CheckContext, job: "Job", resources: "Resources"
+    ) -> Iterator[Issue]:
+        if not context.trains:
+            return
+        data = resources.sft_dataset(self)
+        validation_key = ".validation_data" if self.validation_data else ".data"
+        for key, rows in ((".data", data.train), (validation_key, data.validation)):
+            for row in rows:
+                beat()
+                try:
+                    self._check_row(row, resources)
+                except InputError as error:
+                    yield context.error(key, str(error))
+        count = counted(len(data.train), "row")
+        log.info("%s: %s to train on, %d to validate on", job.name, count, len(data.validation))
+
+    def _check_row(self, row: Task, resources: "Resources") -> None:
+        limit = min(self.max_tokens or math.inf, resources.context_length)
+        for segment in self.encode(row, resources.renderer).segments:
+            parts = segment.prompt, segment.response
+            ids = [token for part in parts for token in part.text_token_ids("the trainer")]
+            if max(ids) >= resources.vocabulary_size:
+                problem = f"the tokenizer gives id {max(ids)}, which the model lacks"
+                raise InputError(f"{row.origin}: {problem}")
+            if len(ids) > limit:
+                what = (
+                    "the stage's max_tokens" if limit == self.max_tokens else "the model's context"
+                )
+                raise InputError(
+                    f"{row.origin}: the row has {len(ids)} tokens, more than {what} ({limit})"
+                )
 
     def build(self, context: TrainingContext) -> "SftMethod":
         return SftMethod(self, context)

@@ -1,11 +1,17 @@
-"""Keeps held-out tasks out of training, and records the overlap that can't be avoided."""
+"""Keeps held-out tasks out of training, and pins the split and the model in the run folder.
+
+A resume or a later evaluation then gets the same model, and cannot reach rows that were trained on.
+"""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from orchestrator.config.environment import RowsConfig
+from orchestrator.config.environments.games import WordleConfig
 from orchestrator.config.environments.synth import SynthConfig
+from orchestrator.config.run import to_toml
+from orchestrator.config.section import HubData
 from orchestrator.data.fingerprints import (
     Fingerprint,
     Fingerprints,
@@ -13,32 +19,43 @@ from orchestrator.data.fingerprints import (
     row_fingerprint,
 )
 from orchestrator.data.overlap import OverlapIndex
+from orchestrator.data.readers import rows_hash
 from orchestrator.data.splits import SplitRecord, validation_name
 from orchestrator.data.tasks import SeedList, TaskList
 from orchestrator.environments.base import Environment
 from orchestrator.environments.prompted import PromptedEnvironment
+from orchestrator.errors import InputError
 from orchestrator.planning.plan import Job
 from orchestrator.records import Task
 from orchestrator.stages.resources import Resources
 from orchestrator.stages.sft import SftStage
+from orchestrator.store.inputs import hub_sources
+from orchestrator.validation.data import ALSO_TRAINED_ON
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
 
 RECORDED_SEEDS = 10_000
-"""Of a service's training seeds, of which there may be a million. Evaluations start from 0."""
+"""How many of a service's training seeds are recorded. There may be a million, and evaluations
+use the lowest ones."""
 
 Jobs = Sequence[tuple[Job, Resources]]
 
 
+def samples_rollouts(job: Job, resources: Resources) -> bool:
+    """Whether the job trains on its environments' tasks."""
+    return job.trains and resources.stage.samples_rollouts
+
+
 def withhold_from_training(jobs: Jobs, resources: Resources) -> None:
-    """A row that one environment holds out is trained on in no other, unless that would leave
-    the other with none, or it has been trained on already."""
+    """Removes from each environment's training tasks the rows that another one holds out, unless
+    that would leave it with none, or they have already been trained on."""
     splits = {id(tasks): tasks for _, tasks in _splits(resources)}.values()
     indexed = [
         (tasks.store, OverlapIndex(tasks.store.fingerprints, tasks.indices)) for tasks in splits
     ]
-    for environment in (each for job, own in jobs if job.kind == "rl" for each in own.environments):
+    trained = (own.environments for job, own in jobs if samples_rollouts(job, own))
+    for environment in chain.from_iterable(trained):
         for store, held_out in indexed:
             tasks = environment.train_tasks
             if not isinstance(tasks, TaskList) or tasks.store is store:
@@ -50,16 +67,67 @@ def withhold_from_training(jobs: Jobs, resources: Resources) -> None:
                 log.info("%s: not training on %s held out elsewhere", environment.name, rows)
 
 
-def split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
-    """What the run has trained on so far and will in these jobs, and what it holds out."""
+def pin_run(jobs: Jobs, resources: Resources, **fields: object) -> None:
+    """Saves the split and the config, with these further `fields` of `run.json`."""
+    run, folder = resources.run, resources.folder
+    record = _split_record(jobs, resources)
+    overlap = folder.run().get("overlap", {}) | _find_overlap(jobs, record)
+    overlap = {name: ids for name, ids in overlap.items() if ids}
+    if not any(ALSO_TRAINED_ON in warning for warning in run.plan.notices):
+        for name, ids in overlap.items():
+            tasks = counted(len(ids), "task")
+            log.warning("%s of %s: %s, so not held out", tasks, name, ALSO_TRAINED_ON)
+    hub_hashes = _hub_hashes(resources)  # the last check that may refuse the run
+    provenance = _provenance(resources)
+    stages = [run.for_stage(view.name) for view in run.config.views]
+    # Stages may share their settings, so every environment is built before any is changed.
+    sizes = [[len(each.eval_tasks) for each in stage.environments] for stage in stages]
+    for stage, held_out in zip(stages, sizes, strict=True):
+        if (commit := provenance["model_revision"]) and not resources.base.is_folder:
+            stage.config.model.revision = commit
+        for settings, count in zip(stage.config.environment, held_out, strict=True):
+            match settings:
+                case RowsConfig(train=str() | HubData(), eval=None) | WordleConfig(words=str()):
+                    settings.held_out = count
+    record.save(folder)
+    pinned = {"has_splits": True, "hub_hashes": hub_hashes, **provenance}
+    folder.save_config(to_toml(run.config), overlap=overlap, **fields, **pinned)
+
+
+def _provenance(resources: Resources) -> dict[str, str | None]:
+    if resources.config.topology.is_remote:
+        return dict.fromkeys(("model_revision", "device", "dtype"))
+    return {
+        "model_revision": resources.base.commit(),
+        "device": resources.device_type(),
+        "dtype": str(resources.dtype).removeprefix("torch."),
+    }
+
+
+def _hub_hashes(resources: Resources) -> dict[str, str]:
+    """Raises `InputError` if a data set has changed since the run was last started."""
+    hashes = {str(source): rows_hash(source) for source in hub_sources(resources.run.config)}
+    earlier = resources.folder.run().get("hub_hashes", {})
+    if errors := [
+        f"the rows of {name} on the hub have changed since the run last ran; pin its `revision`, "
+        "or pass --force to continue with the new ones"
+        for name, checksum in hashes.items()
+        if earlier.get(name, checksum) != checksum
+    ]:
+        raise InputError("\n".join(errors))
+    return hashes
+
+
+def _split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
+    """Lists what the run holds out, what it has trained on, and what these jobs will train on."""
     history = resources.run.history
     trained = {stage: Fingerprints(rows) for stage, rows in history.own.trained.items()}
     record, held_out = SplitRecord({}, trained, history.followed.positions), [*_splits(resources)]
     for job, own in jobs:
-        if job.kind == "rl":
+        if samples_rollouts(job, own):
             for config, environment in zip(own.config.environment, own.environments, strict=True):
                 tasks = environment.train_tasks
-                if isinstance(tasks, SeedList):  # only a service's can be on both sides
+                if isinstance(tasks, SeedList):  # only a service's seeds can be on both sides
                     tasks = tasks[: RECORDED_SEEDS * isinstance(config, SynthConfig)]
                 record.add_trained(job.name, _fingerprints(environment, tasks))
         elif job.trains and isinstance(own.stage, SftStage):
@@ -67,18 +135,18 @@ def split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
             if not isinstance(rows := data.train, TaskList):
                 continue
             record.add_trained(job.name, rows.fingerprints())
-            if isinstance(rest := data.validation, TaskList):
-                held_out += [(validation_name(job.name), rest)] * (rest.store is rows.store)
+            if isinstance(rest := data.validation, TaskList) and rest.store is rows.store:
+                held_out.append((validation_name(job.name), rest))
     for name, tasks in {(name, id(tasks)): (name, tasks) for name, tasks in held_out}.values():
         for row in tasks.fingerprints():
             record.held_out.setdefault(name, Fingerprints()).append(row)
-    record.held_out = history.own.held_out | record.held_out  # of the stages that are done
+    record.held_out = history.own.held_out | record.held_out  # keeps the finished stages'
     return record
 
 
-def find_overlap(jobs: Jobs, record: SplitRecord) -> dict[str, list[str]]:
-    """For each set that these jobs measure, by its name in the results: the ids of its tasks that
-    the run, or the run that made its base model, trains on."""
+def _find_overlap(jobs: Jobs, record: SplitRecord) -> dict[str, list[str]]:
+    """Returns, for each set that these jobs evaluate, the ids of the tasks that are trained on by
+    this run or by the run that made its base model."""
     found: dict[str, list[str]] = {}
     for job, own in jobs:
         for held_out in own.eval_sets if job.sets else ():
@@ -97,7 +165,7 @@ def find_overlap(jobs: Jobs, record: SplitRecord) -> dict[str, list[str]]:
 
 
 def _splits(resources: Resources) -> Iterator[tuple[str, TaskList]]:
-    """The rows that rlrun chose to hold out, in any stage, by environment."""
+    """Yields the rows that rlrun chose to hold out in any stage, with the environment's name."""
     for stage in (resources.run.for_stage(view.name) for view in resources.run.config.views):
         for config, environment in zip(stage.config.environment, stage.environments, strict=True):
             tasks = environment.eval_tasks

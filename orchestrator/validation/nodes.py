@@ -1,4 +1,4 @@
-"""Finds, before any weights load, what a node lacks that the run's own process has."""
+"""Checks that every node of a Ray cluster has the run's model, plug-ins, GPUs and folder."""
 
 import asyncio
 import os
@@ -21,37 +21,39 @@ from orchestrator.store.inputs import model_hash
 # A network file system may take a moment to show a new file.
 SHARING_DEADLINE_S = 10.0
 POLL_S = 0.1
-SHARE_IT = "put it on a file system that every node has at the same path"
+SHARING_FIX = "put it on a file system that every node has at the same path"
 
 
 class NodeRequirements(NamedTuple):
     model: str
     model_hash: str | None
     plugin_files: dict[str, str]
-    """Each with its checksum."""
+    """The checksum of each file."""
     plugin_packages: set[str]
     gpu_types: set[str]
 
 
-async def start_and_check(cluster: Cluster, placed: Sequence[ResolvedStage], folder: Path) -> None:
-    """The cluster itself compares the nodes' interpreters and versions as it starts."""
+async def start_and_check_cluster(
+    cluster: Cluster, placed: Sequence[ResolvedStage], folder: Path
+) -> None:
+    """The nodes' interpreters and library versions are compared by the cluster as it starts."""
     await cluster.start()
     if hosts := [host for host in cluster.hosts if isinstance(host, RayHost)]:
-        needs = _needs(placed)
-        found = await asyncio.gather(*(_faults_of(host, needs, folder) for host in hosts))
-        if faults := [fault for each in found for fault in each]:
-            raise InputError("\n".join(faults))
+        required = _requirements(placed)
+        found = await asyncio.gather(*(_check_host(host, required, folder) for host in hosts))
+        if problems := [problem for each in found for problem in each]:
+            raise InputError("\n".join(problems))
 
 
-def _needs(placed: Sequence[ResolvedStage]) -> NodeRequirements:
+def _requirements(placed: Sequence[ResolvedStage]) -> NodeRequirements:
     config = placed[0].settings
-    stages = [view.config for view in placed if not view.config.topology.is_remote]
+    stages = [view.settings for view in placed if not view.settings.topology.is_remote]
     paths = (path for stage in stages for path in (stage.algorithm.advantage, stage.algorithm.loss))
     sources = {path.rpartition(":")[0] for path in paths if ":" in path}
     scripts = {source for source in sources if source.endswith(".py")}
     packages = {source.partition(".")[0] for source in sources - scripts}
     computes = (stage.compute for stage in stages if stage.compute.gpu_count != 0)
-    # What is missing here too gets a better message later.
+    # What this machine lacks too is left out, since a later check has a better message for it.
     return NodeRequirements(
         config.model.base,
         model_hash(config.model.base) if stages else None,
@@ -61,28 +63,29 @@ def _needs(placed: Sequence[ResolvedStage]) -> NodeRequirements:
     )
 
 
-async def _faults_of(host: RayHost, needs: NodeRequirements, folder: Path) -> list[str]:
-    faults = await host.call(_look_around, needs)
+async def _check_host(host: RayHost, required: NodeRequirements, folder: Path) -> list[str]:
+    problems = await host.call(_check_node, required)
     if not await _is_shared(host, folder):
-        faults.append(f"does not share the run folder {folder}; with --run-dir, {SHARE_IT}")
-    return [f"{host.name} {fault}" for fault in faults]
+        problems.append(f"does not share the run folder {folder}; with --run-dir, {SHARING_FIX}")
+    return [f"{host.name} {problem}" for problem in problems]
 
 
 async def _is_shared(host: RayHost, folder: Path) -> bool:
+    """Has the node copy a token from one file of the folder into another."""
     token = secrets.token_hex(8)
-    call, answer = folder / f".call-{token}", folder / f".answer-{token}"
+    request, answer = folder / f".call-{token}", folder / f".answer-{token}"
     try:
-        call.write_text(token)
-        return await host.call(_echo, call, answer) and await _read(answer) == token
+        request.write_text(token)
+        return await host.call(_echo, request, answer) and await _read(answer) == token
     finally:
-        call.unlink(missing_ok=True)
+        request.unlink(missing_ok=True)
         answer.unlink(missing_ok=True)
 
 
-async def _echo(_: object, call: Path, answer: Path) -> bool:
-    """On the node."""
+async def _echo(_: object, request: Path, answer: Path) -> bool:
+    """Runs on the node."""
     with suppress(OSError):
-        return bool((token := await _read(call)) and answer.write_text(token))  # noqa: ASYNC240
+        return bool((token := await _read(request)) and answer.write_text(token))  # noqa: ASYNC240
     return False
 
 
@@ -95,21 +98,21 @@ async def _read(file: Path) -> str | None:
     return None
 
 
-async def _look_around(_: object, needs: NodeRequirements) -> list[str]:
-    """On the node."""
-    return await asyncio.to_thread(lambda: list(faults_here(needs)))
+async def _check_node(_: object, required: NodeRequirements) -> list[str]:
+    """Runs on the node."""
+    return await asyncio.to_thread(lambda: list(_problems_here(required)))
 
 
-def faults_here(needs: NodeRequirements) -> Iterator[str]:
-    if needs.model_hash and model_hash(needs.model) != needs.model_hash:
-        yield f"lacks model.base, or has other files in {needs.model}; {SHARE_IT}"
-    for script, checksum in needs.plugin_files.items():
+def _problems_here(required: NodeRequirements) -> Iterator[str]:
+    if required.model_hash and model_hash(required.model) != required.model_hash:
+        yield f"lacks model.base, or has other files in {required.model}; {SHARING_FIX}"
+    for script, checksum in required.plugin_files.items():
         if _checksum(script) != checksum:
-            yield f"lacks the plug-in {script}, or has another; {SHARE_IT}"
-    for package in needs.plugin_packages:
+            yield f"lacks the plug-in {script}, or has a different file there; {SHARING_FIX}"
+    for package in required.plugin_packages:
         if not find_spec(package):
             yield f"can't import the plug-in `{package}`; install it on every node"
-    for wanted in needs.gpu_types:
+    for wanted in required.gpu_types:
         kind, found = GpuType.read(wanted), visible_gpus()
         others = {gpu.name for gpu in found if not kind.describes(gpu.name, gpu.capacity or 0)}
         if others or not found:

@@ -1,22 +1,24 @@
-"""The checks that a launch makes before any weights load."""
+"""A launch's first job: the checks that `runner` lacked the access for, before any weights load.
+
+The checks run in order, the quick ones first, and the first that finds an error ends the launch.
+A SLURM login node runs those that do not need the cluster before it submits the run.
+"""
 
 import heapq
 import logging
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
-from orchestrator.algorithms.advantages import advantage_estimator
-from orchestrator.algorithms.losses import check_surrogate
-from orchestrator.config.checks import CheckContext, Purpose
+from orchestrator.config.checks import Access, CheckContext, Purpose, required_access, requires
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
-from orchestrator.config.environments.python import PythonEnvironmentConfig
+from orchestrator.config.issues import Issue
 from orchestrator.config.rollout import EndpointConfig
 from orchestrator.environments.evaluation_sets import as_dataset
-from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.errors import InputError
-from orchestrator.heartbeat import beat
 from orchestrator.jobs.vllm_checks import check_vllm
 from orchestrator.models.loading import add_lora, load_meta_model
 from orchestrator.offline_grading import RegradeSettings, regrade_rollouts
@@ -24,164 +26,125 @@ from orchestrator.planning.plan import Job
 from orchestrator.plugins import load_function
 from orchestrator.reporting.rollouts import Regraded
 from orchestrator.stages.resources import Resources, RunResources
-from orchestrator.store.inputs import import_paths, input_files
+from orchestrator.store.inputs import input_files
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.tracking.trackers import missing_tracker_requirements
 from orchestrator.training.activation_checkpointing import enable_activation_checkpointing
 from orchestrator.validation.held_out import (
     Jobs,
-    find_overlap,
-    split_record,
+    pin_run,
+    samples_rollouts,
     withhold_from_training,
 )
 from orchestrator.validation.model import context_length_issues
-from orchestrator.validation.nodes import start_and_check
-from orchestrator.validation.pinning import pin_run
-from orchestrator.validation.preflight_rows import LeftOut, RowChecks
-from orchestrator.validation.prompt_fit import prompt_check
+from orchestrator.validation.nodes import start_and_check_cluster
+from orchestrator.validation.preflight_tasks import (
+    MAX_ERRORS,
+    NOT_ALL_CHECKED,
+    LeftOut,
+    TaskChecker,
+)
+from orchestrator.validation.runner import PLAN_ACCESS, is_due, kind_checks
 from orchestrator.wording import counted, size
-
-REPLIES = 32
-
-
-async def try_graders(jobs: list[tuple[Job, Resources]], folder: RunFolder) -> None:
-    """Raises `InputError` if an environment's graders can score none of the replies."""
-    saved = [each for each in _latest_rollouts(folder) if each["grade"]["status"] == "ok"]
-    tried: list[EnvironmentConfig] = []
-    for job, resources in jobs:
-        for environment in _played(job, resources):
-            if isinstance(environment, PromptedConfig) and environment not in tried:
-                tried.append(environment)
-                own = (each for each in saved if each["environment"] == environment.label)
-                # A sound grader may raise on a poor reply, so the best are taken.
-                best = heapq.nlargest(REPLIES, own, key=lambda each: each["grade"]["reward"])
-                await _try(environment.model_copy(update={"tools": []}), best, resources)
-
-
-async def _try(environment: EnvironmentConfig, replies: list[Line], resources: Resources) -> None:
-    config, results = resources.config, list[Regraded]()
-
-    def terms(reply: Line) -> RegradeSettings:
-        return RegradeSettings(environment, not reply["set"], config, config, penalty=None)
-
-    hidden = [resources.folder.path, *input_files(resources.run.config)]
-    in_batches = sorted(replies, key=lambda each: each["set"] or "")
-    await regrade_rollouts(iter(in_batches), terms, hidden, results.append)
-    grades = [each.new for each in results if each.new]
-    if grades and all(grade.status != "ok" for grade in grades):
-        raise InputError(
-            f"the graders of `{environment.label}` were tried on "
-            f"{counted(len(grades), 'saved rollout')} that had been scored, and could score none. "
-            f"The cause: {grades[0].detail}"
-        )
-
-
-def _played(job: Job, resources: Resources) -> Iterator[EnvironmentConfig]:
-    config = resources.config
-    yield from (each for each in config.environment if job.kind == "rl" or each.label in job.sets)
-    first = next(iter(config.environment), None)
-    yield from (as_dataset(each, first) for each in config.evaluation.sets if each.name in job.sets)
-
-
-def _latest_rollouts(folder: RunFolder) -> Iterator[Line]:
-    """Of each stage's last step and each set's last evaluation, which this resume may have set
-    aside."""
-    results = folder.results
-    steps = {line["stage"]: line["step"] for line in results.metrics() if line.get("rollouts")}
-    for stage, step in steps.items():
-        yield from ({"set": None} | each for each in results.training_rollouts(stage, step))
-    if not results.evaluations():
-        results = results.set_aside_in(folder.superseded / str(len(folder.run()["resumes"])))
-    for name, step in {line["set"]: line["step"] for line in results.evaluations()}.items():
-        yield from ({"set": name} | each for each in results.evaluation_rollouts(name, step))
-
 
 log = logging.getLogger(__name__)
 
+LOGIN_NODE_ACCESS = PLAN_ACCESS | Access.USER_CODE | Access.TOKENIZER
+FULL_ACCESS = LOGIN_NODE_ACCESS | Access.CLUSTER
+TRIED_REPLIES = 32
+
+
+@dataclass
+class Preflight:
+    """What a check is given at preflight."""
+
+    resources: Resources
+    """Those of the stage that this process has the hardware for."""
+    access: Access
+    left_out: list[LeftOut] = field(default_factory=list)
+    """The rows with unreadable golds, once `check_tasks` has found them."""
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.resources.folder
+
+    @cached_property
+    def jobs(self) -> Jobs:
+        """The jobs that are still to run, each with the resources of its stage."""
+        run, finished = self.resources.run, self.folder.finished_jobs()
+        jobs = (job for job in run.plan.in_order() if job.kind != "preflight")
+        return [(job, run.for_stage(job.stage)) for job in jobs if job.name not in finished]
+
+    @cached_property
+    def has_changed_grading(self) -> bool:
+        """Whether this is a resume that changed a file, an environment or an evaluation set."""
+        resumes = self.folder.run()["resumes"]
+        keys = [change.partition(": ")[0] for change in resumes[-1]["changes"]] if resumes else []
+        tables = {"environment", "sets", "sandbox"}
+        return any(key.startswith("/") or not tables.isdisjoint(key.split(".")) for key in keys)
+
 
 async def run_preflight(job: Job, run: RunResources) -> None:
-    """What `validate` could not check: it has no tokenizer, network or user's code."""
-    resources = run.for_stage(run.stages_here[0] if run.stages_here else job.stage)
-    plan, finished = resources.plan, resources.folder.finished_jobs()
-    pending = [each for each in plan.after(job) if each.name not in finished]
-    jobs = [(each, resources.run.for_stage(each.stage)) for each in pending]
-    stages = [own for _, own in jobs]
-    await start_and_check(resources.run.cluster, resources.run.placed_stages, resources.folder.path)
-    if device := resources.device_type():
+    """Raises `InputError` if the run cannot go ahead, and otherwise pins its model and its split."""
+    stage = run.stages_here[0] if run.stages_here else job.stage
+    preflight = Preflight(run.for_stage(stage), FULL_ACCESS)
+    await _run_checks(preflight)
+    pin_run(preflight.jobs, preflight.resources, left_out=preflight.left_out)
+
+
+async def check_on_login_node(run: RunResources) -> None:
+    """Raises `InputError` for whatever can be refused before the run waits in SLURM's queue."""
+    async with run:
+        await _run_checks(Preflight(run.for_stage(""), LOGIN_NODE_ACCESS))
+
+
+async def _run_checks(preflight: Preflight) -> None:
+    for check in CHECKS:
+        if is_due(check, preflight.access, done=PLAN_ACCESS):
+            await check(preflight)
+
+
+@requires(Access.CLUSTER)
+async def check_cluster(preflight: Preflight) -> None:
+    run = preflight.resources.run
+    await start_and_check_cluster(run.cluster, run.placed_stages, run.folder.path)
+    if device := preflight.resources.device_type():
         log.info("running on %s", device)
-    _refuse(missing_tracker_requirements(resources.run.config.tracking))
-    for each, own in jobs:
-        await _check_settings(each, own)
-    for each, own in jobs:  # some know their tasks only once they have started
-        for environment in own.environments if each.kind == "rl" or each.sets else ():
-            await environment.start()
-    if job.name not in finished:  # a run that has begun may need only a little more room
-        _check_disk(resources)
-    withhold_from_training(jobs, resources)
-    left_out = await _check_rows(jobs, resources)
-    if resources.folder.before_resume.exists() and _has_changed_grading(resources):
-        await try_graders(jobs, resources.folder)
-    for doubt in dict.fromkeys(each for own in stages for each in _template_warnings(own)):
-        log.warning("%s", doubt)
-    splits = split_record(jobs, resources)
-    overlap = resources.folder.run().get("overlap", {}) | find_overlap(jobs, splits)
-    overlap = {name: ids for name, ids in overlap.items() if ids}
-    if not any("also trained on" in notice for notice in plan.notices):
-        for name, ids in overlap.items():
-            log.warning(
-                "%s of %s: also trained on, so not held out", counted(len(ids), "task"), name
-            )
-    pin_run(resources, splits, overlap=overlap, left_out=left_out)
+    if missing := list(missing_tracker_requirements(run.config.tracking)):
+        raise InputError("\n".join(missing))
 
 
-async def _check_rows(jobs: Jobs, resources: Resources) -> list[LeftOut]:
-    """Returns all that the run leaves out, with the rows of the jobs that are done."""
-    earlier = [] if _has_changed_grading(resources) else resources.folder.run().get("left_out", [])
-    rows = RowChecks(earlier)
-    for job, own in jobs:
-        await rows.check(job, own)
-    _refuse(rows.faults)
-    every = [*earlier, *rows.report_left_out(resources.plan.notices)]
-    return list({(each["environment"], each["row"]): each for each in every}.values())
+@requires(Access.CLUSTER)
+async def check_engines(preflight: Preflight) -> None:
+    for job, resources in preflight.jobs:
+        if resources.config.topology.is_remote:
+            await resources.remote_model.client.start()
+        elif resources.is_here:
+            resources.device_type()  # raises if the stage's GPUs are missing
+            check_vllm(job, resources)
+        if resources.config.rollout.endpoint != EndpointConfig():
+            await resources.recording_proxy.start()
 
 
-def _has_changed_grading(resources: Resources) -> bool:
-    resumes = resources.folder.run()["resumes"]
-    return bool(resumes) and any(map(_may_change_grades, resumes[-1]["changes"]))
+@requires(Access.USER_CODE)
+async def check_imports(preflight: Preflight) -> None:
+    for job, resources in preflight.jobs:
+        for key, import_path in resources.config.table_needs.import_paths.items():
+            if samples_rollouts(job, resources) or not key.startswith("algorithm."):
+                load_function(import_path)
 
 
-def _may_change_grades(change: str) -> bool:
-    """Whether a change that a resume lists is to a file, an environment or an evaluation set."""
-    key = change.partition(": ")[0]
-    return key.startswith("/") or not {"environment", "sets", "sandbox"}.isdisjoint(key.split("."))
-
-
-def _refuse(faults: Iterable[str]) -> None:
-    if every_fault := "\n".join(dict.fromkeys(faults)):
-        raise InputError(every_fault)
-
-
-async def _check_settings(job: Job, resources: Resources) -> None:
-    config = resources.config
-    if config.topology.is_remote:
-        await resources.remote_model.client.start()
-    elif resources.is_here:
-        resources.device_type()  # raises if the stage's GPUs are missing
-        check_vllm(job, resources)
-    if config.rollout.endpoint != EndpointConfig():
-        await resources.recording_proxy.start()
-    stage = resources.run.config.stage_named(job.stage)
-    context = CheckContext(
-        resources.run.config, stage, Purpose.TRAIN if job.trains else Purpose.EVALUATE
-    )
-    too_long = context_length_issues(context, resources.context_length)
-    _refuse(f"{each.key}: {each.message}" for each in too_long)
-    if job.kind == "rl":
-        advantage_estimator(config.algorithm.advantage)
-        check_surrogate(config.algorithm)
-    if job.trains:
-        model = load_meta_model(resources.base)
+@requires(Access.TOKENIZER)
+async def check_model(preflight: Preflight) -> None:
+    """Tries the settings on the real model's architecture, on the meta device."""
+    for job, resources in preflight.jobs:
+        # `runner` may not have had the model's config.json.
+        context = _context(job, resources)
+        await _report(context_length_issues(context, resources.context_length), context)
+        if not job.trains:
+            continue
+        config, model = resources.config, load_meta_model(resources.base)
         if config.model.lora:
             with torch.device("meta"):
                 add_lora(model, config.model.lora, config.model.revision, seed=0)
@@ -189,52 +152,162 @@ async def _check_settings(job: Job, resources: Resources) -> None:
             enable_activation_checkpointing(model)
 
 
-def _template_warnings(resources: Resources) -> Iterator[str]:
-    if resources.config.topology.is_remote:
-        return
-    template = resources.renderer.tokenizer.chat_template
-    if not template:
-        yield "the model has no chat template, so it continues the prompts as plain text"
-    for name in resources.config.model.chat_template_kwargs:
-        if name not in str(template):
-            yield f"model.chat_template_kwargs: the chat template never uses `{name}`"
+@requires(Access.USER_CODE)
+async def check_kinds(preflight: Preflight) -> None:
+    """Runs the remaining checks of each job's stage, engine, environments and graders."""
+    for job, resources in preflight.jobs:
+        for check, context in kind_checks(_context(job, resources), preflight.access, PLAN_ACCESS):
+            takes_resources = required_access(check) & (Access.TOKENIZER | Access.CLUSTER)
+            issues = check(context, job, resources) if takes_resources else check(context)
+            await _report(issues, context)
 
 
-def _check_disk(resources: Resources) -> None:
-    disk, free = resources.plan.disk, shutil.disk_usage(resources.folder.path).free
-    if disk and (needed := disk.model_bytes + disk.checkpoint_bytes) > free:
+@requires(Access.CLUSTER)
+async def check_environments_start(preflight: Preflight) -> None:
+    """Some environments only know their tasks once they have started."""
+    for job, resources in preflight.jobs:
+        if samples_rollouts(job, resources) or job.sets:
+            for environment in resources.environments:
+                await environment.start()
+
+
+@requires(Access.CLUSTER)
+async def check_disk(preflight: Preflight) -> None:
+    disk, path = preflight.resources.plan.disk, preflight.folder.path
+    if not disk or "preflight" in preflight.folder.finished_jobs():
+        return  # a run that has begun may need only a little more room
+    needed, free = disk.model_bytes + disk.checkpoint_bytes, shutil.disk_usage(path).free
+    if needed > free:
         raise InputError(
             f"the model and its checkpoints take about {size(needed)}, and {size(free)} is free "
-            f"in {resources.folder.path.parent}; choose another --run-dir, or lower "
-            "training.keep_checkpoints"
+            f"in {path.parent}; choose another --run-dir, or lower training.keep_checkpoints"
         )
 
 
-async def check_on_login_node(run: RunResources) -> None:
-    """Raises `InputError` for the first fault in the user's code or rows."""
-    for path in import_paths(run.config):
-        load_function(path)
-    finished = run.folder.finished_jobs()
-    async with run:
-        for job in (each for each in run.plan.jobs if each.name not in finished):
-            _check(job, run.for_stage(job.stage))
+@requires(Access.TOKENIZER | Access.USER_CODE)
+async def check_tasks(preflight: Preflight) -> None:
+    """Tries every task, and removes from the environments those that the run must not use."""
+    has_cluster = Access.CLUSTER in preflight.access
+    if has_cluster:
+        withhold_from_training(preflight.jobs, preflight.resources)
+    earlier = [] if preflight.has_changed_grading else preflight.folder.run().get("left_out", [])
+    checker = TaskChecker(earlier, has_cluster)
+    for job, resources in preflight.jobs:
+        await checker.check(job, resources)
+    preflight.left_out = checker.finish(preflight.resources.plan.notices)
 
 
-def _check(job: Job, resources: Resources) -> None:
-    config, played = resources.config, []
-    if job.kind == "rl":
-        check_surrogate(config.algorithm)
-    if not all(isinstance(e, PromptedConfig | PythonEnvironmentConfig) for e in config.environment):
-        return  # the other kinds may need what only a compute node has
-    for environment in resources.environments if job.kind == "rl" else ():
-        played.append(
-            (environment, environment.train_tasks, resources.episode_limits(config.rollout))
+@requires(Access.CLUSTER | Access.USER_CODE)
+async def check_changed_graders(preflight: Preflight) -> None:
+    """Refuses a resume whose changed graders cannot score any reply that the run has scored."""
+    if not preflight.folder.before_resume.exists() or not preflight.has_changed_grading:
+        return
+    saved = [each for each in _latest_rollouts(preflight.folder) if each["grade"]["status"] == "ok"]
+    tried: list[EnvironmentConfig] = []
+    for job, resources in preflight.jobs:
+        for environment in _environments_of(job, resources):
+            if isinstance(environment, PromptedConfig) and environment not in tried:
+                tried.append(environment)
+                own = (each for each in saved if each["environment"] == environment.label)
+                # A working grader may raise on a poor reply, so the best ones are used.
+                best = heapq.nlargest(TRIED_REPLIES, own, key=lambda each: each["grade"]["reward"])
+                await _try_graders(environment.model_copy(update={"tools": []}), best, resources)
+
+
+@requires(Access.TOKENIZER)
+async def check_chat_template(preflight: Preflight) -> None:
+    warnings = []
+    for _, resources in preflight.jobs:
+        if resources.config.topology.is_remote:
+            continue
+        if not (template := resources.renderer.tokenizer.chat_template):
+            warnings.append(
+                "the model has no chat template, so it continues the prompts as plain text"
+            )
+        for name in resources.config.model.chat_template_kwargs:
+            if name not in str(template):
+                warnings.append(
+                    f"model.chat_template_kwargs: the chat template never uses `{name}`"
+                )
+    for warning in dict.fromkeys(warnings):
+        log.warning("%s", warning)
+
+
+CHECKS: tuple[Callable[[Preflight], Awaitable[None]], ...] = (
+    check_cluster,
+    check_engines,
+    check_imports,
+    check_model,
+    check_kinds,
+    check_environments_start,
+    check_disk,
+    check_tasks,
+    check_changed_graders,
+    check_chat_template,
+)
+
+
+def _context(job: Job, resources: Resources) -> CheckContext:
+    purpose = Purpose.TRAIN if job.trains else Purpose.EVALUATE
+    return CheckContext(resources.run.config, resources.resolved, purpose)
+
+
+async def _report(issues: Iterable[Issue] | AsyncIterable[Issue], context: CheckContext) -> None:
+    """Logs a check's warnings, and raises `InputError` with its first few errors."""
+    errors: list[str] = []
+    async for issue in issues if isinstance(issues, AsyncIterable) else _asynchronous(issues):
+        statement = f"{context.stage.written_key(issue.key)}: {issue.message}"
+        if issue.severity != "error" and not issue.blocks_launch:
+            log.log(logging.INFO if issue.severity == "note" else logging.WARNING, "%s", statement)
+            continue
+        errors.append(statement)
+        if len(errors) == MAX_ERRORS:
+            errors.append(NOT_ALL_CHECKED)
+            break
+    if errors:
+        raise InputError("\n".join(dict.fromkeys(errors)))
+
+
+async def _asynchronous(issues: Iterable[Issue]) -> AsyncIterator[Issue]:
+    for issue in issues:
+        yield issue
+
+
+def _environments_of(job: Job, resources: Resources) -> Iterator[EnvironmentConfig]:
+    """Yields the environments that the job trains or evaluates on, including its named sets."""
+    config, trains = resources.config, samples_rollouts(job, resources)
+    yield from (each for each in config.environment if trains or each.label in job.sets)
+    first = next(iter(config.environment), None)
+    yield from (as_dataset(each, first) for each in config.evaluation.sets if each.name in job.sets)
+
+
+def _latest_rollouts(folder: RunFolder) -> Iterator[Line]:
+    """Yields the rollouts of each stage's last step, and of each set's last evaluation."""
+    results = folder.results
+    steps = {line["stage"]: line["step"] for line in results.metrics() if line.get("rollouts")}
+    for stage, step in steps.items():
+        yield from ({"set": None} | each for each in results.training_rollouts(stage, step))
+    if not results.evaluations():  # this resume may have set them aside
+        results = results.set_aside_in(folder.superseded / str(len(folder.run()["resumes"])))
+    for name, step in {line["set"]: line["step"] for line in results.evaluations()}.items():
+        yield from ({"set": name} | each for each in results.evaluation_rollouts(name, step))
+
+
+async def _try_graders(
+    environment: EnvironmentConfig, replies: list[Line], resources: Resources
+) -> None:
+    config, results = resources.config, list[Regraded]()
+
+    def settings(reply: Line) -> RegradeSettings:
+        return RegradeSettings(environment, not reply["set"], config, config, penalty=None)
+
+    hidden = [resources.folder.path, *input_files(resources.run.config)]
+    by_set = sorted(replies, key=lambda each: each["set"] or "")
+    await regrade_rollouts(iter(by_set), settings, hidden, results.append)
+    grades = [each.new for each in results if each.new]
+    if grades and all(grade.status != "ok" for grade in grades):
+        raise InputError(
+            f"the graders of `{environment.label}` were tried on "
+            f"{counted(len(grades), 'saved rollout')} that had been scored, and could score none. "
+            f"The cause: {grades[0].detail}"
         )
-    for each in resources.eval_sets if job.sets else ():
-        played.append((each.environment, each.tasks, resources.episode_limits(each.measurement)))
-    for environment, tasks, rules in played:
-        if isinstance(environment, PromptedEnvironment):
-            require_fit = prompt_check(resources, rules)
-            for task in tasks:
-                beat()
-                require_fit(environment.check(task), task)

@@ -24,7 +24,7 @@ from orchestrator.errors import InputError, RunError
 from orchestrator.sandbox.base import SandboxError
 from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.stages.devices import open_cluster
-from orchestrator.validation.nodes import start_and_check
+from orchestrator.validation.nodes import start_and_check_cluster
 from tests.sandbox.driving import Sleeper, eventually, shell, soon
 from tests.soak.ray_nodes import bearing, two_nodes
 
@@ -144,7 +144,7 @@ def test_preflight_says_what_each_node_lacks(nodes, tmp_path, monkeypatch):
     async def scenario():
         cluster = open_cluster(config.views)
         try:
-            await start_and_check(cluster, config.views, Path(private))
+            await start_and_check_cluster(cluster, config.views, Path(private))
         finally:
             await cluster.close()
 
