@@ -6,6 +6,7 @@ import pytest
 
 from orchestrator import api
 from orchestrator.launch.slurm import monitor
+from tests.configs import flags
 from tests.launch.slurm.test_jobs import SLURM, status, work
 from tests.project import ROOT, Project, Run, rlrun, write_lines
 from tests.test_plugins import write
@@ -145,6 +146,14 @@ def test_a_change_that_the_login_node_accepts_is_carried_out(run, slurm):
     assert work(slurm, run.path, "1").exit_code == 0
     assert {each["mean_reward"] for each in run.summary["evaluations"]} == {1}
     assert not list(run.path.glob(".*"))
+
+
+def test_the_login_node_accepts_a_gold_that_preflight_would_leave_out(run, slurm):
+    rows = [{"prompt": f"{n} x", "answer": n or ""} for n in range(60)]
+    data = write_lines(run.path.parent / "new.jsonl", rows)
+    changes = [SLURM, f"environment.train={data}", "environment.graders=[{kind='math'}]"]
+    run.resume("--force", "--detach", *flags(changes))
+    assert slurm.jobs
 
 
 def test_other_commands_on_a_run(run):

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.config.run import Config
+from orchestrator.data.readers import RowReader
 from orchestrator.errors import InputError
-from orchestrator.validation import data
 from orchestrator.validation.data import read_run_data
 from tests.graders.building import build_environment
 from tests.project import write_lines
@@ -245,8 +245,8 @@ def test_what_can_not_be_checked_is_a_note(tmp_path, monkeypatch):
 
 
 def test_copies_of_a_file_are_read_once_and_a_changed_one_again(write, monkeypatch):
-    reads, scan_file = [], data.scan_file
-    monkeypatch.setattr(data, "scan_file", lambda *given: reads.append(1) or scan_file(*given))
+    reads, scan = [], RowReader.scan
+    monkeypatch.setattr(RowReader, "scan", lambda reader: reads.append(1) or scan(reader))
     rows = [*numbered(3), {"question": "only in this test"}]
     for name in ("a.jsonl", "b.jsonl"):
         (issue,) = issues({"train": write(name, rows)})
@@ -266,7 +266,7 @@ import sys
 from pathlib import Path
 from orchestrator.config.run import Config
 before = set(sys.modules)
-from orchestrator.checks.data import read_run_data
+from orchestrator.validation.data import read_run_data
 config = Config.model_validate_json({config.model_dump_json(exclude_unset=True)!r})
 assert read_run_data(config, Path("c.toml"), trains=True).stages["rl"].rows
 heavy = {{"asyncio", "regex", "jsonschema", "rich", "torch", "pyarrow", "orchestrator.graders.math"}}

@@ -97,9 +97,7 @@ def test_a_service_is_asked_and_no_key_is_shown(
 def test_a_missing_program_is_a_problem_only_for_a_config_that_needs_it(
     tmp_path, monkeypatch, tool, settings, programs
 ):
-    monkeypatch.setattr(
-        doctor, "_torch", lambda expects_gpu: doctor.DoctorResult("ok", "torch", "")
-    )
+    monkeypatch.setitem(doctor.EXTRAS, "train", (("not-installed",), "training"))
     monkeypatch.setattr("sys.executable", str(tmp_path / "bin/python"))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     path = write(tmp_path / "c.toml", MINIMAL, settings)
