@@ -1,6 +1,7 @@
 """The `Engine` protocol, and the requests and samples that pass through it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -77,9 +78,41 @@ class Engine(Protocol):
         """Requests with the same `affinity` are likely to share a prefix."""
 
     async def update_weights(self, weights: NewWeights, version: int) -> None:
-        """Samples that begin after this has returned come from these."""
+        """Every sample that begins after this has returned comes from the new weights."""
 
     async def sleep(self) -> None:
-        """Give memory back to a trainer on the same device. Requests wait until `wake`."""
+        """Releases memory to a trainer on the same device. Requests wait until `wake`."""
 
     async def wake(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class TimedEngine:
+    """Times an engine's calls. The rest of sampling is the wait for environments and graders."""
+
+    engine: Engine
+    phase: Callable[[str], AbstractContextManager[None]]
+    """Times a block under the given name."""
+
+    async def sample(
+        self,
+        prompt: ModelInput,
+        params: SamplingParams,
+        affinity: str = "",
+        cache: EpisodeCache | None = None,
+        on_token: Callable[[int], None] | None = None,
+    ) -> Sample:
+        with self.phase("generating"):
+            return await self.engine.sample(prompt, params, affinity, cache, on_token)
+
+    async def update_weights(self, weights: NewWeights, version: int) -> None:
+        with self.phase("publishing"):
+            await self.engine.update_weights(weights, version)
+
+    async def sleep(self) -> None:
+        with self.phase("publishing"):
+            await self.engine.sleep()
+
+    async def wake(self) -> None:
+        with self.phase("publishing"):
+            await self.engine.wake()

@@ -28,9 +28,7 @@ from orchestrator.store.layout import is_adapter_folder
 EXIT_WAIT_S = 2.0
 """A dying server closes its connections before it exits, so its exit code comes a little later."""
 
-
 MAX_AFFINITIES = 65_536
-
 
 Result = TypeVar("Result")
 

@@ -10,7 +10,6 @@ from orchestrator.records import Message, Segment, ToolCall, Turn
 
 OnText = Callable[[str], None]
 
-
 CLOSING_TAG = re.compile(r"([<\[])/([\w:.-]+)")
 """Matches the start of a tag such as `</answer>` or `[/ANSWER]`."""
 

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-
 Render = Callable[[list[Message], list[Any], bool], str]
 
 TOOL_PARSERS: tuple[ToolParser, ...] = (HERMES, QWEN_XML, LLAMA)

@@ -27,7 +27,6 @@ Result = TypeVar("Result")
 
 TOOL_TIMEOUT_S = 60.0
 
-
 ChatHandler = Callable[[ChatRequest, OnText | None], Awaitable[Reply]]
 Recorder = Callable[[ChatHandler], AbstractAsyncContextManager[str]]
 """Yields a URL whose chat requests go to the handler, and cancels those in flight on exit."""

@@ -24,7 +24,6 @@ from orchestrator.seeding import derive_seed
 CHARACTERS_PER_TOKEN = 4
 """An estimate, since there is no tokenizer."""
 
-
 SEEDS = 2**31
 """Some servers accept no larger seed."""
 
@@ -175,7 +174,7 @@ class ReasoningHistory:
         self._received: dict[str, ReplyMessage] = {}
 
     def record(self, body: Any, reply: Reply) -> None:
-        """`reply` is what `read_reply` has made of `body`."""
+        """`reply` is what `read_reply` returned for `body`."""
         received = ChatCompletion.model_validate(to_plain_data(body)).choices[0].message
         calls = zip(received.tool_calls, reply.turn.tool_calls, strict=True)
         received.tool_calls = [given for given, call in calls if not call.fault]

@@ -13,7 +13,6 @@ from orchestrator.records import ToolCall
 
 Tools = Sequence[dict[str, Any]]
 
-
 XML_SHAPE = "<function=TOOL><parameter=NAME>VALUE</parameter></function>"
 XML_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
 XML_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?")

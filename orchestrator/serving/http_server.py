@@ -36,7 +36,6 @@ MAX_BODY_BYTES = 8 * 2**20
 BODY_DEADLINE_S = 120.0
 LARGE_BODY_BYTES = 2**18
 
-
 Json = dict[str, Any]
 
 Shape = TypeVar("Shape", bound=WireModel)

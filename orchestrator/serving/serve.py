@@ -65,7 +65,6 @@ _IGNORED_KEYS = {
     ),
 } - {*SERVE_KEYS}
 
-
 ErrorFinder = Callable[[ConfigDraft[Config]], list[Diagnostic]]
 
 

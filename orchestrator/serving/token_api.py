@@ -45,9 +45,7 @@ Route = tuple[str, Callable[[Request], Awaitable[Response]]]
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
 _Folder = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 
-
 BATCH_WAIT_S = 5.0
-
 
 MAX_STOP_IDS = 1024
 UNSUPPORTED: dict[str, tuple[object, ...]] = {

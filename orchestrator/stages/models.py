@@ -6,8 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Self
 
 from orchestrator.config.stages import POLICY
-from orchestrator.inference.engine import Engine
-from orchestrator.inference.timed_engine import TimedEngine
+from orchestrator.inference.engine import Engine, TimedEngine
 from orchestrator.models.profiling import Stopwatch
 from orchestrator.planning.placement import samples_in_driver, trains_in_driver
 from orchestrator.planning.plan import Job
@@ -62,7 +61,7 @@ class Sampler:
             engine = resources.builtin_engine(sync.shared_model, version)
         else:
             engine = await resources.server_engine(await sync.write(version), version)
-        timed = TimedEngine(engine, stopwatch)
+        timed = TimedEngine(engine, stopwatch.phase)
         return cls(timed, resources.runner(timed), sync, stopwatch)
 
     async def sleep(self) -> None:

@@ -12,7 +12,6 @@ from orchestrator.store.run_folder import RunFolder
 Curve = dict[int, float]
 """A trial's score at each step. Higher is better."""
 
-
 Stamp = frozenset[tuple[int, int, int]]
 
 

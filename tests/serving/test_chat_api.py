@@ -139,8 +139,8 @@ def test_choices_differ_and_a_seed_repeats_them():
     assert len({*texts, *(r.json()["choices"][0]["message"]["content"] for r in others)}) == 5
 
 
-def call_with(arguments):
-    call = {"id": "c", "function": {"name": "double", "arguments": arguments}}
+def call_with(arguments, **fields):
+    call = {"id": "c", "function": {"name": "double", "arguments": arguments}} | fields
     return [{"role": "assistant", "tool_calls": [call]}]
 
 
@@ -157,6 +157,8 @@ def test_bad_requests_are_refused_by_name():
         (body(messages=["hi"]), 400, "messages.0: must be an object"),
         (body(messages=[{"role": "king"}]), 400, "messages.0.role"),
         (body(messages=image), 400, "image_url"),
+        (body(messages=call_with("{}", type="custom")), 400, "messages.0.tool_calls.0.type"),
+        (body(messages=call_with("{}", function={})), 400, "tool_calls.0.function.name"),
         (body(messages=call_with("{")), 400, "tool_calls.0.function.arguments"),
         (body(messages=call_with("[" * 5000)), 400, "nested too deeply"),
         (body(messages=long), 400, "context_length_exceeded"),

@@ -29,7 +29,6 @@ _DEV_SETTINGS = "it must be a supported vLLM, started with VLLM_SERVER_DEV_MODE=
 # vLLM silently raises a lower temperature, and refuses a higher one.
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0
 
-
 LOGPROB_FLOOR = -9999.0
 LOGPROB_ROUNDING = 1e-3
 # A seed is a signed 64-bit number, and -1 stands for none.

@@ -29,13 +29,11 @@ from orchestrator.store.layout import is_adapter_folder
 NAME_PREFIX = "rlrun-"
 RESET_PAUSES_S = (0.0, 0.05, 0.2, 1.0)
 
-
 # Ids that every model has, in an order that leaves it unsure of the next.
 PROBE_PROMPT = (7, 3, 9)
 
 CALL_TIMEOUT_S = 7 * 86_400.0
 """In effect there is none, since a run watches the server's progress instead."""
-
 
 MAX_ABORTS = 3
 

@@ -21,7 +21,6 @@ _INSTALL = (
     f"`pipx install '{REQUIREMENT}'`, or put another environment's `vllm` on PATH"
 )
 
-
 SERVED_NAME = "policy"
 # Below vLLM's own 0.92, since a reload needs room for a layer.
 OWN_GPU_SHARE = 0.85

@@ -16,7 +16,6 @@ PROVIDERS = {
 PREFIXED = re.compile(rf"({'|'.join(PROVIDERS)}):(.+)")
 LOCAL_PROVIDERS = ("synth", "vllm", "local")
 
-
 DEFAULT_TURNS = 10
 MAPPED = {
     "environment.url": "task_app_url task_url",

@@ -13,7 +13,6 @@ from orchestrator.errors import did_you_mean
 
 MAX_SHOWN = 60
 
-
 NEAR_MISS = 0.8
 
 

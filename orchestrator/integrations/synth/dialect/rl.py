@@ -15,7 +15,6 @@ PROMPTS, GROUP = "rollout.prompts_per_step", "rollout.group_size"
 FACTORS = ("training.batch_size", "training.group_size")
 PER_BATCH, PER_ITERATION = "rollout.episodes_per_batch", "data.episodes_per_iteration"
 
-
 POLICIES = ("rollout.policy_config", "policy")
 TRAINER_MODES: dict[str, str | None] = {"full": "full", "lora": "lora", "qlora": "qlora"}
 # The later spellings are those of an older schema, with [experiment], [reward] and [logging].

@@ -30,7 +30,6 @@ NEUTRAL_SAMPLING = {
 SEED_RANGE = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
 TASK_APP = ["environment.kind"]
 
-
 ONLY_THE_APP = "the reward is the task app's alone"
 TRAINING = ("training.rewards", "training")
 APP_SHAPING = "rollout.env_config.step_rewards"

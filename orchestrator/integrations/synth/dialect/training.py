@@ -19,7 +19,6 @@ ALPHA, DROPOUT, TARGETS = (
 Modes = dict[str, dict[str, str | None]]
 """For each key that names a way to train, maps its values to full, lora, qlora or None."""
 
-
 # synth-ai's client reads the older spelling, so that comes first.
 TOPOLOGIES = ("topology", "compute.topology")
 SPLIT = {

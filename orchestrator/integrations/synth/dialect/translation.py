@@ -31,7 +31,6 @@ SECRET_TEXT = re.compile(
 SECRET = "it may hold a secret, and secrets are never copied"
 UNWRITABLE = "it is too large a number or too deep a table"
 
-
 TRANSLATORS: dict[SynthFileKind, Callable[[KeyMap], None]] = {
     "rl": translate_rl,
     "sft": translate_sft,

@@ -27,6 +27,11 @@ CHANGES = (
 )
 
 
+@pytest.fixture(params=["llama", "granite", "opt"])
+def model(request):
+    return tiny.model(request.param)
+
+
 @asynccontextmanager
 async def client_of(model, **options):
     headers = {"Authorization": f"Bearer {KEY}"}
