@@ -16,7 +16,6 @@ from orchestrator.data.prompts import PromptBuilder
 from orchestrator.data.readers import RowReader
 from orchestrator.data.rows import ABSENT, Row, list_columns
 from orchestrator.environments.base import Environment, Session
-from orchestrator.environments.building import build_environment
 from orchestrator.environments.evaluation_sets import require_prompted
 from orchestrator.environments.prompted import SavedTaskIndex
 from orchestrator.errors import InputError, RunError, describe_error, did_you_mean
@@ -161,7 +160,7 @@ class _Environments(AsyncExitStack):
             self._sandbox_pools[pool] = SandboxPool(sandbox, self._hidden)
             self.push_async_callback(self._sandbox_pools[pool].close)
         if (key := repr((config, sandbox))) not in self._built:
-            self._built[key] = build_environment(config, self._sandbox_pools[pool])
+            self._built[key] = config.build(self._sandbox_pools[pool])
             self.push_async_callback(self._built[key].close)
         await self._built[key].start()
         return self._built[key]
@@ -190,7 +189,7 @@ class _Regrader:
             return "the episode was interrupted"
         if not (task := self._tasks.find(saved["task_id"], saved["messages"])):
             return "the task is no longer in the data"
-        opening = self._environment.check(task)
+        opening = self._environment.check_task(task)
         if opening and saved["messages"][: len(opening.messages)] != opening.messages:
             return "the task's row no longer gives the same prompt"
         if (group_seed := self._group_seed(saved)) is None:

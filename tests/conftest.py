@@ -5,6 +5,7 @@ from tests.project import Project
 # Their tests look for leftover sandboxes and containers, so they must not run side by side.
 SANDBOXED = (
     "tests/sandbox/",
+    "tests/environments/test_shell",
     "tests/integrations/collimate/",
     "tests/graders/code/",
     "tests/jobs/test_code_runs",

@@ -87,7 +87,7 @@ def demos(
 ) -> None:
     """Write games won by the solver of `wordle` or `sokoban`, as rows for an SFT stage."""
     from orchestrator.config.run import GradingConfig
-    from orchestrator.integrations.games.demos import write_demos
+    from orchestrator.environments.demonstrations import write_demos
     from orchestrator.validation.runner import load_as
 
     loaded = load_as(GradingConfig, config, with_vars(overrides, variables))

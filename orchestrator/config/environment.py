@@ -1,15 +1,28 @@
-"""The base classes of the kinds of environment."""
+"""The base classes of the kinds of environment. The kinds themselves are in the registry."""
 
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from orchestrator.config.graders import GraderConfig
 from orchestrator.config.kind import ByKind, Kind
 from orchestrator.config.registry import ENVIRONMENTS
-from orchestrator.config.section import DataSource, ImportPath, Name, lone_table_as_list
+from orchestrator.config.section import (
+    DataSource,
+    ImportPath,
+    Name,
+    Url,
+    VariableName,
+    lone_table_as_list,
+)
+from orchestrator.config.traits import Trait
+from orchestrator.records import Task
 
-USUAL_TURNS = 8
+DEFAULT_MAX_TURNS = 8
+DEFAULT_TRAINING_SEEDS, DEFAULT_HELD_OUT_SEEDS = 100_000, 128
+FIRST_HELD_OUT_SEED = 1_000_000
+MAX_GENERATED_EVAL_TASKS = 512
 
 Share = Annotated[float, Field(gt=0, le=0.5)]
 
@@ -18,9 +31,9 @@ class EnvironmentConfig(Kind):
     """The keys that every kind of environment has."""
 
     name: Name | None = None
-    """Names its evaluation set. Left out: the kind."""
+    """Names its evaluation set. Default: the kind."""
     weight: PositiveFloat = 1.0
-    """Its share of the training prompts, among several environments."""
+    """Its share of the training prompts, if there are several environments."""
 
     writes_own_prompts: ClassVar[bool] = False
     """Whether its prompts are known only once an episode is under way."""
@@ -29,7 +42,13 @@ class EnvironmentConfig(Kind):
     may_save_state: ClassVar[bool] = False
     """Whether it may have state for `rollout.snapshots` to save."""
     has_solver: ClassVar[bool] = False
-    """Whether a script can solve its tasks, to make demonstrations for SFT."""
+    """Whether it implements `Environment.demonstrate`. Such a kind is built without sandboxes."""
+    seeds_may_overlap: ClassVar[bool] = False
+    """Whether the user can choose training seeds that are also evaluated on."""
+
+    def build(self, sandboxes: Any) -> Any:
+        """Returns the `Environment`, given the run's `SandboxPool`. Slow imports belong in here."""
+        raise NotImplementedError
 
     @property
     def label(self) -> str:
@@ -48,28 +67,31 @@ class EnvironmentConfig(Kind):
         return False
 
     @property
-    def usual_turns(self) -> int:
-        """For a config that leaves `rollout.max_turns` out."""
-        return 1 if self.is_single_turn else USUAL_TURNS
+    def default_max_turns(self) -> int:
+        """The default of `rollout.max_turns`."""
+        return 1 if self.is_single_turn else DEFAULT_MAX_TURNS
 
     @property
     def held_out_count(self) -> int | None:
-        """Where the config alone says how many tasks there are to evaluate on."""
+        """The number of tasks to evaluate on, if the config alone determines it."""
         return None
 
     def apply_evaluation_defaults(self, skip: int, instances: int | None) -> None:
         """Sizes its held-out set from `[evaluation]`, if its own table does not."""
+
+    def pin_held_out(self, count: int) -> None:
+        """Records how many tasks a launch held out, if that depends on a file that may change."""
 
 
 class RowsConfig(EnvironmentConfig):
     """An environment with a task for each of the user's rows."""
 
     train: DataSource | None = None
-    """The rows to train on. `rlrun eval` and `rlrun grade` don't need them."""
+    """The rows to train on. `rlrun eval` and `rlrun grade` do not need them."""
     eval: DataSource | None = None
-    """The rows to evaluate on. Left out: rows held out of `train`."""
+    """The rows to evaluate on. Default: rows held out of `train`."""
     held_out: PositiveInt | Share | None = None
-    """How many prompts to hold out, up to half, or a share such as 0.1. Left out:
+    """How many prompts to hold out, up to half, or a share such as 0.1. Default:
     `evaluation.instances`, or about a tenth."""
 
     @property
@@ -83,6 +105,25 @@ class RowsConfig(EnvironmentConfig):
     def apply_evaluation_defaults(self, skip: int, instances: int | None) -> None:
         if not self.eval:
             self.held_out = self.held_out or instances
+
+    def pin_held_out(self, count: int) -> None:
+        if self.train and not self.eval:
+            self.held_out = count
+
+    @property
+    def prompt_templates(self) -> tuple[str | None, str | None]:
+        """Its `prompt` and `system`, if it has a `row_validator`."""
+        return None, None
+
+    def expected_columns(self) -> list[str]:
+        """The columns that it is known to read. They help to find a file's header."""
+        return []
+
+    def row_validator(self, sandbox_backend: str) -> Callable[[Task], object] | None:
+        """A hashable function that raises `RowError` for a row that it cannot use.
+
+        Validation calls it on every row, and also renders the row's prompt."""
+        return None
 
 
 class PromptedConfig(EnvironmentConfig):
@@ -100,6 +141,48 @@ class PromptedConfig(EnvironmentConfig):
     @property
     def is_single_turn(self) -> bool:
         return not self.tools
+
+
+class GeneratedConfig(PromptedConfig):
+    """A prompted environment that generates its own rows."""
+
+    task_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that decide which tasks are generated."""
+
+    def generate_tasks(self) -> Iterator[Task]:
+        """Yields the same tasks for every seed. The first ones are held out."""
+        raise NotImplementedError
+
+    def count_tasks(self) -> int:
+        raise NotImplementedError
+
+    def split_sizes(self) -> tuple[int, int]:
+        """The number of training tasks, and of held-out tasks."""
+        held_out = min(MAX_GENERATED_EVAL_TASKS, self.count_tasks() // 4)
+        return self.count_tasks() - held_out, held_out
+
+    def split_tasks(self) -> tuple[list[Task], list[Task]]:
+        tasks, (_, held_out) = list(self.generate_tasks()), self.split_sizes()
+        return tasks[held_out:], tasks[:held_out]
+
+
+class RemoteConfig(EnvironmentConfig):
+    """An environment behind a URL."""
+
+    url: Url | None = None
+    """The server's URL. A launch needs it."""
+    api_key_env: VariableName | None = None
+    """The environment variable that holds its key."""
+    health_timeout_s: Annotated[PositiveFloat, Trait.OPERATIONAL] = 30.0
+    """How long a launch waits for the server to come up."""
+    request_timeout_s: Annotated[PositiveFloat, Trait.OPERATIONAL] = 120.0
+    """The time limit for each request, not counting the wait for a free connection."""
+    outage_timeout_s: Annotated[PositiveFloat, Trait.OPERATIONAL] = 60.0
+    """How long episodes wait for a server that is down or hangs, before the run stops."""
+    connections: Annotated[PositiveInt, Trait.OPERATIONAL] = 32
+    """The most concurrent requests."""
+    max_episodes: PositiveInt | None = None
+    """The most concurrent episodes. Default: only `rollout.concurrency` limits them."""
 
 
 Environments = Annotated[

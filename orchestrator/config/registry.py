@@ -17,17 +17,17 @@ STAGES = {
 }
 
 ENVIRONMENTS = {
-    "dataset": "orchestrator.config.environments.prompted:DatasetConfig",
-    "arithmetic": "orchestrator.config.environments.prompted:ArithmeticConfig",
-    "coding": "orchestrator.config.environments.prompted:CodingConfig",
-    "wordle": "orchestrator.config.environments.games:WordleConfig",
-    "sokoban": "orchestrator.config.environments.games:SokobanConfig",
-    "shell": "orchestrator.config.environments.shell:ShellConfig",
-    "python": "orchestrator.config.environments.python:PythonEnvironmentConfig",
-    "synth_env": "orchestrator.config.environments.synth:SynthEnvConfig",
-    "synth_task_app": "orchestrator.config.environments.synth:SynthTaskAppConfig",
-    "verifiers": "orchestrator.config.environments.verifiers:VerifiersConfig",
-    "openenv": "orchestrator.config.environments.openenv:OpenEnvConfig",
+    "dataset": "orchestrator.environments.dataset:DatasetConfig",
+    "arithmetic": "orchestrator.environments.arithmetic:ArithmeticConfig",
+    "coding": "orchestrator.environments.coding:CodingConfig",
+    "wordle": "orchestrator.integrations.games.wordle:WordleConfig",
+    "sokoban": "orchestrator.integrations.games.sokoban:SokobanConfig",
+    "shell": "orchestrator.environments.shell.config:ShellConfig",
+    "python": "orchestrator.environments.python.config:PythonEnvironmentConfig",
+    "synth_env": "orchestrator.integrations.synth.config:SynthEnvConfig",
+    "synth_task_app": "orchestrator.integrations.synth.config:SynthTaskAppConfig",
+    "verifiers": "orchestrator.integrations.verifiers.config:VerifiersConfig",
+    "openenv": "orchestrator.integrations.openenv.config:OpenEnvConfig",
 }
 
 GRADERS = {

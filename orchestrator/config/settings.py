@@ -8,7 +8,7 @@ from pydantic import Field, ModelWrapValidatorHandler, model_validator
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.compute import ComputeConfig, TopologyConfig
 from orchestrator.config.environment import (
-    USUAL_TURNS,
+    DEFAULT_MAX_TURNS,
     EnvironmentConfig,
     Environments,
     PromptedConfig,
@@ -111,8 +111,10 @@ class Settings(Section):
         if self.algorithm.name == "gspo" and "updates_per_step" not in training.model_fields_set:
             training.updates_per_step = GSPO_UPDATES_PER_STEP
         if "max_turns" not in rollout.model_fields_set:
-            of_sets = [USUAL_TURNS for each in evaluation.sets if each.tools]
-            rollout.max_turns = max([1, *of_sets, *(each.usual_turns for each in self.environment)])
+            of_sets = [DEFAULT_MAX_TURNS for each in evaluation.sets if each.tools]
+            rollout.max_turns = max(
+                [1, *of_sets, *(each.default_max_turns for each in self.environment)]
+            )
         if evaluation.max_new_tokens is None:
             evaluation.max_new_tokens = rollout.max_new_tokens
         if evaluation.stop is None:

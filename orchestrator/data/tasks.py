@@ -144,10 +144,10 @@ class TaskList(Sequence[Task]):
 
 
 def row_tasks(
-    config: RowsConfig, columns: Sequence[str] = (), fingerprint: Fingerprinter = row_fingerprint
+    config: RowsConfig, fingerprint: Fingerprinter = row_fingerprint
 ) -> tuple[Sequence[Task], Sequence[Task]]:
-    """The training tasks and the evaluation tasks. `columns` are those that will be read."""
-    train = None
+    """The training tasks and the evaluation tasks."""
+    columns, train = config.expected_columns(), None
     if config.train:
         train = RowStore(
             RowReader(config.train, columns), "train", fingerprint, is_split=not config.eval

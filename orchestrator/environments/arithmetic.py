@@ -1,12 +1,21 @@
-"""Generated word problems with one operation each."""
+"""The `arithmetic` environment: generated word problems with one operation each."""
 
 import math
 import operator
 import random
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from orchestrator.config.environments.prompted import ArithmeticConfig
+from pydantic import Field
+
+from orchestrator.config.environment import GeneratedConfig
+from orchestrator.config.graders import Graders
+from orchestrator.config.section import Text
+from orchestrator.environments.base import Environment
 from orchestrator.records import Task
+
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
 
 MAX_TASKS = 10_000
 NAMES = ("Tom", "Mia", "Sam", "Ana", "Leo", "Zoe", "Ben", "Eva", "Max", "Amy", "Omar", "Lily")
@@ -19,25 +28,48 @@ OPERATIONS = {
 QUESTION = " How many {things} does {name} have now?"
 
 
-def arithmetic_task_count(config: ArithmeticConfig) -> int:
-    return min(MAX_TASKS, _calculations(config))
+class ArithmeticConfig(GeneratedConfig):
+    """Generated word problems, with the columns `question` and `answer`."""
 
+    kind: Literal["arithmetic"]
+    operations: Annotated[list[Literal["add", "subtract", "multiply"]], Field(min_length=1)] = [
+        "add",
+        "subtract",
+    ]
+    """Each problem has one of these."""
+    max_operand: Annotated[int, Field(ge=5, le=10**9)] = 50
+    """The largest number in a problem."""
+    prompt: Text = "{{ question }}"
+    """Jinja over the row, for the user's message."""
+    system: Text | None = None
+    """Jinja over the row, for a system message."""
+    graders: Graders = Field(default=[{"kind": "math"}], validate_default=True)
+    """The reward is their weighted sum."""
 
-def arithmetic_tasks(config: ArithmeticConfig) -> Iterator[Task]:
-    """No two share a calculation, in any wording or order. They are the same for every seed."""
-    rng, operations = random.Random(0), sorted(set(config.operations))
-    for number in rng.sample(range(_calculations(config)), arithmetic_task_count(config)):
-        pair, index = divmod(number, len(operations))
-        # Pairs are numbered row by row through the triangle in which b is at most a.
-        row = (math.isqrt(8 * pair + 1) - 1) // 2
-        a, b = 2 + row, 2 + pair - math.comb(row + 1, 2)
-        calculate, story = OPERATIONS[operations[index]]
-        words = {"name": rng.choice(NAMES), "things": rng.choice(THINGS)}
-        question = (story + QUESTION).format(a=a, b=b, **words)
-        task_id = f"{operations[index]}-{a}-{b}"
-        columns = {"question": question, "answer": str(calculate(a, b))}
-        yield Task(task_id, columns, origin=f"arithmetic task {task_id}")
+    task_keys = ("operations", "max_operand")
 
+    def build(self, sandboxes: "SandboxPool") -> Environment:
+        from orchestrator.environments.prompted import PromptedEnvironment
 
-def _calculations(config: ArithmeticConfig) -> int:
-    return len(set(config.operations)) * math.comb(config.max_operand, 2)
+        return PromptedEnvironment(self, *self.split_tasks(), sandboxes)
+
+    def count_tasks(self) -> int:
+        return min(MAX_TASKS, self._count_calculations())
+
+    def generate_tasks(self) -> Iterator[Task]:
+        """No two tasks share a calculation, in any wording or order of operands."""
+        rng, operations = random.Random(0), sorted(set(self.operations))
+        for number in rng.sample(range(self._count_calculations()), self.count_tasks()):
+            pair, index = divmod(number, len(operations))
+            # Pairs are numbered row by row through the triangle in which b is at most a.
+            row = (math.isqrt(8 * pair + 1) - 1) // 2
+            a, b = 2 + row, 2 + pair - math.comb(row + 1, 2)
+            calculate, story = OPERATIONS[operations[index]]
+            words = {"name": rng.choice(NAMES), "things": rng.choice(THINGS)}
+            question = (story + QUESTION).format(a=a, b=b, **words)
+            task_id = f"{operations[index]}-{a}-{b}"
+            columns = {"question": question, "answer": str(calculate(a, b))}
+            yield Task(task_id, columns, origin=f"arithmetic task {task_id}")
+
+    def _count_calculations(self) -> int:
+        return len(set(self.operations)) * math.comb(self.max_operand, 2)

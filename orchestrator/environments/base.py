@@ -1,4 +1,6 @@
-"""The interfaces of an environment and its episodes, and the order in which tasks are drawn."""
+"""The interfaces of an environment and its episodes, and the order in which tasks are drawn.
+
+The `verifiers` worker imports this module in another interpreter, so it may use no library."""
 
 import random
 from abc import ABC, abstractmethod
@@ -13,47 +15,49 @@ from orchestrator.seeding import derive_seed
 
 @dataclass(frozen=True, slots=True)
 class InitialObservation:
+    """The messages and tools that an episode starts with."""
+
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
-    """As OpenAI writes them: `{"type": "function", "function": {...}}`."""
+    """In OpenAI's format: `{"type": "function", "function": {...}}`."""
 
 
 @dataclass(frozen=True, slots=True)
 class ToolRun:
-    """A call that reached its tool's function."""
+    """One call of a tool's function."""
 
     tool: str
     error: str = ""
-    """What it raised, as the model was told. Empty if it gave a result."""
+    """The error that the model was shown. Empty if the call returned a result."""
     traceback: str = ""
     timed_out: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    """What an environment makes of a turn."""
+    """The environment's response to one turn."""
 
     observations: list[Message] = field(default_factory=list)
     reward: float = 0.0
     done: bool = True
     resets: bool = False
-    """Whether the observations are a new conversation, in place of the one so far."""
+    """Whether the observations replace the conversation so far, instead of extending it."""
     info: dict[str, Any] = field(default_factory=dict)
     """Saved with the turn, and not shown to the model."""
     tools_run: list[ToolRun] = field(default_factory=list)
 
 
 def last_reply(messages: list[Message]) -> str:
-    """Neither a call nor its result is an answer."""
+    """The text of the assistant's last message, without its tool calls."""
     reply: str = next(m["content"] for m in reversed(messages) if m["role"] == "assistant")
     return reply
 
 
 class Session(ABC):
-    """One episode. It sees messages, never tokens.
+    """One episode, whose loop rlrun drives. It sees messages, never tokens.
 
     A `RunError` from it ends the run. Any other exception ends the episode, which is then
-    replayed to find out whether the replies or an outage caused it."""
+    replayed to find out whether the model's replies or an outage caused it."""
 
     tool_timeout_s: float | None = None
     """The time limit for one call of a Python tool. The episode loop sets it."""
@@ -63,12 +67,12 @@ class Session(ABC):
 
     @abstractmethod
     async def advance(self, turn: Turn) -> StepResult:
-        """A malformed call or an invalid move gets an observation, and raises nothing."""
+        """Responds to a turn. A malformed call or an invalid move gets an observation, no error."""
 
     async def grade(self, messages: list[Message]) -> Grade:
-        """Added to the turns' rewards. It is also asked where a limit ended the episode.
+        """The final reward, which is added to the turns' rewards, even if a limit was reached.
 
-        A grade without a reward says that there is an outage, and is taken at its word."""
+        A grade without a reward reports an outage, and the episode is then not replayed."""
         return Grade(0.0)
 
     async def snapshot(self) -> bytes | None:
@@ -76,19 +80,19 @@ class Session(ABC):
         return None
 
     async def restore(self, snapshot: bytes) -> None:
-        """After `prepare`: go on from a state of the same task."""
+        """Called after `prepare`, to continue from a snapshot of the same task."""
         raise NotImplementedError
 
     async def close(self) -> None:  # noqa: B027 (most hold nothing)
-        """Always called, also where `prepare` failed or was cancelled."""
+        """Always called, even if `prepare` failed or was cancelled."""
 
 
 @dataclass(frozen=True, slots=True)
 class ChatEndpointInfo:
-    """What a harness is told of the model. The endpoint holds it to these settings."""
+    """How a harness calls the model. The endpoint enforces these sampling settings."""
 
     url: str
-    """Of this rollout alone, with `/v1/chat/completions` beneath it."""
+    """A base URL for this rollout alone. It serves `/v1/chat/completions`."""
     model: str
     temperature: float
     top_p: float
@@ -103,36 +107,44 @@ class Harness(ABC):
     async def run(self, chat: ChatEndpointInfo) -> Grade: ...
 
     async def close(self) -> None:  # noqa: B027 (as above)
-        """Always called, also where `run` was cancelled."""
+        """Always called, even if `run` was cancelled."""
 
 
 class Environment(ABC):
+    """A set of tasks, and a way to open an episode on each."""
+
     name: str
     train_tasks: Sequence[Task]
     eval_tasks: Sequence[Task]
-    """Both may be empty until `start`."""
+    """Both lists may be empty until `start` has been called."""
     has_hidden_state = True
     """Whether two tasks with the same prompt may differ."""
     tasks_to_check: int | None = None
-    """Where tasks are all alike, how many stand for the rest before a run."""
+    """If all tasks are alike, how many of them preflight checks. None means all."""
     capacity: int | None = None
     """The most episodes that may be open at once."""
 
     async def start(self) -> None:  # noqa: B027 (most need nothing)
-        """Raises `InputError` if a sandbox or a server that it needs is not there. It may be
-        called again."""
+        """Raises `InputError` if a sandbox or a server is unavailable. May be called twice."""
 
-    def check(self, task: Task) -> InitialObservation | None:
-        """How the task opens, if that is known before it is played. Raises `InputError` if it
-        can't be played or graded."""
+    def check_task(self, task: Task) -> InitialObservation | None:
+        """Raises `InputError` if the task cannot be run or graded. Runs no episode.
+
+        Returns the initial observation, if it is known in advance or from `self_test`."""
         return None
 
-    async def rehearse(self, task: Task) -> None:  # noqa: B027
-        """Raises `InputError` unless the task's gold earns the reward, and no answer doesn't."""
+    async def self_test(self, task: Task) -> None:  # noqa: B027
+        """Tries the task before a run, and raises `InputError` if it does not work.
+
+        If the task has a gold, that must earn the reward, and an empty answer must not."""
+
+    def demonstrate(self, task: Task, rng: random.Random) -> list[Message] | None:
+        """For a kind with `has_solver`: the solver's episode on the task, or None if it lost."""
+        raise NotImplementedError
 
     @abstractmethod
     def open(self, task: Task, group_seed: int, seed: int) -> Session | Harness:
-        """Does no work, and can't fail. A group's rollouts share `group_seed`."""
+        """Must do no work, and must not fail. The rollouts of a group share `group_seed`."""
 
     async def close(self) -> None:  # noqa: B027
         pass
@@ -141,8 +153,10 @@ class Environment(ABC):
 def task_stream(
     environments: Sequence[Environment], weights: Sequence[float], seed: int, skip: int = 0
 ) -> Iterator[tuple[Environment, Task]]:
-    """Endless. Each environment goes through its tasks in a new order every epoch, and the
-    next task comes from the environment that is furthest behind its share."""
+    """Yields training tasks without end, after skipping the first `skip`.
+
+    Each environment goes through its tasks in a new order every epoch. The next task comes from
+    the environment that is furthest behind its weight."""
     epochs = [_epochs(environment, seed) for environment in environments]
     drawn = [0] * len(environments)
     while True:

@@ -1,10 +1,20 @@
-"""Generated functions of one line each, in the shape of HumanEval's rows."""
+"""The `coding` environment: generated one-line functions, in HumanEval's row format."""
 
 import random
 from collections.abc import Iterator
 from itertools import product
+from typing import TYPE_CHECKING, Literal
 
+from pydantic import Field
+
+from orchestrator.config.environment import GeneratedConfig
+from orchestrator.config.graders import Graders
+from orchestrator.config.section import Text
+from orchestrator.environments.base import Environment
 from orchestrator.records import Task
+
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
 
 CONSTANTS = range(2, 42)
 # A name, its parameter, what it returns in words, and the same in Python.
@@ -26,23 +36,40 @@ GENERATORS = {
     "n": "def generate(rng):\n    return rng.randint(0, 3 * {k})\n",
     "xs": "def generate(rng):\n    return rng.choices(range(2 * {k}), k=rng.randint(0, 9))\n",
 }
-CODING_TASK_COUNT = len(FUNCTIONS) * len(CONSTANTS)
 
 
-def coding_tasks() -> Iterator[Task]:
-    """In the same shuffled order for every seed."""
-    choices = list(product(FUNCTIONS, CONSTANTS))
-    for (name, parameter, words, python), k in random.Random(0).sample(choices, CODING_TASK_COUNT):
-        numbers = [0, 1, k - 1, k, k + 1, 2 * k, 3 * k + 2]
-        inputs = numbers if parameter == "n" else [[], [k], [k + 1, 1], numbers, numbers[4:]]
-        expression = python.format(k=k)
-        function = eval(f"lambda {parameter}: {expression}")  # one of those above
-        asserts = "".join(f"    assert candidate({x}) == {function(x)}\n" for x in inputs)
-        row = {
-            "prompt": f'def {name}({parameter}):\n    """Return {words.format(k=k)}."""\n',
-            "entry_point": name,
-            "canonical_solution": f"    return {expression}\n",
-            "test": f"def check(candidate):\n{asserts}",
-            "generator": GENERATORS[parameter].format(k=k),
-        }
-        yield Task(f"{name}-{k}", row, origin=f"coding task {name}-{k}")
+class CodingConfig(GeneratedConfig):
+    """Generated Python functions of one line, in rows that the code graders read as they are."""
+
+    kind: Literal["coding"]
+    prompt: Text = "Complete this Python function.\n\n```python\n{{ prompt }}```"
+    """Jinja over the row, for the user's message."""
+    system: Text | None = None
+    """Jinja over the row, for a system message."""
+    graders: Graders = Field(default=[{"kind": "unit_tests"}], validate_default=True)
+    """The reward is their weighted sum."""
+
+    def build(self, sandboxes: "SandboxPool") -> Environment:
+        from orchestrator.environments.prompted import PromptedEnvironment
+
+        return PromptedEnvironment(self, *self.split_tasks(), sandboxes)
+
+    def count_tasks(self) -> int:
+        return len(FUNCTIONS) * len(CONSTANTS)
+
+    def generate_tasks(self) -> Iterator[Task]:
+        choices = list(product(FUNCTIONS, CONSTANTS))
+        for (name, parameter, words, python), k in random.Random(0).sample(choices, len(choices)):
+            numbers = [0, 1, k - 1, k, k + 1, 2 * k, 3 * k + 2]
+            inputs = numbers if parameter == "n" else [[], [k], [k + 1, 1], numbers, numbers[4:]]
+            expression = python.format(k=k)
+            function = eval(f"lambda {parameter}: {expression}")  # from FUNCTIONS
+            asserts = "".join(f"    assert candidate({x}) == {function(x)}\n" for x in inputs)
+            row = {
+                "prompt": f'def {name}({parameter}):\n    """Return {words.format(k=k)}."""\n',
+                "entry_point": name,
+                "canonical_solution": f"    return {expression}\n",
+                "test": f"def check(candidate):\n{asserts}",
+                "generator": GENERATORS[parameter].format(k=k),
+            }
+            yield Task(f"{name}-{k}", row, origin=f"coding task {name}-{k}")

@@ -1,30 +1,51 @@
 """Evaluation sets, and where each gets its prompt, graders and tools."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
-from orchestrator.config.environments.prompted import DatasetConfig
-from orchestrator.config.evaluation import EvaluationSet
+from orchestrator.config.evaluation import EvaluationSet, Measurement
+from orchestrator.data.tasks import TaskList
+from orchestrator.environments.base import Environment
+from orchestrator.environments.dataset import DatasetConfig
 from orchestrator.errors import InputError
+from orchestrator.records import Task
 
-NO_GRADERS = "the set has no graders, and no first environment has any to lend; add `graders`"
+NO_GRADERS = (
+    "the set has no graders, and cannot inherit any from the first environment; add `graders`"
+)
 
 
-def require_prompted(config: EnvironmentConfig) -> PromptedConfig:
-    if not isinstance(config, PromptedConfig):
-        raise InputError(
-            f"environment `{config.label}`: a `{config.kind}` grades its episodes as it plays "
-            "them, so replies can't be graded on their own"
-        )
-    return config
+@dataclass(frozen=True)
+class EvalSet:
+    """The tasks of one evaluation set, and the settings that they are sampled with."""
+
+    environment: Environment
+    measurement: Measurement
+    left_out: set[int] = field(default_factory=set)
+    """The indices of the rows whose golds cannot be read. No other row takes their place."""
+
+    @property
+    def name(self) -> str:
+        return self.environment.name
+
+    @property
+    def tasks(self) -> Sequence[Task]:
+        tasks = self.environment.eval_tasks[self.measurement.skip :][: self.measurement.instances]
+        return tasks.without(self.left_out) if isinstance(tasks, TaskList) else tasks
 
 
 def setting_owner(
     key: str, config: EvaluationSet, first: EnvironmentConfig | None
 ) -> EvaluationSet | PromptedConfig:
-    """Whose `prompt`, `system`, `graders` or `tools` a named set uses."""
+    """The table from which a set takes `prompt`, `system`, `graders` or `tools`.
+
+    A set inherits the keys that it leaves out from the first environment."""
     return first if isinstance(first, PromptedConfig) and getattr(config, key) is None else config
 
 
 def as_dataset(config: EvaluationSet, defaults: EnvironmentConfig | None) -> DatasetConfig:
+    """The environment that evaluates a set from `[[evaluation.sets]]`."""
     graders = setting_owner("graders", config, defaults).graders
     if not graders:
         raise InputError(f"evaluation set `{config.name}`: {NO_GRADERS}")
@@ -37,3 +58,13 @@ def as_dataset(config: EvaluationSet, defaults: EnvironmentConfig | None) -> Dat
         graders=graders,
         tools=setting_owner("tools", config, defaults).tools or [],
     )
+
+
+def require_prompted(config: EnvironmentConfig) -> PromptedConfig:
+    """Raises `InputError` unless the environment can grade a reply without an episode."""
+    if not isinstance(config, PromptedConfig):
+        raise InputError(
+            f"environment `{config.label}`: a `{config.kind}` grades its episodes as it runs "
+            "them, so replies cannot be graded on their own"
+        )
+    return config

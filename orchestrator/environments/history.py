@@ -1,7 +1,4 @@
-"""What earlier runs held out and trained on, so that this run keeps their split and task ids.
-
-Such a run split its rows by position, and named its tasks by position too.
-"""
+"""What earlier runs held out and trained on, so that this run keeps their split and task ids."""
 
 import os
 import tomllib
@@ -14,13 +11,10 @@ from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from orchestrator.config.environment import EnvironmentConfig, RowsConfig
-from orchestrator.config.environments.prompted import DatasetConfig
-from orchestrator.config.environments.shell import ShellConfig
+from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config
 from orchestrator.config.section import HubData
-from orchestrator.config.stages import SftStage
 from orchestrator.data.fingerprints import (
     ID_COLUMNS,
     Fingerprinter,
@@ -30,7 +24,7 @@ from orchestrator.data.fingerprints import (
 )
 from orchestrator.data.prompts import PromptBuilder
 from orchestrator.data.readers import RowReader
-from orchestrator.data.sft import sft_fingerprint
+from orchestrator.data.sft import SftDataSettings, sft_fingerprint, validation_size
 from orchestrator.data.splits import (
     BASE_MODEL,
     NO_EARLIER_SPLIT,
@@ -44,166 +38,48 @@ from orchestrator.data.splits import (
 from orchestrator.data.tasks import RowStore, TaskList, split_tasks
 from orchestrator.environments.base import Environment
 from orchestrator.environments.evaluation_sets import as_dataset
-from orchestrator.environments.shell.tasks import SHELL_COLUMNS
 from orchestrator.errors import InputError
-from orchestrator.graders.gold import gold_columns
 from orchestrator.store import files
 from orchestrator.store.layout import RUN_FILE, SPLITS_FILE
 from orchestrator.store.run_folder import RunFolder
 
-
-def reconstruct_record(folder: RunFolder, reads_hub: bool) -> SplitRecord:
-    """Raises `InputError` if rows that the run split are no longer to be had."""
-    return _PositionalRun(folder, reads_hub).record()
-
-
-class _PositionalRun:
-    def __init__(self, folder: RunFolder, reads_hub: bool) -> None:
-        self._folder, self._reads_hub, self._run = folder, reads_hub, folder.run()
-        self._inputs = self._run.get("first_inputs", self._run)
-        self._record = SplitRecord()
-        self._stores: dict[str, RowStore | None] = {}
-
-    def record(self) -> SplitRecord:
-        snapshot, snapshots = self._inputs["config_snapshot"], self._folder.snapshots
-        text = snapshots.get(snapshot).decode() if snapshots.has(snapshot) else None
-        config = Config.model_validate(tomllib.loads(text or self._folder.saved_config()))
-        for view in config.views:
-            first = next(iter(view.config.environment), None)
-            named = (as_dataset(each, first) for each in view.config.evaluation.sets)
-            for environment in (*view.config.environment, *named):
-                if isinstance(environment, RowsConfig):
-                    self._environment(environment, view)
-            if isinstance(view.stage, SftStage):
-                self._demonstrations(view.stage, view.name)
-        return self._record
-
-    def _environment(self, config: RowsConfig, view: ResolvedStage) -> None:
-        for side, source in (("train", config.train), ("eval", config.eval)):
-            is_split = not config.eval
-            if not (store := self._read(source, side, *_reading(config), is_needed=is_split)):
-                continue
-            known = self._record.positions.setdefault(positions_key(config.label, side), [])
-            known += [store.content_ids] * (store.content_ids not in known)
-            split = Split(range(len(store)), ())
-            if is_split:
-                split = split_by_position(_prompts(store, config), int(config.held_out or 0))
-            self._add(
-                store, split, config.label, view.name, side == "train" and view.stage.kind == "rl"
-            )
-
-    def _demonstrations(self, stage: SftStage, name: str) -> None:
-        if store := self._read(stage.data, "sft", ["messages"], sft_fingerprint, True):
-            prompts = store.fingerprints.column("prompt")
-            count = stage.held_out(len(set(prompts)))
-            split = split_by_position(prompts, count) if count else Split(range(len(store)), ())
-            self._add(store, split, validation_name(name), name, trains=True)
-
-    def _add(self, store: RowStore, split: Split, name: str, stage: str, trains: bool) -> None:
-        for row in TaskList(store, split.held_out).fingerprints() if split.held_out else ():
-            self._record.held_out.setdefault(name, Fingerprints()).append(row)
-        if trains:
-            self._record.add_trained(stage, TaskList(store, split.train).fingerprints())
-
-    def _read(
-        self,
-        source: str | HubData | None,
-        side: str,
-        columns: Sequence[str],
-        identify: Fingerprinter,
-        is_needed: bool,
-    ) -> RowStore | None:
-        if source is None or (isinstance(source, HubData) and not self._reads_hub):
-            return None
-        with self._as_it_was(source) as original:
-            store = RowStore(RowReader(original, columns), side, identify) if original else None
-        hub_hash = self._inputs.get("hub_hashes", {}).get(str(source))
-        if store and hub_hash in (None, hub_hash and store.checksum()):
-            return store
-        if is_needed:
-            raise InputError(
-                f"{source} has changed or gone since the run in {self._folder.path}, which has no "
-                "snapshot of it, so the rows that it held out are not known; put back the rows "
-                "that it was trained with"
-            )
-        return None
-
-    @contextmanager
-    def _as_it_was(self, source: str | HubData) -> Iterator[Path | HubData | None]:
-        if isinstance(source, HubData):
-            yield source
-            return
-        checksum, folder = self._inputs["data_hashes"].get(source), self._folder
-        if checksum and folder.snapshots.has(checksum):
-            with TemporaryDirectory(prefix="rlrun-rows-") as scratch:
-                link = Path(scratch, Path(source).name)  # the name tells the format
-                link.symlink_to(folder.snapshots.path(checksum).absolute())
-                yield link
-            return
-        moved = folder.path / os.path.relpath(source, self._run["folder"])
-        present = [path for path, own in self._run["data_hashes"].items() if own == checksum]
-        places = [Path(source), moved, *map(Path, present)]
-        yield next((p for p in places if p.is_file() and files.sha256(p) == checksum), None)
-
-
-def _reading(config: RowsConfig) -> tuple[list[str], Fingerprinter]:
-    """The columns that the environment looks for, and how it tells its rows apart."""
-    if isinstance(config, DatasetConfig):
-        prompter = PromptBuilder(config.prompt, config.system)
-        columns = [*prompter.columns, *gold_columns(config.graders)]
-        return columns, partial(prompt_fingerprint, prompter=prompter)
-    if isinstance(config, ShellConfig):
-        return [
-            *PromptBuilder(config.prompt, config.system).columns,
-            *SHELL_COLUMNS,
-        ], row_fingerprint
-    return [], row_fingerprint
-
-
-def _prompts(store: RowStore, config: RowsConfig) -> Sequence[int]:
-    """What made two rows the same then."""
-    if isinstance(config, DatasetConfig):
-        return store.fingerprints.column("prompt")
-    rows = (task.row for task in TaskList.whole(store))
-    cells = (sorted((k, repr(row[k])) for k in row if k not in ID_COLUMNS) for row in rows)
-    return array("q", (hash(repr(each)) for each in cells))
-
-
 WEIGHT_FOLDERS = {"model": 0, "stages": 1, "exports": 1, "checkpoints": 2}
-"""In a run folder, with how far below each the weights lie."""
+"""The folders of a run that hold weights, and how many levels below each the weights are."""
 
 
 @dataclass(frozen=True)
 class SplitHistory:
     own: SplitRecord = field(default_factory=SplitRecord)
-    """Of this run before it was resumed, with the base model's training under `BASE_MODEL`."""
+    """This run's record from before a resume. The base model's training is under `BASE_MODEL`."""
     followed: SplitRecord = field(default_factory=SplitRecord)
-    """Of the run whose split this one keeps: itself, or else the run that its config or its model
-    came from."""
-    doubt: str | None = None
-    """Why it is not known what the base model was trained on, if a run made it."""
+    """The record of the run whose split this one keeps: itself, or else the run that its config
+    or its model came from."""
+    warning: str | None = None
+    """Set if a run made the base model, but what it trained on cannot be read."""
 
     @classmethod
     def of(
         cls, config_file: Path, model: str, run: RunFolder | None = None, reads_hub: bool = True
     ) -> "SplitHistory":
-        """Raises `InputError` if this run, or that of the config, has lost its record."""
+        """Raises `InputError` if this run, or the one that saved the config, lost its record."""
         if run and (own := _load_record(run, reads_hub)):
             return cls(own, own)
-        maker, stage = _run_that_made(model)
-        made = doubt = None
+        source_run, stage = _run_that_made(model)
+        source_record = warning = None
         try:
-            made = maker and _load_record(RunFolder.open(maker), reads_hub, stage)
+            source_record = source_run and _load_record(
+                RunFolder.open(source_run), reads_hub, stage
+            )
         except InputError as error:
-            doubt = f"its overlap with the evaluation is not checked, since {error}"
+            warning = f"its overlap with the evaluation is not checked, since {error}"
         is_saved = config_file.name == "config.toml" and (config_file.parent / RUN_FILE).is_file()
         followed = _load_record(RunFolder.open(config_file.parent), reads_hub) if is_saved else None
         own = SplitRecord()
-        if made:
-            own.trained[BASE_MODEL] = Fingerprints(chain(*made.trained.values()))
-            # Its ids are not taken over, so that two models' evaluations can be paired.
-            followed = followed or replace(made, positions={})
-        return cls(own, followed or SplitRecord(), doubt)
+        if source_record:
+            own.trained[BASE_MODEL] = Fingerprints(chain(*source_record.trained.values()))
+            # Its task ids are not inherited, so that two models' evaluations can be paired.
+            followed = followed or replace(source_record, positions={})
+        return cls(own, followed or SplitRecord(), warning)
 
     def earlier(self, name: str) -> EarlierSplit:
         return EarlierSplit(self.followed.held_out.get(name), self._trained)
@@ -215,14 +91,14 @@ class SplitHistory:
     def can_withhold(
         self, file: Fingerprints, indices: Collection[int], training_rows: int
     ) -> bool:
-        """Whether leaving these rows out of training would keep them unseen, and leave others."""
+        """Whether these rows have never been trained on, and other training rows would remain."""
         if not 0 < len(indices) < training_rows:
             return False
         rows = {row.row for row in file.at(indices)}
         return all(rows.isdisjoint(trained.column("row")) for trained in self._trained)
 
     def restore(self, environment: Environment, config: EnvironmentConfig) -> None:
-        """Gives a newly built environment the split and the ids that it had before."""
+        """Gives a newly built environment the split and the task ids that it had before."""
         train, held_out = environment.train_tasks, environment.eval_tasks
         for store in {each.store for each in (train, held_out) if isinstance(each, TaskList)}:
             self._restore_ids(config.label, store)
@@ -243,24 +119,135 @@ class SplitHistory:
 
 
 def _load_record(folder: RunFolder, reads_hub: bool, last_stage: str = "") -> SplitRecord | None:
-    """With only the stages that have taken a step, up to `last_stage`."""
+    """A run's record, with only the stages that have taken a step, up to `last_stage`."""
     if not (folder.path / SPLITS_FILE).exists() and "preflight" not in folder.finished_jobs():
         return None
     if not (record := SplitRecord.load(folder)):
-        # seldom needed
-
-        record = reconstruct_record(folder, reads_hub)
-    begun = [BASE_MODEL, *dict.fromkeys(line["stage"] for line in folder.results.metrics())]
-    if last_stage and last_stage in begun:
-        begun = begun[: begun.index(last_stage) + 1]
-    return replace(record, trained={n: rows for n, rows in record.trained.items() if n in begun})
+        record = _PositionalRun(folder, reads_hub).record()
+    started = [BASE_MODEL, *dict.fromkeys(line["stage"] for line in folder.results.metrics())]
+    if last_stage and last_stage in started:
+        started = started[: started.index(last_stage) + 1]
+    return replace(record, trained={n: rows for n, rows in record.trained.items() if n in started})
 
 
 def _run_that_made(model: str) -> tuple[Path | None, str]:
-    """The run that holds these weights and, unless they are its last, the stage that made them."""
+    """The run folder that holds these weights, and their stage unless they are the final ones."""
     parts = Path(model).parts if Path(model).is_absolute() else ()
     for name, depth in WEIGHT_FOLDERS.items():
         place = len(parts) - depth - 1
         if place > 0 and parts[place] == name and Path(*parts[:place], RUN_FILE).is_file():
             return Path(*parts[:place]), parts[place + 1] if depth else ""
     return None, ""
+
+
+class _PositionalRun:
+    """Reconstructs the record of a run from before splits were recorded.
+
+    Such a run split its rows by position, and used positions as task ids."""
+
+    def __init__(self, folder: RunFolder, reads_hub: bool) -> None:
+        self._folder, self._reads_hub, self._run = folder, reads_hub, folder.run()
+        self._inputs = self._run.get("first_inputs", self._run)
+        self._record = SplitRecord()
+
+    def record(self) -> SplitRecord:
+        """Raises `InputError` if the rows that the run split are no longer available."""
+        snapshot, snapshots = self._inputs["config_snapshot"], self._folder.snapshots
+        text = snapshots.get(snapshot).decode() if snapshots.has(snapshot) else None
+        config = Config.model_validate(tomllib.loads(text or self._folder.saved_config()))
+        for view in config.views:
+            first = next(iter(view.settings.environment), None)
+            named = (as_dataset(each, first) for each in view.settings.evaluation.sets)
+            for environment in (*view.settings.environment, *named):
+                if isinstance(environment, RowsConfig):
+                    self._environment(environment, view)
+            if isinstance(view.spec, SftDataSettings):
+                self._sft_rows(view.spec, view.name)
+        return self._record
+
+    def _environment(self, config: RowsConfig, view: ResolvedStage) -> None:
+        columns, fingerprint = config.expected_columns(), row_fingerprint
+        if isinstance(config, PromptedConfig):
+            builder = PromptBuilder(config.prompt, config.system)
+            fingerprint = partial(prompt_fingerprint, prompt_builder=builder)
+        for side, source in (("train", config.train), ("eval", config.eval)):
+            is_split = not config.eval
+            if not (store := self._read(source, side, columns, fingerprint, is_required=is_split)):
+                continue
+            known = self._record.positions.setdefault(positions_key(config.label, side), [])
+            known += [store.content_ids] * (store.content_ids not in known)
+            split = Split(range(len(store)), ())
+            if is_split:
+                split = split_by_position(
+                    _positional_identities(store, config), int(config.held_out or 0)
+                )
+            self._add(
+                store,
+                split,
+                config.label,
+                view.name,
+                side == "train" and view.spec.samples_rollouts,
+            )
+
+    def _sft_rows(self, stage: SftDataSettings, name: str) -> None:
+        if store := self._read(stage.data, "sft", ["messages"], sft_fingerprint, True):
+            prompts = store.fingerprints.column("prompt")
+            count = validation_size(stage, len(set(prompts)))
+            split = split_by_position(prompts, count) if count else Split(range(len(store)), ())
+            self._add(store, split, validation_name(name), name, trains=True)
+
+    def _add(self, store: RowStore, split: Split, name: str, stage: str, trains: bool) -> None:
+        for row in TaskList(store, split.held_out).fingerprints() if split.held_out else ():
+            self._record.held_out.setdefault(name, Fingerprints()).append(row)
+        if trains:
+            self._record.add_trained(stage, TaskList(store, split.train).fingerprints())
+
+    def _read(
+        self,
+        source: str | HubData | None,
+        side: str,
+        columns: Sequence[str],
+        fingerprint: Fingerprinter,
+        is_required: bool,
+    ) -> RowStore | None:
+        if source is None or (isinstance(source, HubData) and not self._reads_hub):
+            return None
+        with self._original(source) as original:
+            store = RowStore(RowReader(original, columns), side, fingerprint) if original else None
+        hub_hash = self._inputs.get("hub_hashes", {}).get(str(source))
+        if store and hub_hash in (None, hub_hash and store.checksum()):
+            return store
+        if is_required:
+            raise InputError(
+                f"{source} has changed or gone since the run in {self._folder.path}, which has no "
+                "snapshot of it, so the rows that it held out are not known; put back the rows "
+                "that it was trained with"
+            )
+        return None
+
+    @contextmanager
+    def _original(self, source: str | HubData) -> Iterator[Path | HubData | None]:
+        """Yields the data as the run read it: its snapshot, or a file with the same checksum."""
+        if isinstance(source, HubData):
+            yield source
+            return
+        checksum, folder = self._inputs["data_hashes"].get(source), self._folder
+        if checksum and folder.snapshots.has(checksum):
+            with TemporaryDirectory(prefix="rlrun-rows-") as scratch:
+                link = Path(scratch, Path(source).name)  # the suffix decides the format
+                link.symlink_to(folder.snapshots.path(checksum).absolute())
+                yield link
+            return
+        moved = folder.path / os.path.relpath(source, self._run["folder"])
+        present = [path for path, own in self._run["data_hashes"].items() if own == checksum]
+        places = [Path(source), moved, *map(Path, present)]
+        yield next((p for p in places if p.is_file() and files.sha256(p) == checksum), None)
+
+
+def _positional_identities(store: RowStore, config: RowsConfig) -> Sequence[int]:
+    """A number for each row, equal for the rows that such a run kept on the same side."""
+    if isinstance(config, PromptedConfig):
+        return store.fingerprints.column("prompt")
+    rows = (task.row for task in TaskList.whole(store))
+    cells = (sorted((k, repr(row[k])) for k in row if k not in ID_COLUMNS) for row in rows)
+    return array("q", (hash(repr(each)) for each in cells))

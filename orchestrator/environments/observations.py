@@ -1,4 +1,4 @@
-"""Reads what the methods of a user's environment return."""
+"""Converts what a user's environment or tool returns into messages, step results and grades."""
 
 import re
 from collections.abc import Mapping
@@ -20,11 +20,13 @@ IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,[\w+/=\s-]+")
 
 
 class MediaError(RunError):
+    """An environment or a tool returned an image or audio, which models are not given."""
+
     pass
 
 
 def as_prompt(value: Any) -> list[Message]:
-    """A near miss is refused, since the model would be shown it as JSON."""
+    """Reads what `prepare` returned. A malformed message is rejected, not shown as JSON."""
     parts = value if isinstance(value, list | tuple) else [value]
     if any(map(_holds_function, parts)):
         raise InputError("`prepare` returned a function; return the prompt, and set `self.tools`")
@@ -41,7 +43,7 @@ def _holds_function(value: Any) -> bool:
 
 
 def as_messages(value: Any) -> list[Message]:
-    """Anything but messages is shown as the user's, in JSON unless it is text."""
+    """Any value other than messages becomes a user message, in JSON unless it is text."""
     if value is None or (isinstance(value, list) and not value):
         return []
     listed = value if isinstance(value, list | tuple) and value else [value]
@@ -51,9 +53,9 @@ def as_messages(value: Any) -> list[Message]:
 
 
 def observation_text(value: Any) -> str:
-    """Content parts of text are joined, and other data is shown as JSON.
+    """Joins text content parts, and shows other data as JSON.
 
-    Raises `MediaError` for an image or a sound, whose encoding the model would be trained on."""
+    Raises `MediaError` for an image or audio, or the model would be trained on its encoding."""
     _reject_media(value)
     parts = value if isinstance(value, list | tuple) else [value]
     if parts and all(map(_is_text_part, parts)):
@@ -110,6 +112,7 @@ def _is_call(call: Any) -> bool:
 
 
 def as_step_result(value: Any) -> StepResult:
+    """Reads what `advance` returned: a tuple or a dict."""
     if isinstance(value, tuple) and len(value) in (3, 4):
         value = dict(zip(STEP_KEYS, value, strict=False))
     if not isinstance(value, Mapping):
@@ -128,7 +131,7 @@ def as_step_result(value: Any) -> StepResult:
 
 
 def as_grade(value: Any) -> Grade:
-    """A dict names the parts of the reward."""
+    """Reads what `grade` returned: a number, or a dict of named components to add up."""
     if not isinstance(value, Mapping):
         return Grade(_number(value))
     components = {to_text(name): _number(part) for name, part in value.items()}

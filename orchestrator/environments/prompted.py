@@ -1,4 +1,4 @@
-"""An environment that sends a row's prompt, runs any tools, and grades the last reply."""
+"""Runs the environments that send a row's prompt, call any tools, and grade the last reply."""
 
 import re
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from orchestrator.config.environment import PromptedConfig
 from orchestrator.data.prompts import PromptBuilder, RowError, prompt_messages
 from orchestrator.data.tasks import TaskList
 from orchestrator.environments.base import (
@@ -17,39 +18,46 @@ from orchestrator.environments.base import (
 )
 from orchestrator.environments.tools import Toolbox
 from orchestrator.graders.weighted import WeightedGraders
+from orchestrator.plugins import load_function
 from orchestrator.records import Attempt, Grade, Message, Task, Turn
 from orchestrator.runtime.user_calls import FunctionCaller
+from orchestrator.sandbox.pool import SandboxPool
 
 
-@dataclass
 class PromptedEnvironment(Environment):
-    name: str
-    train_tasks: Sequence[Task]
-    eval_tasks: Sequence[Task]
-    prompter: PromptBuilder
-    rubric: WeightedGraders
-    toolbox: Toolbox
     has_hidden_state = False
 
-    def opening(self, task: Task) -> InitialObservation:
-        return InitialObservation(self.prompter.messages(task), self.toolbox.schemas)
+    def __init__(
+        self,
+        config: PromptedConfig,
+        train_tasks: Sequence[Task],
+        eval_tasks: Sequence[Task],
+        sandboxes: SandboxPool,
+    ) -> None:
+        self.name, self.train_tasks, self.eval_tasks = config.label, train_tasks, eval_tasks
+        self.prompt_builder = PromptBuilder(config.prompt, config.system)
+        self.graders = WeightedGraders(config.graders, sandboxes)
+        self.toolbox = Toolbox(map(load_function, config.tools))
 
-    def check(self, task: Task) -> InitialObservation:
-        opening = self.opening(task)
-        self.rubric.check(task)
-        return opening
+    def initial_observation(self, task: Task) -> InitialObservation:
+        return InitialObservation(self.prompt_builder.messages(task), self.toolbox.schemas)
 
-    async def rehearse(self, task: Task) -> None:
-        await self.rubric.rehearse(task)
+    def check_task(self, task: Task) -> InitialObservation:
+        initial = self.initial_observation(task)
+        self.graders.check(task)
+        return initial
+
+    async def self_test(self, task: Task) -> None:
+        await self.graders.rehearse(task)
 
     async def start(self) -> None:
-        await self.rubric.start()
+        await self.graders.start()
 
     def open(self, task: Task, group_seed: int, seed: int) -> Session:
         return PromptedSession(self, task, group_seed, seed, FunctionCaller())
 
     async def close(self) -> None:
-        await self.rubric.close()
+        await self.graders.close()
 
 
 @dataclass
@@ -62,7 +70,7 @@ class PromptedSession(Session):
     token_count: int = 0
 
     async def prepare(self) -> InitialObservation:
-        return self.environment.opening(self.task)
+        return self.environment.initial_observation(self.task)
 
     async def advance(self, turn: Turn) -> StepResult:
         self.token_count += turn.token_count
@@ -73,7 +81,7 @@ class PromptedSession(Session):
         attempt = Attempt(
             last_reply(messages), messages, self.token_count, self.group_seed, self.seed
         )
-        return await self.environment.rubric.grade(self.task, attempt)
+        return await self.environment.graders.grade(self.task, attempt)
 
     async def close(self) -> None:
         self.caller.close()
@@ -84,7 +92,9 @@ CONTENT_ID = re.compile(r"(?:train|eval)-[0-9a-f]{12}")
 
 
 class SavedTaskIndex:
-    """Looks on both sides of a split, so it needs no record of which side a row was on."""
+    """Finds the task that a saved rollout was sampled on.
+
+    It looks on both sides of a split, so it needs no record of which side a row was on."""
 
     def __init__(self, environment: Environment, is_training: bool) -> None:
         tasks = environment.train_tasks if is_training else environment.eval_tasks
@@ -93,16 +103,16 @@ class SavedTaskIndex:
         self._positions = {task.id: position for position, task in enumerate(self._tasks)}
 
     def find(self, task_id: str, messages: list[Message]) -> Task | None:
-        """The task keeps the saved id. A row that has been moved or corrected since is found by
-        its prompt, if no other row has that."""
+        """The task, with the saved id. A row that has since been moved or corrected is found by
+        its prompt, if no other row has the same one."""
         if task_id in self._positions:
             return self._tasks[self._positions[task_id]]
         match = POSITION_ID.fullmatch(task_id)
         at_position = [int(match[1])] if match and int(match[1]) < len(self._tasks) else []
         if not at_position and not CONTENT_ID.fullmatch(task_id):
             return None
-        alike = self._by_prompt.get(_prompt_hash(messages), [])
-        if not (found := alike if len(alike) == 1 else at_position):
+        same_prompt = self._by_prompt.get(_prompt_hash(messages), [])
+        if not (found := same_prompt if len(same_prompt) == 1 else at_position):
             return None
         task = self._tasks[found[0]]
         return Task(task_id, task.row, task.origin)
@@ -113,7 +123,9 @@ class SavedTaskIndex:
         if isinstance(self._environment, PromptedEnvironment):
             for position, task in enumerate(self._tasks):
                 try:
-                    found[_prompt_hash(self._environment.opening(task).messages)].append(position)
+                    found[
+                        _prompt_hash(self._environment.initial_observation(task).messages)
+                    ].append(position)
                 except RowError:  # no rollout was sampled on it
                     continue
         return found

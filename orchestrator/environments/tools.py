@@ -20,113 +20,44 @@ from orchestrator.records import Task, ToolCall
 from orchestrator.redaction import redact
 from orchestrator.runtime.user_calls import CallTimeoutError, FunctionCaller
 
-
-@dataclass(frozen=True)
-class ToolSignature:
-    name: str
-    schema: dict[str, Any]
-    arguments: type[BaseModel]
-    takes_task: bool
-
-    def keywords(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Raises `ValidationError`. What is left out keeps the function's own default."""
-        valid, fields = self.arguments.model_validate(given), self.arguments.model_fields
-        return {str(fields[key].alias): getattr(valid, key) for key in valid.model_fields_set}
-
-
-class _WithoutTitles(GenerateJsonSchema):
-    """They would cost tokens and say nothing."""
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-
-_signature_cache: dict[object, tuple[object, ToolSignature]] = {}
-"""By a function's code and name: what it last declared, and the signature of that."""
-
-
-def signature_of(function: Callable[..., Any]) -> ToolSignature:
-    """Every episode may bring its own methods or closures, so their code is the key."""
-    name = getattr(function, "__name__", "")
-    if not inspect.isroutine(function) or not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII):
-        raise InputError(f"a tool must be a function with a name, unlike {function!r:.80}")
-    key = getattr(inspect.unwrap(function), "__code__", function), name
-    declared = _declared(function)
-    if key not in _signature_cache or _signature_cache[key][0] != declared:
-        try:
-            _signature_cache[key] = declared, _read_signature(function, name)
-        except Exception as error:
-            reason = describe_error(error).partition("\n")[0]
-            raise InputError(f"the tool `{name}` has no schema: {reason}") from error
-    return _signature_cache[key][1]
-
-
-def _declared(function: Callable[..., Any]) -> object:
-    """What may differ between closures of one code. Defaults, as arrays, may not compare."""
-    inner = inspect.unwrap(function)
-    defaults = [getattr(inner, name, None) for name in ("__defaults__", "__kwdefaults__")]
-    types = getattr(function, "__annotations__", None)
-    return function.__doc__, types, repr([types, defaults])
-
-
-def _read_signature(function: Callable[..., Any], name: str) -> ToolSignature:
-    from docstring_parser import parse
-
-    docs, hints = (
-        parse(inspect.getdoc(function) or ""),
-        get_type_hints(function, include_extras=True),
-    )
-    said = {each.arg_name: each.description for each in docs.params if each.description}
-    parameters = dict(inspect.signature(function).parameters)
-    takes_task = "task" in parameters and parameters["task"].kind is inspect.Parameter.KEYWORD_ONLY
-    if takes_task:
-        del parameters["task"]
-    # By alias, since a parameter may be named like an attribute of Pydantic's models.
-    fields: dict[str, Any] = {}
-    for number, (key, parameter) in enumerate(parameters.items()):
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise InputError(f"`{key}` can't be passed by name")
-        if key == "self" and key not in hints:
-            raise InputError(f"it is of no object; set `self.tools = [self.{name}]` in `__init__`")
-        if key not in hints:
-            raise InputError(f"`{key}` has no type; write it like `{key}: str`")
-        field = Field(alias=key, description=said[key]) if key in said else Field(alias=key)
-        default = ... if parameter.default is parameter.empty else parameter.default
-        fields[f"field_{number}"] = Annotated[hints[key], field], default
-    arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-    schema = arguments.model_json_schema(schema_generator=_WithoutTitles)
-    del schema["title"], schema["additionalProperties"]
-    described = {
-        "name": name,
-        "description": (docs.description or "").strip(),
-        "parameters": schema,
-    }
-    return ToolSignature(name, {"type": "function", "function": described}, arguments, takes_task)
-
-
 log = logging.getLogger(__name__)
-
 MAX_CALLS = 16
 TOO_MANY_CALLS = f"a reply may make at most {MAX_CALLS} calls"
 OUTAGE_ERRORS = (ConnectionError, TimeoutError, MemoryError, ImportError)
-CAUSED_BY_ARGUMENTS = (400, 404, 410, 413, 414, 422)
-
+BAD_ARGUMENT_STATUSES = (400, 404, 410, 413, 414, 422)
 _warned_of: set[tuple[str, type]] = set()
 
 
 class BadCallError(Exception):
-    """The model is told, and the episode goes on."""
+    """An invalid call. The model is shown the error, and the episode continues."""
 
 
 class ToolUnavailableError(Exception):
-    """A tool could not reach what it needs. The model is not told, and the episode ends."""
+    """A tool could not reach what it needs. The episode ends, and the model is not told."""
 
     def __init__(self, tool: str) -> None:
         super().__init__(tool)
         self.tool = tool
 
 
+@dataclass(frozen=True)
+class ToolSignature:
+    """A tool's JSON Schema, and the Pydantic model that validates its arguments."""
+
+    name: str
+    schema: dict[str, Any]
+    arguments: type[BaseModel]
+    takes_task: bool
+
+    def keywords(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Raises `ValidationError`. An argument that is left out keeps the function's default."""
+        valid, fields = self.arguments.model_validate(given), self.arguments.model_fields
+        return {str(fields[key].alias): getattr(valid, key) for key in valid.model_fields_set}
+
+
 class Toolbox:
+    """The tools of an episode. `schemas` describes them to the model."""
+
     def __init__(self, functions: Iterable[Callable[..., Any]] = ()) -> None:
         self._tools: dict[str, tuple[Callable[..., Any], ToolSignature]] = {}
         for function in functions:
@@ -190,40 +121,120 @@ async def _run_tool(
                 result = [each async for each in result]
         return ToolRun(tool), observation_text(result)
     except CallTimeoutError:
-        late = f"the call gave no result within {timeout_s:g} s, and was stopped"
-        return ToolRun(tool, late, timed_out=True), ""
-    except MediaError as error:  # the arguments may have chosen what it returned
+        message = f"the call gave no result within {timeout_s:g} s, and was stopped"
+        return ToolRun(tool, message, timed_out=True), ""
+    except MediaError as error:  # a bad call, since the arguments may decide what is returned
         return ToolRun(tool, f"MediaError: {error}"), ""
     except RunError:
         raise
     except Exception as error:
-        if _may_be_unavailable(error):
+        if _is_outage(error):
             raise ToolUnavailableError(tool) from error
         _warn_once(tool, error)
-        told = redact(f"{type(error).__name__}: {error}")
-        return ToolRun(tool, told, user_traceback(error)), ""
+        message = redact(f"{type(error).__name__}: {error}")
+        return ToolRun(tool, message, user_traceback(error)), ""
 
 
 def _keywords(signature: ToolSignature, call: ToolCall) -> dict[str, Any]:
     try:
         return signature.keywords(copy.deepcopy(call.arguments))
     except ValidationError as error:
-        faults = (f"`{'.'.join(map(str, e['loc'])):.80}`: {e['msg']}" for e in error.errors()[:5])
-        raise BadCallError("; ".join(faults)) from None
-    except Exception as error:  # of a validator that the user wrote
+        errors = (f"`{'.'.join(map(str, e['loc'])):.80}`: {e['msg']}" for e in error.errors()[:5])
+        raise BadCallError("; ".join(errors)) from None
+    except Exception as error:  # raised by a validator that the user wrote
         raise BadCallError(f"{type(error).__name__}: {error}") from None
 
 
-def _may_be_unavailable(error: BaseException) -> bool:
-    if http_status(error) in CAUSED_BY_ARGUMENTS:
+def _is_outage(error: BaseException) -> bool:
+    if http_status(error) in BAD_ARGUMENT_STATUSES:
         return False
     return isinstance(error, OUTAGE_ERRORS) or is_network_error(error)
 
 
 def _warn_once(tool: str, error: Exception) -> None:
-    """It may be a bug, of which otherwise only the model would hear."""
+    """The error may be a bug in the tool, which otherwise only the model would see."""
     if (tool, type(error)) not in _warned_of:
         _warned_of.add((tool, type(error)))
         log.warning(
-            "the tool `%s` raised, and the model is told so: %.300r", tool, describe_error(error)
+            "the tool `%s` raised, and the model is shown the error: %.300r",
+            tool,
+            describe_error(error),
         )
+
+
+# Schemas from type hints and docstrings
+
+_signature_cache: dict[object, tuple[object, ToolSignature]] = {}
+"""By a function's code and name: the result of `_declared`, and the signature made from it."""
+
+
+def signature_of(function: Callable[..., Any]) -> ToolSignature:
+    """Cached by the function's code, since each episode may bring new methods or closures."""
+    name = getattr(function, "__name__", "")
+    if not inspect.isroutine(function) or not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII):
+        raise InputError(f"a tool must be a function with a name, unlike {function!r:.80}")
+    key = getattr(inspect.unwrap(function), "__code__", function), name
+    declared = _declared(function)
+    if key not in _signature_cache or _signature_cache[key][0] != declared:
+        try:
+            _signature_cache[key] = declared, _read_signature(function, name)
+        except Exception as error:
+            reason = describe_error(error).partition("\n")[0]
+            raise InputError(f"the tool `{name}` has no schema: {reason}") from error
+    return _signature_cache[key][1]
+
+
+def _declared(function: Callable[..., Any]) -> object:
+    """What may differ between closures of the same code. `repr` lets array defaults compare."""
+    inner = inspect.unwrap(function)
+    defaults = [getattr(inner, name, None) for name in ("__defaults__", "__kwdefaults__")]
+    types = getattr(function, "__annotations__", None)
+    return function.__doc__, types, repr([types, defaults])
+
+
+def _read_signature(function: Callable[..., Any], name: str) -> ToolSignature:
+    from docstring_parser import parse
+
+    docs, hints = (
+        parse(inspect.getdoc(function) or ""),
+        get_type_hints(function, include_extras=True),
+    )
+    descriptions = {each.arg_name: each.description for each in docs.params if each.description}
+    parameters = dict(inspect.signature(function).parameters)
+    takes_task = "task" in parameters and parameters["task"].kind is inspect.Parameter.KEYWORD_ONLY
+    if takes_task:
+        del parameters["task"]
+    # By alias, since a parameter may be named like an attribute of Pydantic's models.
+    fields: dict[str, Any] = {}
+    for number, (key, parameter) in enumerate(parameters.items()):
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise InputError(f"`{key}` cannot be passed by name")
+        if key == "self" and key not in hints:
+            raise InputError(
+                f"it is not bound to an object; set `self.tools = [self.{name}]` in `__init__`"
+            )
+        if key not in hints:
+            raise InputError(f"`{key}` has no type; write it like `{key}: str`")
+        field = (
+            Field(alias=key, description=descriptions[key])
+            if key in descriptions
+            else Field(alias=key)
+        )
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[f"field_{number}"] = Annotated[hints[key], field], default
+    arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+    schema = arguments.model_json_schema(schema_generator=_WithoutTitles)
+    del schema["title"], schema["additionalProperties"]
+    described = {
+        "name": name,
+        "description": (docs.description or "").strip(),
+        "parameters": schema,
+    }
+    return ToolSignature(name, {"type": "function", "function": described}, arguments, takes_task)
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """Leaves out the titles of fields, which would cost tokens and add nothing."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False

@@ -1,4 +1,6 @@
-"""The client of an environment behind a URL: health checks, retries and outages."""
+"""The client of an environment behind a URL: health checks, retries and outages.
+
+No message here quotes the server's replies, since they may contain a key."""
 
 import asyncio
 import logging
@@ -9,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from orchestrator.config.environments.remote import RemoteConfig
+from orchestrator.config.environment import RemoteConfig
 from orchestrator.errors import InputError, RunError
 from orchestrator.heartbeat import expected_wait
 from orchestrator.runtime import retries
@@ -22,126 +24,21 @@ log = logging.getLogger(__name__)
 PROBE_S = 10.0
 POLL_S = 0.25
 MIN_UNANSWERED = 8
-"""Fewer timeouts in a row may be chance, or one task's fault."""
-
-
-class ServiceHealth:
-    def __init__(self, http: HttpClient, config: RemoteConfig) -> None:
-        self._http, self._config = http, config
-        self._is_started = False
-        self._answered_at = 0.0
-        self._unanswered: list[float] = []
-        self._outage: tuple[asyncio.Task[None], asyncio.Semaphore] | None = None
-        self.verdict = ""
-        """Why the run must stop, once it must."""
-
-    async def start(self) -> None:
-        if self._is_started:
-            return
-        if fault := await self._wait(self._config.health_timeout_s, "health_timeout_s"):
-            raise InputError(fault)
-        self._is_started = True
-
-    async def ride_out(self) -> None:
-        """Returns once the service answers, or raises `RunError`. Episodes wait together, and
-        off their clocks."""
-        self.raise_if_given_up()
-        if not self._outage or self._outage[0].done():
-            over = asyncio.Semaphore(0)
-            self._outage = asyncio.create_task(self._watch(over)), over
-        async with holding_slot(self._outage[1]):
-            self.raise_if_given_up()
-
-    def note_answer(self) -> None:
-        self._answered_at = time.monotonic()
-        self._unanswered.clear()
-
-    def note_timeout(self, error: HttpError, sent_at: float) -> None:
-        """A service may pass its health check and answer nothing else."""
-        if sent_at > self._answered_at:
-            self._unanswered.append(sent_at)
-            limit = self._config.outage_timeout_s
-            is_long = time.monotonic() - self._unanswered[0] > limit
-            if is_long and len(self._unanswered) >= MIN_UNANSWERED:
-                self.verdict = (
-                    f"{error}, and no request has been answered for {limit:g} s; check the "
-                    "server, or raise the environment's `request_timeout_s`"
-                )
-
-    def raise_if_given_up(self) -> None:
-        if self.verdict:
-            raise RunError(self.verdict)
-
-    def key_fault(self) -> str:
-        if variable := self._config.api_key_env:
-            return f"{self._http.url} refuses the key; check the key in {variable}"
-        return f"{self._http.url} wants a key; name the variable that holds it in `api_key_env`"
-
-    async def close(self) -> None:
-        if self._outage and self._outage[0].cancel():
-            await asyncio.wait([self._outage[0]])
-        await self._http.close()
-
-    async def _watch(self, over: asyncio.Semaphore) -> None:
-        try:
-            fault = await self._wait(self._config.outage_timeout_s, "outage_timeout_s")
-            self.verdict = self.verdict or fault
-        finally:
-            over.release()
-
-    async def _wait(self, seconds: float, key: str) -> str:
-        """What is wrong, if anything still is after that long."""
-        began, is_announced = time.monotonic(), False
-        while True:
-            try:
-                return await self._probe(min(PROBE_S, seconds / 4))
-            except HttpError as error:
-                waited_s = time.monotonic() - began
-                if self._answered_at > began:  # it is only busy
-                    return ""
-                if waited_s >= seconds:
-                    return (
-                        f"{error}, after a wait of {seconds:g} s; check the URL and that the "
-                        f"server is up, or raise the environment's `{key}`"
-                    )
-                if waited_s > 1 and not is_announced:
-                    is_announced = True
-                    log.warning("%s; waiting up to %g s for it", error, seconds)
-            with expected_wait(POLL_S):
-                await asyncio.sleep(POLL_S)
-
-    async def _probe(self, timeout_s: float) -> str:
-        """A fault that waiting won't mend, if there is one."""
-        try:
-            reply = await self._http.request("GET", "/health", timeout_s=timeout_s)
-        except HttpError as error:
-            if error.status in (400, 401, 403):
-                return self.key_fault()
-            if error.status == 404 and not self._is_started:
-                return f"{error}; check the URL, which must have /health beneath it"
-            if error.kind != "malformed":  # it need not answer in JSON
-                raise
-            return ""
-        match reply:
-            case {"authorized": False}:
-                return self.key_fault()
-            case {"healthy": False} | {"status": "unhealthy"}:
-                raise HttpError("status", f"{self._http.url}/health says that it is unhealthy")
-        return ""
+"""Fewer consecutive timeouts may be chance, or caused by one task."""
 
 
 RETRIES = 5
 FIRST_DELAY_S = 0.1
 MAX_PAUSE_S = 30.0
 WATCH_S = 3.0
-"""While a reply is awaited, the service's health is asked this often."""
+"""How often the service's health is checked while a reply is pending."""
 LATE_S = 20.0
-"""How much longer a reply is awaited if only it can say what must be closed."""
+"""How long to keep listening after a timeout, since a late reply may name a session to close."""
 RELEASE_S, CLOSE_S = 5.0, 10.0
 
 
 class ServiceReply(BaseModel):
-    """What is read of a reply."""
+    """The base class of the fields that are read from a reply."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -153,25 +50,29 @@ Undo = Callable[[Any], Awaitable[None]]
 
 
 def never_ran(error: HttpError) -> bool:
+    """Whether the request certainly had no effect, so that any request may be sent again."""
     return error.kind == "unreachable" or error.status == 429
 
 
 def is_transient(error: HttpError) -> bool:
-    """For a request that does no harm if it runs twice."""
+    """Whether a retry may succeed. Use it only for requests that are safe to run twice."""
     return error.kind != "too_large" and (not 300 <= error.status < 500 or error.status == 429)
 
 
 class RemoteService:
+    """Sends requests with retries, and waits out an outage of the server."""
+
     def __init__(self, config: RemoteConfig, key_header: str = "") -> None:
         if not config.url:
             raise InputError(f"the environment `{config.label}` has no `url`; set it")
         self._config, key = config, read_api_key(config.api_key_env)
-        # Late replies and releases must not wait behind requests that hang, nor health behind any.
+        # Spare connections keep late replies and releases from queueing behind requests that hang.
+        # The health check has a client of its own for the same reason.
         self._http = HttpClient(config.url, 3 * config.connections, key, key_header=key_header)
         self.health = ServiceHealth(HttpClient(config.url, 1, key, key_header=key_header), config)
         self.url, self.redact = self._http.url, self._http.redact
         self._slots = asyncio.Semaphore(config.connections)
-        self._chores: set[asyncio.Future[None]] = set()
+        self._background: set[asyncio.Future[None]] = set()
         self._left_open = 0
 
     async def start(self) -> None:
@@ -181,20 +82,22 @@ class RemoteService:
         self,
         path: str,
         body: object,
-        shape: type[Reply],
+        model: type[Reply],
         retry: Retry = never_ran,
         undo: Undo | None = None,
     ) -> Reply:
-        """A POST, or without a body a GET. Raises `HttpError`, or `RunError` if the service stays
-        away. `undo` gets any reply that the caller doesn't: a late one, or one of another shape."""
-        return await self._retrying(lambda: self._try(path, body, shape, undo), retry)
+        """Sends a POST, or a GET if there is no body, and validates the reply as `model`.
+
+        Raises `HttpError`, or `RunError` if the service stays down. `undo` receives any reply that
+        the caller does not get, because it is late or malformed."""
+        return await self._retrying(lambda: self._try(path, body, model, undo), retry)
 
     def release(self, path: str, body: object) -> asyncio.Future[None]:
-        """Closes something there, also if nobody waits for it. 404 means that it is closed."""
-        return self._chore(self._release(path, body))
+        """Closes a session on the server, in the background. A 404 counts as closed."""
+        return self._in_background(self._release(path, body))
 
     async def close(self) -> None:
-        await clean_up(self._finish_chores(), self.url)
+        await clean_up(self._finish_background(), self.url)
         if self._left_open:
             log.warning("%s may still hold %s", self.url, counted(self._left_open, "session"))
         await self.health.close()
@@ -205,51 +108,53 @@ class RemoteService:
 
         async def pause_after(error: HttpError) -> float | None:
             if error.status in (401, 403) or error.code == "unauthorised":
-                raise RunError(self.health.key_fault()) from None
+                raise RunError(self.health.key_error()) from None
             if is_transient(error):
-                await self.health.ride_out()
+                await self.health.wait_for_recovery()
             may_retry = error.wait_s <= MAX_PAUSE_S and retry(error)
             return backoff.next_pause(error.wait_s) if may_retry else None
 
         return await retries.retry(attempt, HttpError, pause_after)
 
-    async def _try(self, path: str, body: object, shape: type[Reply], undo: Undo | None) -> Reply:
+    async def _try(self, path: str, body: object, model: type[Reply], undo: Undo | None) -> Reply:
         method, timeout_s = "GET" if body is None else "POST", self._config.request_timeout_s
         async with holding_slot(self._slots):
-            self.health.raise_if_given_up()
+            self.health.raise_if_failed()
             sending = asyncio.create_task(
                 self._http.request(method, path, body, timeout_s=timeout_s + LATE_S)
             )
-            sending.add_done_callback(self._note)
+            sending.add_done_callback(self._record_reply)
             try:
-                await self._await(sending, path)
-                return self._read(sending.result(), shape, path)
+                await self._wait_for_reply(sending, path)
+                return self._read(sending.result(), model, path)
             except BaseException:
-                self._chore(_abandon(sending, undo))
+                self._in_background(_abandon(sending, undo))
                 raise
 
-    async def _await(self, sending: asyncio.Task[Any], path: str) -> None:
+    async def _wait_for_reply(self, sending: asyncio.Task[Any], path: str) -> None:
         timeout_s, sent_at = self._config.request_timeout_s, time.monotonic()
         while not await finishes_within(
             sending, min(WATCH_S, sent_at + timeout_s - time.monotonic())
         ):
             if time.monotonic() - sent_at >= timeout_s:
-                late = HttpError("timeout", f"{self.url}{path} gave no answer in {timeout_s:g} s")
-                self.health.note_timeout(late, sent_at)
-                raise late
-            await self.health.ride_out()
+                timeout = HttpError(
+                    "timeout", f"{self.url}{path} gave no answer in {timeout_s:g} s"
+                )
+                self.health.record_timeout(timeout, sent_at)
+                raise timeout
+            await self.health.wait_for_recovery()
 
-    def _note(self, sending: asyncio.Task[Any]) -> None:
+    def _record_reply(self, sending: asyncio.Task[Any]) -> None:
         if not sending.cancelled() and not sending.exception():
-            self.health.note_answer()
+            self.health.record_reply()
 
-    def _read(self, reply: Any, shape: type[Reply], path: str) -> Reply:
+    def _read(self, reply: Any, model: type[Reply], path: str) -> Reply:
         try:
-            return shape.model_validate(reply)
+            return model.model_validate(reply)
         except ValidationError as error:
             field = next(iter(error.errors()[0]["loc"]), None)
-            fault = f"without a valid `{field}`" if field else "that is no JSON object"
-            raise HttpError("malformed", f"{self.url}{path} sent a reply {fault}") from None
+            problem = f"without a valid `{field}`" if field else "that is not a JSON object"
+            raise HttpError("malformed", f"{self.url}{path} sent a reply {problem}") from None
 
     async def _release(self, path: str, body: object) -> None:
         self._left_open += 1
@@ -265,16 +170,16 @@ class RemoteService:
             if error.status != 404:
                 raise
 
-    def _chore(self, work: Awaitable[None]) -> asyncio.Future[None]:
-        chore = asyncio.ensure_future(work)
-        self._chores.add(chore)
-        chore.add_done_callback(self._chores.discard)
-        return chore
+    def _in_background(self, work: Awaitable[None]) -> asyncio.Future[None]:
+        task = asyncio.ensure_future(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task
 
-    async def _finish_chores(self) -> None:
+    async def _finish_background(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(1 if self.health.verdict else CLOSE_S):
-                while pending := [chore for chore in self._chores if not chore.done()]:
+            async with asyncio.timeout(1 if self.health.fatal_error else CLOSE_S):
+                while pending := [task for task in self._background if not task.done()]:
                     await asyncio.gather(*pending)
 
 
@@ -284,3 +189,111 @@ async def _abandon(sending: asyncio.Task[Any], undo: Undo | None) -> None:
     (reply,) = await asyncio.gather(sending, return_exceptions=True)
     if undo and not isinstance(reply, BaseException):
         await undo(reply)
+
+
+class ServiceHealth:
+    """Waits for the service to come up at the start, and to recover from an outage."""
+
+    def __init__(self, http: HttpClient, config: RemoteConfig) -> None:
+        self._http, self._config = http, config
+        self._is_started = False
+        self._answered_at = 0.0
+        self._unanswered: list[float] = []
+        self._outage: tuple[asyncio.Task[None], asyncio.Semaphore] | None = None
+        self.fatal_error = ""
+        """Why the run must stop. Empty until the service has been given up on."""
+
+    async def start(self) -> None:
+        if self._is_started:
+            return
+        if problem := await self._wait(self._config.health_timeout_s, "health_timeout_s"):
+            raise InputError(problem)
+        self._is_started = True
+
+    async def wait_for_recovery(self) -> None:
+        """Returns once the service answers, or raises `RunError`.
+
+        All episodes share one wait, which does not count against their time limits."""
+        self.raise_if_failed()
+        if not self._outage or self._outage[0].done():
+            recovered = asyncio.Semaphore(0)
+            self._outage = asyncio.create_task(self._watch(recovered)), recovered
+        async with holding_slot(self._outage[1]):
+            self.raise_if_failed()
+
+    def record_reply(self) -> None:
+        self._answered_at = time.monotonic()
+        self._unanswered.clear()
+
+    def record_timeout(self, error: HttpError, sent_at: float) -> None:
+        """Counts timeouts, since a service may pass its health check and answer nothing else."""
+        if sent_at > self._answered_at:
+            self._unanswered.append(sent_at)
+            limit = self._config.outage_timeout_s
+            is_long = time.monotonic() - self._unanswered[0] > limit
+            if is_long and len(self._unanswered) >= MIN_UNANSWERED:
+                self.fatal_error = (
+                    f"{error}, and no request has been answered for {limit:g} s; check the "
+                    "server, or raise the environment's `request_timeout_s`"
+                )
+
+    def raise_if_failed(self) -> None:
+        if self.fatal_error:
+            raise RunError(self.fatal_error)
+
+    def key_error(self) -> str:
+        if variable := self._config.api_key_env:
+            return f"{self._http.url} refuses the key; check the key in {variable}"
+        return f"{self._http.url} wants a key; name the variable that holds it in `api_key_env`"
+
+    async def close(self) -> None:
+        if self._outage and self._outage[0].cancel():
+            await asyncio.wait([self._outage[0]])
+        await self._http.close()
+
+    async def _watch(self, recovered: asyncio.Semaphore) -> None:
+        try:
+            problem = await self._wait(self._config.outage_timeout_s, "outage_timeout_s")
+            self.fatal_error = self.fatal_error or problem
+        finally:
+            recovered.release()
+
+    async def _wait(self, seconds: float, key: str) -> str:
+        """Polls until the service is healthy. Returns the problem if it is not so in time."""
+        began, has_warned = time.monotonic(), False
+        while True:
+            try:
+                return await self._probe(min(PROBE_S, seconds / 4))
+            except HttpError as error:
+                waited_s = time.monotonic() - began
+                if self._answered_at > began:  # it is only busy
+                    return ""
+                if waited_s >= seconds:
+                    return (
+                        f"{error}, after a wait of {seconds:g} s; check the URL and that the "
+                        f"server is up, or raise the environment's `{key}`"
+                    )
+                if waited_s > 1 and not has_warned:
+                    has_warned = True
+                    log.warning("%s; waiting up to %g s for it", error, seconds)
+            with expected_wait(POLL_S):
+                await asyncio.sleep(POLL_S)
+
+    async def _probe(self, timeout_s: float) -> str:
+        """Returns a problem that waiting cannot fix, or raises `HttpError` for one that it may."""
+        try:
+            reply = await self._http.request("GET", "/health", timeout_s=timeout_s)
+        except HttpError as error:
+            if error.status in (400, 401, 403):
+                return self.key_error()
+            if error.status == 404 and not self._is_started:
+                return f"{error}; check the URL, which must have /health beneath it"
+            if error.kind != "malformed":  # it need not answer in JSON
+                raise
+            return ""
+        match reply:
+            case {"authorized": False}:
+                return self.key_error()
+            case {"healthy": False} | {"status": "unhealthy"}:
+                raise HttpError("status", f"{self._http.url}/health says that it is unhealthy")
+        return ""

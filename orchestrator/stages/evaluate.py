@@ -22,7 +22,7 @@ from orchestrator.store.results import Line
 from orchestrator.wording import counted
 
 if TYPE_CHECKING:
-    from orchestrator.environments.building import EvalSet
+    from orchestrator.environments.evaluation_sets import EvalSet
     from orchestrator.stages.resources import Resources
 
 log = logging.getLogger(__name__)

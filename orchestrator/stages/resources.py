@@ -25,9 +25,8 @@ from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.data.sft import SftDataset, SftDataSettings
 from orchestrator.data.splits import validation_name
 from orchestrator.environments.base import Environment
-from orchestrator.environments.building import EvalSet, build_environment
 from orchestrator.environments.demonstrations import solver_demonstrations
-from orchestrator.environments.evaluation_sets import as_dataset
+from orchestrator.environments.evaluation_sets import EvalSet, as_dataset
 from orchestrator.environments.history import SplitHistory
 from orchestrator.environments.prompted import SavedTaskIndex
 from orchestrator.inference.builtin.engine import BuiltinEngine
@@ -138,7 +137,7 @@ class RunResources:
 
     def environment(self, config: EnvironmentConfig, sandbox: SandboxConfig) -> Environment:
         if (key := repr((config, sandbox))) not in self._environments:
-            environment = build_environment(config, self.sandbox_pool(sandbox))
+            environment = config.build(self.sandbox_pool(sandbox))
             self.history.restore(environment, config)
             self._environments[key] = self.close_at_end(environment)
         return self._environments[key]

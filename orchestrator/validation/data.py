@@ -11,8 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.config.environment import RowsConfig
-from orchestrator.config.environments.prompted import GeneratedConfig
+from orchestrator.config.environment import GeneratedConfig, RowsConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.config.issues import Issue
 from orchestrator.config.resolved_stage import OWN_TABLE, ResolvedStage
@@ -22,7 +21,6 @@ from orchestrator.config.stages import UnloadedStageConfig
 from orchestrator.data.overlap import OverlapIndex
 from orchestrator.data.sft import SftDataSettings, split_sft_rows, validation_size
 from orchestrator.data.splits import BASE_MODEL, NOTHING_TO_HOLD_OUT, split_rows, validation_name
-from orchestrator.environments.generated import generate_tasks, split_sizes
 from orchestrator.environments.history import SplitHistory
 from orchestrator.errors import InputError, describe_error
 from orchestrator.validation.row_issues import (
@@ -103,8 +101,8 @@ def read_run_data(config: Config, path: Path, trains: bool) -> RunData:
         history = SplitHistory.of(path.absolute(), config.model.base, reads_hub=False)
     except InputError as error:
         issues.append(Issue("environment", str(error)))
-    if history.doubt:
-        issues.append(Issue("model.base", history.doubt, "warning"))
+    if history.warning:
+        issues.append(Issue("model.base", history.warning, "warning"))
     sources = len(config.environment) + len(config.evaluation.sets)
     may_overlap = bool(config.stages) or sources > 1 or history != SplitHistory()
     stages = [(each, _StageReader(each, history, may_overlap).read()) for each in config.views]
@@ -202,16 +200,16 @@ class _StageReader:
     ) -> tuple[TaskSelection | None, TaskSelection | None]:
         """Generated tasks are all alike, so only a sample is scanned."""
         identity = (repr(config), usage.requirements)
-        sample = islice(generate_tasks(config), GENERATED_SAMPLE_SIZE)
+        sample = islice(config.generate_tasks(), GENERATED_SAMPLE_SIZE)
         scan = _cache.get(
             identity, lambda: scan_tasks(list(sample), usage.requirements), _count_prompts
         )
         self._report(rows := ScannedRows(key, None, usage, scan))
-        train, held_out = split_sizes(config)
+        train, held_out = config.split_sizes()
         self._data.rows |= {f"{key}.train": train, f"{key}.eval": held_out}
         if len(scan.prompts) < scan.rows:
             return None, None
-        related = (f"{key}.operations", f"{key}.max_operand", *usage.prompt_keys)
+        related = (*(f"{key}.{name}" for name in config.task_keys), *usage.prompt_keys)
         edge = min(held_out, scan.rows // 2)
         return _both_sides(key, rows, (range(edge, scan.rows), range(edge)), identity, related)
 

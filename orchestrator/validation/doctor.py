@@ -13,17 +13,13 @@ from typing import Any, Literal
 
 from orchestrator.cluster.ray.installation import require_ray
 from orchestrator.config.compute import TopologyConfig
-from orchestrator.config.environments.remote import RemoteConfig
-from orchestrator.config.environments.shell import ShellConfig
+from orchestrator.config.environment import RemoteConfig
 from orchestrator.config.graders import (
-    CodeGraderSection,
     GraderConfig,
     JudgeGraderConfig,
-    ScriptGraderConfig,
 )
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.environments.building import build_environment
 from orchestrator.errors import InputError
 from orchestrator.graders.judge import JudgeGrader
 from orchestrator.inference.vllm.command import find_vllm
@@ -70,7 +66,7 @@ async def _engine_fault(topology: TopologyConfig) -> str | None:
 async def _remote_fault(config: RemoteConfig) -> str | None:
     impatient: Any = config.model_copy(update={"health_timeout_s": min(config.health_timeout_s, 3)})
     try:
-        environment = build_environment(impatient, SandboxPool(SandboxConfig()))
+        environment = impatient.build(SandboxPool(SandboxConfig()))
         try:
             await environment.start()
         finally:
@@ -167,7 +163,7 @@ async def _sandbox(config: Config | None) -> DoctorResult:
         await sandboxes.start()
     except InputError as error:
         is_needed = any(
-            isinstance(each, CodeGraderSection | ScriptGraderConfig | ShellConfig)
+            each.uses_sandbox
             for each in (*_graders(config), *(config.environment if config else ()))
         )
         return DoctorResult("problem" if is_needed else "absent", "sandbox", str(error))

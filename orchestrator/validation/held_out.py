@@ -8,10 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from orchestrator.config.environment import RowsConfig
-from orchestrator.config.environments.games import WordleConfig
-from orchestrator.config.environments.synth import SynthConfig
 from orchestrator.config.run import to_toml
-from orchestrator.config.section import HubData
 from orchestrator.data.fingerprints import (
     Fingerprint,
     Fingerprints,
@@ -86,9 +83,7 @@ def pin_run(jobs: Jobs, resources: Resources, **fields: object) -> None:
         if (commit := provenance["model_revision"]) and not resources.base.is_folder:
             stage.config.model.revision = commit
         for settings, count in zip(stage.config.environment, held_out, strict=True):
-            match settings:
-                case RowsConfig(train=str() | HubData(), eval=None) | WordleConfig(words=str()):
-                    settings.held_out = count
+            settings.pin_held_out(count)
     record.save(folder)
     pinned = {"has_splits": True, "hub_hashes": hub_hashes, **provenance}
     folder.save_config(to_toml(run.config), overlap=overlap, **fields, **pinned)
@@ -128,7 +123,7 @@ def _split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
             for config, environment in zip(own.config.environment, own.environments, strict=True):
                 tasks = environment.train_tasks
                 if isinstance(tasks, SeedList):  # only a service's seeds can be on both sides
-                    tasks = tasks[: RECORDED_SEEDS * isinstance(config, SynthConfig)]
+                    tasks = tasks[: RECORDED_SEEDS * config.seeds_may_overlap]
                 record.add_trained(job.name, _fingerprints(environment, tasks))
         elif job.trains and isinstance(own.stage, SftStage):
             data = own.sft_dataset(own.stage)
@@ -177,7 +172,7 @@ def _fingerprints(environment: Environment, tasks: Sequence[Task]) -> Iterable[F
     if isinstance(tasks, TaskList):
         return tasks.fingerprints()
     if isinstance(environment, PromptedEnvironment):
-        return (prompt_fingerprint(task, environment.prompter) for task in tasks)
+        return (prompt_fingerprint(task, environment.prompt_builder) for task in tasks)
     if isinstance(tasks, SeedList):  # a seed means something only to its own environment
         return (row_fingerprint(Task("", {environment.name: task.id})) for task in tasks)
     return map(row_fingerprint, tasks)

@@ -164,12 +164,12 @@ class TaskChecker:
                 index = tasks.indices[position]
                 if not await self._has_readable_gold(environment, task, tasks.store, index):
                     unreadable.add(index)
-            elif prompt := environment.check(task):
+            elif prompt := environment.check_task(task):
                 check_prompt(prompt, task)
                 await self._self_test(environment, task)
             else:  # The prompt is only known once an episode has been opened.
                 await _open_in_time(environment, task, limits.timeout_s)
-                if prompt := environment.check(task):
+                if prompt := environment.check_task(task):
                     check_prompt(prompt, task)
 
         if self._has_cluster:
@@ -183,7 +183,7 @@ class TaskChecker:
 
     async def _self_test(self, environment: Environment, task: Task) -> None:
         if self._has_cluster:  # a grader may need a sandbox or a service for it
-            await environment.rehearse(task)
+            await environment.self_test(task)
 
     async def _has_readable_gold(
         self, environment: Environment, task: Task, store: RowStore, index: int
@@ -193,7 +193,7 @@ class TaskChecker:
             reason = known["reason"]
         else:
             try:
-                environment.check(task)
+                environment.check_task(task)
                 await self._self_test(environment, task)
             except InputError as error:
                 if not max_left_out(len(store)):
@@ -258,14 +258,14 @@ def _identity(
 def _prompt_of_row(environment: Environment, task: Task) -> InitialObservation | None:
     """Returns a row's prompt without reading its gold, unless only an episode can show it."""
     if isinstance(environment, PromptedEnvironment):
-        return environment.opening(task)
-    return environment.check(task) if environment.tasks_to_check is None else None
+        return environment.initial_observation(task)
+    return environment.check_task(task) if environment.tasks_to_check is None else None
 
 
 async def _open_in_time(environment: Environment, task: Task, timeout_s: float) -> None:
     try:
         async with PausableTimeout(timeout_s).running():
-            await environment.rehearse(task)
+            await environment.self_test(task)
     except TimeoutError:
         limit = f"rollout.timeout_s ({timeout_s:g})"
         raise InputError(

@@ -8,8 +8,7 @@ from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 
-from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
-from orchestrator.config.environments.shell import ShellConfig
+from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.config.evaluation import EvaluationSet
 from orchestrator.config.issues import Issue, Severity
 from orchestrator.config.settings import Settings
@@ -17,7 +16,6 @@ from orchestrator.data.prompts import NAME_PROMPT_COLUMN, PROMPT_COLUMNS, row_te
 from orchestrator.data.readers import DATA_SUFFIXES
 from orchestrator.data.rows import FileMessage, as_variable, list_names, normalize_column
 from orchestrator.environments.evaluation_sets import NO_GRADERS, setting_owner
-from orchestrator.environments.shell.tasks import ShellTaskReader
 from orchestrator.errors import GraderError, InputError
 from orchestrator.graders.gold import gold_reader, gold_text_or_list
 from orchestrator.records import Task
@@ -70,12 +68,12 @@ class RowUsage:
 def environment_usage(key: str, environment: EnvironmentConfig, settings: Settings) -> RowUsage:
     if isinstance(environment, PromptedConfig):
         return _prompted_usage(key, dict.fromkeys(INHERITED_SETTINGS, environment), environment)
-    if not isinstance(environment, ShellConfig):
+    assert isinstance(environment, RowsConfig)
+    if not (reader := environment.row_validator(settings.sandbox.backend)):
         return RowUsage(RowRequirements(has_hidden_state=True))
-    reader = ShellTaskReader.of(environment, settings.sandbox.backend)
     return _with_templates(
         RowRequirements(has_hidden_state=True, read_row=reader),
-        (environment.prompt, environment.system),
+        environment.prompt_templates,
         {setting: (f"{key}.{setting}",) for setting in TEMPLATE_SETTINGS},
     )
 

@@ -24,7 +24,6 @@ from orchestrator.planning.inputs import PlanInputs
 from orchestrator.validation import (
     hardware,
     model,
-    pending_envs,
     pending_graders,
     pending_loop,
     settings,
@@ -58,8 +57,6 @@ STAGE_CHECKS: tuple[Callable[[CheckContext], Iterable[Issue]], ...] = (
     check_files_and_functions,
 )
 PENDING: list[Any] = [
-    *pending_envs.PENDING,
-    #
     *pending_graders.PENDING,
     #
     *pending_loop.PENDING,

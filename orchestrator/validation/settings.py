@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from orchestrator.config.checks import Access, CheckContext, Purpose, requires
-from orchestrator.config.environment import RowsConfig
+from orchestrator.config.environment import PromptedConfig, RemoteConfig, RowsConfig
 from orchestrator.config.issues import Issue
 from orchestrator.config.keys import join_key, leaves
 from orchestrator.config.section import Section
@@ -65,12 +65,19 @@ def check_loss_limits(context: CheckContext) -> Iterator[Issue]:
             yield context.error(f"algorithm.{name}", message, "algorithm.loss", "algorithm.name")
 
 
-def check_held_out_tasks(context: CheckContext) -> Iterator[Issue]:
+def check_environments(context: CheckContext) -> Iterator[Issue]:
     for number, environment in enumerate(context.settings.environment):
         key, count = f"environment.{number}", environment.held_out_count
         if isinstance(environment, RowsConfig) and environment.eval and environment.held_out:
             message = "has no effect when `eval` names the rows; remove one of them"
             yield context.error(f"{key}.held_out", message, f"{key}.eval")
+        tools = environment.tools if isinstance(environment, PromptedConfig) else []
+        for index in (index for index, tool in enumerate(tools) if tool in tools[:index]):
+            message = "is listed twice; remove one"
+            yield context.warning(f"{key}.tools.{index}", message, blocks_launch=True)
+        if isinstance(environment, RemoteConfig) and not environment.url:
+            message = "a launch needs it; set it, or pass --set environment.url=URL"
+            yield context.warning(f"{key}.url", message, blocks_launch=True)
         if count and context.settings.evaluation.skip >= count:
             message = f"leaves none of the {count:,} tasks of `{environment.label}`; lower it"
             yield context.error("evaluation.skip", message, key)
@@ -188,7 +195,7 @@ STAGE_CHECKS = (
     check_names,
     check_grader_weights,
     check_loss_limits,
-    check_held_out_tasks,
+    check_environments,
     check_greedy_evaluation,
     check_gates,
     check_gates_have_a_baseline,

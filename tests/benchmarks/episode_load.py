@@ -12,11 +12,10 @@ import time
 
 import httpx
 
-from orchestrator.config.environments.synth import SynthEnvConfig
 from orchestrator.data.tasks import SeedList
 from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
 from orchestrator.inference.engine import Sample, SamplingParams
-from orchestrator.integrations.synth.env_service import SynthEnvironment
+from orchestrator.integrations.synth.config import SynthEnvConfig
 from orchestrator.models.source import ModelSource
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.episode import EpisodeLimits
@@ -106,7 +105,7 @@ def remote(chat, url, episodes, turns, connections):
     os.environ["BENCHMARK_KEY"] = "not-a-secret"
     keys = {"url": url, "api_key_env": "BENCHMARK_KEY", "connections": connections}
     config = SynthEnvConfig(kind="synth_env", env_name="corridor", tools=[TOOL], **keys)
-    whole, wall, cpu = timed(play(chat, SynthEnvironment(config), episodes, turns, episodes))
+    whole, wall, cpu = timed(play(chat, config.build(None), episodes, turns, episodes))
     counts, requests = httpx.get(f"{url}/counts").json(), episodes * (turns + 2)
     _, bare_wall, bare_cpu = timed(bare_client(url, requests, connections))
     print(

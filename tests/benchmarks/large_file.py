@@ -33,13 +33,12 @@ def bare_loop(path):
 
 
 def load_tasks(path):
-    from orchestrator.config.environments.prompted import DatasetConfig
-    from orchestrator.environments.building import build_environment
+    from orchestrator.environments.dataset import DatasetConfig
 
     config = DatasetConfig(
         kind="dataset", train=str(path), prompt="{{ question }}", graders=[{"kind": "exact"}]
     )
-    environment = build_environment(config, sandboxes=None)
+    environment = config.build(None)
     return len(environment.train_tasks) + len(environment.eval_tasks)
 
 

@@ -3,8 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from orchestrator.config.environments.shell import ShellConfig
-from orchestrator.environments.building import build_environment
+from orchestrator.environments.shell.config import ShellConfig
 from orchestrator.inference.engine import SamplingParams
 from orchestrator.records import ToolCall, Turn
 from orchestrator.rollout.chat_model import Reply
@@ -47,7 +46,7 @@ class Script:
 
 def environment_of(pool, folder, *rows, **settings):
     path = write_lines(folder / "tasks.jsonl", [ROW | row for row in rows or [{}]])
-    return build_environment(ShellConfig(kind="shell", eval=str(path), **settings), pool)
+    return ShellConfig(kind="shell", eval=str(path), **settings).build(pool)
 
 
 async def play(environment, *steps, group_size=1, timeout_s=120):

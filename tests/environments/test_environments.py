@@ -5,8 +5,9 @@ from itertools import islice
 
 import pytest
 
-from orchestrator.config.environments.prompted import ArithmeticConfig, DatasetConfig
+from orchestrator.environments.arithmetic import ArithmeticConfig
 from orchestrator.environments.base import task_stream
+from orchestrator.environments.dataset import DatasetConfig
 from orchestrator.errors import InputError
 from orchestrator.records import Turn
 from tests.graders.building import build_environment
@@ -43,7 +44,7 @@ def test_a_session_opens_advances_grades_and_closes(kind, right, dataset):
     async def play():
         session = environment.open(task, group_seed=0, seed=0)
         opening = await session.prepare()
-        assert opening == environment.check(task)
+        assert opening == environment.check_task(task)
         assert (await session.advance(Turn(reply, 1, "stop", 0))).done
         grade = await session.grade([*opening.messages, {"role": "assistant", "content": reply}])
         await session.close()
@@ -75,7 +76,7 @@ def test_rows_keep_their_own_ids_if_those_are_distinct(dataset, ids, expected):
 def test_a_rows_text_is_never_read_as_a_template(dataset):
     rows = [{"order": {"items": f"{{{{ 7 * {n} }}}} <b>"}, "answer": 1} for n in (7, 8)]
     environment = dataset(rows, prompt="Q: {{ order.items }}\n", system="Be {{ answer }}")
-    system, user = environment.check(environment.train_tasks[0]).messages
+    system, user = environment.check_task(environment.train_tasks[0]).messages
     assert system == {"role": "system", "content": "Be 1"}
     assert re.fullmatch(r"Q: \{\{ 7 \* \d }} <b>\n", user["content"])
 
@@ -137,3 +138,10 @@ def test_each_epoch_holds_every_task_once_in_a_seeded_order(dataset):
 def test_environments_mix_by_weight(dataset):
     stream = task_stream([dataset(numbered(4)), arithmetic()], [1, 3], seed=0)
     assert Counter(each.name for each, _ in islice(stream, 8)) == {"dataset": 2, "arithmetic": 6}
+
+
+def test_arithmetic_has_only_the_operations_and_numbers_asked_for():
+    environment = arithmetic(operations=["multiply"], max_operand=6)
+    assert {task.id for task in (*environment.train_tasks, *environment.eval_tasks)} == {
+        f"multiply-{a}-{b}" for a in range(2, 7) for b in range(2, a + 1)
+    }

@@ -1,12 +1,14 @@
 import asyncio
 import functools
 import json
+import sys
 import threading
 
 import pytest
 
-from orchestrator.environments import python
 from orchestrator.environments.observations import as_messages, as_step_result
+from orchestrator.environments.python import environment as python
+from orchestrator.environments.python.config import PythonEnvironmentConfig
 from orchestrator.errors import InputError
 from orchestrator.plain_data import to_plain_data
 from orchestrator.records import Task, Turn
@@ -28,8 +30,11 @@ def test_a_call_that_hangs_does_not_keep_close_from_running(monkeypatch):
         def close(self):
             closed.set()
 
+    monkeypatch.setattr(sys.modules[__name__], "Hanging", Hanging, raising=False)
+    environment = PythonEnvironmentConfig(kind="python", factory=f"{__name__}:Hanging").build(None)
+
     async def main():
-        session = python.PythonSession(python._UserEpisode(Hanging), Task("t", {}))
+        session = environment.open(environment.train_tasks[0], group_seed=0, seed=0)
         await session.prepare()
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(session.advance(Turn("", 1, "stop", 0)), 0.05)

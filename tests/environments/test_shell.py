@@ -11,11 +11,12 @@ import tomli_w
 
 from orchestrator.bundled import CONFIGS
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.environments.building import build_environment
 from orchestrator.errors import InputError
 from orchestrator.records import ToolCall
+from orchestrator.sandbox import pool as pool_module
 from orchestrator.sandbox.base import SandboxError
 from orchestrator.sandbox.local.backend import LocalBackend, LocalSandbox
+from orchestrator.sandbox.subprocess import SubprocessBackend
 from orchestrator.validation.runner import load_config
 from tests.environments.shelling import ROW, SOLVE, environment_of, play, results
 from tests.integrations.collimate.server import serving
@@ -94,11 +95,11 @@ def episode(tmp_path):
     return one
 
 
-def rehearse(folder, row, sandbox=LOCAL):
+def self_test(folder, row, sandbox=LOCAL):
     async def scenario(pool):
         environment = environment_of(pool, folder, row)
         await environment.start()
-        await environment.rehearse(environment.eval_tasks[0])
+        await environment.self_test(environment.eval_tasks[0])
 
     with_pool(sandbox, scenario)
 
@@ -302,8 +303,8 @@ def test_outputs_that_bring_the_verifiers_sandbox_down_earn_zero(episode, census
 
 def test_a_verifier_whose_program_is_missing_is_refused(tmp_path):
     with pytest.raises(InputError, match="`verify` runs `difff`, which its sandbox does not have"):
-        rehearse(tmp_path, {"verify": "difff out expected"})
-    rehearse(tmp_path, {"verify": "./out"})
+        self_test(tmp_path, {"verify": "difff out expected"})
+    self_test(tmp_path, {"verify": "./out"})
 
 
 def test_the_verifier_is_tried_again(episode, census):
@@ -371,15 +372,15 @@ def test_no_sandbox_survives_a_cancellation(tmp_path, census, during):
 )
 def test_preflight_tries_each_row(tmp_path, row, fault):
     with pytest.raises(InputError, match=f"tasks.jsonl:1: {fault}"):
-        rehearse(tmp_path, row, SandboxConfig(disk_mb=1))
+        self_test(tmp_path, row, SandboxConfig(disk_mb=1))
 
 
 def test_what_a_solution_prints_is_its_reply(tmp_path):
-    rehearse(tmp_path, {"solution": "cat in/number", "verify": 'grep \'"completion": "42"\''})
+    self_test(tmp_path, {"solution": "cat in/number", "verify": 'grep \'"completion": "42"\''})
 
 
 def test_without_a_solution_a_task_that_needs_nothing_gets_a_warning(tmp_path, caplog):
-    rehearse(tmp_path, {"verify": "true"})
+    self_test(tmp_path, {"verify": "true"})
     assert "tasks.jsonl:1: doing nothing passes" in caplog.text
 
 
@@ -387,10 +388,10 @@ def test_the_examples_solutions_earn_the_reward():
     (config,) = load_config(CONFIGS / "shell" / "config.toml").environment
 
     async def scenario(pool):
-        environment = build_environment(config, pool)
+        environment = config.build(pool)
         for task in (*environment.train_tasks, *environment.eval_tasks):
             assert task.row["solution"]
-            await environment.rehearse(task)
+            await environment.self_test(task)
 
     with_pool(LOCAL, scenario)
 
@@ -453,7 +454,7 @@ def test_rows_name_their_own_images(tmp_path, image):
         assert [rollout.grade.reward for rollout in rollouts] == [1, 1, 1]
         assert containers_of(a) == containers_of(b) == containers_of(image) == []
     with pytest.raises(InputError, match=f"tasks.jsonl:1: podman has no image `{b}`"):
-        rehearse(tmp_path, {"verifier_image": b}, sandbox)
+        self_test(tmp_path, {"verifier_image": b}, sandbox)
 
 
 @pytest.mark.slow
@@ -468,6 +469,70 @@ def test_wrecking_a_container_earns_zero(episode, image):
 @pytest.mark.slow
 def test_with_collimate_an_image_is_a_template(tmp_path):
     with serving(gateway=False) as sandbox:
-        rehearse(tmp_path, {"image": sandbox.template, "solution": SOLVE}, sandbox)
+        self_test(tmp_path, {"image": sandbox.template, "solution": SOLVE}, sandbox)
         with pytest.raises(InputError, match=r"tasks.jsonl:1: .* has no template `rust`"):
-            rehearse(tmp_path, {"image": "rust"}, sandbox)
+            self_test(tmp_path, {"image": "rust"}, sandbox)
+
+
+BARE = {"outputs": None, "verify": None}
+CHECKED = {"outputs": ["out"], "verify": "grep 42 out"}
+
+
+def grade_with_settings(folder, *steps, **settings):
+    def scenario(pool):
+        return play(environment_of(pool, folder, BARE, **CHECKED | settings), *steps)
+
+    return with_pool(SandboxConfig(), scenario)[0].grade
+
+
+def test_setup_outputs_and_verify(tmp_path):
+    assert grade_with_settings(tmp_path, setup=SOLVE).reward == 1
+    assert grade_with_settings(tmp_path, setup=SOLVE, outputs=[]).reward == 0
+
+
+def test_a_setup_past_its_own_limit_is_no_reward(tmp_path):
+    assert grade_with_settings(tmp_path, setup="sleep 5", setup_timeout_s=0.1).reward is None
+
+
+def test_a_command_or_a_check_past_its_own_limit_has_failed(tmp_path):
+    assert grade_with_settings(tmp_path, f"sleep 5; {SOLVE}", timeout_s=0.1).reward == 0
+    assert grade_with_settings(tmp_path, verify="sleep 5", verify_timeout_s=0.1).reward == 0
+
+
+def test_preflight_tries_the_solution(tmp_path):
+    def scenario(pool):
+        environment = environment_of(pool, tmp_path, solution="echo 41 > out")
+        return environment.self_test(environment.eval_tasks[0])
+
+    with pytest.raises(InputError, match="`solution` fails"):
+        with_pool(SandboxConfig(), scenario)
+
+
+@pytest.mark.parametrize(
+    ("settings", "images"),
+    [
+        ({}, ["usual", "usual"]),
+        ({"image": "a"}, ["a", "a"]),
+        ({"verifier_image": "b"}, ["usual", "b"]),
+    ],
+)
+def test_task_and_verifier_each_get_their_image(tmp_path, monkeypatch, settings, images):
+    opened = []
+
+    class StandIn(SubprocessBackend):
+        async def start(self):
+            await super().start()
+            opened.clear()  # it tries a sandbox of its own
+
+        async def open(self):
+            opened.append(self._config.image)
+            return await super().open()
+
+    async def scenario(pool):
+        environment = environment_of(pool, tmp_path, **settings)
+        await environment.start()
+        await play(environment)
+
+    monkeypatch.setattr(pool_module, "build_sandbox_backend", lambda config, _: StandIn(config))
+    with_pool(SandboxConfig(backend="container", image="usual"), scenario)
+    assert opened == images

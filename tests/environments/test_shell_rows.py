@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from orchestrator.config.environments.shell import ShellConfig
+from orchestrator.environments.shell.config import ShellConfig
 from orchestrator.errors import InputError
 from tests.configs import faults, write
 from tests.graders.building import build_environment
@@ -67,7 +67,7 @@ def test_validate_and_a_launch_name_the_line(tmp_path, row, message):
     assert message in fault["message"]
     environment = environment_of(tmp_path / "tasks.jsonl")
     with pytest.raises(InputError) as raised:
-        environment.check(environment.eval_tasks[1])
+        environment.check_task(environment.eval_tasks[1])
     assert str(raised.value).endswith(f"tasks.jsonl:2: {fault['message']}")
 
 
@@ -100,7 +100,7 @@ def test_a_row_replaces_the_configs_defaults_unless_its_cell_is_empty(tmp_path):
     environment = environment_of(path, verify="true", timeout_s=5)
     assert [
         (read.verify, read.outputs, read.timeout_s, read.task_files)
-        for read in map(environment.read, environment.eval_tasks)
+        for read in map(environment.read_task, environment.eval_tasks)
     ] == [(["[ -e a ]"], ["a"], 2, {"a": "1"}), (["true"], [], 5, {})]
 
 

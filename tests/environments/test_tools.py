@@ -169,7 +169,7 @@ def opaque(connection: sqlite3.Connection): ...
     ("functions", "message"),
     [
         ([untyped], "`a` has no type"),
-        ([spread], "`numbers` can't be passed by name"),
+        ([spread], "`numbers` cannot be passed by name"),
         ([opaque], "`opaque` has no schema"),
         ([lambda: 1], "a function with a name"),
         ([divide, divide], "two tools are named `divide`"),

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from orchestrator.config.environments.prompted import DatasetConfig
-from orchestrator.config.environments.synth import SynthTaskAppConfig
 from orchestrator.config.run import Config, GradingConfig
+from orchestrator.environments.dataset import DatasetConfig
 from orchestrator.errors import InputError
+from orchestrator.integrations.synth.config import SynthTaskAppConfig
 from orchestrator.offline_grading import grade_rows
 from orchestrator.store.inputs import record_inputs
 from orchestrator.store.run_folder import RunFolder
@@ -25,7 +25,7 @@ def prompt_of(tmp_path):
             kind="dataset", eval=str(tmp_path / name), prompt=prompt, graders=[EXACT]
         )
         environment = build_environment(config)
-        return environment.prompter.messages(environment.eval_tasks[0])[-1]["content"]
+        return environment.prompt_builder.messages(environment.eval_tasks[0])[-1]["content"]
 
     return render
 
@@ -123,7 +123,7 @@ def test_an_accent_saved_apart_from_its_letter_is_the_same_gold(rewards):
 
 def test_replies_to_a_task_app_are_not_graded_on_their_own(tmp_path):
     app = SynthTaskAppConfig(kind="synth_task_app")
-    with pytest.raises(InputError, match="grades its episodes as it plays"):
+    with pytest.raises(InputError, match="grades its episodes as it runs"):
         asyncio.run(grade_rows(GradingConfig(environment=[app]), tmp_path / "a.jsonl", None))
 
 

@@ -6,7 +6,6 @@ from pydantic import TypeAdapter
 
 from orchestrator.config.graders import Graders
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.environments import building
 from orchestrator.graders.weighted import WeightedGraders
 from orchestrator.sandbox.pool import SandboxPool
 
@@ -29,4 +28,4 @@ async def running(*graders, sandbox=None):
 
 
 def build_environment(config):
-    return building.build_environment(config, SandboxPool(SandboxConfig()))
+    return config.build(SandboxPool(SandboxConfig()))

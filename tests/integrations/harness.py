@@ -1,4 +1,4 @@
-"""Plays outside environments with written replies in place of a model."""
+"""Runs episodes of integrated environments, with scripted replies in place of a model."""
 
 import asyncio
 import json
@@ -6,16 +6,15 @@ from contextlib import asynccontextmanager
 
 from pydantic import TypeAdapter
 
-from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.environment import Environments
 from orchestrator.environments.base import ChatEndpointInfo
-from orchestrator.environments.building import build_environment
 from orchestrator.records import ToolCall, Turn
 from tests.loopback import Loopback, Reply
 
 
 @asynccontextmanager
 async def started(**settings):
-    environment = build_environment(TypeAdapter(EnvironmentConfig).validate_python(settings), None)
+    environment = TypeAdapter(Environments).validate_python(settings)[0].build(None)
     try:
         await environment.start()
         yield environment
@@ -26,7 +25,7 @@ async def started(**settings):
 def start(**settings):
     async def starting():
         async with started(**settings) as environment:
-            await environment.rehearse(environment.train_tasks[0])
+            await environment.self_test(environment.train_tasks[0])
             return environment
 
     return asyncio.run(starting())

@@ -6,7 +6,6 @@ import json
 import pytest
 import tomli_w
 
-from orchestrator.config.environments.openenv import OpenEnvConfig
 from orchestrator.environments.tools import BadCallError
 from orchestrator.errors import InputError
 from orchestrator.integrations.openenv.actions import ObservationFormatter
@@ -137,7 +136,7 @@ def test_templates_and_the_key(monkeypatch):
 
 
 def test_a_tools_error_is_the_models_unless_the_tool_was_not_reached():
-    show = ObservationFormatter(OpenEnvConfig(kind="openenv")).tool_result
+    show = ObservationFormatter().tool_result
     assert show({"result": {"content": [{"text": "21"}]}, "error": None}) == "21"
     with pytest.raises(BadCallError, match="no such hill"):
         show({"error": {"error_type": "execution_error", "message": "no such hill"}})
@@ -165,14 +164,37 @@ def test_places_that_another_client_takes_are_given_up():
     ("fake", "settings", "message"),
     [
         ({}, {"text_field": "wrod"}, "did you mean `word`"),
-        ({}, {"text_field": "word", "actions": "tools"}, "remove one"),
-        ({}, {"prompt": "{{ hnit }}"}, "can't fill in `prompt`.*hint"),
+        ({}, {"prompt": "{{ hnit }}"}, "cannot fill in `prompt`.*hint"),
         ({"schema": MOVE}, {"actions": "text"}, "name one as `text_field`"),
         ({"schema": MOVE}, {"text_field": "square"}, "fixed_action"),
-        ({"schema": {"properties": 3}}, {}, "can't be read"),
+        ({"schema": {"properties": 3}}, {}, "cannot be read"),
         ({"sessions": 0}, {"health_timeout_s": 1.0}, "CAPACITY_REACHED"),
     ],
 )
 def test_refusals(fake, settings, message):
     with FakeOpenEnv(**fake) as server, pytest.raises(InputError, match=message):
         start(**server.settings, **settings)
+
+
+@pytest.mark.parametrize("key", ["max_episodes", "connections"])
+def test_the_server_is_asked_for_only_so_many_sessions_and_seeds(key):
+    with FakeOpenEnv(sessions=9) as server:
+        environment = start(**server.settings, **{key: 2}, seeds=3)
+    assert environment.capacity == 2
+    assert [task.row["seed"] for task in environment.train_tasks] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reply", "field"),
+    [
+        ({}, "a", "word"),
+        ({"text_field": "note"}, "a", "note"),
+        ({"actions": "tools"}, [("act", {"note": "a"})], "note"),
+    ],
+)
+def test_the_action_is_made_as_the_config_says(settings, reply, field):
+    schema = {"properties": {name: {"type": "string"} for name in ("word", "note")}}
+    schema["required"] = [] if "text_field" in settings else ["word"]
+    with FakeOpenEnv(schema=schema) as server:
+        play_session([reply], **server.settings, **settings)
+    assert [each["data"] for each in server.received if each["type"] == "step"] == [{field: "a"}]

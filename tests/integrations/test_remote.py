@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from orchestrator.config.environments.remote import RemoteConfig
+from orchestrator.config.environment import RemoteConfig
 from orchestrator.errors import InputError, RunError
 from orchestrator.integrations import remote as module
 from orchestrator.integrations.remote import RemoteService, ServiceReply, is_transient

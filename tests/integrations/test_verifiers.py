@@ -2,19 +2,24 @@
 
 import ast
 import asyncio
+import re
+import runpy
 import subprocess
 import sys
 import time
 import venv
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import psutil
 import pytest
 import tomli_w
 
-from orchestrator.config.environments.verifiers import VerifiersConfig
 from orchestrator.errors import InputError, OutageError, RunError
 from orchestrator.integrations.verifiers import environment as verifiers
+from orchestrator.integrations.verifiers.config import VerifiersConfig
+from orchestrator.integrations.verifiers.worker.package import LoadRequest
 from orchestrator.runtime.child_processes import restarts_limited
 from tests import tiny
 from tests.integrations.harness import chat_server, run_harness, start, started
@@ -129,7 +134,7 @@ def test_the_worker_ends_with_a_killed_run(tmp_path):
     script = f"""
 import asyncio, os, sys
 sys.path.insert(0, {str(ROOT)!r})
-from tests.environments.outsiders import started
+from tests.integrations.harness import started
 async def main():
     async with started(**{LETTERS}, arguments={{"report": {str(tmp_path / "report")!r}}}):
         os.kill(os.getpid(), 9)
@@ -171,3 +176,34 @@ def test_an_interpreter_stays_in_its_virtual_environment(monkeypatch, tmp_path):
 def test_refusals(settings, message):
     with pytest.raises(InputError, match=message):
         start(**LETTERS | settings)
+
+
+def test_a_taskset_gets_env_and_evaluates_on_what_eval_arguments_give(monkeypatch):
+    """With a stand-in for verifiers, whose taskset has one task: the settings that it was given."""
+
+    def resolve(table):
+        return SimpleNamespace(taskset=Taskset([table]))
+
+    class Taskset(list):
+        bounded = True
+
+    library = MagicMock(runtime_is_local=lambda _: True)
+    library.loaders.configure_mock(
+        resolve_env_config=resolve,
+        load_environment=lambda config: config,
+        load_taskset=lambda each: each,
+    )
+    library.agent_config_fields = lambda _: {"agent": MagicMock(client=None)}
+    source = ROOT / "orchestrator/integrations/verifiers/worker/taskset.py"
+    for name in (
+        *re.findall(r"from (verifiers\S+)", source.read_text()),
+        "orchestrator.integrations.verifiers.worker.chat_loop",
+        "rlrun_chat_loop",
+    ):
+        monkeypatch.setitem(sys.modules, name, library)
+    order = LoadRequest(
+        "p", "p", {"a": 1, "split": "train"}, {"split": "test"}, {"own": 2}, None, 9
+    )
+    tasks = runpy.run_path(source)["TasksetPackage"](order).tasks
+    for side, split in (("train", "train"), ("eval", "test")):
+        assert tasks[side] == [{"own": 2, "taskset": {"a": 1, "split": split, "id": "p"}}]

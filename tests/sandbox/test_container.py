@@ -13,6 +13,7 @@ from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.sandbox import container
 from orchestrator.sandbox.base import CommandResult, SandboxError
+from tests.configs import write
 from tests.sandbox.driving import (
     Sleeper,
     bursting,
@@ -251,3 +252,14 @@ def test_nothing_is_left_after_kill_9(config, foreground):
         )
 
     eventually(lambda: not (sleeper.count() or containers_of(config.image) or traces()))
+
+
+@pytest.mark.parametrize("runtime", ["podman", "docker"])
+def test_the_runtime_that_is_named_is_asked_for_the_image(tmp_path, monkeypatch, runtime):
+    for name in ("podman", "docker"):
+        script = f'#!/bin/sh\n[ "$1" = image ] || exit 0\necho "{name} lacks $4" >&2; exit 1'
+        write(tmp_path / name, script).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    config = SandboxConfig(backend="container", runtime=runtime, image="mine")
+    with pytest.raises(InputError, match=f"{runtime} lacks mine"):
+        with_pool(config, lambda pool: pool.start())

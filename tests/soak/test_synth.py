@@ -6,9 +6,8 @@ import random
 import httpx
 import pytest
 
-from orchestrator.config.environments.synth import SynthEnvConfig
 from orchestrator.errors import InputError
-from orchestrator.integrations.synth.env_service import SynthEnvironment
+from orchestrator.integrations.synth.config import SynthEnvConfig
 from orchestrator.records import ToolCall, Turn
 from tests.project import ROOT, Project, Run, rlrun
 from tests.soak.synth_peers import KEY, hosted_service, math_app
@@ -78,7 +77,7 @@ def test_crafter_is_played_to_the_end_and_restored_by_replay(hosted):
     turns = [Turn("", 1, "stop", 0, tool_calls=[call]) for call in calls]
 
     async def play():
-        environment = SynthEnvironment(SynthEnvConfig(kind="synth_env", url=hosted))
+        environment = SynthEnvConfig(kind="synth_env", url=hosted).build(None)
         await environment.start()
         first, second = (environment.open(environment.eval_tasks[0], 0, 0) for _ in range(2))
         assert await first.prepare() == await second.prepare()
@@ -105,7 +104,7 @@ def test_crafter_is_played_to_the_end_and_restored_by_replay(hosted):
 
 def test_a_wrong_key_is_named(hosted, monkeypatch):
     async def start():
-        environment = SynthEnvironment(SynthEnvConfig(kind="synth_env", url=hosted))
+        environment = SynthEnvConfig(kind="synth_env", url=hosted).build(None)
         try:
             await environment.start()
         finally:

@@ -6,9 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator.config.environments.prompted import CodingConfig
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.environments.building import build_environment
+from orchestrator.environments.coding import CodingConfig
 from orchestrator.inference.engine import Sample, SamplingParams
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.episode import EpisodeLimits
@@ -86,7 +85,7 @@ def play(tasks, size, concurrency, graders):
 
     async def run():
         sandboxes = SandboxPool(SandboxConfig())
-        environment = build_environment(CodingConfig(kind="coding", graders=graders), sandboxes)
+        environment = CodingConfig(kind="coding", graders=graders).build(sandboxes)
         by_id = {task.id: task for task in (*environment.train_tasks, *environment.eval_tasks)}
         draws = [GroupRequest(environment, by_id[task], seed=n) for n, task in enumerate(tasks)]
         rules = EpisodeLimits(SamplingParams(32, 1.0), 1, 999, timeout_s=600)

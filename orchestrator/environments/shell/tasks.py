@@ -1,34 +1,115 @@
-"""Reads a row as a shell task."""
+"""The settings of one shell task, which come from its row or else from the config."""
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Self
+from pathlib import PurePosixPath
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.config.environments.shell import (
-    MAX_FILES,
-    InnerPath,
-    ShellConfig,
-    ShellSettings,
-    is_pattern,
-    utf8,
-)
-from orchestrator.config.sandbox import IMAGE_KEYS, NEEDS_IMAGES
+from orchestrator.config.sandbox import NEEDS_IMAGES
+from orchestrator.config.section import Section
+from orchestrator.config.traits import Trait
 from orchestrator.data.prompts import RowError
 from orchestrator.data.rows import ABSENT, column_value
 from orchestrator.records import Task
 
+MAX_COMMAND_BYTES = 2**16  # Linux takes twice that as one argument
+MAX_PATH_BYTES, MAX_NAME_BYTES = 1024, 255
+MAX_FILES, MAX_CHECKS = 256, 32
 MAX_FILES_BYTES = 10 * 2**20
 TEXT_COLUMNS = ("setup", "solution", "image", "verifier_image")
 
 
+def _utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("holds a lone surrogate, which is not valid text; remove it") from None
+
+
+def _argument(text: str, most_bytes: int) -> str:
+    if "\0" in text:
+        raise ValueError("holds a NUL character; remove it")
+    if len(_utf8(text)) > most_bytes:
+        raise ValueError(f"is longer than {most_bytes:,} bytes; shorten it")
+    return text
+
+
+def _command(text: str) -> str:
+    if not text.strip():
+        raise ValueError("is empty; write a command")
+    return _argument(text, MAX_COMMAND_BYTES)
+
+
+def inner_path(text: str) -> str:
+    path = PurePosixPath(_argument(text, MAX_PATH_BYTES))
+    if path.is_absolute() or ".." in path.parts:
+        raise ValueError("must stay in the working folder; write it without `..` or a leading `/`")
+    if text.rpartition("/")[2] in ("", "."):
+        raise ValueError("is not a file's path; write it without a `/` at its end")
+    for name in path.parts:
+        _argument(name, MAX_NAME_BYTES)
+    return text
+
+
+def is_pattern(output: str) -> bool:
+    return any(character in output for character in "*?[")
+
+
+def _output(text: str) -> str:
+    if any("**" in name and name != "**" for name in text.split("/")):
+        raise ValueError("has `**` within a name; write it between slashes, as in `src/**/*.py`")
+    if re.search(r"\{[^{}]*(,|\.\.)[^{}]*\}", text):
+        raise ValueError("has braces, which are not expanded; list each path or pattern by itself")
+    return text
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Command = Annotated[str, AfterValidator(_command)]
+InnerPath = Annotated[str, AfterValidator(inner_path)]
+Output = Annotated[InnerPath, AfterValidator(_output)]
+Checks = Annotated[list[Command], Field(max_length=MAX_CHECKS)]
+Image = Annotated[str, Field(pattern=r"^\w[\w.:/@+-]*$", max_length=255)]
+TimeLimit = Annotated[float, Field(gt=0, le=3600)]
+
+
+class ShellSettings(Section):
+    """The keys that a row can override with a column of the same name."""
+
+    setup: Command | None = None
+    """Runs in the task's sandbox before the first turn, and must exit with 0."""
+    outputs: Annotated[list[Output], Field(max_length=MAX_FILES)] = []
+    """The files that are copied from the task's sandbox to the verifier's, as paths, folders or
+    patterns such as `pkg/*.py` and `src/**`."""
+    verify: Annotated[
+        Checks, BeforeValidator(_as_list, json_schema_input_type=str | Checks), Trait.GRADING
+    ] = []
+    """A command, or several. Each runs in a fresh sandbox and reads the conversation as JSON from
+    stdin. The reward is the share of them that exit with 0."""
+    solution: Command | None = None
+    """A command that solves the task. Preflight checks that it earns 1, and doing nothing less."""
+    image: Image | None = None
+    """The image of the task's sandbox, in place of `sandbox.image` or `sandbox.template`."""
+    verifier_image: Image | None = None
+    """The image of the verifier's sandbox. Default: the task's."""
+    timeout_s: TimeLimit = 30.0
+    """The time limit for each of the model's commands, and for `solution`."""
+    setup_timeout_s: TimeLimit = 120.0
+    """The time limit for `setup`. An episode that exceeds it gets no reward."""
+    verify_timeout_s: TimeLimit = 60.0
+    """The time limit for each command of `verify`. A command that exceeds it has failed."""
+
+
 def _not_too_large(files: dict[str, str]) -> dict[str, str]:
-    if sum(len(utf8(text)) for text in files.values()) > MAX_FILES_BYTES:
+    if sum(len(_utf8(text)) for text in files.values()) > MAX_FILES_BYTES:
         raise ValueError(f"holds more than {MAX_FILES_BYTES // 2**20} MiB; use `setup` or an image")
     return files
 
@@ -46,23 +127,14 @@ SHELL_COLUMNS = tuple(ShellTask.model_fields)
 
 @dataclass(frozen=True)
 class ShellTaskReader:
-    """Equal ones read alike, so that what `validate` found can be cached."""
+    """Reads a row as a `ShellTask`. It is hashable, so that `validate` can cache its results."""
 
     defaults: str
-    """As JSON."""
+    """The config's `ShellSettings`, as JSON."""
     task_names: tuple[str, ...]
     verifier_names: tuple[str, ...]
-    """Of the config's files."""
+    """The names of the config's `task_files` and `verifier_files`."""
     has_images: bool
-
-    @classmethod
-    def of(cls, config: ShellConfig, backend: str) -> Self:
-        return cls(
-            config.model_dump_json(include=set(ShellSettings.model_fields)),
-            tuple(Path(file).name for file in config.task_files),
-            tuple(Path(file).name for file in config.verifier_files),
-            backend in IMAGE_KEYS,
-        )
 
     def __call__(self, task: Task) -> ShellTask:
         cells = {column: _cell(task, column) for column in SHELL_COLUMNS}
@@ -76,16 +148,18 @@ class ShellTaskReader:
         for column in ("image", "verifier_image"):
             if column in given and not self.has_images:
                 raise RowError(task, f"`{column}` {NEEDS_IMAGES}")
-        if clash := _clash(_beside(self.task_names, read.task_files)):
-            raise RowError(task, f"`task_files`: {clash}; rename one")
+        if conflict := _path_conflict(_merged_names(self.task_names, read.task_files)):
+            raise RowError(task, f"`task_files`: {conflict}; rename one")
         named = [output for output in read.outputs if not is_pattern(output)]
-        if clash := _clash([*_beside(self.verifier_names, read.verifier_files), *named]):
-            raise RowError(task, f"`verifier_files` and `outputs`: {clash}; rename one")
+        if conflict := _path_conflict(
+            [*_merged_names(self.verifier_names, read.verifier_files), *named]
+        ):
+            raise RowError(task, f"`verifier_files` and `outputs`: {conflict}; rename one")
         return read
 
 
 def _cell(task: Task, column: str) -> Any:
-    """CSV holds lists, tables and numbers as text, and Parquet gives a table all rows' keys."""
+    """Parses the lists and tables that CSV holds as text, and drops the nulls that Parquet adds."""
     value = column_value(task.row, column)
     if isinstance(value, str) and column not in TEXT_COLUMNS:
         with suppress(ValueError, RecursionError):
@@ -96,19 +170,19 @@ def _cell(task: Task, column: str) -> Any:
     return value
 
 
-def _describe_error(fault: ErrorDetails) -> str:
-    column, *inner = fault["loc"]
-    item = inner[0] if inner and isinstance(inner[0], str) else fault["input"]
+def _describe_error(error: ErrorDetails) -> str:
+    column, *inner = error["loc"]
+    item = inner[0] if inner and isinstance(inner[0], str) else error["input"]
     place = f"`{column}`, {item!r:.60}" if inner else f"`{column}`"
-    return f"{place}: {fault['msg'].removeprefix('Value error, ')}"
+    return f"{place}: {error['msg'].removeprefix('Value error, ')}"
 
 
-def _beside(shared: Iterable[str], own: dict[str, str]) -> list[str]:
+def _merged_names(shared: Iterable[str], own: dict[str, str]) -> list[str]:
     """A row's file replaces the config's of the same name."""
     return [*(name for name in shared if name not in own), *own]
 
 
-def _clash(paths: Iterable[str]) -> str | None:
+def _path_conflict(paths: Iterable[str]) -> str | None:
     files: set[PurePosixPath] = set()
     for path in map(PurePosixPath, paths):
         if path in files:

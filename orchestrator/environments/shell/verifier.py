@@ -1,7 +1,4 @@
-"""Runs commands and moves files between sandboxes, to verify what an episode left behind.
-
-They are listed and read inside it, so nothing is reached that the model's commands could not reach.
-"""
+"""Grades a shell episode by the files that it left, in sandboxes that the model never used."""
 
 import json
 import sys
@@ -10,9 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from orchestrator.config.environments.shell import MAX_FILES, inner_path, is_pattern
 from orchestrator.environments.base import last_reply
-from orchestrator.environments.shell.tasks import ShellTask
+from orchestrator.environments.shell.tasks import MAX_FILES, ShellTask, inner_path, is_pattern
 from orchestrator.errors import GraderError, InputError, did_you_mean_file
 from orchestrator.graders.failures import RETRY_DELAYS_S
 from orchestrator.records import Grade, Message
@@ -28,6 +24,59 @@ from orchestrator.sandbox.base import (
 )
 from orchestrator.sandbox.pool import SandboxPool
 
+Files = Mapping[str, bytes]
+
+
+@dataclass(frozen=True)
+class Verifier:
+    sandboxes: SandboxPool
+    shared_files: Files
+
+    async def grade(self, task: ShellTask, outputs: Files, messages: list[Message]) -> Grade:
+        """The share of the task's checks that exit with 0.
+
+        Only exit codes count, since the model's code can print anything. That code may also be
+        what kills a check, so a killed check is a failure and not an outage."""
+        stdin = json.dumps({"completion": last_reply(messages), "messages": messages}).encode()
+        results = [await self._run_check(task, check, outputs, stdin) for check in task.verify]
+        failures, count = list(filter(None, results)), len(results)
+        passed = count - len(failures)
+        score = f"passed {passed} of {count}; " * (count > 1)
+        return Grade(passed / count, detail=score + failures[0] if failures else "passed")
+
+    async def _run_check(self, task: ShellTask, check: str, outputs: Files, stdin: bytes) -> str:
+        """Why the check failed, or an empty string if it passed."""
+        try:
+            return await self._try_with_retries(task, check, outputs, stdin)
+        except SandboxError as error:
+            # It is an outage, and this raises, only if the sandbox also fails without the outputs.
+            await self._try_check(task, check, {}, stdin)
+            # The sandbox may have just recovered.
+            with suppress(SandboxError):
+                return await self._try_check(task, check, outputs, stdin)
+            return f"`{check:.60}` brings its sandbox down on these outputs: {error}"
+
+    async def _try_with_retries(
+        self, task: ShellTask, check: str, outputs: Files, stdin: bytes
+    ) -> str:
+        delays = iter(RETRY_DELAYS_S)
+        return await retry(
+            lambda: self._try_check(task, check, outputs, stdin),
+            SandboxError,
+            lambda _: next(delays, None),
+        )
+
+    async def _try_check(self, task: ShellTask, check: str, outputs: Files, stdin: bytes) -> str:
+        """Each check gets a fresh sandbox, so that one cannot rewrite the files of the next."""
+        async with self.sandboxes.fresh(task.verifier_image or task.image) as sandbox:
+            await put_task_files(sandbox, self.shared_files, task.verifier_files)
+            try:
+                await put_files(sandbox, outputs)
+            except SandboxFileError as error:
+                return f"the outputs do not fit beside the verifier: {error}"
+            result = await run_command(sandbox, check, task.verify_timeout_s, stdin)
+        return f"`{check:.60}` {describe_execution(result)}" if has_failed(result) else ""
+
 
 async def run_command(
     sandbox: Sandbox, command: str, timeout_s: float, stdin: bytes = b""
@@ -39,13 +88,13 @@ def has_failed(result: CommandResult) -> bool:
     return bool(result.exit_code or result.exceeded)
 
 
-def as_observation(result: CommandResult, most_bytes: int) -> str:
+def as_observation(result: CommandResult, max_bytes: int) -> str:
     streams = {"stdout": result.stdout, "stderr": result.stderr}
-    shown = {name: data[-most_bytes:].decode(errors="replace") for name, data in streams.items()}
+    shown = {name: data[-max_bytes:].decode(errors="replace") for name, data in streams.items()}
     ending = {
         "exit_code": result.exit_code,
         "reason": f"{result.exceeded}_limit" if result.exceeded else "exited",
-        "truncated": any(len(data) > most_bytes for data in streams.values()),
+        "truncated": any(len(data) > max_bytes for data in streams.values()),
     }
     return json.dumps(shown | ending, ensure_ascii=False)
 
@@ -53,11 +102,8 @@ def as_observation(result: CommandResult, most_bytes: int) -> str:
 def describe_execution(result: CommandResult) -> str:
     if result.exceeded:
         return f"was killed at its limit on {result.exceeded}"
-    last_words = last_line(result.stderr) or last_line(result.stdout)
-    return f"ended with exit code {result.exit_code}: {last_words:.200}".removesuffix(": ")
-
-
-Files = Mapping[str, bytes]
+    last_output = last_line(result.stderr) or last_line(result.stdout)
+    return f"ended with exit code {result.exit_code}: {last_output:.200}".removesuffix(": ")
 
 
 def load_files(paths: Sequence[str]) -> Files:
@@ -72,7 +118,7 @@ def load_files(paths: Sequence[str]) -> Files:
 
 
 async def put_files(sandbox: Sandbox, files: Files) -> None:
-    """One that starts with `#!` is made executable."""
+    """Writes files into a sandbox. A file that starts with `#!` is made executable."""
     for path, content in files.items():
         await sandbox.write_file(path, content)
     if programs := [f"./{path}" for path, content in files.items() if content.startswith(b"#!")]:
@@ -82,12 +128,15 @@ async def put_files(sandbox: Sandbox, files: Files) -> None:
 
 
 async def put_task_files(sandbox: Sandbox, shared: Files, own: Mapping[str, str]) -> None:
-    """The config's files and the row's. It is never the model's fault if they don't fit."""
+    """Writes the config's files and the row's. The model is not to blame if they do not fit."""
     try:
         await put_files(sandbox, {**shared, **{path: text.encode() for path, text in own.items()}})
     except SandboxFileError as error:
-        raise GraderError(f"{error}; if the files don't fit, raise sandbox.disk_mb") from None
+        raise GraderError(f"{error}; if the files do not fit, raise sandbox.disk_mb") from None
 
+
+# Collecting an episode's outputs. They are listed and read inside its sandbox, so this reaches
+# nothing that the model's commands could not reach.
 
 NOT_THERE = 3
 READ_OUTPUT = (
@@ -131,15 +180,18 @@ class Outputs:
 async def collect_outputs(
     sandbox: Sandbox, outputs: Sequence[str], given: Collection[str], verifiers: Collection[str]
 ) -> Outputs:
-    """Those that exist. `given` are the paths of the task's files, and `verifiers` those of the
-    verifier's. A folder stands for every file below it. Raises `SandboxFileError` past a limit, or
-    if a named output is neither a regular file nor a folder that has some."""
+    """Reads the outputs that exist. A folder stands for every file below it.
+
+    `given` holds the paths of the task's files, and `verifiers` those of the verifier's. Raises
+    `SandboxFileError` at a limit, or if a named output is not a regular file or a folder."""
     paths = {PurePosixPath(output) for output in outputs if not is_pattern(output)}
     patterns = [output if is_pattern(output) else f"{output}/**" for output in outputs]
     matches = await _matches(sandbox, patterns) - paths
     paths -= {folder for match in matches for folder in match.parents}
-    guard = _OutputFilter(set(map(PurePosixPath, given)), set(map(PurePosixPath, verifiers)))
-    left_out = set(filter(guard.refuses, matches))
+    output_filter = _OutputFilter(
+        set(map(PurePosixPath, given)), set(map(PurePosixPath, verifiers))
+    )
+    left_out = set(filter(output_filter.rejects, matches))
     paths |= matches - left_out
     if len(paths) > MAX_FILES:
         raise SandboxFileError(f"the outputs are {len(paths):,} files; the limit is {MAX_FILES}")
@@ -164,7 +216,7 @@ async def _matches(sandbox: Sandbox, patterns: list[str]) -> set[PurePosixPath]:
 
 
 class _OutputFilter:
-    """A pattern lets the model choose names, and so files that would run as part of a check."""
+    """Rejects the files that a check would load. With a pattern, the model chooses the names."""
 
     def __init__(self, given: set[PurePosixPath], verifiers: set[PurePosixPath]) -> None:
         self._given, self._files = given, verifiers
@@ -172,7 +224,7 @@ class _OutputFilter:
         self._modules = set(filter(None, map(_module, verifiers)))
         self._import_folders = {PurePosixPath(), *(module.parent for module in self._modules)}
 
-    def refuses(self, path: PurePosixPath) -> bool:
+    def rejects(self, path: PurePosixPath) -> bool:
         if path in self._folders or not self._files.isdisjoint([path, *path.parents]):
             return True
         if not AUTO_LOADED_NAMES.isdisjoint(path.parts):
@@ -193,62 +245,16 @@ def _module(path: PurePosixPath) -> PurePosixPath | None:
 
 
 async def _read_outputs(sandbox: Sandbox, paths: list[str]) -> Files:
-    files, room = {}, MAX_OUTPUT_BYTES
+    files, bytes_left = {}, MAX_OUTPUT_BYTES
     for path in paths:
         run = await sandbox.exec(["sh", "-c", READ_OUTPUT, "sh", path], FILE_DEADLINE_S)
         if run.exit_code == NOT_THERE:
             continue
-        room -= len(run.stdout)
-        if run.is_truncated or room < 0:
+        bytes_left -= len(run.stdout)
+        if run.is_truncated or bytes_left < 0:
             raise SandboxFileError(f"{path}: the outputs exceed {MAX_OUTPUT_BYTES // 2**20} MiB")
         if run.exit_code:
-            reason = last_line(run.stderr) or f"can't be read (exit code {run.exit_code})"
+            reason = last_line(run.stderr) or f"cannot be read (exit code {run.exit_code})"
             raise SandboxFileError(f"{path}: {reason:.200}")
         files[path] = run.stdout
     return files
-
-
-@dataclass(frozen=True)
-class Verifier:
-    sandboxes: SandboxPool
-    shared_files: Files
-
-    async def grade(self, task: ShellTask, outputs: Files, messages: list[Message]) -> Grade:
-        """Only exit codes count, since code that a check runs can print anything. Whatever ends
-        a check may be that code's doing, so it is a failure and not an error."""
-        given = json.dumps({"completion": last_reply(messages), "messages": messages}).encode()
-        verdicts = [await self._verdict(task, check, outputs, given) for check in task.verify]
-        failures, count = list(filter(None, verdicts)), len(verdicts)
-        passed = count - len(failures)
-        tally = f"passed {passed} of {count}; " * (count > 1)
-        return Grade(passed / count, detail=tally + failures[0] if failures else "passed")
-
-    async def _verdict(self, task: ShellTask, check: str, outputs: Files, given: bytes) -> str:
-        try:
-            return await self._persist(task, check, outputs, given)
-        except SandboxError as error:
-            # It is an outage, and this raises, only if the sandbox also fails without the outputs.
-            await self._failure(task, check, {}, given)
-            # The sandbox may have just recovered.
-            with suppress(SandboxError):
-                return await self._failure(task, check, outputs, given)
-            return f"`{check:.60}` brings its sandbox down on these outputs: {error}"
-
-    async def _persist(self, task: ShellTask, check: str, outputs: Files, given: bytes) -> str:
-        delays = iter(RETRY_DELAYS_S)
-        return await retry(
-            lambda: self._failure(task, check, outputs, given),
-            SandboxError,
-            lambda _: next(delays, None),
-        )
-
-    async def _failure(self, task: ShellTask, check: str, outputs: Files, given: bytes) -> str:
-        """Empty if it passes. A sandbox for each, so that one can't rewrite the next."""
-        async with self.sandboxes.fresh(task.verifier_image or task.image) as sandbox:
-            await put_task_files(sandbox, self.shared_files, task.verifier_files)
-            try:
-                await put_files(sandbox, outputs)
-            except SandboxFileError as error:
-                return f"the outputs don't fit beside the verifier: {error}"
-            result = await run_command(sandbox, check, task.verify_timeout_s, given)
-        return f"`{check:.60}` {describe_execution(result)}" if has_failed(result) else ""

@@ -1,4 +1,4 @@
-"""Finds the one move that a reply names."""
+"""Finds the one move that a reply names, in free text."""
 
 import re
 import unicodedata
@@ -18,7 +18,7 @@ FILLER = re.compile(
     rf"{INTERJECTIONS}|answer|guess|think|maybe|about|would|first|word|words|next|will|with|the|try"
     r"|how|let|my|is|again|later|there|here|this|that|these|those|other|more|now|not|one|out|you"
 )
-"""Words that come with a guess, and are one only when they stand alone."""
+"""Words that accompany a guess. They count as the guess only if they stand alone."""
 
 # These match the tokens just before and after a word, joined by spaces.
 CUE = re.compile(
@@ -50,7 +50,7 @@ DENIAL = (
 )
 CLAUSE_END = r",(?! n?or\b)|[.;:!?\n(<\\\N{EM DASH}]| - |\b(?:but|so|then|because|therefore)\b"
 DENIED = re.compile(rf"\b(?:{DENIAL})(?:(?!{CLAUSE_END}).){{0,200}}")
-"""From a denial, with its subject in `up won't work`, to the end of the clause."""
+"""Matches from a negation, or its subject as in `up won't work`, to the end of the clause."""
 
 
 def normalize_text(text: str) -> str:
@@ -58,7 +58,9 @@ def normalize_text(text: str) -> str:
 
 
 def read_move(reply: str, is_move: Callable[[str], bool]) -> str | None:
-    """The most clearly marked parts that name any move decide, and they must name just one."""
+    """The move, or None if the reply names no move or several.
+
+    Tagged text is tried first, then labelled text, emphasised text, and the whole reply."""
     text = normalize_text(after_thinking(reply)).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     text = DENIED.sub(lambda clause: _without_moves(clause[0], is_move), text)
     for pattern in (TAGGED, LABELLED, STRESSED, WHOLE):
@@ -70,12 +72,12 @@ def read_move(reply: str, is_move: Callable[[str], bool]) -> str | None:
 
 
 def _without_moves(text: str, is_move: Callable[[str], bool]) -> str:
-    """Each becomes a word that is no move, so that the marks around it still pair up."""
+    """Replaces each move with a placeholder, so that the markup around it still pairs up."""
     return WORD.sub(lambda w: "00" if _may_be_move(w[0], is_move) else w[0], text)
 
 
 def _moves(part: str, is_move: Callable[[str], bool], is_cued: bool) -> Iterator[str]:
-    """Not the words that prose merely holds, as `I give up` and `no moves left` do."""
+    """Yields the moves that are chosen, but not words in prose such as `I give up`."""
     part = MARKUP.sub(" ", part)
     words = WORD.findall(part)
     if len(set(words)) == 1 or all(len(word) == 1 for word in words):  # alone, or spelt out
@@ -86,7 +88,7 @@ def _moves(part: str, is_move: Callable[[str], bool], is_cued: bool) -> Iterator
         if _may_be_move(token, is_move):
             before = tokens[max(index - NEARBY_TOKENS, 0) : index]
             after = tokens[index + 1 : index + 1 + NEARBY_TOKENS]
-            if _is_played(" ".join(before), token, " ".join(after)):
+            if _is_chosen(" ".join(before), token, " ".join(after)):
                 yield token
                 following = next((each for each in after if each not in JOINING), "")
                 if _may_be_move(following, is_move):
@@ -94,12 +96,12 @@ def _moves(part: str, is_move: Callable[[str], bool], is_cued: bool) -> Iterator
 
 
 def _may_be_move(word: str, is_move: Callable[[str], bool]) -> bool:
-    """One letter among words is never a move."""
+    """A single letter among other words is never a move."""
     return len(word) > 1 and is_move(word) and not FILLER.fullmatch(word)
 
 
-def _is_played(before: str, word: str, after: str) -> bool:
-    """A word such as `go` or `guess` announces it, or it makes a sentence by itself."""
+def _is_chosen(before: str, word: str, after: str) -> bool:
+    """Whether a cue such as `go` or `guess` precedes the word, or it is a sentence by itself."""
     if CUE.search(before):
         return bool(AFTER_CUED.match(after)) and not CONDITION.search(before)
     is_agreement = word == "right" and re.match(r"\?|[.!] \w", after)  # "Right. Let me see"

@@ -5,13 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import count, product
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
-from orchestrator.config.environments.games import SokobanConfig
+from pydantic import Field, NonNegativeInt
+
+from orchestrator.config.checks import Access, CheckContext, requires
+from orchestrator.config.issues import Issue
 from orchestrator.data.tasks import SeedList
+from orchestrator.environments.base import Environment
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
-from orchestrator.integrations.games.base import Game, GameEnvironment
+from orchestrator.integrations.games.base import Game, GameConfig, GameEnvironment, Turns
 from orchestrator.integrations.games.moves import read_move
 from orchestrator.records import Task
 from orchestrator.seeding import derive_seed
@@ -21,9 +25,61 @@ ROW = 16
 STEPS = {"up": -ROW, "down": ROW, "left": -1, "right": 1}
 HELD_OUT_ONE_IN = 4
 MAX_POSITIONS = 20_000
-"""A search goes no deeper once it has met so many."""
+"""The search of one room goes no deeper once it has seen this many states."""
 MAX_ROOMS, MAX_POSITIONS_IN_ALL = 2_000, 500_000
-"""For one level."""
+"""The limits on the search for one level."""
+
+
+RULES = (
+    "You are P. Push each box B onto a target T within {turns} moves. # and the edge are walls, "
+    "* is a box on a target, + is you on one. Reply with one move: up, down, left or right."
+)
+MOVES = {name: move for move in STEPS for name in (move, move[0])}
+TRAINING_LEVELS = 100_000
+MAX_REPEATS = 200
+"""After this many consecutive duplicates, there are taken to be no more levels to hold out."""
+
+
+class SokobanConfig(GameConfig):
+    """Push boxes onto targets."""
+
+    kind: Literal["sokoban"]
+    size: Annotated[int, Field(ge=3, le=10)] = 5
+    """The side of the board, inside its outer wall."""
+    boxes: Annotated[int, Field(ge=1, le=4)] = 1
+    """The number of boxes. No box starts on a target."""
+    walls: NonNegativeInt = 2
+    """The number of wall squares on the board."""
+    min_solution: Turns = 2
+    """The fewest moves that a level's shortest solution has."""
+    max_solution: Turns = 8
+    """The most moves that a level's shortest solution has."""
+    spare_moves: Annotated[int, Field(ge=0, le=200)] = 4
+    """A game has `max_solution` turns and these. An invalid move uses one up."""
+    view: Literal["board", "words"] = "board"
+    """What follows a move: the board, or where boxes and targets lie from the player, as in
+    `Box: 1 up, 2 left.` The first message always has the board."""
+    held_out: Annotated[int, Field(ge=1, le=10_000)] = 128
+    """Levels to evaluate on."""
+
+    @property
+    def default_max_turns(self) -> int:
+        return self.max_solution + self.spare_moves
+
+    @property
+    def held_out_count(self) -> int:
+        return self.held_out
+
+    @requires(Access.FILES)
+    def check_levels(self, context: CheckContext) -> Iterator[Issue]:
+        if self.min_solution > self.max_solution:
+            message = f"is above `max_solution` ({self.max_solution}); lower it, or raise that"
+            yield context.error(".min_solution", message, ".max_solution")
+        else:
+            yield from self._try_first_task(context, ".")
+
+    def build(self, sandboxes: object) -> Environment:
+        return SokobanEnvironment(self)
 
 
 class BoardState(NamedTuple):
@@ -37,7 +93,7 @@ class Room:
     targets: frozenset[int]
 
     def after(self, position: BoardState, step: int) -> BoardState | None:
-        """None where the way is blocked."""
+        """The state after a step, or None if the way is blocked."""
         player, boxes = position.player + step, position.boxes
         if player not in boxes:
             return BoardState(player, boxes) if player in self.floor else None
@@ -45,6 +101,7 @@ class Room:
         return BoardState(player, boxes - {player} | {player + step}) if is_free else None
 
     def before(self, position: BoardState) -> Iterator[BoardState]:
+        """The states from which one step leads to this one."""
         player, boxes = position
         for step in STEPS.values():
             if player - step in self.floor and player - step not in boxes:
@@ -62,67 +119,6 @@ class Level:
     def fingerprint(self) -> int:
         squares = self.room.floor, self.room.targets, self.start.boxes
         return derive_seed(self.start.player, str([sorted(each) for each in squares]))
-
-
-@lru_cache(maxsize=16)
-def moves_to_win(room: Room, depth: int) -> dict[BoardState, int]:
-    """The fewest, from every position that is near enough to a win."""
-    frontier = [BoardState(square, room.targets) for square in sorted(room.floor - room.targets)]
-    distances = dict.fromkeys(frontier, 0)
-    for distance in range(1, depth + 1):
-        earlier = (each for position in frontier for each in room.before(position))
-        frontier = list(dict.fromkeys(each for each in earlier if each not in distances))
-        distances |= dict.fromkeys(frontier, distance)
-        if len(distances) > MAX_POSITIONS:
-            break
-    return distances
-
-
-def make_level(config: SokobanConfig, seed: int, is_held_out: bool) -> Level:
-    """A level's own content says on which side it is, so no seed can put it on the other."""
-    rng, searched = random.Random(derive_seed("sokoban", seed, is_held_out)), 0
-    for _ in range(MAX_ROOMS):
-        beat()
-        room = _room(config, rng)
-        distances = moves_to_win(room, config.max_solution)
-        for start in _starts(room, distances, config.min_solution, rng):
-            level = Level(room, start)
-            if (level.fingerprint % HELD_OUT_ONE_IN == 0) == is_held_out:
-                return level
-        if (searched := searched + len(distances)) > MAX_POSITIONS_IN_ALL:
-            break
-    raise InputError(
-        f"found no level that takes {config.min_solution} to {config.max_solution} moves; widen "
-        "`min_solution` to `max_solution`, lower `boxes` or `walls`, or change `size`"
-    )
-
-
-def _room(config: SokobanConfig, rng: random.Random) -> Room:
-    squares = [row * ROW + column for row, column in product(range(config.size), repeat=2)]
-    floor = rng.sample(squares, len(squares))[config.walls :]
-    return Room(frozenset(floor), frozenset(floor[: config.boxes]))
-
-
-def _starts(
-    room: Room, distances: dict[BoardState, int], least: int, rng: random.Random
-) -> list[BoardState]:
-    """Those at one distance, so that short solutions are as common as long ones."""
-    starts: dict[int, list[BoardState]] = {}
-    for position, distance in distances.items():
-        if distance >= least and position.boxes.isdisjoint(room.targets):
-            starts.setdefault(distance, []).append(position)
-    chosen = rng.choice(list(starts.values())) if starts else []
-    return rng.sample(chosen, len(chosen))
-
-
-RULES = (
-    "You are P. Push each box B onto a target T within {turns} moves. # and the edge are walls, "
-    "* is a box on a target, + is you on one. Reply with one move: up, down, left or right."
-)
-MOVES = {name: move for move in STEPS for name in (move, move[0])}
-TRAINING_LEVELS = 100_000
-MAX_REPEATS = 200
-"""In a row, before the held-out levels are taken to have run out."""
 
 
 class SokobanEnvironment(GameEnvironment):
@@ -143,7 +139,7 @@ class SokobanEnvironment(GameEnvironment):
         return Sokoban(self._config, level)
 
     def _make_training_level(self, seed: int) -> Level:
-        """Where levels are scarce, a seed that finds none borrows one, and the run goes on."""
+        """If levels are scarce, a seed that finds none reuses another's, so the run continues."""
         try:
             return make_level(self._config, seed, is_held_out=False)
         except InputError:
@@ -174,10 +170,10 @@ class Sokoban(Game):
         self._shortest = self._distances[level.start]
 
     def introduction(self) -> str:
-        rules = self._config.rules or RULES.format(turns=self._config.usual_turns)
+        rules = self._config.rules or RULES.format(turns=self._config.default_max_turns)
         return "\n".join(dict.fromkeys([rules, self._board(), self._view()]))
 
-    def play(self, reply: str) -> tuple[str | None, str]:
+    def make_move(self, reply: str) -> tuple[str | None, str]:
         if not (name := read_move(reply, MOVES.__contains__)):
             return None, f"Invalid: reply up, down, left or right.\n{self._view()}"
         if not (position := self._room.after(self._position, STEPS[MOVES[name]])):
@@ -209,10 +205,12 @@ class Sokoban(Game):
             return self._board()
         things = ("Box", self._position.boxes), ("Target", self._room.targets)
         return " ".join(
-            f"{name}: {self._way_to(square)}." for name, each in things for square in sorted(each)
+            f"{name}: {self._directions_to(square)}."
+            for name, each in things
+            for square in sorted(each)
         )
 
-    def _way_to(self, square: int) -> str:
+    def _directions_to(self, square: int) -> str:
         (row, column), (own_row, own_column) = (
             divmod(each, ROW) for each in (square, self._position.player)
         )
@@ -222,11 +220,65 @@ class Sokoban(Game):
 
     def _board(self) -> str:
         side = range(self._config.size)
-        return "\n".join(" ".join(self._sign(r * ROW + c) for c in side) for r in side)
+        return "\n".join(" ".join(self._symbol(r * ROW + c) for c in side) for r in side)
 
-    def _sign(self, square: int) -> str:
+    def _symbol(self, square: int) -> str:
         if square not in self._room.floor:
             return "#"
         player, boxes = self._position
-        signs = "P+" if square == player else "B*" if square in boxes else ".T"
-        return signs[square in self._room.targets]
+        symbols = "P+" if square == player else "B*" if square in boxes else ".T"
+        return symbols[square in self._room.targets]
+
+
+# Each level is found by searching backwards from a win, so it has a solution.
+
+
+@lru_cache(maxsize=16)
+def moves_to_win(room: Room, depth: int) -> dict[BoardState, int]:
+    """The length of the shortest solution, for every state within `depth` moves of a win."""
+    frontier = [BoardState(square, room.targets) for square in sorted(room.floor - room.targets)]
+    distances = dict.fromkeys(frontier, 0)
+    for distance in range(1, depth + 1):
+        earlier = (each for position in frontier for each in room.before(position))
+        frontier = list(dict.fromkeys(each for each in earlier if each not in distances))
+        distances |= dict.fromkeys(frontier, distance)
+        if len(distances) > MAX_POSITIONS:
+            break
+    return distances
+
+
+def make_level(config: SokobanConfig, seed: int, is_held_out: bool) -> Level:
+    """A level's content decides whether it is held out, so no seed can put it on both sides."""
+    rng, searched = random.Random(derive_seed("sokoban", seed, is_held_out)), 0
+    for _ in range(MAX_ROOMS):
+        beat()
+        room = _room(config, rng)
+        distances = moves_to_win(room, config.max_solution)
+        for start in _starts(room, distances, config.min_solution, rng):
+            level = Level(room, start)
+            if (level.fingerprint % HELD_OUT_ONE_IN == 0) == is_held_out:
+                return level
+        if (searched := searched + len(distances)) > MAX_POSITIONS_IN_ALL:
+            break
+    raise InputError(
+        f"found no level that takes {config.min_solution} to {config.max_solution} moves; widen "
+        "`min_solution` to `max_solution`, lower `boxes` or `walls`, or change `size`"
+    )
+
+
+def _room(config: SokobanConfig, rng: random.Random) -> Room:
+    squares = [row * ROW + column for row, column in product(range(config.size), repeat=2)]
+    floor = rng.sample(squares, len(squares))[config.walls :]
+    return Room(frozenset(floor), frozenset(floor[: config.boxes]))
+
+
+def _starts(
+    room: Room, distances: dict[BoardState, int], min_distance: int, rng: random.Random
+) -> list[BoardState]:
+    """The states at one random distance, so that short solutions are as common as long ones."""
+    starts: dict[int, list[BoardState]] = {}
+    for position, distance in distances.items():
+        if distance >= min_distance and position.boxes.isdisjoint(room.targets):
+            starts.setdefault(distance, []).append(position)
+    chosen = rng.choice(list(starts.values())) if starts else []
+    return rng.sample(chosen, len(chosen))

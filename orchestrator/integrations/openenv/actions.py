@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.config.environments.openenv import OpenEnvConfig
 from orchestrator.data.prompts import row_template
 from orchestrator.data.rows import list_columns
 from orchestrator.environments.tools import BadCallError
@@ -19,22 +18,34 @@ ACT = "act"
 MCP_TITLES = ("Action", "CallToolAction", "ListToolsAction")
 MCP_FIELDS = frozenset({"metadata", "type", "tool_name", "arguments"})
 ECHO_DEPTH = 8
-"""A reply may repeat the action this deep within itself, and must still be readable."""
+"""The server may echo an action this deep inside its reply, which must still be readable."""
 SCALARS = ("integer", "number", "boolean")
 SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,18})?")
+
+MCP_OUTAGES = ("transport_error", "timeout")
 
 Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class ActionSettings:
+    """The config's keys of the same names."""
+
+    actions: str | None
+    text_field: str | None
+    fixed_action: Json
+    rejections: list[str]
+
+
+@dataclass(frozen=True)
 class TextActions:
-    """The reply is one field of the action."""
+    """The model's reply fills one field of the action."""
 
     field: str
     is_scalar: bool
     fixed: Json
 
-    def of(self, reply: str) -> Json:
+    def action_for(self, reply: str) -> Json:
         value: Any = after_thinking(reply).strip()
         if self.is_scalar and SCALAR.fullmatch(value):
             value = json.loads(value)
@@ -43,13 +54,13 @@ class TextActions:
 
 @dataclass(frozen=True)
 class ToolActions:
-    """Each call is an action: of the one tool `act`, or of a server's own MCP tools."""
+    """Each tool call is an action. The tools are `act`, or else the server's own MCP tools."""
 
     tools: list[Json]
     fixed: Json
     is_mcp: bool = False
 
-    def of(self, call: ToolCall) -> Json:
+    def action_for(self, call: ToolCall) -> Json:
         names = [tool["function"]["name"] for tool in self.tools]
         if call.fault:
             raise BadCallError(call.fault)
@@ -72,8 +83,8 @@ def is_mcp(schema: Json) -> bool:
     return schema.get("title") in MCP_TITLES and MCP_FIELDS.issuperset(schema["properties"])
 
 
-def mcp_actions(listed: list[Json], config: OpenEnvConfig) -> ToolActions:
-    if config.actions == "text" or config.text_field or config.fixed_action:
+def mcp_actions(listed: list[Json], settings: ActionSettings) -> ToolActions:
+    if settings.actions == "text" or settings.text_field or settings.fixed_action:
         raise InputError("it has MCP tools; remove `actions`, `text_field` and `fixed_action`")
     tools = [_tool(t["name"], t.get("description") or "", t["input_schema"]) for t in listed]
     if not tools:
@@ -81,18 +92,20 @@ def mcp_actions(listed: list[Json], config: OpenEnvConfig) -> ToolActions:
     return ToolActions(tools, {}, is_mcp=True)
 
 
-def schema_actions(schema: Json, config: OpenEnvConfig) -> TextActions | ToolActions:
-    known, fixed, field = schema.get("properties", {}), config.fixed_action, config.text_field
+def schema_actions(schema: Json, settings: ActionSettings) -> TextActions | ToolActions:
+    """Chooses between text and tools, from the JSON Schema of the server's actions."""
+    known, fixed, field = schema.get("properties", {}), settings.fixed_action, settings.text_field
     for name in filter(None, [*fixed, field]):
         if name not in known:
             raise InputError(f"its actions have no field `{name}`{did_you_mean(name, known)}")
     free = {name: each for name, each in known.items() if name not in (*fixed, "metadata")}
     needed = [name for name in schema.get("required", ()) if name in free]
     candidates = [field] if field else needed or list(free)
-    is_plain = len(candidates) == 1 and _type(known[candidates[0]], schema) in ("string", *SCALARS)
-    if config.actions == "tools" and field:
-        raise InputError('`text_field` has no effect with actions = "tools"; remove one')
-    if config.actions == "tools" or not (config.actions or field or is_plain):
+    is_plain = len(candidates) == 1 and _field_type(known[candidates[0]], schema) in (
+        "string",
+        *SCALARS,
+    )
+    if settings.actions == "tools" or not (settings.actions or field or is_plain):
         parameters = {"type": "object", "properties": free, "required": needed}
         parameters |= {"$defs": schema["$defs"]} if "$defs" in schema else {}
         description = schema.get("description") or "Takes an action."
@@ -102,31 +115,31 @@ def schema_actions(schema: Json, config: OpenEnvConfig) -> TextActions | ToolAct
             f"its actions have the fields {', '.join(free)}; name one as `text_field` and set "
             'the others that it needs in `fixed_action`, or set actions = "tools"'
         )
-    return TextActions(candidates[0], _type(known[candidates[0]], schema) in SCALARS, fixed)
+    return TextActions(candidates[0], _field_type(known[candidates[0]], schema) in SCALARS, fixed)
 
 
-def invalid_action_reason(refusal: ErrorReply, action: Json, phrases: list[str]) -> str:
-    """What the server has against the action. Empty if the fault is its own: an observation that
-    it fails to build gets the same code, but with an input that the action does not hold."""
-    if refusal.code == "EXECUTION_ERROR" and any(each in refusal.message for each in phrases):
-        return f"{refusal.message:.300}"
-    if refusal.code != "VALIDATION_ERROR":
+def invalid_action_reason(reply: ErrorReply, action: Json, phrases: list[str]) -> str:
+    """Why the server rejected the action, or an empty string if the server itself failed.
+
+    An observation that fails the server's validation has the same error code, but its `input` is
+    not part of the action."""
+    if reply.code == "EXECUTION_ERROR" and any(each in reply.message for each in phrases):
+        return f"{reply.message:.300}"
+    if reply.code != "VALIDATION_ERROR":
         return ""
-    if not all(_holds(action, error.get("input", action)) for error in refusal.errors):
+    if not all(_contains(action, error.get("input", action)) for error in reply.errors):
         return ""
-    places = (
-        (".".join(map(str, e.get("loc") or ["action"])), e.get("msg")) for e in refusal.errors
-    )
+    places = ((".".join(map(str, e.get("loc") or ["action"])), e.get("msg")) for e in reply.errors)
     return "; ".join([f"`{at:.80}`: {why}" for at, why in places][:5]) or "the action is invalid"
 
 
-def _holds(value: Any, part: Any) -> bool:
+def _contains(value: Any, part: Any) -> bool:
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return value == part or any(_holds(each, part) for each in inner)
+    return value == part or any(_contains(each, part) for each in inner)
 
 
-def _type(field: Json, schema: Json) -> object:
-    """An enumeration is defined apart, and an optional field is a union with null."""
+def _field_type(field: Json, schema: Json) -> object:
+    """Follows the `$ref` of an enumeration, and the `anyOf` of an optional field."""
     field = next(iter(field.get("anyOf", ())), field)
     return schema.get("$defs", {}).get(field.get("$ref", "").rpartition("/")[2], field).get("type")
 
@@ -136,15 +149,13 @@ def _tool(name: str, description: str, parameters: Json) -> Json:
     return {"type": "function", "function": function}
 
 
-MCP_OUTAGES = ("transport_error", "timeout")
-
-
 class ObservationFormatter:
-    def __init__(self, config: OpenEnvConfig) -> None:
-        sources = {key: getattr(config, key) for key in ("system", "prompt", "observation")}
+    """Renders observations with the config's templates: `system`, `prompt` and `observation`."""
+
+    def __init__(self, **sources: str | None) -> None:
         self._templates = {key: row_template(text, key) for key, text in sources.items() if text}
 
-    def opening(self, observation: dict[str, Any]) -> list[Message]:
+    def initial_messages(self, observation: dict[str, Any]) -> list[Message]:
         if "prompt" in self._templates:
             prompt = self._render("prompt", observation)
         elif "observation" in self._templates or observation.keys() - {"metadata"}:
@@ -157,7 +168,7 @@ class ObservationFormatter:
         return messages
 
     def text(self, observation: dict[str, Any]) -> str:
-        """Without the metadata, where servers keep what the model must not see."""
+        """Leaves out the metadata, where servers keep what the model must not see."""
         if "observation" in self._templates:
             return self._render("observation", observation)
         shown = {name: value for name, value in observation.items() if name != "metadata"}
@@ -185,4 +196,4 @@ class ObservationFormatter:
             return self._templates[key].render(observation)
         except Exception as error:
             has = f"the observation has {list_columns(observation)}"
-            raise InputError(f"can't fill in `{key}`: {describe_error(error)}; {has}") from None
+            raise InputError(f"cannot fill in `{key}`: {describe_error(error)}; {has}") from None

@@ -13,8 +13,7 @@ from pydantic import BaseModel, ValidationError
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from orchestrator.config.environments.openenv import OpenEnvConfig
-from orchestrator.config.environments.remote import RemoteConfig
+from orchestrator.config.environment import RemoteConfig
 from orchestrator.errors import RunError
 from orchestrator.integrations.remote import (
     FIRST_DELAY_S,
@@ -35,6 +34,12 @@ from orchestrator.wording import counted
 _SILENT = logging.Logger("websockets", logging.CRITICAL)
 
 
+log = logging.getLogger(__name__)
+SERVER_FULL = "CAPACITY_REACHED"
+FULL_POLL_S = 0.1
+Result = TypeVar("Result")
+
+
 class OpenEnvStep(ServiceReply):
     observation: dict[str, Any]
     reward: bool | float | None
@@ -50,14 +55,14 @@ class ErrorReply(BaseModel):
 class OpenEnvError(HttpError):
     """The server has answered with an error."""
 
-    def __init__(self, url: str, refusal: ErrorReply) -> None:
-        message = f"{url} answers {refusal.code:.40}: {refusal.message:.300}"
-        super().__init__("status", message, code=refusal.code)
-        self.refusal = refusal
+    def __init__(self, url: str, details: ErrorReply) -> None:
+        message = f"{url} answers {details.code:.40}: {details.message:.300}"
+        super().__init__("status", message, code=details.code)
+        self.details = details
 
 
 class OpenEnvSocket:
-    """Its methods raise `HttpError`, or `RunError` if the server stays away."""
+    """One session. Its methods raise `HttpError`, or `RunError` if the server stays down."""
 
     def __init__(self, config: RemoteConfig, service: RemoteService) -> None:
         self._config, self._service = config, service
@@ -65,38 +70,40 @@ class OpenEnvSocket:
         self._shown = f"{service.url}/ws"
 
     async def step(self, kind: str, data: dict[str, Any]) -> OpenEnvStep:
-        """A `reset` or a `step`."""
+        """Sends a `reset` or a `step`."""
         reply = await self.ask({"type": kind, "data": data})
         with suppress(ValidationError):
             if reply.get("type") == "observation":
                 return OpenEnvStep.model_validate(reply.get("data"))
-        raise HttpError("malformed", f"{self._shown} sent a reply that is no observation")
+        raise HttpError("malformed", f"{self._shown} sent a reply that is not an observation")
 
     async def ask(self, message: dict[str, Any]) -> dict[str, Any]:
         health = self._service.health
-        health.raise_if_given_up()
+        health.raise_if_failed()
         exchange = asyncio.create_task(self._exchange(json.dumps(message)))
         try:
-            await self._await(exchange)
+            await self._wait_for_reply(exchange)
             text = exchange.result()
         except HttpError:
-            await health.ride_out()
+            await health.wait_for_recovery()
             raise
         finally:
             exchange.cancel()
-        health.note_answer()
+        health.record_reply()
         try:
             reply = to_plain_data(json.loads(text, parse_constant=str))
             if reply["type"] != "error":
                 return dict(reply)
-            refusal = ErrorReply.model_validate(reply["data"])
+            details = ErrorReply.model_validate(reply["data"])
         except (ValueError, TypeError, KeyError, RecursionError):
-            raise HttpError("malformed", f"{self._shown} sent a reply that can't be read") from None
-        refusal.message = self._service.redact(refusal.message)
-        raise OpenEnvError(self._shown, refusal)
+            raise HttpError(
+                "malformed", f"{self._shown} sent a reply that cannot be read"
+            ) from None
+        details.message = self._service.redact(details.message)
+        raise OpenEnvError(self._shown, details)
 
     async def close(self) -> None:
-        """The server hangs up once the session's place is free."""
+        """Waits for the server to hang up, which it does once the session's slot is free."""
         connection, self._connection = self._connection, None
         if connection:
             try:
@@ -107,16 +114,16 @@ class OpenEnvSocket:
             finally:
                 connection.transport.abort()
 
-    async def _await(self, exchange: asyncio.Task[Any]) -> None:
+    async def _wait_for_reply(self, exchange: asyncio.Task[Any]) -> None:
         timeout_s, sent_at = self._config.request_timeout_s, time.monotonic()
         while not await finishes_within(
             exchange, min(WATCH_S, sent_at + timeout_s - time.monotonic())
         ):
             if time.monotonic() - sent_at >= timeout_s:
-                late = HttpError("timeout", f"{self._shown} gave no answer in {timeout_s:g} s")
-                self._service.health.note_timeout(late, sent_at)
-                raise late
-            await self._service.health.ride_out()
+                timeout = HttpError("timeout", f"{self._shown} gave no answer in {timeout_s:g} s")
+                self._service.health.record_timeout(timeout, sent_at)
+                raise timeout
+            await self._service.health.wait_for_recovery()
 
     async def _exchange(self, text: str) -> str | bytes:
         try:
@@ -126,7 +133,7 @@ class OpenEnvSocket:
             return await self._connection.recv()
         except InvalidStatus as error:
             if (status := error.response.status_code) == 401:
-                raise RunError(self._service.health.key_fault()) from None
+                raise RunError(self._service.health.key_error()) from None
             raise HttpError("status", f"{self._shown} answers {status}", status) from None
         except (WebSocketException, OSError, EOFError) as error:
             raise HttpError("broken", f"{self._shown} broke off ({type(error).__name__})") from None
@@ -138,48 +145,44 @@ class OpenEnvSocket:
             parts._replace(scheme=scheme, path=path).geturl(),
             additional_headers={"Authorization": f"Bearer {key}"} if key else None,
             open_timeout=None,
-            ping_interval=None,  # a long forward pass would make the answer seem late
+            ping_interval=None,  # a long forward pass would make the answer seem timeout
             max_size=MAX_REPLY_BYTES,
             logger=_SILENT,
         )
 
 
-log = logging.getLogger(__name__)
-
-FULL = "CAPACITY_REACHED"
-FULL_POLL_S = 0.1
-
-Result = TypeVar("Result")
-
-
 class OpenEnvClient:
-    def __init__(self, config: OpenEnvConfig, set_capacity: Callable[[int], None]) -> None:
+    """Opens sessions on a server, which may allow only one at a time."""
+
+    def __init__(self, config: RemoteConfig, set_capacity: Callable[[int], None]) -> None:
         self.config, self.service, self._set_capacity = config, RemoteService(config), set_capacity
         self._open: set[OpenEnvSocket] = set()
 
-    async def measure(self) -> None:
-        """No route tells the limit, and a wave of more episodes than it allows could not fill."""
+    async def measure_capacity(self) -> None:
+        """Opens sessions until the server is full, since no route reports its limit.
+
+        Episodes that run in lockstep would wait forever for a session that it does not allow."""
         wanted = self.config.max_episodes or self.config.connections
         try:
-            await self._begin(_greet, self.config.health_timeout_s)
+            await self._begin(_probe_session, self.config.health_timeout_s)
             while len(self._open) < wanted:
-                await self._begin(_greet, patience_s=3 * FULL_POLL_S)
+                await self._begin(_probe_session, wait_s=3 * FULL_POLL_S)
         except OpenEnvError as error:
-            if error.code != FULL or not self._open:
+            if error.code != SERVER_FULL or not self._open:
                 raise
         finally:
-            room = len(self._open)
+            capacity = len(self._open)
             await asyncio.gather(*map(self.end, list(self._open)))
-        level = logging.WARNING if room < (self.config.max_episodes or 0) else logging.INFO
-        log.log(level, "%s takes %s at once", self.service.url, counted(room, "session"))
-        self._set_capacity(room)
+        level = logging.WARNING if capacity < (self.config.max_episodes or 0) else logging.INFO
+        log.log(level, "%s takes %s at once", self.service.url, counted(capacity, "session"))
+        self._set_capacity(capacity)
 
     async def begin(self, kind: str, data: dict[str, Any]) -> tuple[OpenEnvSocket, OpenEnvStep]:
-        """A new session, and its answer to a first message. Give it to `end`."""
+        """Returns a new session, with the reply to its first message. Close it with `end`."""
         try:
             return await self._begin(lambda new: new.step(kind, data), self.config.outage_timeout_s)
         except OpenEnvError as error:
-            if error.code == FULL:  # another client holds the rest
+            if error.code == SERVER_FULL:  # another client holds the rest
                 self._set_capacity(max(1, len(self._open)))
             raise
 
@@ -188,9 +191,9 @@ class OpenEnvClient:
         await socket.close()
 
     async def _begin(
-        self, first: Callable[[OpenEnvSocket], Awaitable[Result]], patience_s: float
+        self, first: Callable[[OpenEnvSocket], Awaitable[Result]], wait_s: float
     ) -> tuple[OpenEnvSocket, Result]:
-        """A session that fails here has had no action, so another may take its place."""
+        """A session that fails here has taken no action, so it is safe to try another."""
         began, backoff = time.monotonic(), Backoff(RETRIES, FIRST_DELAY_S)
 
         async def attempt() -> tuple[OpenEnvSocket, Result]:
@@ -204,7 +207,7 @@ class OpenEnvClient:
             return socket, result
 
         def pause_after(error: HttpError) -> float | None:
-            if error.code == FULL and time.monotonic() - began < patience_s:
+            if error.code == SERVER_FULL and time.monotonic() - began < wait_s:
                 return FULL_POLL_S
             may_retry = is_transient(error) and not isinstance(error, OpenEnvError)
             return backoff.next_pause() if may_retry else None
@@ -212,8 +215,8 @@ class OpenEnvClient:
         return await retry(attempt, HttpError, pause_after)
 
 
-async def _greet(socket: OpenEnvSocket) -> None:
-    """Any answer but a refusal of the session shows that it has a place."""
+async def _probe_session(socket: OpenEnvSocket) -> None:
+    """Any reply shows that the server has accepted the session, unless it rejects that itself."""
     try:
         await socket.ask({"type": "state"})
     except OpenEnvError as error:

@@ -4,8 +4,6 @@ from typing import Any
 
 from pydantic import BaseModel, JsonValue, ValidationError
 
-from orchestrator.config.environments.synth import RemoteTool
-
 RULES = """You are playing Crafter. Stay alive, and unlock as many achievements as you can: \
 collect resources, eat, drink, craft tools and defeat monsters.
 `do` acts on the tile that you face: it chops, mines, drinks or attacks. A table takes 2 wood, and \
@@ -28,14 +26,14 @@ _ACTION: JsonValue = {"type": "string", "enum": [*ACTIONS.split()]}
 _ACTIONS: JsonValue = {"type": "array", "items": _ACTION, "minItems": 1, "maxItems": 8}
 
 
-def _tool(name: str, description: str, parameter: str, schema: JsonValue) -> RemoteTool:
+def _tool(name: str, description: str, parameter: str, schema: JsonValue) -> dict[str, Any]:
     parameters: dict[str, JsonValue] = {
         "type": "object",
         "properties": {parameter: schema},
         "required": [parameter],
         "additionalProperties": False,
     }
-    return RemoteTool(name=name, description=description, parameters=parameters)
+    return {"name": name, "description": description, "parameters": parameters}
 
 
 TOOLS = [
@@ -44,7 +42,7 @@ TOOLS = [
 ]
 
 
-class _Seen(BaseModel):
+class _Observation(BaseModel):
     inventory: dict[str, int]
     achievements_status: dict[str, bool]
     player_direction: tuple[int, int]
@@ -52,9 +50,9 @@ class _Seen(BaseModel):
 
 
 def crafter_view(observation: dict[str, Any]) -> str | None:
-    """None if the service writes its observations another way."""
+    """The observation as text, or None if it does not have Crafter's usual fields."""
     try:
-        seen = _Seen.model_validate(observation)
+        seen = _Observation.model_validate(observation)
     except ValidationError:
         return None
     vitals = [f"{name} {n}" for name, n in seen.inventory.items() if name in VITALS]

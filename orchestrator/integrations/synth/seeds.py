@@ -1,10 +1,13 @@
-"""Which seeds a run trains and evaluates on."""
+"""Which seeds a synth-ai environment trains and evaluates on."""
 
 import logging
 from collections.abc import Sequence
+from typing import Annotated
 
-from orchestrator.config.environments.python import HELD_OUT_SEEDS, TRAINING_SEEDS
-from orchestrator.config.environments.synth import Seeds
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from orchestrator.config.environment import DEFAULT_HELD_OUT_SEEDS, DEFAULT_TRAINING_SEEDS
+from orchestrator.config.section import Section, Text
 from orchestrator.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -12,28 +15,48 @@ log = logging.getLogger(__name__)
 MAX_SEEDS = 1_000_000
 
 
+class Seeds(Section):
+    """Tasks that are identified by seeds."""
+
+    seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    """Exactly these. Default: `count` seeds from `first_seed` on."""
+    first_seed: NonNegativeInt = 0
+    """The first of the `count` seeds."""
+    count: PositiveInt | None = None
+    """Default: in evaluation `evaluation.instances` or 128, and in training all that are not
+    evaluated on."""
+
+
+class SeededTasks(Seeds):
+    """Tasks of a task app, which names each by a split and a seed."""
+
+    split: Text | None = None
+    """Default: the app's default."""
+
+
 def held_out_seeds(name: str, tasks: Seeds, size: int | None, is_shared: bool) -> Sequence[int]:
-    """Past the `size` of a split its tasks repeat. A shared one is also trained on."""
+    """`size` is the number of tasks in the split, if known. Seeds beyond it repeat those tasks.
+
+    If the split `is_shared` with training, at most half of it is held out by default."""
     if tasks.seeds:
         return tasks.seeds
-    count = tasks.count or HELD_OUT_SEEDS
+    count = tasks.count or DEFAULT_HELD_OUT_SEEDS
     if size and not tasks.count:
         count = min(count, max(size // 2, 1) if is_shared else size)
     elif size and count > size:
         log.warning("%s: the split has only %d tasks to evaluate on, not %d", name, size, count)
         count = size
-    return _span(name, tasks.first_seed, count)
+    return range(tasks.first_seed, tasks.first_seed + count)
 
 
 def training_seeds(
     name: str, tasks: Seeds, size: int | None, held_out: Sequence[int]
 ) -> Sequence[int]:
-    """Seeds that the config counts or lists are kept as they are. Others avoid `held_out`."""
-    seeds = tasks.seeds or _span(
-        name, tasks.first_seed, tasks.count or min(size or TRAINING_SEEDS, MAX_SEEDS)
-    )
-    taken = {seed % size if size else seed for seed in held_out}
-    free = [seed for seed in seeds if (seed % size if size else seed) not in taken]
+    """Seeds that the config lists or counts are used as they are. Others avoid `held_out`."""
+    count = tasks.count or min(size or DEFAULT_TRAINING_SEEDS, MAX_SEEDS)
+    seeds = tasks.seeds or range(tasks.first_seed, tasks.first_seed + count)
+    evaluated = {seed % size if size else seed for seed in held_out}
+    free = [seed for seed in seeds if (seed % size if size else seed) not in evaluated]
     if tasks.seeds or tasks.count:
         if shared := len(seeds) - len(free):
             log.warning(
@@ -46,9 +69,3 @@ def training_seeds(
             f"or a `count` below {size or len(seeds)}"
         )
     return free
-
-
-def _span(name: str, first: int, count: int) -> range:
-    if count > MAX_SEEDS:
-        raise InputError(f"{name}: `count` is {count:,}; the most is {MAX_SEEDS:,}")
-    return range(first, first + count)

@@ -1,21 +1,32 @@
-"""A synth-ai task app, which plays a whole episode for each POST to /rollout."""
+"""Runs episodes on a synth-ai task app, which runs a whole one for each POST to /rollout."""
 
 import logging
 import uuid
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt
 
-from orchestrator.config.environments.synth import SeededTasks, SynthTaskAppConfig
+from orchestrator.config.environment import RemoteConfig
 from orchestrator.data.tasks import SeedList
 from orchestrator.environments.base import ChatEndpointInfo, Environment, Harness
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.integrations.remote import RemoteService, ServiceReply, is_transient
-from orchestrator.integrations.synth.seeds import held_out_seeds, training_seeds
+from orchestrator.integrations.synth.seeds import SeededTasks, held_out_seeds, training_seeds
 from orchestrator.records import Grade, Task
 from orchestrator.runtime.http import HttpError
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AppSettings:
+    """The config's keys that are sent to the app with each episode."""
+
+    env_name: str | None
+    env_config: dict[str, Any]
+    policy_name: str | None
+    policy_config: dict[str, Any]
 
 
 class Taskset(ServiceReply):
@@ -47,26 +58,34 @@ class RolloutReply(ServiceReply):
     metrics: RolloutMetrics
 
     @property
-    def fault(self) -> str:
-        """An app answers 200, and with a reward, also where it had no reply from the model. The
-        error's own text may hold a key."""
+    def error_message(self) -> str:
+        """An app answers 200 with a reward even if it could not reach the model.
+
+        Its own error text is not quoted, since that may contain a key."""
         for trajectory in self.trajectories:
-            notes = [trajectory.final, *(step.info for step in trajectory.steps)]
-            if any("error" in note for note in notes if note):
+            infos = [trajectory.final, *(step.info for step in trajectory.steps)]
+            if any("error" in info for info in infos if info):
                 return (
                     "reports an error; see the app's log, and check that it can reach "
                     "`rollout.endpoint`"
                 )
             if not trajectory.steps:
-                return "played no step"
+                return "took no step"
         return "aborted the episode" if self.aborted else ""
 
 
 class TaskAppEnvironment(Environment):
     tasks_to_check = 0
 
-    def __init__(self, config: SynthTaskAppConfig) -> None:
-        self.name, self._config = config.label, config
+    def __init__(
+        self,
+        config: RemoteConfig,
+        settings: AppSettings,
+        train: SeededTasks | None,
+        held_out: SeededTasks,
+    ) -> None:
+        self.name, self._settings = config.label, settings
+        self._train, self._held_out = train, held_out
         self.capacity = min(config.connections, config.max_episodes or config.connections)
         self.train_tasks, self.eval_tasks = [], []
         self._service = RemoteService(config, key_header="X-API-Key")
@@ -75,7 +94,7 @@ class TaskAppEnvironment(Environment):
         if self.eval_tasks:
             return
         await self._service.start()
-        taskset, train, held_out = await self._taskset(), self._config.train, self._config.eval
+        taskset, train, held_out = await self._taskset(), self._train, self._held_out
         eval_split, eval_size = self._split(held_out, taskset)
         train_split, train_size = self._split(train, taskset) if train else (None, None)
         # A split that has no name may be any.
@@ -87,7 +106,7 @@ class TaskAppEnvironment(Environment):
         self.eval_tasks = SeedList(seeds, held_out.split or "seed", _columns(held_out, "eval"))
 
     def open(self, task: Task, group_seed: int, seed: int) -> Harness:
-        return TaskAppEpisode(self._service, self._config, task)
+        return TaskAppEpisode(self._service, self._settings, task)
 
     async def close(self) -> None:
         await self._service.close()
@@ -101,7 +120,7 @@ class TaskAppEnvironment(Environment):
             return Taskset()
 
     def _split(self, tasks: SeededTasks, taskset: Taskset) -> tuple[str | None, int | None]:
-        """Its name in the app, and its size."""
+        """The split's name in the app, and its size if the app reports one."""
         known = {*taskset.sizes, *(taskset.splits or ())}
         name = tasks.split or taskset.default_split
         if name == "validation":  # synth-ai's apps take it for their test split
@@ -119,22 +138,22 @@ def _columns(tasks: SeededTasks, mode: str) -> dict[str, Any]:
 
 
 class TaskAppEpisode(Harness):
-    def __init__(self, service: RemoteService, config: SynthTaskAppConfig, task: Task) -> None:
-        self._service, self._config, self._row = service, config, task.row
+    def __init__(self, service: RemoteService, settings: AppSettings, task: Task) -> None:
+        self._service, self._settings, self._row = service, settings, task.row
 
     async def run(self, chat: ChatEndpointInfo) -> Grade:
-        try:  # never sent twice: the first try may have had replies, which are recorded
-            played = await self._service.call("/rollout", self._request(chat), RolloutReply)
+        try:  # not retried, since the first attempt's replies may already be recorded
+            reply = await self._service.call("/rollout", self._request(chat), RolloutReply)
         except HttpError as error:
             return Grade.error(str(error))
-        if played.fault:
-            return Grade.error(f"{self._service.url}/rollout {played.fault}")
-        return Grade(played.metrics.mean_return)
+        if reply.error_message:
+            return Grade.error(f"{self._service.url}/rollout {reply.error_message}")
+        return Grade(reply.metrics.mean_return)
 
     def _request(self, chat: ChatEndpointInfo) -> dict[str, Any]:
-        config, row, name = self._config, self._row, f"rlrun-{uuid.uuid4()}"
-        env_config = config.env_config | ({"split": row["split"]} if row["split"] else {})
-        policy_config = config.policy_config | {
+        settings, row, name = self._settings, self._row, f"rlrun-{uuid.uuid4()}"
+        env_config = settings.env_config | ({"split": row["split"]} if row["split"] else {})
+        policy_config = settings.policy_config | {
             "inference_url": chat.url,
             "model": chat.model,
             "temperature": chat.temperature,
@@ -145,8 +164,8 @@ class TaskAppEpisode(Harness):
         return {
             "run_id": name,
             "mode": row["mode"],
-            "env": {"env_name": config.env_name, "seed": row["seed"], "config": env_config},
-            "policy": {"policy_name": config.policy_name, "config": policy_config},
+            "env": {"env_name": settings.env_name, "seed": row["seed"], "config": env_config},
+            "policy": {"policy_name": settings.policy_name, "config": policy_config},
             "ops": ["agent", "env"] * chat.max_turns,
             "on_done": "terminate",  # or turns that are left over would start another episode
         }

@@ -12,12 +12,11 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from itertools import count
 from typing import Any
 
 import orchestrator
-from orchestrator.config.environments.verifiers import MAX_TASKS, VerifiersConfig, module_of
 from orchestrator.data.splits import split_by_position
 from orchestrator.environments.base import ChatEndpointInfo, Environment, Harness
 from orchestrator.errors import InputError, OutageError, RunError
@@ -27,7 +26,13 @@ from orchestrator.records import Grade, Task
 from orchestrator.runtime.child_processes import ChildLog, RestartCounter, describe_exit
 from orchestrator.runtime.concurrency import clean_up, finishes_within, holding_slot
 
-INHERITED = (
+EXIT_S = 5.0
+MAX_LINE_BYTES = 64 * 2**20
+MIN_SECRET_CHARACTERS = 8
+CANCEL_S = 10.0
+MAX_DETAIL_CHARACTERS = 1000
+
+INHERITED_VARIABLES = (
     *("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "OMP_NUM_THREADS"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NLTK_DATA"),
     *("HF_HOME", "HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"),
@@ -35,32 +40,6 @@ INHERITED = (
 )
 
 
-def worker_variables(config: VerifiersConfig) -> dict[str, str]:
-    """Keys stay behind, and verifiers' and OpenAI's default endpoints lead nowhere."""
-    for name in config.pass_env:
-        if name not in os.environ:
-            raise InputError(f"`pass_env`: the variable {name} is not set; export it")
-    folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    direct = ",".join(filter(None, ["127.0.0.1,localhost", os.environ.get("NO_PROXY")]))
-    variables = {name: os.environ[name] for name in INHERITED if name in os.environ} | {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders)),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "PYTHONHASHSEED": "0",
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "PYTHONUNBUFFERED": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "PRIME_INFERENCE_URL": DISABLED_URL,
-        "PRIME_API_BASE_URL": DISABLED_URL,
-        "OPENAI_BASE_URL": DISABLED_URL,
-        "NO_PROXY": direct,
-        "no_proxy": direct,
-    }
-    return variables | {name: os.environ[name] for name in config.pass_env}
-
-
-EXIT_S = 5.0
-MAX_LINE_BYTES = 64 * 2**20
-MIN_SECRET_CHARACTERS = 8
 # With rlrun's folder on its path, the package would get rlrun's libraries in place of its own.
 BOOTSTRAP = """
 import sys
@@ -69,23 +48,39 @@ if sys.version_info < (3, 11):
     sys.exit("it needs Python 3.11 or later")
 from importlib.util import module_from_spec, spec_from_file_location
 sys.modules["orchestrator"] = module_from_spec(spec_from_file_location("orchestrator", sys.argv[1]))
-from orchestrator.environments.outside.verifiers_worker.main import main
+from orchestrator.integrations.verifiers.worker.main import main
 main(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
 """
 
 WorkerReply = asyncio.Future[dict[str, Any] | None]
-"""None if the worker has ended."""
+"""Resolves to None if the worker has ended."""
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    """What the worker loads, and how it is started."""
+
+    request: LoadRequest
+    python: str | None
+    pass_env: list[str]
+    load_timeout_s: float
+
+    @property
+    def package(self) -> str:
+        return self.request.package
 
 
 class VerifiersWorker:
-    def __init__(self, config: VerifiersConfig) -> None:
-        python, variables = config.python or sys.executable, worker_variables(config)
+    """The process that the package runs in. `worker/main.py` describes its protocol."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        python, variables = settings.python or sys.executable, _worker_variables(settings)
         if not shutil.which(python):
             raise InputError(
                 f"`python`: there is no interpreter {python}; make one with `python3 -m venv venv "
-                f"&& venv/bin/pip install verifiers {config.package}`"
+                f"&& venv/bin/pip install verifiers {settings.package}`"
             )
-        self._config, self._numbers = config, count()
+        self._settings, self._numbers = settings, count()
         self._answers: dict[int | None, WorkerReply] = {}
         self._log, self._scratch = ChildLog(), tempfile.mkdtemp(prefix="rlrun-verifiers-")
         self._channel, theirs = socket.socketpair()
@@ -102,28 +97,29 @@ class VerifiersWorker:
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
         self._writer: asyncio.StreamWriter | None = None
-        self.fate = ""
-        """How it ended, once it has."""
+        self.exit_reason = ""
+        """Empty while the process is running."""
 
     async def load(self) -> dict[str, list[int]]:
-        """A digest of each task, by side."""
-        config, module = self._config, module_of(self._config.package)
+        """Loads the package, and returns a digest of each task under `train` and `eval`."""
+        settings = self._settings
         reader, self._writer = await asyncio.open_connection(
             sock=self._channel, limit=MAX_LINE_BYTES
         )
         self._listening = asyncio.create_task(self._listen(reader))
-        settings = config.arguments, config.eval_arguments, config.env, config.max_tasks
-        answer = self._ask(None, asdict(LoadRequest(config.package, module, *settings, MAX_TASKS)))
-        if not await finishes_within(answer, config.load_timeout_s):
+        answer = self._ask(None, asdict(settings.request))
+        if not await finishes_within(answer, settings.load_timeout_s):
             self.kill("did not load")
-            fault = f"it has not loaded after {config.load_timeout_s:g} s; raise `load_timeout_s`"
+            error = f"it has not loaded after {settings.load_timeout_s:g} s; raise `load_timeout_s`"
         elif (reply := answer.result()) is None:
-            fault = f"its worker {self.fate} while it loaded\n{self.last_lines()}".strip()
-        elif not (fault := reply.get("fault", "")):
+            error = f"its worker {self.exit_reason} while it loaded\n{self.last_lines()}".strip()
+        elif not (error := reply.get("error", "")):
             return dict(reply["tasks"])
-        raise InputError(f"the verifiers package `{config.package}`: {self.redact(fault)}")
+        raise InputError(f"the verifiers package `{settings.package}`: {self.redact(error)}")
 
-    def play(self, side: str, index: int, chat: ChatEndpointInfo) -> tuple[int, WorkerReply]:
+    def start_episode(
+        self, side: str, index: int, chat: ChatEndpointInfo
+    ) -> tuple[int, WorkerReply]:
         number = next(self._numbers)
         return number, self._ask(
             number, {"id": number, "task": [side, index], "chat": asdict(chat)}
@@ -136,21 +132,21 @@ class VerifiersWorker:
         return self.redact(self._log.last_lines())
 
     def redact(self, text: str) -> str:
-        for name in self._config.pass_env:
+        for name in self._settings.pass_env:
             if len(value := os.environ.get(name, "")) >= MIN_SECRET_CHARACTERS:
                 text = text.replace(value, f"[{name}]")
         return text
 
-    def kill(self, fate: str) -> None:
-        if not self.fate:
-            self.fate = fate
+    def kill(self, exit_reason: str) -> None:
+        if not self.exit_reason:
+            self.exit_reason = exit_reason
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         while self._answers:
             self._answers.popitem()[1].set_result(None)
 
     async def close(self) -> None:
-        """The end of its input lets it stop its tool servers and containers."""
+        """Closes the worker's input first, so that it can stop its tool servers and containers."""
         try:
             if self._writer:
                 self._writer.close()
@@ -166,8 +162,8 @@ class VerifiersWorker:
     def _ask(self, number: int | None, message: object) -> WorkerReply:
         answer = self._answers[number] = asyncio.get_running_loop().create_future()
         self._send(message)
-        if self.fate:
-            self.kill(self.fate)
+        if self.exit_reason:
+            self.kill(self.exit_reason)
         return answer
 
     def _send(self, message: object) -> None:
@@ -189,22 +185,25 @@ class VerifiersWorker:
         return self._process.returncode
 
 
-CANCEL_S = 10.0
-MAX_DETAIL_CHARACTERS = 1000
-
-
 class VerifiersEnvironment(Environment):
-    def __init__(self, config: VerifiersConfig) -> None:
-        self.name, self.capacity, self._config = config.label, config.max_episodes, config
+    def __init__(
+        self, name: str, settings: WorkerSettings, held_out: int | None, capacity: int | None
+    ) -> None:
+        self.name, self._settings, self._held_out, self.capacity = (
+            name,
+            settings,
+            held_out,
+            capacity,
+        )
         self.train_tasks, self.eval_tasks = [], []
         self._digests: dict[str, list[int]] = {}
         self._worker: VerifiersWorker | None = None
-        self._restarts = RestartCounter(f"the worker of `{config.package}`")
+        self._restarts = RestartCounter(f"the worker of `{settings.package}`")
         self._restart: tuple[asyncio.Task[None], asyncio.Semaphore] | None = None
 
     async def start(self) -> None:
         if not self._digests:
-            self._worker = VerifiersWorker(self._config)
+            self._worker = VerifiersWorker(self._settings)
             self._digests = await self._worker.load()
             self._split()
 
@@ -217,11 +216,11 @@ class VerifiersEnvironment(Environment):
         await self._close_worker()
 
     async def worker(self) -> VerifiersWorker:
-        """A new one if the last has ended. Episodes wait for it together, and off their clocks."""
-        if not self._restart and self._worker and self._worker.fate:
-            over = asyncio.Semaphore(0)
-            self._restart = asyncio.create_task(self._replace(self._worker)), over
-            self._restart[0].add_done_callback(lambda _: over.release())
+        """The worker, restarted if it has ended. The wait pauses episodes' time limits."""
+        if not self._restart and self._worker and self._worker.exit_reason:
+            restarted = asyncio.Semaphore(0)
+            self._restart = asyncio.create_task(self._replace(self._worker)), restarted
+            self._restart[0].add_done_callback(lambda _: restarted.release())
         if restart := self._restart:
             async with holding_slot(restart[1]):
                 restart[0].result()
@@ -229,25 +228,25 @@ class VerifiersEnvironment(Environment):
         return self._worker
 
     async def _replace(self, old: VerifiersWorker) -> None:
-        self._restarts.record(old.fate, old.last_lines())
+        self._restarts.record(old.exit_reason, old.last_lines())
         await self._close_worker()
         try:
-            self._worker = VerifiersWorker(self._config)
+            self._worker = VerifiersWorker(self._settings)
             digests = await self._worker.load()
         except InputError as error:
             raise RunError(f"at a restart: {error}") from None
         if digests != self._digests:
-            raise RunError(f"`{self._config.package}` gave other tasks when it was loaded again")
+            raise RunError(f"`{self._settings.package}` gave other tasks when it was loaded again")
         self._restart = None
 
     async def _close_worker(self) -> None:
         worker, self._worker = self._worker, None
         if worker:
-            await clean_up(worker.close(), f"the worker of `{self._config.package}`")
+            await clean_up(worker.close(), f"the worker of `{self._settings.package}`")
 
     def _split(self) -> None:
         train, own = self._digests["train"], self._digests["eval"]
-        if train and own and not self._config.held_out:
+        if train and own and not self._held_out:
             self.train_tasks = self._tasks("train", range(len(train)))
             self.eval_tasks = self._tasks("eval", range(len(own)))
             return
@@ -255,39 +254,62 @@ class VerifiersEnvironment(Environment):
         digests = self._digests[side]
         if len(digests) < 2:
             raise InputError(
-                f"the verifiers package `{self._config.package}` has fewer than two tasks, so none "
-                "can be held out; check its `arguments`"
+                f"the verifiers package `{self._settings.package}` has fewer than two tasks, so "
+                "none can be held out; check its `arguments`"
             )
         # Tasks that are all alike may yet differ by their number, as where it is a seed.
         identities = digests if len(set(digests)) > 1 else range(len(digests))
-        kept, held_out = split_by_position(identities, self._config.held_out)
+        kept, held_out = split_by_position(identities, self._held_out)
         self.train_tasks, self.eval_tasks = self._tasks(side, kept), self._tasks(side, held_out)
 
     def _tasks(self, side: str, indices: Iterable[int]) -> list[Task]:
-        digests, origin = self._digests[side], self._config.package
+        digests, origin = self._digests[side], self._settings.package
         return [Task(f"{side}-{n}", {"digest": digests[n]}, origin) for n in indices]
 
 
 class VerifiersHarness(Harness):
     def __init__(self, environment: VerifiersEnvironment, task: Task) -> None:
         self._environment, self._task = environment, task
-        self._playing: tuple[VerifiersWorker, int, WorkerReply] | None = None
+        self._running: tuple[VerifiersWorker, int, WorkerReply] | None = None
 
     async def run(self, chat: ChatEndpointInfo) -> Grade:
         worker, (side, _, index) = await self._environment.worker(), self._task.id.partition("-")
-        number, answer = worker.play(side, int(index), chat)
-        self._playing = worker, number, answer
+        number, answer = worker.start_episode(side, int(index), chat)
+        self._running = worker, number, answer
         if (reply := await asyncio.shield(answer)) is None:
-            raise OutageError(f"the package's worker {worker.fate}")
+            raise OutageError(f"the package's worker {worker.exit_reason}")
         grade = Grade(**to_plain_data(reply["grade"]))
         if grade.reward is None:
             return Grade.error(worker.redact(grade.detail)[:MAX_DETAIL_CHARACTERS])
         return grade
 
     async def close(self) -> None:
-        """A worker that can't cancel an episode is stuck, and would fail every later one."""
-        if self._playing and not self._playing[2].done():
-            worker, number, answer = self._playing
+        """Kills a worker that cannot cancel an episode, since it would fail every later one."""
+        if self._running and not self._running[2].done():
+            worker, number, answer = self._running
             worker.cancel(number)
             if not await finishes_within(answer, CANCEL_S):
                 worker.kill("stopped answering")
+
+
+def _worker_variables(settings: WorkerSettings) -> dict[str, str]:
+    """Passes on no keys but those in `pass_env`, and disables the default hosted endpoints."""
+    for name in settings.pass_env:
+        if name not in os.environ:
+            raise InputError(f"`pass_env`: the variable {name} is not set; export it")
+    folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    direct = ",".join(filter(None, ["127.0.0.1,localhost", os.environ.get("NO_PROXY")]))
+    variables = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ} | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders)),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONHASHSEED": "0",
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONUNBUFFERED": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "PRIME_INFERENCE_URL": DISABLED_URL,
+        "PRIME_API_BASE_URL": DISABLED_URL,
+        "OPENAI_BASE_URL": DISABLED_URL,
+        "NO_PROXY": direct,
+        "no_proxy": direct,
+    }
+    return variables | {name: os.environ[name] for name in settings.pass_env}

@@ -3,8 +3,7 @@ import json
 import pytest
 import tomli_w
 
-from orchestrator.config.environments.games import WordleConfig
-from orchestrator.integrations.games.wordle import split_words
+from orchestrator.integrations.games.wordle import WordleConfig, split_words
 from tests import tiny
 from tests.project import Run, read_lines, rlrun
 

@@ -5,12 +5,13 @@ import threading
 import pytest
 from pydantic import ValidationError
 
-from orchestrator.config.environments.synth import SynthEnvConfig
 from orchestrator.errors import InputError
 from orchestrator.integrations import remote
 from orchestrator.integrations.synth import crafter
-from orchestrator.integrations.synth.env_service import ReplayError, SynthEnvironment
+from orchestrator.integrations.synth.config import SynthEnvConfig
+from orchestrator.integrations.synth.env_service import ReplayError
 from orchestrator.records import ToolCall, Turn
+from tests.integrations.harness import start
 from tests.integrations.synth.fakes import KEY, TOOL, Hosted, first
 from tests.loopback import HANG_UP, Reply
 
@@ -31,7 +32,7 @@ def play(server, work, **settings):
 
     async def run():
         keys = {"env_name": "sums", "tools": [TOOL], "eval": {"seeds": [7]}} | settings
-        environment = SynthEnvironment(SynthEnvConfig(kind="synth_env", url=server.url, **keys))
+        environment = SynthEnvConfig(kind="synth_env", url=server.url, **keys).build(None)
         session = environment.open(environment.eval_tasks[0], 0, 0)
         try:
             return await work(environment, session)
@@ -85,13 +86,13 @@ def test_a_bad_call_is_answered_and_not_sent(calls, answer):
 def test_a_template_writes_the_observation_and_is_tried_before_the_run():
     assert play(Hosted(), turns(), observation="{{ total }}!")[0].messages[0]["content"] == "7!"
     with pytest.raises(InputError, match="'sum' is undefined; the fields are total"):
-        play(Hosted(), lambda e, _: e.rehearse(e.eval_tasks[0]), observation="{{ sum }}")
+        play(Hosted(), lambda e, _: e.self_test(e.eval_tasks[0]), observation="{{ sum }}")
 
 
 def test_an_unknown_environment_is_found_before_the_run():
     server = Hosted(lambda request, serve: Reply(500) if request.body else serve())
     with pytest.raises(InputError, match="answers 500; check that it has the `env_name` sums"):
-        play(server, lambda environment, _: environment.rehearse(environment.eval_tasks[0]))
+        play(server, lambda environment, _: environment.self_test(environment.eval_tasks[0]))
 
 
 @pytest.mark.parametrize(
@@ -179,3 +180,14 @@ def test_a_create_that_arrives_after_a_cancellation_is_terminated():
     )
     play(server, work)
     assert server.bodies("/env/terminate") == [{"env_id": "env0"}]
+
+
+def test_a_hosted_environment_gets_its_config_and_seeds_and_shows_its_tools():
+    own = {"env_name": "sums", "env_config": {"level": 2}, "train": {"first_seed": 500, "count": 2}}
+    tools = [TOOL | {"description": "Adds."}]
+    with Hosted() as server:
+        environment = start(kind="synth_env", url=server.url, tools=tools, **own)
+    (created,) = server.bodies("/env/create")
+    assert (created["env_name"], created["config"], created["seed"]) == ("sums", {"level": 2}, 500)
+    assert len(environment.train_tasks) == 2
+    assert environment.check_task(environment.train_tasks[0]).tools[0]["function"] == tools[0]

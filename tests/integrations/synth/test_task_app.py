@@ -3,11 +3,11 @@ from contextlib import closing
 
 import pytest
 
-from orchestrator.config.environments.synth import SynthTaskAppConfig
 from orchestrator.config.run import Config
 from orchestrator.environments.base import ChatEndpointInfo
 from orchestrator.errors import InputError
-from orchestrator.integrations.synth.task_app import TaskAppEnvironment
+from orchestrator.integrations.synth.config import SynthTaskAppConfig
+from tests.integrations import harness
 from tests.integrations.synth.fakes import KEY, TaskApp, played
 from tests.loopback import Loopback
 from tests.project import rlrun
@@ -35,7 +35,7 @@ def started(taskset=None, reply=None, **keys):
     with TaskApp() as app:
         app.taskset, app.rollout = taskset, lambda **_: reply
         config = SynthTaskAppConfig(kind="synth_task_app", url=app.url, **keys)
-        environment = TaskAppEnvironment(config)
+        environment = config.build(None)
         return environment, app, asyncio.run(run())
 
 
@@ -129,3 +129,32 @@ def test_the_doctor_names_a_task_app_that_is_gone(project, monkeypatch):
         app = f"environment={{kind='synth_task_app', url='{gone.url}', health_timeout_s=0.1, train={{}}}}"
         project.config.write_text(f"model.base='{project.model}'\n{app}\n")
         assert gone.url in rlrun("doctor", project.config).stdout
+
+
+def test_a_task_app_is_told_the_policy_with_the_key_that_is_named(monkeypatch):
+    async def play(**own):
+        async with harness.started(kind="synth_task_app", **own) as environment:
+            return await harness.run_harness(
+                environment, environment.eval_tasks[0], "http://localhost:1"
+            )
+
+    monkeypatch.setenv("APP_KEY", KEY)
+    with TaskApp() as app:
+        app.rollout = lambda policy, **_: played(len(policy["policy_name"]))
+        assert (
+            asyncio.run(play(url=app.url, api_key_env="APP_KEY", policy_name="react")).reward == 5
+        )
+
+
+def test_a_task_app_has_only_so_long_for_an_episode():
+    async def play(url):
+        async with harness.started(
+            kind="synth_task_app", url=url, request_timeout_s=0.3
+        ) as environment:
+            return await harness.run_harness(
+                environment, environment.eval_tasks[0], "http://localhost:1"
+            )
+
+    with TaskApp() as app:
+        app.rollout = lambda **_: app.ended.wait(5) or played(1)
+        assert "no answer in 0.3 s" in asyncio.run(play(app.url)).detail

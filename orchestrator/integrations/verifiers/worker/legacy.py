@@ -20,16 +20,16 @@ _failures: ContextVar[list[str]] = ContextVar("failures")
 
 
 class LegacyPackage(Package):
-    def __init__(self, order: LoadRequest) -> None:
+    def __init__(self, request: LoadRequest) -> None:
         if not hasattr(verifiers.types, "RolloutOutput"):
             raise InputError(f"verifiers {verifiers.__version__} is too old; install 0.1.10")
-        if order.env or order.eval_arguments:
-            key = "env" if order.env else "eval_arguments"
+        if request.env or request.eval_arguments:
+            key = "env" if request.env else "eval_arguments"
             raise InputError(f"`{key}` is only for a package with a `Taskset`; use `arguments`")
-        self._env = env = verifiers.load_environment(order.module, **order.arguments)
+        self._env = env = verifiers.load_environment(request.module, **request.arguments)
         self.tasks = {
-            "train": order.take(env.build_dataset() or ()),
-            "eval": order.take(env.build_eval_dataset() or ()),
+            "train": request.take(env.build_dataset() or ()),
+            "eval": request.take(env.build_eval_dataset() or ()),
         }
         functions, weights = env.rubric._get_reward_funcs(), env.rubric._get_reward_weights()
         if any(map(env.rubric._is_group_func, functions)):
@@ -45,7 +45,7 @@ class LegacyPackage(Package):
     def content(self, task: Any) -> dict[str, Any]:
         return dict(task)
 
-    async def play(self, task: Any, chat: ChatEndpointInfo) -> Grade:
+    async def run_episode(self, task: Any, chat: ChatEndpointInfo) -> Grade:
         failures: list[str] = []
         _failures.set(failures)
         client = self._openai.copy(base_url=f"{chat.url}/v1")
@@ -69,7 +69,7 @@ class LegacyPackage(Package):
 
 
 def _ending_at_limits(ask: Callable[..., Any]) -> Callable[..., Any]:
-    """An episode that has used up its turns or its tokens is graded as it stands."""
+    """Makes verifiers grade an episode that runs out of turns or tokens, and not fail it."""
 
     async def asking(*arguments: Any, **keywords: Any) -> Any:
         try:

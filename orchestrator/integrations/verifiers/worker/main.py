@@ -1,8 +1,8 @@
-"""Loads a package and plays its episodes, many at once.
+"""Loads a package and runs its episodes, many at once.
 
-Each line on the channel is JSON. The first is an `Order`, answered with the `tasks` or a `fault`.
-Then `id`, `task` and `chat` start an episode, and `id` alone cancels it. Each episode is answered
-once, with its `id` and `grade`.
+Each line on the channel is JSON. The first is a `LoadRequest`, answered with `tasks` or an `error`.
+After that, a line with `id`, `task` and `chat` starts an episode, and `id` alone cancels it. Each
+episode is answered once, with its `id` and `grade`.
 """
 
 import asyncio
@@ -40,20 +40,20 @@ def main(descriptor: int, parent: int, scratch: str) -> None:
         package = _load(LoadRequest(**json.loads(channel.makefile("rb").readline())))
         asyncio.run(_serve(package, channel.dup()))
     except Exception as error:
-        channel.sendall(_line(fault=_explain(error)))
+        channel.sendall(_line(error=_explain(error)))
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)  # rlrun may be past doing it
+        shutil.rmtree(scratch, ignore_errors=True)  # rlrun may have been killed
 
 
-def _load(order: LoadRequest) -> Package:
+def _load(request: LoadRequest) -> Package:
     _require("verifiers", "verifiers")
     _seed_generators()
     takes_function = hasattr(importlib.import_module("verifiers"), "load_environment")
     takes_taskset = _is_installed("verifiers.v1.configs.env")
     source = b""
-    if not _is_installed(f"verifiers.v1.tasksets.{order.module}"):
-        _require(order.module, order.package)
-        source = _source(order.module)
+    if not _is_installed(f"verifiers.v1.tasksets.{request.module}"):
+        _require(request.module, request.package)
+        source = _source(request.module)
     has_function, has_taskset = b"load_environment" in source, b"Taskset" in source
     if has_function and not has_taskset and not takes_function:
         fix = _pip("verifiers==0.1.14")
@@ -63,14 +63,14 @@ def _load(order: LoadRequest) -> Package:
     if takes_function and (has_function or not takes_taskset):
         from orchestrator.integrations.verifiers.worker.legacy import LegacyPackage
 
-        return LegacyPackage(order)
+        return LegacyPackage(request)
     from orchestrator.integrations.verifiers.worker.taskset import TasksetPackage
 
-    return TasksetPackage(order)
+    return TasksetPackage(request)
 
 
 def _source(module: str) -> bytes:
-    """Read, since with the wrong verifiers an import fails on some name, and doesn't say why."""
+    """Reads the module, since importing it with the wrong verifiers fails with an unclear error."""
     spec = find_spec(module)
     return Path(spec.origin).read_bytes() if spec and spec.has_location and spec.origin else b""
 
@@ -92,7 +92,7 @@ def _pip(requirement: str) -> str:
 
 
 def _seed_generators() -> None:
-    """A package that draws or shuffles its tasks then gives the same ones in every run."""
+    """Makes a package that samples or shuffles its tasks give the same ones in every run."""
     random.seed(0)
     if _is_installed("numpy"):
         importlib.import_module("numpy").random.seed(0)
@@ -122,22 +122,24 @@ async def _serve(package: Package, channel: socket.socket) -> None:
         while line := await reader.readline():
             match json.loads(line):
                 case {"id": number, "task": [side, index], "chat": chat}:
-                    playing = _play(package, package.tasks[side][index], ChatEndpointInfo(**chat))
-                    episodes[number] = asyncio.create_task(playing)
+                    running = _run_episode(
+                        package, package.tasks[side][index], ChatEndpointInfo(**chat)
+                    )
+                    episodes[number] = asyncio.create_task(running)
                     episodes[number].add_done_callback(partial(answer, number))
                 case {"id": number} if number in episodes:
                     episodes[number].cancel()
 
 
-async def _play(package: Package, task: Any, chat: ChatEndpointInfo) -> Grade:
+async def _run_episode(package: Package, task: Any, chat: ChatEndpointInfo) -> Grade:
     try:
-        return (await package.play(task, chat)).if_finite()
+        return (await package.run_episode(task, chat)).if_finite()
     except Exception as error:
         return Grade.error(describe_error(error))
 
 
 def _drop_old_output() -> None:
-    """It is kept in memory, and only its last lines are ever read."""
+    """The worker's output is held in memory, and only its last lines are ever read."""
     if os.fstat(2).st_size > MAX_OUTPUT_BYTES:
         os.ftruncate(2, 0)
         os.lseek(2, 0, os.SEEK_SET)

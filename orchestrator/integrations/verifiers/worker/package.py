@@ -15,12 +15,12 @@ from orchestrator.records import Grade
 
 LABELS = frozenset({"idx", "id", "name", "example_id"})
 DISABLED_URL = "rlrun://no-hosted-inference"
-"""Takes the place of the default endpoints. No client can open it."""
+"""Replaces the default hosted endpoints. No client can open it."""
 
 
 @dataclass(frozen=True)
 class LoadRequest:
-    """What to load."""
+    """The package to load, and its settings."""
 
     package: str
     module: str
@@ -48,10 +48,10 @@ class Package(ABC):
     def content(self, task: Any) -> dict[str, Any]: ...
 
     @abstractmethod
-    async def play(self, task: Any, chat: ChatEndpointInfo) -> Grade: ...
+    async def run_episode(self, task: Any, chat: ChatEndpointInfo) -> Grade: ...
 
     def digest(self, task: Any) -> int:
-        """Equal for tasks that differ only in what they are called."""
+        """Equal for tasks that differ only in their ids or names."""
         content = {key: value for key, value in self.content(task).items() if key not in LABELS}
         text = json.dumps(content, default=repr)
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6])

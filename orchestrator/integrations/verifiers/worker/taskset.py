@@ -23,21 +23,19 @@ ENDLESS_TASKS = 10_000
 
 
 class TasksetPackage(Package):
-    def __init__(self, order: LoadRequest) -> None:
+    def __init__(self, request: LoadRequest) -> None:
         sys.modules[CHAT_LOOP] = chat_loop  # verifiers finds a harness by importing its id
-        if "taskset" in order.env:
-            raise InputError("`env.taskset` is set by `package` and `arguments`; remove it")
-        config = _config(order, order.arguments)
+        config = _config(request, request.arguments)
         for name, agent in agent_config_fields(config).items():
-            setattr(config, name, _on_this_machine(name, agent, order))
+            setattr(config, name, _on_this_machine(name, agent, request))
         _reject_hosted(config)
-        self._player = _policy_agent(config)
+        self._policy = _policy_agent(config)
         self._env = loaders.load_environment(config)
-        self.tasks = {"train": _tasks(self._env.taskset, order), "eval": []}
-        if order.eval_arguments:
-            held_out = _config(order, order.arguments | order.eval_arguments).taskset
+        self.tasks = {"train": _tasks(self._env.taskset, request), "eval": []}
+        if request.eval_arguments:
+            held_out = _config(request, request.arguments | request.eval_arguments).taskset
             _reject_hosted(held_out)
-            self.tasks["eval"] = _tasks(loaders.load_taskset(held_out), order)
+            self.tasks["eval"] = _tasks(loaders.load_taskset(held_out), request)
             if not self.tasks["eval"]:
                 raise InputError("`eval_arguments` give no tasks")
 
@@ -51,7 +49,7 @@ class TasksetPackage(Package):
     def content(self, task: Any) -> dict[str, Any]:
         return dict(task.data.model_dump(mode="json"))
 
-    async def play(self, task: Any, chat: ChatEndpointInfo) -> Grade:
+    async def run_episode(self, task: Any, chat: ChatEndpointInfo) -> Grade:
         client = EvalClientConfig(base_url=f"{chat.url}/v1", api_key_var="RLRUN_NO_KEY")
         # Not `run_slot`, whose retries would add a second try to the turns of the first.
         episode = await self._env.run_episode(task, ModelContext(chat.model, client))
@@ -61,7 +59,7 @@ class TasksetPackage(Package):
         if not episode.ok or any(trace.is_timeout for trace in episode.traces):
             ends = ", ".join(str(trace.stop_condition) for trace in episode.traces)
             return Grade.error(f"the package stopped it: {ends}")
-        traces = [trace for trace in episode.traces if trace.agent.name == self._player]
+        traces = [trace for trace in episode.traces if trace.agent.name == self._policy]
         if len(traces) != 1:
             return Grade.error(f"the package ran the model {len(traces)} times in one episode")
         rewards = traces[0].rewards
@@ -71,24 +69,24 @@ class TasksetPackage(Package):
         return Grade(float(traces[0].reward), components=components)
 
 
-def _config(order: LoadRequest, arguments: dict[str, Any]) -> Any:
-    return loaders.resolve_env_config(order.env | {"taskset": arguments | {"id": order.module}})
+def _config(request: LoadRequest, arguments: dict[str, Any]) -> Any:
+    return loaders.resolve_env_config(request.env | {"taskset": arguments | {"id": request.module}})
 
 
-def _tasks(taskset: Any, order: LoadRequest) -> list[Any]:
-    return order.take(
-        taskset if taskset.bounded else taskset.take(order.max_tasks or ENDLESS_TASKS)
+def _tasks(taskset: Any, request: LoadRequest) -> list[Any]:
+    return request.take(
+        taskset if taskset.bounded else taskset.take(request.max_tasks or ENDLESS_TASKS)
     )
 
 
-def _on_this_machine(name: str, agent: Any, order: LoadRequest) -> Any:
-    """verifiers would give every agent a shell in a hosted sandbox."""
+def _on_this_machine(name: str, agent: Any, request: LoadRequest) -> Any:
+    """Runs the agent locally. By default verifiers gives it a shell in a hosted sandbox."""
     harness, runtime = agent.harness, agent.runtime
-    own = harness.id if harness else loaders.default_harness_id(order.module)
+    own = harness.id if harness else loaders.default_harness_id(request.module)
     if own == "null" or (own == "bash" and not harness):
         harness = (harness or NullHarnessConfig()).model_copy(update={"id": CHAT_LOOP})
         own = CHAT_LOOP
-    if "runtime" not in order.env.get(name, {}):
+    if "runtime" not in request.env.get(name, {}):
         runtime = runtime if runtime_is_local(runtime) else SubprocessConfig()
         if runtime.type == "subprocess" and loaders.harness_class(own).EXECUTES_CODE:
             raise InputError(
@@ -99,14 +97,14 @@ def _on_this_machine(name: str, agent: Any, order: LoadRequest) -> Any:
 
 
 def _policy_agent(config: Any) -> str:
-    """All that reaches the rollout's URL is trained on."""
-    players = [name for name, agent in agent_config_fields(config).items() if not agent.client]
-    if len(players) != 1:
+    """The one agent that uses the rollout's URL, and so is trained."""
+    policies = [name for name, agent in agent_config_fields(config).items() if not agent.client]
+    if len(policies) != 1:
         raise InputError(
-            f"{len(players)} of its agents ({', '.join(players)}) would be played by the model, "
+            f"{len(policies)} of its agents ({', '.join(policies)}) would be the policy, "
             "and exactly one must be; give each other one an `env.NAME.client` and `model`"
         )
-    return str(players[0])
+    return str(policies[0])
 
 
 def _reject_hosted(config: Any) -> None:

@@ -5,7 +5,6 @@ from itertools import product
 
 import pytest
 
-from orchestrator.config.environments.games import SokobanConfig, WordleConfig
 from orchestrator.errors import InputError
 from orchestrator.integrations.games.moves import read_move
 from orchestrator.integrations.games.sokoban import (
@@ -14,9 +13,15 @@ from orchestrator.integrations.games.sokoban import (
     Level,
     Room,
     Sokoban,
+    SokobanConfig,
     SokobanEnvironment,
 )
-from orchestrator.integrations.games.wordle import Wordle, WordleEnvironment, mark_guess
+from orchestrator.integrations.games.wordle import (
+    Wordle,
+    WordleConfig,
+    WordleEnvironment,
+    mark_guess,
+)
 
 WAYS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 
@@ -30,7 +35,7 @@ def sokoban(**settings):
 
 
 def board(environment, task):
-    return environment.check(task).messages[0]["content"].partition("\n")[2]
+    return environment.check_task(task).messages[0]["content"].partition("\n")[2]
 
 
 def squares(drawing, signs):
@@ -339,3 +344,20 @@ def test_a_restored_game_goes_on_alike_and_a_wrong_snapshot_is_refused(make):
         assert second.is_solved
 
     asyncio.run(check())
+
+
+@pytest.mark.parametrize("build", [wordle, sokoban])
+def test_a_game_has_your_rules_and_pays_what_you_set_for_progress(build):
+    environment = build(rules="Play.", progress_reward=0.2, held_out=2)
+    game, paid = environment.game(environment.train_tasks[0]), 0
+    while game.turns_left:
+        paid += game.respond(game.solver_reply(random.Random(0))).reward
+    assert (game.introduction().splitlines()[0], paid) == ("Play.", pytest.approx(0.2))
+
+
+def test_a_sokoban_board_is_as_configured():
+    own = {"size": 6, "boxes": 2, "walls": 5, "min_solution": 4, "max_solution": 6}
+    environment = sokoban(**own, spare_moves=1)
+    game = environment.game(environment.train_tasks[0])
+    squares = game.introduction().partition("\n")[2].split()
+    assert (len(squares), squares.count("B"), squares.count("#"), game.turns_left) == (36, 2, 5, 7)

@@ -1,1 +1,0 @@
-"""The schema of each kind of environment."""

@@ -1,0 +1,1 @@
+"""The `python` environment: a class or function that the user has written."""

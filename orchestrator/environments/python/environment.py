@@ -1,0 +1,272 @@
+"""Runs the episodes of a class or function that the user has written."""
+
+import copy
+import inspect
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from orchestrator.data.tasks import SeedList
+from orchestrator.environments.base import (
+    ChatEndpointInfo,
+    Environment,
+    Harness,
+    InitialObservation,
+    Session,
+    StepResult,
+)
+from orchestrator.environments.observations import as_grade, as_prompt, as_step_result
+from orchestrator.environments.tools import Toolbox
+from orchestrator.errors import InputError, describe_error, did_you_mean
+from orchestrator.plugins import load_function
+from orchestrator.records import Grade, Message, Task, Turn
+from orchestrator.runtime.user_calls import StatefulCaller
+
+log = logging.getLogger(__name__)
+
+
+RUN_KEYWORDS = ("task", "seed")
+CLOSE_WAIT_S = 3.0
+"""How long `close` waits for a call that has timed out. Closing may be what ends that call."""
+
+
+class EpisodeFactory:
+    """The user's class or function, with the keywords that it is called with."""
+
+    def __init__(self, import_path: str, options: Mapping[str, Any]) -> None:
+        self.import_path, self._options = import_path, options
+        self._factory = load_function(import_path)
+        self.is_harness = hasattr(self._factory, "run") and not hasattr(self._factory, "prepare")
+        signature = inspect.signature(self._factory)
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        for name in options:
+            if name not in signature.parameters and not takes_any:
+                hint = did_you_mean(name, set(signature.parameters) - set(RUN_KEYWORDS))
+                raise InputError(f"environment.options: {import_path} takes no `{name}`{hint}")
+        self._wanted = [name for name in RUN_KEYWORDS if takes_any or name in signature.parameters]
+        try:
+            signature.bind(**dict.fromkeys([*self._wanted, *options]))
+        except TypeError as error:
+            raise InputError(
+                f"{import_path}: {error}; it is given `task`, `seed` and the environment's "
+                "`options`"
+            ) from None
+
+    def __call__(self, row: dict[str, Any], seed: int) -> Any:
+        given = {"task": row, "seed": seed}
+        keywords = {name: given[name] for name in self._wanted} | dict(self._options)
+        return self._factory(**copy.deepcopy(keywords))
+
+
+class PythonEnvironment(Environment):
+    tasks_to_check = 4
+
+    def __init__(
+        self,
+        name: str,
+        train_tasks: Sequence[Task],
+        eval_tasks: Sequence[Task],
+        factory: EpisodeFactory,
+        capacity: int | None,
+    ) -> None:
+        self.name, self.train_tasks, self.eval_tasks = name, train_tasks, eval_tasks
+        self._factory, self.capacity = factory, capacity
+        self._tasks_are_seeds = isinstance(eval_tasks, SeedList)
+        self._initial: dict[str, InitialObservation] = {}
+
+    async def self_test(self, task: Task) -> None:
+        episode = self.open(task, group_seed=0, seed=0)
+        try:
+            if isinstance(episode, Session):
+                self._initial[task.id] = await episode.prepare()
+        except Exception as error:
+            reason = f"{self._factory.import_path}: {describe_error(error)}"
+            raise InputError(f"{task.origin}: {reason}") from error
+        finally:
+            await episode.close()
+
+    def check_task(self, task: Task) -> InitialObservation | None:
+        return self._initial.get(task.id)
+
+    def open(self, task: Task, group_seed: int, seed: int) -> Session | Harness:
+        # NumPy accepts only 32-bit seeds.
+        task_seed = task.row["seed"] if self._tasks_are_seeds else group_seed % 2**32
+        episode = _UserEpisode(lambda: self._factory(task.row, task_seed))
+        return PythonHarness(episode) if self._factory.is_harness else PythonSession(episode, task)
+
+
+class _UserEpisode:
+    """The object that the user's factory makes for one episode, and calls to its methods."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.caller = StatefulCaller()
+        self._make = make
+        self.value: Any = None
+
+    async def make(self) -> None:
+        self.value = await self.caller.call(self._make)
+
+    def has(self, method: str) -> bool:
+        return callable(getattr(self.value, method, None))
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        if not self.has(method):
+            raise InputError(f"the factory's {type(self.value).__name__} has no method `{method}`")
+        return await self.caller.call(getattr(self.value, method), *copy.deepcopy(arguments))
+
+    async def close(self) -> None:
+        try:
+            if self.has("close"):
+                await self.caller.abandon_stuck_call(CLOSE_WAIT_S)
+                await self.call("close")
+        finally:
+            self.caller.close()
+
+
+class PythonSession(Session):
+    def __init__(self, episode: _UserEpisode, task: Task) -> None:
+        self._episode, self._task = episode, task
+
+    async def prepare(self) -> InitialObservation:
+        await self._episode.make()
+        _check_methods(self._episode.value)
+        messages = as_prompt(await self._episode.call("prepare"))
+        self._toolbox = Toolbox(_tools_of(self._episode.value))
+        if not self._episode.has("advance") and not self._episode.has("grade"):
+            raise InputError("nothing gives a reward; add a method `advance` or `grade`")
+        _reject_misnamed_methods(self._episode.value)
+        return InitialObservation(messages, self._toolbox.schemas)
+
+    async def advance(self, turn: Turn) -> StepResult:
+        called = await self._toolbox.answer(
+            turn.tool_calls, self._task, self._episode.caller, self.tool_timeout_s
+        )
+        if not self._episode.has("advance"):
+            return called
+        step = as_step_result(await self._episode.call("advance", turn))
+        results = [] if step.resets else called.observations
+        return replace(
+            step,
+            observations=results + step.observations,
+            info=called.info | step.info,
+            tools_run=called.tools_run,
+        )
+
+    async def grade(self, messages: list[Message]) -> Grade:
+        return as_grade(
+            await self._episode.call("grade", messages) if self._episode.has("grade") else 0
+        )
+
+    async def snapshot(self) -> bytes | None:
+        state = await self._episode.call("snapshot") if self._episode.has("snapshot") else None
+        if not isinstance(state, bytes | None):
+            raise InputError(f"`snapshot` returned {state!r:.80} instead of bytes")
+        return state
+
+    async def restore(self, snapshot: bytes) -> None:
+        await self._episode.call("restore", snapshot)
+
+    async def close(self) -> None:
+        await self._episode.close()
+
+
+class PythonHarness(Harness):
+    def __init__(self, episode: _UserEpisode) -> None:
+        self._episode = episode
+
+    async def run(self, chat: ChatEndpointInfo) -> Grade:
+        await self._episode.make()
+        return as_grade(await self._episode.call("run", chat.url))
+
+    async def close(self) -> None:
+        await self._episode.close()
+
+
+# Mistakes in the user's class that would otherwise show only during a run, or never
+
+METHOD_ARGUMENTS = {
+    "prepare": (),
+    "advance": ("turn",),
+    "grade": ("messages",),
+    "snapshot": (),
+    "close": (),
+}
+MISTAKEN_METHOD_NAMES = {"step": "advance"} | dict.fromkeys(
+    ("reward", "score", "evaluate", "get_reward", "compute_reward", "calculate_reward"), "grade"
+)
+
+
+def _check_methods(episode: object) -> None:
+    kind = type(episode).__name__
+    methods = {
+        name: each for name in METHOD_ARGUMENTS if callable(each := getattr(episode, name, None))
+    }
+    if "prepare" not in methods:
+        raise InputError(
+            f"the factory's {kind} has no method `prepare`; add one to give the prompt"
+        )
+    for name, method in methods.items():
+        _check_arguments(kind, name, method)
+
+
+def _tools_of(episode: object) -> list[Callable[..., Any]]:
+    tools = getattr(episode, "tools", None) or ()
+    if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
+        raise InputError(
+            f"`tools` is a {type(tools).__name__}; make it a list, as in `self.tools = [self.look]`"
+        )
+    return list(tools)
+
+
+def _reject_misnamed_methods(episode: object) -> None:
+    """A reward method under the wrong name is never called, which would leave every reward 0."""
+    kind: type = type(episode)
+    for name, meant in MISTAKEN_METHOD_NAMES.items():
+        method = getattr(episode, name, None)
+        is_unused = (
+            callable(method) and not hasattr(episode, meant) and method not in _tools_of(episode)
+        )
+        if is_unused and not _is_mentioned(kind, name):
+            raise InputError(
+                f"{kind.__name__}.{name} is never called; rlrun calls "
+                f"`{meant}({', '.join(METHOD_ARGUMENTS[meant])})`, so rename it, or call it from "
+                "there"
+            )
+
+
+@cache
+def _is_mentioned(kind: type, name: str) -> bool:
+    """Whether the class's source uses an attribute of this name. True if it has no source."""
+    try:
+        sources = [inspect.getsource(sys.modules[each.__module__]) for each in kind.__mro__[:-1]]
+    except (KeyError, OSError, TypeError):
+        return True
+    return any(re.search(rf"""\.{name}\b|getattr\(.*["']{name}["']""", each) for each in sources)
+
+
+def _check_arguments(kind: str, name: str, method: Callable[..., Any]) -> None:
+    try:
+        signature = inspect.signature(method, follow_wrapped=False)  # a decorator may give more
+    except ValueError:  # compiled code may have none
+        return
+    try:
+        bound = signature.bind(*METHOD_ARGUMENTS[name])
+    except TypeError:
+        raise InputError(
+            f"{kind}.{name} takes ({', '.join(signature.parameters)}), but is called as "
+            f"`{name}({', '.join(METHOD_ARGUMENTS[name])})`; `task` and `seed` go to the factory"
+        ) from None
+    if name == "grade" and "completion" in bound.arguments:
+        _warn_once(
+            f"{kind}.grade is given the list of all messages as `completion`; a message's text "
+            'is its ["content"]'
+        )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

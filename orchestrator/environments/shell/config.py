@@ -1,0 +1,79 @@
+"""The schema, checks and factory of the `shell` environment."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from orchestrator.config.checks import CheckContext
+from orchestrator.config.environment import RowsConfig
+from orchestrator.config.issues import Issue
+from orchestrator.config.sandbox import IMAGE_KEYS, NEEDS_IMAGES
+from orchestrator.config.section import FilePath, Text
+from orchestrator.config.traits import Trait
+from orchestrator.data.prompts import PromptBuilder
+from orchestrator.data.tasks import row_tasks
+from orchestrator.environments.base import Environment
+from orchestrator.environments.shell.tasks import SHELL_COLUMNS, ShellSettings, ShellTaskReader
+
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
+
+
+class ShellConfig(ShellSettings, RowsConfig):
+    """Tasks that are done with a shell in one sandbox, and verified in another."""
+
+    kind: Literal["shell"]
+    prompt: Text | None = None
+    """Jinja over the row. Default: the row's `messages` or `prompt`."""
+    system: Text | None = None
+    """Jinja over the row, for a system message."""
+    task_files: list[FilePath] = []
+    """Copied into every task's working folder, beside the row's own."""
+    verifier_files: Annotated[list[FilePath], Trait.GRADING] = []
+    """Copied into the verifier's working folder. The task's sandbox never holds them."""
+    max_output_bytes: Annotated[int, Field(ge=16, le=2**20)] = 2048
+    """How much of the end of a command's stdout, and of its stderr, the model is shown."""
+    capacity: PositiveInt | None = None
+    """The most concurrent episodes. Default: 32 with `container`, 24 with
+    `collimate` and else 256, or `sandbox.concurrency` if that is more."""
+
+    uses_sandbox = True
+
+    @property
+    def prompt_templates(self) -> tuple[str | None, str | None]:
+        return self.prompt, self.system
+
+    def check(self, context: CheckContext) -> Iterator[Issue]:
+        for key in ("image", "verifier_image"):
+            if getattr(self, key) and context.settings.sandbox.backend not in IMAGE_KEYS:
+                yield context.error(f".{key}", NEEDS_IMAGES, "sandbox.backend")
+
+    def expected_columns(self) -> list[str]:
+        return [*PromptBuilder(self.prompt, self.system).columns, *SHELL_COLUMNS]
+
+    def row_validator(self, sandbox_backend: str) -> ShellTaskReader:
+        return ShellTaskReader(
+            self.model_dump_json(include=set(ShellSettings.model_fields)),
+            tuple(Path(file).name for file in self.task_files),
+            tuple(Path(file).name for file in self.verifier_files),
+            has_images=sandbox_backend in IMAGE_KEYS,
+        )
+
+    def build(self, sandboxes: "SandboxPool") -> Environment:
+        from orchestrator.environments.shell.environment import ShellEnvironment, default_capacity
+        from orchestrator.environments.shell.verifier import Verifier, load_files
+
+        return ShellEnvironment(
+            self.label,
+            *row_tasks(self),
+            capacity=self.capacity or default_capacity(sandboxes),
+            sandboxes=sandboxes,
+            images=(self.image, self.verifier_image),
+            prompt_builder=PromptBuilder(self.prompt, self.system),
+            read_task=self.row_validator(sandboxes.backend),
+            shared_files=load_files(self.task_files),
+            verifier=Verifier(sandboxes, load_files(self.verifier_files)),
+            max_output_bytes=self.max_output_bytes,
+        )

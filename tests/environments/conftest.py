@@ -1,0 +1,1 @@
+from tests.sandbox.conftest import backend, image  # noqa: F401
