@@ -1,4 +1,4 @@
-"""Checks a sweep: its own table, and then each trial as the config that it is."""
+"""Validates a sweep: its `[sweep]` table, each trial's config, and that trials can be ranked."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,10 +34,11 @@ from orchestrator.planning.sweep_trials import (
 )
 from orchestrator.validation.runner import ValidationResult, validate_config
 
-MAX_VARIANTS = 5
-USUAL_RANDOM_TRIALS = Search.model_fields["random_trials"].default
-MEASURING_SECTIONS = ("evaluation", "environment", "stages", "var")
-USED_BY = {"training": ("sft", "rl"), "algorithm": ("rl",), "rollout": ("rl",)}
+MAX_MESSAGES_PER_KEY = 5
+"""Trials may each word an issue differently, for example with their own value."""
+DEFAULT_RANDOM_TRIALS = Search.model_fields["random_trials"].default
+SCORING_TABLES = ("evaluation", "environment", "stages", "var")
+"""An axis in one of these is the likeliest reason why two trials are scored differently."""
 
 
 @dataclass(frozen=True)
@@ -53,40 +54,40 @@ class Sweep:
         return str(self.document.data["name"])
 
     def first_trials(self) -> list[Trial]:
-        """A grid's trials, or those at the edges of a search."""
+        """Returns the trials that are validated up front: a whole grid, or a search's extremes."""
         settings = edge_settings(self.space) if self.config.search else grid_settings(self.space)
         return trials_of(settings, self.space)
 
-    def judge(self, trial: Trial, command: str) -> ValidationResult:
-        """A fault of a swept value points at that value's line, and an unknown key at its own."""
+    def validate_trial(self, trial: Trial, command: str) -> ValidationResult:
+        """An error in a swept value points at that value's line, and an unknown key at its axis."""
         axes, given = {axis.key: axis for axis in self.space.axes}, []
         for key, value in trial.overrides.items():
             at, values = axes[key].written_at, axes[key].values
             item = (str(n) for n, v in enumerate(values) if v is value and isinstance(values, list))
-            place = self.document.place((*at, *list(item)[:1]) if _is_known(key) else at)
+            place = self.document.place((*at, *list(item)[:1]) if _is_known_key(key) else at)
             given.append(ParsedOverride(key, value, place))
         return validate_config(self.path, [*self.overrides, "sweep=", *given], command)
 
 
-def _is_known(key: str) -> bool:
+def _is_known_key(key: str) -> bool:
     return is_variable(key) or without_indices(split_key(key)) in all_keys()
 
 
 def read_sweep(document: ConfigDocument, overrides: Sequence[str]) -> Sweep:
-    """Raises `ConfigError` if `[sweep]` is absent or faulty."""
-    salvage, written = ErrorRecovery[GradingConfig](), document.data.get("sweep")
-    salvage.validate(GradingConfig, {} if written is None else {"sweep": written})
-    findings, config = salvage.findings, salvage.config and salvage.config.sweep
-    if not findings and not document.faults and config and written is not None:
+    """Raises `ConfigError` if `[sweep]` is missing or invalid."""
+    recovery, written = ErrorRecovery[GradingConfig](), document.data.get("sweep")
+    recovery.validate(GradingConfig, {} if written is None else {"sweep": written})
+    issues, config = recovery.findings, recovery.config and recovery.config.sweep
+    if not issues and not document.faults and config and written is not None:
         space = read_sweep_space(config, written)
-        findings = sweep_space_issues(space, config) or list(_overridden_axes(space, overrides))
+        issues = sweep_space_issues(space, config) or list(_overridden_axes(space, overrides))
         sweep = Sweep(document.files[0].path, overrides, document, config, space)
-        if not findings and sweep.first_trials():
+        if not issues and sweep.first_trials():
             return sweep
-        findings = findings or [Issue("sweep.exclude", "leaves no trial; exclude less")]
+        issues = issues or [Issue("sweep.exclude", "excludes every trial; exclude fewer")]
     if written is None and not document.faults:
-        findings = [Issue("sweep", "is required; add [sweep.grid], or use `rlrun launch`")]
-    raise ConfigError([*document.faults, *map(document.diagnose, findings)])
+        issues = [Issue("sweep", "is required; add [sweep.grid], or use `rlrun launch`")]
+    raise ConfigError([*document.faults, *map(document.diagnose, issues)])
 
 
 def _overridden_axes(space: SweepSpace, overrides: Sequence[str]) -> Iterator[Issue]:
@@ -99,94 +100,101 @@ def _overridden_axes(space: SweepSpace, overrides: Sequence[str]) -> Iterator[Is
 def validate_trials(
     sweep: Sweep, command: str
 ) -> tuple[dict[str, ValidationResult], list[Diagnostic]]:
-    """By trial. A fault that several share is reported once."""
-    verdicts = {trial.name: sweep.judge(trial, command) for trial in sweep.first_trials()}
-    owners: dict[Diagnostic, list[str]] = defaultdict(list)
-    for name, verdict in verdicts.items():
+    """Returns each trial's result, and all diagnostics with those that trials share listed once."""
+    results = {trial.name: sweep.validate_trial(trial, command) for trial in sweep.first_trials()}
+    trials_with: dict[Diagnostic, list[str]] = defaultdict(list)
+    for name, result in results.items():
         own = [
-            *verdict.diagnostics,
-            *map(sweep.document.diagnose, trial_issues(sweep, verdict)),
+            *result.diagnostics,
+            *map(sweep.document.diagnose, trial_issues(sweep, result)),
         ]
         for diagnostic in dict.fromkeys(own):
-            owners[diagnostic].append(name)
-    faults = [*_mixed_executors(verdicts.values()), *_unlike_measures(sweep, verdicts)]
-    return verdicts, [*map(sweep.document.diagnose, faults), *_once_each(owners, len(verdicts))]
+            trials_with[diagnostic].append(name)
+    issues = [*_mixed_executors(results.values()), *_incomparable_scores(sweep, results)]
+    return results, [
+        *map(sweep.document.diagnose, issues),
+        *_merge_across_trials(trials_with, len(results)),
+    ]
 
 
-def _once_each(owners: dict[Diagnostic, list[str]], trials: int) -> Iterator[Diagnostic]:
+def _merge_across_trials(
+    trials_with: dict[Diagnostic, list[str]], trials: int
+) -> Iterator[Diagnostic]:
     variants: Counter[object] = Counter()
-    for each, names in sorted(owners.items(), key=lambda item: item[0].place.line or 0):
+    for each, names in sorted(trials_with.items(), key=lambda item: item[0].place.line or 0):
         variants[kind := (each.place, each.key, each.severity)] += 1
         more = f" and {len(names) - 1:,} more" * (len(names) > 1)
         where = f" (in trial {names[0]}{more})" * (len(names) < trials and each.severity != "note")
-        if variants[kind] <= MAX_VARIANTS:
+        if variants[kind] <= MAX_MESSAGES_PER_KEY:
             yield replace(each, message=each.message + where)
 
 
-def trial_issues(sweep: Sweep, verdict: ValidationResult) -> Iterable[Issue]:
-    if config := _sound_config(verdict):
-        yield from _objective_faults(sweep.config, config)
-        yield from _idle_axes(sweep.space, config)
+def trial_issues(sweep: Sweep, result: ValidationResult) -> Iterable[Issue]:
+    if config := result.config:
+        yield from _objective_issues(sweep.config, config)
+        yield from _overridden_in_every_stage(sweep.space, config)
 
 
-def _sound_config(verdict: ValidationResult) -> Config | None:
-    is_sound = all(each.severity != "error" for each in verdict.diagnostics)
-    return verdict.draft.config if verdict.draft and is_sound else None
-
-
-def _unlike_measures(sweep: Sweep, verdicts: dict[str, ValidationResult]) -> Iterator[Issue]:
-    """Means over different tasks, or by different graders, can't be ranked."""
+def _incomparable_scores(sweep: Sweep, results: dict[str, ValidationResult]) -> Iterator[Issue]:
+    """Trials cannot be ranked if their scores are over different tasks or by different graders."""
     objective, bases = sweep.config.objective, []
     for trial in sweep.first_trials():
-        config = _sound_config(verdicts[trial.name])
+        config = results[trial.name].config
         if config and not any(
-            f.severity == "error" for f in _objective_faults(sweep.config, config)
+            f.severity == "error" for f in _objective_issues(sweep.config, config)
         ):
             basis = comparison_basis(config, objective, {})
             basis[OTHER_TASKS] = basis.get(OTHER_TASKS), task_range(config, objective)
             bases.append((trial.overrides, basis))
-    unlike = [
+    differences = [
         ([key for key, value in overrides.items() if value != bases[0][0].get(key)], how)
         for overrides, basis in bases[1:]
         if (how := first_difference(bases[0][1], basis))
     ]
-    if not unlike:
+    if not differences:
         return
-    keys, how = min(unlike, key=lambda each: len(each[0]))
+    keys, how = min(differences, key=lambda each: len(each[0]))
     axes = [axis for axis in sweep.space.axes if axis.key in keys]
-    axis = min(axes, key=lambda each: split_key(each.key)[0] not in MEASURING_SECTIONS)
-    remedy = "name in `sweep.objective.set` a set of [[evaluation.sets]] that all trials share"
+    axis = min(axes, key=lambda each: split_key(each.key)[0] not in SCORING_TABLES)
+    fix = "set `sweep.objective.set` to one of [[evaluation.sets]] that all trials share"
     if how == OTHER_GRADERS:
-        remedy += ", or in `sweep.objective.metric` a grader that they share"
+        fix += ", or `sweep.objective.metric` to a grader that they share"
     if objective.metric == "validation_loss":
-        remedy = "give all trials the same `validation_data`"
+        fix = "give all trials the same `validation_data`"
     yield axis.issue(
-        f"has the trials measured {how}, so their scores can't be ranked; give it one value, "
-        f"or {remedy}"
+        f"causes the trials to be measured {how}, so their scores can't be ranked; give it one "
+        f"value, or {fix}"
     )
 
 
-def _mixed_executors(verdicts: Iterable[ValidationResult]) -> Iterator[Issue]:
-    configs = (each.draft.config for each in verdicts if each.draft and each.draft.config)
+def _mixed_executors(results: Iterable[ValidationResult]) -> Iterator[Issue]:
+    configs = (each.draft.config for each in results if each.draft and each.draft.config)
     if len({config.compute.executor == "slurm" for config in configs}) > 1:
         message = 'compute.executor must be "slurm" for all trials or for none; make two sweeps'
         yield Issue("sweep", message)
 
 
-def _idle_axes(space: SweepSpace, config: Config) -> Iterator[Issue]:
+def _overridden_in_every_stage(space: SweepSpace, config: Config) -> Iterator[Issue]:
     for axis in space.axes if config.stages else ():
-        kinds = USED_BY.get(split_key(axis.key)[0], ())
-        users = [each for each in config.staged if each.stage.kind in kinds]
+        table = split_key(axis.key)[0]
+        users = [
+            each
+            for each in config.resolved_stages
+            if (table == "training" and each.trains)
+            or (table in ("algorithm", "rollout") and each.spec.samples_rollouts)
+        ]
         if users and all(each.owns(axis.key) for each in users):
             own = f"stages.{users[-1].number}.{axis.key}"
-            yield axis.issue(f"has no effect on training, as each stage has its own; sweep `{own}`")
+            yield axis.issue(
+                f"has no effect on training, as each stage overrides it; sweep `{own}`"
+            )
 
 
-def _objective_faults(sweep: SweepConfig, config: Config) -> Iterator[Issue]:
+def _objective_issues(sweep: SweepConfig, config: Config) -> Iterator[Issue]:
     objective, key = sweep.objective, "sweep.objective"
     sets = [name for names in result_set_names(config).values() for name in names.values()]
     if objective.metric == "validation_loss":
-        if not config.sft_stages:
+        if not any(each.trains and not each.samples_rollouts for each in config.stages):
             yield Issue(f"{key}.metric", "needs a stage of kind `sft`; choose another metric")
         if objective.set:
             yield Issue(f"{key}.set", "has no effect on this metric; remove it", "warning")
@@ -202,8 +210,9 @@ def _objective_faults(sweep: SweepConfig, config: Config) -> Iterator[Issue]:
             hint = did_you_mean(name, [*METRICS, *graders])
             yield Issue(f"{key}.metric", f"no metric or grader is named `{name}`{hint}")
     search = sweep.search
-    if search and search.method == "random" and search.random_trials != USUAL_RANDOM_TRIALS:
-        message = 'has no effect with method = "random", where all are; remove it'
+    if search and search.method == "random" and search.random_trials != DEFAULT_RANDOM_TRIALS:
+        message = 'has no effect with method = "random", where every trial is random; remove it'
         yield Issue("sweep.search.random_trials", message, "warning")
-    if sweep.early_stopping and not any(each.config.evaluation.every for each in config.staged):
-        yield Issue("sweep.early_stopping", "has no scores to go by; set evaluation.every")
+    evaluates_midway = any(each.settings.evaluation.every for each in config.resolved_stages)
+    if sweep.early_stopping and not evaluates_midway:
+        yield Issue("sweep.early_stopping", "needs scores during training; set evaluation.every")

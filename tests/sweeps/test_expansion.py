@@ -143,7 +143,7 @@ def test_a_swept_variable_renders_the_template_anew(sweep_config):
         ('[sweep.zip]\n"a.b" = [1, 2]\n"a.c" = [1]', 7, "equally many"),
         (f'{RATES}[[sweep.exclude]]\n"training.learning_rat" = 1e-5', 8, "did you mean"),
         (f'{RATES}[[sweep.exclude]]\n"training.learning_rate" = 3', 8, "leave nothing out"),
-        ("[sweep]\nseeds = [1]\nexclude = [{ seed = 1 }]", 7, "leaves no trial"),
+        ("[sweep]\nseeds = [1]\nexclude = [{ seed = 1 }]", 7, "excludes every trial"),
         (f'{RATES}[sweep.objective]\nset = "arithmetc"', 8, "did you mean `arithmetic`"),
         (f'{RATES}[sweep.objective]\nmetric = "validation_loss"', 8, "needs a stage"),
         (f"{RATES}[sweep.early_stopping]", 7, "evaluation.every"),

@@ -151,7 +151,7 @@ def test_a_sweep_that_changes_what_is_measured_is_refused_unless_it_ranks_by_ano
     for command in (["validate"], ["sweep", "--run-dir", file.parent / "sweep"]):
         result = rlrun(*command, file)
         assert result.exit_code == 2
-        assert f'"{key}": has the trials measured {how}' in result.output
+        assert f'"{key}": causes the trials to be measured {how}' in result.output
     assert not (file.parent / "sweep").exists()
     fixed = ["sweep.objective.set=fixed", "evaluation.sets.0.skip=0"]
     assert prepare_sweep(file, fixed, "plan").count == 4
