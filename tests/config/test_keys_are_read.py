@@ -1,34 +1,93 @@
-"""No key is ever ignored. This goes by a key's name alone; other tests see each one's effect."""
+"""No key is ever ignored. Other tests check each key's effect; this one finds keys without any.
+
+It uses mypy's types, so reading `timeout_s` of one table does not count for another table's.
+"""
 
 import ast
 
-from orchestrator.config.fields import all_keys
+import pytest
+
+from orchestrator.config.fields import all_keys, sections_at
 from tests.project import ROOT
 
-PACKAGE = ROOT / "orchestrator"
-SCHEMAS = PACKAGE / "config"
-ONLY_JUDGE = {PACKAGE / "checks" / name for name in ("idle.py", "unheeded.py")}
-READ_AS_WRITTEN = {"tags", "zip", "exclude"}
-"""From a config's tables, by a string."""
+pytestmark = pytest.mark.slow
+
+# Keys that are read by their name as a string, or only as part of a whole table.
+READ_INDIRECTLY = set()
+
+EXAMPLE = """
+from orchestrator.config.section import Section
+
+class Used(Section):
+    timeout_s: float
+
+class Ignored(Section):
+    timeout_s: float
+
+    def check(self) -> bool:
+        return self.timeout_s > 0
+
+def wait(used: Used | None) -> float:
+    return used.timeout_s if used else 0
+"""
 
 
-def names_read(tree):
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
-            yield node.attr
-        elif isinstance(node, ast.Constant) and node.value in READ_AS_WRITTEN:
-            yield node.value
+@pytest.fixture(scope="module")
+def reads():
+    """Every (class, attribute) that the package reads, other than to validate it."""
+    from mypy import build, find_sources, nodes, options, types
+    from mypy.server.subexpr import get_subexpressions
+
+    settings = options.Options()
+    settings.export_types = settings.preserve_asts = settings.ignore_missing_imports = True
+    settings.incremental, settings.follow_imports = False, "skip"
+    settings.per_module_options = {"pydantic.*": {"follow_imports": "silent"}}
+    sources = find_sources.create_source_list([str(ROOT / "orchestrator")], settings)
+    result = build.build([*sources, build.BuildSource(None, "example", EXAMPLE)], settings)
+
+    def classes_of(type_):
+        type_ = types.get_proper_type(type_)
+        if isinstance(type_, types.UnionType):
+            return [name for item in type_.items for name in classes_of(item)]
+        if isinstance(type_, types.TypeVarType):
+            return classes_of(type_.upper_bound)
+        if isinstance(type_, types.Instance):
+            return [each.fullname for each in type_.type.mro[:1]]
+        return []
+
+    texts = {each.module: (ROOT / each.path).read_text() for each in sources}
+    found = set()
+    for module, text in (texts | {"example": EXAMPLE}).items():
+        if module.startswith("orchestrator.validation"):
+            continue
+        skipped = lines_of_checks(text)
+        for node in get_subexpressions(result.files[module]):
+            if isinstance(node, nodes.MemberExpr) and node.line not in skipped:
+                found |= {(name, node.name) for name in classes_of(result.types.get(node.expr))}
+    return found
 
 
-def test_the_package_reads_every_key_outside_its_schema():
-    read, methods = set(), []
-    for file in set(PACKAGE.rglob("*.py")) - ONLY_JUDGE:
-        tree = ast.parse(file.read_bytes())
-        if file.is_relative_to(SCHEMAS):
-            classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
-            methods += (m for c in classes for m in c.body if isinstance(m, ast.FunctionDef))
-        else:
-            read.update(names_read(tree))
-    # A schema's method reads a key on behalf of whoever calls it.
-    read.update([name for each in methods if each.name in read for name in names_read(each)])
-    assert [".".join(key) for key in all_keys() if key[-1] not in read] == []
+def lines_of_checks(source):
+    functions = (ast.FunctionDef, ast.AsyncFunctionDef)
+    return {
+        line
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, functions) and node.name.partition("_")[0] == "check"
+        for line in range(node.lineno, node.end_lineno + 1)
+    }
+
+
+def test_a_read_counts_only_for_its_own_table(reads):
+    assert ("example.Used", "timeout_s") in reads
+    assert ("example.Ignored", "timeout_s") not in reads
+
+
+def test_the_package_reads_every_key(reads):
+    sections = {section for parts in ((), *all_keys()) for section in sections_at(parts)}
+    unread = set()
+    for section in sections:
+        bases = [f"{each.__module__}.{each.__name__}" for each in section.__mro__]
+        for key in section.model_fields:
+            if not any((name, key) in reads for name in bases):
+                unread.add(f"{section.__name__}.{key}")
+    assert unread == READ_INDIRECTLY, sorted(unread ^ READ_INDIRECTLY)
