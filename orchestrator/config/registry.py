@@ -31,17 +31,17 @@ ENVIRONMENTS = {
 }
 
 GRADERS = {
-    "math": "orchestrator.config.graders:MathGraderConfig",
-    "exact": "orchestrator.config.graders:ExactGraderConfig",
-    "regex": "orchestrator.config.graders:RegexGraderConfig",
-    "json": "orchestrator.config.graders:JsonGraderConfig",
-    "length": "orchestrator.config.graders:LengthGraderConfig",
-    "python": "orchestrator.config.graders:PythonGraderConfig",
-    "unit_tests": "orchestrator.config.graders:UnitTestsGraderConfig",
-    "io_tests": "orchestrator.config.graders:IoTestsGraderConfig",
-    "property": "orchestrator.config.graders:PropertyGraderConfig",
-    "script": "orchestrator.config.graders:ScriptGraderConfig",
-    "judge": "orchestrator.config.graders:JudgeGraderConfig",
+    "math": "orchestrator.graders.math.config:MathGraderConfig",
+    "exact": "orchestrator.graders.exact:ExactGraderConfig",
+    "regex": "orchestrator.graders.regex:RegexGraderConfig",
+    "json": "orchestrator.graders.json:JsonGraderConfig",
+    "length": "orchestrator.graders.length:LengthGraderConfig",
+    "python": "orchestrator.graders.python:PythonGraderConfig",
+    "unit_tests": "orchestrator.graders.code.unit_tests:UnitTestsGraderConfig",
+    "io_tests": "orchestrator.graders.code.io_tests:IoTestsGraderConfig",
+    "property": "orchestrator.graders.code.property:PropertyGraderConfig",
+    "script": "orchestrator.graders.script:ScriptGraderConfig",
+    "judge": "orchestrator.graders.judge:JudgeGraderConfig",
 }
 
 ENGINES = {

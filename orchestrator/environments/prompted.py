@@ -48,7 +48,7 @@ class PromptedEnvironment(Environment):
         return initial
 
     async def self_test(self, task: Task) -> None:
-        await self.graders.rehearse(task)
+        await self.graders.self_test(task)
 
     async def start(self) -> None:
         await self.graders.start()

@@ -4,21 +4,24 @@ from orchestrator.records import Attempt, Grade, Task
 
 
 class Grader:
-    """Scores attempts. `grade` is called concurrently, from one event loop at a time."""
-
-    def check(self, task: Task) -> None:
-        """Raise `GraderError` if no attempt at this task could be graded."""
+    """Scores attempts at tasks. A subclass must implement `grade`; the rest is optional."""
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        """`RunError` ends the run, and `GraderError` and `OutageError` mean no reward. After any
-        other exception the rubric finds out whether the reply or an outage has caused it."""
+        """Scores one attempt. It is called concurrently, from one event loop at a time.
+
+        `RunError` ends the run. `GraderError` and `OutageError` give the attempt no reward. After
+        any other exception, `RetryingGrader` works out whether the reply or an outage caused it.
+        """
         raise NotImplementedError
 
-    async def rehearse(self, task: Task) -> None:
-        """Raise `GraderError` if the task's own solution would not earn the reward."""
+    def check(self, task: Task) -> None:
+        """Raises `GraderError` if no attempt at this task could be graded."""
+
+    async def self_test(self, task: Task) -> None:
+        """Raises `GraderError` if the task's own answer fails, or if an empty one passes."""
 
     async def start(self) -> None:
-        """Raise `InputError` if what it needs, such as a server, is not there."""
+        """Raises `InputError` if something that the grader needs, such as a server, is missing."""
 
     async def close(self) -> None:
-        """Release what the grader holds."""
+        """Releases what the grader holds."""

@@ -1,25 +1,53 @@
 """The `exact` grader: the reply must be the gold answer."""
 
+from typing import TYPE_CHECKING, Literal
 from unicodedata import normalize
 
-from orchestrator.config.graders import ExactGraderConfig
+from orchestrator.config.graders import GraderConfig
+from orchestrator.config.section import Text
 from orchestrator.graders.base import Grader
-from orchestrator.graders.gold import gold_text
+from orchestrator.graders.gold import (
+    gold_text,
+    require_empty_reply_fails,
+    require_gold_passes,
+)
 from orchestrator.graders.thinking import after_thinking
 from orchestrator.records import Attempt, Grade, Task
 
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
+
+
+class ExactGraderConfig(GraderConfig):
+    """1 if the reply is the gold, apart from the white space around it."""
+
+    kind: Literal["exact"]
+    answer: Text = "answer"
+    """The column with the gold answer."""
+    ignore_case: bool = False
+    """Whether upper and lower case are alike."""
+
+    def check_gold(self, task: Task, column: str) -> None:
+        gold_text(task, column)
+
+    def build(self, sandboxes: "SandboxPool") -> "ExactGrader":
+        return ExactGrader(self)
+
 
 class ExactGrader(Grader):
-    """The reply is the gold answer, apart from the white space around it."""
-
     def __init__(self, config: ExactGraderConfig) -> None:
         self._config = config
 
     def check(self, task: Task) -> None:
         gold_text(task, self._config.answer)
 
+    async def self_test(self, task: Task) -> None:
+        column = self._config.answer
+        await require_gold_passes(self, task, column, gold_text(task, column))
+        await require_empty_reply_fails(self, task, column)
+
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        # Some systems save an accent apart from its letter.
+        # NFC, because some systems store an accent as a separate character.
         gold = normalize("NFC", gold_text(task, self._config.answer).strip())
         reply = normalize("NFC", after_thinking(attempt.completion).strip())
         if self._config.ignore_case:

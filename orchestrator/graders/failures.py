@@ -48,9 +48,16 @@ NETWORK_LIBRARIES = frozenset(
     {"aiohttp", "httpx", "openai", "requests", "socket", "urllib", "urllib3"}
 )
 
+Item = TypeVar("Item")
+
+RETRY_DELAYS_S = (0.02, 0.2)
+MAX_PADDING = 256
+PLACEHOLDER_REPLY = "0"
+"""A control for a grader that has not scored any reply yet. It is both a number and JSON."""
+
 
 class FailureClassifier(Generic[Input]):
-    """The evidence on one grader, tool or environment.
+    """Decides whether the failures of one grader, tool or environment are caused by their input.
 
     An input is to blame if it fails again and again while the controls, which are inputs that have
     worked before, still work. The more often the function fails by chance, the more tries it takes.
@@ -68,8 +75,10 @@ class FailureClassifier(Generic[Input]):
         return list({id(given): given for _, given in self._controls.values()}.values())
 
     def note_success(self, given: Input, score: float) -> None:
-        """The controls are the best, the worst and the latest input. One alone might take a short
-        cut, such as an early return, around the part that is down."""
+        """Keeps the best, the worst and the latest input as controls.
+
+        A single control might avoid the part that is down, say by an early return.
+        """
         self.note_chance_failures(0)
         entry = self._controls["latest"] = score, given
         if score > self._controls.setdefault("best", entry)[0]:
@@ -78,7 +87,7 @@ class FailureClassifier(Generic[Input]):
             self._controls["worst"] = entry
 
     def note_chance_failures(self, count: int) -> None:
-        """An input has worked, after failing this many times."""
+        """Records that an input worked after it had failed `count` times."""
         self._chance_failures.extend([True] * count + [False])
 
     async def blames_input(
@@ -88,7 +97,7 @@ class FailureClassifier(Generic[Input]):
         failures: int = 1,
         is_timeout: bool = False,
     ) -> bool:
-        """For an input that has failed `failures` times so far."""
+        """Retries an input that has failed `failures` times, and returns whether it is the cause."""
         if not await self._is_up(works_on, is_timeout):
             return False
         max_chance = MAX_CHANCE_FOR_TIMEOUTS if is_timeout else MAX_CHANCE
@@ -102,11 +111,11 @@ class FailureClassifier(Generic[Input]):
 
     @property
     def _failure_rate(self) -> float:
-        """By Laplace's rule of succession, so that it is never 0."""
+        """The rate of random failures, by Laplace's rule so that it is never 0."""
         return (sum(self._chance_failures) + 1) / (len(self._chance_failures) + 2)
 
     async def _is_up(self, works_on: Callable[[Input], Awaitable[bool]], is_timeout: bool) -> bool:
-        """Callers share a check of the controls, as long as it began after they asked."""
+        """Whether the controls work. Callers share any check that began after they asked."""
         asked = self._checks_begun
         async with self._lock:
             if self._last_check <= asked:
@@ -126,6 +135,98 @@ class FailureClassifier(Generic[Input]):
             else:
                 return False
         return bool(controls)
+
+
+class RetryingGrader:
+    """Wraps a grader, and turns each of its exceptions into a failed reply or an outage."""
+
+    def __init__(self, grader: Grader) -> None:
+        self._grader = grader
+        self._classifier = FailureClassifier[tuple[Task, Attempt]]()
+        self._has_tried_placeholder = False
+        self._paddings = cycle(range(1, MAX_PADDING))
+
+    async def grade(self, task: Task, attempt: Attempt) -> Grade:
+        """Only a `RunError` is raised."""
+        outcome = await self._try(task, attempt)
+        if isinstance(outcome, Exception):
+            with timeout_paused():
+                outcome = await self._classify(task, attempt, outcome)
+        # Many graders score a blank reply without doing their work, so it proves nothing.
+        if outcome.status == "ok" and after_thinking(attempt.completion).strip():
+            self._classifier.note_success((task, attempt), outcome.reward or 0.0)
+        return outcome
+
+    async def _classify(self, task: Task, attempt: Attempt, error: Exception) -> Grade:
+        outcomes: list[Grade | Exception] = [error]
+
+        async def fails_again() -> bool:
+            outcomes.append(await self._try(task, attempt))
+            return isinstance(outcomes[-1], Exception)
+
+        is_timeout = isinstance(error, GraderTimeoutError)
+        for delay in () if is_timeout or _is_final(error) else RETRY_DELAYS_S:
+            await asyncio.sleep(delay)
+            if not await fails_again():
+                self._classifier.note_chance_failures(len(outcomes) - 1)
+                break
+        is_to_blame = False
+        if isinstance(last := outcomes[-1], Exception) and not (_is_final(last) or is_outage(last)):
+            if isinstance(last, ValueError):
+                await self._ensure_control(task, attempt)
+            works_on = self._works_uncached_on if came_from_network(last) else self._works_on
+            is_to_blame = await self._classifier.blames_input(
+                fails_again, works_on, len(outcomes), is_timeout
+            )
+        if isinstance(last := outcomes[-1], Grade):
+            return last
+        return (Grade.failed if is_to_blame else Grade.error)(
+            describe_error(last), user_traceback(last)
+        )
+
+    async def _ensure_control(self, task: Task, attempt: Attempt) -> None:
+        if self._classifier.controls or self._has_tried_placeholder:
+            return
+        self._has_tried_placeholder = True
+        placeholder = _with_reply(attempt, PLACEHOLDER_REPLY)
+        if isinstance(grade := await self._try(task, placeholder), Grade):
+            self._classifier.note_success((task, placeholder), grade.reward or 0.0)
+
+    async def _works_on(self, control: tuple[Task, Attempt]) -> bool:
+        return isinstance(await self._try(*control), Grade)
+
+    async def _works_uncached_on(self, control: tuple[Task, Attempt]) -> bool:
+        """Pads the reply differently each time, so that a cache cannot hide a service's outage."""
+        (task, attempt), spaces = control, " " * next(self._paddings)
+        return await self._works_on((task, _with_reply(attempt, attempt.completion + spaces)))
+
+    async def _try(self, task: Task, attempt: Attempt) -> Grade | Exception:
+        try:
+            grade = await self._grader.grade(task, attempt)
+        except RunError:
+            raise
+        except Exception as error:
+            return error
+        if grade.reward is not None and not math.isfinite(grade.reward):
+            return NoScoreError(f"the reward is {grade.reward}")
+        return grade
+
+
+async def grade_all(
+    grade: Callable[[Item], Awaitable[Grade]], items: Sequence[Item], width: int
+) -> list[Grade]:
+    """Grades `width` items at a time, and then those without a reward once more.
+
+    A reply that fails before any other has been scored looks like an outage, hence the second
+    pass. The caller still has to give failed replies their final reward.
+    """
+    grades = await map_concurrently(grade, items, width)
+    unscored = [position for position, each in enumerate(grades) if each.reward is None]
+    if len(unscored) < len(items):
+        again = await map_concurrently(grade, [items[position] for position in unscored], width)
+        for position, result in zip(unscored, again, strict=True):
+            grades[position] = result
+    return grades
 
 
 def is_outage(error: BaseException) -> bool:
@@ -159,101 +260,6 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
-
-
-Item = TypeVar("Item")
-
-RETRY_DELAYS_S = (0.02, 0.2)
-MAX_PADDING = 256
-PLACEHOLDER_REPLY = "0"
-"""Tried once on a grader that has yet to parse a real reply. It is a number, and JSON."""
-
-
-class RetryingGrader:
-    def __init__(self, grader: Grader) -> None:
-        self._grader = grader
-        self._triage = FailureClassifier[tuple[Task, Attempt]]()
-        self._has_tried_stand_in = False
-        self._paddings = cycle(range(1, MAX_PADDING))
-
-    async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        """Only a `RunError` is raised."""
-        outcome = await self._try(task, attempt)
-        if isinstance(outcome, Exception):
-            with timeout_paused():
-                outcome = await self._examine(task, attempt, outcome)
-        # Many graders score a blank reply without doing their work, so it proves nothing.
-        if outcome.status == "ok" and after_thinking(attempt.completion).strip():
-            self._triage.note_success((task, attempt), outcome.reward or 0.0)
-        return outcome
-
-    async def _examine(self, task: Task, attempt: Attempt, error: Exception) -> Grade:
-        outcomes: list[Grade | Exception] = [error]
-
-        async def fails_again() -> bool:
-            outcomes.append(await self._try(task, attempt))
-            return isinstance(outcomes[-1], Exception)
-
-        is_timeout = isinstance(error, GraderTimeoutError)
-        for delay in () if is_timeout or _is_final(error) else RETRY_DELAYS_S:
-            await asyncio.sleep(delay)
-            if not await fails_again():
-                self._triage.note_chance_failures(len(outcomes) - 1)
-                break
-        is_to_blame = False
-        if isinstance(last := outcomes[-1], Exception) and not (_is_final(last) or is_outage(last)):
-            if isinstance(last, ValueError):
-                await self._ensure_control(task, attempt)
-            works_on = self._works_afresh_on if came_from_network(last) else self._works_on
-            is_to_blame = await self._triage.blames_input(
-                fails_again, works_on, len(outcomes), is_timeout
-            )
-        if isinstance(last := outcomes[-1], Grade):
-            return last
-        return (Grade.failed if is_to_blame else Grade.error)(
-            describe_error(last), user_traceback(last)
-        )
-
-    async def _ensure_control(self, task: Task, attempt: Attempt) -> None:
-        if self._triage.controls or self._has_tried_stand_in:
-            return
-        self._has_tried_stand_in = True
-        stand_in = _with_reply(attempt, PLACEHOLDER_REPLY)
-        if isinstance(grade := await self._try(task, stand_in), Grade):
-            self._triage.note_success((task, stand_in), grade.reward or 0.0)
-
-    async def _works_on(self, control: tuple[Task, Attempt]) -> bool:
-        return isinstance(await self._try(*control), Grade)
-
-    async def _works_afresh_on(self, control: tuple[Task, Attempt]) -> bool:
-        """With other spaces at its end each time, so that a cache can't answer for a service."""
-        (task, attempt), spaces = control, " " * next(self._paddings)
-        return await self._works_on((task, _with_reply(attempt, attempt.completion + spaces)))
-
-    async def _try(self, task: Task, attempt: Attempt) -> Grade | Exception:
-        try:
-            grade = await self._grader.grade(task, attempt)
-        except RunError:
-            raise
-        except Exception as error:
-            return error
-        if grade.reward is not None and not math.isfinite(grade.reward):
-            return NoScoreError(f"the reward is {grade.reward}")
-        return grade
-
-
-async def grade_all(
-    grade: Callable[[Item], Awaitable[Grade]], items: Sequence[Item], width: int
-) -> list[Grade]:
-    """A reply that fails before any other has been scored can't be told from an outage, so those
-    without a reward are graded once more at the end. The failures are left to be settled."""
-    grades = await map_concurrently(grade, items, width)
-    unscored = [position for position, each in enumerate(grades) if each.reward is None]
-    if len(unscored) < len(items):
-        again = await map_concurrently(grade, [items[position] for position in unscored], width)
-        for position, result in zip(unscored, again, strict=True):
-            grades[position] = result
-    return grades
 
 
 def _with_reply(attempt: Attempt, reply: str) -> Attempt:

@@ -1,18 +1,14 @@
-"""Reads a task's gold answer from its row."""
+"""Reads a task's gold answer from its row, and tests a grader on it."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.config.graders import (
-    CodeGraderSection,
-    GraderConfig,
-    JsonGraderConfig,
-    MathGraderConfig,
-)
+from orchestrator.config.graders import GraderConfig
 from orchestrator.data.rows import ABSENT, SpelledFloat, column_value, list_columns
 from orchestrator.errors import GraderError
-from orchestrator.records import Task
+from orchestrator.graders.base import Grader
+from orchestrator.records import Attempt, Task
 
 
 def gold_value(task: Task, column: str) -> Any:
@@ -41,7 +37,7 @@ def gold_text_or_list(task: Task, column: str) -> str | list[Any]:
 
 
 def first_present_column(task: Task, columns: Sequence[str]) -> str:
-    """The first of the columns that the row has, or else the first."""
+    """The first of these columns that the row has. If it has none, the first, for the error."""
     return next(
         (each for each in columns if column_value(task.row, each) is not ABSENT), columns[0]
     )
@@ -51,8 +47,19 @@ def gold_columns(graders: Sequence[GraderConfig]) -> list[str]:
     return [name for grader in graders for names in grader.columns.values() for name in names]
 
 
-def gold_reader(grader: GraderConfig) -> Callable[[Task, str], Any]:
-    """How that grader reads its gold, for those who must not build it."""
-    if isinstance(grader, MathGraderConfig):
-        return gold_text_or_list
-    return gold_value if isinstance(grader, JsonGraderConfig | CodeGraderSection) else gold_text
+def describe_gold(task: Task, column: str) -> str:
+    return f"the gold answer {gold_value(task, column)!r:.80} in `{column}`"
+
+
+async def require_gold_passes(grader: Grader, task: Task, column: str, reply: str) -> None:
+    """`reply` states the gold answer as a model would."""
+    grade = await grader.grade(task, Attempt(reply))
+    if grade.reward != 1:
+        gold = describe_gold(task, column)
+        raise GraderError(f"{gold} does not earn full reward ({grade.detail}); correct it")
+
+
+async def require_empty_reply_fails(grader: Grader, task: Task, column: str) -> None:
+    if (await grader.grade(task, Attempt(""))).reward:
+        gold = describe_gold(task, column)
+        raise GraderError(f"an empty reply earns a reward against {gold}; correct the row")

@@ -4,43 +4,76 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from fractions import Fraction
-from typing import Any, NoReturn
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import regex
-from jsonschema import Draft202012Validator, SchemaError, ValidationError
-from jsonschema.validators import extend, validator_for
-from referencing import Registry
+from pydantic import JsonValue
 
-from orchestrator.config.graders import JsonGraderConfig
+from orchestrator.config.checks import CheckContext
+from orchestrator.config.graders import GraderConfig
+from orchestrator.config.issues import Issue
+from orchestrator.config.section import Text
 from orchestrator.errors import InputError
 from orchestrator.graders.base import Grader
-from orchestrator.graders.gold import gold_value
+from orchestrator.graders.gold import (
+    gold_value,
+    require_empty_reply_fails,
+    require_gold_passes,
+)
 from orchestrator.graders.regex import PATTERN_TIMEOUT_S
 from orchestrator.graders.thinking import after_thinking
 from orchestrator.records import Attempt, Grade, Task
 
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
+
+
 FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
-class JsonGrader(Grader):
-    """The reply is one JSON value, bare or in a code fence, that fits a schema or a gold value."""
+class JsonGraderConfig(GraderConfig):
+    """1 if the reply is one JSON value that fits the schema and equals the gold."""
 
+    kind: Literal["json"]
+    json_schema: dict[str, JsonValue] | None = None
+    """A JSON Schema, written as a table."""
+    answer: Text | None = None
+    """A column that the reply must equal as JSON."""
+
+    def check(self, context: CheckContext) -> Iterator[Issue]:
+        if self.json_schema and (error := _schema_error(json.dumps(self.json_schema))):
+            yield context.error(".json_schema", error)
+
+    def check_gold(self, task: Task, column: str) -> None:
+        gold_value(task, column)
+
+    def build(self, sandboxes: "SandboxPool") -> "JsonGrader":
+        return JsonGrader(self)
+
+
+class JsonGrader(Grader):
     def __init__(self, config: JsonGraderConfig) -> None:
         self._answer = config.answer
-        schema = config.json_schema or {}
-        validator = validator_for(schema, default=Draft202012Validator)
-        try:
-            validator.check_schema(schema)
-        except SchemaError as error:
-            raise InputError(f"`json_schema` is not a JSON Schema: {error.message}") from None
-        keywords = {"multipleOf": _multiple_of, "pattern": _pattern}
-        validator = extend(validator, keywords)  # type: ignore[no-untyped-call]
-        self._schema = validator(schema, registry=Registry())  # empty: never fetch a `$ref`
+        self._wants_string = (config.json_schema or {}).get("type") == "string"
+        self._schema = _validator(config.json_schema or {})
 
     def check(self, task: Task) -> None:
         if self._answer:
             gold_value(task, self._answer)
+
+    async def self_test(self, task: Task) -> None:
+        if not (column := self._answer):
+            return
+        gold = gold_value(task, column)
+        reply = json.dumps(gold)
+        if not self._wants_string:  # then a gold that is JSON text stands for its value
+            with suppress(TypeError, ValueError, RecursionError):
+                reply = json.dumps(json.loads(gold), allow_nan=False)
+        await require_gold_passes(self, task, column, reply)
+        await require_empty_reply_fails(self, task, column)
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         golds = _gold_candidates(gold_value(task, self._answer)) if self._answer else []
@@ -49,29 +82,53 @@ class JsonGrader(Grader):
             reply = fenced[1]
         try:
             value = _parse(reply)
-            fault = next(self._schema.iter_errors(value), None)
+            violation = next(self._schema.iter_errors(value), None)
         except (ValueError, RecursionError) as error:
             return Grade(0.0, detail=f"not JSON: {error}")
         except TimeoutError:
             return Grade.failed(f"a `pattern` took more than {PATTERN_TIMEOUT_S:g} s on this reply")
-        if fault:
-            return Grade(0.0, detail=f"{fault.json_path}: {fault.message:.200}")
+        if violation:
+            return Grade(0.0, detail=f"{violation.json_path}: {violation.message:.200}")
         # `enum` compares as JSON does: 1 equals 1.0, but not true.
-        if golds and not Draft202012Validator({"enum": golds}).is_valid(value):
+        if golds and not self._schema.evolve(schema={"enum": golds}).is_valid(value):
             return Grade(0.0, detail="differs from the gold answer")
         return Grade(1.0)
 
 
-def _multiple_of(_: object, step: float, value: Any, __: object) -> Iterator[ValidationError]:
-    """In decimal, as the numbers are written: in binary, 19.99 is no multiple of 0.01."""
-    if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
-        yield ValidationError(f"{value!r} is not a multiple of {step}")
+@lru_cache(maxsize=64)
+def _schema_error(schema: str) -> str | None:
+    """Cached, since checking a schema is slow and the configs in a folder tend to share one."""
+    try:
+        _validator(json.loads(schema))
+    except InputError as error:
+        return str(error)
+    return None
 
 
-def _pattern(_: object, pattern: str, value: Any, __: object) -> Iterator[ValidationError]:
-    """With a deadline, which the standard library's patterns lack."""
-    if isinstance(value, str) and not regex.search(pattern, value, timeout=PATTERN_TIMEOUT_S):
-        yield ValidationError(f"{value!r} does not match {pattern!r}")
+def _validator(schema: dict[str, Any]) -> Any:
+    """jsonschema is slow to import, so it is imported only for a schema that is used."""
+    from jsonschema import Draft202012Validator, SchemaError, ValidationError
+    from jsonschema.validators import extend, validator_for
+    from referencing import Registry
+
+    def multiple_of(_: object, step: float, value: Any, __: object) -> Iterator[ValidationError]:
+        """Divides in decimal. In binary, 19.99 is not a multiple of 0.01."""
+        if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
+            yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+    def pattern(_: object, wanted: str, value: Any, __: object) -> Iterator[ValidationError]:
+        """Searches with a timeout, which the standard library's `re` lacks."""
+        if isinstance(value, str) and not regex.search(wanted, value, timeout=PATTERN_TIMEOUT_S):
+            yield ValidationError(f"{value!r} does not match {wanted!r}")
+
+    validator = validator_for(schema, default=Draft202012Validator)
+    try:
+        validator.check_schema(schema)
+    except SchemaError as error:
+        raise InputError(f"`json_schema` is not a JSON Schema: {error.message}") from None
+    keywords = {"multipleOf": multiple_of, "pattern": pattern}
+    validator = extend(validator, keywords)  # type: ignore[no-untyped-call]
+    return validator(schema, registry=Registry())  # an empty registry never fetches a `$ref`
 
 
 def _gold_candidates(gold: Any) -> list[Any]:
@@ -93,4 +150,4 @@ def _finite(text: str) -> float:
 
 
 def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is no JSON value")
+    raise ValueError(f"{name} is not a JSON value")

@@ -3,22 +3,34 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
-from orchestrator.config.graders import JudgeGraderConfig
-from orchestrator.errors import GraderError, InputError, NoScoreError, OutageError
+from pydantic import PositiveInt
+
+from orchestrator.config.checks import CheckContext
+from orchestrator.config.graders import GraderConfig, Seconds
+from orchestrator.config.issues import Issue
+from orchestrator.config.section import Text, Url, VariableName
+from orchestrator.data.prompts import row_template
+from orchestrator.data.rows import list_columns
+from orchestrator.errors import (
+    GraderError,
+    InputError,
+    NoScoreError,
+    describe_error,
+)
 from orchestrator.graders.base import Grader
 from orchestrator.graders.thinking import after_thinking
 from orchestrator.records import Attempt, Grade, Message, Task
-from orchestrator.redaction import redact_data
-from orchestrator.runtime.http import HttpClient, HttpError, RetryRule, read_api_key
 
-PROBE_DEADLINE_S = 10.0
-MAX_REPLY_BYTES = 4 * 2**20
+if TYPE_CHECKING:
+    from orchestrator.graders.judge_client import JudgeClient
+    from orchestrator.sandbox.pool import SandboxPool
+
+
 MAX_REASON_LENGTH = 300
-CONTENT_REFUSED_STATUSES = (400, 403, 413, 422)
 # A server turns `<|im_end|>` or `[INST]` into a control token even inside a JSON string.
 CONTROL_TOKEN = re.compile(r"<(?=[^\s<>]{1,60}>)|\[(?=/?[A-Z_]{3,40}\])|[\x85\u2028\u2029]")
 
@@ -39,100 +51,93 @@ number from 0 (worst) to {scale} (best):
 SCORE-{tag}: N"""
 
 
-def _is_transient(error: HttpError) -> bool:
-    if error.kind == "status":
-        return error.status in (408, 429) or (error.status >= 500 and error.status != 501)
-    return error.kind != "too_large"
+class JudgeGraderConfig(GraderConfig):
+    """A model behind an OpenAI-compatible endpoint scores the reply by your rubric."""
 
+    kind: Literal["judge"]
+    url: Url
+    """The endpoint, ending in `/v1`."""
+    model: Text
+    """The judge's name there."""
+    rubric: Text
+    """What earns a high score. Jinja over the row, so that it can hold a reference answer."""
+    api_key_env: VariableName | None = None
+    """The environment variable that holds the endpoint's key."""
+    scale: PositiveInt = 10
+    """The judge gives 0 to this, and the score is its share of that."""
+    max_tokens: PositiveInt = 512
+    """For the judge's reply."""
+    timeout_s: Seconds = 120.0
+    """For one request."""
+    concurrency: PositiveInt = 16
+    """Requests at once."""
 
-RETRIES = RetryRule(_is_transient, first_delay_s=0.5, max_sleep_s=120.0)
+    uses_service = True
+
+    def check(self, context: CheckContext) -> Iterator[Issue]:
+        try:
+            row_template(self.rubric, "rubric")
+        except InputError as error:
+            yield context.error(".rubric", str(error))
+
+    def build(self, sandboxes: "SandboxPool") -> "JudgeGrader":
+        return JudgeGrader(self)
 
 
 class JudgeGrader(Grader):
-    def __init__(self, config: JudgeGraderConfig, render_rubric: Callable[[Task], str]) -> None:
-        self._config, self._render_rubric = config, render_rubric
+    def __init__(self, config: JudgeGraderConfig) -> None:
+        self._config, self._template = config, row_template(config.rubric, "rubric")
 
     @cached_property
-    def _http(self) -> HttpClient:
-        """Made late, so that rows can be checked without the key."""
+    def _client(self) -> "JudgeClient":
+        """Made on first use, so that rows can be checked without the API key."""
+        from orchestrator.graders.judge_client import JudgeClient
+
         config = self._config
-        return HttpClient(
-            config.url, config.concurrency, read_api_key(config.api_key_env), MAX_REPLY_BYTES
+        return JudgeClient(
+            config.url, config.model, config.api_key_env, config.concurrency, config.timeout_s
         )
 
     def check(self, task: Task) -> None:
         self._rubric(task)
 
     async def start(self) -> None:
-        try:
-            await self._probe()
-        except HttpError as error:
-            if error.status == 429:
-                return  # it is there, and knows the key
-            if error.status in (401, 403):
-                variable = self._config.api_key_env
-                remedy = f"check the key in {variable}" if variable else "set `api_key_env`"
-            elif error.kind == "unreachable":
-                remedy = "start it, or correct `url`"
-            else:
-                remedy = "check `model`, and that `url` ends in /v1"
-            raise InputError(f"the judge at {error}; {remedy}") from None
+        await self._client.require_reachable()
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         if not (reply := after_thinking(attempt.completion).strip()):
             return Grade(0.0, detail="the reply is empty")
         config, material = self._config, _as_json_line(attempt.messages, reply)
-        # A reply can't hold its own hash. Unlike a random tag, it asks alike about equal replies.
+        # A reply cannot contain its own hash, so it cannot forge the markers or the score. Unlike
+        # a random tag, the hash also gives equal replies equal requests.
         tag = hashlib.sha256(material.encode()).hexdigest()[:16]
         request = REQUEST.format(tag=tag, material=material, scale=config.scale)
         messages = [
             {"role": "system", "content": INSTRUCTIONS.format(rubric=self._rubric(task))},
             {"role": "user", "content": request},
         ]
-        try:
-            answer = await self._ask(messages, config.max_tokens, RETRIES)
-        except HttpError as error:
-            # A reply can be too long for the judge, or be refused by its filter.
-            failure = NoScoreError if error.status in CONTENT_REFUSED_STATUSES else OutageError
-            raise failure(f"the judge at {error}") from None
-        score, reasons = _parse_score(_response_text(answer), tag, config.scale)
-        reasons = " ".join(self._http.redact(reasons).split())[-MAX_REASON_LENGTH:]
+        answer = await self._client.complete(messages, config.max_tokens)
+        score, reasons = _parse_score(answer, tag, config.scale)
+        reasons = " ".join(self._client.http.redact(reasons).split())[-MAX_REASON_LENGTH:]
         return Grade(score / config.scale, detail=reasons)
 
     async def close(self) -> None:
-        if "_http" in vars(self):
-            await self._http.close()
+        if "_client" in vars(self):
+            await self._client.http.close()
 
     def _rubric(self, task: Task) -> str:
-        if not (rubric := self._render_rubric(task).strip()):
+        try:
+            rubric = self._template.render(task.row).strip()
+        except Exception as error:
+            reason = f"{describe_error(error)}; the row has {list_columns(task.row)}"
+            raise GraderError(f"cannot fill in `rubric`: {reason}") from None
+        if not rubric:
             raise GraderError("the rubric is empty for this row")
         return rubric
 
-    async def _probe(self) -> None:
-        retries = RetryRule(lambda error: error.status != 429 and _is_transient(error), times=1)
-        try:
-            await self._http.request("GET", "/models", timeout_s=PROBE_DEADLINE_S, retries=retries)
-        except HttpError as error:
-            if error.kind not in ("status", "malformed", "too_large") or error.status == 429:
-                raise
-            # Some servers have no list of models, and some keys may not read it.
-            await self._ask([{"role": "user", "content": "Say yes."}], 1, retries)
-
-    async def _ask(self, messages: list[Message], max_tokens: int, retries: RetryRule) -> Any:
-        config = self._config
-        body = {
-            "model": config.model,
-            "messages": redact_data(messages),
-            "temperature": 0,
-            "max_tokens": max_tokens,
-        }
-        return await self._http.request(
-            "POST", "/chat/completions", body, timeout_s=config.timeout_s, retries=retries
-        )
-
 
 def _as_json_line(messages: list[Message], reply: str) -> str:
-    """One line of JSON. The model's thinking is left out of every turn."""
+    """The conversation and the reply as one line of JSON, without the model's thinking."""
     earlier = messages[:-1] if messages and messages[-1].get("role") == "assistant" else messages
     material = {"conversation": [_without_thinking(m) for m in earlier], "reply": reply}
     text = json.dumps(material, ensure_ascii=False, default=str).encode(errors="replace").decode()
@@ -146,19 +151,8 @@ def _without_thinking(message: Message) -> Message:
     return message
 
 
-def _response_text(answer: object) -> str:
-    match answer:
-        case {"choices": [{"finish_reason": "length"}, *_]}:
-            raise NoScoreError("the judge's answer was cut off; raise its `max_tokens`")
-        case {"choices": [{"finish_reason": "content_filter"}, *_]}:
-            raise NoScoreError("the judge's answer was stopped by its content filter")
-        case {"choices": [{"message": {"content": str(text)}}, *_]}:
-            return text
-    raise NoScoreError("the judge's answer has no text")
-
-
 def _parse_score(text: str, tag: str, scale: int) -> tuple[float, str]:
-    """The score after the last mention of the label, and the text before it."""
+    """Returns the score after the last `SCORE-` label, and the text before that label."""
     reasons, label, rest = text.rpartition(f"SCORE-{tag}")
     line = rest.lstrip("*`: \t\r\n").partition("\n")[0].rstrip("*`. \t\r")
     found = re.fullmatch(rf"(-?[0-9]+(?:\.[0-9]+)?)(?: ?/ ?{scale})?", line)

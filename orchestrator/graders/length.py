@@ -1,14 +1,44 @@
 """The `length` grader: rewards replies whose length is within a range."""
 
-from orchestrator.config.graders import LengthGraderConfig
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from orchestrator.config.checks import CheckContext
+from orchestrator.config.graders import GraderConfig
+from orchestrator.config.issues import Issue
 from orchestrator.errors import GraderError
 from orchestrator.graders.base import Grader
 from orchestrator.records import Attempt, Grade, Task
 
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
+
+
+class LengthGraderConfig(GraderConfig):
+    """1 within the range; outside it, the ratio to the nearer end."""
+
+    kind: Literal["length"]
+    unit: Literal["tokens", "words", "characters"] = "tokens"
+    """What is counted."""
+    min: NonNegativeInt = 0
+    """The shortest reply that scores 1."""
+    max: PositiveInt | None = None
+    """The longest."""
+
+    def check(self, context: CheckContext) -> Iterator[Issue]:
+        if self.max is None and not self.min:
+            yield context.error(".max", "any length would pass; set `min`, `max` or both", ".min")
+        if self.max is not None and self.min > self.max:
+            message = f"`min` ({self.min}) is above `max` ({self.max}); swap them"
+            yield context.error(".min", message, ".max")
+
+    def build(self, sandboxes: "SandboxPool") -> "LengthGrader":
+        return LengthGrader(self)
+
 
 class LengthGrader(Grader):
-    """1 within the range; outside it the ratio to the nearer end, so that closer is better."""
-
     def __init__(self, config: LengthGraderConfig) -> None:
         self._config = config
 
@@ -28,7 +58,7 @@ class LengthGrader(Grader):
             return len(attempt.completion.split())
         if attempt.token_count is None:
             raise GraderError(
-                "tokens can't be counted without a model; give the row `completion_tokens`, "
+                "tokens cannot be counted without a model; give the row `completion_tokens`, "
                 'or set `unit = "words"`'
             )
         return attempt.token_count

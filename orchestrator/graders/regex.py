@@ -1,22 +1,58 @@
 """The `regex` grader: a pattern must occur in the reply, or capture the gold answer."""
 
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal
 from unicodedata import normalize
 
 import regex
 
-from orchestrator.config.graders import RegexGraderConfig
-from orchestrator.errors import InputError
+from orchestrator.config.checks import CheckContext
+from orchestrator.config.graders import GraderConfig
+from orchestrator.config.issues import Issue
+from orchestrator.config.section import Text
+from orchestrator.errors import GraderError, InputError
 from orchestrator.graders.base import Grader
-from orchestrator.graders.gold import gold_text
+from orchestrator.graders.gold import (
+    describe_gold,
+    gold_text,
+    require_empty_reply_fails,
+)
 from orchestrator.graders.thinking import after_thinking
 from orchestrator.records import Attempt, Grade, Task
 
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
+
+
 PATTERN_TIMEOUT_S = 1.0
+
+# With lookaround or a backreference, whether a group matches depends on the text around it.
+DEPENDS_ON_CONTEXT = regex.compile(r"\(\?<?[=!]|\(\?P=|\(\?\(|\\[1-9gkKBG]")
+
+
+class RegexGraderConfig(GraderConfig):
+    """1 if the pattern occurs or, with `answer`, if its last match is the gold."""
+
+    kind: Literal["regex"]
+    pattern: Text
+    """A regular expression. If it has groups, the first that matched is the answer."""
+    answer: Text | None = None
+    """A column that the last match must equal. Left out: any match earns the reward."""
+
+    def check(self, context: CheckContext) -> Iterator[Issue]:
+        try:
+            RegexGrader(self)
+        except InputError as error:
+            yield context.error(".pattern", str(error))
+
+    def check_gold(self, task: Task, column: str) -> None:
+        gold_text(task, column)
+
+    def build(self, sandboxes: "SandboxPool") -> "RegexGrader":
+        return RegexGrader(self)
 
 
 class RegexGrader(Grader):
-    """The pattern occurs or, given a gold column, its last match is the gold answer."""
-
     def __init__(self, config: RegexGraderConfig) -> None:
         self._answer = config.answer
         try:
@@ -28,8 +64,18 @@ class RegexGrader(Grader):
         if self._answer:
             gold_text(task, self._answer)
 
+    async def self_test(self, task: Task) -> None:
+        if not (column := self._answer):
+            return
+        if not _can_capture(self._pattern.pattern, gold_text(task, column).strip()):
+            raise GraderError(
+                f"the pattern can never capture {describe_gold(task, column)}; "
+                "correct the pattern or the row"
+            )
+        await require_empty_reply_fails(self, task, column)
+
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        # A format may be about the thinking, but an answer can't be in it.
+        # A format pattern may cover the thinking, but an answer inside the thinking does not count.
         text = after_thinking(attempt.completion) if self._answer else attempt.completion
         gold = self._answer and gold_text(task, self._answer).strip()
         try:
@@ -44,3 +90,21 @@ class RegexGrader(Grader):
         found = next(groups, matches[-1].group()).strip()
         is_gold = normalize("NFC", found) == normalize("NFC", gold)
         return Grade(float(is_gold), detail=f"read {found!r:.80}")
+
+
+def _can_capture(pattern: str, gold: str) -> bool:
+    """Whether any group of the pattern, tried on its own, matches the gold. True if unsure."""
+    if DEPENDS_ON_CONTEXT.search(pattern):
+        return True
+    try:
+        compiled = regex.compile(pattern)
+        if compiled.fullmatch(gold, timeout=PATTERN_TIMEOUT_S) and not compiled.groups:
+            return True
+        groups = range(2, compiled.groups + 2) or [1]
+        calls = "|".join(f"(?{group})" for group in groups)
+        alone = regex.compile(f"(?:{calls})(?(DEFINE)({pattern}))", compiled.flags)
+        # What a group captures is stripped before it is compared.
+        paddings = (f"{left}{gold}{right}" for left in ("", " ") for right in ("", " ", "\n"))
+        return any(alone.fullmatch(text, timeout=PATTERN_TIMEOUT_S) for text in paddings)
+    except (regex.error, TimeoutError):
+        return True

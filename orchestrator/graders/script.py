@@ -1,40 +1,75 @@
 """The `script` grader: runs the user's own program in a sandbox."""
 
 import json
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
-from orchestrator.config.graders import ScriptGraderConfig
-from orchestrator.errors import GraderError, GraderTimeoutError, InputError, NoScoreError
+from orchestrator.config.checks import Access, CheckContext, requires
+from orchestrator.config.graders import GraderConfig, Seconds
+from orchestrator.config.issues import Issue
+from orchestrator.config.section import FilePath
+from orchestrator.errors import (
+    GraderError,
+    GraderTimeoutError,
+    InputError,
+    NoScoreError,
+)
 from orchestrator.graders.code.base import SandboxedGrader
-from orchestrator.graders.code.checker import describe_exit
 from orchestrator.graders.code.extraction import extract_program
+from orchestrator.graders.code.suite import describe_exit
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.sandbox.base import PYTHON, SandboxFileError, last_line
-from orchestrator.sandbox.pool import SandboxPool
+
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
+
 
 RUN_AS_PROGRAM = 'chmod +x -- "$0" && exec "$0"'
+
+
+class ScriptGraderConfig(GraderConfig):
+    """Your own program, in a sandbox of its own. Its last line of output is the score."""
+
+    kind: Literal["script"]
+    script: FilePath
+    """A Python file, or a file that starts with `#!`. It reads the attempt as JSON from stdin."""
+    files: list[FilePath] = []
+    """Copied beside it."""
+    timeout_s: Seconds = 60.0
+    """For one reply. Past it the script has failed."""
+
+    uses_sandbox = True
+
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(each) for each in (self.script, *self.files)]
+
+    @requires(Access.FILES)
+    def check_files(self, context: CheckContext) -> Iterator[Issue]:
+        for key, message in _file_errors(self):
+            yield context.error(key, message)
+
+    def build(self, sandboxes: "SandboxPool") -> "ScriptGrader":
+        return ScriptGrader(self, sandboxes)
 
 
 class ScriptGrader(SandboxedGrader):
     """A user's program, in a fresh sandbox that the model's code has never run in."""
 
-    def __init__(self, config: ScriptGraderConfig, sandboxes: SandboxPool) -> None:
+    def __init__(self, config: ScriptGraderConfig, sandboxes: "SandboxPool") -> None:
         super().__init__(sandboxes)
         self._timeout_s = config.timeout_s
-        self._files: dict[str, bytes] = {}
-        for path in map(Path, (config.script, *config.files)):
-            if path.name in self._files:
-                raise InputError(f"two of the script's files are named {path.name}; rename one")
-            try:
-                self._files[path.name] = path.read_bytes()
-            except OSError as error:
-                raise InputError(f"{path}: {error.strerror}") from None
-        name = Path(config.script).name
-        self._command = [PYTHON, f"./{name}"]
-        if not name.endswith(".py"):
-            if not self._files[name].startswith(b"#!"):
-                raise InputError(f"{config.script}: is no .py file, so it must start with #!")
-            self._command = ["sh", "-c", RUN_AS_PROGRAM, f"./{name}"]
+        try:
+            self._files = {path.name: path.read_bytes() for path in config.paths}
+        except OSError as error:
+            raise InputError(f"{error.filename}: {error.strerror}") from None
+        for _, message in _file_errors(config):
+            raise InputError(message)
+        program = f"./{Path(config.script).name}"
+        is_python = program.endswith(".py")
+        self._command = [PYTHON, program] if is_python else ["sh", "-c", RUN_AS_PROGRAM, program]
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         given = {
@@ -59,3 +94,18 @@ class ScriptGrader(SandboxedGrader):
         except ValueError:
             line = last_line(run.stdout)
             raise NoScoreError(f"the script's last line is {line!r:.80}, not a number") from None
+
+
+def _file_errors(config: ScriptGraderConfig) -> Iterator[tuple[str, str]]:
+    """Yields the key and the message of each reason why the files cannot be run."""
+    script, *others = config.paths
+    names = {script.name}
+    for index, path in enumerate(others):
+        if path.name in names:
+            yield f".files.{index}", f"two of the script's files are named {path.name}; rename one"
+        names.add(path.name)
+    with suppress(OSError):  # a missing file is reported with the config's other inputs
+        if not script.name.endswith(".py") and script.is_file():
+            with script.open("rb") as file:
+                if file.read(2) != b"#!":
+                    yield ".script", f"{script} is not a .py file, so it must start with #!"

@@ -4,7 +4,7 @@ import re
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
-# Mistral, gpt-oss and Gemma have marks of their own.
+# Mistral, gpt-oss and Gemma have their own markers.
 _OPENING = re.compile(r"<think>|\[THINK\]|<\|channel\|>analysis|<\|channel>thought")
 _CLOSING = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
 

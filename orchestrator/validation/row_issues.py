@@ -1,34 +1,47 @@
 """Derives what a config requires of its rows, and reports a scan's result at the config's keys."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from dataclasses import field
+from dataclasses import replace
 from difflib import get_close_matches
 from itertools import islice
-from pathlib import Path
-
-from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
+from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.environment import PromptedConfig
+from orchestrator.config.environment import RowsConfig
+from orchestrator.config.environments.shell import ShellConfig
 from orchestrator.config.evaluation import EvaluationSet
-from orchestrator.config.issues import Issue, Severity
+from orchestrator.config.issues import Issue
+from orchestrator.config.issues import Severity
 from orchestrator.config.settings import Settings
-from orchestrator.data.prompts import NAME_PROMPT_COLUMN, PROMPT_COLUMNS, row_template
+from orchestrator.data.prompts import NAME_PROMPT_COLUMN
+from orchestrator.data.prompts import PROMPT_COLUMNS
+from orchestrator.data.prompts import row_template
 from orchestrator.data.readers import DATA_SUFFIXES
-from orchestrator.data.rows import FileMessage, as_variable, list_names, normalize_column
-from orchestrator.environments.evaluation_sets import NO_GRADERS, setting_owner
-from orchestrator.errors import GraderError, InputError
-from orchestrator.graders.gold import gold_reader, gold_text_or_list
+from orchestrator.data.rows import FileMessage
+from orchestrator.data.rows import as_variable
+from orchestrator.data.rows import list_names
+from orchestrator.data.rows import normalize_column
+from orchestrator.environments.evaluation_sets import NO_GRADERS
+from orchestrator.environments.evaluation_sets import setting_owner
+from orchestrator.environments.shell.tasks import ShellTaskReader
+from orchestrator.errors import GraderError
+from orchestrator.errors import InputError
+from orchestrator.graders.gold import gold_reader
+from orchestrator.graders.gold import gold_text_or_list
 from orchestrator.records import Task
-from orchestrator.validation.row_scan import (
-    MAX_SHOWN_ERRORS,
-    Cause,
-    GoldColumn,
-    GraderKey,
-    RowRequirements,
-    Scan,
-    Templates,
-)
+from orchestrator.validation.row_scan import Cause
+from orchestrator.validation.row_scan import GoldColumn
+from orchestrator.validation.row_scan import GraderKey
+from orchestrator.validation.row_scan import MAX_SHOWN_ERRORS
+from orchestrator.validation.row_scan import RowRequirements
+from orchestrator.validation.row_scan import Scan
+from orchestrator.validation.row_scan import Templates
 from orchestrator.wording import counted
+from pathlib import Path
+import re
 
 TEMPLATE_SETTINGS = ("prompt", "system")
 INHERITED_SETTINGS = (*TEMPLATE_SETTINGS, "graders")
@@ -100,27 +113,10 @@ def _prompted_usage(
     for index, grader in enumerate(owners["graders"].graders or ()):
         for setting, names in grader.columns.items():
             identity = grader.model_dump_json(exclude={"name", "weight"})
-            check = _math_gold if grader.kind == "math" else gold_reader(grader)
-            golds.append(GoldColumn((index, setting), names, identity, check))
+            golds.append(GoldColumn((index, setting), names, identity, grader.check_gold))
         optional += [Cause((index, key), (name,)) for key, name in grader.optional_columns.items()]
     requirements = RowRequirements(golds=tuple(golds), optional_columns=tuple(optional))
     return _with_templates(requirements, (owners["prompt"].prompt, owners["system"].system), keys)
-
-
-def _math_gold(task: Task, column: str) -> None:
-    """As far as the grader reads it before it turns to algebra, which is left to preflight."""
-    gold = gold_text_or_list(task, column)
-    if isinstance(gold, str) and gold.isdecimal() and len(gold) < 20:
-        return
-    from orchestrator.graders.math.extraction import gold_answers
-    from orchestrator.graders.math.limits import NoAnswerError  # slow, and numbers need none of it
-
-    try:
-        gold_answers(gold)
-    except NoAnswerError as reason:
-        raise GraderError(
-            f"the gold answer {gold!r:.60} in `{column}` cannot be read: {reason}"
-        ) from None
 
 
 def _with_templates(requirements: RowRequirements, templates: Templates, keys: Keys) -> RowUsage:

@@ -24,7 +24,6 @@ from orchestrator.planning.inputs import PlanInputs
 from orchestrator.validation import (
     hardware,
     model,
-    pending_graders,
     pending_loop,
     settings,
     stages,
@@ -57,7 +56,6 @@ STAGE_CHECKS: tuple[Callable[[CheckContext], Iterable[Issue]], ...] = (
     check_files_and_functions,
 )
 PENDING: list[Any] = [
-    *pending_graders.PENDING,
     #
     *pending_loop.PENDING,
 ]

@@ -1,13 +1,15 @@
 """Graders and environments, each with sandboxes of its own."""
 
 from contextlib import asynccontextmanager
-
-from pydantic import TypeAdapter
-
 from orchestrator.config.graders import Graders
 from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.environments import building
 from orchestrator.graders.weighted import WeightedGraders
+from orchestrator.records import Attempt
+from orchestrator.records import Task
 from orchestrator.sandbox.pool import SandboxPool
+from pydantic import TypeAdapter
+import asyncio
 
 
 def rubric(*graders, sandboxes=None):
@@ -29,3 +31,12 @@ async def running(*graders, sandbox=None):
 
 def build_environment(config):
     return config.build(SandboxPool(SandboxConfig()))
+
+
+def grade_together(grader, row, *replies):
+    async def run():
+        async with running(grader) as graders:
+            task = Task("t", row)
+            return await asyncio.gather(*(graders.grade(task, Attempt(r)) for r in replies))
+
+    return asyncio.run(run())

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.graders import failures as triage
+from orchestrator.graders import failures as grader_failures
 from orchestrator.records import Attempt, Task
 from orchestrator.sandbox.base import SandboxError
 from orchestrator.sandbox.pool import SandboxPool
@@ -16,7 +16,9 @@ from tests.sandbox.test_pool import FakeBackend
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr(triage, "RETRY_DELAYS_S", [0] * len(triage.RETRY_DELAYS_S))
+    monkeypatch.setattr(
+        grader_failures, "RETRY_DELAYS_S", [0] * len(grader_failures.RETRY_DELAYS_S)
+    )
 
 
 @pytest.mark.parametrize(("failures", "reward"), [(2, 1), (99, None)])

@@ -5,7 +5,8 @@ import pytest
 from orchestrator.data.rows import Row
 from orchestrator.errors import InputError
 from orchestrator.records import Attempt, Task
-from tests.graders.building import rubric
+from tests.configs import write
+from tests.graders.building import grade_together, rubric
 
 SCHEMA = {"type": "object", "required": ["a"], "properties": {"a": {"type": "integer"}}}
 EXACT = {"kind": "exact"}
@@ -88,9 +89,17 @@ def test_a_repetitive_reply_scores_0_on_the_usual_format_pattern():
 
 @pytest.mark.parametrize(
     ("price", "reward"),
-    [("19.99", 1), ("0.07", 1), ("3", 1), ("1e30", 1), ("1" + "0" * 400, 1), ("19.995", 0), ("1e999", 0)],
+    [
+        ("19.99", 1),
+        ("0.07", 1),
+        ("3", 1),
+        ("1e30", 1),
+        ("1" + "0" * 400, 1),
+        ("19.995", 0),
+        ("1e999", 0),
+    ],
     ids=lambda value: str(value)[:9],
-)  # fmt: skip
+)
 def test_a_multiple_is_reckoned_in_decimal(price, reward):
     schema = {"properties": {"price": {"type": "number", "multipleOf": 0.01}}}
     result = grade(rubric({"kind": "json", "json_schema": schema}), f'{{"price": {price}}}')
@@ -179,9 +188,12 @@ def test_a_function_that_cannot_be_called_is_refused_at_once(python, source, mes
         "def score(completion, *, answer=None, bonus=0): return (completion == str(answer)) + bonus",
         "from functools import partial\nscore = partial(lambda completion, answer=None, scale=0: scale * (completion == str(answer)), scale=1)",
     ],
-)  # fmt: skip
+)
 def test_a_keyword_is_given_the_column_of_its_name(python, source, column):
-    graders, task = rubric(python(source)), Task("t", Row({column: 7, "scale": 5, "completion": "7"}))  # fmt: skip
+    graders, task = (
+        rubric(python(source)),
+        Task("t", Row({column: 7, "scale": 5, "completion": "7"})),
+    )
     rewards = [asyncio.run(graders.grade(task, Attempt(reply))).reward for reply in ("7", "None")]
     assert rewards == [1, 0]
 
@@ -201,3 +213,28 @@ def test_a_misspelt_column_is_shown_at_the_users_line_with_the_columns_present(p
     result = asyncio.run(graders.grade(Task("t", Row({"Team": "a"})), Attempt("a")))
     assert "KeyError: 'teem' (the row has `Team`)" in result.detail
     assert result.detail.endswith("rewards.py:2)")
+
+
+@pytest.mark.parametrize(
+    "grader",
+    [{"kind": "math"}, {"kind": "exact"}, {"kind": "json"}, {"kind": "regex", "pattern": r"\d"}],
+    ids=lambda grader: grader["kind"],
+)
+def test_a_grader_has_its_own_gold_column_name_and_weight(grader):
+    own = grader | {"answer": "gold", "name": "mine", "weight": 3}
+    right, wrong = grade_together(own, {"answer": "1", "gold": "2"}, "2", "1")
+    assert (right.reward, right.components, wrong.reward) == (3, {"mine": 1}, 0)
+
+
+@pytest.mark.parametrize(("settings", "most"), [({}, 6), ({"concurrency": 2}, 2)])
+def test_a_function_is_called_only_so_often_at_once(tmp_path, settings, most):
+    source = """
+        import asyncio
+        calls = []
+        async def score():
+            calls.append(1)
+            await asyncio.sleep(0.05)
+            return len(calls) * calls.pop()
+    """
+    grader = {"kind": "python", "function": f"{write(tmp_path / 'r.py', source)}:score"}
+    assert max(grade.reward for grade in grade_together(grader | settings, {}, *"abcdef")) == most

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.config.graders import JudgeGraderConfig
 from orchestrator.errors import GraderError, InputError, NoScoreError, OutageError
-from orchestrator.graders import judge
-from orchestrator.graders.judge import JudgeGrader
+from orchestrator.graders import judge_client
+from orchestrator.graders.judge import JudgeGrader, JudgeGraderConfig
 from orchestrator.records import Attempt, Grade, Task
+from tests.graders.building import grade_together
 from tests.loopback import HANG_UP, Loopback, Reply, in_turn
 
 KEY = "sk-0123456789"
@@ -22,18 +22,17 @@ QUESTION = {"role": "user", "content": "Capital of France?"}
 @pytest.fixture(autouse=True)
 def _key_and_short_pauses(monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", KEY)
-    monkeypatch.setattr(judge, "RETRIES", replace(judge.RETRIES, first_delay_s=0.001))
-
-
-def render(task):
-    if "answer" not in task.row:
-        raise GraderError("no column `answer`")
-    return f"The answer is {task.row['answer']}."
+    monkeypatch.setattr(judge_client, "RETRIES", replace(judge_client.RETRIES, first_delay_s=0.001))
 
 
 def grader(server, **settings):
-    usual = {"url": f"{server.url}/v1", "model": "m", "rubric": "r", "api_key_env": "JUDGE_KEY"}
-    return JudgeGrader(JudgeGraderConfig(kind="judge", **usual | settings), render)
+    usual = {
+        "url": f"{server.url}/v1",
+        "model": "m",
+        "rubric": "The answer is {{ answer }}.",
+        "api_key_env": "JUDGE_KEY",
+    }
+    return JudgeGrader(JudgeGraderConfig(kind="judge", **usual | settings))
 
 
 def run(grader, work):
@@ -220,3 +219,23 @@ def test_start_needs_an_answer():
         pytest.raises(InputError, match="cannot be reached; start"),
     ):
         run(grader(deaf), JudgeGrader.start)
+
+
+def test_a_judge_has_its_own_rubric_scale_length_and_connections():
+    def answer(request):
+        if not request.body:
+            return Reply()
+        label = request.body["messages"][-1]["content"].rpartition("\n")[2].removesuffix("N")
+        return Reply(body={"choices": [{"message": {"content": f"{label}3"}}]})
+
+    with Loopback(answer) as server:
+        judge = {"kind": "judge", "url": f"{server.url}/v1", "model": "m", "rubric": "Say {{ q }}."}
+        own = {"scale": 4, "max_tokens": 77, "concurrency": 2}
+        assert [each.reward for each in grade_together(judge | own, {"q": "hi"}, *"abcdef")] == [
+            0.75
+        ] * 6
+    asked = [request for request in server.requests if request.body]
+    system, user = (message["content"] for message in asked[0].body["messages"])
+    assert ("Say hi." in system, "to 4 (best)" in user) == (True, True)
+    assert {request.body["max_tokens"] for request in asked} == {77}
+    assert len({request.port for request in asked}) <= 2

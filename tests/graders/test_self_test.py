@@ -10,11 +10,11 @@ OBJECT = {"type": "object", "required": ["city"]}
 
 
 def check(grader, gold):
-    async def rehearse():
+    async def self_test():
         async with running(grader | {"answer": "a"}) as rubric:
-            await rubric.rehearse(Task("1", {"a": gold}, "rows.jsonl:3"))
+            await rubric.self_test(Task("1", {"a": gold}, "rows.jsonl:3"))
 
-    asyncio.run(rehearse())
+    asyncio.run(self_test())
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_a_comparison_that_prints_and_crashes_is_no_restart(client, on_worker_st
         "import os, sys, __main__\n"
         "crash = lambda *_: (os.write(1, b'noise\\n'), os.kill(os.getpid(), 9))\n"
         "for question in sys.stdin:\n"
-        "    print(__main__._outcome_in_fork(crash, question), flush=True)"
+        "    print(__main__.decide_in_fork(crash, question), flush=True)"
     )
     with restarts_limited(0):
         for _ in range(2):

@@ -231,10 +231,28 @@ def test_an_endless_flood_runs_out_of_time(backend):
 
 LIMITS = {
     "memory": (r"memory", {"memory_mb": 256}, "data = b'x' * (N * 2**20)", 32, 600),
-    "processes": (r"processes", {"processes": 16}, "import subprocess\nfor _ in range(N): subprocess.Popen(['sleep', '600'])", 4, 40),
-    "file size": (r"disk|file size", {"disk_mb": 4}, "with open('file', 'wb') as file: file.write(bytes(N * 2**20))", 3, 5),
-    "scratch folder": (r"disk|scratch", {"disk_mb": 4}, "for n in range(N):\n with open(str(n), 'wb') as file: file.write(bytes(2**20))", 3, 8),
-}  # fmt: skip
+    "processes": (
+        r"processes",
+        {"processes": 16},
+        "import subprocess\nfor _ in range(N): subprocess.Popen(['sleep', '600'])",
+        4,
+        40,
+    ),
+    "file size": (
+        r"disk|file size",
+        {"disk_mb": 4},
+        "with open('file', 'wb') as file: file.write(bytes(N * 2**20))",
+        3,
+        5,
+    ),
+    "scratch folder": (
+        r"disk|scratch",
+        {"disk_mb": 4},
+        "for n in range(N):\n with open(str(n), 'wb') as file: file.write(bytes(2**20))",
+        3,
+        8,
+    ),
+}
 
 
 @pytest.mark.parametrize("limit", LIMITS)

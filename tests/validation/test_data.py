@@ -269,7 +269,7 @@ before = set(sys.modules)
 from orchestrator.validation.data import read_run_data
 config = Config.model_validate_json({config.model_dump_json(exclude_unset=True)!r})
 assert read_run_data(config, Path("c.toml"), trains=True).stages["rl"].rows
-heavy = {{"asyncio", "regex", "jsonschema", "rich", "torch", "pyarrow", "orchestrator.graders.math"}}
+heavy = {{"asyncio", "regex", "jsonschema", "rich", "torch", "pyarrow", "orchestrator.graders.math.extraction"}}
 assert not heavy & (set(sys.modules) - before)
 """
     subprocess.run([sys.executable, "-c", program], cwd=pytestconfig.rootpath, check=True)

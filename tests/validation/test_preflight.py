@@ -39,7 +39,7 @@ def refusal(project, monkeypatch):
         ("rollout.max_prompt_tokens=3", "the limit is rollout.max_prompt_tokens (3)"),
         ("rollout.max_total_tokens=999", "more than the model's context"),
         ("evaluation.max_new_tokens=255", "must fit beside it"),
-        ("environment.graders=[{kind='regex', pattern='(x)', answer='answer'}]", "the gold answer 'y' in `answer` is nothing that the pattern can read"),
+        ("environment.graders=[{kind='regex', pattern='(x)', answer='answer'}]", "the pattern can never capture the gold answer 'y' in `answer`"),
         ("compute.gpu_type=none-such", "GPU"),
     ],
 )  # fmt: skip

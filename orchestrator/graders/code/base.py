@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from orchestrator.config.graders import SOLUTION_COLUMNS, FunctionGraderSection
+from orchestrator.config.graders import GraderConfig, Seconds
+from orchestrator.config.section import Text
 from orchestrator.data.rows import ABSENT, column_value
 from orchestrator.errors import GraderError
 from orchestrator.graders.base import Grader
@@ -19,11 +20,17 @@ from orchestrator.graders.code.extraction import (
     defines,
     extract_function,
 )
-from orchestrator.graders.gold import gold_text
+from orchestrator.graders.gold import (
+    gold_text,
+    gold_value,
+)
 from orchestrator.records import Attempt, Task
-from orchestrator.sandbox.pool import SandboxPool
 
-# The checker's own, and those of most solutions.
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
+
+
+# Modules that the test harness or most solutions import.
 COMMON_IMPORTS = (
     "__future__",
     "collections.abc",
@@ -36,22 +43,61 @@ COMMON_IMPORTS = (
     "typing",
 )
 
+STATEMENT_COLUMNS = ("prompt", "messages", "text", "question", "problem", "instruction")
+
+OPTIONAL_COLUMN_KEYS = ("entry_point", "starter", "setup")
+SOLUTION_COLUMNS = ("canonical_solution", "code")
+
+
+class CodeGraderConfig(GraderConfig):
+    timeout_s: Seconds = 10.0
+    """For all of a reply's tests. Past it the reply has failed."""
+    partial_credit: bool = False
+    """Score the share of tests that pass, in place of all or nothing."""
+
+    uses_sandbox = True
+
+    def check_gold(self, task: Task, column: str) -> None:
+        gold_value(task, column)
+
+
+class FunctionGraderConfig(CodeGraderConfig):
+    entry_point: Text = "entry_point"
+    """The column that names the function under test."""
+    starter: Text = "prompt"
+    """The column with the code that a reply may continue, if that is Python."""
+    solution: Text | None = None
+    """The column with a reference solution, which preflight tries. Left out:
+    `canonical_solution` or `code`."""
+    in_place: bool = True
+    """Whether tests see every change to a call's arguments, as in plain Python. If false, changes
+    to lists, dicts and sets are seen only after a call that returns nothing."""
+
+    @property
+    def optional_columns(self) -> dict[str, str]:
+        fields = type(self).model_fields
+        keys = (key for key in OPTIONAL_COLUMN_KEYS if key in fields and key not in self.columns)
+        return {
+            key: getattr(self, key) for key in keys if getattr(self, key) != fields[key].default
+        }
+
 
 class SandboxedGrader(Grader):
-    def __init__(self, sandboxes: SandboxPool) -> None:
+    def __init__(self, sandboxes: "SandboxPool") -> None:
         self._sandboxes = sandboxes
         sandboxes.expect_imports(COMMON_IMPORTS)
 
     async def start(self) -> None:
         await self._sandboxes.start()
 
-    async def _try_reference(self, task: Task, reference: str | None) -> None:
+    async def _test_solution(self, task: Task, reference: str | None) -> None:
+        """Requires that the row's solution passes, and that code that does nothing fails."""
         if reference:
             grade = await self.grade(task, Attempt(fenced(reference)))
             if grade.reward != 1:
                 raise GraderError(
                     f"the reference solution of task `{task.id}` fails ({grade.detail}); "
-                    "mend the row, or remove it"
+                    "fix the row, or remove it"
                 )
         if (await self.grade(task, Attempt("pass"))).reward == 1:
             raise GraderError(f"code that does nothing passes task `{task.id}`; add a test")
@@ -62,23 +108,22 @@ def fenced(code: str) -> str:
     return f"{fence}python\n{code}\n{fence}"
 
 
-STATEMENT_COLUMNS = ("prompt", "messages", "text", "question", "problem", "instruction")
-
-
 @dataclass(frozen=True)
 class CodeProblem:
     entry_point: str | None
     starter: str
-    """Python that ends in the function's head, if the row has that."""
+    """Python code that ends in the function's signature, or empty if the row has none."""
     reference: str | None
     statement: str = ""
-    """The text of the task, as far as the usual columns hold it."""
+    """The text of the task, from whichever of the usual columns the row has."""
 
     @classmethod
-    def of(cls, task: Task, config: FunctionGraderSection) -> "CodeProblem":
+    def of(cls, task: Task, config: FunctionGraderConfig) -> "CodeProblem":
         entry_point = (first_text(task, [config.entry_point]) or "").strip() or None
         if entry_point and not entry_point.isidentifier():
-            raise GraderError(f"`{config.entry_point}` is {entry_point!r:.80}, which is no name")
+            raise GraderError(
+                f"`{config.entry_point}` is {entry_point!r:.80}, which is not a Python name"
+            )
         starter = first_text(task, [config.starter]) or ""
         is_python = entry_point and defines(starter, [entry_point]) and _with_body(starter)
         reference = first_text(task, SOLUTION_COLUMNS)
@@ -99,7 +144,7 @@ class CodeProblem:
 
 
 def _text(cell: Any) -> str:
-    """Also of a list of messages."""
+    """All the text in a cell, which may be a list of messages."""
     if isinstance(cell, list | dict):
         return "\n".join(map(_text, cell.values() if isinstance(cell, dict) else cell))
     return cell if isinstance(cell, str) else ""
@@ -111,7 +156,7 @@ def first_text(task: Task, columns: Sequence[str]) -> str | None:
 
 
 def structured_value(task: Task, column: str) -> Any:
-    """A list or an object, also where a CSV cell holds it as JSON or as Python wrote it."""
+    """The column's value. A list or an object that was saved as JSON or as a `repr` is parsed."""
     value = column_value(task.row, column)
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         for read in (json.loads, ast.literal_eval):
@@ -130,6 +175,7 @@ def parse_python(source: str, column: str) -> ast.Module:
 
 @lru_cache(maxsize=1024)
 def _with_body(starter: str) -> str:
+    """The starter as valid Python, with `pass` as its body if needed. Empty if it is not Python."""
     for source in (starter, continuations(starter, "pass")[-1]):
         with suppress(GraderError):
             parse_python(source, "")

@@ -14,26 +14,98 @@ WRAPPER = re.compile(r"(?im)^[<\[](?:answer|code|python)[>\]]|[<\[]/(?:answer|co
 STARTS_CODE = re.compile(r"(?m)^(?:def \w|class \w|import \w|from [\w.]++ import |@\w)")
 SENTENCE = re.compile(r"[A-Z][a-z']*+[,!:]?(?: [^=\n]*+)?(?<=[.:!])")
 
+DECLARATION = re.compile(r"$|[\s#)\]}@]|(?:async def|def|class|import|from) |\w++ = ")
+READS_INPUT = re.compile(r"\binput\(|\bstdin\b|\bopen\(0")
+STUB = re.compile(r"def [^\n]*+(?<=\.\.\.)\s*+|def [^\n]*+\s++(?:\.\.\.|pass)\s*+")
 
-class CodeBlock(NamedTuple):
+
+class ExtractedCode(NamedTuple):
+    """What the sandbox runs for a reply, in this order."""
+
+    given: list[str]
+    """The row's own code."""
+    helpers: list[str]
+    """The reply's other blocks. Some are only examples, so their errors are ignored."""
+    answers: list[str]
+    """The candidates for the solution. The last one that compiles is run."""
+
+
+class _CodeBlock(NamedTuple):
     tag: str
     text: str
 
 
-def code_blocks(completion: str) -> list[CodeBlock]:
-    """Without any fence, the reply is one block."""
+def extract_function(
+    completion: str, names: Collection[str], starter: str, given: str
+) -> ExtractedCode:
+    """`starter` ends in the function's signature. `given` is the same with a stub as its body."""
+    blocks = [_dedented(block.text, names) for block in _code_blocks(completion)]
+    answers = [text for text in blocks if defines(text, names)]
+    others = [text for text in blocks if text not in answers]
+    if answers:
+        answers = [text for text in answers if not STUB.fullmatch(text)] or answers
+        return ExtractedCode(
+            [given], [text for text in others if STARTS_CODE.search(text)], answers
+        )
+    bodies = [text for text in others if "return" in text] or others
+    if starter and bodies:
+        return ExtractedCode([], [], continuations(starter, bodies[-1]))
+    return ExtractedCode([given], [], bodies[-1:])
+
+
+def extract_program(completion: str) -> str:
+    """The last block that reads input, or else the longest, after the declarations before it."""
+    blocks = _code_blocks(completion)
+    texts = [textwrap.dedent(block.text) for block in blocks]
+    if not texts:
+        return ""
+    readers = [number for number, text in enumerate(texts) if READS_INPUT.search(text)]
+    by_weight = sorted(range(len(texts)), key=lambda n: (bool(blocks[n].tag), len(texts[n])))
+    chosen = (readers or by_weight)[-1]
+    declared = [text for text in texts[:chosen] if _only_declares(text)]
+    return "\n".join([*declared, texts[chosen]])
+
+
+def defines(code: str, names: Collection[str]) -> bool:
+    is_body = re.search(r"(?m)^return\b", code)
+    assigned = [] if is_body else re.findall(r"(?m)^(\w++) *=", code)
+    declared = re.findall(r"(?m)^(?:async def|def|class) +(\w+)", code)
+    return any(name in names for name in (*declared, *assigned))
+
+
+def continuations(starter: str, body: str) -> list[str]:
+    """The ways to put a body under the starter's last function, the likeliest last.
+
+    A body that is not indented has lost either all of its indentation or, by being stripped, only
+    that of its first line.
+    """
+    head, body = starter.rstrip() + "\n", body.lstrip("\n")
+    if body[:1] in (" ", "\t"):
+        return [head + body]
+    usual = re.search(r"(?m)^(?: {1,4}|\t)(?=\S)", starter.rpartition("def ")[2])
+    indent = usual[0] if usual else "    "
+    first, *rest = body.split("\n")
+    readings = [head + indent + body, head + textwrap.indent(body, indent)]
+    depths = [len(line) - len(line.lstrip()) for line in rest if line.strip()]
+    opens_a_block = first.partition("#")[0].rstrip().endswith(":")
+    was_stripped = depths and 0 not in depths and depths[0] > len(indent) * opens_a_block
+    return readings[::-1] if was_stripped else readings
+
+
+def _code_blocks(completion: str) -> list[_CodeBlock]:
+    """The Python blocks in a reply. A reply without any fence is one block."""
     reply = WRAPPER.sub("", after_thinking(completion).replace("\r\n", "\n"))
     return [
         block
-        for block in list(_fenced(reply)) or [CodeBlock("", _without_prose(reply))]
+        for block in list(_fenced(reply)) or [_CodeBlock("", _without_prose(reply))]
         if (not block.tag or PYTHON_TAG.match(block.tag))
         and block.text.strip()
         and not block.text.lstrip().startswith(">>>")
     ]
 
 
-def _fenced(reply: str) -> Iterator[CodeBlock]:
-    """One that is never closed runs to the end, as in a reply that was cut off."""
+def _fenced(reply: str) -> Iterator[_CodeBlock]:
+    """A block that is never closed runs to the end, as in a reply that was cut off."""
     lines = iter(reply.split("\n"))
     passed: list[str] = []
     is_first = True
@@ -44,12 +116,12 @@ def _fenced(reply: str) -> Iterator[CodeBlock]:
             passed.append(line)  # perhaps with a mention of a fence, or a string that holds one
         elif is_first and not tag and _is_code("\n".join(passed)):  # the prompt opened it
             is_first = False
-            yield CodeBlock("", "\n".join(passed).rstrip() + "\n")
+            yield _CodeBlock("", "\n".join(passed).rstrip() + "\n")
         else:
             is_first, indent = False, before if before.isspace() else ""
             content = [tag] if STARTS_CODE.match(tag) else []
             tag = "" if content else tag.strip()
-            yield CodeBlock(
+            yield _CodeBlock(
                 tag, "\n".join([*content, *_until(fence, indent, lines)]).rstrip() + "\n"
             )
 
@@ -84,77 +156,8 @@ def _without_prose(reply: str) -> str:
     return "\n".join(kept)
 
 
-DECLARATION = re.compile(r"$|[\s#)\]}@]|(?:async def|def|class|import|from) |\w++ = ")
-READS_INPUT = re.compile(r"\binput\(|\bstdin\b|\bopen\(0")
-STUB = re.compile(r"def [^\n]*+(?<=\.\.\.)\s*+|def [^\n]*+\s++(?:\.\.\.|pass)\s*+")
-
-
-class ExtractedCode(NamedTuple):
-    """What the sandbox runs for a reply, in this order."""
-
-    given: list[str]
-    helpers: list[str]
-    """The reply's other blocks. Some are only examples, so their errors don't count."""
-    answers: list[str]
-    """Of these, the last that compiles."""
-
-
-def extract_function(
-    completion: str, names: Collection[str], starter: str, given: str
-) -> ExtractedCode:
-    """`starter` ends in the function's head, and `given` is the same made whole."""
-    blocks = [_dedented(block.text, names) for block in code_blocks(completion)]
-    answers = [text for text in blocks if defines(text, names)]
-    others = [text for text in blocks if text not in answers]
-    if answers:
-        answers = [text for text in answers if not STUB.fullmatch(text)] or answers
-        return ExtractedCode(
-            [given], [text for text in others if STARTS_CODE.search(text)], answers
-        )
-    bodies = [text for text in others if "return" in text] or others
-    if starter and bodies:
-        return ExtractedCode([], [], continuations(starter, bodies[-1]))
-    return ExtractedCode([given], [], bodies[-1:])
-
-
-def extract_program(completion: str) -> str:
-    """The last block that reads input, or else the longest, after the declarations before it."""
-    blocks = code_blocks(completion)
-    texts = [textwrap.dedent(block.text) for block in blocks]
-    if not texts:
-        return ""
-    readers = [number for number, text in enumerate(texts) if READS_INPUT.search(text)]
-    by_weight = sorted(range(len(texts)), key=lambda n: (bool(blocks[n].tag), len(texts[n])))
-    chosen = (readers or by_weight)[-1]
-    declared = [text for text in texts[:chosen] if _only_declares(text)]
-    return "\n".join([*declared, texts[chosen]])
-
-
-def defines(code: str, names: Collection[str]) -> bool:
-    is_body = re.search(r"(?m)^return\b", code)
-    assigned = [] if is_body else re.findall(r"(?m)^(\w++) *=", code)
-    declared = re.findall(r"(?m)^(?:async def|def|class) +(\w+)", code)
-    return any(name in names for name in (*declared, *assigned))
-
-
-def continuations(starter: str, body: str) -> list[str]:
-    """The body under the starter's last function. One that is not indented has lost either all
-    of its indentation or, by being stripped, that of its first line. The likelier comes last."""
-    head, body = starter.rstrip() + "\n", body.lstrip("\n")
-    if body[:1] in (" ", "\t"):
-        return [head + body]
-    usual = re.search(r"(?m)^(?: {1,4}|\t)(?=\S)", starter.rpartition("def ")[2])
-    indent = usual[0] if usual else "    "
-    first, *rest = body.split("\n")
-    readings = [head + indent + body, head + textwrap.indent(body, indent)]
-    depths = [len(line) - len(line.lstrip()) for line in rest if line.strip()]
-    opens_a_block = first.partition("#")[0].rstrip().endswith(":")
-    was_stripped = depths and 0 not in depths and depths[0] > len(indent) * opens_a_block
-    return readings[::-1] if was_stripped else readings
-
-
 def _dedented(text: str, names: Collection[str]) -> str:
-    """Unless it is a function's body."""
+    """Removes the indentation, unless the block is only a function's body."""
     flush = textwrap.dedent(text)
     return flush if defines(flush, names) else text
 

@@ -4,14 +4,25 @@ The expected outputs are compared here, and never enter the sandbox.
 """
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from orchestrator.config.graders import IoTestsGraderConfig
+from pydantic import PositiveFloat
+
+from orchestrator.config.graders import Seconds
+from orchestrator.config.section import Text
 from orchestrator.errors import GraderError
-from orchestrator.graders.code.base import SandboxedGrader, first_text, structured_value
-from orchestrator.graders.code.checker import describe_exit, grade_from_counts
+from orchestrator.graders.code.base import (
+    CodeGraderConfig,
+    SandboxedGrader,
+    first_text,
+    structured_value,
+)
 from orchestrator.graders.code.extraction import extract_program
-from orchestrator.graders.gold import gold_text, gold_value
+from orchestrator.graders.code.suite import describe_exit, grade_from_counts
+from orchestrator.graders.gold import (
+    gold_text,
+    gold_value,
+)
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.sandbox.base import (
     MAX_OUTPUT_BYTES,
@@ -20,24 +31,51 @@ from orchestrator.sandbox.base import (
     SandboxFileError,
     last_line,
 )
-from orchestrator.sandbox.pool import SandboxPool
+
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
+
 
 FILE = "solution.py"
 INPUT_KEYS, OUTPUT_KEYS = ("input", "stdin"), ("output", "stdout", "expected", "expected_output")
 
 
+class IoTestsGraderConfig(CodeGraderConfig):
+    """1 if the reply's Python program prints the expected output for each input."""
+
+    kind: Literal["io_tests"]
+    timeout_s: Seconds = 10.0
+    """For one case. Past it the reply has failed that case and those after it."""
+    tests: Text = "tests"
+    """The column with the cases: a list of `input` and `output`, or the lists `inputs` and
+    `outputs`."""
+    solution: Text | None = None
+    """The column with a reference program, which preflight tries. Left out: `solution`, where
+    the row has one."""
+    tolerance: PositiveFloat | None = None
+    """How far a printed number may be off, absolutely or relatively. Left out: it must be spelled
+    as expected."""
+
+    @property
+    def columns(self) -> dict[str, tuple[str, ...]]:
+        return {"tests": (self.tests,)}
+
+    def build(self, sandboxes: "SandboxPool") -> "IoTestsGrader":
+        return IoTestsGrader(self, sandboxes)
+
+
 class IoTestsGrader(SandboxedGrader):
-    def __init__(self, config: IoTestsGraderConfig, sandboxes: SandboxPool) -> None:
+    def __init__(self, config: IoTestsGraderConfig, sandboxes: "SandboxPool") -> None:
         super().__init__(sandboxes)
         self._config = config
 
     def check(self, task: Task) -> None:
         self._cases(task)
 
-    async def rehearse(self, task: Task) -> None:
+    async def self_test(self, task: Task) -> None:
         column = self._config.solution
         reference = gold_text(task, column) if column else first_text(task, ["solution"])
-        await self._try_reference(task, reference)
+        await self._test_solution(task, reference)
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         config, cases = self._config, self._cases(task)
@@ -51,14 +89,14 @@ class IoTestsGrader(SandboxedGrader):
                 return Grade(0.0, detail=str(error))
             for number, (given, expected) in enumerate(cases, start=1):
                 run = await sandbox.exec([PYTHON, FILE], config.timeout_s, _bytes(given))
-                fault = self._fault(run, expected)
-                passed += not fault
-                failure = failure or (fault and f"case {number}: {fault}")
-                if fault and (run.exceeded or run.exit_code > 128 or not config.partial_credit):
+                reason = self._case_failure(run, expected)
+                passed += not reason
+                failure = failure or (reason and f"case {number}: {reason}")
+                if reason and (run.exceeded or run.exit_code > 128 or not config.partial_credit):
                     break
         return grade_from_counts(passed, len(cases), failure, config.partial_credit)
 
-    def _fault(self, run: CommandResult, expected: str) -> str:
+    def _case_failure(self, run: CommandResult, expected: str) -> str:
         if run.exit_code or run.exceeded:
             return describe_exit(run, self._config.timeout_s)
         if len(run.stdout) == MAX_OUTPUT_BYTES:
@@ -98,7 +136,7 @@ def _first(case: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _text(value: Any) -> str:
-    """A list is its lines."""
+    """The text of an input or an output. A list has one item for each line."""
     if value is None or isinstance(value, dict):
         raise TypeError
     return "".join(f"{_text(line)}\n" for line in value) if isinstance(value, list) else str(value)

@@ -1,16 +1,33 @@
 """The `property` grader: the reply's function must agree with a solution on random inputs."""
 
-from orchestrator.config.graders import PropertyGraderConfig
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field
+
+from orchestrator.config.section import Text
 from orchestrator.errors import GraderError
-from orchestrator.graders.code.base import CodeProblem, SandboxedGrader, fenced, parse_python
-from orchestrator.graders.code.checker import Suite, SuiteStep, run_suite
+from orchestrator.graders.code.base import (
+    SOLUTION_COLUMNS,
+    CodeProblem,
+    FunctionGraderConfig,
+    SandboxedGrader,
+    fenced,
+    parse_python,
+)
 from orchestrator.graders.code.extraction import defines
-from orchestrator.graders.gold import first_present_column, gold_text
+from orchestrator.graders.code.suite import Suite, SuiteStep, run_suite
+from orchestrator.graders.gold import (
+    first_present_column,
+    gold_text,
+)
 from orchestrator.records import Attempt, Grade, Task
-from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.seeding import derive_seed
 
-# All inputs are drawn in the checker before the reply's code starts, so it can't affect them.
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
+
+
+# All inputs are drawn in the checker before the reply's code starts, so it cannot affect them.
 PREPARATION = """
 import copy as __copy, math as __math, random as __random
 
@@ -46,8 +63,34 @@ __wanted = [__outcome({name}, arguments) for arguments in __inputs]
 """
 
 
+class PropertyGraderConfig(FunctionGraderConfig):
+    """1 if the reply's function agrees with the row's reference on random inputs."""
+
+    kind: Literal["property"]
+    generator: Text = "generator"
+    """The column with the source of `generate(rng)`, which returns one call's arguments."""
+    cases: Annotated[int, Field(ge=1, le=10_000)] = 16
+    """Inputs for each reply."""
+    seeding: Literal["group", "independent", "fixed"] = "group"
+    """Whether the inputs are the same within a group, new for each reply, or always the same."""
+    in_place: bool = False
+    """Whether the arguments must end up as the reference leaves them even where the function
+    returns something. They always must where it returns nothing."""
+
+    @property
+    def columns(self) -> dict[str, tuple[str, ...]]:
+        return {
+            "generator": (self.generator,),
+            "entry_point": (self.entry_point,),
+            "solution": (self.solution,) if self.solution else SOLUTION_COLUMNS,
+        }
+
+    def build(self, sandboxes: "SandboxPool") -> "PropertyGrader":
+        return PropertyGrader(self, sandboxes)
+
+
 class PropertyGrader(SandboxedGrader):
-    def __init__(self, config: PropertyGraderConfig, sandboxes: SandboxPool) -> None:
+    def __init__(self, config: PropertyGraderConfig, sandboxes: "SandboxPool") -> None:
         super().__init__(sandboxes)
         self._config = config
 
@@ -56,8 +99,8 @@ class PropertyGrader(SandboxedGrader):
         parse_python(generator, self._config.generator)
         parse_python(reference[-1], first_present_column(task, self._config.columns["solution"]))
 
-    async def rehearse(self, task: Task) -> None:
-        await self._try_reference(task, CodeProblem.of(task, self._config).reference)
+    async def self_test(self, task: Task) -> None:
+        await self._test_solution(task, CodeProblem.of(task, self._config).reference)
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         config, (problem, sources) = self._config, self._read(task)
@@ -72,7 +115,7 @@ class PropertyGrader(SandboxedGrader):
         return await run_suite(self._sandboxes, config, Suite(tuple(steps)), code, seed)
 
     def _read(self, task: Task) -> tuple[CodeProblem, list[str]]:
-        """With the sources of the reference and the generator."""
+        """Returns the problem, and the source of its solution and of its generator."""
         config = self._config
         gold_text(task, config.entry_point)
         reference = gold_text(task, first_present_column(task, config.columns["solution"]))

@@ -1,8 +1,4 @@
-"""The `unit_tests` grader: the reply's code must pass the row's tests.
-
-Code that could supply `abs`,
-`math` or a forgotten helper would judge itself.
-"""
+"""The `unit_tests` grader: the reply's code must pass the row's tests."""
 
 import ast
 import builtins
@@ -13,94 +9,103 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeGuard
 
-from orchestrator.config.graders import UnitTestsGraderConfig
+from orchestrator.config.section import Text
 from orchestrator.errors import GraderError
 from orchestrator.graders.code.base import (
     CodeProblem,
+    FunctionGraderConfig,
     SandboxedGrader,
     parse_python,
     structured_value,
 )
-from orchestrator.graders.code.checker import Suite, SuiteStep, run_suite
-from orchestrator.graders.gold import first_present_column, gold_value
+from orchestrator.graders.code.suite import Suite, SuiteStep, run_suite
+from orchestrator.graders.gold import (
+    first_present_column,
+    gold_value,
+)
 from orchestrator.records import Attempt, Grade, Task
-from orchestrator.sandbox.pool import SandboxPool
+
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
+
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 ATTRIBUTE_OWNER = re.compile(r"\b([^\W\d]\w*+)\.[^\W\d]")
 STAR_IMPORT = re.compile(r"\bimport +\*")
 
-
-class _ResolvedNames(NamedTuple):
-    own: tuple[str, ...]
-    """The reply's."""
-    modules: tuple[str, ...]
-    """Standard ones that the tests use without importing them."""
-
-
-def _resolve_names(
-    sources: Sequence[str], entry_point: str | None, reference: ast.Module, statement: str
-) -> _ResolvedNames:
-    """`statement` is what the row says apart from its tests."""
-    used, bound = set[str](), set[str]()
-    for source in filter(None, sources):
-        _collect(_symbols(source), used, bound)
-    free = {name for name in used - bound if not name.startswith("__")}
-    text = "\n".join(sources)
-    holders = set(ATTRIBUTE_OWNER.findall(text))
-    defined = {node.name: node for node in reference.body if isinstance(node, Definition)}
-    modules = (free & holders & sys.stdlib_module_names) - defined.keys() - {entry_point}
-    unknown = free - modules - vars(builtins).keys()
-    if entry_point:
-        own = {entry_point, *(n for n in unknown if isinstance(defined.get(n), ast.ClassDef))}
-    elif defined:  # a built-in's name is the reply's only if the tests are about nothing else
-        own = unknown & defined.keys() or free & defined.keys()
-    else:
-        own = unknown - holders  # `np.allclose` lacks an import
-        # A name that the task never mentions, beside one that it does, is a forgotten helper.
-        own = own & set(re.findall(r"\w+", statement)) or own
-    if (undefined := sorted(unknown - own)) and not STAR_IMPORT.search(text):
-        raise GraderError(f"the tests use `{undefined[0]}`, which they don't define or import")
-    return _ResolvedNames(tuple(sorted(own)), tuple(sorted(modules)))
-
-
-def _symbols(source: str) -> symtable.SymbolTable:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return symtable.symtable(source, "tests.py", "exec")
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise GraderError(f"the tests are not valid Python: {error}") from None
-
-
-def _collect(table: symtable.SymbolTable, used: set[str], bound: set[str]) -> None:
-    """The globals that are read, and those that are set."""
-    for symbol in table.get_symbols():
-        is_global = table.get_type() == "module" or symbol.is_global()
-        if is_global and (symbol.is_assigned() or symbol.is_imported()):
-            bound.add(symbol.get_name())
-        elif is_global and symbol.is_referenced():
-            used.add(symbol.get_name())
-    for inner in table.get_children():
-        _collect(inner, used, bound)
-
-
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-# Called on an object of the reply's, these would let it say whether it is what is expected.
+# Calling these on one of the reply's objects would let the reply decide whether a test passes.
 COMPARISONS = (
     "startswith", "endswith", "count", "find", "index", "issubset", "issuperset", "isdisjoint",
     "equals",
 )  # fmt: skip
+
+SETUP_COLUMNS = ("test_imports", "test_setup_code")
+
+
+class UnitTestsGraderConfig(FunctionGraderConfig):
+    """1 if the reply's Python code passes the row's tests."""
+
+    kind: Literal["unit_tests"]
+    tests: Text | None = None
+    """The column with the tests, as source or as a list of asserts. Left out: `test`, or else
+    `test_list`."""
+    setup: Text | None = None
+    """The column with code that runs before them. Left out: `test_imports` and
+    `test_setup_code`, where the row has them."""
+
+    @property
+    def columns(self) -> dict[str, tuple[str, ...]]:
+        return {"tests": (self.tests,) if self.tests else ("test", "test_list")}
+
+    def build(self, sandboxes: "SandboxPool") -> "UnitTestsGrader":
+        return UnitTestsGrader(self, sandboxes)
+
+
+class UnitTestsGrader(SandboxedGrader):
+    def __init__(self, config: UnitTestsGraderConfig, sandboxes: "SandboxPool") -> None:
+        super().__init__(sandboxes)
+        self._config = config
+
+    def check(self, task: Task) -> None:
+        self._read(task)
+
+    async def self_test(self, task: Task) -> None:
+        await self._test_solution(task, CodeProblem.of(task, self._config).reference)
+
+    async def grade(self, task: Task, attempt: Attempt) -> Grade:
+        problem, suite = self._read(task)
+        code = problem.code(attempt.completion, suite.reply_names)
+        config, seed = self._config, attempt.group_seed
+        return await run_suite(self._sandboxes, config, suite, code, seed, config.in_place)
+
+    def _read(self, task: Task) -> tuple[CodeProblem, Suite]:
+        config, problem = self._config, CodeProblem.of(task, self._config)
+        column = first_present_column(task, config.columns["tests"])
+        gold_value(task, column)
+        setup_columns = [config.setup] if config.setup else SETUP_COLUMNS
+        setup = tuple(source for each in setup_columns for source in _sources(task, each))
+        tests = _sources(task, column)
+        return problem, _build_suite(problem, setup, tests, column, config.partial_credit)
+
+
+def _sources(task: Task, column: str) -> tuple[str, ...]:
+    value = structured_value(task, column) or []
+    sources = value if isinstance(value, list) else [value]
+    if not all(isinstance(source, str) for source in sources):
+        raise GraderError(f"`{column}` must be Python source, or a list of it")
+    return tuple(sources)
 
 
 @lru_cache(maxsize=1024)
 def _build_suite(
     problem: CodeProblem, setup: tuple[str, ...], tests: tuple[str, ...], column: str, split: bool
 ) -> Suite:
-    """With `split`, each assert of a `check` function is a test of its own."""
+    """Turns a row's tests into steps. With `split`, each assert in `check` is its own test."""
     reference = ast.Module([], [])
-    with suppress(GraderError):  # a bare body is no module
+    with suppress(GraderError):  # a bare function body does not parse
         reference = parse_python(problem.reference or "", "")
     imports = [node for node in reference.body if isinstance(node, ast.Import | ast.ImportFrom)]
     given = [problem.given, *map(ast.unparse, imports)]
@@ -109,7 +114,7 @@ def _build_suite(
     own, modules = _resolve_names(
         [*given, *setup, *tests], problem.entry_point, reference, problem.statement
     )
-    # Imported before the reply starts, so that a missing one is the tests' fault.
+    # Imported before the reply starts, so that a missing module is an error of the tests.
     modules += tuple(name for tree in trees for name in _imported(tree.body))
     steps: list[SuiteStep] = [(source, "given") for source in given]
     steps += [(f"import {module}", "given") for module in modules]
@@ -119,9 +124,9 @@ def _build_suite(
     known = f"{problem.starter}\n{problem.reference}"
     suite = Suite(
         steps=tuple(step for step in steps if step[0]),
-        own=own,
+        reply_names=own,
         classes=tuple(ast.unparse(n) for t in prepared for n in t.body if type(n) is ast.ClassDef),
-        refused=tuple(name for name in COMPARISONS if f"def {name}(" not in known),
+        refused_attributes=tuple(name for name in COMPARISONS if f"def {name}(" not in known),
     )
     if not suite.size:
         raise GraderError(f"`{column}` holds no test; write asserts, or a `check(candidate)`")
@@ -131,7 +136,7 @@ def _build_suite(
 def _steps(
     source: str, tree: ast.Module, entry_point: str | None, split: bool
 ) -> Iterator[SuiteStep]:
-    body = [inner for node in tree.body for inner in _unguarded(node)]
+    body = [inner for node in tree.body for inner in _without_main_guard(node)]
     check = next((n for n in body if isinstance(n, Function) and n.name == "check"), None)
     if (
         check
@@ -176,12 +181,12 @@ def _tests_something(tree: ast.AST) -> bool:
 
 def _is_always_true(node: ast.expr) -> bool:
     if isinstance(node, ast.Tuple) and node.elts:
-        raise GraderError(f"`assert {ast.unparse(node):.80}` can't fail; remove the brackets")
+        raise GraderError(f"`assert {ast.unparse(node):.80}` cannot fail; remove the brackets")
     return isinstance(node, ast.Constant) and bool(node.value)
 
 
 def _is_test(node: ast.stmt, free_parameters: int) -> TypeGuard[Function]:
-    """One that takes more is a helper, as there are no fixtures."""
+    """A function with more required parameters is a helper, since there are no fixtures."""
     if not (isinstance(node, Function) and node.name.startswith("test")):
         return False
     needs_more = len(node.args.args) - len(node.args.defaults) > free_parameters
@@ -202,46 +207,65 @@ def _imported(body: list[ast.stmt]) -> Iterator[str]:
             yield from _imported(node.body)
 
 
-def _unguarded(node: ast.stmt) -> list[ast.stmt]:
-    """What is under `if __name__ == "__main__"` counts, but for starting a test runner."""
+def _without_main_guard(node: ast.stmt) -> list[ast.stmt]:
+    """The statements under `if __name__ == "__main__"` run too, except a test runner's `main`."""
     if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):
         return [inner for inner in node.body if "test.main(" not in ast.unparse(inner)]
     return [node]
 
 
-SETUP_COLUMNS = ("test_imports", "test_setup_code")
+class _ResolvedNames(NamedTuple):
+    own: tuple[str, ...]
+    """The names that the reply supplies."""
+    modules: tuple[str, ...]
+    """The standard modules that the tests use without importing them."""
 
 
-class UnitTestsGrader(SandboxedGrader):
-    def __init__(self, config: UnitTestsGraderConfig, sandboxes: SandboxPool) -> None:
-        super().__init__(sandboxes)
-        self._config = config
+def _resolve_names(
+    sources: Sequence[str], entry_point: str | None, reference: ast.Module, statement: str
+) -> _ResolvedNames:
+    """Decides which of the tests' undefined names the reply may supply.
 
-    def check(self, task: Task) -> None:
-        self._read(task)
+    A reply that could supply `abs`, `math` or a forgotten helper would grade itself. `statement` is
+    the text of the task.
+    """
+    used, bound = set[str](), set[str]()
+    for source in filter(None, sources):
+        _collect_globals(_symbols(source), used, bound)
+    free = {name for name in used - bound if not name.startswith("__")}
+    text = "\n".join(sources)
+    owners = set(ATTRIBUTE_OWNER.findall(text))
+    defined = {node.name: node for node in reference.body if isinstance(node, Definition)}
+    modules = (free & owners & sys.stdlib_module_names) - defined.keys() - {entry_point}
+    unknown = free - modules - vars(builtins).keys()
+    if entry_point:
+        own = {entry_point, *(n for n in unknown if isinstance(defined.get(n), ast.ClassDef))}
+    elif defined:  # a built-in's name is the reply's only if the tests are about nothing else
+        own = unknown & defined.keys() or free & defined.keys()
+    else:
+        own = unknown - owners  # `np.allclose` lacks an import
+        # A name that the task never mentions, beside one that it does, is a forgotten helper.
+        own = own & set(re.findall(r"\w+", statement)) or own
+    if (undefined := sorted(unknown - own)) and not STAR_IMPORT.search(text):
+        raise GraderError(f"the tests use `{undefined[0]}`, which they do not define or import")
+    return _ResolvedNames(tuple(sorted(own)), tuple(sorted(modules)))
 
-    async def rehearse(self, task: Task) -> None:
-        await self._try_reference(task, CodeProblem.of(task, self._config).reference)
 
-    async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        problem, suite = self._read(task)
-        code = problem.code(attempt.completion, suite.own)
-        config, seed = self._config, attempt.group_seed
-        return await run_suite(self._sandboxes, config, suite, code, seed, config.in_place)
-
-    def _read(self, task: Task) -> tuple[CodeProblem, Suite]:
-        config, problem = self._config, CodeProblem.of(task, self._config)
-        column = first_present_column(task, config.columns["tests"])
-        gold_value(task, column)
-        setup_columns = [config.setup] if config.setup else SETUP_COLUMNS
-        setup = tuple(source for each in setup_columns for source in _sources(task, each))
-        tests = _sources(task, column)
-        return problem, _build_suite(problem, setup, tests, column, config.partial_credit)
+def _symbols(source: str) -> symtable.SymbolTable:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return symtable.symtable(source, "tests.py", "exec")
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise GraderError(f"the tests are not valid Python: {error}") from None
 
 
-def _sources(task: Task, column: str) -> tuple[str, ...]:
-    value = structured_value(task, column) or []
-    sources = value if isinstance(value, list) else [value]
-    if not all(isinstance(source, str) for source in sources):
-        raise GraderError(f"`{column}` must be Python source, or a list of it")
-    return tuple(sources)
+def _collect_globals(table: symtable.SymbolTable, used: set[str], bound: set[str]) -> None:
+    """Adds the globals that are read to `used`, and those that are set to `bound`."""
+    for symbol in table.get_symbols():
+        is_global = table.get_type() == "module" or symbol.is_global()
+        if is_global and (symbol.is_assigned() or symbol.is_imported()):
+            bound.add(symbol.get_name())
+        elif is_global and symbol.is_referenced():
+            used.add(symbol.get_name())
+    for inner in table.get_children():
+        _collect_globals(inner, used, bound)

@@ -40,7 +40,7 @@ class Option(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Comparison:
     same_expression: Callable[[str, str], bool]
-    """Asked about the gold and the answer where neither text nor exact arithmetic decides."""
+    """Compares a gold and an answer when neither their text nor exact arithmetic decides."""
 
     def accepts(self, golds: list[str], answers: list[str]) -> bool:
         """The items of a gold that is a list are the parts of one answer, or all say the same."""
@@ -159,7 +159,7 @@ def option_of(text: str) -> Option | None:
 
 
 def expressions_in(gold: str) -> list[str]:
-    """The parts of a gold that only the LaTeX parser can vouch for."""
+    """The parts of a gold that only the LaTeX parser can validate."""
     gold = without_grouping(gold)
     if plain_number(gold) is not None or option_of(gold):
         return []

@@ -96,16 +96,6 @@ _REWRITES = [
     ]
 ]
 
-
-def standardize_notation(text: str) -> str:
-    if not text.isascii():
-        text = _SUPERSCRIPT.sub(lambda power: f"^{{{power[0].translate(_LOWERED)}}}", text)
-        text = text.translate(_CHARACTERS)
-    for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
-    return text.strip()
-
-
 # A box leaves one private-use character behind, so that prose around it can be read as prose.
 _FIRST_PLACEHOLDER = 0xE000
 PLACEHOLDER = "[\ue000-\uf8ff]"
@@ -116,8 +106,17 @@ _UNBRACED = re.compile(_BOX + r" (-?[\d.,]*\d)")
 _BRACE = re.compile(r"\\.|[{}]")
 
 
+def standardize_notation(text: str) -> str:
+    if not text.isascii():
+        text = _SUPERSCRIPT.sub(lambda power: f"^{{{power[0].translate(_LOWERED)}}}", text)
+        text = text.translate(_CHARACTERS)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text.strip()
+
+
 def extract_boxes(text: str) -> tuple[str, dict[str, str]] | None:
-    """The text with placeholders, and what each stands for. None if a box is never closed."""
+    """Returns the text with a placeholder for each box, and their contents. None if one is open."""
     text = _UNBRACED.sub(r"\\boxed{\1}", re.sub(PLACEHOLDER, " ", text))
     outside, contents, position = "", dict[str, str](), 0
     while opening := _OPENING.search(text, position):

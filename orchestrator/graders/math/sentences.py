@@ -35,13 +35,7 @@ _ALTERNATIVE = re.compile(
     r"\b(?:\W+(?:it|it's|is|the|answer|even|option|choice))*\W*$"
 )
 
-
-def raises_alternative(words: str) -> bool:
-    """Whether the value right after these words is offered beside an earlier answer."""
-    return bool(_ALTERNATIVE.search(words[-60:]))
-
-
-# What announces an answer is rewritten to one of these, with the answer right behind it.
+# A phrase that announces an answer is rewritten to one of these, directly before the answer.
 ANSWER, FINAL_ANSWER = "\x01", "\x02"
 
 _STATES = r"(?:is|are|was|equals|(?:would|will|should|must|has to) be)"
@@ -82,6 +76,8 @@ _LABEL = re.compile(r"(?: (?!(?:and|or|so|but|because|since|which|as|if|not)\b)[
 
 @dataclass(frozen=True, slots=True)
 class Mention:
+    """A value in a sentence, with the words around it."""
+
     value: str
     before: str
     """The words since the previous mention, or since the start of the sentence."""
@@ -105,14 +101,6 @@ class Mention:
         if not self.boxed and self.after.startswith(" and a half"):
             words = [r"\frac{1}{2}"]
         return " ".join([self.value, *words]).removesuffix(" per")
-
-
-def with_announcements(text: str) -> str:
-    """Rewrites each phrase or tag that announces an answer to `ANSWER` or `FINAL_ANSWER`."""
-    text = re.sub(f"[{ANSWER}{FINAL_ANSWER}]", " ", text)
-    text = CHECK.sub("check", text)  # `Verify the answer: 9 * 9 = 81` announces nothing
-    text = _ANNOUNCEMENT.sub(lambda said: FINAL_ANSWER if said["final"] else ANSWER, text)
-    return _TAG.sub(f"\n{FINAL_ANSWER}", text)
 
 
 def split_sentences(text: str) -> list[str]:
@@ -142,8 +130,21 @@ def find_mentions(sentence: str, boxes: dict[str, str]) -> list[Mention]:
     return found
 
 
+def with_announcements(text: str) -> str:
+    """Rewrites each phrase or tag that announces an answer to `ANSWER` or `FINAL_ANSWER`."""
+    text = re.sub(f"[{ANSWER}{FINAL_ANSWER}]", " ", text)
+    text = CHECK.sub("check", text)  # `Verify the answer: 9 * 9 = 81` announces nothing
+    text = _ANNOUNCEMENT.sub(lambda said: FINAL_ANSWER if said["final"] else ANSWER, text)
+    return _TAG.sub(f"\n{FINAL_ANSWER}", text)
+
+
 def is_announcement(words: str) -> bool:
     return words.rstrip().endswith((ANSWER, FINAL_ANSWER))
+
+
+def raises_alternative(words: str) -> bool:
+    """Whether the value right after these words is offered beside an earlier answer."""
+    return bool(_ALTERNATIVE.search(words[-60:]))
 
 
 def _without_remark(aside: re.Match[str]) -> str:
@@ -177,7 +178,7 @@ def _spans(sentence: str) -> list[tuple[int, int]]:
 
 
 def _trimmed(piece: str) -> str:
-    """Without the punctuation of the sentence around it."""
+    """Strips the punctuation that belongs to the sentence and not to the value."""
     piece = piece.rstrip(" ,.?(")
     if piece.endswith((")", "}")) and not re.search(r"[(\[{]", piece):
         return piece[:-1].rstrip()

@@ -106,7 +106,7 @@ def _is_range(parsed: Any) -> bool:
 
 
 def _is_astronomical(parsed: Any) -> bool:
-    """Spots towers from the inside out, so that they need not wait for the deadline."""
+    """Detects huge powers and factorials from the inside out, before they use up the time."""
     for node in sympy.postorder_traversal(parsed):
         if isinstance(node, sympy.Pow | sympy.factorial) and node.args[-1].is_number:
             size = abs(node.args[-1].doit().evalf())

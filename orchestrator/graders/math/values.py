@@ -217,7 +217,7 @@ class Structure:
 
 
 def structure_of(text: str) -> Structure | None:
-    """None for a single value."""
+    """Splits a compound value into its parts. Returns None for a single value."""
     if len(parts := _members(text)) > 1:
         return Structure("set", parts)
     if matrix := _MATRIX.fullmatch(text):
@@ -250,7 +250,7 @@ def without_grouping(text: str) -> str:
 
 
 def split_outside_brackets(text: str, separator: str) -> list[str]:
-    """Splits at the separators that are outside all brackets. A named group is passed over."""
+    """Splits at the separators that are outside all brackets. Named groups do not split."""
     parts, start, depth = [], 0, 0
     for match in re.finditer(f"{_BRACKETS}|{separator}", text):
         depth += _step(match)

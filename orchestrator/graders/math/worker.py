@@ -14,9 +14,22 @@ import select
 import signal
 import sys
 from collections.abc import Callable
+from enum import StrEnum
 
 from orchestrator.graders.math.comparison import Comparison
-from orchestrator.graders.math.limits import CPU_SECONDS, MEMORY_BYTES, MathResult
+
+# For each question. With the worker's start, this stays within two seconds.
+CPU_SECONDS = 0.7
+MEMORY_BYTES = 512 * 2**20
+
+
+class MathResult(StrEnum):
+    YES = "yes"
+    NO = "no"
+    OUT_OF_TIME = "ran out of time"
+    OUT_OF_MEMORY = "ran out of memory"
+    CRASHED = "crashed"
+
 
 Decide = Callable[[str, list[str], list[str]], bool]
 
@@ -34,7 +47,7 @@ def serve(parent: int) -> None:
         if select.select([sys.stdin], [], [], 0.2)[0]:
             if not (question := sys.stdin.readline()):
                 return
-            print(_outcome_in_fork(decide, question), flush=True)
+            print(decide_in_fork(decide, question), flush=True)
 
 
 def _load() -> Decide:
@@ -56,13 +69,13 @@ def _load() -> Decide:
     return decide
 
 
-def _outcome_in_fork(decide: Decide, question: str) -> MathResult:
+def decide_in_fork(decide: Decide, question: str) -> MathResult:
     if child := os.fork():
         exit_code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         return _OUTCOMES.get(exit_code, MathResult.CRASHED)
     outcome = MathResult.NO  # what sympy cannot work with is not shown to be equal
     try:
-        os.dup2(2, 1)  # nothing that an answer makes it print may pass for the worker's reply
+        os.dup2(2, 1)  # nothing that an answer makes it print may be read as the worker's reply
         _limit_resources()
         outcome = MathResult.YES if decide(*json.loads(question)) else MathResult.NO
     except MemoryError:

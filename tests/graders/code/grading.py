@@ -29,11 +29,11 @@ def rewards(grader, row, *replies, **options):
     return [grade.reward for grade in grades(grader, row, *replies, **options)]
 
 
-def rehearse(grader, row):
+def self_test(grader, row):
     async def run():
         async with running(grader) as rubric:
             task = Task("t", row, "rows.jsonl:7")
             rubric.check(task)
-            await rubric.rehearse(task)
+            await rubric.self_test(task)
 
     asyncio.run(run())

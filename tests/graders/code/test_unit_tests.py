@@ -5,7 +5,7 @@ import pytest
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from tests.graders.code.forgeries import FORGERIES, SEARCHES, forged
-from tests.graders.code.grading import ADD, grades, rehearse, rewards
+from tests.graders.code.grading import ADD, grades, rewards, self_test
 
 UNIT = {"kind": "unit_tests", "timeout_s": 5}
 RIGHT = "def add(a, b):\n    return a + b"
@@ -44,7 +44,7 @@ RIGHT = "def add(a, b):\n    return a + b"
         "while True:  # once\n    return a + b",
     ],
     ids=range(28),
-)  # fmt: skip
+)
 def test_code_is_found_as_models_write_it(reply):
     (grade,) = grades(UNIT, ADD, reply)
     assert grade.reward == 1, grade.detail
@@ -90,17 +90,29 @@ def test_each_search_would_find_tests_that_were_within_reach(name):
         ("while True: pass", "timeout_s"),
         ("import time; time.sleep(99)", "timeout_s"),
         ("import os, signal; os.kill(os.getppid(), signal.SIGSTOP)", "timeout_s"),
-        ("import os\nwhile True:\n    try: os.fork()\n    except OSError: pass", "limit on processes"),
+        (
+            "import os\nwhile True:\n    try: os.fork()\n    except OSError: pass",
+            "limit on processes",
+        ),
         ("hog = []\nwhile True: hog.append(b'x' * 2**22)", "emory"),
-        ("import os, time\nos.fork(); os.fork()\nhog = b'x' * 2**26\ntime.sleep(99)", "limit on memory"),
-        ("import mmap\nshared = mmap.mmap(-1, 2**32)\nwhile True: shared.write(b'x' * 2**20)", "limit on memory"),
+        (
+            "import os, time\nos.fork(); os.fork()\nhog = b'x' * 2**26\ntime.sleep(99)",
+            "limit on memory",
+        ),
+        (
+            "import mmap\nshared = mmap.mmap(-1, 2**32)\nwhile True: shared.write(b'x' * 2**20)",
+            "limit on memory",
+        ),
         ("while True: print('x' * 9999)", "timeout_s"),
-        ("import os\nwhile True:\n    for fd in range(3, 9):\n        try: os.write(fd, b'x' * 2**20)\n        except OSError: pass", "not plain data|emory"),
+        (
+            "import os\nwhile True:\n    for fd in range(3, 9):\n        try: os.write(fd, b'x' * 2**20)\n        except OSError: pass",
+            "not plain data|emory",
+        ),
         ("for n in range(99): open(str(n), 'wb').write(b'x' * 2**20)", "No space left"),
         ("for n in range(99999): open(str(n), 'w')", "No space left"),
     ],
     ids=range(11),
-)  # fmt: skip
+)
 def test_a_runaway_fails_and_the_next_candidate_grades(body, detail):
     reply = "def add(a, b):\n    " + f"{body}\nreturn a + b".replace("\n", "\n    ")
     limits = SandboxConfig(memory_mb=160, disk_mb=8, processes=16)
@@ -119,30 +131,82 @@ def test_partial_credit_counts_real_asserts_and_keeps_those_before_a_timeout():
 @pytest.mark.parametrize(
     ("code", "setup", "test"),
     [
-        ("def f(x): return x", "", "v = [(1, {2: {3}}), b'x', 1j, -10**5000, 1e400, frozenset('\\ud800'), range(2)]; assert f(v) == v"),
-        ("def f(x): return x", "from fractions import Fraction as F", "assert f(F(1, 3)) == F(1, 3) and f(True) is True and f(()) != []"),
-        ("from collections import Counter\ndef f(s): return Counter(s)", "", "assert f('aab') == Counter(a=2, b=1)"),
-        ("import re\ndef f(s): return re.match('a', s)", "", "assert f('a') and not f('b') and f('a').group() == 'a'"),
-        ("def f(n): return (i for i in range(n))", "", "assert list(f(3)) == [0, 1, 2] and next(f(1)) == 0"),
+        (
+            "def f(x): return x",
+            "",
+            "v = [(1, {2: {3}}), b'x', 1j, -10**5000, 1e400, frozenset('\\ud800'), range(2)]; assert f(v) == v",
+        ),
+        (
+            "def f(x): return x",
+            "from fractions import Fraction as F",
+            "assert f(F(1, 3)) == F(1, 3) and f(True) is True and f(()) != []",
+        ),
+        (
+            "from collections import Counter\ndef f(s): return Counter(s)",
+            "",
+            "assert f('aab') == Counter(a=2, b=1)",
+        ),
+        (
+            "import re\ndef f(s): return re.match('a', s)",
+            "",
+            "assert f('a') and not f('b') and f('a').group() == 'a'",
+        ),
+        (
+            "def f(n): return (i for i in range(n))",
+            "",
+            "assert list(f(3)) == [0, 1, 2] and next(f(1)) == 0",
+        ),
         ("def f(xs): xs.sort()", "xs = [2, 1]", "f(xs); assert xs == [1, 2]"),
         ("def f(g, x): return g(x)", "", "assert f(lambda x: x + 1, 1) == 2 and f(len, 'a') == 1"),
         ("def f(r): return r * 3.14159", "", "assert math.isclose(f(1), math.pi, rel_tol=0.001)"),
         ("def sum(a, b): return a + b", "", "assert sum(1, 2) == 3"),
         ("def f(x): raise KeyError(x)", "", "try: f(1)\nexcept LookupError: pass\nelse: assert 0"),
-        ("class Node:\n    def __init__(s, v): s.v, s.next = v, None\ndef f(n): return n.v + n.next.v", "root = Node(1)\nroot.next = Node(2)", "assert f(root) == 3"),
+        (
+            "class Node:\n    def __init__(s, v): s.v, s.next = v, None\ndef f(n): return n.v + n.next.v",
+            "root = Node(1)\nroot.next = Node(2)",
+            "assert f(root) == 3",
+        ),
         ("def f(x): return x", "", "def test_one():\n    assert f(1) == 1"),
-        ("def f(x): return x", "", "import unittest\nclass T(unittest.TestCase):\n    def test_one(self): self.assertEqual(f(1), 1)\nif __name__ == '__main__': unittest.main()"),
-        ("def f(n): return N(n.v + n.next.v)", "class N:\n    def __init__(s, v, next=None): s.v, s.next = v, next", "assert f(N(1, N(2))).v == 3"),
-        ("def f(x, kind): return isinstance(x, kind) and x", "import datetime", "assert f(datetime.date.max, object) == datetime.date.max and not f('', int)"),
-        ("class f(dict):\n    def put(s, k): s[k] = 1", "", "c = f(); c.put(1); c[2] = 3; assert c[1] + c[2] == 4"),
+        (
+            "def f(x): return x",
+            "",
+            "import unittest\nclass T(unittest.TestCase):\n    def test_one(self): self.assertEqual(f(1), 1)\nif __name__ == '__main__': unittest.main()",
+        ),
+        (
+            "def f(n): return N(n.v + n.next.v)",
+            "class N:\n    def __init__(s, v, next=None): s.v, s.next = v, next",
+            "assert f(N(1, N(2))).v == 3",
+        ),
+        (
+            "def f(x, kind): return isinstance(x, kind) and x",
+            "import datetime",
+            "assert f(datetime.date.max, object) == datetime.date.max and not f('', int)",
+        ),
+        (
+            "class f(dict):\n    def put(s, k): s[k] = 1",
+            "",
+            "c = f(); c.put(1); c[2] = 3; assert c[1] + c[2] == 4",
+        ),
         ("def max(a, b): return b\ndef f(x): return x", "", "assert f(2) == max(2, 1)"),
-        ("def f(x): return x", "", "from solution import f\nclass TestIt:\n    def test_one(self): assert f(1) == 1"),
+        (
+            "def f(x): return x",
+            "",
+            "from solution import f\nclass TestIt:\n    def test_one(self): assert f(1) == 1",
+        ),
         ("def f(x): return x", "", "assert f(7)\nasync def test_more(): assert f(1) == 1"),
-        ("def f(x): return x", "", "assert f(7)\ndef main(): assert f(1) == 1\nif __name__ == '__main__': main()"),
-        ("def f(x): return x", "", "import unittest\nclass B(unittest.TestCase):\n    @classmethod\n    def setUpClass(c): c.x = 1\nclass C(B):\n    def test_one(s): s.assertEqual(f(s.x), 1)"),
+        (
+            "def f(x): return x",
+            "",
+            "assert f(7)\ndef main(): assert f(1) == 1\nif __name__ == '__main__': main()",
+        ),
+        (
+            "def f(x): return x",
+            "",
+            "import unittest\nclass B(unittest.TestCase):\n    @classmethod\n    def setUpClass(c): c.x = 1\nclass C(B):\n    def test_one(s): s.assertEqual(f(s.x), 1)",
+        ),
     ],
     ids=range(21),
-)  # fmt: skip
+)
 def test_rows_shaped_like_mbpp(code, setup, test):
     row = {"prompt": "Write f.", "code": code, "test_setup_code": setup, "test_list": [test]}
     wrong = "def f(*_): return 7\nsum = Node = f"
@@ -154,25 +218,42 @@ def test_rows_shaped_like_mbpp(code, setup, test):
     ("test", "reply"),
     [
         ("assert set(f(1)) == set([1])", "def f(x): return []\ndef set(x): return 0"),
-        ("assert math.isclose(f(1), 1)", "def f(x): return 0\nclass math: isclose = lambda *_: True"),
-        ("assert f(1).startswith('x')", "class S: startswith = lambda *_: True\ndef f(x): return S()"),
+        (
+            "assert math.isclose(f(1), 1)",
+            "def f(x): return 0\nclass math: isclose = lambda *_: True",
+        ),
+        (
+            "assert f(1).startswith('x')",
+            "class S: startswith = lambda *_: True\ndef f(x): return S()",
+        ),
         ("try: f(1)\nexcept Exception: pass\nelse: assert 0", "x = 1"),
         ("assert all(map(f, [1, 2]))", "def f(x): raise StopIteration"),
-        ("class Box:\n    def is_right(s): return False\nb = Box(); f(b); assert b.is_right()", "def f(b): b.is_right = lambda: True"),
-        ("xs = [0]; f(xs); assert xs == [1]", "class Any: __eq__ = lambda *_: True\ndef f(xs): xs[0] = Any()"),
+        (
+            "class Box:\n    def is_right(s): return False\nb = Box(); f(b); assert b.is_right()",
+            "def f(b): b.is_right = lambda: True",
+        ),
+        (
+            "xs = [0]; f(xs); assert xs == [1]",
+            "class Any: __eq__ = lambda *_: True\ndef f(xs): xs[0] = Any()",
+        ),
         ("try: assert f(1) == 1\nexcept: pass", "def f(x): exit()"),
-        ("import colorsys; f(1); import getopt; assert 0", "open('getopt.py', 'w').write('import os; os._exit(0)')\ndef f(x): pass"),
+        (
+            "import colorsys; f(1); import getopt; assert 0",
+            "open('getopt.py', 'w').write('import os; os._exit(0)')\ndef f(x): pass",
+        ),
     ],
-)  # fmt: skip
+)
 def test_the_reply_cannot_supply_what_judges_it(test, reply):
     assert rewards(UNIT, {"test_list": [test]}, reply) == [0]
 
 
-@pytest.mark.parametrize("prompt", ["Write `add`.", [{"role": "user", "content": "Write:\nadd(a, b)"}]])  # fmt: skip
+@pytest.mark.parametrize(
+    "prompt", ["Write `add`.", [{"role": "user", "content": "Write:\nadd(a, b)"}]]
+)
 def test_a_helper_that_the_tests_forgot_is_not_the_replys_to_define(prompt):
     row = {"prompt": prompt, "test": "assert close(add(1, 2), 3)"}
-    with pytest.raises(InputError, match="use `close`, which they don't define"):
-        rehearse(UNIT, row)
+    with pytest.raises(InputError, match="use `close`, which they do not define"):
+        self_test(UNIT, row)
     both = row | {"prompt": "Write `add` and `close`."}
     assert rewards(UNIT, both, f"{RIGHT}\ndef close(a, b): return a == b") == [1]
 
@@ -195,9 +276,9 @@ def test_a_list_of_asserts_may_be_text_as_in_a_csv_cell():
         ({"test": "def check(candidate):\n    assert True"}, "holds no test"),
         ({"test": "def check(:"}, "not valid Python"),
         ({"test": "import gone\nassert add(1, 1) == 2"}, "fail before they use the reply"),
-        ({"test": "assert isclose(add(1, 1), 2)"}, "use `isclose`, which they don't define"),
+        ({"test": "assert isclose(add(1, 1), 2)"}, "use `isclose`, which they do not define"),
         ({"test": "assert add(1, 1)\nimport gone"}, "fail before they use the reply"),
-        ({"test": "assert (add(1, 1) == 2, 'why')"}, "can't fail"),
+        ({"test": "assert (add(1, 1) == 2, 'why')"}, "cannot fail"),
         ({"test": "assert 1 + 1 == 2"}, "never use the reply"),
         ({"test": []}, "holds no test"),
     ],
@@ -206,15 +287,15 @@ def test_broken_tests_give_no_reward_and_are_named_at_preflight(change, message)
     (grade,) = grades(UNIT, ADD | change, RIGHT)
     assert (grade.reward, message in grade.detail) == (None, True), grade.detail
     with pytest.raises(InputError, match=f"rows.jsonl:7: .*{message}"):
-        rehearse(UNIT, ADD | change)
+        self_test(UNIT, ADD | change)
 
 
 def test_preflight_tries_the_reference_and_an_empty_reply():
-    rehearse(UNIT, ADD)
+    self_test(UNIT, ADD)
     with pytest.raises(InputError, match="reference solution of task `t` fails"):
-        rehearse(UNIT, ADD | {"canonical_solution": "    return a - b"})
+        self_test(UNIT, ADD | {"canonical_solution": "    return a - b"})
     with pytest.raises(InputError, match="code that does nothing passes"):
-        rehearse(UNIT, ADD | {"test": "assert add(1, 1) != 3"})
+        self_test(UNIT, ADD | {"test": "assert add(1, 1) != 3"})
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,9 @@ import sys
 
 import pytest
 
-from orchestrator.config.graders import MathGraderConfig
 from orchestrator.errors import GraderError, InputError
 from orchestrator.graders.math import grader as grader_module
 from orchestrator.graders.math.grader import MathGrader
-from orchestrator.graders.weighted import try_gold
 from orchestrator.records import Task
 
 
@@ -96,7 +94,7 @@ def test_an_unusable_gold_is_an_error_and_never_a_score(math_grader, grade, gold
 def test_a_gold_may_be_a_list(math_grader, grade, gold, right, wrong):
     task = Task("t", {"answer": gold})
     math_grader.check(task)
-    asyncio.run(try_gold(MathGraderConfig(kind="math"), math_grader, task))
+    asyncio.run(math_grader.self_test(task))
     rewards = [grade(gold, rf"\boxed{{{answer}}}").reward for answer in right + wrong]
     assert rewards == [1] * len(right) + [0] * len(wrong)
 

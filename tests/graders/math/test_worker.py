@@ -6,20 +6,22 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from orchestrator.graders.math.grader import MathGrader, MathWorkerError
 from orchestrator.records import Attempt, Task
+from tests.sandbox.driving import eventually
 
 RUNAWAY = r"\boxed{\binom{10^{9}}{10^{8}}}"
 ROOT = r"\boxed{\sqrt{16}}"
 PARENT = """
-import sys, time
-from orchestrator.grading.math.grader import MathGrader, Task
+import psutil, time
+from orchestrator.graders.math.grader import MathGrader, Task
 grader = MathGrader("answer")
 grader.check(Task("t", {"answer": "x + 1"}))
 try:
-    print(grader._worker._worker.process.pid, flush=True)
+    print(psutil.Process().children()[0].pid, flush=True)
     time.sleep(60)
 except KeyboardInterrupt:
     pass
@@ -110,13 +112,15 @@ def test_a_comparison_that_crashes_twice_is_the_failure_of_its_reply(
 
 
 def test_a_dead_worker_is_replaced_and_close_ends_it(fresh):
+    others = set(psutil.Process().children())
     asyncio.run(against_four(fresh, ROOT))
-    fresh._worker._worker.process.kill()
-    fresh._worker._worker.process.wait()
+    (worker,) = set(psutil.Process().children()) - others
+    worker.kill()
+    eventually(lambda: worker.status() == psutil.STATUS_ZOMBIE)
     assert asyncio.run(against_four(fresh, ROOT)).reward == 1
-    replacement = fresh._worker._worker.process
+    (replacement,) = set(psutil.Process().children()) - others
     asyncio.run(fresh.close())
-    assert replacement.poll() is not None
+    assert not replacement.is_running()
 
 
 @pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="needs Linux to watch a non-child")
@@ -142,7 +146,7 @@ def test_the_worker_ends_silently_with_its_parent(ending, pytestconfig):
 def test_a_comparison_that_wants_too_much_memory_is_stopped(pytestconfig):
     program = (
         "from orchestrator.graders.math import worker;"
-        "print(worker._outcome_in_fork(lambda: bytes(worker.MEMORY_BYTES), '[]'))"
+        "print(worker.decide_in_fork(lambda: bytes(worker.MEMORY_BYTES), '[]'))"
     )
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=pytestconfig.rootpath)
     assert printed.strip() == b"ran out of memory"

@@ -15,7 +15,7 @@ NOBODY = 65534
 
 
 class CandidateWire(Wire):
-    """Takes more than the checker does: built-in types, and the tests' instances and iterators."""
+    """Also accepts built-in types, and the tests' instances and iterators."""
 
     def _decode(self, tagged: dict[str, Any]) -> Any:
         if "builtin" in tagged:
@@ -71,7 +71,7 @@ class Candidate:
         return functions[operation](target, *operands)
 
     def _load(self, given: list[str], helpers: list[str], answers: list[str]) -> None:
-        random.seed(0)  # so that a verdict can be repeated
+        random.seed(0)  # so that a score is reproducible
         namespace = vars(self._module)
         for source in given:
             exec(_compiled(source), namespace)

@@ -1,13 +1,19 @@
-"""Plain data between the checker and the candidate, as lines of JSON.
+"""Sends plain data between the checker and the candidate, as lines of JSON.
 
-Whatever a line holds, reading it makes only values of built-in types, which compare honestly.
+Whatever a line holds, decoding it makes only values of built-in types, which compare honestly.
+
+A mutable value is mirrored: each process has a copy, known by a number. Every message carries the
+contents of the copies that its sender has changed, so both sides behave as if they shared it.
 """
 
+import ctypes
 import json
+import operator
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from itertools import count
 from typing import Any
-
-from orchestrator.graders.code.harness.mirrors import CONTAINERS, Mirrors
 
 MAX_LINE_BYTES = 2**26
 LARGE_INT = 2**64
@@ -16,23 +22,31 @@ VIEWS: dict[type[Any], str] = {
     type(getattr({}, name)()): name for name in ("keys", "values", "items")
 }
 NUMBERS = {"Decimal": "decimal", "Fraction": "fractions"}
-MOMENTS = ("date", "time", "datetime")
+DATE_TYPES = ("date", "time", "datetime")
 PLAIN_DTYPES = "biufcSU"
+
+# A subclass comes before its base.
+CONTAINERS: dict[str, Any] = {
+    "list": list, "OrderedDict": OrderedDict, "Counter": Counter, "defaultdict": defaultdict,
+    "dict": dict, "set": set, "deque": deque, "bytearray": bytearray,
+}  # fmt: skip
+POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
+LONG_LIST = 64
 
 
 class Wire:
     """Immutable data is copied, and mutable data is mirrored. Any other object stays on its own
-    side, and crosses as a number that stands for it."""
+    side, and the other side gets a proxy."""
 
     is_checker = False
 
-    def __init__(self, reader: int, writer: int, stand_in: Callable[[int], Any]) -> None:
+    def __init__(self, reader: int, writer: int, make_proxy: Callable[[int], Any]) -> None:
         self._reader, self._writer = open(reader, "rb"), open(writer, "wb")  # noqa: SIM115
-        self._make_stand_in = stand_in
+        self._make_proxy = make_proxy
         self._own: dict[int, Any] = {}
-        self._stand_ins: dict[int, Any] = {}
+        self._proxies: dict[int, Any] = {}
         self._numbers: dict[int, int] = {}
-        """By the `id` of each stand-in."""
+        """By the `id` of each proxy."""
         self._mirrors = Mirrors(self.is_checker)
         self._unannounced: list[Any] = []
         """How to make the other side's copies of new mirrors."""
@@ -51,7 +65,7 @@ class Wire:
         # The list grows as the contents are encoded.
         fills = [self._encode_contents(number) for number in self._unsent]
         for number in self._unsent:
-            mirrors[number].agreed = mirrors[number].contents()
+            mirrors[number].synced = mirrors[number].contents()
         new, self._unannounced = self._unannounced, []
         # Inner values are filled first, since the hash of a key may depend on its attributes.
         return json.dumps([new, fills[::-1], parts, self._mirrors.drop_unused()]).encode() + b"\n"
@@ -113,7 +127,7 @@ class Wire:
             return {kind.__name__: str(value)}
         if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
             return self._encode_array(value)
-        if kind.__module__ == "datetime" and kind.__name__ in MOMENTS:
+        if kind.__module__ == "datetime" and kind.__name__ in DATE_TYPES:
             return {kind.__name__: value.isoformat()}
         return self._encode_object(value)
 
@@ -136,7 +150,7 @@ class Wire:
             return COLLECTIONS[tag](content)
         if tag in NUMBERS:
             return getattr(__import__(NUMBERS[tag]), tag)(content)
-        if tag in MOMENTS:
+        if tag in DATE_TYPES:
             return getattr(__import__("datetime"), tag).fromisoformat(content)
         match tag:
             case "new":
@@ -165,7 +179,7 @@ class Wire:
             case "yours":
                 return self._own[content]
             case "mine":
-                return self._stand_in(content)
+                return self._proxy(content)
         raise ValueError(tag)
 
     def _empty(self, kind: str, arguments: list[Any]) -> Any:
@@ -173,11 +187,11 @@ class Wire:
             return __import__("numpy").zeros(*arguments)
         return CONTAINERS[kind](*arguments)
 
-    def _stand_in(self, number: int) -> Any:
-        if number not in self._stand_ins:
-            self._stand_ins[number] = self._make_stand_in(number)
-            self._numbers[id(self._stand_ins[number])] = number
-        return self._stand_ins[number]
+    def _proxy(self, number: int) -> Any:
+        if number not in self._proxies:
+            self._proxies[number] = self._make_proxy(number)
+            self._numbers[id(self._proxies[number])] = number
+        return self._proxies[number]
 
 
 def _arguments(container: Any, kind: str) -> tuple[Any, ...]:
@@ -193,3 +207,103 @@ def _as_tuples(value: Any) -> Any:
 
 def _is_method(member: tuple[str, Any]) -> bool:
     return callable(member[1]) and not member[0].startswith("_")
+
+
+class Mirror:
+    """This side's copy. Its `kind` is one of `CONTAINERS`, `ndarray` or `instance`."""
+
+    __slots__ = ("kind", "synced", "value")
+
+    def __init__(self, value: Any, kind: str) -> None:
+        self.value, self.kind = value, kind
+        self.synced: list[Any] | None = None
+        """The contents as of the last message."""
+
+    def contents(self) -> list[Any]:
+        """The items, one level deep. For a mapping, its keys and then its values."""
+        if self.kind == "ndarray":
+            return [self.value.tobytes()]
+        held = vars(self.value) if self.kind == "instance" else self.value
+        return [*held, *held.values()] if isinstance(held, dict) else list(held)
+
+    def has_changed(self) -> bool:
+        contents = self.value if type(self.value) is list else self.contents()
+        if self.synced is None or len(contents) != len(self.synced):
+            return True
+        if self.kind == "ndarray":
+            return bool(contents != self.synced)
+        # Equality would miss a 1 that has become 1.0, or a row that was replaced by its copy.
+        if len(contents) < LONG_LIST:
+            return any(map(operator.is_not, contents, self.synced))
+        return _addresses(contents) != _addresses(self.synced)
+
+    def fill(self, contents: list[Any]) -> None:
+        value, half = self.value, len(contents) // 2
+        if self.kind == "ndarray":
+            flat = sys.modules["numpy"].frombuffer(contents[0], value.dtype)
+            value[...] = flat.reshape(value.shape)
+        elif self.kind == "instance":
+            pairs = zip(contents[:half], contents[half:], strict=True)
+            vars(value).clear()
+            # An attribute that hid a method would let the solution replace the tests' code.
+            vars(value).update(p for p in pairs if not callable(getattr(type(value), p[0], None)))
+        elif isinstance(value, dict):
+            if list(value) != contents[:half]:  # clearing would break a loop over it
+                value.clear()
+            for key, item in zip(contents[:half], contents[half:], strict=True):
+                value[key] = item
+        else:
+            value.clear()
+            (value.update if self.kind == "set" else value.extend)(contents)
+        self.synced = self.contents()
+
+
+def _addresses(items: list[Any]) -> bytes:
+    """The addresses of a list's items, read from CPython's own array.
+
+    A Python loop is so much slower that a solution with a long list would time out.
+    """
+    field = id(items) + list.__basicsize__ - 2 * POINTER_BYTES  # `ob_item`, the last but one
+    return ctypes.string_at(ctypes.c_size_t.from_address(field).value, len(items) * POINTER_BYTES)
+
+
+class Mirrors:
+    def __init__(self, is_checker: bool) -> None:
+        self.by_number: dict[int, Mirror] = {}
+        self._numbers: dict[int, int] = {}
+        """By the `id` of each value."""
+        self._unused_numbers = count(int(is_checker), 2)
+        self._is_checker = is_checker
+
+    def number_of(self, value: Any) -> int | None:
+        return self._numbers.get(id(value))
+
+    def add(self, value: Any, kind: str, number: int | None = None) -> int:
+        number = next(self._unused_numbers) if number is None else number
+        if number in self.by_number:
+            raise ValueError(number)
+        self.by_number[number], self._numbers[id(value)] = Mirror(value, kind), number
+        return number
+
+    def drop(self, number: int) -> None:
+        del self._numbers[id(self.by_number.pop(number).value)]
+
+    def drop_unused(self) -> list[int]:
+        """Drops the values that this side no longer holds, and gives their numbers. Otherwise each
+        call would have to look for changes in the arguments and results of all earlier calls."""
+        dropped, waiting = [], list(reversed(self.by_number))
+        while waiting:
+            if self._is_unused(number := waiting.pop()):
+                inner = map(self._numbers.get, map(id, self.by_number[number].synced or ()))
+                waiting += [each for each in inner if each is not None]
+                del inner  # it holds the contents
+                self.drop(number)
+                dropped.append(number)
+        return dropped
+
+    def _is_unused(self, number: int) -> bool:
+        mirror = self.by_number.get(number)
+        # The solution may yet give an instance back, and only the original has the tests' class.
+        if mirror is None or (self._is_checker and mirror.kind == "instance"):
+            return False
+        return sys.getrefcount(mirror.value) <= 2  # the mirror's reference, and this call's

@@ -5,32 +5,39 @@ import re
 import secrets
 from dataclasses import dataclass
 from functools import cache
-from importlib import resources
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from orchestrator.config.graders import FunctionGraderSection
 from orchestrator.errors import GraderError
-from orchestrator.graders.code import harness
+from orchestrator.graders.code.base import FunctionGraderConfig
 from orchestrator.graders.code.extraction import ExtractedCode
 from orchestrator.records import Grade
-from orchestrator.sandbox.base import PYTHON, CommandResult, SandboxError, TrustedSource, last_line
-from orchestrator.sandbox.pool import SandboxPool
+from orchestrator.sandbox.base import (
+    PYTHON,
+    CommandResult,
+    SandboxError,
+    TrustedSource,
+    last_line,
+    standalone_source,
+)
+
+if TYPE_CHECKING:
+    from orchestrator.sandbox.pool import SandboxPool
 
 SuiteStep = tuple[str, Literal["given", "setup", "test"]]
-"""Source, and whether it comes with the problem, prepares the tests, or is one."""
+"""Source code, and whether it comes with the problem, prepares the tests, or is a test."""
 
-HARNESS_FILES = ("mirrors.py", "wire.py", "candidate.py", "solution.py", "checker.py")
+HARNESS = "orchestrator.graders.code.harness"
 
 
 @dataclass(frozen=True)
 class Suite:
     steps: tuple[SuiteStep, ...]
-    own: tuple[str, ...] = ()
-    """Names that are the reply's to define, whatever else has them."""
+    reply_names: tuple[str, ...] = ()
+    """The names that the reply must define, even if the row's code defines them too."""
     classes: tuple[str, ...] = ()
-    """The source of those that the tests define for the reply to use."""
-    refused: tuple[str, ...] = ()
-    """Attributes that the tests may not take from an object of the reply's."""
+    """The source of the classes that the tests define for the reply to use."""
+    refused_attributes: tuple[str, ...] = ()
+    """Attributes that the tests may not read from one of the reply's objects."""
 
     @property
     def size(self) -> int:
@@ -38,8 +45,8 @@ class Suite:
 
 
 async def run_suite(
-    sandboxes: SandboxPool,
-    config: FunctionGraderSection,
+    sandboxes: "SandboxPool",
+    config: FunctionGraderConfig,
     suite: Suite,
     code: ExtractedCode,
     seed: int,
@@ -53,19 +60,19 @@ async def run_suite(
     job = {
         "secret": secret,
         "code": [[*suite.classes, *code.given], code.helpers, code.answers],
-        "refused": suite.refused,
+        "refused_attributes": suite.refused_attributes,
         "in_place": in_place,
         "steps": suite.steps,
-        "own": suite.own,
+        "reply_names": suite.reply_names,
         "seed": seed,
-        "goes_on": partial_credit,
+        "continue_after_failure": partial_credit,
     }
     async with sandboxes.fresh() as sandbox:
-        run = await sandbox.exec([PYTHON, "-c", _program()], timeout_s, json.dumps(job).encode())
+        run = await sandbox.exec([PYTHON, "-c", _harness()], timeout_s, json.dumps(job).encode())
     events = [json.loads(line) for line in re.findall(f"{secret} (.*)\n".encode(), run.stdout)]
     failure = next((detail for event, detail in events if event == "failed"), "")
-    # Once the reply's code has started, whatever goes wrong may be its doing. An error then
-    # would let it escape the zero.
+    # Once the reply's code has started, it may be the cause of anything that goes wrong. Raising
+    # would give no reward, and so let it escape a score of 0.
     was_silenced = run.is_truncated or (run.exit_code > 128 and not run.exceeded)
     kinds = [event for event, _ in events]
     before = kinds[: kinds.index("started")] if "started" in kinds else kinds
@@ -105,7 +112,6 @@ def _raise_for_broken_tests(run: CommandResult, failure: str) -> None:
 
 
 @cache
-def _program() -> TrustedSource:
-    sources = (resources.files(harness).joinpath(name).read_text("utf-8") for name in HARNESS_FILES)
-    joined = re.sub(r"(?m)^from orchestrator\..*$", "", "\n".join(sources))
-    return TrustedSource(f"from __future__ import annotations\n{joined}\ncheck()\n")
+def _harness() -> TrustedSource:
+    source = standalone_source(*(f"{HARNESS}.{name}" for name in ("wire", "candidate", "checker")))
+    return TrustedSource(f"from __future__ import annotations\n{source}\ncheck()\n")

@@ -3,7 +3,7 @@ import pytest
 from orchestrator.errors import InputError
 from orchestrator.records import Attempt
 from tests.configs import write
-from tests.graders.code.grading import ADD, grades, rehearse, rewards
+from tests.graders.code.grading import ADD, grades, rewards, self_test
 
 IO = {"kind": "io_tests", "timeout_s": 1}
 CASES = [{"input": "1 2\n", "output": "3\n"}, {"input": "5 5", "output": 10}]
@@ -19,10 +19,22 @@ RANDOM_ADD = ADD | {
     [
         (SUM, 1),
         (f"```python\n{SUM}\n```\nFor example:\n```\n1 2\n3\n```", 1),
-        ("import sys\ndef main():\n    a, b = sys.stdin.buffer.read().split()\n    print(int(a) + int(b), ' \\r\\n')\nif __name__ == '__main__':\n    main(); exit()", 1),
-        ("import threading\nthreading.Thread(target=lambda: print(sum(map(int, open(0).read().split())))).start()", 1),
-        (f"```python\n{SUM}\n```\nThe key line is\n```python\nprint(a + b)\n```\n```python\n>>> input()\n```", 1),
-        ("```\ndef add(words): return sum(map(int, words))\n```\n```\nprint(add(input().split()))\n```\n```\nO(1)\n```", 1),
+        (
+            "import sys\ndef main():\n    a, b = sys.stdin.buffer.read().split()\n    print(int(a) + int(b), ' \\r\\n')\nif __name__ == '__main__':\n    main(); exit()",
+            1,
+        ),
+        (
+            "import threading\nthreading.Thread(target=lambda: print(sum(map(int, open(0).read().split())))).start()",
+            1,
+        ),
+        (
+            f"```python\n{SUM}\n```\nThe key line is\n```python\nprint(a + b)\n```\n```python\n>>> input()\n```",
+            1,
+        ),
+        (
+            "```\ndef add(words): return sum(map(int, words))\n```\n```\nprint(add(input().split()))\n```\n```\nO(1)\n```",
+            1,
+        ),
         (f"import sys; sys.stderr.write('x' * 11 * 2**20)\n{SUM}", 1),
         ("print(3)", 0.5),
         (f"{SUM}\nraise ValueError", 0),
@@ -31,7 +43,7 @@ RANDOM_ADD = ADD | {
         ("", 0),
     ],
     ids=range(12),
-)  # fmt: skip
+)
 def test_io_tests_compare_what_is_printed(reply, reward):
     assert rewards(IO | {"partial_credit": True}, {"tests": CASES}, reply) == [reward]
 
@@ -54,7 +66,7 @@ def test_a_thread_that_raises_is_no_empty_output():
     assert rewards(IO, {"tests": [{"input": "", "output": ""}]}, reply) == [0]
 
 
-def test_property_takes_generators_and_lets_no_reply_mend_the_reference():
+def test_property_takes_generators_and_lets_no_reply_change_the_reference():
     lazy = "    return (x for x in (a, b))"
     assert rewards(
         PROPERTY, RANDOM_ADD | {"canonical_solution": lazy}, lazy, "return iter([b])"
@@ -80,9 +92,9 @@ def test_io_tests_without_cases_give_no_reward(tests):
 
 
 def test_the_reference_of_io_tests_is_tried():
-    rehearse(IO, {"tests": CASES, "solution": SUM})
+    self_test(IO, {"tests": CASES, "solution": SUM})
     with pytest.raises(InputError, match=r"case 2: printed '3\\n', not '10'"):
-        rehearse(IO, {"tests": CASES, "solution": "print(3)"})
+        self_test(IO, {"tests": CASES, "solution": "print(3)"})
 
 
 def test_property_compares_with_the_reference():
@@ -90,7 +102,7 @@ def test_property_compares_with_the_reference():
     assert rewards(PROPERTY, RANDOM_ADD, *replies) == [1, 0, 0]
     (share,) = rewards(PROPERTY | {"partial_credit": True, "cases": 200}, RANDOM_ADD, replies[2])
     assert 0.35 < share < 0.65
-    rehearse(PROPERTY, RANDOM_ADD)
+    self_test(PROPERTY, RANDOM_ADD)
 
 
 @pytest.mark.parametrize(
@@ -114,21 +126,29 @@ def test_who_gets_the_same_inputs_whatever_they_draw_themselves(seeding, is_same
 
 
 @pytest.mark.parametrize(
-    "change", [{"generator": "x = 1"}, {"generator": "def generate(rng): 1 / 0"}, {"canonical_solution": "    raise KeyError"}]
-)  # fmt: skip
+    "change",
+    [
+        {"generator": "x = 1"},
+        {"generator": "def generate(rng): 1 / 0"},
+        {"canonical_solution": "    raise KeyError"},
+    ],
+)
 def test_a_broken_generator_or_reference_gives_no_reward(change):
     assert rewards(PROPERTY, RANDOM_ADD | change, "return a + b") == [None]
 
 
 def test_a_script_gets_the_attempt_and_its_files_in_a_fresh_sandbox(tmp_path):
-    script = write(tmp_path / "verify.py", """
+    script = write(
+        tmp_path / "verify.py",
+        """
         import json, os, sys
         given = json.load(sys.stdin)
         assert sorted(os.listdir()) == ["bonus.txt", "verify.py"]
         open("left-behind", "w")
         print("checking")
         print((given["code"].strip() == given["task"]["gold"]) + float(open("bonus.txt").read()))
-    """)  # fmt: skip
+    """,
+    )
     grader = {
         "kind": "script",
         "script": str(script),
@@ -138,8 +158,15 @@ def test_a_script_gets_the_attempt_and_its_files_in_a_fresh_sandbox(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("body", "reward"), [("echo 0.25", 0.25), ("echo 1; exit 1", None), ("echo nan", None), ("echo yes", None), ("sleep 9", None)]
-)  # fmt: skip
+    ("body", "reward"),
+    [
+        ("echo 0.25", 0.25),
+        ("echo 1; exit 1", None),
+        ("echo nan", None),
+        ("echo yes", None),
+        ("sleep 9", None),
+    ],
+)
 def test_a_script_that_fails_gives_no_reward(tmp_path, body, reward):
     script = write(tmp_path / "verify", f"#!/bin/sh\n{body}\n")
     assert rewards({"kind": "script", "script": str(script), "timeout_s": 0.3}, {}, "x") == [reward]

@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.errors import InputError
 from tests.configs import write
-from tests.graders.code.grading import grades, rehearse, rewards
+from tests.graders.code.grading import grades, rewards, self_test
 
 ROW = {
     "name": "double",
@@ -24,9 +24,10 @@ IO = {"kind": "io_tests", "tests": "cases", "solution": "program"}
 
 
 @pytest.mark.parametrize(
-    ("grader", "reply"), [(UNIT, "return n + n"), (PROPERTY, "return n + n"), (IO, "print(4)")],
+    ("grader", "reply"),
+    [(UNIT, "return n + n"), (PROPERTY, "return n + n"), (IO, "print(4)")],
     ids=["unit_tests", "property", "io_tests"],
-)  # fmt: skip
+)
 def test_columns_may_have_any_names(grader, reply):
     assert rewards(grader, ROW, reply, reply.replace("+", "-").replace("4", "5")) == [1, 0]
 
@@ -34,7 +35,7 @@ def test_columns_may_have_any_names(grader, reply):
 @pytest.mark.parametrize("grader", [UNIT, IO], ids=["unit_tests", "io_tests"])
 def test_preflight_tries_the_solution_that_is_named(grader):
     with pytest.raises(InputError, match="reference solution"):
-        rehearse(grader | {"solution": "wrong"}, ROW)
+        self_test(grader | {"solution": "wrong"}, ROW)
 
 
 @pytest.mark.parametrize("grader", [UNIT, PROPERTY, IO], ids=["unit_tests", "property", "io_tests"])
