@@ -97,7 +97,7 @@ class FailureClassifier(Generic[Input]):
         failures: int = 1,
         is_timeout: bool = False,
     ) -> bool:
-        """Retries an input that has failed `failures` times, and returns whether it is the cause."""
+        """Retries an input that has failed `failures` times. Returns whether it is the cause."""
         if not await self._is_up(works_on, is_timeout):
             return False
         max_chance = MAX_CHANCE_FOR_TIMEOUTS if is_timeout else MAX_CHANCE

@@ -1,39 +1,31 @@
 """`rlrun doctor`: what this machine can run, and whether a config's servers answer."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from dataclasses import replace
-from importlib import metadata
-from orchestrator.cluster.ray.installation import require_ray
-from orchestrator.config.compute import TopologyConfig
-from orchestrator.config.environment import RemoteConfig
-from orchestrator.config.graders import GraderConfig
-from orchestrator.config.graders import JudgeGraderConfig
-from orchestrator.config.run import Config
-from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.environments.building import build_environment
-from orchestrator.errors import InputError
-from orchestrator.graders.judge import JudgeGrader
-from orchestrator.inference.vllm.command import find_vllm
-from orchestrator.planning.machine import memory_bytes
-from orchestrator.planning.machine import visible_gpus
-from orchestrator.runtime.hardware import usable_cpu_count
-from orchestrator.runtime.http import HttpClient
-from orchestrator.runtime.http import HttpError
-from orchestrator.runtime.http import read_api_key
-from orchestrator.runtime.signals import run_async
-from orchestrator.sandbox.pool import SandboxPool
-from orchestrator.slurm_client import SLURM_PROGRAMS
-from orchestrator.wording import counted
-from orchestrator.wording import size
-from pathlib import Path
-from typing import Any
-from typing import Literal
 import os
 import platform
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+from orchestrator.cluster.ray.installation import require_ray
+from orchestrator.config.compute import TopologyConfig
+from orchestrator.config.environment import RemoteConfig
+from orchestrator.config.graders import GraderConfig
+from orchestrator.config.run import Config
+from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.errors import InputError
+from orchestrator.inference.vllm.command import find_vllm
+from orchestrator.planning.machine import memory_bytes, visible_gpus
+from orchestrator.runtime.hardware import usable_cpu_count
+from orchestrator.runtime.http import HttpClient, HttpError, read_api_key
+from orchestrator.runtime.signals import run_async
+from orchestrator.sandbox.pool import SandboxPool
+from orchestrator.slurm_client import SLURM_PROGRAMS
+from orchestrator.wording import counted, size
 
 SERVICE_DEADLINE_S = 10.0
 

@@ -1,47 +1,32 @@
 """Derives what a config requires of its rows, and reports a scan's result at the config's keys."""
 
-from collections.abc import Iterator
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from itertools import islice
-from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.environment import PromptedConfig
-from orchestrator.config.environment import RowsConfig
-from orchestrator.config.environments.shell import ShellConfig
-from orchestrator.config.evaluation import EvaluationSet
-from orchestrator.config.issues import Issue
-from orchestrator.config.issues import Severity
-from orchestrator.config.settings import Settings
-from orchestrator.data.prompts import NAME_PROMPT_COLUMN
-from orchestrator.data.prompts import PROMPT_COLUMNS
-from orchestrator.data.prompts import row_template
-from orchestrator.data.readers import DATA_SUFFIXES
-from orchestrator.data.rows import FileMessage
-from orchestrator.data.rows import as_variable
-from orchestrator.data.rows import list_names
-from orchestrator.data.rows import normalize_column
-from orchestrator.environments.evaluation_sets import NO_GRADERS
-from orchestrator.environments.evaluation_sets import setting_owner
-from orchestrator.environments.shell.tasks import ShellTaskReader
-from orchestrator.errors import GraderError
-from orchestrator.errors import InputError
-from orchestrator.graders.gold import gold_reader
-from orchestrator.graders.gold import gold_text_or_list
-from orchestrator.records import Task
-from orchestrator.validation.row_scan import Cause
-from orchestrator.validation.row_scan import GoldColumn
-from orchestrator.validation.row_scan import GraderKey
-from orchestrator.validation.row_scan import MAX_SHOWN_ERRORS
-from orchestrator.validation.row_scan import RowRequirements
-from orchestrator.validation.row_scan import Scan
-from orchestrator.validation.row_scan import Templates
-from orchestrator.wording import counted
 from pathlib import Path
-import re
+
+from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
+from orchestrator.config.evaluation import EvaluationSet
+from orchestrator.config.issues import Issue, Severity
+from orchestrator.config.settings import Settings
+from orchestrator.data.prompts import NAME_PROMPT_COLUMN, PROMPT_COLUMNS, row_template
+from orchestrator.data.readers import DATA_SUFFIXES
+from orchestrator.data.rows import FileMessage, as_variable, list_names, normalize_column
+from orchestrator.environments.evaluation_sets import NO_GRADERS, setting_owner
+from orchestrator.errors import InputError
+from orchestrator.validation.row_scan import (
+    MAX_SHOWN_ERRORS,
+    Cause,
+    GoldColumn,
+    GraderKey,
+    RowRequirements,
+    Scan,
+    Templates,
+)
+from orchestrator.wording import counted
 
 TEMPLATE_SETTINGS = ("prompt", "system")
 INHERITED_SETTINGS = (*TEMPLATE_SETTINGS, "graders")

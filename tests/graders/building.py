@@ -1,15 +1,15 @@
 """Graders and environments, each with sandboxes of its own."""
 
+import asyncio
 from contextlib import asynccontextmanager
+
+from pydantic import TypeAdapter
+
 from orchestrator.config.graders import Graders
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.environments import building
 from orchestrator.graders.weighted import WeightedGraders
-from orchestrator.records import Attempt
-from orchestrator.records import Task
+from orchestrator.records import Attempt, Task
 from orchestrator.sandbox.pool import SandboxPool
-from pydantic import TypeAdapter
-import asyncio
 
 
 def rubric(*graders, sandboxes=None):

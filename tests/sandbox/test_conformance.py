@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from orchestrator.sandbox.base import MAX_OUTPUT_BYTES, CommandResult, SandboxFileError
+from orchestrator.sandbox.base import CommandResult, SandboxFileError
+from orchestrator.sandbox.supervision import MAX_OUTPUT_BYTES
 from tests.sandbox.driving import PATIENCE_S, Sleeper, python, shell, soon, with_pool, with_sandbox
 
 ALL_BYTES = bytes(range(256))

@@ -153,7 +153,8 @@ class _ConfigSandbox(ImmutableSandboxedEnvironment):
 
 def _materialized(result: Any) -> Any:
     """Turns a lazy sequence into a list, which is a TOML value and can be read twice."""
-    return list(result) if isinstance(result, Iterator | MappingView | range) else result
+    is_lazy = isinstance(result, Iterator | MappingView | range)
+    return list(result) if is_lazy else result
 
 
 def _on_data(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -181,11 +182,10 @@ def _string(value: Any) -> str:
     return "".join(as_text(value))  # the join makes a fragment plain text
 
 
+_OWN_FILTERS: dict[str, Callable[..., Any]] = {"indent": _indent, "string": _string, "trim": _trim}
 FILTERS = {
     name: function if name in ("default", "d") else _on_data(function)
-    for name, function in (
-        JINJA_FILTERS | {"indent": _indent, "string": _string, "trim": _trim}
-    ).items()
+    for name, function in (JINJA_FILTERS | _OWN_FILTERS).items()
     if name != "random"
 }
 

@@ -15,7 +15,6 @@ from orchestrator.records import Grade, Message
 from orchestrator.runtime.retries import retry
 from orchestrator.sandbox.base import (
     FILE_DEADLINE_S,
-    MAX_OUTPUT_BYTES,
     CommandResult,
     Sandbox,
     SandboxError,
@@ -23,6 +22,7 @@ from orchestrator.sandbox.base import (
     last_line,
 )
 from orchestrator.sandbox.pool import SandboxPool
+from orchestrator.sandbox.supervision import MAX_OUTPUT_BYTES
 
 Files = Mapping[str, bytes]
 

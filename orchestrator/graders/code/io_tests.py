@@ -24,13 +24,8 @@ from orchestrator.graders.gold import (
     gold_value,
 )
 from orchestrator.records import Attempt, Grade, Task
-from orchestrator.sandbox.base import (
-    MAX_OUTPUT_BYTES,
-    PYTHON,
-    CommandResult,
-    SandboxFileError,
-    last_line,
-)
+from orchestrator.sandbox.base import PYTHON, CommandResult, SandboxFileError, last_line
+from orchestrator.sandbox.supervision import MAX_OUTPUT_BYTES
 
 if TYPE_CHECKING:
     from orchestrator.sandbox.pool import SandboxPool

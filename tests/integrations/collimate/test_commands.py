@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from orchestrator.integrations.collimate.backend import SAME_USER, CollimateBackend
-from orchestrator.sandbox.base import MAX_OUTPUT_BYTES, CommandResult
+from orchestrator.sandbox.base import CommandResult
+from orchestrator.sandbox.supervision import MAX_OUTPUT_BYTES
 from tests.integrations.collimate.server import processes_in, running
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a guest is always Linux")
