@@ -133,7 +133,7 @@ def downloading(source: ModelSource) -> AbstractContextManager[None]:
 def explaining_load_errors(source: ModelSource) -> Iterator[None]:
     """Turns any failure to load a model into one `InputError`."""
     if source.is_folder and not Path(source.location).is_dir():
-        raise InputError(f"can't load the model {source.location}: no such folder")
+        raise InputError(f"cannot load the model {source.location}: no such folder")
     if source.is_folder and Path(source.location, "run.json").is_file():
         raise InputError(f"{source.location} is a run folder; its weights are in model/")
     try:
@@ -143,4 +143,4 @@ def explaining_load_errors(source: ModelSource) -> Iterator[None]:
     except Exception as error:
         reason = describe_error(error).strip().partition("\n")[0]
         where = "" if source.is_folder else " from the hub (no folder has that name)"
-        raise InputError(f"can't load the model {source.location}{where}: {reason}") from error
+        raise InputError(f"cannot load the model {source.location}{where}: {reason}") from error

@@ -211,9 +211,9 @@ def _read_json(file: Path) -> dict[str, Any]:
         with file.open("rb") as content:
             values = json.loads(content.read(MAX_JSON_BYTES))
     except OSError as error:
-        raise _BrokenModelError(f"can't load the model: {file}: {error.strerror}") from None
+        raise _BrokenModelError(f"cannot load the model: {file}: {error.strerror}") from None
     except (ValueError, RecursionError):
         values = None
     if not isinstance(values, dict):
-        raise _BrokenModelError(f"can't load the model: {file} is not a JSON object")
+        raise _BrokenModelError(f"cannot load the model: {file} is not a JSON object")
     return values

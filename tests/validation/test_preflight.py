@@ -31,7 +31,7 @@ def refusal(project, monkeypatch):
         ("environment.graders.0.function=gone.py:f", "gone.py: no such file"),
         ("algorithm.loss=gone.py:f", "gone.py: no such file"),
         ("model.base=./gone", "no such folder"),
-        ("model.base=.", "can't load the model"),
+        ("model.base=.", "cannot load the model"),
         ("model.lora.target_modules=['q_proj', 'v_porj']", "did you mean `v_proj`"),
         ("algorithm.loss=math:sqrt", "math:sqrt must take (logprobs, ratio, advantages, config)"),
         ("model.chat_template={{ raise_exception('no system role') }}", "no system role"),
@@ -71,7 +71,7 @@ def test_a_missing_extra_is_named(project, refusal, monkeypatch):
 
 def test_a_model_without_a_tokenizer_is_refused(project, refusal):
     tiny.model("gpt2").save_pretrained(project.folder / "bare")
-    assert "can't load the model" in refusal(f"model.base={project.folder / 'bare'}")
+    assert "cannot load the model" in refusal(f"model.base={project.folder / 'bare'}")
 
 
 @pytest.mark.parametrize(
