@@ -272,16 +272,17 @@ class Resources:
         """The run's inference servers, awake and with these weights."""
         return await self.run.inference_pool.engine(
             self.run.config.stage_named(self.name),
-            self._replica_devices(),
+            self.replica_devices(),
             weights,
             weights_version,
         )
 
     async def make_room_for_training(self) -> None:
         """Puts to sleep, or stops, the inference servers on the trainer's devices."""
-        await self.run.inference_pool.make_room(self.config, self._replica_devices())
+        await self.run.inference_pool.make_room(self.config, self.replica_devices())
 
-    def _replica_devices(self) -> list[DeviceAssignment]:
+    def replica_devices(self) -> list[DeviceAssignment]:
+        """Where the stage's inference servers run. Empty if it samples in this process."""
         if samples_in_driver(self.config):
             return []
         return assign_devices(self.resolved, self.run.cluster).replicas

@@ -15,10 +15,10 @@ from orchestrator.cluster.ray.installation import require_ray
 from orchestrator.config.compute import TopologyConfig
 from orchestrator.config.environment import RemoteConfig
 from orchestrator.config.graders import GraderConfig
+from orchestrator.config.registry import ENGINES, load_kind
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
-from orchestrator.inference.vllm.command import find_vllm
 from orchestrator.planning.machine import memory_bytes, visible_gpus
 from orchestrator.runtime.hardware import usable_cpu_count
 from orchestrator.runtime.http import HttpClient, HttpError, read_api_key
@@ -40,9 +40,8 @@ async def service_faults(config: Config) -> list[str]:
 
 async def _engine_fault(topology: TopologyConfig) -> str | None:
     url, api_key_env = topology.url, topology.api_key_env
-    if not url:
+    if not url or not (route := topology.engine_kind.health_route):
         return None
-    route = "/models" if topology.engine == "openai" else "/health"
     try:
         client = HttpClient(url, 1, read_api_key(api_key_env))
     except InputError as error:
@@ -106,7 +105,8 @@ class DoctorResult:
 
 def examine_machine(config: Config | None) -> Iterator[DoctorResult]:
     yield DoctorResult("ok", "python", f"{platform.python_version()} on {platform.platform()}")
-    tools = {name: _extra(name) for name in EXTRAS} | {"vllm": _vllm(), "slurm": _slurm()}
+    tools = {name: _extra(name) for name in EXTRAS}
+    tools |= {each.subject: each for each in (*_engine_programs(), _slurm())}
     needed = _needed_tools(config) if config else ()
     for name, tool in tools.items():
         yield replace(tool, status="problem") if tool.status != "ok" and name in needed else tool
@@ -133,16 +133,18 @@ def examine_machine(config: Config | None) -> Iterator[DoctorResult]:
 def _needed_tools(config: Config) -> set[str]:
     executor = config.compute.executor
     topologies = (view.config.topology for view in config.views)
-    starts_vllm = any(each.engine == "vllm" and not each.url for each in topologies)
+    engines = {each.engine for each in topologies if not each.url}
     # SLURM's nodes may have what the login node lacks.
-    return {executor, "vllm"} if starts_vllm and executor != "slurm" else {executor}
+    return {executor} if executor == "slurm" else {executor, *engines}
 
 
-def _vllm() -> DoctorResult:
-    try:
-        return DoctorResult("ok", "vllm", str(find_vllm()))
-    except InputError as error:
-        return DoctorResult("absent", "vllm", str(error).removeprefix("topology.engine: "))
+def _engine_programs() -> Iterator[DoctorResult]:
+    for name, import_path in ENGINES.items():
+        try:
+            if program := load_kind(import_path)().find_program():
+                yield DoctorResult("ok", name, str(program))
+        except InputError as error:
+            yield DoctorResult("absent", name, str(error).removeprefix("topology.engine: "))
 
 
 def _slurm() -> DoctorResult:

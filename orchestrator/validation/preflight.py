@@ -19,7 +19,7 @@ from orchestrator.config.issues import Issue
 from orchestrator.config.rollout import EndpointConfig
 from orchestrator.environments.evaluation_sets import as_dataset
 from orchestrator.errors import InputError
-from orchestrator.jobs.vllm_checks import check_vllm
+from orchestrator.inference.server import ServerKind
 from orchestrator.models.loading import add_lora, load_meta_model
 from orchestrator.offline_grading import RegradeSettings, regrade_rollouts
 from orchestrator.planning.plan import Job
@@ -122,9 +122,30 @@ async def check_engines(preflight: Preflight) -> None:
             await resources.remote_model.client.start()
         elif resources.is_here:
             resources.device_type()  # raises if the stage's GPUs are missing
-            check_vllm(job, resources)
+            _check_own_servers(job, resources)
         if resources.config.rollout.endpoint != EndpointConfig():
             await resources.recording_proxy.start()
+
+
+def _check_own_servers(job: Job, resources: Resources) -> None:
+    """Raises `InputError` if the job could not start its inference servers, or update them."""
+    settings, kind = resources.config, resources.config.topology.engine_kind
+    samples = job.sets or (job.trains and resources.resolved.spec.samples_rollouts)
+    if settings.topology.url or not samples or not isinstance(kind, ServerKind):
+        return
+    kind.find_program()
+    on_gpus = any(each.gpus for each in resources.replica_devices())
+    sends_full_weights = job.trains and not settings.model.lora
+    if (
+        sends_full_weights
+        and not kind.can_reload_tied_head(on_gpus)
+        and resources.base.has_tied_head()
+    ):
+        raise InputError(
+            f"topology.engine: on a {'GPU' if on_gpus else 'CPU'}, `{settings.topology.engine}` "
+            "cannot update an output head that is tied to the embeddings, as this model's is; "
+            "set model.lora, or use another engine"
+        )
 
 
 @requires(Access.USER_CODE)

@@ -125,7 +125,7 @@ def test_a_missing_or_unsupported_vllm_is_named_with_its_install_command(program
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [
-        (["rollout.top_p=0.9"], "rollout.top_p: vLLM gives logprobs after this cut"),
+        (["rollout.top_p=0.9"], "rollout.top_p: vLLM reports logprobs after top-p"),
         (["rollout.temperature=0.005"], "rollout.temperature: vLLM samples only from 0.01 to 2"),
         (["evaluation.temperature=2.5"], "evaluation.temperature"),
         (["model.lora.rank=513"], "at most 512"),
@@ -138,7 +138,7 @@ def test_a_missing_or_unsupported_vllm_is_named_with_its_install_command(program
         (["topology.vllm={no_enable_lora=true}"], "set model.lora"),
         (["topology.vllm={host='a'}"], "starts and reaches the server"),
         (["topology.vllm={hf_token='a'}"], "export HF_TOKEN"),
-        (["topology.vllm={'port=1 x'=true}"], "is no option"),
+        (["topology.vllm={'port=1 x'=true}"], "is not an option"),
     ],
 )
 def test_what_vllm_cannot_honour_is_refused_at_validation(file, overrides, said):
