@@ -12,6 +12,7 @@ from typing import Any
 from orchestrator.config.algorithm import OverlongPenalty
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.run import Config
+from orchestrator.config.settings import Settings
 from orchestrator.data.prompts import PromptBuilder
 from orchestrator.data.readers import RowReader
 from orchestrator.data.rows import ABSENT, Row, list_columns
@@ -106,8 +107,8 @@ class RegradeSettings:
     environment: EnvironmentConfig
     """The run's tasks with the new graders, and without tools, which must not run again."""
     is_training: bool
-    sampled_under: Config
-    graded_under: Config
+    sampled_under: Settings
+    graded_under: Settings
     penalty: OverlongPenalty | None
 
 

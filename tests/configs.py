@@ -64,4 +64,4 @@ def plan(path, *overrides):
 
 def settings(config):
     """What each stage runs under."""
-    return [view.config.model_dump(exclude={"stages", "sweep"}) for view in config.views]
+    return [view.settings.model_dump(exclude={"stages", "sweep", "tags"}) for view in config.views]

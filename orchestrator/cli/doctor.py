@@ -14,7 +14,6 @@ from orchestrator.cli.options import Overrides, Vars, with_vars
 from orchestrator.cli.output import RUN_FAILED, exit_codes, say
 from orchestrator.cli.progress import showing_progress
 from orchestrator.config.document import ConfigDocument
-from orchestrator.config.error_recovery import ErrorRecovery
 from orchestrator.config.files import ConfigFile
 from orchestrator.config.issues import SET_OPTION, ConfigError
 from orchestrator.config.loading import ConfigDraft
@@ -56,8 +55,7 @@ def load_sandbox(path: Path | None, overrides: Sequence[str], **options: object)
     unread = GradingConfig.model_fields.keys() - {"sandbox"}
     document.data = {key: value for key, value in document.data.items() if key not in unread}
     document.overrides = [each.apply(document.data) for each in changes]
-    draft = ConfigDraft(document, ErrorRecovery[GradingConfig]())
-    draft.salvage.validate(GradingConfig, document.data)
+    draft = ConfigDraft(document, GradingConfig)
     from orchestrator.validation.runner import config_errors
 
     if errors := [
@@ -65,7 +63,7 @@ def load_sandbox(path: Path | None, overrides: Sequence[str], **options: object)
     ]:
         raise ConfigError(errors)
     if not draft.config:
-        raise ConfigError(document.faults)
+        raise ConfigError(document.errors)
     return draft.config.sandbox
 
 

@@ -83,8 +83,8 @@ def show_diagnostics(diagnostics: Sequence[Diagnostic], err: bool = False) -> No
 
 def _record(diagnostic: Diagnostic) -> dict[str, object]:
     return {
-        "file": diagnostic.place.file,
-        "line": diagnostic.place.line,
+        "file": diagnostic.location.file,
+        "line": diagnostic.location.line,
         "severity": diagnostic.severity,
         "key": diagnostic.key,
         "message": diagnostic.message,
@@ -92,7 +92,7 @@ def _record(diagnostic: Diagnostic) -> dict[str, object]:
 
 
 def _annotation(diagnostic: Diagnostic) -> str:
-    place = diagnostic.place
+    place = diagnostic.location
     is_option = place.file in (SET_OPTION, VAR_OPTION)
     properties = {} if is_option else {"file": place.file, "line": place.line}
     listed = ",".join(

@@ -1,5 +1,7 @@
-"""A config's values before validation: a file over its bases, and `--set` on top.
-It can say where each value was written."""
+"""A config's values before validation: the file merged over those it extends, then `--set`.
+
+A document knows where each of its values was written, and so turns an `Issue` into a `Diagnostic`.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -62,23 +64,28 @@ def read_extends_chain(path: Path, variables: Mapping[str, Any] | None = None) -
 @dataclass
 class ConfigDocument:
     files: list[ConfigFile]
+    """The file itself, then the one that it extends, and so on."""
     data: dict[str, Any] = field(default_factory=dict)
     dialect: str | None = None
+    """The kind of synth-ai file that it was translated from, if any."""
     sources: dict[Parts, Parts] = field(default_factory=dict)
     """In a translated document, the key of the file that each value came from."""
     overrides: list[Override] = field(default_factory=list)
     source_overrides: list[Override] = field(default_factory=list)
-    faults: list[Diagnostic] = field(default_factory=list)
-    doubtful: frozenset[str] = frozenset()
-    """The keys that those faults already cover."""
+    """The overrides that were applied before the translation."""
+    errors: list[Diagnostic] = field(default_factory=list)
+    """Those found while reading: bad syntax, bad overrides and untranslatable keys."""
+    reported_keys: frozenset[str] = frozenset()
+    """The keys that those errors already cover."""
 
     @classmethod
     def read(cls, path: Path, overrides: Sequence[str] = ()) -> Self:
-        """Raises `ConfigError` only where there is nothing to go on with."""
+        """Raises `ConfigError` only if there is nothing left to validate. Other errors are
+        collected."""
         variables = TemplateVariables.among(overrides)
         document = cls(read_extends_chain(path, variables.values))
-        document.faults += variables.unused(document.files)
-        document.faults += [fault for file in document.files for fault in file.syntax_faults()]
+        document.errors += variables.unused(document.files)
+        document.errors += [error for file in document.files for error in file.syntax_errors()]
         for child, base in pairwise(document.files):
             if load_kind(DETECT_DIALECT)(base.data):
                 child.refuse(
@@ -92,7 +99,7 @@ class ConfigDocument:
             try:
                 pending.append(Override.read(text))
             except ConfigError as error:
-                document.faults += error.diagnostics
+                document.errors += error.diagnostics
         if dialect := load_kind(DETECT_DIALECT)(document.files[0].data):
             pending = document._translate(dialect, pending)
         document.data.setdefault("name", plain_name(path).stem[:200] or "run")
@@ -101,44 +108,44 @@ class ConfigDocument:
 
     @property
     def paths(self) -> list[Path]:
-        """Of every file that it was read from."""
+        """Every file that it was read from."""
         return [path for file in self.files for path in file.paths]
 
     @property
-    def is_damaged(self) -> bool:
-        """Whether lines had to be left out."""
-        return any(file.parsed.faults for file in self.files)
+    def has_syntax_errors(self) -> bool:
+        """Whether some lines could not be parsed, and were left out."""
+        return any(file.parsed.errors for file in self.files)
 
-    def diagnose(self, finding: Issue) -> Diagnostic:
-        """Points at the finding's key or, where that is left to its default, at a related one."""
-        located = [self._locate(split_key(key)) for key in (finding.key, *finding.related)]
+    def diagnose(self, issue: Issue) -> Diagnostic:
+        """Points at the issue's key or, if that is not written anywhere, at a related key."""
+        located = [self._locate(split_key(key)) for key in (issue.key, *issue.related)]
         nearest, key, is_written = located[0]
-        # A related table stands for any of its keys, and its header shows nothing.
+        # A related top-level table is not shown, since its header line says nothing.
         shown = [nearest] * is_written + [
-            place for place, related, is_there in located[1:] if is_there and "." in related
+            location for location, related, is_there in located[1:] if is_there and "." in related
         ]
-        if finding.file:
-            place, shown = _data_place(finding.file, finding.line), []
-        elif finding.severity == "note" and not finding.blocks_launch:
-            place = Location(str(self.files[0].path))
+        if issue.file:
+            location, shown = _data_location(issue.file, issue.line), []
+        elif issue.severity == "note" and not issue.blocks_launch:
+            location = Location(str(self.files[0].path))
         else:
-            place = shown[0] if shown else nearest
+            location = shown[0] if shown else nearest
         return Diagnostic(
-            place,
+            location,
             key,
-            finding.message,
-            finding.severity,
+            issue.message,
+            issue.severity,
             related=tuple(shown),
-            blocks_launch=finding.blocks_launch,
-            is_left_out=not is_written,
+            blocks_launch=issue.blocks_launch,
+            is_unwritten=not is_written,
         )
 
-    def place(self, parts: Parts) -> Location:
+    def location(self, parts: Parts) -> Location:
         return self._locate(parts)[0]
 
     def relabelled_preset(self) -> str | None:
-        """The preset whose every part is spelled out, as in a run's own config, where a later
-        file or `--set` changes nothing but the name."""
+        """Finds a preset whose settings are all spelled out, as in a run's saved config, while a
+        later file or `--set` changes only its name. That would not change the algorithm."""
         final = self.data.get("algorithm")
         for file in self.files:
             own = file.data.get("algorithm")
@@ -149,17 +156,18 @@ class ConfigDocument:
         return None
 
     def _translate(self, dialect: str, overrides: list[Override]) -> list[Override]:
-        """Returns the overrides that are for the result."""
+        """Applies the overrides of the dialect's keys, translates, and returns the other
+        overrides."""
 
         native = [each for each in overrides if is_native_key(each.parts)]
         self.overrides = self._apply([each for each in overrides if each not in native])
         translation = load_kind(TRANSLATE_DIALECT)(
             self.data, dialect, [join_key(each.parts) for each in native]
         )
-        self.faults += map(self.diagnose, translation.issues)
+        self.errors += map(self.diagnose, translation.issues)
         self.source_overrides, self.overrides = self.overrides, []
         self.data, self.dialect = {"model": {}} | translation.native, dialect
-        self.doubtful = translation.reported_keys
+        self.reported_keys = translation.reported_keys
         if any(each.parts in KIND_KEYS for each in native):  # the task app's keys go with it
             self.data.pop("environment", None)
         self.sources = {split_key(k): split_key(v) for k, v in translation.sources.items()}
@@ -171,40 +179,41 @@ class ConfigDocument:
             try:
                 applied.append(override.apply(self.data))
             except ConfigError as error:
-                self.faults += error.diagnostics
+                self.errors += error.diagnostics
         return applied
 
     def _locate(self, parts: Parts) -> tuple[Location, str, bool]:
-        """The nearest place, the key as the user would spell it, and whether it is written."""
+        """The nearest location, the key as the user would spell it, and whether the key is
+        written."""
         if parts[:2] == ("environment", "0") and not isinstance(self.data.get(parts[0]), list):
             parts = parts[:1] + parts[2:]
         present = existing_prefix(self.data, parts)
-        if place := _overridden_at(self.overrides, present):
-            return place, join_key(parts), present == parts
+        if location := _overridden_at(self.overrides, present):
+            return location, join_key(parts), present == parts
         if self.dialect:
             return self._locate_source(parts)
-        # The merged value is that of the first file that has the key at all.
+        # The merged value comes from the first file in the chain that has the key.
         if file := next((file for file in self.files if file.has(present)), None):
-            return file.place(present), join_key(parts), present == parts
+            return file.location(present), join_key(parts), present == parts
         creator = next((o for o in self.overrides if is_within(o.parts, present)), None)
-        return creator.place if creator else self.files[0].place(()), join_key(parts), False
+        return creator.location if creator else self.files[0].location(()), join_key(parts), False
 
     def _locate_source(self, parts: Parts) -> tuple[Location, str, bool]:
         outers = (parts[:length] for length in range(len(parts), 0, -1))
         mapped = next((outer for outer in outers if outer in self.sources), ())
         source = self.sources.get(mapped, ())
         key = join_key(source if mapped == parts else parts)
-        if place := _overridden_at(self.source_overrides, source):
-            return place, key, True
+        if location := _overridden_at(self.source_overrides, source):
+            return location, key, True
         present = existing_prefix(self.files[0].data, source)
-        return self.files[0].place(present), key, bool(source) and present == source
+        return self.files[0].location(present), key, bool(source) and present == source
 
 
 def _overridden_at(overrides: list[Override], parts: Parts) -> Location | None:
-    return next((o.place for o in reversed(overrides) if is_within(parts, o.parts)), None)
+    return next((o.location for o in reversed(overrides) if is_within(parts, o.parts)), None)
 
 
-def _data_place(file: str, line: int | None) -> Location:
+def _data_location(file: str, line: int | None) -> Location:
     source = ""
     with suppress(InputError, ValueError), open_text(Path(file)) as text:  # it may be binary
         source = next(islice(text, line - 1, None), "") if line else ""

@@ -26,8 +26,8 @@ SYNONYMS = {
     "gpus_for_ref": "gpus_for_reference", "api_key": "api_key_env",
 }  # fmt: skip
 UNSUPPORTED_KEYS = {
-    "top_k": "the sampler has no such cut; use `top_p` or a lower `temperature`",
-    "min_p": "the sampler has no such cut; use `top_p` or a lower `temperature`",
+    "top_k": "the sampler does not support it; use `top_p` or a lower `temperature`",
+    "min_p": "the sampler does not support it; use `top_p` or a lower `temperature`",
     "dropout": "dropout is always off, so that sampler and trainer agree; remove it",
 }
 EXAMPLES = {
@@ -38,26 +38,30 @@ EXAMPLES = {
 
 
 class SchemaError(NamedTuple):
+    """A key that the schema rejects, with what is needed to repair it."""
+
     parts: Parts
     message: str
     is_missing: bool = False
     meant_key: Parts | None = None
+    """For an unknown key, the one that was probably meant."""
     meant_kind: str | None = None
+    """For an unknown kind, the one that was probably meant."""
 
 
 def explain_errors(
     error: ValidationError, document: dict[str, Any], load_plugin: PluginLoader | None = None
 ) -> list[SchemaError]:
-    faults: dict[Parts, SchemaError] = {}
+    errors: dict[Parts, SchemaError] = {}
     details = error.errors()
     for detail in (each for each in details if not _is_inherited(each, details)):
-        fault = _explain(detail, _parts(detail, document), load_plugin)
-        faults.setdefault(fault.parts, fault)  # a union reports once per member
-    return list(faults.values())
+        found = _explain(detail, _parts(detail, document), load_plugin)
+        errors.setdefault(found.parts, found)  # a union reports once per member
+    return list(errors.values())
 
 
 def _is_inherited(detail: ErrorDetails, details: list[ErrorDetails]) -> bool:
-    """Whether a stage has the fault only because the run has it."""
+    """Whether a stage has the error only because the run has it."""
     return detail["loc"][:1] == ("stages",) and any(
         other["loc"] == detail["loc"][3:]
         and other["type"] == detail["type"]
@@ -67,7 +71,7 @@ def _is_inherited(detail: ErrorDetails, details: list[ErrorDetails]) -> bool:
 
 
 def _parts(detail: ErrorDetails, document: dict[str, Any]) -> Parts:
-    """The location without what Pydantic adds, such as a union's tag."""
+    """The error's key: its location without what Pydantic adds, such as a union's tag."""
     parts: list[str] = []
     node: Any = document
     location = detail["loc"]
@@ -144,6 +148,7 @@ def _header(parts: Parts) -> str:
 
 
 def _retyping(error_type: str, given: Any) -> str:
+    """How to write the value so that it has the right type, if that is obvious."""
     if error_type == "string_type" and isinstance(given, int | float):
         return "; put it in quotes"
     if error_type == "int_type" and isinstance(given, float) and given.is_integer():
@@ -176,7 +181,7 @@ def _unknown_key(sections: list[Schema], parts: Parts) -> SchemaError:
     table = without_indices(outer)
     homes = [home for home in all_keys() if home[-1] == name and home[:-1] != table]
     if homes and not meant:
-        # A key written under a table's header belongs to that table, which surprises people.
+        # A key below a table's header belongs to that table, which is easy to overlook.
         home = min(homes, key=lambda home: (len(home), home[0] != "rollout"))
         where = " (above the first table)" if len(home) == 1 else ""
         message = f"unknown key here; did you mean `{join_key(home)}`{where}?"

@@ -18,6 +18,8 @@ TEMPLATE_SUFFIX = ".j2"
 
 
 class LimitError(ValueError):
+    """A value is nested too deeply, or is too large for TOML."""
+
     def __init__(self, parts: Parts, message: str) -> None:
         super().__init__(message)
         self.parts = parts
@@ -32,7 +34,7 @@ class ConfigFile:
     @cached_property
     def data(self) -> dict[str, Any]:
         if self.parsed.document is None:
-            raise ConfigError(self.syntax_faults())
+            raise ConfigError(self.syntax_errors())
         try:
             return dict(with_source_folder(self.parsed.document, self.path.absolute().parent))
         except LimitError as error:
@@ -40,12 +42,12 @@ class ConfigFile:
 
     @cached_property
     def variables(self) -> frozenset[str]:
-        """Those that a template reads."""
+        """The variables that it reads, if it is a template."""
         return frozenset()
 
     @property
     def paths(self) -> list[Path]:
-        """Its own, and those of the files that a template includes."""
+        """Its own path, and those of the files that a template includes."""
         return [self.path]
 
     def folder_of(self, parts: Parts) -> Path:
@@ -54,15 +56,16 @@ class ConfigFile:
     def has(self, parts: Parts) -> bool:
         return existing_prefix(self.data, parts) == parts
 
-    def place(self, parts: Parts) -> Location:
+    def location(self, parts: Parts) -> Location:
         return self._at(self._key_lines[parts]) if parts else Location(str(self.path), 1)
 
-    def syntax_faults(self) -> list[Diagnostic]:
-        return [Diagnostic(self._at(f.line), f.key, f.message) for f in self.parsed.faults]
+    def syntax_errors(self) -> list[Diagnostic]:
+        return [Diagnostic(self._at(f.line), f.key, f.message) for f in self.parsed.errors]
 
     def refuse(self, parts: Parts, message: str) -> NoReturn:
-        fault = Diagnostic(self.place(parts), join_key(parts), message)
-        raise ConfigError([*self.syntax_faults(), fault])
+        """Raises `ConfigError` at the key's line."""
+        error = Diagnostic(self.location(parts), join_key(parts), message)
+        raise ConfigError([*self.syntax_errors(), error])
 
     @cached_property
     def _key_lines(self) -> dict[Parts, int]:
@@ -81,7 +84,7 @@ def is_template(path: Path) -> bool:
 
 
 def plain_name(path: Path) -> Path:
-    """The file's name, for a template without its last suffix."""
+    """The file's name, without the `.j2` of a template."""
     return Path(path.stem if is_template(path) else path.name)
 
 
@@ -98,7 +101,7 @@ def read_config_text(path: Path) -> str:
 
 
 def normalize_path(path: Path) -> Path:
-    """Without `..`, unless a symbolic link makes that another file."""
+    """Removes each `..`, unless that would name another file because of a symbolic link."""
     short = Path(os.path.normpath(path))
     if short == path or "\0" in str(path):
         return path
@@ -106,7 +109,7 @@ def normalize_path(path: Path) -> Path:
 
 
 def with_source_folder(value: Any, folder: Path, parts: Parts = ()) -> Any:
-    """A copy whose strings know their folder. Raises `LimitError`."""
+    """A copy in which each string is a `SourcedStr`. Raises `LimitError`."""
     if len(parts) > MAX_NESTING:
         raise LimitError(parts[:1], TOO_DEEP)
     if isinstance(value, dict):

@@ -62,13 +62,13 @@ class Location(NamedTuple):
 class Diagnostic:
     """An issue at a file and line, printed as a compiler would print it."""
 
-    place: Location
+    location: Location
     key: str
     message: str
     severity: Severity = "error"
     related: tuple[Location, ...] = field(default=(), compare=False)
     blocks_launch: bool = False
-    is_left_out: bool = field(default=False, compare=False)
+    is_unwritten: bool = field(default=False, compare=False)
     """Whether the key is not written at all, so that a file that extends this one might supply
     it."""
 
@@ -78,11 +78,11 @@ class Diagnostic:
 
     def __str__(self) -> str:
         # Line breaks are escaped, so that no tool reads quoted text as another diagnostic.
-        lines = [f"{self.place}: {self.severity}: {self.statement}".translate(ESCAPES)]
-        for place in dict.fromkeys((self.place, *self.related)):
-            if self.severity != "note" and (source := place.excerpt):
-                elsewhere = f"    (in {place.file})" if place.file != self.place.file else ""
-                lines.append(f"{place.line or '':>5} | {source}{elsewhere}")
+        lines = [f"{self.location}: {self.severity}: {self.statement}".translate(ESCAPES)]
+        for each in dict.fromkeys((self.location, *self.related)):
+            if self.severity != "note" and (source := each.excerpt):
+                elsewhere = f"    (in {each.file})" if each.file != self.location.file else ""
+                lines.append(f"{each.line or '':>5} | {source}{elsewhere}")
         return "\n".join(lines)
 
 

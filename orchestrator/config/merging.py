@@ -31,7 +31,7 @@ def overrides_of(stage: Any) -> dict[str, Any]:
 def stage_document(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """The run's document with one stage's overrides applied. The run's gates are left out, since
     they apply only to its final result."""
-    base = _without(run, "stages", "sweep")
+    base = _without(run, "stages", "sweep", "tags")
     if "evaluation" in base:
         base["evaluation"] = _without(base["evaluation"], "gate")
     if isinstance(base.get("environment"), list) and len(base["environment"]) == 1:

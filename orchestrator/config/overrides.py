@@ -21,11 +21,11 @@ class ParsedOverride(str):
 
     key: str
     value: Any
-    place: Location
+    location: Location
 
-    def __new__(cls, key: str, value: Any, place: Location) -> Self:
+    def __new__(cls, key: str, value: Any, location: Location) -> Self:
         given = super().__new__(cls, f"{key}={inline_toml(value)}")
-        given.key, given.value, given.place = key, value, place
+        given.key, given.value, given.location = key, value, location
         return given
 
 
@@ -49,7 +49,7 @@ class Override(NamedTuple):
     def read(cls, text: str) -> Self:
         """The value is parsed as TOML if it is valid TOML, and is otherwise a string."""
         if isinstance(text, ParsedOverride):
-            return cls(text, split_key(text.key), merge_documents(None, text.value), text.place)
+            return cls(text, split_key(text.key), merge_documents(None, text.value), text.location)
         key, equals, written = text.partition("=")
         override = cls(text, split_key(key), written)
         if not equals or not override.parts:
@@ -61,7 +61,7 @@ class Override(NamedTuple):
         if not written:
             return cls(text, override.parts, None)
         parsed = parse_toml(f"value = {written}")
-        is_toml = parsed.document and not parsed.faults and len(parsed.document) == 1
+        is_toml = parsed.document and not parsed.errors and len(parsed.document) == 1
         value = parsed.document["value"] if parsed.document and is_toml else written
         try:
             return cls(text, override.parts, with_source_folder(value, Path.cwd(), override.parts))
@@ -69,7 +69,7 @@ class Override(NamedTuple):
             override._refuse(str(error))
 
     @property
-    def place(self) -> Location:
+    def location(self) -> Location:
         return self.written_at or Location(SET_OPTION, None, self.text)
 
     def apply(self, document: dict[str, Any]) -> "Override":
@@ -103,7 +103,7 @@ class Override(NamedTuple):
         return self._replace(parts=(*spelled, *parts[len(spelled) :]))
 
     def _refuse(self, message: str) -> NoReturn:
-        raise ConfigError([Diagnostic(self.place, join_key(self.parts), message)])
+        raise ConfigError([Diagnostic(self.location, join_key(self.parts), message)])
 
 
 def is_variable(override: str) -> bool:
@@ -154,7 +154,7 @@ def _read_variable(text: str) -> Override:
         return Override.read(text)
     except ConfigError as error:
         raise ConfigError(
-            replace(d, place=_variable_location(text)) for d in error.diagnostics
+            replace(d, location=_variable_location(text)) for d in error.diagnostics
         ) from None
 
 

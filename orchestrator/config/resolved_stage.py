@@ -1,16 +1,13 @@
 """A stage together with the settings that it runs under."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from orchestrator.config.issues import Issue
 from orchestrator.config.keys import Parts, existing_prefix, join_key, split_key
 from orchestrator.config.kind import Needs
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import STAGE_SECTIONS, ModelRole, StageConfig
-
-if TYPE_CHECKING:
-    from orchestrator.config.run import Config
 
 OWN_TABLE = "stages.0"
 """How a key of the stage's own table starts, whatever the stage's number is."""
@@ -30,14 +27,6 @@ class ResolvedStage:
     """Its index in `stages`, if it is written there."""
     overrides: dict[str, Any] = field(default_factory=dict, compare=False)
     """The tables that it overrides, as they are written."""
-
-    @property
-    def stage(self) -> StageConfig:
-        return self.spec
-
-    @property
-    def config(self) -> "Config":
-        return cast("Config", self.settings)
 
     @property
     def trains(self) -> bool:

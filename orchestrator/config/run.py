@@ -11,7 +11,7 @@ from orchestrator.config.merging import overrides_of, stage_document
 from orchestrator.config.registry import DEFAULT_STAGE, EVALUATION_STAGE, STAGES, load_kind
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.settings import Settings, grader_weights
-from orchestrator.config.stages import STAGE_SECTIONS, SftStage, StageConfig, Stages
+from orchestrator.config.stages import STAGE_SECTIONS, StageConfig, Stages
 from orchestrator.config.sweep import SweepConfig
 
 MAX_STAGES = 100
@@ -38,9 +38,7 @@ class Config(Settings):
         evaluation sets: it is the only stage, or else an unnamed one without overrides."""
         if not self.stages:
             return self.resolved_stages
-        spec = _spec(EVALUATION_STAGE)
-        own = self.model_copy(update={"stages": [spec]})
-        return [ResolvedStage("", spec, own), *self.resolved_stages]
+        return [ResolvedStage("", _spec(EVALUATION_STAGE), self), *self.resolved_stages]
 
     @property
     def needs(self) -> Needs:
@@ -51,24 +49,6 @@ class Config(Settings):
         """A name that no stage has, such as the empty one, stands for the run's own settings."""
         views = self.views
         return next((each for each in views if each.name == name), views[0])
-
-    @property
-    def staged(self) -> list[ResolvedStage]:
-        return self.resolved_stages
-
-    @property
-    def has_rl_stage(self) -> bool:
-        return not self.stages or any(stage.samples_rollouts for stage in self.stages)
-
-    @property
-    def sft_stages(self) -> list[tuple[str, SftStage]]:
-        stages = enumerate(self.stages)
-        return [(f"stages.{n}", stage) for n, stage in stages if isinstance(stage, SftStage)]
-
-    @property
-    def runs_rl(self) -> bool:
-        has_tasks = any(environment.has_training_tasks for environment in self.environment)
-        return has_tasks and self.has_rl_stage and not self.topology.is_remote
 
     @model_validator(mode="wrap")
     @classmethod
@@ -84,14 +64,13 @@ class Config(Settings):
         ]
         run = handler(given | {"stages": stages})
         run._resolved_stages = [
-            run._resolve(number, Config.model_validate(document), written[number])
+            run._resolve(number, Settings.model_validate(document), written[number])
             for number, document in enumerate(documents)
         ]
         return run
 
-    def _resolve(self, number: int, settings: "Config", overrides: dict[str, Any]) -> ResolvedStage:
+    def _resolve(self, number: int, settings: Settings, overrides: dict[str, Any]) -> ResolvedStage:
         spec = self.stages[number]
-        settings.stages = [spec]
         # The whole run has one split, or a stage could train on what another holds out.
         for own, given in zip(
             settings.environment, spec.environment or self.environment, strict=False

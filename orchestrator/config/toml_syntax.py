@@ -141,7 +141,7 @@ class ParsedToml(NamedTuple):
     """The values, without the invalid lines. None if the text cannot be parsed even without
     them."""
     valid_text: str
-    faults: list[TomlError]
+    errors: list[TomlError]
 
 
 def parse_toml(text: str) -> ParsedToml:
@@ -151,22 +151,22 @@ def parse_toml(text: str) -> ParsedToml:
         return ParsedToml(
             None, "", [TomlError(bare.count("\n", 0, long_key.start()) + 1, TOO_DEEP)]
         )
-    lines, faults = text.split("\n"), list[TomlError]()
-    while len(faults) < MAX_SYNTAX_ERRORS:
+    lines, errors = text.split("\n"), list[TomlError]()
+    while len(errors) < MAX_SYNTAX_ERRORS:
         try:
-            return ParsedToml(tomllib.loads(text), text, faults)
+            return ParsedToml(tomllib.loads(text), text, errors)
         except RecursionError:
-            return ParsedToml(None, "", [*faults, TomlError(1, TOO_DEEP)])
+            return ParsedToml(None, "", [*errors, TomlError(1, TOO_DEEP)])
         except ValueError as error:
-            fault = _explain(str(error), lines)
-        if faults and not fault.key:  # perhaps the rest of a value whose first line was dropped
+            found = _explain(str(error), lines)
+        if errors and not found.key:  # perhaps the rest of a value whose first line was dropped
             break
-        faults.append(fault)
-        if not fault.key:
+        errors.append(found)
+        if not found.key:
             break
-        lines[fault.line - 1] = ""
+        lines[found.line - 1] = ""
         text = "\n".join(lines)
-    return ParsedToml(None, "", faults)
+    return ParsedToml(None, "", errors)
 
 
 def _explain(error: str, lines: list[str]) -> TomlError:

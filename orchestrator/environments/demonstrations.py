@@ -55,7 +55,7 @@ def write_demos(config: Config, out: Path, count: int, name: str | None) -> None
 def _choose_environments(config: Config, name: str | None) -> list[EnvironmentConfig]:
     """If several have the same name, the run's own is used, or else the earliest stage's."""
     by_name: dict[str, EnvironmentConfig] = {}
-    for environment in (each for view in config.views for each in view.config.environment):
+    for environment in (each for view in config.views for each in view.settings.environment):
         by_name.setdefault(environment.label, environment)
     if name is None:
         return list(by_name.values())

@@ -9,6 +9,7 @@ from orchestrator.config.document import read_config_file
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.overrides import Override
 from orchestrator.config.run import Config, GradingConfig
+from orchestrator.config.settings import Settings
 from orchestrator.data.readers import rows_hash
 from orchestrator.environments.evaluation_sets import as_dataset, require_prompted
 from orchestrator.errors import InputError, did_you_mean
@@ -115,11 +116,11 @@ class _Regrading:
         return str(copy)
 
 
-def _view(config: Config, name: str) -> Config:
-    return next((view for view in config.views if view.name == name), config.views[0]).config
+def _view(config: Config, name: str) -> Settings:
+    return next((view for view in config.views if view.name == name), config.views[0]).settings
 
 
-def _environment(config: Config, label: str) -> EnvironmentConfig:
+def _environment(config: Settings, label: str) -> EnvironmentConfig:
     first = next(iter(config.environment), None)
     for each in config.evaluation.sets:
         if each.name == label:

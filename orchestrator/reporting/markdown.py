@@ -44,7 +44,7 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
 def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
     """Describes only the stages before the export, and includes no local paths."""
     histories, base = stage_histories(folder), Path(config.model.base)
-    earlier = takewhile(lambda staged: staged.name != export, config.staged)
+    earlier = takewhile(lambda staged: staged.name != export, config.resolved_stages)
     step = histories[export].first_step
     # The cause of a failure may quote a path, or a reply.
     no_cause: Evaluation = {"failure_cause": None}

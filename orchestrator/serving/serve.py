@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.compute import ComputeConfig, TopologyConfig
 from orchestrator.config.document import ConfigDocument
-from orchestrator.config.error_recovery import ErrorRecovery
 from orchestrator.config.files import ConfigFile
 from orchestrator.config.issues import ConfigError, Diagnostic
 from orchestrator.config.loading import ConfigDraft
@@ -65,7 +64,7 @@ _IGNORED_KEYS = {
     ),
 } - {*SERVE_KEYS}
 
-ErrorFinder = Callable[[ConfigDraft[Config]], list[Diagnostic]]
+ErrorFinder = Callable[[ConfigDraft], list[Diagnostic]]
 
 
 @dataclass(frozen=True)
@@ -136,8 +135,7 @@ def _without_ignored_keys(table: dict[str, Any], prefix: str = "") -> dict[str, 
 
 
 def _validated(document: ConfigDocument, find_errors: ErrorFinder) -> Config:
-    draft = ConfigDraft(document, ErrorRecovery[Config]())
-    draft.salvage.validate(Config, document.data)
+    draft = ConfigDraft(document, Config)
     errors = [each for each in find_errors(draft) if each.key != "environment"]
     if errors or not draft.config:
         raise ConfigError(errors)

@@ -167,7 +167,7 @@ class Resources:
         self.run, self.name = run, name
         self.plan, self.folder, self.progress = run.plan, run.folder, run.progress
         self.resolved = run.config.stage_named(name)
-        self.stage, self.config = self.resolved.spec, self.resolved.config
+        self.stage, self.config = self.resolved.spec, self.resolved.settings
         self._sft_dataset: SftDataset | None = None
 
     # The model

@@ -132,7 +132,7 @@ def examine_machine(config: Config | None) -> Iterator[DoctorResult]:
 
 def _needed_tools(config: Config) -> set[str]:
     executor = config.compute.executor
-    topologies = (view.config.topology for view in config.views)
+    topologies = (view.settings.topology for view in config.views)
     engines = {each.engine for each in topologies if not each.url}
     # SLURM's nodes may have what the login node lacks.
     return {executor} if executor == "slurm" else {executor, *engines}

@@ -128,13 +128,13 @@ def _without_used_variables(
     return [
         each
         for each in diagnostics
-        if each.place.file != VAR_OPTION
+        if each.location.file != VAR_OPTION
         or not any(each.key.removeprefix(VAR_PREFIX) in file.variables for file in files)
     ]
 
 
 def _is_for_another_tool(result: ValidationResult) -> bool:
-    if not result.draft or result.draft.document.dialect or result.draft.document.is_damaged:
+    if not result.draft or result.draft.document.dialect or result.draft.document.has_syntax_errors:
         return False
     keys, known = result.draft.document.files[0].data, {part for key in all_keys() for part in key}
     return bool(keys) and not any(
@@ -144,7 +144,7 @@ def _is_for_another_tool(result: ValidationResult) -> bool:
 
 def _is_incomplete(result: ValidationResult) -> bool:
     """Whether it lacks a key, which a config that extends it may supply."""
-    return any(each.is_left_out and each.severity == "error" for each in result.diagnostics)
+    return any(each.is_unwritten and each.severity == "error" for each in result.diagnostics)
 
 
 def _skipped(file: Path, reason: str) -> Diagnostic:

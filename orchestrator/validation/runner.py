@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.checks import Access, CheckContext, Purpose, required_access
-from orchestrator.config.error_recovery import ConfigT
 from orchestrator.config.issues import ConfigError, Diagnostic, Issue
 from orchestrator.config.kind import PluginLoader
 from orchestrator.config.loading import ConfigDraft, read_draft
@@ -64,7 +63,7 @@ PENDING: list[Any] = [
 @dataclass(frozen=True)
 class ValidationResult:
     diagnostics: list[Diagnostic]
-    draft: ConfigDraft[Config] | None = None
+    draft: ConfigDraft | None = None
     plan_inputs: PlanInputs = field(default_factory=PlanInputs)
     trains: bool = True
     """Whether the stages are to run. Otherwise the model is only evaluated."""
@@ -128,7 +127,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     return load_as(Config, path, overrides)
 
 
-def load_as(schema: type[ConfigT], path: Path, overrides: Sequence[str] = ()) -> ConfigT:
+def load_as(schema: type[Config], path: Path, overrides: Sequence[str] = ()) -> Config:
     """Loads a config for a command that launches nothing. Raises `ConfigError` if it is invalid."""
     draft = read_draft(schema, path, overrides)
     if errors := config_errors(draft):
@@ -137,7 +136,7 @@ def load_as(schema: type[ConfigT], path: Path, overrides: Sequence[str] = ()) ->
     return draft.config
 
 
-def config_errors(draft: ConfigDraft[ConfigT]) -> list[Diagnostic]:
+def config_errors(draft: ConfigDraft) -> list[Diagnostic]:
     """Runs the checks that need only the config, for a command that launches nothing."""
     path = draft.document.files[0].path
     issues = run_checks(RunContext(draft.config, path, Purpose.READ)) if draft.config else ()

@@ -64,7 +64,7 @@ class Sweep:
         for key, value in trial.overrides.items():
             at, values = axes[key].written_at, axes[key].values
             item = (str(n) for n, v in enumerate(values) if v is value and isinstance(values, list))
-            place = self.document.place((*at, *list(item)[:1]) if _is_known_key(key) else at)
+            place = self.document.location((*at, *list(item)[:1]) if _is_known_key(key) else at)
             given.append(ParsedOverride(key, value, place))
         return validate_config(self.path, [*self.overrides, "sweep=", *given], command)
 
@@ -75,19 +75,19 @@ def _is_known_key(key: str) -> bool:
 
 def read_sweep(document: ConfigDocument, overrides: Sequence[str]) -> Sweep:
     """Raises `ConfigError` if `[sweep]` is missing or invalid."""
-    recovery, written = ErrorRecovery[GradingConfig](), document.data.get("sweep")
-    recovery.validate(GradingConfig, {} if written is None else {"sweep": written})
-    issues, config = recovery.findings, recovery.config and recovery.config.sweep
-    if not issues and not document.faults and config and written is not None:
+    recovery, written = ErrorRecovery(), document.data.get("sweep")
+    run = recovery.validate(GradingConfig, {} if written is None else {"sweep": written})
+    issues, config = recovery.issues, run and run.sweep
+    if not issues and not document.errors and config and written is not None:
         space = read_sweep_space(config, written)
         issues = sweep_space_issues(space, config) or list(_overridden_axes(space, overrides))
         sweep = Sweep(document.files[0].path, overrides, document, config, space)
         if not issues and sweep.first_trials():
             return sweep
         issues = issues or [Issue("sweep.exclude", "excludes every trial; exclude fewer")]
-    if written is None and not document.faults:
+    if written is None and not document.errors:
         issues = [Issue("sweep", "is required; add [sweep.grid], or use `rlrun launch`")]
-    raise ConfigError([*document.faults, *map(document.diagnose, issues)])
+    raise ConfigError([*document.errors, *map(document.diagnose, issues)])
 
 
 def _overridden_axes(space: SweepSpace, overrides: Sequence[str]) -> Iterator[Issue]:
@@ -121,8 +121,8 @@ def _merge_across_trials(
     trials_with: dict[Diagnostic, list[str]], trials: int
 ) -> Iterator[Diagnostic]:
     variants: Counter[object] = Counter()
-    for each, names in sorted(trials_with.items(), key=lambda item: item[0].place.line or 0):
-        variants[kind := (each.place, each.key, each.severity)] += 1
+    for each, names in sorted(trials_with.items(), key=lambda item: item[0].location.line or 0):
+        variants[kind := (each.location, each.key, each.severity)] += 1
         more = f" and {len(names) - 1:,} more" * (len(names) > 1)
         where = f" (in trial {names[0]}{more})" * (len(names) < trials and each.severity != "note")
         if variants[kind] <= MAX_MESSAGES_PER_KEY:

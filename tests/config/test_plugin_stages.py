@@ -71,7 +71,7 @@ def loaded(path, *overrides):
 
 
 def test_validate_does_not_run_the_file_and_says_what_it_skipped(path):
-    result = rlrun("validate", path, "--strict")
+    result = rlrun("validate", path, "--strict", "--set", "compute.gpu_type=")
     assert result.exit_code == 0, result.output
     assert "stages.0.kind: skipped" in result.output
     assert not path.with_name("imported").exists()

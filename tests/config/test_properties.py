@@ -123,8 +123,8 @@ def test_a_mutated_config_ends_in_a_plan_or_in_diagnostics_at_real_lines(folder,
         path.write_text(text := mutated(rng, document))
         verdict = validate_config(path, (), "plan")
         for each in verdict.diagnostics:
-            if each.severity != "note" and each.place.file == str(path):
-                assert each.place.source in ("", text.split("\n")[each.place.line - 1])
+            if each.severity != "note" and each.location.file == str(path):
+                assert each.location.source in ("", text.split("\n")[each.location.line - 1])
         try:
             outcomes.add("\n".join(plan_lines(plan_or_raise(verdict)[1]))[:4])
         except ConfigError:

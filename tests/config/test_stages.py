@@ -33,8 +33,8 @@ def test_a_stage_inherits_what_it_does_not_override_and_the_resolved_file_repeat
         run="[model.lora]\nrank = 8\n[algorithm]\nkl_coef = 0.1\n[evaluation]\ninstances = 5\ngate.min_reward = 0.5\n",
     )
     loaded = load_config(path, ["training.learning_rate=0.5"])
-    assert [each.name for each in loaded.staged] == ["sft", "rl", "rl-2", "rl-3"]
-    sft, gspo, cispo, other = (each.config for each in loaded.staged)
+    assert [each.name for each in loaded.resolved_stages] == ["sft", "rl", "rl-2", "rl-3"]
+    sft, gspo, cispo, other = (each.settings for each in loaded.resolved_stages)
     assert (sft.model.lora, sft.training.learning_rate, sft.evaluation.gate) == (None, 0.5, None)
     assert (gspo.algorithm.ratio, gspo.algorithm.kl_coef, gspo.training.updates_per_step) == ("sequence_mean", 0.1, 4)  # fmt: skip
     assert (gspo.evaluation.max_new_tokens, gspo.model.lora.alpha) == (9, 4)
@@ -45,7 +45,7 @@ def test_a_stage_inherits_what_it_does_not_override_and_the_resolved_file_repeat
     assert settings(load_config(path)) == settings(loaded)
     assert to_toml(load_config(path)) == path.read_text()
     longer = load_config(path, ["training.steps=30"])
-    assert [each.config.training.steps for each in longer.staged] == [20, 30, 30, 30]
+    assert [each.settings.training.steps for each in longer.resolved_stages] == [20, 30, 30, 30]
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ AWKWARD = [
 def render(tmp_path):
     def rendered(text, **variables):
         file = read_config_file(write(tmp_path / "t.toml.j2", text), variables)
-        if faults := file.syntax_faults():
+        if faults := file.syntax_errors():
             raise ConfigError(faults)
         return file.data
 
@@ -203,8 +203,8 @@ def test_jinja_works_as_an_author_expects(render, text, toml):
 def test_an_error_is_at_the_templates_own_line(render, text, line, words):
     found = error_of(render, text, size="135M")
     assert words in found.message
-    assert found.place.line == line
-    assert not line or found.place.source == text.split("\n")[line - 1]
+    assert found.location.line == line
+    assert not line or found.location.source == text.split("\n")[line - 1]
 
 
 @pytest.mark.parametrize(
@@ -222,7 +222,7 @@ def test_an_error_is_at_the_templates_own_line(render, text, line, words):
 def test_a_runaway_template_is_stopped_at_its_line(render, monkeypatch, text):
     monkeypatch.setattr(rendering, "MAX_CPU_S", 0.3)
     found = error_of(render, f"a = 1\n{text}")
-    assert (found.message, found.place.line) == (rendering.RUNAWAY, 2)
+    assert (found.message, found.location.line) == (rendering.RUNAWAY, 2)
 
 
 def test_an_operation_that_cannot_be_interrupted_is_killed(render, monkeypatch):
@@ -245,7 +245,7 @@ def test_includes_are_relative_to_their_file_and_see_the_variables(render, tmp_p
     write(tmp_path / "b.j2", "\nb = {{ 1 // n }}")
     text = "{% include 'parts/a.j2' %}{% include 'absent.j2' ignore missing %}"
     assert [render(text, n=n) for n in (1, 2)] == [{"a": 1, "b": 1}, {"a": 2, "b": 0}]
-    assert error_of(render, text, n=0).place == (str(tmp_path / "b.j2"), 1, "b = {{ 1 // n }}")
+    assert error_of(render, text, n=0).location == (str(tmp_path / "b.j2"), 1, "b = {{ 1 // n }}")
 
 
 def test_a_template_can_fill_the_blocks_of_another(render, tmp_path):

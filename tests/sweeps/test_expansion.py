@@ -66,7 +66,7 @@ def test_keys_reach_into_stages_and_lists_and_paths_are_the_files(
     """)
     monkeypatch.chdir("/")
     full, adapted = (
-        c.staged[0].config for c, _ in prepare_sweep(path, (), "plan").planned.values()
+        c.resolved_stages[0].settings for c, _ in prepare_sweep(path, (), "plan").planned.values()
     )
     assert (full.stages[0].data, full.training.steps) == (str(tmp_path / "a.jsonl"), 3)
     assert (full.model.lora, adapted.model.lora.rank, full.environment[0].graders[0].weight) == (

@@ -283,8 +283,8 @@ def _string(token: str, holes: list[Piece], origin: Origin) -> str:
     if not holes and PLAIN_STRING.fullmatch(token):
         return token
     parsed = parse_toml(f"k = {token}\n")
-    if parsed.faults or not parsed.document:
-        error = parsed.faults[0]
+    if parsed.errors or not parsed.document:
+        error = parsed.errors[0]
         line = origin.line + (0 if "end of the file" in error.message else error.line - 1)
         raise OutputError(Origin(origin.file, line), error.message)
     return as_toml(_filled(parsed.document["k"], holes))
@@ -305,5 +305,5 @@ def _value(token: str, holes: list[Piece]) -> str:
         return as_toml(holes[0].value)
     text = _filled(token, holes)
     return (
-        text if SCALAR.fullmatch(text) and not parse_toml(f"k = {text}").faults else as_toml(text)
+        text if SCALAR.fullmatch(text) and not parse_toml(f"k = {text}").errors else as_toml(text)
     )

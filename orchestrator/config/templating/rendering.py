@@ -74,7 +74,7 @@ class RenderedFile(ConfigFile):
         return list(map(Path, self.loader.texts))
 
     def folder_of(self, parts: Parts) -> Path:
-        return Path(self.place(parts).file).parent
+        return Path(self.location(parts).file).parent
 
     def _at(self, line: int) -> Location:
         return self.loader.location(*self.origins[line - 1])

@@ -100,7 +100,7 @@ def _may_join(earlier: str, later: str, settings: dict[str, Settings]) -> bool:
 
 
 def _request(stage: ResolvedStage, plan: Plan) -> SlurmRequest:
-    config = stage.config
+    config = stage.settings
     compute, slurm = config.compute, config.compute.slurm or SlurmConfig()
     gpus = gpus_per_node(config)
     limit_s = (slurm_time_seconds(slurm.time) if slurm.time else None) or math.inf
@@ -133,7 +133,7 @@ def _gres(compute: ComputeConfig, gpus: int) -> str | None:
 
 def _processes(stage: ResolvedStage, gpus: int) -> int:
     """The number of processes on the fullest node, including the driver."""
-    config = stage.config
+    config = stage.settings
     if samples_in_driver(config) or config.topology.is_remote:
         return 1
     placement = place_processes(stage, gpus)

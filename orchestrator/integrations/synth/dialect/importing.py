@@ -21,7 +21,7 @@ def import_synth_file(source: Path, folder: Path, errors: Sequence[str]) -> tupl
     """Returns the text of a native file for `folder`, and a line on each key of the source."""
     file = read_config_file(source)
     kind = detect_synth_file(file.data)
-    if unread := file.syntax_faults():  # a line that was left out could not be accounted for
+    if unread := file.syntax_errors():  # a line that was left out could not be accounted for
         raise ConfigError(unread)
     if kind is None:
         raise InputError(
