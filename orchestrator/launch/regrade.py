@@ -70,7 +70,7 @@ class _Regrading:
         if not is_training:
             named = result_set_names(self.old).items()
             view = next((name for name, sets in named if rollout["set"] in sets.values()), "")
-        old, new = _view(self.old, view), _view(self._new, view)
+        old, new = (config.stage_named(view).settings for config in (self.old, self._new))
         tasks, grading = _environment(old, label), _environment(new, label)
         if not isinstance(tasks, PromptedConfig):
             return None
@@ -114,10 +114,6 @@ class _Regrading:
             log.warning("%s has changed since the run, so its snapshot is used", path)
             snapshots.restore(checksum, copy)
         return str(copy)
-
-
-def _view(config: Config, name: str) -> Settings:
-    return next((view for view in config.views if view.name == name), config.views[0]).settings
 
 
 def _environment(config: Settings, label: str) -> EnvironmentConfig:
