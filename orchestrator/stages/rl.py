@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
-from orchestrator.algorithms.policy_gradient import logprob_gap, policy_gradient_step
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue
 from orchestrator.config.settings import Settings
@@ -80,6 +79,7 @@ class RlMethod(TrainingMethod[RolloutBatch]):
         return batch
 
     async def update(self, batch: RolloutBatch, step: int) -> StepOutput:
+        from orchestrator.algorithms.policy_gradient import policy_gradient_step  # imports torch
 
         settings, trainers = self._context.settings, self._context.trainers
         update = await policy_gradient_step(settings, trainers, batch.kept, batch.sampled[0], step)
@@ -94,6 +94,7 @@ class RlMethod(TrainingMethod[RolloutBatch]):
         """A large logprob gap may come from stale rollouts, or from a sampler with the wrong
         weights. To find out which, this measures it on new replies to the batch's prompts, at a
         time when the sampler should have the trainer's weights."""
+        from orchestrator.algorithms.policy_gradient import logprob_gap  # imports torch
 
         rollouts = [each for group in batch.sampled for each in group.rollouts if each.turns]
         if not rollouts:
