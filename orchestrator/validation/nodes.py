@@ -100,10 +100,10 @@ async def _read(file: Path) -> str | None:
 
 async def _check_node(_: object, required: NodeRequirements) -> list[str]:
     """Runs on the node."""
-    return await asyncio.to_thread(lambda: list(_problems_here(required)))
+    return await asyncio.to_thread(lambda: list(problems_here(required)))
 
 
-def _problems_here(required: NodeRequirements) -> Iterator[str]:
+def problems_here(required: NodeRequirements) -> Iterator[str]:
     if required.model_hash and model_hash(required.model) != required.model_hash:
         yield f"lacks model.base, or has other files in {required.model}; {SHARING_FIX}"
     for script, checksum in required.plugin_files.items():

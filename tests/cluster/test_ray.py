@@ -198,7 +198,7 @@ def test_a_node_is_checked_for_packages_and_the_kind_of_its_gpus(monkeypatch):
     needs = node_checks.NodeRequirements(
         "org/model", None, {}, {"json", "no_such"}, {"A100 40GB", "H100"}
     )
-    assert list(node_checks.faults_here(needs)) == [
+    assert list(node_checks.problems_here(needs)) == [
         "can't import the plug-in `no_such`; install it on every node",
         "has NVIDIA A100, and compute.gpu_type asks for H100",
     ]
