@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from orchestrator.cluster.ray.installation import require_ray
 from orchestrator.config.compute import TopologyConfig
@@ -28,60 +28,7 @@ from orchestrator.slurm_client import SLURM_PROGRAMS
 from orchestrator.wording import counted, size
 
 SERVICE_DEADLINE_S = 10.0
-
-
-async def service_faults(config: Config) -> list[str]:
-    faults = [await _engine_fault(config.topology)]
-    faults += [await _remote_fault(e) for e in config.environment if isinstance(e, RemoteConfig)]
-    graders = (each for _, listed in config.grader_lists() for each in listed)
-    faults += [await _grader_fault(each) for each in graders if each.uses_service]
-    return [fault for fault in faults if fault]
-
-
-async def _engine_fault(topology: TopologyConfig) -> str | None:
-    url, api_key_env = topology.url, topology.api_key_env
-    if not url or not (route := topology.engine_kind.health_route):
-        return None
-    try:
-        client = HttpClient(url, 1, read_api_key(api_key_env))
-    except InputError as error:
-        return f"{url} needs a key, and {error}"
-    try:
-        await client.request("GET", route, timeout_s=SERVICE_DEADLINE_S)
-    except HttpError as error:
-        if error.status in (400, 401, 403):
-            return f"{error}; check the key in {api_key_env or '`api_key_env`'}"
-        if error.kind != "malformed":  # it need not answer in JSON
-            return f"{error}; check the URL, and that the server is up"
-    finally:
-        await client.close()
-    return None
-
-
-async def _remote_fault(config: RemoteConfig) -> str | None:
-    impatient: Any = config.model_copy(update={"health_timeout_s": min(config.health_timeout_s, 3)})
-    try:
-        environment = impatient.build(SandboxPool(SandboxConfig()))
-        try:
-            await environment.start()
-        finally:
-            await environment.close()
-    except InputError as error:
-        return str(error)
-    return None
-
-
-async def _grader_fault(config: GraderConfig) -> str | None:
-    grader = config.build(SandboxPool(SandboxConfig()))
-    try:
-        await grader.start()
-    except InputError as error:
-        return str(error)
-    finally:
-        await grader.close()
-    return None
-
-
+ENVIRONMENT_DEADLINE_S = 3.0
 EXTRAS = {
     "train": (("torch", "transformers", "peft", "math-verify"), "`launch` and `eval`"),
     "data": (("datasets", "pyarrow"), "Parquet and hub data sets"),
@@ -90,7 +37,7 @@ EXTRAS = {
     "tensorboard": (("tensorboard",), "`tracking.tensorboard`"),
     "wandb": (("wandb",), "`tracking.wandb`"),
 }
-# In a process of its own: a torch that doesn't suit its driver can crash or hang on import.
+# This runs in a child process, since a torch that does not match the driver can crash or hang.
 TORCH_PROBE = "import torch, transformers, peft; print(torch.cuda.device_count())"
 TORCH_DEADLINE_S = 120
 LOW_DISK_BYTES = 10**10
@@ -98,7 +45,10 @@ LOW_DISK_BYTES = 10**10
 
 @dataclass(frozen=True)
 class DoctorResult:
+    """One line of the report."""
+
     status: Literal["ok", "absent", "warning", "problem"]
+    """Something that is `absent` becomes a `problem` if the config needs it."""
     subject: str
     detail: str
 
@@ -122,12 +72,10 @@ def examine_machine(config: Config | None) -> Iterator[DoctorResult]:
     yield _disk(Path.cwd())
     yield run_async(_sandbox(config))
     if config:
-        faults = [
-            DoctorResult("problem", "services", each) for each in run_async(service_faults(config))
-        ]
-        yield from faults or [
-            DoctorResult("ok", "services", "none that the config names is silent")
-        ]
+        errors = run_async(_service_errors(config))
+        yield from (DoctorResult("problem", "services", error) for error in errors)
+        if not errors:
+            yield DoctorResult("ok", "services", "every server that the config names answers")
 
 
 def _needed_tools(config: Config) -> set[str]:
@@ -160,18 +108,11 @@ async def _sandbox(config: Config | None) -> DoctorResult:
     try:
         await sandboxes.start()
     except InputError as error:
-        is_needed = any(
-            each.uses_sandbox
-            for each in (*_graders(config), *(config.environment if config else ()))
-        )
+        is_needed = config and config.table_needs.sandbox
         return DoctorResult("problem" if is_needed else "absent", "sandbox", str(error))
     finally:
         await sandboxes.close()
     return DoctorResult("ok", "sandbox", f"`{settings.backend}` starts")
-
-
-def _graders(config: Config | None) -> list[GraderConfig]:
-    return [each for _, graders in config.grader_lists() for each in graders] if config else []
 
 
 def _extra(name: str) -> DoctorResult:
@@ -219,3 +160,49 @@ def _disk(folder: Path) -> DoctorResult:
     return DoctorResult(
         "ok" if free > LOW_DISK_BYTES else "warning", "disk", f"{size(free)} free here"
     )
+
+
+async def _service_errors(config: Config) -> list[str]:
+    """Asks the engine, the remote environments and the graders that call a service."""
+    errors = [await _engine_error(config.topology)]
+    for _, kind in config.kinds():
+        if isinstance(kind, RemoteConfig):
+            timeout_s = min(kind.health_timeout_s, ENVIRONMENT_DEADLINE_S)
+            errors.append(
+                await _start_error(kind.model_copy(update={"health_timeout_s": timeout_s}))
+            )
+        elif isinstance(kind, GraderConfig) and kind.uses_service:
+            errors.append(await _start_error(kind))
+    return [error for error in errors if error]
+
+
+async def _engine_error(topology: TopologyConfig) -> str | None:
+    url, api_key_env = topology.url, topology.api_key_env
+    if not url or not (route := topology.engine_kind.health_route):
+        return None
+    try:
+        client = HttpClient(url, 1, read_api_key(api_key_env))
+    except InputError as error:
+        return f"{url} needs a key, and {error}"
+    try:
+        await client.request("GET", route, timeout_s=SERVICE_DEADLINE_S)
+    except HttpError as error:
+        if error.status in (400, 401, 403):
+            return f"{error}; check the key in {api_key_env or '`api_key_env`'}"
+        if error.kind != "malformed":  # a health route need not answer in JSON
+            return f"{error}; check the URL, and that the server is up"
+    finally:
+        await client.close()
+    return None
+
+
+async def _start_error(config: RemoteConfig | GraderConfig) -> str | None:
+    try:
+        built = config.build(SandboxPool(SandboxConfig()))
+        try:
+            await built.start()
+        finally:
+            await built.close()
+    except InputError as error:
+        return str(error)
+    return None

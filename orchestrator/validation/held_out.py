@@ -17,6 +17,7 @@ from orchestrator.data.fingerprints import (
 )
 from orchestrator.data.overlap import OverlapIndex
 from orchestrator.data.readers import rows_hash
+from orchestrator.data.sft import SftDataSettings
 from orchestrator.data.splits import SplitRecord, validation_name
 from orchestrator.data.tasks import SeedList, TaskList
 from orchestrator.environments.base import Environment
@@ -25,7 +26,6 @@ from orchestrator.errors import InputError
 from orchestrator.planning.plan import Job
 from orchestrator.records import Task
 from orchestrator.stages.resources import Resources
-from orchestrator.stages.sft import SftStage
 from orchestrator.store.inputs import hub_sources
 from orchestrator.validation.data import ALSO_TRAINED_ON
 from orchestrator.wording import counted
@@ -125,7 +125,7 @@ def _split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
                 if isinstance(tasks, SeedList):  # only a service's seeds can be on both sides
                     tasks = tasks[: RECORDED_SEEDS * config.seeds_may_overlap]
                 record.add_trained(job.name, _fingerprints(environment, tasks))
-        elif job.trains and isinstance(own.stage, SftStage):
+        elif job.trains and isinstance(own.stage, SftDataSettings):
             data = own.sft_dataset(own.stage)
             if not isinstance(rows := data.train, TaskList):
                 continue

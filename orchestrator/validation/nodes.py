@@ -48,7 +48,8 @@ async def start_and_check_cluster(
 def _requirements(placed: Sequence[ResolvedStage]) -> NodeRequirements:
     config = placed[0].settings
     stages = [view.settings for view in placed if not view.settings.topology.is_remote]
-    paths = (path for stage in stages for path in (stage.algorithm.advantage, stage.algorithm.loss))
+    paths = [path for stage in stages for path in (stage.algorithm.advantage, stage.algorithm.loss)]
+    paths += [each.spec.kind for each in placed]  # a user's stage may send its loss to the ranks
     sources = {path.rpartition(":")[0] for path in paths if ":" in path}
     scripts = {source for source in sources if source.endswith(".py")}
     packages = {source.partition(".")[0] for source in sources - scripts}
