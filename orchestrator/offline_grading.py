@@ -1,30 +1,38 @@
-"""Grades replies without a model: those in a file (`rlrun grade`), or those that a run saved (`rlrun regrade`)."""
+"""Grades replies without a model: those in a file, or those that a run has saved."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
-from pathlib import Path
-from typing import Any
-
 from orchestrator.config.algorithm import OverlongPenalty
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
 from orchestrator.data.prompts import PromptBuilder
 from orchestrator.data.readers import RowReader
-from orchestrator.data.rows import ABSENT, Row, list_columns
-from orchestrator.environments.base import Environment, Session
+from orchestrator.data.rows import ABSENT
+from orchestrator.data.rows import Row
+from orchestrator.data.rows import list_columns
+from orchestrator.environments.base import Environment
+from orchestrator.environments.base import Session
 from orchestrator.environments.evaluation_sets import require_prompted
 from orchestrator.environments.prompted import SavedTaskIndex
-from orchestrator.errors import InputError, RunError, describe_error, did_you_mean
+from orchestrator.errors import InputError
+from orchestrator.errors import RunError
+from orchestrator.errors import describe_error
+from orchestrator.errors import did_you_mean
 from orchestrator.graders.failures import grade_all
 from orchestrator.graders.gold import gold_columns
 from orchestrator.graders.weighted import WeightedGraders
 from orchestrator.heartbeat import beat
-from orchestrator.records import Attempt, Grade, Rollout, Task, settle_failures
+from orchestrator.records import Attempt
+from orchestrator.records import Grade
+from orchestrator.records import Rollout
+from orchestrator.records import Task
+from orchestrator.records import settle_failures
 from orchestrator.reporting.rollouts import Regraded
 from orchestrator.rollout.chat_model import cut_at_stop
 from orchestrator.rollout.overlong_penalty import penalize_overlong
@@ -32,27 +40,34 @@ from orchestrator.runtime.concurrency import PausableTimeout
 from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.seeding import derive_seed
 from orchestrator.store.inputs import input_files
+from orchestrator.store.results import Line
+from pathlib import Path
+from typing import Any
+import re
+
+GRADED_LIVE = "the environment grades its episodes while they run"
+ORIGIN_KEYS = ("set", "stage", "step", "group", "sample", "environment", "task_id")
 
 
 async def grade_rows(config: Config, rows: Path, environment_name: str | None) -> list[Grade]:
-    """A grade per row, in order. A malformed file is refused before any is graded. A reply that
-    fails gets the lower of 0 and the lowest reward in the file."""
+    """Grades each row's `completion`, for `rlrun grade`. A malformed file is refused before any
+    row is graded. A reply that fails gets the lower of 0 and the lowest reward in the file."""
     environment = require_prompted(_choose_environment(config, environment_name))
-    prompter = PromptBuilder(environment.prompt, environment.system)
-    table = RowReader(rows, ["completion", *prompter.columns, *gold_columns(environment.graders)])
+    prompts = PromptBuilder(environment.prompt, environment.system)
+    table = RowReader(rows, ["completion", *prompts.columns, *gold_columns(environment.graders)])
     stop = config.rollout.stop
     attempts = [
-        _attempt(Task(str(index), row, table.origin(number)), prompter, table.format == "csv", stop)
+        _attempt(Task(str(index), row, table.origin(number)), prompts, table.format == "csv", stop)
         for index, (number, _, row) in enumerate(table)
     ]
     async with AsyncExitStack() as stack:
         sandboxes = SandboxPool(config.sandbox, [rows, *input_files(config)])
         stack.push_async_callback(sandboxes.close)
-        rubric = WeightedGraders(environment.graders, sandboxes)
-        stack.push_async_callback(rubric.close)
-        await rubric.start()
+        graders = WeightedGraders(environment.graders, sandboxes)
+        stack.push_async_callback(graders.close)
+        await graders.start()
         width = min(len(attempts), config.rollout.concurrency)
-        grades = await grade_all(lambda pair: rubric.grade(*pair), attempts, width)
+        grades = await grade_all(lambda pair: graders.grade(*pair), attempts, width)
     return settle_failures(grades)
 
 
@@ -70,11 +85,11 @@ def _choose_environment(config: Config, name: str | None) -> EnvironmentConfig:
 
 
 def _attempt(
-    given: Task, prompter: PromptBuilder, is_csv: bool, stop: list[str]
+    given: Task, prompts: PromptBuilder, is_csv: bool, stop: list[str]
 ) -> tuple[Task, Attempt]:
     row = Row(given.row)
     completion, tokens = row.pop("completion", ABSENT), row.pop("completion_tokens", None)
-    if completion is None and is_csv:  # which has no other way to write an empty reply
+    if completion is None and is_csv:  # CSV has no other way to write an empty reply
         completion = ""
     if isinstance(tokens, str) and re.fullmatch(r"\s*\d{1,18}\s*", tokens):
         tokens = int(tokens)
@@ -88,21 +103,16 @@ def _attempt(
     completion = cut_at_stop(completion, stop, kept=stop)
     task = Task(given.id, row, given.origin)
     try:
-        messages = prompter.messages(task)
+        messages = prompts.messages(task)
     except InputError:  # most graders need no prompt, so a row may leave its columns out
         messages = []
     reply = {"role": "assistant", "content": completion}
     return task, Attempt(completion, [*messages, reply], tokens, seed=int(given.id))
 
 
-Line = dict[str, Any]
-GRADED_LIVE = "the environment grades its episodes as it plays them"
-ORIGIN_KEYS = ("set", "stage", "step", "group", "sample", "environment", "task_id")
-
-
 @dataclass(frozen=True)
 class RegradeSettings:
-    """What the rollouts of one environment, in one stage or set, are graded under."""
+    """How to regrade the rollouts of one environment, in one stage or evaluation set."""
 
     environment: EnvironmentConfig
     """The run's tasks with the new graders, and without tools, which must not run again."""
@@ -114,26 +124,31 @@ class RegradeSettings:
 
 async def regrade_rollouts(
     rollouts: Iterator[Line],
-    terms_of: Callable[[Line], RegradeSettings | None],
+    settings_of: Callable[[Line], RegradeSettings | None],
     hidden: Sequence[Path],
     report: Callable[[Regraded], None],
 ) -> None:
-    """Reports each rollout, in order. `hidden` is what sandboxes must not see."""
-    markers: dict[tuple[str | None, ...], _Regrader | None] = {}
+    """Grades saved rollouts again, and reports each in order. `settings_of` returns None for those
+    that cannot be regraded. `hidden` lists the paths that sandboxes must not see."""
+    regraders: dict[tuple[str | None, ...], _Regrader | None] = {}
 
     async with _Environments(hidden) as environments:
-        # A step or an evaluation at a time, since a failed reply gets the lowest score among them.
+        # A failed reply gets the lowest score of its step or evaluation, so each is one batch.
         for _, lines in groupby(rollouts, itemgetter("set", "stage", "step")):
             batch, results = list(lines), dict[int, Grade | str]()
             for source in dict.fromkeys(map(_source, batch)):
                 own = {n: saved for n, saved in enumerate(batch) if _source(saved) == source}
-                if source not in markers:
-                    terms = terms_of(next(iter(own.values())))
-                    markers[source] = (
-                        _Regrader(terms, await environments.started(terms)) if terms else None
+                if source not in regraders:
+                    settings = settings_of(next(iter(own.values())))
+                    regraders[source] = (
+                        _Regrader(settings, await environments.started(settings))
+                        if settings
+                        else None
                     )
-                marker = markers[source]
-                results |= await marker.grade(own) if marker else dict.fromkeys(own, GRADED_LIVE)
+                regrader = regraders[source]
+                results |= (
+                    await regrader.grade(own) if regrader else dict.fromkeys(own, GRADED_LIVE)
+                )
             for position, saved in enumerate(batch):
                 origin, old = {key: saved[key] for key in ORIGIN_KEYS}, Grade(**saved["grade"])
                 if isinstance(result := results[position], str):
@@ -168,17 +183,17 @@ class _Environments(AsyncExitStack):
 
 
 class _Regrader:
-    def __init__(self, terms: RegradeSettings, environment: Environment) -> None:
-        self.terms = terms
+    def __init__(self, settings: RegradeSettings, environment: Environment) -> None:
+        self._settings = settings
         self._environment = environment
-        self._tasks = SavedTaskIndex(environment, terms.is_training)
+        self._tasks = SavedTaskIndex(environment, settings.is_training)
 
     async def grade(self, batch: dict[int, Line]) -> dict[int, Grade | str]:
-        """For each rollout its new grade, or why it can't be graded."""
+        """Returns each rollout's new grade, or the reason why it cannot be graded."""
         found = {position: self._episode(saved) for position, saved in batch.items()}
         skipped = {position: each for position, each in found.items() if isinstance(each, str)}
         episodes = {position: each for position, each in found.items() if isinstance(each, tuple)}
-        width = self.terms.graded_under.rollout.concurrency
+        width = self._settings.graded_under.rollout.concurrency
         grades = await grade_all(lambda each: self._grade(*each), list(episodes.values()), width)
         return {**skipped, **dict(zip(episodes, settle_failures(grades), strict=True))}
 
@@ -190,8 +205,8 @@ class _Regrader:
             return "the episode was interrupted"
         if not (task := self._tasks.find(saved["task_id"], saved["messages"])):
             return "the task is no longer in the data"
-        opening = self._environment.check_task(task)
-        if opening and saved["messages"][: len(opening.messages)] != opening.messages:
+        initial = self._environment.check_task(task)
+        if initial and saved["messages"][: len(initial.messages)] != initial.messages:
             return "the task's row no longer gives the same prompt"
         if (group_seed := self._group_seed(saved)) is None:
             return "the run had another seed at the time"
@@ -199,15 +214,16 @@ class _Regrader:
 
     async def _grade(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:
         rollout.grade = await self._replay(rollout, task, group_seed)
-        if penalty := self.terms.penalty:
-            penalize_overlong(rollout, penalty, self.terms.sampled_under.rollout.max_new_tokens)
+        if penalty := self._settings.penalty:
+            penalize_overlong(rollout, penalty, self._settings.sampled_under.rollout.max_new_tokens)
         return rollout.grade
 
     def _group_seed(self, saved: Line) -> int | None:
-        """It isn't saved, but the rollout's own seed derives from it, and so vouches for it."""
-        seed, task = self.terms.sampled_under.seed, (saved["environment"], saved["task_id"])
+        """Finds the seed of the rollout's group, which is not saved. The right candidate is the one
+        from which the rollout's own seed derives."""
+        seed, task = self._settings.sampled_under.seed, (saved["environment"], saved["task_id"])
         names: list[tuple[int | str, ...]]
-        if self.terms.is_training:
+        if self._settings.is_training:
             repeats = range(1, saved["group"] + 2)  # a task may come several times in a step
             names = [(saved["stage"], saved["step"], *task, n) for n in repeats]
         else:
@@ -216,12 +232,12 @@ class _Regrader:
         return next((s for s in seeds if derive_seed(s, saved["sample"]) == saved["seed"]), None)
 
     async def _replay(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:
-        timeout_s = self.terms.graded_under.rollout.timeout_s
+        timeout_s = self._settings.graded_under.rollout.timeout_s
         session = self._environment.open(task, group_seed, rollout.seed)
         assert isinstance(session, Session)
-        allowance = PausableTimeout(timeout_s)
+        timeout = PausableTimeout(timeout_s)
         try:
-            async with allowance.running():
+            async with timeout.running():
                 await session.prepare()
                 for turn in rollout.turns:
                     await session.advance(turn)
@@ -230,7 +246,7 @@ class _Regrader:
             raise
         except Exception as error:
             late = f"over rollout.timeout_s ({timeout_s:g})"
-            return Grade.error(late if allowance.has_expired else describe_error(error))
+            return Grade.error(late if timeout.has_expired else describe_error(error))
         finally:
             await session.close()
         return grade

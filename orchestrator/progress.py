@@ -1,4 +1,4 @@
-"""Where a run stands. Jobs write it, and the terminal display reads it."""
+"""A run's progress. Jobs update it, and the terminal display reads it."""
 
 import logging
 import time
@@ -9,7 +9,8 @@ from orchestrator.heartbeat import beat
 
 log = logging.getLogger(__name__)
 
-LONGEST_SILENCE_S = 60.0
+LOG_INTERVAL_S = 60.0
+"""During a long wait for rollouts, the progress is logged this often."""
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Progress:
     rollouts_done: int = 0
     _first_step: int = 0
     _started: float = field(default_factory=time.monotonic)
-    _last_heard: float = field(default_factory=time.monotonic)
+    _last_update: float = field(default_factory=time.monotonic)
 
     def begin_stage(self, stage: str, steps: int = 0, steps_done: int = 0) -> None:
         self.stage, self.steps = stage, steps
@@ -37,13 +38,13 @@ class Progress:
     def begin_activity(self, activity: str, rollouts: int = 0) -> None:
         beat()
         self.activity, self.rollouts, self.rollouts_done = activity, rollouts, 0
-        self._last_heard = time.monotonic()
+        self._last_update = time.monotonic()
 
     def finish_rollout(self) -> None:
         beat()
         self.rollouts_done += 1
-        if time.monotonic() - self._last_heard > LONGEST_SILENCE_S:
-            self._last_heard = time.monotonic()
+        if time.monotonic() - self._last_update > LOG_INTERVAL_S:
+            self._last_update = time.monotonic()
             log.info("%s", self)
 
     def finish_step(self, step: int, reward: float | None, tokens_per_second: float | None) -> None:

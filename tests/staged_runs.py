@@ -1,7 +1,12 @@
 """A run of two stages, and what must be equal between two copies of it."""
 
 import json
+import shutil
+import signal
 
+import pytest
+
+from orchestrator.store.results import ResultFiles
 from tests.project import write_lines
 
 LORA = ("model.lora.rank=4",)
@@ -38,6 +43,22 @@ def two_stages(project):
         "training={steps=5, learning_rate=3e-3, checkpoint_every=2, warmup_steps=2}",
         "evaluation={instances=4, every=3}",
     )
+
+
+def stopped(project, stage, step, *overrides):
+    """A run that ends after that step and, as if it were killed, keeps no checkpoint of it."""
+    add_step = ResultFiles.add_step
+
+    def add_or_stop(self, metrics, groups=None):
+        add_step(self, metrics, groups)
+        if (metrics["stage"], metrics["step"]) == (stage, step):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ResultFiles, "add_step", add_or_stop)
+        run = project.run(*overrides, expect=130)
+    shutil.rmtree(run.path / f"checkpoints/{stage}/step-{step:06d}")
+    return run
 
 
 def outcome(run):

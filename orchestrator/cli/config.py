@@ -40,6 +40,8 @@ def init(
     Examples: quickstart, own-data, code, sft-then-rl, gsm8k, config-repo.
     On GPUs: one-gpu, eight-gpus, four-nodes.
     With several turns: tools, own-environment, shell, sokoban.
+
+    A training method of your own: own-stage.
     Sweeps: sweep-learning-rate, sweep-algorithm, sweep-model-size, sweep-topology.
     """
     written = write_starter(template, folder)

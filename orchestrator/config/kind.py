@@ -118,6 +118,8 @@ class ByKind:
     unloaded_plugin: type[Kind] | None = None
     """If given, `kind` may also be an import path. The user's class is imported only if the
     validation context has a `LOAD_PLUGIN`. Otherwise this class takes its place."""
+    plugin_base: str = ""
+    """The import path of the class that a user's class must derive from."""
 
     @property
     def classes(self) -> list[type[Kind]]:
@@ -149,7 +151,7 @@ class ByKind:
         if isinstance(kind, str) and kind in self.kinds:
             return _validate_as(load_kind(self.kinds[kind]), kind, table, info)
         if isinstance(kind, str) and self.unloaded_plugin and (":" in kind or ".py" in kind):
-            return _validate_plugin(base, self.unloaded_plugin, table, info)
+            return _validate_plugin(load_kind(self.plugin_base), self.unloaded_plugin, table, info)
         expected = ", ".join(map(repr, self.kinds))
         details = {"discriminator": "'kind'", "tag": str(kind), "expected_tags": expected}
         raise PydanticKnownError("union_tag_invalid", details)
@@ -162,8 +164,10 @@ def _validate_plugin(
     try:
         path = resolve_import_path(table["kind"])
         section = load(path) if load else unloaded
-        if not (isinstance(section, type) and issubclass(section, base)):
+        if not (isinstance(section, type) and issubclass(section, base if load else Kind)):
             raise ValueError(f"must name a subclass of `{base.__module__}.{base.__name__}`")
+        if missing := sorted(section.__abstractmethods__):
+            raise ValueError(f"`{section.__name__}` must define the method `{missing[0]}`")
     except (ValueError, InputError) as error:
         raise PydanticCustomError("union_tag_plugin", "{error}", {"error": str(error)}) from None
     # A subclass of a built-in kind inherits a `kind` field that accepts only that kind's name.

@@ -54,6 +54,8 @@ ENGINES = {
 DETECT_DIALECT = "orchestrator.integrations.synth.dialect.detection:detect_synth_file"
 TRANSLATE_DIALECT = "orchestrator.integrations.synth.dialect.translation:translate_synth_file"
 
+# A stage that is named by import path derives from this class.
+PLUGIN_STAGE_BASE = "orchestrator.stages.base:TrainingStage"
 # A config without `[[stages]]` has one stage of this kind.
 DEFAULT_STAGE = "rl"
 # The run's own evaluation sets are measured by a stage of this kind.

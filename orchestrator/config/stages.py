@@ -11,7 +11,7 @@ from orchestrator.config.environment import Environments
 from orchestrator.config.evaluation import EvaluationConfig
 from orchestrator.config.kind import ByKind, Kind, Needs
 from orchestrator.config.model import ModelConfig
-from orchestrator.config.registry import STAGES
+from orchestrator.config.registry import PLUGIN_STAGE_BASE, STAGES
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.config.section import DataSource, Fraction, Name
@@ -175,6 +175,6 @@ class SftStage(StageConfig):
         return -(-training_rows // self.batch_size)
 
 
-Stages = list[Annotated[StageConfig, ByKind(STAGES, unloaded_plugin=UnloadedStageConfig)]]
+Stages = list[Annotated[StageConfig, ByKind(STAGES, UnloadedStageConfig, PLUGIN_STAGE_BASE)]]
 STAGE_SECTIONS = tuple(key for key in StageConfig.model_fields if key not in ("kind", "name"))
 """The tables that a stage may override."""

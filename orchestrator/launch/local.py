@@ -33,7 +33,8 @@ def run_jobs_locally(
     share: Sequence[str],
     after_preflight: Callable[[], None],
 ) -> None:
-    """With a `share` of the jobs, it ends after the last of those."""
+    """Runs the jobs that are not finished yet. Under SLURM, `share` names those that this batch job
+    has the hardware for, and it stops after the last of them."""
     stages = tuple(sorted({job.stage for job in plan.jobs if job.name in share}, reverse=True))
     run = RunResources(config, plan, folder, progress, stages_here=stages)
     threads = set_up_libraries()
@@ -43,7 +44,7 @@ def run_jobs_locally(
         with gc_frozen():
             run_async(_run_jobs(run, share, after_preflight))
     finally:
-        shutil.rmtree(folder.published, ignore_errors=True)  # its readers have been stopped
+        shutil.rmtree(folder.published, ignore_errors=True)  # the servers have stopped by now
 
 
 def check_before_submitting(config: Config, plan: Plan, folder: RunFolder) -> None:
@@ -60,7 +61,7 @@ async def _run_jobs(
     async with run:
         for job in jobs:
             run.progress.begin_stage(job.name)
-            # The machine and its services may not be those that the run began with.
+            # Preflight always runs, because the machine and its services may have changed.
             if job.kind != "preflight" and is_job_finished(job, plan, folder):
                 log.info("%s: already done", job.name)
                 continue

@@ -30,7 +30,7 @@ def output_folder(job: Job, plan: Plan, folder: RunFolder) -> Path:
 
 @contextmanager
 def new_output(job: Job, plan: Plan, folder: RunFolder) -> Iterator[Path]:
-    """A folder to fill. Of the one that it replaces, only the old weights are lost."""
+    """Yields an empty folder, which atomically replaces the job's output when the block ends."""
     output = output_folder(job, plan, folder)
     with files.atomically(output) as draft, writing_to(draft):
         yield draft
@@ -39,8 +39,9 @@ def new_output(job: Job, plan: Plan, folder: RunFolder) -> Iterator[Path]:
 
 
 def _keep_users_files(output: Path, draft: Path, folder: RunFolder) -> None:
-    """An added file stays. One that may have been edited is set aside, and so are weights that were
-    added, which a loader might take for a part of the new ones."""
+    """Copies the files that the user added to the old output into the new one. Two kinds go to
+    `superseded/` instead: files that may have been edited, and added weights, which a loader might
+    mistake for part of the new model."""
     shutil.copymode(output, draft)
     aside = None
     for old in sorted(output.iterdir()):
@@ -62,7 +63,7 @@ def record_job_finished(job: Job, plan: Plan, folder: RunFolder, **notes: object
     record: dict[str, Any] = {"finished_at": utc_now(), "files": {}, **notes}
     if job.trains or job.kind == "export":
         output = output_folder(job, plan, folder)
-        # Of what is handed to the user, all but the weights are there to be edited.
+        # The user may edit a final output, such as its model card, so only its weights count.
         record["files"] = files.checksums(
             output, "*" if _is_interim(output, folder) else "*.safetensors"
         )
@@ -72,6 +73,8 @@ def record_job_finished(job: Job, plan: Plan, folder: RunFolder, **notes: object
 
 
 def is_job_finished(job: Job, plan: Plan, folder: RunFolder) -> bool:
+    """Whether a resume can skip the job: it has finished, and its output is intact or no longer
+    needed."""
     finished = folder.finished_jobs()
     if (record := finished.get(job.name)) is None or not record["files"]:
         return record is not None
@@ -81,8 +84,8 @@ def is_job_finished(job: Job, plan: Plan, folder: RunFolder) -> bool:
         if (was_adapter, record["steps"]) != (job.saves_adapter, steps):
             return False
     output = output_folder(job, plan, folder)
-    users = [each.name for each in plan.jobs if each.weights == job.name]
-    if _is_interim(output, folder) and all(name in finished for name in users):
+    dependents = [each.name for each in plan.jobs if each.weights == job.name]
+    if _is_interim(output, folder) and all(name in finished for name in dependents):
         return True
     if job.name not in folder.checked_jobs and (
         damage := files.find_damage(output, record["files"])
@@ -94,4 +97,5 @@ def is_job_finished(job: Job, plan: Plan, folder: RunFolder) -> bool:
 
 
 def _is_interim(output: Path, folder: RunFolder) -> bool:
+    """Whether these weights only pass from one stage to the next."""
     return output.parent == folder.stages

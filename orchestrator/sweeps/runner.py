@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from orchestrator.cli.doctor import LONGEST_SILENCE_S
 from orchestrator.cluster.ray.cluster import list_ray_nodes
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError, describe_error
@@ -16,7 +17,6 @@ from orchestrator.launch.relocation import find_moved_inputs, overrides_for_move
 from orchestrator.launch.run import require_tools
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.sweep_trials import Trial
-from orchestrator.progress import LONGEST_SILENCE_S
 from orchestrator.reporting.comparison import ComparedRun
 from orchestrator.reporting.summary import run_status, summarize
 from orchestrator.reporting.sweeps import (

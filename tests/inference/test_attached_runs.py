@@ -9,8 +9,7 @@ import torch
 
 from tests import tiny
 from tests.inference.over_http import KEY, server_of
-from tests.launch.test_resume import stopped
-from tests.staged_runs import LORA
+from tests.staged_runs import LORA, stopped
 
 
 @pytest.fixture

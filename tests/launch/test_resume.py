@@ -1,42 +1,26 @@
 """`rlrun resume`, on runs that were stopped, damaged, changed or moved."""
 
-import json
-import shutil
-import signal
 from contextlib import asynccontextmanager
-from unittest.mock import Mock
-
-import pytest
-
 from orchestrator.store import files
 from orchestrator.store.results import ResultFiles
 from orchestrator.training import checkpointer
 from tests import tiny
-from tests.project import Project, Run, rlrun, write_lines
-from tests.staged_runs import LORA, outcome, staged, two_stages
+from tests.project import Project
+from tests.project import Run
+from tests.project import rlrun
+from tests.project import write_lines
+from tests.staged_runs import LORA
+from tests.staged_runs import outcome
+from tests.staged_runs import staged
+from tests.staged_runs import stopped
+from tests.staged_runs import two_stages
+from unittest.mock import Mock
+import json
+import pytest
+import shutil
+import signal
 
 SIX_STEPS = ("training.steps=6", "training.checkpoint_every=2")
-
-
-def stopped(project, stage, step, *overrides):
-    """A run that ends after that step and, as if it were killed, saves nothing more."""
-    add_step, saving_on_exit = ResultFiles.add_step, checkpointer.Checkpointer.saving_on_exit
-
-    def add_or_stop(self, metrics, groups=None):
-        add_step(self, metrics, groups)
-        if (metrics["stage"], metrics["step"]) == (stage, step):
-            signal.raise_signal(signal.SIGINT)
-
-    @asynccontextmanager
-    async def saving_only_on_success(self):
-        yield
-        async with saving_on_exit(self):
-            pass
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ResultFiles, "add_step", add_or_stop)
-        patch.setattr(checkpointer.Checkpointer, "saving_on_exit", saving_only_on_success)
-        return project.run(*overrides, expect=130)
 
 
 def copy_of(run, name):

@@ -32,10 +32,19 @@ def clock(monkeypatch):
 def test_overlapping_requests_count_once_and_a_reset_forgets(clock):
     watch = Stopwatch(torch.device("cpu"))
     first, second = watch.phase("generating"), watch.phase("generating")
-    for action in (first.__enter__, second.__enter__, lambda: first.__exit__(None, None, None), lambda: second.__exit__(None, None, None)):  # fmt: skip
+    for action in (
+        first.__enter__,
+        second.__enter__,
+        lambda: first.__exit__(None, None, None),
+        lambda: second.__exit__(None, None, None),
+    ):
         clock.now += 1
         action()
-    assert watch.metrics("generating", "scoring") == {"generating_seconds": 3, "scoring_seconds": 0, "step_seconds": 4}  # fmt: skip
+    assert watch.metrics("generating", "scoring") == {
+        "generating_seconds": 3,
+        "scoring_seconds": 0,
+        "step_seconds": 4,
+    }
     watch.reset()
     assert not any(watch.metrics("generating").values())
 

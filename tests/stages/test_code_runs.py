@@ -61,15 +61,24 @@ def test_without_isolation_a_launch_and_grade_refuse_and_the_doctor_says_why(pro
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("environment.graders=[{kind='unit_tests'}]", "graders.0.tests: no row of the generated tasks has a column `test` or `test_list`"),
+        (
+            "environment.graders=[{kind='unit_tests'}]",
+            "graders.0.tests: no row of the generated tasks has a column `test` or `test_list`",
+        ),
         ("environment.graders=[{kind='script', script='gone.py'}]", "there is no file"),
-        ("environment.graders=[{kind='judge', url='http://localhost:1', rubric='a'}]", "graders.0.model: is required"),
-        ("environment.graders=[{kind='judge', url='http://localhost:1', model='m', rubric='{{'}]", "not valid Jinja"),
+        (
+            "environment.graders=[{kind='judge', url='http://localhost:1', rubric='a'}]",
+            "graders.0.model: is required",
+        ),
+        (
+            "environment.graders=[{kind='judge', url='http://localhost:1', model='m', rubric='{{'}]",
+            "not valid Jinja",
+        ),
         ("sandbox.image=x", "unless sandbox.backend is container"),
         ("sandbox.backend=container", "sandbox.image: is required"),
         ("sandbox.backend=subprocess", "warning: sandbox.backend: `subprocess` does not isolate"),
     ],
-)  # fmt: skip
+)
 def test_validate_checks_graders_and_sandbox(tmp_path, override, message):
     assert message in only_fault(write(tmp_path / "c.toml", MINIMAL), override)
 

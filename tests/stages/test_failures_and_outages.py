@@ -44,7 +44,10 @@ def test_a_model_that_makes_the_reward_raise_is_the_worse_one(scripted):
     guessing = scripted.evaluate(right_below(70, "-1"), tasks=100)
     evading = scripted.evaluate(right_below(30, "I do not know"), tasks=100)
     assert (mean(guessing), mean(evading)) == (0.7, 0.3)
-    assert (statuses(evading), evading.summary["evaluations"][0]["n"]) == ({"ok": 30, "failed": 70}, 100)  # fmt: skip
+    assert (statuses(evading), evading.summary["evaluations"][0]["n"]) == (
+        {"ok": 30, "failed": 70},
+        100,
+    )
     assert "invalid literal for int()" in evading.result.output
     assert "-0.400" in rlrun("compare", guessing.path, evading.path).output
     shown = rlrun("show", evading.path, "--worst").output
@@ -67,9 +70,13 @@ def test_a_model_that_makes_the_reward_raise_is_the_worse_one(scripted):
 )
 def test_however_a_reward_fails_on_some_replies_they_score_lowest(scripted, failure):
     # The failures come first, before any reply has been scored.
-    scripted.reward(f"import re\nif completion.startswith('='): return int(completion[1:]) % 2 - 0.25\n{failure}")  # fmt: skip
+    scripted.reward(
+        f"import re\nif completion.startswith('='): return int(completion[1:]) % 2 - 0.25\n{failure}"
+    )
     threads = threading.active_count()
-    run = scripted.evaluate(lambda n, _: "no" if n < 3 else f"={n}", "environment.graders.0.timeout_s=0.5", tasks=40)  # fmt: skip
+    run = scripted.evaluate(
+        lambda n, _: "no" if n < 3 else f"={n}", "environment.graders.0.timeout_s=0.5", tasks=40
+    )
     grades = {r["messages"][1]["content"]: r["grade"] for r in run.rollouts("eval")}
     assert (statuses(run), grades["no"]["reward"]) == ({"ok": 37, "failed": 3}, -0.25)
     if failure.startswith("while"):
@@ -86,7 +93,10 @@ def test_a_watched_grader_that_fails_costs_only_its_own_score(scripted):
     scripted.write(
         "rewards.py", "def score(): return 1\ndef watch(completion): return int(completion) > -1"
     )
-    graders = ", ".join(f"{{kind='python', name='{name}', function='{scripted.folder}/rewards.py:{name}', weight={weight}}}" for name, weight in (("score", 1), ("watch", 0)))  # fmt: skip
+    graders = ", ".join(
+        f"{{kind='python', name='{name}', function='{scripted.folder}/rewards.py:{name}', weight={weight}}}"
+        for name, weight in (("score", 1), ("watch", 0))
+    )
     run = scripted.evaluate(right_below(5, "no"), f"environment.graders=[{graders}]")
     assert (mean(run), run.summary["evaluations"][0]["components"]) == (
         1,
@@ -102,7 +112,9 @@ def test_a_reward_that_fails_on_everything_stops_the_run(scripted, short_cut):
 
 
 def test_a_script_that_crashes_on_a_reply_scores_it_0(scripted):
-    script = scripted.write("grade.py", "import json, sys\nprint(min(1, int(json.load(sys.stdin)['completion']) + 1))")  # fmt: skip
+    script = scripted.write(
+        "grade.py", "import json, sys\nprint(min(1, int(json.load(sys.stdin)['completion']) + 1))"
+    )
     grader = f"environment.graders=[{{kind='script', script='{script}'}}]"
     run = scripted.evaluate(right_below(3, "no"), grader, tasks=4)
     assert (mean(run), statuses(run)) == (0.75, {"ok": 3, "failed": 1})
@@ -130,7 +142,9 @@ def judged(scripted, monkeypatch):
 
     def run(answer, say, tasks):
         with judging(answer) as server:
-            grader = f"environment.graders=[{{kind='judge', url='{server.url}', model='m', rubric='r'}}]"  # fmt: skip
+            grader = (
+                f"environment.graders=[{{kind='judge', url='{server.url}', model='m', rubric='r'}}]"
+            )
             return scripted.evaluate(say, grader, tasks=tasks)
 
     return run
@@ -143,7 +157,11 @@ def test_a_judge_that_is_down_for_a_fifth_of_its_calls_has_no_outage_scored(judg
     assert (mean(run), statuses(run)) == (1, {"ok": 150})
 
 
-@pytest.mark.parametrize("fault", [Reply(400, {"error": {"code": "context_length_exceeded"}}), "garbled"], ids=["too long", "derailed"])  # fmt: skip
+@pytest.mark.parametrize(
+    "fault",
+    [Reply(400, {"error": {"code": "context_length_exceeded"}}), "garbled"],
+    ids=["too long", "derailed"],
+)
 def test_a_reply_that_the_judge_can_never_score_has_failed(judged, fault):
     run = judged(lambda reply: fault if reply == "no" else 10, right_below(15, "no"), tasks=20)
     assert (mean(run), statuses(run)) == (0.75, {"ok": 15, "failed": 5})
@@ -161,13 +179,16 @@ def test_a_service_behind_a_short_cut_in_the_reward_is_still_an_outage(scripted)
 
 def test_a_cache_does_not_hide_the_outage_of_a_rewards_service(scripted):
     with Loopback(lambda _: Reply(200 if len(service.requests) <= 5 else 500)) as service:
-        scripted.write("rewards.py", f"""
+        scripted.write(
+            "rewards.py",
+            f"""
             import functools, urllib.request
 
             @functools.cache
             def score(completion):
                 return urllib.request.urlopen("{service.url}").status == 200
-        """)  # fmt: skip
+        """,
+        )
         assert statuses(scripted.evaluate(right_below(20, ""))) == {"ok": 5, "error": 15}
 
 
@@ -187,9 +208,15 @@ def test_given_and_saved_replies_fail_as_in_a_run(scripted):
     scripted.reward("return 1")
     run = scripted.evaluate(lambda n, _: f"={n}" if n > 2 else "no", tasks=6)
     scripted.reward("return -int(completion.split('=')[1])")
-    rows = write_lines(scripted.folder / "rows.jsonl", [{"completion": c} for c in ("no", "=1", "=4")])  # fmt: skip
+    rows = write_lines(
+        scripted.folder / "rows.jsonl", [{"completion": c} for c in ("no", "=1", "=4")]
+    )
     graded = map(json.loads, rlrun("grade", scripted.config, rows).stdout.splitlines())
-    assert [(each["reward"], each["status"]) for each in graded] == [(-4, "failed"), (-1, "ok"), (-4, "ok")]  # fmt: skip
+    assert [(each["reward"], each["status"]) for each in graded] == [
+        (-4, "failed"),
+        (-1, "ok"),
+        (-4, "ok"),
+    ]
     shown = rlrun("regrade", run.path, "--config", scripted.config).output
     assert "Mean reward 1.000 -> -4.500" in shown
     assert "3 now fail, and score lowest" in shown
@@ -225,9 +252,12 @@ def test_a_harness_that_raises_at_a_limit_or_on_a_reply_scores_0(scripted, reply
 
 
 def test_a_harness_that_crashes_once_between_turns_is_played_again(scripted):
-    source = HARNESS.replace("import httpx", "import httpx\n    crashed = set()").replace("messages += [", """if self.task["answer"] < 4 and self.task["answer"] not in crashed:
+    source = HARNESS.replace("import httpx", "import httpx\n    crashed = set()").replace(
+        "messages += [",
+        """if self.task["answer"] < 4 and self.task["answer"] not in crashed:
                     raise RuntimeError(crashed.add(self.task["answer"]))
-                messages += [""")  # fmt: skip
+                messages += [""",
+    )
     own = python_environment(scripted, source), "rollout.max_turns=3"
     run = scripted.evaluate(lambda n, rest: str(n) if rest else "again", *own, tasks=8)
     assert (mean(run), statuses(run)) == (1, {"ok": 8})
@@ -256,7 +286,9 @@ GAME = """
 @pytest.mark.parametrize("trouble", ["pass", "time.sleep(60 * (turn.text == 'no'))"])
 def test_a_reply_that_breaks_or_hangs_its_environment_earns_nothing(scripted, trouble):
     own = python_environment(scripted, GAME.replace("TROUBLE", trouble))
-    run = scripted.evaluate(right_below(38, "no"), own, "rollout={max_turns=2, timeout_s=1}", tasks=40)  # fmt: skip
+    run = scripted.evaluate(
+        right_below(38, "no"), own, "rollout={max_turns=2, timeout_s=1}", tasks=40
+    )
     assert (mean(run), statuses(run)) == (0.475, {"ok": 38, "failed": 2})
 
 
@@ -268,7 +300,9 @@ def test_an_environment_that_fails_by_chance_has_no_outage_scored(scripted):
 
 
 def with_sql(project, opening="':memory:'"):
-    tools = project.write("tools.py", f"""
+    tools = project.write(
+        "tools.py",
+        f"""
         import sqlite3, time
         calls = 0
 
@@ -282,7 +316,8 @@ def with_sql(project, opening="':memory:'"):
             if query == "remote":
                 raise ConnectionError("no such host")
             return sqlite3.connect({opening}).execute(query).fetchone()[0]
-    """)  # fmt: skip
+    """,
+    )
     project.reward("return float(completion == str(task['answer']))")
     return f"environment.tools=['{tools}:sql']"
 
@@ -302,20 +337,29 @@ def test_a_tool_call_that_never_returns_is_stopped_and_the_model_is_told(scripte
 
 @pytest.mark.parametrize(("query", "status"), [("selec", "ok"), ("remote", "failed")])
 def test_bad_calls_of_a_tool_that_works_score_0(scripted, query, status):
-    run = scripted.evaluate(querying(lambda n: f"select {n}" if n < 4 else query), with_sql(scripted))  # fmt: skip
+    run = scripted.evaluate(
+        querying(lambda n: f"select {n}" if n < 4 else query), with_sql(scripted)
+    )
     assert (mean(run), statuses(run)[status] >= 16) == (0.2, True)
     assert "in sql" in rlrun("show", run.path, "--worst").output
 
 
 @pytest.mark.parametrize(
     ("opening", "tasks", "first"),
-    [("'/no/such/db'", 20, "select 0"), ("'/no/such/db'", 2, "select 0"), ("open(f'/no/such/{calls}')", 20, "select 0"), ("'/no/such/db'", 60, "drop")],
+    [
+        ("'/no/such/db'", 20, "select 0"),
+        ("'/no/such/db'", 2, "select 0"),
+        ("open(f'/no/such/{calls}')", 20, "select 0"),
+        ("'/no/such/db'", 60, "drop"),
+    ],
     ids=["one error", "few tasks", "many errors", "one call turned away"],
-)  # fmt: skip
+)
 def test_a_tool_that_fails_on_every_call_stops_the_run(scripted, opening, tasks, first):
     say = querying(lambda n: f"select {n}" if n else first)
     run = scripted.evaluate(say, with_sql(scripted, opening), tasks=tasks, expect=1)
-    assert re.search("the tool `sql` has failed on.*(unable to open|No such file)", run.summary["error"])  # fmt: skip
+    assert re.search(
+        "the tool `sql` has failed on.*(unable to open|No such file)", run.summary["error"]
+    )
 
 
 @pytest.mark.parametrize("broken", ["'/no/such/db'", "open(f'/no/such/{calls}')"])
@@ -328,7 +372,9 @@ def test_a_tool_that_goes_down_midway_has_no_outage_scored(scripted, broken, is_
 
 def test_an_episodes_async_methods_run_in_one_task(scripted):
     closed = scripted.folder / "closed"
-    own = python_environment(scripted, f"""
+    own = python_environment(
+        scripted,
+        f"""
         import anyio, contextvars
         variable = contextvars.ContextVar("variable")
 
@@ -353,7 +399,8 @@ def test_an_episodes_async_methods_run_in_one_task(scripted):
                 variable.reset(self.token)
                 with open({str(closed)!r}, "a") as file:
                     print(self.task["prompt"], file=file)
-    """)  # fmt: skip
+    """,
+    )
     run = scripted.evaluate(right_below(39, "no"), own, "rollout.timeout_s=1", tasks=40)
     assert statuses(run) == {"ok": 39, "failed": 1}
     assert "not cleaned up" not in run.result.output
@@ -383,7 +430,11 @@ def test_a_run_in_which_every_reply_fails_stops(project):
 def test_a_resumed_run_knows_that_its_reward_has_worked(project):
     project.reward("return {'a': 1}[completion]")
     sizes = "rollout={prompts_per_step=2, group_size=3, max_new_tokens=1}"
-    settings = sizes, "evaluation={instances=40, temperature=1.0}", "training={learning_rate=1e-3, schedule='constant'}"  # fmt: skip
+    settings = (
+        sizes,
+        "evaluation={instances=40, temperature=1.0}",
+        "training={learning_rate=1e-3, schedule='constant'}",
+    )
     whole = project.run(*settings, "training.steps=8")
     rates = [line["failure_rate"] for line in whole.metrics]
     part = project.run(*settings, f"training.steps={rates.index(1, 1)}")

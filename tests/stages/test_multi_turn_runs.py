@@ -7,6 +7,7 @@ import pytest
 
 from orchestrator.store.run_folder import RunFolder
 from tests import templates, tiny
+from tests.configs import write
 from tests.project import ROOT, Project, read_lines, rlrun, write_lines
 
 CALL = '<tool_call>{"name":"double","arguments":{"n":21}}</tool_call>'
@@ -96,7 +97,7 @@ def test_a_users_environment_saves_numpy_values_as_plain_data(tmp_path):
         assert rollout["stop_reason"] == "max_turns"
     trained, held_out = ({r["task_id"] for r in run.rollouts(split)} for split in ("train", "eval"))
     assert (len(held_out), trained & held_out) == (8, set())
-    assert "grades its episodes as it plays them" in rlrun("regrade", run.path).stderr
+    assert "grades its episodes while they run" in rlrun("regrade", run.path).stderr
 
 
 def test_a_users_environment_has_rows_tools_resets_snapshots_and_a_grade(tmp_path):
@@ -176,7 +177,10 @@ def test_environments_mix_by_weight_and_are_reported_apart(tmp_path):
     mix = "environment=[{kind='python', factory='./game.py:Game', weight=3}, {kind='arithmetic'}]"
     run = agent(tmp_path).run(mix, "rollout.prompts_per_step=4", "rollout.max_turns=2")
     apart = run.metrics[0]["environments"]
-    assert {name: (each["rollouts"], each["turns_mean"]) for name, each in apart.items()} == {"python": (12, 2), "arithmetic": (4, 1)}  # fmt: skip
+    assert {name: (each["rollouts"], each["turns_mean"]) for name, each in apart.items()} == {
+        "python": (12, 2),
+        "arithmetic": (4, 1),
+    }
     own = [r["grade"]["reward"] for r in first_step(run) if r["environment"] == "python"]
     assert apart["python"]["reward_mean"] == pytest.approx(sum(own) / 12)
     assert "| arithmetic | 8 |" in (run.path / "report.md").read_text()
@@ -202,11 +206,19 @@ def test_a_resumed_run_of_several_turns_is_the_same_run(tmp_path):
         (GAME, "environment.options.sed=1", "takes no `sed`"),
         (GAME.replace('return "go"', "1 / 0"), "seed=0", "game.py:8"),
         (GAME.replace("advance", "step"), "seed=0", "add a method `advance` or `grade`"),
-        (GAME.replace('"go"', '"go" * 99'), "rollout.max_prompt_tokens=50", "the prompt has 202 tokens"),
-        (GAME.replace('return "go"', "__import__('time').sleep(3)"), "rollout.timeout_s=0.1", "did not open within"),
+        (
+            GAME.replace('"go"', '"go" * 99'),
+            "rollout.max_prompt_tokens=50",
+            "the prompt has 202 tokens",
+        ),
+        (
+            GAME.replace('return "go"', "__import__('time').sleep(3)"),
+            "rollout.timeout_s=0.1",
+            "did not open within",
+        ),
     ],
     ids=range(8),
-)  # fmt: skip
+)
 def test_a_faulty_environment_is_refused_before_the_run(tmp_path, game, setting, message):
     assert message in agent(tmp_path, game=game).run(PYTHON, setting, expect=2).result.stderr
 
@@ -232,3 +244,37 @@ def test_the_examples_run(tmp_path, example):
     project.config = ROOT / "configs" / example / "config.toml"
     small = "training.steps=1", "evaluation.instances=2", "rollout.prompts_per_step=1"
     assert project.run(f"model.base={project.model}", *small).metrics[0]["error_rate"] == 0
+
+
+TALKATIVE = """
+    import asyncio
+    arrived = []
+
+    class Game:
+        def prepare(self):
+            return "go"
+        async def advance(self, turn):
+            arrived.append(self)
+            is_first = len(arrived) == 1
+            for _ in range(PATIENCE * is_first):
+                await asyncio.sleep(0.01 * (len(set(arrived)) == len(arrived)))
+            return "z" * 50, float(is_first and len(set(arrived)) < len(arrived)), False
+"""
+
+
+@pytest.mark.parametrize(("deterministic", "patience"), [("true", 30), ("false", 3000)])
+def test_episodes_keep_to_their_limits_and_to_lockstep_unless_freed(
+    project, deterministic, patience
+):
+    """The first episode waits in its first turn, and earns 1 if another gets to its second."""
+    file = write(project.folder / "game.py", TALKATIVE.replace("PATIENCE", str(patience)))
+    game = f"environment={{kind='python', factory='{file}:Game'}}"
+    limits = "max_new_tokens=4, max_turns=9, max_observation_tokens=3, max_total_tokens=30"
+    run = project.run(
+        game, f"rollout={{{limits}, deterministic={deterministic}}}", command=("eval",)
+    )
+    for rollout in run.rollouts("eval"):
+        (segment,) = rollout["segments"]
+        assert len(segment["prompt_token_ids"] + segment["response_token_ids"]) <= 30
+        assert (rollout["messages"][2]["content"], rollout["stop_reason"]) == ("zzz", "length")
+    assert sum(r["grade"]["reward"] for r in run.rollouts("eval")) == (deterministic == "false")

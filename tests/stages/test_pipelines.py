@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from orchestrator.inference.builtin.fused_decoder import Kernels
 from orchestrator.training.trainer import Trainer
 from tests import tiny
+from tests.configs import write
 from tests.project import read_lines, rlrun, write_lines
 from tests.staged_runs import LORA, demonstrations, outcome, staged
 
@@ -24,15 +25,28 @@ def logits(folder):
 def test_sft_learns_and_hands_its_weights_to_rl_and_to_the_export(project, variant):
     sft = f"{SFT}, batch_size=16, training={{steps=80, learning_rate=2e-2}}"
     stages = staged(project, sft, "kind='rl', algorithm={kl_coef=0.1}", "kind='export'")
-    settings = ("environment.graders=[{kind='exact'}]", "rollout.temperature=3", "rollout.max_new_tokens=1", "rollout.group_size=16")  # fmt: skip
+    settings = (
+        "environment.graders=[{kind='exact'}]",
+        "rollout.temperature=3",
+        "rollout.max_new_tokens=1",
+        "rollout.group_size=16",
+    )
     run = project.run(stages, *settings, *variant)
 
     first, second, export = run.summary["stages"]
-    assert [(s["name"], s["steps"]) for s in (first, second, export)] == [("sft", 80), ("rl", 2), ("export", 0)]  # fmt: skip
+    assert [(s["name"], s["steps"]) for s in (first, second, export)] == [
+        ("sft", 80),
+        ("rl", 2),
+        ("export", 0),
+    ]
     assert first["validation_loss"]["after"] < first["validation_loss"]["before"] / 1.5
     assert first["improvement"]["delta"] > 0.8
     assert second["improvement"]["before"] == first["improvement"]["after"]
-    assert [(e["stage"], e["step"]) for e in run.summary["evaluations"]] == [(None, 0), ("sft", 80), ("rl", 82)]  # fmt: skip
+    assert [(e["stage"], e["step"]) for e in run.summary["evaluations"]] == [
+        (None, 0),
+        ("sft", 80),
+        ("rl", 82),
+    ]
     assert run.metrics[80]["kl"] == pytest.approx(0, abs=1e-9)
     assert run.metrics[81]["kl"] > 1e-7
     report = (run.path / "report.md").read_text()
@@ -56,7 +70,9 @@ def test_an_adapter_that_cannot_be_handed_on_is_merged(project, first, second):
     idle = "kind='rl', training={learning_rate=0.0}"
     run = project.run(staged(project, f"{SFT}, model.lora={first}", f"{idle}, model.lora={second}"))
     assert not list(run.path.glob("model/adapter*"))
-    assert torch.allclose(logits(run.path / "model"), logits(run.path / "checkpoints/sft/step-000002"), atol=1e-4)  # fmt: skip
+    assert torch.allclose(
+        logits(run.path / "model"), logits(run.path / "checkpoints/sft/step-000002"), atol=1e-4
+    )
     assert not torch.allclose(logits(run.path / "model"), logits(project.model), atol=1e-2)
 
 
@@ -107,12 +123,20 @@ def test_a_stage_has_its_own_sets_and_gate(project):
     run = project.run(staged(project, short, gated), expect=3)
     assert {r["grade"]["reward"] for r in run.rollouts("train")} == {1}
     assert [(e["set"], e["step"], e["n"]) for e in run.summary["evaluations"]] == [
-        ("dataset", 0, 8), ("dataset@rl", 0, 8), ("dataset", 2, 8), ("dataset@rl", 2, 8), ("dataset@exam", 2, 3),
-    ]  # fmt: skip
+        ("dataset", 0, 8),
+        ("dataset@rl", 0, 8),
+        ("dataset", 2, 8),
+        ("dataset@rl", 2, 8),
+        ("dataset@exam", 2, 3),
+    ]
     assert "The gate of stage exam on dataset@exam failed" in run.result.stdout
     assert run.resume(expect=3).stdout == run.result.stdout
     evaluated = project.run(staged(project, short, gated), command=("eval",))
-    assert [e["set"] for e in evaluated.summary["evaluations"]] == ["dataset", "dataset@rl", "dataset@exam"]  # fmt: skip
+    assert [e["set"] for e in evaluated.summary["evaluations"]] == [
+        "dataset",
+        "dataset@rl",
+        "dataset@exam",
+    ]
 
 
 def test_one_seed_gives_one_run_whatever_order_graders_finish_in(project):
@@ -130,13 +154,18 @@ def test_one_seed_gives_one_run_whatever_order_graders_finish_in(project):
 
 def test_the_best_rollouts_become_data_for_sft(project):
     run = project.run("rollout={prompts_per_step=8, group_size=16, max_new_tokens=20}")
-    finished = [r for r in run.rollouts("train") if r["stop_reason"] == "done" and r["turns"][0]["text"].strip()]  # fmt: skip
+    finished = [
+        r
+        for r in run.rollouts("train")
+        if r["stop_reason"] == "done" and r["turns"][0]["text"].strip()
+    ]
     good = [r for r in finished if r["grade"]["reward"] >= 0.5]
     out = project.folder / "best.jsonl"
     assert rlrun("export-rollouts", run.path, "-o", out, "--min-reward", 0.5).exit_code == 0
     assert {row["task_id"]: row["reward"] for row in read_lines(out)} == {
-        r["task_id"]: max(o["grade"]["reward"] for o in good if o["task_id"] == r["task_id"]) for r in good
-    }  # fmt: skip
+        r["task_id"]: max(o["grade"]["reward"] for o in good if o["task_id"] == r["task_id"])
+        for r in good
+    }
     assert all(row["messages"] in [r["messages"] for r in good] for row in read_lines(out))
     more = rlrun("export-rollouts", run.path, "--min-reward", 0.5, "--per-task", 99).stdout
     assert len(more.splitlines()) == len(good) > len(read_lines(out))
@@ -178,3 +207,17 @@ def test_sft_frees_the_samplers_copy_of_the_weights_before_it_trains(project, mo
     project.run(staged(project, SFT), "evaluation.every=1")
     assert copies
     assert held == [0, 0]
+
+
+def test_a_stage_grades_in_a_sandbox_of_its_own(project):
+    script = "import resource; print(resource.getrlimit(resource.RLIMIT_FSIZE)[0] / 2**20)"
+    grader = f"environment.graders=[{{kind='script', script='{write(project.folder / 's.py', script)}'}}]"
+    small = (
+        "rollout={prompts_per_step=1, group_size=2, max_new_tokens=1}",
+        "evaluation.instances=1",
+        "training.steps=1",
+    )
+    run = project.run(
+        grader, *small, "sandbox.disk_mb=5", "stages=[{kind='rl', sandbox.disk_mb=7}]"
+    )
+    assert (run.summary["evaluations"][0]["mean_reward"], run.metrics[0]["reward_mean"]) == (5, 7)

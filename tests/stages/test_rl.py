@@ -8,17 +8,34 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import tiny
-from tests.project import read_lines, write_lines
+from tests.project import rlrun, write_lines
 
 METRICS = {
-    "stage", "step", "reward_mean", "loss", "grad_norm", "clip_fraction", "step_seconds",
-    "completion_tokens", "logprob_gap_max", "error_rate", "truncated_rate", "no_signal_rate",
+    "stage",
+    "step",
+    "reward_mean",
+    "loss",
+    "grad_norm",
+    "clip_fraction",
+    "step_seconds",
+    "completion_tokens",
+    "logprob_gap_max",
+    "error_rate",
+    "truncated_rate",
+    "no_signal_rate",
     "staleness_max",
-}  # fmt: skip
+}
 ROLLOUT = {
-    "task_id", "seed", "messages", "segments", "turns", "grade", "advantage", "stop_reason",
+    "task_id",
+    "seed",
+    "messages",
+    "segments",
+    "turns",
+    "grade",
+    "advantage",
+    "stop_reason",
     "weights_version",
-}  # fmt: skip
+}
 LEARNING = (
     "environment.graders=[{kind='exact'}]",
     "rollout={prompts_per_step=8, group_size=16, max_new_tokens=1, concurrency=128}",
@@ -223,46 +240,6 @@ def test_a_users_own_advantage_and_loss_are_used(project):
     assert run.metrics[0]["loss"] == pytest.approx(3 * fmean(advantages))
 
 
-def test_several_sets_each_with_their_own_data_graders_and_sampling(project):
-    data = write_lines(project.folder / "other.jsonl", [{"q": str(n)} for n in range(5)])
-    graders = "[{kind='regex', pattern='[a-f]'}]"
-    other = f"name='other', data='{data}', prompt='{{{{ q }}}}', graders={graders}"
-    run = project.run(
-        f"evaluation.sets=[{{{other}, samples=4, temperature=1}}]", "rollout.concurrency=12"
-    )
-    assert [(e["set"], e["step"], e["n"]) for e in run.summary["evaluations"]] == [
-        ("dataset", 0, 8), ("other", 0, 5), ("dataset", 2, 8), ("other", 2, 5),
-    ]  # fmt: skip
-    assert run.summary["improvement"]["set"] == "dataset"
-    last = run.summary["evaluations"][-1]
-    assert 0 < last["avg_at_k"] < last["pass_at_k"]["4"]
-    assert len(read_lines(run.path / "rollouts/eval/other/step-000002.jsonl")) == 20
-
-
-@pytest.mark.parametrize(
-    ("command", "gate", "code"),
-    [
-        ("launch", "min_reward=0.5", 0),
-        ("launch", "min_reward=0.6", 3),
-        ("launch", "min_improvement=0.01", 3),
-        ("eval", "min_reward=0.5", 0),
-        ("eval", "min_reward=0.6", 3),
-    ],
-)
-def test_the_gate_decides_the_exit_code(project, command, gate, code):
-    project.reward("return 0.5")
-    run = project.run(f"evaluation.gate.{gate}", command=(command,), expect=code)
-    assert (run.summary["status"], run.summary["gate"]["passed"]) == ("succeeded", code == 0)
-
-
-def test_a_gate_does_not_pass_on_the_few_tasks_that_could_be_graded(project):
-    project.reward(
-        "score.calls = getattr(score, 'calls', 0) + 1; return 1 if score.calls == 1 else None"
-    )
-    run = project.run("evaluation.gate.min_reward=0.5", command=("eval",), expect=3)
-    assert "88% of the rollouts got no reward" in run.result.stdout
-
-
 def test_what_a_model_ships_with_is_honoured_and_kept(project):
     """Several EOS ids, sampling defaults that transformers refuses to save, and no template."""
     folder = tiny.save(project.folder / "base", "gpt2", template=None)
@@ -309,3 +286,36 @@ def test_an_answer_in_thinking_that_the_template_opened_earns_nothing(project, o
     run = project.run(f"model.base={folder}", *settings, command=("eval",))
     assert {r["messages"][-1]["content"] for r in run.rollouts("eval")} == {opening + r"\boxed{48}"}
     assert run.summary["evaluations"][0]["mean_reward"] == reward
+
+
+def test_a_run_stops_at_its_own_rate_of_errors(project):
+    project.reward("""
+        if sum(map(ord, completion)) % 2:
+            raise ConnectionRefusedError(111, "Connection refused")
+        return 1
+    """)
+    assert project.run().summary["status"] == "succeeded"
+    run = project.run("rollout.max_error_rate=0.1", expect=1)
+    assert "errors persist" in run.summary["error"]
+
+
+def test_a_narrow_top_p_leaves_one_reply_in_training_and_in_evaluation(project):
+    evaluation = "evaluation={temperature=2.0, top_p=1e-9, samples=2, instances=1}"
+    run = project.run("rollout.top_p=1e-9", evaluation, "training.steps=1")
+    for split, samples in (("train", 4), ("eval", 2)):
+        replies = [rollout["messages"][-1]["content"] for rollout in run.rollouts(split)]
+        assert len(set(replies[:samples])) == 1
+
+
+def test_a_stop_string_ends_replies_in_training_and_in_evaluation(project):
+    run = project.run(f"rollout.stop={json.dumps(tiny.VOCABULARY)}", "training.steps=1")
+    rollouts = run.rollouts("train") + run.rollouts("eval")
+    assert {rollout["turns"][0]["token_count"] for rollout in rollouts} == {1}
+
+
+def test_the_name_and_the_tags_label_the_run(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    labels = "--set=name=mine", "--set=tags.team=blue", "--set=training.steps=1"
+    assert rlrun("launch", project.config, *labels).exit_code == 0
+    (summary,) = project.folder.glob("runs/*mine*/summary.json")
+    assert json.loads(summary.read_text())["tags"] == {"team": "blue"}

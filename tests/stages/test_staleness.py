@@ -1,30 +1,46 @@
-"""Sampling that runs ahead. The trainer and the engine are kept in this process, to be quick."""
+"""Sampling that runs ahead of training, as `rollout.max_staleness` allows."""
 
 import asyncio
-import copy
 import signal
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from orchestrator.errors import RunError
 from orchestrator.inference.builtin.engine import BuiltinEngine
-from orchestrator.training.trainer import Trainer
+from orchestrator.models.loading import load_model
+from orchestrator.stages import models
+from orchestrator.stages.resources import Resources
+from orchestrator.training.trainer import Trainer, local_trainers
 from tests import tiny
 from tests.staged_runs import outcome
 
 SPLIT = ("topology.type=single_node_split", "training.steps=6", "training.checkpoint_every=1")
 
 
+class EngineOverFiles(BuiltinEngine):
+    """Has its own copy of the model, and loads each update from disk, as a server does."""
+
+    async def update_weights(self, weights, version):
+        await super().update_weights(load_file(weights / "model.safetensors"), version)
+
+
 @pytest.fixture(autouse=True)
 def _in_one_process(monkeypatch):
-    def own_copy(workspace, model, weights_version):
-        return BuiltinEngine(copy.deepcopy(model), workspace.renderer.decode, weights_version)
+    """The placement and the weight sync are a split topology's. Only its processes are left out."""
 
-    for module in ("stages.trainers", "jobs.subjects"):
-        monkeypatch.setattr(f"orchestrator.{module}.samples_in_driver", lambda _: True)
-    monkeypatch.setattr("orchestrator.stages.trainers.trains_in_driver", lambda _: True)
-    monkeypatch.setattr("orchestrator.stages.resources.Resources.builtin_engine", own_copy)
+    async def server_engine(resources, weights, version):
+        model = load_model(weights, resources.device, resources.dtype)
+        return EngineOverFiles(model, resources.renderer.decode, version)
+
+    def trainers(specs, *_):
+        return nullcontext(local_trainers(specs, torch.device("cpu")))
+
+    monkeypatch.setattr(Resources, "server_engine", server_engine)
+    monkeypatch.setattr(models, "distributed_trainers", trainers)
 
 
 def tasks(run):

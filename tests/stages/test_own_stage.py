@@ -1,0 +1,185 @@
+"""Kinds of stage that a user defines in one file, and names by import path."""
+
+import json
+import math
+import shutil
+import textwrap
+from pathlib import Path
+
+import pytest
+import tomli_w
+from safetensors.torch import load_file
+
+from orchestrator.bundled import CONFIGS
+from tests.project import rlrun, write_lines
+from tests.staged_runs import outcome, stopped
+
+KIND = "./reward_weighted.py:RewardWeighted"
+
+TWO_MODELS = """
+    import random
+
+    from orchestrator.config.stages import POLICY, REFERENCE, ModelRole
+    from orchestrator.records import Segment
+    from orchestrator.stages.base import StepOutput, TrainingMethod, TrainingStage
+    from orchestrator.training.datum import Datum
+
+    def likelihood(batch, totals):
+        return -batch.logprobs.sum() / totals.tokens, {}
+
+    def imitation(batch, totals):
+        return (batch.logprobs - batch.fields["target"]).square().sum() / totals.tokens, {}
+
+    class Follow(TrainingMethod):
+        def __init__(self, context):
+            self.trainers, self.drawn = context.trainers, context.start.tasks_drawn
+
+        async def batch(self, step):
+            self.drawn += random.randint(1, 3)
+            return [Datum.from_segments([Segment([2, 3], [4 + self.drawn, 5], [1, 1])])]
+
+        async def update(self, batch, step):
+            await self.trainers["leader"].update(batch, likelihood, step)
+            (led,) = await self.trainers["leader"].forward(batch)
+            (first,) = await self.trainers["reference"].forward(batch)
+            data = [batch[0].with_fields(target=led.logprobs)]
+            result = await self.trainers["policy"].update(data, imitation, step)
+            lead = sum(led.logprobs) - sum(first.logprobs)
+            return StepOutput(result.metrics() | {"lead": lead}, tasks_drawn=self.drawn)
+
+    class Stage(TrainingStage):
+        def roles(self, settings):
+            return POLICY, ModelRole("leader", is_trained=True), REFERENCE
+
+        def build(self, context):
+            return Follow(context)
+"""
+
+
+def write_replies(project, reward_of):
+    """Each prompt is answered once with x and once with y."""
+    rows = (
+        {
+            "messages": [
+                {"role": "user", "content": f"{number} x"},
+                {"role": "assistant", "content": reply},
+            ],
+            "reward": reward_of(reply),
+        }
+        for number in range(400, 412)
+        for reply in "xy"
+    )
+    write_lines(project.folder / "replies.jsonl", rows)
+
+
+def add_stage(project, **stage):
+    table = tomli_w.dumps(stage)
+    project.config.write_text(f"{project.config.read_text()}\n[[stages]]\n{table}")
+
+
+@pytest.fixture
+def example(project):
+    """The project, with the bundled example's stage in place of RL."""
+    shutil.copy(CONFIGS / "own-stage/reward_weighted.py", project.folder)
+    write_replies(project, lambda reply: float(reply == "x"))
+    add_stage(project, kind=KIND, data="replies.jsonl", temperature=0.25, epochs=2)
+    return project
+
+
+def test_the_example_validates_plans_trains_resumes_and_reports(example):
+    assert rlrun("validate", example.config, "--strict").exit_code == 0
+
+    plan = json.loads(rlrun("plan", example.config, "--json").stdout)
+    (job,) = (each for each in plan["jobs"] if each["name"] == "RewardWeighted")
+    assert job["steps"] == plan["optimizer_steps"] == 6
+    assert plan["peak_memory_bytes"] > 0
+
+    settings = "training.checkpoint_every=2", "evaluation.every=2"
+    whole = example.run(*settings)
+    assert [(line["stage"], line["step"]) for line in whole.metrics] == [
+        ("RewardWeighted", step) for step in range(1, 7)
+    ]
+    assert [each["step"] for each in whole.summary["evaluations"]] == [0, 2, 4, 6]
+
+    broken = stopped(example, "RewardWeighted", 3, *settings)
+    assert "step-000002" in broken.resume().stderr
+    assert outcome(broken) == outcome(whole)
+
+    (example.folder / "reward_weighted.py").unlink()  # a report needs only the run folder
+    (whole.path / "report.html").unlink()
+    result = rlrun("report", whole.path)
+    assert result.exit_code == 0, result.output
+    page = (whole.path / "report.html").read_text()
+    assert "RewardWeighted" in page
+    assert "Gradient norm" in page
+    assert "Training reward" not in page
+    (stage,) = whole.summary["stages"]
+    assert (Path(stage["kind"]).name, stage["steps"]) == (Path(KIND).name, 6)
+
+
+def test_the_example_weighs_each_reply_by_its_reward(example):
+    plain = example.run(f"stages=[{{kind='sft', data='{example.folder}/replies.jsonl', name='a'}}]")
+    write_replies(example, lambda _: 0.5)
+    weighted = example.run("stages.0.name=a")  # the name seeds the order of the rows
+    expected = plain.metrics[0]["loss"] * math.exp((0.5 - 1) / 0.25)
+    assert weighted.metrics[0]["loss"] == pytest.approx(expected)
+
+
+def test_validate_does_not_import_the_stage(example):
+    file = example.folder / "reward_weighted.py"
+    file.write_text(f"{file.read_text()}\nraise RuntimeError('it was imported')\n")
+    assert rlrun("validate", example.config).exit_code == 0
+    result = rlrun("plan", example.config)
+    assert (result.exit_code, "it was imported" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("temperature=0", "stages.0.temperature"), ("temperatur=1", "`temperature`")],
+)
+def test_the_stages_own_keys_are_checked(example, override, message):
+    result = rlrun("plan", example.config, "--set", f"stages.0.{override}")
+    assert (result.exit_code, message in result.stderr) == (2, True), result.output
+
+
+def test_preflight_puts_every_row_through_the_stage(example):
+    write_replies(example, lambda reply: 1.0 if reply == "x" else "good")
+    run = example.run(expect=2)
+    assert "replies.jsonl:2: `reward` must be a number" in run.result.stderr
+
+
+@pytest.mark.parametrize(
+    ("base", "message"),
+    [
+        ("orchestrator.stages.base import TrainingStage", "`build`"),
+        ("orchestrator.config.stages import StageConfig", "TrainingStage"),
+    ],
+)
+def test_a_class_that_cannot_train_is_refused(project, base, message):
+    (project.folder / "own.py").write_text(f"from {base} as Base\nclass Stage(Base): ...\n")
+    add_stage(project, kind="./own.py:Stage")
+    result = rlrun("plan", project.config)
+    assert (result.exit_code, message in result.stderr) == (2, True), result.output
+
+
+def test_a_checkpoint_covers_each_trained_role_and_the_position_in_the_data(project):
+    (project.folder / "own.py").write_text(textwrap.dedent(TWO_MODELS))
+    add_stage(project, kind="./own.py:Stage", name="follow")
+    settings = "training.steps=4", "training.checkpoint_every=2"
+    whole, broken = project.run(*settings), stopped(project, "follow", 3, *settings)
+    broken.resume()
+    assert outcome(broken) == outcome(whole)
+    assert all(line["lead"] > 0 for line in whole.metrics)
+
+    checkpoint = whole.path / "checkpoints/follow/step-000004"
+    assert {each.name for each in checkpoint.iterdir() if each.is_dir()} == {"leader", "optimizer"}
+    policy, leader = (load_file(checkpoint / own / "model.safetensors") for own in (".", "leader"))
+    assert not all(policy[name].equal(leader[name]) for name in policy)
+
+
+@pytest.mark.slow
+def test_the_examples_loss_reaches_the_trainers_ranks(example):
+    alone = example.run()
+    ranks = example.run("topology={type='single_node_split', cpu_trainers=2}")
+    expected = [line["loss"] for line in alone.metrics]
+    assert [line["loss"] for line in ranks.metrics] == pytest.approx(expected, rel=1e-3)
