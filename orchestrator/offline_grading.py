@@ -1,38 +1,29 @@
 """Grades replies without a model: those in a file, or those that a run has saved."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
+from pathlib import Path
+
 from orchestrator.config.algorithm import OverlongPenalty
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
 from orchestrator.data.prompts import PromptBuilder
 from orchestrator.data.readers import RowReader
-from orchestrator.data.rows import ABSENT
-from orchestrator.data.rows import Row
-from orchestrator.data.rows import list_columns
-from orchestrator.environments.base import Environment
-from orchestrator.environments.base import Session
+from orchestrator.data.rows import ABSENT, Row, list_columns
+from orchestrator.environments.base import Environment, Session
 from orchestrator.environments.evaluation_sets import require_prompted
 from orchestrator.environments.prompted import SavedTaskIndex
-from orchestrator.errors import InputError
-from orchestrator.errors import RunError
-from orchestrator.errors import describe_error
-from orchestrator.errors import did_you_mean
+from orchestrator.errors import InputError, RunError, describe_error, did_you_mean
 from orchestrator.graders.failures import grade_all
 from orchestrator.graders.gold import gold_columns
 from orchestrator.graders.weighted import WeightedGraders
 from orchestrator.heartbeat import beat
-from orchestrator.records import Attempt
-from orchestrator.records import Grade
-from orchestrator.records import Rollout
-from orchestrator.records import Task
-from orchestrator.records import settle_failures
+from orchestrator.records import Attempt, Grade, Rollout, Task, settle_failures
 from orchestrator.reporting.rollouts import Regraded
 from orchestrator.rollout.chat_model import cut_at_stop
 from orchestrator.rollout.overlong_penalty import penalize_overlong
@@ -41,9 +32,6 @@ from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.seeding import derive_seed
 from orchestrator.store.inputs import input_files
 from orchestrator.store.results import Line
-from pathlib import Path
-from typing import Any
-import re
 
 GRADED_LIVE = "the environment grades its episodes while they run"
 ORIGIN_KEYS = ("set", "stage", "step", "group", "sample", "environment", "task_id")

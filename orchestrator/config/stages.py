@@ -1,9 +1,9 @@
 """The base class of the kinds of stage, and what a stage declares for planning."""
 
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import ConfigDict
 
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.compute import ComputeConfig, TopologyConfig
@@ -14,15 +14,10 @@ from orchestrator.config.model import ModelConfig
 from orchestrator.config.registry import PLUGIN_STAGE_BASE, STAGES
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.config.section import DataSource, Fraction, Name
+from orchestrator.config.section import Name
 from orchestrator.config.settings import Settings
 from orchestrator.config.training import TrainingConfig
-from orchestrator.config.traits import Trait
 from orchestrator.wording import counted
-
-USUAL_VALIDATION_SHARE = 20
-MAX_USUAL_VALIDATION_ROWS = 200
-MAX_DEMONSTRATIONS = 100_000
 
 
 class ModelRole(NamedTuple):
@@ -117,62 +112,6 @@ class UnloadedStageConfig(StageConfig):
     imported: in `validate` and in reports. It keeps the stage's own keys without checking them."""
 
     model_config = ConfigDict(extra="allow")
-
-
-class SftStage(StageConfig):
-    """Supervised fine-tuning on the assistant's replies in chat rows."""
-
-    kind: Literal["sft"]
-    data: DataSource | None = None
-    """Rows of `messages`. A launch needs it, or `demonstrations`."""
-    demonstrations: Annotated[int, Field(ge=1, le=MAX_DEMONSTRATIONS)] | None = None
-    """In place of `data`: how many games the solver of `wordle` or `sokoban` plays for it."""
-    validation_data: DataSource | None = None
-    """Rows for the validation loss. Left out: rows held out of `data`."""
-    validation_rows: Annotated[NonNegativeInt | None, Trait.FIXED_ONCE_BEGUN] = None
-    """How many prompts to hold out, up to half; 0 trains on all. Left out: about 5%, up to 200."""
-    epochs: Annotated[PositiveInt | None, Trait.LENGTH] = None
-    """Passes over the data. Left out: `training.steps` batches."""
-    batch_size: Annotated[PositiveInt, Trait.FIXED_ONCE_BEGUN] = 8
-    """Rows in an optimiser step, over all devices."""
-    max_tokens: PositiveInt | None = None
-    """A longer row is refused at preflight. Left out: the model's context."""
-    warmup_ratio: Fraction | None = None
-    """The share of the steps that warm up. Left out: `training.warmup_steps`."""
-
-    unused_sections = ("algorithm",)
-
-    @property
-    def validation_set(self) -> tuple[object, ...] | None:
-        if self.validation_data:
-            return (self.validation_data,)
-        if self.validation_rows == 0:
-            return None
-        return self.data, self.demonstrations, self.validation_rows
-
-    def row_batch(self) -> RowBatch:
-        return RowBatch(self.batch_size, self.max_tokens)
-
-    def count_steps(self, settings: Settings, rows: Mapping[str, int]) -> int | None:
-        if not self.epochs:
-            return settings.training.steps
-        count = rows.get("data")
-        return count and self.epochs * self.steps_per_epoch(count)
-
-    def describe(self, settings: Settings, weights: str) -> str:
-        steps = counted(settings.training.steps, "step")
-        length = counted(self.epochs, "epoch") if self.epochs else steps
-        return f"{length} on {weights}, {counted(self.batch_size, 'row')} a step"
-
-    def held_out(self, prompts: int) -> int:
-        if self.validation_data:
-            return 0
-        if self.validation_rows is None:
-            return min(prompts // USUAL_VALIDATION_SHARE, MAX_USUAL_VALIDATION_ROWS)
-        return min(self.validation_rows, prompts // 2)
-
-    def steps_per_epoch(self, training_rows: int) -> int:
-        return -(-training_rows // self.batch_size)
 
 
 Stages = list[Annotated[StageConfig, ByKind(STAGES, UnloadedStageConfig, PLUGIN_STAGE_BASE)]]

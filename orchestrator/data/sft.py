@@ -23,6 +23,7 @@ from orchestrator.data.tasks import RowStore, TaskList
 from orchestrator.records import Message, Task
 from orchestrator.seeding import derive_seed
 
+MAX_DEMONSTRATIONS = 100_000
 VALIDATE_ONE_IN, MAX_DEFAULT_VALIDATION_ROWS = 20, 200
 """The size of the validation split of a stage that sets none."""
 

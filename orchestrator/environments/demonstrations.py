@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.run import Config
-from orchestrator.config.stages import MAX_DEMONSTRATIONS
+from orchestrator.data.sft import MAX_DEMONSTRATIONS
 from orchestrator.environments.base import Environment, task_stream
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.heartbeat import beat

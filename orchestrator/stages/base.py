@@ -9,10 +9,12 @@ only inside functions.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from orchestrator.config.checks import CheckContext
+from orchestrator.config.issues import Issue
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import POLICY, ModelRole, StageConfig
 from orchestrator.config.training import TrainingConfig
@@ -101,6 +103,12 @@ class TrainingStage(StageConfig):
     def trainer_spec(self, role: ModelRole, policy: "TrainerSpec") -> "TrainerSpec":
         """Says how to load the model of a role. By default, each starts as the policy does."""
         return replace(policy, frozen=not role.is_trained)
+
+    def _check_warmup(self, context: CheckContext) -> Iterator[Issue]:
+        training = context.settings.training
+        if training.warmup_steps > training.steps:
+            message = f"{training.warmup_steps} is more than `steps`; use {training.steps} or less"
+            yield context.error("training.warmup_steps", message, "training.steps")
 
 
 class StandaloneStage(StageConfig):

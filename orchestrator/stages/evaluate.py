@@ -1,8 +1,11 @@
 """The `evaluate` stage, and every other evaluation of a model on held-out sets."""
 
 import logging
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
+from orchestrator.config.checks import CheckContext, Purpose
+from orchestrator.config.issues import Issue
 from orchestrator.config.settings import grader_weights
 from orchestrator.data.fingerprints import content_id, hash_texts
 from orchestrator.data.prompts import prompt_messages
@@ -36,6 +39,11 @@ class EvaluateStage(StandaloneStage):
     kind: Literal["evaluate"]
 
     unused_sections = ("algorithm", "training")
+
+    def check(self, context: CheckContext) -> Iterator[Issue]:
+        if context.purpose is Purpose.TRAIN and not context.settings.set_names:
+            message = "there is nothing to evaluate on; add an [environment] or [[evaluation.sets]]"
+            yield context.error(".kind", message, "environment")
 
     async def run(self, job: Job, resources: "Resources") -> None:
         await run_evaluation(job, resources)

@@ -1,12 +1,12 @@
 """The `rl` stage: samples groups of rollouts, grades them, and updates the policy."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue
-from orchestrator.config.settings import Settings
+from orchestrator.config.settings import GSPO_UPDATES_PER_STEP, Settings
 from orchestrator.config.stages import POLICY, REFERENCE, ModelRole
 from orchestrator.inference.engine import SamplingParams
 from orchestrator.metrics.logger import MAX_MEAN_LOGPROB_GAP
@@ -15,11 +15,13 @@ from orchestrator.rollout.collector import RolloutBatch, RolloutCollector
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.seeding import derive_seed
 from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
-from orchestrator.wording import counted
+from orchestrator.wording import counted, either
 
 # The size of the sample on which a large logprob gap is measured again.
 GAP_CHECK_REPLIES = 8
 GAP_CHECK_TOKENS = 32
+UPDATES = "training.updates_per_step"
+SUGGESTION_RANGE = 256
 
 
 class RlStage(TrainingStage):
@@ -50,6 +52,20 @@ class RlStage(TrainingStage):
             advantage_estimator(context.settings.algorithm.advantage)
             check_surrogate(context.settings.algorithm)
         return ()
+
+    def check(self, context: CheckContext) -> Iterator[Issue]:
+        yield from _check_tasks(context)
+        yield from _check_batch(context)
+        settings = context.settings
+        penalty, limit = settings.algorithm.overlong_penalty, settings.rollout.max_new_tokens
+        if penalty and penalty.buffer_tokens > limit:
+            yield context.error(
+                "algorithm.overlong_penalty.buffer_tokens",
+                f"{penalty.buffer_tokens} is more than rollout.max_new_tokens; use {limit} or less",
+                "rollout.max_new_tokens",
+            )
+        if context.stage.runs_rl:
+            yield from self._check_warmup(context)
 
     def build(self, context: TrainingContext) -> "RlMethod":
         return RlMethod(context)
@@ -112,3 +128,50 @@ class RlMethod(TrainingMethod[RolloutBatch]):
         sample = await self._engine.sample(ModelInput.from_tokens(prompt), params)
         segment = Segment(prompt, sample.token_ids, [1] * len(sample.token_ids), sample.logprobs)
         return replace(rollout, segments=[segment])
+
+
+def _check_tasks(context: CheckContext) -> Iterator[Issue]:
+    if not context.trains:
+        return
+    if context.run.stages and not context.settings.environment:
+        message = "an RL stage needs tasks; add an [environment] to the run or to this stage"
+        yield context.error(".kind", message, "environment")
+    for number, environment in enumerate(context.settings.environment):
+        if not environment.has_training_tasks:
+            message = f"is required to train on `{environment.label}`; set it, or use `rlrun eval`"
+            yield context.error(f"environment.{number}.train", message)
+
+
+def _check_batch(context: CheckContext) -> Iterator[Issue]:
+    """A step's rollouts are divided into updates, and an update's among the training GPUs."""
+    settings, rollout = context.settings, context.settings.rollout
+    size, updates = rollout.batch_size, settings.training.updates_per_step
+    share, gpus = size // updates, settings.training_gpus
+    if size % updates:
+        fits = _nearby(updates, lambda count: size % count == 0) or [1]
+        is_default = settings.algorithm.name == "gspo" and updates == GSPO_UPDATES_PER_STEP
+        yield context.error(
+            UPDATES,
+            f"{updates} does not divide the {size} rollouts of a step (prompts_per_step x "
+            f"group_size); {either(fits)} would" + f" ({updates} is gspo's default)" * is_default,
+            *("rollout.prompts_per_step", "rollout.group_size", "algorithm.name"),
+        )
+    elif gpus > 1 and share % gpus and context.stage.runs_rl:
+        counts = _nearby(
+            rollout.prompts_per_step, lambda n: n * rollout.group_size % (updates * gpus) == 0
+        )
+        # Shares are balanced by tokens and nothing is trimmed, so only an empty one is an error.
+        report = context.error if share < gpus else context.warning
+        outcome = "so some would have none" if share < gpus else "so their shares will differ"
+        yield report(
+            "rollout.prompts_per_step",
+            f"the {share} rollouts of an update do not divide among {gpus} training GPUs, "
+            f"{outcome}; prompts_per_step = {either(counts or [updates * gpus])} would",
+            *("rollout.group_size", UPDATES, "topology.gpus_for_training", "compute.gpu_count"),
+        )
+
+
+def _nearby(given: int, works: Callable[[int], bool]) -> list[int]:
+    """Returns the two nearest values that would work."""
+    candidates = range(max(1, given - SUGGESTION_RANGE), given + SUGGESTION_RANGE)
+    return sorted(filter(works, candidates), key=lambda number: abs(number - given))[:2]

@@ -6,13 +6,19 @@ A method that differs from it only in its data or its loss can subclass `SftStag
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from orchestrator.config import stages
-from orchestrator.config.checks import Access, CheckContext, requires
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from orchestrator.config.checks import Access, CheckContext, Purpose, requires
 from orchestrator.config.issues import Issue
+from orchestrator.config.section import DataSource, Fraction
+from orchestrator.config.settings import Settings
+from orchestrator.config.stages import RowBatch
 from orchestrator.config.training import TrainingConfig
+from orchestrator.config.traits import Trait
+from orchestrator.data.sft import MAX_DEMONSTRATIONS
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
 from orchestrator.records import Task
@@ -29,8 +35,77 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class SftStage(stages.SftStage, TrainingStage):
+class SftStage(TrainingStage):
     """Supervised fine-tuning on the assistant's replies in chat rows."""
+
+    kind: Literal["sft"]
+    data: DataSource | None = None
+    """Rows with a `messages` column. A launch needs either this or `demonstrations`."""
+    demonstrations: Annotated[int, Field(ge=1, le=MAX_DEMONSTRATIONS)] | None = None
+    """In place of `data`: how many games the solver of `wordle` or `sokoban` plays to make rows."""
+    validation_data: DataSource | None = None
+    """Rows for the validation loss. Default: rows held out of `data`."""
+    validation_rows: Annotated[NonNegativeInt | None, Trait.FIXED_ONCE_BEGUN] = None
+    """How many prompts to hold out, up to half; 0 trains on all. Default: about 5%, up to 200."""
+    epochs: Annotated[PositiveInt | None, Trait.LENGTH] = None
+    """Passes over the data. Default: `training.steps` batches."""
+    batch_size: Annotated[PositiveInt, Trait.FIXED_ONCE_BEGUN] = 8
+    """Rows in one optimizer step, over all devices."""
+    max_tokens: PositiveInt | None = None
+    """Preflight refuses a row with more tokens than this. Default: the model's context."""
+    warmup_ratio: Fraction | None = None
+    """The share of the steps that warm up. Default: `training.warmup_steps`."""
+
+    unused_sections = ("algorithm",)
+
+    @property
+    def validation_set(self) -> tuple[object, ...] | None:
+        if self.validation_data:
+            return (self.validation_data,)
+        if self.validation_rows == 0:
+            return None
+        return self.data, self.demonstrations, self.validation_rows
+
+    def row_batch(self) -> RowBatch:
+        return RowBatch(self.batch_size, self.max_tokens)
+
+    def count_steps(self, settings: Settings, rows: Mapping[str, int]) -> int | None:
+        if not self.epochs:
+            return settings.training.steps
+        count = rows.get("data")
+        return count and self.epochs * -(-count // self.batch_size)
+
+    def describe(self, settings: Settings, weights: str) -> str:
+        steps = counted(settings.training.steps, "step")
+        length = counted(self.epochs, "epoch") if self.epochs else steps
+        return f"{length} on {weights}, {counted(self.batch_size, 'row')} a step"
+
+    def check(self, context: CheckContext) -> Iterator[Issue]:
+        training = context.stage.overrides.get("training") or ()
+        conflicts = (
+            ("demonstrations", self.demonstrations is not None, "data"),
+            ("validation_rows", self.validation_rows is not None, "validation_data"),
+            ("training.steps", "steps" in training, "epochs"),
+            ("training.warmup_steps", "warmup_steps" in training, "warmup_ratio"),
+        )
+        for name, is_set, other in conflicts:
+            if is_set and getattr(self, other) is not None:
+                message = f"has no effect when `{other}` is set; remove one of them"
+                yield context.error(f".{name}", message, f".{other}")
+        if not self.epochs and self.warmup_ratio is None:
+            yield from self._check_warmup(context)
+        if self.data and self.validation_data == self.data:
+            message = "is the same as `data`; remove it, and some rows are held out instead"
+            yield context.warning(".validation_data", message, ".data")
+        if not self.data and not self.demonstrations:
+            message = (
+                f"a launch needs it; set it, or pass --set stages.{context.stage.number}.data=FILE"
+            )
+            yield context.warning(".data", message, blocks_launch=True)
+        has_solver = any(each.has_solver for each in context.settings.environment)
+        if self.demonstrations and not has_solver and context.purpose is not Purpose.READ:
+            message = "needs an environment with a solver, `wordle` or `sokoban`; or set `data`"
+            yield context.error(".demonstrations", message, "environment")
 
     def schedule(self, resources: "Resources") -> TrainingConfig:
         training, data = resources.config.training, resources.sft_dataset(self)

@@ -23,7 +23,6 @@ from orchestrator.planning.inputs import PlanInputs
 from orchestrator.validation import (
     hardware,
     model,
-    pending_loop,
     settings,
     stages,
     unused_settings,
@@ -56,7 +55,6 @@ STAGE_CHECKS: tuple[Callable[[CheckContext], Iterable[Issue]], ...] = (
 )
 PENDING: list[Any] = [
     #
-    *pending_loop.PENDING,
 ]
 
 

@@ -1,24 +1,16 @@
 """`rlrun resume`, on runs that were stopped, damaged, changed or moved."""
 
-from contextlib import asynccontextmanager
+import json
+import shutil
+from unittest.mock import Mock
+
+import pytest
+
 from orchestrator.store import files
-from orchestrator.store.results import ResultFiles
 from orchestrator.training import checkpointer
 from tests import tiny
-from tests.project import Project
-from tests.project import Run
-from tests.project import rlrun
-from tests.project import write_lines
-from tests.staged_runs import LORA
-from tests.staged_runs import outcome
-from tests.staged_runs import staged
-from tests.staged_runs import stopped
-from tests.staged_runs import two_stages
-from unittest.mock import Mock
-import json
-import pytest
-import shutil
-import signal
+from tests.project import Project, Run, rlrun, write_lines
+from tests.staged_runs import LORA, outcome, staged, stopped, two_stages
 
 SIX_STEPS = ("training.steps=6", "training.checkpoint_every=2")
 
