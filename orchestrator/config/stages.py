@@ -106,6 +106,10 @@ class StageConfig(Kind):
         """Its line in the plan. `weights` is "all weights" or "a LoRA adapter"."""
         return f"{counted(settings.training.steps, 'step')} on {weights}"
 
+    def method_name(self, settings: Settings) -> str:
+        """What a model card calls its training method."""
+        return self.label
+
 
 class UnloadedStageConfig(StageConfig):
     """Takes the place of a stage that is named by import path, wherever the user's code is not

@@ -42,6 +42,9 @@ class RlStage(TrainingStage):
             "samples"
         )
 
+    def method_name(self, settings: Settings) -> str:
+        return settings.algorithm.name
+
     @requires(Access.USER_CODE)
     def check_loss(self, context: CheckContext) -> Iterable[Issue]:
         """Loads the advantage estimator, and tries the loss on a small batch."""

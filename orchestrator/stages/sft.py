@@ -80,6 +80,9 @@ class SftStage(TrainingStage):
         length = counted(self.epochs, "epoch") if self.epochs else steps
         return f"{length} on {weights}, {counted(self.batch_size, 'row')} a step"
 
+    def method_name(self, settings: Settings) -> str:
+        return "supervised fine-tuning" if type(self) is SftStage else self.label
+
     def check(self, context: CheckContext) -> Iterator[Issue]:
         training = context.stage.overrides.get("training") or ()
         conflicts = (

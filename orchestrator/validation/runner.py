@@ -53,9 +53,6 @@ STAGE_CHECKS: tuple[Callable[[CheckContext], Iterable[Issue]], ...] = (
     *unused_settings.STAGE_CHECKS,
     check_files_and_functions,
 )
-PENDING: list[Any] = [
-    #
-]
 
 
 @dataclass(frozen=True)
@@ -179,7 +176,7 @@ def _check_methods(kind: type) -> list[Callable[..., Any]]:
         each
         for name, each in members.items()
         if isfunction(each) and (name == "check" or hasattr(each, "access"))
-    ] + [check for owner, check in PENDING if issubclass(kind, owner)]
+    ]
 
 
 def _plugin_loader(command: str) -> PluginLoader | None:

@@ -10,7 +10,7 @@ from statistics import fmean
 
 import pytest
 
-from orchestrator.graders import judge
+from orchestrator.graders import judge_client
 from orchestrator.stages import evaluate
 from tests.loopback import Loopback, Reply
 from tests.project import rlrun, write_lines
@@ -138,7 +138,7 @@ def judging(answer):
 
 @pytest.fixture
 def judged(scripted, monkeypatch):
-    monkeypatch.setattr(judge, "RETRIES", replace(judge.RETRIES, first_delay_s=0.001))
+    monkeypatch.setattr(judge_client, "RETRIES", replace(judge_client.RETRIES, first_delay_s=0.001))
 
     def run(answer, say, tasks):
         with judging(answer) as server:

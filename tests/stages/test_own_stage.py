@@ -117,6 +117,18 @@ def test_the_example_validates_plans_trains_resumes_and_reports(example):
     assert (Path(stage["kind"]).name, stage["steps"]) == (Path(KIND).name, 6)
 
 
+def test_the_example_can_be_extended_and_exported(example):
+    add_stage(example, kind="export")
+    run = example.run("stages.0.epochs=1")
+    run.resume("--set", "stages.0.epochs=2")
+    assert len(run.metrics) == 6
+    card = (run.path / "exports/export/README.md").read_text()
+    assert "| RewardWeighted | RewardWeighted |" in card
+    assert str(example.folder) not in card
+    refusal = run.resume("--set", "stages.0.temperature=2", expect=2)
+    assert "stages.0.temperature" in refusal.stderr
+
+
 def test_the_example_weighs_each_reply_by_its_reward(example):
     plain = example.run(f"stages=[{{kind='sft', data='{example.folder}/replies.jsonl', name='a'}}]")
     write_replies(example, lambda _: 0.5)

@@ -46,7 +46,7 @@ def _supervised_charts(stage: StageHistory) -> list[LineChart]:
         Series("validation", [Point(*each) for each in stage.validation_losses.items()]),
     ]
     return [
-        LineChart("Loss", losses, "The mean over the assistant's tokens.", includes=[0]),
+        LineChart("Loss", losses, "In SFT, the mean over the assistant's tokens.", includes=[0]),
         _metric_chart(stage.metrics, "grad_norm", "Gradient norm", "Before clipping."),
         _metric_chart(stage.metrics, "learning_rate", "Learning rate"),
     ]
