@@ -18,9 +18,9 @@ class GraderConfig(Kind):
     """The keys that every kind of grader has."""
 
     name: Name | None = None
-    """Its key among a grade's components. Left out: the kind, numbered where it repeats."""
+    """The name under which its score is saved. Default: the kind, numbered if it repeats."""
     weight: float = 1.0
-    """Its score is multiplied by this."""
+    """The factor of its score in the reward. With 0, the score is only monitored."""
 
     uses_service: ClassVar[bool] = False
     """Whether the grader calls a server, which `rlrun doctor` then tries to reach."""

@@ -8,8 +8,8 @@ from orchestrator.config.section import Section, Text, Url, VariableName
 
 ModuleName = Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]
 IMAGE_KEYS = {"container": "image", "collimate": "template"}
-"""For the back ends that have images: the key that names one."""
-NEEDS_IMAGES = "can't be honoured unless sandbox.backend is `container` or `collimate`; remove it"
+"""The key that names the image, for each backend that has images."""
+NEEDS_IMAGES = "needs sandbox.backend to be `container` or `collimate`; set that, or remove it"
 
 
 class SandboxConfig(Section):

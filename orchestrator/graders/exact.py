@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
 
 class ExactGraderConfig(GraderConfig):
-    """1 if the reply is the gold, apart from the white space around it."""
+    """Scores 1 if the reply equals the gold answer, apart from the white space around it."""
 
     kind: Literal["exact"]
     answer: Text = "answer"
     """The column with the gold answer."""
     ignore_case: bool = False
-    """Whether upper and lower case are alike."""
+    """Whether to ignore the difference between upper and lower case."""
 
     def check_gold(self, task: Task, column: str) -> None:
         gold_text(task, column)

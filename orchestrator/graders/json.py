@@ -35,7 +35,7 @@ FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 class JsonGraderConfig(GraderConfig):
-    """1 if the reply is one JSON value that fits the schema and equals the gold."""
+    """Scores 1 if the reply is one JSON value that fits the schema and equals the gold answer."""
 
     kind: Literal["json"]
     json_schema: dict[str, JsonValue] | None = None

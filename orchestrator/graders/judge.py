@@ -56,21 +56,21 @@ class JudgeGraderConfig(GraderConfig):
 
     kind: Literal["judge"]
     url: Url
-    """The endpoint, ending in `/v1`."""
+    """The endpoint's base URL, ending in `/v1`."""
     model: Text
-    """The judge's name there."""
+    """The name of the judge model at that endpoint."""
     rubric: Text
-    """What earns a high score. Jinja over the row, so that it can hold a reference answer."""
+    """What earns a high score. It is Jinja over the row, so it can include the gold answer."""
     api_key_env: VariableName | None = None
     """The environment variable that holds the endpoint's key."""
     scale: PositiveInt = 10
-    """The judge gives 0 to this, and the score is its share of that."""
+    """The judge's top score. Its score is divided by this."""
     max_tokens: PositiveInt = 512
-    """For the judge's reply."""
+    """The most tokens in the judge's answer."""
     timeout_s: Seconds = 120.0
-    """For one request."""
+    """The time limit for one request."""
     concurrency: PositiveInt = 16
-    """Requests at once."""
+    """The most requests at once."""
 
     uses_service = True
 

@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 
 
 class LengthGraderConfig(GraderConfig):
-    """1 within the range; outside it, the ratio to the nearer end."""
+    """Scores 1 if the reply's length is in range, and otherwise its ratio to the nearer limit."""
 
     kind: Literal["length"]
     unit: Literal["tokens", "words", "characters"] = "tokens"
-    """What is counted."""
+    """The unit of `min` and `max`."""
     min: NonNegativeInt = 0
     """The shortest reply that scores 1."""
     max: PositiveInt | None = None
-    """The longest."""
+    """The longest reply that scores 1."""
 
     def check(self, context: CheckContext) -> Iterator[Issue]:
         if self.max is None and not self.min:

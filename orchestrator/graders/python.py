@@ -38,15 +38,15 @@ GRADER_KEYWORDS = ("completion", "task", "messages")
 
 
 class PythonGraderConfig(GraderConfig):
-    """Your own function."""
+    """Calls your own reward function, which returns the score."""
 
     kind: Literal["python"]
     function: ImportPath
-    """`./file.py:name` or `package.module:name`."""
+    """The function, as `./file.py:name` or `package.module:name`."""
     timeout_s: PositiveFloat = 60.0
-    """For one call. Past it the call has failed."""
+    """The time limit for one call. A call that exceeds it has failed."""
     concurrency: PositiveInt | None = None
-    """Calls at once. Left out: one for a plain function, no limit for an async one."""
+    """The most calls at once. Default: one for a plain function, and no limit for an async one."""
 
     @requires(Access.FILES)
     def check_signature(self, context: CheckContext) -> Iterator[Issue]:

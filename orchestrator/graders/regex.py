@@ -31,13 +31,13 @@ DEPENDS_ON_CONTEXT = regex.compile(r"\(\?<?[=!]|\(\?P=|\(\?\(|\\[1-9gkKBG]")
 
 
 class RegexGraderConfig(GraderConfig):
-    """1 if the pattern occurs or, with `answer`, if its last match is the gold."""
+    """Scores 1 if the pattern occurs or, with `answer`, if its last match is the gold answer."""
 
     kind: Literal["regex"]
     pattern: Text
     """A regular expression. If it has groups, the first that matched is the answer."""
     answer: Text | None = None
-    """A column that the last match must equal. Left out: any match earns the reward."""
+    """A column that the last match must equal. Default: any match earns the reward."""
 
     def check(self, context: CheckContext) -> Iterator[Issue]:
         try:

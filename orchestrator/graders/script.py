@@ -30,15 +30,15 @@ RUN_AS_PROGRAM = 'chmod +x -- "$0" && exec "$0"'
 
 
 class ScriptGraderConfig(GraderConfig):
-    """Your own program, in a sandbox of its own. Its last line of output is the score."""
+    """Runs your own program in a fresh sandbox. Its last line of output is the score."""
 
     kind: Literal["script"]
     script: FilePath
     """A Python file, or a file that starts with `#!`. It reads the attempt as JSON from stdin."""
     files: list[FilePath] = []
-    """Copied beside it."""
+    """Other files to copy into the sandbox, beside the script."""
     timeout_s: Seconds = 60.0
-    """For one reply. Past it the script has failed."""
+    """The time limit for one reply. A script that exceeds it has failed."""
 
     uses_sandbox = True
 

@@ -36,7 +36,7 @@ def test_every_command_renders_with_var(tmp_path, command):
     assert "6 | backend = {{ backend }}" in result.output
 
 
-def test_a_finding_in_a_loop_points_at_the_included_line(tmp_path):
+def test_an_issue_in_a_loop_points_at_the_included_line(tmp_path):
     part = write(tmp_path / "stage.j2", "[[stages]]\nkind = 'rl'\ntraining.steps = {{ n }}\n")
     loop = "{% for n in steps %}{% include 'stage.j2' %}{% endfor %}"
     (fault,) = faults(write(tmp_path / "t.toml.j2", MINIMAL, loop), "var.steps=[1, 2, -1]")

@@ -56,7 +56,7 @@ def environment_of(path, **settings):
         ({"setup": "x" * 70_000}, "`setup`: is longer than 65,536 bytes"),
         ({"timeout_s": 0}, "`timeout_s`: Input should be greater than 0"),
         ({"image": "--privileged"}, "`image`: String should match"),
-        ({"verifier_image": "python"}, "`verifier_image` can't be honoured unless sandbox.backend"),
+        ({"verifier_image": "python"}, "`verifier_image` needs sandbox.backend"),
         ({"prompt": ""}, "the prompt is empty"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -76,7 +76,7 @@ def test_validate_and_a_launch_name_the_line(tmp_path, row, message):
     [
         ("prompt='{{ task'", "prompt"),
         ("system='{{ promt }}'", "did you mean `prompt`?"),
-        ("image=python", "can't be honoured"),
+        ("image=python", "needs sandbox.backend"),
         ("outputs=['/out']", "must stay in the working folder"),
         ("verifier_files=['check.py']", "there is no file"),
     ],

@@ -152,7 +152,7 @@ def test_what_asking_again_would_not_mend_is_an_outage_at_once(reply, cause):
     assert len(server.requests) == 1
 
 
-def test_passing_faults_are_retried_after_the_wait_asked_for():
+def test_transient_errors_are_retried_after_the_wait_asked_for():
     faults = [Reply(503), HANG_UP, Reply(429, headers={"Retry-After": "0.3"})]
     with Loopback(saying("@: 5", after=faults)) as server:
         began = time.monotonic()
@@ -160,7 +160,7 @@ def test_passing_faults_are_retried_after_the_wait_asked_for():
         assert time.monotonic() - began >= 0.3
 
 
-def test_lasting_faults_end_after_four_requests():
+def test_lasting_errors_end_after_four_requests():
     with Loopback(in_turn(Reply(500))) as server, pytest.raises(OutageError, match="500"):
         grade(server)
     assert len(server.requests) == 4

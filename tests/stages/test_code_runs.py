@@ -41,7 +41,7 @@ def test_a_launch_grades_in_the_sandbox_and_leaves_nothing(project):
 def test_preflight_names_the_row_whose_reference_fails(project):
     rows(project, canonical_solution="    return 2")
     assert (
-        "train.jsonl:20: grader `unit_tests`: the reference solution"
+        "train.jsonl:20: grader `unit_tests`: the solution"
         in project.run(UNIT_TESTS, "evaluation.instances=", expect=2).result.stderr
     )
 

@@ -123,7 +123,8 @@ def _render_in_child(loader: TemplateLoader, variables: Mapping[str, Any]) -> Re
     except (EOFError, pickle.UnpicklingError):
         rendering = Diagnostic(Location(loader.main), "", RUNAWAY)
     finally:
-        os.waitpid(child, 0)
+        with suppress(ChildProcessError):  # the caller may ignore SIGCHLD, which reaps at once
+            os.waitpid(child, 0)
     return rendering
 
 

@@ -50,10 +50,12 @@ SOLUTION_COLUMNS = ("canonical_solution", "code")
 
 
 class CodeGraderConfig(GraderConfig):
+    """The keys of every grader that tests the reply's code."""
+
     timeout_s: Seconds = 10.0
-    """For all of a reply's tests. Past it the reply has failed."""
+    """The time limit for all of a reply's tests. A reply that exceeds it has failed."""
     partial_credit: bool = False
-    """Score the share of tests that pass, in place of all or nothing."""
+    """Whether to score the share of tests that pass, instead of all or nothing."""
 
     uses_sandbox = True
 
@@ -62,12 +64,14 @@ class CodeGraderConfig(GraderConfig):
 
 
 class FunctionGraderConfig(CodeGraderConfig):
+    """The keys of the graders that call a function in the reply."""
+
     entry_point: Text = "entry_point"
     """The column that names the function under test."""
     starter: Text = "prompt"
     """The column with the code that a reply may continue, if that is Python."""
     solution: Text | None = None
-    """The column with a reference solution, which preflight tries. Left out:
+    """The column with a correct solution, which preflight tests. Default:
     `canonical_solution` or `code`."""
     in_place: bool = True
     """Whether tests see every change to a call's arguments, as in plain Python. If false, changes
@@ -90,13 +94,13 @@ class SandboxedGrader(Grader):
     async def start(self) -> None:
         await self._sandboxes.start()
 
-    async def _test_solution(self, task: Task, reference: str | None) -> None:
+    async def _test_solution(self, task: Task, solution: str | None) -> None:
         """Requires that the row's solution passes, and that code that does nothing fails."""
-        if reference:
-            grade = await self.grade(task, Attempt(fenced(reference)))
+        if solution:
+            grade = await self.grade(task, Attempt(fenced(solution)))
             if grade.reward != 1:
                 raise GraderError(
-                    f"the reference solution of task `{task.id}` fails ({grade.detail}); "
+                    f"the solution of task `{task.id}` fails ({grade.detail}); "
                     "fix the row, or remove it"
                 )
         if (await self.grade(task, Attempt("pass"))).reward == 1:
@@ -113,7 +117,7 @@ class CodeProblem:
     entry_point: str | None
     starter: str
     """Python code that ends in the function's signature, or empty if the row has none."""
-    reference: str | None
+    solution: str | None
     statement: str = ""
     """The text of the task, from whichever of the usual columns the row has."""
 
@@ -126,12 +130,12 @@ class CodeProblem:
             )
         starter = first_text(task, [config.starter]) or ""
         is_python = entry_point and defines(starter, [entry_point]) and _with_body(starter)
-        reference = first_text(task, SOLUTION_COLUMNS)
+        solution = first_text(task, SOLUTION_COLUMNS)
         if config.solution:
-            reference = gold_text(task, config.solution)
+            solution = gold_text(task, config.solution)
         cells = (column_value(task.row, column) for column in (config.starter, *STATEMENT_COLUMNS))
         statement = "\n".join(_text(cell) for cell in cells)
-        return cls(entry_point, starter if is_python else "", reference, statement)
+        return cls(entry_point, starter if is_python else "", solution, statement)
 
     @property
     def given(self) -> str:

@@ -36,20 +36,20 @@ INPUT_KEYS, OUTPUT_KEYS = ("input", "stdin"), ("output", "stdout", "expected", "
 
 
 class IoTestsGraderConfig(CodeGraderConfig):
-    """1 if the reply's Python program prints the expected output for each input."""
+    """Scores 1 if the reply's Python program prints the expected output for each input."""
 
     kind: Literal["io_tests"]
     timeout_s: Seconds = 10.0
-    """For one case. Past it the reply has failed that case and those after it."""
+    """The time limit for one case. A reply that exceeds it fails that case and the later ones."""
     tests: Text = "tests"
     """The column with the cases: a list of `input` and `output`, or the lists `inputs` and
     `outputs`."""
     solution: Text | None = None
-    """The column with a reference program, which preflight tries. Left out: `solution`, where
+    """The column with a correct program, which preflight tests. Default: `solution`, where
     the row has one."""
     tolerance: PositiveFloat | None = None
-    """How far a printed number may be off, absolutely or relatively. Left out: it must be spelled
-    as expected."""
+    """How far a printed number may be off, absolutely or relatively. Default: the output must
+    match exactly."""
 
     @property
     def columns(self) -> dict[str, tuple[str, ...]]:
@@ -69,8 +69,8 @@ class IoTestsGrader(SandboxedGrader):
 
     async def self_test(self, task: Task) -> None:
         column = self._config.solution
-        reference = gold_text(task, column) if column else first_text(task, ["solution"])
-        await self._test_solution(task, reference)
+        solution = gold_text(task, column) if column else first_text(task, ["solution"])
+        await self._test_solution(task, solution)
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         config, cases = self._config, self._cases(task)

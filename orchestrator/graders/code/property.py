@@ -64,17 +64,17 @@ __wanted = [__outcome({name}, arguments) for arguments in __inputs]
 
 
 class PropertyGraderConfig(FunctionGraderConfig):
-    """1 if the reply's function agrees with the row's reference on random inputs."""
+    """Scores 1 if the reply's function agrees with the row's solution on random inputs."""
 
     kind: Literal["property"]
     generator: Text = "generator"
     """The column with the source of `generate(rng)`, which returns one call's arguments."""
     cases: Annotated[int, Field(ge=1, le=10_000)] = 16
-    """Inputs for each reply."""
+    """The number of random inputs for each reply."""
     seeding: Literal["group", "independent", "fixed"] = "group"
     """Whether the inputs are the same within a group, new for each reply, or always the same."""
     in_place: bool = False
-    """Whether the arguments must end up as the reference leaves them even where the function
+    """Whether the arguments must end up as the solution leaves them even where the function
     returns something. They always must where it returns nothing."""
 
     @property
@@ -95,12 +95,12 @@ class PropertyGrader(SandboxedGrader):
         self._config = config
 
     def check(self, task: Task) -> None:
-        *reference, generator = self._read(task)[1]
+        *solution, generator = self._read(task)[1]
         parse_python(generator, self._config.generator)
-        parse_python(reference[-1], first_present_column(task, self._config.columns["solution"]))
+        parse_python(solution[-1], first_present_column(task, self._config.columns["solution"]))
 
     async def self_test(self, task: Task) -> None:
-        await self._test_solution(task, CodeProblem.of(task, self._config).reference)
+        await self._test_solution(task, CodeProblem.of(task, self._config).solution)
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         config, (problem, sources) = self._config, self._read(task)
@@ -118,13 +118,13 @@ class PropertyGrader(SandboxedGrader):
         """Returns the problem, and the source of its solution and of its generator."""
         config = self._config
         gold_text(task, config.entry_point)
-        reference = gold_text(task, first_present_column(task, config.columns["solution"]))
+        solution = gold_text(task, first_present_column(task, config.columns["solution"]))
         problem, generator = CodeProblem.of(task, config), gold_text(task, config.generator)
-        given, _, answers = problem.code(fenced(reference))
+        given, _, answers = problem.code(fenced(solution))
         sources = [*given, *answers[-1:]]
         for column, source, name in (
             (config.generator, generator, "generate"),
-            ("the reference", sources[-1], str(problem.entry_point)),
+            ("the solution", sources[-1], str(problem.entry_point)),
         ):
             if not defines(source, [name]):
                 raise GraderError(f"{column} does not define `{name}`; add that function")

@@ -46,14 +46,14 @@ SETUP_COLUMNS = ("test_imports", "test_setup_code")
 
 
 class UnitTestsGraderConfig(FunctionGraderConfig):
-    """1 if the reply's Python code passes the row's tests."""
+    """Scores 1 if the reply's Python code passes the row's tests."""
 
     kind: Literal["unit_tests"]
     tests: Text | None = None
-    """The column with the tests, as source or as a list of asserts. Left out: `test`, or else
+    """The column with the tests, as source or as a list of asserts. Default: `test`, or else
     `test_list`."""
     setup: Text | None = None
-    """The column with code that runs before them. Left out: `test_imports` and
+    """The column with code that runs before the tests. Default: `test_imports` and
     `test_setup_code`, where the row has them."""
 
     @property
@@ -73,7 +73,7 @@ class UnitTestsGrader(SandboxedGrader):
         self._read(task)
 
     async def self_test(self, task: Task) -> None:
-        await self._test_solution(task, CodeProblem.of(task, self._config).reference)
+        await self._test_solution(task, CodeProblem.of(task, self._config).solution)
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         problem, suite = self._read(task)
@@ -104,15 +104,15 @@ def _build_suite(
     problem: CodeProblem, setup: tuple[str, ...], tests: tuple[str, ...], column: str, split: bool
 ) -> Suite:
     """Turns a row's tests into steps. With `split`, each assert in `check` is its own test."""
-    reference = ast.Module([], [])
+    solution = ast.Module([], [])
     with suppress(GraderError):  # a bare function body does not parse
-        reference = parse_python(problem.reference or "", "")
-    imports = [node for node in reference.body if isinstance(node, ast.Import | ast.ImportFrom)]
+        solution = parse_python(problem.solution or "", "")
+    imports = [node for node in solution.body if isinstance(node, ast.Import | ast.ImportFrom)]
     given = [problem.given, *map(ast.unparse, imports)]
     prepared = [parse_python(source, column) for source in setup]
     trees = [parse_python(source, column) for source in tests]
     own, modules = _resolve_names(
-        [*given, *setup, *tests], problem.entry_point, reference, problem.statement
+        [*given, *setup, *tests], problem.entry_point, solution, problem.statement
     )
     # Imported before the reply starts, so that a missing module is an error of the tests.
     modules += tuple(name for tree in trees for name in _imported(tree.body))
@@ -121,7 +121,7 @@ def _build_suite(
     steps += [(source, "setup") for source in setup]
     for source, tree in zip(tests, trees, strict=True):
         steps += _steps(source, tree, problem.entry_point, split)
-    known = f"{problem.starter}\n{problem.reference}"
+    known = f"{problem.starter}\n{problem.solution}"
     suite = Suite(
         steps=tuple(step for step in steps if step[0]),
         reply_names=own,
@@ -222,7 +222,7 @@ class _ResolvedNames(NamedTuple):
 
 
 def _resolve_names(
-    sources: Sequence[str], entry_point: str | None, reference: ast.Module, statement: str
+    sources: Sequence[str], entry_point: str | None, solution: ast.Module, statement: str
 ) -> _ResolvedNames:
     """Decides which of the tests' undefined names the reply may supply.
 
@@ -235,7 +235,7 @@ def _resolve_names(
     free = {name for name in used - bound if not name.startswith("__")}
     text = "\n".join(sources)
     owners = set(ATTRIBUTE_OWNER.findall(text))
-    defined = {node.name: node for node in reference.body if isinstance(node, Definition)}
+    defined = {node.name: node for node in solution.body if isinstance(node, Definition)}
     modules = (free & owners & sys.stdlib_module_names) - defined.keys() - {entry_point}
     unknown = free - modules - vars(builtins).keys()
     if entry_point:

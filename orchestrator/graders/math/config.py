@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class MathGraderConfig(GraderConfig):
-    """1 if the final answer has the gold's value."""
+    """Scores 1 if the reply's final answer has the same value as the gold answer."""
 
     kind: Literal["math"]
     answer: Text = "answer"

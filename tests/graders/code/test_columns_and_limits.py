@@ -34,7 +34,7 @@ def test_columns_may_have_any_names(grader, reply):
 
 @pytest.mark.parametrize("grader", [UNIT, IO], ids=["unit_tests", "io_tests"])
 def test_preflight_tries_the_solution_that_is_named(grader):
-    with pytest.raises(InputError, match="reference solution"):
+    with pytest.raises(InputError, match="the solution"):
         self_test(grader | {"solution": "wrong"}, ROW)
 
 

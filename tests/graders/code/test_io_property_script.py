@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.records import Attempt
-from tests.configs import write
+from tests.configs import faults, write
 from tests.graders.code.grading import ADD, grades, rewards, self_test
 
 IO = {"kind": "io_tests", "timeout_s": 1}
@@ -170,3 +170,14 @@ def test_a_script_gets_the_attempt_and_its_files_in_a_fresh_sandbox(tmp_path):
 def test_a_script_that_fails_gives_no_reward(tmp_path, body, reward):
     script = write(tmp_path / "verify", f"#!/bin/sh\n{body}\n")
     assert rewards({"kind": "script", "script": str(script), "timeout_s": 0.3}, {}, "x") == [reward]
+
+
+def test_validate_refuses_script_files_that_cannot_run(tmp_path):
+    write(tmp_path / "score.sh", "echo 1")
+    write(tmp_path / "other/score.sh", "echo 0")
+    grader = "{ kind = 'script', script = 'score.sh', files = ['other/score.sh'] }"
+    environment = f"environment = {{ kind = 'arithmetic', graders = [{grader}] }}"
+    config = write(tmp_path / "run.toml", "model.base = 'org/model'\n", environment)
+    first, second = sorted(each["message"] for each in faults(config))
+    assert first.endswith("score.sh is not a .py file, so it must start with #!")
+    assert second.startswith("two of the script's files are named score.sh")

@@ -292,7 +292,7 @@ def test_broken_tests_give_no_reward_and_are_named_at_preflight(change, message)
 
 def test_preflight_tries_the_reference_and_an_empty_reply():
     self_test(UNIT, ADD)
-    with pytest.raises(InputError, match="reference solution of task `t` fails"):
+    with pytest.raises(InputError, match="the solution of task `t` fails"):
         self_test(UNIT, ADD | {"canonical_solution": "    return a - b"})
     with pytest.raises(InputError, match="code that does nothing passes"):
         self_test(UNIT, ADD | {"test": "assert add(1, 1) != 3"})

@@ -22,7 +22,7 @@ from tests.loopback import HANG_UP, Reply
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr("orchestrator.runtime.http.random.uniform", lambda *_: 0)
+    monkeypatch.setattr("orchestrator.runtime.retries.random.uniform", lambda *_: 0)
 
 
 def started(config, work=None):
@@ -98,7 +98,7 @@ def test_a_refused_connection_is_retried(monkeypatch):
 
     with closing(CollimateServer()) as server:
         monkeypatch.setattr(
-            "orchestrator.runtime.http.random.uniform", lambda *_: server.listen() or 0
+            "orchestrator.runtime.retries.random.uniform", lambda *_: server.listen() or 0
         )
         assert [asyncio.run(main(CollimateNode(server.url, DAEMON)))] == list(server.sessions)
 

@@ -74,7 +74,7 @@ def test_a_lifecycle_sends_the_same_requests(gateway):
 def test_every_fault_is_retried_as_often(gateway, monkeypatch):
     from collimate_rl import CollimateError, GatewayError
 
-    monkeypatch.setattr("orchestrator.runtime.http.random.uniform", lambda *_: 0)
+    monkeypatch.setattr("orchestrator.runtime.retries.random.uniform", lambda *_: 0)
     with running(gateway) as server, asyncio.Runner() as runner:
         client, node = their_client(server), our_node(server)
         operations = {
