@@ -44,7 +44,7 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
 def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
     """Describes only the stages before the export, and includes no local paths."""
     histories, base = stage_histories(folder), Path(config.model.base)
-    earlier = takewhile(lambda staged: staged.name != export, config.resolved_stages)
+    earlier = takewhile(lambda stage: stage.name != export, config.resolved_stages)
     step = histories[export].first_step
     # The cause of a failure may quote a path, or a reply.
     no_cause: Evaluation = {"failure_cause": None}
@@ -54,7 +54,7 @@ def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
         is_on_hub=not base.is_absolute(),
         base=base.name if base.is_absolute() else config.model.base,
         version=folder.run()["versions"].get("rlrun", ""),
-        stages=[(staged, histories[staged.name]) for staged in earlier if staged.trains],
+        stages=[(stage, histories[stage.name]) for stage in earlier if stage.trains],
         results=_card_results(measured, step),
     )
 
