@@ -13,18 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.cells import cell_len
 
 from orchestrator.cli.options import ConfigPath, Overrides, RunPath, Vars, with_vars
 from orchestrator.cli.output import exit_codes, say
 from orchestrator.errors import InputError
-from orchestrator.reporting.rollouts import RegradeCounts, text_of
-from orchestrator.reporting.text import number
 from orchestrator.runtime.output import STDOUT, discard_writes
 from orchestrator.wording import counted
 
 if TYPE_CHECKING:
-    from orchestrator.reporting.rollouts import RolloutFilter
+    from orchestrator.reporting.rollouts import RegradeCounts, RolloutFilter
 
 
 BAR = "  | "
@@ -33,6 +30,8 @@ UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
 def rollout_lines(rollout: dict[str, Any], width: int) -> Iterator[str]:
+    from orchestrator.reporting.rollouts import text_of
+
     grade, tokens = rollout["grade"], sum(turn["token_count"] for turn in rollout["turns"])
     facts = ["no reward" if grade["reward"] is None else f"reward {grade['reward']:.3f}"]
     if grade["status"] == "failed":
@@ -68,7 +67,9 @@ def _tool_exceptions(turn: dict[str, Any]) -> list[dict[str, Any]]:
     return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
 
 
-def regrade_lines(counts: RegradeCounts, width: int) -> Iterator[str]:
+def regrade_lines(counts: "RegradeCounts", width: int) -> Iterator[str]:
+    from orchestrator.reporting.text import number
+
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.changes.most_common())
     changed = f"{counts.changes.total():,} changed ({kinds})" if kinds else "none changed"
     yield f"Graded {counted(counts.graded, 'rollout')} again: {changed}"
@@ -102,6 +103,8 @@ def _place(rollout: dict[str, Any]) -> str:
 
 def _quoted(text: str, width: int) -> Iterator[str]:
     """Puts text behind the bar. Long lines are wrapped here, so that every row has the bar."""
+    from rich.cells import cell_len
+
     room = max(2, width - len(BAR))
     for line in text.split("\n"):
         row, used = "", 0

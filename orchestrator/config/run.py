@@ -1,5 +1,6 @@
 """The config of a whole run: its stages, each with its own settings, and its saved form."""
 
+from functools import cache
 from typing import Annotated, Any, Self
 
 import tomli_w
@@ -91,6 +92,7 @@ class GradingConfig(Config):
         return {"model": {"base": "none"}} | given if isinstance(given, dict) else given
 
 
+@cache
 def _spec(kind: str) -> StageConfig:
     spec: StageConfig = load_kind(STAGES[kind]).model_construct(kind=kind)
     return spec

@@ -237,9 +237,11 @@ codecs.register_error("rlrun-mark", lambda error: (UNDECODABLE, cast(Any, error)
 
 def _detect_encoding(file: BinaryIO) -> str:
     """An unsupported encoding comes back as UTF-8, so that decoding fails at its first byte."""
-    import chardet  # slow to import, and many configs name no file
-
     sample, size = _sample(file)
+    if not sample:
+        return "utf-8"
+    import chardet  # slow to import, and a file in plain ASCII does not need it
+
     candidates = [*ENCODINGS, *REJECTED_ENCODINGS.split()]
     found = chardet.detect(
         sample, max_bytes=size, include_encodings=candidates, compat_names=False

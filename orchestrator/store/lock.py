@@ -17,8 +17,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from orchestrator.errors import InputError
 
 # A process that only asks for the owner also holds the lock, for an instant.
@@ -134,6 +132,8 @@ class FileLock:
             place = self.file.resolve()
             is_alive = any(each._lease_ended and each.file.resolve() == place for each in _held)
         elif owner.host == socket.gethostname():
+            import psutil  # late, since `validate` imports this module
+
             is_alive = psutil.pid_exists(owner.pid)
         else:
             is_alive = time.time() - self.file.stat().st_mtime < LEASE_S

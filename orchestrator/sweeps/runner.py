@@ -9,7 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from orchestrator.cli.doctor import LONGEST_SILENCE_S
 from orchestrator.cluster.ray.cluster import list_ray_nodes
 from orchestrator.config.run import Config
 from orchestrator.errors import InputError, describe_error
@@ -17,6 +16,7 @@ from orchestrator.launch.relocation import find_moved_inputs, overrides_for_move
 from orchestrator.launch.run import require_tools
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.sweep_trials import Trial
+from orchestrator.progress import LOG_INTERVAL_S
 from orchestrator.reporting.comparison import ComparedRun
 from orchestrator.reporting.summary import run_status, summarize
 from orchestrator.reporting.sweeps import (
@@ -124,7 +124,7 @@ class SweepRunner:
             else:
                 self._stop_losers()
                 self._pool.pause()
-            if time.monotonic() - last_report > LONGEST_SILENCE_S:
+            if time.monotonic() - last_report > LOG_INTERVAL_S:
                 last_report = time.monotonic()
                 for name, trial in self._pool.trials.items():
                     status = run_status(trial.folder)

@@ -11,6 +11,7 @@ from orchestrator.config.files import is_template, plain_name
 from orchestrator.config.issues import VAR_OPTION, ConfigError, Diagnostic, Location
 from orchestrator.config.keys import VAR_PREFIX
 from orchestrator.config.overrides import TemplateVariables
+from orchestrator.config.run import Config
 from orchestrator.errors import closest_match
 from orchestrator.validation.runner import ValidationResult, validate_config
 
@@ -136,10 +137,11 @@ def _without_used_variables(
 def _is_for_another_tool(result: ValidationResult) -> bool:
     if not result.draft or result.draft.document.dialect or result.draft.document.has_syntax_errors:
         return False
-    keys, known = result.draft.document.files[0].data, {part for key in all_keys() for part in key}
-    return bool(keys) and not any(
-        closest_match(key, {*known, "extends"}, cutoff=0.75) for key in keys
-    )
+    keys = result.draft.document.files[0].data
+    if not keys or not keys.keys().isdisjoint(Config.model_fields):
+        return False
+    known = {"extends", *(part for key in all_keys() for part in key)}  # imports every kind
+    return not any(closest_match(key, known, cutoff=0.75) for key in keys)
 
 
 def _is_incomplete(result: ValidationResult) -> bool:

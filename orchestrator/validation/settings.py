@@ -10,7 +10,7 @@ from orchestrator.config.section import Section
 from orchestrator.config.settings import grader_weights
 from orchestrator.errors import did_you_mean
 from orchestrator.planning.eval_sets import result_set_names
-from orchestrator.redaction import redact
+from orchestrator.redaction import redact, redact_data
 from orchestrator.store.layout import RUN_FILE
 from orchestrator.validation.context import RunContext
 from orchestrator.wording import either
@@ -172,7 +172,10 @@ def is_changed(section: Section, name: str) -> bool:
 @requires(Access.FILES)
 def check_no_secrets(run: RunContext) -> Iterator[Issue]:
     """A run folder keeps its config unredacted in order to resume, so it must hold no secret."""
-    for key, value in leaves(run.config.model_dump(mode="json", exclude_unset=True)):
+    document = run.config.model_dump(mode="json", exclude_unset=True)
+    if redact_data(document) == document:  # much quicker than redacting each value
+        return
+    for key, value in leaves(document):
         if not _holds_secret(value):
             continue
         # Refusing to resume a run whose folder already has the secret would protect nothing.

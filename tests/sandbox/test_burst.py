@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from orchestrator.cli.app import app
-from orchestrator.cli.doctor import burst_lines, load_sandbox, to_json
+from orchestrator.cli.burst import burst_lines, load_sandbox, to_json
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.sandbox.base import CommandResult, SandboxError
 from orchestrator.sandbox.burst import BurstResult, Lifecycle, histogram, percentile
