@@ -47,7 +47,7 @@ class TrainingContext:
     @property
     def settings(self) -> Settings:
         """The run's settings, with the stage's overrides."""
-        return self.resources.config
+        return self.resources.settings
 
     @property
     def policy(self) -> "Trainer":
@@ -98,7 +98,7 @@ class TrainingStage(StageConfig):
 
     def schedule(self, resources: "Resources") -> TrainingConfig:
         """Returns the `[training]` settings to use. Override it if the data decide the steps."""
-        return resources.config.training
+        return resources.settings.training
 
     def trainer_spec(self, role: ModelRole, policy: "TrainerSpec") -> "TrainerSpec":
         """Says how to load the model of a role. By default, each starts as the policy does."""

@@ -56,10 +56,10 @@ async def run_evaluation(job: Job, resources: "Resources") -> None:
 
 
 async def _start_runner(job: Job, resources: "Resources") -> RolloutRunner:
-    if resources.config.topology.is_remote:
+    if resources.settings.topology.is_remote:
         return resources.remote_runner()
     version = len(resources.folder.results.metrics(job.weights)) if job.weights else 0
-    if samples_in_driver(resources.config):
+    if samples_in_driver(resources.settings):
         await resources.run.inference_pool.close()  # an earlier stage's servers may hold the GPU
         return resources.runner(resources.builtin_engine(resources.load_model(job), version))
     return resources.runner(await resources.server_engine(resources.initial_weights(job), version))
@@ -80,7 +80,7 @@ async def evaluate_sets(
         resources.progress.begin_activity(f"evaluating {name}", len(tasks) * measurement.samples)
         groups = await _sample(eval_set, resources, runner)
 
-        weights = grader_weights(resources.config, eval_set.name)
+        weights = grader_weights(resources.settings, eval_set.name)
         record = evaluation_record(name, step, groups, measurement.pass_reward, weights)
         record["stage"] = job.name if job.trains else job.weights
         if isinstance(tasks, TaskList):
@@ -101,7 +101,7 @@ async def _sample(
     # The seed does not depend on the step. Using the same random numbers before and after training
     # narrows the paired interval, and evaluating a saved model again gives the same score.
     label, measurement = eval_set.name, eval_set.measurement
-    seed = measurement.seed(resources.config.seed)
+    seed = measurement.seed(resources.settings.seed)
     seed_global_generators(seed, "eval", label)
     requests = [
         GroupRequest(eval_set.environment, task, derive_seed(seed, "eval", label, task.id))

@@ -28,12 +28,12 @@ from orchestrator.training.spec import TrainerSpec
 
 async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
     """Trains a stage from its newest checkpoint to its last step, and saves its weights."""
-    config, plan, folder = resources.config, resources.plan, resources.folder
+    settings, plan, folder = resources.settings, resources.plan, resources.folder
     training, tokenizer = stage.schedule(resources), resources.renderer.tokenizer
     spec = TrainerSpec(
-        config.model, training, resources.initial_weights(job), (config.seed, job.name)
+        settings.model, training, resources.initial_weights(job), (settings.seed, job.name)
     )
-    specs = {role.name: stage.trainer_spec(role, spec) for role in stage.roles(config)}
+    specs = {role.name: stage.trainer_spec(role, spec) for role in stage.roles(settings)}
 
     async with start_trainers(specs, resources) as trainers:
         policy, stopwatch = trainers[POLICY.name], Stopwatch(resources.device)
@@ -44,7 +44,7 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
             folder,
             resources.progress,
             training=training,
-            seed=config.seed,
+            seed=settings.seed,
             best_step=lambda: stage_histories(folder)[job.name].best_step,
         )
         start = await checkpointer.restore(plan.before(job), [j.name for j in plan.after(job)])
@@ -55,7 +55,7 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
                 sampler = await Sampler.start(policy, start.step, job, resources, stopwatch)
             context = TrainingContext(job, resources, trainers, sampler, start)
             logger = StepLogger(
-                job.name, folder, resources.progress, config.rollout, training.steps
+                job.name, folder, resources.progress, settings.rollout, training.steps
             )
             async with aclosing(stage.build(context)) as method:
                 await _Loop(method, context, training.steps, checkpointer, logger, stopwatch).run()

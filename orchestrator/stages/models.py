@@ -23,16 +23,18 @@ async def start_trainers(
     specs: Mapping[str, TrainerSpec], resources: Resources
 ) -> AsyncIterator[Mapping[str, Trainer]]:
     """Trained models share the policy's devices. Frozen ones use the reference's, if it has any."""
-    config = resources.config
+    settings = resources.settings
     resources.progress.begin_activity("loading weights")
     await resources.make_room_for_training()
-    if trains_in_driver(config):
+    if trains_in_driver(settings):
         yield local_trainers(specs, resources.device)
         return
     assigned = assign_devices(resources.resolved, resources.run.cluster)
     devices = {role: assigned.reference for role, spec in specs.items() if spec.frozen}
     devices[POLICY.name] = assigned.trainers
-    async with distributed_trainers(specs, devices, config.compute, resources.folder.logs) as each:
+    async with distributed_trainers(
+        specs, devices, settings.compute, resources.folder.logs
+    ) as each:
         yield each
 
 
@@ -54,8 +56,8 @@ class Sampler:
             policy,
             resources.folder.published,
             len(resources.plan.before(job)),
-            shares_model=samples_in_driver(resources.config),
-            colocated=resources.config.topology.type == "colocated",
+            shares_model=samples_in_driver(resources.settings),
+            colocated=resources.settings.topology.type == "colocated",
         )
         if sync.shared_model:
             engine = resources.builtin_engine(sync.shared_model, version)

@@ -167,23 +167,23 @@ class Resources:
         self.run, self.name = run, name
         self.plan, self.folder, self.progress = run.plan, run.folder, run.progress
         self.resolved = run.config.stage_named(name)
-        self.stage, self.config = self.resolved.spec, self.resolved.settings
+        self.stage, self.settings = self.resolved.spec, self.resolved.settings
         self._sft_dataset: SftDataset | None = None
 
     # The model
 
     @property
     def base(self) -> ModelSource:
-        return ModelSource(self.config.model.base, self.config.model.revision)
+        return ModelSource(self.settings.model.base, self.settings.model.revision)
 
     @cached_property
     def renderer(self) -> Renderer:
         """The tokenizer and the chat template."""
-        return self.run.renderer(self.base, self.config.model)
+        return self.run.renderer(self.base, self.settings.model)
 
     @cached_property
     def context_length(self) -> int:
-        return sys.maxsize if self.config.topology.is_remote else self.base.context_length()
+        return sys.maxsize if self.settings.topology.is_remote else self.base.context_length()
 
     @cached_property
     def vocabulary_size(self) -> int:
@@ -211,13 +211,13 @@ class Resources:
     @cached_property
     def device(self) -> torch.device:
         """The device of this process, which is the CPU if the model is in other processes."""
-        in_driver = trains_in_driver(self.config)
-        return choose_device(self.config.compute) if in_driver else torch.device("cpu")
+        in_driver = trains_in_driver(self.settings)
+        return choose_device(self.settings.compute) if in_driver else torch.device("cpu")
 
     @cached_property
     def dtype(self) -> torch.dtype:
         """The model's dtype, in whichever process it is."""
-        config = self.config
+        config = self.settings
         if config.model.dtype == "auto" and config.training_gpus and not trains_in_driver(config):
             has_bfloat16 = named_gpu(config.compute.gpu_type or "").has_bfloat16
             return torch.bfloat16 if has_bfloat16 else torch.float32
@@ -225,9 +225,9 @@ class Resources:
 
     def device_type(self) -> str | None:
         """Where the model runs; None for a remote one. Raises `InputError` if GPUs are missing."""
-        if self.config.topology.is_remote:
+        if self.settings.topology.is_remote:
             return None
-        if samples_in_driver(self.config):
+        if samples_in_driver(self.settings):
             return self.device.type
         devices = assign_devices(self.resolved, self.run.cluster)
         return "cuda" if devices.trainers[0].gpus else self.device.type
@@ -236,19 +236,21 @@ class Resources:
 
     @cached_property
     def sandboxes(self) -> SandboxPool:
-        return self.run.sandbox_pool(self.config.sandbox)
+        return self.run.sandbox_pool(self.settings.sandbox)
 
     @cached_property
     def environments(self) -> list[Environment]:
-        return [self.run.environment(each, self.config.sandbox) for each in self.config.environment]
+        return [
+            self.run.environment(each, self.settings.sandbox) for each in self.settings.environment
+        ]
 
     @cached_property
     def eval_sets(self) -> list[EvalSet]:
         """Each environment's held-out tasks, and then the sets that `[evaluation]` names."""
-        evaluation, first = self.config.evaluation, next(iter(self.config.environment), None)
+        evaluation, first = self.settings.evaluation, next(iter(self.settings.environment), None)
         held_out = [(each, evaluation) for each in self.environments if each.eval_tasks]
         named = [
-            (self.run.environment(as_dataset(each, first), self.config.sandbox), each)
+            (self.run.environment(as_dataset(each, first), self.settings.sandbox), each)
             for each in evaluation.sets
         ]
         return [self.run.eval_set(*each) for each in (*held_out, *named)]
@@ -256,7 +258,7 @@ class Resources:
     def sft_dataset(self, settings: SftDataSettings) -> SftDataset:
         """The stage's own rows, split for validation. They are read once."""
         if self._sft_dataset is None:
-            solved = solver_demonstrations(self.config.environment, self.config.seed)
+            solved = solver_demonstrations(self.settings.environment, self.settings.seed)
             earlier = self.run.history.earlier(validation_name(self.name))
             self._sft_dataset = SftDataset(settings, solved, earlier)
         return self._sft_dataset
@@ -265,7 +267,7 @@ class Resources:
 
     def builtin_engine(self, model: Model, weights_version: int) -> Engine:
         """An engine in this process, which samples from the given model."""
-        max_batch = self.config.rollout.concurrency
+        max_batch = self.settings.rollout.concurrency
         return BuiltinEngine(model, self.renderer.decode, weights_version, max_batch)
 
     async def server_engine(self, weights: ModelSource, weights_version: int) -> Engine:
@@ -279,25 +281,25 @@ class Resources:
 
     async def make_room_for_training(self) -> None:
         """Puts to sleep, or stops, the inference servers on the trainer's devices."""
-        await self.run.inference_pool.make_room(self.config, self.replica_devices())
+        await self.run.inference_pool.make_room(self.settings, self.replica_devices())
 
     def replica_devices(self) -> list[DeviceAssignment]:
         """Where the stage's inference servers run. Empty if it samples in this process."""
-        if samples_in_driver(self.config):
+        if samples_in_driver(self.settings):
             return []
         return assign_devices(self.resolved, self.run.cluster).replicas
 
     @cached_property
     def remote_model(self) -> OpenAIChatModel:
         """The endpoint that `topology.engine = "openai"` evaluates."""
-        return self.run.close_at_end(remote_chat_model(self.config))
+        return self.run.close_at_end(remote_chat_model(self.settings))
 
     @property
     def recording_proxy(self) -> "RecordingProxy":
-        return self.run.recording_proxy(self.config.rollout.endpoint)
+        return self.run.recording_proxy(self.settings.rollout.endpoint)
 
     def episode_limits(self, sampling: RolloutConfig | Measurement) -> EpisodeLimits:
-        rollout = self.config.rollout
+        rollout = self.settings.rollout
         params = SamplingParams(
             max_new_tokens=sampling.max_new_tokens or rollout.max_new_tokens,
             temperature=sampling.temperature,
@@ -316,8 +318,10 @@ class Resources:
         )
 
     def runner(self, engine: Engine) -> RolloutRunner:
-        model = TokenChatModel(engine, self.renderer, self.config.model.base, self.vocabulary_size)
-        return self._runner(model, self.config.rollout.in_lockstep)
+        model = TokenChatModel(
+            engine, self.renderer, self.settings.model.base, self.vocabulary_size
+        )
+        return self._runner(model, self.settings.rollout.in_lockstep)
 
     def remote_runner(self) -> RolloutRunner:
         # An endpoint batches as it likes, so lockstep would not make it deterministic.
@@ -326,7 +330,7 @@ class Resources:
     def _runner(self, model: ChatModel, in_lockstep: bool) -> RolloutRunner:
         return RolloutRunner(
             model,
-            self.config.rollout.concurrency,
+            self.settings.rollout.concurrency,
             in_lockstep,
             on_rollout=self.progress.finish_rollout,
             recorder=lambda answer: self.recording_proxy.record(answer),

@@ -1,21 +1,25 @@
-"""The `rl` stage: samples groups of rollouts, grades them, and updates the policy."""
+"""The `rl` stage: samples groups of rollouts, grades them, and updates the policy.
+
+Validating almost any config imports this module, so what only training needs is imported late.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue
 from orchestrator.config.settings import GSPO_UPDATES_PER_STEP, Settings
 from orchestrator.config.stages import POLICY, REFERENCE, ModelRole
 from orchestrator.inference.engine import SamplingParams
-from orchestrator.metrics.logger import MAX_MEAN_LOGPROB_GAP
 from orchestrator.records import ModelInput, Rollout, Segment
-from orchestrator.rollout.collector import RolloutBatch, RolloutCollector
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.seeding import derive_seed
 from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
 from orchestrator.wording import counted, either
+
+if TYPE_CHECKING:
+    from orchestrator.rollout.collector import RolloutBatch
 
 # The size of the sample on which a large logprob gap is measured again.
 GAP_CHECK_REPLIES = 8
@@ -74,8 +78,10 @@ class RlStage(TrainingStage):
         return RlMethod(context)
 
 
-class RlMethod(TrainingMethod[RolloutBatch]):
+class RlMethod(TrainingMethod["RolloutBatch"]):
     def __init__(self, context: TrainingContext) -> None:
+        from orchestrator.rollout.collector import RolloutCollector
+
         assert context.sampler
         self._context, self._engine = context, context.sampler.engine
         self._rollout = context.settings.rollout
@@ -91,14 +97,16 @@ class RlMethod(TrainingMethod[RolloutBatch]):
         self._last_gap = 0.0
         self._fresh_gap: dict[str, float | None] = {}
 
-    async def batch(self, step: int) -> RolloutBatch:
+    async def batch(self, step: int) -> "RolloutBatch":
+        from orchestrator.metrics.logger import MAX_MEAN_LOGPROB_GAP
+
         batch = await self._collector.take(step)
         needs_check = self._rollout.max_staleness and self._last_gap > MAX_MEAN_LOGPROB_GAP
         self._fresh_gap = await self._measure_fresh_gap(batch) if needs_check else {}
         return batch
 
-    async def update(self, batch: RolloutBatch, step: int) -> StepOutput:
-        from orchestrator.algorithms.policy_gradient import policy_gradient_step  # imports torch
+    async def update(self, batch: "RolloutBatch", step: int) -> StepOutput:
+        from orchestrator.algorithms.policy_gradient import policy_gradient_step
 
         settings, trainers = self._context.settings, self._context.trainers
         update = await policy_gradient_step(settings, trainers, batch.kept, batch.sampled[0], step)
@@ -109,11 +117,11 @@ class RlMethod(TrainingMethod[RolloutBatch]):
     async def aclose(self) -> None:
         await self._collector.aclose()
 
-    async def _measure_fresh_gap(self, batch: RolloutBatch) -> dict[str, float | None]:
+    async def _measure_fresh_gap(self, batch: "RolloutBatch") -> dict[str, float | None]:
         """A large logprob gap may come from stale rollouts, or from a sampler with the wrong
         weights. To find out which, this measures it on new replies to the batch's prompts, at a
         time when the sampler should have the trainer's weights."""
-        from orchestrator.algorithms.policy_gradient import logprob_gap  # imports torch
+        from orchestrator.algorithms.policy_gradient import logprob_gap
 
         rollouts = [each for group in batch.sampled for each in group.rollouts if each.turns]
         if not rollouts:

@@ -111,7 +111,7 @@ class SftStage(TrainingStage):
             yield context.error(".demonstrations", message, "environment")
 
     def schedule(self, resources: "Resources") -> TrainingConfig:
-        training, data = resources.config.training, resources.sft_dataset(self)
+        training, data = resources.settings.training, resources.sft_dataset(self)
         steps = self.epochs * data.steps_per_epoch if self.epochs else training.steps
         ratio = self.warmup_ratio
         warmup = training.warmup_steps if ratio is None else math.ceil(round(ratio * steps, 6))

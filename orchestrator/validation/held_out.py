@@ -81,8 +81,8 @@ def pin_run(jobs: Jobs, resources: Resources, **fields: object) -> None:
     sizes = [[len(each.eval_tasks) for each in stage.environments] for stage in stages]
     for stage, held_out in zip(stages, sizes, strict=True):
         if (commit := provenance["model_revision"]) and not resources.base.is_folder:
-            stage.config.model.revision = commit
-        for settings, count in zip(stage.config.environment, held_out, strict=True):
+            stage.settings.model.revision = commit
+        for settings, count in zip(stage.settings.environment, held_out, strict=True):
             settings.pin_held_out(count)
     record.save(folder)
     pinned = {"has_splits": True, "hub_hashes": hub_hashes, **provenance}
@@ -90,7 +90,7 @@ def pin_run(jobs: Jobs, resources: Resources, **fields: object) -> None:
 
 
 def _provenance(resources: Resources) -> dict[str, str | None]:
-    if resources.config.topology.is_remote:
+    if resources.settings.topology.is_remote:
         return dict.fromkeys(("model_revision", "device", "dtype"))
     return {
         "model_revision": resources.base.commit(),
@@ -120,7 +120,7 @@ def _split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
     record, held_out = SplitRecord({}, trained, history.followed.positions), [*_splits(resources)]
     for job, own in jobs:
         if samples_rollouts(job, own):
-            for config, environment in zip(own.config.environment, own.environments, strict=True):
+            for config, environment in zip(own.settings.environment, own.environments, strict=True):
                 tasks = environment.train_tasks
                 if isinstance(tasks, SeedList):  # only a service's seeds can be on both sides
                     tasks = tasks[: RECORDED_SEEDS * config.seeds_may_overlap]
@@ -162,7 +162,7 @@ def _find_overlap(jobs: Jobs, record: SplitRecord) -> dict[str, list[str]]:
 def _splits(resources: Resources) -> Iterator[tuple[str, TaskList]]:
     """Yields the rows that rlrun chose to hold out in any stage, with the environment's name."""
     for stage in (resources.run.for_stage(view.name) for view in resources.run.config.views):
-        for config, environment in zip(stage.config.environment, stage.environments, strict=True):
+        for config, environment in zip(stage.settings.environment, stage.environments, strict=True):
             tasks = environment.eval_tasks
             if isinstance(config, RowsConfig) and not config.eval and isinstance(tasks, TaskList):
                 yield environment.name, tasks

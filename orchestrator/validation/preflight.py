@@ -118,18 +118,18 @@ async def check_cluster(preflight: Preflight) -> None:
 @requires(Access.CLUSTER)
 async def check_engines(preflight: Preflight) -> None:
     for job, resources in preflight.jobs:
-        if resources.config.topology.is_remote:
+        if resources.settings.topology.is_remote:
             await resources.remote_model.client.start()
         elif resources.is_here:
             resources.device_type()  # raises if the stage's GPUs are missing
             _check_own_servers(job, resources)
-        if resources.config.rollout.endpoint != EndpointConfig():
+        if resources.settings.rollout.endpoint != EndpointConfig():
             await resources.recording_proxy.start()
 
 
 def _check_own_servers(job: Job, resources: Resources) -> None:
     """Raises `InputError` if the job could not start its inference servers, or update them."""
-    settings, kind = resources.config, resources.config.topology.engine_kind
+    settings, kind = resources.settings, resources.settings.topology.engine_kind
     samples = job.sets or (job.trains and resources.resolved.spec.samples_rollouts)
     if settings.topology.url or not samples or not isinstance(kind, ServerKind):
         return
@@ -151,7 +151,7 @@ def _check_own_servers(job: Job, resources: Resources) -> None:
 @requires(Access.USER_CODE)
 async def check_imports(preflight: Preflight) -> None:
     for job, resources in preflight.jobs:
-        for key, import_path in resources.config.table_needs.import_paths.items():
+        for key, import_path in resources.settings.table_needs.import_paths.items():
             if samples_rollouts(job, resources) or not key.startswith("algorithm."):
                 load_function(import_path)
 
@@ -165,7 +165,7 @@ async def check_model(preflight: Preflight) -> None:
         await _report(context_length_issues(context, resources.context_length), context)
         if not job.trains:
             continue
-        config, model = resources.config, load_meta_model(resources.base)
+        config, model = resources.settings, load_meta_model(resources.base)
         if config.model.lora:
             with torch.device("meta"):
                 add_lora(model, config.model.lora, config.model.revision, seed=0)
@@ -239,13 +239,13 @@ async def check_changed_graders(preflight: Preflight) -> None:
 async def check_chat_template(preflight: Preflight) -> None:
     warnings = []
     for _, resources in preflight.jobs:
-        if resources.config.topology.is_remote:
+        if resources.settings.topology.is_remote:
             continue
         if not (template := resources.renderer.tokenizer.chat_template):
             warnings.append(
                 "the model has no chat template, so it continues the prompts as plain text"
             )
-        for name in resources.config.model.chat_template_kwargs:
+        for name in resources.settings.model.chat_template_kwargs:
             if name not in str(template):
                 warnings.append(
                     f"model.chat_template_kwargs: the chat template never uses `{name}`"
@@ -296,7 +296,7 @@ async def _asynchronous(issues: Iterable[Issue]) -> AsyncIterator[Issue]:
 
 def _environments_of(job: Job, resources: Resources) -> Iterator[EnvironmentConfig]:
     """Yields the environments that the job trains or evaluates on, including its named sets."""
-    config, trains = resources.config, samples_rollouts(job, resources)
+    config, trains = resources.settings, samples_rollouts(job, resources)
     yield from (each for each in config.environment if trains or each.label in job.sets)
     first = next(iter(config.environment), None)
     yield from (as_dataset(each, first) for each in config.evaluation.sets if each.name in job.sets)
@@ -317,7 +317,7 @@ def _latest_rollouts(folder: RunFolder) -> Iterator[Line]:
 async def _try_graders(
     environment: EnvironmentConfig, replies: list[Line], resources: Resources
 ) -> None:
-    config, results = resources.config, list[Regraded]()
+    config, results = resources.settings, list[Regraded]()
 
     def settings(reply: Line) -> RegradeSettings:
         return RegradeSettings(environment, not reply["set"], config, config, penalty=None)

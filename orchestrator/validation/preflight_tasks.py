@@ -73,9 +73,9 @@ class _PromptLimits:
 
 
 def _prompt_limits(resources: Resources, episode: EpisodeLimits) -> _PromptLimits | None:
-    if resources.config.topology.is_remote:
+    if resources.settings.topology.is_remote:
         return None  # an endpoint has its own tokenizer
-    rollout, total = resources.config.rollout, episode.max_total_tokens
+    rollout, total = resources.settings.rollout, episode.max_total_tokens
     if limit := rollout.max_prompt_tokens:
         reason = f"the limit is rollout.max_prompt_tokens ({limit})"
     else:
@@ -103,10 +103,10 @@ class TaskChecker:
         self._checked_sets: set[str] = set()
 
     async def check(self, job: Job, resources: Resources) -> None:
-        if not self._has_cluster and not all(map(_builds_anywhere, resources.config.environment)):
+        if not self._has_cluster and not all(map(_builds_anywhere, resources.settings.environment)):
             return
         for environment in resources.environments if samples_rollouts(job, resources) else ():
-            limits = resources.episode_limits(resources.config.rollout)
+            limits = resources.episode_limits(resources.settings.rollout)
             tasks = environment.train_tasks
             unreadable = await self._check_tasks(resources, environment, tasks, limits)
             if isinstance(tasks, TaskList):
