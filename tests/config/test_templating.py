@@ -1,6 +1,7 @@
 """What a template renders to, and what it is refused for."""
 
 import json
+import os
 import tomllib
 
 import pytest
@@ -269,4 +270,22 @@ def test_an_included_file_is_read_again_when_it_changes(tmp_path):
     first = read_config_file(template, {"n": 1})
     assert (first.data, first.variables, first.paths) == ({"a": 1}, {"n"}, [template, part])
     write(part, "b = {{ n }}")
-    assert read_config_file(template, {"n": 2}).data == {"b": 2}
+    assert read_config_file(template, {"n": 1}).data == {"b": 1}
+
+
+def test_a_file_that_was_missing_is_included_once_it_exists(render, tmp_path):
+    text = "a = 1\n{% include 'local.j2' ignore missing %}"
+    assert render(text) == {"a": 1}
+    write(tmp_path / "local.j2", "b = 2")
+    assert render(text) == {"a": 1, "b": 2}
+
+
+def test_a_template_is_rendered_once_for_the_same_files_and_variables(
+    render, tmp_path, monkeypatch
+):
+    forks, fork = [], os.fork
+    monkeypatch.setattr(os, "fork", lambda: forks.append(1) or fork())
+    write(tmp_path / "part.j2", "a = {{ n }}")
+    values = [1, 1.0, True, 1, 1.0]
+    rendered = [render("{% include 'part.j2' %}", n=n)["a"] for n in values]
+    assert (repr(rendered), len(forks)) == (repr(values), 3)

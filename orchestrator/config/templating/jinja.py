@@ -61,6 +61,8 @@ class TemplateLoader(BaseLoader):
         self.main = str(path)
         self.texts = {self.main: read_config_text(path)}
         """The source of each file that has been loaded."""
+        self.missed_a_file = False
+        """Whether a file was not found, which `ignore missing` allows."""
         self._root = os.path.realpath(path.parent)
         self._lines: dict[str, list[str]] = {}
 
@@ -82,6 +84,15 @@ class TemplateLoader(BaseLoader):
             self._lines[file] = self.texts[file].split("\n")
         line = min(line, len(self._lines[file]))
         return Location(file, line, self._lines[file][line - 1])
+
+    def reload(self, texts: dict[str, str]) -> bool:
+        """Loads the files of an earlier rendering, but only if none of them has changed."""
+        with suppress(InputError, TemplateNotFound):
+            included = {file: self._read(Path(file)) for file in texts if file != self.main}
+            if self.texts | included == texts:
+                self.texts |= included
+                return True
+        return False
 
     def find_variables(self) -> frozenset[str]:
         """The variables that any branch reads. This also loads the files of branches not taken."""
@@ -113,6 +124,7 @@ class TemplateLoader(BaseLoader):
                 f"{path} is outside the folder of {self.main}; move it there, or use `extends`"
             )
         if not os.path.isfile(path):  # noqa: PTH113 (never raises)
+            self.missed_a_file = True
             raise TemplateNotFound(str(path), f"there is no file {path}{did_you_mean_file(path)}")
         with open_text(path) as file:
             text = file.read(MAX_CHARACTERS + 1)

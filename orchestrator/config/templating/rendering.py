@@ -49,6 +49,10 @@ MAX_CALLERS = 3
 Rendering = tuple[str, list[Origin]] | Diagnostic
 """The TOML with the origin of each of its lines, or the error."""
 
+MAX_CACHED = 256
+_CACHE: dict[tuple[str, str], tuple[dict[str, str], Rendering]] = {}
+"""By a template's path and variables: the source of its files, and what they rendered to."""
+
 
 @dataclass
 class RenderedFile(ConfigFile):
@@ -82,7 +86,7 @@ class RenderedFile(ConfigFile):
 
 def read_template(path: Path, variables: Mapping[str, Any]) -> RenderedFile:
     loader = TemplateLoader(path)
-    rendering = _render_in_child(loader, variables)
+    rendering = _render_cached(loader, variables)
     if isinstance(rendering, Diagnostic):
         raise ConfigError([rendering])
     text, origins = rendering
@@ -100,6 +104,19 @@ def included_files(path: Path, variables: Mapping[str, Any]) -> set[str]:
     return {os.path.realpath(file) for file in loader.texts} - {os.path.realpath(path)}
 
 
+def _render_cached(loader: TemplateLoader, variables: Mapping[str, Any]) -> Rendering:
+    """A fork takes milliseconds, and a sweep's trials render the same thing many times over."""
+    key = loader.main, repr(variables)
+    if (cached := _CACHE.get(key)) and loader.reload(cached[0]):
+        return cached[1]
+    rendering = _render_in_child(loader, variables)
+    if not (isinstance(rendering, Diagnostic) or loader.missed_a_file):
+        if len(_CACHE) >= MAX_CACHED:
+            _CACHE.clear()
+        _CACHE[key] = dict(loader.texts), rendering
+    return rendering
+
+
 def _render_in_child(loader: TemplateLoader, variables: Mapping[str, Any]) -> Rendering:
     """Also adds the files that the child loaded to `loader`."""
     reader, writer = os.pipe()
@@ -112,14 +129,14 @@ def _render_in_child(loader: TemplateLoader, variables: Mapping[str, Any]) -> Re
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(KILL_AFTER_S)
             with os.fdopen(writer, "wb") as pipe:
-                pickle.dump((_render(loader, variables), loader.texts), pipe)
+                pickle.dump((_render(loader, variables), loader.texts, loader.missed_a_file), pipe)
         finally:
             os._exit(0)
     os.close(writer)
     rendering: Rendering
     try:
         with os.fdopen(reader, "rb") as answer:
-            rendering, loader.texts = pickle.load(answer)
+            rendering, loader.texts, loader.missed_a_file = pickle.load(answer)
     except (EOFError, pickle.UnpicklingError):
         rendering = Diagnostic(Location(loader.main), "", RUNAWAY)
     finally:

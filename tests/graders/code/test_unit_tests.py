@@ -115,7 +115,7 @@ def test_each_search_would_find_tests_that_were_within_reach(name):
 )
 def test_a_runaway_fails_and_the_next_candidate_grades(body, detail):
     reply = "def add(a, b):\n    " + f"{body}\nreturn a + b".replace("\n", "\n    ")
-    limits = SandboxConfig(memory_mb=160, disk_mb=8, processes=16)
+    limits = SandboxConfig(memory_mb=160, disk_mb=8, processes=8)
     timeout_s = 0.3 if detail == "timeout_s" else 20
     failed, then = grades(UNIT | {"timeout_s": timeout_s}, ADD, reply, RIGHT, sandbox=limits)
     assert (failed.reward, then.reward) == (0, 1)
