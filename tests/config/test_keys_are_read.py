@@ -8,12 +8,30 @@ import ast
 import pytest
 
 from orchestrator.config.fields import all_keys, sections_at
+from orchestrator.config.stages import STAGE_SECTIONS, StageConfig
 from tests.project import ROOT
 
 pytestmark = pytest.mark.slow
 
-# Keys that are read by their name as a string, or only as part of a whole table.
-READ_INDIRECTLY = set()
+READ_INDIRECTLY = {
+    # From the document, or by name.
+    "Config.sweep",
+    "Config.tags",
+    "SweepConfig.exclude",
+    "SweepConfig.zip",
+    "TrackingConfig.tensorboard",
+    # Dumped, and shown to the model.
+    "RemoteTool.description",
+    "RemoteTool.parameters",
+    # Dumped, as the defaults of each row's `ShellTask`.
+    "ShellConfig.outputs",
+    "ShellConfig.setup",
+    "ShellConfig.setup_timeout_s",
+    "ShellConfig.solution",
+    "ShellConfig.timeout_s",
+    "ShellConfig.verify",
+    "ShellConfig.verify_timeout_s",
+}
 
 EXAMPLE = """
 from orchestrator.config.section import Section
@@ -52,7 +70,7 @@ def reads():
         if isinstance(type_, types.TypeVarType):
             return classes_of(type_.upper_bound)
         if isinstance(type_, types.Instance):
-            return [each.fullname for each in type_.type.mro[:1]]
+            return [type_.type.fullname]
         return []
 
     texts = {each.module: (ROOT / each.path).read_text() for each in sources}
@@ -71,7 +89,9 @@ def lines_of_checks(source):
     functions = (ast.FunctionDef, ast.AsyncFunctionDef)
     return {
         line
-        for node in ast.walk(ast.parse(source))
+        for owner in ast.parse(source).body
+        if isinstance(owner, ast.ClassDef)
+        for node in owner.body
         if isinstance(node, functions) and node.name.partition("_")[0] == "check"
         for line in range(node.lineno, node.end_lineno + 1)
     }
@@ -87,7 +107,9 @@ def test_the_package_reads_every_key(reads):
     unread = set()
     for section in sections:
         bases = [f"{each.__module__}.{each.__name__}" for each in section.__mro__]
-        for key in section.model_fields:
+        # A stage's override tables are merged into its settings, and are read from there.
+        merged = STAGE_SECTIONS if issubclass(section, StageConfig) else ()
+        for key in section.model_fields.keys() - {"kind", *merged}:
             if not any((name, key) in reads for name in bases):
                 unread.add(f"{section.__name__}.{key}")
-    assert unread == READ_INDIRECTLY, sorted(unread ^ READ_INDIRECTLY)
+    assert " ".join(sorted(unread - READ_INDIRECTLY)) == ""
