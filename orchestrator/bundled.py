@@ -1,4 +1,4 @@
-"""The example configs and templates that ship with rlrun, and the files that `rlrun init` writes."""
+"""The example configs and templates that ship with rlrun, which `rlrun init` copies."""
 
 from pathlib import Path
 
@@ -6,11 +6,11 @@ from orchestrator.errors import InputError, did_you_mean
 from orchestrator.text_files import create_files
 
 _PACKAGE = Path(__file__).parent
+# They are inside an installed package, and beside it in a checkout.
 _ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
 
 CONFIGS = _ROOT / "configs"
 TEMPLATES = _ROOT / "templates"
-
 
 CONFIG_NAME = "config.toml"
 IGNORE_FILE = ".gitignore"
@@ -18,7 +18,7 @@ SWEEP_PREFIX = "sweep-"
 
 
 def starter_files() -> dict[str, dict[Path, Path]]:
-    """Each example, a file or a folder, as the files to write and where they come from."""
+    """For each example: the files to write, and the bundled file that each is copied from."""
     found = {file.stem: {Path(CONFIG_NAME): file} for file in CONFIGS.glob("*.toml")}
     for name, files_to_write in found.items():  # a file's data is named after it
         files_to_write |= {Path(data.name): data for data in CONFIGS.glob(f"{name}.*.jsonl")}
@@ -44,5 +44,5 @@ def write_starter(name: str, folder: Path) -> list[Path]:
                 raise InputError(f"{target} already exists; move it, or choose another --dir")
         create_files({target: source.read_bytes() for target, source in sources.items()})
     except OSError as error:
-        raise InputError(f"can't write in {folder}: {error.strerror}") from None
+        raise InputError(f"cannot write in {folder}: {error.strerror}") from None
     return list(sources)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt
 
-from orchestrator.config.engines import EngineKind
+from orchestrator.config.kind import EngineKind
 from orchestrator.config.registry import ENGINES, load_kind
 from orchestrator.config.section import Section, Text, Url, VariableName
 from orchestrator.config.traits import Trait

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 from orchestrator.config.checks import CheckContext
-from orchestrator.config.engines import EngineKind
 from orchestrator.config.issues import Issue
+from orchestrator.config.kind import EngineKind
 from orchestrator.config.settings import Settings
 from orchestrator.errors import InputError, RunError
 from orchestrator.inference.engine import ContextLimitError, ReplyError

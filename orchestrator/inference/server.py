@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from orchestrator.config.engines import EngineKind
+from orchestrator.config.kind import EngineKind
 from orchestrator.config.settings import Settings
 from orchestrator.errors import RunError
 from orchestrator.inference.engine import Sample, SamplingParams

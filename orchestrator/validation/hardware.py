@@ -11,8 +11,8 @@ from orchestrator.config.compute import (
     SbatchOption,
     slurm_time_seconds,
 )
-from orchestrator.config.engines import EngineKind
 from orchestrator.config.issues import Issue
+from orchestrator.config.kind import EngineKind
 from orchestrator.config.registry import ENGINES, load_kind
 from orchestrator.config.settings import Settings
 from orchestrator.planning.inputs import GIB, GPU_GIB, PlanInputs

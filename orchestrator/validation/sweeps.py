@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.config.document import ConfigDocument
-from orchestrator.config.error_recovery import ErrorRecovery
 from orchestrator.config.fields import all_keys
 from orchestrator.config.issues import ConfigError, Diagnostic, Issue
 from orchestrator.config.keys import is_within, split_key, without_indices
+from orchestrator.config.loading import ErrorRecovery
 from orchestrator.config.overrides import ParsedOverride, is_variable
 from orchestrator.config.run import Config, GradingConfig
 from orchestrator.config.sweep import METRICS, Search, SweepConfig

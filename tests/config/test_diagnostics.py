@@ -3,8 +3,8 @@ import json
 import pytest
 from pydantic import TypeAdapter
 
-from orchestrator.config.error_recovery import PLACEHOLDERS
 from orchestrator.config.fields import all_keys, sections_at
+from orchestrator.config.loading import PLACEHOLDERS
 from orchestrator.config.run import Config
 from tests.configs import MINIMAL, faults, only_fault, places, write
 from tests.project import rlrun
@@ -16,8 +16,10 @@ def path(tmp_path, monkeypatch):
     return tmp_path.joinpath("config.toml").relative_to(tmp_path)
 
 
-def test_faults_of_every_sort_come_in_one_pass_each_at_its_line(path):
-    write(path, """
+def test_errors_of_every_sort_come_in_one_pass_each_at_its_line(path):
+    write(
+        path,
+        """
         seed = "7"
         algorithm.kl_coeff = 0.1
         model = { base = "org/model", lora = { rank = 0 } }
@@ -44,7 +46,8 @@ def test_faults_of_every_sort_come_in_one_pass_each_at_its_line(path):
         [training]
         updates_per_step = 5
         warmup_steps = 21
-    """)  # fmt: skip
+    """,
+    )
     assert places(path) == [
         (1, "seed"),
         (2, "algorithm.kl_coeff"),
@@ -69,7 +72,7 @@ def test_the_text_shows_file_line_reason_fix_and_the_lines_involved(path):
     ]
 
 
-def test_a_fault_is_placed_where_the_value_that_wins_was_written(path):
+def test_an_error_is_placed_where_the_value_that_wins_was_written(path):
     base = path.parent / "shared" / "base.toml"
     write(base, MINIMAL, "[rollout]\ngroup_size = 1\ntop_p = 2\nconcurrency = 0\ntimeout_s = 0\n")
     child = write(
@@ -86,7 +89,7 @@ def test_a_fault_is_placed_where_the_value_that_wins_was_written(path):
     assert "| rollout.timeout_s=-1" in rlrun("plan", child, "--set", "rollout.timeout_s=-1").stderr
 
 
-def test_a_fault_in_a_default_points_at_the_line_that_brought_it_about(path):
+def test_an_error_in_a_default_points_at_the_line_that_brought_it_about(path):
     write(
         path, MINIMAL, '[algorithm]\nname = "gspo"\n[rollout]\nprompts_per_step = 1\ngroup_size = 6'
     )
@@ -99,15 +102,30 @@ def test_a_fault_in_a_default_points_at_the_line_that_brought_it_about(path):
         ("[training]\nsteps = '99'\nwarmup_steps = 50", [(6, "training.steps")]),
         ("[training]\nstepz = 99\nwarmup_steps = 50", [(6, "training.stepz")]),
         ("[training]\ngroup_size = 5\nupdates_per_step = 5", [(6, "training.group_size")]),
-        ("[trainng]\nsteps = 0\nupdates_per_step = 5", [(5, "trainng"), (6, "trainng.steps"), (7, "trainng.updates_per_step")]),
-        ("[[environment.graders]]\nkind = 'exactt'\nignore_case = 1", [(6, "environment.graders.0.kind"), (7, "environment.graders.0.ignore_case")]),
-        ("[[environment.graders]]\nkind = 'other'\nown_key = 1", [(6, "environment.graders.0.kind")]),
-        ("[[environment.graders]]\nkind = 'python'\nfuncton = 'a:b'", [(7, "environment.graders.0.functon")]),
-        ("[[environment.graders]]\nkind = 'exact'\nweight = 'x'\nanswer = 'gone'", [(7, "environment.graders.0.weight"), (8, "environment.graders.0.answer")]),
+        (
+            "[trainng]\nsteps = 0\nupdates_per_step = 5",
+            [(5, "trainng"), (6, "trainng.steps"), (7, "trainng.updates_per_step")],
+        ),
+        (
+            "[[environment.graders]]\nkind = 'exactt'\nignore_case = 1",
+            [(6, "environment.graders.0.kind"), (7, "environment.graders.0.ignore_case")],
+        ),
+        (
+            "[[environment.graders]]\nkind = 'other'\nown_key = 1",
+            [(6, "environment.graders.0.kind")],
+        ),
+        (
+            "[[environment.graders]]\nkind = 'python'\nfuncton = 'a:b'",
+            [(7, "environment.graders.0.functon")],
+        ),
+        (
+            "[[environment.graders]]\nkind = 'exact'\nweight = 'x'\nanswer = 'gone'",
+            [(7, "environment.graders.0.weight"), (8, "environment.graders.0.answer")],
+        ),
         ("[[environment.graders]]\nkind = 'python'", [(5, "environment.graders.0.function")]),
     ],
-)  # fmt: skip
-def test_a_fault_has_no_echo_and_hides_no_other(path, text, expected):
+)
+def test_an_error_causes_no_others_and_hides_no_other(path, text, expected):
     assert places(write(path, MINIMAL, text)) == expected
 
 
@@ -117,7 +135,7 @@ def test_misspelt_required_tables_are_not_also_called_missing(path):
     assert places(write(path, "")) == [(1, "model"), (1, "environment")]
 
 
-def test_every_required_key_has_a_stand_in():
+def test_every_required_key_has_a_placeholder():
     sections = {section for parts in ((), *all_keys()) for section in sections_at(parts)}
     for section in sections:
         for name, field in section.model_fields.items():
@@ -159,7 +177,7 @@ def test_the_pass_goes_on_after_bad_syntax(path):
     ],
     ids=range(19),
 )
-def test_a_common_slip_gets_its_fix(path, text, message):
+def test_a_common_mistake_gets_its_fix(path, text, message):
     assert message in only_fault(write(path, MINIMAL, text))
 
 
@@ -197,7 +215,7 @@ def test_a_secret_is_not_copied_into_the_log(path, line):
     assert "hunter" not in result.output
 
 
-def test_a_folder_is_searched_and_a_shared_fault_reported_once(path):
+def test_a_folder_is_searched_and_a_shared_error_reported_once(path):
     folder = path.parent / "configs"
     write(folder / "base.toml", "[rollout]\ngroup_size = 1\n")
     for name in ("a.toml", "deep/b.toml"):

@@ -5,11 +5,10 @@ import sys
 
 import pytest
 
-from orchestrator.config.engines import EngineKind
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.graders import GraderConfig
 from orchestrator.config.keys import split_key
-from orchestrator.config.kind import kind_of
+from orchestrator.config.kind import EngineKind, kind_of
 from orchestrator.config.registry import ENGINES, ENVIRONMENTS, GRADERS, STAGES, load_kind
 from orchestrator.config.run import Config
 from orchestrator.config.stages import StageConfig

@@ -36,18 +36,27 @@ def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("training.learning_rte=1e-5", "training.learning_rte: unknown key; did you mean `learning_rate`"),
+        (
+            "training.learning_rte=1e-5",
+            "training.learning_rte: unknown key; did you mean `learning_rate`",
+        ),
         ("trainng.steps=1", "trainng: unknown key; did you mean `training`"),
         ("training.group_size=4", "did you mean `rollout.group_size`"),
         ("environment.promt=x", "environment.promt: unknown key; did you mean `prompt`"),
         ("environment.graders.0.wieght=2", "graders.0.wieght: unknown key; did you mean `weight`"),
         ("model.lora={rnk=2}", "model.lora.rnk: unknown key; did you mean `rank`"),
-        ("environment.kind=datset", "environment.kind: `datset` is not known; did you mean `dataset`"),
+        (
+            "environment.kind=datset",
+            "environment.kind: `datset` is not known; did you mean `dataset`",
+        ),
         ("algorithm.name=gpso", "algorithm.name: `gpso` is not known; did you mean"),
         ("algorithm.advantage=centred", "did you mean `centered`"),
-        ("algorithm={name='cispo', clip_high=0.3}", "clip_high: has no effect on this loss; set `ratio_cap`"),
+        (
+            "algorithm={name='cispo', clip_high=0.3}",
+            "clip_high: has no effect on this loss; set `ratio_cap`",
+        ),
         ("algorithm.overlong_penalty.buffer_tokens=999", "more than rollout.max_new_tokens"),
-        ("training.steps='20'", "training.steps: should be a valid integer, not \"20\""),
+        ("training.steps='20'", 'training.steps: should be a valid integer, not "20"'),
         ("training.steps=true", "training.steps: should be a valid integer"),
         ("training.learning_rate=nan", "training.learning_rate: should be a finite number"),
         ("training.warmup_steps=99", "is more than `steps`"),
@@ -70,13 +79,13 @@ def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp
         ("steps", "write it as section.key=value"),
         ("a." * 40 + "a=1", "at most 32 levels"),
     ],
-)  # fmt: skip
-def test_a_fault_is_named(path, override, message):
+)
+def test_an_error_is_named(path, override, message):
     with pytest.raises(InputError, match=message):
         load_config(path, [override])
 
 
-def test_several_faults_are_reported_together(path):
+def test_several_errors_are_reported_together(path):
     with pytest.raises(InputError) as raised:
         load_config(path, ["rollout.group_size=1", "training.stps=1", "seed=x"])
     assert [each.key for each in raised.value.diagnostics] == [

@@ -21,15 +21,49 @@ from tests.project import write_lines
 SCHEMA = json_schema()
 TEXTS = ("a", "é\t'\"\\", "two\r\nlines", "{{ question }}", "rows.jsonl", "~/x", "007")
 SPECIAL = {
-    "base": "./model", "function": "./rewards.py:score", "url": "http://localhost:1", "name": None,
-    "api_key_env": "KEY", "advantage": "centered", "loss": "cispo", "time": "1:00", "set": "dataset",
-    "chat_template": "{{ messages }}", "gpu_type": "T4",
-}  # fmt: skip
+    "base": "./model",
+    "function": "./rewards.py:score",
+    "url": "http://localhost:1",
+    "name": None,
+    "api_key_env": "KEY",
+    "advantage": "centered",
+    "loss": "cispo",
+    "time": "1:00",
+    "set": "dataset",
+    "chat_template": "{{ messages }}",
+    "gpu_type": "T4",
+}
 JUNK = (
-    0, -1, 2, 2**63 - 1, 1e308, 1e-320, float("nan"), True, "", " ", "\0", "/", "a" * 300, "(",
-    "{{", "{{ 1 / 0 }}", "a:b", ":", ".:x", "~nobody/x", "/dev/null", [], [[]], [{}], {}, {"kind": []},
-    {"": 1}, {"type": 1}, datetime.date(2000, 1, 1),
-)  # fmt: skip
+    0,
+    -1,
+    2,
+    2**63 - 1,
+    1e308,
+    1e-320,
+    float("nan"),
+    True,
+    "",
+    " ",
+    "\0",
+    "/",
+    "a" * 300,
+    "(",
+    "{{",
+    "{{ 1 / 0 }}",
+    "a:b",
+    ":",
+    ".:x",
+    "~nobody/x",
+    "/dev/null",
+    [],
+    [[]],
+    [{}],
+    {},
+    {"kind": []},
+    {"": 1},
+    {"type": 1},
+    datetime.date(2000, 1, 1),
+)
 
 
 def sample(rng, node, name=""):

@@ -8,7 +8,10 @@ from tests.configs import MINIMAL, faults, model_folder, plan, settings, write
 from tests.project import rlrun, write_lines
 
 ROWS = [{"prompt": str(n), "answer": "1"} for n in range(40)]
-DEMOS = [{"messages": [{"role": "user", "content": f"q{n}"}, {"role": "assistant", "content": "a"}]} for n in range(100)]  # fmt: skip
+DEMOS = [
+    {"messages": [{"role": "user", "content": f"q{n}"}, {"role": "assistant", "content": "a"}]}
+    for n in range(100)
+]
 
 
 @pytest.fixture
@@ -19,7 +22,13 @@ def config(tmp_path):
 
     def make(*stages, run=""):
         tables = "".join(f"[[stages]]\n{stage}\n" for stage in stages)
-        return write(tmp_path / "c.toml", MINIMAL.replace("org/model", "./model"), run, "\n" * bool(run), tables)  # fmt: skip
+        return write(
+            tmp_path / "c.toml",
+            MINIMAL.replace("org/model", "./model"),
+            run,
+            "\n" * bool(run),
+            tables,
+        )
 
     return make
 
@@ -36,7 +45,11 @@ def test_a_stage_inherits_what_it_does_not_override_and_the_resolved_file_repeat
     assert [each.name for each in loaded.resolved_stages] == ["sft", "rl", "rl-2", "rl-3"]
     sft, gspo, cispo, other = (each.settings for each in loaded.resolved_stages)
     assert (sft.model.lora, sft.training.learning_rate, sft.evaluation.gate) == (None, 0.5, None)
-    assert (gspo.algorithm.ratio, gspo.algorithm.kl_coef, gspo.training.updates_per_step) == ("sequence_mean", 0.1, 4)  # fmt: skip
+    assert (gspo.algorithm.ratio, gspo.algorithm.kl_coef, gspo.training.updates_per_step) == (
+        "sequence_mean",
+        0.1,
+        4,
+    )
     assert (gspo.evaluation.max_new_tokens, gspo.model.lora.alpha) == (9, 4)
     assert (cispo.algorithm.clip_low, cispo.environment[0].max_operand) == (None, 9)
     assert (other.environment[0].held_out, other.evaluation.instances) == (5, 3)
@@ -51,16 +64,46 @@ def test_a_stage_inherits_what_it_does_not_override_and_the_resolved_file_repeat
 @pytest.mark.parametrize(
     ("stage", "line", "key", "message"),
     [
-        ('kind = "rl"\ntraining = { step = 3 }', 9, "stages.1.training.step", "did you mean `steps`"),
+        (
+            'kind = "rl"\ntraining = { step = 3 }',
+            9,
+            "stages.1.training.step",
+            "did you mean `steps`",
+        ),
         ('kind = "rl"\ntraining.steps = 0', 9, "stages.1.training.steps", "greater than 0"),
         ('kind = "rl"\ntraining = 3', 9, "stages.1.training", "should be a table"),
         ('kind = "rl"\nsteps = 3', 9, "stages.1.steps", "training.steps"),
-        ('kind = "rl"\ntraining.updates_per_step = 5', 9, "stages.1.training.updates_per_step", "does not divide"),
+        (
+            'kind = "rl"\ntraining.updates_per_step = 5',
+            9,
+            "stages.1.training.updates_per_step",
+            "does not divide",
+        ),
         ('kind = "rl"\nenvironment.max_operand = 1', 9, "stages.1.environment.max_operand", "5"),
-        ('kind = "rl"\nenvironment.prompt = "{{ nope }}"', 9, "stages.1.environment.prompt", "nope"),
-        ('kind = "rl"\n[stages.environment]\nkind = "dataset"\ntrain = "no.jsonl"\ngraders = [{ kind = "exact" }]', 11, "stages.1.environment.train", "no.jsonl"),
-        ('kind = "rl"\nrollout.max_new_tokens = 99999', 9, "stages.1.rollout.max_new_tokens", "no room"),
-        ('kind = "rl"\nmodel.base = "other/model"', 9, "stages.1.model.base", "weights of the previous stage"),
+        (
+            'kind = "rl"\nenvironment.prompt = "{{ nope }}"',
+            9,
+            "stages.1.environment.prompt",
+            "nope",
+        ),
+        (
+            'kind = "rl"\n[stages.environment]\nkind = "dataset"\ntrain = "no.jsonl"\ngraders = [{ kind = "exact" }]',
+            11,
+            "stages.1.environment.train",
+            "no.jsonl",
+        ),
+        (
+            'kind = "rl"\nrollout.max_new_tokens = 99999',
+            9,
+            "stages.1.rollout.max_new_tokens",
+            "no room",
+        ),
+        (
+            'kind = "rl"\nmodel.base = "other/model"',
+            9,
+            "stages.1.model.base",
+            "weights of the previous stage",
+        ),
         ('kind = "rl"\nname = "rl"', 9, "stages.1.name", "two stages"),
         ('kind = "rl"\nname = "evaluate-after"', 9, "stages.1.name", "rlrun's own jobs"),
         ('kind = "rl"\nname = "evaluate"', 9, "stages.1.name", "rlrun's own jobs"),
@@ -68,22 +111,27 @@ def test_a_stage_inherits_what_it_does_not_override_and_the_resolved_file_repeat
         ('kind = "exprot"', 8, "stages.1.kind", "did you mean `export`"),
         ('kind = "export"\ntraining.steps = 3', 9, "stages.1.training", "no effect"),
         ('kind = "sft"', 7, "stages.1.data", "--set stages.1.data=FILE"),
-        ('kind = "sft"\ndata = "demos.jsonl"\nepochs = 1\ntraining.steps = 3', 11, "stages.1.training.steps", "when `epochs` is set"),
+        (
+            'kind = "sft"\ndata = "demos.jsonl"\nepochs = 1\ntraining.steps = 3',
+            11,
+            "stages.1.training.steps",
+            "when `epochs` is set",
+        ),
     ],
-)  # fmt: skip
-def test_a_stages_fault_is_shown_once_at_its_line(config, stage, line, key, message):
+)
+def test_a_stages_error_is_shown_once_at_its_line(config, stage, line, key, message):
     found = faults(config('kind = "rl"', stage))
     assert [(f["line"], f["key"]) for f in found if f["severity"] != "note"] == [(line, key)]
     assert message in found[0]["message"]
 
 
 @pytest.mark.parametrize("fault", ["steps = 0", "stepz = 1", "updates_per_step = 5"])
-def test_a_fault_that_stages_inherit_is_shown_once(config, fault):
+def test_an_error_that_stages_inherit_is_shown_once(config, fault):
     stage = 'kind = "rl"\ntraining.learning_rate = 1.0'
     assert [f["line"] for f in faults(config(stage, stage, run=f"[training]\n{fault}\n"))] == [6]
 
 
-def test_a_value_that_every_stage_overrides_is_no_fault(config):
+def test_a_value_that_every_stage_overrides_is_no_error(config):
     stage = 'kind = "rl"\nrollout.group_size = 5'
     assert not faults(config(stage, run="[training]\nupdates_per_step = 5\n"))
 
@@ -132,11 +180,14 @@ SEEDED = "kind='python', factory='json:JSONDecoder'"
     [
         ([f"stages.1.topology={ENDPOINT}"], "stages.1.topology.engine: must be `openai` in every"),
         ([f"environment={{{SEEDED}, held_out=4}}", "evaluation.skip=4"], "leaves none of the 4"),
-        (["environment={kind='sokoban', held_out=4}", "evaluation.skip=4"], "error: evaluation.skip"),
+        (
+            ["environment={kind='sokoban', held_out=4}", "evaluation.skip=4"],
+            "error: evaluation.skip",
+        ),
         ([f"environment={{{SEEDED}, options.seed=1}}"], "`seed` is given by the run"),
         ([f"environment={{{SEEDED}, held_out=0.1}}"], "a share of the rows"),
     ],
-)  # fmt: skip
+)
 def test_validate_refuses_what_preflight_would_on_the_config_alone(config, overrides, refusal):
     path = config('kind = "rl"', 'kind = "evaluate"')
     result = rlrun("validate", path, *(f"--set={each}" for each in overrides))

@@ -117,10 +117,10 @@ def test_a_split_is_placed_and_estimated_by_role(path):
         (*SPLIT, "compute.gpu_type=A10 16GB", "model.lora={}"),
     ],
 )
-def test_every_remedy_that_is_offered_fits_and_needs_all_its_settings(path, overrides):
+def test_every_suggestion_that_is_offered_fits_and_needs_all_its_settings(path, overrides):
     (warning,) = faults(path, *overrides)
-    remedies = warning["message"].partition("it would fit with ")[2].split(", or with ")
-    for settings in (re.findall(r"--set (\S+)", remedy) for remedy in remedies):
+    suggestions = warning["message"].partition("it would fit with ")[2].split(", or with ")
+    for settings in (re.findall(r"--set (\S+)", suggestion) for suggestion in suggestions):
         assert settings
         assert faults(path, *overrides, *settings) == []
         for dropped in settings:
@@ -133,8 +133,17 @@ def test_where_no_setting_helps_it_says_so(path):
 
 @pytest.mark.parametrize(
     ("name", "gib"),
-    [("h100", 79), ("NVIDIA A10G", 22), ("A100-SXM4-40GB", 39.4), ("RTX4090", 23.6), ("L40S", 44.3), ("Z9 48 GB", 47.28), ("A100-40", 39.4), ("a100 40g", 39.4)],
-)  # fmt: skip
+    [
+        ("h100", 79),
+        ("NVIDIA A10G", 22),
+        ("A100-SXM4-40GB", 39.4),
+        ("RTX4090", 23.6),
+        ("L40S", 44.3),
+        ("Z9 48 GB", 47.28),
+        ("A100-40", 39.4),
+        ("a100 40g", 39.4),
+    ],
+)
 def test_a_gpu_is_known_by_its_name(name, gib):
     assert named_gpu(name).capacity == pytest.approx(gib * 2**30)
 
