@@ -25,8 +25,6 @@ PROBE_S = 10.0
 POLL_S = 0.25
 MIN_UNANSWERED = 8
 """Fewer consecutive timeouts may be chance, or caused by one task."""
-
-
 RETRIES = 5
 FIRST_DELAY_S = 0.1
 MAX_PAUSE_S = 30.0

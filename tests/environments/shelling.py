@@ -32,7 +32,7 @@ class Script:
     def start_conversation(self, *_, **__):
         return self
 
-    def observed(self, message, max_tokens):
+    def prepare_observation(self, message, max_tokens):
         return message
 
     async def reply(self, request, on_text=None):

@@ -61,7 +61,9 @@ def own(scripted, members):
     ("member", "code"), [("advance(self, turn)", 1), ("prepare(self)", 2)], ids=["later", "first"]
 )
 def test_an_image_stops_the_run_before_the_model_sees_it(scripted, member, code):
-    members = f"grade = lambda *_: 1\n            def {member}: return Image.new('L', (1, 1)), 0, False"  # fmt: skip
+    members = (
+        f"grade = lambda *_: 1\n            def {member}: return Image.new('L', (1, 1)), 0, False"
+    )
     run = scripted.evaluate(lambda *_: "a", own(scripted, members), expect=code)
     assert "gave the model a PIL image" in run.result.output
     assert "PIL" not in str(scripted.server.requests)
@@ -98,6 +100,6 @@ def test_a_method_that_would_never_be_called_is_refused(scripted, called, misnam
 
 
 def test_a_method_of_such_a_name_that_the_class_calls_is_left_alone(scripted):
-    members = "advance = lambda self, turn: (None, self.reward(), True)\n            def reward(self): return 1"  # fmt: skip
+    members = "advance = lambda self, turn: (None, self.reward(), True)\n            def reward(self): return 1"
     run = scripted.evaluate(lambda *_: "a", own(scripted, members))
     assert run.summary["evaluations"][0]["mean_reward"] == 1

@@ -3,6 +3,8 @@ import functools
 import json
 import sys
 import threading
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
@@ -11,9 +13,15 @@ from orchestrator.environments.python import environment as python
 from orchestrator.environments.python.config import PythonEnvironmentConfig
 from orchestrator.errors import InputError
 from orchestrator.plain_data import to_plain_data
-from orchestrator.records import Task, Turn
+from orchestrator.records import Turn
 
 ASKED = {"role": "user", "content": "Hello"}
+
+
+def open_session(episode_class):
+    with patch.dict(sys.modules, own_code=SimpleNamespace(Episode=episode_class)):
+        environment = PythonEnvironmentConfig(kind="python", factory="own_code:Episode").build(None)
+    return environment.open(environment.train_tasks[0], group_seed=0, seed=0)
 
 
 def test_a_call_that_hangs_does_not_keep_close_from_running(monkeypatch):
@@ -30,11 +38,8 @@ def test_a_call_that_hangs_does_not_keep_close_from_running(monkeypatch):
         def close(self):
             closed.set()
 
-    monkeypatch.setattr(sys.modules[__name__], "Hanging", Hanging, raising=False)
-    environment = PythonEnvironmentConfig(kind="python", factory=f"{__name__}:Hanging").build(None)
-
     async def main():
-        session = environment.open(environment.train_tasks[0], group_seed=0, seed=0)
+        session = open_session(Hanging)
         await session.prepare()
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(session.advance(Turn("", 1, "stop", 0)), 0.05)
@@ -58,7 +63,10 @@ def test_messages_may_be_a_tuple_and_a_call_needs_no_content():
     assert as_messages((ASKED, call)) == [ASKED, call | {"content": ""}]
 
 
-@pytest.mark.parametrize("fields", [{"role": None}, {"tool_calls": ["f"]}, {"tool_calls": 1}, {"tool_calls": [{"function": "f"}]}])  # fmt: skip
+@pytest.mark.parametrize(
+    "fields",
+    [{"role": None}, {"tool_calls": ["f"]}, {"tool_calls": 1}, {"tool_calls": [{"function": "f"}]}],
+)
 def test_a_message_of_another_shape_is_refused(fields):
     with pytest.raises(InputError, match=next(iter(fields))):
         as_messages([ASKED | fields])
@@ -75,13 +83,13 @@ class Shop:
         return item
 
 
-def opening(**members):
+def prepare(**members):
     async def main():
-        own = python._UserEpisode(type("Mine", (Shop,), members))
+        session = open_session(type("Mine", (Shop,), members))
         try:
-            return await python.PythonSession(own, Task("t", {})).prepare()
+            return await session.prepare()
         finally:
-            own.caller.close()
+            await session.close()
 
     return asyncio.run(main())
 
@@ -89,7 +97,10 @@ def opening(**members):
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"advance": lambda self: 0}, r"Mine.advance takes \(\), but is called as `advance\(turn\)`"),
+        (
+            {"advance": lambda self: 0},
+            r"Mine.advance takes \(\), but is called as `advance\(turn\)`",
+        ),
         ({"grade": lambda self, completion, task: 0}, r"is called as `grade\(messages\)`"),
         ({"prepare": lambda self, task: "Hello"}, "`task` and `seed` go to the factory"),
         ({"prepare": lambda self: ("Hello", [self.look])}, "set `self.tools`"),
@@ -98,15 +109,15 @@ def opening(**members):
         ({"tools": {"look": Shop().look}}, "`tools` is a dict; make it a list"),
         ({"tools": [Shop.look]}, r"set `self.tools = \[self.look\]` in `__init__`"),
     ],
-)  # fmt: skip
-def test_a_member_of_the_wrong_shape_is_refused_before_play(members, message):
+)
+def test_a_member_of_the_wrong_shape_is_refused_before_a_run(members, message):
     with pytest.raises(InputError, match=message):
-        opening(**members)
+        prepare(**members)
 
 
 def test_a_likely_slip_is_warned_of_once(caplog):
     members = {"grade": lambda self, completion: 0}
-    assert opening(**members) == opening(**members)
+    assert prepare(**members) == prepare(**members)
     assert caplog.text.count("the list of all messages as `completion`") == 1
 
 
@@ -114,11 +125,11 @@ def test_unusual_members_that_work_are_left_alone(caplog):
     def step(way: str):
         return way
 
-    assert opening(tools=None, grade=lambda self, *given, extra=1: 1).messages == [ASKED]
-    assert len(opening(step=staticmethod(step), tools=[step]).tools) == 1
+    assert prepare(tools=None, grade=lambda self, *given, extra=1: 1).messages == [ASKED]
+    assert len(prepare(step=staticmethod(step), tools=[step]).tools) == 1
     assert (
-        opening(prepare=lambda self: {"role": "wolf"}).messages[0]["content"] == '{"role": "wolf"}'
+        prepare(prepare=lambda self: {"role": "wolf"}).messages[0]["content"] == '{"role": "wolf"}'
     )
     supplying = functools.wraps(lambda self, messages, judge: 1)(lambda self, messages: 1)
-    assert opening(grade=supplying).messages == [ASKED]
+    assert prepare(grade=supplying).messages == [ASKED]
     assert not caplog.text

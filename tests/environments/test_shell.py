@@ -189,7 +189,11 @@ def received(episode, command, outputs, **row):
 
 
 def test_a_fix_in_a_file_that_a_pattern_names_is_graded(backend, episode):
-    row = {"task_files": {"pkg/n.py": "41"}, "outputs": ["pkg/*.py"], "verify": "test $(cat pkg/n.py) = 42"}  # fmt: skip
+    row = {
+        "task_files": {"pkg/n.py": "41"},
+        "outputs": ["pkg/*.py"],
+        "verify": "test $(cat pkg/n.py) = 42",
+    }
     rollouts = [episode(step, row=row, sandbox=backend) for step in ("echo 42 > pkg/n.py", "true")]
     assert [rollout.grade.reward for rollout in rollouts] == [1, 0]
 
@@ -217,7 +221,10 @@ def test_patterns_match_regular_files_as_a_shell_does(episode, outputs, found):
 
 def test_a_pattern_brings_nothing_that_would_change_what_the_verifier_runs(episode):
     command = "rm -r in; mkdir -p t/help pkg __pycache__; touch json.py t/help/__init__.py t/conftest.py pkg/json.py __pycache__/a.pyc; echo 7 > expected"
-    row = {"verifier_files": {"expected": "", "t/help.py": ""}, "task_files": {"in/n": "", "queue.py": ""}}  # fmt: skip
+    row = {
+        "verifier_files": {"expected": "", "t/help.py": ""},
+        "task_files": {"in/n": "", "queue.py": ""},
+    }
     assert received(episode, command, ["**"], **row) == (
         "pkg/json.py queue.py t/help.py; left out of the outputs: "
         "expected, json.py, t/conftest.py, t/help/__init__.py"
@@ -252,7 +259,7 @@ def test_outputs_that_do_not_fit_beside_the_verifier_earn_zero(episode):
     grade = episode(
         "head -c 700000 /dev/zero > out", row=row, sandbox=SandboxConfig(disk_mb=1)
     ).grade
-    assert (grade.reward, grade.detail[:21]) == (0, "the outputs don't fit")
+    assert (grade.reward, grade.detail[:22]) == (0, "the outputs do not fit")
 
 
 def test_a_sandbox_that_dies_under_a_command_earns_zero(tmp_path):

@@ -30,7 +30,13 @@ class Spot:
     x: int
 
 
-def search(query: str, limit: Annotated[int, Field(ge=1)] = 3, order: Literal["new", "old"] = "new", *, task):  # fmt: skip
+def search(
+    query: str,
+    limit: Annotated[int, Field(ge=1)] = 3,
+    order: Literal["new", "old"] = "new",
+    *,
+    task,
+):
     """Finds notes.
 
     Args:
@@ -75,10 +81,18 @@ def test_a_function_becomes_a_schema():
 
 def test_arguments_arrive_in_their_types_and_results_leave_as_text():
     task = Task("t", {"topic": "otters"})
-    calls = ToolCall("search", {"query": "é", "limit": "2"}, "one"), ToolCall("measure", {"spot": {"x": 4}, "unit": "m", "json": True, "_schema": 1})  # fmt: skip
+    calls = (
+        ToolCall("search", {"query": "é", "limit": "2"}, "one"),
+        ToolCall("measure", {"spot": {"x": 4}, "unit": "m", "json": True, "_schema": 1}),
+    )
     outcome = answer([search, measure], *calls, task=task)
     found = '{"query": "é", "limit": 2, "topic": "otters"}'
-    assert outcome.observations[0] == {"role": "tool", "tool_call_id": "one", "name": "search", "content": found}  # fmt: skip
+    assert outcome.observations[0] == {
+        "role": "tool",
+        "tool_call_id": "one",
+        "name": "search",
+        "content": found,
+    }
     assert (outcome.observations[1]["content"], outcome.done) == ("[4, 1]", False)
     assert task.row == {"topic": "otters"}
     assert answer([search]).done
@@ -181,8 +195,22 @@ def test_a_function_that_is_no_tool_is_refused(functions, message):
 
 
 def test_anything_becomes_plain_data():
-    given = {np.int64(1): (np.float32(0.5), np.bool_(True), np.float64("nan"), np.str_("a")), "b": [np.eye(2, dtype=np.uint8), torch.tensor(3), {2, 1}, b"\xff", Unit.METRE, Spot(1), float("inf")]}  # fmt: skip
-    expected = {"1": [0.5, True, None, "a"], "b": [[[1, 0], [0, 1]], 3, [1, 2], "\ufffd", "m", {"x": 1}, None]}  # fmt: skip
+    given = {
+        np.int64(1): (np.float32(0.5), np.bool_(True), np.float64("nan"), np.str_("a")),
+        "b": [
+            np.eye(2, dtype=np.uint8),
+            torch.tensor(3),
+            {2, 1},
+            b"\xff",
+            Unit.METRE,
+            Spot(1),
+            float("inf"),
+        ],
+    }
+    expected = {
+        "1": [0.5, True, None, "a"],
+        "b": [[[1, 0], [0, 1]], 3, [1, 2], "\ufffd", "m", {"x": 1}, None],
+    }
     assert repr(to_plain_data(given)) == repr(expected)
     given["b"].append(given)
     with pytest.raises(ValueError, match="holds itself"):
@@ -209,7 +237,11 @@ def test_no_argument_can_cost_the_reward_before_or_after_the_function():
 
     def visit(town: Annotated[str, AfterValidator(lambda town: {}[town])]): ...
 
-    calls = ToolCall("parse", {"text": "[" * 40 + "]" * 40}), ToolCall("lines", {"name": "a"}), ToolCall("visit", {"town": "b"})  # fmt: skip
+    calls = (
+        ToolCall("parse", {"text": "[" * 40 + "]" * 40}),
+        ToolCall("lines", {"name": "a"}),
+        ToolCall("visit", {"town": "b"}),
+    )
     results = said([parse, lines, visit], *calls)
     assert results[0].startswith("Error: ValueError")
     assert results[1:] == ["Error: KeyError: 'a'", "Error: KeyError: 'b'"]

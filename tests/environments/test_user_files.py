@@ -59,12 +59,22 @@ def function(tmp_path):
         ("a.csv", 'Messages,answer\n"[{""role"": ""user"", ""content"": ""q""}]",1\n', None, "q"),
         ("a.csv", "a,b\n2,3\n", "{{ a | int + b | int }} {{ a ~ b }} {{ 'n' + a }}", "5 23 n2"),
         ("a.csv", "q,hint\nq,\n", "{{ q }}{% if hint %}{{ hint }}{% endif %}", "q"),
-        ("a.csv", "q,hint\nq,\n", "{{ hint is none }} {{ hint or 'x' }} {{ hint | d('y') }}", "True x y"),
-        ("a.jsonl", '{"a": 1.10, "b": 1e3}', "{{ a }} {{ b }} {{ a ~ '' }} {{ b * 2 }}", "1.10 1e3 1.10 2000.0"),
+        (
+            "a.csv",
+            "q,hint\nq,\n",
+            "{{ hint is none }} {{ hint or 'x' }} {{ hint | d('y') }}",
+            "True x y",
+        ),
+        (
+            "a.jsonl",
+            '{"a": 1.10, "b": 1e3}',
+            "{{ a }} {{ b }} {{ a ~ '' }} {{ b * 2 }}",
+            "1.10 1e3 1.10 2000.0",
+        ),
         ("a.jsonl", '{"Meta": {"Topic": "t"}}', "{{ meta.topic }}", "t"),
         ("a.jsonl", json.dumps({"messages": '[{"role": "user", "content": "q"}]'}), None, "q"),
     ],
-)  # fmt: skip
+)
 def test_prompts(prompt_of, name, text, prompt, expected):
     assert prompt_of(name, text, prompt) == expected
 

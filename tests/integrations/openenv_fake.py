@@ -21,11 +21,17 @@ GARBLED = (
     "[]",
 )
 REFUSALS = {
-    "invalid": {"code": "VALIDATION_ERROR", "errors": [{"loc": ["word"], "msg": "no", "input": "invalid"}]},
+    "invalid": {
+        "code": "VALIDATION_ERROR",
+        "errors": [{"loc": ["word"], "msg": "no", "input": "invalid"}],
+    },
     "bug": {"code": "VALIDATION_ERROR", "errors": [{"loc": ["hint"], "msg": "no", "input": 7}]},
     "illegal": {"code": "EXECUTION_ERROR", "message": "Illegal move"},
-    "rude": {"code": "SESSION_ERROR", "message": "Unable to serialize unknown type: <class 'ValueError'>"},
-}  # fmt: skip
+    "rude": {
+        "code": "SESSION_ERROR",
+        "message": "Unable to serialize unknown type: <class 'ValueError'>",
+    },
+}
 
 
 class FakeOpenEnv:

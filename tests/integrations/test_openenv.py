@@ -16,10 +16,14 @@ from tests.integrations.openenv_fake import FakeOpenEnv
 
 MOVE = {
     "title": "Action",
-    "properties": {"metadata": {}, "square": {"$ref": "#/$defs/Square"}, "game": {"type": "string"}},
+    "properties": {
+        "metadata": {},
+        "square": {"$ref": "#/$defs/Square"},
+        "game": {"type": "string"},
+    },
     "required": ["square", "game"],
     "$defs": {"Square": {"type": "integer", "enum": [1, 2]}},
-}  # fmt: skip
+}
 
 
 def launch(project, environment, *overrides, expect=0):

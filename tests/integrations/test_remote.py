@@ -62,7 +62,10 @@ def test_a_service_that_never_comes_up_is_named():
     server.close()
 
 
-@pytest.mark.parametrize("reply", [Reply(400, LEAK), Reply(401, LEAK), Reply(body={"authorized": False, "prefix": KEY[:14]})])  # fmt: skip
+@pytest.mark.parametrize(
+    "reply",
+    [Reply(400, LEAK), Reply(401, LEAK), Reply(body={"authorized": False, "prefix": KEY[:14]})],
+)
 def test_a_wrong_key_is_named_at_once(reply):
     with Loopback(in_turn(reply)) as server, pytest.raises(InputError) as caught:
         using(server, RemoteService.start)
@@ -76,7 +79,18 @@ def test_a_key_that_is_withdrawn_stops_the_run():
         using(server, ask)
 
 
-@pytest.mark.parametrize("spoilt", [HANG_UP, Reply(500, LEAK), Reply(503), Reply(body=b"{"), Reply(body=[1]), Reply(body={"n": "1"}), Reply(body=b'{"n": NaN}')])  # fmt: skip
+@pytest.mark.parametrize(
+    "spoilt",
+    [
+        HANG_UP,
+        Reply(500, LEAK),
+        Reply(503),
+        Reply(body=b"{"),
+        Reply(body=[1]),
+        Reply(body={"n": "1"}),
+        Reply(body=b'{"n": NaN}'),
+    ],
+)
 def test_what_may_have_run_is_sent_again_only_if_that_is_safe(spoilt):
     with healthy(spoilt, FINE) as server, pytest.raises(HttpError, match=server.url) as caught:
         using(server, ask)

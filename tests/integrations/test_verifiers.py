@@ -162,7 +162,10 @@ def test_an_interpreter_stays_in_its_virtual_environment(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"python": "/no/such/python"}, "no interpreter /no/such/python.*pip install verifiers letters"),
+        (
+            {"python": "/no/such/python"},
+            "no interpreter /no/such/python.*pip install verifiers letters",
+        ),
         ({"python": "/bin/false"}, "exited with code 1 while it loaded"),
         ({"package": "no-such"}, "-m pip install no-such"),
         ({"package": "owner/no-such@1.0"}, "prime env install owner/no-such@1.0"),
@@ -172,7 +175,7 @@ def test_an_interpreter_stays_in_its_virtual_environment(monkeypatch, tmp_path):
         ({"pass_env": ["NO_SUCH_VARIABLE"]}, "NO_SUCH_VARIABLE is not set"),
         ({"load_timeout_s": 0.001}, "raise `load_timeout_s`"),
     ],
-)  # fmt: skip
+)
 def test_refusals(settings, message):
     with pytest.raises(InputError, match=message):
         start(**LETTERS | settings)

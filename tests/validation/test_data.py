@@ -56,7 +56,7 @@ def test_the_counts_are_those_of_a_launch(write, kind):
         "environment.0.train": len(built.train_tasks),
         "environment.0.eval": len(built.eval_tasks),
     }
-    openings = [built.check(task).messages for task in (*built.train_tasks, *built.eval_tasks)]
+    openings = [built.check_task(task).messages for task in (*built.train_tasks, *built.eval_tasks)]
     lengths = [sum(len(message["content"]) for message in each) for each in openings]
     # Generated tasks are known from a sample.
     assert 0 <= max(lengths) - found.longest_prompt_characters <= 2 * (kind == "arithmetic")

@@ -21,7 +21,7 @@ Turns = Annotated[int, Field(ge=1, le=200)]
 
 
 class GameConfig(EnvironmentConfig):
-    """A game that is played in plain text, and has a scripted solver."""
+    """A text game with a scripted solver."""
 
     rules: Text | None = None
     """Your own wording of the rules, which open the first message."""

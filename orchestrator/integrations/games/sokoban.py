@@ -185,7 +185,7 @@ class Sokoban(Game):
         return 1 - self._distance(self._position) / self._shortest
 
     def solver_reply(self, rng: random.Random) -> str:
-        """Plays a shortest solution from the start."""
+        """A move on a shortest path to a win."""
         return min(
             rng.sample(list(STEPS), len(STEPS)),
             key=lambda move: self._distance(self._room.after(self._position, STEPS[move])),

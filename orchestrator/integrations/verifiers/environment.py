@@ -189,12 +189,8 @@ class VerifiersEnvironment(Environment):
     def __init__(
         self, name: str, settings: WorkerSettings, held_out: int | None, capacity: int | None
     ) -> None:
-        self.name, self._settings, self._held_out, self.capacity = (
-            name,
-            settings,
-            held_out,
-            capacity,
-        )
+        self.name, self.capacity = name, capacity
+        self._settings, self._held_out = settings, held_out
         self.train_tasks, self.eval_tasks = [], []
         self._digests: dict[str, list[int]] = {}
         self._worker: VerifiersWorker | None = None
@@ -236,7 +232,9 @@ class VerifiersEnvironment(Environment):
         except InputError as error:
             raise RunError(f"at a restart: {error}") from None
         if digests != self._digests:
-            raise RunError(f"`{self._settings.package}` gave other tasks when it was loaded again")
+            raise RunError(
+                f"`{self._settings.package}` gave different tasks when it was loaded again"
+            )
         self._restart = None
 
     async def _close_worker(self) -> None:
@@ -257,7 +255,7 @@ class VerifiersEnvironment(Environment):
                 f"the verifiers package `{self._settings.package}` has fewer than two tasks, so "
                 "none can be held out; check its `arguments`"
             )
-        # Tasks that are all alike may yet differ by their number, as where it is a seed.
+        # Tasks with equal content may still differ by their index, which may be a seed.
         identities = digests if len(set(digests)) > 1 else range(len(digests))
         kept, held_out = split_by_position(identities, self._held_out)
         self.train_tasks, self.eval_tasks = self._tasks(side, kept), self._tasks(side, held_out)

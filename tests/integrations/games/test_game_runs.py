@@ -48,7 +48,12 @@ def test_a_game_trains_on_the_tokens_that_were_sampled(game, write, model):
 
 def test_demos_are_won_games_of_training_tasks_and_the_same_each_time(write, tmp_path):
     config = write([{"kind": "wordle", "weight": 3.0}, SOKOBAN, {"kind": "arithmetic"}])
-    for name, *flags in (["a"], ["b"], ["seeded", "--set", "seed=1"], ["one", "--environment", "sokoban"]):  # fmt: skip
+    for name, *flags in (
+        ["a"],
+        ["b"],
+        ["seeded", "--set", "seed=1"],
+        ["one", "--environment", "sokoban"],
+    ):
         assert rlrun("demos", config, "-o", tmp_path / name, "-n", 40, *flags).exit_code == 0
     rows = read_lines(tmp_path / "a")
     assert rows == read_lines(tmp_path / "b") != read_lines(tmp_path / "seeded")
@@ -114,10 +119,20 @@ def test_the_plan_counts_the_steps_of_played_demonstrations(write):
         (SOKOBAN | {"walls": 99}, {}, "environment", "found no level"),
         (SOKOBAN, {"rollout": {"max_turns": 2}}, "rollout.max_turns", "cuts short"),
         (SOKOBAN, {"evaluation": {"instances": 5}}, "evaluation.instances", "only 4 tasks"),
-        ({"kind": "arithmetic"}, {"stages": [{"kind": "sft", "demonstrations": 5}]}, "stages.0.demonstrations", "with a solver"),
-        (WORDLE, {"stages": [{"kind": "sft", "demonstrations": 5, "data": "x"}]}, "stages.0.demonstrations", "beside `data`"),
+        (
+            {"kind": "arithmetic"},
+            {"stages": [{"kind": "sft", "demonstrations": 5}]},
+            "stages.0.demonstrations",
+            "with a solver",
+        ),
+        (
+            WORDLE,
+            {"stages": [{"kind": "sft", "demonstrations": 5, "data": "x"}]},
+            "stages.0.demonstrations",
+            "when `data` is set",
+        ),
     ],
-)  # fmt: skip
+)
 def test_validate_finds_what_would_spoil_a_game(environment, sections, key, message, write):
     found = json.loads(rlrun("validate", write(environment, **sections), "--format", "json").stdout)
     assert any(each["key"] == key and message in each["message"] for each in found), found

@@ -300,8 +300,10 @@ def test_a_word_file_is_read_whatever_its_case_order_and_repeats(tmp_path):
         return [task.id for task in (*environment.eval_tasks, *environment.train_tasks)]
 
     assert sorted(tasks("CAT\r\ncat\n\ndog\nit's\nhorse\nO\u0308de\n")) == [
-        "word-cat", "word-dog", "word-öde"
-    ]  # fmt: skip
+        "word-cat",
+        "word-dog",
+        "word-öde",
+    ]
     assert tasks("cat\ndog\nhen") == tasks("hen\ndog\ncat")
 
 

@@ -123,7 +123,9 @@ def test_crafter_is_shown_as_a_small_map():
 
 
 @pytest.mark.parametrize("takes_one_call", [False, True])
-@pytest.mark.parametrize("lost", [HANG_UP, Reply(404), Reply(body={"observation": {}, "step_idx": 3, "done": True})])  # fmt: skip
+@pytest.mark.parametrize(
+    "lost", [HANG_UP, Reply(404), Reply(body={"observation": {}, "step_idx": 3, "done": True})]
+)
 def test_a_step_whose_reply_is_lost_counts_once(lost, takes_one_call):
     async def work(_, session):
         await turns(turn(1), turn(2))(_, session)

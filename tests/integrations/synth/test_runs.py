@@ -41,9 +41,14 @@ def launch(tmp_path, model, monkeypatch):
         settings = {
             "model": {"base": str(model)},
             "environment": KINDS[type(server)] | own,
-            "rollout": {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 4, "max_turns": 3},
+            "rollout": {
+                "prompts_per_step": 2,
+                "group_size": 4,
+                "max_new_tokens": 4,
+                "max_turns": 3,
+            },
             "training": {"steps": 2, "learning_rate": 3e-3, "checkpoint_every": 1},
-        }  # fmt: skip
+        }
         project.config.write_text(tomli_w.dumps(settings))
         done = project.run(*overrides, expect=expect)
         assert_no_key(done)
@@ -101,7 +106,7 @@ def test_a_run_stops_when_the_service_goes_and_resumes_when_it_is_back(launch, k
         return server.hang() if hangs else HANG_UP
 
     with kind(going) as server:
-        run = launch(server, "environment.outage_timeout_s=1", expect=1)  # fmt: skip
+        run = launch(server, "environment.outage_timeout_s=1", expect=1)
         assert f"{server.url}/health" in run.result.stderr
         assert len(run.metrics) == 1
         server.spoil = lambda _, serve: serve()

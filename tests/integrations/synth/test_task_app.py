@@ -57,7 +57,9 @@ def seeds(tasks):
         (None, {"seeds": [9, 4]}, {"count": 3}, [9, 4], range(3)),
     ],
 )
-def test_training_avoids_the_tasks_of_the_evaluation(taskset, train, held_out, trained, evaluated, caplog):  # fmt: skip
+def test_training_avoids_the_tasks_of_the_evaluation(
+    taskset, train, held_out, trained, evaluated, caplog
+):
     environment, *_ = started(taskset, train=train, eval=held_out)
     assert seeds(environment.train_tasks) == list(trained)
     assert seeds(environment.eval_tasks) == list(evaluated)
@@ -70,7 +72,10 @@ def test_seeds_that_are_asked_for_on_both_sides_are_warned_of(caplog):
     assert "2 training tasks are also evaluated on" in caplog.text
 
 
-@pytest.mark.parametrize(("held_out", "fault"), [({"split": "tset"}, "did you mean `test`"), ({"count": 10}, "takes every task")])  # fmt: skip
+@pytest.mark.parametrize(
+    ("held_out", "fault"),
+    [({"split": "tset"}, "did you mean `test`"), ({"count": 10}, "takes every task")],
+)
 def test_tasks_that_the_app_lacks_are_refused(held_out, fault):
     with pytest.raises(InputError, match=fault):
         started(SIZED, train={}, eval=held_out)
@@ -81,8 +86,16 @@ def test_the_app_is_told_the_task_and_where_the_model_is():
     _, app, grades = started(reply=played(-0.5), train={"split": "train", "seeds": [500]}, **keys)
     trained, evaluated = app.bodies("/rollout")
     assert [grade.reward for grade in grades] == [-0.5, -0.5]
-    assert (trained["mode"], evaluated["mode"], trained["ops"]) == ("rl", "eval", ["agent", "env"] * 2)  # fmt: skip
-    assert trained["env"] == {"env_name": "math", "seed": 500, "config": {"level": 2, "split": "train"}}  # fmt: skip
+    assert (trained["mode"], evaluated["mode"], trained["ops"]) == (
+        "rl",
+        "eval",
+        ["agent", "env"] * 2,
+    )
+    assert trained["env"] == {
+        "env_name": "math",
+        "seed": 500,
+        "config": {"level": 2, "split": "train"},
+    }
     assert evaluated["env"]["config"] == {"level": 2}
     assert trained["run_id"] != evaluated["run_id"]
     assert trained["policy"]["config"] == {
