@@ -123,7 +123,7 @@ def test_runs_at_once(bundles, nodes, runs):
 )
 def test_a_slot_holds_a_whole_trial(path, monkeypatch, overrides, gpus, expected):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    for name, value in (("cores", 8), ("gpu_ids", list(gpus)), ("memory_bytes", 10**12)):
+    for name, value in (("thread_budget", 8), ("gpu_ids", list(gpus)), ("memory_bytes", 10**12)):
         monkeypatch.setattr(slots, name, lambda value=value: value)
     found = slots.trial_slots([planned(path, *overrides)], 20, None, lambda address: [BOX] * 3)
     assert [slot.gpus for slot in found] == expected

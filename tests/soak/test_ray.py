@@ -150,7 +150,7 @@ def test_sigterm_saves_the_run_and_ray_says_nothing(project, nodes):
     with held_in_step_2(project, *on(nodes), *TWO_NODES, "training.checkpoint_every=9") as process:
         process.terminate()
         assert process.wait(60) == 143
-        assert nodes_that_run(project, "orchestrator") <= {None}  # the guard ends just after
+        assert nodes_that_run(project, "orchestrator") <= {None}  # the reaper ends just after
     assert list((project.folder / "run").glob("checkpoints/rl/step-*1"))
     assert not re.search(
         "Traceback|worker.py|was lost", (project.folder / "output.txt").read_text()

@@ -83,7 +83,7 @@ def test_a_path_stays_text(tmp_path, monkeypatch, name):
     code, (failure, *_) = run_script(tmp_path, monkeypatch, folder, shared=[folder / "absent"])
     assert (code, failure) == (
         1,
-        f"--failure=node7 can't read {folder}/absent; it must be on a shared file system",
+        f"--failure=node7 cannot read {folder}/absent; it must be on a shared file system",
     )
     assert not (tmp_path / "x").exists()
 
@@ -142,11 +142,11 @@ def test_a_split_has_a_cpu_for_each_process_and_directives_replace_estimates(con
         ("--qos=a --output=x", "one option"),
         ("--exclusive -H", "one option"),
         ("hetjob", "one option"),
-        ("--comment=it's", "can't be read"),
+        ("--comment=it's", "cannot be read"),
         ("--out=x", "--output clashes"),
         ("-t 5", "set compute.slurm.time"),
         ("--no-requeue", "remove it"),
-        ("--gres=gpu:4", "has 4 GPUs"),
+        ("--gres=gpu:4", "requests 4 GPUs"),
         ("--cpus-per-t=4", "write it in full"),
     ],
 )
@@ -163,8 +163,8 @@ def test_a_bad_directive_is_refused(config, directive, said):
     ("override", "said"),
     [
         ('compute.slurm.partition="a\\nb"', "line break"),
-        ("compute.slurm={time='2', notice_s=120}", "leaves nothing"),
-        ("stages=[{kind='rl', compute.executor='local'}]", "for all stages"),
+        ("compute.slurm={time='2', notice_s=120}", "uses up the job's whole time limit"),
+        ("stages=[{kind='rl', compute.executor='local'}]", "cannot differ between stages"),
         ("sweep.grid={'compute.executor'=['slurm', 'local']}", "for all trials"),
         ("sweep.grid={compute=[{executor='slurm'}, {executor='local'}]}", "for all trials"),
     ],
