@@ -136,7 +136,7 @@ class _Secret:
 
 
 class _KnownSecrets:
-    """Every secret that this process has seen. The environment is read anew for each text, since a
+    """Every secret that this process has seen. The environment is read again for each text, since a
     plug-in may set a variable as it loads, or take one out."""
 
     def __init__(self) -> None:

@@ -249,7 +249,7 @@ def read_api_key(variable: str | None) -> str:
     if not (key := os.environ.get(variable, "").strip()):
         raise InputError(f"the variable {variable} is not set; export the key in it")
     if not (key.isascii() and key.isprintable()):
-        raise InputError(f"the variable {variable} holds characters that no key has; set it anew")
+        raise InputError(f"the variable {variable} holds characters that no key has; set it again")
     return key
 
 

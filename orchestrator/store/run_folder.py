@@ -304,7 +304,7 @@ class RunFolder:
         except FileNotFoundError:
             return {"jobs": [], "stages": []}
         except (ValueError, TypeError):
-            raise InputError(f"{self.plan} is damaged; `rlrun resume` writes it anew") from None
+            raise InputError(f"{self.plan} is damaged; `rlrun resume` rewrites it") from None
 
     def plugin_files(self) -> dict[str, list[str]]:
         """For the file or module of each plug-in, its own file and then its helpers."""

@@ -63,7 +63,7 @@ def run_sweep(prepared: PreparedSweep, run_dir: Path | None) -> tuple[SweepFolde
             except (KeyboardInterrupt, InputError):
                 if not folder.submitted_runs():
                     conclude_sweep(folder, "interrupted")
-                log.info("to go on, run the same command with --run-dir %s", folder.path)
+                log.info("to continue, run the same command with --run-dir %s", folder.path)
                 raise
             return folder, conclude_sweep(folder, "finished")
     finally:

@@ -34,7 +34,7 @@ def tracked(config: TrackingConfig, folder: RunFolder) -> Iterator[None]:
             processes.append(_TrackerProcess(name, folder, config.timeout_s))
         except OSError as error:
             log.warning(
-                "%s could not be started (%s); the run goes on", name, describe_error(error)
+                "%s could not be started (%s); the run continues", name, describe_error(error)
             )
     try:
         yield
@@ -81,7 +81,7 @@ class _TrackerProcess:
     def _watch(self) -> None:
         if code := self._process.wait():
             log.warning(
-                "%s is given up, and the run is not affected: %s. See %s",
+                "%s has stopped tracking, and the run is not affected: %s. See %s",
                 self._name,
                 self._cause(code),
                 self._log,

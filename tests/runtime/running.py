@@ -27,8 +27,8 @@ from orchestrator.progress import Progress
 def say(word):
     print(word, flush=True)
 
-def last_words(reason):
-    say(f"last words: {{reason!r}}")
+def on_abort(reason):
+    say(f"on_abort: {{reason!r}}")
     time.sleep(600 * hasattr(progress, "hang"))
 
 def work():
@@ -38,7 +38,7 @@ logging.basicConfig(filename="log", level="INFO")
 progress = Progress("rl", "sampling")
 with bounded_exit():
     try:
-        with interruptible(), supervised(ComputeConfig(**{compute}), progress, last_words):
+        with interruptible(), supervised(ComputeConfig(**{compute}), progress, on_abort):
             work()
     except (Interrupted, RunError) as reason:
         say(f"unwound: {{reason}}")

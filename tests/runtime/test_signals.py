@@ -55,11 +55,11 @@ def test_a_second_signal_exits_at_once(tmp_path, hang):
     with program(tmp_path, HANGS[hang]) as process:
         signal_twice(process, tmp_path, signal.SIGTERM)
         assert process.finish() == 143
-    assert process.out == "last words: Interrupted('stopped by SIGTERM')\n"
+    assert process.out == "on_abort: Interrupted('stopped by SIGTERM')\n"
     assert process.err == "error: stopped by SIGTERM\n"
 
 
-def test_last_words_that_hang_do_not_hold_the_exit_and_the_cursor_is_restored(tmp_path):
+def test_an_abort_handler_that_hangs_does_not_hold_the_exit_and_the_cursor_is_restored(tmp_path):
     ours, theirs = pty.openpty()
     body = f"progress.hang = True\n{HANGS['checkpoint']}"
     with program(tmp_path, body, stderr=theirs) as process:
@@ -80,13 +80,13 @@ def test_a_frozen_interpreter_is_killed_at_the_second_signal(tmp_path):
     assert "killed at the second signal" in process.err
 
 
-def test_an_echo_or_a_hangup_is_no_second_signal(monkeypatch):
+def test_a_quick_repeat_or_a_hangup_is_no_second_signal(monkeypatch):
     now = [0.0]
     monkeypatch.setattr("orchestrator.runtime.signals.time.monotonic", lambda: now[0])
-    tally = SignalCounter()
-    assert [tally.count(signal.SIGTERM), tally.count(signal.SIGTERM)] == ["first", None]
+    counter = SignalCounter()
+    assert [counter.count(signal.SIGTERM), counter.count(signal.SIGTERM)] == ["first", None]
     now[0] += 1
-    assert [tally.count(signal.SIGHUP), tally.count(signal.SIGTERM)] == [None, "second"]
+    assert [counter.count(signal.SIGHUP), counter.count(signal.SIGTERM)] == [None, "second"]
 
 
 def test_nested_blocks_finish_and_clean_up_may_use_them():

@@ -93,10 +93,10 @@ def test_a_wait_without_end_is_named_and_a_live_checkpoint_gets_its_time(ended):
 
 
 @pytest.mark.parametrize("name", ["native", "mid-step"])
-def test_what_cannot_unwind_exits_after_its_last_words(ended, name):
+def test_what_cannot_unwind_exits_after_its_abort_handler(ended, name):
     process = ended[name]
     assert process.returncode == 1
-    assert process.out.startswith("last words: RunError('no progress in rl (sampling)")
+    assert process.out.startswith("on_abort: RunError('no progress in rl (sampling)")
     assert process.err.startswith("error: no progress in rl (sampling)")
 
 

@@ -73,7 +73,7 @@ def test_a_run_outlives_its_tracker(project, library, moment, fault, cause):
     library(moment, f"import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); {fault}")
     run = project.run(f"tracking={{wandb={{}}, timeout_s={8 if fault == HANG else 60}}}")
     assert (run.summary["status"], run.summary["steps"]) == ("succeeded", 2)
-    (warning,) = [line for line in run.result.stderr.splitlines() if "given up" in line]
+    (warning,) = [line for line in run.result.stderr.splitlines() if "stopped tracking" in line]
     assert cause in warning
 
 

@@ -33,7 +33,7 @@ def test_both_get_every_stage_the_config_and_the_tags_and_change_nothing(project
     settings = (*two_stages(project), "tags={team='blue'}")
     run = project.run(*settings, BOTH)
 
-    assert "given up" not in run.result.stderr
+    assert "stopped tracking" not in run.result.stderr
     assert len(run.metrics) == 10
     assert_tracked(run)
     events = readback.tensorboard_events(run)
@@ -61,7 +61,7 @@ def test_a_resume_that_makes_steps_again_has_each_once_and_in_the_same_run(proje
     run_id, first = wandb_run(run).run_id, run.metrics
     shutil.rmtree(run.path / "checkpoints/rl/step-000005")
 
-    assert "given up" not in run.resume("--set", "training.steps=7").stderr
+    assert "stopped tracking" not in run.resume("--set", "training.steps=7").stderr
     assert run.metrics[4]["step_seconds"] != first[4]["step_seconds"]
     assert len(run.metrics) == 7
     assert_tracked(run)
