@@ -1,1 +1,1 @@
-"""Runs in the package's interpreter, so it may import only those parts of rlrun that need no library."""
+"""Runs in the package's interpreter, so it imports only parts of rlrun that need no library."""
