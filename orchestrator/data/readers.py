@@ -108,6 +108,8 @@ class RowReader:
 
     def _read_text(self, file: BinaryIO, suffix: str) -> Iterator[RawRow]:
         encoding = _detect_encoding(file)
+        if encoding == "cp1252" and _find(file, "latin-1", NOT_WESTERN):
+            encoding = "utf-8"  # which reports the first bad byte
         file.seek(0)
         with io.TextIOWrapper(file, encoding) as text:
             if encoding == "cp1252" and (found := _find(file, encoding, r"[^\0-\x7f]")):
@@ -228,41 +230,30 @@ ENCODINGS = {
     "cp1252": "Windows-1252",
 }
 """The encodings that are read, with their names in messages."""
-REJECTED_ENCODINGS = "cp1251 cp1253 cp1255 cp1256 cp874 cp932 cp949 big5 gb18030"
-"""The detector is offered these too, so that it does not mistake them for Windows-1252."""
+SAMPLE_BYTES = 1 << 16
+NOT_WESTERN = (
+    r"[\x81\x8d\x8f\x90\x9d\xff]|[\xc0-\xff]{4}|(?:[\x82\x83].){3}"
+    # UTF-8, except where it could be an accented letter before a quote, a dash or a space.
+    r"|(?![\xc4\xc7-\xe1\xe3-\xef][\x85\x91-\x94\x96\x97\xa0\xab\xbb]+(?![\x80-\xbf]))"
+    r"(?:[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2})"
+)
+"""Almost any bytes decode as Windows-1252. These would be gibberish, so their file is refused."""
 UNDECODABLE = "\udc80"
 """Marks a bad byte. Decoding never yields a lone surrogate otherwise."""
 codecs.register_error("rlrun-mark", lambda error: (UNDECODABLE, cast(Any, error).end))
 
 
 def _detect_encoding(file: BinaryIO) -> str:
-    """An unsupported encoding comes back as UTF-8, so that decoding fails at its first byte."""
-    sample, size = _sample(file)
+    """Judges the first part that is not plain ASCII, which may be megabytes into the file."""
+    file.seek(0)
+    chunks = iter(lambda: file.read(SAMPLE_BYTES), b"")
+    sample = next((chunk for chunk in chunks if not chunk.isascii() or 0 in chunk), b"")
     if not sample:
         return "utf-8"
-    import chardet  # slow to import, and a file in plain ASCII does not need it
+    import chardet  # slow to import, and plain ASCII does not need it
 
-    candidates = [*ENCODINGS, *REJECTED_ENCODINGS.split()]
-    found = chardet.detect(
-        sample, max_bytes=size, include_encodings=candidates, compat_names=False
-    )["encoding"]
-    return found if found in ENCODINGS else "utf-8"
-
-
-def _sample(file: BinaryIO) -> tuple[bytes, int]:
-    """The first bytes that are not plain ASCII, and how many of them the detector should judge.
-
-    A file may be ASCII for megabytes, so its start says nothing. Only one line is judged: with
-    more, one corrupt byte would turn a whole UTF-8 file into Windows-1252."""
-    file.seek(0)
-    while chunk := file.read(CHUNK_BYTES):
-        if (not chunk.isascii() or 0 in chunk) and (found := re.search(rb"[\0\x80-\xff]", chunk)):
-            offset = file.tell() - len(chunk) + found.start()
-            file.seek(max(0, offset - 32) // 2 * 2)  # with context, on a UTF-16 boundary
-            sample = file.read(4096)
-            line = re.search(rb"[\x80-\xff][^\r\n]*.?", sample, re.DOTALL)
-            return sample, line.end() if line else len(sample)
-    return b"", 1
+    found = chardet.detect(sample, include_encodings=ENCODINGS, compat_names=False)
+    return found["encoding"] or "utf-8"
 
 
 def _find(file: BinaryIO, encoding: str, pattern: str) -> tuple[int, str] | None:
