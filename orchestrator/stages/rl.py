@@ -13,7 +13,6 @@ from orchestrator.config.settings import GSPO_UPDATES_PER_STEP, Settings
 from orchestrator.config.stages import POLICY, REFERENCE, ModelRole
 from orchestrator.inference.engine import SamplingParams
 from orchestrator.records import ModelInput, Rollout, Segment
-from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.seeding import derive_seed
 from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
 from orchestrator.wording import counted, either
@@ -122,6 +121,7 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
         weights. To find out which, this measures it on new replies to the batch's prompts, at a
         time when the sampler should have the trainer's weights."""
         from orchestrator.algorithms.policy_gradient import logprob_gap
+        from orchestrator.runtime.concurrency import map_concurrently
 
         rollouts = [each for group in batch.sampled for each in group.rollouts if each.turns]
         if not rollouts:

@@ -1,11 +1,15 @@
 """Each command runs the checks that it has the access for, and a launch runs the rest."""
 
+import subprocess
+import sys
+
 import pytest
 
 from orchestrator import api
+from orchestrator.bundled import CONFIGS
 from orchestrator.errors import InputError
 from tests.configs import MINIMAL, faults, flags, model_folder, write
-from tests.project import rlrun
+from tests.project import ROOT, rlrun
 
 ENDPOINT = "topology={engine='openai', url='http://localhost:1/v1'}"
 GATEWAY = "sandbox={backend='collimate', urls=['http://localhost:1'], template='py', gateway=true}"
@@ -125,3 +129,12 @@ def test_rows_that_are_all_alike_are_no_error_for_an_environment_without_a_promp
     write(path.with_name("rows.jsonl"), '{"level": 1}\n{"level": 1}\n')
     environment = "environment={kind='python', factory='json:JSONDecoder', eval='rows.jsonl'}"
     assert faults(path, environment) == []
+
+
+def test_validate_imports_no_slow_library():
+    config = CONFIGS / "own-data" / "config.toml"
+    command = [sys.executable, "-X", "importtime", "-m", "orchestrator", "validate", config]
+    log = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "orchestrator.validation.runner" in imported
+    assert not imported & {"torch", "numpy", "huggingface_hub", "asyncio", "rich", "psutil"}
