@@ -86,7 +86,7 @@ class Preflight:
 
 
 async def run_preflight(job: Job, run: RunResources) -> None:
-    """Raises `InputError` if the run cannot go ahead, and otherwise pins its model and its split."""
+    """Raises `InputError` if the run cannot go ahead. Otherwise pins its model and its split."""
     stage = run.stages_here[0] if run.stages_here else job.stage
     preflight = Preflight(run.for_stage(stage), FULL_ACCESS)
     await _run_checks(preflight)
