@@ -65,10 +65,9 @@ def test_keys_reach_into_stages_and_lists_and_paths_are_the_files(
         "model.lora" = [false, { rank = 2 }]
     """)
     monkeypatch.chdir("/")
-    full, adapted = (
-        c.resolved_stages[0].settings for c, _ in prepare_sweep(path, (), "plan").planned.values()
-    )
-    assert (full.stages[0].data, full.training.steps) == (str(tmp_path / "a.jsonl"), 3)
+    stages = [c.resolved_stages[0] for c, _ in prepare_sweep(path, (), "plan").planned.values()]
+    full, adapted = (stage.settings for stage in stages)
+    assert (stages[0].spec.data, full.training.steps) == (str(tmp_path / "a.jsonl"), 3)
     assert (full.model.lora, adapted.model.lora.rank, full.environment[0].graders[0].weight) == (
         None,
         2,

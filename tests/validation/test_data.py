@@ -229,8 +229,11 @@ def test_rows_for_fine_tuning_need_messages_with_a_reply(write):
     }
     found = stage_data(configure(stages=[stage]))
     assert [(each.key, each.line) for each in found.issues] == [
-        ("stages.0.data", 2), ("stages.0.data", 3), ("stages.0.data", 5), ("stages.0.validation_data", None),
-    ]  # fmt: skip
+        ("stages.0.data", 2),
+        ("stages.0.data", 3),
+        ("stages.0.data", 5),
+        ("stages.0.validation_data", None),
+    ]
     assert (found.rows["stages.0.data"], found.longest_prompt_characters) == (5, None)
 
 

@@ -53,8 +53,9 @@ def test_a_gpu_that_torch_does_not_see_is_a_problem(two_gpus, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("visible", "device"), [("0,1", "NVIDIA H100"), ("1", "Tesla T4"), ("GPU-b", "Tesla T4"), ("", "this machine")]
-)  # fmt: skip
+    ("visible", "device"),
+    [("0,1", "NVIDIA H100"), ("1", "Tesla T4"), ("GPU-b", "Tesla T4"), ("", "this machine")],
+)
 def test_a_plan_is_made_for_the_first_visible_gpu(two_gpus, tmp_path, monkeypatch, visible, device):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     path = write(tmp_path / "c.toml", MINIMAL)

@@ -100,7 +100,11 @@ def test_an_old_run_keeps_its_split_and_ids_when_its_rows_change(old, tmp_path):
     tasks = {(r["task_id"], r["messages"][0]["content"]) for r in old.rollouts("eval")}
     data = old.path.parent / "train.jsonl"
     write_lines(data, [{"prompt": f"{n} x"} for n in range(20, -1, -1)])
-    moved = [f"environment.train={data}", "stages=", f"environment.graders.0.function={data.parent}/rewards.py:score"]  # fmt: skip
+    moved = [
+        f"environment.train={data}",
+        "stages=",
+        f"environment.graders.0.function={data.parent}/rewards.py:score",
+    ]
     flags = [part for each in moved for part in ("--set", each)]
     later = evaluate(old.path / "config.toml", old.path / "model", tmp_path / "later", *flags)
     old.resume("--force", "--set", "stages.1.training.steps=22")
@@ -136,7 +140,9 @@ def test_demonstrations_of_held_out_tasks_are_recorded_whatever_the_system_promp
 
 
 def test_a_set_that_was_wholly_trained_on_shows_no_gain(project, data):
-    demos = write_lines(data.with_name("demos.jsonl"), (demonstration(r["prompt"]) for r in rows(100, 130)))  # fmt: skip
+    demos = write_lines(
+        data.with_name("demos.jsonl"), (demonstration(r["prompt"]) for r in rows(100, 130))
+    )
     stages = f"stages=[{{kind='sft', data='{demos}', validation_rows=0}}]"
     learning = ("training={steps=40, learning_rate=2e-2}", "environment.graders=[{kind='exact'}]")
     run = project.run(stages, *learning, "rollout.max_new_tokens=1")

@@ -16,16 +16,26 @@ def path(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["rollout.max_prompt_tokens=900"], "max_prompt_tokens (900) plus max_new_tokens (256) is more than the model's context (1000); max_new_tokens = 100 or max_prompt_tokens = 744 would fit"),
+        (
+            ["rollout.max_prompt_tokens=900"],
+            "max_prompt_tokens (900) plus max_new_tokens (256) is more than the model's context (1000); max_new_tokens = 100 or max_prompt_tokens = 744 would fit",
+        ),
         (["rollout.max_new_tokens=1000"], "rollout.max_new_tokens: 1000 leaves no room"),
         (["evaluation.max_new_tokens=1000"], "evaluation.max_new_tokens: 1000 leaves no room"),
         (["rollout.max_total_tokens=1001"], "1001 is more than the model's context (1000)"),
-        (["model.base=org/model", "rollout.max_total_tokens=300", "rollout.max_prompt_tokens=45"], "more than rollout.max_total_tokens (300)"),
+        (
+            [
+                "model.base=org/model",
+                "rollout.max_total_tokens=300",
+                "rollout.max_prompt_tokens=45",
+            ],
+            "more than rollout.max_total_tokens (300)",
+        ),
         (["model.base=/no/such/folder"], "no such folder"),
         (["model.base=ft:job-1"], "neither a folder nor a hub id"),
     ],
-)  # fmt: skip
-def test_a_fault_is_found_from_config_json(path, overrides, message):
+)
+def test_an_error_is_found_from_config_json(path, overrides, message):
     assert message in only_fault(path, *overrides)
 
 
@@ -69,8 +79,12 @@ def test_without_the_hub_a_plan_says_how_to_do_without(path):
 
 @pytest.mark.parametrize(
     ("kind", "says"),
-    [("GatedRepoError", "accept its terms"), ("RepositoryNotFoundError", "check the name"), ("RevisionNotFoundError", "model.revision")],
-)  # fmt: skip
+    [
+        ("GatedRepoError", "accept its terms"),
+        ("RepositoryNotFoundError", "check the name"),
+        ("RevisionNotFoundError", "model.revision"),
+    ],
+)
 def test_the_hubs_refusal_is_put_in_words(path, monkeypatch, kind, says):
     def refuse(*_, **__):
         refusal = getattr(errors, kind)

@@ -23,26 +23,28 @@ def write(tmp_path):
 
 @pytest.fixture
 def validate(tmp_path, write):
-    def findings(environment, **sections):
+    def issues(environment, **sections):
         config = tmp_path / "config.toml"
-        config.write_text(tomli_w.dumps({"model": {"base": "a/b"}, "environment": environment} | sections))  # fmt: skip
+        config.write_text(
+            tomli_w.dumps({"model": {"base": "a/b"}, "environment": environment} | sections)
+        )
         result = rlrun("validate", config, "--strict", "--format", "json")
         found = [(each["key"], each["message"]) for each in json.loads(result.stdout)]
         assert result.exit_code == 2 * bool(found)
         return found
 
-    return findings
+    return issues
 
 
 @pytest.fixture
 def after_fine_tuning(validate, write):
-    def findings(messages, rows, **settings):
+    def issues(messages, rows, **settings):
         demos = write("demos.jsonl", [{"messages": [*messages, *said(assistant="2")]}])
         environment = {k: v for k, v in (DATASET | settings).items() if v}
         environment["eval"] = write("exam.jsonl", rows)
         return validate(environment, stages=[{"kind": "sft", "data": demos}])
 
-    return findings
+    return issues
 
 
 @pytest.mark.parametrize(
@@ -101,9 +103,11 @@ def test_rows_that_share_only_a_part_do_not_overlap(after_fine_tuning, messages,
 
 def test_the_same_operands_in_another_order_or_sum_do_not_overlap(validate, write):
     files = {
-        "train": write("train.jsonl", [{"a": 2, "b": 3, "answer": -1}, {"a": 4, "b": 1, "answer": 3}]),
+        "train": write(
+            "train.jsonl", [{"a": 2, "b": 3, "answer": -1}, {"a": 4, "b": 1, "answer": 3}]
+        ),
         "eval": write("exam.jsonl", [{"a": 3, "b": 2, "answer": 1}, {"a": 2, "b": 2, "answer": 0}]),
-    }  # fmt: skip
+    }
     products = write("products.jsonl", [{"a": 2, "b": n, "answer": 2 * n} for n in (3, 4)])
     sets = [{"name": "products", "data": products, "prompt": "{{ a }} * {{ b }}"}]
     environment = DATASET | files | {"prompt": "{{ a }} - {{ b }}"}
@@ -111,7 +115,9 @@ def test_the_same_operands_in_another_order_or_sum_do_not_overlap(validate, writ
 
 
 def test_a_set_that_names_the_training_file_is_found_under_another_template(validate, write):
-    train = write("train.jsonl", [{"question": f"q{n}", "french": f"f{n}", "answer": 1} for n in range(9)])  # fmt: skip
+    train = write(
+        "train.jsonl", [{"question": f"q{n}", "french": f"f{n}", "answer": 1} for n in range(9)]
+    )
     sets = [{"name": "again", "data": train, "prompt": "En français : {{ french }}"}]
     found = validate(DATASET | {"train": train, "held_out": 2}, evaluation={"sets": sets})
     assert [(key, message[:7]) for key, message in found] == [("evaluation.sets.0.data", "7 of 9 ")]

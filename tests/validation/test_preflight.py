@@ -35,15 +35,21 @@ def refusal(project, monkeypatch):
         ("model.lora.target_modules=['q_proj', 'v_porj']", "did you mean `v_proj`"),
         ("algorithm.loss=math:sqrt", "math:sqrt must take (logprobs, ratio, advantages, config)"),
         ("model.chat_template={{ raise_exception('no system role') }}", "no system role"),
-        ("rollout.max_prompt_tokens=253", "(253) plus max_new_tokens (4) is more than the model's context (256)"),
+        (
+            "rollout.max_prompt_tokens=253",
+            "(253) plus max_new_tokens (4) is more than the model's context (256)",
+        ),
         ("rollout.max_prompt_tokens=3", "the limit is rollout.max_prompt_tokens (3)"),
         ("rollout.max_total_tokens=999", "more than the model's context"),
         ("evaluation.max_new_tokens=255", "must fit beside it"),
-        ("environment.graders=[{kind='regex', pattern='(x)', answer='answer'}]", "the pattern can never capture the gold answer 'y' in `answer`"),
+        (
+            "environment.graders=[{kind='regex', pattern='(x)', answer='answer'}]",
+            "the pattern can never capture the gold answer 'y' in `answer`",
+        ),
         ("compute.gpu_type=none-such", "GPU"),
     ],
-)  # fmt: skip
-def test_a_fault_is_found_before_weights_load(refusal, override, message):
+)
+def test_an_error_is_found_before_weights_load(refusal, override, message):
     assert message in refusal(override)
 
 
@@ -53,7 +59,7 @@ def test_an_overlong_prompt_in_the_last_row_is_found(project, refusal):
     assert "train.jsonl:201: the prompt has 304 tokens" in refusal()
 
 
-def test_several_faulty_rows_are_reported_together(project, refusal):
+def test_several_invalid_rows_are_reported_together(project, refusal):
     with (project.folder / "train.jsonl").open("a") as file:
         file.writelines('{"prompt": "%s"}\n' % (letter * 300) for letter in "abc")
     assert refusal().count("the prompt has 304 tokens") == 3

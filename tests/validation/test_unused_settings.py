@@ -1,4 +1,4 @@
-"""A key that this config's path would pass over is warned of, and only then."""
+"""A key that has no effect in a config gets a warning, and only there."""
 
 import pytest
 
@@ -22,7 +22,10 @@ def stages(*each):
 def warned(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model_folder(tmp_path / "model")
-    turns = ([{"role": "user", "content": f"q{n}"}, {"role": "assistant", "content": "a"}] for n in range(9))  # fmt: skip
+    turns = (
+        [{"role": "user", "content": f"q{n}"}, {"role": "assistant", "content": "a"}]
+        for n in range(9)
+    )
     write_lines(tmp_path / "rows.jsonl", ({"messages": each} for each in turns))
     path = write(tmp_path / "c.toml", MINIMAL.replace("org/model", "./model"))
 
@@ -35,36 +38,103 @@ def warned(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("key", "unheeded", "remedy"),
+    ("key", "unused", "remedy"),
     [
         ("rollout.temperature", [REMOTE, "rollout.temperature=0.7"], "evaluation.temperature=0.7"),
         ("rollout.top_p", [stages(SFT), "rollout.top_p=0.9"], stages(SFT, "kind='rl'")),
-        ("training.updates_per_step", [stages(SFT), "training.updates_per_step=2"], stages(SFT, "kind='rl'")),
-        ("stages.0.training.updates_per_step", [stages(f"{SFT}, training.updates_per_step=2")], stages("kind='rl', training.updates_per_step=2")),
-        ("stages.0.rollout.prompts_per_step", [stages(f"{SFT}, rollout.prompts_per_step=2")], stages(f"{SFT}, rollout.max_new_tokens=2")),
-        ("stages.0.rollout.temperature", [stages("kind='evaluate', rollout.temperature=0.5")], "stages.0.kind=rl"),
-        ("stages.0.evaluation.every", [stages("kind='evaluate', evaluation.every=2")], "stages.0.kind=rl"),
+        (
+            "training.updates_per_step",
+            [stages(SFT), "training.updates_per_step=2"],
+            stages(SFT, "kind='rl'"),
+        ),
+        (
+            "stages.0.training.updates_per_step",
+            [stages(f"{SFT}, training.updates_per_step=2")],
+            stages("kind='rl', training.updates_per_step=2"),
+        ),
+        (
+            "stages.0.rollout.prompts_per_step",
+            [stages(f"{SFT}, rollout.prompts_per_step=2")],
+            stages(f"{SFT}, rollout.max_new_tokens=2"),
+        ),
+        (
+            "stages.0.rollout.temperature",
+            [stages("kind='evaluate', rollout.temperature=0.5")],
+            "stages.0.kind=rl",
+        ),
+        (
+            "stages.0.evaluation.every",
+            [stages("kind='evaluate', evaluation.every=2")],
+            "stages.0.kind=rl",
+        ),
         ("stages.0.model.lora", [stages("kind='export', model.lora.rank=2")], "stages.0.kind=rl"),
-        ("stages.0.compute.ray.wait_s", ["compute.executor=ray", stages("kind='rl', compute.ray.wait_s=5")], "compute.ray.wait_s=5"),
-        ("stages.0.rollout.endpoint.url", [APP, "rollout.endpoint.port=81", stages("kind='rl', rollout.endpoint.url='http://localhost:2'")], "stages.0.rollout.endpoint.port=82"),
+        (
+            "stages.0.compute.ray.wait_s",
+            ["compute.executor=ray", stages("kind='rl', compute.ray.wait_s=5")],
+            "compute.ray.wait_s=5",
+        ),
+        (
+            "stages.0.rollout.endpoint.url",
+            [
+                APP,
+                "rollout.endpoint.port=81",
+                stages("kind='rl', rollout.endpoint.url='http://localhost:2'"),
+            ],
+            "stages.0.rollout.endpoint.port=82",
+        ),
         ("rollout.snapshots", ["rollout.snapshots=true"], GAME),
-        ("rollout.snapshots", ["rollout.snapshots=true", stages("kind='rl'")], stages("kind='rl'", f"kind='rl', {GAME}")),
-        ("stages.1.rollout.snapshots", [stages(f"kind='rl', {GAME}", "kind='rl', rollout.snapshots=true")], GAME),
+        (
+            "rollout.snapshots",
+            ["rollout.snapshots=true", stages("kind='rl'")],
+            stages("kind='rl'", f"kind='rl', {GAME}"),
+        ),
+        (
+            "stages.1.rollout.snapshots",
+            [stages(f"kind='rl', {GAME}", "kind='rl', rollout.snapshots=true")],
+            GAME,
+        ),
         ("rollout.endpoint", ["rollout.endpoint.port=81"], APP),
         ("rollout.max_prompt_tokens", [APP, "rollout.max_prompt_tokens=999"], GAME),
-        ("environment.policy_config.temperature", [APP, "environment.policy_config={temperature=0.2, style='a'}"], "environment.policy_config.temperature="),
-        ("environment.connections", [OPENENV, "environment.max_episodes=5"], "environment.max_episodes=4"),
-        ("sandbox.processes", ["sandbox={backend='subprocess', processes=9}"], "sandbox.backend=local"),
+        (
+            "environment.policy_config.temperature",
+            [APP, "environment.policy_config={temperature=0.2, style='a'}"],
+            "environment.policy_config.temperature=",
+        ),
+        (
+            "environment.connections",
+            [OPENENV, "environment.max_episodes=5"],
+            "environment.max_episodes=4",
+        ),
+        (
+            "sandbox.processes",
+            ["sandbox={backend='subprocess', processes=9}"],
+            "sandbox.backend=local",
+        ),
         ("sandbox.api_key_env", [COLLIMATE, "sandbox.api_key_env=KEY"], "sandbox.gateway=true"),
         *(
-            (f"environment.graders.0.{key}", [CODE, f"environment.graders.0.{key}=promt"], f"environment.graders.0.{key}=prompt")
+            (
+                f"environment.graders.0.{key}",
+                [CODE, f"environment.graders.0.{key}=promt"],
+                f"environment.graders.0.{key}=prompt",
+            )
             for key in ("entry_point", "starter", "setup")
         ),
-        ("sweep.objective.set", [stages(SFT), "sweep={seeds=[0], objective={metric='validation_loss', set='arithmetic'}}"], "sweep.objective.metric=mean_reward"),
-        ("sweep.search.random_trials", ["sweep.search={method='random', random_trials=2, ranges={seed=[1]}}"], "sweep.search.method=tpe"),
+        (
+            "sweep.objective.set",
+            [
+                stages(SFT),
+                "sweep={seeds=[0], objective={metric='validation_loss', set='arithmetic'}}",
+            ],
+            "sweep.objective.metric=mean_reward",
+        ),
+        (
+            "sweep.search.random_trials",
+            ["sweep.search={method='random', random_trials=2, ranges={seed=[1]}}"],
+            "sweep.search.method=tpe",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) and "=" not in value else "",
-)  # fmt: skip
-def test_it_is_warned_of_once_and_not_where_it_is_honoured(warned, key, unheeded, remedy):
-    assert warned(unheeded) == [key]
-    assert warned([*unheeded, remedy]) == []
+)
+def test_it_is_warned_of_once_and_not_where_it_is_used(warned, key, unused, remedy):
+    assert warned(unused) == [key]
+    assert warned([*unused, remedy]) == []
