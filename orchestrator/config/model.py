@@ -24,7 +24,7 @@ def _template_source(value: object) -> object:
         raise ValueError(f"is neither Jinja source nor a readable file ({error})") from None
     if "{" not in source or len(source) > MAX_TEMPLATE_CHARACTERS:
         raise ValueError(
-            f"names a file that is not a Jinja template, or has over {MAX_TEMPLATE_CHARACTERS:,} characters"
+            f"names a file that is not Jinja, or has over {MAX_TEMPLATE_CHARACTERS:,} characters"
         )
     return source
 

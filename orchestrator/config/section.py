@@ -130,7 +130,7 @@ def _url(value: str) -> str:
 def _variable_name(value: str) -> str:
     if not (value.isascii() and value.isidentifier()):
         raise ValueError(
-            "is not the name of an environment variable; give the name, such as API_KEY, not the secret"
+            "must name an environment variable, such as API_KEY, and not contain the secret itself"
         )
     return value
 

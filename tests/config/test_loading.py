@@ -28,7 +28,10 @@ def path(tmp_path):
 def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp_path):
     config = load_config(example)
     assert faults(example) == []
-    assert plan(example)["training_rollouts"]
+    planned = plan(example)
+    assert planned["optimizer_steps"]
+    has_rl = any(stage["kind"] == "rl" for stage in planned["stages"])
+    assert bool(planned["training_rollouts"]) == has_rl
     (tmp_path / "resolved.toml").write_text(to_toml(config))
     assert settings(load_config(tmp_path / "resolved.toml")) == settings(config)
 
