@@ -110,7 +110,9 @@ def load_surrogate(config: AlgorithmConfig) -> Surrogate:
 
 
 def check_surrogate(config: AlgorithmConfig) -> None:
-    """Tries `algorithm.loss` on small tensors, and raises `InputError` if it does not work."""
+    """Tries a user's `algorithm.loss` on small tensors. Raises `InputError` if it does not work."""
+    if config.loss in SURROGATES:
+        return
     surrogate = load_surrogate(config)
     logprobs = torch.full((2, 3), -1.0, requires_grad=True)
     try:

@@ -18,7 +18,6 @@ from orchestrator.reporting.evaluations import evaluation_record, evaluation_sco
 from orchestrator.reporting.findings import TRUNCATED_RATE
 from orchestrator.reporting.metrics import commonest_error
 from orchestrator.reporting.text import score_line
-from orchestrator.rollout.runner import GroupRequest, RolloutRunner
 from orchestrator.seeding import derive_seed, seed_global_generators
 from orchestrator.stages.base import StandaloneStage
 from orchestrator.store.results import Line
@@ -26,6 +25,7 @@ from orchestrator.wording import counted
 
 if TYPE_CHECKING:
     from orchestrator.environments.evaluation_sets import EvalSet
+    from orchestrator.rollout.runner import RolloutRunner
     from orchestrator.stages.resources import Resources
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ async def run_evaluation(job: Job, resources: "Resources") -> None:
     _record_seen_prompts(job, resources)
 
 
-async def _start_runner(job: Job, resources: "Resources") -> RolloutRunner:
+async def _start_runner(job: Job, resources: "Resources") -> "RolloutRunner":
     if resources.settings.topology.is_remote:
         return resources.remote_runner()
     version = len(resources.folder.results.metrics(job.weights)) if job.weights else 0
@@ -66,7 +66,7 @@ async def _start_runner(job: Job, resources: "Resources") -> RolloutRunner:
 
 
 async def evaluate_sets(
-    job: Job, resources: "Resources", runner: RolloutRunner, steps_done: int = 0
+    job: Job, resources: "Resources", runner: "RolloutRunner", steps_done: int = 0
 ) -> None:
     """Evaluates each of the job's sets that these weights have no score on yet. `steps_done`
     counts the job's own training steps."""
@@ -96,8 +96,10 @@ async def evaluate_sets(
 
 
 async def _sample(
-    eval_set: "EvalSet", resources: "Resources", runner: RolloutRunner
+    eval_set: "EvalSet", resources: "Resources", runner: "RolloutRunner"
 ) -> list[Group]:
+    from orchestrator.rollout.runner import GroupRequest  # imports asyncio, which is slow
+
     # The seed does not depend on the step. Using the same random numbers before and after training
     # narrows the paired interval, and evaluating a saved model again gives the same score.
     label, measurement = eval_set.name, eval_set.measurement
