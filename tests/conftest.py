@@ -8,7 +8,7 @@ SANDBOXED = (
     "tests/environments/test_shell",
     "tests/integrations/collimate/",
     "tests/graders/code/",
-    "tests/jobs/test_code_runs",
+    "tests/stages/test_code_runs",
     "tests/runtime/",
     "tests/docs/test_sandboxed",
 )

@@ -1,4 +1,4 @@
-"""rlrun from Python, as docs/reference/python-api.md describes it. No other module is a stable interface."""
+"""rlrun's stable interface for Python, which docs/reference/python-api.md describes."""
 
 from orchestrator.api.experiment import Experiment, load
 from orchestrator.api.run import Run, read

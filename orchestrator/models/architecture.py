@@ -11,12 +11,7 @@ from torch import nn
 
 from orchestrator.models.families import PROJECTIONS, ComputePath, compute_path
 from orchestrator.models.fused.linear import projection_of
-from orchestrator.models.loading import Model
-
-
-def unwrap_peft(model: Model) -> Any:
-    """Returns the model inside peft's wrapper. Its layers keep their adapters."""
-    return model.get_base_model() if isinstance(model, PeftModel) else model
+from orchestrator.models.loading import Model, unwrap_peft
 
 
 def is_maskable(model: Model) -> bool:

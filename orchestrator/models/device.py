@@ -1,5 +1,8 @@
-"""Chooses the device, the dtype and the number of threads that a process computes with."""
+"""Sets up torch in a process: its device, dtype, threads and random generators."""
 
+import random
+
+import numpy as np
 import torch
 import transformers
 
@@ -7,6 +10,7 @@ from orchestrator.config.compute import ComputeConfig, GpuType
 from orchestrator.config.model import ModelConfig
 from orchestrator.errors import InputError
 from orchestrator.runtime.hardware import requested_threads, usable_cpu_count
+from orchestrator.seeding import derive_seed
 
 
 def choose_device(compute: ComputeConfig) -> torch.device:
@@ -48,3 +52,12 @@ def choose_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
         on_modern_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         return torch.bfloat16 if on_modern_gpu else torch.float32
     return torch.bfloat16 if model.dtype == "bfloat16" else torch.float32
+
+
+def seed_global_generators(*names: int | str) -> None:
+    """Seeds Python's, NumPy's and torch's generators, for users' code. They are seeded anew for
+    each step, so a checkpoint need not save their state."""
+    seed = derive_seed(*names, "global")
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)

@@ -24,6 +24,11 @@ from orchestrator.models.tensor_files import FetchTensor, read_tensors, tensor_s
 Model: TypeAlias = PreTrainedModel | PeftModel
 
 
+def unwrap_peft(model: Model) -> Any:
+    """Returns the model inside peft's wrapper. Its layers keep their adapters."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
 def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Model:
     """Loads a model in eval mode, where it stays even in training. Dropout would make the trainer's
     logprobs differ from the sampler's."""

@@ -23,7 +23,7 @@ def is_cut(rollout: Line) -> bool:
 
 
 def conversations(rollout: Line) -> list[list[Message]]:
-    """Splits a rollout wherever its conversation was reset, and ends each part at its last reply."""
+    """Splits a rollout wherever its conversation was reset. Each part ends with a reply."""
     starts = sorted({turn.get("context_start", 0) for turn in rollout["turns"]})
     parts = (rollout["messages"][start:end] for start, end in pairwise([*starts, None]))
     return [list(dropwhile(_is_no_reply, reversed(part)))[::-1] for part in parts]

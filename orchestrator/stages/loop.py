@@ -11,11 +11,11 @@ from typing import Any
 
 from orchestrator.config.stages import POLICY
 from orchestrator.metrics.logger import StepLogger, is_wasted_step
+from orchestrator.models.device import seed_global_generators
 from orchestrator.models.profiling import Stopwatch
 from orchestrator.planning.plan import Job
 from orchestrator.reporting.history import stage_histories
 from orchestrator.runtime.signals import uninterrupted
-from orchestrator.seeding import seed_global_generators
 from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
 from orchestrator.stages.evaluate import evaluate_sets
 from orchestrator.stages.models import Sampler, start_trainers

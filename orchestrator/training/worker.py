@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.profiler import record_function
 
 from orchestrator.heartbeat import beat
+from orchestrator.models.device import seed_global_generators
 from orchestrator.models.loading import (
     Model,
     merge_adapter,
@@ -29,7 +30,6 @@ from orchestrator.models.loading import (
 from orchestrator.models.profiling import Stopwatch, profiled
 from orchestrator.models.sharded_weights import with_full_weights
 from orchestrator.records import Segment
-from orchestrator.seeding import seed_global_generators
 from orchestrator.training.activation_checkpointing import enable_activation_checkpointing
 from orchestrator.training.datum import Datum, FieldValue, Loss, Metrics, MicroBatch, Output, Totals
 from orchestrator.training.distributed import all_gather, balance_load, current_rank, world_size

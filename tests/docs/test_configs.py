@@ -33,6 +33,8 @@ def folder(tmp_path):
     demo = example("reference/training.md", '{"messages"')
     write(tmp_path / "demos.jsonl", *(demo.replace("2 + 3", f"{n} + {5 - n}") for n in range(40)))
     write(tmp_path / "rewards.py", programs.REWARD)
+    write(tmp_path / "replies.jsonl", (tmp_path / "demos.jsonl").read_text())
+    write(tmp_path / "reward_weighted.py", programs.STAGE)
     write(tmp_path / "tools.py", programs.TOOL)
     write(tmp_path / "guessing.py", programs.GAME)
     for name in ("base.toml", "config.toml"):

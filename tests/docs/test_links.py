@@ -45,9 +45,9 @@ def test_every_page_is_listed_by_the_readme():
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_the_tests_and_benchmarks_that_a_page_names_exist(page):
+def test_the_files_that_a_page_names_exist(page):
     text = (DOCS / page).read_text(encoding="utf-8")
-    paths = re.findall(r"(?<![\w/])tests/[\w/.-]*\w", text)
+    paths = re.findall(r"(?<![\w/])(?:tests|orchestrator)/[\w/.-]*\w", text)
     paths += [module.replace(".", "/") for module in re.findall(r"-m (tests\.[\w.]+)", text)]
     assert [p for p in paths if not (ROOT / p).exists() and not (ROOT / f"{p}.py").exists()] == []
 

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from orchestrator.bundled import CONFIGS
+from orchestrator.config.registry import GRADERS
 from tests.configs import write
 from tests.docs import programs
 from tests.docs.pages import blocks, example
@@ -26,6 +28,23 @@ def test_the_reward_function_grades(tmp_path):
     rows = [{"City": "Lima", "completion": reply} for reply in ("to lima", "to Cairo")]
     result = rlrun("grade", config, write_lines(tmp_path / "rows.jsonl", rows))
     assert [json.loads(line)["reward"] for line in result.stdout.splitlines()] == [1, 0]
+
+
+def test_the_stage_is_the_example_that_is_trained_and_resumed():
+    assert (CONFIGS / "own-stage/reward_weighted.py").read_text() == programs.STAGE
+
+
+def test_the_grader_kind_needs_only_a_line_in_the_registry(tmp_path, monkeypatch):
+    write(tmp_path / "ends_with.py", programs.GRADER_KIND)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(GRADERS, "ends_with", "ends_with:EndsWithConfig")
+    graders = 'graders = [{ kind = "ends_with", suffix = "." }]'
+    config = write(tmp_path / "config.toml", f'[environment]\nkind = "dataset"\n{graders}')
+    rows = write_lines(tmp_path / "rows.jsonl", [{"completion": text} for text in ("Yes. ", "No")])
+    result = rlrun("grade", config, rows)
+    assert [json.loads(line)["reward"] for line in result.stdout.splitlines()] == [1, 0]
+    refused = rlrun("grade", config, rows, "--set", 'environment.graders.0.suffix=". "')
+    assert "environment.graders.0.suffix: ends with white space" in refused.stderr
 
 
 @pytest.fixture

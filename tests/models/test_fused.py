@@ -209,7 +209,7 @@ def test_a_real_model_agrees_with_its_own_forward_pass(monkeypatch):
     reference = copy.deepcopy(model)
     prompts = [
         tokenizer.encode(f"An otter is an animal that lives by the river and {end}")
-        for end in ("eats", "likes to run_episodes with")
+        for end in ("eats", "likes to play with")
     ]
     requests = [(p, SamplingParams(6 + n, temperature=n, seed=n)) for p in prompts for n in (0, 1)]
     replies = tiny.sample_together(BuiltinEngine(model, tokenizer.decode), requests)
@@ -224,7 +224,8 @@ def test_a_real_model_agrees_with_its_own_forward_pass(monkeypatch):
     assert max((results - plain).abs().max(), (sampled - plain).abs().max()) < 1e-4
     for logprobs in (results, plain):
         (logprobs @ torch.linspace(-1, 1, len(logprobs))).backward()
-    assert relative_error(model, reference) < 1e-4
+    # Rounding over 30 layers depends on the processor, and reaches 1e-4 on one without AVX-512.
+    assert relative_error(model, reference) < 3e-4
 
 
 def test_decoding_goes_on_where_compiling_fails(monkeypatch, caplog):

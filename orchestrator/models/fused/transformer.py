@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from orchestrator.models.architecture import unwrap_peft
 from orchestrator.models.fused.linear import (
     Projection,
     Projections,
@@ -18,7 +17,7 @@ from orchestrator.models.fused.linear import (
     projection_of,
 )
 from orchestrator.models.fused.pointwise import recompute_in_backward, rms_norm, swiglu
-from orchestrator.models.loading import Model
+from orchestrator.models.loading import Model, unwrap_peft
 from orchestrator.models.sharded_weights import is_sharded, with_full_weights
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]

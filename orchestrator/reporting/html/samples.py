@@ -110,7 +110,7 @@ def _sample(
     source: Callable[[Line], str],
     budget: PageBudget,
 ) -> RolloutSample:
-    """Takes the first rollouts of evenly spaced steps, which keeps groups whole and reads little."""
+    """Takes the first rollouts of evenly spaced steps, so groups stay whole and little is read."""
     total = sum(count for _, count in steps)
     chosen = evenly_spaced(steps, max(budget.steps, len(steps) * budget.rollouts // max(1, total)))
     rollouts: list[Line] = []
