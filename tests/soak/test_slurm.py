@@ -160,7 +160,7 @@ def test_the_script_starts_ray_and_leaves_nothing_of_it(tmp_path, slurm):
     script = render_script(
         SlurmRequest((), None, True, cpus=2, memory_mib=4000), [], [tmp_path], ()
     )
-    survey = "from orchestrator.cluster.ray.cluster import *; import os; print('nodes:', len(survey(os.environ['RAY_ADDRESS'])))"
+    survey = "from orchestrator.cluster.ray.cluster import list_ray_nodes; import os; print('nodes:', len(list_ray_nodes(os.environ['RAY_ADDRESS'])))"
     (tmp_path / "job.sh").write_text(
         f'{script.rpartition("exec ")[0]}exec "$rlrun_python" -c "{survey}"'
     )

@@ -88,7 +88,7 @@ def test_crafter_is_played_to_the_end_and_restored_by_replay(hosted):
             outcomes.append(await first.advance(turn))
             if outcomes[-1].done:
                 break
-        ids = [session._world._id for session in (first, second)]
+        ids = [session._episode._id for session in (first, second)]
         await asyncio.gather(first.close(), second.close())
         await environment.close()
         return outcomes, ids
