@@ -28,7 +28,7 @@ def init(
     template: Annotated[
         str,
         typer.Argument(
-            help="An example, or a sweep.",
+            help="One of the names above.",
             autocompletion=lambda: sorted(starter_files()),
         ),
     ] = "quickstart",
@@ -59,7 +59,7 @@ def validate(
     form: Annotated[
         DiagnosticFormat, typer.Option("--format", help="How to print problems.")
     ] = DiagnosticFormat.TEXT,
-    strict: Annotated[bool, typer.Option("--strict", help="Make warnings errors.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Treat warnings as errors.")] = False,
     overrides: Overrides = None,
     variables: Vars = None,
 ) -> None:
@@ -79,7 +79,7 @@ def plan(
     overrides: Overrides = None,
     variables: Vars = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
-    script: Annotated[bool, typer.Option("--script", help="Print its SLURM scripts.")] = False,
+    script: Annotated[bool, typer.Option("--script", help="Print the SLURM scripts.")] = False,
 ) -> None:
     """Check a config, and print its jobs and what they will cost."""
     from orchestrator.cli.plans import plan_lines
@@ -107,7 +107,9 @@ def plan(
 @exit_codes()
 def import_(
     source: Annotated[Path, typer.Argument(metavar="FILE", help="A synth-ai config.")],
-    out: Annotated[Path | None, typer.Option("-o", "--out", help="Default: stdout.")] = None,
+    out: Annotated[
+        Path | None, typer.Option("-o", "--out", help="A new file. Default: stdout.")
+    ] = None,
 ) -> None:
     """Convert a synth-ai config to a native one, and say what became of each key."""
     from orchestrator.integrations.synth.dialect.importing import import_synth_file
@@ -132,7 +134,9 @@ def import_(
 @commands.command()
 @exit_codes()
 def schema(
-    markdown: Annotated[bool, typer.Option("--markdown", help="As a page of tables.")] = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print the config reference instead.")
+    ] = False,
 ) -> None:
     """Print the JSON Schema of a config, for editors."""
     from orchestrator.config.reference import json_schema, reference_page

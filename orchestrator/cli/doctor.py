@@ -17,7 +17,10 @@ commands = typer.Typer()
 @exit_codes()
 def doctor(
     config: Annotated[
-        Path | None, typer.Argument(metavar="[CONFIG]", help="Also ask the servers that it names.")
+        Path | None,
+        typer.Argument(
+            metavar="[CONFIG]", help="Also check what this config needs, such as its servers."
+        ),
     ] = None,
     variables: Vars = None,
 ) -> None:
@@ -41,9 +44,10 @@ def burst(
     config: Annotated[
         Path | None, typer.Argument(metavar="[CONFIG]", help="Only its [sandbox] is read.")
     ] = None,
-    n: Annotated[int, typer.Option("-n", min=1, help="How many lifecycles.")] = 100,
+    n: Annotated[int, typer.Option("-n", min=1, help="How many sandboxes.")] = 100,
     concurrency: Annotated[
-        int | None, typer.Option("-c", min=1, help="How many at once: sandbox.concurrency.")
+        int | None,
+        typer.Option("-c", min=1, help="How many at once. Default: sandbox.concurrency."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     overrides: Overrides = None,
@@ -52,10 +56,11 @@ def burst(
         str | None, typer.Option(help="local, container, collimate or subprocess.")
     ] = None,
     preload: Annotated[
-        list[str] | None, typer.Option(metavar="MODULE", help="For `local`. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="MODULE", help="A module that `local` imports once. Repeatable."),
     ] = None,
     code: Annotated[
-        str | None, typer.Option(metavar="PYTHON", help="What each runs. Default: print(1).")
+        str | None, typer.Option(metavar="PYTHON", help="The code to run. Default: print(1).")
     ] = None,
 ) -> None:
     """Time many sandboxes: each is created, runs some Python and is closed."""

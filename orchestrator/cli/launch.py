@@ -60,7 +60,7 @@ def resume(
 def evaluate(
     config: ConfigPath,
     model: Annotated[
-        str | None, typer.Option(help="A hub id, or a model's or adapter's folder.")
+        str | None, typer.Option(help="A hub id, or the folder of a model, adapter or checkpoint.")
     ] = None,
     overrides: Overrides = None,
     variables: Vars = None,
@@ -160,10 +160,15 @@ def serve(
     source: Annotated[
         str, typer.Argument(help="A config, a run folder, a model's folder or a hub id.")
     ],
-    host: Annotated[str, typer.Option(help="Other than loopback, needs a token.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="Any host but loopback needs --api-key-env.")
+    ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
     api_key_env: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The variable that holds the token.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The environment variable with the token that clients must send."
+        ),
     ] = None,
     allow_updates: Annotated[
         bool,

@@ -11,11 +11,16 @@ ConfigPath = Annotated[
     Path, typer.Argument(metavar="CONFIG", help="A TOML file, or a *.toml.j2 template.")
 ]
 Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key. Repeatable.")
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a config key, as in training.steps=5. Repeatable.",
+    ),
 ]
 Vars = Annotated[
     list[str] | None,
-    typer.Option("--var", metavar="NAME=VALUE", help="Set a template's variable. Repeatable."),
+    typer.Option("--var", metavar="NAME=VALUE", help="Set a .toml.j2 variable. Repeatable."),
 ]
 RunDir = Annotated[Path | None, typer.Option(help="The run folder. Default: a new one in runs/.")]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its name in runs/.")]

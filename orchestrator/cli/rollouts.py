@@ -144,11 +144,11 @@ EvalSet = Annotated[
     str | None, typer.Option("--eval", metavar="SET", help="An evaluation set. Default: training.")
 ]
 Stage = Annotated[str | None, typer.Option(metavar="NAME", help="Only this stage.")]
-Steps = Annotated[str | None, typer.Option(metavar="N[-M]", help="Only this step, or these.")]
+Steps = Annotated[str | None, typer.Option(metavar="N[-M]", help="Only this step or range.")]
 TaskId = Annotated[str | None, typer.Option(metavar="ID", help="Only this task.")]
 Status = Annotated[
     RolloutStatus | None,
-    typer.Option(help="Only those graded, failed, lost to an outage or cut off."),
+    typer.Option(help="failed: the reply broke its grader. error: it got no reward."),
 ]
 MinReward = Annotated[float | None, typer.Option(help="Only rewards of at least this.")]
 MaxReward = Annotated[float | None, typer.Option(help="Only rewards of at most this.")]
@@ -308,7 +308,9 @@ def grade(
     rows: Annotated[Path, typer.Argument(help="Rows with a task's columns and `completion`.")],
     overrides: Overrides = None,
     variables: Vars = None,
-    environment: Annotated[str | None, typer.Option(help="Which environment's graders.")] = None,
+    environment: Annotated[
+        str | None, typer.Option(help="The environment whose graders to use.")
+    ] = None,
 ) -> None:
     """Grade given completions with the config's graders, without a model."""
     from orchestrator.config.run import GradingConfig

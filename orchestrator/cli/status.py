@@ -140,7 +140,7 @@ def stop(
     run: RunPath,
     now: Annotated[bool, typer.Option("--now", help="Kill it, without a checkpoint.")] = False,
     timeout: Annotated[
-        float, typer.Option(min=0, help="Seconds to wait for its end.")
+        float, typer.Option(min=0, help="Seconds to wait for it to stop.")
     ] = STOP_DEADLINE_S,
 ) -> None:
     """Make a run save a checkpoint and end. It can be resumed."""
@@ -157,12 +157,14 @@ def stop(
 @exit_codes()
 def export_rollouts(
     run: RunPath,
-    out: Annotated[Path | None, typer.Option("-o", "--out", help="Default: stdout.")] = None,
-    min_reward: Annotated[
-        float | None, typer.Option(help="Default: the best that a finished rollout got.")
+    out: Annotated[
+        Path | None, typer.Option("-o", "--out", help="A new file. Default: stdout.")
     ] = None,
-    per_task: Annotated[int, typer.Option(min=1, help="The most replies to one task.")] = 1,
-    stage: Annotated[str | None, typer.Option(help="Default: every stage of RL.")] = None,
+    min_reward: Annotated[
+        float | None, typer.Option(help="The lowest reward to keep. Default: the run's highest.")
+    ] = None,
+    per_task: Annotated[int, typer.Option(min=1, help="The most replies to keep per task.")] = 1,
+    stage: Annotated[str | None, typer.Option(help="Only this stage. Default: all.")] = None,
 ) -> None:
     """Write a run's best training rollouts as data for an `sft` stage."""
     from orchestrator.reporting.rollouts import best_rollouts

@@ -39,7 +39,10 @@ def sweep(
     overrides: Overrides = None,
     variables: Vars = None,
     run_dir: Annotated[
-        Path | None, typer.Option(help="Default: a new folder in runs/. An old one is resumed.")
+        Path | None,
+        typer.Option(
+            help="The sweep's folder, which is resumed if it exists. Default: a new one in runs/."
+        ),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the trials.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
@@ -125,7 +128,10 @@ def compare(
         list[Path], typer.Argument(metavar="RUN...", help="Runs or sweeps, the baseline first.")
     ],
     set_name: Annotated[
-        str | None, typer.Option("--on", metavar="SET", help="Default: the baseline's first.")
+        str | None,
+        typer.Option(
+            "--on", metavar="SET", help="The evaluation set. Default: the baseline's first."
+        ),
     ] = None,
     metric: Annotated[
         str, typer.Option(metavar="NAME", help=f"{', '.join(METRICS)}, or a grader's name.")

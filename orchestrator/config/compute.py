@@ -148,8 +148,8 @@ class TopologyConfig(Section):
     type: Annotated[Literal["colocated", "single_node_split", "multi_node"], Trait.PLACEMENT] = (
         "colocated"
     )
-    """With `colocated`, sampling and training alternate on the same devices. The other two give
-    each its own devices."""
+    """With `colocated`, sampling and training alternate on the same devices. The other two are
+    splits, which give each its own devices."""
     engine: EngineName = "builtin"
     """The inference engine. `openai` is any OpenAI-compatible endpoint, which can be evaluated but
     not trained."""
@@ -173,7 +173,8 @@ class TopologyConfig(Section):
     cpu_reference: Annotated[bool, Trait.PLACEMENT] = False
     """In a split without GPUs, gives the KL reference model its own process."""
     vllm: dict[str, JsonValue] | None = None
-    """More options for the vLLM server."""
+    """More options for `vllm serve`. `max_num_seqs = 512` becomes `--max-num-seqs=512`, `false`
+    gives the `--no-` form, a list gives several values, and a table is passed as JSON."""
 
     @property
     def engine_kind(self) -> EngineKind:

@@ -31,7 +31,7 @@ class EnvironmentConfig(Kind):
     """The keys that every kind of environment has."""
 
     name: Name | None = None
-    """Names its evaluation set. Default: the kind."""
+    """The name of the environment and its evaluation set. Default: the kind."""
     weight: PositiveFloat = 1.0
     """Its share of the training prompts, if there are several environments."""
 
@@ -130,8 +130,8 @@ class PromptedConfig(EnvironmentConfig):
     """An environment whose prompt, graders and tools are written in the config."""
 
     tools: list[ImportPath] = []
-    """Typed Python functions that the model may call. The episode continues until a reply calls
-    none."""
+    """Python functions with type hints that the model may call, each as `./file.py:name`. The
+    episode continues until a reply calls none."""
 
     if TYPE_CHECKING:  # Each subclass defines these fields, with its own defaults.
         prompt: str | None

@@ -16,7 +16,8 @@ class Measurement(Section):
     """How a set is measured. A named set inherits the keys that it omits from `[evaluation]`."""
 
     instances: PositiveInt | None = None
-    """How many tasks to evaluate, from the start of the set. Default: all."""
+    """How many tasks to evaluate, from the start of the set. Default: all. In `[evaluation]`, it is
+    also the default for an environment's `held_out`."""
     skip: NonNegativeInt = 0
     """How many tasks to skip before those."""
     samples: PositiveInt = 1
@@ -46,11 +47,14 @@ class EvaluationSet(Measurement):
     data: DataSource
     """Its rows: a file, or a data set on the hub."""
     prompt: Text | None = None
-    """A Jinja template over the row, for the user's message. Default: the first environment's."""
+    """The user's message, as a Jinja template that can use the row's columns. Default: the first
+    environment's."""
     system: Text | None = None
-    """A Jinja template over the row, for a system message. Default: the first environment's."""
+    """A system message, as a Jinja template that can use the row's columns. Default: the first
+    environment's."""
     graders: Graders | None = None
-    """The reward is their weighted sum. Default: the first environment's."""
+    """The reward functions, whose scores are weighted and summed. Default: the first
+    environment's."""
     tools: list[ImportPath] | None = None
     """Python functions that the model may call. Default: the first environment's."""
 

@@ -20,7 +20,7 @@ class GraderConfig(Kind):
     name: Name | None = None
     """The name under which its score is saved. Default: the kind, numbered if it repeats."""
     weight: float = 1.0
-    """The factor of its score in the reward. With 0, the score is only monitored."""
+    """Its score is multiplied by this in the reward. With 0, the score is only monitored."""
 
     uses_service: ClassVar[bool] = False
     """Whether the grader calls a server, which `rlrun doctor` then tries to reach."""

@@ -65,7 +65,8 @@ class RolloutConfig(Section):
     """The token limit for each reply. A reply that is cut off is still graded, and is recorded as
     truncated."""
     max_turns: PositiveInt = 1
-    """The most replies in an episode. Default: the environment's own, which is 8 with tools."""
+    """The most replies in an episode. The default depends on the environment: 1 for a plain data
+    set, and 8 with tools."""
     temperature: Annotated[Temperature, Trait.RL_ONLY] = 1.0
     """The sampling temperature. The model's own generation defaults are never used."""
     top_p: Annotated[TopP, Trait.RL_ONLY] = 1.0
@@ -99,7 +100,8 @@ class RolloutConfig(Section):
     """Saves the environment's state after every turn, in the run's `snapshots/` folder."""
     endpoint: EndpointConfig = empty_table()
     max_staleness: NonNegativeInt = 0
-    """How many steps sampling may run ahead of training, in a split topology. 0 is on-policy."""
+    """How many steps sampling may run ahead of training. 0 is on-policy, and more needs a
+    `topology.type` other than `colocated`."""
     max_error_rate: Annotated[Fraction, Trait.RL_ONLY] = 0.75
     """The run stops if a larger share of rollouts gets no reward for three steps in a row."""
 

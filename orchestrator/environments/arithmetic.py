@@ -29,7 +29,8 @@ QUESTION = " How many {things} does {name} have now?"
 
 
 class ArithmeticConfig(GeneratedConfig):
-    """Generated word problems, with the columns `question` and `answer`."""
+    """Generated word problems, with the columns `question` and `answer`. A quarter of them, up to
+    512, are held out."""
 
     kind: Literal["arithmetic"]
     operations: Annotated[list[Literal["add", "subtract", "multiply"]], Field(min_length=1)] = [
@@ -40,11 +41,11 @@ class ArithmeticConfig(GeneratedConfig):
     max_operand: Annotated[int, Field(ge=5, le=10**9)] = 50
     """The largest number in a problem."""
     prompt: Text = "{{ question }}"
-    """Jinja over the row, for the user's message."""
+    """The user's message, as a Jinja template that can use the row's columns."""
     system: Text | None = None
-    """Jinja over the row, for a system message."""
+    """A system message, as a Jinja template that can use the row's columns."""
     graders: Graders = Field(default=[{"kind": "math"}], validate_default=True)
-    """The reward is their weighted sum."""
+    """The reward functions. The reward is the weighted sum of their scores."""
 
     task_keys = ("operations", "max_operand")
 

@@ -39,15 +39,16 @@ GENERATORS = {
 
 
 class CodingConfig(GeneratedConfig):
-    """Generated Python functions of one line, in rows that the code graders read as they are."""
+    """480 generated one-line Python functions, for the `unit_tests` and `property` graders. A
+    quarter are held out, and those differ from the others only in a constant."""
 
     kind: Literal["coding"]
     prompt: Text = "Complete this Python function.\n\n```python\n{{ prompt }}```"
-    """Jinja over the row, for the user's message."""
+    """The user's message, as a Jinja template that can use the row's columns."""
     system: Text | None = None
-    """Jinja over the row, for a system message."""
+    """A system message, as a Jinja template that can use the row's columns."""
     graders: Graders = Field(default=[{"kind": "unit_tests"}], validate_default=True)
-    """The reward is their weighted sum."""
+    """The reward functions. The reward is the weighted sum of their scores."""
 
     def build(self, sandboxes: "SandboxPool") -> Environment:
         from orchestrator.environments.prompted import PromptedEnvironment

@@ -16,15 +16,17 @@ if TYPE_CHECKING:
 
 
 class DatasetConfig(PromptedConfig, RowsConfig):
-    """Your own rows. Each is asked once, unless there are tools."""
+    """Your own data set. Each row is a prompt that gets one reply, or several turns if there are
+    tools."""
 
     kind: Literal["dataset"]
     prompt: Text | None = None
-    """Jinja over the row. Default: the row's `messages` or `prompt`."""
+    """The user's message, as a Jinja template that can use the row's columns. Default: the row's
+    `messages` or `prompt`."""
     system: Text | None = None
-    """Jinja over the row, for a system message."""
+    """A system message, as a Jinja template that can use the row's columns."""
     graders: Graders
-    """The reward is their weighted sum."""
+    """The reward functions. The reward is the weighted sum of their scores."""
 
     def expected_columns(self) -> list[str]:
         golds = (name for each in self.graders for names in each.columns.values() for name in names)

@@ -23,7 +23,7 @@ class ExactGraderConfig(GraderConfig):
 
     kind: Literal["exact"]
     answer: Text = "answer"
-    """The column with the gold answer."""
+    """The column with the gold (expected) answer."""
     ignore_case: bool = False
     """Whether to ignore the difference between upper and lower case."""
 

@@ -2,9 +2,6 @@
 
 A reply must not escape a low score by breaking its grader, and an outage must not count as a
 wrong answer. An exception's type does not say which has happened, so this module gathers evidence.
-
-A reply must not escape a low score by breaking what grades it, and an outage must not pass for a
-wrong answer. An exception's type does not say which has happened, so this module gathers evidence.
 """
 
 import asyncio

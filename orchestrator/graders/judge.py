@@ -60,7 +60,8 @@ class JudgeGraderConfig(GraderConfig):
     model: Text
     """The name of the judge model at that endpoint."""
     rubric: Text
-    """What earns a high score. It is Jinja over the row, so it can include the gold answer."""
+    """What earns a high score. It is a Jinja template that can use the row's columns, such as the
+    gold answer."""
     api_key_env: VariableName | None = None
     """The environment variable that holds the endpoint's key."""
     scale: PositiveInt = 10

@@ -1,4 +1,7 @@
-"""The `subprocess` backend: ordinary processes in a temporary folder, with no isolation."""
+"""The `subprocess` backend: ordinary processes in a temporary folder, with no isolation.
+
+A command's process group is killed when it ends, so a process that leaves the group survives it.
+"""
 
 import asyncio
 import errno

@@ -48,13 +48,15 @@ class SftStage(TrainingStage):
     validation_rows: Annotated[NonNegativeInt | None, Trait.FIXED_ONCE_BEGUN] = None
     """How many prompts to hold out, up to half; 0 trains on all. Default: about 5%, up to 200."""
     epochs: Annotated[PositiveInt | None, Trait.LENGTH] = None
-    """Passes over the data. Default: `training.steps` batches."""
+    """Passes over the data, which is shuffled for each. Default: the stage runs for
+    `training.steps` batches."""
     batch_size: Annotated[PositiveInt, Trait.FIXED_ONCE_BEGUN] = 8
     """Rows in one optimizer step, over all devices."""
     max_tokens: PositiveInt | None = None
     """Preflight refuses a row with more tokens than this. Default: the model's context."""
     warmup_ratio: Fraction | None = None
-    """The share of the steps that warm up. Default: `training.warmup_steps`."""
+    """The share of the steps over which the learning rate warms up. Default:
+    `training.warmup_steps` applies."""
 
     unused_sections = ("algorithm",)
 

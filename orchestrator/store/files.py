@@ -69,6 +69,7 @@ def write_status(path: Path, record: dict[str, Any]) -> None:
 
     A full disk has no room for a second file. A failure is then written over the old record,
     without indentation and with only the start of its cause, so that it fits in the same space.
+    That cannot work on a file system that copies on every write, such as Btrfs or ZFS.
     """
     if error := record.get("error"):
         record = record | {"error": redact(error)}

@@ -25,9 +25,10 @@ class PythonEnvironmentConfig(RowsConfig):
 
     kind: Literal["python"]
     factory: Annotated[ImportPath, Trait.GRADING]
-    """A class or function that makes one episode."""
+    """The class or function that makes one episode, as `./file.py:name` or
+    `package.module:name`."""
     options: Annotated[dict[str, JsonValue], Trait.GRADING] = {}
-    """Keywords for the factory, besides `task` and `seed`."""
+    """Keyword arguments for the factory, besides `task` and `seed`."""
     max_episodes: PositiveInt | None = None
     """The most concurrent episodes. Default: only `rollout.concurrency` limits them."""
 

@@ -26,9 +26,10 @@ class ShellConfig(ShellSettings, RowsConfig):
 
     kind: Literal["shell"]
     prompt: Text | None = None
-    """Jinja over the row. Default: the row's `messages` or `prompt`."""
+    """The user's message, as a Jinja template that can use the row's columns. Default: the row's
+    `messages` or `prompt`."""
     system: Text | None = None
-    """Jinja over the row, for a system message."""
+    """A system message, as a Jinja template that can use the row's columns."""
     task_files: list[FilePath] = []
     """Copied into every task's working folder, beside the row's own."""
     verifier_files: Annotated[list[FilePath], Trait.GRADING] = []

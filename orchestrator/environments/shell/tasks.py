@@ -95,7 +95,8 @@ class ShellSettings(Section):
     """A command, or several. Each runs in a fresh sandbox and reads the conversation as JSON from
     stdin. The reward is the share of them that exit with 0."""
     solution: Command | None = None
-    """A command that solves the task. Preflight checks that it earns 1, and doing nothing less."""
+    """A command that solves the task. Preflight checks that it earns 1, and that doing nothing
+    earns less."""
     image: Image | None = None
     """The image of the task's sandbox, in place of `sandbox.image` or `sandbox.template`."""
     verifier_image: Image | None = None

@@ -69,7 +69,8 @@ class FunctionGraderConfig(CodeGraderConfig):
     entry_point: Text = "entry_point"
     """The column that names the function under test."""
     starter: Text = "prompt"
-    """The column with the code that a reply may continue, if that is Python."""
+    """The column with starter code, such as a signature, that a reply may continue. It is ignored
+    unless it is Python."""
     solution: Text | None = None
     """The column with a correct solution, which preflight tests. Default:
     `canonical_solution` or `code`."""

@@ -74,8 +74,8 @@ class PropertyGraderConfig(FunctionGraderConfig):
     seeding: Literal["group", "independent", "fixed"] = "group"
     """Whether the inputs are the same within a group, new for each reply, or always the same."""
     in_place: bool = False
-    """Whether the arguments must end up as the solution leaves them even where the function
-    returns something. They always must where it returns nothing."""
+    """Whether the reply must modify its arguments as the solution does. This is always required of
+    a function that returns nothing."""
 
     @property
     def columns(self) -> dict[str, tuple[str, ...]]:

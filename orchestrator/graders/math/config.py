@@ -20,7 +20,7 @@ class MathGraderConfig(GraderConfig):
 
     kind: Literal["math"]
     answer: Text = "answer"
-    """The column with the gold answer."""
+    """The column with the gold (expected) answer."""
 
     def check_gold(self, task: Task, column: str) -> None:
         """Extracts the answer. Whether its LaTeX parses is left to preflight."""

@@ -55,7 +55,7 @@ class SokobanConfig(GameConfig):
     max_solution: Turns = 8
     """The most moves that a level's shortest solution has."""
     spare_moves: Annotated[int, Field(ge=0, le=200)] = 4
-    """A game has `max_solution` turns and these. An invalid move uses one up."""
+    """How many turns a game allows beyond `max_solution`. An invalid move uses one up."""
     view: Literal["board", "words"] = "board"
     """What follows a move: the board, or where boxes and targets lie from the player, as in
     `Box: 1 up, 2 left.` The first message always has the board."""

@@ -45,7 +45,8 @@ class WordleConfig(GameConfig):
     guesses: Turns = 6
     """Turns in a game. An invalid guess uses one up."""
     listed_only: bool = False
-    """Whether a guess must be on the list. Otherwise any letters will do."""
+    """Whether a guess must be on the list. Otherwise any letters will do. The built-in list lacks
+    most English words."""
     held_out: PositiveInt | None = None
     """Words to evaluate on, up to half. Default: 64 built-in ones, or a fifth of a file's."""
 

@@ -42,11 +42,12 @@ class OpenEnvConfig(RemoteConfig):
     eval_reset: ResetArguments = {}
     """Changes to `reset` for the held-out seeds, such as another split."""
     system: Text | None = None
-    """Jinja over the first observation, for a system message."""
+    """A system message, as a Jinja template that can use the first observation's fields."""
     prompt: Text | None = None
-    """Jinja over the first observation. Default: as `observation`."""
+    """A Jinja template for the first observation only. Default: `observation`."""
     observation: Text | None = None
-    """Jinja over an observation's fields. Default: their JSON, or a lone field's text."""
+    """A Jinja template that turns an observation's fields into a message. Default: their JSON, or
+    the text of the only field."""
     actions: Literal["text", "tools"] | None = None
     """How the model acts. Default: by text if an action needs one field, and else by tools."""
     text_field: Text | None = None

@@ -43,7 +43,7 @@ class SynthConfig(RemoteConfig):
     api_key_env: VariableName = "ENVIRONMENT_API_KEY"
     """The environment variable that holds its key."""
     env_config: dict[str, JsonValue] = {}
-    """Passed to its environment."""
+    """Settings that are passed to the server's environment."""
     train: Seeds | None = empty_table()
     """The tasks to train on."""
     eval: Seeds = empty_table()
@@ -173,7 +173,8 @@ class SynthEnvConfig(SynthConfig):
     system: Text | None = None
     """The system message. Default: Crafter's rules, or none."""
     observation: Annotated[Text, AfterValidator(_template)] | None = None
-    """Jinja over the fields of an observation. Default: a compact text of them."""
+    """A Jinja template that turns an observation's fields into a message. Default: its `text`
+    field, or else a line for each field."""
     tools: list[RemoteTool] = []
     """What the model may call. Default: Crafter's `interact` and `interact_many`."""
 

@@ -19,19 +19,19 @@ class Seeds(Section):
     """Tasks that are identified by seeds."""
 
     seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
-    """Exactly these. Default: `count` seeds from `first_seed` on."""
+    """The seeds to use. Default: `count` seeds from `first_seed` on."""
     first_seed: NonNegativeInt = 0
     """The first of the `count` seeds."""
     count: PositiveInt | None = None
-    """Default: in evaluation `evaluation.instances` or 128, and in training all that are not
-    evaluated on."""
+    """How many seeds to use. Default: in evaluation `evaluation.instances` or 128, and in training
+    all that are not evaluated on."""
 
 
 class SeededTasks(Seeds):
     """Tasks of a task app, which names each by a split and a seed."""
 
     split: Text | None = None
-    """Default: the app's default."""
+    """The split, such as `train` or `test`. Default: the app's own default."""
 
 
 def held_out_seeds(name: str, tasks: Seeds, size: int | None, is_shared: bool) -> Sequence[int]:

@@ -54,7 +54,8 @@ class VerifiersConfig(EnvironmentConfig):
     max_episodes: PositiveInt | None = None
     """The most concurrent episodes. Default: only `rollout.concurrency` limits them."""
     pass_env: list[VariableName] = []
-    """Environment variables that it needs, such as a judge's key. It gets no other keys."""
+    """Environment variables that the package needs. It gets no other API keys. An OpenAI judge
+    needs both `OPENAI_API_KEY` and `OPENAI_BASE_URL`."""
     load_timeout_s: PositiveFloat = 600.0
     """The time limit for importing the package and loading its tasks."""
 

@@ -71,7 +71,9 @@ class WorkerSettings:
 
 
 class VerifiersWorker:
-    """The process that the package runs in. `worker/main.py` describes its protocol."""
+    """The process that the package runs in. `worker/main.py` describes its protocol.
+
+    Its scratch folder is removed, but verifiers leaves a `/tmp/vf-port-*` file per tool server."""
 
     def __init__(self, settings: WorkerSettings) -> None:
         python, variables = settings.python or sys.executable, _worker_variables(settings)
