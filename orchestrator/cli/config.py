@@ -40,7 +40,6 @@ def init(
     Examples: quickstart, own-data, code, sft-then-rl, gsm8k, config-repo.
     On GPUs: one-gpu, eight-gpus, four-nodes.
     With several turns: tools, own-environment, shell, sokoban.
-
     A training method of your own: own-stage.
     Sweeps: sweep-learning-rate, sweep-algorithm, sweep-model-size, sweep-topology.
     """
@@ -63,7 +62,7 @@ def validate(
     overrides: Overrides = None,
     variables: Vars = None,
 ) -> None:
-    """Report every problem in configs and their data, without a GPU or the network."""
+    """Report every problem in configs and their data. It needs no GPU or network."""
     from orchestrator.validation import folders
 
     result = folders.validate_paths(paths, with_vars(overrides, variables), strict)
@@ -81,7 +80,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
     script: Annotated[bool, typer.Option("--script", help="Print the SLURM scripts.")] = False,
 ) -> None:
-    """Check a config, and print its jobs and what they will cost."""
+    """Check a config, and print its jobs and their cost."""
     from orchestrator.cli.plans import plan_lines
     from orchestrator.validation.runner import plan_or_raise, validate_config
 
@@ -111,7 +110,7 @@ def import_(
         Path | None, typer.Option("-o", "--out", help="A new file. Default: stdout.")
     ] = None,
 ) -> None:
-    """Convert a synth-ai config to a native one, and say what became of each key."""
+    """Convert a synth-ai config to a native one. It says what became of each key."""
     from orchestrator.integrations.synth.dialect.importing import import_synth_file
     from orchestrator.text_files import write_new_file
     from orchestrator.validation.runner import validate_config

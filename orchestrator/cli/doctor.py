@@ -24,7 +24,7 @@ def doctor(
     ] = None,
     variables: Vars = None,
 ) -> None:
-    """Check this machine: packages, devices, memory, disk and sandbox."""
+    """Check this machine's packages, hardware and sandbox."""
     from orchestrator.validation.doctor import examine_machine
     from orchestrator.validation.runner import load_config
 
@@ -63,7 +63,7 @@ def burst(
         str | None, typer.Option(metavar="PYTHON", help="The code to run. Default: print(1).")
     ] = None,
 ) -> None:
-    """Time many sandboxes: each is created, runs some Python and is closed."""
+    """Benchmark the sandbox. Each of N sandboxes is created, runs some Python and is closed."""
     from orchestrator.cli.burst import burst_lines, load_sandbox, run_with_progress, to_json
 
     sandbox = load_sandbox(

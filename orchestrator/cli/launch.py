@@ -43,7 +43,7 @@ def resume(
     lock_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
     parent: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Continue a run from its newest checkpoint, or extend it with --set training.steps=N."""
+    """Continue a run from its newest checkpoint. To extend it, use --set training.steps=N."""
     from orchestrator.launch.resume import inherited_run, reopened_run
     from orchestrator.runtime.shutdown import exit_with_parent
 
@@ -67,7 +67,7 @@ def evaluate(
     run_dir: RunDir = None,
     detach: Detach = False,
 ) -> None:
-    """Evaluate a model on the config's held-out sets, without training."""
+    """Evaluate a model on held-out tasks, without training."""
     other = [f"model.base={json.dumps(model, ensure_ascii=False)}", "model.revision="]
     overrides = [*with_vars(overrides, variables), *(other if model is not None else ())]
     _execute(_new_run("eval", config, overrides, run_dir), detach)
@@ -85,7 +85,7 @@ def demos(
     overrides: Overrides = None,
     variables: Vars = None,
 ) -> None:
-    """Write games won by the solver of `wordle` or `sokoban`, as rows for an SFT stage."""
+    """Write solved games of `wordle` or `sokoban` as SFT data."""
     from orchestrator.config.run import GradingConfig
     from orchestrator.environments.demonstrations import write_demos
     from orchestrator.validation.runner import load_as
@@ -177,7 +177,7 @@ def serve(
     overrides: Overrides = None,
     variables: Vars = None,
 ) -> None:
-    """Serve a model over OpenAI's chat API, and print the base URL once it is ready."""
+    """Serve a model over OpenAI's chat API. It prints the base URL once it is ready."""
     from orchestrator.cli.progress import showing_log
     from orchestrator.runtime.signals import run_async
     from orchestrator.serving import serve as job

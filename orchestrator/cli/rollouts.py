@@ -178,7 +178,7 @@ def show(
     every: Annotated[bool, typer.Option("--all", help="Show them all, oldest first.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Print saved rollouts: by default 10 of the newest training step."""
+    """Print saved rollouts. By default it shows 10 from the newest training step."""
     from orchestrator.reporting.rollouts import select_rollouts
     from orchestrator.store.run_folder import RunFolder
 
@@ -312,7 +312,7 @@ def grade(
         str | None, typer.Option(help="The environment whose graders to use.")
     ] = None,
 ) -> None:
-    """Grade given completions with the config's graders, without a model."""
+    """Grade completions that you supply, without a model."""
     from orchestrator.config.run import GradingConfig
     from orchestrator.offline_grading import grade_rows
     from orchestrator.progress import Progress

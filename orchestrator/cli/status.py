@@ -166,7 +166,7 @@ def export_rollouts(
     per_task: Annotated[int, typer.Option(min=1, help="The most replies to keep per task.")] = 1,
     stage: Annotated[str | None, typer.Option(help="Only this stage. Default: all.")] = None,
 ) -> None:
-    """Write a run's best training rollouts as data for an `sft` stage."""
+    """Write a run's best training rollouts as SFT data."""
     from orchestrator.reporting.rollouts import best_rollouts
     from orchestrator.store.run_folder import RunFolder
     from orchestrator.text_files import write_new_file
@@ -183,7 +183,7 @@ def export_rollouts(
 @commands.command()
 @exit_codes()
 def report(run: RunPath) -> None:
-    """Rebuild the summary and reports of a run or sweep, even a live or killed one."""
+    """Rebuild the reports of a run or sweep. It may be live or killed."""
     from orchestrator.reporting.sweeps import write_sweep_reports
     from orchestrator.reporting.text import finding_line, result_lines, status_line
     from orchestrator.reporting.writer import rebuild_reports

@@ -47,7 +47,7 @@ def sweep(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the trials.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Run every trial of a config's [sweep], and rank the settings."""
+    """Run a config's [sweep], and rank the settings."""
     if dry_run:
         show_sweep_plan(config, with_vars(overrides, variables), as_json)
     else:
@@ -142,7 +142,7 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Short for --format json.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Short for --format csv.")] = False,
 ) -> None:
-    """Compare each run with the first, as better, worse, mixed or unclear."""
+    """Compare runs with the first one. Each is better, worse, mixed or unclear."""
     from orchestrator.config.sweep import Objective
     from orchestrator.reporting import comparison_text as text
     from orchestrator.reporting.comparison import compare_runs
