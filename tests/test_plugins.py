@@ -9,7 +9,7 @@ import traceback
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.plugins import load_function
+from orchestrator.plugins import frozen_plugins, load_function
 from tests.project import rlrun, write_lines
 
 
@@ -222,3 +222,15 @@ def test_a_traceback_shows_the_helpers_line(load, tmp_path):
         function()
     last = traceback.extract_tb(raised.tb)[-1]
     assert (last.filename, last.line) == (str(tmp_path / "utils.py"), "def f(): 1 / 0")
+
+
+def test_a_run_keeps_a_function_whose_file_is_removed(tmp_path):
+    """A user's loss and advantage estimator are looked up by name at every step."""
+    write(tmp_path, {"own.py": "def loss(): return 1"})
+    import_path = f"{tmp_path}/own.py:loss"
+    with frozen_plugins():
+        first = load_function(import_path)
+        (tmp_path / "own.py").unlink()
+        assert load_function(import_path) is first
+    with frozen_plugins(), pytest.raises(InputError, match="no such file"):
+        load_function(import_path)

@@ -9,14 +9,22 @@ from typing import Any
 from orchestrator.errors import InputError, describe_error, did_you_mean
 from orchestrator.plugins.importing import forget_if_edited, import_file, with_plain_names
 
-_is_frozen = False
+_frozen: dict[str, Callable[..., Any]] | None = None
+"""Inside `frozen_plugins`, the functions that have been loaded, by import path."""
 
 
 def load_function(import_path: str) -> Callable[..., Any]:
     """Loads the function or class that `/path/file.py:name` or `package.module:name` names."""
-    source, _, name = import_path.rpartition(":")
-    if not _is_frozen:
+    if _frozen is None:
         forget_if_edited()
+        return _import_function(import_path)
+    if import_path not in _frozen:
+        _frozen[import_path] = _import_function(import_path)
+    return _frozen[import_path]
+
+
+def _import_function(import_path: str) -> Callable[..., Any]:
+    source, _, name = import_path.rpartition(":")
     try:
         is_file = source.endswith(".py")
         module = import_file(Path(source)) if is_file else importlib.import_module(source)
@@ -34,10 +42,10 @@ def load_function(import_path: str) -> Callable[..., Any]:
 @contextmanager
 def frozen_plugins() -> Iterator[None]:
     """Uses the files as they are now for the whole block, so an edit cannot affect later stages."""
-    global _is_frozen
+    global _frozen
     forget_if_edited()
-    _is_frozen = True
+    _frozen = {}
     try:
         yield
     finally:
-        _is_frozen = False
+        _frozen = None
