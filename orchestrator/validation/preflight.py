@@ -13,6 +13,7 @@ from functools import cached_property
 
 import torch
 
+from orchestrator.cluster.local import LocalCluster
 from orchestrator.config.checks import Access, CheckContext, Purpose, required_access, requires
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.issues import Issue
@@ -95,6 +96,7 @@ async def run_preflight(job: Job, run: RunResources) -> None:
 
 async def check_on_login_node(run: RunResources) -> None:
     """Raises `InputError` for whatever can be refused before the run waits in SLURM's queue."""
+    run.cluster = LocalCluster(gpus=[])  # the run's own nodes, and their Ray, do not exist yet
     async with run:
         await _run_checks(Preflight(run.for_stage(""), LOGIN_NODE_ACCESS))
 

@@ -156,6 +156,13 @@ def test_the_login_node_accepts_a_gold_that_preflight_would_leave_out(run, slurm
     assert slurm.jobs
 
 
+def test_the_login_node_needs_no_ray_for_a_run_on_several_nodes(run, slurm, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    nodes = [SLURM, "compute.nodes=2", "topology.type=multi_node"]
+    run.resume("--force", "--detach", *flags([*nodes, reward(run, "import math")]))
+    assert slurm.jobs
+
+
 def test_other_commands_on_a_run(run):
     config, before = run.path.parent / "config.toml", everything(run.path)
     for command in (
