@@ -124,5 +124,5 @@ def _takes(field: dict[str, Any]) -> str:
     if field.get("type") == "array":
         return f"list of {_takes(field['items'])}"
     kind = str(field.get("type", "object"))
-    bounds = (f"{sign} {field[key]:g}" for key, sign in BOUNDS.items() if key in field)
+    bounds = (f"{sign} {field[key]:,.16g}" for key, sign in BOUNDS.items() if key in field)
     return f"{TYPES.get(kind, kind)} {', '.join(bounds)}".strip()

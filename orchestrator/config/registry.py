@@ -47,7 +47,7 @@ GRADERS = {
 ENGINES = {
     "builtin": "orchestrator.inference.builtin.kind:BuiltinEngineKind",
     "vllm": "orchestrator.inference.vllm.kind:VllmEngineKind",
-    "openai": "orchestrator.inference.openai:OpenAIEngineKind",
+    "openai": "orchestrator.inference.openai_kind:OpenAIEngineKind",
 }
 
 # Files in synth-ai's dialect are translated into native configs as they are read.
@@ -60,7 +60,7 @@ PLUGIN_STAGE_BASE = "orchestrator.stages.base:TrainingStage"
 DEFAULT_STAGE = "rl"
 # The run's own evaluation sets are measured by a stage of this kind.
 EVALUATION_STAGE = "evaluate"
-# By table: a kind without required keys, which replaces an unknown one so that validation goes on.
+# By table: a kind without required keys, which replaces an unknown one so that validation continues.
 PLACEHOLDER_KINDS = {"environment": "arithmetic", "graders": "json", "stages": "sft"}
 
 

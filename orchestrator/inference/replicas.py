@@ -228,7 +228,7 @@ class Replica:
             if not (service := lost.service):
                 raise RunError(
                     f"{self._name} at {lost.client.url} {lost.loss.result()}; "
-                    "once it is back, go on with `rlrun resume`"
+                    "once it is back, continue with `rlrun resume`"
                 )
             await asyncio.wait([service.ending], timeout=EXIT_WAIT_S)
             ended = service.ending if service.ending.done() else lost.loss

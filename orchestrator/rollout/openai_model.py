@@ -8,7 +8,8 @@ from typing import Any
 
 from orchestrator.config.settings import Settings
 from orchestrator.inference.engine import ContextLimitError, SamplingParams
-from orchestrator.inference.openai import OpenAIClient, OpenAIEngineKind
+from orchestrator.inference.openai_client import OpenAIClient
+from orchestrator.inference.openai_kind import OpenAIEngineKind
 from orchestrator.plain_data import to_plain_data, to_text
 from orchestrator.records import Message, Segment, ToolCall, Turn
 from orchestrator.rollout.chat_model import ChatRequest, OnText, Reply, closing_stops, cut_at_stop

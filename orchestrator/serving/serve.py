@@ -111,7 +111,7 @@ def _document_of(run: RunFolder) -> ConfigDocument:
     if not run.model.is_dir():
         raise InputError(
             f"{run.path} has no final model, since it has not finished training; "
-            "go on with `rlrun resume`, or serve its config.toml for the model that it began with"
+            "continue it with `rlrun resume`, or serve its config.toml for its base model"
         )
     document = ConfigDocument.read(run.config)
     untrained = [name for name, path in STAGES.items() if not load_kind(path).trains]

@@ -60,7 +60,7 @@ class Checkpointer:
         self, earlier_jobs: Sequence[str], later_jobs: Sequence[str]
     ) -> TrainProgress:
         """Loads the newest undamaged checkpoint, if there is one, and rewinds the run's results
-        to it. Returns where training goes on."""
+        to it. Returns where training continues."""
         results, steps = self._folder.results, self._training.steps
         self._progress.begin_activity("loading weights")
         recorded = results.metrics(self._stage)

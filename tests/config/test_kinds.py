@@ -45,7 +45,7 @@ def test_no_kind_imports_a_heavy_library():
         "for kinds in (STAGES, ENVIRONMENTS, GRADERS, ENGINES):\n"
         "    list(map(load_kind, kinds.values()))"
     )
-    assert not imported & {"torch", "transformers", "ray", "datasets", "sympy"}
+    assert not imported & {"torch", "transformers", "ray", "datasets", "sympy", "httpx"}
 
 
 def test_a_config_imports_only_the_kinds_that_it_names():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.inference import openai
+from orchestrator.inference import openai_client
 from tests.project import Project
 from tests.stages.test_remote_evaluation import (
     KEY,
@@ -19,7 +19,7 @@ from tests.stages.test_remote_evaluation import (
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    monkeypatch.setattr(openai, "FIRST_DELAY_S", 0.001)
+    monkeypatch.setattr(openai_client, "FIRST_DELAY_S", 0.001)
     monkeypatch.setenv("TEST_KEY", KEY)
     project = Project(tmp_path, "far-away:8b")
     project.reward("return float(completion == task['answer'])")

@@ -145,8 +145,8 @@ def test_a_middleware_is_a_class_that_is_named_by_its_import_path(source):
 def test_the_limits_that_validation_holds_to_are_vllms(source):
     assert typing.get_args(source.constant("MaxLoRARanks")) == command.LORA_RANKS
     sampling = source.text("sampling_params.py")
-    assert float(re.search(r"^_MAX_TEMP = (.+)", sampling, re.M)[1]) == api.MIN_TEMPERATURE
-    assert f"if self.temperature > {api.MAX_TEMPERATURE}:" in sampling
+    assert float(re.search(r"^_MAX_TEMP = (.+)", sampling, re.M)[1]) == command.MIN_TEMPERATURE
+    assert f"if self.temperature > {command.MAX_TEMPERATURE}:" in sampling
     floor = f"max(step_token.logprob, {api.LOGPROB_FLOOR})"
     assert floor in source.text("entrypoints/openai/completion/serving.py")
     pattern = r'"--([a-z-]+)",\s+action="store_true"'

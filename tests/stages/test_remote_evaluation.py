@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from orchestrator.inference import openai
+from orchestrator.inference import openai_client
 from orchestrator.rollout.openai_model import outgoing_messages
 from tests.loopback import HANG_UP, Loopback, Reply, in_turn
 from tests.project import Project, rlrun
@@ -16,7 +16,7 @@ KEY = "sk-0123456789abcdef"
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    monkeypatch.setattr(openai, "FIRST_DELAY_S", 0.001)
+    monkeypatch.setattr(openai_client, "FIRST_DELAY_S", 0.001)
     monkeypatch.setenv("TEST_KEY", KEY)
     project = Project(tmp_path, "far-away:8b")
     project.reward("return float(completion == task['answer'])")

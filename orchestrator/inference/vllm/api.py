@@ -26,9 +26,6 @@ _TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\b.*$", re.
 _LORA_SETTINGS = "start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
 _DEV_SETTINGS = "it must be a supported vLLM, started with VLLM_SERVER_DEV_MODE=1"
 
-# vLLM silently raises a lower temperature, and refuses a higher one.
-MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0
-
 LOGPROB_FLOOR = -9999.0
 LOGPROB_ROUNDING = 1e-3
 # A seed is a signed 64-bit number, and -1 stands for none.

@@ -15,7 +15,6 @@ from orchestrator.inference.engine import EpisodeCache, NewWeights, Sample, Samp
 from orchestrator.inference.server import ServerGoneError
 from orchestrator.inference.vllm.api import (
     HEALTH_TIMEOUT_S,
-    MIN_TEMPERATURE,
     NoRouteError,
     ServedVersion,
     VllmApi,
@@ -23,6 +22,7 @@ from orchestrator.inference.vllm.api import (
     read_sample,
     was_aborted,
 )
+from orchestrator.inference.vllm.command import MIN_TEMPERATURE
 from orchestrator.records import ModelInput
 from orchestrator.store.layout import is_adapter_folder
 

@@ -33,6 +33,8 @@ PLAIN_SWITCHES = {"disable_log_stats", "aggregate_engine_logging"}
 # vLLM's environment lacks rlrun, so this folder, which holds nothing else, goes on its path.
 MIDDLEWARE_FOLDER, MIDDLEWARE = Path(__file__).with_name("middleware"), "rlrun_vllm_auth.RequireKey"
 
+# vLLM silently raises a lower temperature, and refuses a higher one.
+MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # The most stop strings for a server that rlrun starts. vLLM's default is 4.
 MAX_STOPS = 1024

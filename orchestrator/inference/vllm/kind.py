@@ -14,9 +14,14 @@ from orchestrator.inference.server import (
     ServerKind,
     ServerSettings,
 )
-from orchestrator.inference.vllm.api import MAX_TEMPERATURE, MIN_TEMPERATURE
-from orchestrator.inference.vllm.client import VllmClient
-from orchestrator.inference.vllm.command import LORA_RANKS, find_vllm, vllm_command, why_refused
+from orchestrator.inference.vllm.command import (
+    LORA_RANKS,
+    MAX_TEMPERATURE,
+    MIN_TEMPERATURE,
+    find_vllm,
+    vllm_command,
+    why_refused,
+)
 
 ENGINE = "topology.engine"
 OTHER_ENGINE = 'or use engine = "builtin"'
@@ -82,6 +87,8 @@ class VllmEngineKind(ServerKind):
         return vllm_command(settings, server)
 
     def client(self, url: str, key: str, options: ClientOptions, is_direct: bool) -> ServerClient:
+        from orchestrator.inference.vllm.client import VllmClient
+
         return VllmClient(url, key, options.connections, options.version, is_direct=is_direct)
 
     def can_sleep(self, on_gpus: bool) -> bool:

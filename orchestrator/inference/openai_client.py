@@ -1,15 +1,11 @@
-"""`engine = "openai"`: any OpenAI-compatible endpoint, which can be evaluated but not trained."""
+"""Calls an OpenAI-compatible endpoint, and tells a lost reply from a lost endpoint."""
 
 import math
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from orchestrator.config.checks import CheckContext
-from orchestrator.config.issues import Issue
-from orchestrator.config.kind import EngineKind
-from orchestrator.config.settings import Settings
 from orchestrator.errors import InputError, RunError
 from orchestrator.inference.engine import ContextLimitError, ReplyError
 from orchestrator.runtime.http import HttpClient, HttpError, RetryRule, read_api_key
@@ -34,41 +30,6 @@ _PARAMETER = re.compile(r"\b(max_tokens|seed|temperature|top_p|stop|chat_templat
 _NEUTRAL_AT_ONE = ("temperature", "top_p")
 
 Result = TypeVar("Result")
-
-
-class OpenAIEngineKind(EngineKind):
-    is_remote = True
-    health_route = "/models"
-
-    def check(self, context: CheckContext) -> Iterator[Issue]:
-        settings, model = context.settings, context.settings.model
-        if not settings.topology.url:
-            message = 'is required by engine = "openai"; set it, as in "http://localhost:8000/v1"'
-            yield context.error("topology.url", message, "topology.engine")
-        if context.trains:
-            yield context.error(
-                "topology.engine",
-                "an `openai` endpoint can be evaluated but not trained; choose another engine, "
-                "or remove [training] and [algorithm] and use `rlrun eval`",
-            )
-        local_only = {
-            "model.revision": model.revision,
-            "model.dtype": model.dtype != "auto",
-            "model.chat_template": model.chat_template,
-            "rollout.max_prompt_tokens": settings.rollout.max_prompt_tokens,
-        }
-        for key in (key for key, is_set in local_only.items() if is_set):
-            message = (
-                "has no effect on an endpoint, which has its own model and tokenizer; remove it"
-            )
-            yield context.warning(key, message, "topology.engine")
-
-    def client(self, settings: Settings) -> "OpenAIClient":
-        topology, rollout = settings.topology, settings.rollout
-        assert topology.url
-        return OpenAIClient(
-            topology.url, topology.api_key_env, rollout.concurrency, rollout.timeout_s
-        )
 
 
 class _Http(HttpClient):

@@ -1,0 +1,49 @@
+"""`engine = "openai"`: any OpenAI-compatible endpoint, which can be evaluated but not trained."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from orchestrator.config.checks import CheckContext
+from orchestrator.config.issues import Issue
+from orchestrator.config.kind import EngineKind
+from orchestrator.config.settings import Settings
+
+if TYPE_CHECKING:
+    from orchestrator.inference.openai_client import OpenAIClient
+
+
+class OpenAIEngineKind(EngineKind):
+    is_remote = True
+    health_route = "/models"
+
+    def check(self, context: CheckContext) -> Iterator[Issue]:
+        settings, model = context.settings, context.settings.model
+        if not settings.topology.url:
+            message = 'is required by engine = "openai"; set it, as in "http://localhost:8000/v1"'
+            yield context.error("topology.url", message, "topology.engine")
+        if context.trains:
+            yield context.error(
+                "topology.engine",
+                "an `openai` endpoint can be evaluated but not trained; choose another engine, "
+                "or remove [training] and [algorithm] and use `rlrun eval`",
+            )
+        local_only = {
+            "model.revision": model.revision,
+            "model.dtype": model.dtype != "auto",
+            "model.chat_template": model.chat_template,
+            "rollout.max_prompt_tokens": settings.rollout.max_prompt_tokens,
+        }
+        for key in (key for key, is_set in local_only.items() if is_set):
+            message = (
+                "has no effect on an endpoint, which has its own model and tokenizer; remove it"
+            )
+            yield context.warning(key, message, "topology.engine")
+
+    def client(self, settings: Settings) -> "OpenAIClient":
+        from orchestrator.inference.openai_client import OpenAIClient
+
+        topology, rollout = settings.topology, settings.rollout
+        assert topology.url
+        return OpenAIClient(
+            topology.url, topology.api_key_env, rollout.concurrency, rollout.timeout_s
+        )
