@@ -13,15 +13,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from orchestrator.config.checks import CheckContext
+from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import POLICY, ModelRole, StageConfig
 from orchestrator.config.training import TrainingConfig
+from orchestrator.errors import RunError
 from orchestrator.records import Group
 
 if TYPE_CHECKING:
     from orchestrator.planning.plan import Job
+    from orchestrator.rollout.collector import RolloutCollector
     from orchestrator.stages.models import Sampler
     from orchestrator.stages.resources import Resources
     from orchestrator.store.run_folder import TrainProgress
@@ -29,6 +31,9 @@ if TYPE_CHECKING:
     from orchestrator.training.trainer import Trainer
 
 Batch = TypeVar("Batch")
+
+REQUIRED_METRICS = ("loss", "grad_norm", "learning_rate", "skipped_updates")
+"""The logger and the reports read these from every step."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,23 @@ class TrainingContext:
     def policy(self) -> "Trainer":
         return self.trainers[POLICY.name]
 
+    def rollout_collector(self) -> "RolloutCollector":
+        """Makes a collector that samples and grades groups as `[rollout]` says, and continues
+        from where the stage resumes. The method must close it in `aclose`."""
+        from orchestrator.rollout.collector import RolloutCollector
+
+        if self.sampler is None:
+            raise RunError("to collect rollouts, the stage must set `samples_rollouts = True`")
+        return RolloutCollector(
+            self.job.name,
+            self.settings,
+            self.resources.environments,
+            self.sampler.runner,
+            self.resources.episode_limits(self.settings.rollout),
+            self.resources.progress,
+            self.start.tasks_drawn,
+        )
+
 
 @dataclass(frozen=True)
 class StepOutput:
@@ -64,6 +86,20 @@ class StepOutput:
     """The rollouts that the step sampled. They are saved, and their metrics are added."""
     tasks_drawn: int = 0
     """A position in the data. A checkpoint keeps it, and a resume gets it in `context.start`."""
+
+    def __post_init__(self) -> None:
+        # A line that reached `metrics.jsonl` without these would break every later report.
+        if missing := [name for name in REQUIRED_METRICS if name not in self.metrics]:
+            raise RunError(
+                f"the step's metrics lack `{missing[0]}`; start from those of the trainer's "
+                "update, as in `StepOutput(result.metrics() | own_metrics)`"
+            )
+        for name, value in self.metrics.items():
+            if not isinstance(value, int | float | None):
+                raise RunError(
+                    f"the metric `{name}` has the type {type(value).__name__}; "
+                    "convert it with `float`"
+                )
 
 
 class TrainingMethod(ABC, Generic[Batch]):
@@ -103,6 +139,11 @@ class TrainingStage(StageConfig):
     def trainer_spec(self, role: ModelRole, policy: "TrainerSpec") -> "TrainerSpec":
         """Says how to load the model of a role. By default, each starts as the policy does."""
         return replace(policy, frozen=not role.is_trained)
+
+    @requires(Access.CONFIG)
+    def check_roles(self, context: CheckContext) -> Iterator[Issue]:
+        if POLICY not in self.roles(context.settings):
+            yield context.error(".kind", f"`{self.label}.roles` must include `POLICY`")
 
     def _check_warmup(self, context: CheckContext) -> Iterator[Issue]:
         training = context.settings.training

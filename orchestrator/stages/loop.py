@@ -4,12 +4,16 @@ The stage supplies batches and updates. The loop owns evaluation, weight sync, l
 and resume. Asynchronous RL needs no second loop: the stage's collector just samples ahead.
 """
 
-from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, nullcontext
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from orchestrator.config.stages import POLICY
+from orchestrator.errors import RunError
 from orchestrator.metrics.logger import StepLogger, is_wasted_step
 from orchestrator.models.device import seed_global_generators
 from orchestrator.models.profiling import Stopwatch
@@ -24,6 +28,9 @@ from orchestrator.stages.resources import Resources
 from orchestrator.store.run_folder import TrainProgress
 from orchestrator.training.checkpointer import Checkpointer
 from orchestrator.training.spec import TrainerSpec
+
+POLICY_GRADIENT_METRICS = ("clip_fraction", "logprob_gap_max", "logprob_gap_mean")
+"""Every line of `metrics.jsonl` has these keys. They are null if the method does not set them."""
 
 
 async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
@@ -57,13 +64,29 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
             logger = StepLogger(
                 job.name, folder, resources.progress, settings.rollout, training.steps
             )
-            async with aclosing(stage.build(context)) as method:
-                await _Loop(method, context, training.steps, checkpointer, logger, stopwatch).run()
+            with _noting_own_line(stage):
+                async with aclosing(stage.build(context)) as method:
+                    loop = _Loop(method, context, training.steps, checkpointer, logger, stopwatch)
+                    await loop.run()
 
         resources.progress.begin_activity("saving the weights")
         with new_output(job, plan, folder) as output:
             await policy.save_weights(output, merge=not job.saves_adapter)
             tokenizer.save_pretrained(output)
+
+
+@contextmanager
+def _noting_own_line(stage: TrainingStage) -> Iterator[None]:
+    """If the stage is the user's own, adds to an exception the line of its file that raised it."""
+    try:
+        yield
+    except Exception as error:
+        if "kind" in stage.needs.import_paths:
+            file = getattr(sys.modules.get(type(stage).__module__), "__file__", None)
+            frames = traceback.extract_tb(error.__traceback__)
+            if lines := [frame.lineno for frame in frames if frame.filename == file]:
+                error.add_note(f"{file}:{lines[-1]}")
+        raise
 
 
 @dataclass(frozen=True)
@@ -100,6 +123,11 @@ class _Loop:
                 await sampler.sleep()
             with uninterrupted():
                 output = await self.method.update(batch, step)
+                if not isinstance(output, StepOutput):
+                    raise RunError(
+                        f"`{type(self.method).__name__}.update` must return a `StepOutput`, "
+                        "as in `StepOutput(result.metrics())`"
+                    )
                 validates = self._evaluates_after(step) or step == self.steps
                 losses["validation_loss"] = await self._validate() if validates else None
                 # From here on the step counts, even if the sampler never gets its weights.
@@ -111,8 +139,10 @@ class _Loop:
     def _record(
         self, step: int, output: StepOutput, losses: dict[str, float | None], updates: int
     ) -> None:
+        unset = {key: None for key in POLICY_GRADIENT_METRICS if key not in output.metrics}
+        metrics = {**output.metrics, **unset}
         with uninterrupted():
-            line = self.logger.record(step, output.metrics, output.groups, losses, self.stopwatch)
+            line = self.logger.record(step, metrics, output.groups, losses, self.stopwatch)
             reached = TrainProgress(step, output.tasks_drawn)
             self.checkpointer.note_step(reached, updates, is_wasted_step(line))
 

@@ -40,13 +40,13 @@ class RlStage(TrainingStage):
     def describe(self, settings: Settings, weights: str) -> str:
         rollout = settings.rollout
         return (
-            f"{counted(settings.training.steps, 'step')} of {settings.algorithm.name} on "
+            f"{counted(settings.training.steps, 'step')} of {self.method_name(settings)} on "
             f"{weights}, {counted(rollout.prompts_per_step, 'prompt')} x {rollout.group_size} "
             "samples"
         )
 
     def method_name(self, settings: Settings) -> str:
-        return settings.algorithm.name
+        return settings.algorithm.name if type(self) is RlStage else self.label
 
     @requires(Access.USER_CODE)
     def check_loss(self, context: CheckContext) -> Iterable[Issue]:
@@ -79,20 +79,10 @@ class RlStage(TrainingStage):
 
 class RlMethod(TrainingMethod["RolloutBatch"]):
     def __init__(self, context: TrainingContext) -> None:
-        from orchestrator.rollout.collector import RolloutCollector
-
         assert context.sampler
         self._context, self._engine = context, context.sampler.engine
         self._rollout = context.settings.rollout
-        self._collector = RolloutCollector(
-            context.job.name,
-            context.settings,
-            context.resources.environments,
-            context.sampler.runner,
-            context.resources.episode_limits(self._rollout),
-            context.resources.progress,
-            context.start.tasks_drawn,
-        )
+        self._collector = context.rollout_collector()
         self._last_gap = 0.0
         self._fresh_gap: dict[str, float | None] = {}
 

@@ -144,30 +144,33 @@ class SftStage(TrainingStage):
             for row in rows:
                 beat()
                 try:
-                    self._check_row(row, resources)
+                    datum = self.encode(row, resources.renderer)
+                    check_tokens(datum, row, resources, self.max_tokens)
                 except InputError as error:
                     yield context.error(key, str(error))
         count = counted(len(data.train), "row")
         log.info("%s: %s to train on, %d to validate on", job.name, count, len(data.validation))
 
-    def _check_row(self, row: Task, resources: "Resources") -> None:
-        limit = min(self.max_tokens or math.inf, resources.context_length)
-        for segment in self.encode(row, resources.renderer).segments:
-            parts = segment.prompt, segment.response
-            ids = [token for part in parts for token in part.text_token_ids("the trainer")]
-            if max(ids) >= resources.vocabulary_size:
-                problem = f"the tokenizer gives id {max(ids)}, which the model lacks"
-                raise InputError(f"{row.origin}: {problem}")
-            if len(ids) > limit:
-                what = (
-                    "the stage's max_tokens" if limit == self.max_tokens else "the model's context"
-                )
-                raise InputError(
-                    f"{row.origin}: the row has {len(ids)} tokens, more than {what} ({limit})"
-                )
-
     def build(self, context: TrainingContext) -> "SftMethod":
         return SftMethod(self, context)
+
+
+def check_tokens(
+    datum: Datum, row: Task, resources: "Resources", max_tokens: int | None = None
+) -> None:
+    """Raises `InputError` if the row's datum is too long, or has a token that the model lacks."""
+    limit = min(max_tokens or math.inf, resources.context_length)
+    for segment in datum.segments:
+        parts = segment.prompt, segment.response
+        ids = [token for part in parts for token in part.text_token_ids("the trainer")]
+        if max(ids) >= resources.vocabulary_size:
+            problem = f"the tokenizer gives id {max(ids)}, which the model lacks"
+            raise InputError(f"{row.origin}: {problem}")
+        if len(ids) > limit:
+            what = "the stage's max_tokens" if limit == max_tokens else "the model's context"
+            raise InputError(
+                f"{row.origin}: the row has {len(ids)} tokens, more than {what} ({limit})"
+            )
 
 
 class SftMethod(TrainingMethod[list[Datum]]):
