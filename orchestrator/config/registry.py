@@ -60,7 +60,7 @@ PLUGIN_STAGE_BASE = "orchestrator.stages.base:TrainingStage"
 DEFAULT_STAGE = "rl"
 # The run's own evaluation sets are measured by a stage of this kind.
 EVALUATION_STAGE = "evaluate"
-# By table: a kind without required keys, which replaces an unknown one so that validation continues.
+# By table: a kind without required keys, which replaces an unknown one so validation can continue.
 PLACEHOLDER_KINDS = {"environment": "arithmetic", "graders": "json", "stages": "sft"}
 
 

@@ -86,10 +86,11 @@ class Config(Settings):
 class GradingConfig(Config):
     """A config that may leave out `[model]`, for the commands that never load one."""
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _add_placeholder_model(cls, given: Any) -> Any:
-        return {"model": {"base": "none"}} | given if isinstance(given, dict) else given
+    def _add_placeholder_model(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """This wraps `_resolve_stages`, so that the stages inherit the placeholder."""
+        return handler({"model": {"base": "none"}} | given if isinstance(given, dict) else given)
 
 
 @cache

@@ -252,6 +252,7 @@ def _detect_encoding(file: BinaryIO) -> str:
         return "utf-8"
     import chardet  # slow to import, and plain ASCII does not need it
 
+    sample += next(chunks, b"")  # the first such character may span two chunks
     found = chardet.detect(sample, include_encodings=ENCODINGS, compat_names=False)
     return found["encoding"] or "utf-8"
 

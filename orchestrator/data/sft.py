@@ -29,7 +29,6 @@ VALIDATE_ONE_IN, MAX_DEFAULT_VALIDATION_ROWS = 20, 200
 
 
 @runtime_checkable
-@runtime_checkable
 class SftDataSettings(Protocol):
     """The keys of a stage that choose its rows."""
 

@@ -35,7 +35,7 @@ def _import_function(import_path: str) -> Callable[..., Any]:
     function: object = getattr(module, name, None)
     if not callable(function):
         names = [n for n, value in vars(module).items() if callable(value)]
-        raise InputError(f"{source} has no function `{name}`{did_you_mean(name, names)}")
+        raise InputError(f"{source} has no function or class `{name}`{did_you_mean(name, names)}")
     return function
 
 

@@ -352,6 +352,8 @@ def why_no_score(run: ComparedRun) -> str:
     name, metric = run.objective.set, run.objective.metric
     if name and name not in run.histories:
         return f"has no {metric} on `{name}`{did_you_mean(name, run.histories)}"
+    if not run.histories and metric != "validation_loss":
+        return f"has no {metric}, since it has evaluated nothing"
     graders = grader_names(objective_history(run.histories, run.objective))
     if run.objective.grader not in (None, *graders):
         return f"has no metric or grader `{metric}`{did_you_mean(metric, [*METRICS, *graders])}"

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.profiler import record_function
 
+from orchestrator.errors import RunError
 from orchestrator.heartbeat import beat
 from orchestrator.models.device import seed_global_generators
 from orchestrator.models.loading import (
@@ -145,7 +147,7 @@ class Worker:
         for layout, part in self._micro_batches(role, own):
             with stopwatch.phase("forward"):
                 logprobs = _logprobs(model, layout, own[part], temperature)
-                share, stats = loss(_collate(own[part], logprobs), totals)
+                share, stats = _checked(loss(_collate(own[part], logprobs), totals))
             with stopwatch.phase("backward"):
                 share.backward()
             own_loss += share.item()
@@ -245,6 +247,14 @@ def _logprobs(
     beat()
     logprobs = with_full_weights(model, lambda: layout.logprobs(model, temperature))
     return list(logprobs.split([datum.token_count for datum in data]))
+
+
+def _checked(result: object) -> tuple[Tensor, dict[str, Any]]:
+    """The loss may be the user's, so a wrong return value gets an explanation."""
+    match result:
+        case (Tensor() as share, dict() as stats) if share.numel() == 1:
+            return share, stats
+    raise RunError("a loss must return a scalar tensor and a dict of statistics, as in `loss, {}`")
 
 
 def _collate(data: Sequence[Datum], logprobs: list[Tensor]) -> MicroBatch:

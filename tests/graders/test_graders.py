@@ -169,7 +169,7 @@ def test_a_broken_function_gives_no_reward_even_beside_a_working_grader(python, 
     [
         ("def score(completions): pass", "needs `completions`.*did you mean `completion`"),
         ("def score(completion, city): pass", r"needs `city`.*give it a default: `city=None`"),
-        ("def scores(): pass", "no function `score`; did you mean `scores`"),
+        ("def scores(): pass", "no function or class `score`; did you mean `scores`"),
         ("def score(:", "SyntaxError"),
         ("import not_installed", "not_installed"),
     ],

@@ -74,7 +74,7 @@ def test_without_isolation_a_launch_and_grade_refuse_and_the_doctor_says_why(pro
             "environment.graders=[{kind='judge', url='http://localhost:1', model='m', rubric='{{'}]",
             "not valid Jinja",
         ),
-        ("sandbox.image=x", "unless sandbox.backend is container"),
+        ("sandbox.image=x", "only supported when sandbox.backend is container"),
         ("sandbox.backend=container", "sandbox.image: is required"),
         ("sandbox.backend=subprocess", "warning: sandbox.backend: `subprocess` does not isolate"),
     ],

@@ -432,12 +432,15 @@ def test_a_resumed_run_knows_that_its_reward_has_worked(project):
     sizes = "rollout={prompts_per_step=2, group_size=3, max_new_tokens=1}"
     settings = (
         sizes,
+        "seed=5",
         "evaluation={instances=40, temperature=1.0}",
         "training={learning_rate=1e-3, schedule='constant'}",
     )
     whole = project.run(*settings, "training.steps=8")
     rates = [line["failure_rate"] for line in whole.metrics]
-    part = project.run(*settings, f"training.steps={rates.index(1, 1)}")
+    # Three steps in which every reply fails would stop a run that had never scored one.
+    before_the_streak = next(n for n in range(1, 6) if rates[n : n + 3] == [1, 1, 1])
+    part = project.run(*settings, f"training.steps={before_the_streak}")
     part.resume("--set", "training.steps=8")
     assert [line["failure_rate"] for line in part.metrics] == rates
 

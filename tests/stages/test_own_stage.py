@@ -138,6 +138,13 @@ def test_the_example_weighs_each_reply_by_its_reward(example):
     assert weighted.metrics[0]["loss"] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("result", ["weighted.sum()", "weighted, {}"])
+def test_a_loss_with_a_wrong_return_value_is_explained(example, result):
+    file = example.folder / "reward_weighted.py"
+    file.write_text(file.read_text().replace("return -weighted", f"return {result}  # "))
+    assert "must return a scalar tensor and a dict" in example.run(expect=1).summary["error"]
+
+
 def test_validate_does_not_import_the_stage(example):
     file = example.folder / "reward_weighted.py"
     file.write_text(f"{file.read_text()}\nraise RuntimeError('it was imported')\n")

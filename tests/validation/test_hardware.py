@@ -114,7 +114,7 @@ def test_a_sound_gpu_config_validates_without_a_gpu(cluster, overrides):
         (["topology.vllm={max-model-len=9}"], "set rollout.max_total_tokens"),
         (
             ["topology={engine='vllm', url='http://localhost'}", "topology.api_key_env=sk-123"],
-            "not the secret",
+            "not contain the secret",
         ),
     ],
 )
