@@ -1,6 +1,7 @@
 """Launches and rollouts that are graded in sandboxes."""
 
 import asyncio
+import gc
 from pathlib import Path
 
 import psutil
@@ -117,6 +118,7 @@ def test_generated_tasks_suit_both_function_graders(kind):
 @pytest.mark.slow
 def test_3000_rollouts_at_once_all_finish_and_leave_nothing(tmp_path, monkeypatch):
     def traces():
+        gc.collect()  # or an earlier test's garbage may close its files in between
         here = psutil.Process()
         return (
             here.children(recursive=True),

@@ -208,8 +208,8 @@ def test_a_sweep_is_an_array_for_each_kind_of_trial(project, slurm, monkeypatch)
 
     def work_meanwhile(pool):
         pause(pool)
-        for worker in pool.workers.values():
-            work(slurm, worker.folder.path, worker.folder.run()["slurm"]["jobs"][0]["id"])
+        for trial in pool.trials.values():
+            work(slurm, trial.folder.path, trial.folder.run()["slurm"]["jobs"][0]["id"])
 
     monkeypatch.setattr(SlurmPool, "pause", work_meanwhile)
     grid = "sweep={grid={'compute.slurm.time'=['10', '20']}, seeds=[0, 1], parallel=3, objective.confirm=false}"
