@@ -107,7 +107,8 @@ def test_what_was_turned_away_is_sent_again_but_not_for_ever():
     assert sum(request.path == "/ask" for request in server.requests) == 1 + module.RETRIES
 
 
-def test_episodes_wait_out_an_outage_together_and_off_their_clocks():
+def test_episodes_wait_out_an_outage_together_and_off_their_clocks(monkeypatch):
+    monkeypatch.setattr(module, "WATCH_S", 60)  # or a slow reply would also ask for the health
     server = Loopback(in_turn(FINE))
 
     async def episode(service):
@@ -125,14 +126,14 @@ def test_episodes_wait_out_an_outage_together_and_off_their_clocks():
 
 def test_the_line_for_a_connection_is_off_the_clock():
     async def episode(service):
-        async with PausableTimeout(1.0).running():
+        async with PausableTimeout(2.0).running():
             return await ask(service)
 
     async def work(service):
-        return await asyncio.gather(*(episode(service) for _ in range(15)))
+        return await asyncio.gather(*(episode(service) for _ in range(25)))
 
     with Loopback(lambda _: threading.Event().wait(0.1) or FINE) as server:
-        assert len(using(server, work, connections=1)) == 15
+        assert len(using(server, work, connections=1)) == 25
 
 
 def test_a_service_that_hangs_stops_the_run_before_a_long_request_would_end():

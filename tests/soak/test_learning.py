@@ -62,8 +62,9 @@ def test_the_quickstart_recipe_learns_on_a_users_file_and_reward_and_the_model_h
     rng, rows = random.Random(0), {}
     while len(rows) < 600:
         b, a = sorted(rng.sample(range(2, 60), 2))
-        change, total = rng.choice([("get on", a + b), ("get off", a - b)])
-        text = f"A bus carries {a} people. At the next stop {b} {change}. How many are on the bus?"
+        change, total = rng.choice([(f"picks up {b} more", a + b), (f"drops off {b}", a - b)])
+        # On a wording that the base model hardly ever gets right, learning would depend on luck.
+        text = f"A bus has {a} passengers and {change}. How many passengers does the bus have now?"
         rows[text] = {"text": text, "total": total}
     write_lines(tmp_path / "bus.jsonl", rows.values())
     (tmp_path / "rewards.py").write_text(LAST_NUMBER)
