@@ -109,8 +109,8 @@ def kill_descendants() -> None:
         while True:
             os.waitpid(-1, os.WNOHANG)  # raises once there are none
             killed: set[int] = set()
-            while found := descendants() - killed:
-                killed |= found
+            while found := [each for each in descendants() if each not in killed]:
+                killed.update(found)
                 for process in found:
                     try:
                         os.kill(process, signal.SIGKILL)
@@ -123,7 +123,8 @@ def kill_descendants() -> None:
         return
 
 
-def descendants() -> set[int]:
+def descendants() -> list[int]:
+    """Lists parents first. A shell that outlived its child would print "Killed" to stderr."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         try:
@@ -135,7 +136,7 @@ def descendants() -> set[int]:
     tree = [os.getpid()]
     for process in tree:
         tree += children.pop(process, [])
-    return set(tree[1:])
+    return tree[1:]
 
 
 def report(stem: str, status: int | None, pipes: CommandPipes) -> None:
