@@ -115,7 +115,9 @@ def test_batches_that_overlap_share_the_concurrency(project, monkeypatch):
             under_way.remove(params.seed)
 
     monkeypatch.setattr(BuiltinEngine, "sample", counting)
-    project.run(*SPLIT, "rollout.max_staleness=2", "rollout.concurrency=12")
+    # A large logprob gap would be measured again, with requests that are not episodes.
+    gentle = "training.learning_rate=1e-6"
+    project.run(*SPLIT, "rollout.max_staleness=2", "rollout.concurrency=12", gentle)
     assert max(most) == 12  # more than a batch, and less than three
 
 
