@@ -7,7 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError, describe_error
-from orchestrator.reporting.evaluations import by_set, evaluation_score, read_evaluations
+from orchestrator.reporting.evaluations import (
+    Evaluation,
+    by_set,
+    evaluation_score,
+    read_evaluations,
+)
 from orchestrator.reporting.findings import evaluation_findings, stage_findings
 from orchestrator.reporting.gates import check_gates
 from orchestrator.reporting.history import stage_histories
@@ -15,13 +20,14 @@ from orchestrator.reporting.verdict import improvement, training_verdict
 from orchestrator.store.layout import RUN_FILE
 from orchestrator.store.run_folder import UNFINISHED, RunFolder
 
+MAX_DEPTH = 3
+
 
 def summarize(folder: RunFolder) -> dict[str, Any]:
     """Builds the contents of `summary.json`."""
     run, evaluations = folder.run(), read_evaluations(folder)
     settings, stages = folder.settings(), stage_histories(folder)
     histories = by_set(evaluations)
-    improvements = [improvement(each[0], each[-1]) for each in histories.values()]
     gates = check_gates(settings, evaluations, stages) if run["status"] == "succeeded" else []
     findings = [each for stage in stages.values() for each in stage_findings(stage, folder.results)]
     findings += evaluation_findings(histories.values())
@@ -30,20 +36,13 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
         "status": folder.status(),
         "error": run.get("error"),
         "steps": len(folder.results.metrics()),
-        **training_verdict([histories]),
+        **_outcome(histories, gates),
         "evaluations": [evaluation_score(evaluation) for evaluation in evaluations],
-        "improvement": improvements[0] if improvements else None,
-        "improvements": [each for each in improvements if each],
         "stages": [stage.summary() for stage in stages.values()],
         "findings": [asdict(finding) for finding in findings],
-        "gate": min(gates, key=lambda gate: gate["passed"], default=None),
-        "gates": gates,
         "changes": [line for resume in run["resumes"] for line in resume["changes"]],
         "tags": settings["tags"],
     }
-
-
-MAX_DEPTH = 3
 
 
 def run_status(folder: RunFolder) -> dict[str, Any]:
@@ -54,7 +53,6 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     evaluations = read_evaluations(folder)
     histories = by_set(evaluations)
     history = next(iter(histories.values()), None)
-    improvements = [improvement(each[0], each[-1]) for each in histories.values()]
     gates = []
     if status == "succeeded":
         gates = check_gates(folder.settings(), evaluations, stage_histories(folder))
@@ -73,11 +71,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "steps": sum(planned) if jobs and None not in planned else None,
         "reward_mean": metrics[-1]["reward_mean"] if metrics else None,
         "evaluation": history and evaluation_score(history[-1]),
-        **training_verdict([histories]),
-        "improvement": improvements[0] if improvements else None,
-        "improvements": [each for each in improvements if each],
-        "gate": min(gates, key=lambda gate: gate["passed"], default=None),
-        "gates": gates,
+        **_outcome(histories, gates),
         "checkpoint": str(checkpoints[-1]) if checkpoints else None,
         "error": job_state.description if job_state and is_unexplained else run.get("error"),
         "refusal": folder.refusal.read_text("utf-8").strip() if has_refusal else None,
@@ -87,6 +81,18 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "finished_at": run.get("finished_at"),
         "pid": owner and owner.pid,
         "host": owner and owner.host,
+    }
+
+
+def _outcome(histories: dict[str, list[Evaluation]], gates: list[dict[str, Any]]) -> dict[str, Any]:
+    """The verdict, the changes behind it and the gates, which summary and status both give."""
+    improvements = [improvement(each[0], each[-1]) for each in histories.values()]
+    return {
+        **training_verdict([histories]),
+        "improvement": improvements[0] if improvements else None,
+        "improvements": [each for each in improvements if each],
+        "gate": min(gates, key=lambda gate: gate["passed"], default=None),
+        "gates": gates,
     }
 
 

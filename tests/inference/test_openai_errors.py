@@ -2,16 +2,14 @@
 
 import pytest
 
-from orchestrator.inference import openai_client
-from tests.project import Project
 from tests.stages.test_remote_evaluation import (
-    KEY,
     bodies,
     call,
     completion,
     endpoint,
     error,
     evaluate,
+    remote_project,
     rewards,
     solving,
 )
@@ -19,10 +17,7 @@ from tests.stages.test_remote_evaluation import (
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    monkeypatch.setattr(openai_client, "FIRST_DELAY_S", 0.001)
-    monkeypatch.setenv("TEST_KEY", KEY)
-    project = Project(tmp_path, "far-away:8b")
-    project.reward("return float(completion == task['answer'])")
+    project = remote_project(tmp_path, monkeypatch)
     (tmp_path / "tools.py").write_text("def double(a: int) -> int:\n    return 2 * a\n")
     return project
 

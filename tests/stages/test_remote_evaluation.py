@@ -14,13 +14,17 @@ from tests.project import Project, rlrun
 KEY = "sk-0123456789abcdef"
 
 
-@pytest.fixture
-def project(tmp_path, monkeypatch):
+def remote_project(tmp_path, monkeypatch):
     monkeypatch.setattr(openai_client, "FIRST_DELAY_S", 0.001)
     monkeypatch.setenv("TEST_KEY", KEY)
     project = Project(tmp_path, "far-away:8b")
     project.reward("return float(completion == task['answer'])")
     return project
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    return remote_project(tmp_path, monkeypatch)
 
 
 def completion(content, **message):
