@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from orchestrator.config.section import Section
 from orchestrator.config.traits import Trait
 
-DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 768, "cuda": 2048}
+DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 768, "gpu": 2048}
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 

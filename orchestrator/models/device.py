@@ -1,10 +1,12 @@
 """Sets up torch in a process: its device, dtype, threads and random generators."""
 
 import random
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import transformers
+from torch import Tensor
 
 from orchestrator.config.compute import ComputeConfig, GpuType
 from orchestrator.config.model import ModelConfig
@@ -30,6 +32,24 @@ def choose_device(compute: ComputeConfig) -> torch.device:
             f"with {total / 2**30:.0f} GB"
         )
     return torch.device("cuda")
+
+
+def device_kind(device: torch.device) -> Literal["cpu", "gpu"]:
+    """The key of settings that differ between a CPU and any accelerator."""
+    return "cpu" if device.type == "cpu" else "gpu"
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process could still allocate on a GPU, with those that torch caches."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Puts numbers or a host tensor on the device. A copy from pinned memory is only queued, while
+    any other makes the host wait for all of the GPU's earlier work."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def set_up_libraries() -> int:

@@ -128,7 +128,7 @@ class Workload:
 
         device, model, lora = inputs.device(settings), settings.model, settings.model.lora
         roles = stage.roles if trains else ()
-        default_tokens = DEFAULT_MICRO_BATCH_TOKENS["cuda" if device.is_gpu else "cpu"]
+        default_tokens = DEFAULT_MICRO_BATCH_TOKENS["gpu" if device.is_gpu else "cpu"]
         default_dtype = "bfloat16" if device.has_bfloat16 else "float32"
         return cls(
             shape=inputs.shape,

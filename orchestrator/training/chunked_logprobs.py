@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.models.device import device_kind
 from orchestrator.models.fused.linear import linear_no_grad
 
-HEAD_CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**25}
+HEAD_CHUNK_ELEMENTS = {"cpu": 2**20, "gpu": 2**25}
 MIN_VOCABULARY_CHUNK = 1024
 SOFTMAX_CHUNK_ELEMENTS = 2**22
 
@@ -60,7 +61,7 @@ class _ChunkedHead(torch.autograd.Function):
 def _logit_chunks(
     hidden: Tensor, weight: Tensor, temperature: float
 ) -> Iterator[tuple[slice, Tensor]]:
-    fitting = HEAD_CHUNK_ELEMENTS[hidden.device.type] // len(hidden)
+    fitting = HEAD_CHUNK_ELEMENTS[device_kind(hidden.device)] // len(hidden)
     size = max(1, fitting // MIN_VOCABULARY_CHUNK) * MIN_VOCABULARY_CHUNK
     for start in range(0, len(weight), size):
         chunk = slice(start, min(start + size, len(weight)))

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from orchestrator.models.architecture import can_select_logits, longest_packable, uses_fused_path
+from orchestrator.models.device import device_kind
 from orchestrator.models.fused.attention import attention_blocks, tree_attention
 from orchestrator.models.fused.transformer import FusedTransformer
 from orchestrator.models.loading import Model
@@ -55,7 +56,7 @@ def micro_batches(
     sequences = [[_token_sequence(segment) for segment in datum.segments] for datum in data]
     longest = max((len(each.inputs) for own in sequences for each in own), default=0)
     # The default exceeds the longest sequence, so that several replies share even a long prompt.
-    budget = budget or max(DEFAULT_MICRO_BATCH_TOKENS[model.device.type], longest * 3 // 2)
+    budget = budget or max(DEFAULT_MICRO_BATCH_TOKENS[device_kind(model.device)], longest * 3 // 2)
     is_fused = uses_fused_path(model)
     is_tree = is_fused or longest <= min(longest_packable(model), MAX_TREE_TOKENS // 2)
     if is_tree and not is_fused:

@@ -21,6 +21,7 @@ from orchestrator.inference.builtin.kv_cache import (
 )
 from orchestrator.inference.builtin.prefix_sharing import prefix_groups
 from orchestrator.inference.builtin.sampling import Tokens
+from orchestrator.models.device import device_kind
 from orchestrator.models.fused.attention import AttentionBlock, attention_blocks, tree_attention
 from orchestrator.models.fused.linear import Projection, SeparateProjections, fuse_projections
 from orchestrator.models.fused.transformer import FusedLayer, FusedTransformer
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 COMPILED_ON = ("cuda",)
 MAX_RECOMPILATIONS = 64
 """For each function. Every dimension of size 1, and every full buffer, causes another."""
-PREFILL_CHUNK_TOKENS = {"cpu": 1024, "cuda": 8192}
+PREFILL_CHUNK_TOKENS = {"cpu": 1024, "gpu": 8192}
 
 
 class Kernels:
@@ -230,7 +231,7 @@ def prefill_tree(
     )
     ends = ids.new_tensor([path[-1] for path in paths])
     hidden = like.new_empty(len(paths), like.shape[1])
-    longest = PREFILL_CHUNK_TOKENS[like.device.type]
+    longest = PREFILL_CHUNK_TOKENS[device_kind(like.device)]
     for blocks in _prefill_chunks(
         attention_blocks(tree.branches[old_branches:], like, longest), longest
     ):

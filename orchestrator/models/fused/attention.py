@@ -14,14 +14,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from orchestrator.models.device import device_kind
 from orchestrator.models.fused.pointwise import recomputable
 from orchestrator.models.token_tree import Branch
 
 # A block's overhead for each call and for each key, in units of one query-key pair.
-CALL_COST = {"cpu": 4_000, "cuda": 1_000_000}
+CALL_COST = {"cpu": 4_000, "gpu": 1_000_000}
 COST_PER_KEY = 16
 MASK_ALIGNMENT = 16
-SPAN_TOKENS = {"cpu": 256, "cuda": 1024}
+SPAN_TOKENS = {"cpu": 256, "gpu": 1024}
 
 
 class _QuerySpan(NamedTuple):
@@ -49,12 +50,12 @@ def attention_blocks(
     estimated to be cheaper. The masks get the dtype and device of `like`."""
     spans: list[_QuerySpan] = []
     size, keys = 0, set[int]()
-    call = CALL_COST[like.device.type]
+    call = CALL_COST[device_kind(like.device)]
 
     def cost(queries: int, visible: int) -> int:
         return (queries + COST_PER_KEY) * visible + call
 
-    for span in _query_spans(branches, SPAN_TOKENS[like.device.type], longest):
+    for span in _query_spans(branches, SPAN_TOKENS[device_kind(like.device)], longest):
         own, more = set(span.path[: span.end]), span.end - span.start
         separate_cost = cost(size, len(keys)) + cost(more, len(own))
         if spans and (cost(size + more, len(keys | own)) > separate_cost or size + more > longest):
