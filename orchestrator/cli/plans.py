@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from orchestrator.planning.memory import MemoryEstimate
+from orchestrator.planning.memory.estimate import MemoryEstimate
 from orchestrator.planning.plan import Plan
 from orchestrator.wording import counted, size
 

@@ -5,7 +5,7 @@ from graphlib import TopologicalSorter
 from itertools import takewhile
 from typing import Any
 
-from orchestrator.planning.memory import MemoryEstimate
+from orchestrator.planning.memory.estimate import MemoryEstimate
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
 from orchestrator.planning.eval_sets import result_set_names
 from orchestrator.planning.inputs import PlanInputs
-from orchestrator.planning.memory import Workload, estimate_memory
+from orchestrator.planning.memory.estimate import estimate_memory
+from orchestrator.planning.memory.workload import Workload
 from orchestrator.planning.placement import describe_sampling, describe_training, samples_in_driver
 from orchestrator.planning.plan import DiskEstimate, Job, Plan, StageOutline
 from orchestrator.store.layout import VERSIONS_KEPT

@@ -249,7 +249,9 @@ def check_memory(run: RunContext) -> Iterator[Issue]:
 
 def _memory_issues(context: CheckContext, inputs: PlanInputs) -> Iterator[Issue]:
     """Never an error, since the figure is an estimate."""
-    from orchestrator.planning.memory import Workload, estimate_memory, suggest_settings
+    from orchestrator.planning.memory.estimate import estimate_memory
+    from orchestrator.planning.memory.suggestions import suggest_settings
+    from orchestrator.planning.memory.workload import Workload
 
     settings = context.settings
     workload = Workload.of(context.stage, inputs, context.trains)

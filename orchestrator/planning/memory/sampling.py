@@ -1,0 +1,45 @@
+"""The memory of an inference engine."""
+
+import math
+
+from orchestrator.planning.memory.passes import layer_activations
+from orchestrator.planning.memory.workload import Bytes, Workload
+
+SPARE_CACHE_TOKENS = 32
+PREFILL_TOKENS = {"cpu": 1024, "gpu": 8192}
+SAMPLER_LOGIT_COPIES = 4
+
+
+def replica_memory(work: Workload) -> Bytes:
+    """One device of a sampler that has its own copy of the weights."""
+    parts = decoding_memory(work) + Bytes(weights=work.model_bytes)
+    return Bytes({part: size // work.tensor_parallel for part, size in parts.items()})
+
+
+def decoding_memory(work: Workload) -> Bytes:
+    """What a sampler needs besides its weights, for the most expensive of its batches."""
+    shape, prompt = work.shape, work.prompt_tokens
+    replicas = max(1, work.inference_gpus // work.tensor_parallel, work.cpu_replicas)
+    cache_per_token = 2 * shape.layers * shape.kv_width * work.dtype_bytes
+    batches = [Bytes()]
+    for episodes, group_size, length in work.sampling:
+        rows = math.ceil(min(episodes, work.concurrency) / replicas)
+        cached = rows * (length + SPARE_CACHE_TOKENS)
+        prefilled = math.ceil(rows / group_size) * prompt
+        if work.has_paged_cache:  # it queues what does not fit, so one episode is enough
+            cached, prefilled = length + SPARE_CACHE_TOKENS, prompt
+        elif work.is_fused:  # a buffer exists twice while it is being filled or grown
+            cached = 2 * (prefilled + rows * (length - prompt + SPARE_CACHE_TOKENS))
+            prefilled = min(prefilled, PREFILL_TOKENS[work.device_type])
+        elif work.is_multi_turn:  # each turn copies the episodes' caches into a new batch
+            cached *= 2
+        batches.append(
+            Bytes(
+                kv_cache=cached * cache_per_token,
+                activations=prefilled * layer_activations(work),
+                logits=rows * shape.vocabulary * 4 * SAMPLER_LOGIT_COPIES,
+            )
+        )
+    is_packed = work.is_fused and not work.device.is_gpu and work.dtype == "float32"
+    packed = Bytes(packed_weights=work.model_bytes if is_packed and work.sampling else 0)
+    return max(batches, key=Bytes.total) + packed

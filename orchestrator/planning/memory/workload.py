@@ -1,0 +1,196 @@
+"""Describes a job by the sizes and settings that determine its memory."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
+from orchestrator.models.families import ComputePath, path_with_adapters
+from orchestrator.planning.inputs import Device, PlanInputs
+from orchestrator.planning.model_shape import ModelShape
+from orchestrator.planning.placement import place_processes, samples_in_driver, trains_in_driver
+
+PARTS = (
+    "runtime",
+    "weights",
+    "gradients",
+    "optimizer",
+    "activations",
+    "logits",
+    "kv_cache",
+    "packed_weights",
+)
+Bytes = Counter[str]
+"""Memory by the names in `PARTS`."""
+
+ASSUMED_OBSERVATION_TOKENS = 64
+
+
+class SamplingBatch(NamedTuple):
+    episodes: int
+    group_size: int
+    """How many of the episodes share a prompt."""
+    tokens: int
+    """The length of one episode, with its prompt."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Everything about one job that determines its memory."""
+
+    shape: ModelShape
+    device: Device
+    trained_models: int
+    """How many of the stage's roles are trained. It is 0 for a job that does not train."""
+    frozen_models: int
+    is_split: bool
+    has_paged_cache: bool
+    has_tensor_parallel: bool
+    training_gpus: int
+    inference_gpus: int
+    reference_gpus: int
+    tensor_parallel: int
+    cpu_replicas: int
+    cpu_trainers: int
+    child_processes: int
+    """Replicas, ranks and their launchers."""
+    dtype: str
+    lora_rank: int | None
+    lora_targets: tuple[str, ...] | None
+    gradient_checkpointing: bool
+    micro_batch_tokens: int
+    concurrency: int
+    is_multi_turn: bool
+    prompt_tokens: int
+    reply_tokens: int
+    """The rest of a training sequence, after its prompt."""
+    update_tokens: int
+    """The tokens in one update. A group's prompt counts once."""
+    sampling: tuple[SamplingBatch, ...]
+    """One for each evaluation set, and one for training if that samples."""
+
+    @classmethod
+    def of(cls, stage: ResolvedStage, inputs: PlanInputs, trains: bool) -> Self | None:
+        """None if the model's sizes are unknown, or if it runs behind an endpoint."""
+        settings = stage.settings
+        rollout, training, topology = settings.rollout, settings.training, settings.topology
+        if inputs.shape is None or topology.is_remote:
+            return None
+        limit = rollout.max_total_tokens or inputs.context or math.inf
+        prompt = int(min(inputs.prompt_tokens(settings), limit))
+
+        def episode_tokens(max_new_tokens: int) -> int:
+            observation = rollout.max_observation_tokens or ASSUMED_OBSERVATION_TOKENS
+            turns = settings.max_turns
+            return int(min(prompt + turns * max_new_tokens + (turns - 1) * observation, limit))
+
+        sampling = [
+            SamplingBatch((tasks or rollout.concurrency) * samples, samples, episode_tokens(tokens))
+            for tasks, samples, tokens in inputs.set_sizes(settings)
+        ]
+        reply = episode_tokens(rollout.max_new_tokens) - prompt
+        replies = max(1, rollout.batch_size // training.updates_per_step)
+        update = math.ceil(replies / rollout.group_size) * prompt + replies * reply
+        if trains and stage.spec.samples_rollouts:
+            sampling.append(SamplingBatch(rollout.batch_size, rollout.group_size, prompt + reply))
+        elif trains:
+            batch = stage.spec.row_batch()
+            prompt, reply = 0, inputs.row_tokens(batch.max_tokens)
+            update = batch.rows * reply
+
+        device, model, lora = inputs.device(settings), settings.model, settings.model.lora
+        roles = stage.roles if trains else ()
+        default_tokens = DEFAULT_MICRO_BATCH_TOKENS["gpu" if device.is_gpu else "cpu"]
+        default_dtype = "bfloat16" if device.has_bfloat16 else "float32"
+        return cls(
+            shape=inputs.shape,
+            device=device,
+            trained_models=sum(role.is_trained for role in roles),
+            frozen_models=sum(not role.is_trained for role in roles),
+            is_split=topology.type != "colocated",
+            has_paged_cache=topology.engine_kind.has_paged_cache,
+            has_tensor_parallel=topology.engine_kind.has_tensor_parallel,
+            training_gpus=settings.training_gpus,
+            inference_gpus=settings.inference_gpus,
+            reference_gpus=topology.gpus_for_reference,
+            tensor_parallel=topology.tensor_parallel,
+            cpu_replicas=0 if topology.url else topology.cpu_replicas,
+            cpu_trainers=topology.cpu_trainers,
+            child_processes=_count_child_processes(stage, trains),
+            dtype=default_dtype if model.dtype == "auto" else model.dtype,
+            lora_rank=lora.rank if lora else None,
+            lora_targets=tuple(lora.target_modules) if lora and lora.target_modules else None,
+            gradient_checkpointing=training.gradient_checkpointing,
+            micro_batch_tokens=training.micro_batch_tokens
+            or max(default_tokens, (prompt + reply) * 3 // 2),
+            concurrency=rollout.concurrency,
+            is_multi_turn=settings.max_turns > 1,
+            prompt_tokens=prompt,
+            reply_tokens=reply,
+            update_tokens=update,
+            sampling=tuple(sampling),
+        )
+
+    @property
+    def trains(self) -> bool:
+        return self.trained_models > 0
+
+    @property
+    def path(self) -> ComputePath:
+        return path_with_adapters(self.shape.path, self.lora_targets or ())
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether the model runs through rlrun's own forward pass."""
+        return self.path == "tuned"
+
+    @property
+    def device_type(self) -> str:
+        return "gpu" if self.device.is_gpu else "cpu"
+
+    @property
+    def dtype_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def model_bytes(self) -> int:
+        return self.shape.parameters * self.dtype_bytes
+
+    @property
+    def adapter_parameters(self) -> int:
+        return self.shape.lora_parameters(self.lora_rank or 0, self.lora_targets)
+
+    @property
+    def trained_parameters(self) -> int:
+        return self.adapter_parameters or self.shape.parameters
+
+    @property
+    def trained_bytes(self) -> int:
+        """The size of one model's trained weights. An adapter is always float32."""
+        return 4 * self.adapter_parameters or self.model_bytes
+
+    @property
+    def optimizer_bytes(self) -> int:
+        """AdamW's two moments for one model, and a float32 master copy of bfloat16 weights."""
+        has_master_copy = self.dtype == "bfloat16" and not self.lora_rank
+        return self.trained_parameters * (8 + 4 * has_master_copy)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self.trained_models * (self.trained_bytes + self.optimizer_bytes)
+
+    @property
+    def forward_tokens(self) -> int:
+        """The tokens in the largest forward pass. One sequence is never split."""
+        per_rank = self.update_tokens // max(1, self.training_gpus)
+        return max(self.prompt_tokens + self.reply_tokens, min(self.micro_batch_tokens, per_rank))
+
+
+def _count_child_processes(stage: ResolvedStage, trains: bool) -> int:
+    placement = place_processes(stage, gpus=0)
+    has_ranks = trains and not trains_in_driver(stage.settings)
+    slots = [*placement.trainers, *placement.reference] if has_ranks else []
+    replicas = 0 if samples_in_driver(stage.settings) else len(placement.replicas)
+    return replicas + sum(1 + slot.processes for slot in slots)
