@@ -9,19 +9,9 @@ from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.engine import EpisodeCache, SamplingParams
 from orchestrator.records import ModelInput
 from tests import tiny
-from tests.inference.watching import assert_exact, greedy, passes_of, tokens
+from tests.inference.watching import assert_exact, greedy, passes_of, started, tokens
 
 PROMPT = tiny.PROMPTS[0]
-
-
-async def started(engine, prompt, params, cache=None):
-    """A request's task, once it has its first token."""
-    heard = asyncio.Event()
-    task = asyncio.create_task(
-        engine.sample(ModelInput.from_tokens(prompt), params, "", cache, lambda _: heard.set())
-    )
-    await heard.wait()
-    return task
 
 
 async def stream(engine, count, replies):
@@ -118,16 +108,14 @@ def test_a_request_cancelled_while_it_waits_is_never_computed(model):
     assert len(passes) == 9
 
 
-@pytest.mark.parametrize("asleep", [False, True])
-def test_a_steady_stream_neither_starves_an_update_nor_mixes_weights(engine, model, asleep):
+def test_a_steady_stream_neither_starves_sleep_nor_mixes_weights_across_it(engine, model):
     versions, replies = [copy.deepcopy(model), model], []
     weights = {name: p.detach() * 0.5 for name, p in model.named_parameters()}
 
     async def scenario():
         streaming = asyncio.create_task(stream(engine, 12, replies))
         await engine.sample(ModelInput.from_tokens(PROMPT), greedy(5))
-        if asleep:
-            await engine.sleep()
+        await engine.sleep()
         await engine.update_weights(weights, version=1)
         await engine.wake()
         await streaming

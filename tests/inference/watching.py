@@ -1,11 +1,13 @@
 """Ways to see what an engine computed, and whether it was right."""
 
+import asyncio
 import random
 
 import pytest
 import torch
 
 from orchestrator.inference.engine import SamplingParams
+from orchestrator.records import ModelInput
 from tests import tiny
 
 
@@ -34,3 +36,13 @@ def passes_of(model, argument="input_ids"):
 def assert_exact(model, prompt, reply):
     plain = tiny.plain_logprobs(model, prompt, reply.token_ids)
     assert reply.logprobs == pytest.approx(plain.tolist(), abs=1e-4)
+
+
+async def started(engine, prompt, params, cache=None):
+    """A request's task, once it has its first token."""
+    heard = asyncio.Event()
+    task = asyncio.create_task(
+        engine.sample(ModelInput.from_tokens(prompt), params, "", cache, lambda _: heard.set())
+    )
+    await heard.wait()
+    return task

@@ -3,17 +3,21 @@
 import asyncio
 import random
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from orchestrator.errors import RunError, describe_error
 from orchestrator.inference.builtin.decoders import cache_can_be_shared, transposable_layers
-from orchestrator.inference.builtin.prefix_sharing import WeightsTag
-from orchestrator.inference.builtin.sampling import Detokenize, Request, forwarding_errors
+from orchestrator.inference.builtin.sampling import (
+    Detokenize,
+    Request,
+    WeightsTag,
+    fail,
+    forwarding_errors,
+)
 from orchestrator.inference.builtin.scheduler import (
     FusedScheduler,
     LoadedModel,
@@ -49,7 +53,8 @@ class BuiltinEngine:
         self._waiting: deque[Request] = deque()
         self._server: asyncio.Task[None] | None = None
         self._busy = asyncio.Lock()
-        self._pauses = 0
+        self._scheduler = self._new_scheduler()
+        self._error = ""
         self._awake = asyncio.Event()
         self._awake.set()
 
@@ -70,35 +75,28 @@ class BuiltinEngine:
         return await result
 
     async def update_weights(self, weights: NewWeights, version: int) -> None:
-        async with self._paused():
-            # This comes first, because a copy that fails halfway also makes the caches stale.
-            self._loaded = replace(self._loaded, weights=WeightsTag(version))
-            if isinstance(weights, Path):
-                restore_weights(self._loaded.model, weights)
-                return
-            parameters = dict(self._loaded.model.named_parameters())
-            for name, weight in weights.items():
-                if weight is not parameters[name]:  # a colocated trainer shares the model
-                    parameters[name].detach().copy_(weight.detach())
+        """Changes the weights between two tokens. Replies under way continue on the keys and values
+        that they have, and record the version of their first token."""
+        self._loaded.weights = WeightsTag(version)
+        self._loaded.release()
+        try:
+            _copy_weights(weights, self._loaded.model)
+        except Exception as error:
+            reason = " ".join(describe_error(error).split())
+            self._error = f"a weight update failed, perhaps halfway through: {reason:.300}"
+            fail(self._scheduler.requests, RunError(self._error))
+            raise
+        self._error = ""
 
     async def sleep(self) -> None:
+        """Admits no more requests, and waits for the running ones to finish."""
         self._awake.clear()
-        async with self._paused():
-            self._loaded = replace(self._loaded)  # drops the fused copy of the weights
+        async with self._busy:
+            self._loaded.release()
             torch.cuda.empty_cache()
 
     async def wake(self) -> None:
         self._awake.set()
-
-    @asynccontextmanager
-    async def _paused(self) -> AsyncIterator[None]:
-        """Admits no more requests, and waits for the running ones to finish."""
-        self._pauses += 1
-        try:
-            async with self._busy:
-                yield
-        finally:
-            self._pauses -= 1
 
     async def _serve(self) -> None:
         while self._waiting:
@@ -115,21 +113,34 @@ class BuiltinEngine:
         return PlainScheduler(self._loaded, self._use_cache)
 
     async def _decode_until_idle(self) -> None:
-        scheduler = self._new_scheduler()
+        scheduler = self._scheduler
         while True:
             if admitted := self._take_waiting(self._max_batch - len(scheduler)):
                 with forwarding_errors(admitted):
+                    if self._error:
+                        raise RunError(self._error)
                     scheduler.admit(admitted)
             if scheduler:
                 await asyncio.sleep(0)
                 scheduler.step()
             if not scheduler:
+                self._scheduler = self._new_scheduler()  # frees the KV cache
                 return
 
     def _take_waiting(self, room: float) -> list[Request]:
         taken: list[Request] = []
-        if self._awake.is_set() and not self._pauses:
+        if self._awake.is_set():
             while self._waiting and len(taken) < room:
                 if (request := self._waiting.popleft()).is_open:
                     taken.append(request)
         return taken
+
+
+def _copy_weights(weights: NewWeights, model: Model) -> None:
+    if isinstance(weights, Path):
+        restore_weights(model, weights)
+        return
+    parameters = dict(model.named_parameters())
+    for name, weight in weights.items():
+        if weight is not parameters[name]:  # a colocated trainer shares the model
+            parameters[name].detach().copy_(weight.detach())

@@ -93,11 +93,16 @@ class SharedPrefix:
 class FusedDecoder:
     """`prefix_cache` holds each shared prefix once, and `row_cache` the rest of each row."""
 
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
+    def __init__(self, kernels: Callable[[], Kernels]) -> None:
+        self._current_kernels = kernels
         self._prefixes: list[SharedPrefix] = []
         self._prefix_of: list[SharedPrefix | None] = []
         self._grouping: QueryGrouping | None = None
+
+    @property
+    def _kernels(self) -> Kernels:
+        """They are asked for anew each time, because a weight update replaces them."""
+        return self._current_kernels()
 
     def prefill(
         self,

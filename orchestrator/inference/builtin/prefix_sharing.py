@@ -5,20 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.inference.builtin.kv_cache import BatchKV
-from orchestrator.inference.builtin.sampling import Request, Tokens
+from orchestrator.inference.builtin.sampling import Request, Tokens, WeightsTag
 
 # A separate prefill pass costs about this many tokens, plus this fraction in lost efficiency.
 TOLERATED_PADDING_TOKENS = 32
 TOLERATED_PADDING_SHARE = 1 / 8
 MIN_SHARED_TOKENS = 8
-
-
-@dataclass(frozen=True, eq=False)
-class WeightsTag:
-    """Identifies one engine's weights between two updates. It is compared by identity, because a
-    version number can recur."""
-
-    version: int
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,14 @@ Detokenize = Callable[[Sequence[int]], str]
 Tokens = tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class WeightsTag:
+    """Identifies one engine's weights between two updates. It is compared by identity, because a
+    version number can recur."""
+
+    version: int
+
+
 @dataclass
 class Request:
     """One call of `sample`, from its arrival to its result."""
@@ -29,6 +37,8 @@ class Request:
     on_token: Callable[[int], None] | None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    weights: WeightsTag | None = None
+    """The weights that drew the first token, which are the oldest that the reply used."""
 
     @property
     def is_open(self) -> bool:
@@ -59,9 +69,13 @@ def forwarding_errors(requests: Iterable[Request]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        for request in requests:
-            if request.is_open:
-                request.result.set_exception(error)
+        fail(requests, error)
+
+
+def fail(requests: Iterable[Request], error: Exception) -> None:
+    for request in requests:
+        if request.is_open:
+            request.result.set_exception(error)
 
 
 def pick_tokens(

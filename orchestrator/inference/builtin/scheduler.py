@@ -21,7 +21,6 @@ from orchestrator.inference.builtin.kv_cache import compaction_order
 from orchestrator.inference.builtin.prefix_sharing import (
     CachedPrefix,
     PrefillPass,
-    WeightsTag,
     plan_prefills,
     take_prefix,
 )
@@ -29,6 +28,7 @@ from orchestrator.inference.builtin.sampling import (
     Detokenize,
     Request,
     Tokens,
+    WeightsTag,
     forwarding_errors,
     pick_tokens,
 )
@@ -38,10 +38,9 @@ from orchestrator.models.loading import Model
 AnyDecoder = TypeVar("AnyDecoder", bound=Decoder)
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoadedModel:
-    """The model and the version of its weights that a batch uses from its first token to its
-    last."""
+    """The model and the current version of its weights, which may change between two tokens."""
 
     model: Model
     weights: WeightsTag
@@ -51,6 +50,10 @@ class LoadedModel:
     @cached_property
     def kernels(self) -> Kernels:
         return Kernels(self.model)
+
+    def release(self) -> None:
+        """Drops the kernels, which on a CPU hold a copy of the weights."""
+        vars(self).pop("kernels", None)
 
 
 class DecodeBatch(Generic[AnyDecoder]):
@@ -101,10 +104,11 @@ class DecodeBatch(Generic[AnyDecoder]):
         for row, (request, token, logprob) in enumerate(
             zip(self.requests, tokens.tolist(), logprobs.tolist(), strict=True)
         ):
+            request.weights = request.weights or self._loaded.weights
             request.append(token, logprob)
             if request.is_open and (reason := request.finish_reason(self._loaded.detokenize)):
                 self._save_prefix(row)
-                version = self._loaded.weights.version
+                version = request.weights.version
                 request.result.set_result(
                     Sample(request.token_ids, request.logprobs, reason, version)
                 )
@@ -112,7 +116,9 @@ class DecodeBatch(Generic[AnyDecoder]):
 
     def _save_prefix(self, row: int) -> None:
         request = self.requests[row]
-        if request.cache is not None and (states := self._decoder.copy_cache(row)):
+        if request.cache is None or request.weights is not self._loaded.weights:
+            return
+        if states := self._decoder.copy_cache(row):
             tokens = (*request.prompt, *request.token_ids[:-1])
             request.cache.state = CachedPrefix(self._loaded.weights, tokens, states)
 
@@ -142,7 +148,7 @@ class PaddedBatch(DecodeBatch[PaddedDecoder]):
 
 class FusedBatch(DecodeBatch[FusedDecoder]):
     def __init__(self, loaded: LoadedModel, requests: list[Request]) -> None:
-        super().__init__(loaded, FusedDecoder(loaded.kernels), requests)
+        super().__init__(loaded, FusedDecoder(lambda: loaded.kernels), requests)
         cached = [
             (request.prompt[: prefix.reusable_tokens(request.prompt)], prefix.states)
             for request in requests
@@ -176,6 +182,10 @@ class Scheduler(ABC, Generic[AnyBatch]):
     def __len__(self) -> int:
         return sum(batch.open_requests for batch in self._batches)
 
+    @property
+    def requests(self) -> list[Request]:
+        return [request for batch in self._batches for request in batch.requests]
+
     @torch.no_grad()
     def step(self) -> None:
         """Samples one more token for each request."""
@@ -205,9 +215,7 @@ class MergingScheduler(Scheduler[Mergeable]):
         self._start(requests)
         self._drop_ended()
         if len(self._batches) > 1:
-            with forwarding_errors(
-                [request for batch in self._batches for request in batch.requests]
-            ):
+            with forwarding_errors(self.requests):
                 self._batches[0].merge(self._batches[1:])
             del self._batches[1:]
 
