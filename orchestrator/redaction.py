@@ -144,14 +144,19 @@ class _KnownSecrets:
         self.listeners: list[Listener] = []
         self._marked: set[str] = set()
         self._examined: set[tuple[str, str]] = set()
+        self._last_read: dict[Any, Any] = {}
         self.secrets()
 
     def secrets(self) -> list[_Secret]:
         # There is no lock, which a fork could inherit held. Learning a secret twice is harmless.
-        variables = {(name, os.environ.get(name, "")) for name in os.environ}
-        for name, value in sorted(variables - self._examined):
-            self.learn(name, value, name in self._marked)
-            self._examined.add((name, value))
+        # Reading `os.environ` decodes every variable, which costs far more than redacting a text.
+        undecoded = dict(getattr(os.environ, "_data", os.environ))
+        if undecoded != self._last_read:
+            variables = {(os.fsdecode(name), os.fsdecode(text)) for name, text in undecoded.items()}
+            for name, value in sorted(variables - self._examined):
+                self.learn(name, value, name in self._marked)
+                self._examined.add((name, value))
+            self._last_read = undecoded
         return [secret for found in list(self.by_variable.values()) for secret in found]
 
     def learn(self, name: str, value: str, is_marked: bool) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from base64 import b64encode
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +35,21 @@ def render_page(template: str, **context: Any) -> str:
     Every value is escaped. The page's content security policy also lets it load nothing and run
     only its own script.
     """
+    script = _joined("*.js")
+    digest = b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    page = _page_jinja().get_template(template)
+    return page.render(styles=_joined("*.css"), script=script, script_digest=digest, **context)
+
+
+@cache  # it keeps the templates that it has compiled
+def _page_jinja() -> Environment:
     jinja = report_jinja(FOLDER, autoescape=True, finalize=_visible)
     jinja.filters |= {
         "tasks_words": text.tasks_words,
         "duration": text.duration,
         "clipped": clipped,
     }
-    script = _joined("*.js")
-    digest = b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    page = jinja.get_template(template)
-    return page.render(styles=_joined("*.css"), script=script, script_digest=digest, **context)
+    return jinja
 
 
 def _joined(pattern: str) -> Markup:

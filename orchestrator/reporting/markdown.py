@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import cache
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,7 @@ def _card_results(histories: dict[str, list[Evaluation]], step: int) -> list[str
     return [*wording.verdict_lines(result), *map(wording.score_line, scores)]
 
 
+@cache
 def _template(name: str) -> Template:
     jinja = report_jinja(TEMPLATES)
     jinja.filters |= {
