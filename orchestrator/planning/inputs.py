@@ -7,7 +7,7 @@ from typing import NamedTuple
 from orchestrator.config.compute import GpuType
 from orchestrator.config.resolved_stage import OWN_TABLE, ResolvedStage
 from orchestrator.config.settings import Settings
-from orchestrator.planning.model_shape import ModelShape
+from orchestrator.models.shape import ModelShape
 
 GIB = 2**30
 # Roughly what a process can use of each GPU. ECC and the driver take some of the nominal size.

@@ -9,8 +9,8 @@ from orchestrator.config.checks import Access, CheckContext, Purpose, requires
 from orchestrator.config.issues import Issue
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config
+from orchestrator.models.shape import Architecture
 from orchestrator.planning.inputs import PlanInputs
-from orchestrator.planning.model_shape import Architecture
 from orchestrator.validation.data import RunData, read_run_data
 from orchestrator.validation.model import ModelJson, read_model_json
 

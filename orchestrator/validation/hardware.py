@@ -15,8 +15,8 @@ from orchestrator.config.issues import Issue
 from orchestrator.config.kind import EngineKind
 from orchestrator.config.registry import ENGINES, load_kind
 from orchestrator.config.settings import Settings
+from orchestrator.models.shape import Architecture
 from orchestrator.planning.inputs import GIB, GPU_GIB, PlanInputs
-from orchestrator.planning.model_shape import Architecture
 from orchestrator.validation.context import RunContext
 from orchestrator.wording import either, size
 

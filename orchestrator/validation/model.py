@@ -14,7 +14,7 @@ from orchestrator.config.issues import Issue, Severity
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.section import HUB_ID
 from orchestrator.config.settings import Settings
-from orchestrator.planning.model_shape import Architecture
+from orchestrator.models.shape import Architecture
 from orchestrator.wording import either
 
 BASE = "model.base"

@@ -4,8 +4,8 @@ import re
 import pytest
 
 from orchestrator.config.compute import GpuType
+from orchestrator.models.shape import Architecture
 from orchestrator.planning.inputs import named_gpu
-from orchestrator.planning.model_shape import Architecture
 from tests.configs import MINIMAL, SEVEN_B, faults, flags, model_folder, plan, write
 from tests.project import rlrun
 

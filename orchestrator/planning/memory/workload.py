@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from orchestrator.models.families import ComputePath, path_with_adapters
+from orchestrator.models.shape import ModelShape
 from orchestrator.planning.inputs import Device, PlanInputs
-from orchestrator.planning.model_shape import ModelShape
 from orchestrator.planning.placement import place_processes, samples_in_driver, trains_in_driver
 
 PARTS = (
