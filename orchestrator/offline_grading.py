@@ -10,6 +10,7 @@ from pathlib import Path
 
 from orchestrator.config.algorithm import OverlongPenalty
 from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.rollout import DEFAULT_CONCURRENCY
 from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
 from orchestrator.data.prompts import PromptBuilder
@@ -54,7 +55,7 @@ async def grade_rows(config: Config, rows: Path, environment_name: str | None) -
         graders = WeightedGraders(environment.graders, sandboxes)
         stack.push_async_callback(graders.close)
         await graders.start()
-        width = min(len(attempts), config.rollout.concurrency)
+        width = min(len(attempts), config.rollout.concurrency or DEFAULT_CONCURRENCY)
         grades = await grade_all(lambda pair: graders.grade(*pair), attempts, width)
     return settle_failures(grades)
 
@@ -181,7 +182,7 @@ class _Regrader:
         found = {position: self._episode(saved) for position, saved in batch.items()}
         skipped = {position: each for position, each in found.items() if isinstance(each, str)}
         episodes = {position: each for position, each in found.items() if isinstance(each, tuple)}
-        width = self._settings.graded_under.rollout.concurrency
+        width = self._settings.graded_under.rollout.concurrency or DEFAULT_CONCURRENCY
         grades = await grade_all(lambda each: self._grade(*each), list(episodes.values()), width)
         return {**skipped, **dict(zip(episodes, settle_failures(grades), strict=True))}
 

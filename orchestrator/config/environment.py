@@ -67,6 +67,12 @@ class EnvironmentConfig(Kind):
         return False
 
     @property
+    def has_unlimited_calls(self) -> bool:
+        """Whether its episodes call the user's code or servers, and only `rollout.concurrency`
+        limits how many do so at once."""
+        return False
+
+    @property
     def default_max_turns(self) -> int:
         """The default of `rollout.max_turns`."""
         return 1 if self.is_single_turn else DEFAULT_MAX_TURNS
@@ -142,6 +148,10 @@ class PromptedConfig(EnvironmentConfig):
     def is_single_turn(self) -> bool:
         return not self.tools
 
+    @property
+    def has_unlimited_calls(self) -> bool:
+        return bool(self.tools)
+
 
 class GeneratedConfig(PromptedConfig):
     """A prompted environment that generates its own rows."""
@@ -183,6 +193,10 @@ class RemoteConfig(EnvironmentConfig):
     """The most concurrent requests."""
     max_episodes: PositiveInt | None = None
     """The most concurrent episodes. Default: only `rollout.concurrency` limits them."""
+
+    @property
+    def has_unlimited_calls(self) -> bool:
+        return not self.max_episodes
 
 
 Environments = Annotated[

@@ -14,6 +14,10 @@ from pydantic import (
 from orchestrator.config.section import Fraction, Section, Text, TopP, Url, empty_table
 from orchestrator.config.traits import Trait
 
+DEFAULT_CONCURRENCY = 64
+MIN_CONCURRENCY_PER_REPLICA = 256
+"""Keeps a GPU busy during an evaluation, however small the training batch is."""
+
 
 def _allows_variation(bound: str, floor: float, usual: float) -> AfterValidator:
     def check(value: float) -> float:
@@ -90,12 +94,14 @@ class RolloutConfig(Section):
     tool_timeout_s: PositiveFloat | None = None
     """The time limit for one call of a Python tool. The model is told of a timeout, and the episode
     continues. Default: 60, or half of `timeout_s` if that is less."""
-    concurrency: PositiveInt = 64
-    """How many episodes sample at once, which is also the built-in engine's largest batch. Lower it
-    to save memory, and raise it on a GPU."""
-    deterministic: bool = True
+    concurrency: PositiveInt | None = None
+    """How many episodes sample at once, which is also the built-in engine's largest batch. Default:
+    on a GPU or with vLLM, every batch under way, and at least 256 for each replica. It is 64
+    elsewhere, and for tools or an environment's own program or server without `max_episodes`."""
+    deterministic: bool | None = None
     """Advances episodes in lockstep, so that timing cannot change which requests are batched
-    together. With `false`, each episode runs at its own pace, and a slow tool delays no other."""
+    together. With `false`, each episode runs at its own pace, and a slow one delays no other.
+    Default: `true` only for the built-in engine on a CPU."""
     snapshots: bool = False
     """Saves the environment's state after every turn, in the run's `snapshots/` folder."""
     endpoint: EndpointConfig = empty_table()
@@ -108,9 +114,3 @@ class RolloutConfig(Section):
     @property
     def batch_size(self) -> int:
         return self.prompts_per_step * self.group_size
-
-    @property
-    def in_lockstep(self) -> bool:
-        """Sampling that runs ahead of training depends on timing anyway, so it is never in
-        lockstep."""
-        return self.deterministic and not self.max_staleness

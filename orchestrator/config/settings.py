@@ -17,7 +17,11 @@ from orchestrator.config.evaluation import EvaluationConfig
 from orchestrator.config.graders import GraderConfig
 from orchestrator.config.kind import Needs
 from orchestrator.config.model import ModelConfig
-from orchestrator.config.rollout import RolloutConfig
+from orchestrator.config.rollout import (
+    DEFAULT_CONCURRENCY,
+    MIN_CONCURRENCY_PER_REPLICA,
+    RolloutConfig,
+)
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.config.section import Section, Text, empty_table
 from orchestrator.config.tracking import TrackingConfig
@@ -76,6 +80,31 @@ class Settings(Section):
     def inference_gpus(self) -> int:
         is_split = self.topology.type != "colocated"
         return (self.topology.gpus_for_inference if is_split else self.compute.gpu_count) or 0
+
+    def concurrency(self, on_gpu: bool) -> int:
+        """`rollout.concurrency`, or its default for the place where sampling runs."""
+        rollout, topology = self.rollout, self.topology
+        may_flood = any(each.has_unlimited_calls for each in self.environment) or any(
+            each.tools for each in self.evaluation.sets
+        )
+        if rollout.concurrency or may_flood or not self._batches_continuously(on_gpu):
+            return rollout.concurrency or DEFAULT_CONCURRENCY
+        replicas = max(self.inference_gpus // topology.tensor_parallel, topology.cpu_replicas)
+        under_way = rollout.batch_size * (rollout.max_staleness + 1)
+        return max(under_way, MIN_CONCURRENCY_PER_REPLICA * replicas)
+
+    def in_lockstep(self, on_gpu: bool) -> bool:
+        """Sampling that runs ahead of training depends on timing anyway, so it is never in
+        lockstep."""
+        asked = self.rollout.deterministic
+        wanted = not self._batches_continuously(on_gpu) if asked is None else asked
+        return wanted and not self.rollout.max_staleness
+
+    def _batches_continuously(self, on_gpu: bool) -> bool:
+        """Whether the engine queues what it has no room for. Its runs do not repeat bit for bit
+        even in lockstep, which would only leave it waiting for the longest reply."""
+        kind = self.topology.engine_kind
+        return kind.has_paged_cache or (on_gpu and not kind.is_remote)
 
     @property
     def table_needs(self) -> Needs:

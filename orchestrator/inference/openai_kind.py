@@ -45,5 +45,8 @@ class OpenAIEngineKind(EngineKind):
         topology, rollout = settings.topology, settings.rollout
         assert topology.url
         return OpenAIClient(
-            topology.url, topology.api_key_env, rollout.concurrency, rollout.timeout_s
+            topology.url,
+            topology.api_key_env,
+            settings.concurrency(on_gpu=False),
+            rollout.timeout_s,
         )

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -52,7 +53,10 @@ class InferencePool:
         is_update = weights.location != model.location
 
         servers = self._servers(kind, settings, devices, model, weights)
-        options = ClientOptions(rollout.concurrency, settings.compute.stall_timeout_s)
+        # The default concurrency follows the batch, whose size must not restart the servers.
+        options = ClientOptions(
+            rollout.concurrency or sys.maxsize, settings.compute.stall_timeout_s
+        )
         commands = [each.command("", 0, "") for each in servers if isinstance(each, LaunchedServer)]
         wanted = _placement(settings, devices), (model, commands, options)
         is_same = wanted == (self._placement, self._started_with)
@@ -73,7 +77,7 @@ class InferencePool:
                 await _ensure_base_weights(self._replicas, model, version)
 
         replicas = self._replicas
-        replicas.in_lockstep = rollout.in_lockstep
+        replicas.in_lockstep = settings.in_lockstep(on_gpus)
         self._progress.begin_activity("loading weights")
         if is_update:
             await replicas.update_weights(Path(weights.location), version)

@@ -232,6 +232,10 @@ class Resources:
         devices = assign_devices(self.resolved, self.run.cluster)
         return "cuda" if devices.trainers[0].gpus else self.device.type
 
+    @property
+    def samples_on_gpu(self) -> bool:
+        return self.device_type() not in (None, "cpu")
+
     # Tasks and data
 
     @cached_property
@@ -267,7 +271,7 @@ class Resources:
 
     def builtin_engine(self, model: Model, weights_version: int) -> Engine:
         """An engine in this process, which samples from the given model."""
-        max_batch = self.settings.rollout.concurrency
+        max_batch = self.settings.concurrency(self.samples_on_gpu)
         return BuiltinEngine(model, self.renderer.decode, weights_version, max_batch)
 
     async def server_engine(self, weights: ModelSource, weights_version: int) -> Engine:
@@ -321,7 +325,7 @@ class Resources:
         model = TokenChatModel(
             engine, self.renderer, self.settings.model.base, self.vocabulary_size
         )
-        return self._runner(model, self.settings.rollout.in_lockstep)
+        return self._runner(model, self.settings.in_lockstep(self.samples_on_gpu))
 
     def remote_runner(self) -> RolloutRunner:
         # An endpoint batches as it likes, so lockstep would not make it deterministic.
@@ -330,7 +334,7 @@ class Resources:
     def _runner(self, model: ChatModel, in_lockstep: bool) -> RolloutRunner:
         return RolloutRunner(
             model,
-            self.settings.rollout.concurrency,
+            self.settings.concurrency(self.samples_on_gpu),
             in_lockstep,
             on_rollout=self.progress.finish_rollout,
             recorder=lambda answer: self.recording_proxy.record(answer),

@@ -61,6 +61,9 @@ def require_unchanged(folder: RunFolder, config: Config) -> None:
         return
     run = RunFolder.open(folder.path).run()
     old, new = run.get("sweep", {}).get("settings", {}), _settings(config)
+    # A value that was the default when the trial began is only in its saved config.
+    saved = {join_key(parts): value for parts, value in leaves(folder.settings())}
+    old = {key: value for key, value in new.items() if saved.get(key) == value} | old
     lines = [
         f"\n  {key}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}"
         for key in old | new

@@ -73,7 +73,8 @@ def test_parameters_are_counted_from_config_json_alone(name):
 
 def test_each_part_of_the_memory_is_what_arithmetic_says(path):
     count = Architecture(SEVEN_B).shape.parameters
-    planned = plan(path, *(sizes := ("rollout.max_prompt_tokens=32", "rollout.max_new_tokens=448")))
+    sizes = ("rollout={max_prompt_tokens=32, max_new_tokens=448, concurrency=64}",)
+    planned = plan(path, *sizes)
     full = planned["memory"][0]
     parts = full["parts"]
     assert (parts["weights"], parts["gradients"], parts["optimizer"]) == (

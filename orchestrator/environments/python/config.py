@@ -36,6 +36,10 @@ class PythonEnvironmentConfig(RowsConfig):
     may_save_state = True
 
     @property
+    def has_unlimited_calls(self) -> bool:
+        return not self.max_episodes
+
+    @property
     def has_rows(self) -> bool:
         return bool(self.train or self.eval)
 

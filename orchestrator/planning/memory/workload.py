@@ -86,8 +86,9 @@ class Workload:
             turns = settings.max_turns
             return int(min(prompt + turns * max_new_tokens + (turns - 1) * observation, limit))
 
+        concurrency = settings.concurrency(inputs.device(settings).is_gpu)
         sampling = [
-            SamplingBatch((tasks or rollout.concurrency) * samples, samples, episode_tokens(tokens))
+            SamplingBatch((tasks or concurrency) * samples, samples, episode_tokens(tokens))
             for tasks, samples, tokens in inputs.set_sizes(settings)
         ]
         reply = episode_tokens(rollout.max_new_tokens) - prompt
@@ -125,7 +126,7 @@ class Workload:
             gradient_checkpointing=training.gradient_checkpointing,
             micro_batch_tokens=training.micro_batch_tokens
             or max(default_tokens, (prompt + reply) * 3 // 2),
-            concurrency=rollout.concurrency,
+            concurrency=concurrency,
             is_multi_turn=settings.max_turns > 1,
             prompt_tokens=prompt,
             reply_tokens=reply,
