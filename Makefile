@@ -28,7 +28,7 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb sandbox-tools container-tools browser-tools
+test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb $(VENV)-oldest/.installed sandbox-tools container-tools browser-tools
 	$(PYTEST) -m 'slow and not soak'
 
 soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-ray sandbox-tools slurm-tools
@@ -55,6 +55,16 @@ browser-tools:
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+oldest = $(shell sed -nE 's/^ *"($(1))>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+
+# The oldest supported releases, which a test puts ahead of those in the environment. peft comes
+# without its dependencies, since they include torch.
+$(VENV)-oldest/.installed: pyproject.toml | $(BIN)/pip
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $(@D) $(call oldest,transformers)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D) $(call oldest,peft)
+	touch $@
 
 # Installs one extra of pyproject.toml.
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/pip

@@ -47,6 +47,14 @@ def can_select_logits(model: Model) -> bool:
     return "logits_to_keep" in inspect.signature(unwrap_peft(model).forward).parameters
 
 
+def cache_keyword(model: Model) -> str:
+    """The name under which the model takes and returns its cache. It depends on the version of
+    `transformers`, and a model ignores a cache that is passed under another name."""
+    parameters = inspect.signature(unwrap_peft(model).forward).parameters
+    older = (name for name in ("past_key_values", "cache_params") if name in parameters)
+    return next(older, "cache")
+
+
 def _path(model: Model) -> ComputePath:
     config: Any = model.config
     return compute_path(vars(config) | {"model_type": config.model_type})

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.inference.builtin.kv_cache import BatchKV, PreallocatedCache, slice_kv
-from orchestrator.models.architecture import can_select_logits
+from orchestrator.models.architecture import cache_keyword, can_select_logits
 from orchestrator.models.loading import Model
 
 Prompts = Sequence[Sequence[int]]
@@ -39,6 +39,7 @@ class PaddedDecoder:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._cache = PreallocatedCache(model.config)
+        self._cache_keyword = cache_keyword(model)
 
     def prefill(self, prompts: Prompts, cached: Mapping[int, BatchKV], new_tokens: int) -> Tensor:
         """Computes the last `new_tokens` of each row. All earlier tokens must be in `cached`."""
@@ -87,9 +88,9 @@ class PaddedDecoder:
             input_ids=ids,
             attention_mask=self._mask,
             position_ids=positions,
-            cache=self._cache,
             use_cache=True,
             logits_to_keep=1,
+            **{self._cache_keyword: self._cache},
         ).logits
         return logits[:, -1]
 
@@ -101,6 +102,7 @@ class PlainDecoder:
     def __init__(self, model: Model, use_cache: bool) -> None:
         self._model = model
         self._use_cache = use_cache
+        self._cache_keyword = cache_keyword(model)
         self._options: dict[str, Any] = {"use_cache": use_cache}
         if can_select_logits(model):
             self._options["logits_to_keep"] = 1
@@ -115,7 +117,7 @@ class PlainDecoder:
     def select(self, rows: Tensor) -> None:
         self._ids = self._ids[rows]
         if self._use_cache:
-            self._options["cache"].reorder_cache(rows)
+            self._options[self._cache_keyword].reorder_cache(rows)
 
     def step(self, tokens: Tensor) -> Tensor:
         self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
@@ -124,7 +126,7 @@ class PlainDecoder:
     def _forward(self, ids: Tensor) -> Tensor:
         output = self._model(input_ids=ids, **self._options)
         if self._use_cache:
-            self._options["cache"] = output.cache
+            self._options[self._cache_keyword] = output[self._cache_keyword]
         logits: Tensor = output.logits
         return logits[:, -1]
 

@@ -1,0 +1,62 @@
+"""The tests that lean most on `transformers` and `peft`, run on their oldest supported releases."""
+
+import os
+import subprocess
+import sys
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from tests.project import ROOT
+
+OLDEST = Path(f"{sys.prefix}-oldest")
+RESUME = "tests/launch/test_resume.py::test_a_resumed_run_equals_an_unbroken_one"
+TESTS = (
+    # Every architecture on its own compute path, in sampling and training.
+    "tests/models/test_architectures.py",
+    *("-k", "not 0.6"),  # one temperature is enough
+    # These count the tokens that each path computes, which shows a cache that the model ignored.
+    "tests/inference/test_engine.py::test_a_prompt_is_prefilled_once_and_finished_rows_are_dropped",
+    "tests/inference/test_episode_cache.py::test_only_the_common_prefix_is_reused",
+    "tests/models/test_lora.py",
+    "tests/models/test_tensor_files.py::test_weights_are_saved_as_transformers_would_and_come_back",
+    f"{RESUME}[rl-4-mixtral-variant2]",
+    f"{RESUME}[rl-3-llama-variant4]",
+)
+
+
+def oldest_supported(name):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = map(Requirement, project["optional-dependencies"]["train"])
+    (requirement,) = (each for each in requirements if each.name == name)
+    (floor,) = (each.version for each in requirement.specifier if each.operator == ">=")
+    return Version(floor)
+
+
+@pytest.mark.slow
+def test_sampling_training_and_resuming_work_on_the_oldest_supported_releases():
+    if not OLDEST.is_dir():
+        missing = pytest.fail if os.environ.get("CI") else pytest.skip
+        missing(f"there is no {OLDEST}; `make test-slow` installs it")
+    installed = {each.name: each.version for each in metadata.distributions(path=[str(OLDEST)])}
+    for name in ("transformers", "peft"):
+        assert Version(installed[name]) == oldest_supported(name)
+
+    variables = {
+        "PYTHONPATH": os.pathsep.join(map(str, (OLDEST, ROOT))),
+        # The newer huggingface_hub names a plug-in that the older one lacks.
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "xdist", "-p", "no:cacheprovider", *TESTS],
+        cwd=ROOT,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
