@@ -12,6 +12,8 @@ from orchestrator.text_files import open_text
 
 MAX_TEMPLATE_CHARACTERS = 500_000
 
+Quantization = Literal["nf4"]
+
 
 def _template_source(value: object) -> object:
     """Reads a template's file right away, so that the saved config holds the template itself."""
@@ -64,6 +66,9 @@ class ModelConfig(Section):
         None
     )
     """LoRA settings. Without them, or with `false`, all weights are trained."""
+    quantization: Annotated[Quantization | None, Trait.RUN_WIDE, Trait.FIXED_ONCE_BEGUN] = None
+    """`nf4` holds the frozen linear layers in 4 bits (QLoRA), in training and in every evaluation.
+    It needs `lora`, the built-in engine, and the `quantization` extra."""
     chat_template: Annotated[Text, BeforeValidator(_template_source)] | None = None
     """A Jinja chat template, or a file that holds one. It replaces the tokenizer's, and is saved
     with the model. If there is no template at all, the model continues the messages' text, joined

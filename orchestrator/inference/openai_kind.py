@@ -30,6 +30,7 @@ class OpenAIEngineKind(EngineKind):
         local_only = {
             "model.revision": model.revision,
             "model.dtype": model.dtype != "auto",
+            "model.quantization": model.quantization,
             "model.chat_template": model.chat_template,
             "rollout.max_prompt_tokens": settings.rollout.max_prompt_tokens,
         }

@@ -22,7 +22,7 @@ def is_maskable(model: Model) -> bool:
 def uses_fused_path(model: Model) -> bool:
     if _path(model) != "tuned":
         return False
-    # Quantized layers store their weights in formats that the fused path cannot read.
+    # Other libraries' quantized layers store their weights in formats that it cannot read.
     linears = (m for name, m in model.named_modules() if name.rpartition(".")[2] in PROJECTIONS)
     if type(unwrap_peft(model).lm_head) is not nn.Linear or not all(map(projection_of, linears)):
         return False

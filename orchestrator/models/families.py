@@ -1,4 +1,4 @@
-"""Chooses a model's compute path from its `config.json`, without importing torch."""
+"""Reads a model's compute path and quantization from its `config.json`, without importing torch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -20,6 +20,10 @@ MASKABLE_FAMILIES = FUSED_FAMILIES | {
 BATCH_DEPENDENT_ROPE = ("dynamic", "longrope")
 ROPE_KEYS = ("rope_parameters", "rope_scaling")
 
+BITSANDBYTES_4BIT, MXFP4 = "4-bit bitsandbytes", "mxfp4"
+DEQUANTIZED_FROM = "dequantized_from"
+"""The key that marks a model whose weights are dequantized values, with an adapter merged in."""
+
 
 def compute_path(config: Mapping[str, Any]) -> ComputePath:
     family, rope = str(config.get("model_type")), str([config.get(key) for key in ROPE_KEYS])
@@ -34,3 +38,18 @@ def path_with_adapters(path: ComputePath, targets: Sequence[str]) -> ComputePath
     """The fused path supports LoRA only on the attention and MLP projections."""
     are_projections = all(each.rpartition(".")[2] in PROJECTIONS for each in targets)
     return "padded" if path == "tuned" and not are_projections else path
+
+
+def checkpoint_quantization(config: Mapping[str, Any]) -> str | None:
+    """The name of the method that the checkpoint's weights are stored in, if they are quantized."""
+    text = config.get("text_config")
+    tables = (config, text if isinstance(text, Mapping) else {})
+    settings = next(filter(None, (each.get("quantization_config") for each in tables)), None)
+    if not isinstance(settings, Mapping):
+        return None
+    if settings.get("load_in_4bit"):
+        return BITSANDBYTES_4BIT
+    if settings.get("load_in_8bit"):
+        return "8-bit bitsandbytes"
+    method = settings.get("quant_method") or "an unnamed method"
+    return str(getattr(method, "value", method))

@@ -16,8 +16,14 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from orchestrator.config.model import LoraConfig
+from orchestrator.config.model import LoraConfig, Quantization
 from orchestrator.errors import InputError, did_you_mean
+from orchestrator.models.quantization import (
+    dequantize,
+    loading_options,
+    record_quantization,
+    replace_4bit_layers,
+)
 from orchestrator.models.source import ModelSource, downloading, explaining_load_errors
 from orchestrator.models.tensor_files import FetchTensor, read_tensors, tensor_shapes, write_tensors
 
@@ -29,17 +35,24 @@ def unwrap_peft(model: Model) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Model:
+def load_model(
+    source: ModelSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantization: Quantization | None = None,
+) -> Model:
     """Loads a model in eval mode, where it stays even in training. Dropout would make the trainer's
     logprobs differ from the sampler's."""
     base = source.base
+    options = base.options | loading_options(source, device, dtype, quantization)
     with explaining_load_errors(source), downloading(base):
         result: Any = AutoModelForCausalLM.from_pretrained(
-            base.location, dtype=dtype, output_loading_info=True, **base.options
+            base.location, dtype=dtype, output_loading_info=True, **options
         )
         model, report = result
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"it has no weights for {len(missing)} tensors, such as {missing[0]}")
+        replace_4bit_layers(model)
         if source.is_adapter:
             model = PeftModel.from_pretrained(model, source.location)
     loaded: Model = model.to(device).eval()
@@ -110,6 +123,7 @@ def merge_adapter(model: Model) -> Model:
     """Merges the adapter, if there is one, into the weights. The model given cannot be reused."""
     if not isinstance(model, PeftModel):
         return model
+    dequantize(model.get_base_model())  # quantizing the sum would round the update away
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     if any(isinstance(layer, BaseTunerLayer) for layer in layers):
         # Untie the embeddings and the head, so that one's update does not change the other.
@@ -182,6 +196,7 @@ def save_model(
     if isinstance(model, PeftModel):
         # By default, peft asks the hub whether the embeddings were resized.
         model.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
+        record_quantization(model.get_base_model(), folder)
         return
     # transformers loads contradictory sampling defaults, but refuses to save them.
     shipped = model.generation_config

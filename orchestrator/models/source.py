@@ -67,10 +67,12 @@ class ModelSource:
                 raise ValueError("it has no tokenizer files")
         return tokenizer
 
-    def text_config(self) -> Any:
+    def config(self) -> Any:
         with explaining_load_errors(self):
-            config = AutoConfig.from_pretrained(self.base.location, **self.base.options)
-        return config.get_text_config(decoder=True)
+            return AutoConfig.from_pretrained(self.base.location, **self.base.options)
+
+    def text_config(self) -> Any:
+        return self.config().get_text_config(decoder=True)
 
     def context_length(self) -> int:
         return getattr(self.text_config(), "max_position_embeddings", None) or sys.maxsize

@@ -212,7 +212,8 @@ def _load_served_model(target: ServeTarget, allows_updates: bool) -> "ServedMode
         )
     device, renderer = choose_device(config.compute), load_renderer(weights, config.model)
     log.info("loading %s on %s", weights.location, device)
-    model = load_model(weights, device, choose_dtype(config.model, device))
+    dtype = choose_dtype(config.model, device)
+    model = load_model(weights, device, dtype, config.model.quantization)
     max_batch = config.concurrency(on_gpu=device.type != "cpu")
     engine = ServedEngine(model, renderer.decode, max_batch)
     return ServedModel(

@@ -26,11 +26,18 @@ class ExportStage(StandaloneStage):
     async def run(self, job: "Job", resources: "Resources") -> None:
         import torch
 
-        from orchestrator.models.loading import merge_adapter, save_model, share_kept_by_rounding
+        from orchestrator.models.loading import (
+            merge_adapter,
+            save_model,
+            share_kept_by_rounding,
+            unwrap_peft,
+        )
+        from orchestrator.models.quantization import dequantize
         from orchestrator.reporting.markdown import render_model_card
         from orchestrator.stages.outputs import new_output, output_folder
 
         model, dtype, note = resources.load_model(job, torch.device("cpu")), resources.dtype, ""
+        dequantize(unwrap_peft(model))
         if resources.initial_weights(job).is_adapter:
             if dtype != torch.float32 and (kept := share_kept_by_rounding(model)) < MIN_KEPT_SHARE:
                 dtype = torch.float32

@@ -199,7 +199,8 @@ class Resources:
     def load_model(self, job: Job, device: torch.device | None = None) -> Model:
         """Loads the job's initial weights into this process."""
         self.progress.begin_activity("loading weights")
-        return load_model(self.initial_weights(job), device or self.device, self.dtype)
+        weights, quantization = self.initial_weights(job), self.settings.model.quantization
+        return load_model(weights, device or self.device, self.dtype, quantization)
 
     # Hardware
 

@@ -1,5 +1,6 @@
 """The format of a run folder, and the names of what is in it."""
 
+import os
 import re
 from datetime import datetime
 from itertools import chain, count
@@ -11,6 +12,7 @@ FORMAT = 1
 RUNS = Path("runs")
 RUN_FILE, LOCK_FILE = "run.json", "run.lock"
 SPLITS_FILE = "splits.json"
+ADAPTER_QUANTIZATION_FILE = "quantization_config.json"
 VERSIONS_KEPT = 2
 """Of the weights in `published/`. A replica that restarts during a sync loads the older version."""
 RUN_SUBFOLDERS = (
@@ -79,3 +81,8 @@ def superseded_path(run: Path, path: Path) -> Path:
 def is_adapter_folder(folder: Path) -> bool:
     """Whether a folder of saved weights holds a LoRA adapter, and not a whole model."""
     return (folder / "adapter_config.json").is_file()
+
+
+def needs_quantized_base(adapter_folder: Path) -> bool:
+    """Whether an adapter was trained with `model.quantization`."""
+    return os.path.isfile(adapter_folder / ADAPTER_QUANTIZATION_FILE)  # noqa: PTH113 (never raises)

@@ -28,7 +28,9 @@ class TrainerSpec:
         With LoRA it gets a new adapter, or the one that an earlier stage trained."""
         source, lora = self.weights, self.model.lora
         target = torch.device("cpu") if on_host else device
-        model = load_model(source.base, target, choose_dtype(self.model, device))
+        model = load_model(
+            source.base, target, choose_dtype(self.model, device), self.model.quantization
+        )
         if lora:
             seed = derive_seed(*self.seed_names, "lora")
             model = add_lora(model, lora, source.base.revision, seed)

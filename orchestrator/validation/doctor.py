@@ -32,6 +32,7 @@ ENVIRONMENT_DEADLINE_S = 3.0
 EXTRAS = {
     "train": (("torch", "transformers", "peft", "math-verify"), "`launch` and `eval`"),
     "data": (("datasets", "pyarrow"), "Parquet and hub data sets"),
+    "quantization": (("bitsandbytes",), "`model.quantization` and `adamw_8bit`"),
     "ray": (("ray",), '`compute.executor = "ray"`'),
     "sweep": (("optuna",), "`sweep.search`"),
     "tensorboard": (("tensorboard",), "`tracking.tensorboard`"),

@@ -7,6 +7,7 @@ from statistics import fmean
 import pytest
 
 from orchestrator.bundled import CONFIGS
+from orchestrator.data.prompts import prompt_messages
 from orchestrator.reporting.confidence_intervals import paired_interval
 from tests.project import rlrun, write_lines
 from tests.soak.launching import measured_launch
@@ -88,6 +89,24 @@ def test_the_quickstart_recipe_learns_on_a_users_file_and_reward_and_the_model_h
     score = fmean(json.loads(line)["reward"] for line in grades.splitlines())
     print(f"loaded with from_pretrained, the model scores {score:.3f}")
     assert score == run.summary["evaluations"][-1]["mean_reward"]
+
+
+def test_qlora_learns_and_its_export_scores_the_same_in_plain_transformers(tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text(f"""
+        extends = '{CONFIGS / "quickstart.toml"}'
+        stages = [{{ kind = "rl" }}, {{ kind = "export" }}]
+        model = {{ quantization = "nf4", lora = {{ rank = 16 }} }}
+        training.learning_rate = 2e-4
+    """)
+    run, _ = measured_launch(config, tmp_path / "run")
+    assert run.summary["improvement"]["ci95"][0] > 0
+    assert max(line["logprob_gap_max"] for line in run.metrics) < 1e-3
+
+    evaluated = [each for each in run.rollouts("eval") if each["step"] > 0]
+    questions = [prompt_messages(each["messages"]) for each in evaluated]
+    replies = plain_replies(run.path / "exports/export", questions)
+    assert replies == [each["turns"][0]["text"] for each in evaluated]
 
 
 def test_the_own_data_example_learns(tmp_path):

@@ -23,6 +23,7 @@ class BuiltinEngineKind(ServerKind):
         values = {
             "model.revision": server.revision,
             "model.dtype": settings.model.dtype,
+            "model.quantization": settings.model.quantization,
             "rollout.concurrency": settings.concurrency(on_gpu=bool(server.gpu_count)),
             "compute.gpu_count": server.gpu_count,
             "compute.gpu_type": settings.compute.gpu_type if server.gpu_count else None,

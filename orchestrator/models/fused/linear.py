@@ -15,6 +15,8 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn import functional
 
+from orchestrator.models.quantization import QuantizedLinear, QuantizedWeight, quantized_linear
+
 MIN_ONEDNN_ELEMENTS = 2**16
 """For a smaller weight, building the kernel takes longer than it saves."""
 TYPICAL_ROWS = 32
@@ -44,8 +46,10 @@ def linear_no_grad(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -
     return functional.linear(inputs, weight, bias)
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(inputs: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     """Computes `inputs @ weight.T + bias`, with a gradient."""
+    if isinstance(weight, QuantizedWeight):
+        return quantized_linear(inputs, weight, bias, linear_no_grad)
     if not suits_onednn(weight):
         return functional.linear(inputs, weight, bias)
     outputs: Tensor = _Linear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
@@ -90,7 +94,7 @@ Projections = Callable[[Tensor], Sequence[Tensor]]
 class Projection:
     """A linear layer's weights, with LoRA's A and B matrices if it has an adapter."""
 
-    weight: Tensor
+    weight: Tensor | QuantizedWeight
     bias: Tensor | None
     adapter: tuple[Tensor, Tensor] | None = None
     scale: float = 1.0
@@ -104,6 +108,7 @@ class Projection:
         return torch.addmm(outputs.to(up.dtype), low_rank, up.T, alpha=self.scale).to(outputs.dtype)
 
     def merged(self) -> Tensor:
+        assert isinstance(self.weight, Tensor)
         if not self.adapter:
             return self.weight
         down, up = self.adapter
@@ -114,6 +119,8 @@ def projection_of(module: Any) -> Projection | None:
     """Returns None unless the module is a linear layer with at most one standard LoRA adapter."""
     if type(module) is nn.Linear:
         return Projection(module.weight, module.bias)
+    if type(module) is QuantizedLinear:
+        return Projection(module.quantized_weight, module.bias)
     if type(module) is not LoraLinear or len(module.active_adapters) != 1:
         return None
     (name,), base = module.active_adapters, module.base_layer
@@ -138,6 +145,8 @@ class SeparateProjections:
 def fuse_projections(parts: Sequence[Projection]) -> Projections:
     """Concatenates a copy of the current weights, adapters merged in, into one matrix product. This
     is for float32 only, because an adapter's update is smaller than bfloat16's rounding error."""
+    if any(isinstance(part.weight, QuantizedWeight) for part in parts):
+        return SeparateProjections(parts)  # a copy would take the memory that quantizing saved
     weights, biases = [part.merged() for part in parts], [part.bias for part in parts]
     bias = (
         torch.cat([each for each in biases if each is not None]) if biases[0] is not None else None
