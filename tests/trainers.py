@@ -32,7 +32,7 @@ def data_of(rollouts):
 def trainers(model, config):
     spec = GivenModel(config.model, config.training, ModelSource("tiny"), given=model)
     reference = {"reference": replace(spec, frozen=True)} if config.algorithm.kl_coef else {}
-    return local_trainers({"policy": spec, **reference}, CPU)
+    return local_trainers({"policy": spec, **reference}, model.device)
 
 
 def trainer(model, **training):
