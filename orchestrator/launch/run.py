@@ -24,6 +24,7 @@ from orchestrator.progress import Progress
 from orchestrator.reporting.summary import summarize
 from orchestrator.reporting.text import finding_line
 from orchestrator.reporting.writer import write_reports
+from orchestrator.runtime.open_files import describe_out_of_files, is_out_of_files
 from orchestrator.runtime.watchdog import supervised
 from orchestrator.slurm_client import require_slurm
 from orchestrator.store import files
@@ -239,6 +240,8 @@ def explain_failure(error: BaseException, progress: Progress, folder: Path) -> s
             f"the disk is full {where} ({cause}); what was saved before is intact. Free some space "
             f"or move {folder} to a larger disk"
         )
+    if any(map(is_out_of_files, causes)):
+        return f"{where}, {describe_out_of_files()}"
     if any(isinstance(e, MemoryError) or any(w in str(e) for w in NO_MEMORY) for e in causes):
         advice = MEMORY_ADVICE.get(progress.activity, "lower rollout.concurrency")
         return f"out of memory {where}; {advice}"

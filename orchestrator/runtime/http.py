@@ -11,11 +11,10 @@ import os
 import re
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -24,6 +23,8 @@ import httpx
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import expected_wait
 from orchestrator.redaction import mark_secret, redact_key
+from orchestrator.runtime.connections import ConnectionPool, OutOfFilesError
+from orchestrator.runtime.open_files import is_out_of_files
 from orchestrator.runtime.retries import Backoff, retry
 
 MAX_REPLY_BYTES = 32 * 2**20
@@ -70,21 +71,8 @@ class RetryRule:
 NO_RETRIES = RetryRule(lambda _: False)
 
 
-@dataclass(slots=True)
-class _Connections:
-    """The connections of one event loop. They cannot be used in another."""
-
-    loop: asyncio.AbstractEventLoop
-    slots: asyncio.Semaphore
-    idle: list[httpx.AsyncClient] = field(default_factory=list)
-
-
 class HttpClient:
-    """Exchanges JSON with one server.
-
-    httpx's own pool scans every connection for every waiting request, and stalls under load.
-    So each connection has a client to itself, and requests queue here.
-    """
+    """Exchanges JSON with one server."""
 
     def __init__(
         self,
@@ -109,7 +97,7 @@ class HttpClient:
             self._headers["Authorization"] = f"Bearer {key}"
         if key and key_header:
             self._headers[key_header] = key
-        self._pool: _Connections | None = None
+        self._pool: ConnectionPool | None = None
 
     async def request(
         self,
@@ -129,9 +117,10 @@ class HttpClient:
         content = None if body is None else json.dumps(body).encode()
         backoff = Backoff(retries.times, retries.first_delay_s, max_sleep_s=retries.max_sleep_s)
         # The connection is held during a pause, so an overloaded server gets fewer requests.
-        async with self._connection() as client:
+        async with (pool := self._current_pool()).connection() as client:
+            attempt = partial(self._attempt, client, method, path, content, timeout_s, may_be_text)
             return await retry(
-                lambda: self._attempt(client, method, path, content, timeout_s, may_be_text),
+                lambda: pool.with_socket(attempt),
                 HttpError,
                 lambda error: backoff.next_pause(error.wait_s) if retries.allows(error) else None,
             )
@@ -144,24 +133,12 @@ class HttpClient:
         """A connection in use is closed when its request ends."""
         pool, self._pool = self._pool, None
         if pool and pool.loop is asyncio.get_running_loop():
-            while pool.idle:
-                await pool.idle.pop().aclose()
+            await pool.close()
 
-    @asynccontextmanager
-    async def _connection(self) -> AsyncIterator[httpx.AsyncClient]:
-        loop = asyncio.get_running_loop()
-        if not self._pool or self._pool.loop is not loop:
-            self._pool = _Connections(loop, asyncio.Semaphore(self._size))
-        pool = self._pool
-        async with pool.slots:
-            client = pool.idle.pop() if pool.idle else self._new_client()
-            try:
-                yield client
-            finally:
-                if pool is self._pool:
-                    pool.idle.append(client)
-                else:
-                    await client.aclose()
+    def _current_pool(self) -> ConnectionPool:
+        if not self._pool or self._pool.loop is not asyncio.get_running_loop():
+            self._pool = ConnectionPool(self._size, self._new_client)
+        return self._pool
 
     def _new_client(self) -> httpx.AsyncClient:
         # No cap, or a connection that a cancellation left half closed would block the next.
@@ -198,9 +175,13 @@ class HttpClient:
                             raise HttpError("too_large", f"{shown} sent more than {limit}")
         except TimeoutError:
             raise HttpError("timeout", f"{shown} gave no answer within {timeout_s:g} s") from None
-        except (httpx.ConnectError, httpx.InvalidURL, UnicodeError):
+        except (httpx.ConnectError, httpx.InvalidURL, UnicodeError) as error:
+            if is_out_of_files(error):
+                raise OutOfFilesError from None
             raise HttpError("unreachable", f"{shown} cannot be reached") from None
         except (httpx.HTTPError, OSError) as error:
+            if is_out_of_files(error):  # httpx imports some modules as it first connects
+                raise OutOfFilesError from None
             raise HttpError("broken", f"{shown} broke off ({type(error).__name__})") from None
         if not response.is_success:
             status, code = response.status_code, self.error_code(received)

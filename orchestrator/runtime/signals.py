@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from orchestrator.runtime.open_files import raise_open_file_limit
+
 if TYPE_CHECKING:
     import asyncio
 
@@ -113,6 +115,8 @@ def run_async(work: Coroutine[Any, Any, Result]) -> Result:
     import asyncio  # slow to import, and `validate` has no use for it
 
     from orchestrator.runtime.concurrency import NonWaitingExecutor
+
+    raise_open_file_limit()
 
     async def main() -> Result:
         asyncio.get_running_loop().set_default_executor(NonWaitingExecutor())

@@ -5,17 +5,16 @@ It runs on the caller's event loop, and leaves signals and logging to the caller
 import asyncio
 import json
 import logging
-import resource
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import uvicorn
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
+from uvicorn.server import ServerState
 
 from orchestrator.errors import describe_error
 from orchestrator.inference.engine import ContextLimitError, ReplyError
@@ -23,9 +22,13 @@ from orchestrator.plain_data import MAX_DEPTH, to_plain_data
 from orchestrator.redaction import redact
 from orchestrator.rollout.openai_types import WireModel
 from orchestrator.rollout.tool_parsers import finite_float
-from orchestrator.serving.address import BACKLOG
+from orchestrator.runtime.open_files import open_file_limit, raise_open_file_limit
 
-OPEN_FILES = 65_536
+SHARE_OF_FILES = 0.75
+"""Connections may take this share of the process's open files. Further clients wait their turn."""
+CROWDED = 0.75
+"""Above this share of its connections, the server closes each one after its reply."""
+ACCEPT_PAUSE_S = 0.05
 KEEP_ALIVE_S = 600
 """Longer than clients keep a connection, since a request sent just as we close it would be lost."""
 SHUTDOWN_WAIT_S = 1.0
@@ -88,6 +91,9 @@ def as_api_error(error: BaseException) -> ApiError:
 
 
 class HttpServer:
+    """It accepts connections itself, since asyncio would go on until the process had no file left
+    for anything else."""
+
     def __init__(self, listener: socket.socket, handler: Handler) -> None:
         self._listener, self._handler = listener, handler
         self._config = uvicorn.Config(
@@ -99,50 +105,82 @@ class HttpServer:
             log_level=logging.ERROR,
             access_log=False,
             proxy_headers=False,
-            backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_S,
         )
-        self._uvicorn = uvicorn.Server(self._config)
+        self._state = ServerState()
+        self._connecting: set[asyncio.Task[object]] = set()
+        self._accepting: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        _allow_many_connections()
+        raise_open_file_limit()
         self._config.load()
-        self._uvicorn.lifespan = self._config.lifespan_class(self._config)
-        await self._uvicorn.startup([self._listener])  # `serve` would take over the signals
+        self._listener.setblocking(False)
+        self._accepting = asyncio.create_task(self._accept())
 
     async def close(self) -> None:
-        state = self._uvicorn.server_state
-        for server in self._uvicorn.servers if self._uvicorn.started else ():
-            server.close()
+        if self._accepting:
+            self._accepting.cancel()
+            await asyncio.wait([self._accepting, *self._connecting])
         self._listener.close()
         await self._let_requests_end()
-        for connection in list(state.connections):
+        for connection in list(self._state.connections):
             connection.transport.abort()
         await asyncio.sleep(0)  # for the loop to close their sockets
         await self._let_requests_end()
 
+    @property
+    def _load(self) -> float:
+        """The open connections, as a share of the most that there may be."""
+        count = len(self._state.connections) + len(self._connecting)
+        return count / (SHARE_OF_FILES * open_file_limit())
+
+    async def _accept(self) -> None:
+        """Takes all waiting clients without yielding, since a turn of the loop may last as long as
+        a forward pass."""
+        loop, is_waiting = asyncio.get_running_loop(), asyncio.Event()
+        while True:
+            try:
+                while self._load < 1:
+                    client, _ = self._listener.accept()
+                    task = asyncio.create_task(loop.connect_accepted_socket(self._protocol, client))
+                    self._connecting.add(task)
+                    task.add_done_callback(self._connecting.discard)
+            except BlockingIOError:
+                loop.add_reader(descriptor := self._listener.fileno(), is_waiting.set)
+                try:
+                    await is_waiting.wait()
+                finally:
+                    loop.remove_reader(descriptor)
+                    is_waiting.clear()
+                continue
+            except OSError:  # other code holds the files, or the client has already left
+                pass
+            await asyncio.sleep(ACCEPT_PAUSE_S)
+
+    def _protocol(self) -> asyncio.Protocol:
+        protocol: Callable[..., asyncio.Protocol] = self._config.http_protocol_class
+        return protocol(config=self._config, server_state=self._state, app_state={})
+
     async def _let_requests_end(self) -> None:
-        if tasks := self._uvicorn.server_state.tasks:
+        if tasks := self._state.tasks:
             await asyncio.wait(tasks, timeout=SHUTDOWN_WAIT_S)
 
     async def _app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_making_room(message: Message) -> None:
+            """Idle connections must never fill the server, or waiting clients would get no turn."""
+            if message["type"] == "http.response.start" and self._load > CROWDED:
+                headers = [*message.get("headers", ()), (b"connection", b"close")]
+                message = {**message, "headers": headers}
+            await send(message)
+
         try:
-            response = await self._handler(Request(scope, receive), send)
+            response = await self._handler(Request(scope, receive), send_making_room)
         except ApiError as error:
             response = json_response(error.body, error.status)
         except ClientDisconnect:
             return
         if response:
-            await response(scope, receive, send)
-
-
-def _allow_many_connections() -> None:
-    """Raises the limit on open files, which is usually only 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):  # macOS has a lower ceiling than it states
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            await response(scope, receive, send_making_room)
 
 
 def json_response(body: Json, status: int = 200) -> Response:

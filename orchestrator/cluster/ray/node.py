@@ -14,6 +14,7 @@ from orchestrator.cluster.ray.connection import CallResult
 from orchestrator.cluster.ray.env_vars import apply_forwarded_env
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.runtime.child_processes import restarts_limited
+from orchestrator.runtime.open_files import raise_open_file_limit
 from orchestrator.runtime.reaper import Reaper, mark_process
 from orchestrator.runtime.shutdown import exit_with_parent
 from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxBackend, SandboxError
@@ -39,6 +40,7 @@ class Node:
 
         # Without its raylet, an actor with calls under way may live on.
         exit_with_parent(os.getppid(), signal.SIGKILL)
+        raise_open_file_limit()  # for the servers that it starts
         self._host.address = address
         apply_forwarded_env(variables)
         with suppress(OSError):  # a config's paths are absolute
