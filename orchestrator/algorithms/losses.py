@@ -1,5 +1,6 @@
 """The loss functions: cross-entropy for SFT, and the policy loss of GRPO and its relatives."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -32,7 +33,7 @@ class PolicyLoss:
     - `old_logprobs`, under the weights that the step began with. Without it, the update is taken
       to be the step's first, so the ratio is 1.
     - `reference_logprobs`, if the loss has a KL term.
-    - `sampler_logprobs`, if there is an `importance_cap` (truncated importance sampling).
+    - `sampler_logprobs`, if the loss has importance weights.
     """
 
     config: AlgorithmConfig
@@ -44,6 +45,20 @@ class PolicyLoss:
     def has_kl_term(self) -> bool:
         return self.config.kl_coef > 0 and self.config.kl_in == "loss"
 
+    @property
+    def has_importance_weights(self) -> bool:
+        bounds = self.config.importance_mask_below, self.config.importance_mask_above
+        return any((self.importance_cap, *bounds))
+
+    def importance_weights(
+        self, old_logprobs: Tensor, sampler_logprobs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns each token's weight, after masking and truncation, and which ones are masked."""
+        ratio = (old_logprobs - sampler_logprobs).clamp(max=MAX_LOG_RATIO).exp()
+        low, high = self.config.importance_mask_below, self.config.importance_mask_above
+        masked = (ratio < (low or 0)) | (ratio > (high or math.inf))
+        return ratio.clamp(max=self.importance_cap or math.inf).masked_fill(masked, 0), masked
+
     def __call__(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, dict[str, float]]:
         logprobs, mask, fields = batch.logprobs, batch.mask, batch.fields
         old_logprobs = fields.get("old_logprobs", logprobs.detach())
@@ -52,9 +67,8 @@ class PolicyLoss:
         # It is looked up by name on each call, so that a user's function need not be picklable.
         surrogate = load_surrogate(self.config)
         losses, clipped = surrogate(logprobs, ratio, fields["advantages"], self.config)
-        if self.importance_cap:
-            importance = (old_logprobs - fields["sampler_logprobs"]).exp()
-            losses = losses * importance.clamp(max=self.importance_cap)
+        if self.has_importance_weights:
+            losses = losses * self.importance_weights(old_logprobs, fields["sampler_logprobs"])[0]
         if self.has_kl_term:
             # Without the ratio, the estimate's gradient would not be the KL's.
             kl = kl_estimate(logprobs, fields["reference_logprobs"]) * log_ratio.exp()

@@ -42,7 +42,8 @@ async def policy_gradient_step(
     """Sets each rollout's advantage, updates the policy, and returns the step's metrics. If there
     is nothing to train on, the logprob gap is measured on `probe` instead."""
     algorithm, rollout, policy = config.algorithm, config.rollout, models[POLICY.name]
-    loss = PolicyLoss(algorithm, rollout.max_new_tokens * rollout.max_turns, config.importance_cap)
+    importance_cap = config.importance_cap(policy.is_on_gpu)
+    loss = PolicyLoss(algorithm, rollout.max_new_tokens * rollout.max_turns, importance_cap)
     scorer = _Scorer(rollout.temperature)
 
     # A group needs at least two rewards for a baseline.
@@ -89,6 +90,7 @@ async def policy_gradient_step(
         "grad_norm": finite_or_none(sum(each.grad_norm for each in results) / updates),
         "clip_fraction": sum(each.stats["clipped_tokens"] for each in results) / max(1, tokens),
         **gap,
+        **_importance_metrics(loss, data, old_logprobs),
         "kl": finite_or_none(float(torch.tensor(kls).mean())) if kls else None,
         "skipped_updates": len(minibatches) - sum(math.isfinite(r.grad_norm) for r in results),
         "learning_rate": learning_rate(policy.spec.training, step),
@@ -160,7 +162,7 @@ async def _prepare(
     totals = Totals(len(rollouts), sum(rollout.token_count for rollout in rollouts))
     kept = [rollout for rollout in rollouts if rollout.advantage or loss.has_kl_term]
     columns: dict[str, Sequence[FieldValue]] = {"advantages": [r.advantage or 0.0 for r in kept]}
-    if loss.importance_cap:
+    if loss.has_importance_weights:
         columns["sampler_logprobs"] = [_sampler_logprobs(rollout) for rollout in kept]
     if needs_old_logprobs:
         outputs = await scorer.score(models[POLICY.name], kept)
@@ -178,6 +180,20 @@ async def _prepare(
 def _sampler_logprobs(rollout: Rollout) -> list[float]:
     """Returns the logprob that the inference engine reported for each trained token."""
     return [value for s in rollout.segments for value in compress(s.logprobs, s.loss_mask)]
+
+
+def _importance_metrics(
+    loss: PolicyLoss, data: Sequence[Datum], old_logprobs: Sequence[Tensor]
+) -> Metrics:
+    """Averages over the tokens that have a gradient."""
+    if not loss.has_importance_weights:
+        return {}
+    sampled = [torch.tensor(datum.fields["sampler_logprobs"]) for datum in data]
+    mean = fraction = None
+    if sampled:
+        weights, masked = loss.importance_weights(torch.cat([*old_logprobs]), torch.cat(sampled))
+        mean, fraction = finite_or_none(float(weights.mean())), int(masked.sum()) / len(masked)
+    return {"importance_weight_mean": mean, "importance_masked_fraction": fraction}
 
 
 def _gap_metrics(rollouts: Sequence[Rollout], logprobs: Sequence[Tensor]) -> Metrics:

@@ -71,7 +71,13 @@ class AlgorithmConfig(Section):
     """Whether the KL penalty is added to the loss or subtracted from the reward."""
     importance_cap: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
     """Truncated importance sampling: each token is weighted by the trainer's probability over the
-    sampler's, up to this. Default: 2 with vLLM or `rollout.max_staleness`, and otherwise off."""
+    sampler's, up to this. Default: 2 on a GPU, with vLLM or with `rollout.max_staleness`, unless
+    `importance_mask_above` is set; otherwise off."""
+    importance_mask_below: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Masked importance sampling: a token whose weight is below this gets the weight 0. 0.5 is
+    usual."""
+    importance_mask_above: Annotated[float, Field(gt=1, allow_inf_nan=False)] | None = None
+    """A token whose weight is above this, before any cap, gets the weight 0. 5 is usual."""
     dynamic_sampling: bool = False
     """Replaces groups whose rewards are all equal with newly sampled ones."""
     max_sampling_rounds: PositiveInt = 4

@@ -66,10 +66,14 @@ class Settings(Section):
         )
         return 1 if is_single_turn else self.rollout.max_turns
 
-    @property
-    def importance_cap(self) -> float | None:
-        is_off_policy = self.rollout.max_staleness or not self.topology.engine_kind.matches_trainer
-        return self.algorithm.importance_cap or (DEFAULT_IMPORTANCE_CAP if is_off_policy else None)
+    def importance_cap(self, on_gpu: bool) -> float | None:
+        """The default applies wherever the sampler's logprobs may differ from the trainer's. On a
+        GPU, the two use different kernels, which round differently."""
+        algorithm, kind = self.algorithm, self.topology.engine_kind
+        if algorithm.importance_cap or algorithm.importance_mask_above:
+            return algorithm.importance_cap
+        is_off_policy = on_gpu or self.rollout.max_staleness or not kind.matches_trainer
+        return DEFAULT_IMPORTANCE_CAP if is_off_policy else None
 
     @property
     def training_gpus(self) -> int:

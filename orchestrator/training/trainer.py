@@ -20,6 +20,7 @@ from orchestrator.cluster.base import DeviceAssignment
 from orchestrator.config.compute import ComputeConfig
 from orchestrator.config.stages import POLICY
 from orchestrator.errors import InputError, describe_error
+from orchestrator.models.device import device_kind
 from orchestrator.models.loading import Model
 from orchestrator.models.profiling import profiled
 from orchestrator.runtime.signals import abort_with
@@ -45,6 +46,12 @@ class Trainer:
     def world_size(self) -> int:
         """The number of processes that hold the model between them."""
         return world_size() if isinstance(self.workers, Worker) else self.workers.size
+
+    @property
+    def is_on_gpu(self) -> bool:
+        if isinstance(self.workers, Worker):
+            return device_kind(self.workers.device) == "gpu"
+        return self.workers.is_on_gpu
 
     @property
     def local_model(self) -> Model | None:
@@ -76,6 +83,10 @@ class Trainer:
     async def update_count(self) -> int:
         """Counts the updates that have begun to change the weights since the trainer started."""
         return await self._call(Worker.update_count)
+
+    async def trained_parameters(self) -> int:
+        """Counts the numbers that `save_weights` writes."""
+        return await self._call(Worker.trained_parameters)
 
     async def save(self, folder: Path) -> None:
         """Writes the weights and the optimizer's state. Any number of ranks can load them."""

@@ -173,6 +173,9 @@ class Worker:
     def update_count(self, role: str) -> int:
         return self.optimizers[role].updates
 
+    def trained_parameters(self, role: str) -> int:
+        return sum(each.numel() for each in trained_weights(self.model(role)).values())
+
     def save(self, role: str, folder: Path) -> None:
         self._models[role].save(folder, merge=False)
         self._models[role].save_optimizer(self.optimizers[role], folder / OPTIMIZER_FILE)

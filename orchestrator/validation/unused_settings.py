@@ -136,6 +136,14 @@ def check_algorithm(context: CheckContext) -> Iterator[Issue]:
         yield context.warning(
             "algorithm.max_sampling_rounds", message, "algorithm.dynamic_sampling"
         )
+    cap, upper_bound = algorithm.importance_cap, algorithm.importance_mask_above
+    if cap and upper_bound and cap >= upper_bound:
+        message = (
+            "has no effect, since importance_mask_above masks such weights; lower or remove it"
+        )
+        yield context.warning(
+            "algorithm.importance_cap", message, "algorithm.importance_mask_above"
+        )
     if algorithm.kl_coef:
         return
     if algorithm.kl_in != algorithm.preset.get("kl_in", "loss"):

@@ -52,6 +52,26 @@ def test_each_token_is_weighted_up_to_the_cap_and_the_kl_is_not():
     assert gradient[0].tolist() == pytest.approx([-(w + 0.1) / 3 for w in (0.5, 1.5, 2)])
 
 
+@pytest.mark.parametrize(
+    ("below", "above", "cap", "weights"),
+    [
+        (0.5, 5, None, [0, 0.6, 1.5, 4, 0, 0]),
+        (0.5, 5, 2, [0, 0.6, 1.5, 2, 0, 0]),
+        (0.5, None, 2, [0, 0.6, 1.5, 2, 2, 2]),
+        (None, 3, None, [0.1, 0.6, 1.5, 0, 0, 0]),
+    ],
+)
+def test_a_token_outside_the_bounds_keeps_only_its_kl_term(below, above, cap, weights):
+    logprobs = torch.full((1, 6), -2.0, requires_grad=True)
+    old, mask = logprobs.detach(), torch.ones(1, 6, dtype=torch.bool)
+    sampled = old - torch.tensor([[*map(math.log, (0.1, 0.6, 1.5, 4, 9)), 500]])
+    fields = {"reference_logprobs": old + 1, "sampler_logprobs": sampled}
+    inputs = MicroBatch(logprobs, mask, fields | {"advantages": torch.ones(1, 1)})
+    config = AlgorithmConfig(kl_coef=0.1, importance_mask_below=below, importance_mask_above=above)
+    (gradient,) = torch.autograd.grad(PolicyLoss(config, 6, cap)(inputs, Totals(1, 6))[0], logprobs)
+    assert gradient[0].tolist() == pytest.approx([-(w + 0.1) / 6 for w in weights])
+
+
 def test_advantages_may_differ_from_token_to_token():
     logprobs, mask = torch.zeros(1, 2, requires_grad=True), torch.ones(1, 2, dtype=torch.bool)
     batch = MicroBatch(logprobs, mask, {"advantages": torch.tensor([[1.0, -3.0]])})

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 import math
 import sys
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from orchestrator.config.model import LoraConfig
 from orchestrator.models.loading import add_lora, trained_weights
 from orchestrator.records import Grade, Group, Segment
 from orchestrator.training import packing
+from orchestrator.training.trainer import Trainer
 from tests import tiny
 from tests.trainers import Rl, data_of, flat, in_groups, trainer
 
@@ -220,6 +222,7 @@ def test_gspo_has_one_ratio_for_a_rollout_from_the_mean_over_its_sampled_tokens(
         ({}, 1),
         ({"algorithm": {"importance_cap": 1.5}}, 1.5),
         ({"topology": {"engine": "vllm"}}, 2),
+        ({"topology": {"engine": "vllm"}, "algorithm": {"importance_mask_above": 200}}, math.e**5),
         ({"topology": {"type": "single_node_split"}, "rollout": {"max_staleness": 1}}, 2),
     ],
 )
@@ -231,6 +234,41 @@ def test_the_weights_apply_where_sampler_and_trainer_may_differ(sections, weight
         return Rl(tiny.model(), config).step([Group(rollouts)], 1)["grad_norm"]
 
     assert norm(tiny.config(**sections)) == pytest.approx(weight * norm(tiny.config()), rel=1e-4)
+
+
+def test_the_weights_apply_on_a_gpu(groups, monkeypatch):
+    assert "importance_weight_mean" not in gradients(groups, drift=False)[1]
+    monkeypatch.setattr(Trainer, "is_on_gpu", True)
+    assert gradients(groups, drift=False)[1]["importance_weight_mean"] == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("budget", [1, 45, 4096])
+def test_masked_weights_and_their_metrics_follow_the_formula_in_any_split(groups, budget):
+    rollouts, model = [r for group in groups for r in group.rollouts], tiny.model()
+    ratios = itertools.cycle([0.3, 0.8, 1, 3, 7])
+    for segment in (each for rollout in rollouts for each in rollout.segments):
+        segment.logprobs = [value - math.log(next(ratios)) for value in segment.logprobs]
+    bounds = {"importance_mask_below": 0.5, "importance_mask_above": 5}
+    algorithm = {"aggregation": "token_mean", "advantage": "centered", **bounds}
+    (gradient,), metrics = gradients(
+        groups, drift=False, algorithm=algorithm, micro_batch_tokens=budget
+    )
+
+    objective, weights, tokens = 0, [], sum(each.token_count for each in rollouts)
+    for group in groups:
+        mean = sum(each.grade.reward for each in group.rollouts) / len(group.rollouts)
+        for rollout in (each for each in group.rollouts if each.grade.reward != mean):
+            for segment in rollout.segments:
+                ids = segment.prompt_token_ids, segment.response_token_ids
+                logits = model(torch.tensor([ids[0] + ids[1]])).logits[0, len(ids[0]) - 1 :]
+                for position in itertools.compress(itertools.count(), segment.loss_mask):
+                    logprob = logits[position].log_softmax(-1)[ids[1][position]]
+                    ratio = math.exp(logprob.item() - segment.logprobs[position])
+                    weights.append(ratio if 0.5 <= ratio <= 5 else 0)
+                    objective += weights[-1] * (rollout.grade.reward - mean) * logprob / tokens
+    assert_same(gradient, flat(torch.autograd.grad(-objective, list(model.parameters()))))
+    assert metrics["importance_weight_mean"] == pytest.approx(sum(weights) / len(weights), rel=1e-4)
+    assert metrics["importance_masked_fraction"] == weights.count(0) / len(weights) > 0.2
 
 
 def layer_runs(kind, **training):

@@ -41,6 +41,11 @@ def warned(tmp_path, monkeypatch):
     ("key", "unused", "remedy"),
     [
         ("rollout.temperature", [REMOTE, "rollout.temperature=0.7"], "evaluation.temperature=0.7"),
+        (
+            "algorithm.importance_cap",
+            ["algorithm={importance_cap=5, importance_mask_above=4}"],
+            "algorithm.importance_cap=2",
+        ),
         ("rollout.top_p", [stages(SFT), "rollout.top_p=0.9"], stages(SFT, "kind='rl'")),
         (
             "training.updates_per_step",

@@ -136,6 +136,7 @@ class RankGroup(Generic[State]):
         self._rendezvous_file = logs / f".{role}-rendezvous"
         self._services: list[Service] = []
         self._ranks: list[RankConnection] = []
+        self.is_on_gpu = False
         self._calls = 0
         self._timeout_s = START_S
         self._changed = asyncio.Event()
@@ -154,6 +155,7 @@ class RankGroup(Generic[State]):
         build: Callable[[torch.device], State],
     ) -> None:
         """Starts the ranks, each of which builds its state. Call `close` even if this fails."""
+        self.is_on_gpu = bool(nodes[0].gpus)
         self._rendezvous_file.unlink(missing_ok=True)
         key, taken = secrets.token_hex(32), set[int]()
         nodes_port, ranks_port = [await _free_port(nodes[0].host, taken) for _ in range(2)]
