@@ -1,4 +1,4 @@
-"""Counts the CPU cores that this process may use, and returns its freed memory to the system."""
+"""Finds the cores and memory that this process may use, and returns freed memory to the system."""
 
 import ctypes
 import gc
@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
+
+import psutil
 
 
 def usable_cpu_count(root: Path = Path("/")) -> int:
@@ -20,11 +22,19 @@ def usable_cpu_count(root: Path = Path("/")) -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
     limits = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
     with suppress(OSError, ValueError):
-        limits += filter(None, map(_quota, _control_groups(root)))
+        limits += filter(None, map(_quota, _control_groups(root, "cpu")))
     return min(limits)
 
 
-def _control_groups(root: Path) -> Iterator[Path]:
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that this process and its children could still take, within any cgroup's limit."""
+    rooms: list[int] = [psutil.virtual_memory().available]
+    with suppress(OSError, ValueError):
+        rooms += (r for r in map(_room, _control_groups(root, "memory")) if r is not None)
+    return min(rooms)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's cgroups, in version 1 or 2, and of their ancestors."""
     own: dict[str, PurePosixPath] = {}
     for line in _lines(root / "proc/self/cgroup"):
@@ -33,9 +43,9 @@ def _control_groups(root: Path) -> Iterator[Path]:
     for line in _lines(root / "proc/self/mountinfo"):
         mount, _, system = line.partition(" - ")
         kind, *_, options = system.split(" ")
-        if kind == "cgroup2" or (kind == "cgroup" and "cpu" in options.split(",")):
+        if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):
             top, folder = mount.split(" ")[3:5]
-            group = own.get("" if kind == "cgroup2" else "cpu", PurePosixPath(top))
+            group = own.get("" if kind == "cgroup2" else controller, PurePosixPath(top))
             # A container's mount starts at its own group, whatever the host calls that.
             inner = group.relative_to(top) if group.is_relative_to(top) else PurePosixPath()
             yield from (root / folder.lstrip("/") / each for each in (inner, *inner.parents))
@@ -51,6 +61,18 @@ def _quota(group: Path) -> int | None:
             quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
             if quota > 0 and period > 0:
                 return math.ceil(quota / period)
+    return None
+
+
+def _room(group: Path) -> int | None:
+    """The page cache counts as free, since the kernel gives it up before it kills a process."""
+    for limit, held in (
+        ("memory.max", ("anon", "shmem")),
+        ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+    ):
+        with suppress(OSError, ValueError):  # no limit reads "max" in version 2
+            used = dict(line.split() for line in _lines(group / "memory.stat"))
+            return int((group / limit).read_text()) - sum(int(used.get(key, 0)) for key in held)
     return None
 
 

@@ -2,13 +2,20 @@ import os
 
 import pytest
 
-from orchestrator.runtime.hardware import requested_threads, usable_cpu_count
+from orchestrator.runtime.hardware import available_memory, requested_threads, usable_cpu_count
 
 V2 = "30 25 0:26 {} /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw"
 V1 = (
     "31 25 0:27 /other /sys/fs/cgroup/cpuset rw - cgroup cgroup rw,cpuset\n"
     "32 25 0:28 {} /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct"
 )
+
+
+def write_cgroups(root, membership, mounts, files):
+    own = {"proc/self/cgroup": membership, "proc/self/mountinfo": mounts}
+    for name, text in (own | {f"sys/fs/cgroup/{k}": v for k, v in files.items()}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
 
 
 def v1(group, quota):
@@ -54,11 +61,37 @@ def v1(group, quota):
 def test_the_lowest_limit_holds(tmp_path, monkeypatch, membership, mounts, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     assert usable_cpu_count(tmp_path) == 16
-    own = {"proc/self/cgroup": membership, "proc/self/mountinfo": mounts}
-    for name, text in (own | {f"sys/fs/cgroup/{k}": v for k, v in files.items()}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
+    write_cgroups(tmp_path, membership, mounts, files)
     assert usable_cpu_count(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("membership", "mounts", "files"),
+    [
+        (
+            "0::/job/step",
+            V2.format("/"),
+            {
+                "job/memory.max": 1000,
+                "job/memory.stat": "anon 300\nfile 650\nshmem 100",
+                "job/step/memory.max": "max",
+                "job/step/memory.stat": "anon 1",
+            },
+        ),
+        (
+            "4:memory:/job",
+            "33 25 0:29 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory",
+            {
+                "memory/job/memory.limit_in_bytes": 1000,
+                "memory/job/memory.stat": "total_cache 650\ntotal_rss 300\ntotal_shmem 100",
+            },
+        ),
+    ],
+)
+def test_a_jobs_memory_limit_holds_and_its_page_cache_is_free(tmp_path, membership, mounts, files):
+    assert available_memory(tmp_path) > 10**6
+    write_cgroups(tmp_path, membership, mounts, files)
+    assert available_memory(tmp_path) == 600
 
 
 @pytest.mark.parametrize(
