@@ -37,6 +37,7 @@ class Sample:
     """Normalized over the whole vocabulary, after temperature (1 if greedy) and before top-p."""
     finish_reason: FinishReason
     weights_version: int
+    """The oldest weights that the reply may depend on."""
 
 
 @dataclass(slots=True)
@@ -78,7 +79,8 @@ class Engine(Protocol):
         """Requests with the same `affinity` are likely to share a prefix."""
 
     async def update_weights(self, weights: NewWeights, version: int) -> None:
-        """Every sample that begins after this has returned comes from the new weights."""
+        """Every sample that begins after this has returned comes from the new weights alone. Those
+        under way continue, on either."""
 
     async def sleep(self) -> None:
         """Releases memory to a trainer on the same device. Requests wait until `wake`."""

@@ -19,6 +19,7 @@ from orchestrator.inference.server import ClientOptions, ServerCommand, ServerKi
 from orchestrator.models.source import ModelSource
 from orchestrator.progress import Progress
 from orchestrator.runtime.http import read_api_key
+from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
@@ -27,9 +28,10 @@ log = logging.getLogger(__name__)
 class InferencePool:
     """Reuses the running servers if they can take a job's weights, and restarts them otherwise."""
 
-    def __init__(self, logs: Path, progress: Progress, memory_share: float | None) -> None:
+    def __init__(self, folder: RunFolder, progress: Progress, memory_share: float | None) -> None:
         """`memory_share` is the fraction of a shared GPU that the plan leaves to a server."""
-        self._logs, self._progress, self._memory_share = logs, progress, memory_share
+        self._logs, self._scratch = folder.logs, folder.published.absolute()
+        self._progress, self._memory_share = progress, memory_share
         self._replicas: ReplicaSet | None = None
         self._placement: object = None
         self._started_with: object = None
@@ -41,8 +43,10 @@ class InferencePool:
         devices: Sequence[DeviceAssignment],
         weights: ModelSource,
         version: int,
+        longest_episode: int | None,
     ) -> Engine:
-        """Returns servers that are awake and hold these weights, one on each of `devices`."""
+        """Returns servers that are awake and hold these weights, one on each of `devices`.
+        `longest_episode` is in tokens, and None if the config does not limit it."""
         settings, kind = stage.settings, stage.settings.topology.engine_kind
         assert isinstance(kind, ServerKind)
         topology, rollout = settings.topology, settings.rollout
@@ -52,7 +56,8 @@ class InferencePool:
             model = weights.base
         is_update = weights.location != model.location
 
-        servers = self._servers(kind, settings, devices, model, weights)
+        context_length = longest_episode and min(longest_episode, model.context_length())
+        servers = self._servers(kind, settings, devices, model, weights, context_length)
         # The default concurrency follows the batch, whose size must not restart the servers.
         options = ClientOptions(
             rollout.concurrency or sys.maxsize, settings.compute.stall_timeout_s
@@ -70,9 +75,17 @@ class InferencePool:
                 model.download()  # once, and not by all servers at the same time
             is_colocated = topology.type == "colocated" and not topology.url
             sleeps = is_colocated and kind.can_sleep(on_gpus)
-            self._replicas = ReplicaSet(servers, replace(options, version=version), sleeps)
-            urls = [client.url for client in await self._replicas.clients()]
+            options = replace(options, version=version, probe_folder=self._scratch)
+            self._replicas = ReplicaSet(servers, options, sleeps)
+            clients = await self._replicas.clients()
+            urls, room = [each.url for each in clients], min(each.max_model_len for each in clients)
             log.info("sampling on %s: %s", counted(len(urls), "server"), ", ".join(urls))
+            if room < (context_length or model.served_context_length()):
+                log.info(
+                    "the servers have room for episodes of %s, and a longer one would stop the "
+                    "run; rollout.max_total_tokens cuts such episodes off instead",
+                    counted(room, "token"),
+                )
             if topology.url and (weights.is_adapter or not is_update):
                 await _ensure_base_weights(self._replicas, model, version)
 
@@ -117,12 +130,12 @@ class InferencePool:
         devices: Sequence[DeviceAssignment],
         model: ModelSource,
         weights: ModelSource,
+        context_length: int | None,
     ) -> list[AttachedServer | LaunchedServer]:
         """Describes servers that start on `model`, and will be given `weights`."""
         topology = settings.topology
         if topology.url:
             return [AttachedServer(kind, topology.url, read_api_key(topology.api_key_env))]
-        context_length = settings.rollout.max_total_tokens or model.served_context_length()
         adapter_rank = _adapter_rank(weights) if weights.is_adapter else None
 
         def command(gpu_count: int, address: str, port: int, key: str) -> ServerCommand:

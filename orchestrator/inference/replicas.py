@@ -5,7 +5,7 @@ import secrets
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -44,7 +44,10 @@ class ReplicaSet:
     ) -> None:
         """Starts the servers in the background. They sleep only if they share the trainer's
         devices."""
-        self._replicas = [Replica(server, options) for server in servers]
+        unprobed = replace(
+            options, probe_folder=None
+        )  # they are alike, so the first stands for all
+        self._replicas = [Replica(s, unprobed if n else options) for n, s in enumerate(servers)]
         self._router = Router(len(servers))
         self._shares_devices = shares_devices
         self.in_lockstep = False

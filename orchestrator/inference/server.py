@@ -27,7 +27,8 @@ class ServerSettings:
     host: str
     port: int
     key: str = field(repr=False)
-    context_length: int
+    context_length: int | None
+    """The longest episode. None if the config has no limit, and it is to take all that it can."""
     gpu_count: int
     shares_gpus: bool = False
     """Whether it shares its GPUs with the trainer. Only then is it put to sleep."""
@@ -50,6 +51,8 @@ class ClientOptions:
     """How long a server may have work without showing progress."""
     version: int = 0
     """The version of the weights that the server starts with."""
+    probe_folder: Path | None = None
+    """Where the client may write files to test the server with. None if it need not be tested."""
 
 
 class ServerGoneError(RunError):
@@ -62,6 +65,8 @@ class ServerClient(Protocol):
     url: str
     name: str
     """The name of the model that the server says it serves."""
+    max_model_len: int
+    """The most tokens that it takes in a prompt and its reply."""
     has_known_weights: bool
     """False if an update has failed, or another run may have replaced the weights."""
 
@@ -80,7 +85,8 @@ class ServerClient(Protocol):
         """`hints` name the episode and the lockstep batch. A client may ignore them."""
 
     async def update_weights(self, weights: Path, version: int) -> None:
-        """Loads a model or an adapter. A sleeping server may put that off until it wakes."""
+        """Loads a model or an adapter, without waiting for the replies under way. A sleeping server
+        may put that off until it wakes."""
 
     async def sleep(self) -> None: ...
 
@@ -104,6 +110,8 @@ class ServerKind(EngineKind, ABC):
 
     accepts_hints: ClassVar[bool] = False
     """Whether its servers keep an episode's KV cache, and reassemble lockstep batches."""
+    adapts_fused_experts: ClassVar[bool] = True
+    """Whether its servers take an adapter on the 3D weights of a mixture of experts."""
 
     @abstractmethod
     def command(self, settings: Settings, server: ServerSettings) -> ServerCommand:

@@ -49,6 +49,14 @@ def samples_in_driver(settings: Settings) -> bool:
     return trains_in_driver(settings) and settings.topology.engine_kind.runs_in_driver
 
 
+def syncs_in_memory(settings: Settings) -> bool:
+    """Whether weights may reach the replicas through this machine's shared memory. An attached
+    server or a Ray node may be in a container that has its own."""
+    compute = settings.compute
+    is_local = compute.nodes == 1 and compute.executor != "ray" and not settings.topology.url
+    return is_local and not samples_in_driver(settings)
+
+
 def gpus_per_node(settings: Settings) -> int:
     """The GPUs that the config asks for. A `gpu_type` without a count means one."""
     compute = settings.compute

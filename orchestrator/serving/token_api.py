@@ -93,14 +93,16 @@ class ControlledEngine(Engine, Protocol):
         adapter: str | None = None,
     ) -> Sample: ...
 
-    async def load_adapter(self, name: str, folder: Path) -> None: ...
+    async def load_adapter(self, name: str, folder: Path, replaces: str | None = None) -> None:
+        """If the adapter `replaces` one with the same layers, that one's requests get the new
+        values too, from their next token on."""
 
     def unload_adapter(self, name: str) -> None: ...
 
     async def forget_prefixes(self) -> None: ...
 
-    async def pause(self) -> None:
-        """Holds new requests, and waits for the running ones."""
+    async def pause(self, drains: bool = True) -> None:
+        """Holds new requests. The running ones continue, and `drains` waits for them."""
 
     async def resume(self) -> None: ...
 
@@ -285,6 +287,8 @@ class _Unload(WireModel):
 
 class _Load(_Unload):
     lora_path: _Folder
+    replaces: _Name | None = None
+    """This is rlrun's addition to vLLM's API."""
 
 
 class _Weights(WireModel):
@@ -298,6 +302,10 @@ class _Reload(WireModel):
 
 class _Label(WireModel):
     new_version: _Name
+
+
+class _Pause(WireModel):
+    mode: Literal["abort", "wait", "keep"] = "wait"
 
 
 def unknown_model(name: str) -> ApiError:
@@ -321,7 +329,7 @@ class ControlRoutes:
             "/collective_rpc": self._reload,
             "/update_weight_version": self._relabel,
             "/reset_prefix_cache": lambda _: engine.forget_prefixes(),
-            "/pause": lambda _: engine.pause(),
+            "/pause": self._pause,
             "/resume": lambda _: engine.resume(),
             "/sleep": lambda _: engine.sleep(),
             "/wake_up": lambda _: self._wake(),
@@ -343,6 +351,8 @@ class ControlRoutes:
             message = "this URL is served only by `rlrun serve --allow-updates`"
             raise ApiError(404, message, "unknown_url")
         fields = parse_json_body(await read_body(request) or b"{}")
+        if isinstance(fields, dict):  # vLLM takes some in the query
+            fields |= request.query_params
         self._on_change()
         try:
             await change(fields)
@@ -361,7 +371,7 @@ class ControlRoutes:
             raise invalid_value("lora_name", "is taken; give each version a name of its own")
         if len(loaded) >= MAX_ADAPTERS:
             raise invalid_value("lora_name", f"{MAX_ADAPTERS} adapters are loaded; unload one")
-        await self._engine.load_adapter(body.lora_name, Path(body.lora_path))
+        await self._engine.load_adapter(body.lora_name, Path(body.lora_path), body.replaces)
 
     async def _unload_adapter(self, fields: Any) -> None:
         if (name := validate_body(_Unload, fields).lora_name) not in self._engine.adapters:
@@ -374,6 +384,9 @@ class ControlRoutes:
 
     async def _relabel(self, fields: Any) -> None:
         self.label = validate_body(_Label, fields).new_version
+
+    async def _pause(self, fields: Any) -> None:
+        await self._engine.pause(drains=validate_body(_Pause, fields).mode != "keep")
 
     async def _wake(self) -> None:
         await self._engine.wake()

@@ -5,10 +5,12 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Self
 
+import torch
+
 from orchestrator.config.stages import POLICY
 from orchestrator.inference.engine import Engine, TimedEngine
 from orchestrator.models.profiling import Stopwatch
-from orchestrator.planning.placement import samples_in_driver, trains_in_driver
+from orchestrator.planning.placement import samples_in_driver, syncs_in_memory, trains_in_driver
 from orchestrator.planning.plan import Job
 from orchestrator.rollout.runner import RolloutRunner
 from orchestrator.stages.devices import assign_devices
@@ -52,12 +54,15 @@ class Sampler:
         cls, policy: Trainer, version: int, job: Job, resources: Resources, stopwatch: Stopwatch
     ) -> Self:
         """`version` labels the policy's current weights. It is the number of steps done."""
+        settings = resources.settings
         sync = WeightSync(
             policy,
-            resources.folder.published,
+            resources.run.published,
             len(resources.plan.before(job)),
-            shares_model=samples_in_driver(resources.settings),
-            colocated=resources.settings.topology.type == "colocated",
+            parameter_bytes=(torch.float32 if settings.model.lora else resources.dtype).itemsize,
+            shares_model=samples_in_driver(settings),
+            is_local=syncs_in_memory(settings),
+            colocated=settings.topology.type == "colocated",
         )
         if sync.shared_model:
             engine = resources.builtin_engine(sync.shared_model, version)

@@ -35,6 +35,7 @@ from orchestrator.inference.pool import InferencePool
 from orchestrator.models.device import choose_device, choose_dtype
 from orchestrator.models.loading import Model, load_model
 from orchestrator.models.source import ModelSource
+from orchestrator.planning.episodes import longest_episode
 from orchestrator.planning.inputs import named_gpu
 from orchestrator.planning.placement import samples_in_driver, trains_in_driver
 from orchestrator.planning.plan import Job, Plan
@@ -53,6 +54,7 @@ from orchestrator.stages.outputs import output_folder
 from orchestrator.store.inputs import input_files
 from orchestrator.store.results import Line, ResultFiles
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.training.weight_sync import PublishedWeights
 
 if TYPE_CHECKING:
     from orchestrator.serving.recording_proxy import RecordingProxy
@@ -120,9 +122,11 @@ class RunResources:
 
     @cached_property
     def inference_pool(self) -> InferencePool:
-        return self.close_at_end(
-            InferencePool(self.folder.logs, self.progress, self.plan.sampler_share)
-        )
+        return self.close_at_end(InferencePool(self.folder, self.progress, self.plan.sampler_share))
+
+    @cached_property
+    def published(self) -> PublishedWeights:
+        return self.close_at_end(PublishedWeights(self.folder.published))
 
     @cached_property
     def history(self) -> SplitHistory:
@@ -282,6 +286,7 @@ class Resources:
             self.replica_devices(),
             weights,
             weights_version,
+            longest_episode(self.settings),
         )
 
     async def make_room_for_training(self) -> None:

@@ -14,7 +14,7 @@ RUN_FILE, LOCK_FILE = "run.json", "run.lock"
 SPLITS_FILE = "splits.json"
 ADAPTER_QUANTIZATION_FILE = "quantization_config.json"
 VERSIONS_KEPT = 2
-"""Of the weights in `published/`. A replica that restarts during a sync loads the older version."""
+"""Of the weights for replicas. One that restarts during a sync loads the older version."""
 RUN_SUBFOLDERS = (
     "rollouts",
     "checkpoints",

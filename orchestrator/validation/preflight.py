@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
+from peft.tuners.lora import ParamWrapper
 
 from orchestrator.cluster.local import LocalCluster
 from orchestrator.config.checks import Access, CheckContext, Purpose, required_access, requires
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.issues import Issue
 from orchestrator.config.rollout import EndpointConfig
+from orchestrator.config.settings import Settings
 from orchestrator.environments.evaluation_sets import as_dataset
 from orchestrator.errors import InputError
 from orchestrator.inference.server import ServerKind
@@ -171,8 +173,23 @@ async def check_model(preflight: Preflight) -> None:
         if config.model.lora:
             with torch.device("meta"):
                 add_lora(model, config.model.lora, config.model.revision, seed=0)
+            _check_adapted_experts(config, model)
         if config.training.gradient_checkpointing:
             enable_activation_checkpointing(model)
+
+
+def _check_adapted_experts(settings: Settings, adapted: torch.nn.Module) -> None:
+    """An attached server may be of any kind, and refuses such an adapter itself if it must."""
+    kind = settings.topology.engine_kind
+    if settings.topology.url or not isinstance(kind, ServerKind) or kind.adapts_fused_experts:
+        return
+    for name, layer in adapted.named_modules():
+        if isinstance(layer, ParamWrapper) and layer.get_param().ndim == 3:
+            raise InputError(
+                f"model.lora.target_modules: `{settings.topology.engine}` cannot load an adapter "
+                f"on fused experts, such as `{name}`; name only other layers, such as `q_proj` and "
+                '`v_proj`, or use engine = "builtin"'
+            )
 
 
 @requires(Access.USER_CODE)

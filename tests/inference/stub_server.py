@@ -45,7 +45,7 @@ class Engine:
     async def wake(self):
         self.is_sleeping = False
 
-    async def pause(self):
+    async def pause(self, drains=True):
         pass
 
     resume = forget_prefixes = pause

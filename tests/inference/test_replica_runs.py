@@ -1,14 +1,13 @@
 """Runs that sample from real servers."""
 
-from collections import defaultdict
-
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.model_server import rlrun_serve
 from tests.staged_runs import LORA, outcome, staged
 from tests.stages.test_multi_turn_runs import PYTHON, agent
-from tests.tiny import assert_logprobs_reproduce
+from tests.tiny import assert_logprobs_reproduce, plain_logprobs
 
 pytestmark = pytest.mark.slow
 
@@ -53,16 +52,24 @@ def test_an_attached_server_is_given_the_right_weights_whatever_it_held(project,
     assert_logprobs_reproduce(project.model, there.rollouts("eval"))
 
 
-def test_turns_that_overlap_with_training_have_the_logprobs_of_their_adapter(tmp_path, monkeypatch):
+def test_turns_that_overlap_with_training_begin_on_no_older_adapter_than_they_name(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     ahead = "rollout.max_staleness=2", "rollout.concurrency=6", "rollout.max_turns=3"
     kept = "training={steps=5, learning_rate=3e-3, checkpoint_every=1, keep_checkpoints=9}"
     run = agent(tmp_path).run(SPLIT, PYTHON, *LORA, *ahead, kept)
     assert {line["stale_dropped"] for line in run.metrics} == {0}
-    by_versions = defaultdict(list)
-    for rollout in run.rollouts("train"):
-        by_versions[frozenset(t["weights_version"] for t in rollout["turns"])].append(rollout)
-    single = {min(each): own for each, own in by_versions.items() if len(each) == 1 and min(each)}
-    assert single
-    for version, own in single.items():
-        assert_logprobs_reproduce(run.path / f"checkpoints/rl/step-{version:06d}", own)
+    folders = {n: run.path / f"checkpoints/rl/step-{n:06d}" for n in range(1, 5)}
+    adapted = {n: AutoModelForCausalLM.from_pretrained(each) for n, each in folders.items()}
+    later = [each for each in run.rollouts("train") if each["weights_version"]]
+    assert later
+    for rollout in later:
+        # An update may come while a request waits or samples, but none after the rollout's step.
+        possible = range(rollout["weights_version"], rollout["step"])
+        if len(possible) == 1:
+            assert_logprobs_reproduce(folders[possible[0]], [rollout])
+        segment = rollout["segments"][0]
+        ids = segment["prompt_token_ids"], segment["response_token_ids"][:1]
+        firsts = (plain_logprobs(adapted[version], *ids).item() for version in possible)
+        assert min(abs(first - segment["logprobs"][0]) for first in firsts) < 1e-3

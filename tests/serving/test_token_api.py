@@ -3,6 +3,7 @@
 import asyncio
 import copy
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -15,6 +16,7 @@ from orchestrator.models.loading import add_lora, save_model, trained_weights
 from orchestrator.records import ModelInput
 from orchestrator.serving import token_api
 from tests import tiny
+from tests.inference import over_http
 from tests.inference.over_http import CONTEXT, KEY, replicas_of, server_of
 from tests.inference.watching import passes_of
 
@@ -208,3 +210,45 @@ def test_a_prefix_from_one_adapter_is_not_used_under_the_next(tmp_path):
                 assert reply.logprobs == pytest.approx(fresh.tolist(), abs=1e-4)
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_a_reply_continues_on_new_weights_and_names_the_old(kind, tmp_path, monkeypatch):
+    model, prompt, cache = tiny.model(), ModelInput.from_tokens(PROMPT), EpisodeCache()
+    versions = {n: adapter_of(model, tmp_path / f"lora{n}", 2, seed=n) for n in (1, 2)}
+    if kind == "full":
+        versions = {n: each.merge_and_unload() for n, each in versions.items()}
+        for n, each in versions.items():
+            save_model(each, tmp_path / f"full{n}")
+    # The reply goes on until it is told to end, so an update that waited for it would never return.
+    monkeypatch.setattr(over_http, "CONTEXT", 10**6)
+    sample, started, ends = BuiltinEngine.sample, asyncio.Event(), []
+
+    def endless(self, prompt, params, affinity, cache, on_token):
+        if params.max_new_tokens > CONTEXT:
+            params, on_token = replace(params, stop_token_ids=ends), lambda _: started.set()
+        return sample(self, prompt, params, affinity, cache, on_token)
+
+    monkeypatch.setattr(BuiltinEngine, "sample", endless)
+
+    async def scenario():
+        async with replicas_of(model) as replicas, asyncio.timeout(120):
+            await replicas.update_weights(tmp_path / f"{kind}1", 1)
+            params = SamplingParams(10**5, stop=("?",))  # a stop string lets any id be the last
+            under_way = asyncio.ensure_future(replicas.sample(prompt, params, cache=cache))
+            await started.wait()
+            await replicas.update_weights(tmp_path / f"{kind}2", 2)
+            later = await replicas.sample(prompt, SamplingParams(4))
+            assert not under_way.done()
+            ends.extend(range(len(tiny.VOCABULARY)))
+            spanning = await under_way
+            return spanning, later, await replicas.sample(prompt, SamplingParams(4), cache=cache)
+
+    spanning, *later = asyncio.run(scenario())
+    old = tiny.plain_logprobs(versions[1], PROMPT, spanning.token_ids).tolist()
+    assert spanning.weights_version == 1
+    assert spanning.logprobs[0] == pytest.approx(old[0], abs=1e-4)
+    assert spanning.logprobs[-4:] != pytest.approx(old[-4:], abs=1e-2)
+    for reply in later:
+        new = tiny.plain_logprobs(versions[2], PROMPT, reply.token_ids).tolist()
+        assert (reply.weights_version, reply.logprobs) == (2, pytest.approx(new, abs=1e-4))

@@ -27,6 +27,7 @@ BODIES = {
 }
 # The oldest passes over the one and leaves out the other.
 ONLY_IN_NEWEST = {"return_weight_versions", "weight_versions"}
+OUR_OWN = {"replaces"}
 
 
 @pytest.fixture(
@@ -46,9 +47,16 @@ def requests(tmp_path_factory):
         await client.sample(
             ModelInput.from_tokens(PROMPT), replace(PARAMS, seed=2**64 - 1, stop=("a",))
         )
-        await client.update_weights(adapter(folder / "adapter"), 1)
+        under_way = await server.held_sample(client)
+        await client.update_weights(folder, 1)
+        server.flowing.set()
+        await under_way
         await client.sleep()
-        await client.update_weights(folder, 2)
+        await client.wake()
+        await client.sample(ModelInput.from_tokens(PROMPT), PARAMS)
+        await client.update_weights(adapter(folder / "adapter"), 2)
+        await client.sleep()
+        await client.update_weights(folder, 3)
         await client.wake()
         await client.is_alive()
 
@@ -73,9 +81,12 @@ def test_every_route_and_query_parameter_exists(source, requests):
         parts = urlsplit(request.path)
         handler = source.routes[request.method, parts.path]
         for name, value in parse_qsl(parts.query):
-            assert name in parameters(handler) or f"query_params.get('{name}'" in ast.unparse(
-                handler
-            )
+            is_read = re.search(rf"query_params.get(list)?\('{name}'", ast.unparse(handler))
+            assert name in parameters(handler) or is_read
+            if name == "tags":
+                assert re.search(
+                    f'SLEEP_TAGS = .*"{value}"', source.text("v1/executor/abstract.py")
+                )
             if name == "mode":
                 assert re.search(
                     rf'PauseMode = Literal\[.*"{value}"', source.text("v1/engine/__init__.py")
@@ -88,7 +99,7 @@ def test_every_field_of_a_request_exists_and_takes_our_value(source, requests):
         if request.path in BODIES:
             assert ast.unparse(parameters(handler)["request"]) == BODIES[request.path]
             fields = source.fields(BODIES[request.path])
-            for name in expected_of(source, request.body):
+            for name in expected_of(source, request.body) - OUR_OWN:
                 source.check(fields[name].annotation, request.body[name], fields[name].value)
         elif request.path == "/collective_rpc":
             assert all(f"body.get('{name}'" in ast.unparse(handler) for name in request.body)
@@ -161,15 +172,77 @@ def test_no_option_is_mistaken_for_a_refused_one_cut_short(source):
     assert refused <= set(command.REFUSED_OPTIONS)
 
 
-def test_it_still_needs_an_environment_of_its_own(source):
-    """When this fails, the docs and the install command can be simpler."""
-    metadata = next(source.root.glob("*/METADATA")).read_text()
-    theirs = Requirement(re.search(r"Requires-Dist: (transformers.*)", metadata)[1])
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
-    (ours,) = (each for each in map(Requirement, extras["train"]) if each.name == "transformers")
-    assert (
-        next(each.version for each in ours.specifier if each.operator == ">=")
-        not in theirs.specifier
+def test_our_own_field_is_ignored(source):
+    protocol = source.text("entrypoints/serve/lora/protocol.py")
+    assert "class LoadLoRAAdapterRequest(BaseModel):" in protocol
+    assert "model_config" not in protocol
+    assert OUR_OWN.isdisjoint(source.fields("LoadLoRAAdapterRequest"))
+
+
+def test_a_pause_that_keeps_requests_freezes_them_with_their_cache(source):
+    pause = source.code("v1/engine/core.py", "pause_scheduler")
+    assert "PauseState.PAUSED_ALL if mode == 'keep'" in pause
+    assert "if mode == 'abort':" in pause
+    waited_for = source.code("v1/core/sched/scheduler.py", "get_num_unfinished_requests")
+    assert "if self._pause_state == PauseState.PAUSED_ALL: return 0" in waited_for
+    finish = source.code("v1/engine/core.py", "_finish_pause")
+    assert finish.count("_reset_caches") == finish.count("if clear_cache: self._reset_caches") == 1
+    assert "clear_cache=clear_cache" in ast.unparse(source.routes["POST", "/pause"])
+
+
+def test_a_salt_is_part_of_every_cached_prefix(source, requests):
+    assert "cache_salt" in source.code("renderers/online_renderer.py", "preprocess_cmpl")
+    keys = source.code("v1/core/kv_cache_utils.py", "generate_block_hash_extra_keys")
+    assert "start_token_idx == 0 and request.cache_salt" in keys
+    assert "parent_block_hash" in source.code("v1/core/kv_cache_utils.py", "hash_block_tokens")
+    salts = {each.body["cache_salt"] for each in requests if each.path == "/v1/completions"} - {
+        None
+    }
+    assert salts
+    for salt in salts:
+        assert len(salt) <= source.constant("_MAX_CACHE_SALT_LENGTH")
+        assert set(salt).isdisjoint(source.constant("_CACHE_SALT_FORBIDDEN_CHARS"))
+
+
+def test_a_deep_sleep_keeps_buffers_and_samples_only_once_all_is_awake(source):
+    sleep = source.code("v1/worker/gpu_worker.py", "sleep")
+    # The oldest saves the buffers, and the newest discards nothing but parameters.
+    assert "model.named_buffers()" in sleep or "self._discardable_parameters(" in sleep
+    wake = source.code("v1/engine/core.py", "wake_up")
+    assert "not self.model_executor.is_sleeping if fully_awake: self.resume_scheduler()" in wake
+    assert "clear_prefix_cache = level >= 1" in source.code("v1/engine/core.py", "sleep")
+
+
+def test_a_reload_keeps_a_layer_that_the_checkpoint_lacks_such_as_a_tied_head(source):
+    finalize = source.code(
+        "model_executor/model_loader/reload/layerwise.py", "finalize_layerwise_processing"
     )
+    assert "_place_kernel_tensors(layer, info)" in finalize
+
+
+def test_the_context_can_be_left_to_what_fits_and_is_then_reported(source):
+    field = source.fields("ModelConfig")["max_model_len"]
+    source.check(field.annotation, command.LONGEST_THAT_FITS, field.value)
+    planning = "".join(p.read_text() for p in (source.root / "vllm/v1/core").glob("kv_cache_*.py"))
+    assert f"original_max_model_len == {command.LONGEST_THAT_FITS}:" in planning
+    assert "response.max_model_len" in source.text("v1/engine/core_client.py")
+
+
+def test_an_adapter_on_fused_experts_is_still_refused(source):
+    check = source.code("lora/model_manager.py", "_validate_moe_lora_format")
+    assert "contains fused 3D MoE weights" in check
+
+
+def test_the_release_that_the_extra_installs_shares_an_environment_with_training():
+    source = Source(f"{OLDEST_VLLM[0]}.{OLDEST_VLLM[1]}.0")
+    assert source.release in Requirement(command.REQUIREMENT).specifier
+    metadata = next(source.root.glob("*/METADATA")).read_text()
+    theirs = {r.name: r for r in map(Requirement, re.findall(r"Requires-Dist: (.*)", metadata))}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    ours = {r.name: r for r in map(Requirement, project["optional-dependencies"]["train"])}
+    for name in ("torch", "transformers"):
+        both = ours[name].specifier & theirs[name].specifier
+        assert any(bound.version in both for bound in both)
+    registry = source.text("model_executor/models/registry.py")
+    assert '"Qwen2ForCausalLM": ("qwen2",' in registry
+    assert '"LlamaForCausalLM": ("llama",' in registry

@@ -19,6 +19,13 @@ class Source:
     def text(self, path):
         return (self.root / "vllm" / path).read_text()
 
+    def code(self, path, name):
+        """Of the file's functions with this name, on one line and without comments."""
+        nodes = ast.walk(ast.parse(self.text(path)))
+        found = [ast.unparse(each) for each in nodes if getattr(each, "name", "") == name]
+        assert found, f"{path} has no {name}"
+        return " ".join(" ".join(found).split())
+
     @cached_property
     def _statements(self):
         folders = [self.root / "vllm" / name for name in ("entrypoints", "config", "engine")]

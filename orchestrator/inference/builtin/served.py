@@ -19,16 +19,20 @@ from orchestrator.errors import InputError, RunError, describe_error
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.builtin.sampling import Detokenize
 from orchestrator.inference.engine import EpisodeCache, NewWeights, Sample, SamplingParams
-from orchestrator.models.loading import Model, restore_weights
+from orchestrator.models.loading import Model
 from orchestrator.records import ModelInput
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Adapter:
     """A LoRA adapter, held in memory because its folder may be removed."""
 
     config: LoraConfig
     tensors: dict[str, Tensor]
+
+    def has_layout_of(self, other: "Adapter") -> bool:
+        own, theirs = ({n: t.shape for n, t in each.tensors.items()} for each in (self, other))
+        return self.config == other.config and own == theirs
 
 
 def read_adapter(folder: Path) -> Adapter:
@@ -97,7 +101,7 @@ class AdapterSwitcher:
 
 class ServedEngine:
     """Each request names its adapter. If that is not the active one, the request waits until the
-    running ones have finished."""
+    running ones have finished. New values for the same weights take effect between two tokens."""
 
     def __init__(self, model: Model, detokenize: Detokenize, max_batch: int) -> None:
         self._switcher, self._device = AdapterSwitcher(model), model.device
@@ -140,19 +144,26 @@ class ServedEngine:
         assert isinstance(weights, Path)
         if not any(weights.glob("model*.safetensors")):
             raise InputError(f"{weights} has no model*.safetensors on this server's file system")
-        async with self._exclusive():
-            self._adapters.clear()
-            self._switcher.activate(None)
-            try:
-                restore_weights(self._switcher.base, weights)
-            except Exception as error:
-                reason = " ".join(describe_error(error).split())
-                self.error = f"loading {weights} failed, perhaps halfway through: {reason:.300}"
-                raise RunError(self.error) from None
-            self.error = ""
+        if self._switcher.adapter:
+            async with self._exclusive():
+                self._switcher.activate(None)
+        self._adapters.clear()
+        try:
+            await self._current_engine().update_weights(weights, version)
+        except Exception as error:
+            reason = " ".join(describe_error(error).split())
+            self.error = f"loading {weights} failed, perhaps halfway through: {reason:.300}"
+            raise RunError(self.error) from None
+        self.error = ""
 
-    async def load_adapter(self, name: str, folder: Path) -> None:
-        adapter = read_adapter(folder)
+    async def load_adapter(self, name: str, folder: Path, replaces: str | None = None) -> None:
+        adapter, old = read_adapter(folder), self._adapters.get(replaces or "")
+        if old and old.has_layout_of(adapter):
+            old.tensors, self._adapters[name] = adapter.tensors, old
+            if old is self._switcher.adapter:
+                self._switcher.activate(old)
+                await self.forget_prefixes()
+            return
         async with self._exclusive():
             self._switcher.activate(adapter)
             self._adapters[name] = adapter
@@ -162,12 +173,13 @@ class ServedEngine:
         del self._adapters[name]
 
     async def forget_prefixes(self) -> None:
-        async with self._exclusive():
-            pass
+        if self._engine:  # an empty update also drops its copies of the weights
+            await self._engine.update_weights({}, version=0)
 
-    async def pause(self) -> None:
+    async def pause(self, drains: bool = True) -> None:
         self._set_state(is_paused=True, is_sleeping=self.is_sleeping)
-        await self._idle.wait()
+        if drains:
+            await self._idle.wait()
 
     async def resume(self) -> None:
         self._set_state(is_paused=False, is_sleeping=self.is_sleeping)
@@ -179,7 +191,9 @@ class ServedEngine:
             torch.cuda.empty_cache()
 
     async def wake(self) -> None:
-        self._switcher.model.to(self._device)
+        if self.is_sleeping:
+            self._engine = None  # an update has built it on the host
+            self._switcher.model.to(self._device)
         self._set_state(self.is_paused, is_sleeping=False)
 
     def _set_state(self, is_paused: bool, is_sleeping: bool) -> None:
@@ -190,16 +204,22 @@ class ServedEngine:
     async def _exclusive(self) -> AsyncIterator[None]:
         """No request runs during the block, and no earlier cached prefix is used afterwards."""
         async with self._admission:
-            await self._idle.wait()
-            self._engine = None
+            await self._stop_engine()
             yield
+
+    async def _stop_engine(self) -> None:
+        """Waits for the running requests, and frees the KV cache."""
+        await self._idle.wait()
+        if self._engine:
+            await self._engine.sleep()
+        self._engine = None
 
     async def _admit(self, adapter: Adapter | None) -> BuiltinEngine:
         while True:
             await self._open.wait()
             async with self._admission:
                 if adapter is not self._switcher.adapter:
-                    await self._idle.wait()
+                    await self._stop_engine()
                 if self._open.is_set():
                     return self._engine_for(adapter)
 
@@ -207,8 +227,10 @@ class ServedEngine:
         if self.error:
             raise RunError(self.error)
         if adapter is not self._switcher.adapter:
-            self._engine = None
             self._switcher.activate(adapter)
+        return self._current_engine()
+
+    def _current_engine(self) -> BuiltinEngine:
         if not self._engine:
             self._engine = BuiltinEngine(self._switcher.model, self._detokenize, 0, self.max_batch)
         return self._engine

@@ -5,8 +5,10 @@ checked against its request."""
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
@@ -98,6 +100,21 @@ class VllmApi:
         except NoRouteError:
             return False
 
+    async def load_adapter(self, name: str, folder: Path, replaces: str | None = None) -> None:
+        """vLLM samples from several adapters at once, and ignores `replaces`. It lets `rlrun serve`
+        move the replies under way to the new adapter, and so not wait for them."""
+        body = {"lora_name": name, "lora_path": str(folder), "replaces": replaces}
+        await self.post("/v1/load_lora_adapter", body)
+        match await self.get("/v1/models", "data"):
+            case [*cards] if any(isinstance(c, dict) and c.get("id") == name for c in cards):
+                return
+        raise RunError(f"{self.url} does not list the adapter that it was given, from {folder}")
+
+    async def unload_adapter(self, name: str) -> None:
+        """A failure is harmless here, and the next sample will find out if the server is gone."""
+        with suppress(RunError):
+            await self.post("/v1/unload_lora_adapter", {"lora_name": name}, HEALTH_TIMEOUT_S)
+
     async def close(self) -> None:
         await self._sampling.close()
         await self._control.close()
@@ -162,9 +179,13 @@ class _Completion(BaseModel, strict=True):
     choices: list[_Choice] = Field(min_length=1, max_length=1)
 
 
-def completion_request(model: str, prompt: Sequence[int], params: SamplingParams) -> dict[str, Any]:
+def completion_request(
+    served: ServedVersion, prompt: Sequence[int], params: SamplingParams
+) -> dict[str, Any]:
     return {
-        "model": model,
+        "model": served.model,
+        # Replies that continue across an update keep older keys and values in the prefix cache.
+        "cache_salt": served.label,
         "prompt": list(prompt),
         "max_tokens": params.max_new_tokens,
         "temperature": params.temperature,
@@ -196,8 +217,14 @@ def was_aborted(reply: Any) -> bool:
 
 
 def read_sample(
-    reply: Any, served: ServedVersion, prompt: Sequence[int], params: SamplingParams
+    reply: Any,
+    served: ServedVersion,
+    prompt: Sequence[int],
+    params: SamplingParams,
+    later_labels: Collection[str] = (),
 ) -> Sample:
+    """`served` is what the server had when the request was sent, and so the oldest weights that the
+    reply can depend on. `later_labels` are those of the updates since."""
     try:
         completion = _Completion.model_validate(reply)
     except ValidationError as error:
@@ -205,7 +232,7 @@ def read_sample(
         raise _unusable(f"has no valid `{field}`; is the server a supported vLLM?") from None
     (choice,) = completion.choices
     ids, logprobs = choice.token_ids, choice.logprobs.token_logprobs
-    labels = {span.version for span in choice.weight_versions or ()}
+    labels = {span.version for span in choice.weight_versions or ()}.difference(later_labels)
     if completion.model != served.model or (served.label and labels - {served.label}):
         raise _unusable(f"is not from version {served.version}; does something else update it?")
     if choice.prompt_token_ids != list(prompt):

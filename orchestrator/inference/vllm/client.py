@@ -1,12 +1,12 @@
 """Samples from, and updates the weights of, one server that speaks vLLM's API."""
 
 import asyncio
-import math
 import secrets
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +22,21 @@ from orchestrator.inference.vllm.api import (
     read_sample,
     was_aborted,
 )
-from orchestrator.inference.vllm.command import MIN_TEMPERATURE
+from orchestrator.inference.vllm.probes import check_adapter, check_logprobs
 from orchestrator.records import ModelInput
 from orchestrator.store.layout import is_adapter_folder
 
 NAME_PREFIX = "rlrun-"
 RESET_PAUSES_S = (0.0, 0.05, 0.2, 1.0)
 
-# Ids that every model has, in an order that leaves it unsure of the next.
-PROBE_PROMPT = (7, 3, 9)
-
 CALL_TIMEOUT_S = 7 * 86_400.0
 """In effect there is none, since a run watches the server's progress instead."""
 
 MAX_ABORTS = 3
+
+PAUSE_WHEN_IDLE = "/pause?mode=wait"
+# Clearing the cache would make the server compute every reply under way again.
+PAUSE_IN_FLIGHT = "/pause?mode=keep&clear_cache=false"
 
 
 class VllmClient:
@@ -49,17 +50,23 @@ class VllmClient:
         version: int = 0,
         timeout_s: float = CALL_TIMEOUT_S,
         is_direct: bool = False,
+        probe_folder: Path | None = None,
     ) -> None:
-        """`version` is that of the weights that the server started with."""
+        """`version` is that of the weights that the server started with. Given a `probe_folder`
+        that the server can read, it checks that the server applies the first adapter."""
         self._api = VllmApi(url, key, connections, timeout_s, is_direct)
         self.url, self.name, self.max_model_len = self._api.url, "", sys.maxsize
         self.has_known_weights = True
         self._served = ServedVersion("", None, version)
+        self._probe_folder = probe_folder
         self._adapters: set[str] = set()
+        self._has_had_adapter = False
+        self._labels: list[str] = []
+        self._full_weights: tuple[Path, int] | None = None
         self._deferred: list[tuple[Path, int]] = []
         self._slots, self._gate = asyncio.Semaphore(connections), SamplingGate()
         self._update_lock = asyncio.Lock()
-        self._is_asleep = self._is_closed = False
+        self._is_asleep = self._has_discarded_weights = self._is_closed = False
 
     async def start(self) -> None:
         match await self._api.get("/v1/models", "data"):
@@ -74,7 +81,7 @@ class VllmClient:
         self.has_known_weights = not (was_halted or await _was_reloaded(self._api))
 
     async def check_logprobs(self) -> None:
-        await _check_logprobs(self._api, self._served)
+        await check_logprobs(self._api, self._served)
 
     async def is_alive(self) -> bool:
         return await self._api.is_alive()
@@ -100,8 +107,9 @@ class VllmClient:
         if len(prompt_ids) + params.max_new_tokens > self.max_model_len:
             raise RunError(
                 f"a prompt of {len(prompt_ids)} tokens and a reply of {params.max_new_tokens} "
-                f"don't fit the context of {self.url}, which is {self.max_model_len}; raise its "
-                "--max-model-len, or lower rollout.max_total_tokens"
+                f"don't fit the context of {self.url}, which is {self.max_model_len}; lower "
+                "rollout.max_total_tokens to that, or give the server more memory, and if you "
+                "started it, a larger --max-model-len"
             )
         async with self._slots:  # taken before the gate, so that an update need not wait for it
             sample = await self._sample(prompt_ids, params, hints or {})
@@ -112,7 +120,8 @@ class VllmClient:
         return sample
 
     async def update_weights(self, weights: NewWeights, version: int) -> None:
-        """While the server sleeps, the folder is not read until `wake`."""
+        """Replies under way continue, and keep the version that they began with. While the server
+        sleeps, the folder is not read until `wake`."""
         if not isinstance(weights, Path):
             raise TypeError("a server takes its weights from a folder")
         folder = weights.absolute()
@@ -127,25 +136,40 @@ class VllmClient:
                 self._gate.open()
 
     async def sleep(self) -> None:
+        """Full weights are about to be replaced, so level 2 discards them and saves two copies. An
+        adapter needs its base model back, as does a server that has had no update."""
         async with self._update_lock:
-            if not self._is_asleep:
-                self._is_asleep = True
-                await self._gate.close()
-                await self._api.post("/sleep?level=1")
+            if self._is_asleep:
+                return
+            self._is_asleep = True
+            await self._gate.drain()
+            if self._full_weights and not self._has_had_adapter:
+                # They are loaded again only if no others have come by the time that it wakes.
+                self._has_discarded_weights, self._deferred = True, [self._full_weights]
+            await self._api.post(f"/sleep?level={2 if self._has_discarded_weights else 1}")
 
     async def wake(self) -> None:
         async with self._update_lock:
-            if self._is_asleep:
+            if not self._is_asleep:
+                return
+            if self._has_discarded_weights:
+                # The KV cache comes last, which leaves the reload its memory.
+                await self._api.post("/wake_up?tags=weights")
+                await self._replace_weights(*self._deferred[0])
+                await self._wake_server("/wake_up?tags=kv_cache")
+                self._has_discarded_weights = False
+                del self._deferred[0]
+            else:
                 await self._wake_server()
-                while self._deferred:
-                    await self._load(*self._deferred[0])
-                    del self._deferred[0]
-                self._is_asleep = False
-                self._gate.open()
+            while self._deferred:
+                await self._load(*self._deferred[0])
+                del self._deferred[0]
+            self._is_asleep = False
+            self._gate.open()
 
     async def unload_adapters(self) -> None:
         while self._adapters:
-            await _unload_adapter(self._api, self._adapters.pop())
+            await self._api.unload_adapter(self._adapters.pop())
 
     async def close(self) -> None:
         """Leaves the server running. Samples that are waiting fail with `ServerGoneError`."""
@@ -160,46 +184,83 @@ class VllmClient:
             await self._gate.wait()
             if self._is_closed:
                 raise ServerGoneError(f"the sampling server at {self.url} is no longer in use")
-            if not self.has_known_weights:
-                raise RunError(
-                    f"{self.url} may hold other weights than this run's, since an update failed "
-                    "or an earlier run has used it; restart it"
-                )
-            served = self._served
+            self._require_known_weights()
+            served, earlier_labels = self._served, len(self._labels)
             with self._gate.using(served.model):
-                request = completion_request(served.model, prompt, params)
+                request = completion_request(served, prompt, params)
                 reply = await self._api.complete({**hints, **request})
+            self._require_known_weights()  # an update may have failed in the middle of the reply
             if not was_aborted(reply):
-                return read_sample(reply, served, prompt, params)
+                return read_sample(reply, served, prompt, params, self._labels[earlier_labels:])
         raise ServerGoneError(f"{self.url} aborted a request {MAX_ABORTS} times")
 
+    def _require_known_weights(self) -> None:
+        if not self.has_known_weights:
+            raise RunError(
+                f"{self.url} may hold other weights than this run's, since an update failed or an "
+                "earlier run has used it; restart it"
+            )
+
     async def _load(self, folder: Path, version: int) -> None:
-        name = _unique_weights_name(version)
-        if is_adapter_folder(folder):
-            await _load_adapter(self._api, folder, name)
-            self._adapters.add(name)
-            self._served = ServedVersion(name, self._served.label, version)
-        else:
-            await self._gate.close()
-            self.has_known_weights = False
-            await _reload_weights(self._api, folder, name)
-            self._served, self.has_known_weights = ServedVersion(self.name, name, version), True
+        await (self._add_adapter if is_adapter_folder(folder) else self._reload)(folder, version)
         await self._unload_unused()
+
+    async def _add_adapter(self, folder: Path, version: int) -> None:
+        if self._probe_folder and not self._has_had_adapter:
+            await check_adapter(self._api, self._served, folder, self._probe_folder)
+        name, current = _unique_weights_name(version), self._served.model
+        await self._api.load_adapter(name, folder, current if current in self._adapters else None)
+        self._adapters.add(name)
+        self._has_had_adapter = True
+        self._served = replace(self._served, model=name, version=version)
+
+    async def _reload(self, folder: Path, version: int) -> None:
+        """Pauses the server for as long as it takes to replace its full weights."""
+        self._gate.close()
+        if self._adapters:  # a reload makes the server forget them
+            await self._gate.drain()
+        is_idle = self._gate.is_empty
+        try:
+            await self._api.post(PAUSE_WHEN_IDLE if is_idle else PAUSE_IN_FLIGHT)
+            await self._replace_weights(folder, version)
+            if is_idle:  # our own requests are salted, but those of the server's next user are not
+                await _reset_prefix_cache(self._api)
+            await self._api.post("/resume")
+            if await self._api.is_halted():
+                raise RunError(f"{self.url} stays paused after an update of its weights")
+        except BaseException:
+            self.has_known_weights = False
+            with suppress(RunError):
+                await self._api.post("/resume", timeout_s=HEALTH_TIMEOUT_S)
+            raise
+
+    async def _replace_weights(self, folder: Path, version: int) -> None:
+        """The server must not be sampling."""
+        label = _unique_weights_name(version)
+        self._labels.append(label)
+        # First, so that a later run knows even of a reload that broke off.
+        is_labelled = await _label(self._api, label)
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        await self._api.post("/collective_rpc", reload)
+        if is_labelled and await self._api.get("/weight_info", "weight_version") != label:
+            raise RunError(f"{self.url} reports other weights than it was given, from {folder}")
+        self._served, self.has_known_weights = ServedVersion(self.name, label, version), True
+        self._full_weights = folder, version
 
     async def _unload_unused(self) -> None:
         unused = {n for n in self._adapters - {self._served.model} if not self._gate.is_used(n)}
         self._adapters -= unused
         for name in unused:
-            await _unload_adapter(self._api, name)
+            await self._api.unload_adapter(name)
 
-    async def _wake_server(self) -> None:
-        await self._api.post("/wake_up")
+    async def _wake_server(self, path: str = "/wake_up") -> None:
+        await self._api.post(path)
         if await self._api.is_halted():
             raise RunError(f"{self.url} stays asleep after it was woken")
 
 
 class SamplingGate:
-    """Keeps samples from overlapping with changes to the server."""
+    """Holds back new samples while the server changes, and counts those in flight."""
 
     def __init__(self) -> None:
         self._open, self._empty = asyncio.Event(), asyncio.Event()
@@ -210,10 +271,17 @@ class SamplingGate:
     def open(self) -> None:
         self._open.set()
 
-    async def close(self) -> None:
-        """Holds back new samples, and waits for those in flight."""
+    def close(self) -> None:
         self._open.clear()
+
+    async def drain(self) -> None:
+        """Closes the gate, and waits for the samples in flight."""
+        self.close()
         await self._empty.wait()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._users
 
     async def wait(self) -> None:
         while not self._open.is_set():  # it may have closed again before this task's turn
@@ -248,39 +316,6 @@ async def _was_reloaded(api: VllmApi) -> bool:
         return False
 
 
-async def _load_adapter(api: VllmApi, folder: Path, name: str) -> None:
-    await api.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
-    match await api.get("/v1/models", "data"):
-        case [*cards] if any(isinstance(card, dict) and card.get("id") == name for card in cards):
-            return
-    raise RunError(f"{api.url} does not list the adapter that it was given, from {folder}")
-
-
-async def _unload_adapter(api: VllmApi, name: str) -> None:
-    """A failure is harmless here, and the next sample will find out if the server is gone."""
-    with suppress(RunError):
-        await api.post("/v1/unload_lora_adapter", {"lora_name": name}, HEALTH_TIMEOUT_S)
-
-
-async def _reload_weights(api: VllmApi, folder: Path, label: str) -> None:
-    try:
-        await api.post("/pause?mode=wait")
-        # First, so that a later run knows even of a reload that broke off.
-        is_labelled = await _label(api, label)
-        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        await api.post("/collective_rpc", reload)
-        await _reset_prefix_cache(api)
-    except BaseException:
-        with suppress(RunError):
-            await api.post("/resume", timeout_s=HEALTH_TIMEOUT_S)
-        raise
-    await api.post("/resume")
-    if await api.is_halted():
-        raise RunError(f"{api.url} stays paused after an update of its weights")
-    if is_labelled and await api.get("/weight_info", "weight_version") != label:
-        raise RunError(f"{api.url} reports other weights than it was given, from {folder}")
-
-
 async def _label(api: VllmApi, label: str) -> bool:
     """Returns False if the server lacks this route, as an attached one may."""
     try:
@@ -300,20 +335,3 @@ async def _reset_prefix_cache(api: VllmApi) -> None:
         f"{api.url} cannot reset its prefix cache, and would sample from the old weights' "
         "keys and values; is something else using it?"
     )
-
-
-async def _check_logprobs(api: VllmApi, served: ServedVersion) -> None:
-    """By default, vLLM's logprobs are from before the temperature. If they are from after it, the
-    likeliest token is all but certain near temperature 0."""
-
-    async def logprob(temperature: float) -> float:
-        params = SamplingParams(max_new_tokens=1, temperature=temperature)
-        reply = await api.complete(completion_request(served.model, PROBE_PROMPT, params))
-        return read_sample(reply, served, PROBE_PROMPT, params).logprobs[0]
-
-    plain, sharpened = await logprob(0.0), await logprob(MIN_TEMPERATURE)
-    if plain < math.log(0.99) and math.isclose(plain, sharpened, rel_tol=0.05):
-        raise RunError(
-            f"{api.url} gives logprobs from before the temperature; restart it with "
-            "--logprobs-mode processed_logprobs"
-        )

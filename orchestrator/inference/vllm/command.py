@@ -14,14 +14,18 @@ from orchestrator.errors import InputError
 from orchestrator.inference.server import ServerCommand, ServerSettings
 
 OLDEST_VLLM, NEWEST_VLLM = (0, 32), (0, 35)
-REQUIREMENT = f"vllm>={OLDEST_VLLM[0]}.{OLDEST_VLLM[1]},<{NEWEST_VLLM[0]}.{NEWEST_VLLM[1] + 1}"
+REQUIREMENT = "vllm>=0.32,<0.33"
+"""What the `vllm` extra installs, which is the only release that has run. Later ones need a torch
+that has not, and 0.35 serves Llama and Qwen2 through other code."""
 
 _INSTALL = (
-    "It needs an older transformers than training does, so give it an environment of its own: "
-    f"`pipx install '{REQUIREMENT}'`, or put another environment's `vllm` on PATH"
+    "Install it with `pip install 'rlrun[train,vllm]'`, or put the `vllm` of another environment "
+    f"on PATH. It must be {OLDEST_VLLM[0]}.{OLDEST_VLLM[1]} to {NEWEST_VLLM[0]}.{NEWEST_VLLM[1]}"
 )
 
 SERVED_NAME = "policy"
+# Given a number, vLLM refuses to start unless its KV cache can hold one request of that length.
+LONGEST_THAT_FITS = -1
 # Below vLLM's own 0.92, since a reload needs room for a layer.
 OWN_GPU_SHARE = 0.85
 UNPLANNED_GPU_SHARE = 0.4
@@ -30,7 +34,7 @@ CPU_CACHE_BYTES = 2 * 2**30
 MEMORY_OPTIONS = {"gpu_memory_utilization", "device_memory_utilization", "kv_cache_memory_bytes"}
 # These have no `--no-` form.
 PLAIN_SWITCHES = {"disable_log_stats", "aggregate_engine_logging"}
-# vLLM's environment lacks rlrun, so this folder, which holds nothing else, goes on its path.
+# vLLM's environment may lack rlrun, so this folder, which holds nothing else, goes on its path.
 MIDDLEWARE_FOLDER, MIDDLEWARE = Path(__file__).with_name("middleware"), "rlrun_vllm_auth.RequireKey"
 
 # vLLM silently raises a lower temperature, and refuses a higher one.
@@ -104,7 +108,7 @@ def server_options(settings: Settings, server: ServerSettings) -> dict[str, Json
         "port": server.port,
         "served_model_name": SERVED_NAME,
         "dtype": dtype if dtype != "auto" else "bfloat16" if server.gpu_count else "float32",
-        "max_model_len": server.context_length,
+        "max_model_len": server.context_length or LONGEST_THAT_FITS,
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
         "tensor_parallel_size": parallel,

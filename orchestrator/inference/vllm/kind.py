@@ -32,6 +32,7 @@ class VllmEngineKind(ServerKind):
     matches_trainer = False
     has_paged_cache = True
     has_tensor_parallel = True
+    adapts_fused_experts = False
     health_route = "/health"
 
     @requires(Access.CONFIG)
@@ -89,7 +90,14 @@ class VllmEngineKind(ServerKind):
     def client(self, url: str, key: str, options: ClientOptions, is_direct: bool) -> ServerClient:
         from orchestrator.inference.vllm.client import VllmClient
 
-        return VllmClient(url, key, options.connections, options.version, is_direct=is_direct)
+        return VllmClient(
+            url,
+            key,
+            options.connections,
+            options.version,
+            is_direct=is_direct,
+            probe_folder=options.probe_folder,
+        )
 
     def can_sleep(self, on_gpus: bool) -> bool:
         return on_gpus

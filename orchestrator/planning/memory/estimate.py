@@ -95,7 +95,7 @@ def _sampler_share(work: Workload) -> float | None:
 
 def _cpu_processes(work: Workload) -> Bytes:
     """The processes share one machine's memory, and their peaks add up."""
-    parts = Bytes(runtime=work.child_processes * CHILD_RUNTIME_BYTES)
+    parts = Bytes(runtime=work.child_processes * CHILD_RUNTIME_BYTES, weights=work.published_bytes)
     parts.update({part: size * work.cpu_replicas for part, size in replica_memory(work).items()})
     if work.trains:
         sharded = replace(work, training_gpus=work.cpu_trainers)

@@ -10,7 +10,13 @@ from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from orchestrator.models.families import ComputePath, path_with_adapters
 from orchestrator.models.shape import ModelShape
 from orchestrator.planning.inputs import Device, PlanInputs
-from orchestrator.planning.placement import place_processes, samples_in_driver, trains_in_driver
+from orchestrator.planning.placement import (
+    place_processes,
+    samples_in_driver,
+    syncs_in_memory,
+    trains_in_driver,
+)
+from orchestrator.store.layout import VERSIONS_KEPT
 
 PARTS = (
     "runtime",
@@ -56,6 +62,7 @@ class Workload:
     cpu_trainers: int
     child_processes: int
     """Replicas, ranks and their launchers."""
+    syncs_in_memory: bool
     dtype: str
     lora_rank: int | None
     lora_targets: tuple[str, ...] | None
@@ -120,6 +127,7 @@ class Workload:
             cpu_replicas=0 if topology.url else topology.cpu_replicas,
             cpu_trainers=topology.cpu_trainers,
             child_processes=_count_child_processes(stage, trains),
+            syncs_in_memory=syncs_in_memory(settings),
             dtype=default_dtype if model.dtype == "auto" else model.dtype,
             lora_rank=lora.rank if lora else None,
             lora_targets=tuple(lora.target_modules) if lora and lora.target_modules else None,
@@ -171,6 +179,12 @@ class Workload:
     def trained_bytes(self) -> int:
         """The size of one model's trained weights. An adapter is always float32."""
         return 4 * self.adapter_parameters or self.model_bytes
+
+    @property
+    def published_bytes(self) -> int:
+        """The host memory that holds weights on their way to the replicas."""
+        is_published = self.syncs_in_memory and self.trains and self.sampling
+        return VERSIONS_KEPT * self.trained_bytes if is_published else 0
 
     @property
     def optimizer_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from orchestrator.inference.engine import SamplingParams
 from orchestrator.inference.vllm.client import VllmClient
@@ -17,6 +17,7 @@ class MockVllm(Loopback):
     def __init__(self):
         super().__init__(self._route)
         self.adapters, self.label, self.weights, self.is_halted = {}, "default", "base", False
+        self.sleeping = set()
         self.faults = {}
         """By path: a reply, or a function of the usual one."""
         self.flowing, self.arrived = threading.Event(), threading.Semaphore(0)
@@ -58,9 +59,10 @@ class MockVllm(Loopback):
         if path.startswith("/v1") and request.authorization != f"Bearer {KEY}":
             return Reply(401, {"error": "Unauthorized"})
         fault = self.faults.get(path, lambda usual: usual)
-        return fault(Reply(200, self._usual(path, request.body))) if callable(fault) else fault
+        return fault(Reply(200, self._usual(path, request))) if callable(fault) else fault
 
-    def _usual(self, path, body):
+    def _usual(self, path, request):
+        body, query = request.body, parse_qs(urlsplit(request.path).query)
         match path:
             case "/v1/completions":
                 return self._completion(body)
@@ -72,12 +74,19 @@ class MockVllm(Loopback):
             case "/v1/unload_lora_adapter":
                 del self.adapters[body["lora_name"]]
                 return b"Success: LoRA adapter removed successfully."
-            case "/pause" | "/sleep" | "/resume" | "/wake_up":
-                self.is_halted = path in ("/pause", "/sleep")
+            case "/pause" | "/resume":
+                self.is_halted = path == "/pause"
+            case "/sleep":
+                self.is_halted, self.sleeping = True, {"weights", "kv_cache"}
+                self.weights = "discarded" if query["level"] == ["2"] else self.weights
+            case "/wake_up":
+                self.sleeping -= set(query.get("tags", self.sleeping))
+                self.is_halted = bool(self.sleeping)
             case "/is_sleeping":
                 return {"is_sleeping": self.is_halted}
             case "/collective_rpc":
-                self.weights = body["kwargs"]["weights_path"]
+                is_there = "weights" not in self.sleeping
+                self.weights = body["kwargs"]["weights_path"] if is_there else "nowhere"
             case "/update_weight_version":
                 self.label = body["new_version"]
             case "/weight_info":
@@ -87,6 +96,7 @@ class MockVllm(Loopback):
         return b""
 
     def _completion(self, body):
+        first_label = self.label
         if not self.flowing.is_set():
             self.arrived.release()
             self.flowing.wait(20)
@@ -96,7 +106,7 @@ class MockVllm(Loopback):
             "token_ids": ids,
             "logprobs": {"token_logprobs": [-0.5 * (body["temperature"] or 1)] * len(ids)},
             "finish_reason": "stop" if STOP in ids else "length",
-            "weight_versions": [{"version": self.label, "start": 0, "end": len(ids)}],
+            "weight_versions": [{"version": each} for each in (first_label, self.label)],
         }
         return {"model": body["model"], "choices": [choice]}
 

@@ -64,6 +64,10 @@ def test_the_command_holds_what_exactness_needs_and_never_the_key(program):
     assert variables["PATH"].startswith(str(program.resolve().parent))
 
 
+def test_without_a_limit_on_episodes_it_takes_the_longest_context_that_fits():
+    assert "--max-model-len=-1" in launch(replace(SETTINGS, context_length=None)).command
+
+
 def test_only_a_shared_gpu_has_sleep_mode_and_the_plans_share():
     shared = replace(SETTINGS, shares_gpus=True, memory_share=0.31)
     assert {"--enable-sleep-mode", "--gpu-memory-utilization=0.31"} <= set(launch(shared).command)
@@ -112,7 +116,7 @@ def test_options_of_every_type_become_flags():
 
 def test_a_missing_or_unsupported_vllm_is_named_with_its_install_command(program, tmp_path):
     program.unlink()
-    with pytest.raises(InputError, match=f"not installed.*pipx install '{REQUIREMENT}'"):
+    with pytest.raises(InputError, match=r"not installed.*pip install 'rlrun\[train,vllm]'"):
         find_vllm()
     program.symlink_to(install(tmp_path / "new", "0.36.0"))
     with pytest.raises(InputError, match=r"is vLLM 0\.36, which is not supported"):

@@ -19,10 +19,29 @@ def programs(tmp_path, monkeypatch):
 
 def test_a_missing_vllm_is_named_at_preflight(project, programs):
     run = project.run(*SETTINGS, expect=2)
-    assert "pipx install" in " ".join(run.result.output.split())
+    assert "rlrun[train,vllm]" in " ".join(run.result.output.split())
 
 
 def test_on_a_cpu_a_tied_head_is_not_trained_in_full(tmp_path, programs):
     write(programs / "vllm", "#!/bin/sh\n").chmod(0o755)
     project = Project(tmp_path, tiny.save(tmp_path / "model", tie_word_embeddings=True))
     assert "set model.lora" in " ".join(project.run(*SETTINGS, expect=2).result.output.split())
+
+
+def test_an_adapter_on_fused_experts_is_refused(tmp_path, programs):
+    write(programs / "vllm", "#!/bin/sh\n").chmod(0o755)
+    model = tiny.save(tmp_path / "model", "qwen3_moe", mlp_only_layers=[0])
+    run = Project(tmp_path, model).run(
+        *SETTINGS, "model.lora.target_modules=['down_proj']", expect=2
+    )
+    assert "cannot load an adapter on fused experts" in " ".join(run.result.output.split())
+
+
+@pytest.mark.parametrize(
+    ("settings", "length"),
+    [((), -1), (("rollout.max_prompt_tokens=100", "evaluation.max_new_tokens=50"), 150)],
+)
+def test_the_server_is_started_for_the_longest_episode(project, programs, settings, length):
+    write(programs / "vllm", '#!/bin/sh\necho "$@"; exit 1\n').chmod(0o755)
+    run = project.run(*SETTINGS, *settings, expect=1)
+    assert f" --max-model-len={length} " in (run.path / "logs/replica-0.log").read_text()

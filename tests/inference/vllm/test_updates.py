@@ -16,6 +16,12 @@ RELOAD = [
     "/reset_prefix_cache",
     "/resume",
 ]
+IN_FLIGHT = [
+    "/pause?mode=keep&clear_cache=false",
+    "/update_weight_version",
+    "/collective_rpc",
+    "/resume",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -27,19 +33,84 @@ def sample(client):
     return asyncio.ensure_future(client.sample(ModelInput.from_tokens(PROMPT), PARAMS))
 
 
-def test_a_reload_waits_for_samples_under_way_and_holds_the_others(server, tmp_path):
+def salts(server):
+    return [each.body["cache_salt"] for each in server.requests if each.path == SAMPLE]
+
+
+def test_a_reply_continues_across_reloads_and_later_ones_share_no_prefix_with_it(server, tmp_path):
     async def act(client):
+        await client.update_weights(tmp_path, 1)
         under_way, queued = await server.held_sample(client), sample(client)
-        publishing = asyncio.ensure_future(client.update_weights(tmp_path, 1))
-        await asyncio.sleep(0.05)
-        assert server.posts == [SAMPLE]
+        for version in (2, 3):
+            await client.update_weights(tmp_path / str(version), version)
+        assert not under_way.done()
         server.flowing.set()
-        await publishing
         return [(await each).weights_version for each in (under_way, queued)]
 
-    assert server.play(act, connections=1) == [0, 1]
-    assert server.posts == [SAMPLE, *RELOAD, SAMPLE]
-    assert server.weights == str(tmp_path)
+    assert server.play(act, connections=1) == [1, 3]
+    assert server.posts == [*RELOAD, SAMPLE, *IN_FLIGHT, *IN_FLIGHT, SAMPLE]
+    assert server.weights == str(tmp_path / "3")
+    old, new = salts(server)
+    assert (old.startswith("rlrun-1-"), new) == (True, server.label)
+
+
+def test_a_request_that_comes_during_a_reload_waits_for_its_end(server, tmp_path):
+    async def act(client):
+        reloading = asyncio.ensure_future(client.update_weights(tmp_path, 1))
+        await asyncio.sleep(0)
+        during = sample(client)
+        await reloading
+        return (await during).weights_version
+
+    assert server.play(act) == 1
+    assert server.posts == [*RELOAD, SAMPLE]
+
+
+def test_a_reply_that_spans_a_failed_reload_is_refused(server, tmp_path):
+    async def act(client):
+        under_way = await server.held_sample(client)
+        server.faults["/collective_rpc"] = Reply(500, {"error": {"message": "no such file"}})
+        with pytest.raises(RunError, match="no such file"):
+            await client.update_weights(tmp_path, 1)
+        server.flowing.set()
+        await under_way
+
+    with pytest.raises(RunError, match="may hold other weights"):
+        server.play(act)
+
+
+@pytest.mark.parametrize("last", [1, 2], ids=["no update", "update"])
+def test_full_weights_are_discarded_in_sleep_and_are_back_before_the_cache(server, tmp_path, last):
+    async def act(client):
+        await client.update_weights(tmp_path / "1", 1)
+        await client.sleep()
+        held = sample(client)
+        if last == 2:
+            await client.update_weights(tmp_path / "2", 2)
+        await client.wake()
+        return (await held).weights_version
+
+    assert server.play(act) == last
+    assert server.weights == str(tmp_path / str(last))
+    assert server.posts[len(RELOAD) :] == [
+        "/sleep?level=2",
+        "/wake_up?tags=weights",
+        "/update_weight_version",
+        "/collective_rpc",
+        "/wake_up?tags=kv_cache",
+        SAMPLE,
+    ]
+
+
+def test_the_base_model_under_an_adapter_is_never_discarded(server, tmp_path):
+    async def act(client):
+        await client.update_weights(tmp_path, 1)
+        await client.update_weights(adapter(tmp_path / "2"), 2)
+        await client.sleep()
+        await client.wake()
+
+    server.play(act)
+    assert server.posts[-2:] == ["/sleep?level=1", "/wake_up"]
 
 
 def test_an_adapter_waits_for_nothing_and_stays_while_it_is_used(server, tmp_path):
