@@ -150,8 +150,8 @@ def gradients(_, own, batch):
             copy_into(weight, value.add_(0.01 * torch.randn(value.shape, generator=generator)))
 
     def update(step):
-        masters = optimizer.masters.values()
-        seen.append(torch.cat([full_tensor(each.grad).flatten() for each in masters]))
+        gradients = optimizer.gradients().values()
+        seen.append(torch.cat([full_tensor(each).flatten() for each in gradients]))
         norm = apply(step)
         drift()
         return norm

@@ -8,6 +8,8 @@ from orchestrator.config.section import Section
 from orchestrator.config.traits import Trait
 
 DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 768, "gpu": 2048}
+OFFLOAD_BUCKET_PARAMETERS = 2**26
+"""An offloaded optimizer has the state of this many on the GPU at once, or of one larger tensor."""
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -32,6 +34,13 @@ class TrainingConfig(Section):
     the longest rollout if that is more."""
     gradient_checkpointing: bool = False
     """Saves memory by recomputing each layer's activations in the backward pass."""
+    optimizer: Annotated[Literal["adamw", "adamw_8bit"], Trait.FIXED_ONCE_BEGUN] = "adamw"
+    """`adamw_8bit` keeps the moments in 8 bits, which saves 6 bytes a parameter. It needs the
+    `quantization` extra, and a trainer of one rank."""
+    offload_optimizer: Annotated[bool | None, Trait.OPERATIONAL] = None
+    """Keeps the optimizer's state in host memory, and passes it through the GPU for each update. It
+    affects memory and speed, but not the result. Default: only if the run would not fit without it,
+    or if it gives a colocated sampler much more room."""
     max_grad_norm: NonNegativeFloat = 1.0
     """The gradient's norm is clipped to this. 0 turns clipping off."""
     weight_decay: NonNegativeFloat = 0.0

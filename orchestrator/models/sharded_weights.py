@@ -1,6 +1,7 @@
 """Reads and writes weights that may be sharded over ranks."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -22,7 +23,17 @@ def with_full_weights(module: nn.Module, work: Callable[..., Tensor], *inputs: T
 
 def full_tensor(tensor: Tensor) -> Tensor:
     """Gathers a sharded tensor, for which every rank must call this at the same time."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    on_device: Any = tensor.to(tensor.device_mesh.device_type)  # it may have been offloaded
+    gathered: Tensor = on_device.full_tensor()
+    return gathered
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, in the same memory and without a gradient."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def copy_into(target: Tensor, value: Tensor) -> Tensor:

@@ -154,7 +154,9 @@ class Worker:
             own_stats += [(name, float(value)) for name, value in stats.items()]
             outputs += [Output(row.tolist()) for row in logprobs]
         with stopwatch.phase("optimizer"):
-            grad_norm = self.optimizers[role].update(step)
+            grad_norm = float(self.optimizers[role].update(step))
+        if not math.isfinite(grad_norm):
+            self.optimizers[role].note_skipped()
 
         total_loss, total_stats = 0.0, defaultdict[str, float](float)
         for rank_loss, rank_stats in all_gather((own_loss, own_stats)):

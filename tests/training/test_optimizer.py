@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from orchestrator.config.training import TrainingConfig
+from orchestrator.errors import InputError
 from orchestrator.training.optimizer import Optimizer, learning_rate
 
 
@@ -44,11 +44,10 @@ def test_updates_smaller_than_the_rounding_of_bfloat16_add_up():
 @pytest.mark.parametrize(("limit", "applied"), [(1.0, 1.0), (0.0, 50.0), (80.0, 50.0)])
 def test_the_norm_is_reported_before_clipping(limit, applied):
     weight = torch.zeros(2, requires_grad=True)
-    optimizer, norms = Optimizer({"w": weight}, TrainingConfig(max_grad_norm=limit)), []
+    optimizer = Optimizer({"w": weight}, TrainingConfig(max_grad_norm=limit, adam_beta1=0))
     weight.grad = torch.tensor([30.0, 40.0])
-    with register_optimizer_step_pre_hook(lambda *_: norms.append(weight.grad.norm().item())):
-        assert optimizer.update(step=1) == pytest.approx(50)
-    assert norms == pytest.approx([applied])
+    assert optimizer.update(step=1).item() == pytest.approx(50)
+    assert optimizer.tensors()["w.exp_avg"].norm().item() == pytest.approx(applied)
 
 
 @pytest.mark.parametrize(
@@ -62,3 +61,48 @@ def test_the_norm_is_reported_before_clipping(limit, applied):
 def test_warm_up_and_decay(schedule, expected):
     config = TrainingConfig(steps=5, warmup_steps=2, learning_rate=1.0, schedule=schedule)
     assert [learning_rate(config, step) for step in range(1, 6)] == pytest.approx(expected)
+
+
+class Regression:
+    """Pulls a matrix, an embedding and a bias towards targets, with noise in the gradient."""
+
+    def __init__(self, optimizer):
+        shapes = {"up.weight": (64, 100), "embed_tokens.weight": (64, 100), "up.bias": (64,)}
+        self.weights = {
+            name: torch.zeros(shape, requires_grad=True) for name, shape in shapes.items()
+        }
+        config = TrainingConfig(optimizer=optimizer, learning_rate=0.02, schedule="constant")
+        self.optimizer = Optimizer(self.weights, config)
+
+    def train(self, steps):
+        for step in steps:
+            generator = torch.Generator().manual_seed(step)
+            for weight in self.weights.values():
+                noise = torch.randn(weight.shape, generator=generator)
+                weight.grad = (weight.detach() - 1 + noise) * (step > 1)  # LoRA's A starts at 0 too
+            self.optimizer.update(step)
+        return self.weights["up.weight"].detach()
+
+
+def test_moments_in_8_bits_take_a_quarter_of_the_memory_and_follow_those_in_float32():
+    plain, small = Regression("adamw"), Regression("adamw_8bit")
+    expected, got = plain.train(range(1, 41)), small.train(range(1, 41))
+    assert expected.mean() > 0.3
+    assert 0 < (got - expected).norm() < 0.03 * expected.norm()
+    state = small.optimizer.tensors()
+    assert sum(v.nbytes for k, v in state.items() if k.startswith("up.weight")) < 2.04 * 6400
+    assert {state[f"{n}.exp_avg"].dtype for n in ("embed_tokens.weight", "up.bias")} == {
+        torch.float32
+    }
+
+
+def test_moments_in_8_bits_are_restored_exactly_and_only_as_what_they_are(tmp_path):
+    first, resumed, file = Regression("adamw_8bit"), Regression("adamw_8bit"), tmp_path / "state"
+    first.train(range(1, 4))
+    first.optimizer.save(file)
+    for name, weight in resumed.weights.items():
+        weight.data.copy_(first.weights[name])
+    resumed.optimizer.load(file)
+    assert torch.equal(resumed.train(range(4, 7)), first.train(range(4, 7)))
+    with pytest.raises(InputError, match="was not written by `adamw`"):
+        Regression("adamw").optimizer.load(file)
