@@ -12,12 +12,14 @@ def main() -> None:
 
     from orchestrator.cli.app import app
     from orchestrator.cli.output import reporting_failed_writes
+    from orchestrator.runtime.hardware import GPU_ORDER
     from orchestrator.runtime.output import filter_python_output, open_closed_streams
     from orchestrator.runtime.shutdown import bounded_exit
 
     # Python's last search for garbage takes a tenth of a short command, and frees nothing that
     # ending the process wouldn't.
     atexit.register(gc.freeze)
+    os.environ.update(GPU_ORDER)  # before any import can start CUDA
     open_closed_streams()
     filter_python_output()
     with bounded_exit(), reporting_failed_writes():

@@ -9,7 +9,7 @@ from typing import Protocol, Self, TypeVar
 from orchestrator.errors import RunError
 from orchestrator.runtime.child_processes import quote_last_lines, read_last_lines
 from orchestrator.runtime.concurrency import race
-from orchestrator.runtime.hardware import thread_env_vars
+from orchestrator.runtime.hardware import GPU_ORDER, thread_env_vars
 from orchestrator.sandbox.pool import SandboxNodes
 
 Result = TypeVar("Result")
@@ -67,7 +67,8 @@ class DeviceAssignment:
 
     @property
     def variables(self) -> dict[str, str]:
-        return thread_env_vars(self.threads) | {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
+        return thread_env_vars(self.threads) | GPU_ORDER | visible
 
 
 class ServiceEndedError(RunError):

@@ -90,6 +90,9 @@ class SlurmConfig(Section):
     """The partition to submit to. Default: the cluster's default."""
     account: Annotated[Text, AfterValidator(require_one_line)] | None = None
     """The account to charge."""
+    gres_type: Annotated[str, Field(pattern=r"^[\w.+-]+$")] | None = None
+    """The cluster's name for the GPUs, as in `--gres=gpu:NAME:8`. Default: the one among those of
+    `sinfo` that fits `compute.gpu_type`."""
     time: Annotated[str, AfterValidator(_slurm_time)] | None = None
     """A job's time limit, such as `12:00:00`. A run that needs longer is requeued."""
     notice_s: Annotated[int, Field(ge=1, le=65535)] | None = None
@@ -190,6 +193,8 @@ class TopologyConfig(Section):
 
 GPU_SIZE = re.compile(r"(?<![A-Z\d])(\d{1,4}) ?G(?:I?B)?\b|(?<=[AV]100-)(\d\d)$")
 
+MIG_PROFILE = re.compile(r"(?:MIG )?(?:\d+C\.)?\d+G\.(\d+)GB\b")
+
 
 class GpuType(NamedTuple):
     """The name of a GPU, as a user or a driver writes it."""
@@ -200,6 +205,8 @@ class GpuType(NamedTuple):
     @classmethod
     def read(cls, name: str) -> Self:
         name = name.upper().replace("RTX", "RTX ")
+        if profile := MIG_PROFILE.search(name):  # a slice has less memory than its card
+            return cls((*cls.read(MIG_PROFILE.sub(" ", name)).words, "MIG"), int(profile[1]))
         size = GPU_SIZE.search(name)
         words = re.findall(r"[A-Z\d]+", GPU_SIZE.sub(" ", name))
         return cls(tuple(words), int(size[1] or size[2]) if size else None)

@@ -15,6 +15,7 @@ from orchestrator.config.settings import Settings
 from orchestrator.planning.eval_sets import result_set_names
 from orchestrator.planning.inputs import PlanInputs
 from orchestrator.planning.memory.estimate import estimate_memory
+from orchestrator.planning.memory.host import host_memory
 from orchestrator.planning.memory.workload import Workload
 from orchestrator.planning.placement import describe_sampling, describe_training, samples_in_driver
 from orchestrator.planning.plan import DiskEstimate, Job, Plan, StageOutline
@@ -40,7 +41,7 @@ def make_plan(config: Config, inputs: PlanInputs, trains: bool) -> Plan:
             plan = _add_training(plan, job, stage)
         plan = _add_evaluations(plan, job, stage.settings, own_inputs)
         if work := Workload.of(stage, own_inputs, job.trains):
-            plan = _add_memory_and_disk(plan, job, stage.settings, work)
+            plan = _add_memory_and_disk(plan, job, stage, work)
     if plan.disk:
         plan = replace(plan, disk=replace(plan.disk, rollout_bytes=_rollout_bytes(plan)))
     return plan
@@ -188,8 +189,8 @@ def _add_evaluations(plan: Plan, job: Job, settings: Settings, inputs: PlanInput
     )
 
 
-def _add_memory_and_disk(plan: Plan, job: Job, settings: Settings, work: Workload) -> Plan:
-    disk = plan.disk or DiskEstimate()
+def _add_memory_and_disk(plan: Plan, job: Job, stage: ResolvedStage, work: Workload) -> Plan:
+    settings, disk = stage.settings, plan.disk or DiskEstimate()
     if job.trains or job.kind == "export":
         saved = work.trained_bytes if job.saves_adapter else work.model_bytes
         disk = replace(disk, model_bytes=disk.model_bytes + saved)
@@ -205,6 +206,9 @@ def _add_memory_and_disk(plan: Plan, job: Job, settings: Settings, work: Workloa
     estimates = [plan.memory, estimate_memory(work) if job.trains or not plan.trains else ()]
     memory = max(estimates, key=lambda roles: max((each.peak_bytes for each in roles), default=0))
     path = work.path if job.trains or not plan.path else plan.path
+    if work.device.is_gpu:
+        sized = replace(job, host_bytes=host_memory(work, stage))
+        plan = replace(plan, jobs=tuple(sized if each is job else each for each in plan.jobs))
     return replace(plan, parameters=work.shape.parameters, path=path, memory=memory, disk=disk)
 
 

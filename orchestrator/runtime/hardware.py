@@ -11,6 +11,10 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+GPU_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+"""Makes CUDA number the GPUs as nvidia-smi, SLURM and Ray do. By default it puts the fastest first,
+and so on a machine with several kinds, a trainer and its sampler could take different cards."""
+
 
 def usable_cpu_count(root: Path = Path("/")) -> int:
     """The cores that this process may run on, or its cgroup's CPU quota, rounded up, if that is

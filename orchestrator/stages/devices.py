@@ -56,10 +56,14 @@ def assign_devices(stage: ResolvedStage, cluster: Cluster) -> DeviceAssignments:
 
     def assign(slots: list[Slot], slot: Slot) -> DeviceAssignment:
         host = cluster.hosts[slot.node]
+        ids = tuple(host.gpus[n] for n in slot.gpus)
+        if len(ids) > 1 and any(each.startswith("MIG-") for each in ids):
+            raise InputError(
+                f"compute.gpu_count: {host.name} has MIG slices, which NCCL cannot connect; give "
+                "the trainer one GPU and leave topology.tensor_parallel at 1, or use whole GPUs"
+            )
         threads = max(1, host.cores // placement.busy_at_once(slots, slot.node))
-        return DeviceAssignment(
-            host, tuple(host.gpus[n] for n in slot.gpus), slot.processes, threads
-        )
+        return DeviceAssignment(host, ids, slot.processes, threads)
 
     roles = placement.replicas, placement.trainers, placement.reference
     return DeviceAssignments(*([assign(slots, slot) for slot in slots] for slots in roles))

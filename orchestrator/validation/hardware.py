@@ -17,6 +17,7 @@ from orchestrator.config.registry import ENGINES, load_kind
 from orchestrator.config.settings import Settings
 from orchestrator.models.shape import Architecture
 from orchestrator.planning.inputs import GIB, GPU_GIB, PlanInputs
+from orchestrator.planning.placement import gpus_per_node
 from orchestrator.validation.context import RunContext
 from orchestrator.wording import either, size
 
@@ -183,6 +184,12 @@ def check_slurm(context: CheckContext) -> Iterator[Issue]:
     for number, text in enumerate(slurm.directives):
         if conflict := _directive_conflict(SbatchOption.read(text), compute.gpu_count):
             yield context.error(f"compute.slurm.directives.{number}", conflict)
+    if slurm.gres_type and any(SbatchOption.read(each).name == "gres" for each in slurm.directives):
+        message = "has no effect beside a --gres directive; remove one of the two"
+        yield context.error("compute.slurm.gres_type", message, "compute.slurm.directives")
+    elif slurm.gres_type and not any(gpus_per_node(each.settings) for each in context.run.views):
+        message = f"has no effect, since no job asks for a GPU; set {GPU_COUNT}, or remove it"
+        yield context.warning("compute.slurm.gres_type", message, GPU_COUNT, GPU_TYPE)
     limit_s = slurm_time_seconds(slurm.time) if slurm.time else None
     if slurm.notice_s and limit_s and slurm.notice_s >= limit_s:
         message = f"uses up the job's whole time limit of {limit_s} s; lower it, or raise `time`"

@@ -1,8 +1,9 @@
-"""Checks that every node of a Ray cluster has the run's model, plug-ins, GPUs and folder."""
+"""Checks that every node of a Ray cluster has the files, programs and GPUs that the run needs."""
 
 import asyncio
 import os
 import secrets
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from orchestrator.config.compute import GpuType
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.errors import InputError
 from orchestrator.planning.machine import visible_gpus
+from orchestrator.planning.placement import gpus_per_node, place_processes
 from orchestrator.store import files
 from orchestrator.store.inputs import model_hash
 
@@ -31,6 +33,8 @@ class NodeRequirements(NamedTuple):
     """The checksum of each file."""
     plugin_packages: set[str]
     gpu_types: set[str]
+    programs: tuple[str, ...] = ()
+    """Those of the inference servers that this node will run."""
 
 
 async def start_and_check_cluster(
@@ -40,7 +44,12 @@ async def start_and_check_cluster(
     await cluster.start()
     if hosts := [host for host in cluster.hosts if isinstance(host, RayHost)]:
         required = _requirements(placed)
-        found = await asyncio.gather(*(_check_host(host, required, folder) for host in hosts))
+        found = await asyncio.gather(
+            *(
+                _check_host(host, required._replace(programs=programs_on(node, placed)), folder)
+                for node, host in enumerate(hosts)
+            )
+        )
         if problems := [problem for each in found for problem in each]:
             raise InputError("\n".join(problems))
 
@@ -62,6 +71,19 @@ def _requirements(placed: Sequence[ResolvedStage]) -> NodeRequirements:
         set(filter(find_spec, packages)),
         {compute.gpu_type for compute in computes if compute.gpu_type},
     )
+
+
+def programs_on(node: int, placed: Sequence[ResolvedStage]) -> tuple[str, ...]:
+    """A node starts a server by the path that its program has on this machine."""
+    programs = set()
+    for stage in placed:
+        settings = stage.settings
+        replicas = place_processes(stage, gpus_per_node(settings)).replicas
+        samples = settings.set_names or stage.spec.samples_rollouts
+        if samples and any(slot.node == node for slot in replicas):
+            with suppress(InputError):  # a later check reports that this machine lacks it
+                programs.add(settings.topology.engine_kind.find_program())
+    return tuple(sorted(str(each) for each in programs if each))
 
 
 async def _check_host(host: RayHost, required: NodeRequirements, folder: Path) -> list[str]:
@@ -113,6 +135,9 @@ def problems_here(required: NodeRequirements) -> Iterator[str]:
     for package in required.plugin_packages:
         if not find_spec(package):
             yield f"can't import the plug-in `{package}`; install it on every node"
+    for program in required.programs:
+        if not shutil.which(program):
+            yield f"lacks {program}, which its replicas run; install it at that path on every node"
     for wanted in required.gpu_types:
         kind, found = GpuType.read(wanted), visible_gpus()
         others = {gpu.name for gpu in found if not kind.describes(gpu.name, gpu.capacity or 0)}

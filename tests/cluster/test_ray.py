@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pickle
+import sys
 
 import pytest
 
@@ -12,6 +13,7 @@ from orchestrator.cluster.ray.connection import RayConnection
 from orchestrator.cluster.ray.node import NodeActor
 from orchestrator.cluster.ray.sizing import NodeSize, ResourceRequest, runs_at_once
 from orchestrator.config.compute import ComputeConfig, RayConfig
+from orchestrator.config.run import Config
 from orchestrator.errors import InputError, RunError
 from orchestrator.planning.inputs import Device
 from orchestrator.planning.placement import resource_request
@@ -189,6 +191,25 @@ def test_other_software_is_named():
         f"torch is 1.0 there and {ours['torch']} here",
         "rlrun's source differs from that here",
     ]
+
+
+def test_the_nodes_that_run_vllm_are_checked_for_it(tmp_path, monkeypatch):
+    program = write(tmp_path / "vllm", "#!/bin/sh")
+    program.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    split = {"type": "multi_node", "gpus_for_inference": 2, "gpus_for_training": 2}
+    stages = Config(
+        model={"base": "a/b"},
+        environment={"kind": "arithmetic"},
+        compute={"executor": "ray", "nodes": 2, "gpu_count": 2},
+        topology=split | {"engine": "vllm"},
+    ).views
+    sampling, training = (node_checks.programs_on(node, stages) for node in (0, 1))
+    assert (sampling, training) == ((str(program),), ())
+    needs = node_checks.NodeRequirements("a/b", None, {}, set(), set(), sampling)
+    assert not list(node_checks.problems_here(needs))
+    program.unlink()
+    assert next(node_checks.problems_here(needs)).startswith(f"lacks {program}")
 
 
 def test_a_node_is_checked_for_packages_and_the_kind_of_its_gpus(monkeypatch):

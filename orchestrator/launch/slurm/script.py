@@ -17,8 +17,6 @@ from orchestrator.bundled import TEMPLATES
 from orchestrator.config.compute import (
     CPU_OPTIONS,
     MEMORY_OPTIONS,
-    ComputeConfig,
-    GpuType,
     SbatchOption,
     SlurmConfig,
     slurm_time_seconds,
@@ -34,8 +32,6 @@ from orchestrator.store.inputs import input_files
 DEFAULT_NOTICE_S = 300
 CPUS_PER_GPU = 4
 PROCESS_GIB = {"cpu": 1, "gpu": 6}
-# Host memory for each parameter, while it is loaded onto a GPU and while a checkpoint is gathered.
-LOADING_BYTES, GATHERING_BYTES = 2, 12
 HEADROOM = 1.5
 
 NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
@@ -51,6 +47,8 @@ class SlurmRequest:
     starts_ray: bool
     cpus: int = field(compare=False)
     memory_mib: int = field(compare=False)
+    gpu_type: str | None = None
+    """The config's name for the GPUs, if `--gres` still lacks the cluster's."""
 
     def covering(self, other: "SlurmRequest") -> "SlurmRequest":
         cpus, memory = max(self.cpus, other.cpus), max(self.memory_mib, other.memory_mib)
@@ -106,10 +104,12 @@ def _request(stage: ResolvedStage, plan: Plan) -> SlurmRequest:
     limit_s = (slurm_time_seconds(slurm.time) if slurm.time else None) or math.inf
     notice_s = slurm.notice_s or math.ceil(min(DEFAULT_NOTICE_S, limit_s / 4))
     given = [SbatchOption.read(text) for text in slurm.directives]
+    has_gres = any(each.name == "gres" for each in given)
+    gres = ":".join(filter(None, ("gpu", slurm.gres_type, str(gpus))))
     own = {
         "nodes": str(compute.nodes),
         "ntasks-per-node": "1",
-        "gres": _gres(compute, gpus) if all(each.name != "gres" for each in given) else None,
+        "gres": gres if gpus and not has_gres else None,
         "partition": slurm.partition,
         "account": slurm.account,
         "time": slurm.time,
@@ -121,14 +121,9 @@ def _request(stage: ResolvedStage, plan: Plan) -> SlurmRequest:
         slurm.setup,
         starts_ray=config.topology.type == "multi_node",
         cpus=max(2, processes, CPUS_PER_GPU * gpus),
-        memory_mib=1024 * _memory_gib(config, plan, gpus, processes),
+        memory_mib=1024 * _memory_gib(stage, plan, gpus, processes),
+        gpu_type=compute.gpu_type if own["gres"] and not slurm.gres_type else None,
     )
-
-
-def _gres(compute: ComputeConfig, gpus: int) -> str | None:
-    words = GpuType.read(compute.gpu_type or "").words
-    model = [word.lower() for word in words if not word.isalpha()][:1]
-    return ":".join(["gpu", *model, str(gpus)]) if gpus else None
 
 
 def _processes(stage: ResolvedStage, gpus: int) -> int:
@@ -144,10 +139,10 @@ def _processes(stage: ResolvedStage, gpus: int) -> int:
     )
 
 
-def _memory_gib(config: Settings, plan: Plan, gpus: int, processes: int) -> int:
+def _memory_gib(stage: ResolvedStage, plan: Plan, gpus: int, processes: int) -> int:
+    config = stage.settings
     if gpus:
-        gathered = GATHERING_BYTES * (plan.trains and not config.model.lora)
-        model = (plan.parameters or 0) * (LOADING_BYTES * processes + gathered)
+        model = max(job.host_bytes for job in plan.jobs if job.stage == stage.name)
     else:
         model = max((each.peak_bytes for each in plan.memory), default=0)
     helpers = 1 + config.topology.type.startswith("multi")  # the graders, and Ray

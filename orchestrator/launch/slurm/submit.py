@@ -19,6 +19,7 @@ from orchestrator.config.run import Config
 from orchestrator.errors import InputError
 from orchestrator.launch.run import OpenRun, record_failure
 from orchestrator.launch.slurm.downloads import download_for_nodes
+from orchestrator.launch.slurm.gpu_types import find_gres_type
 from orchestrator.launch.slurm.monitor import is_hang_up, stop_gracefully
 from orchestrator.launch.slurm.script import (
     BatchJobPlan,
@@ -58,7 +59,7 @@ def submit_run(run: OpenRun) -> None:
     try:
         download_for_nodes(run.config, downloads)
         batch_jobs = [
-            replace(each, request=_capped_to_nodes(each.request))
+            replace(each, request=_capped_to_nodes(_with_gres_type(each.request)))
             for each in _remaining_batch_jobs(run)
         ]
         # With `setup`, a job has modules or variables that the user's code may need.
@@ -131,7 +132,9 @@ def submit_arrays(name: str, runs: Sequence[OpenRun], folder: Path, at_once: int
             tasks = SbatchOption("array", f"0-{len(members) - 1}" + f"%{at_once}" * bool(at_once))
             for number, batch_jobs in enumerate(zip(*(own for _, own in members), strict=True)):
                 request = _capped_to_nodes(
-                    reduce(SlurmRequest.covering, (each.request for each in batch_jobs))
+                    _with_gres_type(
+                        reduce(SlurmRequest.covering, (each.request for each in batch_jobs))
+                    )
                 )
                 script = render_script(request, configs, folders, downloads.values(), is_array=True)
                 conditions = ["aftercorr"] * (number > 0) + ["afterany"] * bool(at_once)
@@ -168,7 +171,8 @@ def batch_scripts(config: Config, plan: Plan) -> Iterator[str]:
     if config.compute.executor != "slurm":
         raise InputError('--script shows SLURM\'s scripts; set compute.executor = "slurm"')
     for batch_job in plan_batch_jobs(config, plan):
-        script = render_script(batch_job.request, [config], [(RUNS / "RUN").absolute()], ())
+        request = _with_gres_type(batch_job.request)
+        script = render_script(request, [config], [(RUNS / "RUN").absolute()], ())
         yield f"{script}# End of the script for {', '.join(job.name for job in batch_job.jobs)}.\n"
 
 
@@ -182,12 +186,28 @@ def _remaining_batch_jobs(run: OpenRun) -> list[BatchJobPlan]:
     return [*dropwhile(is_done, earlier), last]
 
 
+def _partition(request: SlurmRequest) -> list[str]:
+    """The option that limits `sinfo` to the job's partition, if it names one."""
+    return [str(each) for each in request.directives if each.name == "partition"]
+
+
+def _with_gres_type(request: SlurmRequest) -> SlurmRequest:
+    if not (request.gpu_type and (name := find_gres_type(request.gpu_type, *_partition(request)))):
+        return request
+    directives = (
+        each._replace(value=str(each.value).replace(":", f":{name}:"))
+        if each.name == "gres"
+        else each
+        for each in request.directives
+    )
+    return replace(request, directives=tuple(directives), gpu_type=None)
+
+
 def _capped_to_nodes(request: SlurmRequest) -> SlurmRequest:
     """Lowers the estimated CPUs and memory to what some node has, or the job would never start."""
-    partition = [str(each) for each in request.directives if each.name == "partition"]
     with suppress(SlurmError, ValueError):
         nodes = run_slurm_command(
-            "sinfo", "--noheader", "--exact", "--format=%c %m", *partition
+            "sinfo", "--noheader", "--exact", "--format=%c %m", *_partition(request)
         ).splitlines()
         memory, cpus = max(  # memory first, since too few CPUs only slow a job down
             (min(request.memory_mib, int(memory)), min(request.cpus, int(cpus)))

@@ -170,6 +170,16 @@ def test_a_refused_submission_leaves_nothing(project, slurm, monkeypatch):
     assert ("`sbatch` is not on the PATH" in run.result.stderr, run.path.exists()) == (True, False)
 
 
+def test_a_job_asks_for_the_gpus_of_its_partition_by_their_name(project, slurm):
+    slurm.replace(
+        "sinfo", 'case "$*" in *%G*=big) echo gpu:nvidia_h100:8;; *%G*) echo gpu:t4:1;; esac'
+    )
+    run = submit(project, "compute.gpu_type=H100", expect=2)
+    assert ("is none of t4" in run.result.stderr, slurm.jobs) == (True, {})
+    submit(project, "compute.gpu_type=H100", "compute.slurm.partition=big")
+    assert slurm.jobs["1"]["gres"] == "gpu:nvidia_h100:1"
+
+
 def test_an_estimate_is_cut_to_the_largest_node(project, slurm):
     slurm.replace("sinfo", "echo 1 900")
     assert "no node has room" in submit(project).result.stderr

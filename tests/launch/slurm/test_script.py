@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from orchestrator.bundled import CONFIGS
 from orchestrator.config.compute import SbatchOption, slurm_time_seconds
 from orchestrator.errors import RunError
 from orchestrator.launch.slurm.ray_node import claim_folder
@@ -97,7 +98,8 @@ def test_a_setup_that_fails_is_named(tmp_path, monkeypatch, setup, code):
     assert (ended, failure) == (1, f"--failure=compute.slurm.setup ended with code {code} on node7")
 
 
-def test_each_stage_asks_for_its_own(config):
+def test_each_stage_asks_for_its_own(config, slurm):
+    slurm.replace("sinfo", "echo gpu:a100:8")
     split = "topology={type='multi_node', gpus_for_inference=8, gpus_for_training=8}"
     wide = f"compute={{nodes=2, gpu_count=8, slurm.time='8'}}, {split}"
     first, second, last = scripts(
@@ -121,6 +123,53 @@ def test_each_stage_asks_for_its_own(config):
     assert options(last) == options(first)
     assert ["srun" in script for script in (first, second, last)] == [False, True, False]
     assert first.strip().endswith("evaluate-before, rl, evaluate-after-rl.")
+
+
+def gres(config, slurm, listing, *overrides):
+    slurm.replace("sinfo", f"printf '{listing}\\n'")
+    return options(*scripts(config, "compute.gpu_count=2", *overrides))["gres"]
+
+
+@pytest.mark.parametrize(
+    ("gpu_type", "listing", "expected"),
+    [
+        (
+            "H100",
+            r"(null)\ngpu:a100:4\ngpu:nvidia_h100_80gb_hbm3:8(S:0,1)",
+            "nvidia_h100_80gb_hbm3",
+        ),
+        ("RTX 4090", "gpu:rtx3090:2(S:0),gpu:rtx4090:2(S:1),shard:rtx4090x:8", "rtx4090"),
+        ("A100 80GB", r"gpu:a100:4\ngpu:a100-80:4\ngpu:a100_40gb:4", "a100-80"),
+        ("A100", "gpu:a100_1g.10gb:7,gpu:A100_SXM:3", "A100_SXM"),
+        ("A100 1g.10gb", "gpu:a100_1g.10gb:7,gpu:a100_3g.40gb:2,gpu:a100:3", "a100_1g.10gb"),
+        ("H100", r"gpu:h100_nvl:2\ngpu:h100:8", "h100"),
+        ("H100", "gpu:8(S:0-1)", None),
+    ],
+)
+def test_the_gpu_type_is_the_clusters_own(config, slurm, gpu_type, listing, expected):
+    asked = gres(config, slurm, listing, f"compute.gpu_type='{gpu_type}'")
+    assert asked == (f"gpu:{expected}:2" if expected else "gpu:2")
+
+
+@pytest.mark.parametrize(
+    ("gpu_type", "said"),
+    [("A10", "none of a100_40gb, a100_80gb, big;"), ("A100", "any of a100_40gb, a100_80gb;")],
+)
+def test_an_unclear_gpu_type_is_refused_until_it_is_named(config, slurm, gpu_type, said):
+    listing, wanted = "gpu:a100_40gb:4,gpu:a100_80gb:4,gpu:big:8", f"compute.gpu_type={gpu_type}"
+    assert gres(config, slurm, listing, wanted, "compute.slurm.gres_type=big") == "gpu:big:2"
+    result = rlrun("plan", config, "--script", "--set", wanted)
+    assert result.exit_code == 2
+    assert f"{said} set compute.slurm.gres_type" in " ".join(result.output.split())
+
+
+def test_a_node_of_the_largest_example_needs_a_few_copies_of_its_model(tmp_path, slurm):
+    sizes = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64}
+    model = model_folder(tmp_path / "m", num_attention_heads=40, num_key_value_heads=8, **sizes)
+    on_slurm = "compute.executor=slurm", "compute.ray=", f"model.base={model}"
+    (script,) = scripts(CONFIGS / "four-nodes.toml", *on_slurm)
+    weights_mib = 2 * 32.8e9 / 2**20
+    assert 2 * weights_mib < int(options(script)["mem"].removesuffix("M")) < 5 * weights_mib
 
 
 def test_a_split_has_a_cpu_for_each_process_and_directives_replace_estimates(config):
@@ -164,6 +213,8 @@ def test_a_bad_directive_is_refused(config, directive, said):
     [
         ('compute.slurm.partition="a\\nb"', "line break"),
         ("compute.slurm={time='2', notice_s=120}", "uses up the job's whole time limit"),
+        ("compute.slurm={gres_type='a', directives=['--gres=gpu:1']}", "beside a --gres"),
+        ("compute.slurm.gres_type=a", "no job asks for a GPU"),
         ("stages=[{kind='rl', compute.executor='local'}]", "cannot differ between stages"),
         ("sweep.grid={'compute.executor'=['slurm', 'local']}", "for all trials"),
         ("sweep.grid={compute=[{executor='slurm'}, {executor='local'}]}", "for all trials"),

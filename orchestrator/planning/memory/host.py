@@ -1,0 +1,29 @@
+"""The host memory that a job's weights need on a node whose GPUs do the work."""
+
+from collections import Counter
+
+from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.planning.memory.workload import Workload
+from orchestrator.planning.placement import gpus_per_node, place_processes
+from orchestrator.store.layout import VERSIONS_KEPT
+
+
+def host_memory(work: Workload, stage: ResolvedStage) -> int:
+    """In bytes, on the fullest node, and without what each process needs to run at all."""
+    settings = stage.settings
+    placement = place_processes(stage, max(1, gpus_per_node(settings)))
+    replicas = max(Counter(slot.node for slot in placement.replicas).values(), default=0)
+    # The ranks of a node hold one whole model between them, to load or to save it. An export may
+    # hold it in float32. vLLM streams its weights, but the built-in servers each load theirs whole.
+    passing = max(
+        4 * work.shape.parameters, 0 if work.has_paged_cache else replicas * work.model_bytes
+    )
+    if not work.trains:
+        return passing
+    asleep = 0 if work.is_split or not work.child_processes else replicas * work.model_bytes
+    published = (
+        VERSIONS_KEPT
+        * work.trained_bytes
+        * bool(work.child_processes and settings.compute.nodes == 1)
+    )
+    return passing + asleep + published
