@@ -22,7 +22,7 @@ MAX_LOG_RATIO = 80.0
 
 def cross_entropy(batch: MicroBatch, totals: Totals) -> tuple[Tensor, dict[str, float]]:
     """The mean negative logprob over all trained tokens of the update."""
-    return -batch.logprobs[batch.mask].sum() / totals.tokens, {}
+    return -batch.logprobs.where(batch.mask, 0).sum() / totals.tokens, {}
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class PolicyLoss:
         masked = (ratio < (low or 0)) | (ratio > (high or math.inf))
         return ratio.clamp(max=self.importance_cap or math.inf).masked_fill(masked, 0), masked
 
-    def __call__(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, dict[str, float]]:
+    def __call__(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
         logprobs, mask, fields = batch.logprobs, batch.mask, batch.fields
         old_logprobs = fields.get("old_logprobs", logprobs.detach())
         log_ratio = (logprobs - old_logprobs) * mask
@@ -73,7 +73,7 @@ class PolicyLoss:
             # Without the ratio, the estimate's gradient would not be the KL's.
             kl = kl_estimate(logprobs, fields["reference_logprobs"]) * log_ratio.exp()
             losses = losses + self.config.kl_coef * kl
-        stats = {"clipped_tokens": float((clipped & mask).sum())}
+        stats = {"clipped_tokens": (clipped & mask).sum()}
         return self._aggregate(losses * mask, mask, totals), stats
 
     def _pool(self, log_ratio: Tensor, mask: Tensor) -> Tensor:

@@ -1,6 +1,10 @@
 """Sets up torch in a process: its device, dtype, threads and random generators."""
 
+import logging
+import os
 import random
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -10,9 +14,13 @@ from torch import Tensor
 
 from orchestrator.config.compute import ComputeConfig, GpuType
 from orchestrator.config.model import ModelConfig
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, describe_error
 from orchestrator.runtime.hardware import requested_threads, usable_cpu_count
 from orchestrator.seeding import derive_seed
+
+log = logging.getLogger(__name__)
+
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 def choose_device(compute: ComputeConfig) -> torch.device:
@@ -31,7 +39,23 @@ def choose_device(compute: ComputeConfig) -> torch.device:
             f"compute.gpu_type: asks for {compute.gpu_type}, but this GPU is {name}, "
             f"with {total / 2**30:.0f} GB"
         )
-    return torch.device("cuda")
+    device = torch.device("cuda")
+    use_expandable_segments(device)
+    return device
+
+
+def use_expandable_segments(device: torch.device) -> None:
+    """Passes of ever-changing sizes fragment torch's default allocator, which then cannot return
+    its memory for a sampler to use. A user's own allocator settings are left alone."""
+    if any(map(os.environ.get, ALLOCATOR_VARIABLES)):
+        return
+    # vLLM would inherit an environment variable, and parts of it fail with this setting.
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        torch.empty(1, device=device)
+    except Exception as error:  # some virtual GPUs cannot map memory
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+        log.warning("expandable segments are turned off: %s", describe_error(error))
 
 
 def device_kind(device: torch.device) -> Literal["cpu", "gpu"]:
@@ -45,6 +69,10 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
+def total_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1]
+
+
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Puts numbers or a host tensor on the device. A copy from pinned memory is only queued, while
     any other makes the host wait for all of the GPU's earlier work."""
@@ -52,8 +80,22 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
+def download(tensors: Sequence[Tensor]) -> list[list[float]]:
+    """Returns each tensor's values, flattened. The host waits for a GPU once for all of them."""
+    remote = [each.detach().flatten().float() for each in tensors if not each.is_cpu]
+    values = iter(torch.cat(remote).tolist() if remote else [])
+    return [
+        each.flatten().tolist() if each.is_cpu else list(islice(values, each.numel()))
+        for each in tensors
+    ]
+
+
 def set_up_libraries() -> int:
-    """Quiets `transformers` and limits torch's threads. Returns the number of threads."""
+    """Quiets `transformers`, and sets torch's kernels and threads. Returns the number of threads.
+    Every process that runs a model calls this first."""
+    # torch prefers cuDNN's attention on recent GPUs. It builds a plan for each new shape, which can
+    # take a second, and passes and decoding steps hardly ever repeat a shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return limit_threads()
@@ -69,7 +111,7 @@ def limit_threads() -> int:
 
 def choose_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
     if model.dtype == "auto":
-        on_modern_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        on_modern_gpu = device_kind(device) == "gpu" and torch.cuda.is_bf16_supported(False)
         return torch.bfloat16 if on_modern_gpu else torch.float32
     return torch.bfloat16 if model.dtype == "bfloat16" else torch.float32
 

@@ -18,6 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from orchestrator.config.model import LoraConfig, Quantization
 from orchestrator.errors import InputError, did_you_mean
+from orchestrator.models.lora import cast_adapters_on_use
 from orchestrator.models.quantization import (
     dequantize,
     loading_options,
@@ -55,6 +56,7 @@ def load_model(
         replace_4bit_layers(model)
         if source.is_adapter:
             model = PeftModel.from_pretrained(model, source.location)
+            cast_adapters_on_use(model)
     loaded: Model = model.to(device).eval()
     return loaded
 
@@ -88,6 +90,7 @@ def add_lora(model: Model, config: LoraConfig, revision: str | None, seed: int) 
     except ValueError as error:
         raise InputError(f"model.lora: {error}") from None
     assert isinstance(adapted, PeftModel)
+    cast_adapters_on_use(adapted)
     return adapted.eval()
 
 

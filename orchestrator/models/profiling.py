@@ -6,13 +6,16 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import starmap
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from orchestrator.errors import describe_error
 from orchestrator.heartbeat import PULSE_S, beat
+from orchestrator.models.device import device_kind
 from orchestrator.runtime.hardware import release_memory
 from orchestrator.store import files
 
@@ -61,9 +64,39 @@ class Stopwatch:
         return self.phases(*names) | {"step_seconds": self._now() - self._started}
 
     def _now(self) -> float:
-        if self._device.type == "cuda":  # or queued kernels would count for the next phase
+        if device_kind(self._device) == "gpu":  # or queued kernels would count for the next phase
             torch.cuda.synchronize(self._device)
         return time.perf_counter()
+
+
+class EventStopwatch:
+    """Times phases on a GPU by events in its queue, so that the host need not wait at each one."""
+
+    def __init__(self) -> None:
+        self._spans: defaultdict[str, list[tuple[Any, Any]]] = defaultdict(list)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = _recorded_event()
+        with record_function(name):
+            yield
+        self._spans[name].append((start, _recorded_event()))
+
+    def phases(self, *names: str) -> dict[str, float]:
+        """Returns `NAME_seconds` for each of these phases, once the GPU has finished them."""
+        return {f"{name}_seconds": sum(starmap(_seconds, self._spans[name]), 0.0) for name in names}
+
+
+def _recorded_event() -> Any:
+    event: Any = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def _seconds(start: Any, end: Any) -> float:
+    if not end.query():
+        end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
 
 
 @contextmanager

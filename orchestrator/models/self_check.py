@@ -47,4 +47,7 @@ def _relative_error(got: Tensor, expected: Tensor) -> Tensor:
     if got.shape != expected.shape:
         raise ValueError(f"it gave the shape {tuple(got.shape)}, not {tuple(expected.shape)}")
     got, expected = got.detach().float(), expected.detach().float()
-    return (got - expected).norm() / expected.norm().clamp_min(torch.finfo(torch.float32).tiny)
+    error: Tensor = (got - expected).norm() / expected.norm().clamp_min(
+        torch.finfo(torch.float32).tiny
+    )
+    return error

@@ -1,24 +1,45 @@
 """Computes the logprobs of chosen tokens in chunks, never holding all logits in float32."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.models.device import device_kind
 from orchestrator.models.fused.linear import linear_no_grad
+from orchestrator.models.pass_memory import HEAD_CHUNK_ELEMENTS
 
-HEAD_CHUNK_ELEMENTS = {"cpu": 2**20, "gpu": 2**25}
 MIN_VOCABULARY_CHUNK = 1024
-SOFTMAX_CHUNK_ELEMENTS = 2**22
+SOFTMAX_CHUNK_ELEMENTS = {"cpu": 2**22, "gpu": 2**25}
+
+
+class LogitTransform(NamedTuple):
+    """What a model does to its head's output: it multiplies by `scale`, and then applies the soft
+    cap `cap * tanh(logits / cap)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
 
 
 def logprobs_from_hidden(
-    hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, temperature: float
+    hidden: Tensor,
+    head: nn.Linear,
+    rows: Tensor,
+    tokens: Tensor,
+    temperature: float,
+    transform: LogitTransform,
 ) -> Tensor:
-    """Computes `(hidden @ weight.T / temperature).log_softmax(-1)[rows, tokens]` in float32."""
-    logprobs: Tensor = _ChunkedHead.apply(hidden, weight, rows, tokens, temperature)  # type: ignore[no-untyped-call]
+    """Computes `(transform(head(hidden)) / temperature).log_softmax(-1)[rows, tokens]` in
+    float32."""
+    logprobs: Tensor = _ChunkedHead.apply(  # type: ignore[no-untyped-call]
+        hidden, head.weight, head.bias, rows, tokens, temperature, transform
+    )
     return logprobs
 
 
@@ -27,45 +48,64 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, temperature: float
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        rows: Tensor,
+        tokens: Tensor,
+        temperature: float,
+        transform: LogitTransform,
     ) -> Tensor:
         picked, normalizers = torch.zeros_like(rows, dtype=torch.float32), []
-        for chunk, logits in _logit_chunks(hidden, weight, temperature):
+        for chunk, logits in _logit_chunks(hidden, weight, bias, temperature, transform):
             indices, inside = _indices_in_chunk(rows, tokens, chunk)
             picked = logits.view(-1)[indices].where(inside, picked)
             highest = logits.amax(-1, keepdim=True)
             normalizers.append(logits.sub_(highest).exp_().sum(-1).log_().add_(highest[:, 0]))
         normalizer = torch.stack(normalizers).logsumexp(0)
-        ctx.save_for_backward(hidden, weight, rows, tokens, normalizer)
-        ctx.temperature = temperature
+        ctx.save_for_backward(hidden, weight, bias, rows, tokens, normalizer)
+        ctx.temperature, ctx.transform = temperature, transform
         return picked - normalizer[rows]
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, rows, tokens, normalizer = ctx.saved_tensors
-        grads = incoming[0] / ctx.temperature
+        hidden, weight, bias, rows, tokens, normalizer = ctx.saved_tensors
+        temperature, (scale, cap) = ctx.temperature, ctx.transform
+        grads = incoming[0] / (temperature / scale)
         row_grads = torch.zeros_like(normalizer).index_add_(0, rows, -grads)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for chunk, logits in _logit_chunks(hidden, weight, ctx.temperature):
+        grad_bias = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
+        for chunk, logits in _logit_chunks(hidden, weight, bias, temperature, ctx.transform):
+            # The soft cap's derivative is 1 - tanh², and is read before the logits are overwritten.
+            slopes = (logits * (temperature / cap)).square_().neg_().add_(1) if cap else None
             gradient = logits.sub_(normalizer[:, None]).exp_().mul_(row_grads[:, None])
             indices, inside = _indices_in_chunk(rows, tokens, chunk)
             gradient.view(-1).index_add_(0, indices, grads * inside)
-            gradient = gradient.to(hidden.dtype)
+            gradient = (gradient if slopes is None else gradient.mul_(slopes)).to(hidden.dtype)
+            del slopes
             grad_hidden += linear_no_grad(gradient, weight[chunk].T)
             if grad_weight is not None:
                 grad_weight[chunk] = linear_no_grad(hidden.T, gradient.T).T
-        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None
+            if grad_bias is not None:
+                grad_bias[chunk] = gradient.sum(0)
+        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None, None
 
 
 def _logit_chunks(
-    hidden: Tensor, weight: Tensor, temperature: float
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    temperature: float,
+    transform: LogitTransform,
 ) -> Iterator[tuple[slice, Tensor]]:
-    fitting = HEAD_CHUNK_ELEMENTS[device_kind(hidden.device)] // len(hidden)
+    fitting = HEAD_CHUNK_ELEMENTS[device_kind(hidden.device)] // max(1, len(hidden))
     size = max(1, fitting // MIN_VOCABULARY_CHUNK) * MIN_VOCABULARY_CHUNK
     for start in range(0, len(weight), size):
         chunk = slice(start, min(start + size, len(weight)))
-        logits = linear_no_grad(hidden, weight[chunk]).float()
+        own_bias = None if bias is None else bias[chunk]
+        logits = transform.apply_(linear_no_grad(hidden, weight[chunk], own_bias).float())
         yield chunk, logits if temperature == 1 else logits.div_(temperature)
 
 
@@ -117,5 +157,5 @@ class _ChunkedLogSoftmax(torch.autograd.Function):
 
 
 def _row_chunks(logits: Tensor) -> list[slice]:
-    size = max(1, SOFTMAX_CHUNK_ELEMENTS // logits.shape[1])
+    size = max(1, SOFTMAX_CHUNK_ELEMENTS[device_kind(logits.device)] // logits.shape[1])
     return [slice(start, start + size) for start in range(0, len(logits), size)]

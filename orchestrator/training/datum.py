@@ -128,7 +128,8 @@ class MicroBatch:
     """A field that is a single number in every datum has one column, and so broadcasts."""
 
 
-Loss = Callable[[MicroBatch, Totals], tuple["Tensor", Mapping[str, float]]]
+Loss = Callable[[MicroBatch, Totals], tuple["Tensor", Mapping[str, "float | Tensor"]]]
 """Returns a micro-batch's share of the update's loss, and statistics. Both are summed over the
-micro-batches of all ranks. A loss is pickled to reach the ranks, so it must be a module-level
-function or an instance of a module-level class."""
+micro-batches of all ranks. A statistic may be a scalar tensor, which spares a wait for the GPU. A
+loss is pickled to reach the ranks, so it must be a module-level function or an instance of a
+module-level class."""

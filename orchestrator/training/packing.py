@@ -1,6 +1,7 @@
 """Splits data into micro-batches by a token budget, and packs each for one forward pass."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import compress, groupby
 from typing import Any, NamedTuple, Protocol
 
@@ -8,16 +9,21 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from orchestrator.models.architecture import can_select_logits, longest_packable, uses_fused_path
-from orchestrator.models.device import device_kind
-from orchestrator.models.fused.attention import attention_blocks, tree_attention
+from orchestrator.models.device import device_kind, upload
+from orchestrator.models.fused.attention import tree_attention
 from orchestrator.models.fused.transformer import FusedTransformer
 from orchestrator.models.loading import Model
+from orchestrator.models.pass_memory import base_pass_tokens
 from orchestrator.models.token_tree import TokenTree
 from orchestrator.training.activation_checkpointing import has_activation_checkpointing
-from orchestrator.training.chunked_logprobs import logprobs_from_hidden, logprobs_from_logits
+from orchestrator.training.chunked_logprobs import (
+    LogitTransform,
+    logprobs_from_hidden,
+    logprobs_from_logits,
+)
 from orchestrator.training.datum import Datum, DatumSegment, unit_ranges
+from orchestrator.training.output_head import final_hidden_states, output_head
 
 MAX_TREE_TOKENS = 4096
 """Outside the fused path, a tree's mask and attention grow with the square of its size."""
@@ -48,22 +54,21 @@ class Layout(Protocol):
 
 
 def micro_batches(
-    data: Sequence[Datum], model: Model, budget: int | None
+    data: Sequence[Datum], model: Model, budget: int | None, transform: LogitTransform | None = None
 ) -> Iterator[tuple[Layout, slice]]:
     """Yields each micro-batch's layout, with the slice of the data that it holds. Neither a datum
     nor a unit is ever split, because a loss may need all of it. One that exceeds the budget gets a
-    micro-batch to itself."""
+    micro-batch to itself. Given the model's `transform`, logits are computed only in chunks."""
     sequences = [[_token_sequence(segment) for segment in datum.segments] for datum in data]
     longest = max((len(each.inputs) for own in sequences for each in own), default=0)
-    # The default exceeds the longest sequence, so that several replies share even a long prompt.
-    budget = budget or max(DEFAULT_MICRO_BATCH_TOKENS[device_kind(model.device)], longest * 3 // 2)
+    budget = budget or base_pass_tokens(device_kind(model.device), longest)
     is_fused = uses_fused_path(model)
     is_tree = is_fused or longest <= min(longest_packable(model), MAX_TREE_TOKENS // 2)
     if is_tree and not is_fused:
         budget = min(budget, MAX_TREE_TOKENS)
 
     def new_layout() -> Layout:
-        return TreeLayout(is_fused) if is_tree else PaddedLayout()
+        return TreeLayout(is_fused, transform) if is_tree else PaddedLayout(transform)
 
     def sequences_of(indices: range) -> list[TokenSequence]:
         return [each for index in indices for each in sequences[index]]
@@ -96,8 +101,8 @@ class TreeLayout:
     """One packed sequence with prefix sharing. A system message, a group's prompt, or the words
     that two replies start with appear once, and each token attends only to its ancestors."""
 
-    def __init__(self, is_fused: bool) -> None:
-        self._is_fused = is_fused
+    def __init__(self, is_fused: bool, transform: LogitTransform | None) -> None:
+        self._is_fused, self._transform = is_fused, transform
         self._tree = TokenTree()
         self._predicting_nodes: list[int] = []
         self._targets: list[int] = []
@@ -116,34 +121,42 @@ class TreeLayout:
             self._targets += sequence.targets
 
     def logprobs(self, model: Model, temperature: float) -> Tensor:
-        targets = torch.tensor(self._targets, device=model.device)
-        ids, positions = map(targets.new_tensor, (self._tree.tokens, self._tree.positions))
-        needed, rows = targets.new_tensor(self._predicting_nodes).unique(return_inverse=True)
+        # On a GPU, `unique` would make the host wait for the size of its result.
+        nodes = torch.tensor(self._predicting_nodes, dtype=torch.long).unique(return_inverse=True)
+        ids, positions, targets, needed, rows = (
+            upload(each, model.device, torch.long)
+            for each in (self._tree.tokens, self._tree.positions, self._targets, *nodes)
+        )
         if self._is_fused:
             transformer = FusedTransformer(model)
-            head = transformer.head.weight
-            blocks = list(attention_blocks(self._tree.branches, head))
+            blocks = list(transformer.attention_blocks(self._tree.branches))
             hidden = transformer(
                 ids,
                 positions,
                 attend=lambda _, q, k, v: tree_attention(q, k, v, blocks),
                 checkpoint_layers=has_activation_checkpointing(model),
+            ).index_select(0, needed)
+            return logprobs_from_hidden(
+                hidden, transformer.head, rows, targets, temperature, LogitTransform()
             )
-            return logprobs_from_hidden(hidden[needed], head, rows, targets, temperature)
-        logits = model(
+        forward = partial(
+            model,
             input_ids=ids[None],
             position_ids=positions[None],
             attention_mask=self._mask(model)[None, None],
             logits_to_keep=needed,
             use_cache=False,
-        ).logits
-        return logprobs_from_logits(logits[0], rows, targets, temperature)
+        )
+        if self._transform is None:
+            return logprobs_from_logits(forward().logits[0], rows, targets, temperature)
+        hidden, head = final_hidden_states(model, forward)[0], output_head(model)
+        return logprobs_from_hidden(hidden, head, rows, targets, temperature, self._transform)
 
     def _mask(self, model: Model) -> Tensor:
         visible = torch.zeros(len(self._tree), len(self._tree), dtype=torch.bool)
         for path, start in self._tree.branches:
             visible[path[start] : path[-1] + 1, path] = True
-        visible = visible.tril_().to(model.device)
+        visible = upload(visible.tril_(), model.device)
         dtype: Any = model.dtype
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
 
@@ -152,7 +165,8 @@ class PaddedLayout:
     """A row for each sequence, padded on the right. It needs no attention mask, and so works for
     any causal model."""
 
-    def __init__(self) -> None:
+    def __init__(self, transform: LogitTransform | None) -> None:
+        self._transform = transform
         self._sequences: list[TokenSequence] = []
 
     def size_with(self, sequences: Sequence[TokenSequence]) -> int:
@@ -164,17 +178,21 @@ class PaddedLayout:
 
     def logprobs(self, model: Model, temperature: float) -> Tensor:
         inputs = [torch.tensor(sequence.inputs) for sequence in self._sequences]
-        ids = pad_sequence(inputs, batch_first=True).to(model.device)
+        ids = upload(pad_sequence(inputs, batch_first=True), model.device)
         width = ids.shape[1]
         keep = width - min(sequence.prompt_length - 1 for sequence in self._sequences)
         options = {"logits_to_keep": keep} if can_select_logits(model) else {}
-        logits = model(input_ids=ids, use_cache=False, **options).logits[:, -keep:]
-        rows = [
+        forward = partial(model, input_ids=ids, use_cache=False, **options)
+        predicting = [
             row * keep + position - (width - keep)
             for row, sequence in enumerate(self._sequences)
             for position in sequence.positions
         ]
-        targets = [target for sequence in self._sequences for target in sequence.targets]
-        return logprobs_from_logits(
-            logits.flatten(0, 1), ids.new_tensor(rows), ids.new_tensor(targets), temperature
-        )
+        tokens = [target for sequence in self._sequences for target in sequence.targets]
+        rows, targets = upload([predicting, tokens], model.device, torch.long)
+        if self._transform is None:
+            logits = forward().logits[:, -keep:].flatten(0, 1)
+            return logprobs_from_logits(logits, rows, targets, temperature)
+        hidden = final_hidden_states(model, forward)[:, -keep:].flatten(0, 1).index_select(0, rows)
+        rows, head = torch.arange(len(rows), device=rows.device), output_head(model)
+        return logprobs_from_hidden(hidden, head, rows, targets, temperature, self._transform)

@@ -5,11 +5,13 @@ results. A single process is simply a world of one rank.
 """
 
 import copy
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +21,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.profiler import record_function
 
-from orchestrator.errors import RunError
+from orchestrator.errors import InputError, RunError
 from orchestrator.heartbeat import beat
-from orchestrator.models.device import seed_global_generators
+from orchestrator.models.architecture import uses_fused_path
+from orchestrator.models.device import device_kind, download, seed_global_generators, upload
 from orchestrator.models.loading import (
     Model,
     merge_adapter,
@@ -29,16 +32,21 @@ from orchestrator.models.loading import (
     save_model,
     trained_weights,
 )
-from orchestrator.models.profiling import Stopwatch, profiled
+from orchestrator.models.profiling import EventStopwatch, Stopwatch, profiled
 from orchestrator.models.sharded_weights import with_full_weights
 from orchestrator.records import Segment
 from orchestrator.training.activation_checkpointing import enable_activation_checkpointing
+from orchestrator.training.chunked_logprobs import LogitTransform
 from orchestrator.training.datum import Datum, FieldValue, Loss, Metrics, MicroBatch, Output, Totals
 from orchestrator.training.distributed import all_gather, balance_load, current_rank, world_size
 from orchestrator.training.fsdp import FsdpModel
 from orchestrator.training.optimizer import Optimizer, finite_or_none, learning_rate
+from orchestrator.training.output_head import logit_transform
 from orchestrator.training.packing import Layout, micro_batches
+from orchestrator.training.pass_size import PassSizer, memory_beside, pass_memory
 from orchestrator.training.spec import TrainerSpec
+
+log = logging.getLogger(__name__)
 
 OPTIMIZER_FILE = "optimizer/state.safetensors"
 UPDATE_PHASES = ("forward", "backward", "optimizer")
@@ -67,6 +75,29 @@ class UpdateResult:
             **{name: finite_or_none(value) for name, value in self.stats.items()},
             **self.seconds,
         }
+
+
+@dataclass
+class _PassResults:
+    """What the passes of an update computed, still on the device."""
+
+    logprobs: list[Tensor] = field(default_factory=list)
+    shares: list[Tensor] = field(default_factory=list)
+    stats: list[tuple[str, Tensor]] = field(default_factory=list)
+
+    def add(self, logprobs: Tensor, share: Tensor, stats: Mapping[str, Any]) -> None:
+        self.logprobs.append(logprobs.detach())
+        self.shares.append(share.detach())
+        self.stats += [(name, _statistic(name, value)) for name, value in stats.items()]
+
+    def read(self, norm: Tensor) -> tuple[float, float, list[tuple[str, float]], list[list[float]]]:
+        """Returns the norm, the loss, the statistics and the logprobs, with one wait for a GPU."""
+        scalars = [norm, *self.shares, *(value for _, value in self.stats)]
+        values = download([*scalars, *self.logprobs])
+        numbers = (value for (value,) in values[: len(scalars)])
+        grad_norm, loss = next(numbers), sum(islice(numbers, len(self.shares)), 0.0)
+        stats = [(name, value) for (name, _), value in zip(self.stats, numbers, strict=True)]
+        return grad_norm, loss, stats, values[len(scalars) :]
 
 
 class LocalModel:
@@ -109,23 +140,26 @@ class Worker:
         for role, spec in specs.items():
             if spec.frozen:
                 self._models[role] = self._load_frozen(role, spec, trained)
+        self._transforms = {role: self._check_model(role) for role in specs}
+        is_gpu = device_kind(device) == "gpu"
+        memory = memory_beside(map(self.model, specs), device) if is_gpu else 0
         for role, spec in trained.items():
             self.optimizers[role] = Optimizer(trained_weights(self.model(role)), spec.training)
             if spec.training.gradient_checkpointing:
                 enable_activation_checkpointing(self.model(role))
+        self._sizer = self._pass_sizer(list(trained or specs), memory) if is_gpu else None
 
     def model(self, role: str) -> Model:
         return self._models[role].model
 
     @torch.no_grad()
     def forward(self, role: str, data: Sequence[Datum], temperature: float) -> list[Output]:
-        indices = balance_load(data, world_size())[current_rank()]
-        own, outputs = [data[index] for index in indices], []
+        indices, budget = self._share(role, data)
+        own = [data[index] for index in indices]
         with record_function("scoring"), self._using(role) as model:
-            for layout, part in self._micro_batches(role, own):
-                logprobs = _logprobs(model, layout, own[part], temperature)
-                outputs += [Output(row.tolist()) for row in logprobs]
-        return _gather_outputs(indices, outputs)
+            batches = self._micro_batches(role, own, budget)
+            logprobs = download([_logprobs(model, layout, temperature) for layout, _ in batches])
+        return _gather_outputs(indices, _outputs(own, logprobs))
 
     def update(
         self,
@@ -136,25 +170,28 @@ class Worker:
         totals: Totals,
         temperature: float,
     ) -> UpdateResult:
-        spec, model, stopwatch = self._specs[role], self.model(role), Stopwatch(self.device)
+        spec, model = self._specs[role], self.model(role)
+        stopwatch = (
+            EventStopwatch() if device_kind(self.device) == "gpu" else Stopwatch(self.device)
+        )
         if self._seeds_steps and step != self._seeded_step:
             seed_global_generators(*spec.seed_names, step)
             self._seeded_step = step
 
-        indices = balance_load(data, world_size())[current_rank()]
-        own, outputs = [data[index] for index in indices], []
-        own_loss, own_stats = 0.0, []
-        for layout, part in self._micro_batches(role, own):
+        indices, budget = self._share(role, data)
+        own = [data[index] for index in indices]
+        # The results stay on the device until the end, so that a GPU always has work queued.
+        results = _PassResults()
+        for layout, part in self._micro_batches(role, own, budget):
             with stopwatch.phase("forward"):
-                logprobs = _logprobs(model, layout, own[part], temperature)
+                logprobs = _logprobs(model, layout, temperature)
                 share, stats = _checked(loss(_collate(own[part], logprobs), totals))
             with stopwatch.phase("backward"):
                 share.backward()
-            own_loss += share.item()
-            own_stats += [(name, float(value)) for name, value in stats.items()]
-            outputs += [Output(row.tolist()) for row in logprobs]
+            results.add(logprobs, share, stats)
         with stopwatch.phase("optimizer"):
-            grad_norm = float(self.optimizers[role].update(step))
+            norm = self.optimizers[role].update(step)
+        grad_norm, own_loss, own_stats, own_logprobs = results.read(norm)
         if not math.isfinite(grad_norm):
             self.optimizers[role].note_skipped()
 
@@ -168,7 +205,7 @@ class Worker:
             grad_norm=grad_norm,
             learning_rate=learning_rate(spec.training, step),
             stats=dict(total_stats),
-            outputs=_gather_outputs(indices, outputs),
+            outputs=_gather_outputs(indices, _outputs(own, own_logprobs)),
             seconds=stopwatch.phases(*UPDATE_PHASES),
         )
 
@@ -200,6 +237,40 @@ class Worker:
     def finish_profile(self) -> None:
         self._profile.close()
 
+    @torch.no_grad()
+    def _check_model(self, role: str) -> LogitTransform | None:
+        """Runs the checks that decide how the model is computed, and returns its transform."""
+        model = self.model(role)
+        if not uses_fused_path(model):
+            if (transform := logit_transform(model)) is None:
+                log.info("the %s's output head is unusual, so a pass holds all its logits", role)
+            return transform
+        if device_kind(self.device) == "gpu":  # the first pass checks the attention kernel
+            ((layout, _),) = micro_batches(DUMMY_DATA, model, budget=None)
+            _logprobs(model, layout, temperature=1.0)
+        return LogitTransform()
+
+    def _pass_sizer(self, roles: list[str], memory: int) -> PassSizer:
+        """`memory` is what the weights leave of the GPU."""
+        memory -= sum(optimizer.peak_bytes for optimizer in self.optimizers.values())
+        models = [
+            pass_memory(self.model(role), self._specs[role], self._transforms[role] is not None)
+            for role in roles
+        ]
+        sizer = PassSizer(models, spare_bytes=min(all_gather(memory)))
+        if not self._specs[roles[0]].training.micro_batch_tokens:
+            log.info("a pass of the %s takes up to %s tokens", roles[0], f"{sizer.tokens(0):,}")
+        return sizer
+
+    def _share(self, role: str, data: Sequence[Datum]) -> tuple[list[int], int | None]:
+        """Returns the indices of this rank's data, and the most tokens in a pass."""
+        longest = max(len(s.prompt) + len(s.response) for datum in data for s in datum.segments)
+        _check_length(role, self.model(role), longest)
+        budget = self._specs[role].training.micro_batch_tokens
+        if self._sizer and not budget:
+            budget = self._sizer.tokens(longest)
+        return balance_load(data, world_size())[current_rank()], budget
+
     def _load(self, spec: TrainerSpec) -> LocalModel | FsdpModel:
         if world_size() > 1:
             return FsdpModel(spec, self.device)
@@ -230,28 +301,41 @@ class Worker:
         finally:
             _swap_values(adapter)
 
-    def _micro_batches(self, role: str, data: Sequence[Datum]) -> Iterator[tuple[Layout, slice]]:
+    def _micro_batches(
+        self, role: str, data: Sequence[Datum], budget: int | None
+    ) -> Iterator[tuple[Layout, slice]]:
         """Yields this rank's micro-batches. FSDP needs every rank in every pass, so a rank that
         has run out of data runs dummy passes, which add nothing to the gradient."""
-        model, budget = self.model(role), self._specs[role].training.micro_batch_tokens
-        own = micro_batches(data, model, budget)
-        while any(all_gather((batch := next(own, None)) is not None)):
-            if batch:
-                yield batch
-                continue
-            ((layout, _),) = micro_batches(DUMMY_DATA, model, budget)
-            (logprob,) = _logprobs(model, layout, DUMMY_DATA, temperature=1.0)
+        model, transform = self.model(role), self._transforms[role]
+        own = list(micro_batches(data, model, budget, transform))
+        passes = max(all_gather(len(own)))
+        yield from own
+        for _ in range(len(own), passes):
+            ((layout, _),) = micro_batches(DUMMY_DATA, model, budget, transform)
+            logprob = _logprobs(model, layout, temperature=1.0)
             if logprob.requires_grad:
                 logprob.backward(torch.zeros_like(logprob))
 
 
-def _logprobs(
-    model: Model, layout: Layout, data: Sequence[Datum], temperature: float
-) -> list[Tensor]:
-    """Runs one forward pass, and returns a tensor for each datum."""
+def _check_length(role: str, model: Model, tokens: int) -> None:
+    """Beyond its context, a model's logprobs are meaningless, or a GPU kernel fails."""
+    config: Any = model.config
+    context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+    if context and tokens - 1 > context:  # the last token is only predicted
+        raise InputError(
+            f"a sequence has {tokens:,} tokens, and the {role} model's context has {context:,}"
+        )
+
+
+def _logprobs(model: Model, layout: Layout, temperature: float) -> Tensor:
+    """Runs one forward pass, and returns the logprobs of all its data, one after another."""
     beat()
-    logprobs = with_full_weights(model, lambda: layout.logprobs(model, temperature))
-    return list(logprobs.split([datum.token_count for datum in data]))
+    return with_full_weights(model, lambda: layout.logprobs(model, temperature))
+
+
+def _outputs(data: Sequence[Datum], passes: list[list[float]]) -> list[Output]:
+    logprobs = chain.from_iterable(passes)
+    return [Output(list(islice(logprobs, datum.token_count))) for datum in data]
 
 
 def _checked(result: object) -> tuple[Tensor, dict[str, Any]]:
@@ -262,20 +346,32 @@ def _checked(result: object) -> tuple[Tensor, dict[str, Any]]:
     raise RunError("a loss must return a scalar tensor and a dict of statistics, as in `loss, {}`")
 
 
-def _collate(data: Sequence[Datum], logprobs: list[Tensor]) -> MicroBatch:
+def _statistic(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.tensor(float(value), dtype=torch.float64)
+    if value.numel() != 1:
+        raise RunError(f"a loss's statistic `{name}` must be one number, not {value.numel():,}")
+    return value.detach().clone()  # the loss may go on changing it
+
+
+def _collate(data: Sequence[Datum], logprobs: Tensor) -> MicroBatch:
+    """Everything but the logprobs is laid out on the host, so a GPU gets a few large copies."""
+    counts, device = [datum.token_count for datum in data], logprobs.device
+
     def stack(values: list[FieldValue]) -> Tensor:
         rows = [torch.as_tensor(value, dtype=torch.float32) for value in values]
         if not any(row.ndim for row in rows):
             return torch.stack(rows)[:, None]
-        rows = [row.expand(len(own)) for row, own in zip(rows, logprobs, strict=True)]
+        rows = [row.expand(count) for row, count in zip(rows, counts, strict=True)]
         return pad_sequence(rows, batch_first=True)
 
-    masks = [torch.ones_like(row, dtype=torch.bool) for row in logprobs]
+    mask = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
+    places = upload(mask.flatten().nonzero()[:, 0], device)
     return MicroBatch(
-        logprobs=pad_sequence(logprobs, batch_first=True),
-        mask=pad_sequence(masks, batch_first=True),
+        logprobs=logprobs.new_zeros(mask.numel()).index_copy(0, places, logprobs).view(mask.shape),
+        mask=upload(mask, device),
         fields={
-            name: stack([datum.fields[name] for datum in data]).to(logprobs[0].device)
+            name: upload(stack([datum.fields[name] for datum in data]), device)
             for name in data[0].fields
         },
     )

@@ -15,10 +15,10 @@ from orchestrator.config.algorithm import PRESETS
 from orchestrator.config.model import LoraConfig
 from orchestrator.models.loading import add_lora, trained_weights
 from orchestrator.records import Grade, Group, Segment
-from orchestrator.training import packing
+from orchestrator.training import chunked_logprobs, packing
 from orchestrator.training.trainer import Trainer
 from tests import tiny
-from tests.trainers import Rl, data_of, flat, in_groups, trainer
+from tests.trainers import Rl, data_of, flat, in_groups
 
 
 def gradients(groups, architecture="llama", drift=True, algorithm=None, **training):
@@ -72,7 +72,7 @@ def test_the_gradient_is_the_policy_gradient_over_sampled_tokens_only(
     groups, monkeypatch, is_fused
 ):
     monkeypatch.setattr(packing, "uses_fused_path", lambda _: is_fused)
-    monkeypatch.setattr("orchestrator.training.chunked_logprobs.SOFTMAX_CHUNK_ELEMENTS", 200)
+    monkeypatch.setitem(chunked_logprobs.SOFTMAX_CHUNK_ELEMENTS, "cpu", 200)
     for member in groups[1].rollouts:  # no signal: not computed, but counted
         member.grade = Grade(1.0)
     groups[0].rollouts[0].grade = Grade.error("broken")  # neither computed nor counted
@@ -108,8 +108,9 @@ def test_gradient_checkpointing_recomputes_the_same_gradient_without_dropout(arc
 
 def test_gradient_checkpointing_runs_each_layer_twice(groups):
     model, calls = tiny.model("granite"), []
+    rl = Rl(model, tiny.config(training={"gradient_checkpointing": True}))
     model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
-    Rl(model, tiny.config(training={"gradient_checkpointing": True})).step(groups, 1)
+    rl.step(groups, 1)
     assert len(calls) == 2
 
 
@@ -274,11 +275,12 @@ def test_masked_weights_and_their_metrics_follow_the_formula_in_any_split(groups
 def layer_runs(kind, **training):
     model, calls = tiny.model("granite"), []
     rollouts = [tiny.rollout([0, 5], [7 + n, 8], reward=n) for n in range(4)]
+    rl = Rl(model, tiny.config(training=training))
     model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     if kind == "sft":
-        asyncio.run(trainer(model, **training).update(data_of(rollouts), cross_entropy, 1))
+        asyncio.run(rl.models["policy"].update(data_of(rollouts), cross_entropy, 1))
     else:
-        Rl(model, tiny.config(training=training)).step([Group(rollouts)], 1)
+        rl.step([Group(rollouts)], 1)
     return len(calls)
 
 

@@ -83,7 +83,9 @@ def test_each_part_of_the_memory_is_what_arithmetic_says(path):
         12 * count,
     )
     assert (planned["path"], parts["kv_cache"]) == ("tuned", 2 * 64 * 512 * (2 * 28 * 512 * 2))
-    padded = plan(path, *sizes, "model.lora.target_modules=['lm_head']")
+    padded = plan(
+        path, *sizes, "model.lora.target_modules=['lm_head']", "training.micro_batch_tokens=2048"
+    )
     parts = padded["memory"][0]["parts"]
     assert (padded["path"], parts["kv_cache"]) == ("padded", 64 * 512 * (2 * 28 * 512 * 2))
     assert parts["logits"] == 2 * (2048 - 32) * 152064 * 2
@@ -115,7 +117,7 @@ def test_a_split_is_placed_and_estimated_by_role(path):
         ("compute.gpu_type=A10G",),
         ("compute.gpu_type=A100-40GB", "model.dtype=float32", "rollout.max_new_tokens=4000"),
         ("model.lora={}", "rollout={max_new_tokens=8000, concurrency=512, prompts_per_step=64}"),
-        (*SPLIT, "compute.gpu_type=A10 16GB", "model.lora={}"),
+        (*SPLIT, "compute.gpu_type=A10 16GB", "model.lora={}", "rollout.max_new_tokens=4000"),
     ],
 )
 def test_every_suggestion_that_is_offered_fits_and_needs_all_its_settings(path, overrides):

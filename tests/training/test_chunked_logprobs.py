@@ -10,21 +10,23 @@ WORDS, REPLY, ROLLOUTS = 20_000, 200, 4
 ALL_LOGITS = WORDS * REPLY * ROLLOUTS
 
 
-class LargestFloat32(TorchDispatchMode):
+class LargestTensor(TorchDispatchMode):
     elements = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and result.dtype == torch.float32:
+        if isinstance(result, torch.Tensor):
             self.elements = max(self.elements, result.numel())
         return result
 
 
-@pytest.mark.parametrize("architecture", ["llama", "granite"], ids=["fused", "padded"])
-def test_a_step_never_holds_all_its_logits_in_float32(architecture):
+@pytest.mark.parametrize(
+    "architecture", ["llama", "granite", "opt"], ids=["fused", "padded", "plain"]
+)
+def test_a_step_never_holds_all_its_logits(architecture):
     model = tiny.model(architecture, vocab_size=WORDS).bfloat16()
     group = Group([tiny.rollout([0], [7 + n] * REPLY, reward=n) for n in range(ROLLOUTS)])
     trainer = Rl(model, tiny.config(training={"micro_batch_tokens": 4096}))
-    with LargestFloat32() as largest:
+    with LargestTensor() as largest:
         assert trainer.step([group], 1)["grad_norm"] > 0
     assert 0 < largest.elements < ALL_LOGITS / 3

@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.algorithms.losses import cross_entropy
 from orchestrator.config.model import LoraConfig
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, RunError
 from orchestrator.models.loading import add_lora
 from orchestrator.records import ImageChunk, ModelInput, Segment, TokenChunk
 from orchestrator.training.datum import Datum, DatumSegment, Totals
@@ -87,3 +87,29 @@ def test_malformed_data_are_refused():
         asyncio.run(policy.update([], cross_entropy, 1))
     with pytest.raises(ValueError, match="the same fields"):
         asyncio.run(policy.update([datum([0], [7]), datum([0], [8], x=1.0)], cross_entropy, 1))
+
+
+def test_a_sequence_beyond_the_models_context_is_refused():
+    policy = trainer(tiny.model("gpt2", max_position_embeddings=8))
+    assert len(asyncio.run(policy.forward([datum([0], [7] * 8)]))[0].logprobs) == 8
+    data = [datum([0], [7]), datum([0, 5], [7] * 8)]
+    for call in (policy.forward(data), policy.update(data, cross_entropy, 1)):
+        with pytest.raises(InputError, match="has 10 tokens, and the policy model's context has 8"):
+            asyncio.run(call)
+
+
+def test_a_statistic_may_be_a_tensor_of_one_number():
+    policy, data = (
+        trainer(tiny.model(), micro_batch_tokens=1),
+        [datum([0], [7, 8]), datum([5], [9])],
+    )
+
+    def update(statistic):
+        def loss(batch, _):
+            return -batch.logprobs.sum(), {"tokens": statistic(batch.mask)}
+
+        return asyncio.run(policy.update(data, loss, 1))
+
+    assert update(lambda mask: mask.sum()).stats == {"tokens": 3}
+    with pytest.raises(RunError, match="statistic `tokens` must be one number, not 2"):
+        update(lambda mask: mask)

@@ -1,20 +1,21 @@
 """Attention over a prefix tree, in which each token attends only to its ancestors.
 
 One mask over the whole tree would cost the square of its size. So the queries go in blocks, and
-each block is computed only against the keys that some query in it can see.
+each block is computed only against the keys that some query in it can see. The masked blocks here
+work on any device, and `varlen_attention` has faster ones for a GPU.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from orchestrator.models.device import device_kind
+from orchestrator.models.device import device_kind, upload
 from orchestrator.models.fused.pointwise import recomputable
 from orchestrator.models.token_tree import Branch
 
@@ -25,7 +26,7 @@ MASK_ALIGNMENT = 16
 SPAN_TOKENS = {"cpu": 256, "gpu": 1024}
 
 
-class _QuerySpan(NamedTuple):
+class QuerySpan(NamedTuple):
     """The queries `path[start:end]`."""
 
     path: list[int]
@@ -33,22 +34,43 @@ class _QuerySpan(NamedTuple):
     end: int
 
 
-@dataclass(frozen=True)
-class AttentionBlock:
+class AttentionBlock(Protocol):
     """`size` consecutive queries, and the keys that they attend to."""
 
+    @property
+    def size(self) -> int: ...
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Takes the block's queries, and the keys and values of the whole tree. Each of them, and
+        the result, is (tokens, heads, head_dim)."""
+
+
+@dataclass(frozen=True)
+class MaskedBlock:
     size: int
     keys: Tensor | slice
     mask: Tensor | None
     """None if the block is ordinary causal attention over its own tokens."""
 
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        gather = partial(_gather_visible, self.keys, queries.shape[1])
+        result = functional.scaled_dot_product_attention(
+            queries.transpose(0, 1)[None],
+            recomputable(gather, keys),
+            recomputable(gather, values),
+            self.mask,
+            is_causal=self.mask is None,
+            enable_gqa=queries.is_cpu,
+        )
+        return result[0].transpose(0, 1)
+
 
 def attention_blocks(
     branches: Iterable[Branch], like: Tensor, longest: float = math.inf
-) -> Iterator[AttentionBlock]:
+) -> Iterator[MaskedBlock]:
     """Yields the blocks in node order. It merges neighbouring spans of queries wherever that is
     estimated to be cheaper. The masks get the dtype and device of `like`."""
-    spans: list[_QuerySpan] = []
+    spans: list[QuerySpan] = []
     size, keys = 0, set[int]()
     call = CALL_COST[device_kind(like.device)]
 
@@ -72,18 +94,10 @@ def tree_attention(
 ) -> Tensor:
     """Takes (tokens, heads, head_dim) and returns (tokens, heads * head_dim). The keys and values
     may also include earlier, cached tokens."""
-    results, heads = [], queries.shape[1]
-    for block, own in zip(blocks, queries.split([block.size for block in blocks]), strict=True):
-        k, v = (
-            recomputable(partial(_gather_visible, block.keys, heads), each)
-            for each in (keys, values)
-        )
-        q, is_causal = own.transpose(0, 1)[None], block.mask is None
-        results.append(
-            functional.scaled_dot_product_attention(
-                q, k, v, block.mask, is_causal=is_causal, enable_gqa=own.is_cpu
-            )
-        )
+    parts = queries.split([block.size for block in blocks]) if len(blocks) > 1 else [queries]
+    results = [block.attend(own, keys, values) for block, own in zip(blocks, parts, strict=True)]
+    if len(results) == 1 and results[0].is_contiguous():
+        return results[0].flatten(1)
     return recomputable(_concatenate, *results)
 
 
@@ -95,26 +109,26 @@ def _gather_visible(indices: Tensor | slice, heads: int, states: Tensor) -> Tens
 
 
 def _concatenate(*results: Tensor) -> Tensor:
-    return torch.cat([result[0].transpose(0, 1) for result in results]).flatten(1)
+    return torch.cat(results).flatten(1)
 
 
-def _query_spans(branches: Iterable[Branch], min_size: int, longest: float) -> Iterator[_QuerySpan]:
+def _query_spans(branches: Iterable[Branch], min_size: int, longest: float) -> Iterator[QuerySpan]:
     """A masked span wastes half of its own square, so spans are kept short relative to the prefix
     that they attend to."""
     for path, start in branches:
         while start < len(path):
             size = min(max(min_size, start // 4) if start else math.inf, longest)
             end = int(min(start + size, len(path)))
-            yield _QuerySpan(path, start, end)
+            yield QuerySpan(path, start, end)
             start = end
 
 
-def _block(spans: list[_QuerySpan], keys: list[int], like: Tensor) -> AttentionBlock:
+def _block(spans: list[QuerySpan], keys: list[int], like: Tensor) -> MaskedBlock:
     size = sum(span.end - span.start for span in spans)
     nodes, is_consecutive = torch.tensor(keys), keys[-1] - keys[0] == len(keys) - 1
-    indices = slice(keys[0], keys[-1] + 1) if is_consecutive else nodes.to(like.device)
+    indices = slice(keys[0], keys[-1] + 1) if is_consecutive else upload(nodes, like.device)
     if len(spans) == 1 and size == len(keys):
-        return AttentionBlock(size, indices, None)
+        return MaskedBlock(size, indices, None)
     masked = []
     for path, start, end in spans:
         depths = torch.full_like(nodes, end)
@@ -122,5 +136,5 @@ def _block(spans: list[_QuerySpan], keys: list[int], like: Tensor) -> AttentionB
         masked.append(depths > torch.arange(start, end)[:, None])
     # If the mask's rows were not aligned, the GPU's kernel would copy it in every layer.
     mask = like.new_zeros(size, -(-len(keys) // MASK_ALIGNMENT) * MASK_ALIGNMENT)[:, : len(keys)]
-    mask.masked_fill_(torch.cat(masked).to(like.device), -math.inf)
-    return AttentionBlock(size, indices, mask)
+    mask.masked_fill_(upload(torch.cat(masked), like.device), -math.inf)
+    return MaskedBlock(size, indices, mask)

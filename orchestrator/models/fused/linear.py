@@ -103,9 +103,9 @@ class Projection:
         outputs = linear(inputs, self.weight, self.bias)
         if not self.adapter:
             return outputs
-        down, up = self.adapter
-        low_rank = functional.linear(inputs.to(down.dtype), down)
-        return torch.addmm(outputs.to(up.dtype), low_rank, up.T, alpha=self.scale).to(outputs.dtype)
+        # The adapter is float32. Casting it costs far less than casting the inputs and outputs.
+        down, up = (each.to(inputs.dtype) for each in self.adapter)
+        return torch.addmm(outputs, functional.linear(inputs, down), up.T, alpha=self.scale)
 
     def merged(self) -> Tensor:
         assert isinstance(self.weight, Tensor)

@@ -1,6 +1,7 @@
 """Runs a model's layers over a flat sequence of tokens. The caller supplies the attention."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from orchestrator.models.fused.attention import AttentionBlock, attention_blocks
 from orchestrator.models.fused.linear import (
     Projection,
     Projections,
@@ -17,8 +19,10 @@ from orchestrator.models.fused.linear import (
     projection_of,
 )
 from orchestrator.models.fused.pointwise import recompute_in_backward, rms_norm, swiglu
+from orchestrator.models.fused.varlen_attention import has_varlen_attention, varlen_blocks
 from orchestrator.models.loading import Model, unwrap_peft
 from orchestrator.models.sharded_weights import is_sharded, with_full_weights
+from orchestrator.models.token_tree import Branch
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """Computes attention from a layer's index and its queries, keys and values, each of shape (tokens,
@@ -63,6 +67,7 @@ class FusedTransformer:
         causal = unwrap_peft(model)
         self._body, self.head = causal.model, causal.lm_head
         self.layers = [_layer(each, combine) for each in self._body.layers]
+        self.heads: int = causal.config.num_attention_heads
         self.kv_heads: int = causal.config.num_key_value_heads
         self.head_dim: int = self._body.layers[0].self_attn.head_dim
         # A caller may replace these two with compiled versions.
@@ -97,6 +102,16 @@ class FusedTransformer:
             for index, module in enumerate(self._body.layers):
                 hidden = with_full_weights(module, partial(run, index, module), hidden)
         return rms_norm(hidden, norm.weight, norm.variance_epsilon)
+
+    def attention_blocks(
+        self, branches: Iterable[Branch], longest: float = math.inf
+    ) -> Iterator[AttentionBlock]:
+        """Lays out a tree's attention for the fastest kernel that works here, in blocks of up to
+        `longest` queries."""
+        like = self.head.weight
+        if has_varlen_attention(like.device, like.dtype, self.heads, self.kv_heads, self.head_dim):
+            return varlen_blocks(branches, like.device, longest)
+        return attention_blocks(branches, like, longest)
 
     def _embed(self, ids: Tensor) -> Tensor:
         embedding, table = self._body.embed_tokens, self._body.embed_tokens.weight

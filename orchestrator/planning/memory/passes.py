@@ -1,48 +1,64 @@
 """The memory of a trainer's forward and backward passes."""
 
+from orchestrator.models.pass_memory import PassMemory
+from orchestrator.planning.memory.trainer_state import trainer_state
 from orchestrator.planning.memory.workload import Bytes, Workload
-
-LOGIT_CHUNK_BYTES = {"cpu": 16 * 2**20, "gpu": 512 * 2**20}
 
 
 def backward_pass(work: Workload) -> Bytes:
     """What one rank needs on top of its state. Models are updated one at a time."""
-    shape, shards, tokens = work.shape, max(1, work.training_gpus), work.forward_tokens
-    per_layer = layer_activations(work)
-    per_token = shape.layers * per_layer
-    if work.gradient_checkpointing:
-        per_token = shape.layers * shape.hidden * work.dtype_bytes + per_layer
-    predicted = max(work.reply_tokens, tokens - work.prompt_tokens)
-    logits = 2 * predicted * shape.vocabulary * work.dtype_bytes  # with their gradient
-    gradients = 4 * work.trained_parameters // shards
-    if shards > 1 and not work.lora_rank:  # FSDP's buffers for the largest unit
-        gradients += 8 * max(shape.layer_parameters, shape.embedding_parameters)
-    if work.is_fused:
-        logits = LOGIT_CHUNK_BYTES[work.device_type]
-        per_token += (work.prompt_tokens + work.reply_tokens) * work.dtype_bytes  # attention masks
-        gradients += 0 if work.lora_rank else shape.embedding_parameters * work.dtype_bytes
-    return Bytes(gradients=gradients, activations=tokens * per_token, logits=logits)
+    memory, tokens = _pass_memory(work), forward_tokens(work)
+    return Bytes(
+        gradients=_gradients(work) + memory.head_gradient,
+        activations=memory.activations(tokens, work.prompt_tokens + work.reply_tokens),
+        logits=memory.logits(max(work.reply_tokens, tokens - work.prompt_tokens)),
+    )
 
 
 def frozen_rank(work: Workload) -> Bytes:
+    tokens = forward_tokens(work)
     return Bytes(
         weights=max(1, work.frozen_models) * work.model_bytes // max(1, work.reference_gpus),
-        activations=work.forward_tokens * layer_activations(work),
-        logits=work.forward_tokens * work.shape.vocabulary * work.dtype_bytes,
+        activations=tokens * layer_activations(work),
+        logits=_pass_memory(work).logits(tokens),
     )
 
 
 def layer_activations(work: Workload) -> int:
     """The bytes that one layer keeps of one token for the backward pass."""
-    shape = work.shape
-    mlp = shape.mlp_width * shape.active_experts
-    numbers = 6 * shape.hidden + 5 * shape.query_width + 4 * mlp
-    if work.is_fused:
-        numbers = 2 * shape.hidden + 3 * shape.query_width + 3 * shape.kv_width + 2 * mlp
-    elif work.lora_rank and not work.device.is_gpu:
-        # The freed output of each adapter fragments the heap.
-        numbers += 2 * shape.hidden + shape.query_width + 2 * shape.kv_width + 2 * mlp
-    # A bfloat16 layer's input is copied to float32 for each adapter on it.
-    copies = 5 * shape.hidden + shape.query_width + mlp
-    is_copied = bool(work.lora_rank) and work.dtype == "bfloat16"
-    return numbers * work.dtype_bytes + 4 * copies * is_copied
+    return _pass_memory(work).layer_activations
+
+
+def micro_batch_tokens(work: Workload) -> int:
+    """The setting, or else what the trainer will choose."""
+    if work.micro_batch_tokens:
+        return work.micro_batch_tokens
+    held = trainer_state(work).total() + _gradients(work)
+    spare = work.device.capacity - held if work.device.capacity else None
+    return _pass_memory(work).default_tokens(work.prompt_tokens + work.reply_tokens, spare)
+
+
+def forward_tokens(work: Workload) -> int:
+    """The tokens in the largest forward pass. One sequence is never split."""
+    per_rank = work.update_tokens // max(1, work.training_gpus)
+    return max(work.prompt_tokens + work.reply_tokens, min(micro_batch_tokens(work), per_rank))
+
+
+def _gradients(work: Workload) -> int:
+    shape, shards = work.shape, max(1, work.training_gpus)
+    gradients = 4 * work.trained_parameters // shards
+    if shards > 1 and not work.lora_rank:  # FSDP's buffers for the largest unit
+        gradients += 8 * max(shape.layer_parameters, shape.embedding_parameters)
+    return gradients
+
+
+def _pass_memory(work: Workload) -> PassMemory:
+    return PassMemory(
+        work.shape,
+        work.path,
+        work.device_type,
+        work.dtype_bytes,
+        has_lora=bool(work.lora_rank),
+        has_linear_head=not any(name.endswith("lm_head") for name in work.lora_targets or ()),
+        gradient_checkpointing=work.gradient_checkpointing,
+    )

@@ -7,6 +7,7 @@ from itertools import combinations, product
 from typing import Any
 
 from orchestrator.planning.memory.estimate import estimate_memory
+from orchestrator.planning.memory.passes import micro_batch_tokens
 from orchestrator.planning.memory.workload import Workload
 
 MAX_SUGGESTIONS = 3
@@ -49,7 +50,7 @@ def _values_to_try(
     """Each field's values, mildest first. Fields that change the result of the run come last."""
     if work.trains:
         longest = work.prompt_tokens + work.reply_tokens
-        yield "micro_batch_tokens", _powers_of_two(max(1, longest // 2), work.micro_batch_tokens)
+        yield "micro_batch_tokens", _powers_of_two(max(1, longest // 2), micro_batch_tokens(work))
         if not work.gradient_checkpointing:
             yield "gradient_checkpointing", [True]
     yield "concurrency", _powers_of_two(1, work.concurrency)

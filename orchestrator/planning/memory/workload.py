@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from orchestrator.config.resolved_stage import ResolvedStage
-from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from orchestrator.models.families import ComputePath, path_with_adapters
 from orchestrator.models.shape import ModelShape
 from orchestrator.planning.inputs import Device, PlanInputs
@@ -67,7 +66,7 @@ class Workload:
     lora_rank: int | None
     lora_targets: tuple[str, ...] | None
     gradient_checkpointing: bool
-    micro_batch_tokens: int
+    micro_batch_tokens: int | None
     concurrency: int
     is_multi_turn: bool
     prompt_tokens: int
@@ -110,7 +109,6 @@ class Workload:
 
         device, model, lora = inputs.device(settings), settings.model, settings.model.lora
         roles = stage.roles if trains else ()
-        default_tokens = DEFAULT_MICRO_BATCH_TOKENS["gpu" if device.is_gpu else "cpu"]
         default_dtype = "bfloat16" if device.has_bfloat16 else "float32"
         return cls(
             shape=inputs.shape,
@@ -132,8 +130,7 @@ class Workload:
             lora_rank=lora.rank if lora else None,
             lora_targets=tuple(lora.target_modules) if lora and lora.target_modules else None,
             gradient_checkpointing=training.gradient_checkpointing,
-            micro_batch_tokens=training.micro_batch_tokens
-            or max(default_tokens, (prompt + reply) * 3 // 2),
+            micro_batch_tokens=training.micro_batch_tokens,
             concurrency=concurrency,
             is_multi_turn=settings.max_turns > 1,
             prompt_tokens=prompt,
@@ -195,12 +192,6 @@ class Workload:
     @property
     def checkpoint_bytes(self) -> int:
         return self.trained_models * (self.trained_bytes + self.optimizer_bytes)
-
-    @property
-    def forward_tokens(self) -> int:
-        """The tokens in the largest forward pass. One sequence is never split."""
-        per_rank = self.update_tokens // max(1, self.training_gpus)
-        return max(self.prompt_tokens + self.reply_tokens, min(self.micro_batch_tokens, per_rank))
 
 
 def _count_child_processes(stage: ResolvedStage, trains: bool) -> int:

@@ -1,0 +1,100 @@
+"""The memory of a forward and backward pass, and how many tokens one takes by default.
+
+The plan and the trainer both use these formulas. Importing this module does not import torch.
+"""
+
+from dataclasses import dataclass
+
+from orchestrator.config.training import DEFAULT_MICRO_BATCH_TOKENS
+from orchestrator.models.families import ComputePath
+from orchestrator.models.shape import ModelShape
+
+GPU_PASS_TOKENS: dict[ComputePath, int] = {"tuned": 16_384, "padded": 8192, "plain": 2048}
+"""The default where memory is ample. Less is known of what a model's own layers keep, and an
+unknown architecture may keep far more than the formulas say."""
+PASS_TOKENS_STEP = 256
+RESERVED_BYTES = 3_000_000_000
+"""For the CUDA context, NCCL's buffers, and what a sleeping vLLM keeps."""
+PASS_HEADROOM = 0.85
+"""A default pass takes at most this share of the rest."""
+
+HEAD_CHUNK_ELEMENTS = {"cpu": 2**20, "gpu": 2**26}
+"""How many logits exist at a time."""
+HEAD_BYTES_PER_ELEMENT = {"cpu": 16, "gpu": 12}
+GATHERED_KEYS_PER_QUERY = 4
+"""A call of variable-length attention gathers at most this many keys for each query of the pass."""
+
+
+def base_pass_tokens(device_kind: str, longest: int) -> int:
+    """The default on a CPU, and on a GPU for a model of unknown sizes. It exceeds the longest
+    sequence, so that several replies share even a long prompt."""
+    return max(DEFAULT_MICRO_BATCH_TOKENS[device_kind], longest * 3 // 2)
+
+
+@dataclass(frozen=True)
+class PassMemory:
+    """Every size is in bytes. `longest` is the length of the longest sequence."""
+
+    shape: ModelShape
+    path: ComputePath
+    device_kind: str
+    dtype_bytes: int
+    has_lora: bool
+    has_linear_head: bool
+    gradient_checkpointing: bool
+
+    @property
+    def layer_activations(self) -> int:
+        """What one layer keeps of one token for the backward pass."""
+        hidden, queries, keys, mlp = self._widths
+        if self.path == "tuned":
+            return (2 * hidden + 3 * queries + 3 * keys + 2 * mlp) * self.dtype_bytes
+        numbers = 6 * hidden + 5 * queries + 4 * mlp
+        if self.has_lora and self.device_kind == "cpu":
+            # The freed output of each adapter fragments the heap.
+            numbers += 2 * hidden + queries + 2 * keys + 2 * mlp
+        return numbers * self.dtype_bytes
+
+    @property
+    def head_gradient(self) -> int:
+        """It exists in the model's dtype before it is added to the float32 gradient."""
+        is_computed_whole = self.has_linear_head and not self.has_lora
+        return self.shape.embedding_parameters * self.dtype_bytes * is_computed_whole
+
+    def activations(self, tokens: int, longest: int) -> int:
+        hidden, queries, keys, mlp = self._widths
+        is_gpu, is_fused = self.device_kind == "gpu", self.path == "tuned"
+        per_token = self.shape.layers * self.layer_activations
+        if self.gradient_checkpointing:
+            per_token = self.shape.layers * hidden * self.dtype_bytes + self.layer_activations
+        if is_gpu:  # the temporaries of the layer whose gradients are being computed
+            gathered = GATHERED_KEYS_PER_QUERY * (2 * queries + 4 * keys) * is_fused
+            per_token += (4 * hidden + max(4 * mlp, 4 * queries + gathered)) * self.dtype_bytes
+        if is_fused and not (is_gpu and self.dtype_bytes == 2):
+            per_token += longest * self.dtype_bytes  # attention masks
+        return tokens * per_token
+
+    def logits(self, tokens: int) -> int:
+        """For this many predicted tokens."""
+        if self.has_linear_head:
+            return HEAD_CHUNK_ELEMENTS[self.device_kind] * HEAD_BYTES_PER_ELEMENT[self.device_kind]
+        return 2 * tokens * self.shape.vocabulary * self.dtype_bytes  # with their gradient
+
+    def default_tokens(self, longest: int, spare_bytes: int | None) -> int:
+        """The value of `training.micro_batch_tokens` if it is unset. `spare_bytes` is a GPU's
+        memory less the weights, their gradients and the optimizer's state, if that is known."""
+        if self.device_kind == "cpu":
+            return base_pass_tokens("cpu", longest)
+        wanted = max(GPU_PASS_TOKENS[self.path], longest * 3 // 2)
+        if spare_bytes is None:
+            return wanted
+        fixed = self.head_gradient + self.logits(0)
+        per_token = self.activations(1, longest) + self.logits(1) - self.logits(0)
+        fitting = (PASS_HEADROOM * (spare_bytes - RESERVED_BYTES) - fixed) / per_token
+        return min(wanted, max(1, int(fitting / PASS_TOKENS_STEP)) * PASS_TOKENS_STEP)
+
+    @property
+    def _widths(self) -> tuple[int, int, int, int]:
+        shape = self.shape
+        mlp = shape.mlp_width * shape.active_experts
+        return shape.hidden, shape.query_width, shape.kv_width, mlp
