@@ -43,7 +43,8 @@ class LoraConfig(Section):
     alpha: PositiveFloat | None = None
     """The adapter's output is scaled by alpha / rank. Default: twice the rank."""
     target_modules: Annotated[list[Text], Field(min_length=1)] | None = None
-    """The layers that get an adapter. Default: every linear layer except the output head."""
+    """The layers that get an adapter. Default: every linear layer except the output head, and
+    except the routers and routed experts of a mixture of experts."""
 
     @model_validator(mode="after")
     def _default_alpha(self) -> Self:

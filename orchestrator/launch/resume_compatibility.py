@@ -193,6 +193,7 @@ def _incompatible_stages(
 def _changed_fixed_keys(old: ResolvedStage, new: ResolvedStage) -> Iterator[str]:
     for prefix, was, now in (
         ("model.", old.settings.model, new.settings.model),
+        ("training.", old.settings.training, new.settings.training),
         ("", old.spec, new.spec),
     ):
         for key in keys_with(Trait.FIXED_ONCE_BEGUN, type(now)):

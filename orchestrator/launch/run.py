@@ -43,7 +43,8 @@ MEMORY_ADVICE = {
     "training": "lower training.micro_batch_tokens or turn on training.gradient_checkpointing "
     "(a resume needs --force for that), or launch again with model.lora",
     "validating": "lower training.micro_batch_tokens",
-    "loading weights": "choose a smaller model, model.lora or bfloat16",
+    "loading weights": "choose a smaller model, model.lora, model.quantization, bfloat16 or "
+    "training.offload_optimizer",
 }
 
 NO_MEMORY = (

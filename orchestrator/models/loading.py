@@ -19,6 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from orchestrator.config.model import LoraConfig, Quantization
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.models.lora import cast_adapters_on_use
+from orchestrator.models.lora_targets import mixture_targets
 from orchestrator.models.quantization import (
     dequantize,
     loading_options,
@@ -69,11 +70,16 @@ def load_meta_model(source: ModelSource) -> Model:
     return model
 
 
-def add_lora(model: Model, config: LoraConfig, revision: str | None, seed: int) -> Model:
+def add_lora(
+    model: Model, config: LoraConfig, revision: str | None, seed: int, with_routers: bool = False
+) -> Model:
+    """`with_routers` widens the default targets to all that peft adapts in a mixture of experts."""
+    assert isinstance(model, PreTrainedModel)
+    in_mixture = None if config.target_modules or with_routers else mixture_targets(model)
     settings: dict[str, Any] = {
         "r": config.rank,
         "lora_alpha": config.alpha,
-        "target_modules": config.target_modules or "all-linear",
+        "target_modules": config.target_modules or in_mixture or "all-linear",
         "task_type": "CAUSAL_LM",
     }
     names = [name for name, _ in model.named_modules()]
@@ -82,7 +88,6 @@ def add_lora(model: Model, config: LoraConfig, revision: str | None, seed: int) 
             hint = did_you_mean(target, {name.rpartition(".")[2] for name in names})
             raise InputError(f"model.lora.target_modules: no layer is named `{target}`{hint}")
     torch.manual_seed(seed)
-    assert isinstance(model, PreTrainedModel)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it by itself
@@ -91,6 +96,8 @@ def add_lora(model: Model, config: LoraConfig, revision: str | None, seed: int) 
         raise InputError(f"model.lora: {error}") from None
     assert isinstance(adapted, PeftModel)
     cast_adapters_on_use(adapted)
+    if in_mixture:  # peft shortens the names, which on loading would also match the experts
+        adapted.active_peft_config.target_modules = set(in_mixture)  # type: ignore[attr-defined]
     return adapted.eval()
 
 

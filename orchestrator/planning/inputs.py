@@ -68,6 +68,8 @@ class PlanInputs:
     longest_prompt_characters: int | None = None
     longest_demonstration_characters: int | None = None
     machine: Device | None = None
+    host_memory: int | None = None
+    """In bytes. It is known if the run will use this machine's GPUs."""
     stages: Mapping[str, "PlanInputs"] = field(default_factory=dict)
     """The inputs of each stage by name, since stages may have different data."""
 

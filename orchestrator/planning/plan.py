@@ -24,6 +24,7 @@ class Job:
     """The sets that it evaluates: each one's name in the config, and its name in the results."""
     steps: int | None = 0
     saves_adapter: bool = False
+    offloads_optimizer: bool = False
     host_bytes: int = 0
     """On GPUs, the memory that its weights take on the fullest node's host."""
 

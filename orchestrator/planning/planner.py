@@ -14,7 +14,11 @@ from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
 from orchestrator.planning.eval_sets import result_set_names
 from orchestrator.planning.inputs import PlanInputs
-from orchestrator.planning.memory.estimate import estimate_memory
+from orchestrator.planning.memory.estimate import (
+    MemoryEstimate,
+    estimate_memory,
+    with_offloading_decided,
+)
 from orchestrator.planning.memory.host import host_memory
 from orchestrator.planning.memory.workload import Workload
 from orchestrator.planning.placement import describe_sampling, describe_training, samples_in_driver
@@ -41,7 +45,7 @@ def make_plan(config: Config, inputs: PlanInputs, trains: bool) -> Plan:
             plan = _add_training(plan, job, stage)
         plan = _add_evaluations(plan, job, stage.settings, own_inputs)
         if work := Workload.of(stage, own_inputs, job.trains):
-            plan = _add_memory_and_disk(plan, job, stage, work)
+            plan = _add_memory_and_disk(plan, job, stage, with_offloading_decided(work))
     if plan.disk:
         plan = replace(plan, disk=replace(plan.disk, rollout_bytes=_rollout_bytes(plan)))
     return plan
@@ -192,7 +196,7 @@ def _add_evaluations(plan: Plan, job: Job, settings: Settings, inputs: PlanInput
 def _add_memory_and_disk(plan: Plan, job: Job, stage: ResolvedStage, work: Workload) -> Plan:
     settings, disk = stage.settings, plan.disk or DiskEstimate()
     if job.trains or job.kind == "export":
-        saved = work.trained_bytes if job.saves_adapter else work.model_bytes
+        saved = work.trained_bytes if job.saves_adapter else work.unquantized_bytes
         disk = replace(disk, model_bytes=disk.model_bytes + saved)
     if job.trains:
         # The oldest checkpoint is removed only after a new one is written, and the best is kept.
@@ -203,13 +207,26 @@ def _add_memory_and_disk(plan: Plan, job: Job, stage: ResolvedStage, work: Workl
         total = disk.checkpoint_bytes + at_once * work.checkpoint_bytes + for_sampler
         disk = replace(disk, checkpoint_bytes=total)
     # A plan that trains reports the memory of training, which needs more than an evaluation.
-    estimates = [plan.memory, estimate_memory(work) if job.trains or not plan.trains else ()]
-    memory = max(estimates, key=lambda roles: max((each.peak_bytes for each in roles), default=0))
+    memory = _larger(plan.memory, estimate_memory(work) if job.trains or not plan.trains else ())
     path = work.path if job.trains or not plan.path else plan.path
     if work.device.is_gpu:
-        sized = replace(job, host_bytes=host_memory(work, stage))
+        sized = replace(
+            job,
+            host_bytes=host_memory(work, stage),
+            offloads_optimizer=bool(work.offload_optimizer),
+        )
         plan = replace(plan, jobs=tuple(sized if each is job else each for each in plan.jobs))
     return replace(plan, parameters=work.shape.parameters, path=path, memory=memory, disk=disk)
+
+
+def _larger(*jobs: tuple[MemoryEstimate, ...]) -> tuple[MemoryEstimate, ...]:
+    """The estimate of the job with the highest peak. The same servers work for all the jobs, so
+    they get the smallest share that any of them leaves."""
+    memory = max(jobs, key=lambda roles: max((each.peak_bytes for each in roles), default=0))
+    shares = [each.sampler_share for roles in jobs for each in roles if each.sampler_share]
+    if not (memory and shares):
+        return memory
+    return (replace(memory[0], sampler_share=min(shares)), *memory[1:])
 
 
 def _count_checkpoints(job: Job, settings: Settings) -> int | None:

@@ -16,6 +16,7 @@ from orchestrator.config.stages import POLICY
 from orchestrator.errors import RunError
 from orchestrator.metrics.logger import StepLogger, is_wasted_step
 from orchestrator.models.device import seed_global_generators
+from orchestrator.models.lora_targets import adapts_routers
 from orchestrator.models.profiling import Stopwatch
 from orchestrator.planning.plan import Job
 from orchestrator.reporting.history import stage_histories
@@ -37,8 +38,15 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
     """Trains a stage from its newest checkpoint to its last step, and saves its weights."""
     settings, plan, folder = resources.settings, resources.plan, resources.folder
     training, tokenizer = stage.schedule(resources), resources.renderer.tokenizer
+    if training.offload_optimizer is None:
+        training = training.model_copy(update={"offload_optimizer": job.offloads_optimizer})
+    saved = folder.checkpoints(job.name)
     spec = TrainerSpec(
-        settings.model, training, resources.initial_weights(job), (settings.seed, job.name)
+        settings.model,
+        training,
+        resources.initial_weights(job),
+        (settings.seed, job.name),
+        adapts_routers=any(adapts_routers(saved.path(step)) for step in saved.steps()),
     )
     specs = {role.name: stage.trainer_spec(role, spec) for role in stage.roles(settings)}
 

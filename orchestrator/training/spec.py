@@ -9,6 +9,7 @@ from orchestrator.config.model import ModelConfig
 from orchestrator.config.training import TrainingConfig
 from orchestrator.models.device import choose_dtype
 from orchestrator.models.loading import Model, add_lora, load_model, restore_weights
+from orchestrator.models.lora_targets import adapts_routers
 from orchestrator.models.source import ModelSource
 from orchestrator.seeding import derive_seed
 
@@ -22,6 +23,8 @@ class TrainerSpec:
     """The run's seed and the stage's name, from which the trainer derives its seeds."""
     frozen: bool = False
     """A frozen model has no optimizer, and only computes logprobs."""
+    adapts_routers: bool = False
+    """Whether the job resumes from an adapter that has weights for routers."""
 
     def load(self, device: torch.device, on_host: bool = False) -> Model:
         """Loads the model in the dtype that suits `device`, into CPU memory if `on_host` is set.
@@ -33,7 +36,10 @@ class TrainerSpec:
         )
         if lora:
             seed = derive_seed(*self.seed_names, "lora")
-            model = add_lora(model, lora, source.base.revision, seed)
+            is_continued = source.is_adapter and adapts_routers(Path(source.location))
+            model = add_lora(
+                model, lora, source.base.revision, seed, self.adapts_routers or is_continued
+            )
             if source.is_adapter:
                 restore_weights(model, Path(source.location))
         if self.frozen:

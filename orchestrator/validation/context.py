@@ -67,9 +67,12 @@ class RunContext:
         )
         # A login node says nothing about the hardware that SLURM will give the run.
         if Access.MACHINE in self.access and (self.is_on_node or compute.executor != "slurm"):
-            from orchestrator.planning.machine import this_machine
+            from orchestrator.planning.machine import memory_bytes, this_machine
 
-            return replace(inputs, machine=this_machine(compute))
+            machine = this_machine(compute)
+            uses_its_gpus = machine.is_gpu and compute.executor != "ray"
+            host_memory = memory_bytes() if uses_its_gpus else None
+            return replace(inputs, machine=machine, host_memory=host_memory)
         return inputs
 
 

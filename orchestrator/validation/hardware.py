@@ -256,7 +256,7 @@ def check_memory(run: RunContext) -> Iterator[Issue]:
 
 def _memory_issues(context: CheckContext, inputs: PlanInputs) -> Iterator[Issue]:
     """Never an error, since the figure is an estimate."""
-    from orchestrator.planning.memory.estimate import estimate_memory
+    from orchestrator.planning.memory.estimate import estimate_memory, fits_on_host
     from orchestrator.planning.memory.suggestions import suggest_settings
     from orchestrator.planning.memory.workload import Workload
 
@@ -271,6 +271,13 @@ def _memory_issues(context: CheckContext, inputs: PlanInputs) -> Iterator[Issue]
             reason = f"this GPU is not known; {fix}" if gpu_type else "name a GPU"
             yield context.note(GPU_TYPE, f"skipped the check of memory: {reason}")
         return
+    if not fits_on_host(workload):
+        yield context.warning(
+            "training.offload_optimizer",
+            f"needs {size(workload.offloaded_bytes)} of host memory besides the model, and this "
+            f"machine has {size(workload.host_memory or 0)} in all; remove it",
+            "model",
+        )
     worst = max(estimate_memory(workload), key=lambda memory: memory.peak_bytes)
     if worst.fits:
         return
@@ -294,7 +301,24 @@ def _memory_issues(context: CheckContext, inputs: PlanInputs) -> Iterator[Issue]
     )
 
 
-RUN_CHECKS = (check_ray_address, check_memory)
+@requires(Access.FILES)
+def check_engine_speed(run: RunContext) -> Iterator[Issue]:
+    """On a GPU, only the tuned path has a paged cache and a captured decoding step."""
+    for context in run.stages:
+        settings, inputs = context.settings, run.plan_inputs.stages[context.stage.name]
+        shape, is_builtin = inputs.shape, settings.topology.engine_kind.runs_in_driver
+        if not (shape and is_builtin and context.trains and context.stage.spec.samples_rollouts):
+            continue
+        needs_builtin = shape.is_4bit or settings.model.quantization
+        if shape.path != "tuned" and inputs.device(settings).is_gpu and not needs_builtin:
+            message = (
+                f"the built-in engine samples this model on its {shape.path} path, which is slow "
+                'on a GPU; engine = "vllm" should be several times faster'
+            )
+            yield context.stage.located(context.note(ENGINE, message))
+
+
+RUN_CHECKS = (check_ray_address, check_memory, check_engine_speed)
 STAGE_CHECKS = (
     check_prerequisites,
     check_multi_node,

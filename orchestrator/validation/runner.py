@@ -23,6 +23,7 @@ from orchestrator.planning.inputs import PlanInputs
 from orchestrator.validation import (
     hardware,
     model,
+    quantization,
     settings,
     stages,
     unused_settings,
@@ -50,6 +51,7 @@ STAGE_CHECKS: tuple[Callable[[CheckContext], Iterable[Issue]], ...] = (
     *settings.STAGE_CHECKS,
     *hardware.STAGE_CHECKS,
     *model.STAGE_CHECKS,
+    *quantization.STAGE_CHECKS,
     *unused_settings.STAGE_CHECKS,
     check_files_and_functions,
 )

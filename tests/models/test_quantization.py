@@ -1,10 +1,7 @@
 """Models whose frozen layers are held in 4 bits, and checkpoints that are published quantized."""
 
-import json
-
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -20,6 +17,7 @@ from orchestrator.models.loading import (
 from orchestrator.models.quantization import QuantizedLinear, dequantize, is_quantized
 from orchestrator.models.source import ModelSource
 from tests import tiny
+from tests.docs.programs import LOAD_QLORA
 from tests.trainers import CPU, flat, score
 
 IDS = torch.tensor([tiny.PROMPTS[0]])
@@ -87,10 +85,9 @@ def test_a_saved_adapter_says_how_to_load_its_base(tmp_path):
     save_model(model, folder)
     assert torch.equal(logits(load(folder, None)), logits(model))
 
-    settings = json.loads((folder / "quantization_config.json").read_text())
-    theirs = AutoPeftModelForCausalLM.from_pretrained(
-        folder, quantization_config=BitsAndBytesConfig.from_dict(settings)
-    )
+    names = {}
+    exec(LOAD_QLORA.replace("runs/mine/model", str(folder)), names)
+    theirs = names["model"]
     torch.testing.assert_close(logits(in_training_mode(theirs)), logits(model), atol=1e-4, rtol=0)
     assert "quantization_config.json" in (folder / "README.md").read_text()
 

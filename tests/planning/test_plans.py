@@ -9,6 +9,7 @@ from orchestrator.planning.inputs import named_gpu
 from tests.configs import MINIMAL, SEVEN_B, faults, flags, model_folder, plan, write
 from tests.project import rlrun
 
+KEPT = "training.offload_optimizer=false"
 SPLIT = (
     "compute.gpu_count=8",
     "topology={type='single_node_split', engine='vllm', gpus_for_inference=4, gpus_for_training=4}",
@@ -74,7 +75,7 @@ def test_parameters_are_counted_from_config_json_alone(name):
 def test_each_part_of_the_memory_is_what_arithmetic_says(path):
     count = Architecture(SEVEN_B).shape.parameters
     sizes = ("rollout={max_prompt_tokens=32, max_new_tokens=448, concurrency=64}",)
-    planned = plan(path, *sizes)
+    planned = plan(path, *sizes, KEPT)
     full = planned["memory"][0]
     parts = full["parts"]
     assert (parts["weights"], parts["gradients"], parts["optimizer"]) == (
@@ -113,7 +114,7 @@ def test_a_split_is_placed_and_estimated_by_role(path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        (),
+        (KEPT,),
         ("compute.gpu_type=A10G",),
         ("compute.gpu_type=A100-40GB", "model.dtype=float32", "rollout.max_new_tokens=4000"),
         ("model.lora={}", "rollout={max_new_tokens=8000, concurrency=512, prompts_per_step=64}"),
@@ -131,7 +132,8 @@ def test_every_suggestion_that_is_offered_fits_and_needs_all_its_settings(path, 
 
 
 def test_where_no_setting_helps_it_says_so(path):
-    assert "no setting saves enough" in faults(path, "compute.gpu_type=T4")[0]["message"]
+    large = f"model.base={model_folder(path.with_name('large'), num_hidden_layers=128)}"
+    assert "no setting saves enough" in faults(path, large, "compute.gpu_type=T4")[0]["message"]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,9 @@ from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.builtin.sampling import Detokenize
 from orchestrator.inference.engine import EpisodeCache, NewWeights, Sample, SamplingParams
 from orchestrator.models.loading import Model
+from orchestrator.models.quantization import is_quantized
 from orchestrator.records import ModelInput
+from orchestrator.store.layout import needs_quantized_base
 
 
 @dataclass(eq=False)
@@ -144,6 +146,8 @@ class ServedEngine:
         assert isinstance(weights, Path)
         if not any(weights.glob("model*.safetensors")):
             raise InputError(f"{weights} has no model*.safetensors on this server's file system")
+        if is_quantized(self._switcher.base):
+            raise InputError("this server's model is in 4 bits, so it takes only adapters")
         if self._switcher.adapter:
             async with self._exclusive():
                 self._switcher.activate(None)
@@ -157,6 +161,11 @@ class ServedEngine:
         self.error = ""
 
     async def load_adapter(self, name: str, folder: Path, replaces: str | None = None) -> None:
+        if needs_quantized_base(folder) and not is_quantized(self._switcher.base):
+            raise InputError(
+                f"{folder} is an adapter of a 4-bit model; start the server with "
+                "--set model.quantization=nf4"
+            )
         adapter, old = read_adapter(folder), self._adapters.get(replaces or "")
         if old and old.has_layout_of(adapter):
             old.tensors, self._adapters[name] = adapter.tensors, old

@@ -26,4 +26,4 @@ def host_memory(work: Workload, stage: ResolvedStage) -> int:
         * work.trained_bytes
         * bool(work.child_processes and settings.compute.nodes == 1)
     )
-    return passing + asleep + published
+    return passing + asleep + published + work.offloaded_bytes // max(1, len(placement.trainers))

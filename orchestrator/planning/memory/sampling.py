@@ -41,5 +41,7 @@ def decoding_memory(work: Workload) -> Bytes:
             )
         )
     is_packed = work.is_fused and not work.device.is_gpu and work.dtype == "float32"
-    packed = Bytes(packed_weights=work.model_bytes if is_packed and work.sampling else 0)
+    # Quantized layers are not packed, which leaves only the output head.
+    copied = 4 * shape.embedding_parameters if work.is_quantized else work.model_bytes
+    packed = Bytes(packed_weights=copied if is_packed and work.sampling else 0)
     return max(batches, key=Bytes.total) + packed

@@ -6,20 +6,24 @@ from functools import lru_cache
 from itertools import combinations, product
 from typing import Any
 
-from orchestrator.planning.memory.estimate import estimate_memory
+from orchestrator.planning.memory.estimate import estimate_memory, fits_on_host
 from orchestrator.planning.memory.passes import micro_batch_tokens
 from orchestrator.planning.memory.workload import Workload
 
 MAX_SUGGESTIONS = 3
 SUGGESTED_LORA_RANK = 16
-# The config key of each `Workload` field that a suggestion may change.
+# The config key of each `Workload` field that a suggestion may change, and of the engine.
 ADJUSTABLE_KEYS = {
     "micro_batch_tokens": "training.micro_batch_tokens",
     "gradient_checkpointing": "training.gradient_checkpointing",
     "concurrency": "rollout.concurrency",
     "tensor_parallel": "topology.tensor_parallel",
+    "offload_optimizer": "training.offload_optimizer",
     "dtype": "model.dtype",
+    "optimizer": "training.optimizer",
     "lora_rank": "model.lora.rank",
+    "quantization": "model.quantization",
+    "engine": "topology.engine",
 }
 
 
@@ -30,6 +34,8 @@ def suggest_settings(work: Workload, parallel_sizes: tuple[int, ...]) -> tuple[d
     options = {name: values for name, values in _values_to_try(work, parallel_sizes) if values}
     found: list[dict[str, Any]] = []
     for count in range(1, len(options) + 1):
+        if len(found) >= MAX_SUGGESTIONS:
+            break
         for names in combinations(options, count):
             if any(smaller.keys() <= set(names) for smaller in found):
                 continue
@@ -56,10 +62,22 @@ def _values_to_try(
     yield "concurrency", _powers_of_two(1, work.concurrency)
     if work.has_tensor_parallel:
         yield "tensor_parallel", [size for size in parallel_sizes if size > work.tensor_parallel]
+    if work.trains and work.device.is_gpu and work.offload_optimizer is False:
+        yield "offload_optimizer", [True]
     if work.dtype == "float32" and (work.device.has_bfloat16 or not work.device.is_gpu):
         yield "dtype", ["bfloat16"]
+    if (
+        work.trains
+        and work.optimizer == "adamw"
+        and max(work.training_gpus, work.cpu_trainers) <= 1
+    ):
+        yield "optimizer", ["adamw_8bit"]
     if work.trains and (not work.lora_rank or work.lora_rank > SUGGESTED_LORA_RANK):
         yield "lora_rank", [SUGGESTED_LORA_RANK]
+    if not work.is_quantized and work.shape.experts == 1:
+        yield "quantization", ["nf4"]
+    if work.has_paged_cache and not work.has_engine_settings:  # it shares the trainer's weights
+        yield "engine", ["builtin"]
 
 
 def _powers_of_two(start: int, stop: int) -> list[int]:
@@ -69,4 +87,13 @@ def _powers_of_two(start: int, stop: int) -> list[int]:
 
 
 def _fits(work: Workload, changes: dict[str, Any]) -> bool:
-    return all(estimate.fits for estimate in estimate_memory(replace(work, **changes)))
+    work = replace(work, **{name: value for name, value in changes.items() if name != "engine"})
+    if "engine" in changes:
+        is_only_child = work.child_processes == 1 and not work.is_split
+        children = 0 if is_only_child else work.child_processes
+        work = replace(work, has_paged_cache=False, child_processes=children)
+    if not work.has_paged_cache and "tensor_parallel" in changes:
+        return False
+    if work.quantization and (work.has_paged_cache or (work.trains and not work.lora_rank)):
+        return False
+    return fits_on_host(work) and all(estimate.fits for estimate in estimate_memory(work))

@@ -1,5 +1,6 @@
 """The memory that a trainer rank holds for a whole stage: its weights and optimizer state."""
 
+from orchestrator.config.training import OFFLOAD_BUCKET_PARAMETERS
 from orchestrator.planning.memory.workload import Bytes, Workload
 
 
@@ -14,4 +15,14 @@ def trainer_state(work: Workload) -> Bytes:
         weights += (2 * shape.layer_parameters + shape.embedding_parameters) * work.dtype_bytes
         if work.dtype == "bfloat16" and not work.lora_rank:  # the shard is the master copy
             weights -= trained * work.model_bytes // shards
-    return Bytes(weights=weights, optimizer=trained * work.optimizer_bytes // shards)
+    return Bytes(
+        weights=weights, optimizer=(trained * work.optimizer_bytes - work.offloaded_bytes) // shards
+    )
+
+
+def offloaded_bucket(work: Workload) -> int:
+    """The part of an offloaded optimizer's state that is on one GPU during an update."""
+    shards, count = max(1, work.training_gpus), work.trained_parameters
+    largest = 0 if work.lora_rank else work.shape.largest_tensor // shards
+    bucket = min(count, max(OFFLOAD_BUCKET_PARAMETERS, largest))
+    return bucket * (12 if work.dtype == "bfloat16" and not work.lora_rank else 8)

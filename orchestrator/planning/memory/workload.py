@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.models.families import ComputePath, path_with_adapters
 from orchestrator.models.shape import ModelShape
+from orchestrator.planning.episodes import longest_episode
 from orchestrator.planning.inputs import Device, PlanInputs
 from orchestrator.planning.placement import (
     place_processes,
@@ -31,6 +32,9 @@ Bytes = Counter[str]
 """Memory by the names in `PARTS`."""
 
 ASSUMED_OBSERVATION_TOKENS = 64
+QUANTIZED_BYTES = 4.5 / 8
+"""Of one weight: a 4-bit code, and its share of a float32 scale for every 64."""
+MOMENTS_8BIT_BYTES = 2 * (1 + 4 / 256)
 
 
 class SamplingBatch(NamedTuple):
@@ -47,12 +51,17 @@ class Workload:
 
     shape: ModelShape
     device: Device
+    host_memory: int | None
     trained_models: int
     """How many of the stage's roles are trained. It is 0 for a job that does not train."""
     frozen_models: int
+    samples_rollouts: bool
+    """Whether each training step samples. Then the last of `sampling` is its batch."""
     is_split: bool
     has_paged_cache: bool
     has_tensor_parallel: bool
+    has_engine_settings: bool
+    """Whether the config has settings that only its own engine takes."""
     training_gpus: int
     inference_gpus: int
     reference_gpus: int
@@ -65,6 +74,10 @@ class Workload:
     dtype: str
     lora_rank: int | None
     lora_targets: tuple[str, ...] | None
+    quantization: str | None
+    optimizer: str
+    offload_optimizer: bool | None
+    """The setting. `estimate.with_offloading_decided` fills in its default."""
     gradient_checkpointing: bool
     micro_batch_tokens: int | None
     concurrency: int
@@ -75,7 +88,8 @@ class Workload:
     update_tokens: int
     """The tokens in one update. A group's prompt counts once."""
     sampling: tuple[SamplingBatch, ...]
-    """One for each evaluation set, and one for training if that samples."""
+    """One for each evaluation set, and one for training if that samples. A paged cache has one more
+    for the longest episode that it must have room for."""
 
     @classmethod
     def of(cls, stage: ResolvedStage, inputs: PlanInputs, trains: bool) -> Self | None:
@@ -97,10 +111,14 @@ class Workload:
             SamplingBatch((tasks or concurrency) * samples, samples, episode_tokens(tokens))
             for tasks, samples, tokens in inputs.set_sizes(settings)
         ]
+        samples_rollouts = trains and stage.spec.samples_rollouts
+        longest = longest_episode(settings)
+        if longest and topology.engine_kind.has_paged_cache and (sampling or samples_rollouts):
+            sampling.append(SamplingBatch(concurrency, 1, int(min(longest, limit))))
         reply = episode_tokens(rollout.max_new_tokens) - prompt
         replies = max(1, rollout.batch_size // training.updates_per_step)
         update = math.ceil(replies / rollout.group_size) * prompt + replies * reply
-        if trains and stage.spec.samples_rollouts:
+        if samples_rollouts:
             sampling.append(SamplingBatch(rollout.batch_size, rollout.group_size, prompt + reply))
         elif trains:
             batch = stage.spec.row_batch()
@@ -113,11 +131,14 @@ class Workload:
         return cls(
             shape=inputs.shape,
             device=device,
+            host_memory=inputs.host_memory,
             trained_models=sum(role.is_trained for role in roles),
             frozen_models=sum(not role.is_trained for role in roles),
+            samples_rollouts=samples_rollouts,
             is_split=topology.type != "colocated",
             has_paged_cache=topology.engine_kind.has_paged_cache,
             has_tensor_parallel=topology.engine_kind.has_tensor_parallel,
+            has_engine_settings=bool(topology.url or topology.vllm or topology.tensor_parallel > 1),
             training_gpus=settings.training_gpus,
             inference_gpus=settings.inference_gpus,
             reference_gpus=topology.gpus_for_reference,
@@ -129,6 +150,9 @@ class Workload:
             dtype=default_dtype if model.dtype == "auto" else model.dtype,
             lora_rank=lora.rank if lora else None,
             lora_targets=tuple(lora.target_modules) if lora and lora.target_modules else None,
+            quantization=model.quantization,
+            optimizer=training.optimizer,
+            offload_optimizer=training.offload_optimizer if device.is_gpu and trains else False,
             gradient_checkpointing=training.gradient_checkpointing,
             micro_batch_tokens=training.micro_batch_tokens,
             concurrency=concurrency,
@@ -161,8 +185,20 @@ class Workload:
         return 4 if self.dtype == "float32" else 2
 
     @property
-    def model_bytes(self) -> int:
+    def is_quantized(self) -> bool:
+        return bool(self.quantization) or self.shape.is_4bit
+
+    @property
+    def unquantized_bytes(self) -> int:
         return self.shape.parameters * self.dtype_bytes
+
+    @property
+    def model_bytes(self) -> int:
+        """In memory. A quantized model also has one layer dequantized at a time."""
+        if not self.is_quantized:
+            return self.unquantized_bytes
+        saved = self.shape.linear_parameters * (self.dtype_bytes - QUANTIZED_BYTES)
+        return self.unquantized_bytes - int(saved) + self.shape.largest_linear * self.dtype_bytes
 
     @property
     def adapter_parameters(self) -> int:
@@ -187,7 +223,23 @@ class Workload:
     def optimizer_bytes(self) -> int:
         """AdamW's two moments for one model, and a float32 master copy of bfloat16 weights."""
         has_master_copy = self.dtype == "bfloat16" and not self.lora_rank
-        return self.trained_parameters * (8 + 4 * has_master_copy)
+        in_8_bits = 0
+        if self.optimizer == "adamw_8bit":  # the embedding's moments stay in float32
+            in_8_bits = self.adapter_parameters or (
+                self.shape.parameters - self.shape.embedding_parameters
+            )
+        saved = int(in_8_bits * (8 - MOMENTS_8BIT_BYTES))
+        return self.trained_parameters * (8 + 4 * has_master_copy) - saved
+
+    @property
+    def offloaded_bytes(self) -> int:
+        """The optimizer state that all ranks together keep in host memory."""
+        if not self.offload_optimizer:
+            return 0
+        # Under FSDP the float32 shards are the master weights, and they stay on the GPUs.
+        has_shards = self.training_gpus > 1 and not self.lora_rank
+        masters = 4 * self.trained_parameters * (has_shards and self.dtype == "bfloat16")
+        return self.trained_models * (self.optimizer_bytes - masters)
 
     @property
     def checkpoint_bytes(self) -> int:

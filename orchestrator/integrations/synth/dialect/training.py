@@ -88,7 +88,7 @@ def _stated_modes(key_map: KeyMap, modes: Modes) -> dict[str, str]:
     if key_map.boolean("training.use_qlora"):
         stated["training.use_qlora"] = "qlora"
     else:
-        key_map.ignore("training.use_qlora", "the base weights are never quantised")
+        key_map.ignore("training.use_qlora", "the base weights are not quantised by default")
     return stated
 
 
@@ -107,8 +107,9 @@ def _lora(key_map: KeyMap, stated: dict[str, str]) -> None:
     variety = ' (and `algorithm.variety` is "lora")' if "algorithm.variety" in plain else ""
     key_map.warn_ignored(
         quantised,
-        f"there is no QLoRA{variety}, so the adapter is trained on unquantised weights",
-        "ask for plain LoRA, and check its memory with `rlrun plan`",
+        f"this format has no QLoRA{variety}, so the adapter is trained on unquantised weights",
+        "ask for plain LoRA, or add --set model.quantization=nf4",
+        unless_set=["model.quantization"],
     )
 
 
