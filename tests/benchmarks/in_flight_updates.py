@@ -36,7 +36,8 @@ SETTINGS = (
     "training.learning_rate=1e-6",
     "evaluation={instances=1, max_new_tokens=1}",
 )
-# The same run, but each update first holds new requests and waits for those under way.
+# The same run, but the replica sleeps for each update. That holds new requests and waits for those
+# under way, and on a CPU it moves no weights.
 DRAINING = """
 import runpy
 from orchestrator.inference.vllm.client import VllmClient
@@ -44,8 +45,9 @@ from orchestrator.inference.vllm.client import VllmClient
 update = VllmClient.update_weights
 
 async def drained(self, weights, version):
-    await self._gate.drain()
+    await self.sleep()
     await update(self, weights, version)
+    await self.wake()
 
 VllmClient.update_weights = drained
 runpy.run_module("orchestrator", run_name="__main__")
