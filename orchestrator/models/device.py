@@ -77,7 +77,9 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
     """Puts numbers or a host tensor on the device. A copy from pinned memory is only queued, while
     any other makes the host wait for all of the GPU's earlier work."""
     tensor = torch.as_tensor(values, dtype=dtype)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def download(tensors: Sequence[Tensor]) -> list[list[float]]:

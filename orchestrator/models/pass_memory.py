@@ -49,8 +49,13 @@ class PassMemory:
         hidden, queries, keys, mlp = self._widths
         if self.path == "tuned":
             return (2 * hidden + 3 * queries + 3 * keys + 2 * mlp) * self.dtype_bytes
+        if self.device_kind == "gpu":
+            # This sizes passes, so it allows for the family that keeps most: four norms that save
+            # float32 copies, as in Gemma. Each active expert also gets copies of the hidden state.
+            copies = 18 + (3 * self.shape.active_experts if self.shape.experts > 1 else 0)
+            return (copies * hidden + 8 * queries + 4 * mlp) * self.dtype_bytes
         numbers = 6 * hidden + 5 * queries + 4 * mlp
-        if self.has_lora and self.device_kind == "cpu":
+        if self.has_lora:
             # The freed output of each adapter fragments the heap.
             numbers += 2 * hidden + queries + 2 * keys + 2 * mlp
         return numbers * self.dtype_bytes
@@ -70,6 +75,8 @@ class PassMemory:
         if is_gpu:  # the temporaries of the layer whose gradients are being computed
             gathered = GATHERED_KEYS_PER_QUERY * (2 * queries + 4 * keys) * is_fused
             per_token += (4 * hidden + max(4 * mlp, 4 * queries + gathered)) * self.dtype_bytes
+            if is_fused and self.gradient_checkpointing:  # a recomputed layer keeps all of these
+                per_token += (2 * hidden + mlp) * self.dtype_bytes
         if is_fused and not (is_gpu and self.dtype_bytes == 2):
             per_token += longest * self.dtype_bytes  # attention masks
         return tokens * per_token
