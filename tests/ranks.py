@@ -4,10 +4,12 @@ import asyncio
 import copy
 import os
 import time
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -39,10 +41,13 @@ class Setup:
     config: Config
     weights: ModelSource
     is_reference_apart: bool
+    full_sharding: bool = True
 
     @property
     def spec(self):
-        return TrainerSpec(self.config.model, self.config.training, self.weights)
+        return TrainerSpec(
+            self.config.model, self.config.training, self.weights, full_sharding=self.full_sharding
+        )
 
     def trainers(self):
         """On a rank, they hold that rank's shards."""
@@ -53,9 +58,11 @@ class Setup:
         return local_trainers({"policy": self.spec, **reference}, CPU)
 
 
-def setup(model, kind="rl", settings=None, is_reference_apart=False, **sections):
+def setup(
+    model, kind="rl", settings=None, is_reference_apart=False, full_sharding=True, **sections
+):
     config = tiny.config(model={"base": "tiny", **(settings or {})}, **sections)
-    return Setup(kind, config, ModelSource(str(model)), is_reference_apart)
+    return Setup(kind, config, ModelSource(str(model)), is_reference_apart, full_sharding)
 
 
 def groups(architecture="llama"):
@@ -169,6 +176,43 @@ def numbers_held(_, own, batch):
     tensors = [each for each in optimizer_of(models["policy"]).tensors().values() if each.ndim]
     tensors += [each for model in models.values() for each in model.local_model.parameters()]
     return sum((t.to_local() if isinstance(t, DTensor) else t).numel() for t in tensors)
+
+
+def collectives(_, own, batch):
+    """Counts the collective operations of one update, by kind. Objects travel by `allgather`."""
+    policy = own.trainers()["policy"]
+    data = data_of(rollout for group in batch for rollout in group.rollouts)
+    with torch.profiler.profile() as profile:
+        asyncio.run(policy.update(data, cross_entropy, 1))
+    names = (event.name for event in profile.events() if event.name.startswith("c10d::"))
+    return Counter(name.removeprefix("c10d::").strip("_") for name in names)
+
+
+def loads(_, own, checkpoint):
+    """Counts the whole models that this rank loads in order to start and then resume."""
+    with patch.object(TrainerSpec, "load", autospec=True, side_effect=TrainerSpec.load) as load:
+        asyncio.run(own.trainers()["policy"].load(checkpoint))
+    return load.call_count
+
+
+def norm_with_an_unused_weight(_, own, batch):
+    """No pass reaches that weight, as none reaches a vision tower."""
+
+    def load(*arguments, real=TrainerSpec.load, **options):
+        model = real(*arguments, **options)
+        model.unused = torch.nn.Linear(2, 2, dtype=model.dtype)
+        return model
+
+    with patch.object(TrainerSpec, "load", load):
+        return _step(own.trainers(), own, batch, 1)["grad_norm"]
+
+
+def takes_turns(_, own):
+    """Whether the ranks load the model one after another."""
+    turns = patch.object(distributed, "one_rank_at_a_time", wraps=distributed.one_rank_at_a_time)
+    with turns as taken:
+        own.trainers()
+    return taken.called
 
 
 def train(_, own, batch, steps, save_to, restore_from=None, merge=False):

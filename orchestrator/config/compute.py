@@ -169,6 +169,10 @@ class TopologyConfig(Section):
     """In a split, the GPUs for the KL reference model. With 0, it shares the training GPUs."""
     tensor_parallel: Annotated[PositiveInt, Trait.PLACEMENT] = 1
     """How many GPUs each replica of the sampler's model is spread over."""
+    full_sharding: Annotated[bool | None, Trait.PLACEMENT] = None
+    """Whether trainer ranks gather each layer again for every pass, which takes the least memory.
+    With `false` they exchange gradients only once an update, and with LoRA each holds the whole
+    base model. Default: `false` where the plan finds room on the GPUs, or the base is quantized."""
     cpu_trainers: Annotated[PositiveInt, Trait.PLACEMENT] = 1
     """In a split without GPUs, the number of trainer processes."""
     cpu_replicas: Annotated[PositiveInt, Trait.PLACEMENT] = 1

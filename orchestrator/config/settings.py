@@ -85,6 +85,11 @@ class Settings(Section):
         is_split = self.topology.type != "colocated"
         return (self.topology.gpus_for_inference if is_split else self.compute.gpu_count) or 0
 
+    @property
+    def full_sharding(self) -> bool | None:
+        """None leaves it to the plan. FSDP cannot shard quantized weights."""
+        return False if self.model.quantization else self.topology.full_sharding
+
     def concurrency(self, on_gpu: bool) -> int:
         """`rollout.concurrency`, or its default for the place where sampling runs."""
         rollout, topology = self.rollout, self.topology

@@ -25,6 +25,8 @@ class Job:
     steps: int | None = 0
     saves_adapter: bool = False
     offloads_optimizer: bool = False
+    full_sharding: bool = True
+    """`topology.full_sharding`, or what the plan has chosen for it."""
     host_bytes: int = 0
     """On GPUs, the memory that its weights take on the fullest node's host."""
 

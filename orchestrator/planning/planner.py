@@ -20,6 +20,7 @@ from orchestrator.planning.memory.estimate import (
     with_offloading_decided,
 )
 from orchestrator.planning.memory.host import host_memory
+from orchestrator.planning.memory.sharding import with_sharding_chosen
 from orchestrator.planning.memory.workload import Workload
 from orchestrator.planning.placement import describe_sampling, describe_training, samples_in_driver
 from orchestrator.planning.plan import DiskEstimate, Job, Plan, StageOutline
@@ -45,7 +46,8 @@ def make_plan(config: Config, inputs: PlanInputs, trains: bool) -> Plan:
             plan = _add_training(plan, job, stage)
         plan = _add_evaluations(plan, job, stage.settings, own_inputs)
         if work := Workload.of(stage, own_inputs, job.trains):
-            plan = _add_memory_and_disk(plan, job, stage, with_offloading_decided(work))
+            work = with_offloading_decided(with_sharding_chosen(work))
+            plan = _add_memory_and_disk(plan, job, stage, work)
     if plan.disk:
         plan = replace(plan, disk=replace(plan.disk, rollout_bytes=_rollout_bytes(plan)))
     return plan
@@ -131,6 +133,7 @@ class _JobList:
             steps=self._inputs.count_steps(stage),
             sets=self._set_names[stage.name],
             saves_adapter=saves_adapter,
+            full_sharding=settings.full_sharding is not False,
         )
         self._last_training, self._evaluated = self.jobs[-1], set()
 
@@ -209,13 +212,14 @@ def _add_memory_and_disk(plan: Plan, job: Job, stage: ResolvedStage, work: Workl
     # A plan that trains reports the memory of training, which needs more than an evaluation.
     memory = _larger(plan.memory, estimate_memory(work) if job.trains or not plan.trains else ())
     path = work.path if job.trains or not plan.path else plan.path
-    if work.device.is_gpu:
-        sized = replace(
-            job,
-            host_bytes=host_memory(work, stage),
-            offloads_optimizer=bool(work.offload_optimizer),
-        )
-        plan = replace(plan, jobs=tuple(sized if each is job else each for each in plan.jobs))
+    host_bytes = host_memory(work, stage) if work.device.is_gpu else 0
+    sized = replace(
+        job,
+        full_sharding=bool(work.full_sharding),
+        offloads_optimizer=bool(work.offload_optimizer),
+        host_bytes=host_bytes,
+    )
+    plan = replace(plan, jobs=tuple(sized if each is job else each for each in plan.jobs))
     return replace(plan, parameters=work.shape.parameters, path=path, memory=memory, disk=disk)
 
 

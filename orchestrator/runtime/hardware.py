@@ -102,6 +102,15 @@ def thread_env_vars(threads: int) -> dict[str, str]:
     return {f"{library}_NUM_THREADS": str(threads) for library in libraries}
 
 
+def mapped_files() -> list[range]:
+    """The addresses in this process at which files are mapped. Only Linux tells them."""
+    with suppress(OSError):
+        rows = (line.split() for line in _lines(Path("/proc/self/maps")))
+        spans = (row[0].split("-") for row in rows if row[4] != "0")  # the file's inode
+        return [range(int(start, 16), int(end, 16)) for start, end in spans]
+    return []
+
+
 def release_memory() -> None:
     """Returns freed memory to the system. glibc would keep it, and the next weights would be loaded
     on top of it."""

@@ -47,6 +47,7 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
         resources.initial_weights(job),
         (settings.seed, job.name),
         adapts_routers=any(adapts_routers(saved.path(step)) for step in saved.steps()),
+        full_sharding=job.full_sharding,
     )
     specs = {role.name: stage.trainer_spec(role, spec) for role in stage.roles(settings)}
 

@@ -5,17 +5,21 @@ A process that torchrun did not start counts as the only rank of its world.
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
-from torch import distributed
+from torch import distributed, nn
 
 from orchestrator.records import ModelInput
+from orchestrator.runtime.hardware import mapped_files, release_memory
 from orchestrator.training.datum import Datum, unit_ranges
 
 Value = TypeVar("Value")
+Module = TypeVar("Module", bound=nn.Module)
 
+MAX_COPIED_SHARE = 1 / 8
+"""Eight ranks with such a share of a model each hold no more than one whole model."""
 WHOLE_GROUPS_SLACK = 1.05
 """How much more work the busiest rank may get, if in return no prompt is computed on two ranks."""
 
@@ -47,6 +51,33 @@ def one_rank_at_a_time() -> Iterator[None]:
     yield
     for _ in range(own, turns):
         all_gather(None)
+
+
+def load_on_each_rank(load: Callable[[], Module], place: Callable[[Module], object]) -> Module:
+    """Loads a model into host memory, from which `place` moves it to the rank's device.
+
+    Each node's first rank goes first, and so does any download. Weights that need no conversion
+    are only mapped from their files, whose pages the ranks share, and then the others all load at
+    once. Otherwise they take turns, so that a node holds only one whole model.
+    """
+
+    def load_and_place() -> tuple[Module, bool]:
+        model = load()
+        is_copy = _copied_share(model) > MAX_COPIED_SHARE
+        place(model)
+        release_memory()
+        return model, is_copy
+
+    model, is_copy = load_and_place() if os.environ["LOCAL_RANK"] == "0" else (None, False)
+    with one_rank_at_a_time() if any(all_gather(is_copy)) else nullcontext():
+        return load_and_place()[0] if model is None else model
+
+
+def _copied_share(model: nn.Module) -> float:
+    """The share of the model's bytes that is not mapped from files."""
+    mapped, tensors = mapped_files(), [*model.parameters(), *model.buffers()]
+    copied = (t for t in tensors if not (t.is_cpu and any(t.data_ptr() in each for each in mapped)))
+    return sum(each.nbytes for each in copied) / sum(each.nbytes for each in tensors)
 
 
 class _WorkItem(NamedTuple):

@@ -4,16 +4,23 @@ The files are the same as one process writes, so a checkpoint resumes on any num
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import (
+    FSDPModule,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor import DTensor
 
 from orchestrator.heartbeat import beat
@@ -21,17 +28,19 @@ from orchestrator.models.device import choose_dtype
 from orchestrator.models.loading import (
     Model,
     merge_adapter,
+    restore_weights,
     save_model,
     save_streamed,
     trained_weights,
 )
 from orchestrator.models.sharded_weights import GATHERING_METHOD, call_with, copy_into, full_tensor
 from orchestrator.models.source import ModelSource
-from orchestrator.models.tensor_files import FetchTensor, write_tensors
+from orchestrator.models.tensor_files import FetchTensor, read_tensors, tensor_shapes, write_tensors
 from orchestrator.runtime.hardware import release_memory
 from orchestrator.training.distributed import (
     all_gather,
     current_rank,
+    load_on_each_rank,
     one_rank_at_a_time,
     world_size,
 )
@@ -42,16 +51,47 @@ from orchestrator.training.spec import TrainerSpec
 class FsdpModel:
     """This rank's shards of a model. Every rank must call each method at the same time."""
 
-    def __init__(self, spec: TrainerSpec, device: torch.device) -> None:
+    def __init__(
+        self, spec: TrainerSpec, device: torch.device, original: "FsdpModel | None" = None
+    ) -> None:
+        """A frozen model takes its weights from `original`, if given, and reads no files."""
         self._spec, self._device = spec, device
-        # A LoRA adapter is float32 already, so only full training needs master weights.
-        needs_masters = not spec.frozen and not spec.model.lora
-        compute_dtype = choose_dtype(spec.model, device) if needs_masters else None
-        with one_rank_at_a_time():
-            self.model = spec.load(device, on_host=True)
-            self._meta_model = _meta_copy(self.model)
-            shard_model(self.model, device, compute_dtype)
-            release_memory()
+        self._meta_model: Model
+        self._root: Any
+        if original is None:
+            self.model = load_on_each_rank(partial(spec.load, device, on_host=True), self._shard)
+            return
+        # These placeholders take no memory until their layer is sharded.
+        self.model = _copy_with(
+            original._meta_model, lambda p: p.new_zeros((), device=device).expand(p.shape)
+        ).requires_grad_(False)
+        self._shard(self.model)
+        for name, weight in self.model.named_parameters():
+            weight.detach().copy_(original.model.get_parameter(name).detach())
+
+    @property
+    def update_bytes(self) -> int:
+        """The memory that stays taken between the passes of an update, beyond the shards."""
+        weights = () if self._spec.full_sharding else self._meta_model.parameters()
+        return sum(each.nbytes + 4 * each.numel() * each.requires_grad for each in weights)
+
+    def passes(self, count: int) -> Iterator[int]:
+        """Numbers the passes that this rank must run, given that it has data for `count`. Any
+        further ones need dummy data. After the last, the gradients are summed over the ranks."""
+        if self._spec.full_sharding:  # every rank takes part in every pass
+            yield from range(max(all_gather(count)))
+            return
+        trains = torch.is_grad_enabled()
+        count = max(count, 1)
+        with self._gathered():
+            for weight in trained_weights(self.model).values() if trains else ():
+                # FSDP refuses to reduce accumulated gradients beside those of unused weights.
+                weight.grad = torch.zeros_like(weight)
+            for number in range(count):
+                # Until the last pass, FSDP adds the gradients up in its float32 `reduce_dtype`.
+                self._root.set_requires_gradient_sync(number == count - 1)
+                self._root.set_reshard_after_backward(number == count - 1)
+                yield number
 
     def save(self, folder: Path, merge: bool) -> None:
         def save_merged(fetch: FetchTensor) -> None:
@@ -62,7 +102,9 @@ class FsdpModel:
 
         is_merged = merge and self._spec.model.lora
         write = save_merged if is_merged else partial(save_streamed, self._meta_model, folder)
-        _write_on_first_rank(write, self.model.state_dict())
+        shards, saved = self.model.state_dict(), self._meta_model.state_dict()
+        # A shard is cast before it is gathered, which halves the traffic.
+        _write_on_first_rank(write, lambda name: shards[name].to(saved[name].dtype))
 
     def save_optimizer(self, optimizer: Optimizer, file: Path) -> None:
         weights, tensors = trained_weights(self.model), optimizer.tensors()
@@ -74,21 +116,57 @@ class FsdpModel:
             file.parent.mkdir(exist_ok=True)
             write_tensors(tensors, file, fetch=fetch)
 
-        _write_on_first_rank(write, tensors)
+        _write_on_first_rank(write, tensors.__getitem__)
 
     def restore(self, checkpoint: Path) -> None:
-        source = ModelSource(str(checkpoint), adapted=self._spec.weights.base)
-        with one_rank_at_a_time():
-            saved = replace(self._spec, weights=source).load(self._device, on_host=True)
-            for name, weight in trained_weights(self.model).items():
-                copy_into(weight, saved.get_parameter(name).detach())
-            del saved
-            release_memory()
+        weights, files = trained_weights(self.model), sorted(checkpoint.glob("*.safetensors"))
+        shapes = {name: shape for file in files for name, shape in tensor_shapes(file).items()}
+        if shapes == {name: tuple(weight.shape) for name, weight in weights.items()}:
+            for name, value in chain.from_iterable(map(read_tensors, files)):
+                copy_into(weights[name], value)
+        elif self._spec.model.lora:  # peft has its own names for an adapter's tensors
+            saved = _copy_with(
+                self._meta_model,
+                lambda p: torch.empty_like(p, device="cpu") if p.requires_grad else p,
+            )
+            restore_weights(saved, checkpoint)
+            self._copy_weights(saved)
+        else:  # transformers renames or splits some tensors as it saves them, such as experts
+            source = ModelSource(str(checkpoint), adapted=self._spec.weights.base)
+            load = partial(replace(self._spec, weights=source).load, self._device, on_host=True)
+            with one_rank_at_a_time():
+                self._copy_weights(load())
+                release_memory()
+
+    def _copy_weights(self, source: Model) -> None:
+        for name, weight in trained_weights(self.model).items():
+            copy_into(weight, source.get_parameter(name).detach())
+
+    def _shard(self, model: Model) -> None:
+        # A LoRA adapter is float32 already, so only full training needs master weights.
+        needs_masters = not self._spec.frozen and not self._spec.model.lora
+        compute_dtype = choose_dtype(self._spec.model, self._device) if needs_masters else None
+        self._meta_model = _copy_with(model, lambda weight: weight.to("meta"))
+        self._root = shard_model(model, self._device, compute_dtype)
+
+    @contextmanager
+    def _gathered(self) -> Iterator[None]:
+        """Gathers all weights once, and keeps them through the block's forward passes."""
+        units = [each for each in self._root.modules() if isinstance(each, FSDPModule)]
+        self._root.set_reshard_after_forward(False)
+        try:
+            for unit in units:
+                unit.unshard()
+            yield
+        finally:
+            self._root.set_reshard_after_forward(True)
+            for unit in units:
+                unit.reshard()
 
 
-def shard_model(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+def shard_model(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
     """Shards the model and moves it to the device, one layer at a time. With a `dtype`, it computes
-    in that dtype, while the shards and the gradient reduction are float32."""
+    in that dtype, while the shards and the gradient reduction are float32. Returns FSDP's root."""
     mesh = init_device_mesh(device.type, (world_size(),))
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     stacks = (each for each in model.modules() if isinstance(each, nn.ModuleList))
@@ -96,18 +174,21 @@ def shard_model(model: nn.Module, device: torch.device, dtype: torch.dtype | Non
     root = _Root(model)
     for module in (*layers, root):
         for parameter in module.parameters():
-            if dtype and not isinstance(parameter, DTensor):
-                parameter.data = parameter.data.to(device).float()
+            if not isinstance(parameter, DTensor):
+                moved = parameter.data.to(device).contiguous()
+                parameter.data = moved.float() if dtype else moved
         # The root reshards too, or a pass without gradients would leave its full weights stale.
         sharded: Any = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
         # Each rank's loss is already its share of the whole, so gradients are summed, not averaged.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-        sharded.set_reduce_scatter_unused_params(True, recurse=False)  # another rank may use them
+        if hasattr(sharded, "set_reduce_scatter_unused_params"):  # torch 2.11 lacks it
+            sharded.set_reduce_scatter_unused_params(True, recurse=False)  # others may use them
         vars(module)[GATHERING_METHOD] = call_with
         register_fsdp_forward_method(module, GATHERING_METHOD)
         beat()
     vars(model)[GATHERING_METHOD] = vars(root)[GATHERING_METHOD]
+    return root
 
 
 class _Root(nn.Module):
@@ -118,25 +199,23 @@ class _Root(nn.Module):
         self.model = model
 
 
-def _meta_copy(model: Model) -> Model:
-    """Copies the model onto the meta device, where weights have shapes and dtypes but no values."""
-    empty = {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in model.parameters()}
-    return copy.deepcopy(model, empty)
+def _copy_with(model: Model, make: Callable[[Tensor], Tensor]) -> Model:
+    """Copies the model with other weights, which `make` derives from its own."""
+    weights = {id(p): nn.Parameter(make(p), p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, weights)
 
 
-def _write_on_first_rank(
-    write: Callable[[FetchTensor], None], tensors: Mapping[str, Tensor]
-) -> None:
+def _write_on_first_rank(write: Callable[[FetchTensor], None], shard_of: FetchTensor) -> None:
     """Rank 0 announces the name of each tensor that it needs, and all ranks then gather that one.
     An empty name ends the exchange."""
 
     def fetch(name: str) -> Tensor:
         all_gather(name)
-        return full_tensor(tensors[name])
+        return full_tensor(shard_of(name))
 
     if current_rank() == 0:
         write(fetch)
         all_gather("")
     else:
         while name := all_gather("")[0]:
-            full_tensor(tensors[name])
+            full_tensor(shard_of(name))

@@ -25,6 +25,9 @@ class TrainerSpec:
     """A frozen model has no optimizer, and only computes logprobs."""
     adapts_routers: bool = False
     """Whether the job resumes from an adapter that has weights for routers."""
+    full_sharding: bool = True
+    """Whether several ranks gather each layer only while they compute it. Otherwise each holds the
+    whole model: during an update, or with LoRA all the time."""
 
     def load(self, device: torch.device, on_host: bool = False) -> Model:
         """Loads the model in the dtype that suits `device`, into CPU memory if `on_host` is set.

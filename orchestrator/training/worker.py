@@ -27,9 +27,6 @@ from orchestrator.models.architecture import uses_fused_path
 from orchestrator.models.device import device_kind, download, seed_global_generators, upload
 from orchestrator.models.loading import (
     Model,
-    merge_adapter,
-    restore_weights,
-    save_model,
     trained_weights,
 )
 from orchestrator.models.profiling import EventStopwatch, Stopwatch, profiled
@@ -45,6 +42,7 @@ from orchestrator.training.output_head import logit_transform
 from orchestrator.training.packing import Layout, micro_batches
 from orchestrator.training.pass_size import PassSizer, memory_beside, pass_memory
 from orchestrator.training.spec import TrainerSpec
+from orchestrator.training.whole_models import LocalModel, ReplicatedModel
 
 log = logging.getLogger(__name__)
 
@@ -98,22 +96,6 @@ class _PassResults:
         grad_norm, loss = next(numbers), sum(islice(numbers, len(self.shares)), 0.0)
         stats = [(name, value) for (name, _), value in zip(self.stats, numbers, strict=True)]
         return grad_norm, loss, stats, values[len(scalars) :]
-
-
-class LocalModel:
-    """A model that one process holds whole. It writes the same files as an `FsdpModel`."""
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
-
-    def save(self, folder: Path, merge: bool) -> None:
-        save_model(merge_adapter(self.model) if merge else self.model, folder)
-
-    def save_optimizer(self, optimizer: Optimizer, file: Path) -> None:
-        optimizer.save(file)
-
-    def restore(self, checkpoint: Path) -> None:
-        restore_weights(self.model, checkpoint)
 
 
 class Worker:
@@ -253,6 +235,7 @@ class Worker:
     def _pass_sizer(self, roles: list[str], memory: int) -> PassSizer:
         """`memory` is what the weights leave of the GPU."""
         memory -= sum(optimizer.peak_bytes for optimizer in self.optimizers.values())
+        memory -= max(each.update_bytes for each in self._models.values())
         models = [
             pass_memory(self.model(role), self._specs[role], self._transforms[role] is not None)
             for role in roles
@@ -272,9 +255,11 @@ class Worker:
         return balance_load(data, world_size())[current_rank()], budget
 
     def _load(self, spec: TrainerSpec) -> LocalModel | FsdpModel:
-        if world_size() > 1:
-            return FsdpModel(spec, self.device)
-        return LocalModel(spec.load(self.device))
+        if world_size() == 1:
+            return LocalModel(spec.load(self.device))
+        if spec.model.lora and not spec.full_sharding:
+            return ReplicatedModel(spec, self.device)
+        return FsdpModel(spec, self.device)
 
     def _load_frozen(
         self, role: str, spec: TrainerSpec, trained: Mapping[str, TrainerSpec]
@@ -289,7 +274,7 @@ class Worker:
             return original
         if isinstance(original, LocalModel):
             return LocalModel(copy.deepcopy(original.model).requires_grad_(False))
-        return self._load(spec)
+        return FsdpModel(spec, self.device, original) if original else self._load(spec)
 
     @contextmanager
     def _using(self, role: str) -> Iterator[Model]:
@@ -304,13 +289,14 @@ class Worker:
     def _micro_batches(
         self, role: str, data: Sequence[Datum], budget: int | None
     ) -> Iterator[tuple[Layout, slice]]:
-        """Yields this rank's micro-batches. FSDP needs every rank in every pass, so a rank that
-        has run out of data runs dummy passes, which add nothing to the gradient."""
+        """Yields this rank's micro-batches. Where FSDP needs it in more passes than it has data
+        for, it runs dummy passes, which add nothing to the gradient."""
         model, transform = self.model(role), self._transforms[role]
         own = list(micro_batches(data, model, budget, transform))
-        passes = max(all_gather(len(own)))
-        yield from own
-        for _ in range(len(own), passes):
+        for number in self._models[role].passes(len(own)):
+            if number < len(own):
+                yield own[number]
+                continue
             ((layout, _),) = micro_batches(DUMMY_DATA, model, budget, transform)
             logprob = _logprobs(model, layout, temperature=1.0)
             if logprob.requires_grad:

@@ -167,6 +167,25 @@ def check_gpu_split(context: CheckContext) -> Iterator[Issue]:
         )
 
 
+@requires(Access.FILES)
+def check_sharding(run: RunContext) -> Iterator[Issue]:
+    key = "topology.full_sharding"
+    stages = [each for each in run.config.resolved_stages if each.trains]
+    given = [each for each in stages if each.settings.topology.full_sharding is not None]
+    has_ranks = any(
+        max(each.settings.training_gpus, each.settings.topology.cpu_trainers) > 1 for each in given
+    )
+    for stage in given:
+        shape = run.plan_inputs.stages[stage.name].shape
+        is_quantized = stage.settings.model.quantization or (shape and shape.is_4bit)
+        if stage.settings.topology.full_sharding and is_quantized:
+            message = "cannot be true for a quantized model, which every rank holds whole"
+            yield stage.located(Issue(key, message, related=("model.quantization",)))
+        elif not has_ranks:
+            message = "has no effect on a trainer of one rank; remove it"
+            yield stage.located(Issue(key, message, "warning", (GPU_COUNT, TRAINING)))
+
+
 def check_ray_address(run: RunContext) -> Iterator[Issue]:
     ray = run.config.compute.ray
     if ray and ray.address not in (None, "auto") and not HOST_AND_PORT.fullmatch(str(ray.address)):
@@ -318,7 +337,7 @@ def check_engine_speed(run: RunContext) -> Iterator[Issue]:
             yield context.stage.located(context.note(ENGINE, message))
 
 
-RUN_CHECKS = (check_ray_address, check_memory, check_engine_speed)
+RUN_CHECKS = (check_sharding, check_ray_address, check_memory, check_engine_speed)
 STAGE_CHECKS = (
     check_prerequisites,
     check_multi_node,

@@ -2,10 +2,12 @@
 
 import gc
 import os
+from unittest.mock import patch
 
 import pytest
 from transformers import AutoModelForCausalLM
 
+from orchestrator.rollout.runner import RolloutRunner
 from tests import tiny
 from tests.configs import write
 from tests.gpu.simulated import GPU
@@ -52,3 +54,9 @@ def test_a_run_with_an_adapter_resumes_to_the_same_result(gpu, project, on_gpu):
     assert "resuming from" in run.resume().stderr
     assert outcome(run) == outcome(project.run(*overrides))
     assert gpu.attention
+
+
+def test_a_run_that_finds_a_gpu_samples_freely_without_being_told(project, on_gpu):
+    with patch("orchestrator.stages.resources.RolloutRunner", wraps=RolloutRunner) as runner:
+        project.run(*on_gpu, "compute.gpu_count=", command=("eval",))
+    assert runner.call_args.args[1:] == (256, False)

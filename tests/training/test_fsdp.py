@@ -21,6 +21,7 @@ LORA = {"lora": {"rank": 2}}
 BFLOAT16 = {"dtype": "bfloat16"}
 KL = {"kl_coef": 0.1}
 SMALL_PASSES = {"micro_batch_tokens": 24}
+WHOLE = {"full_sharding": False}
 slow = pytest.mark.slow
 
 
@@ -67,6 +68,17 @@ QUICK = {
         "kind": "sft",
         "training": {"gradient_checkpointing": True, **SMALL_PASSES},
     },
+    "gathered once, kl, twice": {
+        "algorithm": KL,
+        "training": {"updates_per_step": 2, "gradient_checkpointing": True, **SMALL_PASSES},
+        **WHOLE,
+    },
+    "replicated, kl, twice": {
+        "settings": LORA,
+        "algorithm": KL,
+        "training": {"updates_per_step": 2, **SMALL_PASSES},
+        **WHOLE,
+    },
 }
 WIDE = {
     **{
@@ -101,11 +113,16 @@ def test_three_ranks_give_it_too(three, tiny_model, batch, options):
     assert_same_update(three, ranks.setup(tiny_model, **options), batch)
 
 
-@pytest.mark.parametrize("kind", ["rl", "sft"])
-def test_a_rank_without_tokens_or_with_fewer_passes_takes_part(two, tiny_model, batch, kind):
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("rl", {}), ("sft", {}), ("rl", WHOLE), ("rl", {"settings": LORA, **WHOLE})],
+)
+def test_a_rank_without_tokens_or_with_fewer_passes_takes_part(
+    two, tiny_model, batch, kind, options
+):
     pair = [Group(batch[0].rollouts[:2])]
     each_alone = {"updates_per_step": 2, "micro_batch_tokens": 1}
-    setup = ranks.setup(tiny_model, kind, algorithm=KL, training=each_alone)
+    setup = ranks.setup(tiny_model, kind, algorithm=KL, training=each_alone, **options)
     assert_same_update(two, setup, pair if kind == "rl" else [Group(pair[0].rollouts[:1])])
     lopsided = [tiny.rollout([0], [7 + n] * (90 if n == 0 else 2), reward=n) for n in range(8)]
     assert_same_update(two, setup, [Group(lopsided)])
@@ -124,19 +141,68 @@ def test_tied_embeddings_and_other_architectures(two, tmp_path, batch, architect
     model = tiny.save(tmp_path / "model", architecture, **changes)
     setup = ranks.setup(model, training={"gradient_checkpointing": True})
     assert_same_update(two, setup, batch)
+    whole = ranks.setup(model, algorithm=KL, training=SMALL_PASSES, **WHOLE)
+    assert_same_update(two, whole, batch)
     ranks.train(None, setup, batch, [], tmp_path / "one")
     two.call(ranks.train, setup, batch, [], tmp_path / "two")
     assert contents(tmp_path / "two") == contents(tmp_path / "one")
 
 
+@pytest.mark.parametrize("options", [{}, WHOLE], ids=["sharded", "whole"])
 @pytest.mark.parametrize("settings", [{}, pytest.param(LORA, marks=slow)])
-def test_bfloat16_is_computed_in_and_summed_in_float32(two, tiny_model, batch, settings):
-    setup = ranks.setup(tiny_model, "sft", BFLOAT16 | settings, training=SMALL_PASSES)
+def test_bfloat16_is_computed_in_and_summed_in_float32(two, tiny_model, batch, settings, options):
+    setup = ranks.setup(tiny_model, "sft", BFLOAT16 | settings, training=SMALL_PASSES, **options)
     assert_same_update(two, setup, batch, tolerance=0.03)
     gradient, _ = two.call(ranks.gradients, setup, batch)
     assert (gradient != gradient.bfloat16()).float().mean() > 0.5
     exact, _ = ranks.gradients(None, ranks.setup(tiny_model, "sft", settings), batch)
     assert (gradient - exact).norm() > 1e-3 * exact.norm()
+
+
+@slow
+def test_ranks_train_an_adapter_on_a_quantized_base(two, tiny_model, batch):
+    settings = {"quantization": "nf4", **LORA}
+    assert_same_update(
+        two, ranks.setup(tiny_model, settings=settings, algorithm=KL, **WHOLE), batch
+    )
+
+
+def test_passes_add_up_in_float32_before_they_are_reduced(two, tiny_model, batch):
+    """Both ways compute the same passes, so they differ by float32's rounding and not bfloat16's."""
+    setup = ranks.setup(tiny_model, "sft", BFLOAT16, training={"micro_batch_tokens": 1})
+    each_pass, _ = two.call(ranks.gradients, setup, batch)
+    once, _ = two.call(ranks.gradients, replace(setup, **WHOLE), batch)
+    assert (once - each_pass).norm() < 1e-6 * each_pass.norm()
+    norm = two.call(ranks.norm_with_an_unused_weight, replace(setup, **WHOLE), batch[:1])
+    assert 0 < norm < float("inf")
+
+
+@pytest.mark.parametrize("settings", [{}, LORA], ids=["full", "lora"])
+def test_a_whole_model_has_no_traffic_between_passes(two, tiny_model, batch, settings):
+    def count(tokens, **options):
+        setup = ranks.setup(
+            tiny_model, "sft", settings, training={"micro_batch_tokens": tokens}, **options
+        )
+        return two.call(ranks.collectives, setup, batch[:1])
+
+    one_pass, many = count(10_000, **WHOLE), count(1, **WHOLE)
+    assert one_pass == many
+    units = 0 if settings else tiny.model().config.num_hidden_layers + 1
+    assert (many["allgather_base"], many["reduce_scatter_base"]) == (units, units)
+    assert many["allreduce"] == 1  # of the adapter's gradient, or else of the gradient's norm
+    assert count(1).total() > 2 * many.total()
+
+
+def test_a_model_is_read_once_for_the_policy_its_reference_and_a_resume(two, tiny_model, tmp_path):
+    for name, settings in {"full": {}, "lora": LORA}.items():
+        setup = ranks.setup(tiny_model, settings=settings, algorithm=KL)
+        ranks.train(None, setup, [], [], tmp_path / name)
+        assert two.call(ranks.loads, setup, tmp_path / name) == 1
+
+
+def test_ranks_take_turns_only_to_load_weights_that_need_converting(two, tiny_model):
+    stored, converted = (ranks.setup(tiny_model, settings=each) for each in ({}, BFLOAT16))
+    assert [two.call(ranks.takes_turns, each) for each in (stored, converted)] == [False, True]
 
 
 @cases(
@@ -205,12 +271,16 @@ def assert_same_checkpoint(actual, expected, tolerance):
     torch.testing.assert_close(tensors(actual), tensors(expected), rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("settings", [{}, LORA, BFLOAT16], ids=["full", "lora", "bfloat16"])
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [({}, {}), (LORA, {}), (BFLOAT16, {}), (LORA, WHOLE), pytest.param({}, WHOLE, marks=slow)],
+    ids=["full", "lora", "bfloat16", "replicated", "gathered once"],
+)
 @pytest.mark.parametrize("others", ["one", pytest.param("three", marks=slow)])
 def test_a_checkpoint_resumes_on_any_number_of_ranks(
-    request, two, tiny_model, tmp_path, batch, settings, others
+    request, two, tiny_model, tmp_path, batch, settings, options, others
 ):
-    setup = ranks.setup(tiny_model, settings=settings, training={"learning_rate": 1e-3})
+    setup = ranks.setup(tiny_model, settings=settings, training={"learning_rate": 1e-3}, **options)
 
     def alone(function, *arguments):
         return function(None, *arguments)
@@ -227,8 +297,9 @@ def test_a_checkpoint_resumes_on_any_number_of_ranks(
     )
 
 
-def test_an_adapter_is_merged_as_in_one_process(two, tiny_model, tmp_path, batch):
-    setup = ranks.setup(tiny_model, settings=LORA, training={"learning_rate": 1e-3})
+@pytest.mark.parametrize("options", [{}, WHOLE], ids=["sharded", "replicated"])
+def test_an_adapter_is_merged_as_in_one_process(two, tiny_model, tmp_path, batch, options):
+    setup = ranks.setup(tiny_model, settings=LORA, training={"learning_rate": 1e-3}, **options)
     ranks.train(None, setup, batch, [1], tmp_path / "one", merge=True)
     two.call(ranks.train, setup, batch, [1], tmp_path / "two", merge=True)
     assert_same_checkpoint(tmp_path / "two", tmp_path / "one", tolerance=1e-5)

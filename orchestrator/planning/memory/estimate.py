@@ -122,7 +122,7 @@ def _trainer_gpus(role: str, work: Workload, phases: tuple[Bytes, ...]) -> Memor
     ranks = max(1, work.training_gpus)
     peak = trainer_state(work) + _nccl(ranks) + max(phases, key=Bytes.total)
     estimate = _estimate(role, work, ranks, peak, phases)
-    return replace(estimate, offloaded_bytes=work.offloaded_bytes // ranks)
+    return replace(estimate, offloaded_bytes=work.offloaded_bytes // work.shards)
 
 
 def _update_phases(work: Workload) -> tuple[Bytes, ...]:

@@ -5,7 +5,6 @@ from collections import Counter
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.planning.memory.workload import Workload
 from orchestrator.planning.placement import gpus_per_node, place_processes
-from orchestrator.store.layout import VERSIONS_KEPT
 
 
 def host_memory(work: Workload, stage: ResolvedStage) -> int:
@@ -21,9 +20,9 @@ def host_memory(work: Workload, stage: ResolvedStage) -> int:
     if not work.trains:
         return passing
     asleep = 0 if work.is_split or not work.child_processes else replicas * work.model_bytes
-    published = (
-        VERSIONS_KEPT
-        * work.trained_bytes
-        * bool(work.child_processes and settings.compute.nodes == 1)
-    )
-    return passing + asleep + published + work.offloaded_bytes // max(1, len(placement.trainers))
+    offloaded = work.offloaded_bytes // max(1, len(placement.trainers))
+    if work.shards == 1:  # each rank has all of an adapter's state
+        offloaded = work.offloaded_bytes * max(
+            (slot.processes for slot in placement.trainers), default=1
+        )
+    return passing + asleep + work.published_bytes + offloaded

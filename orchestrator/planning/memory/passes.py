@@ -17,8 +17,10 @@ def backward_pass(work: Workload) -> Bytes:
 
 def frozen_rank(work: Workload) -> Bytes:
     tokens = forward_tokens(work)
+    shards = max(1, work.reference_gpus)
+    gathered = work.model_bytes if shards > 1 and work.full_sharding is False else 0
     return Bytes(
-        weights=max(1, work.frozen_models) * work.model_bytes // max(1, work.reference_gpus),
+        weights=max(1, work.frozen_models) * work.model_bytes // shards + gathered,
         activations=tokens * layer_activations(work),
         logits=_pass_memory(work).logits(tokens),
     )
@@ -45,10 +47,12 @@ def forward_tokens(work: Workload) -> int:
 
 
 def _gradients(work: Workload) -> int:
-    shape, shards = work.shape, max(1, work.training_gpus)
+    shape, shards = work.shape, work.shards
     gradients = 4 * work.trained_parameters // shards
     if shards > 1 and not work.lora_rank:  # FSDP's buffers for the largest unit
         gradients += 8 * max(shape.layer_parameters, shape.embedding_parameters)
+    if shards > 1 and work.full_sharding is False:  # kept whole between the passes
+        gradients += work.model_bytes + 4 * work.trained_parameters
     return gradients
 
 

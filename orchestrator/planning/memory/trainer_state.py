@@ -6,7 +6,7 @@ from orchestrator.planning.memory.workload import Bytes, Workload
 
 def trainer_state(work: Workload) -> Bytes:
     """What one trainer rank holds for the whole stage."""
-    shape, shards, trained = work.shape, max(1, work.training_gpus), work.trained_models
+    shape, shards, trained = work.shape, work.shards, work.trained_models
     # With LoRA, a frozen model is the trained one with its adapter switched off.
     frozen = 0 if work.lora_rank or work.reference_gpus else work.frozen_models
     adapters = trained * 4 * work.adapter_parameters
@@ -22,7 +22,7 @@ def trainer_state(work: Workload) -> Bytes:
 
 def offloaded_bucket(work: Workload) -> int:
     """The part of an offloaded optimizer's state that is on one GPU during an update."""
-    shards, count = max(1, work.training_gpus), work.trained_parameters
+    shards, count = work.shards, work.trained_parameters
     largest = 0 if work.lora_rank else work.shape.largest_tensor // shards
     bucket = min(count, max(OFFLOAD_BUCKET_PARAMETERS, largest))
     return bucket * (12 if work.dtype == "bfloat16" and not work.lora_rank else 8)

@@ -66,6 +66,8 @@ class Workload:
     inference_gpus: int
     reference_gpus: int
     tensor_parallel: int
+    full_sharding: bool | None
+    """None until it is chosen, which counts as true."""
     cpu_replicas: int
     cpu_trainers: int
     child_processes: int
@@ -143,6 +145,7 @@ class Workload:
             inference_gpus=settings.inference_gpus,
             reference_gpus=topology.gpus_for_reference,
             tensor_parallel=topology.tensor_parallel,
+            full_sharding=settings.full_sharding,
             cpu_replicas=0 if topology.url else topology.cpu_replicas,
             cpu_trainers=topology.cpu_trainers,
             child_processes=_count_child_processes(stage, trains),
@@ -166,6 +169,12 @@ class Workload:
     @property
     def trains(self) -> bool:
         return self.trained_models > 0
+
+    @property
+    def shards(self) -> int:
+        """How many ranks divide the weights, their gradients and the optimizer's state."""
+        is_replicated = self.lora_rank and (self.full_sharding is False or self.is_quantized)
+        return 1 if is_replicated else max(1, self.training_gpus)
 
     @property
     def path(self) -> ComputePath:
