@@ -334,13 +334,10 @@ class SimulatedGpu(TorchDispatchMode):
                 self._count_upload(source, non_blocking)
             operator = aten.copy_.default
             self.compute(operator, describe(operator), (target.inner, _unwrap(source)), {})
-        elif non_blocking:
-            self._downloads.append((target, self.download(source.inner).clone()))
-            _poison(target)
         else:
-            if source.numel():
+            if not non_blocking and source.numel():
                 self.wait("download")
-            target.copy_(self.download(source.inner))
+            self.download_into(target, source.inner, non_blocking)
         return target
 
     def _count_upload(self, source, non_blocking):
@@ -357,6 +354,13 @@ class SimulatedGpu(TorchDispatchMode):
     def download(self, inner):
         """Returns an inner tensor's values."""
         return inner
+
+    def download_into(self, target, inner, is_queued):
+        if is_queued:
+            self._downloads.append((target, self.download(inner).clone()))
+            _poison(target)
+        else:
+            target.copy_(self.download(inner))
 
     def _allocated(self, inner):
         storage = inner.untyped_storage()

@@ -23,3 +23,14 @@ def test_indices_keep_their_values_and_floats_read_as_zeros():
         assert table.norm().isfinite()
         assert table.norm().item() == 0
         assert gpu.peak_bytes == pytest.approx(2**35, rel=1e-3)
+
+
+def test_offloaded_tensors_take_no_memory_on_the_host_either():
+    with TracedGpu() as gpu:
+        offloaded = torch.zeros_like(torch.empty(2**33, device=GPU), device="cpu")
+        assert (offloaded.is_cpu, offloaded.untyped_storage().nbytes()) == (True, 4)
+        assert gpu.live_bytes == 0
+        state = offloaded.to(GPU, non_blocking=True)
+        assert gpu.live_bytes == 2**35
+        offloaded.copy_(state, non_blocking=True)
+        assert not gpu.waits

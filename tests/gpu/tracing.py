@@ -15,6 +15,8 @@ from tests.gpu.simulated import GPU, HOST, SimulatedGpu, map_tensors, tensors_in
 META = torch.device("meta")
 MAX_VALUES = 2**22
 """Beyond this size an integer or boolean tensor has no values either."""
+MAX_HOST_ZEROS = 2**16
+"""Beyond this size the zeros that a tensor reads as are views of a single one."""
 
 aten = torch.ops.aten
 CHECKS_OFFSETS = (kernels.flash_forward, kernels.flash_forward_into, kernels.flash_backward)
@@ -30,7 +32,15 @@ class TracedGpu(SimulatedGpu):
         return aten._to_copy(tensor if keeps_values else _without_values(tensor), **options)
 
     def download(self, inner):
-        return torch.zeros((), dtype=inner.dtype).expand(inner.shape) if inner.is_meta else inner
+        if not inner.is_meta:
+            return inner
+        if inner.numel() <= MAX_HOST_ZEROS:
+            return torch.zeros_like(inner, device=HOST)
+        return torch.zeros((), dtype=inner.dtype).expand(inner.shape)
+
+    def download_into(self, target, inner, is_queued):
+        if 0 not in target.stride():  # such as offloaded state, which the host has no room for
+            super().download_into(target, inner, is_queued)
 
     def compute(self, operator, known, args, kwargs):
         if known.is_view or known.run in CHECKS_OFFSETS:
