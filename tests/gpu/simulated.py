@@ -123,10 +123,10 @@ class Operator(NamedTuple):
 def describe(operator):
     name, tags, keys = str(operator.overloadpacket), set(operator.tags), torch.DispatchKey
     arguments = enumerate(operator._schema.arguments)
-    body = None
+    body, has_kernel = None, operator.has_kernel_for_dispatch_key
     if operator.namespace == "torch_attn":
         body = keys.CompositeExplicitAutograd
-    elif operator.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
+    elif has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU):
         body = keys.CompositeImplicitAutograd  # these arrive whole only in inference mode
     return Operator(
         name=name,

@@ -128,6 +128,12 @@ def test_memory_is_counted_until_its_last_view_is_gone(either):
     assert either.live_bytes == 0
 
 
+def test_an_operator_with_a_kernel_is_not_split_into_parts(either):
+    values = torch.zeros(MIB, device=GPU)
+    torch.ops.aten.silu_backward(values, values)
+    assert either.peak_bytes == 8 * MIB
+
+
 def test_what_the_backward_pass_needs_is_counted(either):
     weight = torch.zeros(MIB, device=GPU, requires_grad=True)
     loss = weight.exp().exp().exp().sum()
