@@ -97,7 +97,7 @@ def add_lora(
     assert isinstance(adapted, PeftModel)
     cast_adapters_on_use(adapted)
     if in_mixture:  # peft shortens the names, which on loading would also match the experts
-        adapted.active_peft_config.target_modules = set(in_mixture)  # type: ignore[attr-defined]
+        adapted.active_peft_config.target_modules = set(in_mixture)
     return adapted.eval()
 
 

@@ -16,8 +16,8 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import BitsAndBytesConfig, Mxfp4Config
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.quantization_config import BitsAndBytesConfig, Mxfp4Config
 
 from orchestrator.config.model import Quantization
 from orchestrator.errors import missing_extra
@@ -182,11 +182,12 @@ def loading_options(
 def replace_4bit_layers(model: nn.Module) -> None:
     if not getattr(model, "is_loaded_in_4bit", False):
         return
-    from bitsandbytes.nn import Linear4bit
+    from bitsandbytes.nn.modules import Linear4bit
 
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear4bit):
             model.set_submodule(name, QuantizedLinear(module))
+            del module.weight  # the two refer to each other, which would keep its memory in use
 
 
 def is_quantized(model: nn.Module) -> bool:

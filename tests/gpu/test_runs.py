@@ -8,10 +8,13 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from orchestrator.rollout.runner import RolloutRunner
+from orchestrator.training.optimizer import Optimizer
 from tests import tiny
 from tests.configs import write
 from tests.gpu.simulated import GPU
 from tests.staged_runs import LORA, outcome, staged, stopped
+
+SHORT = ("rollout={prompts_per_step=1, max_new_tokens=2}", "evaluation.instances=2")
 
 
 @pytest.fixture
@@ -60,3 +63,32 @@ def test_a_run_that_finds_a_gpu_samples_freely_without_being_told(project, on_gp
     with patch("orchestrator.stages.resources.RolloutRunner", wraps=RolloutRunner) as runner:
         project.run(*on_gpu, "compute.gpu_count=", command=("eval",))
     assert runner.call_args.args[1:] == (256, False)
+
+
+def test_a_qlora_run_gives_the_gpu_back(gpu, project, on_gpu):
+    gc.disable()
+    try:
+        run = project.run(*on_gpu, *LORA, *SHORT, "model.quantization=nf4", "model.dtype=float32")
+    finally:
+        gc.enable()
+    assert max(line["logprob_gap_max"] for line in run.metrics) < 1e-4
+    assert run.metrics[-1]["grad_norm"] > 0
+    assert gpu.operators["bitsandbytes.gemm_4bit"]
+    assert not gpu.live_bytes
+
+
+def test_a_run_that_is_short_of_memory_offloads_and_still_saves_and_evaluates(
+    project, on_gpu, monkeypatch
+):
+    write(project.folder / "bin" / "nvidia-smi", "#!/bin/sh\necho '0, GPU-aa, 1, NVIDIA H100'")
+    save, on_host = Optimizer.save, set()
+
+    def note_and_save(self, file):
+        on_host.update(each.is_cpu for each in self.tensors().values() if each.ndim)
+        save(self, file)
+
+    monkeypatch.setattr(Optimizer, "save", note_and_save)
+    run = project.run(*on_gpu, *SHORT, "training.checkpoint_every=1", "evaluation.every=1")
+    assert on_host == {True}
+    assert [each["step"] for each in run.summary["evaluations"]] == [0, 1, 2]
+    assert run.metrics[-1]["grad_norm"] > 0

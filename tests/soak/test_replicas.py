@@ -71,3 +71,19 @@ def test_an_adapter_on_an_earlier_stages_weights_gets_replicas_of_its_own(projec
     run = project.run(SPLIT, staged(project, *stages))
     assert max(m["logprob_gap_max"] for m in run.metrics if m["stage"] == "rl") < 1e-3
     assert f"serving {run.path}/stages/sft" in (run.path / "logs/replica-1.log").read_text()
+
+
+def test_qlora_with_replicas_and_ranks_samples_from_the_model_that_it_exports(project):
+    run = project.run(
+        *LORA,
+        "model.quantization=nf4",
+        "topology={type='single_node_split', cpu_trainers=2}",
+        staged(project, "kind='rl'", "kind='export'"),
+        "algorithm.kl_coef=0.1",
+        "evaluation={instances=4, temperature=1}",
+    )
+    assert max(line["logprob_gap_max"] for line in run.metrics) < 1e-4
+    assert run.metrics[0]["kl"] < 1e-8 < run.metrics[1]["kl"]
+    assert (run.path / "model/quantization_config.json").exists()
+    after = [each for each in run.rollouts("eval") if each["step"] == 2]
+    tiny.assert_logprobs_reproduce(run.path / "exports/export", after)
