@@ -1,7 +1,8 @@
 """The `evaluate` stage, and every other evaluation of a model on held-out sets."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.checks import CheckContext, Purpose
@@ -51,18 +52,26 @@ class EvaluateStage(StandaloneStage):
 
 async def run_evaluation(job: Job, resources: "Resources") -> None:
     """Evaluates saved weights, the base model or a remote model on the job's sets."""
-    await evaluate_sets(job, resources, await _start_runner(job, resources))
+    async with _runner(job, resources) as runner:
+        await evaluate_sets(job, resources, runner)
     _record_seen_prompts(job, resources)
 
 
-async def _start_runner(job: Job, resources: "Resources") -> "RolloutRunner":
+@asynccontextmanager
+async def _runner(job: Job, resources: "Resources") -> AsyncIterator["RolloutRunner"]:
     if resources.settings.topology.is_remote:
-        return resources.remote_runner()
+        yield resources.remote_runner()
+        return
     version = len(resources.folder.results.metrics(job.weights)) if job.weights else 0
-    if samples_in_driver(resources.settings):
-        await resources.run.inference_pool.close()  # an earlier stage's servers may hold the GPU
-        return resources.runner(resources.builtin_engine(resources.load_model(job), version))
-    return resources.runner(await resources.server_engine(resources.initial_weights(job), version))
+    if not samples_in_driver(resources.settings):
+        yield resources.runner(
+            await resources.server_engine(resources.initial_weights(job), version)
+        )
+        return
+    await resources.run.inference_pool.close()  # an earlier stage's servers may hold the GPU
+    engine = resources.builtin_engine(resources.load_model(job), version)
+    yield resources.runner(engine)
+    await engine.sleep()  # torch would keep the KV cache's memory from a later stage's processes
 
 
 async def evaluate_sets(

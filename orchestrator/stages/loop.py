@@ -18,6 +18,7 @@ from orchestrator.metrics.logger import StepLogger, is_wasted_step
 from orchestrator.models.device import seed_global_generators
 from orchestrator.models.lora_targets import adapts_routers
 from orchestrator.models.profiling import Stopwatch
+from orchestrator.planning.placement import samples_in_driver
 from orchestrator.planning.plan import Job
 from orchestrator.reporting.history import stage_histories
 from orchestrator.runtime.signals import uninterrupted
@@ -77,6 +78,8 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
                 async with aclosing(stage.build(context)) as method:
                     loop = _Loop(method, context, training.steps, checkpointer, logger, stopwatch)
                     await loop.run()
+            if sampler and samples_in_driver(settings):
+                await sampler.sleep()  # frees the KV cache, which may fill the GPU
 
         resources.progress.begin_activity("saving the weights")
         with new_output(job, plan, folder) as output:

@@ -461,6 +461,9 @@ def _stand_ins(gpu):
             return 1000 * (end._time - self._time)
 
     class Stream:
+        def wait_stream(self, other):
+            pass
+
         def synchronize(self):
             gpu.wait("synchronize")
 

@@ -37,7 +37,7 @@ def test_a_reply_under_way_continues_and_a_later_one_has_only_the_new_weights(en
         early = asyncio.create_task(
             engine.sample(prompt, SamplingParams(12), on_token=heard.append)
         )
-        while len(heard) < 4:
+        for _ in range(6):
             await asyncio.sleep(0)
         drawn_by_old = len(heard)
         await engine.update_weights(halved(model), version=1)
@@ -47,6 +47,7 @@ def test_a_reply_under_way_continues_and_a_later_one_has_only_the_new_weights(en
         return await early, late, drawn_by_old
 
     early, late, drawn_by_old = asyncio.run(scenario())
+    assert drawn_by_old > 2
     assert (early.weights_version, late.weights_version) == (0, 1)
     expected = logprobs_across(old, model, PROMPT, early.token_ids, drawn_by_old)
     assert early.logprobs == pytest.approx(expected, abs=1e-4)

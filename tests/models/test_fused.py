@@ -74,7 +74,7 @@ def _as_in_a_large_model(monkeypatch):
     monkeypatch.setattr(linear, "MIN_ONEDNN_ELEMENTS", 0)
     monkeypatch.setitem(attention.SPAN_TOKENS, "cpu", 7)
     monkeypatch.setitem(attention.CALL_COST, "cpu", 50)
-    monkeypatch.setitem(fused_decoder.PREFILL_CHUNK_TOKENS, "cpu", 24)
+    monkeypatch.setattr(fused_decoder, "PREFILL_CHUNK_TOKENS", 24)
     monkeypatch.setitem(chunked_logprobs.HEAD_CHUNK_ELEMENTS, "cpu", 1)
     monkeypatch.setattr(chunked_logprobs, "MIN_VOCABULARY_CHUNK", 16)
     monkeypatch.setattr(kv_cache, "FUSED_SPARE_TOKENS", 2)
@@ -167,12 +167,6 @@ def test_decoding_gives_the_plain_logprobs_and_greedy_tokens(variant):
     assert_as_plain(model, run_episodes(model, variant))
 
 
-def test_attention_without_the_cpus_kernel_gives_the_same(monkeypatch):
-    monkeypatch.setattr(fused_decoder, "has_flash_kernel", lambda _: False)
-    model = build("qwen3")
-    assert_as_plain(model, run_episodes(model, 0))
-
-
 @pytest.mark.parametrize("variant", ["tied", "lora"])
 def test_in_bfloat16_sampler_and_trainer_stay_close(variant):
     model = build(variant)
@@ -184,21 +178,6 @@ def test_in_bfloat16_sampler_and_trainer_stay_close(variant):
     sampled = torch.tensor([each for _, reply in turns for each in reply.logprobs])
     for scorer in (model, exact):
         assert (torch.cat(score(scorer, rollouts, 1.0, None)) - sampled).abs().mean() < 0.03
-
-
-@pytest.mark.slow
-def test_the_compiled_decoder_gives_the_same(monkeypatch, caplog):
-    monkeypatch.setattr(fused_decoder, "COMPILED_ON", ("cpu",))
-    monkeypatch.setattr(fused_decoder, "has_flash_kernel", lambda _: False)
-    monkeypatch.setattr(linear, "MIN_ONEDNN_ELEMENTS", float("inf"))
-    compile_ = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **options: compile_(f, backend="aot_eager", **options)
-    )
-    model = build("qwen3")
-    for seed in range(4):  # enough for more kinds of batch than torch compiles by default
-        assert_as_plain(model, run_episodes(model, seed))
-    assert "without torch.compile" not in caplog.text
 
 
 @pytest.mark.slow
@@ -226,15 +205,6 @@ def test_a_real_model_agrees_with_its_own_forward_pass(monkeypatch):
         (logprobs @ torch.linspace(-1, 1, len(logprobs))).backward()
     # Rounding over 30 layers depends on the processor, and reaches 1e-4 on one without AVX-512.
     assert relative_error(model, reference) < 3e-4
-
-
-def test_decoding_goes_on_where_compiling_fails(monkeypatch, caplog):
-    monkeypatch.setattr(fused_decoder, "COMPILED_ON", ("cpu",))
-    monkeypatch.setattr(fused_decoder.Kernels, "uncompilable", set())
-    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
-    model = build("llama")
-    assert_as_plain(model, run_episodes(model, 0))
-    assert caplog.text.count("without torch.compile") == 3
 
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 0.8)])

@@ -83,12 +83,12 @@ def test_each_part_of_the_memory_is_what_arithmetic_says(path):
         4 * count + 2 * 152064 * 3584,
         12 * count,
     )
-    assert (planned["path"], parts["kv_cache"]) == ("tuned", 2 * 64 * 512 * (2 * 28 * 512 * 2))
+    assert (planned["path"], parts["kv_cache"]) == ("tuned", 512 * (2 * 28 * 512 * 2))
     padded = plan(
         path, *sizes, "model.lora.target_modules=['lm_head']", "training.micro_batch_tokens=2048"
     )
     parts = padded["memory"][0]["parts"]
-    assert (padded["path"], parts["kv_cache"]) == ("padded", 64 * 512 * (2 * 28 * 512 * 2))
+    assert (padded["path"], parts["kv_cache"]) == ("padded", 512 * (2 * 28 * 512 * 2))
     assert parts["logits"] == 2 * (2048 - 32) * 152064 * 2
     assert (full["fits"], full["measured"]) == (False, False)
     assert plan(path, "algorithm.kl_coef=0.1")["memory"][0]["parts"]["weights"] == 4 * count
@@ -117,7 +117,7 @@ def test_a_split_is_placed_and_estimated_by_role(path):
         (KEPT,),
         ("compute.gpu_type=A10G",),
         ("compute.gpu_type=A100-40GB", "model.dtype=float32", "rollout.max_new_tokens=4000"),
-        ("model.lora={}", "rollout={max_new_tokens=8000, concurrency=512, prompts_per_step=64}"),
+        ("model.lora={}", "rollout={max_new_tokens=30000, concurrency=512, prompts_per_step=64}"),
         (*SPLIT, "compute.gpu_type=A10 16GB", "model.lora={}", "rollout.max_new_tokens=4000"),
     ],
 )
@@ -129,6 +129,11 @@ def test_every_suggestion_that_is_offered_fits_and_needs_all_its_settings(path, 
         assert faults(path, *overrides, *settings) == []
         for dropped in settings:
             assert faults(path, *overrides, *(each for each in settings if each != dropped))
+
+
+def test_a_long_batch_fits_on_a_gpu_because_its_requests_wait_for_the_cache(path):
+    batch = "rollout={max_new_tokens=8000, concurrency=512, prompts_per_step=64}"
+    assert faults(path, "model.lora={}", batch) == []
 
 
 def test_where_no_setting_helps_it_says_so(path):

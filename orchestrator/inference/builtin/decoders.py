@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from orchestrator.inference.builtin.kv_cache import BatchKV, PreallocatedCache, slice_kv
 from orchestrator.models.architecture import cache_keyword, can_select_logits
+from orchestrator.models.device import upload
 from orchestrator.models.loading import Model
 
 Prompts = Sequence[Sequence[int]]
@@ -22,7 +23,7 @@ TRANSPOSED_ROWS = range(4, 129)
 class Decoder(Protocol):
     """Computes the next-token logits of a batch, and owns its KV cache."""
 
-    def select(self, rows: Tensor) -> None:
+    def select(self, rows: Sequence[int]) -> None:
         """Keeps only these rows, in this order."""
 
     def copy_cache(self, row: int) -> Any:
@@ -47,36 +48,41 @@ class PaddedDecoder:
         padding = [[0] * (width - len(prompt)) for prompt in prompts]
         ids = [[*pad, *prompt] for pad, prompt in zip(padding, prompts, strict=True)]
         mask = [pad + [1] * (width - len(pad)) for pad in padding]
-        self._mask = torch.tensor(mask, device=device)
+        self._mask = upload(mask, device)
+        self._padding = [len(pad) for pad in padding]
+        """What the mask says, where the host can read it without waiting for the device."""
         if width > new_tokens:
             earlier = {
                 row: slice_kv(states, slice(max(len(prompts[row]) - new_tokens, 0)))
                 for row, states in cached.items()
             }
             self._cache.fill(earlier, len(prompts), width - new_tokens)
-        return self._forward(torch.tensor(ids, device=device)[:, -new_tokens:])
+        return self._forward(upload(ids, device)[:, -new_tokens:])
 
     def merge(self, others: Sequence["PaddedDecoder"]) -> None:
         """Appends the other decoders' rows, and drops the padding that no row needs."""
         decoders = [self, *others]
-        lengths = torch.cat([decoder._mask.sum(-1) for decoder in decoders])
-        width = int(lengths.max())
+        lengths = [each._mask.shape[1] - pad for each in decoders for pad in each._padding]
+        width, device = max(lengths), self._mask.device
         blocks, row = {}, 0
         for decoder in decoders:
             blocks[row] = slice_kv(decoder._cache.states(), slice(-width, None))
             row += len(decoder._mask)
         self._cache.fill(blocks, len(lengths), width)
-        self._mask = (torch.arange(width, 0, -1, device=lengths.device) <= lengths[:, None]).long()
+        self._padding = [width - length for length in lengths]
+        columns = torch.arange(width, device=device)
+        self._mask = (columns >= upload(self._padding, device)[:, None]).long()
 
     def copy_cache(self, row: int) -> BatchKV:
         """It copies, because a view would keep the whole batch's buffers alive."""
-        tokens = slice(-int(self._mask[row].sum()), None)
+        tokens = slice(self._padding[row], None)
         states = slice_kv(self._cache.states(), tokens, slice(row, row + 1))
         return [(keys.clone(), values.clone()) for keys, values in states]
 
-    def select(self, rows: Tensor) -> None:
-        self._cache.reorder_cache(cast(torch.LongTensor, rows))
-        self._mask = self._mask[rows]
+    def select(self, rows: Sequence[int]) -> None:
+        indices = upload(rows, self._mask.device)
+        self._cache.reorder_cache(cast(torch.LongTensor, indices))
+        self._mask, self._padding = self._mask[indices], [self._padding[row] for row in rows]
 
     def step(self, tokens: Tensor) -> Tensor:
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
@@ -107,17 +113,22 @@ class PlainDecoder:
         if can_select_logits(model):
             self._options["logits_to_keep"] = 1
 
+    @property
+    def cache(self) -> Any:
+        return self._options.get(self._cache_keyword)
+
     def prefill(self, prompts: Prompts) -> Tensor:
-        self._ids = torch.tensor(prompts, device=self._model.device)
+        self._ids = upload(prompts, self._model.device)
         return self._forward(self._ids)
 
     def copy_cache(self, row: int) -> None:
         return None
 
-    def select(self, rows: Tensor) -> None:
-        self._ids = self._ids[rows]
+    def select(self, rows: Sequence[int]) -> None:
+        indices = upload(rows, self._ids.device)
+        self._ids = self._ids[indices]
         if self._use_cache:
-            self._options[self._cache_keyword].reorder_cache(rows)
+            self.cache.reorder_cache(indices)
 
     def step(self, tokens: Tensor) -> Tensor:
         self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
@@ -140,9 +151,8 @@ def cache_can_be_shared(model: Model) -> bool:
         decoder = PlainDecoder(model, use_cache)
         decoder.prefill([range(3, 13), range(13, 23)])
         for rows in ([1, 0, 0], [2, 0]):
-            indices = torch.tensor(rows, device=model.device)
-            decoder.select(indices)
-            logits = decoder.step(indices + 5)
+            decoder.select(rows)
+            logits = decoder.step(upload(rows, model.device) + 5)
         return logits.float()
 
     expected = decode(use_cache=False)

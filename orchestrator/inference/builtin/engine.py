@@ -1,23 +1,19 @@
 """The built-in engine, which samples from a `transformers` model in this process."""
 
 import asyncio
+import math
 import random
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from orchestrator.errors import RunError, describe_error
 from orchestrator.inference.builtin.decoders import cache_can_be_shared, transposable_layers
-from orchestrator.inference.builtin.sampling import (
-    Detokenize,
-    Request,
-    WeightsTag,
-    fail,
-    forwarding_errors,
-)
+from orchestrator.inference.builtin.gpu_memory import MAX_ROWS
+from orchestrator.inference.builtin.paged_scheduler import PagedScheduler
+from orchestrator.inference.builtin.sampling import Detokenize, Request, WeightsTag, fail
 from orchestrator.inference.builtin.scheduler import (
     FusedScheduler,
     LoadedModel,
@@ -25,14 +21,17 @@ from orchestrator.inference.builtin.scheduler import (
     PlainScheduler,
     Scheduler,
 )
+from orchestrator.inference.builtin.token_budget import TokenBudget
 from orchestrator.inference.engine import EpisodeCache, NewWeights, Sample, SamplingParams
 from orchestrator.models.architecture import is_maskable, uses_fused_path
+from orchestrator.models.device import device_kind
 from orchestrator.models.loading import Model, restore_weights
 from orchestrator.records import ModelInput
 
 
 class BuiltinEngine:
-    """Decodes up to `max_batch` requests together. A new request joins at the next token.
+    """Decodes up to `max_batch` requests together. A new request joins at the next token, or
+    on a GPU as soon as there is memory for it.
 
     It computes on the event loop's thread and yields between tokens, because a second thread would
     bring a second pool of math threads to compete for the cores. Requests that reach an idle engine
@@ -44,16 +43,15 @@ class BuiltinEngine:
     ) -> None:
         if max_batch is not None and max_batch < 1:
             raise ValueError(f"max_batch must be at least 1, not {max_batch}")
-        self._is_fused = uses_fused_path(model)
-        layers = [] if self._is_fused else transposable_layers(model)
+        layers = [] if uses_fused_path(model) else transposable_layers(model)
         self._loaded = LoadedModel(model, WeightsTag(version), detokenize, layers)
-        self._max_batch = max_batch or float("inf")
-        self._is_maskable = is_maskable(model)
-        self._use_cache = self._is_maskable or cache_can_be_shared(model)
+        self._scheduler = _scheduler_for(self._loaded, max_batch)
+        self._max_batch = max_batch or math.inf
+        if device_kind(model.device) == "gpu":
+            self._max_batch = min(self._max_batch, MAX_ROWS)
         self._waiting: deque[Request] = deque()
         self._server: asyncio.Task[None] | None = None
         self._busy = asyncio.Lock()
-        self._scheduler = self._new_scheduler()
         self._error = ""
         self._awake = asyncio.Event()
         self._awake.set()
@@ -92,6 +90,7 @@ class BuiltinEngine:
         """Admits no more requests, and waits for the running ones to finish."""
         self._awake.clear()
         async with self._busy:
+            self._scheduler.release()
             self._loaded.release()
             torch.cuda.empty_cache()
 
@@ -105,35 +104,39 @@ class BuiltinEngine:
             async with self._busy:
                 await self._decode_until_idle()
 
-    def _new_scheduler(self) -> Scheduler[Any]:
-        if self._is_fused:
-            return FusedScheduler(self._loaded)
-        if self._is_maskable:
-            return PaddedScheduler(self._loaded)
-        return PlainScheduler(self._loaded, self._use_cache)
-
     async def _decode_until_idle(self) -> None:
         scheduler = self._scheduler
         while True:
-            if admitted := self._take_waiting(self._max_batch - len(scheduler)):
-                with forwarding_errors(admitted):
-                    if self._error:
-                        raise RunError(self._error)
-                    scheduler.admit(admitted)
+            arrived = self._take_waiting()
+            if self._error:
+                fail(arrived, RunError(self._error))
+            scheduler.admit(arrived)
             if scheduler:
                 await asyncio.sleep(0)
                 scheduler.step()
             if not scheduler:
-                self._scheduler = self._new_scheduler()  # frees the KV cache
+                scheduler.drop_ended()
                 return
 
-    def _take_waiting(self, room: float) -> list[Request]:
+    def _take_waiting(self) -> list[Request]:
         taken: list[Request] = []
-        if self._awake.is_set():
+        if self._waiting and self._awake.is_set():
+            room = self._max_batch - len(self._scheduler)
             while self._waiting and len(taken) < room:
                 if (request := self._waiting.popleft()).is_open:
                     taken.append(request)
         return taken
+
+
+def _scheduler_for(loaded: LoadedModel, max_batch: int | None) -> Scheduler:
+    model = loaded.model
+    is_on_gpu = device_kind(model.device) == "gpu"
+    if uses_fused_path(model):
+        return PagedScheduler(loaded, max_batch) if is_on_gpu else FusedScheduler(loaded)
+    use_cache = is_maskable(model) or cache_can_be_shared(model)
+    if is_on_gpu:
+        loaded.budget = TokenBudget(model, use_cache)
+    return PaddedScheduler(loaded) if is_maskable(model) else PlainScheduler(loaded, use_cache)
 
 
 def _copy_weights(weights: NewWeights, model: Model) -> None:

@@ -1,17 +1,14 @@
-"""Decodes with the fused forward pass, from a KV cache that holds each shared prefix once."""
+"""Decodes with the fused forward pass on a CPU. Its KV cache holds each shared prefix once."""
 
-import copy
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from orchestrator.errors import describe_error
 from orchestrator.heartbeat import beat
 from orchestrator.inference.builtin.kv_cache import (
     FUSED_SPARE_TOKENS,
@@ -21,66 +18,24 @@ from orchestrator.inference.builtin.kv_cache import (
 )
 from orchestrator.inference.builtin.prefix_sharing import prefix_groups
 from orchestrator.inference.builtin.sampling import Tokens
-from orchestrator.models.device import device_kind
 from orchestrator.models.fused.attention import AttentionBlock, attention_blocks, tree_attention
 from orchestrator.models.fused.linear import Projection, SeparateProjections, fuse_projections
-from orchestrator.models.fused.transformer import FusedLayer, FusedTransformer
+from orchestrator.models.fused.transformer import FusedTransformer
 from orchestrator.models.loading import Model
 from orchestrator.models.token_tree import TokenTree
 
-log = logging.getLogger(__name__)
-
-COMPILED_ON = ("cuda",)
-MAX_RECOMPILATIONS = 64
-"""For each function. Every dimension of size 1, and every full buffer, causes another."""
-PREFILL_CHUNK_TOKENS = {"cpu": 1024, "gpu": 8192}
+PREFILL_CHUNK_TOKENS = 1024
 
 
 class Kernels:
-    """The model as the decoder runs it: with fused, prepacked weights on a CPU in float32, and
-    compiled on a GPU. The fused weights are a copy, so this must not outlive a weight update."""
-
-    uncompilable: ClassVar[set[object]] = set()
-    """The functions that failed to compile in this process, which are not tried again."""
+    """The model as the decoder runs it, which in float32 is with fused, prepacked weights. Those
+    are a copy, so this must not outlive a weight update."""
 
     def __init__(self, model: Model) -> None:
-        is_packed = model.device.type == "cpu" and model.dtype == torch.float32
-        combine = (
-            fuse_projections
-            if is_packed and model.device.type not in COMPILED_ON
-            else SeparateProjections
-        )
-        self.prefilling = self.decoding = FusedTransformer(model, combine)
-        self.head = combine([Projection(self.prefilling.head.weight, None)])
-        self.attend = decode_attention
-        if model.device.type in COMPILED_ON:
-            self.decoding = copy.copy(self.prefilling)
-            self.decoding.before_attention = _compiled(FusedLayer.before_attention)
-            self.decoding.after_attention = _compiled(FusedLayer.after_attention)
-            self.attend = _compiled(decode_attention)
+        combine = fuse_projections if model.dtype == torch.float32 else SeparateProjections
+        self.transformer = FusedTransformer(model, combine)
+        self.head = combine([Projection(self.transformer.head.weight, None)])
         beat()
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles once for all layers and sizes. The functions have no side effects, so after a
-    failure, such as a missing C compiler, the uncompiled function can take over."""
-    limit: dict[str, Any] = {"recompile_limit": MAX_RECOMPILATIONS}  # not in torch's type stubs
-    fast = torch.compile(function, dynamic=True, fullgraph=True, **limit)
-
-    def call(*arguments: Any) -> Any:
-        if function not in Kernels.uncompilable:
-            try:
-                return fast(*arguments)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                Kernels.uncompilable.add(function)
-                log.warning(
-                    "decoding continues without torch.compile: %.200s", describe_error(error)
-                )
-        return function(*arguments)
-
-    return call
 
 
 @dataclass(eq=False)
@@ -113,7 +68,7 @@ class FusedDecoder:
         """Starts a row for each prompt, and returns the logits. It reserves room for `new_tokens`,
         up to a limit."""
         index_of = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
-        done = prefill_tree(self._kernels.prefilling, list(index_of), cached)
+        done = prefill_tree(self._kernels.transformer, list(index_of), cached)
         indices = [index_of[prompt] for prompt in prompts]
         sharing = [group for group in prefix_groups(prompts) if group.saved]
         self.row_cache, self.prefix_cache = KVBuffer(done.states), KVBuffer(done.states)
@@ -141,9 +96,9 @@ class FusedDecoder:
         self._prefix_of += other._prefix_of
         self._grouping = None
 
-    def select(self, rows: Tensor) -> None:
+    def select(self, slots: Sequence[int]) -> None:
         """Keeps only these rows, which must be in `compaction_order`."""
-        self.row_cache.keep(slots := rows.tolist())
+        self.row_cache.keep(slots)
         self._prefix_of = [self._prefix_of[slot] for slot in slots]
         used = set(self._prefix_of)
         kept = compaction_order([slot for slot, each in enumerate(self._prefixes) if each in used])
@@ -167,20 +122,20 @@ class FusedDecoder:
         )
         self.row_cache.reserve(len(tokens), max(self.row_cache.lengths) + 1)
         self.row_cache.lengths = [length + 1 for length in self.row_cache.lengths]
-        (own, own_mask), rows = self.row_cache.filled(), rows.to(tokens.device)
+        own, own_mask = self.row_cache.filled()
         shared = self.prefix_cache.filled() if self._prefixes else None
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             states = own[layer]
             states[0][rows, :, columns], states[1][rows, :, columns] = keys, values
             if not shared:
-                return self._kernels.attend(queries, LayerKV(states, own_mask), None, None)
+                return decode_attention(queries, LayerKV(states, own_mask), None, None)
             common = LayerKV(shared[0][layer], shared[1])
-            return self._kernels.attend(
+            return decode_attention(
                 queries, LayerKV(states, own_mask), common, self._query_grouping(queries)
             )
 
-        return self._kernels.head(self._kernels.decoding(tokens, positions, attend))[0]
+        return self._kernels.head(self._kernels.transformer(tokens, positions, attend))[0]
 
     def _prefix_lengths(self) -> list[int]:
         return [prefix.length if prefix else 0 for prefix in self._prefix_of]
@@ -189,8 +144,8 @@ class FusedDecoder:
         if self._grouping is None:
             slots = {prefix: slot for slot, prefix in enumerate(self._prefixes)}
             of_rows = [slots[prefix] if prefix else None for prefix in self._prefix_of]
-            heads = self._kernels.decoding.kv_heads
-            self._grouping = group_queries(of_rows, heads, queries.shape[1] // heads, queries)
+            heads = self._kernels.transformer.kv_heads
+            self._grouping = group_queries(of_rows, heads, queries.shape[1] // heads)
         return self._grouping
 
 
@@ -236,7 +191,7 @@ def prefill_tree(
     )
     ends = ids.new_tensor([path[-1] for path in paths])
     hidden = like.new_empty(len(paths), like.shape[1])
-    longest = PREFILL_CHUNK_TOKENS[device_kind(like.device)]
+    longest = PREFILL_CHUNK_TOKENS
     for blocks in _prefill_chunks(
         attention_blocks(tree.branches[old_branches:], like, longest), longest
     ):
@@ -304,9 +259,7 @@ class LayerKV(NamedTuple):
     mask: Tensor
 
 
-def group_queries(
-    groups: Sequence[int | None], heads: int, gqa_ratio: int, like: Tensor
-) -> QueryGrouping:
+def group_queries(groups: Sequence[int | None], heads: int, gqa_ratio: int) -> QueryGrouping:
     """`groups` has each row's prefix group. Each of the KV `heads` serves `gqa_ratio` query
     heads."""
     members: list[list[int]] = [[] for _ in range(1 + max(g for g in groups if g is not None))]
@@ -324,9 +277,9 @@ def group_queries(
     group_of, member_of = torch.tensor(memberships).T
     bias = torch.tensor([-math.inf if group is None else 0.0 for group in groups])
     return QueryGrouping(
-        by_row[rows].transpose(1, 2).flatten(2).to(like.device),
-        by_member[group_of, :, member_of].flatten().to(like.device),
-        bias[:, None, None].to(like.device),
+        by_row[rows].transpose(1, 2).flatten(2),
+        by_member[group_of, :, member_of].flatten(),
+        bias[:, None, None],
     )
 
 
@@ -351,13 +304,6 @@ def decode_attention(
 def _attention_with_lse(queries: Tensor, cache: LayerKV) -> tuple[Tensor, Tensor]:
     """Returns the attention over this cache alone, and the log-sum-exp of its scores."""
     keys, values = cache.states
-    if has_flash_kernel(queries):
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        result, lse = kernel(queries, keys, values, attn_mask=cache.mask)
-        return result, lse
-    scores = (queries @ keys.mT).float() * queries.shape[-1] ** -0.5 + cache.mask
-    return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)
-
-
-def has_flash_kernel(queries: Tensor) -> bool:
-    return queries.is_cpu
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    result, lse = kernel(queries, keys, values, attn_mask=cache.mask)
+    return result, lse

@@ -1,6 +1,6 @@
 """The KV caches, which allocate ahead so that they are not copied for every token.
 
-`PreallocatedCache` is for a model's own forward pass, and `KVBuffer` for the fused one.
+`PreallocatedCache` is for a model's own forward pass, and `KVBuffer` for the fused one on a CPU.
 """
 
 import math

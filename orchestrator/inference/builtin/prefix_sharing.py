@@ -13,7 +13,7 @@ TOLERATED_PADDING_SHARE = 1 / 8
 MIN_SHARED_TOKENS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class CachedPrefix:
     """The KV cache of an episode's previous turn. It is the `state` of an `EpisodeCache`."""
 
@@ -64,12 +64,18 @@ def plan_prefills(requests: Sequence[Request], weights: WeightsTag) -> Iterator[
         )
 
 
-def take_prefix(request: Request, weights: WeightsTag) -> CachedPrefix | None:
-    """Empties the request's cache, and returns its prefix if these weights computed it."""
-    if request.cache is None:
-        return None
-    state, request.cache.state = request.cache.state, None
+def cached_prefix(request: Request, weights: WeightsTag) -> CachedPrefix | None:
+    """Returns the prefix in the request's cache, if these weights computed it."""
+    state = request.cache.state if request.cache else None
     return state if isinstance(state, CachedPrefix) and state.weights is weights else None
+
+
+def take_prefix(request: Request, weights: WeightsTag) -> CachedPrefix | None:
+    """Like `cached_prefix`, and it empties the request's cache."""
+    prefix = cached_prefix(request, weights)
+    if request.cache:
+        request.cache.state = None
+    return prefix
 
 
 def _group_by_length(lengths: Mapping[Tokens, int]) -> Iterator[dict[Tokens, int]]:

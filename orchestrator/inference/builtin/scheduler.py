@@ -1,6 +1,7 @@
 """Continuous batching: decodes the running requests together, and admits more between tokens."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,6 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from orchestrator.heartbeat import beat
 from orchestrator.inference.builtin.decoders import (
     Decoder,
     PaddedDecoder,
@@ -25,14 +25,15 @@ from orchestrator.inference.builtin.prefix_sharing import (
     take_prefix,
 )
 from orchestrator.inference.builtin.sampling import (
+    BatchSampler,
     Detokenize,
     Request,
     Tokens,
     WeightsTag,
     forwarding_errors,
-    pick_tokens,
 )
-from orchestrator.inference.engine import Sample
+from orchestrator.inference.builtin.token_budget import TokenBudget
+from orchestrator.models.device import upload
 from orchestrator.models.loading import Model
 
 AnyDecoder = TypeVar("AnyDecoder", bound=Decoder)
@@ -46,14 +47,18 @@ class LoadedModel:
     weights: WeightsTag
     detokenize: Detokenize
     linear_layers: Sequence[nn.Linear]
+    budget: TokenBudget | None = None
+    """Only for a model's own forward pass on a GPU."""
 
     @cached_property
     def kernels(self) -> Kernels:
         return Kernels(self.model)
 
     def release(self) -> None:
-        """Drops the kernels, which on a CPU hold a copy of the weights."""
+        """Drops what the weights have produced: their packed copy, and episodes' GPU caches."""
         vars(self).pop("kernels", None)
+        if self.budget:
+            self.budget.free_episodes()
 
 
 class DecodeBatch(Generic[AnyDecoder]):
@@ -64,6 +69,7 @@ class DecodeBatch(Generic[AnyDecoder]):
         self._loaded = loaded
         self._decoder = decoder
         self.requests = requests
+        self._sampler = BatchSampler(requests, loaded.model.device)
 
     @property
     def open_requests(self) -> int:
@@ -71,7 +77,9 @@ class DecodeBatch(Generic[AnyDecoder]):
 
     def step(self) -> None:
         self._drop_closed()
-        tokens = self._tensor([request.token_ids[-1] for request in self.requests])
+        tokens = self._sampler.tokens
+        if self._sampler.requests is not self.requests:
+            tokens = upload([request.token_ids[-1] for request in self.requests], tokens.device)
         with transposed_matmuls(self._loaded.linear_layers, len(tokens)):
             self._sample(self._decoder.step(tokens))
 
@@ -81,9 +89,9 @@ class DecodeBatch(Generic[AnyDecoder]):
     def _branch(self, logits: Tensor) -> None:
         """Expands a row for each distinct prompt into one for each request, and samples."""
         row_of = {prompt: row for row, prompt in enumerate(self._distinct_prompts())}
-        rows = self._tensor([row_of[request.prompt] for request in self.requests])
+        rows = [row_of[request.prompt] for request in self.requests]
         self._decoder.select(rows)
-        self._sample(logits[rows])
+        self._sample(logits[upload(rows, logits.device)])
 
     def _open_rows(self) -> list[int]:
         return [row for row, request in enumerate(self.requests) if request.is_open]
@@ -91,39 +99,26 @@ class DecodeBatch(Generic[AnyDecoder]):
     def _drop_closed(self) -> None:
         rows = self._open_rows()
         if len(rows) < len(self.requests):
-            self._decoder.select(self._tensor(rows))
+            self._decoder.select(rows)
             self.requests = [self.requests[row] for row in rows]
 
     def _sample(self, logits: Tensor) -> None:
-        tokens, logprobs = pick_tokens(
-            logits,
-            temperatures=self._tensor([float(r.params.temperature) for r in self.requests]),
-            top_ps=self._tensor([float(r.params.top_p) for r in self.requests]),
-            uniforms=self._tensor([r.rng.random() for r in self.requests]),
-        )
-        for row, (request, token, logprob) in enumerate(
-            zip(self.requests, tokens.tolist(), logprobs.tolist(), strict=True)
-        ):
-            request.weights = request.weights or self._loaded.weights
-            request.append(token, logprob)
-            if request.is_open and (reason := request.finish_reason(self._loaded.detokenize)):
-                self._save_prefix(row)
-                version = request.weights.version
-                request.result.set_result(
-                    Sample(request.token_ids, request.logprobs, reason, version)
-                )
-        beat()
+        if self._sampler.requests is not self.requests:
+            self._sampler = BatchSampler(self.requests, logits.device)
+        for row in self._sampler.sample(logits, self._loaded.weights, self._loaded.detokenize):
+            self._save_prefix(row)
 
     def _save_prefix(self, row: int) -> None:
-        request = self.requests[row]
+        request, budget = self.requests[row], self._loaded.budget
         if request.cache is None or request.weights is not self._loaded.weights:
             return
+        tokens = request.context[:-1]
+        if budget and not budget.has_room_for_episode(len(tokens)):
+            return
         if states := self._decoder.copy_cache(row):
-            tokens = (*request.prompt, *request.token_ids[:-1])
-            request.cache.state = CachedPrefix(self._loaded.weights, tokens, states)
-
-    def _tensor(self, values: Sequence[float]) -> Tensor:
-        return torch.tensor(values, device=self._loaded.model.device)
+            request.cache.state = prefix = CachedPrefix(self._loaded.weights, tokens, states)
+            if budget:
+                budget.add_episode(prefix)
 
 
 class PlainBatch(DecodeBatch[PlainDecoder]):
@@ -172,50 +167,96 @@ AnyBatch = TypeVar("AnyBatch", PaddedBatch, PlainBatch, FusedBatch)
 Mergeable = TypeVar("Mergeable", PaddedBatch, FusedBatch)
 
 
-class Scheduler(ABC, Generic[AnyBatch]):
-    """Holds the running batches. Its length is the number of open requests."""
+class Scheduler(ABC):
+    """Holds the running requests, and a queue of those that wait for a GPU's memory. Its length is
+    the number of open requests."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
-        self._batches: list[AnyBatch] = []
+        self._queue: deque[Request] = deque()
 
     def __len__(self) -> int:
-        return sum(batch.open_requests for batch in self._batches)
+        return sum(request.is_open for request in self.requests)
+
+    def __bool__(self) -> bool:
+        return any(request.is_open for request in self.requests)
 
     @property
     def requests(self) -> list[Request]:
+        return [*self.running, *self._queue]
+
+    @property
+    @abstractmethod
+    def running(self) -> list[Request]:
+        """The requests that have a row. Some may have ended since the last `drop_ended`."""
+
+    @torch.no_grad()
+    def admit(self, requests: list[Request]) -> None:
+        """Queues the requests, and starts as many of the queue as there is memory for."""
+        self._queue = deque(each for each in (*self._queue, *requests) if each.is_open)
+        if self._queue:
+            self.drop_ended()
+            with forwarding_errors(list(self._queue)):
+                self._start_queued()
+
+    @abstractmethod
+    def step(self) -> None:
+        """Samples one more token for each running request."""
+
+    @abstractmethod
+    def drop_ended(self) -> None:
+        """Frees the memory of requests that have ended."""
+
+    def release(self) -> None:
+        """Frees all memory. No request may be running."""
+        self.drop_ended()
+
+    @abstractmethod
+    def _start_queued(self) -> None:
+        """Prefills requests and samples their first tokens. They are computed apart from the
+        running requests, so that a bad prompt cannot fail those."""
+
+
+class BatchScheduler(Scheduler, Generic[AnyBatch]):
+    """For decoders that own their KV cache, and grow it as they go."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        super().__init__(loaded)
+        self._batches: list[AnyBatch] = []
+
+    @property
+    def running(self) -> list[Request]:
         return [request for batch in self._batches for request in batch.requests]
 
     @torch.no_grad()
     def step(self) -> None:
-        """Samples one more token for each request."""
-        self._drop_ended()
+        self.drop_ended()
         for batch in self._batches:
             with forwarding_errors(batch.requests):
                 batch.step()
 
-    @abstractmethod
-    def admit(self, requests: list[Request]) -> None:
-        """Prefills the requests and samples their first tokens. They are computed apart from the
-        running requests, so that a bad prompt cannot fail those."""
-
-    def _drop_ended(self) -> None:
+    def drop_ended(self) -> None:
         self._batches = [batch for batch in self._batches if batch.open_requests]
 
+    def _take_queued(self) -> list[Request]:
+        if budget := self._loaded.budget:
+            running = [request for request in self.running if request.is_open]
+            return budget.take(self._queue, running, self._loaded.weights)
+        taken, self._queue = list(self._queue), deque()
+        return taken
 
-class MergingScheduler(Scheduler[Mergeable]):
+
+class MergingScheduler(BatchScheduler[Mergeable]):
     """Merges newly admitted requests into the one running batch."""
 
     @abstractmethod
     def _start(self, requests: list[Request]) -> None: ...
 
-    @torch.no_grad()
-    def admit(self, requests: list[Request]) -> None:
-        self._drop_ended()
-        self._start(requests)
-        self._drop_ended()
+    def _start_queued(self) -> None:
+        self._start(self._take_queued())
+        self.drop_ended()
         if len(self._batches) > 1:
-            with forwarding_errors(self.requests):
+            with forwarding_errors(self.running):
                 self._batches[0].merge(self._batches[1:])
             del self._batches[1:]
 
@@ -232,15 +273,15 @@ class FusedScheduler(MergingScheduler[FusedBatch]):
         self._batches.append(FusedBatch(self._loaded, requests))
 
 
-class PlainScheduler(Scheduler[PlainBatch]):
+class PlainScheduler(BatchScheduler[PlainBatch]):
     """For a model that cannot be padded. Each prompt length is a batch, and they take turns."""
 
     def __init__(self, loaded: LoadedModel, use_cache: bool) -> None:
         super().__init__(loaded)
         self._use_cache = use_cache
 
-    @torch.no_grad()
-    def admit(self, requests: list[Request]) -> None:
+    def _start_queued(self) -> None:
+        requests = self._take_queued()
         for length in sorted({len(request.prompt) for request in requests}):
             same_length = [request for request in requests if len(request.prompt) == length]
             with forwarding_errors(same_length):

@@ -2,11 +2,12 @@
 
 import math
 
+from orchestrator.inference.builtin import gpu_memory
 from orchestrator.planning.memory.passes import layer_activations
 from orchestrator.planning.memory.workload import Bytes, Workload
 
 SPARE_CACHE_TOKENS = 32
-PREFILL_TOKENS = {"cpu": 1024, "gpu": 8192}
+CPU_PREFILL_TOKENS = 1024
 SAMPLER_LOGIT_COPIES = 4
 
 
@@ -18,6 +19,8 @@ def replica_memory(work: Workload) -> Bytes:
 
 def decoding_memory(work: Workload) -> Bytes:
     """What a sampler needs besides its weights, for the most expensive of its batches."""
+    if work.device.is_gpu and not work.has_paged_cache:
+        return _builtin_on_gpu(work) if work.sampling else Bytes()
     shape, prompt = work.shape, work.prompt_tokens
     replicas = max(1, work.inference_gpus // work.tensor_parallel, work.cpu_replicas)
     cache_per_token = 2 * shape.layers * shape.kv_width * work.dtype_bytes
@@ -30,7 +33,7 @@ def decoding_memory(work: Workload) -> Bytes:
             cached, prefilled = length + SPARE_CACHE_TOKENS, prompt
         elif work.is_fused:  # a buffer exists twice while it is being filled or grown
             cached = 2 * (prefilled + rows * (length - prompt + SPARE_CACHE_TOKENS))
-            prefilled = min(prefilled, PREFILL_TOKENS[work.device_type])
+            prefilled = min(prefilled, CPU_PREFILL_TOKENS)
         elif work.is_multi_turn:  # each turn copies the episodes' caches into a new batch
             cached *= 2
         batches.append(
@@ -45,3 +48,23 @@ def decoding_memory(work: Workload) -> Bytes:
     copied = 4 * shape.embedding_parameters if work.is_quantized else work.model_bytes
     packed = Bytes(packed_weights=copied if is_packed and work.sampling else 0)
     return max(batches, key=Bytes.total) + packed
+
+
+def _builtin_on_gpu(work: Workload) -> Bytes:
+    """The least that works. The engine queues what does not fit, so one episode is enough, and it
+    uses more memory if there is any."""
+    memory = gpu_memory.SamplingMemory(work.shape, work.dtype_bytes)
+    length = max(batch.tokens for batch in work.sampling)
+    if work.is_fused:
+        rows = min(work.concurrency, gpu_memory.MAX_ROWS)
+        cache = gpu_memory.page_count(length) * gpu_memory.PAGE_TOKENS * memory.cache_per_token
+        workspace = memory.paged_workspace(rows)
+    else:
+        rows, cache = 1, (length + SPARE_CACHE_TOKENS) * memory.cache_per_token
+        prefill = (
+            length if work.is_multi_turn else work.prompt_tokens
+        ) * memory.activations_per_token
+        workspace = memory.padded_batch(rows, length, cache) - cache + prefill
+    logits = memory.logits(rows)
+    margin = math.ceil((cache + workspace) * (1 / gpu_memory.USABLE_SHARE - 1))
+    return Bytes(kv_cache=cache, activations=workspace - logits, logits=logits, runtime=margin)
