@@ -24,6 +24,7 @@ from orchestrator.progress import Progress
 from orchestrator.reporting.summary import summarize
 from orchestrator.reporting.text import finding_line
 from orchestrator.reporting.writer import write_reports
+from orchestrator.runtime.hardware import gc_paused
 from orchestrator.runtime.open_files import describe_out_of_files, is_out_of_files
 from orchestrator.runtime.watchdog import supervised
 from orchestrator.slurm_client import require_slurm
@@ -175,8 +176,8 @@ def _execute(run: OpenRun, progress: Progress) -> dict[str, Any]:
         frozen_plugins(),
         ExitStack() as trackers,
     ):
-        # This imports torch, which is slow.
-        from orchestrator.launch.local import run_jobs_locally
+        with gc_paused():  # this imports torch, which is slow
+            from orchestrator.launch.local import run_jobs_locally
 
         after_preflight = partial(_after_preflight, run, trackers)
         run_jobs_locally(run.config, run.plan, folder, progress, run.assigned_jobs, after_preflight)

@@ -128,3 +128,17 @@ def gc_frozen() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """For importing torch and transformers, of which an eighth would go on looking for garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+        gc.unfreeze()  # all that is new is now in the oldest generation, which is seldom scanned
+    finally:
+        if was_enabled:
+            gc.enable()

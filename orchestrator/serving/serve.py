@@ -28,6 +28,7 @@ from orchestrator.errors import InputError, missing_extra
 from orchestrator.rollout.chat_templates import load_renderer
 from orchestrator.rollout.openai_model import remote_chat_model
 from orchestrator.rollout.tape import TokenChatModel
+from orchestrator.runtime.hardware import gc_paused
 from orchestrator.runtime.http import read_api_key
 from orchestrator.serving.address import is_loopback, listen, url_of
 from orchestrator.store.layout import RUN_FILE, RUNS
@@ -194,7 +195,8 @@ async def serve(
 
 
 def _load_served_model(target: ServeTarget, allows_updates: bool) -> "ServedModel":
-    from orchestrator.inference.builtin.served import ServedEngine
+    with gc_paused():  # this imports torch, which is slow
+        from orchestrator.inference.builtin.served import ServedEngine
     from orchestrator.models.device import choose_device, choose_dtype, set_up_libraries
     from orchestrator.models.loading import load_model
     from orchestrator.models.source import ModelSource

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from queue import SimpleQueue
@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from orchestrator.heartbeat import PULSE_S, beat_count
 from orchestrator.plugins import frozen_plugins
+from orchestrator.runtime.hardware import gc_paused
 from orchestrator.runtime.output import filter_python_output
 from orchestrator.runtime.signals import STOP_SIGNALS
 from orchestrator.training.ranks.messages import (
@@ -138,7 +139,8 @@ def _serve(driver: DriverConnection, returns_results: bool) -> NoReturn:
         data = driver.calls.get()
         driver.is_waiting = True
         try:
-            function, arguments, keywords = decode_call(data)
+            with nullcontext() if state else gc_paused():  # the first call imports torch
+                function, arguments, keywords = decode_call(data)
             print(time.strftime("%X"), getattr(function, "__qualname__", "a call"))
             result = function(*state, *arguments, **keywords)
             if not state:
