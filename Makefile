@@ -2,18 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # A thread each, since two torch processes that both take every core slow each other tenfold.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 
 LIGHT_TESTS := $(addprefix tests/,api cli config data planning reporting store sweeps validation runtime/test_http.py integrations/synth/test_dialect*.py)
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: quickstart test test-light lint test-slow soak bench sandbox-tools container-tools browser-tools slurm-tools
+.PHONY: quickstart test test-light lint test-slow soak bench bytecode sandbox-tools container-tools browser-tools slurm-tools
 
 quickstart: $(VENV)/.has-train
 	$(BIN)/rlrun launch configs/quickstart.toml
 
-test: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools
+test: $(VENV)/.has-train $(VENV)/.has-dev sandbox-tools bytecode
 	$(PYTEST)
 
 # The install without extras, in an environment of its own: make test-light PYTHON=python3.13
@@ -28,7 +28,7 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb $(VENV)-oldest/.installed sandbox-tools container-tools browser-tools
+test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb $(VENV)-oldest/.installed sandbox-tools container-tools browser-tools bytecode
 	$(PYTEST) -m 'slow and not soak'
 
 soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-ray sandbox-tools slurm-tools
@@ -37,6 +37,10 @@ soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-ray sandbox-tools slurm-t
 # For its options: make bench BENCH=--help
 bench: $(VENV)/.has-train $(VENV)/.has-peers
 	$(BIN)/python -m tests.benchmarks.speed $(BENCH)
+
+# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the package.
+bytecode: | $(BIN)/pip
+	@$(BIN)/python -m compileall -q orchestrator
 
 # On a system without apt, install these yourself.
 apt_install = $(AS_ROOT) apt-get update -qq && $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq

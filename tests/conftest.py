@@ -1,26 +1,59 @@
+import gc
+import time
+
 import pytest
 
+from orchestrator.runtime.hardware import usable_cpu_count
 from tests.project import Project
 
-# Their tests look for leftover sandboxes and containers, so they must not run side by side.
-SANDBOXED = (
+# These start first, so that no worker is left with one of them when the others have finished.
+LONGEST = (
     "tests/sandbox/",
-    "tests/environments/test_shell",
-    "tests/integrations/collimate/",
-    "tests/graders/code/",
-    "tests/stages/test_code_runs",
-    "tests/runtime/",
-    "tests/docs/test_sandboxed",
+    "tests/sweeps/test_running.py",
+    "tests/test_install.py",
+    "tests/training/",
+    "tests/stages/",
+    "tests/launch/",
+    "tests/models/",
 )
+GC_INTERVAL_S = 60
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return usable_cpu_count() + 1  # many tests wait out a deadline
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        file = item.nodeid.partition("::")[0]
-        item.add_marker(
-            pytest.mark.xdist_group("sandboxed" if file.startswith(SANDBOXED) else file)
-        )
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+    items.sort(key=lambda item: [not item.nodeid.startswith(start) for start in LONGEST])
+
+
+def _group(item):
+    """One worker runs a group. Tests that share podman's storage, or the users that Collimate's
+    commands run as, must not run side by side."""
+    file = item.nodeid.partition("::")[0]
+    has_backend = item.get_closest_marker("slow") and {"backend", "image"} & set(item.fixturenames)
+    return "backends" if has_backend or "collimate" in item.nodeid else file
+
+
+def pytest_configure():
+    # A full collection stops every thread for up to a second, which a test's deadline may not allow.
+    gc.set_threshold(10_000, 10, 10**9)
+
+
+@pytest.fixture(scope="session")
+def gc_times():
+    return [time.monotonic()]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _garbage_is_collected_between_files(gc_times):
+    if time.monotonic() > gc_times[-1] + GC_INTERVAL_S:
+        gc.collect()
+        gc_times.append(time.monotonic())
 
 
 @pytest.fixture(autouse=True)
