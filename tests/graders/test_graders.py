@@ -159,7 +159,8 @@ def test_a_function_gets_the_keywords_it_names(python, source):
     ],
 )
 def test_a_broken_function_gives_no_reward_even_beside_a_working_grader(python, source, cause):
-    result = grade(rubric(EXACT, python(source, timeout_s=0.5)), "x")
+    timeout_s = 0.1 if cause == "timeout_s" else 60
+    result = grade(rubric(EXACT, python(source, timeout_s=timeout_s)), "x")
     assert (result.reward, result.status) == (None, "error")
     assert cause in result.detail
 

@@ -17,6 +17,7 @@ from tests.stages.test_remote_evaluation import (
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.stages.evaluate.RETRY_DELAYS_S", (0, 0))
     project = remote_project(tmp_path, monkeypatch)
     (tmp_path / "tools.py").write_text("def double(a: int) -> int:\n    return 2 * a\n")
     return project

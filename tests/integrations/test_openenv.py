@@ -13,6 +13,7 @@ from orchestrator.runtime.http import HttpError
 from tests import tiny
 from tests.integrations.harness import play_session, said, start, started
 from tests.integrations.openenv_fake import FakeOpenEnv
+from tests.sandbox.driving import eventually
 
 MOVE = {
     "title": "Action",
@@ -24,6 +25,12 @@ MOVE = {
     "required": ["square", "game"],
     "$defs": {"Square": {"type": "integer", "enum": [1, 2]}},
 }
+
+
+@pytest.fixture(autouse=True)
+def _short_pauses(monkeypatch):
+    for module in ("remote", "openenv.client"):
+        monkeypatch.setattr(f"orchestrator.integrations.{module}.FIRST_DELAY_S", 0.01)
 
 
 def launch(project, environment, *overrides, expect=0):
@@ -46,7 +53,7 @@ def test_a_run_trains_on_a_server_with_few_sessions(project, sessions, determini
     with FakeOpenEnv(sessions) as server:
         arguments = {"reset": {"split": "train", "size": 3}, "eval_reset": {"split": "test"}}
         run = launch(project, server.settings | arguments, f"rollout.deterministic={deterministic}")
-        assert server.open == 0
+        eventually(lambda: server.open == 0)
     first = [each for each in run.rollouts("train") if each["weights_version"] == 0]
     assert [(len(each["turns"]), each["grade"]["reward"]) for each in first] == [(2, 2)] * 6
     tiny.assert_logprobs_reproduce(project.model, first)
@@ -59,7 +66,7 @@ def test_a_run_trains_on_a_server_with_few_sessions(project, sessions, determini
 def test_no_failure_is_scored_where_a_fifth_of_the_replies_fail(project):
     with FakeOpenEnv(sessions=4, fault_rate=0.2) as server:
         run = launch(project, server.settings | {"request_timeout_s": 0.5}, "training.steps=4")
-        assert server.open == 0
+        eventually(lambda: server.open == 0)
     rollouts = run.rollouts("train") + run.rollouts("eval")
     assert server.faults >= 6
     assert {each["grade"]["reward"] for each in rollouts} == {None, 2}
@@ -89,7 +96,8 @@ def test_a_fault_of_the_server_is_no_observation(word):
     with FakeOpenEnv() as server:
         with pytest.raises(HttpError, match=server.url):
             play_session([word], **server.settings)
-        assert (server.open, len(sent(server, "step"))) == (0, 1)
+        eventually(lambda: server.open == 0)
+        assert len(sent(server, "step")) == 1
 
 
 def test_a_server_that_ignores_the_seed_is_named_and_not_replayed(caplog):

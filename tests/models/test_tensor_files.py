@@ -10,7 +10,7 @@ from orchestrator.config.training import TrainingConfig
 from orchestrator.models import loading
 from orchestrator.models.loading import restore_weights, save_model, trained_weights
 from orchestrator.models.tensor_files import DTYPES, read_tensors, write_tensors
-from orchestrator.runtime.hardware import release_memory
+from orchestrator.runtime.hardware import gc_frozen, release_memory
 from orchestrator.store import files
 from orchestrator.training.optimizer import Optimizer
 from tests import tiny
@@ -53,11 +53,12 @@ def passing_bytes(action):
     def status(key):
         return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
-    release_memory()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = status("VmRSS")
-    action()
-    release_memory()
+    with gc_frozen():
+        release_memory()
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = status("VmRSS")
+        action()
+        release_memory()
     return status("VmHWM") - max(before, status("VmRSS"))
 
 

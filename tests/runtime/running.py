@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -94,6 +95,15 @@ def grading(folder, source, *overrides, rows=1):
 
 def rewards(output):
     return [json.loads(line)["reward"] for line in output.splitlines()]
+
+
+def open_files():
+    """A set and not a count, since what an earlier test has left may close at any moment."""
+    found = set()
+    for descriptor in list(Path("/proc/self/fd").iterdir()):
+        with suppress(FileNotFoundError):
+            found.add((descriptor.name, descriptor.readlink()))
+    return found
 
 
 def is_alive(process):

@@ -18,6 +18,7 @@ from tests.runtime.running import (
     grading,
     grading_arguments,
     is_alive,
+    open_files,
     program,
     python,
     rewards,
@@ -87,20 +88,20 @@ def test_nothing_that_a_grader_starts_outlives_rlrun(tmp_path, bystander, ending
 
 def test_in_process_it_ends_only_what_the_run_started_and_leaves_no_trace(tmp_path, bystander):
     def state():
-        me = psutil.Process()
         handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-        return me.num_fds(), Path("/proc/self/limits").read_text(), handlers
+        return Path("/proc/self/limits").read_text(), handlers
 
     sleeper, children = Sleeper(), set(psutil.Process().children())
     source = f"import os\ndef score():\n    return os.system('{sleeper.command} &')"
     arguments = grading_arguments(tmp_path, source)
     rlrun(*arguments)
-    before = state()
+    before, descriptors = state(), open_files()
     assert rewards(rlrun(*arguments).stdout) == [0]
     assert sleeper.count() == 0
     assert bystander.poll() is None
     assert set(psutil.Process().children()) <= children
     assert state() == before
+    assert open_files() <= descriptors
 
 
 def test_a_failed_run_ends_its_children_but_not_those_of_another_run(tmp_path):

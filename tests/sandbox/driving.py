@@ -1,11 +1,13 @@
 """Runs scenarios in sandboxes, and watches their processes from outside."""
 
 import asyncio
+import re
 import subprocess
 import sys
 import time
 import uuid
 from contextlib import contextmanager
+from pathlib import Path
 
 from orchestrator.sandbox.pool import SandboxPool
 
@@ -51,6 +53,12 @@ class Sleeper:
             ["ps", "-A", "-ww", "-o", "args="], capture_output=True, check=True
         )
         return listing.stdout.splitlines().count(self.command.encode())
+
+
+def mounts():
+    """All but podman's, which other workers' tests make and remove."""
+    lines = Path("/proc/mounts").read_text().splitlines()
+    return {line for line in lines if not re.search("/containers|/libpod|/netns|/runc", line)}
 
 
 def eventually(condition):

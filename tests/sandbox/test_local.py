@@ -18,6 +18,7 @@ from orchestrator.sandbox.base import SandboxError
 from orchestrator.sandbox.pool import SandboxPool
 from tests.configs import write
 from tests.project import ROOT, write_lines
+from tests.sandbox.driving import mounts
 
 NAMESPACES = ("user", "pid", "mnt", "net", "ipc", "uts")
 
@@ -208,7 +209,7 @@ def test_a_signal_to_rlrun_leaves_no_process_mount_or_folder(tmp_path, ending):
         "test": "assert f()",
         "completion": "import os, time\nos.fork(); os.setsid(); time.sleep(999)",
     }
-    rows, mounts = write_lines(tmp_path / "rows.jsonl", [row] * 9), Path("/proc/mounts").read_text()
+    rows, before = write_lines(tmp_path / "rows.jsonl", [row] * 9), mounts()
     (temporary := tmp_path / "temporary").mkdir()
     command = [sys.executable, "-m", "orchestrator", "grade", config, rows]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(temporary)}) as process:
@@ -217,7 +218,7 @@ def test_a_signal_to_rlrun_leaves_no_process_mount_or_folder(tmp_path, ending):
             time.sleep(0.02)
         process.send_signal(signal.Signals[ending])
     assert are_gone(family)
-    assert (Path("/proc/mounts").read_text(), list(temporary.iterdir())) == (mounts, [])
+    assert (mounts(), list(temporary.iterdir())) == (before, [])
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-from pathlib import Path
 
 import psutil
 import pytest
@@ -18,6 +17,8 @@ from orchestrator.sandbox.pool import SandboxPool
 from tests import tiny
 from tests.configs import MINIMAL, only_fault, write
 from tests.project import rlrun, write_lines
+from tests.runtime.running import open_files
+from tests.sandbox.driving import mounts
 
 UNIT_TESTS = "environment.graders=[{kind='unit_tests', timeout_s=2}]"
 
@@ -31,12 +32,12 @@ def rows(project, **changes):
 
 def test_a_launch_grades_in_the_sandbox_and_leaves_nothing(project):
     rows(project)
-    before = psutil.Process().children()
+    before = set(psutil.Process().children())
     run = project.run(UNIT_TESTS)
     grades = [rollout["grade"] for rollout in run.rollouts("train")]
     assert {(grade["reward"], grade["status"]) for grade in grades} == {(0, "ok")}
     assert any("SyntaxError" in grade["detail"] for grade in grades)
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= before
 
 
 def test_preflight_names_the_row_whose_reference_fails(project):
@@ -116,19 +117,14 @@ def test_generated_tasks_suit_both_function_graders(kind):
 
 
 @pytest.mark.slow
-def test_3000_rollouts_at_once_all_finish_and_leave_nothing(tmp_path, monkeypatch):
-    def traces():
-        gc.collect()  # or an earlier test's garbage may close its files in between
-        here = psutil.Process()
-        return (
-            here.children(recursive=True),
-            here.num_fds(),
-            Path("/proc/mounts").read_text(),
-            list(tmp_path.iterdir()),
-        )
-
+@pytest.mark.parametrize("count", [1200, pytest.param(3000, marks=pytest.mark.soak)])
+def test_over_1024_rollouts_at_once_all_finish_and_leave_nothing(tmp_path, monkeypatch, count):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    before = traces()
-    groups = play(["shift-2", "shift-3"] * 150, 10, 3000, [{"kind": "unit_tests"}])
-    assert [group.rewards for group in groups] == [[1] * 10, [0] * 10] * 150
-    assert traces() == before
+    here, pairs = psutil.Process(), count // 20
+    children, descriptors, mounted = set(here.children(recursive=True)), open_files(), mounts()
+    groups = play(["shift-2", "shift-3"] * pairs, 10, count, [{"kind": "unit_tests"}])
+    assert [group.rewards for group in groups] == [[1] * 10, [0] * 10] * pairs
+    gc.collect()
+    assert set(here.children(recursive=True)) <= children
+    assert open_files() <= descriptors
+    assert (mounts(), list(tmp_path.iterdir())) == (mounted, [])

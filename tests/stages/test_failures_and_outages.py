@@ -11,15 +11,13 @@ from statistics import fmean
 import pytest
 
 from orchestrator.graders import judge_client
-from orchestrator.stages import evaluate
 from tests.loopback import Loopback, Reply
 from tests.project import rlrun, write_lines
 from tests.scripted import ScriptedProject
 
 
 @pytest.fixture
-def scripted(tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluate, "RETRY_DELAYS_S", (0, 0))
+def scripted(tmp_path):
     return ScriptedProject(tmp_path)
 
 
@@ -74,9 +72,8 @@ def test_however_a_reward_fails_on_some_replies_they_score_lowest(scripted, fail
         f"import re\nif completion.startswith('='): return int(completion[1:]) % 2 - 0.25\n{failure}"
     )
     threads = threading.active_count()
-    run = scripted.evaluate(
-        lambda n, _: "no" if n < 3 else f"={n}", "environment.graders.0.timeout_s=0.5", tasks=40
-    )
+    limit = f"environment.graders.0.timeout_s={1 if failure.startswith(('time', 'while')) else 60}"
+    run = scripted.evaluate(lambda n, _: "no" if n < 3 else f"={n}", limit, tasks=40)
     grades = {r["messages"][1]["content"]: r["grade"] for r in run.rollouts("eval")}
     assert (statuses(run), grades["no"]["reward"]) == ({"ok": 37, "failed": 3}, -0.25)
     if failure.startswith("while"):

@@ -238,12 +238,15 @@ def test_a_wrong_return_value_is_no_reward(tmp_path, returned, message):
     assert message in agent(tmp_path, game=game).run(PYTHON, expect=1).result.stderr
 
 
-@pytest.mark.parametrize("example", ["own-environment", "tools"])
-def test_the_examples_run(tmp_path, example):
+@pytest.mark.parametrize(
+    ("example", "fewer_tasks"), [("own-environment", []), ("tools", ["environment.max_operand=20"])]
+)
+def test_the_examples_run(tmp_path, example, fewer_tasks):
     project = agent(tmp_path)
     project.config = ROOT / "configs" / example / "config.toml"
     small = "training.steps=1", "evaluation.instances=2", "rollout.prompts_per_step=1"
-    assert project.run(f"model.base={project.model}", *small).metrics[0]["error_rate"] == 0
+    run = project.run(f"model.base={project.model}", *small, *fewer_tasks)
+    assert run.metrics[0]["error_rate"] == 0
 
 
 TALKATIVE = """

@@ -147,14 +147,22 @@ def test_a_killed_sweep_finishes_ranks_over_seeds_and_confirms_its_winner(projec
 
 @pytest.mark.slow
 def test_a_stopped_sweep_stops_its_trials_and_can_gain_a_seed(project):
-    sweep = Sweep(project, "seeds = [0]", "training.steps=200")
+    sweep = Sweep(project, "seeds = [0]", "training.steps=3")
     trial = sweep.trial("seed=0")
+    (closed := project.folder / "closed").touch()
+    project.reward(f"""
+        from os.path import exists
+        while exists({str(closed)!r}) and exists({str(trial.path / "metrics.jsonl")!r}):
+            time.sleep(0.05)
+        return sum(map(ord, completion)) % 7 / 6
+    """)
     with sweep.start() as process:
         wait_until(lambda: (trial.path / "metrics.jsonl").exists())
         assert "in use" in sweep.run(expect=2).stderr
         assert "its status is interrupted" in rlrun("stop", sweep.path).stdout
     assert process.returncode == 128 + signal.SIGTERM
     assert (sweep.summary["status"], sweep.statuses) == ("interrupted", ["interrupted"])
+    closed.unlink()
     sweep.run("sweep.seeds=[0, 1]")
     assert sweep.summary["ranking"][0]["seeds"] == [0, 1]
     assert outcome(trial) != outcome(sweep.trial("seed=1"))

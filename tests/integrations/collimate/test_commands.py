@@ -84,7 +84,7 @@ def test_exit_codes_are_a_shell_s(guest, command, exit_code):
 
 
 def test_a_timeout_keeps_the_output(guest):
-    result = guest.run("sh", "-c", "echo so far; sleep 60", timeout_s=0.5)
+    result = guest.run("sh", "-c", "echo so far; sleep 60", timeout_s=2)
     assert result == CommandResult(137, b"so far\n", exceeded="time")
     assert guest.run("true", timeout_s=86_400) == CommandResult(0)
 

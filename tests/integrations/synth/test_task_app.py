@@ -138,6 +138,7 @@ def test_an_evaluation_without_a_count_has_as_many_seeds_as_it_asks_for():
 
 def test_the_doctor_names_a_task_app_that_is_gone(project, monkeypatch):
     monkeypatch.setenv("ENVIRONMENT_API_KEY", KEY)
+    monkeypatch.setattr("orchestrator.validation.doctor.TORCH_PROBE", "print(1)")
     with closing(Loopback(None)) as gone:
         app = f"environment={{kind='synth_task_app', url='{gone.url}', health_timeout_s=0.1, train={{}}}}"
         project.config.write_text(f"model.base='{project.model}'\n{app}\n")
