@@ -8,7 +8,7 @@ LIGHT_TESTS := $(addprefix tests/,api cli config data planning reporting store s
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: quickstart test test-light lint test-slow soak bench bytecode sandbox-tools container-tools browser-tools slurm-tools
+.PHONY: quickstart test test-light lint test-slow soak bench gpu-check gpu-kit bytecode sandbox-tools container-tools browser-tools slurm-tools
 
 quickstart: $(VENV)/.has-train
 	$(BIN)/rlrun launch configs/quickstart.toml
@@ -31,12 +31,21 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb $(VENV)-oldest/.installed sandbox-tools container-tools browser-tools bytecode
 	$(PYTEST) -m 'slow and not soak'
 
-soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-ray sandbox-tools slurm-tools
+soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-ray sandbox-tools slurm-tools
 	$(BIN)/pytest -s -v -m soak
 
 # For its options: make bench BENCH=--help
 bench: $(VENV)/.has-train $(VENV)/.has-peers
 	$(BIN)/python -m tests.benchmarks.speed $(BENCH)
+
+# It installs nothing, and uses the machine's own torch. For its options: make gpu-check CHECK=--help
+gpu-check:
+	$(PYTHON) -m tests.gpu.check $(CHECK)
+
+# The wheels that an offline machine lacks for gpu-check. For its options: make gpu-kit KIT=--help
+gpu-kit: | $(BIN)/pip
+	$(BIN)/pip install --quiet packaging
+	$(BIN)/python -m tests.gpu.kit $(KIT)
 
 # Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the package.
 bytecode: | $(BIN)/pip

@@ -63,13 +63,8 @@ def usual_micro_batch(workload):
 def rlrun_steps(workload):
     prompts, _ = call(_conversations, workload)
     with tempfile.TemporaryDirectory() as name:
-        folder, run = Path(name), Path(name, "run")
-        write_lines(folder / "train.jsonl", ({"messages": each} for each in prompts))
-        write_lines(folder / "eval.jsonl", [{"messages": [{"role": "user", "content": "hello"}]}])
-        (folder / "config.toml").write_text(tomli_w.dumps(_rlrun_config(workload)))
-        peak = run_module(
-            workload, "orchestrator", "launch", folder / "config.toml", "--run-dir", run
-        )
+        config, run = write_project(workload, prompts, Path(name)), Path(name, "run")
+        peak = run_module(workload, "orchestrator", "launch", config, "--run-dir", run)
         metrics = list(read_lines(run / "metrics.jsonl"))
         assert not any(line["no_signal_rate"] or line["skipped_updates"] for line in metrics)
         rollouts = [[] for _ in metrics]
@@ -82,8 +77,16 @@ def rlrun_steps(workload):
     return Steps([line["step_seconds"] for line in metrics], rollouts, peak, planned)
 
 
+def write_project(workload, prompts, folder):
+    """Returns the config with which `rlrun launch` does the work."""
+    write_lines(folder / "train.jsonl", ({"messages": each} for each in prompts))
+    write_lines(folder / "eval.jsonl", [{"messages": [{"role": "user", "content": "hello"}]}])
+    (folder / "config.toml").write_text(tomli_w.dumps(_rlrun_config(workload)))
+    return folder / "config.toml"
+
+
 def trl_steps(workload, settings):
-    (seconds, rollouts), peak = call(_train_with_trl, workload, settings)
+    (seconds, rollouts), peak = call(train_with_trl, workload, settings)
     return Steps(seconds, rollouts, peak)
 
 
@@ -98,7 +101,7 @@ def _rlrun_config(workload):
     grader = {"kind": "python", "function": f"{work.__file__}:score"}
     files = {"train": "train.jsonl", "eval": "eval.jsonl"}
     return {
-        "model": {"base": workload.model, "dtype": "float32"},
+        "model": {"base": workload.model, "dtype": workload.dtype},
         "compute": {"gpu_count": int(on_gpu)},
         "environment": {"kind": "dataset", **files, "graders": [grader]},
         "rollout": {
@@ -119,7 +122,7 @@ def _rlrun_config(workload):
     }
 
 
-def _train_with_trl(workload, settings):
+def train_with_trl(workload, settings):
     import torch
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
@@ -149,7 +152,7 @@ def _train_with_trl(workload, settings):
 
     with tempfile.TemporaryDirectory() as folder:
         GRPOTrainer(
-            AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32),
+            AutoModelForCausalLM.from_pretrained(workload.model, dtype=workload.dtype),
             reward,
             _trl_config(workload, settings, folder),
             Dataset.from_list(rows * workload.steps),
@@ -199,7 +202,7 @@ def _trl_config(workload, settings, folder):
         max_grad_norm=work.MAX_GRAD_NORM,
         bf16=False,
         # All that would cost it time.
-        activation_checkpointing=False,
+        gradient_checkpointing=False,  # the name that older transformers know too
         generation_kwargs={"use_cache": True},
         optim="adamw_torch_fused",
         logging_strategy="no",

@@ -25,6 +25,7 @@ class Workload:
     steps: int
     prompt_tokens: tuple[int, int] = PROMPT_TOKENS["short"]
     """The shortest and the longest, with the chat template."""
+    dtype: str = "float32"
 
     @property
     def rollouts(self):
