@@ -8,6 +8,7 @@ import torch
 
 from orchestrator.errors import RunError
 from orchestrator.inference.engine import EpisodeCache, SamplingParams
+from orchestrator.models.architecture import cache_keyword
 from orchestrator.records import ModelInput
 from tests.inference.watching import assert_exact, greedy, passes_of, started, tokens
 
@@ -24,8 +25,9 @@ def logprobs_across(old, new, prompt, reply, drawn_by_old):
     output, logprobs = old(input_ids=torch.tensor([prompt]), use_cache=True), []
     for count, token in enumerate(reply, start=1):
         logprobs.append(output.logits[0, -1].log_softmax(-1)[token].item())
+        cache = {cache_keyword(old): output[cache_keyword(old)]}
         model = old if count < drawn_by_old else new
-        output = model(input_ids=torch.tensor([[token]]), cache=output.cache, use_cache=True)
+        output = model(input_ids=torch.tensor([[token]]), use_cache=True, **cache)
     return logprobs
 
 
