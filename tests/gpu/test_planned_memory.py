@@ -88,7 +88,7 @@ def assert_planned(folder, shape, card, longest, *overrides, prompt=PROMPT, **ch
     [
         ("qwen3-8b", "H100", 16_384, (LORA, CHECKPOINTING)),
         ("qwen3-8b", "H100", 16_384, (OFFLOADING, CHECKPOINTING)),
-        ("qwen3-8b", "RTX-4090", 4096, (LORA, CHECKPOINTING, "model.quantization=nf4")),
+        ("qwen3-8b", "RTX-4090", 16_384, (LORA, CHECKPOINTING, "model.quantization=nf4")),
         ("qwen3-8b", "L40S", 2048, (LORA,)),  # here the free memory decides the size of a pass
         ("qwen3-0.6b", "H100", 16_384, ()),
         ("qwen3-0.6b", "L4", 16_384, (CHECKPOINTING, "algorithm.kl_coef=0.1")),
