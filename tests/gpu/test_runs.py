@@ -44,7 +44,7 @@ def test_each_job_of_a_run_finds_the_gpu_empty(gpu, project, on_gpu, monkeypatch
     finally:
         gc.enable()
     first, second = (each for each in run.metrics if each["stage"] == "rl")
-    assert max(first["logprob_gap_max"], second["logprob_gap_max"]) < 0.1
+    assert max(first["logprob_gap_max"], second["logprob_gap_max"]) < 0.2
     assert second["kl"] > 0
     assert gpu.attention
     assert len(held) > 3

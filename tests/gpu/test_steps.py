@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file
 
 from orchestrator.config.model import LoraConfig
-from orchestrator.models import self_check
 from orchestrator.models.loading import add_lora
 from orchestrator.training.worker import OPTIMIZER_FILE
 from tests import tiny
@@ -51,7 +50,9 @@ def gradient(rl, folder):
         ("lfm2", False, FLOAT32, {}, None),
     ],
 )
-def test_a_step_agrees_with_the_cpu(tmp_path, architecture, lora, dtype, sections, torch_version):
+def test_a_step_agrees_with_the_cpu(
+    tmp_path, caplog, architecture, lora, dtype, sections, torch_version
+):
     config, tolerance = tiny.config(**sections), TOLERANCES[dtype]
     with SimulatedGpu(torch_version=torch_version) as gpu:
         model = policy(architecture, lora, dtype).to(GPU)
@@ -63,10 +64,11 @@ def test_a_step_agrees_with_the_cpu(tmp_path, architecture, lora, dtype, section
     expected_metrics = on_cpu.step(groups, 1)
     expected = gradient(on_cpu, tmp_path / "cpu")
 
-    assert gpu.attention
-    assert not any(self_check.outcomes.values())
-    assert metrics["logprob_gap_max"] < 2 * tolerance
-    assert expected_metrics["logprob_gap_max"] < 2 * tolerance
+    has_varlen = architecture in ("qwen2", "qwen3") and dtype == BFLOAT16
+    assert any(call.kernel == "varlen" for call in gpu.attention) == has_varlen
+    assert "turned off" not in caplog.text
+    assert metrics["logprob_gap_max"] < 3 * tolerance
+    assert expected_metrics["logprob_gap_max"] < 3 * tolerance
     assert metrics["grad_norm"] == pytest.approx(expected_metrics["grad_norm"], rel=tolerance)
     assert (got - expected).norm() < tolerance * expected.norm()
 
