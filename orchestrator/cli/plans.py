@@ -73,7 +73,7 @@ def _memory(memory: MemoryEstimate, prompt_tokens: int) -> Iterator[str]:
         if value:
             yield f"  {LABELS.get(part, part):12}{size(value):>10}"
     if memory.offloaded_bytes:
-        yield f"  Another {size(memory.offloaded_bytes)} of optimiser state is offloaded to the host."
+        yield f"  {size(memory.offloaded_bytes)} of optimiser state is offloaded to the host."
     basis = "An estimate" if memory.measured else "An estimate, never measured on such a set-up,"
     yield f"  {basis} for prompts of {prompt_tokens:,} tokens and replies that run to their limit."
     if sum(memory.parts.values()) > memory.peak_bytes:

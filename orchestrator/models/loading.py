@@ -22,9 +22,10 @@ from orchestrator.models.lora import cast_adapters_on_use
 from orchestrator.models.lora_targets import mixture_targets
 from orchestrator.models.quantization import (
     dequantize,
+    enable_fused_kernel,
+    finish_loading,
     loading_options,
     record_quantization,
-    replace_4bit_layers,
 )
 from orchestrator.models.source import ModelSource, downloading, explaining_load_errors
 from orchestrator.models.tensor_files import FetchTensor, read_tensors, tensor_shapes, write_tensors
@@ -54,11 +55,12 @@ def load_model(
         model, report = result
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"it has no weights for {len(missing)} tensors, such as {missing[0]}")
-        replace_4bit_layers(model)
+        finish_loading(model, dtype, options)
         if source.is_adapter:
             model = PeftModel.from_pretrained(model, source.location)
             cast_adapters_on_use(model)
     loaded: Model = model.to(device).eval()
+    enable_fused_kernel(loaded, dtype)
     return loaded
 
 

@@ -7,7 +7,8 @@ model in eval mode repacks its weights for a kernel that rounds to bfloat16 and 
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,17 +22,23 @@ from transformers.utils.quantization_config import BitsAndBytesConfig, Mxfp4Conf
 
 from orchestrator.config.model import Quantization
 from orchestrator.errors import missing_extra
+from orchestrator.models.device import upload
 from orchestrator.models.families import (
     BITSANDBYTES_4BIT,
     DEQUANTIZED_FROM,
     MXFP4,
     checkpoint_quantization,
 )
+from orchestrator.models.self_check import passes_self_check
 from orchestrator.models.source import ModelSource
 from orchestrator.store.layout import ADAPTER_QUANTIZATION_FILE, needs_quantized_base
 
 Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Computes `inputs @ weight.T + bias`."""
+
+FUSED_KERNEL = "the fused 4-bit product"
+CHECKED_ROWS = (1, 8, 64)
+"""bitsandbytes chooses among its kernels by the number of rows."""
 
 ADAPTER_NOTE = f"""
 ## Loading
@@ -58,6 +65,7 @@ class QuantizedWeight:
     block_size: int
     kind: str
     """`nf4` or `fp4`, which decides the value of each code."""
+    has_fused_kernel: bool = False
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         weight: Tensor = torch.ops.bitsandbytes.dequantize_4bit.default(
@@ -83,7 +91,7 @@ def quantized_linear(
 def _product(
     inputs: Tensor, weight: QuantizedWeight, bias: Tensor | None, multiply: Multiply
 ) -> Tensor:
-    if inputs.is_cpu:
+    if inputs.is_cpu or not weight.has_fused_kernel:
         return multiply(inputs, weight.dequantized(inputs.dtype), bias)
     # For the few rows of a decoding step, this kernel dequantizes as it multiplies.
     outputs: Tensor = torch.ops.bitsandbytes.gemm_4bit.default(
@@ -122,6 +130,7 @@ class QuantizedLinear(nn.Linear):
         self.out_features, self.in_features = state.shape
         self.block_size: int = state.blocksize
         self.kind: str = state.quant_type
+        self.has_fused_kernel = False
         self.was_transposed = issubclass(loaded.source_cls, Conv1D)
         scales = state.absmax
         if state.nested:  # a published checkpoint may have quantized the scales too
@@ -133,7 +142,9 @@ class QuantizedLinear(nn.Linear):
     @property
     def quantized_weight(self) -> QuantizedWeight:
         shape = (self.out_features, self.in_features)
-        return QuantizedWeight(self.weight, self.scales, shape, self.block_size, self.kind)
+        return QuantizedWeight(
+            self.weight, self.scales, shape, self.block_size, self.kind, self.has_fused_kernel
+        )
 
     def forward(self, inputs: Tensor) -> Tensor:
         return quantized_linear(inputs, self.quantized_weight, self.bias)
@@ -179,7 +190,13 @@ def loading_options(
     return options
 
 
-def replace_4bit_layers(model: nn.Module) -> None:
+def finish_loading(model: nn.Module, dtype: torch.dtype, options: dict[str, Any]) -> None:
+    """Completes what `options`, from `loading_options`, asked for."""
+    if isinstance(options.get("quantization_config"), Mxfp4Config):
+        _forget_stored_format(model)
+        for parameter in model.parameters():  # transformers 5.17 always dequantizes to bfloat16
+            if parameter.dtype == torch.bfloat16:
+                parameter.data = parameter.data.to(dtype)
     if not getattr(model, "is_loaded_in_4bit", False):
         return
     from bitsandbytes.nn.modules import Linear4bit
@@ -188,6 +205,28 @@ def replace_4bit_layers(model: nn.Module) -> None:
         if isinstance(module, Linear4bit):
             model.set_submodule(name, QuantizedLinear(module))
             del module.weight  # the two refer to each other, which would keep its memory in use
+
+
+@torch.no_grad()
+def enable_fused_kernel(model: nn.Module, dtype: torch.dtype) -> None:
+    """Lets the 4-bit layers of a model on a GPU use bitsandbytes' fused product, if that agrees
+    with the plain one there."""
+    layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
+    if not layers or layers[0].weight.is_cpu:
+        return
+    plain, bias = layers[0].quantized_weight, layers[0].bias
+    values = torch.randn(
+        max(CHECKED_ROWS), plain.shape[1], generator=torch.Generator().manual_seed(0)
+    )
+    inputs = upload(values, plain.codes.device, dtype)
+
+    def products(weight: QuantizedWeight) -> list[Tensor]:
+        return [quantized_linear(inputs[:rows], weight, bias) for rows in CHECKED_ROWS]
+
+    fused = replace(plain, has_fused_kernel=True)
+    if passes_self_check(FUSED_KERNEL, partial(products, fused), partial(products, plain), dtype):
+        for layer in layers:
+            layer.has_fused_kernel = True
 
 
 def is_quantized(model: nn.Module) -> bool:
@@ -209,6 +248,12 @@ def dequantize(model: Any) -> None:
                     parent.fan_in_fan_out = layer.was_transposed
     model.hf_quantizer.remove_quantization_config(model)
     model.is_loaded_in_4bit = False
+    _forget_stored_format(model)
+
+
+def _forget_stored_format(model: nn.Module) -> None:
+    """transformers 5.17 would save a dequantized model under the names of its quantized tensors."""
+    vars(model).pop("_weight_conversions", None)
 
 
 def record_quantization(model: Any, adapter_folder: Path) -> None:

@@ -73,7 +73,7 @@ def test_a_qlora_run_gives_the_gpu_back(gpu, project, on_gpu):
         gc.enable()
     assert max(line["logprob_gap_max"] for line in run.metrics) < 1e-4
     assert run.metrics[-1]["grad_norm"] > 0
-    assert gpu.operators["bitsandbytes.gemm_4bit"]
+    assert gpu.operators["bitsandbytes.gemm_4bit"] > 100
     assert not gpu.live_bytes
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from orchestrator.config.model import LoraConfig
@@ -18,6 +19,7 @@ from orchestrator.models.quantization import QuantizedLinear, dequantize, is_qua
 from orchestrator.models.source import ModelSource
 from tests import tiny
 from tests.docs.programs import LOAD_QLORA
+from tests.gpu.simulated import GPU, SimulatedGpu
 from tests.trainers import CPU, flat, score
 
 IDS = torch.tensor([tiny.PROMPTS[0]])
@@ -115,6 +117,10 @@ def test_a_checkpoint_in_four_bits_is_loaded_as_it_is(kind, tmp_path):
     assert uses_fused_path(model)
     torch.testing.assert_close(logits(model), logits(in_training_mode(theirs)), atol=1e-4, rtol=0)
 
+    expected = logits(model := adapted(model))
+    save_model(merge_adapter(model), tmp_path / "merged")
+    torch.testing.assert_close(logits(load(tmp_path / "merged", None)), expected, atol=1e-4, rtol=0)
+
 
 def test_an_mxfp4_checkpoint_is_dequantized_and_can_be_trained(tmp_path):
     sizes = tiny.SHAPE | tiny.LLAMA_LIKE | {"num_local_experts": 2, "num_experts_per_tok": 1}
@@ -141,3 +147,20 @@ def test_an_mxfp4_checkpoint_is_dequantized_and_can_be_trained(tmp_path):
     assert torch.equal(
         logits(AutoModelForCausalLM.from_pretrained(tmp_path / "saved")), logits(model)
     )
+
+
+class WrongFusedProduct(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        return 2 * result if "gemm_4bit" in str(operator) else result
+
+
+def test_a_fused_product_that_is_wrong_on_a_gpu_is_turned_off(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr("orchestrator.models.self_check.outcomes", {})
+    expected = logits(load(tiny_model))
+    with SimulatedGpu(), WrongFusedProduct(), torch.no_grad():
+        model = load_model(ModelSource(str(tiny_model)), GPU, torch.float32, "nf4")
+        got = model(input_ids=IDS.to(GPU)).logits.cpu()
+    assert "the fused 4-bit product is turned off" in caplog.text
+    assert "differ from the plain ones by 100" in caplog.text
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
