@@ -16,6 +16,7 @@ from tests.gpu.check.runner import ROOT, Check, run_checks
 HERE = "tests.gpu.check"
 MACHINE = Check("machine", f"{HERE}.machine:describe", 30, is_prerequisite=True)
 CHECKS = (
+    Check("attention", f"{HERE}.attention:trees", 6),
     Check("trainer", f"{HERE}.agreement:trainer", 15),
     Check("sampler", f"{HERE}.agreement:sampler", 60),
     Check("optimizer", f"{HERE}.optimizer:updates", 10),
@@ -30,22 +31,27 @@ CHECKS = (
     Check("decoding-speed", f"{HERE}.speed:decoding", 18),
     Check("cudnn", f"{HERE}.speed:cudnn", 10),
 )
+TUNING = (
+    Check("tune-trainer", f"{HERE}.tuning:trainer", 60),
+    Check("tune-decoding", f"{HERE}.tuning:decoding", 120),
+)
 MINUTES = 7.8
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def parse(arguments):
     parser = argparse.ArgumentParser(f"python -m {HERE}", description=__doc__)
-    option, names = parser.add_argument, ", ".join(check.name for check in CHECKS)
-    option("checks", nargs="*", metavar="CHECK", help=f"default: all of {names}")
+    option = parser.add_argument
+    names, others = (", ".join(check.name for check in each) for each in (CHECKS, TUNING))
+    option("checks", nargs="*", metavar="CHECK", help=f"default: {names}; also {others}")
     option("--output", type=Path, default="gpu-check.json", help="default: %(default)s")
     option("--minutes", type=float, default=MINUTES, help="for all checks; default: %(default)s")
     option("--profile", type=Path, metavar="FOLDER", help="profile the two speed checks into it")
     option("--kit", type=Path, metavar="FOLDER", help="default: .gpu-kit, if it exists")
     option("--rehearse", action="store_true", help="run the same code on the CPU, at tiny sizes")
     options = parser.parse_args(arguments)
-    if unknown := set(options.checks) - {check.name for check in (MACHINE, *CHECKS)}:
-        parser.error(f"no check is named {min(unknown)}; there are {names}")
+    if unknown := set(options.checks) - {check.name for check in (MACHINE, *CHECKS, *TUNING)}:
+        parser.error(f"no check is named {min(unknown)}; there are {names}, {others}")
     if not 0 < options.minutes < float("inf"):
         parser.error("--minutes must be a number above 0")
     if options.output.is_dir():
@@ -70,7 +76,10 @@ def environment(wheels, site):
         with ZipFile(wheel) as archive:
             archive.extractall(site)
     path = filter(None, (str(ROOT), str(site), os.environ.get("PYTHONPATH")))
-    return os.environ | OFFLINE | {"PYTHONPATH": os.pathsep.join(path)}
+    # Without bytecode, each of a score of processes would compile torch and transformers again.
+    return (
+        os.environ | OFFLINE | {"PYTHONPATH": os.pathsep.join(path), "PYTHONDONTWRITEBYTECODE": ""}
+    )
 
 
 def one_gpu(rehearsal):
@@ -82,7 +91,8 @@ def one_gpu(rehearsal):
 
 def main(arguments=None):
     options = parse(arguments)
-    chosen = [check for check in CHECKS if check.name in options.checks or not options.checks]
+    named = [check for check in (*CHECKS, *TUNING) if check.name in options.checks]
+    chosen = named if options.checks else CHECKS
     header = {
         "rehearsal": options.rehearse,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),

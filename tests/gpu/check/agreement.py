@@ -31,7 +31,13 @@ DECODING_SELF_CHECKS = (
         for name in ("before_attention", "after_attention", "merge_pages")
     ),
 )
-FAMILIES = {"qwen2": "tuned", "gemma3": "padded", "qwen3-moe": "padded", "lfm2": "plain"}
+FAMILIES = {
+    "qwen2": "tuned",
+    "gemma2": "padded",
+    "gemma3": "padded",
+    "qwen3-moe": "padded",
+    "lfm2": "plain",
+}
 
 
 def trainer(context):

@@ -9,12 +9,11 @@ import torch
 from orchestrator.api import load
 from orchestrator.inference.builtin.gpu_memory import PAGE_TOKENS, USABLE_SHARE
 from orchestrator.inference.builtin.token_budget import sampling_memory
-from orchestrator.inference.engine import SamplingParams
 from orchestrator.models.device import free_memory
-from tests import tiny
 from tests.gpu.check.agreement import TEMPERATURE, compare_turns, in_float32
 from tests.gpu.check.launches import project, step_workload, used_bytes
 from tests.gpu.check.setup import LORA, Setup, update
+from tests.gpu.check.speed import sample_groups
 
 RESIDENT = {"offload_optimizer": False}
 CASES = {
@@ -25,6 +24,10 @@ CASES = {
 }
 """The keys of `[model]` and `[training]`."""
 CACHE_MARGIN = 1.1
+LITTLE_MEMORY_BYTES = 18e9
+"""The weights and the optimizer's state take 11 GB of it, and a pass of the usual size needs 19."""
+KEPT_AFTER_SLEEP_BYTES = 300e6
+"""For the workspaces of cuBLAS, and what the allocator cannot return."""
 
 
 def against_the_plan(context):
@@ -41,10 +44,14 @@ def against_the_plan(context):
                 setup.free()
                 _train(setup.trainer(setup.spec("qwen3", model, training)), data)
                 _compare(setup, name, _peak_bytes(setup), plan["peak_memory_bytes"])
-        for part in (_sample_freely, _sample_in_little_memory):
-            with context.part("sampling"):
+        for name, part in {
+            "training in little memory": _train_in_little_memory,
+            "sampling": _sample_freely,
+            "sampling in little memory": _sample_in_little_memory,
+        }.items():
+            with context.part(name):
                 setup.free()
-                part(setup, setup.spec("qwen3"))
+                part(setup, name, setup.spec("qwen3"))
 
 
 def _train(trainer, data):
@@ -53,42 +60,54 @@ def _train(trainer, data):
         update(trainer, data)
 
 
-def _sample_freely(setup, spec):
+def _train_in_little_memory(setup, name, spec):
+    """The passes must become small enough by themselves."""
+    ballast = _ballast(setup, LITTLE_MEMORY_BYTES)
+    _, group_size, reply = setup.sizes.step
+    _train(setup.trainer(spec), setup.groups([50] * 4, [reply] * group_size))
+    peak = (_peak_bytes(setup) - ballast.nbytes) / 1e9 if setup.is_gpu else None
+    setup.context.record(name, {"peak_gb": peak})
+
+
+def _sample_freely(setup, name, spec):
     """The plan counts the least with which sampling works. With more memory at hand, the engine
     should take what the batch needs, and no more."""
     model, rows = setup.model(spec), setup.sizes.decoding_rows[-1]
     tokens, memory = setup.sizes.decoding_tokens, sampling_memory(model)
     setup.free()
-    before = _peak_bytes(setup)
+    before, reserved = _peak_bytes(setup), torch.cuda.memory_reserved()
     _sample(setup, model, rows, tokens)
     cache = (rows + math.ceil(rows / 8)) * tokens * memory.cache_per_token
     allowed = before + CACHE_MARGIN * cache + memory.paged_workspace(rows)
-    _compare(setup, "sampling", _peak_bytes(setup), allowed)
+    _compare(setup, name, _peak_bytes(setup), allowed)
+    kept = torch.cuda.memory_reserved() - reserved
+    setup.context.require(kept <= KEPT_AFTER_SLEEP_BYTES, f"asleep, it keeps {kept / 1e9:.1f} GB")
 
 
-def _sample_in_little_memory(setup, spec):
+def _sample_in_little_memory(setup, name, spec):
     """With the GPU filled up, replies must wait or be preempted, and still be right."""
     model, exact_model = setup.model(spec), setup.model(in_float32(spec))
     rows, tokens, memory = 16, setup.sizes.decoding_tokens + 8, sampling_memory(model)
     cache = (rows + 8) * PAGE_TOKENS * memory.cache_per_token  # the replies need two pages each
-    room = (cache + memory.paged_workspace(rows)) / USABLE_SHARE
-    setup.free()
-    filled = max(0, int(free_memory(setup.device) - room)) if setup.is_gpu else 0
-    ballast = torch.empty(filled, dtype=torch.uint8, device=setup.device)
+    ballast = _ballast(setup, (cache + memory.paged_workspace(rows)) / USABLE_SHARE)
     turns = _sample(setup, model, rows, tokens)
     del ballast
-    name = "sampling in little memory"
     setup.context.record(name, compare_turns(setup, name, turns, model, exact_model))
 
 
 def _sample(setup, model, rows, tokens):
-    """Groups of eight rows share a prompt, which is as long as their replies."""
-    engine, prompts = setup.engine(model, rows), [setup.tokens(tokens) for _ in range(0, rows, 8)]
-    prompts = [prompts[row // 8] for row in range(rows)]
-    params = (SamplingParams(tokens, TEMPERATURE, seed=row) for row in range(rows))
-    replies = tiny.sample_together(engine, list(zip(prompts, params, strict=True)))
+    """Each prompt is as long as its replies."""
+    engine = setup.engine(model, rows)
+    turns = sample_groups(setup, engine, rows, tokens, tokens, temperature=TEMPERATURE)
     asyncio.run(engine.sleep())
-    return list(zip(prompts, replies, strict=True))
+    return turns
+
+
+def _ballast(setup, room):
+    """A tensor that takes all but this much of the GPU's free memory."""
+    setup.free()
+    size = max(0, int(free_memory(setup.device) - room)) if setup.is_gpu else 0
+    return torch.empty(size, dtype=torch.uint8, device=setup.device)
 
 
 def _peak_bytes(setup):

@@ -42,6 +42,7 @@ MODELS = {
     "qwen3-shallow": FEW_LAYERS | {"vocab_size": 8192},
     # It has Qwen2.5-0.5B's heads, of which seven share their keys, and biases.
     "qwen2": FEW_LAYERS | {"model_type": "qwen2", "num_attention_heads": 14, "num_key_value_heads": 2, "head_dim": 64},
+    "gemma2": FEW_LAYERS | {"model_type": "gemma2", "final_logit_softcapping": 2.0},
     "gemma3": FEW_LAYERS | {"model_type": "gemma3_text", "sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"], "rope_parameters": None},
     "qwen3-moe": FEW_LAYERS | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 256},
     "lfm2": FEW_LAYERS | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},

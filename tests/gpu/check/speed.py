@@ -72,8 +72,6 @@ def _time_trainer(setup, name, spec, published):
 
 
 def decoding(context):
-    """Two lengths are compared, so that the prefill does not count. Over the tokens between
-    them, a row's context is about as long as it is on average in the timed step."""
     with Setup(context) as setup:
         model = setup.model(setup.spec("qwen3"))
         for rows in setup.sizes.decoding_rows:
@@ -82,14 +80,21 @@ def decoding(context):
 
 
 def _time_decoding(setup, engine, rows):
+    setup.context.record(f"{rows} rows", decoding_times(setup, engine, rows))
     tokens = setup.sizes.decoding_tokens
-    sample = partial(_sample, setup, engine, rows, tokens // 2)
+    sample = partial(sample_groups, setup, engine, rows, tokens // 2, tokens // 8)
+    setup.profile(f"decoding-{rows}", sample)
+    asyncio.run(engine.sleep())
+
+
+def decoding_times(setup, engine, rows, **params):
+    """Two lengths are compared, so that the prefill does not count. Over the tokens between them,
+    a row's context is about as long as it is on average in the timed step."""
+    tokens = setup.sizes.decoding_tokens
+    sample = partial(sample_groups, setup, engine, rows, tokens // 2, **params)
     lengths = (tokens // 4 + tokens, tokens // 4, tokens // 4 + tokens)
     first, short, long = (setup.seconds(partial(sample, each)) for each in lengths)
-    figures = {"ms_per_token": 1000 * (long - short) / tokens, "warm_up_seconds": first - long}
-    setup.context.record(f"{rows} rows", figures)
-    setup.profile(f"decoding-{rows}", partial(sample, tokens // 8))
-    asyncio.run(engine.sleep())
+    return {"ms_per_token": 1000 * (long - short) / tokens, "warm_up_seconds": first - long}
 
 
 def cudnn(context):
@@ -102,7 +107,7 @@ def cudnn(context):
 
         def step(prompt_tokens):
             asyncio.run(engine.wake())
-            _sample(setup, engine, 8, prompt_tokens, 4)
+            sample_groups(setup, engine, 8, prompt_tokens, 4)
             asyncio.run(engine.sleep())
             update(trainer, setup.groups([prompt_tokens], [4, 8]))
 
@@ -113,11 +118,13 @@ def cudnn(context):
             context.record("on" if is_on else "off", {"first_seconds": first, "seconds": second})
 
 
-def _sample(setup, engine, rows, prompt_tokens, new_tokens):
-    """Groups of eight rows share a prompt."""
-    prompts = [setup.tokens(prompt_tokens) for _ in range(0, rows, 8)]
-    requests = [(prompts[row // 8], SamplingParams(new_tokens, seed=row)) for row in range(rows)]
-    tiny.sample_together(engine, requests)
+def sample_groups(setup, engine, rows, prompt_tokens, new_tokens, **params):
+    """Groups of eight rows share a prompt. Returns each row's prompt and reply."""
+    groups = [setup.tokens(prompt_tokens) for _ in range(0, rows, 8)]
+    prompts = [groups[row // 8] for row in range(rows)]
+    settings = [SamplingParams(new_tokens, seed=row, **params) for row in range(rows)]
+    replies = tiny.sample_together(engine, list(zip(prompts, settings, strict=True)))
+    return list(zip(prompts, replies, strict=True))
 
 
 def _against(ratio, target, setup):

@@ -9,7 +9,7 @@ import torch
 from orchestrator.inference.engine import Sample, SamplingParams
 from orchestrator.models import self_check
 from tests import tiny
-from tests.gpu.check.__main__ import CHECKS, MACHINE
+from tests.gpu.check.__main__ import CHECKS, MACHINE, TUNING
 from tests.gpu.check.agreement import TEMPERATURE, compare_turns, plain_logprobs
 from tests.gpu.check.context import Context
 from tests.gpu.check.setup import Setup
@@ -23,7 +23,9 @@ def context(tmp_path):
 
 
 def test_every_check_can_be_imported():
-    assert all(callable(pkgutil.resolve_name(check.function)) for check in (MACHINE, *CHECKS))
+    assert all(
+        callable(pkgutil.resolve_name(check.function)) for check in (MACHINE, *CHECKS, *TUNING)
+    )
 
 
 def test_a_fast_path_that_steps_aside_fails_the_check(context, monkeypatch):

@@ -1,5 +1,6 @@
 """Counts how often the host really waits for the GPU, by the line that makes it wait."""
 
+import asyncio
 import warnings
 from collections import Counter
 from contextlib import ExitStack
@@ -29,7 +30,7 @@ def count(context):
         }  # fmt: skip
         for name, spec in cases.items():
             with context.part(name):
-                _in_an_update(setup, f"updating {name}", setup.trainer(spec))
+                _in_an_update(setup, name, setup.trainer(spec))
         with context.part("decoding"):
             _in_decoding(setup, setup.engine(setup.model(cases["all weights"])))
 
@@ -37,9 +38,13 @@ def count(context):
 def _in_an_update(setup, name, trainer):
     data = setup.groups(setup.sizes.prompt_tokens, setup.sizes.reply_tokens)
     update(trainer, data)  # the first one has the self-checks
-    waits = _waits(setup, lambda: update(trainer, data))
-    setup.context.record(name, {"waits": waits.total(), "lines": waits})
-    setup.context.require(waits.total() <= MOST_IN_AN_UPDATE, f"{name} has {waits.total()} waits")
+    for call, work in {
+        f"{name}, updating": lambda: update(trainer, data),
+        f"{name}, scoring": lambda: asyncio.run(trainer.forward(data)),
+    }.items():
+        waits = _waits(setup, work)
+        setup.context.record(call, {"waits": waits.total(), "lines": waits})
+        setup.context.require(waits.total() <= MOST_IN_AN_UPDATE, f"{call}: {waits.total()} waits")
 
 
 def _in_decoding(setup, engine):
