@@ -15,7 +15,13 @@ from orchestrator.errors import RunError
 from orchestrator.inference.connection import AttachedServer, LaunchedServer
 from orchestrator.inference.engine import Engine
 from orchestrator.inference.replicas import ReplicaSet
-from orchestrator.inference.server import ClientOptions, ServerCommand, ServerKind, ServerSettings
+from orchestrator.inference.server import (
+    ClientOptions,
+    ServerClient,
+    ServerCommand,
+    ServerKind,
+    ServerSettings,
+)
 from orchestrator.models.source import ModelSource
 from orchestrator.progress import Progress
 from orchestrator.runtime.http import read_api_key
@@ -44,9 +50,11 @@ class InferencePool:
         weights: ModelSource,
         version: int,
         longest_episode: int | None,
+        longest_first_turn: int,
     ) -> Engine:
         """Returns servers that are awake and hold these weights, one on each of `devices`.
-        `longest_episode` is in tokens, and None if the config does not limit it."""
+        `longest_episode` is in tokens, and None if the config does not limit it. Servers with no
+        room for `longest_first_turn` are refused now, and not when that prompt comes up."""
         settings, kind = stage.settings, stage.settings.topology.engine_kind
         assert isinstance(kind, ServerKind)
         topology, rollout = settings.topology, settings.rollout
@@ -90,6 +98,7 @@ class InferencePool:
                 await _ensure_base_weights(self._replicas, model, version)
 
         replicas = self._replicas
+        _require_room(await replicas.clients(), longest_first_turn)
         replicas.in_lockstep = settings.in_lockstep(on_gpus)
         self._progress.begin_activity("loading weights")
         if is_update:
@@ -157,6 +166,17 @@ class InferencePool:
             LaunchedServer(kind, f"replica {n}", each, partial(command, len(each.gpus)), self._logs)
             for n, each in enumerate(devices)
         ]
+
+
+def _require_room(clients: Sequence[ServerClient], tokens: int) -> None:
+    for client in clients:
+        if tokens > client.max_model_len:
+            raise RunError(
+                f"the longest prompt and its reply take {counted(tokens, 'token')}, and "
+                f"{client.url} has room for {client.max_model_len:,}; lower max_new_tokens, remove "
+                "the longest prompts, or give the server more memory, and if you started it, a "
+                "larger --max-model-len"
+            )
 
 
 def _starting_model(weights: ModelSource, base: ModelSource) -> ModelSource:

@@ -1,5 +1,6 @@
 """Works out how long an episode can get, from the config alone."""
 
+from orchestrator.config.environment import PromptedConfig
 from orchestrator.config.settings import Settings
 
 
@@ -10,9 +11,10 @@ def longest_episode(settings: Settings) -> int | None:
     A server is started with room for this many, so it is a bound and never an estimate.
     """
     rollout = settings.rollout
-    # Later turns add observations and the template's own tokens, which no setting bounds.
-    is_prompt_and_reply = settings.max_turns == 1 and not any(
-        each.writes_own_prompts or each.may_call_endpoint for each in settings.environment
+    # Later turns add observations and the template's own tokens, which no setting bounds. Preflight
+    # enforces `max_prompt_tokens`, and it sees every prompt only in a prompted environment.
+    is_prompt_and_reply = settings.max_turns == 1 and all(
+        isinstance(each, PromptedConfig) for each in settings.environment
     )
     if not (rollout.max_prompt_tokens and is_prompt_and_reply):
         return rollout.max_total_tokens

@@ -172,6 +172,8 @@ class Resources:
         self.plan, self.folder, self.progress = run.plan, run.folder, run.progress
         self.resolved = run.config.stage_named(name)
         self.stage, self.settings = self.resolved.spec, self.resolved.settings
+        self.longest_first_turn = 0
+        """The tokens of the longest prompt that preflight has seen, and of its longest reply."""
         self._sft_dataset: SftDataset | None = None
 
     # The model
@@ -287,6 +289,7 @@ class Resources:
             weights,
             weights_version,
             longest_episode(self.settings),
+            self.longest_first_turn,
         )
 
     async def make_room_for_training(self) -> None:

@@ -54,7 +54,8 @@ class _PromptLimits:
     reason: str
     """Why a longer prompt is refused."""
 
-    def check(self, observation: InitialObservation, task: Task) -> None:
+    def check(self, observation: InitialObservation, task: Task) -> int:
+        """Returns the prompt's length in tokens."""
         try:
             text = self.renderer.render(observation.messages, observation.tools)
             ids = self.renderer.encode_prompt(text)
@@ -68,7 +69,7 @@ class _PromptLimits:
         elif len(ids) > self.max_tokens:
             problem = f"the prompt has {len(ids)} tokens, but {self.reason}"
         else:
-            return
+            return len(ids)
         raise InputError(f"{task.origin}: {problem}")
 
 
@@ -101,6 +102,8 @@ class TaskChecker:
         self._left_out: dict[RowStore, dict[int, LeftOut]] = defaultdict(dict)
         self._checked: set[Hashable] = set()
         self._checked_sets: set[str] = set()
+        self._longest_prompts: dict[int, int] = defaultdict(int)
+        """In tokens, by the environment's `id`."""
 
     async def check(self, job: Job, resources: Resources) -> None:
         if not self._has_cluster and not all(map(_builds_anywhere, resources.settings.environment)):
@@ -113,16 +116,20 @@ class TaskChecker:
                 tasks = environment.train_tasks = tasks.without(unreadable)
                 self._checked.add(_identity(resources, environment, tasks, limits))
             log.info("%s: %s to train on", environment.name, counted(len(tasks), "task"))
+            self._record_first_turn(resources, environment, limits)
         for each in resources.eval_sets if job.sets else ():
-            if (name := job.sets.get(each.name)) and name not in self._checked_sets:
+            if not (name := job.sets.get(each.name)):
+                continue
+            limits = resources.episode_limits(each.measurement)
+            if name not in self._checked_sets:
                 if not (tasks := each.tasks):
                     raise InputError(f"`skip` leaves no task of `{name}` to evaluate on; lower it")
-                limits = resources.episode_limits(each.measurement)
                 each.left_out.update(
                     await self._check_tasks(resources, each.environment, tasks, limits)
                 )
                 self._checked_sets.add(name)
                 log.info("%s: %s to evaluate on", name, counted(len(each.tasks), "task"))
+            self._record_first_turn(resources, each.environment, limits)
 
     def finish(self, warnings: Sequence[str]) -> list[LeftOut]:
         """Raises `InputError` if any task was invalid. Otherwise returns all the rows that the run
@@ -137,6 +144,13 @@ class TaskChecker:
         if len(found) > MAX_ERRORS:
             log.warning("%d rows are left out in all; run.json lists them", len(found))
         return list((self._earlier | {(e["environment"], e["row"]): e for e in found}).values())
+
+    def _record_first_turn(
+        self, resources: Resources, environment: Environment, limits: EpisodeLimits
+    ) -> None:
+        if prompt := self._longest_prompts[id(environment)]:
+            turn = min(prompt + limits.sampling.max_new_tokens, limits.max_total_tokens)
+            resources.longest_first_turn = max(resources.longest_first_turn, turn)
 
     async def _check_tasks(
         self,
@@ -155,7 +169,8 @@ class TaskChecker:
 
         def check_prompt(observation: InitialObservation, task: Task) -> None:
             if prompt_limits:
-                prompt_limits.check(observation, task)
+                length, key = prompt_limits.check(observation, task), id(environment)
+                self._longest_prompts[key] = max(self._longest_prompts[key], length)
 
         async def check(position: int) -> None:
             task = tasks[position]

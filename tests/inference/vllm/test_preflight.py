@@ -1,9 +1,12 @@
+import json
 from types import SimpleNamespace
 
 import pytest
 
 from tests import tiny
 from tests.configs import write
+from tests.inference.vllm.mock import KEY
+from tests.loopback import Reply
 from tests.project import Project
 
 SETTINGS = ("topology.engine=vllm", "compute.gpu_count=0")
@@ -45,3 +48,17 @@ def test_the_server_is_started_for_the_longest_episode(project, programs, settin
     write(programs / "vllm", '#!/bin/sh\necho "$@"; exit 1\n').chmod(0o755)
     run = project.run(*SETTINGS, *settings, expect=1)
     assert f" --max-model-len={length} " in (run.path / "logs/replica-0.log").read_text()
+
+
+def test_a_server_without_room_for_one_long_prompt_is_refused_before_any_sample(
+    project, server, monkeypatch
+):
+    monkeypatch.setenv("SERVER_KEY", KEY)
+    card = {"id": str(project.model), "max_model_len": 50}
+    server.faults["/v1/models"] = Reply(200, {"data": [card]})
+    with (project.folder / "train.jsonl").open("a") as rows:
+        rows.write(json.dumps({"prompt": "x y " * 20, "answer": "x"}) + "\n")
+    attach = (f"topology.url={server.url}", "topology.api_key_env=SERVER_KEY")
+    run = project.run(*SETTINGS, "topology.type=single_node_split", *attach, expect=1)
+    assert "has room for 50; lower max_new_tokens" in " ".join(run.result.output.split())
+    assert not server.posts
