@@ -69,10 +69,12 @@ class AlgorithmConfig(Section):
     it needs a second copy of the model."""
     kl_in: Literal["loss", "reward"] = "loss"
     """Whether the KL penalty is added to the loss or subtracted from the reward."""
-    importance_cap: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
+    importance_cap: Annotated[float, Field(ge=1, allow_inf_nan=False)] | Literal[False] | None = (
+        None
+    )
     """Truncated importance sampling: each token is weighted by the trainer's probability over the
-    sampler's, up to this. Default: 2 on a GPU, with vLLM or with `rollout.max_staleness`, unless
-    `importance_mask_above` is set; otherwise off."""
+    sampler's, up to this. `false` turns it off. Default: 2 on a GPU, with vLLM or with
+    `rollout.max_staleness`, unless `importance_mask_above` is set; otherwise off."""
     importance_mask_below: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Masked importance sampling: a token whose weight is below this gets the weight 0. 0.5 is
     usual."""

@@ -70,8 +70,8 @@ class Settings(Section):
         """The default applies wherever the sampler's logprobs may differ from the trainer's. On a
         GPU, the two use different kernels, which round differently."""
         algorithm, kind = self.algorithm, self.topology.engine_kind
-        if algorithm.importance_cap or algorithm.importance_mask_above:
-            return algorithm.importance_cap
+        if algorithm.importance_cap is not None or algorithm.importance_mask_above:
+            return algorithm.importance_cap or None
         is_off_policy = on_gpu or self.rollout.max_staleness or not kind.matches_trainer
         return DEFAULT_IMPORTANCE_CAP if is_off_policy else None
 

@@ -81,7 +81,7 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
     def __init__(self, context: TrainingContext) -> None:
         assert context.sampler
         self._context, self._engine = context, context.sampler.engine
-        self._rollout = context.settings.rollout
+        self._settings, self._rollout = _settings_as_begun(context), context.settings.rollout
         self._collector = context.rollout_collector()
         self._last_gap = 0.0
         self._fresh_gap: dict[str, float | None] = {}
@@ -97,7 +97,7 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
     async def update(self, batch: "RolloutBatch", step: int) -> StepOutput:
         from orchestrator.algorithms.policy_gradient import policy_gradient_step
 
-        settings, trainers = self._context.settings, self._context.trainers
+        settings, trainers = self._settings, self._context.trainers
         update = await policy_gradient_step(settings, trainers, batch.kept, batch.sampled[0], step)
         self._last_gap = update["logprob_gap_mean"] or 0
         metrics = {"stale_dropped": batch.stale_dropped, **update, **self._fresh_gap}
@@ -129,6 +129,15 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
         sample = await self._engine.sample(ModelInput.from_tokens(prompt), params)
         segment = Segment(prompt, sample.token_ids, [1] * len(sample.token_ids), sample.logprobs)
         return replace(rollout, segments=[segment])
+
+
+def _settings_as_begun(context: TrainingContext) -> Settings:
+    """A GPU turns importance weights on by default, but not in a stage that began without them."""
+    settings, steps = context.settings, context.resources.folder.results.metrics(context.job.name)
+    if not steps or "importance_weight_mean" in steps[-1] or settings.importance_cap(on_gpu=False):
+        return settings
+    algorithm = settings.algorithm.model_copy(update={"importance_cap": False})
+    return settings.model_copy(update={"algorithm": algorithm})
 
 
 def _check_tasks(context: CheckContext) -> Iterator[Issue]:

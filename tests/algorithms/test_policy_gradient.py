@@ -223,6 +223,7 @@ def test_gspo_has_one_ratio_for_a_rollout_from_the_mean_over_its_sampled_tokens(
         ({}, 1),
         ({"algorithm": {"importance_cap": 1.5}}, 1.5),
         ({"topology": {"engine": "vllm"}}, 2),
+        ({"topology": {"engine": "vllm"}, "algorithm": {"importance_cap": False}}, 1),
         ({"topology": {"engine": "vllm"}, "algorithm": {"importance_mask_above": 200}}, math.e**5),
         ({"topology": {"type": "single_node_split"}, "rollout": {"max_staleness": 1}}, 2),
     ],

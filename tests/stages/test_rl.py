@@ -319,3 +319,14 @@ def test_the_name_and_the_tags_label_the_run(project, monkeypatch):
     assert rlrun("launch", project.config, *labels).exit_code == 0
     (summary,) = project.folder.glob("runs/*mine*/summary.json")
     assert json.loads(summary.read_text())["tags"] == {"team": "blue"}
+
+
+@pytest.mark.parametrize("begins_on_gpu", [False, True])
+def test_a_stage_keeps_the_importance_weights_that_it_began_with(
+    project, monkeypatch, begins_on_gpu
+):
+    monkeypatch.setattr("orchestrator.training.trainer.Trainer.is_on_gpu", begins_on_gpu)
+    run = project.run("training.steps=1")
+    monkeypatch.setattr("orchestrator.training.trainer.Trainer.is_on_gpu", True)
+    run.resume("--set", "training.steps=2")
+    assert ["importance_weight_mean" in line for line in run.metrics] == [begins_on_gpu] * 2
