@@ -35,6 +35,7 @@ def sampling(settings, on_gpu):
         ({"environment": OWN}, (64, True), (64, False)),
         ({"environment": OWN | {"max_episodes": 200}}, (64, True), (512, False)),
         ({"environment": {"kind": "openenv"}}, (64, True), (64, False)),
+        ({"environment": {"kind": "verifiers", "package": "wordle"}}, (64, True), (64, False)),
         ({"environment": {"kind": "arithmetic", "tools": ["a:b"]}}, (64, True), (64, False)),
     ],
 )

@@ -62,6 +62,10 @@ class VerifiersConfig(EnvironmentConfig):
     writes_own_prompts = True
     may_call_endpoint = True
 
+    @property
+    def has_unlimited_calls(self) -> bool:
+        return not self.max_episodes
+
     def check(self, context: CheckContext) -> Iterator[Issue]:
         if self.held_out and self.eval_arguments:
             message = "has no effect when `eval_arguments` is set; remove one of them"
