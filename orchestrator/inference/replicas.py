@@ -44,9 +44,8 @@ class ReplicaSet:
     ) -> None:
         """Starts the servers in the background. They sleep only if they share the trainer's
         devices."""
-        unprobed = replace(
-            options, probe_folder=None
-        )  # they are alike, so the first stands for all
+        # The servers are alike, so only the first is probed.
+        unprobed = replace(options, probe_folder=None)
         self._replicas = [Replica(s, unprobed if n else options) for n, s in enumerate(servers)]
         self._router = Router(len(servers))
         self._shares_devices = shares_devices

@@ -112,9 +112,10 @@ class ConnectionPool:
     async def _close_idle(self, keep: int) -> None:
         """Closes idle connections, of any pool, until all pools together have only so many."""
         pools = self._pools()
-        for pool in pools:
-            while pool._idle and sum(each._in_use + len(each._idle) for each in pools) > keep:
-                await pool._idle.pop(0).aclose()
+        while sum(each._in_use + len(each._idle) for each in pools) > keep:
+            if not (idle := next((each._idle for each in pools if each._idle), None)):
+                return
+            await idle.pop(0).aclose()
 
     def _pools(self) -> "list[ConnectionPool]":
         return [each for each in _thread.pools if each.loop is self.loop]

@@ -69,11 +69,8 @@ class WeightSync:
         """`job_index` is the job's position in the plan, which tells the versions of jobs apart.
         `colocated` says that the engine runs on the trainer's GPUs."""
         self._trainer, self._published, self._job_index = trainer, published, job_index
-        self._parameter_bytes, self._is_local, self._colocated = (
-            parameter_bytes,
-            is_local,
-            colocated,
-        )
+        self._parameter_bytes = parameter_bytes
+        self._is_local, self._colocated = is_local, colocated
         self.shared_model = trainer.local_model if shares_model else None
         """The model to build the engine on, if the engine runs in this process."""
 
