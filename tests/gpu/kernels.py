@@ -88,6 +88,38 @@ def flash_backward_workspace(grad_out, query, key, *args, **kwargs):
     return 4 * query.numel() + expanded
 
 
+def efficient_forward(
+    query, key, value, bias, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, custom_mask_type,
+    compute_log_sumexp=False, *, scale=None, seqlen_k=None, window_size=None,
+):  # fmt: skip
+    """`aten._efficient_attention_forward`, over sequences whose numbers of keys are given."""
+    if seqlen_k is None or bias is not None or dropout_p or custom_mask_type or window_size:
+        raise NotImplementedError("only unmasked attention with `seqlen_k` is simulated")
+    require(query.ndim == key.ndim == 4 and len(query) == len(key) == 1, "offsets need a batch of one")  # fmt: skip
+    require(key.shape == value.shape and query.shape[2:] == key.shape[2:], "the shapes do not match")  # fmt: skip
+    require(query.shape[-1] * query.itemsize % 16 == 0, "the heads are not aligned")
+    require(all(each.stride(-1) == 1 for each in (query, key, value)), "the last dimension must be contiguous")  # fmt: skip
+    count, heads = len(seqlen_k), query.shape[2]
+    for each, size in ((cum_seq_q, count + 1), (cum_seq_k, count + 1), (seqlen_k, count)):
+        require(each.dtype == torch.int32 and each.is_contiguous(), "offsets and lengths must be contiguous int32")  # fmt: skip
+        require(each.shape == (size,), "offsets and lengths must cover the same sequences")
+    # Nothing may rely on the results for a sequence without keys.
+    output = torch.full_like(query, math.nan)
+    width = -(-max_q // 32) * 32 if compute_log_sumexp else 0
+    lse = query.new_full((count, heads, width), math.nan, dtype=torch.float32)
+    offsets, starts = cum_seq_q.tolist(), cum_seq_k.tolist()
+    for index, length in enumerate([] if query.is_meta else seqlen_k.tolist()):
+        if length:
+            rows, own = slice(*offsets[index : index + 2]), slice(starts[index], starts[index] + length)  # fmt: skip
+            require(own.stop <= key.shape[1], "the keys are out of bounds")
+            q, k, v = (t.transpose(0, 1).float() for t in (query[0, rows], key[0, own], value[0, own]))  # fmt: skip
+            scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+            output[0, rows] = (scores.softmax(-1) @ v).transpose(0, 1)
+            lse[index, :, : q.shape[1]] = scores.logsumexp(-1)[:, :width]
+    seed = torch.zeros((), dtype=torch.int64)
+    return output, lse, seed, seed.clone(), max_q, 0
+
+
 def _sequences(query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, seqused_k=None, table=None):
     """Checks the arguments, and returns each sequence's queries, first key and number of keys."""
     require(query.dtype in HALF_DTYPES, "FlashAttention takes only float16 and bfloat16")
@@ -227,6 +259,7 @@ KERNELS = {
     "aten._flash_attention_forward.default": flash_forward,
     "aten._flash_attention_forward_no_dropout_inplace.default": flash_forward_into,
     "aten._flash_attention_backward.default": flash_backward,
+    "aten._efficient_attention_forward.default": efficient_forward,
     "aten.histc.default": histogram,
     "aten.mm.dtype": product_in(aten.mm),
     "aten.bmm.dtype": product_in(aten.bmm),

@@ -7,7 +7,13 @@ import pytest
 import torch
 
 from orchestrator.errors import RunError
-from orchestrator.inference.builtin import compilation, gpu_memory, paged_attention, paged_scheduler
+from orchestrator.inference.builtin import (
+    compilation,
+    gpu_memory,
+    paged_attention,
+    paged_decoder,
+    paged_scheduler,
+)
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.builtin.paged_decoder import PagedDecoder
 from orchestrator.inference.builtin.sampling import pick_tokens
@@ -84,6 +90,15 @@ def assert_close_in_bfloat16(model, replies):
 def test_tokens_and_logprobs_are_the_cpus(gpu, variant):
     model = build(variant)
     assert_same(replies_of(on_gpu(model)), replies_of(model))
+
+
+def test_float32_is_decoded_without_copying_pages(gpu, monkeypatch):
+    model = build("llama")
+    expected = replies_of(model, GROUPS[:2])
+    replies_of(on_gpu(model), GROUPS[:1])
+    assert outcomes[paged_attention.FLOAT32_SELF_CHECK] is None
+    monkeypatch.setattr(torch, "einsum", None)  # which only the plain kernel uses
+    assert_same(replies_of(on_gpu(model), GROUPS[:2]), expected)
 
 
 @pytest.mark.parametrize("pages", [12, 200])
@@ -220,6 +235,20 @@ def test_a_failed_prefill_spares_the_running_rows_and_leaves_nothing_to_share(gp
     assert_exact(model, [0, 7], running)
 
 
+def test_the_error_of_a_failed_request_does_not_keep_the_cache_after_sleep(gpu, monkeypatch):
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    engine = BuiltinEngine(on_gpu(build("llama")), tiny.detokenize)
+    monkeypatch.setattr(paged_decoder, "tree_attention", run_out_of_memory)
+    weights = gpu.live_bytes
+    with pytest.raises(torch.OutOfMemoryError) as kept:
+        tiny.sample_together(engine, [(PROMPT, greedy(1000))])
+    asyncio.run(engine.sleep())
+    assert kept.value.__traceback__
+    assert gpu.live_bytes - weights < 100 * sampling_memory(build("llama")).cache_per_token
+
+
 def test_broken_weights_are_reported(gpu):
     model = build("llama")
     model.lm_head.weight.data[5] = torch.nan
@@ -299,6 +328,14 @@ def test_a_faulty_graph_steps_aside(gpu, monkeypatch, caplog, fault):
     assert caplog.text.count("CUDA graphs is turned off") == 1
 
 
+def test_a_graph_is_compared_with_the_kernels_that_it_captured(gpu, monkeypatch):
+    """The first call of a compiled function gives the plain result, which rounds differently."""
+    graphs.use_graphs(gpu, monkeypatch)
+    ones, factors = torch.ones(4, device=GPU), iter([1.01])
+    compilation.CudaGraphs(GPU, torch.float32).run("size", lambda: ones * next(factors, 1.0))
+    assert outcomes[compilation.GRAPH_SELF_CHECK] is None
+
+
 def test_decoding_goes_on_where_compiling_fails(gpu, monkeypatch, caplog):
     def compile_as_in_torch_2_11(function, *, fullgraph, dynamic):
         return lambda *_: 1 / 0
@@ -318,6 +355,7 @@ def test_the_compiled_decoder_gives_the_same(monkeypatch):
         torch, "compile", lambda f, **given: compile_(f, backend="aot_eager", **given)
     )
     monkeypatch.setattr(compilation, "COMPILED_ON", ("cpu",))
+    monkeypatch.setattr(paged_decoder, "choose_kernel", lambda *_: paged_attention.plain_kernel)
     monkeypatch.setattr("orchestrator.inference.builtin.engine.device_kind", lambda _: "gpu")
     model = build("lora on some")
     leave_room_for(200, model, monkeypatch)

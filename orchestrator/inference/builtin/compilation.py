@@ -51,6 +51,10 @@ class CudaGraphs:
         more than running it once. The result is valid until the next call."""
         if self._device.type not in GRAPHED_ON:
             return compute()
+        if GRAPH_SELF_CHECK not in outcomes:
+            # A compiled function's first result is the plain one. The layers after it would turn
+            # that difference in rounding into much of the check's tolerance.
+            compute()
         replay = partial(self._replay, key, compute)
         return _fast_or_plain(GRAPH_SELF_CHECK, replay, compute, self._dtype)
 

@@ -1,6 +1,6 @@
 """Attention of one query for each row over a paged KV cache, for decoding on a GPU.
 
-Each page that a row reads is a sequence of its own in one call of flash attention, and a row's
+Each page that a row reads is a sequence of its own in one call of a fused kernel, and a row's
 results are then combined by their log-sum-exps, as in flash decoding. Unlike the kernel's block
 tables, this works in torch 2.11, and with pages that are used only in part. Scores are float32.
 """
@@ -18,6 +18,7 @@ from orchestrator.models.device import upload
 from orchestrator.models.self_check import passes_self_check
 
 SELF_CHECK = "paged flash attention"
+FLOAT32_SELF_CHECK = "paged memory-efficient attention"
 PLAIN_CHUNK_ELEMENTS = 2**25
 """The plain kernel copies this many elements of the keys at a time."""
 
@@ -64,14 +65,13 @@ def flash_kernel(
 ) -> tuple[Tensor, Tensor]:
     """The query heads of a group go in as a sequence's tokens, so their keys are read once."""
     count, group = queries.shape[:2]
-    offsets = torch.arange(0, (count + 1) * group, group, dtype=torch.int32, device=queries.device)
     # This is the operator under `varlen_attn`, which has no `seqused_k` in torch 2.11. Given those
     # lengths, it takes only each sequence's start from the keys' offsets, so they need no order.
     results, lse, *_ = torch.ops.aten._flash_attention_forward(
         queries.flatten(0, 1),
         keys,
         values,
-        offsets,
+        _query_offsets(queries),
         reads.starts,
         group,
         gpu_memory.PAGE_TOKENS,
@@ -83,10 +83,38 @@ def flash_kernel(
     return results.unflatten(0, (count, group)), lse.T.unflatten(0, (count, group))
 
 
+def efficient_kernel(
+    queries: Tensor, keys: Tensor, values: Tensor, reads: PageReads
+) -> tuple[Tensor, Tensor]:
+    """The same with torch's memory-efficient kernel, which takes float32 and runs on a T4."""
+    count, group = queries.shape[:2]
+    results, lse, *_ = torch.ops.aten._efficient_attention_forward(
+        queries.flatten(0, 1)[None],
+        keys[None],
+        values[None],
+        None,
+        _query_offsets(queries),
+        reads.starts,
+        group,
+        gpu_memory.PAGE_TOKENS,
+        dropout_p=0.0,
+        custom_mask_type=0,
+        compute_log_sumexp=True,
+        seqlen_k=reads.lengths,
+    )
+    # It pads the log-sum-exps of each sequence and head to a multiple of 32.
+    return results[0].unflatten(0, (count, group)), lse[..., :group].mT
+
+
+def _query_offsets(queries: Tensor) -> Tensor:
+    count, group = queries.shape[:2]
+    return torch.arange(0, (count + 1) * group, group, dtype=torch.int32, device=queries.device)
+
+
 def plain_kernel(
     queries: Tensor, keys: Tensor, values: Tensor, reads: PageReads
 ) -> tuple[Tensor, Tensor]:
-    """For the dtypes, cards and head sizes that flash attention does not support."""
+    """For when no fused kernel works. It copies a whole page for each read, so it is slow."""
     columns = torch.arange(gpu_memory.PAGE_TOKENS, device=queries.device)
     is_unused = columns >= reads.lengths[:, None]
     # An unused slot may hold a NaN, which a mask cannot hide, so the first is read in its place.
@@ -109,9 +137,11 @@ def plain_kernel(
 def choose_kernel(
     device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int
 ) -> Kernel:
-    """Flash attention, if it runs here for such heads and agrees with the plain kernel."""
-    if dtype != torch.bfloat16:
-        return plain_kernel
+    """The dtype's fused kernel, if it runs here for such heads and agrees with the plain one."""
+    is_float32 = dtype == torch.float32
+    name, fused = (
+        (FLOAT32_SELF_CHECK, efficient_kernel) if is_float32 else (SELF_CHECK, flash_kernel)
+    )
     size, generator = gpu_memory.PAGE_TOKENS, torch.Generator().manual_seed(0)
     queries, keys, values = (
         upload(torch.randn(*shape, head_dim, generator=generator).to(dtype), device)
@@ -127,5 +157,5 @@ def choose_kernel(
     def attend(kernel: Kernel) -> list[Tensor]:
         return list(paged_attention(kernel, merge_pages, queries, keys, values, reads))
 
-    fast, plain = partial(attend, flash_kernel), partial(attend, plain_kernel)
-    return flash_kernel if passes_self_check(SELF_CHECK, fast, plain, dtype) else plain_kernel
+    fast, plain = partial(attend, fused), partial(attend, plain_kernel)
+    return fused if passes_self_check(name, fast, plain, dtype) else plain_kernel

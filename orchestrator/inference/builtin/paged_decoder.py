@@ -119,6 +119,12 @@ class PagedDecoder:
         self._inputs[self._size].advance(tokens)
         return self._decode(len(tokens))
 
+    def release(self) -> None:
+        """Frees the memory now, since the traceback of a failed request may keep this object. The
+        graphs must not outlive it either: when torch destroys one, it frees the cuBLAS workspace
+        that the next decoder's graphs use."""
+        del self._cache, self._graphs, self._inputs
+
     def _decode(self, rows: int) -> Tensor:
         return self._logits(self._graphs.run(self._size, self._decoding_pass)[:rows])
 

@@ -91,6 +91,8 @@ class PagedScheduler(Scheduler):
 
     def release(self) -> None:
         self.drop_ended()
+        if self._decoder:
+            self._decoder.release()
         self._pool, self._decoder = PagePool(0), None
         self._recent.clear()
 

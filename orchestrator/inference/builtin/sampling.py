@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -84,6 +85,7 @@ def forwarding_errors(requests: Iterable[Request]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # or their tensors would live as long as it
         fail(requests, error)
 
 

@@ -25,6 +25,7 @@ TEMPERATURE = 0.8
 KEEPS_GRADIENTS = {"adam_beta1": 0, "max_grad_norm": 0, "learning_rate": 0}
 DECODING_SELF_CHECKS = (
     paged_attention.SELF_CHECK,
+    paged_attention.FLOAT32_SELF_CHECK,
     compilation.GRAPH_SELF_CHECK,
     *(
         f"torch.compile of {name}"
