@@ -90,7 +90,7 @@ class RolloutConfig(Section):
     """Each observation from the environment is truncated to this many tokens."""
     timeout_s: PositiveFloat = 600.0
     """An episode fails after waiting this long in total for its environment and graders. Time spent
-    queuing for a sandbox or a function, and a shell's commands, do not count."""
+    queuing for a sandbox, a function or a connection, and a shell's commands, do not count."""
     tool_timeout_s: PositiveFloat | None = None
     """The time limit for one call of a Python tool. The model is told of a timeout, and the episode
     continues. Default: 60, or half of `timeout_s` if that is less."""

@@ -12,6 +12,7 @@ import httpx
 
 from orchestrator.errors import RunError
 from orchestrator.heartbeat import expected_wait
+from orchestrator.runtime.concurrency import timeout_paused
 from orchestrator.runtime.open_files import (
     describe_out_of_files,
     open_file_limit,
@@ -61,13 +62,15 @@ class ConnectionPool:
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[httpx.AsyncClient]:
-        """Waits until both this pool and the process have room for one more."""
-        async with self._queue:
-            while not self._has_room():
-                self._released.clear()
-                await self._released.wait()
-            client = self._idle.pop() if self._idle else self._new_client()
-            self._in_use += 1
+        """Waits until both this pool and the process have room for one more. The wait does not
+        count against an episode's timeout, since a whole batch may be queuing for a judge."""
+        with timeout_paused():
+            async with self._queue:
+                while not self._has_room():
+                    self._released.clear()
+                    await self._released.wait()
+                client = self._idle.pop() if self._idle else self._new_client()
+                self._in_use += 1
         try:
             await self._close_idle(keep=_socket_budget())
             yield client
