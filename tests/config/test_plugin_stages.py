@@ -124,7 +124,7 @@ def test_it_is_planned_as_a_training_stage_named_after_its_class(path):
 
 def test_memory_and_disk_follow_its_roles(path):
     def sizes(*overrides):
-        planned = plan(path, *overrides)
+        planned = plan(path, "training.offload_optimizer=false", *overrides)
         parts = planned["memory"][0]["parts"]
         return parts["weights"], parts["optimizer"], planned["disk"]["checkpoint_bytes"]
 
