@@ -80,12 +80,12 @@ def flash_backward(
     return grad_q, grad_k, grad_v
 
 
-def flash_backward_workspace(grad_out, query, key, *args, **kwargs):
-    """The bytes that the kernel allocates for itself: the queries' gradient in float32 and, with
-    grouped queries, gradients of the keys and values for every query head."""
+def flash_backward_workspace(grad_out, query, key, value, out, logsumexp, cum_seq_q, *_, **__):
+    """The bytes that the kernel allocates for itself: the queries' gradient in float32, with 128
+    more rows a sequence, and with grouped queries, key and value gradients for every query head."""
     heads, head_size = query.shape[1:]
     expanded = 2 * len(key) * heads * head_size * key.itemsize if key.shape[1] < heads else 0
-    return 4 * query.numel() + expanded
+    return 4 * (len(query) + 128 * (len(cum_seq_q) - 1)) * heads * head_size + expanded
 
 
 def efficient_forward(

@@ -93,3 +93,16 @@ def test_the_formula_covers_the_activations(changes, checkpointing):
         asyncio.run(policy.update(data, cross_entropy, 1))
         expected = pass_memory(frozen, policy.spec, True).activations(600 + 16 * 200, 800)
         assert 0.5 * expected < gpu.peak_bytes - before < 1.05 * expected
+
+
+def test_the_formula_covers_a_pass_of_many_short_sequences():
+    data = data_of(tiny.rollout([n // 32, n % 32], [7] * 3) for n in range(1024))
+    with TracedGpu() as gpu:
+        frozen = model(vocab_size=64).requires_grad_(False)
+        frozen.get_input_embeddings().requires_grad_(True)
+        policy = trainer(frozen)
+        gpu.reset()
+        before = gpu.live_bytes
+        asyncio.run(policy.update(data, cross_entropy, 1))
+        expected = pass_memory(frozen, policy.spec, True).activations(32 + 1024 * 3, 5)
+        assert gpu.peak_bytes - before < 1.05 * expected

@@ -30,6 +30,9 @@ from orchestrator.models.token_tree import Branch, TokenTree
 SELF_CHECK = "variable-length attention"
 MIN_GATHERED_KEYS = 4096
 """A call may always gather this many keys, however few its queries."""
+PADDING_ROWS = 128
+"""The backward kernel pads each sequence's float32 query gradient with this many rows. Each takes
+about as much memory as a gathered key, so it counts as one."""
 
 
 @dataclass(frozen=True)
@@ -87,16 +90,17 @@ def varlen_blocks(
     branches: Iterable[Branch], device: torch.device, longest: float = math.inf
 ) -> Iterator[VarlenBlock]:
     """Yields blocks of up to `longest` queries, in node order. One block takes all that fit, unless
-    so many branches share a long prefix that its copies would take much memory."""
+    the branches are so many that their padding or their copies of a prefix would take much
+    memory."""
     spans = list(_query_spans(branches, longest))
     queries = min(longest, sum(span.end - span.start for span in spans))
     most_keys = max(MIN_GATHERED_KEYS, GATHERED_KEYS_PER_QUERY * queries)
     first = size = keys = 0
     for index, (_, start, end) in enumerate(spans):
-        if size and (size + end - start > longest or keys + end > most_keys):
+        if size and (size + end - start > longest or keys + end + PADDING_ROWS > most_keys):
             yield _block(spans[first:index], device)
             first, size, keys = index, 0, 0
-        size, keys = size + end - start, keys + end
+        size, keys = size + end - start, keys + end + PADDING_ROWS
     if spans:
         yield _block(spans[first:], device)
 
