@@ -25,6 +25,7 @@ from orchestrator.models.loading import trained_weights
 from orchestrator.models.sharded_weights import copy_into, full_tensor
 from orchestrator.models.source import ModelSource
 from orchestrator.training import distributed
+from orchestrator.training.fsdp import FsdpModel
 from orchestrator.training.ranks.group import RankGroup
 from orchestrator.training.spec import TrainerSpec
 from orchestrator.training.trainer import local_trainers
@@ -186,6 +187,10 @@ def collectives(_, own, batch):
         asyncio.run(policy.update(data, cross_entropy, 1))
     names = (event.name for event in profile.events() if event.name.startswith("c10d::"))
     return Counter(name.removeprefix("c10d::").strip("_") for name in names)
+
+
+def update_bytes(_, own):
+    return FsdpModel(own.spec, CPU).update_bytes
 
 
 def loads(_, own, checkpoint):

@@ -71,9 +71,15 @@ class FsdpModel:
 
     @property
     def update_bytes(self) -> int:
-        """The memory that stays taken between the passes of an update, beyond the shards."""
-        weights = () if self._spec.full_sharding else self._meta_model.parameters()
-        return sum(each.nbytes + 4 * each.numel() * each.requires_grad for each in weights)
+        """The memory that an update's passes take beyond the shards and their activations."""
+        model, layers = self._meta_model, _layers(self._meta_model)
+        # A layer's float32 gradient is being reduced while that of the next is computed.
+        reducing = 2 * max(map(_gradient_bytes, layers))
+        if not self._spec.full_sharding:
+            return _weight_bytes(model) + _gradient_bytes(model) + reducing
+        # The weights outside the layers, the current layer and the next one are gathered.
+        outside = _weight_bytes(model) - _weight_bytes(layers)
+        return outside + 2 * max(map(_weight_bytes, layers)) + reducing
 
     def passes(self, count: int) -> Iterator[int]:
         """Numbers the passes that this rank must run, given that it has data for `count`. Any
@@ -169,10 +175,8 @@ def shard_model(model: nn.Module, device: torch.device, dtype: torch.dtype | Non
     in that dtype, while the shards and the gradient reduction are float32. Returns FSDP's root."""
     mesh = init_device_mesh(device.type, (world_size(),))
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    stacks = (each for each in model.modules() if isinstance(each, nn.ModuleList))
-    layers = max(stacks, key=lambda stack: sum(each.numel() for each in stack.parameters()))
     root = _Root(model)
-    for module in (*layers, root):
+    for module in (*_layers(model), root):
         for parameter in module.parameters():
             if not isinstance(parameter, DTensor):
                 moved = parameter.data.to(device).contiguous()
@@ -189,6 +193,19 @@ def shard_model(model: nn.Module, device: torch.device, dtype: torch.dtype | Non
         beat()
     vars(model)[GATHERING_METHOD] = vars(root)[GATHERING_METHOD]
     return root
+
+
+def _layers(model: nn.Module) -> nn.ModuleList:
+    stacks = (each for each in model.modules() if isinstance(each, nn.ModuleList))
+    return max(stacks, key=lambda stack: sum(each.numel() for each in stack.parameters()))
+
+
+def _weight_bytes(module: nn.Module) -> int:
+    return sum(each.nbytes for each in module.parameters())
+
+
+def _gradient_bytes(module: nn.Module) -> int:
+    return 4 * sum(each.numel() for each in module.parameters() if each.requires_grad)
 
 
 class _Root(nn.Module):

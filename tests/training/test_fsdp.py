@@ -193,6 +193,18 @@ def test_a_whole_model_has_no_traffic_between_passes(two, tiny_model, batch, set
     assert count(1).total() > 2 * many.total()
 
 
+def test_passes_leave_room_for_gathered_weights_and_unreduced_gradients(two, tiny_model):
+    model = tiny.model()
+    layer = sum(each.numel() for each in model.model.layers[0].parameters())
+    outside = model.num_parameters() - layer * len(model.model.layers)
+    sharded, whole = (
+        two.call(ranks.update_bytes, ranks.setup(tiny_model, settings=BFLOAT16, **options))
+        for options in ({}, WHOLE)
+    )
+    assert sharded == 2 * (outside + 2 * layer) + 4 * 2 * layer
+    assert whole == (2 + 4) * model.num_parameters() + 4 * 2 * layer
+
+
 def test_a_model_is_read_once_for_the_policy_its_reference_and_a_resume(two, tiny_model, tmp_path):
     for name, settings in {"full": {}, "lora": LORA}.items():
         setup = ranks.setup(tiny_model, settings=settings, algorithm=KL)
