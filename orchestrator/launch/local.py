@@ -5,6 +5,8 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 
+import torch
+
 from orchestrator.config.run import Config
 from orchestrator.launch.shared_jobs import shared_job
 from orchestrator.models.device import set_up_libraries
@@ -77,6 +79,7 @@ async def _run_jobs(
             if job.kind == "preflight":
                 after_preflight()
             release_memory()
+            torch.cuda.empty_cache()  # the next job may use the GPU from other processes
 
 
 async def _run_job(job: Job, run: RunResources) -> None:

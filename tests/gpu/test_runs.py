@@ -33,9 +33,14 @@ def test_each_job_of_a_run_finds_the_gpu_empty(gpu, project, on_gpu, monkeypatch
     load, held = AutoModelForCausalLM.from_pretrained, []
 
     def note_and_load(*arguments, **options):
-        held.append(gpu.live_bytes)
+        held.append(gpu.peak_bytes)
         return load(*arguments, **options)
 
+    def empty_cache():
+        """Until this is called, torch's allocator keeps its peak from other processes."""
+        gpu.peak_bytes = gpu.live_bytes
+
+    monkeypatch.setattr("torch.cuda.empty_cache", empty_cache)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", note_and_load)
     stages = staged(project, "kind='sft', DEMOS, batch_size=30", "kind='rl'", "kind='export'")
     gc.disable()  # or the result would depend on when a collection happens to come
@@ -66,6 +71,8 @@ def test_a_run_that_finds_a_gpu_samples_freely_without_being_told(project, on_gp
 
 
 def test_a_qlora_run_gives_the_gpu_back(gpu, project, on_gpu):
+    # On a CPU with AVX-512, the fused product is right only if each row is whole blocks of 64.
+    tiny.save(project.folder / "base", "qwen3", hidden_size=64, head_dim=16)
     gc.disable()
     try:
         run = project.run(*on_gpu, *LORA, *SHORT, "model.quantization=nf4", "model.dtype=float32")
