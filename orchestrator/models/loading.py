@@ -49,8 +49,9 @@ def load_model(
     base = source.base
     options = base.options | loading_options(source, device, dtype, quantization)
     with explaining_load_errors(source), downloading(base):
+        # By default, a model that loads onto a GPU would get layers from the hub, for inference.
         result: Any = AutoModelForCausalLM.from_pretrained(
-            base.location, dtype=dtype, output_loading_info=True, **options
+            base.location, dtype=dtype, output_loading_info=True, use_kernels=False, **options
         )
         model, report = result
         if missing := sorted(report["missing_keys"]):

@@ -6,6 +6,7 @@ model in eval mode repacks its weights for a kernel that rounds to bfloat16 and 
 """
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -68,10 +69,13 @@ class QuantizedWeight:
     has_fused_kernel: bool = False
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
+        # The AVX-512 kernel takes the wrong scales if a block spans two rows.
+        size = math.prod(self.shape)
+        width = self.block_size if size % self.block_size == 0 else size
         weight: Tensor = torch.ops.bitsandbytes.dequantize_4bit.default(
-            self.codes, self.scales, self.block_size, self.kind, self.shape, dtype
+            self.codes, self.scales, self.block_size, self.kind, (size // width, width), dtype
         )
-        return weight
+        return weight.view(self.shape)
 
 
 def quantized_linear(

@@ -1,5 +1,8 @@
 """Models whose frozen layers are held in 4 bits, and checkpoints that are published quantized."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -23,6 +26,9 @@ from tests.gpu.simulated import GPU, SimulatedGpu
 from tests.trainers import CPU, flat, score
 
 IDS = torch.tensor([tiny.PROMPTS[0]])
+
+# On a CPU with AVX-512, bitsandbytes' own layers are right only if each row is whole blocks.
+WHOLE_BLOCKS = {"hidden_size": 64, "head_dim": 16}
 
 
 def load(folder, quantization="nf4", dtype=torch.float32):
@@ -83,7 +89,8 @@ def test_a_layer_takes_four_and_a_half_bits_a_weight_and_keeps_nothing_for_backw
 
 
 def test_a_saved_adapter_says_how_to_load_its_base(tmp_path):
-    model, folder = adapted(load(tiny.save(tmp_path / "base", "qwen2"))), tmp_path / "adapter"
+    base, folder = tiny.save(tmp_path / "base", "qwen2", **WHOLE_BLOCKS), tmp_path / "adapter"
+    model = adapted(load(base))
     save_model(model, folder)
     assert torch.equal(logits(load(folder, None)), logits(model))
 
@@ -109,7 +116,7 @@ def test_a_checkpoint_in_four_bits_is_loaded_as_it_is(kind, tmp_path):
     settings = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=True
     )
-    base = tiny.save(tmp_path / "base", "qwen2")
+    base = tiny.save(tmp_path / "base", "qwen2", **WHOLE_BLOCKS)
     theirs = AutoModelForCausalLM.from_pretrained(base, quantization_config=settings)
     theirs.save_pretrained(tmp_path / "published")
     model = load(tmp_path / "published", None)
@@ -155,12 +162,56 @@ class WrongFusedProduct(TorchDispatchMode):
         return 2 * result if "gemm_4bit" in str(operator) else result
 
 
-def test_a_fused_product_that_is_wrong_on_a_gpu_is_turned_off(tiny_model, monkeypatch, caplog):
+def test_a_fused_product_that_is_wrong_on_a_gpu_is_turned_off(tmp_path, monkeypatch, caplog):
+    folder = tiny.save(tmp_path, **WHOLE_BLOCKS)
     monkeypatch.setattr("orchestrator.models.self_check.outcomes", {})
-    expected = logits(load(tiny_model))
+    expected = logits(load(folder))
     with SimulatedGpu(), WrongFusedProduct(), torch.no_grad():
-        model = load_model(ModelSource(str(tiny_model)), GPU, torch.float32, "nf4")
+        model = load_model(ModelSource(str(folder)), GPU, torch.float32, "nf4")
         got = model(input_ids=IDS.to(GPU)).logits.cpu()
     assert "the fused 4-bit product is turned off" in caplog.text
     assert "differ from the plain ones by 100" in caplog.text
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+
+
+class Avx512Dequantization(TorchDispatchMode):
+    """Finds each value's scale as that kernel does, which assumes that a row starts a block."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if "dequantize_4bit" not in str(operator):
+            return operator(*args, **(kwargs or {}))
+        codes, scales, block, kind, (rows, width), dtype = args
+        indices = torch.arange(rows)[:, None] * (width // block) + torch.arange(width) // block
+        unscaled = operator(codes, torch.ones_like(scales), block, kind, (rows, width), dtype)
+        return unscaled * scales[indices]
+
+
+@pytest.mark.parametrize("sizes", [{}, {"hidden_size": 48, "intermediate_size": 18}])
+def test_blocks_may_span_rows_on_a_cpu_with_avx512(sizes, tmp_path):
+    folder = tiny.save(tmp_path, **sizes)
+    layer, exact = (load(folder, each).model.layers[0].mlp.up_proj for each in ("nf4", None))
+    expected = layer.dequantized(torch.float32).weight
+    assert (expected - exact.weight).norm() < 0.11 * exact.weight.norm()
+    with Avx512Dequantization():
+        torch.testing.assert_close(layer.dequantized(torch.float32).weight, expected)
+
+
+def test_a_model_gets_no_layers_from_the_hub(tiny_model):
+    assert not load(tiny_model).use_kernels
+
+
+ON_A_CPU_WITH_BFLOAT16 = """
+import ctypes, sys, types
+import orchestrator
+ctypes.CDLL.has_avx512bf16_cpu = lambda _: True
+sys.modules["kernels"] = types.SimpleNamespace(get_kernel=lambda *_, **__: sys.exit("a download"))
+import bitsandbytes
+assert bitsandbytes.cextension.lib.has_avx512bf16_cpu()
+"""
+
+
+@pytest.mark.slow
+def test_importing_bitsandbytes_neither_downloads_a_kernel_nor_warns_of_it():
+    command = [sys.executable, "-c", ON_A_CPU_WITH_BFLOAT16]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (0, "")
