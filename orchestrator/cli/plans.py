@@ -72,9 +72,15 @@ def _memory(memory: MemoryEstimate, prompt_tokens: int) -> Iterator[str]:
     for part, value in memory.parts.items():
         if value:
             yield f"  {LABELS.get(part, part):12}{size(value):>10}"
+    if memory.pass_tokens:
+        yield (
+            f"  A pass has up to {memory.pass_tokens:,} tokens. Unless training.micro_batch_tokens "
+            "is set, passes grow to use free memory."
+        )
     if memory.offloaded_bytes:
-        yield f"  {size(memory.offloaded_bytes)} of optimiser state is offloaded to the host."
+        offloaded, source = size(memory.offloaded_bytes), " from each GPU" if each else ""
+        yield f"  {offloaded} of optimiser state is offloaded to the host{source}."
     basis = "An estimate" if memory.measured else "An estimate, never measured on such a set-up,"
     yield f"  {basis} for prompts of {prompt_tokens:,} tokens and replies that run to their limit."
     if sum(memory.parts.values()) > memory.peak_bytes:
-        yield "  Sampling and training take turns, so the peak is less than the sum."
+        yield "  The parts are not all held at once, so the peak is less than their sum."

@@ -24,6 +24,7 @@ SYNONYMS = {
     "max_completion_length": "max_new_tokens", "max_prompt_length": "max_prompt_tokens",
     "model_name": "base", "model_name_or_path": "base", "gpus_for_vllm": "gpus_for_inference",
     "gpus_for_ref": "gpus_for_reference", "api_key": "api_key_env",
+    "load_in_4bit": "quantization", "optimizer_offload": "offload_optimizer",
 }  # fmt: skip
 UNSUPPORTED_KEYS = {
     "top_k": "the sampler does not support it; use `top_p` or a lower `temperature`",

@@ -103,7 +103,7 @@ class StageConfig(Kind):
         return settings.training.steps
 
     def describe(self, settings: Settings, weights: str) -> str:
-        """Its line in the plan. `weights` is "all weights" or "a LoRA adapter"."""
+        """Its line in the plan. `weights` says what is trained, such as "a LoRA adapter"."""
         return f"{counted(settings.training.steps, 'step')} on {weights}"
 
     def method_name(self, settings: Settings) -> str:

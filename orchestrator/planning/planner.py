@@ -114,7 +114,8 @@ class _JobList:
 
     def train(self, stage: ResolvedStage, next_training: ResolvedStage | None) -> None:
         settings, lora = stage.settings, stage.settings.model.lora
-        description = stage.spec.describe(settings, "a LoRA adapter" if lora else "all weights")
+        adapter = "a QLoRA adapter" if settings.model.quantization else "a LoRA adapter"
+        description = stage.spec.describe(settings, adapter if lora else "all weights")
         if settings.evaluation.every:
             description += f", evaluating every {settings.evaluation.every}"
         # An adapter stays separate only if it applies to `model.base`, and the next training

@@ -174,8 +174,9 @@ def test_the_pass_goes_on_after_bad_syntax(path):
         ("prompt = '{{ range(9) | random }}'", "No filter named 'random'"),
         ("[rollout]\ntop_k = 20", "use `top_p`"),
         ("[training]\nnum_generations = 4", "`rollout.group_size`"),
+        ("[training]\noptimizer_offload = true", "did you mean `offload_optimizer`"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_a_common_mistake_gets_its_fix(path, text, message):
     assert message in only_fault(write(path, MINIMAL, text))

@@ -109,6 +109,28 @@ def test_a_card_that_is_too_small_is_offered_qlora_and_a_larger_one_8_bit_moment
     assert {"training.optimizer=adamw_8bit"} in offered
 
 
+def test_suggestions_take_account_of_a_sharding_that_the_config_sets(path):
+    small = ("compute={gpu_count=8, gpu_type='A10 16GB'}", with_layers(path, 60), LORA)
+    split = "topology={type='single_node_split', engine='builtin', gpus_for_inference=4, gpus_for_training=4}"
+    assert "nf4" in only_fault(path, *small, split)
+    assert "nf4" not in only_fault(path, *small, split, "topology.full_sharding=true")
+
+    whole = ("compute={gpu_count=8, gpu_type='A100 40GB'}", split, "topology.full_sharding=false")
+    options = suggested(path, *whole)
+    assert {"topology.full_sharding=true"} in options
+    assert [faults(path, *whole, *each) for each in options] == [[]] * len(options)
+
+
+def test_the_plan_prints_the_size_of_a_pass_and_what_each_gpu_offloads(path):
+    def printed(*overrides):
+        return rlrun("plan", path, *flags(overrides)).stdout
+
+    assert "A pass has up to 2,048 tokens" in printed("training.micro_batch_tokens=2048")
+    assert "on a QLoRA adapter" in printed(LORA, "model.quantization=nf4")
+    several = printed("compute.gpu_count=4", "training.offload_optimizer=true")
+    assert "15.2 GB of optimiser state is offloaded to the host from each GPU" in several
+
+
 def test_a_sleeping_server_nccl_and_fragmentation_are_counted(path):
     def overhead(*overrides):
         parts = memory(path, with_layers(path, 8), KEPT, *overrides)["parts"]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from orchestrator.planning.memory.passes import backward_pass, frozen_rank
+from orchestrator.planning.memory.passes import backward_pass, forward_tokens, frozen_rank
 from orchestrator.planning.memory.sampling import decoding_memory, replica_memory
 from orchestrator.planning.memory.trainer_state import offloaded_bucket, trainer_state
 from orchestrator.planning.memory.workload import PARTS, Bytes, Workload
@@ -44,6 +44,8 @@ class MemoryEstimate:
     """The share of a GPU that a colocated vLLM may take while it is awake."""
     offloaded_bytes: int = 0
     """The optimizer state that each of the devices keeps in host memory."""
+    pass_tokens: int | None = None
+    """The tokens in a trainer's largest pass on a GPU."""
 
 
 def with_offloading_decided(work: Workload) -> Workload:
@@ -122,7 +124,8 @@ def _trainer_gpus(role: str, work: Workload, phases: tuple[Bytes, ...]) -> Memor
     ranks = max(1, work.training_gpus)
     peak = trainer_state(work) + _nccl(ranks) + max(phases, key=Bytes.total)
     estimate = _estimate(role, work, ranks, peak, phases)
-    return replace(estimate, offloaded_bytes=work.offloaded_bytes // work.shards)
+    offloaded = work.offloaded_bytes // work.shards
+    return replace(estimate, offloaded_bytes=offloaded, pass_tokens=forward_tokens(work))
 
 
 def _update_phases(work: Workload) -> tuple[Bytes, ...]:

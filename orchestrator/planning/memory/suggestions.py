@@ -18,6 +18,7 @@ ADJUSTABLE_KEYS = {
     "gradient_checkpointing": "training.gradient_checkpointing",
     "concurrency": "rollout.concurrency",
     "tensor_parallel": "topology.tensor_parallel",
+    "full_sharding": "topology.full_sharding",
     "offload_optimizer": "training.offload_optimizer",
     "dtype": "model.dtype",
     "optimizer": "training.optimizer",
@@ -62,6 +63,8 @@ def _values_to_try(
     yield "concurrency", _powers_of_two(1, work.concurrency)
     if work.has_tensor_parallel:
         yield "tensor_parallel", [size for size in parallel_sizes if size > work.tensor_parallel]
+    if work.trains and work.training_gpus > 1 and work.full_sharding is False:
+        yield "full_sharding", [True]
     if work.trains and work.device.is_gpu and work.offload_optimizer is False:
         yield "offload_optimizer", [True]
     if work.dtype == "float32" and (work.device.has_bfloat16 or not work.device.is_gpu):
@@ -95,5 +98,7 @@ def _fits(work: Workload, changes: dict[str, Any]) -> bool:
     if not work.has_paged_cache and "tensor_parallel" in changes:
         return False
     if work.quantization and (work.has_paged_cache or (work.trains and not work.lora_rank)):
+        return False
+    if work.is_quantized and work.full_sharding:
         return False
     return fits_on_host(work) and all(estimate.fits for estimate in estimate_memory(work))
