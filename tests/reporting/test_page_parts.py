@@ -1,11 +1,11 @@
 import pytest
 
-from orchestrator.reporting.history import stage_histories
+from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.html import samples
 from orchestrator.reporting.html.charts import MOST_POINTS, Axis, LineChart, Point, Series
-from orchestrator.reporting.html.run_report import time_spent
+from orchestrator.reporting.html.run_report import stage_charts, time_spent
 from tests.project import rlrun
-from tests.reporting.synthetic import SyntheticRun
+from tests.reporting.synthetic import SyntheticRun, step_line
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,16 @@ def test_thinning_keeps_a_spike_in_sight():
 def test_dozens_of_series_look_different():
     chart = LineChart("t", [Series(str(n), [Point(0, n)]) for n in range(24)])
     assert len({trace.classes for trace in chart.traces}) == 24
+
+
+def test_the_masked_share_is_charted_if_the_run_has_one():
+    def rates(**metrics):
+        stage = StageHistory("rl", "rl", {}, 0, [step_line(1, **metrics)], [])
+        chart = next(each for each in stage_charts(stage) if each.title == "Rates")
+        return {trace.label: trace.readings[0][2] for trace in chart.traces}
+
+    assert rates(importance_masked_fraction=0.25)["masked tokens"] == "25%"
+    assert "masked tokens" not in rates()
 
 
 def test_time_is_split_by_activity_and_adds_up(tmp_path):

@@ -61,6 +61,7 @@ def _rl_charts(metrics: list[Line]) -> list[LineChart]:
         "failed replies": "failure_rate",
         "failed tool calls": "tool_error_rate",
         "clipped tokens": "clip_fraction",
+        "masked tokens": "importance_masked_fraction",
     }
     rates = [Series(label, metric_points(metrics, key)) for label, key in shares.items()]
     return [
