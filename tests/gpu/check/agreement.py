@@ -15,6 +15,7 @@ from orchestrator.inference.engine import EpisodeCache, SamplingParams
 from orchestrator.models.architecture import is_maskable, uses_fused_path
 from orchestrator.models.fused import varlen_attention
 from orchestrator.models.loading import trained_weights
+from orchestrator.models.quantization import FUSED_KERNEL
 from orchestrator.records import ModelInput
 from tests.gpu.check.setup import LORA, Setup, update
 
@@ -76,6 +77,7 @@ def qlora(context):
             _compare_trainer(setup, "trainer", spec, "tuned")
         with context.part("sampler"):
             _compare_sampler(setup, "sampler", spec)
+        setup.require_self_checks(FUSED_KERNEL)
 
 
 def families(context):
