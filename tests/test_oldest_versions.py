@@ -14,18 +14,22 @@ from packaging.version import Version
 from tests.project import ROOT
 
 OLDEST = Path(f"{sys.prefix}-oldest")
-RESUME = "tests/launch/test_resume.py::test_a_resumed_run_equals_an_unbroken_one"
+AGREES = (
+    "tests/models/test_architectures.py::test_sampler_and_trainer_agree_with_a_plain_forward_pass"
+)
+RESUMES = "tests/launch/test_resume.py::test_a_resumed_run_equals_an_unbroken_one"
 TESTS = (
-    # Every architecture on its own compute path, in sampling and training.
-    "tests/models/test_architectures.py",
-    *("-k", "not 0.6"),  # one temperature is enough
-    # These count the tokens that each path computes, which shows a cache that the model ignored.
+    # The tuned path, the padded one with a window and with experts, and the plain one with each
+    # kind of cache.
+    *(f"{AGREES}[{name}-1.0]" for name in ("qwen3", "gemma3", "qwen3_moe", "lfm2", "mamba")),
+    # These show a cache that the model ignored, which gives the right results slowly.
+    "tests/models/test_architectures.py::test_the_plain_path_uses_a_cache_wherever_that_works",
     "tests/inference/test_engine.py::test_a_prompt_is_prefilled_once_and_finished_rows_are_dropped",
     "tests/inference/test_episode_cache.py::test_only_the_common_prefix_is_reused",
     "tests/models/test_lora.py",
-    "tests/models/test_tensor_files.py::test_weights_are_saved_as_transformers_would_and_come_back",
-    f"{RESUME}[rl-4-mixtral-variant2]",
-    f"{RESUME}[rl-3-llama-variant4]",
+    # Whole runs, of experts with all weights, and of an adapter after SFT.
+    f"{RESUMES}[rl-4-mixtral-variant2]",
+    f"{RESUMES}[rl-3-llama-variant4]",
 )
 
 

@@ -60,12 +60,17 @@ def parse(arguments):
     if options.kit and not options.wheels:
         parser.error(f"--kit: {options.kit} has no wheels")
     ours = f"3.{sys.version_info.minor}"
-    for wheel in options.wheels:
-        if (tag := re.search(r"-cp3(\d+)-cp3", wheel.name)) and f"3.{tag[1]}" != ours:
-            parser.error(
-                f"{wheel.parent} is for Python 3.{tag[1]}, and this is {ours}; remove it, or "
-                f"gather it again with `make gpu-kit KIT='--python-version {ours}'`"
-            )
+    tags = (re.search(r"-cp3(\d+)-cp3", wheel.name) for wheel in options.wheels)
+    if others := {f"3.{tag[1]}" for tag in tags if tag} - {ours}:
+        mismatch = (
+            f"{options.wheels[0].parent} is for Python {min(others)}, and this is {ours}; "
+            f"`make gpu-kit KIT='--python-version {ours}'` gathers one for it"
+        )
+        if options.kit:
+            parser.error(mismatch)
+        # The machine that gathered a kit for another one may have all it needs itself.
+        print(f"The kit is not used: {mismatch}", flush=True)
+        options.wheels = []
     return options
 
 

@@ -162,3 +162,13 @@ def test_a_bad_option_is_refused(argument, error, tmp_path, capsys):
     with pytest.raises(SystemExit):
         command.main([kit(tmp_path, "old-1-cp39-cp39-linux_x86_64.whl"), argument])
     assert error in capsys.readouterr().err
+
+
+def test_a_kit_that_was_gathered_for_another_python_is_left_unused(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(command, "ROOT", tmp_path)
+    (tmp_path / ".gpu-kit").mkdir()
+    kit(tmp_path / ".gpu-kit")
+    assert len(command.parse([]).wheels) == 1
+    kit(tmp_path / ".gpu-kit", "old-1-cp39-cp39-linux_x86_64.whl")
+    assert command.parse([]).wheels == []
+    assert "The kit is not used" in capsys.readouterr().out
