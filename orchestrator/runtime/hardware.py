@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-import psutil
-
 GPU_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 """Makes CUDA number the GPUs as nvidia-smi, SLURM and Ray do. By default it puts the fastest first,
 and so on a machine with several kinds, a trainer and its sampler could take different cards."""
@@ -32,6 +30,8 @@ def usable_cpu_count(root: Path = Path("/")) -> int:
 
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that this process and its children could still take, within any cgroup's limit."""
+    import psutil  # slow to import, and every command imports this module
+
     rooms: list[int] = [psutil.virtual_memory().available]
     with suppress(OSError, ValueError):
         rooms += (r for r in map(_room, _control_groups(root, "memory")) if r is not None)
