@@ -36,7 +36,7 @@ def gradients(groups, architecture="llama", drift=True, algorithm=None, **traini
         seen.append(flat(p.grad for p in model.parameters()))
         model.zero_grad()
         move()
-        return 1.0
+        return torch.tensor(1.0)
 
     move()
     rl.optimizer.update = update
@@ -202,7 +202,7 @@ def test_gspo_has_one_ratio_for_a_rollout_from_the_mean_over_its_sampled_tokens(
 
     def update(step):
         model.lm_head.weight.data.copy_(later.lm_head.weight)
-        return 1.0
+        return torch.tensor(1.0)
 
     monkeypatch.setitem(sys.modules, "recorder", SimpleNamespace(loss=recording))
     later = tiny.model()

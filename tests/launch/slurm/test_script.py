@@ -120,7 +120,9 @@ def test_each_stage_asks_for_its_own(config, slurm):
             "cpus-per-task": "32",
         }.items()
     )
-    assert options(last) == options(first)
+    evaluating, training = options(last), options(first)
+    assert int(evaluating.pop("mem")[:-1]) < int(training.pop("mem")[:-1])
+    assert evaluating == training
     assert ["srun" in script for script in (first, second, last)] == [False, True, False]
     assert first.strip().endswith("evaluate-before, rl, evaluate-after-rl.")
 
