@@ -47,7 +47,8 @@ def test_an_attached_server_is_given_the_right_weights_whatever_it_held(project,
         full, adapter = (run.path / "model" for run in runs)
         for model in (project.model, full, adapter, project.model):
             command = "eval", "--model", model
-            there, here = (project.run(*how, command=command) for how in ((attached,), ()))
+            there = project.run(attached, "rollout.deterministic=true", command=command)
+            here = project.run(command=command)
             assert there.rollouts("eval") == here.rollouts("eval")
     assert_logprobs_reproduce(project.model, there.rollouts("eval"))
 
