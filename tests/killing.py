@@ -65,6 +65,7 @@ def survive_kills(project, overrides, kills):
     seconds, rng, hits = time.monotonic() - started, random.Random(0), Counter()
     for number in takewhile(lambda _: hits.total() < kills, range(4 * kills)):
         run = Run(project.folder / f"broken-{number}")
+        hits_before, started = hits.total(), time.monotonic()
         while True:
             process = go(run.path)
             if hits.total() < kills:
@@ -74,6 +75,8 @@ def survive_kills(project, overrides, kills):
                 break
             assert code == -9, (project.folder / "output.txt").read_text()
             hits[_what_was_hit(run)] += 1
+        if hits.total() == hits_before:  # the first run may have been slowed by other work
+            seconds = min(seconds, time.monotonic() - started)
         assert outcome(run) == outcome(unbroken)
         assert not list(run.path.rglob("*.partial"))
     return hits
