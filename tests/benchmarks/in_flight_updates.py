@@ -1,10 +1,10 @@
 """How much faster a run is for updating its replicas in flight than for draining them first:
 
-python -m tests.benchmarks.in_flight_updates [--steps 16] [--lora]
+python -m tests.benchmarks.in_flight_updates [--steps 30] [--staleness 4] [--lora]
 
-Both runs have one `rlrun serve` replica and one trainer rank, and sample two steps ahead. The model
-is random, so each token is about as likely to end its reply as the one before. That gives the long
-tail of lengths that reasoning has. It exits with 1 if the ratio is below the target.
+Both runs have one `rlrun serve` replica and one trainer rank, and sample equally far ahead. The
+model is random, so each token is about as likely to end its reply as the one before. That gives the
+long tail of lengths that reasoning has. It exits with 1 if the ratio is below the target.
 """
 
 import argparse
@@ -18,7 +18,6 @@ from tests import tiny
 from tests.project import Project, Run
 
 TARGET = 1.3
-STALENESS = 2
 SHAPE = {
     "vocab_size": 128,  # the mean length of a reply
     "hidden_size": 192,
@@ -31,8 +30,7 @@ SHAPE = {
 SETTINGS = (
     "topology.type=single_node_split",
     "compute.gpu_count=0",
-    "rollout={prompts_per_step=4, group_size=4, max_new_tokens=1024, concurrency=48}",
-    f"rollout.max_staleness={STALENESS}",
+    "rollout={prompts_per_step=4, group_size=4, max_new_tokens=1024}",
     "training.learning_rate=1e-6",
     "evaluation={instances=1, max_new_tokens=1}",
 )
@@ -55,7 +53,7 @@ runpy.run_module("orchestrator", run_name="__main__")
 PROGRAMS = {"draining": ("-c", DRAINING), "in flight": ("-m", "orchestrator")}
 
 
-def tokens_a_second(project, name, settings):
+def tokens_a_second(project, name, settings, staleness):
     """The first steps fill the pipeline and the last ones sample nothing, so both are left out."""
     folder = project.folder / name
     command = [sys.executable, *PROGRAMS[name], "launch", project.config, "--run-dir", folder]
@@ -63,7 +61,7 @@ def tokens_a_second(project, name, settings):
     assert result.returncode == 0, result.stderr.decode()
     run = Run(folder)
     assert not any(line["stale_dropped"] for line in run.metrics)
-    lines = run.metrics[STALENESS + 1 : -STALENESS]
+    lines = run.metrics[staleness + 1 : -staleness]
     tokens, seconds, publishing = (
         sum(line[key] for line in lines)
         for key in ("completion_tokens", "step_seconds", "publishing_seconds")
@@ -77,17 +75,24 @@ def tokens_a_second(project, name, settings):
     return tokens / seconds
 
 
-def main(steps, lora):
+def main(steps, staleness, lora):
     settings = [*SETTINGS, f"training.steps={steps}", *["model.lora.rank=8"] * lora]
+    settings += [
+        f"rollout.max_staleness={staleness}",
+        f"rollout.concurrency={16 * (staleness + 1)}",
+    ]
     with tempfile.TemporaryDirectory() as folder:
         project = Project(Path(folder), tiny.save(Path(folder, "model"), **SHAPE))
-        draining, in_flight = (tokens_a_second(project, name, settings) for name in PROGRAMS)
+        draining, in_flight = (
+            tokens_a_second(project, name, settings, staleness) for name in PROGRAMS
+        )
     print(f"in flight is {in_flight / draining:.2f}x as fast; the target is {TARGET}x")
     return int(in_flight / draining < TARGET)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--staleness", type=int, default=4)
     parser.add_argument("--lora", action="store_true")
     sys.exit(main(**vars(parser.parse_args())))
