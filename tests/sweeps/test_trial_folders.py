@@ -7,6 +7,7 @@ from orchestrator.sweeps.trial_folders import open_trial, require_unchanged
 from orchestrator.validation.runner import plan_or_raise, validate_config
 
 
+@pytest.mark.extras
 def test_a_trial_continues_after_one_of_its_values_has_ceased_to_be_the_default(sweep_config):
     path = sweep_config("")
 

@@ -96,6 +96,7 @@ def test_a_run_that_has_lost_its_record_is_refused(trained):
     assert "splits.json is missing" in trained.resume("--set", "training.steps=2", expect=2).stderr
 
 
+@pytest.mark.extras
 def test_an_old_run_keeps_its_split_and_ids_when_its_rows_change(old, tmp_path):
     tasks = {(r["task_id"], r["messages"][0]["content"]) for r in old.rollouts("eval")}
     data = old.path.parent / "train.jsonl"
