@@ -77,7 +77,7 @@ def attention_blocks(
     def cost(queries: int, visible: int) -> int:
         return (queries + COST_PER_KEY) * visible + call
 
-    for span in _query_spans(branches, SPAN_TOKENS[device_kind(like.device)], longest):
+    for span in query_spans(branches, SPAN_TOKENS[device_kind(like.device)], longest):
         own, more = set(span.path[: span.end]), span.end - span.start
         separate_cost = cost(size, len(keys)) + cost(more, len(own))
         if spans and (cost(size + more, len(keys | own)) > separate_cost or size + more > longest):
@@ -112,7 +112,7 @@ def _concatenate(*results: Tensor) -> Tensor:
     return torch.cat(results).flatten(1)
 
 
-def _query_spans(branches: Iterable[Branch], min_size: int, longest: float) -> Iterator[QuerySpan]:
+def query_spans(branches: Iterable[Branch], min_size: float, longest: float) -> Iterator[QuerySpan]:
     """A masked span wastes half of its own square, so spans are kept short relative to the prefix
     that they attend to."""
     for path, start in branches:

@@ -20,6 +20,7 @@ from orchestrator.models.fused.attention import (
     AttentionBlock,
     QuerySpan,
     attention_blocks,
+    query_spans,
     tree_attention,
 )
 from orchestrator.models.fused.pointwise import recomputable
@@ -92,7 +93,7 @@ def varlen_blocks(
     """Yields blocks of up to `longest` queries, in node order. One block takes all that fit, unless
     the branches are so many that their padding or their copies of a prefix would take much
     memory."""
-    spans = list(_query_spans(branches, longest))
+    spans = list(query_spans(branches, math.inf, longest))  # no mask, so no need for short ones
     queries = min(longest, sum(span.end - span.start for span in spans))
     most_keys = max(MIN_GATHERED_KEYS, GATHERED_KEYS_PER_QUERY * queries)
     first = size = keys = 0
@@ -103,12 +104,6 @@ def varlen_blocks(
         size, keys = size + end - start, keys + end + PADDING_ROWS
     if spans:
         yield _block(spans[first:], device)
-
-
-def _query_spans(branches: Iterable[Branch], longest: float) -> Iterator[QuerySpan]:
-    for path, start in branches:
-        while start < len(path):
-            yield QuerySpan(path, start, start := int(min(start + longest, len(path))))
 
 
 def _block(spans: Sequence[QuerySpan], device: torch.device) -> VarlenBlock:
