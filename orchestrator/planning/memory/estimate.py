@@ -161,7 +161,7 @@ def _left_for_sampler(work: Workload) -> int:
 def _whole_batch_cache(work: Workload) -> int:
     """The KV cache on each GPU with which no episode of a training batch would have to wait."""
     episodes, _, tokens = work.sampling[-1]
-    per_token = 2 * work.shape.layers * work.shape.kv_width * work.dtype_bytes
+    per_token = work.sampling_memory.cache_per_token
     return min(episodes, work.concurrency) * tokens * per_token // max(1, work.inference_gpus)
 
 

@@ -23,7 +23,6 @@ def decoding_memory(work: Workload) -> Bytes:
         return _builtin_on_gpu(work) if work.sampling else Bytes()
     shape, prompt = work.shape, work.prompt_tokens
     replicas = max(1, work.inference_gpus // work.tensor_parallel, work.cpu_replicas)
-    cache_per_token = 2 * shape.layers * shape.kv_width * work.dtype_bytes
     batches = [Bytes()]
     for episodes, group_size, length in work.sampling:
         rows = math.ceil(min(episodes, work.concurrency) / replicas)
@@ -38,7 +37,7 @@ def decoding_memory(work: Workload) -> Bytes:
             cached *= 2
         batches.append(
             Bytes(
-                kv_cache=cached * cache_per_token,
+                kv_cache=cached * work.sampling_memory.cache_per_token,
                 activations=prefilled * layer_activations(work),
                 logits=rows * shape.vocabulary * 4 * SAMPLER_LOGIT_COPIES,
             )
@@ -53,7 +52,7 @@ def decoding_memory(work: Workload) -> Bytes:
 def _builtin_on_gpu(work: Workload) -> Bytes:
     """The least that works. The engine queues what does not fit, so one episode is enough, and it
     uses more memory if there is any."""
-    memory = gpu_memory.SamplingMemory(work.shape, work.dtype_bytes)
+    memory = work.sampling_memory
     length = max(batch.tokens for batch in work.sampling)
     if work.is_fused:
         rows = min(work.concurrency, gpu_memory.MAX_ROWS)

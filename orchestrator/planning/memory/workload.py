@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.inference.builtin.gpu_memory import SamplingMemory
 from orchestrator.models.families import ComputePath, path_with_adapters
 from orchestrator.models.shape import ModelShape
 from orchestrator.planning.episodes import longest_episode
@@ -192,6 +193,10 @@ class Workload:
     @property
     def dtype_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
+
+    @property
+    def sampling_memory(self) -> SamplingMemory:
+        return SamplingMemory(self.shape, self.dtype_bytes)
 
     @property
     def is_quantized(self) -> bool:
