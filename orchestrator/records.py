@@ -4,6 +4,7 @@ fields, and of theirs, are part of the run folder's format."""
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, compress, pairwise
 from typing import Any, Literal, Self
 
 from orchestrator.errors import InputError
@@ -304,7 +305,7 @@ class Rollout:
     stop_reason: StopReason
     weights_version: int
     advantage: float | None = None
-    """None if the rollout was not trained on."""
+    """The mean over its tokens, or None if the rollout was not trained on."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     failed_operation: str | None = None
 
@@ -327,6 +328,33 @@ class Rollout:
     @property
     def token_count(self) -> int:
         return sum(turn.token_count for turn in self.turns)
+
+    @property
+    def sampler_logprobs(self) -> list[float]:
+        """The logprob that the inference engine reported for each trained token."""
+        return [value for s in self.segments for value in compress(s.logprobs, s.loss_mask)]
+
+    @property
+    def turn_spans(self) -> list[range]:
+        """The indices of each turn's tokens among the trained tokens of all segments."""
+        ends = accumulate((turn.token_count for turn in self.turns), initial=0)
+        return [range(start, end) for start, end in pairwise(ends)]
+
+    @property
+    def token_rewards(self) -> list[float]:
+        """The reward of each trained token. They add up to the grade's.
+
+        A turn's reward is on its last token, and whatever the grade adds is on the last of all. An
+        episode that failed keeps nothing of what its turns earned, and has only its score."""
+        assert self.grade.reward is not None
+        rewards = [0.0] * self.token_count
+        if not rewards:
+            return rewards
+        if self.grade.status != "failed":
+            for turn, span in zip(self.turns, self.turn_spans, strict=True):
+                rewards[max(span.stop - 1, 0)] += turn.reward
+        rewards[-1] += self.grade.reward - math.fsum(rewards)
+        return rewards
 
     @property
     def truncated(self) -> bool:

@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from itertools import repeat
 
+from orchestrator.algorithms.advantage_source import Advantages, AdvantageSource, StepBatch
+from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.errors import RunError
 from orchestrator.plugins import load_function
 from orchestrator.records import Group, Rollout, rewards_differ
@@ -68,3 +70,21 @@ def assign_advantages(
         ]
         for rollout, advantage in zip(group, estimate(rewards), strict=True):
             rollout.advantage = advantage
+
+
+class GroupBaseline(AdvantageSource):
+    """Gives all tokens of a rollout one advantage, from the rewards of its group."""
+
+    def __init__(self, config: AlgorithmConfig) -> None:
+        self._estimate = advantage_estimator(config.advantage)
+
+    async def estimate(self, batch: StepBatch) -> Advantages:
+        # A group needs at least two rewards for a baseline.
+        groups = [group.trainable for group in batch.groups if len(group.trainable) > 1]
+        penalties = await batch.kl_penalties(groups)
+        totals = [each.total for each in penalties] if penalties else None
+        assign_advantages(groups, self._estimate, totals)
+        return Advantages([(r, r.advantage or 0.0) for group in groups for r in group])
+
+    def has_signal(self, group: Group) -> bool:
+        return group.has_signal

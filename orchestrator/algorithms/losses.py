@@ -63,7 +63,8 @@ class PolicyLoss:
         logprobs, mask, fields = batch.logprobs, batch.mask, batch.fields
         old_logprobs = fields.get("old_logprobs", logprobs.detach())
         log_ratio = (logprobs - old_logprobs) * mask
-        ratio = self._pool(log_ratio, mask).clamp(max=MAX_LOG_RATIO).exp()
+        is_by_token = fields["advantages"].shape[-1] > 1
+        ratio = self._pool(log_ratio, mask, is_by_token).clamp(max=MAX_LOG_RATIO).exp()
         # It is looked up by name on each call, so that a user's function need not be picklable.
         surrogate = load_surrogate(self.config)
         losses, clipped = surrogate(logprobs, ratio, fields["advantages"], self.config)
@@ -77,11 +78,15 @@ class PolicyLoss:
         stats = {"clipped_tokens": (clipped & mask).sum()}
         return self._aggregate(losses * mask, mask, totals), stats
 
-    def _pool(self, log_ratio: Tensor, mask: Tensor) -> Tensor:
+    def _pool(self, log_ratio: Tensor, mask: Tensor, is_by_token: bool) -> Tensor:
         if self.config.ratio == "token":
             return log_ratio
-        total = log_ratio.sum(-1, keepdim=True)
-        return total if self.config.ratio == "sequence" else total / mask.sum(-1, keepdim=True)
+        total, count = log_ratio.sum(-1, keepdim=True), mask.sum(-1, keepdim=True)
+        if is_by_token:
+            # The gradient of a pooled ratio would give each token the mean of the advantages. As
+            # in GSPO-token, the ratio keeps its value, and each token gets its own gradient.
+            total = total.detach() + (log_ratio - log_ratio.detach()) * count
+        return total if self.config.ratio == "sequence" else total / count
 
     def _aggregate(self, losses: Tensor, mask: Tensor, totals: Totals) -> Tensor:
         match self.config.aggregation:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -50,6 +50,7 @@ class RolloutCollector:
         limits: EpisodeLimits,
         progress: Progress,
         tasks_drawn: int = 0,
+        has_signal: Callable[[Group], bool] | None = None,
     ) -> None:
         """A resumed stage skips the first `tasks_drawn` tasks."""
         self._stage, self._settings = stage, settings
@@ -58,6 +59,7 @@ class RolloutCollector:
         seed = derive_seed(settings.seed, stage)
         self._tasks = task_stream(environments, weights, seed, skip=tasks_drawn)
         self._drawn = tasks_drawn
+        self._has_signal = has_signal or (lambda group: group.has_signal)
         self._pending: dict[int, _PendingBatch] = {}
 
     @property
@@ -103,16 +105,16 @@ class RolloutCollector:
     async def _sample(
         self, step: int, first: list[GroupRequest], counts: _DrawCounts
     ) -> RolloutBatch:
-        """Dynamic sampling draws more tasks until enough groups have rewards that differ."""
+        """Dynamic sampling draws more tasks until enough groups have signal."""
         algorithm, wanted = self._settings.algorithm, self._settings.rollout.prompts_per_step
         sampled = await self._run(first)
         if not algorithm.dynamic_sampling:
             return RolloutBatch(sampled, sampled)
         for _ in range(algorithm.max_sampling_rounds - 1):
-            if sum(group.has_signal for group in sampled) >= wanted:
+            if sum(map(self._has_signal, sampled)) >= wanted:
                 break
             sampled += await self._run(self._draw(step, counts))
-        kept = [group for group in sampled if group.has_signal][:wanted]
+        kept = list(filter(self._has_signal, sampled))[:wanted]
         if len(kept) < wanted:
             log.warning(
                 "step %d: only %d of %d groups have signal after algorithm.max_sampling_rounds",

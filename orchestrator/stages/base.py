@@ -9,7 +9,7 @@ only inside functions.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -58,9 +58,12 @@ class TrainingContext:
     def policy(self) -> "Trainer":
         return self.trainers[POLICY.name]
 
-    def rollout_collector(self) -> "RolloutCollector":
+    def rollout_collector(
+        self, has_signal: Callable[[Group], bool] | None = None
+    ) -> "RolloutCollector":
         """Makes a collector that samples and grades groups as `[rollout]` says, and continues
-        from where the stage resumes. The method must close it in `aclose`."""
+        from where the stage resumes. The method must close it in `aclose`. By default, a group
+        has signal if its rewards differ."""
         from orchestrator.rollout.collector import RolloutCollector
 
         if self.sampler is None:
@@ -73,6 +76,7 @@ class TrainingContext:
             self.resources.episode_limits(self.settings.rollout),
             self.resources.progress,
             self.start.tasks_drawn,
+            has_signal,
         )
 
 

@@ -3,8 +3,9 @@
 Validating almost any config imports this module, so what only training needs is imported late.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.checks import Access, CheckContext, requires
@@ -12,12 +13,13 @@ from orchestrator.config.issues import Issue
 from orchestrator.config.settings import GSPO_UPDATES_PER_STEP, Settings
 from orchestrator.config.stages import POLICY, REFERENCE, ModelRole, describe_length
 from orchestrator.inference.engine import SamplingParams
-from orchestrator.records import ModelInput, Rollout, Segment
+from orchestrator.records import Group, ModelInput, Rollout, Segment
 from orchestrator.seeding import derive_seed
 from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
 from orchestrator.wording import counted, either
 
 if TYPE_CHECKING:
+    from orchestrator.algorithms.advantage_source import AdvantageSource
     from orchestrator.rollout.collector import RolloutBatch
 
 # The size of the sample on which a large logprob gap is measured again.
@@ -74,16 +76,23 @@ class RlStage(TrainingStage):
         if context.stage.runs_rl:
             yield from self._check_warmup(context)
 
+    def advantage_sources(self, context: TrainingContext) -> "list[AdvantageSource]":
+        """Where the advantages come from. Those of several sources are added up."""
+        from orchestrator.algorithms.advantages import GroupBaseline
+
+        return [GroupBaseline(context.settings.algorithm)]
+
     def build(self, context: TrainingContext) -> "RlMethod":
-        return RlMethod(context)
+        return RlMethod(context, self.advantage_sources(context))
 
 
 class RlMethod(TrainingMethod["RolloutBatch"]):
-    def __init__(self, context: TrainingContext) -> None:
+    def __init__(self, context: TrainingContext, sources: "Sequence[AdvantageSource]") -> None:
         assert context.sampler
         self._context, self._engine = context, context.sampler.engine
         self._settings, self._rollout = _settings_as_begun(context), context.settings.rollout
-        self._collector = context.rollout_collector()
+        self._sources = sources
+        self._collector = context.rollout_collector(self._has_signal)
         self._last_gap = 0.0
         self._fresh_gap: dict[str, float | None] = {}
 
@@ -99,13 +108,23 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
         from orchestrator.algorithms.policy_gradient import policy_gradient_step
 
         settings, trainers = self._settings, self._context.trainers
-        update = await policy_gradient_step(settings, trainers, batch.kept, batch.sampled[0], step)
+        update = await policy_gradient_step(
+            settings, trainers, batch.kept, batch.sampled[0], step, self._sources
+        )
         self._last_gap = update["logprob_gap_mean"] or 0
-        metrics = {"stale_dropped": batch.stale_dropped, **update, **self._fresh_gap}
+        metrics = {
+            "no_signal_rate": fmean(not self._has_signal(group) for group in batch.sampled),
+            "stale_dropped": batch.stale_dropped,
+            **update,
+            **self._fresh_gap,
+        }
         return StepOutput(metrics, batch.sampled, self._collector.tasks_drawn)
 
     async def aclose(self) -> None:
         await self._collector.aclose()
+
+    def _has_signal(self, group: Group) -> bool:
+        return any(source.has_signal(group) for source in self._sources)
 
     async def _measure_fresh_gap(self, batch: "RolloutBatch") -> dict[str, float | None]:
         """A large logprob gap may come from stale rollouts, or from a sampler with the wrong
