@@ -64,6 +64,16 @@ class EnvironmentConfig(Kind):
         return True
 
     @property
+    def has_rewards(self) -> bool:
+        """Whether its episodes are graded. If not, each gets the reward 0."""
+        return True
+
+    @property
+    def is_evaluated(self) -> bool:
+        """Whether its held-out tasks are an evaluation set."""
+        return self.has_tasks and self.has_rewards
+
+    @property
     def is_endless(self) -> bool:
         """Whether its training tasks are seeds, and the config does not say how many."""
         return False
@@ -160,6 +170,10 @@ class PromptedConfig(EnvironmentConfig):
         prompt: str | None
         system: str | None
         graders: list[GraderConfig]
+
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self.graders)
 
     @property
     def is_single_turn(self) -> bool:

@@ -36,7 +36,6 @@ UNSUPPORTED_KEYS = {
 EXAMPLES = {
     "model": 'add a [model] table with base = "HuggingFaceTB/SmolLM2-135M-Instruct"',
     "base": 'name a hub id or a folder, as in base = "HuggingFaceTB/SmolLM2-135M-Instruct"',
-    "graders": 'add [[environment.graders]], for example with kind = "math"',
 }
 
 

@@ -113,6 +113,6 @@ def _name_each(graders: list[Any]) -> list[Any]:
     return graders
 
 
-Graders = Annotated[
-    list[Annotated[GraderConfig, ByKind(GRADERS)]], Field(min_length=1), AfterValidator(_name_each)
-]
+_GraderList = list[Annotated[GraderConfig, ByKind(GRADERS)]]
+Graders = Annotated[_GraderList, Field(min_length=1), AfterValidator(_name_each)]
+OptionalGraders = Annotated[_GraderList, AfterValidator(_name_each)]

@@ -28,7 +28,6 @@ MAX_ROUNDS = 12
 # A missing required key is given the value "unknown", unless it needs one of these.
 PLACEHOLDERS: dict[str, Any] = {
     "model": {},
-    "graders": [{"kind": "json"}],
     "function": "unknown:unknown",
     "factory": "unknown:unknown",
     "buffer_tokens": 1,

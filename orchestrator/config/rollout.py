@@ -19,28 +19,22 @@ MIN_CONCURRENCY_PER_REPLICA = 256
 """Keeps a GPU busy during an evaluation, however small the training batch is."""
 
 
-def _allows_variation(bound: str, floor: float, usual: float) -> AfterValidator:
-    def check(value: float) -> float:
-        if value <= floor:
-            raise ValueError(
-                f"must be {bound}, or a group's rollouts cannot differ and nothing is learned; "
-                f"{usual} is usual"
-            )
-        return value
-
-    return AfterValidator(check)
+def _allows_variation(temperature: float) -> float:
+    if temperature <= 0:
+        raise ValueError(
+            "must be above 0, or a group's rollouts cannot differ and nothing is learned; "
+            "1.0 is usual"
+        )
+    return temperature
 
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-GroupSize = Annotated[
-    int, _allows_variation("2 or more", floor=1, usual=8), Field(json_schema_extra={"minimum": 2})
-]
 Temperature = Annotated[
     float,
-    _allows_variation("above 0", floor=0, usual=1.0),
+    AfterValidator(_allows_variation),
     Field(json_schema_extra={"exclusiveMinimum": 0}),
 ]
 StopStrings = Annotated[list[Text], BeforeValidator(_as_list)]
@@ -63,8 +57,8 @@ class RolloutConfig(Section):
 
     prompts_per_step: Annotated[PositiveInt, Trait.RL_ONLY] = 4
     """How many tasks are sampled for each step."""
-    group_size: Annotated[GroupSize, Trait.RL_ONLY] = 8
-    """Rollouts per task."""
+    group_size: Annotated[PositiveInt, Trait.RL_ONLY] = 8
+    """Rollouts per task. A method that compares their rewards needs 2 or more."""
     max_new_tokens: PositiveInt = 256
     """The token limit for each reply. A reply that is cut off is still graded, and is recorded as
     truncated."""

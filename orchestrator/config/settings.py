@@ -55,7 +55,7 @@ class Settings(Section):
     @property
     def set_names(self) -> list[str]:
         """The evaluation sets: each environment's held-out tasks, then the named sets."""
-        held_out = [each.label for each in self.environment if each.has_tasks]
+        held_out = [each.label for each in self.environment if each.is_evaluated]
         return held_out + [each.name for each in self.evaluation.sets]
 
     @property

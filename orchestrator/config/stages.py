@@ -26,6 +26,8 @@ class ModelRole(NamedTuple):
     name: str
     is_trained: bool
     """A trained model has gradients, optimizer state and checkpoints. Any other is frozen."""
+    source: ModelConfig | None = None
+    """The model to load, if it is another than the policy. It is frozen, and has no `lora`."""
 
 
 POLICY = ModelRole("policy", is_trained=True)
@@ -77,6 +79,8 @@ class StageConfig(Kind):
     trains: ClassVar[bool] = True
     samples_rollouts: ClassVar[bool] = False
     """Whether it trains on rollouts of the environments' tasks."""
+    needs_rewards: ClassVar[bool] = True
+    """Whether those rollouts must be graded. Otherwise an environment may have no graders."""
     counts_epochs: ClassVar[bool] = False
     """Whether it trains on rows, and `count_steps` and `schedule` apply `training.epochs`."""
     exports: ClassVar[bool] = False

@@ -1,9 +1,12 @@
 """The `dataset` environment: a task for each row of the user's files or hub data sets."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
+from orchestrator.config.checks import CheckContext
 from orchestrator.config.environment import PromptedConfig, RowsConfig
-from orchestrator.config.graders import Graders
+from orchestrator.config.graders import OptionalGraders
+from orchestrator.config.issues import Issue
 from orchestrator.config.section import Text
 from orchestrator.data.fingerprints import Fingerprint, prompt_fingerprint, row_fingerprint
 from orchestrator.data.prompts import PromptBuilder, RowError
@@ -25,8 +28,19 @@ class DatasetConfig(PromptedConfig, RowsConfig):
     `messages` or `prompt`."""
     system: Text | None = None
     """A system message, as a Jinja template that can use the row's columns."""
-    graders: Graders
-    """The reward functions. The reward is the weighted sum of their scores."""
+    graders: OptionalGraders = []
+    """The reward functions. The reward is the weighted sum of their scores. Only a stage that needs
+    no rewards, such as `distill`, can do without."""
+
+    def check(self, context: CheckContext) -> Iterator[Issue]:
+        if self.graders:
+            return
+        stages = context.run.resolved_stages if context.run.stages else []
+        can_be_used = any(not each.spec.needs_rewards for each in stages)
+        spec = context.stage.spec
+        if not can_be_used or (spec.samples_rollouts and spec.needs_rewards):
+            message = 'is required; add [[environment.graders]], for example with kind = "math"'
+            yield context.error(".graders", message, "stages")
 
     def expected_columns(self) -> list[str]:
         golds = (name for each in self.graders for names in each.columns.values() for name in names)

@@ -83,4 +83,6 @@ def require_prompted(config: EnvironmentConfig) -> PromptedConfig:
             f"environment `{config.label}`: a `{config.kind}` grades its episodes as it runs "
             "them, so replies cannot be graded on their own"
         )
+    if not config.graders:
+        raise InputError(f"environment `{config.label}` has no graders; add some to grade replies")
     return config

@@ -56,7 +56,7 @@ def set_definitions(settings: Settings) -> Iterator[tuple[str, Any]]:
         has_own_rows = isinstance(environment, RowsConfig) and environment.eval
         ignored = {"weight", *keys_with(Trait.OPERATIONAL, type(environment))}
         tasks = environment.model_dump(exclude=ignored | {"train"} if has_own_rows else ignored)
-        if environment.has_tasks:
+        if environment.is_evaluated:
             yield environment.label, (shared, measurement, tasks)
     for each in settings.evaluation.sets:
         used = [getattr(setting_owner(key, each, first), key) for key in INHERITED_KEYS]

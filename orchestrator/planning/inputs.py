@@ -114,7 +114,7 @@ class PlanInputs:
         held_out = [
             (each.held_out_count or self.rows.get(f"environment.{number}.eval"), evaluation)
             for number, each in enumerate(settings.environment)
-            if each.has_tasks
+            if each.is_evaluated
         ]
         named = [
             (self.rows.get(f"{key}.data"), each) for key, each in evaluation.measurements()[1:]

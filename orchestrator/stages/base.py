@@ -146,7 +146,12 @@ class TrainingStage(StageConfig):
         return settings.training.scheduled(steps)
 
     def trainer_spec(self, role: ModelRole, policy: "TrainerSpec") -> "TrainerSpec":
-        """Says how to load the model of a role. By default, each starts as the policy does."""
+        """Says how to load the model of a role. One without a `source` starts as the policy."""
+        from orchestrator.models.source import ModelSource
+
+        if role.source:
+            weights = ModelSource.of(role.source)
+            return replace(policy, model=role.source, weights=weights, frozen=True)
         return replace(policy, frozen=not role.is_trained)
 
     @requires(Access.CONFIG)

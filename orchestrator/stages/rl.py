@@ -50,6 +50,10 @@ class RlStage(TrainingStage):
     def method_name(self, settings: Settings) -> str:
         return settings.algorithm.name if type(self) is RlStage else self.label
 
+    def compares_rollouts(self, settings: Settings) -> bool:
+        """Whether a rollout's advantage depends on the other rewards of its group."""
+        return True
+
     @requires(Access.USER_CODE)
     def check_loss(self, context: CheckContext) -> Iterable[Issue]:
         """Loads the advantage estimator, and tries the loss on a small batch."""
@@ -66,6 +70,12 @@ class RlStage(TrainingStage):
         yield from _check_tasks(context)
         yield from _check_batch(context)
         settings = context.settings
+        if settings.rollout.group_size < 2 and self.compares_rollouts(settings):
+            yield context.error(
+                "rollout.group_size",
+                "must be 2 or more, or a group's rollouts cannot differ and nothing is learned; "
+                "8 is usual",
+            )
         penalty, limit = settings.algorithm.overlong_penalty, settings.rollout.max_new_tokens
         if penalty and penalty.buffer_tokens > limit:
             yield context.error(

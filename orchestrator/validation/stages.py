@@ -46,7 +46,8 @@ def check_something_to_do(run: RunContext) -> Iterator[Issue]:
         return
     if not any(view.settings.set_names for view in config.views):
         message = "there is nothing to evaluate on; set this key, or add [[evaluation.sets]]"
-        yield Issue("environment.0.eval", message, related=("environment.0.train",))
+        key = "graders" if any(each.has_tasks for each in config.environment) else "eval"
+        yield Issue(f"environment.0.{key}", message, related=("environment.0.train",))
     elif not is_for_training(config) and _has_training_settings(config):
         message = (
             "is not set, so this config can only be evaluated, and [training] and [algorithm] "

@@ -153,6 +153,8 @@ def check_algorithm(context: CheckContext) -> Iterator[Issue]:
     if algorithm.kl_in != algorithm.preset.get("kl_in", "loss"):
         message = "has no effect with kl_coef = 0; set kl_coef, or remove this"
         yield context.warning("algorithm.kl_in", message, "algorithm.kl_coef")
+    if any(not role.is_trained for role in context.stage.roles):
+        return
     if topology.cpu_reference:
         message = "has no effect, since algorithm.kl_coef is 0; remove it, or set kl_coef"
         yield context.warning("topology.cpu_reference", message, "algorithm.kl_coef")

@@ -93,7 +93,7 @@ def test_an_error_is_named(path, override, message):
 
 def test_several_errors_are_reported_together(path):
     with pytest.raises(InputError) as raised:
-        load_config(path, ["rollout.group_size=1", "training.stps=1", "seed=x"])
+        load_config(path, ["rollout.group_size=0", "training.stps=1", "seed=x"])
     assert [each.key for each in raised.value.diagnostics] == [
         "seed",
         "rollout.group_size",

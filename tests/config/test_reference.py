@@ -26,7 +26,7 @@ def test_an_editor_accepts_the_examples_and_flags_mistakes(schema):
     for mistake in (
         "training.stps = 1",
         "training.steps = 0",
-        "rollout.group_size = 1",
+        "rollout.group_size = 0",
         "rollout.temperature = 0",
         "algorithm.name = 'ppo'",
         "environment = {kind = 'arithmetic', train = 'x'}",
