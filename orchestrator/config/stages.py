@@ -27,11 +27,14 @@ class ModelRole(NamedTuple):
     is_trained: bool
     """A trained model has gradients, optimizer state and checkpoints. Any other is frozen."""
     source: ModelConfig | None = None
-    """The model to load, if it is another than the policy. It is frozen, and has no `lora`."""
+    """The model to load, if it is another than the policy. A frozen one has no `lora`."""
+    has_value_head: bool = False
+    """Whether it gives one number for each position, as a critic or a reward model does."""
 
 
 POLICY = ModelRole("policy", is_trained=True)
 REFERENCE = ModelRole("reference", is_trained=False)
+CRITIC = ModelRole("critic", is_trained=True, has_value_head=True)
 
 
 TASKS = "environment"

@@ -14,10 +14,11 @@ from peft.utils import load_peft_weights
 from torch import Tensor
 
 from orchestrator.errors import InputError, describe_error
-from orchestrator.models.families import TOKEN_TABLE
+from orchestrator.models.families import LM_HEAD, TOKEN_TABLE
 from orchestrator.models.lora import cast_adapters_on_use
 from orchestrator.models.text_model import (
     PEFT_PREFIX,
+    VALUE_HEAD,
     Model,
     freeze_towers,
     from_text_only_names,
@@ -79,6 +80,22 @@ class Adapter:
                 name.removeprefix(PEFT_PREFIX) for name in layers if ".experts" not in name
             }
         return replace(self, config=config, tensors=tensors)
+
+    def with_value_head(self, weight: Tensor) -> "Adapter":
+        """The adapter of a language model, with this head in place of whatever it had for that
+        model's. A classifier's adapter keeps its own head."""
+        if self.config.task_type == "SEQ_CLS":
+            return self
+        config = copy.deepcopy(self.config)
+        config.task_type, config.ensure_weight_tying = "SEQ_CLS", False
+        for key in (*NAMING_SETTINGS, "modules_to_tie", "target_modules_to_tie"):
+            if isinstance(names := getattr(config, key, None), dict):
+                kept = {name: value for name, value in names.items() if not LM_HEAD.search(name)}
+                setattr(config, key, kept)
+            elif isinstance(names, list | set):
+                setattr(config, key, type(names)(n for n in names if not LM_HEAD.search(str(n))))
+        tensors = {name: each for name, each in self.tensors.items() if not LM_HEAD.search(name)}
+        return Adapter(config, tensors | {f"{PEFT_PREFIX}{VALUE_HEAD}.weight": weight})
 
 
 def read_adapter(folder: Path) -> Adapter:

@@ -10,7 +10,7 @@ from torch import nn
 
 from orchestrator.models.families import PROJECTIONS, ComputePath, compute_path
 from orchestrator.models.fused.linear import projection_of
-from orchestrator.models.text_model import Model, unwrap_peft
+from orchestrator.models.text_model import Model, has_value_head, output_head, unwrap_peft
 
 
 def uses_fused_path(model: Model) -> bool:
@@ -18,13 +18,17 @@ def uses_fused_path(model: Model) -> bool:
         return False
     # Other libraries' quantized layers store their weights in formats that it cannot read.
     linears = (m for name, m in model.named_modules() if name.rpartition(".")[2] in PROJECTIONS)
-    if type(unwrap_peft(model).lm_head) is not nn.Linear or not all(map(projection_of, linears)):
+    head = output_head(model)
+    is_known_head = has_value_head(model) or type(head) is nn.Linear
+    if not is_known_head or not all(map(projection_of, linears)):
         return False
     if not isinstance(model, PeftModel):
         return True
     # An adapter that was trained elsewhere may be of any type, and on any layer.
     adapted = (
-        m for m in model.modules() if isinstance(m, BaseTunerLayer | AuxiliaryTrainingWrapper)
+        each
+        for each in model.modules()
+        if isinstance(each, BaseTunerLayer | AuxiliaryTrainingWrapper) and each is not head
     )
     return model.active_peft_config.peft_type == "LORA" and all(map(projection_of, adapted))
 

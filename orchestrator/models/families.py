@@ -21,6 +21,7 @@ TOKEN_TABLE = re.compile(
     r"(^|\.)(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)(\.|$)"
 )
 """Matches the names of the embeddings and the output head, and of their tensors."""
+LM_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)(\.|$)")
 # Beyond `usable_context`, these RoPE types scale with the longest sequence in the batch.
 BATCH_DEPENDENT_ROPE = ("dynamic", "longrope")
 ROPE_KEYS = ("rope_parameters", "rope_scaling")

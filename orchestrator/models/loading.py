@@ -33,12 +33,15 @@ from orchestrator.models.text_model import (
     freeze_towers,
     from_text_only_names,
     has_tied_head,
+    has_value_head,
     is_multimodal,
+    output_head,
     outside_decoder,
     record_untied_head,
     text_config,
     tower_parameters,
 )
+from orchestrator.models.value_head import load_classifier, meta_classifier
 
 log = logging.getLogger(__name__)
 
@@ -69,16 +72,49 @@ def load_model(
 ) -> Model:
     """Loads a model in eval mode, where it stays even in training. Dropout would make the trainer's
     logprobs differ from the sampler's."""
-    base, config = source.base, source.causal_config()
+    config = source.causal_config()
     _log_shortened_context(config.get_text_config(decoder=True))
-    unquantized = partial(_unquantized_modules, config)
-    options = base.options | loading_options(source, device, dtype, quantization, unquantized)
-    with explaining_load_errors(source), downloading(base):
-        model, unexpected = _from_pretrained(config, base.location, options | {"dtype": dtype})
-        finish_loading(model, dtype, options)
+
+    def read(options: dict[str, Any]) -> Any:
+        model, unexpected = _from_pretrained(config, source.base.location, options)
         keep_passthrough(model, source, unexpected)
         if getattr(model.config, "tie_word_embeddings", False) and not has_tied_head(model):
             record_untied_head(model)  # Mistral 3's config ties them by default, unlike its weights
+        return model
+
+    return _load(source, device, dtype, quantization, read, partial(_unquantized_modules, config))
+
+
+def load_value_model(
+    source: ModelSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantization: Quantization | None = None,
+    seed: int = 0,
+) -> Model:
+    """Loads a classifier with one label, or an adapter of one. A language model becomes one, with a
+    new head that `seed` determines."""
+    config = source.causal_config(has_value_head=True)
+    read = partial(load_classifier, source, config, seed)
+    return _load(
+        source, device, dtype, quantization, read, lambda: outside_decoder(meta_classifier(config))
+    )
+
+
+def _load(
+    source: ModelSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantization: Quantization | None,
+    read: Callable[[dict[str, Any]], Any],
+    unquantized: Callable[[], list[str] | None],
+) -> Model:
+    """`read` loads the base model, given the arguments for `from_pretrained`."""
+    base = source.base
+    options = base.options | loading_options(source, device, dtype, quantization, unquantized)
+    with explaining_load_errors(source), downloading(base):
+        model = read(options | {"dtype": dtype})
+        finish_loading(model, dtype, options)
         model = _complete(model, source)
     loaded: Model = model.to(device).eval()
     enable_fused_kernel(loaded, dtype)
@@ -104,12 +140,13 @@ def _from_pretrained(config: Any, location: str, options: dict[str, Any]) -> tup
     raise ValueError(f"it has no weights for {len(missing)} tensors, such as {missing[0]}")
 
 
-def load_meta_model(source: ModelSource) -> Model:
+def load_meta_model(source: ModelSource, has_value_head: bool = False) -> Model:
     """Builds the model's layers without weights, which needs no download and no memory."""
-    config = source.causal_config()
+    config = source.causal_config(has_value_head)
+    build = meta_classifier if has_value_head else _without_weights
     # torch warns that an adapter's values go nowhere.
     with explaining_load_errors(source), warnings.catch_warnings(action="ignore"):
-        return _complete(_without_weights(config), source)
+        return _complete(build(config), source)
 
 
 def _without_weights(config: Any) -> Any:
@@ -125,7 +162,7 @@ def _unquantized_modules(config: Any) -> list[str] | None:
 
 def _complete(model: Any, source: ModelSource) -> Model:
     """Gives a base model the source's vocabulary and adapter."""
-    if model.get_output_embeddings() is None:
+    if output_head(model) is None:
         raise ValueError(f"{type(model).__name__} has no output head for text")
     if source.added_tokens or source.is_adapter:
         _resize_vocabulary(model, source.vocabulary_size())
@@ -134,6 +171,8 @@ def _complete(model: Any, source: ModelSource) -> Model:
         loaded: Model = model
         return loaded
     adapter = read_adapter(Path(source.location)).named_for(model)
+    if has_value_head(model):
+        adapter = adapter.with_value_head(output_head(model).weight.detach())
     adapted = add_adapter(model, adapter.config, source.base.revision)
     load_adapter(adapted, adapter)
     return adapted
@@ -207,7 +246,8 @@ def stream_weights(model: Model, folder: Path, receive: Callable[[str, Tensor], 
                 if name in names:
                     receive(names[name], value)
         return
-    saved = load_model(ModelSource(str(folder)), torch.device("cpu"), model.dtype).state_dict()
+    load = load_value_model if has_value_head(model) else load_model
+    saved = load(ModelSource(str(folder)), torch.device("cpu"), model.dtype).state_dict()
     translate, own = from_text_only_names(model), model.state_dict(keep_vars=True)
     values = {translate(name): value for name, value in saved.items()}
     towers = tower_parameters(model)

@@ -10,13 +10,16 @@ from transformers.pytorch_utils import Conv1D
 
 from orchestrator.config.model import LoraConfig
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.models.families import STACKED_EXPERTS
+from orchestrator.models.families import LM_HEAD, STACKED_EXPERTS
 from orchestrator.models.quantization import is_quantized
 from orchestrator.models.text_model import (
+    VALUE_HEAD,
     has_tied_head,
+    has_value_head,
     is_multimodal,
     matching,
     name_of,
+    output_head,
     text_modules,
 )
 
@@ -29,6 +32,8 @@ def peft_settings(
     model: PreTrainedModel, config: LoraConfig, token_ids: Sequence[int]
 ) -> dict[str, Any]:
     """`token_ids` are the tokens whose rows of the embeddings and the head are trained."""
+    if has_value_head(model):
+        config = _without_lm_head(config)
     saved = _saved_modules(model, config.modules_to_save or [])
     if config.target_modules:
         targets = _named_targets(model, config.target_modules)
@@ -39,8 +44,17 @@ def peft_settings(
         "lora_alpha": config.alpha,
         "modules_to_save": saved or None,
         "trainable_token_indices": _token_rows(model, config, token_ids) or None,
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if has_value_head(model) else "CAUSAL_LM",  # which trains the head
     }
+
+
+def _without_lm_head(config: LoraConfig) -> LoraConfig:
+    """A run's settings may name the policy's head, whose place the value head has taken."""
+    kept = {
+        key: [name for name in getattr(config, key) or () if not LM_HEAD.search(name)]
+        for key in ("target_modules", "modules_to_save")
+    }
+    return config.model_copy(update=kept)
 
 
 def default_targets(model: PreTrainedModel) -> list[str] | str:
@@ -51,7 +65,7 @@ def default_targets(model: PreTrainedModel) -> list[str] | str:
     it adapts the routers, so that a small update sends tokens to other experts, and the experts'
     stacked weights, in a format that vLLM does not load by default.
     """
-    modules, head = text_modules(model), model.get_output_embeddings()
+    modules, head = text_modules(model), output_head(model)
     mixers = [each for each in modules.values() if hasattr(each, "A_log") and hasattr(each, "D")]
     if not (is_multimodal(model) or mixers or any(map(MIXTURE.search, modules))):
         return "all-linear"
@@ -125,11 +139,11 @@ def _token_rows(
                 f"name `{embeddings.rpartition('.')[2]}`"
             )
         names = [embeddings]
-    return {name: list(token_ids) for name in names if name not in whole}
+    return {name: list(token_ids) for name in names if name not in (*whole, VALUE_HEAD)}
 
 
 def _tables(model: Any) -> tuple[nn.Module, nn.Module]:
-    return model.get_input_embeddings(), model.get_output_embeddings()
+    return model.get_input_embeddings(), output_head(model)
 
 
 def _no_such_layer(key: str, target: str, model: PreTrainedModel) -> InputError:

@@ -11,7 +11,7 @@ from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from orchestrator.models.quantization import dequantize
-from orchestrator.models.text_model import Model, record_untied_head
+from orchestrator.models.text_model import Model, output_head, record_untied_head
 
 
 @torch.no_grad()
@@ -21,7 +21,7 @@ def merge_adapter(model: Model) -> Model:
         return model
     base: Any = model.get_base_model()
     dequantize(base)  # quantizing the sum would round the update away
-    tables = base.get_input_embeddings(), base.get_output_embeddings()
+    tables = base.get_input_embeddings(), output_head(base)
     embeddings, head = map(_original, tables)
     unties = (embeddings, head) != tables and head.weight is embeddings.weight
     if unties:  # so that one's update does not change the other

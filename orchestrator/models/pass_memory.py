@@ -53,6 +53,7 @@ class PassMemory:
     """Only the loaded model shows this, so the plan assumes the larger passes."""
     has_wrapped_head: bool = False
     """Whether an adapter trains the head whole or in some rows, for which a pass copies it."""
+    has_value_head: bool = False
 
     @property
     def layer_activations(self) -> int:
@@ -96,6 +97,8 @@ class PassMemory:
 
     def logits(self, tokens: int) -> int:
         """For this many predicted tokens."""
+        if self.has_value_head:  # it keeps their hidden states in float32
+            return 4 * tokens * self.shape.hidden
         if self.has_linear_head:
             kind = self.device_kind
             kept = min(KEPT_LOGITS[kind], tokens * self.shape.vocabulary)

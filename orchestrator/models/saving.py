@@ -81,15 +81,16 @@ def _save_whole(
         shards.append(Path(file).name)
 
     # transformers loads contradictory sampling defaults, but refuses to save them.
-    shipped = model.generation_config
-    model.generation_config = GenerationConfig()
+    shipped = getattr(model, "generation_config", None)  # a classifier has none
+    model.generation_config = shipped and GenerationConfig()
     try:
         # save_pretrained accepts no writer, and its own copies all weights to the host at once.
         with patch("transformers.modeling_utils.safe_save_file", write, create=True):
             model.save_pretrained(folder, state_dict=state)
     finally:
         model.generation_config = shipped
-    shipped.to_json_file(folder / "generation_config.json")
+    if shipped:
+        shipped.to_json_file(folder / "generation_config.json")
     if unused and len(shards) > 1:
         index = json.loads((folder / INDEX_FILE).read_bytes())
         index["weight_map"] |= dict.fromkeys(unused, shards[0])

@@ -112,12 +112,13 @@ class ModelSource:
         with explaining_load_errors(self):
             return AutoConfig.from_pretrained(self.base.location, **self.base.options)
 
-    def causal_config(self) -> Any:
-        """The config, or an `InputError` that names what the model is if it cannot write text."""
+    def causal_config(self, has_value_head: bool = False) -> Any:
+        """The config, or an `InputError` that names what the model is if it cannot write text, or
+        with `has_value_head` if it cannot give values."""
         with explaining_load_errors(self):
             base = self.base
             values, _ = PreTrainedConfig.get_config_dict(base.location, revision=base.revision)
-            if reason := why_unsupported(values):
+            if reason := why_unsupported(values, has_value_head):
                 raise ValueError(f"it {reason}")
         return self.config()
 

@@ -22,15 +22,25 @@ ENCODER_TYPES = frozenset(
 AUTO_TABLES = re.compile(
     r"^MODEL_FOR_(?:CAUSAL_LM|IMAGE_TEXT_TO_TEXT|MULTIMODAL_LM)_MAPPING_NAMES = .*?^\)", re.M | re.S
 )
+CLASSIFIER = "ForSequenceClassification"
 NEEDED = "rlrun needs a causal language model"
 
 
-def why_unsupported(config: Mapping[str, Any]) -> str | None:
-    """The end of a sentence about the model, or None if nothing in its config rules it out."""
-    listed = config.get("architectures")
-    classes = [str(each) for each in listed] if isinstance(listed, list) else []
-    family = str(config.get("model_type") or "")
+def is_classifier(config: Mapping[str, Any]) -> bool:
+    return any(each.endswith(CLASSIFIER) for each in _classes(config))
+
+
+def why_unsupported(config: Mapping[str, Any], has_value_head: bool = False) -> str | None:
+    """The end of a sentence about the model, or None if nothing in its config rules it out. A model
+    that is to have a value head may also be a causal classifier with one label."""
+    classes, family = _classes(config), str(config.get("model_type") or "")
     name = str(next(iter(classes), config.get("_class_name") or family))[:80]
+    if has_value_head and is_classifier(config):
+        labels = config.get("id2label")
+        count = len(labels) if isinstance(labels, Mapping) else config.get("num_labels", 2)
+        if count != 1:
+            return f"is a classifier with {count} labels ({name}), and a value head has one"
+        classes = []
     if kind := _other_kind(config, classes, family):
         return f"is {kind} ({name}), and {NEEDED}"
     known = language_models()
@@ -45,6 +55,11 @@ def why_unsupported(config: Mapping[str, Any]) -> str | None:
         f"is of type `{family:.80}` ({name}), for which the installed transformers has no causal "
         "language model; if it is a new one, upgrade transformers"
     )
+
+
+def _classes(config: Mapping[str, Any]) -> list[str]:
+    listed = config.get("architectures")
+    return [str(each) for each in listed] if isinstance(listed, list) else []
 
 
 def _other_kind(config: Mapping[str, Any], classes: list[str], family: str) -> str | None:

@@ -11,11 +11,23 @@ from transformers import PreTrainedModel
 Model: TypeAlias = PreTrainedModel | PeftModel
 
 PEFT_PREFIX = "base_model.model."
+VALUE_HEAD = "score"
+"""Its name in the classifiers of `transformers`."""
 
 
 def unwrap_peft(model: Model) -> Any:
     """Returns the model inside peft's wrapper. Its layers keep their adapters."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def has_value_head(model: Model) -> bool:
+    return hasattr(unwrap_peft(model), VALUE_HEAD)
+
+
+def output_head(model: Model) -> Any:
+    """The layer that turns hidden states into logits, or into values."""
+    base = unwrap_peft(model)
+    return getattr(base, VALUE_HEAD) if has_value_head(base) else base.get_output_embeddings()
 
 
 def text_config(model: Model) -> Any:
@@ -39,7 +51,7 @@ def text_modules(model: Model) -> dict[str, nn.Module]:
     modules: dict[str, nn.Module] = dict(base.named_modules())
     if not is_multimodal(base):
         return modules
-    parts = (text_decoder(base), base.get_input_embeddings(), base.get_output_embeddings())
+    parts = (text_decoder(base), base.get_input_embeddings(), output_head(base))
     own = {module for part in parts if part is not None for module in part.modules()}
     return {name: module for name, module in modules.items() if module in own}
 
@@ -88,7 +100,8 @@ def from_text_only_names(model: Model) -> Callable[[str], str]:
         base, decoder = unwrap_peft(model), text_decoder(model)
         path, taken = name_of(decoder, base), dict(base.named_modules())
         prefixes = {f"model.{name}": f"{path}.{name}" for name, _ in decoder.named_children()}
-        prefixes["lm_head"] = name_of(base.get_output_embeddings(), base)
+        if not has_value_head(base):
+            prefixes["lm_head"] = name_of(output_head(base), base)
         prefixes = {old: new for old, new in prefixes.items() if old not in taken}
 
     def translate(name: str) -> str:

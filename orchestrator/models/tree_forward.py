@@ -33,7 +33,7 @@ from orchestrator.models.fused.pointwise import recompute_in_backward
 from orchestrator.models.pass_memory import RECURRENCE_STEP
 from orchestrator.models.self_check import TOLERANCES, passes_self_check
 from orchestrator.models.sharded_weights import is_sharded, with_full_weights
-from orchestrator.models.text_model import Model, text_config
+from orchestrator.models.text_model import Model, output_head, text_config
 from orchestrator.models.token_tree import TokenTree
 from orchestrator.models.tree_attention import Scoring, TreeAttention
 from orchestrator.models.tree_recurrence import TreeConvolution, TreeRecurrence
@@ -321,7 +321,7 @@ class _SelfCheck(_TreePass):
             return args, options | {"hidden_states": change(options["hidden_states"])}
 
         with ExitStack() as hooks:
-            for module in (*layers, model.get_output_embeddings()):
+            for module in (*layers, output_head(model)):
                 hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             with_full_weights(model, lambda: forward().logits)
 

@@ -149,14 +149,14 @@ class TrainingStage(StageConfig):
         """Says how to load the model of a role. One without a `source` starts as the policy."""
         from orchestrator.models.source import ModelSource
 
+        spec = replace(policy, frozen=not role.is_trained, has_value_head=role.has_value_head)
         if role.source:
-            weights = ModelSource.of(role.source)
-            return replace(policy, model=role.source, weights=weights, frozen=True)
-        return replace(policy, frozen=not role.is_trained)
+            return replace(spec, model=role.source, weights=ModelSource.of(role.source))
+        return spec
 
     @requires(Access.CONFIG)
     def check_roles(self, context: CheckContext) -> Iterator[Issue]:
-        if POLICY not in self.roles(context.settings):
+        if not any(r.name == POLICY.name and r.is_trained for r in self.roles(context.settings)):
             yield context.error(".kind", f"`{self.label}.roles` must include `POLICY`")
 
     @requires(Access.CONFIG)

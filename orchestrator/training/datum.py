@@ -69,6 +69,21 @@ class Datum:
         ]
         return cls(converted, fields or {}, unit)
 
+    @classmethod
+    def at_last_token(
+        cls,
+        tokens: Sequence[int],
+        pad_id: int,
+        fields: Mapping[str, FieldValue] | None = None,
+        unit: int | None = None,
+    ) -> Self:
+        """Builds a datum whose only value is that of a whole text. Like the classifiers of
+        `transformers`, it reads the last token that is not padding, even if that also ends text."""
+        end = next((n for n in range(len(tokens), 0, -1) if tokens[n - 1] != pad_id), 1)
+        # A value is read before a trained token, which the model itself never sees.
+        text, after = ModelInput.from_tokens(tokens[:end]), ModelInput.from_tokens([pad_id])
+        return cls([DatumSegment(text, after, [1])], fields or {}, unit)
+
     def with_fields(self, **fields: FieldValue) -> Self:
         return replace(self, fields={**self.fields, **fields})
 
@@ -106,6 +121,11 @@ class Output:
     logprobs: list[float]
     """One for each trained token."""
 
+    @property
+    def values(self) -> list[float]:
+        """What a value head gives in their place: the value of the text before each token."""
+        return self.logprobs
+
 
 @dataclass(frozen=True, slots=True)
 class Totals:
@@ -126,6 +146,11 @@ class MicroBatch:
     """False on the padding."""
     fields: Mapping[str, "Tensor"]
     """A field that is a single number in every datum has one column, and so broadcasts."""
+
+    @property
+    def values(self) -> "Tensor":
+        """What a value head gives in place of logprobs: the value of the text before each token."""
+        return self.logprobs
 
 
 Loss = Callable[[MicroBatch, Totals], tuple["Tensor", Mapping[str, "float | Tensor"]]]

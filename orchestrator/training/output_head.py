@@ -14,7 +14,7 @@ from orchestrator.models.device import upload
 from orchestrator.models.fused.linear import Projection, projection_of
 from orchestrator.models.lora import CastingLinear, TrainedTokens
 from orchestrator.models.sharded_weights import with_full_weights
-from orchestrator.models.text_model import Model, unwrap_peft
+from orchestrator.models.text_model import Model, has_value_head, output_head
 from orchestrator.training.chunked_logprobs import LogitTransform
 
 log = logging.getLogger(__name__)
@@ -24,8 +24,10 @@ SMALL_LOGIT, LARGE_LOGIT = 2.0**-20, 2.0**40
 LARGEST_TESTED_LOGIT = 100.0
 
 
-def output_head(model: Model) -> Any:
-    return unwrap_peft(model).get_output_embeddings()
+def values_from_hidden(model: Model, hidden: Tensor) -> Tensor:
+    """Applies a value head in float32, because bfloat16 would round close values to the same."""
+    values: Tensor = hidden.float() @ _unwrapped(output_head(model)).weight[0].float()
+    return values
 
 
 def head_projection(model: Model) -> Projection:
@@ -53,12 +55,12 @@ def _is_linear(head: Any) -> bool:
 
 
 def final_hidden_states(model: Model, forward: Callable[[], object]) -> Tensor:
-    """Returns the head's input during `forward`. The head itself gets only the first token."""
+    """Returns the head's input during `forward`. An LM head itself gets only the first token."""
     seen: list[Tensor] = []
 
     def intercept(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         seen.append(inputs[0])
-        return inputs[0][:, :1].detach()
+        return (inputs[0] if has_value_head(model) else inputs[0][:, :1]).detach()
 
     with output_head(model).register_forward_pre_hook(intercept):
         forward()
@@ -71,6 +73,8 @@ def logit_transform(model: Model) -> LogitTransform | None:
     """Finds out what the model does to its head's output, by putting known values in its place.
     Returns None unless the head is a linear layer, followed by at most a scale and a soft
     cap. Each family has its own names for those in its config, so that is not read."""
+    if has_value_head(model):
+        return LogitTransform()
     head = output_head(model)
     if not _is_linear(head):
         return None

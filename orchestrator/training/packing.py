@@ -14,7 +14,7 @@ from orchestrator.models.device import device_kind, upload
 from orchestrator.models.fused.attention import tree_attention
 from orchestrator.models.fused.transformer import FusedTransformer
 from orchestrator.models.pass_memory import base_pass_tokens
-from orchestrator.models.text_model import Model
+from orchestrator.models.text_model import Model, has_value_head
 from orchestrator.models.token_tree import TokenTree
 from orchestrator.models.tree_forward import TreeForward
 from orchestrator.training.activation_checkpointing import has_activation_checkpointing
@@ -24,7 +24,11 @@ from orchestrator.training.chunked_logprobs import (
     logprobs_from_logits,
 )
 from orchestrator.training.datum import Datum, DatumSegment, unit_ranges
-from orchestrator.training.output_head import final_hidden_states, head_projection
+from orchestrator.training.output_head import (
+    final_hidden_states,
+    head_projection,
+    values_from_hidden,
+)
 
 
 class TokenSequence(NamedTuple):
@@ -48,7 +52,8 @@ class Layout(Protocol):
     def add(self, sequences: Sequence[TokenSequence]) -> None: ...
 
     def logprobs(self, model: Model, temperature: float) -> Tensor:
-        """Runs the model, and returns the logprobs of all targets in the order added."""
+        """Runs the model, and returns the logprobs of all targets in the order added, or with a
+        value head the value before each."""
 
 
 def micro_batches(
@@ -97,6 +102,21 @@ def _token_sequence(segment: DatumSegment) -> TokenSequence:
     return TokenSequence(inputs, len(prompt), list(positions), list(targets))
 
 
+def _apply_head(
+    model: Model,
+    hidden: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    temperature: float,
+    transform: LogitTransform,
+) -> Tensor:
+    """`rows` has the row of `hidden` that comes before each target."""
+    if has_value_head(model):
+        return values_from_hidden(model, hidden).index_select(0, rows)
+    head = head_projection(model)
+    return logprobs_from_hidden(hidden, head, rows, targets, temperature, transform)
+
+
 class TreeLayout:
     """One packed sequence with prefix sharing. A system message, a group's prompt, or the words
     that two replies start with appear once, and each token attends only to its ancestors. Without
@@ -139,8 +159,7 @@ class TreeLayout:
                 attend=lambda _, q, k, v: tree_attention(q, k, v, blocks),
                 checkpoint_layers=has_activation_checkpointing(model),
             ).index_select(0, needed)
-            head = head_projection(model)
-            return logprobs_from_hidden(hidden, head, rows, targets, temperature, LogitTransform())
+            return _apply_head(model, hidden, rows, targets, temperature, LogitTransform())
         options = {"logits_to_keep": needed} if can_select_logits(model) else {}
         forward = partial(self._forward, self._tree, ids, positions, **options)
 
@@ -149,8 +168,8 @@ class TreeLayout:
 
         if self._transform is None:
             return logprobs_from_logits(select(forward().logits), rows, targets, temperature)
-        hidden, head = select(final_hidden_states(model, forward)), head_projection(model)
-        return logprobs_from_hidden(hidden, head, rows, targets, temperature, self._transform)
+        hidden = select(final_hidden_states(model, forward))
+        return _apply_head(model, hidden, rows, targets, temperature, self._transform)
 
 
 class PaddedLayout:
@@ -186,5 +205,5 @@ class PaddedLayout:
             logits = forward().logits[:, -keep:].flatten(0, 1)
             return logprobs_from_logits(logits, rows, targets, temperature)
         hidden = final_hidden_states(model, forward)[:, -keep:].flatten(0, 1).index_select(0, rows)
-        rows, head = torch.arange(len(rows), device=rows.device), head_projection(model)
-        return logprobs_from_hidden(hidden, head, rows, targets, temperature, self._transform)
+        rows = torch.arange(len(rows), device=rows.device)
+        return _apply_head(model, hidden, rows, targets, temperature, self._transform)

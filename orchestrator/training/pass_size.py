@@ -13,8 +13,7 @@ from orchestrator.models.device import choose_dtype, device_kind, free_memory, t
 from orchestrator.models.pass_memory import PassMemory, base_pass_tokens
 from orchestrator.models.shape import Architecture
 from orchestrator.models.sharded_weights import local_shard
-from orchestrator.models.text_model import Model
-from orchestrator.training.output_head import output_head
+from orchestrator.models.text_model import Model, output_head
 from orchestrator.training.spec import TrainerSpec
 
 USUAL_OVERHEAD_BYTES = 2_000_000_000
@@ -53,6 +52,7 @@ def pass_memory(
     config: Any = model.config
     if (shape := Architecture(config.to_dict()).shape) is None:
         return None
+    is_wrapped = isinstance(output_head(model), AuxiliaryTrainingWrapper)
     return PassMemory(
         shape,
         "tuned" if uses_fused_path(model) else "general",
@@ -62,5 +62,6 @@ def pass_memory(
         has_linear_head=has_linear_head,
         gradient_checkpointing=spec.training.gradient_checkpointing,
         takes_trees=takes_trees,
-        has_wrapped_head=isinstance(output_head(model), AuxiliaryTrainingWrapper),
+        has_wrapped_head=is_wrapped and not spec.has_value_head,
+        has_value_head=spec.has_value_head,
     )

@@ -21,7 +21,7 @@ from orchestrator.models.fused.linear import (
 from orchestrator.models.fused.pointwise import recompute_in_backward, rms_norm, swiglu
 from orchestrator.models.fused.varlen_attention import has_varlen_attention, varlen_blocks
 from orchestrator.models.sharded_weights import is_sharded, with_full_weights
-from orchestrator.models.text_model import Model, unwrap_peft
+from orchestrator.models.text_model import Model, output_head, unwrap_peft
 from orchestrator.models.token_tree import Branch
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -65,7 +65,7 @@ class FusedTransformer:
 
     def __init__(self, model: Model, combine: Combine = SeparateProjections) -> None:
         causal = unwrap_peft(model)
-        self._body, self.head = causal.model, causal.lm_head
+        self._body, self.head = causal.model, output_head(causal)
         self.layers = [_layer(each, combine) for each in self._body.layers]
         self.heads: int = causal.config.num_attention_heads
         self.kv_heads: int = causal.config.num_key_value_heads
@@ -108,7 +108,7 @@ class FusedTransformer:
     ) -> Iterator[AttentionBlock]:
         """Lays out a tree's attention for the fastest kernel that works here, in blocks of up to
         `longest` queries."""
-        like = self.head.weight
+        like = self._body.embed_tokens.weight
         if has_varlen_attention(like.device, like.dtype, self.heads, self.kv_heads, self.head_dim):
             return varlen_blocks(branches, like.device, longest)
         return attention_blocks(branches, like, longest)
