@@ -29,6 +29,7 @@ from orchestrator.errors import InputError, RunError, describe_error, did_you_me
 from orchestrator.graders.base import TaskAttempt
 from orchestrator.graders.failures import grade_all
 from orchestrator.graders.gold import gold_columns
+from orchestrator.graders.local_models import LocalModels, device_without_policy
 from orchestrator.graders.weighted import WeightedGraders
 from orchestrator.heartbeat import beat
 from orchestrator.records import (
@@ -70,6 +71,7 @@ async def grade_rows(config: Config, rows: Path, environment_name: str | None) -
     stop, is_csv = config.rollout.stop, table.format == "csv"
     attempts = [_attempt(task, prompts, is_csv, stop) for task in tasks if task]
     async with AsyncExitStack() as stack:
+        await stack.enter_async_context(LocalModels(device_without_policy(config.compute)).shared())
         sandboxes = SandboxPool(config.sandbox, [rows, *input_files(config)])
         stack.push_async_callback(sandboxes.close)
         graders = WeightedGraders(environment.graders, sandboxes)

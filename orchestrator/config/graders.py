@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import chain, count
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field
 
 from orchestrator.config.keys import leaves
 from orchestrator.config.kind import ByKind, Kind
 from orchestrator.config.registry import GRADERS
-from orchestrator.config.section import Name
+from orchestrator.config.section import HUB_ID, Name
 from orchestrator.records import Task
 
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
@@ -26,6 +26,26 @@ NAME_BY_KIND = re.compile(r"python(_\d+)?")
 _is_named_by_kind = ContextVar("is_named_by_kind", default=False)
 
 
+class LocalModel(NamedTuple):
+    """A model that a grader runs in the run's main process."""
+
+    location: str
+    revision: str | None
+    dtype: Literal["auto", "float32", "bfloat16"]
+    device: str | None
+    """None leaves it to the run."""
+    batch_tokens: int
+
+    @property
+    def is_on_hub(self) -> bool:
+        return bool(HUB_ID.fullmatch(self.location))
+
+    @property
+    def weights(self) -> "LocalModel":
+        """It is equal for graders that can share one copy of the model."""
+        return self._replace(batch_tokens=0)
+
+
 class GraderConfig(Kind):
     """The keys that every kind of grader has."""
 
@@ -37,6 +57,14 @@ class GraderConfig(Kind):
 
     uses_service: ClassVar[bool] = False
     """Whether the grader calls a server, which `rlrun doctor` then tries to reach."""
+    is_learned: ClassVar[bool] = False
+    """Whether its score is a trained model's estimate, which training against it can exploit."""
+
+    @property
+    def local_model(self) -> LocalModel | None:
+        """The model that it runs, which is then planned, downloaded for SLURM and pinned. A kind
+        that has one names it with the keys `model` and `revision`."""
+        return None
 
     @property
     def own_name(self) -> str:

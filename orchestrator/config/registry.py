@@ -42,6 +42,7 @@ GRADERS = {
     "property": "orchestrator.graders.code.property:PropertyGraderConfig",
     "script": "orchestrator.graders.script:ScriptGraderConfig",
     "judge": "orchestrator.graders.judge:JudgeGraderConfig",
+    "reward_model": "orchestrator.reward_models.grader:RewardModelGraderConfig",
 }
 
 ENGINES = {

@@ -39,6 +39,11 @@ class ResolvedStage:
         return self.spec.samples_rollouts and has_tasks and not self.settings.topology.is_remote
 
     @property
+    def grades(self) -> bool:
+        """Whether its own job runs graders, apart from the evaluations before and after it."""
+        return self.spec.samples_rollouts or bool(self.trains and self.settings.evaluation.every)
+
+    @property
     def roles(self) -> tuple[ModelRole, ...]:
         return self.spec.roles(self.settings)
 

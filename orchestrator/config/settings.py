@@ -14,7 +14,7 @@ from orchestrator.config.environment import (
     PromptedConfig,
 )
 from orchestrator.config.evaluation import EvaluationConfig
-from orchestrator.config.graders import GraderConfig
+from orchestrator.config.graders import GraderConfig, LocalModel
 from orchestrator.config.kind import Needs
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.rollout import (
@@ -133,6 +133,12 @@ class Settings(Section):
         for key, graders in self.grader_lists():
             for number, grader in enumerate(graders):
                 yield f"{key}.{number}", grader
+
+    def grader_models(self) -> Iterator[tuple[str, GraderConfig, LocalModel]]:
+        """Every grader that runs a model in the main process, with its key and that model."""
+        for key, kind in self.kinds():
+            if isinstance(kind, GraderConfig) and (model := kind.local_model):
+                yield key, kind, model
 
     def grader_lists(self) -> Iterator[tuple[str, list[GraderConfig]]]:
         """The graders of each environment and evaluation set, with the list's key."""

@@ -14,6 +14,7 @@ from orchestrator.runtime.hardware import gc_frozen, gc_paused, release_memory
 from orchestrator.runtime.signals import run_async
 from orchestrator.stages.base import StandaloneStage, TrainingStage
 from orchestrator.stages.evaluate import run_evaluation
+from orchestrator.stages.grader_models import grader_models
 from orchestrator.stages.outputs import is_job_finished, record_job_finished
 from orchestrator.stages.resources import RunResources
 from orchestrator.store.run_folder import RunFolder
@@ -86,7 +87,8 @@ async def _run_jobs(
             async with shared_job(job, plan, folder) as is_copied:
                 if not is_copied:
                     started = time.perf_counter()
-                    await _run_job(job, run)
+                    async with grader_models(job, run.for_stage(job.stage)):
+                        await _run_job(job, run)
                     record_job_finished(
                         job, plan, folder, job_seconds=time.perf_counter() - started
                     )

@@ -17,6 +17,7 @@ from orchestrator.data.computed import ComputedRows
 from orchestrator.data.readers import rows_hash
 from orchestrator.environments.evaluation_sets import as_dataset, require_prompted
 from orchestrator.errors import InputError, did_you_mean
+from orchestrator.graders.local_models import LocalModels, device_without_policy
 from orchestrator.launch.relocation import apply_moves, find_moved_inputs, overrides_for_moves
 from orchestrator.offline_grading import RegradeSettings, regrade_rollouts
 from orchestrator.planning.eval_sets import result_set_names
@@ -59,8 +60,13 @@ def regrade_run(
         hidden = [folder.path, Path(scratch), *input_files(regrading.old), *input_files(new)]
         advice = "undo that, or the rollouts would be graded against other answers"
         computed = ComputedRows(folder.run().get("computed_hashes", {}), advice)
+
+        async def regrade() -> None:
+            async with LocalModels.of_run(folder, device_without_policy(new.compute)).shared():
+                await regrade_rollouts(rollouts, regrading.settings_for, hidden, report)
+
         with supervised(new.compute, progress), computed.shared():
-            run_async(regrade_rollouts(rollouts, regrading.settings_for, hidden, report))
+            run_async(regrade())
 
 
 class _Regrading:

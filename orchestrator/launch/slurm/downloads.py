@@ -14,18 +14,23 @@ from orchestrator.validation.model import is_adapter
 
 log = logging.getLogger(__name__)
 
+HubModel = tuple[str, str | None]
+"""A hub id and a revision."""
+
 WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
 def uses_hub(config: Config) -> bool:
-    return bool(_hub_model(config) or hub_sources(config))
+    return bool(_hub_models(config) or hub_sources(config))
 
 
 def download_for_nodes(config: Config, known: dict[str, Path]) -> None:
-    """Downloads the model and the data sets, and adds their folders to `known`. The nodes must be
+    """Downloads the models and the data sets, and adds their folders to `known`. The nodes must be
     able to read those."""
-    if model := _hub_model(config):
-        known[repr(model)] = _download_model(*model)
+    for model in _hub_models(config):
+        folder = known[repr(model)] = _download_model(*model)
+        if base := _on_hub(str(folder), None):
+            known[repr(base)] = _download_model(*base)
     for source in (each for each in hub_sources(config) if repr(each) not in known):
         log.info("downloading %s", source)
         next(iter(RowReader(source)), None)
@@ -34,14 +39,22 @@ def download_for_nodes(config: Config, known: dict[str, Path]) -> None:
         known[repr(source)] = Path(datasets.config.HF_DATASETS_CACHE).absolute()
 
 
-def _hub_model(config: Config) -> tuple[str, str | None] | None:
-    location, revision = config.model.base, config.model.revision
-    if config.topology.is_remote:
-        return None
+def _hub_models(config: Config) -> list[HubModel]:
+    """The policy, and the other models that its stages and graders load."""
+    tables = [] if config.topology.is_remote else [config.model]
+    tables += [role.source for view in config.views for role in view.roles if role.source]
+    named = [(each.base, each.revision) for each in tables]
+    for view in config.views:
+        named += [(each.location, each.revision) for *_, each in view.settings.grader_models()]
+    return list(dict.fromkeys(filter(None, (_on_hub(*each) for each in named))))
+
+
+def _on_hub(location: str, revision: str | None) -> HubModel | None:
+    """For an adapter's folder, that is its base."""
     if Path(location).is_absolute() and is_adapter(location):
         adapter = json.loads(Path(location, "adapter_config.json").read_bytes())
         location, revision = adapter["base_model_name_or_path"], adapter.get("revision")
-    return None if Path(location).is_absolute() else (location, revision)
+    return None if Path(location).is_absolute() or ":" in location else (location, revision)
 
 
 @cache

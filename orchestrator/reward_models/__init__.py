@@ -1,0 +1,1 @@
+"""Scores replies with a reward model. It needs a renderer and torch, so it is above `graders`."""
