@@ -377,6 +377,9 @@ class Group:
     """Rollouts of one task, which serve as each other's baseline."""
 
     rollouts: list[Rollout]
+    weight: int = 1
+    """How many groups it stands for in an unbiased mean. A task that a curriculum repeats has 0,
+    and the environment's next task that is no repeat makes up for it."""
 
     @property
     def scored(self) -> list[Rollout]:

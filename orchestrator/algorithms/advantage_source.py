@@ -91,3 +91,7 @@ class AdvantageSource(ABC):
         """Whether there is anything to learn from the group. Dynamic sampling asks this, and
         `no_signal_rate` counts it."""
         return any(rollout.turns for rollout in group.rollouts)
+
+    def step_has_signal(self, groups: Sequence[Group]) -> bool:
+        """Whether a step can teach anything. A run stops after too many that cannot."""
+        return any(map(self.has_signal, groups))

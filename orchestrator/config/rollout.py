@@ -59,6 +59,9 @@ class RolloutConfig(Section):
     """How many tasks are sampled for each step."""
     group_size: Annotated[PositiveInt, Trait.RL_ONLY] = 8
     """Rollouts per task. A method that compares their rewards needs 2 or more."""
+    curriculum: Annotated[bool, Trait.RL_ONLY] = False
+    """Repeats tasks whose groups had signal, in up to three draws of four. The other draws still go
+    through every task. The more of those give no signal, the more is repeated."""
     max_new_tokens: PositiveInt = 256
     """The token limit for each reply. A reply that is cut off is still graded, and is recorded as
     truncated."""
@@ -104,6 +107,9 @@ class RolloutConfig(Section):
     `topology.type` other than `colocated`."""
     max_error_rate: Annotated[Fraction, Trait.RL_ONLY] = 0.75
     """The run stops if a larger share of rollouts gets no reward for three steps in a row."""
+    max_no_signal_steps: Annotated[NonNegativeInt, Trait.RL_ONLY, Trait.OPERATIONAL] = 20
+    """The run fails after this many steps in a row with nothing to learn from, unless the stage has
+    learned to solve its tasks. 0 turns that off."""
 
     @property
     def batch_size(self) -> int:

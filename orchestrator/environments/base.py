@@ -168,16 +168,18 @@ class Environment(ABC):
 
 
 def task_stream(
-    environments: Sequence[Environment],
-    weights: Sequence[float | Literal["size"]],
-    seed: int,
-    skip: int = 0,
+    environments: Sequence[Environment], weights: Sequence[float | Literal["size"]], seed: int
 ) -> Iterator[tuple[Environment, Task]]:
-    """Yields training tasks without end, after skipping the first `skip`.
+    """Yields training tasks without end."""
+    orders = [task_order(environment, seed) for environment in environments]
+    for index in environment_order(environments, weights):
+        yield environments[index], environments[index].train_tasks[next(orders[index])]
 
-    Each environment goes through its tasks in a new order every epoch. The next task comes from
-    the environment that is furthest behind its weight."""
-    epochs = [_epochs(environment, seed) for environment in environments]
+
+def environment_order(
+    environments: Sequence[Environment], weights: Sequence[float | Literal["size"]]
+) -> Iterator[int]:
+    """Yields the index of the environment that is furthest behind its weight."""
     shares = [
         len(environment.train_tasks) if weight == "size" else weight
         for environment, weight in zip(environments, weights, strict=True)
@@ -186,12 +188,11 @@ def task_stream(
     while True:
         index = min(range(len(drawn)), key=lambda i: (drawn[i] + 0.5) / shares[i])
         drawn[index] += 1
-        row = next(epochs[index])
-        if sum(drawn) > skip:
-            yield environments[index], environments[index].train_tasks[row]
+        yield index
 
 
-def _epochs(environment: Environment, seed: int) -> Iterator[int]:
+def task_order(environment: Environment, seed: int) -> Iterator[int]:
+    """Yields the indices of the training tasks, in a new order every epoch."""
     rows = len(environment.train_tasks)
     for epoch in count():
         rng = random.Random(derive_seed(seed, environment.name, epoch))

@@ -14,10 +14,12 @@ from orchestrator.reporting.metrics import (
     NO_ROLLOUTS,
     commonest_error,
     commonest_failure,
+    reward_key,
     training_metrics,
 )
+from orchestrator.reporting.no_signal import NoSignal
 from orchestrator.reporting.text import number
-from orchestrator.store.results import Line
+from orchestrator.store.results import Line, ResultFiles
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import counted
 
@@ -42,6 +44,8 @@ class StepLogger:
     ) -> None:
         self._stage, self._results, self._progress = stage, folder.results, progress
         self._monitor = DivergenceMonitor(rollout, steps, folder.results.metrics(stage))
+        self._no_signal = NoSignalMonitor(rollout.max_no_signal_steps, stage, folder.results)
+        self._has_curriculum = rollout.curriculum
         self._findings = FindingMonitor(folder, stage)
         self._last_line: Line = {}
         self._last_groups: Sequence[Group] = ()
@@ -54,11 +58,13 @@ class StepLogger:
         groups: Sequence[Group],
         validation_losses: Mapping[str, float | None],
         stopwatch: "Stopwatch",
+        has_signal: bool | None = None,
     ) -> Line:
         """Saves the step's line and its rollouts, logs the step, and returns the line."""
         line: Line = {"stage": self._stage, "step": step}
         if groups:
-            line |= training_metrics(groups, weights_version=step - 1) | dict(metrics)
+            line |= training_metrics(groups, step - 1, self._has_curriculum) | dict(metrics)
+            line["no_signal_steps"] = self._no_signal.count(line, has_signal)
             line |= {key: loss for key, loss in validation_losses.items() if loss is not None}
         else:
             line |= {**NO_ROLLOUTS, **metrics, **validation_losses}
@@ -68,7 +74,7 @@ class StepLogger:
 
         tokens = line.get("completion_tokens")
         speed = None if tokens is None else tokens / line["step_seconds"]
-        self._progress.finish_step(step, line["reward_mean"], speed)
+        self._progress.finish_step(step, line[reward_key(line)], speed)
         log.info(
             "%s  %s", self._progress, _rollout_summary(line) if groups else _loss_summary(line)
         )
@@ -86,6 +92,11 @@ class StepLogger:
         if self._last_groups:
             self._findings.after_step(self._last_line)
         self._monitor.check(self._last_line, self._last_groups)
+        self.check_signal()
+
+    def check_signal(self) -> None:
+        """Raises `RunError` if the stage has had nothing to learn from for too long."""
+        self._no_signal.check()
 
     def check_evaluations(self) -> None:
         """Logs a finding if the held-out reward does not follow the training reward."""
@@ -111,7 +122,7 @@ def _rollout_summary(line: Line) -> str:
     return (
         f"grad norm {number(line['grad_norm'], '.2f')}  no signal {no_signal:.0%}  "
         f"truncated {truncated:.0%}  failed {failed:.0%}  errors {errors:.0%}"
-    )
+    ) + (f"  repeats {line['repeat_rate']:.0%}" if "repeat_rate" in line else "")
 
 
 def _loss_summary(line: Line) -> str:
@@ -119,6 +130,46 @@ def _loss_summary(line: Line) -> str:
     if line["validation_loss"] is not None:
         summary += f"  validation loss {line['validation_loss']:.3f}"
     return summary
+
+
+class NoSignalMonitor:
+    """Stops a stage that has had no signal for `limit` steps in a row, unless it has learned to
+    solve its tasks. The count is in each line of the metrics, and so survives a resume."""
+
+    def __init__(self, limit: int, stage: str, results: ResultFiles) -> None:
+        self._limit, self._stage, self._results = limit, stage, results
+        lines = results.metrics(stage)
+        self._steps: int = lines[-1].get("no_signal_steps", 0) if lines else 0
+        self._due_at = limit
+
+    def count(self, line: Line, has_signal: bool | None) -> int:
+        """A step that an outage has wasted shows nothing, and leaves the count as it was."""
+        if has_signal is None:
+            has_signal = line["no_signal_rate"] < 1 or line["grad_norm"] != 0
+        if line["error_rate"] == 1:
+            return self._steps
+        if has_signal:
+            self._steps, self._due_at = 0, self._limit
+        else:
+            self._steps += 1
+        return self._steps
+
+    def check(self) -> None:
+        if not self._limit or self._steps < self._due_at:
+            return
+        found = NoSignal(self._results.metrics(self._stage), self._results)
+        if found.is_solved:
+            self._due_at = self._steps + self._limit
+            return
+        summary = (
+            f"`{self._stage}` has had no learning signal for {counted(self._steps, 'step')} in a "
+            "row, so it was stopped."
+        )
+        advice = (
+            "Read the replies with `rlrun show`. To go on as it is, resume with --set "
+            "rollout.max_no_signal_steps=N, where 0 never stops."
+        )
+        raise RunError("\n".join([summary, *found.causes(), advice]))
 
 
 class DivergenceMonitor:

@@ -10,6 +10,8 @@ from statistics import fmean, variance
 
 from orchestrator.reporting.evaluations import History
 from orchestrator.reporting.history import StageHistory, stage_histories
+from orchestrator.reporting.metrics import reward_key
+from orchestrator.reporting.no_signal import NoSignal
 from orchestrator.reporting.text import dropped_settings_note, finding_line, interval
 from orchestrator.store.results import Line, ResultFiles
 from orchestrator.store.run_folder import RunFolder
@@ -29,6 +31,7 @@ ALARMING_LOGPROB_GAP = 1.0
 # Older weights differ by far more on single tokens, so stale steps are judged by the mean.
 ALARMING_STALE_MEAN_GAP = 0.5
 FEWEST_STEPS_PER_THIRD, STANDARD_ERRORS = 3, 3
+FEWEST_SOLVED_STEPS = 3
 FAILURE_ADVICE = (
     "Read them with `rlrun show RUN{} --status failed`. If they deserve a better score, make the "
     "grader handle them, or raise the limit that they reach."
@@ -69,17 +72,40 @@ class StepWindow:
 
 
 def no_signal(window: StepWindow) -> Finding | None:
-    rate, reward = window.mean("no_signal_rate"), window.mean("reward_mean")
+    rate, reward = window.mean("no_signal_rate"), window.mean(reward_key(window.steps[-1]))
     # A group whose rollouts failed has no signal either, but that is another finding.
     if not rate >= NO_SIGNAL_RATE or window.mean("error_rate") > 0.5:
         return None
-    return window.finding(
+    return solved(window) or window.finding(
         "no_signal",
         "No learning signal",
         f"{rate:.0%} of the groups gave no signal: all their rollouts got the same reward, which "
         f"teaches nothing. The mean reward was {reward:.3f}.",
         "If that is low, raise rollout.group_size, or begin with easier tasks or an sft stage. "
-        "If it is high, use harder tasks, or set algorithm.dynamic_sampling.",
+        "If it is high, use harder tasks, or set rollout.curriculum or "
+        "algorithm.dynamic_sampling.",
+    )
+
+
+def solved(window: StepWindow) -> Finding | None:
+    """Detects that the signal has run out because the stage has learned all that it rewards."""
+    ends = [s for s in window.steps[-WINDOW:] if s.get("no_signal_steps", 0) >= FEWEST_SOLVED_STEPS]
+    if not ends:
+        return None
+    results = window.results
+    found = NoSignal(results.metrics(ends[-1]["stage"])[: ends[-1]["step"]], results)
+    if not found.is_solved:
+        return None
+    never = ", ".join(f"`{name}`" for name in found.graders_at_zero)
+    return StepWindow(found.steps, window.first_steps, results).finding(
+        "solved",
+        "Nothing left to learn",
+        f"no group gave any signal. The mean reward had risen to {found.reward:.3f}, at or near "
+        "the best that the stage has seen, so the stage was not stopped."
+        + f" No reply has had a score from {never}."
+        * bool(never),
+        "If that is the best reward there is, train for fewer steps, or use harder tasks. If not, "
+        "add easier tasks or partial credit. Read some replies, to see that no grader was gamed.",
     )
 
 
@@ -175,7 +201,7 @@ def held_out_flat(stage: StageHistory, results: ResultFiles) -> Finding | None:
         return None
     change = changes[0]
     steps = stage.metrics[: change["to_step"] - stage.first_step]
-    rewards = _values(steps, "reward_mean")
+    rewards = [reward for line in steps if (reward := line.get(reward_key(line))) is not None]
     if (third := len(rewards) // 3) < FEWEST_STEPS_PER_THIRD:
         return None
     early, late = rewards[:third], rewards[-third:]
@@ -211,6 +237,8 @@ def stage_findings(stage: StageHistory, results: ResultFiles) -> list[Finding]:
     whole = StepWindow(stage.metrics, first_steps, results)
     end = StepWindow(stage.metrics[-WINDOW:], first_steps, results)
     found = [rule(whole) or rule(end) for rule in (*SUDDEN, *LASTING)]
+    if not any(each and each.kind in ("no_signal", "solved") for each in found):
+        found.append(solved(end))
     return [finding for finding in (*found, held_out_flat(stage, results)) if finding]
 
 
@@ -261,17 +289,17 @@ class FindingMonitor:
         recent = StepWindow(self._steps[-WINDOW:], self._steps[:WINDOW], self._folder.results)
         for rule in (*SUDDEN, *LASTING) if len(self._steps) >= WINDOW else SUDDEN:
             if self._is_due(rule.__name__):
-                self._log(rule(recent))
+                self._log(rule.__name__, rule(recent))
 
     def after_evaluation(self) -> None:
         if self._is_due(held_out_flat.__name__):
             stage = stage_histories(self._folder)[self._stage]
-            self._log(held_out_flat(stage, self._folder.results))
+            self._log(held_out_flat.__name__, held_out_flat(stage, self._folder.results))
 
-    def _is_due(self, kind: str) -> bool:
-        return len(self._steps) - self._logged_at.get(kind, -REMINDER_STEPS) >= REMINDER_STEPS
+    def _is_due(self, rule: str) -> bool:
+        return len(self._steps) - self._logged_at.get(rule, -REMINDER_STEPS) >= REMINDER_STEPS
 
-    def _log(self, finding: Finding | None) -> None:
+    def _log(self, rule: str, finding: Finding | None) -> None:
         if finding:
-            self._logged_at[finding.kind] = len(self._steps)
+            self._logged_at[rule] = len(self._steps)
             log.warning("%s", finding_line(asdict(finding)))

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from statistics import fmean
 from typing import Any
@@ -82,11 +82,13 @@ def episode_metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
     }
 
 
-def training_metrics(groups: Sequence[Group], weights_version: int) -> dict[str, Any]:
+def training_metrics(
+    groups: Sequence[Group], weights_version: int, has_curriculum: bool = False
+) -> dict[str, Any]:
     sampled = [rollout for group in groups for rollout in group.rollouts if rollout.turns]
     return rollout_metrics(groups) | {
         "environments": _per_environment(groups),
-        "no_signal_rate": fmean(not group.has_signal for group in groups),
+        **signal_metrics(groups, lambda group: group.has_signal, has_curriculum),
         "staleness_max": max((weights_version - r.weights_version for r in sampled), default=0),
         "entropy": _mean(
             -logprob
@@ -95,6 +97,28 @@ def training_metrics(groups: Sequence[Group], weights_version: int) -> dict[str,
             for logprob in compress(segment.logprobs, segment.loss_mask)
         ),
     }
+
+
+def signal_metrics(
+    groups: Sequence[Group], has_signal: Callable[[Group], bool], has_curriculum: bool
+) -> dict[str, float | None]:
+    """A curriculum repeats tasks that are neither easy nor hard, which biases every mean. The
+    unbiased ones estimate what the step would have measured without it."""
+    lacking = [(not has_signal(group), group.weight) for group in groups]
+    metrics: dict[str, float | None] = {"no_signal_rate": _mean(lacks for lacks, _ in lacking)}
+    if not has_curriculum:
+        return metrics
+    return metrics | {
+        "repeat_rate": fmean(not group.weight for group in groups),
+        "repeat_no_signal_rate": _mean(lacks for lacks, weight in lacking if not weight),
+        "unbiased_no_signal_rate": _weighted_mean(lacking),
+        "unbiased_reward_mean": _weighted_mean([(r, g.weight) for g in groups for r in g.rewards]),
+    }
+
+
+def reward_key(line: dict[str, Any]) -> str:
+    """Names the step's reward that may be compared with that of another step or run."""
+    return "unbiased_reward_mean" if "unbiased_reward_mean" in line else "reward_mean"
 
 
 def by_environment(metrics: Iterable[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
@@ -134,3 +158,8 @@ def _commonest_cause(groups: Sequence[Group], status: str) -> str:
 def _mean(values: Iterable[float]) -> float | None:
     values = list(values)
     return fmean(values) if values else None
+
+
+def _weighted_mean(pairs: Sequence[tuple[float, int]]) -> float | None:
+    total = sum(weight for _, weight in pairs)
+    return sum(value * weight for value, weight in pairs) / total if total else None

@@ -16,6 +16,7 @@ from orchestrator.reporting.evaluations import (
 from orchestrator.reporting.findings import evaluation_findings, stage_findings
 from orchestrator.reporting.gates import check_gates
 from orchestrator.reporting.history import stage_histories
+from orchestrator.reporting.metrics import reward_key
 from orchestrator.reporting.verdict import improvement, training_verdict
 from orchestrator.store.layout import RUN_FILE
 from orchestrator.store.run_folder import UNFINISHED, RunFolder
@@ -69,7 +70,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "job": None if status == "succeeded" else run["job"],
         "step": len(metrics),
         "steps": sum(planned) if jobs and None not in planned else None,
-        "reward_mean": metrics[-1]["reward_mean"] if metrics else None,
+        "reward_mean": metrics[-1][reward_key(metrics[-1])] if metrics else None,
         "evaluation": history and evaluation_score(history[-1]),
         **_outcome(histories, gates),
         "checkpoint": str(checkpoints[-1]) if checkpoints else None,

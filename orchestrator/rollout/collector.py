@@ -4,14 +4,15 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import islice
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any, NamedTuple
 
 from orchestrator.config.settings import Settings
-from orchestrator.environments.base import Environment, task_stream
+from orchestrator.environments.base import Environment
 from orchestrator.progress import Progress
 from orchestrator.records import Group, Rollout, TrainerState, settle_rollouts
+from orchestrator.rollout.curriculum import Curriculum, Draw
 from orchestrator.rollout.episode import EpisodeLimits
 from orchestrator.rollout.overlong_penalty import penalize_overlong
 from orchestrator.rollout.runner import GroupRequest, RolloutRunner
@@ -34,12 +35,17 @@ class RolloutBatch:
 
 
 class _PendingBatch(NamedTuple):
-    tasks_before: int
-    batch: asyncio.Task[RolloutBatch]
+    draws: list[Draw]
+    """As many as the step may need. They are sampled in order."""
+    batch: asyncio.Task[tuple[RolloutBatch, list[bool]]]
+    """With whether each sampled group had signal."""
 
 
 class RolloutCollector:
-    """Samples up to `rollout.max_staleness` steps ahead of training. At 0, it is on-policy."""
+    """Samples up to `rollout.max_staleness` steps ahead of training. At 0, it is on-policy.
+
+    Only `take` draws tasks and records results, so the order in which episodes end cannot change
+    which tasks are drawn."""
 
     def __init__(
         self,
@@ -51,31 +57,47 @@ class RolloutCollector:
         progress: Progress,
         tasks_drawn: int = 0,
         has_signal: Callable[[Group], bool] | None = None,
+        state: dict[str, Any] | None = None,
     ) -> None:
-        """A resumed stage skips the first `tasks_drawn` tasks."""
+        """A resumed stage continues from `state`, or else skips the first `tasks_drawn` tasks."""
         self._stage, self._settings = stage, settings
         self._runner, self._limits, self._progress = runner, limits, progress
-        weights = [environment.weight for environment in settings.environment]
-        seed = derive_seed(settings.seed, stage)
-        self._tasks = task_stream(environments, weights, seed, skip=tasks_drawn)
-        self._drawn = tasks_drawn
+        self._environments = {environment.name: environment for environment in environments}
         self._has_signal = has_signal or (lambda group: group.has_signal)
+        rounds = settings.algorithm.max_sampling_rounds
+        self._curriculum = Curriculum(
+            environments,
+            [environment.weight for environment in settings.environment],
+            derive_seed(settings.seed, stage),
+            settings.rollout.prompts_per_step
+            * (rounds if settings.algorithm.dynamic_sampling else 1),
+            repeats=settings.rollout.curriculum,
+            tasks_drawn=tasks_drawn,
+            state=state,
+        )
         self._pending: dict[int, _PendingBatch] = {}
-
-    @property
-    def tasks_drawn(self) -> int:
+        self.tasks_drawn = tasks_drawn
         """Counts the tasks of the batches that were taken. A resume samples the others again."""
-        return min((each.tasks_before for each in self._pending.values()), default=self._drawn)
+
+    def state(self) -> dict[str, Any]:
+        return self._curriculum.state(d for each in self._pending.values() for d in each.draws)
 
     async def take(self, step: int) -> RolloutBatch:
         """Waits for the step's batch. The sampler must have the weights of the step before."""
         staleness = self._settings.rollout.max_staleness
         for later in range(step, min(step + staleness, self._settings.training.steps) + 1):
             if later not in self._pending:
-                self._pending[later] = self._start(later)
+                draws = self._curriculum.draw()
+                collecting = asyncio.create_task(self._collect(later, draws))
+                self._pending[later] = _PendingBatch(draws, collecting)
         self._progress.begin_activity("sampling")
-        batch = await self._pending[step].batch
-        del self._pending[step]
+        batch, signals = await self._pending[step].batch
+        draws = self._pending.pop(step).draws
+        for draw, group, has_signal in zip(draws, batch.sampled, signals, strict=False):
+            is_known = has_signal or 2 * len(group.scored) > len(group.rollouts)
+            self._curriculum.record(draw, has_signal if is_known else None)
+        self._curriculum.put_back(draws[len(signals) :])
+        self.tasks_drawn += len(signals)
         return _without_stale(batch, oldest_version=step - 1 - staleness)
 
     async def aclose(self) -> None:
@@ -84,37 +106,15 @@ class RolloutCollector:
             batch.cancel()
         await asyncio.gather(*batches, return_exceptions=True)
 
-    def _start(self, step: int) -> _PendingBatch:
-        tasks_before, counts = self._drawn, _DrawCounts()
-        # The tasks are drawn before anything runs concurrently, so the steps get them in order.
-        first = self._draw(step, counts)
-        return _PendingBatch(tasks_before, asyncio.create_task(self._collect(step, first, counts)))
-
-    async def _collect(
-        self, step: int, first: list[GroupRequest], counts: _DrawCounts
-    ) -> RolloutBatch:
-        batch = await self._sample(step, first, counts)
-        rollouts = [rollout for group in batch.sampled for rollout in group.rollouts]
-        # The penalty comes after dynamic sampling, which must not keep a group for lengths alone.
-        if penalty := self._settings.algorithm.overlong_penalty:
-            for rollout in rollouts:
-                penalize_overlong(rollout, penalty, self._settings.rollout.max_new_tokens)
-        settle_rollouts(rollouts)
-        return batch
-
-    async def _sample(
-        self, step: int, first: list[GroupRequest], counts: _DrawCounts
-    ) -> RolloutBatch:
-        """Dynamic sampling draws more tasks until enough groups have signal."""
+    async def _collect(self, step: int, draws: list[Draw]) -> tuple[RolloutBatch, list[bool]]:
+        """Dynamic sampling goes on to more of the draws until enough groups have signal."""
         algorithm, wanted = self._settings.algorithm, self._settings.rollout.prompts_per_step
-        sampled = await self._run(first)
-        if not algorithm.dynamic_sampling:
-            return RolloutBatch(sampled, sampled)
-        for _ in range(algorithm.max_sampling_rounds - 1):
-            if sum(map(self._has_signal, sampled)) >= wanted:
-                break
-            sampled += await self._run(self._draw(step, counts))
-        kept = list(filter(self._has_signal, sampled))[:wanted]
+        sampled, signals, counts = list[Group](), list[bool](), _DrawCounts()
+        while len(sampled) < len(draws) and sum(signals) < wanted:
+            groups = await self._run(step, draws[len(sampled) :][:wanted], counts)
+            sampled += groups
+            signals += map(self._has_signal, groups)
+        kept = list(compress(sampled, signals))[:wanted] if algorithm.dynamic_sampling else sampled
         if len(kept) < wanted:
             log.warning(
                 "step %d: only %d of %d groups have signal after algorithm.max_sampling_rounds",
@@ -122,23 +122,28 @@ class RolloutCollector:
                 len(kept),
                 wanted,
             )
-        return RolloutBatch(sampled, kept)
+        rollouts = [rollout for group in sampled for rollout in group.rollouts]
+        # The penalty comes last, since no group must be kept or repeated for its lengths alone.
+        if penalty := algorithm.overlong_penalty:
+            for rollout in rollouts:
+                penalize_overlong(rollout, penalty, self._settings.rollout.max_new_tokens)
+        settle_rollouts(rollouts)
+        return RolloutBatch(sampled, kept), signals
 
-    def _draw(self, step: int, counts: _DrawCounts) -> list[GroupRequest]:
+    async def _run(self, step: int, draws: list[Draw], counts: _DrawCounts) -> list[Group]:
+        rollout = self._settings.rollout
         requests, state = [], TrainerState(step - 1, self._settings.training.steps)
-        for environment, task in islice(self._tasks, self._settings.rollout.prompts_per_step):
+        for draw in draws:
+            environment = self._environments[draw.environment]
+            task = environment.train_tasks[draw.row]
             key = (environment.name, task.id)
             counts[key] += 1  # a task that comes twice in a step must not repeat its samples
             seed = derive_seed(self._settings.seed, self._stage, step, *key, counts[key])
             requests.append(GroupRequest(environment, task, seed, state))
-        self._drawn += len(requests)
-        return requests
-
-    async def _run(self, requests: list[GroupRequest]) -> list[Group]:
-        rollout = self._settings.rollout
         if not rollout.max_staleness:  # otherwise the count would mix the rollouts of several steps
             self._progress.begin_activity("sampling", rollout.batch_size)
-        return await self._runner.run(requests, rollout.group_size, self._limits)
+        groups = await self._runner.run(requests, rollout.group_size, self._limits)
+        return [replace(group, weight=d.weight) for group, d in zip(groups, draws, strict=True)]
 
 
 def _without_stale(batch: RolloutBatch, oldest_version: int) -> RolloutBatch:

@@ -3,6 +3,9 @@
 from orchestrator.config.algorithm import OverlongPenalty
 from orchestrator.records import Rollout
 
+OVERLONG_PENALTY = "overlong_penalty"
+"""Its name among the components of a grade."""
+
 
 def penalize_overlong(rollout: Rollout, penalty: OverlongPenalty, max_new_tokens: int) -> None:
     """The limit is per turn, so the longest turn counts."""
@@ -10,4 +13,4 @@ def penalize_overlong(rollout: Rollout, penalty: OverlongPenalty, max_new_tokens
     excess = longest - (max_new_tokens - penalty.buffer_tokens)
     if excess > 0 and rollout.grade.status == "ok":  # a failed reply gets the lowest anyway
         amount = -penalty.factor * excess / penalty.buffer_tokens
-        rollout.grade = rollout.grade.plus("overlong_penalty", amount)
+        rollout.grade = rollout.grade.plus(OVERLONG_PENALTY, amount)

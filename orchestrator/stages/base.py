@@ -8,9 +8,10 @@ Validation imports every kind that a config names, so this module and the kinds'
 only inside functions.
 """
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from orchestrator.config.checks import Access, CheckContext, requires
@@ -47,7 +48,8 @@ class TrainingContext:
     sampler: "Sampler | None"
     """Set if the stage `samples_rollouts`. The loop sends it the new weights after each step."""
     start: "TrainProgress"
-    """Where the stage resumes. In a new run, both counts are 0."""
+    """Where the stage resumes. In a new run, both counts are 0, and there is no state."""
+    _state_getters: dict[str, Callable[[], Any]] = field(default_factory=dict, init=False)
 
     @property
     def settings(self) -> Settings:
@@ -57,6 +59,22 @@ class TrainingContext:
     @property
     def policy(self) -> "Trainer":
         return self.trainers[POLICY.name]
+
+    def keep_state(self, name: str, getter: Callable[[], Any]) -> None:
+        """Has checkpoints keep the JSON data that `getter` returns after their step. A resume finds
+        it in `start.state`, under this name."""
+        self._state_getters[name] = getter
+
+    def state(self) -> dict[str, Any]:
+        """Returns a copy, since a checkpoint may be saved when the next step has begun."""
+        state = {}
+        for name, getter in self._state_getters.items():
+            value = getter()
+            try:
+                state[name] = json.loads(json.dumps(value))
+            except (TypeError, ValueError, RecursionError) as error:
+                raise RunError(f"the state `{name}` must be JSON data: {error}") from None
+        return state
 
     def rollout_collector(
         self, has_signal: Callable[[Group], bool] | None = None
@@ -68,7 +86,7 @@ class TrainingContext:
 
         if self.sampler is None:
             raise RunError("to collect rollouts, the stage must set `samples_rollouts = True`")
-        return RolloutCollector(
+        collector = RolloutCollector(
             self.job.name,
             self.settings.model_copy(update={"training": self.policy.spec.training}),
             self.resources.environments,
@@ -77,7 +95,10 @@ class TrainingContext:
             self.resources.progress,
             self.start.tasks_drawn,
             has_signal,
+            self.start.state.get("curriculum"),
         )
+        self.keep_state("curriculum", collector.state)
+        return collector
 
 
 @dataclass(frozen=True)
@@ -90,6 +111,9 @@ class StepOutput:
     """The rollouts that the step sampled. They are saved, and their metrics are added."""
     tasks_drawn: int = 0
     """A position in the data. A checkpoint keeps it, and a resume gets it in `context.start`."""
+    has_signal: bool | None = None
+    """Whether a step with rollouts had something to learn from, for `rollout.max_no_signal_steps`.
+    By default it had, unless no group had signal and the gradient was 0."""
 
     def __post_init__(self) -> None:
         # A line that reached `metrics.jsonl` without these would break every later report.
@@ -110,7 +134,8 @@ class TrainingMethod(ABC, Generic[Batch]):
     """Supplies the batches of a stage, and updates its models on them.
 
     For a resumed run to equal an uninterrupted one, a step may depend only on its number, the
-    models and `tasks_drawn`. The global random generators are seeded anew before each step.
+    models, `tasks_drawn` and the state that it keeps with `context.keep_state`. The global random
+    generators are seeded anew before each step.
     """
 
     @abstractmethod

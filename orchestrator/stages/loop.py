@@ -122,6 +122,7 @@ class _Loop:
                 await self._step(step, losses)
             self.logger.check_last_step()
             await self.checkpointer.save_if_due(step)
+        self.logger.check_signal()  # a stage that it stopped at the last step must not pass on resume
 
     async def _step(self, step: int, losses: dict[str, float | None]) -> None:
         context, sampler = self.context, self.context.sampler
@@ -155,8 +156,10 @@ class _Loop:
         unset = {key: None for key in POLICY_GRADIENT_METRICS if key not in output.metrics}
         metrics = {**output.metrics, **unset}
         with uninterrupted():
-            line = self.logger.record(step, metrics, output.groups, losses, self.stopwatch)
-            reached = TrainProgress(step, output.tasks_drawn)
+            reached = TrainProgress(step, output.tasks_drawn, self.context.state())
+            line = self.logger.record(
+                step, metrics, output.groups, losses, self.stopwatch, output.has_signal
+            )
             self.checkpointer.note_step(reached, updates, is_wasted_step(line))
 
     def _evaluates_after(self, step: int) -> bool:

@@ -5,7 +5,6 @@ Validating almost any config imports this module, so what only training needs is
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.checks import Access, CheckContext, requires
@@ -116,6 +115,7 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
 
     async def update(self, batch: "RolloutBatch", step: int) -> StepOutput:
         from orchestrator.algorithms.policy_gradient import policy_gradient_step
+        from orchestrator.reporting.metrics import signal_metrics
 
         settings, trainers = self._settings, self._context.trainers
         update = await policy_gradient_step(
@@ -123,18 +123,25 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
         )
         self._last_gap = update["logprob_gap_mean"] or 0
         metrics = {
-            "no_signal_rate": fmean(not self._has_signal(group) for group in batch.sampled),
+            **signal_metrics(batch.sampled, self._has_signal, self._rollout.curriculum),
             "stale_dropped": batch.stale_dropped,
             **update,
             **self._fresh_gap,
         }
-        return StepOutput(metrics, batch.sampled, self._collector.tasks_drawn)
+        has_signal = self._step_has_signal(batch) and update.get("importance_masked_fraction") != 1
+        return StepOutput(metrics, batch.sampled, self._collector.tasks_drawn, has_signal)
 
     async def aclose(self) -> None:
         await self._collector.aclose()
 
     def _has_signal(self, group: Group) -> bool:
         return any(source.has_signal(group) for source in self._sources)
+
+    def _step_has_signal(self, batch: "RolloutBatch") -> bool:
+        """A KL term or an entropy bonus moves the weights too, but teaches no task."""
+        masks = self._settings.algorithm.mask_truncated
+        groups = [g for g in batch.kept if not all(masks and r.truncated for r in g.rollouts)]
+        return any(source.step_has_signal(groups) for source in self._sources)
 
     async def _measure_fresh_gap(self, batch: "RolloutBatch") -> dict[str, float | None]:
         """A large logprob gap may come from stale rollouts, or from a sampler with the wrong

@@ -5,10 +5,11 @@ import json
 import logging
 import os
 import tomllib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Self
 
 from orchestrator.config.keys import leaves
@@ -36,6 +37,7 @@ from orchestrator.store.source_files import joint_hash
 log = logging.getLogger(__name__)
 
 CHECKPOINT_INDEX = "index.json"
+CHECKPOINT_STATE = "state.json"
 
 RunStatus = Literal["queued", "running", "succeeded", "failed", "interrupted", "killed"]
 UNFINISHED = ("running", "interrupted")
@@ -48,6 +50,8 @@ class TrainProgress(NamedTuple):
 
     step: int = 0
     tasks_drawn: int = 0
+    state: Mapping[str, Any] = MappingProxyType({})
+    """The JSON data that the method keeps, by name."""
 
 
 class CheckpointFolder:
@@ -67,10 +71,13 @@ class CheckpointFolder:
         """Yields an empty folder, which becomes the checkpoint when the block ends."""
         with files.atomically(self.path(position.step)) as draft:
             yield draft
+            if position.state:
+                files.write_text(draft / CHECKPOINT_STATE, json.dumps(position.state))
             index = {
                 "format": FORMAT,
                 "stage": self.folder.name,
-                **position._asdict(),
+                "step": position.step,
+                "tasks_drawn": position.tasks_drawn,
                 "seed": seed,
                 "weights": sorted(file.name for file in draft.glob("*.safetensors")),
                 "files": files.checksums(draft),
@@ -88,7 +95,9 @@ class CheckpointFolder:
                 else f"{CHECKPOINT_INDEX} is lost"
             )
             if index and not damage:
-                return TrainProgress(index["step"], index["tasks_drawn"])
+                file = self.path(step) / CHECKPOINT_STATE
+                state = json.loads(file.read_bytes()) if file.name in index["files"] else {}
+                return TrainProgress(index["step"], index["tasks_drawn"], state)
             log.warning("%s is damaged (%s), so it is passed over", self.path(step), damage)
         return TrainProgress()
 

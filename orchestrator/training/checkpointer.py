@@ -1,8 +1,8 @@
 """Saves and restores checkpoints.
 
-A checkpoint holds the weights and optimizer state of each trained model, the tokenizer, and the
-stage's metrics so far. The policy's files are at its top level, so that it loads as a model. Any
-other trained model has a subfolder named after its role.
+A checkpoint holds the weights and optimizer state of each trained model, the tokenizer, the
+method's own state, and the stage's metrics so far. The policy's files are at its top level, so that
+it loads as a model. Any other trained model has a subfolder named after its role.
 """
 
 import asyncio

@@ -7,11 +7,12 @@ from orchestrator.reporting import comparison_text as text
 from orchestrator.reporting.comparison import ComparedRun, Setting
 from orchestrator.reporting.html.charts import Estimate, IntervalPlot, LineChart, Point, Series
 from orchestrator.reporting.jinja import render_page
+from orchestrator.reporting.metrics import reward_key
 from orchestrator.store.results import Line
 
 MOST_SETTINGS, MOST_RUNS_DRAWN = 24, 48
 CURVES: dict[str, Callable[[Line], float | None]] = {
-    "Training reward": lambda line: line["reward_mean"],
+    "Training reward": lambda line: line[reward_key(line)],
     "Length": lambda line: line.get("rollouts") and line["completion_tokens"] / line["rollouts"],
     "Entropy": lambda line: line.get("entropy"),
     "KL": lambda line: line.get("kl"),

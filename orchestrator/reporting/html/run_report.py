@@ -56,6 +56,7 @@ def _rl_charts(metrics: list[Line]) -> list[LineChart]:
     lengths = [Point(m["step"], m["completion_tokens"] / m["rollouts"]) for m in metrics]
     shares = {
         "groups without signal": "no_signal_rate",
+        "repeated tasks": "repeat_rate",
         "truncated": "truncated_rate",
         "errors": "error_rate",
         "failed replies": "failure_rate",
@@ -65,7 +66,7 @@ def _rl_charts(metrics: list[Line]) -> list[LineChart]:
     }
     rates = [Series(label, metric_points(metrics, key)) for label, key in shares.items()]
     return [
-        _metric_chart(metrics, "reward_mean", "Training reward", "Mean per rollout."),
+        _reward_chart(metrics),
         LineChart("Reward by environment", _by_environment(metrics), includes=[0]),
         LineChart("Reward components", _components(metrics), "Before weighting.", includes=[0]),
         LineChart("Turns", _turns(metrics), "Per rollout.", includes=[0]),
@@ -80,6 +81,17 @@ def _rl_charts(metrics: list[Line]) -> list[LineChart]:
         _metric_chart(metrics, "loss", "Loss", "Near 0 is normal on policy."),
         _metric_chart(metrics, "learning_rate", "Learning rate"),
     ]
+
+
+def _reward_chart(metrics: list[Line]) -> LineChart:
+    if not (unbiased := metric_points(metrics, "unbiased_reward_mean")):
+        return _metric_chart(metrics, "reward_mean", "Training reward", "Mean per rollout.")
+    series = [
+        Series("without repeats", unbiased),
+        Series("as sampled", metric_points(metrics, "reward_mean")),
+    ]
+    note = "The curriculum's repeats bias the sampled reward, and the charts that follow."
+    return LineChart("Training reward", series, note, includes=[0])
 
 
 def _metric_chart(metrics: list[Line], key: str, title: str, note: str = "") -> LineChart:
