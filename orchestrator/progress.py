@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -20,6 +21,8 @@ class Progress:
     steps: int = 0
     step: int = 0
     reward: float | None = None
+    metrics: Sequence[str] = ()
+    """The stage's own, each as its name and its value."""
     tokens_per_second: float | None = None
     seconds_left: float | None = None
     rollouts: int = 0
@@ -32,6 +35,7 @@ class Progress:
         self.stage, self.steps = stage, steps
         self.step = self._first_step = steps_done
         self.reward = self.tokens_per_second = self.seconds_left = None
+        self.metrics = ()
         self._started = time.monotonic()
         self.begin_activity("")
 
@@ -47,7 +51,14 @@ class Progress:
             self._last_update = time.monotonic()
             log.info("%s", self)
 
-    def finish_step(self, step: int, reward: float | None, tokens_per_second: float | None) -> None:
+    def finish_step(
+        self,
+        step: int,
+        reward: float | None,
+        tokens_per_second: float | None,
+        metrics: Sequence[str] = (),
+    ) -> None:
+        self.metrics = metrics
         self.step, self.reward, self.tokens_per_second = step, reward, tokens_per_second
         pace = (time.monotonic() - self._started) / (step - self._first_step)
         self.seconds_left = pace * (self.steps - step)
@@ -59,6 +70,7 @@ class Progress:
             parts.append(f"step {self.step}/{self.steps}")
         if self.reward is not None:
             parts.append(f"reward {self.reward:.3f}")
+        parts += self.metrics
         if self.tokens_per_second is not None:
             parts.append(f"{self.tokens_per_second:,.0f} tokens/s")
         if self.seconds_left is not None:

@@ -23,6 +23,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cispo": {"loss": "cispo", "aggregation": "token_mean"},
     "rloo": {"advantage": "leave_one_out", "ratio": "sequence", "kl_in": "reward"},
 }
+PREFERENCE_LOSSES = {"dpo": "sigmoid", "ipo": "ipo", "simpo": "simpo"}
 LIMIT_KEYS = ("clip_low", "clip_high", "dual_clip", "ratio_cap")
 PRESET_KEYS = ("advantage", "loss", "ratio", "aggregation", "kl_in", *LIMIT_KEYS)
 BUILT_IN_FUNCTIONS = {
@@ -115,6 +116,12 @@ class AlgorithmConfig(Section):
         same letters is taken to be misspelt."""
         if not isinstance(name, str) or name in PRESETS:
             return name
+        if name.casefold() in PREFERENCE_LOSSES:
+            loss = PREFERENCE_LOSSES[name.casefold()]
+            raise ValueError(
+                f"`{name}` trains on preference pairs, and is no RL preset; add a [[stages]] table "
+                f'with kind = "dpo", loss = "{loss}" and your `data`'
+            )
         meant = next((each for each in PRESETS if _letters(each) == _letters(name)), None)
         fix = f"did you mean `{meant}`?" if meant else f"choose from {', '.join(PRESETS)}"
         raise ValueError(f"`{name:.80}` is not known as an RL preset; {fix}")

@@ -11,6 +11,7 @@ from typing import Any
 
 STAGES = {
     "sft": "orchestrator.stages.sft:SftStage",
+    "dpo": "orchestrator.stages.dpo:DpoStage",
     "rl": "orchestrator.stages.rl:RlStage",
     "evaluate": "orchestrator.stages.evaluate:EvaluateStage",
     "export": "orchestrator.stages.export:ExportStage",

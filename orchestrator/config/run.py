@@ -83,6 +83,9 @@ class Config(Settings):
         ):
             if isinstance(own, RowsConfig) and isinstance(given, RowsConfig) and not own.eval:
                 own.held_out = given.held_out or self.evaluation.instances
+        rate = spec.default_learning_rate(settings)
+        if rate is not None and "learning_rate" not in settings.training.model_fields_set:
+            settings.training.learning_rate = rate
         count = sum(each.label == spec.label for each in self.stages[: number + 1])
         name = spec.name or (f"{spec.label}-{count}" if count > 1 else spec.label)
         return ResolvedStage(name, spec, settings, number, overrides)

@@ -9,6 +9,7 @@ from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.compute import ComputeConfig, TopologyConfig
 from orchestrator.config.environment import Environments
 from orchestrator.config.evaluation import EvaluationConfig
+from orchestrator.config.figures import Curve, Figure
 from orchestrator.config.kind import ByKind, Kind, Needs
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.registry import PLUGIN_STAGE_BASE, STAGES
@@ -52,6 +53,8 @@ class RowBatch(NamedTuple):
     rows: int
     max_tokens: int | None = None
     """The limit for one row. None means the model's context."""
+    sequences: int = 1
+    """How many sequences a row has. They share a pass, and each may reach the limit."""
 
 
 class StageConfig(Kind):
@@ -90,6 +93,10 @@ class StageConfig(Kind):
     """Whether it writes the weights out. A stage that neither trains nor exports evaluates."""
     unused_sections: ClassVar[tuple[str, ...]] = ()
     """The tables that it does not read, so that overriding one earns a warning."""
+    curves: ClassVar[tuple[Curve, ...]] = ()
+    """Its own metrics, for the reports and the progress line."""
+    figures: ClassVar[tuple[Figure, ...]] = ()
+    """What its method's `validate` measures on each held-out row."""
 
     @property
     def label(self) -> str:
@@ -105,6 +112,15 @@ class StageConfig(Kind):
     def validation_set(self) -> tuple[object, ...] | None:
         """The values that select the rows of its validation loss, if it has one. The losses of
         two runs are compared only if these are equal."""
+        return None
+
+    @property
+    def loss_settings(self) -> tuple[object, ...]:
+        """The values that set the scale of its validation loss, which must be equal too."""
+        return ()
+
+    def default_learning_rate(self, settings: Settings) -> float | None:
+        """Replaces the default of `training.learning_rate`, for a method that needs another."""
         return None
 
     def roles(self, settings: Settings) -> tuple[ModelRole, ...]:

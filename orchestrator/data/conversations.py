@@ -1,12 +1,20 @@
 """Finds the conversation in an SFT row, in whichever layout its data set was published."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from orchestrator.config.issues import Severity
 from orchestrator.data.messages import MessageError, as_list, from_sharegpt, is_sharegpt
 from orchestrator.data.prompts import MissingColumnError, RowError, decode_task_messages
-from orchestrator.data.rows import Row, find_column, list_columns, written_columns
+from orchestrator.data.rows import (
+    ABSENT,
+    Row,
+    column_value,
+    find_column,
+    list_columns,
+    written_columns,
+)
 from orchestrator.records import Message, Task
 
 LAYOUTS_READ = (
@@ -29,38 +37,43 @@ class Layout(NamedTuple):
 def _read_messages(task: Task, row: Row) -> Any:
     messages = decode_task_messages(row["messages"], task)
     if is_sharegpt(messages):
-        return _with_system(row, from_sharegpt(messages, "messages"))
-    return _with_system(row, messages) if "system" in written_columns(row) else messages
+        return with_system(row, from_sharegpt(messages, "messages"))
+    return with_system(row, messages) if "system" in written_columns(row) else messages
 
 
 def _read_sharegpt(task: Task, row: Row) -> Any:
     turns = as_list(row["conversations"], "conversations")
-    return _with_system(row, from_sharegpt(turns, "conversations"))
+    return with_system(row, from_sharegpt(turns, "conversations"))
 
 
 def _read_alpaca(task: Task, row: Row) -> Any:
+    reply = {"role": "assistant", "content": column_text(row, "output")}
+    return with_system(row, [*alpaca_prompt(row), reply])
+
+
+def alpaca_prompt(row: Row) -> list[Message]:
     """The instruction and the input are joined as LlamaFactory joins them."""
     pairs = as_list(row.get("history"), "history")
     for number, pair in enumerate(pairs):
         if not isinstance(pair, list) or len(pair) != 2:
             raise MessageError(f"history.{number}", 'must be ["instruction", "output"]')
-    question = "\n".join(filter(None, (_text(row, "instruction"), _text(row, "input"))))
-    messages = [
+    parts = column_text(row, "instruction"), column_text(row, "input")
+    earlier = [
         {"role": role, "content": content}
-        for pair in (*pairs, (question, _text(row, "output")))
+        for pair in pairs
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
-    return _with_system(row, messages)
+    return [*earlier, {"role": "user", "content": "\n".join(filter(None, parts))}]
 
 
 def _prompt_and(column: str) -> Layout:
     def read(task: Task, row: Row) -> Any:
-        prompt = _as_messages(task, row, "prompt", "user")
+        prompt = column_messages(task, row, "prompt", "user")
         if prompt and prompt[-1].get("role") == "assistant":
             reason = f"ends with the assistant's message; move that into `{column}`"
             raise MessageError("prompt", reason)
         unlearned = [m | {"weight": 0} if m.get("role") == "assistant" else m for m in prompt]
-        return _with_system(row, unlearned + _as_messages(task, row, column, "assistant"))
+        return with_system(row, unlearned + column_messages(task, row, column, "assistant"))
 
     return Layout(("prompt", column), ("system",), read)
 
@@ -114,8 +127,20 @@ def passed_over(task: Task) -> tuple[Severity, str] | None:
             '`map` that returns {"messages": None}'
         )
     messages = MESSAGES.read(task, row)
-    if isinstance(row.get("system"), str) and _with_system(row, messages) != messages:
+    if isinstance(row.get("system"), str) and with_system(row, messages) != messages:
         return "warning", "`system` is not read beside `messages`; a `map` can put it in them"
+    return None
+
+
+def stored_tools(row: Mapping[str, Any]) -> Any:
+    """OpenAI's older files have `functions`. In other files that name may mean anything."""
+    if (tools := column_value(row, "tools")) is not ABSENT and tools is not None:
+        return tools
+    match functions := column_value(row, "functions"):
+        case [{"name": _}, *_]:
+            return functions
+        case str() if re.match(r"\s*\[\s*\{", functions):
+            return functions
     return None
 
 
@@ -125,8 +150,9 @@ def _unfit_for_sft(row: Row) -> str | None:
         row.get(f"chosen{end}") is not None and f"rejected{end}" in row for end in ("", "_messages")
     ):
         return (
-            "this is a preference row, with `chosen` and `rejected`; to learn the chosen replies, "
-            "give the stage a `map` that returns them in `messages` or as `completion`"
+            "this is a preference row, with `chosen` and `rejected`; train on it in a stage of "
+            "kind `dpo` or, to learn the chosen replies, give this stage a `map` that returns "
+            "them in `messages` or as `completion`"
         )
     if str(row.get("label")).lower() == "false":  # a CSV cell is text
         return (
@@ -165,28 +191,29 @@ def _written_layouts(row: Row, layouts: list[Layout]) -> list[Layout]:
     return [each for each in layouts if any(find_column(row, c) in written for c in each.required)]
 
 
-def _text(row: Row, column: str) -> str:
+def column_text(row: Row, column: str) -> str:
     value = row.get(column)
     if isinstance(value, list | dict):
         raise MessageError(column, f"must be text, not {value!r:.40}")
     return "" if value is None else str(value)
 
 
-def _as_messages(task: Task, row: Row, column: str, role: str) -> list[Message]:
+def column_messages(task: Task, row: Row, column: str, role: str) -> list[Message]:
+    """Text becomes one message of that role."""
     value = decode_task_messages(row[column], task)
     if not isinstance(value, list | dict):
-        return [{"role": role, "content": _text(row, column)}]
+        return [{"role": role, "content": column_text(row, column)}]
     listed = as_list(value, column)
     if not all(isinstance(each, dict) for each in listed):
         raise MessageError(column, f"must be text or a list of messages, not {value!r:.40}")
     return from_sharegpt(listed, column) if is_sharegpt(listed) else listed
 
 
-def _with_system(row: Row, messages: Any) -> Any:
+def with_system(row: Row, messages: Any) -> Any:
     """A conversation's own system message wins over the column, as in LlamaFactory."""
     match messages:
         case [{"role": "system" | "developer"}, *_]:
             return messages
-        case list() if system := _text(row, "system"):
+        case list() if system := column_text(row, "system"):
             return [{"role": "system", "content": system}, *messages]
     return messages

@@ -88,7 +88,7 @@ def from_sharegpt(turns: list[Any], path: str) -> list[Message]:
 
 
 def _from_turn(value: Any, path: str) -> Message:
-    turn = {key: each for key, each in _as_object(value, path).items() if each is not None}
+    turn = {key: each for key, each in as_object(value, path).items() if each is not None}
     speaker = str(turn.pop("from", turn.pop("role", ""))).strip().lower()
     content = turn.pop("value", turn.pop("content", None))
     if speaker not in SHAREGPT_ROLES:
@@ -194,7 +194,7 @@ def _is_plain(value: Any) -> bool:
 
 def _read_message(value: Any, path: str) -> Message:
     """Reads all but the calls. `content` is None if there is none."""
-    message = {key: each for key, each in _as_object(value, path).items() if each is not None}
+    message = {key: each for key, each in as_object(value, path).items() if each is not None}
     if not isinstance(role := message.get("role"), str):
         raise MessageError(f"{path}.role", "must be text, such as `user` or `assistant`")
     content, thinking = message.get("content"), ""
@@ -218,12 +218,12 @@ def _read_message(value: Any, path: str) -> Message:
 
 
 def _read_call(value: Any, path: str, tools: Sequence[Tool], is_filled: bool) -> dict[str, Any]:
-    call = _as_object(value, path)
+    call = as_object(value, path)
     function, where = _function_of(call, path)
     key = "arguments" if function.get("arguments") is not None else "parameters"
     given = function.get(key)
     is_blank = given is None or (isinstance(given, str) and not given.strip())
-    arguments = {} if is_blank else _as_object(given, f"{where}.{key}")
+    arguments = {} if is_blank else as_object(given, f"{where}.{key}")
     if isinstance(given, dict):
         arguments = _without_added_nulls(arguments, _schema_of(function["name"], tools), is_filled)
     return {
@@ -234,10 +234,10 @@ def _read_call(value: Any, path: str, tools: Sequence[Tool], is_filled: bool) ->
 
 
 def _read_tool(value: Any, path: str) -> Tool:
-    tool = _as_object(value, path)
+    tool = as_object(value, path)
     function, where = _function_of(tool, path)
     if isinstance(parameters := function.get("parameters"), str):
-        function = function | {"parameters": _as_object(parameters, f"{where}.parameters")}
+        function = function | {"parameters": as_object(parameters, f"{where}.parameters")}
     if where == path:
         tool, function = {}, {k: v for k, v in function.items() if k not in ("type", "function")}
     # The order of the keys stays, since templates write a tool as JSON.
@@ -251,7 +251,7 @@ def _function_of(holder: dict[str, Any], path: str) -> tuple[dict[str, Any], str
         raise MessageError(f"{path}.type", "only `function` is supported")
     if holder.get("function") is not None:
         path = f"{path}.function"
-        holder = _as_object(holder["function"], path)
+        holder = as_object(holder["function"], path)
     if not isinstance(holder.get("name"), str) or not holder["name"]:
         raise MessageError(f"{path}.name", "is required, as text")
     return holder, path
@@ -325,7 +325,7 @@ def as_list(value: Any, path: str) -> list[Any]:
     return [value] if value and isinstance(value, dict) else list(value or ())
 
 
-def _as_object(value: Any, path: str) -> dict[str, Any]:
+def as_object(value: Any, path: str) -> dict[str, Any]:
     while isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
         value = _decode(value, path)  # some files have been encoded twice
     if not isinstance(value, dict):

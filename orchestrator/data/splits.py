@@ -225,10 +225,6 @@ def first_inputs(run: dict[str, Any]) -> dict[str, Any]:
     return {"first_inputs": {key: run.get(key, {}) for key in keys}}
 
 
-def validation_name(stage: str) -> str:
-    return f"{stage}/validation"
-
-
 def positions_key(environment: str, split: str) -> str:
     return f"{environment}/{split}"
 

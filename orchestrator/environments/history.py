@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
+from orchestrator.config.figures import validation_name
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config
 from orchestrator.config.section import HubData
@@ -24,7 +25,7 @@ from orchestrator.data.fingerprints import (
 )
 from orchestrator.data.prompts import PromptBuilder
 from orchestrator.data.readers import RowReader
-from orchestrator.data.sft import SftDataSettings, sft_fingerprint, validation_size
+from orchestrator.data.row_dataset import RowDataSettings, validation_size
 from orchestrator.data.splits import (
     BASE_MODEL,
     NO_EARLIER_SPLIT,
@@ -33,7 +34,6 @@ from orchestrator.data.splits import (
     SplitRecord,
     positions_key,
     split_by_position,
-    validation_name,
 )
 from orchestrator.data.tasks import RowStore, TaskList, split_tasks
 from orchestrator.environments.base import Environment
@@ -161,8 +161,8 @@ class _PositionalRun:
             for environment in (*view.settings.environment, *named):
                 if isinstance(environment, RowsConfig):
                     self._environment(environment, view)
-            if isinstance(view.spec, SftDataSettings):
-                self._sft_rows(view.spec, view.name)
+            if isinstance(view.spec, RowDataSettings):
+                self._stage_rows(view.spec, view.name)
         return self._record
 
     def _environment(self, config: RowsConfig, view: ResolvedStage) -> None:
@@ -189,8 +189,9 @@ class _PositionalRun:
                 side == "train" and view.spec.samples_rollouts,
             )
 
-    def _sft_rows(self, stage: SftDataSettings, name: str) -> None:
-        if store := self._read(stage.data, "sft", ["messages"], sft_fingerprint, True):
+    def _stage_rows(self, stage: RowDataSettings, name: str) -> None:
+        kind = stage.row_kind
+        if store := self._read(stage.data, kind.name, ["messages"], kind.fingerprint, True):
             prompts = store.fingerprints.column("prompt")
             count = validation_size(stage, len(set(prompts)))
             split = split_by_position(prompts, count) if count else Split(range(len(store)), ())

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from orchestrator.config.figures import Curve
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.errors import RunError
 from orchestrator.progress import Progress
@@ -18,7 +19,7 @@ from orchestrator.reporting.metrics import (
     training_metrics,
 )
 from orchestrator.reporting.no_signal import NoSignal
-from orchestrator.reporting.text import number
+from orchestrator.reporting.text import metric_words, number
 from orchestrator.store.results import Line, ResultFiles
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import counted
@@ -40,8 +41,15 @@ class StepLogger:
     """Writes a stage's lines of `metrics.jsonl`, and watches them for signs of trouble."""
 
     def __init__(
-        self, stage: str, folder: RunFolder, progress: Progress, rollout: RolloutConfig, steps: int
+        self,
+        stage: str,
+        folder: RunFolder,
+        progress: Progress,
+        rollout: RolloutConfig,
+        steps: int,
+        curves: Iterable[Curve] = (),
     ) -> None:
+        self._shown = [curve for curve in curves if curve.in_progress]
         self._stage, self._results, self._progress = stage, folder.results, progress
         self._monitor = DivergenceMonitor(rollout, steps, folder.results.metrics(stage))
         self._no_signal = NoSignalMonitor(rollout.max_no_signal_steps, stage, folder.results)
@@ -56,7 +64,7 @@ class StepLogger:
         step: int,
         metrics: Mapping[str, float | None],
         groups: Sequence[Group],
-        validation_losses: Mapping[str, float | None],
+        validation: Mapping[str, object],
         stopwatch: "Stopwatch",
         has_signal: bool | None = None,
     ) -> Line:
@@ -65,16 +73,21 @@ class StepLogger:
         if groups:
             line |= training_metrics(groups, step - 1, self._has_curriculum) | dict(metrics)
             line["no_signal_steps"] = self._no_signal.count(line, has_signal)
-            line |= {key: loss for key, loss in validation_losses.items() if loss is not None}
+            line |= {key: value for key, value in validation.items() if value is not None}
         else:
-            line |= {**NO_ROLLOUTS, **metrics, **validation_losses}
+            line |= {**NO_ROLLOUTS, **metrics, **validation}
         line |= _seconds(stopwatch, ROLLOUT_PHASES if groups else ())
         self._results.add_step(line, groups or None)
         self._last_line, self._last_groups = line, groups
 
         tokens = line.get("completion_tokens")
         speed = None if tokens is None else tokens / line["step_seconds"]
-        self._progress.finish_step(step, line[reward_key(line)], speed)
+        own = [
+            f"{metric_words(curve.key)} {curve.format(line[curve.key])}"
+            for curve in self._shown
+            if line.get(curve.key) is not None
+        ]
+        self._progress.finish_step(step, line[reward_key(line)], speed, own)
         log.info(
             "%s  %s", self._progress, _rollout_summary(line) if groups else _loss_summary(line)
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from orchestrator.config.compute import GpuType
 from orchestrator.config.resolved_stage import OWN_TABLE, ResolvedStage
 from orchestrator.config.settings import Settings
-from orchestrator.config.stages import TASKS
+from orchestrator.config.stages import TASKS, RowBatch
 from orchestrator.models.shape import ModelShape
 
 GIB = 2**30
@@ -102,11 +102,14 @@ class PlanInputs:
             return limit or ASSUMED_PROMPT_TOKENS
         return _estimate_tokens(self.longest_prompt_characters, limit)
 
-    def row_tokens(self, max_tokens: int | None) -> int:
-        """An estimate of the longest training row, in a stage with this limit for a row."""
+    def row_tokens(self, batch: RowBatch) -> int:
+        """An estimate of the longest training row, with all its sequences."""
         if self.longest_demonstration_characters is None:
-            return max_tokens or min(self.context or ASSUMED_ROW_TOKENS, ASSUMED_ROW_TOKENS)
-        return _estimate_tokens(self.longest_demonstration_characters, max_tokens or self.context)
+            assumed = min(self.context or ASSUMED_ROW_TOKENS, ASSUMED_ROW_TOKENS)
+            return batch.sequences * (batch.max_tokens or assumed)
+        limit = batch.max_tokens or self.context
+        characters = self.longest_demonstration_characters
+        return _estimate_tokens(characters, limit and batch.sequences * limit)
 
     def set_sizes(self, settings: Settings) -> list[SetSize]:
         """In the order of `settings.set_names`."""

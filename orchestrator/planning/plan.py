@@ -5,6 +5,7 @@ from graphlib import TopologicalSorter
 from itertools import takewhile
 from typing import Any
 
+from orchestrator.config.figures import Curve, Figure
 from orchestrator.planning.memory.estimate import MemoryEstimate
 
 NON_TRAINING_KINDS = ("preflight", "evaluate", "export")
@@ -44,6 +45,8 @@ class StageOutline:
     name: str
     kind: str
     sets: dict[str, str]
+    curves: tuple[Curve, ...] = ()
+    figures: tuple[Figure, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,10 @@ def make_plan(config: Config, inputs: PlanInputs, trains: bool) -> Plan:
     """Without `trains`, the plan only evaluates `model.base`, on the sets of every stage."""
     jobs = _training_jobs(config, inputs) if trains else _evaluation_jobs(config, inputs)
     names = result_set_names(config)
-    outlines = (StageOutline(s.name, s.spec.kind, names[s.name]) for s in config.resolved_stages)
+    outlines = (
+        StageOutline(s.name, s.spec.kind, names[s.name], s.spec.curves, s.spec.figures)
+        for s in config.resolved_stages
+    )
     plan = Plan(config.name, jobs, tuple(outlines) if trains else ())
     for job in jobs[1:]:
         stage, own_inputs = config.stage_named(job.stage), inputs.for_stage(job.stage)

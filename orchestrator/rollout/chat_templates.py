@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 MAX_TOKEN_CHARACTERS = 64
 """An upper bound, so that a huge observation can be shortened before it is encoded."""
+MAX_KEPT_VARIANTS = 64
 
 # transformers gives a template only plain data, so the time is a table that a macro reads.
 _FIXED_CLOCK = """{% macro strftime_now(format) %}{% set time = namespace(text=format) %}
@@ -61,6 +62,20 @@ class Renderer:
         self.tokenizer, self._template_kwargs, self._now = tokenizer, template_kwargs, now
         own_eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._declared_eos_ids = list(dict.fromkeys([*own_eos, *sorted(declared_eos_ids)]))
+        self._variants: dict[str, Renderer] = {}
+
+    def with_template_kwargs(self, kwargs: Mapping[str, Any]) -> "Renderer":
+        """A renderer that also gives the template these. Each learns its own format, so some are
+        kept."""
+        if not kwargs:
+            return self
+        if (key := repr(kwargs)) in self._variants:
+            return self._variants[key]
+        merged = {**self._template_kwargs, **kwargs}
+        variant = Renderer(self.tokenizer, merged, self._declared_eos_ids, self._now)
+        if len(self._variants) < MAX_KEPT_VARIANTS:
+            self._variants[key] = variant
+        return variant
 
     # What is learned
 
@@ -177,8 +192,10 @@ class Renderer:
     def encode_prompt(self, text: str) -> list[int]:
         """A chat template writes its own BOS token. If there is no template, the tokenizer adds
         it."""
-        if self.tokenizer.chat_template:
-            return self.encode(text)
+        return self.encode(text) if self.tokenizer.chat_template else self.encode_with_start(text)
+
+    def encode_with_start(self, text: str) -> list[int]:
+        """Encodes a text after the tokens that the tokenizer starts any text with."""
         ids: list[int] = self.tokenizer.encode(text, verbose=False)
         return ids[:-1] if len(ids) > 1 and ids[-1] in self.eos_ids else ids
 
@@ -220,6 +237,9 @@ class Renderer:
     def _special_tokens(self) -> dict[int, str]:
         added = self.tokenizer.added_tokens_decoder
         return {number: each.content for number, each in added.items() if each.special}
+
+    def starts_with_special_token(self, text: str) -> bool:
+        return text.startswith(tuple(filter(None, self._special_tokens.values())))
 
     def special_tokens_in(self, ids: Sequence[int]) -> list[str]:
         """The special tokens of a reply, other than the one that ends it."""

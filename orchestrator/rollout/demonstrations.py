@@ -1,5 +1,7 @@
 """Encodes a written conversation as if the model had sampled each reply."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,18 +32,30 @@ def encode_demonstration(renderer: Renderer, row: Task) -> Demonstration:
     """Each reply is trained on up to its end of turn, after the prompt that it would be sampled
     from."""
     messages, tools = redact_data(sft_messages(row)), redact_data(sft_tools(row))
+    with blaming_row(row):
+        return Demonstration(record_replies(renderer, list(messages), tools, is_trained_on))
+
+
+@contextmanager
+def blaming_row(row: Task) -> Iterator[None]:
+    """Turns whatever a template or a tokenizer raises into a `RowError`."""
     try:
-        return Demonstration(_record(renderer, list(messages), tools))
+        yield
     except Exception as error:
         reason = f"the chat template or the tokenizer fails: {describe_error(error)}"
         raise RowError(row, reason) from error
 
 
-def _record(renderer: Renderer, messages: list[Message], tools: list[Any]) -> list[Segment]:
+def record_replies(
+    renderer: Renderer,
+    messages: list[Message],
+    tools: list[Any],
+    is_trained: Callable[[Message], bool],
+) -> list[Segment]:
     tape, history = Tape(renderer), History(renderer)
     if any(message.get("tool_calls") for message in messages):
         messages = renderer.tool_support.split_parallel_calls(messages)
-    replies = [index for index, message in enumerate(messages) if is_trained_on(message)]
+    replies = [index for index, message in enumerate(messages) if is_trained(message)]
     for index in replies:
         has_calls = bool(messages[index].get("tool_calls"))
         prompt = history.prompt(messages[:index], tools)

@@ -9,10 +9,11 @@ only inside functions.
 """
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue
@@ -130,6 +131,37 @@ class StepOutput:
                 )
 
 
+class HeldOutRow(NamedTuple):
+    prompt: str
+    """An id that is the same in every run. Rows that share it count once in an interval."""
+    figures: Mapping[str, float]
+    """By the keys of the stage's `figures` and of their baselines."""
+    is_trained_on: bool = False
+
+
+class Validation(NamedTuple):
+    """What a method measures on the rows that it holds out."""
+
+    loss: float | None = None
+    rows: Sequence[HeldOutRow] = ()
+
+    def metrics(self, suffix: str = "") -> dict[str, Any]:
+        """Its keys in a line of `metrics.jsonl`, where a resume rewinds them with their step."""
+        loss = {f"validation_loss{suffix}": self.loss}
+        if not self.rows:
+            return loss
+        columns = {key: [row.figures[key] for row in self.rows] for key in self.rows[0].figures}
+        held_out = {
+            "prompts": [row.prompt for row in self.rows],
+            "overlap": sorted({row.prompt for row in self.rows if row.is_trained_on}),
+            "figures": {
+                key: [float(value) if math.isfinite(value) else None for value in values]
+                for key, values in columns.items()
+            },
+        }
+        return loss | {f"held_out{suffix}": held_out}
+
+
 class TrainingMethod(ABC, Generic[Batch]):
     """Supplies the batches of a stage, and updates its models on them.
 
@@ -150,6 +182,11 @@ class TrainingMethod(ABC, Generic[Batch]):
         """Is called before the first step, at each evaluation and after the last step. The
         checkpoint with the lowest value is kept as the best."""
         return None
+
+    async def validate(self, step: int) -> Validation:
+        """Override this in place of `validation_loss` to report the stage's `figures` too. `step`
+        counts the steps done. A sampler may be asleep, and still lack that step's weights."""
+        return Validation(await self.validation_loss())
 
     async def aclose(self) -> None:
         """Stops any work in the background, however the stage ends."""

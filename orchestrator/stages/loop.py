@@ -22,7 +22,13 @@ from orchestrator.planning.plan import Job
 from orchestrator.reporting.history import stage_histories
 from orchestrator.runtime.signals import uninterrupted
 from orchestrator.seeding import seed_global_generators
-from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
+from orchestrator.stages.base import (
+    StepOutput,
+    TrainingContext,
+    TrainingMethod,
+    TrainingStage,
+    Validation,
+)
 from orchestrator.stages.evaluate import evaluate_sets
 from orchestrator.stages.models import Sampler, start_trainers
 from orchestrator.stages.outputs import new_output
@@ -73,7 +79,7 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
                 sampler = await Sampler.start(policy, start.step, job, resources, stopwatch)
             context = TrainingContext(job, resources, trainers, sampler, start)
             logger = StepLogger(
-                job.name, folder, resources.progress, settings.rollout, training.steps
+                job.name, folder, resources.progress, settings.rollout, training.steps, stage.curves
             )
             with _noting_own_line(stage):
                 async with aclosing(stage.build(context)) as method:
@@ -117,14 +123,14 @@ class _Loop:
             if self._evaluates_after(step - 1):
                 await self._evaluate(step - 1)
                 await self.checkpointer.save_if_best(step - 1)
-            losses = {"validation_loss_before": await self._validate()} if step == 1 else {}
+            losses = (await self._validate(0)).metrics("_before") if step == 1 else {}
             async with self._profiled_if_due(step):
                 await self._step(step, losses)
             self.logger.check_last_step()
             await self.checkpointer.save_if_due(step)
         self.logger.check_signal()  # a stage that it stopped at the last step must not pass on resume
 
-    async def _step(self, step: int, losses: dict[str, float | None]) -> None:
+    async def _step(self, step: int, losses: dict[str, Any]) -> None:
         context, sampler = self.context, self.context.sampler
         self.stopwatch.reset()
         with self.stopwatch.phase("sampling"):
@@ -143,16 +149,14 @@ class _Loop:
                         "as in `StepOutput(result.metrics())`"
                     )
                 validates = self._evaluates_after(step) or step == self.steps
-                losses["validation_loss"] = await self._validate() if validates else None
+                losses |= (await self._validate(step) if validates else Validation()).metrics()
                 # From here on the step counts, even if the sampler never gets its weights.
                 updates = await self.checkpointer.update_count()
                 on_exit.callback(self._record, step, output, losses, updates)
             if sampler:
                 await sampler.wake(step)
 
-    def _record(
-        self, step: int, output: StepOutput, losses: dict[str, float | None], updates: int
-    ) -> None:
+    def _record(self, step: int, output: StepOutput, losses: dict[str, Any], updates: int) -> None:
         unset = {key: None for key in POLICY_GRADIENT_METRICS if key not in output.metrics}
         metrics = {**output.metrics, **unset}
         with uninterrupted():
@@ -176,9 +180,9 @@ class _Loop:
             await evaluate_sets(job, resources, sampler.runner, step)
             await sampler.sleep()
 
-    async def _validate(self) -> float | None:
+    async def _validate(self, step: int) -> Validation:
         with self.stopwatch.phase("validating"):
-            return await self.method.validation_loss()
+            return await self.method.validate(step)
 
     def _profiled_if_due(self, step: int) -> AbstractAsyncContextManager[None]:
         if step != self.context.settings.training.profile_step:

@@ -21,14 +21,14 @@ from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 from orchestrator.cluster.base import Cluster, DeviceAssignment
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.evaluation import Measurement
+from orchestrator.config.figures import validation_name
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.rollout import EndpointConfig, RolloutConfig
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.data.computed import ComputedRows
-from orchestrator.data.sft import SftDataset, SftDataSettings
-from orchestrator.data.splits import validation_name
+from orchestrator.data.row_dataset import RowDataset, RowDataSettings
 from orchestrator.environments.base import Environment
 from orchestrator.environments.demonstrations import solver_demonstrations
 from orchestrator.environments.evaluation_sets import EvalSet, as_dataset
@@ -198,7 +198,7 @@ class Resources:
         """Whether a prompt that preflight has seen offers tools."""
         self.has_unseen_prompts = False
         """Whether a harness writes its own prompts, which may offer tools."""
-        self._sft_dataset: SftDataset | None = None
+        self._row_dataset: RowDataset | None = None
         self._sampling_agrees = False
         """Whether sampling on Apple's GPU has agreed with the CPU."""
 
@@ -327,13 +327,13 @@ class Resources:
         ]
         return [self.run.eval_set(*each) for each in (*held_out, *named)]
 
-    def sft_dataset(self, settings: SftDataSettings) -> SftDataset:
+    def row_dataset(self, settings: RowDataSettings) -> RowDataset:
         """The stage's own rows, split for validation. They are read once."""
-        if self._sft_dataset is None:
+        if self._row_dataset is None:
             solved = solver_demonstrations(self.settings.environment, self.settings.seed)
             earlier = self.run.history.earlier(validation_name(self.name))
-            self._sft_dataset = SftDataset(settings, solved, earlier)
-        return self._sft_dataset
+            self._row_dataset = RowDataset(settings, solved, earlier)
+        return self._row_dataset
 
     # Sampling
 

@@ -63,7 +63,7 @@ class RunContext:
             architecture.context,
             data.rows,
             data.longest_prompt_characters,
-            data.longest_sft_row_characters,
+            data.longest_row_characters,
         )
         # A login node says nothing about the hardware that SLURM will give the run.
         if Access.MACHINE in self.access and (self.is_on_node or compute.executor != "slurm"):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from orchestrator.config.environment import GeneratedConfig, RowsConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
+from orchestrator.config.figures import validation_name
 from orchestrator.config.issues import Issue
 from orchestrator.config.resolved_stage import OWN_TABLE, ResolvedStage
 from orchestrator.config.run import Config
@@ -20,8 +21,8 @@ from orchestrator.config.section import HubData, is_python_source
 from orchestrator.config.stages import UnloadedStageConfig
 from orchestrator.data.computed import ComputedReader, is_computed
 from orchestrator.data.overlap import OverlapIndex
-from orchestrator.data.sft import SftDataSettings, split_sft_rows, validation_size
-from orchestrator.data.splits import BASE_MODEL, NOTHING_TO_HOLD_OUT, split_rows, validation_name
+from orchestrator.data.row_dataset import RowDataSettings, split_for_validation, validation_size
+from orchestrator.data.splits import BASE_MODEL, NOTHING_TO_HOLD_OUT, split_rows
 from orchestrator.environments.history import SplitHistory
 from orchestrator.errors import InputError, describe_error
 from orchestrator.validation.row_issues import (
@@ -85,7 +86,7 @@ class StageData:
     rows: dict[str, int] = field(default_factory=dict)
     """The number of tasks by key where it is known, after the split and before `instances`."""
     longest_prompt_characters: int | None = None
-    longest_sft_row_characters: int | None = None
+    longest_row_characters: int | None = None
     trained: list[TaskSelection] = field(default_factory=list)
     evaluated: list[TaskSelection] = field(default_factory=list)
     held_out: list[TaskSelection] = field(default_factory=list)
@@ -153,8 +154,8 @@ class _StageReader:
         for number, each in enumerate(self._settings.evaluation.sets):
             self._read_evaluation_set(f"evaluation.sets.{number}", each)
         spec = self._stage.spec
-        if isinstance(spec, SftDataSettings) and not isinstance(spec, UnloadedStageConfig):
-            self._read_sft_rows(spec)
+        if isinstance(spec, RowDataSettings) and not isinstance(spec, UnloadedStageConfig):
+            self._read_stage_rows(spec)
         else:  # The rows of any other kind of stage are only parsed and counted.
             for name, source in spec.needs.data.items():
                 self._read_file(f"{OWN_TABLE}.{name}", source, RowUsage(RowRequirements()))
@@ -183,16 +184,16 @@ class _StageReader:
         if tasks := self._read_file(f"{key}.data", config.data, usage):
             self._evaluate(tasks, config.name, key, config)
 
-    def _read_sft_rows(self, spec: SftDataSettings) -> None:
-        key, usage = f"{OWN_TABLE}.data", RowUsage(RowRequirements(is_sft=True), map=spec.map)
-        counts = self._data.rows
+    def _read_stage_rows(self, spec: RowDataSettings) -> None:
+        usage = RowUsage(RowRequirements(row_kind=spec.row_kind), map=spec.map)
+        key, counts = f"{OWN_TABLE}.data", self._data.rows
         if tasks := self._read_file(key, spec.data, usage):
             if counts.get(key) == len(tasks.indices) + len(tasks.rows.scan.left_out):
                 earlier = self._history.earlier(validation_name(self._stage.name))
-                kept = split_sft_rows(tasks.rows.scan.prompts, spec, earlier).train
+                kept = split_for_validation(tasks.rows.scan.prompts, spec, earlier).train
                 counts[key], tasks = len(kept), replace(tasks, indices=kept)
             self._data.trained.append(tasks)
-        if games := spec.demonstrations:
+        if games := spec.demonstration_count:
             counts[key] = games - validation_size(spec, games)
         self._read_file(f"{OWN_TABLE}.validation_data", spec.validation_data, usage)
 
@@ -317,8 +318,8 @@ class _StageReader:
 
     def _report(self, rows: ScannedRows) -> None:
         data, length = self._data, rows.scan.longest_characters
-        if rows.usage.requirements.is_sft:
-            data.longest_sft_row_characters = _longer(data.longest_sft_row_characters, length)
+        if rows.usage.requirements.row_kind:
+            data.longest_row_characters = _longer(data.longest_row_characters, length)
         else:
             data.longest_prompt_characters = _longer(data.longest_prompt_characters, length)
         for cause, issue in absent_column_issues(rows):
@@ -374,7 +375,7 @@ def _overlap_issues(
         for side in ("trained", "evaluated", "held_out")
     )
     for train in trained if trains else ():
-        is_environment = train.rows.file and not train.rows.usage.requirements.is_sft
+        is_environment = train.rows.file and not train.rows.usage.requirements.row_kind
         for tasks in held_out if is_environment else ():
             pairs = _matching_pairs(tasks, train)
             shared = {row for _, row in pairs}

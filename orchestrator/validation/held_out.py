@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from orchestrator.config.environment import RowsConfig
+from orchestrator.config.figures import validation_name
 from orchestrator.config.run import to_toml
 from orchestrator.data.fingerprints import (
     Fingerprint,
@@ -17,8 +18,8 @@ from orchestrator.data.fingerprints import (
 )
 from orchestrator.data.overlap import OverlapIndex
 from orchestrator.data.readers import rows_hash
-from orchestrator.data.sft import SftDataSettings
-from orchestrator.data.splits import SplitRecord, validation_name
+from orchestrator.data.row_dataset import RowDataSettings
+from orchestrator.data.splits import SplitRecord
 from orchestrator.data.tasks import SeedList, TaskList
 from orchestrator.environments.base import Environment
 from orchestrator.environments.prompted import PromptedEnvironment
@@ -126,8 +127,8 @@ def _split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
                 if isinstance(tasks, SeedList):  # only a service's seeds can be on both sides
                     tasks = tasks[: RECORDED_SEEDS * config.seeds_may_overlap]
                 record.add_trained(job.name, _fingerprints(environment, tasks))
-        elif job.trains and isinstance(own.stage, SftDataSettings):
-            data = own.sft_dataset(own.stage)
+        elif job.trains and isinstance(own.stage, RowDataSettings):
+            data = own.row_dataset(own.stage)
             if not isinstance(rows := data.train, TaskList):
                 continue
             record.add_trained(job.name, rows.fingerprints())

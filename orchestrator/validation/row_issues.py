@@ -24,7 +24,6 @@ from orchestrator.environments.evaluation_sets import (
 from orchestrator.errors import InputError
 from orchestrator.validation.row_scan import (
     MAX_SHOWN_ERRORS,
-    NO_CONVERSATION,
     Cause,
     GoldColumn,
     GraderKey,
@@ -171,7 +170,7 @@ def absent_column_issues(rows: ScannedRows) -> Iterator[tuple[Cause, Issue]]:
         is_needed = scan.rows and cause in usage.requirements.needed_columns
         if cause not in scan.error_counts and not is_optional and not is_needed:
             continue  # there are no rows, or none takes the branch of the prompt that uses it
-        if cause == NO_CONVERSATION:
+        if cause == usage.requirements.unrecognised_row:
             yield cause, Issue(rows.key, f"{rows.name}: {scan.errors[cause][0].message}")
             continue
         if cause.columns == PROMPT_COLUMNS:
@@ -236,7 +235,7 @@ def row_issues(rows: ScannedRows) -> Iterator[Issue]:
         yield _at_row(rows, left_out, "warning", usage.related_keys(cause.setting))
     if (count := len(scan.left_out)) > MAX_SHOWN_LEFT_OUT:
         message = f"{count:,} rows of {rows.name} are left out in all"
-        message += "" if usage.requirements.is_sft else "; a run's run.json lists them"
+        message += "" if usage.requirements.row_kind else "; a run's run.json lists them"
         yield Issue(rows.key, message, "warning")
     causes = [cause for cause in scan.error_counts if cause not in scan.absent_columns]
     errors = [(error, cause) for cause in causes for error in scan.errors[cause]]

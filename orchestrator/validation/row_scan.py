@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.config.issues import Severity
-from orchestrator.data.conversations import LAYOUT_COLUMNS, passed_over
 from orchestrator.data.fingerprints import Fingerprints, prompt_fingerprint, row_fingerprint
 from orchestrator.data.prompts import (
     PROMPT_COLUMNS,
@@ -22,6 +21,7 @@ from orchestrator.data.prompts import (
     RowError,
 )
 from orchestrator.data.readers import ParsedRow, RowReader
+from orchestrator.data.row_dataset import RowKind
 from orchestrator.data.rows import (
     ABSENT,
     FileMessage,
@@ -30,7 +30,6 @@ from orchestrator.data.rows import (
     column_value,
     list_columns,
 )
-from orchestrator.data.sft import sft_fingerprint, sft_messages
 from orchestrator.data.tasks import MAX_LEFT_OUT, max_left_out
 from orchestrator.errors import GraderError
 from orchestrator.graders.gold import first_present_column
@@ -61,7 +60,6 @@ class Cause(NamedTuple):
     has_nothing_to_learn: bool = False
 
 
-NO_CONVERSATION = Cause(None, LAYOUT_COLUMNS)
 NOTHING_TO_LEARN = Cause(has_nothing_to_learn=True)
 
 
@@ -87,14 +85,19 @@ class RowRequirements(NamedTuple):
     """Columns that a grader is told to read, and can do without."""
     needed_columns: tuple[Cause, ...] = ()
     """Columns that a grader takes as arguments, so that at least one row must have each."""
-    is_sft: bool = False
-    """Whether the rows are conversations to train on."""
+    row_kind: RowKind | None = None
+    """Set if a stage trains on the rows themselves."""
     has_hidden_state: bool = False
     """Whether tasks are identified by their whole rows, and not by their prompts."""
     read_row: Callable[[Task], object] | None = None
     """An environment's own parser of a row, which may raise `RowError`. It must be hashable."""
     is_compared: bool = True
     """Whether the rows are searched for overlap with others, which takes more hashes."""
+
+    @property
+    def unrecognised_row(self) -> Cause | None:
+        """The cause for a row that has none of the layouts of `row_kind`."""
+        return Cause(None, self.row_kind.columns) if self.row_kind else None
 
 
 @dataclass
@@ -122,7 +125,7 @@ class Scan:
     """The rows with unreadable golds or with nothing to learn, by number, if they are few enough
     to be left out."""
     longest_characters: int = 0
-    """The length of the longest prompt, or of the longest whole conversation for SFT."""
+    """The length of the longest prompt, or of the longest whole row that a stage trains on."""
 
 
 def scan_file(path: str, requirements: RowRequirements) -> Scan:
@@ -167,10 +170,9 @@ class _Scanner:
 
     def read(self, reader: RowReader) -> Scan:
         self.run(reader.scan()).has_lines = reader.has_lines
-        if self._scan.error_counts[NO_CONVERSATION] < self._scan.rows:
-            self._scan.absent_columns = [
-                c for c in self._scan.absent_columns if c != NO_CONVERSATION
-            ]
+        cause = self._requirements.unrecognised_row
+        if cause and self._scan.error_counts[cause] < self._scan.rows:
+            self._scan.absent_columns = [c for c in self._scan.absent_columns if c != cause]
         self._leave_out_unusable_rows()
         return self._scan
 
@@ -186,7 +188,7 @@ class _Scanner:
     def _columns_for_messages(self) -> list[Cause]:
         builder = self._builder
         if builder is None:
-            return [NO_CONVERSATION] if self._requirements.is_sft else []
+            return list(filter(None, [self._requirements.unrecognised_row]))
         wanted = [] if builder.prompt else [Cause("prompt", PROMPT_COLUMNS)]
         for setting, template in (("prompt", builder.prompt), ("system", builder.system)):
             wanted += [Cause(setting, (name,)) for name in (template.columns if template else ())]
@@ -195,7 +197,7 @@ class _Scanner:
     def _check_row(self, number: int, task: Task) -> None:
         scan, requirements = self._scan, self._requirements
         scan.rows += 1
-        if scan.absent_columns and not requirements.is_sft:
+        if scan.absent_columns and not requirements.row_kind:
             scan.absent_columns = [each for each in scan.absent_columns if _lacks(task, each)]
         if scan.rows <= ROWS_FOR_COLUMN_NAMES:
             scan.columns.update(dict.fromkeys(column_names(task.row)))
@@ -224,11 +226,10 @@ class _Scanner:
 
     def _render_messages(self, number: int, task: Task) -> None:
         scan, requirements, builder = self._scan, self._requirements, self._builder
-        if requirements.is_sft:
-            messages = sft_messages(task)
-            fingerprint = sft_fingerprint(task)
+        if kind := requirements.row_kind:
+            messages, fingerprint = kind.messages(task), kind.fingerprint(task)
             is_sampled = not scan.passed_over and scan.rows <= ROWS_FOR_COLUMN_NAMES
-            if is_sampled and (found := passed_over(task)):
+            if is_sampled and kind.passed_over and (found := kind.passed_over(task)):
                 scan.passed_over = found[0], FileMessage(number, found[1], is_error=False)
         elif requirements.has_hidden_state:
             messages = builder.messages(task) if builder else []
@@ -245,8 +246,8 @@ class _Scanner:
 
     def _add_rendering_error(self, number: int, task: Task, error: RowError) -> None:
         """Rendering stops at its first error, but the row may lack several columns."""
-        if self._requirements.is_sft and isinstance(error, MissingColumnError):
-            self._add_error(NO_CONVERSATION, number, error.reason)
+        if (cause := self._requirements.unrecognised_row) and isinstance(error, MissingColumnError):
+            self._add_error(cause, number, error.reason)
             return
         candidates = self._message_columns if isinstance(error, MissingColumnError) else []
         missing = [each for each in candidates if _lacks(task, each)]

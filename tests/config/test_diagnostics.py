@@ -169,7 +169,7 @@ def test_the_pass_goes_on_after_bad_syntax(path):
         ("seed = 1", "`seed` (above the first table)"),
         ("[environment.graders]\nkind = 'math'", "[[environment.graders]], with double brackets"),
         ("[eval]\nevery = 5", "did you mean `evaluation`"),
-        ('[algorithm]\nname = "dpo"', "not known as an RL preset; choose from grpo"),
+        ('[algorithm]\nname = "dpo"', 'is no RL preset; add a [[stages]] table with kind = "dpo"'),
         ('[algorithm]\nname = "PPO"', "not known as an RL preset; choose from grpo"),
         ('[algorithm]\nname = "gpro"', "did you mean `grpo`"),
         ("[algorithm]\nkl = 0.1", "did you mean `kl_coef`"),

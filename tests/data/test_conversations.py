@@ -8,7 +8,8 @@ import pytest
 
 from orchestrator.config.run import Config
 from orchestrator.data.prompts import RowError
-from orchestrator.data.sft import SftDataset, sft_fingerprint, sft_messages, sft_tools
+from orchestrator.data.row_dataset import RowDataset
+from orchestrator.data.sft import sft_fingerprint, sft_messages, sft_tools
 from orchestrator.errors import InputError
 from orchestrator.records import Task
 from orchestrator.validation.data import read_run_data
@@ -171,7 +172,7 @@ def survey(tmp_path, rows, **sections):
 
 def test_messages_win_and_what_they_win_over_is_noted(tmp_path):
     stage, data, _ = survey(tmp_path, [ALPACA | {"messages": chat(*EARLIER)}] * 2)
-    assert sft_messages(SftDataset(stage).train[0]) == chat(*EARLIER)
+    assert sft_messages(RowDataset(stage).train[0]) == chat(*EARLIER)
     (note,) = data.issues
     assert note.severity == "note"
     assert "and not `instruction` and `output`" in note.message
@@ -185,14 +186,14 @@ def test_a_column_that_bears_on_the_messages_earns_a_warning(tmp_path, column):
 
 def test_a_file_of_one_conversation_is_not_a_wrapped_array(tmp_path):
     stage, data, _ = survey(tmp_path, [{"conversations": sharegpt(HUMAN, GPT)}])
-    assert (data.issues, len(SftDataset(stage).train)) == ([], 1)
+    assert (data.issues, len(RowDataset(stage).train)) == ([], 1)
 
 
 def test_a_few_rows_with_nothing_to_learn_are_left_out(tmp_path, caplog):
     rows = [{"instruction": f"q{n}", "output": "a" * (n > 2)} for n in range(60)]
     stage, data, _ = survey(tmp_path, rows)
     assert [(each.severity, each.line) for each in data.issues] == [("warning", n) for n in (1, 2, 3)]  # fmt: skip
-    dataset = SftDataset(stage)
+    dataset = RowDataset(stage)
     assert len(dataset.train) + len(dataset.validation) == 57
     assert data.rows["stages.0.data"] == len(dataset.train)
     assert "left out 3 rows with nothing to learn" in caplog.text
@@ -200,7 +201,7 @@ def test_a_few_rows_with_nothing_to_learn_are_left_out(tmp_path, caplog):
     stage, data, _ = survey(tmp_path, rows[:55])
     assert {each.severity for each in data.issues} == {"error"}
     with pytest.raises(InputError, match=r"sft\.jsonl:3: `output` has no reply"):
-        SftDataset(stage)
+        RowDataset(stage)
 
 
 @pytest.mark.parametrize("row", SAME["one turn"][1::3])

@@ -10,7 +10,8 @@ import tomli_w
 
 from orchestrator.config.run import Config
 from orchestrator.data.computed import ComputedRows, open_rows
-from orchestrator.data.sft import SftDataset, sft_messages
+from orchestrator.data.row_dataset import RowDataset
+from orchestrator.data.sft import sft_messages
 from orchestrator.environments.history import SplitHistory
 from orchestrator.errors import InputError
 from orchestrator.validation.data import computed_row_issues
@@ -160,7 +161,7 @@ def test_what_the_map_writes_wins_over_the_files_columns(code, file):
     environment = build(None, function, eval=rows)
     assert environment.initial_observation(environment.eval_tasks[0]).messages == messages[:1]
     stage = {"kind": "sft", "data": rows, "validation_data": rows, "map": function}
-    dataset = SftDataset(Config(model={"base": "m"}, stages=[stage]).stages[0])
+    dataset = RowDataset(Config(model={"base": "m"}, stages=[stage]).stages[0])
     assert [sft_messages(own[0])[1]["content"] for own in (dataset.train, dataset.validation)] == ["b", "b"]  # fmt: skip
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.config.run import Config
 from orchestrator.data.fingerprints import Fingerprints
-from orchestrator.data.sft import SftDataset
+from orchestrator.data.row_dataset import RowDataset
 from tests.graders.building import build_environment
 from tests.project import write_lines
 
@@ -88,7 +88,7 @@ def test_the_validation_rows_of_fine_tuning_follow_their_content(tmp_path):
         rows = [{"messages": [{"role": "user", "content": f"q{n}"}, reply]} for n in numbers]
         stage = {"kind": "sft", "data": str(write_lines(tmp_path / "sft.jsonl", rows))}
         config = Config(model={"base": "m"}, stages=[stage])
-        tasks = SftDataset(config.stages[0]).validation
+        tasks = RowDataset(config.stages[0]).validation
         return {int(task.row["messages"][0]["content"][1:]) for task in tasks}
 
     assert 10 <= len(first := validation(range(400))) <= 30

@@ -128,7 +128,7 @@ class Workload:
             sampling.append(SamplingBatch(rollout.batch_size, rollout.group_size, prompt + reply))
         elif trains:
             batch = stage.spec.row_batch()
-            prompt, reply = 0, inputs.row_tokens(batch.max_tokens)
+            prompt, reply = 0, inputs.row_tokens(batch)
             update = batch.rows * reply
 
         device, model, lora = inputs.device(settings), settings.model, settings.model.lora

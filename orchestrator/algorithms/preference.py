@@ -1,0 +1,62 @@
+"""Losses over pairs of replies. In their data, each chosen reply is followed by the rejected."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from orchestrator.training.datum import MicroBatch, Output, Totals
+
+
+def pair_statistics(margins: Tensor, totals: Totals) -> dict[str, Tensor]:
+    """A micro-batch's share of the update's accuracy and mean margin. A tie counts as a half."""
+    margins, pairs = margins.detach(), totals.sequences / 2
+    return {"accuracy": (margins.sign() + 1).sum() / 2 / pairs, "margin": margins.sum() / pairs}
+
+
+@dataclass(frozen=True)
+class DpoLoss:
+    """The sigmoid loss of DPO, IPO's or SimPO's, as TRL defines them. The first two need each
+    token's `reference` logprob as a field."""
+
+    name: str
+    beta: float
+    gamma: float = 0.0
+    """SimPO's target margin."""
+
+    def __call__(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
+        log_ratios = batch.logprobs - batch.fields.get("reference", 0.0)
+        losses, margins = self._of_pairs((log_ratios * batch.mask).sum(1), batch.mask.sum(1))
+        return losses.sum() / (totals.sequences / 2), pair_statistics(margins, totals)
+
+    def measure(
+        self, policy: Sequence[Output], reference: Sequence[Output] | None
+    ) -> list[dict[str, float]]:
+        """Returns the figures of each pair, from logprobs that were computed without gradients."""
+        sums, lengths = _sums(policy), torch.tensor([len(each.logprobs) for each in policy])
+        losses, margins = self._of_pairs(sums - _sums(reference) if reference else sums, lengths)
+        chosen, rejected = (sums / lengths).view(-1, 2).unbind(1)
+        figures = {
+            "loss": losses,
+            "margin": margins,
+            "ranking_accuracy": ((chosen - rejected).sign() + 1) / 2,
+            "chosen_logprob": chosen,
+            "rejected_logprob": rejected,
+        }
+        rows = torch.stack(list(figures.values()), dim=1).tolist()
+        return [dict(zip(figures, row, strict=True)) for row in rows]
+
+    def _of_pairs(self, log_ratios: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each pair's loss, and by how much its chosen reply has the higher reward."""
+        summed, averaged = (each[0::2] - each[1::2] for each in (log_ratios, log_ratios / lengths))
+        if self.name == "simpo":
+            return -logsigmoid(self.beta * averaged - self.gamma), self.beta * averaged
+        if self.name == "ipo":
+            return (averaged - 1 / (2 * self.beta)) ** 2, self.beta * summed
+        return -logsigmoid(self.beta * summed), self.beta * summed
+
+
+def _sums(outputs: Sequence[Output]) -> Tensor:
+    return torch.tensor([sum(each.logprobs) for each in outputs], dtype=torch.float64)
