@@ -1,7 +1,7 @@
 """The base classes of the kinds of environment. The kinds themselves are in the registry."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
@@ -10,6 +10,7 @@ from orchestrator.config.kind import ByKind, Kind
 from orchestrator.config.registry import ENVIRONMENTS
 from orchestrator.config.section import (
     DataSource,
+    HubData,
     ImportPath,
     Name,
     Url,
@@ -102,6 +103,14 @@ class EnvironmentConfig(Kind):
         """The number of tasks to evaluate on, if the config alone determines it."""
         return None
 
+    def for_evaluation(self) -> Self:
+        """The environment whose held-out tasks this one has. It reads no stage's rows."""
+        return self
+
+    def for_training(self) -> Self:
+        """The environment whose training tasks this one has."""
+        return self
+
     def apply_evaluation_defaults(self, skip: int, instances: int | None) -> None:
         """Sizes its held-out set from `[evaluation]`, if its own table does not."""
 
@@ -109,12 +118,21 @@ class EnvironmentConfig(Kind):
         """Records how many tasks a launch held out, if that depends on a file that may change."""
 
 
+class OriginalRows(NamedTuple):
+    """What the tasks that a stage wrote were chosen from."""
+
+    train: str | HubData | None = None
+    """The rows that the stage held some tasks out of, if it did."""
+    map: str | None = None
+    """The function that its tasks have already been through."""
+
+
 class RowsConfig(EnvironmentConfig):
     """An environment with a task for each of the user's rows."""
 
     train: DataSource | None = None
-    """The rows to train on: a file, a data set on the hub, or `./file.py:name`. `rlrun eval` and
-    `rlrun grade` do not need them."""
+    """The rows to train on: a file, a data set on the hub, `./file.py:name`, or `stage:NAME` for
+    the tasks that an earlier stage kept. `rlrun eval` and `rlrun grade` do not need them."""
     eval: DataSource | None = None
     """The rows to evaluate on. Default: rows held out of `train`."""
     map: ImportPath | None = None
@@ -126,6 +144,30 @@ class RowsConfig(EnvironmentConfig):
     continue_final_message: bool = False
     """Whether a prompt that ends in a message of the assistant has started the reply, which the
     model then continues."""
+    _original: OriginalRows | None = None
+
+    def follow(self, original: OriginalRows) -> None:
+        """Records that `train` is a stage's output. Without `eval`, the environment then holds out
+        what that stage held out, so that the scores before and after it are of the same tasks."""
+        self._original = original
+
+    def for_evaluation(self) -> Self:
+        if self._original is None:
+            return self
+        return self._with_rows(train=None if self.eval else self._original.train)
+
+    def for_training(self) -> Self:
+        if self._original is None:
+            return self
+        # With `eval`, no row of `train` is held out.
+        return self._with_rows(
+            eval=self.train, map=None if self.map == self._original.map else self.map
+        )
+
+    def _with_rows(self, **keys: object) -> Self:
+        changed = self.model_copy(update=keys)
+        changed._original = None
+        return changed
 
     @property
     def has_tasks(self) -> bool:

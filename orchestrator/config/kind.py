@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache, reduce
 from operator import or_
 from pathlib import Path
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, ClassVar, NamedTuple, Self, get_args
 
 from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler, TypeAdapter, ValidationInfo
 from pydantic.json_schema import JsonSchemaValue
@@ -14,10 +14,14 @@ from pydantic_core import CoreSchema, PydanticCustomError, PydanticKnownError, c
 from orchestrator.config.keys import join_key, leaves
 from orchestrator.config.registry import load_kind
 from orchestrator.config.section import (
+    STAGE_PREFIX,
     HubData,
     InputType,
+    Product,
+    RowFile,
     Section,
     is_python_source,
+    referenced_stage,
     resolve_import_path,
 )
 from orchestrator.errors import InputError
@@ -26,6 +30,19 @@ PluginLoader = Callable[[str], object]
 """Imports the user's code: takes an import path, and returns what it names."""
 LOAD_PLUGIN = "load_plugin"
 """The key of a `PluginLoader` in Pydantic's validation context."""
+
+
+class OutputReference(NamedTuple):
+    """A value of the form `stage:NAME`."""
+
+    stage: str
+    products: tuple[Product, ...]
+    """What its key can use."""
+    rows: RowFile | None = None
+    """Which of the stage's files it reads, if its key takes rows."""
+
+    def __str__(self) -> str:
+        return STAGE_PREFIX + self.stage
 
 
 @dataclass(frozen=True)
@@ -42,19 +59,31 @@ class Needs:
     import_paths: dict[str, str] = field(default_factory=dict)
     """The user's code."""
     sandbox: bool = False
+    models: dict[str, str] = field(default_factory=dict)
+    """Models besides `model.base`, as folders or hub ids."""
+    outputs: dict[str, OutputReference] = field(default_factory=dict)
+    """What the run's own stages produce."""
 
     @classmethod
-    def of(cls, section: Section, sandbox: bool = False) -> Self:
-        """Finds the inputs by their fields' types: `DataSource`, `FilePath` and `ImportPath`."""
+    def of(cls, section: Section, sandbox: bool = False, rows: RowFile = RowFile.TASKS) -> Self:
+        """Finds the inputs by their fields' types, such as `DataSource`, `FilePath` and
+        `ImportPath`. A bare `stage:NAME` in a `DataSource` stands for the file `rows`."""
+        outputs: dict[str, OutputReference] = {}
         found: dict[InputType, dict[str, Any]] = {each: {} for each in InputType}
         for name, input_type in input_fields(type(section)).items():
             for parts, value in leaves(getattr(section, name), (name,)):
-                if input_type is InputType.DATA and is_python_source(value):
+                if (stage := referenced_stage(value)) and (made := _products(section, name)):
+                    file = (
+                        RowFile(value.partition("/")[2] or rows) if Product.ROWS in made else None
+                    )
+                    outputs[join_key(parts)] = OutputReference(stage, made, file)
+                elif input_type is InputType.DATA and is_python_source(value):
                     found[InputType.CODE][join_key(parts)] = value
                 # Some keys take either a built-in name or an import path.
                 elif value and (input_type is not InputType.CODE or ":" in value):
                     found[input_type][join_key(parts)] = value
-        return cls(found[InputType.DATA], found[InputType.FILE], found[InputType.CODE], sandbox)
+        data, files, code, models = (found[each] for each in InputType)
+        return cls(data, files, code, sandbox, models, outputs)
 
     @classmethod
     def union(cls, parts: Iterable["Needs"]) -> Self:
@@ -64,6 +93,8 @@ class Needs:
             {key: value for each in parts for key, value in each.files.items()},
             {key: value for each in parts for key, value in each.import_paths.items()},
             any(each.sandbox for each in parts),
+            {key: value for each in parts for key, value in each.models.items()},
+            {key: value for each in parts for key, value in each.outputs.items()},
         )
 
     def with_keys(self, rename: Callable[[str], str]) -> Self:
@@ -72,6 +103,8 @@ class Needs:
             {rename(key): value for key, value in self.files.items()},
             {rename(key): value for key, value in self.import_paths.items()},
             self.sandbox,
+            {rename(key): value for key, value in self.models.items()},
+            {rename(key): value for key, value in self.outputs.items()},
         )
 
     def under(self, table: str) -> Self:
@@ -81,16 +114,21 @@ class Needs:
 
 @cache
 def input_fields(section: type[Section]) -> dict[str, InputType]:
-    def mentions(annotation: Any, input_type: InputType) -> bool:
-        inner = get_args(annotation)
-        return annotation is input_type or any(mentions(each, input_type) for each in inner)
-
     found: dict[str, InputType] = {}
     for name, info in section.model_fields.items():
         for input_type in InputType:
-            if mentions(info.rebuild_annotation(), input_type):
+            if _mentions(info.rebuild_annotation(), input_type):
                 found.setdefault(name, input_type)
     return found
+
+
+def _products(section: Section, name: str) -> tuple[Product, ...]:
+    annotation = type(section).model_fields[name].rebuild_annotation()
+    return tuple(each for each in Product if _mentions(annotation, each))
+
+
+def _mentions(annotation: Any, mark: object) -> bool:
+    return annotation is mark or any(_mentions(each, mark) for each in get_args(annotation))
 
 
 class Kind(Section):
@@ -103,10 +141,12 @@ class Kind(Section):
     kind: str
 
     uses_sandbox: ClassVar[bool] = False
+    row_file: ClassVar[RowFile] = RowFile.TASKS
+    """Which of an earlier stage's files it reads, where `stage:NAME` names its rows."""
 
     @property
     def needs(self) -> Needs:
-        return Needs.of(self, sandbox=self.uses_sandbox)
+        return Needs.of(self, self.uses_sandbox, self.row_file)
 
 
 class EngineKind:

@@ -5,7 +5,8 @@ from typing import Any
 
 from orchestrator.config.issues import Issue
 from orchestrator.config.keys import Parts, existing_prefix, join_key, split_key
-from orchestrator.config.kind import Needs
+from orchestrator.config.kind import Needs, OutputReference
+from orchestrator.config.section import Product
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import STAGE_SECTIONS, ModelRole, StageConfig
 
@@ -33,6 +34,10 @@ class ResolvedStage:
         return self.spec.trains
 
     @property
+    def trains_policy(self) -> bool:
+        return self.spec.produces is Product.POLICY
+
+    @property
     def runs_rl(self) -> bool:
         """Whether it trains on rollouts, and has the tasks and the weights to do so."""
         has_tasks = any(each.has_training_tasks for each in self.settings.environment)
@@ -41,7 +46,9 @@ class ResolvedStage:
     @property
     def grades(self) -> bool:
         """Whether its own job runs graders, apart from the evaluations before and after it."""
-        return self.spec.samples_rollouts or bool(self.trains and self.settings.evaluation.every)
+        return self.spec.samples_tasks or bool(
+            self.trains_policy and self.settings.evaluation.every
+        )
 
     @property
     def roles(self) -> tuple[ModelRole, ...]:
@@ -51,6 +58,16 @@ class ResolvedStage:
     def needs(self) -> Needs:
         parts = [self.settings.table_needs, self.spec.needs.under(OWN_TABLE)]
         return Needs.union(parts).with_keys(self.written_key)
+
+    @property
+    def consumes(self) -> dict[str, OutputReference]:
+        """The outputs that its own work reads, apart from evaluations, by the keys that a check
+        would use."""
+        tables = ("environment.",) * self.spec.samples_tasks
+        tables += ("algorithm.",) * self.spec.samples_rollouts
+        outputs = self.settings.table_needs.outputs.items()
+        of_tables = {key: each for key, each in outputs if key.startswith(tables)}
+        return of_tables | self.spec.needs.under(OWN_TABLE).outputs
 
     def owns(self, key: str) -> bool:
         """Whether no other stage can depend on the key's value."""

@@ -6,11 +6,12 @@ from typing import Annotated, Any, Self
 import tomli_w
 from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
-from orchestrator.config.environment import RowsConfig
+from orchestrator.config.environment import OriginalRows, RowsConfig
 from orchestrator.config.kind import Needs
 from orchestrator.config.merging import overrides_of, stage_document
 from orchestrator.config.registry import DEFAULT_STAGE, EVALUATION_STAGE, STAGES, load_kind
 from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.config.section import referenced_stage
 from orchestrator.config.settings import Settings, grader_weights
 from orchestrator.config.stages import STAGE_SECTIONS, StageConfig, Stages
 from orchestrator.config.sweep import SweepConfig
@@ -22,7 +23,7 @@ class Config(Settings):
     """One run of rlrun."""
 
     stages: Annotated[Stages, Field(max_length=MAX_STAGES)] = []
-    """The stages to run, in order. Each starts from the weights of the one before. Default: one
+    """The stages to run, in order. Each starts from the latest weights of the policy. Default: one
     stage of RL."""
     sweep: SweepConfig | None = None
     tags: dict[str, str | bool | int | float] = {}
@@ -73,6 +74,9 @@ class Config(Settings):
             run._resolve(number, Settings.model_validate(document), written[number])
             for number, document in enumerate(documents)
         ]
+        for each in (each for view in run.views for each in view.settings.environment):
+            if isinstance(each, RowsConfig) and referenced_stage(each.train):
+                each.follow(_original_rows(each, run.resolved_stages))
         return run
 
     def _resolve(self, number: int, settings: Settings, overrides: dict[str, Any]) -> ResolvedStage:
@@ -89,6 +93,21 @@ class Config(Settings):
         count = sum(each.label == spec.label for each in self.stages[: number + 1])
         name = spec.name or (f"{spec.label}-{count}" if count > 1 else spec.label)
         return ResolvedStage(name, spec, settings, number, overrides)
+
+
+def _original_rows(environment: RowsConfig, stages: list[ResolvedStage]) -> OriginalRows:
+    """Follows `train = "stage:NAME"` back through the stages that wrote those tasks."""
+    for number, stage in enumerate(stages):
+        if stage.name != referenced_stage(environment.train):
+            continue
+        own = stage.settings.environment
+        source = next((e for e in own if e.label == environment.label or len(own) == 1), None)
+        if not isinstance(source, RowsConfig):
+            break
+        if referenced_stage(source.train):
+            return _original_rows(source, stages[:number])
+        return OriginalRows(None if source.eval else source.train, source.map)
+    return OriginalRows()
 
 
 class GradingConfig(Config):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
@@ -25,6 +25,8 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 MODEL_NAME = re.compile(rf"{HUB_ID.pattern}(:[\w.:/-]+)?")
 
 PYTHON_SOURCE = re.compile(r".+\.py:\w+", re.DOTALL)
+STAGE_PREFIX = "stage:"
+NAME = r"\w[\w.+-]*"
 
 
 class InputType(Enum):
@@ -33,6 +35,27 @@ class InputType(Enum):
     DATA = auto()
     FILE = auto()
     CODE = auto()
+    MODEL = auto()
+
+
+class Product(StrEnum):
+    """What a stage makes. On a type of value, it marks what a `stage:NAME` there must produce."""
+
+    POLICY = auto()
+    REWARD_MODEL = auto()
+    ROWS = auto()
+
+
+class RowFile(StrEnum):
+    """The files that a stage which produces rows writes."""
+
+    REPLIES = auto()
+    PAIRS = auto()
+    TASKS = auto()
+
+    @property
+    def file_name(self) -> str:
+        return f"{self}.jsonl"
 
 
 class Section(BaseModel):
@@ -96,7 +119,30 @@ def is_python_source(source: object) -> bool:
     return isinstance(source, str) and bool(PYTHON_SOURCE.fullmatch(source))
 
 
-def _file_or_import_path(value: object) -> object:
+def referenced_stage(value: object) -> str | None:
+    """The name in `stage:NAME` or `stage:NAME/FILE`, or None for any other value."""
+    if isinstance(value, str) and value.startswith(STAGE_PREFIX):
+        return value.removeprefix(STAGE_PREFIX).partition("/")[0] or None
+    return None
+
+
+def _reference(value: str, files: tuple[str, ...] = ()) -> str:
+    name, slash, file = value.removeprefix(STAGE_PREFIX).partition("/")
+    if not re.fullmatch(NAME, name) or (slash and file not in files):
+        endings = f", which may end in {', '.join(f'/{each}' for each in files)}" * bool(files)
+        raise ValueError(f'must look like "stage:NAME"{endings}; for a path, write "./{value}"')
+    return str(value)
+
+
+def _model_or_stage(value: object) -> object:
+    if isinstance(value, str) and value.startswith(STAGE_PREFIX):
+        return _reference(value)
+    return _folder_or_hub_id(value)
+
+
+def _row_source(value: object) -> object:
+    if isinstance(value, str) and value.startswith(STAGE_PREFIX):
+        return _reference(value, tuple(RowFile))
     return _import_path(value) if is_python_source(value) else _file_path(value)
 
 
@@ -147,10 +193,15 @@ def _variable_name(value: str) -> str:
 
 
 Text = Annotated[str, Field(min_length=1)]
-Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=60)]
+Name = Annotated[str, Field(pattern=f"^{NAME}$", max_length=60)]
 """A name that is safe to use in a file name."""
 FilePath = Annotated[Text, BeforeValidator(_file_path), InputType.FILE]
 ModelSource = Annotated[Text, BeforeValidator(_folder_or_hub_id)]
+_ExtraModel = Annotated[Text, BeforeValidator(_model_or_stage), InputType.MODEL]
+PolicySource = Annotated[_ExtraModel, Product.POLICY]
+"""A model besides `model.base`: a hub id, a folder, or `stage:NAME`."""
+RewardModelSource = Annotated[_ExtraModel, Product.REWARD_MODEL]
+TrainedModelSource = Annotated[_ExtraModel, Product.POLICY, Product.REWARD_MODEL]
 ImportPath = Annotated[str, BeforeValidator(_import_path), InputType.CODE]
 NameOrImportPath = Annotated[str, BeforeValidator(_preset_or_import_path), InputType.CODE]
 Url = Annotated[str, AfterValidator(_url)]
@@ -176,8 +227,8 @@ class HubData(Section):
 
 
 DataSource = Annotated[
-    Annotated[Text, BeforeValidator(_file_or_import_path), Tag("<file>")]
-    | Annotated[HubData, Tag("<hub>")],
+    Annotated[Text, BeforeValidator(_row_source), Tag("<file>")] | Annotated[HubData, Tag("<hub>")],
     Discriminator(lambda value: "<hub>" if isinstance(value, dict | HubData) else "<file>"),
     InputType.DATA,
+    Product.ROWS,
 ]

@@ -15,7 +15,7 @@ from orchestrator.config.model import ModelConfig
 from orchestrator.config.registry import PLUGIN_STAGE_BASE, STAGES
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.config.section import Name
+from orchestrator.config.section import Name, Product, RowFile
 from orchestrator.config.settings import Settings
 from orchestrator.config.training import TrainingConfig, whole_steps
 from orchestrator.wording import counted
@@ -83,6 +83,9 @@ class StageConfig(Kind):
     """Overrides `[topology]`."""
 
     trains: ClassVar[bool] = True
+    produces: ClassVar[Product | None] = Product.POLICY
+    """What later stages can name as `stage:NAME`. Unless that is the policy, the stage is not
+    evaluated, and the next one continues from the weights that this one began with."""
     samples_rollouts: ClassVar[bool] = False
     """Whether it trains on rollouts of the environments' tasks."""
     needs_rewards: ClassVar[bool] = True
@@ -90,13 +93,19 @@ class StageConfig(Kind):
     counts_epochs: ClassVar[bool] = False
     """Whether it trains on rows, and `count_steps` and `schedule` apply `training.epochs`."""
     exports: ClassVar[bool] = False
-    """Whether it writes the weights out. A stage that neither trains nor exports evaluates."""
+    """Whether it writes the weights out. A stage that neither produces nor exports evaluates."""
     unused_sections: ClassVar[tuple[str, ...]] = ()
     """The tables that it does not read, so that overriding one earns a warning."""
     curves: ClassVar[tuple[Curve, ...]] = ()
     """Its own metrics, for the reports and the progress line."""
     figures: ClassVar[tuple[Figure, ...]] = ()
     """What its method's `validate` measures on each held-out row."""
+    row_file = RowFile.REPLIES
+
+    @property
+    def samples_tasks(self) -> bool:
+        """Whether it samples the environments' training tasks, to train on or for another use."""
+        return self.samples_rollouts
 
     @property
     def label(self) -> str:

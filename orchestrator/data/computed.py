@@ -12,7 +12,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from orchestrator.data.readers import ParsedRow, RowFormat, RowReader
 from orchestrator.data.rows import MappedRow, Row, parse_row
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
+from orchestrator.store import files
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
@@ -138,12 +139,18 @@ class ComputedRows:
     """The `checksums` from the last time that it ran."""
     advice: str
     """What to do about rows that differ from those."""
+    outputs: Path | None = None
+    """The folder of the run's own stages. Their files all have the same names, and may be made
+    anew, so they are known by their content."""
     _results: dict[tuple[str, str | None], _Computed] = field(default_factory=dict)
 
     def get(self, source: str | Path | HubData, map_path: str | None) -> _Computed:
         key = repr(source) if isinstance(source, HubData) else str(source), map_path
         if key not in self._results:
             result = _compute(source, map_path)
+            if self.outputs and Path(str(source)).is_relative_to(self.outputs):
+                content = files.sha256(Path(str(source)))[:12]
+                result = replace(result, name=f"{result.name} ({content})")
             if result.checksum not in self.earlier.get(result.name, [result.checksum]):
                 raise InputError(
                     f"the rows of {result.name} differ from those that the run last used, so the "

@@ -40,11 +40,8 @@ from orchestrator.environments.base import Environment
 from orchestrator.environments.evaluation_sets import as_dataset
 from orchestrator.errors import InputError
 from orchestrator.store import files
-from orchestrator.store.layout import RUN_FILE, SPLITS_FILE
+from orchestrator.store.layout import SPLITS_FILE, run_that_made, run_that_saved
 from orchestrator.store.run_folder import RunFolder
-
-WEIGHT_FOLDERS = {"model": 0, "stages": 1, "exports": 1, "checkpoints": 2}
-"""The folders of a run that hold weights, and how many levels below each the weights are."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ class SplitHistory:
         """Raises `InputError` if this run, or the one that saved the config, lost its record."""
         if run and (own := _load_record(run, reads_hub)):
             return cls(own, own)
-        source_run, stage = _run_that_made(model)
+        source_run, stage = run_that_made(model)
         source_record = warning = None
         try:
             source_record = source_run and _load_record(
@@ -72,8 +69,8 @@ class SplitHistory:
             )
         except InputError as error:
             warning = f"its overlap with the evaluation is not checked, since {error}"
-        is_saved = config_file.name == "config.toml" and (config_file.parent / RUN_FILE).is_file()
-        followed = _load_record(RunFolder.open(config_file.parent), reads_hub) if is_saved else None
+        saved_by = run_that_saved(config_file)
+        followed = _load_record(RunFolder.open(saved_by), reads_hub) if saved_by else None
         own = SplitRecord()
         if source_record:
             own.trained[BASE_MODEL] = Fingerprints(chain(*source_record.trained.values()))
@@ -128,16 +125,6 @@ def _load_record(folder: RunFolder, reads_hub: bool, last_stage: str = "") -> Sp
     if last_stage and last_stage in started:
         started = started[: started.index(last_stage) + 1]
     return replace(record, trained={n: rows for n, rows in record.trained.items() if n in started})
-
-
-def _run_that_made(model: str) -> tuple[Path | None, str]:
-    """The run folder that holds these weights, and their stage unless they are the final ones."""
-    parts = Path(model).parts if Path(model).is_absolute() else ()
-    for name, depth in WEIGHT_FOLDERS.items():
-        place = len(parts) - depth - 1
-        if place > 0 and parts[place] == name and Path(*parts[:place], RUN_FILE).is_file():
-            return Path(*parts[:place]), parts[place + 1] if depth else ""
-    return None, ""
 
 
 class _PositionalRun:

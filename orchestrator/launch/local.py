@@ -84,6 +84,8 @@ async def _run_jobs(
                 continue
             log.info("%s: %s", job.name, job.description)
             folder.update_run(job=job.name)
+            if job.kind != "preflight":
+                await preflight.check_new_outputs(job, run)
             async with shared_job(job, plan, folder) as is_copied:
                 if not is_copied:
                     started = time.perf_counter()

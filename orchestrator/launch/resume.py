@@ -116,7 +116,7 @@ def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, superseded
     changes = check_resume_changes(config, folder, moves, force)
     jobs = [job for job in plan.jobs if job.name in record["finished_jobs"]]
     reopened_jobs = [
-        j for j in jobs if j.name in changes.extended or not is_job_finished(j, plan, folder)
+        j for j in jobs if j.name in changes.redone or not is_job_finished(j, plan, folder)
     ]
     for job in reopened_jobs:
         if job.trains and not folder.checkpoints(job.name).newest_intact().step:
@@ -140,7 +140,7 @@ def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, superseded
         log.info("changed: %s", line)
     if force and changes.lines:  # the change may affect evaluations and exports
         folder.forget_jobs(
-            job.name for job in plan.jobs if not job.trains and job.kind != PREFLIGHT.kind
+            job.name for job in plan.jobs if not job.produces and job.kind != PREFLIGHT.kind
         )
     if changes.alters_sets and folder.results.evaluations():
         log.warning(
@@ -153,7 +153,7 @@ def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, superseded
     access = ConfigAccess.of_run(record | {"config_file": config_file})
     finished = folder.finished_jobs().items()
     # An export from before rlrun listed its files cannot be told from what the user has added.
-    redone = {*changes.extended, *pushed_later.difference(folder.written_exports())}
+    redone = {*changes.redone, *pushed_later.difference(folder.written_exports())}
     folder.save_config(
         to_toml(config),
         name=config.name,

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,8 +38,8 @@ MAY_CHANGE = {Trait.LENGTH, Trait.OPERATIONAL, Trait.PLACEMENT}
 class ResumeChanges(NamedTuple):
     lines: list[str]
     """One for each setting or file that has changed."""
-    extended: list[str]
-    """The stages that are now longer."""
+    redone: list[str]
+    """The stages that are now longer, and those that must produce their rows again."""
     alters_sets: bool
     """Whether an evaluation set has changed, so that old and new scores cannot be compared."""
     hashes: dict[str, str]
@@ -66,7 +66,10 @@ def check_resume_changes(
     pairs = list(zip(before.resolved_stages, after.resolved_stages, strict=False))
     growth = {new.name: _growth(old, new) for old, new in pairs if new.trains}
     if reason := next(
-        chain(_incompatible_stages(before, after, growth, folder), _enlarged_splits(pairs, folder)),
+        chain(
+            _incompatible_stages(before, after, growth, folder, force),
+            _enlarged_splits(pairs, folder),
+        ),
         None,
     ):
         raise _refusal(lines, reason)
@@ -85,7 +88,29 @@ def check_resume_changes(
         for name, definition in old_sets.items()
     )
     extended = [name for name, more in growth.items() if more > 0]
-    return ResumeChanges(lines, extended, alters_sets, present)
+    keys = [key for key, own in zip(settings, traits, strict=True) if own.isdisjoint(MAY_CHANGE)]
+    outdated = _outdated_rows(after, keys, inputs.keys(), folder)
+    return ResumeChanges(lines, [*extended, *outdated], alters_sets, present)
+
+
+def _outdated_rows(
+    config: Config, keys: list[Parts], changed_files: Set[str], folder: RunFolder
+) -> Iterator[str]:
+    """The stages that produce without training, and that these changes affect. Once a later stage
+    has trained, only a change to a stage's own table counts: a change to the whole run applies from
+    now on, as it does for a training stage that has finished."""
+    trained, stages = {line["stage"] for line in folder.results.metrics()}, config.resolved_stages
+    for number, stage in enumerate(stages):
+        if stage.trains or not stage.spec.produces:
+            continue
+        unread = {"stages", "name", "tags", *stage.spec.unused_sections}
+        tables = stage.settings.model_dump(exclude=unread), stage.spec, config.model.base
+        is_affected = any(key[0] not in unread for key in keys) or not changed_files.isdisjoint(
+            _files_in(tables, plugin_sources(config))
+        )
+        is_used = any(each.name in trained for each in stages[number + 1 :])
+        if (is_affected and not is_used) or any(key[:2] == ("stages", str(number)) for key in keys):
+            yield stage.name
 
 
 def _refusal(lines: list[str], advice: str) -> InputError:
@@ -159,7 +184,7 @@ def _shown(value: Any) -> str:
 
 
 def _incompatible_stages(
-    before: Config, after: Config, growth: dict[str, float], folder: RunFolder
+    before: Config, after: Config, growth: dict[str, float], folder: RunFolder, force: bool
 ) -> Iterator[str]:
     """The reasons why the weights trained so far cannot continue under the new config."""
     steps = Counter(line["stage"] for line in folder.results.metrics())
@@ -172,15 +197,24 @@ def _incompatible_stages(
     stages = before.resolved_stages
     last = max((n for n, each in enumerate(stages) if steps[each.name]), default=-1)
     for number, (old, new) in enumerate(zip_longest(stages[: last + 1], after.resolved_stages)):
-        if old is None or not (old.trains or (new and new.trains)):
+        if old is None or not (old.spec.produces or (new and new.spec.produces)):
             continue
         name = old.name
         if new is None or (new.name, new.spec.kind) != (name, old.spec.kind):
             yield f"The stages up to `{stages[last].name}` have run, so they must stay"
+        elif not new.trains:
+            continue
         elif key := next(_changed_fixed_keys(old, new), None):
             yield f"`{name}` has begun, so its {key} cannot change"
         elif _unit(old) != _unit(new) and not _own_length(new, new):
             yield f"`{name}` has begun, so its length stays in {_unit(old)}; raise those instead"
+        elif growth[name] > 0 and number < last and not new.trains_policy:
+            if not force:
+                yield (
+                    f"If `{name}` is extended, the stages after it start again; pass --force for "
+                    f"that. To extend `{stages[last].name}` alone, use "
+                    f"--set stages.{last}.training.{_unit(stages[last])}=N"
+                )
         elif growth[name] > 0 and number < last:
             yield (
                 f"`{name}` cannot be extended, since a later stage has trained on from its "

@@ -16,7 +16,7 @@ from pathlib import Path
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
 from orchestrator.planning.plan import Job, Plan
-from orchestrator.stages.outputs import output_folder, record_job_finished
+from orchestrator.stages.outputs import output_folder, record_job_finished, starting_step
 from orchestrator.store import files
 from orchestrator.store.lock import FileLock
 from orchestrator.store.run_folder import RunFolder
@@ -44,9 +44,7 @@ async def shared_job(job: Job, plan: Plan, folder: RunFolder) -> AsyncIterator[b
             lock.release()
         yield is_copied
         if not is_copied:
-            output = output_folder(job, plan, folder) if job.trains else folder.path
-            place = str(output.relative_to(folder.path))
-            recorded = {"trial": folder.path.name, "job": job.name, "output": place}
+            recorded = {"trial": folder.path.name, "job": job.name, "output": job.output}
             # The lock may not reach a trial on another node.
             files.write_text(entry, files.json_text(recorded), is_shared=True)
     finally:
@@ -75,13 +73,14 @@ def _copy(entry: Path, job: Job, plan: Plan, folder: RunFolder) -> bool:
     if source.path == folder.path or not is_same or files.find_damage(output, checksums):
         return False
     log.info("%s: copied from trial %s, which did the same", job.name, source.path.name)
-    first = sum(line["stage"] in plan.before(job) for line in folder.results.metrics())
+    first = starting_step(job, plan, folder)
     steps = range(first, first + 1)
     if job.trains:
         own_steps = folder.results.copy_stage(source.results, job.name, plan.before(job))
         steps = range(first + 1, first + own_steps)
         _link_tree(source.checkpoints(job.name).folder, folder.checkpoints(job.name).folder)
-        _link_tree(output, output_folder(job, plan, folder))
+    if job.output:
+        _link_tree(output, output_folder(job, folder))
     folder.results.copy_evaluations(source.results, job.sets.values(), steps)
     record_job_finished(job, plan, folder, job_seconds=0.0, copied_from=source.path.name)
     return True

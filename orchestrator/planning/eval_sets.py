@@ -52,7 +52,7 @@ def set_definitions(settings: Settings) -> Iterator[tuple[str, Any]]:
         (settings.max_turns, rollout.max_total_tokens, rollout.max_observation_tokens),
     )
     measurement = settings.evaluation.model_dump(include=set(Measurement.model_fields))
-    for environment in settings.environment:
+    for environment in (each.for_evaluation() for each in settings.environment):
         has_own_rows = isinstance(environment, RowsConfig) and environment.eval
         ignored = {"weight", *keys_with(Trait.OPERATIONAL, type(environment))}
         tasks = environment.model_dump(exclude=ignored | {"train"} if has_own_rows else ignored)
@@ -61,6 +61,18 @@ def set_definitions(settings: Settings) -> Iterator[tuple[str, Any]]:
     for each in settings.evaluation.sets:
         used = [getattr(setting_owner(key, each, first), key) for key in INHERITED_KEYS]
         yield each.name, (shared, each.model_dump(), used, map_of_set(each, first))
+
+
+def stages_that_grade(settings: Settings) -> dict[str, list[str]]:
+    """For each set, the stages whose outputs its graders use."""
+    first = next(iter(settings.environment), None)
+    graders = {each.label: getattr(each, "graders", ()) for each in settings.environment}
+    for each in settings.evaluation.sets:
+        graders[each.name] = setting_owner("graders", each, first).graders or ()
+    return {
+        name: [output.stage for each in graders[name] for output in each.needs.outputs.values()]
+        for name in settings.set_names
+    }
 
 
 def tasks_and_graders(
@@ -100,7 +112,7 @@ def tasks_and_graders(
             if each.name == label:
                 tasks = rows(each.model_dump(include={"data"}) | _mapped(map_of_set(each, first)))
                 return tasks, scoring(setting_owner("graders", each, first).graders or ())
-        for environment in stage.settings.environment:
+        for environment in (each.for_evaluation() for each in stage.settings.environment):
             if environment.label == label:
                 operational = keys_with(Trait.OPERATIONAL, type(environment))
                 own = environment.model_dump(exclude={*NEUTRAL_KEYS, *operational, "graders"})

@@ -6,16 +6,15 @@ from itertools import takewhile
 from typing import Any
 
 from orchestrator.config.figures import Curve, Figure
+from orchestrator.config.section import Product
 from orchestrator.planning.memory.estimate import MemoryEstimate
-
-NON_TRAINING_KINDS = ("preflight", "evaluate", "export")
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
     kind: str
-    """`preflight`, `evaluate`, `export`, or the kind of the stage that it trains."""
+    """`preflight`, `evaluate`, or the kind of the stage that it runs."""
     description: str
     placement: str
     depends_on: tuple[str, ...] = ()
@@ -32,10 +31,12 @@ class Job:
     """`topology.full_sharding`, or what the plan has chosen for it."""
     host_bytes: int = 0
     """On GPUs, the memory that its weights take on the fullest node's host."""
-
-    @property
-    def trains(self) -> bool:
-        return self.kind not in NON_TRAINING_KINDS
+    trains: bool = False
+    produces: Product | None = None
+    inputs: tuple[str, ...] = ()
+    """The jobs whose outputs it reads as `stage:NAME`."""
+    output: str = ""
+    """The folder that it writes, relative to the run's."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class StageOutline:
     name: str
     kind: str
     sets: dict[str, str]
+    produces: Product | None
     curves: tuple[Curve, ...] = ()
     figures: tuple[Figure, ...] = ()
 
@@ -96,6 +98,9 @@ class Plan:
     @property
     def training_jobs(self) -> list[Job]:
         return [job for job in self.in_order() if job.trains]
+
+    def job_named(self, name: str | None) -> Job | None:
+        return next((job for job in self.jobs if job.name == name), None)
 
     def before(self, job: Job) -> list[str]:
         return [each.name for each in takewhile(lambda each: each != job, self.in_order())]

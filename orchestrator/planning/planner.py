@@ -4,6 +4,7 @@ Planning reads no files and does not import torch. It knows a kind of stage only
 `StageConfig` declares.
 """
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
@@ -12,7 +13,7 @@ from typing import Any
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
-from orchestrator.planning.eval_sets import result_set_names
+from orchestrator.planning.eval_sets import result_set_names, stages_that_grade
 from orchestrator.planning.inputs import PlanInputs
 from orchestrator.planning.memory.estimate import (
     MemoryEstimate,
@@ -39,7 +40,9 @@ def make_plan(config: Config, inputs: PlanInputs, trains: bool) -> Plan:
     jobs = _training_jobs(config, inputs) if trains else _evaluation_jobs(config, inputs)
     names = result_set_names(config)
     outlines = (
-        StageOutline(s.name, s.spec.kind, names[s.name], s.spec.curves, s.spec.figures)
+        StageOutline(
+            s.name, s.spec.kind, names[s.name], s.spec.produces, s.spec.curves, s.spec.figures
+        )
         for s in config.resolved_stages
     )
     plan = Plan(config.name, jobs, tuple(outlines) if trains else ())
@@ -66,41 +69,54 @@ def _evaluation_jobs(config: Config, inputs: PlanInputs) -> tuple[Job, ...]:
 
 
 def _training_jobs(config: Config, inputs: PlanInputs) -> tuple[Job, ...]:
-    """Each training stage is evaluated before and after, on the run's sets and on its own."""
+    """Each stage that trains the policy is evaluated before and after, on the run's sets and on
+    its own."""
     jobs, run, stages = _JobList(config, inputs), config.views[0], config.resolved_stages
     for index, stage in enumerate(stages):
         later = stages[index + 1 :]
-        if stage.trains:
-            next_training = next((each for each in later if each.trains), None)
+        if stage.trains_policy:
             jobs.evaluate("evaluate-before", run)
             jobs.evaluate(f"{stage.name}-before", stage)
-            jobs.train(stage, next_training)
+            jobs.train(stage, later)
             evaluations = list(takewhile(_only_evaluates, later))
-            suffix = f"-{stage.name}" if next_training else ""
+            suffix = f"-{stage.name}" if any(each.trains_policy for each in later) else ""
             jobs.evaluate(f"evaluate-after{suffix}", run, leave_to=evaluations)
             jobs.evaluate(f"{stage.name}-after", stage, leave_to=evaluations)
+        elif stage.trains:
+            jobs.train(stage, later)
+        elif stage.spec.produces:
+            jobs.sample(stage)
         elif stage.spec.exports:
             jobs.export(stage)
         else:
             jobs.evaluate(stage.name, stage)
     if config.evaluation.gate:  # if no stage trains, the gate's set has not been evaluated yet
         jobs.evaluate("evaluate-after", run)
-    return tuple(jobs.jobs)
+    final = jobs.latest_model
+    return tuple(replace(job, output="model") if job is final else job for job in jobs.jobs)
 
 
 def _only_evaluates(stage: ResolvedStage) -> bool:
-    return not stage.trains and not stage.spec.exports
+    return not stage.spec.produces and not stage.spec.exports
 
 
 class _JobList:
-    """Appends jobs, and keeps track of the latest weights and the sets evaluated on them."""
+    """Appends jobs, and keeps track of the latest policy and the sets evaluated on it."""
 
     def __init__(self, config: Config, inputs: PlanInputs) -> None:
         self.jobs = [PREFLIGHT]
         self._inputs = inputs
         self._set_names = result_set_names(config)
-        self._last_training: Job | None = None
+        self._policy: Job | None = None
         self._evaluated: set[str] = set()
+        self._waiting: deque[Job] = deque()
+        """Evaluations whose grader a later stage trains. They keep their order, since the first
+        set to be evaluated is the one that the verdict leads with."""
+
+    @property
+    def latest_model(self) -> Job | None:
+        """The latest policy or, if none has been trained, the latest model of another kind."""
+        return self._policy or next((job for job in reversed(self.jobs) if job.trains), None)
 
     def evaluate(
         self, name: str, stage: ResolvedStage, leave_to: Iterable[ResolvedStage] = ()
@@ -109,59 +125,121 @@ class _JobList:
         `leave_to` is about to evaluate. If none remain, no job is added."""
         skipped = self._evaluated.union(*(self._set_names[s.name].values() for s in leave_to))
         sets = {k: v for k, v in self._set_names[stage.name].items() if v not in skipped}
-        if sets:
-            self._evaluated.update(sets.values())
-            description = f"{self._describe_weights(stage)} on {', '.join(sets.values())}"
-            placement = describe_sampling(stage.settings, self._inputs.device(stage.settings))
-            self._add(name, "evaluate", description, placement, stage, sets=sets)
+        if not sets:
+            return
+        self._evaluated.update(sets.values())
+        description = f"{_describe_weights(self._policy, stage)} on {', '.join(sets.values())}"
+        placement = describe_sampling(stage.settings, self._inputs.device(stage.settings))
+        job = Job(name, "evaluate", description, placement, stage=stage.name, sets=sets)
+        inputs = _graded_by(stage, sets)
+        self._waiting.append(replace(job, weights=_name(self._policy), inputs=inputs))
+        self._add_ready_evaluations()
 
-    def train(self, stage: ResolvedStage, next_training: ResolvedStage | None) -> None:
+    def train(self, stage: ResolvedStage, later: list[ResolvedStage]) -> None:
         settings, lora = stage.settings, stage.settings.model.lora
         adapter = "a QLoRA adapter" if settings.model.quantization else "a LoRA adapter"
         description = stage.spec.describe(settings, adapter if lora else "all weights")
+        own = self._set_names[stage.name] if stage.trains_policy else {}
+        sets = {k: v for k, v in own.items() if self._have_run(_graded_by(stage, [k]))}
         if settings.evaluation.every:
             description += f", evaluating every {settings.evaluation.every}"
-        # An adapter stays separate only if it applies to `model.base`, and the next training
-        # stage can continue with it.
-        is_on_base = self._last_training is None or self._last_training.saves_adapter
-        can_continue = not next_training or next_training.settings.model.lora == lora
-        saves_adapter = bool(lora and is_on_base and can_continue)
+        # An adapter stays separate only if it applies to `model.base`.
+        is_on_base = self._policy is None or self._policy.saves_adapter
+        saves_adapter = bool(lora and is_on_base and _may_keep_adapter(stage, later))
         if lora and not saves_adapter:
             description += ", then merged"
-        self._add(
-            stage.name,
-            stage.spec.kind,
+        job = self._add_stage(
+            stage,
             description,
             describe_training(stage, self._inputs.device(settings)),
-            stage,
+            self._policy,
+            graders=_graded_by(stage, sets) if settings.evaluation.every else (),
             steps=self._inputs.count_steps(stage),
-            sets=self._set_names[stage.name],
+            sets=sets,
             saves_adapter=saves_adapter,
             full_sharding=settings.full_sharding is not False,
         )
-        self._last_training, self._evaluated = self.jobs[-1], set()
+        if stage.trains_policy:
+            self._policy, self._evaluated = job, set()
+
+    def sample(self, stage: ResolvedStage) -> None:
+        """Adds a stage that makes something with the policy, and trains nothing."""
+        settings = stage.settings
+        description = stage.spec.describe(settings, _describe_weights(self._policy, stage))
+        placement = describe_sampling(settings, self._inputs.device(settings))
+        self._add_stage(stage, description, placement, self._policy)
 
     def export(self, stage: ResolvedStage) -> None:
-        description = stage.spec.describe(stage.settings, self._describe_weights(stage))
-        self._add(stage.name, "export", description, "the CPU", stage)
+        named = {each.stage for each in stage.consumes.values()}
+        model = next((job for job in self.jobs if job.name in named), self.latest_model)
+        description = stage.spec.describe(stage.settings, _describe_weights(model, stage))
+        self._add_stage(stage, description, "the CPU", model)
 
-    def _describe_weights(self, stage: ResolvedStage) -> str:
-        last = self._last_training
-        return f"the weights of {last.name}" if last else stage.settings.model.base
-
-    def _add(
+    def _add_stage(
         self,
-        name: str,
-        kind: str,
+        stage: ResolvedStage,
         description: str,
         placement: str,
-        stage: ResolvedStage,
+        weights: Job | None,
+        graders: Iterable[str] = (),
         **details: Any,
-    ) -> None:
-        weights = self._last_training.name if self._last_training else None
-        after = (self.jobs[-1].name,)
-        job = Job(name, kind, description, placement, after, stage.name, weights, **details)
-        self.jobs.append(job)
+    ) -> Job:
+        spec, inputs = stage.spec, [*(each.stage for each in stage.consumes.values()), *graders]
+        job = self._add(
+            Job(
+                stage.name,
+                spec.kind,
+                description,
+                placement,
+                stage=stage.name,
+                weights=_name(weights),
+                trains=spec.trains,
+                produces=spec.produces,
+                inputs=tuple(dict.fromkeys(inputs)),
+                output=f"{'exports' if spec.exports else 'stages'}/{stage.name}",
+                **details,
+            )
+        )
+        self._add_ready_evaluations()
+        return job
+
+    def _add_ready_evaluations(self) -> None:
+        while self._waiting and self._have_run(self._waiting[0].inputs):
+            self._add(self._waiting.popleft())
+
+    def _have_run(self, names: Iterable[str]) -> bool:
+        return {job.name for job in self.jobs}.issuperset(names)
+
+    def _add(self, job: Job) -> Job:
+        self.jobs.append(replace(job, depends_on=(self.jobs[-1].name,)))
+        return self.jobs[-1]
+
+
+def _may_keep_adapter(stage: ResolvedStage, later: list[ResolvedStage]) -> bool:
+    """A policy's adapter stays separate if the stages that start from it can continue with it.
+    Other models are merged, so that any library loads them, unless 4 bits would lose the update."""
+    model = stage.settings.model
+    if not stage.trains_policy:
+        return bool(model.quantization)
+    for each in later:
+        if each.trains_policy:
+            return each.settings.model.lora == model.lora
+        if each.trains and (own := each.settings.model.lora) and own != model.lora:
+            return False
+    return True
+
+
+def _graded_by(stage: ResolvedStage, sets: Iterable[str]) -> tuple[str, ...]:
+    producers = stages_that_grade(stage.settings)
+    return tuple(dict.fromkeys(name for label in sets for name in producers[label]))
+
+
+def _describe_weights(job: Job | None, stage: ResolvedStage) -> str:
+    return f"the weights of {job.name}" if job else stage.settings.model.base
+
+
+def _name(job: Job | None) -> str | None:
+    return job.name if job else None
 
 
 def _add_training(plan: Plan, job: Job, stage: ResolvedStage) -> Plan:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.config.section import Product
 from orchestrator.config.sweep import Objective
 from orchestrator.reporting.evaluations import (
     Evaluation,
@@ -32,6 +33,10 @@ class StageHistory:
     metrics: list[dict[str, Any]]
     evaluations: list[Evaluation]
     """The evaluations from the stage's first weights to its last."""
+    start_step: int = 0
+    """The step at which the policy that it starts from was made, and is evaluated. It is before
+    `first_step` if another model has been trained since."""
+    produces: Product | None = None
 
     @property
     def has_rollouts(self) -> bool:
@@ -42,7 +47,7 @@ class StageHistory:
     def histories(self) -> dict[str, list[Evaluation]]:
         """Groups the evaluations by set, for the sets that were evaluated at the start."""
         found = by_set(self.evaluations).items()
-        return {name: history for name, history in found if history[0]["step"] == self.first_step}
+        return {name: history for name, history in found if history[0]["step"] == self.start_step}
 
     @property
     def improvements(self) -> list[dict[str, Any]]:
@@ -70,7 +75,8 @@ class StageHistory:
                 for evaluation, task_scores in scored
                 if task_scores.by_task
             }
-        return max(filter(None, values), key=lambda step: (values[step], step), default=None)
+        own_steps = (step for step in values if step > 0)
+        return max(own_steps, key=lambda step: (values[step], step), default=None)
 
     def summary(self) -> dict[str, Any]:
         losses, improvements, validation = self.validation_losses, self.improvements, None
@@ -90,13 +96,17 @@ class StageHistory:
 
 def stage_histories(folder: RunFolder) -> dict[str, StageHistory]:
     metrics, evaluations = folder.results.metrics(), read_evaluations(folder)
-    histories, first = {}, 0
+    histories, first, start = {}, 0, 0
     for stage in folder.planned()["stages"]:
         name = stage["name"]
         own = [line for line in metrics if line["stage"] == name]
-        measured = [each for each in evaluations if first <= each["step"] <= first + len(own)]
-        histories[name] = StageHistory(name, stage["kind"], stage["sets"], first, own, measured)
-        first += len(own)
+        produces = Product(stage["produces"]) if stage.get("produces") else None
+        is_evaluated, last = produces in (None, Product.POLICY), first + len(own)
+        measured = [each for each in evaluations if is_evaluated and start <= each["step"] <= last]
+        histories[name] = StageHistory(
+            name, stage["kind"], stage["sets"], first, own, measured, start, produces
+        )
+        first, start = last, last if own and is_evaluated else start
     return histories
 
 

@@ -46,7 +46,7 @@ def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
     """Describes only the stages before the export, and includes no local paths."""
     histories, base = stage_histories(folder), Path(config.model.base)
     earlier = takewhile(lambda stage: stage.name != export, config.resolved_stages)
-    step = histories[export].first_step
+    step = histories[export].start_step
     # The cause of a failure may quote a path, or a reply.
     no_cause: Evaluation = {"failure_cause": None}
     measured = by_set(each | no_cause for each in read_evaluations(folder) if each["step"] <= step)

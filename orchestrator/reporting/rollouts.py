@@ -11,7 +11,6 @@ from typing import Literal
 
 from orchestrator.data.messages import whole_text
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.planning.plan import NON_TRAINING_KINDS
 from orchestrator.records import Grade, Message, rewards_differ
 from orchestrator.reporting.evaluations import meets_threshold
 from orchestrator.store.results import Line
@@ -176,7 +175,7 @@ def _trains(folder: RunFolder) -> bool:
     """A run that has not taken its first step yet has only evaluations, too."""
     if folder.results.metrics():
         return True
-    return any(job["kind"] not in NON_TRAINING_KINDS for job in folder.planned()["jobs"])
+    return any(job["steps"] != 0 for job in folder.planned()["jobs"])
 
 
 def _is_better(reward: float, lowest: float) -> bool:

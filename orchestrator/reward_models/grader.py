@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 from orchestrator.config.checks import CheckContext
 from orchestrator.config.graders import GraderConfig, LocalModel
 from orchestrator.config.issues import Issue
-from orchestrator.config.section import ModelSource, Text
+from orchestrator.config.section import RewardModelSource, Text
 from orchestrator.config.traits import Trait
 from orchestrator.errors import InputError, RunError, did_you_mean, require_extra
 from orchestrator.graders.base import BatchGrader, TaskAttempt
@@ -30,7 +30,7 @@ class RewardModelGraderConfig(GraderConfig):
     """A reward model, or any other sequence classifier, scores the reply."""
 
     kind: Literal["reward_model"]
-    model: ModelSource
+    model: RewardModelSource
     """A hub id, a folder, or `stage:NAME`. It may be a peft adapter with a classifier's head."""
     revision: Text | None = None
     """A branch, tag or commit on the hub. A run keeps to the commit that it first loads."""

@@ -13,10 +13,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue
+from orchestrator.config.section import Product
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import POLICY, TASKS, ModelRole, StageConfig
 from orchestrator.config.training import ALTERNATIVES, TrainingConfig
@@ -253,6 +254,7 @@ class StandaloneStage(StageConfig):
     """The base class of the kinds of stage that do not train, and so run outside the loop."""
 
     trains = False
+    produces: ClassVar[Product | None] = None
 
     @abstractmethod
     async def run(self, job: "Job", resources: "Resources") -> None: ...

@@ -21,6 +21,7 @@ from orchestrator.reporting.metrics import commonest_error
 from orchestrator.reporting.text import score_line
 from orchestrator.seeding import derive_seed, seed_global_generators
 from orchestrator.stages.base import StandaloneStage, TrainingStage
+from orchestrator.stages.outputs import starting_step
 from orchestrator.store.results import Line
 from orchestrator.wording import counted
 
@@ -79,8 +80,8 @@ async def evaluate_sets(
 ) -> None:
     """Evaluates each of the job's sets that these weights have no score on yet. `steps_done`
     counts the job's own training steps."""
-    results, earlier = resources.folder.results, resources.plan.before(job)
-    step = steps_done + sum(line["stage"] in earlier for line in results.metrics())
+    results = resources.folder.results
+    step = steps_done + starting_step(job, resources.plan, resources.folder)
     done = {e["set"] for e in results.evaluations() if e["step"] == step and e["error_rate"] < 1}
     for eval_set in resources.eval_sets:
         if (name := job.sets.get(eval_set.name)) is None or name in done:

@@ -115,7 +115,7 @@ class ExportStage(StandaloneStage):
             # The folder then also gets the files that the user had added, which are not pushed.
             own = sorted(f.relative_to(draft).as_posix() for f in draft.rglob("*") if f.is_file())
         resources.folder.record_export(job.name, {"files": own})
-        log.info("exported to %s", output_folder(job, resources.plan, resources.folder))
+        log.info("exported to %s", output_folder(job, resources.folder))
 
 
 def _complete_tokenizer(renderer: "Renderer", base: "ModelSource", folder: Path) -> None:

@@ -18,8 +18,9 @@ async def grader_models(job: Job, resources: Resources) -> AsyncIterator[None]:
     async with models.shared():
         if job.kind == "evaluate" or resources.resolved.grades:
             for _, grader, _ in resources.settings.grader_models():
-                resources.progress.begin_activity("loading weights")
-                await grader.build(resources.sandboxes).start()
+                if not resources.run.awaits(grader.needs):
+                    resources.progress.begin_activity("loading weights")
+                    await grader.build(resources.sandboxes).start()
         _record_commits(models, resources)
         yield
         _record_commits(models, resources)

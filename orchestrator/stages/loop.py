@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from orchestrator.config.section import Product
 from orchestrator.config.stages import POLICY
 from orchestrator.errors import RunError
 from orchestrator.metrics.logger import StepLogger, is_wasted_step
@@ -31,7 +32,7 @@ from orchestrator.stages.base import (
 )
 from orchestrator.stages.evaluate import evaluate_sets
 from orchestrator.stages.models import Sampler, start_trainers
-from orchestrator.stages.outputs import new_output
+from orchestrator.stages.outputs import discard_later_work, new_output
 from orchestrator.stages.resources import Resources
 from orchestrator.store.run_folder import TrainProgress
 from orchestrator.training.checkpointer import Checkpointer
@@ -48,6 +49,8 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
     if training.offload_optimizer is None:
         training = training.model_copy(update={"offload_optimizer": job.offloads_optimizer})
     saved = folder.checkpoints(job.name)
+    if job.produces is not Product.POLICY and saved.newest_intact().step < training.steps:
+        discard_later_work(job, plan, folder)
     spec = TrainerSpec(
         settings.model,
         training,
@@ -128,7 +131,7 @@ class _Loop:
                 await self._step(step, losses)
             self.logger.check_last_step()
             await self.checkpointer.save_if_due(step)
-        self.logger.check_signal()  # a stage that it stopped at the last step must not pass on resume
+        self.logger.check_signal()  # a stage that it stopped at its last step must not pass later
 
     async def _step(self, step: int, losses: dict[str, Any]) -> None:
         context, sampler = self.context, self.context.sampler
@@ -175,7 +178,7 @@ class _Loop:
         if sampler := self.context.sampler:
             await evaluate_sets(job, resources, sampler.runner, step)
             self.logger.check_evaluations()
-        else:
+        elif job.sets:
             sampler = await Sampler.start(self.context.policy, step, job, resources, self.stopwatch)
             await evaluate_sets(job, resources, sampler.runner, step)
             await sampler.sleep()

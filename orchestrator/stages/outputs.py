@@ -22,16 +22,25 @@ _WEIGHTS = re.compile(
 )
 
 
-def output_folder(job: Job, plan: Plan, folder: RunFolder) -> Path:
-    if job.kind == "export":
-        return folder.exports / job.name
-    return folder.model if job == plan.training_jobs[-1] else folder.stages / job.name
+def output_folder(job: Job, folder: RunFolder) -> Path:
+    return folder.path / job.output
+
+
+def starting_step(job: Job, plan: Plan, folder: RunFolder) -> int:
+    """The steps of all stages before a training job. For any other job, the step at which its
+    weights were made, since an evaluation may have waited for a later stage."""
+    if job.trains:
+        earlier = plan.before(job)
+    else:
+        made_by = plan.job_named(job.weights)
+        earlier = [*plan.before(made_by), made_by.name] if made_by else []
+    return sum(line["stage"] in earlier for line in folder.results.metrics())
 
 
 @contextmanager
 def new_output(job: Job, plan: Plan, folder: RunFolder) -> Iterator[Path]:
     """Yields an empty folder, which atomically replaces the job's output when the block ends."""
-    output = output_folder(job, plan, folder)
+    output = output_folder(job, folder)
     with files.atomically(output) as draft, writing_to(draft):
         yield draft
         if output.is_dir():
@@ -61,15 +70,34 @@ def _keep_users_files(output: Path, draft: Path, folder: RunFolder) -> None:
 
 def record_job_finished(job: Job, plan: Plan, folder: RunFolder, **notes: object) -> None:
     record: dict[str, Any] = {"finished_at": utc_now(), "files": {}, **notes}
-    if job.trains or job.kind == "export":
-        output = output_folder(job, plan, folder)
+    if job.output:
+        output = output_folder(job, folder)
         # The user may edit a final output, such as its model card, so only its weights count.
         record["files"] = files.checksums(
             output, "*" if _is_interim(output, folder) else "*.safetensors"
         )
     if job.trains:
         record["steps"] = len(folder.results.metrics(job.name))
+    elif job.produces and record["files"] != folder.finished_jobs().get(job.name, {}).get("files"):
+        discard_later_work(job, plan, folder)
     folder.finish_job(job.name, **record)
+
+
+def discard_later_work(job: Job, plan: Plan, folder: RunFolder) -> None:
+    """Makes the jobs after this one start again, since its output is about to change. Their
+    checkpoints are kept in `superseded/`. If it is cut short, the job is still unfinished, and so
+    calls it again."""
+    later, results = plan.after(job), folder.results
+    names = [each.name for each in later]
+    folder.forget_jobs(names)
+    for each in later:
+        if not each.trains and not {job.name, *names}.isdisjoint(each.inputs):
+            results.drop_evaluations(each.sets.values(), starting_step(each, plan, folder))
+        if (saved := folder.checkpoints(each.name)).steps():
+            kept = shutil.move(saved.folder, superseded_path(folder.path, saved.folder))
+            message = "%s starts again, since %s has changed; its checkpoints are kept in %s"
+            log.warning(message, each.name, job.name, kept)
+    results.rewind(job.name, len(results.metrics(job.name)), names)
 
 
 def is_job_finished(job: Job, plan: Plan, folder: RunFolder) -> bool:
@@ -83,9 +111,9 @@ def is_job_finished(job: Job, plan: Plan, folder: RunFolder) -> bool:
         steps = len(folder.results.metrics(job.name))
         if (was_adapter, record["steps"]) != (job.saves_adapter, steps):
             return False
-    output = output_folder(job, plan, folder)
-    dependents = [each.name for each in plan.jobs if each.weights == job.name]
-    if _is_interim(output, folder) and all(name in finished for name in dependents):
+    output = output_folder(job, folder)
+    dependents = [each.name for each in plan.jobs if job.name in (each.weights, *each.inputs)]
+    if _is_interim(output, folder) and dependents and finished.keys() >= set(dependents):
         return True
     if job.name not in folder.checked_jobs and (
         damage := files.find_damage(output, record["files"])
@@ -97,5 +125,5 @@ def is_job_finished(job: Job, plan: Plan, folder: RunFolder) -> bool:
 
 
 def _is_interim(output: Path, folder: RunFolder) -> bool:
-    """Whether these weights only pass from one stage to the next."""
+    """Whether this output is made for later stages."""
     return output.parent == folder.stages

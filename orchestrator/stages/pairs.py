@@ -14,7 +14,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.figures import Curve, Figure
 from orchestrator.config.issues import Issue
-from orchestrator.config.section import DataSource
+from orchestrator.config.section import DataSource, RowFile
 from orchestrator.config.stages import RowBatch
 from orchestrator.config.traits import Trait
 from orchestrator.data.preferences import PAIR_ROWS, pair_fingerprint, read_pair
@@ -68,6 +68,7 @@ class PairStage(RowStage):
     joins them as they are, as TRL does. Rows of messages always go through the template."""
 
     row_kind = PAIR_ROWS
+    row_file = RowFile.PAIRS
     row_noun = "pair"
     curves = (
         Curve("accuracy", "Accuracy", ACCURACY, is_share=True, in_progress=True),

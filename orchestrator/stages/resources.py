@@ -15,13 +15,15 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from datetime import datetime
 from functools import cached_property, partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 from orchestrator.cluster.base import Cluster, DeviceAssignment
-from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.figures import validation_name
+from orchestrator.config.kind import Needs
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.rollout import EndpointConfig, RolloutConfig
@@ -51,8 +53,9 @@ from orchestrator.rollout.runner import RolloutRunner
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.stages.devices import assign_devices, open_cluster
-from orchestrator.stages.outputs import output_folder
+from orchestrator.stages.outputs import is_job_finished, output_folder
 from orchestrator.store.inputs import input_files
+from orchestrator.store.outputs import resolve_outputs
 from orchestrator.store.results import Line, ResultFiles
 from orchestrator.store.run_folder import RunFolder
 
@@ -88,7 +91,12 @@ class RunResources:
         progress: Progress,
         stages_here: tuple[str, ...] = (),
     ) -> None:
-        self.config, self.plan, self.folder, self.progress = config, plan, folder, progress
+        self.plan, self.folder, self.progress = plan, folder, progress
+        self.written_config = config
+        outputs = {job.name: output_folder(job, folder) for job in plan.jobs if job.produces}
+        self.config = resolve_outputs(config, outputs)
+        """The config with a path in place of each `stage:NAME`."""
+        self._awaited = self._find_awaited()
         self.stages_here = stages_here
         """In a SLURM job, the stages that it has the hardware for, its own first. Empty: all."""
         self.failure_reviewer = FailureReviewer()
@@ -118,6 +126,35 @@ class RunResources:
             self._stages[name] = Resources(self, name)
         return self._stages[name]
 
+    def awaits(self, needs: Needs) -> bool:
+        """Whether any of these needs is a stage's output that is not there yet."""
+        return bool(needs.outputs) or _reads_any(needs, self._awaited)
+
+    def has_output(self, job: Job) -> bool:
+        return output_folder(job, self.folder) not in self._awaited
+
+    def take_new_outputs(self) -> list[str]:
+        """Notes the outputs that have been made since the last call, and returns the stages that
+        name them."""
+        before, self._awaited = self._awaited, self._find_awaited()
+        if not (new := before - self._awaited):
+            return []
+        # A resume would start from the record as it is now, and must make the same splits.
+        vars(self).pop("history", None)
+        stages = [view for view in self.config.views if _reads_any(view.needs, new)]
+        for view in stages:
+            if _reads_any(view.settings.table_needs, new):
+                self.for_stage(view.name).forget_environments()
+        return [view.name for view in stages]
+
+    def _find_awaited(self) -> set[Path]:
+        """An output is not relied on while an earlier one is unfinished, which may change it."""
+        named = {each.stage for each in self.written_config.needs.outputs.values()}
+        jobs = [job for job in self.plan.in_order() if job.produces and named]
+        unfinished = list(dropwhile(lambda job: is_job_finished(job, self.plan, self.folder), jobs))
+        folders = ((job, output_folder(job, self.folder)) for job in jobs if job.name in named)
+        return {folder for job, folder in folders if job in unfinished or not folder.is_dir()}
+
     @property
     def placed_stages(self) -> list[ResolvedStage]:
         """The stages for which this process was given its hardware."""
@@ -143,7 +180,8 @@ class RunResources:
     @cached_property
     def computed_rows(self) -> ComputedRows:
         advice = "make it repeatable, or pass --force to continue with the new rows"
-        return ComputedRows(self.folder.run().get("computed_hashes", {}), advice)
+        earlier = self.folder.run().get("computed_hashes", {})
+        return ComputedRows(earlier, advice, self.folder.stages)
 
     @cached_property
     def history(self) -> SplitHistory:
@@ -152,14 +190,24 @@ class RunResources:
 
     def sandbox_pool(self, sandbox: SandboxConfig) -> SandboxPool:
         if (key := repr(sandbox)) not in self._sandbox_pools:
-            hidden = [self.folder.path, *input_files(self.config)]
+            hidden = [self.folder.path, *input_files(self.written_config)]
             self._sandbox_pools[key] = self.close_at_end(SandboxPool(sandbox, hidden, self.cluster))
         return self._sandbox_pools[key]
 
     def environment(self, config: EnvironmentConfig, sandbox: SandboxConfig) -> Environment:
+        """While the environment names an output that is still to come, this is a stand-in for
+        preflight and for its held-out tasks, without those graders or rows."""
+        if isinstance(config, PromptedConfig):
+            graders = [each for each in config.graders if not self.awaits(each.needs)]
+            config = config.model_copy(update={"graders": graders})
+        if self.awaits(config.needs):
+            config = config.for_evaluation()
         if (key := repr((config, sandbox))) not in self._environments:
-            environment = config.build(self.sandbox_pool(sandbox))
-            self.history.restore(environment, config)
+            environment = config.for_training().build(self.sandbox_pool(sandbox))
+            if (original := config.for_evaluation()) is config:
+                self.history.restore(environment, config)
+            else:
+                environment.eval_tasks = self.environment(original, sandbox).eval_tasks
             self._environments[key] = self.close_at_end(environment)
         return self._environments[key]
 
@@ -182,6 +230,11 @@ class RunResources:
         if (key := repr((endpoint.host, endpoint.port))) not in self._proxies:
             self._proxies[key] = self.close_at_end(RecordingProxy(endpoint, self.config.model.base))
         return self._proxies[key]
+
+
+def _reads_any(needs: Needs, folders: set[Path]) -> bool:
+    paths = (Path(e) for e in (*needs.data.values(), *needs.models.values()) if isinstance(e, str))
+    return any(path in folders or path.parent in folders for path in paths)
 
 
 class Resources:
@@ -224,11 +277,10 @@ class Resources:
         return self.base.vocabulary_size()
 
     def initial_weights(self, job: Job) -> ModelSource:
-        """The output of the last training job before this one, or else the base model."""
-        earlier = next((each for each in self.plan.jobs if each.name == job.weights), None)
-        if earlier is None:
+        """The output of the job that `job.weights` names, or else the base model."""
+        if (earlier := self.plan.job_named(job.weights)) is None:
             return self.base
-        return self.base.trained_into(output_folder(earlier, self.plan, self.folder))
+        return self.base.trained_into(output_folder(earlier, self.folder))
 
     def load_model(self, job: Job, device: torch.device | None = None) -> Model:
         """Loads the job's initial weights into this process."""
@@ -270,7 +322,7 @@ class Resources:
             load = partial(self.load_model, job)
             self._sampling_agrees = await samples_as_on_cpu(load, self.device, self.dtype)
         agrees, settings = self._sampling_agrees, self.settings
-        if agrees and job.kind != "evaluate" and self.stage.trains:
+        if agrees and job.trains:
             spec = TrainerSpec(settings.model, settings.training, self.initial_weights(job))
             agrees = trains_as_on_cpu(spec, self.device)
         if not agrees:
@@ -305,6 +357,15 @@ class Resources:
         return self.device_type() not in (None, "cpu")
 
     # Tasks and data
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the stage's own table names an output that is not there yet."""
+        return self.run.awaits(self.stage.needs)
+
+    def forget_environments(self) -> None:
+        for name in ("environments", "eval_sets"):
+            vars(self).pop(name, None)
 
     @cached_property
     def sandboxes(self) -> SandboxPool:

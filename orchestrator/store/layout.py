@@ -27,6 +27,8 @@ RUN_SUBFOLDERS = (
     "superseded",
     "published",
 )
+WEIGHT_FOLDERS = {"model": 0, "stages": 1, "exports": 1, "checkpoints": 2}
+"""The folders of a run that hold weights, and how many levels below each the weights are."""
 RUN_CONTENTS = (
     RUN_FILE, "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",
     "report.md", "report.html", *RUN_SUBFOLDERS, "tensorboard", "wandb", SPLITS_FILE, LOCK_FILE,
@@ -76,6 +78,21 @@ def superseded_path(run: Path, path: Path) -> Path:
     first.parent.mkdir(parents=True, exist_ok=True)
     numbered = (first.with_name(f"{first.name}.{number}") for number in count(2))
     return next(place for place in chain([first], numbered) if not place.exists())
+
+
+def run_that_made(model: str) -> tuple[Path | None, str]:
+    """The run folder that holds these weights, and their stage unless they are the final ones."""
+    parts = Path(model).parts if Path(model).is_absolute() else ()
+    for name, depth in WEIGHT_FOLDERS.items():
+        place = len(parts) - depth - 1
+        if place > 0 and parts[place] == name and Path(*parts[:place], RUN_FILE).is_file():
+            return Path(*parts[:place]), parts[place + 1] if depth else ""
+    return None, ""
+
+
+def run_that_saved(config_file: Path) -> Path | None:
+    is_saved = config_file.name == "config.toml" and (config_file.parent / RUN_FILE).is_file()
+    return config_file.parent if is_saved else None
 
 
 def is_adapter_folder(folder: Path) -> bool:

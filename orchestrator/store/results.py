@@ -71,6 +71,13 @@ class ResultFiles:
         _write_rollouts(self._eval / evaluation["set"], evaluation, groups)
         files.append_line(self._evaluations, evaluation)
 
+    def drop_evaluations(self, sets: Collection[str], step: int) -> None:
+        lines = self.evaluations()
+        kept = [line for line in lines if line["set"] not in sets or line["step"] != step]
+        _keep(self._evaluations, lines, kept)
+        for name in sets:
+            _file(self._eval / name, step).unlink(missing_ok=True)
+
     def evaluation_rollouts(self, set_name: str, step: int) -> Iterator[Line]:
         return files.read_lines(_file(self._eval / set_name, step))
 

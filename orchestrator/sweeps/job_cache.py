@@ -16,24 +16,32 @@ from orchestrator.planning.plan import Job, Plan
 
 
 def job_keys(config: Config, plan: Plan) -> dict[str, str]:
-    """Returns a key for each job that trains or evaluates. A file counts by its path, since a
+    """Returns a key for each job that produces or evaluates. A file counts by its path, since a
     sweep checks that its files do not change."""
     keys: dict[str, str] = {}
+    other_models: list[str] = []
     for job in plan.jobs:
-        if job.trains or job.kind == "evaluate":
+        if job.produces or job.kind == "evaluate":
             stage = config.stage_named(job.stage)
             settings = stage.settings
-            work = _training(job, stage) if job.trains else _evaluation(job, settings)
+            work = _stage(job, stage) if job.produces else _evaluation(job, settings)
             model = settings.model.model_dump(exclude={"lora"})
             weights = job.weights and keys[job.weights]
+            # The steps of other models count in the numbers of this stage's evaluations.
+            earlier = [*job.inputs, *(other_models if job.trains else ())]
             whole = (weights, model, settings.compute, settings.topology, work)
-            keys[job.name] = hashlib.sha256(repr(whole).encode()).hexdigest()
+            text = repr((*whole, *(keys[name] for name in earlier)))
+            keys[job.name] = hashlib.sha256(text.encode()).hexdigest()
+            other_models += [job.name] * (job.trains and not stage.trains_policy)
     return keys
 
 
-def _training(job: Job, stage: ResolvedStage) -> tuple[Any, ...]:
+def _stage(job: Job, stage: ResolvedStage) -> tuple[Any, ...]:
     settings, spec = stage.settings, stage.spec
     own = spec.model_dump(exclude={"name", *STAGE_SECTIONS})
+    if not job.trains:
+        tables = settings.model_dump(include={*STAGE_SECTIONS}.difference(spec.unused_sections))
+        return job.name, settings.seed, own, tables
     # A stage from outside the package may read any of the tables.
     if spec.samples_rollouts or spec.kind not in STAGES:
         if own.keys() == {"kind"} and spec.kind in STAGES:

@@ -17,7 +17,7 @@ from orchestrator.config.figures import validation_name
 from orchestrator.config.issues import Issue
 from orchestrator.config.resolved_stage import OWN_TABLE, ResolvedStage
 from orchestrator.config.run import Config
-from orchestrator.config.section import HubData, is_python_source
+from orchestrator.config.section import HubData, is_python_source, referenced_stage
 from orchestrator.config.stages import UnloadedStageConfig
 from orchestrator.data.computed import ComputedReader, is_computed
 from orchestrator.data.overlap import OverlapIndex
@@ -162,6 +162,12 @@ class _StageReader:
         return self._data
 
     def _read_environment(self, key: str, config: GeneratedConfig | RowsConfig) -> None:
+        if isinstance(config, RowsConfig) and (original := config.for_evaluation()) is not config:
+            self._read_environment(key, original)
+            self._data.rows.pop(f"{key}.train", None)
+            self._data.trained = [e for e in self._data.trained if e.key != f"{key}.train"]
+            self._read_file(f"{key}.train", config.train, RowUsage(RowRequirements()))
+            return
         usage = environment_usage(key, config, self._settings)
         if isinstance(config, RowsConfig):
             usage = replace(usage, map=config.map)
@@ -201,6 +207,10 @@ class _StageReader:
         self, key: str, source: str | HubData | None, usage: RowUsage
     ) -> TaskSelection | None:
         if source is None:
+            return None
+        if stage := referenced_stage(source):
+            message = f"skipped the rows of `{source}`: they are checked once `{stage}` has run"
+            self._add(Issue(key, message, "note"))
             return None
         if is_computed(source, usage.map):
             return self._read_computed(key, source, usage)

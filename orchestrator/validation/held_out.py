@@ -28,6 +28,7 @@ from orchestrator.planning.plan import Job
 from orchestrator.records import Task
 from orchestrator.stages.resources import Resources
 from orchestrator.store.inputs import hub_sources
+from orchestrator.store.run_folder import RunFolder
 from orchestrator.validation.data import ALSO_TRAINED_ON
 from orchestrator.wording import counted
 
@@ -40,9 +41,9 @@ use the lowest ones."""
 Jobs = Sequence[tuple[Job, Resources]]
 
 
-def samples_rollouts(job: Job, resources: Resources) -> bool:
-    """Whether the job trains on its environments' tasks."""
-    return job.trains and resources.stage.samples_rollouts
+def samples_tasks(job: Job, resources: Resources) -> bool:
+    """Whether the job samples its environments' training tasks."""
+    return bool(job.produces) and resources.stage.samples_tasks
 
 
 def withhold_from_training(jobs: Jobs, resources: Resources) -> None:
@@ -52,7 +53,7 @@ def withhold_from_training(jobs: Jobs, resources: Resources) -> None:
     indexed = [
         (tasks.store, OverlapIndex(tasks.store.fingerprints, tasks.indices)) for tasks in splits
     ]
-    trained = (own.environments for job, own in jobs if samples_rollouts(job, own))
+    trained = (own.environments for job, own in jobs if samples_tasks(job, own))
     for environment in chain.from_iterable(trained):
         for store, held_out in indexed:
             tasks = environment.train_tasks
@@ -69,26 +70,45 @@ def pin_run(jobs: Jobs, resources: Resources, **fields: object) -> None:
     """Saves the split and the config, with these further `fields` of `run.json`."""
     run, folder = resources.run, resources.folder
     record = _split_record(jobs, resources)
-    overlap = folder.run().get("overlap", {}) | _find_overlap(jobs, record)
-    overlap = {name: ids for name, ids in overlap.items() if ids}
+    overlap = _overlap(jobs, record, folder)
     if not any(ALSO_TRAINED_ON in warning for warning in run.plan.notices):
-        for name, ids in overlap.items():
-            tasks = counted(len(ids), "task")
-            log.warning("%s of %s: %s, so not held out", tasks, name, ALSO_TRAINED_ON)
+        _warn_of_overlap(overlap)
     hub_hashes = _hub_hashes(resources)  # the last check that may refuse the run
     provenance = _provenance(resources)
     stages = [run.for_stage(view.name) for view in run.config.views]
     # Stages may share their settings, so every environment is built before any is changed.
     sizes = [[len(each.eval_tasks) for each in stage.environments] for stage in stages]
-    for stage, held_out in zip(stages, sizes, strict=True):
-        if (commit := provenance["model_revision"]) and not resources.base.is_folder:
-            stage.settings.model.revision = commit
-        for settings, count in zip(stage.settings.environment, held_out, strict=True):
-            settings.pin_held_out(count)
+    for config in (run.config, run.written_config):
+        for view, held_out in zip(config.views, sizes, strict=True):
+            if (commit := provenance["model_revision"]) and not resources.base.is_folder:
+                view.settings.model.revision = commit
+            for settings, count in zip(view.settings.environment, held_out, strict=True):
+                settings.pin_held_out(count)
     record.save(folder)
     pinned: dict[str, object] = {"has_splits": True, "hub_hashes": hub_hashes, **provenance}
     pinned["computed_hashes"] = run.computed_rows.checksums()
-    folder.save_config(to_toml(run.config), overlap=overlap, **fields, **pinned)
+    folder.save_config(to_toml(run.written_config), overlap=overlap, **fields, **pinned)
+
+
+def pin_new_rows(jobs: Jobs, resources: Resources, **fields: object) -> None:
+    """Adds to the saved split the rows that a stage has produced since `pin_run`."""
+    folder, record = resources.folder, _split_record(jobs, resources)
+    known, overlap = folder.run().get("overlap", {}), _overlap(jobs, record, folder)
+    _warn_of_overlap({name: ids for name, ids in overlap.items() if ids != known.get(name)})
+    record.save(folder)
+    computed = resources.run.computed_rows.checksums()
+    folder.update_run(overlap=overlap, computed_hashes=computed, **fields)
+
+
+def _overlap(jobs: Jobs, record: SplitRecord, folder: RunFolder) -> dict[str, list[str]]:
+    overlap = folder.run().get("overlap", {}) | _find_overlap(jobs, record)
+    return {name: ids for name, ids in overlap.items() if ids}
+
+
+def _warn_of_overlap(overlap: dict[str, list[str]]) -> None:
+    for name, ids in overlap.items():
+        tasks = counted(len(ids), "task")
+        log.warning("%s of %s: %s, so not held out", tasks, name, ALSO_TRAINED_ON)
 
 
 def _provenance(resources: Resources) -> dict[str, str | None]:
@@ -121,13 +141,13 @@ def _split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
     trained = {stage: Fingerprints(rows) for stage, rows in history.own.trained.items()}
     record, held_out = SplitRecord({}, trained, history.followed.positions), [*_splits(resources)]
     for job, own in jobs:
-        if samples_rollouts(job, own):
+        if job.trains and samples_tasks(job, own):
             for config, environment in zip(own.settings.environment, own.environments, strict=True):
                 tasks = environment.train_tasks
                 if isinstance(tasks, SeedList):  # only a service's seeds can be on both sides
                     tasks = tasks[: RECORDED_SEEDS * config.seeds_may_overlap]
                 record.add_trained(job.name, _fingerprints(environment, tasks))
-        elif job.trains and isinstance(own.stage, RowDataSettings):
+        elif job.trains and not own.is_waiting and isinstance(own.stage, RowDataSettings):
             data = own.row_dataset(own.stage)
             if not isinstance(rows := data.train, TaskList):
                 continue

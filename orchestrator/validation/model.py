@@ -51,10 +51,11 @@ def check_architecture(context: CheckContext) -> Iterator[Issue]:
 
 @requires(Access.FILES)
 def check_continued_adapter(context: CheckContext) -> Iterator[Issue]:
-    """If `model.base` is an adapter, the first training stage's LoRA continues it."""
+    """If `model.base` is an adapter, the LoRA of a stage that starts from it continues it."""
     base, lora = context.settings.model.base, context.settings.model.lora
-    first = next((each.name for each in context.run.resolved_stages if each.trains), None)
-    if not (context.trains and context.stage.name == first and lora and is_adapter(base)):
+    earlier = context.run.resolved_stages[: context.stage.number or 0]
+    is_first = not any(each.trains_policy for each in earlier)
+    if not (context.trains and is_first and lora and is_adapter(base)):
         return
     try:
         saved = _read_json(Path(base, "adapter_config.json"))

@@ -79,7 +79,7 @@ def programs_on(node: int, placed: Sequence[ResolvedStage]) -> tuple[str, ...]:
     for stage in placed:
         settings = stage.settings
         replicas = place_processes(stage, gpus_per_node(settings)).replicas
-        samples = settings.set_names or stage.spec.samples_rollouts
+        samples = settings.set_names or stage.spec.samples_tasks
         if samples and any(slot.node == node for slot in replicas):
             with suppress(InputError):  # a later check reports that this machine lacks it
                 programs.add(settings.topology.engine_kind.find_program())

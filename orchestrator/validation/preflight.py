@@ -1,7 +1,8 @@
 """A launch's first job: the checks that `runner` lacked the access for, before any weights load.
 
 The checks run in order, the quick ones first, and the first that finds an error ends the launch.
-A SLURM login node runs those that do not need the cluster before it submits the run.
+A SLURM login node runs those that do not need the cluster before it submits the run. The
+checks that need a stage's output run as soon as that stage has finished.
 """
 
 import heapq
@@ -15,15 +16,18 @@ from orchestrator.cluster.local import LocalCluster
 from orchestrator.config.checks import Access, CheckContext, Purpose, required_access, requires
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.issues import Issue
+from orchestrator.config.kind import Kind
 from orchestrator.config.rollout import EndpointConfig
 from orchestrator.environments.evaluation_sets import as_dataset
 from orchestrator.errors import InputError
 from orchestrator.inference.server import ServerKind
 from orchestrator.offline_grading import RegradeSettings, regrade_rollouts
 from orchestrator.planning.plan import Job
+from orchestrator.planning.planner import PREFLIGHT
 from orchestrator.plugins import load_function, load_object
 from orchestrator.reporting.rollouts import Regraded
 from orchestrator.rollout.round_trip import check_round_trip
+from orchestrator.stages.grader_models import grader_models
 from orchestrator.stages.hub_push import check_pushes, planned_pushes
 from orchestrator.stages.resources import Resources, RunResources
 from orchestrator.store.inputs import input_files
@@ -31,7 +35,13 @@ from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.tracking.trackers import missing_tracker_requirements
 from orchestrator.validation.data import ALSO_TRAINED_ON, computed_row_issues
-from orchestrator.validation.held_out import Jobs, pin_run, samples_rollouts, withhold_from_training
+from orchestrator.validation.held_out import (
+    Jobs,
+    pin_new_rows,
+    pin_run,
+    samples_tasks,
+    withhold_from_training,
+)
 from orchestrator.validation.model import context_length_issues
 from orchestrator.validation.nodes import start_and_check_cluster
 from orchestrator.validation.preflight_tasks import (
@@ -61,6 +71,8 @@ class Preflight:
     access: Access
     left_out: list[LeftOut] = field(default_factory=list)
     """The rows with unreadable golds, once `check_tasks` has found them."""
+    stages: list[str] | None = None
+    """After a stage has made its output, the stages that name it. Only they are checked again."""
 
     @property
     def folder(self) -> RunFolder:
@@ -71,12 +83,13 @@ class Preflight:
         """The jobs that are still to run, each with the resources of its stage."""
         run, finished = self.resources.run, self.folder.finished_jobs()
         jobs = (job for job in run.plan.in_order() if job.kind != "preflight")
-        return [(job, run.for_stage(job.stage)) for job in jobs if job.name not in finished]
+        due = (job for job in jobs if self.stages is None or job.stage in self.stages)
+        return [(job, run.for_stage(job.stage)) for job in due if job.name not in finished]
 
     @cached_property
     def has_changed_grading(self) -> bool:
         """Whether this is a resume that changed a file, an environment or an evaluation set."""
-        resumes = self.folder.run()["resumes"]
+        resumes = self.folder.run()["resumes"] if self.stages is None else []
         keys = [change.partition(": ")[0] for change in resumes[-1]["changes"]] if resumes else []
         tables = {"environment", "sets", "sandbox"}
         return any(key.startswith("/") or not tables.isdisjoint(key.split(".")) for key in keys)
@@ -88,6 +101,22 @@ async def run_preflight(job: Job, run: RunResources) -> None:
     preflight = Preflight(run.for_stage(stage), FULL_ACCESS)
     await _run_checks(preflight)
     pin_run(preflight.jobs, preflight.resources, left_out=preflight.left_out)
+
+
+async def check_new_outputs(job: Job, run: RunResources) -> None:
+    """Is called before each later job. Runs the checks that have waited for a stage's output."""
+    if stages := run.take_new_outputs():
+        run.progress.begin_activity("checking what an earlier stage produced")
+        preflight = Preflight(run.for_stage(job.stage), FULL_ACCESS, stages=stages)
+        async with grader_models(PREFLIGHT, run.for_stage(PREFLIGHT.stage)):
+            for check in (check_kinds, check_environments_start, check_tasks):
+                await check(preflight)
+        remaining = Preflight(preflight.resources, FULL_ACCESS).jobs
+        pin_new_rows(remaining, preflight.resources, left_out=preflight.left_out)
+    for producer in filter(None, map(run.plan.job_named, job.inputs)):
+        if not run.has_output(producer):
+            folder = run.folder.path / producer.output
+            raise InputError(f"`{job.name}` needs {folder}, which is gone; put it back")
 
 
 async def check_on_login_node(run: RunResources) -> None:
@@ -129,7 +158,7 @@ async def check_engines(preflight: Preflight) -> None:
 def _check_own_servers(job: Job, resources: Resources) -> None:
     """Raises `InputError` if the job could not start its inference servers, or update them."""
     settings, kind = resources.settings, resources.settings.topology.engine_kind
-    samples = job.sets or (job.trains and resources.resolved.spec.samples_rollouts)
+    samples = job.sets or samples_tasks(job, resources)
     if settings.topology.url or not samples or not isinstance(kind, ServerKind):
         return
     kind.find_program()
@@ -153,7 +182,7 @@ async def check_imports(preflight: Preflight) -> None:
         for key, import_path in resources.settings.table_needs.import_paths.items():
             if key.endswith((".train", ".eval", ".data")):
                 load_object(import_path)
-            elif samples_rollouts(job, resources) or not key.startswith("algorithm."):
+            elif samples_tasks(job, resources) or not key.startswith("algorithm."):
                 load_function(import_path)
 
 
@@ -162,7 +191,7 @@ async def check_computed_rows(preflight: Preflight) -> None:
     """Runs the checks of rows that validation skipped, since the user's code makes those rows."""
     run, errors = preflight.resources.run, []
     trains = any(job.trains for job in run.plan.jobs)
-    for issue in computed_row_issues(run.config, run.history, trains):
+    for issue in computed_row_issues(run.written_config, run.history, trains):
         place = ":".join(str(each) for each in (issue.file, issue.line) if each) or issue.key
         if issue.severity == "error":
             errors.append(f"{place}: {issue.message}")
@@ -197,6 +226,9 @@ async def check_kinds(preflight: Preflight) -> None:
     """Runs the remaining checks of each job's stage, engine, environments and graders."""
     for job, resources in preflight.jobs:
         for check, context in kind_checks(_context(job, resources), preflight.access, PLAN_ACCESS):
+            kind = getattr(check, "__self__", None)
+            if isinstance(kind, Kind) and resources.run.awaits(kind.needs):
+                continue
             takes_resources = required_access(check) & (Access.TOKENIZER | Access.CLUSTER)
             issues = check(context, job, resources) if takes_resources else check(context)
             await _report(issues, context)
@@ -206,7 +238,7 @@ async def check_kinds(preflight: Preflight) -> None:
 async def check_environments_start(preflight: Preflight) -> None:
     """Some environments only know their tasks once they have started."""
     for job, resources in preflight.jobs:
-        if samples_rollouts(job, resources) or job.sets:
+        if samples_tasks(job, resources) or job.sets:
             for environment in resources.environments:
                 await environment.start()
 
@@ -246,7 +278,9 @@ async def check_changed_graders(preflight: Preflight) -> None:
     tried: list[EnvironmentConfig] = []
     for job, resources in preflight.jobs:
         for environment in _environments_of(job, resources):
-            if isinstance(environment, PromptedConfig) and environment not in tried:
+            if not isinstance(environment, PromptedConfig) or environment in tried:
+                continue
+            if not any(resources.run.awaits(e.needs) for e in (environment, *environment.graders)):
                 tried.append(environment)
                 own = (each for each in saved if each["environment"] == environment.label)
                 # A working grader may raise on a poor reply, so the best ones are used.
@@ -308,7 +342,7 @@ CHECKS: tuple[Callable[[Preflight], Awaitable[None]], ...] = (
 
 
 def _context(job: Job, resources: Resources) -> CheckContext:
-    purpose = Purpose.TRAIN if job.trains else Purpose.EVALUATE
+    purpose = Purpose.TRAIN if job.produces else Purpose.EVALUATE
     return CheckContext(resources.run.config, resources.resolved, purpose)
 
 
@@ -335,7 +369,7 @@ async def _asynchronous(issues: Iterable[Issue]) -> AsyncIterator[Issue]:
 
 def _environments_of(job: Job, resources: Resources) -> Iterator[EnvironmentConfig]:
     """Yields the environments that the job trains or evaluates on, including its named sets."""
-    config, trains = resources.settings, samples_rollouts(job, resources)
+    config, trains = resources.settings, samples_tasks(job, resources)
     yield from (each for each in config.environment if trains or each.label in job.sets)
     first = next(iter(config.environment), None)
     yield from (as_dataset(each, first) for each in config.evaluation.sets if each.name in job.sets)
@@ -362,7 +396,7 @@ async def _try_graders(
         steps = max(config.training.steps, reply["step"])
         return RegradeSettings(environment, not reply["set"], config, config, None, steps)
 
-    hidden = [resources.folder.path, *input_files(resources.run.config)]
+    hidden = [resources.folder.path, *input_files(resources.run.written_config)]
     by_set = sorted(replies, key=lambda each: each["set"] or "")
     await regrade_rollouts(iter(by_set), settings, hidden, results.append)
     grades = [each.new for each in results if each.new]

@@ -26,7 +26,7 @@ from orchestrator.rollout.episode import EpisodeLimits
 from orchestrator.rollout.reply_writing import render_prompt
 from orchestrator.runtime.concurrency import PausableTimeout, map_concurrently
 from orchestrator.stages.resources import Resources
-from orchestrator.validation.held_out import samples_rollouts
+from orchestrator.validation.held_out import samples_tasks
 from orchestrator.validation.row_issues import IS_LEFT_OUT
 from orchestrator.wording import counted
 
@@ -111,9 +111,10 @@ class TaskChecker:
     async def check(self, job: Job, resources: Resources) -> None:
         if not self._has_cluster and not all(map(_builds_anywhere, resources.settings.environment)):
             return
-        for environment in resources.environments if samples_rollouts(job, resources) else ():
+        for environment in resources.environments if samples_tasks(job, resources) else ():
             limits = resources.episode_limits(resources.settings.rollout)
-            tasks = environment.train_tasks
+            if not (tasks := environment.train_tasks):
+                continue  # an earlier stage will write them
             unreadable = await self._check_tasks(resources, environment, tasks, limits)
             if isinstance(tasks, TaskList):
                 tasks = environment.train_tasks = tasks.without(unreadable)

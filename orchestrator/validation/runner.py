@@ -21,9 +21,11 @@ from orchestrator.config.kind import PluginLoader
 from orchestrator.config.loading import ConfigDraft, read_draft
 from orchestrator.config.run import Config
 from orchestrator.planning.inputs import PlanInputs
+from orchestrator.store.outputs import with_saved_outputs
 from orchestrator.validation import (
     hardware,
     model,
+    outputs,
     quantization,
     settings,
     stages,
@@ -42,6 +44,7 @@ LAUNCH_COMMANDS = ("launch", "eval", "sweep")
 
 RUN_CHECKS: tuple[Callable[[RunContext], Iterable[Issue]], ...] = (
     *stages.RUN_CHECKS,
+    *outputs.RUN_CHECKS,
     *settings.RUN_CHECKS,
     *unused_settings.RUN_CHECKS,
     check_model_and_data,
@@ -49,6 +52,7 @@ RUN_CHECKS: tuple[Callable[[RunContext], Iterable[Issue]], ...] = (
 )
 STAGE_CHECKS: tuple[Callable[[CheckContext], Iterable[Issue]], ...] = (
     *stages.STAGE_CHECKS,
+    *outputs.STAGE_CHECKS,
     *settings.STAGE_CHECKS,
     *hardware.STAGE_CHECKS,
     *model.STAGE_CHECKS,
@@ -102,7 +106,10 @@ def validate_config(
         return ValidationResult(draft.diagnostics(), draft)
 
     purpose = _purpose(draft.config, command, draft.document.dialect)
-    run = RunContext(draft.config, draft.document.files[0].path, purpose, is_on_node=is_on_node)
+    file = draft.document.files[0].path
+    if purpose is Purpose.EVALUATE:
+        draft.config = with_saved_outputs(draft.config, file)
+    run = RunContext(draft.config, file, purpose, is_on_node=is_on_node)
     issues = list(run_checks(run))
     # A config that is already known to be invalid is not worth waiting on the network for.
     is_offline = command == "validate" or _errors(draft.diagnostics(issues))

@@ -128,7 +128,7 @@ def check_gates_have_a_baseline(context: CheckContext) -> Iterator[Issue]:
         if gate.min_improvement is None:
             continue
         key, earlier = f"{table}.min_improvement", context.run.resolved_stages[: stage.number]
-        trained = [each.name for each in earlier if each.trains]
+        trained = [each.name for each in earlier if each.trains_policy]
         if not trained or context.purpose is not Purpose.TRAIN:
             message = "is ignored, since nothing is trained; use `min_reward`"
             yield context.warning(key, message, "environment")
