@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, compress, pairwise
 from typing import Any, Literal, Self
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, RunError
 from orchestrator.thinking import ReplyParts, assistant_parts
 
 Message = dict[str, Any]
@@ -15,6 +15,9 @@ FinishReason = Literal["stop", "length"]
 StopReason = Literal["done", "length", "max_turns", "timeout", "error"]
 
 UNFINISHED_THINKING = "the reply's thinking never ends, so only penalties count"
+OVERLONG_PENALTY = "overlong_penalty"
+"""The name of that component of a grade."""
+ROUNDING_ERROR = 1e-12
 
 
 @dataclass(frozen=True, slots=True)
@@ -283,8 +286,24 @@ class Turn(SplitReply):
     """The id of the environment's state after this turn."""
     special_tokens: list[str] = field(default_factory=list)
     """The tokenizer's special tokens that were sampled before the reply's end."""
+    token_texts: list[str] | None = None
+    """What `tokens` gives. Only a session that `reads_tokens` has them recorded."""
+    token_rewards: list[float] | None = None
+    """The reward of each token, if the environment gave one. `reward` is their sum."""
+    advantage: float | None = None
+    """The mean over its tokens, in a step whose advantages differ within a rollout."""
     message: Message | None = field(default=None, compare=False, metadata={"is_saved": False})
     """The reply as a message. A saved rollout has it in its messages."""
+
+    @property
+    def tokens(self) -> list[str]:
+        """The text of each sampled token, including the one that ended the reply."""
+        if self.token_texts is None:
+            raise RunError(
+                "the environment reads `turn.tokens`, but an endpoint does not give a reply's "
+                "tokens; evaluate the model's weights instead"
+            )
+        return self.token_texts
 
     def _parts(self) -> ReplyParts:
         return assistant_parts(self.message or {"content": self.text})
@@ -344,16 +363,22 @@ class Rollout:
     def token_rewards(self) -> list[float]:
         """The reward of each trained token. They add up to the grade's.
 
-        A turn's reward is on its last token, and whatever the grade adds is on the last of all. An
+        A turn's reward is on its last token, unless the environment gave one for each. The overlong
+        penalty is on the turn that earned it, and the graders' reward on the last token of all. An
         episode that failed keeps nothing of what its turns earned, and has only its score."""
         assert self.grade.reward is not None
-        rewards = [0.0] * self.token_count
+        rewards, spans = [0.0] * self.token_count, self.turn_spans
         if not rewards:
             return rewards
         if self.grade.status != "failed":
-            for turn, span in zip(self.turns, self.turn_spans, strict=True):
-                rewards[max(span.stop - 1, 0)] += turn.reward
-        rewards[-1] += self.grade.reward - math.fsum(rewards)
+            for turn, span in zip(self.turns, spans, strict=True):
+                if turn.token_rewards:
+                    rewards[span.start : span.stop] = turn.token_rewards
+                else:
+                    rewards[max(span.stop - 1, 0)] += turn.reward
+            rewards[max(spans, key=len)[-1]] += self.grade.components.get(OVERLONG_PENALTY, 0.0)
+        rest = rounded_sum([self.grade.reward, *(-each for each in rewards)])
+        rewards[-1] = rounded_sum([rewards[-1], rest])
         return rewards
 
     @property
@@ -400,4 +425,10 @@ class Group:
 
 def rewards_differ(rewards: list[float]) -> bool:
     """Whether the rewards differ by more than rounding error. 0.1 + 0.2 and 0.3 do not."""
-    return bool(rewards) and max(rewards) - min(rewards) > 1e-12 * max(map(abs, rewards))
+    return bool(rewards) and max(rewards) - min(rewards) > ROUNDING_ERROR * max(map(abs, rewards))
+
+
+def rounded_sum(terms: list[float]) -> float:
+    """The sum, which is exactly 0 if the terms cancel but for rounding error."""
+    total = math.fsum(terms)
+    return total if abs(total) > ROUNDING_ERROR * max(map(abs, terms), default=0) else 0.0

@@ -127,6 +127,26 @@ def rollout(prompt, response, logprobs=None, reward=0.0, finish_reason="stop"):
     )
 
 
+def episode(*turns, final=0.0, salt=0):
+    """A turn is its reward, and has two tokens, or is a list with the reward of each token. Turns
+    are parted by an observation, and the third starts a new segment."""
+    result = rollout([0, 5], [])
+    result.turns = []
+    for number, reward in enumerate(turns):
+        by_token = reward if isinstance(reward, list) else None
+        ids = [7 + (salt + 3 * number + n) % 30 for n in range(len(by_token or "ab"))]
+        if number == 2:
+            result.segments.append(Segment([0, 6]))
+        segment, seen = result.segments[-1], [40] * (number not in (0, 2))
+        segment.response_token_ids += seen + ids
+        segment.loss_mask += [0] * len(seen) + [1] * len(ids)
+        segment.logprobs = [0.0] * len(segment.loss_mask)
+        total = sum(by_token or [reward])
+        result.turns.append(Turn("", len(ids), "stop", 0, total, token_rewards=by_token))
+    result.grade = Grade(final).plus("turns", sum(turn.reward for turn in result.turns))
+    return result
+
+
 PROMPTS = [[0, 2, 9, 10, 11, 12, 13, 14, 15, 3], [0, 2, 9, 10, 20, 3], [0], [0, 2, 30, 31, 32, 3]]
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from orchestrator.algorithms.policy_gradient import policy_gradient_step
+from orchestrator.algorithms.advantage_source import KlPenalty
+from orchestrator.algorithms.policy_gradient import group_comparison, policy_gradient_step
 from orchestrator.config.model import LoraConfig
 from orchestrator.models.loading import add_lora, trained_weights
 from orchestrator.models.source import ModelSource
@@ -67,6 +69,17 @@ class Rl:
 
     def step(self, groups, step):
         return asyncio.run(policy_gradient_step(self.config, self.models, groups, groups[0], step))
+
+
+def advantages(groups, algorithm, kl=None, **sections):
+    """What lists of rollouts get, without a model. `kl` has the penalties of each one's tokens."""
+
+    async def kl_penalties(_):
+        return kl and [KlPenalty(sum(own), own) for own in kl]
+
+    batch = SimpleNamespace(groups=list(map(Group, groups)), kl_penalties=kl_penalties)
+    source = group_comparison(tiny.config(algorithm=algorithm, **sections))
+    return [value for _, value in asyncio.run(source.estimate(batch)).by_rollout]
 
 
 def in_groups(rollouts):

@@ -1,5 +1,6 @@
 """Turns the rewards of a group of rollouts into advantages."""
 
+import logging
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -10,6 +11,8 @@ from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.errors import RunError
 from orchestrator.plugins import load_function
 from orchestrator.records import Group, Rollout, rewards_differ
+
+log = logging.getLogger(__name__)
 
 AdvantageEstimator = Callable[[list[float]], list[float]]
 STD_EPSILON = 1e-4
@@ -52,24 +55,19 @@ def advantage_estimator(name: str) -> AdvantageEstimator:
     return estimate
 
 
-def assign_advantages(
-    groups: Sequence[list[Rollout]],
-    estimate: AdvantageEstimator,
-    kl_penalties: Sequence[float] | None = None,
-) -> None:
-    """Sets the advantage of each rollout, all of which must have a reward. `kl_penalties` has one
-    value for each rollout of all groups, which is subtracted from its reward."""
-    penalties = repeat(0.0) if kl_penalties is None else iter(kl_penalties)
-    for group in groups:
-        rewards = [reward - next(penalties) for reward in Group(group).rewards]
-        # A small KL penalty must not lift a reply that failed above the others.
-        lowest = min(rewards)
-        rewards = [
-            lowest if rollout.grade.status == "failed" else reward
-            for rollout, reward in zip(group, rewards, strict=True)
-        ]
-        for rollout, advantage in zip(group, estimate(rewards), strict=True):
-            rollout.advantage = advantage
+def comparable_groups(groups: Sequence[Group]) -> list[list[Rollout]]:
+    """A group needs at least two rewards for a baseline."""
+    return [group.trainable for group in groups if len(group.trainable) > 1]
+
+
+def with_failures_lowest(group: Sequence[Rollout], rewards: list[float]) -> list[float]:
+    """A failed reply has the lowest reward, and nothing that adjusts rewards, such as a KL penalty,
+    may lift it above the others."""
+    lowest = min(rewards)
+    return [
+        lowest if rollout.grade.status == "failed" else reward
+        for rollout, reward in zip(group, rewards, strict=True)
+    ]
 
 
 class GroupBaseline(AdvantageSource):
@@ -77,14 +75,24 @@ class GroupBaseline(AdvantageSource):
 
     def __init__(self, config: AlgorithmConfig) -> None:
         self._estimate = advantage_estimator(config.advantage)
+        self._has_warned = False
 
     async def estimate(self, batch: StepBatch) -> Advantages:
-        # A group needs at least two rewards for a baseline.
-        groups = [group.trainable for group in batch.groups if len(group.trainable) > 1]
-        penalties = await batch.kl_penalties(groups)
-        totals = [each.total for each in penalties] if penalties else None
-        assign_advantages(groups, self._estimate, totals)
-        return Advantages([(r, r.advantage or 0.0) for group in groups for r in group])
+        groups = comparable_groups(batch.groups)
+        kls = await batch.kl_penalties(groups)
+        penalties = (each.total for each in kls) if kls else repeat(0.0)
+        by_rollout: list[tuple[Rollout, float]] = []
+        for group in groups:
+            rewards = [reward - next(penalties) for reward in Group(group).rewards]
+            advantages = self._estimate(with_failures_lowest(group, rewards))
+            by_rollout += zip(group, advantages, strict=True)
+        if not self._has_warned and any(t.token_rewards for r, _ in by_rollout for t in r.turns):
+            self._has_warned = True
+            log.warning(
+                "the environment rewards single tokens, but only their sum is learned from; to "
+                'credit each token, set algorithm.credit = "turn"'
+            )
+        return Advantages(by_rollout)
 
     def has_signal(self, group: Group) -> bool:
         return group.has_signal

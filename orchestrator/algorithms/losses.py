@@ -46,6 +46,10 @@ class PolicyLoss:
         return self.config.kl_coef > 0 and self.config.kl_in == "loss"
 
     @property
+    def needs_entropies(self) -> bool:
+        return self.config.entropy_coef > 0
+
+    @property
     def has_importance_weights(self) -> bool:
         bounds = self.config.importance_mask_below, self.config.importance_mask_above
         return any((self.importance_cap, *bounds))
@@ -76,7 +80,15 @@ class PolicyLoss:
                 kl = kl * log_ratio.exp()
             losses = losses + self.config.kl_coef * kl
         stats = {"clipped_tokens": (clipped & mask).sum()}
-        return self._aggregate(losses * mask, mask, totals), stats
+        loss = self._aggregate(losses * mask, mask, totals)
+        if not self.needs_entropies:
+            return loss, stats
+        # As in TRL, it is a mean over tokens, so that its weight means the same in every preset.
+        assert batch.entropies is not None
+        entropy = (batch.entropies * mask).sum()
+        return loss - self.config.entropy_coef * entropy / totals.tokens, stats | {
+            "entropy": entropy
+        }
 
     def _pool(self, log_ratio: Tensor, mask: Tensor, is_by_token: bool) -> Tensor:
         if self.config.ratio == "token":

@@ -13,14 +13,16 @@ from torch import Tensor
 
 from orchestrator.algorithms.advantage_source import Advantages, AdvantageSource, Scorer, StepBatch
 from orchestrator.algorithms.advantages import GroupBaseline
+from orchestrator.algorithms.gdpo import Gdpo
 from orchestrator.algorithms.losses import PolicyLoss, kl_estimate
+from orchestrator.algorithms.turn_credit import TurnCredit
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import POLICY, REFERENCE
 from orchestrator.records import Group, Rollout
 from orchestrator.training.datum import Datum, FieldValue, Metrics, Totals
 from orchestrator.training.optimizer import finite_or_none, learning_rate
 from orchestrator.training.trainer import Trainer
-from orchestrator.training.worker import UPDATE_PHASES
+from orchestrator.training.worker import UPDATE_PHASES, UpdateResult
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,14 @@ class _Minibatch(NamedTuple):
     """These also count the rollouts that have no gradient, since those belong in the mean."""
 
 
+def group_comparison(config: Settings) -> AdvantageSource:
+    """The source that compares the rewards within each group, as `[algorithm]` says."""
+    algorithm = config.algorithm
+    if algorithm.normalize_graders:
+        return Gdpo(config)
+    return TurnCredit(algorithm) if algorithm.credit == "turn" else GroupBaseline(algorithm)
+
+
 async def policy_gradient_step(
     config: Settings,
     models: Mapping[str, Trainer],
@@ -57,7 +67,7 @@ async def policy_gradient_step(
     loss = PolicyLoss(algorithm, rollout.max_new_tokens * rollout.max_turns, importance_cap)
     batch = StepBatch(config, models, groups, step)
 
-    estimates = [await each.estimate(batch) for each in sources or [GroupBaseline(algorithm)]]
+    estimates = [await each.estimate(batch) for each in sources or [group_comparison(config)]]
     scored = _add_up(groups, estimates)
     trained = [each for each in scored if not (algorithm.mask_truncated and each.rollout.truncated)]
     if scored and not trained:
@@ -94,6 +104,7 @@ async def policy_gradient_step(
         "grad_norm": finite_or_none(sum(each.grad_norm for each in results) / updates),
         "clip_fraction": sum(each.stats["clipped_tokens"] for each in results) / max(1, tokens),
         **gap,
+        **_entropy_metrics(results, tokens),
         **_importance_metrics(loss, data, old_logprobs),
         "kl": finite_or_none(float(torch.tensor(batch.kls).mean())) if batch.kls else None,
         "skipped_updates": len(minibatches) - sum(math.isfinite(r.grad_norm) for r in results),
@@ -118,8 +129,8 @@ async def _measure_gap(scorer: Scorer, policy: Trainer, rollouts: Sequence[Rollo
 
 
 def _add_up(groups: Sequence[Group], estimates: Sequence[Advantages]) -> list[_Scored]:
-    """Also sets each rollout's `advantage`. If any rollout has advantages by token, all get them
-    that way, so that the loss takes the same form in every micro-batch."""
+    """Also notes the means in the rollouts and their turns. If any rollout has advantages by
+    token, all get them that way, so that the loss takes the same form in every micro-batch."""
     parts = defaultdict[int, list[FieldValue]](list)
     for rollout, value in chain.from_iterable(each.by_rollout for each in estimates):
         parts[id(rollout)].append(value)
@@ -132,6 +143,8 @@ def _add_up(groups: Sequence[Group], estimates: Sequence[Advantages]) -> list[_S
         ]
         sums = [sum(column) for column in zip(*rows, strict=True)]
         rollout.advantage = fmean(sums or [0.0])
+        for turn, span in zip(rollout.turns, rollout.turn_spans, strict=True):
+            turn.advantage = fmean(sums[span.start : span.stop]) if is_by_token and span else None
         scored.append(_Scored(rollout, sums if is_by_token else sums[0], any(sums)))
     return scored
 
@@ -152,7 +165,8 @@ async def _prepare(
     """Scores exactly the rollouts that the update will compute, so that both pack and round them
     alike. In bfloat16, any other packing differs by more than GSPO's clip range."""
     totals = Totals(len(scored), sum(each.rollout.token_count for each in scored))
-    scored = [each for each in scored if each.has_advantage or loss.has_kl_term]
+    is_regularized = loss.has_kl_term or loss.needs_entropies
+    scored = [each for each in scored if each.has_advantage or is_regularized]
     kept = [each.rollout for each in scored]
     columns: dict[str, Sequence[FieldValue]] = {"advantages": [each.advantages for each in scored]}
     if loss.has_importance_weights:
@@ -182,6 +196,12 @@ def _importance_metrics(
         weights, masked = loss.importance_weights(torch.cat([*old_logprobs]), torch.cat(sampled))
         mean, fraction = finite_or_none(float(weights.mean())), int(masked.sum()) / len(masked)
     return {"importance_weight_mean": mean, "importance_masked_fraction": fraction}
+
+
+def _entropy_metrics(results: Sequence[UpdateResult], tokens: int) -> Metrics:
+    """The exact mean, where the loss has computed it, replaces the estimate from the samples."""
+    totals = [each.stats["entropy"] for each in results if "entropy" in each.stats]
+    return {"entropy": finite_or_none(sum(totals) / tokens)} if totals else {}
 
 
 def _gap_metrics(rollouts: Sequence[Rollout], logprobs: Sequence[Tensor]) -> Metrics:

@@ -39,7 +39,7 @@ def init(
     \b
     Examples: quickstart, own-data, code, sft-then-rl, gsm8k, config-repo.
     On GPUs: one-gpu, eight-gpus, four-nodes.
-    With several turns: tools, own-environment, shell, sokoban.
+    With several turns: tools, own-environment, turn-credit, shell, sokoban.
     A training method of your own: own-stage.
     Sweeps: sweep-learning-rate, sweep-algorithm, sweep-model-size, sweep-topology.
     """

@@ -51,6 +51,7 @@ def rollout_lines(rollout: dict[str, Any], width: int) -> Iterator[str]:
             yield "-- a new conversation"
         yield _visible(f"{message['role']}:")
         yield from _quoted(text_of(message), width)
+    yield from _turn_lines(rollout["turns"], width)
     if grade["detail"]:  # which may quote the reply
         yield "grader:"
         yield from _quoted(grade["detail"], width)
@@ -62,6 +63,15 @@ def rollout_lines(rollout: dict[str, Any], width: int) -> Iterator[str]:
         if traceback:
             yield "traceback:"
             yield from _quoted(str(traceback).rstrip(), width)
+
+
+def _turn_lines(turns: list[dict[str, Any]], width: int) -> Iterator[str]:
+    from orchestrator.reporting.rollouts import turn_credit
+
+    for facts, tokens in turn_credit(turns):
+        yield facts
+        if tokens:
+            yield from _quoted(tokens, width)
 
 
 def _tool_exceptions(turn: dict[str, Any]) -> list[dict[str, Any]]:

@@ -51,6 +51,15 @@ class AlgorithmConfig(Section):
     advantage: NameOrImportPath = "standardized"
     """How a group's rewards become advantages: `standardized`, `centered`, `leave_one_out`, or the
     import path of your own function."""
+    credit: Literal["episode", "turn"] = "episode"
+    """What a token answers for: its episode's whole reward, or (`turn`) only the rewards from its
+    turn on."""
+    discount: Fraction = 1.0
+    """With `credit = "turn"`, a later reward is multiplied by this for each turn in between. 0
+    leaves a turn only its own reward."""
+    normalize_graders: bool = False
+    """Standardizes each grader's scores within the group before they are weighted and added up,
+    as in GDPO."""
     loss: NameOrImportPath = "ppo"
     """The policy loss: `ppo`, `cispo`, or the import path of your own function."""
     ratio: Literal["token", "sequence_mean", "sequence"] = "token"
@@ -75,6 +84,9 @@ class AlgorithmConfig(Section):
     kl_bias_correction: bool = True
     """Multiplies the loss's KL term by each token's ratio, so that its gradient is the KL's.
     `false` gives the plain k3 estimator of the GRPO paper."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """The weight of a bonus for the mean entropy of the policy's whole distribution over each
+    token. 0.001 is usual."""
     importance_cap: Annotated[float, Field(ge=1, allow_inf_nan=False)] | Literal[False] | None = (
         None
     )
@@ -87,7 +99,8 @@ class AlgorithmConfig(Section):
     importance_mask_above: Annotated[float, Field(gt=1, allow_inf_nan=False)] | None = None
     """A token whose weight is above this, before any cap, gets the weight 0. 5 is usual."""
     dynamic_sampling: bool = False
-    """Replaces groups whose rewards are all equal with newly sampled ones."""
+    """Replaces groups without signal, such as those whose rewards are all equal, with newly sampled
+    ones."""
     max_sampling_rounds: PositiveInt = 4
     """The most batches that dynamic sampling may draw for one step."""
     overlong_penalty: OverlongPenalty | None = None

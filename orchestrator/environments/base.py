@@ -45,7 +45,8 @@ class StepResult:
     """The environment's response to one turn."""
 
     observations: list[Message] = field(default_factory=list)
-    reward: float = 0.0
+    reward: float | list[float] = 0.0
+    """For the turn, or for each of its tokens."""
     done: bool = True
     resets: bool = False
     """Whether the observations replace the conversation so far, instead of extending it."""
@@ -61,13 +62,15 @@ def last_reply(messages: list[Message]) -> str:
 
 
 class Session(ABC):
-    """One episode, whose loop rlrun drives. It sees messages, never tokens.
+    """One episode, whose loop rlrun drives. It sees text, never token ids.
 
     A `RunError` from it ends the run. Any other exception ends the episode, which is then
     replayed to find out whether the model's replies or an outage caused it."""
 
     tool_timeout_s: float | None = None
     """The time limit for one call of a Python tool. The episode loop sets it."""
+    reads_tokens = False
+    """Whether `advance` may read `Turn.tokens`. They take time and space, so it has to ask."""
     grades_actions = False
     """Whether `grade` judges what the episode's actions left behind. That reward then stays if a
     later reply's thinking never ends, and `grade` is shown that reply as empty."""

@@ -123,7 +123,7 @@ def as_step_result(value: Any) -> StepResult:
         raise InputError(f"returned {done!r:.80} as `done`, instead of True or False")
     if not isinstance(info, Mapping):
         raise InputError(f"returned {info!r:.80} as `info`, instead of a dict")
-    observations, reward = as_messages(value.get("observation")), _number(value.get("reward", 0))
+    observations, reward = as_messages(value.get("observation")), _reward(value.get("reward", 0))
     return StepResult(observations, reward, done, bool(value.get("reset")), dict(info))
 
 
@@ -133,6 +133,14 @@ def as_grade(value: Any) -> Grade:
         return Grade(_number(value))
     components = {to_text(name): _number(part) for name, part in value.items()}
     return Grade(sum(components.values()), components=components)
+
+
+def _reward(value: Any) -> float | list[float]:
+    """An array or a tensor that has one element is a number, as it is to `float`."""
+    is_vector = getattr(value, "ndim", None) == 1 and len(value) != 1
+    if is_vector or isinstance(value, list | tuple):
+        return list(map(_number, value))
+    return _number(value)
 
 
 def _number(value: Any) -> float:

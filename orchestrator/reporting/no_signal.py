@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from orchestrator.records import Group, Rollout, rewards_differ
-from orchestrator.rollout.overlong_penalty import OVERLONG_PENALTY
+from orchestrator.records import OVERLONG_PENALTY, Group, Rollout, rewards_differ
 from orchestrator.store.results import Line, ResultFiles
 
 STEPS_READ = 10

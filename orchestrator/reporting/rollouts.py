@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import dropwhile, islice, pairwise
+from itertools import count, dropwhile, islice, pairwise
 from typing import Literal
 
 from orchestrator.data.messages import whole_text
@@ -16,6 +16,20 @@ from orchestrator.reporting.evaluations import meets_threshold
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.thinking import assistant_parts
+
+
+def turn_credit(turns: list[Line]) -> Iterator[tuple[str, str]]:
+    """For each turn that has a reward or an advantage of its own: a line with those, and a list of
+    its rewarded tokens. The second is the model's text."""
+    for number, turn in enumerate(turns, 1):
+        rewards, advantage = turn.get("token_rewards"), turn.get("advantage")
+        if not rewards and (len(turns) == 1 or not (turn.get("reward") or advantage)):
+            continue
+        facts = f"turn {number}: reward {turn['reward']:.3f}"
+        facts += "" if advantage is None else f", advantage {advantage:+.3f}"
+        texts = map(repr, turn["token_texts"]) if turn.get("token_texts") else None
+        named = zip(texts or (f"token {n}" for n in count(1)), rewards or (), strict=False)
+        yield facts, ", ".join(f"{name} {reward:+.3g}" for name, reward in named if reward)
 
 
 def is_cut(rollout: Line) -> bool:

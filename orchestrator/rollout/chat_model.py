@@ -28,6 +28,7 @@ class ChatRequest:
     """The tool that must be called. With `required` and no name here, any tool will do."""
     continue_final_message: bool = False
     """Whether the last message is the start of the reply. The `Reply` then includes that start."""
+    wants_token_texts: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +129,8 @@ class ReplayConversation:
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
         if (reply := next(self._replies, None)) is None:
             raise ContextLimitError("the recorded replies are used up")
-        return replace(reply, turn=replace(reply.turn, reward=0.0, info={}, snapshot=None))
+        turn = replace(reply.turn, reward=0.0, token_rewards=None, info={}, snapshot=None)
+        return replace(reply, turn=turn)
 
 
 def closing_stops(stop: Iterable[str]) -> tuple[str, ...]:

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 MAX_TOKEN_CHARACTERS = 64
 """An upper bound, so that a huge observation can be shortened before it is encoded."""
 MAX_KEPT_VARIANTS = 64
+MAX_JOINED_TOKENS = 64
+"""How many tokens are tried together for a whole character, before they count as invalid."""
+INVALID = "\N{REPLACEMENT CHARACTER}"
 
 # transformers gives a template only plain data, so the time is a table that a macro reads.
 _FIXED_CLOCK = """{% macro strftime_now(format) %}{% set time = namespace(text=format) %}
@@ -61,6 +65,7 @@ class Renderer:
         """`now` is the time that the template sees. By default, it reads the clock."""
         self.tokenizer, self._template_kwargs, self._now = tokenizer, template_kwargs, now
         own_eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._token_texts: dict[int, str] = {}
         self._declared_eos_ids = list(dict.fromkeys([*own_eos, *sorted(declared_eos_ids)]))
         self._variants: dict[str, Renderer] = {}
 
@@ -255,6 +260,30 @@ class Renderer:
         letter = self.encode("a")
         return self.decode([*letter, *ids]).removeprefix(self.decode(letter))
 
+    def token_texts(self, ids: Sequence[int]) -> list[str]:
+        """The text of each token. Where characters span several tokens, the last of those has the
+        text, and the others have none."""
+        texts: list[str] = []
+        for is_partial, run in groupby(ids, lambda token: INVALID in self._token_text(token)):
+            tokens = list(run)
+            texts += self._joined_texts(tokens) if is_partial else map(self._token_text, tokens)
+        return texts
+
+    def _token_text(self, token: int) -> str:
+        if token not in self._token_texts:
+            self._token_texts[token] = self.decode_within_text([token])
+        return self._token_texts[token]
+
+    def _joined_texts(self, ids: list[int]) -> Iterator[str]:
+        start = 0
+        for end in range(1, len(ids) + 1):
+            text = self.decode_within_text(ids[start:end])
+            if text.endswith(INVALID) and end < min(len(ids), start + MAX_JOINED_TOKENS):
+                yield ""
+            else:
+                yield text
+                start = end
+
     def reply_text(
         self,
         ids: Sequence[int],
@@ -292,7 +321,7 @@ class Renderer:
     def read_so_far(self, text: str, stop: Sequence[str], may_call: bool) -> str:
         """Returns the `content` of an unfinished reply, without what may yet become a character, a
         stop string, a mark or a call."""
-        text = self.format.without_partial_mark(text.rstrip("\N{REPLACEMENT CHARACTER}"), stop)
+        text = self.format.without_partial_mark(text.rstrip(INVALID), stop)
         thinking, answer = self._divide(self.format.before_possible_mention(text))
         if may_call:
             answer = self.format.without_partial_mark(self.tool_support.parser.before_calls(answer))

@@ -14,13 +14,14 @@ from orchestrator.errors import NoScoreError, RunError, describe_error, user_tra
 from orchestrator.graders.failures import is_outage
 from orchestrator.inference.engine import ContextLimitError, ReplyError, SamplingParams
 from orchestrator.plain_data import to_plain_data
-from orchestrator.records import Grade, Message, Rollout, StopReason, Task, Turn
+from orchestrator.records import Grade, Message, Rollout, StopReason, Task, Turn, rounded_sum
 from orchestrator.redaction import redact, redact_data
 from orchestrator.rollout.chat_model import ChatModel, ChatRequest, OnPiece, OnText, Reply
 from orchestrator.rollout.lockstep import LockstepBarrier
 from orchestrator.runtime.concurrency import PausableTimeout
 from orchestrator.seeding import derive_seed
 from orchestrator.thinking import assistant_parts
+from orchestrator.wording import counted
 
 SaveState = Callable[[bytes, str, str | None], str]
 """Saves a session's state and returns its id. It is given the state, the name of the task, and the
@@ -259,6 +260,7 @@ async def _take_turns(episode: Episode, session: Session) -> StopReason:
             episode.limits.sampling,
             episode.tools,
             continue_final_message=is_started,
+            wants_token_texts=session.reads_tokens,
         )
         try:
             reply = await episode.reply(chat)
@@ -279,17 +281,31 @@ async def _take_turns(episode: Episode, session: Session) -> StopReason:
 async def _advance(episode: Episode, session: Session, turn: Turn) -> bool:
     outcome = await session.advance(turn)
     episode.tools_run += outcome.tools_run
-    if not math.isfinite(outcome.reward):
-        raise ValueError(f"the reward is {outcome.reward}")
-    turn.reward, turn.info = float(outcome.reward), redact_data(to_plain_data(outcome.info))
-    if turn.reward > 0 and turn.has_unfinished_thinking:
-        turn.reward, turn.info = 0.0, turn.info | {"withheld_reward": turn.reward}
+    turn.info = redact_data(to_plain_data(outcome.info))
+    _set_reward(turn, outcome.reward)
     if outcome.resets:
         episode.context_start = len(episode.messages)
     episode.messages += [
         episode.prepare_observation(to_plain_data(each)) for each in outcome.observations
     ]
     return outcome.done
+
+
+def _set_reward(turn: Turn, reward: float | list[float]) -> None:
+    is_by_token = isinstance(reward, list)
+    parts = [float(each) for each in reward] if isinstance(reward, list) else [float(reward)]
+    # This ends the run. As an episode's error, it would be blamed on the replies that bring it out.
+    if is_by_token and len(parts) != turn.token_count:
+        raise RunError(
+            f"the environment returned {counted(len(parts), 'reward')} for a reply of "
+            f"{counted(turn.token_count, 'token')}; return one number, or one for each of "
+            "`turn.tokens`, which include the token that ends the reply"
+        )
+    if not math.isfinite(sum(parts)):
+        raise ValueError(f"the reward is {sum(parts)}")
+    if (gain := sum(max(each, 0.0) for each in parts)) and turn.has_unfinished_thinking:
+        parts, turn.info = [min(each, 0.0) for each in parts], turn.info | {"withheld_reward": gain}
+    turn.reward, turn.token_rewards = rounded_sum(parts), parts if is_by_token else None
 
 
 async def _save_state(episode: Episode, session: Session, turn: Turn) -> None:

@@ -1,10 +1,7 @@
 """DAPO's soft penalty for replies that come close to the token limit."""
 
 from orchestrator.config.algorithm import OverlongPenalty
-from orchestrator.records import Rollout
-
-OVERLONG_PENALTY = "overlong_penalty"
-"""Its name among the components of a grade."""
+from orchestrator.records import OVERLONG_PENALTY, Rollout
 
 
 def penalize_overlong(rollout: Rollout, penalty: OverlongPenalty, max_new_tokens: int) -> None:

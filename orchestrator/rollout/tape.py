@@ -156,6 +156,8 @@ class TokenConversation:
         read = renderer.read(text, tools, prompt.call_opening)
         turn = Turn(read.text, len(sample.token_ids), sample.finish_reason, sample.weights_version)
         turn.special_tokens = renderer.special_tokens_in(sample.token_ids)
+        if request.wants_token_texts:
+            turn.token_texts = renderer.token_texts(sample.token_ids)
         turn.tool_calls = _with_ids(read.calls, params.seed)
         reply = Reply(turn, read.content, len(prompt.ids), thinks=renderer.thinks)
         own_text = text.removeprefix(renderer.format.thinking.opened_by(prompt.text))

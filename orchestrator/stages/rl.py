@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue
-from orchestrator.config.settings import GSPO_UPDATES_PER_STEP, Settings
+from orchestrator.config.settings import GSPO_UPDATES_PER_STEP, Settings, grader_weights
 from orchestrator.config.stages import POLICY, REFERENCE, ModelRole, describe_length
 from orchestrator.inference.engine import SamplingParams
 from orchestrator.records import Group, ModelInput, Rollout, Segment
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # The size of the sample on which a large logprob gap is measured again.
 GAP_CHECK_REPLIES = 8
 GAP_CHECK_TOKENS = 32
+CREDIT = "algorithm.credit"
 UPDATES = "training.updates_per_step"
 SUGGESTION_RANGE = 256
 
@@ -68,6 +69,7 @@ class RlStage(TrainingStage):
     def check(self, context: CheckContext) -> Iterator[Issue]:
         yield from _check_tasks(context)
         yield from _check_batch(context)
+        yield from _check_credit(context, self.compares_rollouts(context.settings))
         settings = context.settings
         if settings.rollout.group_size < 2 and self.compares_rollouts(settings):
             yield context.error(
@@ -87,9 +89,9 @@ class RlStage(TrainingStage):
 
     def advantage_sources(self, context: TrainingContext) -> "list[AdvantageSource]":
         """Where the advantages come from. Those of several sources are added up."""
-        from orchestrator.algorithms.advantages import GroupBaseline
+        from orchestrator.algorithms.policy_gradient import group_comparison
 
-        return [GroupBaseline(context.settings.algorithm)]
+        return [group_comparison(context.settings)]
 
     def build(self, context: TrainingContext) -> "RlMethod":
         return RlMethod(context, self.advantage_sources(context))
@@ -187,6 +189,39 @@ def _check_tasks(context: CheckContext) -> Iterator[Issue]:
         if not environment.has_training_tasks:
             message = f"is required to train on `{environment.label}`; set it, or use `rlrun eval`"
             yield context.error(f"environment.{number}.train", message)
+
+
+def _check_credit(context: CheckContext, compares_rollouts: bool) -> Iterator[Issue]:
+    settings, algorithm = context.settings, context.settings.algorithm
+    is_by_turn, environments = algorithm.credit == "turn", settings.environment
+    no_groups = "applies to rewards that are compared within a group, and this stage compares none"
+    if algorithm.discount != 1 and not (is_by_turn and compares_rollouts):
+        reason = 'applies only with `credit = "turn"`' if compares_rollouts else no_groups
+        yield context.error("algorithm.discount", f"{reason}; remove it", CREDIT, "algorithm.name")
+    is_single_turn = environments and all(each.is_single_turn for each in environments)
+    if is_by_turn and compares_rollouts and is_single_turn:
+        message = "has no effect, since these environments end after one turn; remove it"
+        yield context.warning(CREDIT, message, "environment")
+    if algorithm.normalize_graders:
+        conflict = _conflict_with_gdpo(settings) if compares_rollouts else f"{no_groups}; remove it"
+        if conflict:
+            related = (CREDIT, "algorithm.name", "algorithm.advantage", "environment")
+            yield context.error("algorithm.normalize_graders", conflict, *related)
+
+
+def _conflict_with_gdpo(settings: Settings) -> str | None:
+    algorithm, labels = settings.algorithm, [each.label for each in settings.environment]
+    if algorithm.credit == "turn":
+        return 'scores whole episodes, so it does not go with `credit = "turn"`; remove one of them'
+    if algorithm.advantage != "standardized":
+        return (
+            f'does not go with `{algorithm.advantage}` advantages; set `advantage = "standardized"`'
+        )
+    if algorithm.kl_coef and algorithm.kl_in == "reward":
+        return 'has no place for a KL penalty in the reward; set `kl_in = "loss"`'
+    if labels and not any(grader_weights(settings, label) for label in labels):
+        return "needs graders, and these environments have none; remove it"
+    return None
 
 
 def _check_batch(context: CheckContext) -> Iterator[Issue]:

@@ -1,9 +1,13 @@
-"""Computes the logprobs of chosen tokens in chunks, never holding all logits in float32."""
+"""Computes the logprobs of chosen tokens in chunks, never holding all logits in float32.
+
+With `with_entropies`, a result has two rows: the logprobs, and the entropy of the whole
+distribution that each token was drawn from."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.special import entr
 
 from orchestrator.models.device import device_kind
 from orchestrator.models.fused.linear import (
@@ -38,6 +42,7 @@ def logprobs_from_hidden(
     tokens: Tensor,
     temperature: float,
     transform: LogitTransform,
+    with_entropies: bool = False,
 ) -> Tensor:
     """Computes `(transform(head(hidden)) / temperature).log_softmax(-1)[rows, tokens]` in
     float32."""
@@ -57,6 +62,7 @@ def logprobs_from_hidden(
         temperature,
         transform,
         torch.is_grad_enabled(),
+        with_entropies,
     )
     return logprobs
 
@@ -78,9 +84,10 @@ class _ChunkedHead(torch.autograd.Function):
         temperature: float,
         transform: LogitTransform,
         keeps_logits: bool,
+        with_entropies: bool,
     ) -> Tensor:
         picked, normalizers = torch.zeros_like(rows, dtype=torch.float32), []
-        ctx.kept, ctx.total = {}, gradient_so_far(weight)
+        ctx.kept, ctx.total, parts = {}, gradient_so_far(weight), []
         room = KEPT_LOGITS[device_kind(hidden.device)] if keeps_logits and not transform.cap else 0
         for chunk in _vocabulary_chunks(hidden, weight):
             logits = _logits(hidden, weight, bias, reduced, up, chunk, temperature, transform)
@@ -88,19 +95,26 @@ class _ChunkedHead(torch.autograd.Function):
             picked = logits.view(-1)[indices].where(inside, picked)
             highest = logits.amax(-1, keepdim=True)
             normalizers.append(logits.sub_(highest).exp_().sum(-1).log_().add_(highest[:, 0]))
+            if with_entropies:
+                parts.append(torch.stack([highest[:, 0], logits.sum(-1), entr(logits).sum(-1)]))
             if (room := room - logits.numel()) > 0:
                 ctx.kept[chunk.start] = logits, highest[:, 0]
         normalizer = torch.stack(normalizers).logsumexp(0)
-        ctx.save_for_backward(hidden, weight, bias, reduced, up, rows, tokens, normalizer)
+        entropies = _join_entropies(parts, normalizer) if with_entropies else None
+        ctx.save_for_backward(
+            hidden, weight, bias, reduced, up, rows, tokens, normalizer, entropies
+        )
         ctx.temperature, ctx.transform = temperature, transform
-        return picked - normalizer[rows]
+        logprobs = picked - normalizer[rows]
+        return logprobs if entropies is None else torch.stack([logprobs, entropies[rows]])
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, reduced, up, rows, tokens, normalizer = ctx.saved_tensors
+        hidden, weight, bias, reduced, up, rows, tokens, normalizer, entropies = ctx.saved_tensors
         temperature, (scale, cap) = ctx.temperature, ctx.transform
-        grads = incoming[0] / (temperature / scale)
-        row_grads = torch.zeros_like(normalizer).index_add_(0, rows, -grads)
+        grads, row_grads, entropy_grads = _by_row(
+            incoming[0] / (temperature / scale), rows, len(hidden), entropies
+        )
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         total = ctx.total if ctx.needs_input_grad[1] else None
         needs_weight = ctx.needs_input_grad[1] and total is None
@@ -112,14 +126,19 @@ class _ChunkedHead(torch.autograd.Function):
             slopes = None
             if chunk.start in ctx.kept:
                 gradient, highest = ctx.kept.pop(chunk.start)  # exp(logits - highest)
-                gradient.mul_((highest - normalizer).exp_().mul_(row_grads)[:, None])
+                shares = (highest - normalizer).exp_()
+                if entropy_grads is None:  # this takes one pass over the chunk less
+                    gradient.mul_(shares.mul_(row_grads)[:, None])
+                else:
+                    _to_gradient_(gradient.mul_(shares[:, None]), row_grads, entropy_grads)
             else:
                 logits = _logits(
                     hidden, weight, bias, reduced, up, chunk, temperature, ctx.transform
                 )
                 if cap:  # its derivative is 1 - tanh², which is read before the logits change
                     slopes = (logits * (temperature / cap)).square_().neg_().add_(1)
-                gradient = logits.sub_(normalizer[:, None]).exp_().mul_(row_grads[:, None])
+                gradient = logits.sub_(normalizer[:, None]).exp_()
+                _to_gradient_(gradient, row_grads, entropy_grads)
             indices, inside = _indices_in_chunk(rows, tokens, chunk)
             gradient.view(-1).index_add_(0, indices, grads * inside)
             gradient = (gradient if slopes is None else gradient.mul_(slopes)).to(hidden.dtype)
@@ -135,7 +154,38 @@ class _ChunkedHead(torch.autograd.Function):
                 grad_reduced += gradient @ up[chunk]
                 grad_up[chunk] = gradient.T @ reduced
         grad_hidden = grad_hidden.to(hidden.dtype)
-        return grad_hidden, grad_weight, grad_bias, grad_reduced, grad_up, *[None] * 5
+        return grad_hidden, grad_weight, grad_bias, grad_reduced, grad_up, *[None] * 6
+
+
+def _join_entropies(parts: list[Tensor], normalizer: Tensor) -> Tensor:
+    """For each row, a chunk gives its highest logit, and the sums of e and of -e log e, where e is
+    exp(logit - highest). A probability is e times exp(highest - normalizer)."""
+    highest, totals, own_entropies = torch.stack(parts, 1)
+    log_shares = highest - normalizer
+    return torch.sum(log_shares.exp() * (own_entropies - totals * log_shares), dim=0)
+
+
+def _by_row(
+    incoming: Tensor, rows: Tensor, count: int, entropies: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns the gradient of each logprob, and for each row the two factors of `_to_gradient_`.
+
+    By a logit whose probability is p, a logprob has the derivative -p (plus 1 for its own token),
+    and the entropy H has -p H - p log p."""
+    grads = incoming if entropies is None else incoming[0]
+    row_grads = grads.new_zeros(count).index_add_(0, rows, -grads)
+    if entropies is None:
+        return grads, row_grads, None
+    entropy_grads = grads.new_zeros(count).index_add_(0, rows, incoming[1])
+    return grads, row_grads - entropy_grads * entropies, entropy_grads
+
+
+def _to_gradient_(probabilities: Tensor, row_grads: Tensor, entropy_grads: Tensor | None) -> None:
+    """Turns each p into `row_grads` * p + `entropy_grads` * (-p log p)."""
+    of_entropy = None if entropy_grads is None else entr(probabilities).mul_(entropy_grads[:, None])
+    probabilities.mul_(row_grads[:, None])
+    if of_entropy is not None:
+        probabilities.add_(of_entropy)
 
 
 def _vocabulary_chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -170,10 +220,12 @@ def _indices_in_chunk(rows: Tensor, tokens: Tensor, chunk: slice) -> tuple[Tenso
 
 
 def logprobs_from_logits(
-    logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float
+    logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float, with_entropies: bool = False
 ) -> Tensor:
     """Computes `(logits / temperature).log_softmax(-1)[rows, tokens]` in float32."""
-    logprobs: Tensor = _ChunkedLogSoftmax.apply(logits, rows, tokens, temperature)  # type: ignore[no-untyped-call]
+    logprobs: Tensor = _ChunkedLogSoftmax.apply(  # type: ignore[no-untyped-call]
+        logits, rows, tokens, temperature, with_entropies
+    )
     return logprobs
 
 
@@ -183,30 +235,42 @@ class _ChunkedLogSoftmax(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float
+        ctx: Any,
+        logits: Tensor,
+        rows: Tensor,
+        tokens: Tensor,
+        temperature: float,
+        with_entropies: bool,
     ) -> Tensor:
         normalizers = torch.cat(
             [(logits[chunk].float() / temperature).logsumexp(-1) for chunk in _row_chunks(logits)]
         )
-        ctx.save_for_backward(logits, rows, tokens)
+        entropies = None
+        if with_entropies:
+            parts = ((logits[c].float() / temperature).softmax(-1) for c in _row_chunks(logits))
+            entropies = torch.cat([entr(part).sum(-1) for part in parts])
+        ctx.save_for_backward(logits, rows, tokens, entropies)
         ctx.temperature = temperature
-        return logits[rows, tokens].float() / temperature - normalizers[rows]
+        logprobs = logits[rows, tokens].float() / temperature - normalizers[rows]
+        return logprobs if entropies is None else torch.stack([logprobs, entropies[rows]])
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor, None, None, None]:
-        logits, rows, tokens = ctx.saved_tensors
-        grads = incoming[0] / ctx.temperature
-        row_grads = grads.new_zeros(len(logits)).index_add_(0, rows, grads)
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor, None, None, None, None]:
+        logits, rows, tokens, entropies = ctx.saved_tensors
+        grads, row_grads, entropy_grads = _by_row(
+            incoming[0] / ctx.temperature, rows, len(logits), entropies
+        )
         gradient = torch.empty_like(logits)
         for chunk in _row_chunks(logits):
             part = (logits[chunk].float() / ctx.temperature).softmax(-1)
-            part *= -row_grads[chunk, None]
+            own = None if entropy_grads is None else entropy_grads[chunk]
+            _to_gradient_(part, row_grads[chunk], own)
             # Tokens of other chunks add 0 at index 0. Filtering them out would synchronize a GPU.
             inside = (rows >= chunk.start) & (rows < chunk.stop)
             indices = ((rows - chunk.start) * part.shape[1] + tokens) * inside
             part.view(-1).index_add_(0, indices, grads * inside)
             gradient[chunk] = part
-        return gradient, None, None, None
+        return gradient, None, None, None, None
 
 
 def _row_chunks(logits: Tensor) -> list[slice]:

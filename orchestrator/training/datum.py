@@ -146,6 +146,9 @@ class MicroBatch:
     """False on the padding."""
     fields: Mapping[str, "Tensor"]
     """A field that is a single number in every datum has one column, and so broadcasts."""
+    entropies: "Tensor | None" = None
+    """The entropy of the whole distribution at each token, with its gradient. It is computed only
+    for a loss whose attribute `needs_entropies` is true."""
 
     @property
     def values(self) -> "Tensor":

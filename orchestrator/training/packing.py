@@ -51,9 +51,9 @@ class Layout(Protocol):
 
     def add(self, sequences: Sequence[TokenSequence]) -> None: ...
 
-    def logprobs(self, model: Model, temperature: float) -> Tensor:
+    def logprobs(self, model: Model, temperature: float, with_entropies: bool = False) -> Tensor:
         """Runs the model, and returns the logprobs of all targets in the order added, or with a
-        value head the value before each."""
+        value head the value before each. `with_entropies` stacks the entropies below them."""
 
 
 def micro_batches(
@@ -109,12 +109,13 @@ def _apply_head(
     targets: Tensor,
     temperature: float,
     transform: LogitTransform,
+    with_entropies: bool,
 ) -> Tensor:
     """`rows` has the row of `hidden` that comes before each target."""
     if has_value_head(model):
         return values_from_hidden(model, hidden).index_select(0, rows)
     head = head_projection(model)
-    return logprobs_from_hidden(hidden, head, rows, targets, temperature, transform)
+    return logprobs_from_hidden(hidden, head, rows, targets, temperature, transform, with_entropies)
 
 
 class TreeLayout:
@@ -143,7 +144,7 @@ class TreeLayout:
             self._predicting_nodes += [path[position] for position in sequence.positions]
             self._targets += sequence.targets
 
-    def logprobs(self, model: Model, temperature: float) -> Tensor:
+    def logprobs(self, model: Model, temperature: float, with_entropies: bool = False) -> Tensor:
         # On a GPU, `unique` would make the host wait for the size of its result.
         nodes = torch.tensor(self._predicting_nodes, dtype=torch.long).unique(return_inverse=True)
         ids, positions, targets, needed, rows = (
@@ -159,7 +160,9 @@ class TreeLayout:
                 attend=lambda _, q, k, v: tree_attention(q, k, v, blocks),
                 checkpoint_layers=has_activation_checkpointing(model),
             ).index_select(0, needed)
-            return _apply_head(model, hidden, rows, targets, temperature, LogitTransform())
+            return _apply_head(
+                model, hidden, rows, targets, temperature, LogitTransform(), with_entropies
+            )
         options = {"logits_to_keep": needed} if can_select_logits(model) else {}
         forward = partial(self._forward, self._tree, ids, positions, **options)
 
@@ -167,9 +170,13 @@ class TreeLayout:
             return outputs[0] if options else outputs[0].index_select(0, needed)
 
         if self._transform is None:
-            return logprobs_from_logits(select(forward().logits), rows, targets, temperature)
+            return logprobs_from_logits(
+                select(forward().logits), rows, targets, temperature, with_entropies
+            )
         hidden = select(final_hidden_states(model, forward))
-        return _apply_head(model, hidden, rows, targets, temperature, self._transform)
+        return _apply_head(
+            model, hidden, rows, targets, temperature, self._transform, with_entropies
+        )
 
 
 class PaddedLayout:
@@ -187,7 +194,7 @@ class PaddedLayout:
     def add(self, sequences: Sequence[TokenSequence]) -> None:
         self._sequences += sequences
 
-    def logprobs(self, model: Model, temperature: float) -> Tensor:
+    def logprobs(self, model: Model, temperature: float, with_entropies: bool = False) -> Tensor:
         inputs = [torch.tensor(sequence.inputs) for sequence in self._sequences]
         ids = upload(pad_sequence(inputs, batch_first=True), model.device)
         width = ids.shape[1]
@@ -203,7 +210,9 @@ class PaddedLayout:
         rows, targets = upload([predicting, tokens], model.device, torch.long)
         if self._transform is None:
             logits = forward().logits[:, -keep:].flatten(0, 1)
-            return logprobs_from_logits(logits, rows, targets, temperature)
+            return logprobs_from_logits(logits, rows, targets, temperature, with_entropies)
         hidden = final_hidden_states(model, forward)[:, -keep:].flatten(0, 1).index_select(0, rows)
         rows = torch.arange(len(rows), device=rows.device)
-        return _apply_head(model, hidden, rows, targets, temperature, self._transform)
+        return _apply_head(
+            model, hidden, rows, targets, temperature, self._transform, with_entropies
+        )

@@ -172,11 +172,14 @@ class Worker:
         indices, budget = self._share(role, data)
         own = [data[index] for index in indices]
         # The results stay on the device until the end, so that a GPU always has work queued.
-        results = _PassResults()
+        results, with_entropies = _PassResults(), getattr(loss, "needs_entropies", False)
+        if with_entropies and spec.has_value_head:
+            raise RunError(f"the loss needs entropies, but the {role} model has a value head")
         for layout, part in self._micro_batches(role, own, budget):
             with stopwatch.phase("forward"):
-                logprobs = _logprobs(model, layout, temperature)
-                share, stats = _checked(loss(_collate(own[part], logprobs), totals))
+                computed = _logprobs(model, layout, temperature, with_entropies)
+                logprobs, entropies = computed if with_entropies else (computed, None)
+                share, stats = _checked(loss(_collate(own[part], logprobs, entropies), totals))
             with stopwatch.phase("backward"):
                 share.backward()
             results.add(logprobs, share, stats)
@@ -328,10 +331,12 @@ def _check_length(role: str, model: Model, tokens: int) -> None:
         )
 
 
-def _logprobs(model: Model, layout: Layout, temperature: float) -> Tensor:
+def _logprobs(
+    model: Model, layout: Layout, temperature: float, with_entropies: bool = False
+) -> Tensor:
     """Runs one forward pass, and returns the logprobs of all its data, one after another."""
     beat()
-    return with_full_weights(model, lambda: layout.logprobs(model, temperature))
+    return with_full_weights(model, lambda: layout.logprobs(model, temperature, with_entropies))
 
 
 def _outputs(data: Sequence[Datum], passes: list[list[float]]) -> list[Output]:
@@ -355,7 +360,7 @@ def _statistic(name: str, value: Any) -> Tensor:
     return value.detach().clone()  # the loss may go on changing it
 
 
-def _collate(data: Sequence[Datum], logprobs: Tensor) -> MicroBatch:
+def _collate(data: Sequence[Datum], logprobs: Tensor, entropies: Tensor | None) -> MicroBatch:
     """Everything but the logprobs is laid out on the host, so a GPU gets a few large copies."""
     counts, device = [datum.token_count for datum in data], logprobs.device
 
@@ -368,8 +373,13 @@ def _collate(data: Sequence[Datum], logprobs: Tensor) -> MicroBatch:
 
     mask = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
     places = upload(mask.flatten().nonzero()[:, 0], device)
+
+    def padded(values: Tensor) -> Tensor:
+        return values.new_zeros(mask.numel()).index_copy(0, places, values).view(mask.shape)
+
     return MicroBatch(
-        logprobs=logprobs.new_zeros(mask.numel()).index_copy(0, places, logprobs).view(mask.shape),
+        logprobs=padded(logprobs),
+        entropies=None if entropies is None else padded(entropies),
         mask=upload(mask, device),
         fields={
             name: upload(stack([datum.fields[name] for datum in data]), device)

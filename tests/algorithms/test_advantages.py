@@ -2,9 +2,10 @@
 
 import pytest
 
-from orchestrator.algorithms.advantages import advantage_estimator, assign_advantages
+from orchestrator.algorithms.advantages import advantage_estimator
 from orchestrator.records import Grade
 from tests import tiny
+from tests.trainers import advantages
 
 
 @pytest.mark.parametrize(
@@ -20,5 +21,5 @@ def test_advantages(name, size):
 def test_a_kl_penalty_cannot_lift_a_failed_reply_above_the_others():
     group = [tiny.rollout([0], [7], reward=reward) for reward in (1.0, 0.0, 0.0)]
     group[2].grade = Grade.failed("crashed")
-    assign_advantages([group], advantage_estimator("centered"), kl_penalties=[0.1, 0.3, 0.0])
-    assert [rollout.advantage for rollout in group] == pytest.approx([0.8, -0.4, -0.4])
+    found = advantages([group], {"advantage": "centered"}, kl=[[0.1], [0.3], [0.0]])
+    assert found == pytest.approx([0.8, -0.4, -0.4])

@@ -150,7 +150,7 @@ def test_an_update_waits_once_and_makes_one_attention_call_a_layer(lora, gpu):
         datum.with_fields(advantages=1.0, **dict.fromkeys(PER_TOKEN, output.logprobs))
         for datum, output in zip(DATA, outputs, strict=True)
     ]
-    algorithm = tiny.config(algorithm={"kl_coef": 0.1}).algorithm
+    algorithm = tiny.config(algorithm={"kl_coef": 0.1, "entropy_coef": 0.1 * lora}).algorithm
     for step, loss in enumerate([PolicyLoss(algorithm, 20, 2.0), cross_entropy], 1):
         gpu.reset()
         result = asyncio.run(policy.update(data, loss, step))

@@ -1,6 +1,8 @@
 """Whole runs of several turns, with tools and with users' environments."""
 
+import html
 import json
+import re
 import textwrap
 
 import pytest
@@ -245,6 +247,7 @@ def test_a_faulty_environment_is_refused_before_the_run(tmp_path, game, setting,
         ("'text'", "instead of `observation, reward, done`"),
         ("'text', None, True", "None as a reward"),
         ("'text', float('nan'), True", "the reward is nan"),
+        ("'text', [1.0] * (turn.token_count + 1), True", "rewards for a reply of"),
         ("'text', True, 1.0", "1.0 as `done`"),
         ("{'rewards': 1}", "did you mean `reward`"),
     ],
@@ -255,7 +258,8 @@ def test_a_wrong_return_value_is_no_reward(tmp_path, returned, message):
 
 
 @pytest.mark.parametrize(
-    ("example", "fewer_tasks"), [("own-environment", []), ("tools", ["environment.max_operand=20"])]
+    ("example", "fewer_tasks"),
+    [("own-environment", []), ("turn-credit", []), ("tools", ["environment.max_operand=20"])],
 )
 def test_the_examples_run(tmp_path, example, fewer_tasks):
     project = agent(tmp_path)
@@ -263,6 +267,61 @@ def test_the_examples_run(tmp_path, example, fewer_tasks):
     small = "training.steps=1", "evaluation.instances=2", "rollout.prompts_per_step=1"
     run = project.run(f"model.base={project.model}", *small, *fewer_tasks)
     assert run.metrics[0]["error_rate"] == 0
+
+
+BY_TOKEN = """
+    class Game:
+        def prepare(self):
+            return "go"
+        def advance(self, turn):
+            assert "".join(turn.tokens).removesuffix("</s>") == turn.text
+            return "more", [(text == "a") - 0.25 for text in turn.tokens], False
+        def grade(self, messages):
+            return 2
+"""
+
+
+def test_rewards_for_tokens_are_counted_saved_shown_and_trained_on(tmp_path):
+    small = "rollout.max_turns=2", "training.steps=1"
+    run = agent(tmp_path, game=BY_TOKEN).run(PYTHON, "algorithm.credit=turn", *small)
+    a = tiny.VOCABULARY.index("a")
+    for rollout in run.rollouts("train") + run.rollouts("eval"):
+        parts = (
+            zip(s["response_token_ids"], s["loss_mask"], strict=True) for s in rollout["segments"]
+        )
+        expected = [(token == a) - 0.25 for own in parts for token, mask in own if mask]
+        assert [each for turn in rollout["turns"] for each in turn["token_rewards"]] == expected
+        assert rollout["grade"]["reward"] == 2 + sum(expected)
+    assert any(len({turn["advantage"] for turn in r["turns"]}) > 1 for r in first_step(run))
+    for text in (
+        rlrun("show", run.path).stdout,
+        html.unescape((run.path / "report.html").read_text()),
+    ):
+        assert re.search(r"turn 2: reward \S+, advantage ", text)
+        assert "'a' +0.75" in text
+
+
+def test_equal_totals_have_signal_only_under_turn_credit(tmp_path):
+    game = """
+        class Game:
+            def prepare(self):
+                self.given = None
+                return "go"
+            def advance(self, turn):
+                if self.given is not None:
+                    return None, 5 - self.given, True
+                self.given = turn.token_count
+                return "more", [1] * turn.token_count, False
+    """
+    project = agent(tmp_path, game=game)
+    settings = PYTHON, "training.steps=1", "rollout.group_size=8", "evaluation.instances=1"
+    run = project.run(*settings)
+    (line,) = run.metrics
+    assert (line["no_signal_rate"], line["grad_norm"]) == (1, 0)
+    assert "only their sum is learned from" in (run.path / "logs/run.log").read_text()
+    (line,) = project.run(*settings, "algorithm={credit='turn', dynamic_sampling=true}").metrics
+    assert (line["no_signal_rate"], line["rollouts"]) == (0, 16)
+    assert line["grad_norm"] > 0
 
 
 TALKATIVE = """

@@ -148,6 +148,7 @@ class PythonSession(Session):
         if not self._episode.has("advance") and not self._episode.has("grade"):
             raise InputError("nothing gives a reward; add a method `advance` or `grade`")
         _reject_misnamed_methods(self._episode.value)
+        self.reads_tokens = self._episode.has("advance")
         if self._may_continue:
             return InitialObservation.continuing(messages, self._toolbox.schemas)
         return InitialObservation(messages, self._toolbox.schemas)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 from markupsafe import escape
 
 from orchestrator.reporting.evaluations import read_evaluations
-from orchestrator.reporting.rollouts import is_cut, replies, text_of
+from orchestrator.reporting.rollouts import is_cut, replies, text_of, turn_credit
 from orchestrator.reporting.verdict import reply_comparer
 from orchestrator.store.results import Line, ResultFiles
 from orchestrator.store.run_folder import RunFolder
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 MOST_CHARACTERS, MOST_MESSAGES = 6000, 30
 """These limits apply to each conversation."""
-MOST_TRACEBACK_CHARACTERS = 2000
+MOST_TRACEBACK_CHARACTERS = MOST_TURN_CHARACTERS = 2000
 MARKUP_BYTES = 500
 """The approximate size of the HTML around one rollout."""
 
@@ -128,6 +128,7 @@ def _fitting(views: Iterable[Line], most: int, size: int) -> Iterator[Line]:
             view["detail"],
             view["traceback"],
             view["task"],
+            view["turns"],
         ]
         size -= MARKUP_BYTES + sum(len(escape(printable(text)).encode()) + 60 for text in texts)
         if size <= 0:
@@ -156,6 +157,7 @@ def _view(rollout: Line, source: str) -> Line:
         "detail": clipped(grade["detail"], 600),
         "traceback": clipped(grade.get("traceback", ""), MOST_TRACEBACK_CHARACTERS),
         "advantage": rollout["advantage"],
+        "turns": clipped("\n".join(filter(None, chain(*turn_credit(turns)))), MOST_TURN_CHARACTERS),
         "tokens": sum(turn["token_count"] for turn in turns),
         "ending": ending if grade["status"] == "ok" else grade["status"],
     }
