@@ -14,6 +14,7 @@ from typing import Any
 
 from orchestrator.config.algorithm import OverlongPenalty
 from orchestrator.config.environment import EnvironmentConfig, RowsConfig
+from orchestrator.config.kind import Needs
 from orchestrator.config.rollout import DEFAULT_CONCURRENCY
 from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
@@ -50,6 +51,7 @@ from orchestrator.runtime.concurrency import PausableTimeout
 from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.seeding import derive_seed
 from orchestrator.store.inputs import input_files
+from orchestrator.store.outputs import require_resolved
 from orchestrator.store.results import Line
 from orchestrator.thinking import whole_reply
 
@@ -63,6 +65,7 @@ async def grade_rows(config: Config, rows: Path, environment_name: str | None) -
     """Grades each row's `completion`, for `rlrun grade`. A malformed file is refused before any
     row is graded. A reply that fails gets the lower of 0 and the lowest reward in the file."""
     environment = require_prompted(_choose_environment(config, environment_name))
+    require_resolved(Needs.union(each.needs for each in environment.graders))
     prompts = PromptBuilder(
         environment.prompt, environment.system, environment.may_continue_replies
     )

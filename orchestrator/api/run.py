@@ -25,6 +25,7 @@ from orchestrator.runtime.child_processes import python_module
 from orchestrator.runtime.signals import STOP_DEADLINE_S
 from orchestrator.store import files
 from orchestrator.store.log import log_lines
+from orchestrator.store.outputs import saved_outputs
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import printable
 
@@ -86,7 +87,13 @@ class Run:
 
     @property
     def model(self) -> Path:
+        """The final policy or, if no stage trains that, the last reward model."""
         return self._folder.model
+
+    @property
+    def outputs(self) -> dict[str, Path]:
+        """The folder of each finished stage that produces weights or rows, by the stage's name."""
+        return saved_outputs(self._folder)
 
     @property
     def report(self) -> Path:

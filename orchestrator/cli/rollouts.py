@@ -332,9 +332,11 @@ def grade(
     from orchestrator.runtime.output import output_to_stderr
     from orchestrator.runtime.signals import run_async
     from orchestrator.runtime.watchdog import supervised
+    from orchestrator.store.outputs import with_saved_outputs
     from orchestrator.validation.runner import load_as
 
     loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
+    loaded = with_saved_outputs(loaded, config)
     with output_to_stderr(), supervised(loaded.compute, Progress("grade")):
         grades = run_async(grade_rows(loaded, rows, environment))
     for result in grades:

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from orchestrator.config.document import read_config_file
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.graders import graders_named_as_in
+from orchestrator.config.kind import Needs
 from orchestrator.config.overrides import Override
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config, GradingConfig
@@ -27,6 +28,7 @@ from orchestrator.runtime.signals import run_async
 from orchestrator.runtime.watchdog import supervised
 from orchestrator.store import files
 from orchestrator.store.inputs import input_files
+from orchestrator.store.outputs import require_resolved, resolve_outputs, saved_outputs
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.validation.runner import load_as
@@ -56,6 +58,7 @@ def regrade_run(
         moved = [] if config else overrides_for_moves(read_config_file(folder.config).data, moves)
         with graders_named_as_in(folder.settings()):
             new = load_as(GradingConfig, config or folder.config, [*moved, *overrides])
+        new = resolve_outputs(new, saved_outputs(folder))
         regrading = _Regrading(folder, new, moves, Path(scratch))
         hidden = [folder.path, Path(scratch), *input_files(regrading.old), *input_files(new)]
         advice = "undo that, or the rollouts would be graded against other answers"
@@ -75,7 +78,7 @@ class _Regrading:
     def __init__(
         self, folder: RunFolder, new: Config, moves: dict[str, str], scratch: Path
     ) -> None:
-        self.old = Config.model_validate(folder.settings())
+        self.old = resolve_outputs(Config.model_validate(folder.settings()), saved_outputs(folder))
         self._folder, self._new, self._moves, self._scratch = folder, new, moves, scratch
 
     def settings_for(self, rollout: Line) -> RegradeSettings | None:
@@ -88,6 +91,11 @@ class _Regrading:
         if not isinstance(tasks, PromptedConfig):
             return None
         grading = require_prompted(grading)
+        tasks, grading = (
+            each.for_training() if is_training else each.for_evaluation()
+            for each in (tasks, grading)
+        )
+        require_resolved(Needs.union(each.needs for each in (tasks, *grading.graders)))
         original_rows = self._original_rows(tasks, grading)
         environment = tasks.model_copy(
             update={"graders": grading.graders, "tools": [], **original_rows}

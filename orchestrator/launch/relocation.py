@@ -26,10 +26,8 @@ def find_moved_inputs(folder: RunFolder, restore_to: Path | None = None) -> dict
     plugins = {file: own for file, own in folder.plugin_files().items() if file in own}
     values = {str(value) for _, value in leaves(folder.settings())}
     others = [path for path in run["data_hashes"] if path in values and path not in plugins]
-    places = {
-        path: current_location(path, folder)
-        for path in (*others, *plugins, *[run["model"]] * bool(run["model_hash"]))
-    }
+    models = [*run.get("model_hashes", ()), *[run["model"]] * bool(run["model_hash"])]
+    places = {path: current_location(path, folder) for path in (*others, *plugins, *models)}
     for path in (each for each in others if not places[each]):
         places[path] = _restore([path], folder, restore_to).get(path)
     siblings = defaultdict[Path, dict[str, list[str]]](dict)

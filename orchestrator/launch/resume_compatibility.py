@@ -23,6 +23,7 @@ from orchestrator.store import files
 from orchestrator.store.inputs import (
     ConfigAccess,
     input_files,
+    model_folders,
     model_hash,
     plugin_hashes,
     plugin_sources,
@@ -60,6 +61,7 @@ def check_resume_changes(
     known = (file for file in input_files(after) if str(file) in hashes and file.is_file())
     present = {str(file): files.sha256(file) for file in known}
     inputs = dict(_changed_files(after, hashes, present, folder))
+    inputs |= dict(_changed_models(after, folder, moves))
     inputs |= dict(_changed_plugins(after, folder, moves, inputs))
     lines = [*settings.values(), *(f"{path}: {how}" for path, how in inputs.items())]
 
@@ -145,8 +147,17 @@ def _changed_files(
                 copy = folder.snapshots.path(was)
                 detail = f"{_first_difference(copy, Path(name))}; the old file is {copy}"
             yield name, detail
-    if model_hash(config.model.base) != folder.run()["model_hash"]:
-        yield config.model.base, "the model's files differ from those that the run began with"
+
+
+def _changed_models(
+    config: Config, folder: RunFolder, moves: dict[str, str]
+) -> Iterator[tuple[str, str]]:
+    run, named = folder.run(), model_folders(config)
+    others = ((moves.get(path, path), was) for path, was in run.get("model_hashes", {}).items())
+    hashes = {path: was for path, was in others if path in named}
+    for path, was in (hashes | {config.model.base: run["model_hash"]}).items():
+        if model_hash(path) != was:
+            yield path, "the model's files differ from those that the run began with"
 
 
 def _changed_plugins(

@@ -33,6 +33,7 @@ from orchestrator.reporting.evaluations import (
 from orchestrator.reporting.grader_names import FunctionNames
 from orchestrator.reporting.history import objective_history, objective_task_scores, run_task_scores
 from orchestrator.reporting.verdict import Change, changes_on, decide_verdict
+from orchestrator.store.outputs import output_hashes
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 
@@ -95,7 +96,7 @@ class ComparedRun:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Flattens the config. A file is named with its hash, since it may have been edited."""
-        hashes, found = self._hashes, {}
+        hashes, found = self.folder.input_hashes(), {}
         for parts, value in leaves(redact_settings(self.document, self.document)):
             file = isinstance(value, str) and (
                 hashes.get(value) or hashes.get(value.rpartition(":")[0])
@@ -130,7 +131,7 @@ class ComparedRun:
 
     @cached_property
     def _hashes(self) -> dict[str, str]:
-        return self.folder.input_hashes()
+        return self.folder.input_hashes() | output_hashes(self.folder)
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,7 @@ def on_shared_tasks(settings: Sequence[Setting]) -> list[Setting]:
         shared = tasks.intersection(*own)
         # A metric that is not kept for each task can't be narrowed to the shared ones.
         can_share = bool(shared) if baseline.last.by_task else set(own) == {tasks}
-        differences = (baseline.mismatch(run) for run in setting.runs)
+        differences = (one.mismatch(other) for one, other in _counterparts(settings[0], setting))
         mismatch = next(filter(None, differences), None if can_share else OTHER_TASKS)
         tasks = tasks if mismatch else shared
         checked.append(replace(setting, mismatch=mismatch))
@@ -193,6 +194,15 @@ def on_shared_tasks(settings: Sequence[Setting]) -> list[Setting]:
         found = objective_task_scores([run.history for run in runs], baseline.objective)
         joint |= {run.name: scores for run, scores in zip(runs, found, strict=True)}
     return [replace(each, task_scores=[joint[run.name] for run in each.runs]) for each in checked]
+
+
+def _counterparts(baseline: Setting, other: Setting) -> Iterator[tuple[ComparedRun, ComparedRun]]:
+    """The runs that must have been measured alike. Each seed may train its own reward model, so
+    settings with the same seeds are compared seed by seed."""
+    by_seed = {run.document["seed"]: run for run in baseline.runs}
+    has_same_seeds = sorted(run.document["seed"] for run in other.runs) == sorted(by_seed)
+    for run in other.runs:
+        yield by_seed[run.document["seed"]] if has_same_seeds else baseline.runs[0], run
 
 
 def compare_settings(

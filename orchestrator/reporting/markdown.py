@@ -3,7 +3,7 @@
 import math
 import re
 from functools import cache
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from jinja2 import Template
 
 from orchestrator.bundled import TEMPLATES
 from orchestrator.config.run import Config
+from orchestrator.config.section import Product
 from orchestrator.reporting import text as wording
 from orchestrator.reporting.evaluations import (
     Evaluation,
@@ -18,7 +19,7 @@ from orchestrator.reporting.evaluations import (
     evaluation_score,
     read_evaluations,
 )
-from orchestrator.reporting.history import stage_histories
+from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.jinja import report_jinja
 from orchestrator.reporting.metrics import by_environment
 from orchestrator.reporting.rollouts import replies
@@ -43,10 +44,14 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
 
 
 def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
-    """Describes only the stages before the export, and includes no local paths."""
+    """Describes only the stages that the weights went through, and includes no local paths."""
     histories, base = stage_histories(folder), Path(config.model.base)
-    earlier = takewhile(lambda stage: stage.name != export, config.resolved_stages)
-    step = histories[export].start_step
+    jobs, lineage = {job["name"]: job for job in folder.planned()["jobs"]}, list[StageHistory]()
+    name = export
+    while name := jobs[name]["weights"]:
+        lineage.insert(0, histories[name])
+    step = lineage[-1].first_step + len(lineage[-1].metrics) if lineage else 0
+    is_reward_model = bool(lineage) and lineage[-1].produces is Product.REWARD_MODEL
     # The cause of a failure may quote a path, or a reply.
     no_cause: Evaluation = {"failure_cause": None}
     measured = by_set(each | no_cause for each in read_evaluations(folder) if each["step"] <= step)
@@ -55,7 +60,8 @@ def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
         is_on_hub=not base.is_absolute(),
         base=base.name if base.is_absolute() else config.model.base,
         version=folder.run()["versions"].get("rlrun", ""),
-        stages=[(stage, histories[stage.name]) for stage in earlier if stage.trains],
+        is_reward_model=is_reward_model,
+        stages=[(config.stage_named(each.name), each) for each in lineage],
         results=_card_results(measured, step),
     )
 

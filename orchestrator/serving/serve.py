@@ -23,7 +23,7 @@ from orchestrator.config.overrides import Override, is_variable
 from orchestrator.config.registry import STAGES, load_kind
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.config.run import Config
-from orchestrator.config.section import Section
+from orchestrator.config.section import Product, Section
 from orchestrator.config.toml_syntax import parse_toml
 from orchestrator.errors import InputError, missing_extra
 from orchestrator.rollout.chat_templates import load_renderer
@@ -111,14 +111,23 @@ def _is_run(path: Path) -> bool:
 
 
 def _document_of(run: RunFolder) -> ConfigDocument:
-    """Returns the model's settings in the run's last training stage, without the run's hardware."""
+    """Returns the model's settings in the last stage that trains the policy, without the run's
+    hardware."""
+    products = {job.get("produces") for job in run.planned()["jobs"]} - {None}
+    if products and Product.POLICY not in products:
+        raise InputError(
+            f"{run.path} has no model that can write replies, since none of its stages trains the "
+            "policy; serve its config.toml for its base model"
+        )
     if not run.model.is_dir():
         raise InputError(
             f"{run.path} has no final model, since it has not finished training; "
             "continue it with `rlrun resume`, or serve its config.toml for its base model"
         )
     document = ConfigDocument.read(run.config)
-    untrained = [name for name, path in STAGES.items() if not load_kind(path).trains]
+    untrained = [
+        name for name, path in STAGES.items() if load_kind(path).produces != Product.POLICY
+    ]
     trained = [s for s in document.data.get("stages", ()) if s.get("kind") not in untrained]
     data = merge_documents(
         document.data, {"model": trained[-1].get("model", {})} if trained else {}

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator
 
-from orchestrator.config.checks import CheckContext
+from orchestrator.config.checks import CheckContext, Purpose
 from orchestrator.config.issues import Issue
+from orchestrator.config.section import Product, TrainedModelSource
 from orchestrator.config.settings import Settings
 from orchestrator.config.traits import Trait
 from orchestrator.redaction import redact
@@ -49,6 +50,9 @@ class ExportStage(StandaloneStage):
     """Writes the weights so far to `exports/`, with LoRA merged, a tokenizer and a model card."""
 
     kind: Literal["export"]
+    source: TrainedModelSource | None = None
+    """The model to export, as `stage:NAME`. Default: the latest policy or, if no stage has trained
+    that, the latest reward model."""
     push_to_hub: Annotated[Annotated[str, AfterValidator(_repo_id)] | None, Trait.OPERATIONAL] = (
         None
     )
@@ -61,6 +65,8 @@ class ExportStage(StandaloneStage):
     unused_sections = ("algorithm", "environment", "rollout", "training", "evaluation", "sandbox")
 
     def check(self, context: CheckContext) -> Iterator[Issue]:
+        if self.needs.models and context.purpose is Purpose.TRAIN:
+            yield context.error(".source", 'must name an earlier stage, as in "stage:NAME"')
         if not (self.push_to_hub or self.private):
             message = "has no effect without `push_to_hub`; set that, or remove this"
             yield context.warning(".private", message, ".push_to_hub")
@@ -84,6 +90,7 @@ class ExportStage(StandaloneStage):
     async def run(self, job: "Job", resources: "Resources") -> None:
         import torch
 
+        from orchestrator.models.loading import load_model, load_value_model
         from orchestrator.models.merging import merge_adapter, share_kept_by_rounding
         from orchestrator.models.quantization import dequantize
         from orchestrator.models.saving import save_model
@@ -91,9 +98,13 @@ class ExportStage(StandaloneStage):
         from orchestrator.reporting.markdown import render_model_card
         from orchestrator.stages.outputs import new_output, output_folder
 
-        model, dtype, note = resources.load_model(job, torch.device("cpu")), resources.dtype, ""
+        made_by, weights = resources.plan.job_named(job.weights), resources.initial_weights(job)
+        is_policy = made_by is None or made_by.produces is Product.POLICY
+        load, dtype, note = load_model if is_policy else load_value_model, resources.dtype, ""
+        resources.progress.begin_activity("loading weights")
+        model = load(weights, torch.device("cpu"), dtype, resources.settings.model.quantization)
         dequantize(unwrap_peft(model))
-        if resources.initial_weights(job).is_adapter:
+        if weights.is_adapter:
             if dtype != torch.float32 and (kept := share_kept_by_rounding(model)) < MIN_KEPT_SHARE:
                 dtype = torch.float32
                 note = (
@@ -106,8 +117,11 @@ class ExportStage(StandaloneStage):
         resources.progress.begin_activity("saving the weights")
         with new_output(job, resources.plan, resources.folder) as draft:
             save_model(model.to(dtype), draft)
-            resources.renderer.save(draft)
-            _complete_tokenizer(resources.renderer, resources.base, draft)
+            if is_policy:
+                resources.renderer.save(draft)
+                _complete_tokenizer(resources.renderer, resources.base, draft)
+            else:  # It must keep the template and the padding that it was trained with.
+                weights.tokenizer().save_pretrained(draft)
             card = render_model_card(resources.folder, resources.run.config, job.name)
             if note:
                 card = f"{card.rstrip()}\n\n## Precision\n\n{note}\n"

@@ -59,6 +59,11 @@ def data_files(config: Config) -> list[Path]:
     return sorted({Path(source) for source in sources if isinstance(source, str)})
 
 
+def model_folders(config: Config) -> list[str]:
+    """The folders of the models besides `model.base`, such as a teacher or a reward model."""
+    return sorted({each for each in config.needs.models.values() if Path(each).is_absolute()})
+
+
 def import_paths(config: Config) -> list[str]:
     """The import paths of the user's code that decides episodes, rewards and losses."""
     return sorted(set(config.needs.import_paths.values()))
@@ -115,6 +120,7 @@ def record_inputs(
         "hub_data": [source.model_dump() for source in hub_sources(config)],
         "model": config.model.base,
         "model_hash": model_hash(config.model.base),
+        "model_hashes": {folder: model_hash(folder) for folder in model_folders(config)},
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from orchestrator.config.keys import split_key
 from orchestrator.config.kind import Needs, OutputReference
 from orchestrator.config.run import Config
+from orchestrator.config.section import STAGE_PREFIX, RowFile
 from orchestrator.errors import InputError
 from orchestrator.store.layout import run_that_made, run_that_saved
 from orchestrator.store.run_folder import RunFolder
@@ -52,6 +53,22 @@ def saved_outputs(folder: RunFolder, with_rows: bool = True) -> dict[str, Path]:
         if job.get("produces") and job["name"] in finished and (with_rows or job["trains"])
         if (place := folder.path.resolve() / job["output"]).is_dir()
     }
+
+
+def output_hashes(folder: RunFolder) -> dict[str, str]:
+    """What each `stage:NAME` stood for in a run. Runs are compared only if those were the same."""
+    hashes = {}
+    for name, record in folder.finished_jobs().items():
+        files = record["files"].items()
+        own = [checksum for file, checksum in files if file.endswith((".safetensors", ".jsonl"))]
+        hashes[name] = repr(own)
+    return by_reference(hashes)
+
+
+def by_reference(values: Mapping[str, str]) -> dict[str, str]:
+    """Takes a value for each stage, and gives it to every way of naming that stage's output."""
+    endings = ("", *(f"/{each}" for each in RowFile))
+    return {STAGE_PREFIX + name + end: values[name] for name in values for end in endings}
 
 
 def with_saved_outputs(config: ConfigT, path: Path) -> ConfigT:

@@ -334,7 +334,7 @@ class RunFolder:
     def input_hashes(self) -> dict[str, str]:
         """The hash of each file or module that the config names. A plug-in's covers its helpers."""
         run = self.run()
-        hashes: dict[str, str] = run["data_hashes"]
+        hashes: dict[str, str] = run["data_hashes"] | run.get("model_hashes", {})
         if "plugin_hashes" in run:
             return hashes | dict(run["plugin_hashes"])
         plugins = self.plugin_files().items()

@@ -11,10 +11,10 @@ from orchestrator.config.issues import ConfigError, Diagnostic
 from orchestrator.config.run import Config
 from orchestrator.config.sweep import Objective
 from orchestrator.planning.eval_sets import objective_weights
+from orchestrator.planning.job_keys import job_keys
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.sweep_trials import Trial, trials_of
 from orchestrator.stages.export import ExportStage
-from orchestrator.sweeps.job_cache import job_keys
 from orchestrator.sweeps.search import propose, require_optuna, uses_results
 from orchestrator.sweeps.slots import ListRayNodes, TrialSlot, trial_slots
 from orchestrator.validation.runner import ValidationResult, plan_or_raise

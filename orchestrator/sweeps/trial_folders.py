@@ -13,12 +13,12 @@ from orchestrator.errors import InputError
 from orchestrator.launch.relocation import apply_moves
 from orchestrator.launch.resume import reopened_run
 from orchestrator.launch.run import OpenRun, new_run
+from orchestrator.planning.job_keys import job_keys
 from orchestrator.planning.plan import Plan
 from orchestrator.store import files
-from orchestrator.store.inputs import input_files, model_hash, plugin_hashes
+from orchestrator.store.inputs import input_files, model_folders, model_hash, plugin_hashes
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
-from orchestrator.sweeps.job_cache import job_keys
 from orchestrator.validation.row_scan import file_identity
 
 MAX_SHOWN = 10
@@ -97,7 +97,7 @@ def _settings(config: Config) -> dict[str, Any]:
 def _contents(config: Config) -> dict[str, str]:
     present = (file for file in input_files(config) if file.is_file())
     contents = {str(file): _content(file_identity(file), file) for file in present}
-    if (base := Path(config.model.base)).is_absolute():
+    for base in filter(Path.is_absolute, map(Path, (config.model.base, *model_folders(config)))):
         identities = tuple(file_identity(file) for file in sorted(base.glob("*")) if file.is_file())
         contents[str(base)] = _model_content(identities, base)
     return contents

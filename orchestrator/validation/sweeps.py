@@ -23,6 +23,7 @@ from orchestrator.planning.eval_sets import (
     result_set_names,
     task_range,
 )
+from orchestrator.planning.job_keys import job_keys
 from orchestrator.planning.sweep_trials import (
     SweepSpace,
     Trial,
@@ -33,7 +34,8 @@ from orchestrator.planning.sweep_trials import (
     trials_of,
 )
 from orchestrator.records import grader_of
-from orchestrator.validation.runner import ValidationResult, validate_config
+from orchestrator.store.outputs import by_reference
+from orchestrator.validation.runner import ValidationResult, plan_or_raise, validate_config
 
 MAX_MESSAGES_PER_KEY = 5
 """Trials may each word an issue differently, for example with their own value."""
@@ -159,14 +161,17 @@ def _incomparable_scores(sweep: Sweep, results: dict[str, ValidationResult]) -> 
         if config and not any(
             f.severity == "error" for f in _objective_issues(sweep.config, config)
         ):
-            basis = comparison_basis(config, objective, {})
+            basis = comparison_basis(config, objective, _output_keys(results[trial.name]))
             basis[OTHER_TASKS] = basis.get(OTHER_TASKS), task_range(config, objective)
             bases.append((trial.overrides, basis))
-    differences = [
-        ([key for key, value in overrides.items() if value != bases[0][0].get(key)], how)
-        for overrides, basis in bases[1:]
-        if (how := first_difference(bases[0][1], basis))
-    ]
+    differences = []
+    for overrides, basis in bases:
+        # Each seed makes its own outputs, and is compared only with the same seed.
+        first, expected = next(e for e in bases if e[0].get("seed") == overrides.get("seed"))
+        if how := first_difference(expected, basis):
+            differences.append(
+                ([key for key in overrides if overrides[key] != first.get(key)], how)
+            )
     if not differences:
         return
     keys, how = min(differences, key=lambda each: len(each[0]))
@@ -181,6 +186,13 @@ def _incomparable_scores(sweep: Sweep, results: dict[str, ValidationResult]) -> 
         f"causes the trials to be measured {how}, so their scores can't be ranked; give it one "
         f"value, or {fix}"
     )
+
+
+def _output_keys(result: ValidationResult) -> dict[str, str]:
+    """For each `stage:NAME`, a value that is equal in the trials that will make the same output."""
+    if not (result.config and result.config.needs.outputs):
+        return {}
+    return by_reference(job_keys(*plan_or_raise(result)))
 
 
 def _mixed_executors(results: Iterable[ValidationResult]) -> Iterator[Issue]:

@@ -27,7 +27,7 @@ from orchestrator.config.settings import Settings
 from orchestrator.launch.slurm.downloads import uses_hub
 from orchestrator.planning.placement import gpus_per_node, place_processes, samples_in_driver
 from orchestrator.planning.plan import Job, Plan
-from orchestrator.store.inputs import input_files
+from orchestrator.store.inputs import input_files, model_folders
 
 DEFAULT_NOTICE_S = 300
 CPUS_PER_GPU = 4
@@ -179,7 +179,7 @@ def render_script(
 
 
 def _inputs(config: Config) -> list[Path]:
-    paths = [*input_files(config), Path(config.model.base)]
+    paths = [*input_files(config), *map(Path, (config.model.base, *model_folders(config)))]
     return [path for path in paths if path.is_absolute() and os.access(path, os.R_OK)]
 
 
