@@ -39,9 +39,9 @@ class Progress:
         self._started = time.monotonic()
         self.begin_activity("")
 
-    def begin_activity(self, activity: str, rollouts: int = 0) -> None:
+    def begin_activity(self, activity: str, rollouts: int = 0, done: int = 0) -> None:
         beat()
-        self.activity, self.rollouts, self.rollouts_done = activity, rollouts, 0
+        self.activity, self.rollouts, self.rollouts_done = activity, rollouts, done
         self._last_update = time.monotonic()
 
     def finish_rollout(self) -> None:

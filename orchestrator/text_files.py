@@ -49,13 +49,20 @@ def create_files(contents: Mapping[Path, bytes]) -> None:
 
 
 def _create(path: Path, content: bytes) -> None:
+    with new_file(path) as draft:
+        draft.write_bytes(content)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yields an empty file, which appears at `path` when the block ends. Raises `FileExistsError`
+    if that name is taken."""
     if os.path.lexists(path):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
     draft = path.parent / f".rlrun-{secrets.token_hex(4)}.partial"
     try:
         with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
+            yield draft
             os.fsync(file.fileno())
         try:
             path.hardlink_to(draft)  # unlike a rename, it fails if the name has been taken since

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import chdir
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,14 +38,16 @@ class _Given:
                 source, as_settings(self.inputs.located(self.overrides)), command
             )
 
-    def start(self, command: str, name: str, run_dir: Location | None) -> Path:
+    def start(
+        self, command: str, name: str, run_dir: Location | None, options: Sequence[str]
+    ) -> Path:
         """Claims the run's folder first, so that the run is launched from its own `inputs/`."""
         place = Path(run_dir).expanduser().absolute() if run_dir else None
         with chdir(self.working_folder):
             folder = RunFolder.claim(name, place)
         source = self.config if isinstance(self.config, Path) else STANDARD_INPUT
         arguments, inputs = (
-            [command, str(source), f"--run-dir={folder.path}"],
+            [command, str(source), f"--run-dir={folder.path}", *options],
             folder.inputs.resolve(),
         )
         settings = as_settings(self.inputs.located(self.overrides, inputs))
@@ -92,8 +94,45 @@ class Experiment:
     def evaluate(self, run_dir: Location | None = None, *, wait: bool = True) -> Run:
         return self._start("eval", run_dir, wait)
 
-    def _start(self, command: str, run_dir: Location | None, wait: bool) -> Run:
-        run = read(self._given.start(command, self._name, run_dir))
+    def generate(
+        self,
+        out: Location,
+        run_dir: Location | None = None,
+        *,
+        rows: str | None = None,
+        samples: int | None = None,
+        tasks: int | None = None,
+        keep: int | None = None,
+        min_reward: float | None = None,
+        keep_cut_off: bool = False,
+        min_gap: float | None = None,
+        min_pass_rate: float | None = None,
+        max_pass_rate: float | None = None,
+        stage: str | None = None,
+        wait: bool = True,
+    ) -> Run:
+        """Writes rows to the new file `out`. The options are those of `rlrun generate`."""
+        values = {
+            "out": Path(out).expanduser().absolute(),
+            "rows": rows,
+            "samples": samples,
+            "tasks": tasks,
+            "keep": keep,
+            "min-reward": min_reward,
+            "min-gap": min_gap,
+            "min-pass-rate": min_pass_rate,
+            "max-pass-rate": max_pass_rate,
+            "stage": stage,
+        }
+        options = [f"--{name}={each}" for name, each in values.items() if each is not None]
+        return self._start(
+            "generate", run_dir, wait, [*options, *["--keep-cut-off"] * keep_cut_off]
+        )
+
+    def _start(
+        self, command: str, run_dir: Location | None, wait: bool, options: Sequence[str] = ()
+    ) -> Run:
+        run = read(self._given.start(command, self._name, run_dir, options))
         return run.wait() if wait else run
 
 

@@ -1,4 +1,4 @@
-"""The commands that launch, resume, evaluate and serve a model."""
+"""The commands that launch, resume, evaluate, sample from and serve a model."""
 
 import json
 import shlex
@@ -11,12 +11,19 @@ import typer
 
 from orchestrator.cli.options import ConfigPath, Detach, Overrides, RunDir, RunPath, Vars, with_vars
 from orchestrator.cli.output import GATE_FAILED, exit_codes, say
+from orchestrator.config.files import STANDARD_INPUT, ConfigFile, DictConfig
+from orchestrator.config.section import RowFile
+from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
     from orchestrator.launch.run import OpenRun
 
 
 commands = typer.Typer()
+
+OtherModel = Annotated[
+    str | None, typer.Option(help="A hub id, or the folder of a model, adapter or checkpoint.")
+]
 
 
 @commands.command()
@@ -29,7 +36,8 @@ def launch(
     detach: Detach = False,
 ) -> None:
     """Train a model and report whether it got better."""
-    _execute(_new_run("launch", config, with_vars(overrides, variables), run_dir), detach)
+    overrides = with_vars(overrides, variables)
+    _execute(_new_run("launch", _read_source(config), overrides, run_dir), detach)
 
 
 @commands.command()
@@ -60,18 +68,91 @@ def resume(
 @exit_codes()
 def evaluate(
     config: ConfigPath,
-    model: Annotated[
-        str | None, typer.Option(help="A hub id, or the folder of a model, adapter or checkpoint.")
-    ] = None,
+    model: OtherModel = None,
     overrides: Overrides = None,
     variables: Vars = None,
     run_dir: RunDir = None,
     detach: Detach = False,
 ) -> None:
     """Evaluate a model on held-out tasks, without training."""
-    other = [f"model.base={json.dumps(model, ensure_ascii=False)}", "model.revision="]
-    overrides = [*with_vars(overrides, variables), *(other if model is not None else ())]
-    _execute(_new_run("eval", config, overrides, run_dir), detach)
+    overrides = [*with_vars(overrides, variables), *_model_overrides(model)]
+    _execute(_new_run("eval", _read_source(config), overrides, run_dir), detach)
+
+
+@commands.command()
+@exit_codes()
+def generate(
+    config: ConfigPath,
+    out: Annotated[Path, typer.Option("-o", "--out", help="A new JSON Lines file.")],
+    rows: Annotated[
+        RowFile | None,
+        typer.Option(
+            help="What to write: the best replies, preference pairs, or the tasks with their pass "
+            "rates. Default: replies, unless a gap or a pass rate is given."
+        ),
+    ] = None,
+    samples: Annotated[
+        int | None,
+        typer.Option("-n", "--samples", help="Replies to each task. Default: rollout.group_size."),
+    ] = None,
+    tasks: Annotated[
+        int | None, typer.Option(help="The most tasks to take from each environment.")
+    ] = None,
+    keep: Annotated[
+        int | None, typer.Option(help="The most replies to keep for a task. Default: 1.")
+    ] = None,
+    min_reward: Annotated[
+        float | None, typer.Option(help="The reward of a pass. Default: the graders decide.")
+    ] = None,
+    keep_cut_off: Annotated[
+        bool, typer.Option("--keep-cut-off", help="Allow replies that reached a limit.")
+    ] = False,
+    min_gap: Annotated[
+        float | None, typer.Option(help="The least by which a pair's rewards must differ.")
+    ] = None,
+    min_pass_rate: Annotated[
+        float | None, typer.Option(help="Leave out the tasks with a lower pass rate.")
+    ] = None,
+    max_pass_rate: Annotated[
+        float | None, typer.Option(help="Leave out the tasks with a higher pass rate.")
+    ] = None,
+    stage: Annotated[
+        str | None,
+        typer.Option(help="Which of the config's `generate` stages. Default: the first."),
+    ] = None,
+    model: OtherModel = None,
+    overrides: Overrides = None,
+    variables: Vars = None,
+    run_dir: RunDir = None,
+    detach: Detach = False,
+) -> None:
+    """Sample and grade replies to the training tasks, and write the best as rows."""
+    from orchestrator.launch.generate import generation_overrides
+    from orchestrator.stages.generate import output_problem
+
+    if problem := output_problem(out):
+        raise InputError(problem)
+    if rows is None and (min_pass_rate, max_pass_rate) != (None, None):
+        rows = RowFile.TASKS
+    elif rows is None and min_gap is not None:
+        rows = RowFile.PAIRS
+    keys = {
+        "output": str(out),
+        "output_rows": rows and rows.value,
+        "samples": samples,
+        "tasks": tasks,
+        "keep": keep,
+        "min_reward": min_reward,
+        "keep_cut_off": keep_cut_off or None,
+        "min_gap": min_gap,
+        "min_pass_rate": min_pass_rate,
+        "max_pass_rate": max_pass_rate,
+    }
+    source = _read_source(config)
+    overrides = generation_overrides(source, with_vars(overrides, variables), stage, keys, model)
+    _execute(_new_run("launch", source, [*overrides, *_model_overrides(model)], run_dir), detach)
+    if not detach:
+        say(f"Rows: {out}")
 
 
 @commands.command()
@@ -110,14 +191,22 @@ def batch_job(run: RunPath, failure: Annotated[str | None, typer.Option()] = Non
             BatchJob(run).run(progress)
 
 
+def _model_overrides(model: str | None) -> list[str]:
+    named = f"model.base={json.dumps(model, ensure_ascii=False)}"
+    return [] if model is None else [named, "model.revision="]
+
+
+def _read_source(path: Path) -> Path | ConfigFile:
+    return DictConfig(sys.stdin.buffer.read().decode()) if path == STANDARD_INPUT else path
+
+
 def _new_run(
-    command: str, path: Path, overrides: list[str], run_dir: Path | None
+    command: str, source: Path | ConfigFile, overrides: list[str], run_dir: Path | None
 ) -> AbstractContextManager["OpenRun"]:
-    from orchestrator.config.files import STANDARD_INPUT, DictConfig
     from orchestrator.launch.run import new_run
     from orchestrator.validation.runner import plan_or_raise, validate_config
 
-    source = DictConfig(sys.stdin.buffer.read().decode()) if path == STANDARD_INPUT else path
+    path = source if isinstance(source, Path) else STANDARD_INPUT
     verdict = validate_config(source, overrides, command)
     config, plan = plan_or_raise(verdict)
     assert verdict.draft

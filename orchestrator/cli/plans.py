@@ -36,6 +36,8 @@ def _budget(plan: Plan) -> Iterator[str]:
         steps = figure(plan.optimizer_steps, "optimiser step")
         sampled = _sampled(plan.training_rollouts, plan.max_completion_tokens)
         yield f"Training: {steps if plan.training_rollouts == 0 else f'{sampled}, {steps}'}"
+    if plan.generated_rollouts != 0:
+        yield f"Generation: {_sampled(plan.generated_rollouts, plan.max_generated_tokens)}"
     if plan.evaluations:
         sampled = _sampled(plan.evaluation_rollouts, plan.max_evaluation_tokens)
         yield f"Evaluation: {counted(plan.evaluations, 'round')}, {sampled}"

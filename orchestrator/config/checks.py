@@ -98,6 +98,13 @@ class CheckContext:
         """Whether this stage is going to train."""
         return self.purpose is Purpose.TRAIN and self.stage.trains
 
+    @property
+    def samples_tasks(self) -> bool:
+        """Whether this stage is going to sample training tasks, under `[rollout]`."""
+        stage = self.stage
+        samples = stage.runs_rl if stage.trains else stage.spec.samples_tasks
+        return self.purpose is Purpose.TRAIN and samples
+
     def error(self, key: str, message: str, *related: str) -> Issue:
         return self._issue(key, message, "error", related)
 

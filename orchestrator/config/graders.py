@@ -59,6 +59,9 @@ class GraderConfig(Kind):
     """Whether the grader calls a server, which `rlrun doctor` then tries to reach."""
     is_learned: ClassVar[bool] = False
     """Whether its score is a trained model's estimate, which training against it can exploit."""
+    checks_answer: ClassVar[bool | None] = None
+    """True if a score below 1 means that the answer is wrong, and False if its scores only rank
+    replies. None if that depends on how it is used."""
 
     @property
     def local_model(self) -> LocalModel | None:

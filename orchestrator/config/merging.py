@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from orchestrator.config.algorithm import LIMIT_KEYS, PRESET_KEYS
+from orchestrator.config.registry import ENGINES, load_kind
 from orchestrator.config.stages import STAGE_SECTIONS
 from orchestrator.config.training import ALTERNATIVES
 
@@ -53,7 +54,29 @@ def stage_document(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
             base["algorithm"] = _without(inherited, *PRESET_KEYS)
         elif "loss" in own and own["loss"] != inherited.get("loss"):
             base["algorithm"] = _without(inherited, *LIMIT_KEYS)
-    return dict(merge_documents(base, overrides))
+    return dict(merge_documents(_for_other_model(base, overrides), overrides))
+
+
+def _for_other_model(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Another model inherits none of the settings of the run's own, such as its chat template. Nor
+    does an endpoint, which also inherits nothing of how the run shares out its hardware."""
+
+    def new_value(table: str, key: str) -> Any:
+        own, whole = overrides.get(table), run.get(table, {})
+        if isinstance(own, dict) and isinstance(whole, dict) and own.get(key) != whole.get(key):
+            return own.get(key)
+        return None
+
+    if new_value("model", "base"):
+        run = _without(run, "model")
+    engine = ENGINES.get(str(new_value("topology", "engine")))
+    if engine and load_kind(engine).is_remote:
+        run = _without(run, "topology")
+        if isinstance(model := run.get("model"), dict):
+            run["model"] = _without(model, *model.keys() - {"base"})
+        for table, key in (("rollout", "max_staleness"), ("compute", "nodes")):
+            run |= {table: _without(run[table], key)} if table in run else {}
+    return run
 
 
 def _without(table: Any, *keys: str) -> Any:

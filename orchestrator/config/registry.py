@@ -13,6 +13,7 @@ STAGES = {
     "sft": "orchestrator.stages.sft:SftStage",
     "dpo": "orchestrator.stages.dpo:DpoStage",
     "rl": "orchestrator.stages.rl:RlStage",
+    "generate": "orchestrator.stages.generate:GenerateStage",
     "evaluate": "orchestrator.stages.evaluate:EvaluateStage",
     "export": "orchestrator.stages.export:ExportStage",
 }

@@ -51,12 +51,20 @@ class ResolvedStage:
         )
 
     @property
+    def uses_other_model(self) -> bool:
+        """Whether it works with a model that it names, or an endpoint, in place of the policy."""
+        names_one = "base" in self.overrides.get("model", ()) or self.settings.topology.is_remote
+        return names_one and self.spec.may_use_other_model
+
+    @property
     def roles(self) -> tuple[ModelRole, ...]:
         return self.spec.roles(self.settings)
 
     @property
     def needs(self) -> Needs:
         parts = [self.settings.table_needs, self.spec.needs.under(OWN_TABLE)]
+        if self.uses_other_model and not self.settings.topology.is_remote:
+            parts.append(Needs(models={"model.base": self.settings.model.base}))
         return Needs.union(parts).with_keys(self.written_key)
 
     @property

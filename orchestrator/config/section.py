@@ -196,6 +196,7 @@ Text = Annotated[str, Field(min_length=1)]
 Name = Annotated[str, Field(pattern=f"^{NAME}$", max_length=60)]
 """A name that is safe to use in a file name."""
 FilePath = Annotated[Text, BeforeValidator(_file_path), InputType.FILE]
+OutputPath = Annotated[Text, BeforeValidator(_file_path)]
 ModelSource = Annotated[Text, BeforeValidator(_folder_or_hub_id)]
 _ExtraModel = Annotated[Text, BeforeValidator(_model_or_stage), InputType.MODEL]
 PolicySource = Annotated[_ExtraModel, Product.POLICY]

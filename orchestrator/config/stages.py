@@ -1,6 +1,6 @@
 """The base class of the kinds of stage, and what a stage declares for planning."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import ConfigDict
@@ -57,6 +57,13 @@ class RowBatch(NamedTuple):
     """How many sequences a row has. They share a pass, and each may reach the limit."""
 
 
+class SampledTasks(NamedTuple):
+    """What a stage samples in one pass over training tasks, without training on them."""
+
+    tasks: int | None
+    group_size: int
+
+
 class StageConfig(Kind):
     """The keys that every kind of stage has."""
 
@@ -64,7 +71,8 @@ class StageConfig(Kind):
     """The name of its job, files and results. Default: the kind, with a number from the second
     stage of that kind on."""
     model: ModelConfig | None = None
-    """Overrides `[model]`, except for `base` and `revision`. `lora = false` trains all weights."""
+    """Overrides `[model]`, except for `base` and `revision`, which only `generate` may set, to name
+    a teacher. `lora = false` trains all weights."""
     algorithm: AlgorithmConfig | None = None
     """Overrides `[algorithm]`. A different `name` starts from that preset's settings."""
     environment: Environments = []
@@ -92,6 +100,8 @@ class StageConfig(Kind):
     """Whether those rollouts must be graded. Otherwise an environment may have no graders."""
     counts_epochs: ClassVar[bool] = False
     """Whether it trains on rows, and `count_steps` and `schedule` apply `training.epochs`."""
+    may_use_other_model: ClassVar[bool] = False
+    """Whether its own `model.base`, or an endpoint, may take the policy's place for this stage."""
     exports: ClassVar[bool] = False
     """Whether it writes the weights out. A stage that neither produces nor exports evaluates."""
     unused_sections: ClassVar[tuple[str, ...]] = ()
@@ -139,6 +149,13 @@ class StageConfig(Kind):
     def row_batch(self) -> RowBatch:
         """For the memory estimate of a stage that does not sample rollouts."""
         return RowBatch(rows=1)
+
+    def sampled_tasks(
+        self, settings: Settings, counts: Sequence[int | None]
+    ) -> SampledTasks | None:
+        """For the plan's totals and memory. `counts` has each environment's number of training
+        tasks, where that is known."""
+        return None
 
     def count_steps(self, settings: Settings, rows: Mapping[str, int]) -> int | None:
         """How many steps it will take, or None if that is not known yet. `rows` has the number

@@ -16,6 +16,8 @@ from orchestrator.data.rows import list_names
 from orchestrator.records import Message, Task
 
 MAX_DEMONSTRATIONS = 100_000
+SAMPLED_TOKEN_IDS = "sampled_token_ids"
+MAX_TOKEN_ID = 2**31
 
 
 def sft_fingerprint(task: Task) -> Fingerprint:
@@ -61,6 +63,15 @@ def sft_tools(task: Task) -> list[dict[str, Any]]:
         return read_tools(tools, is_null_filled(stored_conversation(task)[0]))
     except MessageError as error:
         raise RowError(task, str(error)) from None
+
+
+def sampled_token_ids(task: Task) -> list[list[int]]:
+    """The tokens that each learned reply was sampled as, if the row has them."""
+    given = task.row.get(SAMPLED_TOKEN_IDS) or []
+    is_nested = isinstance(given, list) and all(isinstance(each, list) for each in given)
+    if is_nested and all(type(n) is int and 0 <= n < MAX_TOKEN_ID for ids in given for n in ids):
+        return list(given)
+    raise RowError(task, f"`{SAMPLED_TOKEN_IDS}` must have a list of token ids for each reply")
 
 
 def is_trained_on(message: Message) -> bool:

@@ -26,6 +26,8 @@ class ExactGraderConfig(GraderConfig):
     ignore_case: bool = False
     """Whether to ignore the difference between upper and lower case."""
 
+    checks_answer = True
+
     def check_gold(self, task: Task, column: str) -> None:
         gold_text(task, column)
 

@@ -27,6 +27,8 @@ class LengthGraderConfig(GraderConfig):
     max: PositiveInt | None = None
     """The longest reply that scores 1."""
 
+    checks_answer = False
+
     def check(self, context: CheckContext) -> Iterator[Issue]:
         if self.max is None and not self.min:
             yield context.error(".max", "any length would pass; set `min`, `max` or both", ".min")

@@ -242,7 +242,7 @@ def discard_if_unused(run: OpenRun) -> bool:
     """Removes the folder of a new run that was refused before it had any results, so that the
     corrected command can use the same name. Returns whether it did."""
     results = run.folder.results
-    has_outputs = run.folder.stages.exists()
+    has_outputs = run.folder.stages.exists() or results.sample_chunks()
     if is_unused := run.is_new and not (has_outputs or results.evaluations() or results.metrics()):
         run.folder.discard()
     return is_unused

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from orchestrator.config.compute import GpuType
 from orchestrator.config.resolved_stage import OWN_TABLE, ResolvedStage
 from orchestrator.config.settings import Settings
-from orchestrator.config.stages import TASKS, RowBatch
+from orchestrator.config.stages import TASKS, RowBatch, SampledTasks
 from orchestrator.models.shape import ModelShape
 
 GIB = 2**30
@@ -80,10 +80,16 @@ class PlanInputs:
     def count_steps(self, stage: ResolvedStage) -> int | None:
         prefix, rows = f"{OWN_TABLE}.", self.for_stage(stage.name).rows
         own = {key.removeprefix(prefix): n for key, n in rows.items() if key.startswith(prefix)}
-        tasks = [rows.get(f"environment.{n}.train") for n in range(len(stage.settings.environment))]
-        if all(tasks):
+        if all(tasks := self._task_counts(stage)):
             own[TASKS] = sum(filter(None, tasks))
         return stage.spec.count_steps(stage.settings, own)
+
+    def sampled_tasks(self, stage: ResolvedStage) -> SampledTasks | None:
+        return stage.spec.sampled_tasks(stage.settings, self._task_counts(stage))
+
+    def _task_counts(self, stage: ResolvedStage) -> list[int | None]:
+        rows = self.for_stage(stage.name).rows
+        return [rows.get(f"environment.{n}.train") for n in range(len(stage.settings.environment))]
 
     def device(self, settings: Settings) -> Device:
         """The GPU that the config names, or else this machine if the run will use it."""

@@ -76,6 +76,9 @@ class Plan:
     """Dynamic sampling may add more."""
     max_completion_tokens: int | None = 0
     optimizer_steps: int | None = 0
+    generated_rollouts: int | None = 0
+    """Those that stages sample to make rows."""
+    max_generated_tokens: int | None = 0
     evaluations: int = 0
     evaluation_rollouts: int | None = 0
     max_evaluation_tokens: int | None = 0

@@ -13,6 +13,7 @@ from typing import Any
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
+from orchestrator.config.stages import SampledTasks
 from orchestrator.planning.eval_sets import result_set_names, stages_that_grade
 from orchestrator.planning.inputs import PlanInputs
 from orchestrator.planning.memory.estimate import (
@@ -50,6 +51,8 @@ def make_plan(config: Config, inputs: PlanInputs, trains: bool) -> Plan:
         stage, own_inputs = config.stage_named(job.stage), inputs.for_stage(job.stage)
         if job.trains:
             plan = _add_training(plan, job, stage)
+        elif job.produces and (sampled := own_inputs.sampled_tasks(stage)):
+            plan = _add_generation(plan, sampled, stage.settings)
         plan = _add_evaluations(plan, job, stage.settings, own_inputs)
         if work := Workload.of(stage, own_inputs, job.trains):
             work = with_offloading_decided(with_sharding_chosen(work))
@@ -63,7 +66,7 @@ def _evaluation_jobs(config: Config, inputs: PlanInputs) -> tuple[Job, ...]:
     jobs = _JobList(config, inputs)
     run, *stages = config.views
     jobs.evaluate("evaluate", run)
-    for stage in stages:
+    for stage in (each for each in stages if not each.uses_other_model):
         jobs.evaluate(f"{stage.name}-before", stage)
     return tuple(jobs.jobs)
 
@@ -164,10 +167,10 @@ class _JobList:
 
     def sample(self, stage: ResolvedStage) -> None:
         """Adds a stage that makes something with the policy, and trains nothing."""
-        settings = stage.settings
-        description = stage.spec.describe(settings, _describe_weights(self._policy, stage))
+        settings, weights = stage.settings, None if stage.uses_other_model else self._policy
+        description = stage.spec.describe(settings, _describe_weights(weights, stage))
         placement = describe_sampling(settings, self._inputs.device(settings))
-        self._add_stage(stage, description, placement, self._policy)
+        self._add_stage(stage, description, placement, weights)
 
     def export(self, stage: ResolvedStage) -> None:
         named = {each.stage for each in stage.consumes.values()}
@@ -260,6 +263,16 @@ def _add_training(plan: Plan, job: Job, stage: ResolvedStage) -> Plan:
     )
 
 
+def _add_generation(plan: Plan, sampled: SampledTasks, settings: Settings) -> Plan:
+    rollouts = sampled.tasks and sampled.tasks * sampled.group_size
+    tokens = rollouts and rollouts * settings.max_turns * settings.rollout.max_new_tokens
+    return replace(
+        plan,
+        generated_rollouts=_total([plan.generated_rollouts, rollouts]),
+        max_generated_tokens=_total([plan.max_generated_tokens, tokens]),
+    )
+
+
 def _add_evaluations(plan: Plan, job: Job, settings: Settings, inputs: PlanInputs) -> Plan:
     count = _count_evaluations(job, settings) if job.sets else 0
     rollouts, tokens = [plan.evaluation_rollouts], [plan.max_evaluation_tokens]
@@ -290,8 +303,9 @@ def _add_memory_and_disk(plan: Plan, job: Job, stage: ResolvedStage, work: Workl
         for_sampler = 0 if samples_in_driver(settings) else VERSIONS_KEPT * work.trained_bytes
         total = disk.checkpoint_bytes + at_once * work.checkpoint_bytes + for_sampler
         disk = replace(disk, checkpoint_bytes=total)
-    # A plan that trains reports the memory of training, which needs more than an evaluation.
-    memory = _larger(plan.memory, estimate_memory(work) if job.trains or not plan.trains else ())
+    # An evaluation needs less memory than training does, but a teacher may need more.
+    counts = job.produces or not plan.trains
+    memory = _larger(plan.memory, estimate_memory(work) if counts else ())
     path = work.path if job.trains or not plan.path else plan.path
     host_bytes = host_memory(work, stage) if work.device.is_gpu else 0
     sized = replace(
@@ -301,7 +315,8 @@ def _add_memory_and_disk(plan: Plan, job: Job, stage: ResolvedStage, work: Workl
         host_bytes=host_bytes,
     )
     plan = replace(plan, jobs=tuple(sized if each is job else each for each in plan.jobs))
-    return replace(plan, parameters=work.shape.parameters, path=path, memory=memory, disk=disk)
+    parameters = (stage.uses_other_model and plan.parameters) or work.shape.parameters
+    return replace(plan, parameters=parameters, path=path, memory=memory, disk=disk)
 
 
 def _larger(*jobs: tuple[MemoryEstimate, ...]) -> tuple[MemoryEstimate, ...]:
@@ -329,8 +344,9 @@ def _count_evaluations(job: Job, settings: Settings) -> int:
 
 
 def _rollout_bytes(plan: Plan) -> int:
-    rollouts = (plan.training_rollouts or 0) + (plan.evaluation_rollouts or 0)
-    reply_tokens = (plan.max_completion_tokens or 0) + (plan.max_evaluation_tokens or 0)
+    counts = plan.training_rollouts, plan.generated_rollouts, plan.evaluation_rollouts
+    tokens = plan.max_completion_tokens, plan.max_generated_tokens, plan.max_evaluation_tokens
+    rollouts, reply_tokens = sum(filter(None, counts)), sum(filter(None, tokens))
     prompt_bytes = ROLLOUT_BYTES + plan.prompt_tokens * PROMPT_TOKEN_BYTES
     return rollouts * prompt_bytes + reply_tokens * REPLY_TOKEN_BYTES
 

@@ -26,6 +26,7 @@ def report_jinja(folder: Path, **options: Any) -> Environment:
         **options,
     )
     jinja.filters |= {"number": number, "interval": interval, "counted": counted}
+    jinja.filters |= {"dropped_words": text.dropped_words, "pass_lines": text.pass_lines}
     return jinja
 
 

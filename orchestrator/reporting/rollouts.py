@@ -13,6 +13,7 @@ from orchestrator.data.messages import whole_text
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.records import Grade, Message, rewards_differ
 from orchestrator.reporting.evaluations import meets_threshold
+from orchestrator.store.files import read_lines
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.thinking import assistant_parts
@@ -119,6 +120,9 @@ def _batches(folder: RunFolder, selection: RolloutFilter) -> list[Line]:
     batches = [line for line in folder.results.metrics() if line.get("rollouts")]
     if selection.set_name is not None or not batches:
         batches = folder.results.evaluations()
+    if selection.set_name is None:
+        chunks = folder.results.sample_chunks()
+        batches = [each for each in chunks if each["stage"] == selection.stage] or batches or chunks
     for key, wanted in (("set", selection.set_name), ("stage", selection.stage)):
         names = {each[key] for each in batches if each.get(key)}
         if wanted is not None and wanted not in names:
@@ -130,6 +134,8 @@ def _batches(folder: RunFolder, selection: RolloutFilter) -> list[Line]:
 def _read(folder: RunFolder, batch: Line) -> Iterator[Line]:
     if name := batch.get("set"):
         rollouts = folder.results.evaluation_rollouts(name, batch["step"])
+    elif "file" in batch:
+        rollouts = read_lines(batch["file"])
     else:
         rollouts = folder.results.training_rollouts(batch["stage"], batch["step"])
     return ({"set": name} | rollout for rollout in rollouts)
@@ -177,7 +183,7 @@ def _scored(folder: RunFolder, stage: str | None, set_name: str | None) -> Itera
         if set_name:
             raise InputError(
                 "this run trains, so its evaluation tasks are held out, and are not exported; to "
-                "sample other tasks for SFT, run `rlrun eval` on those"
+                "sample other tasks for SFT, use `rlrun generate`"
             )
         if not any(line.get("rollouts") for line in folder.results.metrics()):
             return

@@ -1,5 +1,6 @@
 """Builds `summary.json` and the output of `rlrun status` from the run folder alone."""
 
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -18,7 +19,7 @@ from orchestrator.reporting.gates import check_gates
 from orchestrator.reporting.history import stage_histories
 from orchestrator.reporting.metrics import reward_key
 from orchestrator.reporting.verdict import improvement, training_verdict
-from orchestrator.store.layout import RUN_FILE
+from orchestrator.store.layout import GENERATION_FILE, RUN_FILE
 from orchestrator.store.run_folder import UNFINISHED, RunFolder
 
 MAX_DEPTH = 3
@@ -40,10 +41,17 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
         **_outcome(histories, gates),
         "evaluations": [evaluation_score(evaluation) for evaluation in evaluations],
         "stages": [stage.summary() for stage in stages.values()],
+        "generation": _generations(folder),
         "findings": [asdict(finding) for finding in findings],
         "changes": [line for resume in run["resumes"] for line in resume["changes"]],
         "tags": settings["tags"],
     }
+
+
+def _generations(folder: RunFolder) -> list[dict[str, Any]]:
+    """The record of each stage that has generated rows, in the stages' order."""
+    files = (folder.stages / each["name"] / GENERATION_FILE for each in folder.planned()["stages"])
+    return [json.loads(file.read_bytes()) for file in files if file.is_file()]
 
 
 def run_status(folder: RunFolder) -> dict[str, Any]:

@@ -1,9 +1,24 @@
 """Puts results into the sentences that the terminal and the reports share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.wording import counted
+
+DROP_REASONS = {
+    "outage": "lost to an outage",
+    "failed": "failed",
+    "skipped": "not graded",
+    "cut_off": "cut off by a limit",
+    "unfinished": "with unfinished thinking",
+    "malformed_call": "with a malformed tool call",
+    "empty": "empty",
+    "unreadable": "not readable as a conversation",
+    "below_pass": "short of a pass",
+    "duplicate": "the same as a kept one",
+    "surplus": "not among the best of their task",
+}
+"""Why a generated sample did not become a row."""
 
 
 def number(value: float | None, spec: str = ".3f") -> str:
@@ -149,9 +164,52 @@ def stage_lines(stage: dict[str, Any], with_gains: bool = True) -> list[str]:
     return [f"Stage {stage['name']}: {line}" for line in lines]
 
 
+def generation_lines(record: Mapping[str, Any]) -> list[str]:
+    rows, outages = record["rows"], record["dropped"].get("outage")
+    sampled = f"{counted(record['samples'], 'sample')} of {counted(record['tasks'], 'task')}"
+    if record["pass_rate"] is not None:
+        sampled += (
+            f", with a pass rate of {number(record['pass_rate'])} on those training tasks "
+            f"(95% interval {interval(record['ci95'])})"
+        )
+    if outages:
+        cause = record["outage_cause"]
+        sampled += f"; {outages:,} got no reward, and count in no rate (most often: {cause})"
+    kept = (
+        f"Wrote {counted(rows['replies'], 'row')} of replies, {counted(rows['pairs'], 'pair')} "
+        f"and {counted(rows['tasks'], 'task')}"
+    )
+    if record["dropped"]:
+        kept += f"; of the samples left out of the replies, {dropped_words(record['dropped'])}"
+    lines = [sampled, kept, *pass_lines(record)]
+    return [f"Stage {record['stage']}: {line}" for line in lines]
+
+
+def dropped_words(dropped: Mapping[str, int]) -> str:
+    ranked = sorted(dropped.items(), key=lambda each: -each[1])
+    return listed([f"{count:,} {DROP_REASONS[reason]}" for reason, count in ranked])
+
+
+def pass_lines(record: Mapping[str, Any]) -> list[str]:
+    """Says what counted as a pass in each environment."""
+    lines = []
+    for name, rule in record["pass_rules"].items():
+        scores = [f"{score:g} from {grader}" for grader, score in rule["min_scores"].items()]
+        if scores:
+            lines.append(f"In {name}, a pass is a score of {listed(scores)}")
+        elif rule["min_reward"] is not None:
+            basis = ", the middle of those seen, since no grader says what is right"
+            lines.append(
+                f"In {name}, a pass is a reward of at least {rule['min_reward']:.4g}"
+                + basis * rule["is_estimated"]
+            )
+    return lines
+
+
 def result_lines(summary: dict[str, Any]) -> list[str]:
     return [
         *verdict_lines(summary),
+        *(line for each in summary["generation"] for line in generation_lines(each)),
         *detail_lines(summary, with_gains=True),
         *map(gate_line, summary["gates"]),
     ]

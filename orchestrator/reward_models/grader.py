@@ -55,6 +55,7 @@ class RewardModelGraderConfig(GraderConfig):
     run's main process, and otherwise the CPU."""
 
     is_learned = True
+    checks_answer = False
 
     @property
     def local_model(self) -> LocalModel:

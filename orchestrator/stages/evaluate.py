@@ -53,13 +53,14 @@ class EvaluateStage(StandaloneStage):
 
 async def run_evaluation(job: Job, resources: "Resources") -> None:
     """Evaluates saved weights, the base model or a remote model on the job's sets."""
-    async with _runner(job, resources) as runner:
+    async with open_runner(job, resources) as runner:
         await evaluate_sets(job, resources, runner)
     _record_seen_prompts(job, resources)
 
 
 @asynccontextmanager
-async def _runner(job: Job, resources: "Resources") -> AsyncIterator["RolloutRunner"]:
+async def open_runner(job: Job, resources: "Resources") -> AsyncIterator["RolloutRunner"]:
+    """Samples from the job's weights, in a job that does not train."""
     if resources.settings.topology.is_remote:
         yield resources.remote_runner()
         return

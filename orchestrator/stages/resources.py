@@ -217,7 +217,10 @@ class RunResources:
         return EvalSet(environment, measurement, left_out)
 
     def renderer(self, base: ModelSource, model: ModelConfig) -> Renderer:
-        if (key := repr((model.chat_template, model.chat_template_kwargs))) not in self._renderers:
+        key = repr(
+            (model.base, model.added_tokens, model.chat_template, model.chat_template_kwargs)
+        )
+        if key not in self._renderers:
             # A date in the prompt must not change within a run, even one that is resumed.
             started = datetime.fromisoformat(self.folder.run()["started_at"])
             self._renderers[key] = load_renderer(base, model, started)

@@ -11,6 +11,8 @@ from orchestrator.errors import InputError
 FORMAT = 1
 RUNS = Path("runs")
 RUN_FILE, LOCK_FILE = "run.json", "run.lock"
+GENERATION_FILE = "generation.json"
+"""Beside the rows that a stage has generated: what it sampled, kept and dropped."""
 SPLITS_FILE = "splits.json"
 ADAPTER_QUANTIZATION_FILE = "quantization_config.json"
 VERSIONS_KEPT = 2

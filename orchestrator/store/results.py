@@ -49,6 +49,8 @@ class ResultFiles:
         self._evaluations = run / "evaluations.jsonl"
         self._train = run / "rollouts" / "train"
         self._eval = run / "rollouts" / "eval"
+        self.samples = run / "rollouts" / "generate"
+        """For each stage that generates rows, a folder with a file for each chunk of its tasks."""
 
     def metrics(self, stage: str | None = None) -> list[Line]:
         return [line for line in files.read_lines(self._metrics) if stage in (None, line["stage"])]
@@ -60,6 +62,14 @@ class ResultFiles:
 
     def training_rollouts(self, stage: str, step: int) -> Iterator[Line]:
         return files.read_lines(_file(self._train / stage, step))
+
+    def sample_chunks(self) -> list[Line]:
+        """The `stage` of each chunk of samples, its number as `step`, and its `file`."""
+        return [
+            {"stage": folder.name, "step": number, "file": file}
+            for folder in sorted(self.samples.glob("[!.]*"))
+            for number, file in steps_in(folder).items()
+        ]
 
     def evaluations(self) -> list[Line]:
         return list(files.read_lines(self._evaluations))

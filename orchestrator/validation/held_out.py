@@ -78,9 +78,11 @@ def pin_run(jobs: Jobs, resources: Resources, **fields: object) -> None:
     stages = [run.for_stage(view.name) for view in run.config.views]
     # Stages may share their settings, so every environment is built before any is changed.
     sizes = [[len(each.eval_tasks) for each in stage.environments] for stage in stages]
+    own = _hub_commit(resources)
+    commits = [_hub_commit(each) if each.resolved.uses_other_model else own for each in stages]
     for config in (run.config, run.written_config):
-        for view, held_out in zip(config.views, sizes, strict=True):
-            if (commit := provenance["model_revision"]) and not resources.base.is_folder:
+        for view, held_out, commit in zip(config.views, sizes, commits, strict=True):
+            if commit:
                 view.settings.model.revision = commit
             for settings, count in zip(view.settings.environment, held_out, strict=True):
                 settings.pin_held_out(count)
@@ -109,6 +111,11 @@ def _warn_of_overlap(overlap: dict[str, list[str]]) -> None:
     for name, ids in overlap.items():
         tasks = counted(len(ids), "task")
         log.warning("%s of %s: %s, so not held out", tasks, name, ALSO_TRAINED_ON)
+
+
+def _hub_commit(resources: Resources) -> str | None:
+    is_on_hub = not (resources.settings.topology.is_remote or resources.base.is_folder)
+    return resources.base.commit() if is_on_hub else None
 
 
 def _provenance(resources: Resources) -> dict[str, str | None]:

@@ -129,7 +129,7 @@ def _reply_limits(context: CheckContext) -> dict[str, int]:
     settings, tables = context.settings, dict[int, str]()
     rollout_limit = settings.rollout.max_new_tokens
     is_inherited = settings.evaluation.max_new_tokens == rollout_limit
-    if (context.trains and context.stage.runs_rl) or (is_inherited and settings.set_names):
+    if context.samples_tasks or (is_inherited and settings.set_names):
         tables[rollout_limit] = "rollout"
     for table, each in settings.evaluation.measurements() if settings.set_names else ():
         tables.setdefault(each.max_new_tokens or rollout_limit, table)

@@ -146,8 +146,9 @@ async def check_cluster(preflight: Preflight) -> None:
 async def check_engines(preflight: Preflight) -> None:
     for job, resources in preflight.jobs:
         if resources.settings.topology.is_remote:
-            sampling = resources.episode_limits(resources.settings.evaluation).sampling
-            await resources.remote_model.check(sampling)
+            settings = resources.settings
+            table = settings.rollout if samples_tasks(job, resources) else settings.evaluation
+            await resources.remote_model.check(resources.episode_limits(table).sampling)
         elif resources.is_here:
             resources.device_type()  # raises if the stage's GPUs are missing
             _check_own_servers(job, resources)
@@ -212,6 +213,8 @@ async def check_model(preflight: Preflight) -> None:
 
     models = MetaModels()
     for job, resources in preflight.jobs:
+        if resources.settings.topology.is_remote:
+            continue
         config, base = resources.settings, resources.base
         # `runner` may not have had the model's config.json.
         context = replace(_context(job, resources), model_json=base.causal_config().to_dict())

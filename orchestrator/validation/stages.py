@@ -78,7 +78,10 @@ def check_gates_have_a_set(run: RunContext) -> Iterator[Issue]:
 
 
 def check_remote_engine_is_run_wide(context: CheckContext) -> Iterator[Issue]:
-    if context.settings.topology.is_remote != context.run.topology.is_remote:
+    is_remote = context.settings.topology.is_remote
+    if is_remote != context.run.topology.is_remote and not (
+        is_remote and context.stage.spec.may_use_other_model
+    ):
         yield context.error(
             ENGINE,
             "must be `openai` in every stage or in none, since an endpoint does not have the run's "
@@ -94,8 +97,11 @@ def check_run_wide_keys(context: CheckContext) -> Iterator[Issue]:
     for table, own in _run_wide_tables(context.settings).items():
         if table.partition(".")[0] not in context.stage.overrides:
             continue
+        if table == "model" and context.stage.uses_other_model:
+            continue
+        written = context.stage.overrides.get(table, keys_with(Trait.RUN_WIDE, type(own)))
         for name in keys_with(Trait.RUN_WIDE, type(own)):
-            if getattr(own, name) == getattr(run_tables[table], name):
+            if name not in written or getattr(own, name) == getattr(run_tables[table], name):
                 continue
             key, fix = f"{table}.{name}", f"set it in [{table}] for the whole run"
             message = f"cannot differ between stages; {fix}"

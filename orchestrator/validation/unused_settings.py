@@ -13,6 +13,8 @@ from orchestrator.validation.context import RunContext
 from orchestrator.validation.settings import is_changed
 
 SAMPLING_KEYS = ("temperature", "top_p")
+TASK_SAMPLING_KEYS = (*SAMPLING_KEYS, "group_size", "max_error_rate")
+"""Any stage that samples training tasks reads these, whether or not it trains on them."""
 
 
 def check_rl_settings_without_rl(run: RunContext) -> Iterator[Issue]:
@@ -25,7 +27,8 @@ def check_rl_settings_without_rl(run: RunContext) -> Iterator[Issue]:
     if any(each.runs_rl for each in stages):
         return
     reason, related = "only applies to RL, and this run has none", ("environment", "stages")
-    for name in SAMPLING_KEYS:
+    generates = any(each.spec.samples_tasks and not each.trains for each in stages)
+    for name in () if generates else SAMPLING_KEYS:
         differs = getattr(config.rollout, name) != getattr(config.evaluation, name)
         if differs and is_changed(config.rollout, name):
             message = f"{reason}; to evaluate with this value, set evaluation.{name}"
@@ -53,7 +56,7 @@ def check_stage_overrides(context: CheckContext) -> Iterator[Issue]:
         if spec.samples_rollouts or table in spec.unused_sections or not _is_known(stage):
             continue
         for name in keys_with(Trait.RL_ONLY, type(getattr(settings, table))):
-            if overrides(table, name):
+            if overrides(table, name) and not (spec.samples_tasks and name in TASK_SAMPLING_KEYS):
                 fix = f"to evaluate with this value, set evaluation.{name}"
                 fix = fix if name in SAMPLING_KEYS else "remove it"
                 yield context.warning(f"{table}.{name}", f"only applies to an RL stage; {fix}")

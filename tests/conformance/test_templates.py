@@ -9,9 +9,13 @@ from itertools import chain
 
 import pytest
 
+from orchestrator.algorithms.rejection_sampling import Candidate
+from orchestrator.records import Task
 from orchestrator.rollout.chat_model import ChatRequest
+from orchestrator.rollout.demonstrations import encode_demonstration
 from orchestrator.rollout.round_trip import check_round_trip
 from orchestrator.rollout.tape import TokenChatModel
+from orchestrator.store.files import fields_of
 from orchestrator.thinking import split_thinking
 from tests.conformance import lessons, native
 from tests.conformance.checkpoints import Checkpoint
@@ -133,6 +137,32 @@ def test_words_beside_a_call_are_kept(checkpoint):
     )
     assert rollout.grade.reward == FULL_REWARD
     pupil.assert_followed_the_lesson()
+
+
+def test_a_generated_row_teaches_the_tokens_that_were_sampled(checkpoint):
+    """The pupil spells a word letter by letter, as SFT from the text alone never would."""
+    renderer = checkpoint.thinking_renderer
+
+    def spelled(ids):
+        return [n for token in ids for n in letters.get(token, [token])]
+
+    letters = {
+        word[0]: [checkpoint.encode(each)[-1] for each in checkpoint.decode(word)]
+        for word in map(checkpoint.encode, ("Wye", ANSWER))
+        if len(word) == 1
+    }
+    exchanges = [
+        Exchange(None, spelled(each.reply)) for each in taught(renderer, THINK_CALL_ANSWER)
+    ]
+    rollout = run_episode(renderer, Pupil(checkpoint, exchanges), THINK_CALL_ANSWER)
+    saved = json.loads(json.dumps(Candidate.to_saved(rollout), default=fields_of))
+    (row,) = Candidate.from_saved(saved).conversations
+    trained = encode_demonstration(renderer, Task("", row)).segments
+    assert len(trained) == len(rollout.segments)
+    for own, sampled in zip(trained, rollout.segments, strict=True):
+        count = len(sampled.response_token_ids)
+        assert own.token_ids in (sampled.token_ids, sampled.token_ids + renderer.default_ending)
+        assert own.loss_mask[:count] == sampled.loss_mask
 
 
 def test_a_broken_call_gets_an_error_and_the_episode_goes_on(checkpoint):

@@ -81,6 +81,13 @@ def test_an_evaluation_needs_no_extra_but_a_local_model_does(project, light):
     assert "`torch` is not installed" in local.stderr
 
 
+def test_an_endpoint_generates_rows_without_any_extra(project, light):
+    with hosted(plain) as server:
+        config = write(project.folder / "eval.toml", CONFIG.format(url=server.url))
+        light("generate", config, "-o", "rows.jsonl", "--tasks", "3", "-n", "1")
+    assert len((project.folder / "rows.jsonl").read_text().splitlines()) == 3
+
+
 def test_settings_of_an_endpoint_are_swept(project):
     grid = '"topology.extra_body.reasoning_effort" = ["low", "high"]\n"evaluation.temperature" = [0, 1]'
     config = write(project.folder / "c.toml", CONFIG.format(url="http://localhost:1"), "[sweep.grid]\n", grid)  # fmt: skip

@@ -68,6 +68,7 @@ class CodeGraderConfig(GraderConfig):
     """Whether to score the share of tests that pass, instead of all or nothing."""
 
     uses_sandbox = True
+    checks_answer = True
 
     def check_gold(self, task: Task, column: str) -> None:
         gold_value(task, column)

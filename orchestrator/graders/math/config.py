@@ -22,6 +22,8 @@ class MathGraderConfig(GraderConfig):
     answer: Text = "answer"
     """The column with the gold (expected) answer."""
 
+    checks_answer = True
+
     def check_gold(self, task: Task, column: str) -> None:
         """Extracts the answer. Whether its LaTeX parses is left to preflight."""
         gold = gold_text_or_list(task, column)

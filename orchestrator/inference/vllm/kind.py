@@ -56,7 +56,8 @@ class VllmEngineKind(ServerKind):
                 f"before it; set it to 1, {OTHER_ENGINE}",
                 ENGINE,
             )
-        temperatures = {"rollout": rollout.temperature} if context.stage.runs_rl else {}
+        samples = context.stage.runs_rl or context.samples_tasks
+        temperatures = {"rollout": rollout.temperature} if samples else {}
         for key, each in evaluation.measurements():
             if each is evaluation or each.temperature != evaluation.temperature:
                 temperatures[key] = each.temperature

@@ -41,7 +41,7 @@ def download_for_nodes(config: Config, known: dict[str, Path]) -> None:
 
 def _hub_models(config: Config) -> list[HubModel]:
     """The policy, and the other models that its stages and graders load."""
-    tables = [] if config.topology.is_remote else [config.model]
+    tables = [view.settings.model for view in config.views if not view.settings.topology.is_remote]
     tables += [role.source for view in config.views for role in view.roles if role.source]
     named = [(each.base, each.revision) for each in tables]
     for view in config.views:

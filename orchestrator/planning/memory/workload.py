@@ -117,6 +117,9 @@ class Workload:
             SamplingBatch((tasks or concurrency) * samples, samples, episode_tokens(tokens))
             for tasks, samples, tokens in inputs.set_sizes(settings)
         ]
+        if sampled := inputs.sampled_tasks(stage):
+            tasks, size = sampled.tasks or concurrency, sampled.group_size
+            sampling = [SamplingBatch(tasks * size, size, episode_tokens(rollout.max_new_tokens))]
         samples_rollouts = trains and stage.spec.samples_rollouts
         longest = longest_episode(settings)
         if longest and topology.engine_kind.has_paged_cache and (sampling or samples_rollouts):

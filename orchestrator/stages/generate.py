@@ -1,0 +1,561 @@
+"""The `generate` stage: samples and grades replies to the training tasks, and writes rows for
+later stages. `algorithms/rejection_sampling.py` chooses among a task's replies.
+
+Samples are saved in chunks, and the rows are made from the saved chunks. So a resume samples only
+what is missing, and only one chunk is ever in memory.
+"""
+
+import filecmp
+import hashlib
+import json
+import logging
+import os
+import random
+import shutil
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import asdict
+from itertools import groupby, islice
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from orchestrator.algorithms.rejection_sampling import (
+    FULL_SCORE,
+    Candidate,
+    PassRule,
+    Row,
+    SeenScores,
+    preference_pair,
+    select_best,
+    sft_rows,
+)
+from orchestrator.config.checks import Access, CheckContext, Purpose, requires
+from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.issues import Issue
+from orchestrator.config.keys import leaves
+from orchestrator.config.run import Config
+from orchestrator.config.section import Fraction, OutputPath, Product, RowFile
+from orchestrator.config.settings import Settings
+from orchestrator.config.stages import SampledTasks
+from orchestrator.config.traits import Trait, keys_with
+from orchestrator.data.rows import find_column, row_to_json
+from orchestrator.errors import InputError, RunError
+from orchestrator.heartbeat import beat
+from orchestrator.records import Group, Task, TrainerState
+from orchestrator.redaction import redact, redact_data
+from orchestrator.reporting.confidence_intervals import mean_interval
+from orchestrator.reporting.text import dropped_words, pass_lines
+from orchestrator.seeding import derive_seed, seed_global_generators
+from orchestrator.stages.base import StandaloneStage
+from orchestrator.store import files
+from orchestrator.store.layout import GENERATION_FILE, RUN_CONTENTS, step_name, superseded_path
+from orchestrator.store.permissions import restrict_access
+from orchestrator.text_files import new_file
+from orchestrator.wording import clipped, counted
+
+if TYPE_CHECKING:
+    from orchestrator.environments.base import Environment
+    from orchestrator.planning.plan import Job
+    from orchestrator.rollout.runner import RolloutRunner
+    from orchestrator.stages.resources import Resources
+
+log = logging.getLogger(__name__)
+
+ENDLESS_TASKS = 256
+MAX_SAMPLES = 4096
+BATCHES_PER_CHUNK = 2
+"""A chunk has this many times `rollout.concurrency` episodes. A kill loses at most one chunk, and
+the engine waits at the end of each for its slowest episode."""
+MAX_FAILED_CHUNKS = 3
+MAX_OUTAGE_CAUSES = 100
+OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".gz")
+SAMPLING_KEYS = {
+    "max_new_tokens",
+    "max_turns",
+    "temperature",
+    "top_p",
+    "stop",
+    "max_total_tokens",
+    "max_observation_tokens",
+}
+"""The keys of `[rollout]` that decide what is sampled."""
+TASK_KEYS = {"train", "eval", "map", "held_out", "weight"}
+"""The keys of an environment that only choose its tasks."""
+ADVICE = {
+    "below_pass": "set a lower `min_reward`, take more `samples`, or use a stronger model",
+    "cut_off": "raise rollout.max_new_tokens or max_turns, or set `keep_cut_off = true`",
+    "unfinished": "raise rollout.max_new_tokens",
+}
+
+
+class GenerateStage(StandaloneStage):
+    """Samples and grades replies to the training tasks. It writes the best replies, preference
+    pairs and each task's pass rate, which a later stage reads as `stage:NAME`."""
+
+    kind: Literal["generate"]
+    samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] | None = None
+    """Replies to each task. Default: `rollout.group_size`."""
+    tasks: PositiveInt | None = None
+    """The most tasks to take from each environment, drawn at random. Default: all, or 256 from an
+    environment that makes a new task from every seed."""
+    keep: PositiveInt | None = None
+    """The most replies to keep for a task, the best first. Default: 1, or all without graders."""
+    min_reward: float | None = None
+    """The reward that counts as a pass. Only a reply that passes is kept or chosen. Default:
+    `evaluation.pass_reward` if it is changed, and otherwise the graders decide."""
+    keep_cut_off: bool = False
+    """Whether a reply that reached a limit of tokens or turns may be kept or chosen."""
+    min_gap: PositiveFloat | None = None
+    """The least by which a pair's rewards must differ. Default: any amount, but where graders check
+    the answer, the rejected reply must be wrong."""
+    min_pass_rate: Fraction = 0.0
+    """Tasks with a lower pass rate are left out of the tasks that it writes."""
+    max_pass_rate: Fraction = 1.0
+    """Tasks with a higher pass rate are left out of the tasks that it writes."""
+    output: OutputPath | None = None
+    """A new JSON Lines file outside the run folder, which gets a copy of `output_rows`."""
+    output_rows: Literal["replies", "pairs", "tasks"] = "replies"
+    """Which rows go into `output`."""
+
+    produces = Product.ROWS
+    needs_rewards = False
+    may_use_other_model = True
+    unused_sections = ("algorithm", "training")
+
+    @property
+    def samples_tasks(self) -> bool:
+        return True
+
+    @property
+    def filters_tasks(self) -> bool:
+        return (self.min_pass_rate, self.max_pass_rate) != (0, 1)
+
+    def group_size(self, settings: Settings) -> int:
+        return self.samples or settings.rollout.group_size
+
+    def task_limit(self, environment: EnvironmentConfig) -> int | None:
+        return self.tasks or (ENDLESS_TASKS if environment.is_endless else None)
+
+    def sampled_tasks(self, settings: Settings, counts: Sequence[int | None]) -> SampledTasks:
+        limits = map(self.task_limit, settings.environment)
+        own = [min(filter(None, each), default=None) for each in zip(counts, limits, strict=True)]
+        total = None if None in own else sum(filter(None, own))
+        return SampledTasks(total, self.group_size(settings))
+
+    def describe(self, settings: Settings, weights: str) -> str:
+        limit = max(filter(None, map(self.task_limit, settings.environment)), default=None)
+        tasks = f"up to {counted(limit, 'training task')}" if limit else "each training task"
+        copy = f", with the {self.output_rows} written to {self.output}" if self.output else ""
+        return f"{counted(self.group_size(settings), 'sample')} from {weights} for {tasks}{copy}"
+
+    def files_read(self, config: Config, name: str) -> set[RowFile]:
+        """The files that later stages or the user have asked for."""
+        references = config.needs.outputs.values()
+        read = {each.rows for each in references if each.stage == name and each.rows}
+        return read | ({RowFile(self.output_rows)} if self.output else set())
+
+    def check(self, context: CheckContext) -> Iterator[Issue]:
+        if self.min_pass_rate > self.max_pass_rate:
+            message = f"is above `max_pass_rate` ({self.max_pass_rate:g}); swap them"
+            yield context.error(".min_pass_rate", message, ".max_pass_rate")
+        if not self.output and self._changed("output_rows"):
+            message = "has no effect without `output`; set that, or remove this"
+            yield context.error(".output_rows", message, ".output")
+        if self.output and self.output.lower().endswith(OTHER_FORMATS):
+            yield context.error(".output", "is written as JSON Lines; end its name in .jsonl")
+        if context.purpose is Purpose.TRAIN:
+            yield from self._check_environments(context)
+            yield from self._check_readers(context)
+
+    def _check_environments(self, context: CheckContext) -> Iterator[Issue]:
+        environments = context.settings.environment
+        if not environments:
+            message = "generating needs tasks; add an [environment] to the run or to this stage"
+            yield context.error(".kind", message, "environment")
+        for number, environment in enumerate(environments):
+            if not environment.has_training_tasks:
+                message = "is required to generate, since held-out tasks are never used for that"
+                yield context.error(f"environment.{number}.train", f"{message}; set it")
+        if environments and not any(each.has_rewards for each in environments):
+            for key in self._changed("min_reward", "min_gap", "min_pass_rate", "max_pass_rate"):
+                message = "needs rewards; add [[environment.graders]], or remove this"
+                yield context.error(f".{key}", message, "environment")
+        elif self.filters_tasks and self._stated_reward(context.settings) is None:
+            for each in environments:
+                if PassRule.inferred(each, SeenScores()).only_ranks:
+                    message = f"is required for pass rates, since `{each.label}` only ranks replies"
+                    yield context.error(".min_reward", f"{message}; set it", "environment")
+
+    def _check_readers(self, context: CheckContext) -> Iterator[Issue]:
+        settings, read = context.settings, self.files_read(context.run, context.stage.name)
+        if RowFile.PAIRS in read and self.group_size(settings) < 2:
+            message = "must be 2 or more, since a pair takes two replies to a task"
+            yield context.error(".samples", message, "rollout.group_size")
+        if RowFile.PAIRS in read and not any(each.has_rewards for each in settings.environment):
+            message = "its pairs are read, and ranking replies needs [[environment.graders]]"
+            yield context.error(".kind", message, "environment")
+        keys = {
+            RowFile.REPLIES: ("keep",),
+            RowFile.PAIRS: ("min_gap",),
+            RowFile.TASKS: ("min_pass_rate", "max_pass_rate"),
+        }
+        for file in (each for each in keys if read and each not in read):
+            for key in self._changed(*keys[file]):
+                message = f"only affects the {file}, which nothing reads; remove it"
+                yield context.warning(f".{key}", message)
+
+    def _changed(self, *keys: str) -> list[str]:
+        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
+
+    def _stated_reward(self, settings: Settings) -> float | None:
+        if self.min_reward is None and settings.evaluation.pass_reward != FULL_SCORE:
+            return settings.evaluation.pass_reward
+        return self.min_reward
+
+    def pass_rule(
+        self, settings: Settings, config: EnvironmentConfig, seen: SeenScores
+    ) -> PassRule:
+        stated = self._stated_reward(settings) if config.has_rewards else None
+        return PassRule.inferred(config, seen) if stated is None else PassRule(stated)
+
+    @requires(Access.CLUSTER)
+    def check_output(
+        self, context: CheckContext, job: "Job", resources: "Resources"
+    ) -> Iterator[Issue]:
+        if not self.output or job.name != context.stage.name:
+            return
+        output, run = Path(self.output), resources.folder.path.resolve()
+        if any(output.is_relative_to(run / name) for name in RUN_CONTENTS):
+            yield context.error(
+                ".output", f"{output} is one of the run's own files; choose another"
+            )
+        elif not self._is_copied(resources.folder.path / job.output) and (
+            problem := output_problem(output)
+        ):
+            yield context.error(".output", problem)
+
+    async def run(self, job: "Job", resources: "Resources") -> None:
+        from orchestrator.stages.outputs import new_output
+
+        samples = Samples(self, job, resources)
+        await samples.complete()
+        resources.progress.begin_activity("writing the rows")
+        with new_output(job, resources.plan, resources.folder) as draft:
+            draft.mkdir(exist_ok=True)
+            record = RowWriter(self, job, resources.settings).write(samples, draft)
+        log.info(
+            "%s: kept %s of %s",
+            job.name,
+            f"{record['kept']:,}",
+            counted(record["samples"], "sample"),
+        )
+        if any(rule["is_estimated"] for rule in record["pass_rules"].values()):
+            log.warning(
+                "%s: the reward that counts as a pass is a guess; set `min_reward`", job.name
+            )
+        default = RowFile.TASKS if self.filters_tasks else RowFile.REPLIES
+        for file in sorted(self.files_read(resources.run.written_config, job.name) or {default}):
+            if not record["rows"][file]:
+                raise RunError(self._why_empty(file, record))
+        if self.output:
+            self._copy_out(resources.folder.path / job.output, Path(self.output))
+
+    def _why_empty(self, file: RowFile, record: Mapping[str, Any]) -> str:
+        sampled, dropped = counted(record["samples"], "sample"), record["dropped"]
+        if file is RowFile.TASKS:
+            reason = (
+                f"no task has a pass rate from {self.min_pass_rate:g} to {self.max_pass_rate:g}, "
+                f"and the mean is {record['pass_rate'] or 0:.3f}; widen those bounds"
+            )
+        elif record["rows"][RowFile.REPLIES]:
+            worse = f"worse by {self.min_gap:g}" if self.min_gap else "wrong or worse"
+            reason = (
+                f"no pair qualifies: no task with a good reply has another that is {worse}; take "
+                "more `samples`, use harder tasks, or set a small `min_gap`"
+            )
+        else:
+            advice = ADVICE.get(max(dropped, key=dropped.__getitem__), "read the samples")
+            reason = f"no reply qualifies. Of {sampled}, {dropped_words(dropped)}; {advice}"
+        return ". ".join([reason, *pass_lines(record)]) + (
+            ". The samples are kept, so a resume with --force and --set can choose among them again"
+        )
+
+    def _is_copied(self, folder: Path) -> bool:
+        """Whether `output` already has these rows, as after a kill just before the job's end."""
+        own, output = folder / RowFile(self.output_rows).file_name, Path(self.output or "")
+        return own.is_file() and output.is_file() and filecmp.cmp(own, output, shallow=False)
+
+    def _copy_out(self, folder: Path, output: Path) -> None:
+        source = folder / RowFile(self.output_rows).file_name
+        if self._is_copied(folder):
+            return
+        try:
+            output.parent.mkdir(parents=True, exist_ok=True)
+            with new_file(output) as draft:
+                restrict_access(draft, [source])
+                shutil.copyfile(source, draft)
+        except OSError as error:
+            problem = output_problem(output) or f"cannot write {output}: {error.strerror}"
+            raise RunError(f"{problem}. The rows are in {source}") from None
+
+
+def output_problem(path: Path) -> str | None:
+    """Says why a new file could not be made there."""
+    if os.path.lexists(path):
+        return f"{path} already exists; move it, or choose another"
+    parent = next(each for each in path.absolute().parents if os.path.lexists(each))
+    if not (os.path.isdir(parent) and os.access(parent, os.W_OK | os.X_OK)):  # noqa: PTH112
+        return f"cannot write {path}, since {parent} is not a folder that you may write in"
+    return None
+
+
+class SampledTask(NamedTuple):
+    environment: EnvironmentConfig
+    task: Task
+    candidates: list[Candidate]
+
+
+class Samples:
+    """The stage's samples, in a folder with a file for each chunk of tasks."""
+
+    def __init__(self, stage: GenerateStage, job: "Job", resources: "Resources") -> None:
+        self._job, self._resources, self._settings = job, resources, resources.settings
+        self._folder = resources.folder.results.samples / job.name
+        self._group_size = stage.group_size(self._settings)
+        self._configs = {each.label: each for each in self._settings.environment}
+        self._chosen = [
+            (each, self._choose(each, stage.task_limit(self._configs[each.name])))
+            for each in resources.environments
+        ]
+        self._chunk_size = self._open()
+
+    def __iter__(self) -> Iterator[SampledTask]:
+        for number, chunk in self._chunks():
+            groups = groupby(files.read_lines(self._file(number)), lambda line: line["group"])
+            for (environment, task), (_, lines) in zip(chunk, groups, strict=True):
+                beat()
+                candidates = list(map(Candidate.from_saved, lines))
+                yield SampledTask(self._configs[environment.name], task, candidates)
+
+    async def complete(self) -> None:
+        """Samples the chunks that are missing, or that an outage left mostly unscored."""
+        from orchestrator.stages.evaluate import open_runner
+
+        progress, limit = self._resources.progress, self._settings.rollout.max_error_rate
+        total = self._group_size * sum(len(indices) for _, indices in self._chosen)
+        done, outages, failed_in_a_row, cause = 0, 0, 0, ""
+        runner: RolloutRunner | None = None  # a model is loaded only if there is work for it
+        async with AsyncExitStack() as stack:
+            for number, chunk in self._chunks():
+                size = len(chunk) * self._group_size
+                if (lost := self._outages(number, size)) is None or len(lost) > limit * size:
+                    runner = runner or await stack.enter_async_context(
+                        open_runner(self._job, self._resources)
+                    )
+                    progress.begin_activity("sampling", total, done)
+                    lost = await self._sample(number, chunk, runner)
+                    log.info(
+                        "%s: %s of %s", self._job.name, f"{done + size:,}", counted(total, "sample")
+                    )
+                done, outages, cause = done + size, outages + len(lost), lost[0] if lost else cause
+                failed_in_a_row = failed_in_a_row + 1 if len(lost) > limit * size else 0
+                if failed_in_a_row == MAX_FAILED_CHUNKS:
+                    break
+        if failed_in_a_row == MAX_FAILED_CHUNKS or outages > limit * total or outages == total:
+            raise RunError(
+                f"{outages:,} of {counted(done, 'sample')} got no reward, and the latest are over "
+                f"rollout.max_error_rate ({limit:g}). The cause: {cause}"
+            )
+
+    def _choose(self, environment: "Environment", limit: int | None) -> Sequence[int]:
+        every = range(len(environment.train_tasks))
+        if limit is None or limit >= len(every):
+            return every
+        seed = derive_seed(self._settings.seed, self._job.name, environment.name)
+        return array("q", sorted(random.Random(seed).sample(every, limit)))
+
+    def _tasks(self) -> Iterator[tuple["Environment", Task]]:
+        return ((each, each.train_tasks[n]) for each, indices in self._chosen for n in indices)
+
+    def _chunks(self) -> Iterator[tuple[int, list[tuple["Environment", Task]]]]:
+        tasks = self._tasks()
+        return enumerate(iter(lambda: list(islice(tasks, self._chunk_size)), []), start=1)
+
+    def _file(self, number: int) -> Path:
+        return self._folder / f"{step_name(number)}.jsonl"
+
+    def _open(self) -> int:
+        """Sets aside samples that were made in another way. Returns the tasks in a chunk, which a
+        resume keeps even if it changes the concurrency."""
+        index, key = self._folder / "index.json", self._key()
+        if saved := next(files.read_lines(index), None):
+            if saved["key"] == key:
+                return int(saved["chunk_size"])
+            aside = superseded_path(self._resources.folder.path, self._folder)
+            log.warning("%s samples anew after a change; the old are in %s", self._job.name, aside)
+            self._folder.rename(aside)
+        episodes = BATCHES_PER_CHUNK * self._settings.concurrency(self._resources.samples_on_gpu)
+        chunk_size = max(1, episodes // self._group_size)
+        files.remove(self._folder)
+        files.write_lines(index, [{"key": key, "chunk_size": chunk_size}])
+        return chunk_size
+
+    def _key(self) -> str:
+        """A hash of all that decides the samples and their grades. A file counts by its content,
+        so that the run can be moved."""
+        settings, job, folder = self._settings, self._job, self._resources.folder
+        hashes, finished = folder.input_hashes(), folder.finished_jobs()
+
+        def content(value: object) -> object:
+            source, _, name = str(value).rpartition(":")
+            known = hashes.get(str(value)) or (source in hashes and hashes[source] + name)
+            return known or str(value).removeprefix(str(folder.path))
+
+        tables = [
+            settings.model.model_dump(exclude={"lora"}),
+            settings.rollout.model_dump(include=SAMPLING_KEYS),
+            settings.topology.model_dump(include={"extra_body"}),
+            *(
+                each.model_dump(exclude={*TASK_KEYS, *keys_with(Trait.OPERATIONAL, type(each))})
+                for each in settings.environment
+            ),
+        ]
+        earlier = [finished[name]["files"] for name in (job.weights, *job.inputs) if name]
+        values = sorted((parts, str(content(value))) for parts, value in leaves(tables))
+        digest = hashlib.sha256(
+            json.dumps([settings.seed, self._group_size, earlier, values]).encode()
+        )
+        for _, task in self._tasks():
+            beat()
+            digest.update(json.dumps([task.id, task.row], default=str).encode())
+        return digest.hexdigest()
+
+    def _outages(self, number: int, size: int) -> list[str] | None:
+        """The cause of each outage in a saved chunk, or None if the chunk is not saved whole."""
+        try:
+            grades = [line["grade"] for line in files.read_lines(self._file(number))]
+        except InputError:
+            return None
+        lost = [grade["detail"] for grade in grades if grade["reward"] is None]
+        return lost if len(grades) == size else None
+
+    async def _sample(
+        self, number: int, chunk: list[tuple["Environment", Task]], runner: "RolloutRunner"
+    ) -> list[str]:
+        """Samples and saves a chunk. Returns the cause of each outage in it."""
+        from orchestrator.rollout.runner import GroupRequest
+        from orchestrator.stages.evaluate import RETRY_DELAYS_S
+
+        settings, name = self._settings, self._job.name
+        seed_global_generators(settings.seed, name, number)
+        state = TrainerState(0, settings.training.steps)
+        requests = [
+            GroupRequest(each, task, derive_seed(settings.seed, name, each.name, task.id), state)
+            for each, task in chunk
+        ]
+        limits = self._resources.episode_limits(settings.rollout)
+        groups: list[Group] = await runner.run(requests, self._group_size, limits, RETRY_DELAYS_S)
+        rollouts = [(n, rollout) for n, group in enumerate(groups) for rollout in group.rollouts]
+        place = {"stage": name, "step": number}
+        lines = (place | {"group": n} | Candidate.to_saved(rollout) for n, rollout in rollouts)
+        files.write_lines(self._file(number), lines)
+        return [each.grade.detail for _, each in rollouts if each.grade.reward is None]
+
+
+class RowWriter:
+    """Writes a stage's three files, and the record of what went into them."""
+
+    def __init__(self, stage: GenerateStage, job: "Job", settings: Settings) -> None:
+        self._stage, self._name, self._settings = stage, job.name, settings
+        self._counts: Counter[str] = Counter()
+        self._dropped: Counter[str] = Counter()
+        self._outages: Counter[str] = Counter()
+        self._pass_rates, self._rewards = array("d"), array("d")
+
+    def write(self, samples: Samples, folder: Path) -> dict[str, Any]:
+        seen: dict[str, SeenScores] = defaultdict(SeenScores)
+        for environment, _, candidates in samples:
+            for each in candidates:
+                seen[environment.label].add(each)
+        rules = {
+            each.label: self._stage.pass_rule(self._settings, each, seen[each.label])
+            for each in self._settings.environment
+        }
+        with ExitStack() as stack:
+            opened = {
+                file: stack.enter_context(
+                    (folder / file.file_name).open("w", encoding="utf-8", errors="backslashreplace")
+                )
+                for file in RowFile
+            }
+            for sampled in samples:
+                for file, row in self._rows(sampled, rules[sampled.environment.label]):
+                    opened[file].write(_line(row))
+                    self._counts[file] += 1
+        files.write_json(folder / GENERATION_FILE, record := self._record(rules))
+        return record
+
+    def _rows(self, sampled: SampledTask, rule: PassRule) -> Iterator[tuple[RowFile, Row]]:
+        stage, (environment, _, candidates) = self._stage, sampled
+        keep = stage.keep or (1 if environment.has_rewards else None)
+        best = select_best(candidates, rule, keep, stage.keep_cut_off)
+        self._counts.update(sampled_tasks=1, samples=len(candidates), kept=len(best.kept))
+        self._dropped.update(best.dropped)
+        for each in candidates:
+            cause = clipped(" ".join(each.rollout.grade.detail.split()), 300)
+            if not each.is_scored and (
+                cause in self._outages or len(self._outages) < MAX_OUTAGE_CAUSES
+            ):
+                self._outages[cause] += 1
+        for each in best.kept:
+            yield from ((RowFile.REPLIES, row) for row in sft_rows(each, environment.has_rewards))
+        if best.kept and (pair := preference_pair(best.kept[0], candidates, rule, stage.min_gap)):
+            yield RowFile.PAIRS, pair
+        if row := self._task_row(sampled, rule):
+            yield RowFile.TASKS, row
+
+    def _task_row(self, sampled: SampledTask, rule: PassRule) -> Row | None:
+        """An outage is no wrong answer, so the rates are those of the samples that were scored."""
+        environment, task, candidates = sampled
+        if not (scored := [each for each in candidates if each.is_scored]):
+            return None
+        figures: Row = {"pass_rate": None, "mean_reward": None, "scored_samples": len(scored)}
+        if environment.has_rewards:
+            figures["mean_reward"] = fmean(each.reward for each in scored)
+            self._rewards.append(figures["mean_reward"])
+        if not rule.only_ranks:
+            figures["pass_rate"] = rate = fmean(map(rule.passes, scored))
+            self._pass_rates.append(rate)
+            if not self._stage.min_pass_rate <= rate <= self._stage.max_pass_rate:
+                return None
+        if len(self._settings.environment) > 1 and not find_column(task.row, "environment"):
+            figures["environment"] = environment.label
+        return {**task.row, **figures}
+
+    def _record(self, rules: Mapping[str, PassRule]) -> dict[str, Any]:
+        rates, counts = self._pass_rates, self._counts
+        interval = mean_interval(rates) if rates else None
+        return {
+            "stage": self._name,
+            "tasks": counts["sampled_tasks"],
+            "samples": counts["samples"],
+            "pass_rate": fmean(rates) if rates else None,
+            "ci95": interval and list(interval),
+            "mean_reward": fmean(self._rewards) if self._rewards else None,
+            "rows": {str(file): counts[file] for file in RowFile},
+            "kept": counts["kept"],
+            "dropped": dict(self._dropped.most_common()),
+            "outage_cause": max(self._outages, key=self._outages.__getitem__, default=None),
+            "pass_rules": {name: asdict(rule) for name, rule in rules.items()},
+        }
+
+
+def _line(row: Row) -> str:
+    """Keeps a number as the user's file spells it, since a grader may compare it as text."""
+    text = row_to_json(row)
+    return (text if redact(text) == text else row_to_json(redact_data(row))) + "\n"
