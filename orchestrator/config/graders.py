@@ -1,7 +1,7 @@
 """The base class of a grader's table. Each kind has its own module under `graders/`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import chain, count
@@ -57,16 +57,13 @@ class GraderConfig(Kind):
 
     uses_service: ClassVar[bool] = False
     """Whether the grader calls a server, which `rlrun doctor` then tries to reach."""
-    is_learned: ClassVar[bool] = False
-    """Whether its score is a trained model's estimate, which training against it can exploit."""
     checks_answer: ClassVar[bool | None] = None
     """True if a score below 1 means that the answer is wrong, and False if its scores only rank
     replies. None if that depends on how it is used."""
 
     @property
     def local_model(self) -> LocalModel | None:
-        """The model that it runs, which is then planned, downloaded for SLURM and pinned. A kind
-        that has one names it with the keys `model` and `revision`."""
+        """The model that it runs, which is then planned, and downloaded for SLURM."""
         return None
 
     @property
@@ -98,6 +95,10 @@ class GraderConfig(Kind):
 
         Validation calls this for every row, so it must be fast and must not build the grader.
         """
+
+    def model_problems(self, config: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
+        """Given the `config.json` of its `local_model`, the keys that cannot work, and why."""
+        return ()
 
     def build(self, sandboxes: Any) -> Any:
         """Takes the run's `SandboxPool`, and returns the `Grader`."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 UNGATED = frozenset(
     {"gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "phi", "opt", "bloom", "falcon",
-     "starcoder2"}
+     "starcoder2", "bert", "distilbert", "roberta", "xlm-roberta", "deberta-v2", "electra"}
 )  # fmt: skip
 GATED_TOWERS = ("pixtral", "gemma4_vision", "qwen2_5_vl")
 MAX_LAYERS = 10_000

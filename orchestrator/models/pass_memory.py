@@ -95,6 +95,16 @@ class PassMemory:
             per_token += longest * self.dtype_bytes  # attention masks
         return tokens * per_token
 
+    def forward_activations(self, tokens: int, longest: int) -> int:
+        """Without gradients, only one layer's exist at a time."""
+        hidden, queries, keys, mlp = self._widths
+        is_gpu, is_fused = self.device_kind == "gpu", self.path == "tuned"
+        gathered = GATHERED_KEYS_PER_QUERY * 2 * keys * (is_gpu and is_fused)
+        numbers = 6 * hidden + max(4 * mlp, 4 * queries + gathered)
+        if (self.shape.window and not is_fused) or not (is_gpu and self.dtype_bytes == 2):
+            numbers += longest  # attention masks
+        return tokens * numbers * self.dtype_bytes
+
     def logits(self, tokens: int) -> int:
         """For this many predicted tokens."""
         if self.has_value_head:  # it keeps their hidden states in float32

@@ -154,7 +154,7 @@ class Architecture:
 
     @property
     def heads(self) -> int | None:
-        return self._size("num_attention_heads", "n_head", "num_heads")
+        return self._size("num_attention_heads", "n_head", "num_heads", "n_heads")
 
     @property
     def kv_heads(self) -> int | None:
@@ -162,8 +162,8 @@ class Architecture:
 
     @property
     def shape(self) -> ModelShape | None:
-        layers = self._size("num_hidden_layers", "n_layer", "num_layers")
-        hidden, vocabulary = self._size("hidden_size", "n_embd"), self._size("vocab_size")
+        layers = self._size("num_hidden_layers", "n_layer", "num_layers", "n_layers")
+        hidden, vocabulary = self._size("hidden_size", "n_embd", "dim"), self._size("vocab_size")
         if not (layers and hidden and vocabulary and self.heads and self.kv_heads):
             return None
         if layers > MAX_LAYERS:

@@ -30,6 +30,16 @@ def is_classifier(config: Mapping[str, Any]) -> bool:
     return any(each.endswith(CLASSIFIER) for each in _classes(config))
 
 
+def why_not_classifier(config: Mapping[str, Any]) -> str | None:
+    """The end of a sentence about a model that is to score texts, or None if it may be able to."""
+    if is_classifier(config) or not (classes := _classes(config)):
+        return None
+    return (
+        f"is a {classes[0]:.80}, and not a sequence classifier, so its scores would be random; "
+        "name a reward model, or train one in a `reward_model` stage"
+    )
+
+
 def why_unsupported(config: Mapping[str, Any], has_value_head: bool = False) -> str | None:
     """The end of a sentence about the model, or None if nothing in its config rules it out. A model
     that is to have a value head may also be a causal classifier with one label."""

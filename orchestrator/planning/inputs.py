@@ -71,6 +71,8 @@ class PlanInputs:
     machine: Device | None = None
     host_memory: int | None = None
     """In bytes. It is known if the run will use this machine's GPUs."""
+    other_shapes: Mapping[tuple[str, str | None], ModelShape | None] = field(default_factory=dict)
+    """Those of the models that roles and graders name, by their location and revision."""
     stages: Mapping[str, "PlanInputs"] = field(default_factory=dict)
     """The inputs of each stage by name, since stages may have different data."""
 

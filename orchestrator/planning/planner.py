@@ -293,7 +293,7 @@ def _add_evaluations(plan: Plan, job: Job, settings: Settings, inputs: PlanInput
 def _add_memory_and_disk(plan: Plan, job: Job, stage: ResolvedStage, work: Workload) -> Plan:
     settings, disk = stage.settings, plan.disk or DiskEstimate()
     if job.trains or job.kind == "export":
-        saved = work.trained_bytes if job.saves_adapter else work.unquantized_bytes
+        saved = work.policy.trained_bytes if job.saves_adapter else work.policy.unquantized_bytes
         disk = replace(disk, model_bytes=disk.model_bytes + saved)
     if job.trains:
         # The oldest checkpoint is removed only after a new one is written, and the best is kept.

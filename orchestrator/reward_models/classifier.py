@@ -18,7 +18,7 @@ from orchestrator.models.device import choose_dtype, download, set_up_libraries,
 from orchestrator.models.hub_files import download_snapshot
 from orchestrator.models.quantization import finish_loading, loading_options
 from orchestrator.models.source import ModelSource, context_of, downloading, explaining_load_errors
-from orchestrator.models.support import is_classifier
+from orchestrator.models.support import why_not_classifier
 from orchestrator.models.text_model import PEFT_PREFIX
 from orchestrator.models.value_head import classifier_class, pad_token_id
 from orchestrator.reward_models.encoding import Encoded
@@ -141,11 +141,8 @@ def _load(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Any:
     adapter = read_adapter(Path(source.location)) if source.is_adapter else None
     if adapter:
         _set_labels(config, adapter)
-    elif config.architectures and not is_classifier(config.to_dict()):
-        raise InputError(
-            f"{source.location} is a {config.architectures[0]}, and not a sequence classifier, so "
-            "its scores would be random; name a reward model, or train one in a stage"
-        )
+    elif reason := why_not_classifier(config.to_dict()):
+        raise InputError(f"{source.location} {reason}")
     options = base.options | loading_options(source, device, dtype, None, lambda: list(HEADS))
     with downloading(base):
         model, report = classifier_class(config).from_pretrained(

@@ -1,8 +1,8 @@
 """The `reward_model` grader: a sequence classifier in this process scores each reply."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -15,6 +15,7 @@ from orchestrator.errors import InputError, RunError, did_you_mean, require_extr
 from orchestrator.graders.base import BatchGrader, TaskAttempt
 from orchestrator.graders.local_models import LocalModels, models_of_job
 from orchestrator.heartbeat import beat
+from orchestrator.models.support import why_not_classifier
 from orchestrator.records import Attempt, Grade, Task
 
 if TYPE_CHECKING:
@@ -54,7 +55,6 @@ class RewardModelGraderConfig(GraderConfig):
     """`cpu`, `cuda`, or a GPU such as `cuda:1`. Default: the policy's GPU if that trains in the
     run's main process, and otherwise the CPU."""
 
-    is_learned = True
     checks_answer = False
 
     @property
@@ -65,6 +65,15 @@ class RewardModelGraderConfig(GraderConfig):
         if self.revision and not self.local_model.is_on_hub:
             message = "has no effect, since `model` is not on the hub; remove it"
             yield context.error(".revision", message, ".model")
+
+    def model_problems(self, config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        if reason := why_not_classifier(config):
+            yield "model", reason
+        elif isinstance(labels := config.get("id2label"), dict) and labels:
+            try:
+                _label_index(self, list(map(str, labels.values())))
+            except InputError as error:
+                yield "label", str(error)
 
     def build(self, sandboxes: "SandboxPool") -> "RewardModelGrader":
         return RewardModelGrader(self)

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from orchestrator.config.checks import Access, CheckContext, Purpose, requires
 from orchestrator.config.issues import Issue
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config
-from orchestrator.models.shape import Architecture
+from orchestrator.config.section import referenced_stage
+from orchestrator.models.shape import Architecture, ModelShape
 from orchestrator.planning.inputs import PlanInputs
 from orchestrator.validation.data import RunData, read_run_data
-from orchestrator.validation.model import ModelJson, read_model_json
+from orchestrator.validation.model import ModelJson, is_adapter, read_model_json, read_other_json
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,20 @@ class RunContext:
             for view in self.config.views
         }
 
+    def other_json(
+        self, stage: ResolvedStage, location: str, revision: str | None
+    ) -> dict[str, Any]:
+        """The `config.json` of a model that a role or a grader names. Every stage's output has the
+        sizes of the model that the run starts from."""
+        if referenced_stage(location):
+            return self.models[stage.name].values
+        return read_other_json(location, revision, Access.NETWORK in self.access)
+
+    def other_shapes(self, stage: ResolvedStage) -> dict[tuple[str, str | None], ModelShape | None]:
+        named = [(role.source.base, role.source.revision) for role in stage.roles if role.source]
+        named += [(each.location, each.revision) for *_, each in stage.settings.grader_models()]
+        return {each: Architecture(self.other_json(stage, *each)).shape for each in named}
+
     @cached_property
     def data(self) -> RunData:
         return read_run_data(self.config, self.path, self.trains)
@@ -64,6 +80,7 @@ class RunContext:
             data.rows,
             data.longest_prompt_characters,
             data.longest_row_characters,
+            other_shapes=self.other_shapes(stage),
         )
         # A login node says nothing about the hardware that SLURM will give the run.
         if Access.MACHINE in self.access and (self.is_on_node or compute.executor != "slurm"):
@@ -82,5 +99,19 @@ def check_model_and_data(run: RunContext) -> Iterator[Issue]:
     """Reports what was found while the model's `config.json` and the rows were read."""
     for view in run.config.views:
         issues = (*run.models[view.name].issues, *run.data.stages[view.name].issues)
-        yield from map(view.located, issues)
+        yield from map(view.located, (*issues, *_other_models_issues(run, view)))
     yield from run.data.issues
+
+
+def _other_models_issues(run: RunContext, stage: ResolvedStage) -> Iterator[Issue]:
+    for key, grader, model in stage.settings.grader_models():
+        # An adapter's `config.json` is its base's, which says nothing of its head.
+        is_own = not referenced_stage(model.location) and not is_adapter(model.location)
+        if is_own and (values := run.other_json(stage, model.location, model.revision)):
+            for name, message in grader.model_problems(values):
+                yield Issue(f"{key}.{name}", message, related=(f"{key}.model",))
+    inputs = run.plan_inputs.stages[stage.name]
+    for (location, _), shape in inputs.other_shapes.items() if inputs.shape else ():
+        if shape is None:
+            message = f"the sizes of {location} are not known, so the memory estimate may be low"
+            yield Issue("compute", message, "note")

@@ -31,6 +31,7 @@ TRAINING = "topology.gpus_for_training"
 REFERENCE = "topology.gpus_for_reference"
 
 MAX_TENSOR_PARALLEL = 64
+MAX_CPU_GRADER_PARAMETERS = 500_000_000
 HOST_AND_PORT = re.compile(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}")
 
 # The sbatch options that rlrun sets itself, each with the config key that controls it, if any.
@@ -279,6 +280,7 @@ def check_memory(run: RunContext) -> Iterator[Issue]:
 def _memory_issues(context: CheckContext, inputs: PlanInputs) -> Iterator[Issue]:
     """Never an error, since the figure is an estimate."""
     from orchestrator.planning.memory.estimate import estimate_memory, fits_on_host
+    from orchestrator.planning.memory.graders import ON_HOST
     from orchestrator.planning.memory.suggestions import suggest_settings
     from orchestrator.planning.memory.workload import Workload
 
@@ -300,14 +302,23 @@ def _memory_issues(context: CheckContext, inputs: PlanInputs) -> Iterator[Issue]
             f"machine has {size(workload.host_memory or 0)} in all; remove it",
             "model",
         )
+    for each in workload.graders:
+        if each.place == ON_HOST and each.parameters > MAX_CPU_GRADER_PARAMETERS:
+            yield Issue(
+                f"{each.keys[0]}.device",
+                "the model runs on the CPU, where it will be slow; name a GPU that the run leaves "
+                f'free, such as "cuda:{max(1, gpus_per_node(settings))}"',
+                "note",
+            )
     worst = max(estimate_memory(workload), key=lambda memory: memory.peak_bytes)
     if worst.fits:
         return
     sizes = _tensor_parallel_sizes(settings, Architecture(context.model_json))
-    options = [
-        " ".join(f"--set {key}={str(value).lower()}" for key, value in each.items())
-        for each in suggest_settings(workload, sizes)
-    ]
+    options = []
+    for changes, quantized in suggest_settings(workload, sizes):
+        flags = " ".join(f"--set {key}={str(value).lower()}" for key, value in changes.items())
+        tables = [f'`quantization = "nf4"` for the {role}' for role in quantized]
+        options.append(" and ".join(filter(None, [flags, *tables])))
     fix = f"it would fit with {', or with '.join(options)}"
     if not options:
         larger = (name for name, gib in GPU_GIB.items() if gib * GIB >= worst.peak_bytes)

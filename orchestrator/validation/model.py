@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue, Severity
-from orchestrator.config.model import ModelConfig
 from orchestrator.config.section import HUB_ID
 from orchestrator.config.settings import Settings
 from orchestrator.models.families import usable_context
@@ -185,7 +184,9 @@ def read_model_json(settings: Settings, trains: bool, may_download: bool) -> Mod
     try:
         if settings.topology.is_remote:
             raise _UnavailableError("the model is behind an endpoint")
-        values = _read_json(_find_config_json(settings.model, may_download))
+        values = _read_json(
+            _find_config_json(settings.model.base, settings.model.revision, may_download)
+        )
     except _UnavailableError as reason:
         message = f"skipped the checks of context length, heads and memory: {reason}"
         return ModelJson({}, (Issue(BASE, message, "note"),))
@@ -200,13 +201,21 @@ def read_model_json(settings: Settings, trains: bool, may_download: bool) -> Mod
     return ModelJson(values)
 
 
+def read_other_json(location: str, revision: str | None, may_download: bool) -> dict[str, Any]:
+    """The `config.json` of a model other than the policy, or nothing if it is not at hand. Whatever
+    names that model reports a broken one."""
+    try:
+        return _read_json(_find_config_json(location, revision, may_download))
+    except (_UnavailableError, _BrokenModelError):
+        return {}
+
+
 def is_adapter(folder: str) -> bool:
     return os.path.isfile(Path(folder, "adapter_config.json"))  # noqa: PTH113 (never raises)
 
 
-def _find_config_json(model: ModelConfig, may_download: bool) -> Path:
+def _find_config_json(location: str, revision: str | None, may_download: bool) -> Path:
     """Looks in the model's folder, then in the hub's cache, then on the hub."""
-    location, revision = model.base, model.revision
     if Path(location).is_absolute() and is_adapter(location):
         adapter = _read_json(Path(location, "adapter_config.json"))
         location, revision = str(adapter.get("base_model_name_or_path")), adapter.get("revision")

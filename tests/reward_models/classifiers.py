@@ -1,10 +1,14 @@
-"""Tiny sequence classifiers, and their scores by transformers alone."""
+"""Tiny sequence classifiers, and their scores by the grader and by transformers alone."""
+
+import asyncio
 
 import torch
 from tokenizers import processors
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
+from orchestrator.records import Attempt, Task, settle_failures
 from tests import tiny
+from tests.graders.building import running
 
 ENCODER = {"intermediate_size": 64}
 ARCHITECTURES = tiny.ARCHITECTURES | {
@@ -49,3 +53,26 @@ def plain_logits(folder, inputs, model=None):
 
 def chat(prompt, reply):
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+
+
+PROMPT = "1 + 2"
+REPLIES = [" 3", " a much longer reply than that", "", " abc 12", " x"]
+CHATS = [chat(PROMPT, reply) for reply in REPLIES]
+
+
+def grade(model, conversations=CHATS, is_chat=False, **keys):
+    async def run():
+        async with running({"kind": "reward_model", "model": str(model)} | keys) as graders:
+            attempts = [
+                Attempt(each[-1]["content"], each, prompt_length=1, is_conversational=is_chat)
+                for each in conversations
+            ]
+            return await graders.grade_groups([[(Task("t", {}), each) for each in attempts]])
+
+    return settle_failures(asyncio.run(run()))
+
+
+def scores(*arguments, **keys):
+    grades = grade(*arguments, **keys)
+    assert {each.status for each in grades} == {"ok"}, grades
+    return [each.reward for each in grades]

@@ -1,6 +1,5 @@
 """The `reward_model` grader, against transformers on one input at a time."""
 
-import asyncio
 import json
 import random
 import shutil
@@ -13,15 +12,20 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, LlamaForSequenceClassification
 
 from orchestrator.errors import InputError
-from orchestrator.records import Attempt, Task, settle_failures
 from tests import tiny
-from tests.graders.building import running
+from tests.configs import only_fault
 from tests.project import rlrun, write_lines
-from tests.reward_models.classifiers import chat, plain_logits, save
+from tests.reward_models.classifiers import (
+    CHATS,
+    PROMPT,
+    REPLIES,
+    chat,
+    grade,
+    plain_logits,
+    save,
+    scores,
+)
 
-PROMPT = "1 + 2"
-REPLIES = [" 3", " a much longer reply than that", "", " abc 12", " x"]
-CHATS = [chat(PROMPT, reply) for reply in REPLIES]
 TEXTS = [PROMPT + reply for reply in REPLIES]
 MOODS = ("sad", "glad", "bored")
 
@@ -34,24 +38,6 @@ def reward_model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
     return save(tmp_path_factory.mktemp("classifier"), "bert", None, MOODS)
-
-
-def grade(model, conversations=CHATS, is_chat=False, **keys):
-    async def run():
-        async with running({"kind": "reward_model", "model": str(model)} | keys) as graders:
-            attempts = [
-                Attempt(each[-1]["content"], each, prompt_length=1, is_conversational=is_chat)
-                for each in conversations
-            ]
-            return await graders.grade_groups([[(Task("t", {}), each) for each in attempts]])
-
-    return settle_failures(asyncio.run(run()))
-
-
-def scores(*arguments, **keys):
-    grades = grade(*arguments, **keys)
-    assert {each.status for each in grades} == {"ok"}, grades
-    return [each.reward for each in grades]
 
 
 def close_to(tensor):
@@ -234,3 +220,8 @@ def test_rlrun_grade_scores_a_file(project, reward_model):
     result = rlrun("grade", project.config, file, "--set", setting)
     graded = [json.loads(line)["reward"] for line in result.stdout.splitlines()]
     assert graded == close_to(plain_logits(reward_model, CHATS)[:, 0])
+
+
+def test_validation_refuses_what_the_models_config_rules_out(project, classifier, tiny_model):
+    assert "so set `label`" in only_fault(project.config, graders_setting(classifier))
+    assert "is a LlamaForCausalLM" in only_fault(project.config, graders_setting(tiny_model))

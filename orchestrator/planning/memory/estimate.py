@@ -3,7 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
-from orchestrator.planning.memory.passes import backward_pass, forward_tokens, frozen_rank
+from orchestrator.planning.inputs import Device
+from orchestrator.planning.memory.graders import ON_OWN_GPU
+from orchestrator.planning.memory.passes import (
+    backward_pass,
+    forward_tokens,
+    frozen_rank,
+    largest_pass,
+)
 from orchestrator.planning.memory.sampling import decoding_memory, replica_memory
 from orchestrator.planning.memory.trainer_state import offloaded_bucket, trainer_state
 from orchestrator.planning.memory.workload import PARTS, Bytes, Workload
@@ -17,8 +24,9 @@ SLEEPING_SERVER_BYTES = 1_500_000_000
 """Its CUDA context, and its graphs and workspaces, which sleeping does not free."""
 GPU_FRAGMENTATION = 0.05
 """The share of what an update allocates that is lost between its tensors."""
-# On a CPU, fragmentation keeps these shares of what training and sampling free.
-HEAP_FRAGMENTATION = (0.35, 0.05)
+# On a CPU, fragmentation keeps these shares of what training and sampling free. They are fitted to
+# measured runs, in which training all weights stayed below the formula without any allowance.
+HEAP_FRAGMENTATION = {"full": (0.0, 0.05), "lora": (0.25, 0.05)}
 # A paged KV cache gets this share of the GPU memory that the trainer leaves free.
 SAMPLER_HEADROOM = 0.85
 # Optimizer state below this share of the GPU is offloaded only if that makes the run fit.
@@ -30,7 +38,7 @@ class MemoryEstimate:
     """The memory of each device in a group that does the same work."""
 
     role: str
-    """`training`, `sampling`, `reference`, or `all` if the devices do everything."""
+    """`training`, `sampling`, `reference`, `graders`, or `all` if the devices do everything."""
     device: str
     devices: int
     parts: dict[str, int]
@@ -76,20 +84,28 @@ def fits_on_host(work: Workload) -> bool:
 
 def estimate_memory(work: Workload) -> tuple[MemoryEstimate, ...]:
     """The trainer's devices come first, if the job trains."""
-    work = with_offloading_decided(work)
+    estimates = _models_devices(with_offloading_decided(work))
+    if not work.grader_bytes(ON_OWN_GPU).total():
+        return estimates
+    gpu = work.device if work.device.is_gpu else Device("GPU", is_gpu=True)
+    return *estimates, _estimate(ON_OWN_GPU, replace(work, device=gpu), 1, Bytes())
+
+
+def _models_devices(work: Workload) -> tuple[MemoryEstimate, ...]:
     if work.child_processes and not work.device.is_gpu:
         return (_estimate("all" if work.trains else "sampling", work, 1, _cpu_processes(work)),)
     if not work.trains:
         return (_estimate("sampling", work, work.inference_gpus, _replica(work)),)
     if work.device.is_gpu:
         return _split_gpus(work) if work.is_split else (_colocated_gpus(work),)
-    state, backward = trainer_state(work), backward_pass(work)
+    state, backward = trainer_state(work), largest_pass(work)
     sampling = _colocated_sampling(work)
     phases = (backward, sampling)
     if work.is_fused:
+        shares = HEAP_FRAGMENTATION["lora" if work.lora_rank else "full"]
         fragmented = (
             phase + Bytes(runtime=round(share * phase.total()))
-            for phase, share in zip(phases, HEAP_FRAGMENTATION, strict=True)
+            for phase, share in zip(phases, shares, strict=True)
         )
         return (_estimate("all", work, 1, state + max(fragmented, key=Bytes.total), phases),)
     return (_estimate("all", work, 1, state + backward + sampling),)
@@ -130,9 +146,10 @@ def _trainer_gpus(role: str, work: Workload, phases: tuple[Bytes, ...]) -> Memor
 
 def _update_phases(work: Workload) -> tuple[Bytes, ...]:
     """The passes, and then the optimizer's step if that brings offloaded state to the GPU."""
-    phases = [backward_pass(work)]
-    if work.offloaded_bytes:
-        phases.append(Bytes(gradients=phases[0]["gradients"], optimizer=offloaded_bucket(work)))
+    phases = [largest_pass(work)]
+    for model in work.trained if work.offloaded_bytes else ():
+        gradients = backward_pass(model, tokens=0)["gradients"]
+        phases.append(Bytes(gradients=gradients, optimizer=offloaded_bucket(model)))
     return tuple(each + Bytes(runtime=round(GPU_FRAGMENTATION * each.total())) for each in phases)
 
 
@@ -154,7 +171,7 @@ def _nccl(ranks: int) -> Bytes:
 
 def _left_for_sampler(work: Workload) -> int:
     """What a colocated trainer leaves of each GPU between its steps."""
-    held = trainer_state(work) + _nccl(work.training_gpus)
+    held = trainer_state(work) + _nccl(work.training_gpus) + work.grader_bytes("all")
     return (work.device.capacity or 0) - held.total() - RUNTIME_BYTES["gpu"]
 
 
@@ -169,7 +186,9 @@ def _estimate(
     role: str, work: Workload, devices: int, peak: Bytes, phases: tuple[Bytes, ...] = ()
 ) -> MemoryEstimate:
     device = work.device
-    peak = peak + Bytes(runtime=RUNTIME_BYTES[work.device_type])
+    peak = peak + Bytes(runtime=RUNTIME_BYTES[work.device_type]) + work.grader_bytes(role)
+    if role == "sampling":  # in a job that only samples, these are all the devices
+        peak += work.grader_bytes("all")
     return MemoryEstimate(
         role=role,
         device=device.name,
@@ -188,6 +207,6 @@ def _cpu_processes(work: Workload) -> Bytes:
     parts.update({part: size * work.cpu_replicas for part, size in replica_memory(work).items()})
     if work.trains:
         sharded = replace(work, training_gpus=work.cpu_trainers)
-        rank = trainer_state(sharded) + backward_pass(sharded)
+        rank = trainer_state(sharded) + largest_pass(sharded)
         parts.update({part: size * work.cpu_trainers for part, size in rank.items()})
     return parts

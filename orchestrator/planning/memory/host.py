@@ -3,6 +3,7 @@
 from collections import Counter
 
 from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.planning.memory.graders import ON_HOST
 from orchestrator.planning.memory.workload import Workload
 from orchestrator.planning.placement import gpus_per_node, place_processes
 
@@ -14,9 +15,11 @@ def host_memory(work: Workload, stage: ResolvedStage) -> int:
     replicas = max(Counter(slot.node for slot in placement.replicas).values(), default=0)
     # The ranks of a node hold one whole model between them, to load or to save it. An export may
     # hold it in float32. vLLM streams its weights, but the built-in servers each load theirs whole.
-    passing = max(
-        4 * work.shape.parameters, 0 if work.has_paged_cache else replicas * work.model_bytes
-    )
+    largest = max(each.shape.parameters for each in (work, *work.trained, *work.frozen))
+    passing = max(4 * largest, 0 if work.has_paged_cache else replicas * work.model_bytes)
+    # A grader's model also passes through the host on its way to a GPU.
+    passing = max([passing, *(each.peak_bytes for each in work.graders if each.place != ON_HOST)])
+    passing += work.grader_bytes(ON_HOST).total()
     if not work.trains:
         return passing
     asleep = 0 if work.is_split or not work.child_processes else replicas * work.model_bytes

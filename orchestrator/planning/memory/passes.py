@@ -5,25 +5,41 @@ from orchestrator.planning.memory.trainer_state import trainer_state
 from orchestrator.planning.memory.workload import Bytes, Workload
 
 
-def backward_pass(work: Workload) -> Bytes:
-    """What one rank needs on top of its state. Models are updated one at a time."""
-    memory, tokens = _pass_memory(work), forward_tokens(work)
+def largest_pass(work: Workload) -> Bytes:
+    """What one rank needs on top of its state. Its models take turns."""
+    tokens = forward_tokens(work)
+    passes = [backward_pass(each, tokens) for each in work.trained]
+    if not work.reference_gpus:
+        passes += [_forward_pass(each, tokens, each.shards) for each in work.frozen]
+    return max(passes, key=Bytes.total)
+
+
+def backward_pass(model: Workload, tokens: int) -> Bytes:
+    memory = _pass_memory(model)
     return Bytes(
-        gradients=_gradients(work) + memory.head_gradient,
-        activations=memory.activations(tokens, work.prompt_tokens + work.reply_tokens),
-        logits=memory.logits(max(work.reply_tokens, tokens - work.prompt_tokens)),
+        gradients=_gradients(model) + memory.head_gradient,
+        activations=memory.activations(tokens, model.prompt_tokens + model.reply_tokens),
+        logits=memory.logits(max(model.reply_tokens, tokens - model.prompt_tokens)),
+    )
+
+
+def _forward_pass(model: Workload, tokens: int, shards: int) -> Bytes:
+    longest = model.prompt_tokens + model.reply_tokens
+    return Bytes(
+        weights=model.model_bytes if shards > 1 and model.full_sharding is False else 0,
+        activations=_pass_memory(model).forward_activations(tokens, longest),
+        logits=_pass_memory(model).logits(tokens),
     )
 
 
 def frozen_rank(work: Workload) -> Bytes:
-    tokens = forward_tokens(work)
-    shards = max(1, work.reference_gpus)
-    gathered = work.model_bytes if shards > 1 and work.full_sharding is False else 0
-    return Bytes(
-        weights=max(1, work.frozen_models) * work.model_bytes // shards + gathered,
-        activations=tokens * layer_activations(work),
-        logits=_pass_memory(work).logits(tokens),
-    )
+    """One of the GPUs that the frozen models have to themselves."""
+    tokens, weights, passes = forward_tokens(work), 0, []
+    for model in work.frozen or [work]:
+        shards = 1 if model.is_quantized else max(1, work.reference_gpus)
+        weights += model.model_bytes // shards
+        passes.append(_forward_pass(model, tokens, shards))
+    return Bytes(weights=weights) + max(passes, key=Bytes.total)
 
 
 def layer_activations(work: Workload) -> int:
@@ -35,9 +51,11 @@ def micro_batch_tokens(work: Workload) -> int:
     """The setting, or else what the trainer will choose."""
     if work.micro_batch_tokens:
         return work.micro_batch_tokens
-    held = trainer_state(work).total() + _gradients(work)
+    models, longest = work.trained or [work], work.prompt_tokens + work.reply_tokens
+    beside = work.grader_bytes("training" if work.is_split else "all")
+    held = (trainer_state(work) + beside).total() + max(map(_gradients, models))
     spare = work.device.capacity - held if work.device.capacity else None
-    return _pass_memory(work).default_tokens(work.prompt_tokens + work.reply_tokens, spare)
+    return min(_pass_memory(each).default_tokens(longest, spare) for each in models)
 
 
 def forward_tokens(work: Workload) -> int:
@@ -65,5 +83,6 @@ def _pass_memory(work: Workload) -> PassMemory:
         has_lora=bool(work.lora_rank),
         has_linear_head=True,
         has_wrapped_head=work.has_wrapped_head,
+        has_value_head=work.has_value_head,
         gradient_checkpointing=work.gradient_checkpointing,
     )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from orchestrator.planning.memory.estimate import estimate_memory
+from orchestrator.planning.memory.graders import ON_OWN_GPU
 from orchestrator.planning.memory.workload import Workload
 
 MAX_SHARE = 0.9
@@ -28,6 +29,6 @@ def with_sharding_chosen(work: Workload) -> Workload:
     has_room = capacity and all(
         each.peak_bytes <= MAX_SHARE * capacity
         for each in estimate_memory(whole)
-        if each.role != "sampling"
+        if each.role not in ("sampling", ON_OWN_GPU)
     )
     return replace(work, full_sharding=not has_room)

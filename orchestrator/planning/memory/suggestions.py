@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import combinations, product
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.planning.memory.estimate import estimate_memory, fits_on_host
+from orchestrator.planning.memory.graders import ON_HOST
 from orchestrator.planning.memory.passes import micro_batch_tokens
-from orchestrator.planning.memory.workload import Workload
+from orchestrator.planning.memory.workload import Role, Workload
 
 MAX_SUGGESTIONS = 3
 SUGGESTED_LORA_RANK = 16
@@ -28,9 +29,16 @@ ADJUSTABLE_KEYS = {
 }
 
 
+class Suggestion(NamedTuple):
+    settings: dict[str, Any]
+    """New values, by config key."""
+    quantized: tuple[str, ...]
+    """The frozen models from other sources that must be quantized too, by their roles."""
+
+
 @lru_cache(maxsize=64)
-def suggest_settings(work: Workload, parallel_sizes: tuple[int, ...]) -> tuple[dict[str, Any], ...]:
-    """Up to three sets of changes, by config key, with which the job would fit. Each set is
+def suggest_settings(work: Workload, parallel_sizes: tuple[int, ...]) -> tuple[Suggestion, ...]:
+    """Up to three sets of changes with which the job would fit. Each set is
     minimal: it has no change that could be dropped, and uses the mildest values that work."""
     options = {name: values for name, values in _values_to_try(work, parallel_sizes) if values}
     found: list[dict[str, Any]] = []
@@ -45,10 +53,15 @@ def suggest_settings(work: Workload, parallel_sizes: tuple[int, ...]) -> tuple[d
                 choices = product(*(options[name] for name in names))
                 mildest_first = (dict(zip(names, values, strict=True)) for values in choices)
                 found.append(next(each for each in mildest_first if _fits(work, each)))
-    return tuple(
-        {ADJUSTABLE_KEYS[name]: value for name, value in changes.items()}
-        for changes in found[:MAX_SUGGESTIONS]
-    )
+    return tuple(_suggestion(work, changes) for changes in found[:MAX_SUGGESTIONS])
+
+
+def _suggestion(work: Workload, changes: dict[str, Any]) -> Suggestion:
+    settings = {key: changes[name] for name, key in ADJUSTABLE_KEYS.items() if name in changes}
+    for old, new in zip(work.graders, changes.get("graders", work.graders), strict=True):
+        settings |= {f"{key}.device": "cpu" for key in old.keys if new != old}
+    roles = zip(work.roles, changes.get("roles", work.roles), strict=True)
+    return Suggestion(settings, tuple(old.name for old, new in roles if new != old))
 
 
 def _values_to_try(
@@ -67,6 +80,10 @@ def _values_to_try(
         yield "full_sharding", [True]
     if work.trains and work.device.is_gpu and work.offload_optimizer is False:
         yield "offload_optimizer", [True]
+    if work.device.is_gpu and any(each.place != ON_HOST for each in work.graders):
+        yield "graders", [tuple(each._replace(place=ON_HOST) for each in work.graders)]
+    if (roles := tuple(_quantized(role, work) for role in work.roles)) != work.roles:
+        yield "roles", [roles]
     if work.dtype == "float32" and (work.device.has_bfloat16 or not work.device.is_gpu):
         yield "dtype", ["bfloat16"]
     if (
@@ -81,6 +98,13 @@ def _values_to_try(
         yield "quantization", ["nf4"]
     if work.has_paged_cache and not work.has_engine_settings:  # it shares the trainer's weights
         yield "engine", ["builtin"]
+
+
+def _quantized(role: Role, work: Workload) -> Role:
+    """Only a model with settings of its own can be quantized without the policy."""
+    shape = role.shape or work.shape
+    can_shrink = role.dtype and shape.experts == 1 and not shape.is_4bit
+    return role._replace(quantization="nf4") if can_shrink else role
 
 
 def _powers_of_two(start: int, stop: int) -> list[int]:

@@ -2,15 +2,18 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.config.stages import POLICY, ModelRole
 from orchestrator.inference.builtin.gpu_memory import SamplingMemory
 from orchestrator.models.families import ComputePath, path_with_adapters
 from orchestrator.models.shape import ModelShape
 from orchestrator.planning.episodes import longest_episode
 from orchestrator.planning.inputs import Device, PlanInputs
+from orchestrator.planning.memory.graders import GraderModel, grader_models
 from orchestrator.planning.placement import (
     place_processes,
     samples_in_driver,
@@ -28,6 +31,7 @@ PARTS = (
     "logits",
     "kv_cache",
     "packed_weights",
+    "graders",
 )
 Bytes = Counter[str]
 """Memory by the names in `PARTS`."""
@@ -46,16 +50,39 @@ class SamplingBatch(NamedTuple):
     """The length of one episode, with its prompt."""
 
 
+class Role(NamedTuple):
+    """One of the models of a stage. What it leaves open is as the policy has it."""
+
+    name: str
+    is_trained: bool
+    has_value_head: bool = False
+    shape: ModelShape | None = None
+    dtype: str | None = None
+    """It is set for a frozen model from another source, which has no adapter either."""
+    quantization: str | None = None
+
+    @classmethod
+    def of(cls, role: ModelRole, inputs: PlanInputs, default_dtype: str) -> Self:
+        if (source := role.source) is None:
+            return cls(role.name, role.is_trained, role.has_value_head)
+        shape = inputs.other_shapes.get((source.base, source.revision))
+        if role.is_trained:
+            return cls(role.name, True, role.has_value_head, shape)
+        dtype = default_dtype if source.dtype == "auto" else source.dtype
+        return cls(role.name, False, role.has_value_head, shape, dtype, source.quantization)
+
+
 @dataclass(frozen=True)
 class Workload:
-    """Everything about one job that determines its memory."""
+    """Everything about one job that determines its memory. The sizes of a model that it gives are
+    the policy's; `trained` and `frozen` have a workload for each of the job's models."""
 
     shape: ModelShape
     device: Device
     host_memory: int | None
-    trained_models: int
-    """How many of the stage's roles are trained. It is 0 for a job that does not train."""
-    frozen_models: int
+    roles: tuple[Role, ...]
+    """It is empty for a job that does not train."""
+    graders: tuple[GraderModel, ...]
     samples_rollouts: bool
     """Whether each training step samples. Then the last of `sampling` is its batch."""
     is_split: bool
@@ -96,6 +123,7 @@ class Workload:
     sampling: tuple[SamplingBatch, ...]
     """One for each evaluation set, and one for training if that samples. A paged cache has one more
     for the longest episode that it must have room for."""
+    has_value_head: bool = False
 
     @classmethod
     def of(cls, stage: ResolvedStage, inputs: PlanInputs, trains: bool) -> Self | None:
@@ -137,12 +165,14 @@ class Workload:
         device, model, lora = inputs.device(settings), settings.model, settings.model.lora
         roles = stage.roles if trains else ()
         default_dtype = "bfloat16" if device.has_bfloat16 else "float32"
+        if any(role.name == POLICY.name and role.has_value_head for role in roles):
+            sampling = []  # such a model writes no text
         return cls(
             shape=inputs.shape,
             device=device,
             host_memory=inputs.host_memory,
-            trained_models=sum(role.is_trained for role in roles),
-            frozen_models=sum(not role.is_trained for role in roles),
+            roles=tuple(Role.of(role, inputs, default_dtype) for role in roles),
+            graders=grader_models(stage, inputs) if stage.grades or not trains else (),
             samples_rollouts=samples_rollouts,
             is_split=topology.type != "colocated",
             has_paged_cache=topology.engine_kind.has_paged_cache,
@@ -177,12 +207,49 @@ class Workload:
 
     @property
     def trains(self) -> bool:
-        return self.trained_models > 0
+        return any(role.is_trained for role in self.roles)
+
+    @cached_property
+    def trained(self) -> list["Workload"]:
+        return [self._of_role(role) for role in self.roles if role.is_trained]
+
+    @cached_property
+    def frozen(self) -> list["Workload"]:
+        """Those that have weights of their own. With LoRA, a reference on the trainer's devices is
+        the policy with its adapter switched off."""
+        is_shared = self.lora_rank and not self.reference_gpus
+        own = (r for r in self.roles if not r.is_trained and (r.dtype or not is_shared))
+        return [self._of_role(role) for role in own]
+
+    @property
+    def policy(self) -> "Workload":
+        """The model that the job saves."""
+        return next((self._of_role(r) for r in self.roles if r.name == POLICY.name), self)
+
+    def _of_role(self, role: Role) -> "Workload":
+        shape = role.shape or self.shape
+        if role.has_value_head:  # it takes the place of the output head
+            shape = shape._replace(is_tied=True)
+        work = replace(self, shape=shape, roles=(role,), has_value_head=role.has_value_head)
+        if role.dtype is None:
+            return work
+        return replace(
+            work,
+            dtype=role.dtype,
+            quantization=role.quantization,
+            lora_rank=None,
+            lora_targets=None,
+            saved_modules=(),
+        )
+
+    def grader_bytes(self, role: str) -> Bytes:
+        """What the graders' models take on the devices with this role."""
+        return Bytes(graders=sum(each.peak_bytes for each in self.graders if each.place == role))
 
     @property
     def shards(self) -> int:
         """How many ranks divide the weights, their gradients and the optimizer's state."""
-        is_replicated = self.lora_rank and (self.full_sharding is False or self.is_quantized)
+        is_replicated = self.is_quantized or (self.lora_rank and self.full_sharding is False)
         return 1 if is_replicated else max(1, self.training_gpus)
 
     @property
@@ -191,7 +258,8 @@ class Workload:
 
     @property
     def has_wrapped_head(self) -> bool:
-        return any(name.endswith("lm_head") for name in self._wrapped_modules)
+        names = () if self.has_value_head else self._wrapped_modules
+        return any(name.endswith("lm_head") for name in names)
 
     @property
     def _wrapped_modules(self) -> tuple[str, ...]:
@@ -277,12 +345,14 @@ class Workload:
             return 0
         # Under FSDP the float32 shards are the master weights, and they stay on the GPUs.
         has_shards = self.training_gpus > 1 and not self.lora_rank
-        masters = 4 * self.trained_parameters * (has_shards and self.dtype == "bfloat16")
-        return self.trained_models * (self.optimizer_bytes - masters)
+        master_bytes = 4 * (has_shards and self.dtype == "bfloat16")
+        return sum(
+            each.optimizer_bytes - master_bytes * each.trained_parameters for each in self.trained
+        )
 
     @property
     def checkpoint_bytes(self) -> int:
-        return self.trained_models * (self.trained_bytes + self.optimizer_bytes)
+        return sum(each.trained_bytes + each.optimizer_bytes for each in self.trained)
 
 
 def _count_child_processes(stage: ResolvedStage, trains: bool) -> int:
