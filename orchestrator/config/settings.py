@@ -181,12 +181,17 @@ class Settings(Section):
         return settings
 
 
-def grader_weights(settings: Settings, set_name: str) -> dict[str, float]:
-    """The weight of each grader of an evaluation set, by name. It is empty for an environment
-    that grades its own episodes, since the parts of its reward are known only once it has run."""
+def graders_of_set(settings: Settings, set_name: str) -> list[GraderConfig]:
+    """It is empty for an environment that grades its own episodes, since the parts of its reward
+    are known only once it has run."""
     named = next((each for each in settings.evaluation.sets if each.name == set_name), None)
     graders = named.graders if named else None
     for environment in settings.environment[:1] if named else settings.environment:
         if isinstance(environment, PromptedConfig) and (named or environment.label == set_name):
             graders = graders or environment.graders
-    return {grader.name or grader.kind: grader.weight for grader in graders or ()}
+    return graders or []
+
+
+def grader_weights(settings: Settings, set_name: str) -> dict[str, float]:
+    """The weight of each grader of an evaluation set, by name."""
+    return {each.name or each.kind: each.weight for each in graders_of_set(settings, set_name)}

@@ -45,6 +45,8 @@ class Change:
     """Whether a gain here can make the verdict `better`. A loss counts against it anywhere."""
     metric: str | None = None
     """The metric's name, unless it is the reward or a grader's score."""
+    caveat: str = ""
+    """A sentence that is said of its set beside the verdict."""
 
     @property
     def measure(self) -> dict[str, Any]:
@@ -176,7 +178,24 @@ def changes_on(
     for grader in (None, *_separate_graders(lasts)):
         found = last_task_scores([*before, *after], metric, grader)
         early, late = found[: len(before)], found[len(before) :]
-        yield Change(name, grader, early, late, grader_sign(lasts, grader), is_goal and not grader)
+        sign, is_own_goal = grader_sign(lasts, grader), is_goal and not grader
+        yield Change(
+            name, grader, early, late, sign, is_own_goal, caveat=exploitation_caveat(lasts)
+        )
+
+
+def exploitation_caveat(evaluations: Sequence[Evaluation]) -> str:
+    """Says whether a set's reward comes from a reward model that was trained against."""
+    for each in evaluations:
+        weighted = [name for name, weight in each.get("weights", {}).items() if weight]
+        if own := [name for name in weighted if name in each.get("trained_against", ())]:
+            extent = "only" if own == weighted else "partly"
+            return (
+                f"The reward on {each['set']} is measured {extent} by the reward model that was "
+                f"trained against ({', '.join(own)}). A gain may just exploit that model, so read "
+                "the replies, and compare with a grader that training did not use"
+            )
+    return ""
 
 
 def improvement(first: Evaluation, last: Evaluation) -> dict[str, Any] | None:
@@ -265,6 +284,8 @@ def _exceptions(changes: Sequence[Change]) -> Iterator[str]:
     for name in dict.fromkeys(each.set for each in changes):
         change = next(each for each in changes if each.set == name)
         scores = change.after[0]
+        if change.caveat:
+            yield change.caveat
         if not scores.is_held_out:
             yield f"Every task of {name} was also trained on, so it can't show a gain"
         elif scores.overlap:

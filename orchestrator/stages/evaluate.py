@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.checks import CheckContext, Purpose
 from orchestrator.config.issues import Issue
-from orchestrator.config.settings import grader_weights
+from orchestrator.config.settings import grader_weights, graders_of_set
 from orchestrator.data.fingerprints import content_id, hash_texts
 from orchestrator.data.prompts import prompt_messages
 from orchestrator.data.tasks import SeedList, TaskList
@@ -94,6 +94,8 @@ async def evaluate_sets(
         weights = grader_weights(resources.settings, eval_set.name)
         record = evaluation_record(name, step, groups, measurement.pass_reward, weights)
         record["stage"] = job.name if job.trains else job.weights
+        if exploitable := _trained_against(resources, eval_set.name):
+            record["trained_against"] = exploitable
         if isinstance(tasks, TaskList):
             rows = sorted(f"{content_id(task.row)} {task.id}" for task in tasks)
             record["rows_hash"] = f"{hash_texts(rows):016x}"
@@ -108,6 +110,23 @@ async def evaluate_sets(
                 f"no rollout on `{name}` got a reward. The cause: {commonest_error(groups)}"
             )
         _log_score(record, groups)
+
+
+def _trained_against(resources: "Resources", set_name: str) -> list[str]:
+    """The set's graders whose models also give rewards, or choose rows, in this run."""
+    stages = {job.stage for job in resources.plan.jobs if job.kind not in ("preflight", "evaluate")}
+    trained = {
+        model.location
+        for own in map(resources.run.for_stage, stages)
+        if own.stage.samples_tasks
+        for key, grader, model in own.settings.grader_models()
+        if key.startswith("environment.") and grader.weight
+    }
+    return [
+        grader.name or grader.kind
+        for grader in graders_of_set(resources.settings, set_name)
+        if grader.local_model and grader.local_model.location in trained
+    ]
 
 
 async def _sample(
