@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from orchestrator.training.datum import MicroBatch, Output, Totals
+from orchestrator.training.datum import Datum, MicroBatch, Output, Totals
 
 
 def pair_statistics(margins: Tensor, totals: Totals) -> dict[str, Tensor]:
@@ -56,6 +56,29 @@ class DpoLoss:
         if self.name == "ipo":
             return (averaged - 1 / (2 * self.beta)) ** 2, self.beta * summed
         return -logsigmoid(self.beta * summed), self.beta * summed
+
+
+@dataclass(frozen=True)
+class BradleyTerryLoss:
+    """A reward model's loss, as TRL defines it. Each datum has one value, which is its score, and
+    the `margin` that its pair's scores should differ by as a field."""
+
+    center_coef: float = 0.0
+
+    def __call__(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
+        losses, margins = self._of_pairs(batch.values[:, 0], batch.fields["margin"][:, 0])
+        return losses.sum() / (totals.sequences / 2), pair_statistics(margins, totals)
+
+    def measure(self, scores: Sequence[float], data: Sequence[Datum]) -> list[dict[str, float]]:
+        wanted = torch.tensor([datum.fields["margin"] for datum in data])
+        losses, margins = self._of_pairs(torch.tensor(scores, dtype=torch.float64), wanted)
+        pairs = zip(losses.tolist(), margins.tolist(), strict=True)
+        return [{"loss": loss, "margin": margin} for loss, margin in pairs]
+
+    def _of_pairs(self, scores: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        chosen, rejected = scores[0::2], scores[1::2]
+        losses = -logsigmoid(chosen - rejected - wanted[0::2])
+        return losses + self.center_coef * (chosen + rejected) ** 2, chosen - rejected
 
 
 def _sums(outputs: Sequence[Output]) -> Tensor:

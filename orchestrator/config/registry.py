@@ -12,6 +12,7 @@ from typing import Any
 STAGES = {
     "sft": "orchestrator.stages.sft:SftStage",
     "dpo": "orchestrator.stages.dpo:DpoStage",
+    "reward_model": "orchestrator.stages.reward_model:RewardModelStage",
     "rl": "orchestrator.stages.rl:RlStage",
     "generate": "orchestrator.stages.generate:GenerateStage",
     "evaluate": "orchestrator.stages.evaluate:EvaluateStage",

@@ -10,6 +10,8 @@ from orchestrator.rollout.template_messages import with_parts
 from orchestrator.thinking import assistant_parts
 
 InputForm = Literal["conversation", "text", "pair", "reply"]
+MARKER = "Qz7"
+"""Text that no template writes or changes."""
 
 
 class Encoded(NamedTuple):
@@ -41,6 +43,14 @@ class RewardEncoder:
             is_spaced = not (first[-1:].strip() and second[:1].strip())
             second = first + "\n\n" * (is_chat and not is_spaced) + second
         return Encoded(tuple(tokenizer.encode(second, verbose=False)))
+
+    def encode_after_template(self, prompt: str, reply: str) -> Encoded:
+        """For a prompt that has been through the chat template already."""
+        turns = [{"role": role, "content": MARKER} for role in ("user", "assistant")]
+        rendered = self._renderer.render(turns, [], add_generation_prompt=False)
+        said = self._as_plain_text(_without_thinking({"role": "assistant", "content": reply}))
+        text = prompt + said["content"] + rendered.rpartition(MARKER)[2]
+        return Encoded(tuple(self._renderer.encode(text)))
 
     def encode_within(
         self, limit: int, prompt: list[Message], reply: list[Message], is_chat: bool

@@ -82,6 +82,12 @@ class Renderer:
             self._variants[key] = variant
         return variant
 
+    def without_template_kwargs(self) -> "Renderer":
+        """A renderer that leaves the template its defaults."""
+        if not self._template_kwargs:
+            return self
+        return Renderer(self.tokenizer, {}, self._declared_eos_ids, self._now)
+
     # What is learned
 
     @cached_property

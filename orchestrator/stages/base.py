@@ -13,6 +13,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from orchestrator.config.checks import Access, CheckContext, requires
@@ -207,6 +208,10 @@ class TrainingStage(StageConfig):
         steps = self.count_steps(settings, {TASKS: tasks})
         assert steps
         return settings.training.scheduled(steps)
+
+    def tokenizer_saver(self, resources: "Resources") -> Callable[[Path], object]:
+        """Returns what writes the tokenizer beside the weights, and into each checkpoint."""
+        return resources.renderer.save
 
     def trainer_spec(self, role: ModelRole, policy: "TrainerSpec") -> "TrainerSpec":
         """Says how to load the model of a role. One without a `source` starts as the policy."""

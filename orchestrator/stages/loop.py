@@ -45,7 +45,7 @@ POLICY_GRADIENT_METRICS = ("clip_fraction", "logprob_gap_max", "logprob_gap_mean
 async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
     """Trains a stage from its newest checkpoint to its last step, and saves its weights."""
     settings, plan, folder = resources.settings, resources.plan, resources.folder
-    training, renderer = stage.schedule(resources), resources.renderer
+    training, save_tokenizer = stage.schedule(resources), stage.tokenizer_saver(resources)
     if training.offload_optimizer is None:
         training = training.model_copy(update={"offload_optimizer": job.offloads_optimizer})
     saved = folder.checkpoints(job.name)
@@ -67,7 +67,7 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
         checkpointer = Checkpointer(
             job.name,
             trainers,
-            renderer.save,
+            save_tokenizer,
             folder,
             resources.progress,
             training=training,
@@ -94,7 +94,7 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
         resources.progress.begin_activity("saving the weights")
         with new_output(job, plan, folder) as output:
             await policy.save_weights(output, merge=not job.saves_adapter)
-            renderer.save(output)
+            save_tokenizer(output)
 
 
 @contextmanager

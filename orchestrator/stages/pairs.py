@@ -3,7 +3,7 @@
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -91,16 +91,20 @@ class PairStage(RowStage):
         chosen, rejected = encode_pair(renderer, row, self.apply_chat_template)
         return Datum.from_segments(chosen), Datum.from_segments(rejected)
 
+    def encoder(self, resources: "Resources") -> Callable[[Task], tuple[Datum, Datum]]:
+        """Override this in place of `encode`, if a row's data depend on more than the renderer."""
+        return partial(self.encode, renderer=resources.renderer)
+
     def dataset(self, resources: "Resources") -> RowDataset:
         return super().dataset(resources).usable(partial(self._fitting, resources))
 
     def _fitting(self, resources: "Resources", rows: Sequence[Task]) -> Iterator[int]:
         """A pair is never cut short, since what was cut off may be why one reply was chosen."""
-        errors, too_long = [], []
+        errors, too_long, encode = [], [], self.encoder(resources)
         for position, row in enumerate(rows):
             beat()
             try:
-                for datum in self.encode(row, resources.renderer):
+                for datum in encode(row):
                     check_tokens(datum, row, resources, self.max_tokens)
             except TooLongError as error:
                 too_long.append(str(error))
@@ -139,7 +143,7 @@ class PairMethod(TrainingMethod[list[Datum]]):
     """Its data are pairs: a chosen reply and then the rejected one, which form a unit."""
 
     def __init__(self, stage: PairStage, context: TrainingContext) -> None:
-        self._stage, self._resources = stage, context.resources
+        self._encoder, self._resources = stage.encoder(context.resources), context.resources
         self._dataset = stage.dataset(context.resources)
         self._seed = derive_seed(context.settings.seed, context.job.name)
 
@@ -177,7 +181,7 @@ class PairMethod(TrainingMethod[list[Datum]]):
         return [
             replace(datum, unit=unit)
             for unit, row in enumerate(rows)
-            for datum in self._stage.encode(row, self._resources.renderer)
+            for datum in self._encoder(row)
         ]
 
 

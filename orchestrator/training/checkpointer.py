@@ -36,7 +36,7 @@ class Checkpointer:
         self,
         stage: str,
         trainers: Mapping[str, Trainer],
-        save_tokenizer: Callable[[Path], None],
+        save_tokenizer: Callable[[Path], object],
         folder: RunFolder,
         progress: Progress,
         *,
