@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 from torch.distributed.tensor import DTensor
 
+from orchestrator.algorithms.critic import ValueLoss
 from orchestrator.algorithms.losses import cross_entropy
 from orchestrator.algorithms.policy_gradient import policy_gradient_step
 from orchestrator.algorithms.supervised import validation_loss
@@ -245,3 +246,16 @@ def train(_, own, batch, steps, save_to, restore_from=None, merge=False):
     metrics = [_step(models, own, batch, step) for step in steps]
     asyncio.run(policy.save_weights(save_to, merge=True) if merge else policy.save(save_to))
     return metrics
+
+
+def train_critic(_, own, batch, step, save_to, restore_from=None):
+    """Returns the update, whose outputs are the values from before it."""
+    (critic,) = local_trainers({"critic": replace(own.spec, has_value_head=True)}, CPU).values()
+    if restore_from:
+        asyncio.run(critic.load(restore_from))
+    data = data_of(rollout for group in batch for rollout in group.rollouts)
+    data = [datum.with_fields(old_values=0, returns=n % 3) for n, datum in enumerate(data)]
+    result = asyncio.run(critic.update(data, ValueLoss(10), step))
+    asyncio.run(critic.save(save_to))
+    asyncio.run(critic.save_weights(save_to / "merged", merge=True))
+    return result

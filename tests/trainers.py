@@ -9,6 +9,7 @@ import torch
 
 from orchestrator.algorithms.advantage_source import KlPenalty
 from orchestrator.algorithms.policy_gradient import group_comparison, policy_gradient_step
+from orchestrator.config.algorithm import PRESETS
 from orchestrator.config.model import LoraConfig
 from orchestrator.models.loading import add_lora, trained_weights
 from orchestrator.models.source import ModelSource
@@ -19,6 +20,7 @@ from orchestrator.training.trainer import local_trainers
 from tests import tiny
 
 CPU = torch.device("cpu")
+GROUP_PRESETS = [name for name, preset in PRESETS.items() if "critic" not in preset]
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ def init(
 
     \b
     Examples: quickstart, own-data, code, sft-then-rl, gsm8k, config-repo.
+    With a critic and a reward model: ppo.
     On GPUs: one-gpu, eight-gpus, four-nodes.
     With several turns: tools, own-environment, turn-credit, shell, sokoban.
     A training method of your own: own-stage.

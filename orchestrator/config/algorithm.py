@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
@@ -12,8 +13,15 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator.config.section import Fraction, NameOrImportPath, Section
+from orchestrator.config.section import (
+    Fraction,
+    NameOrImportPath,
+    Section,
+    Text,
+    TrainedModelSource,
+)
 from orchestrator.errors import did_you_mean
+from orchestrator.wording import counted
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -22,12 +30,19 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {"ratio": "sequence_mean", "clip_low": 3e-4, "clip_high": 4e-4},
     "cispo": {"loss": "cispo", "aggregation": "token_mean"},
     "rloo": {"advantage": "leave_one_out", "ratio": "sequence", "kl_in": "reward"},
+    "ppo": {
+        "advantage": "gae",
+        "aggregation": "token_mean",
+        "kl_in": "reward",
+        "credit": "turn",
+        "critic": {},
+    },
 }
 PREFERENCE_LOSSES = {"dpo": "sigmoid", "ipo": "ipo", "simpo": "simpo"}
 LIMIT_KEYS = ("clip_low", "clip_high", "dual_clip", "ratio_cap")
-PRESET_KEYS = ("advantage", "loss", "ratio", "aggregation", "kl_in", *LIMIT_KEYS)
+PRESET_KEYS = ("advantage", "loss", "ratio", "aggregation", "kl_in", "critic", *LIMIT_KEYS)
 BUILT_IN_FUNCTIONS = {
-    "advantage": ("standardized", "centered", "leave_one_out"),
+    "advantage": ("standardized", "centered", "leave_one_out", "gae"),
     "loss": ("ppo", "cispo"),
 }
 
@@ -42,18 +57,47 @@ class OverlongPenalty(Section):
     """The penalty for a reply that reaches the limit."""
 
 
+class CriticConfig(Section):
+    """The critic of `ppo`, a second model that predicts the reward still to come at each token. It
+    takes its other settings from `[model]` and `[training]`."""
+
+    model: TrainedModelSource | None = None
+    """What it starts from: a hub id, a folder or `stage:NAME`. That is a language model, or a
+    reward model, with the policy's vocabulary. Default: the policy's weights, with a new head."""
+    revision: Text | None = None
+    """A branch, tag or commit of `model` on the hub."""
+    learning_rate: NonNegativeFloat | None = None
+    """Its peak learning rate. Default: `training.learning_rate`."""
+    warmup_steps: NonNegativeInt = 0
+    """For this many of the stage's steps, only the critic is trained."""
+    gamma: Fraction = 1.0
+    """A later reward is multiplied by this for each sampled token in between."""
+    gae_lambda: Fraction = 1.0
+    """At 1, a token's advantage is the reward that followed minus its value. A lower number relies
+    more on later values, which has less noise and more bias. 0.95 suits short replies."""
+    value_clip: PositiveFloat = 0.2
+    """Within a step, a value gains nothing by moving further than this, in units of reward. It
+    matters only if `training.updates_per_step` is above 1."""
+
+    def why_too_short(self, steps: int) -> str | None:
+        """What is wrong with `warmup_steps` in a stage of this many steps."""
+        if self.warmup_steps < steps:
+            return None
+        return f"leaves none of the stage's {counted(steps, 'step')} to the policy; lower it"
+
+
 class AlgorithmConfig(Section):
     """The RL algorithm: a preset, any of whose settings can be overridden. The defaults shown are
     those of `grpo`."""
 
-    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"] = "grpo"
+    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "ppo"] = "grpo"
     """The preset."""
     advantage: NameOrImportPath = "standardized"
     """How a group's rewards become advantages: `standardized`, `centered`, `leave_one_out`, or the
-    import path of your own function."""
+    import path of your own function. With `ppo` it is `gae`, from the critic."""
     credit: Literal["episode", "turn"] = "episode"
     """What a token answers for: its episode's whole reward, or (`turn`) only the rewards from its
-    turn on."""
+    turn on. With `ppo` the default is `turn`."""
     discount: Fraction = 1.0
     """With `credit = "turn"`, a later reward is multiplied by this for each turn in between. 0
     leaves a turn only its own reward."""
@@ -103,6 +147,7 @@ class AlgorithmConfig(Section):
     ones."""
     max_sampling_rounds: PositiveInt = 4
     """The most batches that dynamic sampling may draw for one step."""
+    critic: CriticConfig | None = None
     overlong_penalty: OverlongPenalty | None = None
     mask_truncated: bool = False
     """Leaves rollouts that hit a token limit out of the loss. They still count in their group's

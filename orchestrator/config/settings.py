@@ -121,6 +121,7 @@ class Settings(Section):
         sections = {
             **{f"evaluation.sets.{n}": each for n, each in enumerate(self.evaluation.sets)},
             "algorithm": self.algorithm,
+            **({"algorithm.critic": self.algorithm.critic} if self.algorithm.critic else {}),
         }
         of_kinds = (kind.needs.under(key) for key, kind in self.kinds())
         of_sections = (Needs.of(section).under(key) for key, section in sections.items())

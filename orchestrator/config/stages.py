@@ -31,6 +31,8 @@ class ModelRole(NamedTuple):
     """The model to load, if it is another than the policy. A frozen one has no `lora`."""
     has_value_head: bool = False
     """Whether it gives one number for each position, as a critic or a reward model does."""
+    learning_rate: float | None = None
+    """Its peak learning rate, if that is another than `training.learning_rate`."""
 
 
 POLICY = ModelRole("policy", is_trained=True)

@@ -249,6 +249,11 @@ def _changed_fixed_keys(old: ResolvedStage, new: ResolvedStage) -> Iterator[str]
         for key in keys_with(Trait.FIXED_ONCE_BEGUN, type(now)):
             if was.model_dump().get(key) != now.model_dump().get(key):
                 yield prefix + key
+    was_critic, critic = old.settings.algorithm.critic, new.settings.algorithm.critic
+    if new.spec.samples_rollouts and bool(was_critic) != bool(critic):
+        yield "algorithm.name"  # its checkpoints hold a critic, or lack one
+    elif new.spec.samples_rollouts and was_critic and critic and was_critic.model != critic.model:
+        yield "algorithm.critic.model"
 
 
 def _growth(old: ResolvedStage, new: ResolvedStage) -> float:

@@ -218,6 +218,9 @@ class TrainingStage(StageConfig):
         from orchestrator.models.source import ModelSource
 
         spec = replace(policy, frozen=not role.is_trained, has_value_head=role.has_value_head)
+        if role.learning_rate is not None:
+            training = spec.training.model_copy(update={"learning_rate": role.learning_rate})
+            spec = replace(spec, training=training)
         if role.source:
             return replace(spec, model=role.source, weights=ModelSource.of(role.source))
         return spec

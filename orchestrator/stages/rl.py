@@ -10,16 +10,24 @@ from typing import TYPE_CHECKING, Literal
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue
 from orchestrator.config.settings import GSPO_UPDATES_PER_STEP, Settings, grader_weights
-from orchestrator.config.stages import POLICY, REFERENCE, ModelRole, describe_length
+from orchestrator.config.stages import CRITIC, POLICY, REFERENCE, ModelRole, describe_length
 from orchestrator.inference.engine import SamplingParams
 from orchestrator.records import Group, ModelInput, Rollout, Segment
 from orchestrator.seeding import derive_seed
 from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
+from orchestrator.stages.critic import (
+    CRITIC_CURVES,
+    check_critic_keys,
+    check_critic_model,
+    critic_roles,
+)
 from orchestrator.wording import counted, either
 
 if TYPE_CHECKING:
     from orchestrator.algorithms.advantage_source import AdvantageSource
+    from orchestrator.planning.plan import Job
     from orchestrator.rollout.collector import RolloutBatch
+    from orchestrator.stages.resources import Resources
 
 # The size of the sample on which a large logprob gap is measured again.
 GAP_CHECK_REPLIES = 8
@@ -35,9 +43,11 @@ class RlStage(TrainingStage):
     kind: Literal["rl"]
 
     samples_rollouts = True
+    curves = CRITIC_CURVES
 
     def roles(self, settings: Settings) -> tuple[ModelRole, ...]:
-        return (POLICY, REFERENCE) if settings.algorithm.kl_coef else (POLICY,)
+        reference = (REFERENCE,) if settings.algorithm.kl_coef else ()
+        return POLICY, *critic_roles(settings), *reference
 
     def describe(self, settings: Settings, weights: str) -> str:
         rollout = settings.rollout
@@ -52,7 +62,7 @@ class RlStage(TrainingStage):
 
     def compares_rollouts(self, settings: Settings) -> bool:
         """Whether a rollout's advantage depends on the other rewards of its group."""
-        return True
+        return settings.algorithm.critic is None
 
     @requires(Access.USER_CODE)
     def check_loss(self, context: CheckContext) -> Iterable[Issue]:
@@ -62,13 +72,23 @@ class RlStage(TrainingStage):
         from orchestrator.algorithms.advantages import advantage_estimator
         from orchestrator.algorithms.losses import check_surrogate
 
-        advantage_estimator(context.settings.algorithm.advantage)
+        if self.compares_rollouts(context.settings):
+            advantage_estimator(context.settings.algorithm.advantage)
         check_surrogate(context.settings.algorithm)
         return ()
+
+    @requires(Access.TOKENIZER)
+    def check_critic(
+        self, context: CheckContext, job: "Job", resources: "Resources"
+    ) -> Iterator[Issue]:
+        for role in self.roles(context.settings):
+            if role.name == CRITIC.name and context.trains:
+                yield from check_critic_model(context, role, resources)
 
     def check(self, context: CheckContext) -> Iterator[Issue]:
         yield from _check_tasks(context)
         yield from _check_batch(context)
+        yield from check_critic_keys(context)
         yield from _check_credit(context, self.compares_rollouts(context.settings))
         settings = context.settings
         if settings.rollout.group_size < 2 and self.compares_rollouts(settings):
@@ -89,8 +109,11 @@ class RlStage(TrainingStage):
 
     def advantage_sources(self, context: TrainingContext) -> "list[AdvantageSource]":
         """Where the advantages come from. Those of several sources are added up."""
+        from orchestrator.algorithms.critic import Critic
         from orchestrator.algorithms.policy_gradient import group_comparison
 
+        if context.settings.algorithm.critic:
+            return [Critic(context.settings, context.trainers[CRITIC.name])]
         return [group_comparison(context.settings)]
 
     def build(self, context: TrainingContext) -> "RlMethod":
@@ -197,7 +220,8 @@ def _check_credit(context: CheckContext, compares_rollouts: bool) -> Iterator[Is
     no_groups = "applies to rewards that are compared within a group, and this stage compares none"
     if algorithm.discount != 1 and not (is_by_turn and compares_rollouts):
         reason = 'applies only with `credit = "turn"`' if compares_rollouts else no_groups
-        yield context.error("algorithm.discount", f"{reason}; remove it", CREDIT, "algorithm.name")
+        fix = "set algorithm.critic.gamma instead" if algorithm.critic else "remove it"
+        yield context.error("algorithm.discount", f"{reason}; {fix}", CREDIT, "algorithm.name")
     is_single_turn = environments and all(each.is_single_turn for each in environments)
     if is_by_turn and compares_rollouts and is_single_turn:
         message = "has no effect, since these environments end after one turn; remove it"

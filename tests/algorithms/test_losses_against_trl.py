@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from orchestrator.algorithms.losses import PolicyLoss
-from orchestrator.config.algorithm import PRESETS, AlgorithmConfig
+from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.training.datum import MicroBatch, Totals
 from tests import tiny
 from tests.algorithms.test_gdpo import gdpo, graded
+from tests.trainers import GROUP_PRESETS
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +64,7 @@ def trl_trainer(preset, beta, model_folder, tmp_path, rewards=None, **more):
 @pytest.mark.parametrize(
     ("preset", "beta", "cap", "options"),
     [
-        *((preset, beta, None, {}) for preset in PRESETS for beta in (0.0, 0.07)),
+        *((preset, beta, None, {}) for preset in GROUP_PRESETS for beta in (0.0, 0.07)),
         ("grpo", 0.07, 2.0, {}),
         ("gspo", 0.0, 2.0, {}),
         ("dr_grpo", 0.07, 2.0, {"entropy_coef": 0.3}),

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from orchestrator.algorithms.losses import cross_entropy, ppo
-from orchestrator.config.algorithm import PRESETS
 from orchestrator.config.model import LoraConfig
 from orchestrator.models.loading import add_lora, trained_weights
 from orchestrator.models.tree_forward import tree_forward
@@ -19,7 +18,7 @@ from orchestrator.records import Grade, Group, Segment
 from orchestrator.training import chunked_logprobs, packing, worker
 from orchestrator.training.trainer import Trainer
 from tests import tiny
-from tests.trainers import Rl, data_of, flat, in_groups
+from tests.trainers import GROUP_PRESETS, Rl, data_of, flat, in_groups
 
 
 def gradients(groups, architecture="llama", drift=True, algorithm=None, **training):
@@ -55,7 +54,7 @@ def groups():
     return in_groups(tiny.sampled_rollouts(tiny.model()))
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", GROUP_PRESETS)
 def test_the_gradient_does_not_depend_on_the_split_or_on_packing(preset, groups, monkeypatch):
     settings = {"algorithm": {"name": preset, "kl_coef": 0.1}, "updates_per_step": 2}
     whole, metrics = gradients(groups, micro_batch_tokens=4096, **settings)

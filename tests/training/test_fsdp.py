@@ -9,14 +9,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from orchestrator.config.algorithm import PRESETS
 from orchestrator.errors import InputError
 from orchestrator.plugins import load_function
 from orchestrator.records import Grade, Group
 from orchestrator.training.trainer import Trainer
 from tests import published, ranks, tiny
 from tests.inference import unlisted
-from tests.trainers import data_of
+from tests.trainers import GROUP_PRESETS, data_of
 
 LORA = {"lora": {"rank": 2}}
 BFLOAT16 = {"dtype": "bfloat16"}
@@ -87,7 +86,7 @@ WIDE = {
             "algorithm": {"name": name},
             "training": {"updates_per_step": 2, **SMALL_PASSES},
         }
-        for name in PRESETS
+        for name in GROUP_PRESETS
     },
     "kl in the reward": {"algorithm": {"name": "rloo", **KL}},
     "lora, kl, recomputed": {
@@ -405,3 +404,36 @@ def test_a_loss_from_a_users_file_trains_on_pairs_as_in_one_process(
         assert (got.loss, got.grad_norm) == pytest.approx((wanted.loss, wanted.grad_norm), rel=1e-4)
     with pytest.raises(InputError, match="at the top level of its file"):
         two.run(sharded.update(data, lambda *given: loss(*given), 3))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        pytest.param("llama", {}, marks=slow),
+        pytest.param("llama", {"settings": LORA}, marks=soak),
+        pytest.param("llama", {"settings": LORA | {"quantization": "nf4"}, **WHOLE}, marks=soak),
+        pytest.param("llama", {"settings": LORA | BFLOAT16}, marks=soak),
+        pytest.param("llama", {"settings": BFLOAT16, **WHOLE}, marks=soak),
+        pytest.param("gpt2", {"settings": LORA}, marks=slow),
+        pytest.param("mixtral", {}, marks=soak),
+        pytest.param("mamba", {}, marks=soak),
+    ],
+)
+def test_a_value_head_trains_and_resumes_as_in_one_process(
+    two, batch, tmp_path, architecture, options
+):
+    model = tiny.save(tmp_path / "base", architecture)
+    setup = ranks.setup(model, training={"learning_rate": 1e-3, **SMALL_PASSES}, **options)
+    tolerance = 0.05 if "dtype" in options.get("settings", ()) else 1e-3
+    for step in (1, 2):  # in the second, each continues from the other's checkpoint
+        alone, team = (tmp_path / f"{name}-{step}" for name in ("alone", "team"))
+        own, theirs = (tmp_path / f"{name}-1" if step > 1 else None for name in ("alone", "team"))
+        expected = ranks.train_critic(None, setup, batch, step, alone, theirs)
+        actual = two.call(ranks.train_critic, setup, batch, step, team, own)
+        assert actual.loss == pytest.approx(expected.loss, rel=tolerance)
+        assert actual.grad_norm == pytest.approx(expected.grad_norm, rel=tolerance)
+        for got, wanted in zip(actual.outputs, expected.outputs, strict=True):
+            assert got.values == pytest.approx(wanted.values, abs=tolerance)
+    ours, wanted = (load_file(each / "merged/model.safetensors") for each in (team, alone))
+    assert ours.keys() == wanted.keys()
+    assert torch.allclose(ours["score.weight"], wanted["score.weight"], atol=tolerance / 10)

@@ -29,6 +29,7 @@ CASES = {
     "dpo": ("stages=[{kind='dpo', data='PAIRS', batch_size=3}]",),
     "dpo, lora": ("stages=[{kind='dpo', data='PAIRS', batch_size=3, loss='ipo'}]", *LORA),
     "grpo": (),
+    "ppo": ("algorithm={name='ppo', kl_coef=0.1}", "training.updates_per_step=2"),
 }
 
 _on_this_rank = {}
