@@ -16,7 +16,7 @@ class Quiz:
         return self.question()
 
     def question(self):
-        return f"Animal or fruit: {self.words[0]}? Reply with one word."
+        return f"Is the {self.words[0]} an animal or a fruit?"
 
     def advance(self, turn):
         kind = "animal" if self.words.pop(0) in ANIMALS else "fruit"
