@@ -37,12 +37,12 @@ def classifier_class(config: Any) -> Any:
         return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
     if type(config) not in MODEL_MAPPING:
         raise ValueError(f"transformers cannot build `{config.model_type}` without its LM head")
-    return _generic_classifier(type(config))
+    return _generic_classifier(config.__class__)
 
 
 class _GenericClassifier(GenericForSequenceClassification):
     def __init__(self, config: Any) -> None:
-        super().__init__(config)
+        super().__init__(config)  # type: ignore[no-untyped-call]
         # A family without attention returns other fields than the classifier reads.
         getattr(self, self.base_model_prefix).register_forward_hook(
             lambda _, __, output: BaseModelOutputWithPast(last_hidden_state=output[0])

@@ -53,8 +53,8 @@ class RlStage(TrainingStage):
         rollout = settings.rollout
         return (
             f"{describe_length(settings.training)} of {self.method_name(settings)} on "
-            f"{weights}, {counted(rollout.prompts_per_step, 'prompt')} x {rollout.group_size} "
-            "samples"
+            f"{weights}, {counted(rollout.prompts_per_step, 'prompt')} x "
+            f"{counted(rollout.group_size, 'sample')}"
         )
 
     def method_name(self, settings: Settings) -> str:
