@@ -28,7 +28,7 @@ def test_an_editor_accepts_the_examples_and_flags_mistakes(schema):
         "training.steps = 0",
         "rollout.group_size = 0",
         "rollout.temperature = 0",
-        "algorithm.name = 'ppo'",
+        "algorithm.name = 'sac'",
         "environment = {kind = 'arithmetic', train = 'x'}",
         "environment = [{graders = [{kind = 'math', pattern = 'x'}]}]",
     ):
