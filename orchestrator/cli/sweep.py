@@ -138,7 +138,10 @@ def compare(
         ),
     ] = None,
     metric: Annotated[
-        str, typer.Option(metavar="NAME", help=f"{', '.join(METRICS)}, or a grader's name.")
+        str,
+        typer.Option(
+            metavar="NAME", help=f"{', '.join(METRICS)}, a grader's name, or a stage's figure."
+        ),
     ] = "mean_reward",
     form: Annotated[
         TableFormat, typer.Option("--format", help="How to print it.")

@@ -1,6 +1,7 @@
 """What a kind of stage reports besides its loss. The plan saves these, for the reports to read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 VALIDATION = "/validation"
 
@@ -40,6 +41,10 @@ class Figure:
     """Rules that need no training: the key of each one's score in a row, and its description."""
     depends_on_loss: bool = False
     """Whether two runs can be compared by it only if their stages' `loss_settings` are equal."""
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        return replace(cls(**saved), baselines=tuple(map(tuple, saved["baselines"])))
 
 
 def validation_name(stage: str) -> str:

@@ -1,10 +1,11 @@
 """The `[sweep]` table, which turns one config into many runs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
+from orchestrator.config.figures import VALIDATION, Figure, validation_name
 from orchestrator.config.section import Section, Text, empty_table, lone_table_as_list
 from orchestrator.records import grader_of
 
@@ -22,10 +23,13 @@ class Objective(Section):
     """The metric by which settings are ranked, measured at the end of each trial."""
 
     set: Text | None = None
-    """The evaluation set. Default: the first."""
+    """The evaluation set, or `STAGE/validation` for a stage's held-out rows. Default: the first
+    set."""
     metric: Text = "mean_reward"
     """`mean_reward`, `improvement` (the gain over the first evaluation), `pass_at_k` (with k the
-    number of samples), `mean_tokens`, `truncated_rate`, `validation_loss`, or a grader's name."""
+    number of samples), `mean_tokens`, `truncated_rate`, `validation_loss`, a grader's name, or a
+    figure of a stage's held-out rows, such as `accuracy`. Without evaluation sets, the default is
+    the figure that the last training stage is judged by."""
     direction: Literal["maximize", "minimize"] | None = None
     """Default: tokens, truncation, loss and a grader with a negative weight are minimized, and
     anything else is maximized."""
@@ -35,7 +39,32 @@ class Objective(Section):
 
     @property
     def grader(self) -> str | None:
-        return None if self.metric in METRICS else self.metric
+        return None if self.metric in METRICS or self.stage else self.metric
+
+    @property
+    def stage(self) -> str | None:
+        """The stage on whose held-out rows it is a figure, if it is one."""
+        name = self.set or ""
+        return name.removesuffix(VALIDATION) if name.endswith(VALIDATION) else None
+
+    def resolved(
+        self, figures: Mapping[str, Sequence[Figure]], has_sets: bool, graders: Collection[str]
+    ) -> Self:
+        """A copy that names its stage and its direction, if it means a figure. `figures` has those
+        of each training stage, in order. A grader's name wins over a figure's."""
+        is_default, stages = self.metric == "mean_reward", list(figures)[::-1]
+        if self.set:
+            stages = [name for name in stages if name == self.stage]
+        elif is_default:
+            stages = [] if has_sets else stages[:1]
+        elif grader_of(self.metric) in graders:
+            return self
+        for name, figure in [(each, own) for each in stages for own in figures[each]]:
+            if figure.is_goal if is_default else figure.key == self.metric:
+                direction = self.direction or ("minimize" if figure.sign < 0 else "maximize")
+                own = {"set": validation_name(name), "metric": figure.key, "direction": direction}
+                return self.model_copy(update=own)
+        return self
 
     def directed(self, weights: Iterable[Mapping[str, float]]) -> Self:
         """A copy whose direction, unless one is set, follows from its grader's weight in these
@@ -48,7 +77,8 @@ class Objective(Section):
 
     @property
     def can_confirm(self) -> bool:
-        return self.confirm and self.metric not in ("improvement", "validation_loss")
+        is_on_set = not self.stage and self.metric not in ("improvement", "validation_loss")
+        return self.confirm and is_on_set
 
     @property
     def sign(self) -> int:

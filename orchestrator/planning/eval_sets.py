@@ -23,6 +23,7 @@ INHERITED_KEYS = ("prompt", "system", "graders", "tools")
 NEUTRAL_KEYS = ("weight", "prompt", "system", "tools", "held_out", "continue_final_message")
 # How two runs may differ, as a message would put it.
 OTHER_TASKS, OTHER_GRADERS = "on other tasks", "under other graders"
+OTHER_ROWS, OTHER_LOSS = "on other validation rows", "under another loss"
 
 SetNames = dict[str, str]
 """Maps a set's name in the config to its name in the results."""
@@ -136,8 +137,8 @@ def comparison_basis(
 ) -> dict[str, object]:
     """What two runs must have in common for the objective to rank them. Each key describes a run
     that differs in that part. A file is identified by its hash, or else by its path."""
-    if objective.metric == "validation_loss":
-        return {"on other validation rows": _validation_rows(config, hashes)}
+    if objective.stage or objective.metric == "validation_loss":
+        return _validation_basis(config, objective, hashes)
     name = _set_name(config, objective)
     tasks, graders = tasks_and_graders(config, name, hashes, objective.grader, has_same_rows)
     basis = {OTHER_TASKS: tasks}
@@ -157,7 +158,7 @@ def first_difference(one: dict[str, object], other: dict[str, object]) -> str | 
 def task_range(config: Config, objective: Objective) -> object:
     """How many of the set's tasks are skipped, and the most that are then evaluated. This is for
     configs that have not run yet. Finished runs are compared by their tasks' ids."""
-    if objective.metric == "validation_loss":
+    if objective.stage or objective.metric == "validation_loss":
         return None
     for each, held_out in _measurements(config, _set_name(config, objective)):
         if isinstance(held_out, float):  # a share of a number of rows that is not known here
@@ -165,6 +166,12 @@ def task_range(config: Config, objective: Objective) -> object:
         limits = (each.instances, held_out and held_out - each.skip)
         return each.skip, min(filter(None, limits), default=None)
     return None
+
+
+def resolved_objective(config: Config, objective: Objective) -> Objective:
+    figures = {each.name: each.spec.figures for each in config.resolved_stages if each.trains}
+    has_sets = any(result_set_names(config).values())
+    return objective.resolved(figures, has_sets, objective_weights(config, objective))
 
 
 def objective_weights(config: Config, objective: Objective) -> dict[str, float]:
@@ -187,7 +194,17 @@ def _measurements(config: Config, name: str | None) -> Iterator[tuple[Measuremen
                 yield evaluation, getattr(each, "held_out", None) if is_split else None
 
 
-def _validation_rows(config: Config, hashes: dict[str, str]) -> object:
-    """The validation set of the last stage that has one."""
-    sets = (stage.validation_set for stage in reversed(config.stages))
-    return [hashes.get(str(value), value) for value in next(filter(None, sets), ())]
+def _validation_basis(
+    config: Config, objective: Objective, hashes: dict[str, str]
+) -> dict[str, object]:
+    """That of the objective's stage, or else of the last stage that has a validation set."""
+    named = (each.spec for each in config.resolved_stages if objective.stage in (None, each.name))
+    specs = [spec for spec in named if objective.stage or spec.validation_set]
+    if not specs:
+        return {OTHER_ROWS: []}
+    spec, rows = specs[-1], specs[-1].validation_set or ()
+    is_absolute = any(f.key == objective.metric and not f.depends_on_loss for f in spec.figures)
+    return {
+        OTHER_ROWS: [hashes.get(str(value), value) for value in rows],
+        OTHER_LOSS: () if is_absolute else spec.loss_settings,
+    }

@@ -29,9 +29,16 @@ from orchestrator.reporting.evaluations import (
     grader_sign,
     mean_over_seeds,
     read_evaluations,
+    shared_tasks,
 )
 from orchestrator.reporting.grader_names import FunctionNames
-from orchestrator.reporting.history import objective_history, objective_task_scores, run_task_scores
+from orchestrator.reporting.history import (
+    StageHistory,
+    objective_history,
+    objective_task_scores,
+    run_task_scores,
+    stage_histories,
+)
 from orchestrator.reporting.verdict import Change, changes_on, decide_verdict, exploitation_caveat
 from orchestrator.store.outputs import output_hashes
 from orchestrator.store.run_folder import RunFolder
@@ -62,9 +69,13 @@ class ComparedRun:
         return by_set(map(self.names.in_evaluation, evaluations) if self.names else evaluations)
 
     @cached_property
+    def stages(self) -> dict[str, StageHistory]:
+        return stage_histories(self.folder)
+
+    @cached_property
     def history(self) -> History:
         """Lists the evaluations of the objective's set, up to the last one with a score."""
-        if self.objective.metric == "validation_loss":
+        if self.objective.stage or self.objective.metric == "validation_loss":
             return []
         history, end = objective_history(self.histories, self.objective), max(self.scores_by_step)
         return [each for each in history if each["step"] <= end]
@@ -83,10 +94,15 @@ class ComparedRun:
 
     @property
     def set_name(self) -> str | None:
+        if self.objective.stage:
+            return self.objective.set
         return str(self.history[-1]["set"]) if self.history else None
 
     @cached_property
     def tasks(self) -> frozenset[str]:
+        if self.objective.stage:
+            measured = self.stages[self.objective.stage].held_out.by_step
+            return frozenset(measured[max(measured)]["prompts"])
         return frozenset(self.history[-1]["rewards"] if self.history else ())
 
     @cached_property
@@ -193,6 +209,8 @@ def on_shared_tasks(settings: Sequence[Setting]) -> list[Setting]:
     if runs and baseline.history:
         found = objective_task_scores([run.history for run in runs], baseline.objective)
         joint |= {run.name: scores for run, scores in zip(runs, found, strict=True)}
+    elif runs and baseline.objective.stage and (prompts := shared_tasks([r.last for r in runs])):
+        joint |= {run.name: run.last.on(prompts) for run in runs}
     return [replace(each, task_scores=[joint[run.name] for run in each.runs]) for each in checked]
 
 
@@ -322,6 +340,8 @@ def compare_runs(
     evaluations = read_evaluations(folders[0])
     if own_names := names.get(folders[0].path):
         evaluations = list(map(own_names.in_evaluation, evaluations))
+    figures = {n: each.figures for n, each in stage_histories(folders[0]).items() if each.metrics}
+    objective = objective.resolved(figures, bool(evaluations), grader_names(evaluations))
     if objective.metric != "validation_loss" and not objective.set and evaluations:
         objective = objective.model_copy(update={"set": evaluations[0]["set"]})
     objective = objective.directed(e["weights"] for e in evaluations if e["set"] == objective.set)
@@ -382,6 +402,10 @@ def _require_score(run: ComparedRun) -> None:
 
 def why_no_score(run: ComparedRun) -> str:
     name, metric = run.objective.set, run.objective.metric
+    if stage := run.stages.get(run.objective.stage or ""):
+        figures = [figure.key for figure in stage.figures]
+        hint = did_you_mean(metric, figures) if figures and metric not in figures else ""
+        return f"has no {metric} on `{name}`{hint}"
     if name and name not in run.histories:
         return f"has no {metric} on `{name}`{did_you_mean(name, run.histories)}"
     if not run.histories and metric != "validation_loss":

@@ -7,7 +7,7 @@ from collections import Counter
 from itertools import islice
 from typing import Any
 
-from orchestrator.config.sweep import METRICS
+from orchestrator.config.sweep import Objective
 from orchestrator.reporting.text import (
     cause_note,
     dropped_settings_note,
@@ -35,7 +35,8 @@ Row = dict[str, Any]
 
 def objective_label(objective: dict[str, Any]) -> str:
     metric = str(objective["metric"])
-    words = metric_words(metric) if metric in METRICS else f"the score of {metric}"
+    is_grader = Objective(set=objective["set"], metric=metric).grader
+    words = f"the score of {metric}" if is_grader else metric_words(metric)
     return f"{words} on {objective['set']}" if objective["set"] else words
 
 

@@ -64,6 +64,11 @@ class TaskScores:
         by_task = {task: ends[sign > 0] for task, ends in self.bounds.items()}
         return replace(self, value=_mean(by_task), by_task=by_task, bounds={})
 
+    def on(self, tasks: Sequence[str]) -> "TaskScores":
+        """Keeps only these tasks, which must all have been scored."""
+        by_task = {task: self.by_task[task] for task in tasks}
+        return replace(self, value=_mean(by_task), by_task=by_task, tasks=len(by_task))
+
     def scored_only(self) -> "TaskScores":
         return replace(self, bounds={}, unscored=0)
 

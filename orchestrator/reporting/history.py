@@ -1,10 +1,12 @@
 """What each stage of a run did and gained, and the run's score at each step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from orchestrator.config.figures import Curve, Figure
 from orchestrator.config.section import Product
 from orchestrator.config.sweep import Objective
 from orchestrator.reporting.evaluations import (
@@ -17,6 +19,7 @@ from orchestrator.reporting.evaluations import (
     last_task_scores,
     read_evaluations,
 )
+from orchestrator.reporting.figures import StageFigures, figures_verdict
 from orchestrator.reporting.verdict import improvement, training_verdict
 from orchestrator.store.run_folder import RunFolder
 
@@ -37,6 +40,13 @@ class StageHistory:
     """The step at which the policy that it starts from was made, and is evaluated. It is before
     `first_step` if another model has been trained since."""
     produces: Product | None = None
+    curves: Sequence[Curve] = ()
+    """Those of its own that some step has."""
+    figures: Sequence[Figure] = ()
+
+    @cached_property
+    def held_out(self) -> StageFigures:
+        return StageFigures(self.name, self.figures, self.metrics, self.first_step)
 
     @property
     def has_rollouts(self) -> bool:
@@ -78,20 +88,39 @@ class StageHistory:
         own_steps = (step for step in values if step > 0)
         return max(own_steps, key=lambda step: (values[step], step), default=None)
 
+    def outcome(self) -> dict[str, Any]:
+        """The verdict and the changes behind it: of the sets, or else of the held-out rows."""
+        verdict = training_verdict([self.histories])
+        return _outcome(verdict, self.improvements) if verdict["verdict"] else self.rows_outcome()
+
+    def rows_outcome(self) -> dict[str, Any]:
+        return _outcome(figures_verdict([self.held_out]), self.held_out.improvements)
+
     def summary(self) -> dict[str, Any]:
-        losses, improvements, validation = self.validation_losses, self.improvements, None
+        losses, validation = self.validation_losses, None
         if 0 in losses and len(losses) > 1:
             validation = {"before": losses[0], "after": losses[max(losses)]}
         return {
             "name": self.name,
             "kind": self.kind,
             "steps": len(self.metrics),
-            **training_verdict([self.histories]),
-            "improvement": improvements[0] if improvements else None,
-            "improvements": improvements,
+            **self.outcome(),
+            "figures": self.held_out.results,
+            "figure_notes": self.held_out.notes,
             "validation_loss": validation,
             "best_step": self.best_step,
         }
+
+
+def _outcome(verdict: dict[str, Any], improvements: list[dict[str, Any]]) -> dict[str, Any]:
+    return verdict | {"improvement": next(iter(improvements), None), "improvements": improvements}
+
+
+def final_stage(stages: Iterable[StageHistory]) -> StageHistory | None:
+    """The stage that made the run's model. A gain of an earlier one says nothing of that model."""
+    trained = [stage for stage in stages if stage.metrics]
+    policies = [stage for stage in trained if stage.produces in (None, Product.POLICY)]
+    return next(reversed(policies or trained), None)
 
 
 def stage_histories(folder: RunFolder) -> dict[str, StageHistory]:
@@ -103,8 +132,20 @@ def stage_histories(folder: RunFolder) -> dict[str, StageHistory]:
         produces = Product(stage["produces"]) if stage.get("produces") else None
         is_evaluated, last = produces in (None, Product.POLICY), first + len(own)
         measured = [each for each in evaluations if is_evaluated and start <= each["step"] <= last]
+        declared = (Curve(**each) for each in stage.get("curves", ()))
+        curves = [c for c in declared if any(line.get(c.key) is not None for line in own)]
+        figures = list(map(Figure.from_json, stage.get("figures", ())))
         histories[name] = StageHistory(
-            name, stage["kind"], stage["sets"], first, own, measured, start, produces
+            name,
+            stage["kind"],
+            stage["sets"],
+            first,
+            own,
+            measured,
+            start,
+            produces,
+            curves,
+            figures,
         )
         first, start = last, last if own and is_evaluated else start
     return histories
@@ -118,6 +159,11 @@ def run_task_scores(
         stages = stage_histories(folder).values()
         losses = ((s.first_step, s.validation_losses) for s in stages)
         return {first + n: TaskScores(loss, {}) for first, own in losses for n, loss in own.items()}
+    if objective.stage:
+        if not (stage := stage_histories(folder).get(objective.stage)):
+            return {}
+        curve = stage.held_out.curve(objective.metric)
+        return {stage.first_step + step: scores for step, scores in curve.items()}
     history = objective_history(histories or by_set(read_evaluations(folder)), objective)
     if not history or objective.grader not in (None, *grader_names(history)):
         return {}

@@ -47,6 +47,7 @@ def _page_jinja() -> Environment:
     jinja = report_jinja(FOLDER, autoescape=True, finalize=_visible)
     jinja.filters |= {
         "tasks_words": text.tasks_words,
+        "metric_words": text.metric_words,
         "duration": text.duration,
         "clipped": clipped,
     }

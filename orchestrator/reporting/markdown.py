@@ -52,6 +52,7 @@ def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
         lineage.insert(0, histories[name])
     step = lineage[-1].first_step + len(lineage[-1].metrics) if lineage else 0
     is_reward_model = bool(lineage) and lineage[-1].produces is Product.REWARD_MODEL
+    on_rows = wording.verdict_lines(lineage[-1].rows_outcome()) if lineage else []
     # The cause of a failure may quote a path, or a reply.
     no_cause: Evaluation = {"failure_cause": None}
     measured = by_set(each | no_cause for each in read_evaluations(folder) if each["step"] <= step)
@@ -62,7 +63,7 @@ def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
         version=folder.run()["versions"].get("rlrun", ""),
         is_reward_model=is_reward_model,
         stages=[(config.stage_named(each.name), each) for each in lineage],
-        results=_card_results(measured, step),
+        results=_card_results(measured, step) or on_rows,
     )
 
 

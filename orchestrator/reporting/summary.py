@@ -16,7 +16,7 @@ from orchestrator.reporting.evaluations import (
 )
 from orchestrator.reporting.findings import evaluation_findings, stage_findings
 from orchestrator.reporting.gates import check_gates
-from orchestrator.reporting.history import stage_histories
+from orchestrator.reporting.history import StageHistory, final_stage, stage_histories
 from orchestrator.reporting.metrics import reward_key
 from orchestrator.reporting.verdict import improvement, training_verdict
 from orchestrator.store.layout import GENERATION_FILE, RUN_FILE
@@ -38,7 +38,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
         "status": folder.status(),
         "error": run.get("error"),
         "steps": len(folder.results.metrics()),
-        **_outcome(histories, gates),
+        **_outcome(histories, stages, gates),
         "evaluations": [evaluation_score(evaluation) for evaluation in evaluations],
         "stages": [stage.summary() for stage in stages.values()],
         "generation": _generations(folder),
@@ -62,9 +62,9 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     evaluations = read_evaluations(folder)
     histories = by_set(evaluations)
     history = next(iter(histories.values()), None)
-    gates = []
+    stages, gates = stage_histories(folder), []
     if status == "succeeded":
-        gates = check_gates(folder.settings(), evaluations, stage_histories(folder))
+        gates = check_gates(folder.settings(), evaluations, stages)
     owner = folder.lock.owner() if status == "running" else None
     job_state = folder.job_state() if run["status"] in UNFINISHED else None
     is_unexplained = job_state and not job_state.is_live and run["status"] == "running"
@@ -80,7 +80,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "steps": sum(planned) if jobs and None not in planned else None,
         "reward_mean": metrics[-1][reward_key(metrics[-1])] if metrics else None,
         "evaluation": history and evaluation_score(history[-1]),
-        **_outcome(histories, gates),
+        **_outcome(histories, stages, gates),
         "checkpoint": str(checkpoints[-1]) if checkpoints else None,
         "error": job_state.description if job_state and is_unexplained else run.get("error"),
         "refusal": folder.refusal.read_text("utf-8").strip() if has_refusal else None,
@@ -93,16 +93,21 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def _outcome(histories: dict[str, list[Evaluation]], gates: list[dict[str, Any]]) -> dict[str, Any]:
+def _outcome(
+    histories: dict[str, list[Evaluation]],
+    stages: dict[str, StageHistory],
+    gates: list[dict[str, Any]],
+) -> dict[str, Any]:
     """The verdict, the changes behind it and the gates, which summary and status both give."""
     improvements = [improvement(each[0], each[-1]) for each in histories.values()]
-    return {
-        **training_verdict([histories]),
+    outcome = training_verdict([histories]) | {
         "improvement": improvements[0] if improvements else None,
         "improvements": [each for each in improvements if each],
-        "gate": min(gates, key=lambda gate: gate["passed"], default=None),
-        "gates": gates,
     }
+    if not outcome["verdict"] and (stage := final_stage(stages.values())):
+        outcome = stage.rows_outcome()
+    first_failed = min(gates, key=lambda gate: gate["passed"], default=None)
+    return outcome | {"gate": first_failed, "gates": gates}
 
 
 def statuses_under(parent: Path) -> list[dict[str, Any]]:

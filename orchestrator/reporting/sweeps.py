@@ -17,6 +17,8 @@ from orchestrator.reporting.comparison import (
     why_no_score,
 )
 from orchestrator.reporting.evaluations import TaskScores, mean_of_models
+from orchestrator.reporting.figures import figures_verdict
+from orchestrator.reporting.history import final_stage
 from orchestrator.reporting.html.comparison import render_sweep_page
 from orchestrator.reporting.summary import summarize
 from orchestrator.reporting.verdict import NO_VERDICT, decide_verdict, training_verdict
@@ -112,16 +114,20 @@ def _summarize(folder: SweepFolder) -> tuple[dict[str, Any], list[Setting]]:
         "objective": describe_objective(
             objective, settings[0].runs[0].set_name if settings else None
         ),
-        **(
-            training_verdict([run.histories for run in settings[0].runs])
-            if is_ranked
-            else NO_VERDICT
-        ),
+        **(_against_start(settings[0]) if is_ranked else NO_VERDICT),
         "best": _best(folder, settings, ranking, len(overrides)) if is_ranked else None,
         "ranking": ranking,
         "trials": trials,
     }
     return summary, settings
+
+
+def _against_start(setting: Setting) -> dict[str, Any]:
+    verdict = training_verdict([run.histories for run in setting.runs])
+    finals = [final_stage(run.stages.values()) for run in setting.runs]
+    if verdict["verdict"] or not all(finals):
+        return verdict
+    return figures_verdict([stage.held_out for stage in finals if stage])
 
 
 def _trial(folder: SweepFolder, trial: dict[str, Any], objective: Objective) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Puts results into the sentences that the terminal and the reports share."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -101,7 +102,7 @@ def measure_name(measure: dict[str, Any]) -> str:
 
 
 def metric_words(metric: str) -> str:
-    return metric.replace("_at_", "@").replace("_", " ")
+    return re.sub(r"\bkl\b", "KL", metric.replace("_at_", "@").replace("_", " "))
 
 
 def listed(names: Sequence[str]) -> str:
@@ -144,21 +145,34 @@ def figures_line(change: dict[str, Any]) -> str:
 
 
 def _change_words(change: dict[str, Any]) -> str:
+    metric = f"{metric_words(change['metric'])} " if change.get("metric") else ""
     return (
-        f"{change['before']:.3f} at step {change['from_step']}, "
+        f"{metric}{change['before']:.3f} at step {change['from_step']}, "
         f"{change['after']:.3f} at step {change['to_step']}, a change of {change['delta']:+.3f} "
         f"(95% interval {interval(change['ci95'], '+.3f')}, {tasks_words(change)})"
     )
 
 
 def tasks_words(change: dict[str, Any]) -> str:
-    tasks = counted(change["n"], "held-out task" if change["held_out"] else "trained-on task")
+    kind = "held-out" if change["held_out"] else "trained-on"
+    tasks = counted(change["n"], f"{kind} {'prompt' if change.get('metric') else 'task'}")
     unscored = change["unscored_tasks"]
     return f"{tasks}, {unscored:,} of them unscored" if unscored else tasks
 
 
-def stage_lines(stage: dict[str, Any], with_gains: bool = True) -> list[str]:
-    lines = verdict_lines(stage) if with_gains else []
+def figure_lines(stage: dict[str, Any]) -> list[str]:
+    """Gives the figures of a stage's held-out rows, apart from what its verdict says of them."""
+    others = (each for each in stage["figures"] if each not in stage["improvements"])
+    said = stage["verdict_details"]["reasons"] if stage["verdict"] else ()
+    return [
+        *(f"On {each['set']}: {_change_words(each)}" for each in others),
+        *(note for note in stage["figure_notes"] if note not in said),
+    ]
+
+
+def stage_lines(stage: dict[str, Any], with_verdict: bool, with_figures: bool) -> list[str]:
+    lines = verdict_lines(stage) if with_verdict else []
+    lines += figure_lines(stage) if with_figures else []
     if loss := stage["validation_loss"]:
         lines.append(f"Validation loss {loss['before']:.3f} before, {loss['after']:.3f} after")
     return [f"Stage {stage['name']}: {line}" for line in lines]
@@ -224,7 +238,7 @@ def detail_lines(summary: dict[str, Any], with_gains: bool) -> list[str]:
     lines = [score_line(each) for each in summary["evaluations"] if each["set"] not in changed]
     trained = [stage for stage in summary["stages"] if stage["steps"]]
     for stage in trained:
-        lines += stage_lines(stage, with_gains and len(trained) > 1)
+        lines += stage_lines(stage, with_gains and len(trained) > 1, with_gains)
     return lines
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -70,11 +70,11 @@ class PairStage(RowStage):
     row_kind = PAIR_ROWS
     row_file = RowFile.PAIRS
     row_noun = "pair"
-    curves = (
+    curves: ClassVar[tuple[Curve, ...]] = (
         Curve("accuracy", "Accuracy", ACCURACY, is_share=True, in_progress=True),
         Curve("margin", "Margin", MARGIN, in_progress=True),
     )
-    figures = (
+    figures: ClassVar[tuple[Figure, ...]] = (
         Figure("accuracy", "Accuracy", ACCURACY, is_goal=True, baselines=LENGTH_BASELINES),
         # Training widens the margin of whatever it ranks correctly, so that is no goal.
         Figure("margin", "Margin", MARGIN, depends_on_loss=True),

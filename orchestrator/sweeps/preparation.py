@@ -10,7 +10,7 @@ from orchestrator.config.document import ConfigDocument
 from orchestrator.config.issues import ConfigError, Diagnostic
 from orchestrator.config.run import Config
 from orchestrator.config.sweep import Objective
-from orchestrator.planning.eval_sets import objective_weights
+from orchestrator.planning.eval_sets import objective_weights, resolved_objective
 from orchestrator.planning.job_keys import job_keys
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.sweep_trials import Trial, trials_of
@@ -44,7 +44,7 @@ class PreparedSweep:
 
     @property
     def objective(self) -> Objective:
-        objective = self.sweep.config.objective
+        objective = resolved_objective(self.any_config, self.sweep.config.objective)
         configs = (config for config, _ in self.planned.values())
         return objective.directed(objective_weights(each, objective) for each in configs)
 

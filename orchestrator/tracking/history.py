@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from orchestrator.reporting.evaluations import Evaluation, complete_evaluations, evaluation_score
+from orchestrator.config.figures import validation_name
+from orchestrator.reporting.evaluations import (
+    Evaluation,
+    complete_evaluations,
+    evaluation_score,
+    mean_of_models,
+)
+from orchestrator.reporting.figures import measurements, prompt_scores
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 
@@ -13,7 +20,7 @@ from orchestrator.store.run_folder import RunFolder
 @dataclass(frozen=True)
 class TrackedPoint:
     series: str
-    """`train`, or `eval/SET`."""
+    """`train`, `eval/SET`, or `eval/STAGE/validation` for the rows that a stage holds out."""
     step: int
     """The step, counted over all stages."""
     values: dict[str, float]
@@ -40,10 +47,11 @@ class RunHistory:
         # Evaluations are read first, so that none can be ahead of the steps.
         complete = complete_evaluations(self._evaluations.new_lines(), self._folder)
         evaluations = list(map(self._evaluation, complete))
-        lines = enumerate(self._metrics.new_lines(), start=self._steps + 1)
+        lines = list(enumerate(self._metrics.new_lines(), start=self._steps + 1))
         steps = [self._training(step, line) for step, line in lines]
         self._steps += len(steps)
-        return sorted([*steps, *evaluations], key=lambda point: point.step)
+        figures = [point for step, line in lines for point in _held_out(step, line)]
+        return sorted([*steps, *figures, *evaluations], key=lambda point: point.step)
 
     def was_rewound(self) -> bool:
         """Whether a resume has dropped results, which it will produce again."""
@@ -62,6 +70,18 @@ class RunHistory:
         low, high = scored["ci95"] or (None, None)
         rollouts = partial(self._folder.results.evaluation_rollouts, name, step)
         return _point(f"eval/{name}", step, scored | {"ci95_low": low, "ci95_high": high}, rollouts)
+
+
+def _held_out(step: int, line: Line) -> Iterator[TrackedPoint]:
+    series = f"eval/{validation_name(line['stage'])}"
+    for own_step, measured in measurements(line):
+        values: dict[str, Any] = {}
+        for key in measured["figures"]:
+            if scores := prompt_scores(measured, key):
+                mean, ci95 = mean_of_models([scores])
+                low, high = ci95 or (None, None)
+                values |= {key: mean, f"{key}_ci95_low": low, f"{key}_ci95_high": high}
+        yield _point(series, step - line["step"] + own_step, values, lambda: iter(()))
 
 
 def _point(

@@ -12,14 +12,18 @@ from orchestrator.config.keys import is_within, split_key, without_indices
 from orchestrator.config.loading import ErrorRecovery
 from orchestrator.config.overrides import ParsedOverride, is_variable
 from orchestrator.config.run import Config, GradingConfig
-from orchestrator.config.sweep import METRICS, Search, SweepConfig
+from orchestrator.config.stages import UnloadedStageConfig
+from orchestrator.config.sweep import METRICS, Objective, Search, SweepConfig
+from orchestrator.data.row_dataset import RowDataSettings
 from orchestrator.errors import closest_match, did_you_mean
 from orchestrator.planning.eval_sets import (
     OTHER_GRADERS,
+    OTHER_LOSS,
     OTHER_TASKS,
     comparison_basis,
     first_difference,
     objective_weights,
+    resolved_objective,
     result_set_names,
     task_range,
 )
@@ -161,6 +165,7 @@ def _incomparable_scores(sweep: Sweep, results: dict[str, ValidationResult]) -> 
         if config and not any(
             f.severity == "error" for f in _objective_issues(sweep.config, config)
         ):
+            objective = resolved_objective(config, sweep.config.objective)
             basis = comparison_basis(config, objective, _output_keys(results[trial.name]))
             basis[OTHER_TASKS] = basis.get(OTHER_TASKS), task_range(config, objective)
             bases.append((trial.overrides, basis))
@@ -180,8 +185,10 @@ def _incomparable_scores(sweep: Sweep, results: dict[str, ValidationResult]) -> 
     fix = "set `sweep.objective.set` to one of [[evaluation.sets]] that all trials share"
     if how == OTHER_GRADERS:
         fix += ", or `sweep.objective.metric` to a grader that they share"
-    if objective.metric == "validation_loss":
+    if objective.stage or objective.metric == "validation_loss":
         fix = "give all trials the same `validation_data`"
+    if how == OTHER_LOSS:
+        fix = "set `sweep.objective.metric` to one that does not depend on the loss"
     yield axis.issue(
         f"causes the trials to be measured {how}, so their scores can't be ranked; give it one "
         f"value, or {fix}"
@@ -219,13 +226,19 @@ def _overridden_in_every_stage(space: SweepSpace, config: Config) -> Iterator[Is
 
 
 def _objective_issues(sweep: SweepConfig, config: Config) -> Iterator[Issue]:
-    objective, key = sweep.objective, "sweep.objective"
+    objective, key = resolved_objective(config, sweep.objective), "sweep.objective"
     sets = [name for names in result_set_names(config).values() for name in names.values()]
-    if objective.metric == "validation_loss":
+    if objective.stage:
+        yield from _figure_issues(objective, config)
+    elif objective.metric == "validation_loss":
         if not any(each.trains and not each.samples_rollouts for each in config.stages):
             yield Issue(f"{key}.metric", "needs a stage of kind `sft`; choose another metric")
         if objective.set:
             yield Issue(f"{key}.set", "has no effect on this metric; remove it", "warning")
+    elif not sets and objective.grader and any(each.figures for each in config.stages):
+        figures = [figure.key for each in config.stages for figure in each.figures]
+        message = f"no stage measures `{objective.metric}`{did_you_mean(objective.metric, figures)}"
+        yield Issue(f"{key}.metric", message)
     elif not sets:
         yield Issue(key, 'there is no set to rank by; add one, or set metric = "validation_loss"')
     elif objective.set and objective.set not in sets:
@@ -245,3 +258,16 @@ def _objective_issues(sweep: SweepConfig, config: Config) -> Iterator[Issue]:
     evaluates_midway = any(each.settings.evaluation.every for each in config.resolved_stages)
     if sweep.early_stopping and not evaluates_midway:
         yield Issue("sweep.early_stopping", "needs scores during training; set evaluation.every")
+
+
+def _figure_issues(objective: Objective, config: Config) -> Iterator[Issue]:
+    key, stages = "sweep.objective", {each.name: each.spec for each in config.resolved_stages}
+    if not (spec := stages.get(name := str(objective.stage))):
+        yield Issue(f"{key}.set", f"no stage is named `{name}`{did_you_mean(name, stages)}")
+        return
+    figures = [figure.key for figure in spec.figures]
+    if objective.metric not in figures and not isinstance(spec, UnloadedStageConfig):
+        hint = did_you_mean(objective.metric, figures) if figures else "; name an evaluation set"
+        yield Issue(f"{key}.metric", f"`{name}` does not measure `{objective.metric}`{hint}")
+    elif isinstance(spec, RowDataSettings) and spec.validation_rows == 0:
+        yield Issue(key, f"`{name}` holds out no rows to rank by; raise its `validation_rows`")

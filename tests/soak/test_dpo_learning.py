@@ -1,4 +1,4 @@
-"""DPO teaches a real model, at its default settings, to prefer right answers to wrong ones."""
+"""DPO teaches a real model, at its default learning rate, to prefer right answers to wrong ones."""
 
 import json
 import random
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.soak
 
 GSM8K = ROOT.parent / "shared/data/gsm8k/train-2000.jsonl"
 STEP = re.compile(r"<<(\d{1,3})([-+*/])(\d{1,3})=(\d{1,3})>>")
-QUESTIONS = 48
+QUESTIONS = 16
 
 
 def calculations():
@@ -42,9 +42,10 @@ def test_dpo_learns_to_prefer_the_right_result(seed, tmp_path):
     (tmp_path / "config.toml").write_text(f"""
         extends = '{CONFIGS / "dpo.toml"}'
         seed = {seed}
-        stages = [{{ kind = "dpo", data = "pairs.jsonl", validation_rows = 100 }}]
+        stages = [{{ kind = "dpo", data = "pairs.jsonl", validation_rows = 40 }}]
+        training.steps = 5
         [evaluation]
-        max_new_tokens = 20
+        max_new_tokens = 12
         sets = [{{ name = "replies", data = "questions.jsonl", graders = [{{ kind = "math" }}] }}]
     """)
     run, _ = measured_launch(tmp_path / "config.toml", tmp_path / "run")

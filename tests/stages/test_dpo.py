@@ -1,6 +1,7 @@
 """The `dpo` stage, on a tiny model that is to prefer the letter `x`."""
 
 import math
+import random
 import tomllib
 
 import pytest
@@ -119,3 +120,26 @@ def test_the_stage_has_its_own_default_learning_rate(run_wide, own, rate):
     config = Config(model={"base": "m"}, stages=[{"kind": "sft"}, {"kind": "dpo"} | own], **run_wide)  # fmt: skip
     for each in (config, Config.model_validate(tomllib.loads(to_toml(config)))):
         assert [s.settings.training.learning_rate for s in each.resolved_stages] == [1e-5, rate]
+
+
+def test_a_learned_preference_is_a_gain_without_any_environment(run):
+    change = run.summary["improvement"]
+    assert (run.summary["verdict"], change["before"], change["n"]) == ("better", 0.5, 30)
+    assert change["ci95"][0] > 0
+    assert "Better on dpo/validation: accuracy 0.500 at step 0" in run.result.stdout
+    assert "always preferring" not in run.result.stdout
+
+
+def test_random_labels_are_no_gain(project):
+    rng, rows = random.Random(0), []
+    for prompt in range(100, 300):
+        chosen, rejected = ("".join(rng.choices("xyzuvw", k=4)) for _ in range(2))
+        rows += [{"prompt": str(prompt), "chosen": chosen, "rejected": rejected}]
+    run = with_pairs(project, rows, validation_rows=100, batch_size=100).run()
+    assert run.metrics[-1]["accuracy"] > 0.6  # it has memorised them
+    assert run.summary["verdict"] == "unclear"
+
+
+def test_a_preference_for_length_is_called_that(project):
+    run = with_pairs(project, pairs(chosen="xxx", rejected="x")).run()
+    assert "of always preferring the longer reply" in run.result.stdout

@@ -1,6 +1,7 @@
 """Builds the page of a sweep, or of runs that are compared."""
 
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 from orchestrator.reporting import comparison_text as text
@@ -17,7 +18,7 @@ CURVES: dict[str, Callable[[Line], float | None]] = {
     "Entropy": lambda line: line.get("entropy"),
     "KL": lambda line: line.get("kl"),
     "Gradient norm": lambda line: line["grad_norm"],
-    "SFT loss": lambda line: None if line.get("rollouts") else line["loss"],
+    "Loss on rows": lambda line: None if line.get("rollouts") else line["loss"],
 }
 
 
@@ -75,9 +76,11 @@ def _charts(measure: str, runs: list[tuple[int, str, ComparedRun]]) -> list[Line
         points = [Point(step, scores.value) for step, scores in sorted(run.scores_by_step.items())]
         held_out.append(Series(label, points, style))
         metrics = run.folder.results.metrics()
-        for title, read in CURVES.items():
+        declared = (curve for stage in run.stages.values() for curve in stage.curves)
+        own = {curve.title: methodcaller("get", curve.key) for curve in declared}
+        for title, read in (CURVES | own).items():
             values = enumerate(map(read, metrics), start=1)
             points = [Point(step, value) for step, value in values if value is not None]
-            training[title].append(Series(label, points, style))
+            training.setdefault(title, []).append(Series(label, points, style))
     charts = [LineChart(title, series, includes=[0]) for title, series in training.items()]
     return list(filter(None, [LineChart(f"Held-out {measure}", held_out), *charts]))

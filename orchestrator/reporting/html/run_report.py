@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from orchestrator.config.figures import Curve
 from orchestrator.redaction import redact_settings
 from orchestrator.reporting import text
+from orchestrator.reporting.evaluations import mean_of_models
 from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.html import samples
 from orchestrator.reporting.html.charts import Estimate, IntervalPlot, LineChart, Point, Series
@@ -37,7 +39,19 @@ def evaluation_chart(scores: Sequence[dict[str, Any]], stages: Sequence[StageHis
 
 def stage_charts(stage: StageHistory) -> list[LineChart]:
     charts = _rl_charts(stage.metrics) if stage.has_rollouts else _supervised_charts(stage)
-    return [chart for chart in charts if chart]
+    own = [_own_chart(stage, curve) for curve in stage.curves]
+    return [chart for chart in (charts[0], *own, *charts[1:]) if chart]
+
+
+def _own_chart(stage: StageHistory, curve: Curve) -> LineChart:
+    """Draws a curve that the stage declares, with the held-out figure of the same name."""
+    measured = stage.held_out.curve(curve.key).items()
+    series = [
+        Series("training", metric_points(stage.metrics, curve.key)),
+        Series("held out", [Point(step, *mean_of_models([each])) for step, each in measured]),
+    ]
+    drawn, ends = [each for each in series if each.points], [0, 1] if curve.is_share else [0]
+    return LineChart(curve.title, drawn, curve.note, includes=ends, is_percent=curve.is_share)
 
 
 def _supervised_charts(stage: StageHistory) -> list[LineChart]:
@@ -46,7 +60,7 @@ def _supervised_charts(stage: StageHistory) -> list[LineChart]:
         Series("validation", [Point(*each) for each in stage.validation_losses.items()]),
     ]
     return [
-        LineChart("Loss", losses, "In SFT, the mean over the assistant's tokens.", includes=[0]),
+        LineChart("Loss", losses, includes=[0]),
         _metric_chart(stage.metrics, "grad_norm", "Gradient norm", "Before clipping."),
         _metric_chart(stage.metrics, "learning_rate", "Learning rate"),
     ]
@@ -186,7 +200,7 @@ def render_run_page(folder: RunFolder, summary: dict[str, Any]) -> str:
         scores=samples.evenly_spaced(scores, MOST_SCORE_ROWS),
         stages=[(stage, stage_charts(stage)) for stage in trained],
         time_spent=time_spent(run, histories),
-        pairs=samples.answer_pairs(folder, change) if change else [],
+        pairs=samples.answer_pairs(folder, change) if change and not change.get("metric") else [],
         samples={
             "training": samples.training_sample(results, metrics),
             "held-out": samples.evaluation_sample(results),
@@ -207,7 +221,8 @@ def _gains(summary: dict[str, Any]) -> IntervalPlot:
     stages = [stage for stage in summary["stages"] if stage["steps"]]
     estimates = list(_estimates(summary, ""))
     for stage in stages if len(stages) > 1 else ():
-        estimates += _estimates(stage, f", in {stage['name']}")
+        own = _estimates(stage, f", in {stage['name']}")
+        estimates += [each for each in own if each not in estimates]
     return IntervalPlot(estimates)
 
 
@@ -215,10 +230,11 @@ def _estimates(result: dict[str, Any], suffix: str) -> Iterator[Estimate]:
     """Yields each set's change and each grader that got worse, coloured by the verdict."""
     details = result["verdict_details"] or {"better": [], "worse": []}
     named = [(key, each) for key in ("better", "worse") for each in details[key]]
-    verdicts = {each["set"]: key for key, each in named if not each["grader"]}
+    verdicts = {(each["set"], each["metric"]): key for key, each in named if not each["grader"]}
     for each in result["improvements"]:
-        verdict = verdicts.get(each["set"], "unclear")
-        yield Estimate(each["set"] + suffix, each["delta"], each["ci95"], verdict)
+        verdict = verdicts.get((each["set"], metric := each.get("metric")), "unclear")
+        label = f"{each['set']}: {text.metric_words(metric)}" if metric else each["set"] + suffix
+        yield Estimate(label, each["delta"], each["ci95"], verdict)
     for each in (each for each in details["worse"] if each["grader"]):
         label = f"{each['set']}: {each['grader']}{suffix}"
         yield Estimate(label, each["delta"], each["ci95"], "worse")
