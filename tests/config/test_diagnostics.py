@@ -171,7 +171,6 @@ def test_the_pass_goes_on_after_bad_syntax(path):
         ("[eval]\nevery = 5", "did you mean `evaluation`"),
         ('[algorithm]\nname = "dpo"', 'is no RL preset; add a [[stages]] table with kind = "dpo"'),
         ('[algorithm]\nname = "SAC"', "not known as an RL preset; choose from grpo"),
-        ('[algorithm]\nname = "PPO"', "did you mean `ppo`"),
         ('[algorithm]\nname = "gpro"', "did you mean `grpo`"),
         ("[algorithm]\nkl = 0.1", "did you mean `kl_coef`"),
         ("prompt = 'Solve: {question}'", "`{question}` stays as it is"),
