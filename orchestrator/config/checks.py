@@ -38,6 +38,8 @@ class Access(Flag):
     """The tokenizer and the model without its weights, and therefore torch."""
     CLUSTER = auto()
     """The nodes, GPUs, sandboxes and servers that the jobs use. A SLURM login node lacks them."""
+    PROMPTS = auto()
+    """The lengths of the prompts, which preflight measures after a kind's other checks."""
 
 
 def requires(access: Access) -> Callable[[CheckT], CheckT]:

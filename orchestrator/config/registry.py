@@ -15,6 +15,7 @@ STAGES = {
     "reward_model": "orchestrator.stages.reward_model:RewardModelStage",
     "rl": "orchestrator.stages.rl:RlStage",
     "generate": "orchestrator.stages.generate:GenerateStage",
+    "distill": "orchestrator.stages.distill:DistillStage",
     "evaluate": "orchestrator.stages.evaluate:EvaluateStage",
     "export": "orchestrator.stages.export:ExportStage",
 }

@@ -1,4 +1,4 @@
-"""Calls an OpenAI-compatible endpoint, for `engine = "openai"` and for judges."""
+"""Calls an OpenAI-compatible endpoint, for `engine = "openai"`, judges and teachers."""
 
 import asyncio
 import json
@@ -78,8 +78,8 @@ class Endpoint:
 class OpenAIClient:
     """Retries requests, and adapts the parameters that the endpoint refuses."""
 
-    def __init__(self, endpoint: Endpoint, keys: ConfigKeys) -> None:
-        self.endpoint, self._keys = endpoint, keys
+    def __init__(self, endpoint: Endpoint, keys: ConfigKeys, route: str = ROUTE) -> None:
+        self.endpoint, self._keys, self._route = endpoint, keys, route
         key = read_api_key(endpoint.api_key_env)
         self._http = ProviderHttpClient(endpoint.url, endpoint.concurrency, key)
         self._prober = ProviderHttpClient(endpoint.url, 1, key)
@@ -114,6 +114,18 @@ class OpenAIClient:
         async with holding_slot(self._slots[1]):
             return await self._complete(body, read, waits_for_limits=True)
 
+    async def served_models(self) -> list[dict[str, Any]]:
+        """Returns the card of each model that the endpoint lists, if it lists any. Raises
+        `InputError` if it is down or refuses the key."""
+        try:
+            reply = await self._list_models()
+        except HttpError as error:
+            if _is_outage(error) or _is_about_key(error):
+                raise InputError(str(self._unusable(error))) from None
+            return []
+        cards = reply.get("data") if isinstance(reply, dict) else None
+        return [each for each in cards if isinstance(each, dict)] if isinstance(cards, list) else []
+
     def dropped_settings(self, body: dict[str, Any]) -> dict[str, float]:
         """The sampling settings of this request that the endpoint is known to go without."""
         return dropped_settings(body, self._request(body, self._refusals))
@@ -139,7 +151,7 @@ class OpenAIClient:
             with timeout_paused():
                 await pause(self._wait_until - time.monotonic())
             sent = self._request(body, self._refusals | refusals)
-            reply = await self._post(sent)
+            reply = await self._post(self._route, sent)
             self._refusals |= refusals
             self._report(dropped_settings(body, sent))
             return self._read(reply, read)
@@ -169,23 +181,24 @@ class OpenAIClient:
         model, extra = self.endpoint.model, self.endpoint.extra_body
         return adapted({"model": model, **body, **extra}, refusals, kept=extra)
 
-    async def _post(self, body: dict[str, Any]) -> Any:
+    async def _post(self, route: str, body: dict[str, Any]) -> Any:
         try:
-            reply = await self._http.request("POST", ROUTE, body, timeout_s=self.endpoint.timeout_s)
+            reply = await self._http.request("POST", route, body, timeout_s=self.endpoint.timeout_s)
         except HttpError as error:
             if error.code == OUTPUT_LIMIT:
                 return _cut_off_while_thinking(body)
             raise
         match reply:  # OpenRouter has sent its status by the time that its provider fails
             case {"error": {"code": int(status)}} if not reply.get("choices") and status >= 400:
-                raise self._http.status_error(ROUTE, status, bytearray(json.dumps(reply).encode()))
+                raise self._http.status_error(route, status, bytearray(json.dumps(reply).encode()))
         return reply
 
     def _read(self, reply: Any, read: Callable[[Any], Result]) -> Result:
         try:
             result = read(reply)
         except ValueError:
-            message = f"{self._http.url}{ROUTE} sent a reply that is no chat completion"
+            wanted = "is no chat completion" if self._route == ROUTE else "lacks what was asked for"
+            message = f"{self._http.url}{self._route} sent a reply that {wanted}"
             raise HttpError("malformed", message) from None
         self._answered_at, self._lost_in_a_row = time.monotonic(), 0
         return result
@@ -203,11 +216,14 @@ class OpenAIClient:
     async def _require_reachable(self) -> None:
         """Any answer will do, since some servers list no models, and some keys may not ask."""
         try:
-            retries = RetryRule(_is_outage, times=2, first_delay_s=FIRST_DELAY_S)
-            await self._prober.request("GET", "/models", timeout_s=PROBE_S, retries=retries)
+            await self._list_models()
         except HttpError as error:
             if _is_outage(error):
                 raise self._unusable(error) from None
+
+    async def _list_models(self) -> Any:
+        retries = RetryRule(_is_outage, times=2, first_delay_s=FIRST_DELAY_S)
+        return await self._prober.request("GET", "/models", timeout_s=PROBE_S, retries=retries)
 
     async def _raise_if_final(self, error: HttpError) -> None:
         status, code = error.status, error.code
@@ -225,7 +241,7 @@ class OpenAIClient:
         """Tells a 403 for the key from one for a single prompt that a filter has flagged."""
         greeting = {"messages": GREETING, "max_tokens": GREETING_TOKENS}
         try:
-            await self._post(self._request(greeting, self._refusals))
+            await self._post(ROUTE, self._request(greeting, self._refusals))
         except HttpError as error:
             return _is_about_key(error)
         return False

@@ -123,7 +123,8 @@ def entropy_collapse(window: StepWindow) -> Finding | None:
 
 
 def mostly_truncated(window: StepWindow) -> Finding | None:
-    if not (rate := window.mean("truncated_rate")) > TRUNCATED_RATE:
+    is_graded = not math.isnan(window.mean("reward_mean"))
+    if not ((rate := window.mean("truncated_rate")) > TRUNCATED_RATE and is_graded):
         return None
     return window.finding(
         "mostly_truncated",

@@ -44,10 +44,15 @@ class Sampler:
     """An engine with the policy's weights, and the runner of its rollouts."""
 
     def __init__(
-        self, engine: Engine, runner: RolloutRunner, sync: WeightSync, stopwatch: Stopwatch
+        self,
+        engine: Engine,
+        runner: RolloutRunner,
+        sync: WeightSync,
+        stopwatch: Stopwatch,
+        version: int,
     ) -> None:
         self.engine, self.runner = engine, runner
-        self._sync, self._stopwatch = sync, stopwatch
+        self._sync, self._stopwatch, self._version = sync, stopwatch, version
 
     @classmethod
     async def start(
@@ -69,14 +74,17 @@ class Sampler:
         else:
             engine = await resources.server_engine(await sync.write(version), version)
         timed = TimedEngine(engine, stopwatch.phase)
-        return cls(timed, resources.runner(timed), sync, stopwatch)
+        return cls(timed, resources.runner(timed), sync, stopwatch, version)
 
     async def sleep(self) -> None:
         """Frees the engine's memory, if it shares its devices with the trainer."""
         await self.engine.sleep()
 
     async def wake(self, version: int) -> None:
-        """Sends the engine the policy's current weights, and lets it sample again."""
-        with self._stopwatch.phase("publishing"):
-            await self._sync.push(self.engine, version)
+        """Sends the engine the policy's current weights unless it has this version, and lets it
+        sample again."""
+        if version != self._version:
+            with self._stopwatch.phase("publishing"):
+                await self._sync.push(self.engine, version)
+            self._version = version
         await self.engine.wake()

@@ -391,6 +391,16 @@ class Resources:
         ]
         return [self.run.eval_set(*each) for each in (*held_out, *named)]
 
+    def measured_sets(self, job: Job) -> dict[str, EvalSet]:
+        """The sets that the job evaluates, by their names in the results. A stage that trains on an
+        environment without rewards measures its held-out tasks by other means."""
+        names = dict(job.sets)
+        if job.trains and self.stage.samples_rollouts:
+            ungraded = (each.label for each in self.settings.environment if not each.has_rewards)
+            names |= {label: f"{label}@{job.name}" for label in ungraded}
+        sets = self.eval_sets if names else ()
+        return {names[each.name]: each for each in sets if each.name in names}
+
     def row_dataset(self, settings: RowDataSettings) -> RowDataset:
         """The stage's own rows, split for validation. They are read once."""
         if self._row_dataset is None:

@@ -46,7 +46,7 @@ class TrainerSpec:
         if lora and not source.is_adapter:
             seed, tokens = derive_seed(*self.seed_names, "lora"), source.added_token_ids()
             model = add_lora(model, lora, source.revision, seed, tokens, self.resumed_adapter)
-        elif source.is_adapter and not lora:
+        elif source.is_adapter and not lora and not quantization:
             model = merge_adapter(model).requires_grad_(True)
             freeze_towers(model)
         if self.frozen:

@@ -274,7 +274,7 @@ class Worker:
     def _load(self, spec: TrainerSpec) -> LocalModel | FsdpModel:
         if world_size() == 1:
             return LocalModel(spec.load(self.device))
-        if spec.model.lora and not spec.full_sharding:
+        if (spec.model.lora or spec.frozen) and not spec.full_sharding:
             return ReplicatedModel(spec, self.device)
         return FsdpModel(spec, self.device)
 

@@ -173,8 +173,8 @@ def _find_overlap(jobs: Jobs, record: SplitRecord) -> dict[str, list[str]]:
     this run or by the run that made its base model."""
     found: dict[str, list[str]] = {}
     for job, own in jobs:
-        for held_out in own.eval_sets if job.sets else ():
-            if (name := job.sets.get(held_out.name)) is None or name in found:
+        for name, held_out in own.measured_sets(job).items():
+            if name in found:
                 continue
             tasks = held_out.tasks
             if isinstance(tasks, TaskList):

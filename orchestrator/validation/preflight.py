@@ -227,8 +227,12 @@ async def check_model(preflight: Preflight) -> None:
 @requires(Access.USER_CODE)
 async def check_kinds(preflight: Preflight) -> None:
     """Runs the remaining checks of each job's stage, engine, environments and graders."""
+    await _check_kinds(preflight, preflight.access, done=PLAN_ACCESS)
+
+
+async def _check_kinds(preflight: Preflight, access: Access, done: Access) -> None:
     for job, resources in preflight.jobs:
-        for check, context in kind_checks(_context(job, resources), preflight.access, PLAN_ACCESS):
+        for check, context in kind_checks(_context(job, resources), access, done):
             kind = getattr(check, "__self__", None)
             if isinstance(kind, Kind) and resources.run.awaits(kind.needs):
                 continue
@@ -270,6 +274,7 @@ async def check_tasks(preflight: Preflight) -> None:
     for job, resources in preflight.jobs:
         await checker.check(job, resources)
     preflight.left_out = checker.finish(preflight.resources.plan.notices)
+    await _check_kinds(preflight, preflight.access | Access.PROMPTS, done=preflight.access)
 
 
 @requires(Access.CLUSTER | Access.USER_CODE)

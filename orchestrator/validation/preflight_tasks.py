@@ -121,9 +121,7 @@ class TaskChecker:
                 self._checked.add(_identity(resources, environment, tasks, limits))
             log.info("%s: %s to train on", environment.name, counted(len(tasks), "task"))
             self._record_first_turn(resources, environment, limits)
-        for each in resources.eval_sets if job.sets else ():
-            if not (name := job.sets.get(each.name)):
-                continue
+        for name, each in resources.measured_sets(job).items():
             limits = resources.episode_limits(each.measurement)
             if name not in self._checked_sets:
                 if not (tasks := each.tasks):

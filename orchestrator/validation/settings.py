@@ -51,7 +51,7 @@ def check_names(context: CheckContext) -> Iterator[Issue]:
 
 def check_grader_weights(context: CheckContext) -> Iterator[Issue]:
     for key, graders in context.settings.grader_lists():
-        if not any(grader.weight for grader in graders):
+        if graders and not any(grader.weight for grader in graders):
             message = "every grader has weight 0, so every reward is 0; give one a weight"
             yield context.warning(f"{key}.0.weight", message, key)
 

@@ -15,6 +15,7 @@ from tests import tiny
 from tests.configs import write
 from tests.gpu.simulated import GPU
 from tests.staged_runs import LORA, outcome, staged, stopped
+from tests.teachers import save_teacher
 
 SHORT = ("rollout={prompts_per_step=1, max_new_tokens=2}", "evaluation.instances=2")
 
@@ -66,6 +67,14 @@ def test_a_run_with_an_adapter_resumes_to_the_same_result(gpu, project, on_gpu):
     assert "resuming from" in run.resume().stderr
     assert outcome(run) == outcome(project.run(*overrides))
     assert gpu.attention
+
+
+def test_a_teacher_of_another_shape_and_dtype_shares_the_gpu(gpu, project, on_gpu):
+    teacher = f"{{model='{save_teacher(project.folder / 'teacher')}', dtype='float32'}}"
+    stages = f"stages=[{{kind='distill', teacher={teacher}, use_rewards=false}}]"
+    (line,) = project.run(*on_gpu, *SHORT, stages, "training.steps=1").metrics
+    assert line["teacher_kl"] > 0
+    assert line["grad_norm"] > 0
 
 
 def test_a_run_that_finds_a_gpu_samples_freely_without_being_told(project, on_gpu):

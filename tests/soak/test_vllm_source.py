@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from packaging.requirements import Requirement
 
+from orchestrator.algorithms import distillation
 from orchestrator.inference.vllm import api, command
 from orchestrator.inference.vllm.command import NEWEST_VLLM, OLDEST_VLLM
 from orchestrator.records import ModelInput
@@ -128,6 +129,15 @@ def test_every_field_that_we_read_of_a_reply_exists(source):
     }
     for route, key in keys.items():
         assert f"{{'{key}':" in ast.unparse(source.routes[route])
+
+
+def test_a_teachers_request_gets_the_logprobs_of_the_prompt(source):
+    fields = source.fields("CompletionRequest")
+    for name, value in (distillation.ECHO | {"prompt": [5, 6]}).items():
+        source.check(fields[name].annotation, value, fields[name].value)
+    assert {"tokens", "token_logprobs", "top_logprobs"} <= set(source.fields("CompletionLogProbs"))
+    code = source.code("entrypoints/openai/completion/protocol.py", "to_sampling_params")
+    assert "if prompt_logprobs is None and self.echo: prompt_logprobs = self.logprobs" in code
 
 
 @pytest.mark.parametrize("gpu_count", [1, 0])

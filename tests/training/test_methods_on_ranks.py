@@ -19,6 +19,7 @@ from orchestrator.training.trainer import Trainer, local_trainers
 from tests import ranks
 from tests.project import write_lines
 from tests.staged_runs import LORA
+from tests.teachers import save_teacher
 from tests.trainers import CPU, optimizer_of
 
 pytestmark = pytest.mark.slow
@@ -26,6 +27,11 @@ pytestmark = pytest.mark.slow
 TOLERANCE = 1e-4
 # The overrides of a launch of `Project`, by the method. MODEL stands for the tiny model's folder.
 CASES = {
+    "distill": ("stages=[{kind='distill', teacher='TEACHER'}]", *LORA),
+    "distill, 4-bit teacher": (
+        "stages=[{kind='distill', teacher={model='TEACHER', quantization='nf4'}}]",
+        "training.steps=1",
+    ),
     "dpo": ("stages=[{kind='dpo', data='PAIRS', batch_size=3}]",),
     "dpo, lora": ("stages=[{kind='dpo', data='PAIRS', batch_size=3, loss='ipo'}]", *LORA),
     "grpo": (),
@@ -125,7 +131,8 @@ def test_two_ranks_compute_the_same_scores_and_updates(project, on_ranks, monkey
         {"prompt": str(n), "chosen": "x" * (1 + n % 3), "rejected": f"y{n}"} for n in range(90, 110)
     ]
     pairs = write_lines(project.folder / "pairs.jsonl", rows)
-    places = {"PAIRS": pairs, "MODEL": project.model}
+    teacher = save_teacher(project.folder / "teacher", hidden_size=64, head_dim=16)
+    places = {"PAIRS": pairs, "MODEL": project.model, "TEACHER": teacher}
     for name, path in places.items():
         overrides = [each.replace(name, str(path)) for each in overrides]
     project.run(*overrides, "evaluation.instances=2")
