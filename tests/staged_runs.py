@@ -69,3 +69,24 @@ def outcome(run):
     metrics = [{k: v for k, v in m.items() if not k.endswith("_seconds")} for m in run.metrics]
     summary = {key: value for key, value in run.summary.items() if key != "changes"}
     return files | {"metrics": metrics, "summary": json.dumps(summary)}
+
+
+GENERATE = "kind='generate', tasks=24, samples=4, min_reward=0.5, keep_cut_off=true"
+REWARD_MODEL_GRADER = "[{kind='reward_model', model='stage:reward_model'}]"
+
+
+def whole_pipeline(project, *more_stages):
+    """Generated rows train the policy and a reward model, and RL then trains against that."""
+    return (
+        staged(
+            project,
+            GENERATE,
+            "kind='sft', data='stage:generate', batch_size=4",
+            "kind='reward_model', data='stage:generate', batch_size=4",
+            f"kind='rl', environment.graders={REWARD_MODEL_GRADER}",
+            "kind='export'",
+            *more_stages,
+        ),
+        "training={steps=3, learning_rate=3e-3, checkpoint_every=1}",
+        "evaluation.instances=4",
+    )

@@ -74,7 +74,11 @@ class ResolvedStage:
         tables = ("environment.",) * self.spec.samples_tasks
         tables += ("algorithm.",) * self.spec.samples_rollouts
         outputs = self.settings.table_needs.outputs.items()
-        of_tables = {key: each for key, each in outputs if key.startswith(tables)}
+        of_tables = {
+            key: each
+            for key, each in outputs
+            if key.startswith(tables) and not key.endswith(".eval")
+        }
         return of_tables | self.spec.needs.under(OWN_TABLE).outputs
 
     def owns(self, key: str) -> bool:

@@ -122,7 +122,7 @@ class ExportStage(StandaloneStage):
                 _complete_tokenizer(resources.renderer, resources.base, draft)
             else:  # It must keep the template and the padding that it was trained with.
                 weights.tokenizer().save_pretrained(draft)
-            card = render_model_card(resources.folder, resources.run.config, job.name)
+            card = render_model_card(resources.folder, resources.run.written_config, job.name)
             if note:
                 card = f"{card.rstrip()}\n\n## Precision\n\n{note}\n"
             (draft / "README.md").write_bytes(redact(card).encode(errors="backslashreplace"))

@@ -9,7 +9,7 @@ from orchestrator.config.kind import OutputReference
 from orchestrator.config.run import Config
 from orchestrator.config.section import Product, referenced_stage
 from orchestrator.config.stages import UnloadedStageConfig
-from orchestrator.errors import did_you_mean
+from orchestrator.errors import closest_match
 from orchestrator.planning.eval_sets import stages_that_grade
 from orchestrator.store.outputs import not_saved
 from orchestrator.validation.context import RunContext
@@ -24,8 +24,11 @@ def check_producers(run: RunContext) -> Iterator[Issue]:
     for key, reference in run.config.needs.outputs.items():
         wanted = " or ".join(WORDS[each] for each in reference.products)
         if (producer := stages.get(reference.stage)) is None:
-            fix = did_you_mean(reference.stage, stages) or _candidates(
-                run.config, reference, wanted
+            meant = closest_match(reference.stage, stages)
+            fix = (
+                f"; did you mean `{meant}`?"
+                if meant
+                else _candidates(run.config, reference, wanted)
             )
             yield Issue(key, f"no stage is named `{reference.stage}`{fix}", related=("stages",))
         elif (made := producer.spec.produces) not in reference.products:

@@ -197,46 +197,46 @@ def test_a_checkpoint_covers_each_trained_role_and_the_position_in_the_data(proj
     assert not all(policy[name].equal(leader[name]) for name in policy)
 
 
-PAIR = {"prompt": "400 x", "chosen": "x", "rejected": "y y"}
+UNWANTED = {"prompt": "400 x", "completion": "y y"}
 
 
 @pytest.fixture
-def dpo(project):
-    """The project, with the manual's DPO stage in place of RL."""
-    (project.folder / "dpo.py").write_text(programs.DPO)
-    rows = (PAIR | {"prompt": f"{number} x"} for number in range(400, 412))
-    write_lines(project.folder / "pairs.jsonl", rows)
-    add_stage(project, kind="./dpo.py:Dpo", data="pairs.jsonl", batch_size=4)
+def npo(project):
+    """The project, with the manual's NPO stage in place of RL."""
+    (project.folder / "npo.py").write_text(programs.NPO)
+    rows = (UNWANTED | {"prompt": f"{number} x"} for number in range(400, 412))
+    write_lines(project.folder / "unwanted.jsonl", rows)
+    add_stage(project, kind="./npo.py:Npo", data="unwanted.jsonl", batch_size=4)
     return project
 
 
-def edit_dpo(project, old, new):
+def edit_npo(project, old, new):
     """Returns the number of the line that was changed."""
-    assert programs.DPO.count(old) == 1
-    (project.folder / "dpo.py").write_text(programs.DPO.replace(old, new))
-    return programs.DPO.partition(old)[0].count("\n") + 1
+    assert programs.NPO.count(old) == 1
+    (project.folder / "npo.py").write_text(programs.NPO.replace(old, new))
+    return programs.NPO.partition(old)[0].count("\n") + 1
 
 
-def test_dpo_learns_the_preference_and_resumes_exactly(dpo):
+def test_npo_unlearns_the_replies_and_resumes_exactly(npo):
     settings = "training.steps=4", "training.checkpoint_every=2"
-    whole, broken = dpo.run(*settings), stopped(dpo, "Dpo", 3, *settings)
+    whole, broken = npo.run(*settings), stopped(npo, "Npo", 3, *settings)
     broken.resume()
     assert outcome(broken) == outcome(whole)
     first, *_, last = whole.metrics
     assert first["loss"] == pytest.approx(math.log(2))
     assert last["loss"] < first["loss"]
-    assert last["accuracy"] == 1
+    assert last["less_likely"] == 1
 
 
 @pytest.mark.parametrize(
-    ("rejected", "message"),
-    [(None, "`rejected` must be text"), ("y " * 5000, "more than the model's context")],
+    ("completion", "message"),
+    [(None, "completion"), ("y " * 5000, "more than the model's context")],
     ids=["missing", "long"],
 )
-def test_dpo_refuses_a_bad_row_at_preflight(dpo, rejected, message):
-    write_lines(dpo.folder / "pairs.jsonl", [PAIR, PAIR | {"rejected": rejected}])
-    errors = dpo.run(expect=2).result.stderr
-    assert "pairs.jsonl:2: " in errors
+def test_npo_refuses_a_bad_row_at_preflight(npo, completion, message):
+    write_lines(npo.folder / "unwanted.jsonl", [UNWANTED, UNWANTED | {"completion": completion}])
+    errors = npo.run(expect=2).result.stderr
+    assert "unwanted.jsonl:2: " in errors
     assert message in errors
 
 
@@ -252,34 +252,34 @@ def test_an_on_policy_method_is_reported_under_its_own_name_and_resumes_exactly(
     assert [line["clip_fraction"] for line in whole.metrics] == [None] * 4
 
 
-def test_an_error_in_a_stage_names_the_line(dpo):
-    line = edit_dpo(dpo, "totals.sequences / 2", "totals.sequences / 0")
-    assert f"dpo.py:{line})" in dpo.run(expect=1).result.stderr
+def test_an_error_in_a_stage_names_the_line(npo):
+    line = edit_npo(npo, "1 / totals.sequences", "1 / 0")
+    assert f"npo.py:{line})" in npo.run(expect=1).result.stderr
 
 
 @pytest.mark.parametrize(
     ("returned", "message"),
     [
-        ("result.metrics()", "`DpoMethod.update` must return a `StepOutput`"),
+        ("result.metrics()", "`NpoMethod.update` must return a `StepOutput`"),
         ("StepOutput({'loss': result.loss})", "metrics lack `grad_norm`"),
         ("StepOutput(result.metrics() | {'own': [1]})", "`own` has the type list"),
     ],
 )
-def test_a_wrong_step_output_is_explained_and_leaves_a_readable_run(dpo, returned, message):
-    edit_dpo(dpo, "StepOutput(result.metrics())", returned)
-    run = dpo.run(expect=1)
+def test_a_wrong_step_output_is_explained_and_leaves_a_readable_run(npo, returned, message):
+    edit_npo(npo, "StepOutput(result.metrics())", returned)
+    run = npo.run(expect=1)
     assert message in run.result.stderr
     assert rlrun("report", run.path).exit_code == 0
 
 
-def test_a_collector_needs_a_stage_that_samples(dpo):
-    edit_dpo(dpo, "min(batch_size, len(pairs))", "context.rollout_collector()")
-    assert "`samples_rollouts = True`" in dpo.run(expect=1).result.stderr
+def test_a_collector_needs_a_stage_that_samples(npo):
+    edit_npo(npo, "min(batch_size, len(data))", "context.rollout_collector()")
+    assert "`samples_rollouts = True`" in npo.run(expect=1).result.stderr
 
 
-def test_roles_without_the_policy_are_refused(dpo):
-    edit_dpo(dpo, "return POLICY, REFERENCE", "return (REFERENCE,)")
-    result = rlrun("plan", dpo.config)
+def test_roles_without_the_policy_are_refused(npo):
+    edit_npo(npo, "return POLICY, REFERENCE", "return (REFERENCE,)")
+    result = rlrun("plan", npo.config)
     assert (result.exit_code, "must include `POLICY`" in result.stderr) == (2, True), result.output
 
 
