@@ -138,7 +138,9 @@ class BatchJob:
 
 
 def _saved_progress(run: OpenRun) -> list[int]:
-    """The number of finished jobs, and the number of steps in checkpoints."""
+    """The number of finished jobs, and that of the steps in checkpoints and the saved chunks of
+    samples."""
     finished = run.folder.finished_jobs().keys() - {"preflight"}
     saved = (run.folder.checkpoints(job.name).steps() for job in run.plan.training_jobs)
-    return [len(finished), sum(max(steps, default=0) for steps in saved)]
+    chunks = len(run.folder.results.sample_chunks())
+    return [len(finished), chunks + sum(max(steps, default=0) for steps in saved)]

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from orchestrator import slurm_client
+from orchestrator.store import files
 from orchestrator.store.results import ResultFiles
 from orchestrator.sweeps.pools import SlurmPool
 from tests.configs import flags
 from tests.project import Run, rlrun
-from tests.staged_runs import outcome, staged
+from tests.staged_runs import outcome, staged, whole_pipeline
 
 SLURM = "compute.executor=slurm"
 TWO_STAGES = "stages=[{kind='rl'}, {kind='rl'}]"
@@ -56,6 +57,23 @@ def test_stages_run_one_a_job_as_they_do_here(project, slurm, monkeypatch):
     assert (status(run)["status"], status(run)["slurm_job"], len(run.metrics)) == ("queued", "2", 2)
     assert work(slurm, run.path, "2").exit_code == 0
     assert outcome(run) == outcome(project.run(TWO_STAGES))
+
+
+@pytest.mark.slow
+def test_a_pipeline_passes_its_outputs_on_and_saved_samples_count_as_progress(project, slurm):
+    settings, write_lines = (*whole_pipeline(project), "rollout.concurrency=16"), files.write_lines
+
+    def with_notice_after_a_chunk(path, lines):
+        write_lines(path, lines)
+        if path.match("generate/generate/step-*"):
+            signal.raise_signal(signal.SIGUSR1)
+
+    run = submit(project, *settings, "compute.max_restarts=1")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "write_lines", with_notice_after_a_chunk)
+        assert [work(slurm, run.path, "1").exit_code for _ in range(3)] == [143] * 3
+    assert [work(slurm, run.path, job).exit_code for job in list(slurm.jobs)] == [0] * 5
+    assert outcome(run) == outcome(project.run(*settings))
 
 
 @pytest.mark.slow
