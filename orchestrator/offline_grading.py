@@ -358,7 +358,8 @@ class _Regrader:
     def _trainer_state(self, saved: Line) -> TrainerState:
         if not self._settings.is_training:
             return TrainerState.for_evaluation(self._settings.max_steps)
-        return TrainerState(saved["step"] - 1, self._settings.max_steps)
+        is_generated = "replies" in saved  # its `step` only numbers a chunk of samples
+        return TrainerState(0 if is_generated else saved["step"] - 1, self._settings.max_steps)
 
     def _group_seed(self, saved: Line) -> int | None:
         """Finds the seed of the rollout's group, which is not saved. The right candidate is the one
@@ -368,6 +369,7 @@ class _Regrader:
         if self._settings.is_training:
             repeats = range(1, saved["group"] + 2)  # a task may come several times in a step
             names = [(saved["stage"], saved["step"], *task, n) for n in repeats]
+            names.append((saved["stage"], *task))  # a stage that generates takes each task once
         else:
             names = [("eval", *task)]
         seeds = (derive_seed(own, *each) for each in names for own in (seed, 0))  # 0 if greedy

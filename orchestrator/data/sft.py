@@ -1,5 +1,7 @@
 """Reads the rows of supervised fine-tuning: their conversations, and which replies are learned."""
 
+import json
+from contextlib import suppress
 from typing import Any
 
 from orchestrator.data.conversations import (
@@ -68,6 +70,9 @@ def sft_tools(task: Task) -> list[dict[str, Any]]:
 def sampled_token_ids(task: Task) -> list[list[int]]:
     """The tokens that each learned reply was sampled as, if the row has them."""
     given = task.row.get(SAMPLED_TOKEN_IDS) or []
+    if isinstance(given, str):  # as a CSV file holds a list
+        with suppress(ValueError, RecursionError):
+            given = json.loads(given)
     is_nested = isinstance(given, list) and all(isinstance(each, list) for each in given)
     if is_nested and all(type(n) is int and 0 <= n < MAX_TOKEN_ID for ids in given for n in ids):
         return list(given)

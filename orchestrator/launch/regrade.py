@@ -102,8 +102,8 @@ class _Regrading:
         )
         # A config of graders alone says nothing about the penalty.
         algorithm = (new if "algorithm" in new.model_fields_set else old).algorithm
-        penalty = algorithm.overlong_penalty if is_training else None
         stage = self.old.stage_named(view) if is_training else self.old.last_rl_stage
+        penalty = algorithm.overlong_penalty if is_training and stage.trains else None
         return RegradeSettings(
             environment, is_training, old, new, penalty, self._count_steps(stage)
         )

@@ -87,7 +87,7 @@ SAMPLING_KEYS = {
 TASK_KEYS = {"train", "eval", "map", "held_out", "weight"}
 """The keys of an environment that only choose its tasks."""
 ADVICE = {
-    "below_pass": "set a lower `min_reward`, take more `samples`, or use a stronger model",
+    "below_pass": "take more `samples`, use a stronger model, or say what passes with `min_reward`",
     "cut_off": "raise rollout.max_new_tokens or max_turns, or set `keep_cut_off = true`",
     "unfinished": "raise rollout.max_new_tokens",
 }

@@ -216,7 +216,8 @@ def _overridden_in_every_stage(space: SweepSpace, config: Config) -> Iterator[Is
             each
             for each in config.resolved_stages
             if (table == "training" and each.trains)
-            or (table in ("algorithm", "rollout") and each.spec.samples_rollouts)
+            or (table == "algorithm" and each.spec.samples_rollouts)
+            or (table == "rollout" and each.spec.samples_tasks)
         ]
         if users and all(each.owns(axis.key) for each in users):
             own = f"stages.{users[-1].number}.{axis.key}"

@@ -140,17 +140,18 @@ def test_words_beside_a_call_are_kept(checkpoint):
 
 
 def test_a_generated_row_teaches_the_tokens_that_were_sampled(checkpoint):
-    """The pupil spells a word letter by letter, as SFT from the text alone never would."""
+    """The pupil spells its words letter by letter, as SFT from the text alone never would."""
     renderer = checkpoint.thinking_renderer
 
-    def spelled(ids):
-        return [n for token in ids for n in letters.get(token, [token])]
+    marks = checkpoint.tokenizer.added_tokens_decoder
 
-    letters = {
-        word[0]: [checkpoint.encode(each)[-1] for each in checkpoint.decode(word)]
-        for word in map(checkpoint.encode, ("Wye", ANSWER))
-        if len(word) == 1
-    }
+    def letters(token):
+        pieces = list(checkpoint.tokenizer.convert_ids_to_tokens(token))
+        return [token] if token in marks else checkpoint.tokenizer.convert_tokens_to_ids(pieces)
+
+    def spelled(ids):
+        return [each for token in ids for each in letters(token)]
+
     exchanges = [
         Exchange(None, spelled(each.reply)) for each in taught(renderer, THINK_CALL_ANSWER)
     ]
@@ -158,6 +159,8 @@ def test_a_generated_row_teaches_the_tokens_that_were_sampled(checkpoint):
     saved = json.loads(json.dumps(Candidate.to_saved(rollout), default=fields_of))
     (row,) = Candidate.from_saved(saved).conversations
     trained = encode_demonstration(renderer, Task("", row)).segments
+    from_text = encode_demonstration(renderer, Task("", row | {"sampled_token_ids": None}))
+    assert from_text.segments != trained
     assert len(trained) == len(rollout.segments)
     for own, sampled in zip(trained, rollout.segments, strict=True):
         count = len(sampled.response_token_ids)

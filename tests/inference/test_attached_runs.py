@@ -50,6 +50,17 @@ def test_a_resumed_adapter_is_in_the_server_for_the_first_rollout(project, attac
     assert [line["kl"] for line in run.metrics] == pytest.approx(expected, abs=1e-4)
 
 
+def test_rows_are_generated_through_vllms_client_with_the_latest_weights(project, attached):
+    generate = "{kind='generate', tasks=3, keep_cut_off=true, min_reward=0}"
+    sft = "{kind='sft', data='stage:generate', training={steps=1}}"
+    run = project.run(attached, "evaluation.instances=1", f"stages=[{generate}, {sft}, {generate}]")
+    samples = run.rollouts("generate")
+    for stage, weights in (("generate", project.model), ("generate-2", run.path / "model")):
+        own = [each for each in samples if each["stage"] == stage]
+        assert len(own) == 12
+        tiny.assert_logprobs_reproduce(weights, own)
+
+
 def test_a_server_out_of_memory_names_the_job_and_the_remedy(project, attached, served):
     def too_much(*_):
         if (project.folder / "run-1/metrics.jsonl").exists():

@@ -85,6 +85,8 @@ def test_the_bare_command_keeps_one_right_reply_and_never_samples_held_out_tasks
     for report in ("report.md", "report.html"):
         assert "10 short of a pass" in (run.path / report).read_text()
     assert "wrong 3" in rlrun("show", run.path, "--limit", 24).stdout
+    lenient = "environment.graders=[{kind='length', min=1}]"
+    assert "10 up" in rlrun("regrade", run.path, "--set", lenient).stdout
 
     pairs = read_lines(run.path / "stages/generate/pairs.jsonl")
     assert [pair["chosen"] for pair in pairs] == [
@@ -250,7 +252,8 @@ def test_memory_does_not_grow_with_the_samples(teacher):
         return most
 
     peak(8)  # it imports what the others need
-    assert peak(200) - peak(20) < teacher.out.with_name("200.jsonl").stat().st_size / 4
+    # Both files are larger than the buffer in which a checksum is computed.
+    assert peak(360) - peak(120) < teacher.out.with_name("360.jsonl").stat().st_size / 10
 
 
 @pytest.mark.parametrize(
@@ -311,6 +314,35 @@ def test_sft_trains_on_the_tokens_that_were_sampled(project):
     trained, sampled, from_text = zip(*trained_and_sampled(run, project.model), strict=True)
     assert trained == sampled
     assert from_text != sampled, "no reply has a second spelling, so this shows nothing"
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize(
+    ("ids", "trained"),
+    [
+        ([[6, 7, 1]], "a b </s>"),
+        ("[[6, 7, 1]]", "a b </s>"),
+        pytest.param([[6, 8, 1]], "ab </s>", id="the text was edited"),
+        pytest.param([[6, 7]], "ab </s>", id="no end"),
+        pytest.param([[6, 9999, 7, 1]], "ab </s>", id="another tokenizer"),
+        pytest.param([[6, 7, 1], [6, 1]], "ab </s>", id="a reply was removed"),
+        ([6, 7, 1], None),
+    ],
+)
+def test_sampled_tokens_are_used_only_if_they_are_the_reply(ids, trained):
+    from orchestrator.data.prompts import RowError
+    from orchestrator.rollout.chat_templates import Renderer
+    from orchestrator.rollout.demonstrations import encode_demonstration
+    from tests import tiny
+
+    renderer = Renderer(tiny.tokenizer(), {}, frozenset())
+    row = Task("", {"prompt": "x", "completion": "ab", "sampled_token_ids": ids})
+    if trained is None:
+        with pytest.raises(RowError, match="a list of token ids for each reply"):
+            encode_demonstration(renderer, row)
+        return
+    (segment,) = encode_demonstration(renderer, row).segments
+    assert [tiny.VOCABULARY[n] for n in segment.response_token_ids] == trained.split()
 
 
 def test_rounds_of_rejection_sampling_use_new_weights_and_seeds_and_feed_pairs(project):
