@@ -110,7 +110,7 @@ def detect_dialect(path: Path) -> str:
     elif trl.is_trl(document):
         return "trl"
     raise InputError(
-        f"{path} is no config of TRL's GRPO, of verl, of prime-rl's RL or of synth-ai. A native "
+        f"{path} is no config of TRL, of verl, of prime-rl's RL or of synth-ai. A native "
         "config needs no import; for a file that has too few keys to tell, use --from"
     )
 

@@ -51,6 +51,9 @@ class PeerKeyMap(KeyMap):
 
     # Reading
 
+    def add_defaults(self, defaults: Mapping[str, Any]) -> None:
+        self._defaults |= defaults
+
     def spelling(self, *keys: str) -> str:
         """The first of a setting's names that the source has. The first name holds the default."""
         used, *others = [*self.given(*keys)] or [keys[0]]

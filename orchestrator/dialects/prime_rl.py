@@ -9,6 +9,7 @@ from orchestrator.dialects.source import refuse
 
 SAMPLING, EVAL, OPTIM = "orchestrator.train.sampling", "orchestrator.eval", "trainer.optim"
 LORA, SCHEDULER = "trainer.model.lora", "trainer.scheduler"
+TEACHER = "orchestrator.algo.teacher"
 TRAIN_LISTS = ("orchestrator.train.source", "orchestrator.train.env", "orchestrator.env")
 EVAL_LISTS = (f"{EVAL}.source", f"{EVAL}.env")
 LISTS = (*TRAIN_LISTS, *EVAL_LISTS)
@@ -39,7 +40,7 @@ NO_EQUAL = {
         "advantages are rewards less their group's mean; see algorithm.overlong_penalty"
     ),
     "orchestrator.buffer orchestrator.filters": NoEqual(
-        "tasks are drawn evenly; see algorithm.dynamic_sampling"
+        "see rollout.curriculum and algorithm.dynamic_sampling"
     ),
     f"{SCHEDULER}.min_lr": NoEqual(peer.NO_LR_FLOOR),
     f"{LORA}.dropout trainer.model.experimental.lora.dropout": NoEqual(peer.NO_DROPOUT),
@@ -159,7 +160,11 @@ def _model(keys: PeerKeyMap) -> None:
 
 def _algorithm(keys: PeerKeyMap) -> None:
     key = "orchestrator.algo.type"
-    keys.write("algorithm.advantage", keys.choice(key, {"grpo": "centered"}, "algorithm"), key)
+    if keys.text(key) == "opd":
+        _teacher(keys, key)
+    else:
+        advantage = keys.choice(key, {"grpo": "centered", "opd": None}, "algorithm")
+        keys.write("algorithm.advantage", advantage, key)
     keys.write("algorithm.aggregation", "token_mean")
     key = "trainer.loss.type"
     if keys.choice(key, dict.fromkeys(("default", "ipo"), True), "loss"):
@@ -171,6 +176,17 @@ def _algorithm(keys: PeerKeyMap) -> None:
         keys.unsupported(key, instead)
     for name in keys.entries("trainer.loss"):
         keys.mark_unsupported(join_key(("trainer", "loss", name)), "the loss is not prime-rl's")
+
+
+def _teacher(keys: PeerKeyMap, algorithm_key: str) -> None:
+    keys.put("stages", [{"kind": "distill", "use_rewards": False}], algorithm_key)
+    key, native = f"{TEACHER}.base_url", "stages.0.teacher"
+    url, *others = keys.texts(key) or [None]
+    keys.need(f"{native}.url", url, key, "give the URL of the teacher's server")
+    if others:
+        keys.unsupported(key, "only the first server is used")
+    for own, name in (("model", "name"), ("api_key_env", "api_key_var")):
+        keys.write(f"{native}.{own}", keys.text(f"{TEACHER}.{name}"), f"{TEACHER}.{name}")
 
 
 def _sampling(keys: PeerKeyMap) -> None:
@@ -292,14 +308,23 @@ def _environment(keys: PeerKeyMap, item: str, place: str) -> None:
         keys.unsupported(f"{item}.env", "only one agent of an episode can be trained", "error")
     forwarded = [keys.texts(f"{item}.env.{name}.harness.forward_env") or [] for name in agents]
     keys.write(f"{place}.pass_env", [each for names in forwarded for each in names] or None)
-    group = keys.native_value("rollout.group_size")
+    if keys.get(key := f"{item}.curriculum.sampler.type") == "difficulty_pool":
+        keys.write("rollout.curriculum", True, key)
+        instead = (
+            "rollout.curriculum stands in for all pools, and goes by signal, not by thresholds"
+        )
+        keys.unsupported(f"{item}.curriculum.sampler", instead)
+    else:
+        keys.check_equals({key: NoEqual("tasks are shuffled", ["standard"])})
+    group, algorithm = keys.native_value("rollout.group_size"), keys.text("orchestrator.algo.type")
     keys.check_equals(
         {
-            f"{item}.algo.type": NoEqual("every environment has the same loss", ["grpo"], "error"),
-            f"{item}.algo.length_penalty {item}.algo.teacher": NoEqual("only rewards are used"),
+            f"{item}.algo.type": NoEqual("every environment has one loss", [algorithm], "error"),
+            f"{item}.algo.length_penalty": NoEqual("see algorithm.overlong_penalty"),
+            f"{item}.algo.teacher": NoEqual(f"all have the teacher of [{TEACHER}]"),
             f"{item}.group_size": NoEqual("every environment has the same group size", [group]),
             f"{item}.sampling": NoEqual("every environment is sampled as [rollout] says"),
-            f"{item}.curriculum": NoEqual("tasks are drawn evenly; see algorithm.dynamic_sampling"),
+            f"{item}.curriculum.gates": NoEqual("see algorithm.dynamic_sampling"),
         }
     )
 

@@ -1,4 +1,4 @@
-"""Translates the YAML of `trl grpo` and of open-r1's recipes, by TRL 1.20's defaults."""
+"""Translates the YAML of TRL's trainers and of open-r1's recipes, by TRL 1.20's defaults."""
 
 import math
 import re
@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.training import whole_steps
-from orchestrator.dialects import peer
+from orchestrator.dialects import peer, trl_trainers
 from orchestrator.dialects.peer import NoEqual, PeerKeyMap, file_label
-from orchestrator.dialects.source import read_yaml, refuse
+from orchestrator.dialects.source import read_yaml
+from orchestrator.dialects.trl_trainers import GRPO_KEYS, PAIR_TRAINERS, STAGE
 from orchestrator.errors import did_you_mean
 
 DEFAULTS: dict[str, Any] = {
@@ -26,10 +27,9 @@ DEFAULTS: dict[str, Any] = {
     "eval_strategy": "no", "save_strategy": "steps", "logging_steps": 10,
 }  # fmt: skip
 LISTS = ("datasets", "dataset_mixture.datasets")
-GRPO_KEYS = ("reward_funcs", "num_generations", "reward_model_name_or_path", "use_vllm")
-OTHER_TRAINERS_KEYS = ("packing", "max_length", "max_seq_length", "dataset_text_field")
 # The configs of accelerate that TRL ships. Each asks for 8 processes.
 SHIPPED_LAUNCHERS = ("fsdp1", "fsdp2", "multi_gpu", "single_gpu", "zero1", "zero2", "zero3")
+BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 MIXTURE_KEYS = ("path", "id", "name", "config", "split", "data_files")
 FILE_LOADERS = ("json", "csv", "parquet", "arrow")
 
@@ -98,18 +98,12 @@ OPEN_R1_REWARDS: dict[str, tuple[str, dict[str, Any]]] = {
 }  # fmt: skip
 
 NO_EQUAL = {
-    "reward_model_name_or_path": NoEqual(
-        "a reward model cannot be named as a grader; call it from a function", (), "error"
-    ),
-    "multi_objective_aggregation": NoEqual(
-        "rewards are summed before they are normalized", ["sum_then_normalize"], "error"
-    ),
     "use_dora lora_target_parameters": NoEqual("an adapter is plain LoRA", severity="error"),
     "vllm_structured_outputs_regex vllm_guided_decoding_regex": NoEqual(
         "replies are not constrained", (), "error"
     ),
     "num_iterations": NoEqual("each rollout is used in one update", [1]),
-    "entropy_coef use_adaptive_entropy": NoEqual("the loss has no entropy term"),
+    "use_adaptive_entropy": NoEqual("algorithm.entropy_coef stays as it is"),
     "top_entropy_quantile": NoEqual("every token is in the loss", [1]),
     "off_policy_mask_threshold": NoEqual("no rollout is masked for its KL", ()),
     "sync_ref_model": NoEqual("the reference model stays as the stage began"),
@@ -127,7 +121,7 @@ NO_EQUAL = {
     "fp16": NoEqual("training is in bfloat16 or float32"),
     "cast_lm_head_to_fp32": NoEqual("the head has the model's dtype"),
     "trust_remote_code": NoEqual("only a model that transformers itself has can be loaded"),
-    "lora_task_type": NoEqual("only causal language models are trained", ["CAUSAL_LM"]),
+    "lora_task_type": NoEqual("the stage decides an adapter's task", ["CAUSAL_LM", "SEQ_CLS"]),
     "model_init_kwargs": NoEqual("a model is loaded as [model] says"),
     "resume_from_checkpoint": NoEqual(
         "TRL's checkpoints cannot be resumed; name one in model.base"
@@ -148,7 +142,8 @@ IGNORED = {
         average_tokens_across_devices per_device_eval_batch_size *_full_eval eval_accumulation_steps
         eval_do_concat_batches eval_use_gather_object batch_eval_metrics ignore_bias_buffers
         bnb_4bit_quant_storage use_bnb_nested_quant full_determinism mixed_precision
-        main_process_* machine_rank use_cpu no_cuda
+        main_process_* machine_rank use_cpu no_cuda precompute_ref_* padding_free pad_token
+        activation_offloading local_rollout_forward_batch_size
     """,
     "rlrun starts and configures vLLM itself; see [topology]": """
         vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_* vllm_group_port vllm_device
@@ -162,7 +157,7 @@ IGNORED = {
     "every step and rollout is logged to the run folder": """
         logging_* log_* num_completions_to_print wandb_log_unique_prompts disable_tqdm debug project
         include_num_input_tokens_seen include_tokens_per_second include_for_metrics trackio_*
-        skip_memory_metrics prediction_loss_only
+        skip_memory_metrics prediction_loss_only num_sample_generations generate_during_eval
     """,
     "the run folder holds the checkpoints and the result": """
         output_dir overwrite_output_dir save_only_model save_on_each_node save_safetensors
@@ -174,12 +169,13 @@ IGNORED = {
     """,
     "a run has the variables of the shell that starts it": "env",
     peer.NO_DROPOUT: "disable_dropout",
-    "GRPO does not read it": "label_smoothing_factor",
+    "the trainer does not read it": "label_smoothing_factor",
     peer.UNUSED: """
         sapo_* vespo_* ref_model_* entropy_coef_* entropy_target max_tool_calling_iterations
         lora_r lora_alpha lora_dropout lora_target_modules lora_modules_to_save use_rslora
         bnb_4bit_quant_type vllm_importance_sampling_* vllm_tensor_parallel_size delta epsilon
         use_bias_correction_kl num_generations_eval eval_steps dataset_test_split warmup_ratio
+        scale_rewards f_alpha_divergence_coef discopop_tau simpo_gamma
         num_train_epochs dataset_name dataset_config dataset_train_split wandb_* save_steps
         test_split_size cosine_* repetition_n_grams repetition_max_penalty code_* ioi_provider
         parallel_code_exec_per_proc *_router_url max_completion_len soft_punish_cache
@@ -192,31 +188,69 @@ def is_trl(document: dict[str, Any]) -> bool:
 
 
 def translate_trl(keys: PeerKeyMap) -> None:
-    if not keys.given(*GRPO_KEYS) and (other := keys.given(*OTHER_TRAINERS_KEYS)):
-        key = next(iter(other))
-        message = f"`{key}` belongs to another of TRL's trainers, and only GRPO's can be imported"
-        refuse(keys.origin.locate((key,)), message)
+    trainer = trl_trainers.trainer_of(keys)
+    keys.add_defaults(trl_trainers.TRAINER_DEFAULTS[trainer])
     keys.write("name", keys.label("run_name"), "run_name")
     keys.write("seed", keys.whole("seed"), "seed")
     _model(keys)
     if keys.flag("use_peft"):
         _lora(keys)
-    _loss(keys)
-    _importance_weights(keys)
-    _sampling(keys)
-    updates = _batch(keys, _processes(keys))
     _optimizer(keys)
-    _length(keys, updates)
-    _engine(keys)
-    _environments(keys)
-    _evaluation(keys, updates)
+    if trainer in PAIR_TRAINERS:
+        _pairs(keys, trainer)
+    else:
+        _rollouts(keys, trainer)
     _tracking(keys)
     keys.check_equals(NO_EQUAL)
     keys.ignore_rest(IGNORED)
 
 
+def _rollouts(keys: PeerKeyMap, trainer: str) -> None:
+    _sampling(keys)
+    processes = _processes(keys, native := "rollout.prompts_per_step")
+    if trainer == "grpo":
+        _loss(keys)
+        _importance_weights(keys)
+        updates = _batch(keys, processes)
+    else:
+        keys.write(native, _rows_in_update(keys, processes), *BATCH_KEYS)
+        keys.write("rollout.group_size", updates := 1)
+    _length(keys, updates)
+    if trainer == "ppo":
+        _ppo(keys)
+    elif trainer != "grpo":
+        trl_trainers.distill_stage(keys, trainer)
+    _engine(keys)
+    _environments(keys, has_rewards=trainer in ("grpo", "ppo"))
+    _evaluation(keys, updates)
+
+
+def _ppo(keys: PeerKeyMap) -> None:
+    """Its steps are sampled batches, as they are here."""
+    trl_trainers.ppo_algorithm(keys)
+    keys.write("training.updates_per_step", keys.positive("num_mini_batches"), "num_mini_batches")
+    if episodes := keys.positive("total_episodes"):
+        keys.native["training"].pop("epochs", None)
+        steps = whole_steps(episodes / keys.native_value("rollout.prompts_per_step"))
+        keys.write("training.steps", steps, "total_episodes")
+
+
+def _pairs(keys: PeerKeyMap, trainer: str) -> None:
+    trl_trainers.pair_stage(keys, trainer)
+    processes = _processes(keys, native := f"{STAGE}.batch_size")
+    keys.write(native, _rows_in_update(keys, processes), *BATCH_KEYS)
+    _length(keys, updates=1)
+    _dataset(keys, f"{STAGE}.data", f"{STAGE}.validation_data")
+    keys.check_equals({" ".join(LISTS): NoEqual("a stage reads one data set; set its `data`")})
+    _evaluation_interval(keys, updates=1)
+
+
+def _rows_in_update(keys: PeerKeyMap, processes: int) -> int:
+    return int(processes * math.prod(map(keys.positive, BATCH_KEYS)))
+
+
 def _model(keys: PeerKeyMap) -> None:
-    key = "model_name_or_path"
+    key = keys.spelling("sft_model_path", "model_name_or_path")
     keys.need("model.base", keys.model(keys.text(key)), key, "name the model to train")
     if (revision := keys.text("model_revision")) != "main":
         keys.write("model.revision", revision, "model_revision")
@@ -258,8 +292,14 @@ def _loss(keys: PeerKeyMap) -> None:
     keys.write("algorithm.aggregation", aggregation)
     if keys.get("loss_type") == "bnpo":
         keys.unsupported("loss_type", "the mean is over a whole update's tokens, not each pass's")
-    key = "scale_rewards"
-    keys.write("algorithm.advantage", keys.choice(key, ADVANTAGES, "scaling"), key)
+    key = "multi_objective_aggregation"
+    if keys.choice(key, {"sum_then_normalize": False, "normalize_then_sum": True}, "aggregation"):
+        keys.write("algorithm.normalize_graders", True, key)
+        keys.write("algorithm.advantage", "standardized")
+    else:
+        key = "scale_rewards"
+        keys.write("algorithm.advantage", keys.choice(key, ADVANTAGES, "scaling"), key)
+    keys.write("algorithm.entropy_coef", keys.number("entropy_coef"), "entropy_coef")
     key, ratios = "importance_sampling_level", {"token": "token", "sequence": "sequence_mean"}
     keys.write("algorithm.ratio", keys.choice(key, ratios, "ratio"), key)
     low, high = keys.number("epsilon"), keys.number("epsilon_high")
@@ -305,7 +345,7 @@ def _importance_weights(keys: PeerKeyMap) -> None:
 
 
 def _sampling(keys: PeerKeyMap) -> None:
-    key = "max_completion_length"
+    key = keys.spelling("max_completion_length", "max_new_tokens", "response_length")
     keys.write("rollout.max_new_tokens", keys.positive(key), key)
     if keys.is_null(key):
         keys.reject(key, "is null, but a reply needs a limit; set rollout.max_new_tokens")
@@ -318,7 +358,7 @@ def _sampling(keys: PeerKeyMap) -> None:
     keys.write("rollout.max_total_tokens", keys.positive(key), key)
 
 
-def _processes(keys: PeerKeyMap) -> int:
+def _processes(keys: PeerKeyMap, batch_key: str) -> int:
     """The batch grows with the number of processes, which is often given outside the file."""
     key, launcher = keys.spelling("num_processes", "accelerate_config"), {}
     if key == "num_processes":
@@ -342,19 +382,18 @@ def _processes(keys: PeerKeyMap) -> int:
     nodes = nodes if type(nodes) is int and 0 < nodes <= processes else 1
     if processes > 1 and not keys.flag("use_cpu"):
         keys.share_gpus(nodes, processes // nodes, "num_machines", key)
-    keys.link("rollout.prompts_per_step", key)
+    keys.link(batch_key, key)
     return processes
 
 
 def _batch(keys: PeerKeyMap, processes: int) -> int:
     """Returns the updates in a step. TRL counts rollouts where rlrun counts prompts."""
-    sizes = ("per_device_train_batch_size", "gradient_accumulation_steps")
     generation = ("generation_batch_size", "steps_per_generation")
-    per_device, accumulation = map(keys.positive, sizes)
+    per_device, accumulation = map(keys.positive, BATCH_KEYS)
     stated, passes = map(keys.positive, generation)
     group, update = keys.positive("num_generations"), per_device * processes * accumulation
     sampled = stated or per_device * processes * (passes or accumulation)
-    key = next(iter(keys.given(*generation)), sizes[0])
+    key = next(iter(keys.given(*generation)), BATCH_KEYS[0])
     if stated and passes:
         keys.reject(key, "cannot be set together with `steps_per_generation`; keep one")
     elif sampled % group:
@@ -368,7 +407,7 @@ def _batch(keys: PeerKeyMap, processes: int) -> int:
         keys.unsupported(key, instead, "error")
     # Several generations for one update all come from the same weights, so they are one step.
     step = max(sampled, update)
-    keys.write("rollout.prompts_per_step", max(step // group, 1), *sizes, *generation)
+    keys.write("rollout.prompts_per_step", max(step // group, 1), *BATCH_KEYS, *generation)
     keys.write("rollout.group_size", group, "num_generations")
     keys.write("training.updates_per_step", updates := int(step // update))
     return updates
@@ -431,7 +470,7 @@ def _evaluates(keys: PeerKeyMap) -> bool:
     )
 
 
-def _environments(keys: PeerKeyMap) -> None:
+def _environments(keys: PeerKeyMap, has_rewards: bool) -> None:
     mixture = next((key for key in LISTS if keys.entries(key)), None)
     items = [f"{mixture}.{number}" for number in keys.entries(mixture)] if mixture else []
     parts = [part for item in items for part in _mixture_part(keys, item)]
@@ -442,7 +481,7 @@ def _environments(keys: PeerKeyMap) -> None:
         keys.link(f"{place}.train", *keys.given(*(f"{item}.{name}" for name in MIXTURE_KEYS)))
         keys.link(f"{place}.weight", *keys.given(f"{item}.fraction"))
     if not mixture:
-        _dataset(keys)
+        _dataset(keys, "environment.train", "environment.eval")
     elif not parts:
         keys.mark_reported("environment.train")
     for place in places:
@@ -451,6 +490,8 @@ def _environments(keys: PeerKeyMap) -> None:
                 keys, place, mixture.removesuffix("datasets") + "test_split_size", len(places)
             )
         _prompt(keys, place)
+        if not has_rewards:
+            continue
         key, fix = "reward_funcs", "name the functions, or add [[environment.graders]]"
         if place == places[0]:
             keys.need(f"{place}.graders", graders := _graders(keys, place), key, fix)
@@ -468,15 +509,15 @@ def _hub_data(keys: PeerKeyMap, name: str, subset: str | None, split: str) -> An
     return {"hub": hub, **({"subset": subset} if subset else {}), "split": split}
 
 
-def _dataset(keys: PeerKeyMap) -> None:
+def _dataset(keys: PeerKeyMap, native: str, native_held_out: str) -> None:
     key, train, test = "dataset_name", "dataset_train_split", "dataset_test_split"
     name, subset = keys.text(key), keys.text("dataset_config")
     data = _hub_data(keys, name, subset, keys.text(train)) if name else None
-    keys.need("environment.train", data, key, "name the data set, or set environment.train")
+    keys.need(native, data, key, f"name the data set, or set {native}")
     if isinstance(data, dict):
-        keys.link("environment.train", *keys.given("dataset_config", train))
+        keys.link(native, *keys.given("dataset_config", train))
         if _evaluates(keys):
-            keys.write("environment.eval", data | {"split": keys.text(test)}, test)
+            keys.write(native_held_out, data | {"split": keys.text(test)}, test)
 
 
 def _mixture_part(keys: PeerKeyMap, item: str) -> list[tuple[str, str, dict[str, Any]]]:
@@ -520,16 +561,24 @@ def _prompt(keys: PeerKeyMap, place: str) -> None:
 
 
 def _graders(keys: PeerKeyMap, place: str) -> list[dict[str, Any]] | None:
-    names = keys.texts("reward_funcs") or []
+    """TRL's script puts the reward model before the functions."""
+    key, native = (
+        keys.spelling("reward_model_name_or_path", "reward_model_path"),
+        f"{place}.graders",
+    )
+    found = [_grader(keys, name, native) for name in keys.texts("reward_funcs") or []]
+    if model := keys.model(keys.text(key)):
+        found.insert(0, {"kind": "reward_model", "model": model})
     weights = keys.numbers("reward_weights")
-    if weights and names and len(weights) != len(names):
-        keys.reject("reward_weights", f"has {len(weights)} weights for {len(names)} functions")
-    graders = []
-    for name, weight in zip(names, [*(weights or ()), *[None] * len(names)], strict=False):
-        if grader := _grader(keys, name, f"{place}.graders"):
-            graders.append(grader | ({} if weight is None else {"weight": weight}))
+    if weights and found and len(weights) != len(found):
+        keys.reject("reward_weights", f"has {len(weights)} weights for {len(found)} functions")
+    graders = [
+        grader | ({} if weight is None else {"weight": weight})
+        for grader, weight in zip(found, [*(weights or ()), *[None] * len(found)], strict=False)
+        if grader
+    ]
     if graders:
-        keys.link(f"{place}.graders", *keys.given("reward_funcs", "reward_weights"))
+        keys.link(native, *keys.given("reward_funcs", key, "reward_weights"))
     return graders or None
 
 
@@ -559,17 +608,21 @@ def _grader(keys: PeerKeyMap, name: str, native: str) -> dict[str, Any] | None:
 
 
 def _evaluation(keys: PeerKeyMap, updates: int) -> None:
+    if _evaluates(keys):
+        samples = keys.positive("num_generations_eval") or keys.native_value("rollout.group_size")
+        keys.write("evaluation.samples", samples, "num_generations_eval")
+        for name in ("temperature", "top_p"):
+            keys.write(f"evaluation.{name}", keys.native_value(f"rollout.{name}"))
+    _evaluation_interval(keys, updates)
+
+
+def _evaluation_interval(keys: PeerKeyMap, updates: int) -> None:
     key = keys.spelling("eval_strategy", "evaluation_strategy")
     if not _evaluates(keys):
         keys.ignore(
             key, "a run always evaluates, on prompts that it holds out of the training split"
         )
-        return
-    samples = keys.positive("num_generations_eval") or keys.positive("num_generations")
-    keys.write("evaluation.samples", samples, "num_generations_eval")
-    for name in ("temperature", "top_p"):
-        keys.write(f"evaluation.{name}", keys.native_value(f"rollout.{name}"))
-    if keys.get(key) == "steps":
+    elif keys.get(key) == "steps":
         every = "eval_steps" if keys.get("eval_steps") else "logging_steps"
         _interval(keys, "evaluation.every", every, updates)
         keys.link("evaluation", key)

@@ -29,6 +29,8 @@ DEFAULTS: dict[str, Any] = {
     f"{ROLLOUT}.n": 1, f"{ROLLOUT}.temperature": 1.0, f"{ROLLOUT}.top_p": 1.0,
     f"{VALIDATION}.temperature": 0.0,
     "algorithm.adv_estimator": "gae", "algorithm.norm_adv_by_std_in_grpo": True,
+    "algorithm.gamma": 1.0, "algorithm.lam": 1.0, "critic.optim.lr": 1e-5,
+    "critic.cliprange_value": 0.5,
     "algorithm.kl_penalty": "kl", "algorithm.kl_ctrl.kl_coef": 0.001,
     f"{CORRECTION}.rollout_is_threshold": 2.0, f"{FILTER}.max_num_gen_batches": 0,
     f"{REWARD}.name": "compute_score", MANAGER: "naive",
@@ -54,11 +56,8 @@ def _under(table: str, names: str) -> str:
 
 
 NO_EQUAL = {
-    "reward_model.enable reward.reward_model.enable": NoEqual(
-        "a reward model cannot be named as a grader; call it from a function", severity="error"
-    ),
-    "distillation.enabled": NoEqual("there is no distillation", severity="error"),
-    "critic.enable algorithm.use_pf_ppo": NoEqual("there is no critic", severity="error"),
+    "distillation.enabled": NoEqual("write a `distill` stage instead", severity="error"),
+    "algorithm.use_pf_ppo": NoEqual("rollouts are not resampled by reward", severity="error"),
     _under(f"{ROLLOUT}.multi_turn", "enable tool_config_path function_tool_path")
     + f" {ROLLOUT}.multi_turn.interaction_config_path {ROLLOUT}.agent.agent_loop_config_path": (
         NoEqual("verl's tools and agents do not run here; see environment.tools", severity="error")
@@ -77,7 +76,6 @@ NO_EQUAL = {
         "to continue an adapter, name its folder in model.base", (), "error"
     ),
     "trainer.val_only": NoEqual("to evaluate without training, use `rlrun eval`"),
-    f"{ACTOR}.entropy_coeff": NoEqual("the loss has no entropy term"),
     f"{ACTOR}.ppo_epochs": NoEqual("each rollout is used in one update", [1]),
     f"{ACTOR}.shuffle": NoEqual("a step's updates take its groups in order"),
     f"{ACTOR}.router_replay.mode": NoEqual("the trainer routes tokens itself", ["disabled"]),
@@ -169,9 +167,8 @@ IGNORED = {
         """,
     ),
     "a run evaluates before it trains, and after": "trainer.val_before_train",
-    "only a critic reads it": """
-        critic algorithm.gamma algorithm.lam algorithm.pf_ppo trainer.critic_warmup
-        trainer.max_critic_ckpt_to_keep
+    "a critic exists only with `gae`, and is then placed and saved like the policy": """
+        critic trainer.max_critic_ckpt_to_keep
     """,
     peer.UNUSED: f"""
         reward_model reward.reward_model reward.reward_manager reward.reward_kwargs distillation
@@ -184,7 +181,8 @@ IGNORED = {
         {_under(OPTIM, "total_training_steps zero_indexed_step lr_decay_steps lr_wsd_*")}
         trainer.total_epochs trainer.project_name algorithm.norm_adv_by_std_in_grpo
         {REWARD} custom_reward_function reward_manager rollout.n rollout.total_epochs
-        {ACTOR}.use_rollout_log_probs
+        {ACTOR}.use_rollout_log_probs algorithm.gamma algorithm.lam algorithm.pf_ppo
+        trainer.critic_warmup
     """,
 }
 
@@ -201,6 +199,8 @@ def translate_verl(keys: PeerKeyMap) -> None:
     _batch(keys)
     _length(keys)
     _optimizer(keys)
+    if keys.native_value("algorithm.critic"):
+        _check_critic(keys)
     _overlong_penalty(keys)
     _environments(keys)
     _evaluation(keys)
@@ -242,9 +242,11 @@ def _model(keys: PeerKeyMap) -> None:
 
 def _advantages(keys: PeerKeyMap) -> None:
     key, scales = "algorithm.adv_estimator", "algorithm.norm_adv_by_std_in_grpo"
-    if keys.text(key) == "gae":
-        keys.unsupported(key, "there is no critic; for GRPO, add --set " + key + "=grpo", "error")
-        keys.mark_reported("rollout.group_size")
+    has_critic = keys.text(key) == "gae"
+    keys.check_equals({"critic.enable": NoEqual("only `gae` has a critic", [has_critic], "error")})
+    if has_critic:
+        keys.link("algorithm.name", *keys.given(key))
+        _critic(keys)
     elif (estimator := keys.choice(key, ESTIMATORS, "estimator")) is None:
         keys.mark_reported("rollout.group_size")
     elif estimator == "rloo":
@@ -252,6 +254,37 @@ def _advantages(keys: PeerKeyMap) -> None:
     else:
         advantage = "standardized" if keys.flag(scales) else "centered"
         keys.write("algorithm.advantage", advantage, key, scales)
+
+
+def _critic(keys: PeerKeyMap) -> None:
+    for native, key in (
+        ("critic.gamma", "algorithm.gamma"),
+        ("critic.gae_lambda", "algorithm.lam"),
+        ("critic.learning_rate", "critic.optim.lr"),
+        ("critic.value_clip", "critic.cliprange_value"),
+    ):
+        keys.write(f"algorithm.{native}", keys.number(key), key)
+    if (model := keys.text(key := "critic.model.path")) != keys.text(f"{MODEL}.path"):
+        keys.write("algorithm.critic.model", keys.model(model), key)
+    keys.ignore(key, "by default, the critic starts from the policy's weights")
+    # verl first updates the policy in the step that has this number.
+    if (first := keys.whole(key := "trainer.critic_warmup") or 0) > 1:
+        keys.write("algorithm.critic.warmup_steps", first - 1, key)
+
+
+def _check_critic(keys: PeerKeyMap) -> None:
+    """Apart from its learning rate, a critic here is trained as the policy is."""
+    names = """
+        ppo_mini_batch_size ppo_epochs grad_clip optim.clip_grad optim.weight_decay optim.betas
+        optim.lr_warmup_steps optim.lr_warmup_steps_ratio optim.lr_scheduler_type optim.warmup_style
+    """
+    twins = {f"critic.{name}": f"{ACTOR}.{name}" for name in names.split()}
+    for own, twin in (twins | {"critic.model.lora_rank": f"{MODEL}.lora_rank"}).items():
+        same = as_number(keys.get(twin))
+        neutral = [DEFAULTS.get(twin), 0, 1] if same is None else [same]
+        keys.check_equals({own: NoEqual(f"the critic has the value of `{twin}`", neutral)})
+    mean = NoEqual("the value loss is a mean over tokens", ["token-mean"])
+    keys.check_equals({"critic.loss_agg_mode": mean})
 
 
 def _sampling(keys: PeerKeyMap) -> None:
@@ -275,10 +308,15 @@ def _sampling(keys: PeerKeyMap) -> None:
 
 def _loss(keys: PeerKeyMap) -> None:
     key, mean = f"{ACTOR}.policy_loss.loss_mode", f"{ACTOR}.loss_agg_mode"
-    preset = keys.choice(key, {"vanilla": "grpo", "gspo": "gspo", "cispo": "cispo"}, "loss")
+    plain = "ppo" if keys.native_value("algorithm.critic") else "grpo"
+    preset = keys.choice(key, {"vanilla": plain, "gspo": "gspo", "cispo": "cispo"}, "loss")
     keys.write("algorithm.name", preset, key)
     if preset != "gspo":  # which always takes each sequence's mean
         keys.write("algorithm.aggregation", keys.choice(mean, AGGREGATIONS, "aggregation"), mean)
+    if entropy := keys.number(key := f"{ACTOR}.entropy_coeff"):
+        keys.write("algorithm.entropy_coef", entropy, key)
+        if keys.text(mean) != "token-mean":
+            keys.unsupported(key, "the entropy is a mean over all tokens, whatever the loss's is")
     if keys.native_value("algorithm.aggregation") == "fixed":
         limit = keys.native_value("rollout.max_new_tokens")
         divisor = NoEqual(f"the divisor is rollout.max_new_tokens, {limit}", [limit])
@@ -308,6 +346,7 @@ def _kl(keys: PeerKeyMap) -> None:
     if in_loss:
         key = f"{ACTOR}.kl_loss_type"
         keys.write("algorithm.kl_coef", in_loss, loss_key, uses_loss)
+        keys.write("algorithm.kl_in", "loss")
         keys.write("algorithm.kl_bias_correction", keys.choice(key, KL_TERMS, "KL term"), key)
         if in_reward:
             keys.unsupported(uses_reward, "the KL is in the loss or the reward, not in both")
@@ -466,6 +505,11 @@ def _grader(keys: PeerKeyMap, native: str) -> dict[str, Any]:
     if isinstance(keys.get("reward_model.reward_manager"), str):
         manager = "reward_model.reward_manager"
     convention = keys.choice(manager, CONVENTIONS, "reward manager") or "verl"
+    if keys.get(file) is None and (model := _reward_model(keys, native)):
+        return model
+    switches = "reward_model.enable reward.reward_model.enable"
+    instead = "your function would call it on a server; make it a `reward_model` or `judge` grader"
+    keys.check_equals({switches: NoEqual(instead, severity="error")})
     if not (path := keys.text(file)):
         if not keys.get(file):
             instead = (
@@ -487,6 +531,18 @@ def _grader(keys: PeerKeyMap, native: str) -> dict[str, Any]:
         keys.link(f"{native}.kwargs", arguments)
         grader["kwargs"] = kwargs
     return grader
+
+
+def _reward_model(keys: PeerKeyMap, native: str) -> dict[str, Any] | None:
+    for table in ("reward.reward_model", "reward_model"):
+        if keys.flag(switch := f"{table}.enable"):
+            key = keys.spelling(f"{table}.model_path", f"{table}.model.path")
+            if not (model := keys.model(keys.text(key))):
+                keys.reject(switch, f"needs a model; name it in `{key}`")
+                keys.mark_reported(f"{native}.model")
+            keys.link(f"{native}.model", *keys.given(key, switch))
+            return {"kind": "reward_model", "model": model or ""}
+    return None
 
 
 def _evaluation(keys: PeerKeyMap) -> None:

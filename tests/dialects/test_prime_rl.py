@@ -117,3 +117,20 @@ def test_an_earlier_form_is_read(tmp_path):
             "tracking.wandb.project": "old",
         }
     )
+
+
+def test_difficulty_pools_become_the_curriculum_with_a_warning(prime):
+    native = prime('curriculum.sampler = { type = "difficulty_pool", pools.easy.weight = 0 }')
+    assert native["rollout.curriculum"] is True
+    assert any("goes by signal" in line for line in native.said("warning"))
+
+
+def test_on_policy_distillation_becomes_a_stage_that_ignores_the_rewards(prime):
+    native = prime("""
+    [orchestrator.algo]
+    type = "opd"
+    teacher = { name = "org/large", base_url = "http://127.0.0.1:8001/v1" }
+    """)
+    teacher = {"url": "http://127.0.0.1:8001/v1", "model": "org/large"}
+    assert native["stages"] == [{"kind": "distill", "use_rewards": False, "teacher": teacher}]
+    assert faults(native.path) == []

@@ -55,6 +55,22 @@ BATCH = "per_device_train_batch_size: 4\ngradient_accumulation_steps: 2\nnum_pro
     ("text", "expected"),
     [
         ("learning_rate: 3e-6", {"training.learning_rate": 3e-6}),
+        ("entropy_coef: 0.01", {"algorithm.entropy_coef": 0.01}),
+        (
+            "multi_objective_aggregation: normalize_then_sum\nscale_rewards: none",
+            {"algorithm.normalize_graders": True, "algorithm.advantage": "standardized"},
+        ),
+        (
+            "reward_model_name_or_path: org/judge\nreward_weights: [2, 3]",
+            {
+                "environment.graders.0": {
+                    "kind": "reward_model",
+                    "model": "org/judge",
+                    "weight": 2,
+                },
+                "environment.graders.1.weight": 3,
+            },
+        ),
         ("learning_rate: '3e-6'", {"training.learning_rate": 3e-6}),
         (BATCH, {"rollout.prompts_per_step": 2, "compute.gpu_count": 2}),
         (
@@ -146,7 +162,8 @@ def test_a_system_prompt_stays_text(trl):
 
 
 @pytest.mark.parametrize(
-    "line", ["top_k: 50", "num_iterations: 2", "entropy_coef: 0.01", "loss_type: bnpo", "zebra: 1"]
+    "line",
+    ["top_k: 50", "num_iterations: 2", "use_adaptive_entropy: true", "loss_type: bnpo", "zebra: 1"],
 )
 def test_a_setting_without_an_equal_is_named_at_its_line(trl, line):
     native, key = trl(line), line.partition(":")[0]
@@ -162,7 +179,6 @@ def test_a_setting_without_an_equal_is_named_at_its_line(trl, line):
         ("loss_type: sapo", "no such loss"),
         ("scale_rewards: batch", "no such scaling"),
         ("optim: adafactor", "no such optimizer"),
-        ("reward_model_name_or_path: org/judge", "a reward model"),
         ("learning_rate: fast", "write a number"),
         ("per_device_train_batch_size: 3", "no multiple of num_generations"),
         ("reward_weights: [1, 2]", "2 weights for 1"),

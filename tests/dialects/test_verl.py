@@ -137,6 +137,27 @@ def test_verls_defaults_are_written_where_they_differ(verl):
             " data.seed=3",
             {"rollout.max_new_tokens": 1024, "name": "n3"},
         ),
+        (f"{ACTOR}.entropy_coeff=0.001", {"algorithm.entropy_coef": 0.001}),
+        (
+            "custom_reward_function.path=null reward_model.enable=True "
+            "reward_model.model.path=org/judge",
+            {"environment.graders": [{"kind": "reward_model", "model": "org/judge"}]},
+        ),
+        (
+            f"algorithm.adv_estimator=gae {ROLLOUT}.n=1 critic.model.path=org/model "
+            "critic.optim.lr=2e-5 trainer.critic_warmup=5",
+            {
+                "algorithm.name": "ppo",
+                "algorithm.critic": {
+                    "gamma": 1,
+                    "gae_lambda": 1,
+                    "learning_rate": 2e-5,
+                    "value_clip": 0.5,
+                    "warmup_steps": 4,
+                },
+                "algorithm.kl_coef": None,
+            },
+        ),
     ],
 )
 def test_a_setting_becomes_its_equal(verl, text, expected):
@@ -146,7 +167,6 @@ def test_a_setting_becomes_its_equal(verl, text, expected):
 @pytest.mark.parametrize(
     "override",
     [
-        f"{ACTOR}.entropy_coeff=0.001",
         f"{ACTOR}.ppo_epochs=2",
         f"{ROLLOUT}.top_k=20",
         "data.zebra=1",
@@ -162,7 +182,7 @@ def test_a_setting_without_an_equal_is_named_at_its_line(verl, override):
 @pytest.mark.parametrize(
     "override",
     [
-        "algorithm.adv_estimator=gae",
+        "critic.enable=True",
         "algorithm.adv_estimator=remax",
         f"{ACTOR}.policy_loss.loss_mode=geo_mean",
         f"{ACTOR}.ppo_mini_batch_size=100",
