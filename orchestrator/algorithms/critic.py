@@ -93,7 +93,8 @@ class Critic(AdvantageSource):
 
     def step_has_signal(self, groups: Sequence[Group]) -> bool:
         """If all rollouts earn the same, the advantages are only the critic's errors."""
-        return Group([each for group in groups for each in group.rollouts]).has_signal
+        step = Group([each for group in groups for each in group.rollouts])
+        return step.has_signal or len(step.trainable) == 1  # which has nothing to differ from
 
     async def _train(self, data: list[Datum], step: int) -> Metrics:
         """Takes as many updates as the policy does."""

@@ -16,8 +16,9 @@ from orchestrator.environments.base import Environment, environment_order, task_
 
 REPEATS_PER_DRAW = 3
 """At least one draw in four thus follows the order, which comes back to every task."""
-MAX_REPEATS = 8
-"""A task then waits for the order to reach it again, so a few noisy ones cannot fill a run."""
+MIN_QUEUED, MAX_REPEATS = 16, 8
+"""In the first epoch, nothing is repeated until more tasks than this are queued, and none more
+often than this. A model that trains on the first few that teach loses its chance at the others."""
 MAX_MISSES = 2
 """A task leaves the queue after this many groups in a row without signal. One may be chance."""
 QUEUED_STEPS = 64
@@ -47,6 +48,10 @@ class _Pool:
     repeats_in_a_row: int = 0
     queue: dict[int, Draw] = field(default_factory=dict)
     """By row, with the task that has waited longest first."""
+
+    @property
+    def is_in_first_epoch(self) -> bool:
+        return self.position < self.tasks
 
 
 class Curriculum:
@@ -97,7 +102,8 @@ class Curriculum:
             most = REPEATS_PER_DRAW * self._draws_per_step
             pool.repeats_owed = min(pool.repeats_owed + REPEATS_PER_DRAW, most)
         misses = 0 if has_signal else draw.misses + (has_signal is False)
-        if (has_signal or draw.repeats) and misses < MAX_MISSES and draw.repeats < MAX_REPEATS:
+        is_spent = pool.is_in_first_epoch and draw.repeats >= MAX_REPEATS
+        if (has_signal or draw.repeats) and misses < MAX_MISSES and not is_spent:
             pool.queue[draw.row] = draw._replace(misses=misses)
             if len(pool.queue) > QUEUED_STEPS * self._draws_per_step:
                 del pool.queue[next(iter(pool.queue))]
@@ -125,7 +131,8 @@ class Curriculum:
         self._drawn += 1
         name = next(self._names)
         pool = self._pools[name]
-        if pool.queue and pool.repeats_owed and pool.repeats_in_a_row < REPEATS_PER_DRAW:
+        has_enough = len(pool.queue) > (MIN_QUEUED if pool.is_in_first_epoch else 0)
+        if has_enough and pool.repeats_owed and pool.repeats_in_a_row < REPEATS_PER_DRAW:
             pool.repeats_owed -= 1
             pool.repeats_in_a_row += 1
             earlier = pool.queue.pop(next(iter(pool.queue)))

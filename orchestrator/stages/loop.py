@@ -131,7 +131,8 @@ class _Loop:
                 await self._step(step, losses)
             self.logger.check_last_step()
             await self.checkpointer.save_if_due(step)
-        self.logger.check_signal()  # a stage that it stopped at its last step must not pass later
+        # A stage that was stopped at its last step must not pass merely by being resumed.
+        self.logger.check_signal()
 
     async def _step(self, step: int, losses: dict[str, Any]) -> None:
         context, sampler = self.context, self.context.sampler

@@ -97,6 +97,9 @@ class RlStage(TrainingStage):
                 "must be 2 or more, or a group's rollouts cannot differ and nothing is learned; "
                 "8 is usual",
             )
+        elif settings.rollout.group_size < 2 and settings.rollout.curriculum:
+            message = "goes by whether a task's rollouts differ; raise rollout.group_size"
+            yield context.error("rollout.curriculum", message, "rollout.group_size")
         penalty, limit = settings.algorithm.overlong_penalty, settings.rollout.max_new_tokens
         if penalty and penalty.buffer_tokens > limit:
             yield context.error(
@@ -126,7 +129,9 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
         self._context, self._engine = context, context.sampler.engine
         self._settings, self._rollout = _settings_as_begun(context), context.settings.rollout
         self._sources = sources
-        self._collector = context.rollout_collector(self._has_signal)
+        # A critic learns from every group, so a curriculum then goes by whether rewards differ.
+        has_critic = context.settings.algorithm.critic is not None
+        self._collector = context.rollout_collector(None if has_critic else self._has_signal)
         self._last_gap = 0.0
         self._fresh_gap: dict[str, float | None] = {}
 

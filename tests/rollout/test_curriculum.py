@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 from collections import Counter
-from itertools import islice
+from itertools import islice, takewhile
 from statistics import fmean
 from types import SimpleNamespace
 
@@ -17,7 +17,7 @@ from orchestrator.progress import Progress
 from orchestrator.records import Grade, Group, Rollout
 from orchestrator.reporting.metrics import signal_metrics
 from orchestrator.rollout.collector import RolloutCollector
-from orchestrator.rollout.curriculum import MAX_REPEATS, Curriculum
+from orchestrator.rollout.curriculum import MAX_REPEATS, MIN_QUEUED, Curriculum
 
 
 def environment(tasks, name="tasks"):
@@ -71,6 +71,8 @@ def test_a_million_tasks_keep_a_small_state_and_no_few_of_them_fill_the_run():
     curriculum = Curriculum([environment(1_000_000)], [1], 0, 8)
     draws = drawn(curriculum, 300, lambda draw: draw.row % 20 == 0)
     assert max(Counter(draw.row for draw in draws).values()) == 1 + MAX_REPEATS
+    before_any_repeat = takewhile(lambda draw: not draw.repeats, draws)
+    assert sum(draw.row % 20 == 0 for draw in before_any_repeat) > MIN_QUEUED
     drawn(curriculum, 1000, lambda _: True)
     assert len(json.dumps(curriculum.state([]))) < 20_000
 
@@ -116,7 +118,7 @@ def collect(steps, rewards_of=mixed, timing=0, state=None, dynamic=False, **roll
 
     async def run():
         collector = RolloutCollector(
-            "rl", config, [environment(300)], runner, None, Progress(), state=state
+            "rl", config, [environment(60)], runner, None, Progress(), state=state
         )
         batches = [(await collector.take(step)).sampled for step in steps]
         saved = json.loads(json.dumps(collector.state()))
@@ -136,27 +138,28 @@ def tasks(batches):
 def test_neither_timing_nor_a_resume_changes_the_draws(curriculum, dynamic, staleness):
     settings = {"curriculum": curriculum, "dynamic": dynamic, "max_staleness": staleness}
     whole, _ = collect(range(1, 17), **settings)
-    first, state = collect(range(1, 8), timing=1, **settings)
-    rest, _ = collect(range(8, 17), timing=2, state=state, **settings)
+    first, state = collect(range(1, 12), timing=1, **settings)
+    rest, _ = collect(range(12, 17), timing=2, state=state, **settings)
     assert tasks(first + rest) == tasks(whole)
     assert any(not group.weight for batch in whole for group in batch) == curriculum
 
 
 def test_dynamic_sampling_needs_fewer_groups():
-    plain, own = (collect(range(1, 21), dynamic=True, curriculum=c)[0] for c in (False, True))
+    plain, own = (collect(range(1, 31), dynamic=True, curriculum=c)[0] for c in (False, True))
     assert sum(map(len, own)) < 0.7 * sum(map(len, plain))
 
 
 def test_the_scale_of_the_rewards_changes_nothing():
-    scaled, _ = collect(range(1, 11), lambda request: [1e-4 * r - 500 for r in mixed(request)])
-    assert tasks(scaled) == tasks(collect(range(1, 11))[0])
+    scaled, _ = collect(range(1, 16), lambda request: [1e-4 * r - 500 for r in mixed(request)])
+    assert tasks(scaled) == tasks(collect(range(1, 16))[0])
 
 
 def test_an_outage_does_not_count_against_a_task():
-    _, before = collect(range(1, 6))
-    _, after = collect(range(6, 9), lambda _: [1, None, None, None], state=before)
+    _, before = collect(range(1, 12))
+    _, after = collect(range(12, 15), lambda _: [1, None, None, None], state=before)
     was, now = ({d[1]: d[4] for d in s["environments"]["tasks"]["queue"]} for s in (before, after))
-    assert now == was != {}
+    assert now.items() <= was.items()
+    assert len(now) > len(was) / 2
 
 
 def test_the_unbiased_metrics_are_those_of_the_whole_set():

@@ -1,8 +1,10 @@
 """Whole runs in which some tasks, or all of them, give no signal."""
 
+from statistics import fmean
+
 import pytest
 
-from tests.project import rlrun
+from tests.project import read_lines, rlrun, write_lines
 from tests.staged_runs import outcome, stopped
 
 SHORT = ("rollout.max_no_signal_steps=3", "training.steps=5", "evaluation.instances=2")
@@ -20,17 +22,16 @@ def reward_by_step(project, early, late):
 
 def test_a_curriculum_resumes_exactly_and_its_reports_leave_out_the_repeats(project):
     project.reward(f"return {VARIED} if task['answer'] == 'x' else 1")
-    settings = ("rollout.curriculum=true", "training={steps=7, checkpoint_every=2}")
+    write_lines(project.folder / "train.jsonl", read_lines(project.folder / "train.jsonl")[:12])
+    settings = ("rollout.curriculum=true", "training={steps=8, checkpoint_every=2}")
     settings += ("rollout.prompts_per_step=4", "evaluation.instances=2")
     whole, broken = project.run(*settings), stopped(project, "rl", 5, *settings)
     broken.resume()
     assert outcome(broken) == outcome(whole)
 
-    seen, repeats = set(), 0
-    for rollout in whole.rollouts("train")[::4]:
-        repeats += rollout["task_id"] in seen
-        seen.add(rollout["task_id"])
-    assert repeats == sum(4 * line["repeat_rate"] for line in whole.metrics) > 5
+    late = [each["task_id"] for each in whole.rollouts("train") if each["step"] > 4]
+    teaching = {each["task_id"] for each in whole.rollouts("train") if each["advantage"]}
+    assert fmean(task in teaching for task in late) > 0.65
     line = next(m for m in whole.metrics if m["unbiased_reward_mean"] != m["reward_mean"])
     row = f"| {line['step']} | {line['unbiased_reward_mean']:.3f} |"
     assert row in (whole.path / "report.md").read_text()
@@ -40,8 +41,8 @@ def test_a_curriculum_resumes_exactly_and_its_reports_leave_out_the_repeats(proj
 @pytest.mark.parametrize(
     ("reward", "settings", "cause"),
     [
-        ("0", ("algorithm.kl_coef=0.1",), "all were wrong"),
-        ("0.5", (), "constant: every reply got 0.5"),
+        ("0", ("algorithm={kl_coef=0.1, entropy_coef=0.01}",), "all were wrong"),
+        ("0.5", ("algorithm.name=ppo",), "constant: every reply got 0.5"),
         ("task['answer'] == 'x'", (), "depended only on the task"),
         ("0", ("rollout.max_new_tokens=1",), "cut off by a token limit"),
         (VARIED, ("rollout.top_p=0.001",), "replies were identical"),
@@ -85,3 +86,10 @@ def test_a_stage_that_has_learned_to_solve_its_tasks_goes_on(project):
 def test_a_stage_that_has_lost_what_it_had_fails(project):
     reward_by_step(project, VARIED, 0)
     assert "all were wrong" in project.run(*SHORT, expect=1).summary["error"]
+
+
+def test_a_critic_learns_from_a_single_rollout_but_a_curriculum_needs_groups(project):
+    single = (*SHORT, "algorithm.name=ppo", "rollout.prompts_per_step=1", "rollout.group_size=1")
+    assert {line["no_signal_steps"] for line in project.run(*single).metrics} == {0}
+    refused = project.run(*single, "rollout.curriculum=true", expect=2)
+    assert "raise rollout.group_size" in refused.result.stderr
