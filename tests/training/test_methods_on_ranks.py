@@ -36,6 +36,10 @@ CASES = {
     "dpo, lora": ("stages=[{kind='dpo', data='PAIRS', batch_size=3, loss='ipo'}]", *LORA),
     "grpo": (),
     "ppo": ("algorithm={name='ppo', kl_coef=0.1}", "training.updates_per_step=2"),
+    "reward model": (
+        "stages=[{kind='reward_model', data='PAIRS', batch_size=3, center_coef=0.1}]",
+    ),
+    "reward model, lora": ("stages=[{kind='reward_model', data='PAIRS', batch_size=3}]", *LORA),
 }
 
 _on_this_rank = {}
