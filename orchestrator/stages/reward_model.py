@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -15,7 +16,7 @@ from orchestrator.config.stages import POLICY, ModelRole
 from orchestrator.data.preferences import Pair, read_pair
 from orchestrator.records import Task
 from orchestrator.redaction import redact, redact_data
-from orchestrator.stages.base import TrainingContext, Validation
+from orchestrator.stages.base import StepOutput, TrainingContext, Validation
 from orchestrator.stages.pairs import PairMethod, PairStage
 from orchestrator.training.datum import Datum
 from orchestrator.wording import counted
@@ -163,6 +164,12 @@ class RewardModelMethod(PairMethod):
 
     async def train(self, data: list[Datum], step: int) -> "UpdateResult":
         return await self._model.update(data, self._loss, step)
+
+    async def update(self, batch: list[Datum], step: int) -> StepOutput:
+        output = await super().update(batch, step)
+        # Only one position of each text is trained, so the speed is given in the tokens read.
+        tokens = sum(len(datum.prompt) for datum in batch)
+        return replace(output, metrics={**output.metrics, "completion_tokens": tokens})
 
     async def validate(self, step: int) -> Validation:
         self._is_untrained = step == 0

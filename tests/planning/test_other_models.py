@@ -106,3 +106,18 @@ def test_an_encoder_is_sized_too(path):
     write(path.with_name("reward") / "config.json", json.dumps(config))
     parts = memory(path, LORA, setting)["all"]["parts"]
     assert 2 * 66e6 < parts["graders"] < 2 * 66e6 + 2e8
+
+
+def test_a_critic_is_trained_and_saved_beside_the_policy_at_its_own_size(path):
+    alone, ppo = (plan(path, KEPT, *each) for each in ((), ("algorithm.name=ppo",)))
+    before, after = (each["memory"][0]["parts"] for each in (alone, ppo))
+    assert after["weights"] - before["weights"] == 2 * (COUNT - TABLE)
+    assert after["optimizer"] - before["optimizer"] == 12 * (COUNT - TABLE)
+    assert after["gradients"] == before["gradients"]
+    disk = {name: size - alone["disk"][name] for name, size in ppo["disk"].items()}
+    assert (disk["checkpoint_bytes"], disk["model_bytes"]) == (14 * (COUNT - TABLE), 0)
+
+    small = model_folder(path.with_name("small"), num_hidden_layers=2)
+    count = Architecture(SEVEN_B | {"num_hidden_layers": 2}).shape.parameters - TABLE
+    own = weights(path, "algorithm.name=ppo", f"algorithm.critic.model={small}")
+    assert own == 2 * (COUNT + count)

@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, LlamaForSequenceCla
 
 from orchestrator.errors import InputError
 from tests import tiny
-from tests.configs import only_fault
+from tests.configs import only_fault, write
 from tests.project import rlrun, write_lines
 from tests.reward_models.classifiers import (
     CHATS,
@@ -136,6 +136,14 @@ def test_an_adapter_brings_its_own_head_and_loading_it_draws_no_random_numbers(
     before = torch.get_rng_state().tolist(), random.getstate()
     assert scores(tmp_path) == close_to(expected)
     assert (torch.get_rng_state().tolist(), random.getstate()) == before
+
+
+def test_an_adapter_may_be_on_the_hub(tiny_model, tmp_path, monkeypatch):
+    repository = tmp_path / "models--org--adapter"
+    adapter = save_adapter(repository / "snapshots" / ("a" * 40), tiny_model)
+    write(repository / "refs/main", "").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert scores("org/adapter") == close_to(plain_logits(tiny_model, CHATS, adapter)[:, 0])
 
 
 def test_a_long_prompt_is_cut_and_a_long_reply_gets_the_lowest_score(reward_model):

@@ -63,6 +63,7 @@ def test_it_learns_and_its_gain_is_measured_from_chance(run):
     assert first["validation_loss_before"] == pytest.approx(math.log(1 + math.exp(0.5)))
     assert last["accuracy"] > 0.8
     assert last["margin"] > first["margin"]
+    assert last["completion_tokens"] == 16 * 9  # up to the end of each reply
 
 
 def test_the_stage_the_grader_and_transformers_give_the_same_scores(run):
@@ -104,3 +105,11 @@ def test_the_verdict_says_that_only_the_model_trained_against_measured_it(projec
     for name in ("summary.json", "report.md", "report.html"):
         assert caveat in (run.path / name).read_text()
     assert graded_margins(run.path / "stages/rm") == held_out_margins(run)
+
+
+@pytest.mark.slow
+def test_a_qlora_adapter_grades_on_the_4_bit_base_that_it_was_trained_on(project):
+    pytest.importorskip("bitsandbytes")
+    run = with_pairs(project).run(*LORA, "model.quantization=nf4", "training.steps=2")
+    assert (run.path / "model/adapter_config.json").exists()
+    assert graded_margins(run.path / "model") == held_out_margins(run)

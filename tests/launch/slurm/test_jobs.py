@@ -240,6 +240,14 @@ def test_a_hub_model_is_downloaded_before_the_submission(project, slurm, monkeyp
     assert str(project.model) in script
 
 
+def test_a_graders_model_is_downloaded_too(project, slurm, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: 1 / 0)
+    graders = "environment.graders=[{kind='reward_model', model='org/reward'}]"
+    assert (
+        "cannot download the model org/reward" in submit(project, graders, expect=2).result.stderr
+    )
+
+
 @pytest.mark.slow
 def test_a_sweep_is_an_array_for_each_kind_of_trial(project, slurm, monkeypatch):
     sweep, pause = Run(project.folder / "sweep"), SlurmPool.pause
