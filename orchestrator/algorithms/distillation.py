@@ -183,15 +183,16 @@ class ServerTeacher(Teacher):
         context if the server states that. Raises `InputError`."""
         client, cards = self._client, await self._client.served_models()
         names = [str(card.get("id")) for card in cards]
-        if not client.endpoint.model:
-            if len(names) != 1:
-                listed = f" ({client.redact(', '.join(names)):.200})" * bool(names)
-                count = counted(len(names), "model")
-                raise InputError(f"the server lists {count}{listed}; name one in {KEYS.model}")
-            client.endpoint = replace(client.endpoint, model=names[0])
-        own = next((card for card in cards if card.get("id") == client.endpoint.model), {})
+        name = client.endpoint.model or (names[0] if len(names) == 1 else "")
+        # Some servers answer to any name, which would hide that they have another model.
+        if not name or (names and name not in names):
+            listed = f" ({client.redact(', '.join(names)):.200})" * bool(names)
+            count, wanted = counted(len(names), "model"), f", and not `{name}`" * bool(name)
+            raise InputError(f"the server lists {count}{listed}{wanted}; name one in {KEYS.model}")
+        client.endpoint = replace(client.endpoint, model=name)
+        own = next((card for card in cards if card.get("id") == name), {})
         context = own.get("max_model_len")
-        return client.endpoint.model, context if isinstance(context, int) else None
+        return name, context if isinstance(context, int) else None
 
     async def check(self, context: int | None) -> None:
         """Raises `InputError` unless the server reads a sample of the vocabulary and every added

@@ -256,6 +256,13 @@ class DistillStage(RlStage):
             changed = [k for k in REWARD_KEYS if getattr(algorithm, k) != getattr(defaults, k)]
             for key in changed + ["name"] * bool(algorithm.critic):
                 yield from _unused(context, f"algorithm.{key}", "it trains on no rewards")
+        evaluation = context.settings.evaluation
+        if not context.settings.set_names and (
+            evaluation.temperature not in (0, 1) or evaluation.top_p < 1
+        ):
+            key = "top_p" if evaluation.top_p < 1 else "temperature"
+            reason = "the held-out KL is measured on the student's whole distribution"
+            yield from _unused(context, f"evaluation.{key}", reason)
         reason = "the teacher gives every group signal"
         if algorithm.dynamic_sampling:
             yield from _unused(context, "algorithm.dynamic_sampling", reason)

@@ -323,6 +323,8 @@ def test_one_of_several_served_models_must_be_named():
     with pytest.raises(InputError, match=r"lists 2 models \(big, other\); name one"):
         ask(answer, preflight)
     assert ask(answer, preflight, model="other")[0] == "other"
+    with pytest.raises(InputError, match="and not `gone`"):
+        ask(answer, preflight, model="gone")
 
 
 def test_a_key_that_the_server_quotes_is_not_shown(monkeypatch):

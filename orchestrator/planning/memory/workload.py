@@ -149,6 +149,12 @@ class Workload:
             tasks, size = sampled.tasks or concurrency, sampled.group_size
             sampling = [SamplingBatch(tasks * size, size, episode_tokens(rollout.max_new_tokens))]
         samples_rollouts = trains and stage.spec.samples_rollouts
+        if samples_rollouts and not all(each.has_rewards for each in settings.environment):
+            # Their held-out tasks are in no evaluation set, and the stage samples them itself.
+            held_out = settings.evaluation
+            episodes = (held_out.instances or concurrency) * held_out.samples
+            tokens = episode_tokens(held_out.max_new_tokens or rollout.max_new_tokens)
+            sampling.append(SamplingBatch(episodes, held_out.samples, tokens))
         longest = longest_episode(settings)
         if longest and topology.engine_kind.has_paged_cache and (sampling or samples_rollouts):
             sampling.append(SamplingBatch(concurrency, 1, int(min(longest, limit))))
