@@ -169,7 +169,7 @@ class TopologyConfig(Section):
     gpus_for_training: Annotated[NonNegativeInt | None, Trait.PLACEMENT] = None
     """In a split, the GPUs for training, over all nodes."""
     gpus_for_reference: Annotated[NonNegativeInt, Trait.PLACEMENT] = 0
-    """In a split, the GPUs for the KL reference model. With 0, it shares the training GPUs."""
+    """In a split, the GPUs for a reference model or a teacher. With 0, they share the trainer's."""
     tensor_parallel: Annotated[PositiveInt, Trait.PLACEMENT] = 1
     """How many GPUs each replica of the sampler's model is spread over."""
     full_sharding: Annotated[bool | None, Trait.PLACEMENT] = None
@@ -181,7 +181,7 @@ class TopologyConfig(Section):
     cpu_replicas: Annotated[PositiveInt, Trait.PLACEMENT] = 1
     """In a split without GPUs, the number of sampling processes."""
     cpu_reference: Annotated[bool, Trait.PLACEMENT] = False
-    """In a split without GPUs, gives the KL reference model its own process."""
+    """In a split without GPUs, gives a reference model or a teacher its own process."""
     vllm: dict[str, JsonValue] | None = None
     """More options for `vllm serve`. `max_num_seqs = 512` becomes `--max-num-seqs=512`, `false`
     gives the `--no-` form, a list gives several values, and a table is passed as JSON."""
