@@ -117,6 +117,8 @@ def _budget_lines(budget: dict[str, Any]) -> Iterator[str]:
             f"{figure(budget['max_completion_tokens'], 'sampled token')}, "
             f"{figure(budget['optimizer_steps'], 'optimiser step')}"
         )
+    if budget["generated_rollouts"] != 0:
+        yield f"Generation: {figure(budget['generated_rollouts'], 'rollout')}"
     yield f"Evaluation: {figure(budget['evaluation_rollouts'], 'rollout')}"
     if budget["shared_jobs"]:
         yield f"Shared: {counted(budget['shared_jobs'], 'job')} of those will be copied, not run"

@@ -69,14 +69,17 @@ def sft_tools(task: Task) -> list[dict[str, Any]]:
 
 def sampled_token_ids(task: Task) -> list[list[int]]:
     """The tokens that each learned reply was sampled as, if the row has them."""
-    given = task.row.get(SAMPLED_TOKEN_IDS) or []
+    given: Any = task.row.get(SAMPLED_TOKEN_IDS) or []
     if isinstance(given, str):  # as a CSV file holds a list
         with suppress(ValueError, RecursionError):
             given = json.loads(given)
-    is_nested = isinstance(given, list) and all(isinstance(each, list) for each in given)
-    if is_nested and all(type(n) is int and 0 <= n < MAX_TOKEN_ID for ids in given for n in ids):
-        return list(given)
+    if isinstance(given, list) and all(map(_is_token_list, given)):
+        return given
     raise RowError(task, f"`{SAMPLED_TOKEN_IDS}` must have a list of token ids for each reply")
+
+
+def _is_token_list(value: object) -> bool:
+    return isinstance(value, list) and all(type(n) is int and 0 <= n < MAX_TOKEN_ID for n in value)
 
 
 def is_trained_on(message: Message) -> bool:

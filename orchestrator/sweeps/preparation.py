@@ -22,7 +22,7 @@ from orchestrator.validation.sweeps import Sweep, read_sweep, trial_issues, vali
 
 TOTALS = (
     "training_rollouts", "max_completion_tokens", "optimizer_steps", "evaluation_rollouts",
-    "max_evaluation_tokens",
+    "max_evaluation_tokens", "generated_rollouts", "max_generated_tokens",
 )  # fmt: skip
 
 

@@ -285,6 +285,10 @@ def test_the_plan_counts_the_samples(project):
     assert planned["peak_memory_bytes"]
     assert not planned["notices"]
     assert "Generation: 798 rollouts" in rlrun("plan", project.config, "--set", stages).stdout
+    sweep = rlrun(
+        "sweep", project.config, "--set", stages, "--set", "sweep.seeds=[0, 1]", "--dry-run"
+    )
+    assert "Generation: 1,596 rollouts" in sweep.output
 
 
 def trained_and_sampled(run, model):
