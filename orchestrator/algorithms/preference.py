@@ -11,9 +11,9 @@ from orchestrator.training.datum import Datum, MicroBatch, Output, Totals
 
 
 def pair_statistics(margins: Tensor, totals: Totals) -> dict[str, Tensor]:
-    """A micro-batch's share of the update's accuracy and mean margin. A tie counts as a half."""
+    """A micro-batch's share of the update's accuracy and mean margin."""
     margins, pairs = margins.detach(), totals.sequences / 2
-    return {"accuracy": (margins.sign() + 1).sum() / 2 / pairs, "margin": margins.sum() / pairs}
+    return {"accuracy": _is_higher(margins).sum() / pairs, "margin": margins.sum() / pairs}
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,13 @@ class DpoLoss:
         figures = {
             "loss": losses,
             "margin": margins,
-            "ranking_accuracy": ((chosen - rejected).sign() + 1) / 2,
+            "ranking_accuracy": _is_higher(chosen - rejected),
             "chosen_logprob": chosen,
             "rejected_logprob": rejected,
         }
+        if reference:
+            means = _sums(reference) / lengths
+            figures["reference_accuracy"] = _is_higher(means[0::2] - means[1::2])
         rows = torch.stack(list(figures.values()), dim=1).tolist()
         return [dict(zip(figures, row, strict=True)) for row in rows]
 
@@ -79,6 +82,11 @@ class BradleyTerryLoss:
         chosen, rejected = scores[0::2], scores[1::2]
         losses = -logsigmoid(chosen - rejected - wanted[0::2])
         return losses + self.center_coef * (chosen + rejected) ** 2, chosen - rejected
+
+
+def _is_higher(margins: Tensor) -> Tensor:
+    """A tie counts as a half."""
+    return (margins.sign() + 1) / 2
 
 
 def _sums(outputs: Sequence[Output]) -> Tensor:

@@ -113,7 +113,7 @@ class StageFigures:
                 if scores and replace(change, before=[scores]).direction() <= 0:
                     found.append(
                         f"The {words} of {means['after']:.3f} is not clearly better than the "
-                        f"{scores.value:.3f} of {rule}, so that may be all that was learned"
+                        f"{scores.value:.3f} of {rule}, which takes no training"
                     )
         return found
 

@@ -45,9 +45,10 @@ log = logging.getLogger(__name__)
 VALIDATION_BATCH_PAIRS = 128
 ACCURACY = "The share of pairs whose chosen reply has the higher reward. A tie counts as a half."
 MARGIN = "The chosen reply's reward minus the rejected one's."
-LENGTH_BASELINES = (
+BASELINES = (
     ("longer_accuracy", "always preferring the longer reply"),
     ("shorter_accuracy", "always preferring the shorter reply"),
+    ("reference_accuracy", "the reference model's own logprobs"),
 )
 
 
@@ -75,7 +76,7 @@ class PairStage(RowStage):
         Curve("margin", "Margin", MARGIN, in_progress=True),
     )
     figures: ClassVar[tuple[Figure, ...]] = (
-        Figure("accuracy", "Accuracy", ACCURACY, is_goal=True, baselines=LENGTH_BASELINES),
+        Figure("accuracy", "Accuracy", ACCURACY, is_goal=True, baselines=BASELINES),
         # Training widens the margin of whatever it ranks correctly, so that is no goal.
         Figure("margin", "Margin", MARGIN, depends_on_loss=True),
     )

@@ -41,6 +41,8 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "train.csv.gz").write_bytes(gzip.compress(table.encode()))
     demo = example("reference/training.md", '{"messages"')
     write(tmp_path / "demos.jsonl", *(demo.replace("2 + 3", f"{n} + {5 - n}") for n in range(40)))
+    pair = example("reference/preferences.md", '"rejected"')
+    write(tmp_path / "pairs.jsonl", *(pair.replace("2 + 3", f"{n} + {5 - n}") for n in range(40)))
     write(tmp_path / "rewards.py", programs.REWARD)
     write(tmp_path / "replies.jsonl", (tmp_path / "demos.jsonl").read_text())
     write(tmp_path / "reward_weighted.py", programs.STAGE)

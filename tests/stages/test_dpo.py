@@ -140,6 +140,12 @@ def test_random_labels_are_no_gain(project):
     assert run.summary["verdict"] == "unclear"
 
 
+def test_a_preference_that_the_model_already_had_is_called_that(run, project):
+    again = with_pairs(project, pairs()).run(f"model.base={run.path / 'model'}", "training.steps=1")
+    assert "of the reference model's own logprobs, which takes no" in again.result.stdout
+    assert "the reference model's own" not in run.result.stdout
+
+
 def test_a_preference_for_length_is_called_that(project):
     run = with_pairs(project, pairs(chosen="xxx", rejected="x")).run()
     assert "of always preferring the longer reply" in run.result.stdout
