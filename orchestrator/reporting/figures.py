@@ -110,7 +110,7 @@ class StageFigures:
                 found.append(f"{figure.warning} ({fall})")
             for key, rule in figure.baselines if direction > 0 else ():
                 scores = self._scores(max(self.by_step), key)
-                if scores and replace(change, before=[scores]).direction() <= 0:
+                if scores and _does_as_well(scores, change):
                     found.append(
                         f"The {words} of {means['after']:.3f} is not clearly better than the "
                         f"{scores.value:.3f} of {rule}, which takes no training"
@@ -138,6 +138,13 @@ def figures_verdict(runs: Sequence[StageFigures]) -> dict[str, Any]:
     result = decide_verdict(changes)
     result["verdict_details"]["reasons"] += runs[0].notes
     return result
+
+
+def _does_as_well(baseline: TaskScores, change: Change) -> bool:
+    """Whether a baseline gets at least half of the gain, and the result is not clearly better."""
+    halfway = (change.before[0].value + change.after[0].value) / 2
+    is_near = change.sign * (baseline.value - halfway) >= 0
+    return is_near and replace(change, before=[baseline]).direction() <= 0
 
 
 def _exceeds_tolerance(figure: Figure, change: Change) -> bool:

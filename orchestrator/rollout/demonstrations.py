@@ -67,7 +67,9 @@ def record_replies(
         prompt = history.prompt(messages[:index], tools)
         ids = list(as_sampled.get(index, ()))
         if (text := _text_of(renderer, ids, prompt, messages[index], tools)) is None:
-            text = write_reply(renderer, messages[: index + 1], tools)
+            # Some templates refuse an empty reply, which a pair may have as the rejected one.
+            is_empty = not any(map(messages[index].get, ("content", "tool_calls", REASONING)))
+            text = "" if is_empty else write_reply(renderer, messages[: index + 1], tools)
             ids = reply_ids(renderer, prompt, text, has_calls)
         if not (context := tape.context_for(prompt)) or not ids:
             raise ValueError("a prompt or a reply comes out empty")

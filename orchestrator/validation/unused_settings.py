@@ -1,6 +1,6 @@
 """Warns of settings that are valid, but have no effect because of the rest of the config."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from orchestrator.config.checks import CheckContext
@@ -156,7 +156,8 @@ def check_algorithm(context: CheckContext) -> Iterator[Issue]:
     if algorithm.kl_in != algorithm.preset.get("kl_in", "loss"):
         message = "has no effect with kl_coef = 0; set kl_coef, or remove this"
         yield context.warning("algorithm.kl_in", message, "algorithm.kl_coef")
-    if any(not role.is_trained for role in context.stage.roles):
+    is_inherited = "topology" not in context.stage.overrides
+    if _has_frozen_model(context.run.resolved_stages if is_inherited else [context.stage]):
         return
     if topology.cpu_reference:
         message = "has no effect, since algorithm.kl_coef is 0; remove it, or set kl_coef"
@@ -168,6 +169,24 @@ def check_algorithm(context: CheckContext) -> Iterator[Issue]:
             "GPUs would be idle; give them to training, or set kl_coef",
             "algorithm.kl_coef",
         )
+
+
+def check_reference_devices(run: RunContext) -> Iterator[Issue]:
+    """For a run without RL. `check_algorithm` knows better what an RL stage lacks."""
+    stages = [each for each in run.config.resolved_stages if each.trains]
+    if _has_frozen_model(stages) or any(
+        s.spec.samples_rollouts or not _is_known(s) for s in stages
+    ):
+        return
+    for stage in stages:
+        for name in ("cpu_reference", "gpus_for_reference"):
+            if getattr(stage.settings.topology, name):
+                message = "has no effect, since no stage has a reference model; remove it"
+                yield stage.located(Issue(f"topology.{name}", message, "warning", ("stages",)))
+
+
+def _has_frozen_model(stages: Iterable[ResolvedStage]) -> bool:
+    return any(not role.is_trained for stage in stages for role in stage.roles)
 
 
 def check_schedule(context: CheckContext) -> Iterator[Issue]:
@@ -206,7 +225,10 @@ def _is_known(stage: ResolvedStage) -> bool:
     return not isinstance(stage.spec, UnloadedStageConfig)
 
 
-RUN_CHECKS = (check_rl_settings_without_rl,)
+RUN_CHECKS = (
+    check_rl_settings_without_rl,
+    check_reference_devices,
+)
 STAGE_CHECKS = (
     check_stage_overrides,
     check_model_and_hardware,

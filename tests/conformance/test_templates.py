@@ -13,6 +13,7 @@ from orchestrator.algorithms.rejection_sampling import Candidate
 from orchestrator.records import Task
 from orchestrator.rollout.chat_model import ChatRequest
 from orchestrator.rollout.demonstrations import encode_demonstration
+from orchestrator.rollout.preferences import encode_pair
 from orchestrator.rollout.round_trip import check_round_trip
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.store.files import fields_of
@@ -323,3 +324,14 @@ def test_taught_thinking_that_is_cut_off_after_a_call_earns_nothing(checkpoint):
 def test_the_suite_has_found_trls_templates():
     assert {"gptoss", "qwen3", CHATML_ON_A_BASE_MODEL} < set(template_names())
     assert len(template_names()) > 200
+
+
+def test_a_pairs_replies_share_their_prompt_and_the_chosen_has_sfts_tokens(checkpoint):
+    renderer, prompt = checkpoint.thinking_renderer, [{"role": "user", "content": "Sky?"}]
+    reply = {"role": "assistant", "content": "Blue.", "reasoning_content": "Hm."}
+    row = Task("", {"prompt": prompt, "chosen": [reply], "rejected": ""})
+    (chosen,), (rejected,) = encode_pair(renderer, row)
+    demonstration = encode_demonstration(renderer, Task("", {"messages": [*prompt, reply]}))
+    assert [chosen] == demonstration.segments
+    assert rejected.prompt_token_ids == chosen.prompt_token_ids
+    assert rejected.response_token_ids[-1] in renderer.eos_ids

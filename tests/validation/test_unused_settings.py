@@ -6,6 +6,8 @@ from tests.configs import MINIMAL, faults, model_folder, write
 from tests.project import write_lines
 
 SFT = "kind='sft', data='rows.jsonl'"
+DPO = "kind='dpo', data='pairs.jsonl'"
+SPLIT = "topology={type='single_node_split', cpu_reference=true}"
 APP = "environment={kind='synth_task_app', url='http://localhost:1', train={}}"
 OPENENV = "environment={kind='openenv', url='http://localhost:1', connections=4}"
 COLLIMATE = "sandbox={backend='collimate', urls=['http://localhost:1'], template='py'}"
@@ -27,6 +29,7 @@ def warned(tmp_path, monkeypatch):
         for n in range(9)
     )
     write_lines(tmp_path / "rows.jsonl", ({"messages": each} for each in turns))
+    write_lines(tmp_path / "pairs.jsonl", [{"prompt": "q", "chosen": "a", "rejected": "b"}])
     path = write(tmp_path / "c.toml", MINIMAL.replace("org/model", "./model"))
 
     def keys(overrides):
@@ -115,6 +118,9 @@ def warned(tmp_path, monkeypatch):
             ["sandbox={backend='subprocess', processes=9}"],
             "sandbox.backend=local",
         ),
+        ("stages.0.simpo_gamma", [stages(f"{DPO}, simpo_gamma=1.0")], "stages.0.loss=simpo"),
+        ("topology.cpu_reference", [SPLIT, stages(f"{DPO}, loss='simpo'")], "stages.0.loss=ipo"),
+        ("topology.cpu_reference", [SPLIT, stages("kind='rl'")], stages(DPO, "kind='rl'")),
         ("sandbox.api_key_env", [COLLIMATE, "sandbox.api_key_env=KEY"], "sandbox.gateway=true"),
         *(
             (
