@@ -101,6 +101,7 @@ def test_outputs_that_no_job_needs_may_be_deleted(whole, tmp_path):
     assert len(run.metrics) == 10
 
 
+@pytest.mark.soak
 def test_other_rows_make_the_later_stages_start_again(shared, whole, tmp_path):
     run, change = copied(whole, tmp_path), "stages.0.min_reward=0.8"
     run.resume("--force", "--set", change)
@@ -202,6 +203,7 @@ def test_filtered_tasks_are_mapped_once_and_keep_the_held_out_set(project):
     assert {line["new"] == line["old"] for line in map(json.loads, regraded)} == {True}
 
 
+@pytest.mark.soak
 def test_rejection_sampling_resumes_exactly_in_its_second_round(project):
     (project.folder / "prepare.py").write_text("def row(row):\n return row")
     (project.folder / "npo.py").write_text(programs.NPO)

@@ -59,7 +59,7 @@ def test_stages_run_one_a_job_as_they_do_here(project, slurm, monkeypatch):
     assert outcome(run) == outcome(project.run(TWO_STAGES))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_pipeline_passes_its_outputs_on_and_saved_samples_count_as_progress(project, slurm):
     settings, write_lines = (*whole_pipeline(project), "rollout.concurrency=16"), files.write_lines
 
