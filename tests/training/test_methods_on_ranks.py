@@ -34,13 +34,29 @@ CASES = {
     ),
     "dpo": ("stages=[{kind='dpo', data='PAIRS', batch_size=3}]",),
     "dpo, lora": ("stages=[{kind='dpo', data='PAIRS', batch_size=3, loss='ipo'}]", *LORA),
+    "gdpo": ("algorithm.normalize_graders=true",),
     "grpo": (),
+    "turn credit, entropy": (
+        "algorithm={name='gspo', credit='turn', discount=0.5, entropy_coef=0.1}",
+        "environment={kind='python', factory='GAME:Game'}",
+        "rollout.max_turns=3",
+        "training.steps=1",
+    ),
     "ppo": ("algorithm={name='ppo', kl_coef=0.1}", "training.updates_per_step=2"),
     "reward model": (
         "stages=[{kind='reward_model', data='PAIRS', batch_size=3, center_coef=0.1}]",
     ),
     "reward model, lora": ("stages=[{kind='reward_model', data='PAIRS', batch_size=3}]", *LORA),
 }
+
+GAME = """
+class Game:
+    def prepare(self):
+        return "go"
+
+    def advance(self, turn):
+        return "on", [sum(map(ord, text)) % 3 for text in turn.tokens], turn.text < "g"
+"""
 
 _on_this_rank = {}
 
@@ -136,7 +152,8 @@ def test_two_ranks_compute_the_same_scores_and_updates(project, on_ranks, monkey
     ]
     pairs = write_lines(project.folder / "pairs.jsonl", rows)
     teacher = save_teacher(project.folder / "teacher", hidden_size=64, head_dim=16)
-    places = {"PAIRS": pairs, "MODEL": project.model, "TEACHER": teacher}
+    (game := project.folder / "game.py").write_text(GAME)
+    places = {"PAIRS": pairs, "GAME": game, "MODEL": project.model, "TEACHER": teacher}
     for name, path in places.items():
         overrides = [each.replace(name, str(path)) for each in overrides]
     project.run(*overrides, "evaluation.instances=2")
