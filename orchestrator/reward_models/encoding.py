@@ -10,6 +10,8 @@ from orchestrator.rollout.template_messages import with_parts
 from orchestrator.thinking import assistant_parts
 
 InputForm = Literal["conversation", "text", "pair", "reply"]
+SHORTEST_REPLY = [{"role": "assistant", "content": "a"}]
+"""Some templates refuse an empty one."""
 MARKER = "Qz7"
 """Text that no template writes or changes."""
 
@@ -72,7 +74,7 @@ class RewardEncoder:
         if len((whole := encoded(0, reply)).token_ids) <= limit:
             return whole, 0
         characters = sum(len(each["content"] or "") for each in prompt)
-        most = least_cut([{"role": "assistant", "content": ""}], limit // 2, characters)
+        most = least_cut(SHORTEST_REPLY, limit // 2, characters)
         if len((shortest := encoded(most, reply)).token_ids) > limit:
             return shortest, most
         cut = least_cut(reply, limit, most)

@@ -11,7 +11,7 @@ from orchestrator.config.graders import GraderConfig, LocalModel
 from orchestrator.config.issues import Issue
 from orchestrator.config.section import RewardModelSource, Text
 from orchestrator.config.traits import Trait
-from orchestrator.errors import InputError, RunError, did_you_mean, require_extra
+from orchestrator.errors import InputError, RunError, describe_error, did_you_mean, require_extra
 from orchestrator.graders.base import BatchGrader, TaskAttempt
 from orchestrator.graders.local_models import LocalModels, models_of_job
 from orchestrator.heartbeat import beat
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from orchestrator.reward_models.encoding import Encoded
     from orchestrator.sandbox.pool import SandboxPool
 
+EMPTY = "the reply is empty"
 REPLIES_AT_ONCE = 1024
 """The more replies are sorted by length together, the less padding their passes have."""
 
@@ -141,7 +142,7 @@ class _Scorer:
     def __init__(
         self, config: RewardModelGraderConfig, classifier: "Classifier", models: LocalModels
     ) -> None:
-        from orchestrator.reward_models.encoding import RewardEncoder
+        from orchestrator.reward_models.encoding import SHORTEST_REPLY, RewardEncoder
         from orchestrator.rollout.chat_templates import Renderer
 
         tokenizer, context = classifier.tokenizer, classifier.context_length
@@ -152,6 +153,11 @@ class _Scorer:
         self.classifier, self._label = classifier, _label_index(config, classifier.labels)
         self._limit = config.max_tokens or min(context, int(tokenizer.model_max_length))
         self._encoder = RewardEncoder(Renderer(tokenizer, {}, now=models.now), config.input)
+        try:
+            self._encoder.encode([{"role": "user", "content": "a"}], SHORTEST_REPLY, is_chat=True)
+        except Exception as error:
+            reason = describe_error(error)
+            raise InputError(f"the chat template of {config.model} fails: {reason}") from None
         problem, has_several = classifier.config.problem_type, len(classifier.labels) > 1
         is_classes = has_several and problem != "regression"
         self._is_probability = config.score == "probability" if config.score else is_classes
@@ -166,13 +172,18 @@ class _Scorer:
                 "the reward model reads the prompt, and this row has none; give it the prompt's "
                 'columns, or set `input = "reply"`'
             )
-        encoded, cut = self._encoder.encode_within(
-            self._limit, prompt, reply, attempt.is_conversational
-        )
+        try:
+            encoded, cut = self._encoder.encode_within(
+                self._limit, prompt, reply, attempt.is_conversational
+            )
+        except Exception:
+            if attempt.answer:
+                raise
+            return Grade.failed(EMPTY)  # which some templates refuse
         if (tokens := len(encoded.token_ids)) > self._limit:
             limit = f"the reward model reads at most {self._limit}"
             return Grade.failed(f"the reply is too long: it makes {tokens} tokens, and {limit}")
-        return (encoded, cut) if tokens else Grade.failed("the reply is empty")
+        return (encoded, cut) if tokens else Grade.failed(EMPTY)
 
     def scores(self, rows: "Sequence[Encoded]") -> list[float]:
         import torch

@@ -79,6 +79,7 @@ def summed(batch, totals):
     "overrides",
     [
         ("algorithm.name=ppo",),
+        ("stages=[{kind='distill', teacher='FOLDER/qwen3-8b'}]", LORA, CHECKPOINTING),
         ("algorithm={name='ppo', critic.model='FOLDER/qwen3-8b'}", LORA),
         ("stages=[{kind='dpo', data='FOLDER/rows.jsonl', batch_size=4, max_tokens=4096}]",),
         (

@@ -121,3 +121,27 @@ def test_a_critic_is_trained_and_saved_beside_the_policy_at_its_own_size(path):
     count = Architecture(SEVEN_B | {"num_hidden_layers": 2}).shape.parameters - TABLE
     own = weights(path, "algorithm.name=ppo", f"algorithm.critic.model={small}")
     assert own == 2 * (COUNT + count)
+
+
+def teacher(path, keys=""):
+    folder = model_folder(path.with_name("teacher"), num_hidden_layers=112)
+    return f"stages=[{{kind='distill', teacher={{model='{folder}'{keys}}}}}]"
+
+
+def test_a_teacher_has_its_own_size_dtype_and_quantization_even_beside_an_adapter(path):
+    count = Architecture(SEVEN_B | {"num_hidden_layers": 112}).shape.parameters
+    alone = weights(path, LORA)
+    assert weights(path, LORA, teacher(path), "algorithm.kl_coef=0.1") == alone + 2 * count
+    assert weights(path, LORA, teacher(path, ", dtype='float32'")) == alone + 4 * count
+    assert weights(path, LORA, teacher(path, ", quantization='nf4'")) < alone + 0.7 * count
+
+    own_gpus = "topology={type='single_node_split', engine='vllm', gpus_for_inference=1, gpus_for_training=1, gpus_for_reference=2}"
+    split = memory(path, LORA, teacher(path), "compute.gpu_count=4", own_gpus)
+    assert split["training"]["parts"]["weights"] == alone
+    assert count <= split["reference"]["parts"]["weights"] < 1.1 * count
+
+
+def test_a_teacher_that_does_not_fit_is_offered_4_bits(path):
+    small = (LORA, "compute.gpu_type=L40S")
+    assert 'with `quantization = "nf4"` for the teacher' in only_fault(path, *small, teacher(path))
+    assert faults(path, *small, teacher(path, ", quantization='nf4'")) == []

@@ -148,15 +148,31 @@ def test_an_adapter_may_be_on_the_hub(tiny_model, tmp_path, monkeypatch):
 
 def test_a_long_prompt_is_cut_and_a_long_reply_gets_the_lowest_score(reward_model):
     prompt = "0123456789" * 5
-    # The template adds 5 tokens, so the prompt keeps at least 15 of the 40.
+    # The template adds 5 tokens, so the prompt keeps at least 14 of the 40.
     long, longest, too_long = grade(
-        reward_model, [chat(prompt, "x" * length) for length in (4, 20, 21)], max_tokens=40
+        reward_model, [chat(prompt, "x" * length) for length in (4, 21, 22)], max_tokens=40
     )
-    read = [chat(prompt[-31:], "x" * 4), chat(prompt[-15:], "x" * 20)]
+    read = [chat(prompt[-31:], "x" * 4), chat(prompt[-14:], "x" * 21)]
     assert [long.reward, longest.reward] == close_to(plain_logits(reward_model, read)[:, 0])
     assert "first 19 characters did not fit" in long.detail
     assert (too_long.status, too_long.reward) == ("failed", min(0, long.reward, longest.reward))
     assert "the reply is too long" in too_long.detail
+
+
+def test_a_template_may_refuse_an_empty_reply_but_not_every_one(tmp_path):
+    def refusing(condition):
+        refusal = f"{{% if {condition} %}}{{{{ raise_exception('no') }}}}{{% endif %}}"
+        return save(tmp_path, template=refusal + tiny.TEMPLATE)
+
+    conversations = [chat("1" * 300, "3"), chat(PROMPT, "")]
+    cut, empty = grade(refusing("not messages[-1].content"), conversations)
+    assert (cut.status, empty.status, empty.detail) == (
+        "ok",
+        "failed",
+        "reward_model: the reply is empty",
+    )
+    with pytest.raises(InputError, match=r"the chat template of .* fails: TemplateError: no"):
+        grade(refusing("true"))
 
 
 def test_the_context_of_roberta_is_shorter_than_its_table_of_positions(tmp_path):
