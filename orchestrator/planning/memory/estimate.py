@@ -25,8 +25,8 @@ SLEEPING_SERVER_BYTES = 1_500_000_000
 GPU_FRAGMENTATION = 0.05
 """The share of what an update allocates that is lost between its tensors."""
 # On a CPU, fragmentation keeps these shares of what training and sampling free. They are fitted to
-# measured runs, in which training all weights stayed below the formula without any allowance.
-HEAP_FRAGMENTATION = {"full": (0.0, 0.05), "lora": (0.25, 0.05)}
+# the runs in docs/benchmarks.md.
+HEAP_FRAGMENTATION = {"full": (0.05, 0.05), "lora": (0.25, 0.05)}
 # A paged KV cache gets this share of the GPU memory that the trainer leaves free.
 SAMPLER_HEADROOM = 0.85
 # Optimizer state below this share of the GPU is offloaded only if that makes the run fit.
