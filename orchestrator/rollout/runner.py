@@ -16,12 +16,11 @@ from orchestrator.rollout.episode import (
     EpisodeLimits,
     EpisodeRequest,
     EpisodeResult,
-    HarnessEpisode,
-    Recorder,
     run_session,
 )
 from orchestrator.rollout.failure_review import FailureReviewer
 from orchestrator.rollout.group_grading import EndedGroup, add_group_grades
+from orchestrator.rollout.harness import HarnessEpisode, Recorder
 from orchestrator.rollout.lockstep import LockstepBarrier
 from orchestrator.runtime.concurrency import clean_up, map_concurrently, task_group
 from orchestrator.wording import counted

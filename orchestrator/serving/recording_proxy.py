@@ -13,7 +13,8 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from orchestrator.config.rollout import EndpointConfig
-from orchestrator.rollout.episode import ChatHandler, SessionError
+from orchestrator.rollout.episode import SessionError
+from orchestrator.rollout.harness import ChatHandler
 from orchestrator.serving.address import listen, url_of
 from orchestrator.serving.chat_api import (
     ChatApi,
