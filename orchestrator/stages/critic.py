@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from orchestrator.stages.resources import Resources
 
 TABLE, NAME = "algorithm.critic", "algorithm.name"
-CRITIC_CURVES = (
+CRITIC_CURVES: tuple[Curve, ...] = (
     Curve("value_loss", "Value loss", "Half the critic's squared error.", in_progress=True),
     Curve(
         "explained_variance",
