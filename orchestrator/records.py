@@ -72,7 +72,8 @@ class Attempt(SplitReply):
     """What a grader sees of an episode."""
 
     completion: str
-    """The last reply, with its thinking in `<think>` tags unless its message has that apart."""
+    """The last reply, with its thinking in `<think>` tags unless its message has that apart. For an
+    agent, it is what the agent printed."""
     messages: list[Message] = field(default_factory=list)
     token_count: int | None = None
     """The tokens sampled in the whole episode, or None if no model was involved."""
@@ -327,6 +328,10 @@ class Rollout:
     """The mean over its tokens, or None if the rollout was not trained on."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     failed_operation: str | None = None
+    completion: str | None = None
+    """What an agent printed. Graders score it in place of the last reply."""
+    stderr: str = ""
+    """The end of what an agent wrote there."""
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
@@ -342,6 +347,7 @@ class Rollout:
             turns=turns,
             grade=Grade(**saved["grade"]),
             weights_version=saved["weights_version"],
+            completion=saved.get("completion"),
         )
 
     @property

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from orchestrator.config.graders import GraderConfig
 from orchestrator.config.kind import ByKind, Kind
 from orchestrator.config.registry import ENVIRONMENTS
+from orchestrator.config.rollout import DEFAULT_CONCURRENCY
 from orchestrator.config.section import (
     DataSource,
     HubData,
@@ -45,6 +46,8 @@ class EnvironmentConfig(Kind):
     """Whether it may have state for `rollout.snapshots` to save."""
     has_solver: ClassVar[bool] = False
     """Whether it implements `Environment.demonstrate`. Such a kind is built without sandboxes."""
+    default_concurrency: ClassVar[int] = DEFAULT_CONCURRENCY
+    """The default of `rollout.concurrency`, if it `has_unlimited_calls`."""
     seeds_may_overlap: ClassVar[bool] = False
     """Whether the user can choose training seeds that are also evaluated on."""
 
@@ -189,6 +192,12 @@ class RowsConfig(EnvironmentConfig):
     def prompt_templates(self) -> tuple[str | None, str | None]:
         """Its `prompt` and `system`, if it has a `row_validator`."""
         return None, None
+
+    @property
+    def fingerprinter(self) -> Callable[[Task], Any] | None:
+        """A hashable function that identifies a row's task, if no prompt and not the whole row
+        does."""
+        return None
 
     def expected_columns(self) -> list[str]:
         """The columns that it is known to read. They help to find a file's header."""

@@ -45,6 +45,14 @@ class OutputReference(NamedTuple):
         return STAGE_PREFIX + self.stage
 
 
+class Script(NamedTuple):
+    """A file of code that a command names."""
+
+    path: str
+    cwd: str
+    """The folder that the command runs in, and finds it from."""
+
+
 @dataclass(frozen=True)
 class Needs:
     """What part of a config needs in order to run. Each dict is by the key that names the input.
@@ -63,6 +71,7 @@ class Needs:
     """Models besides `model.base`, as folders or hub ids."""
     outputs: dict[str, OutputReference] = field(default_factory=dict)
     """What the run's own stages produce."""
+    scripts: tuple[Script, ...] = ()
 
     @classmethod
     def of(cls, section: Section, sandbox: bool = False, rows: RowFile = RowFile.TASKS) -> Self:
@@ -95,6 +104,7 @@ class Needs:
             any(each.sandbox for each in parts),
             {key: value for each in parts for key, value in each.models.items()},
             {key: value for each in parts for key, value in each.outputs.items()},
+            tuple(script for each in parts for script in each.scripts),
         )
 
     def with_keys(self, rename: Callable[[str], str]) -> Self:
@@ -105,6 +115,7 @@ class Needs:
             self.sandbox,
             {rename(key): value for key, value in self.models.items()},
             {rename(key): value for key, value in self.outputs.items()},
+            self.scripts,
         )
 
     def under(self, table: str) -> Self:

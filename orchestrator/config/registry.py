@@ -28,6 +28,7 @@ ENVIRONMENTS = {
     "sokoban": "orchestrator.integrations.games.sokoban:SokobanConfig",
     "shell": "orchestrator.environments.shell.config:ShellConfig",
     "python": "orchestrator.environments.python.config:PythonEnvironmentConfig",
+    "agent": "orchestrator.environments.agent.config:AgentConfig",
     "synth_env": "orchestrator.integrations.synth.config:SynthEnvConfig",
     "synth_task_app": "orchestrator.integrations.synth.config:SynthTaskAppConfig",
     "verifiers": "orchestrator.integrations.verifiers.config:VerifiersConfig",

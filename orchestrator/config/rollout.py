@@ -67,7 +67,7 @@ class RolloutConfig(Section):
     truncated."""
     max_turns: PositiveInt = 1
     """The most replies in an episode. The default depends on the environment: 1 for a plain data
-    set, and 8 with tools."""
+    set, 8 with tools, and 32 for an agent."""
     temperature: Annotated[Temperature, Trait.RL_ONLY] = 1.0
     """The sampling temperature. The model's own generation defaults are never used."""
     top_p: Annotated[TopP, Trait.RL_ONLY] = 1.0
@@ -94,7 +94,8 @@ class RolloutConfig(Section):
     concurrency: PositiveInt | None = None
     """How many episodes sample at once, which is also the built-in engine's largest batch. Default:
     on a GPU or with vLLM, every batch under way, and at least 256 for each replica. It is 64
-    elsewhere, and for tools or an environment's own program or server without `max_episodes`."""
+    elsewhere, and for tools or an environment's own program or server without `max_episodes`. For
+    such an `agent` it is 32."""
     deterministic: bool | None = None
     """Advances episodes in lockstep, so that timing cannot change which requests are batched
     together. With `false`, each episode runs at its own pace, and a slow one delays no other.

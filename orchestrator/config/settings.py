@@ -93,11 +93,10 @@ class Settings(Section):
     def concurrency(self, on_gpu: bool) -> int:
         """`rollout.concurrency`, or its default for the place where sampling runs."""
         rollout, topology = self.rollout, self.topology
-        may_flood = any(each.has_unlimited_calls for each in self.environment) or any(
-            each.tools for each in self.evaluation.sets
-        )
+        bounds = [each.default_concurrency for each in self.environment if each.has_unlimited_calls]
+        may_flood = bounds or any(each.tools for each in self.evaluation.sets)
         if rollout.concurrency or may_flood or not self._batches_continuously(on_gpu):
-            return rollout.concurrency or DEFAULT_CONCURRENCY
+            return rollout.concurrency or min([DEFAULT_CONCURRENCY, *bounds])
         replicas = max(self.inference_gpus // topology.tensor_parallel, topology.cpu_replicas)
         under_way = rollout.batch_size * (rollout.max_staleness + 1)
         return max(under_way, MIN_CONCURRENCY_PER_REPLICA * replicas)
@@ -144,8 +143,8 @@ class Settings(Section):
     def grader_lists(self) -> Iterator[tuple[str, list[GraderConfig]]]:
         """The graders of each environment and evaluation set, with the list's key."""
         for number, environment in enumerate(self.environment):
-            if isinstance(environment, PromptedConfig):
-                yield f"environment.{number}.graders", environment.graders
+            if isinstance(environment, PromptedConfig) or environment.kind == "agent":
+                yield f"environment.{number}.graders", getattr(environment, "graders", [])
         for number, each in enumerate(self.evaluation.sets):
             if each.graders:
                 yield f"evaluation.sets.{number}.graders", each.graders

@@ -7,17 +7,26 @@ import re
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2b
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
-from orchestrator.data.prompts import PromptBuilder, prompt_messages, without_started_reply
-from orchestrator.data.rows import MappedRow, normalize_column
+from orchestrator.data.prompts import (
+    PROMPT_COLUMNS,
+    PromptBuilder,
+    RowError,
+    prompt_messages,
+    without_started_reply,
+)
+from orchestrator.data.rows import ABSENT, MappedRow, column_value, list_columns, normalize_column
 from orchestrator.records import Message, Task
 
 ID_COLUMNS = ("task_id", "id")
+TASK_COLUMNS = (*PROMPT_COLUMNS, "question", "problem")
 SENTENCE_END = re.compile(
     r"""[.?:<\n"`“”。？：]  # one class comes first, since a search for that is fastest
     (?: (?<=[\w)$][.?:]) (?![^\s<"`”]) | (?<=<) /?\w+> | (?<![.?:<]) )""",  # noqa: RUF001
@@ -144,6 +153,32 @@ def row_fingerprint(task: Task) -> Fingerprint:
     values = [number for cell in hashes for number in (cell, END_OF_TEXT)]
     row = task.row.source if isinstance(task.row, MappedRow) else whole
     return Fingerprint(whole, row, whole, whole, [*hashes, END_OF_TEXT, *values])
+
+
+@dataclass(frozen=True)
+class ColumnFingerprinter:
+    """For a task whose prompt only the user's program knows. It takes some columns for the prompt,
+    so a row matches the same row of a data set whose prompt is made of those."""
+
+    columns: tuple[str, ...] = ()
+    """By default, the first of `TASK_COLUMNS` that the row has, or else the whole row."""
+
+    def __call__(self, task: Task) -> Fingerprint:
+        for name in self.columns:
+            if column_value(task.row, name) is ABSENT:
+                reason = f"no column `{name}` for `task_columns`; the row has "
+                raise RowError(task, reason + list_columns(task.row))
+        if not self.columns:
+            with suppress(RowError):
+                return prompt_fingerprint(task, PromptBuilder(None, None, True))
+        usual = (
+            name for name in TASK_COLUMNS if column_value(task.row, name) not in (ABSENT, None)
+        )
+        if not (columns := self.columns or tuple(usual)[:1]):
+            return row_fingerprint(task)
+        texts = _texts(column_value(task.row, name) for name in columns)
+        shown, row = ["\n".join(texts)], _row_hash(task.row)
+        return _from_messages(hash_texts(texts), row, [{"role": "user"}], shown, shown, texts)
 
 
 def content_id(row: dict[str, Any]) -> int:

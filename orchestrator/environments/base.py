@@ -116,8 +116,17 @@ class ChatEndpointInfo:
 class Harness(ABC):
     """One episode that drives its own loop, by calling a chat endpoint that records it."""
 
+    completion: str | None = None
+    """What graders are to score in place of the last reply. `run` may set it."""
+    stderr = ""
+    """Saved with the rollout. `run` may set it, even if it raises or is cancelled."""
+
     @abstractmethod
     async def run(self, chat: ChatEndpointInfo) -> Grade: ...
+
+    async def grade(self, attempt: Attempt) -> Grade | None:
+        """What the environment's graders add to the reward of `run`."""
+        return None
 
     async def close(self) -> None:  # noqa: B027 (as above)
         """Always called, even if `run` was cancelled."""

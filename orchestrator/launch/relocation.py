@@ -24,7 +24,8 @@ def find_moved_inputs(folder: RunFolder, restore_to: Path | None = None) -> dict
     """
     run, restore_to = folder.run(), (restore_to or folder.inputs).resolve()
     plugins = {file: own for file, own in folder.plugin_files().items() if file in own}
-    values = {str(value) for _, value in leaves(folder.settings())}
+    scripts = run.get("script_folders", {})
+    values = {*scripts, *(str(value) for _, value in leaves(folder.settings()))}
     others = [path for path in run["data_hashes"] if path in values and path not in plugins]
     models = [*run.get("model_hashes", ()), *[run["model"]] * bool(run["model_hash"])]
     places = {path: current_location(path, folder) for path in (*others, *plugins, *models)}
@@ -43,6 +44,11 @@ def find_moved_inputs(folder: RunFolder, restore_to: Path | None = None) -> dict
             log.info("%s is gone; using %s", path, new)
     for file in plugins.keys() & moves.keys():
         moves = _moved_helpers(plugins[file], moves[file]) | moves
+    for script in sorted(scripts.keys() & moves.keys()):
+        # A command finds its script from its folder, which therefore moves with the script.
+        relative = os.sep + os.path.relpath(script, scripts[script])
+        if moves[script].endswith(relative):
+            moves.setdefault(scripts[script], moves[script].removesuffix(relative))
     return moves
 
 

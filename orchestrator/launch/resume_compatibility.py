@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from orchestrator.config.command import CommandSettings
 from orchestrator.config.environment import RowsConfig
 from orchestrator.config.keys import Parts, join_key, leaves
 from orchestrator.config.resolved_stage import ResolvedStage
@@ -312,6 +313,8 @@ def _files_in(value: object, plugins: list[str]) -> Iterator[str]:
         if (source := value.rpartition(":")[0]) in plugins:
             yield from (source, *map(str, plugin_files(source)))
     elif isinstance(value, BaseModel | dict):
+        for script in value.scripts if isinstance(value, CommandSettings) else ():
+            yield from (script.path, *_files_in(f"{script.path}:", plugins))
         yield from _files_in(list(dict(value).values()), plugins)
     elif isinstance(value, list | tuple):
         for each in value:

@@ -7,6 +7,7 @@ decides whether a sweep or a comparison may rank them.
 from collections.abc import Iterator
 from typing import Any
 
+from orchestrator.config.command import CommandSettings
 from orchestrator.config.environment import RowsConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.keys import leaves
@@ -116,7 +117,8 @@ def tasks_and_graders(
         for environment in (each.for_evaluation() for each in stage.settings.environment):
             if environment.label == label:
                 operational = keys_with(Trait.OPERATIONAL, type(environment))
-                own = environment.model_dump(exclude={*NEUTRAL_KEYS, *operational, "graders"})
+                neutral = {*NEUTRAL_KEYS, *CommandSettings.model_fields, *operational, "graders"}
+                own = environment.model_dump(exclude=neutral)
                 mapped = _mapped(own.pop("map", None))
                 train = rows({"train": own.pop("train", None)} | mapped)
                 held_out = rows({"eval": own.get("eval")} | mapped)
@@ -124,7 +126,8 @@ def tasks_and_graders(
                 if graders := getattr(environment, "graders", None):
                     return tasks, scoring(graders)
                 grading = keys_with(Trait.GRADING, type(environment))
-                return tasks, contents(environment.model_dump(include=set(grading)))
+                scripts = [content(each.path) for each in environment.needs.scripts]
+                return tasks, [*contents(environment.model_dump(include=set(grading))), *scripts]
     return None, None
 
 

@@ -116,6 +116,8 @@ class Episode:
         self.tools: list[dict[str, Any]] = []
         self.turns: list[Turn] = []
         self.tools_run: list[ToolRun] = []
+        self.completion: str | None = None
+        self.stderr = ""
         self._replies: list[Reply] = []
         self._request_count = 0
         self.timeout = PausableTimeout(limits.timeout_s)
@@ -198,6 +200,8 @@ class Episode:
             weights_version=min((turn.weights_version for turn in self.turns), default=0),
             tools=self.tools,
             failed_operation=error.operation if error else None,
+            completion=self.completion,
+            stderr=self.stderr,
         )
         return EpisodeResult(
             self.request,

@@ -30,7 +30,7 @@ class EndedGroup:
     def _attempt(self, rollout: Rollout) -> Attempt:
         ids = [token for segment in rollout.segments for token in segment.response_token_ids]
         return Attempt(
-            last_reply(rollout.messages),
+            last_reply(rollout.messages) if rollout.completion is None else rollout.completion,
             rollout.messages,
             rollout.token_count,
             self.seed,

@@ -9,7 +9,7 @@ from functools import partial
 
 from orchestrator.environments.base import ChatEndpointInfo, Harness
 from orchestrator.inference.engine import ContextLimitError, ReplyError
-from orchestrator.records import Grade, Message, StopReason
+from orchestrator.records import Attempt, Grade, Message, StopReason
 from orchestrator.redaction import redact_data
 from orchestrator.rollout.chat_model import ChatRequest, OnPiece, Reply
 from orchestrator.rollout.episode import Episode, SessionError
@@ -35,6 +35,7 @@ class HarnessEpisode:
     ) -> tuple[StopReason, Grade]:
         episode, sampling = self._episode, self._episode.limits.sampling
         settings = sampling.temperature, sampling.top_p, sampling.max_new_tokens
+        url = ""
         try:
             async with recorder(self._handle_request) as url:
                 access = ChatEndpointInfo(url, model, *settings, episode.limits.max_turns)
@@ -44,12 +45,24 @@ class HarnessEpisode:
             raise self._explained(error, url) from error
         finally:
             episode.done_sampling()
+            episode.completion, episode.stderr = harness.completion, _hide_url(harness.stderr, url)
         self._raise_if_failed()
         if grade.reward is None or not math.isfinite(grade.reward):
             cause = grade.if_finite().detail
             raise self._explained(SessionError("run", cause, traceback=grade.traceback), url)
         if not episode.turns:  # it may have mistaken an outage for a wrong answer
             raise SessionError("run", "the harness gave a reward without a reply from the model")
+        if harness.completion is not None:
+            attempt = Attempt(
+                harness.completion,
+                episode.messages,
+                sum(turn.token_count for turn in episode.turns),
+                episode.request.group_seed,
+                episode.seed,
+                tuple(token for turn in episode.turns for token in turn.special_tokens),
+            )
+            if graded := await episode.wait_for("grade", harness.grade(attempt)):
+                grade = grade.joined(graded)
         if episode.turns[-1].has_unfinished_thinking:
             grade = grade.without_gain()
         is_cut_off = episode.turns[-1].finish_reason == "length"
@@ -126,14 +139,18 @@ class HarnessEpisode:
             raise self._failure
 
     def _explained(self, error: SessionError, url: str) -> SessionError:
-        """Removes the chat URL, which is a secret and would make every rollout's error unique."""
-        cause, traceback = (t.replace(url, "[chat URL]") for t in (error.cause, error.traceback))
+        cause, traceback = (_hide_url(text, url) for text in (error.cause, error.traceback))
         error = replace(error, cause=cause, traceback=traceback)
         if not self._limit or error.is_outage:
             return error
         key = "rollout.max_turns" if self._limit == "max_turns" else "rollout.max_total_tokens"
         cause = f"the harness gave no reward once it was stopped at {key} ({cause})"
         return replace(error, cause=cause, stop_reason=self._limit)
+
+
+def _hide_url(text: str, url: str) -> str:
+    """The chat URL is a secret, and would make every rollout's error unique."""
+    return text.replace(url, "[chat URL]") if url else text
 
 
 def _message_key(message: Message) -> object:

@@ -2,19 +2,23 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.config.compute import ComputeConfig
 from orchestrator.errors import RunError
+from orchestrator.redaction import looks_secret, redact
 
 log = logging.getLogger(__name__)
 
 LAST_LINES, LAST_BYTES = 10, 4096
+API_KEY = re.compile(r"(sk-|hf_|ghp_|gsk_|xai-|AIza)[\w-]{12}")
+"""How the common providers' keys start, whatever their variable is called."""
 
 _limit = ComputeConfig().max_restarts
 
@@ -22,6 +26,23 @@ _limit = ComputeConfig().max_restarts
 def python_module(module: str, *arguments: str) -> list[str]:
     """The command that runs a module. With `-P`, no file in the working folder can shadow it."""
     return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def supervised(command: Sequence[str]) -> list[str]:
+    """Wraps a command, so that none of the processes that it starts outlives it, or this process.
+    Send the wrapper SIGTERM to end them all. The streams and the exit code are the command's."""
+    script = Path(__file__).with_name("supervisor.py")
+    return [sys.executable, "-I", "-S", str(script), str(os.getpid()), *command]
+
+
+def variables_without_secrets(pass_env: Collection[str] = ()) -> dict[str, str]:
+    """This process's environment variables, without the secrets that are not named."""
+
+    def is_secret(name: str, value: str) -> bool:
+        return looks_secret(name) or bool(API_KEY.match(value)) or redact(value) != value
+
+    variables = os.environ.items()
+    return {name: text for name, text in variables if name in pass_env or not is_secret(name, text)}
 
 
 class ChildLog:

@@ -70,8 +70,9 @@ def import_paths(config: Config) -> list[str]:
 
 
 def plugin_sources(config: Config) -> list[str]:
-    """The files and modules that the import paths name."""
-    return sorted({path.rpartition(":")[0] for path in import_paths(config)})
+    """The files and modules that the import paths name, and the Python scripts of commands."""
+    scripts = (each.path for each in config.needs.scripts if each.path.endswith(".py"))
+    return sorted({*scripts, *(path.rpartition(":")[0] for path in import_paths(config))})
 
 
 def plugin_hashes(config: Config) -> dict[str, str]:
@@ -117,6 +118,7 @@ def record_inputs(
             for source, found in code.items()
             if (checksum := hash_of_files(found, known=hashes))
         },
+        "script_folders": dict(config.needs.scripts),
         "hub_data": [source.model_dump() for source in hub_sources(config)],
         "model": config.model.base,
         "model_hash": model_hash(config.model.base),
@@ -147,7 +149,8 @@ def model_hash(base: str) -> str | None:
 
 def _input_files(config: Config, code: dict[str, list[Path]]) -> list[Path]:
     own = (file for source, found in code.items() for file in _own_files(source, found))
-    return sorted({*data_files(config), *map(Path, config.needs.files.values()), *own})
+    named = [*config.needs.files.values(), *(each.path for each in config.needs.scripts)]
+    return sorted({*data_files(config), *map(Path, named), *own})
 
 
 def _code_files(config: Config) -> dict[str, list[Path]]:

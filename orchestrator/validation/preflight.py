@@ -18,6 +18,8 @@ from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.issues import Issue
 from orchestrator.config.kind import Kind
 from orchestrator.config.rollout import EndpointConfig
+from orchestrator.environments.agent.environment import AgentEnvironment
+from orchestrator.environments.base import Environment
 from orchestrator.environments.evaluation_sets import as_dataset
 from orchestrator.errors import InputError
 from orchestrator.inference.server import ServerKind
@@ -34,6 +36,7 @@ from orchestrator.store.inputs import input_files
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.tracking.trackers import missing_tracker_requirements
+from orchestrator.validation.agents import try_agent
 from orchestrator.validation.data import ALSO_TRAINED_ON, computed_row_issues
 from orchestrator.validation.held_out import (
     Jobs,
@@ -278,6 +281,27 @@ async def check_tasks(preflight: Preflight) -> None:
 
 
 @requires(Access.CLUSTER | Access.USER_CODE)
+async def check_agents(preflight: Preflight) -> None:
+    """Starts each agent once."""
+    offers_tools: dict[Environment, bool] = {}
+    for job, resources in preflight.jobs:
+        trained = resources.environments if samples_tasks(job, resources) else ()
+        used = [(each, each.train_tasks) for each in trained]
+        used += [(each.environment, each.tasks) for each in resources.measured_sets(job).values()]
+        for environment, tasks in used:
+            if not isinstance(environment, AgentEnvironment) or not tasks:
+                continue
+            if environment not in offers_tools:
+                settings, proxy = resources.settings, resources.recording_proxy
+                resources.progress.begin_activity(f"trying the agent `{environment.name}`")
+                limits = resources.episode_limits(settings.rollout)
+                request = await try_agent(environment, tasks, limits, proxy, settings.model.base)
+                offers_tools[environment] = bool(request.tools)
+            resources.has_tools |= offers_tools[environment]
+            resources.has_unseen_prompts = True
+
+
+@requires(Access.CLUSTER | Access.USER_CODE)
 async def check_changed_graders(preflight: Preflight) -> None:
     """Refuses a resume whose changed graders cannot score any reply that the run has scored."""
     if not preflight.folder.before_resume.exists() or not preflight.has_changed_grading:
@@ -343,6 +367,7 @@ CHECKS: tuple[Callable[[Preflight], Awaitable[None]], ...] = (
     check_environments_start,
     check_disk,
     check_tasks,
+    check_agents,
     check_changed_graders,
     check_chat_template,
     check_hub_access,

@@ -80,7 +80,9 @@ def environment_usage(key: str, environment: EnvironmentConfig, settings: Settin
         )
     assert isinstance(environment, RowsConfig)
     if not (reader := environment.row_validator(settings.sandbox.backend)):
-        return RowUsage(RowRequirements(has_hidden_state=True))
+        return RowUsage(
+            RowRequirements(has_hidden_state=True, fingerprint=environment.fingerprinter)
+        )
     return _with_templates(
         RowRequirements(
             continue_final_message=environment.continue_final_message,

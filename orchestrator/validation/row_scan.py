@@ -12,7 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.config.issues import Severity
-from orchestrator.data.fingerprints import Fingerprints, prompt_fingerprint, row_fingerprint
+from orchestrator.data.fingerprints import (
+    Fingerprinter,
+    Fingerprints,
+    prompt_fingerprint,
+    row_fingerprint,
+)
 from orchestrator.data.prompts import (
     PROMPT_COLUMNS,
     MissingColumnError,
@@ -89,6 +94,8 @@ class RowRequirements(NamedTuple):
     """Set if a stage trains on the rows themselves."""
     has_hidden_state: bool = False
     """Whether tasks are identified by their whole rows, and not by their prompts."""
+    fingerprint: Fingerprinter | None = None
+    """With hidden state, what identifies a task in place of its whole row."""
     read_row: Callable[[Task], object] | None = None
     """An environment's own parser of a row, which may raise `RowError`. It must be hashable."""
     is_compared: bool = True
@@ -233,7 +240,7 @@ class _Scanner:
                 scan.passed_over = found[0], FileMessage(number, found[1], is_error=False)
         elif requirements.has_hidden_state:
             messages = builder.messages(task) if builder else []
-            fingerprint = row_fingerprint(task)
+            fingerprint = (requirements.fingerprint or row_fingerprint)(task)
         elif builder:
             messages = builder.messages(task, keep_roles=True)
             fingerprint = prompt_fingerprint(task, builder, messages, requirements.is_compared)

@@ -1,0 +1,143 @@
+"""`kind = "agent"`: what a program is given, what it returns, and how it may fail."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.environments.agents import SHELL_AGENT, AgentProject, running_in
+
+
+@pytest.fixture
+def agents(tmp_path):
+    project = AgentProject(tmp_path)
+    yield project
+    assert running_in(tmp_path) == []
+
+
+def echo(number, _):
+    return str(number)
+
+
+def by_reply(run):
+    return {each["messages"][1]["content"]: each for each in run.rollouts("eval")}
+
+
+def test_graders_score_what_it_prints_and_its_own_reward_is_added(agents):
+    agent = agents.agent("""
+        said = ask(row["prompt"])
+        print("thinking aloud", os.environ["OPENAI_BASE_URL"], file=sys.stderr)
+        reward({"style": 0.25})
+        print(said.removeprefix("It is "))
+    """)
+    run = agents.evaluate(lambda n, _: f"It is {n or 'unclear'}", agent, tasks=2)
+    wrong, right = by_reply(run)["It is unclear"], by_reply(run)["It is 1"]
+    assert (wrong["grade"]["reward"], right["grade"]["reward"]) == (0.25, 1.25)
+    assert right["grade"]["components"] == {"style": 0.25, "exact": 1}
+    assert (right["completion"], right["stderr"]) == ("1", "thinking aloud [chat URL]/v1")
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="it needs curl")
+def test_a_shell_script_is_an_agent_even_behind_a_proxy(agents, monkeypatch):
+    agents.write("agent.sh", SHELL_AGENT + 'echo ".$reply" > "$RLRUN_REWARD_FILE"; echo 9')
+    proxy = {"http_proxy": agents.folder.as_uri(), "no_proxy": "intranet"}
+    agent = agents.table(["sh", "agent.sh"], graders=None, env=proxy)
+    run = agents.evaluate(echo, agent, tasks=3)
+    assert {said: r["grade"]["reward"] for said, r in by_reply(run).items()} == {
+        "0": 0,
+        "1": 0.1,
+        "2": 0.2,
+    }
+
+
+def test_only_the_secrets_that_the_config_names_reach_it_and_none_is_saved(agents, monkeypatch):
+    hidden = {
+        "OPENAI_API_KEY": "real-openai-0123456789",
+        "ANTHROPIC_AUTH_TOKEN": "real-anthropic-0123456789",
+        "DATABASE": "postgres://ann:real-0123456789@db",
+        "BACKUP": "sk-real-0123456789abcdef",
+        "OPENAI_PROXY": "real",
+    }
+    for name, value in (hidden | {"SEARCH_KEY": "passed-9876543210", "LEVEL": "3"}).items():
+        monkeypatch.setenv(name, value)
+    agent = agents.agent(
+        """
+        json.dump(dict(os.environ), open("seen.json", "w"))
+        print(ask(row["prompt"]), os.environ["SEARCH_KEY"])
+        print(os.environ["SEARCH_KEY"], file=sys.stderr)
+        """,
+        pass_env=["SEARCH_KEY"],
+        env={"MODE": "fast"},
+    )
+    (rollout,) = agents.evaluate(echo, agent, tasks=1).rollouts("eval")
+    seen = json.loads((agents.folder / "seen.json").read_text())
+    assert set(hidden.values()).isdisjoint(seen.values())
+    assert [seen[name] for name in ("SEARCH_KEY", "LEVEL", "MODE", "PATH")] == [
+        "passed-9876543210",
+        "3",
+        "fast",
+        os.environ["PATH"],
+    ]
+    assert seen["OPENAI_BASE_URL"] == seen["OPENAI_API_BASE"] == seen["ANTHROPIC_BASE_URL"] + "/v1"
+    assert seen["OPENAI_API_KEY"] == seen["ANTHROPIC_API_KEY"] != ""
+    assert seen["OPENAI_AGENTS_DISABLE_TRACING"] == "1"
+    assert not Path(seen["RLRUN_REWARD_FILE"]).parent.exists()
+    assert (rollout["completion"], rollout["stderr"]) == ("0 [SEARCH_KEY]", "[SEARCH_KEY]")
+
+
+MISBEHAVING = """
+    said = ask(row["prompt"])
+    if said == "crash": raise ValueError("cannot read that")
+    if said == "abort": os.kill(os.getpid(), 9)
+    if said == "nan": reward("NaN")
+    if said == "prose": reward("very good")
+    if said == "loop":
+        while True: ask(row["prompt"])
+    while said == "flood": print("x" * 99999)
+    while said == "log": print("x" * 99999, file=sys.stderr)
+    if not os.fork():
+        os.setsid()
+        if not os.fork(): os.execve("/bin/sleep", ["sleep", "600"], {})
+        os._exit(0)
+    os.wait()
+    print(said)
+"""
+CAUSES = {
+    "crash": "exited with code 1: ValueError: cannot read that",
+    "abort": "was ended by signal 9",
+    "nan": "the reward is nan",
+    "prose": "holds 'very good'",
+    "loop": "stopped at rollout.max_turns",
+    "flood": "more than 1 MiB to stdout",
+    "log": "more than 16 MiB to stderr",
+}
+
+
+def test_a_reply_that_breaks_the_agent_fails_and_costs_no_other_rollout(agents):
+    replies = [*map(str, range(12)), *CAUSES]
+    agent = agents.agent(MISBEHAVING)
+    run = agents.evaluate(lambda n, _: replies[n], agent, "rollout.max_turns=2", tasks=len(replies))
+    rollouts = by_reply(run)
+    assert [rollouts[said]["grade"]["reward"] for said in replies[:12]] == [1] * 12
+    for said, cause in CAUSES.items():
+        grade = rollouts[said]["grade"]
+        assert (said, grade["status"], grade["reward"]) == (said, "failed", 0)
+        assert cause in grade["detail"]
+    assert "Traceback" in rollouts["crash"]["stderr"]
+    assert len(rollouts["log"]["stderr"]) < 10_000
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import nothing_like_it", "ModuleNotFoundError: No module named 'nothing_like_it'"),
+        ("print('no key', file=sys.stderr)", "ANTHROPIC_BASE_URL\nIts stderr ends:\nno key"),
+        ("ask([])", "request was refused: messages"),
+        ("print(ask('0'))", "nothing gives `agent` a reward"),
+    ],
+)
+def test_preflight_refuses_an_agent_that_cannot_work(agents, source, message):
+    run = agents.evaluate(echo, agents.agent(source, graders=None), tasks=1, expect=2)
+    assert message in run.result.stderr
