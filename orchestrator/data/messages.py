@@ -67,7 +67,7 @@ def read_messages(
             if not listed and "reasoning_content" not in message:
                 raise MessageError(f"{path}.{number}", "has no `content`; give it as text")
             message["content"] = ""
-    _link_results_to_calls(messages)
+    link_results_to_calls(messages)
     return messages
 
 
@@ -257,7 +257,7 @@ def _function_of(holder: dict[str, Any], path: str) -> tuple[dict[str, Any], str
     return holder, path
 
 
-def _link_results_to_calls(messages: list[Message]) -> None:
+def link_results_to_calls(messages: list[Message]) -> None:
     """A result answers the call with its id, or else the first with its name, or else the next."""
     taken = {call["id"] for message in messages for call in message.get("tool_calls", ())}
     # Mistral's templates insist on nine letters or digits.

@@ -1,5 +1,6 @@
 """A model as episodes and the HTTP API use it: messages go in, and a reply comes out."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,9 @@ from orchestrator.thinking import leading_thinking
 OnText = Callable[[str], None]
 OnPiece = Callable[[bool, str], None]
 """Like `OnText`, but it is first told whether the model `thinks`."""
+
+CHARACTERS_PER_TOKEN = 4
+"""An estimate, for where there is no tokenizer."""
 
 CLOSING_TAG = re.compile(r"([<\[])/([\w:.-]+)")
 """Matches the start of a tag such as `</answer>` or `[/ANSWER]`."""
@@ -29,6 +33,12 @@ class ChatRequest:
     continue_final_message: bool = False
     """Whether the last message is the start of the reply. The `Reply` then includes that start."""
     wants_token_texts: bool = False
+    parallel_tool_calls: bool = True
+
+    def allowed_calls(self, calls: list[ToolCall]) -> list[ToolCall]:
+        """Without `parallel_tool_calls`, none after the first valid one counts."""
+        valid = [number for number, call in enumerate(calls) if not call.fault]
+        return calls[: valid[0] + 1] if valid and not self.parallel_tool_calls else calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +51,8 @@ class Reply:
     """Whether the model marks thinking itself. If not, `<think>` is ordinary text."""
     reasoning_content: str | None = None
     """Thinking that an endpoint sent apart from the content. Empty if it hid the thinking."""
+    stop_string: str | None = None
+    """The one that ended the reply, if that is known."""
 
     @property
     def message(self) -> Message:
@@ -82,6 +94,9 @@ class ChatModel(Protocol):
     def thinks(self) -> bool:
         """What `Reply.thinks` will be for a reply that is streamed."""
 
+    def count_tokens(self, request: ChatRequest) -> int:
+        """The length of the prompt. Any thread may call this. Raises `ReplyError`."""
+
     def start_conversation(
         self, max_tokens: int, affinity: str = "", has_turns: bool = False
     ) -> Conversation:
@@ -109,6 +124,9 @@ class ReplayChatModel:
     def thinks(self) -> bool:
         return self.original.thinks
 
+    def count_tokens(self, request: ChatRequest) -> int:
+        return self.original.count_tokens(request)
+
     def start_conversation(
         self, max_tokens: int, affinity: str = "", has_turns: bool = False
     ) -> "ReplayConversation":
@@ -133,6 +151,12 @@ class ReplayConversation:
         return replace(reply, turn=turn)
 
 
+def estimate_tokens(request: ChatRequest) -> int:
+    """The length of the prompt, for a model whose tokenizer is not at hand."""
+    characters = len(json.dumps([request.tools, request.messages], ensure_ascii=False))
+    return characters // CHARACTERS_PER_TOKEN
+
+
 def closing_stops(stop: Iterable[str]) -> tuple[str, ...]:
     """The stop strings that hold a closing tag."""
     return tuple(string for string in stop if CLOSING_TAG.search(string))
@@ -143,12 +167,19 @@ def cut_at_stop(text: str, stop: Iterable[str], kept: Collection[str] = (), star
 
     A stop string in `kept` stays in the text if it closes an open tag. `start` is the part of the
     reply that was written for the model, and not sampled."""
-    found = [(text.find(string) + len(string), string) for string in stop if string in text]
-    if not found:
+    if (string := first_stop(text, stop, kept)) is None:
         return start + text
-    end, string = min(found, key=lambda each: (each[0], each[1] not in kept, -len(each[1])))
-    before = start + text[: end - len(string)]
+    before = start + text[: text.find(string)]
     return before + string if string in kept and _closes_a_tag(string, before) else before
+
+
+def first_stop(text: str, stop: Iterable[str], kept: Collection[str] = ()) -> str | None:
+    """The stop string that sampling would meet first."""
+    return min(
+        (string for string in stop if string in text),
+        key=lambda string: (text.find(string) + len(string), string not in kept, -len(string)),
+        default=None,
+    )
 
 
 def _closes_a_tag(string: str, before: str) -> bool:

@@ -13,6 +13,7 @@ from orchestrator.records import Attempt, Grade, Message, StopReason
 from orchestrator.redaction import redact_data
 from orchestrator.rollout.chat_model import ChatRequest, OnPiece, Reply
 from orchestrator.rollout.episode import Episode, SessionError
+from orchestrator.rollout.sent_replies import SentReplies, message_key
 
 ChatHandler = Callable[[ChatRequest, OnPiece | None], Awaitable[Reply]]
 Recorder = Callable[[ChatHandler], AbstractAsyncContextManager[str]]
@@ -27,8 +28,7 @@ class HarnessEpisode:
         self._lock = asyncio.Lock()
         self._limit: StopReason | None = None
         self._failure: Exception | None = None
-        self._sent: dict[str, Message] = {}
-        """For the content of each reply, the message that the harness was last sent."""
+        self._sent = SentReplies()
 
     async def run(
         self, harness: Harness, recorder: Recorder, model: str
@@ -85,10 +85,11 @@ class HarnessEpisode:
             except Exception as error:
                 self._failure = error
                 raise
-            self._append_new_messages(request.messages)
+            is_started = request.continue_final_message  # the reply then includes its start
+            self._append_new_messages(request.messages[:-1] if is_started else request.messages)
             episode.tools = request.tools or episode.tools
             episode.add(reply)
-            self._sent[reply.content] = reply.message_for_client
+            self._sent.add(reply)
             return reply
 
     def _within_limits(self, request: ChatRequest) -> ChatRequest:
@@ -101,7 +102,7 @@ class HarnessEpisode:
             kept_stop=tuple(string for string in own.kept_stop if string not in requested.stop),
         )
         messages, has_replied = [], False
-        for message in self._with_own_thinking(request.messages):
+        for message in self._sent.restored(request.messages, self._episode.context):
             has_replied |= (is_reply := message["role"] == "assistant")
             show = (
                 self._episode.prepare_observation if has_replied and not is_reply else redact_data
@@ -110,22 +111,10 @@ class HarnessEpisode:
         tools = redact_data(request.tools)
         return replace(request, messages=messages, sampling=sampling, tools=tools)
 
-    def _with_own_thinking(self, messages: list[Message]) -> list[Message]:
-        """Puts back the replies that the harness was sent with their thinking apart. Most clients
-        drop `reasoning_content`, and none keeps the white space around it."""
-        restored = list(messages)
-        for number, (given, own) in enumerate(zip(messages, self._episode.context, strict=False)):
-            sent = self._sent.get(own["content"]) if own["role"] == "assistant" else None
-            if sent and _message_key(given) == _message_key(own | {"content": sent["content"]}):
-                thinking = given.get("reasoning_content", "").strip()
-                if thinking in ("", sent.get("reasoning_content", "").strip()):
-                    restored[number] = own
-        return restored
-
     def _append_new_messages(self, messages: list[Message]) -> None:
         """Starts a new context if the harness has rewritten the conversation so far."""
         episode, known = self._episode, self._episode.context
-        if list(map(_message_key, messages[: len(known)])) == list(map(_message_key, known)):
+        if list(map(message_key, messages[: len(known)])) == list(map(message_key, known)):
             episode.messages += messages[len(known) :]
         else:
             episode.context_start = len(episode.messages)
@@ -151,8 +140,3 @@ class HarnessEpisode:
 def _hide_url(text: str, url: str) -> str:
     """The chat URL is a secret, and would make every rollout's error unique."""
     return text.replace(url, "[chat URL]") if url else text
-
-
-def _message_key(message: Message) -> object:
-    calls = [call.get("function") for call in message.get("tool_calls") or ()]
-    return message["role"], (message.get("content") or "").strip(), calls

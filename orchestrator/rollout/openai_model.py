@@ -20,14 +20,19 @@ from orchestrator.openai_api.types import (
 )
 from orchestrator.plain_data import to_plain_data, to_text
 from orchestrator.records import Message, Segment, ToolCall, Turn
-from orchestrator.rollout.chat_model import ChatRequest, OnText, Reply, closing_stops, cut_at_stop
+from orchestrator.rollout.chat_model import (
+    CHARACTERS_PER_TOKEN,
+    ChatRequest,
+    OnText,
+    Reply,
+    closing_stops,
+    cut_at_stop,
+    estimate_tokens,
+)
 from orchestrator.rollout.tool_calls.parser import HERMES
 from orchestrator.rollout.tool_calls.values import read_call
 from orchestrator.seeding import derive_seed
 from orchestrator.thinking import THINK_CLOSE, THINK_OPEN, reply_parts, whole_reply
-
-CHARACTERS_PER_TOKEN = 4
-"""An estimate, since there is no tokenizer."""
 
 SEEDS = 2**31
 """Some servers accept no larger seed."""
@@ -47,6 +52,9 @@ class OpenAIChatModel:
         """Raises `InputError` unless the model answers a greeting under these settings."""
         body = self.request_body(ChatRequest(GREETING, sampling), GREETING)
         await self.client.check(body, ChatCompletion.model_validate)
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        return estimate_tokens(request)
 
     def dropped_settings(self, sampling: SamplingParams) -> dict[str, float]:
         """Those of these settings that the endpoint has refused, and that would have mattered."""
@@ -114,6 +122,7 @@ class OpenAIConversation:
                 read_reply(completion, request.sampling.seed), request.sampling
             )
             start = whole_text(request.messages[-1]) if request.continue_final_message else ""
+            said.turn.tool_calls = request.allowed_calls(said.turn.tool_calls)
             reply = _with_thinking(said, completion, start)
             self._reasoning.record(completion.choices[0].message, reply, bool(request.tools))
             return reply

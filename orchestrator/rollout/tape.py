@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 from orchestrator.errors import describe_error
@@ -14,7 +15,7 @@ from orchestrator.inference.engine import (
     Sample,
 )
 from orchestrator.records import Message, ModelInput, Segment, ToolCall, Turn
-from orchestrator.rollout.chat_model import ChatRequest, OnText, Reply
+from orchestrator.rollout.chat_model import ChatRequest, OnText, Reply, first_stop
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.history import History
 from orchestrator.rollout.reply_writing import reply_start
@@ -23,6 +24,8 @@ from orchestrator.seeding import derive_seed
 # A tokenizer takes hundreds of bytes of memory for each character, so a long text is first
 # counted in pieces. A cut between two pieces adds far fewer tokens than are allowed for here.
 PIECE_CHARACTERS, TOKENS_PER_CUT = 2**15, 64
+COUNTED_CHARACTERS = 2**18
+"""A longer prompt that is only counted is encoded in pieces, so its count may be slightly high."""
 
 STREAM_STEP = 0.01
 """A streamed reply is read from its start whenever it has grown by this share, which keeps the
@@ -106,6 +109,9 @@ class TokenChatModel:
     def thinks(self) -> bool:
         return self.renderer.thinks
 
+    def count_tokens(self, request: ChatRequest) -> int:
+        return self.start_conversation(sys.maxsize).count_tokens(request)
+
     def start_conversation(
         self, max_tokens: int, affinity: str = "", has_turns: bool = False
     ) -> "TokenConversation":
@@ -129,8 +135,18 @@ class TokenConversation:
     def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
         return self._renderer.prepare_observation(message, max_tokens)
 
+    def count_tokens(self, request: ChatRequest) -> int:
+        def encode(text: str) -> list[int]:
+            ids = self._renderer.encode_prompt(text[:COUNTED_CHARACTERS])
+            for start in range(COUNTED_CHARACTERS, len(text), COUNTED_CHARACTERS):
+                ids += self._renderer.encode(text[start : start + COUNTED_CHARACTERS])
+            return ids
+
+        return len(self._prompt(request, encode).ids)
+
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
-        renderer, prompt = self._renderer, self._prompt(request)
+        encode = partial(self._tape.context_for, max_tokens=self._max_tokens)
+        renderer, prompt = self._renderer, self._prompt(request, encode)
         if (room := self._max_tokens - len(prompt.ids)) <= 0:
             raise ContextLimitError.within(self._max_tokens, len(prompt.ids))
         if (highest := max(prompt.ids)) >= self._vocabulary_size:  # it would fail the whole batch
@@ -158,13 +174,16 @@ class TokenConversation:
         turn.special_tokens = renderer.special_tokens_in(sample.token_ids)
         if request.wants_token_texts:
             turn.token_texts = renderer.token_texts(sample.token_ids)
-        turn.tool_calls = _with_ids(read.calls, params.seed)
+        turn.tool_calls = _with_ids(request.allowed_calls(read.calls), params.seed)
         reply = Reply(turn, read.content, len(prompt.ids), thinks=renderer.thinks)
+        if (stop := request.sampling.stop) and sample.token_ids[-1] not in renderer.eos_ids:
+            sampled = renderer.decode_within_text(sample.token_ids)
+            reply = replace(reply, stop_string=first_stop(sampled, stop))
         own_text = text.removeprefix(renderer.format.thinking.opened_by(prompt.text))
         self._history.add([*prompt.messages, reply.message], request.tools, prompt.text, own_text)
         return reply
 
-    def _prompt(self, request: ChatRequest) -> _Prompt:
+    def _prompt(self, request: ChatRequest, encode: Callable[[str], list[int]]) -> _Prompt:
         renderer, messages, start, opening = self._renderer, request.messages, "", ""
         try:
             if request.continue_final_message:
@@ -173,7 +192,7 @@ class TokenConversation:
             if request.tools and request.tool_choice == "required":
                 opening = renderer.tool_support.parser.opening(request.required_tool)
                 start += renderer.format.before_call(text, start) + opening
-            if not (ids := self._tape.context_for(text + start, self._max_tokens)):
+            if not (ids := encode(text + start)):
                 raise ValueError("the prompt comes out empty")
         except ContextLimitError:
             raise

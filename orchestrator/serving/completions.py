@@ -2,7 +2,9 @@
 the fields of vLLM's that a run samples through."""
 
 import codecs
-from collections.abc import Sequence
+import secrets
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -11,11 +13,11 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from orchestrator.inference.engine import LogprobRecord, Sample, SamplingParams, ScoredToken
-from orchestrator.openai_api.types import WireModel
+from orchestrator.openai_api.types import Usage, WireModel
 from orchestrator.rollout.chat_model import cut_at_stop
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.tape import STREAM_STEP, surely_exceeds
-from orchestrator.serving.chat_api import MAX_CHOICES, SamplingFields
+from orchestrator.serving.dialects.chat_completions import MAX_CHOICES, OpenAISamplingFields
 from orchestrator.serving.http_server import (
     ApiError,
     Json,
@@ -24,6 +26,7 @@ from orchestrator.serving.http_server import (
     unsupported_parameter,
     validate_body,
 )
+from orchestrator.serving.jobs import DONE, Writer, event
 from orchestrator.serving.logprobs import MAX_ALTERNATIVES, Speller, SpeltToken, completion_logprobs
 
 MAX_STOP_IDS = 1024
@@ -57,7 +60,7 @@ class _BatchTag(WireModel):
     position: NonNegativeInt
 
 
-class CompletionBody(SamplingFields):
+class CompletionBody(OpenAISamplingFields):
     model: str = ""
     prompt: Any
     max_tokens: NonNegativeInt = 16
@@ -228,6 +231,35 @@ class CompletionChoice:
         lengths = (len(self._decoder.decode(each.content)) for each in tokens)
         *offsets, self._offset = accumulate(lengths, initial=self._offset)
         return offsets
+
+
+class CompletionWriter(Writer[Json, Usage]):
+    """Its parts are those of `CompletionChoice`."""
+
+    def __init__(self, body: CompletionBody, model: str) -> None:
+        self.streams, self._streams_usage = body.stream, body.stream_options.include_usage
+        self._head = {
+            "id": f"cmpl-{secrets.token_hex(12)}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._choices: list[Json] = []
+
+    def events(self, part: Json) -> list[str]:
+        if self.streams:
+            return [event(self._head | {"choices": [part]})]
+        self._choices.append(part)
+        return []
+
+    def whole(self, result: Usage) -> Json:
+        choices = sorted(self._choices, key=lambda each: each["index"])
+        return self._head | {"choices": choices, "usage": result.with_total()}
+
+    def last_events(self, result: Usage) -> Iterator[str]:
+        if self._streams_usage:
+            yield event(self.whole(result))
+        yield DONE
 
 
 def _settled(text: str, stop: Sequence[str]) -> str:

@@ -1,12 +1,14 @@
-"""An HTTP server for JSON APIs, with errors in OpenAI's format.
+"""An HTTP server for JSON APIs, whose errors have OpenAI's format by default.
 
-It runs on the caller's event loop, and leaves signals and logging to the caller."""
+It leaves signals and logging to the caller."""
 
 import asyncio
 import json
 import logging
 import socket
-from collections.abc import Awaitable, Callable, Iterable
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import uvicorn
@@ -37,7 +39,6 @@ Handler = Callable[[Request, Send], Awaitable[Response | None]]
 MAX_BODY_BYTES = 8 * 2**20
 BODY_DEADLINE_S = 120.0
 LARGE_BODY_BYTES = 2**18
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 Json = dict[str, Any]
 
@@ -63,6 +64,9 @@ class ApiError(Exception):
             "code": self.code,
         }
         return {"error": fields}
+
+
+ErrorBody = Callable[[Request, ApiError], Json]
 
 
 def invalid_value(param: str, message: str) -> ApiError:
@@ -91,11 +95,16 @@ def as_api_error(error: BaseException) -> ApiError:
 
 
 class HttpServer:
-    """It accepts connections itself, since asyncio would go on until the process had no file left
-    for anything else."""
+    """Runs on the caller's event loop. It accepts connections itself, since asyncio would go on
+    until the process had no file left for anything else."""
 
-    def __init__(self, listener: socket.socket, handler: Handler) -> None:
-        self._listener, self._handler = listener, handler
+    def __init__(
+        self,
+        listener: socket.socket,
+        handler: Handler,
+        error_body: ErrorBody = lambda _, error: error.body,
+    ) -> None:
+        self._listener, self._handler, self._error_body = listener, handler, error_body
         self._config = uvicorn.Config(
             self._app,
             interface="asgi3",
@@ -135,8 +144,7 @@ class HttpServer:
         return count / (SHARE_OF_FILES * open_file_limit())
 
     async def _accept(self) -> None:
-        """Takes all waiting clients without yielding, since a turn of the loop may last as long as
-        a forward pass."""
+        """Takes all waiting clients without yielding, since a turn of the loop may be long."""
         loop, is_waiting = asyncio.get_running_loop(), asyncio.Event()
         while True:
             try:
@@ -173,36 +181,52 @@ class HttpServer:
                 message = {**message, "headers": headers}
             await send(message)
 
+        request = Request(scope, receive)
         try:
-            response = await self._handler(Request(scope, receive), send_making_room)
+            response = await self._handler(request, send_making_room)
         except ApiError as error:
-            response = json_response(error.body, error.status)
+            response = json_response(self._error_body(request, error), error.status)
         except ClientDisconnect:
             return
         if response:
             await response(scope, receive, send_making_room)
 
 
+class ServerThread:
+    """Runs a server, and so its handler, on an event loop of its own. It then answers while a
+    forward pass or a training step holds the caller's loop."""
+
+    def __init__(self, server: HttpServer) -> None:
+        self._server = server
+        self._started, self._closing, self._ended = Future[None](), Future[None](), Future[None]()
+
+    async def start(self) -> None:
+        threading.Thread(target=self._run, name="http", daemon=True).start()
+        await asyncio.shield(asyncio.wrap_future(self._started))
+
+    async def close(self) -> None:
+        self._closing.set_result(None)
+        await asyncio.shield(asyncio.wrap_future(self._ended))
+
+    def _run(self) -> None:
+        try:
+            asyncio.run(self._serve())
+        except Exception as error:
+            if self._started.done():
+                raise
+            self._started.set_exception(error)
+        finally:
+            self._ended.set_result(None)
+
+    async def _serve(self) -> None:
+        await self._server.start()
+        self._started.set_result(None)
+        await asyncio.wrap_future(self._closing)
+        await self._server.close()
+
+
 def json_response(body: Json, status: int = 200) -> Response:
     return Response(json.dumps(body), status, media_type="application/json")
-
-
-class EventStream:
-    """Server-sent events. The status goes out with the first, so that an earlier error can set
-    it."""
-
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self.has_begun = False
-
-    async def send(self, events: Iterable[Json], is_last: bool = False) -> None:
-        if not self.has_begun:
-            self.has_begun = True
-            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-            await self._send(start)
-        lines = [*map(json.dumps, events), *["[DONE]"] * is_last]
-        body = "".join(f"data: {line}\n\n" for line in lines).encode()
-        await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
 
 async def parse_body(request: Request, parse: Callable[[bytes], Parsed]) -> Parsed:

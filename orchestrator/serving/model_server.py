@@ -16,19 +16,19 @@ from starlette.types import Send
 
 from orchestrator.errors import describe_error
 from orchestrator.inference.engine import ContextLimitError, LogprobRecord, ReplyError
-from orchestrator.rollout.chat_model import ChatModel
+from orchestrator.rollout.chat_model import ChatModel, ChatRequest
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.seeding import derive_seed
 from orchestrator.serving.address import is_loopback
-from orchestrator.serving.chat_api import (
-    ChatApi,
-    ChatCompletionRequest,
-    Choice,
-    OnChoiceText,
-    Piece,
+from orchestrator.serving.chat_api import ChatApi, OnChoiceText, error_body, is_anthropic
+from orchestrator.serving.dialects.base import Choice, ClientRequest, Piece
+from orchestrator.serving.http_server import (
+    ApiError,
+    HttpServer,
+    ServerThread,
+    unsupported_parameter,
 )
-from orchestrator.serving.http_server import ApiError, HttpServer, unsupported_parameter
 from orchestrator.serving.logprobs import Speller, SpeltToken
 from orchestrator.serving.response_format import JsonChecker
 from orchestrator.serving.token_api import TokenApi
@@ -40,23 +40,24 @@ NEEDS_WEIGHTS = "needs the model's weights, and this server passes requests on t
 
 @dataclass
 class ChatService:
-    """Answers chat completion requests from one model."""
+    """Answers chat requests from one model."""
 
     model: ChatModel
     context_length: int
     seed: int = 0
     _requests: "count[int]" = field(default_factory=count)
 
-    async def complete(
-        self, parsed: ChatCompletionRequest, on_text: OnChoiceText | None
-    ) -> list[Choice]:
+    def count_tokens(self, chat: ChatRequest) -> int:
+        return self.model.count_tokens(chat)
+
+    async def complete(self, parsed: ClientRequest, on_text: OnChoiceText | None) -> list[Choice]:
         if parsed.unsupported:
             raise unsupported_parameter(parsed.unsupported[0])
         if parsed.top_logprobs is not None and not isinstance(self.model, TokenChatModel):
             raise unsupported_parameter("logprobs", NEEDS_WEIGHTS)
         if wanted := parsed.json_format:
             checker = await asyncio.to_thread(JsonChecker, wanted)
-            asked = replace(parsed, chat=wanted.asked_for_in(parsed.chat), json_format=None)
+            asked = replace(parsed, chat=parsed.chat_with_format, json_format=None)
             # Nothing is streamed until it has passed.
             return [
                 Choice(await asyncio.to_thread(checker.checked, reply), logprobs)
@@ -82,7 +83,7 @@ class ChatService:
             raise
 
     async def _choice(
-        self, parsed: ChatCompletionRequest, on_text: OnChoiceText | None, seed: int, index: int
+        self, parsed: ClientRequest, on_text: OnChoiceText | None, seed: int, index: int
     ) -> Choice:
         chat, logprobs = parsed.chat, list[SpeltToken]()
         record = None if parsed.top_logprobs is None else LogprobRecord(parsed.top_logprobs)
@@ -99,8 +100,6 @@ class ChatService:
             replace(chat, sampling=replace(chat.sampling, seed=seed, record=record)),
             stream if on_text else None,
         )
-        if not parsed.allows_several_calls:
-            reply.turn.tool_calls = [call for call in reply.turn.tool_calls if not call.fault][:1]
         return Choice(reply, logprobs + self._spell(record, len(logprobs)) if record else None)
 
     def _spell(self, record: LogprobRecord | None, start: int) -> list[SpeltToken]:
@@ -121,7 +120,7 @@ async def run_model_server(
     served: ChatService, listener: socket.socket, key: str, tokens: TokenApi | None = None
 ) -> AsyncIterator[None]:
     """Serves until the block ends. Without a key, only this machine's programs are served."""
-    api = ChatApi(served.model.name, served.complete, served.context_length)
+    api = ChatApi(served.model.name, served.complete, served.count_tokens, served.context_length)
 
     async def handle(request: Request, send: Send) -> Response | None:
         path = request.scope["path"]
@@ -129,13 +128,13 @@ async def run_model_server(
             _refuse_web_pages(request)
         elif path != "/health":
             _require_key(request, key)
-        if tokens and tokens.serves(path):
+        if tokens and tokens.serves(path) and not (path == "/v1/models" and is_anthropic(request)):
             return await tokens.handle(path, request, send)
         if path == "/v1/completions":
             raise ApiError(404, f"this URL {NEEDS_WEIGHTS}", "unknown_url")
         return await api.handle(path, request, send)
 
-    server = HttpServer(listener, handle)
+    server = ServerThread(HttpServer(listener, handle, error_body))
     try:
         await server.start()
         yield
@@ -145,10 +144,12 @@ async def run_model_server(
 
 
 def _require_key(request: Request, key: str) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    is_right = secrets.compare_digest(given.strip().encode(), key.encode())
-    if scheme.lower() != "bearer" or not is_right:
-        message = "the key is missing or wrong; send `Authorization: Bearer KEY`"
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    given = token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+    if not any(secrets.compare_digest(each.strip().encode(), key.encode()) for each in given):
+        message = (
+            "the key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        )
         raise ApiError(401, message, "invalid_api_key")
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -13,17 +13,18 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from orchestrator.config.rollout import EndpointConfig
+from orchestrator.rollout.chat_model import ChatRequest, estimate_tokens
 from orchestrator.rollout.episode import SessionError
 from orchestrator.rollout.harness import ChatHandler
 from orchestrator.serving.address import listen, url_of
-from orchestrator.serving.chat_api import (
-    ChatApi,
-    ChatCompletionRequest,
-    Choice,
-    OnChoiceText,
-    Piece,
+from orchestrator.serving.chat_api import ChatApi, OnChoiceText, error_body
+from orchestrator.serving.dialects.base import Choice, ClientRequest, Piece
+from orchestrator.serving.http_server import (
+    HttpServer,
+    ServerThread,
+    unknown_url,
+    unsupported_parameter,
 )
-from orchestrator.serving.http_server import HttpServer, unknown_url, unsupported_parameter
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class RecordingProxy:
     def __init__(self, config: EndpointConfig, model: str) -> None:
         self._config, self._model = config, model
         self._rollouts: dict[str, ChatApi] = {}
-        self._server: HttpServer | None = None
+        self._server: ServerThread | None = None
         self._starting = asyncio.Lock()
         self._url = ""
         self._warned_about: set[str] = set()
@@ -48,15 +49,18 @@ class RecordingProxy:
                 settings = "rollout.endpoint.host", "rollout.endpoint.port"
                 listener = listen(self._config.host, self._config.port, *settings)
                 self._url = (self._config.url or url_of(listener)).rstrip("/")
-                self._server = HttpServer(listener, self._handle)
+                self._server = ServerThread(HttpServer(listener, self._handle, error_body))
                 await self._server.start()
 
     @asynccontextmanager
-    async def record(self, handler: ChatHandler) -> AsyncIterator[str]:
+    async def record(
+        self, handler: ChatHandler, count_tokens: Callable[[ChatRequest], int] = estimate_tokens
+    ) -> AsyncIterator[str]:
         """Yields a URL whose chat requests go to the handler. This is the runner's `Recorder`."""
         await self.start()
         name = secrets.token_hex(16)
-        api = self._rollouts[name] = ChatApi(self._model, partial(self._complete, name, handler))
+        complete = partial(self._complete, name, handler)
+        api = self._rollouts[name] = ChatApi(self._model, complete, count_tokens)
         try:
             yield f"{self._url}/r/{name}"
         except SessionError:
@@ -79,6 +83,7 @@ class RecordingProxy:
             await server.close()
 
     async def _handle(self, request: Request, send: Send) -> Response | None:
+        """This runs on the server's thread."""
         found = _PATH.fullmatch(request.scope["path"])
         if not found or not (api := self._rollouts.get(found[1])):
             raise unknown_url()
@@ -88,7 +93,7 @@ class RecordingProxy:
         self,
         name: str,
         handler: ChatHandler,
-        parsed: ChatCompletionRequest,
+        parsed: ClientRequest,
         on_text: OnChoiceText | None,
     ) -> list[Choice]:
         if parsed.choices > 1:
@@ -101,7 +106,6 @@ class RecordingProxy:
         for parameter in sorted(ignored - self._warned_about):
             self._warned_about.add(parameter)
             log.warning("a harness asks for `%s`, but the run's own sampling applies", parameter)
-        # The reply is not checked against the format, since it is the harness's to score.
-        chat = parsed.json_format.asked_for_in(parsed.chat) if parsed.json_format else parsed.chat
         on_piece = (lambda thinks, text: on_text(Piece(0, thinks, text))) if on_text else None
-        return [Choice(await handler(chat, on_piece))]
+        # The reply is not checked against the format, since it is the harness's to score.
+        return [Choice(await handler(parsed.chat_with_format, on_piece))]

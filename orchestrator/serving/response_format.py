@@ -17,6 +17,8 @@ MAX_QUOTED_CHARACTERS = 400
 
 @dataclass(frozen=True, slots=True)
 class JsonFormat:
+    parameter: str
+    """The one that asks for it, which errors name."""
     schema: dict[str, Any] | None = None
     """Without one, any JSON object will do."""
 
@@ -33,11 +35,12 @@ class JsonFormat:
 class JsonChecker:
     def __init__(self, wanted: JsonFormat) -> None:
         """Raises `ApiError` if the schema is not valid."""
+        self._parameter = wanted.parameter
         schema = {"type": "object"} if wanted.schema is None else wanted.schema
         try:
             self._schema = JsonSchema(schema)
         except InputError as error:
-            raise invalid_value("response_format", f"{error!s:.300}") from None
+            raise invalid_value(self._parameter, f"{error!s:.300}") from None
 
     def checked(self, reply: Reply) -> Reply:
         """Returns the reply with nothing but JSON as its content, or raises `ApiError`. A reply
@@ -54,7 +57,7 @@ class JsonChecker:
                 f"the model's reply {fault}. This server asks for the format and checks the reply, "
                 f"but cannot enforce it. The reply was: {clipped(answer, MAX_QUOTED_CHARACTERS)}",
                 "json_validate_failed",
-                "response_format",
+                self._parameter,
             )
         thinking = message.get("reasoning_content")
         return replace(reply, content="" if fault else text, reasoning_content=thinking)
@@ -68,5 +71,5 @@ class JsonChecker:
             found = self._schema.violation(value)
         except Exception as error:  # such as a `$ref` to nowhere, or a `pattern` that is too slow
             reason = f"the schema cannot be applied: {describe_error(error):.300}"
-            raise invalid_value("response_format", reason) from None
+            raise invalid_value(self._parameter, reason) from None
         return found and f"does not fit the schema ({found})"

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import secrets
-import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,16 +22,16 @@ from orchestrator.records import ModelInput
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.seeding import derive_seed
-from orchestrator.serving.chat_api import model_list
 from orchestrator.serving.completions import (
     CompletionBody,
     CompletionChoice,
     CompletionReader,
+    CompletionWriter,
     Prompt,
 )
+from orchestrator.serving.dialects.chat_completions import model_card
 from orchestrator.serving.http_server import (
     ApiError,
-    EventStream,
     Json,
     as_api_error,
     invalid_value,
@@ -43,6 +41,7 @@ from orchestrator.serving.http_server import (
     read_body,
     validate_body,
 )
+from orchestrator.serving.jobs import Jobs
 from orchestrator.serving.logprobs import Speller
 
 log = logging.getLogger(__name__)
@@ -111,14 +110,17 @@ class ServedModel:
 
 
 class TokenApi:
+    """It is made on the engine's event loop, and `handle` is called on the server's."""
+
     def __init__(self, served: ServedModel, allows_updates: bool) -> None:
         self._served, self._allows_updates = served, allows_updates
         self._reader = CompletionReader(
             served.renderer, served.vocabulary_size, served.context_length
         )
         self._speller = Speller(served.renderer)
+        self._jobs = Jobs()
         self._controls = ControlRoutes(
-            served, allows_updates, on_change=lambda: self._episodes.clear()
+            served, allows_updates, self._jobs, on_change=lambda: self._episodes.clear()
         )
         self._assembler = BatchAssembler()
         self._episodes: OrderedDict[str, EpisodeCache] = OrderedDict()
@@ -150,7 +152,7 @@ class TokenApi:
 
     async def _models(self, *_: object) -> Response:
         served = self._served
-        (base,) = model_list(served.name)["data"]
+        base = model_card(served.name)
         adapters = [base | {"id": name, "parent": served.name} for name in served.engine.adapters]
         cards = [base | {"max_model_len": served.context_length}, *adapters]
         return json_response({"object": "list", "data": cards})
@@ -158,37 +160,16 @@ class TokenApi:
     async def _complete(self, request: Request, send: Send) -> Response | None:
         body, prompts = await parse_body(request, self._reader.read)
         adapter = self._adapter(body.model)
-        head = {
-            "id": f"cmpl-{secrets.token_hex(12)}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": adapter or self._served.name,
-        }
-        parts: asyncio.Queue[Json | None] = asyncio.Queue()
-        work = asyncio.create_task(self._choices(body, prompts, adapter, parts.put_nowait))
-        work.add_done_callback(lambda _: parts.put_nowait(None))
-        # Once the body is read, the only event left to receive is a disconnect.
-        disconnect = asyncio.ensure_future(request.receive())
-        disconnect.add_done_callback(lambda _: work.cancel())
-        choices, events = list[Json](), EventStream(send)
-        try:
-            while part := await parts.get():
-                if body.stream:
-                    await events.send([head | {"choices": [part]}])
-                else:
-                    choices.append(part)
-            choices.sort(key=lambda each: each["index"])
-            whole = head | {"choices": choices, "usage": _usage(work).with_total()}
-            if not body.stream:
-                return json_response(whole)
-            await events.send([whole] * body.stream_options.include_usage, is_last=True)
-        except ApiError as error:
-            if not events.has_begun:
+
+        async def work(on_part: Callable[[Json], None]) -> Usage:
+            try:
+                return await self._choices(body, prompts, adapter, on_part)
+            except Exception as error:
+                log.warning("a request failed: %s", describe_error(error))
                 raise
-            await events.send([error.body], is_last=True)
-        finally:
-            disconnect.cancel()
-        return None
+
+        writer = CompletionWriter(body, adapter or self._served.name)
+        return await self._jobs.respond(request, send, work, writer)
 
     def _adapter(self, model: str) -> str | None:
         """Where adapters can be loaded, an unknown name may mean one, so it must not get the base
@@ -249,7 +230,9 @@ class TokenApi:
             () if body.ignore_eos else served.renderer.eos_ids
         )
         seed = derive_seed(seed, repeat) if repeat else seed
-        return replace(body.sampling(body.max_tokens), stop_token_ids=stop_ids, seed=seed)
+        return replace(
+            body.sampling(body.max_tokens, body.stop), stop_token_ids=stop_ids, seed=seed
+        )
 
     def _cache(self, episode: str | None) -> EpisodeCache | None:
         """Keeps up to `max_batch` KV caches. Clients do not say when an episode ends, so the least
@@ -260,16 +243,6 @@ class TokenApi:
         if len(self._episodes) > self._served.engine.max_batch:
             self._episodes.popitem(last=False)
         return cache
-
-
-def _usage(work: asyncio.Task[Usage]) -> Usage:
-    """The result of a request that has ended. Raises `ApiError` if it has none."""
-    if work.cancelled():
-        raise ApiError(503, "the request was cancelled")
-    if error := work.exception():
-        log.warning("a request failed: %s", describe_error(error))
-        raise as_api_error(error)
-    return work.result()
 
 
 class _Unload(WireModel):
@@ -307,9 +280,9 @@ class ControlRoutes:
     """vLLM's routes that change a server's weights or state, and those that report it."""
 
     def __init__(
-        self, served: ServedModel, allows_updates: bool, on_change: Callable[[], None]
+        self, served: ServedModel, allows_updates: bool, jobs: Jobs, on_change: Callable[[], None]
     ) -> None:
-        self._name, self._engine = served.name, served.engine
+        self._name, self._engine, self._jobs = served.name, served.engine, jobs
         self._allows_updates, self._on_change = allows_updates, on_change
         self.label = "default"
         """The name that a client has given to the current weights."""
@@ -346,9 +319,13 @@ class ControlRoutes:
         fields = parse_json_body(await read_body(request) or b"{}")
         if isinstance(fields, dict):  # vLLM takes some in the query
             fields |= request.query_params
-        self._on_change()
-        try:
+
+        async def apply() -> None:
+            self._on_change()
             await change(fields)
+
+        try:
+            await self._jobs.run(apply())
         except ApiError:
             raise
         except Exception as error:

@@ -483,7 +483,7 @@ class Resources:
             self.settings.concurrency(self.samples_on_gpu),
             in_lockstep,
             on_rollout=self.progress.finish_rollout,
-            recorder=lambda answer: self.recording_proxy.record(answer),
+            recorder=lambda answer: self.recording_proxy.record(answer, model.count_tokens),
             reviewer=self.run.failure_reviewer,
             recall=partial(_earlier_episodes, self.folder.results),
         )

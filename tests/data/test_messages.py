@@ -11,7 +11,8 @@ from orchestrator.data.readers import RowReader
 from orchestrator.data.sft import sft_fingerprint, sft_messages, sft_tools
 from orchestrator.environments.observations import as_messages
 from orchestrator.records import Task
-from orchestrator.serving.chat_api import read_chat_request
+from orchestrator.serving.dialects.base import Served
+from orchestrator.serving.dialects.chat_completions import ChatCompletionExchange
 
 
 def tool(name, **properties):
@@ -114,7 +115,7 @@ def test_a_stored_form_is_read_as_the_clean_one_wherever_messages_come_in(form):
     prompt = Task("t", {"prompt": row["messages"][:-1]})
     assert PromptBuilder(None, None).messages(prompt) == CLEAN["messages"][:-1]
     assert as_messages(row["messages"]) == CLEAN["messages"]
-    chat = read_chat_request(json.dumps(row).encode()).chat
+    chat = ChatCompletionExchange(json.loads(json.dumps(row)), Served("m", len)).request.chat
     assert {"messages": chat.messages, "tools": chat.tools} == CLEAN
     assert row == untouched
 

@@ -68,6 +68,7 @@ def test_a_request_reaches_the_engine_as_it_was_meant():
     ]
     settings = {"temperature": 0.5, "top_p": 0.9, "stop": "x", "max_completion_tokens": 3}
     idle = {"presence_penalty": 0, "logprobs": False, "n": None, "thinking_mode": "think"}
+    idle |= {"store": True, "reasoning_effort": "none", "verbosity": "low", "model": "gpt-4.1"}
     (response,) = send(engine, body(messages=messages, **settings, **idle))
     ((prompt, params),) = engine.asked
     assert prompt.startswith("<s><system>be brief</s><user>one\ntwo</s><assistant><tool_call>")
@@ -86,6 +87,7 @@ def test_a_request_reaches_the_engine_as_it_was_meant():
         ("one ENE two END three", {"stop": ["END"]}, "one ENE two ", 0),
         ("é🦦", {"max_tokens": 4}, "é\N{REPLACEMENT CHARACTER}", 0),
         (CALL, {"tools": [DOUBLE]}, None, 1),
+        (CALL, {"tools": [{"function": {"name": "double", "strict": True}}], "stop": ""}, None, 1),
         (f"So: {CALL}\n{CALL} ok", {"tools": [DOUBLE]}, "So: \n ok", 2),
         (CALL * 2, {"tools": [DOUBLE], "parallel_tool_calls": False}, None, 1),
         (CALL, {"tools": [DOUBLE], "tool_choice": "none"}, CALL, 0),
@@ -147,7 +149,6 @@ def raw(content):
 
 def test_bad_requests_are_refused_by_name():
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
-    strict = {"type": "function", "function": {"name": "f", "strict": True}}
     long = [{"role": "user", "content": "x" * 1000}]
     cases = [
         (body(messages=[]), 400, "messages"),
@@ -165,7 +166,6 @@ def test_bad_requests_are_refused_by_name():
         (body(logit_bias={"7": 1}), 400, "logit_bias"),
         (body(top_logprobs=2), 400, "needs `logprobs`"),
         (body(logprobs=True, top_logprobs=21), 400, "top_logprobs"),
-        (body(tools=[strict]), 400, "strict"),
         (body(tools=[{"type": "web_search"}]), 400, "tools.0.type"),
         (body(tools=[{"function": 3}]), 400, "tools.0"),
         (body(tool_choice=DOUBLE), 400, "not among `tools`"),

@@ -29,7 +29,6 @@ def ask(model, renderer, *requests):
     engine = model if isinstance(model, Reciting) else ServedEngine(model, renderer.decode, 16)
     size = len(renderer.tokenizer)
     chat = ChatService(TokenChatModel(engine, renderer, "tiny", size), 64)
-    tokens = TokenApi(ServedModel("tiny", engine, renderer, size, 64), allows_updates=False)
 
     async def reply(client, request):
         api = client.chat.completions if "messages" in request else client.completions
@@ -40,6 +39,7 @@ def ask(model, renderer, *requests):
             return error
 
     async def main():
+        tokens = TokenApi(ServedModel("tiny", engine, renderer, size, 64), allows_updates=False)
         listener = listen("127.0.0.1", 0, "", "")
         http = openai.DefaultAsyncHttpxClient(verify=False, trust_env=False)
         options = {"api_key": "none", "max_retries": 0, "http_client": http}

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 
 import httpx
 import pytest
@@ -64,14 +65,16 @@ class Chatting(Harness):
         return Grade(1.0)
 
 
-def play(episode, *replies):
+def play(episode, *replies, chat=CHAT, turns=2):
     async def main():
         proxy = RecordingProxy(EndpointConfig(), "tiny")
-        model = TokenChatModel(Saying(CHAT, replies), CHAT)
-        runner = RolloutRunner(model, 64, recorder=proxy.record)
+        model = TokenChatModel(Saying(chat, replies), chat)
+        runner = RolloutRunner(
+            model, 64, recorder=partial(proxy.record, count_tokens=model.count_tokens)
+        )
         draws = [GroupRequest(Made(lambda _: episode), Task("t", {}), 0)]
         try:
-            return await runner.run(draws, 1, EpisodeLimits(SamplingParams(99), 2, 999, 60))
+            return await runner.run(draws, 1, EpisodeLimits(SamplingParams(99), turns, 999, 60))
         finally:
             await proxy.close()
 

@@ -1,0 +1,1 @@
+"""The chat APIs that clients speak. Each reads a `ClientRequest`, and writes its own replies."""
