@@ -41,6 +41,7 @@ def init(
     With a critic and a reward model: ppo.
     On GPUs: one-gpu, eight-gpus, four-nodes.
     With several turns: tools, own-environment, turn-credit, shell, sokoban.
+    A program of your own that calls the model: agent.
     A training method of your own: own-stage.
     Sweeps: sweep-learning-rate, sweep-algorithm, sweep-model-size, sweep-topology.
     """

@@ -1,5 +1,6 @@
 """A model as episodes and the HTTP API use it: messages go in, and a reply comes out."""
 
+import asyncio
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -17,6 +18,10 @@ OnPiece = Callable[[bool, str], None]
 CHARACTERS_PER_TOKEN = 4
 """An estimate, for where there is no tokenizer."""
 
+UNANSWERED_CALL_S = 2.0
+"""How long a replay holds a call for which it has no reply, if the harness makes several at once.
+One that crashed on a reply while this call was waiting then has the time to do so again."""
+
 CLOSING_TAG = re.compile(r"([<\[])/([\w:.-]+)")
 """Matches the start of a tag such as `</answer>` or `[/ANSWER]`."""
 
@@ -33,12 +38,19 @@ class ChatRequest:
     continue_final_message: bool = False
     """Whether the last message is the start of the reply. The `Reply` then includes that start."""
     wants_token_texts: bool = False
+    is_retry: bool = False
+    """Whether the client says that it has sent this request before."""
     parallel_tool_calls: bool = True
 
     def allowed_calls(self, calls: list[ToolCall]) -> list[ToolCall]:
         """Without `parallel_tool_calls`, none after the first valid one counts."""
         valid = [number for number, call in enumerate(calls) if not call.fault]
         return calls[: valid[0] + 1] if valid and not self.parallel_tool_calls else calls
+
+    @property
+    def key(self) -> int:
+        """Is equal, within one process, for requests with the same prompt."""
+        return hash(repr((self.messages, self.tools)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +63,10 @@ class Reply:
     """Whether the model marks thinking itself. If not, `<think>` is ordinary text."""
     reasoning_content: str | None = None
     """Thinking that an endpoint sent apart from the content. Empty if it hid the thinking."""
+    request_key: int | None = None
+    """That of the harness's request which it answers."""
+    was_concurrent: bool = False
+    """Whether another of the harness's requests was waiting when it was made."""
     stop_string: str | None = None
     """The one that ended the reply, if that is known."""
 
@@ -135,7 +151,8 @@ class ReplayChatModel:
 
 class ReplayConversation:
     def __init__(self, original: Conversation, replies: Sequence[Reply]) -> None:
-        self._original, self._replies = original, iter(replies)
+        self._original, self._replies = original, list(replies)
+        self._was_concurrent = any(each.was_concurrent for each in replies)
 
     @property
     def segments(self) -> list[Segment]:
@@ -145,8 +162,12 @@ class ReplayConversation:
         return self._original.prepare_observation(message, max_tokens)
 
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
-        if (reply := next(self._replies, None)) is None:
+        if not self._replies:
+            if self._was_concurrent:
+                await asyncio.sleep(UNANSWERED_CALL_S)
             raise ContextLimitError("the recorded replies are used up")
+        keys, key = [each.request_key for each in self._replies], request.key
+        reply = self._replies.pop(keys.index(key) if key in keys else 0)
         turn = replace(reply.turn, reward=0.0, token_rewards=None, info={}, snapshot=None)
         return replace(reply, turn=turn)
 

@@ -1,5 +1,6 @@
 """The state of one episode, and the loop that runs it turn by turn."""
 
+import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -139,8 +140,12 @@ class Episode:
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
         sampling = replace(request.sampling, seed=derive_seed(self.seed, len(self.turns)))
         self._request_count += 1
-        async with self._barrier.turn(self._position):
-            return await self._conversation.reply(replace(request, sampling=sampling), on_text)
+        try:
+            async with self._barrier.turn(self._position):
+                return await self._conversation.reply(replace(request, sampling=sampling), on_text)
+        except asyncio.CancelledError:  # a replay answers at once, so its client would not give up
+            self._request_count -= 1
+            raise
 
     def add(self, reply: Reply) -> Turn:
         reply.turn.context_start, reply.turn.message = self.context_start, reply.message

@@ -1,9 +1,8 @@
 """Runs an episode under a harness, which has a loop of its own and calls the model by HTTP."""
 
-import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +11,7 @@ from orchestrator.inference.engine import ContextLimitError, ReplyError
 from orchestrator.records import Attempt, Grade, Message, StopReason
 from orchestrator.redaction import redact_data
 from orchestrator.rollout.chat_model import ChatRequest, OnPiece, Reply
+from orchestrator.rollout.client_calls import ClientCalls
 from orchestrator.rollout.episode import Episode, SessionError
 from orchestrator.rollout.sent_replies import SentReplies, message_key
 
@@ -25,7 +25,7 @@ class HarnessEpisode:
 
     def __init__(self, episode: Episode) -> None:
         self._episode = episode
-        self._lock = asyncio.Lock()
+        self._calls = ClientCalls()
         self._limit: StopReason | None = None
         self._failure: Exception | None = None
         self._sent = SentReplies()
@@ -69,28 +69,30 @@ class HarnessEpisode:
         return self._limit or ("length" if is_cut_off else "done"), grade
 
     async def _handle_request(self, request: ChatRequest, on_piece: OnPiece | None) -> Reply:
+        return await self._calls.answer(request, partial(self._take_turn, request, on_piece))
+
+    async def _take_turn(self, request: ChatRequest, on_piece: OnPiece | None) -> Reply:
         episode = self._episode
         on_text = partial(on_piece, episode.model.thinks) if on_piece else None
-        async with self._lock:
-            if len(episode.turns) >= episode.limits.max_turns:
-                self._limit = "max_turns"
-                raise ContextLimitError(f"the episode has had its {episode.limits.max_turns} turns")
-            request = self._within_limits(request)
-            try:
-                with episode.timeout.paused():
-                    reply = await episode.reply(request, on_text)
-            except ContextLimitError:
-                self._limit = "length"
-                raise
-            except Exception as error:
-                self._failure = error
-                raise
-            is_started = request.continue_final_message  # the reply then includes its start
-            self._append_new_messages(request.messages[:-1] if is_started else request.messages)
-            episode.tools = request.tools or episode.tools
-            episode.add(reply)
-            self._sent.add(reply)
-            return reply
+        if len(episode.turns) >= episode.limits.max_turns:
+            self._limit = "max_turns"
+            raise ContextLimitError(f"the episode has had its {episode.limits.max_turns} turns")
+        request = self._within_limits(request)
+        try:
+            with nullcontext() if self._calls.keeps_giving_up else episode.timeout.paused():
+                reply = self._calls.marked(await episode.reply(request, on_text), request)
+        except ContextLimitError:
+            self._limit = "length"
+            raise
+        except Exception as error:
+            self._failure = error
+            raise
+        is_started = request.continue_final_message  # the reply then includes its start
+        self._append_new_messages(request.messages[:-1] if is_started else request.messages)
+        episode.tools = request.tools or episode.tools
+        episode.add(reply)
+        self._sent.add(reply)
+        return reply
 
     def _within_limits(self, request: ChatRequest) -> ChatRequest:
         """Applies the run's sampling settings, since the trainer's logprobs assume them."""

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -49,6 +50,8 @@ COUNTERS: dict[str, tuple[Dialect, Callable[[int], Json]]] = {
     "/responses/input_tokens": (responses.ResponsesExchange, responses.token_count),
     "/messages/count_tokens": (messages.MessagesExchange, messages.token_count),
 }
+RETRY_COUNT = "x-stainless-retry-count"
+"""The header in which OpenAI's and Anthropic's clients number their tries."""
 _VERSION = re.compile(r"\A(?:/v1)+")
 """OpenAI's clients expect it in the base URL, and Anthropic's add it, so it may come twice."""
 _ANTHROPIC_ROUTE = re.compile(r"/messages(?:/count_tokens)?/?\Z")
@@ -102,8 +105,12 @@ class ChatApi:
         for parameter in exchange.request.ignored:
             _warn_once(parameter)
 
+        asked = exchange.request
+        if request.headers.get(RETRY_COUNT, "0") != "0":
+            asked = replace(asked, chat=replace(asked.chat, is_retry=True))
+
         def work(on_text: OnChoiceText) -> Awaitable[list[Choice]]:
-            return self._complete(exchange.request, on_text if exchange.streams else None)
+            return self._complete(asked, on_text if exchange.streams else None)
 
         return await self._jobs.respond(request, send, work, exchange)
 

@@ -50,6 +50,7 @@ def folder(tmp_path, monkeypatch):
     write(tmp_path / "script.py", "def get_dataset(): ...")
     write(tmp_path / "grpo_gsm8k.py", programs.TRL_SCRIPT)
     write(tmp_path / "tools.py", programs.TOOL)
+    write(tmp_path / "agent.py", programs.AGENT)
     write(tmp_path / "guessing.py", programs.GAME)
     for name in ("base.toml", "config.toml"):
         write(tmp_path / name, BASE)

@@ -102,6 +102,15 @@ def test_the_harness_is_trained(project):
     ]
 
 
+def test_the_agent_is_graded_on_what_it_prints(project):
+    write(project.folder / "agent.py", programs.AGENT)
+    fragment = example("how-to/train-your-agent.md", 'kind = "agent"')
+    project.config = write(project.folder / "example.toml", 'extends = "config.toml"\n', fragment)
+    (rollout,) = project.run("evaluation.instances=1", command=("eval",)).rollouts("eval")
+    assert rollout["grade"]["status"] == "ok"
+    assert rollout["completion"] == rollout["turns"][0]["text"]
+
+
 def test_the_algorithm_trains(project):
     write(project.folder / "mine.py", programs.ALGORITHM)
     fragment = '[algorithm]\nadvantage = "./mine.py:best_only"\nloss = "./mine.py:reinforce"'

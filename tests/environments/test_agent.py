@@ -141,3 +141,10 @@ def test_a_reply_that_breaks_the_agent_fails_and_costs_no_other_rollout(agents):
 def test_preflight_refuses_an_agent_that_cannot_work(agents, source, message):
     run = agents.evaluate(echo, agents.agent(source, graders=None), tasks=1, expect=2)
     assert message in run.result.stderr
+
+
+def test_a_clients_retry_gets_the_reply_that_was_lost(agents):
+    agent = agents.agent("print(*(ask('0', x_stainless_retry_count=n) for n in (0, 1, 0)))")
+    replies = iter("abc")
+    (rollout,) = agents.evaluate(lambda *_: next(replies), agent, tasks=1).rollouts("eval")
+    assert (rollout["completion"], len(rollout["turns"])) == ("a a b", 2)

@@ -107,7 +107,8 @@ def play(
     engine = Saying(chat, replies, seconds)
     rules = {"max_turns": 4, "max_total_tokens": 4000, "timeout_s": 60} | changes
     player = RolloutRunner(TokenChatModel(engine, chat), 64, deterministic, recorder=recorder)
-    draws = [GroupRequest(Made(make, capacity), Task(str(n), {}), n) for n in range(tasks)]
+    environment = Made(make, capacity)
+    draws = [GroupRequest(environment, Task(str(n), {}), n) for n in range(tasks)]
     playing = player.run(draws, 1, EpisodeLimits(SamplingParams(99, 0.7), **rules))
     groups = asyncio.run(asyncio.wait_for(playing, 30))
     return [group.rollouts[0] for group in groups], engine.requests
