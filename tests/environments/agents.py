@@ -66,5 +66,5 @@ class AgentProject(ScriptedProject):
 def running_in(folder):
     """The processes that an agent of this project has left, by their commands."""
     found = psutil.process_iter(["cwd", "cmdline", "status"])
-    here = (each.info for each in found if each.info["cwd"] == str(folder) and each.ppid())
+    here = (each.info for each in found if each.info["cwd"] == str(folder))
     return [each["cmdline"] for each in here if each["status"] != psutil.STATUS_ZOMBIE]

@@ -7,7 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.environments.agent.config import AgentConfig
+from orchestrator.environments.dataset import DatasetConfig
+from orchestrator.stages import evaluate
 from tests.environments.agents import SHELL_AGENT, AgentProject, running_in
+from tests.project import write_lines
 
 
 @pytest.fixture
@@ -91,6 +95,7 @@ MISBEHAVING = """
     said = ask(row["prompt"])
     if said == "crash": raise ValueError("cannot read that")
     if said == "abort": os.kill(os.getpid(), 9)
+    if said == "hang": os.system("echo stuck >&2; setsid sleep 600 & sleep 600")
     if said == "nan": reward("NaN")
     if said == "prose": reward("very good")
     if said == "loop":
@@ -107,6 +112,7 @@ MISBEHAVING = """
 CAUSES = {
     "crash": "exited with code 1: ValueError: cannot read that",
     "abort": "was ended by signal 9",
+    "hang": "over rollout.timeout_s (3)",
     "nan": "the reward is nan",
     "prose": "holds 'very good'",
     "loop": "stopped at rollout.max_turns",
@@ -116,16 +122,18 @@ CAUSES = {
 
 
 def test_a_reply_that_breaks_the_agent_fails_and_costs_no_other_rollout(agents):
-    replies = [*map(str, range(12)), *CAUSES]
-    agent = agents.agent(MISBEHAVING)
-    run = agents.evaluate(lambda n, _: replies[n], agent, "rollout.max_turns=2", tasks=len(replies))
+    replies = [*map(str, range(32)), *CAUSES]
+    agent = agents.agent(MISBEHAVING, max_episodes=3)
+    limits = "rollout.max_turns=2", "rollout.timeout_s=3"
+    run = agents.evaluate(lambda n, _: replies[n], agent, *limits, tasks=len(replies))
     rollouts = by_reply(run)
-    assert [rollouts[said]["grade"]["reward"] for said in replies[:12]] == [1] * 12
+    assert [rollouts[said]["grade"]["reward"] for said in replies[:32]] == [1] * 32
     for said, cause in CAUSES.items():
         grade = rollouts[said]["grade"]
         assert (said, grade["status"], grade["reward"]) == (said, "failed", 0)
         assert cause in grade["detail"]
     assert "Traceback" in rollouts["crash"]["stderr"]
+    assert rollouts["hang"]["stderr"] == "stuck"
     assert len(rollouts["log"]["stderr"]) < 10_000
 
 
@@ -148,3 +156,57 @@ def test_a_clients_retry_gets_the_reply_that_was_lost(agents):
     replies = iter("abc")
     (rollout,) = agents.evaluate(lambda *_: next(replies), agent, tasks=1).rollouts("eval")
     assert (rollout["completion"], len(rollout["turns"])) == ("a a b", 2)
+
+
+def test_an_outage_of_the_agents_own_service_is_not_a_wrong_answer(agents, monkeypatch):
+    monkeypatch.setattr(evaluate, "RETRY_DELAYS_S", ())
+    agent = agents.agent(
+        """
+        said = ask(row["prompt"])
+        if said == "2": open("down", "w")
+        if os.path.exists("down"): sys.exit("the search service is down")
+        print(said)
+        """,
+        max_episodes=1,
+    )
+    run = agents.evaluate(echo, agent, tasks=4)
+    assert [each["grade"]["reward"] for each in run.rollouts("eval")] == [1, 1, None, None]
+
+
+def test_a_row_on_which_it_cannot_start_does_not_refuse_the_run(agents, monkeypatch):
+    monkeypatch.setattr(evaluate, "RETRY_DELAYS_S", ())
+    agent = agents.agent("1 / row['answer']; print(ask(row['prompt']))")
+    run = agents.evaluate(echo, agent, tasks=2)
+    assert [each["grade"]["reward"] for each in run.rollouts("eval")] == [None, 1]
+    assert "ZeroDivisionError" in run.result.stderr
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"command": "python agent.py"}, "must be a list"),
+        ({"command": ["python", "agnt.py"]}, "did you mean `agent.py`?"),
+        ({"command": ["./agent.py"]}, "is not executable"),
+        ({"command": ["no-such-program"]}, "there is no program `no-such-program` on the PATH"),
+        ({"pass_env": ["NEVER_SET_KEY"]}, "the variable NEVER_SET_KEY is not set"),
+        ({"env": {"OPENAI_BASE_URL": "x"}}, "rlrun sets OPENAI_BASE_URL"),
+        ({"task_columns": ["issue"]}, "no column `issue` for `task_columns`"),
+    ],
+)
+def test_a_mistake_in_its_table_is_named(agents, keys, message):
+    agents.write("agent.py", "")
+    table = agents.table(**{"command": ["python", "agent.py"]} | keys)
+    assert message in agents.evaluate(echo, table, tasks=1, expect=2).result.output
+
+
+@pytest.mark.parametrize(
+    ("column", "template"), [("prompt", None), ("question", "Solve: {{ question }}")]
+)
+def test_its_rows_are_split_as_those_of_a_data_set(tmp_path, column, template):
+    rows = [{column: f"task {n // 2}", "answer": n} for n in range(100)]
+    shared = {"train": str(write_lines(tmp_path / "rows.jsonl", rows)), "held_out": 10}
+    agent = AgentConfig(kind="agent", command=["true"], **shared).build(None)
+    data_set = DatasetConfig(kind="dataset", prompt=template, **shared).build(None)
+    assert list(agent.eval_tasks) == list(data_set.eval_tasks)
+    trained = {task.row[column] for task in agent.train_tasks}
+    assert trained.isdisjoint(task.row[column] for task in agent.eval_tasks)

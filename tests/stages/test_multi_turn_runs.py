@@ -259,7 +259,12 @@ def test_a_wrong_return_value_is_no_reward(tmp_path, returned, message):
 
 @pytest.mark.parametrize(
     ("example", "fewer_tasks"),
-    [("own-environment", []), ("turn-credit", []), ("tools", ["environment.max_operand=20"])],
+    [
+        ("own-environment", []),
+        ("agent", ["rollout.group_size=2"]),
+        ("turn-credit", []),
+        ("tools", ["environment.max_operand=20"]),
+    ],
 )
 def test_the_examples_run(tmp_path, example, fewer_tasks):
     project = agent(tmp_path)
