@@ -270,7 +270,7 @@ def serve(
     overrides: Overrides = None,
     variables: Vars = None,
 ) -> None:
-    """Serve a model over OpenAI's chat API. It prints the base URL once it is ready."""
+    """Serve a model over OpenAI's and Anthropic's APIs. It prints the base URL once it is ready."""
     from orchestrator.cli.progress import showing_log
     from orchestrator.runtime.signals import run_async
     from orchestrator.serving import serve as job

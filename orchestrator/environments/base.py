@@ -105,7 +105,7 @@ class ChatEndpointInfo:
     """How a harness calls the model. The endpoint enforces these sampling settings."""
 
     url: str
-    """A base URL for this rollout alone. It serves `/v1/chat/completions`."""
+    """A base URL for this rollout alone. The chat APIs are under its `/v1`."""
     model: str
     temperature: float
     top_p: float

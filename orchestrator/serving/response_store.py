@@ -5,6 +5,8 @@ import threading
 from collections import OrderedDict
 from typing import Any
 
+from orchestrator.serving.http_server import MAX_BODY_BYTES, ApiError
+
 MAX_STORED_BYTES = 64 * 2**20
 
 
@@ -34,3 +36,10 @@ class ResponseStore:
     def remove(self, name: str) -> None:
         with self._lock:
             self._size -= len(self._values.pop(name, b""))
+
+
+def limit_recalled(size: int) -> None:
+    """A small request could otherwise stand for a conversation of any size."""
+    if size > MAX_BODY_BYTES:
+        message = f"what the request refers to is larger than {MAX_BODY_BYTES:,} bytes"
+        raise ApiError(413, message, "request_too_large")

@@ -129,6 +129,7 @@ def test_bad_requests_are_refused_by_name_in_anthropics_shape():
         (MESSAGES.post(HELLO, system=[image]), "system.0"),
         (MESSAGES.post(HELLO, tools=[{"type": "web_search_20250305", "name": "web_search"}]), "tools.0.type"),
         (MESSAGES.post(HELLO, tools=[{"input_schema": {}}]), "tools.0.name"),
+        (MESSAGES.post(HELLO, **TOOLS, thread={"type": "continue"}), "leave them out"),
         (MESSAGES.post(HELLO, mcp_servers=[{"name": "x"}]), "mcp_servers"),
         (MESSAGES.post(HELLO, tool_choice={"type": "any"}), "not among `tools`"),
         (MESSAGES.post(started, output_config={"format": wanted}), "prefilled"),
@@ -140,6 +141,13 @@ def test_bad_requests_are_refused_by_name_in_anthropics_shape():
         assert (response.status_code, body["type"]) == (400, "error"), body
         assert body["error"]["type"] == "invalid_request_error"
         assert words in body["error"]["message"]
+
+
+def test_a_thread_that_is_not_kept_has_the_code_on_which_clients_start_another():
+    (lost,) = ask(
+        None, MESSAGES.post(HELLO, thread={"type": "continue", "previous_message_id": "m"})
+    )
+    assert (lost.status_code, lost.json()["error"]["details"]) == (404, {"error_code": "thread_not_found"})  # fmt: skip
 
 
 def test_an_engine_failure_is_an_error_also_within_a_stream():

@@ -66,15 +66,19 @@ class Chatting(Harness):
 
 
 def play(episode, *replies, chat=CHAT, turns=2):
+    return play_on(Saying(chat, replies), episode, chat, turns)
+
+
+def play_on(engine, episode, chat, turns):
     async def main():
         proxy = RecordingProxy(EndpointConfig(), "tiny")
-        model = TokenChatModel(Saying(chat, replies), chat)
+        model = TokenChatModel(engine, chat)
         runner = RolloutRunner(
             model, 64, recorder=partial(proxy.record, count_tokens=model.count_tokens)
         )
         draws = [GroupRequest(Made(lambda _: episode), Task("t", {}), 0)]
         try:
-            return await runner.run(draws, 1, EpisodeLimits(SamplingParams(99), turns, 999, 60))
+            return await runner.run(draws, 1, EpisodeLimits(SamplingParams(300), turns, 999, 60))
         finally:
             await proxy.close()
 

@@ -4,7 +4,6 @@ import pytest
 
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.serving import response_store
-from orchestrator.serving.dialects import responses
 from tests.model_server import CALL, HELLO, Reciting
 from tests.serving.dialects import CHAT, CHAT_COMPLETIONS, RESPONSES, named_events
 from tests.serving.test_chat_api import Failing, client_of, send
@@ -143,7 +142,7 @@ def test_a_response_is_kept_until_it_is_deleted_or_must_make_room(monkeypatch):
             assert engine.asked[-1][0] == "<s><user>hi</s><assistant>yes</s><user>and?</s><assistant>yes</s><user>so?</s><assistant>"  # fmt: skip
             assert (await client.get(url := f"/v1/responses/{first['id']}")).json() == first
 
-            monkeypatch.setattr(responses, "MAX_BODY_BYTES", 5000)
+            monkeypatch.setattr(response_store, "MAX_BODY_BYTES", 5000)
             references = [{"id": first["output"][0]["id"]}] * 100
             assert (await post(references))["error"]["code"] == "request_too_large"
             assert (await client.delete(url)).json()["deleted"]

@@ -90,14 +90,18 @@ def responding(way):
 def messaging(way):
     async def talk(post):
         messages, thinking = list(HELLO), {"type": "disabled" if way == "bare" else "adaptive"}
+        fields = {"tools": [MESSAGES.tool], "thread": {"type": "create"} if way == "by thread" else None}  # fmt: skip
         for _ in REPLIES:
-            reply = await post(MESSAGES.post(messages, tools=[MESSAGES.tool], thinking=thinking))
+            reply = await post(MESSAGES.post(messages, thinking=thinking, **fields))
             calls = [block for block in reply["content"] if block["type"] == "tool_use"]
             for number, call in enumerate(calls if way == "bare" else ()):
                 call |= {"id": f"toolu_{number}", "input": respelt(call["input"])}
             results = [{"type": "tool_result", "tool_use_id": c["id"], "content": "2"} for c in calls]  # fmt: skip
             messages.append({"role": "assistant", "content": reply["content"]})
             messages.append({"role": "user", "content": results} if calls else THANKS)
+            if way == "by thread":
+                messages = messages[-1:]
+                fields = {"thread": {"type": "continue", "previous_message_id": reply["id"]}}
 
     return talk
 
@@ -111,7 +115,7 @@ def as_sampled():
 
 WAYS = ["as given", "bare", "by response", "by item", "each call with its result"]
 TALKS = {f"responses, {way}": responding(way) for way in WAYS}
-TALKS |= {f"messages, {way}": messaging(way) for way in WAYS[:2]}
+TALKS |= {f"messages, {way}": messaging(way) for way in ("as given", "bare", "by thread")}
 
 
 @pytest.mark.parametrize("name", TALKS)

@@ -41,8 +41,10 @@ from orchestrator.serving.http_server import (
 )
 from orchestrator.serving.jobs import event
 from orchestrator.serving.response_format import JsonFormat
+from orchestrator.serving.response_store import ResponseStore, limit_recalled
 
-HOSTED: dict[str, tuple[object, ...]] = {"container": (), "mcp_servers": ([],)}
+HOSTED: dict[str, tuple[object, ...]] = {"compaction": (), "container": (), "mcp_servers": ([],)}
+"""Parameters for what only Anthropic's service does, each with the values that are harmless."""
 IGNORED: dict[str, tuple[object, ...]] = {
     "context_management.edits": ([],),
     "output_config.effort": (),
@@ -57,6 +59,8 @@ ERROR_TYPES = {
     408: "timeout_error",
     413: "request_too_large",
 }
+THREAD_NOT_FOUND = "thread_not_found"
+"""A client that gets this code sends the whole conversation again."""
 SIGNATURE = "unsigned"
 """Clients drop a thinking block that has none."""
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -102,12 +106,23 @@ class _OutputConfig(WireModel):
     format: _Format | None = None
 
 
-class _Body(SamplingFields):
-    messages: list[_Message] = Field(min_length=1)
+class _Thread(WireModel):
+    type: Literal["create", "continue"]
+    previous_message_id: str = ""
+
+
+class _Conversation(WireModel):
+    """The part of a request that a thread keeps."""
+
     system: _Blocks = Field(default_factory=list)
+    tools: list[_Tool] = Field(default_factory=list)
+    messages: list[_Message]
+
+
+class _Body(_Conversation, SamplingFields):
+    thread: _Thread | None = None
     max_tokens: TokenLimit = NO_LIMIT
     stop_sequences: Stops = Field(default_factory=list)
-    tools: list[_Tool] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking = _Thinking()
     output_config: _OutputConfig = _OutputConfig()
@@ -119,7 +134,10 @@ class MessagesExchange(Exchange):
         body = validate_body(_Body, fields)
         if hosted := asked_for(fields, HOSTED):
             raise unsupported_parameter(hosted[0])
-        chat, json_format = _chat(body), _json_format(body)
+        earlier = _continued(body, served.responses)
+        chat, json_format = _chat(body, earlier), _json_format(body)
+        self._thread = earlier if body.thread else None
+        earlier.messages += body.messages
         if json_format and chat.continue_final_message:
             raise invalid_value(json_format.parameter, "cannot be used with a prefilled reply")
         self.request = ClientRequest(chat, json_format, ignored=asked_for(fields, IGNORED))
@@ -204,6 +222,10 @@ class MessagesExchange(Exchange):
             text = json.dumps(call.arguments, ensure_ascii=False)
             yield self._delta({"type": "input_json_delta", "partial_json": text})
             yield self._block_event("stop")
+        if self._thread:
+            kept = self._thread.model_dump()
+            kept["messages"].append({"role": "assistant", "content": self._blocks})
+            self._served.responses.put(f"thread {self._id}", kept)
 
     def _open_block(self, block: Json) -> str:
         self._blocks.append(block)
@@ -233,7 +255,8 @@ def error_body(error: ApiError) -> Json:
     # Clients know a full context by these words.
     start = "prompt is too long: " if error.code == "context_length_exceeded" else ""
     fields = {"type": ERROR_TYPES.get(error.status, kind), "message": start + redact(str(error))}
-    return {"type": "error", "error": fields}
+    details = {"details": {"error_code": error.code}} if error.code == THREAD_NOT_FOUND else {}
+    return {"type": "error", "error": fields | details}
 
 
 def model_card(model: str) -> Json:
@@ -245,19 +268,36 @@ def model_list(model: str) -> Json:
     return {"data": [model_card(model)], "has_more": False, "first_id": model, "last_id": model}
 
 
-def _chat(body: _Body) -> ChatRequest:
+def _continued(body: _Body, store: ResponseStore) -> _Conversation:
+    """What comes before the request's own messages."""
+    if not body.thread or body.thread.type == "create":
+        return _Conversation(system=body.system, tools=body.tools, messages=[])
+    if body.system or body.tools:
+        reason = "keeps the `system` and `tools` that it was created with; leave them out"
+        raise invalid_value("thread", reason)
+    name = body.thread.previous_message_id
+    if (kept := store.get(f"thread {name}")) is None:
+        reason = f"no thread that is kept here has the message `{name:.100}`"
+        raise ApiError(404, reason, THREAD_NOT_FOUND, "thread.previous_message_id")
+    limit_recalled(len(kept))
+    return _Conversation.model_validate(json.loads(kept))
+
+
+def _chat(body: _Body, earlier: _Conversation) -> ChatRequest:
     drafts, choice = Drafts(), body.tool_choice
-    if system := BILLING_LINE.sub("", read_content(body.system, "system")[0]):
+    if system := BILLING_LINE.sub("", read_content(earlier.system, "system")[0]):
         drafts.turn("system").texts.append(system)
-    for number, message in enumerate(body.messages):
+    for number, message in enumerate(earlier.messages + body.messages, -len(earlier.messages)):
         read = _read_reply if message.role == "assistant" else _read_input
         read(drafts, message, f"messages.{number}.content")
+    if not drafts or drafts[-1].role == "system":
+        raise invalid_value("messages", "must have a message of the user's")
     if (is_prefilled := drafts[-1].role == "assistant") and drafts[-1].calls:
         raise invalid_value("messages", "the last has a `tool_use`, so a `tool_result` must follow")
     chat = ChatRequest(
         drafts.messages,
         body.sampling(body.max_tokens, body.stop_sequences),
-        [_read_tool(each, f"tools.{number}") for number, each in enumerate(body.tools)],
+        [_read_tool(each, f"tools.{number}") for number, each in enumerate(earlier.tools)],
         continue_final_message=is_prefilled,
         parallel_tool_calls=not choice.disable_parallel_tool_use,
     )
@@ -290,7 +330,7 @@ def _read_input(drafts: Drafts, message: _Message, path: str) -> None:
                 drafts.add_result(call, read_content(block.get("content") or "", where)[0])
             case _:
                 texts.append(_text(block, f"{path}.{number}"))
-    if texts or not message.content:
+    if texts or (message.role == "user" and not message.content):
         drafts.turn(message.role).texts.append("\n".join(texts))
 
 

@@ -32,7 +32,6 @@ from orchestrator.serving.dialects.base import (
     with_tool_choice,
 )
 from orchestrator.serving.http_server import (
-    MAX_BODY_BYTES,
     ApiError,
     Json,
     invalid_value,
@@ -42,7 +41,7 @@ from orchestrator.serving.http_server import (
 from orchestrator.serving.jobs import COMMENT, event
 from orchestrator.serving.logprobs import MAX_ALTERNATIVES, SpeltToken, chat_logprobs
 from orchestrator.serving.response_format import JsonFormat
-from orchestrator.serving.response_store import ResponseStore
+from orchestrator.serving.response_store import ResponseStore, limit_recalled
 
 HOSTED: dict[str, tuple[object, ...]] = {"background": (False,), "conversation": (), "prompt": ()}
 """Parameters for what only OpenAI's service keeps, each with the values that are harmless."""
@@ -302,9 +301,7 @@ def _all_items(body: _Body, store: ResponseStore) -> Iterator[tuple[Json, str]]:
         nonlocal size
         if (kept := store.get(f"{kind} {name}")) is None:
             raise ApiError(400, f"the {kind} `{name:.100}` {NOT_KEPT}", code, path)
-        if (size := size + len(kept)) > MAX_BODY_BYTES:
-            message = f"what the request refers to is larger than {MAX_BODY_BYTES:,} bytes"
-            raise ApiError(413, message, "request_too_large")
+        limit_recalled(size := size + len(kept))
         return json.loads(kept)
 
     if name := body.previous_response_id:
