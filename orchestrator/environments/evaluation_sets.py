@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.data.tasks import TaskList
+from orchestrator.environments.agent.config import AgentConfig
 from orchestrator.environments.base import Environment
 from orchestrator.environments.dataset import DatasetConfig
 from orchestrator.errors import InputError
@@ -35,6 +36,17 @@ class EvalSet:
         return tasks.without(self.left_out) if isinstance(tasks, TaskList) else tasks
 
 
+def agent_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> AgentConfig | None:
+    """The first environment on the set's rows, if that is an agent and the set has no prompt of its
+    own. The model alone would be measured on another task than the one it is trained on."""
+    own = config.prompt, config.system, config.tools, config.continue_final_message
+    if not isinstance(first, AgentConfig) or any(each is not None for each in own):
+        return None
+    rows = {"train": None, "eval": config.data, "held_out": None, "map": map_of_set(config, first)}
+    keys = {"name": config.name, "graders": config.graders or first.graders}
+    return first.for_evaluation().model_copy(update=rows | keys)
+
+
 def setting_owner(
     key: str, config: EvaluationSet, first: EnvironmentConfig | None
 ) -> EvaluationSet | PromptedConfig:
@@ -53,13 +65,15 @@ def continues_final_message(config: EvaluationSet, first: EnvironmentConfig | No
 
 def map_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> str | None:
     """A set inherits `map` along with the prompt and the graders that read its columns."""
-    if config.map is None and isinstance(first, PromptedConfig) and isinstance(first, RowsConfig):
+    if config.map is None and isinstance(first, DatasetConfig | AgentConfig):
         return first.map
     return config.map or None
 
 
-def as_dataset(config: EvaluationSet, defaults: EnvironmentConfig | None) -> DatasetConfig:
+def environment_of_set(config: EvaluationSet, defaults: EnvironmentConfig | None) -> RowsConfig:
     """The environment that evaluates a set from `[[evaluation.sets]]`."""
+    if agent := agent_of_set(config, defaults):
+        return agent
     graders = setting_owner("graders", config, defaults).graders
     if not graders:
         raise InputError(f"evaluation set `{config.name}`: {NO_GRADERS}")

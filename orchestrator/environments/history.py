@@ -37,7 +37,7 @@ from orchestrator.data.splits import (
 )
 from orchestrator.data.tasks import RowStore, TaskList, split_tasks
 from orchestrator.environments.base import Environment
-from orchestrator.environments.evaluation_sets import as_dataset
+from orchestrator.environments.evaluation_sets import environment_of_set
 from orchestrator.errors import InputError
 from orchestrator.store import files
 from orchestrator.store.layout import SPLITS_FILE, run_that_made, run_that_saved
@@ -144,7 +144,7 @@ class _PositionalRun:
         config = Config.model_validate(tomllib.loads(text or self._folder.saved_config()))
         for view in config.views:
             first = next(iter(view.settings.environment), None)
-            named = (as_dataset(each, first) for each in view.settings.evaluation.sets)
+            named = (environment_of_set(each, first) for each in view.settings.evaluation.sets)
             for environment in (*view.settings.environment, *named):
                 if isinstance(environment, RowsConfig):
                     self._environment(environment, view)

@@ -16,7 +16,7 @@ from orchestrator.config.section import is_python_source
 from orchestrator.config.settings import Settings
 from orchestrator.data.computed import ComputedRows
 from orchestrator.data.readers import rows_hash
-from orchestrator.environments.evaluation_sets import as_dataset, require_prompted
+from orchestrator.environments.evaluation_sets import environment_of_set, require_prompted
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.graders.local_models import LocalModels, device_without_policy
 from orchestrator.launch.relocation import apply_moves, find_moved_inputs, overrides_for_moves
@@ -152,7 +152,7 @@ def _environment(config: Settings, label: str) -> EnvironmentConfig:
     first = next(iter(config.environment), None)
     for each in config.evaluation.sets:
         if each.name == label:
-            return as_dataset(each, first)
+            return environment_of_set(each, first)
     by_label = {each.label: each for each in config.environment}
     if label not in by_label:
         raise InputError(

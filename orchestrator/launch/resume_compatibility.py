@@ -310,11 +310,11 @@ def _files_in(value: object, plugins: list[str]) -> Iterator[str]:
     """Every string in a set's definition that may be the path of a file, with plug-ins' helpers."""
     if isinstance(value, str):
         yield value
-        if (source := value.rpartition(":")[0]) in plugins:
+        if (source := value.rpartition(":")[0] or value) in plugins:
             yield from (source, *map(str, plugin_files(source)))
     elif isinstance(value, BaseModel | dict):
-        for script in value.scripts if isinstance(value, CommandSettings) else ():
-            yield from (script.path, *_files_in(f"{script.path}:", plugins))
+        if isinstance(value, CommandSettings):
+            yield from _files_in(value.scripts, plugins)
         yield from _files_in(list(dict(value).values()), plugins)
     elif isinstance(value, list | tuple):
         for each in value:

@@ -15,7 +15,7 @@ from orchestrator.config.run import Config, weights_in_results
 from orchestrator.config.settings import Settings
 from orchestrator.config.sweep import Objective
 from orchestrator.config.traits import Trait, keys_with
-from orchestrator.environments.evaluation_sets import map_of_set, setting_owner
+from orchestrator.environments.evaluation_sets import agent_of_set, map_of_set, setting_owner
 from orchestrator.records import grader_of
 
 # What a named set takes from the first environment, unless it has its own.
@@ -58,10 +58,13 @@ def set_definitions(settings: Settings) -> Iterator[tuple[str, Any]]:
         has_own_rows = isinstance(environment, RowsConfig) and environment.eval
         ignored = {"weight", *keys_with(Trait.OPERATIONAL, type(environment))}
         tasks = environment.model_dump(exclude=ignored | {"train"} if has_own_rows else ignored)
+        tasks["scripts"] = environment.needs.scripts
         if environment.is_evaluated:
             yield environment.label, (shared, measurement, tasks)
     for each in settings.evaluation.sets:
         used = [getattr(setting_owner(key, each, first), key) for key in INHERITED_KEYS]
+        if agent := agent_of_set(each, first):
+            used = [agent.model_dump(exclude={"weight"}), agent.scripts]
         yield each.name, (shared, each.model_dump(), used, map_of_set(each, first))
 
 
@@ -70,7 +73,8 @@ def stages_that_grade(settings: Settings) -> dict[str, list[str]]:
     first = next(iter(settings.environment), None)
     graders = {each.label: getattr(each, "graders", ()) for each in settings.environment}
     for each in settings.evaluation.sets:
-        graders[each.name] = setting_owner("graders", each, first).graders or ()
+        owner = agent_of_set(each, first) or setting_owner("graders", each, first)
+        graders[each.name] = owner.graders or ()
     return {
         name: [output.stage for each in graders[name] for output in each.needs.outputs.values()]
         for name in settings.set_names
@@ -113,7 +117,8 @@ def tasks_and_graders(
         for each in stage.settings.evaluation.sets:
             if each.name == label:
                 tasks = rows(each.model_dump(include={"data"}) | _mapped(map_of_set(each, first)))
-                return tasks, scoring(setting_owner("graders", each, first).graders or ())
+                owner = agent_of_set(each, first) or setting_owner("graders", each, first)
+                return tasks, scoring(owner.graders or ())
         for environment in (each.for_evaluation() for each in stage.settings.environment):
             if environment.label == label:
                 operational = keys_with(Trait.OPERATIONAL, type(environment))

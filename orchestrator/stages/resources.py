@@ -33,7 +33,7 @@ from orchestrator.data.computed import ComputedRows
 from orchestrator.data.row_dataset import RowDataset, RowDataSettings
 from orchestrator.environments.base import Environment
 from orchestrator.environments.demonstrations import solver_demonstrations
-from orchestrator.environments.evaluation_sets import EvalSet, as_dataset
+from orchestrator.environments.evaluation_sets import EvalSet, environment_of_set
 from orchestrator.environments.history import SplitHistory
 from orchestrator.environments.prompted import SavedTaskIndex
 from orchestrator.errors import require_extra
@@ -386,7 +386,7 @@ class Resources:
         evaluation, first = self.settings.evaluation, next(iter(self.settings.environment), None)
         held_out = [(each, evaluation) for each in self.environments if each.eval_tasks]
         named = [
-            (self.run.environment(as_dataset(each, first), self.settings.sandbox), each)
+            (self.run.environment(environment_of_set(each, first), self.settings.sandbox), each)
             for each in evaluation.sets
         ]
         return [self.run.eval_set(*each) for each in (*held_out, *named)]

@@ -20,7 +20,7 @@ from orchestrator.config.kind import Kind
 from orchestrator.config.rollout import EndpointConfig
 from orchestrator.environments.agent.environment import AgentEnvironment
 from orchestrator.environments.base import Environment
-from orchestrator.environments.evaluation_sets import as_dataset
+from orchestrator.environments.evaluation_sets import environment_of_set
 from orchestrator.errors import InputError
 from orchestrator.inference.server import ServerKind
 from orchestrator.offline_grading import RegradeSettings, regrade_rollouts
@@ -405,7 +405,9 @@ def _environments_of(job: Job, resources: Resources) -> Iterator[EnvironmentConf
     config, trains = resources.settings, samples_tasks(job, resources)
     yield from (each for each in config.environment if trains or each.label in job.sets)
     first = next(iter(config.environment), None)
-    yield from (as_dataset(each, first) for each in config.evaluation.sets if each.name in job.sets)
+    yield from (
+        environment_of_set(each, first) for each in config.evaluation.sets if each.name in job.sets
+    )
 
 
 def _latest_rollouts(folder: RunFolder) -> Iterator[Line]:

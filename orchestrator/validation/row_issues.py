@@ -17,6 +17,7 @@ from orchestrator.data.readers import DATA_SUFFIXES
 from orchestrator.data.rows import FileMessage, as_variable, list_names, normalize_column
 from orchestrator.environments.evaluation_sets import (
     NO_GRADERS,
+    agent_of_set,
     continues_final_message,
     map_of_set,
     setting_owner,
@@ -96,6 +97,9 @@ def environment_usage(key: str, environment: EnvironmentConfig, settings: Settin
 
 def evaluation_set_usage(key: str, named: EvaluationSet, settings: Settings) -> RowUsage:
     first = next(iter(settings.environment), None)
+    if agent := agent_of_set(named, first):
+        graded_by = key if named.graders else "environment.0"
+        return replace(environment_usage(graded_by, agent, settings), map=agent.map)
     owners = {setting: setting_owner(setting, named, first) for setting in INHERITED_SETTINGS}
     usage = _prompted_usage(key, owners, named, continues_final_message(named, first))
     usage = replace(usage, map=map_of_set(named, first))

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.config.run import Config
 from orchestrator.environments.agent.config import AgentConfig
 from orchestrator.environments.dataset import DatasetConfig
+from orchestrator.launch.resume_compatibility import check_resume_changes
 from orchestrator.stages import evaluate
-from tests.environments.agents import SHELL_AGENT, AgentProject, running_in
+from orchestrator.store.run_folder import RunFolder
+from tests.environments.agents import EXACT, SHELL_AGENT, AgentProject, inline, running_in
 from tests.project import write_lines
 
 
@@ -210,3 +213,25 @@ def test_its_rows_are_split_as_those_of_a_data_set(tmp_path, column, template):
     assert list(agent.eval_tasks) == list(data_set.eval_tasks)
     trained = {task.row[column] for task in agent.train_tasks}
     assert trained.isdisjoint(task.row[column] for task in agent.eval_tasks)
+
+
+def test_it_runs_a_named_set_unless_that_has_its_own_prompt(agents):
+    data = str(write_lines(agents.folder / "more.jsonl", [{"prompt": "7", "answer": "7!"}]))
+    alone = {"name": "alone", "data": data, "prompt": "8", "graders": EXACT}
+    sets = f"evaluation.sets={inline([{'name': 'more', 'data': data}, alone])}"
+    run = agents.evaluate(echo, agents.agent("print(ask(row['prompt']) + '!')"), sets, tasks=1)
+    found = {
+        r["environment"]: (r["completion"], r["grade"]["reward"]) for r in run.rollouts("eval")
+    }
+    assert found == {"agent": ("0!", 0), "more": ("7!", 1), "alone": (None, 0)}
+
+
+def test_an_edit_to_one_of_its_modules_changes_what_its_set_measures(agents):
+    """A resume that is forced past the edit then measures the starting model again."""
+    agents.write("helper.py", "MARK = '!'")
+    agent = agents.agent("import helper; print(ask(row['prompt']) + helper.MARK)")
+    run = agents.evaluate(echo, agent, tasks=1)
+    agents.write("helper.py", "MARK = ''")
+    folder = RunFolder(run.path)
+    config = Config.model_validate(folder.settings())
+    assert check_resume_changes(config, folder, {}, force=True).alters_sets

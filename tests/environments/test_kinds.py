@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from orchestrator.config.environment import Environments
 from orchestrator.config.evaluation import EvaluationSet
-from orchestrator.environments.evaluation_sets import as_dataset
+from orchestrator.environments.evaluation_sets import environment_of_set
 from tests.configs import write
 from tests.graders.building import build_environment
 from tests.integrations.synth.fakes import KEY
@@ -98,7 +98,7 @@ def test_a_set_has_its_own_system_and_tools_or_the_first_environments(settings, 
 
     def shown(**own):
         named = EvaluationSet(name="s", data=kinds["dataset"]["train"], **own)
-        found = initial_observation(build_environment(as_dataset(named, first)))
+        found = initial_observation(build_environment(environment_of_set(named, first)))
         return found.messages[0]["content"], len(found.tools)
 
     assert (shown(), shown(system="own", tools=[])) == (("lent", 1), ("own", 0))
