@@ -198,15 +198,17 @@ class ServerThread:
 
     def __init__(self, server: HttpServer) -> None:
         self._server = server
+        self._thread = threading.Thread(target=self._run, name="http", daemon=True)
         self._started, self._closing, self._ended = Future[None](), Future[None](), Future[None]()
 
     async def start(self) -> None:
-        threading.Thread(target=self._run, name="http", daemon=True).start()
+        self._thread.start()
         await asyncio.shield(asyncio.wrap_future(self._started))
 
     async def close(self) -> None:
         self._closing.set_result(None)
-        await asyncio.shield(asyncio.wrap_future(self._ended))
+        if self._thread.is_alive():
+            await asyncio.shield(asyncio.wrap_future(self._ended))
 
     def _run(self) -> None:
         try:
