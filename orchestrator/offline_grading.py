@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -23,10 +24,11 @@ from orchestrator.data.messages import MessageError, read_messages, whole_text
 from orchestrator.data.prompts import PromptBuilder, without_started_reply
 from orchestrator.data.readers import RowReader
 from orchestrator.data.rows import ABSENT, MappedRow, Row, list_columns, parse_row
-from orchestrator.environments.base import Environment, Session
-from orchestrator.environments.evaluation_sets import require_prompted
+from orchestrator.environments.base import Environment
+from orchestrator.environments.evaluation_sets import require_graders
+from orchestrator.environments.grading import build_environment
 from orchestrator.environments.prompted import SavedTaskIndex
-from orchestrator.errors import InputError, RunError, describe_error, did_you_mean
+from orchestrator.errors import InputError, did_you_mean
 from orchestrator.graders.base import TaskAttempt
 from orchestrator.graders.failures import grade_all
 from orchestrator.graders.gold import gold_columns
@@ -34,6 +36,7 @@ from orchestrator.graders.local_models import LocalModels, device_without_policy
 from orchestrator.graders.weighted import WeightedGraders
 from orchestrator.heartbeat import beat
 from orchestrator.records import (
+    OVERLONG_PENALTY,
     Attempt,
     Grade,
     Message,
@@ -41,11 +44,12 @@ from orchestrator.records import (
     Segment,
     Task,
     TrainerState,
+    rounded_sum,
     settle_failures,
 )
 from orchestrator.reporting.rollouts import Regraded
 from orchestrator.rollout.chat_model import cut_at_stop
-from orchestrator.rollout.group_grading import EndedGroup, add_group_grades
+from orchestrator.rollout.grading import EndedGroup, add_group_grades, graded
 from orchestrator.rollout.overlong_penalty import penalize_overlong
 from orchestrator.runtime.concurrency import PausableTimeout
 from orchestrator.sandbox.pool import SandboxPool
@@ -54,6 +58,8 @@ from orchestrator.store.inputs import input_files
 from orchestrator.store.outputs import require_resolved
 from orchestrator.store.results import Line
 from orchestrator.thinking import whole_reply
+
+log = logging.getLogger(__name__)
 
 GRADED_LIVE = "the environment grades its episodes while they run"
 DROPPED = "the environment's `map` drops this row"
@@ -64,11 +70,14 @@ ORIGIN_KEYS = ("set", "stage", "step", "group", "sample", "environment", "task_i
 async def grade_rows(config: Config, rows: Path, environment_name: str | None) -> list[Grade]:
     """Grades each row's `completion`, for `rlrun grade`. A malformed file is refused before any
     row is graded. A reply that fails gets the lower of 0 and the lowest reward in the file."""
-    environment = require_prompted(_choose_environment(config, environment_name))
+    require_graders(environment := _choose_environment(config, environment_name))
+    if environment.has_own_reward:
+        log.warning(
+            "`%s` gives its own reward only in an episode, so these are its graders' scores alone",
+            environment.label,
+        )
     require_resolved(Needs.union(each.needs for each in environment.graders))
-    prompts = PromptBuilder(
-        environment.prompt, environment.system, environment.may_continue_replies
-    )
+    prompts = PromptBuilder(*environment.prompt_templates, environment.may_continue_replies)
     table = RowReader(rows, ["completion", *prompts.columns, *gold_columns(environment.graders)])
     tasks = _tasks(table, environment.map if isinstance(environment, RowsConfig) else None)
     stop, is_csv = config.rollout.stop, table.format == "csv"
@@ -79,7 +88,7 @@ async def grade_rows(config: Config, rows: Path, environment_name: str | None) -
         stack.push_async_callback(sandboxes.close)
         graders = WeightedGraders(environment.graders, sandboxes)
         stack.push_async_callback(graders.close)
-        graders.read_columns([task for task, _ in attempts])
+        graders.read_columns(lambda: (task for task, _ in attempts))
         await graders.start()
         width = min(len(attempts), config.rollout.concurrency or DEFAULT_CONCURRENCY)
         grades = await grade_all(lambda pair: graders.grade(*pair), attempts, width)
@@ -227,7 +236,7 @@ class RegradeSettings:
     """How to regrade the rollouts of one environment, in one stage or evaluation set."""
 
     environment: EnvironmentConfig
-    """The run's tasks with the new graders, and without tools, which must not run again."""
+    """The run's tasks with the new graders. No episode is opened."""
     is_training: bool
     sampled_under: Settings
     graded_under: Settings
@@ -298,9 +307,13 @@ class _Environments(AsyncExitStack):
             self._sandbox_pools[pool] = SandboxPool(sandbox, self._hidden)
             self.push_async_callback(self._sandbox_pools[pool].close)
         if (key := repr((config, sandbox))) not in self._built:
-            self._built[key] = config.build(self._sandbox_pools[pool])
-            self.push_async_callback(self._built[key].close)
-        await self._built[key].start()
+            self._built[key] = environment = build_environment(config, self._sandbox_pools[pool])
+            self.push_async_callback(environment.close)
+            if not (environment.train_tasks or environment.eval_tasks):  # it has yet to load them
+                await environment.start()
+            if environment.graders:
+                self.push_async_callback(environment.graders.close)
+                await environment.graders.start()
         return self._built[key]
 
 
@@ -316,12 +329,11 @@ class _Regrader:
         skipped = {position: each for position, each in found.items() if isinstance(each, str)}
         episodes = {position: each for position, each in found.items() if isinstance(each, tuple)}
         width = self._settings.graded_under.rollout.concurrency or DEFAULT_CONCURRENCY
-        grades = await grade_all(lambda each: self._replay(*each), list(episodes.values()), width)
+        grades = await grade_all(lambda each: self._grade(*each), list(episodes.values()), width)
         rollouts = [rollout for rollout, _, _ in episodes.values()]
         for rollout, grade in zip(rollouts, grades, strict=True):
             rollout.grade = grade
-        if self._environment.grades_groups:
-            await add_group_grades(self._environment, self._groups(batch, episodes))
+        await add_group_grades(self._environment, self._groups(batch, episodes))
         if penalty := self._settings.penalty:
             limit = self._settings.sampled_under.rollout.max_new_tokens
             for rollout in rollouts:
@@ -337,12 +349,21 @@ class _Regrader:
             return "the episode was interrupted"
         if not (task := self._tasks.find(saved["task_id"], saved["messages"])):
             return "the task is no longer in the data"
-        initial = self._environment.check_task(task)
+        environment, rollout = self._environment, Rollout.from_saved(saved)
+        initial = None
+        if not self._settings.environment.has_own_reward:
+            initial = environment.check_task(task)
+        elif saved.get("failed_operation") and not rollout.own_grade:
+            return "the environment gave no reward of its own"
+        else:
+            rollout.own_grade = rollout.own_grade or _ungraded(rollout)
+        if environment.graders:
+            environment.graders.check_task(task)
         if initial and not _starts_with(saved["messages"], without_started_reply(initial.messages)):
             return "the task's row no longer gives the same prompt"
         if (group_seed := self._group_seed(saved)) is None:
             return "the run had another seed at the time"
-        return Rollout.from_saved(saved), task, group_seed
+        return rollout, task, group_seed
 
     def _groups(
         self, batch: dict[int, Line], episodes: dict[int, tuple[Rollout, Task, int]]
@@ -352,7 +373,9 @@ class _Regrader:
             saved = batch[position]
             rollout.segments = [Segment(**each) for each in saved["segments"]]
             (own := members[saved["group"]]).append(rollout)
-            groups[saved["group"]] = EndedGroup(task, seed, self._trainer_state(saved), own)
+            groups[saved["group"]] = EndedGroup(
+                task, seed, self._trainer_state(saved), own, not self._settings.is_training
+            )
         return list(groups.values())
 
     def _trainer_state(self, saved: Line) -> TrainerState:
@@ -375,22 +398,25 @@ class _Regrader:
         seeds = (derive_seed(own, *each) for each in names for own in (seed, 0))  # 0 if greedy
         return next((s for s in seeds if derive_seed(s, saved["sample"]) == saved["seed"]), None)
 
-    async def _replay(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:
+    async def _grade(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:
+        own = rollout.own_grade or Grade(0.0)
+        if not (graders := self._environment.graders):
+            return own
         timeout_s = self._settings.graded_under.rollout.timeout_s
-        session = self._environment.open(task, group_seed, rollout.seed)
-        assert isinstance(session, Session)
-        timeout = PausableTimeout(timeout_s)
         try:
-            async with timeout.running():
-                await session.prepare()
-                for turn in rollout.turns:
-                    await session.advance(turn)
-                grade = (await session.grade(rollout.messages)).if_finite()
-        except RunError:
-            raise
-        except Exception as error:
-            late = f"over rollout.timeout_s ({timeout_s:g})"
-            return Grade.error(late if timeout.has_expired else describe_error(error))
-        finally:
-            await session.close()
-        return grade
+            async with PausableTimeout(timeout_s).running():
+                return await graded(graders, task, group_seed, rollout, own)
+        except TimeoutError:
+            return Grade.error(f"over rollout.timeout_s ({timeout_s:g})")
+
+
+def _ungraded(rollout: Rollout) -> Grade:
+    """The environment's own grade of a rollout that had no graders. The saved one may include the
+    overlong penalty, or be the lowest of its batch."""
+    grade, parts = rollout.grade, dict(rollout.grade.components)
+    penalty = parts.pop(OVERLONG_PENALTY, 0.0)
+    if grade.status == "failed":
+        earned = sum(turn.reward for turn in rollout.turns)
+        return replace(grade, reward=min(earned, 0.0), components={})
+    reward = None if grade.reward is None else rounded_sum([grade.reward, -penalty])
+    return replace(grade, reward=reward, components=parts)

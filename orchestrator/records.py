@@ -90,6 +90,9 @@ class Attempt(SplitReply):
     """How many of the messages are the prompt."""
     is_conversational: bool = False
     """Whether the task gave its prompt as messages, and not as text."""
+    turns: "Sequence[Turn]" = ()
+    grade: "Grade | None" = None
+    """What the environment and the graders of single replies have given."""
 
     def _parts(self) -> ReplyParts:
         last = next((each for each in reversed(self.messages) if each["role"] == "assistant"), {})
@@ -332,6 +335,8 @@ class Rollout:
     """What an agent printed. Graders score it in place of the last reply."""
     stderr: str = ""
     """The end of what an agent wrote there."""
+    own_grade: Grade | None = None
+    """What the environment itself gave, if graders were added to that."""
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
@@ -348,6 +353,7 @@ class Rollout:
             grade=Grade(**saved["grade"]),
             weights_version=saved["weights_version"],
             completion=saved.get("completion"),
+            own_grade=Grade(**own) if (own := saved.get("own_grade")) else None,
         )
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from orchestrator.algorithms.advantage_source import Advantages, AdvantageSource, StepBatch
 from orchestrator.algorithms.advantages import STD_EPSILON, standardized
-from orchestrator.config.settings import Settings, grader_weights
+from orchestrator.config.settings import Settings
 from orchestrator.records import OVERLONG_PENALTY, Group, Rollout, rewards_differ, rounded_sum
 
 Scores = dict[int, float]
@@ -16,8 +16,10 @@ class Gdpo(AdvantageSource):
     """Adds up the standardized scores by weight, and standardizes the sums over the whole step."""
 
     def __init__(self, settings: Settings) -> None:
-        labels = [environment.label for environment in settings.environment]
-        self._weights = {label: grader_weights(settings, label) for label in labels}
+        self._weights = {
+            environment.label: {each.name or each.kind: each.weight for each in environment.graders}
+            for environment in settings.environment
+        }
         self._penalty = settings.algorithm.overlong_penalty
 
     async def estimate(self, batch: StepBatch) -> Advantages:
@@ -43,14 +45,16 @@ class Gdpo(AdvantageSource):
         return list(map(rounded_sum, terms))
 
     def _parts(self, group: Sequence[Rollout]) -> list[tuple[float, Scores]]:
-        """The parts of the reward, with their weights. An environment that has no graders gives
-        its whole reward as one part."""
+        """The parts of the reward, with their weights. An environment's own reward is one
+        part."""
         weights = self._weights[group[0].environment]
         parts = [(abs(w), _grader_scores(group, name, w)) for name, w in weights.items() if w]
         penalties = [each.grade.components.get(OVERLONG_PENALTY, 0.0) for each in group]
         if not weights:
             pairs = zip(Group(list(group)).rewards, penalties, strict=True)
             parts.append((1.0, dict(enumerate(rounded_sum([r, -p]) for r, p in pairs))))
+        own = {n: each.own_grade.reward or 0.0 for n, each in enumerate(group) if each.own_grade}
+        parts += [(1.0, own)] * bool(own)
         if self._penalty:  # standardizing would cancel its factor, so that becomes its weight
             parts.append((self._penalty.factor, dict(enumerate(penalties))))
         return parts

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import groupby, islice
 from typing import Any, Self
 
-from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
+from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.graders import GraderConfig
 from orchestrator.data.prompts import RowError
 from orchestrator.data.sft import SAMPLED_TOKEN_IDS, is_trained_on, sft_messages
@@ -189,7 +189,7 @@ class PassRule:
     def inferred(cls, environment: EnvironmentConfig, seen: SeenScores) -> Self:
         """The rule for a config that states none. A reward of 1 would not do: a bonus for format
         can lift a wrong answer to it, and a penalty for length keeps a right one below it."""
-        if not isinstance(environment, PromptedConfig):
+        if environment.has_own_reward and not environment.graders:
             return cls(FULL_SCORE)
         weighted = [each for each in environment.graders if each.weight]
         if all(each.checks_answer is False for each in weighted):

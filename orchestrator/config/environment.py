@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple,
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from orchestrator.config.graders import GraderConfig
+from orchestrator.config.graders import OptionalGraders
 from orchestrator.config.kind import ByKind, Kind
 from orchestrator.config.registry import ENVIRONMENTS
 from orchestrator.config.rollout import DEFAULT_CONCURRENCY
@@ -37,7 +37,11 @@ class EnvironmentConfig(Kind):
     weight: PositiveFloat | Literal["size"] = 1.0
     """Its share of the training prompts, if there are several environments. `size` is its number
     of tasks, as if the data sets were joined."""
+    graders: OptionalGraders = []
+    """Reward functions, whose weighted scores are added to the environment's own reward."""
 
+    has_own_reward: ClassVar[bool] = True
+    """Whether its episodes may earn a reward without any grader."""
     writes_own_prompts: ClassVar[bool] = False
     """Whether its prompts are known only once an episode is under way."""
     may_call_endpoint: ClassVar[bool] = False
@@ -52,7 +56,9 @@ class EnvironmentConfig(Kind):
     """Whether the user can choose training seeds that are also evaluated on."""
 
     def build(self, sandboxes: Any) -> Any:
-        """Returns the `Environment`, given the run's `SandboxPool`. Slow imports belong in here."""
+        """Returns the `Environment`, given the run's `SandboxPool`. Slow imports belong in here.
+
+        `build_environment` adds the graders."""
         raise NotImplementedError
 
     @property
@@ -70,7 +76,7 @@ class EnvironmentConfig(Kind):
     @property
     def has_rewards(self) -> bool:
         """Whether its episodes are graded. If not, each gets the reward 0."""
-        return True
+        return self.has_own_reward or bool(self.graders)
 
     @property
     def is_evaluated(self) -> bool:
@@ -89,6 +95,11 @@ class EnvironmentConfig(Kind):
     @property
     def may_continue_replies(self) -> bool:
         return isinstance(self, RowsConfig) and self.continue_final_message
+
+    @property
+    def prompt_templates(self) -> tuple[str | None, str | None]:
+        """Its `prompt` and `system`, if those are filled in from a task's row."""
+        return None, None
 
     @property
     def has_unlimited_calls(self) -> bool:
@@ -189,11 +200,6 @@ class RowsConfig(EnvironmentConfig):
             self.held_out = count
 
     @property
-    def prompt_templates(self) -> tuple[str | None, str | None]:
-        """Its `prompt` and `system`, if it has a `row_validator`."""
-        return None, None
-
-    @property
     def fingerprinter(self) -> Callable[[Task], Any] | None:
         """A hashable function that identifies a row's task, if no prompt and not the whole row
         does."""
@@ -201,7 +207,7 @@ class RowsConfig(EnvironmentConfig):
 
     def expected_columns(self) -> list[str]:
         """The columns that it is known to read. They help to find a file's header."""
-        return []
+        return [name for each in self.graders for names in each.columns.values() for name in names]
 
     def row_validator(self, sandbox_backend: str) -> Callable[[Task], object] | None:
         """A hashable function that raises `RowError` for a row that it cannot use.
@@ -217,14 +223,15 @@ class PromptedConfig(EnvironmentConfig):
     """Python functions with type hints that the model may call, each as `./file.py:name`. The
     episode continues until a reply calls none."""
 
+    has_own_reward = False
+
     if TYPE_CHECKING:  # Each subclass defines these fields, with its own defaults.
         prompt: str | None
         system: str | None
-        graders: list[GraderConfig]
 
     @property
-    def has_rewards(self) -> bool:
-        return bool(self.graders)
+    def prompt_templates(self) -> tuple[str | None, str | None]:
+        return self.prompt, self.system
 
     @property
     def is_single_turn(self) -> bool:

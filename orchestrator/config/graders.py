@@ -19,7 +19,9 @@ Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
 MAX_OWN_NAME = 55
 """It leaves room in a `Name` for a number."""
-RESERVED_NAMES = ("turns", "overlong_penalty")
+OWN_REWARD = "environment"
+"""The name of an environment's own reward beside its graders, unless it names its parts."""
+RESERVED_NAMES = ("turns", "overlong_penalty", OWN_REWARD)
 """The parts of a reward that do not come from a grader."""
 NAME_BY_KIND = re.compile(r"python(_\d+)?")
 
@@ -60,6 +62,12 @@ class GraderConfig(Kind):
     checks_answer: ClassVar[bool | None] = None
     """True if a score below 1 means that the answer is wrong, and False if its scores only rank
     replies. None if that depends on how it is used."""
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether its scores only compare the rollouts of one group. It then gets one whole group
+        in each call, and no evaluation runs it."""
+        return False
 
     @property
     def local_model(self) -> LocalModel | None:
@@ -103,6 +111,11 @@ class GraderConfig(Kind):
     def build(self, sandboxes: Any) -> Any:
         """Takes the run's `SandboxPool`, and returns the `Grader`."""
         raise NotImplementedError
+
+
+def without_relative(graders: Iterable[GraderConfig]) -> list[GraderConfig]:
+    """The graders that an evaluation runs."""
+    return [each for each in graders if not each.is_relative]
 
 
 def has_names_by_kind(saved: dict[str, Any]) -> bool:

@@ -11,10 +11,9 @@ from orchestrator.config.environment import (
     DEFAULT_MAX_TURNS,
     EnvironmentConfig,
     Environments,
-    PromptedConfig,
 )
 from orchestrator.config.evaluation import EvaluationConfig
-from orchestrator.config.graders import GraderConfig, LocalModel
+from orchestrator.config.graders import GraderConfig, LocalModel, without_relative
 from orchestrator.config.kind import Needs
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.rollout import (
@@ -143,8 +142,7 @@ class Settings(Section):
     def grader_lists(self) -> Iterator[tuple[str, list[GraderConfig]]]:
         """The graders of each environment and evaluation set, with the list's key."""
         for number, environment in enumerate(self.environment):
-            if isinstance(environment, PromptedConfig) or environment.kind == "agent":
-                yield f"environment.{number}.graders", getattr(environment, "graders", [])
+            yield f"environment.{number}.graders", environment.graders
         for number, each in enumerate(self.evaluation.sets):
             if each.graders:
                 yield f"evaluation.sets.{number}.graders", each.graders
@@ -182,14 +180,12 @@ class Settings(Section):
 
 
 def graders_of_set(settings: Settings, set_name: str) -> list[GraderConfig]:
-    """It is empty for an environment that grades its own episodes, since the parts of its reward
-    are known only once it has run."""
-    named = next((each for each in settings.evaluation.sets if each.name == set_name), None)
-    graders = named.graders if named else None
-    for environment in settings.environment[:1] if named else settings.environment:
-        if isinstance(environment, PromptedConfig) and (named or environment.label == set_name):
-            graders = graders or environment.graders
-    return graders or []
+    """An environment's own reward is not among them, since its parts are known only once it has
+    run."""
+    inherited = settings.environment[0].graders if settings.environment else []
+    graders = {each.label: each.graders for each in settings.environment}
+    graders |= {each.name: each.graders or inherited for each in settings.evaluation.sets}
+    return without_relative(graders.get(set_name, ()))
 
 
 def grader_weights(settings: Settings, set_name: str) -> dict[str, float]:

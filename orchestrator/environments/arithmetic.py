@@ -4,7 +4,7 @@ import math
 import operator
 import random
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -13,9 +13,6 @@ from orchestrator.config.graders import Graders
 from orchestrator.config.section import Text
 from orchestrator.environments.base import Environment
 from orchestrator.records import Task
-
-if TYPE_CHECKING:
-    from orchestrator.sandbox.pool import SandboxPool
 
 MAX_TASKS = 10_000
 NAMES = ("Tom", "Mia", "Sam", "Ana", "Leo", "Zoe", "Ben", "Eva", "Max", "Amy", "Omar", "Lily")
@@ -49,10 +46,10 @@ class ArithmeticConfig(GeneratedConfig):
 
     task_keys = ("operations", "max_operand")
 
-    def build(self, sandboxes: "SandboxPool") -> Environment:
+    def build(self, sandboxes: object) -> Environment:
         from orchestrator.environments.prompted import PromptedEnvironment
 
-        return PromptedEnvironment(self, *self.split_tasks(), sandboxes)
+        return PromptedEnvironment(self, *self.split_tasks())
 
     def count_tasks(self) -> int:
         return min(MAX_TASKS, self._count_calculations())

@@ -7,10 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from orchestrator.records import Attempt, Grade, Message, Task, Turn
+from orchestrator.records import Grade, Message, Task, Turn
 from orchestrator.seeding import derive_seed
+
+if TYPE_CHECKING:
+    from orchestrator.environments.grading import EnvironmentGraders
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,10 +127,6 @@ class Harness(ABC):
     @abstractmethod
     async def run(self, chat: ChatEndpointInfo) -> Grade: ...
 
-    async def grade(self, attempt: Attempt) -> Grade | None:
-        """What the environment's graders add to the reward of `run`."""
-        return None
-
     async def close(self) -> None:  # noqa: B027 (as above)
         """Always called, even if `run` was cancelled."""
 
@@ -145,14 +144,14 @@ class Environment(ABC):
     """If all tasks are alike, how many of them preflight checks. None means all."""
     capacity: int | None = None
     """The most episodes that may be open at once."""
-    grades_groups = False
-    """Whether part of the reward comes from `grade_groups`."""
+    graders: "EnvironmentGraders | None" = None
+    """`build_environment` sets them, and the runner adds their scores to each episode's own."""
 
     async def start(self) -> None:  # noqa: B027 (most need nothing)
         """Raises `InputError` if a sandbox or a server is unavailable. May be called twice."""
 
     def check_task(self, task: Task) -> InitialObservation | None:
-        """Raises `InputError` if the task cannot be run or graded. Runs no episode.
+        """Raises `InputError` if the task cannot be run. Runs no episode.
 
         Returns the initial observation, if it is known in advance or from `self_test`."""
         return None
@@ -170,10 +169,9 @@ class Environment(ABC):
     def open(self, task: Task, group_seed: int, seed: int) -> Session | Harness:
         """Must do no work, and must not fail. The rollouts of a group share `group_seed`."""
 
-    async def grade_groups(self, groups: Sequence[Sequence[tuple[Task, Attempt]]]) -> list[Grade]:
-        """Grades episodes that have ended, with their groups in view. Returns a grade for each
-        attempt in order, which is added to the episode's own."""
-        raise NotImplementedError
+    def as_graded(self, task: Task) -> Task:
+        """The task with the row that graders see."""
+        return task
 
     async def close(self) -> None:  # noqa: B027
         pass

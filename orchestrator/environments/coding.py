@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from itertools import product
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -12,9 +12,6 @@ from orchestrator.config.graders import Graders
 from orchestrator.config.section import Text
 from orchestrator.environments.base import Environment
 from orchestrator.records import Task
-
-if TYPE_CHECKING:
-    from orchestrator.sandbox.pool import SandboxPool
 
 CONSTANTS = range(2, 42)
 # A name, its parameter, what it returns in words, and the same in Python.
@@ -50,10 +47,10 @@ class CodingConfig(GeneratedConfig):
     graders: Graders = Field(default=[{"kind": "unit_tests"}], validate_default=True)
     """The reward functions. The reward is the weighted sum of their scores."""
 
-    def build(self, sandboxes: "SandboxPool") -> Environment:
+    def build(self, sandboxes: object) -> Environment:
         from orchestrator.environments.prompted import PromptedEnvironment
 
-        return PromptedEnvironment(self, *self.split_tasks(), sandboxes)
+        return PromptedEnvironment(self, *self.split_tasks())
 
     def count_tasks(self) -> int:
         return len(FUNCTIONS) * len(CONSTANTS)

@@ -1,7 +1,7 @@
 """The `dataset` environment: a task for each row of the user's files or hub data sets."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from orchestrator.config.checks import CheckContext
 from orchestrator.config.environment import PromptedConfig, RowsConfig
@@ -13,9 +13,6 @@ from orchestrator.data.prompts import PromptBuilder, RowError
 from orchestrator.data.tasks import row_tasks
 from orchestrator.environments.base import Environment
 from orchestrator.records import Task
-
-if TYPE_CHECKING:
-    from orchestrator.sandbox.pool import SandboxPool
 
 
 class DatasetConfig(PromptedConfig, RowsConfig):
@@ -43,10 +40,9 @@ class DatasetConfig(PromptedConfig, RowsConfig):
             yield context.error(".graders", message, "stages")
 
     def expected_columns(self) -> list[str]:
-        golds = (name for each in self.graders for names in each.columns.values() for name in names)
-        return [*PromptBuilder(self.prompt, self.system).columns, *golds]
+        return [*PromptBuilder(self.prompt, self.system).columns, *super().expected_columns()]
 
-    def build(self, sandboxes: "SandboxPool") -> Environment:
+    def build(self, sandboxes: object) -> Environment:
         from orchestrator.environments.prompted import PromptedEnvironment
 
         prompt_builder = PromptBuilder(self.prompt, self.system, self.continue_final_message)
@@ -59,4 +55,4 @@ class DatasetConfig(PromptedConfig, RowsConfig):
                     raise
                 return row_fingerprint(task)  # preflight reports the row, if the run uses it
 
-        return PromptedEnvironment(self, *row_tasks(self, fingerprint), sandboxes)
+        return PromptedEnvironment(self, *row_tasks(self, fingerprint))

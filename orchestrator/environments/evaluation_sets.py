@@ -90,13 +90,13 @@ def environment_of_set(config: EvaluationSet, defaults: EnvironmentConfig | None
     )
 
 
-def require_prompted(config: EnvironmentConfig) -> PromptedConfig:
+def require_graders(config: EnvironmentConfig) -> None:
     """Raises `InputError` unless the environment can grade a reply without an episode."""
-    if not isinstance(config, PromptedConfig):
+    if config.graders:
+        return
+    if config.has_own_reward:
         raise InputError(
             f"environment `{config.label}`: a `{config.kind}` grades its episodes as it runs "
             "them, so replies cannot be graded on their own"
         )
-    if not config.graders:
-        raise InputError(f"environment `{config.label}` has no graders; add some to grade replies")
-    return config
+    raise InputError(f"environment `{config.label}` has no graders; add some to grade replies")

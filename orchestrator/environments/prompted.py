@@ -1,9 +1,9 @@
-"""Runs the environments that send a row's prompt, call any tools, and grade the last reply."""
+"""Runs the environments that send a row's prompt and call any tools. Only graders reward them."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from orchestrator.config.environment import PromptedConfig
@@ -11,7 +11,6 @@ from orchestrator.data.prompts import (
     PromptBuilder,
     RowError,
     prompt_messages,
-    without_started_reply,
 )
 from orchestrator.data.tasks import TaskList
 from orchestrator.environments.base import (
@@ -19,15 +18,11 @@ from orchestrator.environments.base import (
     InitialObservation,
     Session,
     StepResult,
-    last_reply,
 )
 from orchestrator.environments.tools import Toolbox
-from orchestrator.graders.base import TaskAttempt
-from orchestrator.graders.weighted import WeightedGraders
 from orchestrator.plugins import load_function
-from orchestrator.records import Attempt, Grade, Message, Task, Turn
+from orchestrator.records import Message, Task, Turn
 from orchestrator.runtime.user_calls import FunctionCaller
-from orchestrator.sandbox.pool import SandboxPool
 
 
 class PromptedEnvironment(Environment):
@@ -38,15 +33,11 @@ class PromptedEnvironment(Environment):
         config: PromptedConfig,
         train_tasks: Sequence[Task],
         eval_tasks: Sequence[Task],
-        sandboxes: SandboxPool,
     ) -> None:
         self.name, self.train_tasks, self.eval_tasks = config.label, train_tasks, eval_tasks
         self.prompt_builder = PromptBuilder(
             config.prompt, config.system, config.may_continue_replies
         )
-        self.graders = WeightedGraders(config.graders, sandboxes)
-        self.graders.read_columns(train_tasks, eval_tasks)
-        self.grades_groups = self.graders.grades_groups
         self.toolbox = Toolbox(map(load_function, config.tools))
 
     def initial_observation(self, task: Task) -> InitialObservation:
@@ -55,61 +46,24 @@ class PromptedEnvironment(Environment):
         )
 
     def check_task(self, task: Task) -> InitialObservation:
-        initial = self.initial_observation(task)
-        self.graders.check(task)
-        return initial
-
-    async def self_test(self, task: Task) -> None:
-        await self.graders.self_test(task)
-
-    async def start(self) -> None:
-        await self.graders.start()
+        return self.initial_observation(task)
 
     def open(self, task: Task, group_seed: int, seed: int) -> Session:
-        return PromptedSession(self, task, group_seed, seed, FunctionCaller())
-
-    async def grade_groups(self, groups: Sequence[Sequence[TaskAttempt]]) -> list[Grade]:
-        described = [[self._with_prompt(*each) for each in group] for group in groups]
-        return await self.graders.grade_groups(described)
-
-    def _with_prompt(self, task: Task, attempt: Attempt) -> TaskAttempt:
-        length = len(without_started_reply(self.prompt_builder.messages(task)))
-        has_messages = self.prompt_builder.is_conversational(task)
-        return task, replace(attempt, prompt_length=length, is_conversational=has_messages)
-
-    async def close(self) -> None:
-        await self.graders.close()
+        return PromptedSession(self, task, FunctionCaller())
 
 
 @dataclass
 class PromptedSession(Session):
     environment: PromptedEnvironment
     task: Task
-    group_seed: int
-    seed: int
     caller: FunctionCaller
-    token_count: int = 0
-    special_tokens: tuple[str, ...] = ()
 
     async def prepare(self) -> InitialObservation:
         return self.environment.initial_observation(self.task)
 
     async def advance(self, turn: Turn) -> StepResult:
-        self.token_count += turn.token_count
-        self.special_tokens += tuple(turn.special_tokens)
         toolbox = self.environment.toolbox
         return await toolbox.answer(turn.tool_calls, self.task, self.caller, self.tool_timeout_s)
-
-    async def grade(self, messages: list[Message]) -> Grade:
-        attempt = Attempt(
-            last_reply(messages),
-            messages,
-            self.token_count,
-            self.group_seed,
-            self.seed,
-            self.special_tokens,
-        )
-        return await self.environment.graders.grade(self.task, attempt)
 
     async def close(self) -> None:
         self.caller.close()

@@ -1,6 +1,6 @@
 """Combines an environment's graders into one reward, their weighted sum."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -37,10 +37,10 @@ class WeightedGraders:
     def grades_groups(self) -> bool:
         return bool(self._batched)
 
-    def read_columns(self, *task_lists: Sequence[Task]) -> None:
+    def read_columns(self, tasks: Callable[[], Iterable[Task]]) -> None:
         for name, grader in self._graders.items():
             try:
-                grader.read_columns(chain(*task_lists))
+                grader.read_columns(tasks())
             except GraderError as error:
                 raise InputError(f"grader `{name}`: {error}") from None
 
@@ -62,17 +62,22 @@ class WeightedGraders:
         """The sum of the graders that score one reply at a time. Raises only `RunError`."""
         grades = {name: await each.grade(task, attempt) for name, each in self._retrying.items()}
         beat()
-        return self._total(grades, attempt)
+        return self._total(grades, attempt, self._weighted)
 
-    async def grade_groups(self, groups: Sequence[Sequence[TaskAttempt]]) -> list[Grade]:
+    async def grade_groups(
+        self, groups: Sequence[Sequence[TaskAttempt]], with_relative: bool = True
+    ) -> list[Grade]:
         """The sum of the batch graders, for each reply in order. Raises only `RunError`."""
-        grades = await grade_in_batches(self._batched, groups, self._weighted)
+        names = [n for n, each in self._configs.items() if with_relative or not each.is_relative]
+        batched = {name: self._batched[name] for name in names if name in self._batched}
+        weighted = self._weighted.intersection(names)
+        grades = await grade_in_batches(batched, groups, weighted)
         return [
-            self._total({name: grades[name][number] for name in self._batched}, attempt)
+            self._total({name: grades[name][number] for name in batched}, attempt, weighted)
             for number, (_, attempt) in enumerate(chain(*groups))
         ]
 
-    def _total(self, grades: dict[str, Grade], attempt: Attempt) -> Grade:
+    def _total(self, grades: dict[str, Grade], attempt: Attempt, weighted: set[str]) -> Grade:
         """If any grader fails, so does the sum, since a part misleads."""
         skipped = {name for name, grade in grades.items() if grade.is_skipped}
         scores = {
@@ -93,11 +98,11 @@ class WeightedGraders:
             metrics={k: v for grade in grades.values() for k, v in grade.metrics.items()},
         )
         # A grader of weight 0 is only monitored, so its failure costs the reply only that score.
-        if self._weighted.intersection(failed):
+        if weighted.intersection(failed):
             total = replace(total, reward=min(sum(terms), 0.0), status="failed")
         elif unscored:
             total = replace(total, reward=None, status="error", failed_components=[])
-        elif self._weighted and self._weighted <= skipped:
+        elif weighted and weighted <= skipped:
             total = replace(total, detail=NO_GRADER_APPLIES, is_skipped=True)
         if attempt.has_unfinished_thinking:
             return total.if_finite().without_gain(sum(min(term, 0.0) for term in terms))

@@ -6,9 +6,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from orchestrator.config.document import read_config_file
-from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
+from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.config.graders import graders_named_as_in
-from orchestrator.config.kind import Needs
+from orchestrator.config.kind import Needs, input_fields
 from orchestrator.config.overrides import Override
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config, GradingConfig
@@ -16,7 +16,10 @@ from orchestrator.config.section import is_python_source
 from orchestrator.config.settings import Settings
 from orchestrator.data.computed import ComputedRows
 from orchestrator.data.readers import rows_hash
-from orchestrator.environments.evaluation_sets import environment_of_set, require_prompted
+from orchestrator.environments.evaluation_sets import (
+    environment_of_set,
+    require_graders,
+)
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.graders.local_models import LocalModels, device_without_policy
 from orchestrator.launch.relocation import apply_moves, find_moved_inputs, overrides_for_moves
@@ -88,18 +91,20 @@ class _Regrading:
             view = next((name for name, sets in named if rollout["set"] in sets.values()), "")
         old, new = (config.stage_named(view).settings for config in (self.old, self._new))
         tasks, grading = _environment(old, label), _environment(new, label)
-        if not isinstance(tasks, PromptedConfig):
+        if not tasks.has_own_reward:
+            require_graders(grading)
+        elif not (tasks.graders or grading.graders):
             return None
-        grading = require_prompted(grading)
         tasks, grading = (
             each.for_training() if is_training else each.for_evaluation()
             for each in (tasks, grading)
         )
         require_resolved(Needs.union(each.needs for each in (tasks, *grading.graders)))
-        original_rows = self._original_rows(tasks, grading)
-        environment = tasks.model_copy(
-            update={"graders": grading.graders, "tools": [], **original_rows}
-        )
+        inputs = {key: getattr(tasks, key) for key in input_fields(type(tasks))}
+        keys = apply_moves(inputs, self._moves) | self._original_rows(tasks, grading)
+        if isinstance(tasks, PromptedConfig):
+            keys["tools"] = []  # none is called, so none need still exist
+        environment = tasks.model_copy(update=keys | {"graders": grading.graders})
         # A config of graders alone says nothing about the penalty.
         algorithm = (new if "algorithm" in new.model_fields_set else old).algorithm
         stage = self.old.stage_named(view) if is_training else self.old.last_rl_stage
@@ -114,9 +119,11 @@ class _Regrading:
         taken = len(self._folder.results.metrics(stage.name)) if training.epochs else 0
         return taken or training.steps
 
-    def _original_rows(self, tasks: PromptedConfig, grading: PromptedConfig) -> dict[str, str]:
+    def _original_rows(
+        self, tasks: EnvironmentConfig, grading: EnvironmentConfig
+    ) -> dict[str, str]:
         rows, hub_hashes = {}, self._folder.run().get("hub_hashes", {})
-        for key in ("train", "eval", "map"):
+        for key in ("train", "eval", "map") if isinstance(tasks, RowsConfig) else ():
             path, other = getattr(tasks, key, None), getattr(grading, key, None)
             if path and (key == "map" or is_python_source(path)):
                 rows[key] = apply_moves(path, self._moves)

@@ -12,7 +12,7 @@ from orchestrator.config.environment import RowsConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.keys import leaves
 from orchestrator.config.run import Config, weights_in_results
-from orchestrator.config.settings import Settings
+from orchestrator.config.settings import Settings, graders_of_set
 from orchestrator.config.sweep import Objective
 from orchestrator.config.traits import Trait, keys_with
 from orchestrator.environments.evaluation_sets import agent_of_set, map_of_set, setting_owner
@@ -70,13 +70,12 @@ def set_definitions(settings: Settings) -> Iterator[tuple[str, Any]]:
 
 def stages_that_grade(settings: Settings) -> dict[str, list[str]]:
     """For each set, the stages whose outputs its graders use."""
-    first = next(iter(settings.environment), None)
-    graders = {each.label: getattr(each, "graders", ()) for each in settings.environment}
-    for each in settings.evaluation.sets:
-        owner = agent_of_set(each, first) or setting_owner("graders", each, first)
-        graders[each.name] = owner.graders or ()
     return {
-        name: [output.stage for each in graders[name] for output in each.needs.outputs.values()]
+        name: [
+            output.stage
+            for each in graders_of_set(settings, name)
+            for output in each.needs.outputs.values()
+        ]
         for name in settings.set_names
     }
 
@@ -117,8 +116,7 @@ def tasks_and_graders(
         for each in stage.settings.evaluation.sets:
             if each.name == label:
                 tasks = rows(each.model_dump(include={"data"}) | _mapped(map_of_set(each, first)))
-                owner = agent_of_set(each, first) or setting_owner("graders", each, first)
-                return tasks, scoring(owner.graders or ())
+                return tasks, scoring(graders_of_set(stage.settings, each.name))
         for environment in (each.for_evaluation() for each in stage.settings.environment):
             if environment.label == label:
                 operational = keys_with(Trait.OPERATIONAL, type(environment))
@@ -128,11 +126,13 @@ def tasks_and_graders(
                 train = rows({"train": own.pop("train", None)} | mapped)
                 held_out = rows({"eval": own.get("eval")} | mapped)
                 tasks = held_out if own.get("eval") else [*train, *contents(own)]
-                if graders := getattr(environment, "graders", None):
-                    return tasks, scoring(graders)
-                grading = keys_with(Trait.GRADING, type(environment))
+                grading = environment.model_dump(
+                    include=set(keys_with(Trait.GRADING, type(environment)))
+                )
                 scripts = [content(each.path) for each in environment.needs.scripts]
-                return tasks, [*contents(environment.model_dump(include=set(grading))), *scripts]
+                own_reward = [*contents(grading), *scripts] if environment.has_own_reward else []
+                scores = scoring(graders_of_set(stage.settings, label))
+                return tasks, scores if grader and scores else [*own_reward, *scores]
     return None, None
 
 

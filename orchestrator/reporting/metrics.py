@@ -7,6 +7,7 @@ from itertools import compress
 from statistics import fmean
 from typing import Any
 
+from orchestrator.config.graders import OWN_REWARD
 from orchestrator.records import Group, Rollout
 
 NO_ROLLOUTS = dict.fromkeys(
@@ -35,8 +36,8 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     for rollout in scored:
         for name, value in rollout.grade.components.items():
             components[name].append(value)
-    if "turns" in components:  # it is left out where it is 0
-        components["turns"] = [rollout.grade.components.get("turns", 0.0) for rollout in scored]
+    for name in components.keys() & {"turns", OWN_REWARD}:  # these are left out where they are 0
+        components[name] = [rollout.grade.components.get(name, 0.0) for rollout in scored]
     return {
         "reward_mean": _mean(reward for group in groups for reward in group.rewards),
         "components": {name: fmean(values) for name, values in components.items()},

@@ -8,7 +8,7 @@ from functools import partial
 
 from orchestrator.environments.base import ChatEndpointInfo, Harness
 from orchestrator.inference.engine import ContextLimitError, ReplyError
-from orchestrator.records import Attempt, Grade, Message, StopReason
+from orchestrator.records import Grade, Message, StopReason
 from orchestrator.redaction import redact_data
 from orchestrator.rollout.chat_model import ChatRequest, OnPiece, Reply
 from orchestrator.rollout.client_calls import ClientCalls
@@ -52,17 +52,6 @@ class HarnessEpisode:
             raise self._explained(SessionError("run", cause, traceback=grade.traceback), url)
         if not episode.turns:  # it may have mistaken an outage for a wrong answer
             raise SessionError("run", "the harness gave a reward without a reply from the model")
-        if harness.completion is not None:
-            attempt = Attempt(
-                harness.completion,
-                episode.messages,
-                sum(turn.token_count for turn in episode.turns),
-                episode.request.group_seed,
-                episode.seed,
-                tuple(token for turn in episode.turns for token in turn.special_tokens),
-            )
-            if graded := await episode.wait_for("grade", harness.grade(attempt)):
-                grade = grade.joined(graded)
         if episode.turns[-1].has_unfinished_thinking:
             grade = grade.without_gain()
         is_cut_off = episode.turns[-1].finish_reason == "length"

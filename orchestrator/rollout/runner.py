@@ -19,7 +19,7 @@ from orchestrator.rollout.episode import (
     run_session,
 )
 from orchestrator.rollout.failure_review import FailureReviewer
-from orchestrator.rollout.group_grading import EndedGroup, add_group_grades
+from orchestrator.rollout.grading import EndedGroup, add_grades, add_group_grades
 from orchestrator.rollout.harness import HarnessEpisode, Recorder
 from orchestrator.rollout.lockstep import LockstepBarrier
 from orchestrator.runtime.concurrency import clean_up, map_concurrently, task_group
@@ -41,6 +41,7 @@ class GroupRequest:
     task: Task
     seed: int
     trainer_state: TrainerState = field(default_factory=TrainerState)
+    is_evaluation: bool = False
 
 
 @dataclass
@@ -93,13 +94,14 @@ class RolloutRunner:
         rollouts = [result.rollout for result in batch]
         ended = list(zip(groups, _chunks(rollouts, group_size), strict=True))
         for environment in {id(group.environment): group.environment for group in groups}.values():
-            if environment.grades_groups:
-                own = [
-                    EndedGroup(group.task, group.seed, group.trainer_state, members)
-                    for group, members in ended
-                    if group.environment is environment
-                ]
-                await add_group_grades(environment, own, retry_delays_s)
+            own = [
+                EndedGroup(
+                    group.task, group.seed, group.trainer_state, members, group.is_evaluation
+                )
+                for group, members in ended
+                if group.environment is environment
+            ]
+            await add_group_grades(environment, own, retry_delays_s)
         settle_rollouts(rollouts)
         return [Group(members) for _, members in ended]
 
@@ -187,6 +189,7 @@ class RolloutRunner:
                 result = await episode.record(running)
             finally:
                 await clean_up(session.close(), "a session")
+        await add_grades(episode, result)
         if not recorded:
             self.on_rollout()
         return result

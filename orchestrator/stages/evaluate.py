@@ -139,10 +139,16 @@ async def _sample(
     label, measurement = eval_set.name, eval_set.measurement
     seed = measurement.seed(resources.settings.seed)
     seed_global_generators(seed, "eval", label)
-    is_told = eval_set.environment.grades_groups
+    is_told = (graders := eval_set.environment.graders) and graders.grades_groups
     state = TrainerState.for_evaluation(_steps_of_last_rl_stage(resources) if is_told else 0)
     requests = [
-        GroupRequest(eval_set.environment, task, derive_seed(seed, "eval", label, task.id), state)
+        GroupRequest(
+            eval_set.environment,
+            task,
+            derive_seed(seed, "eval", label, task.id),
+            state,
+            is_evaluation=True,
+        )
         for task in eval_set.tasks
     ]
     limits = resources.episode_limits(measurement)

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 from orchestrator.cluster.base import Cluster, DeviceAssignment
-from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
+from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.figures import validation_name
 from orchestrator.config.kind import Needs
@@ -34,6 +34,7 @@ from orchestrator.data.row_dataset import RowDataset, RowDataSettings
 from orchestrator.environments.base import Environment
 from orchestrator.environments.demonstrations import solver_demonstrations
 from orchestrator.environments.evaluation_sets import EvalSet, environment_of_set
+from orchestrator.environments.grading import build_environment
 from orchestrator.environments.history import SplitHistory
 from orchestrator.environments.prompted import SavedTaskIndex
 from orchestrator.errors import require_extra
@@ -197,13 +198,15 @@ class RunResources:
     def environment(self, config: EnvironmentConfig, sandbox: SandboxConfig) -> Environment:
         """While the environment names an output that is still to come, this is a stand-in for
         preflight and for its held-out tasks, without those graders or rows."""
-        if isinstance(config, PromptedConfig):
-            graders = [each for each in config.graders if not self.awaits(each.needs)]
-            config = config.model_copy(update={"graders": graders})
+        awaited = [each for each in config.graders if self.awaits(each.needs)]
         if self.awaits(config.needs):
             config = config.for_evaluation()
-        if (key := repr((config, sandbox))) not in self._environments:
-            environment = config.for_training().build(self.sandbox_pool(sandbox))
+        if (key := repr((config, awaited, sandbox))) not in self._environments:
+            environment = build_environment(
+                config.for_training(), self.sandbox_pool(sandbox), awaited
+            )
+            if environment.graders:
+                self.close_at_end(environment.graders)
             if (original := config.for_evaluation()) is config:
                 self.history.restore(environment, config)
             else:

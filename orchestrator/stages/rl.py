@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue
-from orchestrator.config.settings import GSPO_UPDATES_PER_STEP, Settings, grader_weights
+from orchestrator.config.settings import GSPO_UPDATES_PER_STEP, Settings
 from orchestrator.config.stages import CRITIC, POLICY, REFERENCE, ModelRole, describe_length
 from orchestrator.inference.engine import SamplingParams
 from orchestrator.records import Group, ModelInput, Rollout, Segment
@@ -239,7 +239,7 @@ def _check_credit(context: CheckContext, compares_rollouts: bool) -> Iterator[Is
 
 
 def _conflict_with_gdpo(settings: Settings) -> str | None:
-    algorithm, labels = settings.algorithm, [each.label for each in settings.environment]
+    algorithm = settings.algorithm
     if algorithm.credit == "turn":
         return 'scores whole episodes, so it does not go with `credit = "turn"`; remove one of them'
     if algorithm.advantage != "standardized":
@@ -248,7 +248,7 @@ def _conflict_with_gdpo(settings: Settings) -> str | None:
         )
     if algorithm.kl_coef and algorithm.kl_in == "reward":
         return 'has no place for a KL penalty in the reward; set `kl_in = "loss"`'
-    if labels and not any(grader_weights(settings, label) for label in labels):
+    if settings.environment and not any(each.graders for each in settings.environment):
         return "needs graders, and these environments have none; remove it"
     return None
 

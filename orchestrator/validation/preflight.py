@@ -14,13 +14,14 @@ from functools import cached_property
 
 from orchestrator.cluster.local import LocalCluster
 from orchestrator.config.checks import Access, CheckContext, Purpose, required_access, requires
-from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
+from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.issues import Issue
 from orchestrator.config.kind import Kind
 from orchestrator.config.rollout import EndpointConfig
 from orchestrator.environments.agent.environment import AgentEnvironment
 from orchestrator.environments.base import Environment
 from orchestrator.environments.evaluation_sets import environment_of_set
+from orchestrator.environments.grading import start_with_graders
 from orchestrator.errors import InputError
 from orchestrator.inference.server import ServerKind
 from orchestrator.offline_grading import RegradeSettings, regrade_rollouts
@@ -250,7 +251,7 @@ async def check_environments_start(preflight: Preflight) -> None:
     for job, resources in preflight.jobs:
         if samples_tasks(job, resources) or job.sets:
             for environment in resources.environments:
-                await environment.start()
+                await start_with_graders(environment)
 
 
 @requires(Access.CLUSTER)
@@ -310,14 +311,14 @@ async def check_changed_graders(preflight: Preflight) -> None:
     tried: list[EnvironmentConfig] = []
     for job, resources in preflight.jobs:
         for environment in _environments_of(job, resources):
-            if not isinstance(environment, PromptedConfig) or environment in tried:
+            if not environment.graders or environment in tried:
                 continue
             if not any(resources.run.awaits(e.needs) for e in (environment, *environment.graders)):
                 tried.append(environment)
                 own = (each for each in saved if each["environment"] == environment.label)
                 # A working grader may raise on a poor reply, so the best ones are used.
                 best = heapq.nlargest(TRIED_REPLIES, own, key=lambda each: each["grade"]["reward"])
-                await _try_graders(environment.model_copy(update={"tools": []}), best, resources)
+                await _try_graders(environment, best, resources)
 
 
 @requires(Access.TOKENIZER)

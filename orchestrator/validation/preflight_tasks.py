@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import TypedDict
 
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
-from orchestrator.data.tasks import LEFT_OUT_RULE, RowStore, TaskList, max_left_out
+from orchestrator.data.tasks import LEFT_OUT_RULE, RowStore, SeedList, TaskList, max_left_out
 from orchestrator.environments.base import Environment, InitialObservation
+from orchestrator.environments.grading import EnvironmentGraders, start_with_graders
 from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.errors import InputError, describe_error
 from orchestrator.heartbeat import beat
@@ -31,6 +32,8 @@ from orchestrator.validation.row_issues import IS_LEFT_OUT
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
+
+Tester = Environment | EnvironmentGraders
 
 MAX_ERRORS = 10
 NOT_ALL_CHECKED = "(the rows after these were not checked)"
@@ -175,46 +178,69 @@ class TaskChecker:
                 length, key = prompt_limits.check(observation, task), id(environment)
                 self._longest_prompts[key] = max(self._longest_prompts[key], length)
 
-        async def check(position: int) -> None:
-            task = tasks[position]
-            if isinstance(tasks, TaskList) and (prompt := _prompt_of_row(environment, task)):
-                check_prompt(prompt, task)
-                index = tasks.indices[position]
-                if not await self._has_readable_gold(environment, task, tasks.store, index):
-                    unreadable.add(index)
-            elif prompt := environment.check_task(task):
+        async def check_episode(task: Task) -> None:
+            if prompt := environment.check_task(task):
                 check_prompt(prompt, task)
                 await self._self_test(environment, task)
-            else:  # The prompt is only known once an episode has been opened.
-                await _open_in_time(environment, task, limits.timeout_s)
-                if prompt := environment.check_task(task):
-                    check_prompt(prompt, task)
-                else:
-                    resources.has_unseen_prompts = True
+                return
+            await _open_in_time(environment, task, limits.timeout_s)  # this shows its prompt
+            if prompt := environment.check_task(task):
+                check_prompt(prompt, task)
+            else:
+                resources.has_unseen_prompts = True
+
+        async def check(position: int) -> None:
+            task, testers = tasks[position], list[Tester]()
+            if isinstance(tasks, TaskList) and (prompt := _prompt_of_row(environment, task)):
+                check_prompt(prompt, task)
+                testers.append(environment)
+            elif position < episodes:
+                await check_episode(task)
+            testers += filter(None, [environment.graders])
+            if not isinstance(tasks, TaskList):
+                await self._test_gold(testers, task)
+            elif testers:
+                index = tasks.indices[position]
+                if not await self._has_readable_gold(
+                    environment, testers, task, tasks.store, index
+                ):
+                    unreadable.add(index)
 
         if self._has_cluster:
-            await environment.start()
+            await start_with_graders(environment)
+        count = episodes = len(tasks[: environment.tasks_to_check])
+        if environment.graders:  # every row has a gold of its own, but seeds are all alike
+            count = max(episodes, 1) if isinstance(tasks, SeedList) else len(tasks)
         width = min(resources.sandboxes.concurrency, environment.capacity or sys.maxsize)
-        await self._check_each(check, len(tasks[: environment.tasks_to_check]), width)
+        await self._check_each(check, count, width)
         if isinstance(tasks, TaskList) and 2 * len(unreadable) > len(tasks):
             reason = f"those are most of the tasks of `{environment.name}`"
             raise self._too_many_unreadable(tasks.store, reason)
         return unreadable
 
-    async def _self_test(self, environment: Environment, task: Task) -> None:
-        if self._has_cluster:  # a grader may need a sandbox or a service for it
-            await environment.self_test(task)
+    async def _self_test(self, tester: Tester, task: Task) -> None:
+        if self._has_cluster:  # it may need a sandbox or a service
+            await tester.self_test(task)
+
+    async def _test_gold(self, testers: Sequence[Tester], task: Task) -> None:
+        for tester in testers:
+            tester.check_task(task)
+            await self._self_test(tester, task)
 
     async def _has_readable_gold(
-        self, environment: Environment, task: Task, store: RowStore, index: int
+        self,
+        environment: Environment,
+        testers: Sequence[Tester],
+        task: Task,
+        store: RowStore,
+        index: int,
     ) -> bool:
         row = f"{store.split}-{store.content_ids[index]:012x}"
         if known := self._earlier.get((environment.name, row)):
             reason = known["reason"]
         else:
             try:
-                environment.check_task(task)
-                await self._self_test(environment, task)
+                await self._test_gold(testers, task)
             except InputError as error:
                 if not max_left_out(len(store)):
                     raise
@@ -277,8 +303,6 @@ def _identity(
 
 def _prompt_of_row(environment: Environment, task: Task) -> InitialObservation | None:
     """Returns a row's prompt without reading its gold, unless only an episode can show it."""
-    if isinstance(environment, PromptedEnvironment):
-        return environment.initial_observation(task)
     return environment.check_task(task) if environment.tasks_to_check is None else None
 
 

@@ -1,7 +1,7 @@
 """Derives what a config requires of its rows, and reports a scan's result at the config's keys."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.config.evaluation import EvaluationSet
+from orchestrator.config.graders import GraderConfig
 from orchestrator.config.issues import Issue, Severity
 from orchestrator.config.settings import Settings
 from orchestrator.data.prompts import NAME_PROMPT_COLUMN, PROMPT_COLUMNS, row_template
@@ -80,18 +81,16 @@ def environment_usage(key: str, environment: EnvironmentConfig, settings: Settin
             environment.may_continue_replies,
         )
     assert isinstance(environment, RowsConfig)
+    requirements = _gold_requirements(environment.graders)._replace(has_hidden_state=True)
+    keys = {"graders": (f"{key}.graders",)}
     if not (reader := environment.row_validator(settings.sandbox.backend)):
-        return RowUsage(
-            RowRequirements(has_hidden_state=True, fingerprint=environment.fingerprinter)
-        )
+        return RowUsage(requirements._replace(fingerprint=environment.fingerprinter), keys)
     return _with_templates(
-        RowRequirements(
-            continue_final_message=environment.continue_final_message,
-            has_hidden_state=True,
-            read_row=reader,
+        requirements._replace(
+            continue_final_message=environment.continue_final_message, read_row=reader
         ),
         environment.prompt_templates,
-        {setting: (f"{key}.{setting}",) for setting in TEMPLATE_SETTINGS},
+        {setting: (f"{key}.{setting}",) for setting in INHERITED_SETTINGS},
     )
 
 
@@ -120,20 +119,22 @@ def _prompted_usage(
     for setting, owner in owners.items():
         inherited = () if owner is table else (f"environment.0.{setting}",)
         keys[setting] = (*inherited, f"{key}.{setting}")
+    requirements = _gold_requirements(owners["graders"].graders or ())
+    requirements = requirements._replace(continue_final_message=may_continue)
+    return _with_templates(requirements, (owners["prompt"].prompt, owners["system"].system), keys)
+
+
+def _gold_requirements(graders: Sequence[GraderConfig]) -> RowRequirements:
     golds, optional, needed = [], [], []
-    for index, grader in enumerate(owners["graders"].graders or ()):
+    for index, grader in enumerate(graders):
         for setting, names in grader.columns.items():
             identity = grader.model_dump_json(exclude={"name", "weight"})
             golds.append(GoldColumn((index, setting), names, identity, grader.check_gold))
         optional += [Cause((index, key), (name,)) for key, name in grader.optional_columns.items()]
         needed += [Cause((index, key), names) for key, names in grader.needed_columns]
-    requirements = RowRequirements(
-        continue_final_message=may_continue,
-        golds=tuple(golds),
-        optional_columns=tuple(optional),
-        needed_columns=tuple(needed),
+    return RowRequirements(
+        golds=tuple(golds), optional_columns=tuple(optional), needed_columns=tuple(needed)
     )
-    return _with_templates(requirements, (owners["prompt"].prompt, owners["system"].system), keys)
 
 
 def _with_templates(requirements: RowRequirements, templates: Templates, keys: Keys) -> RowUsage:
@@ -223,7 +224,7 @@ def template_issues(rows: ScannedRows) -> Iterator[Issue]:
         name = column if column.isidentifier() else as_variable(column)
         message = f"`{{{column}}}` stays as it is; to fill in the column, write {{{{ {name} }}}}"
         yield Issue(usage.key(setting), message, "error" if is_constant else "warning")
-    if is_constant and not single_braces and usage.keys:
+    if is_constant and not single_braces and "prompt" in usage.keys:
         message = f"every row of {rows.name} gives the same prompt; use a column in it"
         yield Issue(usage.key("prompt"), message, "warning", usage.prompt_keys)
 

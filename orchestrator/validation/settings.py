@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from orchestrator.config.checks import Access, CheckContext, Purpose, requires
 from orchestrator.config.environment import PromptedConfig, RemoteConfig, RowsConfig
+from orchestrator.config.graders import RESERVED_NAMES
 from orchestrator.config.issues import Issue
 from orchestrator.config.keys import join_key, leaves
 from orchestrator.config.section import Section
@@ -44,14 +45,21 @@ def check_names(context: CheckContext) -> Iterator[Issue]:
     names = [(f"environment.{n}.name", each.label) for n, each in enumerate(environments)]
     names += [(f"evaluation.sets.{n}.name", each.name) for n, each in enumerate(sets)]
     yield from duplicate_names(names, "environments or evaluation sets")
+    for number, environment in enumerate(environments):
+        for index, grader in enumerate(environment.graders if environment.has_own_reward else ()):
+            if grader.name in RESERVED_NAMES:
+                message = "is the name of a part of the reward that no grader gives; choose another"
+                yield context.error(f"environment.{number}.graders.{index}.name", message)
     for key, graders in context.settings.grader_lists():
         own = ((f"{key}.{n}.name", grader.name) for n, grader in enumerate(graders))
         yield from duplicate_names(own, "graders")
 
 
 def check_grader_weights(context: CheckContext) -> Iterator[Issue]:
+    environments = enumerate(context.settings.environment)
+    rewarded = {f"environment.{n}.graders" for n, each in environments if each.has_own_reward}
     for key, graders in context.settings.grader_lists():
-        if graders and not any(grader.weight for grader in graders):
+        if graders and key not in rewarded and not any(grader.weight for grader in graders):
             message = "every grader has weight 0, so every reward is 0; give one a weight"
             yield context.warning(f"{key}.0.weight", message, key)
 
@@ -113,7 +121,8 @@ def check_gates(context: CheckContext) -> Iterator[Issue]:
             yield context.error(f"{key}.set", message, *related)
         set_name = gate.set or next(iter(sets), "")
         graders = grader_weights(settings, set_name)
-        if gate.grader and graders and grader_of(gate.grader) not in graders:
+        has_own_parts = any(e.has_own_reward for e in settings.environment if e.label == set_name)
+        if gate.grader and graders and not has_own_parts and grader_of(gate.grader) not in graders:
             hint = did_you_mean(gate.grader, graders)
             message = f"`{set_name}` has no grader named `{gate.grader}`{hint}"
             yield context.error(f"{key}.grader", message, *related, f"{key}.set")

@@ -6,6 +6,7 @@ from functools import cache
 from itertools import groupby
 
 from orchestrator.environments.dataset import DatasetConfig
+from orchestrator.environments.grading import EnvironmentGraders
 from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.inference.engine import Sample, SamplingParams
 from orchestrator.records import Task
@@ -36,7 +37,9 @@ class Exchange:
 def environment(*tools):
     functions = [f"{lessons.__file__}:{name}" for name in tools]
     config = DatasetConfig(kind="dataset", train="unread.jsonl", graders=GRADERS, tools=functions)
-    return PromptedEnvironment(config, [], [], sandboxes=None)
+    built = PromptedEnvironment(config, [], [])
+    built.graders = EnvironmentGraders(config, built, sandboxes=None)
+    return built
 
 
 def environment_of(messages):

@@ -9,7 +9,7 @@ from orchestrator.environments.arithmetic import ArithmeticConfig
 from orchestrator.environments.base import task_stream
 from orchestrator.environments.dataset import DatasetConfig
 from orchestrator.errors import InputError
-from orchestrator.records import Turn
+from orchestrator.records import Attempt, Turn
 from tests.graders.building import build_environment
 from tests.project import write_lines
 
@@ -46,9 +46,8 @@ def test_a_session_opens_advances_grades_and_closes(kind, right, dataset):
         opening = await session.prepare()
         assert opening == environment.check_task(task)
         assert (await session.advance(Turn(reply, 1, "stop", 0))).done
-        grade = await session.grade([*opening.messages, {"role": "assistant", "content": reply}])
         await session.close()
-        return grade
+        return await environment.graders.grade(task, Attempt(reply))
 
     assert asyncio.run(play()).reward == right
 

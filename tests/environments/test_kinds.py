@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from orchestrator.config.environment import Environments
 from orchestrator.config.evaluation import EvaluationSet
 from orchestrator.environments.evaluation_sets import environment_of_set
+from orchestrator.records import Attempt
 from tests.configs import write
 from tests.graders.building import build_environment
 from tests.integrations.synth.fakes import KEY
@@ -88,8 +89,7 @@ def test_tools_and_graders_are_the_configs(build, tmp_path, kind):
         kind, tools=[f"{tmp_path}/own.py:look"], graders=[{"kind": "regex", "pattern": "otter"}]
     )
     assert [tool["function"]["name"] for tool in initial_observation(environment).tools] == ["look"]
-    session = environment.open(environment.eval_tasks[0], 0, 0)
-    grade = asyncio.run(session.grade([{"role": "assistant", "content": "otter"}]))
+    grade = asyncio.run(environment.graders.grade(environment.eval_tasks[0], Attempt("otter")))
     assert grade.components == {"regex": 1}
 
 

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 
 from orchestrator.config.graders import Graders
 from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.environments import grading
 from orchestrator.graders.weighted import WeightedGraders
 from orchestrator.records import Attempt, Task
 from orchestrator.sandbox.pool import SandboxPool
@@ -30,7 +31,7 @@ async def running(*graders, sandbox=None):
 
 
 def build_environment(config):
-    return config.build(SandboxPool(SandboxConfig()))
+    return grading.build_environment(config, SandboxPool(SandboxConfig()))
 
 
 def grade_together(grader, row, *replies):

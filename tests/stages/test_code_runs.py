@@ -8,6 +8,7 @@ import pytest
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.environments.coding import CodingConfig
+from orchestrator.environments.grading import build_environment
 from orchestrator.inference.engine import Sample, SamplingParams
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.episode import EpisodeLimits
@@ -96,7 +97,7 @@ def play(tasks, size, concurrency, graders):
 
     async def run():
         sandboxes = SandboxPool(SandboxConfig())
-        environment = CodingConfig(kind="coding", graders=graders).build(sandboxes)
+        environment = build_environment(CodingConfig(kind="coding", graders=graders), sandboxes)
         by_id = {task.id: task for task in (*environment.train_tasks, *environment.eval_tasks)}
         draws = [GroupRequest(environment, by_id[task], seed=n) for n, task in enumerate(tasks)]
         rules = EpisodeLimits(SamplingParams(32, 1.0), 1, 999, timeout_s=600)

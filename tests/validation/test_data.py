@@ -132,7 +132,9 @@ def test_validate_and_launch_refuse_the_same_row(tmp_path, line, message, relate
 
     def launch():
         environment = build_environment(config.environment[0])
-        return [environment.check_task(task) for task in environment.eval_tasks]
+        for task in environment.eval_tasks:
+            environment.check_task(task)
+            environment.graders.check_task(task)
 
     with pytest.raises(InputError, match=f"test.jsonl:3: .*{message}"):
         launch()

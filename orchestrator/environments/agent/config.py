@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.command import CommandSettings
@@ -15,9 +15,6 @@ from orchestrator.data.fingerprints import ColumnFingerprinter
 from orchestrator.data.tasks import row_tasks
 from orchestrator.environments.agent.variables import RESERVED_VARIABLES
 from orchestrator.environments.base import Environment
-
-if TYPE_CHECKING:
-    from orchestrator.sandbox.pool import SandboxPool
 
 AGENT_MAX_TURNS = 32
 AGENT_CONCURRENCY = 32
@@ -54,8 +51,7 @@ class AgentConfig(CommandSettings, MaxEpisodesConfig, RowsConfig):
         return ColumnFingerprinter(tuple(self.task_columns))
 
     def expected_columns(self) -> list[str]:
-        golds = (name for each in self.graders for names in each.columns.values() for name in names)
-        return [*self.task_columns, *golds]
+        return [*self.task_columns, *super().expected_columns()]
 
     def check(self, context: CheckContext) -> Iterator[Issue]:
         if self.continue_final_message:
@@ -75,10 +71,8 @@ class AgentConfig(CommandSettings, MaxEpisodesConfig, RowsConfig):
         for key, message in self.launch_issues():
             yield context.error(key, message)
 
-    def build(self, sandboxes: "SandboxPool") -> Environment:
+    def build(self, sandboxes: object) -> Environment:
         from orchestrator.environments.agent.environment import AgentEnvironment
 
         tasks = row_tasks(self, self.fingerprinter)
-        return AgentEnvironment(
-            self.label, *tasks, self, self.max_episodes, self.graders, sandboxes
-        )
+        return AgentEnvironment(self.label, *tasks, self, self.max_episodes, not self.graders)

@@ -10,20 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.config.command import CommandSettings
-from orchestrator.config.graders import GraderConfig
 from orchestrator.environments.agent.process import AgentProcess
 from orchestrator.environments.agent.variables import REWARD_FILE, agent_variables
 from orchestrator.environments.base import ChatEndpointInfo, Environment, Harness
 from orchestrator.environments.observations import as_grade
 from orchestrator.errors import InputError, NoScoreError
-from orchestrator.graders.base import TaskAttempt
-from orchestrator.graders.weighted import WeightedGraders
-from orchestrator.records import Attempt, Grade, Task
+from orchestrator.records import Grade, Task
 from orchestrator.redaction import redact
 from orchestrator.runtime.child_processes import describe_exit, variables_without_secrets
 from orchestrator.runtime.open_files import raise_open_file_limit
 from orchestrator.runtime.reaper import Reaper
-from orchestrator.sandbox.pool import SandboxPool
 
 MAX_REWARD_BYTES = 2**16
 
@@ -40,33 +36,19 @@ class AgentEnvironment(Environment):
         eval_tasks: Sequence[Task],
         command: CommandSettings,
         capacity: int | None,
-        graders: Sequence[GraderConfig],
-        sandboxes: SandboxPool,
+        needs_own_reward: bool,
     ) -> None:
         self.name, self.train_tasks, self.eval_tasks = name, train_tasks, eval_tasks
         self.command, self.capacity = command, capacity
         self.inherited = variables_without_secrets()
-        self.needs_own_reward = not graders
-        self.graders = WeightedGraders(graders, sandboxes)
-        self.graders.read_columns(train_tasks, eval_tasks)
-        self.grades_groups = self.graders.grades_groups
+        self.needs_own_reward = needs_own_reward
         self._scratch: tuple[Path, Reaper] | None = None
 
     async def start(self) -> None:
         raise_open_file_limit()
-        await self.graders.start()
-
-    def check_task(self, task: Task) -> None:
-        self.graders.check(task)
-
-    async def self_test(self, task: Task) -> None:
-        await self.graders.self_test(task)
 
     def open(self, task: Task, group_seed: int, seed: int) -> "AgentHarness":
         return AgentHarness(self, task, group_seed)
-
-    async def grade_groups(self, groups: Sequence[Sequence[TaskAttempt]]) -> list[Grade]:
-        return await self.graders.grade_groups(groups)
 
     def new_reward_file(self) -> Path:
         """A path that is not yet a file, in a folder that goes when rlrun does."""
@@ -79,7 +61,6 @@ class AgentEnvironment(Environment):
         scratch, self._scratch = self._scratch, None
         if scratch:
             await asyncio.to_thread(scratch[1].close)
-        await self.graders.close()
 
 
 class AgentHarness(Harness):
@@ -107,11 +88,6 @@ class AgentHarness(Harness):
             self.stderr = process.stderr
             with suppress(OSError):
                 reward_file.unlink()
-
-    async def grade(self, attempt: Attempt) -> Grade | None:
-        if self._environment.needs_own_reward:
-            return None
-        return await self._environment.graders.grade(self._task, attempt)
 
     def _own_grade(self, reward_file: Path) -> Grade:
         if not os.path.isfile(reward_file):  # noqa: PTH113 (never raises)

@@ -104,8 +104,8 @@ class PythonEnvironment(Environment):
         task_seed = task.row["seed"] if self._tasks_are_seeds else group_seed % 2**32
         episode = _UserEpisode(lambda: self._factory(task.row, task_seed))
         if self._factory.is_harness:
-            return PythonHarness(episode)
-        return PythonSession(episode, task, self._may_continue)
+            return PythonHarness(episode, bool(self.graders))
+        return PythonSession(episode, task, self._may_continue, bool(self.graders))
 
 
 class _UserEpisode:
@@ -137,7 +137,10 @@ class _UserEpisode:
 
 
 class PythonSession(Session):
-    def __init__(self, episode: _UserEpisode, task: Task, may_continue: bool) -> None:
+    def __init__(
+        self, episode: _UserEpisode, task: Task, may_continue: bool, has_graders: bool
+    ) -> None:
+        self._has_graders = has_graders
         self._episode, self._task, self._may_continue = episode, task, may_continue
 
     async def prepare(self) -> InitialObservation:
@@ -145,8 +148,11 @@ class PythonSession(Session):
         _check_methods(self._episode.value)
         messages = as_prompt(await self._episode.call("prepare"))
         self._toolbox = Toolbox(_tools_of(self._episode.value))
-        if not self._episode.has("advance") and not self._episode.has("grade"):
-            raise InputError("nothing gives a reward; add a method `advance` or `grade`")
+        if not (self._has_graders or self._episode.has("advance") or self._episode.has("grade")):
+            raise InputError(
+                "nothing gives a reward; add a method `advance` or `grade`, or "
+                "[[environment.graders]]"
+            )
         _reject_misnamed_methods(self._episode.value)
         self.reads_tokens = self._episode.has("advance")
         if self._may_continue:
@@ -187,12 +193,13 @@ class PythonSession(Session):
 
 
 class PythonHarness(Harness):
-    def __init__(self, episode: _UserEpisode) -> None:
-        self._episode = episode
+    def __init__(self, episode: _UserEpisode, has_graders: bool) -> None:
+        self._episode, self._has_graders = episode, has_graders
 
     async def run(self, chat: ChatEndpointInfo) -> Grade:
         await self._episode.make()
-        return as_grade(await self._episode.call("run", chat.url))
+        reward = await self._episode.call("run", chat.url)
+        return as_grade(0 if reward is None and self._has_graders else reward)
 
     async def close(self) -> None:
         await self._episode.close()

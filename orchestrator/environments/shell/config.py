@@ -52,7 +52,8 @@ class ShellConfig(ShellSettings, RowsConfig):
                 yield context.error(f".{key}", NEEDS_IMAGES, "sandbox.backend")
 
     def expected_columns(self) -> list[str]:
-        return [*PromptBuilder(self.prompt, self.system).columns, *SHELL_COLUMNS]
+        columns = PromptBuilder(self.prompt, self.system).columns
+        return [*columns, *SHELL_COLUMNS, *super().expected_columns()]
 
     def row_validator(self, sandbox_backend: str) -> ShellTaskReader:
         return ShellTaskReader(

@@ -55,7 +55,8 @@ class Game(Session):
 
     def __init__(self, config: GameConfig, puzzle: str) -> None:
         self._settings = config
-        self._identity = config.model_dump_json(exclude={"weight", "words", "held_out"}) + puzzle
+        neutral = {"weight", "graders", "words", "held_out"}
+        self._identity = config.model_dump_json(exclude=neutral) + puzzle
         self._turns, self._best = 0, 0.0
 
     @abstractmethod
