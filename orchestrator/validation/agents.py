@@ -107,6 +107,7 @@ async def try_agent(
     count = min(MAX_TRIALS, len(tasks))
     untried = [tasks[number * len(tasks) // count] for number in range(count)]
     trials: list[asyncio.Task[ChatRequest | str]] = []
+    has_warned = False
     try:
         while True:
             outcomes = [each.result() for each in trials if each.done()]
@@ -121,7 +122,16 @@ async def try_agent(
                 trial = _Trial(environment, untried.pop(0), limits)
                 trials.append(asyncio.create_task(trial.first_request(proxy, model)))
             running = [each for each in trials if not each.done()]
-            await asyncio.wait(running, timeout=SLOW_START_S, return_when=asyncio.FIRST_COMPLETED)
+            ended, _ = await asyncio.wait(
+                running, timeout=SLOW_START_S, return_when=asyncio.FIRST_COMPLETED
+            )
+            if not ended and not has_warned:
+                has_warned = True
+                log.warning(
+                    "`%s` has not called the model yet; waiting up to rollout.timeout_s (%g)",
+                    environment.name,
+                    limits.timeout_s,
+                )
     finally:
         for each in trials:
             each.cancel()

@@ -145,12 +145,14 @@ def test_a_reply_that_breaks_the_agent_fails_and_costs_no_other_rollout(agents):
     [
         ("import nothing_like_it", "ModuleNotFoundError: No module named 'nothing_like_it'"),
         ("print('no key', file=sys.stderr)", "ANTHROPIC_BASE_URL\nIts stderr ends:\nno key"),
+        ("time.sleep(600)", "still running after rollout.timeout_s"),
         ("ask([])", "request was refused: messages"),
         ("print(ask('0'))", "nothing gives `agent` a reward"),
     ],
 )
 def test_preflight_refuses_an_agent_that_cannot_work(agents, source, message):
-    run = agents.evaluate(echo, agents.agent(source, graders=None), tasks=1, expect=2)
+    limit = f"rollout.timeout_s={0.1 if 'sleep' in source else 600}"
+    run = agents.evaluate(echo, agents.agent(source, graders=None), limit, tasks=1, expect=2)
     assert message in run.result.stderr
 
 
@@ -174,6 +176,13 @@ def test_an_outage_of_the_agents_own_service_is_not_a_wrong_answer(agents, monke
     )
     run = agents.evaluate(echo, agent, tasks=4)
     assert [each["grade"]["reward"] for each in run.rollouts("eval")] == [1, 1, None, None]
+
+
+def test_the_exit_code_75_reports_an_outage(agents, monkeypatch):
+    monkeypatch.setattr(evaluate, "RETRY_DELAYS_S", ())
+    agent = agents.agent("print(ask(row['prompt'])); sys.exit(75 * row['answer'])")
+    run = agents.evaluate(echo, agent, tasks=2)
+    assert [each["grade"]["status"] for each in run.rollouts("eval")] == ["ok", "error"]
 
 
 def test_a_row_on_which_it_cannot_start_does_not_refuse_the_run(agents, monkeypatch):

@@ -14,7 +14,7 @@ from orchestrator.environments.agent.process import AgentProcess
 from orchestrator.environments.agent.variables import REWARD_FILE, agent_variables
 from orchestrator.environments.base import ChatEndpointInfo, Environment, Harness
 from orchestrator.environments.observations import as_grade
-from orchestrator.errors import InputError, NoScoreError
+from orchestrator.errors import InputError, NoScoreError, OutageError
 from orchestrator.records import Grade, Task
 from orchestrator.redaction import redact
 from orchestrator.runtime.child_processes import describe_exit, variables_without_secrets
@@ -81,7 +81,8 @@ class AgentHarness(Harness):
             if process.exit_code:
                 last_line = process.stderr.rpartition("\n")[2].strip()[:300]
                 ending = f"the agent {describe_exit(process.exit_code)}"
-                raise NoScoreError(f"{ending}: {last_line}" if last_line else ending)
+                failure = OutageError if process.exit_code == os.EX_TEMPFAIL else NoScoreError
+                raise failure(f"{ending}: {last_line}" if last_line else ending)
             self.completion = process.stdout.rstrip("\r\n")
             return self._own_grade(reward_file)
         finally:
