@@ -368,12 +368,12 @@ class _Regrader:
     def _groups(
         self, batch: dict[int, Line], episodes: dict[int, tuple[Rollout, Task, int]]
     ) -> list[EndedGroup]:
-        members, groups = defaultdict[int, list[Rollout]](list), {}
+        members, groups = defaultdict[tuple[int, str | None], list[Rollout]](list), {}
         for position, (rollout, task, seed) in episodes.items():
             saved = batch[position]
             rollout.segments = [Segment(**each) for each in saved["segments"]]
-            (own := members[saved["group"]]).append(rollout)
-            groups[saved["group"]] = EndedGroup(
+            (own := members[key := (saved["group"], rollout.seat)]).append(rollout)
+            groups[key] = EndedGroup(
                 task, seed, self._trainer_state(saved), own, not self._settings.is_training
             )
         return list(groups.values())

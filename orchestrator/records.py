@@ -298,6 +298,8 @@ class Turn(SplitReply):
     """The mean over its tokens, in a step whose advantages differ within a rollout."""
     message: Message | None = field(default=None, compare=False, metadata={"is_saved": False})
     """The reply as a message. A saved rollout has it in its messages."""
+    seat: str | None = field(default=None, compare=False, metadata={"is_saved": False})
+    """The seat that made it. A saved rollout has that once."""
 
     @property
     def tokens(self) -> list[str]:
@@ -315,7 +317,7 @@ class Turn(SplitReply):
 
 @dataclass(slots=True)
 class Rollout:
-    """One episode on one task, with its tokens and its grade."""
+    """One episode on one task, or one seat of it, with its tokens and its grade."""
 
     task_id: str
     environment: str
@@ -337,6 +339,11 @@ class Rollout:
     """The end of what an agent wrote there."""
     own_grade: Grade | None = None
     """What the environment itself gave, if graders were added to that."""
+    seat: str | None = None
+    """Set if the episode had several. Its seats' rollouts have the same `sample`, and a seat that
+    never moved has no turns."""
+    seat_rewards: dict[str, float] = field(default_factory=dict)
+    """The environment's own reward for each of the episode's seats, including the fixed ones."""
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
@@ -354,6 +361,7 @@ class Rollout:
             weights_version=saved["weights_version"],
             completion=saved.get("completion"),
             own_grade=Grade(**own) if (own := saved.get("own_grade")) else None,
+            seat=saved.get("seat"),
         )
 
     @property
@@ -411,7 +419,7 @@ def settle_rollouts(rollouts: Sequence[Rollout]) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """Rollouts of one task, which serve as each other's baseline."""
+    """Rollouts of one task. Those of the same seat serve as each other's baseline."""
 
     rollouts: list[Rollout]
     weight: int = 1
@@ -424,7 +432,9 @@ class Group:
 
     @property
     def trainable(self) -> list[Rollout]:
-        return [rollout for rollout in self.scored if not rollout.grade.is_skipped]
+        """A seat that never moved did nothing to earn its reward."""
+        moved = (rollout for rollout in self.scored if rollout.turns or rollout.seat is None)
+        return [rollout for rollout in moved if not rollout.grade.is_skipped]
 
     @property
     def rewards(self) -> list[float]:
@@ -432,7 +442,18 @@ class Group:
 
     @property
     def has_signal(self) -> bool:
-        return rewards_differ(Group(self.trainable).rewards)
+        return any(rewards_differ(Group(each.trainable).rewards) for each in self.by_seat())
+
+    def by_seat(self) -> "list[Group]":
+        """A group for each seat. Without seats, that is this one."""
+        seats = dict.fromkeys(rollout.seat for rollout in self.rollouts)
+        if len(seats) < 2:
+            return [self]
+        return [Group([r for r in self.rollouts if r.seat == seat], self.weight) for seat in seats]
+
+
+def split_by_seat(groups: Iterable[Group]) -> list[Group]:
+    return [own for group in groups for own in group.by_seat()]
 
 
 def rewards_differ(rewards: list[float]) -> bool:

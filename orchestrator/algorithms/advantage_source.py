@@ -52,8 +52,8 @@ class Scorer:
 
 
 class StepBatch(Scorer):
-    """The groups of one step, before any update. They include groups of one, groups whose rewards
-    are equal, and rollouts that have no reward or no reply."""
+    """The groups of one step, before any update, with each seat's apart. They include groups of
+    one, groups whose rewards are equal, and rollouts that have no reward or no reply."""
 
     def __init__(
         self, config: Settings, models: Mapping[str, Trainer], groups: Sequence[Group], step: int

@@ -94,7 +94,8 @@ class Critic(AdvantageSource):
     def step_has_signal(self, groups: Sequence[Group]) -> bool:
         """If all rollouts earn the same, the advantages are only the critic's errors."""
         step = Group([each for group in groups for each in group.rollouts])
-        return step.has_signal or len(step.trainable) == 1  # which has nothing to differ from
+        # A lone rollout has nothing to differ from.
+        return step.has_signal or any(len(own.trainable) == 1 for own in step.by_seat())
 
     async def _train(self, data: list[Datum], step: int) -> Metrics:
         """Takes as many updates as the policy does."""

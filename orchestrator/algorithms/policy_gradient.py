@@ -18,7 +18,7 @@ from orchestrator.algorithms.losses import PolicyLoss, kl_estimate
 from orchestrator.algorithms.turn_credit import TurnCredit
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import POLICY, REFERENCE
-from orchestrator.records import Group, Rollout
+from orchestrator.records import Group, Rollout, split_by_seat
 from orchestrator.training.datum import Datum, FieldValue, Metrics, Totals
 from orchestrator.training.optimizer import finite_or_none, learning_rate
 from orchestrator.training.trainer import Trainer
@@ -65,6 +65,7 @@ async def policy_gradient_step(
     algorithm, rollout, policy = config.algorithm, config.rollout, models[POLICY.name]
     importance_cap = config.importance_cap(policy.is_on_gpu)
     loss = PolicyLoss(algorithm, rollout.max_new_tokens * rollout.max_turns, importance_cap)
+    groups = split_by_seat(groups)
     batch = StepBatch(config, models, groups, step)
 
     estimates = [await each.estimate(batch) for each in sources or [group_comparison(config)]]

@@ -317,4 +317,6 @@ def _sides(candidate: Candidate) -> tuple[list[Message], list[Message]] | None:
 
 
 def _source(candidate: Candidate) -> Row:
-    return {"environment": candidate.rollout.environment, "task_id": candidate.rollout.task_id}
+    rollout = candidate.rollout
+    seat = {} if rollout.seat is None else {"seat": rollout.seat}
+    return {"environment": rollout.environment, "task_id": rollout.task_id, **seat}

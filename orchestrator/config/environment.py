@@ -93,6 +93,11 @@ class EnvironmentConfig(Kind):
         return False
 
     @property
+    def policy_seat_count(self) -> int:
+        """How many rollouts an episode of training gives."""
+        return 1
+
+    @property
     def may_continue_replies(self) -> bool:
         return isinstance(self, RowsConfig) and self.continue_final_message
 

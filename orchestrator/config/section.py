@@ -137,7 +137,7 @@ def _reference(value: str, files: tuple[str, ...] = ()) -> str:
 def _model_or_stage(value: object) -> object:
     if isinstance(value, str) and value.startswith(STAGE_PREFIX):
         return _reference(value)
-    return _folder_or_hub_id(value)
+    return folder_or_hub_id(value)
 
 
 def _row_source(value: object) -> object:
@@ -146,7 +146,7 @@ def _row_source(value: object) -> object:
     return _import_path(value) if is_python_source(value) else _file_path(value)
 
 
-def _folder_or_hub_id(value: object) -> object:
+def folder_or_hub_id(value: object) -> object:
     if not isinstance(value, str) or not value:
         return value
     folder = resolve_path(value, value)
@@ -197,7 +197,7 @@ Name = Annotated[str, Field(pattern=f"^{NAME}$", max_length=60)]
 """A name that is safe to use in a file name."""
 FilePath = Annotated[Text, BeforeValidator(_file_path), InputType.FILE]
 OutputPath = Annotated[Text, BeforeValidator(_file_path)]
-ModelSource = Annotated[Text, BeforeValidator(_folder_or_hub_id)]
+ModelSource = Annotated[Text, BeforeValidator(folder_or_hub_id)]
 _ExtraModel = Annotated[Text, BeforeValidator(_model_or_stage), InputType.MODEL]
 PolicySource = Annotated[_ExtraModel, Product.POLICY]
 """A model besides `model.base`: a hub id, a folder, or `stage:NAME`."""

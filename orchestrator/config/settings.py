@@ -22,6 +22,7 @@ from orchestrator.config.rollout import (
     RolloutConfig,
 )
 from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.config.seats import FixedSeat, SeatsConfig
 from orchestrator.config.section import Section, Text, empty_table
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.training import TrainingConfig
@@ -138,6 +139,28 @@ class Settings(Section):
         for key, kind in self.kinds():
             if isinstance(kind, GraderConfig) and (model := kind.local_model):
                 yield key, kind, model
+
+    @property
+    def policy_seat_count(self) -> int:
+        """The most rollouts that one episode of training gives."""
+        return max((each.policy_seat_count for each in self.environment), default=1)
+
+    def fixed_seats(self) -> Iterator[tuple[str, FixedSeat]]:
+        """Every fixed seat and opponent, with its key."""
+        for number, environment in enumerate(self.environment):
+            if isinstance(environment, SeatsConfig):
+                for key, player in environment.fixed_players():
+                    yield f"environment.{number}.{key}", player
+
+    def seat_models(self) -> Iterator[tuple[str, FixedSeat, LocalModel]]:
+        """Those of `fixed_seats` that run a model in the main process, with that model."""
+        for key, player in self.fixed_seats():
+            is_remote = player.is_starting_model and self.topology.is_remote
+            if not is_remote and (model := player.local_model(self.model)):
+                yield key, player, model
+
+    def local_models(self) -> list[LocalModel]:
+        return [model for *_, model in (*self.grader_models(), *self.seat_models())]
 
     def grader_lists(self) -> Iterator[tuple[str, list[GraderConfig]]]:
         """The graders of each environment and evaluation set, with the list's key."""

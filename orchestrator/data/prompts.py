@@ -64,7 +64,9 @@ class PromptBuilder:
     def messages(self, task: Task, keep_roles: bool = False) -> list[Message]:
         """A final message of the assistant is the start of its reply. With `keep_roles`, a
         `developer` stays one, as fingerprints need."""
-        prompt = _render(self.prompt, "prompt", task) if self.prompt else _prompt_from_row(task)
+        prompt = (
+            render_template(self.prompt, "prompt", task) if self.prompt else _prompt_from_row(task)
+        )
         messages = _as_messages(prompt, task, keep_roles)
         if messages[-1]["role"] == "assistant":
             self._check_started_reply(messages, task)
@@ -73,7 +75,10 @@ class PromptBuilder:
         # A `developer` message may follow the system message.
         if _as_messages(prompt, task, keep_roles=True)[0]["role"] == "system":
             raise RowError(task, "the row has a system message, and so has the config; remove one")
-        return [{"role": "system", "content": _render(self.system, "system", task)}, *messages]
+        return [
+            {"role": "system", "content": render_template(self.system, "system", task)},
+            *messages,
+        ]
 
     def is_conversational(self, task: Task) -> bool:
         """Whether the prompt is given as messages. A template gives text, unless there is also a
@@ -95,7 +100,7 @@ class PromptBuilder:
             raise RowError(task, "the only message is the assistant's; put a prompt before it")
 
 
-def _render(template: "RowTemplate", key: str, task: Task) -> str:
+def render_template(template: "RowTemplate", key: str, task: Task) -> str:
     try:
         return template.render(task.row)
     except Exception as error:

@@ -13,6 +13,7 @@ from orchestrator.records import Grade, Message, Task, Turn
 from orchestrator.seeding import derive_seed
 
 if TYPE_CHECKING:
+    from orchestrator.config.seats import SeatsConfig
     from orchestrator.environments.grading import EnvironmentGraders
 
 
@@ -25,6 +26,8 @@ class InitialObservation:
     """In OpenAI's format: `{"type": "function", "function": {...}}`."""
     continue_final_message: bool = False
     """Whether the last message is the start of the first reply."""
+    others: "dict[str, InitialObservation]" = field(default_factory=dict)
+    """With several seats, this is for the one that moves first, and these are for the others."""
 
     @classmethod
     def continuing(cls, messages: list[Message], tools: list[dict[str, Any]]) -> Self:
@@ -56,6 +59,9 @@ class StepResult:
     info: dict[str, Any] = field(default_factory=dict)
     """Saved with the turn, and not shown to the model."""
     tools_run: list[ToolRun] = field(default_factory=list)
+    others: "dict[str, StepResult]" = field(default_factory=dict)
+    """With several seats, this is for the one that moved. These have the observations, rewards and
+    resets of the others."""
 
 
 def last_reply(messages: list[Message]) -> str:
@@ -77,6 +83,8 @@ class Session(ABC):
     grades_actions = False
     """Whether `grade` judges what the episode's actions left behind. That reward then stays if a
     later reply's thinking never ends, and `grade` is shown that reply as empty."""
+    seat: str | None = None
+    """With several seats, the one that moves next. `prepare` and `advance` set it."""
 
     @abstractmethod
     async def prepare(self) -> InitialObservation: ...
@@ -90,6 +98,10 @@ class Session(ABC):
 
         A grade without a reward reports an outage, and the episode is then not replayed."""
         return Grade(0.0)
+
+    async def grade_seats(self, messages: dict[str, list[Message]]) -> dict[str, Grade]:
+        """Takes the place of `grade` in an episode with several seats."""
+        return dict.fromkeys(messages, Grade(0.0))
 
     async def snapshot(self) -> bytes | None:
         """The state, if it can be saved. Equal states give equal bytes."""
@@ -114,6 +126,8 @@ class ChatEndpointInfo:
     top_p: float
     max_new_tokens: int
     max_turns: int
+    seat_urls: dict[str, str] = field(default_factory=dict)
+    """A base URL for each seat, if there are several."""
 
 
 class Harness(ABC):
@@ -123,9 +137,12 @@ class Harness(ABC):
     """What graders are to score in place of the last reply. `run` may set it."""
     stderr = ""
     """Saved with the rollout. `run` may set it, even if it raises or is cancelled."""
+    names_own_parts = False
+    """Whether the components of its grade are the keys of a dict that the user's code returned."""
 
     @abstractmethod
-    async def run(self, chat: ChatEndpointInfo) -> Grade: ...
+    async def run(self, chat: ChatEndpointInfo) -> Grade | dict[str, Grade]:
+        """Returns a grade for each seat, if there are several."""
 
     async def close(self) -> None:  # noqa: B027 (as above)
         """Always called, even if `run` was cancelled."""
@@ -146,6 +163,8 @@ class Environment(ABC):
     """The most episodes that may be open at once."""
     graders: "EnvironmentGraders | None" = None
     """`build_environment` sets them, and the runner adds their scores to each episode's own."""
+    seating: "SeatsConfig | None" = None
+    """Set if its episodes have several seats."""
 
     async def start(self) -> None:  # noqa: B027 (most need nothing)
         """Raises `InputError` if a sandbox or a server is unavailable. May be called twice."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from inspect import isroutine
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 from orchestrator.data.messages import MEDIA_PARTS, has_parts, read_messages
 from orchestrator.environments.base import StepResult
@@ -108,7 +108,26 @@ def _as_plain_message(message: Mapping[str, Any]) -> Message:
     return given
 
 
+class StepFields(NamedTuple):
+    observation: Any
+    reward: Any
+    done: bool
+    resets: bool
+    info: dict[str, Any]
+
+
 def as_step_result(value: Any) -> StepResult:
+    step = step_fields(value)
+    if isinstance(step.reward, Mapping):
+        raise RunError(
+            f"`advance` returned {step.reward!r:.80} as a reward; return a number, or set "
+            "environment.seats to give each seat its own"
+        )
+    observations, reward = as_messages(step.observation), as_reward(step.reward)
+    return StepResult(observations, reward, step.done, step.resets, step.info)
+
+
+def step_fields(value: Any) -> StepFields:
     """Reads what `advance` returned: a tuple or a dict."""
     if isinstance(value, tuple) and len(value) in (3, 4):
         value = dict(zip(STEP_KEYS, value, strict=False))
@@ -123,8 +142,8 @@ def as_step_result(value: Any) -> StepResult:
         raise InputError(f"returned {done!r:.80} as `done`, instead of True or False")
     if not isinstance(info, Mapping):
         raise InputError(f"returned {info!r:.80} as `info`, instead of a dict")
-    observations, reward = as_messages(value.get("observation")), _reward(value.get("reward", 0))
-    return StepResult(observations, reward, done, bool(value.get("reset")), dict(info))
+    observation, reward = value.get("observation"), value.get("reward", 0)
+    return StepFields(observation, reward, done, bool(value.get("reset")), dict(info))
 
 
 def as_grade(value: Any) -> Grade:
@@ -135,7 +154,7 @@ def as_grade(value: Any) -> Grade:
     return Grade(sum(components.values()), components=components)
 
 
-def _reward(value: Any) -> float | list[float]:
+def as_reward(value: Any) -> float | list[float]:
     """An array or a tensor that has one element is a number, as it is to `float`."""
     is_vector = getattr(value, "ndim", None) == 1 and len(value) != 1
     if is_vector or isinstance(value, list | tuple):

@@ -132,10 +132,16 @@ def _seconds(stopwatch: "Stopwatch", phases: Sequence[str]) -> dict[str, float]:
 
 def _rollout_summary(line: Line) -> str:
     no_signal, truncated, failed, errors = (line[key] for key in LOGGED_RATES)
+    seats = line["seats"] if len(line.get("seats", ())) > 1 else {}
+    rewards = (f"{name} {number(own['reward_mean'])}  " for name, own in seats.items())
     return (
-        f"grad norm {number(line['grad_norm'], '.2f')}  no signal {no_signal:.0%}  "
-        f"truncated {truncated:.0%}  failed {failed:.0%}  errors {errors:.0%}"
-    ) + (f"  repeats {line['repeat_rate']:.0%}" if "repeat_rate" in line else "")
+        "".join(rewards)
+        + (
+            f"grad norm {number(line['grad_norm'], '.2f')}  no signal {no_signal:.0%}  "
+            f"truncated {truncated:.0%}  failed {failed:.0%}  errors {errors:.0%}"
+        )
+        + (f"  repeats {line['repeat_rate']:.0%}" if "repeat_rate" in line else "")
+    )
 
 
 def _loss_summary(line: Line) -> str:

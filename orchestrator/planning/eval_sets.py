@@ -12,6 +12,7 @@ from orchestrator.config.environment import RowsConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.keys import leaves
 from orchestrator.config.run import Config, weights_in_results
+from orchestrator.config.seats import SEAT_KEYS, SeatsConfig
 from orchestrator.config.settings import Settings, graders_of_set
 from orchestrator.config.sweep import Objective
 from orchestrator.config.traits import Trait, keys_with
@@ -95,8 +96,7 @@ def tasks_and_graders(
     """
 
     def content(value: Any) -> object:
-        source, _, function = str(value).rpartition(":")
-        return (hashes[source], function) if source in hashes else hashes.get(value, value)
+        return _content(value, hashes)
 
     def contents(settings: Any) -> list[object]:
         return [content(value) for _, value in leaves(settings)]
@@ -120,7 +120,13 @@ def tasks_and_graders(
         for environment in (each.for_evaluation() for each in stage.settings.environment):
             if environment.label == label:
                 operational = keys_with(Trait.OPERATIONAL, type(environment))
-                neutral = {*NEUTRAL_KEYS, *CommandSettings.model_fields, *operational, "graders"}
+                neutral = {
+                    *NEUTRAL_KEYS,
+                    *SEAT_KEYS,
+                    *CommandSettings.model_fields,
+                    *operational,
+                    "graders",
+                }
                 own = environment.model_dump(exclude=neutral)
                 mapped = _mapped(own.pop("map", None))
                 train = rows({"train": own.pop("train", None)} | mapped)
@@ -134,6 +140,21 @@ def tasks_and_graders(
                 scores = scoring(graders_of_set(stage.settings, label))
                 return tasks, scores if grader and scores else [*own_reward, *scores]
     return None, None
+
+
+def _content(value: Any, hashes: dict[str, str]) -> object:
+    source, _, function = str(value).rpartition(":")
+    return (hashes[source], function) if source in hashes else hashes.get(value, value)
+
+
+def _other_players(config: Config, name: str | None, hashes: dict[str, str]) -> list[object]:
+    """What plays the seats of a set's episodes that the model does not."""
+    for stage, names in zip(config.views, result_set_names(config).values(), strict=True):
+        for each in stage.settings.environment:
+            if names.get(each.label) == name and isinstance(each, SeatsConfig) and each.seats:
+                players = leaves(each.other_players(config.model))
+                return [_content(value, hashes) for _, value in players]
+    return []
 
 
 def _mapped(map_path: str | None) -> dict[str, str]:
@@ -152,6 +173,7 @@ def comparison_basis(
     basis = {OTHER_TASKS: tasks}
     if objective.metric not in ("mean_tokens", "truncated_rate"):
         basis[OTHER_GRADERS] = graders
+        basis["against other opponents"] = _other_players(config, name, hashes)
     if objective.metric == "pass_at_k":
         rules = [(each.samples, each.pass_reward) for each, _ in _measurements(config, name)]
         basis["with another `samples` or `pass_reward`"] = rules[:1]

@@ -248,7 +248,8 @@ def _name(job: Job | None) -> str | None:
 def _add_training(plan: Plan, job: Job, stage: ResolvedStage) -> Plan:
     settings, training = stage.settings, stage.settings.training
     samples = stage.spec.samples_rollouts
-    rollouts = job.steps and job.steps * settings.rollout.batch_size if samples else 0
+    per_step = settings.rollout.batch_size * settings.policy_seat_count
+    rollouts = job.steps and job.steps * per_step if samples else 0
     updates_per_step = training.updates_per_step if samples else 1
     tokens = rollouts and rollouts * settings.max_turns * settings.rollout.max_new_tokens
     saved = _count_checkpoints(job, settings)
@@ -264,7 +265,7 @@ def _add_training(plan: Plan, job: Job, stage: ResolvedStage) -> Plan:
 
 
 def _add_generation(plan: Plan, sampled: SampledTasks, settings: Settings) -> Plan:
-    rollouts = sampled.tasks and sampled.tasks * sampled.group_size
+    rollouts = sampled.tasks and sampled.tasks * sampled.group_size * settings.policy_seat_count
     tokens = rollouts and rollouts * settings.max_turns * settings.rollout.max_new_tokens
     return replace(
         plan,
@@ -277,8 +278,9 @@ def _add_evaluations(plan: Plan, job: Job, settings: Settings, inputs: PlanInput
     count = _count_evaluations(job, settings) if job.sets else 0
     rollouts, tokens = [plan.evaluation_rollouts], [plan.max_evaluation_tokens]
     sizes = dict(zip(settings.set_names, inputs.set_sizes(settings), strict=True))
-    for size in (sizes[label] for label in job.sets if count):
-        episodes = size.tasks and count * size.tasks * size.samples
+    seats = {each.label: each.policy_seat_count for each in settings.environment}
+    for label, size in ((label, sizes[label]) for label in job.sets if count):
+        episodes = size.tasks and count * size.tasks * size.samples * seats.get(label, 1)
         rollouts.append(episodes)
         tokens.append(episodes and episodes * settings.max_turns * size.max_new_tokens)
     return replace(

@@ -243,7 +243,10 @@ def _seen(evaluations: Sequence[Evaluation], grader: str | None) -> list[float]:
         tables = [each["grader_scores"].get(grader, {}) for each in evaluations]
     else:
         tables = [each["rewards"] for each in evaluations]
-    return [0.0, *(v for table in tables for own in table.values() for v in own if v is not None)]
+    scores = (v for table in tables for own in table.values() for v in own if v is not None)
+    # An opponent's rewards count too, or a model that fails wherever it would lose would gain.
+    of_seats = (v for each in evaluations if not grader for v in each.get("reward_range", ()))
+    return [0.0, *scores, *of_seats]
 
 
 def _mean(by_task: dict[str, float]) -> float:
@@ -383,7 +386,16 @@ def _widen(center: float, interval: Interval | None, margin: float) -> Interval 
 
 
 MAX_CAUSE_CHARACTERS = 300
-NOT_IN_SCORE = ("rewards", "failed", "grader_scores", "weights", "overlap", "rows_hash")
+NOT_IN_SCORE = (
+    "rewards",
+    "failed",
+    "grader_scores",
+    "weights",
+    "overlap",
+    "rows_hash",
+    "seats",
+    "reward_range",
+)
 
 
 def evaluation_record(
@@ -396,10 +408,6 @@ def evaluation_record(
     """Builds a line of `evaluations.jsonl`."""
     metrics = rollout_metrics(groups)
     grades = {g.rollouts[0].task_id: [asdict(r.grade) for r in g.scored] for g in groups}
-    failed = {
-        task: [number for number, grade in enumerate(own) if grade_score(grade, None) is None]
-        for task, own in grades.items()
-    }
     return {
         "set": set_name,
         "step": step,
@@ -412,10 +420,46 @@ def evaluation_record(
         **{key: metrics[key] for key in ("turns_mean", "tool_calls_mean", "stop_reasons")},
         **{key: metrics[key] for key in ("skipped", "logged") if key in metrics},
         "weights": weights or {},
-        "rewards": {group.rollouts[0].task_id: group.rewards for group in groups},
-        "failed": {task: numbers for task, numbers in failed.items() if numbers},
+        **rewards_record(groups),
         "grader_scores": _grader_scores(grades),
     }
+
+
+def rewards_record(groups: Sequence[Group]) -> dict[str, Any]:
+    """By task, the rewards, and the positions of those among them that stand for a failure."""
+    failed = {
+        group.rollouts[0].task_id: [
+            number
+            for number, rollout in enumerate(group.scored)
+            if rollout.grade.status == "failed" or rollout.grade.is_skipped
+        ]
+        for group in groups
+    }
+    return {
+        "rewards": {group.rollouts[0].task_id: group.rewards for group in groups},
+        "failed": {task: numbers for task, numbers in failed.items() if numbers},
+    }
+
+
+def seat_evaluation(evaluation: Evaluation, seat: str | None, is_win_rate: bool) -> Evaluation:
+    """An evaluation as if it had had only one of its seats, or had rewarded only wins."""
+    seats: dict[str, Evaluation] = evaluation["seats"]
+    own = evaluation | (seats[seat] if seat else {})
+    if not is_win_rate:
+        return own
+    counted = [seats[seat]] if seat else seats.values()
+    wins = {task: [w for each in counted for w in each["wins"][task]] for task in own["rewards"]}
+    return own | {"rewards": wins, "failed": {}, "weights": {}, "reward_range": ()}
+
+
+def seat_measures(evaluations: Sequence[Evaluation]) -> list[tuple[str | None, bool]]:
+    """The arguments with which `seat_evaluation` gives what all these evaluations have."""
+    tables = [list(each.get("seats", ())) for each in evaluations]
+    if not tables[0] or any(table != tables[0] for table in tables):
+        return []
+    if not all(each["opponent"] for each in evaluations):
+        return [(seat, False) for seat in tables[0]]
+    return [(None, True), *((seat, is_wins) for seat in tables[0] for is_wins in (False, True))]
 
 
 def read_evaluations(folder: RunFolder) -> list[Evaluation]:
@@ -449,9 +493,21 @@ def evaluation_score(evaluation: Evaluation) -> dict[str, Any]:
         "unscored_tasks": task_scores.tasks - len(task_scores.by_task),
         "overlap": len(evaluation.get("overlap", ())),
     }
-    if evaluation["samples"] > 1:
-        scored |= {"avg_at_k": scored["mean_reward"], "pass_at_k": _pass_rates(evaluation)}
-    return scored | {key: value for key, value in evaluation.items() if key not in NOT_IN_SCORE}
+    seats = [evaluation | each for each in evaluation.get("seats", {}).values()] or [evaluation]
+    if seats[0]["samples"] > 1:
+        scored |= {"avg_at_k": scored["mean_reward"], "pass_at_k": _pass_rates(seats)}
+    if measures := seat_measures([evaluation]):
+        scored["by_seat"] = [_seat_score(evaluation, *each) for each in measures]
+    rest = {key: value for key, value in evaluation.items() if key not in NOT_IN_SCORE}
+    return scored | rest | {"samples": seats[0]["samples"]}
+
+
+def _seat_score(evaluation: Evaluation, seat: str | None, is_win_rate: bool) -> dict[str, Any]:
+    own = seat_evaluation(evaluation, seat, is_win_rate)
+    (task_scores,) = aligned_task_scores([own | {"overlap": ()}])
+    mean, ci95 = mean_of_models([task_scores])
+    metric, value = "win_rate" if is_win_rate else "reward", mean if task_scores.by_task else None
+    return {"seat": seat, "metric": metric, "value": value, "ci95": ci95}
 
 
 def by_set(evaluations: Iterable[Evaluation]) -> dict[str, list[Evaluation]]:
@@ -461,9 +517,10 @@ def by_set(evaluations: Iterable[Evaluation]) -> dict[str, list[Evaluation]]:
     return histories
 
 
-def _pass_rates(evaluation: Evaluation) -> dict[str, float]:
-    """Returns pass@k for powers of two and for all samples, over tasks with k scored samples."""
-    samples, counts = evaluation["samples"], pass_counts(evaluation)
+def _pass_rates(seats: Sequence[Evaluation]) -> dict[str, float]:
+    """Returns pass@k for powers of two and for all samples, over tasks with k scored samples.
+    Each seat of a task counts by itself."""
+    samples, counts = seats[0]["samples"], [each for own in seats for each in pass_counts(own)]
     rates = {}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         if chances := [pass_at(k, scored, passes) for scored, passes in counts if scored >= k]:

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from orchestrator.config.graders import OWN_REWARD
-from orchestrator.records import Group, Rollout
+from orchestrator.records import Group, Rollout, split_by_seat
 
 NO_ROLLOUTS = dict.fromkeys(
     ("reward_mean", "clip_fraction", "logprob_gap_max", "logprob_gap_mean", "error_rate",
@@ -89,6 +89,7 @@ def training_metrics(
     sampled = [rollout for group in groups for rollout in group.rollouts if rollout.turns]
     return rollout_metrics(groups) | {
         "environments": _per_environment(groups),
+        **({"seats": seats} if (seats := _per_seat(groups)) else {}),
         **signal_metrics(groups, lambda group: group.has_signal, has_curriculum),
         "staleness_max": max((weights_version - r.weights_version for r in sampled), default=0),
         "entropy": _mean(
@@ -137,6 +138,25 @@ def _per_environment(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
         own[group.rollouts[0].environment].append(group)
     metrics = {name: rollout_metrics(own[name]) for name in sorted(own)}
     return {name: {key: each[key] for key in PER_ENVIRONMENT} for name, each in metrics.items()}
+
+
+def _per_seat(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
+    """The mean reward of zero-sum self-play is 0 whatever is learned, and a seat's is not. A seat
+    is named `ENVIRONMENT/SEAT`."""
+    own = defaultdict(list)
+    for group in split_by_seat(groups):
+        if (first := group.rollouts[0]).seat is not None:
+            own[f"{first.environment}/{first.seat}"].append(group)
+    metrics = {name: rollout_metrics(each) for name, each in own.items()}
+    return {name: {key: each[key] for key in PER_ENVIRONMENT} for name, each in metrics.items()}
+
+
+def by_seat(metrics: Iterable[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    own = defaultdict(list)
+    for line in metrics:
+        for name, share in line.get("seats", {}).items():
+            own[name].append(share | {"step": line["step"]})
+    return dict(own)
 
 
 def commonest_error(groups: Sequence[Group]) -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from orchestrator.records import OVERLONG_PENALTY, Group, Rollout, rewards_differ
+from orchestrator.records import OVERLONG_PENALTY, Group, Rollout, rewards_differ, split_by_seat
 from orchestrator.store.results import Line, ResultFiles
 
 STEPS_READ = 10
@@ -75,6 +75,12 @@ class NoSignal:
             )
         elif fmean(each.grade.is_skipped for each in rollouts) >= NEARLY_ALL:
             yield "No grader applied to the replies. Make a reward function return a number."
+        elif len({each.seat for each in rollouts}) > 1:
+            yield (
+                "Within each group, every seat always got the same reward, so self-play has "
+                "settled. The last evaluation shows whether it plays well. If not, vary how the "
+                "episodes start, or set algorithm.entropy_coef."
+            )
         elif rewards_differ(rewards):
             yield (
                 f"The reward depended only on the task, and was {self.reward:.3g} on average. "
@@ -102,7 +108,7 @@ class NoSignal:
         for line in steps:
             for saved in self._results.training_rollouts(line["stage"], line["step"]):
                 groups[line["step"], saved["group"]].append(_without_penalty(saved))
-        return list(map(Group, groups.values()))
+        return split_by_seat(map(Group, groups.values()))
 
 
 def _without_penalty(saved: Line) -> Rollout:

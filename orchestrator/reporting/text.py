@@ -66,7 +66,18 @@ def score_line(score: dict[str, Any]) -> str:
         line += f"; training also had {score['overlap']:,} of the tasks"
     if failures := score["failures"]:
         line += f"; {failures:,} of the replies failed{cause_note(score)}"
+    if by_seat := score.get("by_seat"):
+        values = (f"{seat_measure_name(each)} {number(each['value'])}" for each in by_seat)
+        line += f"; {opponent_words(score)}: {', '.join(values)}"
     return line
+
+
+def opponent_words(result: dict[str, Any]) -> str:
+    return f"against {result['opponent']}" if result["opponent"] else "with every seat its own"
+
+
+def seat_measure_name(measure: dict[str, Any]) -> str:
+    return " as ".join(filter(None, (metric_words(measure["metric"]), measure.get("seat"))))
 
 
 def cause_note(result: dict[str, Any]) -> str:
@@ -97,7 +108,7 @@ def measure_names(measures: Sequence[dict[str, Any]]) -> str:
 def measure_name(measure: dict[str, Any]) -> str:
     """Names a score. A set's reward is named by the set alone."""
     grader, metric = measure["grader"], measure.get("metric")
-    what = f"the grader {grader}" if grader else metric and metric_words(metric)
+    what = f"the grader {grader}" if grader else metric and seat_measure_name(measure)
     return " on ".join(filter(None, (what, measure["set"])))
 
 
@@ -120,7 +131,15 @@ def verdict_lines(result: dict[str, Any]) -> list[str]:
     lines = [headline(result), *(f"On {each['set']}: {_change_words(each)}" for each in changes)]
     if len(changes) == 1 and lines[0] == f"{result['verdict'].capitalize()} on {changes[0]['set']}":
         lines = [f"{lines[0]}: {_change_words(changes[0])}"]
-    return [*lines, *exception_lines(result)]
+    return [*lines, *(line for c in changes for line in seat_lines(c)), *exception_lines(result)]
+
+
+def seat_lines(change: dict[str, Any]) -> list[str]:
+    if not change.get("by_seat"):
+        return []
+    played = f"On {change['set']}, the model played {opponent_words(change)}"
+    rotation = ", from each seat in turn" * bool(change["opponent"])
+    return [played + rotation, *map(figures_line, change["by_seat"])]
 
 
 def exception_lines(result: dict[str, Any]) -> list[str]:

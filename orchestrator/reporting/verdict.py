@@ -20,6 +20,8 @@ from orchestrator.reporting.evaluations import (
     grader_names,
     grader_sign,
     last_task_scores,
+    seat_evaluation,
+    seat_measures,
     shared_tasks,
 )
 from orchestrator.reporting.text import measure_name
@@ -47,10 +49,12 @@ class Change:
     """The metric's name, unless it is the reward or a grader's score."""
     caveat: str = ""
     """A sentence that is said of its set beside the verdict."""
+    seat: str | None = None
 
     @property
     def measure(self) -> dict[str, Any]:
-        return {"set": self.set, "grader": self.grader, "metric": self.metric}
+        seat = {"seat": self.seat} if self.seat else {}
+        return {"set": self.set, "grader": self.grader, "metric": self.metric, **seat}
 
     @property
     def name(self) -> str:
@@ -173,15 +177,40 @@ def changes_on(
     is_goal: bool,
     metric: str = "mean_reward",
 ) -> Iterator[Change]:
-    """Yields the change in a set's reward, and then in each grader's score."""
+    """Yields the change in a set's reward, and then in each grader's score and each seat's."""
     lasts = [history[-1] for history in (*before, *after)]
+    self_play = self_play_caveat(lasts)
     for grader in (None, *_separate_graders(lasts)):
         found = last_task_scores([*before, *after], metric, grader)
         early, late = found[: len(before)], found[len(before) :]
-        sign, is_own_goal = grader_sign(lasts, grader), is_goal and not grader
-        yield Change(
-            name, grader, early, late, sign, is_own_goal, caveat=exploitation_caveat(lasts)
-        )
+        sign, is_own_goal = grader_sign(lasts, grader), is_goal and not (grader or self_play)
+        caveat = self_play or exploitation_caveat(lasts)
+        yield Change(name, grader, early, late, sign, is_own_goal, caveat=caveat)
+    if metric == "mean_reward" and not self_play:
+        # A seat's win rate says much the same as its reward, so only one is a comparison.
+        changes = _seat_changes(name, lasts, len(before))
+        yield from (each for each in changes if not (each.seat and each.metric == "win_rate"))
+
+
+def _seat_changes(name: str, evaluations: Sequence[Evaluation], earlier: int) -> Iterator[Change]:
+    """The first `earlier` evaluations are compared with the rest."""
+    for seat, is_win_rate in seat_measures(evaluations):
+        found = aligned_task_scores([seat_evaluation(e, seat, is_win_rate) for e in evaluations])
+        metric = "win_rate" if is_win_rate else "reward"
+        yield Change(name, None, found[:earlier], found[earlier:], metric=metric, seat=seat)
+
+
+def self_play_caveat(evaluations: Sequence[Evaluation]) -> str:
+    """Says why a set cannot show a gain, if the model played against itself on it."""
+    return next(
+        (
+            f"On {each['set']}, the model played seats with different rewards against itself, so "
+            "their mean can't show a gain; give the environment a fixed `opponent`"
+            for each in evaluations
+            if each.get("seats_compete")
+        ),
+        "",
+    )
 
 
 def exploitation_caveat(evaluations: Sequence[Evaluation]) -> str:
@@ -205,7 +234,10 @@ def improvement(first: Evaluation, last: Evaluation) -> dict[str, Any] | None:
         return None
     change = Change(first["set"], None, [early], [late])
     figures = change.figures()
+    seats = _seat_changes(first["set"], [first, last], 1)
+    by_seat = [each.figures() for each in seats if shared_tasks([*each.before, *each.after])]
     return {
+        **({"opponent": last["opponent"], "by_seat": by_seat} if by_seat else {}),
         **{key: figures[key] for key in ("delta", "ci95", "set", "before", "after")},
         "n": late.tasks,
         "from_step": first["step"],

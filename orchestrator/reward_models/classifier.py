@@ -35,9 +35,9 @@ class Classifier:
     ) -> None:
         """Raises `InputError` unless all of the model, with its head, has trained weights."""
         set_up_libraries()
-        self.source = _pinned_source(model, commits)
+        self.source = pinned_source(model, commits)
         self.tokenizer = self.source.tokenizer()
-        self._device = _device(model.device or default_device)
+        self._device = chosen_device(model.device or default_device)
         dtype = choose_dtype(ModelConfig(base=model.location, dtype=model.dtype), self._device)
         # Layers are given random values before their weights are read.
         with torch.random.fork_rng(devices=[]), explaining_load_errors(self.source):
@@ -112,7 +112,7 @@ class Classifier:
         return torch.allclose(alone, padded, rtol=tolerance, atol=tolerance)
 
 
-def _pinned_source(model: LocalModel, commits: dict[str, str]) -> ModelSource:
+def pinned_source(model: LocalModel, commits: dict[str, str]) -> ModelSource:
     """Adds to `commits` that of a model on the hub, unless it has one. An adapter on the hub is
     read from its folder in the cache."""
     name = f"{model.location}@{model.revision or 'main'}"
@@ -129,7 +129,7 @@ def _pinned_source(model: LocalModel, commits: dict[str, str]) -> ModelSource:
     return ModelSource(str(folder.absolute()))
 
 
-def _device(name: str | None) -> torch.device:
+def chosen_device(name: str | None) -> torch.device:
     device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
         raise InputError(f'`device` is "{name}", and the number of GPUs here is {found}')

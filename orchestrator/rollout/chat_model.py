@@ -41,6 +41,8 @@ class ChatRequest:
     is_retry: bool = False
     """Whether the client says that it has sent this request before."""
     parallel_tool_calls: bool = True
+    seat: str | None = None
+    """The seat that is to reply, in an episode that has several."""
 
     def allowed_calls(self, calls: list[ToolCall]) -> list[ToolCall]:
         """Without `parallel_tool_calls`, none after the first valid one counts."""
@@ -50,7 +52,7 @@ class ChatRequest:
     @property
     def key(self) -> int:
         """Is equal, within one process, for requests with the same prompt."""
-        return hash(repr((self.messages, self.tools)))
+        return hash(repr((self.seat, self.messages, self.tools)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +133,9 @@ class ReplayChatModel:
 
     original: ChatModel
     replies: Sequence[Reply]
+    asks_again: bool = False
+    """Whether the original is also asked, to see that it still works. Its reply is used only once
+    the recorded ones have run out."""
 
     @property
     def name(self) -> str:
@@ -146,12 +151,13 @@ class ReplayChatModel:
     def start_conversation(
         self, max_tokens: int, affinity: str = "", has_turns: bool = False
     ) -> "ReplayConversation":
-        return ReplayConversation(self.original.start_conversation(max_tokens), self.replies)
+        original = self.original.start_conversation(max_tokens)
+        return ReplayConversation(original, self.replies, self.asks_again)
 
 
 class ReplayConversation:
-    def __init__(self, original: Conversation, replies: Sequence[Reply]) -> None:
-        self._original, self._replies = original, list(replies)
+    def __init__(self, original: Conversation, replies: Sequence[Reply], asks_again: bool) -> None:
+        self._original, self._replies, self._asks_again = original, list(replies), asks_again
         self._was_concurrent = any(each.was_concurrent for each in replies)
 
     @property
@@ -162,7 +168,10 @@ class ReplayConversation:
         return self._original.prepare_observation(message, max_tokens)
 
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
+        fresh = await self._original.reply(request) if self._asks_again else None
         if not self._replies:
+            if fresh:
+                return fresh
             if self._was_concurrent:
                 await asyncio.sleep(UNANSWERED_CALL_S)
             raise ContextLimitError("the recorded replies are used up")

@@ -141,7 +141,9 @@ class RolloutCollector:
             seed = derive_seed(self._settings.seed, self._stage, step, *key, counts[key])
             requests.append(GroupRequest(environment, task, seed, state))
         if not rollout.max_staleness:  # otherwise the count would mix the rollouts of several steps
-            self._progress.begin_activity("sampling", rollout.batch_size)
+            seats = {each.label: each.policy_seat_count for each in self._settings.environment}
+            total = rollout.group_size * sum(seats.get(draw.environment, 1) for draw in draws)
+            self._progress.begin_activity("sampling", total)
         groups = await self._runner.run(requests, rollout.group_size, self._limits)
         return [replace(group, weight=d.weight) for group, d in zip(groups, draws, strict=True)]
 

@@ -2,24 +2,25 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from orchestrator.environments.base import Environment, Session, ToolRun
+from orchestrator.config.seats import FixedSeat
+from orchestrator.environments.base import Environment, Session, StepResult, ToolRun
 from orchestrator.environments.tools import ToolUnavailableError
 from orchestrator.errors import NoScoreError, RunError, describe_error, user_traceback
 from orchestrator.graders.failures import is_outage
 from orchestrator.inference.engine import ContextLimitError, ReplyError, SamplingParams
 from orchestrator.plain_data import to_plain_data
-from orchestrator.records import Grade, Message, Rollout, StopReason, Task, Turn, rounded_sum
+from orchestrator.records import Grade, Message, Rollout, StopReason, Task, Turn
 from orchestrator.redaction import redact, redact_data
 from orchestrator.rollout.chat_model import ChatModel, ChatRequest, OnText, Reply
 from orchestrator.rollout.lockstep import LockstepBarrier
+from orchestrator.rollout.seat import Seat, SeatName, with_turn_rewards
 from orchestrator.runtime.concurrency import PausableTimeout
 from orchestrator.seeding import derive_seed
 from orchestrator.thinking import assistant_parts
-from orchestrator.wording import counted
 
 SaveState = Callable[[bytes, str, str | None], str]
 """Saves a session's state and returns its id. It is given the state, the name of the task, and the
@@ -27,6 +28,8 @@ id of the previous state."""
 Result = TypeVar("Result")
 
 TOOL_TIMEOUT_S = 60.0
+SEAT_FUNCTION = "seat"
+"""The operation in which a function plays a fixed seat."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,16 +47,26 @@ class EpisodeLimits:
 
 @dataclass(frozen=True, slots=True)
 class EpisodeRequest:
-    """One rollout of a group. `sample` is its number within the group."""
+    """One episode of a group. `sample` is its number within the group."""
 
     environment: Environment
     task: Task
     group_seed: int
     sample: int
+    own_seat: str | None = None
+    """In an evaluation against an opponent, the only seat that the policy plays."""
 
     @property
     def seed(self) -> int:
         return derive_seed(self.group_seed, self.sample)
+
+    @property
+    def seats(self) -> dict[SeatName, FixedSeat | None]:
+        """The episode's seats, each with what plays it if the policy does not."""
+        if not (seating := self.environment.seating):
+            return {None: None}
+        fixed = seating.fixed_in_episode(self.own_seat)
+        return {seat: fixed.get(seat) for seat in seating.seats or ()}
 
 
 @dataclass(eq=False)
@@ -74,87 +87,105 @@ class SessionError(Exception):
 
 @dataclass
 class EpisodeResult:
-    """A rollout, together with what is needed to replay it."""
+    """An episode's rollouts, together with what is needed to replay it."""
 
     request: EpisodeRequest
     limits: EpisodeLimits
-    rollout: Rollout
-    replies: list[Reply]
+    rollouts: list[Rollout]
+    """One for each seat that the policy played."""
+    replies: dict[SeatName, list[Reply]]
     request_count: int
     """How often a reply was requested, including requests that exceeded the context."""
     tools_run: list[ToolRun]
     error: SessionError | None
+    suspects: tuple[SeatName, ...] = ()
+    """The policy's seats that the error is charged to, unless it is an outage."""
 
     @property
     def tools_that_worked(self) -> set[str]:
         return {run.tool for run in self.tools_run if not run.error}
 
+    @property
+    def is_scored(self) -> bool:
+        return all(rollout.grade.reward is not None for rollout in self.rollouts)
 
-def failed_grade(error: SessionError, turns: list[Turn]) -> Grade:
-    return _with_turn_rewards(Grade.failed(str(error), error.traceback), turns)
+    @property
+    def reply_count(self) -> int:
+        return sum(map(len, self.replies.values()))
+
+    def charge_error(self) -> None:
+        """The suspects fail. The other seats never got an outcome, so they are not trained on."""
+        assert self.error
+        failed = Grade.failed(str(self.error), self.error.traceback)
+        detail = f"the episode broke off through another seat's fault: {self.error}"
+        for rollout in self.rollouts:
+            if rollout.seat in self.suspects:
+                grade = with_turn_rewards(failed, sum(turn.reward for turn in rollout.turns))
+            else:
+                grade = Grade(0.0, detail=detail, is_skipped=True)
+            rollout.grade = replace(grade, detail=redact(grade.detail))
 
 
-def _with_turn_rewards(grade: Grade, turns: list[Turn]) -> Grade:
-    earned = sum(turn.reward for turn in turns)
-    return grade.plus("turns", earned) if earned else grade
+Ending = tuple[StopReason, Mapping[SeatName, Grade]]
+"""Why an episode ended, and the grade of each of the policy's seats."""
 
 
 class Episode:
-    """The state of one conversation, whether a session or a harness drives it."""
+    """The state of one episode, whether a session or a harness drives it."""
 
     def __init__(
         self,
         request: EpisodeRequest,
-        model: ChatModel,
+        models: Mapping[SeatName, ChatModel],
         limits: EpisodeLimits,
         barrier: LockstepBarrier,
         position: int,
     ) -> None:
         self.request, self.limits, self.seed = request, limits, request.seed
-        self.model = model
-        self.messages: list[Message] = []
-        self.context_start = 0
-        self.tools: list[dict[str, Any]] = []
-        self.turns: list[Turn] = []
+        self.seats = {
+            name: self._open_seat(name, models[name], fixed is not None)
+            for name, fixed in request.seats.items()
+        }
+        self.policy_seats = [seat for seat in self.seats.values() if not seat.is_fixed]
+        self.movers: list[Seat] = []
+        """The seat of each turn so far."""
         self.tools_run: list[ToolRun] = []
         self.completion: str | None = None
         self.stderr = ""
-        self._replies: list[Reply] = []
+        self._seat_rewards: dict[str, float] = {}
         self._request_count = 0
         self.timeout = PausableTimeout(limits.timeout_s)
         self.done_sampling = barrier.leave
         self._barrier, self._position = barrier, position
-        self._conversation = model.start_conversation(
-            limits.max_total_tokens, str(request.group_seed), has_turns=limits.max_turns > 1
+
+    def _open_seat(self, name: SeatName, model: ChatModel, is_fixed: bool) -> Seat:
+        limits, affinity = self.limits, f"{self.request.group_seed}{name or ''}"
+        conversation = model.start_conversation(
+            limits.max_total_tokens, affinity, has_turns=limits.max_turns > 1
         )
+        return Seat(name, model, conversation, is_fixed, limits.max_observation_tokens)
 
-    @property
-    def context(self) -> list[Message]:
-        return self.messages[self.context_start :]
-
-    def prepare_observation(self, message: Message) -> Message:
-        return self._conversation.prepare_observation(
-            redact_data(message), self.limits.max_observation_tokens
-        )
-
-    async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
-        sampling = replace(request.sampling, seed=derive_seed(self.seed, len(self.turns)))
+    async def reply(self, seat: Seat, request: ChatRequest, on_text: OnText | None = None) -> Reply:
+        names = () if seat.name is None else (seat.name,)
+        sampling = replace(request.sampling, seed=derive_seed(self.seed, *names, len(seat.turns)))
+        request = replace(request, sampling=sampling, seat=seat.name)
         self._request_count += 1
         try:
             async with self._barrier.turn(self._position):
-                return await self._conversation.reply(replace(request, sampling=sampling), on_text)
+                return await seat.conversation.reply(request, on_text)
         except asyncio.CancelledError:  # a replay answers at once, so its client would not give up
             self._request_count -= 1
             raise
 
-    def add(self, reply: Reply) -> Turn:
-        reply.turn.context_start, reply.turn.message = self.context_start, reply.message
-        if reply.turn.has_unfinished_thinking:
-            reply.turn.tool_calls = []
-        self.turns.append(reply.turn)
-        self._replies.append(reply)
-        self.messages.append(reply.message)
-        return reply.turn
+    def add(self, seat: Seat, reply: Reply) -> Turn:
+        self.movers.append(seat)
+        return seat.add(reply)
+
+    def note_outcome(self, grades: Mapping[SeatName, Grade]) -> None:
+        """Takes the environment's own grade of every seat, which decides who has won."""
+        for name, grade in grades.items():
+            if name is not None and grade.reward is not None:
+                self._seat_rewards[name] = grade.reward + self.seats[name].earned
 
     async def wait_for(self, operation: str, call: Awaitable[Result]) -> Result:
         """Awaits a call to the session, under the episode's timeout. Sampling does not count
@@ -181,69 +212,108 @@ class Episode:
         cause = f"the tool `{error.tool}`: {cause}"
         return SessionError(operation, cause, traceback=traceback, tool=error.tool)
 
-    async def record(self, running: Awaitable[tuple[StopReason, Grade]]) -> EpisodeResult:
-        """Awaits the episode's end, and returns its rollout even if the session failed."""
-        error = None
+    async def record(self, running: Awaitable[Ending]) -> EpisodeResult:
+        """Awaits the episode's end, and returns its rollouts even if the session failed."""
+        error, suspects = None, list[Seat]()
         try:
-            stop_reason, grade = await running
+            stop_reason, grades = await running
         except SessionError as raised:
             # Keep a copy, since the exception refers to the episode's frames and so its KV cache.
-            error = replace(raised)
-            stop_reason, grade = error.stop_reason, Grade.error(str(error), error.traceback)
-            if stop_reason in ("max_turns", "length") and self.turns:
-                grade = failed_grade(error, self.turns)
-        rollout = Rollout(
+            error, suspects = replace(raised), self._suspects(raised)
+            if self.movers and not suspects and error.operation in ("advance", "run"):
+                error.cause += f" (after a reply of the fixed seat `{self.movers[-1].name}`)"
+            stop_reason = error.stop_reason
+            grades = dict.fromkeys(self.seats, Grade.error(str(error), error.traceback))
+        result = EpisodeResult(
+            self.request,
+            self.limits,
+            [self._rollout(s, grades[s.name], stop_reason, error) for s in self.policy_seats],
+            {name: seat.replies for name, seat in self.seats.items()},
+            self._request_count,
+            self.tools_run,
+            error,
+            tuple(seat.name for seat in suspects),
+        )
+        if suspects and stop_reason in ("max_turns", "length"):
+            result.charge_error()
+        return result
+
+    def _suspects(self, error: SessionError) -> list[Seat]:
+        """An error is charged to the seat that moved last, and is an outage if that is a fixed one.
+        A seat's function or a harness, though, may be reacting to the policy's last reply."""
+        own = [seat for seat in self.movers if not seat.is_fixed]
+        if error.operation == "grade" or error.stop_reason in ("max_turns", "length"):
+            return list(dict.fromkeys(own))  # no one reply is the cause
+        is_harness = error.operation == "run" and self.request.own_seat is None
+        if is_harness or error.operation == SEAT_FUNCTION:
+            return own[-1:]
+        return [seat for seat in self.movers[-1:] if not seat.is_fixed]
+
+    def _rollout(
+        self, seat: Seat, grade: Grade, stop_reason: StopReason, error: SessionError | None
+    ) -> Rollout:
+        is_cut_off = any(turn.finish_reason == "length" for turn in seat.turns[-1:])
+        return Rollout(
             task_id=self.request.task.id,
             environment=self.request.environment.name,
             sample=self.request.sample,
             seed=self.seed,
-            messages=self.messages,
-            segments=self._conversation.segments,
-            turns=self.turns,
+            messages=seat.messages,
+            segments=seat.conversation.segments,
+            turns=seat.turns,
             grade=replace(grade, detail=redact(grade.detail)),
-            stop_reason=stop_reason,
-            weights_version=min((turn.weights_version for turn in self.turns), default=0),
-            tools=self.tools,
+            stop_reason="length" if is_cut_off and stop_reason == "done" else stop_reason,
+            weights_version=min((turn.weights_version for turn in seat.turns), default=0),
+            tools=seat.tools,
             failed_operation=error.operation if error else None,
             completion=self.completion,
             stderr=self.stderr,
-        )
-        return EpisodeResult(
-            self.request,
-            self.limits,
-            rollout,
-            self._replies,
-            self._request_count,
-            self.tools_run,
-            error,
+            seat=seat.name,
+            seat_rewards=self._seat_rewards,
         )
 
 
-async def run_session(episode: Episode, session: Session) -> tuple[StopReason, Grade]:
-    """Alternates the model's replies with the session's responses, and then grades the episode."""
+async def run_session(episode: Episode, session: Session) -> Ending:
+    """Alternates the seats' replies with the session's responses, and then grades the episode."""
     limits = episode.limits
     session.tool_timeout_s = limits.tool_timeout_s or min(TOOL_TIMEOUT_S, limits.timeout_s / 2)
     try:
         stop_reason = await _take_turns(episode, session)
     finally:
         episode.done_sampling()
-    if not episode.turns:
-        return stop_reason, Grade.error("the prompt leaves no room for a reply")
-    grade = await episode.wait_for("grade", _grade(episode, session))
-    earlier = (n for n, turn in enumerate(episode.turns[:-1], 1) if "withheld_reward" in turn.info)
+    if stop_reason == "length" and not any(seat.turns for seat in episode.policy_seats):
+        no_room = Grade.error("the prompt leaves no room for a reply")
+        return stop_reason, dict.fromkeys(episode.seats, no_room)
+    grades = await episode.wait_for("grade", _grade(episode, session))
+    return stop_reason, {s.name: _with_turns(grades[s.name], s) for s in episode.policy_seats}
+
+
+def _with_turns(grade: Grade, seat: Seat) -> Grade:
+    earlier = (n for n, turn in enumerate(seat.turns[:-1], 1) if "withheld_reward" in turn.info)
     notes = [f"the thinking of turn {number} never ends, so it earns nothing" for number in earlier]
     grade = replace(grade, detail="; ".join(filter(None, [grade.detail, *notes])))
-    return stop_reason, _with_turn_rewards(grade, episode.turns)
+    return with_turn_rewards(grade, seat.earned)
 
 
-async def _grade(episode: Episode, session: Session) -> Grade:
-    messages, is_unfinished = episode.messages, episode.turns[-1].has_unfinished_thinking
-    if is_unfinished and session.grades_actions and any(t.tool_calls for t in episode.turns):
-        messages, is_unfinished = list(map(_blank_if_unfinished, messages)), False
-    grade = await session.grade(messages)
-    if grade.reward is not None and not math.isfinite(grade.reward):
-        raise NoScoreError(f"the reward is {grade.reward}")
-    return grade.without_gain() if is_unfinished else grade
+async def _grade(episode: Episode, session: Session) -> dict[SeatName, Grade]:
+    messages = {name: seat.messages for name, seat in episode.seats.items()}
+    unfinished = {name for name, seat in episode.seats.items() if seat.ends_in_thinking}
+    for name, seat in episode.seats.items():
+        if name in unfinished and session.grades_actions and any(t.tool_calls for t in seat.turns):
+            messages[name] = list(map(_blank_if_unfinished, seat.messages))
+            unfinished.remove(name)
+    grades: dict[SeatName, Grade] = {}
+    if None in messages:
+        grades[None] = await session.grade(messages[None])
+    else:
+        named = {str(name): own for name, own in messages.items()}
+        grades.update((await session.grade_seats(named)).items())
+    for grade in grades.values():
+        if grade.reward is not None and not math.isfinite(grade.reward):
+            raise NoScoreError(f"the reward is {grade.reward}")
+    grades |= {name: grades[name].without_gain() for name in unfinished}
+    episode.note_outcome(grades)
+    return grades
 
 
 def _blank_if_unfinished(message: Message) -> Message:
@@ -253,30 +323,33 @@ def _blank_if_unfinished(message: Message) -> Message:
 
 async def _take_turns(episode: Episode, session: Session) -> StopReason:
     opening = await episode.wait_for("prepare", session.prepare())
-    episode.messages += redact_data(opening.messages)
-    episode.tools = redact_data(opening.tools)
-    for _ in range(episode.limits.max_turns):
-        is_started = opening.continue_final_message and not episode.turns
+    for name, own in ((session.seat, opening), *opening.others.items()):
+        episode.seats[name].messages += redact_data(own.messages)
+        episode.seats[name].tools = redact_data(own.tools)
+    while len((seat := episode.seats[session.seat]).turns) < episode.limits.max_turns:
+        if seat.name is not None and not (seat.context or seat.is_fixed):
+            raise RunError(f"the seat `{seat.name}` is to move, but has been told nothing")
+        is_started = opening.continue_final_message and not episode.movers
         chat = ChatRequest(
-            episode.context,
+            seat.context,
             episode.limits.sampling,
-            episode.tools,
+            seat.tools,
             continue_final_message=is_started,
             wants_token_texts=session.reads_tokens,
         )
         try:
-            reply = await episode.reply(chat)
+            reply = await episode.reply(seat, chat)
         except ContextLimitError:
             return "length"
         except ReplyError as error:
             raise SessionError("model", str(error), is_outage=True) from error
         if is_started:  # the reply includes its start
-            episode.messages.pop()
-        turn = episode.add(reply)
+            seat.messages.pop()
+        turn = episode.add(seat, reply)
         is_done = await episode.wait_for("advance", _advance(episode, session, turn))
         await _save_state(episode, session, turn)
         if is_done:
-            return "length" if turn.finish_reason == "length" else "done"
+            return "done"
     return "max_turns"
 
 
@@ -284,34 +357,19 @@ async def _advance(episode: Episode, session: Session, turn: Turn) -> bool:
     outcome = await session.advance(turn)
     episode.tools_run += outcome.tools_run
     turn.info = redact_data(to_plain_data(outcome.info))
-    _set_reward(turn, outcome.reward)
-    if outcome.resets:
-        episode.context_start = len(episode.messages)
-    episode.messages += [
-        episode.prepare_observation(to_plain_data(each)) for each in outcome.observations
-    ]
+    for name, step in ((turn.seat, outcome), *outcome.others.items()):
+        _tell(episode.seats[name], step)
     return outcome.done
 
 
-def _set_reward(turn: Turn, reward: float | list[float]) -> None:
-    is_by_token = isinstance(reward, list)
-    parts = [float(each) for each in reward] if isinstance(reward, list) else [float(reward)]
-    # This ends the run. As an episode's error, it would be blamed on the replies that bring it out.
-    if is_by_token and len(parts) != turn.token_count:
-        raise RunError(
-            f"the environment returned {counted(len(parts), 'reward')} for a reply of "
-            f"{counted(turn.token_count, 'token')}; return one number, or one for each of "
-            "`turn.tokens`, which include the token that ends the reply"
-        )
-    if not math.isfinite(sum(parts)):
-        raise ValueError(f"the reward is {sum(parts)}")
-    if (gain := sum(max(each, 0.0) for each in parts)) and turn.has_unfinished_thinking:
-        parts, turn.info = [min(each, 0.0) for each in parts], turn.info | {"withheld_reward": gain}
-    turn.reward, turn.token_rewards = rounded_sum(parts), parts if is_by_token else None
+def _tell(seat: Seat, step: StepResult) -> None:
+    seat.reward(step.reward)
+    seat.observe(map(to_plain_data, step.observations), step.resets)
 
 
 async def _save_state(episode: Episode, session: Session, turn: Turn) -> None:
     save, name = episode.limits.save_state, episode.request.environment.name
     if save and (state := await episode.wait_for("snapshot", session.snapshot())) is not None:
-        before = episode.turns[-2].snapshot if len(episode.turns) > 1 else None
+        turns = episode.seats[turn.seat].turns
+        before = turns[-2].snapshot if len(turns) > 1 else None
         turn.snapshot = save(state, f"{name}/{episode.request.task.id}", before)

@@ -13,7 +13,7 @@ from orchestrator.environments.base import Environment, ToolRun
 from orchestrator.errors import RunError
 from orchestrator.graders.failures import FailureClassifier
 from orchestrator.records import Grade
-from orchestrator.rollout.episode import EpisodeResult, failed_grade
+from orchestrator.rollout.episode import EpisodeResult
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.wording import counted
 
@@ -90,11 +90,11 @@ class FailureReviewer:
 
     def record(self, batch: Sequence[EpisodeResult]) -> None:
         for result in batch:
-            evidence, grade = self._evidence_for(result), result.rollout.grade
+            evidence, grade = self._evidence_for(result), result.rollouts[0].grade
             # A control is kept for long, and a replay has no use for the tokens.
-            control = replace(result, rollout=replace(result.rollout, segments=[]))
-            evidence.has_given_reward |= grade.reward is not None
-            if grade.status == "ok":
+            control = replace(result, rollouts=[replace(r, segments=[]) for r in result.rollouts])
+            evidence.has_given_reward |= result.is_scored
+            if all(rollout.grade.status == "ok" for rollout in result.rollouts):
                 evidence.episodes.note_success(control, grade.reward or 0.0)
             for run in result.tools_run:
                 evidence.tools[run.tool].record(run)
@@ -135,12 +135,12 @@ class FailureReviewer:
         return [(self._evidence_for(own[0]), own) for own in parts.values()]
 
     async def _review_one(self, result: EpisodeResult, replay: Replay) -> None:
-        rollout, error, evidence = result.rollout, result.error, self._evidence_for(result)
+        error, evidence = result.error, self._evidence_for(result)
         if not error:  # a grader failed, and may have more evidence about that by now
             if evidence.has_given_reward:
                 _adopt_replay(result, await replay(result))
             return
-        if error.is_outage:
+        if error.is_outage or not result.suspects:
             return
 
         async def fails_again() -> bool:
@@ -155,7 +155,7 @@ class FailureReviewer:
         triage = evidence.tools[error.tool].triage if error.tool else evidence.episodes
         is_timeout = error.stop_reason == "timeout"
         if await triage.blames_input(fails_again, works_on, is_timeout=is_timeout):
-            rollout.grade = failed_grade(error, rollout.turns)
+            result.charge_error()
 
 
 async def _find_tool_outages(
@@ -167,7 +167,7 @@ async def _find_tool_outages(
     raised it now work."""
     affected: dict[tuple[str, str], dict[int, tuple[EpisodeResult, ToolRun]]] = defaultdict(dict)
     for position, result in enumerate(batch):
-        for run in _errors(result) if result.rollout.grade.reward is not None else ():
+        for run in _errors(result) if result.is_scored else ():
             affected[run.tool, _error_type(run)][position] = result, run
 
     async def has_recovered(met: tuple[EpisodeResult, ToolRun]) -> bool:
@@ -189,12 +189,13 @@ async def _find_tool_outages(
         else:
             continue
         for result, run in lost:
-            result.rollout.grade = Grade.error(f"the tool `{tool}`: {run.error}", run.traceback)
-            result.rollout.failed_operation = "advance"
+            for rollout in result.rollouts:
+                rollout.grade = Grade.error(f"the tool `{tool}`: {run.error}", run.traceback)
+                rollout.failed_operation = "advance"
 
 
 def _unscored(batch: Sequence[EpisodeResult]) -> list[EpisodeResult]:
-    return [each for each in batch if each.replies and each.rollout.grade.reward is None]
+    return [each for each in batch if each.reply_count and not each.is_scored]
 
 
 def _errors(result: EpisodeResult) -> list[ToolRun]:
@@ -214,13 +215,13 @@ def _count_errors(result: EpisodeResult, like: ToolRun) -> int:
 
 def _ends_at_same_turn(result: EpisodeResult, again: EpisodeResult) -> bool:
     """A replay that gets further than the episode did asks for a reply that was never made."""
-    return (again.request_count, len(again.replies)) == (result.request_count, len(result.replies))
+    return (again.request_count, again.reply_count) == (result.request_count, result.reply_count)
 
 
 def _adopt_replay(result: EpisodeResult, again: EpisodeResult) -> None:
     """Uses the replay's grade, if it has one and the conversation is the same from start to end."""
-    first, second = result.rollout, again.rollout
-    is_same = second.messages[: len(first.messages)] == first.messages
-    if second.grade.reward is not None and is_same and _ends_at_same_turn(result, again):
-        result.rollout = replace(second, segments=first.segments)
-        result.error = again.error
+    pairs = list(zip(result.rollouts, again.rollouts, strict=True))
+    is_same = all(new.messages[: len(old.messages)] == old.messages for old, new in pairs)
+    if again.is_scored and is_same and _ends_at_same_turn(result, again):
+        result.rollouts = [replace(new, segments=old.segments) for old, new in pairs]
+        result.error, result.suspects = again.error, again.suspects

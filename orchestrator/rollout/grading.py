@@ -22,19 +22,22 @@ GradeGroups = Callable[[Sequence[Sequence[TaskAttempt]]], Awaitable[list[Grade]]
 
 async def add_grades(episode: Episode, result: EpisodeResult) -> None:
     """Runs the graders that score one reply at a time, in what is left of the episode's time."""
-    request, rollout = result.request, result.rollout
-    if not (graders := request.environment.graders) or result.error or not rollout.turns:
+    request = result.request
+    if not (graders := request.environment.graders) or result.error:
         return
-    own = rollout.grade
-    rollout.own_grade = own if graders.has_own_reward else None
-    try:
-        rollout.grade = await episode.wait_for(
-            "grade", graded(graders, request.task, request.group_seed, rollout, own)
-        )
-    except SessionError as error:
-        result.error, rollout.stop_reason = replace(error), error.stop_reason
-        rollout.grade = Grade.error(redact(str(error)), error.traceback)
-        rollout.failed_operation = error.operation
+    for rollout in (each for each in result.rollouts if each.turns):
+        own = rollout.grade
+        rollout.own_grade = own if graders.has_own_reward else None
+        try:
+            rollout.grade = await episode.wait_for(
+                "grade", graded(graders, request.task, request.group_seed, rollout, own)
+            )
+        except SessionError as error:
+            result.error, result.suspects = replace(error), (rollout.seat,)
+            for each in result.rollouts:
+                each.grade = Grade.error(redact(str(error)), error.traceback)
+                each.stop_reason, each.failed_operation = error.stop_reason, error.operation
+            return
 
 
 async def graded(

@@ -1,18 +1,21 @@
 """Runs an episode under a harness, which has a loop of its own and calls the model by HTTP."""
 
 import math
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
 from orchestrator.environments.base import ChatEndpointInfo, Harness
+from orchestrator.errors import RunError
 from orchestrator.inference.engine import ContextLimitError, ReplyError
 from orchestrator.records import Grade, Message, StopReason
 from orchestrator.redaction import redact_data
+from orchestrator.rollout.ambiguous_rewards import reject_undeclared_seats
 from orchestrator.rollout.chat_model import ChatRequest, OnPiece, Reply
 from orchestrator.rollout.client_calls import ClientCalls
-from orchestrator.rollout.episode import Episode, SessionError
+from orchestrator.rollout.episode import Ending, Episode, SessionError
+from orchestrator.rollout.seat import Seat, SeatName
 from orchestrator.rollout.sent_replies import SentReplies, message_key
 
 ChatHandler = Callable[[ChatRequest, OnPiece | None], Awaitable[Reply]]
@@ -28,62 +31,99 @@ class HarnessEpisode:
         self._calls = ClientCalls()
         self._limit: StopReason | None = None
         self._failure: Exception | None = None
-        self._sent = SentReplies()
+        self._sent = {name: SentReplies() for name in episode.seats}
+        self._urls: dict[SeatName, str] = {}
 
-    async def run(
-        self, harness: Harness, recorder: Recorder, model: str
-    ) -> tuple[StopReason, Grade]:
-        episode, sampling = self._episode, self._episode.limits.sampling
-        settings = sampling.temperature, sampling.top_p, sampling.max_new_tokens
-        url = ""
+    async def run(self, harness: Harness, recorder: Recorder, model: str) -> Ending:
+        episode = self._episode
         try:
-            async with recorder(self._handle_request) as url:
-                access = ChatEndpointInfo(url, model, *settings, episode.limits.max_turns)
-                grade = await episode.wait_for("run", harness.run(access))
+            async with AsyncExitStack() as stack:
+                for name, handler in self._handlers().items():
+                    self._urls[name] = await stack.enter_async_context(recorder(handler))
+                given = await episode.wait_for("run", harness.run(self._access(model)))
         except SessionError as error:
             self._raise_if_failed()
-            raise self._explained(error, url) from error
+            raise self._explained(error) from error
         finally:
             episode.done_sampling()
-            episode.completion, episode.stderr = harness.completion, _hide_url(harness.stderr, url)
+            episode.completion = harness.completion
+            episode.stderr = _hide_urls(harness.stderr, self._urls.values())
         self._raise_if_failed()
-        if grade.reward is None or not math.isfinite(grade.reward):
-            cause = grade.if_finite().detail
-            raise self._explained(SessionError("run", cause, traceback=grade.traceback), url)
-        if not episode.turns:  # it may have mistaken an outage for a wrong answer
+        grades: dict[SeatName, Grade] = dict(
+            [(None, given)] if isinstance(given, Grade) else given.items()
+        )
+        for grade in grades.values():
+            if grade.reward is None or not math.isfinite(grade.reward):
+                cause = grade.if_finite().detail
+                raise self._explained(SessionError("run", cause, traceback=grade.traceback))
+        if not episode.movers:  # it may have mistaken an outage for a wrong answer
             raise SessionError("run", "the harness gave a reward without a reply from the model")
-        if episode.turns[-1].has_unfinished_thinking:
-            grade = grade.without_gain()
-        is_cut_off = episode.turns[-1].finish_reason == "length"
-        return self._limit or ("length" if is_cut_off else "done"), grade
+        if harness.names_own_parts and (only := episode.seats.get(None)):
+            reject_undeclared_seats(grades[None], only.messages, only.turns)
+        episode.note_outcome(grades)
+        unfinished = (seat.name for seat in episode.policy_seats if seat.ends_in_thinking)
+        grades |= {name: grades[name].without_gain() for name in unfinished}
+        return self._limit or "done", grades
 
-    async def _handle_request(self, request: ChatRequest, on_piece: OnPiece | None) -> Reply:
-        return await self._calls.answer(request, partial(self._take_turn, request, on_piece))
+    def _handlers(self) -> dict[SeatName, ChatHandler]:
+        """A URL that names no seat is the policy's, if that has only one."""
+        episode, seating = self._episode, self._episode.request.environment.seating
+        handlers: dict[SeatName, ChatHandler] = {
+            name: partial(self._handle_request, seat) for name, seat in episode.seats.items()
+        }
+        if seating and len(seating.trained_seats) > 1:
+            handlers[None] = self._refuse_without_seat
+        return handlers
 
-    async def _take_turn(self, request: ChatRequest, on_piece: OnPiece | None) -> Reply:
+    def _access(self, model: str) -> ChatEndpointInfo:
+        limits, urls = self._episode.limits, self._urls
+        url = urls.get(None) or urls[self._episode.policy_seats[0].name]
+        sampling = limits.sampling
+        settings = sampling.temperature, sampling.top_p, sampling.max_new_tokens
+        by_seat = {name: own for name, own in urls.items() if name is not None}
+        return ChatEndpointInfo(url, model, *settings, limits.max_turns, by_seat)
+
+    async def _refuse_without_seat(self, request: ChatRequest, on_piece: OnPiece | None) -> Reply:
+        reason = (
+            "the model plays several seats, and was called at a URL that names none of them; use "
+            "each seat's URL from RLRUN_SEATS"
+        )
+        self._failure = RunError(reason)
+        raise ReplyError(reason)
+
+    async def _handle_request(
+        self, seat: Seat, request: ChatRequest, on_piece: OnPiece | None
+    ) -> Reply:
+        request = replace(request, seat=seat.name)
+        return await self._calls.answer(request, partial(self._take_turn, seat, request, on_piece))
+
+    async def _take_turn(self, seat: Seat, request: ChatRequest, on_piece: OnPiece | None) -> Reply:
         episode = self._episode
-        on_text = partial(on_piece, episode.model.thinks) if on_piece else None
-        if len(episode.turns) >= episode.limits.max_turns:
+        on_text = partial(on_piece, seat.model.thinks) if on_piece else None
+        if len(seat.turns) >= episode.limits.max_turns:
             self._limit = "max_turns"
             raise ContextLimitError(f"the episode has had its {episode.limits.max_turns} turns")
-        request = self._within_limits(request)
+        request = self._within_limits(seat, request)
         try:
             with nullcontext() if self._calls.keeps_giving_up else episode.timeout.paused():
-                reply = self._calls.marked(await episode.reply(request, on_text), request)
+                reply = self._calls.marked(await episode.reply(seat, request, on_text), request)
         except ContextLimitError:
             self._limit = "length"
             raise
+        except SessionError as error:  # a seat's function failed
+            self._failure = error
+            raise ReplyError(error.cause) from None
         except Exception as error:
             self._failure = error
             raise
         is_started = request.continue_final_message  # the reply then includes its start
-        self._append_new_messages(request.messages[:-1] if is_started else request.messages)
-        episode.tools = request.tools or episode.tools
-        episode.add(reply)
-        self._sent.add(reply)
+        _append_new_messages(seat, request.messages[:-1] if is_started else request.messages)
+        seat.tools = request.tools or seat.tools
+        episode.add(seat, reply)
+        self._sent[seat.name].add(reply)
         return reply
 
-    def _within_limits(self, request: ChatRequest) -> ChatRequest:
+    def _within_limits(self, seat: Seat, request: ChatRequest) -> ChatRequest:
         """Applies the run's sampling settings, since the trainer's logprobs assume them."""
         own, requested = self._episode.limits.sampling, request.sampling
         sampling = replace(
@@ -93,23 +133,12 @@ class HarnessEpisode:
             kept_stop=tuple(string for string in own.kept_stop if string not in requested.stop),
         )
         messages, has_replied = [], False
-        for message in self._sent.restored(request.messages, self._episode.context):
+        for message in self._sent[seat.name].restored(request.messages, seat.context):
             has_replied |= (is_reply := message["role"] == "assistant")
-            show = (
-                self._episode.prepare_observation if has_replied and not is_reply else redact_data
-            )
+            show = seat.prepare_observation if has_replied and not is_reply else redact_data
             messages.append(show(message))
         tools = redact_data(request.tools)
         return replace(request, messages=messages, sampling=sampling, tools=tools)
-
-    def _append_new_messages(self, messages: list[Message]) -> None:
-        """Starts a new context if the harness has rewritten the conversation so far."""
-        episode, known = self._episode, self._episode.context
-        if list(map(message_key, messages[: len(known)])) == list(map(message_key, known)):
-            episode.messages += messages[len(known) :]
-        else:
-            episode.context_start = len(episode.messages)
-            episode.messages += messages
 
     def _raise_if_failed(self) -> None:
         """If the model failed to reply, the harness's reward is not valid, whatever it is."""
@@ -118,8 +147,9 @@ class HarnessEpisode:
         if self._failure:
             raise self._failure
 
-    def _explained(self, error: SessionError, url: str) -> SessionError:
-        cause, traceback = (_hide_url(text, url) for text in (error.cause, error.traceback))
+    def _explained(self, error: SessionError) -> SessionError:
+        urls = self._urls.values()
+        cause, traceback = (_hide_urls(text, urls) for text in (error.cause, error.traceback))
         error = replace(error, cause=cause, traceback=traceback)
         if not self._limit or error.is_outage:
             return error
@@ -128,6 +158,18 @@ class HarnessEpisode:
         return replace(error, cause=cause, stop_reason=self._limit)
 
 
-def _hide_url(text: str, url: str) -> str:
-    """The chat URL is a secret, and would make every rollout's error unique."""
-    return text.replace(url, "[chat URL]") if url else text
+def _append_new_messages(seat: Seat, messages: list[Message]) -> None:
+    """Starts a new context if the harness has rewritten the conversation so far."""
+    known = seat.context
+    if list(map(message_key, messages[: len(known)])) == list(map(message_key, known)):
+        seat.messages += messages[len(known) :]
+    else:
+        seat.context_start = len(seat.messages)
+        seat.messages += messages
+
+
+def _hide_urls(text: str, urls: Iterable[str]) -> str:
+    """A chat URL is a secret, and would make every rollout's error unique."""
+    for url in urls:
+        text = text.replace(url, "[chat URL]")
+    return text

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from orchestrator.environments.base import Environment, Harness
 from orchestrator.records import Group, Task, TrainerState, settle_rollouts
-from orchestrator.rollout.chat_model import ChatModel, ReplayChatModel
+from orchestrator.rollout.chat_model import ChatModel, ReplayChatModel, Reply
 from orchestrator.rollout.episode import (
     Episode,
     EpisodeLimits,
@@ -19,9 +19,11 @@ from orchestrator.rollout.episode import (
     run_session,
 )
 from orchestrator.rollout.failure_review import FailureReviewer
+from orchestrator.rollout.fixed_seats import Players
 from orchestrator.rollout.grading import EndedGroup, add_grades, add_group_grades
 from orchestrator.rollout.harness import HarnessEpisode, Recorder
 from orchestrator.rollout.lockstep import LockstepBarrier
+from orchestrator.rollout.seat import SeatName
 from orchestrator.runtime.concurrency import clean_up, map_concurrently, task_group
 from orchestrator.wording import counted
 
@@ -42,6 +44,18 @@ class GroupRequest:
     seed: int
     trainer_state: TrainerState = field(default_factory=TrainerState)
     is_evaluation: bool = False
+    """Whether the policy meets the environment's opponent, and relative graders are left out."""
+
+    def episodes(self, samples: int) -> list[EpisodeRequest]:
+        """Against an opponent, each sample is played once from each of the policy's seats."""
+        seating = self.environment.seating
+        seats: Sequence[str | None] = [None]
+        if self.is_evaluation and seating and seating.evaluation_opponent:
+            seats = seating.trained_seats
+        return [
+            EpisodeRequest(self.environment, self.task, self.seed, number, seat)
+            for number, seat in enumerate([*seats] * samples)
+        ]
 
 
 @dataclass
@@ -58,6 +72,8 @@ class RolloutRunner:
     reviewer: FailureReviewer = field(default_factory=FailureReviewer)
     recall: Callable[[Environment, EpisodeLimits], list[EpisodeResult]] = lambda *_: []
     """Returns some of the episodes that the run has saved, for use as controls."""
+    players: Players | None = None
+    """Only environments with a fixed seat or an opponent need them."""
     _capacities: dict[str, asyncio.Semaphore] = field(default_factory=dict)
     """Limits the open sessions of each environment that has a capacity."""
 
@@ -73,17 +89,14 @@ class RolloutRunner:
     ) -> list[Group]:
         """Returns a group for each request. Episodes that met an outage are run again after each of
         the delays."""
-        requests = [
-            EpisodeRequest(group.environment, group.task, group.seed, sample)
-            for group in groups
-            for sample in range(group_size)
-        ]
+        by_group = [group.episodes(group_size) for group in groups]
+        requests = [request for own in by_group for request in own]
         batch = await self._run_all(requests, group_size, limits)
         self.reviewer.record(batch)
-        await self._find_controls(batch, group_size, limits)
+        await self._find_controls(batch, max(map(len, by_group), default=0), limits)
         await self.reviewer.review(batch, self._replay, self.concurrency)
         for delay_s in retry_delays_s:
-            if lost := [n for n, each in enumerate(batch) if each.rollout.grade.reward is None]:
+            if lost := [n for n, each in enumerate(batch) if not each.is_scored]:
                 log.info("%s got no reward; trying again", counted(len(lost), "rollout"))
                 await asyncio.sleep(delay_s)
                 again = await self._run_all([requests[n] for n in lost], 1, limits)
@@ -91,19 +104,25 @@ class RolloutRunner:
                 await self.reviewer.review(again, self._replay, self.concurrency)
                 for position, result in zip(lost, again, strict=True):
                     batch[position] = result
-        rollouts = [result.rollout for result in batch]
-        ended = list(zip(groups, _chunks(rollouts, group_size), strict=True))
+        if self.players:
+            await self.players.release()
+        results = iter(batch)
+        ended = [
+            (group, Group([r for result in islice(results, len(own)) for r in result.rollouts]))
+            for group, own in zip(groups, by_group, strict=True)
+        ]
         for environment in {id(group.environment): group.environment for group in groups}.values():
             own = [
                 EndedGroup(
-                    group.task, group.seed, group.trainer_state, members, group.is_evaluation
+                    group.task, group.seed, group.trainer_state, seat.rollouts, group.is_evaluation
                 )
                 for group, members in ended
                 if group.environment is environment
+                for seat in members.by_seat()
             ]
             await add_group_grades(environment, own, retry_delays_s)
-        settle_rollouts(rollouts)
-        return [Group(members) for _, members in ended]
+        settle_rollouts([rollout for result in batch for rollout in result.rollouts])
+        return [members for _, members in ended]
 
     async def _find_controls(
         self, batch: list[EpisodeResult], group_size: int, limits: EpisodeLimits
@@ -122,8 +141,23 @@ class RolloutRunner:
                 self.reviewer.record(await self._run_all(others, 1, varied))
 
     async def _replay(self, result: EpisodeResult) -> EpisodeResult:
-        model = ReplayChatModel(self.model, result.replies)
-        return await self._run_one(result.request, result.limits, LockstepBarrier(1), 0, model)
+        barrier = LockstepBarrier(1)
+        return await self._run_one(result.request, result.limits, barrier, 0, result.replies)
+
+    def _models(
+        self, request: EpisodeRequest, recorded: dict[SeatName, list[Reply]]
+    ) -> dict[SeatName, ChatModel]:
+        """A function is the user's code, so a replay must show whether that works too."""
+        models = {}
+        for name, fixed in request.seats.items():
+            model = self.model
+            if fixed:
+                assert self.players
+                model = self.players.chat_model(fixed, request.task)
+            if name in recorded:
+                model = ReplayChatModel(model, recorded[name], bool(fixed and fixed.function))
+            models[name] = model
+        return models
 
     async def _run_all(
         self, requests: list[EpisodeRequest], group_size: int, limits: EpisodeLimits
@@ -174,9 +208,9 @@ class RolloutRunner:
         limits: EpisodeLimits,
         barrier: LockstepBarrier,
         position: int,
-        recorded: ReplayChatModel | None = None,
+        recorded: dict[SeatName, list[Reply]] | None = None,
     ) -> EpisodeResult:
-        episode = Episode(request, recorded or self.model, limits, barrier, position)
+        episode = Episode(request, self._models(request, recorded or {}), limits, barrier, position)
         async with self._capacities.get(request.environment.name) or nullcontext():
             session = request.environment.open(request.task, request.group_seed, episode.seed)
             try:
@@ -191,7 +225,8 @@ class RolloutRunner:
                 await clean_up(session.close(), "a session")
         await add_grades(episode, result)
         if not recorded:
-            self.on_rollout()
+            for _ in result.rollouts:
+                self.on_rollout()
         return result
 
 

@@ -18,6 +18,7 @@ from orchestrator.records import Group, TrainerState
 from orchestrator.reporting.evaluations import evaluation_record, evaluation_score
 from orchestrator.reporting.findings import TRUNCATED_RATE
 from orchestrator.reporting.metrics import commonest_error
+from orchestrator.reporting.seats import seats_record
 from orchestrator.reporting.text import score_line
 from orchestrator.seeding import derive_seed, seed_global_generators
 from orchestrator.stages.base import StandaloneStage, TrainingStage
@@ -88,11 +89,15 @@ async def evaluate_sets(
         if (name := job.sets.get(eval_set.name)) is None or name in done:
             continue
         tasks, measurement = eval_set.tasks, eval_set.measurement
-        resources.progress.begin_activity(f"evaluating {name}", len(tasks) * measurement.samples)
+        seating = eval_set.environment.seating
+        rollouts = len(tasks) * measurement.samples * (seating.policy_seat_count if seating else 1)
+        resources.progress.begin_activity(f"evaluating {name}", rollouts)
         groups = await _sample(eval_set, resources, runner)
 
         weights = grader_weights(resources.settings, eval_set.name)
         record = evaluation_record(name, step, groups, measurement.pass_reward, weights)
+        if seating:
+            record |= seats_record(groups, seating)
         record["stage"] = job.name if job.trains else job.weights
         if exploitable := _trained_against(resources, eval_set.name):
             record["trained_against"] = exploitable

@@ -347,12 +347,12 @@ class Samples:
         from orchestrator.stages.evaluate import open_runner
 
         progress, limit = self._resources.progress, self._settings.rollout.max_error_rate
-        total = self._group_size * sum(len(indices) for _, indices in self._chosen)
+        total = sum(self._rollouts_per_task(each) * len(indices) for each, indices in self._chosen)
         done, outages, failed_in_a_row, cause = 0, 0, 0, ""
         runner: RolloutRunner | None = None  # a model is loaded only if there is work for it
         async with AsyncExitStack() as stack:
             for number, chunk in self._chunks():
-                size = len(chunk) * self._group_size
+                size = sum(self._rollouts_per_task(environment) for environment, _ in chunk)
                 if (lost := self._outages(number, size)) is None or len(lost) > limit * size:
                     runner = runner or await stack.enter_async_context(
                         open_runner(self._job, self._resources)
@@ -444,6 +444,9 @@ class Samples:
         lost = [grade["detail"] for grade in grades if grade["reward"] is None]
         return lost if len(grades) == size else None
 
+    def _rollouts_per_task(self, environment: "Environment") -> int:
+        return self._group_size * self._configs[environment.name].policy_seat_count
+
     async def _sample(
         self, number: int, chunk: list[tuple["Environment", Task]], runner: "RolloutRunner"
     ) -> list[str]:
@@ -501,10 +504,19 @@ class RowWriter:
         return record
 
     def _rows(self, sampled: SampledTask, rule: PassRule) -> Iterator[tuple[RowFile, Row]]:
+        self._counts.update(sampled_tasks=1)
+        for seat in dict.fromkeys(each.rollout.seat for each in sampled.candidates):
+            own = [each for each in sampled.candidates if each.rollout.seat == seat]
+            yield from self._reply_rows(sampled._replace(candidates=own), rule)
+        if row := self._task_row(sampled, rule):
+            yield RowFile.TASKS, row
+
+    def _reply_rows(self, sampled: SampledTask, rule: PassRule) -> Iterator[tuple[RowFile, Row]]:
+        """Chooses among the candidates of one seat."""
         stage, (environment, _, candidates) = self._stage, sampled
         keep = stage.keep or (1 if environment.has_rewards else None)
         best = select_best(candidates, rule, keep, stage.keep_cut_off)
-        self._counts.update(sampled_tasks=1, samples=len(candidates), kept=len(best.kept))
+        self._counts.update(samples=len(candidates), kept=len(best.kept))
         self._dropped.update(best.dropped)
         for each in candidates:
             cause = clipped(" ".join(each.rollout.grade.detail.split()), 300)
@@ -516,8 +528,6 @@ class RowWriter:
             yield from ((RowFile.REPLIES, row) for row in sft_rows(each, environment.has_rewards))
         if best.kept and (pair := preference_pair(best.kept[0], candidates, rule, stage.min_gap)):
             yield RowFile.PAIRS, pair
-        if row := self._task_row(sampled, rule):
-            yield RowFile.TASKS, row
 
     def _task_row(self, sampled: SampledTask, rule: PassRule) -> Row | None:
         """An outage is no wrong answer, so the rates are those of the samples that were scored."""

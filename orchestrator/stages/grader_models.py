@@ -1,4 +1,4 @@
-"""Loads the models of a job's graders, where the plan has counted them."""
+"""Loads the models of a job's graders and fixed seats, where the plan has counted them."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,7 +13,7 @@ from orchestrator.stages.resources import Resources
 async def grader_models(job: Job, resources: Resources) -> AsyncIterator[None]:
     """They load before the policy, since its passes and its KV cache take the memory that is left.
     Preflight loads them as it starts the environments."""
-    has_any = any(any(view.settings.grader_models()) for view in resources.run.config.views)
+    has_any = any(view.settings.local_models() for view in resources.run.config.views)
     models = LocalModels.of_run(resources.folder, _device(resources) if has_any else "cpu")
     async with models.shared():
         if job.kind == "evaluate" or resources.resolved.grades:
@@ -21,6 +21,10 @@ async def grader_models(job: Job, resources: Resources) -> AsyncIterator[None]:
                 if not resources.run.awaits(grader.needs):
                     resources.progress.begin_activity("loading weights")
                     await grader.build(resources.sandboxes).start()
+            for key, player, _ in resources.settings.seat_models():
+                if job.kind != "preflight" and (job.sets or not key.endswith(".opponent")):
+                    resources.progress.begin_activity("loading weights")
+                    resources.fixed_players.local(player)
         _record_commits(models, resources)
         yield
         _record_commits(models, resources)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from datetime import datetime
 from functools import cached_property, partial
-from itertools import dropwhile
+from itertools import dropwhile, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
@@ -54,6 +54,7 @@ from orchestrator.rollout.runner import RolloutRunner
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.stages.devices import assign_devices, open_cluster
+from orchestrator.stages.fixed_seats import FixedPlayers
 from orchestrator.stages.outputs import is_job_finished, output_folder
 from orchestrator.store.inputs import input_files
 from orchestrator.store.outputs import resolve_outputs
@@ -447,6 +448,12 @@ class Resources:
         """The endpoint that `topology.engine = "openai"` evaluates."""
         return self.run.close_at_end(remote_chat_model(self.settings))
 
+    @cached_property
+    def fixed_players(self) -> FixedPlayers:
+        remote = (lambda: self.remote_model) if self.settings.topology.is_remote else None
+        started = datetime.fromisoformat(self.folder.run()["started_at"])
+        return self.run.close_at_end(FixedPlayers(self.settings.model, remote, started))
+
     @property
     def recording_proxy(self) -> RecordingProxy:
         return self.run.recording_proxy(self.settings.rollout.endpoint)
@@ -489,6 +496,7 @@ class Resources:
             recorder=lambda answer: self.recording_proxy.record(answer, model.count_tokens),
             reviewer=self.run.failure_reviewer,
             recall=partial(_earlier_episodes, self.folder.results),
+            players=self.fixed_players,
         )
 
 
@@ -498,29 +506,39 @@ def _earlier_episodes(
     """Saved episodes that were scored, for the failure reviewer to replay. It prefers those that
     used the most tools without an error, and then the latest."""
 
-    def saved() -> Iterator[Line]:
+    def files() -> Iterator[Iterator[Line]]:
         for line in results.evaluations():
-            yield from results.evaluation_rollouts(line["set"], line["step"])
+            yield results.evaluation_rollouts(line["set"], line["step"])
         for line in results.metrics():
-            yield from results.training_rollouts(line["stage"], line["step"])
+            yield results.training_rollouts(line["stage"], line["step"])
 
-    def tools_used(line: Line) -> int:
-        error_free = (turn for turn in line["turns"] if not turn.get("info", {}).get("tool_errors"))
+    def saved() -> Iterator[list[Line]]:
+        """Yields the rollouts of one episode at a time."""
+        for lines in files():
+            own = (line for line in lines if line["environment"] == environment.name)
+            for _, seats in groupby(own, lambda line: (line["group"], line["sample"])):
+                yield list(seats)
+
+    def tools_used(lines: list[Line]) -> int:
+        turns = (turn for line in lines for turn in line["turns"])
+        error_free = (turn for turn in turns if not turn.get("info", {}).get("tool_errors"))
         return len({call["name"] for turn in error_free for call in turn.get("tool_calls", ())})
 
-    own = (line for line in saved() if line["environment"] == environment.name)
-    scored = enumerate(line for line in own if line["grade"]["status"] == "ok")
+    scored = enumerate(own for own in saved() if all(r["grade"]["status"] == "ok" for r in own))
     best = heapq.nlargest(
         RECALLED_EPISODES, scored, key=lambda each: (tools_used(each[1]), each[0])
     )
     sides = [SavedTaskIndex(environment, is_training) for is_training in (True, False) if best]
     episodes = []
-    for rollout in (Rollout.from_saved(line) for _, line in best):
-        found = (side.find(rollout.task_id, rollout.messages) for side in sides)
+    for rollouts in (list(map(Rollout.from_saved, lines)) for _, lines in best):
+        first = rollouts[0]
+        found = (side.find(first.task_id, first.messages) for side in sides)
         if task := next(filter(None, found), None):
-            replies = [Reply(turn, turn.text, prompt_tokens=0) for turn in rollout.turns]
-            request = EpisodeRequest(environment, task, rollout.seed, rollout.sample)
-            episodes.append(
-                EpisodeResult(request, limits, rollout, replies, len(replies), [], None)
-            )
+            replies = {
+                r.seat: [Reply(t, t.text, prompt_tokens=0) for t in r.turns] for r in rollouts
+            }
+            own_seat = first.seat if len(rollouts) == 1 else None
+            request = EpisodeRequest(environment, task, first.seed, first.sample, own_seat)
+            count = sum(map(len, replies.values()))
+            episodes.append(EpisodeResult(request, limits, rollouts, replies, count, [], None))
     return episodes

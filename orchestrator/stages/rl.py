@@ -12,7 +12,7 @@ from orchestrator.config.issues import Issue
 from orchestrator.config.settings import GSPO_UPDATES_PER_STEP, Settings
 from orchestrator.config.stages import CRITIC, POLICY, REFERENCE, ModelRole, describe_length
 from orchestrator.inference.engine import SamplingParams
-from orchestrator.records import Group, ModelInput, Rollout, Segment
+from orchestrator.records import Group, ModelInput, Rollout, Segment, split_by_seat
 from orchestrator.seeding import derive_seed
 from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
 from orchestrator.stages.critic import (
@@ -165,12 +165,13 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
         await self._collector.aclose()
 
     def _has_signal(self, group: Group) -> bool:
-        return any(source.has_signal(group) for source in self._sources)
+        return any(each.has_signal(own) for each in self._sources for own in group.by_seat())
 
     def _step_has_signal(self, batch: "RolloutBatch") -> bool:
         """A KL term or an entropy bonus moves the weights too, but teaches no task."""
         masks = self._settings.algorithm.mask_truncated
-        groups = [g for g in batch.kept if not all(masks and r.truncated for r in g.rollouts)]
+        kept = split_by_seat(batch.kept)
+        groups = [g for g in kept if not all(masks and r.truncated for r in g.rollouts)]
         return any(source.step_has_signal(groups) for source in self._sources)
 
     async def _measure_fresh_gap(self, batch: "RolloutBatch") -> dict[str, float | None]:

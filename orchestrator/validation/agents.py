@@ -65,11 +65,13 @@ class _Trial:
     async def _run(self, proxy: RecordingProxy, model: str) -> Exception | None:
         sampling, turns = self._limits.sampling, self._limits.max_turns
         settings = sampling.temperature, sampling.top_p, sampling.max_new_tokens
+        seating = self._environment.seating
         failure: Exception | None = None
         try:
             async with proxy.record(self._answer) as url:
                 try:
-                    await self._harness.run(ChatEndpointInfo(url, model, *settings, turns))
+                    urls = dict.fromkeys((seating and seating.seats) or (), url)
+                    await self._harness.run(ChatEndpointInfo(url, model, *settings, turns, urls))
                 except (NoScoreError, OutageError) as error:
                     failure = error
         except SessionError as refusal:

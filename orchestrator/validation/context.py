@@ -59,7 +59,7 @@ class RunContext:
 
     def other_shapes(self, stage: ResolvedStage) -> dict[tuple[str, str | None], ModelShape | None]:
         named = [(role.source.base, role.source.revision) for role in stage.roles if role.source]
-        named += [(each.location, each.revision) for *_, each in stage.settings.grader_models()]
+        named += [(each.location, each.revision) for each in stage.settings.local_models()]
         return {each: Architecture(self.other_json(stage, *each)).shape for each in named}
 
     @cached_property

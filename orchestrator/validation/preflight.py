@@ -39,6 +39,7 @@ from orchestrator.store.run_folder import RunFolder
 from orchestrator.tracking.trackers import missing_tracker_requirements
 from orchestrator.validation.agents import try_agent
 from orchestrator.validation.data import ALSO_TRAINED_ON, computed_row_issues
+from orchestrator.validation.fixed_seats import try_fixed_seat
 from orchestrator.validation.held_out import (
     Jobs,
     pin_new_rows,
@@ -282,6 +283,20 @@ async def check_tasks(preflight: Preflight) -> None:
 
 
 @requires(Access.CLUSTER | Access.USER_CODE)
+async def check_fixed_seats(preflight: Preflight) -> None:
+    tried: set[Environment] = set()
+    for job, resources in preflight.jobs:
+        is_used = samples_tasks(job, resources) or job.sets
+        for number, environment in enumerate(resources.environments if is_used else ()):
+            if environment.seating and environment not in tried:
+                tried.add(environment)
+                for key, config in environment.seating.fixed_players():
+                    await try_fixed_seat(
+                        f"environment.{number}.{key}", config, environment, resources
+                    )
+
+
+@requires(Access.CLUSTER | Access.USER_CODE)
 async def check_agents(preflight: Preflight) -> None:
     """Starts each agent once."""
     offers_tools: dict[Environment, bool] = {}
@@ -368,6 +383,7 @@ CHECKS: tuple[Callable[[Preflight], Awaitable[None]], ...] = (
     check_environments_start,
     check_disk,
     check_tasks,
+    check_fixed_seats,
     check_agents,
     check_changed_graders,
     check_chat_template,

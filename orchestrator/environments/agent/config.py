@@ -10,18 +10,20 @@ from orchestrator.config.environment import MaxEpisodesConfig, RowsConfig
 from orchestrator.config.graders import OptionalGraders
 from orchestrator.config.issues import Issue
 from orchestrator.config.kind import Needs
+from orchestrator.config.seats import SeatsConfig
 from orchestrator.config.section import Text
 from orchestrator.data.fingerprints import ColumnFingerprinter
 from orchestrator.data.tasks import row_tasks
 from orchestrator.environments.agent.variables import RESERVED_VARIABLES
 from orchestrator.environments.base import Environment
+from orchestrator.environments.seat_checks import seat_issues
 
 AGENT_MAX_TURNS = 32
 AGENT_CONCURRENCY = 32
 """An agent on a Python framework takes 100 to 200 MB."""
 
 
-class AgentConfig(CommandSettings, MaxEpisodesConfig, RowsConfig):
+class AgentConfig(CommandSettings, SeatsConfig, MaxEpisodesConfig, RowsConfig):
     """Your own program, started for each rollout, and not in a sandbox. It reads its row as JSON
     from stdin and calls the model at `OPENAI_BASE_URL` or `ANTHROPIC_BASE_URL`. What it prints is
     the graders' `completion`."""
@@ -60,6 +62,7 @@ class AgentConfig(CommandSettings, MaxEpisodesConfig, RowsConfig):
         for key, names in (("env", self.env), ("pass_env", self.pass_env)):
             for name in sorted(RESERVED_VARIABLES.intersection(names)):
                 yield context.error(f".{key}", f"rlrun sets {name} for each rollout; remove it")
+        yield from seat_issues(self, context)
 
     @requires(Access.FILES)
     def check_files(self, context: CheckContext) -> Iterator[Issue]:
@@ -75,4 +78,8 @@ class AgentConfig(CommandSettings, MaxEpisodesConfig, RowsConfig):
         from orchestrator.environments.agent.environment import AgentEnvironment
 
         tasks = row_tasks(self, self.fingerprinter)
-        return AgentEnvironment(self.label, *tasks, self, self.max_episodes, not self.graders)
+        environment = AgentEnvironment(
+            self.label, *tasks, self, self.max_episodes, not self.graders
+        )
+        environment.seating = self.seating
+        return environment

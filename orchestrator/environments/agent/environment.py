@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from orchestrator.environments.agent.process import AgentProcess
 from orchestrator.environments.agent.variables import REWARD_FILE, agent_variables
 from orchestrator.environments.base import ChatEndpointInfo, Environment, Harness
 from orchestrator.environments.observations import as_grade
+from orchestrator.environments.seats import as_seat_grades
 from orchestrator.errors import InputError, NoScoreError, OutageError
 from orchestrator.records import Grade, Task
 from orchestrator.redaction import redact
@@ -64,10 +65,12 @@ class AgentEnvironment(Environment):
 
 
 class AgentHarness(Harness):
+    names_own_parts = True
+
     def __init__(self, environment: AgentEnvironment, task: Task, group_seed: int) -> None:
         self._environment, self._task, self._group_seed = environment, task, group_seed
 
-    async def run(self, chat: ChatEndpointInfo) -> Grade:
+    async def run(self, chat: ChatEndpointInfo) -> Grade | dict[str, Grade]:
         environment, process = self._environment, AgentProcess()
         command, reward_file = environment.command, environment.new_reward_file()
         variables = agent_variables(
@@ -84,23 +87,24 @@ class AgentHarness(Harness):
                 failure = OutageError if process.exit_code == os.EX_TEMPFAIL else NoScoreError
                 raise failure(f"{ending}: {last_line}" if last_line else ending)
             self.completion = process.stdout.rstrip("\r\n")
-            return self._own_grade(reward_file)
+            return self._own_grade(reward_file, chat.seat_urls)
         finally:
             self.stderr = process.stderr
             with suppress(OSError):
                 reward_file.unlink()
 
-    def _own_grade(self, reward_file: Path) -> Grade:
+    def _own_grade(self, reward_file: Path, seats: Collection[str]) -> Grade | dict[str, Grade]:
         if not os.path.isfile(reward_file):  # noqa: PTH113 (never raises)
             if self._environment.needs_own_reward:
                 raise NoRewardError(f"the agent wrote no ${REWARD_FILE}, and there are no graders")
-            return Grade(0.0)
+            return as_seat_grades(0, seats) if seats else Grade(0.0)
         with reward_file.open("rb") as file:
             content = file.read(MAX_REWARD_BYTES + 1)
         if len(content) > MAX_REWARD_BYTES:
             raise NoScoreError(f"the agent's ${REWARD_FILE} is over {MAX_REWARD_BYTES:,} bytes")
         try:
-            return as_grade(_read_json(content))
+            reward = _read_json(content)
+            return as_seat_grades(reward, seats) if seats else as_grade(reward)
         except (ValueError, OverflowError, RecursionError, InputError):
             text = redact(content.decode(errors="replace"))
             raise NoScoreError(

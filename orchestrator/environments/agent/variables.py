@@ -1,5 +1,6 @@
 """The environment variables that lead an agent's clients to the model that is being trained."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,8 @@ from orchestrator.environments.base import ChatEndpointInfo
 OPENAI_URLS = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
 ANTHROPIC_URLS = ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL", "ANTHROPIC_API_BASE")
 MODEL, SEED, REWARD_FILE = "RLRUN_MODEL", "RLRUN_SEED", "RLRUN_REWARD_FILE"
-RESERVED_VARIABLES = frozenset({*OPENAI_URLS, *ANTHROPIC_URLS, MODEL, SEED, REWARD_FILE})
+SEATS = "RLRUN_SEATS"
+RESERVED_VARIABLES = frozenset({*OPENAI_URLS, *ANTHROPIC_URLS, MODEL, SEED, REWARD_FILE, SEATS})
 
 STAND_IN_KEY = "rlrun-placeholder"
 DEFAULTS = {
@@ -45,7 +47,8 @@ def agent_variables(
 
 def endpoint_variables(chat: ChatEndpointInfo) -> dict[str, str]:
     urls = dict.fromkeys(OPENAI_URLS, f"{chat.url}/v1") | dict.fromkeys(ANTHROPIC_URLS, chat.url)
-    return urls | {MODEL: chat.model}
+    seats = {SEATS: json.dumps(chat.seat_urls)} if chat.seat_urls else {}
+    return urls | seats | {MODEL: chat.model}
 
 
 def _without_proxy(url: str, variables: Mapping[str, str]) -> dict[str, str]:

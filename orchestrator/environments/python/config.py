@@ -14,14 +14,16 @@ from orchestrator.config.environment import (
     RowsConfig,
 )
 from orchestrator.config.issues import Issue
+from orchestrator.config.seats import SeatsConfig
 from orchestrator.config.section import ImportPath
 from orchestrator.config.traits import Trait
 from orchestrator.data.tasks import SeedList, row_tasks
 from orchestrator.environments.base import Environment
+from orchestrator.environments.seat_checks import seat_issues
 from orchestrator.records import Task
 
 
-class PythonEnvironmentConfig(MaxEpisodesConfig, RowsConfig):
+class PythonEnvironmentConfig(SeatsConfig, MaxEpisodesConfig, RowsConfig):
     """An environment of your own. Without `train` and `eval`, its tasks are seeds."""
 
     kind: Literal["python"]
@@ -63,13 +65,19 @@ class PythonEnvironmentConfig(MaxEpisodesConfig, RowsConfig):
         for name in ("task", "seed"):
             if name in self.options:
                 yield context.error(f".options.{name}", f"`{name}` is given by the run; remove it")
+        yield from seat_issues(self, context)
 
     def build(self, sandboxes: object) -> Environment:
         from orchestrator.environments.python.environment import EpisodeFactory, PythonEnvironment
 
         factory = EpisodeFactory(self.factory, self.options)
         return PythonEnvironment(
-            self.label, *self._tasks(), factory, self.max_episodes, self.continue_final_message
+            self.label,
+            *self._tasks(),
+            factory,
+            self.max_episodes,
+            self.continue_final_message,
+            self.seating,
         )
 
     def _tasks(self) -> tuple[Sequence[Task], Sequence[Task]]:

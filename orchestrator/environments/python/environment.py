@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from orchestrator.config.seats import SeatsConfig
 from orchestrator.data.tasks import SeedList
 from orchestrator.environments.base import (
     ChatEndpointInfo,
@@ -20,11 +21,13 @@ from orchestrator.environments.base import (
     StepResult,
 )
 from orchestrator.environments.observations import as_grade, as_prompt, as_step_result
+from orchestrator.environments.seats import as_seat, as_seat_grades, as_seat_steps, by_seat
 from orchestrator.environments.tools import Toolbox
-from orchestrator.errors import InputError, describe_error, did_you_mean
+from orchestrator.errors import InputError, RunError, describe_error, did_you_mean
 from orchestrator.plugins import load_function
 from orchestrator.records import Grade, Message, Task, Turn
 from orchestrator.runtime.user_calls import StatefulCaller
+from orchestrator.thinking import after_thinking
 
 log = logging.getLogger(__name__)
 
@@ -73,13 +76,14 @@ class PythonEnvironment(Environment):
         factory: EpisodeFactory,
         capacity: int | None,
         continue_final_message: bool = False,
+        seating: SeatsConfig | None = None,
     ) -> None:
         if continue_final_message and factory.is_harness:
             raise InputError(
                 f"environment.continue_final_message: {factory.import_path} sends its own "
                 "requests, so there is no prompt to continue; remove the key"
             )
-        self._may_continue = continue_final_message
+        self._may_continue, self.seating = continue_final_message, seating
         self.name, self.train_tasks, self.eval_tasks = name, train_tasks, eval_tasks
         self._factory, self.capacity = factory, capacity
         self._tasks_are_seeds = isinstance(eval_tasks, SeedList)
@@ -89,12 +93,21 @@ class PythonEnvironment(Environment):
         episode = self.open(task, group_seed=0, seed=0)
         try:
             if isinstance(episode, Session):
-                self._initial[task.id] = await episode.prepare()
+                self._note_prompt(task, await episode.prepare(), episode.seat)
         except Exception as error:
             reason = f"{self._factory.import_path}: {describe_error(error)}"
             raise InputError(f"{task.origin}: {reason}") from error
         finally:
             await episode.close()
+
+    def _note_prompt(self, task: Task, opening: InitialObservation, first: str | None) -> None:
+        """With several seats, preflight checks the longest prompt that the policy is given."""
+        prompts = [opening]
+        if self.seating:
+            own = {str(first): opening} | opening.others
+            prompts = [own[seat] for seat in self.seating.trained_seats if own[seat].messages]
+        if prompts:
+            self._initial[task.id] = max(prompts, key=lambda each: len(str(each.messages)))
 
     def check_task(self, task: Task) -> InitialObservation | None:
         return self._initial.get(task.id)
@@ -105,6 +118,8 @@ class PythonEnvironment(Environment):
         episode = _UserEpisode(lambda: self._factory(task.row, task_seed))
         if self._factory.is_harness:
             return PythonHarness(episode, bool(self.graders))
+        if self.seating and self.seating.seats:
+            return SeatedSession(episode, task, self.seating.seats)
         return PythonSession(episode, task, self._may_continue, bool(self.graders))
 
 
@@ -147,13 +162,14 @@ class PythonSession(Session):
         await self._episode.make()
         _check_methods(self._episode.value)
         messages = as_prompt(await self._episode.call("prepare"))
-        self._toolbox = Toolbox(_tools_of(self._episode.value))
+        tools = _as_tools(getattr(self._episode.value, "tools", None))
+        self._toolbox = Toolbox(tools)
         if not (self._has_graders or self._episode.has("advance") or self._episode.has("grade")):
             raise InputError(
                 "nothing gives a reward; add a method `advance` or `grade`, or "
                 "[[environment.graders]]"
             )
-        _reject_misnamed_methods(self._episode.value)
+        _reject_misnamed_methods(self._episode.value, tools)
         self.reads_tokens = self._episode.has("advance")
         if self._may_continue:
             return InitialObservation.continuing(messages, self._toolbox.schemas)
@@ -165,14 +181,7 @@ class PythonSession(Session):
         )
         if not self._episode.has("advance"):
             return called
-        step = as_step_result(await self._episode.call("advance", turn))
-        results = [] if step.resets else called.observations
-        return replace(
-            step,
-            observations=results + step.observations,
-            info=called.info | step.info,
-            tools_run=called.tools_run,
-        )
+        return _with_results(as_step_result(await self._episode.call("advance", turn)), called)
 
     async def grade(self, messages: list[Message]) -> Grade:
         return as_grade(
@@ -192,14 +201,82 @@ class PythonSession(Session):
         await self._episode.close()
 
 
+class SeatedSession(PythonSession):
+    """The object's `seat` says who moves next. Without it, the seats take turns in order."""
+
+    reads_tokens = True
+
+    def __init__(self, episode: _UserEpisode, task: Task, seats: list[str]) -> None:
+        super().__init__(episode, task, may_continue=False, has_graders=False)
+        self._seats = seats
+
+    async def prepare(self) -> InitialObservation:
+        await self._episode.make()
+        _check_methods(game := self._episode.value)
+        if not self._episode.has("advance"):
+            raise InputError("with several seats, the factory's object needs a method `advance`")
+        given = await self._episode.call("prepare")
+        self.seat = first = self._named_seat() or self._seats[0]
+        prompts = by_seat(given, self._seats, "`prepare`") or {first: given}
+        listed = getattr(game, "tools", None)
+        own = by_seat(listed, self._seats, "`tools`") or dict.fromkeys(self._seats, listed)
+        tools = {seat: _as_tools(own.get(seat)) for seat in self._seats}
+        _reject_misnamed_methods(game, [tool for each in tools.values() for tool in each])
+        self._toolboxes = {seat: Toolbox(each) for seat, each in tools.items()}
+        openings = {
+            seat: InitialObservation(
+                [] if prompts.get(seat) is None else as_prompt(prompts[seat]), toolbox.schemas
+            )
+            for seat, toolbox in self._toolboxes.items()
+        }
+        return replace(openings.pop(first), others=openings)
+
+    async def advance(self, turn: Turn) -> StepResult:
+        mover = turn.seat
+        assert mover is not None
+        called = await self._toolboxes[mover].answer(
+            turn.tool_calls, self._task, self._episode.caller, self.tool_timeout_s
+        )
+        # Passing the text on to another seat must not give away this one's thinking.
+        given = await self._episode.call("advance", replace(turn, text=after_thinking(turn.text)))
+        in_order = self._seats[(self._seats.index(mover) + 1) % len(self._seats)]
+        self.seat = self._named_seat() or (mover if turn.tool_calls else in_order)
+        steps = as_seat_steps(given, self._seats, mover, self.seat)
+        return replace(_with_results(steps.pop(mover), called), others=steps)
+
+    async def grade_seats(self, messages: dict[str, list[Message]]) -> dict[str, Grade]:
+        given = await self._episode.call("grade", messages) if self._episode.has("grade") else 0
+        return as_seat_grades(given, self._seats)
+
+    def _named_seat(self) -> str | None:
+        seat = getattr(self._episode.value, "seat", None)
+        if callable(seat):
+            raise RunError("`seat` is a method; make it an attribute or a property")
+        return None if seat is None else as_seat(seat, self._seats, "`seat`")
+
+
+def _with_results(step: StepResult, called: StepResult) -> StepResult:
+    """Puts the results of a reply's calls before what `advance` returned."""
+    results = [] if step.resets else called.observations
+    return replace(
+        step,
+        observations=results + step.observations,
+        info=called.info | step.info,
+        tools_run=called.tools_run,
+    )
+
+
 class PythonHarness(Harness):
+    names_own_parts = True
+
     def __init__(self, episode: _UserEpisode, has_graders: bool) -> None:
         self._episode, self._has_graders = episode, has_graders
 
-    async def run(self, chat: ChatEndpointInfo) -> Grade:
+    async def run(self, chat: ChatEndpointInfo) -> Grade | dict[str, Grade]:
         await self._episode.make()
-        reward = await self._episode.call("run", chat.url)
-        return as_grade(0 if reward is None and self._has_graders else reward)
+        reward = await self._episode.call("run", chat.seat_urls or chat.url)
+        reward = 0 if reward is None and self._has_graders else reward
+        return as_seat_grades(reward, chat.seat_urls) if chat.seat_urls else as_grade(reward)
 
     async def close(self) -> None:
         await self._episode.close()
@@ -232,8 +309,8 @@ def _check_methods(episode: object) -> None:
         _check_arguments(kind, name, method)
 
 
-def _tools_of(episode: object) -> list[Callable[..., Any]]:
-    tools = getattr(episode, "tools", None) or ()
+def _as_tools(given: Any) -> list[Callable[..., Any]]:
+    tools = given or ()
     if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
         raise InputError(
             f"`tools` is a {type(tools).__name__}; make it a list, as in `self.tools = [self.look]`"
@@ -241,14 +318,12 @@ def _tools_of(episode: object) -> list[Callable[..., Any]]:
     return list(tools)
 
 
-def _reject_misnamed_methods(episode: object) -> None:
+def _reject_misnamed_methods(episode: object, tools: list[Callable[..., Any]]) -> None:
     """A reward method under the wrong name is never called, which would leave every reward 0."""
     kind: type = type(episode)
     for name, meant in MISTAKEN_METHOD_NAMES.items():
         method = getattr(episode, name, None)
-        is_unused = (
-            callable(method) and not hasattr(episode, meant) and method not in _tools_of(episode)
-        )
+        is_unused = callable(method) and not hasattr(episode, meant) and method not in tools
         if is_unused and not _is_mentioned(kind, name):
             raise InputError(
                 f"{kind.__name__}.{name} is never called; rlrun calls "

@@ -45,7 +45,7 @@ def _hub_models(config: Config) -> list[HubModel]:
     tables += [role.source for view in config.views for role in view.roles if role.source]
     named = [(each.base, each.revision) for each in tables]
     for view in config.views:
-        named += [(each.location, each.revision) for *_, each in view.settings.grader_models()]
+        named += [(each.location, each.revision) for each in view.settings.local_models()]
     return list(dict.fromkeys(filter(None, (_on_hub(*each) for each in named))))
 
 

@@ -1,9 +1,10 @@
-"""The models that graders run in the main process: where each one is, and its memory."""
+"""The models that graders and fixed seats run in the main process, and their memory."""
 
 from typing import NamedTuple
 
 from orchestrator.config.graders import LocalModel
 from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.config.seats import FixedSeat
 from orchestrator.config.settings import Settings
 from orchestrator.inference.builtin.gpu_memory import SamplingMemory
 from orchestrator.planning.inputs import Device, PlanInputs
@@ -27,15 +28,25 @@ def grader_models(stage: ResolvedStage, inputs: PlanInputs) -> tuple[GraderModel
     """It leaves out those whose sizes are unknown."""
     found: dict[LocalModel, GraderModel] = {}
     device = inputs.device(stage.settings)
-    for key, _, model in stage.settings.grader_models():
+    settings = stage.settings
+    for key, user, model in (*settings.grader_models(), *settings.seat_models()):
         if shape := inputs.other_shapes.get((model.location, model.revision)):
             place = _place(model, stage, device)
             is_auto = model.dtype == "auto" and place != ON_HOST and device.has_bfloat16
             dtype_bytes = 2 if is_auto or model.dtype == "bfloat16" else 4
-            parameters = shape._replace(is_tied=True).parameters  # it has no output head
+            is_seat = isinstance(user, FixedSeat)
+            # A grader's model has no output head.
+            parameters = (shape if is_seat else shape._replace(is_tied=True)).parameters
             longest = _longest_conversation(stage.settings, inputs)
-            per_token = SamplingMemory(shape, dtype_bytes).activations_per_token
+            memory = SamplingMemory(shape, dtype_bytes)
+            per_token = memory.activations_per_token
             in_pass = max(model.batch_tokens, longest) * (per_token + longest * MASK_BYTES)
+            if is_seat and device.is_gpu and place != ON_HOST:  # it queues what does not fit
+                in_pass += longest * memory.cache_per_token
+            elif is_seat:  # on a CPU, it also has a packed copy of float32 weights
+                rows = settings.concurrency(device.is_gpu)
+                in_pass += rows * (longest * memory.cache_per_token + memory.state_per_row)
+                in_pass += parameters * dtype_bytes * (dtype_bytes == 4)
             earlier = found.get(model.weights, GraderModel((), place, parameters, 0))
             found[model.weights] = earlier._replace(
                 keys=(*earlier.keys, stage.written_key(key)),

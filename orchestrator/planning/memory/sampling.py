@@ -24,7 +24,7 @@ def decoding_memory(work: Workload) -> Bytes:
     replicas = max(1, work.inference_gpus // work.tensor_parallel, work.cpu_replicas)
     batches = [Bytes()]
     for episodes, group_size, length in work.sampling:
-        rows = math.ceil(min(episodes, work.concurrency) / replicas)
+        rows = work.seats * math.ceil(min(episodes, work.concurrency) / replicas)
         groups = math.ceil(rows / group_size)
         prefilled, states = groups * prompt, 1
         if work.has_paged_cache:  # it queues what does not fit, so one episode is enough

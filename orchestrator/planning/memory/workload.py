@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.config.seats import SeatsConfig
 from orchestrator.config.stages import POLICY, ModelRole
 from orchestrator.inference.builtin.gpu_memory import SamplingMemory
 from orchestrator.models.families import ComputePath, path_with_adapters
@@ -124,6 +125,8 @@ class Workload:
     """One for each evaluation set, and one for training if that samples. A paged cache has one more
     for the longest episode that it must have room for."""
     has_value_head: bool = False
+    seats: int = 1
+    """How many conversations of one episode the policy holds."""
 
     @classmethod
     def of(cls, stage: ResolvedStage, inputs: PlanInputs, trains: bool) -> Self | None:
@@ -135,8 +138,18 @@ class Workload:
         limit = rollout.max_total_tokens or inputs.context or math.inf
         prompt = int(min(inputs.prompt_tokens(settings), limit))
 
+        seated = (
+            each.seats or () for each in settings.environment if isinstance(each, SeatsConfig)
+        )
+        others = max(map(len, seated), default=0) - 1
+        has_seats, seats = others > 0, settings.policy_seat_count
+
         def episode_tokens(max_new_tokens: int) -> int:
             observation = rollout.max_observation_tokens or ASSUMED_OBSERVATION_TOKENS
+            if has_seats:  # what a seat is told may hold the replies of all the others
+                observation = (
+                    rollout.max_observation_tokens or observation + others * max_new_tokens
+                )
             turns = settings.max_turns
             return int(min(prompt + turns * max_new_tokens + (turns - 1) * observation, limit))
 
@@ -160,7 +173,7 @@ class Workload:
             sampling.append(SamplingBatch(concurrency, 1, int(min(longest, limit))))
         reply = episode_tokens(rollout.max_new_tokens) - prompt
         replies = max(1, rollout.batch_size // training.updates_per_step)
-        update = math.ceil(replies / rollout.group_size) * prompt + replies * reply
+        update = seats * (math.ceil(replies / rollout.group_size) * prompt + replies * reply)
         if samples_rollouts:
             sampling.append(SamplingBatch(rollout.batch_size, rollout.group_size, prompt + reply))
         elif trains:
@@ -180,6 +193,7 @@ class Workload:
             roles=tuple(Role.of(role, inputs, default_dtype) for role in roles),
             graders=grader_models(stage, inputs) if stage.grades or not trains else (),
             samples_rollouts=samples_rollouts,
+            seats=seats,
             is_split=topology.type != "colocated",
             has_paged_cache=topology.engine_kind.has_paged_cache,
             has_tensor_parallel=topology.engine_kind.has_tensor_parallel,

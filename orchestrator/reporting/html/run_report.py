@@ -11,7 +11,7 @@ from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.html import samples
 from orchestrator.reporting.html.charts import Estimate, IntervalPlot, LineChart, Point, Series
 from orchestrator.reporting.jinja import render_page
-from orchestrator.reporting.metrics import by_environment
+from orchestrator.reporting.metrics import by_environment, by_seat
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 
@@ -81,7 +81,8 @@ def _rl_charts(metrics: list[Line]) -> list[LineChart]:
     rates = [Series(label, metric_points(metrics, key)) for label, key in shares.items()]
     return [
         _reward_chart(metrics),
-        LineChart("Reward by environment", _by_environment(metrics), includes=[0]),
+        LineChart("Reward by environment", _rewards(by_environment(metrics)), includes=[0]),
+        LineChart("Reward by seat", _rewards(by_seat(metrics)), SELF_PLAY_NOTE, includes=[0]),
         LineChart("Reward components", _components(metrics), "Before weighting.", includes=[0]),
         LineChart("Turns", _turns(metrics), "Per rollout.", includes=[0]),
         LineChart("Length", [Series("Length", lengths)], "Tokens per rollout.", includes=[0]),
@@ -95,6 +96,9 @@ def _rl_charts(metrics: list[Line]) -> list[LineChart]:
         _metric_chart(metrics, "loss", "Loss", "Near 0 is normal on policy."),
         _metric_chart(metrics, "learning_rate", "Learning rate"),
     ]
+
+
+SELF_PLAY_NOTE = "Where seats compete, only the evaluation shows whether the model plays better."
 
 
 def _reward_chart(metrics: list[Line]) -> LineChart:
@@ -120,9 +124,8 @@ def _components(metrics: list[Line]) -> list[Series]:
     return [Series(name, each) for name, each in points.items()]
 
 
-def _by_environment(metrics: list[Line]) -> list[Series]:
-    series = by_environment(metrics).items()
-    return [Series(name, metric_points(lines, "reward_mean")) for name, lines in series]
+def _rewards(series: dict[str, list[Line]]) -> list[Series]:
+    return [Series(name, metric_points(lines, "reward_mean")) for name, lines in series.items()]
 
 
 def _turns(metrics: list[Line]) -> list[Series]:
