@@ -3,11 +3,12 @@ the worst as a preference pair."""
 
 import json
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from typing import Any, Self
 
 from orchestrator.config.environment import EnvironmentConfig
@@ -25,6 +26,9 @@ ROUNDING = 1e-9
 FEW_LEVELS = 3
 """Rewards with no more distinct values than this are marks, such as wrong, well formed and right.
 The highest that was seen may then still be a wrong answer's."""
+WIDE_GAP = 0.25
+"""A gap between rewards of over this share of their range is taken to part right from wrong, as
+when one function adds a small bonus to its check of the answer."""
 
 
 @dataclass(frozen=True)
@@ -167,12 +171,20 @@ class SeenScores:
 
     rewards: Spread = field(default_factory=Spread)
     graders: dict[str, Spread] = field(default_factory=lambda: defaultdict(Spread))
+    _every_reward: "array[float]" = field(default_factory=lambda: array("d"))
 
     def add(self, candidate: Candidate) -> None:
         if candidate.has_own_score:
             self.rewards.add(candidate.reward)
+            self._every_reward.append(candidate.reward)
             for name, score in candidate.rollout.grade.components.items():
                 self.graders[name].add(score)
+
+    def highest_gap(self) -> float | None:
+        """The middle of the highest wide gap between the rewards, if they have one."""
+        wide = WIDE_GAP * (self.rewards.highest - self.rewards.lowest) + ROUNDING
+        neighbours = pairwise(sorted(self._every_reward, reverse=True))
+        return next(((high + low) / 2 for high, low in neighbours if high - low > wide), None)
 
 
 @dataclass(frozen=True)
@@ -183,7 +195,7 @@ class PassRule:
     min_scores: Mapping[str, float] = field(default_factory=dict)
     """By grader. `min_reward` then applies only to a reply that none of them has scored."""
     is_estimated: bool = False
-    """Whether `min_reward` is the middle of the rewards that were seen, for want of a pass mark."""
+    """Whether the rule is guessed from the rewards that were seen, for want of a pass mark."""
 
     @classmethod
     def inferred(cls, environment: EnvironmentConfig, seen: SeenScores) -> Self:
@@ -199,9 +211,10 @@ class PassRule:
         if checks := checks or _pass_or_fail_graders(rewarding, seen):
             return cls(FULL_SCORE, checks)
         rewards = seen.rewards
-        if len(rewards.levels) <= FEW_LEVELS or rewards.highest == FULL_SCORE:
+        if len(rewards.levels) <= FEW_LEVELS:
             return cls(FULL_SCORE)
-        return cls((rewards.lowest + rewards.highest) / 2, is_estimated=True)
+        mark = FULL_SCORE if rewards.highest == FULL_SCORE else seen.highest_gap()
+        return cls(mark, is_estimated=True)
 
     @property
     def only_ranks(self) -> bool:

@@ -231,10 +231,15 @@ def pass_lines(record: Mapping[str, Any]) -> list[str]:
         if scores:
             lines.append(f"In {name}, a pass is a score of {listed(scores)}")
         elif rule["min_reward"] is not None:
-            basis = ", the middle of those seen, since no grader says what is right"
+            basis = ", which is a guess, since no grader says what is right"
             lines.append(
                 f"In {name}, a pass is a reward of at least {rule['min_reward']:.4g}"
                 + basis * rule["is_estimated"]
+            )
+        elif rule["is_estimated"]:
+            lines.append(
+                f"In {name}, no grader says what is right, so each task's best reply is kept "
+                "however low its reward is"
             )
     return lines
 

@@ -86,11 +86,6 @@ SAMPLING_KEYS = {
 """The keys of `[rollout]` that decide what is sampled."""
 TASK_KEYS = {"train", "eval", "map", "held_out", "weight"}
 """The keys of an environment that only choose its tasks."""
-ADVICE = {
-    "below_pass": "take more `samples`, use a stronger model, or say what passes with `min_reward`",
-    "cut_off": "raise rollout.max_new_tokens or max_turns, or set `keep_cut_off = true`",
-    "unfinished": "raise rollout.max_new_tokens",
-}
 
 
 class GenerateStage(StandaloneStage):
@@ -256,12 +251,21 @@ class GenerateStage(StandaloneStage):
         )
         if any(rule["is_estimated"] for rule in record["pass_rules"].values()):
             log.warning(
-                "%s: the reward that counts as a pass is a guess; set `min_reward`", job.name
+                "%s: no grader says what is right, so wrong replies may be kept, or good ones "
+                "left out; set `min_reward` to the reward of a pass, or below every reward to keep "
+                "each task's best",
+                job.name,
             )
+        for name, rule in record["pass_rules"].items():
+            if self.filters_tasks and rule["is_estimated"] and rule["min_reward"] is None:
+                raise RunError(
+                    f"the bounds on the pass rate need `min_reward`, since the rewards in {name} "
+                    f"do not show what passes{_choosing_again(resources)}"
+                )
         default = RowFile.TASKS if self.filters_tasks else RowFile.REPLIES
         for file in sorted(self.files_read(resources.run.written_config, job.name) or {default}):
             if not record["rows"][file]:
-                raise RunError(self._why_empty(file, record))
+                raise RunError(self._why_empty(file, record) + _choosing_again(resources))
         if self.output:
             self._copy_out(resources.folder.path / job.output, Path(self.output))
 
@@ -279,11 +283,10 @@ class GenerateStage(StandaloneStage):
                 "more `samples`, use harder tasks, or set a small `min_gap`"
             )
         else:
-            advice = ADVICE.get(max(dropped, key=dropped.__getitem__), "read the samples")
-            reason = f"no reply qualifies. Of {sampled}, {dropped_words(dropped)}; {advice}"
-        return ". ".join([reason, *pass_lines(record)]) + (
-            ". The samples are kept, so a resume with --force and --set can choose among them again"
-        )
+            reason = (
+                f"no reply qualifies. Of {sampled}, {dropped_words(dropped)}. {_advice(record)}"
+            )
+        return ". ".join([reason, *pass_lines(record)])
 
     def _is_copied(self, folder: Path) -> bool:
         """Whether `output` already has these rows, as after a kill just before the job's end."""
@@ -302,6 +305,32 @@ class GenerateStage(StandaloneStage):
         except OSError as error:
             problem = output_problem(output) or f"cannot write {output}: {error.strerror}"
             raise RunError(f"{problem}. The rows are in {source}") from None
+
+
+def _advice(record: Mapping[str, Any]) -> str:
+    """What to set if no reply qualifies. The commonest flaw need not be the one in the way."""
+    dropped, more_room = record["dropped"], "raise rollout.max_new_tokens or max_turns"
+    if usable := record["usable_if_cut_off"]:
+        return (
+            f"Of those cut off, {usable:,} would otherwise qualify, so {more_room}, or set "
+            "`keep_cut_off = true`"
+        )
+    advice = []
+    if 2 * (dropped.get("cut_off", 0) + dropped.get("unfinished", 0)) > record["samples"]:
+        advice.append(more_room)
+    if record["pass_rate"] == 0 and (best := record["highest_reward"]) is not None:
+        advice.append(
+            "take more `samples`, use a stronger model, or say what passes with `min_reward` "
+            f"(the highest reward was {best:.4g})"
+        )
+    return f"To get some, {'; or '.join(advice)}" if advice else "Read them with `rlrun show`"
+
+
+def _choosing_again(resources: "Resources") -> str:
+    return (
+        ". The samples are kept, so `rlrun resume` with --force --set "
+        f"stages.{resources.resolved.number}.KEY=VALUE can choose among them again"
+    )
 
 
 def output_problem(path: Path) -> str | None:
@@ -500,7 +529,7 @@ class RowWriter:
                 for file, row in self._rows(sampled, rules[sampled.environment.label]):
                     opened[file].write(_line(row))
                     self._counts[file] += 1
-        files.write_json(folder / GENERATION_FILE, record := self._record(rules))
+        files.write_json(folder / GENERATION_FILE, record := self._record(rules, seen))
         return record
 
     def _rows(self, sampled: SampledTask, rule: PassRule) -> Iterator[tuple[RowFile, Row]]:
@@ -518,6 +547,10 @@ class RowWriter:
         best = select_best(candidates, rule, keep, stage.keep_cut_off)
         self._counts.update(samples=len(candidates), kept=len(best.kept))
         self._dropped.update(best.dropped)
+        self._counts["usable_if_cut_off"] += sum(
+            each.flaw(stage.keep_cut_off) == "cut_off" and not each.flaw(True) and rule.passes(each)
+            for each in candidates
+        )
         for each in candidates:
             cause = clipped(" ".join(each.rollout.grade.detail.split()), 300)
             if not each.is_scored and (
@@ -547,7 +580,10 @@ class RowWriter:
             figures["environment"] = environment.label
         return {**task.row, **figures}
 
-    def _record(self, rules: Mapping[str, PassRule]) -> dict[str, Any]:
+    def _record(
+        self, rules: Mapping[str, PassRule], seen: Mapping[str, SeenScores]
+    ) -> dict[str, Any]:
+        highest = (each.rewards.highest for each in seen.values() if each.rewards.levels)
         rates, counts = self._pass_rates, self._counts
         interval = mean_interval(rates) if rates else None
         return {
@@ -557,9 +593,11 @@ class RowWriter:
             "pass_rate": fmean(rates) if rates else None,
             "ci95": interval and list(interval),
             "mean_reward": fmean(self._rewards) if self._rewards else None,
+            "highest_reward": max(highest, default=None) if self._rewards else None,
             "rows": {str(file): counts[file] for file in RowFile},
             "kept": counts["kept"],
             "dropped": dict(self._dropped.most_common()),
+            "usable_if_cut_off": counts["usable_if_cut_off"],
             "outage_cause": max(self._outages, key=self._outages.__getitem__, default=None),
             "pass_rules": {name: asdict(rule) for name, rule in rules.items()},
         }

@@ -69,6 +69,8 @@ REWARD_MODEL = {"kind": "reward_model", "model": "org/model"}
         pytest.param([function("f", 0.5)], [(0,), (1,)], "1", id="a small weight"),
         pytest.param([function("f")], [(-0.2,), (-0.1,), (0.8,), (0.9,)], "32", id="a check less a penalty"),
         pytest.param([function("f")], [(-9,), (-7,), (-3,), (-2,)], "32", id="a function with signed scores"),
+        pytest.param([function("f")], [(0,), (0.05,), (1,), (1.1,), (2,), (2.05,)], "54", id="marks for format and answer, with a bonus"),
+        pytest.param([function("f")], [(n / 3,) for n in range(6)], "543210", id="a continuous score is best-of-n"),
     ],
 )  # fmt: skip
 def test_by_default_no_wrong_reply_is_kept_for_being_the_least_bad(graders, scores, kept):

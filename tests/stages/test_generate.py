@@ -190,6 +190,39 @@ def test_no_qualifying_row_is_an_error_and_choosing_again_samples_nothing(teache
     assert list((run.path / "superseded/rollouts/generate/generate").glob("step-*"))
 
 
+@pytest.mark.parametrize(
+    ("say", "advice", "useless"),
+    [
+        (lambda n, before, _: "no" if before else said(str(n), "length"), "6 would otherwise qualify", "stronger model"),
+        (lambda *_: said("no", "length"), "`min_reward` (the highest reward was 0)", "keep_cut_off"),
+    ],
+)  # fmt: skip
+def test_the_error_names_what_is_in_the_way_and_not_the_commonest_flaw(
+    teacher, say, advice, useless
+):
+    error = " ".join(teacher.generate(say, expect=1).result.stderr.split())
+    assert advice in error
+    assert useless not in error
+    assert "--force --set stages.0.KEY=VALUE" in error
+
+
+def test_a_continuous_reward_keeps_every_tasks_best_and_has_no_pass_rate(teacher):
+    teacher.write("value.py", "def score(completion, **_):\n    return float(completion)")
+    graders = [
+        f"environment.graders=[{{kind='python', function='{teacher.folder}/value.py:score'}}]"
+    ]
+
+    def say(number, before, _):
+        return str(4 * number + before % 4)
+
+    run = teacher.generate(say, "--max-pass-rate", 0.9, overrides=graders, expect=1)
+    assert "the bounds on the pass rate need `min_reward`" in run.result.stderr
+    run = teacher.generate(say, overrides=graders)
+    assert replies(read_lines(teacher.out)) == ["3", "7", "11", "15", "19", "23"]
+    assert run.summary["generation"][0]["pass_rate"] is None
+    assert "wrong replies may be kept" in run.result.stderr
+
+
 def test_a_users_file_is_never_overwritten(teacher):
     train = teacher.folder / "train.jsonl"
     before = train.read_bytes()
