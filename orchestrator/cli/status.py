@@ -71,6 +71,7 @@ def _verdict(run: Status) -> str:
         return "-"
     worse = run["verdict_details"]["worse"] if verdict == "mixed" else []
     notes = [f"{measure_name(each)} got worse" for each in worse]
+    notes += run["verdict_details"]["qualifiers"]
     if errors := sum(each["errors"] for each in run["improvements"]):
         notes.append(f"{counted(errors, 'rollout')} unscored")
     if failures := sum(each["failures"][-1] for each in run["improvements"]):

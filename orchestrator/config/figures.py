@@ -33,6 +33,10 @@ class Figure:
     """This is 1 if higher is better, -1 if lower is, and 0 if neither is."""
     is_goal: bool = False
     """Whether it decides the verdict, and ranks runs, where there is no evaluation set."""
+    qualifier: str = ""
+    """A few words that the headline adds, where a gain in the figure gives the verdict."""
+    caveat: str = ""
+    """What a gain in the figure does not show. It is said wherever there is one."""
     warning: str = ""
     """What it means if the figure clearly got worse. It is said beside the verdict."""
     tolerance: float | None = None

@@ -39,7 +39,7 @@ from orchestrator.reporting.history import (
     run_task_scores,
     stage_histories,
 )
-from orchestrator.reporting.verdict import Change, changes_on, decide_verdict, exploitation_caveat
+from orchestrator.reporting.verdict import Change, changes_on, decide_verdict, trained_against
 from orchestrator.store.outputs import output_hashes
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
@@ -265,8 +265,9 @@ def changes_between(
     scores = baseline.task_scores, other.task_scores
     is_score = objective.grader or objective.metric in ("mean_reward", "improvement")
     metric = None if is_score else objective.metric
-    caveat = exploitation_caveat([*baseline.evaluations, *other.evaluations])
-    primary = Change(run.set_name, objective.grader, *scores, objective.sign, True, metric, caveat)
+    graded = [*baseline.evaluations, *other.evaluations]
+    against = trained_against(graded if is_score or metric == "pass_at_k" else (), objective.grader)
+    primary = Change(run.set_name, objective.grader, *scores, objective.sign, True, metric, against)
     usual = objective.model_copy(update={"direction": None})
     if objective.sign != usual.sign * grader_sign(baseline.evaluations, objective.grader):
         return [primary]  # where a low reward is wanted, nothing says which way the rest should go

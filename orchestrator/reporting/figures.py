@@ -74,7 +74,8 @@ class StageFigures:
             before, after = (self._scores(step, figure.key) for step in (0, max(self.by_step)))
             if before and after and shared_tasks([before, after]):
                 name, sign, is_goal = validation_name(self.stage), figure.sign, figure.is_goal
-                found[figure] = Change(name, None, [before], [after], sign, is_goal, figure.key)
+                change = Change(name, None, [before], [after], sign, is_goal, figure.key)
+                found[figure] = replace(change, qualifier=figure.qualifier)
         return found
 
     @cached_property
@@ -108,6 +109,8 @@ class StageFigures:
             if direction < 0 and figure.warning and _exceeds_tolerance(figure, change):
                 fall = f"{words} went from {means['before']:.3f} to {means['after']:.3f}"
                 found.append(f"{figure.warning} ({fall})")
+            if direction > 0 and figure.caveat:
+                found.append(figure.caveat)
             for key, rule in figure.baselines if direction > 0 else ():
                 scores = self._scores(max(self.by_step), key)
                 if scores and _does_as_well(scores, change):

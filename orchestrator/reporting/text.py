@@ -90,9 +90,14 @@ def headline(result: dict[str, Any]) -> str:
     verdict, details = result["verdict"], result["verdict_details"]
     if verdict == "mixed":
         return f"Mixed: {mixed_words(details)}"
-    named = {"better": details["better"], "worse": details["worse"]}.get(verdict)
-    sets = dict.fromkeys(each["set"] for each in named or result["improvements"])
-    return f"{verdict.capitalize()} on {listed(list(sets))}" if sets else verdict.capitalize()
+    sets = dict.fromkeys(each["set"] for each in _named(result))
+    line = f"{verdict.capitalize()} on {listed(list(sets))}" if sets else verdict.capitalize()
+    return line + "".join(f" ({each})" for each in details["qualifiers"])
+
+
+def _named(result: dict[str, Any]) -> list[dict[str, Any]]:
+    """The changes whose sets the headline names."""
+    return list(result["verdict_details"].get(result["verdict"]) or result["improvements"])
 
 
 def mixed_words(details: dict[str, Any]) -> str:
@@ -129,7 +134,8 @@ def verdict_lines(result: dict[str, Any]) -> list[str]:
         return []
     changes = result["improvements"]
     lines = [headline(result), *(f"On {each['set']}: {_change_words(each)}" for each in changes)]
-    if len(changes) == 1 and lines[0] == f"{result['verdict'].capitalize()} on {changes[0]['set']}":
+    is_of_one_set = len(changes) == 1 and result["verdict"] != "mixed"
+    if is_of_one_set and all(each["set"] == changes[0]["set"] for each in _named(result)):
         lines = [f"{lines[0]}: {_change_words(changes[0])}"]
     return [*lines, *(line for c in changes for line in seat_lines(c)), *exception_lines(result)]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from orchestrator.records import rewards_differ
 from orchestrator.reporting.evaluations import (
@@ -33,6 +33,19 @@ NO_VERDICT = {"verdict": None, "verdict_details": None}
 NO_CLEAR_CHANGE = "No clear change was found"
 
 
+class TrainedAgainst(NamedTuple):
+    """The reward models within a score that training also used, and so may have exploited."""
+
+    graders: Sequence[str]
+    others: Sequence[str]
+    """The score's other graders."""
+
+    @property
+    def words(self) -> str:
+        extent = "partly" if self.others else "only"
+        return f"measured {extent} by the reward model that was trained against"
+
+
 @dataclass(frozen=True, eq=False)
 class Change:
     """One metric before and after, with the task scores of each seed."""
@@ -47,6 +60,9 @@ class Change:
     """Whether a gain here can make the verdict `better`. A loss counts against it anywhere."""
     metric: str | None = None
     """The metric's name, unless it is the reward or a grader's score."""
+    trained_against: TrainedAgainst | None = None
+    qualifier: str = ""
+    """Words that the headline adds to a gain here."""
     caveat: str = ""
     """A sentence that is said of its set beside the verdict."""
     seat: str | None = None
@@ -124,11 +140,14 @@ def decide_verdict(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
 
     A gain counts only on tasks that were never trained on. A loss counts on those or on all tasks.
     """
+    every, changes = changes, _deciding(changes)
     goals = [each for each in changes if each.is_goal and each.after[0].is_held_out]
     primary = next((each for each in (*goals, *changes) if each.is_goal), None)
     on_all_tasks = {each: each.with_overlap for each in changes if each.with_overlap}
     for_gain, for_loss = max(len(goals), 1) * pairs, (len(changes) + len(on_all_tasks)) * pairs
     better = [each for each in goals if each.direction(for_gain) > 0]
+    if any(each.trained_against for each in better):
+        for_loss = for_gain  # a sign of exploitation needs no more evidence than the gain had
     worse = {c: c for c in changes if c.direction(for_gain if c is primary else for_loss) < 0}
     on_all = {
         c: own for c, own in on_all_tasks.items() if c not in worse and own.direction(for_loss) < 0
@@ -143,11 +162,12 @@ def decide_verdict(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
         *(f"Too few scores are known to rule out that {c.name} got worse" for c in undetermined),
         *map(_loss_on_all_tasks, on_all.values()),
         *_near_misses([each for each in others if each not in undetermined], goals),
-        *_exceptions(changes),
+        *_exceptions(every, changes),
     ]
     details = {
         "better": [each.figures() for each in better],
         "worse": [each.figures() for each in worse.values()],
+        "qualifiers": list(filter(None, dict.fromkeys(map(_qualifier, better)))),
         "reasons": reasons,
         "comparisons": for_loss,
     }
@@ -184,8 +204,8 @@ def changes_on(
         found = last_task_scores([*before, *after], metric, grader)
         early, late = found[: len(before)], found[len(before) :]
         sign, is_own_goal = grader_sign(lasts, grader), is_goal and not (grader or self_play)
-        caveat = self_play or exploitation_caveat(lasts)
-        yield Change(name, grader, early, late, sign, is_own_goal, caveat=caveat)
+        change = Change(name, grader, early, late, sign, is_own_goal, caveat=self_play)
+        yield replace(change, trained_against=trained_against(lasts, grader))
     if metric == "mean_reward" and not self_play:
         # A seat's win rate says much the same as its reward, so only one is a comparison.
         changes = _seat_changes(name, lasts, len(before))
@@ -213,18 +233,14 @@ def self_play_caveat(evaluations: Sequence[Evaluation]) -> str:
     )
 
 
-def exploitation_caveat(evaluations: Sequence[Evaluation]) -> str:
-    """Says whether a set's reward comes from a reward model that was trained against."""
+def trained_against(evaluations: Sequence[Evaluation], grader: str | None) -> TrainedAgainst | None:
+    """Finds them in one grader's score, or else in the set's reward."""
     for each in evaluations:
-        weighted = [name for name, weight in each.get("weights", {}).items() if weight]
-        if own := [name for name in weighted if name in each.get("trained_against", ())]:
-            extent = "only" if own == weighted else "partly"
-            return (
-                f"The reward on {each['set']} is measured {extent} by the reward model that was "
-                f"trained against ({', '.join(own)}). A gain may just exploit that model, so read "
-                "the replies, and compare with a grader that training did not use"
-            )
-    return ""
+        weighted = (name for name, weight in each.get("weights", {}).items() if weight)
+        names = [grader] if grader else list(weighted)
+        if own := [name for name in names if name in each.get("trained_against", ())]:
+            return TrainedAgainst(own, [name for name in names if name not in own])
+    return None
 
 
 def improvement(first: Evaluation, last: Evaluation) -> dict[str, Any] | None:
@@ -279,6 +295,27 @@ def reply_comparer(
     return compare_replies
 
 
+def _deciding(changes: Sequence[Change]) -> Sequence[Change]:
+    """Leaves out the scores of reward models that were trained against, if another set can show a
+    gain. A reward that has other graders too stays, but its gain needs one of those to improve."""
+    goals = (each for each in changes if each.is_goal and each.after[0].is_held_out)
+    if all(each.trained_against for each in goals):
+        return changes
+
+    def counts(change: Change) -> bool:
+        if not (against := change.trained_against):
+            return True
+        others = [c for c in changes if c.set == change.set and c.grader in against.others]
+        is_borne_out = change.direction() <= 0 or any(each.direction() > 0 for each in others)
+        return bool(against.others) and is_borne_out
+
+    return list(filter(counts, changes))
+
+
+def _qualifier(change: Change) -> str:
+    return change.trained_against.words if change.trained_against else change.qualifier
+
+
 def _verdict(is_primary_worse: bool, is_any_worse: bool, is_any_better: bool) -> Verdict:
     if is_primary_worse and not is_any_better:
         return "worse"
@@ -311,13 +348,22 @@ def _near_misses(unsettled: Sequence[Change], goals: Sequence[Change]) -> Iterat
             )
 
 
-def _exceptions(changes: Sequence[Change]) -> Iterator[str]:
-    """Describes each set's overlap with training and its unscored rollouts."""
+def _exceptions(changes: Sequence[Change], deciding: Sequence[Change]) -> Iterator[str]:
+    """Describes each set's reward models, its overlap with training and its unscored rollouts."""
     for name in dict.fromkeys(each.set for each in changes):
         change = next(each for each in changes if each.set == name)
         scores = change.after[0]
         if change.caveat:
             yield change.caveat
+        if against := change.trained_against:
+            consequence = (
+                ". A gain may just exploit that model, so read the replies, and compare with a "
+                "grader that training did not use"
+                if change in deciding
+                else ", so it does not count towards the verdict"
+            )
+            models = ", ".join(against.graders)
+            yield f"The reward on {name} is {against.words} ({models}){consequence}"
         if not scores.is_held_out:
             yield f"Every task of {name} was also trained on, so it can't show a gain"
         elif scores.overlap:

@@ -1,6 +1,7 @@
 """The `dpo` stage: direct preference optimization, and its variants IPO and SimPO."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
@@ -42,7 +43,13 @@ class DpoStage(PairStage):
     """The margin that `simpo` aims for between the two rewards. Default: 0.5."""
 
     figures = (
-        *PairStage.figures,
+        replace(
+            PairStage.figures[0],
+            qualifier="measured on given replies, not on what the model writes",
+            caveat="Even a tiny shift towards the chosen replies raises the accuracy. Only an "
+            "evaluation set can show that the model writes better ones",
+        ),
+        *PairStage.figures[1:],
         Figure(
             "ranking_accuracy",
             "Ranking accuracy",

@@ -20,6 +20,7 @@ from tests.reporting.synthetic import SyntheticRun
 
 PROMPTS = 40
 TIES = [0.5] * PROMPTS
+ON_GIVEN = "measured on given replies, not on what the model writes"
 KL = Figure("teacher_kl", "Teacher KL", sign=-1, is_goal=True)
 
 
@@ -89,7 +90,7 @@ def test_a_figure_that_is_not_finite_somewhere_is_not_averaged_over_the_rest():
 @pytest.mark.parametrize(("longer", "rule"), [(35, "longer"), (5, "shorter"), (20, None)])
 def test_a_rule_of_length_that_does_as_well_is_named(longer, rule):
     lengths = {"longer_accuracy": right(longer), "shorter_accuracy": [1 - n for n in right(longer)]}
-    notes = stage({"accuracy": TIES} | lengths, {"accuracy": right(36)} | lengths).notes
+    notes = stage({"accuracy": TIES} | lengths, {"accuracy": right(36)} | lengths).notes[1:]
     assert [f"0.875 of always preferring the {rule} reply" in note for note in notes] == [True] * bool(rule)  # fmt: skip
 
 
@@ -128,12 +129,13 @@ def test_every_report_has_the_gain_and_the_fall_in_likelihood(tmp_path):
     assert (change["metric"], change["before"], change["after"], change["n"]) == ("accuracy", 0.5, 0.85, 40)  # fmt: skip
     assert run_status(folder)["verdict"] == "better"
     for text in (printed, markdown):
-        assert "Better on dpo/validation: accuracy 0.500 at step 0, 0.850 at step 1" in text
+        assert f"Better on dpo/validation ({ON_GIVEN}): accuracy 0.500 at step 0, 0.850 at step 1" in text  # fmt: skip
+        assert text.count("Even a tiny shift towards the chosen replies") == 1
         assert "margin 0.040 at step 0, 1.040 at step 1" in text
         assert text.count("The chosen replies became less likely") == 1
     assert "| Validation loss | Accuracy | Margin |" in markdown
     assert "| 0.7000 | 75% | 0.250 |" in markdown
-    for words in ("The accuracy on dpo/validation went from 0.500", "On 40 held-out prompts", "became less likely", "held out"):  # fmt: skip
+    for words in ("The accuracy on dpo/validation went from 0.500", "On 40 held-out prompts", "became less likely", "held out", ON_GIVEN):  # fmt: skip
         assert words in page
 
 

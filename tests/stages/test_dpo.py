@@ -126,7 +126,7 @@ def test_a_learned_preference_is_a_gain_without_any_environment(run):
     change = run.summary["improvement"]
     assert (run.summary["verdict"], change["before"], change["n"]) == ("better", 0.5, 30)
     assert change["ci95"][0] > 0
-    assert "Better on dpo/validation: accuracy 0.500 at step 0" in run.result.stdout
+    assert "what the model writes): accuracy 0.500 at step 0" in run.result.stdout
     assert "always preferring" not in run.result.stdout
 
 
