@@ -38,6 +38,10 @@ class NoScoreError(Exception):
     """A grader gave no score this time. The cause may be the reply, or an outage."""
 
 
+class TooLongError(NoScoreError):
+    """A judge has no room for a request."""
+
+
 class GraderTimeoutError(NoScoreError):
     pass
 

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
@@ -107,7 +107,10 @@ async def _with_group_grades(
     for position, (task, _) in enumerate(attempts):
         columns = {name: value for name, value in task.row.items() if name not in REPLY_COLUMNS}
         groups[json.dumps(columns, sort_keys=True)].append(position)
-    attempts = [(task, replace(attempt, trainer_state=state)) for task, attempt in attempts]
+    attempts = [
+        (task, replace(attempt, trainer_state=state, grade=grade))
+        for (task, attempt), grade in zip(attempts, grades, strict=True)
+    ]
     added = await graders.grade_groups([[attempts[n] for n in own] for own in groups.values()])
     by_position = dict(zip(chain(*groups.values()), added, strict=True))
     return [grade.joined(by_position[position]) for position, grade in enumerate(grades)]
@@ -243,6 +246,8 @@ class RegradeSettings:
     penalty: OverlongPenalty | None
     max_steps: int
     """The length of the rollouts' stage or, for an evaluation, of the last RL stage."""
+    read_step: Callable[[Line], Iterable[Line]] = lambda _: ()
+    """Gives all the saved rollouts of a rollout's step."""
 
 
 async def regrade_rollouts(
@@ -325,6 +330,9 @@ class _Regrader:
 
     async def grade(self, batch: dict[int, Line]) -> dict[int, Grade | str]:
         """Returns each rollout's new grade, or the reason why it cannot be graded."""
+        graders, wanted = self._environment.graders, list(batch)
+        if graders and graders.has_relative and self._settings.is_training:
+            batch = batch | self._rest_of_groups(list(batch.values()))
         found = {position: self._episode(saved) for position, saved in batch.items()}
         skipped = {position: each for position, each in found.items() if isinstance(each, str)}
         episodes = {position: each for position, each in found.items() if isinstance(each, tuple)}
@@ -339,7 +347,20 @@ class _Regrader:
             for rollout in rollouts:
                 penalize_overlong(rollout, penalty, limit)
         grades = [rollout.grade for rollout in rollouts]
-        return {**skipped, **dict(zip(episodes, settle_failures(grades), strict=True))}
+        results: dict[int, Grade | str] = {
+            **skipped,
+            **dict(zip(episodes, settle_failures(grades), strict=True)),
+        }
+        return {position: results[position] for position in wanted}
+
+    def _rest_of_groups(self, selected: list[Line]) -> dict[int, Line]:
+        """A relative score needs the whole group, whichever of its rollouts were asked for."""
+        samples = {(each["group"], each["sample"]) for each in selected}
+        groups, step = {group for group, _ in samples}, self._settings.read_step(selected[0])
+        rest = (
+            e for e in step if e["group"] in groups and (e["group"], e["sample"]) not in samples
+        )
+        return {-number: each for number, each in enumerate(rest, 1)}
 
     def _episode(self, saved: Line) -> tuple[Rollout, Task, int] | str:
         beat()
@@ -369,7 +390,8 @@ class _Regrader:
         self, batch: dict[int, Line], episodes: dict[int, tuple[Rollout, Task, int]]
     ) -> list[EndedGroup]:
         members, groups = defaultdict[tuple[int, str | None], list[Rollout]](list), {}
-        for position, (rollout, task, seed) in episodes.items():
+        for position in sorted(episodes, key=lambda n: (batch[n]["group"], batch[n]["sample"])):
+            rollout, task, seed = episodes[position]
             saved = batch[position]
             rollout.segments = [Segment(**each) for each in saved["segments"]]
             (own := members[key := (saved["group"], rollout.seat)]).append(rollout)
@@ -401,7 +423,7 @@ class _Regrader:
     async def _grade(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:
         own = rollout.own_grade or Grade(0.0)
         if not (graders := self._environment.graders):
-            return own
+            return replace(own, is_skipped=False)
         timeout_s = self._settings.graded_under.rollout.timeout_s
         try:
             async with PausableTimeout(timeout_s).running():

@@ -117,6 +117,15 @@ class Grade:
     """What the graders said of the reply besides their scores, as JSON values."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The numbers that the graders logged for the reply's batch."""
+    relative: float | None = None
+    """The part of the reward that only compares the reply with its group, if anything did."""
+
+    @property
+    def absolute(self) -> float | None:
+        """The reward without that part. Only this can be compared across groups."""
+        if self.reward is None or not self.relative or self.status != "ok":
+            return self.reward
+        return rounded_sum([self.reward, -self.relative])
 
     @classmethod
     def error(cls, cause: str, traceback: str = "") -> Self:
@@ -143,7 +152,8 @@ class Grade:
             is_sum = math.isclose(sum(self.components.values()), self.reward)
             penalties = sum(min(each, 0.0) for each in self.components.values()) if is_sum else 0.0
         detail = "; ".join(filter(None, [UNFINISHED_THINKING, self.detail]))
-        return replace(self, reward=min(self.reward, penalties, 0.0), detail=detail)
+        reward, relative = min(self.reward, penalties, 0.0), self.relative and min(self.relative, 0)
+        return replace(self, reward=reward, detail=detail, relative=relative)
 
     def joined(self, other: "Grade") -> "Grade":
         """Adds the grade that other graders gave the same reply."""
@@ -153,6 +163,7 @@ class Grade:
         details = [each.detail for each in shown]
         if details[0].startswith(UNFINISHED_THINKING):
             details[1:] = [d.removeprefix(UNFINISHED_THINKING).lstrip("; ") for d in details[1:]]
+        relative = [each.relative for each in parts if each.relative is not None]
         return Grade(
             {"ok": reward, "error": None, "failed": min(reward, 0.0)}[worst],
             worst,
@@ -163,6 +174,7 @@ class Grade:
             other.is_skipped and worst == "ok",
             self.extras | other.extras,
             self.metrics | other.metrics,
+            sum(relative) if relative else None,
         ).if_finite()
 
     def plus(self, component: str, amount: float) -> "Grade":
@@ -338,7 +350,8 @@ class Rollout:
     stderr: str = ""
     """The end of what an agent wrote there."""
     own_grade: Grade | None = None
-    """What the environment itself gave, if graders were added to that."""
+    """What the environment itself gave, if anything was added to that. It `is_skipped` if the
+    environment gave no reward."""
     seat: str | None = None
     """Set if the episode had several. Its seats' rollouts have the same `sample`, and a seat that
     never moved has no turns."""

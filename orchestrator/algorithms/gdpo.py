@@ -54,7 +54,7 @@ class Gdpo(AdvantageSource):
             pairs = zip(Group(list(group)).rewards, penalties, strict=True)
             parts.append((1.0, dict(enumerate(rounded_sum([r, -p]) for r, p in pairs))))
         own = {n: each.own_grade.reward or 0.0 for n, each in enumerate(group) if each.own_grade}
-        parts += [(1.0, own)] * bool(own)
+        parts += [(1.0, own)] * bool(own and weights)
         if self._penalty:  # standardizing would cancel its factor, so that becomes its weight
             parts.append((self._penalty.factor, dict(enumerate(penalties))))
         return parts

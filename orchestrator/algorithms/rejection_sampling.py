@@ -12,10 +12,10 @@ from itertools import groupby, islice, pairwise
 from typing import Any, Self
 
 from orchestrator.config.environment import EnvironmentConfig
-from orchestrator.config.graders import GraderConfig
+from orchestrator.config.graders import OWN_REWARD, GraderConfig, without_relative
 from orchestrator.data.prompts import RowError
 from orchestrator.data.sft import SAMPLED_TOKEN_IDS, is_trained_on, sft_messages
-from orchestrator.records import Grade, Message, Rollout, Task, rewards_differ
+from orchestrator.records import Message, Rollout, Task, rewards_differ
 from orchestrator.redaction import redact_data
 from orchestrator.store.files import fields_of
 
@@ -66,6 +66,18 @@ class Candidate:
     @property
     def reward(self) -> float:
         return self.rollout.grade.reward or 0.0
+
+    @property
+    def absolute_reward(self) -> float:
+        """Relative scores rank a task's replies, but cannot say which of them are right."""
+        return self.rollout.grade.absolute or 0.0
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """By grader, with the whole of the environment's own reward as one more."""
+        own = self.rollout.own_grade
+        given = {OWN_REWARD: own.absolute or 0.0} if own else {}
+        return self.rollout.grade.components | given
 
     @property
     def is_scored(self) -> bool:
@@ -171,13 +183,17 @@ class SeenScores:
 
     rewards: Spread = field(default_factory=Spread)
     graders: dict[str, Spread] = field(default_factory=lambda: defaultdict(Spread))
+    has_own_reward: bool = False
+    """Whether the environment gave a reward, if it is of a kind that can."""
     _every_reward: "array[float]" = field(default_factory=lambda: array("d"))
 
     def add(self, candidate: Candidate) -> None:
         if candidate.has_own_score:
-            self.rewards.add(candidate.reward)
-            self._every_reward.append(candidate.reward)
-            for name, score in candidate.rollout.grade.components.items():
+            own = candidate.rollout.own_grade
+            self.has_own_reward |= not (own and own.is_skipped)
+            self.rewards.add(candidate.absolute_reward)
+            self._every_reward.append(candidate.absolute_reward)
+            for name, score in candidate.scores.items():
                 self.graders[name].add(score)
 
     def highest_gap(self) -> float | None:
@@ -201,9 +217,14 @@ class PassRule:
     def inferred(cls, environment: EnvironmentConfig, seen: SeenScores) -> Self:
         """The rule for a config that states none. A reward of 1 would not do: a bonus for format
         can lift a wrong answer to it, and a penalty for length keeps a right one below it."""
-        if environment.has_own_reward and not environment.graders:
+        weighted = [each for each in without_relative(environment.graders) if each.weight]
+        # Before any sample, an environment that may have a reward of its own is taken to have one.
+        has_own = environment.has_own_reward and (not seen.rewards.levels or seen.has_own_reward)
+        if has_own and not environment.graders:
             return cls(FULL_SCORE)
-        weighted = [each for each in environment.graders if each.weight]
+        if has_own:
+            checkers = (e.name or e.kind for e in weighted if e.weight > 0 and e.checks_answer)
+            return cls(FULL_SCORE, dict.fromkeys([OWN_REWARD, *checkers], FULL_SCORE))
         if all(each.checks_answer is False for each in weighted):
             return cls()
         rewarding = {each.name or each.kind: each for each in weighted if each.weight > 0}
@@ -222,15 +243,13 @@ class PassRule:
 
     def passes(self, candidate: Candidate) -> bool:
         is_unfinished = any(turn.has_unfinished_thinking for turn in candidate.rollout.turns[-1:])
-        return (
-            candidate.has_own_score and not is_unfinished and self._is_met(candidate.rollout.grade)
-        )
+        return candidate.has_own_score and not is_unfinished and self._is_met(candidate)
 
-    def _is_met(self, grade: Grade) -> bool:
-        scores = grade.components
+    def _is_met(self, candidate: Candidate) -> bool:
+        scores = candidate.scores
         if checked := [name for name in self.min_scores if name in scores]:
             return all(scores[name] >= self.min_scores[name] - ROUNDING for name in checked)
-        return self.min_reward is None or (grade.reward or 0.0) >= self.min_reward - ROUNDING
+        return self.min_reward is None or candidate.absolute_reward >= self.min_reward - ROUNDING
 
 
 def _pass_or_fail_graders(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple,
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from orchestrator.config.graders import OptionalGraders
+from orchestrator.config.graders import OptionalGraders, without_relative
 from orchestrator.config.kind import ByKind, Kind
 from orchestrator.config.registry import ENVIRONMENTS
 from orchestrator.config.rollout import DEFAULT_CONCURRENCY
@@ -79,9 +79,14 @@ class EnvironmentConfig(Kind):
         return self.has_own_reward or bool(self.graders)
 
     @property
+    def has_absolute_rewards(self) -> bool:
+        """Whether it has a reward that can be compared across groups, as an evaluation needs."""
+        return self.has_own_reward or bool(without_relative(self.graders))
+
+    @property
     def is_evaluated(self) -> bool:
         """Whether its held-out tasks are an evaluation set."""
-        return self.has_tasks and self.has_rewards
+        return self.has_tasks and self.has_absolute_rewards
 
     @property
     def is_endless(self) -> bool:
@@ -121,6 +126,9 @@ class EnvironmentConfig(Kind):
     def held_out_count(self) -> int | None:
         """The number of tasks to evaluate on, if the config alone determines it."""
         return None
+
+    def without_relative_graders(self) -> Self:
+        return self.model_copy(update={"graders": without_relative(self.graders)})
 
     def for_evaluation(self) -> Self:
         """The environment whose held-out tasks this one has. It reads no stage's rows."""

@@ -23,6 +23,10 @@ OWN_REWARD = "environment"
 """The name of an environment's own reward beside its graders, unless it names its parts."""
 RESERVED_NAMES = ("turns", "overlong_penalty", OWN_REWARD)
 """The parts of a reward that do not come from a grader."""
+ADD_A_MEASURE = (
+    "Add a grader with a weight that scores each reply alone, such as `judge`. To keep it out of "
+    "training, give it to one of [[evaluation.sets]]"
+)
 NAME_BY_KIND = re.compile(r"python(_\d+)?")
 
 _is_named_by_kind = ContextVar("is_named_by_kind", default=False)

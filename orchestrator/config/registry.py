@@ -47,6 +47,7 @@ GRADERS = {
     "property": "orchestrator.graders.code.property:PropertyGraderConfig",
     "script": "orchestrator.graders.script:ScriptGraderConfig",
     "judge": "orchestrator.graders.judge:JudgeGraderConfig",
+    "group_judge": "orchestrator.graders.group_judge:GroupJudgeGraderConfig",
     "reward_model": "orchestrator.reward_models.grader:RewardModelGraderConfig",
 }
 

@@ -85,6 +85,8 @@ class Session(ABC):
     later reply's thinking never ends, and `grade` is shown that reply as empty."""
     seat: str | None = None
     """With several seats, the one that moves next. `prepare` and `advance` set it."""
+    gives_reward = True
+    """False if its final grade is 0 only because it has no reward to give."""
 
     @abstractmethod
     async def prepare(self) -> InitialObservation: ...
@@ -139,6 +141,8 @@ class Harness(ABC):
     """Saved with the rollout. `run` may set it, even if it raises or is cancelled."""
     names_own_parts = False
     """Whether the components of its grade are the keys of a dict that the user's code returned."""
+    gives_reward = True
+    """As for a session. `run` may set it."""
 
     @abstractmethod
     async def run(self, chat: ChatEndpointInfo) -> Grade | dict[str, Grade]:
@@ -163,6 +167,8 @@ class Environment(ABC):
     """The most episodes that may be open at once."""
     graders: "EnvironmentGraders | None" = None
     """`build_environment` sets them, and the runner adds their scores to each episode's own."""
+    has_group_rewards = False
+    """Set once an episode has left part of its own reward to `grade_group`."""
     seating: "SeatsConfig | None" = None
     """Set if its episodes have several seats."""
 
@@ -191,6 +197,13 @@ class Environment(ABC):
     def as_graded(self, task: Task) -> Task:
         """The task with the row that graders see."""
         return task
+
+    async def grade_group(self, seeds: Sequence[int]) -> list[Grade]:
+        """The part of its own reward that compares the episodes with these seeds."""
+        raise NotImplementedError
+
+    def forget(self, seeds: Sequence[int]) -> None:  # noqa: B027
+        """Frees what it has kept of these episodes for `grade_group`."""
 
     async def close(self) -> None:  # noqa: B027
         pass

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
+from orchestrator.config.graders import without_relative
 from orchestrator.data.tasks import TaskList
 from orchestrator.environments.agent.config import AgentConfig
 from orchestrator.environments.base import Environment
@@ -43,7 +44,7 @@ def agent_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> Agen
     if not isinstance(first, AgentConfig) or any(each is not None for each in own):
         return None
     rows = {"train": None, "eval": config.data, "held_out": None, "map": map_of_set(config, first)}
-    keys = {"name": config.name, "graders": config.graders or first.graders}
+    keys = {"name": config.name, "graders": without_relative(config.graders or first.graders)}
     return first.for_evaluation().model_copy(update=rows | keys)
 
 
@@ -74,7 +75,7 @@ def environment_of_set(config: EvaluationSet, defaults: EnvironmentConfig | None
     """The environment that evaluates a set from `[[evaluation.sets]]`."""
     if agent := agent_of_set(config, defaults):
         return agent
-    graders = setting_owner("graders", config, defaults).graders
+    graders = without_relative(setting_owner("graders", config, defaults).graders or ())
     if not graders:
         raise InputError(f"evaluation set `{config.name}`: {NO_GRADERS}")
     return DatasetConfig(

@@ -10,7 +10,7 @@ from orchestrator.environments.base import Environment
 from orchestrator.errors import InputError
 from orchestrator.graders.base import TaskAttempt
 from orchestrator.graders.weighted import WeightedGraders
-from orchestrator.records import Attempt, Grade, Task, grader_of, named_score
+from orchestrator.records import Attempt, Grade, Task, grader_of, named_score, rounded_sum
 from orchestrator.sandbox.pool import SandboxPool
 
 
@@ -45,9 +45,7 @@ class EnvironmentGraders:
         self._prompts = PromptBuilder(*config.prompt_templates, config.may_continue_replies)
         self.has_own_reward = config.has_own_reward
         self.grades_groups = self._graders.grades_groups
-        self.relative_weights = {
-            each.name or each.kind: each.weight for each in config.graders if each.is_relative
-        }
+        self.has_relative = any(each.is_relative for each in config.graders)
         self._has_read_columns = False
         self._read_columns()
 
@@ -83,14 +81,19 @@ class EnvironmentGraders:
         """Adds the graders' grade to the environment's own, so that each part has a name."""
         if not self.has_own_reward:
             return graded
+        parts = self.named_apart(own).components
+        if parts.keys() <= {"turns"} and own.status == "ok" and own.reward is not None:
+            final = rounded_sum([own.reward, -parts.get("turns", 0.0)])
+            parts = {OWN_REWARD: final} | parts if final else parts
+        return replace(own, components=parts).joined(graded)
+
+    def named_apart(self, own: Grade) -> Grade:
+        """Renames the parts of the environment's own grade that have a grader's name."""
         parts = {
             named_score(OWN_REWARD, name) if grader_of(name) in self._names else name: value
             for name, value in own.components.items()
         }
-        if parts.keys() <= {"turns"} and own.status == "ok" and own.reward is not None:
-            final = own.reward - parts.get("turns", 0.0)
-            parts = {OWN_REWARD: final} | parts if final else parts
-        return replace(own, components=parts).joined(graded)
+        return replace(own, components=parts)
 
     async def close(self) -> None:
         await self._graders.close()

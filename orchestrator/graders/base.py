@@ -42,6 +42,10 @@ class BatchGrader(Grader):
     """The most attempts in a batch of several groups. With None, each group is a batch."""
     is_serial = False
     """Whether it takes one batch at a time."""
+    takes_groups = False
+    """Whether each batch must be one group, so that no reply gets its score alone."""
+    needs_full_size = False
+    """Whether a batch from which replies are left out must be filled up with copies of the rest."""
 
     async def grade_batch(self, batch: Sequence[TaskAttempt]) -> list[Grade]:
         """Returns a grade for each attempt. After an exception, `RetryingBatchGrader` finds the

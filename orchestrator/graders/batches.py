@@ -10,6 +10,7 @@ from orchestrator.config.rollout import DEFAULT_CONCURRENCY
 from orchestrator.errors import (
     GraderTimeoutError,
     NoScoreError,
+    OutageError,
     RunError,
     describe_error,
     user_traceback,
@@ -29,9 +30,13 @@ class RetryingBatchGrader(Grader):
     def __init__(self, grader: BatchGrader) -> None:
         self.grader, self._retrying = grader, RetryingGrader(self)
         self._working_batch: Sequence[TaskAttempt] = ()
+        self._failed_size = 1
 
     async def try_batch(self, batch: Sequence[TaskAttempt]) -> list[Grade] | None:
         if isinstance(grades := await self._try(batch), Exception):
+            if self.grader.takes_groups and isinstance(grades, OutageError):
+                return [_as_outage(grades)] * len(batch)  # it has done its own retrying
+            self._failed_size = max(self._failed_size, len(batch))
             return None
         for (task, attempt), grade in zip(batch, grades, strict=True):
             self._retrying.note_grade(task, attempt, grade)
@@ -49,11 +54,16 @@ class RetryingBatchGrader(Grader):
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         """Shows whether one reply makes the grader fail. A grader that compares replies may fail on
         any single one, so the reply is also tried in a batch that has worked."""
+        copies = self._failed_size if self.grader.needs_full_size else 1
         try:
-            return (await self.grader.grade_batch([(task, attempt)]))[0]
+            return (await self.grader.grade_batch([(task, attempt)] * copies))[0]
         except Exception as error:
             if isinstance(error, GraderTimeoutError | RunError) or not self._working_batch:
                 raise
+            if self.grader.takes_groups and not self.grader.needs_full_size:
+                raise  # it takes a single reply
+        if self.grader.takes_groups:  # a group has one task
+            task = self._working_batch[0][0]
         return (await self.grader.grade_batch([(task, attempt), *self._working_batch[1:]]))[0]
 
     async def _without_culprits(
@@ -64,12 +74,15 @@ class RetryingBatchGrader(Grader):
         return [next(together) if grade.status == "ok" else grade for grade in alone]
 
     async def _score_together(self, batch: list[TaskAttempt], size: int) -> list[Grade]:
-        outcome = await self._try(batch)
-        if isinstance(outcome, Exception) and not isinstance(outcome, GraderTimeoutError):
-            outcome = await self._try(list(islice(cycle(batch), size)))  # it may need a full group
+        full, grader = list(islice(cycle(batch), size)), self.grader
+        outcome = await self._try(full if grader.needs_full_size else batch)
+        may_need_more = not grader.takes_groups and not isinstance(outcome, GraderTimeoutError)
+        if isinstance(outcome, Exception) and may_need_more:
+            outcome = await self._try(full)
         if not isinstance(outcome, Exception):
             return outcome[: len(batch)]
-        if type(outcome) is NoScoreError:  # such as one score for any number of replies
+        # A `NoScoreError` is such as one score for any number of replies.
+        if type(outcome) is NoScoreError or grader.takes_groups:
             return [_as_outage(outcome)] * len(batch)
         detail = f"scored alone, since its batch failed: {describe_error(outcome)}"
         singles = [await self._try([each]) for each in batch]
@@ -127,7 +140,7 @@ async def grade_in_batches(
             for call, own in zip(failed, recovered, strict=True):
                 call.grades = own
     turns = defaultdict(list)
-    for call in serial:
+    for call in (call for call in serial if not graders[call.name].grader.takes_groups):
         turns[call.start, len(call.batch)].append(call)
     for turn in turns.values():
         await _repeat_without_culprits(graders, turn, weighted)

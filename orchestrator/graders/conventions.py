@@ -1,5 +1,6 @@
-"""The ways in which a reward function expects to be called: rlrun's, TRL's and verl's."""
+"""The ways in which a reward function expects to be called: rlrun's two, TRL's and verl's."""
 
+import copy
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import Any, NoReturn, Self
 from orchestrator.data.rows import ABSENT, as_variable, column_value
 from orchestrator.errors import GraderError
 from orchestrator.graders.gold import VERL_GOLD
-from orchestrator.records import Attempt, Task
+from orchestrator.records import Attempt, Grade, Message, Task, Turn
 from orchestrator.thinking import THINK_CLOSE, THINK_OPEN
 
 MAX_WRAPPERS = 20
@@ -88,6 +89,29 @@ class _UnknownTokens:
     __len__ = __iter__ = __getitem__ = _refuse
 
 
+@dataclass(frozen=True)
+class GroupMember:
+    """One of the `rollouts` that a function over a group is given."""
+
+    completion: str
+    answer: str
+    thinking: str
+    messages: list[Message]
+    turns: list[Turn]
+    token_count: int | None
+    reward: float | None
+    """What the environment and the graders of single replies gave it. None after an outage."""
+    scores: dict[str, float]
+    """The parts of that reward, by name."""
+
+    @classmethod
+    def of(cls, attempt: Attempt) -> Self:
+        grade = attempt.grade or Grade(0.0)
+        texts = attempt.completion, attempt.answer, attempt.thinking
+        episode = attempt.messages, list(attempt.turns), attempt.token_count
+        return copy.deepcopy(cls(*texts, *episode, grade.reward, grade.components))
+
+
 def _rlrun_values(task: Task, attempt: Attempt) -> dict[str, Any]:
     return {
         "completion": attempt.completion,
@@ -115,6 +139,9 @@ def _trl_values(_: Task, attempt: Attempt) -> dict[str, Any]:
         else each
         for each in attempt.messages[start:]
     ]
+    last = next((m["content"] for m in reversed(attempt.messages) if m["role"] == "assistant"), "")
+    if last != attempt.completion:  # it is what an agent printed
+        replies.append({"role": "assistant", "content": _plain(attempt.completion, attempt)})
     text = prompt[-1]["content"] if prompt else ""
     return {
         "prompts": prompt if attempt.is_conversational else text,
@@ -129,6 +156,9 @@ RLRUN = Convention(
     "rlrun",
     _rlrun_values,
     ("completion", "task", "messages", "completion_answer", "completion_thinking"),
+)
+GROUP = Convention(
+    "group", lambda task, _: {"task": task.row}, ("rollouts", "task"), is_batched=True
 )
 TRL = Convention(
     "trl",
@@ -149,7 +179,7 @@ VERL_BATCH = Convention(
     {f"{keyword}s": columns for keyword, columns in VERL.renamed_columns.items()},
     is_batched=True,
 )
-CONVENTIONS = {each.name: each for each in (RLRUN, TRL, VERL, VERL_BATCH)}
+CONVENTIONS = {each.name: each for each in (RLRUN, GROUP, TRL, VERL, VERL_BATCH)}
 ONLY_IF_NAMED = ("completion_answer", "completion_thinking")
 """`**kwargs` is not given these."""
 
@@ -163,6 +193,7 @@ SIGNS = {
     "completion_ids": TRL,
     "prompts": TRL,
     "trainer_state": TRL,
+    "rollouts": GROUP,
     "task": RLRUN,
     "messages": RLRUN,
 }

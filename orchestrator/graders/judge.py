@@ -55,10 +55,9 @@ SAMPLE_CONVERSATION = [{"role": "user", "content": "Hello"}]
 SAMPLE_REPLY = "Hello, how can I help?"
 
 
-class JudgeGraderConfig(GraderConfig):
-    """A model behind an OpenAI-compatible endpoint scores the reply by your rubric."""
+class JudgeSettings(GraderConfig):
+    """The keys that `judge` and `group_judge` share."""
 
-    kind: Literal["judge"]
     url: Url
     """The endpoint's base URL, ending in `/v1`."""
     model: Text
@@ -94,12 +93,20 @@ class JudgeGraderConfig(GraderConfig):
         own = {"model": "the judge's `model`", "max_tokens": limit, "max_completion_tokens": limit}
         yield from extra_body_issues(context, ".extra_body", self.extra_body, own)
 
+
+class JudgeGraderConfig(JudgeSettings):
+    """A model behind an OpenAI-compatible endpoint scores the reply by your rubric."""
+
+    kind: Literal["judge"]
+
     def build(self, sandboxes: "SandboxPool") -> "JudgeGrader":
         return JudgeGrader(self)
 
 
-class JudgeGrader(Grader):
-    def __init__(self, config: JudgeGraderConfig) -> None:
+class Judge(Grader):
+    """The endpoint and the rubric of either kind of judge."""
+
+    def __init__(self, config: JudgeSettings) -> None:
         self._config, self._template = config, row_template(config.rubric, "rubric")
         self._is_started = False
 
@@ -123,34 +130,15 @@ class JudgeGrader(Grader):
         """Sends one request like those to come. Each stage starts its graders, but only the first
         pays for that."""
         if not self._is_started:
-            messages, _ = self._request(SAMPLE_RUBRIC, SAMPLE_CONVERSATION, SAMPLE_REPLY)
-            await self._judge.check(messages)
+            await self._judge.check(self._sample_request())
             self._is_started = True
-
-    async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        if not (reply := attempt.answer):
-            return Grade(0.0, detail="the reply is empty")
-        messages, tag = self._request(self._rubric(task), attempt.messages, reply)
-        scale = self._config.scale
-        score, reasons = _parse_score(await self._judge.complete(messages), tag, scale)
-        reasons = " ".join(self._judge.client.redact(reasons).split())[-MAX_REASON_LENGTH:]
-        return Grade(score / scale, detail=reasons)
 
     async def close(self) -> None:
         if "_judge" in vars(self):
             await self._judge.client.close()
 
-    def _request(
-        self, rubric: str, conversation: list[Message], reply: str
-    ) -> tuple[list[Message], str]:
-        """Returns the messages for the judge, and the tag that its score must have."""
-        material = _as_json_line(conversation, reply)
-        # A reply cannot contain its own hash, so it cannot forge the markers or the score. Unlike
-        # a random tag, the hash also gives equal replies equal requests.
-        tag = hashlib.sha256(material.encode()).hexdigest()[:16]
-        request = REQUEST.format(tag=tag, material=material, scale=self._config.scale)
-        system = {"role": "system", "content": INSTRUCTIONS.format(rubric=rubric)}
-        return [system, {"role": "user", "content": request}], tag
+    def _sample_request(self) -> list[Message]:
+        raise NotImplementedError
 
     def _rubric(self, task: Task) -> str:
         try:
@@ -162,16 +150,46 @@ class JudgeGrader(Grader):
             raise GraderError("the rubric is empty for this row")
         return rubric
 
+    def _shortened(self, reasons: str) -> str:
+        return " ".join(self._judge.client.redact(reasons).split())[-MAX_REASON_LENGTH:]
 
-def _as_json_line(messages: list[Message], reply: str) -> str:
-    """The conversation and the reply as one line of JSON, without the model's thinking."""
-    earlier = messages[:-1] if messages and messages[-1].get("role") == "assistant" else messages
-    material = {"conversation": [_without_thinking(m) for m in earlier], "reply": reply}
+
+class JudgeGrader(Judge):
+    async def grade(self, task: Task, attempt: Attempt) -> Grade:
+        if not (reply := attempt.answer):
+            return Grade(0.0, detail="the reply is empty")
+        messages, tag = self._request(self._rubric(task), attempt.messages, reply)
+        scale = self._config.scale
+        score, reasons = parse_score(await self._judge.complete(messages), f"SCORE-{tag}", scale)
+        return Grade(score / scale, detail=self._shortened(reasons))
+
+    def _sample_request(self) -> list[Message]:
+        return self._request(SAMPLE_RUBRIC, SAMPLE_CONVERSATION, SAMPLE_REPLY)[0]
+
+    def _request(
+        self, rubric: str, conversation: list[Message], reply: str
+    ) -> tuple[list[Message], str]:
+        """Returns the messages for the judge, and the tag that its score must have."""
+        ends_in_reply = conversation and conversation[-1].get("role") == "assistant"
+        earlier = map(without_thinking, conversation[:-1] if ends_in_reply else conversation)
+        tag = tag_of(material := as_json_line({"conversation": list(earlier), "reply": reply}))
+        request = REQUEST.format(tag=tag, material=material, scale=self._config.scale)
+        system = {"role": "system", "content": INSTRUCTIONS.format(rubric=rubric)}
+        return [system, {"role": "user", "content": request}], tag
+
+
+def tag_of(material: str) -> str:
+    """A reply cannot contain its own hash, so it cannot forge the markers or a score. Unlike a
+    random tag, the hash also gives equal replies equal requests."""
+    return hashlib.sha256(material.encode()).hexdigest()[:16]
+
+
+def as_json_line(material: object) -> str:
     text = json.dumps(material, ensure_ascii=False, default=str).encode(errors="replace").decode()
     return CONTROL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def _without_thinking(message: Message) -> Message:
+def without_thinking(message: Message) -> Message:
     match message:
         case {"role": "assistant", "content": str(content)}:
             said = {key: value for key, value in message.items() if key != "reasoning_content"}
@@ -179,9 +197,9 @@ def _without_thinking(message: Message) -> Message:
     return message
 
 
-def _parse_score(text: str, tag: str, scale: int) -> tuple[float, str]:
-    """Returns the score after the last `SCORE-` label, and the text before that label."""
-    reasons, label, rest = text.rpartition(f"SCORE-{tag}")
+def parse_score(text: str, label: str, scale: int) -> tuple[float, str]:
+    """Returns the score after the last such label, and the text before that label."""
+    reasons, label, rest = text.rpartition(label)
     line = rest.lstrip("*`: \t\r\n").partition("\n")[0].rstrip("*`. \t\r")
     found = re.fullmatch(rf"(-?[0-9]+(?:\.[0-9]+)?)(?: ?/ ?{scale})?", line)
     if not (label and found):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from orchestrator.errors import InputError, NoScoreError, OutageError
+from orchestrator.errors import InputError, NoScoreError, OutageError, TooLongError
 from orchestrator.openai_api.client import ConfigKeys, Endpoint, EndpointError, OpenAIClient
 from orchestrator.openai_api.types import ChatCompletion
 from orchestrator.records import Message
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 KEYS = ConfigKeys("`url`", "`model`", "`api_key_env`", "`concurrency`", "`extra_body`")
 GROWTH = 4
+FAILURES: dict[str, type[Exception]] = {"too_long": TooLongError, "refused": NoScoreError}
 
 
 class _Answer(NamedTuple):
@@ -78,7 +79,7 @@ def _as_grader_errors() -> Iterator[None]:
         yield
     except EndpointError as error:
         # A reply can be too long for the judge, or be refused by its filter.
-        failure = NoScoreError if error.kind in ("too_long", "refused") else OutageError
+        failure = FAILURES.get(error.kind, OutageError)
         raise failure(f"the judge at {error}") from None
 
 

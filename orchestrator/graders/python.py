@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import JsonValue, PositiveFloat, PositiveInt
+from pydantic import JsonValue, PositiveFloat, PositiveInt, model_validator
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.graders import GraderConfig
@@ -30,11 +30,13 @@ from orchestrator.errors import (
 from orchestrator.graders.base import BatchGrader, Grader, TaskAttempt
 from orchestrator.graders.conventions import (
     CONVENTIONS,
+    GROUP,
     ONLY_IF_NAMED,
     RLRUN,
     SIGNS,
     TRL,
     Convention,
+    GroupMember,
     Parameters,
     convention_of,
     parameters_of,
@@ -68,8 +70,11 @@ class PythonGraderConfig(GraderConfig):
     reward_key: Text | None = None
     """The entry of a returned dict that is the grader's score. Default: `score`, or else `reward`,
     or else the sum of its numbers."""
-    convention: Literal["rlrun", "trl", "verl", "verl_batch"] | None = None
+    convention: Literal["rlrun", "group", "trl", "verl", "verl_batch"] | None = None
     """How the function is called. Default: as its signature shows."""
+    relative: bool | None = None
+    """Whether its scores only compare the rollouts of a group. It then gets one whole group in each
+    call, and no evaluation runs it. Default: only if it takes `rollouts`."""
     conversational: bool | None = None
     """Whether a TRL function gets prompts and completions as messages, or as text. Default: as the
     row's prompt is."""
@@ -80,6 +85,19 @@ class PythonGraderConfig(GraderConfig):
     """The time limit for one call. A call that exceeds it has failed."""
     concurrency: PositiveInt | None = None
     """The most calls at once. Default: one for a plain function, and no limit for an async one."""
+
+    @model_validator(mode="after")
+    def _infer_relative(self) -> Self:
+        """The saved config keeps the result, since reports must not depend on the user's file."""
+        if self.relative is None:
+            signature = None if self.convention else read_signature(self.function)
+            parameters = Parameters.of(signature) if signature else Parameters()
+            self.relative = self.convention_for(parameters) is GROUP or None
+        return self
+
+    @property
+    def is_relative(self) -> bool:
+        return bool(self.relative)
 
     @property
     def own_name(self) -> str:
@@ -147,6 +165,15 @@ class PythonGraderConfig(GraderConfig):
             yield f"{name} is not in TRL's convention, so `conversational` has no effect; remove it"
         elif self.batch_size and not convention.is_batched:
             yield f"{name} scores one reply at a time, so `batch_size` has no effect; remove it"
+        elif self.relative and not convention.is_batched:
+            yield f"{name} scores one reply at a time, so it cannot be `relative`; take `rollouts`"
+        elif self.batch_size and (self.relative or convention is GROUP):
+            yield f"{name} gets one group in each call, so `batch_size` has no effect; remove it"
+        elif self.relative is None and convention is GROUP:
+            yield (
+                f"{name} takes `rollouts`, which its source does not show; set `relative = true`, "
+                "or false if its scores can be compared across groups"
+            )
 
     def _open_keywords(self, keywords: Iterable[str]) -> list[str]:
         return [keyword for keyword in keywords if keyword not in (self.kwargs or ())]
@@ -167,8 +194,11 @@ class PythonGraderConfig(GraderConfig):
         return made if callable(made) else None
 
     def _grader(self, function: Callable[..., Any], parameters: Parameters) -> Grader:
-        is_batched = self.convention_for(parameters).is_batched
-        return (PythonBatchGrader if is_batched else PythonGrader)(self, function, parameters)
+        convention = self.convention_for(parameters)
+        if convention is GROUP:
+            return PythonGroupGrader(self, function, parameters)
+        kind = PythonBatchGrader if convention.is_batched else PythonGrader
+        return kind(self, function, parameters)
 
 
 class PythonGrader(Grader):
@@ -189,7 +219,7 @@ class PythonGrader(Grader):
         self._reader = ScoreReader(
             config.name or config.own_name,
             config.reward_key,
-            may_sum=convention in (RLRUN, TRL),
+            may_sum=convention in (RLRUN, GROUP, TRL),
             may_skip=convention is TRL,
         )
         # A plain function may not be safe to call from two threads.
@@ -298,6 +328,29 @@ class PythonGrader(Grader):
         )
 
 
+class PythonGroupGrader(PythonGrader, BatchGrader):
+    """A function that takes a group's `rollouts` and its task's columns, and returns a list."""
+
+    takes_groups = needs_full_size = True
+
+    def __init__(
+        self, config: PythonGraderConfig, function: Callable[..., Any], parameters: Parameters
+    ) -> None:
+        super().__init__(config, function, parameters)
+        self.is_serial = self._concurrency == 1
+
+    async def grade(self, task: Task, attempt: Attempt) -> Grade:
+        return (await self.grade_batch([(task, attempt)]))[0]
+
+    async def grade_batch(self, batch: Sequence[TaskAttempt]) -> list[Grade]:
+        def arguments() -> dict[str, Any]:
+            rollouts = [GroupMember.of(attempt) for _, attempt in batch]
+            return self._arguments(*batch[0]) | {"rollouts": rollouts}
+
+        self.check(batch[0][0])
+        return self._reader.read_batch(await self._call(arguments), len(batch))
+
+
 class PythonBatchGrader(PythonGrader, BatchGrader):
     """A function that takes a list for each keyword, and returns a list."""
 
@@ -306,6 +359,7 @@ class PythonBatchGrader(PythonGrader, BatchGrader):
     ) -> None:
         super().__init__(config, function, parameters)
         self.batch_size, self.is_serial = config.batch_size, self._concurrency == 1
+        self.takes_groups = self.needs_full_size = config.is_relative
         self._columns: dict[str, None] = {}
 
     def read_columns(self, tasks: Iterable[Task]) -> None:

@@ -104,6 +104,9 @@ class WeightedGraders:
             total = replace(total, reward=None, status="error", failed_components=[])
         elif weighted and weighted <= skipped:
             total = replace(total, detail=NO_GRADER_APPLIES, is_skipped=True)
+        if relative := [name for name in grades if self._configs[name].is_relative]:
+            parts = [self._configs[name].weight * scores.get(name, 0.0) for name in relative]
+            total = replace(total, relative=sum(parts))
         if attempt.has_unfinished_thinking:
             return total.if_finite().without_gain(sum(min(term, 0.0) for term in terms))
         return total.if_finite()

@@ -1,7 +1,7 @@
 """Grades a run's saved rollouts again with other graders. It writes nothing to the run folder."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -110,8 +110,12 @@ class _Regrading:
         stage = self.old.stage_named(view) if is_training else self.old.last_rl_stage
         penalty = algorithm.overlong_penalty if is_training and stage.trains else None
         return RegradeSettings(
-            environment, is_training, old, new, penalty, self._count_steps(stage)
+            environment, is_training, old, new, penalty, self._count_steps(stage), self._read_step
         )
+
+    def _read_step(self, rollout: Line) -> Iterator[Line]:
+        steps = range(rollout["step"], rollout["step"] + 1)
+        return select_rollouts(self._folder, RolloutFilter(stage=rollout["stage"], steps=steps))
 
     def _count_steps(self, stage: ResolvedStage) -> int:
         """A length in epochs depends on the data, so the steps that were taken stand for it."""

@@ -55,7 +55,9 @@ def set_definitions(settings: Settings) -> Iterator[tuple[str, Any]]:
         (settings.max_turns, rollout.max_total_tokens, rollout.max_observation_tokens),
     )
     measurement = settings.evaluation.model_dump(include=set(Measurement.model_fields))
-    for environment in (each.for_evaluation() for each in settings.environment):
+    for environment in (
+        e.for_evaluation().without_relative_graders() for e in settings.environment
+    ):
         has_own_rows = isinstance(environment, RowsConfig) and environment.eval
         ignored = {"weight", *keys_with(Trait.OPERATIONAL, type(environment))}
         tasks = environment.model_dump(exclude=ignored | {"train"} if has_own_rows else ignored)
@@ -64,6 +66,7 @@ def set_definitions(settings: Settings) -> Iterator[tuple[str, Any]]:
             yield environment.label, (shared, measurement, tasks)
     for each in settings.evaluation.sets:
         used = [getattr(setting_owner(key, each, first), key) for key in INHERITED_KEYS]
+        used[INHERITED_KEYS.index("graders")] = graders_of_set(settings, each.name)
         if agent := agent_of_set(each, first):
             used = [agent.model_dump(exclude={"weight"}), agent.scripts]
         yield each.name, (shared, each.model_dump(), used, map_of_set(each, first))

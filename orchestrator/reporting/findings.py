@@ -8,11 +8,13 @@ from dataclasses import asdict, dataclass
 from operator import itemgetter
 from statistics import fmean, variance
 
+from orchestrator.config.graders import ADD_A_MEASURE
 from orchestrator.reporting.evaluations import History
 from orchestrator.reporting.history import StageHistory, stage_histories
-from orchestrator.reporting.metrics import reward_key
+from orchestrator.reporting.metrics import ABSOLUTE_REWARD, reward_key
 from orchestrator.reporting.no_signal import NoSignal
 from orchestrator.reporting.text import dropped_settings_note, finding_line, interval
+from orchestrator.reporting.verdict import has_measure
 from orchestrator.store.results import Line, ResultFiles
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import clipped, counted
@@ -76,6 +78,15 @@ def no_signal(window: StepWindow) -> Finding | None:
     # A group whose rollouts failed has no signal either, but that is another finding.
     if not rate >= NO_SIGNAL_RATE or window.mean("error_rate") > 0.5:
         return None
+    if ABSOLUTE_REWARD in window.steps[-1]:  # its mean says nothing of how hard the tasks are
+        return solved(window) or window.finding(
+            "no_signal",
+            "No learning signal",
+            f"{rate:.0%} of the groups gave no signal: all their rollouts got the same reward, "
+            "relative scores included, which teaches nothing.",
+            "If a group's replies are alike, raise rollout.temperature. If they differ, make the "
+            "rubric or the function tell them apart.",
+        )
     return solved(window) or window.finding(
         "no_signal",
         "No learning signal",
@@ -202,7 +213,8 @@ def held_out_flat(stage: StageHistory, results: ResultFiles) -> Finding | None:
         return None
     change = changes[0]
     steps = stage.metrics[: change["to_step"] - stage.first_step]
-    rewards = [reward for line in steps if (reward := line.get(reward_key(line))) is not None]
+    means = (line.get(ABSOLUTE_REWARD, line.get(reward_key(line))) for line in steps)
+    rewards = [reward for reward in means if reward is not None]
     if (third := len(rewards) // 3) < FEWEST_STEPS_PER_THIRD:
         return None
     early, late = rewards[:third], rewards[-third:]
@@ -218,6 +230,21 @@ def held_out_flat(stage: StageHistory, results: ResultFiles) -> Finding | None:
         "greedy decoding doesn't show.",
         "Read the best rollouts, then add training tasks or raise algorithm.kl_coef. To rule out "
         "decoding, set evaluation.temperature to rollout.temperature.",
+    )
+
+
+def no_measure(stage: StageHistory) -> Finding | None:
+    """Detects a stage that trained on relative scores, and that no evaluation can judge."""
+    if has_measure(stage.evaluations) or not any(ABSOLUTE_REWARD in s for s in stage.metrics):
+        return None
+    return Finding(
+        "no_measure",
+        stage.name,
+        "No measure of gain",
+        f"{stage.name} was trained on relative scores, which only compare the rollouts of one "
+        "group. Their mean can stay flat while the model improves, or rise while it does not, and "
+        "no evaluation has another reward.",
+        f"{ADD_A_MEASURE}.",
     )
 
 
@@ -240,7 +267,7 @@ def stage_findings(stage: StageHistory, results: ResultFiles) -> list[Finding]:
     found = [rule(whole) or rule(end) for rule in (*SUDDEN, *LASTING)]
     if not any(each and each.kind in ("no_signal", "solved") for each in found):
         found.append(solved(end))
-    return [finding for finding in (*found, held_out_flat(stage, results)) if finding]
+    return list(filter(None, (*found, held_out_flat(stage, results), no_measure(stage))))
 
 
 def evaluation_findings(histories: Iterable[History]) -> Iterator[Finding]:

@@ -25,6 +25,7 @@ PER_ENVIRONMENT = (
     "turns_mean",
 )
 """The metrics that are also reported for each environment."""
+ABSOLUTE_REWARD = "absolute_reward_mean"
 QUOTED = re.compile(r"""'[^']*'|"[^"]*"|\d+""")
 
 
@@ -88,6 +89,7 @@ def training_metrics(
 ) -> dict[str, Any]:
     sampled = [rollout for group in groups for rollout in group.rollouts if rollout.turns]
     return rollout_metrics(groups) | {
+        **_without_relative_scores(groups),
         "environments": _per_environment(groups),
         **({"seats": seats} if (seats := _per_seat(groups)) else {}),
         **signal_metrics(groups, lambda group: group.has_signal, has_curriculum),
@@ -99,6 +101,15 @@ def training_metrics(
             for logprob in compress(segment.logprobs, segment.loss_mask)
         ),
     }
+
+
+def _without_relative_scores(groups: Sequence[Group]) -> dict[str, float | None]:
+    """The mean of relative scores says nothing of progress, so a step that has any also gives its
+    reward without them."""
+    grades = [(rollout.grade, group.weight) for group in groups for rollout in group.scored]
+    if all(grade.relative is None for grade, _ in grades):
+        return {}
+    return {ABSOLUTE_REWARD: _weighted_mean([(g.absolute or 0.0, weight) for g, weight in grades])}
 
 
 def signal_metrics(

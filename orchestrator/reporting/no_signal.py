@@ -75,6 +75,11 @@ class NoSignal:
             )
         elif fmean(each.grade.is_skipped for each in rollouts) >= NEARLY_ALL:
             yield "No grader applied to the replies. Make a reward function return a number."
+        elif any(each.grade.relative is not None for each in rollouts):
+            yield (
+                "The relative scores were equal within each group. If the replies differ, make "
+                "the rubric or the function tell them apart."
+            )
         elif len({each.seat for each in rollouts}) > 1:
             yield (
                 "Within each group, every seat always got the same reward, so self-play has "
@@ -122,7 +127,7 @@ def _without_penalty(saved: Line) -> Rollout:
 def _rewards(rollouts: Sequence[Rollout]) -> defaultdict[str, list[float]]:
     rewards = defaultdict(list)
     for rollout in rollouts:
-        rewards[rollout.environment].append(rollout.grade.reward or 0.0)
+        rewards[rollout.environment].append(rollout.grade.absolute or 0.0)
     return rewards
 
 

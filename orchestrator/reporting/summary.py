@@ -18,7 +18,7 @@ from orchestrator.reporting.findings import evaluation_findings, stage_findings
 from orchestrator.reporting.gates import check_gates
 from orchestrator.reporting.history import StageHistory, final_stage, stage_histories
 from orchestrator.reporting.metrics import reward_key
-from orchestrator.reporting.verdict import improvement, training_verdict
+from orchestrator.reporting.verdict import has_measure, improvement, training_verdict
 from orchestrator.store.layout import GENERATION_FILE, RUN_FILE
 from orchestrator.store.run_folder import UNFINISHED, RunFolder
 
@@ -99,7 +99,7 @@ def _outcome(
     gates: list[dict[str, Any]],
 ) -> dict[str, Any]:
     """The verdict, the changes behind it and the gates, which summary and status both give."""
-    improvements = [improvement(each[0], each[-1]) for each in histories.values()]
+    improvements = [improvement(e[0], e[-1]) for e in histories.values() if has_measure(e)]
     outcome = training_verdict([histories]) | {
         "improvement": improvements[0] if improvements else None,
         "improvements": [each for each in improvements if each],

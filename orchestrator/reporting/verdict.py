@@ -31,6 +31,7 @@ from orchestrator.wording import counted
 Verdict = Literal["better", "worse", "mixed", "unclear"]
 NO_VERDICT = {"verdict": None, "verdict_details": None}
 NO_CLEAR_CHANGE = "No clear change was found"
+NO_MEASURE = "The reward on {} measures nothing, since an evaluation leaves out relative scores"
 
 
 class TrainedAgainst(NamedTuple):
@@ -180,6 +181,8 @@ def training_verdict(runs: Sequence[Mapping[str, History]]) -> dict[str, Any]:
     Each run is given as its histories by set. The verdict is None unless a set was evaluated twice.
     """
     names = [name for name in runs[0] if all(len(run.get(name, ())) > 1 for run in runs)]
+    # A grader of weight 0 can still show a loss.
+    names = [n for n in names if any(has_measure(r[n]) or grader_names(r[n]) for r in runs)]
     end = max((runs[0][name][-1]["step"] for name in names), default=0)
     changes: list[Change] = []
     for name in names:
@@ -204,7 +207,8 @@ def changes_on(
         found = last_task_scores([*before, *after], metric, grader)
         early, late = found[: len(before)], found[len(before) :]
         sign, is_own_goal = grader_sign(lasts, grader), is_goal and not (grader or self_play)
-        change = Change(name, grader, early, late, sign, is_own_goal, caveat=self_play)
+        caveat = self_play if has_measure(lasts) else NO_MEASURE.format(name)
+        change = Change(name, grader, early, late, sign, is_own_goal, caveat=caveat)
         yield replace(change, trained_against=trained_against(lasts, grader))
     if metric == "mean_reward" and not self_play:
         # A seat's win rate says much the same as its reward, so only one is a comparison.
@@ -231,6 +235,11 @@ def self_play_caveat(evaluations: Sequence[Evaluation]) -> str:
         ),
         "",
     )
+
+
+def has_measure(evaluations: Sequence[Evaluation]) -> bool:
+    """Whether any of them had a reward, once the relative scores were left out."""
+    return not all(each.get("only_relative") for each in evaluations)
 
 
 def trained_against(evaluations: Sequence[Evaluation], grader: str | None) -> TrainedAgainst | None:

@@ -10,24 +10,29 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
+from orchestrator.config.rollout import DEFAULT_CONCURRENCY
 from orchestrator.environments.base import Environment, last_reply
 from orchestrator.environments.grading import EnvironmentGraders
 from orchestrator.graders.base import TaskAttempt
 from orchestrator.records import Attempt, Grade, Rollout, Task, TrainerState
 from orchestrator.redaction import redact
 from orchestrator.rollout.episode import Episode, EpisodeResult, SessionError
+from orchestrator.runtime.concurrency import map_concurrently
 
 GradeGroups = Callable[[Sequence[Sequence[TaskAttempt]]], Awaitable[list[Grade]]]
 
 
-async def add_grades(episode: Episode, result: EpisodeResult) -> None:
+async def add_grades(episode: Episode, result: EpisodeResult, gives_reward: bool) -> None:
     """Runs the graders that score one reply at a time, in what is left of the episode's time."""
     request = result.request
-    if not (graders := request.environment.graders) or result.error:
-        return
-    for rollout in (each for each in result.rollouts if each.turns):
+    graders = request.environment.graders
+    for rollout in (each for each in result.rollouts if each.turns and not result.error):
         own = rollout.grade
-        rollout.own_grade = own if graders.has_own_reward else None
+        if (graders and graders.has_own_reward) or request.environment.has_group_rewards:
+            has_none = not gives_reward and not any(turn.reward for turn in rollout.turns)
+            rollout.own_grade = replace(own, is_skipped=has_none)
+        if not graders:
+            continue
         try:
             rollout.grade = await episode.wait_for(
                 "grade", graded(graders, request.task, request.group_seed, rollout, own)
@@ -109,6 +114,9 @@ async def add_group_grades(
 ) -> None:
     """Groups that met an outage are graded again after each of the delays. An evaluation gets no
     relative scores."""
+    if environment.has_group_rewards:
+        add = partial(_add_own_group_reward, environment)
+        await map_concurrently(add, groups, DEFAULT_CONCURRENCY)
     if not (graders := environment.graders) or not graders.grades_groups:
         return
     for is_evaluation in {group.is_evaluation for group in groups}:
@@ -130,3 +138,15 @@ async def _grade(grade_groups: GradeGroups, groups: Sequence[EndedGroup]) -> lis
     attempts = [group.attempts() for group in groups]
     grades = iter(await grade_groups(attempts))
     return [list(islice(grades, len(own))) for own in attempts]
+
+
+async def _add_own_group_reward(environment: Environment, group: EndedGroup) -> None:
+    rollouts = [] if group.is_evaluation else group.gradable
+    grades = await environment.grade_group([each.seed for each in rollouts]) if rollouts else []
+    environment.forget([each.seed for each in group.rollouts])
+    for rollout, given in zip(rollouts, grades, strict=True):
+        grade = _as_earned(replace(given, relative=given.reward), rollout)
+        if own := rollout.own_grade:
+            rollout.own_grade = replace(own.joined(grade), is_skipped=own.is_skipped)
+        graders = environment.graders
+        rollout.grade = rollout.grade.joined(graders.named_apart(grade) if graders else grade)

@@ -223,7 +223,7 @@ class RolloutRunner:
                 result = await episode.record(running)
             finally:
                 await clean_up(session.close(), "a session")
-        await add_grades(episode, result)
+        await add_grades(episode, result, session.gives_reward)
         if not recorded:
             for _ in result.rollouts:
                 self.on_rollout()

@@ -430,7 +430,9 @@ class DistillMethod(RlMethod):
         seed = derive_seed(context.settings.seed, "teacher KL", name)
         state = TrainerState.for_evaluation(context.policy.spec.training.steps)
         requests = [
-            GroupRequest(held_out.environment, task, derive_seed(seed, task.id), state)
+            GroupRequest(
+                held_out.environment, task, derive_seed(seed, task.id), state, is_evaluation=True
+            )
             for task in tasks
         ]
         context.resources.progress.begin_activity("validating", len(tasks) * sampling.samples)

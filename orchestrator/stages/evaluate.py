@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.checks import CheckContext, Purpose
+from orchestrator.config.graders import ADD_A_MEASURE
 from orchestrator.config.issues import Issue
 from orchestrator.config.settings import grader_weights, graders_of_set
 from orchestrator.data.fingerprints import content_id, hash_texts
@@ -20,6 +21,7 @@ from orchestrator.reporting.findings import TRUNCATED_RATE
 from orchestrator.reporting.metrics import commonest_error
 from orchestrator.reporting.seats import seats_record
 from orchestrator.reporting.text import score_line
+from orchestrator.reporting.verdict import NO_MEASURE
 from orchestrator.seeding import derive_seed, seed_global_generators
 from orchestrator.stages.base import StandaloneStage, TrainingStage
 from orchestrator.stages.outputs import starting_step
@@ -27,6 +29,7 @@ from orchestrator.store.results import Line
 from orchestrator.wording import counted
 
 if TYPE_CHECKING:
+    from orchestrator.environments.base import Environment
     from orchestrator.environments.evaluation_sets import EvalSet
     from orchestrator.rollout.runner import RolloutRunner
     from orchestrator.stages.resources import Resources
@@ -101,6 +104,8 @@ async def evaluate_sets(
         record["stage"] = job.name if job.trains else job.weights
         if exploitable := _trained_against(resources, eval_set.name):
             record["trained_against"] = exploitable
+        if _has_only_relative_rewards(eval_set.environment, groups, weights):
+            record["only_relative"] = True
         if isinstance(tasks, TaskList):
             rows = sorted(f"{content_id(task.row)} {task.id}" for task in tasks)
             record["rows_hash"] = f"{hash_texts(rows):016x}"
@@ -115,6 +120,20 @@ async def evaluate_sets(
                 f"no rollout on `{name}` got a reward. The cause: {commonest_error(groups)}"
             )
         _log_score(record, groups)
+
+
+def _has_only_relative_rewards(
+    environment: "Environment", groups: list[Group], weights: dict[str, float]
+) -> bool:
+    """Whether nothing was left to reward these rollouts. An agent or a package shows only as it
+    runs whether it has a reward of its own."""
+    graders = environment.graders
+    if any(weights.values()) or not (
+        environment.has_group_rewards or (graders and graders.has_relative)
+    ):
+        return False
+    own = [r.own_grade for group in groups for r in group.scored if r.grade.status == "ok"]
+    return (graders and not graders.has_own_reward) or all(g and g.is_skipped for g in own)
 
 
 def _trained_against(resources: "Resources", set_name: str) -> list[str]:
@@ -170,6 +189,8 @@ def _steps_of_last_rl_stage(resources: "Resources") -> int:
 
 def _log_score(record: Line, groups: list[Group]) -> None:
     log.info("%s", score_line(evaluation_score(record)))
+    if record.get("only_relative"):
+        log.warning("%s. %s", NO_MEASURE.format(record["set"]), ADD_A_MEASURE)
     if (rate := record["truncated_rate"]) > TRUNCATED_RATE:
         log.info(
             "%.0f%% of those replies were cut off by a token limit and graded unfinished; "

@@ -180,6 +180,10 @@ class GenerateStage(StandaloneStage):
             for key in self._changed("min_reward", "min_gap", "min_pass_rate", "max_pass_rate"):
                 message = "needs rewards; add [[environment.graders]], or remove this"
                 yield context.error(f".{key}", message, "environment")
+        elif environments and not any(each.has_absolute_rewards for each in environments):
+            for key in self._changed("min_reward", "min_pass_rate", "max_pass_rate"):
+                message = "needs a grader that is not relative; add one, or remove this"
+                yield context.error(f".{key}", message, "environment")
         elif self.filters_tasks and self._stated_reward(context.settings) is None:
             for each in environments:
                 if PassRule.inferred(each, SeenScores()).only_ranks:
@@ -215,7 +219,7 @@ class GenerateStage(StandaloneStage):
     def pass_rule(
         self, settings: Settings, config: EnvironmentConfig, seen: SeenScores
     ) -> PassRule:
-        stated = self._stated_reward(settings) if config.has_rewards else None
+        stated = self._stated_reward(settings) if config.has_absolute_rewards else None
         return PassRule.inferred(config, seen) if stated is None else PassRule(stated)
 
     @requires(Access.CLUSTER)
@@ -568,8 +572,8 @@ class RowWriter:
         if not (scored := [each for each in candidates if each.is_scored]):
             return None
         figures: Row = {"pass_rate": None, "mean_reward": None, "scored_samples": len(scored)}
-        if environment.has_rewards:
-            figures["mean_reward"] = fmean(each.reward for each in scored)
+        if environment.has_absolute_rewards:
+            figures["mean_reward"] = fmean(each.absolute_reward for each in scored)
             self._rewards.append(figures["mean_reward"])
         if not rule.only_ranks:
             figures["pass_rate"] = rate = fmean(map(rule.passes, scored))

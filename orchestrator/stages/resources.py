@@ -400,7 +400,7 @@ class Resources:
         environment without rewards measures its held-out tasks by other means."""
         names = dict(job.sets)
         if job.trains and self.stage.samples_rollouts:
-            ungraded = (each.label for each in self.settings.environment if not each.has_rewards)
+            ungraded = (e.label for e in self.settings.environment if not e.has_absolute_rewards)
             names |= {label: f"{label}@{job.name}" for label in ungraded}
         sets = self.eval_sets if names else ()
         return {names[each.name]: each for each in sets if each.name in names}

@@ -333,7 +333,7 @@ async def check_changed_graders(preflight: Preflight) -> None:
                 own = (each for each in saved if each["environment"] == environment.label)
                 # A working grader may raise on a poor reply, so the best ones are used.
                 best = heapq.nlargest(TRIED_REPLIES, own, key=lambda each: each["grade"]["reward"])
-                await _try_graders(environment, best, resources)
+                await _try_graders(environment.without_relative_graders(), best, resources)
 
 
 @requires(Access.TOKENIZER)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.config.evaluation import EvaluationSet
-from orchestrator.config.graders import GraderConfig
+from orchestrator.config.graders import GraderConfig, without_relative
 from orchestrator.config.issues import Issue, Severity
 from orchestrator.config.settings import Settings
 from orchestrator.data.prompts import NAME_PROMPT_COLUMN, PROMPT_COLUMNS, row_template
@@ -102,7 +102,7 @@ def evaluation_set_usage(key: str, named: EvaluationSet, settings: Settings) -> 
     owners = {setting: setting_owner(setting, named, first) for setting in INHERITED_SETTINGS}
     usage = _prompted_usage(key, owners, named, continues_final_message(named, first))
     usage = replace(usage, map=map_of_set(named, first))
-    if owners["graders"].graders:
+    if without_relative(owners["graders"].graders or ()):
         return usage
     ungraded = Issue(key, NO_GRADERS, related=(f"{key}.graders", "environment.0"))
     return replace(usage, issues=(ungraded, *usage.issues))
@@ -119,14 +119,20 @@ def _prompted_usage(
     for setting, owner in owners.items():
         inherited = () if owner is table else (f"environment.0.{setting}",)
         keys[setting] = (*inherited, f"{key}.{setting}")
-    requirements = _gold_requirements(owners["graders"].graders or ())
+    requirements = _gold_requirements(
+        owners["graders"].graders or (), isinstance(table, EvaluationSet)
+    )
     requirements = requirements._replace(continue_final_message=may_continue)
     return _with_templates(requirements, (owners["prompt"].prompt, owners["system"].system), keys)
 
 
-def _gold_requirements(graders: Sequence[GraderConfig]) -> RowRequirements:
+def _gold_requirements(
+    graders: Sequence[GraderConfig], is_evaluation: bool = False
+) -> RowRequirements:
     golds, optional, needed = [], [], []
     for index, grader in enumerate(graders):
+        if is_evaluation and grader.is_relative:
+            continue
         for setting, names in grader.columns.items():
             identity = grader.model_dump_json(exclude={"name", "weight"})
             golds.append(GoldColumn((index, setting), names, identity, grader.check_gold))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from orchestrator.config.checks import Access, CheckContext, Purpose, requires
 from orchestrator.config.environment import PromptedConfig, RemoteConfig, RowsConfig
-from orchestrator.config.graders import RESERVED_NAMES
+from orchestrator.config.graders import ADD_A_MEASURE, RESERVED_NAMES, without_relative
 from orchestrator.config.issues import Issue
 from orchestrator.config.keys import join_key, leaves
 from orchestrator.config.section import Section
@@ -62,6 +62,30 @@ def check_grader_weights(context: CheckContext) -> Iterator[Issue]:
         if graders and key not in rewarded and not any(grader.weight for grader in graders):
             message = "every grader has weight 0, so every reward is 0; give one a weight"
             yield context.warning(f"{key}.0.weight", message, key)
+
+
+def check_relative_graders(context: CheckContext) -> Iterator[Issue]:
+    settings = context.settings
+    for number, each in enumerate(settings.evaluation.sets):
+        for index in (n for n, grader in enumerate(each.graders or ()) if grader.is_relative):
+            message = "gives relative scores, which no evaluation uses; choose another grader"
+            yield context.error(f"evaluation.sets.{number}.graders.{index}", message)
+    relative = {g.name for each in settings.environment for g in each.graders if g.is_relative}
+    evaluated = {name for each in settings.set_names for name in grader_weights(settings, each)}
+    for key, gate in settings.evaluation.gates():
+        if gate.grader and grader_of(gate.grader) in relative - evaluated:
+            message = "gives relative scores, which no evaluation uses; choose another grader"
+            yield context.error(f"{key}.grader", message, "environment")
+    if not (context.trains and context.stage.spec.samples_rollouts):
+        return
+    if relative and settings.rollout.group_size == 1:
+        message = "must be 2 or more, since a relative grader compares a group's rollouts"
+        yield context.error("rollout.group_size", message, "environment")
+    for number, environment in enumerate(() if settings.evaluation.sets else settings.environment):
+        weighted = [each for each in environment.graders if each.weight]
+        if weighted and not (environment.has_own_reward or without_relative(weighted)):
+            message = f"are all relative, so the run has no measure of gain. {ADD_A_MEASURE}"
+            yield context.warning(f"environment.{number}.graders", message, "evaluation.sets")
 
 
 def check_loss_limits(context: CheckContext) -> Iterator[Issue]:
@@ -207,6 +231,7 @@ RUN_CHECKS = (check_no_secrets,)
 STAGE_CHECKS = (
     check_names,
     check_grader_weights,
+    check_relative_graders,
     check_loss_limits,
     check_environments,
     check_greedy_evaluation,

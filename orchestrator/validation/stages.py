@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from orchestrator.config.checks import CheckContext, Purpose
 from orchestrator.config.compute import RayConfig
+from orchestrator.config.graders import ADD_A_MEASURE
 from orchestrator.config.issues import Issue
 from orchestrator.config.run import Config
 from orchestrator.config.section import Section
@@ -46,6 +47,8 @@ def check_something_to_do(run: RunContext) -> Iterator[Issue]:
         return
     if not any(view.settings.set_names for view in config.views):
         message = "there is nothing to evaluate on; set this key, or add [[evaluation.sets]]"
+        if any(grader.is_relative for each in config.environment for grader in each.graders):
+            message = f"are all relative, so no evaluation can use them. {ADD_A_MEASURE}"
         key = "graders" if any(each.has_tasks for each in config.environment) else "eval"
         yield Issue(f"environment.0.{key}", message, related=("environment.0.train",))
     elif not is_for_training(config) and _has_training_settings(config):
@@ -67,12 +70,12 @@ def check_stage_names(run: RunContext) -> Iterator[Issue]:
 
 def check_gates_have_a_set(run: RunContext) -> Iterator[Issue]:
     config = run.config
-    if not config.stages:
+    if not config.stages and all(each.has_absolute_rewards for each in config.environment):
         return
     message = "there is no evaluation set for it to check; add [environment] or [[evaluation.sets]]"
     if config.evaluation.gate and not any(view.settings.set_names for view in config.views):
         yield Issue("evaluation.gate", message, related=("environment", "stages"))
-    for stage in config.resolved_stages:
+    for stage in config.resolved_stages if config.stages else ():
         if stage.settings.evaluation.gate and not stage.settings.set_names:
             yield stage.located(Issue("evaluation.gate", message, related=("environment",)))
 

@@ -249,7 +249,13 @@ def _objective_issues(sweep: SweepConfig, config: Config) -> Iterator[Issue]:
         graders = objective_weights(config, objective)
         # An environment that grades itself names the parts of its reward only as it runs.
         is_known = grader_of(name) in graders
-        if not is_known and (graders or closest_match(name, METRICS, cutoff=0.8)):
+        environments = [each for view in config.views for each in view.settings.environment]
+        relative = {g.name for each in environments for g in each.graders if g.is_relative}
+        is_all_known = graders and not any(each.has_own_reward for each in environments)
+        if not is_known and grader_of(name) in relative:
+            message = f"`{name}` gives relative scores, which cannot rank trials; choose another"
+            yield Issue(f"{key}.metric", message)
+        elif not is_known and (is_all_known or closest_match(name, METRICS, cutoff=0.8)):
             hint = did_you_mean(name, [*METRICS, *graders])
             yield Issue(f"{key}.metric", f"no metric or grader is named `{name}`{hint}")
     search = sweep.search

@@ -5,6 +5,7 @@ from tests.docs.pages import example
 TUTORIAL_REWARD = example("tutorial.md", "def score")
 LOADING = example("tutorial.md", "from_pretrained")
 REWARD = example("reference/graders.md", "def score")
+GROUP_REWARD = example("reference/graders.md", "def shortest_right")
 GENERATOR = example("reference/graders.md", "def generate")
 SCRIPT = example("reference/graders.md", "import json, subprocess")
 TOOL = example("reference/environments.md", "def search")

@@ -20,10 +20,13 @@ from orchestrator.errors import InputError, OutageError, RunError
 from orchestrator.integrations.verifiers import environment as verifiers
 from orchestrator.integrations.verifiers.config import VerifiersConfig
 from orchestrator.integrations.verifiers.worker.package import LoadRequest
+from orchestrator.records import Group
 from orchestrator.runtime.child_processes import restarts_limited
 from tests import tiny
+from tests.configs import write
 from tests.integrations.harness import chat_server, run_harness, start, started
 from tests.project import ROOT
+from tests.rollout.groups import play_groups, rewards
 
 LETTERS = {"kind": "verifiers", "package": "letters"}
 
@@ -65,6 +68,25 @@ def test_a_run_trains_on_the_packages_own_loop(project):
         assert each["stop_reason"] == "max_turns"
     tiny.assert_logprobs_reproduce(project.model, first)
     assert not {r["task_id"] for r in run.rollouts("eval")} & {r["task_id"] for r in first}
+
+
+def test_graders_read_the_packages_rows_and_a_group_reward_is_relative(tmp_path):
+    echo = write(tmp_path / "echo.py", "def echo(completion, question): return len(question) > 2")
+    graders = [{"kind": "python", "function": f"{echo}:echo", "weight": 100}]
+    arguments = {"weights": {"letters": 0.5, "shortest": 10}}
+    settings = LETTERS | {"arguments": arguments, "graders": graders}
+    trained, evaluated = play_groups(settings, ["a", "aa", "bomb"], [False, True])
+    assert trained[0].grade.components == {"letters": 6, "echo": 1, "shortest": 1}
+    assert (rewards(trained), trained[2].grade.status) == ([113, 102.5, 0], "failed")
+    assert (trained[0].own_grade.reward, trained[0].grade.absolute) == (13, 103)
+    assert rewards(evaluated) == [103, 102.5, 101.5]
+
+
+def test_a_package_with_only_a_group_reward_gives_an_evaluation_none():
+    settings = LETTERS | {"arguments": {"weights": {"shortest": 1}}}
+    trained, evaluated = play_groups(settings, ["aa", "a"], [False, True])
+    assert (rewards(trained), Group(trained).has_signal) == ([0, 1], True)
+    assert all(each.own_grade.is_skipped for each in evaluated)
 
 
 def test_weighted_rewards_are_the_components_whatever_the_package_prints():
@@ -185,7 +207,7 @@ def test_a_taskset_gets_env_and_evaluates_on_what_eval_arguments_give(monkeypatc
     """With a stand-in for verifiers, whose taskset has one task: the settings that it was given."""
 
     def resolve(table):
-        return SimpleNamespace(taskset=Taskset([table]))
+        return SimpleNamespace(setup=None, finalize=None, taskset=Taskset([table]))
 
     class Taskset(list):
         bounded = True

@@ -7,6 +7,7 @@ import pytest
 
 from orchestrator.errors import InputError
 from tests.integrations.harness import chat_server, run_harness, start, started
+from tests.rollout.groups import play_groups
 from tests.soak.hub_training import train_on
 from tests.soak.peers import peer_python
 
@@ -131,3 +132,20 @@ def test_tasks():
 def test_refusals(package, settings, message):
     with pytest.raises(InputError, match=message):
         start(**of(package, **settings))
+
+
+@pytest.mark.parametrize("version", ["0.1.10", "0.1.14", "0.4.0"])
+def test_a_group_reward_compares_the_rollouts_of_a_group(version):
+    settings = of("old_style", version, arguments={"compares": True})
+    settings = of("terse") if version == "0.4.0" else settings
+    graders = [{"kind": "exact", "weight": 0.125}]
+    replies = ["It is 7", "7", "no"]
+    trained, evaluated = play_groups(settings | {"graders": graders}, replies, [False, True])
+    assert [len(each.turns) for each in trained] == [1, 1, 1]
+    scores = [
+        [each.grade.components[k] for each in trained] for k in ("correct", "shortest", "exact")
+    ]
+    assert scores == [[1, 1, 0], [0, 1, 0], [0, 1, 0]]
+    assert [each.grade.relative for each in trained] == [0, 0.25, 0]
+    assert [each.grade.reward for each in evaluated] == [each.grade.absolute for each in trained]
+    assert not any("shortest" in each.grade.components for each in evaluated)

@@ -97,6 +97,7 @@ class AgentHarness(Harness):
         if not os.path.isfile(reward_file):  # noqa: PTH113 (never raises)
             if self._environment.needs_own_reward:
                 raise NoRewardError(f"the agent wrote no ${REWARD_FILE}, and there are no graders")
+            self.gives_reward = False
             return as_seat_grades(0, seats) if seats else Grade(0.0)
         with reward_file.open("rb") as file:
             content = file.read(MAX_REWARD_BYTES + 1)

@@ -170,7 +170,7 @@ class PythonSession(Session):
                 "[[environment.graders]]"
             )
         _reject_misnamed_methods(self._episode.value, tools)
-        self.reads_tokens = self._episode.has("advance")
+        self.reads_tokens, self.gives_reward = map(self._episode.has, ("advance", "grade"))
         if self._may_continue:
             return InitialObservation.continuing(messages, self._toolbox.schemas)
         return InitialObservation(messages, self._toolbox.schemas)
@@ -215,6 +215,7 @@ class SeatedSession(PythonSession):
         _check_methods(game := self._episode.value)
         if not self._episode.has("advance"):
             raise InputError("with several seats, the factory's object needs a method `advance`")
+        self.gives_reward = self._episode.has("grade")
         given = await self._episode.call("prepare")
         self.seat = first = self._named_seat() or self._seats[0]
         prompts = by_seat(given, self._seats, "`prepare`") or {first: given}
@@ -275,7 +276,8 @@ class PythonHarness(Harness):
     async def run(self, chat: ChatEndpointInfo) -> Grade | dict[str, Grade]:
         await self._episode.make()
         reward = await self._episode.call("run", chat.seat_urls or chat.url)
-        reward = 0 if reward is None and self._has_graders else reward
+        if reward is None and self._has_graders:
+            reward, self.gives_reward = 0, False
         return as_seat_grades(reward, chat.seat_urls) if chat.seat_urls else as_grade(reward)
 
     async def close(self) -> None:

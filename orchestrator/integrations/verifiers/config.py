@@ -83,6 +83,7 @@ class VerifiersConfig(MaxEpisodesConfig):
             env=self.env,
             max_tasks=self.max_tasks,
             task_limit=MAX_TASKS,
+            has_graders=bool(self.graders),
         )
         settings = WorkerSettings(request, self.python, self.pass_env, self.load_timeout_s)
         return VerifiersEnvironment(self.label, settings, self.held_out, self.max_episodes)

@@ -10,9 +10,10 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -30,6 +31,7 @@ EXIT_S = 5.0
 MAX_LINE_BYTES = 64 * 2**20
 MIN_SECRET_CHARACTERS = 8
 CANCEL_S = 10.0
+GROUP_S = 240.0
 MAX_DETAIL_CHARACTERS = 1000
 
 INHERITED_VARIABLES = (
@@ -99,6 +101,8 @@ class VerifiersWorker:
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
         self._writer: asyncio.StreamWriter | None = None
+        self.rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        """The content of each task, by side, if graders need it."""
         self.exit_reason = ""
         """Empty while the process is running."""
 
@@ -119,13 +123,16 @@ class VerifiersWorker:
             return dict(reply["tasks"])
         raise InputError(f"the verifiers package `{settings.package}`: {self.redact(error)}")
 
-    def start_episode(
-        self, side: str, index: int, chat: ChatEndpointInfo
-    ) -> tuple[int, WorkerReply]:
+    def start(self, **request: object) -> tuple[int, WorkerReply]:
         number = next(self._numbers)
-        return number, self._ask(
-            number, {"id": number, "task": [side, index], "chat": asdict(chat)}
-        )
+        return number, self._ask(number, {"id": number, **request})
+
+    def forget(self, seeds: Sequence[int]) -> None:
+        self._send({"forget": list(seeds)})
+
+    def read_grade(self, sent: dict[str, Any]) -> Grade:
+        grade = Grade(**to_plain_data(sent))
+        return replace(grade, detail=self.redact(grade.detail)[:MAX_DETAIL_CHARACTERS])
 
     def cancel(self, number: int) -> None:
         self._send({"id": number})
@@ -176,7 +183,10 @@ class VerifiersWorker:
         with suppress(OSError, ValueError, KeyError):
             while line := await reader.readline():
                 reply = json.loads(line)
-                self._answers.pop(reply.get("id")).set_result(reply)
+                if "row" in reply:
+                    self.rows[reply["side"]].append(reply["row"])
+                else:
+                    self._answers.pop(reply.get("id")).set_result(reply)
         self.kill(describe_exit(await self._exit_code(EXIT_S)))
 
     async def _exit_code(self, seconds: float) -> int | None:
@@ -195,6 +205,7 @@ class VerifiersEnvironment(Environment):
         self._settings, self._held_out = settings, held_out
         self.train_tasks, self.eval_tasks = [], []
         self._digests: dict[str, list[int]] = {}
+        self._rows: dict[str, list[dict[str, Any]]] = {}
         self._worker: VerifiersWorker | None = None
         self._restarts = RestartCounter(f"the worker of `{settings.package}`")
         self._restart: tuple[asyncio.Task[None], asyncio.Semaphore] | None = None
@@ -203,10 +214,28 @@ class VerifiersEnvironment(Environment):
         if not self._digests:
             self._worker = VerifiersWorker(self._settings)
             self._digests = await self._worker.load()
+            self._rows = self._worker.rows
             self._split()
 
     def open(self, task: Task, group_seed: int, seed: int) -> Harness:
-        return VerifiersHarness(self, task)
+        return VerifiersHarness(self, task, seed)
+
+    def as_graded(self, task: Task) -> Task:
+        side, _, index = task.id.partition("-")
+        return Task(task.id, self._rows[side][int(index)], f"{task.origin}, task {task.id}")
+
+    async def grade_group(self, seeds: Sequence[int]) -> list[Grade]:
+        worker = await self.worker()
+        _, answer = worker.start(group=list(seeds))
+        if not await finishes_within(answer, GROUP_S):
+            worker.kill(f"took over {GROUP_S:g} s to score a group")
+        sent = (answer.result() or {}).get("grades", {})
+        lost = Grade.error(f"the package's worker {worker.exit_reason or 'was restarted'}")
+        return [worker.read_grade(sent[str(s)]) if str(s) in sent else lost for s in seeds]
+
+    def forget(self, seeds: Sequence[int]) -> None:
+        if self._worker:
+            self._worker.forget(seeds)
 
     async def close(self) -> None:
         if self._restart and self._restart[0].cancel():
@@ -268,20 +297,20 @@ class VerifiersEnvironment(Environment):
 
 
 class VerifiersHarness(Harness):
-    def __init__(self, environment: VerifiersEnvironment, task: Task) -> None:
-        self._environment, self._task = environment, task
+    def __init__(self, environment: VerifiersEnvironment, task: Task, seed: int) -> None:
+        self._environment, self._task, self._seed = environment, task, seed
         self._running: tuple[VerifiersWorker, int, WorkerReply] | None = None
 
     async def run(self, chat: ChatEndpointInfo) -> Grade:
         worker, (side, _, index) = await self._environment.worker(), self._task.id.partition("-")
-        number, answer = worker.start_episode(side, int(index), chat)
+        number, answer = worker.start(task=[side, int(index)], seed=self._seed, chat=asdict(chat))
         self._running = worker, number, answer
         if (reply := await asyncio.shield(answer)) is None:
             raise OutageError(f"the package's worker {worker.exit_reason}")
-        grade = Grade(**to_plain_data(reply["grade"]))
-        if grade.reward is None:
-            return Grade.error(worker.redact(grade.detail)[:MAX_DETAIL_CHARACTERS])
-        return grade
+        self._environment.has_group_rewards |= bool(reply.get("awaits_group"))
+        grade = worker.read_grade(reply["grade"])
+        self.gives_reward = not grade.is_skipped
+        return replace(grade, is_skipped=False)
 
     async def close(self) -> None:
         """Kills a worker that cannot cancel an episode, since it would fail every later one."""

@@ -11,7 +11,7 @@ from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.html import samples
 from orchestrator.reporting.html.charts import Estimate, IntervalPlot, LineChart, Point, Series
 from orchestrator.reporting.jinja import render_page
-from orchestrator.reporting.metrics import by_environment, by_seat
+from orchestrator.reporting.metrics import ABSOLUTE_REWARD, by_environment, by_seat
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 
@@ -102,6 +102,11 @@ SELF_PLAY_NOTE = "Where seats compete, only the evaluation shows whether the mod
 
 
 def _reward_chart(metrics: list[Line]) -> LineChart:
+    if absolute := metric_points(metrics, ABSOLUTE_REWARD):
+        whole = metric_points(metrics, "reward_mean")
+        series = [Series("without relative scores", absolute), Series("as trained on", whole)]
+        note = "Relative scores only compare a group's rollouts, so their mean shows no progress."
+        return LineChart("Training reward", series, note, includes=[0])
     if not (unbiased := metric_points(metrics, "unbiased_reward_mean")):
         return _metric_chart(metrics, "reward_mean", "Training reward", "Mean per rollout.")
     series = [

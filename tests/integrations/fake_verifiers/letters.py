@@ -26,9 +26,17 @@ def length(reply):
     return {"it has no weight": "so it may fail"}
 
 
-def load_environment(count=40, own_eval=0, report=None):
+def shortest(states):
+    replies = [state["reply"] for state in states]
+    if "bomb" in replies:
+        raise ValueError("a bomb")
+    return [float(len(reply) == min(map(len, replies))) for reply in replies]
+
+
+def load_environment(count=40, own_eval=0, report=None, weights=None):
     if report:
         Path(report).write_text(repr((os.getpid(), str(Path.cwd()), dict(os.environ))))
     rows = [{"question": f"q {n}"} for n in random.sample(range(1000), count + own_eval)]
-    rubric = verifiers.Rubric({letters: 0.5, length: 0.0})
+    named = {globals()[name]: weight for name, weight in (weights or {}).items()}
+    rubric = verifiers.Rubric(named or {letters: 0.5, length: 0.0})
     return verifiers.Environment(rubric, rows[:count], rows[count:])

@@ -1,6 +1,7 @@
 """As much of verifiers 0.1 as the worker uses. It starts in no time, unlike the real one."""
 
 import importlib
+import inspect
 from types import SimpleNamespace
 
 import openai
@@ -14,22 +15,38 @@ def load_environment(module, **arguments):
 
 class Rubric:
     def __init__(self, weights):
-        self._weights = weights
+        self.funcs, self.weights = list(weights), list(weights.values())
 
     def _get_reward_funcs(self):
-        return list(self._weights)
+        return self.funcs
 
     def _get_reward_weights(self):
-        return list(self._weights.values())
+        return self.weights
 
     def _is_group_func(self, func):
-        return False
+        return "states" in inspect.signature(func).parameters
 
     async def _call_individual_reward_func(self, func, state):
         try:
-            return await func(**state)
+            return await func(reply=state["reply"])
         except Exception:
             return 0.0
+
+    async def _call_group_reward_func(self, func, states):
+        try:
+            return await func(states=states)
+        except Exception:
+            return [0.0] * len(states)
+
+    async def dummy_score_rollout(self, state):
+        state.update(reward=0.0, metrics={})
+
+    async def score_rollout(self, state):
+        assert self.funcs
+        assert not any(map(self._is_group_func, self.funcs))
+        scores = {f.__name__: await self._call_individual_reward_func(f, state) for f in self.funcs}
+        terms = (w * score for w, score in zip(self.weights, scores.values(), strict=True))
+        state.update(reward=sum(terms), metrics=scores)
 
 
 class Environment:
@@ -54,7 +71,5 @@ class Environment:
             state = {"reply": messages[-2]["content"] or ""}
         except OSError as error:
             return {"error": {"error_chain_repr": repr(error)}, "reward": 0.0}
-        weights = self.rubric._weights
-        scores = {f: await self.rubric._call_individual_reward_func(f, state) for f in weights}
-        metrics = {f.__name__: score for f, score in scores.items()}
-        return {"reward": sum(weights[f] * scores[f] for f in weights), "metrics": metrics}
+        await self.rubric.score_rollout(state)
+        return state

@@ -28,7 +28,12 @@ def brevity(completion, **_):
     return 1 / (1 + len(completion[-1]["content"] or ""))
 
 
-def load_environment(has_tool=False, is_broken=False):
+def shortest(completions, answers):
+    lengths = [len(each[-1]["content"] or "") for each in completions]
+    return [float(length == min(lengths)) for length in lengths]
+
+
+def load_environment(has_tool=False, is_broken=False, compares=False):
     rows = [
         {"question": f"How high is hill {n}?", "answer": "broken" if is_broken else str(7 * n)}
         for n in range(1, 25)
@@ -38,4 +43,7 @@ def load_environment(has_tool=False, is_broken=False):
         "eval_dataset": Dataset.from_list(rows[20:]),
         "rubric": vf.Rubric([correct, brevity], weights=[2.0, 0.5]),
     }
+    if compares:
+        settings["rubric"].add_reward_func(shortest, weight=0.25)
+        return vf.SingleTurnEnv(**settings)
     return vf.ToolEnv(tools=[height], **settings) if has_tool else Insist(**settings)

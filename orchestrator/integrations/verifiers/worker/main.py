@@ -1,8 +1,12 @@
 """Loads a package and runs its episodes, many at once.
 
 Each line on the channel is JSON. The first is a `LoadRequest`, answered with `tasks` or an `error`.
-After that, a line with `id`, `task` and `chat` starts an episode, and `id` alone cancels it. Each
-episode is answered once, with its `id` and `grade`.
+If rlrun has graders, a line with `side` and `row` comes first for each task. After that, a line
+with `id`, `task`, `seed` and `chat` starts an episode, and `id` alone cancels it. Each episode is
+answered once, with its `id` and `grade`.
+
+If the answer has `awaits_group`, the episode is kept until a line has its seed in `forget`. A line
+with `id` and the seeds of a `group` is answered with `grades`.
 """
 
 import asyncio
@@ -14,6 +18,7 @@ import shutil
 import signal
 import socket
 import sys
+from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -28,6 +33,8 @@ from orchestrator.records import Grade
 from orchestrator.runtime.shutdown import exit_with_parent
 
 MAX_OUTPUT_BYTES = 16 * 2**20
+MAX_KEPT_EPISODES = 2**16
+"""An episode that is only replayed belongs to no group, so nothing asks to forget it."""
 
 
 def main(descriptor: int, parent: int, scratch: str) -> None:
@@ -37,7 +44,11 @@ def main(descriptor: int, parent: int, scratch: str) -> None:
     exit_with_parent(parent)
     try:
         # Before there is a loop, since a package may start one of its own while it loads.
-        package = _load(LoadRequest(**json.loads(channel.makefile("rb").readline())))
+        request = LoadRequest(**json.loads(channel.makefile("rb").readline()))
+        package = _load(request)
+        for side, tasks in package.tasks.items() if request.has_graders else ():
+            for task in tasks:
+                channel.sendall(_line(side=side, row=package.content(task)))
         asyncio.run(_serve(package, channel.dup()))
     except Exception as error:
         channel.sendall(_line(error=_explain(error)))
@@ -108,34 +119,52 @@ def _explain(error: BaseException) -> str:
 
 async def _serve(package: Package, channel: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=channel)
-    episodes: dict[int, asyncio.Task[Grade]] = {}
+    running: dict[int, asyncio.Task[dict[str, Any]]] = {}
+    kept: dict[int, Any] = {}
 
-    def answer(number: int, episode: asyncio.Task[Grade]) -> None:
-        grade = Grade.error("it was cancelled") if episode.cancelled() else episode.result()
-        writer.write(_line(id=number, grade=asdict(grade)))
-        del episodes[number]
+    def start(number: int, work: Coroutine[Any, Any, dict[str, Any]]) -> None:
+        running[number] = asyncio.create_task(work)
+        running[number].add_done_callback(partial(answer, number))
+
+    def answer(number: int, work: asyncio.Task[dict[str, Any]]) -> None:
+        cancelled = {"grade": asdict(Grade.error("it was cancelled"))}
+        writer.write(_line(id=number, **cancelled if work.cancelled() else work.result()))
+        del running[number]
         _drop_old_output()
+
+    async def run_episode(task: Any, seed: int, chat: ChatEndpointInfo) -> dict[str, Any]:
+        try:
+            grade, state = await package.run_episode(task, chat)
+        except Exception as error:
+            grade, state = Grade.error(describe_error(error)), None
+        if state is not None:
+            kept.pop(seed, None)
+            kept[seed] = state
+            if len(kept) > MAX_KEPT_EPISODES:
+                del kept[next(iter(kept))]
+        return {"grade": asdict(grade.if_finite()), "awaits_group": state is not None}
+
+    async def grade_group(seeds: list[int]) -> dict[str, Any]:
+        """Gives no grade to an episode that it does not have, as after a restart."""
+        states = {seed: kept[seed] for seed in seeds if seed in kept}
+        grades = await package.grade_group(list(states.values())) if states else []
+        return {"grades": dict(zip(states, map(asdict, grades), strict=True))}
 
     async with package.serving():
         digests = {side: list(map(package.digest, tasks)) for side, tasks in package.tasks.items()}
         writer.write(_line(tasks=digests))
         while line := await reader.readline():
             match json.loads(line):
-                case {"id": number, "task": [side, index], "chat": chat}:
-                    running = _run_episode(
-                        package, package.tasks[side][index], ChatEndpointInfo(**chat)
-                    )
-                    episodes[number] = asyncio.create_task(running)
-                    episodes[number].add_done_callback(partial(answer, number))
-                case {"id": number} if number in episodes:
-                    episodes[number].cancel()
-
-
-async def _run_episode(package: Package, task: Any, chat: ChatEndpointInfo) -> Grade:
-    try:
-        return (await package.run_episode(task, chat)).if_finite()
-    except Exception as error:
-        return Grade.error(describe_error(error))
+                case {"id": number, "task": [side, index], "seed": seed, "chat": chat}:
+                    task = package.tasks[side][index]
+                    start(number, run_episode(task, seed, ChatEndpointInfo(**chat)))
+                case {"id": number, "group": seeds}:
+                    start(number, grade_group(seeds))
+                case {"forget": seeds}:
+                    for seed in seeds:
+                        kept.pop(seed, None)
+                case {"id": number} if number in running:
+                    running[number].cancel()
 
 
 def _drop_old_output() -> None:
@@ -146,4 +175,4 @@ def _drop_old_output() -> None:
 
 
 def _line(**message: object) -> bytes:
-    return f"{json.dumps(message)}\n".encode()
+    return f"{json.dumps(message, default=str)}\n".encode()

@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
 from orchestrator.environments.base import ChatEndpointInfo
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, describe_error
 from orchestrator.records import Grade
 
 LABELS = frozenset({"idx", "id", "name", "example_id"})
@@ -29,12 +29,20 @@ class LoadRequest:
     env: dict[str, Any]
     max_tasks: int | None
     task_limit: int
+    has_graders: bool = False
+    """Whether rlrun has graders for it, which need the content of each task."""
 
     def take(self, tasks: Iterable[Any]) -> list[Any]:
         taken = list(islice(tasks, self.max_tasks or self.task_limit + 1))
         if len(taken) > self.task_limit:
             raise InputError(f"it has more than {self.task_limit:,} tasks; set `max_tasks`")
         return taken
+
+
+class Outcome(NamedTuple):
+    grade: Grade
+    state: Any = None
+    """What `score_group` needs of the episode, if the package has rewards for whole groups."""
 
 
 class Package(ABC):
@@ -48,7 +56,31 @@ class Package(ABC):
     def content(self, task: Any) -> dict[str, Any]: ...
 
     @abstractmethod
-    async def run_episode(self, task: Any, chat: ChatEndpointInfo) -> Grade: ...
+    async def run_episode(self, task: Any, chat: ChatEndpointInfo) -> Outcome: ...
+
+    @abstractmethod
+    async def score_group(self, states: list[Any]) -> list[Grade]:
+        """The rewards that compare these episodes. A state may come twice, and must not change."""
+
+    async def grade_group(self, states: list[Any]) -> list[Grade]:
+        """If the rewards fail, an episode is to blame if they fail on a group of its copies, and
+        work on those of another. Copies of the others then take its place."""
+        if not isinstance(whole := await self._try(states, len(states)), str):
+            return whole
+        alone = [await self._try([each], len(states)) for each in states]
+        good = [state for state, own in zip(states, alone, strict=True) if not isinstance(own, str)]
+        if not good or isinstance(rest := await self._try(good, len(states)), str):
+            return [Grade.error(whole)] * len(states)
+        grades = iter(rest)
+        return [Grade.failed(own) if isinstance(own, str) else next(grades) for own in alone]
+
+    async def _try(self, states: list[Any], size: int) -> list[Grade] | str:
+        try:
+            grades = await self.score_group(list(islice(cycle(states), size)))
+        except Exception as error:
+            return describe_error(error)
+        causes = (each.if_finite().detail for each in grades if each.if_finite().reward is None)
+        return next(causes, grades)
 
     def digest(self, task: Any) -> int:
         """Equal for tasks that differ only in their ids or names."""

@@ -1,5 +1,6 @@
 """A package that exports a `Taskset`, for verifiers 0.4."""
 
+import copy
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
@@ -14,12 +15,19 @@ from verifiers.v1.utils import loaders
 
 from orchestrator.environments.base import ChatEndpointInfo
 from orchestrator.errors import InputError
-from orchestrator.integrations.verifiers.worker import chat_loop
-from orchestrator.integrations.verifiers.worker.package import DISABLED_URL, LoadRequest, Package
+from orchestrator.integrations.verifiers.worker import attempts, chat_loop
+from orchestrator.integrations.verifiers.worker.package import (
+    DISABLED_URL,
+    LoadRequest,
+    Outcome,
+    Package,
+)
 from orchestrator.records import Grade
 
 CHAT_LOOP = "rlrun_chat_loop"
 ENDLESS_TASKS = 10_000
+RECORDED = ("rewards", "metrics", "info")
+"""The parts of a trace that `finalize` writes to."""
 
 
 class TasksetPackage(Package):
@@ -29,8 +37,9 @@ class TasksetPackage(Package):
         for name, agent in agent_config_fields(config).items():
             setattr(config, name, _on_this_machine(name, agent, request))
         _reject_hosted(config)
-        self._policy = _policy_agent(config)
+        self._policy, self._has_graders = _policy_agent(config), request.has_graders
         self._env = loaders.load_environment(config)
+        self._finalize = attempts.run_one_attempt(self._env, self._policy)
         self.tasks = {"train": _tasks(self._env.taskset, request), "eval": []}
         if request.eval_arguments:
             held_out = _config(request, request.arguments | request.eval_arguments).taskset
@@ -49,24 +58,56 @@ class TasksetPackage(Package):
     def content(self, task: Any) -> dict[str, Any]:
         return dict(task.data.model_dump(mode="json"))
 
-    async def run_episode(self, task: Any, chat: ChatEndpointInfo) -> Grade:
+    async def run_episode(self, task: Any, chat: ChatEndpointInfo) -> Outcome:
+        attempts.current.set(asked := attempts.Attempts(task))
         client = EvalClientConfig(base_url=f"{chat.url}/v1", api_key_var="RLRUN_NO_KEY")
         # Not `run_slot`, whose retries would add a second try to the turns of the first.
         episode = await self._env.run_episode(task, ModelContext(chat.model, client))
+        if isinstance(trace := self._policy_trace(episode), str):
+            return Outcome(Grade.error(trace))
+        is_compared = asked.count > 1
+        if is_compared and (trace.rewards != asked.rewards or len(episode.traces) > 1):
+            return Outcome(Grade.error("the package compares its attempts outside `finalize`"))
+        if None in trace.rewards.values() or not (
+            trace.rewards or is_compared or self._has_graders
+        ):
+            return Outcome(Grade.error("the package left it without a reward"))
+        components = {name: float(reward.score) for name, reward in trace.rewards.items()}
+        grade = Grade(float(trace.reward), components=components, is_skipped=not components)
+        return Outcome(grade, (task, episode) if is_compared else None)
+
+    async def score_group(self, states: list[Any]) -> list[Grade]:
+        originals = [episode.traces[0] for _, episode in states]
+        traces = [
+            each.model_copy(update={key: copy.copy(getattr(each, key)) for key in RECORDED})
+            for each in originals
+        ]
+        task, episode = states[0]
+        await self._finalize(task, episode.model_copy(update={"traces": list(traces)}))
+        return [
+            Grade(
+                float(after.reward - before.reward),
+                components={
+                    name: float(reward.score)
+                    for name, reward in after.rewards.items()
+                    if reward != before.rewards.get(name)
+                },
+            )
+            for before, after in zip(originals, traces, strict=True)
+        ]
+
+    def _policy_trace(self, episode: Any) -> Any:
+        """Returns text if the episode has no trace to train on."""
         errors = [*(error for trace in episode.traces for error in trace.errors), *episode.errors]
         if errors:
-            return Grade.error(f"{errors[0].type}: {errors[0].message}")
+            return f"{errors[0].type}: {errors[0].message}"
         if not episode.ok or any(trace.is_timeout for trace in episode.traces):
             ends = ", ".join(str(trace.stop_condition) for trace in episode.traces)
-            return Grade.error(f"the package stopped it: {ends}")
+            return f"the package stopped it: {ends}"
         traces = [trace for trace in episode.traces if trace.agent.name == self._policy]
         if len(traces) != 1:
-            return Grade.error(f"the package ran the model {len(traces)} times in one episode")
-        rewards = traces[0].rewards
-        if not rewards or None in rewards.values():
-            return Grade.error("the package left it without a reward")
-        components = {name: float(reward.score) for name, reward in rewards.items()}
-        return Grade(float(traces[0].reward), components=components)
+            return f"the package ran the model {len(traces)} times in one episode"
+        return traces[0]
 
 
 def _config(request: LoadRequest, arguments: dict[str, Any]) -> Any:
