@@ -40,7 +40,7 @@ def init(
     Examples: quickstart, own-data, code, sft-then-rl, gsm8k, config-repo.
     With a critic and a reward model: ppo.
     On GPUs: one-gpu, eight-gpus, four-nodes.
-    With several turns: tools, own-environment, turn-credit, shell, sokoban.
+    With several turns: tools, tool-choice, own-environment, turn-credit, shell, sokoban.
     A program of your own that calls the model: agent.
     A training method of your own: own-stage.
     Sweeps: sweep-learning-rate, sweep-algorithm, sweep-model-size, sweep-topology.
