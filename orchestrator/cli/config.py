@@ -1,23 +1,24 @@
 """The commands that write, check and plan configs."""
 
-import json
-import shlex
+from orchestrator.bundled import SWEEP_PREFIX
+from orchestrator.bundled import starter_files
+from orchestrator.bundled import write_starter
+from orchestrator.cli.options import ConfigPath
+from orchestrator.cli.options import Overrides
+from orchestrator.cli.options import Vars
+from orchestrator.cli.options import with_vars
+from orchestrator.cli.output import BAD_INPUT
+from orchestrator.cli.output import DiagnosticFormat
+from orchestrator.cli.output import exit_codes
+from orchestrator.cli.output import say
+from orchestrator.cli.output import show_diagnostics
+from orchestrator.cli.output import show_validation
+from orchestrator.cli.sweep import show_sweep_plan
 from pathlib import Path
 from typing import Annotated
-
+import json
+import shlex
 import typer
-
-from orchestrator.bundled import SWEEP_PREFIX, starter_files, write_starter
-from orchestrator.cli.options import ConfigPath, Overrides, Vars, with_vars
-from orchestrator.cli.output import (
-    BAD_INPUT,
-    DiagnosticFormat,
-    exit_codes,
-    say,
-    show_diagnostics,
-    show_validation,
-)
-from orchestrator.cli.sweep import show_sweep_plan
 
 commands = typer.Typer()
 
@@ -41,6 +42,7 @@ def init(
     With a critic and a reward model: ppo.
     On GPUs: one-gpu, eight-gpus, four-nodes.
     With several turns: tools, tool-choice, own-environment, turn-credit, shell, sokoban.
+    With several seats: self-play.
     A program of your own that calls the model: agent.
     A training method of your own: own-stage.
     Sweeps: sweep-learning-rate, sweep-algorithm, sweep-model-size, sweep-topology.

@@ -2,15 +2,23 @@
 
 The `verifiers` worker imports this module in another interpreter, so it may use no library."""
 
-import random
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from abc import ABC
+from abc import abstractmethod
+from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from dataclasses import field
 from itertools import count
-from typing import TYPE_CHECKING, Any, Literal, Self
-
-from orchestrator.records import Grade, Message, Task, Turn
+from orchestrator.records import Grade
+from orchestrator.records import Message
+from orchestrator.records import Task
+from orchestrator.records import Turn
 from orchestrator.seeding import derive_seed
+from typing import Any
+from typing import Literal
+from typing import Self
+from typing import TYPE_CHECKING
+import random
 
 if TYPE_CHECKING:
     from orchestrator.config.seats import SeatsConfig
@@ -139,8 +147,6 @@ class Harness(ABC):
     """What graders are to score in place of the last reply. `run` may set it."""
     stderr = ""
     """Saved with the rollout. `run` may set it, even if it raises or is cancelled."""
-    names_own_parts = False
-    """Whether the components of its grade are the keys of a dict that the user's code returned."""
     gives_reward = True
     """As for a session. `run` may set it."""
 
@@ -171,6 +177,8 @@ class Environment(ABC):
     """Set once an episode has left part of its own reward to `grade_group`."""
     seating: "SeatsConfig | None" = None
     """Set if its episodes have several seats."""
+    takes_seats = False
+    """Whether its kind has the key `seats`, which the user may have forgotten to set."""
 
     async def start(self) -> None:  # noqa: B027 (most need nothing)
         """Raises `InputError` if a sandbox or a server is unavailable. May be called twice."""

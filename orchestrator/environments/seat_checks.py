@@ -1,5 +1,6 @@
 """Checks the keys with which an environment declares its seats."""
 
+import os
 from collections.abc import Iterator
 
 from orchestrator.config.checks import CheckContext
@@ -61,12 +62,18 @@ def _player_issues(key: str, player: FixedSeat, context: CheckContext) -> Iterat
         yield context.error(f"{key}.model", "is required with `url`; name the endpoint's model")
     if kind == "a local model" and referenced_stage(player.model):
         yield context.error(f"{key}.model", "cannot be a stage's output; name a folder or a hub id")
+    elif kind == "a local model" and _is_missing_folder(player.model or ""):
+        yield context.error(f"{key}.model", f"{player.model} is not a folder; correct the path")
     yield from extra_body_issues(context, f"{key}.extra_body", player.extra_body, OWN_FIELDS)
     try:
         if player.system:
             row_template(player.system, "system")
     except InputError as error:
         yield context.error(f"{key}.system", str(error))
+
+
+def _is_missing_folder(model: str) -> bool:
+    return model.startswith("/") and not os.path.isdir(model)  # noqa: PTH112 (never raises)
 
 
 def _kind_of(player: FixedSeat) -> str:

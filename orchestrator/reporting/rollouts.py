@@ -154,11 +154,11 @@ def best_rollouts(
     only its training rollouts, since training on its held-out tasks would spoil the evaluation.
     A run that only evaluates gives those of `set_name`, or of every set.
     """
-    by_task: dict[tuple[str, str], dict[str, Line]] = defaultdict(dict)
+    by_task: dict[tuple[str, str, str | None], dict[str, Line]] = defaultdict(dict)
     lowest = math.inf
     for rollout in filter(_is_complete, _scored(folder, stage, set_name)):
         lowest = min(lowest, rollout["grade"]["reward"])
-        task = by_task[rollout["environment"], rollout["task_id"]]
+        task = by_task[rollout["environment"], rollout["task_id"], rollout.get("seat")]
         task[json.dumps([turn["text"] for turn in rollout["turns"]])] = _without_tokens(rollout)
         if len(task) > per_task:
             del task[min(task, key=lambda text: _rank_key(task[text]))]

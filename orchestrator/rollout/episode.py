@@ -15,6 +15,7 @@ from orchestrator.inference.engine import ContextLimitError, ReplyError, Samplin
 from orchestrator.plain_data import to_plain_data
 from orchestrator.records import Grade, Message, Rollout, StopReason, Task, Turn
 from orchestrator.redaction import redact, redact_data
+from orchestrator.rollout.ambiguous_rewards import reject_undeclared_seats
 from orchestrator.rollout.chat_model import ChatModel, ChatRequest, OnText, Reply
 from orchestrator.rollout.lockstep import LockstepBarrier
 from orchestrator.rollout.seat import Seat, SeatName, with_turn_rewards
@@ -305,6 +306,8 @@ async def _grade(episode: Episode, session: Session) -> dict[SeatName, Grade]:
     grades: dict[SeatName, Grade] = {}
     if None in messages:
         grades[None] = await session.grade(messages[None])
+        if episode.request.environment.takes_seats:
+            reject_undeclared_seats(grades[None], episode.seats[None], is_harness=False)
     else:
         named = {str(name): own for name, own in messages.items()}
         grades.update((await session.grade_seats(named)).items())

@@ -58,8 +58,8 @@ class HarnessEpisode:
                 raise self._explained(SessionError("run", cause, traceback=grade.traceback))
         if not episode.movers:  # it may have mistaken an outage for a wrong answer
             raise SessionError("run", "the harness gave a reward without a reply from the model")
-        if harness.names_own_parts and (only := episode.seats.get(None)):
-            reject_undeclared_seats(grades[None], only.messages, only.turns)
+        if episode.request.environment.takes_seats and (only := episode.seats.get(None)):
+            reject_undeclared_seats(grades[None], only, is_harness=True)
         episode.note_outcome(grades)
         unfinished = (seat.name for seat in episode.policy_seats if seat.ends_in_thinking)
         grades |= {name: grades[name].without_gain() for name in unfinished}

@@ -52,6 +52,8 @@ def folder(tmp_path, monkeypatch):
     write(tmp_path / "tools.py", programs.TOOL)
     write(tmp_path / "agent.py", programs.AGENT)
     write(tmp_path / "guessing.py", programs.GAME)
+    write(tmp_path / "nim.py", programs.NIM)
+    write(tmp_path / "support.py", programs.SUPPORT)
     for name in ("base.toml", "config.toml"):
         write(tmp_path / name, BASE)
     return tmp_path

@@ -268,6 +268,20 @@ def test_rewards_by_seat_are_not_added_up_where_no_seats_were_declared(play, cal
         assert group.rewards == [sum(reward.values())]
 
 
+def test_a_session_that_plays_both_sides_in_one_conversation_is_stopped_too(play):
+    game = """
+    class Game:
+        def prepare(self):
+            return "go"
+        def advance(self, turn):
+            return "on", 0, False
+        def grade(self, messages):
+            return {"white": 1, "black": -1}
+    """
+    with pytest.raises(RunError, match=r"read `turn\.seat`"):
+        play(game, seats=None)
+
+
 def test_a_call_that_names_no_seat_stops_the_run(play, monkeypatch):
     class Unchanged(Harness):
         async def run(self, chat):

@@ -38,9 +38,6 @@ class Rigged(Game):
 def steady(messages):
     return "f"
 
-def other(messages):
-    return "g"
-
 def length(completion):
     return len(completion) / 10
 """
@@ -146,11 +143,15 @@ def test_graders_score_each_seat_and_can_score_it_again(project):
     assert [each["new"]["reward"] for each in lines] == [each["old"]["reward"] for each in lines]
 
 
-def test_runs_against_different_opponents_are_not_ranked(project):
-    other = STEADY.replace("steady", "other")
-    runs = [project.run(each, command=("eval",)) for each in (STEADY, other)]
-    result = rlrun("compare", *(run.path for run in runs))
-    assert "against other opponents" in " ".join(result.output.split())
+def test_runs_are_ranked_only_against_the_same_opponent(project):
+    local = "environment.opponent.model=./rival"
+    tiny.save(project.folder / "rival", "gpt2")
+    opponents = (local, local, STEADY)
+    first, again, other = (project.run(each, command=("eval",)) for each in opponents)
+    assert "against rival: win rate" in " ".join(first.result.output.split())
+    assert rlrun("compare", first.path, again.path).exit_code == 0
+    refusal = rlrun("compare", first.path, other.path).output
+    assert "against other opponents" in " ".join(refusal.split())
 
 
 SUPPORT = """

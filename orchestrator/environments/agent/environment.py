@@ -30,6 +30,8 @@ class NoRewardError(NoScoreError):
 
 
 class AgentEnvironment(Environment):
+    takes_seats = True
+
     def __init__(
         self,
         name: str,
@@ -65,8 +67,6 @@ class AgentEnvironment(Environment):
 
 
 class AgentHarness(Harness):
-    names_own_parts = True
-
     def __init__(self, environment: AgentEnvironment, task: Task, group_seed: int) -> None:
         self._environment, self._task, self._group_seed = environment, task, group_seed
 

@@ -67,6 +67,7 @@ class EpisodeFactory:
 
 class PythonEnvironment(Environment):
     tasks_to_check = 4
+    takes_seats = True
 
     def __init__(
         self,
@@ -268,8 +269,6 @@ def _with_results(step: StepResult, called: StepResult) -> StepResult:
 
 
 class PythonHarness(Harness):
-    names_own_parts = True
-
     def __init__(self, episode: _UserEpisode, has_graders: bool) -> None:
         self._episode, self._has_graders = episode, has_graders
 
