@@ -4,10 +4,12 @@ import random
 import re
 
 MOVES = (1, 2, 3)
+RULES = "Take 1, 2 or 3 stones. The last one wins. Reply with a number. Stones: "
 
 
 class Nim:
-    def __init__(self, seed):
+    def __init__(self, seed, rules=RULES):
+        self.rules = rules
         self.random = random.Random(seed)
         self.stones = self.random.randint(4, 9)
 
@@ -24,9 +26,7 @@ class Nim:
         return None, {turn.seat: 1, loser: -1}, True
 
     def question(self):
-        return (
-            f"Take 1, 2 or 3 stones. The last one wins. Reply with a number. Stones: {self.stones}"
-        )
+        return f"{self.rules}{self.stones}"
 
 
 def random_move(messages, seed):

@@ -1,24 +1,23 @@
 """The commands that write, check and plan configs."""
 
-from orchestrator.bundled import SWEEP_PREFIX
-from orchestrator.bundled import starter_files
-from orchestrator.bundled import write_starter
-from orchestrator.cli.options import ConfigPath
-from orchestrator.cli.options import Overrides
-from orchestrator.cli.options import Vars
-from orchestrator.cli.options import with_vars
-from orchestrator.cli.output import BAD_INPUT
-from orchestrator.cli.output import DiagnosticFormat
-from orchestrator.cli.output import exit_codes
-from orchestrator.cli.output import say
-from orchestrator.cli.output import show_diagnostics
-from orchestrator.cli.output import show_validation
-from orchestrator.cli.sweep import show_sweep_plan
-from pathlib import Path
-from typing import Annotated
 import json
 import shlex
+from pathlib import Path
+from typing import Annotated
+
 import typer
+
+from orchestrator.bundled import SWEEP_PREFIX, starter_files, write_starter
+from orchestrator.cli.options import ConfigPath, Overrides, Vars, with_vars
+from orchestrator.cli.output import (
+    BAD_INPUT,
+    DiagnosticFormat,
+    exit_codes,
+    say,
+    show_diagnostics,
+    show_validation,
+)
+from orchestrator.cli.sweep import show_sweep_plan
 
 commands = typer.Typer()
 

@@ -2,23 +2,15 @@
 
 The `verifiers` worker imports this module in another interpreter, so it may use no library."""
 
-from abc import ABC
-from abc import abstractmethod
-from collections.abc import Iterator
-from collections.abc import Sequence
-from dataclasses import dataclass
-from dataclasses import field
-from itertools import count
-from orchestrator.records import Grade
-from orchestrator.records import Message
-from orchestrator.records import Task
-from orchestrator.records import Turn
-from orchestrator.seeding import derive_seed
-from typing import Any
-from typing import Literal
-from typing import Self
-from typing import TYPE_CHECKING
 import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from orchestrator.records import Grade, Message, Task, Turn
+from orchestrator.seeding import derive_seed
 
 if TYPE_CHECKING:
     from orchestrator.config.seats import SeatsConfig

@@ -1,55 +1,54 @@
 """Compares runs or settings, with one seed or several, and says which can be told apart."""
 
-from collections import Counter
-from collections.abc import Iterator
-from collections.abc import Sequence
-from dataclasses import dataclass
-from dataclasses import replace
-from functools import cached_property
-from orchestrator.config.evaluation import MAX_ERROR_RATE
-from orchestrator.config.graders import has_names_by_kind
-from orchestrator.config.keys import join_key
-from orchestrator.config.keys import leaves
-from orchestrator.config.run import Config
-from orchestrator.config.sweep import METRICS
-from orchestrator.config.sweep import Objective
-from orchestrator.errors import InputError
-from orchestrator.errors import did_you_mean
-from orchestrator.planning.eval_sets import OTHER_TASKS
-from orchestrator.planning.eval_sets import comparison_basis
-from orchestrator.planning.eval_sets import first_difference
-from orchestrator.redaction import redact_settings
-from orchestrator.reporting.evaluations import Evaluation
-from orchestrator.reporting.evaluations import History
-from orchestrator.reporting.evaluations import TaskScores
-from orchestrator.reporting.evaluations import by_set
-from orchestrator.reporting.evaluations import difference_over_seeds
-from orchestrator.reporting.evaluations import grader_names
-from orchestrator.reporting.evaluations import grader_sign
-from orchestrator.reporting.evaluations import mean_over_seeds
-from orchestrator.reporting.evaluations import read_evaluations
-from orchestrator.reporting.evaluations import shared_tasks
-from orchestrator.reporting.grader_names import FunctionNames
-from orchestrator.reporting.history import StageHistory
-from orchestrator.reporting.history import objective_history
-from orchestrator.reporting.history import objective_task_scores
-from orchestrator.reporting.history import run_task_scores
-from orchestrator.reporting.history import stage_histories
-from orchestrator.reporting.verdict import Change
-from orchestrator.reporting.verdict import changes_on
-from orchestrator.reporting.verdict import decide_verdict
-from orchestrator.reporting.verdict import exploitation_caveat
-from orchestrator.reporting.verdict import self_play_caveat
-from orchestrator.reporting.verdict import trained_against
-from orchestrator.store.outputs import output_hashes
-from orchestrator.store.run_folder import RunFolder
-from orchestrator.store.sweep_folder import SweepFolder
-from pathlib import Path
-from statistics import fmean
-from typing import Any
 import json
 import math
 import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from orchestrator.config.evaluation import MAX_ERROR_RATE
+from orchestrator.config.graders import has_names_by_kind
+from orchestrator.config.keys import join_key, leaves
+from orchestrator.config.run import Config
+from orchestrator.config.sweep import METRICS, Objective
+from orchestrator.errors import InputError, did_you_mean
+from orchestrator.planning.eval_sets import OTHER_TASKS, comparison_basis, first_difference
+from orchestrator.redaction import redact_settings
+from orchestrator.reporting.evaluations import (
+    Evaluation,
+    History,
+    TaskScores,
+    by_set,
+    difference_over_seeds,
+    grader_names,
+    grader_sign,
+    mean_over_seeds,
+    read_evaluations,
+    shared_tasks,
+)
+from orchestrator.reporting.grader_names import FunctionNames
+from orchestrator.reporting.history import (
+    StageHistory,
+    objective_history,
+    objective_task_scores,
+    run_task_scores,
+    stage_histories,
+)
+from orchestrator.reporting.verdict import (
+    Change,
+    changes_on,
+    decide_verdict,
+    self_play_caveat,
+    trained_against,
+)
+from orchestrator.store.outputs import output_hashes
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.sweep_folder import SweepFolder
 
 LABELS = ("name", "seed", "tags", "tracking")
 """Runs that differ only in these config keys count as the same setting."""

@@ -55,6 +55,8 @@ def test_the_plan_counts_each_seats_rollouts_and_the_frozen_opponent(config):
     )
     for key in ("training_rollouts", "evaluation_rollouts"):
         assert against_function[key] == 2 * alone[key]
-    one, two, three = (each["memory"][0]["parts"] for each in (alone, against_function, against_itself))
+    one, two, three = (
+        each["memory"][0]["parts"] for each in (alone, against_function, against_itself)
+    )
     assert two["kv_cache"] > one["kv_cache"]  # a seat is also told the other's replies
     assert three["graders"] - two["graders"] > three["weights"]

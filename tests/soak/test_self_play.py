@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 
 import pytest
+import torch
 
 from tests import tiny
 from tests.project import ROOT, Run, rlrun
@@ -11,11 +12,11 @@ from tests.project import ROOT, Run, rlrun
 pytestmark = pytest.mark.soak
 
 SETTINGS = (
-    "rollout.prompts_per_step=4",
-    "rollout.group_size=16",
-    "training.steps=80",
+    "environment.options={rules=''}",  # the model reads no English
+    "rollout.prompts_per_step=8",
+    "training.steps=40",
     "training.learning_rate=3e-3",
-    "evaluation.instances=256",
+    "evaluation.instances=200",
 )
 
 
@@ -28,8 +29,18 @@ def moves_by_pile(rollouts):
     return {pile: moves[pile].most_common(1)[0][0] for pile in sorted(moves)}
 
 
+def save_random_player(folder):
+    """It names one of the three moves at random, so what it gains is strategy and not format."""
+    policy = tiny.model("phi", initializer_range=0.05, num_hidden_layers=1)
+    with torch.no_grad():
+        policy.lm_head.bias[[tiny.VOCABULARY.index(move) for move in "123"]] = 8.0
+    policy.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
 def train(folder, seed, *settings):
-    model = tiny.save(folder / "model", initializer_range=0.05, num_hidden_layers=1)
+    model = save_random_player(folder / "model")
     keys = (f"model.base={model}", f"seed={seed}", *SETTINGS, *settings)
     flags = [part for key in keys for part in ("--set", key)]
     config = ROOT / "configs/self-play/config.toml"
@@ -37,7 +48,8 @@ def train(folder, seed, *settings):
     assert result.exit_code == 0, result.output
     run = Run(folder / "run")
     last = [each for each in run.rollouts("eval") if each["step"] == len(run.metrics)]
-    print(result.output[result.output.rindex("on python") - 10 :], moves_by_pile(last))
+    print(*result.output.splitlines()[-12:], sep="\n")
+    print("The commonest move for each pile:", moves_by_pile(last))
     return run
 
 
