@@ -14,6 +14,7 @@ pytestmark = pytest.mark.soak
 SETTINGS = (
     "environment.options={rules=''}",  # the model reads no English
     "rollout.prompts_per_step=8",
+    "rollout.max_new_tokens=1",
     "training.steps=40",
     "training.learning_rate=3e-3",
     "evaluation.instances=200",
@@ -61,3 +62,5 @@ def test_self_play_raises_the_win_rate_against_a_random_player(tmp_path, seed):
     assert win_rate["metric"] == "win_rate"
     assert win_rate["ci95"][0] > 0
     assert run.summary["verdict"] == "better"
+    # Greedy decoding makes the starting model worse than random, so that alone is a low bar.
+    assert run.summary["evaluations"][-1]["by_seat"][0]["ci95"][0] > 0.5
