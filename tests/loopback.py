@@ -15,6 +15,7 @@ class Request:
     authorization: str | None
     content_type: str | None
     port: int = field(compare=False)
+    headers: object = field(default=None, compare=False, repr=False)
 
 
 @dataclass
@@ -79,7 +80,9 @@ class _Handler(BaseHTTPRequestHandler):
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         headers = self.headers["Authorization"], self.headers["Content-Type"]
         body = json.loads(raw) if raw else None
-        request = Request(self.command, self.path, body, *headers, self.client_address[1])
+        request = Request(
+            self.command, self.path, body, *headers, self.client_address[1], self.headers
+        )
         self.server.owner.requests.append(request)
         reply = self.server.owner._answer(request)
         if reply is HANG_UP:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple,
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from orchestrator.config.graders import OptionalGraders, without_relative
-from orchestrator.config.kind import ByKind, Kind
+from orchestrator.config.kind import ByKind, Kind, Needs
 from orchestrator.config.registry import ENVIRONMENTS
 from orchestrator.config.rollout import DEFAULT_CONCURRENCY
 from orchestrator.config.section import (
@@ -18,6 +18,7 @@ from orchestrator.config.section import (
     VariableName,
     lone_table_as_list,
 )
+from orchestrator.config.tools import McpServer, ToolSource, runs_tools, tool_needs
 from orchestrator.config.traits import Trait
 from orchestrator.records import Task
 
@@ -232,9 +233,14 @@ class RowsConfig(EnvironmentConfig):
 class PromptedConfig(EnvironmentConfig):
     """An environment whose prompt, graders and tools are written in the config."""
 
-    tools: list[ImportPath] = []
-    """Python functions with type hints that the model may call, each as `./file.py:name`. The
-    episode continues until a reply calls none."""
+    tools: list[ToolSource] = []
+    """What the model may call: Python functions with type hints, each as `./file.py:name`, and
+    JSON schemas, as tables or `.json` files. The episode continues until a reply calls none."""
+    call_tool: ImportPath | None = None
+    """A function that runs the tools given as JSON schemas. It takes a tool's name and a dict of
+    its arguments. Without it, a call to such a tool ends the episode, for the graders to score."""
+    mcp: list[McpServer] = []
+    """MCP servers whose tools the model may call, each with a `command` or a `url`."""
 
     has_own_reward = False
 
@@ -248,11 +254,19 @@ class PromptedConfig(EnvironmentConfig):
 
     @property
     def is_single_turn(self) -> bool:
-        return not self.tools
+        return not runs_tools(self)
 
     @property
     def has_unlimited_calls(self) -> bool:
-        return bool(self.tools)
+        return runs_tools(self)
+
+    @property
+    def offers_row_tools(self) -> bool:
+        return False
+
+    @property
+    def needs(self) -> Needs:
+        return Needs.union([super().needs, tool_needs(self)])
 
 
 class GeneratedConfig(PromptedConfig):

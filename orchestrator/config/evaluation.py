@@ -7,6 +7,7 @@ from pydantic import Discriminator, NonNegativeFloat, NonNegativeInt, PositiveIn
 from orchestrator.config.graders import Graders
 from orchestrator.config.rollout import StopStrings
 from orchestrator.config.section import DataSource, Fraction, ImportPath, Name, Section, Text, TopP
+from orchestrator.config.tools import McpServer, ToolSource
 
 MAX_ERROR_RATE = 0.05
 """If a larger share of an evaluation's rollouts has no reward, its score is not relied on."""
@@ -58,8 +59,16 @@ class EvaluationSet(Measurement):
     graders: Graders | None = None
     """The reward functions, whose scores are weighted and summed. Default: the first
     environment's."""
-    tools: list[ImportPath] | None = None
-    """Python functions that the model may call. Default: the first environment's."""
+    tools: list[ToolSource] | None = None
+    """Python functions and JSON schemas that the model may call. Default: the first
+    environment's."""
+    call_tool: ImportPath | None = None
+    """A function that runs the tools given as JSON schemas. Default: the first environment's."""
+    mcp: list[McpServer] | None = None
+    """MCP servers whose tools the model may call. Default: the first environment's."""
+    row_tools: bool | None = None
+    """Whether the JSON schemas in a row's `tools` column are offered to the model. Default: as in
+    the first environment, or else true."""
     continue_final_message: bool | None = None
     """Whether a prompt that ends in a message of the assistant has started the reply, which the
     model then continues. Default: the first environment's."""

@@ -88,8 +88,8 @@ class Needs:
                     outputs[join_key(parts)] = OutputReference(stage, made, file)
                 elif input_type is InputType.DATA and is_python_source(value):
                     found[InputType.CODE][join_key(parts)] = value
-                # Some keys take either a built-in name or an import path.
-                elif value and (input_type is not InputType.CODE or ":" in value):
+                # Some keys take either an import path or something else, such as a built-in name.
+                elif value and (input_type is not InputType.CODE or _is_import_path(value)):
                     found[input_type][join_key(parts)] = value
         data, files, code, models = (found[each] for each in InputType)
         return cls(data, files, code, sandbox, models, outputs)
@@ -131,6 +131,10 @@ def input_fields(section: type[Section]) -> dict[str, InputType]:
             if _mentions(info.rebuild_annotation(), input_type):
                 found.setdefault(name, input_type)
     return found
+
+
+def _is_import_path(value: object) -> bool:
+    return isinstance(value, str) and ":" in value and value.rpartition(":")[2].isidentifier()
 
 
 def _products(section: Section, name: str) -> tuple[Product, ...]:

@@ -30,6 +30,7 @@ PLACEHOLDERS: dict[str, Any] = {
     "model": {},
     "function": "unknown:unknown",
     "factory": "unknown:unknown",
+    "command": ["unknown"],
     "buffer_tokens": 1,
     "url": "http://unknown",
 }
@@ -147,6 +148,8 @@ class ErrorRecovery:
 
     def _repair(self, error: SchemaError, document: dict[str, Any]) -> None:
         parts = error.parts
+        if "mcp" in parts[:-2]:  # which keys a server has depends on its `command` or `url`
+            parts = parts[: parts.index("mcp") + 1]
         while isinstance(table := _get(document, parts[:-1]), list):
             parts = parts[:-1]  # the whole list goes, since dropping an item renumbers the rest
         if not isinstance(table, dict):  # an earlier repair removed it

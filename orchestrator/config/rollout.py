@@ -89,7 +89,7 @@ class RolloutConfig(Section):
     """An episode fails after waiting this long in total for its environment and graders. Time spent
     queuing for a sandbox, a function or a connection, and a shell's commands, do not count."""
     tool_timeout_s: PositiveFloat | None = None
-    """The time limit for one call of a Python tool. The model is told of a timeout, and the episode
+    """The time limit for one call of a tool. The model is told of a timeout, and the episode
     continues. Default: 60, or half of `timeout_s` if that is less."""
     concurrency: PositiveInt | None = None
     """How many episodes sample at once, which is also the built-in engine's largest batch. Default:

@@ -24,6 +24,7 @@ from orchestrator.config.rollout import (
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.config.seats import FixedSeat, SeatsConfig
 from orchestrator.config.section import Section, Text, empty_table
+from orchestrator.config.tools import runs_tools, tool_needs
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.training import TrainingConfig
 from orchestrator.config.traits import Trait
@@ -62,7 +63,7 @@ class Settings(Section):
     def max_turns(self) -> int:
         """The most turns that an episode can have, which is 1 if every task ends after one."""
         is_single_turn = all(each.is_single_turn for each in self.environment) and not any(
-            each.tools for each in self.evaluation.sets
+            map(runs_tools, self.evaluation.sets)
         )
         return 1 if is_single_turn else self.rollout.max_turns
 
@@ -94,7 +95,7 @@ class Settings(Section):
         """`rollout.concurrency`, or its default for the place where sampling runs."""
         rollout, topology = self.rollout, self.topology
         bounds = [each.default_concurrency for each in self.environment if each.has_unlimited_calls]
-        may_flood = bounds or any(each.tools for each in self.evaluation.sets)
+        may_flood = bounds or any(map(runs_tools, self.evaluation.sets))
         if rollout.concurrency or may_flood or not self._batches_continuously(on_gpu):
             return rollout.concurrency or min([DEFAULT_CONCURRENCY, *bounds])
         replicas = max(self.inference_gpus // topology.tensor_parallel, topology.cpu_replicas)
@@ -124,7 +125,9 @@ class Settings(Section):
         }
         of_kinds = (kind.needs.under(key) for key, kind in self.kinds())
         of_sections = (Needs.of(section).under(key) for key, section in sections.items())
-        return Needs.union([*of_kinds, *of_sections])
+        sets = enumerate(self.evaluation.sets)
+        of_tools = (tool_needs(each).under(f"evaluation.sets.{n}") for n, each in sets)
+        return Needs.union([*of_kinds, *of_sections, *of_tools])
 
     def kinds(self) -> Iterator[tuple[str, EnvironmentConfig | GraderConfig]]:
         """Every environment and grader, with its key."""
@@ -176,7 +179,7 @@ class Settings(Section):
         if self.algorithm.name == "gspo" and "updates_per_step" not in training.model_fields_set:
             training.updates_per_step = GSPO_UPDATES_PER_STEP
         if "max_turns" not in rollout.model_fields_set:
-            of_sets = [DEFAULT_MAX_TURNS for each in evaluation.sets if each.tools]
+            of_sets = [DEFAULT_MAX_TURNS for each in evaluation.sets if runs_tools(each)]
             rollout.max_turns = max(
                 [1, *of_sets, *(each.default_max_turns for each in self.environment)]
             )

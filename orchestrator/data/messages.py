@@ -234,7 +234,7 @@ def _read_call(value: Any, path: str, tools: Sequence[Tool], is_filled: bool) ->
 
 
 def _read_tool(value: Any, path: str) -> Tool:
-    tool = as_object(value, path)
+    tool = _from_input_schema(as_object(value, path))
     function, where = _function_of(tool, path)
     if isinstance(parameters := function.get("parameters"), str):
         function = function | {"parameters": as_object(parameters, f"{where}.parameters")}
@@ -243,6 +243,15 @@ def _read_tool(value: Any, path: str) -> Tool:
     # The order of the keys stays, since templates write a tool as JSON.
     typed = tool if tool.get("type") else {"type": None} | tool
     return typed | {"type": "function", "function": function}
+
+
+def _from_input_schema(tool: dict[str, Any]) -> dict[str, Any]:
+    """Reads the forms of Anthropic and MCP. Their other keys are meant for the API or the host."""
+    for key in ("input_schema", "inputSchema"):
+        if tool.get(key) is not None and tool.get("parameters") is None:
+            own = {name: tool[name] for name in ("name", "description") if name in tool}
+            return own | {"parameters": tool[key]}
+    return tool
 
 
 def _function_of(holder: dict[str, Any], path: str) -> tuple[dict[str, Any], str]:

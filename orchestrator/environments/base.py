@@ -37,13 +37,17 @@ class InitialObservation:
 
 @dataclass(frozen=True, slots=True)
 class ToolRun:
-    """One call of a tool's function."""
+    """One call of a tool."""
 
     tool: str
     error: str = ""
     """The error that the model was shown. Empty if the call returned a result."""
     traceback: str = ""
     timed_out: bool = False
+    is_returned: bool = False
+    """Whether the tool gave the error as its result, as an MCP server does, and did not raise."""
+    is_crash: bool = False
+    """Whether the tool's own process died or hung."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +81,9 @@ class Session(ABC):
     replayed to find out whether the model's replies or an outage caused it."""
 
     tool_timeout_s: float | None = None
-    """The time limit for one call of a Python tool. The episode loop sets it."""
+    """The time limit for one call of a tool. The episode loop sets it."""
+    stderr = ""
+    """Saved with the rollout. `advance` may set it, even if it raises."""
     reads_tokens = False
     """Whether `advance` may read `Turn.tokens`. They take time and space, so it has to ask."""
     grades_actions = False

@@ -28,6 +28,13 @@ class DatasetConfig(PromptedConfig, RowsConfig):
     graders: OptionalGraders = []
     """The reward functions. The reward is the weighted sum of their scores. Only a stage that needs
     no rewards, such as `distill`, can do without."""
+    row_tools: bool = True
+    """Whether the JSON schemas in a row's `tools` column are offered to the model. They are not if
+    `prompt` or `system` uses that column."""
+
+    @property
+    def offers_row_tools(self) -> bool:
+        return self.row_tools
 
     def check(self, context: CheckContext) -> Iterator[Issue]:
         if self.graders:

@@ -40,7 +40,8 @@ class EvalSet:
 def agent_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> AgentConfig | None:
     """The first environment on the set's rows, if that is an agent and the set has no prompt of its
     own. The model alone would be measured on another task than the one it is trained on."""
-    own = config.prompt, config.system, config.tools, config.continue_final_message
+    own: tuple[object, ...] = config.prompt, config.system, config.continue_final_message
+    own += (config.tools, config.call_tool, config.mcp, config.row_tools)
     if not isinstance(first, AgentConfig) or any(each is not None for each in own):
         return None
     rows = {"train": None, "eval": config.data, "held_out": None, "map": map_of_set(config, first)}
@@ -51,7 +52,7 @@ def agent_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> Agen
 def setting_owner(
     key: str, config: EvaluationSet, first: EnvironmentConfig | None
 ) -> EvaluationSet | PromptedConfig:
-    """The table from which a set takes `prompt`, `system`, `graders` or `tools`.
+    """The table from which a set takes `prompt`, `system`, `graders`, or a key of its tools.
 
     A set inherits the keys that it leaves out from the first environment."""
     return first if isinstance(first, PromptedConfig) and getattr(config, key) is None else config
@@ -62,6 +63,12 @@ def continues_final_message(config: EvaluationSet, first: EnvironmentConfig | No
     if config.continue_final_message is None:
         return first is not None and first.may_continue_replies
     return config.continue_final_message
+
+
+def offers_row_tools(config: EvaluationSet, first: EnvironmentConfig | None) -> bool:
+    if config.row_tools is None:
+        return first.row_tools if isinstance(first, DatasetConfig) else True
+    return config.row_tools
 
 
 def map_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> str | None:
@@ -87,6 +94,9 @@ def environment_of_set(config: EvaluationSet, defaults: EnvironmentConfig | None
         system=setting_owner("system", config, defaults).system,
         graders=graders,
         tools=setting_owner("tools", config, defaults).tools or [],
+        call_tool=setting_owner("call_tool", config, defaults).call_tool,
+        mcp=setting_owner("mcp", config, defaults).mcp or [],
+        row_tools=offers_row_tools(config, defaults),
         continue_final_message=continues_final_message(config, defaults),
     )
 

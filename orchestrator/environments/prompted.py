@@ -1,28 +1,36 @@
 """Runs the environments that send a row's prompt and call any tools. Only graders reward them."""
 
+import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.environment import PromptedConfig
+from orchestrator.config.tools import McpServer, is_function
 from orchestrator.data.prompts import (
     PromptBuilder,
     RowError,
     prompt_messages,
 )
+from orchestrator.data.rows import normalize_column
 from orchestrator.data.tasks import TaskList
+from orchestrator.data.tools import configured_schemas, row_schemas, tool_name
 from orchestrator.environments.base import (
     Environment,
     InitialObservation,
     Session,
     StepResult,
 )
-from orchestrator.environments.tools import Toolbox
+from orchestrator.environments.tools import Toolbox, check_call_tool, merged_schemas
+from orchestrator.errors import InputError, require_extra
 from orchestrator.plugins import load_function
 from orchestrator.records import Message, Task, Turn
 from orchestrator.runtime.user_calls import FunctionCaller
+
+if TYPE_CHECKING:
+    from orchestrator.environments.mcp.tools import EpisodeTools, McpServers
 
 
 class PromptedEnvironment(Environment):
@@ -38,35 +46,109 @@ class PromptedEnvironment(Environment):
         self.prompt_builder = PromptBuilder(
             config.prompt, config.system, config.may_continue_replies
         )
-        self.toolbox = Toolbox(map(load_function, config.tools))
+        call_tool = load_function(config.call_tool) if config.call_tool else None
+        if call_tool:
+            check_call_tool(call_tool)
+        self.toolbox = Toolbox(_configured_tools(config), call_tool)
+        is_in_prompt = any(normalize_column(c) == "tools" for c in self.prompt_builder.columns)
+        self._offers_row_tools = config.offers_row_tools and not is_in_prompt
+        self._config = config
+        self.capacity = min(filter(None, (each.capacity for each in config.mcp)), default=None)
+        self.servers: McpServers | None = None
+        self._starting, self._is_started = asyncio.Lock(), False
+
+    async def start(self) -> None:
+        if self._is_started:
+            return
+        async with self._starting:
+            if not self._is_started:
+                self._require_schemas_to_run()
+                if self._config.mcp:
+                    self.servers = self.servers or mcp_servers(self._config.mcp)
+                    await self.servers.start(list(map(tool_name, self.toolbox.schemas)))
+                self._is_started = True
+
+    def row_tools(self, task: Task) -> list[dict[str, Any]]:
+        return row_schemas(task) if self._offers_row_tools else []
 
     def initial_observation(self, task: Task) -> InitialObservation:
-        return InitialObservation.continuing(
-            self.prompt_builder.messages(task), self.toolbox.schemas
-        )
+        """It has the tools of MCP servers only after `start`."""
+        schemas = [*self.toolbox.schemas, *(self.servers.schemas if self.servers else ())]
+        if of_row := self.row_tools(task):
+            schemas = merged_schemas(schemas, of_row)
+        return InitialObservation.continuing(self.prompt_builder.messages(task), schemas)
 
     def check_task(self, task: Task) -> InitialObservation:
+        if self._config.call_tool:  # then the row's schemas must be fit to check calls against
+            of_row = self.row_tools(task)
+            try:
+                self.toolbox.extended([], of_row)
+            except InputError as error:
+                raise RowError(task, str(error)) from None
         return self.initial_observation(task)
 
     def open(self, task: Task, group_seed: int, seed: int) -> Session:
-        return PromptedSession(self, task, FunctionCaller())
-
-
-@dataclass
-class PromptedSession(Session):
-    environment: PromptedEnvironment
-    task: Task
-    caller: FunctionCaller
-
-    async def prepare(self) -> InitialObservation:
-        return self.environment.initial_observation(self.task)
-
-    async def advance(self, turn: Turn) -> StepResult:
-        toolbox = self.environment.toolbox
-        return await toolbox.answer(turn.tool_calls, self.task, self.caller, self.tool_timeout_s)
+        return PromptedSession(self, task)
 
     async def close(self) -> None:
-        self.caller.close()
+        if self.servers:
+            await self.servers.close()
+
+    def _require_schemas_to_run(self) -> None:
+        """An evaluation set inherits `call_tool`, and need not have a use for it."""
+        config, tasks = self._config, self.train_tasks
+        is_for_rows = config.call_tool and all(map(is_function, config.tools))
+        if is_for_rows and tasks and not any(map(self.row_tools, tasks)):
+            raise InputError(
+                f"`{self.name}` has a `call_tool`, but no JSON schema for it to run; put some in "
+                "`tools` or in the rows' `tools`, or remove it"
+            )
+
+
+def _configured_tools(config: PromptedConfig) -> Iterator[object]:
+    for source in config.tools:
+        if is_function(source):
+            yield load_function(str(source))
+        else:
+            yield from configured_schemas(source)
+
+
+def mcp_servers(servers: Sequence[McpServer]) -> "McpServers":
+    """Raises `InputError` if the package is missing."""
+    require_extra("mcp", "mcp")
+    try:
+        from orchestrator.environments.mcp.tools import McpServers
+    except ImportError as error:
+        raise InputError(f"the package `mcp` is too old or broken ({error}); upgrade it") from None
+    return McpServers(servers)
+
+
+class PromptedSession(Session):
+    def __init__(self, environment: PromptedEnvironment, task: Task) -> None:
+        self._environment, self._task, self._caller = environment, task, FunctionCaller()
+        self._mcp: EpisodeTools | None = None
+
+    async def prepare(self) -> InitialObservation:
+        environment, task = self._environment, self._task
+        await environment.start()
+        if environment.servers:
+            self._mcp = await environment.servers.open()
+        served = self._mcp.tools if self._mcp else []
+        self._toolbox = environment.toolbox.extended(served, environment.row_tools(task))
+        messages = environment.prompt_builder.messages(task)
+        return InitialObservation.continuing(messages, self._toolbox.schemas)
+
+    async def advance(self, turn: Turn) -> StepResult:
+        try:
+            calls, timeout_s = turn.tool_calls, self.tool_timeout_s
+            return await self._toolbox.answer(calls, self._task, self._caller, timeout_s)
+        finally:
+            self.stderr = self._mcp.stderr if self._mcp else ""
+
+    async def close(self) -> None:
+        self._caller.close()
+        if self._mcp:
+            await self._mcp.close()
 
 
 POSITION_ID = re.compile(r"(?:train|eval)-(\d{1,11})")
@@ -105,9 +187,9 @@ class SavedTaskIndex:
         if isinstance(self._environment, PromptedEnvironment):
             for position, task in enumerate(self._tasks):
                 try:
-                    found[
-                        _prompt_hash(self._environment.initial_observation(task).messages)
-                    ].append(position)
+                    found[_prompt_hash(self._environment.prompt_builder.messages(task))].append(
+                        position
+                    )
                 except RowError:  # no rollout was sampled on it
                     continue
         return found

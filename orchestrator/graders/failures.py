@@ -41,7 +41,7 @@ OUTAGE_ERRNOS = frozenset(
 )
 OUTAGE_STATUSES = (401, 402, 429, 502, 503, 504, 529)
 NETWORK_LIBRARIES = frozenset(
-    {"aiohttp", "httpx", "openai", "requests", "socket", "urllib", "urllib3"}
+    {"aiohttp", "httpx", "httpx2", "openai", "requests", "socket", "urllib", "urllib3"}
 )
 
 Item = TypeVar("Item")

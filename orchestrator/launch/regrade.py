@@ -103,7 +103,8 @@ class _Regrading:
         inputs = {key: getattr(tasks, key) for key in input_fields(type(tasks))}
         keys = apply_moves(inputs, self._moves) | self._original_rows(tasks, grading)
         if isinstance(tasks, PromptedConfig):
-            keys["tools"] = []  # none is called, so none need still exist
+            # No tool is called, so none need still exist.
+            keys |= {"tools": [], "call_tool": None, "mcp": []}
         environment = tasks.model_copy(update=keys | {"graders": grading.graders})
         # A config of graders alone says nothing about the penalty.
         algorithm = (new if "algorithm" in new.model_fields_set else old).algorithm

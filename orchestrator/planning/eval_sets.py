@@ -8,21 +8,30 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.config.command import CommandSettings
-from orchestrator.config.environment import RowsConfig
+from orchestrator.config.environment import PromptedConfig, RowsConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.keys import leaves
 from orchestrator.config.run import Config, weights_in_results
 from orchestrator.config.seats import SEAT_KEYS, SeatsConfig
 from orchestrator.config.settings import Settings, graders_of_set
 from orchestrator.config.sweep import Objective
+from orchestrator.config.tools import McpSettings, ToolKeys, tool_needs
 from orchestrator.config.traits import Trait, keys_with
-from orchestrator.environments.evaluation_sets import agent_of_set, map_of_set, setting_owner
+from orchestrator.environments.evaluation_sets import (
+    agent_of_set,
+    map_of_set,
+    offers_row_tools,
+    setting_owner,
+)
 from orchestrator.records import grader_of
 
 # What a named set takes from the first environment, unless it has its own.
-INHERITED_KEYS = ("prompt", "system", "graders", "tools")
+INHERITED_KEYS = ("prompt", "system", "graders", "tools", "call_tool")
 # In any kind of environment, these change neither the ids of its tasks nor how they are graded.
-NEUTRAL_KEYS = ("weight", "prompt", "system", "tools", "held_out", "continue_final_message")
+NEUTRAL_KEYS = (
+    *("weight", "prompt", "system", "held_out", "continue_final_message"),
+    *("tools", "call_tool", "mcp", "row_tools"),
+)
 # How two runs may differ, as a message would put it.
 OTHER_TASKS, OTHER_GRADERS = "on other tasks", "under other graders"
 OTHER_ROWS, OTHER_LOSS = "on other validation rows", "under another loss"
@@ -62,14 +71,24 @@ def set_definitions(settings: Settings) -> Iterator[tuple[str, Any]]:
         ignored = {"weight", *keys_with(Trait.OPERATIONAL, type(environment))}
         tasks = environment.model_dump(exclude=ignored | {"train"} if has_own_rows else ignored)
         tasks["scripts"] = environment.needs.scripts
+        if isinstance(environment, PromptedConfig):
+            tasks["mcp"] = _server_definitions(environment)
         if environment.is_evaluated:
             yield environment.label, (shared, measurement, tasks)
     for each in settings.evaluation.sets:
         used = [getattr(setting_owner(key, each, first), key) for key in INHERITED_KEYS]
         used[INHERITED_KEYS.index("graders")] = graders_of_set(settings, each.name)
+        used += [_server_definitions(setting_owner("mcp", each, first))]
+        used += [offers_row_tools(each, first)]
         if agent := agent_of_set(each, first):
             used = [agent.model_dump(exclude={"weight"}), agent.scripts]
-        yield each.name, (shared, each.model_dump(), used, map_of_set(each, first))
+        yield each.name, (shared, each.model_dump(exclude={"mcp"}), used, map_of_set(each, first))
+
+
+def _server_definitions(table: ToolKeys) -> list[object]:
+    operational = set(keys_with(Trait.OPERATIONAL, McpSettings))
+    servers = (each.model_dump(exclude=operational) for each in table.mcp or ())
+    return [*servers, tool_needs(table).scripts]
 
 
 def stages_that_grade(settings: Settings) -> dict[str, list[str]]:

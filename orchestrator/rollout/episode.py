@@ -209,7 +209,7 @@ class Episode:
             return SessionError(operation, cause, traceback=traceback, is_outage=is_known)
         # The model chooses a tool's arguments, so even a refused connection may be its doing.
         cause = describe_error(error.__cause__ or error)
-        self.tools_run.append(ToolRun(error.tool, cause, traceback))
+        self.tools_run.append(ToolRun(error.tool, cause, traceback, is_crash=error.is_crash))
         cause = f"the tool `{error.tool}`: {cause}"
         return SessionError(operation, cause, traceback=traceback, tool=error.tool)
 
@@ -282,6 +282,7 @@ async def run_session(episode: Episode, session: Session) -> Ending:
         stop_reason = await _take_turns(episode, session)
     finally:
         episode.done_sampling()
+        episode.stderr = session.stderr
     if stop_reason == "length" and not any(seat.turns for seat in episode.policy_seats):
         no_room = Grade.error("the prompt leaves no room for a reply")
         return stop_reason, dict.fromkeys(episode.seats, no_room)

@@ -43,9 +43,13 @@ class ToolEvidence:
     runs: Counter[ToolRun] = field(default_factory=Counter)
     """Counts the first `COUNTED_CALLS` calls, without their tracebacks."""
     has_worked: bool = False
+    has_crashed: bool = False
 
     def record(self, run: ToolRun) -> None:
+        if run.is_returned:  # a tool that rejects a call is not broken
+            run = ToolRun(run.tool)
         self.has_worked |= not run.error
+        self.has_crashed |= run.is_crash
         if self.runs.total() < COUNTED_CALLS:
             self.runs[replace(run, traceback="")] += 1
 
@@ -70,10 +74,18 @@ class EnvironmentEvidence:
     tools: dict[str, ToolEvidence] = field(default_factory=lambda: defaultdict(ToolEvidence))
     has_given_reward: bool = False
 
+    def witness_of(self, name: str) -> ToolEvidence:
+        """The tool whose working calls show that there is no outage. If a tool has only ever ended
+        its server, which came back, that is another one: the reply chose which to call."""
+        tool = self.tools[name]
+        if tool.has_crashed and not tool.has_worked:
+            return next((each for each in self.tools.values() if each.triage.controls), tool)
+        return tool
+
     def broken_tool(self, batch: Sequence[EpisodeResult]) -> str | None:
         for name, tool in self.tools.items():
             raised = [any(r.tool == name and not r.timed_out for r in _errors(p)) for p in batch]
-            if tool.is_broken(len(batch) > 1 and all(raised)):
+            if self.witness_of(name) is tool and tool.is_broken(len(batch) > 1 and all(raised)):
                 errors = Counter({run: count for run, count in tool.runs.items() if run.error})
                 return (
                     f"the tool `{name}` has failed on {errors.total()} of its "
@@ -152,7 +164,7 @@ class FailureReviewer:
         async def works_on(control: EpisodeResult) -> bool:
             return not (await replay(control)).error
 
-        triage = evidence.tools[error.tool].triage if error.tool else evidence.episodes
+        triage = evidence.witness_of(error.tool).triage if error.tool else evidence.episodes
         is_timeout = error.stop_reason == "timeout"
         if await triage.blames_input(fails_again, works_on, is_timeout=is_timeout):
             result.charge_error()

@@ -13,11 +13,12 @@ from typing import Literal
 
 from orchestrator.cluster.ray.installation import require_ray
 from orchestrator.config.compute import TopologyConfig
-from orchestrator.config.environment import RemoteConfig
+from orchestrator.config.environment import PromptedConfig, RemoteConfig
 from orchestrator.config.graders import GraderConfig
 from orchestrator.config.registry import ENGINES, load_kind
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.config.tools import McpServer
 from orchestrator.errors import InputError
 from orchestrator.planning.machine import visible_gpus
 from orchestrator.rollout.openai_model import remote_chat_model
@@ -35,6 +36,7 @@ EXTRAS = {
     "eval": (("math-verify", "starlette", "uvicorn", "websockets"), "`math` and harnesses"),
     "data": (("datasets", "pyarrow"), "Parquet and hub data sets"),
     "quantization": (("bitsandbytes",), "`model.quantization` and `adamw_8bit`"),
+    "mcp": (("mcp",), "`environment.mcp`"),
     "ray": (("ray",), '`compute.executor = "ray"`'),
     "sweep": (("optuna",), "`sweep.search`"),
     "tensorboard": (("tensorboard",), "`tracking.tensorboard`"),
@@ -168,7 +170,7 @@ def _disk(folder: Path) -> DoctorResult:
 
 
 async def _service_errors(config: Config) -> list[str]:
-    """Asks the engine, the remote environments and the graders that call a service."""
+    """Asks the engine, the remote environments, MCP servers and graders that call a service."""
     is_remote = config.topology.is_remote
     errors = [await (_endpoint_error(config) if is_remote else _server_error(config.topology))]
     for _, kind in config.kinds():
@@ -179,7 +181,24 @@ async def _service_errors(config: Config) -> list[str]:
             )
         elif isinstance(kind, GraderConfig) and kind.uses_service:
             errors.append(await _start_error(kind))
+        elif isinstance(kind, PromptedConfig) and kind.mcp:
+            errors.append(await _mcp_error(kind.mcp))
+    errors += [await _mcp_error(each.mcp) for each in config.evaluation.sets if each.mcp]
     return [error for error in errors if error]
+
+
+async def _mcp_error(settings: list[McpServer]) -> str | None:
+    from orchestrator.environments.prompted import mcp_servers
+
+    try:
+        servers = mcp_servers(settings)
+        try:
+            await servers.start([])
+        finally:
+            await servers.close()
+    except InputError as error:
+        return str(error)
+    return None
 
 
 async def _endpoint_error(config: Config) -> str | None:

@@ -29,6 +29,7 @@ from orchestrator.validation import (
     quantization,
     settings,
     stages,
+    tools,
     unused_settings,
 )
 from orchestrator.validation.context import RunContext, check_model_and_data
@@ -54,6 +55,7 @@ STAGE_CHECKS: tuple[Callable[[CheckContext], Iterable[Issue]], ...] = (
     *stages.STAGE_CHECKS,
     *outputs.STAGE_CHECKS,
     *settings.STAGE_CHECKS,
+    *tools.STAGE_CHECKS,
     *hardware.STAGE_CHECKS,
     *model.STAGE_CHECKS,
     *quantization.STAGE_CHECKS,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from orchestrator.config.checks import Access, CheckContext, Purpose, requires
-from orchestrator.config.environment import PromptedConfig, RemoteConfig, RowsConfig
+from orchestrator.config.environment import RemoteConfig, RowsConfig
 from orchestrator.config.graders import ADD_A_MEASURE, RESERVED_NAMES, without_relative
 from orchestrator.config.issues import Issue
 from orchestrator.config.keys import join_key, leaves
@@ -104,10 +104,6 @@ def check_environments(context: CheckContext) -> Iterator[Issue]:
         if isinstance(environment, RowsConfig) and environment.eval and environment.held_out:
             message = "has no effect when `eval` names the rows; remove one of them"
             yield context.error(f"{key}.held_out", message, f"{key}.eval")
-        tools = environment.tools if isinstance(environment, PromptedConfig) else []
-        for index in (index for index, tool in enumerate(tools) if tool in tools[:index]):
-            message = "is listed twice; remove one"
-            yield context.warning(f"{key}.tools.{index}", message, blocks_launch=True)
         if isinstance(environment, RemoteConfig) and not environment.url:
             message = "a launch needs it; set it, or pass --set environment.url=URL"
             yield context.warning(f"{key}.url", message, blocks_launch=True)

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from orchestrator.config.checks import CheckContext
-from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.issues import Issue
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.stages import UnloadedStageConfig
+from orchestrator.config.tools import runs_tools
 from orchestrator.config.traits import Trait, keys_with
 from orchestrator.validation.context import RunContext
 from orchestrator.validation.settings import is_changed
@@ -93,12 +94,18 @@ def check_turn_limits(context: CheckContext) -> Iterator[Issue]:
         yield context.warning("rollout.max_turns", message, "environment")
     if settings.max_turns > 1:
         return
-    if any(getattr(each, "tools", None) for each in settings.environment):
+    if any(map(_shows_tool_results, settings.environment)):
         message = "is 1, so the model would never see what a tool returns; raise it, or remove it"
         yield context.warning("rollout.max_turns", message, "environment")
     if rollout.max_observation_tokens:
         message = "has no effect on episodes of one turn; remove it"
         yield context.warning("rollout.max_observation_tokens", message, "environment")
+
+
+def _shows_tool_results(environment: EnvironmentConfig) -> bool:
+    if isinstance(environment, PromptedConfig):
+        return runs_tools(environment)
+    return bool(getattr(environment, "tools", None))
 
 
 def check_environment_features(context: CheckContext) -> Iterator[Issue]:

@@ -50,6 +50,8 @@ def folder(tmp_path, monkeypatch):
     write(tmp_path / "script.py", "def get_dataset(): ...")
     write(tmp_path / "grpo_gsm8k.py", programs.TRL_SCRIPT)
     write(tmp_path / "tools.py", programs.TOOL)
+    write(tmp_path / "calls.py", programs.CALL_REWARD)
+    write(tmp_path / "server.py", programs.MCP_SERVER)
     write(tmp_path / "agent.py", programs.AGENT)
     write(tmp_path / "guessing.py", programs.GAME)
     write(tmp_path / "nim.py", programs.NIM)

@@ -11,6 +11,7 @@ from tests.configs import write
 from tests.docs import programs
 from tests.docs.pages import blocks, example
 from tests.project import Project, rlrun, write_lines
+from tests.scripted import ScriptedProject
 
 AGENTS = "reference/environments.md"
 
@@ -86,6 +87,22 @@ def test_the_tool_answers_a_models_call(project):
     write(project.folder / "tools.py", programs.TOOL)
     rollouts = trained(project, example(AGENTS, "./tools.py:search"))
     assert '["The key is under the mat."]' in said_by("tool", rollouts)
+
+
+def test_the_mcp_server_answers_a_models_call(project):
+    write(project.folder / "server.py", programs.MCP_SERVER)
+    rollouts = trained(project, example("reference/mcp.md", '"server.py"'))
+    assert "The key is under the mat." in said_by("tool", rollouts)
+
+
+def test_the_call_to_a_schema_is_scored(tmp_path):
+    project = ScriptedProject(tmp_path)
+    write(tmp_path / "calls.py", programs.CALL_REWARD)
+    write(tmp_path / "prepare.py", "def row(row): return {'city': 'Lima'}")
+    fragment = example(AGENTS, "./calls.py:right_call"), 'map = "./prepare.py:row"'
+    project.config = write(tmp_path / "example.toml", 'extends = "config.toml"\n', *fragment)
+    run = project.evaluate(lambda n, _: ("weather", {"city": ("Lima", "Cairo")[n]}), tasks=2)
+    assert [each["grade"]["reward"] for each in run.rollouts("eval")] == [1, 0]
 
 
 def test_the_game_is_played(project):

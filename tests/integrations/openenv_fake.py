@@ -37,7 +37,7 @@ REFUSALS = {
 class FakeOpenEnv:
     def __init__(self, sessions=1, schema=TEXT, fault_rate=0.0, lifetime=None, is_seeded=True):
         self.limit, self.open, self.received, self.faults = sessions, 0, [], 0
-        self.authorizations = set()
+        self.authorizations, self.connections = set(), []
         self._schema, self._fault_rate, self._is_seeded = schema, fault_rate, is_seeded
         self._lifetime = lifetime
         self._random, self._lock = random.Random(0), threading.Lock()
@@ -74,6 +74,7 @@ class FakeOpenEnv:
         if is_full:
             connection.send(json.dumps({"type": "error", "data": {"code": "CAPACITY_REACHED"}}))
             return
+        self.connections.append(connection)
         try:
             with suppress(ConnectionClosed):
                 self._converse(connection)

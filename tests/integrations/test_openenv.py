@@ -210,3 +210,16 @@ def test_the_action_is_made_as_the_config_says(settings, reply, field):
     with FakeOpenEnv(schema=schema) as server:
         play_session([reply], **server.settings, **settings)
     assert [each["data"] for each in server.received if each["type"] == "step"] == [{field: "a"}]
+
+
+def test_the_servers_pings_are_answered_while_a_forward_pass_holds_the_loop():
+    async def playing(server):
+        async with started(**server.settings) as environment:
+            session = environment.open(environment.train_tasks[0], 0, 0)
+            await session.prepare()
+            is_answered = server.connections[-1].ping().wait(30)
+            await session.close()
+            return is_answered
+
+    with FakeOpenEnv() as server:
+        assert asyncio.run(playing(server))

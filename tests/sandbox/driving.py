@@ -61,8 +61,8 @@ def mounts():
     return {line for line in lines if not re.search("/containers|/libpod|/netns|/runc", line)}
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_S
+def eventually(condition, patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)

@@ -164,7 +164,7 @@ class PythonSession(Session):
         _check_methods(self._episode.value)
         messages = as_prompt(await self._episode.call("prepare"))
         tools = _as_tools(getattr(self._episode.value, "tools", None))
-        self._toolbox = Toolbox(tools)
+        self._toolbox = self._toolbox_of(tools)
         if not (self._has_graders or self._episode.has("advance") or self._episode.has("grade")):
             raise InputError(
                 "nothing gives a reward; add a method `advance` or `grade`, or "
@@ -201,6 +201,10 @@ class PythonSession(Session):
     async def close(self) -> None:
         await self._episode.close()
 
+    def _toolbox_of(self, tools: list[object]) -> Toolbox:
+        has_runner = self._episode.has("call_tool")
+        return Toolbox(tools, self._episode.value.call_tool if has_runner else None)
+
 
 class SeatedSession(PythonSession):
     """The object's `seat` says who moves next. Without it, the seats take turns in order."""
@@ -224,7 +228,7 @@ class SeatedSession(PythonSession):
         own = by_seat(listed, self._seats, "`tools`") or dict.fromkeys(self._seats, listed)
         tools = {seat: _as_tools(own.get(seat)) for seat in self._seats}
         _reject_misnamed_methods(game, [tool for each in tools.values() for tool in each])
-        self._toolboxes = {seat: Toolbox(each) for seat, each in tools.items()}
+        self._toolboxes = {seat: self._toolbox_of(each) for seat, each in tools.items()}
         openings = {
             seat: InitialObservation(
                 [] if prompts.get(seat) is None else as_prompt(prompts[seat]), toolbox.schemas
@@ -310,7 +314,7 @@ def _check_methods(episode: object) -> None:
         _check_arguments(kind, name, method)
 
 
-def _as_tools(given: Any) -> list[Callable[..., Any]]:
+def _as_tools(given: Any) -> list[object]:
     tools = given or ()
     if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
         raise InputError(
@@ -319,7 +323,7 @@ def _as_tools(given: Any) -> list[Callable[..., Any]]:
     return list(tools)
 
 
-def _reject_misnamed_methods(episode: object, tools: list[Callable[..., Any]]) -> None:
+def _reject_misnamed_methods(episode: object, tools: list[object]) -> None:
     """A reward method under the wrong name is never called, which would leave every reward 0."""
     kind: type = type(episode)
     for name, meant in MISTAKEN_METHOD_NAMES.items():

@@ -25,6 +25,7 @@ from orchestrator.integrations.remote import (
     is_transient,
 )
 from orchestrator.plain_data import to_plain_data
+from orchestrator.runtime.background_loop import in_background
 from orchestrator.runtime.concurrency import finishes_within
 from orchestrator.runtime.http import MAX_REPLY_BYTES, HttpError, read_api_key
 from orchestrator.runtime.retries import Backoff, retry
@@ -62,11 +63,14 @@ class OpenEnvError(HttpError):
 
 
 class OpenEnvSocket:
-    """One session. Its methods raise `HttpError`, or `RunError` if the server stays down."""
+    """One session. Its methods raise `HttpError`, or `RunError` if the server stays down.
+
+    The socket is on the background loop, since a server hangs up if its pings go unanswered."""
 
     def __init__(self, config: RemoteConfig, service: RemoteService) -> None:
         self._config, self._service = config, service
         self._connection: ClientConnection | None = None
+        self._exchanging: asyncio.Task[Any] | None = None
         self._shown = f"{service.url}/ws"
 
     async def step(self, kind: str, data: dict[str, Any]) -> OpenEnvStep:
@@ -80,7 +84,7 @@ class OpenEnvSocket:
     async def ask(self, message: dict[str, Any]) -> dict[str, Any]:
         health = self._service.health
         health.raise_if_failed()
-        exchange = asyncio.create_task(self._exchange(json.dumps(message)))
+        exchange = in_background(self._exchange(json.dumps(message)))
         try:
             await self._wait_for_reply(exchange)
             text = exchange.result()
@@ -104,6 +108,11 @@ class OpenEnvSocket:
 
     async def close(self) -> None:
         """Waits for the server to hang up, which it does once the session's slot is free."""
+        await in_background(self._close())
+
+    async def _close(self) -> None:
+        if self._exchanging:  # it may still be connecting
+            self._exchanging.cancel()
         connection, self._connection = self._connection, None
         if connection:
             try:
@@ -114,7 +123,7 @@ class OpenEnvSocket:
             finally:
                 connection.transport.abort()
 
-    async def _wait_for_reply(self, exchange: asyncio.Task[Any]) -> None:
+    async def _wait_for_reply(self, exchange: asyncio.Future[Any]) -> None:
         timeout_s, sent_at = self._config.request_timeout_s, time.monotonic()
         while not await finishes_within(
             exchange, min(WATCH_S, sent_at + timeout_s - time.monotonic())
@@ -126,6 +135,7 @@ class OpenEnvSocket:
             await self._service.health.wait_for_recovery()
 
     async def _exchange(self, text: str) -> str | bytes:
+        self._exchanging = asyncio.current_task()
         try:
             self._connection = self._connection or await self._connect()
             with suppress(ConnectionClosed):  # a server that is full says so and hangs up
@@ -145,7 +155,7 @@ class OpenEnvSocket:
             parts._replace(scheme=scheme, path=path).geturl(),
             additional_headers={"Authorization": f"Bearer {key}"} if key else None,
             open_timeout=None,
-            ping_interval=None,  # a long forward pass would make the answer seem timeout
+            ping_interval=None,  # a server that is busy with a step may not answer one
             max_size=MAX_REPLY_BYTES,
             logger=_SILENT,
         )

@@ -1,0 +1,84 @@
+"""Turns what an MCP server sends into what a model is shown: schemas, and results as text."""
+
+import json
+from itertools import count
+from typing import Any
+from urllib.parse import unquote
+
+from orchestrator.data.messages import Tool
+from orchestrator.data.tools import read_schemas
+from orchestrator.plain_data import to_plain_data
+from orchestrator.redaction import redact
+
+Json = dict[str, Any]
+
+MAX_RESULT_CHARACTERS = 100_000
+MAX_INLINED_VALUES = 10_000
+DEFINITIONS = ("$defs", "definitions")
+
+
+def tool_schema(listed: Json, name: str) -> Tool:
+    parameters = with_references_inlined(listed["inputSchema"])
+    description = listed.get("description") or listed.get("title") or ""
+    return read_schemas({"name": name, "description": description, "parameters": parameters})[0]
+
+
+def with_references_inlined(schema: Json) -> Json:
+    """Many chat templates show only a schema's properties, and so not what a `$ref` leads to.
+
+    The schema stays as it is if it is recursive, refers to another file, or would grow too much."""
+    values = count()
+
+    def inlined(node: Any, within: tuple[str, ...]) -> Any:
+        if next(values) > MAX_INLINED_VALUES:
+            raise ValueError("too large")
+        if isinstance(node, list):
+            return [inlined(each, within) for each in node]
+        if not isinstance(node, dict):
+            return node
+        own = {key: inlined(each, within) for key, each in node.items()}
+        if not isinstance(reference := own.get("$ref"), str):
+            return own
+        if reference in within or not reference.startswith("#/"):
+            raise ValueError(reference)
+        del own["$ref"]
+        return inlined(_pointed_to(schema, reference), (*within, reference)) | own
+
+    try:
+        root = {key: each for key, each in schema.items() if key not in DEFINITIONS}
+        return dict(to_plain_data(inlined(root, ())))
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return schema
+
+
+def _pointed_to(node: Any, reference: str) -> Any:
+    for part in unquote(reference).split("/")[1:]:
+        key = part.replace("~1", "/").replace("~0", "~")
+        node = node[int(key)] if isinstance(node, list) else node[key]
+    return node
+
+
+def result_text(result: Json) -> str:
+    """Structured content is shown only in place of text, since servers repeat it there."""
+    parts = result.get("content", [])
+    texts = list(map(_part_text, parts))
+    if "structuredContent" in result and not any(part.get("text") for part in parts):
+        texts.append(json.dumps(result["structuredContent"], ensure_ascii=False))
+    return shortened("\n".join(filter(None, texts)))
+
+
+def shortened(text: str) -> str:
+    if len(text) <= MAX_RESULT_CHARACTERS:
+        return text
+    start = redact(text[: 2 * MAX_RESULT_CHARACTERS])[:MAX_RESULT_CHARACTERS]
+    return f"{start}\n[cut off: the result has {len(text):,} characters]"
+
+
+def _part_text(part: Json) -> str:
+    match part:
+        case {"text": str(text)} | {"resource": {"text": str(text)}}:
+            return text
+        case {"type": "resource_link", "uri": uri}:
+            return f"[link to {part.get('name') or 'a resource'}: {uri}]"
+    kind = part.get("resource", part).get("mimeType") or "binary"
+    return f"[{part['type']} ({kind}), which cannot be shown]"
