@@ -12,7 +12,11 @@ from orchestrator.redaction import redact
 STANDARD_LIBRARY = Path(os.__file__).parent
 FRAMEWORK_FILES = (
     f"{Path(__file__).parent}{os.sep}",
-    *(str(STANDARD_LIBRARY / name) for name in ("asyncio", "concurrent", "contextlib.py")),
+    *(
+        str(STANDARD_LIBRARY / name)
+        for name in ("asyncio", "concurrent", "contextlib.py", "importlib")
+    ),
+    "<frozen importlib",
 )
 """The files whose frames stand between a caught exception and the user's code."""
 MAX_TRACEBACK_CHARACTERS = 4000
@@ -67,6 +71,12 @@ def user_traceback(error: BaseException) -> str:
         half = MAX_TRACEBACK_CHARACTERS // 2
         text = f"{text[:half]}\n...\n{text[-half:]}"
     return text.encode(errors="replace").decode()
+
+
+def indented(traceback: str) -> str:
+    """A traceback as the lines that follow a message. It may quote a reply, which must not pass
+    for a line of the log."""
+    return "".join(f"\n    {line}" for line in traceback.splitlines())
 
 
 def closest_match(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from orchestrator.alarms import give_threads_alarms
-from orchestrator.errors import InputError, describe_error, did_you_mean
+from orchestrator.errors import InputError, describe_error, did_you_mean, indented, user_traceback
 from orchestrator.plugins.importing import (
     forget_if_edited,
     import_by_name,
@@ -46,9 +46,8 @@ def _import_module(source: str) -> ModuleType:
         is_file = source.endswith(".py")
         return import_file(Path(source)) if is_file else import_by_name(source)
     except (Exception, SystemExit) as error:
-        raise InputError(
-            f"cannot load {source}: {with_plain_names(describe_error(error))}"
-        ) from error
+        reason = describe_error(error) + indented(user_traceback(error))
+        raise InputError(f"cannot load {source}: {with_plain_names(reason)}") from error
 
 
 def _import_function(import_path: str) -> Callable[..., Any]:

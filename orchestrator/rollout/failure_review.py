@@ -4,23 +4,29 @@ The evidence comes from replays. A replay gives an episode's recorded replies to
 it needs no model. A control is an episode that worked: if its replay fails too, there is an
 outage."""
 
+import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 
 from orchestrator.environments.base import Environment, ToolRun
-from orchestrator.errors import RunError
+from orchestrator.errors import RunError, indented
 from orchestrator.graders.failures import FailureClassifier
-from orchestrator.records import Grade
+from orchestrator.records import Grade, Rollout
 from orchestrator.rollout.episode import EpisodeResult
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.wording import counted
+
+log = logging.getLogger(__name__)
 
 Replay = Callable[[EpisodeResult], Awaitable[EpisodeResult]]
 
 FEW_ERRORS, MANY_ERRORS, COUNTED_CALLS = 4, 32, 1000
 NEARLY_ALL = 0.95
+MAX_LOGGED_TRACEBACKS = 5
+FRAME = re.compile(r'^[ |]+File ".*', re.MULTILINE)
 ARGUMENT_ERRORS = (
     "ValueError",
     "TypeError",
@@ -99,6 +105,16 @@ class EnvironmentEvidence:
 class FailureReviewer:
     def __init__(self) -> None:
         self._evidence: dict[int, EnvironmentEvidence] = {}
+        self._logged: set[tuple[str, ...]] = set()
+
+    def log_new_tracebacks(self, rollouts: Sequence[Rollout]) -> None:
+        """Logs the first exception from each place in the user's code, up to a limit."""
+        for rollout in rollouts:
+            frames = tuple(FRAME.findall(traceback := rollout.grade.traceback))
+            if frames and frames not in self._logged and len(self._logged) < MAX_LOGGED_TRACEBACKS:
+                self._logged.add(frames)
+                where = f"task {rollout.task_id} of `{rollout.environment}`"
+                log.warning("an exception on %s:%s", where, indented(traceback))
 
     def record(self, batch: Sequence[EpisodeResult]) -> None:
         for result in batch:

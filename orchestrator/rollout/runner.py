@@ -74,6 +74,8 @@ class RolloutRunner:
     """Returns some of the episodes that the run has saved, for use as controls."""
     players: Players | None = None
     """Only environments with a fixed seat or an opponent need them."""
+    on_episode: Callable[[EpisodeResult], None] = lambda _: None
+    """Is called as each episode ends, before the graders that see its group."""
     _capacities: dict[str, asyncio.Semaphore] = field(default_factory=dict)
     """Limits the open sessions of each environment that has a capacity."""
 
@@ -121,7 +123,9 @@ class RolloutRunner:
                 for seat in members.by_seat()
             ]
             await add_group_grades(environment, own, retry_delays_s)
-        settle_rollouts([rollout for result in batch for rollout in result.rollouts])
+        rollouts = [rollout for result in batch for rollout in result.rollouts]
+        settle_rollouts(rollouts)
+        self.reviewer.log_new_tracebacks(rollouts)
         return [members for _, members in ended]
 
     async def _find_controls(
@@ -225,6 +229,7 @@ class RolloutRunner:
                 await clean_up(session.close(), "a session")
         await add_grades(episode, result, session.gives_reward)
         if not recorded:
+            self.on_episode(result)
             for _ in result.rollouts:
                 self.on_rollout()
         return result

@@ -105,6 +105,8 @@ def test_failures_give_no_reward_and_later_episodes_do(monkeypatch):
         None,
         "letters: ValueError: no verdict with [JUDGE_KEY]",
     )
+    assert "letters.py" in raised.traceback
+    assert raised.traceback.endswith("ValueError: no verdict with [JUDGE_KEY]\n")
     assert nan.reward is None
     assert (type(died), str(died)) == (OutageError, "the package's worker exited with code 3")
     assert isinstance(hung, TimeoutError)

@@ -65,6 +65,7 @@ def test_a_reward_function_that_raises_gives_no_reward(package, arguments):
     _, (grade,), _ = play(of(package, arguments=arguments), "1")
     assert grade.reward is None
     assert "the scorer is broken" in grade.detail
+    assert f"{package}.py" in grade.traceback
 
 
 @pytest.mark.parametrize("package", ["higher_lower", "old_style"])

@@ -37,6 +37,32 @@ def python_environment(project, source):
     return f"environment={{kind='python', factory='{project.write('own.py', source)}:Own'}}"
 
 
+RAISING = """
+    class Own:
+        def __init__(self, task):
+            self.task = task
+        def prepare(self):
+            return self.task["prompt"]
+        def advance(self, turn):
+            return None, self.parse(turn.answer), True
+        def parse(self, text):
+            return int(text)
+"""
+
+
+def test_an_environments_exception_is_logged_once_with_its_traceback(scripted):
+    run = scripted.evaluate(right_below(17, "many"), python_environment(scripted, RAISING))
+    assert statuses(run) == {"ok": 17, "failed": 3}
+    for text in (run.result.output, (run.path / "logs/run.log").read_text()):
+        assert text.count("in parse\n        return int(text)") == 1
+
+
+def test_an_exception_at_preflight_has_its_traceback(scripted):
+    source = RAISING.replace('self.task["prompt"]', 'self.parse("prompt")')
+    run = scripted.evaluate(right_below(0, ""), python_environment(scripted, source), expect=2)
+    assert run.result.output.count("in parse\n        return int(text)") == 1
+
+
 def test_a_model_that_makes_the_reward_raise_is_the_worse_one(scripted):
     scripted.reward("return float(int(completion) == task['answer'])")
     guessing = scripted.evaluate(right_below(70, "-1"), tasks=100)

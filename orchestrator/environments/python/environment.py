@@ -23,7 +23,14 @@ from orchestrator.environments.base import (
 from orchestrator.environments.observations import as_grade, as_prompt, as_step_result
 from orchestrator.environments.seats import as_seat, as_seat_grades, as_seat_steps, by_seat
 from orchestrator.environments.tools import Toolbox
-from orchestrator.errors import InputError, RunError, describe_error, did_you_mean
+from orchestrator.errors import (
+    InputError,
+    RunError,
+    describe_error,
+    did_you_mean,
+    indented,
+    user_traceback,
+)
 from orchestrator.plugins import load_function
 from orchestrator.records import Grade, Message, Task, Turn
 from orchestrator.runtime.user_calls import StatefulCaller
@@ -89,6 +96,7 @@ class PythonEnvironment(Environment):
         self._factory, self.capacity = factory, capacity
         self._tasks_are_seeds = isinstance(eval_tasks, SeedList)
         self._initial: dict[str, InitialObservation] = {}
+        self._has_shown_traceback = False
 
     async def self_test(self, task: Task) -> None:
         episode = self.open(task, group_seed=0, seed=0)
@@ -97,7 +105,9 @@ class PythonEnvironment(Environment):
                 self._note_prompt(task, await episode.prepare(), episode.seat)
         except Exception as error:
             reason = f"{self._factory.import_path}: {describe_error(error)}"
-            raise InputError(f"{task.origin}: {reason}") from error
+            traceback = "" if self._has_shown_traceback else indented(user_traceback(error))
+            self._has_shown_traceback |= bool(traceback)  # preflight lists several tasks' errors
+            raise InputError(f"{task.origin}: {reason}{traceback}") from error
         finally:
             await episode.close()
 

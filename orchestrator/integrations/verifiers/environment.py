@@ -20,7 +20,7 @@ from typing import Any
 import orchestrator
 from orchestrator.data.splits import split_by_position
 from orchestrator.environments.base import ChatEndpointInfo, Environment, Harness
-from orchestrator.errors import InputError, OutageError, RunError
+from orchestrator.errors import MAX_TRACEBACK_CHARACTERS, InputError, OutageError, RunError
 from orchestrator.integrations.verifiers.worker.package import DISABLED_URL, LoadRequest
 from orchestrator.plain_data import to_plain_data
 from orchestrator.records import Grade, Task
@@ -132,7 +132,9 @@ class VerifiersWorker:
 
     def read_grade(self, sent: dict[str, Any]) -> Grade:
         grade = Grade(**to_plain_data(sent))
-        return replace(grade, detail=self.redact(grade.detail)[:MAX_DETAIL_CHARACTERS])
+        detail = self.redact(grade.detail)[:MAX_DETAIL_CHARACTERS]
+        traceback = self.redact(grade.traceback)[-MAX_TRACEBACK_CHARACTERS:]
+        return replace(grade, detail=detail, traceback=traceback)
 
     def cancel(self, number: int) -> None:
         self._send({"id": number})

@@ -14,11 +14,11 @@ import openai
 import verifiers
 
 from orchestrator.environments.base import ChatEndpointInfo
-from orchestrator.errors import InputError, describe_error
+from orchestrator.errors import InputError, describe_error, user_traceback
 from orchestrator.integrations.verifiers.worker.package import LoadRequest, Outcome, Package
 from orchestrator.records import Grade
 
-_failures: ContextVar[list[str]] = ContextVar("failures")
+_failures: ContextVar[list[Grade]] = ContextVar("failures")
 _deferred: ContextVar[dict[Any, Any]] = ContextVar("deferred")
 """The episode's state, by each rubric that has rewards for whole groups."""
 
@@ -59,11 +59,11 @@ class LegacyPackage(Package):
         for rubric in states[0]:
             own = [copy.copy(each[rubric]) for each in states]
             for func, weight in _functions(rubric, for_groups=True):
-                _failures.set(failures := list[str]())
+                _failures.set(failures := list[Grade]())
                 scores = await rubric._call_group_reward_func(_watched(func, list), own)
                 if failures or len(scores) != len(own):
                     cause = f"{func.__name__} gave {len(scores)} scores to {len(own)} rollouts"
-                    return [Grade.error(next(iter(failures), cause))] * len(states)
+                    return [next(iter(failures), Grade.error(cause))] * len(states)
                 sign = math.copysign(1, weight)
                 grades = [
                     grade.joined(Grade(weight * score, components={func.__name__: sign * score}))
@@ -72,7 +72,7 @@ class LegacyPackage(Package):
         return grades
 
     async def _grade_episode(self, task: Any, chat: ChatEndpointInfo) -> Grade:
-        failures: list[str] = []
+        failures: list[Grade] = []
         _failures.set(failures)
         client = self._openai.copy(base_url=f"{chat.url}/v1")
         client.chat.completions.create = _ending_at_limits(client.chat.completions.create)
@@ -84,7 +84,7 @@ class LegacyPackage(Package):
         if output.get("stop_condition") == "timeout_reached":
             return Grade.error("it ran past the package's own time limit")
         if failures:
-            return Grade.error(failures[0])
+            return failures[0]
         metrics = output["metrics"]
         components = {
             name: sign * float(metrics[name])
@@ -127,7 +127,8 @@ def _watched(func: Callable[..., Any], convert: Callable[[Any], Any]) -> Callabl
             result = func(**keywords)
             return convert(await result if inspect.isawaitable(result) else result)
         except Exception as error:
-            _failures.get().append(f"{func.__name__}: {describe_error(error)}")
+            cause = f"{func.__name__}: {describe_error(error)}"
+            _failures.get().append(Grade.error(cause, user_traceback(error)))
             raise
 
     return watched

@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.environments.base import ChatEndpointInfo
-from orchestrator.errors import InputError, describe_error
+from orchestrator.errors import InputError, describe_error, user_traceback
 from orchestrator.integrations.verifiers.worker.package import LoadRequest, Package
 from orchestrator.records import Grade
 from orchestrator.runtime.shutdown import exit_with_parent
@@ -136,7 +136,7 @@ async def _serve(package: Package, channel: socket.socket) -> None:
         try:
             grade, state = await package.run_episode(task, chat)
         except Exception as error:
-            grade, state = Grade.error(describe_error(error)), None
+            grade, state = Grade.error(describe_error(error), user_traceback(error)), None
         if state is not None:
             kept.pop(seed, None)
             kept[seed] = state

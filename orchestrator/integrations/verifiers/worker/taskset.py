@@ -63,8 +63,8 @@ class TasksetPackage(Package):
         client = EvalClientConfig(base_url=f"{chat.url}/v1", api_key_var="RLRUN_NO_KEY")
         # Not `run_slot`, whose retries would add a second try to the turns of the first.
         episode = await self._env.run_episode(task, ModelContext(chat.model, client))
-        if isinstance(trace := self._policy_trace(episode), str):
-            return Outcome(Grade.error(trace))
+        if isinstance(trace := self._policy_trace(episode), Grade):
+            return Outcome(trace)
         is_compared = asked.count > 1
         if is_compared and (trace.rewards != asked.rewards or len(episode.traces) > 1):
             return Outcome(Grade.error("the package compares its attempts outside `finalize`"))
@@ -97,16 +97,17 @@ class TasksetPackage(Package):
         ]
 
     def _policy_trace(self, episode: Any) -> Any:
-        """Returns text if the episode has no trace to train on."""
+        """Returns an error's grade if the episode has no trace to train on."""
         errors = [*(error for trace in episode.traces for error in trace.errors), *episode.errors]
         if errors:
-            return f"{errors[0].type}: {errors[0].message}"
+            cause = f"{errors[0].type}: {errors[0].message}"
+            return Grade.error(cause, errors[0].traceback or "")
         if not episode.ok or any(trace.is_timeout for trace in episode.traces):
             ends = ", ".join(str(trace.stop_condition) for trace in episode.traces)
-            return f"the package stopped it: {ends}"
+            return Grade.error(f"the package stopped it: {ends}")
         traces = [trace for trace in episode.traces if trace.agent.name == self._policy]
         if len(traces) != 1:
-            return f"the package ran the model {len(traces)} times in one episode"
+            return Grade.error(f"the package ran the model {len(traces)} times in one episode")
         return traces[0]
 
 
