@@ -27,6 +27,12 @@ def say(text: object, err: bool = False) -> None:
         discard_writes(STDERR)
 
 
+def terminal_width() -> int:
+    from rich.console import Console
+
+    return Console().width  # the terminal's, also where stdout is a pipe
+
+
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:
     """Aligns rows as a table, with each cell on one line."""
     cells = [[printable(" ".join(cell.split())) for cell in row] for row in rows]

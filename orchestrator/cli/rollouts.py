@@ -1,21 +1,17 @@
-"""The commands that show saved rollouts, and that grade without a model.
-
-What a model wrote is always printed behind a bar, so that it cannot pass for a header.
-"""
+"""The commands that show saved rollouts, and that grade without a model."""
 
 import json
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from orchestrator.cli.options import ConfigPath, Overrides, RunPath, Vars, with_vars
-from orchestrator.cli.output import exit_codes, say
+from orchestrator.cli.output import exit_codes, say, terminal_width
 from orchestrator.errors import InputError
 from orchestrator.runtime.output import STDOUT, discard_writes
 from orchestrator.wording import counted
@@ -24,64 +20,9 @@ if TYPE_CHECKING:
     from orchestrator.reporting.rollouts import RegradeCounts, RolloutFilter
 
 
-BAR = "  | "
-# Controls, bidi and other invisible formatting, lone surrogates, line and paragraph separators.
-UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
-
-
-def rollout_lines(rollout: dict[str, Any], width: int) -> Iterator[str]:
-    from orchestrator.reporting.rollouts import text_of
-
-    grade, tokens = rollout["grade"], sum(turn["token_count"] for turn in rollout["turns"])
-    facts = ["no reward" if grade["reward"] is None else f"reward {grade['reward']:.3f}"]
-    if grade["status"] == "failed":
-        facts[0] = f"failed, so {facts[0]}"
-    if len(grade["components"]) > 1:
-        facts[0] += f" ({', '.join(f'{k} {v:.3f}' for k, v in grade['components'].items())})"
-    if rollout["advantage"] is not None:
-        facts.append(f"advantage {rollout['advantage']:+.3f}")
-    if len(rollout["turns"]) > 1:
-        facts.append(counted(len(rollout["turns"]), "turn"))
-    facts += [counted(tokens, "token"), f"ended: {rollout['stop_reason']}"]
-    yield _visible(f"== {_place(rollout)}")
-    yield _visible(", ".join(facts))
-    resets = {turn.get("context_start") for turn in rollout["turns"]} - {0}
-    for position, message in enumerate(rollout["messages"]):
-        if position in resets:
-            yield "-- a new conversation"
-        yield _visible(f"{message['role']}:")
-        yield from _quoted(text_of(message), width)
-    yield from _turn_lines(rollout["turns"], width)
-    if grade["detail"]:  # which may quote the reply
-        yield "grader:"
-        yield from _quoted(grade["detail"], width)
-    for name, value in grade.get("extras", {}).items():
-        yield _visible(f"{name}:")
-        yield from _quoted(str(value), width)
-    raised = [each for turn in rollout["turns"] for each in _tool_exceptions(turn)]
-    for traceback in dict.fromkeys(each.get("traceback") for each in (*raised, grade)):
-        if traceback:
-            yield "traceback:"
-            yield from _quoted(str(traceback).rstrip(), width)
-
-
-def _turn_lines(turns: list[dict[str, Any]], width: int) -> Iterator[str]:
-    from orchestrator.reporting.rollouts import turn_credit
-
-    for facts, tokens in turn_credit(turns):
-        yield facts
-        if tokens:
-            yield from _quoted(tokens, width)
-
-
-def _tool_exceptions(turn: dict[str, Any]) -> list[dict[str, Any]]:
-    """Reads a turn's tool exceptions. An environment may have reused the key for something else."""
-    listed = turn.get("info", {}).get("tool_exceptions")
-    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
-
-
 def regrade_lines(counts: "RegradeCounts", width: int) -> Iterator[str]:
     from orchestrator.reporting.text import number
+    from orchestrator.reporting.transcripts import place, quoted, visible
 
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.changes.most_common())
     changed = f"{counts.changes.total():,} changed ({kinds})" if kinds else "none changed"
@@ -96,48 +37,15 @@ def regrade_lines(counts: "RegradeCounts", width: int) -> Iterator[str]:
         yield f"Skipped {count:,}: {reason}"
     if counts.failures:
         yield f"{counts.failures:,} now fail, and score lowest. The first cause:"
-        yield from _quoted(counts.first_failure, width)
+        yield from quoted(counts.first_failure, width)
     if counts.errors:
         yield f"{counts.errors:,} now get no reward. The first cause:"
-        yield from _quoted(counts.first_error, width)
+        yield from quoted(counts.first_error, width)
     if counts.largest:
         yield "The largest changes:"
     for each in counts.largest:
         rewards = f"{number(each.old.reward)} -> {number(each.new.reward if each.new else None)}"
-        yield _visible(f"  {rewards}  {_place(asdict(each))}")
-
-
-def _place(rollout: dict[str, Any]) -> str:
-    source = f"evaluation {rollout['set']}" if rollout["set"] else f"stage {rollout['stage']}"
-    return (
-        f"{source}, step {rollout['step']}, task {rollout['task_id']}, sample {rollout['sample']}"
-    )
-
-
-def _quoted(text: str, width: int) -> Iterator[str]:
-    """Puts text behind the bar. Long lines are wrapped here, so that every row has the bar."""
-    from rich.cells import cell_len
-
-    room = max(2, width - len(BAR))
-    for line in text.split("\n"):
-        row, used = "", 0
-        for character in _visible(line.expandtabs(4)):
-            # Terminals disagree on a variation selector, so it counts as the most it can add.
-            cells = 1 if character.isascii() else max(cell_len(character), character == "\ufe0f")
-            if used + cells > room:
-                yield BAR + row
-                row, used = "", 0
-            row, used = row + character, used + cells
-        yield BAR + row
-
-
-def _visible(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(
-        ascii(each)[1:-1] if unicodedata.category(each) in UNSAFE_CATEGORIES else each
-        for each in text
-    )
+        yield visible(f"  {rewards}  {place(asdict(each))}")
 
 
 commands = typer.Typer()
@@ -189,22 +97,32 @@ def show(
     worst: Worst = False,
     limit: Limit = None,
     every: Annotated[bool, typer.Option("--all", help="Show them all, oldest first.")] = False,
+    in_groups: Annotated[
+        bool,
+        typer.Option("--group", help="Show a whole group side by side. -n then counts groups."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print saved rollouts. By default it shows 10 from the newest training step."""
-    from orchestrator.reporting.rollouts import select_rollouts
+    from orchestrator.reporting.rollouts import select_groups, select_rollouts
+    from orchestrator.reporting.transcripts import group_lines, rollout_lines
     from orchestrator.store.run_folder import RunFolder
 
     if every and (limit or best or worst):
         raise InputError("--all doesn't go with --limit, --best or --worst")
-    most = None if every else limit or DEFAULT_LIMIT
+    most = None if every else limit or (1 if in_groups else DEFAULT_LIMIT)
     selection = _selection(
         eval_set, stage, step, task, status, min_reward, max_reward, best, worst, most
     )
-    shown, width = 0, _width()
-    for rollout in select_rollouts(RunFolder.open(run), selection):
-        _print([json.dumps(rollout)] if as_json else [*rollout_lines(rollout, width), ""])
-        shown += 1
+    folder, shown, width = RunFolder.open(run), 0, terminal_width()
+    if in_groups:
+        for group in select_groups(folder, selection):
+            _print(map(json.dumps, group) if as_json else group_lines(group, width))
+            shown += 1
+    else:
+        for rollout in select_rollouts(folder, selection):
+            _print([json.dumps(rollout)] if as_json else [*rollout_lines(rollout, width), ""])
+            shown += 1
     if not shown:
         say(NONE_FOUND.capitalize(), err=True)
     elif shown == most and not limit:
@@ -261,7 +179,7 @@ def regrade(
     if not counts.graded:
         reasons = "; ".join(counts.skipped) or NONE_FOUND
         raise InputError(f"nothing was graded: {reasons}")
-    _print(regrade_lines(counts, _width()), err=as_json)
+    _print(regrade_lines(counts, terminal_width()), err=as_json)
 
 
 def _selection(
@@ -294,12 +212,6 @@ def _steps(text: str) -> range:
     if not match or not (steps := range(int(match[1]), int(match[2] or match[1]) + 1)):
         raise InputError(f"--step takes a step or a range, such as 7 or 10-20, not `{text}`")
     return steps
-
-
-def _width() -> int:
-    from rich.console import Console
-
-    return Console().width  # the terminal's, also where stdout is a pipe
 
 
 def _print(lines: Iterable[str], err: bool = False) -> None:

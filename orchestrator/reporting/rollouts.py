@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count, dropwhile, islice, pairwise
+from itertools import count, dropwhile, groupby, islice, pairwise
 from typing import Literal
 
 from orchestrator.data.messages import whole_text
@@ -20,17 +20,22 @@ from orchestrator.thinking import assistant_parts
 
 
 def turn_credit(turns: list[Line]) -> Iterator[tuple[str, str]]:
-    """For each turn that has a reward or an advantage of its own: a line with those, and a list of
-    its rewarded tokens. The second is the model's text."""
+    """Yields `credit_of_turn` for each turn that has a reward or an advantage of its own."""
     for number, turn in enumerate(turns, 1):
-        rewards, advantage = turn.get("token_rewards"), turn.get("advantage")
-        if not rewards and (len(turns) == 1 or not (turn.get("reward") or advantage)):
-            continue
-        facts = f"turn {number}: reward {turn['reward']:.3f}"
-        facts += "" if advantage is None else f", advantage {advantage:+.3f}"
-        texts = map(repr, turn["token_texts"]) if turn.get("token_texts") else None
-        named = zip(texts or (f"token {n}" for n in count(1)), rewards or (), strict=False)
-        yield facts, ", ".join(f"{name} {reward:+.3g}" for name, reward in named if reward)
+        has_own = len(turns) > 1 and (turn.get("reward") or turn.get("advantage"))
+        if has_own or turn.get("token_rewards"):
+            yield credit_of_turn(number, turn)
+
+
+def credit_of_turn(number: int, turn: Line) -> tuple[str, str]:
+    """A line with the turn's reward and advantage, and a list of its rewarded tokens. The second
+    is the model's text."""
+    facts = f"turn {number}: reward {turn.get('reward', 0):.3f}"
+    facts += "" if turn.get("advantage") is None else f", advantage {turn['advantage']:+.3f}"
+    texts = map(repr, turn["token_texts"]) if turn.get("token_texts") else None
+    rewards = turn.get("token_rewards") or ()
+    named = zip(texts or (f"token {n}" for n in count(1)), rewards, strict=False)
+    return facts, ", ".join(f"{name} {reward:+.3g}" for name, reward in named if reward)
 
 
 def is_cut(rollout: Line) -> bool:
@@ -110,6 +115,26 @@ def select_rollouts(folder: RunFolder, selection: RolloutFilter) -> Iterator[Lin
         extreme = heapq.nlargest if selection.rank == "best" else heapq.nsmallest
         return iter(extreme(selection.limit, rollouts, key=lambda each: each["grade"]["reward"]))
     return islice(rollouts, selection.limit)
+
+
+def select_groups(folder: RunFolder, selection: RolloutFilter) -> Iterator[list[Line]]:
+    """Yields each whole group that has a matching rollout. The limit then counts groups, and they
+    are ranked by their best or worst match."""
+    batches = _batches(folder, selection)
+    groups = (
+        list(group)
+        for batch in (reversed(batches) if selection.limit else batches)
+        for _, group in groupby(_read(folder, batch), lambda each: each["group"])
+    )
+    matching = (group for group in groups if any(map(selection.matches, group)))
+    if not (selection.rank and selection.limit):
+        return islice(matching, selection.limit)
+    sign = 1 if selection.rank == "best" else -1
+
+    def extreme(group: list[Line]) -> float:
+        return max(sign * float(r["grade"]["reward"]) for r in filter(selection.matches, group))
+
+    return iter(heapq.nlargest(selection.limit, matching, key=extreme))
 
 
 def _batches(folder: RunFolder, selection: RolloutFilter) -> list[Line]:

@@ -123,6 +123,51 @@ def test_a_models_text_stays_text_behind_the_bar(old, monkeypatch):
     assert rlrun("show", old.path, "--json").stdout.replace("\n", "").isprintable()
 
 
+def test_show_has_each_turns_reward_and_info_and_an_agents_output(old):
+    def changed(saved):
+        said = [("user", "Example?"), ("assistant", "Given."), ("user", "Go."), ("assistant", "One."), ("user", "More."), ("assistant", "Two.")]  # fmt: skip
+        turn = saved[0]["turns"][0]
+        turns = [turn | {"reward": 0.5, "info": {"lives": 2}}, turn | {"reward": 0.0}]
+        own = {"task_id": "mine", "seat": "A", "seat_rewards": {"A": 1, "B": -1}, "completion": "out", "stderr": "err"}  # fmt: skip
+        messages = [{"role": role, "content": text} for role, text in said]
+        return [saved[0] | own | {"turns": turns, "messages": messages}]
+
+    edit(old, changed)
+    heading, _, *body = rlrun("show", old.path, "--task", "mine").stdout.splitlines()
+    assert heading.endswith("task mine, sample 0, seat A")
+    assert body[7:21] == [
+        *("  | One.", "turn 1: reward 0.500", "info:", '  | {"lives": 2}'),
+        *("user:", "  | More.", "assistant:", "  | Two.", "turn 2: reward 0.000"),
+        *("the agent's stdout:", "  | out", "the agent's stderr:", "  | err"),
+        "by seat: A 1.000, B -1.000",
+    ]
+
+
+def test_a_group_is_shown_side_by_side_under_its_prompt(old, monkeypatch):
+    def changed(saved):
+        replies = ["left\x1b[1G" + "字" * 40, "right", "below", "other seat"]
+        return [
+            each
+            | {"group": 0, "sample": n, "seat": "AAAB"[n], "grade": each["grade"] | {"reward": 9 + n}}
+            | {"messages": [{"role": "user", "content": "Prompt."}, {"role": "assistant", "content": text}]}
+            for n, (each, text) in enumerate(zip(saved, replies, strict=True))
+        ]  # fmt: skip
+
+    edit(old, changed)
+    monkeypatch.setenv("COLUMNS", "80")
+    printed = rlrun("show", old.path, "--group").stdout.splitlines()
+    assert all(line.isprintable() and cell_len(line) <= 80 for line in printed)
+    assert [line[-6:] for line in printed if line.startswith("==")] == ["seat A", "seat B"]
+    assert printed.count("  | Prompt.") == 2
+    (both,) = (line for line in printed if "left" in line)
+    assert cell_len(both.removesuffix("  | right")) == 41
+    assert "  | below" in printed
+
+    assert [r["sample"] for r in lines("show", old, "--group", "--min-reward", 12)] == [0, 1, 2, 3]
+    assert {r["step"] for r in lines("show", old, "--group", "--best")} == {2}
+    assert {r["step"] for r in lines("show", old, "--group", "--worst")} == {1}
+
+
 def test_show_ends_quietly_when_its_reader_does_and_neither_command_needs_torch(old):
     program = "import sys; sys.modules['torch'] = None; from orchestrator.__main__ import main; main()"  # fmt: skip
     command = [sys.executable, "-c", program]
