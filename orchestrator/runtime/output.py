@@ -72,6 +72,20 @@ def output_to_stderr() -> Iterator[None]:
 
 
 @contextmanager
+def kept_stream(original: TextIO) -> Iterator[TextIO]:
+    """A copy of stdout or stderr that `output_to_stderr` neither redirects nor filters."""
+    try:
+        descriptor = os.dup(original.fileno())
+    except OSError:  # it is not a file, and so will not be redirected
+        yield original
+        return
+    with os.fdopen(
+        descriptor, "w", encoding=original.encoding, errors="backslashreplace"
+    ) as stream:
+        yield stream
+
+
+@contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
     sys.stdout.flush()
     saved = os.dup(STDOUT)

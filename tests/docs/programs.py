@@ -28,3 +28,7 @@ NOTEBOOK = example("how-to/notebook.md", "rlrun.load")
 LOAD_QLORA = example("how-to/out-of-memory.md", "BitsAndBytesConfig")
 MAP = example("reference/data.md", "def row(")
 SHORT_ROWS = example("reference/code-data-sets.md", "def short_rows")
+SQL_AGENT = example("how-to/sql-agent.md", "class Shop")
+# tests/soak runs these two, since they need their packages.
+REASONING_GYM = example("how-to/reasoning-gym.md", "import reasoning_gym")
+TEXTARENA = example("how-to/textarena.md", "class Arena")

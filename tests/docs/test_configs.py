@@ -24,13 +24,15 @@ TEXT_COLUMNS = ("prompt", "question", "message", "city", "answer")
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """Has the files that the examples name, and a stand-in for trl, which only slow tests install."""
+    """Has the files that the examples name, and stand-ins for the packages that they import."""
     (trl := tmp_path / "installed/trl").mkdir(parents=True)
     write(trl / "__init__.py", "")
     write(
         trl / "rewards.py",
         "def get_soft_overlong_punishment(max_completion_len, soft_punish_cache): ...",
     )
+    for package in ("reasoning_gym", "textarena"):
+        write(trl.parent / f"{package}.py", "")
     monkeypatch.syspath_prepend(trl.parent)
     rows = [dict.fromkeys(TEXT_COLUMNS, str(n)) for n in range(200)]
     write_lines(tmp_path / "train.jsonl", rows)
@@ -56,6 +58,9 @@ def folder(tmp_path, monkeypatch):
     write(tmp_path / "guessing.py", programs.GAME)
     write(tmp_path / "nim.py", programs.NIM)
     write(tmp_path / "support.py", programs.SUPPORT)
+    write(tmp_path / "shop.py", programs.SQL_AGENT)
+    write(tmp_path / "puzzles.py", programs.REASONING_GYM)
+    write(tmp_path / "arena.py", programs.TEXTARENA)
     for name in ("base.toml", "config.toml"):
         write(tmp_path / name, BASE)
     return tmp_path

@@ -1,0 +1,1 @@
+"""`rlrun play`: the ordinary episode loop, with a person or a script as the model."""
