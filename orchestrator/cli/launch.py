@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli.options import ConfigPath, Detach, Overrides, RunDir, RunPath, Vars, with_vars
+from orchestrator.cli.options import (
+    ApiKeyEnv,
+    ConfigPath,
+    Detach,
+    Host,
+    Overrides,
+    Port,
+    RunDir,
+    RunPath,
+    Vars,
+    with_vars,
+)
 from orchestrator.cli.output import GATE_FAILED, exit_codes, say
 from orchestrator.config.files import STANDARD_INPUT, ConfigFile, DictConfig
 from orchestrator.config.section import RowFile
@@ -253,16 +264,9 @@ def serve(
     source: Annotated[
         str, typer.Argument(help="A config, a run folder, a model's folder or a hub id.")
     ],
-    host: Annotated[
-        str, typer.Option(help="Any host but loopback needs --api-key-env.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
-    api_key_env: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="The environment variable with the token that clients must send."
-        ),
-    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    api_key_env: ApiKeyEnv = None,
     allow_updates: Annotated[
         bool,
         typer.Option("--allow-updates", help="Let clients, such as a run, replace the weights."),

@@ -27,6 +27,14 @@ RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or i
 Detach = Annotated[
     bool, typer.Option("--detach", help="Run in the background, and print the run folder.")
 ]
+Host = Annotated[str, typer.Option(help="Any host but loopback needs --api-key-env.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")]
+ApiKeyEnv = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="The environment variable with the token that clients must send."
+    ),
+]
 
 
 def with_vars(overrides: list[str] | None, variables: list[str] | None) -> list[str]:

@@ -4,6 +4,7 @@ No message here quotes the server's replies, since they may contain a key."""
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -60,10 +61,13 @@ def is_transient(error: HttpError) -> bool:
 class RemoteService:
     """Sends requests with retries, and waits out an outage of the server."""
 
-    def __init__(self, config: RemoteConfig, key_header: str = "") -> None:
+    def __init__(
+        self, config: RemoteConfig, key_header: str = "", is_key_optional: bool = False
+    ) -> None:
         if not config.url:
             raise InputError(f"the environment `{config.label}` has no `url`; set it")
-        self._config, key = config, read_api_key(config.api_key_env)
+        has_no_key = is_key_optional and not os.environ.get(config.api_key_env or "")
+        self._config, key = config, "" if has_no_key else read_api_key(config.api_key_env)
         # Spare connections keep late replies and releases from queueing behind requests that hang.
         # The health check has a client of its own for the same reason.
         self._http = HttpClient(config.url, 3 * config.connections, key, key_header=key_header)

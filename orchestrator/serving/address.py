@@ -1,4 +1,4 @@
-"""The socket that a server listens on."""
+"""The socket that a server listens on, and the key that it needs beyond loopback."""
 
 import errno
 import ipaddress
@@ -6,6 +6,7 @@ import os
 import socket
 
 from orchestrator.errors import InputError
+from orchestrator.runtime.http import read_api_key
 
 BACKLOG = 4096
 
@@ -35,6 +36,19 @@ def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def read_server_key(host: str, key_env: str | None) -> str:
+    """The key that clients must send. Only a server on loopback may go without."""
+    if key_env is not None and not (key_env.isascii() and key_env.isidentifier()):
+        raise InputError("--api-key-env takes a variable's name, such as API_KEY, not the secret")
+    key = read_api_key(key_env)
+    if not key and not is_loopback(host):
+        raise InputError(
+            f"--host {host} lets other machines in, so it needs a token; put one in a variable, "
+            "and name that with --api-key-env"
+        )
+    return key
 
 
 def is_loopback(host: str) -> bool:

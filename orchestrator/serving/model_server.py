@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -20,7 +19,7 @@ from orchestrator.rollout.chat_model import ChatModel, ChatRequest
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.seeding import derive_seed
-from orchestrator.serving.address import is_loopback
+from orchestrator.serving.access import refuse_web_pages, require_key
 from orchestrator.serving.chat_api import ChatApi, OnChoiceText, error_body, is_anthropic
 from orchestrator.serving.dialects.base import Choice, ClientRequest, Piece
 from orchestrator.serving.http_server import (
@@ -125,9 +124,9 @@ async def run_model_server(
     async def handle(request: Request, send: Send) -> Response | None:
         path = request.scope["path"]
         if not key:
-            _refuse_web_pages(request)
+            refuse_web_pages(request)
         elif path != "/health":
-            _require_key(request, key)
+            require_key(request, key)
         if tokens and tokens.serves(path) and not (path == "/v1/models" and is_anthropic(request)):
             return await tokens.handle(path, request, send)
         if path == "/v1/completions":
@@ -141,25 +140,3 @@ async def run_model_server(
     finally:
         await api.close(ApiError(503, "the server is stopping"))
         await server.close()
-
-
-def _require_key(request: Request, key: str) -> None:
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    given = token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
-    if not any(secrets.compare_digest(each.strip().encode(), key.encode()) for each in given):
-        message = (
-            "the key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
-        )
-        raise ApiError(401, message, "invalid_api_key")
-
-
-def _refuse_web_pages(request: Request) -> None:
-    """A web page can post a form to any port, and can have its own name resolve to this machine."""
-    host = request.headers.get("host", "")
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    if not is_loopback(name):
-        message = "the Host header must name loopback, unless the server has --api-key-env"
-        raise ApiError(403, message, "forbidden_host")
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if request.method == "POST" and media_type != "application/json":
-        raise ApiError(415, "send `Content-Type: application/json`", "unsupported_media_type")

@@ -31,8 +31,7 @@ from orchestrator.rollout.openai_model import remote_chat_model
 from orchestrator.rollout.round_trip import check_round_trip
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.runtime.hardware import gc_paused
-from orchestrator.runtime.http import read_api_key
-from orchestrator.serving.address import is_loopback, listen, url_of
+from orchestrator.serving.address import listen, read_server_key, url_of
 from orchestrator.store.layout import RUN_FILE, RUNS
 from orchestrator.store.run_folder import RunFolder
 
@@ -163,14 +162,7 @@ async def serve(
     allows_updates: bool,
     on_ready: Callable[[str], None],
 ) -> None:
-    if key_env is not None and not (key_env.isascii() and key_env.isidentifier()):
-        raise InputError("--api-key-env takes a variable's name, such as API_KEY, not the secret")
-    config, key = target.config, read_api_key(key_env)
-    if not key and not is_loopback(host):
-        raise InputError(
-            f"--host {host} lets other machines in, so it needs a token; put one in a variable, "
-            "and name that with --api-key-env"
-        )
+    config, key = target.config, read_server_key(host, key_env)
     if allows_updates and config.topology.is_remote:
         raise InputError(
             f'--allow-updates needs weights here, and engine = "{config.topology.engine}" has none'

@@ -42,3 +42,9 @@ def math_app(folder):
 
 def hosted_service(folder):
     return peer_server([_python(), "-c", HOSTED], folder, VARIABLES)
+
+
+def hosted_script(name):
+    """The interpreter for one of the hosted service's smoke scripts, and its source."""
+    python, folder = _python(), "examples/warming_up_to_rl/task_app/synth_envs_hosted"
+    return python, next(python.parents[1].glob(f"lib/*/site-packages/{folder}/{name}")).read_text()

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -17,15 +17,19 @@ from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.environment import RemoteConfig
 from orchestrator.config.issues import Issue
 from orchestrator.config.section import Name, Section, Text, VariableName, empty_table
-from orchestrator.data.tasks import SeedList
 from orchestrator.environments.base import Environment
 from orchestrator.integrations.synth.seeds import (
     MAX_SEEDS,
     SeededTasks,
     Seeds,
-    held_out_seeds,
-    training_seeds,
 )
+
+if TYPE_CHECKING:
+    from orchestrator.integrations.remote import RemoteService
+
+DEFAULT_KEY_VARIABLE = "ENVIRONMENT_API_KEY"
+SERVED_MAX_TURNS = 32
+"""The default limit for an episode that `rlrun serve-env` ends by itself."""
 
 POLICY_KEYS_SET_BY_RUN = {
     "temperature": "rollout.temperature",
@@ -40,8 +44,9 @@ POLICY_KEYS_SET_BY_RUN = {
 class SynthConfig(RemoteConfig):
     """What the two kinds share."""
 
-    api_key_env: VariableName = "ENVIRONMENT_API_KEY"
-    """The environment variable that holds its key."""
+    api_key_env: VariableName = DEFAULT_KEY_VARIABLE
+    """The environment variable that holds its key. The default one may be unset, for a server
+    that wants no key."""
     env_config: dict[str, JsonValue] = {}
     """Settings that are passed to the server's environment."""
     train: Seeds | None = empty_table()
@@ -66,6 +71,12 @@ class SynthConfig(RemoteConfig):
     def apply_evaluation_defaults(self, skip: int, instances: int | None) -> None:
         if not self.held_out_count:
             self.eval.count = instances and skip + instances
+
+    def _service(self) -> "RemoteService":
+        from orchestrator.integrations.remote import RemoteService
+
+        is_optional = self.api_key_env == DEFAULT_KEY_VARIABLE
+        return RemoteService(self, key_header="X-API-Key", is_key_optional=is_optional)
 
     @requires(Access.CONFIG)
     def check_seeds(self, context: CheckContext) -> Iterator[Issue]:
@@ -134,7 +145,7 @@ class SynthTaskAppConfig(SynthConfig):
         from orchestrator.integrations.synth.task_app import AppSettings, TaskAppEnvironment
 
         settings = AppSettings(self.env_name, self.env_config, self.policy_name, self.policy_config)
-        return TaskAppEnvironment(self, settings, self.train, self.eval)
+        return TaskAppEnvironment(self, self._service(), settings, self.train, self.eval)
 
 
 def _schema(value: dict[str, Any]) -> dict[str, Any]:
@@ -169,7 +180,7 @@ class RemoteTool(Section):
 
 
 class SynthEnvConfig(SynthConfig):
-    """An environment of synth-ai's hosted service."""
+    """An environment of synth-ai's hosted service, or of `rlrun serve-env`."""
 
     kind: Literal["synth_env"]
     env_name: Text = "crafter"
@@ -180,7 +191,8 @@ class SynthEnvConfig(SynthConfig):
     """A Jinja template that turns an observation's fields into a message. Default: its `text`
     field, or else a line for each field."""
     tools: list[RemoteTool] = []
-    """What the model may call. Default: Crafter's `interact` and `interact_many`."""
+    """What the model may call. Default: Crafter's `interact` and `interact_many`. For any other
+    environment, `rlrun serve-env` then writes the whole conversation."""
 
     may_save_state = True
 
@@ -188,32 +200,40 @@ class SynthEnvConfig(SynthConfig):
     def is_crafter(self) -> bool:
         return self.env_name.lower() == "crafter"
 
+    @property
+    def takes_conversation(self) -> bool:
+        """Whether the service writes the messages and offers the tools."""
+        return not (self.tools or self.is_crafter)
+
+    @property
+    def default_max_turns(self) -> int:
+        return SERVED_MAX_TURNS if self.takes_conversation else super().default_max_turns
+
     @model_validator(mode="after")
     def _has_tools(self) -> Self:
-        if not self.tools and not self.is_crafter:
+        if self.takes_conversation and (self.system or self.observation):
             raise ValueError(
                 f"only Crafter's tools are built in; describe those of `{self.env_name}` in "
-                "[[environment.tools]]"
+                "[[environment.tools]], or for `rlrun serve-env` remove `system` and `observation`"
             )
         if len({tool.name for tool in self.tools}) < len(self.tools):
             raise ValueError("two tools have the same name; remove or rename one")
         return self
 
     def build(self, sandboxes: object) -> Environment:
-        from orchestrator.integrations.remote import RemoteService
         from orchestrator.integrations.synth import crafter, env_service
+        from orchestrator.integrations.synth.hosted_episode import HostedService
 
-        service = RemoteService(self, key_header="X-API-Key")
-        formatter = env_service.SynthFormatter(
-            system=self.system or (crafter.RULES if self.is_crafter else None),
-            template=self.observation,
-            tools=[tool.model_dump() for tool in self.tools] or crafter.TOOLS,
-            default_view=crafter.crafter_view if self.is_crafter else None,
-            redact=service.redact,
-        )
-        held_out = held_out_seeds(self.label, self.eval, size=None, is_shared=True)
-        train = training_seeds(self.label, self.train, None, held_out) if self.train else []
-        host = env_service.HostedService(service, self.env_name, self.env_config)
+        service, formatter = self._service(), None
+        if not self.takes_conversation:
+            formatter = env_service.SynthFormatter(
+                system=self.system or (crafter.RULES if self.is_crafter else None),
+                template=self.observation,
+                tools=[tool.model_dump() for tool in self.tools] or crafter.TOOLS,
+                default_view=crafter.crafter_view if self.is_crafter else None,
+                redact=service.redact,
+            )
+        host = HostedService(service, self.env_name, self.env_config)
         return env_service.SynthEnvironment(
-            self.label, SeedList(train), SeedList(held_out), self.max_episodes, host, formatter
+            self.label, self.train, self.eval, self.max_episodes, host, formatter
         )

@@ -1,192 +1,33 @@
 """Runs episodes on synth-ai's hosted environment service, one step at a time."""
 
-import asyncio
-import hashlib
-import json
-import uuid
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Any
 
 from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
-from pydantic import Field
 from referencing import Registry
 
 from orchestrator.data.prompts import row_template
+from orchestrator.data.tasks import SeedList
 from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
 from orchestrator.environments.tools import MAX_CALLS, TOO_MANY_CALLS
 from orchestrator.errors import InputError, describe_error, did_you_mean
-from orchestrator.integrations.remote import RELEASE_S, RemoteService, ServiceReply, is_transient
+from orchestrator.integrations.remote import ServiceReply, is_transient
+from orchestrator.integrations.synth.hosted_episode import HostedEpisode, HostedService
+from orchestrator.integrations.synth.protocol import (
+    HELD_OUT_SPLIT,
+    TRAIN_SPLIT,
+    Description,
+    described,
+)
+from orchestrator.integrations.synth.seeds import Seeds, held_out_seeds, training_seeds
+from orchestrator.integrations.synth.served_session import ServedSession
 from orchestrator.plain_data import to_plain_data, to_text
-from orchestrator.records import Task, ToolCall, Turn
+from orchestrator.records import Grade, Message, Task, ToolCall, Turn
 from orchestrator.runtime.concurrency import clean_up
 from orchestrator.runtime.http import HttpError
 
-MAX_REBUILDS = 5
-MAX_SNAPSHOT_IDS = 10_000
-
 MAX_FIELD_CHARACTERS = 2000
-
-Call = dict[str, Any]
-
-
-class StateReply(ServiceReply):
-    observation: dict[str, Any]
-    step_idx: int
-
-    @property
-    def digest(self) -> str:
-        text = json.dumps([self.observation, self.step_idx], sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()
-
-
-class CreateReply(StateReply):
-    env_id: Annotated[str, Field(min_length=1)]
-
-
-class StepReply(StateReply):
-    reward: float | None
-    done: bool
-    truncated: bool | None = None
-    info: dict[str, Any] | None = None
-
-    @property
-    def is_over(self) -> bool:
-        """In Crafter, only the observation reports a death."""
-        ends = (self.observation.get(key) is True for key in ("terminated", "truncated"))
-        return self.done or bool(self.truncated) or any(ends)
-
-
-class SnapshotReply(ServiceReply):
-    snapshot_id: str
-
-
-class ReplayError(Exception):
-    """The same seed and calls have led to a different state."""
-
-
-@dataclass
-class HostedService:
-    """The service, the environment to ask it for, and which of its features work."""
-
-    service: RemoteService
-    env_name: str
-    env_config: Mapping[str, Any]
-    run_id: str = field(default_factory=lambda: f"rlrun-{uuid.uuid4()}")
-    can_replay_at_once: bool = True
-    """Whether sending all calls in one request gives the same state as sending them singly."""
-    can_restore: bool = True
-    snapshot_ids: dict[bytes, str] = field(default_factory=dict)
-    """The service's ids. They are not in the snapshots, since equal states get different ids."""
-
-
-class HostedEpisode:
-    """One environment on the service, which can be rebuilt from its seed and its calls."""
-
-    state: StateReply
-
-    def __init__(self, host: HostedService, seed: int) -> None:
-        self._host, self._service, self._seed = host, host.service, seed
-        self._calls: list[Call] = []
-        self._id: str | None = None
-
-    async def create(self) -> None:
-        self.state = await self._create()
-
-    async def step(self, call: Call) -> StepReply:
-        """A failed step may or may not have run, so it is retried only in a new environment that
-        has been replayed to the state before it."""
-        rebuilds = 0
-        while True:
-            try:
-                if rebuilds:
-                    await self._replay(self._calls, self.state.digest)
-                self.state = reply = await self._step([call])
-            except HttpError as error:
-                if rebuilds == MAX_REBUILDS or not (is_transient(error) or error.status == 404):
-                    raise
-                rebuilds += 1
-            else:
-                self._calls.append(call)
-                return reply
-
-    async def snapshot(self) -> bytes:
-        history = {"seed": self._seed, "calls": self._calls, "digest": self.state.digest}
-        snapshot, host = json.dumps(history, sort_keys=True).encode(), self._host
-        has_room = len(host.snapshot_ids) < MAX_SNAPSHOT_IDS
-        if host.can_restore and has_room and snapshot not in host.snapshot_ids:
-            with suppress(HttpError):  # without the id, `restore` replays the calls
-                saved = await self._service.call(
-                    "/env/snapshot", {"env_id": self._id}, SnapshotReply
-                )
-                host.snapshot_ids[snapshot] = saved.snapshot_id
-        return snapshot
-
-    async def restore(self, snapshot: bytes) -> None:
-        history = json.loads(snapshot)
-        if history["seed"] != self._seed:
-            raise ValueError(f"the snapshot is of seed {history['seed']}, not of {self._seed}")
-        calls, digest = history["calls"], history["digest"]
-        self.state = await self._restored(snapshot, digest) or await self._replay(calls, digest)
-        self._calls = calls
-
-    async def close(self) -> None:
-        """Waits briefly for the service. After that, the request continues in the background."""
-        if self._id:
-            released, self._id = self._terminate(self._id), None
-            if not self._service.health.fatal_error:
-                await asyncio.wait([released], timeout=RELEASE_S)
-
-    async def _restored(self, snapshot: bytes, digest: str) -> StateReply | None:
-        if not self._host.can_restore or not (name := self._host.snapshot_ids.get(snapshot)):
-            return None
-        try:
-            state = await self._open("/env/restore", {"snapshot_id": name})
-        except HttpError as error:
-            self._host.can_restore = is_transient(error)
-            return None
-        self._host.can_restore = state.digest == digest
-        return state if self._host.can_restore else None
-
-    async def _replay(self, calls: list[Call], digest: str) -> StateReply:
-        """Sends all calls in one request if that works, since every request may fail too."""
-        if len(calls) > 1 and self._host.can_replay_at_once:
-            await self._create()
-            if (together := await self._step(calls)).digest == digest:
-                return together
-        state = await self._create()
-        for call in calls:
-            state = await self._step([call])
-        if state.digest != digest:
-            raise ReplayError(f"{self._service.url} does not repeat an episode from its seed")
-        self._host.can_replay_at_once &= len(calls) <= 1
-        return state
-
-    async def _create(self) -> StateReply:
-        host = self._host
-        body = {"env_name": host.env_name, "config": host.env_config, "seed": self._seed}
-        return await self._open("/env/create", body | {"rl_run_id": host.run_id})
-
-    async def _open(self, path: str, body: object) -> StateReply:
-        """Safe to retry: at worst, the first attempt has left an idle environment behind."""
-        await self.close()  # first, since the service may have room for only `max_episodes`
-        created = await self._service.call(path, body, CreateReply, is_transient, self._undo)
-        self._id = created.env_id
-        return created
-
-    async def _step(self, calls: list[Call]) -> StepReply:
-        body = {"env_id": self._id, "tool_calls": calls}
-        return await self._service.call("/env/step", body, StepReply)
-
-    async def _undo(self, reply: Any) -> None:
-        match reply:
-            case {"env_id": str(env_id)}:
-                await self._terminate(env_id)
-
-    def _terminate(self, env_id: str) -> asyncio.Future[None]:
-        return self._service.release("/env/terminate", {"env_id": env_id})
 
 
 class SynthFormatter:
@@ -259,25 +100,73 @@ def _is_too_large(key: str, value: Any) -> bool:
     return is_map or "image" in key.lower()
 
 
+class ServiceInfo(ServiceReply):
+    environments: dict[str, Description] | None = None
+    """Only `rlrun serve-env` lists them."""
+
+
 class SynthEnvironment(Environment):
     tasks_to_check = 1
 
     def __init__(
         self,
         name: str,
-        train_tasks: Sequence[Task],
-        eval_tasks: Sequence[Task],
+        train: Seeds | None,
+        held_out: Seeds,
         capacity: int | None,
         host: HostedService,
-        formatter: SynthFormatter,
+        formatter: SynthFormatter | None,
     ) -> None:
-        self.name, self.train_tasks, self.eval_tasks = name, train_tasks, eval_tasks
+        """Without a `formatter`, the service must write the conversation."""
+        self.name, self._train, self._held_out = name, train, held_out
         self.capacity, self._host, self._formatter = capacity, host, formatter
-        self._service = host.service
+        self._service, self._is_started = host.service, False
         self._initial: dict[str, InitialObservation] = {}
+        seeds = held_out_seeds(name, held_out, size=None, is_shared=True)
+        self.eval_tasks = SeedList(seeds)
+        self.train_tasks = SeedList(training_seeds(name, train, None, seeds) if train else [])
 
     async def start(self) -> None:
         await self._service.start()
+        if self._is_started:
+            return
+        if description := await self._description():
+            self._take_splits(description)
+        elif not self._formatter:
+            raise InputError(
+                f"only Crafter's tools are built in, and {self._service.url} is not `rlrun "
+                f"serve-env`; describe those of `{self._host.env_name}` in [[environment.tools]]"
+            )
+        self._is_started = True
+
+    async def _description(self) -> Description | None:
+        try:
+            info = await self._service.call("/info", None, ServiceInfo, is_transient)
+        except HttpError as error:
+            if is_transient(error) and error.kind != "malformed":
+                raise InputError(str(error)) from None
+            return None
+        return described(self._service.url, self._host.env_name, info.environments)
+
+    def _take_splits(self, description: Description) -> None:
+        """The service's seeds repeat its tasks, so only its own split holds any out."""
+        host, limit = self._host, description.max_episodes
+        if "split" in host.env_config:
+            raise InputError("environment.env_config.split: the run chooses the split; remove it")
+        host.description, self.capacity = description, min(self.capacity or limit, limit)
+        host.step_options = {} if self._formatter else {"failure_in_info": True}
+
+        def size(split: str) -> int:
+            if not (count := description.sizes.get(split)):
+                raise InputError(f"{self._service.url} has no `{split}` tasks of {host.env_name}")
+            return count
+
+        seeds = held_out_seeds(self.name, self._held_out, size(HELD_OUT_SPLIT), is_shared=False)
+        self.eval_tasks = SeedList(seeds, HELD_OUT_SPLIT, {"split": HELD_OUT_SPLIT})
+        seeds = []
+        if self._train and TRAIN_SPLIT in description.sizes:
+            seeds = training_seeds(self.name, self._train, size(TRAIN_SPLIT), held_out=())
+        self.train_tasks = SeedList(seeds, TRAIN_SPLIT, {"split": TRAIN_SPLIT})
 
     async def self_test(self, task: Task) -> None:
         session = self.open(task, group_seed=0, seed=0)
@@ -293,7 +182,11 @@ class SynthEnvironment(Environment):
         return self._initial.get(task.id)
 
     def open(self, task: Task, group_seed: int, seed: int) -> Session:
-        return SynthSession(HostedEpisode(self._host, task.row["seed"]), self._formatter)
+        config = {}
+        if self._host.description:
+            config = {"split": task.row["split"], "group_seed": group_seed, "episode_seed": seed}
+        episode = HostedEpisode(self._host, task.row["seed"], config)
+        return SynthSession(episode, self._formatter) if self._formatter else ServedSession(episode)
 
     async def close(self) -> None:
         await self._service.close()
@@ -327,6 +220,9 @@ class SynthSession(Session):
                 infos.append(self._formatter.clean_info(reply.info))
                 reward, is_over = reward + (reply.reward or 0.0), reply.is_over
         return StepResult(results, reward, is_over, info={"tool_errors": errors, "steps": infos})
+
+    async def grade(self, messages: list[Message]) -> Grade:
+        return Grade(await self._episode.end())
 
     async def snapshot(self) -> bytes:
         return await self._episode.snapshot()

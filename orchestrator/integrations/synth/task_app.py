@@ -1,5 +1,6 @@
 """Runs episodes on a synth-ai task app, which runs a whole one for each POST to /rollout."""
 
+import asyncio
 import logging
 import uuid
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from orchestrator.data.tasks import SeedList
 from orchestrator.environments.base import ChatEndpointInfo, Environment, Harness
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.integrations.remote import RemoteService, ServiceReply, is_transient
+from orchestrator.integrations.synth.protocol import Description, described
 from orchestrator.integrations.synth.seeds import SeededTasks, held_out_seeds, training_seeds
 from orchestrator.records import Grade, Task
 from orchestrator.runtime.http import HttpError
@@ -37,6 +39,8 @@ class Taskset(ServiceReply):
 
 class TaskInfo(ServiceReply):
     taskset: Taskset
+    environments: dict[str, Description] | None = None
+    """Only `rlrun serve-env` lists them."""
 
 
 class TrajectoryStep(ServiceReply):
@@ -80,6 +84,7 @@ class TaskAppEnvironment(Environment):
     def __init__(
         self,
         config: RemoteConfig,
+        service: RemoteService,
         settings: AppSettings,
         train: SeededTasks | None,
         held_out: SeededTasks,
@@ -88,7 +93,7 @@ class TaskAppEnvironment(Environment):
         self._train, self._held_out = train, held_out
         self.capacity = min(config.connections, config.max_episodes or config.connections)
         self.train_tasks, self.eval_tasks = [], []
-        self._service = RemoteService(config, key_header="X-API-Key")
+        self._service = service
 
     async def start(self) -> None:
         if self.eval_tasks:
@@ -113,11 +118,14 @@ class TaskAppEnvironment(Environment):
 
     async def _taskset(self) -> Taskset:
         try:
-            return (await self._service.call("/task_info", None, TaskInfo, is_transient)).taskset
+            info = await self._service.call("/task_info", None, TaskInfo, is_transient)
         except HttpError as error:
             if error.status != 404:
                 log.warning("%s, so the sizes of its splits are not known", error)
             return Taskset()
+        if own := described(self._service.url, self._settings.env_name, info.environments):
+            return Taskset(default_split=next(iter(own.sizes), None), sizes=dict(own.sizes))
+        return info.taskset
 
     def _split(self, tasks: SeededTasks, taskset: Taskset) -> tuple[str | None, int | None]:
         """The split's name in the app, and its size if the app reports one."""
@@ -140,18 +148,28 @@ def _columns(tasks: SeededTasks, mode: str) -> dict[str, Any]:
 class TaskAppEpisode(Harness):
     def __init__(self, service: RemoteService, settings: AppSettings, task: Task) -> None:
         self._service, self._settings, self._row = service, settings, task.row
+        self._run_id = f"rlrun-{uuid.uuid4()}"
 
     async def run(self, chat: ChatEndpointInfo) -> Grade:
         try:  # not retried, since the first attempt's replies may already be recorded
             reply = await self._service.call("/rollout", self._request(chat), RolloutReply)
+        except asyncio.CancelledError:
+            self._abort()
+            raise
         except HttpError as error:
+            if error.kind in ("timeout", "broken"):
+                self._abort()
             return Grade.error(str(error))
         if reply.error_message:
             return Grade.error(f"{self._service.url}/rollout {reply.error_message}")
         return Grade(reply.metrics.mean_return)
 
+    def _abort(self) -> None:
+        """The app would otherwise play on. One without this route answers 404."""
+        self._service.release("/run/abort", {"run_id": self._run_id})
+
     def _request(self, chat: ChatEndpointInfo) -> dict[str, Any]:
-        settings, row, name = self._settings, self._row, f"rlrun-{uuid.uuid4()}"
+        settings, row, name = self._settings, self._row, self._run_id
         env_config = settings.env_config | ({"split": row["split"]} if row["split"] else {})
         policy_config = settings.policy_config | {
             "inference_url": chat.url,

@@ -9,7 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.integrations import remote
 from orchestrator.integrations.synth import crafter
 from orchestrator.integrations.synth.config import SynthEnvConfig
-from orchestrator.integrations.synth.env_service import ReplayError
+from orchestrator.integrations.synth.hosted_episode import ReplayError
 from orchestrator.records import ToolCall, Turn
 from tests.integrations.harness import start
 from tests.integrations.synth.fakes import KEY, TOOL, Hosted, first
@@ -98,7 +98,7 @@ def test_an_unknown_environment_is_found_before_the_run():
 @pytest.mark.parametrize(
     ("keys", "fault"),
     [
-        ({"env_name": "sokoban"}, "only Crafter's tools"),
+        ({"env_name": "sokoban", "system": "Push."}, "only Crafter's tools"),
         ({"tools": [TOOL, TOOL]}, "same name"),
         ({"tools": [{"name": "a", "parameters": {"type": "thing"}}]}, "not a JSON Schema"),
         ({"observation": "{{ a"}, "not valid Jinja"),
@@ -193,3 +193,8 @@ def test_a_hosted_environment_gets_its_config_and_seeds_and_shows_its_tools():
     assert (created["env_name"], created["config"], created["seed"]) == ("sums", {"level": 2}, 500)
     assert len(environment.train_tasks) == 2
     assert environment.check_task(environment.train_tasks[0]).tools[0]["function"] == tools[0]
+
+
+def test_synths_own_service_needs_the_tools_described():
+    with Hosted() as server, pytest.raises(InputError, match="only Crafter's tools"):
+        start(kind="synth_env", url=server.url, env_name="sokoban")

@@ -172,3 +172,23 @@ def test_a_task_app_has_only_so_long_for_an_episode():
     with TaskApp() as app:
         app.rollout = lambda **_: app.ended.wait(5) or played(1)
         assert "no answer in 0.3 s" in asyncio.run(play(app.url)).detail
+
+
+def test_only_a_cancelled_episode_is_aborted():
+    async def run():
+        environment = SynthTaskAppConfig(kind="synth_task_app", url=app.url).build(None)
+        await environment.start()
+        episodes = [environment.open(environment.eval_tasks[0], 0, 0) for _ in range(2)]
+        await episodes[0].run(CHAT)
+        app.rollout = lambda **_: app.hang() and None
+        running = asyncio.create_task(episodes[1].run(CHAT))
+        while len(app.bodies("/rollout")) < 2:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        running.cancel()
+        await asyncio.wait([running])
+        await environment.close()
+
+    with TaskApp() as app:
+        app.rollout = lambda **_: played(1)
+        asyncio.run(run())
+    assert app.bodies("/run/abort") == [{"run_id": app.bodies("/rollout")[1]["run_id"]}]
