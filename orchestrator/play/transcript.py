@@ -36,6 +36,8 @@ class _Shown:
     context: list[Message] = field(default_factory=list)
     tools: list[dict[str, Any]] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
+    is_waiting: bool = False
+    """Whether its last request has no reply."""
     reward: tuple[int, float] | None = None
     """A turn's number and reward. Another seat's move may still add to that."""
 
@@ -72,7 +74,7 @@ class Transcript:
             self._write([NEW_CONVERSATION])
             known = []
         self._write(message_lines(request.messages[len(known) :], self._width))
-        shown.context = list(request.messages)
+        shown.context, shown.is_waiting = list(request.messages), True
         if request.continue_final_message:
             self._write(["-- the reply continues that message"])
         if request.tool_choice == "required":
@@ -86,6 +88,7 @@ class Transcript:
             shown.context.pop()
         shown.context.append(reply.message)
         shown.turns.append(reply.turn)
+        shown.is_waiting = False
         self._write(message_lines([reply.message], self._width))
 
     def end_episode(self, rollouts: Sequence[Rollout]) -> None:
@@ -96,7 +99,7 @@ class Transcript:
             shown = self._seats[rollout.seat]
             start = rollout.turns[-1].context_start if rollout.turns else 0
             unseen = rollout.messages[start + len(shown.context) :]
-            if unseen and not self.has_harness:
+            if unseen and not (self.has_harness or shown.is_waiting):
                 self._turn_to(rollout.seat)
                 self._write(message_lines(unseen, self._width))
 

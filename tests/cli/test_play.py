@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 from orchestrator.cli.app import app
 from orchestrator.errors import InputError
 from orchestrator.play.replies import Script
+from tests.environments import mcp_server
 from tests.environments.agents import CLIENT, running_in
 from tests.project import ROOT, rlrun, write_lines
 
@@ -269,6 +270,26 @@ def test_a_reset_shows_the_new_conversation_and_tokens_can_be_rewarded(folder):
     """
     shown = folder.given(PYTHON + "[rollout]\nmax_turns = 2", code).play("so good\nbad").stdout
     assert "turn 1: reward 1.000\n  | ' good' +1\n-- a new conversation\nuser:\n  | New.\n" in shown
+
+
+def test_a_prompt_that_gets_no_reply_is_shown_once(folder):
+    code = """
+        class Game:
+            def prepare(self):
+                return "Old."
+            def advance(self, turn):
+                return {"observation": "New.", "reset": True}
+    """
+    shown = folder.given(PYTHON, code).play("once").stdout
+    assert [shown.count(text) for text in ("Old.", "once", "New.")] == [1, 1, 1]
+
+
+@pytest.mark.extras
+def test_an_mcp_servers_tool_is_called(folder):
+    server = f'mcp = [{{ command = ["{sys.executable}", "-S", "{mcp_server.__file__}"] }}]'
+    (rollout,) = folder.given(ROWS + EXACT + server).rollouts("/count\n/count\n0")
+    assert (said_by("tool", rollout), rollout["grade"]["reward"]) == (["1", "2"], 1)
+    assert [each for each in running_in(folder.path) if mcp_server.__file__ in each] == []
 
 
 def test_graders_see_the_group_of_episodes(folder):
