@@ -12,6 +12,8 @@ import tomli_w
 
 from orchestrator.integrations.games.sokoban import SokobanConfig
 from orchestrator.integrations.games.wordle import WordleConfig, split_words
+from orchestrator.rollout import collector
+from orchestrator.seeding import derive_seed
 from tests import tiny
 from tests.loopback import Loopback, Reply
 from tests.project import ROOT, Run, rlrun
@@ -89,7 +91,9 @@ def test_the_service_script_takes_all_its_steps(tmp_path, kind):
     ],
     ids=["wordle", "sokoban"],
 )  # fmt: skip
-def test_a_run_through_it_has_the_local_runs_rollouts_and_weights(tmp_path, game, tokens):
+def test_a_run_through_it_has_the_local_runs_rollouts_and_weights(
+    tmp_path, monkeypatch, game, tokens
+):
     """The replies are so short that a model with random weights makes some valid moves."""
     model = tiny.save(tmp_path / "model", max_position_embeddings=4096)
     words = map("".join, itertools.product("abcdefghijklmnopqrstuvwxyz", repeat=2))
@@ -116,6 +120,14 @@ def test_a_run_through_it_has_the_local_runs_rollouts_and_weights(tmp_path, game
         return (folder / "model.safetensors").read_bytes()
 
     local, kind = launch("local", game), game["kind"]
+    if kind == "wordle":  # samples derive from a task's id, which the server keeps to itself
+        tasks = (
+            WordleConfig(**game | {"words": str(tmp_path / "words.txt")}).build(None).train_tasks
+        )
+        ids = {f"train-{n}": task.id for n, task in enumerate(tasks)}
+        monkeypatch.setattr(
+            collector, "derive_seed", lambda *names: derive_seed(*(ids.get(n, n) for n in names))
+        )
     with serve_env(tmp_path, game) as url:
         remote = launch("remote", {"kind": "synth_env", "url": url, "env_name": kind, "name": kind})
     for split in ("train", "eval"):

@@ -1,6 +1,6 @@
 """Runs episodes on synth-ai's hosted environment service, one step at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jsonschema import Draft202012Validator
@@ -161,12 +161,16 @@ class SynthEnvironment(Environment):
                 raise InputError(f"{self._service.url} has no `{split}` tasks of {host.env_name}")
             return count
 
+        def tasks(seeds: Sequence[int], split: str) -> SeedList:
+            """Samples derive from a task's id, so the local one gives the local run's samples."""
+            return SeedList(seeds, description.id_prefixes.get(split, split), {"split": split})
+
         seeds = held_out_seeds(self.name, self._held_out, size(HELD_OUT_SPLIT), is_shared=False)
-        self.eval_tasks = SeedList(seeds, HELD_OUT_SPLIT, {"split": HELD_OUT_SPLIT})
+        self.eval_tasks = tasks(seeds, HELD_OUT_SPLIT)
         seeds = []
         if self._train and TRAIN_SPLIT in description.sizes:
             seeds = training_seeds(self.name, self._train, size(TRAIN_SPLIT), held_out=())
-        self.train_tasks = SeedList(seeds, TRAIN_SPLIT, {"split": TRAIN_SPLIT})
+        self.train_tasks = tasks(seeds, TRAIN_SPLIT)
 
     async def self_test(self, task: Task) -> None:
         session = self.open(task, group_seed=0, seed=0)

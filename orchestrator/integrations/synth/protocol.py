@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
+from orchestrator.config.section import Name
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.records import Message, ToolCall, Turn
 
@@ -29,6 +30,8 @@ class Description(_Fields):
     kind: str
     sizes: dict[str, NonNegativeInt]
     """The number of tasks in each split."""
+    id_prefixes: dict[str, Name] = {}
+    """For each split whose ids are only a prefix and the seed. Other ids may give a task away."""
     max_turns: PositiveInt
     max_episodes: PositiveInt
 

@@ -131,6 +131,15 @@ def test_a_client_with_tools_of_its_own_gets_the_held_out_words_and_synths_field
     )
 
 
+def test_only_ids_that_give_nothing_away_are_the_local_ones(tmp_path):
+    with served(write_config(tmp_path, GAMES)) as client:
+        wordle, sokoban = (
+            start(kind="synth_env", url=client.url, env_name=name) for name in ("wordle", "sokoban")
+        )
+    assert (wordle.train_tasks[1].id, wordle.eval_tasks[1].id) == ("train-1", "test-1")
+    assert (sokoban.train_tasks[1].id, sokoban.eval_tasks[1].id) == ("level-1", "held-out-1")
+
+
 def test_a_task_app_client_learns_the_sizes_of_its_own_environment(tmp_path):
     async def play(url, model_url):
         splits = {"train": {}, "eval": {"split": "test"}}

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ConfigDict, NonNegativeInt
 
 from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.data.tasks import SeedList
 from orchestrator.environments.base import Environment
 from orchestrator.errors import did_you_mean
 from orchestrator.integrations.games.base import GameConfig
@@ -87,6 +88,11 @@ class ServedEnvironment:
         return Description(
             kind=self.config.kind,
             sizes={name: len(tasks) for name, tasks in self.splits.items()},
+            id_prefixes={
+                name: tasks.prefix
+                for name, tasks in self.splits.items()
+                if isinstance(tasks, SeedList) and tasks.seeds == range(len(tasks))
+            },
             max_turns=turns,
             max_episodes=min(max_episodes, self.environment.capacity or max_episodes),
         )
