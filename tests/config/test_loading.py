@@ -29,9 +29,11 @@ def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp
     config = load_config(example)
     assert faults(example) == []
     planned = plan(example)
-    assert planned["optimizer_steps"]
-    has_rl = any(stage["kind"] == "rl" for stage in planned["stages"])
-    assert bool(planned["training_rollouts"]) == has_rl
+    stages = config.resolved_stages
+    # How many steps an epoch over generated rows takes is unknown until they exist.
+    is_open = any("data" in each.spec.needs.outputs for each in stages)
+    assert planned["optimizer_steps"] or (is_open and planned["optimizer_steps"] is None)
+    assert bool(planned["training_rollouts"]) == any(each.spec.samples_rollouts for each in stages)
     (tmp_path / "resolved.toml").write_text(to_toml(config))
     assert settings(load_config(tmp_path / "resolved.toml")) == settings(config)
 
