@@ -80,6 +80,11 @@ class PassMemory:
         copies = 2 if self.has_wrapped_head else self.has_linear_head and not self.has_lora
         return self.shape.embedding_parameters * self.dtype_bytes * copies
 
+    @property
+    def entropy_chunk(self) -> int:
+        """An entropy bonus needs a second chunk in float32. It fits in the headroom of a pass."""
+        return 0 if self.has_value_head else 4 * HEAD_CHUNK_ELEMENTS[self.device_kind]
+
     def activations(self, tokens: int, longest: int) -> int:
         hidden, queries, keys, mlp = self._widths
         is_gpu, is_fused = self.device_kind == "gpu", self.path == "tuned"

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from orchestrator.models.pass_memory import HEAD_CHUNK_ELEMENTS
 from orchestrator.models.shape import Architecture
 from tests.configs import MINIMAL, SEVEN_B, faults, flags, model_folder, only_fault, plan, write
 from tests.project import rlrun, write_lines
@@ -48,6 +49,12 @@ def test_dpos_reference_is_a_second_copy_unless_there_is_an_adapter(path):
     dpo, simpo = pair_stage(path, "dpo"), pair_stage(path, "dpo", ", loss='simpo'")
     assert weights(path, dpo) == 2 * weights(path, simpo) == 4 * COUNT
     assert weights(path, dpo, LORA) == weights(path, simpo, LORA)
+
+
+def test_an_entropy_bonus_adds_a_chunk_of_logits_in_float32(path):
+    bonuses = ("algorithm.entropy_coef=0", "algorithm.entropy_coef=0.01")
+    plain, more = (memory(path, *SPLIT, each)["training"]["parts"]["logits"] for each in bonuses)
+    assert more - plain == 4 * HEAD_CHUNK_ELEMENTS["gpu"]
 
 
 def test_a_reward_model_has_no_output_head_and_samples_nothing(path):

@@ -16,10 +16,11 @@ def largest_pass(work: Workload) -> Bytes:
 
 def backward_pass(model: Workload, tokens: int) -> Bytes:
     memory = _pass_memory(model)
+    logits = memory.logits(max(model.reply_tokens, tokens - model.prompt_tokens))
     return Bytes(
         gradients=_gradients(model) + memory.head_gradient,
         activations=memory.activations(tokens, model.prompt_tokens + model.reply_tokens),
-        logits=memory.logits(max(model.reply_tokens, tokens - model.prompt_tokens)),
+        logits=logits + memory.entropy_chunk * model.has_entropy_bonus,
     )
 
 

@@ -125,6 +125,7 @@ class Workload:
     """One for each evaluation set, and one for training if that samples. A paged cache has one more
     for the longest episode that it must have room for."""
     has_value_head: bool = False
+    has_entropy_bonus: bool = False
     seats: int = 1
     """How many conversations of one episode the policy holds."""
 
@@ -193,6 +194,7 @@ class Workload:
             roles=tuple(Role.of(role, inputs, default_dtype) for role in roles),
             graders=grader_models(stage, inputs) if stage.grades or not trains else (),
             samples_rollouts=samples_rollouts,
+            has_entropy_bonus=samples_rollouts and settings.algorithm.entropy_coef > 0,
             seats=seats,
             is_split=topology.type != "colocated",
             has_paged_cache=topology.engine_kind.has_paged_cache,
