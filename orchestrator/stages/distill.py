@@ -387,7 +387,9 @@ class DistillMethod(RlMethod):
         graded = (g for g in output.groups if g.rollouts[0].environment in self._graded)
         rewards = [reward for group in graded for reward in group.rewards]
         mean = fmean(rewards) if rewards else None
-        return replace(output, metrics={**output.metrics, "reward_mean": mean})
+        # A teacher leaves a curriculum nothing to repeat, so the two means are the same.
+        means = output.metrics.keys() & {"unbiased_reward_mean"} | {"reward_mean"}
+        return replace(output, metrics={**output.metrics, **dict.fromkeys(sorted(means), mean)})
 
     async def validate(self, step: int) -> Validation:
         """Samples replies to the held-out prompts, and has both models score them."""

@@ -59,6 +59,12 @@ def test_a_student_learns_from_prompts_alone(project, teacher):
         assert "teacher kl" in report.lower()
 
 
+def test_a_curriculum_reports_no_reward_without_graders(project, teacher):
+    curriculum = ("rollout.curriculum=true", "rollout.group_size=2", "training.steps=1")
+    (line,) = project.run(distill(teacher), *UNGRADED, *curriculum).metrics
+    assert line["reward_mean"] is line["unbiased_reward_mean"] is None
+
+
 def test_a_student_that_only_learns_to_stop_at_once_is_not_called_better(project):
     brief = teacher_model("phi")
     brief.lm_head.bias.data[tiny.EOS] = 8
