@@ -65,7 +65,8 @@ class CriticConfig(Section):
     """What it starts from: a hub id, a folder or `stage:NAME`. That is a language model, or a
     reward model, with the policy's vocabulary. Default: the policy's weights, with a new head."""
     revision: Text | None = None
-    """A branch, tag or commit of `model` on the hub."""
+    """A branch, tag or commit of `model` on the hub. The config saved with a run pins the
+    commit."""
     learning_rate: NonNegativeFloat | None = None
     """Its peak learning rate. Default: `training.learning_rate`."""
     warmup_steps: NonNegativeInt = 0

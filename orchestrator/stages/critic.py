@@ -79,6 +79,17 @@ def check_critic_model(
             _check_reads_the_policy(weights, resources)
     except InputError as error:
         yield context.error(f"{TABLE}.model" if own else NAME, str(error))
+    else:
+        if own and HUB_ID.fullmatch(own.base):
+            _pin(weights.commit(), resources)
+
+
+def _pin(commit: str | None, resources: "Resources") -> None:
+    """Preflight saves the config afterwards, so that a resume starts from the same weights."""
+    for config in (resources.run.config, resources.run.written_config):
+        critic = config.stage_named(resources.name).settings.algorithm.critic
+        assert critic
+        critic.revision = commit
 
 
 def _check_reads_the_policy(weights: "ModelSource", resources: "Resources") -> None:

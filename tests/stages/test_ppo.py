@@ -6,8 +6,9 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
+from orchestrator.validation.runner import load_config
 from tests import tiny
-from tests.configs import faults, only_fault
+from tests.configs import faults, only_fault, write
 from tests.staged_runs import LORA, outcome, stopped
 
 PPO = ("algorithm.name=ppo", "rollout.group_size=1", "rollout.prompts_per_step=8")
@@ -28,6 +29,18 @@ def test_a_tiny_model_learns_from_one_reply_to_each_prompt(project):
     )
     assert last["reward_mean"] > first["reward_mean"] + 0.3
     assert last["value_mean"] == pytest.approx(last["reward_mean"], abs=0.2)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_the_critic_learns_a_value_that_the_prompt_decides(project, architecture):
+    project.reward("return task['answer'] == 'x'")
+    folder = tiny.save(project.folder / "small", architecture, initializer_range=0.02)
+    training = ("training={steps=50, learning_rate=1e-5}", "algorithm.critic.learning_rate=3e-3")
+    run = project.run(*PPO, f"model.base={folder}", "rollout.prompts_per_step=16", *training)
+    explained = [line["explained_variance"] for line in run.metrics]
+    assert explained[0] < 0.2
+    assert fmean(explained[-5:]) > 0.8
 
 
 @pytest.mark.parametrize("variant", [(), pytest.param(LORA, marks=pytest.mark.soak)])
@@ -52,6 +65,20 @@ def test_the_critic_starts_from_a_reward_model_and_has_its_own_learning_rate(pro
     scorer.save_pretrained(folder)
     run = project.run(*PPO, f"algorithm.critic={{model='{folder}', learning_rate=1e-6}}")
     assert 0 < (head(run) - scorer.score.weight).abs().max() < 1e-5
+
+
+def test_the_saved_config_pins_a_critic_from_the_hub(project, monkeypatch):
+    repository, commit = project.folder / "hub/models--org--critic", "a" * 40
+    tiny.save(repository / "snapshots" / commit)
+    write(repository / "refs/main", commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    local = f"{{kind='rl', training.steps=1, algorithm.critic.model='{project.model}'}}"
+    stages = f"stages=[{local}, {{kind='rl'}}]"
+    run = project.run(*PPO, "algorithm.critic.model=org/critic", "training.steps=1", stages)
+    saved = load_config(run.path / "config.toml")
+    assert [s.settings.algorithm.critic.revision for s in saved.resolved_stages] == [None, commit]
+    (repository / "refs/main").write_text("b" * 40)
+    run.resume("--set", "training.steps=2")
 
 
 def test_a_critic_with_another_vocabulary_is_refused_before_training(project):
