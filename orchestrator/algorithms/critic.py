@@ -92,10 +92,13 @@ class Critic(AdvantageSource):
         return Advantages(list(zip(rollouts, whitened(advantages), strict=True)), metrics)
 
     def step_has_signal(self, groups: Sequence[Group]) -> bool:
-        """If all rollouts earn the same, the advantages are only the critic's errors."""
+        """If no reward depends on the reply, the advantages are only the critic's errors. Rollouts
+        that are alone in their groups are compared with each other."""
         step = Group([each for group in groups for each in group.rollouts])
-        # A lone rollout has nothing to differ from.
-        return step.has_signal or any(len(own.trainable) == 1 for own in step.by_seat())
+        if any(len(own.trainable) == 1 for own in step.by_seat()):  # it has nothing to differ from
+            return True
+        alone = Group([group.trainable[0] for group in groups if len(group.trainable) == 1])
+        return any(group.has_signal for group in (*groups, alone))
 
     async def _train(self, data: list[Datum], step: int) -> Metrics:
         """Takes as many updates as the policy does."""

@@ -107,14 +107,11 @@ def solved(window: StepWindow) -> Finding | None:
     found = NoSignal(results.metrics(ends[-1]["stage"])[: ends[-1]["step"]], results)
     if not found.is_solved:
         return None
-    never = ", ".join(f"`{name}`" for name in found.graders_at_zero)
     return StepWindow(found.steps, window.first_steps, results).finding(
         "solved",
         "Nothing left to learn",
         f"no group gave any signal. The mean reward had risen to {found.reward:.3f}, at or near "
-        "the best that the stage has seen, so the stage was not stopped."
-        + f" No reply has had a score from {never}."
-        * bool(never),
+        "the best that the stage has seen, so the stage was not stopped.",
         "If that is the best reward there is, train for fewer steps, or use harder tasks. If not, "
         "add easier tasks or partial credit. Read some replies, to see that no grader was gamed.",
     )

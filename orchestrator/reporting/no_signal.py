@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from heapq import nlargest
 from statistics import fmean
 
 from orchestrator.records import OVERLONG_PENALTY, Group, Rollout, rewards_differ, split_by_seat
@@ -21,36 +22,41 @@ class NoSignal:
             (line["step"] for line in metrics if not line.get("no_signal_steps")), default=0
         )
         self.steps = metrics[start:]
-        self._groups = self._read([s for s in self.steps if s["error_rate"] != 1][-STEPS_READ:])
+        last = [line for line in self.steps if line["error_rate"] != 1][-STEPS_READ:]
+        self._groups = self._read(last)
+        # Groups that had signal were masked, unless dynamic sampling dropped them because only
+        # their overlong penalties differed.
+        self._is_masked = any(
+            self._rewards_differ or not line["components"].get(OVERLONG_PENALTY)
+            for line in last
+            if line["no_signal_rate"] < 1
+        )
         self._rollouts = [rollout for group in self._groups for rollout in group.scored]
         taught = [line for line in metrics[:start] if not line.get("no_signal_steps")]
-        ends = taught[:STEPS_READ] + taught[STEPS_READ:][-STEPS_READ:]
-        self._earlier = [rollout for group in self._read(ends) for rollout in group.scored]
+        later = [line for line in taught[STEPS_READ:] if line["reward_mean"] is not None]
+        best = nlargest(STEPS_READ, later, key=lambda line: line["reward_mean"])
+        self._earlier = [r for g in self._read(taught[:STEPS_READ] + best) for r in g.scored]
 
     @property
     def is_solved(self) -> bool:
         """Whether the stage has learned to get the best reward. No grader declares its range, so
-        this goes by the rewards that the stage has seen, in each environment."""
+        in each environment this takes the best that the stage has seen, and at least a score of 1.
+        In doubt it is not solved, since a run that was stopped can be resumed."""
         before, now = _rewards(self._earlier), _rewards(self._rollouts)
         everywhere = [reward for rewards in before.values() for reward in rewards]
-        if self._is_masked or not now or not rewards_differ(everywhere):
+        if self._is_masked or self._rewards_differ or not now or not rewards_differ(everywhere):
             return False
         for name, rewards in now.items():
             seen = [*(before[name] if rewards_differ(before[name]) else everywhere), *rewards]
-            if fmean(rewards) < min(seen) + NEARLY_ALL * (max(seen) - min(seen)):
+            near_best = min(seen) + NEARLY_ALL * (max(seen) - min(seen))
+            full = min(1.0, sum(self._weights(name).values()) or 1.0)
+            if fmean(rewards) < max(near_best, NEARLY_ALL * full):
                 return False
-        return True
+        return not self._graders_at_zero
 
     @property
     def reward(self) -> float:
         return fmean(Group(self._rollouts).rewards)
-
-    @property
-    def graders_at_zero(self) -> list[str]:
-        """Those that gave no reply anything else, before or during these steps."""
-        scores = [each.grade.components for each in (*self._earlier, *self._rollouts)]
-        names = {name for own in scores for name in own} - {OVERLONG_PENALTY}
-        return sorted(name for name in names if not any(own.get(name) for own in scores))
 
     def causes(self) -> Iterator[str]:
         """Yields each cause that the rollouts show, with what to change."""
@@ -73,6 +79,12 @@ class NoSignal:
                 "The rollouts whose rewards differed were all masked out of the loss. Check "
                 "algorithm.mask_truncated, the importance masks and rollout.max_staleness."
             )
+        elif self._rewards_differ:
+            yield (
+                "The rewards differed, but the graders' scores cancelled out once each was "
+                "normalized, or differed only in being None. Give the graders different weights, "
+                "or remove algorithm.normalize_graders."
+            )
         elif fmean(each.grade.is_skipped for each in rollouts) >= NEARLY_ALL:
             yield "No grader applied to the replies. Make a reward function return a number."
         elif any(each.grade.relative is not None for each in rollouts):
@@ -92,6 +104,12 @@ class NoSignal:
                 "Check that the graders read the reply, and add tasks that the model solves "
                 "only sometimes."
             )
+        elif rewards[0] > 0 and (never := self._graders_at_zero):
+            yield (
+                f"Every reply got the reward {rewards[0]:g}, and none had a score from "
+                f"{', '.join(f'`{name}`' for name in never)}. Check that it reads the model's "
+                "format. Then give partial credit, or begin with easier tasks or an sft stage."
+            )
         elif rewards[0] <= 0:
             yield (
                 f"Every reply got the reward {rewards[0]:g}, so it seems that all were wrong. "
@@ -105,8 +123,30 @@ class NoSignal:
             )
 
     @property
-    def _is_masked(self) -> bool:
+    def _rewards_differ(self) -> bool:
         return any(group.has_signal for group in self._groups)
+
+    @property
+    def _graders_at_zero(self) -> list[str]:
+        """Those with a positive weight that gave every reply 0. A penalty whose weight is positive
+        is not among them if it was ever incurred."""
+        names = set()
+        for environment in {each.environment for each in self._rollouts}:
+            now, before = (
+                [each.grade.components for each in rollouts if each.environment == environment]
+                for rollouts in (self._rollouts, self._earlier)
+            )
+            for name in self._weights(environment):
+                is_penalty = any(scores.get(name, 0) < 0 for scores in before)
+                if not is_penalty and {scores[name] for scores in now if name in scores} == {0}:
+                    names.add(name)
+        return sorted(names)
+
+    def _weights(self, environment: str) -> dict[str, float]:
+        """The graders' positive weights, which are saved with the environment's evaluations."""
+        saved = {line["set"]: line.get("weights", {}) for line in self._results.evaluations()}
+        weights = saved.get(f"{environment}@{self.steps[-1]['stage']}", saved.get(environment, {}))
+        return {name: weight for name, weight in weights.items() if weight > 0}
 
     def _read(self, steps: Sequence[Line]) -> list[Group]:
         groups = defaultdict(list)

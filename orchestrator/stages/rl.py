@@ -129,9 +129,8 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
         self._context, self._engine = context, context.sampler.engine
         self._settings, self._rollout = _settings_as_begun(context), context.settings.rollout
         self._sources = sources
-        # A critic learns from every group, so a curriculum then goes by whether rewards differ.
-        has_critic = context.settings.algorithm.critic is not None
-        self._collector = context.rollout_collector(None if has_critic else self._has_signal)
+        # A critic learns from every group, so a curriculum asks what a group would teach alone.
+        self._collector = context.rollout_collector(lambda group: self._teach([group]))
         self._last_gap = 0.0
         self._fresh_gap: dict[str, float | None] = {}
 
@@ -152,8 +151,9 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
             settings, trainers, batch.kept, batch.sampled[0], step, self._sources
         )
         self._last_gap = update["logprob_gap_mean"] or 0
+        of_group = self._has_signal if self._teach(batch.sampled) else lambda _: False
         metrics = {
-            **signal_metrics(batch.sampled, self._has_signal, self._rollout.curriculum),
+            **signal_metrics(batch.sampled, of_group, self._rollout.curriculum),
             "stale_dropped": batch.stale_dropped,
             **update,
             **self._fresh_gap,
@@ -171,8 +171,10 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
         """A KL term or an entropy bonus moves the weights too, but teaches no task."""
         masks = self._settings.algorithm.mask_truncated
         kept = split_by_seat(batch.kept)
-        groups = [g for g in kept if not all(masks and r.truncated for r in g.rollouts)]
-        return any(source.step_has_signal(groups) for source in self._sources)
+        return self._teach([g for g in kept if not all(masks and r.truncated for r in g.rollouts)])
+
+    def _teach(self, groups: Sequence[Group]) -> bool:
+        return any(source.step_has_signal(split_by_seat(groups)) for source in self._sources)
 
     async def _measure_fresh_gap(self, batch: "RolloutBatch") -> dict[str, float | None]:
         """A large logprob gap may come from stale rollouts, or from a sampler with the wrong
