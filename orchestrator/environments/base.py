@@ -14,7 +14,7 @@ from orchestrator.seeding import derive_seed
 
 if TYPE_CHECKING:
     from orchestrator.config.seats import SeatsConfig
-    from orchestrator.environments.grading import EnvironmentGraders
+    from orchestrator.graders.environment import EnvironmentGraders
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,8 +12,8 @@ from itertools import islice
 
 from orchestrator.config.rollout import DEFAULT_CONCURRENCY
 from orchestrator.environments.base import Environment, last_reply
-from orchestrator.environments.grading import EnvironmentGraders
 from orchestrator.graders.base import TaskAttempt
+from orchestrator.graders.environment import EnvironmentGraders
 from orchestrator.records import Attempt, Grade, Rollout, Task, TrainerState
 from orchestrator.redaction import redact
 from orchestrator.rollout.episode import Episode, EpisodeResult, SessionError

@@ -16,9 +16,10 @@ from typing import TypedDict
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.data.tasks import LEFT_OUT_RULE, RowStore, SeedList, TaskList, max_left_out
 from orchestrator.environments.base import Environment, InitialObservation
-from orchestrator.environments.grading import EnvironmentGraders, start_with_graders
+from orchestrator.environments.grading import start_with_graders
 from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.errors import InputError, describe_error
+from orchestrator.graders.environment import EnvironmentGraders
 from orchestrator.heartbeat import beat
 from orchestrator.planning.plan import Job
 from orchestrator.records import Task

@@ -6,8 +6,8 @@ from functools import cache
 from itertools import groupby
 
 from orchestrator.environments.dataset import DatasetConfig
-from orchestrator.environments.grading import EnvironmentGraders
 from orchestrator.environments.prompted import PromptedEnvironment
+from orchestrator.graders.environment import EnvironmentGraders
 from orchestrator.inference.engine import Sample, SamplingParams
 from orchestrator.records import Task
 from orchestrator.rollout.demonstrations import encode_demonstration
