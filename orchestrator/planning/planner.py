@@ -33,7 +33,7 @@ PREFLIGHT = Job(
 )
 # The size of a saved rollout. A prompt token takes its id and its text. A reply token also takes
 # its mask, its logprob and its share of the turn.
-ROLLOUT_BYTES, PROMPT_TOKEN_BYTES, REPLY_TOKEN_BYTES = 600, 9, 38
+ROLLOUT_BYTES, PROMPT_TOKEN_BYTES, REPLY_TOKEN_BYTES = 800, 9, 38
 
 
 def make_plan(config: Config, inputs: PlanInputs, trains: bool) -> Plan:
