@@ -380,3 +380,23 @@ def test_a_command_is_relative_to_its_config_and_doctor_starts_it_but_validate_d
     assert not (project.folder / "starts").exists()
     project.write("server.py", "raise SystemExit('no database')")
     assert "no database" in rlrun("doctor", config).output
+
+
+@pytest.mark.slow
+def test_a_server_that_refuses_the_handshake_is_reached_without_it(project):
+    source = """
+        import json, sys
+        from mcp.server.mcpserver import MCPServer
+
+        def double(n: int) -> int:
+            return 2 * n
+
+        refusal = {"code": -32022, "message": "Unsupported protocol version"}
+        print(json.dumps({"jsonrpc": "2.0", "id": json.loads(input())["id"], "error": refusal}), flush=True)
+        server = MCPServer("stateless")
+        server.add_tool(double)
+        server.run()
+    """
+    project.write("server.py", source)
+    server = project.table(command=["python", "server.py"], start_timeout_s=120)
+    assert project.play(server, ("double", {"n": 4})) == ["8"]
