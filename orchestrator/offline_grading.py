@@ -279,6 +279,7 @@ async def regrade_rollouts(
                 )
             for position, saved in enumerate(batch):
                 origin, old = {key: saved[key] for key in ORIGIN_KEYS}, Grade(**saved["grade"])
+                origin["seat"] = saved.get("seat")
                 if isinstance(result := results[position], str):
                     report(Regraded(**origin, old=old, new=None, skipped=result))
                 else:
@@ -287,6 +288,11 @@ async def regrade_rollouts(
 
 def _source(saved: Line) -> tuple[str | None, ...]:
     return saved["set"], None if saved["set"] else saved["stage"], saved["environment"]
+
+
+def _group_of(saved: Line) -> tuple[int, str | None]:
+    """Each seat's rollouts are a group of their own."""
+    return saved["group"], saved.get("seat")
 
 
 def _starts_with(saved: list[Message], prompt: list[Message]) -> bool:
@@ -355,11 +361,10 @@ class _Regrader:
 
     def _rest_of_groups(self, selected: list[Line]) -> dict[int, Line]:
         """A relative score needs the whole group, whichever of its rollouts were asked for."""
-        samples = {(each["group"], each["sample"]) for each in selected}
-        groups, step = {group for group, _ in samples}, self._settings.read_step(selected[0])
-        rest = (
-            e for e in step if e["group"] in groups and (e["group"], e["sample"]) not in samples
-        )
+        groups = set(map(_group_of, selected))
+        known = {(_group_of(each), each["sample"]) for each in selected}
+        mates = (e for e in self._settings.read_step(selected[0]) if _group_of(e) in groups)
+        rest = (each for each in mates if (_group_of(each), each["sample"]) not in known)
         return {-number: each for number, each in enumerate(rest, 1)}
 
     def _episode(self, saved: Line) -> tuple[Rollout, Task, int] | str:
@@ -394,7 +399,7 @@ class _Regrader:
             rollout, task, seed = episodes[position]
             saved = batch[position]
             rollout.segments = [Segment(**each) for each in saved["segments"]]
-            (own := members[key := (saved["group"], rollout.seat)]).append(rollout)
+            (own := members[key := _group_of(saved)]).append(rollout)
             groups[key] = EndedGroup(
                 task, seed, self._trainer_state(saved), own, not self._settings.is_training
             )

@@ -267,6 +267,7 @@ class Regraded:
     sample: int
     environment: str
     task_id: str
+    seat: str | None
     old: Grade
     new: Grade | None
     skipped: str | None = None

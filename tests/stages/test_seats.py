@@ -40,6 +40,9 @@ def steady(messages):
 
 def length(completion):
     return len(completion) / 10
+
+def group_size(rollouts):
+    return [len(rollouts)] * len(rollouts)
 """
 STEADY = "environment.opponent={function='./game.py:steady'}"
 
@@ -132,15 +135,19 @@ def test_generate_keeps_the_best_reply_of_each_seat(project):
 
 
 def test_graders_score_each_seat_and_can_score_it_again(project):
-    grader = "environment.graders=[{kind='python', function='./game.py:length'}]"
-    run = project.run(STEADY, grader, "training.steps=1")
+    graders = (f"{{kind='python', function='./game.py:{f}'}}" for f in ("length", "group_size"))
+    run = project.run(STEADY, f"environment.graders=[{', '.join(graders)}]", "training.steps=1")
     for each in run.rollouts("train"):
-        bonus = len(each["messages"][1]["content"]) / 10
+        bonus = len(each["messages"][1]["content"]) / 10 + 4
         assert each["grade"]["reward"] == pytest.approx(each["seat_rewards"][each["seat"]] + bonus)
     result = rlrun("regrade", run.path, "--json")
     lines = [json.loads(line) for line in result.stdout.splitlines()]
     assert len(lines) == 16
     assert [each["new"]["reward"] for each in lines] == [each["old"]["reward"] for each in lines]
+
+    # This selects both seats of one episode, and only the first seat of the next.
+    some = map(json.loads, rlrun("regrade", run.path, "--json", "-n", 3).stdout.splitlines())
+    assert [(e["seat"], e["changed"]) for e in some] == [("a", False), ("b", False), ("a", False)]
 
 
 def test_runs_are_ranked_only_against_the_same_opponent(project):
