@@ -182,7 +182,7 @@ def best_rollouts(
     by_task: dict[tuple[str, str, str | None], dict[str, Line]] = defaultdict(dict)
     lowest = math.inf
     for rollout in filter(_is_complete, _scored(folder, stage, set_name)):
-        lowest = min(lowest, rollout["grade"]["reward"])
+        lowest = min(lowest, _absolute_reward(rollout))
         task = by_task[rollout["environment"], rollout["task_id"], rollout.get("seat")]
         task[json.dumps([turn["text"] for turn in rollout["turns"]])] = _without_tokens(rollout)
         if len(task) > per_task:
@@ -193,6 +193,11 @@ def best_rollouts(
     rows = [row for each in sorted(rollouts, key=_rank_key, reverse=True) for row in _rows(each)]
     best = rows[0]["reward"]
     if min_reward is None and not _is_better(best, lowest):
+        if any(each["grade"].get("relative") is not None for each in rollouts):
+            raise InputError(
+                f"without its relative scores, every finished rollout has a reward of {best:g}; "
+                f"to take each task's best by those scores, pass --min-reward {best:g}"
+            )
         raise InputError(
             f"every finished rollout has a reward of {best:g}, so none is better than another or "
             "worth learning from; check the graders with `rlrun show`"
@@ -246,11 +251,16 @@ def _rows(rollout: Line) -> Iterator[Line]:
     origin = {key: rollout[key] for key in ("environment", "task_id", "stage", "step")}
     tools = {"tools": rollout["tools"]} if rollout.get("tools") else {}
     for messages in conversations(rollout):
-        yield {"messages": messages, **tools, "reward": rollout["grade"]["reward"], **origin}
+        yield {"messages": messages, **tools, "reward": _absolute_reward(rollout), **origin}
 
 
-def _rank_key(rollout: Line) -> tuple[float, int]:
-    return rollout["grade"]["reward"], rollout["step"]
+def _absolute_reward(rollout: Line) -> float:
+    """The best of a group of wrong replies has a high relative score too."""
+    return Grade(**rollout["grade"]).absolute or 0.0
+
+
+def _rank_key(rollout: Line) -> tuple[float, float, int]:
+    return _absolute_reward(rollout), rollout["grade"]["reward"], rollout["step"]
 
 
 LARGEST_KEPT = 10

@@ -6,13 +6,15 @@ from tests.project import rlrun, write_lines
 from tests.reporting.synthetic import SyntheticRun, improving_run, rollout, step_line
 
 
-def export(tmp_path, rewards, *options, failed=()):
+def export(tmp_path, rewards, *options, failed=(), relative=()):
     """Each reward is that of another task."""
     run = SyntheticRun(tmp_path / "run")
     run.steps = 1
     rollouts = [rollout(1, f"task-{n}", reward) for n, reward in enumerate(rewards)]
     for number in failed:
         rollouts[number]["grade"]["status"] = "failed"
+    for each, part in zip(rollouts, relative, strict=False):
+        each["grade"]["relative"] = part
     run.write("train/rl", map(json.dumps, rollouts), "metrics.jsonl", step_line(1))
     result = rlrun("export-rollouts", run.end().path, *options)
     return result, [json.loads(line)["task_id"] for line in result.stdout.splitlines()]
@@ -32,6 +34,17 @@ def test_rollouts_that_beat_another_or_nothing_are_exported(tmp_path, rewards, b
 
 def test_a_rollout_that_failed_is_not_exported_whatever_the_lowest_reward_asked_for(tmp_path):
     assert export(tmp_path, [0, 0], "--min-reward", 0, failed=[0])[1] == ["task-1"]
+
+
+def test_a_relative_score_lifts_no_wrong_reply_over_the_lowest_reward(tmp_path):
+    tasks = export(tmp_path, [1, 1, 1.5], "--min-reward", 1, relative=[1, 0, 0.5])[1]
+    assert tasks == ["task-2", "task-1"]
+
+
+def test_relative_scores_alone_choose_nothing_unless_asked(tmp_path):
+    result, tasks = export(tmp_path, [1, 0], relative=[1, 0])
+    assert (result.exit_code, tasks) == (2, [])
+    assert "pass --min-reward 0" in " ".join(result.stderr.split())
 
 
 def test_a_run_that_trains_never_exports_its_held_out_tasks(tmp_path):
