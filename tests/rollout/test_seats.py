@@ -250,6 +250,11 @@ def test_a_harness_gets_a_url_for_each_seat(play):
         ([["buy"], ["sell"]] * 2, {"buyer": 0.7, "seller": 0.3}, "conversations took turns"),
         ([["go"], ["go", "x", "on"]], {"right": 1, "length": -1}, None),
         ([["plan"], ["help"], ["plan"]], {"right": 1, "length": -0.5}, None),
+        ([["plan"], ["solve"]], {"correct": 1, "penalty": -1}, None),
+        ([["solve"], ["check"]] * 2, {"answer": 1, "format": 0.5}, None),
+        ([["go"], ["go", "x", "on"]], {"first": 0, "second": 1}, None),
+        ([["one"], ["two"]], {"1": 1, "2": 0}, None),
+        ([["go"], ["go", "x", "on"]], {"0": 1, "1": -1}, "its keys look like players"),
     ],
 )
 def test_rewards_by_seat_are_not_added_up_where_no_seats_were_declared(play, calls, reward, sign):
@@ -266,6 +271,17 @@ def test_rewards_by_seat_are_not_added_up_where_no_seats_were_declared(play, cal
     else:
         (group,) = play(game, seats=None, max_turns=4)
         assert group.rewards == [sum(reward.values())]
+
+
+def test_parts_that_may_be_players_get_one_warning(play, caplog):
+    game = """
+    class Game:
+        async def run(self, url):
+            await ask(url, "for"), await ask(url, "against")
+            return {"alice": 1, "bob": -1}
+    """
+    play(game, seats=None, samples=2)
+    assert caplog.text.count('the rewards "alice", "bob" are added up') == 1
 
 
 def test_a_session_that_plays_both_sides_in_one_conversation_is_stopped_too(play):
