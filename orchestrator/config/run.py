@@ -110,6 +110,9 @@ def _original_rows(environment: RowsConfig, stages: list[ResolvedStage]) -> Orig
     return OriginalRows()
 
 
+PLACEHOLDER_MODEL = "none"
+
+
 class GradingConfig(Config):
     """A config that may leave out `[model]`, for the commands that never load one."""
 
@@ -117,7 +120,8 @@ class GradingConfig(Config):
     @classmethod
     def _add_placeholder_model(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
         """This wraps `_resolve_stages`, so that the stages inherit the placeholder."""
-        return handler({"model": {"base": "none"}} | given if isinstance(given, dict) else given)
+        placeholder = {"model": {"base": PLACEHOLDER_MODEL}}
+        return handler(placeholder | given if isinstance(given, dict) else given)
 
 
 @cache

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.rollout import RolloutConfig
-from orchestrator.config.run import Config
+from orchestrator.config.run import PLACEHOLDER_MODEL, Config
 from orchestrator.config.settings import Settings
 from orchestrator.environments.base import Environment
 from orchestrator.environments.grading import build_environment, start_with_graders
 from orchestrator.environments.history import SplitHistory
-from orchestrator.errors import require_extra
+from orchestrator.errors import InputError, require_extra
 from orchestrator.graders.local_models import LocalModels, device_without_policy
 from orchestrator.inference.engine import SamplingParams
 from orchestrator.play.choice import (
@@ -217,15 +217,17 @@ class _Play:
         return proxy
 
     def _fixed_players(self) -> FixedPlayers:
-        remote = remote_chat_model(self._settings) if self._needs_endpoint() else None
+        settings, seats = self._settings, self._group.episodes(1)[0].seats
+        frozen = [name for name, each in seats.items() if each and each.is_starting_model]
+        if frozen and settings.model.base == PLACEHOLDER_MODEL:
+            raise InputError(
+                f"the starting model plays the seat `{frozen[0]}`, but the config has no [model]; "
+                "add one, or name another player in `opponent` or `fixed_seats`"
+            )
+        remote = remote_chat_model(settings) if frozen and settings.topology.is_remote else None
         if remote:
             self._stack.push_async_callback(remote.close)
         start = (lambda: remote) if remote else None
-        players = FixedPlayers(self._settings.model, start, datetime.now(UTC))
+        players = FixedPlayers(settings.model, start, datetime.now(UTC))
         self._stack.push_async_callback(players.close)
         return players
-
-    def _needs_endpoint(self) -> bool:
-        """Whether the starting model is an endpoint, and plays a seat."""
-        fixed = self._group.episodes(1)[0].seats.values()
-        return self._settings.topology.is_remote and any(e and e.is_starting_model for e in fixed)

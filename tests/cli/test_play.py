@@ -243,6 +243,7 @@ def test_the_stage_and_the_environment_are_chosen(folder):
         (("--split", "eval", "--index", 128), "--index is at most 127"),
         (("--split", "eval", "--seed", 3), "3 is none of them"),
         (("--seat", "C"), "one of the model's seats; choose from A, B"),
+        (("--seat", "A", "--set", "environment.opponent="), "`B`, but the config has no [model]"),
         (("--seat", "A", "--set", "environment.opponent=self"), 'which is "self"'),
     ],
 )
