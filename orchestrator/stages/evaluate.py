@@ -36,6 +36,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+AGAINST_ITSELF = (
+    "On %s, the model played against a copy of itself, so the score does not show how strong it "
+    "is; name another player as the environment's `opponent`"
+)
+
 RETRY_DELAYS_S = (0.5, 2.0)
 
 
@@ -120,6 +125,13 @@ async def evaluate_sets(
                 f"no rollout on `{name}` got a reward. The cause: {commonest_error(groups)}"
             )
         _log_score(record, groups)
+        opponent = seating.evaluation_opponent if seating else None
+        if (
+            opponent
+            and opponent.is_starting_model
+            and not any(j.trains for j in resources.plan.jobs)
+        ):
+            log.warning(AGAINST_ITSELF, name)
 
 
 def _has_only_relative_rewards(

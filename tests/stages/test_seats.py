@@ -159,6 +159,9 @@ def test_runs_are_ranked_only_against_the_same_opponent(project):
     assert rlrun("compare", first.path, again.path).exit_code == 0
     refusal = rlrun("compare", first.path, other.path).output
     assert "against other opponents" in " ".join(refusal.split())
+    mirror = project.run(command=("eval", "--model", "./rival"))
+    warned = ["a copy of itself" in " ".join(r.result.output.split()) for r in (first, mirror)]
+    assert warned == [False, True]
 
 
 SUPPORT = """
