@@ -54,7 +54,7 @@ def test_a_run_that_trains_never_exports_its_held_out_tasks(tmp_path):
     assert "are held out" in rlrun("export-rollouts", path, "--eval", "sums").stderr
 
     early = SyntheticRun(tmp_path / "early").evaluate(8).end("killed")
-    early.folder.plan.write_text(json.dumps({"jobs": [{"kind": "rl"}], "stages": []}))
+    early.folder.plan.write_text(json.dumps({"jobs": [{"kind": "rl", "steps": 10}], "stages": []}))
     assert "has no training rollout" in rlrun("export-rollouts", early.path).stderr
 
 
