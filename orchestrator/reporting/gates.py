@@ -16,6 +16,7 @@ from orchestrator.reporting.evaluations import (
     meets_threshold,
 )
 from orchestrator.reporting.history import StageHistory
+from orchestrator.reporting.verdict import has_measure, self_play_caveat
 from orchestrator.wording import counted
 
 
@@ -65,6 +66,9 @@ def _failures(gate: Gate, history: History) -> Iterator[str]:
     if gate.grader not in (None, *(names := grader_names(history))):
         yield f"no grader is named `{gate.grader}`{did_you_mean(str(gate.grader), names)}"
         return
+    if not (gate.grader or has_measure(history)):
+        yield "the reward measures nothing, since an evaluation leaves out relative scores"
+        return
     if (error_rate := history[-1]["error_rate"]) > gate.max_error_rate:
         yield f"{error_rate:.0%} of the rollouts got no reward, past max_error_rate"
     first, last = aligned_task_scores([history[0], history[-1]], gate.grader)
@@ -84,7 +88,9 @@ def _failures(gate: Gate, history: History) -> Iterator[str]:
         return
     _, interval = difference_over_seeds([first], [last])
     gains = [grader_sign(history, gate.grader) * end for end in interval or ()]
-    if not gains:
+    if not gate.grader and self_play_caveat(history):
+        yield "min_improvement needs a fixed `opponent`, since the model played against itself"
+    elif not gains:
         yield "min_improvement needs more tasks that were scored both times"
     elif not meets_threshold(min(gains), gate.min_improvement):
         yield (

@@ -2,9 +2,11 @@
 
 import pytest
 
+from orchestrator.config.evaluation import Gate
 from orchestrator.environments.python.config import PythonEnvironmentConfig
 from orchestrator.records import Grade, Group, Rollout, settle_rollouts
 from orchestrator.reporting.evaluations import evaluation_record, evaluation_score
+from orchestrator.reporting.gates import check_gate
 from orchestrator.reporting.seats import seats_record
 from orchestrator.reporting.text import verdict_lines
 from orchestrator.reporting.verdict import improvement, training_verdict
@@ -68,3 +70,15 @@ def test_play_against_itself_shows_a_gain_only_if_the_seats_share_their_reward(a
     result = outcome(lambda _: (0, 0), lambda _: after, "self")
     assert result["verdict"] == verdict
     assert any("against itself" in line for line in verdict_lines(result)) == (verdict != "better")
+
+
+@pytest.mark.parametrize(("after", "passed"), [((1, 1), True), ((2, -1), False)])
+def test_a_gate_takes_no_gain_from_seats_that_compete_with_each_other(after, passed):
+    history = [evaluation(0, lambda _: (0, 0), "self"), evaluation(1, lambda _: after, "self")]
+    assert check_gate(Gate(min_improvement=0.01), history)["passed"] == passed
+
+
+def test_a_gate_is_not_met_by_a_reward_that_measures_nothing():
+    last = evaluation(0, lambda _: (0, 0))
+    assert check_gate(Gate(min_reward=0), [last])["passed"]
+    assert not check_gate(Gate(min_reward=0), [last | {"only_relative": True}])["passed"]
