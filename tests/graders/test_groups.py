@@ -16,7 +16,7 @@ from tests.graders.building import rubric, running
 from tests.graders.judges import attempts_in, by_length, group_judge
 from tests.loopback import Reply
 from tests.openai_api.providers import completion, openai_error
-from tests.project import write_lines
+from tests.project import rlrun, write_lines
 from tests.rollout.groups import play_groups, rewards
 
 QUESTION = {"role": "user", "content": "Capital of France?"}
@@ -233,3 +233,33 @@ def test_a_request_that_the_judge_has_no_room_for_is_halved():
 
     found, requests = judged(answer, ["x" * 16_000, "ab"])
     assert (found, len(requests)) == ([0, 0.2], 3)
+
+
+def test_the_judge_is_shown_what_an_agent_printed_and_is_not_asked_in_evaluation(tmp_path):
+    script = """
+        import json, os, urllib.request as web
+        body = json.dumps({"model": "m", "messages": [{"role": "user", "content": "Go."}]})
+        url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+        reply = web.urlopen(web.Request(url, body.encode(), {"Content-Type": "application/json"}))
+        print(json.load(reply)["choices"][0]["message"]["content"].upper())
+    """
+    rows = str(write_lines(tmp_path / "rows.jsonl", [{"answer": "b"}]))
+    command = ["python", "-S", str(write(tmp_path / "agent.py", script))]
+    with endpoint(by_length) as server:
+        agent = {"kind": "agent", "command": command, "cwd": str(tmp_path), "train": rows}
+        settings = agent | {"eval": rows, "graders": [group_judge(server)]}
+        trained, evaluated = play_groups(settings, ["a", "bcd"], [False, True])
+    _, request = (each for each in server.requests if each.body)
+    assert '"output": "BCD"' in request.body["messages"][1]["content"]
+    assert rewards(trained) == [0.1, 0.3]
+    assert all(each.own_grade.is_skipped for each in evaluated)
+
+
+def test_rows_that_differ_only_in_their_replies_are_graded_as_a_group(tmp_path):
+    write(tmp_path / "rewards.py", programs.GROUP_REWARD)
+    grader = "{ kind = 'python', function = './rewards.py:shortest_right' }"
+    config = write(tmp_path / "c.toml", f"[environment]\nkind = 'dataset'\ngraders = [{grader}]")
+    said = [("a", "aaa"), ("b", "bbbb"), ("a", "aa")]
+    rows = write_lines(tmp_path / "rows.jsonl", [{"answer": a, "completion": c} for a, c in said])
+    lines = rlrun("grade", config, rows).stdout.splitlines()
+    assert [json.loads(line)["reward"] for line in lines] == [0, 1, 1]

@@ -20,7 +20,7 @@ class HillTask(vf.Task[HillData]):
 class TerseTaskset(vf.Taskset[HillTask, vf.TasksetConfig]):
     def load(self):
         for hill in range(1, 25):
-            data = HillData(prompt=f"How high is hill {hill}?", answer=str(7 * hill))
+            data = HillData(prompt=f"How high is hill {hill}?", answer="7")
             yield HillTask(data, self.config.task)
 
 
