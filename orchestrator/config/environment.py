@@ -261,7 +261,8 @@ class PromptedConfig(EnvironmentConfig):
         return runs_tools(self)
 
     @property
-    def offers_row_tools(self) -> bool:
+    def offers_row_tools(self) -> bool | None:
+        """None if the config does not say, and they are then not offered."""
         return False
 
     @property

@@ -68,7 +68,7 @@ class EvaluationSet(Measurement):
     """MCP servers whose tools the model may call. Default: the first environment's."""
     row_tools: bool | None = None
     """Whether the JSON schemas in a row's `tools` column are offered to the model. Default: as in
-    the first environment, or else true."""
+    the first environment, or else only if there is a `call_tool`."""
     continue_final_message: bool | None = None
     """Whether a prompt that ends in a message of the assistant has started the reply, which the
     model then continues. Default: the first environment's."""

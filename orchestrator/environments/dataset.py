@@ -28,12 +28,14 @@ class DatasetConfig(PromptedConfig, RowsConfig):
     graders: OptionalGraders = []
     """The reward functions. The reward is the weighted sum of their scores. Only a stage that needs
     no rewards, such as `distill`, can do without."""
-    row_tools: bool = True
-    """Whether the JSON schemas in a row's `tools` column are offered to the model. They are not if
-    `prompt` or `system` uses that column."""
+    row_tools: bool | None = None
+    """Whether the JSON schemas in a row's `tools` column are offered to the model. Default: only if
+    there is a `call_tool` to run them."""
 
     @property
-    def offers_row_tools(self) -> bool:
+    def offers_row_tools(self) -> bool | None:
+        if self.row_tools is None and self.call_tool:
+            return True
         return self.row_tools
 
     def check(self, context: CheckContext) -> Iterator[Issue]:

@@ -65,9 +65,9 @@ def continues_final_message(config: EvaluationSet, first: EnvironmentConfig | No
     return config.continue_final_message
 
 
-def offers_row_tools(config: EvaluationSet, first: EnvironmentConfig | None) -> bool:
-    if config.row_tools is None:
-        return first.row_tools if isinstance(first, DatasetConfig) else True
+def row_tools_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> bool | None:
+    if config.row_tools is None and isinstance(first, DatasetConfig):
+        return first.row_tools
     return config.row_tools
 
 
@@ -96,7 +96,7 @@ def environment_of_set(config: EvaluationSet, defaults: EnvironmentConfig | None
         tools=setting_owner("tools", config, defaults).tools or [],
         call_tool=setting_owner("call_tool", config, defaults).call_tool,
         mcp=setting_owner("mcp", config, defaults).mcp or [],
-        row_tools=offers_row_tools(config, defaults),
+        row_tools=row_tools_of_set(config, defaults),
         continue_final_message=continues_final_message(config, defaults),
     )
 

@@ -1,9 +1,11 @@
 """Runs the environments that send a row's prompt and call any tools. Only graders reward them."""
 
 import asyncio
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +34,8 @@ from orchestrator.runtime.user_calls import FunctionCaller
 if TYPE_CHECKING:
     from orchestrator.environments.mcp.tools import EpisodeTools, McpServers
 
+log = logging.getLogger(__name__)
+
 
 class PromptedEnvironment(Environment):
     has_hidden_state = False
@@ -50,8 +54,6 @@ class PromptedEnvironment(Environment):
         if call_tool:
             check_call_tool(call_tool)
         self.toolbox = Toolbox(_configured_tools(config), call_tool)
-        is_in_prompt = any(normalize_column(c) == "tools" for c in self.prompt_builder.columns)
-        self._offers_row_tools = config.offers_row_tools and not is_in_prompt
         self._config = config
         self.capacity = min(filter(None, (each.capacity for each in config.mcp)), default=None)
         self.servers: McpServers | None = None
@@ -62,14 +64,15 @@ class PromptedEnvironment(Environment):
             return
         async with self._starting:
             if not self._is_started:
-                self._require_schemas_to_run()
+                self._require_row_schemas()
+                self._warn_of_unused_schemas()
                 if self._config.mcp:
                     self.servers = self.servers or mcp_servers(self._config.mcp)
                     await self.servers.start(list(map(tool_name, self.toolbox.schemas)))
                 self._is_started = True
 
     def row_tools(self, task: Task) -> list[dict[str, Any]]:
-        return row_schemas(task) if self._offers_row_tools else []
+        return row_schemas(task) if self._config.offers_row_tools else []
 
     def initial_observation(self, task: Task) -> InitialObservation:
         """It has the tools of MCP servers only after `start`."""
@@ -94,15 +97,31 @@ class PromptedEnvironment(Environment):
         if self.servers:
             await self.servers.close()
 
-    def _require_schemas_to_run(self) -> None:
-        """An evaluation set inherits `call_tool`, and need not have a use for it."""
+    def _require_row_schemas(self) -> None:
+        """An evaluation set inherits `call_tool` and `row_tools`, and need not use them."""
         config, tasks = self._config, self.train_tasks
-        is_for_rows = config.call_tool and all(map(is_function, config.tools))
-        if is_for_rows and tasks and not any(map(self.row_tools, tasks)):
-            raise InputError(
-                f"`{self.name}` has a `call_tool`, but no JSON schema for it to run; put some in "
-                "`tools` or in the rows' `tools`, or remove it"
-            )
+        if config.call_tool:
+            is_needed = all(map(is_function, config.tools))
+            fault = "has a `call_tool`, but no JSON schema for it to run; put some in `tools` or"
+        else:
+            is_needed = bool(config.offers_row_tools)
+            fault = "sets `row_tools`, but no row has a JSON schema; put some"
+        if is_needed and tasks and not any(map(self.row_tools, tasks)):
+            raise InputError(f"`{self.name}` {fault} in the rows' `tools`, or remove it")
+
+    def _warn_of_unused_schemas(self) -> None:
+        """Offering them unasked would break a config whose own prompt describes the tools, and
+        whose reward looks for the call in the reply's text."""
+        columns = map(normalize_column, self.prompt_builder.columns)
+        if self._config.offers_row_tools is not None or "tools" in columns:
+            return
+        with suppress(InputError):  # the column may hold anything
+            if any(map(row_schemas, (self.train_tasks or self.eval_tasks)[:1])):
+                log.warning(
+                    "the rows of `%s` have `tools`, which the model is not offered; set "
+                    "`row_tools = true` to offer them, or false if that is intended",
+                    self.name,
+                )
 
 
 def _configured_tools(config: PromptedConfig) -> Iterator[object]:

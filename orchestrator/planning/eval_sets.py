@@ -20,7 +20,7 @@ from orchestrator.config.traits import Trait, keys_with
 from orchestrator.environments.evaluation_sets import (
     agent_of_set,
     map_of_set,
-    offers_row_tools,
+    row_tools_of_set,
     setting_owner,
 )
 from orchestrator.records import grader_of
@@ -79,7 +79,7 @@ def set_definitions(settings: Settings) -> Iterator[tuple[str, Any]]:
         used = [getattr(setting_owner(key, each, first), key) for key in INHERITED_KEYS]
         used[INHERITED_KEYS.index("graders")] = graders_of_set(settings, each.name)
         used += [_server_definitions(setting_owner("mcp", each, first))]
-        used += [offers_row_tools(each, first)]
+        used += [row_tools_of_set(each, first)]
         if agent := agent_of_set(each, first):
             used = [agent.model_dump(exclude={"weight"}), agent.scripts]
         yield each.name, (shared, each.model_dump(exclude={"mcp"}), used, map_of_set(each, first))

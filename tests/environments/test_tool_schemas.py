@@ -21,6 +21,7 @@ SCORES_THE_CALL = """
     calls = [call["function"] for call in messages[-1].get("tool_calls", [])]
     return calls == [{"name": "pick", "arguments": {"n": task["answer"]}}]
 """
+OFFERED = "environment.row_tools=true"
 RUNNER = "def run(name, arguments, task):\n    return f\"{name} {arguments['n']} {task['answer']}\""
 
 
@@ -54,7 +55,8 @@ def test_each_form_is_read_as_the_same_tool(given):
 @pytest.mark.parametrize("place", ["config", "file", "row"])
 def test_without_a_function_the_call_ends_the_episode_and_is_graded(project, place):
     replies = [("pick", {"n": 0}), ("pick", {"n": 5}), ("other", {}), "3"]
-    run = project.evaluate(lambda n, _: replies[n], given_in(place, project), tasks=4)
+    overrides = given_in(place, project), *[OFFERED] * (place == "row")
+    run = project.evaluate(lambda n, _: replies[n], *overrides, tasks=4)
     rollouts = sorted(run.rollouts("eval"), key=lambda each: each["messages"][0]["content"])
     assert [each["grade"]["reward"] for each in rollouts] == [1, 0, 0, 0]
     assert {(each["stop_reason"], len(each["messages"])) for each in rollouts} == {("done", 2)}
@@ -78,7 +80,7 @@ def test_functions_run_until_a_schema_is_called_and_a_row_may_describe_them(proj
     functions = project.write("tools.py", "def look(n: int):\n    return n + 1")
     look = FUNCTION | {"name": "look"}
     overrides = f"environment.tools=['{functions}:look']", with_column(project, [look, FUNCTION])
-    run = project.evaluate(lambda n, rest: ("pick" if rest else "look", {"n": n}), *overrides, tasks=1)  # fmt: skip
+    run = project.evaluate(lambda n, rest: ("pick" if rest else "look", {"n": n}), *overrides, OFFERED, tasks=1)  # fmt: skip
     (rollout,) = run.rollouts("eval")
     assert [each["function"] for each in rollout["tools"]] == [look, FUNCTION]
     assert rollout["messages"][2]["content"] == "1"
@@ -89,6 +91,22 @@ def test_functions_run_until_a_schema_is_called_and_a_row_may_describe_them(proj
 def test_a_rows_tools_are_not_offered_if_turned_off_or_in_the_prompt(project, override):
     run = project.evaluate(lambda n, _: "0", given_in("row", project), override, tasks=1)
     assert [each["tools"] for each in run.rollouts("eval")] == [[]]
+    assert "row_tools" not in run.result.stderr
+
+
+@pytest.mark.parametrize("column", [[PICK], [{"item": "hammer"}], '{"saw": 2'])
+def test_a_column_that_only_a_reward_reads_is_left_alone_also_on_resume(project, column):
+    project.write("rewards.py", f"def score(task): return task['tools'] == {column!r}")
+    run = project.evaluate(lambda n, _: "0", with_column(project, column), tasks=1)
+    assert [(r["tools"], r["grade"]["reward"]) for r in run.rollouts("eval")] == [([], 1)]
+    assert run.result.stderr.count("`row_tools = true`") == (column == [PICK])
+    # A resume reads this file, which is thus the same as one from before the key existed.
+    assert "row_tools" not in (run.path / "config.toml").read_text()
+
+
+def test_row_tools_without_a_schema_is_refused(project):
+    with pytest.raises(InputError, match="no row has a JSON schema"):
+        play_session([], kind="dataset", train=str(project.folder / "train.jsonl"), graders=EXACT, row_tools=True)  # fmt: skip
 
 
 @pytest.mark.parametrize("value", [None, "", [], "[]", ["hammer"], "a saw", 3])
