@@ -19,8 +19,8 @@ CHARACTERS_PER_TOKEN = 4
 """An estimate, for where there is no tokenizer."""
 
 UNANSWERED_CALL_S = 2.0
-"""How long a replay holds a call for which it has no reply, if the harness makes several at once.
-One that crashed on a reply while this call was waiting then has the time to do so again."""
+"""How long a replay holds a harness's call for which it has no reply. One that ended or crashed
+while this call was waiting then has the time to do so again."""
 
 CLOSING_TAG = re.compile(r"([<\[])/([\w:.-]+)")
 """Matches the start of a tag such as `</answer>` or `[/ANSWER]`."""
@@ -67,8 +67,6 @@ class Reply:
     """Thinking that an endpoint sent apart from the content. Empty if it hid the thinking."""
     request_key: int | None = None
     """That of the harness's request which it answers."""
-    was_concurrent: bool = False
-    """Whether another of the harness's requests was waiting when it was made."""
     stop_string: str | None = None
     """The one that ended the reply, if that is known."""
 
@@ -158,7 +156,7 @@ class ReplayChatModel:
 class ReplayConversation:
     def __init__(self, original: Conversation, replies: Sequence[Reply], asks_again: bool) -> None:
         self._original, self._replies, self._asks_again = original, list(replies), asks_again
-        self._was_concurrent = any(each.was_concurrent for each in replies)
+        self._holds_a_call = any(each.request_key is not None for each in replies)
 
     @property
     def segments(self) -> list[Segment]:
@@ -172,8 +170,9 @@ class ReplayConversation:
         if not self._replies:
             if fresh:
                 return fresh
-            if self._was_concurrent:
+            if self._holds_a_call:
                 await asyncio.sleep(UNANSWERED_CALL_S)
+                self._holds_a_call = False
             raise ContextLimitError("the recorded replies are used up")
         keys, key = [each.request_key for each in self._replies], request.key
         reply = self._replies.pop(keys.index(key) if key in keys else 0)

@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 
 from orchestrator.rollout.chat_model import ChatRequest, Reply
 
@@ -13,7 +12,7 @@ MANY_ABANDONED_CALLS = 16
 class ClientCalls:
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
-        self._in_flight = self._abandoned = 0
+        self._abandoned = 0
         self._replies: dict[int, Reply] = {}
         self._unanswered: Counter[int] = Counter()
 
@@ -22,15 +21,10 @@ class ClientCalls:
         """Such a client makes no turns, so no limit on those would ever stop it."""
         return self._abandoned >= MANY_ABANDONED_CALLS
 
-    def marked(self, reply: Reply, request: ChatRequest) -> Reply:
-        """The reply, with what a replay needs if calls then arrive in another order."""
-        return replace(reply, request_key=request.key, was_concurrent=self._in_flight > 1)
-
     async def answer(self, request: ChatRequest, sample: Callable[[], Awaitable[Reply]]) -> Reply:
         """Calls `sample` for one request at a time. A retry gets the reply that was made for an
         earlier try, if there is one, since that is already a turn."""
         key = request.key
-        self._in_flight += 1
         try:
             async with self._lock:
                 if request.is_retry and self._unanswered[key]:
@@ -43,5 +37,3 @@ class ClientCalls:
             self._unanswered[key] += 1
             self._abandoned += isinstance(error, asyncio.CancelledError)
             raise
-        finally:
-            self._in_flight -= 1

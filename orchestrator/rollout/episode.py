@@ -86,6 +86,10 @@ class SessionError(Exception):
         return f"{self.operation}: {self.cause}"
 
 
+class UnansweredCallError(SessionError):
+    """A harness has ended with a call unanswered. It may have timed out, or had no need of it."""
+
+
 @dataclass
 class EpisodeResult:
     """An episode's rollouts, together with what is needed to replay it."""
@@ -113,6 +117,13 @@ class EpisodeResult:
     @property
     def reply_count(self) -> int:
         return sum(map(len, self.replies.values()))
+
+    def break_off(self, error: SessionError, suspects: tuple[SeatName, ...] = ()) -> None:
+        """Takes back the rewards of an episode that had ended well."""
+        self.error, self.suspects = replace(error), suspects
+        for rollout in self.rollouts:
+            rollout.grade = Grade.error(redact(str(error)), error.traceback)
+            rollout.stop_reason, rollout.failed_operation = error.stop_reason, error.operation
 
     def charge_error(self) -> None:
         """The suspects fail. The other seats never got an outcome, so they are not trained on."""
@@ -153,6 +164,8 @@ class Episode:
         self.tools_run: list[ToolRun] = []
         self.completion: str | None = None
         self.stderr = ""
+        self.unanswered_call: SessionError | None = None
+        """The episode's error, unless a replay shows that the harness does not wait for it."""
         self._seat_rewards: dict[str, float] = {}
         self._request_count = 0
         self.timeout = PausableTimeout(limits.timeout_s)

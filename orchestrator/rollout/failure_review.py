@@ -15,7 +15,7 @@ from orchestrator.environments.base import Environment, ToolRun
 from orchestrator.errors import RunError, indented
 from orchestrator.graders.failures import FailureClassifier
 from orchestrator.records import Grade, Rollout
-from orchestrator.rollout.episode import EpisodeResult
+from orchestrator.rollout.episode import EpisodeResult, SessionError
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.wording import counted
 
@@ -184,6 +184,15 @@ class FailureReviewer:
         is_timeout = error.stop_reason == "timeout"
         if await triage.blames_input(fails_again, works_on, is_timeout=is_timeout):
             result.charge_error()
+
+
+async def review_unanswered_call(
+    result: EpisodeResult, error: SessionError, replay: Replay
+) -> None:
+    """A replay holds the call. A harness that then ends as before had no need of the reply, and
+    keeps its reward. One that waits for it had timed out, which is an outage."""
+    if not _ends_at_same_turn(result, await replay(result)):
+        result.break_off(replace(error, is_outage=True))
 
 
 async def _find_tool_outages(

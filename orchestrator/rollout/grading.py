@@ -38,10 +38,7 @@ async def add_grades(episode: Episode, result: EpisodeResult, gives_reward: bool
                 "grade", graded(graders, request.task, request.group_seed, rollout, own)
             )
         except SessionError as error:
-            result.error, result.suspects = replace(error), (rollout.seat,)
-            for each in result.rollouts:
-                each.grade = Grade.error(redact(str(error)), error.traceback)
-                each.stop_reason, each.failed_operation = error.stop_reason, error.operation
+            result.break_off(error, (rollout.seat,))
             return
 
 

@@ -14,7 +14,7 @@ from orchestrator.redaction import redact_data
 from orchestrator.rollout.ambiguous_rewards import reject_undeclared_seats
 from orchestrator.rollout.chat_model import ChatRequest, OnPiece, Reply
 from orchestrator.rollout.client_calls import ClientCalls
-from orchestrator.rollout.episode import Ending, Episode, SessionError
+from orchestrator.rollout.episode import Ending, Episode, SessionError, UnansweredCallError
 from orchestrator.rollout.seat import Seat, SeatName
 from orchestrator.rollout.sent_replies import SentReplies, message_key
 
@@ -41,6 +41,8 @@ class HarnessEpisode:
                 for name, handler in self._handlers().items():
                     self._urls[name] = await stack.enter_async_context(recorder(handler))
                 given = await episode.wait_for("run", harness.run(self._access(model)))
+        except UnansweredCallError as error:  # it is raised only once the harness has returned
+            episode.unanswered_call = replace(error)
         except SessionError as error:
             self._raise_if_failed()
             raise self._explained(error) from error
@@ -49,6 +51,8 @@ class HarnessEpisode:
             episode.completion = harness.completion
             episode.stderr = _hide_urls(harness.stderr, self._urls.values())
         self._raise_if_failed()
+        if episode.unanswered_call and not episode.movers:
+            raise episode.unanswered_call
         grades: dict[SeatName, Grade] = dict(
             [(None, given)] if isinstance(given, Grade) else given.items()
         )
@@ -98,15 +102,16 @@ class HarnessEpisode:
         return await self._calls.answer(request, partial(self._take_turn, seat, request, on_piece))
 
     async def _take_turn(self, seat: Seat, request: ChatRequest, on_piece: OnPiece | None) -> Reply:
-        episode = self._episode
-        on_text = partial(on_piece, seat.model.thinks) if on_piece else None
+        """A stream begins only once its reply is a turn. Otherwise a harness could act on a part
+        of a reply, hang up, and so keep it from being scored."""
+        episode, pieces = self._episode, list[str]()
         if len(seat.turns) >= episode.limits.max_turns:
             self._limit = "max_turns"
             raise ContextLimitError(f"the episode has had its {episode.limits.max_turns} turns")
         request = self._within_limits(seat, request)
         try:
             with nullcontext() if self._calls.keeps_giving_up else episode.timeout.paused():
-                reply = self._calls.marked(await episode.reply(seat, request, on_text), request)
+                reply = await episode.reply(seat, request, pieces.append if on_piece else None)
         except ContextLimitError:
             self._limit = "length"
             raise
@@ -116,11 +121,15 @@ class HarnessEpisode:
         except Exception as error:
             self._failure = error
             raise
+        reply = replace(reply, request_key=request.key)
         is_started = request.continue_final_message  # the reply then includes its start
         _append_new_messages(seat, request.messages[:-1] if is_started else request.messages)
         seat.tools = request.tools or seat.tools
         episode.add(seat, reply)
         self._sent[seat.name].add(reply)
+        if on_piece:
+            for piece in pieces:
+                on_piece(seat.model.thinks, piece)
         return reply
 
     def _within_limits(self, seat: Seat, request: ChatRequest) -> ChatRequest:

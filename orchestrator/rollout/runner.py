@@ -18,7 +18,7 @@ from orchestrator.rollout.episode import (
     EpisodeResult,
     run_session,
 )
-from orchestrator.rollout.failure_review import FailureReviewer
+from orchestrator.rollout.failure_review import FailureReviewer, review_unanswered_call
 from orchestrator.rollout.fixed_seats import Players
 from orchestrator.rollout.grading import EndedGroup, add_grades, add_group_grades
 from orchestrator.rollout.harness import HarnessEpisode, Recorder
@@ -227,6 +227,8 @@ class RolloutRunner:
                 result = await episode.record(running)
             finally:
                 await clean_up(session.close(), "a session")
+        if episode.unanswered_call and not (recorded or result.error):
+            await review_unanswered_call(result, episode.unanswered_call, self._replay)
         await add_grades(episode, result, session.gives_reward)
         if not recorded:
             self.on_episode(result)

@@ -14,7 +14,7 @@ from starlette.types import Send
 
 from orchestrator.config.rollout import EndpointConfig
 from orchestrator.rollout.chat_model import ChatRequest, estimate_tokens
-from orchestrator.rollout.episode import SessionError
+from orchestrator.rollout.episode import SessionError, UnansweredCallError
 from orchestrator.rollout.harness import ChatHandler
 from orchestrator.serving.address import listen, url_of
 from orchestrator.serving.chat_api import ChatApi, OnChoiceText, error_body
@@ -75,7 +75,7 @@ class RecordingProxy:
             cause = f"the harness's chat request was refused: {api.refusal}"
             raise SessionError("run", cause, "length" if is_too_long else "error")
         if api.was_abandoned:
-            raise SessionError("run", "the harness hung up before a reply; raise its timeout")
+            raise UnansweredCallError("run", "the harness hung up before a reply; raise its timeout")
 
     async def close(self) -> None:
         if server := self._server:

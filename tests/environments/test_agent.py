@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from orchestrator.config.run import Config
 from orchestrator.environments.agent.config import AgentConfig
 from orchestrator.environments.dataset import DatasetConfig
 from orchestrator.launch.resume_compatibility import check_resume_changes
+from orchestrator.rollout import chat_model
 from orchestrator.stages import evaluate
 from orchestrator.store.run_folder import RunFolder
 from tests.environments.agents import EXACT, SHELL_AGENT, AgentProject, inline, running_in
@@ -244,3 +246,35 @@ def test_an_edit_to_one_of_its_modules_changes_what_its_set_measures(agents):
     folder = RunFolder(run.path)
     config = Config.model_validate(folder.settings())
     assert check_resume_changes(config, folder, {}, force=True).alters_sets
+
+
+LEAVES_A_CALL = """
+    said = ask(row["prompt"])
+    if said != "0":
+        call = send("99")
+        if said == "waits" and os.path.exists("replayed"): receive(call)
+        while not os.path.exists("asked"): time.sleep(0.01)
+        if said == "waits": open("replayed", "w")
+        if said == "crash": sys.exit(1)
+    print(said)
+"""
+
+
+@pytest.mark.parametrize(
+    ("said", "grade"),
+    [("1", ("ok", 1)), ("7", ("ok", 0)), ("crash", ("failed", 0)), ("waits", ("error", None))],
+)
+def test_an_unanswered_call_costs_the_reward_only_if_it_waits(agents, monkeypatch, said, grade):
+    monkeypatch.setattr(evaluate, "RETRY_DELAYS_S", ())
+    monkeypatch.setattr(chat_model, "UNANSWERED_CALL_S", 0.1 if said == "waits" else 600)
+
+    def say(number, _):
+        if number != 99:
+            return said if number else "0"
+        (agents.folder / "asked").touch()
+        while running_in(agents.folder):
+            time.sleep(0.05)
+        return "late"
+
+    rollout = by_reply(agents.evaluate(say, agents.agent(LEAVES_A_CALL), tasks=2))[said]
+    assert (rollout["grade"]["status"], rollout["grade"]["reward"]) == grade

@@ -3,8 +3,10 @@
 import asyncio
 from contextlib import suppress
 
+from orchestrator.inference.engine import SamplingParams
 from orchestrator.records import Grade
-from tests.rollout.test_agents import HELLO, Driving, play
+from orchestrator.rollout.chat_model import ChatRequest
+from tests.rollout.test_agents import ANSWERS, HELLO, Driving, Saying, play
 
 
 def saying(text):
@@ -103,3 +105,24 @@ def test_a_clients_timeout_is_not_blamed_on_the_reply_before_it():
         await ask(saying("slow"))
 
     assert statuses(drive, ["a"], tasks=9) == ["ok"] * 8 + ["error"]
+
+
+def test_a_reply_counts_if_the_client_hangs_up_on_its_stream(monkeypatch):
+    sample = Saying.sample
+
+    async def streaming(engine, prompt, params, on_tokens=None, *_):
+        done = await sample(engine, prompt, params)
+        for token in done.token_ids:
+            on_tokens([token])
+            await asyncio.sleep(0)
+        return done
+
+    async def drive(ask):
+        request = ChatRequest(HELLO, SamplingParams(99))
+        call = asyncio.create_task(ANSWERS[ask.url](request, lambda *_: call.cancel()))
+        await asyncio.wait([call])
+        return Grade(-1.0)
+
+    monkeypatch.setattr(Saying, "sample", streaming)
+    (rollout,), _ = play(lambda _: Driving(drive), ["a bad start, and more"])
+    assert (rollout.grade.reward, rollout.turns[0].text) == (-1, "a bad start, and more")
