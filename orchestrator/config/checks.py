@@ -107,6 +107,15 @@ class CheckContext:
         samples = stage.runs_rl if stage.trains else stage.spec.samples_tasks
         return self.purpose is Purpose.TRAIN and samples
 
+    @property
+    def needs_rewards(self) -> bool:
+        """Whether an environment without rewards is a mistake: this stage needs them, or no stage
+        can do without."""
+        spec, stages = self.stage.spec, self.run.resolved_stages if self.run.stages else []
+        if spec.samples_rollouts and spec.needs_rewards:
+            return True
+        return all(each.spec.needs_rewards for each in stages)
+
     def error(self, key: str, message: str, *related: str) -> Issue:
         return self._issue(key, message, "error", related)
 

@@ -41,8 +41,6 @@ class EnvironmentConfig(Kind):
     graders: OptionalGraders = []
     """Reward functions, whose weighted scores are added to the environment's own reward."""
 
-    has_own_reward: ClassVar[bool] = True
-    """Whether its episodes may earn a reward without any grader."""
     writes_own_prompts: ClassVar[bool] = False
     """Whether its prompts are known only once an episode is under way."""
     may_call_endpoint: ClassVar[bool] = False
@@ -72,6 +70,11 @@ class EnvironmentConfig(Kind):
 
     @property
     def has_training_tasks(self) -> bool:
+        return True
+
+    @property
+    def has_own_reward(self) -> bool:
+        """Whether its episodes may earn a reward without any grader."""
         return True
 
     @property
@@ -242,8 +245,6 @@ class PromptedConfig(EnvironmentConfig):
     mcp: list[McpServer] = []
     """MCP servers whose tools the model may call, each with a `command` or a `url`."""
 
-    has_own_reward = False
-
     if TYPE_CHECKING:  # Each subclass defines these fields, with its own defaults.
         prompt: str | None
         system: str | None
@@ -251,6 +252,10 @@ class PromptedConfig(EnvironmentConfig):
     @property
     def prompt_templates(self) -> tuple[str | None, str | None]:
         return self.prompt, self.system
+
+    @property
+    def has_own_reward(self) -> bool:
+        return False
 
     @property
     def is_single_turn(self) -> bool:

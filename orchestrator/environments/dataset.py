@@ -39,12 +39,7 @@ class DatasetConfig(PromptedConfig, RowsConfig):
         return self.row_tools
 
     def check(self, context: CheckContext) -> Iterator[Issue]:
-        if self.graders:
-            return
-        stages = context.run.resolved_stages if context.run.stages else []
-        can_be_used = any(not each.spec.needs_rewards for each in stages)
-        spec = context.stage.spec
-        if not can_be_used or (spec.samples_rollouts and spec.needs_rewards):
+        if not self.graders and context.needs_rewards:
             message = 'is required; add [[environment.graders]], for example with kind = "math"'
             yield context.error(".graders", message, "stages")
 

@@ -75,7 +75,9 @@ class RecordingProxy:
             cause = f"the harness's chat request was refused: {api.refusal}"
             raise SessionError("run", cause, "length" if is_too_long else "error")
         if api.was_abandoned:
-            raise UnansweredCallError("run", "the harness hung up before a reply; raise its timeout")
+            raise UnansweredCallError(
+                "run", "the harness hung up before a reply; raise its timeout"
+            )
 
     async def close(self) -> None:
         if server := self._server:

@@ -58,7 +58,8 @@ class _Trial:
         if isinstance(failure, NoRewardError):
             raise InputError(
                 f"{self._task.origin}: nothing gives `{self._environment.name}` a reward: "
-                f"{failure}. Add [[environment.graders]], or write a reward whatever the reply is"
+                f"{failure}. Add [[environment.graders]], or write a reward whatever the reply "
+                "is. For a stage that needs no rewards, set `own_reward = false`"
             )
         return self._called.result()
 

@@ -98,11 +98,13 @@ def evaluation_set_usage(key: str, named: EvaluationSet, settings: Settings) -> 
     first = next(iter(settings.environment), None)
     if agent := agent_of_set(named, first):
         graded_by = key if named.graders else "environment.0"
-        return replace(environment_usage(graded_by, agent, settings), map=agent.map)
-    owners = {setting: setting_owner(setting, named, first) for setting in INHERITED_SETTINGS}
-    usage = _prompted_usage(key, owners, named, continues_final_message(named, first))
+        usage, is_graded = environment_usage(graded_by, agent, settings), agent.has_rewards
+    else:
+        owners = {setting: setting_owner(setting, named, first) for setting in INHERITED_SETTINGS}
+        usage = _prompted_usage(key, owners, named, continues_final_message(named, first))
+        is_graded = bool(without_relative(owners["graders"].graders or ()))
     usage = replace(usage, map=map_of_set(named, first))
-    if without_relative(owners["graders"].graders or ()):
+    if is_graded:
         return usage
     ungraded = Issue(key, NO_GRADERS, related=(f"{key}.graders", "environment.0"))
     return replace(usage, issues=(ungraded, *usage.issues))

@@ -110,10 +110,10 @@ def test_a_clients_timeout_is_not_blamed_on_the_reply_before_it():
 def test_a_reply_counts_if_the_client_hangs_up_on_its_stream(monkeypatch):
     sample = Saying.sample
 
-    async def streaming(engine, prompt, params, on_tokens=None, *_):
+    async def streaming(engine, prompt, params, affinity, cache, on_token):
         done = await sample(engine, prompt, params)
         for token in done.token_ids:
-            on_tokens([token])
+            on_token(token)
             await asyncio.sleep(0)
         return done
 

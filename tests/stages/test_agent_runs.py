@@ -8,6 +8,7 @@ from orchestrator.rollout import lockstep
 from tests import tiny
 from tests.environments.agents import CLIENT, running_in
 from tests.project import Project, Run, read_lines, rlrun
+from tests.teachers import save_teacher
 
 SMALL = "training.steps=1", "evaluation.instances=2", "rollout.prompts_per_step=1"
 TWO_TURNS = """
@@ -63,3 +64,20 @@ def test_it_generates_rows(own):
     result = rlrun("generate", own.config, "-o", output, *flags)
     assert result.exit_code == 0, result.output
     assert {len(row["messages"]) for row in read_lines(output)} == {4}
+
+
+def test_an_agent_without_rewards_serves_the_stages_that_need_none(own, tmp_path):
+    (own.folder / "agent.py").write_text(CLIENT + "print(ask(row['prompt']))")
+    rows = own.folder / "train.jsonl"
+    rows.write_text("".join(rows.read_text().splitlines(keepends=True)[:4]))
+    ungraded = "environment.own_reward=false"
+    assert "without rewards" in own.run(ungraded, expect=2).result.output
+
+    command = "generate", "-o", own.folder / "out.jsonl", "--samples", 1, "--keep-cut-off"
+    own.run(ungraded, command=command)
+    assert {"reward" in row for row in read_lines(own.folder / "out.jsonl")} == {False}
+
+    stage = f"stages=[{{kind='distill', teacher='{save_teacher(tmp_path / 'teacher')}'}}]"
+    run = own.run(ungraded, stage, "rollout.group_size=1", *SMALL)
+    assert (run.metrics[0]["reward_mean"], run.metrics[0]["errors"]) == (None, 0)
+    assert run.metrics[0]["grad_norm"] > 0

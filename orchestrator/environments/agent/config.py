@@ -35,10 +35,17 @@ class AgentConfig(CommandSettings, SeatsConfig, MaxEpisodesConfig, RowsConfig):
     else all but its id."""
     graders: OptionalGraders = []
     """The reward functions. Without any, the agent must write its reward to `RLRUN_REWARD_FILE`."""
+    own_reward: bool = True
+    """Whether `RLRUN_REWARD_FILE` is read. With false and no graders, the agent has no rewards, and
+    suits only a stage that needs none, such as `distill` or `generate`."""
 
     writes_own_prompts = True
     may_call_endpoint = True
     default_concurrency = AGENT_CONCURRENCY
+
+    @property
+    def has_own_reward(self) -> bool:
+        return self.own_reward
 
     @property
     def default_max_turns(self) -> int:
@@ -62,6 +69,9 @@ class AgentConfig(CommandSettings, SeatsConfig, MaxEpisodesConfig, RowsConfig):
         for key, names in (("env", self.env), ("pass_env", self.pass_env)):
             for name in sorted(RESERVED_VARIABLES.intersection(names)):
                 yield context.error(f".{key}", f"rlrun sets {name} for each rollout; remove it")
+        if not self.has_rewards and context.needs_rewards:
+            message = "leaves the agent without rewards; add [[environment.graders]], or remove it"
+            yield context.error(".own_reward", message, ".graders", "stages")
         yield from seat_issues(self, context)
 
     @requires(Access.FILES)
@@ -79,7 +89,7 @@ class AgentConfig(CommandSettings, SeatsConfig, MaxEpisodesConfig, RowsConfig):
 
         tasks = row_tasks(self, self.fingerprinter)
         environment = AgentEnvironment(
-            self.label, *tasks, self, self.max_episodes, not self.graders
+            self.label, *tasks, self, self.max_episodes, self.own_reward, bool(self.graders)
         )
         environment.seating = self.seating
         return environment

@@ -39,12 +39,13 @@ class AgentEnvironment(Environment):
         eval_tasks: Sequence[Task],
         command: CommandSettings,
         capacity: int | None,
-        needs_own_reward: bool,
+        reads_reward: bool,
+        has_graders: bool,
     ) -> None:
         self.name, self.train_tasks, self.eval_tasks = name, train_tasks, eval_tasks
         self.command, self.capacity = command, capacity
         self.inherited = variables_without_secrets()
-        self.needs_own_reward = needs_own_reward
+        self.reads_reward, self.needs_own_reward = reads_reward, reads_reward and not has_graders
         self._scratch: tuple[Path, Reaper] | None = None
 
     async def start(self) -> None:
@@ -94,7 +95,8 @@ class AgentHarness(Harness):
                 reward_file.unlink()
 
     def _own_grade(self, reward_file: Path, seats: Collection[str]) -> Grade | dict[str, Grade]:
-        if not os.path.isfile(reward_file):  # noqa: PTH113 (never raises)
+        # Unlike `Path.is_file`, this never raises.
+        if not (self._environment.reads_reward and os.path.isfile(reward_file)):  # noqa: PTH113
             if self._environment.needs_own_reward:
                 raise NoRewardError(f"the agent wrote no ${REWARD_FILE}, and there are no graders")
             self.gives_reward = False
