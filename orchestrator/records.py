@@ -375,6 +375,7 @@ class Rollout:
             completion=saved.get("completion"),
             own_grade=Grade(**own) if (own := saved.get("own_grade")) else None,
             seat=saved.get("seat"),
+            seat_rewards=saved.get("seat_rewards", {}),
         )
 
     @property

@@ -153,7 +153,8 @@ def _loss_summary(line: Line) -> str:
 
 class NoSignalMonitor:
     """Stops a stage that has had no signal for `limit` steps in a row, unless it has learned to
-    solve its tasks. The count is in each line of the metrics, and so survives a resume."""
+    solve its tasks, or its self-play has settled. The count is in each line of the metrics, and so
+    survives a resume."""
 
     def __init__(self, limit: int, stage: str, results: ResultFiles) -> None:
         self._limit, self._stage, self._results = limit, stage, results
@@ -177,7 +178,7 @@ class NoSignalMonitor:
         if not self._limit or self._steps < self._due_at:
             return
         found = NoSignal(self._results.metrics(self._stage), self._results)
-        if found.is_solved:
+        if found.is_solved or found.is_settled:
             self._due_at = self._steps + self._limit
             return
         summary = (

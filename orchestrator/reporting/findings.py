@@ -105,6 +105,15 @@ def solved(window: StepWindow) -> Finding | None:
         return None
     results = window.results
     found = NoSignal(results.metrics(ends[-1]["stage"])[: ends[-1]["step"]], results)
+    if found.is_settled:
+        return StepWindow(found.steps, window.first_steps, results).finding(
+            "no_signal",
+            "Self-play has settled",
+            "all the games of a group ended alike, which teaches nothing. The model may play "
+            "well, or repeat one mistake, so the stage was not stopped.",
+            "The evaluation shows which. If it plays badly, vary how the episodes start, or set "
+            "algorithm.entropy_coef.",
+        )
     if not found.is_solved:
         return None
     return StepWindow(found.steps, window.first_steps, results).finding(

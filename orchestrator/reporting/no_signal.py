@@ -55,6 +55,23 @@ class NoSignal:
         return not self._graders_at_zero
 
     @property
+    def is_settled(self) -> bool:
+        """Whether the model has learned against itself, until every game ends alike. No reward
+        shows whether it then plays well, so the stage must reach its evaluation."""
+        own = defaultdict(set)
+        for rollout in self._earlier:
+            own[rollout.environment].add(rollout.seat)
+        competing = {
+            each.environment
+            for each in self._earlier
+            if rewards_differ(
+                [v for s, v in each.seat_rewards.items() if s in own[each.environment]]
+            )
+        }
+        now = {each.environment for each in self._rollouts}
+        return bool(now) and now <= competing and not (self._is_masked or self._rewards_differ)
+
+    @property
     def reward(self) -> float:
         return fmean(Group(self._rollouts).rewards)
 
@@ -95,8 +112,8 @@ class NoSignal:
         elif len({each.seat for each in rollouts}) > 1:
             yield (
                 "Within each group, every seat always got the same reward, so self-play has "
-                "settled. The last evaluation shows whether it plays well. If not, vary how the "
-                "episodes start, or set algorithm.entropy_coef."
+                "settled. Check with `rlrun play` that a seat's moves can change its reward. Then "
+                "vary how the episodes start, or begin with an sft stage."
             )
         elif rewards_differ(rewards):
             yield (

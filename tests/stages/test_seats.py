@@ -35,6 +35,12 @@ class Rigged(Game):
     def grade(self, messages):
         return {"a": 1, "b": -1}
 
+class Settling(Game):
+    games = 0
+    def grade(self, messages):
+        Settling.games += 1
+        return super().grade(messages) if Settling.games <= 12 else {"a": 0, "b": 0}
+
 def steady(messages):
     return "f"
 
@@ -123,6 +129,16 @@ def test_rewards_that_differ_only_between_seats_are_no_signal(project, algorithm
     )
     assert len(run.metrics) == 2
     assert "self-play has settled" in " ".join(run.result.output.split())
+
+
+def test_self_play_that_settles_after_it_had_signal_reaches_its_evaluation(project):
+    run = project.run(
+        *(STEADY, "environment.factory=./game.py:Settling", "evaluation.instances=2"),
+        *("rollout.max_no_signal_steps=2", "training.steps=4"),
+    )
+    assert [line["no_signal_steps"] for line in run.metrics] == [0, 1, 2, 3]
+    assert run.summary["evaluations"][-1]["step"] == 4
+    assert "Self-play has settled" in (run.path / "report.md").read_text()
 
 
 def test_generate_keeps_the_best_reply_of_each_seat(project):
