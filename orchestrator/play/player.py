@@ -11,12 +11,13 @@ from orchestrator.errors import closest_match
 from orchestrator.inference.engine import ContextLimitError
 from orchestrator.play.replies import Replies
 from orchestrator.play.transcript import Transcript
-from orchestrator.records import Message, Segment, ToolCall, Turn
+from orchestrator.records import Message, ToolCall, Turn
 from orchestrator.rollout.chat_model import (
     CHARACTERS_PER_TOKEN,
     ChatRequest,
     OnText,
     Reply,
+    TextChatModel,
     cut_at_stop,
     estimate_tokens,
 )
@@ -33,9 +34,7 @@ TOKEN = re.compile(r" ?\w{1,8}| ?\S|\s+")
 """There is no tokenizer, so words and marks stand in for tokens."""
 
 
-class Player:
-    """It keeps no tokens, so it is also its own conversation."""
-
+class Player(TextChatModel):
     thinks = True
 
     def __init__(self, name: str, replies: Replies, transcript: Transcript) -> None:
@@ -43,18 +42,6 @@ class Player:
         self.has_run_out = False
         self.is_stuck = asyncio.Event()
         """Set if it is asked for a reply that it lacks, and the episode cannot be graded."""
-
-    @property
-    def segments(self) -> list[Segment]:
-        return []
-
-    def count_tokens(self, request: ChatRequest) -> int:
-        return estimate_tokens(request)
-
-    def start_conversation(
-        self, max_tokens: int, affinity: str = "", has_turns: bool = False
-    ) -> "Player":
-        return self
 
     def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
         limit = None if max_tokens is None else CHARACTERS_PER_TOKEN * max_tokens

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
@@ -118,6 +119,29 @@ class ChatModel(Protocol):
     ) -> Conversation:
         """`max_tokens` limits a prompt together with its reply. Conversations with the same
         `affinity` are likely to share a prefix, and `has_turns` keeps a KV cache between turns."""
+
+
+class TextChatModel(ABC):
+    """A person, a function or a client in a model's place. It has no tokenizer and keeps no tokens,
+    so it is also its own conversation."""
+
+    @property
+    def segments(self) -> list[Segment]:
+        return []
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        return estimate_tokens(request)
+
+    def start_conversation(
+        self, max_tokens: int, affinity: str = "", has_turns: bool = False
+    ) -> Conversation:
+        return self
+
+    def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
+        return message
+
+    @abstractmethod
+    async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply: ...
 
 
 def _call_as_dict(call: ToolCall) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from orchestrator.rollout.chat_model import (
     Conversation,
     OnText,
     Reply,
-    estimate_tokens,
+    TextChatModel,
 )
 from orchestrator.rollout.episode import SEAT_FUNCTION, SessionError
 from orchestrator.runtime.user_calls import CallTimeoutError, FunctionCaller
@@ -130,30 +130,14 @@ class SeatFunction:
 
 
 @dataclass(frozen=True)
-class FunctionChatModel:
-    """A function in a model's place, for one task. It keeps no state, so it is also its own
-    conversation."""
+class FunctionChatModel(TextChatModel):
+    """A function in a model's place, for one task."""
 
     function: SeatFunction
     task: Task
     timeout_s: float
     name = "function"
     thinks = False
-
-    @property
-    def segments(self) -> list[Segment]:
-        return []
-
-    def count_tokens(self, request: ChatRequest) -> int:
-        return estimate_tokens(request)
-
-    def start_conversation(
-        self, max_tokens: int, affinity: str = "", has_turns: bool = False
-    ) -> "FunctionChatModel":
-        return self
-
-    def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
-        return message
 
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
         # NumPy accepts only 32-bit seeds.

@@ -21,14 +21,14 @@ from orchestrator.integrations.synth.protocol import (
 )
 from orchestrator.integrations.synth.server import games
 from orchestrator.integrations.synth.server.environment import EpisodeStart
-from orchestrator.records import Grade, Message, Rollout, Segment, TrainerState, Turn, rounded_sum
+from orchestrator.records import Grade, Message, Rollout, TrainerState, Turn, rounded_sum
 from orchestrator.redaction import redact_data
 from orchestrator.rollout.chat_model import (
     CHARACTERS_PER_TOKEN,
     ChatRequest,
     OnText,
     Reply,
-    estimate_tokens,
+    TextChatModel,
 )
 from orchestrator.rollout.episode import Episode, EpisodeRequest, SessionError, run_session
 from orchestrator.rollout.grading import EndedGroup, add_grades, add_group_grades
@@ -67,30 +67,15 @@ class EpisodeSnapshot:
         return len(json.dumps([said, self.messages])) + len(self.saved.state if self.saved else b"")
 
 
-class ClientModel:
-    """A chat model, and its one conversation, whose replies the client sends."""
+class ClientModel(TextChatModel):
+    """A chat model whose replies the client sends. Only the client can cut observations to a
+    number of tokens."""
 
     name, thinks = "the client", False
 
     def __init__(self) -> None:
         self.is_asked = asyncio.Event()
         self._replies: asyncio.Queue[WholeReply | None] = asyncio.Queue()
-
-    @property
-    def segments(self) -> list[Segment]:
-        return []
-
-    def count_tokens(self, request: ChatRequest) -> int:
-        return estimate_tokens(request)
-
-    def start_conversation(
-        self, max_tokens: int, affinity: str = "", has_turns: bool = False
-    ) -> "ClientModel":
-        return self
-
-    def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
-        """Only the client has the tokenizer to cut it with."""
-        return message
 
     def send(self, reply: WholeReply | None) -> None:
         self.is_asked.clear()
