@@ -56,10 +56,14 @@ def save_model(
 ) -> None:
     """Saves the model, or with LoRA only its adapter. `fetch` takes the names on disk."""
     if isinstance(model, PeftModel):
-        # By default, peft asks the hub whether the embeddings were resized.
-        model.save_pretrained(
-            str(folder), save_embedding_layers=has_own_embeddings(model), state_dict=state
-        )
+        # peft would write a set in an order that differs between processes.
+        settings = vars(model.active_peft_config)
+        ordered = {key: sorted(each) for key, each in settings.items() if isinstance(each, set)}
+        with patch.dict(settings, ordered):
+            # By default, peft asks the hub whether the embeddings were resized.
+            model.save_pretrained(
+                str(folder), save_embedding_layers=has_own_embeddings(model), state_dict=state
+            )
         record_quantization(model.get_base_model(), folder)
     else:
         _save_whole(model, folder, state, fetch)

@@ -89,6 +89,13 @@ def test_an_adapter_with_added_tokens_loads_saves_and_merges(tmp_path, kind, tie
     assert merged.config.tie_word_embeddings == (tied and kind not in ("whole", "lora"))
 
 
+def test_an_adapters_targets_are_saved_in_the_same_order_by_every_process(tiny_model, tmp_path):
+    save_model(add_lora(load(tiny_model), LoraConfig(rank=2), None, 0), tmp_path)
+    targets = json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"]
+    assert len(targets) >= len(USUAL)
+    assert targets == sorted(targets)
+
+
 def test_an_adapter_may_have_cut_the_spare_rows_off_the_embeddings(tmp_path):
     base = tiny.save(tmp_path / "base", vocab_size=WORDS + 10)
     expected = logits(trained_elsewhere(base, tmp_path / "adapter"), IDS)
