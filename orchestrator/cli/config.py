@@ -38,7 +38,7 @@ def init(
 
     \b
     Examples: quickstart, own-data, code, sft-then-rl, gsm8k, config-repo.
-    With a critic and a reward model: ppo.
+    Other methods: dpo, reward-model, distill, ppo, rejection-sampling, pipeline.
     On GPUs: one-gpu, eight-gpus, four-nodes.
     With several turns: tools, tool-choice, own-environment, turn-credit, shell, sokoban.
     With several seats: self-play.

@@ -21,6 +21,12 @@ ONLY_PARSED = {
     "reference/sandbox.md": "they are load tests",
     "reference/scaling.md": "it starts a replica and a rank, as the tests of splits do",
     "reference/clusters.md": "they need SLURM",
+    "reference/generating.md": "a random model writes no reply that is worth keeping",
+    "reference/play.md": "the first waits for a person, and test_play.py plays the page's script",
+    "how-to/sql-agent.md": "test_play.py plays its config and script",
+    "how-to/train-your-agent.md": "the tests of agents run the example that it starts from",
+    "how-to/reasoning-gym.md": "soak/test_how_tos.py installs the package and runs it",
+    "how-to/textarena.md": "soak/test_how_tos.py installs the package and runs it",
 }
 SKIPPED = {
     "rlrun doctor": "its verdict depends on the machine",

@@ -222,7 +222,8 @@ def test_a_reply_that_kills_the_server_scores_lowest_and_harms_no_other(project,
     run = project.evaluate(acting({0: "exit"}), *project.using(project.table(scope=scope)), tasks=3)
     grades = {number: each["grade"] for number, each in by_task(run).items()}
     assert [(grades[n]["status"], grades[n]["reward"]) for n in range(3)] == [("failed", 0), ("ok", 1), ("ok", 1)]  # fmt: skip
-    assert "has exited. Its last lines:\nasked to exit" in grades[0]["detail"]
+    last_lines = grades[0]["detail"].partition("has exited. Its last lines:\n")[2]
+    assert "asked to exit" in last_lines  # a shared server may have served the others first
 
 
 def test_a_tool_that_only_ever_kills_its_server_is_the_replys_fault_if_another_works(project):
