@@ -24,7 +24,7 @@ ONLY_PARSED = {
     "reference/generating.md": "a random model writes no reply that is worth keeping",
     "reference/play.md": "the first waits for a person, and test_play.py plays the page's script",
     "how-to/sql-agent.md": "test_play.py plays its config and script",
-    "how-to/train-your-agent.md": "the tests of agents run the example that it starts from",
+    "how-to/train-your-agent.md": "test_programs.py trains its agent with its config",
     "how-to/reasoning-gym.md": "soak/test_how_tos.py installs the package and runs it",
     "how-to/textarena.md": "soak/test_how_tos.py installs the package and runs it",
 }
