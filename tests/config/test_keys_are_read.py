@@ -20,6 +20,12 @@ READ_INDIRECTLY = {
     "SweepConfig.exclude",
     "SweepConfig.zip",
     "TrackingConfig.tensorboard",
+    # By their types, as the run's inputs.
+    "AgentConfig.files",
+    "ExportStage.source",
+    "McpCommand.files",
+    # Dumped, as the teacher's `ModelConfig`.
+    "LocalTeacherConfig.dtype",
     # Dumped, and shown to the model.
     "RemoteTool.description",
     "RemoteTool.parameters",

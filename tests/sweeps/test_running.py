@@ -107,7 +107,7 @@ def test_a_private_sweep_stays_private_and_a_copy_notices_an_edited_helper(
     assert "rewards.py, or a helper of it" in copy.run(expect=2).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_killed_sweep_finishes_ranks_over_seeds_and_confirms_its_winner(project):
     table = 'seeds = [0, 1]\ngrid."training.learning_rate" = [1e-9, 3e-3]'
     sweep = Sweep(project, table, *LEARNING, "training.checkpoint_every=10")
