@@ -31,7 +31,9 @@ def start_endless(project):
     return run, process
 
 
-@pytest.mark.parametrize("variant", [(), LORA], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "variant", [(), pytest.param(LORA, marks=pytest.mark.soak)], ids=["full", "lora"]
+)
 def test_a_run_that_is_killed_and_resumed_equals_an_unbroken_one(project, variant):
     hits = survive_kills(project, (*two_stages(project), *variant), kills=6)
     assert hits.total() == 6

@@ -50,7 +50,11 @@ def weights(run):
 
 @pytest.mark.parametrize(
     "variant",
-    [(), ("model.lora.rank=8", "training.learning_rate=5e-3"), ("model.dtype=bfloat16",)],
+    [
+        (),
+        pytest.param(("model.lora.rank=8", "training.learning_rate=5e-3"), marks=pytest.mark.soak),
+        pytest.param(("model.dtype=bfloat16",), marks=pytest.mark.soak),
+    ],
     ids=["full", "lora", "bfloat16"],
 )
 def test_a_tiny_model_learns_and_the_saved_one_scores_what_the_summary_says(project, variant):

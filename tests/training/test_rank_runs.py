@@ -56,7 +56,7 @@ def assert_learned_alike(run, alone):
     torch.testing.assert_close(own, expected, rtol=0, atol=5e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_killed_rank_fails_the_run_and_it_resumes_in_one_process(project):
     run, driver, children, closed = launch_until_the_third_step(project, SPLIT)
     psutil.Process(ranks.pid_of(run.path / "logs/trainer-rank-1.log")).kill()
