@@ -1,4 +1,4 @@
-"""DPO teaches a real model, at its default learning rate, to prefer right answers to wrong ones."""
+"""DPO teaches a real model to prefer right results to wrong ones, and results to preambles."""
 
 import json
 import random
@@ -11,11 +11,14 @@ from orchestrator.bundled import CONFIGS
 from tests.project import ROOT, read_lines, write_lines
 from tests.soak.launching import measured_launch
 
-pytestmark = pytest.mark.soak
-
 GSM8K = ROOT.parent / "shared/data/gsm8k/train-2000.jsonl"
 STEP = re.compile(r"<<(\d{1,3})([-+*/])(\d{1,3})=(\d{1,3})>>")
-QUESTIONS = 16
+
+pytestmark = [
+    pytest.mark.soak,
+    pytest.mark.skipif(not GSM8K.exists(), reason="needs a copy of GSM8K"),
+    pytest.mark.parametrize("seed", [0, 1]),
+]
 
 
 def calculations():
@@ -33,28 +36,42 @@ def calculations():
         yield {"prompt": f"What is {sum_}?", "answer": result, **replies}
 
 
-@pytest.mark.skipif(not GSM8K.exists(), reason="needs a copy of GSM8K")
-@pytest.mark.parametrize("seed", [0, 1])
-def test_dpo_learns_to_prefer_the_right_result(seed, tmp_path):
-    rows = list(calculations())
-    write_lines(tmp_path / "questions.jsonl", rows[:QUESTIONS])
-    write_lines(tmp_path / "pairs.jsonl", rows[QUESTIONS:])
-    (tmp_path / "config.toml").write_text(f"""
+def preamble(calculation):
+    return f"To find {calculation.partition(' = ')[0]}, we need to follow these steps:"
+
+
+def launch(folder, rows, seed, questions, training):
+    """The first `questions` rows are held out, for the model to answer."""
+    write_lines(folder / "questions.jsonl", rows[:questions])
+    write_lines(folder / "pairs.jsonl", rows[questions:])
+    (folder / "config.toml").write_text(f"""
         extends = '{CONFIGS / "dpo.toml"}'
         seed = {seed}
         stages = [{{ kind = "dpo", data = "pairs.jsonl", validation_rows = 40 }}]
-        training.steps = 5
+        training = {{ {training} }}
         [evaluation]
         max_new_tokens = 12
         sets = [{{ name = "replies", data = "questions.jsonl", graders = [{{ kind = "math" }}] }}]
     """)
-    run, _ = measured_launch(tmp_path / "config.toml", tmp_path / "run")
+    run, _ = measured_launch(folder / "config.toml", folder / "run")
 
     replies = defaultdict(list)
     for rollout in run.rollouts("eval"):
         replies[rollout["messages"][0]["content"]].append(rollout["turns"][0]["text"])
     changed = {prompt: own for prompt, own in replies.items() if own[0] != own[-1]}
     print(f"{len(changed)} of {len(replies)} replies changed:", json.dumps(changed, indent=1))
+    return run
+
+
+def test_dpo_learns_to_prefer_the_right_result(seed, tmp_path):
+    run = launch(tmp_path, list(calculations()), seed, questions=16, training="steps = 5")
     figures = {each["metric"]: each for each in run.summary["stages"][0]["figures"]}
     assert figures["accuracy"]["ci95"][0] > 0
     assert figures["margin"]["ci95"][0] > 0
+
+
+def test_dpo_changes_what_the_model_writes(seed, tmp_path):
+    """The rejected replies begin as the model's own do, so it starts with the other preference."""
+    rows = [row | {"rejected": preamble(row["chosen"])} for row in calculations()]
+    run = launch(tmp_path, rows, seed, questions=48, training="steps = 10, learning_rate = 1e-5")
+    assert run.summary["improvement"]["ci95"][0] > 0
