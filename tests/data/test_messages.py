@@ -11,8 +11,6 @@ from orchestrator.data.readers import RowReader
 from orchestrator.data.sft import sft_fingerprint, sft_messages, sft_tools
 from orchestrator.environments.observations import as_messages
 from orchestrator.records import Task
-from orchestrator.serving.dialects.base import Served
-from orchestrator.serving.dialects.chat_completions import ChatCompletionExchange
 
 
 def tool(name, **properties):
@@ -107,7 +105,11 @@ def read(row):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.extras
 def test_a_stored_form_is_read_as_the_clean_one_wherever_messages_come_in(form):
+    from orchestrator.serving.dialects.base import Served
+    from orchestrator.serving.dialects.chat_completions import ChatCompletionExchange
+
     row = stored(*FORMS[form])
     untouched = copy.deepcopy(row)
     assert read(row) == CLEAN
