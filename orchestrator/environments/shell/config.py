@@ -65,7 +65,8 @@ class ShellConfig(ShellSettings, RowsConfig):
 
     def build(self, sandboxes: "SandboxPool") -> Environment:
         from orchestrator.environments.shell.environment import ShellEnvironment, default_capacity
-        from orchestrator.environments.shell.verifier import Verifier, load_files
+        from orchestrator.environments.shell.verifier import Verifier
+        from orchestrator.environments.shell.workspace import load_files
 
         return ShellEnvironment(
             self.label,

@@ -8,17 +8,15 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 from orchestrator.data.prompts import PromptBuilder, RowError
 from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
-from orchestrator.environments.shell.tasks import Command, ShellTask, ShellTaskReader
-from orchestrator.environments.shell.verifier import (
-    Files,
-    Verifier,
+from orchestrator.environments.shell.commands import (
     as_observation,
-    collect_outputs,
     describe_execution,
     has_failed,
-    put_task_files,
     run_command,
 )
+from orchestrator.environments.shell.tasks import Command, ShellTask, ShellTaskReader
+from orchestrator.environments.shell.verifier import Verifier
+from orchestrator.environments.shell.workspace import Files, collect_outputs, put_task_files
 from orchestrator.environments.tools import Toolbox
 from orchestrator.errors import GraderError, InputError, describe_error
 from orchestrator.records import Grade, Message, Task, ToolCall, Turn
