@@ -15,7 +15,8 @@ from orchestrator.errors import InputError
 from orchestrator.records import ToolCall
 from orchestrator.sandbox import pool as pool_module
 from orchestrator.sandbox.base import SandboxError
-from orchestrator.sandbox.local.backend import LocalBackend, LocalSandbox
+from orchestrator.sandbox.local.backend import LocalBackend
+from orchestrator.sandbox.local.fork_server import LocalSandbox
 from orchestrator.sandbox.subprocess import SubprocessBackend
 from orchestrator.validation.runner import load_config
 from tests.environments.shelling import ROW, SOLVE, THINK_FOREVER, environment_of, play, results

@@ -10,7 +10,7 @@ from orchestrator.graders.math import grader
 from orchestrator.graders.math.grader import MathWorkerClient, MathWorkerError
 from orchestrator.runtime.child_processes import restarts_limited
 from orchestrator.sandbox.base import SandboxError
-from orchestrator.sandbox.local import backend
+from orchestrator.sandbox.local import fork_server
 from tests.project import rlrun, write_lines
 from tests.runtime.running import await_end
 from tests.sandbox.driving import python, with_pool
@@ -68,9 +68,9 @@ def test_a_comparison_that_prints_and_crashes_is_no_restart(client, on_worker_st
             assert client.ask("parses", ["x"], []).result() == "crashed"
 
 
-def fork_server():
+def server_processes():
     family = psutil.Process().children(recursive=True)
-    return [each for each in family if "guest.server" in " ".join(each.cmdline())][:2]
+    return [each for each in family if "sandbox.local.guest" in " ".join(each.cmdline())][:2]
 
 
 def test_the_fork_server_is_replaced_when_dead_or_stalled_until_that_fails_the_run(
@@ -82,15 +82,15 @@ def test_the_fork_server_is_replaced_when_dead_or_stalled_until_that_fails_the_r
                 return (await python(sandbox, "print(1)")).stdout
 
         await use()
-        stalled = fork_server()
+        stalled = server_processes()
         stalled[1].suspend()
         with monkeypatch.context() as patch:
-            patch.setattr(backend, "FORK_DEADLINE_S", 0.1)
+            patch.setattr(fork_server, "FORK_DEADLINE_S", 0.1)
             with pytest.raises(SandboxError, match="did not fork a sandbox"):
                 await use()
         await_end(stalled)
         assert await use() == b"1\n"
-        os.kill((dead := fork_server())[1].pid, signal.SIGKILL)
+        os.kill((dead := server_processes())[1].pid, signal.SIGKILL)
         await_end(dead)
         for _ in range(2):
             with pytest.raises(RunError, match=r"fork server exited .*max_restarts \(1\)"):

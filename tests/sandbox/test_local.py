@@ -49,7 +49,7 @@ def servers(parent):
     return [
         child
         for child in psutil.Process(parent).children(recursive=True)
-        if "guest.server" in " ".join(child.cmdline())
+        if "sandbox.local.guest" in " ".join(child.cmdline())
     ]
 
 

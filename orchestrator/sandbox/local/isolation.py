@@ -1,35 +1,27 @@
-"""What a `local` sandbox may see and do: its read-only mounts and its seccomp filter."""
+"""What a `local` sandbox may see and do, whichever way it is isolated."""
 
 import ctypes
 import errno
 import os
 import site
-import socket
+import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import orchestrator
+from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.sandbox.base import command_environment
-from orchestrator.sandbox.local import guest
 from orchestrator.sandbox.local.guest.settings import SCRATCH
 
-GUEST_ROOT = "/opt/rlrun"
 # The folders of a prefix that are mounted. A whole prefix could hold the user's project.
 PREFIX_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "pyvenv.cfg")
 EXTRA_PATHS = ("/etc/ld.so.cache", "/etc/alternatives", "/usr/share/zoneinfo", "/usr/share/perl")
 # Installed packages that hold the answers to a common benchmark.
 ANSWER_KEYS = ("human_eval/data",)
 DEVICES = ("null", "zero", "full", "random", "urandom")
-LINKS = {
-    "/dev/fd": "/proc/self/fd",
-    "/dev/stdin": "/proc/self/fd/0",
-    "/dev/stdout": "/proc/self/fd/1",
-    "/dev/stderr": "/proc/self/fd/2",
-    "/dev/shm": "/tmp",
-}
 
 ALLOW, REFUSE = 0x7FFF0000, 0x00050000 | errno.EPERM
 NOT_EQUAL, EQUAL, GREATER = 1, 4, 6
@@ -41,39 +33,53 @@ REFUSED_SYSCALLS = """
     msgget semget mq_open add_key request_key keyctl bpf perf_event_open userfaultfd syslog
     io_uring_setup io_uring_enter io_uring_register setns unshare fsopen open_by_handle_at
 """
-# A network namespace does not isolate other families, such as a virtual machine's vsock.
-SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
 
 
-def mount_options(hidden: Sequence[Path]) -> Iterator[str]:
-    """Bubblewrap's options for a read-only view of the system and this Python, without `hidden`."""
-    yield from ("--dir", "/tmp", "--dir", "/dev", "--proc", "/proc")
-    paths = visible_paths()
-    for path in paths:
-        if path.parent == Path("/") and path.is_symlink():
-            yield from ("--symlink", str(path.readlink()), str(path))
-        else:
-            # Parent folders that bubblewrap makes by itself are closed to other users.
-            yield from ("--dir", str(path.parent))
-            yield from ("--ro-bind", str(path), str(path))
+class Isolation(Protocol):
+    """One way to isolate the sandboxes that a fork server makes."""
+
+    name: str
+
+    @property
+    def caveats(self) -> Sequence[str]: ...
+
+    def spawn(self, control_fd: int, log_fd: int) -> subprocess.Popen[bytes]:
+        """Starts a fork server, or raises `OSError`."""
+
+
+class Comparison(ctypes.Structure):
+    _fields_ = (
+        ("argument", ctypes.c_uint),
+        ("operator", ctypes.c_int),
+        ("value", ctypes.c_uint64),
+        ("unused", ctypes.c_uint64),
+    )
+
+
+Rule = tuple[str, Comparison | None]
+"""A system call that is refused, either always or when the comparison holds."""
+SHARED_RULES: tuple[Rule, ...] = (
+    *((name, None) for name in REFUSED_SYSCALLS.split()),
+    ("prlimit64", Comparison(0, NOT_EQUAL, 0)),  # another process's limits
+)
+
+
+def shared_settings(config: SandboxConfig, control_fd: int) -> dict[str, object]:
+    """The fields of the guest's `Settings`."""
+    return {
+        "control_fd": control_fd,
+        "preload": config.preload,
+        "memory_bytes": config.memory_mb * 2**20,
+        "processes": config.processes,
+        "disk_bytes": config.disk_mb * 2**20,
+    }
+
+
+def secrets(hidden: Sequence[Path]) -> list[Path]:
+    """What a sandbox must not read, even where it lies in a visible folder."""
     answers = [Path(folder, key) for folder in site.getsitepackages() for key in ANSWER_KEYS]
     # rlrun's own package is hidden too, since it holds the generators of its built-in tasks.
-    for secret in map(Path.resolve, (*hidden, *answers, Path(orchestrator.__file__).parent)):
-        for path in paths:
-            if secret.is_relative_to(path.resolve()) and secret != path.resolve():
-                place = str(path / secret.relative_to(path.resolve()))
-                if secret.is_dir():
-                    yield from ("--tmpfs", place, "--remount-ro", place)
-                elif secret.exists():
-                    yield from ("--ro-bind", "/dev/null", place)
-                break
-    inside = f"{GUEST_ROOT}/{guest.__name__.replace('.', '/')}"
-    yield from ("--ro-bind", str(Path(guest.__file__).parent), inside)
-    for device in DEVICES:
-        yield from ("--dev-bind", f"/dev/{device}", f"/dev/{device}")
-    for link, target in LINKS.items():
-        yield from ("--symlink", target, link)
-    yield from ("--remount-ro", "/")
+    return [path.resolve() for path in (*hidden, *answers, Path(orchestrator.__file__).parent)]
 
 
 def visible_paths() -> list[Path]:
@@ -85,11 +91,6 @@ def visible_paths() -> list[Path]:
         if path.exists() and not any(path.is_relative_to(outer) for outer in paths):
             paths.append(path)
     return paths
-
-
-def under_tmp() -> list[str]:
-    """The visible folders in the host's /tmp, which a sandbox's own /tmp would cover."""
-    return sorted({path.parts[2] for path in visible_paths() if path.is_relative_to("/tmp")})
 
 
 def server_environment() -> dict[str, str]:
@@ -110,16 +111,9 @@ def _links_to(program: str) -> Iterator[str]:
         path = Path(os.path.normpath(path.parent / path.readlink()))
 
 
-def write_seccomp_filter(descriptor: int) -> None:
+def write_seccomp_filter(descriptor: int, rules: Sequence[Rule]) -> None:
     library = _libseccomp()
     context = ctypes.c_void_p(library.seccomp_init(ALLOW))
-    others = (family for family in range(max(SOCKET_FAMILIES)) if family not in SOCKET_FAMILIES)
-    rules: list[tuple[str, _Comparison | None]] = [
-        *((name, None) for name in REFUSED_SYSCALLS.split()),
-        *(("socket", _Comparison(0, EQUAL, family)) for family in others),
-        ("socket", _Comparison(0, GREATER, max(SOCKET_FAMILIES))),
-        ("prlimit64", _Comparison(0, NOT_EQUAL, 0)),  # another process's limits
-    ]
     try:
         for name, comparison in rules:
             if (number := syscall_number(name)) >= 0:  # else this machine doesn't have it
@@ -132,15 +126,6 @@ def write_seccomp_filter(descriptor: int) -> None:
 
 def syscall_number(name: str) -> int:
     return int(_libseccomp().seccomp_syscall_resolve_name(name.encode()))
-
-
-class _Comparison(ctypes.Structure):
-    _fields_ = (
-        ("argument", ctypes.c_uint),
-        ("operator", ctypes.c_int),
-        ("value", ctypes.c_uint64),
-        ("unused", ctypes.c_uint64),
-    )
 
 
 @cache
