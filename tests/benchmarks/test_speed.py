@@ -70,7 +70,7 @@ def test_the_busy_row_compares_the_right_runs_and_ends_its_processes(monkeypatch
     assert [each.returncode for each in started] == [-signal.SIGKILL] * usable_cpu_count()
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_every_row_runs_on_a_tiny_model(tmp_path, monkeypatch, capsys):
     for module in (rows, training):  # spares a dozen imports of torch; the launches stay real
         monkeypatch.setattr(module, "call", lambda function, *given: (function(*given), 10**9))

@@ -130,7 +130,9 @@ def test_each_launch_gets_a_new_folder_under_runs(project, monkeypatch):
     assert len(list(project.folder.glob("runs/a-b-*/summary.json"))) == 2
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.soak)]
+)
 def test_a_signal_ends_the_run_as_interrupted(project, number):
     run = Run(project.folder / "run")
     arguments = command(

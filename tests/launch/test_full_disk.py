@@ -14,7 +14,10 @@ from tests.staged_runs import outcome, two_stages
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("calls", "kept"), [(10, "sft: already done"), (75, "resuming from")])
+@pytest.mark.parametrize(
+    ("calls", "kept"),
+    [pytest.param(10, "sft: already done", marks=pytest.mark.soak), (75, "resuming from")],
+)
 def test_a_disk_that_another_program_fills_loses_nothing(project, calls, kept):
     """Not even the summary or the log can be written. The run is then moved off that disk."""
     overrides, disk, run = (

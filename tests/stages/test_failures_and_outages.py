@@ -431,6 +431,7 @@ def test_an_episodes_async_methods_run_in_one_task(scripted):
     assert set(closed.read_text().split()) == set(map(str, range(40)))
 
 
+@pytest.mark.soak
 def test_a_tiny_model_learns_to_avoid_replies_that_make_the_reward_raise(project):
     """Every other reply earns the same, so only the failures can teach anything."""
     project.reward("return {'a': 1, 'b': 1, 'c': 1}[completion]")

@@ -168,7 +168,7 @@ def test_a_stopped_sweep_stops_its_trials_and_can_gain_a_seed(project):
     assert outcome(trial) != outcome(sweep.trial("seed=1"))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_losing_trial_is_stopped_early_and_stays_stopped(project):
     table = 'parallel = 1\ngrid."training.learning_rate" = [3e-3, 1e-9]\nearly_stopping = { min_trials = 1, after_steps = 15 }'
     sweep = Sweep(project, table, *LEARNING, "evaluation.every=5", "training.steps=80")
@@ -180,7 +180,7 @@ def test_a_losing_trial_is_stopped_early_and_stays_stopped(project):
     assert len(sweep.trial("learning_rate=1e-09").metrics) == steps
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_search_checks_each_proposal_and_goes_on_where_it_was(project):
     """The ends of the range divide the 8 rollouts of a step, and most values between don't."""
     table = 'search = { trials = 5, random_trials = 3, ranges = { "training.updates_per_step" = { low = 1, high = 8 } } }\nobjective.metric = "mean_tokens"'

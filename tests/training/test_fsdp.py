@@ -107,7 +107,7 @@ def test_two_ranks_give_the_update_of_one(two, tiny_model, batch, options):
     assert_same_update(two, ranks.setup(tiny_model, **options), batch)
 
 
-@slow
+@pytest.mark.soak
 @cases({}, QUICK)
 def test_three_ranks_give_it_too(three, tiny_model, batch, options):
     assert_same_update(three, ranks.setup(tiny_model, **options), batch)
@@ -319,7 +319,7 @@ def assert_same_checkpoint(actual, expected, tolerance):
     [({}, {}), (LORA, {}), (BFLOAT16, {}), (LORA, WHOLE), pytest.param({}, WHOLE, marks=slow)],
     ids=["full", "lora", "bfloat16", "replicated", "gathered once"],
 )
-@pytest.mark.parametrize("others", ["one", pytest.param("three", marks=slow)])
+@pytest.mark.parametrize("others", ["one", pytest.param("three", marks=pytest.mark.soak)])
 def test_a_checkpoint_resumes_on_any_number_of_ranks(
     request, two, tiny_model, tmp_path, batch, settings, options, others
 ):
