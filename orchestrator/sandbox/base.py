@@ -72,6 +72,12 @@ class Sandbox(ABC):
 
 
 class SandboxBackend(Protocol):
+    """It is made from a config with the spec's image and limits, the hidden files and the spec."""
+
+    async def build(self) -> None:
+        """Builds or fetches what `start` needs, unless that is cached. The pool sets no deadline
+        for this. Raises `InputError` with the reason if it fails."""
+
     async def start(self) -> None:
         """Raises `InputError`, saying how to fix it, if the backend cannot work here."""
 

@@ -30,6 +30,7 @@ from orchestrator.sandbox.base import (
     standalone_source,
 )
 from orchestrator.sandbox.container_init import KILL, LENGTH_BYTES, RUN, frame
+from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 from orchestrator.sandbox.supervision import KILLED, MAX_OUTPUT_BYTES
 
 # When memory runs out, podman's monitor leaves a file `oom` in its folder, if it can write there.
@@ -57,14 +58,19 @@ CAVEATS = {
 
 
 class ContainerBackend:
-    def __init__(self, config: SandboxConfig, hidden: Sequence[Path] = ()) -> None:
-        self._config = config
+    def __init__(
+        self, config: SandboxConfig, hidden: Sequence[Path] = (), spec: SandboxSpec = DEFAULT_SPEC
+    ) -> None:
+        self._config, self._spec = config, spec
         installed = next((each for each in RUNTIMES if shutil.which(each)), RUNTIMES[0])
         self._runtime: str = config.runtime or installed
         self._limits: list[str] = []
         self._volume_covers: list[str] = []
         self._open: set[ContainerSandbox] = set()
         self.caveats: list[str] = []
+
+    async def build(self) -> None:
+        self._spec.refuse_all_but("container", "image")
 
     async def start(self) -> None:
         config, runtime = self._config, self._runtime

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Protocol
 
 from orchestrator.config.registry import load_kind
-from orchestrator.config.sandbox import IMAGE_KEYS, SandboxConfig
+from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import expected_wait
 from orchestrator.runtime.concurrency import clean_up, holding_slot
 from orchestrator.runtime.hardware import usable_cpu_count
 from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxBackend, SandboxError
+from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,9 @@ class SandboxNodes(Protocol):
     def sandbox_cores(self) -> Sequence[int]:
         """The number of cores on each node."""
 
-    def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> SandboxBackend: ...
+    def sandbox_backend(
+        self, config: SandboxConfig, hidden: Sequence[Path], spec: SandboxSpec
+    ) -> SandboxBackend: ...
 
 
 class LocalSandboxNodes:
@@ -43,12 +46,14 @@ class LocalSandboxNodes:
     def sandbox_cores(self) -> Sequence[int]:
         return [usable_cpu_count()]
 
-    def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> SandboxBackend:
-        return build_sandbox_backend(config, hidden)
+    def sandbox_backend(
+        self, config: SandboxConfig, hidden: Sequence[Path], spec: SandboxSpec
+    ) -> SandboxBackend:
+        return build_sandbox_backend(config, hidden, spec)
 
 
 class SandboxPool:
-    """Starts one backend for each image, when it is first needed. The default is the config's."""
+    """Starts one backend for each spec, when it is first needed."""
 
     def __init__(
         self, config: SandboxConfig, hidden: Sequence[Path] = (), nodes: SandboxNodes | None = None
@@ -60,40 +65,39 @@ class SandboxPool:
         defaults = {"collimate": REMOTE_CONCURRENCY, "local": sum(cores) + 2 * len(cores)}
         self.concurrency = config.concurrency or defaults.get(config.backend) or sum(cores)
         self._slots = asyncio.Semaphore(self.concurrency)
-        self._backends: dict[str | None, SandboxBackend] = {}
-        self._starting: dict[str | None, asyncio.Task[None]] = {}
+        self._backends: dict[SandboxSpec, SandboxBackend] = {}
+        self._starting: dict[SandboxSpec, asyncio.Task[None]] = {}
         self._caveats: set[str] = set()
 
     def expect_imports(self, modules: Sequence[str]) -> None:
         """Asks the backend to import modules once for all sandboxes. Call it before `start`."""
         self._config.preload += modules
 
-    async def start(self, image: str | None = None) -> None:
-        """Raises `InputError` if the backend cannot work here, or lacks the image."""
-        if image not in self._starting:
-            own = {IMAGE_KEYS[self.backend]: image} if image else {}
-            backend = self._nodes.sandbox_backend(self._config.model_copy(update=own), self._hidden)
-            self._backends[image] = backend
-            self._starting[image] = asyncio.create_task(self._start(backend))
-        await asyncio.shield(self._starting[image])
+    async def start(self, spec: SandboxSpec = DEFAULT_SPEC) -> None:
+        """Raises `InputError` if the backend cannot work here, or cannot give what `spec` asks."""
+        if spec not in self._starting:
+            backend = self._nodes.sandbox_backend(spec.applied_to(self._config), self._hidden, spec)
+            self._backends[spec] = backend
+            self._starting[spec] = asyncio.create_task(self._start(backend))
+        await asyncio.shield(self._starting[spec])
 
     @asynccontextmanager
-    async def fresh(self, image: str | None = None) -> AsyncIterator[Sandbox]:
+    async def fresh(self, spec: SandboxSpec = DEFAULT_SPEC) -> AsyncIterator[Sandbox]:
         """A new sandbox that holds one of the pool's slots until it is closed."""
-        await self.start(image)
-        async with holding_slot(self._slots), _opened(self._backends[image]) as sandbox:
+        await self.start(spec)
+        async with holding_slot(self._slots), _opened(self._backends[spec]) as sandbox:
             yield sandbox
 
     @asynccontextmanager
-    async def lasting(self, image: str | None = None) -> AsyncIterator[Sandbox]:
+    async def lasting(self, spec: SandboxSpec = DEFAULT_SPEC) -> AsyncIterator[Sandbox]:
         """A new sandbox that holds a slot only while it opens or runs a command.
 
         Episodes that run in lockstep wait for each other, and would deadlock if each held a slot.
         """
-        await self.start(image)
+        await self.start(spec)
         async with AsyncExitStack() as stack:
             async with holding_slot(self._slots):
-                sandbox = await stack.enter_async_context(_opened(self._backends[image]))
+                sandbox = await stack.enter_async_context(_opened(self._backends[spec]))
             yield _SlotPerCommand(sandbox, self._slots)
 
     async def close(self) -> None:
@@ -103,6 +107,7 @@ class SandboxPool:
             await clean_up(self._close_backends(), "a sandbox")
 
     async def _start(self, backend: SandboxBackend) -> None:
+        await backend.build()
         try:
             async with asyncio.timeout(START_DEADLINE_S):
                 with expected_wait(START_DEADLINE_S):
@@ -162,7 +167,9 @@ async def _close_once_open(opening: asyncio.Task[Sandbox]) -> None:
     await sandbox.close()
 
 
-def build_sandbox_backend(config: SandboxConfig, hidden: Sequence[Path]) -> SandboxBackend:
+def build_sandbox_backend(
+    config: SandboxConfig, hidden: Sequence[Path], spec: SandboxSpec
+) -> SandboxBackend:
     """`hidden` lists files of the host, such as task data, that a sandbox must not read."""
-    backend: SandboxBackend = load_kind(BACKENDS[config.backend])(config, hidden)
+    backend: SandboxBackend = load_kind(BACKENDS[config.backend])(config, hidden, spec)
     return backend

@@ -27,6 +27,7 @@ from orchestrator.sandbox.base import (
     SandboxError,
     command_environment,
 )
+from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 from orchestrator.sandbox.supervision import CANNOT_EXECUTE, KILLED, CommandPipes, shell_exit_code
 
 START_DEADLINE_S = 60.0
@@ -38,13 +39,18 @@ SHOW_LIMITS = "from resource import *; print(getrlimit(RLIMIT_FSIZE)[0], getrlim
 
 
 class SubprocessBackend:
-    def __init__(self, config: SandboxConfig, hidden: Sequence[Path] = ()) -> None:
-        self._config = config
+    def __init__(
+        self, config: SandboxConfig, hidden: Sequence[Path] = (), spec: SandboxSpec = DEFAULT_SPEC
+    ) -> None:
+        self._config, self._spec = config, spec
         self._reaper: Reaper | None = None
         self._folder = Path()
         self._limits = ""
         self._open: set[SubprocessSandbox] = set()
         self.caveats: list[str] = []
+
+    async def build(self) -> None:
+        self._spec.refuse_all_but("subprocess")
 
     async def start(self) -> None:
         if os.name != "posix":

@@ -547,6 +547,6 @@ def test_task_and_verifier_each_get_their_image(tmp_path, monkeypatch, settings,
         await environment.start()
         await play(environment)
 
-    monkeypatch.setattr(pool_module, "build_sandbox_backend", lambda config, _: StandIn(config))
+    monkeypatch.setattr(pool_module, "build_sandbox_backend", lambda config, *_: StandIn(config))
     with_pool(SandboxConfig(backend="container", image="usual"), scenario)
     assert opened == images

@@ -37,6 +37,9 @@ class FakeBackend:
         if name in self.faults:
             raise self.faults.pop(name)
 
+    async def build(self):
+        pass
+
     async def start(self):
         await self.step("start")
 
@@ -60,7 +63,7 @@ class FakeBackend:
 @pytest.fixture
 def fake(monkeypatch):
     backend = FakeBackend()
-    monkeypatch.setattr(pool_module, "build_sandbox_backend", lambda config, hidden: backend)
+    monkeypatch.setattr(pool_module, "build_sandbox_backend", lambda *_: backend)
     return backend
 
 

@@ -23,6 +23,7 @@ from orchestrator.runtime.signals import run_async
 from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxBackend, SandboxError
 from orchestrator.sandbox.local.guest.settings import MAX_STRETCH
 from orchestrator.sandbox.pool import build_sandbox_backend
+from orchestrator.sandbox.spec import SandboxSpec
 
 log = logging.getLogger(__name__)
 
@@ -133,11 +134,18 @@ class RaySandboxBackend:
     """Spreads sandboxes over the run's nodes, each of which has a backend of its own."""
 
     def __init__(
-        self, sandbox_hosts: Sequence[SandboxHost], config: SandboxConfig, hidden: Sequence[Path]
+        self,
+        sandbox_hosts: Sequence[SandboxHost],
+        config: SandboxConfig,
+        hidden: Sequence[Path],
+        spec: SandboxSpec,
     ) -> None:
         self._sandbox_hosts, self._config, self._hidden = sandbox_hosts, config, list(hidden)
-        self._key = next(_keys)
+        self._spec, self._key = spec, next(_keys)
         self.caveats: list[str] = []
+
+    async def build(self) -> None:
+        await map_concurrently(self._build_on, self._hosts_left(), len(self._sandbox_hosts))
 
     async def start(self) -> None:
         await map_concurrently(self._start_on, self._hosts_left(), len(self._sandbox_hosts))
@@ -171,9 +179,15 @@ class RaySandboxBackend:
             if not sandbox_host.host.lost_because
         ]
 
+    async def _build_on(self, host: RayHost) -> None:
+        try:
+            await host.call(Node.build_backend, self._key, self._config, self._hidden, self._spec)
+        except InputError as error:
+            raise InputError(f"on {host.name}, {error}") from None
+
     async def _start_on(self, host: RayHost) -> None:
         try:
-            caveats = await host.call(Node.start_backend, self._key, self._config, self._hidden)
+            caveats = await host.call(Node.start_backend, self._key)
         except InputError as error:
             raise InputError(f"on {host.name}, {error}") from None
         self.caveats += caveats
@@ -252,10 +266,12 @@ class RayCluster:
     def sandbox_cores(self) -> list[int]:
         return [host.cores for host in self.hosts]
 
-    def sandbox_backend(self, config: SandboxConfig, hidden: Sequence[Path]) -> SandboxBackend:
+    def sandbox_backend(
+        self, config: SandboxConfig, hidden: Sequence[Path], spec: SandboxSpec
+    ) -> SandboxBackend:
         if config.backend == "collimate":  # its sandboxes run elsewhere
-            return build_sandbox_backend(config, hidden)
-        return RaySandboxBackend(self._sandbox_hosts, config, hidden)
+            return build_sandbox_backend(config, hidden, spec)
+        return RaySandboxBackend(self._sandbox_hosts, config, hidden, spec)
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None

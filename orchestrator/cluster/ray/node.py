@@ -19,6 +19,7 @@ from orchestrator.runtime.reaper import Reaper, mark_process
 from orchestrator.runtime.shutdown import exit_with_parent
 from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxBackend, SandboxError
 from orchestrator.sandbox.pool import build_sandbox_backend
+from orchestrator.sandbox.spec import SandboxSpec
 
 
 class Node:
@@ -76,11 +77,15 @@ class Node:
     async def stop_child(self, key: int) -> None:
         await self._children[key].stop()
 
-    async def start_backend(
-        self, key: int, config: SandboxConfig, hidden: Sequence[Path]
-    ) -> list[str]:
+    async def build_backend(
+        self, key: int, config: SandboxConfig, hidden: Sequence[Path], spec: SandboxSpec
+    ) -> None:
+        backend = self._backends[key] = build_sandbox_backend(config, hidden, spec)
+        await backend.build()
+
+    async def start_backend(self, key: int) -> list[str]:
         """Returns its caveats."""
-        backend = self._backends[key] = build_sandbox_backend(config, hidden)
+        backend = self._backends[key]
         await backend.start()
         return list(backend.caveats)
 

@@ -24,6 +24,7 @@ from orchestrator.runtime.concurrency import timeout_paused
 from orchestrator.runtime.user_calls import FunctionCaller
 from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxError, SandboxFileError
 from orchestrator.sandbox.pool import REMOTE_CONCURRENCY, SandboxPool
+from orchestrator.sandbox.spec import SandboxSpec
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class ShellEnvironment(Environment):
 
     async def start(self) -> None:
         for image in (None, *self.images):
-            await self.sandboxes.start(image)
+            await self.sandboxes.start(SandboxSpec(image))
 
     def check_task(self, task: Task) -> InitialObservation:
         self.read_task(task)
@@ -74,7 +75,7 @@ class ShellEnvironment(Environment):
         settings = self.read_task(task)
         try:
             for image in (settings.image, settings.verifier_image):
-                await self.sandboxes.start(image)
+                await self.sandboxes.start(SandboxSpec(image))
             idle = await self._attempt(task, None)
             solved = await self._attempt(task, settings.solution) if settings.solution else None
         except (InputError, GraderError, SandboxError) as error:
@@ -136,7 +137,7 @@ class ShellSession(Session):
     async def prepare(self) -> InitialObservation:
         environment = self._environment
         self._settings = settings = environment.read_task(self._task)
-        lasting = environment.sandboxes.lasting(settings.image)
+        lasting = environment.sandboxes.lasting(SandboxSpec(settings.image))
         self._sandbox = await self._exit_stack.enter_async_context(lasting)
         await put_task_files(self._sandbox, environment.shared_files, settings.task_files)
         if settings.setup:

@@ -11,11 +11,9 @@ from orchestrator.environments.shell.workspace import Files, put_files, put_task
 from orchestrator.graders.failures import RETRY_DELAYS_S
 from orchestrator.records import Grade, Message
 from orchestrator.runtime.retries import retry
-from orchestrator.sandbox.base import (
-    SandboxError,
-    SandboxFileError,
-)
+from orchestrator.sandbox.base import SandboxError, SandboxFileError
 from orchestrator.sandbox.pool import SandboxPool
+from orchestrator.sandbox.spec import SandboxSpec
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Verifier:
 
     async def _try_check(self, task: ShellTask, check: str, outputs: Files, stdin: bytes) -> str:
         """Each check gets a fresh sandbox, so that one cannot rewrite the files of the next."""
-        async with self.sandboxes.fresh(task.verifier_image or task.image) as sandbox:
+        async with self.sandboxes.fresh(SandboxSpec(task.verifier_image or task.image)) as sandbox:
             await put_task_files(sandbox, self.shared_files, task.verifier_files)
             try:
                 await put_files(sandbox, outputs)

@@ -26,6 +26,7 @@ from orchestrator.sandbox.base import (
     SandboxError,
     standalone_source,
 )
+from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 from orchestrator.sandbox.supervision import CANNOT_EXECUTE, KILLED
 
 # A script reaches the guest's shell as one argument, which Linux caps at 128 KiB.
@@ -57,8 +58,10 @@ SAME_USER = (
 
 
 class CollimateBackend:
-    def __init__(self, config: SandboxConfig, hidden: Sequence[Path] = ()) -> None:
-        self._config = config
+    def __init__(
+        self, config: SandboxConfig, hidden: Sequence[Path] = (), spec: SandboxSpec = DEFAULT_SPEC
+    ) -> None:
+        self._config, self._spec = config, spec
         self._api = GATEWAY if config.gateway else DAEMON
         self._nodes: list[CollimateNode] = []
         self._avoided_until: dict[CollimateNode, float] = {}
@@ -66,6 +69,9 @@ class CollimateBackend:
         self._sessions: set[tuple[CollimateNode, str]] = set()
         self._is_closed = False
         self.caveats: Sequence[str] = CAVEATS
+
+    async def build(self) -> None:
+        self._spec.refuse_all_but("collimate", "image")
 
     async def start(self) -> None:
         config = self._config

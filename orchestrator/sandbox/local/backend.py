@@ -18,6 +18,7 @@ from orchestrator.sandbox.base import (
 from orchestrator.sandbox.local.fork_server import START_DEADLINE_S, ForkServer
 from orchestrator.sandbox.local.isolation import Isolation
 from orchestrator.sandbox.local.namespaces import Namespaces
+from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 
 ISOLATIONS: tuple[Callable[[SandboxConfig, Sequence[Path]], Isolation], ...] = (Namespaces,)
 """The strongest first."""
@@ -31,7 +32,10 @@ REQUIREMENTS = (
 
 
 class LocalBackend:
-    def __init__(self, config: SandboxConfig, hidden: Sequence[Path]) -> None:
+    def __init__(
+        self, config: SandboxConfig, hidden: Sequence[Path] = (), spec: SandboxSpec = DEFAULT_SPEC
+    ) -> None:
+        self._spec = spec
         self._candidates = [isolation(config, hidden) for isolation in ISOLATIONS]
         self._isolation = self._candidates[0]
         self._server: ForkServer | None = None
@@ -41,6 +45,9 @@ class LocalBackend:
     @property
     def caveats(self) -> Sequence[str]:
         return self._isolation.caveats
+
+    async def build(self) -> None:
+        self._spec.refuse_all_but("local")
 
     async def start(self) -> None:
         failures = []
