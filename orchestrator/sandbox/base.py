@@ -111,6 +111,11 @@ class TrustedSource(str):
     """rlrun's own Python source, for `python -c`. A backend may compile it outside the sandbox."""
 
 
+class StdlibSource(TrustedSource):
+    """Trusted source that needs only the standard library. A container runs it on rlrun's own
+    Python, since the image may have none, or one that an earlier command has changed."""
+
+
 def last_line(output: bytes) -> str:
     return output[-2000:].decode(errors="replace").strip().rpartition("\n")[2]
 
