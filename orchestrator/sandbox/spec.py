@@ -27,6 +27,9 @@ class SandboxSpec:
     memory_mb: int | None = None
     disk_mb: int | None = None
     cpus: float | None = None
+    is_workspace: bool = False
+    """Whether it is for a repository and its tests, which need more of a system than one program
+    does: a loopback interface, terminals and a user's name. Any backend accepts it."""
 
     def applied_to(self, config: SandboxConfig) -> SandboxConfig:
         """The config with this spec's image and limits in place of its own."""
@@ -38,7 +41,7 @@ class SandboxSpec:
         """Raises `InputError` if a field is set that the backend does not support."""
         for field in fields(self):
             is_set = getattr(self, field.name) != field.default
-            if is_set and field.name not in (*supported, "memory_mb", "disk_mb"):
+            if is_set and field.name not in (*supported, "memory_mb", "disk_mb", "is_workspace"):
                 raise InputError(
                     f"the `{backend}` sandbox cannot give a task its `{field.name}`; "
                     'set sandbox.backend to "container"'

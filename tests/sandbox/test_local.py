@@ -19,6 +19,7 @@ from orchestrator.sandbox.pool import SandboxPool
 from tests.configs import write
 from tests.project import ROOT, write_lines
 from tests.sandbox.driving import mounts
+from tests.sandbox.restricted import DOCKER_CAPABILITIES, has_namespaces
 
 NAMESPACES = ("user", "pid", "mnt", "net", "ipc", "uts")
 
@@ -242,3 +243,36 @@ def test_it_works_for_an_ordinary_user(tmp_path):
         [shutil.which("bwrap"), *view, *as_user, *pytest_], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr
+
+
+CONTAINED = """
+import sys
+from tests.sandbox.driving import python, with_sandbox
+from orchestrator.config.sandbox import SandboxConfig
+
+result = with_sandbox(SandboxConfig(), lambda sandbox: python(sandbox, sys.argv[1]))
+sys.stdout.buffer.write(result.stdout + result.stderr)
+"""
+
+
+@pytest.mark.skipif(
+    os.getuid() != 0 or not has_namespaces(), reason="it gives up some of root's capabilities"
+)
+def test_root_with_dockers_capabilities_gets_namespaces_and_leaves_root():
+    code = """
+import os, resource, time
+print(os.getpid(), open('/proc/self/uid_map').read().split(), os.getgroups())
+print(os.stat('/usr/bin').st_uid == os.getuid())
+resource.setrlimit(resource.RLIMIT_NPROC, (4, 4))  # the kernel does not apply this to root
+try:
+    for _ in range(8):
+        if not os.fork():
+            time.sleep(60)
+except BlockingIOError:
+    print('limited')
+"""
+    setpriv = ["setpriv", f"--bounding-set={DOCKER_CAPABILITIES}", "--inh-caps=-all"]
+    done = subprocess.run(
+        [*setpriv, sys.executable, "-c", CONTAINED, code], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.stdout == "2 ['1000', '65534', '1'] []\nFalse\nlimited\n", done.stderr

@@ -13,16 +13,18 @@ from orchestrator.sandbox.base import (
     PYTHON,
     Sandbox,
     SandboxError,
+    TrustedSource,
     last_line,
 )
 from orchestrator.sandbox.local.fork_server import START_DEADLINE_S, ForkServer
-from orchestrator.sandbox.local.isolation import Isolation
+from orchestrator.sandbox.local.isolation import Isolation, ServerPlan
 from orchestrator.sandbox.local.namespaces import Namespaces
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 
-ISOLATIONS: tuple[Callable[[SandboxConfig, Sequence[Path]], Isolation], ...] = (Namespaces,)
+ISOLATIONS: tuple[Callable[[ServerPlan], Isolation], ...] = (Namespaces,)
 """The strongest first."""
 
+PROBE = TrustedSource("import os; os.access('.', os.W_OK) and open('probe', 'w')")
 REQUIREMENTS = (
     "It needs Linux 5.3 or later, bubblewrap and libseccomp (`apt install bubblewrap "
     "libseccomp2`), and unprivileged user namespaces, which Docker's defaults and Ubuntu's "
@@ -35,24 +37,26 @@ class LocalBackend:
     def __init__(
         self, config: SandboxConfig, hidden: Sequence[Path] = (), spec: SandboxSpec = DEFAULT_SPEC
     ) -> None:
-        self._spec = spec
-        self._candidates = [isolation(config, hidden) for isolation in ISOLATIONS]
-        self._isolation = self._candidates[0]
+        self._plan = ServerPlan(config, hidden, spec)
+        self._isolation = ISOLATIONS[0](self._plan)
         self._server: ForkServer | None = None
         self._restarting = asyncio.Lock()
         self._restarts = RestartCounter("the sandbox's fork server")
 
     @property
     def caveats(self) -> Sequence[str]:
-        return self._isolation.caveats
+        unlimited = (
+            "`local` does not limit a task's CPUs, but counts their time against its timeout"
+        )
+        return [*self._isolation.caveats, *[unlimited] * bool(self._plan.spec.cpus)]
 
     async def build(self) -> None:
-        self._spec.refuse_all_but("local")
+        self._plan.spec.refuse_all_but("local", "workdir", "folders", "variables", "cpus")
 
     async def start(self) -> None:
         failures = []
-        for isolation in self._candidates:
-            self._isolation = isolation
+        for isolation in ISOLATIONS:
+            self._isolation = isolation(self._plan)
             try:
                 return await self._probe()
             except SandboxError as error:
@@ -85,7 +89,7 @@ class LocalBackend:
             raise SandboxError("start", f"this is {platform.system()}")
         sandbox = await self.open()
         try:
-            probe = await sandbox.exec([PYTHON, "-c", "open('probe', 'w')"], START_DEADLINE_S)
+            probe = await sandbox.exec([PYTHON, "-c", PROBE], START_DEADLINE_S)
         finally:
             await sandbox.close()
         if probe.exit_code:

@@ -190,7 +190,7 @@ class LocalSandbox(Sandbox):
             words = ["python", "-c", "", *command[3:]] if compiled else list(command)
             request = marshal.dumps(([str(word) for word in words], compiled))
             for content in (stdin, request):
-                descriptors.insert(0, _memory_file(content))
+                descriptors.insert(0, memory_file(content))
             socket.send_fds(self._channel, [RUN + repr(float(timeout_s)).encode()], descriptors)
         except OSError as error:
             raise SandboxError(
@@ -270,7 +270,7 @@ async def _receive(channel: socket.socket) -> bytes:
         return b""
 
 
-def _memory_file(content: bytes) -> int:
+def memory_file(content: bytes) -> int:
     descriptor = os.memfd_create("input")
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(content)

@@ -7,21 +7,30 @@ import site
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
 import orchestrator
 from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.errors import InputError
 from orchestrator.sandbox.base import command_environment
-from orchestrator.sandbox.local.guest.settings import SCRATCH
+from orchestrator.sandbox.local.guest.settings import PACKED_VARIABLES, SCRATCH
+from orchestrator.sandbox.spec import SandboxSpec
 
 # The folders of a prefix that are mounted. A whole prefix could hold the user's project.
 PREFIX_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "pyvenv.cfg")
 EXTRA_PATHS = ("/etc/ld.so.cache", "/etc/alternatives", "/usr/share/zoneinfo", "/usr/share/perl")
+WORKSPACE_PATHS = (
+    "/usr/share", "/usr/local/share", "/etc/mime.types", "/etc/os-release", "/etc/protocols",
+    "/etc/services", "/etc/ssl/certs",
+)  # fmt: skip
 # Installed packages that hold the answers to a common benchmark.
 ANSWER_KEYS = ("human_eval/data",)
 DEVICES = ("null", "zero", "full", "random", "urandom")
+# No limit sees what sockets and pipes hold. The larger number is a login shell's.
+OPEN_FILES, WORKSPACE_OPEN_FILES = 256, 1024
 
 ALLOW, REFUSE = 0x7FFF0000, 0x00050000 | errno.EPERM
 NOT_EQUAL, EQUAL, GREATER = 1, 4, 6
@@ -64,46 +73,88 @@ SHARED_RULES: tuple[Rule, ...] = (
 )
 
 
-def shared_settings(config: SandboxConfig, control_fd: int) -> dict[str, object]:
-    """The fields of the guest's `Settings`."""
-    return {
-        "control_fd": control_fd,
-        "preload": config.preload,
-        "memory_bytes": config.memory_mb * 2**20,
-        "processes": config.processes,
-        "disk_bytes": config.disk_mb * 2**20,
-    }
+@dataclass(frozen=True)
+class ServerPlan:
+    """What one fork server gives its sandboxes."""
+
+    config: SandboxConfig
+    hidden: Sequence[Path]
+    spec: SandboxSpec
+    environment: Path | None = None
+    """The virtual environment that has the spec's requirements, and replaces rlrun's own."""
+
+    @property
+    def is_workspace(self) -> bool:
+        return bool(self.spec.is_workspace or self.spec.folders or self.spec.workdir)
+
+    @property
+    def python(self) -> Path:
+        """The interpreter of commands."""
+        return self.environment / "bin/python" if self.environment else Path(sys.executable)
+
+    def command(self, boot: str, control_fd: int, **own_settings: object) -> list[str]:
+        """Starts the server, with the fields of the guest's `Settings` as its argument."""
+        settings = {
+            "control_fd": control_fd,
+            "preload": self.config.preload,
+            "memory_bytes": self.config.memory_mb * 2**20,
+            "processes": self.config.processes,
+            "disk_bytes": self.config.disk_mb * 2**20,
+            "open_files": WORKSPACE_OPEN_FILES if self.is_workspace else OPEN_FILES,
+            "environment": str(self.environment or ""),
+        }
+        # A wheel can run code when Python starts, so the server adds them once it has no privilege.
+        python = [str(self.python.resolve()), "-S"] if self.environment else [sys.executable]
+        return [*python, "-s", "-c", boot, repr(settings | own_settings)]
+
+    def variables(self) -> dict[str, str]:
+        """The server's own. The spec's are packed in one, or LD_PRELOAD would apply to it."""
+        programs, given = str(self.python.parent), dict(self.spec.variables)
+        for name, value in given.items():
+            if not name or "=" in name or "\0" in name + value:
+                raise InputError(f"{name!r} cannot be an environment variable with that value")
+        if "PATH" in given and programs not in given["PATH"].split(":"):
+            given["PATH"] = f"{programs}:{given['PATH']}"
+        if self.environment:
+            given.setdefault("VIRTUAL_ENV", str(self.environment))
+        return command_environment(SCRATCH) | {
+            "PATH": f"{programs}:/usr/local/bin:/usr/bin:/bin",
+            "LD_BIND_NOW": "1",  # or each sandbox would look the same C functions up again
+            "LANG": "C.UTF-8",
+            PACKED_VARIABLES: ascii(given),
+        }
+
+    def visible_paths(self) -> list[Path]:
+        """The files and folders that a sandbox may read, none of them inside an earlier one."""
+        prefixes: list[str | Path] = ["/usr", "/usr/local", "/", sys.base_prefix]
+        if not self.environment:
+            # A script such as `pytest` may name its interpreter by the real path.
+            prefixes += [sys.prefix, *[Path(sys.prefix).resolve()] * self.is_workspace]
+        wanted = [
+            *map(Path, WORKSPACE_PATHS * self.is_workspace),
+            *(Path(prefix, part) for prefix in prefixes for part in PREFIX_FOLDERS),
+            *([self.environment] if self.environment else map(Path, site.getsitepackages())),
+            *map(Path, (*EXTRA_PATHS, *_links_to(self.python))),
+        ]
+        paths: list[Path] = []
+        for path in wanted:
+            if path.exists() and not any(path.is_relative_to(outer) for outer in paths):
+                paths.append(path)
+        return paths
+
+    def secrets(self) -> list[Path]:
+        """What a sandbox must not read, even where it lies in a visible folder."""
+        prefixes = [sys.prefix, sys.base_prefix, str(self.environment or sys.prefix)]
+        answers = [
+            Path(each, key) for each in site.getsitepackages(prefixes) for key in ANSWER_KEYS
+        ]
+        # rlrun's own package is hidden too, since it holds the generators of its built-in tasks.
+        own = Path(orchestrator.__file__).parent
+        return [path.resolve() for path in (*self.hidden, *answers, own)]
 
 
-def secrets(hidden: Sequence[Path]) -> list[Path]:
-    """What a sandbox must not read, even where it lies in a visible folder."""
-    answers = [Path(folder, key) for folder in site.getsitepackages() for key in ANSWER_KEYS]
-    # rlrun's own package is hidden too, since it holds the generators of its built-in tasks.
-    return [path.resolve() for path in (*hidden, *answers, Path(orchestrator.__file__).parent)]
-
-
-def visible_paths() -> list[Path]:
-    prefixes = ("/usr", "/usr/local", "/", sys.base_prefix, sys.prefix)
-    folders = [Path(prefix, part) for prefix in prefixes for part in PREFIX_FOLDERS]
-    folders += map(Path, (*EXTRA_PATHS, *site.getsitepackages(), *_links_to(sys.executable)))
-    paths: list[Path] = []
-    for path in folders:
-        if path.exists() and not any(path.is_relative_to(outer) for outer in paths):
-            paths.append(path)
-    return paths
-
-
-def server_environment() -> dict[str, str]:
-    return command_environment(SCRATCH) | {
-        "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
-        "LD_BIND_NOW": "1",  # or each sandbox would look the same C functions up again
-        "LANG": "C.UTF-8",
-    }
-
-
-def _links_to(program: str) -> Iterator[str]:
+def _links_to(path: Path) -> Iterator[str]:
     """The `bin` and `lib` folders at each step of a program's chain of symbolic links."""
-    path = Path(program)
     while True:
         yield from (str(path.parent), str(path.parent.with_name("lib")))
         if not path.is_symlink():

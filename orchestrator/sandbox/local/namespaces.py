@@ -6,45 +6,41 @@ import re
 import shutil
 import socket
 import subprocess
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
-from orchestrator.config.sandbox import SandboxConfig
-from orchestrator.sandbox.local import guest
+from orchestrator.runtime.reaper import kill_children
+from orchestrator.sandbox.local.fork_server import memory_file
+from orchestrator.sandbox.local.guest.settings import GUEST_ROOT, SCRATCH
 from orchestrator.sandbox.local.isolation import (
-    DEVICES,
     EQUAL,
     GREATER,
     SHARED_RULES,
     Comparison,
     Rule,
-    secrets,
-    server_environment,
-    shared_settings,
+    ServerPlan,
     syscall_number,
-    visible_paths,
     write_seccomp_filter,
 )
+from orchestrator.sandbox.local.view import View
 
-GUEST_ROOT = "/opt/rlrun"
 ISOLATION = (
     "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try",
     "--hostname", "sandbox", "--as-pid-1", "--new-session", "--chdir", "/",
 )  # fmt: skip
-ROOT_CAPABILITIES = ("CAP_SYS_ADMIN", "CAP_SETUID", "CAP_SETGID", "CAP_DAC_READ_SEARCH")
+# The server gives these up, with the uid, before it forks.
+AS_ROOT = (
+    "--cap-add", "CAP_SYS_ADMIN", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID",
+    "--cap-add", "CAP_DAC_READ_SEARCH",
+)  # fmt: skip
+CHILD_PID = re.compile(rb'"child-pid": (\d+)')
+MAPPING_DEADLINE_S = 30.0
 BOOT = (
     f"import sys; sys.path[0] = {GUEST_ROOT!r}; "
     "from orchestrator.sandbox.local.guest.namespaces import main; main(**eval(sys.argv[1]))"
 )
-LINKS = {
-    "/dev/fd": "/proc/self/fd",
-    "/dev/stdin": "/proc/self/fd/0",
-    "/dev/stdout": "/proc/self/fd/1",
-    "/dev/stderr": "/proc/self/fd/2",
-    "/dev/shm": "/tmp",
-}
-
+CAP_SYS_ADMIN = 21
 # A network namespace does not isolate other families, such as a virtual machine's vsock.
 SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
 
@@ -52,8 +48,8 @@ SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
 class Namespaces:
     name = "namespaces"
 
-    def __init__(self, config: SandboxConfig, hidden: Sequence[Path]) -> None:
-        self._config, self._hidden = config, hidden
+    def __init__(self, plan: ServerPlan) -> None:
+        self._plan = plan
 
     @property
     def caveats(self) -> Sequence[str]:
@@ -62,63 +58,93 @@ class Namespaces:
         return [shared] * (release < (5, 14))
 
     def spawn(self, control_fd: int, log_fd: int) -> subprocess.Popen[bytes]:
+        plan, view = self._plan, View(self._plan)
         if (bubblewrap := shutil.which("bwrap")) is None:
             raise OSError("bubblewrap is not installed")
-        settings = shared_settings(self._config, control_fd) | {
-            "clone_number": syscall_number("clone"),
-            "under_tmp": under_tmp(),
-        }
-        privileges = ["--unshare-user"]
-        if os.geteuid() == 0:  # the server gives these up, with the uid, before it forks
-            privileges = [word for name in ROOT_CAPABILITIES for word in ("--cap-add", name)]
-        with os.fdopen(os.memfd_create("seccomp"), "rb") as rules:
-            write_seccomp_filter(rules.fileno(), [*SHARED_RULES, *_socket_rules()])
-            os.lseek(rules.fileno(), 0, os.SEEK_SET)
-            options = [*ISOLATION, *privileges, "--seccomp", str(rules.fileno())]
-            python = [sys.executable, "-s", "-c", BOOT, repr(settings)]
-            return subprocess.Popen(
-                [bubblewrap, *options, *mount_options(self._hidden), *python],
-                stdin=subprocess.DEVNULL,
-                stdout=log_fd,
-                stderr=log_fd,
-                env=server_environment(),
-                pass_fds=(control_fd, rules.fileno()),
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+        python = plan.command(
+            BOOT,
+            control_fd,
+            clone_number=syscall_number("clone"),
+            is_workspace=plan.is_workspace,
+            workdir=plan.spec.workdir or SCRATCH,
+            mounts=view.mounts,
+            subfolders=view.subfolders,
+        )
+        with ExitStack() as closing:
+            passed = [control_fd]
+
+            def pass_on(descriptor: int) -> str:
+                closing.callback(os.close, descriptor)
+                passed.append(descriptor)
+                return str(descriptor)
+
+            rules = os.memfd_create("seccomp")
+            options = [*ISOLATION, "--seccomp", pass_on(rules)]
+            write_seccomp_filter(rules, [*SHARED_RULES, *_socket_rules()])
+            os.lseek(rules, 0, os.SEEK_SET)
+            options += view.options(lambda content: pass_on(memory_file(content)))
+
+            def start(*privileges: str) -> subprocess.Popen[bytes]:
+                return subprocess.Popen(
+                    [bubblewrap, *privileges, *options, *python],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log_fd,
+                    stderr=log_fd,
+                    env=plan.variables(),
+                    pass_fds=passed,
+                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                )
+
+            if os.geteuid():
+                return start("--unshare-user")
+            if _has_capability(CAP_SYS_ADMIN):
+                return start(*AS_ROOT)
+            return _start_in_user_namespace(start, passed)
+
+
+def _has_capability(number: int) -> bool:
+    effective = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
+    return bool(int(effective, 16) >> number & 1)
+
+
+def _start_in_user_namespace(
+    start: Callable[..., subprocess.Popen[bytes]], passed: list[int]
+) -> subprocess.Popen[bytes]:
+    """For a root that may not mount, as in a container. It may do so in a user namespace.
+
+    Bubblewrap would map root alone, and sandboxes would then own root's files and have no limit on
+    processes. So every id is mapped to itself, which lets the server become `nobody`.
+    """
+    ours, theirs = socket.socketpair()
+    with ours:
+        # Bubblewrap reports its child on one, closes that, and then waits on the other.
+        with theirs, theirs.dup() as waiting:
+            passed += (theirs.fileno(), waiting.fileno())
+            process = start(
+                *("--unshare-user", *AS_ROOT),
+                *("--info-fd", str(theirs.fileno()), "--userns-block-fd", str(waiting.fileno())),
             )
+        try:
+            ours.settimeout(MAPPING_DEADLINE_S)
+            report = b""
+            while b"}" not in report and (chunk := ours.recv(4096)):
+                report += chunk
+            if found := CHILD_PID.search(report):  # else it has failed, and its log says why
+                _map_every_id(int(found[1]))
+                ours.send(b"+")
+        except OSError as error:
+            kill_children(process.pid)
+            process.kill()
+            process.wait()
+            raise OSError(f"root cannot become another user ({error})") from None
+    return process
 
 
-def mount_options(hidden: Sequence[Path]) -> Iterator[str]:
-    """Bubblewrap's options for a read-only view of the system and this Python, without `hidden`."""
-    yield from ("--dir", "/tmp", "--dir", "/dev", "--proc", "/proc")
-    paths = visible_paths()
-    for path in paths:
-        if path.parent == Path("/") and path.is_symlink():
-            yield from ("--symlink", str(path.readlink()), str(path))
-        else:
-            # Parent folders that bubblewrap makes by itself are closed to other users.
-            yield from ("--dir", str(path.parent))
-            yield from ("--ro-bind", str(path), str(path))
-    for secret in secrets(hidden):
-        for path in paths:
-            if secret.is_relative_to(path.resolve()) and secret != path.resolve():
-                place = str(path / secret.relative_to(path.resolve()))
-                if secret.is_dir():
-                    yield from ("--tmpfs", place, "--remount-ro", place)
-                elif secret.exists():
-                    yield from ("--ro-bind", "/dev/null", place)
-                break
-    inside = f"{GUEST_ROOT}/{guest.__name__.replace('.', '/')}"
-    yield from ("--ro-bind", str(Path(guest.__file__).parent), inside)
-    for device in DEVICES:
-        yield from ("--dev-bind", f"/dev/{device}", f"/dev/{device}")
-    for link, target in LINKS.items():
-        yield from ("--symlink", target, link)
-    yield from ("--remount-ro", "/")
-
-
-def under_tmp() -> list[str]:
-    """The visible folders in the host's /tmp, which a sandbox's own /tmp would cover."""
-    return sorted({path.parts[2] for path in visible_paths() if path.is_relative_to("/tmp")})
+def _map_every_id(pid: int) -> None:
+    for name in ("uid_map", "gid_map"):
+        ranges = map(str.split, Path("/proc/self", name).read_text().splitlines())
+        same = "".join(f"{first} {first} {count}\n" for first, _, count in ranges)
+        Path("/proc", str(pid), name).write_text(same)
 
 
 def _socket_rules() -> Iterator[Rule]:

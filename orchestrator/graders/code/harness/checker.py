@@ -216,15 +216,20 @@ def _finish(result: Any) -> None:
         __import__("asyncio").run(result)
 
 
+def _set_inspectable(is_inspectable: bool) -> None:
+    if sys.platform == "linux":
+        ctypes.pythonapi.prctl(PR_SET_DUMPABLE, is_inspectable, 0, 0, 0)
+
+
 def check() -> None:
     sys.path[:] = [folder for folder in sys.path if folder]  # the candidate can write here
-    if sys.platform == "linux":  # closes this process's memory and descriptors to the candidate
-        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
+    _set_inspectable(False)  # closes this process's memory and descriptors to the candidate
     # Before the tests are read, so that the candidate has no copy of them.
     (theirs_in, ours_out), (ours_in, theirs_out) = os.pipe(), os.pipe()
     if (pid := os.fork()) == 0:
         os.close(ours_in)
         os.close(ours_out)
+        _set_inspectable(True)  # as any other program is
         become_candidate(theirs_in, theirs_out)
     os.close(theirs_in)
     os.close(theirs_out)

@@ -9,21 +9,23 @@ import sys
 from types import CodeType, ModuleType
 
 from orchestrator.sandbox.local.guest import kernel
-from orchestrator.sandbox.local.guest.settings import MAX_OPEN_FILES
+
+DESCRIPTORS_END = 1024
+"""No descriptor of the supervisor is as high as this."""
 
 
-def become_command(request: int, *streams: int) -> None:
+def become_command(is_warm: bool, request: int, *streams: int) -> None:
     """Never returns. Python code runs in this process, which is already warm."""
     words, compiled = marshal.loads(os.pread(request, os.lseek(request, 0, os.SEEK_END), 0))
     for target, descriptor in enumerate(streams):
         os.dup2(descriptor, target)
-    os.closerange(3, MAX_OPEN_FILES)
+    os.closerange(3, DESCRIPTORS_END)
     os.setsid()  # or signalling its own group would reach the other sandboxes
     kernel.set_inspectable(True)
     match words:
-        case ["python", "-c", source, *arguments]:
+        case ["python", "-c", source, *arguments] if is_warm or compiled:
             _interpret(compiled or source, ["-c", *arguments], "")
-        case ["python", file, *_] if not file.startswith("-") and os.path.isfile(file):
+        case ["python", file, *_] if is_warm and not file.startswith("-") and os.path.isfile(file):
             with open(file, "rb") as script:
                 source = script.read()
             _interpret(source, words[1:], os.path.dirname(os.path.abspath(file)))

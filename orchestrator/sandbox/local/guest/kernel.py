@@ -15,8 +15,10 @@ _prctl.argtypes = (ctypes.c_int, ctypes.c_ulong)
 
 # Mount, UTS, IPC, user, pid and network.
 NEW_NAMESPACES = 0x20000 | 0x4000000 | 0x8000000 | 0x10000000 | 0x20000000 | 0x40000000
-NO_SUID_OR_DEVICES, NO_EXEC, BIND_TREE = 0x2 | 0x4, 0x8, 0x1000 | 0x4000
+NO_SUID, NO_SUID_OR_DEVICES, NO_EXEC, BIND_TREE = 0x2, 0x2 | 0x4, 0x8, 0x1000 | 0x4000
 PR_SET_DUMPABLE = 4
+DETACH = 2
+SET_INTERFACE_FLAGS, INTERFACE_UP = 0x8914, 1
 _CLONE_FLAGS = ctypes.c_ulong(NEW_NAMESPACES | _signal.SIGCHLD)
 _CAPABILITIES_HEADER, _NO_CAPABILITIES = struct.pack("Ii", 0x20080522, 0), bytes(24)
 
@@ -28,6 +30,17 @@ def fork_into_namespaces(clone_number: int) -> int:
 
 def mount(source: bytes, target: bytes, kind: bytes, flags: int, options: bytes = b"") -> None:
     _checked("mount", _mount(source, target, kind, flags, options))
+
+
+def unmount(target: bytes) -> None:
+    _checked("umount", _libc.umount2(target, DETACH))
+
+
+def start_loopback() -> None:
+    request = struct.pack("16sh22x", b"lo", INTERFACE_UP)
+    handle = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    _checked("loopback", _libc.ioctl(handle.fileno(), SET_INTERFACE_FLAGS, request))
+    handle.close()
 
 
 def set_inspectable(is_inspectable: bool) -> None:

@@ -6,18 +6,22 @@ import resource
 
 from orchestrator.sandbox.local.guest import kernel
 from orchestrator.sandbox.local.guest.server import serve
-from orchestrator.sandbox.local.guest.settings import SCRATCH, Settings
+from orchestrator.sandbox.local.guest.settings import DISK, SCRATCH, UID, Settings
 from orchestrator.sandbox.local.guest.supervisor import Supervisor
 
 NOBODY = 65534
-UID = 1000
-MAX_FILES = 10_000
+MIN_FILES, BYTES_PER_FILE = 10_000, 4096
+TERMINAL_OPTIONS = b"newinstance,ptmxmode=0666,mode=0620,max=32"
 
 
 class NamespaceSettings(Settings):
     clone_number: int
-    under_tmp: list[str]
-    """Names of the interpreter's folders that a sandbox's own /tmp would cover."""
+    is_workspace: bool
+    workdir: str
+    mounts: dict[str, list[str]]
+    """The private folders, outermost first, each with the read-only names that it would cover."""
+    subfolders: list[str]
+    """The private folders that need no mount, since they lie in another."""
 
 
 def main(**given: object) -> None:
@@ -38,17 +42,18 @@ def _leave_root() -> None:
 
 
 class NamespaceSupervisor(Supervisor):
+    settings: NamespaceSettings
+
     def __init__(self, settings: NamespaceSettings) -> None:
         super().__init__(settings)
-        self._clone_number = settings.clone_number
         self._uid_map = f"{UID} {os.getuid()} 1".encode()
         self._gid_map = f"{UID} {os.getgid()} 1".encode()
-        self._scratch_options = f"size={settings.disk_bytes},nr_inodes={MAX_FILES}".encode()
-        self._under_tmp = [os.fsencode(folder) for folder in settings.under_tmp]
+        files = max(MIN_FILES, settings.disk_bytes // BYTES_PER_FILE)
+        self._disk_options = f"size={settings.disk_bytes},nr_inodes={files}".encode()
         self._processes = kernel.allowed(resource.RLIMIT_NPROC, settings.processes + 1)
 
     def fork(self) -> int:
-        return kernel.fork_into_namespaces(self._clone_number)
+        return kernel.fork_into_namespaces(self.settings.clone_number)
 
     def isolate(self) -> None:
         kernel.write("/proc/self/setgroups", b"deny")
@@ -56,13 +61,14 @@ class NamespaceSupervisor(Supervisor):
         kernel.write("/proc/self/gid_map", self._gid_map)
         kernel.mount(b"proc", b"/proc", b"proc", kernel.NO_SUID_OR_DEVICES | kernel.NO_EXEC)
         kernel.write("/proc/sys/user/max_user_namespaces", b"0")
-        os.chdir("/tmp")  # this stays the old /tmp once the new one is mounted over it
-        kernel.mount(b"tmpfs", b"/tmp", b"tmpfs", kernel.NO_SUID_OR_DEVICES, self._scratch_options)
-        for name in self._under_tmp:
-            os.mkdir(b"/tmp/" + name)
-            kernel.mount(name, b"/tmp/" + name, b"", kernel.BIND_TREE)
-        os.mkdir(SCRATCH)
-        os.chdir(SCRATCH)
+        if self.settings.is_workspace:
+            self._set_up_workspace()
+        else:
+            os.chdir("/tmp")
+            self._mount_disk(b"/tmp")
+            _uncover("/tmp", self.settings.mounts["/tmp"])
+            os.mkdir(SCRATCH)
+        os.chdir(self.settings.workdir)
         kernel.drop_capabilities()
         kernel.set_inspectable(False)
         # Set only now. In the server it would limit all sandboxes together.
@@ -73,3 +79,35 @@ class NamespaceSupervisor(Supervisor):
 
     def command_pids(self) -> list[str]:
         return [pid for pid in os.listdir("/proc") if pid.isdecimal() and pid != "1"]
+
+    def _mount_disk(self, target: bytes) -> None:
+        kernel.mount(b"tmpfs", target, b"tmpfs", kernel.NO_SUID_OR_DEVICES, self._disk_options)
+
+    def _set_up_workspace(self) -> None:
+        """Its folders are parts of one file system, so that they share its limits."""
+        self._mount_disk(DISK.encode())
+        for number, (folder, covered) in enumerate(self.settings.mounts.items()):
+            os.mkdir(part := f"{DISK}/{number}")
+            os.chdir(folder)
+            kernel.mount(part.encode(), os.fsencode(folder), b"", kernel.BIND_TREE)
+            _uncover(folder, covered)
+        kernel.unmount(DISK.encode())
+        for folder in (SCRATCH, *self.settings.subfolders):
+            os.makedirs(folder, exist_ok=True)
+        kernel.mount(b"devpts", b"/dev/pts", b"devpts", kernel.NO_SUID, TERMINAL_OPTIONS)
+        kernel.start_loopback()
+        kernel.write("/proc/sys/net/ipv4/ip_unprivileged_port_start", b"0")  # as in a container
+
+
+def _uncover(folder: str, names: list[str]) -> None:
+    """Shows again what a mount on the folder has covered. The current folder is the covered one."""
+    for name in names:
+        target = f"{folder}/{name}"
+        if os.path.islink(name):
+            os.symlink(os.readlink(name), target)
+            continue
+        if os.path.isdir(name):
+            os.mkdir(target)
+        else:
+            os.close(os.open(target, os.O_CREAT))
+        kernel.mount(os.fsencode(name), os.fsencode(target), b"", kernel.BIND_TREE)

@@ -12,18 +12,28 @@ import sys
 
 from orchestrator.sandbox.local.guest import kernel
 from orchestrator.sandbox.local.guest.settings import (
-    MAX_OPEN_FILES,
+    PACKED_VARIABLES,
     PRELOAD_FAILED,
     READY,
     Settings,
 )
 from orchestrator.sandbox.local.guest.supervisor import Supervisor
 
+START_UP_VARIABLES = ("PYTHON", "LD_", "LANG", "LC_", "TZ")
+"""The beginnings of the variables that a Python which is already running has missed."""
+
 
 def serve(supervisor: Supervisor) -> None:
     settings = supervisor.settings
-    control = _socket.socket(fileno=settings.control_fd)
+    # The host's number for it may be beyond the limit on open files.
+    control = _socket.socket(fileno=os.dup(settings.control_fd))
+    os.close(settings.control_fd)
     del os.environ["LD_BIND_NOW"]
+    variables = eval(os.environ.pop(PACKED_VARIABLES))
+    os.environ.update(variables)
+    supervisor.is_warm = not any(name.startswith(START_UP_VARIABLES) for name in variables)
+    if settings.environment:
+        _enter_environment(settings.environment)
     for module in settings.preload:
         try:
             __import__(module)
@@ -40,12 +50,21 @@ def serve(supervisor: Supervisor) -> None:
     while descriptors := kernel.receive(control)[1]:
         try:
             if supervisor.fork() == 0:
-                os.dup2(descriptors[0], settings.control_fd)  # `control` is now the sandbox's own
+                os.dup2(descriptors[0], control.fileno())  # `control` is now the sandbox's own
                 os.close(descriptors[0])
                 supervisor.serve(control)
         except OSError as error:
             _report_error(descriptors[0], error)
         os.close(descriptors[0])
+
+
+def _enter_environment(folder: str) -> None:
+    """Does what the environment's own Python does when it starts."""
+    import site
+
+    sys.executable = f"{folder}/bin/python"
+    sys.prefix = sys.exec_prefix = folder
+    site.main()
 
 
 def _report_error(channel: int, error: OSError) -> None:
@@ -61,7 +80,7 @@ def _set_shared_limits(settings: Settings) -> None:
     for name, value in (
         (resource.RLIMIT_DATA, settings.memory_bytes),
         (resource.RLIMIT_FSIZE, settings.disk_bytes),
-        (resource.RLIMIT_NOFILE, MAX_OPEN_FILES),
+        (resource.RLIMIT_NOFILE, settings.open_files),
         (resource.RLIMIT_CORE, 0),
     ):
         resource.setrlimit(name, kernel.allowed(name, value))

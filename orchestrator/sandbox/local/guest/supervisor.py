@@ -21,6 +21,8 @@ class Supervisor:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.is_warm = True
+        """Whether a fork of this interpreter can stand for the `python` command."""
 
     def fork(self) -> int:
         """Called in the server. The child is the new sandbox's supervisor."""
@@ -68,7 +70,7 @@ class Supervisor:
         if (pid := os.fork()) == 0:
             try:
                 self.isolate_command()
-                become_command(*descriptors)
+                become_command(self.is_warm, *descriptors)
             finally:
                 os._exit(126)
         for descriptor in descriptors:
