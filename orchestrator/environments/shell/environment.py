@@ -3,25 +3,23 @@
 import logging
 import re
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
 from dataclasses import KW_ONLY, dataclass, replace
 
 from orchestrator.data.prompts import PromptBuilder, RowError
-from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
+from orchestrator.environments.base import Environment, InitialObservation, Session
 from orchestrator.environments.shell.commands import (
     as_observation,
     describe_execution,
     has_failed,
     run_command,
 )
-from orchestrator.environments.shell.tasks import Command, ShellTask, ShellTaskReader
+from orchestrator.environments.shell.session import ShellToolSession
+from orchestrator.environments.shell.tasks import ShellTask, ShellTaskReader
 from orchestrator.environments.shell.verifier import Verifier
 from orchestrator.environments.shell.workspace import Files, collect_outputs, put_task_files
-from orchestrator.environments.tools import Toolbox
-from orchestrator.errors import GraderError, InputError, describe_error
-from orchestrator.records import Grade, Message, Task, ToolCall, Turn
+from orchestrator.errors import GraderError, InputError
+from orchestrator.records import Grade, Message, Task, ToolCall
 from orchestrator.runtime.concurrency import timeout_paused
-from orchestrator.runtime.user_calls import FunctionCaller
 from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxError, SandboxFileError
 from orchestrator.sandbox.pool import REMOTE_CONCURRENCY, SandboxPool
 from orchestrator.sandbox.spec import SandboxSpec
@@ -39,10 +37,6 @@ DEFAULT_CAPACITY = {
 
 def default_capacity(sandboxes: SandboxPool) -> int:
     return max(DEFAULT_CAPACITY[sandboxes.backend], sandboxes.concurrency)
-
-
-class LostSandboxError(ConnectionError):
-    """A `ConnectionError`, so that the `Toolbox` reports an outage and not a bad call."""
 
 
 @dataclass(eq=False)
@@ -120,25 +114,24 @@ def _missing_program(task: ShellTask, grade: Grade) -> str | None:
     return found[1] if found and found[1] in checks.split() and "PATH" not in checks else None
 
 
-class ShellSession(Session):
-    grades_actions = True
+class ShellSession(ShellToolSession):
     _settings: ShellTask
     _sandbox: Sandbox
 
     def __init__(self, environment: ShellEnvironment, task: Task) -> None:
-        self._environment, self._task = environment, task
-        self._toolbox, self._exit_stack = Toolbox([self.shell]), AsyncExitStack()
+        super().__init__(task, environment.max_output_bytes)
+        self._environment = environment
 
     def initial_observation(self) -> InitialObservation:
         return InitialObservation.continuing(
-            self._environment.prompt_builder.messages(self._task), self._toolbox.schemas
+            self._environment.prompt_builder.messages(self.task), self.toolbox.schemas
         )
 
     async def prepare(self) -> InitialObservation:
         environment = self._environment
-        self._settings = settings = environment.read_task(self._task)
+        self._settings = settings = environment.read_task(self.task)
         lasting = environment.sandboxes.lasting(SandboxSpec(settings.image))
-        self._sandbox = await self._exit_stack.enter_async_context(lasting)
+        self._sandbox = await self.exit_stack.enter_async_context(lasting)
         await put_task_files(self._sandbox, environment.shared_files, settings.task_files)
         if settings.setup:
             result = await run_command(self._sandbox, settings.setup, settings.setup_timeout_s)
@@ -146,21 +139,8 @@ class ShellSession(Session):
                 raise GraderError(f"`setup` {describe_execution(result)}")
         return self.initial_observation()
 
-    async def shell(self, command: Command) -> str:
-        """Run a command with `sh -c`. Files persist between commands; variables, the working
-        folder and processes do not."""
-        try:
-            result = await self.run(command)
-        except Exception as error:
-            raise LostSandboxError(describe_error(error)) from error
-        return as_observation(result, self._environment.max_output_bytes)
-
     async def run(self, command: str) -> CommandResult:
-        with timeout_paused():
-            return await run_command(self._sandbox, command, self._settings.timeout_s)
-
-    async def advance(self, turn: Turn) -> StepResult:
-        return await self._toolbox.answer(turn.tool_calls, self._task, FunctionCaller())
+        return await run_command(self._sandbox, command, self._settings.timeout_s)
 
     async def grade(self, messages: list[Message]) -> Grade:
         settings, verifier = self._settings, self._environment.verifier
@@ -179,6 +159,3 @@ class ShellSession(Session):
             names = ", ".join(outputs.left_out)
             return replace(grade, detail=f"{grade.detail}; left out of the outputs: {names:.200}")
         return grade
-
-    async def close(self) -> None:
-        await self._exit_stack.aclose()
