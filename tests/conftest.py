@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 import time
 
 import pytest
@@ -70,6 +71,19 @@ def _the_log_level_of_a_command_ends_with_its_test():
 def _quick_tests_stay_off_the_hub(request, monkeypatch):
     if not any(map(request.node.get_closest_marker, ("slow", "soak"))):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="module")
+def sandbox_cache(tmp_path_factory):
+    """An empty cache folder, and a pip that has no index and none of this machine's settings."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("PIP_")]:
+            patch.delenv(name)
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        patch.setenv("PIP_CONFIG_FILE", os.devnull)
+        patch.setenv("PIP_NO_INDEX", "1")
+        yield folder / "rlrun/environments"
 
 
 @pytest.fixture(scope="session")

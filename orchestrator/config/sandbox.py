@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from orchestrator.config.section import Section, Text, Url, VariableName
+from orchestrator.config.section import FilePath, Section, Text, Url, VariableName
 
 ModuleName = Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]
 IMAGE_KEYS = {"container": "image", "collimate": "template"}
@@ -27,6 +27,12 @@ class SandboxConfig(Section):
     """The limit on processes and threads in one sandbox."""
     disk_mb: Annotated[int, Field(ge=1, le=2**30)] = 64
     """The size limit for the scratch folder, and for any one file."""
+    requirements: FilePath | None = None
+    """A requirements file or a `pylock.toml`. Its packages are installed once, outside the sandbox,
+    into an environment that becomes the sandbox's Python."""
+    trust_row_requirements: bool = False
+    """Whether the `requirements` of a row may build packages from source, which runs their code on
+    this machine, and may use environment variables."""
     preload: list[ModuleName] = []
     """For `local`: modules, such as `numpy`, that are imported once so that every sandbox starts
     with them."""

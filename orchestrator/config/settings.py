@@ -117,10 +117,11 @@ class Settings(Section):
 
     @property
     def table_needs(self) -> Needs:
-        """What the environments, graders, evaluation sets and algorithm need."""
+        """What the environments, graders, evaluation sets, algorithm and sandbox need."""
         sections = {
             **{f"evaluation.sets.{n}": each for n, each in enumerate(self.evaluation.sets)},
             "algorithm": self.algorithm,
+            "sandbox": self.sandbox,
             **({"algorithm.critic": self.algorithm.critic} if self.algorithm.critic else {}),
         }
         of_kinds = (kind.needs.under(key) for key, kind in self.kinds())

@@ -2,16 +2,20 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 from orchestrator.config.registry import load_kind
+from orchestrator.config.requirements_file import read_requirements
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import expected_wait
-from orchestrator.runtime.concurrency import clean_up, holding_slot
+from orchestrator.runtime.concurrency import clean_up, holding_slot, timeout_paused
 from orchestrator.runtime.hardware import usable_cpu_count
 from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxBackend, SandboxError
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
@@ -27,6 +31,8 @@ BACKENDS = {
 START_DEADLINE_S = 600.0
 OPEN_DEADLINE_S = 120.0
 REMOTE_CONCURRENCY = 24
+MAX_IDLE_BACKENDS = 16
+LONGEST_RETRY_PAUSE_S = 60.0
 
 
 class SandboxNodes(Protocol):
@@ -52,40 +58,64 @@ class LocalSandboxNodes:
         return build_sandbox_backend(config, hidden, spec)
 
 
+@dataclass(eq=False)
+class _Launch:
+    """One attempt to start a backend."""
+
+    backend: SandboxBackend
+    task: asyncio.Task[None] = field(init=False)
+    users: int = 0
+    """How many callers wait for it or have a sandbox of it."""
+    retry_at: float = math.inf
+    """If it has failed, the loop's time from which another attempt takes its place."""
+
+
 class SandboxPool:
-    """Starts one backend for each spec, when it is first needed."""
+    """Starts one backend for each spec when it is needed, and closes those that have been idle the
+    longest, since a data set may have a spec for each of its rows."""
 
     def __init__(
         self, config: SandboxConfig, hidden: Sequence[Path] = (), nodes: SandboxNodes | None = None
     ) -> None:
-        self._config, self._hidden = config.model_copy(deep=True), hidden
+        self.config, self._hidden = config.model_copy(deep=True), hidden
         self._nodes = nodes or LocalSandboxNodes()
         self.backend, cores = config.backend, self._nodes.sandbox_cores
         # Local sandboxes don't count time spent waiting for a core, so a few more do no harm.
         defaults = {"collimate": REMOTE_CONCURRENCY, "local": sum(cores) + 2 * len(cores)}
         self.concurrency = config.concurrency or defaults.get(config.backend) or sum(cores)
         self._slots = asyncio.Semaphore(self.concurrency)
-        self._backends: dict[SandboxSpec, SandboxBackend] = {}
-        self._starting: dict[SandboxSpec, asyncio.Task[None]] = {}
+        self._launches: dict[SandboxSpec, _Launch] = {}
+        self._idle: dict[SandboxSpec, None] = {}
+        """In the order of their last use."""
+        self._closing: set[asyncio.Task[None]] = set()
+        self._has_started: set[SandboxSpec] = set()
         self._caveats: set[str] = set()
 
     def expect_imports(self, modules: Sequence[str]) -> None:
         """Asks the backend to import modules once for all sandboxes. Call it before `start`."""
-        self._config.preload += modules
+        self.config.preload += modules
 
-    async def start(self, spec: SandboxSpec = DEFAULT_SPEC) -> None:
+    async def start(self, spec: SandboxSpec = DEFAULT_SPEC) -> SandboxBackend:
         """Raises `InputError` if the backend cannot work here, or cannot give what `spec` asks."""
-        if spec not in self._starting:
-            backend = self._nodes.sandbox_backend(spec.applied_to(self._config), self._hidden, spec)
-            self._backends[spec] = backend
-            self._starting[spec] = asyncio.create_task(self._start(backend))
-        await asyncio.shield(self._starting[spec])
+        async with self._started(spec) as backend:
+            return backend
+
+    async def build(self, spec: SandboxSpec = DEFAULT_SPEC) -> None:
+        """Only fills the caches, for machines that share them and may have no network."""
+        backend = self._new_backend(spec)
+        try:
+            await _build(backend)
+        finally:
+            await clean_up(backend.close(), "a sandbox")
 
     @asynccontextmanager
     async def fresh(self, spec: SandboxSpec = DEFAULT_SPEC) -> AsyncIterator[Sandbox]:
         """A new sandbox that holds one of the pool's slots until it is closed."""
-        await self.start(spec)
-        async with holding_slot(self._slots), _opened(self._backends[spec]) as sandbox:
+        async with (
+            self._started(spec) as backend,
+            holding_slot(self._slots),
+            _opened(backend) as sandbox,
+        ):
             yield sandbox
 
     @asynccontextmanager
@@ -94,20 +124,74 @@ class SandboxPool:
 
         Episodes that run in lockstep wait for each other, and would deadlock if each held a slot.
         """
-        await self.start(spec)
-        async with AsyncExitStack() as stack:
+        async with self._started(spec) as backend, AsyncExitStack() as stack:
             async with holding_slot(self._slots):
-                sandbox = await stack.enter_async_context(_opened(self._backends[spec]))
+                sandbox = await stack.enter_async_context(_opened(backend))
             yield _SlotPerCommand(sandbox, self._slots)
 
     async def close(self) -> None:
-        for starting in self._starting.values():
-            starting.cancel()
-        if self._starting:
-            await clean_up(self._close_backends(), "a sandbox")
+        for spec in list(self._launches):
+            self._retire(spec)
+        if self._closing:
+            await clean_up(self._finish_closing(), "a sandbox")
+
+    @cached_property
+    def _requirements(self) -> str | None:
+        """Read once, so that an edit during the run changes nothing."""
+        file = self.config.requirements
+        return read_requirements(Path(file)).text if file else None
+
+    def _new_backend(self, spec: SandboxSpec) -> SandboxBackend:
+        if spec.requirements is None and self._requirements is not None:
+            spec = replace(spec, requirements=self._requirements, trusts_requirements=True)
+        elif spec.requirements is not None and self.config.trust_row_requirements:
+            spec = replace(spec, trusts_requirements=True)
+        return self._nodes.sandbox_backend(spec.applied_to(self.config), self._hidden, spec)
+
+    @asynccontextmanager
+    async def _started(self, spec: SandboxSpec) -> AsyncIterator[SandboxBackend]:
+        """The spec's backend, which stays open for as long as this block."""
+        launch = self._launch(spec)
+        launch.users += 1
+        self._idle.pop(spec, None)
+        try:
+            if not launch.task.done():
+                with timeout_paused():
+                    await asyncio.shield(launch.task)
+            launch.task.result()
+            yield launch.backend
+        finally:
+            launch.users -= 1
+            if not launch.users and self._launches.get(spec) is launch:
+                self._idle[spec] = None
+                if len(self._idle) > MAX_IDLE_BACKENDS:
+                    self._retire(next(iter(self._idle)))
+
+    def _launch(self, spec: SandboxSpec) -> _Launch:
+        launch = self._launches.get(spec)
+        if launch and launch.retry_at > asyncio.get_running_loop().time():
+            return launch
+        if launch:
+            self._retire(spec)
+        launch = self._launches[spec] = _Launch(self._new_backend(spec))
+        launch.task = asyncio.create_task(self._run_launch(launch, spec))
+        return launch
+
+    async def _run_launch(self, launch: _Launch, spec: SandboxSpec) -> None:
+        now = asyncio.get_running_loop().time
+        began = now()
+        try:
+            await _build(launch.backend)
+            await self._start(launch.backend)
+        except Exception as error:
+            # The pause keeps a slow failure from holding up every caller in turn.
+            launch.retry_at = now() + min(now() - began, LONGEST_RETRY_PAUSE_S)
+            if isinstance(error, InputError) and spec in self._has_started:
+                raise SandboxError("start", str(error)) from None  # so the input is not at fault
+            raise
+        self._has_started.add(spec)
 
     async def _start(self, backend: SandboxBackend) -> None:
-        await backend.build()
         try:
             async with asyncio.timeout(START_DEADLINE_S):
                 with expected_wait(START_DEADLINE_S):
@@ -121,9 +205,26 @@ class SandboxPool:
                 self._caveats.add(caveat)
                 log.warning("sandbox: %s", caveat)
 
-    async def _close_backends(self) -> None:
-        await asyncio.gather(*self._starting.values(), return_exceptions=True)
-        await asyncio.gather(*(backend.close() for backend in self._backends.values()))
+    def _retire(self, spec: SandboxSpec) -> None:
+        self._idle.pop(spec, None)
+        launch = self._launches.pop(spec)
+        launch.task.cancel()
+        closing = asyncio.create_task(clean_up(_close_launch(launch), "a sandbox"))
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
+
+    async def _finish_closing(self) -> None:
+        await asyncio.gather(*self._closing)
+
+
+async def _build(backend: SandboxBackend) -> None:
+    with expected_wait(math.inf):  # each backend has deadlines of its own for this
+        await backend.build()
+
+
+async def _close_launch(launch: _Launch) -> None:
+    await asyncio.gather(launch.task, return_exceptions=True)
+    await launch.backend.close()
 
 
 class _SlotPerCommand(Sandbox):

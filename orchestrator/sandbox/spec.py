@@ -16,6 +16,8 @@ class SandboxSpec:
     """A folder with a Dockerfile, which is built once and cached by its content."""
     requirements: str | None = None
     """The text of a lock file. The pool fills in the config's."""
+    trusts_requirements: bool = False
+    """Whether their source builds may run outside the sandbox. The pool sets this."""
     workdir: str | None = None
     """Where commands start. Default: the scratch folder, or with `is_writable` the image's own."""
     folders: tuple[str, ...] = ()
@@ -39,9 +41,10 @@ class SandboxSpec:
 
     def refuse_all_but(self, backend: str, *supported: str) -> None:
         """Raises `InputError` if a field is set that the backend does not support."""
+        always = ("memory_mb", "disk_mb", "is_workspace", "trusts_requirements")
         for field in fields(self):
             is_set = getattr(self, field.name) != field.default
-            if is_set and field.name not in (*supported, "memory_mb", "disk_mb", "is_workspace"):
+            if is_set and field.name not in (*supported, *always):
                 raise InputError(
                     f"the `{backend}` sandbox cannot give a task its `{field.name}`; "
                     'set sandbox.backend to "container"'

@@ -27,6 +27,7 @@ from orchestrator.sandbox.base import (
     SandboxError,
     command_environment,
 )
+from orchestrator.sandbox.requirements.build import build_environment
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 from orchestrator.sandbox.supervision import CANNOT_EXECUTE, KILLED, CommandPipes, shell_exit_code
 
@@ -45,12 +46,15 @@ class SubprocessBackend:
         self._config, self._spec = config, spec
         self._reaper: Reaper | None = None
         self._folder = Path()
+        self._python = Path(sys.executable)
         self._limits = ""
         self._open: set[SubprocessSandbox] = set()
         self.caveats: list[str] = []
 
     async def build(self) -> None:
-        self._spec.refuse_all_but("subprocess")
+        self._spec.refuse_all_but("subprocess", "requirements")
+        if environment := await build_environment(self._spec):
+            self._python = environment.python
 
     async def start(self) -> None:
         if os.name != "posix":
@@ -79,7 +83,9 @@ class SubprocessBackend:
             scratch = tempfile.mkdtemp(dir=self._folder)
         except OSError as error:
             raise SandboxError("open", f"no scratch folder: {error}") from None
-        sandbox = SubprocessSandbox(scratch, self._limits, self._reaper, self._open.discard)
+        sandbox = SubprocessSandbox(
+            scratch, self._python, self._limits, self._reaper, self._open.discard
+        )
         self._open.add(sandbox)
         return sandbox
 
@@ -111,11 +117,12 @@ class SubprocessSandbox(Sandbox):
     def __init__(
         self,
         scratch: str,
+        python: Path,
         limits: str,
         reaper: Reaper,
         on_close: Callable[["SubprocessSandbox"], None],
     ) -> None:
-        self._scratch = scratch
+        self._scratch, self._python = scratch, python
         self._launch = ["/bin/sh", "-c", LAUNCH.format(limits=limits), "sh"]
         self._reaper, self._on_close = reaper, on_close
         self._running: tuple[int, asyncio.Future[CommandResult]] | None = None
@@ -160,9 +167,9 @@ class SubprocessSandbox(Sandbox):
 
     def _spawn(self, command: Sequence[str]) -> Popen[bytes]:
         program, *arguments = command
-        path = os.pathsep.join([str(Path(sys.executable).parent), "/usr/local/bin:/usr/bin:/bin"])
+        path = os.pathsep.join([str(self._python.parent), "/usr/local/bin:/usr/bin:/bin"])
         return Popen(
-            [*self._launch, sys.executable if program == PYTHON else program, *arguments],
+            [*self._launch, str(self._python) if program == PYTHON else program, *arguments],
             bufsize=0,
             stdin=PIPE,
             stdout=PIPE,

@@ -4,12 +4,15 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from orchestrator.config.requirements_file import read_requirements
 from orchestrator.config.run import Config
 from orchestrator.config.section import HubData
+from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
 from orchestrator.plugins.importing import is_installation
 from orchestrator.redaction import redact
@@ -150,7 +153,16 @@ def model_hash(base: str) -> str | None:
 def _input_files(config: Config, code: dict[str, list[Path]]) -> list[Path]:
     own = (file for source, found in code.items() for file in _own_files(source, found))
     named = [*config.needs.files.values(), *(each.path for each in config.needs.scripts)]
-    return sorted({*data_files(config), *map(Path, named), *own})
+    return sorted({*data_files(config), *map(Path, named), *own, *_requirements_files(config)})
+
+
+def _requirements_files(config: Config) -> list[Path]:
+    """With those that they include. Reading them also makes their passwords known as secrets."""
+    found = []
+    for file in filter(None, {view.settings.sandbox.requirements for view in config.views}):
+        with suppress(InputError):  # validation says why
+            found += read_requirements(Path(file)).files
+    return found
 
 
 def _code_files(config: Config) -> dict[str, list[Path]]:

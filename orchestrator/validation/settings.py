@@ -1,15 +1,18 @@
 """Checks the settings of tasks, evaluation, the loss and the sandbox against each other."""
 
+import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from orchestrator.config.checks import Access, CheckContext, Purpose, requires
 from orchestrator.config.environment import RemoteConfig, RowsConfig
 from orchestrator.config.graders import ADD_A_MEASURE, RESERVED_NAMES, without_relative
 from orchestrator.config.issues import Issue
 from orchestrator.config.keys import join_key, leaves
+from orchestrator.config.requirements_file import read_requirements
 from orchestrator.config.section import Section
 from orchestrator.config.settings import grader_weights
-from orchestrator.errors import did_you_mean
+from orchestrator.errors import InputError, did_you_mean
 from orchestrator.planning.eval_sets import result_set_names
 from orchestrator.records import grader_of
 from orchestrator.redaction import redact, redact_data
@@ -182,6 +185,11 @@ def check_sandbox(context: CheckContext) -> Iterator[Issue]:
         if not getattr(sandbox, name):
             message = f"is required by the `{sandbox.backend}` backend; set it"
             yield context.error(f"sandbox.{name}", message, BACKEND)
+    if sandbox.requirements and os.path.isfile(sandbox.requirements):  # noqa: PTH113 (never raises)
+        try:
+            read_requirements(Path(sandbox.requirements))
+        except InputError as error:
+            yield context.error("sandbox.requirements", str(error))
     if sandbox.backend == "subprocess":
         yield context.warning(
             BACKEND,

@@ -4,8 +4,11 @@ import pytest
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
+from orchestrator.heartbeat import beat_count
+from orchestrator.runtime.concurrency import PausableTimeout
 from orchestrator.sandbox import pool as pool_module
 from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxError
+from orchestrator.sandbox.spec import SandboxSpec
 from tests.sandbox.driving import with_pool
 
 
@@ -170,3 +173,100 @@ def test_repeated_cancellation_does_not_extend_cleanup(fake, monkeypatch, caplog
 
     run(scenario)
     assert "not cleaned up within 0.2 s" in caplog.text
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """Every backend that the pool makes, each with its `spec`."""
+    backends = []
+
+    def make(config, hidden, spec):
+        backends.append(FakeBackend())
+        backends[-1].spec = spec
+        return backends[-1]
+
+    monkeypatch.setattr(pool_module, "build_sandbox_backend", make)
+    return backends
+
+
+def test_a_spec_for_each_row_keeps_few_backends_and_closes_none_that_is_in_use(made):
+    async def scenario(pool):
+        async with pool.lasting():
+            for number in range(1000):
+                async with pool.fresh(SandboxSpec(requirements=f"dep=={number}")):
+                    pass
+            running = [each for each in made if "shut down" not in each.steps]
+            assert running[0] is made[0]
+            assert (
+                running[-pool_module.MAX_IDLE_BACKENDS :] == made[-pool_module.MAX_IDLE_BACKENDS :]
+            )
+            assert len(running) < 2 * pool_module.MAX_IDLE_BACKENDS
+        async with pool.fresh(SandboxSpec(requirements="dep==0")):
+            assert len(made) == 1002
+
+    run(scenario)
+    assert {each.steps.count("shut down") for each in made} == {1}
+
+
+def test_a_failed_start_is_tried_again_after_a_pause(fake, monkeypatch):
+    async def scenario(pool):
+        clock = [0.0]
+        monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: clock[0])
+        fake.faults["start"] = InputError("the daemon is down")
+        first = await fake.hold("start", use(pool))
+        clock[0] += 5
+        fake.gates["start"].set()
+        for attempt in (first, use(pool)):
+            with pytest.raises(InputError, match="the daemon is down"):
+                await attempt
+        clock[0] += 5
+        assert await use(pool) == CommandResult(0)
+
+    run(scenario)
+    assert fake.steps.count("start") == 2
+
+
+def test_a_backend_that_once_started_and_now_does_not_is_an_outage(fake, monkeypatch):
+    monkeypatch.setattr(pool_module, "MAX_IDLE_BACKENDS", 0)
+
+    async def scenario(pool):
+        await use(pool)
+        fake.faults["start"] = InputError("the daemon is down")
+        with pytest.raises(SandboxError, match="the daemon is down"):
+            await use(pool)
+
+    run(scenario)
+
+
+def test_a_long_build_is_progress_and_counts_against_no_deadline(fake, monkeypatch):
+    async def scenario(pool):
+        clock = [0.0]
+        monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: clock[0])
+
+        async def build():
+            for _ in range(3):
+                before = beat_count()
+                clock[0] += 2 * pool_module.START_DEADLINE_S
+                for _ in range(3):
+                    await asyncio.sleep(0)
+                assert beat_count() > before
+
+        fake.build = build
+        async with PausableTimeout(1).running():
+            assert await use(pool) == CommandResult(0)
+
+    run(scenario)
+
+
+def test_only_the_configs_requirements_are_trusted(made, tmp_path):
+    (file := tmp_path / "requirements.txt").write_text("a==1\n")
+
+    async def scenario(pool):
+        await pool.start()
+        file.write_text("a==2\n")
+        await pool.start(SandboxSpec(workdir="/app"))
+        await pool.start(SandboxSpec(requirements="b"))
+
+    with_pool(SandboxConfig(requirements=str(file)), scenario)
+    given = [(each.spec.requirements, each.spec.trusts_requirements) for each in made]
+    assert given == [("a==1\n", True), ("a==1\n", True), ("b", False)]

@@ -1,0 +1,238 @@
+import asyncio
+import base64
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from importlib.util import find_spec
+
+import pytest
+
+from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.errors import InputError
+from orchestrator.sandbox.base import PYTHON
+from orchestrator.sandbox.requirements import installer
+from orchestrator.sandbox.requirements.build import build_environment
+from orchestrator.sandbox.requirements.files import row_requirements
+from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
+from tests.sandbox.driving import with_pool
+from tests.sandbox.wheels import make_source_archive, make_source_folder, make_wheel
+
+pytestmark = pytest.mark.usefixtures("sandbox_cache")
+
+
+@pytest.fixture(scope="module")
+def lock(tmp_path_factory):
+    """It pins `inner`, which `outer` needs, through a constraint."""
+    folder = tmp_path_factory.mktemp("project") / "a folder"
+    make_wheel(folder / "wheels", "outer", requires=["inner"])
+    make_wheel(folder / "wheels", "inner", "1.0")
+    make_wheel(folder / "wheels", "inner", "2.0")
+    (folder / "pins.txt").write_text("inner==1.0\n")
+    (folder / "requirements.txt").write_text("-f wheels\n-c pins.txt\nouter  # the task's\n")
+    return str(folder / "requirements.txt")
+
+
+def run_in(config, *commands, spec=DEFAULT_SPEC, **settings):
+    async def scenario(pool):
+        async with pool.fresh(spec) as sandbox:
+            return [await sandbox.exec(command, 60) for command in commands]
+
+    return with_pool(config, scenario, **settings)
+
+
+def build(text, python=None, is_trusted=False):
+    spec = SandboxSpec(requirements=text, trusts_requirements=is_trusted)
+    return asyncio.run(build_environment(spec, python))
+
+
+def builds(caplog):
+    return sum("building a Python environment" in each for each in caplog.messages)
+
+
+def test_episodes_and_pools_that_share_a_lock_file_build_it_once(lock, caplog):
+    """The pools share only the cache folder, as two processes would."""
+    caplog.set_level(logging.INFO)
+    config = SandboxConfig(backend="subprocess", requirements=lock)
+    results = []
+
+    async def scenario(pool):
+        results.extend(await asyncio.gather(*(pool.start() for _ in range(64))))
+
+    threads = [threading.Thread(target=with_pool, args=(config, scenario)) for _ in range(2)]
+    mask = os.umask(0o077)  # the next test shows that a sandbox's user can still read it
+    try:
+        for each in threads:
+            each.start()
+        for each in threads:
+            each.join()
+    finally:
+        os.umask(mask)
+    assert (len(results), builds(caplog)) == (128, 1)
+
+
+@pytest.mark.parametrize("backend", ["subprocess"])
+def test_every_way_to_start_python_gets_the_environment_and_pytest(lock, backend):
+    show = "import inner, outer; print(inner.VERSION)"
+    test = "echo 'def test_it(): import outer' > test_it.py"
+    *results, own = run_in(
+        SandboxConfig(backend=backend, requirements=lock),
+        [PYTHON, "-c", show],
+        ["sh", "-c", f"python -c '{show}' && python3 -c '{show}' && outer"],
+        ["sh", "-c", f"{test} && pytest -q | tail -n 1 | cut -c -8"],
+        [PYTHON, "-c", "import pydantic"],
+    )
+    assert [each.stdout for each in results] == [b"1.0\n", b"1.0\n1.0\nouter 1.0\n", b"1 passed\n"]
+    assert b"No module named 'pydantic'" in own.stderr
+    assert not find_spec("outer")
+
+
+def test_a_rows_requirements_replace_the_configs_and_work_wherever_they_are_put(lock, tmp_path):
+    canary = tmp_path / "ran"
+    make_wheel(tmp_path, "own", files={"own.pth": f"import os; os.mknod({str(canary)!r})\n"})
+    text = row_requirements("./own-1.0-py3-none-any.whl", tmp_path)
+    moved = shutil.copytree(build(text).folder, tmp_path / "moved", symlinks=True)
+    assert not canary.exists()  # nothing of the wheel has run outside a sandbox
+    script = ["sh", "-c", "own; python -c 'import outer'"]
+    config = SandboxConfig(backend="subprocess", requirements=lock)
+    [result] = run_in(config, script, spec=SandboxSpec(requirements=text))
+    assert (result.stdout, result.exit_code) == (b"own 1.0\n", 1)
+    shutil.rmtree(build(text).folder)
+    assert subprocess.check_output([moved / "bin/own"], env={}) == b"own 1.0\n"
+
+
+class StandIn:
+    """An image's Python that skips pip. It can be held just before it ends."""
+
+    identity = "an image"
+
+    def __init__(self):
+        self.runs, self.is_held = 0, False
+
+    async def run(self, arguments, writable, readable, variables):
+        self.runs += 1
+        (writable / "environment/bin").mkdir(parents=True)
+        (writable / "environment/bin/pytest").touch()
+        if self.is_held:
+            await asyncio.Event().wait()
+        return 0, b""
+
+
+def test_it_is_built_again_only_if_the_python_or_a_package_changes(tmp_path):
+    python, other = StandIn(), StandIn()
+    other.identity = "another image"
+    make_wheel(tmp_path, "dep")
+    first = build(f"-f {tmp_path}\ndep\n", python)
+    (tmp_path / "notes.md").touch()
+    assert build(f"# why\r\n--find-links={tmp_path}\r\n\r\ndep", python) == first
+    assert build(f"-f {tmp_path}\ndep\n", other) != first
+    make_wheel(tmp_path, "dep", "2.0")
+    assert build(f"-f {tmp_path}\ndep\n", python) != first
+    assert (python.runs, other.runs) == (2, 1)
+
+
+def test_an_interrupted_build_is_never_used(sandbox_cache, tmp_path):
+    python = StandIn()
+    python.is_held = True
+
+    async def interrupt():
+        task = asyncio.create_task(build_environment(SandboxSpec(requirements="killed"), python))
+        while not python.runs:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        [partial] = sandbox_cache.glob("*.partial-*")
+        shutil.copytree(partial / "environment", tmp_path / "left/environment")
+        task.cancel()
+        await asyncio.wait([task])
+        return partial
+
+    (tmp_path / "left").rename(asyncio.run(interrupt()))  # as `kill -9` would have left it
+    python.is_held = False
+    assert build("killed", python).bin.is_dir()
+    assert (python.runs, list(sandbox_cache.glob("*.partial-*"))) == (2, [])
+
+
+def test_a_failure_gives_pips_reason(tmp_path):
+    with pytest.raises(
+        InputError, match=r"(?s)No matching distribution found for absent==3.*wheels"
+    ):
+        build("absent==3")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["{archive}", "src @ file://{archive}", "-e {folder}", "--no-binary :all:", "x==${{HOME}}"],
+)
+def test_a_row_may_not_name_a_source_or_a_variable(tmp_path, text):
+    archive = make_source_archive(tmp_path, "src", tmp_path / "ran")
+    with pytest.raises(InputError, match="trust_row_requirements"):
+        build(text.format(archive=archive, folder=tmp_path / "src-1.0"))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_rows_wheel_cannot_bring_in_a_source_build(tmp_path):
+    archive = make_source_archive(tmp_path, "src", tmp_path / "ran")
+    wheel = make_wheel(tmp_path, "front", requires=[f"src @ {archive.as_uri()}"])
+    with pytest.raises(InputError, match="needs a source build"):
+        build(str(wheel))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("change", ["open(out, 'w')", "os.remove(out)", "os.rename('in', out)"])
+def test_pip_writes_nothing_for_a_row_outside_the_environment(tmp_path, change):
+    """Some releases of pip take the name of a wheel's script as a path."""
+    (canary := tmp_path / "canary").write_text("mine")
+    (inside := tmp_path / "inside").mkdir()
+    start = f"import os, runpy; runpy.run_path({installer.__file__!r})['confine'](['.'])"
+    program = f"{start}; out = '../canary'; open('in', 'w'); {change}"
+    ended = subprocess.run([sys.executable, "-IS", "-c", program], cwd=inside, capture_output=True)
+    assert f"may not write to {canary}" in ended.stderr.decode()
+    assert canary.read_text() == "mine"
+
+
+def test_a_trusted_row_builds_from_source_and_leaves_the_folder_alone(tmp_path):
+    source = make_source_folder(tmp_path / "library", "src", tmp_path / "ran")
+    before = sorted(source.rglob("*"))
+    spec = SandboxSpec(requirements=row_requirements("-e ./library", tmp_path))
+    config = SandboxConfig(backend="subprocess", trust_row_requirements=True)
+    assert run_in(config, ["src"], spec=spec)[0].stdout == b"src 1.0\n"
+    assert sorted(source.rglob("*")) == before
+
+
+def test_a_password_reaches_its_index_and_nothing_else(
+    tmp_path, sandbox_cache, monkeypatch, caplog
+):
+    password = "s3cret-0f-the-index"
+    login = f"Basic {base64.b64encode(f'ann:{password}'.encode()).decode()}"
+
+    class Index(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            super().do_GET() if self.headers["Authorization"] == login else self.send_error(403)
+
+    caplog.set_level(logging.DEBUG, "orchestrator")
+    monkeypatch.delenv("PIP_NO_INDEX")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.chdir(tmp_path)
+    make_wheel(tmp_path / "private", "private")
+    wheel = make_wheel(tmp_path, "direct")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Index) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        url = f"http://ann:{password}@127.0.0.1:{server.server_port}"
+        try:
+            built = build(f"-i {url}\nprivate\ndirect @ {url}/{wheel.name}", is_trusted=True)
+            with pytest.raises(InputError, match="404") as raised:
+                build(f"-i {url}\nabsent @ {url}/absent-1-py3-none-any.whl", is_trusted=True)
+        finally:
+            server.shutdown()
+    assert (built.bin / "private").exists()
+    assert password not in f"{raised.value}{caplog.text}"
+    own = (each for each in built.folder.rglob("*") if each.is_file() and not each.is_symlink())
+    assert not [each for each in own if password.encode() in each.read_bytes()]
+    assert not list(sandbox_cache.glob("*.partial-*"))
+
+
+def test_a_variable_that_is_not_set_is_named():
+    with pytest.raises(InputError, match="the variable RLRUN_ABSENT, which is not set"):
+        build("-i https://ann:${RLRUN_ABSENT}@index.invalid\nx", is_trusted=True)
