@@ -37,7 +37,9 @@ class SandboxConfig(Section):
     """For `local`: modules, such as `numpy`, that are imported once so that every sandbox starts
     with them."""
     image: Text | None = None
-    """For `container`: the image. It must already be on this machine, and have `sh` and Python."""
+    """For `container`: the image, which is pulled if it is missing."""
+    build_timeout_s: Annotated[float, Field(gt=0, le=10**6)] = 3600.0
+    """The time limit for building or pulling one image, unless its task sets one."""
     runtime: Literal["podman", "docker"] | None = None
     """For `container`. Default: podman if it is installed, and otherwise docker."""
     urls: list[Url] = []

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 BACKENDS = {
     "local": "orchestrator.sandbox.local.backend:LocalBackend",
-    "container": "orchestrator.sandbox.container:ContainerBackend",
+    "container": "orchestrator.sandbox.container.backend:ContainerBackend",
     "collimate": "orchestrator.integrations.collimate.backend:CollimateBackend",
     "subprocess": "orchestrator.sandbox.subprocess:SubprocessBackend",
 }

@@ -14,6 +14,8 @@ class SandboxSpec:
     """An image, or a Collimate template."""
     build_context: str | None = None
     """A folder with a Dockerfile, which is built once and cached by its content."""
+    build_timeout_s: float | None = None
+    """The time limit for building or pulling the image. A backend that does neither ignores it."""
     requirements: str | None = None
     """The text of a lock file. The pool fills in the config's."""
     trusts_requirements: bool = False
@@ -41,7 +43,7 @@ class SandboxSpec:
 
     def refuse_all_but(self, backend: str, *supported: str) -> None:
         """Raises `InputError` if a field is set that the backend does not support."""
-        always = ("memory_mb", "disk_mb", "is_workspace", "trusts_requirements")
+        always = ("memory_mb", "disk_mb", "is_workspace", "trusts_requirements", "build_timeout_s")
         for field in fields(self):
             is_set = getattr(self, field.name) != field.default
             if is_set and field.name not in (*supported, *always):

@@ -25,6 +25,7 @@ BACKENDS_BY_KEY = {
     "preload": ("local",),
     "image": ("container",),
     "runtime": ("container",),
+    "build_timeout_s": ("container",),
     "urls": ("collimate",),
     "gateway": ("collimate",),
     "template": ("collimate",),

@@ -11,8 +11,8 @@ import pytest
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
-from orchestrator.sandbox import container
 from orchestrator.sandbox.base import CommandResult, SandboxError
+from orchestrator.sandbox.container import backend
 from tests.configs import write
 from tests.sandbox.driving import (
     Sleeper,
@@ -59,7 +59,7 @@ def test_a_broken_runtime_is_not_taken_for_a_missing_image(tmp_path, monkeypatch
 
 @slow
 def test_a_missing_image_or_interpreter_is_refused(config):
-    with pytest.raises(InputError, match="`podman pull localhost/rlrun-absent`"):
+    with pytest.raises(InputError, match=r"no image `localhost/rlrun-absent`.* in no registry"):
         start(config, image="localhost/rlrun-absent")
     with pytest.raises(InputError, match=r"`sandbox\.python`.*python9"):
         start(config, python="python9")
@@ -210,7 +210,7 @@ def test_a_client_that_dies_is_a_sandbox_error(config):
 def test_a_container_that_never_starts_is_removed(config, monkeypatch):
     async def scenario(pool):
         await pool.start()
-        monkeypatch.setattr(container, "START_DEADLINE_S", 0.01)
+        monkeypatch.setattr(backend, "START_DEADLINE_S", 0.01)
         with pytest.raises(SandboxError, match="no container within"):
             async with pool.fresh():
                 pass

@@ -1,0 +1,1 @@
+"""The `container` backend: one podman, Docker or Apptainer container for each sandbox."""
