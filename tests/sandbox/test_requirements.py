@@ -2,6 +2,7 @@ import asyncio
 import base64
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from orchestrator.sandbox.requirements import installer
 from orchestrator.sandbox.requirements.build import build_environment
 from orchestrator.sandbox.requirements.files import row_requirements
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
+from tests.graders.building import grade
 from tests.sandbox.driving import with_pool
 from tests.sandbox.wheels import make_source_archive, make_source_folder, make_wheel
 
@@ -74,7 +76,7 @@ def test_episodes_and_pools_that_share_a_lock_file_build_it_once(lock, caplog):
     assert (len(results), builds(caplog)) == (128, 1)
 
 
-@pytest.mark.parametrize("backend", ["subprocess"])
+@pytest.mark.parametrize("backend", ["subprocess", "local"])
 def test_every_way_to_start_python_gets_the_environment_and_pytest(lock, backend):
     show = "import inner, outer; print(inner.VERSION)"
     test = "echo 'def test_it(): import outer' > test_it.py"
@@ -88,6 +90,20 @@ def test_every_way_to_start_python_gets_the_environment_and_pytest(lock, backend
     assert [each.stdout for each in results] == [b"1.0\n", b"1.0\n1.0\nouter 1.0\n", b"1 passed\n"]
     assert b"No module named 'pydantic'" in own.stderr
     assert not find_spec("outer")
+
+
+def test_a_code_grader_has_it_preloaded_and_cannot_change_it(lock):
+    change = "import outer; open(outer.__file__, 'a')"
+    config = SandboxConfig(requirements=lock, preload=["outer"])
+    loaded = "import sys; print('outer' in sys.modules)"
+    shown, changed = run_in(config, [PYTHON, "-c", loaded], [PYTHON, "-c", change])
+    assert (shown.stdout, changed.exit_code) == (b"True\n", 1)
+    assert re.search(b"Read-only|Permission denied", changed.stderr)
+    row = {"tests": "assert version() == '1.0'"}
+    reply = "import inner\ndef version(): return inner.VERSION"
+    assert grade({"kind": "unit_tests"}, row, reply, sandbox=config).reward == 1
+    with pytest.raises(InputError, match="'pydantic'; add it to the requirements"):
+        run_in(config, preload=["pydantic"])
 
 
 def test_a_rows_requirements_replace_the_configs_and_work_wherever_they_are_put(lock, tmp_path):

@@ -4,6 +4,7 @@ import asyncio
 import platform
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.config.sandbox import SandboxConfig
@@ -19,6 +20,7 @@ from orchestrator.sandbox.base import (
 from orchestrator.sandbox.local.fork_server import START_DEADLINE_S, ForkServer
 from orchestrator.sandbox.local.isolation import Isolation, ServerPlan
 from orchestrator.sandbox.local.namespaces import Namespaces
+from orchestrator.sandbox.requirements.build import build_environment
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 
 ISOLATIONS: tuple[Callable[[ServerPlan], Isolation], ...] = (Namespaces,)
@@ -51,7 +53,10 @@ class LocalBackend:
         return [*self._isolation.caveats, *[unlimited] * bool(self._plan.spec.cpus)]
 
     async def build(self) -> None:
-        self._plan.spec.refuse_all_but("local", "workdir", "folders", "variables", "cpus")
+        spec = self._plan.spec
+        spec.refuse_all_but("local", "requirements", "workdir", "folders", "variables", "cpus")
+        if environment := await build_environment(spec):
+            self._plan = replace(self._plan, environment=environment.folder)
 
     async def start(self) -> None:
         failures = []
@@ -62,7 +67,9 @@ class LocalBackend:
             except SandboxError as error:
                 await self.close()
                 if error.kind == "preload":
-                    raise InputError(f"sandbox.preload: {error}; install it beside rlrun") from None
+                    has_own = self._plan.environment
+                    fix = "add it to the requirements" if has_own else "install it beside rlrun"
+                    raise InputError(f"sandbox.preload: {error}; {fix}") from None
                 failures.append(str(error))
         raise InputError(
             f"the local sandbox cannot isolate here ({'; '.join(failures)}). {REQUIREMENTS}"
