@@ -33,7 +33,8 @@ def doctor(
     loaded = load_config(config, with_vars(None, variables)) if config else None
     results = list(examine_machine(loaded))
     for result in results:
-        say(f"{result.status:8}{result.subject:12}{result.detail}")
+        for number, line in enumerate(result.detail.splitlines()):
+            say((" " * 20 if number else f"{result.status:8}{result.subject:12}") + line)
     if any(result.status == "problem" for result in results):
         raise typer.Exit(RUN_FAILED)
 

@@ -15,6 +15,7 @@ from orchestrator.seeding import derive_seed
 if TYPE_CHECKING:
     from orchestrator.config.seats import SeatsConfig
     from orchestrator.graders.environment import EnvironmentGraders
+    from orchestrator.sandbox.spec import SandboxSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,6 +192,10 @@ class Environment(ABC):
         """Tries the task before a run, and raises `InputError` if it does not work.
 
         If the task has a gold, that must earn the reward, and an empty answer must not."""
+
+    def sandbox_specs(self, task: Task) -> Sequence["SandboxSpec"]:
+        """The sandboxes that the task needs, so that they can be built where there is a network."""
+        return ()
 
     def demonstrate(self, task: Task, rng: random.Random) -> list[Message] | None:
         """For a kind with `has_solver`: the solver's episode on the task, or None if it lost."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -33,6 +33,10 @@ OPEN_DEADLINE_S = 120.0
 REMOTE_CONCURRENCY = 24
 MAX_IDLE_BACKENDS = 16
 LONGEST_RETRY_PAUSE_S = 60.0
+
+
+def _warn(caveat: str) -> None:
+    log.warning("sandbox: %s", caveat)
 
 
 class SandboxNodes(Protocol):
@@ -75,7 +79,11 @@ class SandboxPool:
     longest, since a data set may have a spec for each of its rows."""
 
     def __init__(
-        self, config: SandboxConfig, hidden: Sequence[Path] = (), nodes: SandboxNodes | None = None
+        self,
+        config: SandboxConfig,
+        hidden: Sequence[Path] = (),
+        nodes: SandboxNodes | None = None,
+        on_caveat: Callable[[str], None] = _warn,
     ) -> None:
         self.config, self._hidden = config.model_copy(deep=True), hidden
         self._nodes = nodes or LocalSandboxNodes()
@@ -90,6 +98,7 @@ class SandboxPool:
         self._closing: set[asyncio.Task[None]] = set()
         self._has_started: set[SandboxSpec] = set()
         self._caveats: set[str] = set()
+        self._on_caveat = on_caveat
 
     def expect_imports(self, modules: Sequence[str]) -> None:
         """Asks the backend to import modules once for all sandboxes. Call it before `start`."""
@@ -203,7 +212,7 @@ class SandboxPool:
         for caveat in backend.caveats:
             if caveat not in self._caveats:
                 self._caveats.add(caveat)
-                log.warning("sandbox: %s", caveat)
+                self._on_caveat(caveat)
 
     def _retire(self, spec: SandboxSpec) -> None:
         self._idle.pop(spec, None)

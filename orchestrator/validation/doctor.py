@@ -25,9 +25,12 @@ from orchestrator.rollout.openai_model import remote_chat_model
 from orchestrator.runtime.hardware import memory_bytes, usable_cpu_count
 from orchestrator.runtime.http import HttpClient, HttpError, read_api_key
 from orchestrator.runtime.signals import run_async
+from orchestrator.sandbox.local import apparmor
+from orchestrator.sandbox.local.backend import LocalBackend
+from orchestrator.sandbox.local.namespaces import Namespaces
 from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.slurm_client import SLURM_PROGRAMS
-from orchestrator.wording import counted, size
+from orchestrator.wording import counted, either, size
 
 SERVICE_DEADLINE_S = 10.0
 ENVIRONMENT_DEADLINE_S = 3.0
@@ -46,6 +49,8 @@ EXTRAS = {
 TORCH_PROBE = "import torch, transformers, peft; print(torch.cuda.device_count())"
 TORCH_DEADLINE_S = 120
 LOW_DISK_BYTES = 10**10
+RUNTIMES = ("podman", "docker", "apptainer", "singularity")
+CANNOT_ISOLATE = "cannot isolate"
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,8 @@ def examine_machine(config: Config | None) -> Iterator[DoctorResult]:
     if tools["train"].status == "ok":
         yield _torch(expects_gpu=bool(found))
     yield _disk(Path.cwd())
-    yield run_async(_sandbox(config))
+    yield from run_async(_sandbox(config))
+    yield _container_runtimes()
     if config:
         errors = run_async(_service_errors(config))
         yield from (DoctorResult("problem", "services", error) for error in errors)
@@ -109,17 +115,33 @@ def _slurm() -> DoctorResult:
     return DoctorResult("ok", "slurm", str(shutil.which("sbatch")))
 
 
-async def _sandbox(config: Config | None) -> DoctorResult:
-    settings = config.sandbox if config else SandboxConfig()
-    sandboxes = SandboxPool(settings)
+async def _sandbox(config: Config | None) -> list[DoctorResult]:
+    settings, caveats = config.sandbox if config else SandboxConfig(), list[str]()
+    sandboxes = SandboxPool(settings, on_caveat=caveats.append)
     try:
-        await sandboxes.start()
+        backend = await sandboxes.start()
     except InputError as error:
         is_needed = config and config.table_needs.sandbox
-        return DoctorResult("problem" if is_needed else "absent", "sandbox", str(error))
+        results = [DoctorResult("problem" if is_needed else "absent", "sandbox", str(error))]
+        lacks_namespaces = CANNOT_ISOLATE in str(error)
+    else:
+        isolation = backend.isolation if isinstance(backend, LocalBackend) else None
+        how = f", and isolates with {isolation}" if isolation else ""
+        results = [DoctorResult("ok", "sandbox", f"`{settings.backend}` starts{how}")]
+        results += [DoctorResult("warning", "sandbox", each) for each in caveats]
+        lacks_namespaces = isolation not in (None, Namespaces.name)
     finally:
         await sandboxes.close()
-    return DoctorResult("ok", "sandbox", f"`{settings.backend}` starts")
+    if lacks_namespaces and apparmor.restricts_namespaces():
+        results.append(DoctorResult("warning", "apparmor", apparmor.how_to_allow_namespaces()))
+    return results
+
+
+def _container_runtimes() -> DoctorResult:
+    if found := [f"{name} ({path})" for name in RUNTIMES if (path := shutil.which(name))]:
+        return DoctorResult("ok", "containers", ", ".join(found))
+    fix = 'for `sandbox.backend = "container"`, install one'
+    return DoctorResult("absent", "containers", f"none of {either(RUNTIMES)} is on the PATH; {fix}")
 
 
 def _extra(name: str) -> DoctorResult:

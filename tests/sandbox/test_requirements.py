@@ -14,12 +14,13 @@ import pytest
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
+from orchestrator.records import Attempt, Task
 from orchestrator.sandbox.base import PYTHON
 from orchestrator.sandbox.requirements import installer
 from orchestrator.sandbox.requirements.build import build_environment
 from orchestrator.sandbox.requirements.files import row_requirements
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
-from tests.graders.building import grade
+from tests.graders.building import running
 from tests.sandbox.driving import with_pool
 from tests.sandbox.wheels import make_source_archive, make_source_folder, make_wheel
 
@@ -99,9 +100,14 @@ def test_a_code_grader_has_it_preloaded_and_cannot_change_it(lock):
     shown, changed = run_in(config, [PYTHON, "-c", loaded], [PYTHON, "-c", change])
     assert (shown.stdout, changed.exit_code) == (b"True\n", 1)
     assert re.search(b"Read-only|Permission denied", changed.stderr)
-    row = {"tests": "assert version() == '1.0'"}
+    task = Task("t", {"test": "assert version() == '1.0'"})
     reply = "import inner\ndef version(): return inner.VERSION"
-    assert grade({"kind": "unit_tests"}, row, reply, sandbox=config).reward == 1
+
+    async def grade():
+        async with running({"kind": "unit_tests"}, sandbox=config) as graders:
+            return await graders.grade(task, Attempt(reply))
+
+    assert asyncio.run(grade()).reward == 1
     with pytest.raises(InputError, match="'pydantic'; add it to the requirements"):
         run_in(config, preload=["pydantic"])
 

@@ -4,6 +4,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from orchestrator.sandbox.local import apparmor
 from orchestrator.validation import doctor
 from tests.configs import MINIMAL, model_folder, plan, write
 from tests.project import rlrun
@@ -123,3 +124,36 @@ def test_a_missing_ray_is_a_problem_for_its_executor(tmp_path, monkeypatch):
     assert result.exit_code == 1
     assert "problem ray" in result.stdout
     assert "pip install '.[ray]'" in result.stdout
+
+
+@pytest.fixture
+def no_torch(monkeypatch):
+    monkeypatch.setattr(doctor, "TORCH_PROBE", "print(1)")
+
+
+def test_the_isolation_and_the_container_runtimes_are_named(tmp_path, monkeypatch, no_torch):
+    write(tmp_path / "apptainer", "#!/bin/sh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(apparmor, "SWITCH", write(tmp_path / "switch", "1\n"))
+    report = rlrun("doctor").stdout
+    assert "`local` starts, and isolates with namespaces" in report
+    assert f"apptainer ({tmp_path}/apptainer)" in report
+    assert "AppArmor" not in report  # bubblewrap is already allowed
+
+
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_apparmors_restriction_comes_with_its_commands(tmp_path, monkeypatch, no_torch, switch):
+    refusal = "#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2; exit 1"
+    write(tmp_path / "bwrap", refusal).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(apparmor, "SWITCH", write(tmp_path / apparmor.SWITCH.name, switch))
+    report = rlrun("doctor").stdout
+    assert "uid map: Permission denied" in report
+    profile = f'profile bwrap "{tmp_path}/bwrap" flags=(unconfined) {{ userns, }}'
+    commands = [
+        f"echo 'abi <abi/4.0>, {profile}' | sudo tee /etc/apparmor.d/bwrap",
+        "sudo apparmor_parser -r /etc/apparmor.d/bwrap",
+        "sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0",
+    ]
+    shown = [line.strip() for line in report.splitlines() if line.strip() in commands]
+    assert shown == commands * (switch == "1")

@@ -26,7 +26,7 @@ def uses_hub(config: Config) -> bool:
 
 def download_for_nodes(config: Config, known: dict[str, Path]) -> None:
     """Downloads the models and the data sets, and adds their folders to `known`. The nodes must be
-    able to read those."""
+    able to read those. It also builds the sandboxes' requirements and images."""
     for model in _hub_models(config):
         folder = known[repr(model)] = _download_model(*model)
         if base := _on_hub(str(folder), None):
@@ -37,6 +37,10 @@ def download_for_nodes(config: Config, known: dict[str, Path]) -> None:
         import datasets  # if it is missing, the reader has already raised
 
         known[repr(source)] = Path(datasets.config.HF_DATASETS_CACHE).absolute()
+    if config.needs.sandbox:
+        from orchestrator.launch.slurm.sandbox_builds import build_for_nodes  # slow to import
+
+        build_for_nodes(config)
 
 
 def _hub_models(config: Config) -> list[HubModel]:

@@ -46,6 +46,11 @@ class LocalBackend:
         self._restarts = RestartCounter("the sandbox's fork server")
 
     @property
+    def isolation(self) -> str:
+        """The name of the one in use. Known after `start`."""
+        return self._isolation.name
+
+    @property
     def caveats(self) -> Sequence[str]:
         unlimited = (
             "`local` does not limit a task's CPUs, but counts their time against its timeout"

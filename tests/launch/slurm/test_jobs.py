@@ -12,7 +12,7 @@ from orchestrator.store import files
 from orchestrator.store.results import ResultFiles
 from orchestrator.sweeps.pools import SlurmPool
 from tests.configs import flags
-from tests.project import Run, rlrun
+from tests.project import Run, rlrun, write_lines
 from tests.staged_runs import outcome, staged, whole_pipeline
 
 SLURM = "compute.executor=slurm"
@@ -238,6 +238,17 @@ def test_a_hub_model_is_downloaded_before_the_submission(project, slurm, monkeyp
     script = Path(slurm.jobs["1"]["script"]).read_text()
     assert "HF_HUB_OFFLINE=1" in script
     assert str(project.model) in script
+
+
+def test_the_sandboxs_requirements_are_built_before_the_submission(project, slurm, sandbox_cache):
+    (file := project.folder / "requirements.txt").write_text("absent==3")
+    write_lines(
+        project.folder / "train.jsonl", [{"prompt": f"{n}", "test": "f()"} for n in range(20)]
+    )
+    settings = f"sandbox.requirements={file}", "environment.graders=[{kind='unit_tests'}]"
+    refusal = submit(project, *settings, expect=2).result.stderr
+    assert "No matching distribution found for absent==3" in refusal
+    assert not slurm.jobs
 
 
 def test_a_graders_model_is_downloaded_too(project, slurm, monkeypatch):
