@@ -238,17 +238,20 @@ def grade(
     ] = None,
 ) -> None:
     """Grade completions that you supply, without a model."""
-    from orchestrator.config.run import GradingConfig
-    from orchestrator.offline_grading import grade_rows
-    from orchestrator.progress import Progress
-    from orchestrator.runtime.output import output_to_stderr
-    from orchestrator.runtime.signals import run_async
-    from orchestrator.runtime.watchdog import supervised
-    from orchestrator.store.outputs import with_saved_outputs
-    from orchestrator.validation.runner import load_as
+    from orchestrator.runtime.hardware import gc_paused
 
-    loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
-    loaded = with_saved_outputs(loaded, config)
+    with gc_paused():
+        from orchestrator.config.run import GradingConfig
+        from orchestrator.offline_grading import grade_rows
+        from orchestrator.progress import Progress
+        from orchestrator.runtime.output import output_to_stderr
+        from orchestrator.runtime.signals import run_async
+        from orchestrator.runtime.watchdog import supervised
+        from orchestrator.store.outputs import with_saved_outputs
+        from orchestrator.validation.runner import load_as
+
+        loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
+        loaded = with_saved_outputs(loaded, config)
     with output_to_stderr(), supervised(loaded.compute, Progress("grade")):
         grades = run_async(grade_rows(loaded, rows, environment))
     for result in grades:

@@ -160,7 +160,7 @@ def gc_frozen() -> Iterator[None]:
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """For importing torch and transformers, of which an eighth would go on looking for garbage."""
+    """For long imports, such as torch's, of which an eighth would go on looking for garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -116,6 +116,11 @@ class StdlibSource(TrustedSource):
     Python, since the image may have none, or one that an earlier command has changed."""
 
 
+class PreloadableSource(TrustedSource):
+    """Trusted source that only defines things, and starts its work on its last line. A backend may
+    run the definitions once for all sandboxes, so they must hold no secret."""
+
+
 def last_line(output: bytes) -> str:
     return output[-2000:].decode(errors="replace").strip().rpartition("\n")[2]
 

@@ -14,7 +14,7 @@ import pytest
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
-from orchestrator.sandbox.base import SandboxError
+from orchestrator.sandbox.base import PreloadableSource, SandboxError
 from orchestrator.sandbox.pool import SandboxPool
 from tests.configs import write
 from tests.project import ROOT, write_lines
@@ -178,6 +178,31 @@ def test_the_warm_interpreter_behaves_like_a_fresh_one(code):
     (warm,) = run(code)
     assert (warm.exit_code, warm.stdout) == (fresh.returncode, fresh.stdout)
     assert warm.stderr.splitlines()[-1:] == fresh.stderr.splitlines()[-1:]
+
+
+def test_a_programs_definitions_are_run_once_and_no_sandbox_changes_them():
+    def program(name):
+        definitions = (
+            f"import os\nname, early, seen = {name!r}, not os.getcwd().endswith('work'), []"
+        )
+        return PreloadableSource(f"{definitions}\nseen.append(input()); print(name, early, seen)\n")
+
+    async def scenario():
+        async with pool() as sandboxes:
+            printed = []
+            for names in ("aa", "ab", "ba"):
+                async with sandboxes.fresh() as sandbox:
+                    for name in names:
+                        result = await sandbox.exec(["python", "-c", program(name)], 30, b"x")
+                        printed.append(result.stdout.decode())
+            return printed
+
+    assert asyncio.run(scenario()) == [
+        f"{name} {is_preloaded} ['x']\n"
+        for name, is_preloaded in zip(
+            "aaabba", (False, False, True, False, True, True), strict=True
+        )
+    ]
 
 
 def test_without_bubblewrap_it_refuses_and_says_how_to_get_it(monkeypatch):

@@ -15,7 +15,7 @@ from orchestrator.errors import InputError
 from orchestrator.sandbox.base import CommandResult
 from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
-from tests.sandbox.driving import python, shell, with_pool
+from tests.sandbox.driving import python, shell, soon, with_pool
 from tests.sandbox.restricted import has_namespaces
 
 pytestmark = pytest.mark.skipif(not has_namespaces(), reason="Landlock cannot give these")
@@ -155,8 +155,7 @@ time.sleep(600)
         host = await asyncio.start_server(lambda *_: None, "127.0.0.1", 0)
         async with host, pool.fresh(WORKSPACE) as sandbox, pool.fresh(WORKSPACE) as neighbour:
             listening = asyncio.create_task(python(neighbour, listen, timeout_s=600))
-            while not any(map(_is_ready, psutil.Process().children(recursive=True))):
-                await asyncio.sleep(0.02)
+            await soon(lambda: any(map(_is_ready, psutil.Process().children(recursive=True))))
             for port in (4000, host.sockets[0].getsockname()[1]):
                 refused = await python(sandbox, connect.format(port))
                 assert b"ConnectionRefusedError" in refused.stderr

@@ -52,6 +52,7 @@ STATEMENT_COLUMNS = (
 SOLUTION_CLASS = "Solution"
 """The class whose method a LeetCode problem asks for."""
 METHOD_ENTRY_POINT = re.compile(r"(\w+)(?:\(\))?\.(\w+)")
+METHOD_NAME = re.compile(r"def (\w+) *\(\s*self\b")
 MAX_INT_DIGITS = 4300
 """Python refuses to read a longer integer."""
 
@@ -179,7 +180,7 @@ def _entry_point(task: Task, column: str, starters: list[str]) -> tuple[str | No
     if method:
         return method[1], method[2]
     for starter in starters:
-        is_method = re.search(rf"def {text} *\(\s*self\b", starter) and not defines(starter, parts)
+        is_method = text in METHOD_NAME.findall(starter) and not defines(starter, parts)
         if is_method and is_starter(starter, [SOLUTION_CLASS]):
             return SOLUTION_CLASS, text
     return text, None

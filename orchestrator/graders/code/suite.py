@@ -15,6 +15,7 @@ from orchestrator.records import Grade
 from orchestrator.sandbox.base import (
     PYTHON,
     CommandResult,
+    PreloadableSource,
     SandboxError,
     TrustedSource,
     last_line,
@@ -74,7 +75,7 @@ async def run_suite(
         "seed": seed,
         "continue_after_failure": partial_credit,
     }
-    program = harness_program("check()", "wire", "loading", "candidate", "checker")
+    program = _checker()
     async with sandboxes.fresh() as sandbox:
         run = await sandbox.exec([PYTHON, "-c", program], timeout_s, json.dumps(job).encode())
     events = [json.loads(line) for line in re.findall(f"{secret} (.*)\n".encode(), run.stdout)]
@@ -117,6 +118,11 @@ def _raise_for_broken_tests(run: CommandResult, failure: str) -> None:
     if run.exit_code:
         raise SandboxError("checker", f"the checker did not start: {last_line(run.stderr)}")
     raise GraderError("the tests never use the reply's code")
+
+
+@cache
+def _checker() -> PreloadableSource:
+    return PreloadableSource(harness_program("check()", "wire", "loading", "candidate", "checker"))
 
 
 @cache

@@ -8,9 +8,10 @@ import re
 import select
 import socket
 import subprocess
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, lru_cache
 from types import CodeType
 from typing import cast
 
@@ -20,6 +21,7 @@ from orchestrator.runtime.concurrency import clean_up, finishes_within
 from orchestrator.runtime.reaper import kill_children
 from orchestrator.sandbox.base import (
     CommandResult,
+    PreloadableSource,
     ResourceLimit,
     Sandbox,
     SandboxError,
@@ -27,6 +29,8 @@ from orchestrator.sandbox.base import (
     last_line,
 )
 from orchestrator.sandbox.local.guest.settings import (
+    DEFINE,
+    FORK,
     KILL,
     MAX_STRETCH,
     PRELOAD_FAILED,
@@ -56,6 +60,8 @@ class ForkServer:
         self._control, self._server_end = _socket_pair()
         self._process: subprocess.Popen[bytes] | None = None
         self._log = ChildLog()
+        self._defined: dict[PreloadableSource, int] = {}
+        """The programs whose definitions the server has been sent, each with its number there."""
         self.exit_reason = self.last_lines = ""
         """Why it stopped, and the end of its log."""
 
@@ -84,6 +90,15 @@ class ForkServer:
         events = select.poll()
         events.register(self._control, select.POLLIN)
         return not events.poll(0)
+
+    def define(self, program: PreloadableSource) -> None:
+        """Has sandboxes that are forked from now on start with the program's definitions."""
+        if program not in self._defined:
+            request = memory_file(marshal.dumps(_compiled(program)[0]))
+            with suppress(OSError):  # a later command will try again
+                socket.send_fds(self._control, [DEFINE], [request])
+                self._defined[program] = len(self._defined)
+            os.close(request)
 
     async def fork(self) -> Sandbox:
         forking = asyncio.create_task(self._fork())
@@ -130,25 +145,29 @@ class ForkServer:
                 on_failure.callback(ours.close)
                 with theirs:
                     await self._send_channel(theirs)
+                    defined = dict(self._defined)
             except OSError as error:
                 raise SandboxError("open", f"the request for a sandbox failed: {error}") from None
             if (reply := await _receive(ours)) != READY:
                 raise SandboxError("open", reply.decode() or "the sandbox's server stopped")
             on_failure.pop_all()
-        return LocalSandbox(ours, self.is_alive)
+        return LocalSandbox(ours, self, defined)
 
     async def _send_channel(self, channel: socket.socket) -> None:
         while True:
             with suppress(BlockingIOError):
-                socket.send_fds(self._control, [b"+"], [channel.fileno()])
+                socket.send_fds(self._control, [FORK], [channel.fileno()])
                 return
             await asyncio.sleep(BUSY_PAUSE_S)
 
 
 class LocalSandbox(Sandbox):
-    def __init__(self, channel: socket.socket, server_is_alive: Callable[[], bool]) -> None:
+    def __init__(
+        self, channel: socket.socket, server: ForkServer, defined: dict[PreloadableSource, int]
+    ) -> None:
         self._channel = channel
-        self._server_is_alive = server_is_alive
+        self._server = server
+        self._defined = defined
         self._lock = asyncio.Lock()
         self._fatal_result: CommandResult | None = None
         """Set when a command has killed the sandbox. Later ones fail the same way."""
@@ -182,23 +201,32 @@ class LocalSandbox(Sandbox):
         self, command: Sequence[str], timeout_s: float, stdin: bytes, outputs: list[int]
     ) -> None:
         """Sends everything as file descriptors, so that the supervisor's memory keeps no copy."""
-        descriptors = outputs
+        inputs: list[int] = []
         try:
-            compiled = next(
-                (_compiled(w) for w in command[2:3] if isinstance(w, TrustedSource)), None
+            request = self._request(command)
+            for content in (request, stdin):
+                inputs.append(memory_file(content))
+            socket.send_fds(
+                self._channel, [RUN + repr(float(timeout_s)).encode()], inputs + outputs
             )
-            words = ["python", "-c", "", *command[3:]] if compiled else list(command)
-            request = marshal.dumps(([str(word) for word in words], compiled))
-            for content in (stdin, request):
-                descriptors.insert(0, memory_file(content))
-            socket.send_fds(self._channel, [RUN + repr(float(timeout_s)).encode()], descriptors)
         except OSError as error:
             raise SandboxError(
                 "exec", f"the command could not be sent to the sandbox: {error}"
             ) from None
         finally:
-            for descriptor in descriptors:
+            for descriptor in inputs:
                 os.close(descriptor)
+
+    def _request(self, command: Sequence[str]) -> bytes:
+        words, program = [str(word) for word in command], command[2] if command[2:] else None
+        if not isinstance(program, TrustedSource):
+            return marshal.dumps((words, None, None))
+        number = None
+        if isinstance(program, PreloadableSource):
+            number = self._defined.get(program)
+            self._server.define(program)
+        compiled = _compiled(program)[number is not None :]
+        return marshal.dumps((["python", "-c", "", *words[3:]], compiled, number))
 
     async def _wait_for_exit(self, timeout_s: float) -> tuple[int, ResourceLimit | None]:
         longest_s = MAX_STRETCH * timeout_s + GRACE_S
@@ -217,7 +245,7 @@ class LocalSandbox(Sandbox):
             raise
         if parsed := COMMAND_REPLY.fullmatch(reply):
             return int(parsed[1]), cast(ResourceLimit, parsed[2].decode()) or None
-        if reply or not self._server_is_alive():
+        if reply or not self._server.is_alive():
             raise SandboxError(
                 "exec", f"the sandbox stopped: {reply.decode() or 'its server stopped too'}"
             )
@@ -231,7 +259,10 @@ class LocalSandbox(Sandbox):
 
 
 class _OutputPipe(OutputTail):
-    """A pipe that the event loop reads whenever it has data."""
+    """A pipe that the event loop reads whenever it has data.
+
+    The writing end stays open here too, so that a command's exit wakes the loop only once.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -244,16 +275,21 @@ class _OutputPipe(OutputTail):
         self._read()
         asyncio.get_running_loop().remove_reader(self._reader)
         os.close(self._reader)
+        os.close(self.writer)
 
     def _read(self) -> None:
         with suppress(BlockingIOError):
-            chunk = os.read(self._reader, LARGE_PIPE_BYTES)
-            self.add(chunk)
-            if not chunk:
-                asyncio.get_running_loop().remove_reader(self._reader)
-            elif len(chunk) == DEFAULT_PIPE_BYTES:  # while a model samples, reads are far apart
+            size = os.readv(self._reader, [buffer := _read_buffer(threading.get_ident())])
+            self.add(bytes(buffer[:size]))
+            if size == DEFAULT_PIPE_BYTES:  # while a model samples, reads are far apart
                 with suppress(OSError):
                     fcntl.fcntl(self._reader, fcntl.F_SETPIPE_SZ, LARGE_PIPE_BYTES)
+
+
+@lru_cache(maxsize=8)
+def _read_buffer(thread: int) -> memoryview:
+    """Allocating a large one for each read would take longer than the read."""
+    return memoryview(bytearray(LARGE_PIPE_BYTES))
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -272,12 +308,15 @@ async def _receive(channel: socket.socket) -> bytes:
 
 def memory_file(content: bytes) -> int:
     descriptor = os.memfd_create("input")
-    with os.fdopen(descriptor, "wb", closefd=False) as file:
-        file.write(content)
-        file.seek(0)
+    written = 0
+    while written < len(content):
+        written += os.pwrite(descriptor, memoryview(content)[written:], written)
     return descriptor
 
 
 @cache
-def _compiled(program: TrustedSource) -> CodeType:
-    return compile(program, "<string>", "exec")
+def _compiled(program: TrustedSource) -> list[CodeType]:
+    """A preloadable program is in two parts: its definitions, and its last line."""
+    is_split = isinstance(program, PreloadableSource)
+    parts = program.rstrip().rsplit("\n", 1) if is_split else [program]
+    return [compile(part, "<string>", "exec") for part in parts]

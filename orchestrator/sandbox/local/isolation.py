@@ -6,7 +6,7 @@ import os
 import site
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -138,7 +138,7 @@ class ServerPlan:
         ]
         paths: list[Path] = []
         for path in wanted:
-            if path.exists() and not any(path.is_relative_to(outer) for outer in paths):
+            if not is_within(path, paths) and path.exists():
                 paths.append(path)
         return paths
 
@@ -151,6 +151,11 @@ class ServerPlan:
         # rlrun's own package is hidden too, since it holds the generators of its built-in tasks.
         own = Path(orchestrator.__file__).parent
         return [path.resolve() for path in (*self.hidden, *answers, own)]
+
+
+def is_within(path: Path, folders: Iterable[Path]) -> bool:
+    """`Path.is_relative_to` is so slow that it would delay the start of a server."""
+    return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
 
 
 def _links_to(path: Path) -> Iterator[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from orchestrator.errors import InputError
 from orchestrator.sandbox.local import guest
 from orchestrator.sandbox.local.guest.settings import DISK, GUEST_ROOT, SCRATCH, UID
-from orchestrator.sandbox.local.isolation import DEVICES, ServerPlan
+from orchestrator.sandbox.local.isolation import DEVICES, ServerPlan, is_within
 
 ROOT, TMP = Path("/"), Path("/tmp")
 LINKS = {
@@ -78,7 +78,7 @@ class View:
         if folder.root != "/" or "\0" in name:
             raise InputError(f"a task's folder must be an absolute path, and {name!r} is not")
         is_taken = self._is_visible(folder) and os.path.lexists(folder)
-        if folder == ROOT or is_taken or any(map(folder.is_relative_to, RESERVED)):
+        if folder == ROOT or is_taken or is_within(folder, RESERVED):
             raise InputError(
                 f"the `local` sandbox cannot make `{name}` writable, since it shows this machine's "
                 'own; use another folder, or set sandbox.backend to "container"'
@@ -86,7 +86,7 @@ class View:
         return folder
 
     def _is_visible(self, folder: Path) -> bool:
-        return any(map(folder.is_relative_to, self._visible))
+        return is_within(folder, self._visible)
 
     def _add(self, folder: Path) -> None:
         outer = next((each for each in folder.parents if str(each) in self.mounts), None)
@@ -94,7 +94,7 @@ class View:
             self.subfolders.append(str(folder))
             return
         shown = (*self._visible, *map(Path, (GUEST_ROOT, *self._files)))
-        below = (path.relative_to(folder) for path in shown if path.is_relative_to(folder))
+        below = (path.relative_to(folder) for path in shown if is_within(path, [folder]))
         self.mounts[str(folder)] = sorted({path.parts[0] for path in below})
 
     def _mount_points(self) -> Iterator[str]:
@@ -116,14 +116,12 @@ class View:
 
     def _covers(self) -> Iterator[str]:
         """Hides each secret under every name that it has."""
-        mounted = {path: path.resolve() for path in self._visible if path not in self._links}
         secrets = sorted(set(self._plan.secrets()))
-        for secret in secrets:
-            for path, real in mounted.items():
-                is_covered = any(
-                    each in secrets and real in each.parents for each in secret.parents
-                )
-                if real in secret.parents and not is_covered:
+        for path in set(self._visible) - self._links.keys():
+            real, covered = path.resolve(), list[Path]()
+            for secret in secrets:
+                if secret != real and is_within(secret, [real]) and not is_within(secret, covered):
+                    covered.append(secret)
                     place = str(path / secret.relative_to(real))
                     if secret.is_dir():
                         yield from ("--tmpfs", place, "--remount-ro", place)

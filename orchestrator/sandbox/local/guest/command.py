@@ -10,13 +10,19 @@ from types import CodeType, ModuleType
 
 from orchestrator.sandbox.local.guest import kernel
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_defined: list[ModuleType] = []
+
 DESCRIPTORS_END = 1024
 """No descriptor of the supervisor is as high as this."""
 
 
 def become_command(is_warm: bool, request: int, *streams: int) -> None:
     """Never returns. Python code runs in this process, which is already warm."""
-    words, compiled = marshal.loads(os.pread(request, os.lseek(request, 0, os.SEEK_END), 0))
+    words, compiled, defined = _load(request)
     for target, descriptor in enumerate(streams):
         os.dup2(descriptor, target)
     os.closerange(3, DESCRIPTORS_END)
@@ -24,7 +30,7 @@ def become_command(is_warm: bool, request: int, *streams: int) -> None:
     kernel.set_inspectable(True)
     match words:
         case ["python", "-c", source, *arguments] if is_warm or compiled:
-            _interpret(compiled or source, ["-c", *arguments], "")
+            _interpret(compiled or source, ["-c", *arguments], "", defined)
         case ["python", file, *_] if is_warm and not file.startswith("-") and os.path.isfile(file):
             with open(file, "rb") as script:
                 source = script.read()
@@ -32,6 +38,17 @@ def become_command(is_warm: bool, request: int, *streams: int) -> None:
         case ["python", *arguments]:
             _execute([sys.executable, *arguments])
     _execute(words)
+
+
+def define(request: int) -> None:
+    """Called in the server. Runs the definitions of one of rlrun's own programs."""
+    main = ModuleType("__main__")
+    exec(_load(request), vars(main))
+    _defined.append(main)
+
+
+def _load(request: int) -> "Any":
+    return marshal.loads(os.pread(request, os.lseek(request, 0, os.SEEK_END), 0))
 
 
 def _execute(words: list[str]) -> None:
@@ -44,9 +61,14 @@ def _execute(words: list[str]) -> None:
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _interpret(source: str | bytes | CodeType, argv: list[str], folder: str) -> None:
-    """Runs the source as the `python` command would, including its exit."""
-    main = sys.modules["__main__"] = ModuleType("__main__")
+def _interpret(
+    source: str | bytes | list[CodeType], argv: list[str], folder: str, defined: int | None = None
+) -> None:
+    """Runs the source as the `python` command would, including its exit. `defined` is the number
+    of its definitions, if the server has already run them."""
+    main = sys.modules["__main__"] = (
+        ModuleType("__main__") if defined is None else _defined[defined]
+    )
     vars(main).update({"__builtins__": builtins} | ({"__file__": argv[0]} if folder else {}))
     sys.argv, sys.path[0] = argv, folder
     _signal.signal(_signal.SIGINT, _signal.default_int_handler)
@@ -54,9 +76,10 @@ def _interpret(source: str | bytes | CodeType, argv: list[str], folder: str) -> 
         numpy_random.seed()
     code = 0
     try:
-        if not isinstance(source, CodeType):
-            source = compile(source, argv[0] if folder else "<string>", "exec")
-        exec(source, vars(main))
+        if not isinstance(source, list):
+            source = [compile(source, argv[0] if folder else "<string>", "exec")]
+        for part in source:
+            exec(part, vars(main))
     except SystemExit as stop:
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         if not isinstance(stop.code, int | None):

@@ -11,7 +11,10 @@ import resource
 import sys
 
 from orchestrator.sandbox.local.guest import kernel
+from orchestrator.sandbox.local.guest.command import define
 from orchestrator.sandbox.local.guest.settings import (
+    DEFINE,
+    FORK,
     PACKED_VARIABLES,
     PRELOAD_FAILED,
     READY,
@@ -47,9 +50,13 @@ def serve(supervisor: Supervisor) -> None:
     gc.freeze()  # or a collection in a child would copy every page
     control.send(READY)
     # When rlrun ends, however it does, so does this process, and with it every sandbox.
-    while descriptors := kernel.receive(control)[1]:
+    while (request := kernel.receive(control))[1]:
+        message, descriptors = request
+        if message == DEFINE:
+            define(descriptors[0])
+            gc.freeze()
         try:
-            if supervisor.fork() == 0:
+            if message == FORK and supervisor.fork() == 0:
                 os.dup2(descriptors[0], control.fileno())  # `control` is now the sandbox's own
                 os.close(descriptors[0])
                 supervisor.serve(control)

@@ -7,7 +7,7 @@ DISK = "/opt/rlrun/disk"
 UID = 1000
 PRELOAD_FAILED = "cannot be imported: "
 PACKED_VARIABLES = "RLRUN_VARIABLES"
-READY, RUN, KILL = b"ready", b"run", b"kill"
+FORK, DEFINE, READY, RUN, KILL = b"fork", b"define", b"ready", b"run", b"kill"
 # Waiting for a core does not count, until the wall-clock time is this many times the timeout.
 MAX_STRETCH = 4
 
