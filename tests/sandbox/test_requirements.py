@@ -177,10 +177,10 @@ def test_an_interrupted_build_is_never_used(sandbox_cache, tmp_path):
 
 
 def test_a_failure_gives_pips_reason(tmp_path):
-    with pytest.raises(
-        InputError, match=r"(?s)No matching distribution found for absent==3.*wheels"
-    ):
-        build("absent==3")
+    make_wheel(tmp_path, "outer", requires=["inner<2"])
+    make_wheel(tmp_path, "inner", "2.0")
+    with pytest.raises(InputError, match=r"(?s)installed: ERROR.*outer 1.0 depends on inner<2"):
+        build(f"-f {tmp_path}\ninner==2.0\nouter")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import platform
+import re
 import shutil
 import sys
 import sysconfig
@@ -34,15 +35,17 @@ from orchestrator.sandbox.spec import SandboxSpec
 
 log = logging.getLogger(__name__)
 
-LAYOUT = 1
+LAYOUT = 2
 """Raise it when an environment that was built earlier must no longer be used."""
 BUILDS_AT_ONCE = 4
 BUILD_DEADLINE_S = 3600.0
 REASON_CHARACTERS = 1500
 PIP_INSTALL = (
-    *("install", "--quiet", "--no-input", "--no-color", "--disable-pip-version-check"),
-    "--no-warn-script-location",
+    *("install", "--no-input", "--no-color", "--disable-pip-version-check"),
+    *("--no-warn-script-location", "--progress-bar=off"),
 )
+FIRST_ERROR = re.compile(r"(?im)^\s*error:")
+NETWORK_FAULT = re.compile(r"(?m)^\s*(?:WARNING: Retrying|Could not fetch URL).*")
 LEFT_BY_BUILDS = ("__pycache__", "*.egg-info", ".venv", ".tox")
 TRUST = "if you trust the data, set sandbox.trust_row_requirements = true"
 
@@ -197,8 +200,11 @@ class _Build:
 
     def _reason(self, code: int, output: bytes, scratch: Path) -> str:
         text = without_logins(output.decode(errors="replace")).replace(f"{scratch}/", "")
-        lines = (line.strip() for line in text.splitlines())
-        reason = "\n".join(dict.fromkeys(filter(None, lines)))[-REASON_CHARACTERS:]
+        start = found.start() if (found := FIRST_ERROR.search(text)) else 0
+        # pip ends with "No matching distribution" even if it could not reach the index.
+        lines = [*text[start:].splitlines(), *NETWORK_FAULT.findall(text[:start])[-1:]]
+        reason = "\n".join(filter(None, map(str.strip, lines)))[-REASON_CHARACTERS:]
+        reason = re.sub(r" \(line \d+\)", "", reason)  # of the file that pip was given
         if not self.is_trusted and installer.SOURCE_BUILD in text:
             return f"a package needs a source build, which runs its code on this machine; {TRUST}"
         if not self.is_trusted and "No matching distribution" in text:

@@ -25,7 +25,7 @@ SOURCE_BUILD = "only wheels are installed"
 SHEBANG = re.compile(rb"#!(/bin/sh\n'''exec' .*\n' '''|.*)\n")
 # Both sh and Python can read this. It finds the interpreter wherever the folder is mounted.
 RELOCATABLE = b"""#!/bin/sh\n'''exec' "${0%/*}/python" "$0" "$@"\n' '''\n"""
-PYTEST = b"import sys\nfrom pytest import console_main\nsys.exit(console_main())\n"
+PYTEST = b"import runpy\nrunpy.run_module('pytest', run_name='__main__')\n"
 WRITING = os.O_WRONLY | os.O_RDWR
 STARTS = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.fork")
 CHANGES = {"os.remove": 0, "os.mkdir": 0, "os.chmod": 0, "os.rename": 1}
