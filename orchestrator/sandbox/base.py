@@ -3,11 +3,12 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 from typing import Literal, Protocol
 
+from orchestrator.errors import InputError
 from orchestrator.sandbox.supervision import MAX_OUTPUT_BYTES
 
 FILE_DEADLINE_S = 30.0
@@ -29,6 +30,8 @@ class CommandResult:
     """Whether a stream was longer than `MAX_OUTPUT_BYTES`, and so lost its beginning."""
     exceeded: ResourceLimit | None = None
     """The limit at which it was killed. A limit that only makes a system call fail is not named."""
+    duration_s: float = field(default=0.0, compare=False)
+    """Without any wait for its turn. Only the sandboxes of `SandboxPool.lasting` measure it."""
 
 
 class Sandbox(ABC):
@@ -50,6 +53,11 @@ class Sandbox(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Kills every process and deletes every file. It may be called twice."""
+
+    async def switch(self, user: str | None, has_network: bool) -> None:
+        """From now on, runs commands on the same files as this user, with or without a network.
+        None is the image's own user."""
+        raise InputError("only a writable `container` sandbox can change its user or its network")
 
     # Files go through commands, so that a symbolic link cannot lead outside the sandbox.
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -244,7 +245,14 @@ class _SlotPerCommand(Sandbox):
         self, command: Sequence[str], timeout_s: float, stdin: bytes = b""
     ) -> CommandResult:
         async with holding_slot(self._slots):
-            return await self._sandbox.exec(command, timeout_s, stdin)
+            began = time.monotonic()
+            result = await self._sandbox.exec(command, timeout_s, stdin)
+            return replace(result, duration_s=time.monotonic() - began)
+
+    async def switch(self, user: str | None, has_network: bool) -> None:
+        async with holding_slot(self._slots):
+            with expected_wait(START_DEADLINE_S + OPEN_DEADLINE_S):
+                await self._sandbox.switch(user, has_network)
 
     async def close(self) -> None:
         await self._sandbox.close()

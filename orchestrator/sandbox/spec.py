@@ -26,6 +26,8 @@ class SandboxSpec:
     """Absolute folders that exist, are writable and are private to the sandbox."""
     is_writable: bool = False
     """Whether the image's whole root is writable, as the image's own user."""
+    user: str | None = None
+    """With `is_writable`, the name or number of a user in place of the image's own."""
     variables: tuple[tuple[str, str], ...] = ()
     has_network: bool = False
     memory_mb: int | None = None

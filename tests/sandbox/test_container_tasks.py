@@ -1,6 +1,7 @@
 """Containers as a task's spec asks for them."""
 
 import json
+import re
 import shlex
 import shutil
 
@@ -181,3 +182,34 @@ def test_a_read_only_root_gets_folders_and_limits(config, caplog):
 def test_a_spec_that_cannot_be_met_is_refused(config, fields, reason):
     with pytest.raises(InputError, match=reason):
         with_pool(config, lambda pool: pool.start(SandboxSpec(**fields)))
+
+
+def test_a_sandbox_keeps_its_files_when_it_changes_its_user(config):
+    async def scenario(sandbox):
+        said = [await shell(sandbox, "id -u; echo kept > /tmp/file")]
+        for user in ("8", None):
+            await sandbox.switch(user, has_network=False)
+            said.append(await shell(sandbox, "id -u; cat /tmp/file"))
+        return [each.stdout for each in said]
+
+    spec = SandboxSpec(is_writable=True, user="7")
+    assert with_spec(config, spec, scenario) == [b"7\n", b"8\nkept\n", b"0\nkept\n"]
+
+
+@pytest.mark.skipif(not shutil.which("slirp4netns"), reason="a bridge would change the firewall")
+def test_a_sandbox_keeps_its_files_when_it_gets_a_network(config, tmp_path, monkeypatch):
+    settings = write(tmp_path / "containers.conf", '[containers]\nnetns = "slirp4netns"\n')
+    monkeypatch.setenv("CONTAINERS_CONF", str(settings))
+    saved = []
+
+    async def scenario(sandbox):
+        before = await shell(sandbox, "ls /sys/class/net; echo kept > /usr/file")
+        await sandbox.switch(None, has_network=True)
+        ask = "podman", "ps", "--format", "{{.Image}}"
+        saved.extend(re.findall(r"localhost/rlrun-[0-9a-f]{32}", output(*ask)))
+        return before.stdout, (await shell(sandbox, "ls /sys/class/net; cat /usr/file")).stdout
+
+    before, after = with_spec(config, WRITABLE, scenario)
+    assert b"tap0" not in before
+    assert after.endswith(b"tap0\nkept\n")
+    assert saved[0] not in output("podman", "images")

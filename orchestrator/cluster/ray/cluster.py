@@ -214,6 +214,12 @@ class RaySandbox(Sandbox):
         except NodeLostError as error:
             raise SandboxError("lost", str(error)) from None
 
+    async def switch(self, user: str | None, has_network: bool) -> None:
+        try:
+            await self._sandbox_host.host.call(Node.switch, self.key, user, has_network)
+        except NodeLostError as error:
+            raise SandboxError("lost", str(error)) from None
+
     async def close(self) -> None:
         try:
             with suppress(NodeLostError):

@@ -105,6 +105,13 @@ class Node:
         async with lock:  # a cancelled command may still be running
             return await sandbox.exec(command, timeout_s, stdin)
 
+    async def switch(self, key: int, user: str | None, has_network: bool) -> None:
+        if key not in self._sandboxes:
+            raise SandboxError("exec", "the sandbox is closed")
+        sandbox, lock = self._sandboxes[key]
+        async with lock:
+            await sandbox.switch(user, has_network)
+
     async def close_sandbox(self, key: int) -> None:
         if key in self._sandboxes:
             await self._sandboxes.pop(key)[0].close()

@@ -15,6 +15,7 @@ from orchestrator.errors import InputError
 from orchestrator.runtime.concurrency import clean_up
 from orchestrator.sandbox import supervision
 from orchestrator.sandbox.base import (
+    Sandbox,
     SandboxError,
     command_environment,
     last_line,
@@ -25,6 +26,7 @@ from orchestrator.sandbox.container.client import spawn_client
 from orchestrator.sandbox.container.docker import Docker
 from orchestrator.sandbox.container.runtime import SCRATCH, Launch, Runtime
 from orchestrator.sandbox.container.sandbox import ContainerSandbox
+from orchestrator.sandbox.container.switching import SwitchingSandbox
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 
 RUNTIMES = ("podman", "docker")
@@ -90,9 +92,12 @@ class ContainerBackend:
         if self._spec.is_writable:
             self.caveats += [UNLIMITED_ROOT] + [CHANGEABLE_PYTHON] * _is_on_image(self._launch)
 
-    async def open(self) -> ContainerSandbox:
+    async def open(self) -> Sandbox:
         assert self._launch
-        return await self._open_container(self._launch)
+        container = await self._open_container(self._launch)
+        if not self._spec.is_writable:
+            return container
+        return SwitchingSandbox(container, self._runtime, self._launch, self._open_container)
 
     async def close(self) -> None:
         await asyncio.gather(*(each.close() for each in self._open))
@@ -158,7 +163,7 @@ class ContainerBackend:
         settings = _init_settings(launch) | runtime.init_settings(launch) | settings
         client = await spawn_client(command, runtime.client_variables)
         removal = runtime.remove_command(name)
-        sandbox = ContainerSandbox(client, self._python, removal, self._open.discard)
+        sandbox = ContainerSandbox(name, client, self._python, removal, self._open.discard)
         self._open.add(sandbox)
         try:
             await sandbox.start(settings, START_DEADLINE_S)
@@ -186,7 +191,7 @@ def _init_settings(launch: Launch) -> dict[str, Any]:
     }
     if spec.is_writable:
         return settings | {
-            "user": image.user,
+            "user": spec.user or image.user,
             "folders": spec.folders,
             "workdir": spec.workdir or image.workdir or "/",
             "defaults": {key: value for key, value in fixed.items() if value != SCRATCH},
@@ -207,6 +212,8 @@ def _check_spec(spec: SandboxSpec) -> None:
             raise InputError(f"a container cannot have {folder!r} as a folder of its own")
         if not spec.is_writable and (path == "/" or ":" in path):
             raise InputError(f"a read-only container cannot have {folder!r} as a writable folder")
+    if spec.user and not spec.is_writable:
+        raise InputError("only a writable container can run its commands as a user of the image")
     for name, value in spec.variables:
         if not name or "=" in name or "\0" in name + value:
             raise InputError(f"{name!r} cannot be set as an environment variable")

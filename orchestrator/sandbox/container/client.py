@@ -55,16 +55,16 @@ async def spawn_client(
     return process
 
 
-async def ask(command: Sequence[str]) -> tuple[bytes, str | None]:
+async def ask(command: Sequence[str], deadline_s: float | None = None) -> tuple[bytes, str | None]:
     """Runs a short command. Returns its output, and its error if it fails."""
     try:
         process = await spawn_client(command)
     except SandboxError as error:
         return b"", str(error)
-    ended = asyncio.create_task(process.communicate())
+    ended, deadline_s = asyncio.create_task(process.communicate()), deadline_s or ANSWER_DEADLINE_S
     try:
-        if not await finishes_within(ended, ANSWER_DEADLINE_S):
-            return b"", f"no answer within {ANSWER_DEADLINE_S:g} s"
+        if not await finishes_within(ended, deadline_s):
+            return b"", f"no answer within {deadline_s:g} s"
     finally:
         if process.returncode is None:
             process.kill()

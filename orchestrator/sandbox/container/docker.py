@@ -100,6 +100,10 @@ class Docker:
     def remove_command(self, name: str) -> list[str]:
         return [self.name, "rm", "--force", "--volumes", name]
 
+    def saving_commands(self, name: str, image: str) -> tuple[list[str], list[str]]:
+        # No process is left to pause, and pausing needs a cgroup.
+        return [self.name, "commit", "--pause=false", name, image], [self.name, "rmi", image]
+
     def init_settings(self, launch: Launch) -> dict[str, Any]:
         return {}
 

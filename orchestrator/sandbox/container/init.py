@@ -67,8 +67,8 @@ def main() -> None:
     while True:
         if read(1) == RUN:  # a KILL may arrive after its command has ended
             send(b"")
-            timeout_s, (source, words) = float(receive()), json.loads(receive())
-            reply = commands.run(source, words, timeout_s, receive())
+            timeout_s, (source, words, user) = float(receive()), json.loads(receive())
+            reply = commands.run(source, words, user, timeout_s, receive())
             # Exit now, so that the failure counts against this command and not the next.
             if list(map(resource.getrlimit, RESOURCES)) != own_limits:
                 sys.exit("a command changed the limits of the container's first process")
@@ -114,7 +114,12 @@ class Commands:
             self._limits[resource.RLIMIT_NPROC], self.enforced["processes"] = processes, True
 
     def run(
-        self, source: str | None, words: list[str], timeout_s: float, stdin: bytearray
+        self,
+        source: str | None,
+        words: list[str],
+        user: str | None,
+        timeout_s: float,
+        stdin: bytearray,
     ) -> list[bytes | bytearray]:
         """Returns the three frames of the reply. Afterwards no other process is left."""
         kills = memory_kills()
@@ -122,7 +127,7 @@ class Commands:
             os.pipe() for _ in range(3)
         )
         if not (pid := os.fork()):
-            self._become_command(source, words, (child_in, child_out, child_error))
+            self._become_command(source, words, user, (child_in, child_out, child_error))
         for descriptor in (child_in, child_out, child_error):
             os.close(descriptor)
         with open(to_child, "wb", 0) as writer, open(stdout, "rb", 0), open(stderr, "rb", 0):
@@ -145,7 +150,7 @@ class Commands:
         return [result, pipes.stdout.data, pipes.stderr.data]
 
     def _become_command(
-        self, source: str | None, words: list[str], streams: tuple[int, ...]
+        self, source: str | None, words: list[str], user: str | None, streams: tuple[int, ...]
     ) -> "NoReturn":
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -157,6 +162,10 @@ class Commands:
             os.setsid()
             with suppress(OSError):  # a command may have removed it, or made it anew
                 os.chdir(self._workdir)
+            if user is not None:
+                earlier, self._user = self._user, User(user)
+                if earlier and os.environ["HOME"] == earlier.home:
+                    os.environ["HOME"] = self._user.home
             if self._user:
                 become(self._user, streams=range(3))
             set_limits(self._limits)

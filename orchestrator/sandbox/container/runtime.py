@@ -98,6 +98,9 @@ class Runtime(Protocol):
     def remove_command(self, name: str) -> list[str] | None:
         """Removes a container whose client has failed to."""
 
+    def saving_commands(self, name: str, image: str) -> tuple[list[str], list[str]] | None:
+        """The commands that save a container's files as an image and remove that, if it has any."""
+
     def init_settings(self, launch: Launch) -> dict[str, Any]:
         """The settings of the first process that depend on the runtime."""
 

@@ -23,6 +23,7 @@ RUNTIME_FAILED = 125
 class ContainerSandbox(Sandbox):
     def __init__(
         self,
+        name: str,
         client: Process,
         python: Sequence[str],
         remove_command: list[str] | None,
@@ -39,6 +40,9 @@ class ContainerSandbox(Sandbox):
         self._has_begun = False
         self._fatal_result: CommandResult | None = None
         """Set when a command has killed the container. Later ones fail the same way."""
+        self.name = name
+        self.user: str | None = None
+        """Who runs the commands, if not the user that the container was started with."""
         self.enforced: dict[str, bool] = {}
 
     async def start(self, settings: Mapping[str, Any], deadline_s: float) -> None:
@@ -57,7 +61,7 @@ class ContainerSandbox(Sandbox):
         if self._fatal_result:
             return self._fatal_result
         self._check_open()
-        words = json.dumps(self._request(command))
+        words = json.dumps([*self._request(command), self.user])
         request = map(frame, (str(timeout_s).encode(), words.encode(), stdin))
         self._send(b"".join([RUN, *request]))
         self._has_begun = False
