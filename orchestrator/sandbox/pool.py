@@ -99,7 +99,7 @@ class SandboxPool:
         self._closing: set[asyncio.Task[None]] = set()
         self._has_started: set[SandboxSpec] = set()
         self._caveats: set[str] = set()
-        self._on_caveat = on_caveat
+        self._on_caveat, self._is_closed = on_caveat, False
 
     def expect_imports(self, modules: Sequence[str]) -> None:
         """Asks the backend to import modules once for all sandboxes. Call it before `start`."""
@@ -140,6 +140,7 @@ class SandboxPool:
             yield _SlotPerCommand(sandbox, self._slots)
 
     async def close(self) -> None:
+        self._is_closed = True
         for spec in list(self._launches):
             self._retire(spec)
         if self._closing:
@@ -178,6 +179,8 @@ class SandboxPool:
                     self._retire(next(iter(self._idle)))
 
     def _launch(self, spec: SandboxSpec) -> _Launch:
+        if self._is_closed:  # nothing would close a backend that started now
+            raise SandboxError("closed", "the sandboxes are closed")
         launch = self._launches.get(spec)
         if launch and launch.retry_at > asyncio.get_running_loop().time():
             return launch

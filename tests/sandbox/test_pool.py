@@ -270,3 +270,13 @@ def test_only_the_configs_requirements_are_trusted(made, tmp_path):
     with_pool(SandboxConfig(requirements=str(file)), scenario)
     given = [(each.spec.requirements, each.spec.trusts_requirements) for each in made]
     assert given == [("a==1\n", True), ("a==1\n", True), ("b", False)]
+
+
+def test_a_closed_pool_starts_nothing(fake):
+    async def scenario(pool):
+        await pool.close()
+        with pytest.raises(SandboxError, match="closed"):
+            await use(pool)
+
+    run(scenario)
+    assert fake.steps == []
