@@ -18,8 +18,12 @@ LINKS = {
     "/dev/shm": "/tmp",
 }
 WORKSPACE_FILES = {
-    "/etc/passwd": f"user:x:{UID}:{UID}::{SCRATCH}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
-    "/etc/group": f"user:x:{UID}:\nnogroup:x:65534:\n",
+    "/etc/passwd": (
+        "root:x:0:0::/root:/bin/sh\n"
+        f"user:x:{UID}:{UID}::{SCRATCH}:/bin/sh\n"
+        "nobody:x:65534:65534::/:/bin/false\n"
+    ),
+    "/etc/group": f"root:x:0:\nuser:x:{UID}:\nnogroup:x:65534:\n",
     "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
     "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
     "/etc/gitconfig": "[user]\nname = user\nemail = user@sandbox\n",
