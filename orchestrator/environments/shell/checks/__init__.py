@@ -1,0 +1,1 @@
+"""Runs the commands of a verifier, and learns the result of each test that they run."""
