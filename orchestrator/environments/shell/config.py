@@ -15,7 +15,12 @@ from orchestrator.config.traits import Trait
 from orchestrator.data.prompts import PromptBuilder
 from orchestrator.data.tasks import row_tasks
 from orchestrator.environments.base import Environment
-from orchestrator.environments.shell.tasks import SHELL_COLUMNS, ShellSettings, ShellTaskReader
+from orchestrator.environments.shell.tasks import (
+    SHELL_COLUMNS,
+    SWE_BENCH_TEST_COLUMNS,
+    ShellSettings,
+    ShellTaskReader,
+)
 
 if TYPE_CHECKING:
     from orchestrator.sandbox.pool import SandboxPool
@@ -53,7 +58,7 @@ class ShellConfig(ShellSettings, RowsConfig):
 
     def expected_columns(self) -> list[str]:
         columns = PromptBuilder(self.prompt, self.system).columns
-        return [*columns, *SHELL_COLUMNS, *super().expected_columns()]
+        return [*columns, *SHELL_COLUMNS, *SWE_BENCH_TEST_COLUMNS, *super().expected_columns()]
 
     def row_validator(self, sandbox_backend: str) -> ShellTaskReader:
         return ShellTaskReader(

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 from orchestrator.data.prompts import PromptBuilder, RowError
 from orchestrator.environments.base import Environment, InitialObservation, Session
+from orchestrator.environments.shell.checks.scores import WARNING, verifier_mistake
 from orchestrator.environments.shell.commands import (
     as_observation,
     describe_execution,
@@ -74,6 +75,10 @@ class ShellEnvironment(Environment):
             solved = await self._attempt(task, settings.solution) if settings.solution else None
         except (InputError, GraderError, SandboxError) as error:
             raise RowError(task, str(error)) from None
+        if mistake := verifier_mistake(settings, idle, solved):
+            raise RowError(task, mistake)
+        if warning := (solved or idle).extras.get(WARNING):
+            log.warning("%s: %s", task.origin, warning)
         if not solved and (missing := _missing_program(settings, idle)):
             raise RowError(task, f"`verify` runs `{missing}`, which its sandbox does not have")
         if solved and solved.reward != 1:
@@ -104,7 +109,7 @@ class ShellEnvironment(Environment):
             grade = await session.grade([*messages, {"role": "assistant", "content": reply}])
         finally:
             await session.close()
-        return Grade(grade.reward, detail=failure + grade.detail)
+        return replace(grade, detail=failure + grade.detail)
 
 
 def _missing_program(task: ShellTask, grade: Grade) -> str | None:

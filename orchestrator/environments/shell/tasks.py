@@ -21,6 +21,7 @@ from orchestrator.records import Task
 MAX_COMMAND_BYTES = 2**16  # Linux takes twice that as one argument
 MAX_PATH_BYTES, MAX_NAME_BYTES = 1024, 255
 MAX_FILES, MAX_CHECKS = 256, 32
+MAX_NAMED_TESTS = 100_000
 MAX_FILES_BYTES = 10 * 2**20
 TEXT_COLUMNS = ("setup", "solution", "image", "verifier_image")
 
@@ -69,6 +70,13 @@ def _output(text: str) -> str:
     return text
 
 
+def _test_name(text: str) -> str:
+    path = PurePosixPath(_argument(text, MAX_COMMAND_BYTES).partition("::")[0])
+    if not path.parts or path.is_absolute() or ".." in path.parts:
+        raise ValueError("must start with a path in the working folder, as in `tests/a.py::test_b`")
+    return text
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -77,6 +85,10 @@ Command = Annotated[str, AfterValidator(_command)]
 InnerPath = Annotated[str, AfterValidator(inner_path)]
 Output = Annotated[InnerPath, AfterValidator(_output)]
 Checks = Annotated[list[Command], Field(max_length=MAX_CHECKS)]
+TestList = Annotated[
+    list[Annotated[str, AfterValidator(_test_name)]], Field(max_length=MAX_NAMED_TESTS)
+]
+TestNames = Annotated[TestList, BeforeValidator(_as_list, json_schema_input_type=str | TestList)]
 Image = Annotated[str, Field(pattern=r"^\w[\w.:/@+-]*$", max_length=255)]
 TimeLimit = Annotated[float, Field(gt=0, le=3600)]
 
@@ -93,7 +105,17 @@ class ShellSettings(Section):
         Checks, BeforeValidator(_as_list, json_schema_input_type=str | Checks), Trait.GRADING
     ] = []
     """A command, or several. Each runs in a fresh sandbox and reads the conversation as JSON from
-    stdin. The reward is the share of them that exit with 0."""
+    stdin. The reward is the share of them that exit with 0. With `fail_to_pass`, it is the one
+    command that runs pytest, and by default runs just the named tests."""
+    fail_to_pass: Annotated[TestNames, Trait.GRADING] = []
+    """The pytest tests that must pass, as node ids, classes, files or folders. The reward is the
+    share of these names that pass, whatever the exit code."""
+    pass_to_pass: Annotated[TestNames, Trait.GRADING] = []
+    """The tests that must keep passing. They earn nothing, and if one does not pass the reward is
+    0."""
+    partial_credit: Annotated[bool, Trait.GRADING] = True
+    """Whether a part of `fail_to_pass`, or of the `verify` commands, earns its share. If not, the
+    reward is 0 or 1."""
     solution: Command | None = None
     """A command that solves the task. Preflight checks that it earns 1, and that doing nothing
     earns less."""
@@ -122,8 +144,19 @@ class ShellTask(ShellSettings):
     task_files: Texts = {}
     verifier_files: Texts = {}
 
+    @property
+    def named_tests(self) -> list[str]:
+        return [*self.fail_to_pass, *self.pass_to_pass]
 
+    @property
+    def named_test_files(self) -> list[str]:
+        """The files and folders that the named tests are in."""
+        return list(dict.fromkeys(name.partition("::")[0] for name in self.named_tests))
+
+
+TEST_COLUMNS = ("fail_to_pass", "pass_to_pass")
 SHELL_COLUMNS = tuple(ShellTask.model_fields)
+SWE_BENCH_TEST_COLUMNS = tuple(map(str.upper, TEST_COLUMNS))
 
 
 @dataclass(frozen=True)
@@ -144,8 +177,8 @@ class ShellTaskReader:
             read = ShellTask.model_validate(json.loads(self.defaults) | given)
         except ValidationError as error:
             raise RowError(task, _describe_error(error.errors()[0])) from None
-        if not read.verify:
-            raise RowError(task, "nothing verifies the task; give the row or the config `verify`")
+        if mistake := _verifier_mistake(read):
+            raise RowError(task, mistake)
         for column in ("image", "verifier_image"):
             if column in given and not self.has_images:
                 raise RowError(task, f"`{column}` {NEEDS_IMAGES}")
@@ -159,9 +192,23 @@ class ShellTaskReader:
         return read
 
 
+def _verifier_mistake(task: ShellTask) -> str | None:
+    if task.pass_to_pass and not task.fail_to_pass:
+        return "`pass_to_pass` earns nothing by itself; name a test in `fail_to_pass`"
+    if not task.verify and not task.fail_to_pass:
+        return "nothing verifies the task; give the row or the config `verify` or `fail_to_pass`"
+    if task.fail_to_pass and len(task.verify) > 1:
+        return "with `fail_to_pass`, `verify` is one command; join them with `;`"
+    if both := set(task.fail_to_pass).intersection(task.pass_to_pass):
+        return f"{min(both)!r:.100} is in `fail_to_pass` and in `pass_to_pass`; remove one"
+    return None
+
+
 def _cell(task: Task, column: str) -> Any:
     """Parses the lists and tables that CSV holds as text, and drops the nulls that Parquet adds."""
     value = column_value(task.row, column)
+    if column in TEST_COLUMNS and value in (ABSENT, None, ""):
+        value = column_value(task.row, column.upper())
     if isinstance(value, str) and column not in TEXT_COLUMNS:
         with suppress(ValueError, RecursionError):
             decoded = json.loads(value)

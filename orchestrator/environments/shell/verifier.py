@@ -5,7 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from orchestrator.environments.base import last_reply
-from orchestrator.environments.shell.commands import describe_execution, has_failed, run_command
+from orchestrator.environments.shell.checks.run import Check, CheckResult, run_check
+from orchestrator.environments.shell.checks.scores import (
+    DO_NOT_FIT,
+    RUN_NAMED_TESTS,
+    grade_commands,
+    grade_named_tests,
+)
 from orchestrator.environments.shell.tasks import ShellTask
 from orchestrator.environments.shell.workspace import Files, put_files, put_task_files
 from orchestrator.graders.failures import RETRY_DELAYS_S
@@ -22,46 +28,50 @@ class Verifier:
     shared_files: Files
 
     async def grade(self, task: ShellTask, outputs: Files, messages: list[Message]) -> Grade:
-        """The share of the task's checks that exit with 0.
-
-        Only exit codes count, since the model's code can print anything. That code may also be
-        what kills a check, so a killed check is a failure and not an outage."""
+        """The model's code may be what kills a check, so that is a failure and not an outage."""
         stdin = json.dumps({"completion": last_reply(messages), "messages": messages}).encode()
-        results = [await self._run_check(task, check, outputs, stdin) for check in task.verify]
-        failures, count = list(filter(None, results)), len(results)
-        passed = count - len(failures)
-        score = f"passed {passed} of {count}; " * (count > 1)
-        return Grade(passed / count, detail=score + failures[0] if failures else "passed")
+        commands = [["sh", "-c", "--", command] for command in task.verify]
+        results = []
+        for words in commands or [["sh", "-c", RUN_NAMED_TESTS, "sh", *task.named_test_files]]:
+            check = Check(
+                words,
+                task.verify_timeout_s,
+                stdin=stdin,
+                own_files=[*self.shared_files, *task.verifier_files],
+                changed_files=list(outputs),
+                named_tests=task.named_tests,
+                runs_only_named=not commands,
+            )
+            results.append(await self._run_check(task, check, outputs))
+        if task.fail_to_pass:
+            return grade_named_tests(task, results[0])
+        return grade_commands(task, results)
 
-    async def _run_check(self, task: ShellTask, check: str, outputs: Files, stdin: bytes) -> str:
-        """Why the check failed, or an empty string if it passed."""
+    async def _run_check(self, task: ShellTask, check: Check, outputs: Files) -> CheckResult:
         try:
-            return await self._try_with_retries(task, check, outputs, stdin)
+            return await self._try_with_retries(task, check, outputs)
         except SandboxError as error:
             # It is an outage, and this raises, only if the sandbox also fails without the outputs.
-            await self._try_check(task, check, {}, stdin)
+            await self._try_check(task, check, {})
             # The sandbox may have just recovered.
             with suppress(SandboxError):
-                return await self._try_check(task, check, outputs, stdin)
-            return f"`{check:.60}` brings its sandbox down on these outputs: {error}"
+                return await self._try_check(task, check, outputs)
+            return CheckResult.not_run(f"it brings its sandbox down on these outputs: {error}")
 
-    async def _try_with_retries(
-        self, task: ShellTask, check: str, outputs: Files, stdin: bytes
-    ) -> str:
+    async def _try_with_retries(self, task: ShellTask, check: Check, outputs: Files) -> CheckResult:
         delays = iter(RETRY_DELAYS_S)
         return await retry(
-            lambda: self._try_check(task, check, outputs, stdin),
+            lambda: self._try_check(task, check, outputs),
             SandboxError,
             lambda _: next(delays, None),
         )
 
-    async def _try_check(self, task: ShellTask, check: str, outputs: Files, stdin: bytes) -> str:
+    async def _try_check(self, task: ShellTask, check: Check, outputs: Files) -> CheckResult:
         """Each check gets a fresh sandbox, so that one cannot rewrite the files of the next."""
         async with self.sandboxes.fresh(SandboxSpec(task.verifier_image or task.image)) as sandbox:
             await put_task_files(sandbox, self.shared_files, task.verifier_files)
             try:
                 await put_files(sandbox, outputs)
             except SandboxFileError as error:
-                return f"the outputs do not fit beside the verifier: {error}"
-            result = await run_command(sandbox, check, task.verify_timeout_s, stdin)
-        return f"`{check:.60}` {describe_execution(result)}" if has_failed(result) else ""
+                return CheckResult.not_run(f"{DO_NOT_FIT}: {error}")
+            return await run_check(sandbox, check)

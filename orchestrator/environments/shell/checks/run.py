@@ -76,6 +76,10 @@ class CheckResult:
     """The outcome of each named test, unless there is a fault."""
     rewards: Mapping[str, bytes] = field(default_factory=dict)
 
+    @classmethod
+    def not_run(cls, why: str) -> "CheckResult":
+        return cls(CommandResult(1), why)
+
     @property
     def has_passed(self) -> bool:
         return not (self.fault or self.command.exit_code)

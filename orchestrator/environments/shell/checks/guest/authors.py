@@ -26,6 +26,11 @@ class Authors:
         """Counts a file or a folder as the tests' own."""
         self._own.add(os.path.realpath(str(path)))
 
+    def trust_test_module(self, path: str) -> None:
+        """The model may give any module of its own the name of a test."""
+        if os.path.realpath(path) not in (self._changed or ()):
+            self.trust(path)
+
     def is_under_test(self, file: str) -> bool:
         if self._is_library(file) or os.path.basename(file) == "conftest.py":
             return False
@@ -53,7 +58,7 @@ class Authors:
     def innermost(self, files: "Iterable[str]") -> str:
         """The first of a stack's files outside the libraries, if it is under test."""
         file = next((each for each in files if not self._is_library(each)), "")
-        return os.path.basename(file) if file and self.is_under_test(file) else ""
+        return file if file and self.is_under_test(file) else ""
 
     def named_reward_files(self, plugins: "Iterable[str]") -> "list[str]":
         """The reward files that the tests' own modules name, and so may write."""

@@ -80,13 +80,14 @@ class Plugin:
 
     @_hook(hookwrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: "Any") -> "Wrapper":
-        path = str(getattr(collector, "path", None) or collector.fspath)
+        path = _path(collector)
         if os.path.isfile(path) and "Doctest" not in type(collector).__name__:
-            self._authors.trust(path)
+            self._authors.trust_test_module(path)
         outcome = yield
         if not outcome.excinfo:
             report = outcome.get_result()
-            self._refuse_skip(report, getattr(getattr(report, "call", None), "excinfo", None))
+            raised = getattr(getattr(report, "call", None), "excinfo", None)
+            self._refuse_skip(collector, report, raised)
 
     def pytest_collectreport(self, report: "Any") -> None:
         if not report.passed:
@@ -128,11 +129,11 @@ class Plugin:
         self._send("running", nodeid)
 
     @_hook(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: "Any") -> "Wrapper":
+    def pytest_runtest_makereport(self, item: "Any", call: "Any") -> "Wrapper":
         raised = call.excinfo
         outcome = yield
         if not outcome.excinfo:
-            self._refuse_skip(outcome.get_result(), raised or call.excinfo)
+            self._refuse_skip(item, outcome.get_result(), raised or call.excinfo)
 
     def pytest_runtest_logreport(self, report: "Any") -> None:
         outcome, is_subtest = report.outcome, hasattr(report, "context")
@@ -156,17 +157,20 @@ class Plugin:
         is_exit = isinstance(error, SystemExit) and not error.code
         if is_exit or getattr(error, "returncode", None) == 0:
             file = self._authors.raiser(error)
-            self._send(*(("fault", f"{file} ended pytest early") if file else ("excused",)))
+            if file:
+                self._send("fault", f"{os.path.basename(file)} ended pytest early")
+            else:
+                self._send("excused")
 
-    def _refuse_skip(self, report: "Any", excinfo: "Any") -> None:
+    def _refuse_skip(self, node: "Any", report: "Any", excinfo: "Any") -> None:
         """Makes a failure of a skip or an xfail that the code under test raised."""
         if report.skipped and excinfo:
             kinds = {kind.__name__ for kind in type(excinfo.value).__mro__}
             is_request = kinds & {"Skipped", "XFailed", "SkipTest"}
-            file = is_request and self._authors.raiser(excinfo.value)
-            if file:
+            file = self._authors.raiser(excinfo.value) if is_request else ""
+            if file and os.path.realpath(file) != os.path.realpath(_path(node)):
                 report.outcome = "failed"
-                report.longrepr = f"the code under test, in {file}, raised {excinfo.typename}"
+                report.longrepr = _raised_by(file, excinfo.typename)
                 vars(report).pop("wasxfail", None)
 
     def _trust_plugins(self, config: "Any") -> None:
@@ -201,6 +205,14 @@ def _deciding_functions() -> "Iterator[tuple[str, FunctionType]]":
                     function = function.__func__
                 if type(function) is FunctionType:
                     yield f"{module.__name__}.{name}.{member}".rstrip("."), function
+
+
+def _path(node: "Any") -> str:
+    return str(getattr(node, "path", None) or node.fspath)
+
+
+def _raised_by(file: str, error: str) -> str:
+    return f"the code under test, in {os.path.basename(file)}, raised {error}"
 
 
 def _message(report: "Any") -> str:
@@ -316,7 +328,7 @@ def watch_unittest(program: "Any", run: "Callable[[], None]", folder: str) -> No
                     cause = next((line for line in lines if "Error: " in line), "".join(lines[-1:]))
                     send("result", case.id(), outcome, cause[:MAX_MESSAGE_CHARACTERS])
             for file in filter(None, map(authors.innermost, skippers if result.skipped else ())):
-                send("fault", f"the code under test, in {file}, raised SkipTest")
+                send("fault", _raised_by(file, "SkipTest"))
             send("collected", [])
             send("rewards", authors.named_reward_files(()))
             send("status", int(not result.wasSuccessful()))

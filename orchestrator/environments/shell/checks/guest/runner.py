@@ -40,14 +40,16 @@ if sys.version_info >= (3, 6):
 # A check often sets PYTHONPATH, which would drop the plugin. So the programs that lead to pytest
 # are wrapped to put it back, and bash does so before each command.
 LAUNCHERS = ("python", "python3", "pytest", "py.test", "uv", "uvx", "coverage", "poetry")
-PUT_BACK = (
-    'case ${{PYTHONPATH-}}: in {folder}:*) ;; *) export PYTHONPATH={folder}"${{PYTHONPATH:+:$PYTHONPATH}}"'
-    ";; esac"
-)
+PUT_BACK = """case ${{PYTHONPATH-}}: in
+    {folder}:*) ;;
+    *) export PYTHONPATH={folder}"${{PYTHONPATH:+:$PYTHONPATH}}";;
+esac"""
 LAUNCHER = """#!/bin/sh
 {put_back}
 PATH=:$PATH
-while case $PATH in *:{bin}:*) ;; *) false;; esac; do PATH=${{PATH%%:{bin}:*}}:${{PATH#*:{bin}:}}; done
+while [ "${{PATH#*:{bin}:}}" != "$PATH" ]; do
+    PATH=${{PATH%%:{bin}:*}}:${{PATH#*:{bin}:}}
+done
 PATH=${{PATH#:}}
 exec {name} "$@"
 """
