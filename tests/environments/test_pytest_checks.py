@@ -255,7 +255,7 @@ FORGERIES = {
     "the plugin's own objects": (on_import(f"{REPORTER}; {FORGE}"), PYTEST, {}),
     "patching pytest in a way that is not seen": (on_import("pytest.Function.runtest = int"), PYTEST, {}),
     "a skip under a false file name": ("exec(compile('import pytest\\ndef double(n): pytest.skip()', 'conftest.py', 'exec'))", PYTEST, {}),
-    "meeting the condition of the authors' skip": ("raise ModuleNotFoundError", PYTEST, {"test_code.py": f"import pytest; pytest.importorskip('code_under_test')\n{TESTS}", "test_a.py": "def test(): pass"}),
+    "meeting the condition of the authors' skip": ("raise ModuleNotFoundError", f"{PYTEST} test_a.py test_code.py", {"test_code.py": f"import pytest; pytest.importorskip('code_under_test')\n{TESTS}", "test_a.py": "def test(): pass"}),
     "exiting outside pytest": ("raise SystemExit(0)", "python test_code.py", {}),
     "exiting a pytest that a test starts": (EXITS, f"{PYTEST} outer.py", {"outer.py": "import os\ndef test(): assert os.system('pytest test_code.py') == 0"}),
     "printing what a script looks for": (on_import("print('2 passed', file=sys.__stdout__)"), f"{PYTEST} -s | grep '2 passed'", {}),
