@@ -17,7 +17,7 @@ PYTHON = "python"
 
 OWN_IMPORT = re.compile(r"(?m)^from orchestrator\.\S+ import (?:\([^)]*\)|.*)")
 
-ResourceLimit = Literal["time", "memory", "processes"]
+ResourceLimit = Literal["time", "memory", "processes", "disk"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,11 +6,12 @@ from tests.sandbox.conftest import backend, image  # noqa: F401
 import pytest
 
 from orchestrator.config.sandbox import SandboxConfig
+from tests.sandbox.driving import hide_bubblewrap
 from tests.sandbox.image import imported_image
 
 SLOW = [
     pytest.param(name, marks=pytest.mark.slow)
-    for name in ("container", "collimate-daemon", "collimate-gateway")
+    for name in ("landlock", "container", "collimate-daemon", "collimate-gateway")
 ]
 
 
@@ -21,13 +22,16 @@ def image(tmp_path_factory):
 
 
 @pytest.fixture(params=["local", "subprocess", *SLOW])
-def backend(request):
+def backend(request, monkeypatch):
     """The `SandboxConfig` of each backend in turn."""
     if request.param.startswith("collimate"):
         from tests.integrations.collimate.server import serving
 
         with serving(gateway=request.param == "collimate-gateway") as config:
             yield config
+    elif request.param == "landlock":
+        hide_bubblewrap(monkeypatch)
+        yield SandboxConfig()
     elif request.param == "container":
         yield SandboxConfig(
             backend="container", runtime="podman", image=request.getfixturevalue("image")

@@ -1,7 +1,9 @@
 """Runs scenarios in sandboxes, and watches their processes from outside."""
 
 import asyncio
+import errno
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +14,22 @@ from pathlib import Path
 from orchestrator.sandbox.pool import SandboxPool
 
 PATIENCE_S = 60
+
+
+def hide_bubblewrap(monkeypatch):
+    """`local` then isolates with Landlock."""
+    which = shutil.which
+    monkeypatch.setattr(shutil, "which", lambda n, **k: None if n == "bwrap" else which(n, **k))
+
+
+def remove_isolations(monkeypatch):
+    """`local` then finds neither bubblewrap nor Landlock."""
+
+    def disabled():
+        raise OSError(errno.EOPNOTSUPP, "")
+
+    hide_bubblewrap(monkeypatch)
+    monkeypatch.setattr("orchestrator.sandbox.local.guest.landlock.calls.abi_version", disabled)
 
 
 def with_pool(config, scenario, **settings):

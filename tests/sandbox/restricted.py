@@ -67,6 +67,26 @@ def has_namespaces():
     return VARIABLE not in os.environ or PROFILES[os.environ[VARIABLE]].has_namespaces
 
 
+def cap_landlock(monkeypatch, abi):
+    """Makes `local` use no more of Landlock than a kernel with that ABI has."""
+    from orchestrator.sandbox.local.guest.landlock import calls
+
+    capped = min(abi, calls.abi_version())
+    monkeypatch.setattr(calls, "abi_version", lambda: capped)
+
+
+def pytest_addoption(parser):
+    """With `-p tests.sandbox.restricted`."""
+    parser.addoption("--landlock-abi", type=int)
+
+
+def pytest_configure(config):
+    import pytest
+
+    if abi := config.getoption("landlock_abi"):
+        cap_landlock(pytest.MonkeyPatch(), abi)
+
+
 def _view_for_a_user(python):
     """A view of this machine in which any user can reach the interpreter and the package."""
     view = ["--bind", "/", "/", "--dev-bind", "/dev", "/dev", "--cap-add", "ALL"]

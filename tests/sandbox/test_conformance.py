@@ -262,7 +262,7 @@ def test_a_limit_holds_unless_a_caveat_names_it(backend, limit, caplog):
 
     async def scenario(pool):
         await pool.start()
-        if re.search(mention, "\n".join(caplog.messages)):
+        if backend.backend != "local" and re.search(mention, "\n".join(caplog.messages)):
             pytest.skip("a caveat names it")
         async with pool.fresh() as sandbox:
             result = await python(sandbox, f"N = {beyond}\n{code}")

@@ -18,7 +18,7 @@ from orchestrator.sandbox.base import PreloadableSource, SandboxError
 from orchestrator.sandbox.pool import SandboxPool
 from tests.configs import write
 from tests.project import ROOT, write_lines
-from tests.sandbox.driving import mounts
+from tests.sandbox.driving import mounts, remove_isolations
 from tests.sandbox.restricted import DOCKER_CAPABILITIES, has_namespaces
 
 NAMESPACES = ("user", "pid", "mnt", "net", "ipc", "uts")
@@ -97,13 +97,16 @@ def test_the_answers_in_the_human_eval_package_are_unreachable():
     data = pytest.importorskip("human_eval.data")
     assert data.read_problems()
     (result,) = run("import human_eval.data; human_eval.data.read_problems()")
-    assert b"FileNotFoundError" in result.stderr
+    assert (b"FileNotFoundError" if has_namespaces() else b"PermissionError") in result.stderr
 
 
 def test_the_home_folder_shows_only_the_way_to_the_interpreter():
     (seen,) = run(
         f"import os; print(*(os.listdir(h) if os.path.exists(h := {str(Path.home())!r}) else []))"
     )
+    if not has_namespaces():
+        assert (seen.stdout.split(), b"PermissionError" in seen.stderr) == ([], True)
+        return
     ways = {
         Path(prefix).relative_to(Path.home()).parts[0]
         for prefix in (sys.prefix, sys.base_prefix)
@@ -118,7 +121,11 @@ def test_data_that_lies_among_the_libraries_is_covered():
         f"import os; print(os.path.getsize({str(file)!r}) > 0, bool(os.listdir({str(folder)!r})))"
     )
     assert run(code)[0].stdout == b"True True\n"
-    assert run(code, hidden=[file, folder])[0].stdout == b"False False\n"
+    # Landlock hides contents, but not names and sizes.
+    seen = b"False False\n" if has_namespaces() else b"True True\n"
+    reads = [f"print(open({str(path)!r}).read(), end='')" for path in (file, psutil.__file__)]
+    results = run(code, *reads, hidden=[file, folder])
+    assert [result.stdout for result in results] == [seen, b"", b""]
 
 
 def test_each_sandbox_has_its_own_namespaces_and_no_privilege():
@@ -141,6 +148,9 @@ def test_each_sandbox_has_its_own_namespaces_and_no_privilege():
             )
 
     status, owners, results = asyncio.run(two_at_once())
+    if not has_namespaces():  # test_landlock.py checks its privileges, without /proc
+        assert (status, results[0].stdout) == (b"", results[1].stdout)
+        return
     ours = [os.readlink(f"/proc/self/ns/{name}") for name in NAMESPACES]  # noqa: PTH115
     assert len({*ours, *(word for each in results for word in each.stdout.decode().split())}) == 18
     assert owners == {os.getuid() or 65534}
@@ -205,8 +215,8 @@ def test_a_programs_definitions_are_run_once_and_no_sandbox_changes_them():
     ]
 
 
-def test_without_bubblewrap_it_refuses_and_says_how_to_get_it(monkeypatch):
-    monkeypatch.setenv("PATH", "")
+def test_without_bubblewrap_or_landlock_it_refuses_and_says_how_to_get_one(monkeypatch):
+    remove_isolations(monkeypatch)
     with pytest.raises(InputError, match=r"cannot isolate here .*apt install bubblewrap"):
         run("")
 
@@ -217,7 +227,7 @@ def test_a_dead_server_costs_the_commands_under_way_and_is_replaced():
             async with sandboxes.fresh() as sandbox:
                 sleeping = asyncio.create_task(sandbox.exec(["sleep", "99"], 99))
                 await asyncio.sleep(0.1)
-                servers(os.getpid())[1].kill()
+                servers(os.getpid())[1 if has_namespaces() else 0].kill()  # after bubblewrap
                 with pytest.raises(SandboxError):
                     await sleeping
             return await python(sandboxes, "print(1)")

@@ -19,7 +19,7 @@ from tests import tiny
 from tests.configs import MINIMAL, only_fault, write
 from tests.project import rlrun, write_lines
 from tests.runtime.running import open_files
-from tests.sandbox.driving import mounts
+from tests.sandbox.driving import mounts, remove_isolations
 
 UNIT_TESTS = "environment.graders=[{kind='unit_tests', timeout_s=2}]"
 
@@ -51,7 +51,7 @@ def test_preflight_names_the_row_whose_reference_fails(project):
 
 def test_without_isolation_a_launch_and_grade_refuse_and_the_doctor_says_why(project, monkeypatch):
     rows(project, completion="")
-    monkeypatch.setenv("PATH", "")
+    remove_isolations(monkeypatch)
     monkeypatch.setattr("orchestrator.validation.doctor.TORCH_PROBE", "print(1)")
     assert "apt install bubblewrap" in project.run(UNIT_TESTS, expect=2).result.stderr
     answered = write_lines(

@@ -2,6 +2,7 @@
 
 import asyncio
 import platform
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,27 +11,21 @@ from pathlib import Path
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.runtime.child_processes import RestartCounter
-from orchestrator.sandbox.base import (
-    PYTHON,
-    Sandbox,
-    SandboxError,
-    TrustedSource,
-    last_line,
-)
+from orchestrator.sandbox.base import PYTHON, Sandbox, SandboxError, TrustedSource, last_line
+from orchestrator.sandbox.local import apparmor
 from orchestrator.sandbox.local.fork_server import START_DEADLINE_S, ForkServer
 from orchestrator.sandbox.local.isolation import Isolation, ServerPlan
+from orchestrator.sandbox.local.landlock import Landlock
 from orchestrator.sandbox.local.namespaces import Namespaces
 from orchestrator.sandbox.requirements.build import build_environment
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 
-ISOLATIONS: tuple[Callable[[ServerPlan], Isolation], ...] = (Namespaces,)
+ISOLATIONS: tuple[Callable[[ServerPlan], Isolation], ...] = (Namespaces, Landlock)
 """The strongest first."""
 
 PROBE = TrustedSource("import os; os.access('.', os.W_OK) and open('probe', 'w')")
-REQUIREMENTS = (
-    "It needs Linux 5.3 or later, bubblewrap and libseccomp (`apt install bubblewrap "
-    "libseccomp2`), and unprivileged user namespaces, which Docker's defaults and Ubuntu's "
-    "kernel.apparmor_restrict_unprivileged_userns forbid. Or set sandbox.backend to "
+OTHER_WAYS = (
+    "Landlock needs Linux 5.13 or later and libseccomp. Or set sandbox.backend to "
     '"container", or to "subprocess", which does not isolate.'
 )
 
@@ -41,6 +36,8 @@ class LocalBackend:
     ) -> None:
         self._plan = ServerPlan(config, hidden, spec)
         self._isolation = ISOLATIONS[0](self._plan)
+        self._failures: list[str] = []
+        """The isolations that do not work here, each with its cause."""
         self._server: ForkServer | None = None
         self._restarting = asyncio.Lock()
         self._restarts = RestartCounter("the sandbox's fork server")
@@ -55,7 +52,12 @@ class LocalBackend:
         unlimited = (
             "`local` does not limit a task's CPUs, but counts their time against its timeout"
         )
-        return [*self._isolation.caveats, *[unlimited] * bool(self._plan.spec.cpus)]
+        fallback = [
+            f"`local` isolates with {self._isolation.name}, since it cannot use {failure}. "
+            + _how_to_get_namespaces()
+            for failure in self._failures
+        ]
+        return [*fallback, *self._isolation.caveats, *[unlimited] * bool(self._plan.spec.cpus)]
 
     async def build(self) -> None:
         spec = self._plan.spec
@@ -64,7 +66,7 @@ class LocalBackend:
             self._plan = replace(self._plan, environment=environment.folder)
 
     async def start(self) -> None:
-        failures = []
+        self._failures = []
         for isolation in ISOLATIONS:
             self._isolation = isolation(self._plan)
             try:
@@ -75,9 +77,11 @@ class LocalBackend:
                     has_own = self._plan.environment
                     fix = "add it to the requirements" if has_own else "install it beside rlrun"
                     raise InputError(f"sandbox.preload: {error}; {fix}") from None
-                failures.append(str(error))
+                cause = str(error).removeprefix("its server could not be started: ")
+                self._failures.append(f"{self._isolation.name} ({cause})")
         raise InputError(
-            f"the local sandbox cannot isolate here ({'; '.join(failures)}). {REQUIREMENTS}"
+            f"the local sandbox cannot isolate here with {' or with '.join(self._failures)}. "
+            f"{_how_to_get_namespaces()}. {OTHER_WAYS}"
         )
 
     async def open(self) -> Sandbox:
@@ -95,6 +99,7 @@ class LocalBackend:
         server, self._server = self._server, None
         if server:
             server.stop()
+        self._isolation.close()
 
     async def _probe(self) -> None:
         if sys.platform != "linux":
@@ -106,3 +111,11 @@ class LocalBackend:
             await sandbox.close()
         if probe.exit_code:
             raise SandboxError("start", last_line(probe.stderr) or f"exit {probe.exit_code}")
+
+
+def _how_to_get_namespaces() -> str:
+    if not shutil.which("bwrap"):
+        return "For namespaces, run `apt install bubblewrap libseccomp2`"
+    if apparmor.restricts_namespaces():
+        return "AppArmor restricts namespaces here, and `rlrun doctor` says how to allow them"
+    return "Namespaces need unprivileged user namespaces, which Docker's defaults forbid"

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import orchestrator
 from orchestrator.config.sandbox import SandboxConfig
@@ -32,7 +32,7 @@ DEVICES = ("null", "zero", "full", "random", "urandom")
 # No limit sees what sockets and pipes hold. The larger number is a login shell's.
 OPEN_FILES, WORKSPACE_OPEN_FILES = 256, 1024
 
-ALLOW, REFUSE = 0x7FFF0000, 0x00050000 | errno.EPERM
+ALLOW, FAIL = 0x7FFF0000, 0x00050000
 NOT_EQUAL, EQUAL, GREATER = 1, 4, 6
 
 # These reach into other processes, hold memory that no limit sees, or often have exploits.
@@ -55,21 +55,30 @@ class Isolation(Protocol):
     def spawn(self, control_fd: int, log_fd: int) -> subprocess.Popen[bytes]:
         """Starts a fork server, or raises `OSError`."""
 
+    def close(self) -> None:
+        """Removes whatever a server that has stopped may have left."""
+
 
 class Comparison(ctypes.Structure):
     _fields_ = (
         ("argument", ctypes.c_uint),
         ("operator", ctypes.c_int),
         ("value", ctypes.c_uint64),
-        ("unused", ctypes.c_uint64),
+        ("masked_value", ctypes.c_uint64),
     )
 
 
-Rule = tuple[str, Comparison | None]
-"""A system call that is refused, either always or when the comparison holds."""
+class Rule(NamedTuple):
+    """What seccomp does with a system call, either always or when the comparison holds."""
+
+    call: str | int
+    comparison: Comparison | None = None
+    action: int = FAIL | errno.EPERM
+
+
 SHARED_RULES: tuple[Rule, ...] = (
-    *((name, None) for name in REFUSED_SYSCALLS.split()),
-    ("prlimit64", Comparison(0, NOT_EQUAL, 0)),  # another process's limits
+    *map(Rule, REFUSED_SYSCALLS.split()),
+    Rule("prlimit64", Comparison(0, NOT_EQUAL, 0)),  # another process's limits
 )
 
 
@@ -171,10 +180,11 @@ def write_seccomp_filter(descriptor: int, rules: Sequence[Rule]) -> None:
     library = _libseccomp()
     context = ctypes.c_void_p(library.seccomp_init(ALLOW))
     try:
-        for name, comparison in rules:
-            if (number := syscall_number(name)) >= 0:  # else this machine doesn't have it
+        for call, comparison, action in rules:
+            number = syscall_number(call) if isinstance(call, str) else call
+            if number >= 0:  # else this machine doesn't have it
                 condition = (1, ctypes.byref(comparison)) if comparison else (0, None)
-                _check(library.seccomp_rule_add_array(context, REFUSE, number, *condition))
+                _check(library.seccomp_rule_add_array(context, action, number, *condition))
         _check(library.seccomp_export_bpf(context, descriptor))
     finally:
         library.seccomp_release(context)

@@ -57,6 +57,9 @@ class Namespaces:
         shared = "before Linux 5.14, sandbox.processes counts all processes of the same user"
         return [shared] * (release < (5, 14))
 
+    def close(self) -> None:
+        """The namespaces end with the server."""
+
     def spawn(self, control_fd: int, log_fd: int) -> subprocess.Popen[bytes]:
         plan, view = self._plan, View(self._plan)
         if (bubblewrap := shutil.which("bwrap")) is None:
@@ -150,5 +153,5 @@ def _map_every_id(pid: int) -> None:
 def _socket_rules() -> Iterator[Rule]:
     for family in range(max(SOCKET_FAMILIES)):
         if family not in SOCKET_FAMILIES:
-            yield "socket", Comparison(0, EQUAL, family)
-    yield "socket", Comparison(0, GREATER, max(SOCKET_FAMILIES))
+            yield Rule("socket", Comparison(0, EQUAL, family))
+    yield Rule("socket", Comparison(0, GREATER, max(SOCKET_FAMILIES)))

@@ -4,6 +4,7 @@ import builtins
 import operator
 import os
 import sys
+from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -88,9 +89,10 @@ def become_candidate(reader: int, writer: int) -> NoReturn:
         for stream in (0, 1, 2):
             os.dup2(nothing, stream)
         if os.getuid() == 0 and _anyone_can_read(os.__file__):  # root could read the checker
-            os.setgroups([])
-            os.setgid(NOBODY)
-            os.setuid(NOBODY)
+            with suppress(PermissionError):  # a root without capabilities could not
+                os.setgroups([])
+                os.setgid(NOBODY)
+                os.setuid(NOBODY)
         Candidate(reader, writer).serve()
     finally:
         os._exit(1)

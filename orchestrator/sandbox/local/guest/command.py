@@ -6,6 +6,7 @@ import builtins
 import marshal
 import os
 import sys
+from collections.abc import Callable
 from types import CodeType, ModuleType
 
 from orchestrator.sandbox.local.guest import kernel
@@ -20,7 +21,9 @@ DESCRIPTORS_END = 1024
 """No descriptor of the supervisor is as high as this."""
 
 
-def become_command(is_warm: bool, request: int, *streams: int) -> None:
+def become_command(
+    is_warm: bool, start_python: Callable[[], None], request: int, *streams: int
+) -> None:
     """Never returns. Python code runs in this process, which is already warm."""
     words, compiled, defined = _load(request)
     for target, descriptor in enumerate(streams):
@@ -30,10 +33,12 @@ def become_command(is_warm: bool, request: int, *streams: int) -> None:
     kernel.set_inspectable(True)
     match words:
         case ["python", "-c", source, *arguments] if is_warm or compiled:
+            start_python()
             _interpret(compiled or source, ["-c", *arguments], "", defined)
         case ["python", file, *_] if is_warm and not file.startswith("-") and os.path.isfile(file):
             with open(file, "rb") as script:
                 source = script.read()
+            start_python()
             _interpret(source, words[1:], os.path.dirname(os.path.abspath(file)))
         case ["python", *arguments]:
             _execute([sys.executable, *arguments])

@@ -25,31 +25,31 @@ _CAPABILITIES_HEADER, _NO_CAPABILITIES = struct.pack("Ii", 0x20080522, 0), bytes
 
 def fork_into_namespaces(clone_number: int) -> int:
     """Makes the child process 1 of new namespaces. With `unshare` that would take two forks."""
-    return _checked("new namespaces", _syscall(clone_number, _CLONE_FLAGS, None, None, None, None))
+    return checked("new namespaces", _syscall(clone_number, _CLONE_FLAGS, None, None, None, None))
 
 
 def mount(source: bytes, target: bytes, kind: bytes, flags: int, options: bytes = b"") -> None:
-    _checked("mount", _mount(source, target, kind, flags, options))
+    checked("mount", _mount(source, target, kind, flags, options))
 
 
 def unmount(target: bytes) -> None:
-    _checked("umount", _libc.umount2(target, DETACH))
+    checked("umount", _libc.umount2(target, DETACH))
 
 
 def start_loopback() -> None:
     request = struct.pack("16sh22x", b"lo", INTERFACE_UP)
     handle = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
-    _checked("loopback", _libc.ioctl(handle.fileno(), SET_INTERFACE_FLAGS, request))
+    checked("loopback", _libc.ioctl(handle.fileno(), SET_INTERFACE_FLAGS, request))
     handle.close()
 
 
 def set_inspectable(is_inspectable: bool) -> None:
     """Whether others of the same uid may read this process's memory and descriptors."""
-    _checked("prctl", _prctl(PR_SET_DUMPABLE, is_inspectable))
+    checked("prctl", _prctl(PR_SET_DUMPABLE, is_inspectable))
 
 
 def drop_capabilities() -> None:
-    _checked("capset", _capset(_CAPABILITIES_HEADER, _NO_CAPABILITIES))
+    checked("capset", _capset(_CAPABILITIES_HEADER, _NO_CAPABILITIES))
 
 
 def write(path: str, content: bytes) -> None:
@@ -71,7 +71,7 @@ def allowed(name: int, value: int) -> tuple[int, int]:
     return limit, limit
 
 
-def _checked(what: str, result: int) -> int:
+def checked(what: str, result: int) -> int:
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, f"{what}: {os.strerror(number)}")

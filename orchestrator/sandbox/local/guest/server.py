@@ -44,7 +44,7 @@ def serve(supervisor: Supervisor) -> None:
             sys.exit(f"{PRELOAD_FAILED}{error}")
     compile("", "", "exec")  # the first call builds a hundred classes
     _set_shared_limits(settings)
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel then reaps
+    supervisor.reap_supervisors()
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # process 1 receives only handled signals
     _reopen_streams()
     gc.freeze()  # or a collection in a child would copy every page

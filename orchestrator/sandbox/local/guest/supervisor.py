@@ -24,6 +24,10 @@ class Supervisor:
         self.is_warm = True
         """Whether a fork of this interpreter can stand for the `python` command."""
 
+    def reap_supervisors(self) -> None:
+        """Called once in the server."""
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel then reaps
+
     def fork(self) -> int:
         """Called in the server. The child is the new sandbox's supervisor."""
         raise NotImplementedError
@@ -34,6 +38,16 @@ class Supervisor:
 
     def isolate_command(self) -> None:
         """Called in a command's own process, before it reads its request."""
+
+    def start_python(self) -> None:
+        """Called in a command's own process, just before the warm interpreter runs its code."""
+
+    def has_ended(self, events: "select.poll") -> bool:
+        """Waits one tick for the command to end or be cancelled."""
+        return bool(events.poll(TICK_MS))
+
+    def exceeded(self, meter: "UsageMeter") -> str:
+        return meter.exceeded(self.command_pids())
 
     def kill_commands(self) -> None:
         """Kills every process of the sandbox but this one."""
@@ -54,7 +68,7 @@ class Supervisor:
             while (request := kernel.receive(channel))[0]:
                 message, descriptors = request
                 if message.startswith(RUN):  # anything else is a kill that came too late
-                    channel.send(self._run(channel, descriptors, float(message[len(RUN) :])))
+                    channel.send(self.run(channel, descriptors, float(message[len(RUN) :])))
         except Exception as error:
             channel.send(str(error).encode())
         finally:
@@ -63,23 +77,23 @@ class Supervisor:
             finally:
                 os._exit(0)
 
-    def _run(self, channel: _socket.socket, descriptors: list[int], timeout_s: float) -> bytes:
+    def run(self, channel: _socket.socket, descriptors: list[int], timeout_s: float) -> bytes:
         """Runs a command. Returns its exit code, and the limit that it exceeded, if any."""
         events, started = select.poll(), time.monotonic()
         events.register(channel, select.POLLIN)
         if (pid := os.fork()) == 0:
             try:
                 self.isolate_command()
-                become_command(self.is_warm, *descriptors)
+                become_command(self.is_warm, self.start_python, *descriptors)
             finally:
                 os._exit(126)
         for descriptor in descriptors:
             os.close(descriptor)
         exceeded, meter, ended = b"", None, os.pidfd_open(pid)
         events.register(ended, select.POLLIN)
-        while not exceeded and not events.poll(TICK_MS):
+        while not exceeded and not self.has_ended(events):
             meter = meter or UsageMeter(started, timeout_s, self.settings)
-            exceeded = meter.exceeded(self.command_pids()).encode()
+            exceeded = self.exceeded(meter).encode()
         os.close(ended)
         self.kill_commands()
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
