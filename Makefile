@@ -31,7 +31,7 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb $(VENV)-oldest/.installed sandbox-tools container-tools browser-tools bytecode
 	$(PYTEST) -m 'slow and not soak'
 
-soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-ray sandbox-tools slurm-tools
+soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-ray sandbox-tools container-tools slurm-tools
 	$(BIN)/pytest -s -v -m soak
 
 # For its options: make bench BENCH=--help

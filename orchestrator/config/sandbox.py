@@ -2,14 +2,23 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt
 
-from orchestrator.config.section import FilePath, Section, Text, Url, VariableName
+from orchestrator.config.section import FilePath, Section, Text, Url, VariableName, resolve_path
 
 ModuleName = Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]
 IMAGE_KEYS = {"container": "image", "collimate": "template"}
 """The key that names the image, for each backend that has images."""
 NEEDS_IMAGES = "needs sandbox.backend to be `container` or `collimate`; set that, or remove it"
+
+
+def is_image_path(image: str) -> bool:
+    """Whether it names a file or a folder, and not an image in a registry."""
+    return image.startswith(("/", ".", "~")) or (image.endswith(".sif") and ":" not in image)
+
+
+def _image(value: object) -> object:
+    return resolve_path(value, value) if isinstance(value, str) and is_image_path(value) else value
 
 
 class SandboxConfig(Section):
@@ -36,11 +45,12 @@ class SandboxConfig(Section):
     preload: list[ModuleName] = []
     """For `local`: modules, such as `numpy`, that are imported once so that every sandbox starts
     with them."""
-    image: Text | None = None
-    """For `container`: the image, which is pulled if it is missing."""
+    image: Annotated[Text, BeforeValidator(_image)] | None = None
+    """For `container`: the image, which is pulled if it is missing. With Apptainer it may also be a
+    `.sif` file, or a folder such as `./root`."""
     build_timeout_s: Annotated[float, Field(gt=0, le=10**6)] = 3600.0
     """The time limit for building or pulling one image, unless its task sets one."""
-    runtime: Literal["podman", "docker"] | None = None
+    runtime: Literal["podman", "docker", "apptainer"] | None = None
     """For `container`. Default: podman if it is installed, and otherwise docker."""
     urls: list[Url] = []
     """For `collimate`: the URLs of its daemons, or of its gateway."""

@@ -16,6 +16,7 @@ from orchestrator.sandbox.spec import SandboxSpec
 from tests.configs import write
 from tests.sandbox.driving import PATIENCE_S, Sleeper, python, shell, with_pool
 from tests.sandbox.image import containers_of, imported_image, output
+from tests.sandbox.wheels import make_wheel
 
 pytestmark = pytest.mark.slow
 WRITABLE = SandboxSpec(is_writable=True)
@@ -117,7 +118,11 @@ for attempt in (
 for number in range(1, 32):
     os.kill(1, number)
 """
-    loaded = "import hashlib, json, tarfile, zlib; print({line.split()[-1].split('/')[1] for line in open('/proc/self/maps') if '.so' in line})"
+    loaded = """
+import glob, hashlib, json, os, tarfile, zlib
+mounted = {os.stat(path).st_ino for path in glob.glob('/.rlrun/**/*.so*', recursive=True)}
+print({int(line.split()[4]) in mounted for line in open('/proc/self/maps') if '.so' in line})
+"""
 
     async def scenario(sandbox):
         assert await python(sandbox, attempts) == CommandResult(0)
@@ -126,7 +131,7 @@ for number in range(1, 32):
             "echo /canary.so > /etc/ld.so.preload; echo 'exit()' > json.py; rm -r /usr/lib/python3*",
         )
         assert b"canary" in (await shell(sandbox, "true")).stderr
-        assert await trusted(sandbox, loaded) == CommandResult(0, b"{'.rlrun'}\n")
+        assert await trusted(sandbox, loaded) == CommandResult(0, b"{True}\n")
 
     with_spec(config, WRITABLE, scenario)
 
@@ -167,6 +172,22 @@ def test_a_read_only_root_gets_folders_and_limits(config, caplog):
     assert result.stdout.split()[:2] == [b"/app", b"65534"]
     assert b"/usr/a: Read-only file system" in result.stderr
     assert (b"50000" in result.stdout.split()) != ("`cpus` is not enforced" in caplog.text)
+
+
+def test_requirements_are_installed_for_the_images_python(config, tmp_path, sandbox_cache):
+    wheel = make_wheel(tmp_path, "tiny", "2.0")
+    spec = SandboxSpec(requirements=f"--find-links {tmp_path}\ntiny==2.0", is_writable=True)
+
+    async def scenario(sandbox):
+        assert await shell(sandbox, "tiny") == CommandResult(0, b"tiny 2.0\n")
+        code = "import sys, tiny; print(sys.base_prefix); open(tiny.__file__, 'w')"
+        result = await python(sandbox, code)
+        assert (result.stdout, b"Read-only file system" in result.stderr) == (b"/usr\n", True)
+        assert (await shell(sandbox, f"ls {wheel}")).exit_code
+
+    with_spec(config, spec, scenario)
+    with pytest.raises(InputError, match=r"cannot be installed: .*`sandbox\.python`.*python9"):
+        with_spec(config, spec, scenario, python="python9")
 
 
 @pytest.mark.parametrize(

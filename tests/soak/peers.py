@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -35,6 +36,22 @@ def peer_python(name, *pip_commands):
                 assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
             made_by.write_text(recipe)
     return python
+
+
+def peer_programs(package, release):
+    """The `bin` folder of a package from conda-forge."""
+    folder = PEERS / package
+    PEERS.mkdir(parents=True, exist_ok=True)
+    with (PEERS / f"{package}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not list(folder.glob(f"conda-meta/{package}-{release}*.json")):
+            installer = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+            assert installer, f"{package} comes from conda-forge, so install micromamba"
+            command = [installer, "create", "--yes", "--prefix", folder, "--override-channels"]
+            command += ["--channel", "conda-forge", f"{package}={release}"]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=INSTALL_S)
+            assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return folder / "bin"
 
 
 def peer_source(package, release):

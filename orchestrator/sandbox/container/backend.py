@@ -18,28 +18,29 @@ from orchestrator.sandbox.base import (
     Sandbox,
     SandboxError,
     command_environment,
-    last_line,
     standalone_source,
 )
 from orchestrator.sandbox.container import host_python, init, privileges
+from orchestrator.sandbox.container.apptainer import Apptainer
 from orchestrator.sandbox.container.client import spawn_client
 from orchestrator.sandbox.container.docker import Docker
-from orchestrator.sandbox.container.runtime import SCRATCH, Launch, Runtime
+from orchestrator.sandbox.container.image_python import ImagePython, python_problem
+from orchestrator.sandbox.container.runtime import SCRATCH, Launch, Mount, Runtime
 from orchestrator.sandbox.container.sandbox import ContainerSandbox
 from orchestrator.sandbox.container.switching import SwitchingSandbox
+from orchestrator.sandbox.requirements.build import build_environment
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 
 RUNTIMES = ("podman", "docker")
 START_DEADLINE_S = 60.0
 DEFAULT_PYTHON = SandboxConfig().python
-VERSION_CHECK = "import sys; sys.exit(sys.version_info < (3, 10) and 'it is older than 3.10')"
-RESERVED_FOLDERS = ("/proc", "/sys", "/dev", host_python.TARGET)
+ENVIRONMENT = "/.rlrun-requirements"
+RESERVED_FOLDERS = ("/proc", "/sys", "/dev", host_python.TARGET, ENVIRONMENT)
 CAVEATS = {
     "memory": "{} has no memory cgroup here, so `memory_mb` limits each process but not their sum.",
     "processes": "{} has no pids cgroup here, so `processes` is not enforced.",
     "cpus": "{} has no cpu cgroup here, so a task's `cpus` is not enforced.",
 }
-UNLIMITED_ROOT = "in a writable image, `disk_mb` limits each file but not their sum."
 CHANGEABLE_PYTHON = (
     "rlrun's own Python cannot run in containers here, so its checks run on the image's, which a "
     "command in a writable image can change."
@@ -56,7 +57,8 @@ class ContainerBackend:
     ) -> None:
         self._config, self._spec = config, spec
         installed = next((each for each in RUNTIMES if shutil.which(each)), RUNTIMES[0])
-        self._runtime: Runtime = Docker(config.runtime or installed)
+        name = config.runtime or installed
+        self._runtime: Runtime = Apptainer() if name == Apptainer.name else Docker(name)
         self._launch: Launch | None = None
         self._python: Sequence[str] = [config.python]
         self._open: set[ContainerSandbox] = set()
@@ -69,12 +71,15 @@ class ContainerBackend:
             raise InputError(f"the `container` sandbox needs {wanted}; install it, or use `local`")
         if not config.image and not spec.build_context:
             raise InputError("the `container` sandbox needs an image; set `sandbox.image`")
-        if spec.requirements is not None:
-            raise InputError("the `container` sandbox cannot install requirements")
         _check_spec(spec)
         launch = Launch(config, spec, await self._runtime.image(config, spec), (config.python,))
         if own := await host_python.host_python():
             launch = replace(launch, interpreter=own.command, mounts=(own.mount,))
+        if environment := await build_environment(spec, ImagePython(launch, self._open_container)):
+            launch = replace(
+                launch, mounts=(*launch.mounts, Mount(environment.folder, ENVIRONMENT))
+            )
+            self._python = [f"{ENVIRONMENT}/bin/python"]
         self._launch = launch
 
     async def start(self) -> None:
@@ -89,8 +94,8 @@ class ContainerBackend:
         missing = [limit for limit, holds in sandbox.enforced.items() if not holds]
         self.caveats += [CAVEATS[limit].format(self._runtime.name) for limit in missing]
         self.caveats += self._runtime.caveats(self._launch)
-        if self._spec.is_writable:
-            self.caveats += [UNLIMITED_ROOT] + [CHANGEABLE_PYTHON] * _is_on_image(self._launch)
+        if self._spec.is_writable and _is_on_image(self._launch):
+            self.caveats.append(CHANGEABLE_PYTHON)
 
     async def open(self) -> Sandbox:
         assert self._launch
@@ -145,22 +150,21 @@ class ContainerBackend:
             return None
 
     async def _choose_python(self, launch: Launch, sandbox: ContainerSandbox) -> None:
-        check = await sandbox.exec([*self._python, "-S", "-c", VERSION_CHECK], START_DEADLINE_S)
-        if not check.exit_code:
+        if not (problem := await python_problem(sandbox, self._python[0])):
             return
         if self._python != [DEFAULT_PYTHON] or _is_on_image(launch):
             raise InputError(
                 f"{self._label} needs, as `sandbox.python`, Python 3.10 or later; "
-                f"`{self._config.python}` gives: {last_line(check.stderr)}"
+                f"`{self._config.python}` gives: {problem}"
             )
         self._python = launch.interpreter
         self.caveats += [BARE_PYTHON] * (not self._spec.is_writable)
 
-    async def _open_container(self, launch: Launch, **settings: Any) -> ContainerSandbox:
+    async def _open_container(self, launch: Launch) -> ContainerSandbox:
         name, runtime = f"rlrun-{uuid.uuid4().hex}", self._runtime
         source = standalone_source(supervision.__name__, privileges.__name__, init.__name__)
         command = runtime.run_command(name, launch, ["-I", "-S", "-B", "-X", "utf8", "-c", source])
-        settings = _init_settings(launch) | runtime.init_settings(launch) | settings
+        settings = _init_settings(launch) | runtime.init_settings(launch)
         client = await spawn_client(command, runtime.client_variables)
         removal = runtime.remove_command(name)
         sandbox = ContainerSandbox(name, client, self._python, removal, self._open.discard)
@@ -182,12 +186,16 @@ def _init_settings(launch: Launch) -> dict[str, Any]:
     """They go over stdin, since other users can read a command line."""
     config, spec, image = launch.config, launch.spec, launch.image
     fixed = command_environment(SCRATCH)
+    has_requirements = any(mount.target == ENVIRONMENT for mount in launch.mounts)
+    asked = {"VIRTUAL_ENV": ENVIRONMENT} if has_requirements else {}
+    asked |= dict(spec.variables)
     settings = {
         "memory_bytes": config.memory_mb * 2**20,
         "file_bytes": config.disk_mb * 2**20,
         "processes": config.processes,
         "cpus": spec.cpus,
-        "first_on_path": [],
+        "first_on_path": [f"{ENVIRONMENT}/bin"] * has_requirements,
+        "owner_of": next((mount.target for mount in launch.mounts if mount.is_writable), None),
     }
     if spec.is_writable:
         return settings | {
@@ -195,10 +203,10 @@ def _init_settings(launch: Launch) -> dict[str, Any]:
             "folders": spec.folders,
             "workdir": spec.workdir or image.workdir or "/",
             "defaults": {key: value for key, value in fixed.items() if value != SCRATCH},
-            "variables": {**image.variables, **dict(spec.variables)},
+            "variables": {**image.variables, **asked},
         }
     own = {k: v for k, v in image.variables.items() if not k.lower().endswith("_proxy")}
-    variables = own | fixed | dict(spec.variables)
+    variables = own | fixed | asked
     return settings | {"workdir": spec.workdir or SCRATCH, "defaults": {}, "variables": variables}
 
 

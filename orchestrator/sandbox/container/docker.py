@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.config.sandbox import SandboxConfig, is_image_path
 from orchestrator.errors import InputError
 from orchestrator.runtime.hardware import usable_cpu_count
 from orchestrator.sandbox.cache import cache_folder, holding_one_of
@@ -35,6 +35,7 @@ READ_ONLY = ("--read-only", f"--user={NOBODY}", "--security-opt=no-new-privilege
 WRITABLE = ("--user=0:0", *(f"--cap-add={name}" for name in ROOT_CAPABILITIES))
 PODMAN_ISOLATION = ("--read-only-tmpfs=false", "--http-proxy=false", "--image-volume=ignore")
 LOW_PORTS = "--sysctl=net.ipv4.ip_unprivileged_port_start=0"  # Docker's default
+UNLIMITED_ROOT = "in a writable image, `disk_mb` limits each file but not their sum."
 PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 BUILD_OPTIONS = {
     # Only Docker's format has `SHELL`. podman's bridge needs a firewall that it often can't set up.
@@ -54,7 +55,9 @@ class Docker:
         timeout_s = spec.build_timeout_s or config.build_timeout_s
         if spec.build_context:
             return await self._built(Path.cwd() / spec.build_context, timeout_s)
-        return await self._pulled(str(config.image), timeout_s)
+        if is_image_path(name := str(config.image)):
+            raise InputError(f'`{name}` is a path, so set sandbox.runtime to "apptainer"')
+        return await self._pulled(name, timeout_s)
 
     async def inspect(self, name: str) -> Image | str:
         """The image, or the reason why the runtime cannot describe it."""
@@ -108,7 +111,7 @@ class Docker:
         return {}
 
     def caveats(self, launch: Launch) -> list[str]:
-        return []
+        return [UNLIMITED_ROOT] * launch.spec.is_writable
 
     def _network_options(self, launch: Launch) -> list[str]:
         if launch.has_host_network:

@@ -85,7 +85,7 @@ class Commands:
             finish_isolation(**settings["isolation"])
         hide_memory()
         self._user = None
-        if "owner_of" in settings:
+        if settings["owner_of"]:  # so that what it writes there belongs to the host's user
             status = os.stat(settings["owner_of"])
             self._user = User(f"{status.st_uid}:{status.st_gid}")
         elif "user" in settings:
