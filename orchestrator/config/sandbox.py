@@ -25,8 +25,8 @@ class SandboxConfig(Section):
     """The sandboxes in which the model's code runs."""
 
     backend: Literal["local", "container", "collimate", "subprocess"] = "local"
-    """`local` isolates code with bubblewrap or Landlock, `container` with podman or docker, and
-    `collimate` on a Collimate service. `subprocess` does not isolate it at all."""
+    """`local` isolates code with bubblewrap or Landlock, `container` with podman, Docker or
+    Apptainer, and `collimate` on a Collimate service. `subprocess` does not isolate it at all."""
     concurrency: PositiveInt | None = None
     """How many sandboxes run at once; the rest wait. Default: on each node, one per core, plus two
     with `local`. With `collimate`, 24."""
