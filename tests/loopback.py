@@ -5,6 +5,7 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import ThreadingUnixStreamServer
 
 
 @dataclass
@@ -32,12 +33,17 @@ HANG_UP = Reply(0)
 class Loopback:
     """`answer` takes a `Request` and gives a `Reply`."""
 
-    def __init__(self, answer):
+    def __init__(self, answer, socket_path=None):
+        """With `socket_path`, it listens on that Unix socket instead."""
         self.requests, self._answer = [], answer
-        self._server = _Server(("127.0.0.1", 0), _Handler, bind_and_activate=False)
+        if socket_path:
+            self._server = _UnixServer(str(socket_path), _UnixHandler, bind_and_activate=False)
+        else:
+            self._server = _Server(("127.0.0.1", 0), _Handler, bind_and_activate=False)
         self._server.owner = self
         self._server.server_bind()
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        address = self._server.server_address
+        self.url = f"unix://{address}" if socket_path else f"http://127.0.0.1:{address[1]}"
         self._thread = threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True)
 
     def listen(self):
@@ -68,6 +74,13 @@ class _Server(ThreadingHTTPServer):
     request_queue_size = 1024
 
 
+class _UnixServer(ThreadingUnixStreamServer):
+    daemon_threads, request_queue_size = True, 1024
+
+    def get_request(self):
+        return super().get_request()[0], ("", 0)
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -77,9 +90,9 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def serve(self):
-        raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        raw = self.read_body()
         headers = self.headers["Authorization"], self.headers["Content-Type"]
-        body = json.loads(raw) if raw else None
+        body = raw if "proto" in (headers[1] or "") else json.loads(raw) if raw else None
         request = Request(
             self.command, self.path, body, *headers, self.client_address[1], self.headers
         )
@@ -103,7 +116,19 @@ class _Handler(BaseHTTPRequestHandler):
         for piece in pieces:
             self.wfile.write(piece)
 
-    do_GET = do_POST = do_DELETE = serve  # noqa: N815
+    def read_body(self):
+        if self.headers["Transfer-Encoding"] != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        raw = b""
+        while chunk := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]:
+            raw += chunk
+        return raw
+
+    do_GET = do_POST = do_PUT = do_DELETE = serve  # noqa: N815
 
     def log_message(self, *_):
         pass
+
+
+class _UnixHandler(_Handler):
+    disable_nagle_algorithm = False

@@ -54,7 +54,7 @@ def burst(
     overrides: Overrides = None,
     variables: Vars = None,
     backend: Annotated[
-        str | None, typer.Option(help="local, container, collimate or subprocess.")
+        str | None, typer.Option(help="local, container, prime, collimate or subprocess.")
     ] = None,
     preload: Annotated[
         list[str] | None,

@@ -169,7 +169,7 @@ def _preset_or_import_path(value: object) -> object:
     return _import_path(value) if isinstance(value, str) and ":" in value else value
 
 
-def _url(value: str) -> str:
+def http_url(value: str) -> str:
     try:
         parts = urlsplit(value)
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -205,7 +205,7 @@ RewardModelSource = Annotated[_ExtraModel, Product.REWARD_MODEL]
 TrainedModelSource = Annotated[_ExtraModel, Product.POLICY, Product.REWARD_MODEL]
 ImportPath = Annotated[str, BeforeValidator(_import_path), InputType.CODE]
 NameOrImportPath = Annotated[str, BeforeValidator(_preset_or_import_path), InputType.CODE]
-Url = Annotated[str, AfterValidator(_url)]
+Url = Annotated[str, AfterValidator(http_url)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]

@@ -31,6 +31,7 @@ MAX_REPLY_BYTES = 32 * 2**20
 # Many servers close an idle connection after 5 s, and a request sent at that moment is lost.
 KEEP_ALIVE_S = 4.0
 MAX_SERVER_MESSAGE = 400
+UNIX_SCHEME = "unix://"
 
 HttpFailure = Literal["unreachable", "timeout", "broken", "malformed", "too_large", "status"]
 
@@ -84,11 +85,13 @@ class HttpClient:
         is_direct: bool = False,
     ) -> None:
         """The key is sent as a bearer token, and also in `key_header`. A direct client ignores the
-        proxy settings in the environment."""
+        proxy settings in the environment. A URL such as `unix:///run/app.sock` names a socket."""
+        self._socket = url.removeprefix(UNIX_SCHEME) if url.startswith(UNIX_SCHEME) else None
         self._is_direct = is_direct
-        self._parts = urlsplit(url)
+        self._parts = urlsplit("http://localhost" if self._socket else url)
         self._base = self._parts.path.rstrip("/")
-        self.url = f"{self._parts.scheme}://{self._parts.netloc.rpartition('@')[2]}{self._base}"
+        host = self._parts.netloc.rpartition("@")[2]
+        self.url = url if self._socket else f"{self._parts.scheme}://{host}{self._base}"
         """The URL for messages. It leaves out the user name and the query, which may be secret."""
         self._size, self._max_reply_bytes = connections, max_reply_bytes
         self._key = key
@@ -143,6 +146,9 @@ class HttpClient:
     def _new_client(self) -> httpx.AsyncClient:
         # No cap, or a connection that a cancellation left half closed would block the next.
         limits = httpx.Limits(max_keepalive_connections=1, keepalive_expiry=KEEP_ALIVE_S)
+        if self._socket:  # a client with a transport of its own uses no proxy
+            transport = httpx.AsyncHTTPTransport(verify=_tls(), limits=limits, uds=self._socket)
+            return httpx.AsyncClient(headers=self._headers, timeout=None, transport=transport)
         return httpx.AsyncClient(
             headers=self._headers,
             verify=_tls(),

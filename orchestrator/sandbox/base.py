@@ -57,7 +57,9 @@ class Sandbox(ABC):
     async def switch(self, user: str | None, has_network: bool) -> None:
         """From now on, runs commands on the same files as this user, with or without a network.
         None is the image's own user."""
-        raise InputError("only a writable `container` sandbox can change its user or its network")
+        raise InputError(
+            "only a writable `container` or `prime` sandbox can change its user or network"
+        )
 
     # Files go through commands, so that a symbolic link cannot lead outside the sandbox.
 

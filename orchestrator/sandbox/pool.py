@@ -27,6 +27,7 @@ BACKENDS = {
     "local": "orchestrator.sandbox.local.backend:LocalBackend",
     "container": "orchestrator.sandbox.container.backend:ContainerBackend",
     "collimate": "orchestrator.integrations.collimate.backend:CollimateBackend",
+    "prime": "orchestrator.integrations.prime.backend:PrimeBackend",
     "subprocess": "orchestrator.sandbox.subprocess:SubprocessBackend",
 }
 START_DEADLINE_S = 600.0
@@ -90,7 +91,11 @@ class SandboxPool:
         self._nodes = nodes or LocalSandboxNodes()
         self.backend, cores = config.backend, self._nodes.sandbox_cores
         # Local sandboxes don't count time spent waiting for a core, so a few more do no harm.
-        defaults = {"collimate": REMOTE_CONCURRENCY, "local": sum(cores) + 2 * len(cores)}
+        defaults = {
+            "collimate": REMOTE_CONCURRENCY,
+            "prime": REMOTE_CONCURRENCY,
+            "local": sum(cores) + 2 * len(cores),
+        }
         self.concurrency = config.concurrency or defaults.get(config.backend) or sum(cores)
         self._slots = asyncio.Semaphore(self.concurrency)
         self._launches: dict[SandboxSpec, _Launch] = {}

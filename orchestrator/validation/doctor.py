@@ -40,6 +40,7 @@ EXTRAS = {
     "data": (("datasets", "pyarrow"), "Parquet and hub data sets"),
     "quantization": (("bitsandbytes",), "`model.quantization` and `adamw_8bit`"),
     "mcp": (("mcp",), "`environment.mcp`"),
+    "prime": (("prime-sandboxes",), '`sandbox.backend = "prime"`'),
     "ray": (("ray",), '`compute.executor = "ray"`'),
     "sweep": (("optuna",), "`sweep.search`"),
     "tensorboard": (("tensorboard",), "`tracking.tensorboard`"),

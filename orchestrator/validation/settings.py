@@ -23,16 +23,17 @@ from orchestrator.wording import either
 BACKEND = "sandbox.backend"
 BACKENDS_BY_KEY = {
     "preload": ("local",),
-    "image": ("container",),
+    "image": ("container", "prime", "collimate"),
     "runtime": ("container",),
-    "build_timeout_s": ("container",),
+    "build_timeout_s": ("container", "prime", "collimate"),
     "urls": ("collimate",),
     "gateway": ("collimate",),
     "template": ("collimate",),
-    "api_key_env": ("collimate",),
-    "python": ("container", "collimate"),
+    "api_key_env": ("prime", "collimate"),
+    "lifetime_minutes": ("prime",),
+    "python": ("container", "prime", "collimate"),
 }
-REQUIRED_BY_BACKEND = {"container": ("image",), "collimate": ("urls", "template")}
+REQUIRED_BY_BACKEND = {"container": ("image",), "collimate": ("urls",)}
 
 
 def duplicate_names(names: Iterable[tuple[str, str | None]], what: str) -> Iterator[Issue]:
@@ -197,8 +198,23 @@ def check_sandbox(context: CheckContext) -> Iterator[Issue]:
             "`subprocess` does not isolate, so the model's code can read and change your files; "
             "use `local` or `container` if you can",
         )
-    lacks_key = sandbox.backend == "collimate" and sandbox.gateway and not sandbox.api_key_env
-    if lacks_key and context.settings.table_needs.sandbox:
+
+
+def check_collimate(context: CheckContext) -> Iterator[Issue]:
+    sandbox = context.settings.sandbox
+    if sandbox.backend != "collimate":
+        return
+    if sandbox.template and sandbox.image:
+        message = "cannot be used with `template`; remove one of them"
+        yield context.error("sandbox.image", message, "sandbox.template")
+    if not (sandbox.template or sandbox.image or sandbox.requirements):
+        message = "is required by the `collimate` backend; set it, or an `image` to bake"
+        yield context.error("sandbox.template", message, BACKEND)
+    for name in ("image", "requirements"):
+        if getattr(sandbox, name) and not sandbox.gateway:
+            message = "needs a template to be baked, which only Collimate's gateway can do"
+            yield context.error(f"sandbox.{name}", message, "sandbox.gateway", BACKEND)
+    if sandbox.gateway and not sandbox.api_key_env and context.settings.table_needs.sandbox:
         message = "is required by a gateway; set it to the name of the variable that holds the key"
         yield context.warning("sandbox.api_key_env", message, "sandbox.gateway", blocks_launch=True)
 
@@ -243,4 +259,5 @@ STAGE_CHECKS = (
     check_gates,
     check_gates_have_a_baseline,
     check_sandbox,
+    check_collimate,
 )

@@ -11,7 +11,7 @@ from tests.sandbox.image import imported_image
 
 SLOW = [
     pytest.param(name, marks=pytest.mark.slow)
-    for name in ("landlock", "container", "collimate-daemon", "collimate-gateway")
+    for name in ("landlock", "container", "collimate-daemon", "collimate-gateway", "prime")
 ]
 
 
@@ -32,6 +32,11 @@ def backend(request, monkeypatch):
     elif request.param == "landlock":
         hide_bubblewrap(monkeypatch)
         yield SandboxConfig()
+    elif request.param == "prime":
+        from tests.integrations.prime.server import serving
+
+        with serving() as config:
+            yield config
     elif request.param == "container":
         yield SandboxConfig(
             backend="container", runtime="podman", image=request.getfixturevalue("image")

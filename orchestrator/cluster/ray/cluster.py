@@ -275,7 +275,7 @@ class RayCluster:
     def sandbox_backend(
         self, config: SandboxConfig, hidden: Sequence[Path], spec: SandboxSpec
     ) -> SandboxBackend:
-        if config.backend == "collimate":  # its sandboxes run elsewhere
+        if config.backend in ("collimate", "prime"):  # its sandboxes run elsewhere
             return build_sandbox_backend(config, hidden, spec)
         return RaySandboxBackend(self._sandbox_hosts, config, hidden, spec)
 

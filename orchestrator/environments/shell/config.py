@@ -43,7 +43,7 @@ class ShellConfig(ShellSettings, RowsConfig):
     """How much of the end of a command's stdout, and of its stderr, the model is shown."""
     capacity: PositiveInt | None = None
     """The most concurrent episodes. Default: 32 with `container`, 24 with
-    `collimate` and else 256, or `sandbox.concurrency` if that is more."""
+    `collimate` or `prime`, and else 256, or `sandbox.concurrency` if that is more."""
 
     uses_sandbox = True
 

@@ -33,6 +33,7 @@ DEFAULT_CAPACITY = {
     "subprocess": 256,
     "container": 32,
     "collimate": REMOTE_CONCURRENCY,
+    "prime": REMOTE_CONCURRENCY,
 }
 
 

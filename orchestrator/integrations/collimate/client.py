@@ -1,11 +1,13 @@
 """The HTTP client of a Collimate daemon or gateway, with its rules for retries."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from orchestrator.runtime.http import HttpClient, HttpError, RetryRule
+from orchestrator.runtime.http import MAX_SERVER_MESSAGE, HttpClient, HttpError, RetryRule
 
 CONNECTIONS = 4096  # made on demand; the pool of sandboxes is what bounds them
 QUERY_DEADLINE_S = 10.0
@@ -65,11 +67,20 @@ GATEWAY = CollimateApi(
 )
 
 
+class _CollimateHttp(HttpClient):
+    def error_reason(self, body: bytearray) -> str:
+        with suppress(ValueError, RecursionError):
+            match json.loads(body):
+                case {"message": str(message)}:  # the gateway's form
+                    return message
+        return super().error_reason(body)
+
+
 class CollimateNode:
     """A client of one daemon or gateway. Every failure is an `HttpError`."""
 
     def __init__(self, url: str, api: CollimateApi, key: str = "") -> None:
-        self._http = HttpClient(url, CONNECTIONS, key)
+        self._http = _CollimateHttp(url, CONNECTIONS, key)
         self._api = api
         self.url = self._http.url
 
@@ -78,9 +89,11 @@ class CollimateNode:
             "GET", "/v1/health", None, QUERY_DEADLINE_S, self._api.is_transient
         )
 
-    async def create(self, template: str) -> str:
+    async def create(self, template: str, blocks_network: bool = False) -> str:
         api = self._api
-        body = {api.template_field: template}
+        body: dict[str, object] = {api.template_field: template}
+        if blocks_network:
+            body["egress"] = {"mode": "none"}
         reply = await self._request("POST", api.route, body, CREATE_DEADLINE_S, api.never_started)
         if not isinstance(session := reply.get(api.id_field), str) or not session:
             raise HttpError("malformed", f"{self.url} gave no id for the session that it made")
@@ -105,6 +118,26 @@ class CollimateNode:
         except HttpError as error:
             if error.status not in (404, 410):
                 raise
+
+    async def bake(self, name: str, image: str, ready: dict[str, object]) -> str:
+        """Returns the template's id. The gateway bakes a name once, so this is safe to repeat."""
+        # Warm machines are billed, and the gateway adds more as they are used.
+        body = {"name": name, "image": image, "pool": {"width": 1}}
+        body |= {"ready": ready} if ready else {}
+        reply = await self._request(
+            "POST", "/v1/templates", body, CREATE_DEADLINE_S, self._api.is_transient
+        )
+        if not isinstance(template := reply.get("id"), str) or not template:
+            raise HttpError("malformed", f"{self.url} gave no id for the template")
+        return template
+
+    async def template(self, template: str) -> dict[str, Any]:
+        path = f"/v1/templates/{quote(template, safe='')}"
+        return await self._request("GET", path, None, QUERY_DEADLINE_S, self._api.is_transient)
+
+    def quote(self, words: object) -> str:
+        """The end of the service's words, on one line and without the key."""
+        return " ".join(self._http.redact(str(words)).split())[-MAX_SERVER_MESSAGE:]
 
     async def close(self) -> None:
         await self._http.close()

@@ -1,42 +1,47 @@
-"""A stand-in for Collimate's daemon and gateway. It runs commands here, without isolation."""
+"""A stand-in for Collimate's daemon and gateway."""
 
 import os
 import secrets
-import shutil
-import signal
-import subprocess
-import sys
-import tempfile
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from unittest import mock
 
 from orchestrator.config.sandbox import SandboxConfig
 from tests.loopback import Loopback, Reply
+from tests.sandbox.machine import Machine, require_machines
 
 TEMPLATE, KEY, KEY_VARIABLE = "py", "col_test_0123456789", "RLRUN_TEST_COLLIMATE_KEY"
+IMAGE = "python:3.12-slim"
 MAX_OUTPUT_BYTES, MAX_TIMEOUT_S = 16 * 2**20, 3600
-# Under root the code runs as another user, who may not see an interpreter in root's home.
-PYTHON = "/usr/bin/python3" if os.getuid() == 0 else sys.executable
+
+
+@dataclass
+class Template:
+    image: str = IMAGE
+    has_network: bool = True
+    machine: Machine | None = None
+    """The one that it was baked in."""
+    phases: list = field(default_factory=lambda: ["Live"])
+    """What polls see in turn. The last one stays."""
+    error: str = ""
 
 
 class CollimateServer(Loopback):
-    def __init__(self, gateway=False, user=None):
+    def __init__(self, gateway=False, user=None, socket_path=None):
         """`user` is the uid of the guest's shell, and needs root."""
-        super().__init__(self._route)
+        super().__init__(self._route, socket_path)
         self.gateway, self.user, self.is_draining = gateway, user, False
-        self.sessions = {}
-        self.faults = {"health": [], "create": [], "exec": [], "delete": []}
+        self.sessions, self.templates = {}, {TEMPLATE: Template()}
+        self.faults = {name: [] for name in ("health", "create", "exec", "delete", "bake", "poll")}
         """Replies to give, one a request, in place of doing the work."""
         self.operations = []
 
     def config(self, **settings):
         key = {"gateway": True, "api_key_env": KEY_VARIABLE} if self.gateway else {}
-        usual = {"urls": [self.url], "template": TEMPLATE, "python": PYTHON, **key}
+        usual = {"urls": [self.url], "template": TEMPLATE, **key}
         return SandboxConfig(backend="collimate", **usual | settings)
 
-    def error(self, status, code, **headers):
-        words = f"no luck with {KEY}"
+    def error(self, status, code, words=f"no luck with {KEY}", **headers):
         body = (
             {"code": code, "message": words}
             if self.gateway
@@ -48,6 +53,9 @@ class CollimateServer(Loopback):
         super().close()
         for session in list(self.sessions):
             self._delete(session)
+        for template in self.templates.values():
+            if template.machine:
+                template.machine.delete()
 
     def _route(self, request):
         noun = "sandboxes" if self.gateway else "sessions"
@@ -60,6 +68,10 @@ class CollimateServer(Loopback):
                 operation = "exec"
             case "DELETE", ["v1", route, session] if route == noun:
                 operation = "delete"
+            case "POST", ["v1", "templates"] if self.gateway:
+                operation = "bake"
+            case "GET", ["v1", "templates", template] if self.gateway:
+                operation = "poll"
             case _:
                 return self.error(404, "not_found")
         self.operations.append(operation)
@@ -72,6 +84,8 @@ class CollimateServer(Loopback):
             return self.error(401, "unauthorized")
         if self.is_draining and operation != "delete":
             return self.error(503, "draining")
+        if operation in ("bake", "poll"):
+            return self._bake(request.body) if operation == "bake" else self._poll(template)
         if operation == "create":
             return self.create_session(request.body)
         if session not in self.sessions:
@@ -79,71 +93,61 @@ class CollimateServer(Loopback):
         return self._exec(session, request.body) if operation == "exec" else self._delete(session)
 
     def create_session(self, body):
-        if body.get("template" if self.gateway else "template_id") != TEMPLATE:
+        template = self.templates.get(body.get("template" if self.gateway else "template_id"))
+        if not template or template.phases != ["Live"]:
             return self.error(404, "not_found" if self.gateway else "no_template")
-        session, folder = (
-            secrets.token_hex(8),
-            Path(tempfile.mkdtemp(prefix="collimate-")).resolve(),
-        )
-        folder.chmod(0o755)
-        if self.user:
-            os.chown(folder, self.user, self.user)
-        self.sessions[session] = folder
+        if "egress" in body and not template.has_network:
+            return self.error(400, "bad_request", "template is vsock-only")
+        session, disk = secrets.token_hex(8), template.machine and template.machine.root
+        has_network = template.has_network and body.get("egress") != {"mode": "none"}
+        self.sessions[session] = Machine(disk, has_network, self.user)
         return Reply(201, {"id" if self.gateway else "session_id": session})
 
+    def _bake(self, body):
+        name, ready = f"t-{body['name']}", body.get("ready", {})
+        if name not in self.templates:
+            machine = Machine(has_network=ready.get("network", False))
+            exit_code, output = machine.run(ready["cmd"]) if "cmd" in ready else (0, b"")
+            machine.halt()
+            error = output.decode() * bool(exit_code)
+            if body["image"] != IMAGE:
+                error = f"manifest unknown, with {KEY}"
+            phases = ["Pending", "Converting", "Distributing", "Failed" if error else "Live"]
+            self.templates[name] = Template(IMAGE, machine.has_network, machine, phases, error)
+        return Reply(202, {"id": name, "name": body["name"], "phase": "Pending"})
+
+    def _poll(self, name):
+        if not (template := self.templates.get(name)):
+            return self.error(404, "not_found")
+        phase = template.phases.pop(0) if template.phases[1:] else template.phases[0]
+        status = {"id": name, "image": template.image, "phase": phase, "error": template.error}
+        return Reply(
+            200, status | {"converge_state": "converged" if phase == "Live" else "converging"}
+        )
+
     def _exec(self, session, body):
-        folder, script, timeout_s = self.sessions[session], body["command"], body["timeout_seconds"]
+        timeout_s = body["timeout_seconds"]
         if not isinstance(timeout_s, int) or timeout_s > MAX_TIMEOUT_S:
             return self.error(400, "bad_request")
-        try:
-            # The outer shell stays, with the script in its command line, as a guest's might.
-            done = subprocess.run(
-                ["sh", "-c", 'sh -c "$0"; exit $?', script],
-                cwd=folder,
-                env={"PATH": "/usr/local/bin:/usr/bin:/bin", "TMPDIR": str(folder), "GUEST": "1"},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                timeout=timeout_s,
-                start_new_session=True,
-                user=self.user,
-            )
-            exit_code, output = done.returncode, done.stdout[:MAX_OUTPUT_BYTES]
-        except subprocess.TimeoutExpired:
-            _kill_all_in(folder)
+        exit_code, output = self.sessions[session].run(body["command"], timeout_s)
+        if session not in self.sessions:
+            return self.error(410, "session_gone")
+        if exit_code is None:
             exit_code, output = -1, b"timed out"
-        except OSError:
-            return self.error(500, "internal")
-        text = output.decode(errors="replace")
+        text = output[:MAX_OUTPUT_BYTES].decode(errors="replace")
         return Reply(200, {"stdout": text, "stderr": "", "exit_code": exit_code})
 
     def _delete(self, session):
-        if folder := self.sessions.pop(session, None):
-            _kill_all_in(folder)
-            shutil.rmtree(folder, ignore_errors=True)
+        if machine := self.sessions.pop(session, None):
+            machine.delete()
         return Reply(200, {"deleted": True})
 
 
-def processes_in(folder):
-    """Only what a session started works in its folder."""
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            if (process / "cwd").readlink().is_relative_to(folder):
-                found.append(int(process.name))
-    return found
-
-
-def _kill_all_in(folder):
-    while found := processes_in(folder):
-        for process in found:
-            with suppress(ProcessLookupError):
-                os.kill(process, signal.SIGKILL)
-
-
 @contextmanager
-def running(gateway=False, user=None):
-    with CollimateServer(gateway, user) as server, mock.patch.dict(os.environ, {KEY_VARIABLE: KEY}):
+def running(gateway=False, user=None, socket_path=None):
+    require_machines()
+    server = CollimateServer(gateway, user, socket_path)
+    with server, mock.patch.dict(os.environ, {KEY_VARIABLE: KEY}):
         yield server
 
 

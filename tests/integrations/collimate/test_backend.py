@@ -29,6 +29,7 @@ def started(config, work=None):
     async def main():
         backend = CollimateBackend(config)
         try:
+            await backend.build()
             await backend.start()
             return work and await work(backend)
         finally:

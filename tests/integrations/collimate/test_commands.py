@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
-from orchestrator.integrations.collimate.backend import SAME_USER, CollimateBackend
+from orchestrator.integrations.collimate.backend import CollimateBackend
 from orchestrator.sandbox.base import CommandResult
+from orchestrator.sandbox.remote.sandbox import SAME_USER
 from orchestrator.sandbox.supervision import MAX_OUTPUT_BYTES
-from tests.integrations.collimate.server import processes_in, running
+from tests.integrations.collimate.server import running
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a guest is always Linux")
 IS_ROOT = os.getuid() == 0
@@ -20,9 +21,10 @@ class Guest:
     def __init__(self, server, runner):
         self.server, self.wait = server, runner.run
         self.backend = CollimateBackend(server.config(memory_mb=256, disk_mb=1))
+        self.wait(self.backend.build())
         self.wait(self.backend.start())
         self.sandbox = self.wait(self.backend.open())
-        (self.folder,) = server.sessions.values()
+        (self.machine,) = server.sessions.values()
 
     def run(self, *command, timeout_s=20, stdin=b""):
         return self.wait(self.sandbox.exec(command, timeout_s, stdin))
@@ -106,7 +108,7 @@ def test_children_end_with_the_command(guest):
     assert guest.run("sh", "-c", "(setsid sleep 60 &); sleep 60 & echo done") == CommandResult(
         0, b"done\n"
     )
-    assert processes_in(guest.folder) == []
+    assert guest.machine.processes() == []
 
 
 def test_limits_are_set(guest):
@@ -125,15 +127,14 @@ def test_code_under_a_root_template_has_a_user_of_its_own(guest):
 def test_no_copy_of_stdin_is_left(rootless):
     source = """
 import glob, os, sys
-secret, folder = sys.stdin.buffer.read(), os.path.abspath("../..")
+secret = sys.stdin.buffer.read()
 os.close(0)
 print(glob.glob("../*"))
 for process in glob.glob("/proc/[0-9]*"):
     try:
-        if os.readlink(process + "/cwd").startswith(folder):
-            assert secret not in open(process + "/cmdline", "rb").read()
-            assert b"aGlkZGVu" + b"IHRlc3Rz" not in open(process + "/cmdline", "rb").read()
-            assert not any(".stdin" in os.readlink(fd) for fd in glob.glob(process + "/fd/*"))
+        assert secret not in open(process + "/cmdline", "rb").read()
+        assert b"aGlkZGVu" + b"IHRlc3Rz" not in open(process + "/cmdline", "rb").read()
+        assert not any(".stdin" in os.readlink(fd) for fd in glob.glob(process + "/fd/*"))
     except OSError:
         pass
 """
@@ -149,7 +150,7 @@ def test_killing_the_supervisor_is_a_failed_command(rootless):
 
 
 def test_stopping_the_supervisor_is_a_timeout(rootless, monkeypatch):
-    monkeypatch.setattr("orchestrator.integrations.collimate.backend.GRACE_S", 0)
+    monkeypatch.setattr("orchestrator.sandbox.remote.sandbox.GRACE_S", 0)
     assert rootless.run("sh", "-c", "kill -STOP $PPID", timeout_s=1) == CommandResult(
         137, exceeded="time"
     )
@@ -158,9 +159,10 @@ def test_stopping_the_supervisor_is_a_timeout(rootless, monkeypatch):
 def test_wrecking_the_folder_fails_later_commands(rootless):
     rootless.run("sh", "-c", "chmod 0 . ..")
     assert rootless.run("true", stdin=b"x").exit_code == rootless.run("true").exit_code == 137
-    for folder in rootless.folder.glob("*"):
-        folder.chmod(0o700)
-        (folder / "scratch").chmod(0o700)
+    for folder in rootless.machine.root.glob("tmp/*"):
+        if not folder.stat().st_mode & 0o700:  # or a user could not delete it
+            folder.chmod(0o700)
+            (folder / "scratch").chmod(0o700)
 
 
 def test_printing_a_report_forges_nothing(guest):
@@ -174,5 +176,5 @@ def test_printing_a_report_forges_nothing(guest):
 def test_a_fork_bomb_ends_at_its_timeout(guest):
     source = "import os, time\nwhile True:\n  try: os.fork() or os.setsid()\n  except OSError: time.sleep(0.01)"
     assert guest.run("python", "-c", source, timeout_s=0.5) == CommandResult(137, exceeded="time")
-    assert processes_in(guest.folder) == []
+    assert guest.machine.processes() == []
     assert guest.run("echo", "next") == CommandResult(0, b"next\n")

@@ -2,23 +2,28 @@
 
 import asyncio
 import os
+import sys
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.errors import InputError
 from orchestrator.integrations.collimate.backend import CollimateBackend
 from orchestrator.integrations.collimate.client import DAEMON, GATEWAY, CollimateNode
+from orchestrator.integrations.collimate.templates import bake
 from orchestrator.runtime.http import HttpError
 from orchestrator.sandbox.base import CommandResult
-from tests.integrations.collimate.server import KEY, PYTHON, TEMPLATE, running
+from tests.integrations.collimate.server import IMAGE, KEY, TEMPLATE, running
 from tests.loopback import HANG_UP, Reply
 
 pytestmark = pytest.mark.slow
 either_service = pytest.mark.parametrize("gateway", [False, True], ids=["daemon", "gateway"])
+# Their stand-in runs commands on the host, where another user may not see a Python in root's home.
+PYTHON = "/usr/bin/python3" if os.getuid() == 0 else sys.executable
 CODES = [
     "",
     "at_capacity",
@@ -34,6 +39,8 @@ def their_client(server):
 
     if server.gateway:
         return GatewayClient(KEY, server.url, backoff=0)
+    if server.url.startswith("unix:"):
+        return CollimateClient(unix_socket=server.url.removeprefix("unix://"), backoff=0)
     return CollimateClient(server.url, backoff=0)
 
 
@@ -51,17 +58,20 @@ def sent(server, session="s"):
     return requests
 
 
-@either_service
-def test_a_lifecycle_sends_the_same_requests(gateway):
-    with running(gateway) as server, asyncio.Runner() as runner:
+@pytest.mark.parametrize("egress", [None, {"mode": "none"}], ids=["open", "blocked"])
+@pytest.mark.parametrize("service", ["daemon", "socket", "gateway"])
+def test_a_lifecycle_sends_the_same_requests(service, egress, socket_path):
+    path = socket_path if service == "socket" else None
+    with running(service == "gateway", socket_path=path) as server, asyncio.Runner() as runner:
         client, node = their_client(server), our_node(server)
-        health, session = client.health(), client.create_session(TEMPLATE)["session_id"]
+        health = client.health()
+        session = client.create_session(TEMPLATE, egress=egress)["session_id"]
         result = client.session_exec(session, command="echo é; exit 3", timeout_seconds=7)
         client.delete_session(session)
         theirs = sent(server, session)
 
         assert runner.run(node.health()) == health
-        session = runner.run(node.create(TEMPLATE))
+        session = runner.run(node.create(TEMPLATE, blocks_network=bool(egress)))
         ours = runner.run(node.run(session, "echo é; exit 3", 7))
         assert ours == (result["exit_code"], result["stdout"]) == (3, "é\n")
         runner.run(node.delete(session))
@@ -86,6 +96,12 @@ def test_every_fault_is_retried_as_often(gateway, monkeypatch):
             ),
             "delete": (lambda: client.delete_session("s"), lambda: node.delete("s")),
         }
+        if gateway:
+            operations["poll"] = (lambda: client.get_template("t"), lambda: node.template("t"))
+            operations["bake"] = (
+                lambda: client.create_template(name="t", image=IMAGE, width=1),
+                lambda: node.bake("t", IMAGE, {}),
+            )
         statuses = [400, 401, 404, 410, 429, 500, 501, 502, 503, 504]
         faults = [server.error(status, code) for status in statuses for code in CODES]
         for fault in [*faults, HANG_UP, Reply(200, b"<html>")]:
@@ -100,6 +116,47 @@ def test_every_fault_is_retried_as_often(gateway, monkeypatch):
         runner.run(node.close())
 
 
+@pytest.mark.parametrize(
+    ("image", "script", "failure"),
+    [
+        (IMAGE, None, None),
+        (IMAGE, "true", None),
+        (IMAGE, "echo no pip; false", "no pip"),
+        ("no:such", None, "manifest unknown"),
+    ],
+)
+def test_a_bake_sends_the_same_requests(image, script, failure, monkeypatch):
+    from collimate_rl import template as theirs
+
+    if (script or failure) and not hasattr(theirs, "TemplateBakeFailed"):
+        pytest.skip("release 0.3.0 knows neither a bake's network nor its failure")
+
+    def outcome(error):
+        return pytest.raises(error, match=failure) if failure else nullcontext()
+
+    monkeypatch.setattr("orchestrator.integrations.collimate.templates.POLL_S", 0)
+    with (
+        running(gateway=True) as first,
+        running(gateway=True) as second,
+        asyncio.Runner() as runner,
+    ):
+        node = our_node(first)
+        with outcome(InputError):
+            runner.run(bake(node, image, script, has_network=False, timeout_s=60))
+        runner.run(node.close())
+        name, ready = (
+            first.requests[0].body["name"],
+            script and theirs.Ready(cmd=script, network=True),
+        )
+        handle = theirs.Template.bake(
+            their_client(second), name=name, image=image, ready=ready, width=1
+        )
+        with outcome(failure and theirs.TemplateBakeFailed):
+            handle.wait(poll_interval=0)
+        assert first.requests == second.requests
+        assert first.operations == ["bake", *["poll"] * 4]
+
+
 def test_their_stand_in_runs_our_sandboxes(monkeypatch):
     from collimate_rl import CollimateClient
     from collimate_rl.local_backend import LocalCollimateBackend
@@ -107,6 +164,7 @@ def test_their_stand_in_runs_our_sandboxes(monkeypatch):
     async def main(url):
         config = SandboxConfig(backend="collimate", urls=[url], template="py", python=PYTHON)
         backend, data = CollimateBackend(config), os.urandom(200_000)
+        await backend.build()
         await backend.start()
         sandbox = await backend.open()
         await sandbox.write_file("a/b", data)

@@ -1,0 +1,1 @@
+"""Sandboxes on Prime Intellect's service, through the `prime-sandboxes` package."""

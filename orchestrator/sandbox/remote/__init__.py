@@ -1,0 +1,1 @@
+"""What the backends share whose sandboxes are virtual machines of a service."""

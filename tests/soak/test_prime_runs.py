@@ -1,0 +1,77 @@
+"""Whole commands with the bare `backend = "prime"`, against the stand-in."""
+
+import json
+import signal
+
+import pytest
+
+from orchestrator.sandbox.requirements.own_pytest import copy_pytest
+from tests.configs import write
+from tests.integrations.prime.server import IMAGE, KEY, running
+from tests.project import Project, rlrun, write_lines
+from tests.sandbox.driving import PATIENCE_S, Sleeper, bursting, eventually
+
+pytestmark = pytest.mark.soak
+TABLE = '[sandbox]\nbackend = "prime"\n'
+TEST = "from calc import add\ndef test_add(): assert add(2, 3) == 5\n"
+FIX = "echo 'def add(a, b): return a + b' > calc.py"
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Its image has `python` and pytest."""
+    (packages := tmp_path / "packages").mkdir()
+    packages.chmod(0o755)
+    copy_pytest(packages)
+    (tools := tmp_path / "tools").mkdir()
+    tools.chmod(0o755)
+    (tools / "python").symlink_to("/usr/bin/python3")
+    options = [
+        "--ro-bind",
+        packages,
+        "/usr/lib/python3/dist-packages",
+        "--ro-bind",
+        tools,
+        "/opt/bin",
+    ]
+    with running() as server:
+        server.images[IMAGE] = {"options": options}
+        yield server
+        assert server.created
+        assert not server.boxes
+
+
+def test_code_is_graded(server, tmp_path):
+    grader = '[environment]\nkind = "dataset"\ngraders = [{ kind = "io_tests" }]\n'
+    config = write(tmp_path / "config.toml", grader, TABLE)
+    replies = ["print(int(input()) * 2)", "print(5)", "import os; os._exit(0)"]
+    rows = [{"tests": [{"input": "2", "output": "4"}], "completion": each} for each in replies]
+    result = rlrun("grade", config, write_lines(tmp_path / "rows.jsonl", rows))
+    assert [json.loads(line)["reward"] for line in result.stdout.splitlines()] == [1, 0, 0]
+
+
+def test_a_shell_task_passes_preflight_and_the_key_is_not_saved(server, tmp_path, tiny_model):
+    project = Project(tmp_path, tiny_model)
+    row = {"verify": "python -m pytest -q test_calc.py", "solution": FIX}
+    row |= {
+        "task_files": {"calc.py": "def add(a, b): return 0"},
+        "verifier_files": {"test_calc.py": TEST},
+    }
+    write_lines(tmp_path / "train.jsonl", [row | {"prompt": f"Fix it{end}"} for end in "!?"])
+    shell = '[environment]\nkind = "shell"\ntrain = "train.jsonl"\n'
+    project.config = write(tmp_path / "shell.toml", 'extends = "config.toml"\n', shell, TABLE)
+    server.faults["create"] = [server.error(500)]
+    run = project.run("evaluation.instances=1", command=("eval",))
+    assert run.summary["evaluations"][0]["mean_reward"] == 0
+    files = [each for each in tmp_path.rglob("*") if each.is_file()]
+    assert [each for each in files if KEY.encode() in each.read_bytes()] == []
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_deletes_every_sandbox(server, ending):
+    sleeper = Sleeper()
+    code = f"import subprocess; subprocess.run({sleeper.command.split()})"
+    with bursting("--backend", "prime", "-n", "9", "-c", "3", "--code", code) as process:
+        eventually(lambda: sleeper.count() == 3)
+        process.send_signal(ending)
+        assert KEY not in "".join(process.communicate(timeout=PATIENCE_S))
