@@ -72,7 +72,7 @@ class Plugin:
         self._trust_plugins(session.config)
         for name in ("PATH", "PYTHONPATH", "BASH_ENV"):
             parts = os.environ.get(name, "").split(":")
-            kept = [part for part in parts if not part.startswith(self._folder)]
+            kept = [part for part in parts if os.path.basename(self._folder) not in part]
             if not kept:
                 del os.environ[name]
             elif kept != parts:
@@ -309,7 +309,7 @@ def watch_unittest(program: "Any", run: "Callable[[], None]", folder: str) -> No
         Exception.__init__(error, *arguments)
 
     unittest.TestLoader.loadTestsFromTestCase = loading  # type: ignore[method-assign,assignment]
-    unittest.SkipTest.__init__ = skipping  # type: ignore[method-assign,assignment]
+    unittest.SkipTest.__init__ = skipping  # type: ignore[assignment]
     reporter.start("unittest", "".join(sys.argv[:1]).endswith(" -m unittest"))
     os.environ[WATCHED] = str(os.getpid())
     try:

@@ -61,7 +61,7 @@ def _is_child(pid: str) -> bool:
 
 
 def read_available(pipe: int, into: bytearray) -> bool:
-    """Reads all that a non-blocking pipe holds. Returns whether more may come."""
+    """Reads what a non-blocking pipe holds. Returns whether more may come."""
     try:
         chunk = os.read(pipe, 2**20)
     except BlockingIOError:

@@ -39,7 +39,8 @@ if sys.version_info >= (3, 6):
 """
 # A check often sets PYTHONPATH, which would drop the plugin. So the programs that lead to pytest
 # are wrapped to put it back, and bash does so before each command.
-LAUNCHERS = ("python", "python3", "pytest", "py.test", "uv", "uvx", "coverage", "poetry")
+PYTHONS = ("python", "python3")
+LAUNCHERS = (*PYTHONS, "pytest", "py.test", "uv", "uvx", "coverage", "poetry")
 PUT_BACK = """case ${{PYTHONPATH-}}: in
     {folder}:*) ;;
     *) export PYTHONPATH={folder}"${{PYTHONPATH:+:$PYTHONPATH}}";;
@@ -58,14 +59,20 @@ exec {name} "$@"
 def main() -> None:
     header, _, stdin = sys.stdin.buffer.read().partition(b"\n")
     request, start = json.loads(header), os.getcwd()
-    folder = os.path.join(_temporary_folder(), f".rlrun-{os.urandom(6).hex()}")
+    name = f".rlrun-{os.urandom(6).hex()}"
+    folder = os.path.join(_temporary_folder(for_programs=False), name)
+    programs = os.path.join(_temporary_folder(for_programs=True), f"{name}-bin")
     try:
+        mask = os.umask(0)  # the check may run its tests as another user
         files = _install(folder, request)
+        _install_launchers(programs, folder)
+        os.umask(mask)
         prctl(PR_SET_DUMPABLE, 0)
-        exit_code, messages = _run(sys.argv[1:], _variables(folder), stdin, folder)
+        exit_code, messages = _run(sys.argv[1:], _variables(folder, programs), stdin, folder)
         is_intact = all(read_regular(path) == content for path, content in files.items())
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        for each in (folder, programs):
+            shutil.rmtree(each, ignore_errors=True)
     report = _report(request, messages, start)
     if not is_intact:
         report["fault"] = "the files of rlrun's pytest plugin were changed"
@@ -82,21 +89,21 @@ def signature(content: bytes, key: str) -> bytes:
     return blake2b(content, key=key.encode(), digest_size=16).hexdigest().encode()
 
 
-def _temporary_folder() -> str:
+def _temporary_folder(for_programs: bool) -> str:
     """Best is one outside the working folder, which the check may list or clean."""
     usual = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
     folders = [usual, os.path.dirname(usual).rstrip("/"), "/tmp", "/dev/shm", os.getcwd()]
-
-    def drawbacks(folder: str) -> tuple[bool, bool]:
-        is_inside = f"{folder}/".startswith(os.getcwd().rstrip("/") + "/")
-        return is_inside, bool(os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0))
-
-    for folder in sorted(filter(os.path.isdir, folders), key=drawbacks):
-        with suppress(OSError):  # `access` knows nothing of Landlock
-            os.mkdir(probe := os.path.join(folder, f".{os.urandom(6).hex()}"))
-            os.rmdir(probe)
-            return folder
+    for folder in sorted(filter(os.path.isdir, folders), key=_is_in_working_folder):
+        if not (for_programs and os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0)):
+            with suppress(OSError):  # `access` knows nothing of Landlock
+                os.mkdir(probe := os.path.join(folder, f".{os.urandom(6).hex()}"))
+                os.rmdir(probe)
+                return folder
     sys.exit("the sandbox has no room for rlrun's pytest plugin")
+
+
+def _is_in_working_folder(path: str) -> bool:
+    return f"{path}/".startswith(os.getcwd().rstrip("/") + "/")
 
 
 def _install(folder: str, request: "dict[str, Any]") -> dict[str, bytes]:
@@ -120,19 +127,32 @@ def _install(folder: str, request: "dict[str, Any]") -> dict[str, bytes]:
         "bash_env": bash_env,
         **request["sources"],
     }
-    for name in filter(shutil.which, LAUNCHERS):
-        own_bin = shlex.quote(f"{folder}/bin")
-        texts[f"bin/{name}"] = LAUNCHER.format(put_back=put_back, bin=own_bin, name=name)
     files = {f"{folder}/{name}": os.fsencode(text) for name, text in texts.items()}
-    mask = os.umask(0)  # the check may run its tests as another user
-    for name, mode in (("", 0o755), ("bin", 0o755), ("pipes", 0o777)):
-        os.mkdir(os.path.join(folder, name), mode)
+    os.mkdir(folder, 0o755)
+    os.mkdir(f"{folder}/pipes", 0o777)
     os.mkfifo(f"{folder}/requests", 0o666)
     for path, content in files.items():
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o755), "wb") as file:
-            file.write(content)
-    os.umask(mask)
+        _write(path, content)
     return files
+
+
+def _install_launchers(programs: str, folder: str) -> None:
+    """A read-only container runs programs only from its working folder. Nothing is put there for a
+    check that has no pytest to run."""
+    names = list(filter(shutil.which, LAUNCHERS))
+    if _is_in_working_folder(programs) and os.getcwd() != "/" and set(names) <= set(PYTHONS):
+        return
+    os.mkdir(programs, 0o755)
+    _write(f"{programs}/.gitignore", b"*\n")
+    put_back = PUT_BACK.format(folder=shlex.quote(folder))
+    for name in names:
+        text = LAUNCHER.format(put_back=put_back, bin=shlex.quote(programs), name=name)
+        _write(f"{programs}/{name}", os.fsencode(text))
+
+
+def _write(path: str, content: bytes) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o755), "wb") as file:
+        file.write(content)
 
 
 def _files_in(paths: list[str]) -> "Iterator[str]":
@@ -149,9 +169,9 @@ def _is_guarded(path: str) -> bool:
     return is_test or name == "conftest.py" or name.endswith(("_test.py", ".sh"))
 
 
-def _variables(folder: str) -> dict[str, str]:
+def _variables(folder: str, programs: str) -> dict[str, str]:
     return os.environ | {
-        "PATH": f"{folder}/bin:{os.environ.get('PATH', os.defpath)}",
+        "PATH": f"{programs}:{os.environ.get('PATH', os.defpath)}",
         "PYTHONPATH": ":".join(filter(None, [folder, os.environ.get("PYTHONPATH")])),
         "BASH_ENV": f"{folder}/bash_env",
     }
