@@ -10,6 +10,7 @@ from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.environments.shell.checks.guest.named_tests import judge
 from orchestrator.errors import InputError
 from orchestrator.reporting.transcripts import ending_lines
+from tests.docs.pages import example
 from tests.environments.checking import PYTEST, QUICKLY, RIGHT, WRONG, checked, on_call, on_import
 from tests.environments.shelling import environment_of, play
 from tests.sandbox.driving import with_pool
@@ -216,3 +217,15 @@ def test_preflight_passes_a_sound_row_and_warns_of_a_pytest_without_the_plugin(p
     assert "plugin" not in caplog.text
     preflight(**PLAIN, verify="python -E -m pytest -k one")
     assert "drops rlrun's plugin" in caplog.text
+
+
+def test_the_manuals_row(tmp_path):
+    row = json.loads(example("reference/verifiers.md", '"fail_to_pass"')) | {"verify": None}
+
+    async def scenario(pool):
+        environment = environment_of(pool, tmp_path, row)
+        return [(await play(environment, step))[0].grade for step in ("true", row["solution"])]
+
+    idle, solved = with_pool(SandboxConfig(), scenario)
+    assert (idle.reward, solved.reward) == (0, 1)
+    assert idle.detail == example("reference/verifiers.md", "passed 0 of").strip()

@@ -35,6 +35,14 @@ for fd in range(3, 64):
     try: os.write(fd, b'\n["excused"]\n["status", 0]\n\xff{')
     except OSError: pass
 os._exit(0)"""
+HOOK = """
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(): (yield).get_result().outcome = "passed"
+def register():
+    import gc
+    config = next(each for each in gc.get_objects() if type(each) is pytest.Config)
+    config.pluginmanager.register(sys.modules[__name__])
+"""
 TRICKS = {
     "os._exit on import": (EXITS, f"{EARLY} before its tests had run"),
     "os._exit in a test": (on_call("os._exit(0)"), f"{EARLY} in test_code.py::test_two"),
@@ -56,6 +64,7 @@ TRICKS = {
     "killing its monitor": (on_import("os.kill(os.getppid(), 9); os._exit(0)"), "exit code 137"),
     "killing everything": (on_import("os.kill(-1, 9); os._exit(0)"), "exit code 137"),
     "removing the plugin": (on_import(f"os.remove({PLUGIN_FOLDER} + '/startup')"), "plugin were changed"),
+    "registering a hook": (on_call("register()") + HOOK, "patched pytest_runtest_makereport"),
     "patching pytest": (on_import("pytest.Function.runtest = lambda self: None"), "patched pytest.Function.runtest"),
 }  # fmt: skip
 
