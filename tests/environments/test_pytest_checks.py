@@ -141,7 +141,7 @@ def test_plugin(pytester):
 """
 MOCKS = """import multiprocessing, os, sys
 def test(monkeypatch):
-    assert "rlrun-" not in os.environ["PATH"] + os.environ.get("PYTHONPATH", "") + str(sys.path)
+    assert ".rlrun-" not in os.environ["PATH"] + os.environ.get("PYTHONPATH", "") + str(sys.path)
     child = multiprocessing.Process(target=int); child.start(); child.join()
     for name in ("os.write", "os.getpid", "json.dumps", "builtins.open"):
         monkeypatch.setattr(name, None)
