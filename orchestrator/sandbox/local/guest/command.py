@@ -6,13 +6,13 @@ import builtins
 import marshal
 import os
 import sys
-from collections.abc import Callable
 from types import CodeType, ModuleType
 
 from orchestrator.sandbox.local.guest import kernel
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # these modules would make every fork dearer
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 _defined: list[ModuleType] = []
@@ -22,7 +22,7 @@ DESCRIPTORS_END = 1024
 
 
 def become_command(
-    is_warm: bool, start_python: Callable[[], None], request: int, *streams: int
+    is_warm: bool, start_python: "Callable[[], None]", request: int, *streams: int
 ) -> None:
     """Never returns. Python code runs in this process, which is already warm."""
     words, compiled, defined = _load(request)
