@@ -19,7 +19,7 @@ from orchestrator.sandbox.pool import SandboxPool
 from tests.configs import write
 from tests.project import ROOT, write_lines
 from tests.sandbox.driving import mounts, remove_isolations
-from tests.sandbox.restricted import DOCKER_CAPABILITIES, has_namespaces
+from tests.sandbox.restricted import DOCKER_CAPABILITIES, VARIABLE, has_namespaces
 
 NAMESPACES = ("user", "pid", "mnt", "net", "ipc", "uts")
 
@@ -311,3 +311,15 @@ except BlockingIOError:
         [*setpriv, sys.executable, "-c", CONTAINED, code], cwd=ROOT, capture_output=True, text=True
     )
     assert done.stdout == "2 ['1000', '65534', '1'] []\nFalse\nlimited\n", done.stderr
+
+
+@pytest.mark.skipif(
+    os.getuid() != 0 or VARIABLE in os.environ, reason="it needs all of root's rights"
+)
+def test_a_masked_proc_hands_over_to_landlock():
+    """As in a container, a mount hides a file of /proc, so the kernel refuses a fresh one."""
+    masking = 'mount --bind /dev/null /proc/version && exec setpriv --bounding-set=-sys_admin "$@"'
+    command = ["unshare", "--mount", "sh", "-c", masking, "sh", sys.executable, "-c", CONTAINED]
+    done = subprocess.run([*command, "print(1)"], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "1\n", done.stderr
+    assert "isolates with Landlock" in done.stderr

@@ -50,6 +50,10 @@ class NamespaceSupervisor(Supervisor):
         self._gid_map = f"{UID} {os.getgid()} 1".encode()
         files = max(MIN_FILES, settings.disk_bytes // BYTES_PER_FILE)
         self._disk_options = f"size={settings.disk_bytes},nr_inodes={files}".encode()
+        self._covered = {
+            folder: [_Covered(folder, name) for name in names]
+            for folder, names in settings.mounts.items()
+        }
         self._processes = kernel.allowed(resource.RLIMIT_NPROC, settings.processes + 1)
 
     def fork(self) -> int:
@@ -66,7 +70,8 @@ class NamespaceSupervisor(Supervisor):
         else:
             os.chdir("/tmp")
             self._mount_disk(b"/tmp")
-            _uncover("/tmp", self.settings.mounts["/tmp"])
+            for covered in self._covered["/tmp"]:
+                covered.show()
             os.mkdir(SCRATCH)
         os.chdir(self.settings.workdir)
         kernel.drop_capabilities()
@@ -86,11 +91,12 @@ class NamespaceSupervisor(Supervisor):
     def _set_up_workspace(self) -> None:
         """Its folders are parts of one file system, so that they share its limits."""
         self._mount_disk(DISK.encode())
-        for number, (folder, covered) in enumerate(self.settings.mounts.items()):
+        for number, folder in enumerate(self._covered):
             os.mkdir(part := f"{DISK}/{number}")
             os.chdir(folder)
             kernel.mount(part.encode(), os.fsencode(folder), b"", kernel.BIND_TREE)
-            _uncover(folder, covered)
+            for covered in self._covered[folder]:
+                covered.show()
         kernel.unmount(DISK.encode())
         for folder in (SCRATCH, *self.settings.subfolders):
             os.makedirs(folder, exist_ok=True)
@@ -99,15 +105,21 @@ class NamespaceSupervisor(Supervisor):
         kernel.write("/proc/sys/net/ipv4/ip_unprivileged_port_start", b"0")  # as in a container
 
 
-def _uncover(folder: str, names: list[str]) -> None:
-    """Shows again what a mount on the folder has covered. The current folder is the covered one."""
-    for name in names:
-        target = f"{folder}/{name}"
-        if os.path.islink(name):
-            os.symlink(os.readlink(name), target)
-            continue
-        if os.path.isdir(name):
-            os.mkdir(target)
+class _Covered:
+    """An entry of a folder that a sandbox mounts its own over."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self._name, self._path = os.fsencode(name), os.fsencode(f"{folder}/{name}")
+        self._link = os.readlink(self._path) if os.path.islink(self._path) else None
+        self._is_folder = os.path.isdir(self._path)
+
+    def show(self) -> None:
+        """The current folder must be the covered one, which it stays after the mount."""
+        if self._link:
+            os.symlink(self._link, self._path)
+            return
+        if self._is_folder:
+            os.mkdir(self._path)
         else:
-            os.close(os.open(target, os.O_CREAT))
-        kernel.mount(os.fsencode(name), os.fsencode(target), b"", kernel.BIND_TREE)
+            os.close(os.open(self._path, os.O_CREAT))
+        kernel.mount(self._name, self._path, b"", kernel.BIND_TREE)
