@@ -193,7 +193,7 @@ class Environment(ABC):
 
         If the task has a gold, that must earn the reward, and an empty answer must not."""
 
-    def sandbox_specs(self, task: Task) -> Sequence["SandboxSpec"]:
+    async def sandbox_specs(self, task: Task) -> Sequence["SandboxSpec"]:
         """The sandboxes that the task needs, so that they can be built where there is a network."""
         return ()
 

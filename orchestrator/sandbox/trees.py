@@ -4,11 +4,12 @@ On the host a tree is only ever in memory. What a sandbox says of its files is c
 untrusted input is. Paths are relative, and a name that is not UTF-8 has surrogate escapes.
 """
 
-import json
+import marshal
 import os
 import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from hashlib import blake2b
@@ -28,6 +29,7 @@ from orchestrator.sandbox.trees_guest import (
     BATCH_BYTES,
     DIGEST_BYTES,
     MAX_DEPTH,
+    MORE,
     decoded,
     encoded,
 )
@@ -36,6 +38,8 @@ MAX_TREE_BYTES, MAX_ENTRIES, MAX_PATH_BYTES = 2**30, 200_000, 4096
 PIECE_BYTES, MAX_PAGES = 2**20, 16
 TRANSFER_DEADLINE_S = 120.0
 FOLDER_MODE = 0o755
+FIELDS = 5
+MARSHAL_VERSION = 4  # every Python that a sandbox may have reads it
 MOVABLE_KINDS = ("file", "folder", "link")
 OTHER_KINDS = ("cache", "special", "unreadable", "too deep")
 
@@ -186,30 +190,28 @@ async def list_tree(
     virtual environments and `.git` are listed without their contents, unless one of those patterns
     leads into them."""
     listing: dict[str, Listed] = {}
+    patterns = [None if each is None else list(map(str, each)) for each in (hashed, entered)]
     for _ in range(MAX_PAGES):
-        page = await _call(sandbox, "list_folder", folder, len(listing), hashed, entered)
-        lines = page.removesuffix(b"null\n").splitlines()
-        if len(listing) + len(lines) > MAX_ENTRIES:
+        page = await _call(sandbox, "list_folder", folder, len(listing), *patterns)
+        *fields, ending = page.split(b"\0", FIELDS * MAX_ENTRIES + 1)
+        if len(listing) + len(fields) / FIELDS > MAX_ENTRIES:
             break
-        listing.update(map(_parsed, lines))
-        if not page.endswith(b"null\n"):
+        listing.update(_parsed(fields[n : n + FIELDS]) for n in range(0, len(fields), FIELDS))
+        if ending != MORE:
             return listing
     raise SandboxFileError(f"the folder has more than {MAX_ENTRIES:,} files")
 
 
-def _parsed(line: bytes) -> tuple[str, Listed]:
-    try:
-        match json.loads(line):
-            case [str(path), str(kind), int(mode), int(size), str(digest)] if (
-                kind in (*MOVABLE_KINDS, *OTHER_KINDS)
-                and size >= 0
-                and is_inner_path(path)
-                and b"\0" not in encoded(digest)
-            ):
-                return path, Listed(kind, mode & 0o777, size, digest)
-    except (ValueError, RecursionError):
-        pass
-    raise SandboxFileError(f"the folder's listing has a line that is not valid: {line[:100]!r}")
+def _parsed(fields: list[bytes]) -> tuple[str, Listed]:
+    with suppress(ValueError):
+        path, kind, mode, size, digest = map(decoded, fields)
+        if (
+            kind in (*MOVABLE_KINDS, *OTHER_KINDS)
+            and 0 <= int(size) < 2**63
+            and is_inner_path(path)
+        ):
+            return path, Listed(kind, int(mode) & 0o777, int(size), digest)
+    raise SandboxFileError(f"the folder's listing has an entry that is not valid: {fields!r:.100}")
 
 
 async def read_listed(
@@ -262,8 +264,9 @@ def _batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[
         yield batch
 
 
-async def _call(sandbox: Sandbox, *request: object, contents: bytes = b"") -> bytes:
-    stdin = json.dumps(request).encode() + b"\n" + contents
+async def _call(sandbox: Sandbox, *request: Any, contents: bytes = b"") -> bytes:
+    packed = marshal.dumps(request, MARSHAL_VERSION)
+    stdin = b"".join([b"%d\n" % len(packed), packed, contents])
     result = await sandbox.exec([PYTHON, "-c", _guest_source()], TRANSFER_DEADLINE_S, stdin)
     if result.exceeded:
         raise SandboxFileError(f"copying the files reached the limit on {result.exceeded}")

@@ -1,15 +1,15 @@
 """The half of `trees.py` that runs inside a sandbox, with only the standard library of 3.10.
 
-Its input is a line of JSON, which names a function and its arguments, and then any files' contents.
+Its input is a request, which names a function and its arguments, and then any files' contents.
+It avoids `json`, `re` and `hashlib`, whose imports would take longer than most of its work.
 Paths are handled as bytes, since an image's locale may be any.
 """
 
-import json
+import marshal
 import os
 import stat
 import sys
-from fnmatch import fnmatchcase
-from hashlib import blake2b
+from _blake2 import blake2b
 
 TYPE_CHECKING = False  # spares importing `typing`
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 MAX_DEPTH = 64
 BATCH_BYTES = 8 * 2**20  # fits in one output stream
 DIGEST_BYTES = 16
+MORE = b"more"
 CACHE_NAMES = {
     ".git", ".hg", ".svn", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".tox",
     ".nox", ".hypothesis", ".cache", ".local", ".npm", "node_modules", "site-packages",
@@ -55,7 +56,15 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
             len(parts) == len(pattern) == 1 or _matches(parts[1:], pattern)
         )
         return is_below or _matches(parts, pattern[1:])
-    return not is_hidden and fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+    return not is_hidden and _fits(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def _fits(name: str, pattern: str) -> bool:
+    if "*" not in pattern and "?" not in pattern and "[" not in pattern:
+        return name == pattern
+    from fnmatch import fnmatchcase
+
+    return fnmatchcase(name, pattern)
 
 
 def encoded(path: str) -> bytes:
@@ -69,7 +78,9 @@ def decoded(path: bytes) -> str:
 def list_folder(
     folder: str, start: int, hashed: list[str] | None, entered: list[str] | None
 ) -> None:
-    """Prints a line for each entry from number `start` on, and then `null` if there are more."""
+    """Prints the entries from number `start` on, and then `MORE` if they did not all fit.
+
+    An entry is its path, kind, mode, size and digest, each followed by a NUL."""
     if not os.path.lexists(encoded(folder)):
         return
     os.chdir(encoded(folder))
@@ -80,14 +91,13 @@ def list_folder(
     room = BATCH_BYTES
     for path, kind in list(found.items())[start:]:
         if room < 0:
-            print("null")
+            sys.stdout.buffer.write(MORE)
             return
         try:
-            line = json.dumps(_described(path, kind, hashed is None or matches(path, hashed)))
+            fields = _described(path, kind, hashed is None or matches(path, hashed))
         except OSError:
-            line = json.dumps([path, "unreadable", 0, 0, ""])
-        room -= len(line) + 1
-        print(line)
+            fields = [path, "unreadable", 0, 0, ""]
+        room -= sys.stdout.buffer.write(encoded("".join(f"{each}\0" for each in fields)))
 
 
 def _walk(
@@ -202,7 +212,7 @@ ACTIONS: "dict[str, Any]" = {
 }
 
 if __name__ == "__main__":
-    function, *given = json.loads(sys.stdin.buffer.readline())
+    function, *given = marshal.loads(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))
     try:
         globals()[function](*given)
     except OSError as failure:

@@ -1,6 +1,7 @@
 """The `shell` environment, in real sandboxes."""
 
 import asyncio
+import marshal
 import os
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -51,6 +52,14 @@ class Census:
     fails: object = staticmethod(lambda command: False)
 
 
+def subject_of(command, stdin):
+    """A command's text, or the last of the files that it moves."""
+    if b"write_steps" in stdin or b"read_pieces" in stdin:
+        last = marshal.loads(stdin.partition(b"\n")[2])[-1][-1]
+        return last[1] if b"write_steps" in stdin else last[0]
+    return command[-1]
+
+
 @pytest.fixture(autouse=True)
 def census(monkeypatch):
     """Counts this test's `local` sandboxes, all of which must get closed."""
@@ -67,13 +76,13 @@ def census(monkeypatch):
         await close(sandbox)
         counts.open -= 1
 
-    async def executing(sandbox, command, *rest):
-        if counts.fails(command[-1]):
+    async def executing(sandbox, command, timeout_s, stdin=b""):
+        if counts.fails(subject_of(command, stdin)):
             raise SandboxError("exec", "the host is on fire")
         counts.running += 1
         counts.most_running = max(counts.most_running, counts.running)
         try:
-            return await execute(sandbox, command, *rest)
+            return await execute(sandbox, command, timeout_s, stdin)
         finally:
             counts.running -= 1
 
@@ -161,7 +170,10 @@ def test_each_side_sees_only_its_own_files(episode, tmp_path):
         verifier_files=[str(check)],
     )
     assert results(rollout)[0]["stdout"] == "hint in\n"
-    assert rollout.grade.detail == "`./check` ended with exit code 5: check expected out"
+    assert rollout.grade.detail == (
+        "`./check` ended with exit code 5: check expected out; "
+        "new files that `outputs` does not list: stray"
+    )
 
 
 def test_the_verifier_reads_the_conversation(episode):
@@ -192,7 +204,7 @@ def received(episode, command, outputs, **row):
     """The files that the verifier finds, other than its own, and what was left out."""
     check = "set -f; echo : $(find . -type f ! -name expected | cut -c3- | LC_ALL=C sort); exit 1"
     grade = episode(command, row={"outputs": outputs, "verify": check} | row).grade
-    return grade.detail.partition("code 1: :")[2].strip()
+    return grade.detail.partition("code 1: :")[2].partition("; new files")[0].strip()
 
 
 def test_a_fix_in_a_file_that_a_pattern_names_is_graded(backend, episode):
@@ -219,11 +231,9 @@ def test_a_fix_in_a_file_that_a_pattern_names_is_graded(backend, episode):
     ],
 )
 def test_patterns_match_regular_files_as_a_shell_does(episode, outputs, found):
-    links = (
-        "ln -s b.py pkg/l.py; ln -s . pkg/loop; ln -s /usr pkg/usr; touch pkg/$(printf '\\377').py"
-    )
+    links = "ln -s b.py pkg/l.py; ln -s . pkg/loop; ln -s /usr pkg/usr"
     command = f"{TREE}; {links}; rm -r in"
-    assert received(episode, command, outputs) == found
+    assert received(episode, command, outputs).partition("; left out")[0] == found
 
 
 def test_a_pattern_brings_nothing_that_would_change_what_the_verifier_runs(episode):
@@ -238,15 +248,23 @@ def test_a_pattern_brings_nothing_that_would_change_what_the_verifier_runs(episo
     )
 
 
+@pytest.mark.parametrize("outputs", [["*"], None])
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("touch $(seq 257)", "the outputs are 257 files; the limit is 256"),
-        ("for n in 1 2; do head -c 6000000 /dev/zero > $n; done", "2: the outputs exceed 10 MiB"),
+        ("touch $(seq 257)", "257 files have changed; the limit is 256"),
+        (
+            "for n in 1 2; do head -c 6000000 /dev/zero > $n; done",
+            "the changes exceed `max_workspace_mb`: the files hold 12 MB, and the limit is 10 MB "
+            "(the largest is 1)",
+        ),
     ],
 )
-def test_matches_past_the_limits_are_the_replys_failure(episode, command, cause):
-    grade = episode(command, row={"outputs": ["*"], "verify": "true"}).grade
+def test_changes_past_the_limits_are_the_replys_failure(
+    episode, monkeypatch, outputs, command, cause
+):
+    monkeypatch.setattr("orchestrator.environments.shell.workspace.MAX_CHANGES", 256)
+    grade = episode(command, row={"outputs": outputs, "verify": "true"}, max_workspace_mb=10).grade
     assert (grade.reward, grade.status, grade.detail) == (0, "failed", cause)
 
 

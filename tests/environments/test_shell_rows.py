@@ -62,6 +62,15 @@ def environment_of(path, **settings):
         ({"timeout_s": 0}, "`timeout_s`: Input should be greater than 0"),
         ({"image": "--privileged"}, "`image`: String should match"),
         ({"verifier_image": "python"}, "`verifier_image` needs sandbox.backend"),
+        ({"repository": "--upload-pack=x"}, "`repository`: is neither a path nor a git URL"),
+        ({"repository": "ext::sh -c x"}, "`repository`: is neither a path nor a git URL"),
+        ({"repository": "ftp://localhost/a"}, "`repository`: is not a URL that rlrun fetches"),
+        ({"repository": "ssh://-oProxyCommand=x/a"}, "is not a URL that rlrun fetches"),
+        ({"repository": "https://u:a/b@localhost/a"}, "write that as `%2F`"),
+        ({"repository": "a", "commit": "--all"}, "`commit`: is not the name of a commit"),
+        ({"repository": "a", "commit": 1234567}, "`commit`: Input should be a valid string"),
+        ({"requirements": {"a": "1"}}, "`requirements`"),
+        ({"editable": ["../a"]}, "`editable`, '../a': must stay"),
         ({"prompt": ""}, "the prompt is empty"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -92,6 +101,12 @@ def test_validate_finds_the_configs_faults(tmp_path, setting, message):
     assert message in fault["message"]
 
 
+def test_a_login_in_the_configs_repository_is_refused_and_not_shown(tmp_path):
+    found = errors(tmp_path, [GOOD], "environment.repository='https://u:canary-8127@localhost/a'")
+    assert any("holds a login" in fault["message"] for fault in found)
+    assert "canary-8127" not in str(found)
+
+
 def test_images_suit_a_container(tmp_path):
     overrides = "sandbox.backend=container", "sandbox.image=base", "environment.image=other"
     assert errors(tmp_path, [GOOD | {"image": "quay.io/org/name:1.0"}], *overrides) == []
@@ -106,7 +121,7 @@ def test_a_row_replaces_the_configs_defaults_unless_its_cell_is_empty(tmp_path):
     assert [
         (read.verify, read.outputs, read.timeout_s, read.task_files)
         for read in map(environment.read_task, environment.eval_tasks)
-    ] == [(["[ -e a ]"], ["a"], 2, {"a": "1"}), (["true"], [], 5, {})]
+    ] == [(["[ -e a ]"], ["a"], 2, {"a": "1"}), (["true"], None, 5, {})]
 
 
 def test_tasks_with_one_prompt_are_told_apart_by_their_files(tmp_path):

@@ -1,7 +1,6 @@
 """Trees of files on their way into and out of sandboxes."""
 
 import asyncio
-import json
 import os
 
 import pytest
@@ -70,14 +69,14 @@ def test_a_file_may_be_larger_than_a_stream_and_many_files_take_one_command():
 
 
 def test_a_listing_may_be_larger_than_a_stream():
-    deep = "/".join(["é" * 120] * 8)
-    tree = {f"{deep}/{n}": Entry("file") for n in range(1900)}
+    deep = "/".join(["n" * 250] * 15)
+    tree = {f"{deep}/{n}": Entry("file") for n in range(2900)}
 
     async def scenario(sandbox):
         await write_tree(sandbox, tree)
         return await list_tree(sandbox)
 
-    assert len(json.dumps(list(tree))) > 10 * 2**20
+    assert sum(map(len, tree)) > 10 * 2**20
     assert with_sandbox(SandboxConfig(), scenario) == listing_of(tree)
 
 
@@ -140,21 +139,13 @@ def test_each_limit_is_named(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "line",
-    [
-        '["../a", "file", 0, 0, ""]',
-        '["/a", "folder", 0, 0, ""]',
-        '["a", "file", 0, -1, ""]',
-        '["a", "device", 0, 0, ""]',
-        '["\\ud800", "file", 0, 0, ""]',
-        "[" * 100_000,
-    ],
-    ids=lambda line: line[:20],
+    "entry",
+    ["../a file 0 0 ", "/a folder 0 0 ", "a file 0 -1 ", "a device 0 0 ", "a file x 0 ", "a"],
 )
-def test_what_a_sandbox_says_of_its_files_is_checked(line):
+def test_what_a_sandbox_says_of_its_files_is_checked(entry):
     class Liar:
         async def exec(self, *_):
-            return CommandResult(0, line.encode())
+            return CommandResult(0, f"{entry} ".replace(" ", "\0").encode())
 
     with pytest.raises(SandboxFileError, match="is not valid"):
         asyncio.run(read_tree(Liar()))

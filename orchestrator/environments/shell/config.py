@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from orchestrator.config.checks import CheckContext
-from orchestrator.config.environment import RowsConfig
+from orchestrator.config.environment import OriginalRows, RowsConfig
 from orchestrator.config.issues import Issue
 from orchestrator.config.sandbox import IMAGE_KEYS, NEEDS_IMAGES
-from orchestrator.config.section import FilePath, Text
+from orchestrator.config.section import FilePath, HubData, Text
 from orchestrator.config.traits import Trait
 from orchestrator.data.prompts import PromptBuilder
 from orchestrator.data.tasks import row_tasks
 from orchestrator.environments.base import Environment
+from orchestrator.environments.shell.sources import has_login
 from orchestrator.environments.shell.tasks import (
     SHELL_COLUMNS,
     SWE_BENCH_TEST_COLUMNS,
@@ -45,7 +46,14 @@ class ShellConfig(ShellSettings, RowsConfig):
     """The most concurrent episodes. Default: 32 with `container`, 24 with
     `collimate` or `prime`, and else 256, or `sandbox.concurrency` if that is more."""
 
+    _first_source: str | HubData | None = None
+
     uses_sandbox = True
+
+    def follow(self, original: OriginalRows) -> None:
+        """The paths in a stage's rows still start at the file that it chose them from."""
+        super().follow(original)
+        self._first_source = original.train or self.eval
 
     @property
     def prompt_templates(self) -> tuple[str | None, str | None]:
@@ -55,6 +63,12 @@ class ShellConfig(ShellSettings, RowsConfig):
         for key in ("image", "verifier_image"):
             if getattr(self, key) and context.settings.sandbox.backend not in IMAGE_KEYS:
                 yield context.error(f".{key}", NEEDS_IMAGES, "sandbox.backend")
+        if has_login(self.repository or ""):
+            yield context.error(
+                ".repository",
+                "holds a login, which would be saved in the run folder; give it to a credential "
+                "helper of git's",
+            )
 
     def expected_columns(self) -> list[str]:
         columns = PromptBuilder(self.prompt, self.system).columns
@@ -66,10 +80,17 @@ class ShellConfig(ShellSettings, RowsConfig):
             tuple(Path(file).name for file in self.task_files),
             tuple(Path(file).name for file in self.verifier_files),
             has_images=sandbox_backend in IMAGE_KEYS,
+            sources=self._row_files,
         )
+
+    @property
+    def _row_files(self) -> tuple[str, ...]:
+        sources = [self._first_source] if self._first_source else [self.train, self.eval]
+        return tuple(each.partition(".py:")[0] for each in sources if isinstance(each, str))
 
     def build(self, sandboxes: "SandboxPool") -> Environment:
         from orchestrator.environments.shell.environment import ShellEnvironment, default_capacity
+        from orchestrator.environments.shell.loading import TaskLoader
         from orchestrator.environments.shell.verifier import Verifier
         from orchestrator.environments.shell.workspace import load_files
 
@@ -81,7 +102,9 @@ class ShellConfig(ShellSettings, RowsConfig):
             images=(self.image, self.verifier_image),
             prompt_builder=PromptBuilder(self.prompt, self.system, self.continue_final_message),
             read_task=self.row_validator(sandboxes.backend),
-            shared_files=load_files(self.task_files),
-            verifier=Verifier(sandboxes, load_files(self.verifier_files)),
+            loader=TaskLoader(
+                sandboxes, load_files(self.task_files), load_files(self.verifier_files)
+            ),
+            verifier=Verifier(sandboxes),
             max_output_bytes=self.max_output_bytes,
         )

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from posixpath import normpath
 
 from orchestrator.data.prompts import PromptBuilder, RowError
 from orchestrator.environments.base import Environment, InitialObservation, Session
@@ -14,19 +15,34 @@ from orchestrator.environments.shell.commands import (
     has_failed,
     run_command,
 )
+from orchestrator.environments.shell.guard import Guard, Snapshot
+from orchestrator.environments.shell.loading import LoadedTask, TaskLoader
 from orchestrator.environments.shell.session import ShellToolSession
-from orchestrator.environments.shell.tasks import ShellTask, ShellTaskReader
+from orchestrator.environments.shell.tasks import ShellTask, ShellTaskReader, is_pattern
 from orchestrator.environments.shell.verifier import Verifier
-from orchestrator.environments.shell.workspace import Files, collect_outputs, put_task_files
+from orchestrator.environments.shell.workspace import (
+    LEFT_OUT,
+    Changes,
+    Submission,
+    as_patterns,
+    collect_changes,
+    put_task_files,
+    snapshot_of,
+    state_after_setup,
+    with_runnable_scripts,
+)
 from orchestrator.errors import GraderError, InputError
 from orchestrator.records import Grade, Message, Task, ToolCall
 from orchestrator.runtime.concurrency import timeout_paused
 from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxError, SandboxFileError
 from orchestrator.sandbox.pool import REMOTE_CONCURRENCY, SandboxPool
 from orchestrator.sandbox.spec import SandboxSpec
+from orchestrator.sandbox.trees import Tree, TreeTooLargeError
+from orchestrator.sandbox.trees_guest import matches
 
 log = logging.getLogger(__name__)
 
+NAMES_TESTS = re.compile(r"(?<![a-z])(tests?|testing|specs?)(?![a-z])")
 # A container comes with the runtime's processes, and a remote session counts against a quota.
 DEFAULT_CAPACITY = {
     "local": 256,
@@ -53,28 +69,35 @@ class ShellEnvironment(Environment):
     """The images that the config names, which are checked at the start."""
     prompt_builder: PromptBuilder
     read_task: ShellTaskReader
-    shared_files: Files
-    """The config's `task_files`."""
+    loader: TaskLoader
     verifier: Verifier
     max_output_bytes: int
     _has_warned: bool = False
 
     async def start(self) -> None:
         for image in (None, *self.images):
-            await self.sandboxes.start(SandboxSpec(image))
+            await self.sandboxes.start(SandboxSpec(image, is_workspace=True))
 
     def check_task(self, task: Task) -> InitialObservation:
         self.read_task(task)
         return ShellSession(self, task).initial_observation()
 
+    async def load(self, task: Task) -> LoadedTask:
+        return await self.loader.load(self.read_task(task), self.read_task.folder_of(task))
+
+    async def sandbox_specs(self, task: Task) -> Sequence[SandboxSpec]:
+        loaded = await self.load(task)
+        return loaded.spec, loaded.verifier_spec
+
     async def self_test(self, task: Task) -> None:
         settings = self.read_task(task)
         try:
-            for image in (settings.image, settings.verifier_image):
-                await self.sandboxes.start(SandboxSpec(image))
-            idle = await self._attempt(task, None)
-            solved = await self._attempt(task, settings.solution) if settings.solution else None
-        except (InputError, GraderError, SandboxError) as error:
+            for spec in await self.sandbox_specs(task):
+                await self.sandboxes.start(spec)
+            idle = await self._attempt(task, is_solved=False)
+            has_solution = settings.solution or settings.patch
+            solved = await self._attempt(task, is_solved=True) if has_solution else None
+        except (InputError, GraderError, SandboxError, SandboxFileError) as error:
             raise RowError(task, str(error)) from None
         if mistake := verifier_mistake(settings, idle, solved):
             raise RowError(task, mistake)
@@ -83,7 +106,11 @@ class ShellEnvironment(Environment):
         if not solved and (missing := _missing_program(settings, idle)):
             raise RowError(task, f"`verify` runs `{missing}`, which its sandbox does not have")
         if solved and solved.reward != 1:
-            raise RowError(task, f"`solution` fails ({solved.detail}); fix the row, or remove it")
+            column = "solution" if settings.solution else "patch"
+            fix = "list what it must change in `editable`, " * (LEFT_OUT in solved.detail)
+            raise RowError(
+                task, f"`{column}` fails ({solved.detail}); {fix}fix the row, or remove it"
+            )
         if solved and idle.reward == 1:
             raise RowError(task, "doing nothing passes `verify`; make it check the task")
         if idle.reward == 1 and not self._has_warned:  # the task may be to leave something alone
@@ -93,12 +120,14 @@ class ShellEnvironment(Environment):
     def open(self, task: Task, group_seed: int, seed: int) -> Session:
         return ShellSession(self, task)
 
-    async def _attempt(self, task: Task, command: str | None) -> Grade:
-        """Grades a scripted episode that runs the command, if any, and replies with its output."""
+    async def _attempt(self, task: Task, is_solved: bool) -> Grade:
+        """Grades a scripted episode. The output of the row's `solution` stands for its reply."""
         session, reply, failure = ShellSession(self, task), "", ""
         try:
             messages = (await session.prepare()).messages
-            if command:
+            if is_solved:
+                await session.apply_solution_patch()
+            if is_solved and (command := self.read_task(task).solution):
                 result = await session.run(command)
                 call = {"name": "shell", "arguments": {"command": command}}
                 calls = [{"id": "solution", "type": "function", "function": call}]
@@ -121,8 +150,11 @@ def _missing_program(task: ShellTask, grade: Grade) -> str | None:
 
 
 class ShellSession(ShellToolSession):
-    _settings: ShellTask
+    _loaded: LoadedTask
     _sandbox: Sandbox
+    _snapshot: Snapshot
+    _start: Tree
+    """The verifier's copy of the task's files, to which the episode's changes are applied."""
 
     def __init__(self, environment: ShellEnvironment, task: Task) -> None:
         super().__init__(task, environment.max_output_bytes)
@@ -135,33 +167,88 @@ class ShellSession(ShellToolSession):
 
     async def prepare(self) -> InitialObservation:
         environment = self._environment
-        self._settings = settings = environment.read_task(self.task)
-        lasting = environment.sandboxes.lasting(SandboxSpec(settings.image))
+        with timeout_paused():
+            self._loaded = loaded = await environment.load(self.task)
+        settings, lasting = loaded.settings, environment.sandboxes.lasting(loaded.spec)
         self._sandbox = await self.exit_stack.enter_async_context(lasting)
-        await put_task_files(self._sandbox, environment.shared_files, settings.task_files)
+        await put_task_files(self._sandbox, loaded.files)
+        # A repository's tests need all of it, whatever the outputs are.
+        needed = None if settings.repository else self._outputs
+        files, listing = loaded.files, loaded.listing
         if settings.setup:
             result = await run_command(self._sandbox, settings.setup, settings.setup_timeout_s)
             if has_failed(result):
                 raise GraderError(f"`setup` {describe_execution(result)}")
+        if settings.setup and needed != []:
+            try:
+                files, listing = await state_after_setup(
+                    self._sandbox, files, listing, self._max_bytes, needed
+                )
+            except SandboxFileError as error:
+                raise GraderError(f"after `setup`, {_with_key(error)}") from None
+        self._snapshot, self._start = snapshot_of(listing, files), files
+        if needed is not None:
+            listed = {path: entry for path, entry in files.items() if matches(path, needed)}
+            self._start = with_runnable_scripts(listed)
         return self.initial_observation()
 
     async def run(self, command: str) -> CommandResult:
-        return await run_command(self._sandbox, command, self._settings.timeout_s)
+        return await run_command(self._sandbox, command, self._loaded.settings.timeout_s)
+
+    async def apply_solution_patch(self) -> None:
+        patch = await self._loaded.solution_patch()
+        await put_task_files(self._sandbox, patch.written, patch.deleted)
 
     async def grade(self, messages: list[Message]) -> Grade:
-        settings, verifier = self._settings, self._environment.verifier
-        task_paths = [*self._environment.shared_files, *settings.task_files]
-        verifier_paths = [*verifier.shared_files, *settings.verifier_files]
+        loaded, changes = self._loaded, Changes()
         with timeout_paused():
-            try:
-                outputs = await collect_outputs(
-                    self._sandbox, settings.outputs, task_paths, verifier_paths
-                )
-            except SandboxFileError as error:
-                return Grade.failed(str(error))
+            if self._outputs != []:
+                guard = await self._guard()
+                try:
+                    changes = await collect_changes(
+                        self._sandbox, guard, self._max_bytes, outputs=self._outputs
+                    )
+                except SandboxFileError as error:
+                    return Grade.failed(_with_key(error))
             await self.close()
-            grade = await verifier.grade(settings, outputs.files, messages)
-        if outputs.left_out and grade.reward != 1:
-            names = ", ".join(outputs.left_out)
-            return replace(grade, detail=f"{grade.detail}; left out of the outputs: {names:.200}")
-        return grade
+            submission = Submission(
+                loaded.verifier_spec, self._start, loaded.verifier_files, changes
+            )
+            grade = await self._environment.verifier.grade(loaded.settings, submission, messages)
+        return changes.annotate(grade)
+
+    async def _guard(self) -> Guard:
+        loaded, settings = self._loaded, self._loaded.settings
+        installed: frozenset[str] = frozenset()
+        if settings.outputs is None or any(map(is_pattern, settings.outputs)):
+            installed = await self._environment.loader.installed_modules(loaded.verifier_spec)
+        # An output is asked for, unless it is a pattern that says nothing of tests or hidden files.
+        asked = (normpath(each) for each in settings.outputs or ())
+        editable = [each for each in asked if not is_pattern(each) or each.startswith(".")]
+        editable += [each for each in self._outputs or () if NAMES_TESTS.search(each)]
+        commands = settings.verify
+        if settings.fail_to_pass and "--doctest-modules" not in "".join(commands):
+            commands = [*commands, " ".join(["pytest", *settings.named_test_files])]
+        return Guard(
+            self._snapshot,
+            loaded.verifier_files.written,
+            commands,
+            installed,
+            protected=[*as_patterns(settings.protected), *loaded.verifier_files.deleted],
+            editable=[*editable, *as_patterns(settings.editable)],
+        )
+
+    @property
+    def _outputs(self) -> list[str] | None:
+        outputs = self._loaded.settings.outputs
+        return None if outputs is None else as_patterns(outputs)
+
+    @property
+    def _max_bytes(self) -> int:
+        own = self._loaded.settings.max_workspace_mb
+        return (own or self._environment.sandboxes.config.disk_mb) * 2**20
+
+
+def _with_key(error: SandboxFileError) -> str:
+    is_too_large = isinstance(error, TreeTooLargeError)
+    return f"the changes exceed `max_workspace_mb`: {error}" if is_too_large else str(error)

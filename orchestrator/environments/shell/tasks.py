@@ -5,17 +5,18 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.config.sandbox import NEEDS_IMAGES
-from orchestrator.config.section import Section
+from orchestrator.config.section import Section, SourcedStr
 from orchestrator.config.traits import Trait
 from orchestrator.data.prompts import RowError
 from orchestrator.data.rows import ABSENT, column_value
+from orchestrator.environments.shell.sources import repository_source, swe_bench_source
 from orchestrator.records import Task
 
 MAX_COMMAND_BYTES = 2**16  # Linux takes twice that as one argument
@@ -23,7 +24,9 @@ MAX_PATH_BYTES, MAX_NAME_BYTES = 1024, 255
 MAX_FILES, MAX_CHECKS = 256, 32
 MAX_NAMED_TESTS = 100_000
 MAX_FILES_BYTES = 10 * 2**20
-TEXT_COLUMNS = ("setup", "solution", "image", "verifier_image")
+REPOSITORY_COLUMNS = ("commit", "patch", "test_patch")
+"""Without a repository, these are columns like any other."""
+TEXT_COLUMNS = ("setup", "solution", "image", "verifier_image", "repository", *REPOSITORY_COLUMNS)
 
 
 def _utf8(text: str) -> bytes:
@@ -77,6 +80,17 @@ def _test_name(text: str) -> str:
     return text
 
 
+def _commit(text: str) -> str:
+    if not re.fullmatch(r"\w[\w./+~^-]{0,254}", text.strip()) or ".." in text:
+        raise ValueError("is not the name of a commit; write its hash, a tag or a branch")
+    return text.strip()
+
+
+def _patch(text: str) -> str:
+    _utf8(text)
+    return text
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -84,6 +98,7 @@ def _as_list(value: Any) -> Any:
 Command = Annotated[str, AfterValidator(_command)]
 InnerPath = Annotated[str, AfterValidator(inner_path)]
 Output = Annotated[InnerPath, AfterValidator(_output)]
+Patterns = Annotated[list[Output], Field(max_length=MAX_FILES)]
 Checks = Annotated[list[Command], Field(max_length=MAX_CHECKS)]
 TestList = Annotated[
     list[Annotated[str, AfterValidator(_test_name)]], Field(max_length=MAX_NAMED_TESTS)
@@ -96,11 +111,28 @@ TimeLimit = Annotated[float, Field(gt=0, le=3600)]
 class ShellSettings(Section):
     """The keys that a row can override with a column of the same name."""
 
+    repository: Annotated[str, Field(min_length=1), BeforeValidator(repository_source)] | None = (
+        None
+    )
+    """A git repository, as a path or a URL. The working folder holds its `commit`, and no other."""
+    commit: Annotated[str, AfterValidator(_commit)] | None = None
+    """A hash, tag or branch of `repository`. Default: its HEAD."""
+    requirements: str | list[str] | None = None
+    """The task's Python packages, in place of `sandbox.requirements`: a list, the text of a
+    requirements file, or the path of one in the repository or beside the rows."""
     setup: Command | None = None
     """Runs in the task's sandbox before the first turn, and must exit with 0."""
-    outputs: Annotated[list[Output], Field(max_length=MAX_FILES)] = []
-    """The files that are copied from the task's sandbox to the verifier's, as paths, folders or
-    patterns such as `pkg/*.py` and `src/**`."""
+    outputs: Patterns | None = None
+    """The only files that are copied from the task's sandbox to the verifier's, as paths, folders
+    or patterns such as `pkg/*.py` and `src/**`. Default: the whole working folder."""
+    protected: Annotated[Patterns, Trait.GRADING] = []
+    """Files that the verifier gets as the task gave them, besides the tests that rlrun finds."""
+    editable: Annotated[Patterns, Trait.GRADING] = []
+    """Files that the model may write although they look like tests. An exact path may also be one
+    that tools load, such as `conftest.py`."""
+    max_workspace_mb: Annotated[int, Field(ge=1, le=2**14)] | None = None
+    """The size limit for the new and changed files that go to the verifier. An episode that exceeds
+    it scores 0. Default: `sandbox.disk_mb`."""
     verify: Annotated[
         Checks, BeforeValidator(_as_list, json_schema_input_type=str | Checks), Trait.GRADING
     ] = []
@@ -143,6 +175,10 @@ Texts = Annotated[dict[InnerPath, str], Field(max_length=MAX_FILES), AfterValida
 class ShellTask(ShellSettings):
     task_files: Texts = {}
     verifier_files: Texts = {}
+    patch: Annotated[str, AfterValidator(_patch)] | None = None
+    """A diff that solves the task."""
+    test_patch: Annotated[str, AfterValidator(_patch)] | None = None
+    """A diff whose files are the verifier's."""
 
     @property
     def named_tests(self) -> list[str]:
@@ -169,27 +205,51 @@ class ShellTaskReader:
     verifier_names: tuple[str, ...]
     """The names of the config's `task_files` and `verifier_files`."""
     has_images: bool
+    sources: tuple[str, ...] = ()
+    """The files that the rows come from."""
 
     def __call__(self, task: Task) -> ShellTask:
         cells = {column: _cell(task, column) for column in SHELL_COLUMNS}
         given = {column: cell for column, cell in cells.items() if cell not in (ABSENT, None, "")}
         try:
-            read = ShellTask.model_validate(json.loads(self.defaults) | given)
+            read = ShellTask.model_validate(self._with_defaults(task, given))
         except ValidationError as error:
             raise RowError(task, _describe_error(error.errors()[0])) from None
         if mistake := _verifier_mistake(read):
             raise RowError(task, mistake)
+        if read.commit and not read.repository:
+            raise RowError(task, "the config has `commit`; give it or the row a `repository` too")
         for column in ("image", "verifier_image"):
             if column in given and not self.has_images:
                 raise RowError(task, f"`{column}` {NEEDS_IMAGES}")
         if conflict := _path_conflict(_merged_names(self.task_names, read.task_files)):
             raise RowError(task, f"`task_files`: {conflict}; rename one")
-        named = [output for output in read.outputs if not is_pattern(output)]
+        named = [output for output in read.outputs or () if not is_pattern(output)]
         if conflict := _path_conflict(
             [*_merged_names(self.verifier_names, read.verifier_files), *named]
         ):
             raise RowError(task, f"`verifier_files` and `outputs`: {conflict}; rename one")
         return read
+
+    def folder_of(self, task: Task) -> Path:
+        """Where the row's relative paths start."""
+        own = [source for source in self.sources if task.origin.startswith(source)]
+        return Path(max(own, key=len, default=self.sources[0])).parent if self.sources else Path()
+
+    def _with_defaults(self, task: Task, given: dict[str, Any]) -> dict[str, Any]:
+        defaults, given = json.loads(self.defaults), dict(given)
+        commit = given.get("commit", column_value(task.row, "base_commit"))
+        if commit not in (ABSENT, None, ""):
+            given["commit"], repo = commit, column_value(task.row, "repo")
+            if not (
+                given.get("repository") or defaults["repository"] or repo in (ABSENT, None, "")
+            ):
+                given["repository"] = swe_bench_source(repo, self.folder_of(task))
+        if isinstance(given.get("repository"), str):
+            given["repository"] = SourcedStr(given["repository"], self.folder_of(task))
+        elif not (given.get("repository") or defaults["repository"]):
+            given = {name: cell for name, cell in given.items() if name not in REPOSITORY_COLUMNS}
+        return {**defaults, **given}
 
 
 def _verifier_mistake(task: ShellTask) -> str | None:
@@ -212,7 +272,11 @@ def _cell(task: Task, column: str) -> Any:
     if isinstance(value, str) and column not in TEXT_COLUMNS:
         with suppress(ValueError, RecursionError):
             decoded = json.loads(value)
-            value = decoded if column != "verify" or isinstance(decoded, list) else value
+            value = (
+                decoded
+                if column not in ("verify", "requirements") or isinstance(decoded, list)
+                else value
+            )
     if isinstance(value, dict):
         return {path: text for path, text in value.items() if text is not None}
     return value

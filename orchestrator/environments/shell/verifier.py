@@ -13,21 +13,22 @@ from orchestrator.environments.shell.checks.scores import (
     grade_named_tests,
 )
 from orchestrator.environments.shell.tasks import ShellTask
-from orchestrator.environments.shell.workspace import Files, put_files, put_task_files
+from orchestrator.environments.shell.workspace import Submission
 from orchestrator.graders.failures import RETRY_DELAYS_S
 from orchestrator.records import Grade, Message
 from orchestrator.runtime.retries import retry
 from orchestrator.sandbox.base import SandboxError, SandboxFileError
 from orchestrator.sandbox.pool import SandboxPool
-from orchestrator.sandbox.spec import SandboxSpec
+from orchestrator.sandbox.trees import Tree
 
 
 @dataclass(frozen=True)
 class Verifier:
     sandboxes: SandboxPool
-    shared_files: Files
 
-    async def grade(self, task: ShellTask, outputs: Files, messages: list[Message]) -> Grade:
+    async def grade(
+        self, task: ShellTask, submission: Submission, messages: list[Message]
+    ) -> Grade:
         """The model's code may be what kills a check, so that is a failure and not an outage."""
         stdin = json.dumps({"completion": last_reply(messages), "messages": messages}).encode()
         commands = [["sh", "-c", "--", command] for command in task.verify]
@@ -37,41 +38,44 @@ class Verifier:
                 words,
                 task.verify_timeout_s,
                 stdin=stdin,
-                own_files=[*self.shared_files, *task.verifier_files],
-                changed_files=list(outputs),
+                own_files=_files(submission.verifier_files.written),
+                changed_files=_files(submission.changes.written),
                 named_tests=task.named_tests,
                 runs_only_named=not commands,
             )
-            results.append(await self._run_check(task, check, outputs))
+            results.append(await self._run_check(check, submission))
         if task.fail_to_pass:
             return grade_named_tests(task, results[0])
         return grade_commands(task, results)
 
-    async def _run_check(self, task: ShellTask, check: Check, outputs: Files) -> CheckResult:
+    async def _run_check(self, check: Check, submission: Submission) -> CheckResult:
         try:
-            return await self._try_with_retries(task, check, outputs)
+            return await self._try_with_retries(check, submission)
         except SandboxError as error:
             # It is an outage, and this raises, only if the sandbox also fails without the outputs.
-            await self._try_check(task, check, {})
+            await self._try_check(check, submission.without_changes())
             # The sandbox may have just recovered.
             with suppress(SandboxError):
-                return await self._try_check(task, check, outputs)
+                return await self._try_check(check, submission)
             return CheckResult.not_run(f"it brings its sandbox down on these outputs: {error}")
 
-    async def _try_with_retries(self, task: ShellTask, check: Check, outputs: Files) -> CheckResult:
+    async def _try_with_retries(self, check: Check, submission: Submission) -> CheckResult:
         delays = iter(RETRY_DELAYS_S)
         return await retry(
-            lambda: self._try_check(task, check, outputs),
+            lambda: self._try_check(check, submission),
             SandboxError,
             lambda _: next(delays, None),
         )
 
-    async def _try_check(self, task: ShellTask, check: Check, outputs: Files) -> CheckResult:
+    async def _try_check(self, check: Check, submission: Submission) -> CheckResult:
         """Each check gets a fresh sandbox, so that one cannot rewrite the files of the next."""
-        async with self.sandboxes.fresh(SandboxSpec(task.verifier_image or task.image)) as sandbox:
-            await put_task_files(sandbox, self.shared_files, task.verifier_files)
+        async with self.sandboxes.fresh(submission.spec) as sandbox:
             try:
-                await put_files(sandbox, outputs)
+                await submission.put(sandbox)
             except SandboxFileError as error:
                 return CheckResult.not_run(f"{DO_NOT_FIT}: {error}")
             return await run_check(sandbox, check)
+
+
+def _files(tree: Tree) -> list[str]:
+    return [path for path, entry in tree.items() if entry.kind == "file"]

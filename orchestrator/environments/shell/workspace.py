@@ -1,174 +1,214 @@
-"""Moves a task's files into a sandbox, and collects what an episode left there."""
+"""Finds what an episode has changed in its sandbox, and puts that into the verifier's."""
 
-import sys
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from posixpath import basename, normpath
 
-from orchestrator.environments.shell.commands import describe_execution, has_failed
-from orchestrator.environments.shell.tasks import MAX_FILES, inner_path, is_pattern
+from orchestrator.environments.shell.commands import run_command
+from orchestrator.environments.shell.guard import Guard, Snapshot, holds_settings
+from orchestrator.environments.shell.tasks import is_pattern
 from orchestrator.errors import GraderError, InputError, did_you_mean_file
-from orchestrator.sandbox.base import (
-    FILE_DEADLINE_S,
-    Sandbox,
-    SandboxFileError,
-    last_line,
+from orchestrator.records import Grade
+from orchestrator.redaction import redact
+from orchestrator.sandbox.base import FILE_DEADLINE_S, Sandbox, SandboxFileError
+from orchestrator.sandbox.spec import SandboxSpec
+from orchestrator.sandbox.trees import (
+    MOVABLE_KINDS,
+    Entry,
+    Listing,
+    Tree,
+    list_tree,
+    parents,
+    printable,
+    read_listed,
+    write_tree,
 )
-from orchestrator.sandbox.supervision import MAX_OUTPUT_BYTES
+from orchestrator.sandbox.trees_guest import is_cache_name, matches
 
-Files = Mapping[str, bytes]
+MAX_CHANGES = 20_000
+LEFT_OUT = "left out of the outputs"
+LIST_MODULES = """
+for python in python python3; do "$python" -c '
+import sys; sys.path[:] = filter(None, sys.path)
+import pkgutil; print(" ".join([m[1] for m in pkgutil.iter_modules()]))' && break; done
+"""
 
 
-def load_files(paths: Sequence[str]) -> Files:
+def load_files(paths: Sequence[str]) -> dict[str, Entry]:
     """The config's files, by their names."""
     files = {}
     for path in map(Path, paths):
         try:
-            files[path.name] = path.read_bytes()
+            files[path.name] = Entry("file", path.read_bytes())
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}{did_you_mean_file(path)}") from None
-    return files
+    return with_runnable_scripts(files)
 
 
-async def put_files(sandbox: Sandbox, files: Files) -> None:
-    """Writes files into a sandbox. A file that starts with `#!` is made executable."""
-    for path, content in files.items():
-        await sandbox.write_file(path, content)
-    if programs := [f"./{path}" for path, content in files.items() if content.startswith(b"#!")]:
-        run = await sandbox.exec(["chmod", "+x", *programs], FILE_DEADLINE_S)
-        if run.exit_code:
-            raise SandboxFileError(f"chmod: {last_line(run.stderr) or run.exit_code}")
+def tree_of_texts(texts: Mapping[str, str]) -> dict[str, Entry]:
+    files = {normpath(path): Entry("file", text.encode()) for path, text in texts.items()}
+    return with_runnable_scripts(files)
 
 
-async def put_task_files(sandbox: Sandbox, shared: Files, own: Mapping[str, str]) -> None:
-    """Writes the config's files and the row's. The model is not to blame if they do not fit."""
+def with_runnable_scripts(tree: Tree) -> dict[str, Entry]:
+    return {
+        path: replace(each, mode=each.mode | 0o111) if each.content.startswith(b"#!") else each
+        for path, each in tree.items()
+    }
+
+
+def as_patterns(written: Iterable[str]) -> list[str]:
+    """A path may name a folder, which stands for every file below it."""
+    plain = list(map(normpath, written))
+    return plain + [f"{path}/**" for path in plain if not is_pattern(path)]
+
+
+async def put_task_files(sandbox: Sandbox, tree: Tree, deleted: Iterable[str] = ()) -> None:
+    """The model is not to blame if these do not fit."""
     try:
-        await put_files(sandbox, {**shared, **{path: text.encode() for path, text in own.items()}})
+        await write_tree(sandbox, tree, deleted=deleted)
     except SandboxFileError as error:
         raise GraderError(f"{error}; if the files do not fit, raise sandbox.disk_mb") from None
 
 
-# Collecting an episode's outputs. They are listed and read inside its sandbox, so this reaches
-# nothing that the model's commands could not reach.
+async def installed_modules(sandbox: Sandbox) -> frozenset[str]:
+    """The top-level modules of the Python on its PATH, if it has one."""
+    result = await run_command(sandbox, LIST_MODULES, FILE_DEADLINE_S)
+    return frozenset(result.stdout.decode(errors="replace").split())
 
-NOT_THERE = 3
-READ_OUTPUT = (
-    f'[ -e "$1" ] || [ -L "$1" ] || exit {NOT_THERE}; '
-    '[ -f "$1" ] && [ ! -L "$1" ] || { echo "is not a regular file" >&2; exit 1; }; exec cat < "$1"'
-)
-# An image need not have `find`. With no IFS, a variable without quotes is only matched, never
-# split or run. A name is also tried as it is, for paths such as `app/[id].js`.
-LIST_MATCHES = r"""
-IFS=
-is_folder() { case $1 in .|..|*/.|*/..) false;; *) [ -d "$1" ] && [ ! -L "$1" ];; esac; }
-match() {
-    case $2 in
-        '**') match "$1" '**/*';;
-        '**/'*)
-            match "$1" "${2#*/}"
-            for path in "$1"*; do is_folder "$path" && match "$path/" "$2"; done;;
-        */*)
-            for path in "$1"${2%%/*}; do is_folder "$path" && match "$path/" "${2#*/}"; done;;
-        *)
-            for path in "$1"$2; do show "$path"; done;;
-    esac
-}
-show() { [ -f "$1" ] && [ ! -L "$1" ] && printf '%s\000' "$1"; }
-for pattern; do show "$pattern"; match "" "$pattern"; done
-exit 0
-"""
-AUTO_LOADED_NAMES = {
-    "conftest.py", "pytest.ini", "sitecustomize.py", "usercustomize.py", "__pycache__",
-}  # fmt: skip
-TOOL_MODULES = sys.stdlib_module_names | {"pytest", "_pytest", "pluggy"}
+
+async def take_snapshot(sandbox: Sandbox, folder: str = ".") -> Snapshot:
+    """For a folder whose files the host does not know, since they came with the image."""
+    listing = await list_tree(sandbox, folder, entered=())
+    settings = {path: each for path, each in listing.items() if holds_settings(path)}
+    return snapshot_of(listing, await read_listed(sandbox, settings, folder))
+
+
+async def state_after_setup(
+    sandbox: Sandbox, given: Tree, before: Listing, max_bytes: int, needed: Sequence[str] | None
+) -> tuple[Tree, Listing]:
+    """The files after a trusted command. Of those that it changed, only the `needed` are read."""
+    now = await list_tree(sandbox, hashed=needed)
+    changed = {path: each for path, each in now.items() if each != before.get(path)}
+    kept = {path: entry for path, entry in given.items() if path in now and path not in changed}
+    if needed is not None:
+        changed = {path: each for path, each in changed.items() if matches(path, needed)}
+    return kept | await read_listed(sandbox, changed, max_bytes=max_bytes), now
+
+
+def snapshot_of(listing: Listing, tree: Tree) -> Snapshot:
+    settings = {path: each.content for path, each in tree.items() if holds_settings(path)}
+    return Snapshot(listing, settings)
 
 
 @dataclass(frozen=True)
-class Outputs:
-    files: Files
+class Changes:
+    written: Tree = field(default_factory=dict)
+    deleted: Collection[str] = ()
     left_out: Sequence[str] = ()
-    """Files that match a pattern, but could have changed what the verifier does."""
+    """Changes that could have stood in for the tests or their verdict, or cannot be copied."""
+    unlisted: Sequence[str] = ()
+    """New files that `outputs` does not cover."""
+    caches: Sequence[str] = ()
+    """The names of the new folders that were not looked into."""
+
+    def annotate(self, grade: Grade) -> Grade:
+        """Adds to the detail what the verifier did not get."""
+        notes = {LEFT_OUT: self.left_out}
+        if grade.reward != 1:
+            notes["new files that `outputs` does not list"] = self.unlisted
+            notes["caches that were not passed on"] = self.caches
+        parts = (f"; {what}: {_names(paths)}" for what, paths in notes.items() if paths)
+        return replace(grade, detail=grade.detail + "".join(parts))
 
 
-async def collect_outputs(
-    sandbox: Sandbox, outputs: Sequence[str], given: Collection[str], verifiers: Collection[str]
-) -> Outputs:
-    """Reads the outputs that exist. A folder stands for every file below it.
+def _names(paths: Sequence[str], most: int = 8) -> str:
+    shown = ", ".join(f"{redact(printable(path)):.100}" for path in paths[:most])
+    return shown + f" and {len(paths) - most:,} more" * (len(paths) > most)
 
-    `given` holds the paths of the task's files, and `verifiers` those of the verifier's. Raises
-    `SandboxFileError` at a limit, or if a named output is not a regular file or a folder."""
-    paths = {PurePosixPath(output) for output in outputs if not is_pattern(output)}
-    patterns = [output if is_pattern(output) else f"{output}/**" for output in outputs]
-    matches = await _matches(sandbox, patterns) - paths
-    paths -= {folder for match in matches for folder in match.parents}
-    output_filter = _OutputFilter(
-        set(map(PurePosixPath, given)), set(map(PurePosixPath, verifiers))
+
+async def collect_changes(
+    sandbox: Sandbox,
+    guard: Guard,
+    max_bytes: int,
+    folder: str = ".",
+    outputs: Sequence[str] | None = None,
+) -> Changes:
+    """What differs from the guard's snapshot. With `outputs`, only what matches those patterns.
+
+    Raises `SandboxFileError` at a limit, or if a path in `outputs` is neither a regular file nor a
+    folder with something in it."""
+    before = guard.snapshot.listing
+    now = await list_tree(sandbox, folder, outputs, [*guard.editable, *(outputs or ())])
+    caches = {path for path, each in now.items() if each.kind == "cache"}
+    changed, unlisted = _differences(before, now) - caches, list[str]()
+    if outputs is not None:
+        _check_named_outputs(now, outputs)
+        listed = {path for path in changed if matches(path, outputs)}
+        above = {each for path in listed & now.keys() for each in parents(path)}
+        listed |= {path for path in above & changed & now.keys() if now[path].kind == "folder"}
+        unlisted = sorted(
+            path for path in changed - listed - before.keys() if now[path].kind != "folder"
+        )
+        changed = listed
+    if len(changed) > MAX_CHANGES:
+        raise SandboxFileError(f"{len(changed):,} files have changed; the limit is {MAX_CHANGES:,}")
+    movable = {path for path in changed if path not in now or now[path].kind in MOVABLE_KINDS}
+    allowed = guard.allowed(movable, now) if movable else set()
+    to_read = {path: each for path, each in now.items() if path in allowed}
+    read = await read_listed(sandbox, to_read, folder, max_bytes)
+    written = {path: kept for path, each in read.items() if (kept := guard.reviewed(path, each))}
+    deleted = (allowed - now.keys()) | {
+        path for path in written if path in before and before[path].kind != now[path].kind
+    }
+    left_out = (changed - allowed) | {path for path in read if written.get(path) != read[path]}
+    return Changes(
+        written if outputs is None else with_runnable_scripts(written),
+        deleted,
+        sorted(path for path in left_out if _is_worth_naming(path, before, now)),
+        unlisted,
+        sorted({basename(path) for path in caches - before.keys()}) if outputs is None else (),
     )
-    left_out = set(filter(output_filter.rejects, matches))
-    paths |= matches - left_out
-    if len(paths) > MAX_FILES:
-        raise SandboxFileError(f"the outputs are {len(paths):,} files; the limit is {MAX_FILES}")
-    files = await _read_outputs(sandbox, sorted(map(str, paths)))
-    return Outputs(files, sorted(str(path) for path in left_out if "__pycache__" not in path.parts))
 
 
-async def _matches(sandbox: Sandbox, patterns: list[str]) -> set[PurePosixPath]:
-    if not patterns:
-        return set()
-    plain = [str(PurePosixPath(pattern)) for pattern in patterns]  # without `./` and `//`
-    run = await sandbox.exec(["sh", "-c", LIST_MATCHES, "sh", *plain], FILE_DEADLINE_S)
-    if run.is_truncated:
-        raise SandboxFileError(f"the outputs are more than {MAX_FILES} files")
-    if has_failed(run):
-        raise SandboxFileError(f"the search for the outputs {describe_execution(run)}")
-    matches = set()
-    for name in run.stdout.split(b"\0"):
-        with suppress(ValueError):  # the name is not UTF-8, or is too long
-            matches.add(PurePosixPath(inner_path(name.decode())))
-    return matches
+def _differences(before: Listing, now: Listing) -> set[str]:
+    unseen = {
+        path for path, each in now.items() if each.kind in ("cache", "unreadable", "too deep")
+    }
+    gone = {path for path in before.keys() - now.keys() if unseen.isdisjoint(parents(path))}
+    return gone | {path for path, each in now.items() if each != before.get(path)}
 
 
-class _OutputFilter:
-    """Rejects the files that a check would load. With a pattern, the model chooses the names."""
-
-    def __init__(self, given: set[PurePosixPath], verifiers: set[PurePosixPath]) -> None:
-        self._given, self._files = given, verifiers
-        self._folders = {folder for path in verifiers for folder in path.parents}
-        self._modules = set(filter(None, map(_module, verifiers)))
-        self._import_folders = {PurePosixPath(), *(module.parent for module in self._modules)}
-
-    def rejects(self, path: PurePosixPath) -> bool:
-        if path in self._folders or not self._files.isdisjoint([path, *path.parents]):
-            return True
-        if not AUTO_LOADED_NAMES.isdisjoint(path.parts):
-            return True
-        module = _module(path)
-        if module is None or path in self._given:
-            return False
-        hides_a_tool = module.parent in self._import_folders and module.name in TOOL_MODULES
-        return hides_a_tool or module in self._modules
+def _is_worth_naming(path: str, before: Listing, now: Listing) -> bool:
+    is_folder = (now.get(path) or before[path]).kind == "folder"
+    return not is_folder and not any(is_cache_name(basename(each)) for each in parents(path))
 
 
-def _module(path: PurePosixPath) -> PurePosixPath | None:
-    """The module or package that Python would import from this file."""
-    if path.suffix not in (".py", ".pyc", ".so"):
-        return None
-    name = path.name.partition(".")[0]
-    return path.parent if name == "__init__" else path.parent / name
+def _check_named_outputs(now: Listing, outputs: Sequence[str]) -> None:
+    filled = {above for path in now for above in parents(path)}
+    for path in filter(now.__contains__, outputs):
+        if (kind := now[path].kind) == "unreadable":
+            raise SandboxFileError(f"{path}: cannot be read")
+        if kind != "file" and (kind != "folder" or path not in filled):
+            raise SandboxFileError(f"{path}: is not a regular file")
 
 
-async def _read_outputs(sandbox: Sandbox, paths: list[str]) -> Files:
-    files, bytes_left = {}, MAX_OUTPUT_BYTES
-    for path in paths:
-        run = await sandbox.exec(["sh", "-c", READ_OUTPUT, "sh", path], FILE_DEADLINE_S)
-        if run.exit_code == NOT_THERE:
-            continue
-        bytes_left -= len(run.stdout)
-        if run.is_truncated or bytes_left < 0:
-            raise SandboxFileError(f"{path}: the outputs exceed {MAX_OUTPUT_BYTES // 2**20} MiB")
-        if run.exit_code:
-            reason = last_line(run.stderr) or f"cannot be read (exit code {run.exit_code})"
-            raise SandboxFileError(f"{path}: {reason:.200}")
-        files[path] = run.stdout
-    return files
+@dataclass(frozen=True)
+class Submission:
+    """All that the verifier's sandbox holds."""
+
+    spec: SandboxSpec
+    task_files: Tree
+    """As they were before the model's first command."""
+    verifier_files: Changes
+    changes: Changes
+
+    async def put(self, sandbox: Sandbox) -> None:
+        """Raises `SandboxFileError` only if it is the episode's changes that do not fit."""
+        await put_task_files(sandbox, self.task_files)
+        await put_task_files(sandbox, self.verifier_files.written, self.verifier_files.deleted)
+        await write_tree(sandbox, self.changes.written, deleted=self.changes.deleted)
+
+    def without_changes(self) -> "Submission":
+        return replace(self, changes=Changes())

@@ -1,7 +1,7 @@
 """Builds what sandboxes need before a submission, since compute nodes may have no network."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from itertools import chain
 
@@ -31,7 +31,7 @@ def build_for_nodes(config: Config) -> None:
 
 async def _build_all(settings: Settings) -> None:
     pool, failures = SandboxPool(settings.sandbox), list[str]()
-    origins = dict(_specs_of_tasks(settings, pool))
+    origins = {spec: origin async for spec, origin in _specs_of_tasks(settings, pool)}
     if pool.backend != "container":
         await pool.build()
     elif settings.sandbox.image:
@@ -51,11 +51,14 @@ async def _build_all(settings: Settings) -> None:
         )
 
 
-def _specs_of_tasks(settings: Settings, pool: SandboxPool) -> Iterator[tuple[SandboxSpec, str]]:
+async def _specs_of_tasks(
+    settings: Settings, pool: SandboxPool
+) -> AsyncIterator[tuple[SandboxSpec, str]]:
     for config in settings.environment:
         # The user's code may work only on a node, and an earlier stage's rows do not exist yet.
         if config.uses_sandbox and not (config.needs.import_paths or config.needs.outputs):
             environment = config.build(pool)
             for task in chain(environment.train_tasks, environment.eval_tasks):
                 with suppress(InputError):  # preflight names the row
-                    yield from ((each, task.origin) for each in environment.sandbox_specs(task))
+                    for spec in await environment.sandbox_specs(task):
+                        yield spec, task.origin
