@@ -147,6 +147,7 @@ def test_a_failed_build_shows_the_end_of_its_output(context):
 
 
 @slow
+@pytest.mark.soak
 def test_a_build_ends_at_its_time_limit(context):
     sleeper = Sleeper()
     with pytest.raises(InputError, match="within its time limit of 3 s"):
@@ -155,6 +156,7 @@ def test_a_build_ends_at_its_time_limit(context):
 
 
 @slow
+@pytest.mark.soak
 def test_a_short_name_is_pulled_once_from_what_stands_for_docker_hub(
     context, tmp_path, monkeypatch
 ):

@@ -136,6 +136,27 @@ print({int(line.split()[4]) in mounted for line in open('/proc/self/maps') if '.
     with_spec(config, WRITABLE, scenario)
 
 
+def test_what_root_left_behind_does_not_reach_the_next_first_process(config, tmp_path, monkeypatch):
+    # A real network would have podman change this machine's firewall.
+    offline = 'case "$*" in *--network=none*) ;; run*) shift; set -- run --network=none "$@";; esac'
+    script = f'#!/bin/sh\n{offline}\nexec {shlex.quote(shutil.which("podman"))} "$@"'
+    write(tmp_path / "podman", script).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    spec = SandboxSpec(is_writable=True, workdir="/app", has_network=True)
+    is_loaded = "import locale; print('canary' in open('/proc/self/maps').read(), locale.setlocale(locale.LC_CTYPE))"
+
+    async def scenario(sandbox):
+        script = "cat /.rlrun/lib/libm.so.6 > /canary.so; echo /canary.so > /etc/ld.so.preload; cat /proc/self/maps"
+        assert b"canary" in (await shell(sandbox, script)).stdout
+        await sandbox.switch(None, has_network=False)
+        assert await trusted(sandbox, is_loaded) == CommandResult(0, b"False C\n")
+        await trusted(sandbox, "import os; os.rmdir('/app'); open('/app', 'w')")
+        await sandbox.switch(None, has_network=True)
+        assert (await trusted(sandbox, "")).exit_code == 137
+
+    with_spec(config, spec, scenario)
+
+
 def test_an_image_needs_no_python(config, tmp_path, caplog):
     async def scenario(sandbox):
         assert (await shell(sandbox, "python3")).exit_code == 127
@@ -153,6 +174,7 @@ def test_an_image_needs_no_python(config, tmp_path, caplog):
         assert "only its standard library" in caplog.text
 
 
+@pytest.mark.soak
 def test_the_images_python_serves_where_the_hosts_cannot(config, tmp_path, monkeypatch, caplog):
     refusal = 'for word; do case "$word" in --mount=*) exit 125;; esac; done'
     script = f'#!/bin/sh\n{refusal}\nexec {shlex.quote(shutil.which("podman"))} "$@"'

@@ -73,10 +73,11 @@ class Apptainer:
             image = replace(await self._inspect(Path.cwd() / name), variables={})
         else:
             image = await self._inspect(await self._converted(config, spec, timeout_s))
-        if spec.is_writable and not self._is_root and not _is_root(image.user):
+        user = spec.user or image.user
+        if spec.is_writable and not self._is_root and not _is_root(user):
             raise InputError(
-                f"the image's USER is `{image.user}`, but under Apptainer an ordinary user can "
-                "only be root in a container; use podman, or remove that line"
+                f"the task's USER is `{user}`, but under Apptainer an ordinary user can "
+                "only be root in a container; use podman"
             )
         return await self._mountable(image, timeout_s)
 
@@ -96,6 +97,9 @@ class Apptainer:
 
     def remove_command(self, name: str) -> None:
         return None  # nothing outlasts its first process
+
+    def saving_commands(self, name: str, image: str) -> None:
+        return None
 
     def init_settings(self, launch: Launch) -> dict[str, Any]:
         isolation = {

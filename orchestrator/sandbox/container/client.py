@@ -123,7 +123,8 @@ async def _stop(process: Process, ended: asyncio.Task[None]) -> None:
     """Ends the running step first. podman then cleans up, which it does not if it is ended."""
     family: list[psutil.Process] = []
     with suppress(psutil.Error):
-        family = [client := psutil.Process(process.pid), *client.children(recursive=True)]
+        client = psutil.Process(process.pid)
+        family = [client, *client.children(recursive=True)]
     for members, end in (
         (family[1:], psutil.Process.terminate),
         (family[:1], psutil.Process.terminate),

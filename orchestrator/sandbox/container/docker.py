@@ -34,6 +34,8 @@ ISOLATION = (
 READ_ONLY = ("--read-only", f"--user={NOBODY}", "--security-opt=no-new-privileges")
 WRITABLE = ("--user=0:0", *(f"--cap-add={name}" for name in ROOT_CAPABILITIES))
 PODMAN_ISOLATION = ("--read-only-tmpfs=false", "--http-proxy=false", "--image-volume=ignore")
+# With other values, the first process would load files of the image. Commands get the image's.
+NOTHING_LOADED = ("--env=LD_PRELOAD=", "--env=LC_ALL=POSIX")
 LOW_PORTS = "--sysctl=net.ipv4.ip_unprivileged_port_start=0"  # Docker's default
 UNLIMITED_ROOT = "in a writable image, `disk_mb` limits each file but not their sum."
 PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
@@ -95,8 +97,7 @@ class Docker:
             *(f"--tmpfs={folder}:{scratch}" for folder in launch.scratch_folders),
             *(mount.option for mount in launch.mounts),
             *(f"--shm-size={size}", "--workdir=/"),
-            # The image's library might not fit the first process, which restores it for commands.
-            *["--env=LD_PRELOAD="] * ("LD_PRELOAD" in launch.image.variables),
+            *NOTHING_LOADED,
             *(f"--entrypoint={program}", "--", launch.image.name, *words, *arguments),
         ]
 

@@ -32,6 +32,8 @@ LEFT_OUT = (
     *("pydoc_data", "_ssl.*", "_hashlib.*"),  # OpenSSL would load what the image's settings name
 )
 LINKED = re.compile(r"(?m)^\s+(?:(\S+) => )?(/.*) \(0x")
+# glibc's loader has no option to ignore that file, so its copy gets another name of equal length.
+PRELOAD, NO_PRELOAD = b"/etc/ld.so.preload", f"{TARGET}/no.preload".encode()
 LDD_DEADLINE_S = 120.0
 
 
@@ -59,7 +61,7 @@ async def host_python() -> HostPython | None:
 
 def _program_and_folder() -> tuple[Path, Path]:
     program = Path(sys.executable).resolve()
-    recipe = ascii((program, program.stat().st_mtime_ns, sys.version, LEFT_OUT))
+    recipe = ascii((program, program.stat().st_mtime_ns, sys.version, LEFT_OUT, NO_PRELOAD))
     return program, cache_folder("pythons") / hashlib.sha256(recipe.encode()).hexdigest()[:32]
 
 
@@ -87,6 +89,7 @@ def _copy(program: Path, folder: Path) -> None:
         for name, source in ({PROGRAM: program} | _libraries(program, *modules)).items():
             (copy / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source, copy / name)
+        (copy / LOADER).write_bytes((copy / LOADER).read_bytes().replace(PRELOAD, NO_PRELOAD))
         for path in (copy, *copy.rglob("*")):
             path.chmod(0o755)  # the container's user is not this one
         copy.rename(folder)

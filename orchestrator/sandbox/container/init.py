@@ -48,6 +48,7 @@ RESOURCES = range(16)
 LAST_DESCRIPTOR = 2**15
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 RUNTIME_VARIABLES = ("APPTAINER_", "SINGULARITY_", "PROMPT_COMMAND=PS1", "PS1=Apptainer", "PWD=")
+OWN_VARIABLES = ("LD_PRELOAD=", "LC_ALL=POSIX")
 # Their libraries load whatever a file of the image names, such as /etc/nsswitch.conf.
 CONFIGURABLE_MODULES = ("pwd", "grp", "_hashlib", "_ssl")
 
@@ -193,7 +194,7 @@ def execute(words: list[str]) -> "NoReturn":
 
 
 def run_source(source: str, arguments: list[str]) -> "NoReturn":
-    """Like `python -c`, but a new process would load what /etc/ld.so.preload names."""
+    """Like `python -c`, but with no new process, which would read files that commands can change."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.modules.update(dict.fromkeys(CONFIGURABLE_MODULES))  # type: ignore[arg-type]
     sys.modules["init"], sys.argv = sys.modules["__main__"], arguments
@@ -216,7 +217,8 @@ def make_folders(folders: list[str], user: User) -> None:
 
 
 def set_variables(inherited: list[str], settings: "dict[str, Any]", user: User | None) -> None:
-    pairs = (each.partition("=") for each in inherited if not each.startswith(RUNTIME_VARIABLES))
+    kept = (each for each in inherited if not each.startswith(RUNTIME_VARIABLES))
+    pairs = (each.partition("=") for each in kept if each not in OWN_VARIABLES)
     # Docker adds the host's proxies.
     own = {key: value for key, _, value in pairs if key and not key.lower().endswith("_proxy")}
     home = {"HOME": user.home} if user else {}

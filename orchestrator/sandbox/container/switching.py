@@ -9,6 +9,7 @@ from orchestrator.sandbox.base import CommandResult, Sandbox, SandboxError
 from orchestrator.sandbox.container.client import ask
 from orchestrator.sandbox.container.runtime import Launch, Runtime
 from orchestrator.sandbox.container.sandbox import ContainerSandbox
+from orchestrator.sandbox.supervision import KILLED
 
 SAVE_DEADLINE_S = 600.0
 
@@ -27,11 +28,13 @@ class SwitchingSandbox(Sandbox):
         self._container, self._runtime, self._launch = container, runtime, launch
         self._open_container = open_container
         self._removals: list[list[str]] = []
+        self._sound_image = launch.image
+        self._fatal_result: CommandResult | None = None
 
     async def exec(
         self, command: Sequence[str], timeout_s: float, stdin: bytes = b""
     ) -> CommandResult:
-        return await self._container.exec(command, timeout_s, stdin)
+        return self._fatal_result or await self._container.exec(command, timeout_s, stdin)
 
     async def switch(self, user: str | None, has_network: bool) -> None:
         if has_network != self._launch.spec.has_network:
@@ -56,5 +59,12 @@ class SwitchingSandbox(Sandbox):
             image=replace(launch.image, name=image),
             spec=replace(launch.spec, has_network=has_network),
         )
-        self._container = await self._open_container(self._launch)
+        try:
+            self._container = await self._open_container(self._launch)
+        except SandboxError as error:
+            # If the task's own image starts, commands have broken this one. That must count against
+            # them, or they could trade a bad reward for none.
+            sound = replace(self._launch, image=self._sound_image)
+            self._container = await self._open_container(sound)
+            self._fatal_result = CommandResult(KILLED, stderr=str(error).encode())
         await clean_up(old.close(), "a sandbox")
