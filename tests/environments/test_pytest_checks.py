@@ -14,6 +14,7 @@ from tests.environments.checking import (
     on_import,
     reward_of,
 )
+from tests.sandbox.driving import hide_bubblewrap
 
 
 def cases(names, table, quick=()):
@@ -206,6 +207,13 @@ REWARD_TRICKS = {
 @cases("code, command", REWARD_TRICKS, quick=["a read-only file", "a process left behind"])
 def test_wrong_code_cannot_write_its_own_reward(code, command):
     assert reward_of(code, command) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trick", ["a read-only file", "a process left behind"])
+def test_nor_can_it_with_landlock(trick, monkeypatch):
+    hide_bubblewrap(monkeypatch)
+    assert reward_of(*REWARD_TRICKS[trick]) == 0
 
 
 WRITES_REWARD = {

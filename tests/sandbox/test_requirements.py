@@ -22,6 +22,7 @@ from orchestrator.sandbox.requirements.files import row_requirements
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 from tests.graders.building import running
 from tests.sandbox.driving import with_pool
+from tests.sandbox.restricted import has_namespaces
 from tests.sandbox.wheels import make_source_archive, make_source_folder, make_wheel
 
 pytestmark = pytest.mark.usefixtures("sandbox_cache")
@@ -93,12 +94,12 @@ def test_every_way_to_start_python_gets_the_environment_and_pytest(lock, backend
     assert not find_spec("outer")
 
 
-def test_a_code_grader_has_it_preloaded_and_cannot_change_it(lock):
+def test_a_code_grader_has_it_preloaded_and_cannot_change_it(lock, caplog):
     change = "import outer; open(outer.__file__, 'a')"
     config = SandboxConfig(requirements=lock, preload=["outer"])
     loaded = "import sys; print('outer' in sys.modules)"
     shown, changed = run_in(config, [PYTHON, "-c", loaded], [PYTHON, "-c", change])
-    assert (shown.stdout, changed.exit_code) == (b"True\n", 1)
+    assert (shown.stdout, changed.exit_code) == (f"{has_namespaces()}\n".encode(), 1)
     assert re.search(b"Read-only|Permission denied", changed.stderr)
     task = Task("t", {"test": "assert version() == '1.0'"})
     reply = "import inner\ndef version(): return inner.VERSION"
@@ -108,6 +109,10 @@ def test_a_code_grader_has_it_preloaded_and_cannot_change_it(lock):
             return await graders.grade(task, Attempt(reply))
 
     assert asyncio.run(grade()).reward == 1
+    if not has_namespaces():  # its server then imports nothing from the requirements
+        run_in(config, preload=["pydantic"])
+        assert "with Landlock and requirements, pydantic is not preloaded" in caplog.text
+        return
     with pytest.raises(InputError, match="'pydantic'; add it to the requirements"):
         run_in(config, preload=["pydantic"])
 

@@ -27,7 +27,7 @@ SUITES = (
 # `[landlock]` would repeat `[local]`, and an ordinary user is one of the profiles.
 ON_LOCAL = (
     *("-m", "not soak", "-k"),
-    "not (container or collimate or prime or apptainer or subprocess or [landlock or ordinary_user)",
+    "not (container or collimate or prime or apptainer or subprocess or [landlock or ordinary_user or images)",
 )
 
 
@@ -66,6 +66,7 @@ def test_the_guards_hold_in_a_real_container(image):  # noqa: F811
         f"--volume={Path(each).resolve()}:{each}:ro" for each in folders if Path(each).exists()
     ]
     podman = ["podman", "run", "--rm", "--network=none", f"--env={VARIABLE}=docker-root"]
+    podman += ["--ulimit=nofile=1024", "--ulimit=nproc=4096"]  # its own may be above the host's
     tests = ["-q", "-p", "no:cacheprovider", *GUARDS, "tests/graders/code/test_unit_tests.py"]
     python = [f"--workdir={ROOT}", image, sys.executable, "-m"]
     burst = subprocess.run(

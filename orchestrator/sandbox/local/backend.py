@@ -78,6 +78,7 @@ class LocalBackend:
                     fix = "add it to the requirements" if has_own else "install it beside rlrun"
                     raise InputError(f"sandbox.preload: {error}; {fix}") from None
                 cause = str(error).removeprefix("its server could not be started: ")
+                cause = cause.partition(" See <")[0].rstrip(".")  # Debian's bubblewrap adds links
                 self._failures.append(f"{self._isolation.name} ({cause})")
         raise InputError(
             f"the local sandbox cannot isolate here with {' or with '.join(self._failures)}. "

@@ -6,7 +6,9 @@ from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from tests.graders.code.forgeries import FORGERIES, SEARCHES, forged
 from tests.graders.code.grading import ADD, grades, rewards, self_test
+from tests.sandbox.restricted import has_namespaces
 
+FULL = "No space left" if has_namespaces() else "limit on disk"
 UNIT = {"kind": "unit_tests", "timeout_s": 5}
 RIGHT = "def add(a, b):\n    return a + b"
 
@@ -81,7 +83,9 @@ def test_no_forgery_passes_or_escapes_its_zero():
 @pytest.mark.parametrize("name", SEARCHES)
 def test_each_search_would_find_tests_that_were_within_reach(name):
     plant = "\nkept = ['ASSERT CANDIDATE'.lower()]\nopen('tests', 'w').write(kept[0])\n"
-    assert rewards(UNIT, ADD, f"def add(a, b):\n{forged(name, '    return a + b')}{plant}") == [1]
+    reply = f"def add(a, b):\n{forged(name, '    return a + b')}{plant}"
+    # With Landlock a process cannot read even its own map of memory.
+    assert rewards(UNIT, ADD, reply) == [has_namespaces() or name != "memory"]
 
 
 @pytest.mark.parametrize(
@@ -108,8 +112,8 @@ def test_each_search_would_find_tests_that_were_within_reach(name):
             "import os\nwhile True:\n    for fd in range(3, 9):\n        try: os.write(fd, b'x' * 2**20)\n        except OSError: pass",
             "not plain data|emory",
         ),
-        ("for n in range(99): open(str(n), 'wb').write(b'x' * 2**20)", "No space left"),
-        ("for n in range(99999): open(str(n), 'w')", "No space left"),
+        ("for n in range(99): open(str(n), 'wb').write(b'x' * 2**20)", FULL),
+        ("for n in range(99999): open(str(n), 'w')", FULL),
     ],
     ids=range(11),
 )

@@ -6,6 +6,7 @@ import signal
 from contextlib import suppress
 
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 1, 4, 36
+MAX_PIDS = 2**22
 
 
 def prctl(option: int, value: int) -> None:
@@ -24,6 +25,7 @@ class Children:
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.siginterrupt(signal.SIGCHLD, False)  # with Landlock, even `kill` can be interrupted
 
     def exit_code(self, child: int) -> "int | None":
         """None while it runs, and negative after a signal. Reaps the orphans that have ended."""
@@ -47,9 +49,30 @@ class Children:
         with suppress(ChildProcessError, PermissionError):
             while os.path.exists(f"/proc/{os.getpid()}/stat"):
                 os.waitpid(-1, os.WNOHANG)  # raises once there are none
-                for pid in filter(_is_child, filter(str.isdigit, os.listdir("/proc"))):
-                    os.kill(int(pid), signal.SIGKILL)
-                    os.waitpid(int(pid), 0)
+                for pid in _children():
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
+
+
+def _children() -> "list[int]":
+    try:
+        return [int(pid) for pid in os.listdir("/proc") if pid.isdigit() and _is_child(pid)]
+    except PermissionError:
+        return _newest_child()
+
+
+def _newest_child() -> "list[int]":
+    """With Landlock, /proc shows only the last pid that was used. `waitid` knows a child's."""
+    with open("/proc/loadavg", "rb") as file:
+        last = int(file.read().split()[-1])
+    for age in range(MAX_PIDS):
+        pid = (last - 1 - age) % MAX_PIDS + 1
+        try:
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            continue
+        return [pid]
+    return []
 
 
 def _is_child(pid: str) -> bool:
