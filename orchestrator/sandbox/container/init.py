@@ -194,7 +194,7 @@ def execute(words: list[str]) -> "NoReturn":
 
 
 def run_source(source: str, arguments: list[str]) -> "NoReturn":
-    """Like `python -c`, but with no new process, which would read files that commands can change."""
+    """Like `python -c`, but a new process would read files that commands can change."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.modules.update(dict.fromkeys(CONFIGURABLE_MODULES))  # type: ignore[arg-type]
     sys.modules["init"], sys.argv = sys.modules["__main__"], arguments
