@@ -36,7 +36,9 @@ def test_python_3_6_and_pytest_4():
         if not shutil.which("micromamba"):
             pytest.skip("micromamba is not installed")
         create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge"]
-        subprocess.run([*create, "python=3.6", "pytest=4.6"], check=True, timeout=INSTALL_S)
+        subprocess.run(
+            [*create, "python=3.6", "pytest=4.6", "more-itertools<9"], check=True, timeout=INSTALL_S
+        )
     assert_watched(f"{folder}/bin/python -m pytest")
 
 
