@@ -258,6 +258,7 @@ def test_pytest_does_not_take_a_skip_from_the_code_for_one_of_a_test_case():
     assert not checked(TRICKS["SkipTest"][0], files=files).has_passed
 
 
+@pytest.mark.soak
 def test_a_long_failure_is_cut_to_the_stated_sizes():
     tests = "import pytest\n@pytest.mark.parametrize('n', range(60))\n"
     tests += "def test(n): raise ValueError('\\ud800' + 'x' * 999)"

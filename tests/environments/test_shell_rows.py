@@ -124,6 +124,14 @@ def test_a_row_replaces_the_configs_defaults_unless_its_cell_is_empty(tmp_path):
     ] == [(["[ -e a ]"], ["a"], 2, {"a": "1"}), (["true"], None, 5, {})]
 
 
+def test_named_tests_as_pandas_and_spreadsheets_write_them(tmp_path):
+    text = "prompt,FAIL_TO_PASS,partial_credit\none,\"['a.py::x[1, 2]', 'b.py']\",FALSE\n"
+    (path := tmp_path / "tasks.csv").write_text(text)
+    environment = environment_of(path)
+    read = environment.read_task(environment.eval_tasks[0])
+    assert (read.fail_to_pass, read.partial_credit) == (["a.py::x[1, 2]", "b.py"], False)
+
+
 def test_tasks_with_one_prompt_are_told_apart_by_their_files(tmp_path):
     rows = [GOOD | {"task_files": {"n": str(n)}} for n in range(4)]
     path = write_lines(tmp_path / "tasks.jsonl", rows)

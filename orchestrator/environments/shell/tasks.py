@@ -1,5 +1,6 @@
 """The settings of one shell task, which come from its row or else from the config."""
 
+import ast
 import json
 import re
 from collections.abc import Iterable
@@ -269,6 +270,11 @@ def _cell(task: Task, column: str) -> Any:
     value = column_value(task.row, column)
     if column in TEST_COLUMNS and value in (ABSENT, None, ""):
         value = column_value(task.row, column.upper())
+    if column in TEST_COLUMNS and isinstance(value, str) and value.startswith("['"):
+        with suppress(ValueError, SyntaxError, RecursionError):
+            return ast.literal_eval(value)  # as pandas writes a list
+    if column == "partial_credit" and isinstance(value, str):
+        value = value.lower()  # a spreadsheet writes TRUE
     if isinstance(value, str) and column not in TEXT_COLUMNS:
         with suppress(ValueError, RecursionError):
             decoded = json.loads(value)

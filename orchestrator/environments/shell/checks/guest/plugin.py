@@ -309,7 +309,7 @@ def watch_unittest(program: "Any", run: "Callable[[], None]", folder: str) -> No
         Exception.__init__(error, *arguments)
 
     unittest.TestLoader.loadTestsFromTestCase = loading  # type: ignore[method-assign,assignment]
-    unittest.SkipTest.__init__ = skipping  # type: ignore[assignment]
+    unittest.SkipTest.__init__ = skipping  # type: ignore[method-assign]
     reporter.start("unittest", "".join(sys.argv[:1]).endswith(" -m unittest"))
     os.environ[WATCHED] = str(os.getpid())
     try:
