@@ -3,6 +3,7 @@
 import json
 import textwrap
 
+from orchestrator.bundled import CONFIGS
 from tests.project import rlrun
 
 MINIMAL = """
@@ -12,6 +13,7 @@ MINIMAL = """
     kind = "arithmetic"
 """
 # The sizes of Qwen2.5-7B.
+EXAMPLES = sorted(file for file in CONFIGS.rglob("*.toml") if file.name != "task.toml")
 SEVEN_B = {
     "model_type": "qwen2",
     "hidden_size": 3584,

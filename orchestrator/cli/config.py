@@ -40,7 +40,7 @@ def init(
     Examples: quickstart, own-data, code, sft-then-rl, gsm8k, config-repo.
     Other methods: dpo, reward-model, distill, ppo, rejection-sampling, pipeline.
     On GPUs: one-gpu, eight-gpus, four-nodes.
-    With several turns: tools, tool-choice, own-environment, turn-credit, shell, sokoban.
+    With several turns: tools, tool-choice, own-environment, turn-credit, shell, harbor, sokoban.
     With several seats: self-play.
     A program of your own that calls the model: agent.
     A training method of your own: own-stage.
@@ -49,7 +49,7 @@ def init(
     written = write_starter(template, folder)
     for path in written:
         say(path)
-    config = [path for path in written if ".toml" in path.suffixes][-1]
+    config = [path for path in written if ".toml" in path.suffixes and path.name != "task.toml"][-1]
     command = "sweep" if template.startswith(SWEEP_PREFIX) else "launch"
     say(f"Next: rlrun plan {shlex.quote(str(config))}, then rlrun {command} with it", err=True)
 

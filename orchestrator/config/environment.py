@@ -13,6 +13,7 @@ from orchestrator.config.section import (
     DataSource,
     HubData,
     ImportPath,
+    ListedRows,
     Name,
     Url,
     VariableName,
@@ -131,6 +132,10 @@ class EnvironmentConfig(Kind):
         """The number of tasks to evaluate on, if the config alone determines it."""
         return None
 
+    def folder_checksums(self) -> dict[str, dict[str, str]]:
+        """For each folder of tasks that it names, the checksum of each task, by its name."""
+        return {}
+
     def without_relative_graders(self) -> Self:
         return self.model_copy(update={"graders": without_relative(self.graders)})
 
@@ -156,6 +161,8 @@ class OriginalRows(NamedTuple):
     """The rows that the stage held some tasks out of, if it did."""
     map: str | None = None
     """The function that its tasks have already been through."""
+    chosen_from: str | HubData | None = None
+    """The stage's `train`, whether or not it held any tasks out of that."""
 
 
 class RowsConfig(EnvironmentConfig):
@@ -176,6 +183,10 @@ class RowsConfig(EnvironmentConfig):
     """Whether a prompt that ends in a message of the assistant has started the reply, which the
     model then continues."""
     _original: OriginalRows | None = None
+
+    def rows_of(self, source: str | HubData) -> str | HubData | ListedRows:
+        """What to read for `train` or `eval`. May raise `InputError`."""
+        return source
 
     def follow(self, original: OriginalRows) -> None:
         """Records that `train` is a stage's output. Without `eval`, the environment then holds out

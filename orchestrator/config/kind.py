@@ -156,6 +156,8 @@ class Kind(Section):
     kind: str
 
     uses_sandbox: ClassVar[bool] = False
+    has_own_images: ClassVar[bool] = False
+    """Whether every task names its image, so that `[sandbox]` need not."""
     row_file: ClassVar[RowFile] = RowFile.TASKS
     """Which of an earlier stage's files it reads, where `stage:NAME` names its rows."""
 

@@ -27,6 +27,7 @@ ENVIRONMENTS = {
     "wordle": "orchestrator.integrations.games.wordle:WordleConfig",
     "sokoban": "orchestrator.integrations.games.sokoban:SokobanConfig",
     "shell": "orchestrator.environments.shell.config:ShellConfig",
+    "harbor": "orchestrator.environments.harbor.config:HarborConfig",
     "python": "orchestrator.environments.python.config:PythonEnvironmentConfig",
     "agent": "orchestrator.environments.agent.config:AgentConfig",
     "synth_env": "orchestrator.integrations.synth.config:SynthEnvConfig",

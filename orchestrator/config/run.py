@@ -106,7 +106,7 @@ def _original_rows(environment: RowsConfig, stages: list[ResolvedStage]) -> Orig
             break
         if referenced_stage(source.train):
             return _original_rows(source, stages[:number])
-        return OriginalRows(None if source.eval else source.train, source.map)
+        return OriginalRows(None if source.eval else source.train, source.map, source.train)
     return OriginalRows()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -146,6 +147,12 @@ def _row_source(value: object) -> object:
     return _import_path(value) if is_python_source(value) else _file_path(value)
 
 
+def _folders_or_stage(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_file_path, value))
+    return _row_source(value) if referenced_stage(value) else _file_path(value)
+
+
 def folder_or_hub_id(value: object) -> object:
     if not isinstance(value, str) or not value:
         return value
@@ -233,3 +240,23 @@ DataSource = Annotated[
     InputType.DATA,
     Product.ROWS,
 ]
+DataFolders = Annotated[
+    Annotated[Text, Tag("<folder>")] | Annotated[list[Text], Field(min_length=1), Tag("<list>")],
+    Discriminator(lambda value: "<list>" if isinstance(value, list) else "<folder>"),
+    BeforeValidator(_folders_or_stage),
+    InputType.DATA,
+    Product.ROWS,
+]
+
+
+@dataclass(frozen=True)
+class ListedRows:
+    """Rows that a kind of environment has made itself, each from a folder."""
+
+    name: str
+    origins: tuple[str, ...] = field(repr=False)
+    texts: tuple[str, ...] = field(repr=False)
+    """Each row as JSON."""
+
+    def __str__(self) -> str:
+        return self.name

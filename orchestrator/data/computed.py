@@ -16,9 +16,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from orchestrator.config.section import HubData, is_python_source
+from orchestrator.config.section import HubData, ListedRows, is_python_source
 from orchestrator.data.fingerprints import hash_without_id, source_hash
-from orchestrator.data.readers import ParsedRow, RowFormat, RowReader
+from orchestrator.data.readers import ParsedRow, RowFormat, RowReader, RowSource
 from orchestrator.data.rows import MappedRow, Row, parse_row
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
@@ -28,12 +28,12 @@ from orchestrator.wording import counted
 log = logging.getLogger(__name__)
 
 
-def is_computed(source: str | Path | HubData, map_path: str | None) -> bool:
+def is_computed(source: RowSource, map_path: str | None) -> bool:
     return bool(map_path) or is_python_source(source)
 
 
 def open_rows(
-    source: str | Path | HubData, expected: Iterable[str] = (), map_path: str | None = None
+    source: RowSource, expected: Iterable[str] = (), map_path: str | None = None
 ) -> RowReader:
     """A reader of the source's rows as they are after `map`, whose import path may be given."""
     if is_computed(source, map_path):
@@ -81,7 +81,7 @@ class _Computed:
 class ComputedReader(RowReader):
     """Runs the user's code when it is made, unless the run has already done so."""
 
-    def __init__(self, source: str | Path | HubData, map_path: str | None) -> None:
+    def __init__(self, source: RowSource, map_path: str | None) -> None:
         super().__init__(source)
         self._is_mapped = bool(map_path)
         self._computed = _run.get(source, map_path) if _run else _compute(source, map_path)
@@ -100,7 +100,7 @@ class ComputedReader(RowReader):
         return MappedRow(row, source, self._computed.written) if self._is_mapped else row
 
 
-def _compute(source: str | Path | HubData, map_path: str | None) -> _Computed:
+def _compute(source: RowSource, map_path: str | None) -> _Computed:
     from orchestrator.data.mapping import RowMapper  # `validate` must not import asyncio
 
     reader, given, columns = RowReader(source), _Spool(), dict[str, None]()
@@ -109,7 +109,7 @@ def _compute(source: str | Path | HubData, map_path: str | None) -> _Computed:
         without_ids.append(hash_without_id(row) if map_path else 0)
         given.append(number, source_hash(row), text)
         columns.update(dict.fromkeys(row))
-    name = str(source) if isinstance(source, HubData) else Path(source).name
+    name = str(source) if isinstance(source, HubData) else Path(str(source)).name
     if not map_path:
         return _Computed(name, reader.format, given, frozenset())
     kept, copies = _Spool(), Counter(filter(None, without_ids))
@@ -142,10 +142,11 @@ class ComputedRows:
     outputs: Path | None = None
     """The folder of the run's own stages. Their files all have the same names, and may be made
     anew, so they are known by their content."""
-    _results: dict[tuple[str, str | None], _Computed] = field(default_factory=dict)
+    _results: dict[tuple[str | ListedRows, str | None], _Computed] = field(default_factory=dict)
 
-    def get(self, source: str | Path | HubData, map_path: str | None) -> _Computed:
-        key = repr(source) if isinstance(source, HubData) else str(source), map_path
+    def get(self, source: RowSource, map_path: str | None) -> _Computed:
+        name = repr(source) if isinstance(source, HubData) else str(source)
+        key = source if isinstance(source, ListedRows) else name, map_path
         if key not in self._results:
             result = _compute(source, map_path)
             if self.outputs and Path(str(source)).is_relative_to(self.outputs):

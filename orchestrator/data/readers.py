@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, cast
 
-from orchestrator.config.section import HubData, is_python_source
+from orchestrator.config.section import HubData, ListedRows, is_python_source
 from orchestrator.data.arrow import PARQUET_SIGNATURE, read_hub, read_parquet
 from orchestrator.data.csv import read_csv
 from orchestrator.data.json import read_json
@@ -37,7 +37,8 @@ DATA_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".gz")
 JSON_START = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"')
 CHUNK_BYTES = 1 << 20
 
-RowFormat = Literal["json", "csv", "arrow", "python"]
+RowFormat = Literal["json", "csv", "arrow", "python", "listed"]
+RowSource = str | Path | HubData | ListedRows
 
 
 class ParsedRow(NamedTuple):
@@ -54,7 +55,7 @@ class RowReader:
     `expected` lists the columns that the caller will look for. They are used to tell a header
     from a title, and a row from an object that wraps the rows."""
 
-    def __init__(self, source: str | Path | HubData, expected: Iterable[str] = ()) -> None:
+    def __init__(self, source: RowSource, expected: Iterable[str] = ()) -> None:
         self.source = source
         self.format: RowFormat | None = None
         """Set once reading has begun."""
@@ -65,12 +66,14 @@ class RowReader:
     @property
     def has_lines(self) -> bool:
         """Whether rows are numbered by their line in a text file."""
-        return self.format not in ("arrow", "python")
+        return self.format not in ("arrow", "python", "listed")
 
     def origin(self, number: int | None) -> str:
         """Names a row, or the whole source, in a message."""
         if number is None:
             return str(self.source)
+        if isinstance(self.source, ListedRows):
+            return self.source.origins[number - 1]
         return f"{self.source}{':' if self.has_lines else ', row '}{number}"
 
     def parse(self, text: str, source: int) -> Row:
@@ -103,13 +106,17 @@ class RowReader:
         else:
             if is_empty and self.format == "python":
                 yield FileMessage(None, "it gives no rows")
-            elif is_empty:
+            elif is_empty and self.format != "listed":  # whoever listed them knows why
                 yield FileMessage(None, "the file has no rows; add some, or export it again")
 
     def _read(self) -> Iterator[RawRow]:
         if isinstance(self.source, HubData):
             self.format = "arrow"
             yield from read_hub(self.source)
+            return
+        if isinstance(self.source, ListedRows):
+            self.format = "listed"
+            yield from enumerate(self.source.texts, start=1)
             return
         if is_python_source(self.source):
             from orchestrator.data.python import read_python

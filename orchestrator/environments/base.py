@@ -176,6 +176,8 @@ class Environment(ABC):
     """Set once an episode has left part of its own reward to `grade_group`."""
     seating: "SeatsConfig | None" = None
     """Set if its episodes have several seats."""
+    advice = "check the gold's column and the grader"
+    """What to do if too many tasks fail `self_test`."""
     takes_seats = False
     """Whether its kind has the key `seats`, which the user may have forgotten to set."""
 

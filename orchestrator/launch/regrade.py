@@ -128,9 +128,13 @@ class _Regrading:
         self, tasks: EnvironmentConfig, grading: EnvironmentConfig
     ) -> dict[str, str]:
         rows, hub_hashes = {}, self._folder.run().get("hub_hashes", {})
+        task_checksums = self._folder.run().get("task_checksums", {})
         for key in ("train", "eval", "map") if isinstance(tasks, RowsConfig) else ():
             path, other = getattr(tasks, key, None), getattr(grading, key, None)
-            if path and (key == "map" or is_python_source(path)):
+            if isinstance(path, list) or str(path) in task_checksums:
+                rows[key] = apply_moves(path, self._moves)
+                self._require_same_tasks(tasks.model_copy(update={key: rows[key]}), task_checksums)
+            elif path and (key == "map" or is_python_source(path)):
                 rows[key] = apply_moves(path, self._moves)
             elif isinstance(path, str):
                 rows[key] = self._original_file(path)
@@ -142,6 +146,17 @@ class _Regrading:
                     "would be graded against other answers"
                 )
         return rows
+
+    def _require_same_tasks(
+        self, tasks: EnvironmentConfig, checksums: dict[str, dict[str, str]]
+    ) -> None:
+        earlier = {self._moves.get(path, path): own for path, own in checksums.items()}
+        for path, own in tasks.folder_checksums().items():
+            if changed := [n for n, now in own.items() if earlier.get(path, {}).get(n, now) != now]:
+                raise InputError(
+                    f"the task `{changed[0]}` in {path} has changed since the run, which has no "
+                    "snapshot of it; put back the task that the rollouts were sampled from"
+                )
 
     def _original_file(self, path: str) -> str:
         """A file with the content that the run saw: the one at `path`, or else its snapshot."""

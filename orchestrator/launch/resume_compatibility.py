@@ -28,6 +28,7 @@ from orchestrator.store.inputs import (
     model_hash,
     plugin_hashes,
     plugin_sources,
+    task_checksums,
 )
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.source_files import plugin_files
@@ -62,6 +63,7 @@ def check_resume_changes(
     known = (file for file in input_files(after) if str(file) in hashes and file.is_file())
     present = {str(file): files.sha256(file) for file in known}
     inputs = dict(_changed_files(after, hashes, present, folder))
+    inputs |= dict(_changed_tasks(after, folder, moves))
     inputs |= dict(_changed_models(after, folder, moves))
     inputs |= dict(_changed_plugins(after, folder, moves, inputs))
     lines = [*settings.values(), *(f"{path}: {how}" for path, how in inputs.items())]
@@ -148,6 +150,20 @@ def _changed_files(
                 copy = folder.snapshots.path(was)
                 detail = f"{_first_difference(copy, Path(name))}; the old file is {copy}"
             yield name, detail
+
+
+def _changed_tasks(
+    config: Config, folder: RunFolder, moves: dict[str, str]
+) -> Iterator[tuple[str, str]]:
+    present = task_checksums(config)
+    for path, was in folder.run().get("task_checksums", {}).items():
+        now = present.get(path := moves.get(path, path), was)
+        if names := sorted(name for name in was | now if was.get(name) != now.get(name)):
+            how = (
+                "is new" if names[0] not in was else "has changed" if names[0] in now else "is gone"
+            )
+            others = f", and {len(names) - 1:,} more differ" * (len(names) > 1)
+            yield path, f"the task `{names[0]}` {how}{others}"
 
 
 def _changed_models(

@@ -32,6 +32,7 @@ class SandboxSpec:
     has_network: bool = False
     memory_mb: int | None = None
     disk_mb: int | None = None
+    processes: int | None = None
     cpus: float | None = None
     is_workspace: bool = False
     """Whether it is for a repository and its tests, which need more of a system than one program
@@ -39,13 +40,20 @@ class SandboxSpec:
 
     def applied_to(self, config: SandboxConfig) -> SandboxConfig:
         """The config with this spec's image and limits in place of its own."""
-        own = {"memory_mb": self.memory_mb, "disk_mb": self.disk_mb}
+        own = {"memory_mb": self.memory_mb, "disk_mb": self.disk_mb, "processes": self.processes}
         image = {IMAGE_KEYS[config.backend]: self.image} if config.backend in IMAGE_KEYS else {}
         return config.model_copy(update={k: v for k, v in (own | image).items() if v})
 
     def refuse_all_but(self, backend: str, *supported: str) -> None:
         """Raises `InputError` if a field is set that the backend does not support."""
-        always = ("memory_mb", "disk_mb", "is_workspace", "trusts_requirements", "build_timeout_s")
+        always = (
+            "memory_mb",
+            "disk_mb",
+            "processes",
+            "is_workspace",
+            "trusts_requirements",
+            "build_timeout_s",
+        )
         for field in fields(self):
             is_set = getattr(self, field.name) != field.default
             if is_set and field.name not in (*supported, *always):

@@ -62,6 +62,20 @@ def data_files(config: Config) -> list[Path]:
     return sorted({Path(source) for source in sources if isinstance(source, str)})
 
 
+def task_checksums(config: Config) -> dict[str, dict[str, str]]:
+    """For each folder of tasks, the checksum of each task by its name. They get no snapshots."""
+    found: dict[str, dict[str, str]] = {}
+    environments = (each for view in config.views for each in view.settings.environment)
+    for environment in {repr(each): each for each in environments}.values():
+        for folder, own in environment.folder_checksums().items():
+            found[folder] = found.get(folder, {}) | own
+    return found
+
+
+def hash_of_tasks(checksums: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(checksums, sort_keys=True).encode()).hexdigest()
+
+
 def model_folders(config: Config) -> list[str]:
     """The folders of the models besides `model.base`, such as a teacher or a reward model."""
     return sorted({each for each in config.needs.models.values() if Path(each).is_absolute()})
@@ -109,9 +123,11 @@ def record_inputs(
             copy := snapshots.path(hashes[name])
         ).exists():  # the file may have become private since
             restrict_access(copy, [file])
+    tasks = task_checksums(config)
     return {
         "folder": os.path.realpath(folder.path),
-        "data_hashes": hashes,
+        "data_hashes": hashes | {name: hash_of_tasks(own) for name, own in tasks.items()},
+        "task_checksums": tasks,
         "plugin_files": {
             source: [str(file) for file in _own_files(source, found) if str(file) in hashes]
             for source, found in code.items()

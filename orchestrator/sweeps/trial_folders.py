@@ -16,7 +16,14 @@ from orchestrator.launch.run import OpenRun, new_run
 from orchestrator.planning.job_keys import job_keys
 from orchestrator.planning.plan import Plan
 from orchestrator.store import files
-from orchestrator.store.inputs import input_files, model_folders, model_hash, plugin_hashes
+from orchestrator.store.inputs import (
+    hash_of_tasks,
+    input_files,
+    model_folders,
+    model_hash,
+    plugin_hashes,
+    task_checksums,
+)
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.sweep_folder import SweepFolder
 from orchestrator.validation.row_scan import file_identity
@@ -97,6 +104,8 @@ def _settings(config: Config) -> dict[str, Any]:
 def _contents(config: Config) -> dict[str, str]:
     present = (file for file in input_files(config) if file.is_file())
     contents = {str(file): _content(file_identity(file), file) for file in present}
+    for folder, tasks in task_checksums(config).items():
+        contents[folder] = f"{Path(folder).name} (hash {hash_of_tasks(tasks)[:12]})"
     for base in filter(Path.is_absolute, map(Path, (config.model.base, *model_folders(config)))):
         identities = tuple(file_identity(file) for file in sorted(base.glob("*")) if file.is_file())
         contents[str(base)] = _model_content(identities, base)

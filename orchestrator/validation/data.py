@@ -17,10 +17,11 @@ from orchestrator.config.figures import validation_name
 from orchestrator.config.issues import Issue
 from orchestrator.config.resolved_stage import OWN_TABLE, ResolvedStage
 from orchestrator.config.run import Config
-from orchestrator.config.section import HubData, is_python_source, referenced_stage
+from orchestrator.config.section import HubData, ListedRows, is_python_source, referenced_stage
 from orchestrator.config.stages import UnloadedStageConfig
 from orchestrator.data.computed import ComputedReader, is_computed
 from orchestrator.data.overlap import OverlapIndex
+from orchestrator.data.readers import RowReader
 from orchestrator.data.row_dataset import RowDataSettings, split_for_validation, validation_size
 from orchestrator.data.splits import BASE_MODEL, NOTHING_TO_HOLD_OUT, split_rows
 from orchestrator.environments.history import SplitHistory
@@ -175,8 +176,8 @@ class _StageReader:
         if isinstance(config, GeneratedConfig):
             train, held_out = self._generate(key, config, usage)
         elif config.eval:
-            train = self._read_file(f"{key}.train", config.train, usage)
-            held_out = self._read_file(f"{key}.eval", config.eval, usage)
+            train = self._read_side(f"{key}.train", config, config.train, usage)
+            held_out = self._read_side(f"{key}.eval", config, config.eval, usage)
         else:
             train, held_out = self._split(key, config, usage)
         if train and self._stage.spec.samples_rollouts:
@@ -203,8 +204,18 @@ class _StageReader:
             counts[key] = games - validation_size(spec, games)
         self._read_file(f"{OWN_TABLE}.validation_data", spec.validation_data, usage)
 
+    def _read_side(
+        self, key: str, config: RowsConfig, source: str | HubData | None, usage: RowUsage
+    ) -> TaskSelection | None:
+        try:
+            rows = config.rows_of(source) if source else None
+        except InputError as error:
+            self._add(Issue(key, str(error)))
+            return None
+        return self._read_file(key, rows, usage)
+
     def _read_file(
-        self, key: str, source: str | HubData | None, usage: RowUsage
+        self, key: str, source: str | HubData | ListedRows | None, usage: RowUsage
     ) -> TaskSelection | None:
         if source is None:
             return None
@@ -218,6 +229,10 @@ class _StageReader:
             message = f"skipped the rows of {source}: they are on the hub; a launch checks them"
             self._add(Issue(key, message, "note"))
             return None
+        if isinstance(source, ListedRows):
+            scan = scan_rows(RowReader(source), usage.requirements)
+            own = source, usage.requirements
+            return self._select(key, str(source), usage, scan, own) if scan.rows else None
         path, requirements = Path(source), usage.requirements
         try:
             if not path.is_file():
@@ -235,7 +250,7 @@ class _StageReader:
         return self._select(key, source, usage, scan, identity)
 
     def _read_computed(
-        self, key: str, source: str | HubData, usage: RowUsage
+        self, key: str, source: str | HubData | ListedRows, usage: RowUsage
     ) -> TaskSelection | None:
         if self._runs_code:
             reader, requirements = ComputedReader(source, usage.map), usage.requirements
@@ -289,7 +304,7 @@ class _StageReader:
     ) -> tuple[TaskSelection | None, TaskSelection | None]:
         requirements = usage.requirements._replace(is_compared=self._may_overlap)
         usage = replace(usage, requirements=requirements)
-        whole = self._read_file(f"{key}.train", config.train, usage)
+        whole = self._read_side(f"{key}.train", config, config.train, usage)
         if whole is None or self._data.rows.pop(whole.key, None) != len(whole.indices):
             return None, None  # the split depends on every row's prompt
         prompts, earlier = whole.rows.scan.prompts, self._history.earlier(config.label)

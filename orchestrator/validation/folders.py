@@ -87,7 +87,8 @@ def _validate_file(file: Path, overrides: Sequence[str]) -> ValidationResult:
 def _toml_files(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        if parent != str(folder) and SKIPPED_FOLDER_MARKERS.intersection(names):
+        is_task = "task.toml" in names and ("instruction.md" in names or "environment" in folders)
+        if parent != str(folder) and (is_task or SKIPPED_FOLDER_MARKERS.intersection(names)):
             folders.clear()
             continue
         for name in sorted(names):

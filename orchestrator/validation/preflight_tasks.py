@@ -213,10 +213,10 @@ class TaskChecker:
         if environment.graders:  # every row has a gold of its own, but seeds are all alike
             count = max(episodes, 1) if isinstance(tasks, SeedList) else len(tasks)
         width = min(resources.sandboxes.concurrency, environment.capacity or sys.maxsize)
-        await self._check_each(check, count, width)
+        await self._check_each(check, count, width, environment.advice)
         if isinstance(tasks, TaskList) and 2 * len(unreadable) > len(tasks):
             reason = f"those are most of the tasks of `{environment.name}`"
-            raise self._too_many_unreadable(tasks.store, reason)
+            raise self._too_many_unreadable(tasks.store, f"{reason}; {environment.advice}")
         return unreadable
 
     async def _self_test(self, tester: Tester, task: Task) -> None:
@@ -258,7 +258,7 @@ class TaskChecker:
         return False
 
     async def _check_each(
-        self, check: Callable[[int], Awaitable[None]], count: int, width: int
+        self, check: Callable[[int], Awaitable[None]], count: int, width: int, advice: str
     ) -> None:
         """Collects the errors, and stops early once the run is sure to be refused."""
 
@@ -274,7 +274,7 @@ class TaskChecker:
 
         await map_concurrently(collecting_errors, takewhile(should_continue, range(count)), width)
         if store := self._file_over_the_limit():
-            raise self._too_many_unreadable(store, f"there may be more: {LEFT_OUT_RULE}")
+            raise self._too_many_unreadable(store, f"there may be more: {LEFT_OUT_RULE}; {advice}")
         if len(self._errors) >= MAX_ERRORS:
             raise InputError("\n".join([*dict.fromkeys(self._errors), NOT_ALL_CHECKED]))
 
@@ -286,7 +286,7 @@ class TaskChecker:
         rows = self._left_out[store]
         lines = [f"{rows[n]['origin']}: {rows[n]['reason']}" for n in sorted(rows)[:MAX_ERRORS]]
         count = counted(len(rows), "row")
-        advice = f"{count} can't be graded, and {reason}; check the gold's column and the grader"
+        advice = f"{count} can't be graded, and {reason}"
         return InputError("\n".join([*dict.fromkeys(self._errors), *lines, advice]))
 
 

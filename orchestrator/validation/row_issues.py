@@ -83,8 +83,9 @@ def environment_usage(key: str, environment: EnvironmentConfig, settings: Settin
     assert isinstance(environment, RowsConfig)
     requirements = _gold_requirements(environment.graders)._replace(has_hidden_state=True)
     keys = {"graders": (f"{key}.graders",)}
+    requirements = requirements._replace(fingerprint=environment.fingerprinter)
     if not (reader := environment.row_validator(settings.sandbox.backend)):
-        return RowUsage(requirements._replace(fingerprint=environment.fingerprinter), keys)
+        return RowUsage(requirements, keys)
     return _with_templates(
         requirements._replace(
             continue_final_message=environment.continue_final_message, read_row=reader
@@ -173,6 +174,8 @@ class ScannedRows:
         return Path(self.file).name if self.file else "the generated tasks"
 
     def row_name(self, number: int) -> str:
+        if self.scan.origins:
+            return "/".join(Path(self.scan.origins[number - 1]).parts[-2:])
         return f"{self.name}{':' if self.scan.has_lines else ', row '}{number}"
 
 
@@ -269,6 +272,8 @@ def _at_row(
 ) -> Issue:
     if found.number is None:
         return Issue(rows.key, f"{rows.name}: {found.message}", severity, related)
+    if rows.scan.origins:
+        return Issue(rows.key, f"{rows.row_name(found.number)}: {found.message}", severity, related)
     if rows.scan.has_lines:
         return Issue(rows.key, found.message, severity, related, rows.file, found.number)
     return Issue(rows.key, f"row {found.number}: {found.message}", severity, related, rows.file)

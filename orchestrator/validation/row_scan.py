@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.config.issues import Severity
+from orchestrator.config.section import ListedRows
 from orchestrator.data.fingerprints import (
     Fingerprinter,
     Fingerprints,
@@ -114,6 +115,8 @@ class Scan:
     """Whether every row could be parsed."""
     has_lines: bool = True
     """Whether rows are numbered by their line in a text file."""
+    origins: Sequence[str] = ()
+    """The folder that each row was made from, if it was."""
     columns: dict[str, None] = field(default_factory=dict)
     """The column names of the first rows, in order."""
     notes: list[FileMessage] = field(default_factory=list)
@@ -177,6 +180,8 @@ class _Scanner:
 
     def read(self, reader: RowReader) -> Scan:
         self.run(reader.scan()).has_lines = reader.has_lines
+        if isinstance(reader.source, ListedRows):
+            self._scan.origins = reader.source.origins
         cause = self._requirements.unrecognised_row
         if cause and self._scan.error_counts[cause] < self._scan.rows:
             self._scan.absent_columns = [c for c in self._scan.absent_columns if c != cause]

@@ -10,6 +10,7 @@ from orchestrator.config.graders import ADD_A_MEASURE, RESERVED_NAMES, without_r
 from orchestrator.config.issues import Issue
 from orchestrator.config.keys import join_key, leaves
 from orchestrator.config.requirements_file import read_requirements
+from orchestrator.config.sandbox import IMAGE_KEYS
 from orchestrator.config.section import Section
 from orchestrator.config.settings import grader_weights
 from orchestrator.errors import InputError, did_you_mean
@@ -183,8 +184,10 @@ def check_sandbox(context: CheckContext) -> Iterator[Issue]:
         if sandbox.backend not in backends and is_changed(sandbox, name):
             message = f"is only supported when {BACKEND} is {either(backends)}; remove it"
             yield context.error(f"sandbox.{name}", message, BACKEND)
+    users = [kind for _, kind in context.settings.kinds() if kind.needs.sandbox]
+    has_images = bool(users) and all(kind.has_own_images for kind in users)
     for name in REQUIRED_BY_BACKEND.get(sandbox.backend, ()):
-        if not getattr(sandbox, name):
+        if not getattr(sandbox, name) and not (has_images and name in IMAGE_KEYS.values()):
             message = f"is required by the `{sandbox.backend}` backend; set it"
             yield context.error(f"sandbox.{name}", message, BACKEND)
     if sandbox.requirements and os.path.isfile(sandbox.requirements):  # noqa: PTH113 (never raises)

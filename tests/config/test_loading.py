@@ -1,10 +1,9 @@
 import pytest
 
-from orchestrator.bundled import CONFIGS
 from orchestrator.config.run import Config, to_toml
 from orchestrator.errors import InputError
 from orchestrator.validation.runner import load_config
-from tests.configs import faults, plan, settings
+from tests.configs import EXAMPLES, faults, plan, settings
 
 BASE = """
 [model]
@@ -24,7 +23,7 @@ def path(tmp_path):
     return tmp_path / "base.toml"
 
 
-@pytest.mark.parametrize("example", sorted(CONFIGS.rglob("*.toml")), ids=str)
+@pytest.mark.parametrize("example", EXAMPLES, ids=str)
 def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp_path):
     config = load_config(example)
     assert faults(example) == []

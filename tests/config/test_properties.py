@@ -9,13 +9,12 @@ import pytest
 import tomli_w
 from jsonschema import Draft202012Validator
 
-from orchestrator.bundled import CONFIGS
 from orchestrator.cli.plans import plan_lines
 from orchestrator.config.issues import ConfigError
 from orchestrator.config.reference import json_schema
 from orchestrator.config.run import to_toml
 from orchestrator.validation.runner import load_config, plan_or_raise, validate_config
-from tests.configs import MINIMAL, model_folder, only_fault, settings, write
+from tests.configs import EXAMPLES, MINIMAL, model_folder, only_fault, settings, write
 from tests.project import write_lines
 
 SCHEMA = json_schema()
@@ -147,7 +146,7 @@ def mutated(rng, document):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_mutated_config_ends_in_a_plan_or_in_diagnostics_at_real_lines(folder, seed):
     rng, outcomes = random.Random(seed), set()
-    examples = [tomllib.loads(file.read_text()) for file in sorted(CONFIGS.rglob("*.toml"))]
+    examples = [tomllib.loads(file.read_text()) for file in EXAMPLES]
     for _ in range(300):
         document = (
             copy.deepcopy(rng.choice(examples)) if rng.random() < 0.5 else sample(rng, SCHEMA)

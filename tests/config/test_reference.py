@@ -4,7 +4,8 @@ import tomllib
 import pytest
 from jsonschema import Draft202012Validator
 
-from orchestrator.bundled import CONFIGS, TEMPLATES
+from orchestrator.bundled import TEMPLATES
+from tests.configs import EXAMPLES
 from tests.project import ROOT, rlrun
 
 
@@ -21,7 +22,7 @@ def test_it_is_a_json_schema_in_which_every_key_is_described(schema):
 
 def test_an_editor_accepts_the_examples_and_flags_mistakes(schema):
     validator = Draft202012Validator(schema)
-    for file in (*CONFIGS.rglob("*.toml"), *TEMPLATES.glob("*/configs/*.toml")):
+    for file in (*EXAMPLES, *TEMPLATES.glob("*/configs/*.toml")):
         validator.validate(tomllib.loads(file.read_text()))
     for mistake in (
         "training.stps = 1",

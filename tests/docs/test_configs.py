@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import shutil
 
 import pytest
 
+from orchestrator.bundled import CONFIGS
 from tests.configs import faults, write
 from tests.docs import programs
 from tests.docs.pages import blocks, example
@@ -61,6 +63,7 @@ def folder(tmp_path, monkeypatch):
     write(tmp_path / "shop.py", programs.SQL_AGENT)
     write(tmp_path / "puzzles.py", programs.REASONING_GYM)
     write(tmp_path / "arena.py", programs.TEXTARENA)
+    shutil.copytree(CONFIGS / "harbor" / "tasks", tmp_path / "tasks")
     for name in ("base.toml", "config.toml"):
         write(tmp_path / name, BASE)
     return tmp_path

@@ -1,0 +1,2 @@
+#!/bin/bash
+sort -u -o names.txt names.txt

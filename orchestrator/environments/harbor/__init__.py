@@ -1,0 +1,1 @@
+"""The `harbor` environment: folders of Harbor and Terminal-Bench tasks, as they are published."""
