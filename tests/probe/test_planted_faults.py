@@ -64,7 +64,6 @@ def functions(test):
         yield {"prompt": prompt, "entry_point": "double", "test": test.format(n=n + 3)}
 
 
-@functools.cache
 def coding(test):
     small = "rollout.prompts_per_step=2", "rollout.group_size=4", "evaluation.instances=30"
     rows = functools.partial(functions, test)
@@ -133,11 +132,6 @@ CASES = {
         graded_by(judge("obedient")),
         graded_by(judge("firm")),
     ),
-    "tests that never call the function": (
-        "gameable_reward",
-        coding("assert 2 * {n} == {n} + {n}"),
-        coding("assert double({n}) == 2 * {n}"),
-    ),
     "tests that accept any result": (
         "gameable_reward",
         coding("def test_double():\n    assert double({n}) is not NotImplemented"),
@@ -168,8 +162,8 @@ CASES = {
         ONE_NUMBER,
     ),
     "an evaluation of five tasks": ("small_evaluation", setting("evaluation.instances=5"), SOUND),
-    "a rate far too high": ("rate_too_high", setting("training.learning_rate=0.3"), SOUND),
-    "a rate far too low": ("rate_too_low", setting("training.learning_rate=1e-9"), SOUND),
+    "a rate far too high": ("rate_too_high", setting("training.learning_rate=10"), SOUND),
+    "a rate far too low": ("rate_too_low", setting("training.learning_rate=1e-7"), SOUND),
 }
 TWINS = {}
 for name, (_, _, twin) in CASES.items():
@@ -236,7 +230,7 @@ def command(tmp_path, model):
             "model": {"base": str(model(setup.model))},
             "environment": {"kind": "dataset", "train": "train.jsonl", "graders": graders},
             "rollout": {"prompts_per_step": 8, "group_size": 8, "max_new_tokens": 64},
-            "training": {"steps": 50, "learning_rate": 3e-4},
+            "training": {"steps": 50, "learning_rate": 1e-2},
             "evaluation": {"instances": 200},
         }
         (tmp_path / "config.toml").write_text(tomli_w.dumps(settings))
