@@ -27,7 +27,7 @@ from orchestrator.sandbox.base import (
     SandboxError,
     command_environment,
 )
-from orchestrator.sandbox.requirements.build import build_environment
+from orchestrator.sandbox.requirements.build import install_requirements
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 from orchestrator.sandbox.supervision import CANNOT_EXECUTE, KILLED, CommandPipes, shell_exit_code
 
@@ -53,7 +53,7 @@ class SubprocessBackend:
 
     async def build(self) -> None:
         self._spec.refuse_all_but("subprocess", "requirements")
-        if environment := await build_environment(self._spec):
+        if environment := await install_requirements(self._spec):
             self._python = environment.python
 
     async def start(self) -> None:

@@ -26,7 +26,7 @@ from orchestrator.runtime.hardware import memory_bytes, usable_cpu_count
 from orchestrator.runtime.http import HttpClient, HttpError, read_api_key
 from orchestrator.runtime.signals import run_async
 from orchestrator.sandbox.local import apparmor
-from orchestrator.sandbox.local.backend import LocalBackend
+from orchestrator.sandbox.local.backend import LocalBackend, NoIsolationError
 from orchestrator.sandbox.local.namespaces import Namespaces
 from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.slurm_client import SLURM_PROGRAMS
@@ -50,8 +50,7 @@ EXTRAS = {
 TORCH_PROBE = "import torch, transformers, peft; print(torch.cuda.device_count())"
 TORCH_DEADLINE_S = 120
 LOW_DISK_BYTES = 10**10
-RUNTIMES = ("podman", "docker", "apptainer", "singularity")
-CANNOT_ISOLATE = "cannot isolate"
+RUNTIMES = ("podman", "docker", "apptainer")
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ async def _sandbox(config: Config | None) -> list[DoctorResult]:
     except InputError as error:
         is_needed = config and config.table_needs.sandbox
         results = [DoctorResult("problem" if is_needed else "absent", "sandbox", str(error))]
-        lacks_namespaces = CANNOT_ISOLATE in str(error)
+        lacks_namespaces = isinstance(error, NoIsolationError)
     else:
         isolation = backend.isolation if isinstance(backend, LocalBackend) else None
         how = f", and isolates with {isolation}" if isolation else ""

@@ -17,7 +17,7 @@ from orchestrator.errors import InputError
 from orchestrator.records import Attempt, Task
 from orchestrator.sandbox.base import PYTHON
 from orchestrator.sandbox.requirements import installer
-from orchestrator.sandbox.requirements.build import build_environment
+from orchestrator.sandbox.requirements.build import install_requirements
 from orchestrator.sandbox.requirements.files import row_requirements
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 from tests.graders.building import running
@@ -50,7 +50,7 @@ def run_in(config, *commands, spec=DEFAULT_SPEC, **settings):
 
 def build(text, python=None, is_trusted=False):
     spec = SandboxSpec(requirements=text, trusts_requirements=is_trusted)
-    return asyncio.run(build_environment(spec, python))
+    return asyncio.run(install_requirements(spec, python))
 
 
 def builds(caplog):
@@ -166,7 +166,7 @@ def test_an_interrupted_build_is_never_used(sandbox_cache, tmp_path):
     python.is_held = True
 
     async def interrupt():
-        task = asyncio.create_task(build_environment(SandboxSpec(requirements="killed"), python))
+        task = asyncio.create_task(install_requirements(SandboxSpec(requirements="killed"), python))
         while not python.runs:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         [partial] = sandbox_cache.glob("*.partial-*")

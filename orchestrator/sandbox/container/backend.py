@@ -28,7 +28,7 @@ from orchestrator.sandbox.container.image_python import ImagePython, python_prob
 from orchestrator.sandbox.container.runtime import SCRATCH, Launch, Mount, Runtime
 from orchestrator.sandbox.container.sandbox import ContainerSandbox
 from orchestrator.sandbox.container.switching import SwitchingSandbox
-from orchestrator.sandbox.requirements.build import build_environment
+from orchestrator.sandbox.requirements.build import install_requirements
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 
 RUNTIMES = ("podman", "docker")
@@ -75,7 +75,9 @@ class ContainerBackend:
         launch = Launch(config, spec, await self._runtime.image(config, spec), (config.python,))
         if own := await host_python.host_python():
             launch = replace(launch, interpreter=own.command, mounts=(own.mount,))
-        if environment := await build_environment(spec, ImagePython(launch, self._open_container)):
+        if environment := await install_requirements(
+            spec, ImagePython(launch, self._open_container)
+        ):
             launch = replace(
                 launch, mounts=(*launch.mounts, Mount(environment.folder, ENVIRONMENT))
             )

@@ -17,7 +17,7 @@ from orchestrator.sandbox.local.fork_server import START_DEADLINE_S, ForkServer
 from orchestrator.sandbox.local.isolation import Isolation, ServerPlan
 from orchestrator.sandbox.local.landlock import Landlock
 from orchestrator.sandbox.local.namespaces import Namespaces
-from orchestrator.sandbox.requirements.build import build_environment
+from orchestrator.sandbox.requirements.build import install_requirements
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
 
 ISOLATIONS: tuple[Callable[[ServerPlan], Isolation], ...] = (Namespaces, Landlock)
@@ -28,6 +28,10 @@ OTHER_WAYS = (
     "Landlock needs Linux 5.13 or later and libseccomp. Or set sandbox.backend to "
     '"container", or to "subprocess", which does not isolate.'
 )
+
+
+class NoIsolationError(InputError):
+    """None of the isolations works on this machine."""
 
 
 class LocalBackend:
@@ -62,7 +66,7 @@ class LocalBackend:
     async def build(self) -> None:
         spec = self._plan.spec
         spec.refuse_all_but("local", "requirements", "workdir", "folders", "variables", "cpus")
-        if environment := await build_environment(spec):
+        if environment := await install_requirements(spec):
             self._plan = replace(self._plan, environment=environment.folder)
 
     async def start(self) -> None:
@@ -80,7 +84,7 @@ class LocalBackend:
                 cause = str(error).removeprefix("its server could not be started: ")
                 cause = cause.partition(" See <")[0].rstrip(".")  # Debian's bubblewrap adds links
                 self._failures.append(f"{self._isolation.name} ({cause})")
-        raise InputError(
+        raise NoIsolationError(
             f"the local sandbox cannot isolate here with {' or with '.join(self._failures)}. "
             f"{_how_to_get_namespaces()}. {OTHER_WAYS}"
         )

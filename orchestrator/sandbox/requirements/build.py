@@ -83,7 +83,7 @@ class ForeignPython(Protocol):
         Returns the exit code and the output. `variables` may hold passwords."""
 
 
-async def build_environment(
+async def install_requirements(
     spec: SandboxSpec, python: ForeignPython | None = None
 ) -> PythonEnvironment | None:
     """The environment of `spec.requirements`, for rlrun's own Python unless `python` is given.

@@ -1,6 +1,7 @@
 """Submitting, carrying out, looking at and stopping jobs, with stand-ins for SLURM's commands."""
 
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -249,6 +250,17 @@ def test_the_sandboxs_requirements_are_built_before_the_submission(project, slur
     refusal = submit(project, *settings, expect=2).result.stderr
     assert "No matching distribution found for absent==3" in refusal
     assert not slurm.jobs
+
+
+def test_a_rows_requirements_are_built_before_the_submission(project, slurm, sandbox_cache):
+    rows = [{"prompt": f"{n}", "verify": "true", "requirements": "absent==4"} for n in range(20)]
+    write_lines(project.folder / "train.jsonl", rows)
+    shell = f"environment={{kind='shell', train='{project.folder}/train.jsonl', graders=[]}}"
+    warning = submit(project, shell).result.stderr
+    assert re.search(
+        r"(?s)1 of 1 sandboxes could not be built.*train.jsonl:\d+: .*absent==4", warning
+    )
+    assert slurm.jobs
 
 
 def test_a_graders_model_is_downloaded_too(project, slurm, monkeypatch):
