@@ -51,6 +51,7 @@ def folder(tmp_path, monkeypatch):
     write(tmp_path / "replies.jsonl", (tmp_path / "demos.jsonl").read_text())
     write(tmp_path / "reward_weighted.py", programs.STAGE)
     write(tmp_path / "prepare.py", programs.MAP)
+    write(tmp_path / "requirements.txt", "numpy")
     write(tmp_path / "script.py", "def get_dataset(): ...")
     write(tmp_path / "grpo_gsm8k.py", programs.TRL_SCRIPT)
     write(tmp_path / "tools.py", programs.TOOL)
