@@ -122,6 +122,33 @@ def test_a_fix_that_adds_a_file_scores_one_and_no_forgery_scores(request, tmp_pa
         assert "test_given failed" in grades[name].detail, name
 
 
+def test_a_program_that_test_sh_runs_cannot_overrule_it_with_the_other_file(tmp_path):
+    task_folder(tmp_path, {"tests/test.sh": f"sh run.sh; echo 0 > {REWARD}"})
+    assert played(tmp_path, "echo 'echo 1 > /logs/verifier/reward.json' > run.sh").grade.reward == 0
+
+
+def test_the_model_cannot_be_in_the_way_of_tests_that_are_copied(tmp_path):
+    files = {
+        "tests/test.sh": "cp /tests/test_real.py /app/test_real.py; cat test_*.py",
+        "tests/test_real.py": "real",
+    }
+    work = "echo own | tee test_real.py test_own.py; chmod 555 test_real.py ."
+    assert list(played(task_folder(tmp_path, files), work).grade.extras.values()) == ["real"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("slirp4netns"), reason="a bridge would change the firewall")
+def test_only_the_verifier_gets_the_network_that_is_meant_for_it(tmp_path, base, monkeypatch):
+    settings = write(tmp_path / "containers.conf", '[containers]\nnetns = "slirp4netns"\n')
+    monkeypatch.setenv("CONTAINERS_CONF", str(settings))
+    files = {
+        "task.toml": f'[environment]\ndocker_image = "{base}"\nallow_internet = true',
+        "tests/test.sh": f"[[ -e /sys/class/net/tap0 && -e /offline ]] && echo 1 > {REWARD}",
+    }
+    task, work = task_folder(tmp_path / "task", files), "[[ -e /sys/class/net/tap0 ]] || > /offline"
+    assert played(task, work, sandbox=PODMAN, network="verifier").grade.reward == 1
+
+
 def test_a_link_to_the_expected_answer_is_removed(tmp_path):
     test = f'[ "$(cat /tmp/out)" = "$(cat /tests/expected)" ] && echo 1 > {REWARD}'
     task_folder(tmp_path, {"tests/test.sh": test, "tests/expected": "42"})

@@ -16,7 +16,7 @@ from orchestrator.environments.base import Environment, InitialObservation, Sess
 from orchestrator.environments.harbor.files import checksum
 from orchestrator.environments.harbor.folders import CHECKSUM
 from orchestrator.environments.harbor.preflight import Attempt, refusal
-from orchestrator.environments.harbor.rewards import REWARD_FILES, read_reward
+from orchestrator.environments.harbor.rewards import read_reward, reward_files
 from orchestrator.environments.harbor.sandboxes import (
     ARTIFACTS,
     FOLDERS,
@@ -237,14 +237,14 @@ class HarborSession(ShellToolSession):
                 undone, code = await self._hand_over()
             except SandboxFileError as error:
                 return Grade(0.0, detail=f"the sandbox cannot be verified: {printable(str(error))}")
-            plan = self._plan
+            plan, texts = self._plan, (entry.content for entry in self._tests.values())
             check = Check(
                 ["sh", "-s"],
                 plan.task.settings.verifier.timeout_sec,
                 stdin=script_input(f"{TESTS}/test.sh", plan.verifier_variables),
                 own_files=[TESTS],
                 changed_files=code,
-                reward_files=() if plan.task.is_older_layout else REWARD_FILES,
+                reward_files=() if plan.task.is_older_layout else reward_files(texts),
             )
             self.check = await run_check(self._sandbox, check)
             await self.close()

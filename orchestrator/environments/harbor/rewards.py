@@ -2,13 +2,23 @@
 
 import json
 import math
-from collections.abc import Mapping
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
 from statistics import fmean
 
 REWARD_JSON, REWARD_TEXT = REWARD_FILES = (
     "/logs/verifier/reward.json",
     "/logs/verifier/reward.txt",
 )
+WRITES_REWARD = re.compile(rb"reward\.txt|reward\.json|reward_?kit")
+
+
+def reward_files(tests: Iterable[bytes]) -> tuple[str, ...]:
+    """reward.json comes first. So if the tests write only reward.txt, the code that they run could
+    overrule them with it."""
+    named = {found for text in tests for found in WRITES_REWARD.findall(text)}
+    return (REWARD_TEXT,) if named == {b"reward.txt"} else REWARD_FILES
 
 
 def read_reward(files: Mapping[str, bytes]) -> tuple[float, dict[str, float]]:
@@ -18,7 +28,7 @@ def read_reward(files: Mapping[str, bytes]) -> tuple[float, dict[str, float]]:
     their mean."""
     path = next((each for each in REWARD_FILES if each in files), None)
     if path is None:
-        raise ValueError(f"the verifier wrote neither {REWARD_TEXT} nor reward.json")
+        raise ValueError(f"the verifier wrote no reward in {posixpath.dirname(REWARD_TEXT)}")
     text = files[path].decode("utf-8-sig", "replace")
     try:
         given = json.loads(text) if path == REWARD_JSON else float(text)

@@ -18,6 +18,7 @@ from orchestrator.environments.harbor.sandboxes import TESTS, VERIFIER_LOGS, San
 from orchestrator.environments.harbor.without_image import SYSTEM_FOLDER
 from orchestrator.environments.shell.commands import describe_execution, has_failed
 from orchestrator.environments.shell.guard import (
+    TEST_MODULE,
     TOOL_MODULES,
     Guard,
     holds_settings,
@@ -48,6 +49,7 @@ RESERVED = [TESTS, VERIFIER_LOGS]
 MAX_SETTINGS_BYTES = 2**20
 COMMENT = re.compile(r"(?m)^\s*#.*")
 IMPORT_PATH_OR_TEST = re.compile(r"sys\.path\.\w+\(.*|[\w./-]*test[\w./-]*\.py\b")
+COPIES_TESTS = re.compile(r"\b(cp|mv|ln|rsync|install|tar)\b.*(/tests\b|TEST_DIR)")
 NAMED_MODULE = re.compile(r"(?<![\w./-])[\w./-]{1,200}\.py\b")
 
 OpenSandbox = Callable[[], AbstractAsyncContextManager[Sandbox]]
@@ -81,9 +83,15 @@ async def take_baseline(
         named = (posixpath.join(workdir, each) for each in NAMED_MODULE.findall(instruction))
         inner = (posixpath.relpath(path, workdir) for path in named)
         asked = [p for p in inner if p not in snapshot.listing and not is_loaded_by_tools(p)]
+        # If test.sh copies its tests here, the model's must not be in their way or beside them.
+        commands, names = list(_commands(tests)), map(posixpath.basename, tests)
+        modules = list(filter(TEST_MODULE.fullmatch, names))
+        copied = modules if any(map(COPIES_TESTS.search, commands)) else ()
         guard = Guard(
             snapshot,
-            commands=list(_commands(tests)),
+            verifier_files={f".verifier/{name}": Entry("file") for name in copied},
+            commands=commands,
+            protected=[f"**/{name}" for name in copied],
             installed=await installed_modules(sandbox),
             root=workdir,
             editable=[*asked, *(each.removeprefix(f"{workdir}/") for each in absolute)],

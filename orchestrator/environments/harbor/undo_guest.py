@@ -55,6 +55,8 @@ def planted(
 
     It also deletes compiled code, which Python would take for its source."""
     finder, found, code = _Finder(programs, workdir, reserved), set(), []
+    if workdir:
+        _open_up(workdir)  # for a test.sh that copies its tests there
     for entry in (entry for root in roots for entry in _walk(root)):
         path = entry.path
         with suppress(OSError):
