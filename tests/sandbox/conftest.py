@@ -11,8 +11,10 @@ from tests.sandbox.image import imported_image
 
 SLOW = [
     pytest.param(name, marks=pytest.mark.slow)
-    for name in ("landlock", "container", "collimate-daemon", "collimate-gateway", "prime")
+    for name in ("landlock", "container", "collimate-daemon", "prime")
 ]
+# It differs from the daemon only in its routes, which quicker tests compare.
+GATEWAY = pytest.param("collimate-gateway", marks=pytest.mark.soak)
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +23,7 @@ def image(tmp_path_factory):
         yield name
 
 
-@pytest.fixture(params=["local", "subprocess", *SLOW])
+@pytest.fixture(params=["local", "subprocess", *SLOW, GATEWAY])
 def backend(request, monkeypatch):
     """The `SandboxConfig` of each backend in turn."""
     if request.param.startswith("collimate"):

@@ -1,15 +1,22 @@
 """Whole commands with the bare `backend = "prime"`, against the stand-in."""
 
+import asyncio
 import json
 import signal
 
 import pytest
 
+from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.sandbox.requirements.own_pytest import copy_pytest
 from tests.configs import write
+from tests.docs.conftest import talker  # noqa: F401
+from tests.environments import test_harbor_forgeries as forgeries
+from tests.environments.harboring import task_folder, with_environment
+from tests.environments.shelling import play
 from tests.integrations.prime.server import IMAGE, KEY, running
 from tests.project import Project, rlrun, write_lines
 from tests.sandbox.driving import PATIENCE_S, Sleeper, bursting, eventually
+from tests.sandbox.machine import IS_ROOT
 
 pytestmark = pytest.mark.soak
 TABLE = '[sandbox]\nbackend = "prime"\n'
@@ -50,8 +57,8 @@ def test_code_is_graded(server, tmp_path):
     assert [json.loads(line)["reward"] for line in result.stdout.splitlines()] == [1, 0, 0]
 
 
-def test_a_shell_task_passes_preflight_and_the_key_is_not_saved(server, tmp_path, tiny_model):
-    project = Project(tmp_path, tiny_model)
+def test_a_shell_task_passes_preflight_and_the_key_is_not_saved(server, tmp_path, talker):  # noqa: F811
+    project = Project(tmp_path, talker)
     row = {"verify": "python -m pytest -q test_calc.py", "solution": FIX}
     row |= {
         "task_files": {"calc.py": "def add(a, b): return 0"},
@@ -65,6 +72,23 @@ def test_a_shell_task_passes_preflight_and_the_key_is_not_saved(server, tmp_path
     assert run.summary["evaluations"][0]["mean_reward"] == 0
     files = [each for each in tmp_path.rglob("*") if each.is_file()]
     assert [each for each in files if KEY.encode() in each.read_bytes()] == []
+
+
+@pytest.mark.skipif(not IS_ROOT, reason="the stand-in's machines are the test's user")
+def test_a_harbor_task_with_an_image_scores_its_fix_and_no_forgery(server, tmp_path):
+    settings = f'[environment]\ndocker_image = "{IMAGE}"\nworkdir = "/app"\n'
+    files = {name.replace("/repository", ""): text for name, text in forgeries.REPOSITORY.items()}
+    task_folder(tmp_path / "task", files | {"task.toml": settings, "environment/Dockerfile": None})
+    planted = "\n".join(forgeries.PLANTED.values())
+    commands = {"planted": planted, **forgeries.IN_THE_CODE, "fix": f"{planted}\n{forgeries.FIX}"}
+
+    async def scenario(environment):
+        rollouts = await asyncio.gather(*(play(environment, each) for each in commands.values()))
+        return {name: each.grade for name, (each,) in zip(commands, rollouts, strict=True)}
+
+    grades = with_environment(tmp_path / "task", scenario, SandboxConfig(backend="prime"))
+    rewards = {name: grade.reward for name, grade in grades.items()}
+    assert rewards == dict.fromkeys(commands, 0) | {"fix": 1}, grades
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
