@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
-from orchestrator.sandbox.base import CommandResult
+from orchestrator.sandbox.base import CommandResult, StdlibSource
 from orchestrator.sandbox.remote.sandbox import SAME_USER
 from orchestrator.sandbox.spec import SandboxSpec
 from tests.integrations.collimate import server as collimate
@@ -119,6 +119,16 @@ def test_prime_switches_the_user_and_the_network(server):
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         within(PRIME, scenario, is_writable=True)
+
+
+def test_rlruns_own_programs_import_nothing_that_code_has_planted(server):
+    async def scenario(sandbox):
+        await shell(sandbox, "echo 'raise SystemExit(3)' > json.py")
+        return [
+            (await python(sandbox, kind("import json"))).exit_code for kind in (str, StdlibSource)
+        ]
+
+    assert within(PRIME, scenario) == [3, 0]
 
 
 def test_collimate_refuses_to_switch_the_network():

@@ -167,7 +167,9 @@ class RemoteSandbox(Sandbox):
     def _script(self, stem: str, command: Sequence[str], timeout_s: float) -> str:
         config, spec = self._config, self._spec
         environment = environment_folder(spec)
-        if environment and command[0] == PYTHON and not _needs_only_stdlib(command):
+        if command[0] == PYTHON and any(isinstance(word, StdlibSource) for word in command):
+            command = [PYTHON, "-I", "-S", *command[1:]]  # no planted module or hook runs in it
+        elif command[0] == PYTHON and environment:
             command = [f"{environment}/bin/python", *command[1:]]
         variables = {"VIRTUAL_ENV": environment} if environment else {}
         if spec.is_workspace and self._own_uid:  # /etc/passwd has no name for it
@@ -248,10 +250,6 @@ async def _identity(sandbox: RemoteSandbox) -> tuple[int, int]:
     if result.exit_code or not (found := re.search(rb"(\d+) (\d+)\s*\Z", result.stdout)):
         raise SandboxError("guest", last_line(result.stderr) or f"exit code {result.exit_code}")
     return int(found[1]), int(found[2])
-
-
-def _needs_only_stdlib(command: Sequence[str]) -> bool:
-    return any(isinstance(word, StdlibSource) for word in command)
 
 
 def _killed(reason: str) -> CommandResult:
