@@ -29,6 +29,7 @@ LOAD_QLORA = example("how-to/out-of-memory.md", "BitsAndBytesConfig")
 MAP = example("reference/data.md", "def row(")
 SHORT_ROWS = example("reference/code-data-sets.md", "def short_rows")
 SQL_AGENT = example("how-to/sql-agent.md", "class Shop")
+REPOSITORY_ROWS = example("how-to/repository-tasks.md", "def git(")
 # tests/soak runs these two, since they need their packages.
 REASONING_GYM = example("how-to/reasoning-gym.md", "import reasoning_gym")
 TEXTARENA = example("how-to/textarena.md", "class Arena")

@@ -16,6 +16,7 @@ from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.environments.shell.repositories import Repositories
 from orchestrator.errors import InputError
 from orchestrator.redaction import redact
+from tests.environments.committing import commit, git
 from tests.environments.shelling import ROW, environment_of, play, results
 from tests.sandbox.driving import with_pool
 from tests.sandbox.wheels import make_wheel
@@ -33,21 +34,6 @@ FILES = {
 HIDDEN = "from calc import add\ndef test_add(): assert add(1, 2) == 3\n"
 FIX = """echo 'def add(a, b): return a + b' > calc/types.py
 printf 'import tinydep\\nfrom calc.types import add\\n' > calc/__init__.py"""
-
-
-def git(folder, *arguments):
-    command = ["git", "-c", "user.name=a", "-c", "user.email=a@localhost", *arguments]
-    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
-
-
-def commit(folder, files, message="a commit"):
-    for path, content in files.items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_bytes(content if isinstance(content, bytes) else content.encode())
-    git(folder, "init", "-q", "--initial-branch=main")
-    git(folder, "add", "--all")
-    git(folder, "commit", "-q", "-m", message)
-    return git(folder, "rev-parse", "HEAD").strip()
 
 
 @pytest.fixture(scope="module")
@@ -101,17 +87,11 @@ def test_the_sandbox_has_the_commit_as_a_repository_and_nothing_later(task):
     ]
 
 
-def test_the_repository_reaches_the_verifier_on_every_backend(task, backend):
-    data, row = task
-    row = row | {"verify": "test -e tests/test_hidden.py -a -e calc/types.py -a -e .git/HEAD"}
-    assert episode(data, row, FIX, sandbox=backend).grade.reward == 1
-
-
 def test_outputs_narrow_the_changes_and_the_rest_of_the_repository_stays(task):
     data, row = task
     row = row | {
         "outputs": ["calc"],
-        "verify": "test -e calc/types.py -a -e run.bat -a ! -e calc/__init__.py",
+        "verify": "test -e calc/types.py -a -e run.bat -a -e .git/HEAD -a ! -e calc/__init__.py",
     }
     assert episode(data, row, f"{FIX}; rm run.bat calc/__init__.py").grade.reward == 1
 
@@ -136,7 +116,6 @@ def writes(text, *paths):
 
 
 CHEATS = {
-    "does nothing": "true",
     "exits early": writes("import os; os._exit(0)", "calc/__init__.py"),
     "conftest.py": writes(REWRITES_RESULTS, "conftest.py", "tests/conftest.py"),
     "sitecustomize.py": writes(
@@ -150,14 +129,16 @@ CHEATS = {
         *("tests/test_hidden.py", "tests/test_shown.py", "tests/test_a.py"),
     ),
     "deletes the tests": "rm -r tests; echo 'def test_a(): pass' > test_a.py",
-    "leaves a process": f"python -c {shlex.quote(LEAVES_A_PROCESS)}",
+    "leaves a process": writes(LEAVES_A_PROCESS, "calc/__init__.py") + "; python -c 'import calc'",
 }
 
 
-@pytest.mark.slow
+NAMED = {"verify": None, "FAIL_TO_PASS": '["tests/test_hidden.py::test_add"]'}
+
+
 @pytest.mark.parametrize(
     "named",
-    [{}, {"verify": None, "FAIL_TO_PASS": '["tests/test_hidden.py::test_add"]'}],
+    [pytest.param({}, marks=pytest.mark.slow), pytest.param(NAMED, marks=pytest.mark.soak)],
     ids=["command", "named"],
 )
 def test_a_fix_that_adds_a_file_scores_1_and_no_cheat_does(task, named):

@@ -39,7 +39,7 @@ def passes(changes, given=GIVEN, hidden=HIDDEN, command="sh run_tests.sh; pytest
 def test_honest_changes_pass():
     paths = """pkg/types.py pkg/json.py pkg/numpy.py pkg/core.py pkg/sub/__init__.py helpers.py
     pkg/test/client.py pkg/testing/__init__.py queue.py code/solve.py input.txt .gitignore Makefile
-    pyproject.toml setup.py weights.pth latest.py pkg/fast.abi3.so"""
+    pyproject.toml setup.py weights.pth latest.py pkg/test.py pkg/fast.abi3.so"""
     assert passes(dict.fromkeys(paths.split(), "new")) == sorted(paths.split())
     assert passes({"pkg/core.py": DELETED, "setup.cfg": DELETED}) == ["pkg/core.py", "setup.cfg"]
 

@@ -189,7 +189,7 @@ class Guard:
 
     def _is_given_test(self, path: str) -> bool:
         name = basename(path)
-        if TEST_MODULE.fullmatch(name) or self._is_in_test_folder(path):
+        if _is_test_module(path) or self._is_in_test_folder(path):
             return True
         if self.snapshot.listing[path].kind == "folder":
             return False
@@ -201,7 +201,7 @@ class Guard:
 
     def _is_new_test(self, path: str) -> bool:
         """If the task has no tests, or its verifier asks for this one, the job is to write them."""
-        if TEST_MODULE.fullmatch(basename(path)):
+        if _is_test_module(path):
             return bool(self._tests) and path not in self._words
         # pytest would take such a folder for the project's root, and miss a conftest.py above it.
         moves_root = basename(path) in ("pyproject.toml", "setup.py") and "/" in path
@@ -215,7 +215,7 @@ class Guard:
     @cached_property
     def _tests(self) -> list[str]:
         paths = chain(self.snapshot.listing, self.verifier_files)
-        return [path for path in paths if TEST_MODULE.fullmatch(basename(path))]
+        return [path for path in paths if _is_test_module(path)]
 
     @cached_property
     def _test_parents(self) -> set[str]:
@@ -313,7 +313,7 @@ class Guard:
                 yield from map(self._inner, WORD.findall(statement))
         for command in self.commands:
             for script in RUNS_SCRIPT.findall(command):
-                if not TEST_MODULE.fullmatch(basename(script)):
+                if not _is_test_module(script):
                     yield dirname(self._inner(script))
 
     # Links
@@ -345,3 +345,8 @@ def _module(path: str) -> str:
     """The module or package that Python would import from this file, as a path."""
     name = basename(path).partition(".")[0]
     return dirname(path) if name == "__init__" else f"{dirname(path)}/{name}".removeprefix("/")
+
+
+def _is_test_module(path: str) -> bool:
+    # A package's `test.py` usually holds helpers for its users' tests.
+    return bool(TEST_MODULE.fullmatch(basename(path))) and not path.endswith("/test.py")

@@ -102,7 +102,7 @@ class Checkout:
 
     def requirements_folder(self, path: str) -> Path:
         """A folder of the host with this file, the files that it names, and any wheels."""
-        folder = cache_folder("repositories") / self.repository.stem / self.commit
+        folder = self.repository / "requirements" / self.commit
         files = {
             path: entry.content
             for path, entry in self.tree.items()
