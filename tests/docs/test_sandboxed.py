@@ -53,7 +53,7 @@ def test_a_past_fix_becomes_a_task(tmp_path, sandbox_cache):
     fixes = [commit(project, {"calc.py": "N = 2\n", "tests/test_n.py": test})]
     fixes.append(commit(project, {"calc.py": "N = 3\n", "tests/test_n.py": test.replace("2", "3")}))
     command = [sys.executable, "-c", programs.REPOSITORY_ROWS, "./project", *fixes]
-    (tmp_path / "tasks.jsonl").write_bytes(subprocess.check_output(command, cwd=tmp_path))
+    (tmp_path / "train.jsonl").write_bytes(subprocess.check_output(command, cwd=tmp_path))
     config = write(tmp_path / "config.toml", example("how-to/repository-tasks.md", "[model]"))
     fix = "/shell sed -i 's/2/3/; s/1/2/' calc.py"
     script = write(tmp_path / "script.json", json.dumps([fix, "Done."]))

@@ -132,7 +132,7 @@ def test_each_limit_is_named(monkeypatch):
     with pytest.raises(SandboxFileError, match="a/a: is too deep"):
         after(f"mkdir -p {'a/' * 65}")
     with pytest.raises(SandboxFileError, match="a: is unreadable"):
-        after("mkdir a; chmod 0 a")
+        after("touch a; chmod 0 a")
     monkeypatch.setattr(trees, "MAX_ENTRIES", 2)
     with pytest.raises(SandboxFileError, match="more than 2 files"):
         after("touch a b c")

@@ -246,7 +246,7 @@ class ShellSession(ShellToolSession):
     @property
     def _max_bytes(self) -> int:
         own = self._loaded.settings.max_workspace_mb
-        return (own or self._environment.sandboxes.config.disk_mb) * 2**20
+        return int((own or self._environment.sandboxes.config.disk_mb) * 2**20)
 
 
 def _with_key(error: SandboxFileError) -> str:

@@ -1,5 +1,6 @@
 """Gathers the files of a shell task, and says what it needs of its sandboxes."""
 
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from posixpath import normpath
@@ -81,22 +82,26 @@ class TaskLoader:
         self, written: str | list[str], folder: Path, checkout: Checkout | None
     ) -> str:
         cell = written.strip() if isinstance(written, str) else "\n".join(written)
-        if (key := (cell, folder, checkout and checkout.commit)) not in self._requirements:
-            may_be_there = checkout and FILE_NAME.fullmatch(cell) and not cell.startswith("./")
-            is_there = checkout and may_be_there and normpath(cell) in checkout.tree
-            if checkout and is_there:
-                folder = checkout.requirements_folder(normpath(cell))
+        if (key := (cell, folder, checkout.commit if checkout else None)) not in self._requirements:
             try:
-                self._requirements[key] = row_requirements(cell, folder)
+                self._requirements[key] = _requirements_text(cell, folder, checkout)
             except ValueError as error:
-                reason = (
-                    str(error).replace(f"{folder}/", "the repository's ") if is_there else error
-                )
-                nor_there = "; nor has the repository that file" * bool(
-                    may_be_there and not is_there and not (folder / cell).exists()
-                )
-                raise InputError(f"`requirements`: {reason}{nor_there}") from None
+                raise InputError(f"`requirements`: {error}") from None
         return self._requirements[key]
+
+
+def _requirements_text(cell: str, folder: Path, checkout: Checkout | None) -> str:
+    if not (checkout and FILE_NAME.fullmatch(cell)) or cell.startswith("./"):
+        return row_requirements(cell, folder)
+    if normpath(cell) not in checkout.tree:
+        if not os.path.exists(folder / cell):  # noqa: PTH110 (never raises)
+            raise ValueError(f"there is no file {folder / cell}; nor has the repository that file")
+        return row_requirements(cell, folder)
+    copy = checkout.requirements_folder(normpath(cell))
+    try:
+        return row_requirements(cell, copy)
+    except ValueError as error:
+        raise ValueError(str(error).replace(f"{copy}/", "the repository's ")) from None
 
 
 async def _patched(checkout: Checkout | None, column: str, patch: str | None) -> Changes:

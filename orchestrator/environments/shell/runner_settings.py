@@ -12,7 +12,7 @@ MAX_BYTES = 2**20
 PYTHON_SETTINGS = ("pyproject.toml", "setup.cfg", "tox.ini")
 NODE_SETTINGS = "package.json"
 INI_SECTION = re.compile(r"pytest|^(tox|testenv|coverage)\b")
-KEYS = {
+KEYS: dict[str, list[tuple[str, ...]]] = {
     "pyproject.toml": [("tool", "pytest"), ("tool", "tox"), ("tool", "coverage")],
     NODE_SETTINGS: [
         *(("scripts", name) for name in ("pretest", "test", "posttest")),

@@ -131,7 +131,7 @@ class ShellSettings(Section):
     editable: Annotated[Patterns, Trait.GRADING] = []
     """Files that the model may write although they look like tests. An exact path may also be one
     that tools load, such as `conftest.py`."""
-    max_workspace_mb: Annotated[int, Field(ge=1, le=2**14)] | None = None
+    max_workspace_mb: Annotated[float, Field(gt=0, le=2**14)] | None = None
     """The size limit for the new and changed files that go to the verifier. An episode that exceeds
     it scores 0. Default: `sandbox.disk_mb`."""
     verify: Annotated[
