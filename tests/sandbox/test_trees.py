@@ -18,6 +18,7 @@ from orchestrator.sandbox.trees import (
     write_tree,
 )
 from tests.sandbox.driving import with_sandbox
+from tests.sandbox.restricted import has_namespaces
 
 ODD_NAMES = ["-rf", "a b", "line\nbreak", "$(x) `y` 'z\"", "naïve", "\udcff", "*", "n" * 255]
 TREE = {
@@ -131,8 +132,9 @@ def test_each_limit_is_named(monkeypatch):
         after("echo > a; head -c 3000000 /dev/zero > b", lambda box: read_tree(box, ".", 2**20))
     with pytest.raises(SandboxFileError, match="a/a: is too deep"):
         after(f"mkdir -p {'a/' * 65}")
-    with pytest.raises(SandboxFileError, match="a: is unreadable"):
-        after("touch a; chmod 0 a")
+    if has_namespaces():  # under Landlock, root's sandboxes may keep CAP_DAC_OVERRIDE
+        with pytest.raises(SandboxFileError, match="a: is unreadable"):
+            after("mkdir a; chmod 0 a")
     monkeypatch.setattr(trees, "MAX_ENTRIES", 2)
     with pytest.raises(SandboxFileError, match="more than 2 files"):
         after("touch a b c")
