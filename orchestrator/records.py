@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, compress, pairwise
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.thinking import ReplyParts, assistant_parts
@@ -26,6 +26,15 @@ class Task:
     row: dict[str, Any]
     origin: str = ""
     """Where the user can find this task, such as `train.jsonl:12`. Messages quote it."""
+
+
+class Slice(NamedTuple):
+    """The tasks of an evaluation set that share a value in a column."""
+
+    column: str
+    value: str
+    tasks: Sequence[str]
+    """Their ids."""
 
 
 class SplitReply:

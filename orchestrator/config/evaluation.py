@@ -8,6 +8,7 @@ from orchestrator.config.graders import Graders
 from orchestrator.config.rollout import StopStrings
 from orchestrator.config.section import DataSource, Fraction, ImportPath, Name, Section, Text, TopP
 from orchestrator.config.tools import McpServer, ToolSource
+from orchestrator.config.traits import Trait
 
 MAX_ERROR_RATE = 0.05
 """If a larger share of an evaluation's rollouts has no reward, its score is not relied on."""
@@ -108,6 +109,9 @@ class EvaluationConfig(Measurement):
     gate: Gates | None = None
     """One `[evaluation.gate]`, or several `[[evaluation.gate]]`. If any is not met, the command
     exits with 3."""
+    slices: Annotated[list[Text] | None, Trait.OPERATIONAL] = None
+    """Columns to report by, such as `["operation", "info.level"]`, in each set that has them. A
+    slice that is clearly worse makes the verdict `mixed`."""
     sets: list[EvaluationSet] = []
     """Named sets to evaluate on, in addition to each environment's held-out tasks."""
 

@@ -22,7 +22,14 @@ from orchestrator.data.prompts import (
     prompt_messages,
     without_started_reply,
 )
-from orchestrator.data.rows import ABSENT, MappedRow, column_value, list_columns, normalize_column
+from orchestrator.data.rows import (
+    ABSENT,
+    MappedRow,
+    column_value,
+    list_columns,
+    normalize_column,
+    without_labels,
+)
 from orchestrator.records import Message, Task
 
 ID_COLUMNS = ("task_id", "id")
@@ -198,7 +205,9 @@ def hash_without_id(row: dict[str, Any]) -> int:
 
 
 def _row_hash(row: dict[str, Any], without: Sequence[str] = ID_COLUMNS) -> int:
-    return row.source if isinstance(row, MappedRow) else hash_texts(_cells(row, without))
+    if isinstance(row, MappedRow):
+        return row.source
+    return hash_texts(_cells(without_labels(row), without))
 
 
 def hash_texts(texts: Iterable[str]) -> int:

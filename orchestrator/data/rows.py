@@ -98,6 +98,23 @@ class MappedRow(Row):
         """The columns that the map adds or changes, in this row or in another."""
 
 
+class LabelledRow(Row):
+    """A generated row with columns that only describe its task. Fingerprints leave those out, so
+    a kind can gain one without becoming other tasks to the runs that exist."""
+
+    __slots__ = ("labels",)
+
+    def __init__(self, row: Any, /, **labels: Any) -> None:
+        super().__init__(row, **labels)
+        self.labels = frozenset(labels)
+
+
+def without_labels(row: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(row, LabelledRow):
+        return row
+    return {name: value for name, value in row.items() if name not in row.labels}
+
+
 def written_columns(row: Mapping[str, Any]) -> frozenset[str]:
     return row.written if isinstance(row, MappedRow) else frozenset()
 

@@ -11,6 +11,7 @@ from pydantic import Field
 from orchestrator.config.environment import GeneratedConfig
 from orchestrator.config.graders import Graders
 from orchestrator.config.section import Text
+from orchestrator.data.rows import LabelledRow
 from orchestrator.environments.base import Environment
 from orchestrator.records import Task
 
@@ -26,8 +27,8 @@ QUESTION = " How many {things} does {name} have now?"
 
 
 class ArithmeticConfig(GeneratedConfig):
-    """Generated word problems, with the columns `question` and `answer`. A quarter of them, up to
-    512, are held out."""
+    """Generated word problems, with the columns `question`, `answer` and `operation`. A quarter of
+    them, up to 512, are held out."""
 
     kind: Literal["arithmetic"]
     operations: Annotated[list[Literal["add", "subtract", "multiply"]], Field(min_length=1)] = [
@@ -67,7 +68,8 @@ class ArithmeticConfig(GeneratedConfig):
             question = (story + QUESTION).format(a=a, b=b, **words)
             task_id = f"{operations[index]}-{a}-{b}"
             columns = {"question": question, "answer": str(calculate(a, b))}
-            yield Task(task_id, columns, origin=f"arithmetic task {task_id}")
+            labelled = LabelledRow(columns, operation=operations[index])
+            yield Task(task_id, labelled, origin=f"arithmetic task {task_id}")
 
     def _count_calculations(self) -> int:
         return len(set(self.operations)) * math.comb(self.max_operand, 2)

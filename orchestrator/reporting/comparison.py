@@ -39,11 +39,13 @@ from orchestrator.reporting.history import (
     run_task_scores,
     stage_histories,
 )
+from orchestrator.reporting.slices import slice_scores
 from orchestrator.reporting.verdict import (
     Change,
     changes_on,
     decide_verdict,
     self_play_caveat,
+    slices_of,
     trained_against,
 )
 from orchestrator.store.outputs import output_hashes
@@ -242,7 +244,7 @@ def compare_settings(
     rows = [_row(setting) for setting in settings]
     for row, other in zip(rows[1:], settings[1:], strict=True):
         baseline = settings[0]
-        row["difference"] = {"against": baseline.name, "paired": False}
+        row["difference"] = {"against": baseline.name, "paired": False, "slices": []}
         if mismatch := other.mismatch or baseline.mismatch:
             row["difference"] |= {
                 "delta": None,
@@ -253,12 +255,15 @@ def compare_settings(
             continue
         among = count if is_ranking else 2
         delta, ci95 = difference_over_seeds(baseline.task_scores, other.task_scores, among)
+        changes = changes_between(baseline, other, counts_any_set)
+        verdict = decide_verdict(changes, pairs)
         row["difference"] |= {
             "delta": None if math.isnan(delta) else delta,
             "ci95": ci95,
             "paired": bool(other.task_scores[0].by_task),
             "caveats": [ONE_SEED] * (len(baseline.runs) + len(other.runs) == 2),
-            **decide_verdict(changes_between(baseline, other, counts_any_set), pairs),
+            "slices": list(slice_scores(changes, verdict["verdict_details"])),
+            **verdict,
         }
     return rows
 
@@ -275,7 +280,8 @@ def changes_between(
     against = trained_against(graded if is_score or metric == "pass_at_k" else (), objective.grader)
     self_play = self_play_caveat(graded)
     change = Change(run.set_name, objective.grader, *scores, objective.sign, not self_play, metric)
-    primary = replace(change, trained_against=against, caveat=self_play)
+    slices = slices_of(graded) if is_score and not objective.grader else ()
+    primary = replace(change, trained_against=against, caveat=self_play, slices=slices)
     usual = objective.model_copy(update={"direction": None})
     if objective.sign != usual.sign * grader_sign(baseline.evaluations, objective.grader):
         return [primary]  # where a low reward is wanted, nothing says which way the rest should go

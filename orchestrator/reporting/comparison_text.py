@@ -18,6 +18,7 @@ from orchestrator.reporting.text import (
     metric_words,
     mixed_words,
     number,
+    slice_lines,
 )
 from orchestrator.reporting.verdict import NO_CLEAR_CHANGE
 from orchestrator.wording import counted
@@ -115,6 +116,7 @@ def comparison_lines(comparison: dict[str, Any]) -> list[str]:
             f"{line}; {mixed_words(details)}" if verdict == "mixed" else line,
             *(figures_line(each) for each in named if not _is_objective(each, objective)),
             *(each for each in details["reasons"] if each != NO_CLEAR_CHANGE),
+            *slice_lines(change["slices"]),
         ]
     return [*lines, *caveat_lines(comparison["settings"])]
 
@@ -122,7 +124,8 @@ def comparison_lines(comparison: dict[str, Any]) -> list[str]:
 def _is_objective(change: dict[str, Any], objective: dict[str, Any]) -> bool:
     names = [change["grader"] or change["metric"]]
     metrics = names if any(names) else ["mean_reward", "improvement"]
-    return change["set"] == objective["set"] and objective["metric"] in metrics
+    is_whole_set = change["set"] == objective["set"] and not change.get("slice")
+    return is_whole_set and objective["metric"] in metrics
 
 
 def caveat_lines(rows: list[Row]) -> list[str]:

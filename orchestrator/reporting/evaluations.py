@@ -69,6 +69,17 @@ class TaskScores:
         by_task = {task: self.by_task[task] for task in tasks}
         return replace(self, value=_mean(by_task), by_task=by_task, tasks=len(by_task))
 
+    def within(self, tasks: Sequence[str]) -> "TaskScores":
+        """Keeps those of these tasks that it has. `unscored` then counts tasks, not rollouts."""
+        own = [task for task in tasks if task in self.by_task or task in self.bounds]
+        by_task = {task: self.by_task[task] for task in own if task in self.by_task}
+        bounds = {task: self.bounds[task] for task in own if task in self.bounds}
+        unscored = sum(low != high for low, high in bounds.values())
+        part = replace(
+            self, value=_mean(by_task), by_task=by_task, tasks=len(own), with_overlap=None
+        )
+        return replace(part, bounds=bounds if unscored else {}, unscored=unscored)
+
     def scored_only(self) -> "TaskScores":
         return replace(self, bounds={}, unscored=0)
 
@@ -395,6 +406,7 @@ NOT_IN_SCORE = (
     "rows_hash",
     "seats",
     "reward_range",
+    "slices",
 )
 
 
@@ -467,12 +479,14 @@ def read_evaluations(folder: RunFolder) -> list[Evaluation]:
 
 
 def complete_evaluations(evaluations: Iterable[Evaluation], folder: RunFolder) -> list[Evaluation]:
-    """Adds each set's overlap with training, and the keys that an older run folder lacks."""
-    overlap, found = folder.run().get("overlap", {}), []
+    """Adds each set's slices and overlap with training, and the keys that older folders lack."""
+    overlap, slices, found = folder.run().get("overlap", {}), folder.results.slices(), []
     config: Config | None = None
     for line in evaluations:
         added = {"overlap": [t for t in overlap.get(line["set"], ()) if t in line["rewards"]]}
         found.append(evaluation := {"failures": 0, "failure_rate": 0.0} | line | added)
+        if line["set"] in slices:
+            evaluation["slices"] = slices[line["set"]]
         if "grader_scores" not in line:
             config = config or GradingConfig.model_validate(folder.settings())
             evaluation["weights"] = weights_in_results(config, line["set"])

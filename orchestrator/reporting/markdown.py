@@ -35,7 +35,7 @@ MAX_EXAMPLE_CHARACTERS = 2000
 def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
     return _template("report.md.j2").render(
         summary=summary,
-        results=wording.result_lines(summary),
+        results=wording.result_lines(summary, with_slices=False),
         status=wording.status_line(summary),
         run=folder.run(),
         stages=[stage for stage in stage_histories(folder).values() if stage.metrics],

@@ -18,6 +18,7 @@ from orchestrator.reporting.findings import evaluation_findings, stage_findings
 from orchestrator.reporting.gates import check_gates
 from orchestrator.reporting.history import StageHistory, final_stage, stage_histories
 from orchestrator.reporting.metrics import reward_key
+from orchestrator.reporting.slices import run_slices
 from orchestrator.reporting.verdict import has_measure, improvement, training_verdict
 from orchestrator.store.layout import GENERATION_FILE, RUN_FILE
 from orchestrator.store.run_folder import UNFINISHED, RunFolder
@@ -33,12 +34,14 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
     gates = check_gates(settings, evaluations, stages) if run["status"] == "succeeded" else []
     findings = [each for stage in stages.values() for each in stage_findings(stage, folder.results)]
     findings += evaluation_findings(histories.values())
+    outcome = _outcome(histories, stages, gates)
     return {
         "name": run["name"],
         "status": folder.status(),
         "error": run.get("error"),
         "steps": len(folder.results.metrics()),
-        **_outcome(histories, stages, gates),
+        **outcome,
+        "slices": run_slices(histories, outcome["verdict_details"]),
         "evaluations": [evaluation_score(evaluation) for evaluation in evaluations],
         "stages": [stage.summary() for stage in stages.values()],
         "generation": _generations(folder),

@@ -20,6 +20,7 @@ DROP_REASONS = {
     "surplus": "not among the best of their task",
 }
 """Why a generated sample did not become a row."""
+MAX_NAMED_SLICES, MAX_SLICE_LINES = 3, 12
 
 
 def number(value: float | None, spec: str = ".3f") -> str:
@@ -107,13 +108,19 @@ def mixed_words(details: dict[str, Any]) -> str:
 
 def measure_names(measures: Sequence[dict[str, Any]]) -> str:
     """Lists sets first, since a bare name after "the grader x on y" would read as that grader's."""
-    return listed([measure_name(m) for m in sorted(measures, key=lambda m: bool(m["grader"]))])
+    slices = [each for each in measures if each.get("slice")]
+    others = sorted((m for m in measures if m not in slices), key=lambda m: bool(m["grader"]))
+    names = [measure_name(each) for each in (*others, *slices[:MAX_NAMED_SLICES])]
+    more = len(slices) - MAX_NAMED_SLICES
+    return listed(names + [counted(more, "more slice")] * (more > 0))
 
 
 def measure_name(measure: dict[str, Any]) -> str:
     """Names a score. A set's reward is named by the set alone."""
     grader, metric = measure["grader"], measure.get("metric")
     what = f"the grader {grader}" if grader else metric and seat_measure_name(measure)
+    if part := measure.get("slice"):
+        what = f"the slice {part['column']} = {part['value']}"
     return " on ".join(filter(None, (what, measure["set"])))
 
 
@@ -149,9 +156,10 @@ def seat_lines(change: dict[str, Any]) -> list[str]:
 
 
 def exception_lines(result: dict[str, Any]) -> list[str]:
-    """Describes the graders that got worse, the failed replies and the verdict's reasons."""
+    """Describes the graders and slices that got worse, the failed replies and the reasons."""
     details = result["verdict_details"]
     lines = [figures_line(each) for each in details["worse"] if each["grader"]]
+    lines += [figures_line(e) for e in details["worse"] if e.get("slice")][:MAX_SLICE_LINES]
     for change in result["improvements"]:
         if any(failures := change["failures"]):
             lines.append(
@@ -162,10 +170,30 @@ def exception_lines(result: dict[str, Any]) -> list[str]:
     return [*lines, *details["reasons"]]
 
 
-def figures_line(change: dict[str, Any]) -> str:
+def slice_lines(slices: Sequence[dict[str, Any]]) -> list[str]:
+    """Gives the slices that the verdict has not named."""
+    lines = []
+    for each in (each for each in slices if not each["is_worse"]):
+        measure = each | {"grader": None, "slice": each}
+        tasks = counted(each["n"], "task")
+        if each["delta"] is not None:
+            lines.append(figures_line(measure, tasks))
+        else:
+            lines.append(
+                f"For {measure_name(measure)}: mean reward {number(each['after'])} "
+                f"(95% interval {interval(each['after_ci95'])}, {tasks})"
+            )
+    if len(lines) > MAX_SLICE_LINES:
+        more = counted(len(lines) - MAX_SLICE_LINES, "more slice")
+        lines[MAX_SLICE_LINES:] = [f"The JSON and the HTML page have {more}"]
+    return lines
+
+
+def figures_line(change: dict[str, Any], tasks: str = "") -> str:
+    spread = ", ".join(filter(None, (interval(change["ci95"], "+.3f"), tasks)))
     return (
         f"For {measure_name(change)}: from {change['before']:.3f} to {change['after']:.3f}, a "
-        f"change of {change['delta']:+.3f} (95% interval {interval(change['ci95'], '+.3f')})"
+        f"change of {change['delta']:+.3f} (95% interval {spread})"
     )
 
 
@@ -250,11 +278,12 @@ def pass_lines(record: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def result_lines(summary: dict[str, Any]) -> list[str]:
+def result_lines(summary: dict[str, Any], with_slices: bool = True) -> list[str]:
     return [
         *verdict_lines(summary),
         *(line for each in summary["generation"] for line in generation_lines(each)),
         *detail_lines(summary, with_gains=True),
+        *slice_lines(summary.get("slices", ()) if with_slices else ()),
         *map(gate_line, summary["gates"]),
     ]
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
-from orchestrator.records import rewards_differ
+from orchestrator.records import Slice, rewards_differ
 from orchestrator.reporting.evaluations import (
     Estimate,
     Evaluation,
@@ -32,6 +32,8 @@ Verdict = Literal["better", "worse", "mixed", "unclear"]
 NO_VERDICT = {"verdict": None, "verdict_details": None}
 NO_CLEAR_CHANGE = "No clear change was found"
 NO_MEASURE = "The reward on {} measures nothing, since an evaluation leaves out relative scores"
+MIN_SLICE_TASKS = 8
+"""A smaller slice could hardly show a loss, and would make it harder for the others to."""
 
 
 class TrainedAgainst(NamedTuple):
@@ -67,11 +69,17 @@ class Change:
     caveat: str = ""
     """A sentence that is said of its set beside the verdict."""
     seat: str | None = None
+    slices: Sequence[Slice] = ()
+    """Those of its set, if it is the set's reward."""
+    slice: Slice | None = None
+    """The only part of its set that it covers."""
 
     @property
     def measure(self) -> dict[str, Any]:
         seat = {"seat": self.seat} if self.seat else {}
-        return {"set": self.set, "grader": self.grader, "metric": self.metric, **seat}
+        own = self.slice
+        part = {"slice": {"column": own.column, "value": own.value}} if own else {}
+        return {"set": self.set, "grader": self.grader, "metric": self.metric, **seat, **part}
 
     @property
     def name(self) -> str:
@@ -92,6 +100,16 @@ class Change:
             [r.with_overlap for r in side if r.with_overlap] for side in (self.before, self.after)
         )
         return replace(self, before=before, after=after) if before and after else None
+
+    @cached_property
+    def by_slice(self) -> "list[Change]":
+        """The change on each slice that has any of its tasks."""
+        parts = []
+        for each in self.slices:
+            before, after = ([r.within(each.tasks) for r in s] for s in (self.before, self.after))
+            if after[0].tasks:
+                parts.append(Change(self.set, None, before, after, self.sign, slice=each))
+        return parts
 
     def direction(self, comparisons: int = 1) -> int:
         """Returns 1 if the score is clearly better, -1 if it is clearly worse, and otherwise 0."""
@@ -138,6 +156,7 @@ def decide_verdict(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
     Intervals get a Bonferroni correction: for a gain by the number of goals, and for a loss by the
     number of all scores. The first goal is the primary one, and gets the smaller correction in both
     directions. `pairs` is the number of pairs of settings that are being compared.
+    Slices are corrected for their own number, so that asking for them can hide no other loss.
 
     A gain counts only on tasks that were never trained on. A loss counts on those or on all tasks.
     """
@@ -156,6 +175,14 @@ def decide_verdict(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
     worse |= on_all
     others = [each for each in changes if each not in better and each not in worse]
     undetermined = [each for each in others if each.may_hide_a_loss(for_loss)]
+    slices = _judged_slices(changes)
+    for each in slices:
+        if each.direction(len(slices) * pairs) < 0:
+            worse[each] = each
+        elif each.may_hide_a_loss(len(slices) * pairs):
+            undetermined.append(each)
+        else:
+            others.append(each)
     is_gain_safe = bool(worse) or not undetermined
     verdict = _verdict(primary in worse, bool(worse), bool(better) and is_gain_safe)
     reasons = [
@@ -209,11 +236,31 @@ def changes_on(
         sign, is_own_goal = grader_sign(lasts, grader), is_goal and not (grader or self_play)
         caveat = self_play if has_measure(lasts) else NO_MEASURE.format(name)
         change = Change(name, grader, early, late, sign, is_own_goal, caveat=caveat)
-        yield replace(change, trained_against=trained_against(lasts, grader))
+        slices = () if grader or not has_measure(lasts) else slices_of(lasts)
+        yield replace(change, trained_against=trained_against(lasts, grader), slices=slices)
     if metric == "mean_reward" and not self_play:
         # A seat's win rate says much the same as its reward, so only one is a comparison.
         changes = _seat_changes(name, lasts, len(before))
         yield from (each for each in changes if not (each.seat and each.metric == "win_rate"))
+
+
+def slices_of(evaluations: Sequence[Evaluation]) -> list[Slice]:
+    """For each column, the slices of the first of these evaluations of one set that has it."""
+    by_column: dict[str, list[Slice]] = {}
+    for own in (each.get("slices", ()) for each in evaluations):
+        for column in dict.fromkeys(each.column for each in own):
+            by_column.setdefault(column, [each for each in own if each.column == column])
+    return [each for own in by_column.values() for each in own]
+
+
+def _judged_slices(changes: Sequence[Change]) -> list[Change]:
+    """Leaves out the small slices, and any that is its whole set."""
+    return [
+        part
+        for whole in changes
+        for part in whole.by_slice
+        if MIN_SLICE_TASKS <= part.after[0].tasks < whole.after[0].tasks
+    ]
 
 
 def _seat_changes(name: str, evaluations: Sequence[Evaluation], earlier: int) -> Iterator[Change]:

@@ -43,7 +43,7 @@ from orchestrator.config.section import Fraction, OutputPath, Product, RowFile
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import SampledTasks
 from orchestrator.config.traits import Trait, keys_with
-from orchestrator.data.rows import find_column, row_to_json
+from orchestrator.data.rows import find_column, row_to_json, without_labels
 from orchestrator.errors import InputError, RunError
 from orchestrator.heartbeat import beat
 from orchestrator.records import Group, Task, TrainerState
@@ -465,7 +465,7 @@ class Samples:
         )
         for _, task in self._tasks():
             beat()
-            digest.update(json.dumps([task.id, task.row], default=str).encode())
+            digest.update(json.dumps([task.id, without_labels(task.row)], default=str).encode())
         return digest.hexdigest()
 
     def _outages(self, number: int, size: int) -> list[str] | None:

@@ -13,7 +13,7 @@ RUNS = Path("runs")
 RUN_FILE, LOCK_FILE = "run.json", "run.lock"
 GENERATION_FILE = "generation.json"
 """Beside the rows that a stage has generated: what it sampled, kept and dropped."""
-SPLITS_FILE = "splits.json"
+SPLITS_FILE, SLICES_FILE = "splits.json", "slices.json"
 ADAPTER_QUANTIZATION_FILE = "quantization_config.json"
 VERSIONS_KEPT = 2
 """Of the weights for replicas. One that restarts during a sync loads the older version."""
@@ -34,6 +34,7 @@ WEIGHT_FOLDERS = {"model": 0, "stages": 1, "exports": 1, "checkpoints": 2}
 RUN_CONTENTS = (
     RUN_FILE, "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",
     "report.md", "report.html", *RUN_SUBFOLDERS, "tensorboard", "wandb", SPLITS_FILE, LOCK_FILE,
+    SLICES_FILE,
 )  # fmt: skip
 
 

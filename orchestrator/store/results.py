@@ -2,14 +2,14 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from orchestrator.records import Group
+from orchestrator.records import Group, Slice
 from orchestrator.store import files
-from orchestrator.store.layout import step_name, steps_in
+from orchestrator.store.layout import SLICES_FILE, step_name, steps_in
 
 Line = dict[str, Any]
 
@@ -47,6 +47,7 @@ class ResultFiles:
     def __init__(self, run: Path) -> None:
         self._metrics = run / "metrics.jsonl"
         self._evaluations = run / "evaluations.jsonl"
+        self._slices = run / SLICES_FILE
         self._train = run / "rollouts" / "train"
         self._eval = run / "rollouts" / "eval"
         self.samples = run / "rollouts" / "generate"
@@ -80,6 +81,20 @@ class ResultFiles:
         _keep(self._evaluations, earlier, [e for e in earlier if (e["set"], e["step"]) != key])
         _write_rollouts(self._eval / evaluation["set"], evaluation, groups)
         files.append_line(self._evaluations, evaluation)
+
+    def slices(self) -> dict[str, list[Slice]]:
+        """The slices of each evaluation set that has any."""
+        try:
+            saved = json.loads(self._slices.read_bytes())
+        except FileNotFoundError:
+            return {}
+        return {name: [Slice(**each) for each in own] for name, own in saved.items()}
+
+    def save_slices(self, slices: Mapping[str, list[Slice]]) -> None:
+        if saved := {name: [each._asdict() for each in own] for name, own in slices.items() if own}:
+            files.write_text(self._slices, json.dumps(saved) + "\n")
+        else:
+            self._slices.unlink(missing_ok=True)
 
     def drop_evaluations(self, sets: Collection[str], step: int) -> None:
         lines = self.evaluations()

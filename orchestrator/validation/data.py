@@ -23,6 +23,8 @@ from orchestrator.data.computed import ComputedReader, is_computed
 from orchestrator.data.overlap import OverlapIndex
 from orchestrator.data.readers import RowReader
 from orchestrator.data.row_dataset import RowDataSettings, split_for_validation, validation_size
+from orchestrator.data.rows import find_column
+from orchestrator.data.slices import no_such_column
 from orchestrator.data.splits import BASE_MODEL, NOTHING_TO_HOLD_OUT, split_rows
 from orchestrator.environments.history import SplitHistory
 from orchestrator.errors import InputError, describe_error
@@ -37,6 +39,7 @@ from orchestrator.validation.row_issues import (
     template_issues,
 )
 from orchestrator.validation.row_scan import (
+    ROWS_FOR_COLUMN_NAMES,
     RowRequirements,
     Scan,
     ScanCache,
@@ -134,7 +137,7 @@ def _read_stages(config: Config, history: SplitHistory, trains: bool, runs_code:
     stages = [
         (each, _StageReader(each, history, may_overlap, runs_code).read()) for each in config.views
     ]
-    issues = list(_overlap_issues(stages, history, trains))
+    issues = [*_overlap_issues(stages, history, trains), *_slice_issues(stages)]
     return RunData({stage.name: data for stage, data in stages}, issues)
 
 
@@ -389,6 +392,26 @@ def _too_few_tasks(key: str, wanted: int, name: str, count: int, related: tuple[
         f"set it to {count} or less, or add rows"
     )
     return Issue(key, message, "warning", related)
+
+
+def _slice_issues(stages: Sequence[tuple[ResolvedStage, StageData]]) -> Iterator[Issue]:
+    """Finds the columns in `evaluation.slices` that no set has. Only the first rows of a file are
+    searched here, and preflight decides wherever that leaves a doubt."""
+    if any(len(data.evaluated) < len(stage.settings.set_names) for stage, data in stages):
+        return
+    sources = [each.rows for _, data in stages for each in data.evaluated]
+    known = {name: None for each in sources for name in each.scan.columns}
+    is_certain = all(not e.file or e.scan.rows <= ROWS_FOR_COLUMN_NAMES for e in sources)
+    owners = {c: stage for stage, _ in stages[::-1] for c in stage.settings.evaluation.slices or ()}
+    for column, stage in owners.items() if known else ():
+        if find_column(known, column) is None:
+            tasks = (
+                "held-out task" if is_certain else f"row among the first {ROWS_FOR_COLUMN_NAMES}"
+            )
+            message = no_such_column(column, known, tasks)
+            yield stage.located(
+                Issue("evaluation.slices", message, "error" if is_certain else "warning")
+            )
 
 
 def _overlap_issues(

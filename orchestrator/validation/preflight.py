@@ -28,6 +28,7 @@ from orchestrator.offline_grading import RegradeSettings, regrade_rollouts
 from orchestrator.planning.plan import Job
 from orchestrator.planning.planner import PREFLIGHT
 from orchestrator.plugins import load_function, load_object
+from orchestrator.records import Slice
 from orchestrator.reporting.rollouts import Regraded
 from orchestrator.rollout.round_trip import check_round_trip
 from orchestrator.stages.grader_models import grader_models
@@ -58,6 +59,7 @@ from orchestrator.validation.preflight_tasks import (
 from orchestrator.validation.quantization import check_quantized_checkpoint
 from orchestrator.validation.row_issues import IS_LEFT_OUT
 from orchestrator.validation.runner import PLAN_ACCESS, is_due, kind_checks
+from orchestrator.validation.slices import slices_of_run
 from orchestrator.wording import counted, size
 
 log = logging.getLogger(__name__)
@@ -76,6 +78,8 @@ class Preflight:
     access: Access
     left_out: list[LeftOut] = field(default_factory=list)
     """The rows with unreadable golds, once `check_tasks` has found them."""
+    slices: dict[str, list[Slice]] = field(default_factory=dict)
+    """Those of each evaluation set, once `check_slices` has made them."""
     stages: list[str] | None = None
     """After a stage has made its output, the stages that name it. Only they are checked again."""
 
@@ -106,6 +110,7 @@ async def run_preflight(job: Job, run: RunResources) -> None:
     preflight = Preflight(run.for_stage(stage), FULL_ACCESS)
     await _run_checks(preflight)
     pin_run(preflight.jobs, preflight.resources, left_out=preflight.left_out)
+    run.folder.results.save_slices(preflight.slices)
 
 
 async def check_new_outputs(job: Job, run: RunResources) -> None:
@@ -256,6 +261,11 @@ async def check_environments_start(preflight: Preflight) -> None:
 
 
 @requires(Access.CLUSTER)
+async def check_slices(preflight: Preflight) -> None:
+    preflight.slices = await slices_of_run(preflight.resources.run)
+
+
+@requires(Access.CLUSTER)
 async def check_disk(preflight: Preflight) -> None:
     disk, path = preflight.resources.plan.disk, preflight.folder.path
     if not disk or "preflight" in preflight.folder.finished_jobs():
@@ -381,6 +391,7 @@ CHECKS: tuple[Callable[[Preflight], Awaitable[None]], ...] = (
     check_model,
     check_kinds,
     check_environments_start,
+    check_slices,
     check_disk,
     check_tasks,
     check_fixed_seats,

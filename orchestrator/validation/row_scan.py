@@ -148,7 +148,8 @@ def scan_rows(reader: RowReader, requirements: RowRequirements) -> Scan:
 
 
 def scan_tasks(tasks: Sequence[Task], requirements: RowRequirements) -> Scan:
-    rows = (ParsedRow(number, "", Row(task.row)) for number, task in enumerate(tasks, start=1))
+    own = (task.row if isinstance(task.row, Row) else Row(task.row) for task in tasks)
+    rows = (ParsedRow(number, "", row) for number, row in enumerate(own, start=1))
     scan = _Scanner(requirements).run(rows)
     scan.has_lines = False
     return scan

@@ -235,14 +235,18 @@ def _gains(summary: dict[str, Any]) -> IntervalPlot:
 
 
 def _estimates(result: dict[str, Any], suffix: str) -> Iterator[Estimate]:
-    """Yields each set's change and each grader that got worse, coloured by the verdict."""
+    """Yields each set's change, and what else got worse, coloured by the verdict."""
     details = result["verdict_details"] or {"better": [], "worse": []}
     named = [(key, each) for key in ("better", "worse") for each in details[key]]
-    verdicts = {(each["set"], each["metric"]): key for key, each in named if not each["grader"]}
+    whole = [(key, each) for key, each in named if not (each["grader"] or each.get("slice"))]
+    verdicts = {(each["set"], each["metric"]): key for key, each in whole}
     for each in result["improvements"]:
         verdict = verdicts.get((each["set"], metric := each.get("metric")), "unclear")
         label = f"{each['set']}: {text.metric_words(metric)}" if metric else each["set"] + suffix
         yield Estimate(label, each["delta"], each["ci95"], verdict)
     for each in (each for each in details["worse"] if each["grader"]):
         label = f"{each['set']}: {each['grader']}{suffix}"
+        yield Estimate(label, each["delta"], each["ci95"], "worse")
+    for each in [each for each in details["worse"] if each.get("slice")][: text.MAX_SLICE_LINES]:
+        label = f"{each['set']}: {each['slice']['column']} = {each['slice']['value']}{suffix}"
         yield Estimate(label, each["delta"], each["ci95"], "worse")
