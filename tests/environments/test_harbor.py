@@ -198,5 +198,7 @@ def test_a_run_trains_on_the_tasks_that_a_stage_kept_and_notices_a_changed_one(p
     assert trained
     assert trained | held_out <= {"t0", "t1", "t2"}
     assert "already finished" in run.resume().stderr
+    assert rlrun("regrade", run.path, "--eval", "harbor").exit_code == 0
     write(project.folder / "tasks" / "t1" / "tests" / "more", "")
+    assert "has changed since the run" in rlrun("regrade", run.path, "--eval", "harbor").stderr
     assert "the task `t1` has changed" in run.resume(expect=2).stderr

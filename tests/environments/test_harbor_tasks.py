@@ -53,6 +53,7 @@ def test_a_folder_of_tasks_is_valid_on_both_backends_and_is_split(config):
         ({"tests/test.sh": None}, "it has no tests/test.sh"),
         ({"tests/test.sh": "#!/bin/bash\r\ntrue\r\n"}, "tests/test.sh has Windows line endings"),
         ({"instruction.md": "<!-- a canary -->\n\n"}, "its instruction is empty"),
+        ({DOCKERFILE: ""}, "its Dockerfile has no FROM"),
         ({DOCKERFILE: None}, "it has no environment/Dockerfile"),
         ({DOCKERFILE: 'FROM a\nENTRYPOINT ["/start"]'}, "starts a program at line 2"),
         ({COMPOSE: "services: {main: {}, db: {}}"}, "services beside the task's own (main, db)"),

@@ -176,6 +176,8 @@ def _read_image(task: Path, folder: Path, settings: EnvironmentTable) -> TaskIma
     if settings.docker_image and not file.exists():
         return TaskImage(settings, context, None)
     dockerfile = parse_dockerfile(read_text(file, task))
+    if not any(each.keyword == "FROM" for each in dockerfile):
+        raise TaskError("its Dockerfile has no FROM")
     entrypoints = [each for each in last_stage(dockerfile) if each.keyword == "ENTRYPOINT"]
     if entrypoints and not PLAIN_ENTRYPOINT.fullmatch(entrypoints[-1].arguments):
         raise TaskError(f"its Dockerfile starts a program at {entrypoints[-1]}, {NO_SERVERS}")
