@@ -80,7 +80,9 @@ async def successes(sandbox, *attempts):
 
 
 def fork_server():
-    (server,) = [c for c in psutil.Process().children() if "guest.landlock" in str(c.cmdline())]
+    # As a container's first process, pytest also has the zombies that it has adopted.
+    children = psutil.Process().children()
+    (server,) = [c for c in children if "guest.landlock" in str(c.as_dict(["cmdline"]))]
     return server
 
 

@@ -54,8 +54,7 @@ class Scratch:
             _walk(self.descriptor, found, MAX_DEPTH)
         except RecursionError:
             return UNCOUNTABLE
-        device = os.fstat(self.descriptor).st_dev
-        found += [each for pid in pids for each in _deleted_files(pid) if each.st_dev == device]
+        found += [each for pid in pids for each in _deleted_files(pid, self.path + b"/")]
         # Some file systems count blocks that they have only set aside.
         sizes = {
             each.st_ino: min(512 * each.st_blocks, each.st_size)
@@ -89,18 +88,21 @@ def _walk(folder: int, found: list[os.stat_result], depth_left: int) -> None:
             os.chmod(path, mode)
 
 
-def _deleted_files(pid: str) -> list[os.stat_result]:
-    found, folder = [], f"/proc/{pid}/fd"
+def _deleted_files(pid: str, beneath: bytes) -> list[os.stat_result]:
+    """It goes by names, since in a container's overlay a file's device is not its folder's."""
+    found, folder = [], f"/proc/{pid}/fd".encode()
     try:
         numbers = os.listdir(folder)
     except OSError:  # it has ended, or cannot be inspected
         return []
     for number in numbers:
         try:
-            found.append(os.stat(f"{folder}/{number}"))
+            name = os.readlink(link := folder + b"/" + number)
+            if name.startswith(beneath) and name.endswith(b" (deleted)"):
+                found.append(os.stat(link))
         except OSError:  # it has just been closed
             continue
-    return [each for each in found if not each.st_nlink]
+    return found
 
 
 def remove(folder: str) -> None:

@@ -99,8 +99,8 @@ class LandlockSupervisor(Supervisor):
         exceeded = b"disk" if self._scratch.was_overfilled() else b""
         if self._left_behind >= self.settings.processes:
             exceeded = b"processes"
-        has_limit = not reply.endswith(b" ")
-        return b"%d %s" % (128 + _signal.SIGKILL, exceeded) if exceeded and not has_limit else reply
+        exceeded = reply.partition(b" ")[2] or exceeded
+        return b"%d %s" % (128 + _signal.SIGKILL, exceeded) if exceeded else reply
 
     def has_ended(self, events: "select.poll") -> bool:
         """Meanwhile it answers the command's calls."""
