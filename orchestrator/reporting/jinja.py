@@ -17,9 +17,9 @@ from orchestrator.wording import clipped, counted, printable
 FOLDER = TEMPLATES / "report"
 
 
-def report_jinja(folder: Path, **options: Any) -> Environment:
+def report_jinja(*folders: Path, **options: Any) -> Environment:
     jinja = Environment(
-        loader=FileSystemLoader(folder),
+        loader=FileSystemLoader(folders),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -36,15 +36,17 @@ def render_page(template: str, **context: Any) -> str:
     Every value is escaped. The page's content security policy also lets it load nothing and run
     only its own script.
     """
-    script = _joined("*.js")
+    script = joined_files(FOLDER, "*.js")
     digest = b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    page = _page_jinja().get_template(template)
-    return page.render(styles=_joined("*.css"), script=script, script_digest=digest, **context)
+    page, styles = page_jinja().get_template(template), joined_files(FOLDER, "*.css")
+    return page.render(styles=styles, script=script, script_digest=digest, **context)
 
 
 @cache  # it keeps the templates that it has compiled
-def _page_jinja() -> Environment:
-    jinja = report_jinja(FOLDER, autoescape=True, finalize=_visible)
+def page_jinja(*more_folders: Path) -> Environment:
+    """A report's template extends `layout`, so that `rlrun ui` can put it in a page of its own."""
+    jinja = report_jinja(FOLDER, *more_folders, autoescape=True, finalize=_visible)
+    jinja.globals |= {"layout": "base.html.j2", "is_live": False}
     jinja.filters |= {
         "tasks_words": text.tasks_words,
         "metric_words": text.metric_words,
@@ -54,8 +56,8 @@ def _page_jinja() -> Environment:
     return jinja
 
 
-def _joined(pattern: str) -> Markup:
-    return Markup("\n".join(file.read_text("utf-8") for file in sorted(FOLDER.glob(pattern))))
+def joined_files(folder: Path, pattern: str) -> Markup:
+    return Markup("\n".join(file.read_text("utf-8") for file in sorted(folder.glob(pattern))))
 
 
 def _visible(value: object) -> object:

@@ -42,7 +42,7 @@ def conclude_sweep(folder: SweepFolder, end: Literal["finished", "interrupted"])
 
 
 def write_sweep_reports(folder: SweepFolder) -> dict[str, Any]:
-    summary, settings = _summarize(folder)
+    summary, settings = summarize_sweep(folder)
     page = render_sweep_page(summary, settings)
     files.write_text(folder.summary, files.json_text(summary), is_shared=True)
     if summary["best"]:
@@ -99,7 +99,7 @@ def confirmation_score(folder: SweepFolder, run: ComparedRun) -> TaskScores | No
     return again.last if is_same_model and is_fresh and again.last.is_held_out else None
 
 
-def _summarize(folder: SweepFolder) -> tuple[dict[str, Any], list[Setting]]:
+def summarize_sweep(folder: SweepFolder) -> tuple[dict[str, Any], list[Setting]]:
     record, settings = folder.record(), ranked_settings(folder)
     objective = Objective(**record["objective"])
     trials = [_trial(folder, trial, objective) for trial in record["trials"]]

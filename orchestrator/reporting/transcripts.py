@@ -35,7 +35,7 @@ def group_lines(rollouts: Sequence[Line], width: int) -> Iterator[str]:
         by_seat[rollout.get("seat")].append(rollout)
     for own in by_seat.values():
         yield visible(f"== {place(own[0], with_sample=False)}")
-        shared = _shared_prompt(own)
+        shared = shared_prompt(own)
         yield from message_lines(shared, width)
         count = max(1, min(len(own), (width + COLUMN_GAP) // (MIN_COLUMN_WIDTH + COLUMN_GAP)))
         room = (width + COLUMN_GAP) // count - COLUMN_GAP
@@ -84,7 +84,7 @@ def turn_lines(number: int, turn: Line, width: int) -> Iterator[str]:
     yield facts
     if tokens:
         yield from quoted(tokens, width)
-    info, raised = _info_and_tracebacks(turn)
+    info, raised = info_and_tracebacks(turn)
     if info:
         yield from labelled("info", json.dumps(info, ensure_ascii=False), width)
     for traceback in raised:
@@ -111,7 +111,7 @@ def ending_lines(rollout: Line, width: int) -> Iterator[str]:
 def _body(rollout: Line, width: int, start: int = 0) -> Iterator[str]:
     messages, turns = rollout["messages"], rollout["turns"]
     resets = {turn.get("context_start") for turn in turns} - {0}
-    numbers = _turns_by_position(messages, turns)
+    numbers = turns_by_position(messages, turns)
     for position in range(start, len(messages) + 1):
         if position < len(messages):
             if position in resets:
@@ -124,7 +124,7 @@ def _body(rollout: Line, width: int, start: int = 0) -> Iterator[str]:
     yield from ending_lines(rollout, width)
 
 
-def _turns_by_position(messages: list[Message], turns: list[Line]) -> dict[int, list[int]]:
+def turns_by_position(messages: list[Message], turns: list[Line]) -> dict[int, list[int]]:
     """A conversation may start with replies that were given to the model, so its own are counted
     from the end. A turn whose reply is not found comes after all messages."""
     by_start = defaultdict(list)
@@ -138,10 +138,10 @@ def _turns_by_position(messages: list[Message], turns: list[Line]) -> dict[int, 
     return found
 
 
-def _shared_prompt(rollouts: Sequence[Line]) -> list[Message]:
+def shared_prompt(rollouts: Sequence[Line]) -> list[Message]:
     together = zip(*(each["messages"] for each in rollouts), strict=False)
     same = takewhile(lambda own: all(each == own[0] for each in own), together)
-    replies = (n for r in rollouts for n in _turns_by_position(r["messages"], r["turns"]))
+    replies = (n for r in rollouts for n in turns_by_position(r["messages"], r["turns"]))
     return [own[0] for own in same][: min(replies, default=None)]
 
 
@@ -161,7 +161,7 @@ def _fitted(line: str, width: int) -> list[str]:
     return [piece for row in rows for piece in chop_cells(row, width)]
 
 
-def _info_and_tracebacks(turn: Line) -> tuple[Line, list[str]]:
+def info_and_tracebacks(turn: Line) -> tuple[Line, list[str]]:
     """Sets apart what rlrun adds for tools. An environment may have reused those keys."""
     info = dict(turn.get("info", {}))
     if info.get("tool_errors") == 0:

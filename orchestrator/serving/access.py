@@ -4,7 +4,7 @@ import secrets
 
 from starlette.requests import Request
 
-from orchestrator.serving.address import is_loopback
+from orchestrator.serving.address import names_loopback
 from orchestrator.serving.http_server import ApiError
 
 
@@ -24,9 +24,7 @@ def require_key(request: Request, key: str) -> None:
 
 def refuse_web_pages(request: Request) -> None:
     """A web page can post a form to any port, and can have its own name resolve to this machine."""
-    host = request.headers.get("host", "")
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    if not is_loopback(name):
+    if not names_loopback(request.headers.get("host", "")):
         message = "the Host header must name loopback, unless the server has --api-key-env"
         raise ApiError(403, message, "forbidden_host")
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()

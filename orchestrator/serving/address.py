@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import os
+import re
 import socket
 
 from orchestrator.errors import InputError
@@ -49,6 +50,13 @@ def read_server_key(host: str, key_env: str | None) -> str:
             "and name that with --api-key-env"
         )
     return key
+
+
+def names_loopback(host_header: str) -> bool:
+    """A web page can have its own name resolve to this machine, but cannot choose this header. Its
+    port may be any, since a tunnel changes that."""
+    found = re.fullmatch(r"(?:\[([\da-fA-F:.]+)\]|([^:]+))(?::\d*)?", host_header)
+    return found is not None and is_loopback(found[1] or found[2])
 
 
 def is_loopback(host: str) -> bool:

@@ -1,5 +1,5 @@
-// Charts are drawn without this. It adds the values under the pointer, and a legend that picks
-// out or hides a series.
+// Charts are drawn without this. It adds the values under the pointer or the arrow keys, and a
+// legend that picks out or hides a series. It listens on the document, so charts may come and go.
 
 const MOST_READINGS = 10;
 
@@ -15,9 +15,7 @@ function readoutLine(text, colour = "") {
   return line;
 }
 
-function showReadings(chart, event) {
-  const box = chart.querySelector(".plot").getBoundingClientRect();
-  const pointed = (100 * (event.clientX - box.left)) / box.width;
+function showReadings(chart, pointed) {
   const traces = [...chart.querySelectorAll(".trace:not(.off)")];
   if (!traces.length) return;
   const readings = traces.map((trace) => nearest(JSON.parse(trace.dataset.readings), pointed));
@@ -36,24 +34,55 @@ function showReadings(chart, event) {
   for (const end of ["x1", "x2"]) chart.querySelector(".pointer").setAttribute(end, `${place}%`);
 }
 
-function connectKey(key, traces) {
-  const isOwn = (trace) => trace.dataset.label === key.textContent;
-  const pickOut = (on) => traces.forEach((t) => t.classList.toggle("faint", on && !isOwn(t)));
-  key.addEventListener("pointerenter", () => pickOut(key.ariaPressed === "true"));
-  key.addEventListener("pointerleave", () => pickOut(false));
-  key.addEventListener("click", () => {
-    key.ariaPressed = key.ariaPressed !== "true";
-    traces.filter(isOwn).forEach((trace) => trace.classList.toggle("off"));
-    pickOut(false);
+function followPointer(event, plot) {
+  const box = plot.getBoundingClientRect();
+  showReadings(plot.closest(".chart"), (100 * (event.clientX - box.left)) / box.width);
+}
+
+function followKeys(event, plot) {
+  const traces = [...plot.querySelectorAll(".trace:not(.off)")];
+  const places = traces.flatMap((trace) => JSON.parse(trace.dataset.readings).map(([at]) => at));
+  const isShown = !plot.querySelector(".readout").hidden;
+  const now = isShown ? parseFloat(plot.querySelector(".pointer").getAttribute("x1")) : 101;
+  const place = {
+    ArrowLeft: Math.max(0, ...places.filter((at) => at < now)),
+    ArrowRight: Math.min(100, ...places.filter((at) => at > now)),
+    Home: 0,
+    End: 100,
+  }[event.key];
+  if (place === undefined || event.altKey || event.metaKey) return;
+  event.preventDefault();
+  showReadings(plot.closest(".chart"), place);
+}
+
+function hideReadings(event, plot) {
+  if (!plot.contains(event.relatedTarget)) plot.querySelector(".readout").hidden = true;
+}
+
+function applyLegend(chart, pointedKey) {
+  const off = [...chart.querySelectorAll('.key[aria-pressed="false"]')].map((k) => k.textContent);
+  const picked = pointedKey?.ariaPressed === "true" ? pointedKey.textContent : null;
+  for (const trace of chart.querySelectorAll(".trace")) {
+    trace.classList.toggle("off", off.includes(trace.dataset.label));
+    trace.classList.toggle("faint", picked !== null && trace.dataset.label !== picked);
+  }
+}
+
+function listen(type, selector, action) {
+  document.addEventListener(type, (event) => {
+    const element = event.target.closest?.(selector);
+    if (element) action(event, element);
   });
 }
 
-for (const chart of document.querySelectorAll(".chart")) {
-  const plot = chart.querySelector(".plot");
-  for (const type of ["pointermove", "pointerdown"]) {
-    plot.addEventListener(type, (event) => showReadings(chart, event));
-  }
-  plot.addEventListener("mouseleave", () => (chart.querySelector(".readout").hidden = true));
-  const traces = [...chart.querySelectorAll(".trace")];
-  chart.querySelectorAll(".key").forEach((key) => connectKey(key, traces));
-}
+listen("pointermove", ".plot", followPointer);
+listen("pointerdown", ".plot", followPointer);
+listen("keydown", ".plot", followKeys);
+listen("mouseout", ".plot", hideReadings);
+listen("focusout", ".plot", hideReadings);
+listen("pointerover", ".key", (_, key) => applyLegend(key.closest(".chart"), key));
+listen("pointerout", ".key", (_, key) => applyLegend(key.closest(".chart")));
+listen("click", ".key", (_, key) => {
+  key.ariaPressed = key.ariaPressed !== "true";
+  applyLegend(key.closest(".chart"));
+});

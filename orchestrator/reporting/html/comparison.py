@@ -23,16 +23,26 @@ CURVES: dict[str, Callable[[Line], float | None]] = {
 
 
 def render_sweep_page(summary: dict[str, Any], settings: Sequence[Setting]) -> str:
-    return _render(summary, summary["ranking"], text.sweep_lines(summary), settings)
+    return render_page("comparison.html.j2", **sweep_page_context(summary, settings))
 
 
 def render_comparison_page(comparison: dict[str, Any], settings: Sequence[Setting]) -> str:
-    return _render(comparison, comparison["settings"], text.comparison_lines(comparison), settings)
+    return render_page("comparison.html.j2", **comparison_page_context(comparison, settings))
 
 
-def _render(
+def sweep_page_context(summary: dict[str, Any], settings: Sequence[Setting]) -> dict[str, Any]:
+    return _context(summary, summary["ranking"], text.sweep_lines(summary), settings)
+
+
+def comparison_page_context(
+    comparison: dict[str, Any], settings: Sequence[Setting]
+) -> dict[str, Any]:
+    return _context(comparison, comparison["settings"], text.comparison_lines(comparison), settings)
+
+
+def _context(
     result: dict[str, Any], rows: list[text.Row], lines: list[str], settings: Sequence[Setting]
-) -> str:
+) -> dict[str, Any]:
     measure, top = text.objective_label(result["objective"]), rows[:MOST_SETTINGS]
     # So that green is better, also where less is.
     sign = 1 if result["objective"]["direction"] == "maximize" else -1
@@ -50,8 +60,7 @@ def _render(
     drawn = [
         (n, each.name, run) for n, each in enumerate(settings[:MOST_SETTINGS]) for run in each.runs
     ]
-    return render_page(
-        "comparison.html.j2",
+    return dict(  # noqa: C408
         result=result,
         rows=rows,
         lines=lines,

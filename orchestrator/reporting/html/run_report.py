@@ -188,13 +188,22 @@ MOST_SCORE_ROWS = 100
 
 
 def render_run_page(folder: RunFolder, summary: dict[str, Any]) -> str:
-    run, results, histories = folder.run(), folder.results, stage_histories(folder)
+    context, results = run_page_context(folder, summary), folder.results
+    metrics = [line for stage, _ in context["stages"] for line in stage.metrics]
+    sampled = {
+        "training": samples.training_sample(results, metrics),
+        "held-out": samples.evaluation_sample(results),
+    }
+    return render_page("run.html.j2", samples=sampled, **context)
+
+
+def run_page_context(folder: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
+    """The values of `run.html.j2` that the report and `rlrun ui` share."""
+    run, histories = folder.run(), stage_histories(folder)
     trained = [stage for stage in histories.values() if stage.metrics]
-    metrics = [line for stage in trained for line in stage.metrics]
     scores, change = summary["evaluations"], summary["improvement"]
     resumes = [f"Changed at a resume: {line}" for line in summary["changes"]]
-    return render_page(
-        "run.html.j2",
+    return dict(  # noqa: C408
         summary=summary,
         run=run,
         status=text.status_line(summary),
@@ -209,10 +218,6 @@ def render_run_page(folder: RunFolder, summary: dict[str, Any]) -> str:
         stages=[(stage, stage_charts(stage)) for stage in trained],
         time_spent=time_spent(run, histories),
         pairs=samples.answer_pairs(folder, change) if change and not change.get("metric") else [],
-        samples={
-            "training": samples.training_sample(results, metrics),
-            "held-out": samples.evaluation_sample(results),
-        },
         config=redact_settings(folder.saved_config(), folder.settings()),
     )
 
