@@ -27,6 +27,7 @@ class Progress:
     seconds_left: float | None = None
     rollouts: int = 0
     rollouts_done: int = 0
+    rollouts_in_all: int = 0
     _first_step: int = 0
     _started: float = field(default_factory=time.monotonic)
     _last_update: float = field(default_factory=time.monotonic)
@@ -47,6 +48,7 @@ class Progress:
     def finish_rollout(self) -> None:
         beat()
         self.rollouts_done += 1
+        self.rollouts_in_all += 1
         if time.monotonic() - self._last_update > LOG_INTERVAL_S:
             self._last_update = time.monotonic()
             log.info("%s", self)

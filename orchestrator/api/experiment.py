@@ -11,9 +11,17 @@ from typing import Any
 import tomli_w
 
 from orchestrator.api.inputs import Inputs
-from orchestrator.api.run import Overrides, Run, as_dict, as_settings, read, run_command
+from orchestrator.api.run import (
+    Overrides,
+    Run,
+    as_dict,
+    as_settings,
+    command_result,
+    read,
+    run_command,
+)
 from orchestrator.config.files import MAX_CHARACTERS, STANDARD_INPUT, DictConfig
-from orchestrator.config.keys import VAR_PREFIX
+from orchestrator.config.keys import VAR_PREFIX, map_leaves
 from orchestrator.config.run import to_document
 from orchestrator.errors import InputError, RunError
 from orchestrator.store.run_folder import RunFolder
@@ -64,6 +72,15 @@ class _Given:
             raise
         return folder.path
 
+    def probe(self, scale: float) -> dict[str, Any]:
+        source = self.config if isinstance(self.config, Path) else STANDARD_INPUT
+        arguments = ["probe", str(source), f"--scale={scale}"]
+        settings = as_settings(self.inputs.located(self.overrides))
+        with self.inputs.naming_keys():
+            result = command_result(arguments, settings, self.working_folder, self._toml())
+        with_keys = self.inputs.with_keys
+        return dict(map_leaves(lambda v: with_keys(v) if isinstance(v, str) else v, result))
+
     def _toml(self, inputs: Path | None = None) -> str:
         if isinstance(self.config, Path):
             return ""
@@ -87,6 +104,10 @@ class Experiment:
         with self._given.inputs.naming_keys(), chdir(self._given.working_folder):
             _, plan = plan_or_raise(self._given.validate("plan"))
         return dict(json.loads(json.dumps(plan.to_json())))
+
+    def probe(self, *, scale: float = 1) -> dict[str, Any]:
+        """Returns what `rlrun probe --json` prints. A verdict of `stop` raises nothing."""
+        return self._given.probe(scale)
 
     def launch(self, run_dir: Location | None = None, *, wait: bool = True) -> Run:
         return self._start("launch", run_dir, wait)

@@ -4,16 +4,17 @@ Runs start through the command line, each in its own process. A notebook has its
 signal handlers, and would never give a GPU's memory back.
 """
 
+import json
 import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from orchestrator.api.inputs import Inputs
-from orchestrator.cli.output import BAD_INPUT
+from orchestrator.cli.output import BAD_INPUT, GATE_FAILED
 from orchestrator.config.overrides import inline_toml
 from orchestrator.errors import InputError, RunError
 from orchestrator.launch import control
@@ -52,9 +53,35 @@ def run_command(
         [*command, "--detach"], cwd=folder, input=stdin.encode(), capture_output=True
     )
     if done.returncode in (1, BAD_INPUT) or done.returncode < 0:
-        said = done.stderr.decode(errors="replace").strip().removeprefix("error: ")
-        raise (InputError if done.returncode == BAD_INPUT else RunError)(said)
+        _raise_failure(done.returncode, done.stderr)
     return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def command_result(
+    arguments: Sequence[str], settings: Sequence[str], folder: Path, stdin: str = ""
+) -> dict[str, Any]:
+    """Runs an rlrun command in `folder` with `--json`, and returns its result. An interrupt stops
+    the command, and waits until it has tidied up."""
+    command = python_module("orchestrator", *arguments, *(f"--set={each}" for each in settings))
+    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    # In a session of its own, a terminal's Ctrl-C does not count as a second request to stop.
+    with subprocess.Popen(
+        [*command, "--json", f"--parent={os.getpid()}"], cwd=folder, start_new_session=True, **pipes
+    ) as process:
+        try:
+            printed, said = process.communicate(stdin.encode())
+        except KeyboardInterrupt:
+            process.terminate()
+            process.communicate()
+            raise
+    if process.returncode not in (0, GATE_FAILED):
+        _raise_failure(process.returncode, said)
+    return dict(json.loads(printed))
+
+
+def _raise_failure(code: int, stderr: bytes) -> NoReturn:
+    said = stderr.decode(errors="replace").strip().removeprefix("error: ")
+    raise (InputError if code == BAD_INPUT else RunError)(said)
 
 
 @dataclass(frozen=True)

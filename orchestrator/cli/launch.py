@@ -48,7 +48,7 @@ def launch(
 ) -> None:
     """Train a model and report whether it got better."""
     overrides = with_vars(overrides, variables)
-    _execute(_new_run("launch", _read_source(config), overrides, run_dir), detach)
+    _execute(_new_run("launch", read_source(config), overrides, run_dir), detach)
 
 
 @commands.command()
@@ -87,7 +87,7 @@ def evaluate(
 ) -> None:
     """Evaluate a model on held-out tasks, without training."""
     overrides = [*with_vars(overrides, variables), *_model_overrides(model)]
-    _execute(_new_run("eval", _read_source(config), overrides, run_dir), detach)
+    _execute(_new_run("eval", read_source(config), overrides, run_dir), detach)
 
 
 @commands.command()
@@ -159,7 +159,7 @@ def generate(
         "min_pass_rate": min_pass_rate,
         "max_pass_rate": max_pass_rate,
     }
-    source = _read_source(config)
+    source = read_source(config)
     overrides = generation_overrides(source, with_vars(overrides, variables), stage, keys, model)
     _execute(_new_run("launch", source, [*overrides, *_model_overrides(model)], run_dir), detach)
     if not detach:
@@ -207,7 +207,7 @@ def _model_overrides(model: str | None) -> list[str]:
     return [] if model is None else [named, "model.revision="]
 
 
-def _read_source(path: Path) -> Path | ConfigFile:
+def read_source(path: Path) -> Path | ConfigFile:
     return DictConfig(sys.stdin.buffer.read().decode()) if path == STANDARD_INPUT else path
 
 

@@ -44,7 +44,7 @@ def run_jobs_locally(
     stages = tuple(sorted({job.stage for job in plan.jobs if job.name in share}, reverse=True))
     run = RunResources(config, plan, folder, progress, stages_here=stages)
     if not config.topology.is_remote:
-        _set_up_torch(folder)
+        set_up_torch(folder)
     try:
         with gc_frozen():
             run_async(_run_jobs(run, share, after_preflight))
@@ -52,7 +52,7 @@ def run_jobs_locally(
         shutil.rmtree(folder.published, ignore_errors=True)  # the servers have stopped by now
 
 
-def _set_up_torch(folder: RunFolder) -> None:
+def set_up_torch(folder: RunFolder) -> None:
     """Also imports what a local model needs, which is slow, and best done in one go."""
     with gc_paused():
         for module in NEED_TORCH:

@@ -77,67 +77,7 @@ class NoSignal:
 
     def causes(self) -> Iterator[str]:
         """Yields each cause that the rollouts show, with what to change."""
-        rollouts, rewards = self._rollouts, Group(self._rollouts).rewards
-        if not rollouts:
-            return
-        if (cut_off := fmean(each.truncated for each in rollouts)) >= NEARLY_ALL:
-            yield (
-                f"{cut_off:.0%} of the replies were cut off by a token limit. Raise "
-                "rollout.max_new_tokens, or ask for shorter replies."
-            )
-        if (same := fmean(map(_has_identical_replies, self._groups))) >= NEARLY_ALL:
-            yield (
-                f"In {same:.0%} of the groups, the replies were identical. Raise "
-                "rollout.temperature or rollout.top_p. If training made them so, lower "
-                "training.learning_rate, or set algorithm.entropy_coef."
-            )
-        if self._is_masked:
-            yield (
-                "The rollouts whose rewards differed were all masked out of the loss. Check "
-                "algorithm.mask_truncated, the importance masks and rollout.max_staleness."
-            )
-        elif self._rewards_differ:
-            yield (
-                "The rewards differed, but the graders' scores cancelled out once each was "
-                "normalized, or differed only in being None. Give the graders different weights, "
-                "or remove algorithm.normalize_graders."
-            )
-        elif fmean(each.grade.is_skipped for each in rollouts) >= NEARLY_ALL:
-            yield "No grader applied to the replies. Make a reward function return a number."
-        elif any(each.grade.relative is not None for each in rollouts):
-            yield (
-                "The relative scores were equal within each group. If the replies differ, make "
-                "the rubric or the function tell them apart."
-            )
-        elif len({each.seat for each in rollouts}) > 1:
-            yield (
-                "Within each group, every seat always got the same reward, so self-play has "
-                "settled. Check with `rlrun play` that a seat's moves can change its reward. Then "
-                "vary how the episodes start, or begin with an sft stage."
-            )
-        elif rewards_differ(rewards):
-            yield (
-                f"The reward depended only on the task, and was {self.reward:.3g} on average. "
-                "Check that the graders read the reply, and add tasks that the model solves "
-                "only sometimes."
-            )
-        elif rewards[0] > 0 and (never := self._graders_at_zero):
-            yield (
-                f"Every reply got the reward {rewards[0]:g}, and none had a score from "
-                f"{', '.join(f'`{name}`' for name in never)}. Check that it reads the model's "
-                "format. Then give partial credit, or begin with easier tasks or an sft stage."
-            )
-        elif rewards[0] <= 0:
-            yield (
-                f"Every reply got the reward {rewards[0]:g}, so it seems that all were wrong. "
-                "Check that the graders read the model's format. Then give partial credit, raise "
-                "rollout.group_size, or begin with easier tasks or an sft stage."
-            )
-        else:
-            yield (
-                f"The reward was constant: every reply got {rewards[0]:g}. If that is the best, "
-                "use harder tasks. If not, make the graders tell better replies from worse."
-            )
+        return causes_in(self._groups, self._is_masked, self._graders_at_zero)
 
     @property
     def _rewards_differ(self) -> bool:
@@ -171,6 +111,73 @@ class NoSignal:
             for saved in self._results.training_rollouts(line["stage"], line["step"]):
                 groups[line["step"], saved["group"]].append(_without_penalty(saved))
         return split_by_seat(map(Group, groups.values()))
+
+
+def causes_in(groups: Sequence[Group], is_masked: bool, at_zero: Sequence[str]) -> Iterator[str]:
+    """Yields each reason why these groups have no signal, with what to change. `at_zero` names the
+    graders that gave every reply 0."""
+    rollouts = [rollout for group in groups for rollout in group.scored]
+    rewards = Group(rollouts).rewards
+    if not rollouts:
+        return
+    if (cut_off := fmean(each.truncated for each in rollouts)) >= NEARLY_ALL:
+        yield (
+            f"{cut_off:.0%} of the replies were cut off by a token limit. Raise "
+            "rollout.max_new_tokens, or ask for shorter replies."
+        )
+    if (same := fmean(map(_has_identical_replies, groups))) >= NEARLY_ALL:
+        yield (
+            f"In {same:.0%} of the groups, the replies were identical. Raise "
+            "rollout.temperature or rollout.top_p. If training made them so, lower "
+            "training.learning_rate, or set algorithm.entropy_coef."
+        )
+    if is_masked:
+        yield (
+            "The rollouts whose rewards differed were all masked out of the loss. Check "
+            "algorithm.mask_truncated, the importance masks and rollout.max_staleness."
+        )
+    elif any(group.has_signal for group in groups):
+        yield (
+            "The rewards differed, but the graders' scores cancelled out once each was "
+            "normalized, or differed only in being None. Give the graders different weights, "
+            "or remove algorithm.normalize_graders."
+        )
+    elif fmean(each.grade.is_skipped for each in rollouts) >= NEARLY_ALL:
+        yield "No grader applied to the replies. Make a reward function return a number."
+    elif any(each.grade.relative is not None for each in rollouts):
+        yield (
+            "The relative scores were equal within each group. If the replies differ, make "
+            "the rubric or the function tell them apart."
+        )
+    elif len({each.seat for each in rollouts}) > 1:
+        yield (
+            "Within each group, every seat always got the same reward, so self-play has "
+            "settled. Check with `rlrun play` that a seat's moves can change its reward. Then "
+            "vary how the episodes start, or begin with an sft stage."
+        )
+    elif rewards_differ(rewards):
+        yield (
+            f"The reward depended only on the task, and was {fmean(rewards):.3g} on average. "
+            "Check that the graders read the reply, and add tasks that the model solves "
+            "only sometimes."
+        )
+    elif rewards[0] > 0 and at_zero:
+        yield (
+            f"Every reply got the reward {rewards[0]:g}, and none had a score from "
+            f"{', '.join(f'`{name}`' for name in at_zero)}. Check that it reads the model's "
+            "format. Then give partial credit, or begin with easier tasks or an sft stage."
+        )
+    elif rewards[0] <= 0:
+        yield (
+            f"Every reply got the reward {rewards[0]:g}, so it seems that all were wrong. "
+            "Check that the graders read the model's format. Then give partial credit, raise "
+            "rollout.group_size, or begin with easier tasks or an sft stage."
+        )
+    else:
+        yield (
+            f"The reward was constant: every reply got {rewards[0]:g}. If that is the best, "
+            "use harder tasks. If not, make the graders tell better replies from worse."
+        )
 
 
 def _without_penalty(saved: Line) -> Rollout:

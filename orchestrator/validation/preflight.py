@@ -8,7 +8,15 @@ checks that need a stage's output run as soon as that stage has finished.
 import heapq
 import logging
 import shutil
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+)
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -104,11 +112,12 @@ class Preflight:
         return any(key.startswith("/") or not tables.isdisjoint(key.split(".")) for key in keys)
 
 
-async def run_preflight(job: Job, run: RunResources) -> None:
-    """Raises `InputError` if the run cannot go ahead. Otherwise pins its model and its split."""
+async def run_preflight(job: Job, run: RunResources, without: Collection[object] = ()) -> None:
+    """Raises `InputError` if the run cannot go ahead. Otherwise pins its model and its split. The
+    checks in `without` are left out."""
     stage = run.stages_here[0] if run.stages_here else job.stage
     preflight = Preflight(run.for_stage(stage), FULL_ACCESS)
-    await _run_checks(preflight)
+    await _run_checks(preflight, without)
     pin_run(preflight.jobs, preflight.resources, left_out=preflight.left_out)
     run.folder.results.save_slices(preflight.slices)
 
@@ -136,9 +145,9 @@ async def check_on_login_node(run: RunResources) -> None:
         await _run_checks(Preflight(run.for_stage(""), LOGIN_NODE_ACCESS))
 
 
-async def _run_checks(preflight: Preflight) -> None:
+async def _run_checks(preflight: Preflight, without: Collection[object] = ()) -> None:
     for check in CHECKS:
-        if is_due(check, preflight.access, done=PLAN_ACCESS):
+        if check not in without and is_due(check, preflight.access, done=PLAN_ACCESS):
             await check(preflight)
 
 

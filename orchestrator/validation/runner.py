@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 NO_ACCESS = Access(0)
 VALIDATE_ACCESS = Access.CONFIG | Access.FILES
 PLAN_ACCESS = VALIDATE_ACCESS | Access.NETWORK | Access.MACHINE
-LAUNCH_COMMANDS = ("launch", "eval", "sweep")
+LAUNCH_COMMANDS = ("launch", "eval", "sweep", "probe")
 
 RUN_CHECKS: tuple[Callable[[RunContext], Iterable[Issue]], ...] = (
     *stages.RUN_CHECKS,
@@ -95,8 +95,8 @@ class ValidationResult:
 def validate_config(
     path: Path | ConfigFile, overrides: Sequence[str], command: str, is_on_node: bool = False
 ) -> ValidationResult:
-    """Runs the checks of `command`, which is `validate`, `plan`, `launch`, `eval` or, for a trial,
-    `sweep`."""
+    """Runs the checks of `command`, which is `validate`, `plan`, `launch`, `eval`, `probe` or, for
+    a trial, `sweep`."""
     try:
         draft = read_draft(Config, path, overrides, _plugin_loader(command))
     except ConfigError as error:
@@ -202,7 +202,7 @@ def _plugin_loader(command: str) -> PluginLoader | None:
 
 
 def _purpose(config: Config, command: str, dialect: str | None) -> Purpose:
-    if command == "sweep":
+    if command in ("sweep", "probe"):
         trains = dialect != "eval" and stages.is_for_training(config)
     elif command in LAUNCH_COMMANDS:
         trains = command == "launch" and dialect != "eval"

@@ -1,0 +1,150 @@
+"""Finds the length that replies need, and whether the token limit is a fault."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.planning.episodes import longest_episode
+from orchestrator.planning.placement import samples_in_driver
+from orchestrator.probe.figures import MOST_REPLIES, mean_reward, tokens_needed, truncated_rate
+from orchestrator.probe.sampling import sample_again
+from orchestrator.probe.signal import groups_with_signal, passes
+from orchestrator.probe.stage import Sample, StageProbe
+from orchestrator.reporting.confidence_intervals import mean_interval
+from orchestrator.reporting.findings import TRUNCATED_RATE
+from orchestrator.reporting.text import number
+
+MORE_ROOM, LEAST_ROOM = 4, 128
+EVERY_REPLY, FEW_REPLIES = 0.95, 0.25
+MARGIN, ROUND_TO = 1.25, 16
+
+
+async def sample_with_room(stage: StageProbe, sample: Sample) -> None:
+    """Samples the tasks whose replies were cut off with a higher limit. It raises that once more if
+    the stage cannot learn as it is, and most replies still do not end."""
+    if truncated_rate(sample) <= 1 - MOST_REPLIES or not stage.has_own_weights:
+        return
+    pairs = zip(sample.tasks, sample.groups, strict=True)
+    tasks = [task for task, group in pairs if any(each.truncated for each in group.rollouts)]
+    limits, total = sample.limits, _longest_possible(stage)
+    for _ in range(2 if _is_stuck(stage, sample) else 1):
+        now = limits.sampling.max_new_tokens
+        room = min(max(MORE_ROOM * now, LEAST_ROOM), total - _longest_prompt(stage, sample))
+        if room <= now and total <= limits.max_total_tokens:
+            return
+        sampling = replace(limits.sampling, max_new_tokens=max(room, now))
+        limits = replace(limits, sampling=sampling, max_total_tokens=total)
+        again = await sample_again(stage, sample, tasks, limits)
+        if not any(each.turns for each in again.rollouts):  # an endpoint may refuse such a limit
+            return
+        sample.with_room = again
+        if truncated_rate(again) <= TRUNCATED_RATE:
+            return
+
+
+def report_truncation(stage: StageProbe, sample: Sample, may_stop: bool) -> None:
+    """Most replies may be cut off in a run that learns, as when it continues a text or is to teach
+    brevity. So the limit stops a run only if it cuts off nearly all, and that costs the reward."""
+    rate, room = truncated_rate(sample), sample.with_room
+    is_graded = not sample.config or sample.config.has_rewards
+    if rate <= TRUNCATED_RATE or not (stage.has_own_weights and is_graded):
+        return
+    evidence = (
+        f"On {sample.name}, {rate:.0%} of the replies were cut off by a token limit, so the "
+        "graders saw them unfinished."
+    )
+    key = f"{sample.table}.max_new_tokens"
+    suggested = _higher_limits(stage, sample, room) if room else {}
+    if room:
+        evidence += (
+            f" With {room.limits.sampling.max_new_tokens:,} tokens, {truncated_rate(room):.0%} "
+            f"were cut off, and the mean reward was {number(mean_reward(room.rollouts))} against "
+            f"{number(mean_reward(sample.rollouts))}."
+        )
+    stops = may_stop and is_cut_short(stage, sample)
+    if room and not suggested:
+        advice = (
+            "Most do not end with more room either. That is expected if the model continues a "
+            f"text. Otherwise ask for shorter replies, set {sample.table}.stop, or raise {key}."
+        )
+    elif stops or not stage.job.trains:
+        advice = f"Raise {key}, or ask for shorter replies."
+    else:
+        advice = f"Raise {key}, or much of what the model learns may only be to end sooner."
+    stage.report(
+        "mostly_truncated",
+        "Mostly truncated",
+        evidence,
+        advice,
+        stops=stops,
+        environment=sample.name,
+        suggested=suggested,
+    )
+
+
+def is_cut_short(stage: StageProbe, sample: Sample) -> bool:
+    """Whether nearly every reply is cut off, and that leaves no signal or costs most of the
+    reward."""
+    if truncated_rate(sample) < EVERY_REPLY:
+        return False
+    return _is_stuck(stage, sample) or _room_pays(sample)
+
+
+def _is_stuck(stage: StageProbe, sample: Sample) -> bool:
+    """Whether no group has signal, for another reason than that every reply earns its reward."""
+    signals = groups_with_signal(stage, sample)
+    if signals is None or any(signals):
+        return False
+    passed = passes(stage, sample)
+    return not (stage.job.trains and passed and all(map(all, passed)))
+
+
+def _room_pays(sample: Sample) -> bool:
+    """Whether replies end with more room, and then clearly earn several times as much."""
+    if not (room := sample.with_room) or truncated_rate(room) > FEW_REPLIES:
+        return False
+    short, long = (
+        [r.grade.absolute or 0.0 for g in s.groups for r in g.scored] for s in (sample, room)
+    )
+    if not (short and long and (interval := mean_interval(long))):
+        return False
+    lowest, before, after = min(*short, *long), sum(short) / len(short), sum(long) / len(long)
+    return interval[0] > before and after - lowest >= 2 * (before - lowest)
+
+
+def _higher_limits(stage: StageProbe, sample: Sample, room: Sample) -> dict[str, Any]:
+    """The settings with which most replies end, in training and in the evaluation."""
+    if truncated_rate(room) > TRUNCATED_RATE:
+        return {}
+    settings, tried = stage.settings, room.limits.sampling.max_new_tokens
+    needed = tokens_needed(room, MOST_REPLIES) or tried
+    limit, suggested = min(_with_margin(needed), tried), {}
+    if limit > sample.limits.sampling.max_new_tokens:
+        suggested[f"{sample.table}.max_new_tokens"] = limit
+        if sample.is_training and (settings.evaluation.max_new_tokens or 0) < limit:
+            suggested["evaluation.max_new_tokens"] = limit
+    if total := settings.rollout.max_total_tokens:
+        seen = (len(each.token_ids) for rollout in room.rollouts for each in rollout.segments)
+        longest = max(_longest_prompt(stage, sample) + limit, *seen, 0)
+        if longest > total:
+            wanted = min(_with_margin(longest), room.limits.max_total_tokens)
+            suggested["rollout.max_total_tokens"] = wanted
+    return suggested
+
+
+def _with_margin(tokens: int) -> int:
+    return math.ceil(MARGIN * tokens / ROUND_TO) * ROUND_TO
+
+
+def _longest_possible(stage: StageProbe) -> int:
+    """The most tokens that the engine takes. A server is started for the config's own limits."""
+    settings = stage.settings
+    is_server = not (samples_in_driver(settings) or settings.topology.is_remote)
+    return (is_server and longest_episode(settings)) or stage.resources.context_length
+
+
+def _longest_prompt(stage: StageProbe, sample: Sample) -> int:
+    """A limit that does not fit beside every prompt would be refused by preflight."""
+    checked = stage.resources.longest_first_turn - sample.limits.sampling.max_new_tokens
+    seen = (len(r.segments[0].prompt_token_ids) for r in sample.rollouts if r.segments)
+    return max(checked, stage.settings.rollout.max_prompt_tokens or 0, *seen)
