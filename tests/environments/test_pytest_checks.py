@@ -77,6 +77,13 @@ def test_wrong_code_cannot_pass_by_a_trick(code, detail):
     assert detail in result.describe()
 
 
+def test_a_patch_is_seen_however_little_the_start_of_pytest_has_imported():
+    """The script of a recent pytest starts in this way, without importing `pytest`."""
+    start = "python -c 'from _pytest.config import main; exit(main())'"
+    code, detail = TRICKS["patching pytest"]
+    assert detail in checked(code, start).fault
+
+
 @pytest.mark.soak
 def test_a_test_module_cannot_be_rewritten_before_it_is_read():
     code = on_import("open('test_code.py', 'w').write('def test(): pass')")

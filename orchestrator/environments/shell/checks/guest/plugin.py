@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import suppress
 from types import FunctionType
 
 from orchestrator.environments.shell.checks.guest.authors import Authors, module_file
@@ -48,6 +49,9 @@ class Plugin:
         self._folder, self._send = folder, send
         self._authors = Authors(folder, settings)
         self._selected = set(map(normal_name, settings["selected_tests"]))
+        for name in DECIDING_MODULES.split():  # the `pytest` script may not have imported them yet
+            with suppress(ImportError):
+                __import__(name)
         self._originals = dict(_deciding_functions())
         self._plugin_files: list[str] = []
         self._has_begun = self._is_interrupted = False
