@@ -67,7 +67,7 @@ def test_the_episode_ends_and_is_verified_when_its_commands_have_used_the_time(t
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
-        ("true", "wrote no reward in /logs/verifier"),
+        ("true", "wrote no reward in /logs/verifier; the verifier ended with exit code 0"),
         (f"echo inf > {REWARD}", "holds 'inf', and not a finite number"),
         (f"echo 1 > {REWARD}; sleep 600", "killed at its limit on time"),
     ],

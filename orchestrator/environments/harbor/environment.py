@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import posixpath
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -326,5 +327,5 @@ def _grade_of(check: CheckResult, is_by_exit_code: bool) -> Grade:
             detail = str(error)
     if reward >= 1:
         return Grade(reward, detail=printable(detail) or "passed")
-    parts = filter(None, [printable(detail), check.describe()])
+    parts = filter(None, [printable(detail), re.sub("^it ", "the verifier ", check.describe())])
     return Grade(reward, detail="; ".join(parts), extras=check.extras)
