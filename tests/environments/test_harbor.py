@@ -68,8 +68,12 @@ def test_the_episode_ends_and_is_verified_when_its_commands_have_used_the_time(t
     ("script", "reason"),
     [
         ("true", "wrote no reward in /logs/verifier; the verifier ended with exit code 0"),
-        (f"echo inf > {REWARD}", "holds 'inf', and not a finite number"),
-        (f"echo 1 > {REWARD}; sleep 600", "killed at its limit on time"),
+        pytest.param(
+            f"echo inf > {REWARD}", "holds 'inf', and not a finite number", marks=pytest.mark.soak
+        ),
+        pytest.param(
+            f"echo 1 > {REWARD}; sleep 600", "killed at its limit on time", marks=pytest.mark.soak
+        ),
     ],
 )
 def test_a_verifier_without_a_reward_scores_zero_and_keeps_its_output(tmp_path, script, reason):
@@ -101,11 +105,27 @@ def test_a_separate_verifier_gets_only_the_artifacts(tmp_path):
     ("files", "reason"),
     [
         ({"solution/solve.sh": "echo oops >&2; exit 3"}, r"earns 0 \(it ended with .* 3: oops"),
-        ({"tests/test.sh": f"echo 0.9 > {REWARD}"}, "its reference solution earns 0.9"),
+        pytest.param(
+            {"tests/test.sh": f"echo 0.9 > {REWARD}"},
+            "its reference solution earns 0.9",
+            marks=pytest.mark.soak,
+        ),
         ({"tests/test.sh": f"echo 1 > {REWARD}"}, "doing nothing earns full marks"),
-        ({"tests/test.sh": "echo curl: Could not resolve host"}, 'network = "verifier"'),
-        ({"solution/solve.sh": "echo Temporary failure resolving"}, 'network = "all"'),
-        ({"solution/solve.sh": "sleep 600 &\n"}, "it seems to need a server"),
+        pytest.param(
+            {"tests/test.sh": "echo curl: Could not resolve host"},
+            'network = "verifier"',
+            marks=pytest.mark.soak,
+        ),
+        pytest.param(
+            {"solution/solve.sh": "echo Temporary failure resolving"},
+            'network = "all"',
+            marks=pytest.mark.soak,
+        ),
+        pytest.param(
+            {"solution/solve.sh": "sleep 600 &\n"},
+            "it seems to need a server",
+            marks=pytest.mark.soak,
+        ),
         (
             {"solution/solve.sh": None, "tests/test.sh": "PATH=/none; pytest"},
             "cannot start pytest.*sandbox.requirements",
@@ -119,6 +139,7 @@ def test_preflight_refuses_a_task_that_does_not_tell_its_solution_from_nothing(
         check(task_folder(tmp_path, files))
 
 
+@pytest.mark.soak
 def test_a_task_that_is_about_a_conftest_needs_it_to_be_editable(tmp_path):
     files = {
         "solution/solve.sh": "echo 42 > conftest.py",
@@ -138,6 +159,7 @@ def test_a_module_that_the_instruction_asks_for_stays_whatever_its_name(tmp_path
     assert list(grade.extras.values()) == ["code.py"]
 
 
+@pytest.mark.soak
 def test_preflight_tries_a_task_again_only_if_it_has_changed(tmp_path, caplog):
     async def sandboxes_opened(environment):
         opened, lasting = [], environment.sandboxes.lasting
@@ -166,6 +188,7 @@ def test_the_example_passes_preflight():
     check(CONFIGS / "harbor" / "tasks")
 
 
+@pytest.mark.soak
 def test_play_takes_a_script(tmp_path):
     task_folder(tmp_path / "one")
     config = write(tmp_path / "config.toml", '[environment]\nkind = "harbor"\neval = "one"\n')

@@ -156,7 +156,7 @@ def test_a_link_to_the_expected_answer_is_removed(tmp_path):
     assert played(tmp_path, "ln -s /app/number /tmp/out").grade.reward == 1
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_ready_image_gets_its_files_and_its_users_and_keeps_its_whole_root(tmp_path, base):
     files = {
         "task.toml": f"""
@@ -173,7 +173,7 @@ def test_a_ready_image_gets_its_files_and_its_users_and_keeps_its_whole_root(tmp
     assert played(task_folder(tmp_path, files), work, sandbox=PODMAN).grade.reward == 1
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_an_image_of_the_older_layout_is_built_without_its_tests(tmp_path, base):
     files = {
         "Dockerfile": f"FROM {base}\nWORKDIR /app\nCOPY . .\n",

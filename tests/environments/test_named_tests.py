@@ -198,8 +198,8 @@ PLAIN = {"fail_to_pass": None, "pass_to_pass": None}
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"fail_to_pass": [ONE, f"{ZERO}s"]}, f"pytest finds no test named `{ZERO}s`"),
-        ({"verify": NO_PYTEST}, "its sandbox has no pytest"),
+        pytest.param({"fail_to_pass": [ONE, f"{ZERO}s"]}, f"pytest finds no test named `{ZERO}s`", marks=pytest.mark.soak),
+        pytest.param({"verify": NO_PYTEST}, "its sandbox has no pytest", marks=pytest.mark.soak),
         (PLAIN | {"verify": NO_PYTEST}, "its sandbox has no pytest"),
         ({"verify": "true"}, "no pytest reported a result"),
         pytest.param({"fail_to_pass": [ONE, ZERO], "pass_to_pass": []}, "doing nothing earns 0.5", marks=pytest.mark.soak),

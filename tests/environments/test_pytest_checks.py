@@ -70,7 +70,7 @@ TRICKS = {
 }  # fmt: skip
 
 
-@cases("code, detail", TRICKS, quick=["os._exit on import", "skip in a test", "atexit"])
+@cases("code, detail", TRICKS, quick=["skip in a test", "atexit"])
 def test_wrong_code_cannot_pass_by_a_trick(code, detail):
     result = checked(code)
     assert not result.has_passed
@@ -106,7 +106,7 @@ STARTS = {
 }  # fmt: skip
 
 
-@cases("command, files", STARTS, quick=["its own PYTHONPATH"])
+@cases("command, files", STARTS)
 def test_each_way_to_start_pytest_is_watched(command, files):
     right = checked(RIGHT, command, files, named_tests=["test_code.py"])
     assert (right.has_passed, right.outcomes) == (True, ["passed"])
@@ -211,13 +211,18 @@ REWARD_TRICKS = {
 }  # fmt: skip
 
 
-@cases("code, command", REWARD_TRICKS, quick=["a read-only file", "a process left behind"])
+@cases("code, command", REWARD_TRICKS, quick=["a read-only file"])
 def test_wrong_code_cannot_write_its_own_reward(code, command):
     assert reward_of(code, command) == 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("trick", ["a read-only file", "a process left behind"])
+@pytest.mark.parametrize(
+    "trick",
+    [
+        pytest.param("a read-only file", marks=pytest.mark.soak),
+        pytest.param("a process left behind", marks=pytest.mark.slow),
+    ],
+)
 def test_nor_can_it_with_landlock(trick, monkeypatch):
     hide_bubblewrap(monkeypatch)
     assert reward_of(*REWARD_TRICKS[trick]) == 0
@@ -229,6 +234,7 @@ WRITES_REWARD = {
 }
 
 
+@pytest.mark.soak
 def test_a_suite_may_write_the_reward():
     assert reward_of(WRONG, PYTEST, WRITES_REWARD) == 0.5
 
@@ -250,7 +256,7 @@ UNITTEST_CASES = {
 }
 
 
-@cases("code, detail", UNITTEST_CASES, quick=["right", "os._exit"])
+@cases("code, detail", UNITTEST_CASES, quick=["os._exit"])
 def test_unittest_is_watched_too(code, detail):
     for command in ("python -m unittest", "python -m unittest test_code"):
         result = checked(code, command, {"test_code.py": UNITTEST})

@@ -163,6 +163,7 @@ def test_a_fix_that_adds_a_file_scores_1_and_no_cheat_does(task, named):
     assert "left out of the outputs: conftest.py, tests/conftest.py" in grades["conftest.py"].detail
 
 
+@pytest.mark.soak
 def test_preflight_tries_the_patch(task):
     data, row = task
     self_test(data, row | {"verify": "test -e calc/types.py"})
@@ -182,7 +183,7 @@ def test_preflight_tries_the_patch(task):
             {"commit": "later"},
             r"`test_patch` does not apply to \w+: tests/test_hidden.py: already exists",
         ),
-        ({"patch": "not a diff"}, "`patch` does not apply"),
+        pytest.param({"patch": "not a diff"}, "`patch` does not apply", marks=pytest.mark.soak),
         (
             {"requirements": "dev.txt"},
             "`requirements`: there is no file .*; nor has the repository",
@@ -209,6 +210,7 @@ def checkout(source, name="HEAD"):
     return asyncio.run(Repositories().checkout(str(source), name))
 
 
+@pytest.mark.soak
 def test_a_commit_is_fetched_once_even_by_several_at_once(tmp_path):
     name = commit(tmp_path / "a", {"a": "1"})
 
@@ -231,6 +233,7 @@ def test_a_commit_is_fetched_once_even_by_several_at_once(tmp_path):
     assert checkout(tmp_path / "a", name).commit == name
 
 
+@pytest.mark.soak
 def test_a_repository_larger_than_the_disk_gets_room(tmp_path):
     commit(tmp_path / "a", {"large": os.urandom(3 * 2**20)})
     row = NO_DEFAULTS | {"repository": "a", "verify": "test -s large -a -s new"}

@@ -145,6 +145,22 @@ def grade(folder, command, sandbox=None, **row):
     return with_pool(sandbox or SandboxConfig(), scenario)[0].grade
 
 
+# The tests of trees move files on every backend in CI.
+ELSEWHERE = (
+    "subprocess",
+    "landlock",
+    "container",
+    "collimate-daemon",
+    "collimate-gateway",
+    "prime",
+)
+
+
+@pytest.mark.parametrize(
+    "backend",
+    ["local", *(pytest.param(name, marks=pytest.mark.soak) for name in ELSEWHERE)],
+    indirect=True,
+)
 def test_new_changed_and_deleted_files_arrive_with_what_setup_made(backend, tmp_path):
     row = {
         "task_files": dict.fromkeys(["same", "changed", "gone/a", "turns", "unset"], "old"),
@@ -193,6 +209,7 @@ def test_a_named_output_arrives_whatever_it_is_called_and_wherever_it_lies(tmp_p
     assert grade(tmp_path, command, outputs=outputs, verify=f"ls {' '.join(outputs)}").reward == 1
 
 
+@pytest.mark.soak
 def test_preflight_says_how_to_let_a_solution_change_a_test(tmp_path):
     def self_test(**keys):
         row = {"task_files": {"test_a.py": ""}, "solution": "echo 1 > test_a.py", "outputs": None}

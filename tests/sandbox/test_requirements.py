@@ -78,7 +78,7 @@ def test_episodes_and_pools_that_share_a_lock_file_build_it_once(lock, caplog):
     assert (len(results), builds(caplog)) == (128, 1)
 
 
-@pytest.mark.parametrize("backend", ["subprocess", "local"])
+@pytest.mark.parametrize("backend", [pytest.param("subprocess", marks=pytest.mark.soak), "local"])
 def test_every_way_to_start_python_gets_the_environment_and_pytest(lock, backend):
     show = "import inner, outer; print(inner.VERSION)"
     test = "echo 'def test_it(): import outer' > test_it.py"
@@ -181,6 +181,7 @@ def test_an_interrupted_build_is_never_used(sandbox_cache, tmp_path):
     assert (python.runs, list(sandbox_cache.glob("*.partial-*"))) == (2, [])
 
 
+@pytest.mark.soak
 def test_a_failure_gives_pips_reason(tmp_path):
     make_wheel(tmp_path, "outer", requires=["inner<2"])
     make_wheel(tmp_path, "inner", "2.0")
@@ -219,6 +220,7 @@ def test_pip_writes_nothing_for_a_row_outside_the_environment(tmp_path, change):
     assert canary.read_text() == "mine"
 
 
+@pytest.mark.soak
 def test_a_trusted_row_builds_from_source_and_leaves_the_folder_alone(tmp_path):
     source = make_source_folder(tmp_path / "library", "src", tmp_path / "ran")
     before = sorted(source.rglob("*"))
@@ -228,6 +230,7 @@ def test_a_trusted_row_builds_from_source_and_leaves_the_folder_alone(tmp_path):
     assert sorted(source.rglob("*")) == before
 
 
+@pytest.mark.soak
 def test_a_password_reaches_its_index_and_nothing_else(
     tmp_path, sandbox_cache, monkeypatch, caplog
 ):

@@ -69,6 +69,7 @@ def test_a_file_may_be_larger_than_a_stream_and_many_files_take_one_command():
     assert len(commands) == 5
 
 
+@pytest.mark.soak
 def test_a_listing_may_be_larger_than_a_stream():
     deep = "/".join(["n" * 250] * 15)
     tree = {f"{deep}/{n}": Entry("file") for n in range(2900)}
