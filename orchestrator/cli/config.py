@@ -37,7 +37,7 @@ def init(
     """Write a config, or a repository of them, to start from.
 
     \b
-    Examples: quickstart, own-data, code, sft-then-rl, gsm8k, config-repo.
+    Examples: quickstart, arithmetic, own-data, code, sft-then-rl, gsm8k, config-repo.
     Other methods: dpo, reward-model, distill, ppo, rejection-sampling, pipeline.
     On GPUs: one-gpu, eight-gpus, four-nodes.
     With several turns: tools, tool-choice, own-environment, turn-credit, shell, harbor, sokoban.

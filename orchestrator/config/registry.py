@@ -24,6 +24,7 @@ ENVIRONMENTS = {
     "dataset": "orchestrator.environments.dataset:DatasetConfig",
     "arithmetic": "orchestrator.environments.arithmetic:ArithmeticConfig",
     "coding": "orchestrator.environments.coding:CodingConfig",
+    "locations": "orchestrator.environments.locations:LocationsConfig",
     "wordle": "orchestrator.integrations.games.wordle:WordleConfig",
     "sokoban": "orchestrator.integrations.games.sokoban:SokobanConfig",
     "shell": "orchestrator.environments.shell.config:ShellConfig",

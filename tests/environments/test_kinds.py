@@ -60,6 +60,7 @@ def initial_observation(environment):
         "dataset",
         "arithmetic",
         "coding",
+        "locations",
         "wordle",
         "sokoban",
         "shell",
@@ -74,7 +75,7 @@ def test_every_kind_takes_a_name(build, kind):
     assert (build(kind).name, build(kind, name="mine").name) == (kind, "mine")
 
 
-@pytest.mark.parametrize("kind", ["dataset", "arithmetic", "coding", "shell"])
+@pytest.mark.parametrize("kind", ["dataset", "arithmetic", "coding", "locations", "shell"])
 def test_prompt_and_system_write_the_first_messages(build, kinds, kind):
     rows = {"eval": kinds[kind]["train"]} if kind in kinds else {}
     messages = initial_observation(
@@ -83,7 +84,7 @@ def test_prompt_and_system_write_the_first_messages(build, kinds, kind):
     assert messages == [{"role": "system", "content": "Be 2"}, {"role": "user", "content": "Do 3"}]
 
 
-@pytest.mark.parametrize("kind", ["dataset", "arithmetic", "coding"])
+@pytest.mark.parametrize("kind", ["dataset", "arithmetic", "coding", "locations"])
 def test_tools_and_graders_are_the_configs(build, tmp_path, kind):
     environment = build(
         kind, tools=[f"{tmp_path}/own.py:look"], graders=[{"kind": "regex", "pattern": "otter"}]

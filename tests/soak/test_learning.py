@@ -45,21 +45,21 @@ def plain_replies(folder, conversations):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_quickstart_learns(seed, tmp_path):
-    launch_and_expect_a_gain(CONFIGS / "quickstart.toml", tmp_path / "run", "--set", f"seed={seed}")
+def test_arithmetic_is_learned(seed, tmp_path):
+    launch_and_expect_a_gain(CONFIGS / "arithmetic.toml", tmp_path / "run", "--set", f"seed={seed}")
 
 
 @pytest.mark.parametrize("staleness", [0, 2])
-def test_the_quickstart_learns_in_a_split(staleness, tmp_path):
+def test_arithmetic_is_learned_in_a_split(staleness, tmp_path):
     split = ("--set=topology.type=single_node_split", f"--set=rollout.max_staleness={staleness}")
-    run, _ = measured_launch(CONFIGS / "quickstart.toml", tmp_path / "run", *split)
+    run, _ = measured_launch(CONFIGS / "arithmetic.toml", tmp_path / "run", *split)
     assert run.summary["improvement"]["delta"] >= 0.2
     assert run.summary["improvement"]["ci95"][0] > 0
     assert max(line["staleness_max"] for line in run.metrics) == staleness
     assert max(s["logprob_gap_max"] for s in run.metrics if not s["staleness_max"]) < 1e-3
 
 
-def test_the_quickstart_recipe_learns_on_a_users_file_and_reward_and_the_model_holds_up(tmp_path):
+def test_the_arithmetic_recipe_learns_on_a_users_file_and_reward_and_the_model_holds_up(tmp_path):
     rng, rows = random.Random(0), {}
     while len(rows) < 600:
         b, a = sorted(rng.sample(range(2, 60), 2))
@@ -71,7 +71,7 @@ def test_the_quickstart_recipe_learns_on_a_users_file_and_reward_and_the_model_h
     (tmp_path / "rewards.py").write_text(LAST_NUMBER)
     config = tmp_path / "config.toml"
     config.write_text(f"""
-        extends = '{CONFIGS / "quickstart.toml"}'
+        extends = '{CONFIGS / "arithmetic.toml"}'
         [environment]
         kind = "dataset"
         train = "bus.jsonl"
@@ -94,7 +94,7 @@ def test_the_quickstart_recipe_learns_on_a_users_file_and_reward_and_the_model_h
 def test_qlora_learns_and_its_export_scores_the_same_in_plain_transformers(tmp_path):
     config = tmp_path / "config.toml"
     config.write_text(f"""
-        extends = '{CONFIGS / "quickstart.toml"}'
+        extends = '{CONFIGS / "arithmetic.toml"}'
         stages = [{{ kind = "rl" }}, {{ kind = "export" }}]
         model = {{ quantization = "nf4", lora = {{ rank = 16 }} }}
         training.learning_rate = 2e-4

@@ -32,7 +32,7 @@ RUNS = {
 @pytest.mark.parametrize("name", RUNS)
 def test_the_estimate_is_within_a_fifth_of_the_peak(name, tmp_path):
     overrides = flags((*SHORT, *RUNS[name]))
-    run, peak = measured_launch(CONFIGS / "quickstart.toml", tmp_path / "run", *overrides)
+    run, peak = measured_launch(CONFIGS / "arithmetic.toml", tmp_path / "run", *overrides)
     planned = json.loads((run.path / "plan.json").read_text())["peak_memory_bytes"]
     print(f"{name}: planned {planned / 1e9:.2f} GB, {planned / peak - 1:+.0%}")
     assert planned == pytest.approx(peak, rel=0.2)
