@@ -7,9 +7,10 @@ from statistics import fmean
 import pytest
 
 from orchestrator.bundled import CONFIGS
+from orchestrator.config.loading import load_config
 from orchestrator.data.prompts import prompt_messages
 from orchestrator.reporting.confidence_intervals import paired_interval
-from tests.project import rlrun, write_lines
+from tests.project import Run, rlrun, write_lines
 from tests.soak.launching import measured_launch
 
 pytestmark = pytest.mark.soak
@@ -42,6 +43,28 @@ def plain_replies(folder, conversations):
     )
     ids = model.generate(**inputs, max_new_tokens=32, do_sample=False)
     return tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def base_with_more_room(tmp_path_factory):
+    """The quickstart's base model, given four times the tokens."""
+    config, path = CONFIGS / "quickstart.toml", tmp_path_factory.mktemp("base") / "run"
+    room = f"evaluation.max_new_tokens={4 * load_config(config).rollout.max_new_tokens}"
+    assert rlrun("eval", config, "--run-dir", path, "--set", room).exit_code == 0
+    return Run(path).summary["evaluations"][0]["mean_reward"]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_quickstart_teaches_a_skill(seed, base_with_more_room, tmp_path):
+    run, peak = measured_launch(CONFIGS / "quickstart.toml", tmp_path / "run", f"--set=seed={seed}")
+    summary = run.summary
+    print(f"with four times the tokens, the base model scores {base_with_more_room:.3f}")
+    assert summary["evaluations"][-1]["mean_reward"] >= base_with_more_room + 0.3
+    assert summary["verdict"] == "better"
+    assert [each["is_worse"] for each in summary["slices"]] == [False] * 3
+    assert summary["gain_sources"]["wrong"] >= 0.9 * summary["improvement"]["delta"]
+    assert summary["findings"] == []
+    assert peak < 4e9
 
 
 @pytest.mark.parametrize("seed", SEEDS)
