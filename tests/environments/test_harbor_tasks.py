@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from orchestrator.environments.harbor.dockerfile import parse_dockerfile
+from orchestrator.sandbox.dockerfile import parse_dockerfile
 from orchestrator.environments.harbor.folders import find_tasks
 from orchestrator.environments.harbor.rewards import REWARD_JSON, REWARD_TEXT, read_reward
 from orchestrator.environments.harbor.tasks import read_task

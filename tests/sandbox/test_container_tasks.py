@@ -11,7 +11,7 @@ from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.sandbox.base import PYTHON, CommandResult, StdlibSource
 from orchestrator.sandbox.container.docker import BUILT
-from orchestrator.sandbox.container.dockerfile import context_hash
+from orchestrator.sandbox.container.build_context import context_hash
 from orchestrator.sandbox.spec import SandboxSpec
 from tests.configs import write
 from tests.sandbox.driving import PATIENCE_S, Sleeper, python, shell, with_pool

@@ -11,7 +11,7 @@ import yaml
 from pydantic import ValidationError
 
 from orchestrator.environments.harbor.compose import COMPOSE_FILE, Service, read_service
-from orchestrator.environments.harbor.dockerfile import Instruction, last_stage, parse_dockerfile
+from orchestrator.sandbox.dockerfile import Instruction, last_stage, parse_dockerfile
 from orchestrator.environments.harbor.files import (
     TaskError,
     checksum,

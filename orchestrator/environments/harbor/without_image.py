@@ -6,7 +6,7 @@ import tarfile
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from orchestrator.environments.harbor.dockerfile import Instruction, filled_in
+from orchestrator.sandbox.dockerfile import Instruction, filled_in
 from orchestrator.environments.harbor.files import TaskError, paths_below, read_text
 from orchestrator.environments.harbor.tasks import TaskImage
 

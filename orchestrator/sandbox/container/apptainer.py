@@ -25,7 +25,7 @@ from orchestrator.runtime.reaper import remove_folder
 from orchestrator.sandbox.cache import cache_folder, holding_one_of
 from orchestrator.sandbox.container.client import ask, run_build
 from orchestrator.sandbox.container.docker import LOCAL, Docker
-from orchestrator.sandbox.container.dockerfile import DOCKERFILE, context_hash, full_name
+from orchestrator.sandbox.container.build_context import DOCKERFILE, context_hash, full_name
 from orchestrator.sandbox.container.privileges import HOSTNAME
 from orchestrator.sandbox.container.runtime import ROOT_CAPABILITIES, Image, Launch, Mount
 from orchestrator.sandbox.spec import SandboxSpec

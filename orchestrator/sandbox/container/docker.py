@@ -14,7 +14,7 @@ from orchestrator.errors import InputError
 from orchestrator.runtime.hardware import usable_cpu_count
 from orchestrator.sandbox.cache import cache_folder, holding_one_of
 from orchestrator.sandbox.container.client import ask, run_build
-from orchestrator.sandbox.container.dockerfile import (
+from orchestrator.sandbox.container.build_context import (
     DOCKERFILE,
     context_hash,
     full_name,

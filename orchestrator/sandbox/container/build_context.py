@@ -3,21 +3,19 @@
 import hashlib
 import os
 import re
-import shlex
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from orchestrator.errors import InputError
+from orchestrator.sandbox.dockerfile import parse_dockerfile
 
 DOCKERFILE = "Dockerfile"
 DOCKER_HUB = "docker.io"
-COMMENT_OR_BLANK = re.compile(r"(?m)^[ \t]*(#.*)?\n")
-CONTINUATION = re.compile(r"\\[ \t]*\n")
-VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
 SOURCE_OPTION = re.compile(r"--(?:mount=(?:\S*,)?)?from=([^,\s]+)")
-IMAGE_NAME = re.compile(r"[A-Za-z0-9][\w.:/@-]*")
+IMAGE_NAME = re.compile(r"[A-Za-z0-9]([\w.:/@-]*\w)?")
 
 
 def context_hash(folder: Path) -> str:
@@ -51,37 +49,25 @@ def _entries(folder: Path) -> Iterator[Path]:
 def named_images(dockerfile: str) -> list[str]:
     """The images that a build starts or copies from. What cannot be understood is left out, for
     the build to judge."""
-    text = COMMENT_OR_BLANK.sub("", dockerfile.removeprefix("\ufeff").replace("\r\n", "\n"))
     arguments: dict[str, str] = {}
     stages: list[str] = []
-    images, heredoc_end = [], None
-
-    def expanded(word: str) -> str:
-        return VARIABLE.sub(lambda use: arguments.get(use[1] or use[2]) or use[3] or "$", word)
-
-    for line in CONTINUATION.sub("", text).split("\n"):
-        if heredoc_end:  # Python's `from x import y` is no instruction
-            heredoc_end = None if line.strip() == heredoc_end else heredoc_end
-            continue
-        instruction, *words = line.split() or [""]
-        options = [word for word in words if word.startswith("--")]
+    images = []
+    for each in parse_dockerfile(dockerfile.removeprefix("\ufeff").replace("\r\n", "\n")):
+        words = each.arguments.split()
+        options = list(takewhile(lambda word: word.startswith("--"), words))
         sources, stage = [], None
-        match instruction.upper():
-            case "ARG" if not stages:
-                with suppress(ValueError):
-                    for name, _, value in (each.partition("=") for each in shlex.split(line)[1:]):
-                        arguments[name] = expanded(value)
-            case "FROM" if rest := words[len(options) :]:
-                sources, stage = [rest[0].strip("\"'")], "".join(rest[2:3]).lower()
-            case "COPY" | "RUN":
-                leading = [word for n, word in enumerate(options) if words[n] == word]
-                sources = [found[1] for word in leading if (found := SOURCE_OPTION.match(word))]
-                if found := re.search(r"(?<!<)<<-?[\"']?([A-Za-z_]\w*)", line):
-                    heredoc_end = found[1] if f"\n{found[1]}" in text else None
-        for name in map(expanded, sources):
-            is_stage = name.lower() in ("scratch", *stages) or name.isdigit()
-            if IMAGE_NAME.fullmatch(name) and not is_stage:
-                images.append(name)
+        with suppress(ValueError):
+            match each.keyword:
+                case "ARG" if not stages:
+                    arguments |= (word.partition("=")[::2] for word in each.words(arguments))
+                case "FROM" if rest := words[len(options) :]:
+                    sources, stage = [rest[0]], "".join(rest[2:3]).lower()
+                case "COPY" | "RUN":
+                    sources = [found[1] for found in map(SOURCE_OPTION.match, options) if found]
+            for name in (each.value(source, arguments) for source in sources):
+                is_stage = name.lower() in ("scratch", *stages) or name.isdigit()
+                if IMAGE_NAME.fullmatch(name) and not is_stage:
+                    images.append(name)
         if stage is not None:
             stages.append(stage)
     return list(dict.fromkeys(images))
